@@ -1,0 +1,35 @@
+"""The element types, under the short names that the whole package and the file format use."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+NUMPY: dict[str, np.dtype[Any]] = {
+    "bool": np.dtype(np.bool_),
+    "i8": np.dtype(np.int8),
+    "i16": np.dtype(np.int16),
+    "i32": np.dtype(np.int32),
+    "i64": np.dtype(np.int64),
+    "u8": np.dtype(np.uint8),
+    "f16": np.dtype(np.float16),
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+    "f32": np.dtype(np.float32),
+    "f64": np.dtype(np.float64),
+    "c64": np.dtype(np.complex64),
+}
+FLOATS = frozenset({"f16", "bf16", "f32", "f64"})
+
+_BY_LONG_NAME = {dtype.name: name for name, dtype in NUMPY.items()}
+
+
+def short_name(dtype: object) -> str | None:
+    """The name of a NumPy or torch dtype, or `None` if anychip has no such type."""
+    return _BY_LONG_NAME.get(dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch."))
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" or dtype == NUMPY["bf16"]

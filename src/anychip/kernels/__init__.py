@@ -1,0 +1,1 @@
+"""Kernel sources, when each applies, and its configurations."""

@@ -1,0 +1,52 @@
+"""What a kernel answers when it is offered a site."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from anychip.weights.layouts import Layout
+
+# A formula gets the site's sizes by name, as integers or as symbols, and may use only +, -, * and //.
+Sizes = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class VectorCode:
+    """One MLIR `func.func`, named like its launch: a `!stream.binding` for each buffer, then an `index` per size."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Ptx:
+    """One PTX entry, named like its launch: a pointer for each buffer, then a 32-bit integer per size."""
+
+    text: str
+    threads: int
+    shared_memory: int
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Code for one site. Its buffers are `inputs`, then the result, then the scratch buffer if it asks for one."""
+
+    kernel: str  # what `anychip inspect` shows: "triton.matmul"
+    config: str  # and beside it: "128x256x64, 8 warps, 3 stages"
+    name: str  # the symbol; launches with the same name have the same code
+    code: VectorCode | Ptx
+    inputs: tuple[str, ...]
+    sizes: tuple[str, ...]  # passed at run time
+    grid: Callable[[Sizes], tuple[Any, Any, Any]]
+    scratch: Callable[[Sizes], Any] | None = None  # bytes, uninitialised
+    layouts: Mapping[str, Layout] = field(default_factory=dict)  # for inputs that must be weights, repacked
+
+
+@dataclass(frozen=True)
+class Declined:
+    """The op falls back to IREE's own code."""
+
+    reason: str
+
+
+def ceil_div(size: Any, step: int) -> Any:
+    return (size + (step - 1)) // step

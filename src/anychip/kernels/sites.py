@@ -1,0 +1,83 @@
+"""The operations that kernels implement, each described by what is known at compile time.
+
+Buffers are flat, row-major and aligned to 64 bytes. They are not padded: a kernel reads and writes nothing outside
+them. Arithmetic accumulates in f32 whatever the element type.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "tanh"]
+
+
+@dataclass(frozen=True)
+class Size:
+    """A count, stride or offset, in elements. A kernel may bake in a known one, or ask for any one at run time."""
+
+    value: int | None = None
+    multiple: int = 1  # when `value` is unknown, it is still a multiple of this
+
+    def divisible_by(self, divisor: int) -> bool:
+        return (self.multiple if self.value is None else self.value) % divisor == 0
+
+
+@dataclass(frozen=True)
+class Linear:
+    """`activation(x @ weight.T + bias) + residual`.
+
+    Buffers: `x` [rows, inputs], `weight` [outputs, inputs], `bias` [outputs], `residual` and the result
+    [rows, outputs]. Sizes: `rows`.
+    """
+
+    dtype: str
+    sizes: Mapping[str, Size]
+    inputs: int
+    outputs: int
+    bias: bool = False
+    activation: Activation | None = None
+    residual: bool = False
+
+
+@dataclass(frozen=True)
+class Attention:
+    """`softmax(q @ k.T * scale + mask) @ v`, for each batch item and head.
+
+    Buffers: `q`, `k`, `v`, `mask` and the result, `out`. Each is read through strides, so that a transposed,
+    broadcast or sliced operand needs no copy: element [b, h, i, d] of `q` is at
+    `q_offset + b * q_batch + h * q_head + i * q_row + d`. Query head `h` uses key and value head
+    `h // (heads // kv_heads)`.
+
+    Sizes: `batch`, `queries`, `keys`, and `_offset`, `_batch`, `_head` and `_row` for each of `q`, `k`, `v` and
+    `out`. With a mask, the same four for `mask`, and `mask_column`. Any stride but `out`'s may be zero.
+    """
+
+    dtype: str
+    sizes: Mapping[str, Size]
+    heads: int
+    kv_heads: int
+    head_size: int
+    value_size: int
+    scale: float
+    causal: bool = False  # query i sees keys 0..i
+    mask: str | None = None  # "bool": a byte for each score, zero hides it. A float type: added to the scores.
+    empty_rows: Literal["zero", "nan"] = "zero"  # the result for a query whose scores are all -inf
+
+
+@dataclass(frozen=True)
+class Norm:
+    """Layer norm over the last axis, or RMS norm when `centered` is false.
+
+    Buffers: `x` and the result [rows, width], `weight` and `bias` [width]. Sizes: `rows`.
+    """
+
+    dtype: str
+    sizes: Mapping[str, Size]
+    width: int
+    epsilon: float
+    centered: bool = True
+    weight: bool = True
+    bias: bool = True
+
+
+Site = Linear | Attention | Norm

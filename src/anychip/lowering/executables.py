@@ -1,0 +1,35 @@
+"""Wrap a kernel's code as an IREE executable. Its workload is its grid, which the call site computes."""
+
+from anychip.kernels.launch import Launch, Ptx
+
+_GRID = "%x: index, %y: index, %z: index"
+_COUNT = "-> (index, index, index)"
+
+
+def declare(launch: Launch) -> str:
+    """The module-level op for `launch`, to be called as `flow.dispatch @name::@name[x, y, z](inputs, sizes)`."""
+    name, code = launch.name, launch.code
+    if not isinstance(code, Ptx):
+        return f"""stream.executable private @{name} {{
+          stream.executable.export public @{name} workgroups({_GRID}) {_COUNT} {{
+            stream.return %x, %y, %z : index, index, index
+          }}
+          builtin.module {{ {code.text} }}
+        }}"""
+    bindings = ["#hal.pipeline.binding<storage_buffer, ReadOnly>"] * len(launch.inputs)
+    bindings += ["#hal.pipeline.binding<storage_buffer>"] * (2 if launch.scratch else 1)
+    text = code.text.encode()
+    data = f'dense<"0x{text.hex()}"> : vector<{len(text)}xi8>'
+    return f"""hal.executable private @{name} {{
+      hal.executable.variant public @cuda target(#hal.executable.target<"cuda", "cuda-nvptx-fb">)
+          objects([#hal.executable.object<{{path = "{name}.ptx", data = {data}}}>]) {{
+        hal.executable.export public @{name} ordinal(0)
+            layout(#hal.pipeline.layout<constants = {len(launch.sizes)}, bindings = [{", ".join(bindings)}]>)
+            count(%device: !hal.device, {_GRID}) {_COUNT} {{
+          hal.return %x, %y, %z : index, index, index
+        }} attributes {{
+          workgroup_size = [{code.threads} : index, 1 : index, 1 : index],
+          workgroup_local_memory = {code.shared_memory} : index
+        }}
+      }}
+    }}"""

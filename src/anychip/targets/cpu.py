@@ -1,0 +1,32 @@
+"""CPUs, by instruction set. Feature names are those of /proc/cpuinfo."""
+
+import platform
+
+from anychip.targets.target import Target, VectorUnit
+
+_V3 = frozenset({"x86_64", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "abm"})
+_V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+
+
+def _cpu(chip: str, triple: str, option: str, requires: frozenset[str], vectors: VectorUnit, rank: int = 0) -> Target:
+    flags = (
+        "--iree-hal-target-device=local",
+        "--iree-hal-local-target-device-backends=llvm-cpu",
+        f"--iree-llvmcpu-target-triple={triple}-unknown-unknown-eabi-elf",
+        f"--iree-llvmcpu-target-{option}",
+        "--iree-llvmcpu-stack-allocation-limit=131072",
+    )
+    return Target(f"cpu:{chip}", flags, requires, rank, vectors=vectors)
+
+
+TARGETS = (
+    _cpu("x86-64-v4", "x86_64", "cpu=x86-64-v4", _V4, VectorUnit(16, 32), rank=1),
+    _cpu("x86-64-v3", "x86_64", "cpu=x86-64-v3", _V3, VectorUnit(8, 16)),
+    _cpu("aarch64", "aarch64", "cpu=generic", frozenset({"aarch64"}), VectorUnit(4, 32)),
+)
+
+
+def architecture() -> str:
+    """This machine's processor family, under one spelling on every operating system."""
+    machine = platform.machine().lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)

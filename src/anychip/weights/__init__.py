@@ -1,0 +1,1 @@
+"""Weight recipes, layouts and their replay, in NumPy alone."""
