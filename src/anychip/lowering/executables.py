@@ -6,8 +6,13 @@ _GRID = "%x: index, %y: index, %z: index"
 _COUNT = "-> (index, index, index)"
 
 
+def entry_point(launch: Launch) -> str:
+    """The symbol to give `flow.dispatch`."""
+    return f"@{launch.name}::{'@ptx::' if isinstance(launch.code, Ptx) else ''}@{launch.name}"
+
+
 def declare(launch: Launch) -> str:
-    """The module-level op for `launch`, to be called as `flow.dispatch @name::@name[x, y, z](inputs, sizes)`."""
+    """The module-level op for `launch`, to be called as `flow.dispatch entry_point[x, y, z](inputs, sizes)`."""
     name, code = launch.name, launch.code
     if not isinstance(code, Ptx):
         return f"""stream.executable private @{name} {{
@@ -21,15 +26,13 @@ def declare(launch: Launch) -> str:
     text = code.text.encode()
     data = f'dense<"0x{text.hex()}"> : vector<{len(text)}xi8>'
     return f"""hal.executable private @{name} {{
-      hal.executable.variant public @cuda target(#hal.executable.target<"cuda", "cuda-nvptx-fb">)
+      hal.executable.variant public @ptx target(#hal.executable.target<"cuda", "cuda-nvptx-fb">)
           objects([#hal.executable.object<{{path = "{name}.ptx", data = {data}}}>]) {{
         hal.executable.export public @{name} ordinal(0)
             layout(#hal.pipeline.layout<constants = {len(launch.sizes)}, bindings = [{", ".join(bindings)}]>)
             count(%device: !hal.device, {_GRID}) {_COUNT} {{
           hal.return %x, %y, %z : index, index, index
-        }} attributes {{
-          workgroup_size = [{code.threads} : index, 1 : index, 1 : index],
-          workgroup_local_memory = {code.shared_memory} : index
-        }}
+        }} <workgroup_size = [{code.threads} : index, 1 : index, 1 : index],
+            workgroup_local_memory = {code.shared_memory}>
       }}
     }}"""
