@@ -1,0 +1,41 @@
+"""Triton kernels for NVIDIA GPUs, compiled ahead of time on a machine that needs no GPU."""
+
+from importlib.util import find_spec
+
+from anychip.kernels.gpu import attention, matmul, norm
+from anychip.kernels.gpu.compiler import compile_plan
+from anychip.kernels.gpu.plan import Plan
+from anychip.kernels.launch import Declined, Launch
+from anychip.kernels.sites import Attention, Linear, Site
+from anychip.targets.target import TritonChip
+
+__all__ = ["offer", "plans"]
+
+
+def offer(site: Site, chip: TritonChip) -> Launch | Declined:
+    """Code for `site` in the best configuration that fits `chip`, or the reason why there is none."""
+    candidates = plans(site, chip)
+    if isinstance(candidates, Declined):
+        return candidates
+    if find_spec("triton") is None:
+        return Declined("Triton is not installed")
+    # Only Triton knows how much shared memory a configuration takes, and that changes between its releases.
+    for plan in candidates:
+        if launch := compile_plan(plan, chip):
+            return launch
+    return Declined(f"no configuration fits in {chip.shared_memory} bytes of shared memory")
+
+
+def plans(site: Site, chip: TritonChip) -> list[Plan] | Declined:
+    """The ways to run `site`, best first."""
+    if chip.backend != "cuda":
+        return Declined(f"the Triton kernels are built for CUDA only, not for {chip.backend}")
+    if int(chip.arch) < 80:
+        return Declined(f"the Triton kernels need sm_80 or newer, not sm_{chip.arch}")
+    if site.dtype not in ("f16", "bf16", "f32"):
+        return Declined(f"the Triton kernels take f16, bf16 and f32, not {site.dtype}")
+    if isinstance(site, Linear):
+        return matmul.plans(site, chip)
+    if isinstance(site, Attention):
+        return attention.plans(site, chip)
+    return norm.plans(site)

@@ -1,0 +1,103 @@
+"""Compile a plan with Triton, and describe the result as a launch."""
+
+import functools
+import hashlib
+import threading
+from dataclasses import dataclass
+
+from anychip.kernels.gpu import ptx
+from anychip.kernels.gpu.plan import Constant, Plan, source
+from anychip.kernels.launch import Launch, Ptx, Sizes
+from anychip.targets.target import TritonChip
+
+_POINTERS = {"f16": "*fp16", "bf16": "*bf16", "f32": "*fp32", "bool": "*u8"}
+_COUNTS = frozenset({"rows", "queries", "keys"})  # signed, like the indices they meet; a stride needs all 32 bits
+_KNOBS = threading.Lock()  # Triton's settings are global
+
+
+@dataclass(frozen=True)
+class _Parameter:
+    name: str
+    type: str
+    multiple: int  # of bytes, for a pointer
+
+
+@dataclass(frozen=True)
+class _Compiled:
+    name: str
+    code: Ptx
+    scratch: int  # bytes for each program
+
+
+def compile_plan(plan: Plan, chip: TritonChip) -> Launch | None:
+    """`None` if the code needs more shared memory than `chip` has."""
+    buffers = {name: dtype for name, dtype in plan.buffers.items() if dtype}
+    passed = {name: size for name, size in plan.sizes.items() if size.value is None}
+    parameters = [_Parameter(name, _POINTERS[dtype], 16) for name, dtype in buffers.items()]
+    for name, size in passed.items():
+        multiple = next(step for step in (16, 8, 4, 2, 1) if size.divisible_by(step))
+        parameters.append(_Parameter(name, "i32" if name in _COUNTS else "u32", multiple))
+    constants = {
+        **{name: None for name in plan.buffers if name not in buffers},
+        **{name: size.value for name, size in plan.sizes.items() if name not in passed},
+        **plan.constants,
+    }
+    compiled = _compile(plan.kernel, tuple(parameters), tuple(constants.items()), plan.warps, plan.stages, chip)
+    if compiled.code.shared_memory > chip.shared_memory:
+        return None
+
+    def scratch(sizes: Sizes) -> object:
+        return plan.count_programs(sizes) * compiled.scratch + ptx.SCRATCH_ALIGNMENT
+
+    return Launch(
+        kernel=f"triton.{plan.kernel}",
+        config=plan.config,
+        name=compiled.name,
+        code=compiled.code,
+        inputs=tuple(buffers)[:-1],
+        sizes=tuple(passed),
+        grid=lambda sizes: (plan.count_programs(sizes), 1, 1),
+        scratch=scratch if compiled.scratch else None,
+    )
+
+
+@functools.cache
+def _compile(
+    kernel: str,
+    parameters: tuple[_Parameter, ...],
+    constants: tuple[tuple[str, Constant], ...],
+    warps: int,
+    stages: int,
+    chip: TritonChip,
+) -> _Compiled:
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    function = source(kernel)
+    names: list[str] = function.arg_names
+    types = {parameter.name: parameter.type for parameter in parameters}
+    signature = {name: types.get(name, "constexpr") for name in names}
+    hints = {(names.index(p.name),): [["tt.divisibility", p.multiple]] for p in parameters if p.multiple > 1}
+    with _KNOBS, triton.knobs.compilation.scope():
+        triton.knobs.compilation.disable_line_info = True  # line info holds the source's path
+        result = triton.compile(
+            ASTSource(function, signature, dict(constants), hints),
+            target=GPUTarget(chip.backend, chip.arch, chip.warp_size),
+            options={"num_warps": warps, "num_stages": stages},
+        )
+    metadata = result.metadata
+
+    # Triton declares the kernel's own parameters in the source's order, and then its scratch pointer.
+    declared = [name for name in names if name in types]
+    order = [declared.index(parameter.name) for parameter in parameters]
+    text = ptx.strip_comments(result.asm["ptx"])
+    if metadata.global_scratch_size:
+        order.insert(sum(parameter.type.startswith("*") for parameter in parameters), len(declared))
+        text = ptx.align_pointer(text, len(declared))
+    text = ptx.keep_parameters(text, order)
+
+    threads = metadata.num_warps * chip.warp_size
+    digest = hashlib.sha256(f"{threads} {metadata.shared} {text}".encode()).hexdigest()
+    name = f"triton_{kernel}_{digest[:12]}"
+    return _Compiled(name, Ptx(ptx.rename(text, name), threads, metadata.shared), metadata.global_scratch_size)

@@ -1,0 +1,38 @@
+"""How the norm kernel divides its work."""
+
+from anychip.kernels.gpu.plan import Plan, check_extents, power_of_two
+from anychip.kernels.launch import Declined, ceil_div
+from anychip.kernels.sites import Norm
+
+_WIDEST = 8192  # columns that are held in registers; a wider row is read three times
+_SMALLEST = 2048  # elements in a block; narrow rows share one
+
+
+def plans(site: Norm) -> list[Plan] | Declined:
+    if declined := check_extents(rows=site.sizes["rows"].value, width=site.width):
+        return declined
+    columns = min(power_of_two(site.width), _WIDEST)
+    rows = max(_SMALLEST // columns, 1)
+    warps = 4 if columns <= _SMALLEST else 8
+    plan = Plan(
+        kernel="norm",
+        config=f"{rows}x{columns}, {warps} warps",
+        buffers={
+            "x": site.dtype,
+            "weight": site.dtype if site.weight else None,
+            "bias": site.dtype if site.bias else None,
+            "out": site.dtype,
+        },
+        sizes={"rows": site.sizes["rows"]},
+        constants={
+            "WIDTH": site.width,
+            "EPSILON": float(site.epsilon),
+            "CENTERED": site.centered,
+            "ROWS": rows,
+            "COLUMNS": columns,
+        },
+        warps=warps,
+        stages=1,
+        programs=lambda sizes: ceil_div(sizes["rows"], rows),
+    )
+    return [plan]

@@ -1,0 +1,56 @@
+"""One way to run a site, as plain values that Triton's compiler and its interpreter can both be given."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from anychip.kernels.launch import Declined, Sizes
+from anychip.kernels.sites import Size
+from anychip.targets.target import TritonChip
+
+Constant = bool | int | float | str | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Between them, `buffers`, `sizes` and `constants` name every parameter of the kernel."""
+
+    kernel: str  # both a module of `sources` and the function in it
+    config: str
+    buffers: Mapping[str, str | None]  # element types, the result's last; `None` for a buffer that the site lacks
+    sizes: Mapping[str, Size]
+    constants: Mapping[str, Constant]
+    warps: int
+    stages: int
+    programs: Callable[[Sizes], Any]  # grids are flat, because y and z stop at 65535
+
+    def count_programs(self, sizes: Sizes) -> Any:
+        """The grid's length. `sizes` need hold only those that are passed at run time."""
+        known = {name: size.value for name, size in self.sizes.items() if size.value is not None}
+        return self.programs({**sizes, **known})
+
+
+def source(kernel: str) -> Any:
+    """The Triton function. Importing it imports Triton."""
+    return getattr(import_module(f"anychip.kernels.gpu.sources.{kernel}"), kernel)
+
+
+def check_extents(**extents: int | None) -> Declined | None:
+    """Kernels index an axis with 32 bits, and step up to a block past its end."""
+    for name, extent in extents.items():
+        if extent == 0:
+            return Declined(f"there is nothing to compute: {name} is 0")
+        if extent is not None and extent >= 2**31 - 2**16:
+            return Declined(f"{name} is {extent}, too many for a 32-bit index")
+    return None
+
+
+def is_hopper(chip: TritonChip) -> bool:
+    """Whether the chip has wgmma and the tensor memory accelerator (TMA)."""
+    return chip.arch == 90
+
+
+def power_of_two(count: int) -> int:
+    """The smallest that is at least `count`: Triton's blocks come in no other sizes."""
+    return 1 << (count - 1).bit_length()

@@ -1,0 +1,48 @@
+"""Edits that make Triton's PTX callable by IREE. The body refers to parameters by name, so they can be moved."""
+
+import re
+from collections.abc import Sequence
+
+SCRATCH_ALIGNMENT = 128  # of a TMA descriptor; IREE's buffers promise only 64
+
+_ENTRY = re.compile(r"\.entry\s+(?P<name>\w+)\s*\((?P<parameters>[^)]*)\)")
+
+
+def strip_comments(text: str) -> str:
+    lines = (line.partition("//")[0].strip() for line in text.splitlines())
+    return "".join(f"{line}\n" for line in lines if line)
+
+
+def parameters(text: str) -> list[str]:
+    """The entry's declarations, such as `.param .u32 norm_param_4`."""
+    return [declaration.strip() for declaration in _entry(text)["parameters"].split(",")]
+
+
+def keep_parameters(text: str, order: Sequence[int]) -> str:
+    """Declare just the parameters at these positions, in this order."""
+    declarations = parameters(text)
+    start, end = _entry(text).span("parameters")
+    for position, declaration in enumerate(declarations):
+        if position not in order and re.search(rf"\b{declaration.split()[-1]}\b", text[end:]):
+            raise ValueError(f"the kernel reads `{declaration}`, which IREE will not pass")
+    return text[:start] + "\n" + ",\n".join(declarations[position] for position in order) + "\n" + text[end:]
+
+
+def align_pointer(text: str, position: int) -> str:
+    """Round a pointer parameter up to `SCRATCH_ALIGNMENT` wherever it is read."""
+    name = parameters(text)[position].split()[-1]
+    rounded = rf"\g<0>\nadd.s64 \1, \1, {SCRATCH_ALIGNMENT - 1};\nand.b64 \1, \1, -{SCRATCH_ALIGNMENT};"
+    edited, reads = re.subn(rf"ld\.param\S*\s+(%\w+),\s*\[{name}\];", rounded, text)
+    if reads != len(re.findall(rf"\b{name}\b", text)) - 1:
+        raise ValueError(f"the kernel reads `{name}` in a way that cannot be aligned")
+    return edited
+
+
+def rename(text: str, name: str) -> str:
+    """Rename the entry, and the parameters that are named after it."""
+    return re.sub(rf"\b{_entry(text)['name']}(?=\b|_param_)", name, text)
+
+
+def _entry(text: str) -> re.Match[str]:
+    (entry,) = _ENTRY.finditer(text)
+    return entry

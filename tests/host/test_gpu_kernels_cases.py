@@ -1,0 +1,216 @@
+"""Sites with data and PyTorch's answer. Triton's interpreter runs them in the tests, and a script does on a GPU."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from anychip.kernels.sites import Attention, Linear, Norm, Site, Size
+
+DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
+# Of the largest error, over the element's size plus the result's typical size. For 16 bits it is two roundings' worth.
+TOLERANCES = {"f16": 2**-9, "bf16": 2**-6, "f32": 2e-5}
+ACTIVATIONS = {
+    None: lambda x: x,
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+    "tanh": torch.tanh,
+}
+
+
+@dataclass
+class Case:
+    site: Site
+    sizes: dict[str, int]
+    buffers: dict[str, torch.Tensor]  # with "out", full of NaN
+    expected: Callable[[], torch.Tensor]  # in f64
+    pytorch: Callable[[], torch.Tensor]  # the same work at the site's precision, to time against
+
+    def error(self, result: torch.Tensor) -> float:
+        """As a share of the tolerance. NaN must be exactly where PyTorch has it."""
+        expected = self.expected()
+        if not torch.equal(result.isnan(), expected.isnan()):
+            return math.inf
+        expected, result = expected.nan_to_num(), result.double().nan_to_num()
+        scale = expected.abs() + expected.square().mean(-1, keepdim=True).sqrt() + 1e-30
+        return ((result - expected).abs() / scale).max().item() / TOLERANCES[self.site.dtype]
+
+
+def random(dtype: str, *shape: int, scale: float = 1.0) -> torch.Tensor:
+    return (torch.randn(shape) * scale).to(DTYPES[dtype])
+
+
+def poison(dtype: str, *shape: int) -> torch.Tensor:
+    return torch.full(shape, math.nan, dtype=DTYPES[dtype])
+
+
+def linear(dtype, rows, inputs, outputs, *, dynamic=True, gain=1.0, nan=False, **options) -> Case:
+    site = Linear(dtype, {"rows": Size(None if dynamic else rows)}, inputs, outputs, **options)
+    buffers = {"x": random(dtype, rows, inputs), "weight": random(dtype, outputs, inputs, scale=gain / inputs**0.5)}
+    if nan:
+        buffers["x"][rows // 2, 0] = math.nan
+    if site.bias:
+        buffers["bias"] = random(dtype, outputs)
+    if site.residual:
+        buffers["residual"] = random(dtype, rows, outputs)
+
+    def compute(precision):
+        b = {name: buffer.to(precision) for name, buffer in buffers.items()}
+        result = ACTIVATIONS[site.activation](F.linear(b["x"], b["weight"], b.get("bias")))
+        return result + b["residual"] if site.residual else result
+
+    all_buffers = buffers | {"out": poison(dtype, rows, outputs)}
+    return Case(site, {"rows": rows}, all_buffers, partial(compute, torch.float64), partial(compute, DTYPES[dtype]))
+
+
+def norm(dtype, rows, width, *, dynamic=True, mean=0.5, **options) -> Case:
+    site = Norm(dtype, {"rows": Size(None if dynamic else rows)}, width, 1e-5, **options)
+    buffers = {"x": random(dtype, rows, width) + mean}
+    buffers |= {name: random(dtype, width) for name in ("weight", "bias") if getattr(site, name)}
+
+    def compute(precision):
+        b = {name: buffer.to(precision) for name, buffer in buffers.items()}
+        if site.centered:
+            return F.layer_norm(b["x"], (width,), b.get("weight"), b.get("bias"), site.epsilon)
+        result = F.rms_norm(b["x"], (width,), b.get("weight"), site.epsilon)
+        return result + b["bias"] if site.bias else result
+
+    all_buffers = buffers | {"out": poison(dtype, rows, width)}
+    return Case(site, {"rows": rows}, all_buffers, partial(compute, torch.float64), partial(compute, DTYPES[dtype]))
+
+
+def attention_mask(dtype: str, form: str, batch: int, heads: int, queries: int, keys: int, lowest: bool):
+    """Some rows are wholly hidden, and some are hidden up to their last few keys."""
+    shape = {"keys": (batch, 1, 1, keys), "full": (batch, 1, queries, keys), "transposed": (1, heads, keys, queries)}
+    visible = torch.rand(shape[form]) < 0.8
+    mask = torch.empty(shape[form], dtype=DTYPES.get(dtype, torch.bool))
+    view = mask
+    if form == "transposed":
+        visible, view = visible.mT, mask.mT
+    visible[0, :, ::3, :-3] = False
+    visible[-1, :, -1] = False
+    if dtype == "bool":
+        view.copy_(visible)
+    else:
+        view.copy_(torch.randn(visible.shape)).masked_fill_(
+            ~visible, torch.finfo(mask.dtype).min if lowest else -math.inf
+        )
+    return mask, view.expand(batch, heads, queries, keys)
+
+
+def attention(
+    dtype, batch, heads, queries, keys, size, *,
+    kv_heads=None, value_size=None, scale=None, layout="rows", dynamic=True, form="keys", lowest=False, gain=1.0,
+    **options,
+) -> Case:  # fmt: skip
+    """`layout` is "heads" for [batch, heads, length, size], "rows" for [batch, length, heads, size], or "joined"."""
+    kv_heads, value_size = kv_heads or heads, value_size or size
+    scale = size**-0.5 if scale is None else scale
+    shapes = {
+        "q": (queries, heads, size),
+        "k": (keys, kv_heads, size),
+        "v": (keys, kv_heads, value_size),
+        "out": (queries, heads, value_size),
+    }
+    buffers = {name: random(dtype, batch, *shape, scale=gain) for name, shape in shapes.items()}
+    buffers["out"].fill_(math.nan)
+    views = {name: buffer.transpose(1, 2) for name, buffer in buffers.items()}
+    if layout == "heads":
+        buffers = views = {name: view.contiguous() for name, view in views.items()}
+    elif layout == "joined":
+        parts = [buffers[name].flatten(2) for name in "qkv"]
+        joined = torch.cat(parts, 2)
+        for name, part in zip("qkv", joined.split([part.shape[2] for part in parts], 2), strict=True):
+            buffers[name], views[name] = joined, part.unflatten(2, shapes[name][1:]).transpose(1, 2)
+    if options.get("mask"):
+        buffers["mask"], views["mask"] = attention_mask(options["mask"], form, batch, heads, queries, keys, lowest)
+
+    sizes = {"batch": batch, "queries": queries, "keys": keys}
+    known = {name: Size(None if dynamic else value) for name, value in sizes.items()}
+    for name, view in views.items():
+        strides = dict(zip(("batch", "head", "row", "column"), view.stride(), strict=True))
+        # A stride that spans a dynamic length is known only as a multiple of the strides inside that length.
+        inner = 1 if name == "mask" else strides["row"]
+        for axis, value in {"offset": view.storage_offset(), **strides}.items():
+            sizes[f"{name}_{axis}"] = value
+            varies = dynamic and axis != "offset" and value > inner and value % inner == 0
+            known[f"{name}_{axis}"] = Size(None, inner) if varies else Size(value)
+    site = Attention(dtype, known, heads, kv_heads, size, value_size, scale, **options)
+
+    def expected():
+        items = []
+        for item in range(batch):
+            q, k, v = (views[name][item].double() for name in "qkv")
+            k, v = (part.repeat_interleave(heads // kv_heads, 0) for part in (k, v))
+            scores = q @ k.mT * scale
+            if site.mask:
+                mask = views["mask"][item]
+                scores = scores.masked_fill(~mask, -math.inf) if site.mask == "bool" else scores + mask
+            if site.causal:
+                scores = scores.masked_fill(torch.ones(queries, keys, dtype=torch.bool).triu(1), -math.inf)
+            weights = scores.softmax(-1)
+            if site.empty_rows == "zero":
+                weights = weights.masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
+            items.append(weights @ v)
+        return torch.stack(items) if layout == "heads" else torch.stack(items).transpose(1, 2)
+
+    def pytorch():
+        operands = (*(views[name] for name in "qkv"), views.get("mask"))
+        return F.scaled_dot_product_attention(
+            *operands, is_causal=site.causal, scale=scale, enable_gqa=heads != kv_heads
+        )
+
+    return Case(site, sizes, buffers, expected, pytorch)
+
+
+# Each takes the element type. The sizes leave a tail on every axis, unless the name says otherwise.
+CASES: dict[str, Callable[[str], Case]] = {
+    "linear": lambda t: linear(t, 150, 200, 264),
+    "linear, no tails": lambda t: linear(t, 128, 128, 256, dynamic=False),
+    "linear, one row": lambda t: linear(t, 1, 72, 40, bias=True),
+    "linear, one input and output": lambda t: linear(t, 5, 1, 1, dynamic=False, bias=True),
+    "linear, odd inputs": lambda t: linear(t, 70, 67, 72, bias=True, residual=True),
+    "linear, odd outputs": lambda t: linear(t, 70, 72, 67, bias=True, residual=True),
+    "linear, many rows": lambda t: linear(t, 1300, 24, 520, bias=True, residual=True),
+    "linear, tanh near zero": lambda t: linear(t, 9, 40, 40, gain=1e-3, activation="tanh"),
+    **{
+        f"linear, {name}": partial(
+            linear, rows=33, inputs=40, outputs=72, gain=4, nan=True, bias=True, residual=True, activation=name
+        )
+        for name in ACTIVATIONS
+        if name
+    },
+    "layer norm": lambda t: norm(t, 7, 768),
+    "layer norm, narrow": lambda t: norm(t, 700, 5, dynamic=False, bias=False),
+    "layer norm, one column": lambda t: norm(t, 3, 1),
+    "layer norm, wide": lambda t: norm(t, 2, 20001, weight=False, bias=False),
+    "layer norm, far from zero": lambda t: norm(t, 3, 3000, mean=30.0),
+    "rms norm": lambda t: norm(t, 7, 100, centered=False, bias=False),
+    "attention": lambda t: attention(t, 2, 2, 150, 150, 64, layout="joined"),
+    "attention, no tails": lambda t: attention(t, 1, 2, 128, 256, 128, layout="heads", dynamic=False),
+    "attention, one query and key": lambda t: attention(t, 1, 2, 1, 1, 128),
+    "attention, grouped": lambda t: attention(t, 2, 4, 40, 40, 80, kv_heads=2, layout="joined", causal=True),
+    "attention, causal, more keys": lambda t: attention(t, 1, 1, 140, 300, 96, causal=True),
+    "attention, causal, more queries": lambda t: attention(t, 1, 1, 300, 140, 32, causal=True),
+    "attention, small heads": lambda t: attention(t, 2, 3, 20, 70, 5, value_size=3),
+    "attention, large heads": lambda t: attention(t, 1, 1, 70, 70, 256),
+    "attention, narrower values": lambda t: attention(t, 1, 2, 70, 70, 192, value_size=128),
+    "attention, negative scale": lambda t: attention(t, 1, 1, 40, 70, 16, scale=-0.3, causal=True),
+    "attention, zero scale": lambda t: attention(t, 2, 1, 40, 70, 16, scale=0.0, mask="bool"),
+    "attention, huge scores": lambda t: attention(t, 1, 1, 40, 70, 16, gain=1e4, scale=7.0),
+    "attention, padding": lambda t: attention(t, 3, 2, 150, 150, 64, layout="joined", mask="bool"),
+    "attention, padding, causal": lambda t: attention(t, 3, 1, 150, 150, 128, mask="bool", causal=True),
+    "attention, padding, NaN rows": lambda t: attention(t, 3, 1, 20, 150, 16, mask="f16", empty_rows="nan"),
+    "attention, padding, f32 minimum": lambda t: attention(t, 3, 1, 20, 150, 16, mask="f32", lowest=True),
+    "attention, bool mask": lambda t: attention(t, 2, 2, 70, 150, 64, mask="bool", form="full", empty_rows="nan"),
+    "attention, float mask": lambda t: attention(t, 2, 1, 70, 150, 128, mask="f32", form="full"),
+    "attention, bf16 minimum": lambda t: attention(t, 2, 1, 70, 150, 16, mask="bf16", form="full", lowest=True),
+    "attention, transposed mask": lambda t: attention(
+        t, 2, 2, 70, 90, 16, mask="f16", form="transposed", dynamic=False
+    ),
+}

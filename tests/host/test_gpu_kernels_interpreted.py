@@ -1,0 +1,75 @@
+"""The kernels' arithmetic against PyTorch, in Triton's interpreter. It has no bf16 arithmetic, so a GPU checks that."""
+
+import json
+import os
+import subprocess
+import sys
+import traceback
+from importlib.metadata import version
+
+import pytest
+import torch
+
+from anychip.kernels import gpu
+from anychip.kernels.gpu.plan import source
+from anychip.targets.cuda import TARGETS
+from host.test_gpu_kernels_cases import CASES
+
+CHIPS = {target.name: target.triton for target in TARGETS}
+VARIANTS = [("cuda:sm_80", "f16"), ("cuda:sm_90", "f16"), ("cuda:sm_80", "f32")]
+
+
+def interpret(name: str, target: str, dtype: str) -> float:
+    torch.manual_seed(0)
+    case = CASES[name](dtype)
+    plan = gpu.plans(case.site, CHIPS[target])[0]
+    buffers = {name: case.buffers.get(name) for name in plan.buffers}
+    sizes = {name: case.sizes[name] if size.value is None else size.value for name, size in plan.sizes.items()}
+    source(plan.kernel)[(plan.count_programs(case.sizes),)](**buffers, **sizes, **plan.constants)
+    return case.error(case.buffers["out"])
+
+
+@pytest.fixture(scope="module")
+def interpreter():
+    """Triton chooses between interpreting and compiling as it is imported, hence a process of its own."""
+    environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-W", "ignore", __file__], env=environment, text=True, **pipes) as process:
+
+        def ask(*arguments: str) -> float | str:
+            print(json.dumps(arguments), file=process.stdin, flush=True)
+            return json.loads(process.stdout.readline())
+
+        yield ask
+
+
+@pytest.mark.parametrize(("target", "dtype"), VARIANTS)
+@pytest.mark.parametrize("name", CASES)
+def test_matches_pytorch(interpreter, name, target, dtype):
+    error = interpreter(name, target, dtype)
+    assert isinstance(error, float), error
+    assert error <= 1
+
+
+def mend_loop_bounds() -> None:
+    """Triton 3.6's interpreter calls `int` on an array of one element, which NumPy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    original = interpreter._patch_lang_tensor
+
+    def patch(tensor, scope):
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch
+
+
+if __name__ == "__main__":
+    if version("triton").startswith("3.6."):
+        mend_loop_bounds()
+    for line in sys.stdin:
+        try:
+            answer = interpret(*json.loads(line))
+        except Exception:
+            answer = traceback.format_exc()
+        print(json.dumps(answer), flush=True)
