@@ -1,0 +1,81 @@
+"""Flat memory. Floats are f32 in registers, whatever type they are stored in."""
+
+from dataclasses import dataclass, replace
+
+from anychip.kernels.cpu.values import Code, Index, Type, Value, where
+
+FLOATS = ("f32", "f16", "bf16")
+BYTES = {"f32": 4, "f16": 2, "bf16": 2, "bool": 1, "i8": 1, "i32": 4}
+
+# bf16 is handled as bits, so that no processor needs an instruction or a library call for it.
+_STORED_AS = {"bf16": "i16", "bool": "i8"}
+
+
+def stored_as(dtype: str) -> str:
+    return _STORED_AS.get(dtype, dtype)
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A position in memory; `buffer + n` is `n` elements further on, as with a pointer."""
+
+    code: Code
+    name: str
+    memref: str
+    dtype: str
+    lanes: int  # in one load
+    offset: Index = 0
+
+    def __add__(self, elements: Index) -> "Buffer":
+        return replace(self, offset=self.offset + elements)
+
+    def by(self, lanes: int) -> "Buffer":
+        """The same memory, loaded `lanes` at a time."""
+        return replace(self, lanes=lanes)
+
+    def __getitem__(self, index: Index) -> Value:
+        """One element, as a scalar."""
+        return self._widen(self.code.emit(f"memref.load {self._at(index)} : {self.memref}", self._stored(0)))
+
+    def load(self, index: Index = 0, mask: Value | None = None) -> Value:
+        """One vector. Lanes outside `mask` are zero, and their memory is not touched."""
+        at, type = self._at(index), self._stored(self.lanes)
+        if mask is None:
+            return self._widen(self.code.emit(f"vector.load {at} : {self.memref}, {type}", type))
+        zero = self.code.constant(0, type)
+        types = f"{self.memref}, {mask.type}, {type} into {type}"
+        return self._widen(self.code.emit(f"vector.maskedload {at}, {mask}, {zero} : {types}", type))
+
+    def store(self, index: Index, vector: Value, mask: Value | None = None) -> None:
+        at, stored = self._at(index), self._narrow(vector)
+        if mask is None:
+            self.code.lines.append(f"vector.store {stored}, {at} : {self.memref}, {stored.type}")
+        else:
+            types = f"{self.memref}, {mask.type}, {stored.type}"
+            self.code.lines.append(f"vector.maskedstore {at}, {mask}, {stored} : {types}")
+
+    def prefetch(self, index: Index) -> None:
+        """Start bringing a cache line to the second level."""
+        self.code.lines.append(f"memref.prefetch {self._at(index)}, read, locality<2>, data : {self.memref}")
+
+    def _at(self, index: Index) -> str:
+        return f"{self.name}[{self.code.value(self.offset + index)}]"
+
+    def _stored(self, lanes: int) -> Type:
+        return Type(stored_as(self.dtype), lanes)
+
+    def _widen(self, stored: Value) -> Value:
+        if self.dtype == "f16":
+            return stored.cast("extf", "f32")
+        if self.dtype == "bf16":
+            return (stored.cast("extui", "i32") << 16).cast("bitcast", "f32")
+        return stored
+
+    def _narrow(self, value: Value) -> Value:
+        if self.dtype == "f16":
+            return value.cast("truncf", "f16")
+        if self.dtype == "bf16":
+            bits = value.cast("bitcast", "i32")
+            nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+            return where(value.equals(value), nearest_even, 0x7FC0).cast("trunci", "i16")  # rounding can undo a NaN
+        return value

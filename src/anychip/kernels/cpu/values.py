@@ -1,0 +1,210 @@
+"""Scalars and vectors whose Python operators write MLIR."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+Operand: TypeAlias = "Value | float"
+Index: TypeAlias = "Value | int"
+
+
+@dataclass(frozen=True)
+class Type:
+    element: str
+    lanes: int = 0  # 0 for a scalar
+
+    def __str__(self) -> str:
+        return f"vector<{self.lanes}x{self.element}>" if self.lanes else self.element
+
+    @property
+    def is_float(self) -> bool:
+        return self.element.startswith("f")
+
+    def of(self, element: str) -> "Type":
+        return replace(self, element=element)
+
+
+INDEX = Type("index")
+
+
+class Code:
+    """The operations of one function, in order."""
+
+    def __init__(self) -> None:
+        self.prologue: list[str] = []  # constants and buffers, which every region can see
+        self.lines: list[str] = []
+        self._count = 0
+        self._constants: dict[str, Value] = {}
+
+    def fresh(self, type: Type) -> "Value":
+        self._count += 1
+        return Value(self, f"%{self._count}", type)
+
+    def emit(self, operation: str, type: Type) -> "Value":
+        result = self.fresh(type)
+        self.lines.append(f"{result} = {operation}")
+        return result
+
+    def constant(self, number: float | Sequence[float], type: Type = INDEX) -> "Value":
+        if isinstance(number, Sequence):
+            literal = "[" + ", ".join(_literal(each, type) for each in number) + "]"
+        else:
+            literal = _literal(number, type)
+        operation = f"arith.constant {f'dense<{literal}>' if type.lanes else literal} : {type}"
+        if operation not in self._constants:
+            self._constants[operation] = self.fresh(type)
+            self.prologue.append(f"{self._constants[operation]} = {operation}")
+        return self._constants[operation]
+
+    def value(self, operand: Operand, type: Type = INDEX) -> "Value":
+        """`operand` as `type`: a number becomes a constant, and a scalar is repeated in every lane."""
+        if not isinstance(operand, Value):
+            return self.constant(operand, type)
+        if operand.type == type:
+            return operand
+        if operand.type != Type(type.element):
+            raise TypeError(f"expected {type}, got {operand.type}")
+        return self.emit(f"vector.broadcast {operand} : {operand.type} to {type}", type)
+
+
+def _literal(number: float, type: Type) -> str:
+    if type.element == "f32":
+        return "0x" + struct.pack(">f", number).hex()  # exact, and the only spelling of infinity
+    return str(float(number) if type.is_float else int(number))
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """Integers compare as signed; `//`, `%` and `>>` are for those that are not negative."""
+
+    code: Code
+    name: str
+    type: Type
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __bool__(self) -> bool:
+        raise TypeError("this value is known only when the kernel runs: use `when` or `where`")
+
+    def __add__(self, other: Operand) -> "Value":
+        return _binary("addf", "addi", self, other)
+
+    def __sub__(self, other: Operand) -> "Value":
+        return _binary("subf", "subi", self, other)
+
+    def __rsub__(self, other: float) -> "Value":
+        return _binary("subf", "subi", other, self)
+
+    def __mul__(self, other: Operand) -> "Value":
+        return _binary("mulf", "muli", self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: Operand) -> "Value":
+        return _apply("arith.divf", self, other)
+
+    def __rtruediv__(self, other: float) -> "Value":
+        return _apply("arith.divf", other, self)
+
+    def __floordiv__(self, other: Index) -> "Value":
+        return _apply("arith.divui", self, other)
+
+    def __rfloordiv__(self, other: int) -> "Value":
+        return _apply("arith.divui", other, self)
+
+    def __mod__(self, other: Index) -> "Value":
+        return _apply("arith.remui", self, other)
+
+    def __and__(self, other: Index) -> "Value":
+        return _apply("arith.andi", self, other)
+
+    def __lshift__(self, bits: int) -> "Value":
+        return _apply("arith.shli", self, bits)
+
+    def __rshift__(self, bits: int) -> "Value":
+        return _apply("arith.shrui", self, bits)
+
+    def __neg__(self) -> "Value":
+        return _apply("arith.negf", self)
+
+    def __abs__(self) -> "Value":
+        return _apply("math.absf", self)
+
+    def __lt__(self, other: Operand) -> "Value":
+        return _compare("olt", "slt", self, other)
+
+    def __gt__(self, other: Operand) -> "Value":
+        return _compare("ogt", "sgt", self, other)
+
+    def equals(self, other: Operand) -> "Value":
+        return _compare("oeq", "eq", self, other)
+
+    def cast(self, how: str, element: str) -> "Value":
+        """`how` is an op of the arith dialect: "extf", "trunci", "bitcast"."""
+        type = self.type.of(element)
+        return self.code.emit(f"arith.{how} {self} : {self.type} to {type}", type)
+
+    def sum(self) -> "Value":
+        """Of the lanes, as a tree: left to itself, LLVM may add them one after another."""
+        total = self
+        while (half := total.type.lanes // 2) > 0:
+            total = shuffle(total, total, range(half)) + shuffle(total, total, range(half, 2 * half))
+        scalar = Type(self.type.element)
+        return self.code.emit(f"vector.extract {total}[0] : {scalar} from {total.type}", scalar)
+
+
+def _unify(*operands: Operand, lanes: int = 0) -> list[Value]:
+    widest = max((each for each in operands if isinstance(each, Value)), key=lambda each: each.type.lanes)
+    return [widest.code.value(each, Type(widest.type.element, lanes or widest.type.lanes)) for each in operands]
+
+
+def _apply(operation: str, *operands: Operand) -> Value:
+    values = _unify(*operands)
+    return values[0].code.emit(f"{operation} {', '.join(map(str, values))} : {values[0].type}", values[0].type)
+
+
+def _binary(for_floats: str, for_integers: str, left: Operand, right: Operand) -> Value:
+    a, b = _unify(left, right)
+    return _apply(f"arith.{for_floats if a.type.is_float else for_integers}", a, b)
+
+
+def _compare(for_floats: str, for_integers: str, left: Value, right: Operand) -> Value:
+    a, b = _unify(left, right)
+    operation = f"cmpf {for_floats}" if a.type.is_float else f"cmpi {for_integers}"
+    return a.code.emit(f"arith.{operation}, {a}, {b} : {a.type}", a.type.of("i1"))
+
+
+def where(condition: Value, yes: Operand, no: Operand) -> Value:
+    a, b = _unify(yes, no, lanes=condition.type.lanes)
+    return a.code.emit(f"arith.select {condition}, {a}, {b} : {condition.type}, {a.type}", a.type)
+
+
+def at_least(value: Value, floor: Operand) -> Value:
+    """Keeps a NaN in `value` and ignores one in `floor`, which is one instruction on x86, unlike IEEE's maximum."""
+    return where(value < floor, floor, value)
+
+
+def at_most(value: Value, ceiling: Operand) -> Value:
+    return where(value > ceiling, ceiling, value)
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Value:
+    """`a * b + c` on vectors, rounded once."""
+    return _apply("vector.fma", a, b, c)
+
+
+def sqrt(value: Value) -> Value:
+    return _apply("math.sqrt", value)
+
+
+def copysign(magnitude: Value, sign: Value) -> Value:
+    return _apply("math.copysign", magnitude, sign)
+
+
+def shuffle(a: Value, b: Value, picks: Sequence[int]) -> Value:
+    """Lanes of `a` and then `b`, by position."""
+    type = Type(a.type.element, len(picks))
+    return a.code.emit(f"vector.shuffle {a}, {b} {list(picks)} : {a.type}, {b.type}", type)

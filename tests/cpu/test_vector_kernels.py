@@ -1,0 +1,329 @@
+"""The CPU kernels against float64 references, on every instruction set that this machine runs."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import iree.runtime as rt
+import numpy as np
+import pytest
+import torch
+from iree.compiler import compile_str
+
+from anychip.dtypes import NUMPY, Array
+from anychip.kernels.cpu import elementary, offer
+from anychip.kernels.cpu.function import Function
+from anychip.kernels.launch import Declined, Launch
+from anychip.kernels.sites import Attention, Linear, Norm, Size
+from anychip.lowering.executables import declare, entry_point
+from anychip.targets.cpu import TARGETS, architecture
+from anychip.targets.target import Target, VectorUnit
+from anychip.weights.layouts import PLAIN
+
+CPUINFO = Path("/proc/cpuinfo")
+FEATURES = {architecture(), *(CPUINFO.read_text().split() if CPUINFO.exists() else ())}
+RUNNABLE = [target for target in TARGETS if target.requires <= FEATURES]
+on_each_target = pytest.mark.parametrize("target", RUNNABLE, ids=lambda target: target.name)
+
+ROUNDING = {"f32": 2.0**-24, "f16": 2.0**-11, "bf16": 2.0**-8}  # the relative error of one correct rounding
+ARITHMETIC = 2e-6  # what f32 arithmetic may add, relative to the largest result
+SLACK = 64  # elements after each result, which must not be written
+UNWRITTEN = 77
+
+
+@dataclass
+class Call:
+    sizes: dict[str, int]
+    buffers: dict[str, Array]
+    expected: Array  # float64, in the result's memory order
+
+
+@dataclass
+class Case:
+    """One kernel, and the calls to make to it."""
+
+    launch: Callable[[VectorUnit], Launch | Declined]
+    dtype: str
+    calls: list[Call]
+
+
+def random(seed: int, dtype: str, *shape: int, scale: float = 1) -> Array:
+    return (np.random.default_rng([seed, *shape]).standard_normal(shape) * scale).astype(NUMPY[dtype])
+
+
+def exact(array: Array) -> torch.Tensor:
+    return torch.from_numpy(array.astype(np.float64))
+
+
+ACTIVATIONS = {
+    None: lambda x: x,
+    "relu": torch.relu,
+    "gelu": lambda x: x * torch.special.ndtr(x),
+    "gelu_tanh": functools.partial(torch.nn.functional.gelu, approximate="tanh"),
+    "silu": torch.nn.functional.silu,
+    "tanh": torch.tanh,
+}
+
+
+def linear(dtype, inputs, outputs, rows, known=False, **options) -> Case:
+    site = Linear(dtype, {"rows": Size(rows[0] if known else None)}, inputs, outputs, **options)
+    weight, bias = random(0, dtype, outputs, inputs, scale=inputs**-0.5), random(1, dtype, outputs)
+
+    def call(count: int) -> Call:
+        x, residual = random(2, dtype, count, inputs), random(3, dtype, count, outputs)
+        result = ACTIVATIONS[site.activation](exact(x) @ exact(weight).T + exact(bias) * site.bias)
+        result += exact(residual) * site.residual
+        return Call({"rows": count}, {"x": x, "weight": weight, "bias": bias, "residual": residual}, result.numpy())
+
+    return Case(functools.partial(offer, site), dtype, [call(count) for count in rows])
+
+
+def norm(dtype, width, rows, mean=0.0, spread=1.0, **options) -> Case:
+    site = Norm(dtype, {"rows": Size()}, width, 1e-5, **options)
+    weight, bias = random(0, dtype, width), random(1, dtype, width)
+
+    def call(count: int) -> Call:
+        x = (random(2, "f64", count, width, scale=spread) + mean).astype(NUMPY[dtype])
+        function = torch.nn.functional.layer_norm if site.centered else torch.nn.functional.rms_norm
+        result = function(exact(x), (width,), exact(weight) if site.weight else None, eps=site.epsilon)
+        result += exact(bias) * site.bias
+        return Call({"rows": count}, {"x": x, "weight": weight, "bias": bias}, result.numpy())
+
+    return Case(functools.partial(offer, site), dtype, [call(count) for count in rows])
+
+
+def make_mask(dtype: str, shape: tuple[int, int, int, int]) -> Array:
+    """Random, except that the first batch item hides its first 70 keys and the last hides every key."""
+    visible = random(4, "f32", *shape) > -0.5
+    visible[0, ..., : min(70, shape[3] - 1)] = False
+    visible[-1] = False
+    if dtype == "bool":
+        return visible
+    mask = np.where(visible, random(5, "f32", *shape), -np.inf).astype(NUMPY[dtype])
+    if dtype != "f16":  # whose lowest value is too small to swallow a score
+        mask[1, 0, 0] = torch.finfo(torch.float32 if dtype == "f32" else torch.bfloat16).min
+    return mask
+
+
+def attention(dtype, head_size, lengths, value_size=None, mask_form="keys", known=False, poison=False, **options):
+    """q, k and v are views of one buffer. Only the sizes that differ between calls are passed at run time."""
+    options = {"heads": 2, "kv_heads": 2, "scale": head_size**-0.5, **options}
+    site = Attention(dtype, {}, head_size=head_size, value_size=value_size or head_size, **options)
+    batch, heads, kv_heads = 3, site.heads, site.kv_heads
+
+    def call(queries: int, keys: int) -> Call:
+        ends = np.cumsum([heads * head_size, kv_heads * head_size, kv_heads * site.value_size])
+        joined = random(0, dtype, batch, max(queries, keys), ends[-1])
+        if poison:
+            joined[0, 0, 0] = joined[1, keys - 1, ends[0]] = np.nan
+        q, k, v = (
+            part[:, :length].reshape(batch, length, count, -1).transpose(0, 2, 1, 3)
+            for part, length, count in zip(
+                np.split(joined, ends[:2], 2), (queries, keys, keys), (heads, kv_heads, kv_heads), strict=True
+            )
+        )
+        out = np.empty((batch, queries, heads, site.value_size))
+        views = {"q": (q, joined), "k": (k, joined), "v": (v, joined), "out": (out.transpose(0, 2, 1, 3), out)}
+        sizes = {"batch": batch, "queries": queries, "keys": keys}
+
+        scores = exact(q) @ exact(k).repeat_interleave(heads // kv_heads, 1).mT * site.scale
+        if site.mask:
+            shape = (batch, 1, 1, keys) if mask_form == "keys" else (batch, heads, queries, keys)
+            mask = make_mask(site.mask, shape)
+            stored = np.ascontiguousarray(mask.mT if mask_form == "transposed" else mask)
+            view = np.broadcast_to(stored.mT if mask_form == "transposed" else stored, scores.shape)
+            views["mask"] = view, stored
+            sizes["mask_column"] = queries if mask_form == "transposed" else 1
+            scores += exact(view).log() if site.mask == "bool" else exact(view)
+        if site.causal:
+            scores.masked_fill_(torch.ones(queries, keys, dtype=torch.bool).triu(1), -math.inf)
+        weights = scores.softmax(-1)
+        if site.empty_rows == "zero":
+            weights[scores.isneginf().all(-1)] = 0
+        views["out"][0][...] = weights @ exact(v).repeat_interleave(heads // kv_heads, 1)
+
+        for name, (view, base) in views.items():
+            in_bytes = (view.ctypes.data - base.ctypes.data, *view.strides[:3])
+            for part, distance in zip(("offset", "batch", "head", "row"), in_bytes, strict=True):
+                sizes[f"{name}_{part}"] = distance // base.itemsize
+        if site.mask and mask_form == "keys":
+            sizes["mask_row"] = 0
+        return Call(sizes, {name: base for name, (_, base) in views.items()}, out)
+
+    calls = [call(*pair) for pair in lengths]
+    fixed = {name for name, value in calls[0].sizes.items() if all(each.sizes[name] == value for each in calls)}
+    sizes = {
+        name: Size(value if known or name in fixed - {"batch"} else None) for name, value in calls[0].sizes.items()
+    }
+    return Case(functools.partial(offer, replace(site, sizes=sizes)), dtype, calls)
+
+
+def elementwise(function: Callable, reference: Callable, dtype: str, x: Array) -> Case:
+    def launch(unit: VectorUnit) -> Launch:
+        f = Function(unit, {"count": Size()})
+        source, out = f.input("x", "f32"), f.result(dtype)
+        with f.task():
+            for start, mask in f.vectors(f.size("count")):
+                out.store(start, function(source.load(start, mask)), mask)
+        return f.launch("elementwise", "", lambda _: (1, 1))
+
+    return Case(launch, dtype, [Call({"count": x.size}, {"x": x}, reference(exact(x)).numpy())])
+
+
+ROWS = [1, 2, 3, 4, 5, 6, 17, 203]
+LENGTHS = [(1, 1), (1, 150), (3, 77), (17, 17), (64, 64), (131, 70), (70, 131)]
+KERNELS = {
+    "linear": linear("f32", 128, 128, ROWS),
+    "linear tails": linear("f32", 531, 83, ROWS, bias=True, activation="gelu", residual=True),
+    "linear tiny": linear("f32", 1, 1, [7], known=True, bias=True, activation="relu"),
+    "linear narrow": linear("f32", 5, 35, [100], known=True, activation="gelu_tanh"),
+    "linear deep": linear("f32", 8192, 24, [8], known=True, residual=True),
+    "linear wide": linear("f32", 16, 49152, [1], known=True, activation="tanh"),
+    "linear f16": linear("f16", 531, 83, ROWS, bias=True, activation="silu", residual=True),
+    "linear bf16": linear("bf16", 67, 144, [103], known=True, bias=True, activation="gelu", residual=True),
+    "attention": attention("f32", 64, LENGTHS),
+    "attention padding": attention("f32", 32, LENGTHS, mask="bool"),
+    "attention causal grouped": attention("f32", 80, LENGTHS, causal=True, heads=6, kv_heads=2, scale=-0.1),
+    "attention float mask": attention("f32", 5, LENGTHS, value_size=19, mask="f32", mask_form="full"),
+    "attention transposed mask": attention("f32", 8, LENGTHS, mask="bool", mask_form="transposed", empty_rows="nan"),
+    "attention largest": attention("f32", 256, [(35, 40)], known=True, mask="f16", mask_form="full"),
+    "attention one query": attention("f32", 24, [(1, 99)], known=True, mask="f32", empty_rows="nan"),
+    "attention nan": attention("f32", 16, [(2, 9), (20, 90)], poison=True),
+    "attention f16": attention("f16", 20, LENGTHS, mask="f32", causal=True, scale=0.0),
+    "attention bf16": attention("bf16", 64, LENGTHS, value_size=32, mask="bf16"),
+    "layer norm": norm("f32", 384, [1, 100]),
+    "layer norm far from zero": norm("f32", 77, [3, 500], mean=1e4),
+    "layer norm constant": norm("f32", 100, [2], mean=1234.567, spread=0),
+    "layer norm of one": norm("f32", 1, [5]),
+    "layer norm f16": norm("f16", 5, [9], weight=False, spread=1000),
+    "rms norm": norm("f32", 20001, [3], centered=False, bias=False),
+    "rms norm bf16": norm("bf16", 83, [9], centered=False, bias=False),
+}
+
+_MAGNITUDES = np.concatenate([np.linspace(0, 10, 20001), np.geomspace(1e-30, 3e38, 5001), [88.7, 88.8, np.inf, np.nan]])
+POINTS = np.concatenate([_MAGNITUDES, -_MAGNITUDES]).astype(np.float32)
+FUNCTIONS = {
+    "exp": elementwise(elementary.exp, torch.exp, "f32", POINTS),
+    "erf": elementwise(elementary.erf, torch.erf, "f32", POINTS),
+    "tanh": elementwise(elementary.tanh, torch.tanh, "f32", POINTS),
+}
+ACTIVATED = {
+    f"activation {name}": elementwise(function, ACTIVATIONS[name], "f32", POINTS)
+    for name, function in elementary.ACTIVATIONS.items()
+}
+_TIES = np.array([0x3F808000, 0x3F818000, 0x3F801000, 0x3F803000, 0x7F800001, 0xFFFFFFFF, 0x7F7FFFFF], np.uint32)
+STORED = {
+    dtype: elementwise(lambda x: x, lambda x: x, dtype, np.concatenate([POINTS, _TIES.view(np.float32)]))
+    for dtype in ("f16", "bf16")
+}
+CASES = KERNELS | FUNCTIONS | ACTIVATED | STORED
+
+
+def entry(number: int, case: Case, launch: Launch) -> str:
+    """A function from the grid, the sizes and the buffers, as bytes, to the result."""
+    scalars, buffers = ("x", "y", "z", "bytes", *launch.sizes), launch.inputs
+    arguments = [f"%n_{name}: index" for name in scalars] + [f"%{name}: tensor<?xi8>" for name in buffers]
+    operands = [f"%{name}" for name in buffers] + ["%out"] + [f"%n_{name}" for name in launch.sizes]
+    types = [f"tensor<?xi8>{{%{name}_bytes}}" for name in buffers] + ["tensor<?xi8>{%n_bytes}"]
+    lengths = "\n".join(f"%{name}_bytes = tensor.dim %{name}, %zero : tensor<?xi8>" for name in buffers)
+    return f"""func.func @case{number}({", ".join(arguments)}) -> tensor<?xi8> {{
+      %zero = arith.constant 0 : index
+      %unwritten = arith.constant {UNWRITTEN} : i8
+      {lengths}
+      %out = flow.tensor.splat %unwritten : tensor<?xi8>{{%n_bytes}}
+      %result = flow.dispatch {entry_point(launch)}[%n_x, %n_y, %n_z]({", ".join(operands)})
+        : ({", ".join(types + ["index"] * len(launch.sizes))}) -> %out{{%n_bytes}}
+      return %result : tensor<?xi8>
+    }}"""
+
+
+def build(target: Target, cases: list[Case]) -> bytes:
+    launches = [case.launch(target.vectors) for case in cases]
+    source = [declare(launch) for launch in {launch.name: launch for launch in launches}.values()]
+    source += [entry(number, *pair) for number, pair in enumerate(zip(cases, launches, strict=True))]
+    return compile_str("\n".join(source), extra_args=list(target.flags))
+
+
+@functools.cache
+def loaded(target: Target):
+    return rt.load_vm_flatbuffer(build(target, list(CASES.values())), driver="local-task")
+
+
+def run(target: Target, name: str, call: Call) -> Array:
+    case = CASES[name]
+    launch, dtype = case.launch(target.vectors), NUMPY[case.dtype]
+    buffers = [launch.layouts.get(key, PLAIN).pack(call.buffers[key]).ravel().view(np.int8) for key in launch.inputs]
+    length = call.expected.size * dtype.itemsize
+    scalars = [*launch.grid(call.sizes), length + SLACK * dtype.itemsize, *(call.sizes[key] for key in launch.sizes)]
+    result = loaded(target)[f"case{list(CASES).index(name)}"](*map(int, scalars), *buffers).to_host().copy()
+    assert (result[length:] == UNWRITTEN).all()
+    return result[:length].view(dtype).astype(np.float64).reshape(call.expected.shape)
+
+
+@on_each_target
+@pytest.mark.parametrize("name", KERNELS)
+def test_kernel_matches_float64(target, name):
+    for call in KERNELS[name].calls:
+        scale = np.abs(np.nan_to_num(call.expected)).max()
+        rounding = ROUNDING[KERNELS[name].dtype]
+        result = run(target, name, call)
+        np.testing.assert_allclose(result, call.expected, rounding, ARITHMETIC * scale, err_msg=str(call.sizes))
+
+
+@on_each_target
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_function_is_within_three_ulp(target, name):
+    (call,) = FUNCTIONS[name].calls
+    expected = np.where(call.expected > np.finfo(np.float32).max, np.inf, call.expected)
+    np.testing.assert_allclose(run(target, name, call), expected, rtol=3 * 2.0**-23, atol=2e-38)
+
+
+@on_each_target
+@pytest.mark.parametrize("name", ACTIVATED)
+def test_activation_over_the_whole_range(target, name):
+    (call,) = ACTIVATED[name].calls
+    np.testing.assert_allclose(run(target, name, call), call.expected, rtol=3 * 2.0**-23, atol=2.0**-23)
+
+
+@on_each_target
+@pytest.mark.parametrize("dtype", STORED)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_stores_round_to_nearest_even(target, dtype):
+    (call,) = STORED[dtype].calls
+    np.testing.assert_array_equal(run(target, dtype, call), call.buffers["x"].astype(NUMPY[dtype]).astype(np.float64))
+
+
+@pytest.mark.parametrize("target", [each for each in TARGETS if each not in RUNNABLE], ids=lambda target: target.name)
+def test_compiles_for_other_processors(target):
+    names = ("linear f16", "linear bf16", "attention padding", "attention f16", "attention largest", "layer norm")
+    assert build(target, [KERNELS[name] for name in names])
+
+
+def test_the_name_follows_the_code():
+    site, unit = Linear("f32", {"rows": Size()}, 64, 64), VectorUnit(16, 32)
+    assert offer(site, unit).code == offer(site, unit).code
+    assert offer(site, unit).name != offer(replace(site, bias=True), unit).name
+
+
+def test_only_unknown_sizes_are_passed():
+    site, unit = Linear("f32", {"rows": Size()}, 64, 64), VectorUnit(16, 32)
+    assert offer(site, unit).sizes == ("rows",)
+    assert offer(replace(site, sizes={"rows": Size(9)}), unit).sizes == ()
+
+
+@pytest.mark.parametrize(
+    ("site", "reason"),
+    [
+        (Linear("f64", {"rows": Size()}, 4, 4), "not f64"),
+        (Linear("f32", {"rows": Size(0)}, 4, 4), "zero"),
+        (Linear("f32", {"rows": Size()}, 0, 4), "zero"),
+        (Norm("f32", {"rows": Size()}, 0, 1e-5), "zero"),
+        (Attention("f32", {}, 1, 1, 512, 64, 1.0), "larger than 256"),
+        (Attention("f32", {}, 3, 2, 64, 64, 1.0), "evenly"),
+        (Attention("f32", {}, 1, 1, 64, 64, 1.0, mask="f64"), "not f64"),
+    ],
+)
+def test_declines_with_a_reason(site, reason):
+    assert reason in offer(site, VectorUnit(16, 32)).reason
