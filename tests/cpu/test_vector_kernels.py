@@ -25,7 +25,9 @@ from anychip.weights.layouts import PLAIN
 CPUINFO = Path("/proc/cpuinfo")
 FEATURES = {architecture(), *(CPUINFO.read_text().split() if CPUINFO.exists() else ())}
 RUNNABLE = [target for target in TARGETS if target.requires <= FEATURES]
-on_each_target = pytest.mark.parametrize("target", RUNNABLE, ids=lambda target: target.name)
+# Code shaped for NEON is ordinary vector code, so any processor can check its logic.
+NEON_SHAPED = replace(RUNNABLE[0], name="four lanes", vectors=VectorUnit(4, 32))
+on_each_target = pytest.mark.parametrize("target", [*RUNNABLE, NEON_SHAPED], ids=lambda target: target.name)
 
 ROUNDING = {"f32": 2.0**-24, "f16": 2.0**-11, "bf16": 2.0**-8}  # the relative error of one correct rounding
 ARITHMETIC = 2e-6  # what f32 arithmetic may add, relative to the largest result
@@ -54,7 +56,8 @@ def random(seed: int, dtype: str, *shape: int, scale: float = 1) -> Array:
 
 
 def exact(array: Array) -> torch.Tensor:
-    return torch.from_numpy(array.astype(np.float64))
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        return torch.from_numpy(array.astype(np.float64))
 
 
 ACTIVATIONS = {
@@ -299,6 +302,33 @@ def test_stores_round_to_nearest_even(target, dtype):
 def test_compiles_for_other_processors(target):
     names = ("linear f16", "linear bf16", "attention padding", "attention f16", "attention largest", "layer norm")
     assert build(target, [KERNELS[name] for name in names])
+
+
+@on_each_target
+def test_buffers_may_start_inside_an_allocation(target):
+    """IREE packs intermediate results into one allocation, and gives each dispatch its offsets."""
+    site = Linear("f32", {"rows": Size()}, 16, 16, residual=True)
+    launch, tensor = offer(site, target.vectors), "tensor<256xf32>"
+    operands = {"a": "%x, %w, %x", "b": "%a, %w, %x", "c": "%b, %w, %a", "d": "%c, %w, %b", "e": "%d, %w, %a"}
+    grid = "\n".join(f"%g{axis} = arith.constant {n} : index" for axis, n in enumerate(launch.grid({"rows": 16})))
+    chain = "\n".join(
+        f"%{name} = flow.dispatch {entry_point(launch)}[%g0, %g1, %g2]({inputs}, %rows)"
+        f" : ({tensor}, {tensor}, {tensor}, index) -> {tensor}"
+        for name, inputs in operands.items()
+    )
+    source = f"""{declare(launch)}
+    func.func @main(%x: {tensor}, %w: {tensor}, %rows: index) -> {tensor} {{
+      {grid}
+      {chain}
+      return %e : {tensor}
+    }}"""
+    module = rt.load_vm_flatbuffer(compile_str(source, extra_args=list(target.flags)), driver="local-task")
+    x, w = (np.random.default_rng(seed).integers(-2, 3, (16, 16)).astype(np.float32) for seed in (0, 1))
+    a = x @ w.T + x
+    b = a @ w.T + x
+    expected = ((b @ w.T + a) @ w.T + b) @ w.T + a  # small integers, so exact
+    result = module.main(x.ravel(), launch.layouts["weight"].pack(w).ravel(), 16).to_host()
+    np.testing.assert_array_equal(result, expected.ravel())
 
 
 def test_the_name_follows_the_code():

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from anychip.kernels.cpu.values import Code, Index, Type, Value, where
 
+CACHE_LINE = 64
 FLOATS = ("f32", "f16", "bf16")
 BYTES = {"f32": 4, "f16": 2, "bf16": 2, "bool": 1, "i8": 1, "i32": 4}
 
@@ -46,9 +47,12 @@ class Buffer:
         types = f"{self.memref}, {mask.type}, {type} into {type}"
         return self._widen(self.code.emit(f"vector.maskedload {at}, {mask}, {zero} : {types}", type))
 
-    def store(self, index: Index, vector: Value, mask: Value | None = None) -> None:
-        at, stored = self._at(index), self._narrow(vector)
-        if mask is None:
+    def store(self, index: Index, value: Value, mask: Value | None = None) -> None:
+        """A scalar, or a vector of any width."""
+        at, stored = self._at(index), self._narrow(value)
+        if not stored.type.lanes:
+            self.code.lines.append(f"memref.store {stored}, {at} : {self.memref}")
+        elif mask is None:
             self.code.lines.append(f"vector.store {stored}, {at} : {self.memref}, {stored.type}")
         else:
             types = f"{self.memref}, {mask.type}, {stored.type}"

@@ -76,6 +76,12 @@ class Function(Code):
         lanes = lanes or self.lanes
         return self.constant(range(lanes), Type("i32", lanes)) + self.value(first).cast("index_cast", "i32")
 
+    def first_lanes(self, count: Index, lanes: int) -> Value:
+        """The mask of the first `count` among `lanes`."""
+        if isinstance(count, Value):
+            return self.positions(0, lanes) < count.cast("index_cast", "i32")
+        return self.constant([lane < count for lane in range(lanes)], Type("i1", lanes))
+
     def range(self, start: Index, stop: Index, step: int = 1, carry: list[Value] | None = None) -> Iterator[Value]:
         """A loop. Assign to the items of `carry` in its body; afterwards they hold the last iteration's values."""
         carry = [] if carry is None else carry
@@ -105,9 +111,9 @@ class Function(Code):
                 yield start, None
         if isinstance(tail, Value):
             for start in self.range(whole, count, lanes, carry):
-                yield start, self.positions(0, lanes) < tail.cast("index_cast", "i32")
+                yield start, self.first_lanes(tail, lanes)
         elif tail:
-            yield whole, self.constant([lane < tail for lane in range(lanes)], Type("i1", lanes))
+            yield whole, self.first_lanes(tail, lanes)
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:

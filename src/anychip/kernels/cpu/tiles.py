@@ -20,13 +20,26 @@ def add_outer_product(sums: list[Value], scalars: Iterable[Value], vectors: Sequ
             sums[cell] = fma(scalar, vector, sums[cell])
 
 
+def fill(f: Function, target: Buffer, count: Index, number: float) -> None:
+    """`count` is a whole number of vectors."""
+    for start in f.range(0, count, f.lanes):
+        target.store(start, f.splat(number))
+
+
 def copy_rows(
-    f: Function, source: Buffer, source_pitch: Index, target: Buffer, target_pitch: Index, rows: Index, width: Index
+    f: Function,
+    source: Buffer,
+    source_pitch: Index,
+    target: Buffer,
+    target_pitch: Index,
+    rows: Index,
+    width: Index,
+    exact: bool = False,
 ) -> None:
-    """Copy a matrix, converting between the two buffers' types."""
+    """Copy a matrix, converting between the two buffers' types. `exact` promises a width of whole vectors."""
     for row in f.range(0, rows):
         read, written = source + row * source_pitch, target + row * target_pitch
-        for column, mask in f.vectors(width):
+        for column, mask in f.vectors(width, exact=exact):
             written.store(column, read.load(column, mask), mask)
 
 

@@ -1,8 +1,9 @@
 """Scalars and vectors whose Python operators write MLIR."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import TypeAlias
 
 Operand: TypeAlias = "Value | float"
@@ -20,6 +21,10 @@ class Type:
     @property
     def is_float(self) -> bool:
         return self.element.startswith("f")
+
+    @property
+    def scalar(self) -> "Type":
+        return Type(self.element)
 
     def of(self, element: str) -> "Type":
         return replace(self, element=element)
@@ -63,7 +68,7 @@ class Code:
             return self.constant(operand, type)
         if operand.type == type:
             return operand
-        if operand.type != Type(type.element):
+        if operand.type != type.scalar:
             raise TypeError(f"expected {type}, got {operand.type}")
         return self.emit(f"vector.broadcast {operand} : {operand.type} to {type}", type)
 
@@ -147,13 +152,18 @@ class Value:
         type = self.type.of(element)
         return self.code.emit(f"arith.{how} {self} : {self.type} to {type}", type)
 
+    def fold(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
+        """All the lanes into one scalar, as a tree: left to itself, LLVM may take them one after another."""
+        lanes = self.type.lanes
+        if lanes == 1:
+            return self.code.emit(f"vector.extract {self}[0] : {self.type.scalar} from {self.type}", self.type.scalar)
+        parts = max(2, lanes // (lanes & -lanes))  # any odd factor first, which keeps the pieces in whole registers
+        width = lanes // parts
+        pieces = (shuffle(self, self, range(start, start + width)) for start in range(0, lanes, width))
+        return reduce(combine, pieces).fold(combine)
+
     def sum(self) -> "Value":
-        """Of the lanes, as a tree: left to itself, LLVM may add them one after another."""
-        total = self
-        while (half := total.type.lanes // 2) > 0:
-            total = shuffle(total, total, range(half)) + shuffle(total, total, range(half, 2 * half))
-        scalar = Type(self.type.element)
-        return self.code.emit(f"vector.extract {total}[0] : {scalar} from {total.type}", scalar)
+        return self.fold(Value.__add__)
 
 
 def _unify(*operands: Operand, lanes: int = 0) -> list[Value]:

@@ -1,0 +1,42 @@
+"""Attention for one query, as in decoding, where a lane for each query would leave the vectors nearly empty."""
+
+import math
+
+from anychip.kernels.cpu.heads import LOWEST, Head, exp_below
+from anychip.kernels.cpu.tiles import round_up
+from anychip.kernels.cpu.values import Value, at_least, at_most, fma, where
+
+KEYS = 32  # in a block
+
+
+def attend_alone(head: Head, query: Value) -> None:
+    """A row of q, k or v is one wide vector, and so is a block of scores."""
+    f, site = head.f, head.site
+    scores = f.stack(KEYS).by(KEYS)
+    added = f.stack(KEYS).by(KEYS) if head.mask else None
+    head_lanes, value_lanes = (round_up(size, f.lanes) for size in (site.head_size, site.value_size))
+    in_head, in_value = f.first_lanes(site.head_size, head_lanes), f.first_lanes(site.value_size, value_lanes)
+
+    q = head.q.row(query).by(head_lanes).load(0, in_head)
+    keys = at_most(query + 1, f.size("keys")) if site.causal else f.size("keys")
+    state = [f.constant(LOWEST, q.type.scalar), f.splat(0, KEYS), f.splat(0, value_lanes)]
+    for first in f.range(0, keys, KEYS, carry=state):
+        before, totals, result = state
+        count = at_most(keys - first, KEYS)
+        for key in f.range(0, count):
+            scores.store(key, (q * head.k.row(first + key).by(head_lanes).load(0, in_head)).sum())
+        if added:
+            head.read_mask(query, first, count, added)
+        block = fma(scores.load(), site.scale, added.load() if added else 0)
+        block = where(f.first_lanes(count, KEYS), block, -math.inf)
+
+        maximum = at_least(before, block.fold(at_least))
+        weights, decay = exp_below(block, maximum), exp_below(f.splat(0, 1) + before, maximum).sum()
+        scores.store(0, weights)
+        sums = [f.splat(0, value_lanes)]
+        for key in f.range(0, count, carry=sums):
+            sums[0] = fma(scores[key], head.v.row(first + key).by(value_lanes).load(0, in_value), sums[0])
+        state[:] = maximum, fma(totals, decay, weights), fma(result, decay, sums[0])
+
+    _, totals, result = state
+    head.out.row(query).store(0, result * head.normaliser(totals.sum()), in_value)
