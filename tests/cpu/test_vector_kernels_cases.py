@@ -1,0 +1,156 @@
+"""Sites for the CPU kernels, with inputs and what float64 makes of them."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from anychip.dtypes import NUMPY, Array
+from anychip.kernels.cpu import offer
+from anychip.kernels.cpu.function import Function
+from anychip.kernels.launch import Declined, Launch
+from anychip.kernels.sites import Attention, Linear, Norm, Size
+from anychip.targets.target import VectorUnit
+
+
+@dataclass
+class Call:
+    sizes: dict[str, int]
+    buffers: dict[str, Array]
+    expected: Array  # float64, in the result's memory order
+
+
+@dataclass
+class Case:
+    """One kernel, and the calls to make to it."""
+
+    launch: Callable[[VectorUnit], Launch | Declined]
+    dtype: str
+    calls: list[Call]
+
+
+def random(seed: int, dtype: str, *shape: int, scale: float = 1) -> Array:
+    return (np.random.default_rng([seed, *shape]).standard_normal(shape) * scale).astype(NUMPY[dtype])
+
+
+def exact(array: Array) -> torch.Tensor:
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        return torch.from_numpy(array.astype(np.float64))
+
+
+ACTIVATIONS = {
+    None: lambda x: x,
+    "relu": torch.relu,
+    "gelu": lambda x: x * torch.special.ndtr(x),
+    "gelu_tanh": functools.partial(torch.nn.functional.gelu, approximate="tanh"),
+    "silu": torch.nn.functional.silu,
+    "tanh": torch.tanh,
+}
+
+
+def linear(dtype, inputs, outputs, rows, known=False, **options) -> Case:
+    site = Linear(dtype, {"rows": Size(rows[0] if known else None)}, inputs, outputs, **options)
+    weight, bias = random(0, dtype, outputs, inputs, scale=inputs**-0.5), random(1, dtype, outputs)
+
+    def call(count: int) -> Call:
+        x, residual = random(2, dtype, count, inputs), random(3, dtype, count, outputs)
+        result = ACTIVATIONS[site.activation](exact(x) @ exact(weight).T + exact(bias) * site.bias)
+        result += exact(residual) * site.residual
+        return Call({"rows": count}, {"x": x, "weight": weight, "bias": bias, "residual": residual}, result.numpy())
+
+    return Case(functools.partial(offer, site), dtype, [call(count) for count in rows])
+
+
+def norm(dtype, width, rows, mean=0.0, spread=1.0, **options) -> Case:
+    site = Norm(dtype, {"rows": Size()}, width, 1e-5, **options)
+    weight, bias = random(0, dtype, width), random(1, dtype, width)
+
+    def call(count: int) -> Call:
+        x = (random(2, "f64", count, width, scale=spread) + mean).astype(NUMPY[dtype])
+        function = torch.nn.functional.layer_norm if site.centered else torch.nn.functional.rms_norm
+        result = function(exact(x), (width,), exact(weight) if site.weight else None, eps=site.epsilon)
+        result += exact(bias) * site.bias
+        return Call({"rows": count}, {"x": x, "weight": weight, "bias": bias}, result.numpy())
+
+    return Case(functools.partial(offer, site), dtype, [call(count) for count in rows])
+
+
+def make_mask(dtype: str, shape: tuple[int, int, int, int]) -> Array:
+    """Random, except that the first batch item hides its first 70 keys and the last hides every key."""
+    visible = random(4, "f32", *shape) > -0.5
+    visible[0, ..., : min(70, shape[3] - 1)] = False
+    visible[-1] = False
+    if dtype == "bool":
+        return visible
+    mask = np.where(visible, random(5, "f32", *shape), -np.inf).astype(NUMPY[dtype])
+    if dtype != "f16":  # whose lowest value is too small to swallow a score
+        mask[1, 0, 0] = torch.finfo(torch.float32 if dtype == "f32" else torch.bfloat16).min
+    return mask
+
+
+def attention(dtype, head_size, lengths, value_size=None, mask_form="keys", known=False, poison=False, **options):
+    """q, k and v are views of one buffer. Only the sizes that differ between calls are passed at run time."""
+    options = {"heads": 2, "kv_heads": 2, "scale": head_size**-0.5, **options}
+    site = Attention(dtype, {}, head_size=head_size, value_size=value_size or head_size, **options)
+    batch, heads, kv_heads = 3, site.heads, site.kv_heads
+
+    def call(queries: int, keys: int) -> Call:
+        ends = np.cumsum([heads * head_size, kv_heads * head_size, kv_heads * site.value_size])
+        joined = random(0, dtype, batch, max(queries, keys), ends[-1])
+        if poison:
+            joined[0, 0, 0] = joined[1, keys - 1, ends[0]] = np.nan
+        q, k, v = (
+            part[:, :length].reshape(batch, length, count, -1).transpose(0, 2, 1, 3)
+            for part, length, count in zip(
+                np.split(joined, ends[:2], 2), (queries, keys, keys), (heads, kv_heads, kv_heads), strict=True
+            )
+        )
+        out = np.empty((batch, queries, heads, site.value_size))
+        views = {"q": (q, joined), "k": (k, joined), "v": (v, joined), "out": (out.transpose(0, 2, 1, 3), out)}
+        sizes = {"batch": batch, "queries": queries, "keys": keys}
+
+        scores = exact(q) @ exact(k).repeat_interleave(heads // kv_heads, 1).mT * site.scale
+        if site.mask:
+            shape = (batch, 1, 1, keys) if mask_form == "keys" else (batch, heads, queries, keys)
+            mask = make_mask(site.mask, shape)
+            stored = np.ascontiguousarray(mask.mT if mask_form == "transposed" else mask)
+            view = np.broadcast_to(stored.mT if mask_form == "transposed" else stored, scores.shape)
+            views["mask"] = view, stored
+            sizes["mask_column"] = queries if mask_form == "transposed" else 1
+            scores += exact(view).log() if site.mask == "bool" else exact(view)
+        if site.causal:
+            scores.masked_fill_(torch.ones(queries, keys, dtype=torch.bool).triu(1), -math.inf)
+        weights = scores.softmax(-1)
+        if site.empty_rows == "zero":
+            weights[scores.isneginf().all(-1)] = 0
+        views["out"][0][...] = weights @ exact(v).repeat_interleave(heads // kv_heads, 1)
+
+        for name, (view, base) in views.items():
+            in_bytes = (view.ctypes.data - base.ctypes.data, *view.strides[:3])
+            for part, distance in zip(("offset", "batch", "head", "row"), in_bytes, strict=True):
+                sizes[f"{name}_{part}"] = distance // base.itemsize
+        if site.mask and mask_form == "keys":
+            sizes["mask_row"] = 0
+        return Call(sizes, {name: base for name, (_, base) in views.items()}, out)
+
+    calls = [call(*pair) for pair in lengths]
+    fixed = {name for name, value in calls[0].sizes.items() if all(each.sizes[name] == value for each in calls)}
+    sizes = {
+        name: Size(value if known or name in fixed - {"batch"} else None) for name, value in calls[0].sizes.items()
+    }
+    return Case(functools.partial(offer, replace(site, sizes=sizes)), dtype, calls)
+
+
+def elementwise(function: Callable, reference: Callable, dtype: str, x: Array) -> Case:
+    def launch(unit: VectorUnit) -> Launch:
+        f = Function(unit, {"count": Size()})
+        source, out = f.input("x", "f32"), f.result(dtype)
+        with f.task():
+            for start, mask in f.vectors(f.size("count")):
+                out.store(start, function(source.load(start, mask)), mask)
+        return f.launch("elementwise", "", lambda _: (1, 1))
+
+    return Case(launch, dtype, [Call({"count": x.size}, {"x": x}, reference(exact(x)).numpy())])
