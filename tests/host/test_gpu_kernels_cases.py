@@ -176,7 +176,11 @@ CASES: dict[str, Callable[[str], Case]] = {
     "linear, one input and output": lambda t: linear(t, 5, 1, 1, dynamic=False, bias=True),
     "linear, odd inputs": lambda t: linear(t, 70, 67, 72, bias=True, residual=True),
     "linear, odd outputs": lambda t: linear(t, 70, 72, 67, bias=True, residual=True),
-    "linear, many rows": lambda t: linear(t, 1300, 24, 520, bias=True, residual=True),
+    "linear, many rows": lambda t: linear(t, 2300, 24, 2001, bias=True, residual=True),
+    "linear, 700 rows": lambda t: linear(t, 700, 136, 2100, bias=True, residual=True, activation="gelu"),
+    "linear, 700 known rows": lambda t: linear(t, 700, 72, 1901, dynamic=False),
+    "linear, 60 known rows": lambda t: linear(t, 60, 72, 11300, dynamic=False),
+    "linear, few outputs": lambda t: linear(t, 5200, 24, 100),
     "linear, tanh near zero": lambda t: linear(t, 9, 40, 40, gain=1e-3, activation="tanh"),
     **{
         f"linear, {name}": partial(
@@ -194,6 +198,14 @@ CASES: dict[str, Callable[[str], Case]] = {
     "attention": lambda t: attention(t, 2, 2, 150, 150, 64, layout="joined"),
     "attention, no tails": lambda t: attention(t, 1, 2, 128, 256, 128, layout="heads", dynamic=False),
     "attention, one query and key": lambda t: attention(t, 1, 2, 1, 1, 128),
+    **{
+        f"attention, few queries, heads of {size}": partial(
+            attention, batch=3, heads=2, queries=3, keys=300, size=size, kv_heads=1, mask="bool", dynamic=False
+        )
+        for size in (64, 128, 256)
+    },
+    "attention, long": lambda t: attention(t, 1, 1, 128, 1024, 128, layout="heads", dynamic=False),
+    "attention, large heads, float mask": lambda t: attention(t, 2, 1, 40, 70, 200, mask="f32", form="full"),
     "attention, grouped": lambda t: attention(t, 2, 4, 40, 40, 80, kv_heads=2, layout="joined", causal=True),
     "attention, causal, more keys": lambda t: attention(t, 1, 1, 140, 300, 96, causal=True),
     "attention, causal, more queries": lambda t: attention(t, 1, 1, 300, 140, 32, causal=True),
@@ -202,7 +214,7 @@ CASES: dict[str, Callable[[str], Case]] = {
     "attention, narrower values": lambda t: attention(t, 1, 2, 70, 70, 192, value_size=128),
     "attention, negative scale": lambda t: attention(t, 1, 1, 40, 70, 16, scale=-0.3, causal=True),
     "attention, zero scale": lambda t: attention(t, 2, 1, 40, 70, 16, scale=0.0, mask="bool"),
-    "attention, huge scores": lambda t: attention(t, 1, 1, 40, 70, 16, gain=1e4, scale=7.0),
+    "attention, huge scores": lambda t: attention(t, 1, 1, 40, 150, 128, gain=1e4, scale=7.0),
     "attention, padding": lambda t: attention(t, 3, 2, 150, 150, 64, layout="joined", mask="bool"),
     "attention, padding, causal": lambda t: attention(t, 3, 1, 150, 150, 128, mask="bool", causal=True),
     "attention, padding, NaN rows": lambda t: attention(t, 3, 1, 20, 150, 16, mask="f16", empty_rows="nan"),

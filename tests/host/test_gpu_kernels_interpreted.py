@@ -5,15 +5,16 @@ import os
 import subprocess
 import sys
 import traceback
+from importlib import import_module
 from importlib.metadata import version
 
 import pytest
 import torch
+from host.test_gpu_kernels_cases import CASES
 
 from anychip.kernels import gpu
 from anychip.kernels.gpu.plan import source
 from anychip.targets.cuda import TARGETS
-from host.test_gpu_kernels_cases import CASES
 
 CHIPS = {target.name: target.triton for target in TARGETS}
 VARIANTS = [("cuda:sm_80", "f16"), ("cuda:sm_90", "f16"), ("cuda:sm_80", "f32")]
@@ -67,6 +68,8 @@ def mend_loop_bounds() -> None:
 if __name__ == "__main__":
     if version("triton").startswith("3.6."):
         mend_loop_bounds()
+    # The interpreter has no special registers. With so few processors, each persistent program takes many tiles.
+    import_module("anychip.kernels.gpu.sources.matmul").processors = lambda: 5
     for line in sys.stdin:
         try:
             answer = interpret(*json.loads(line))

@@ -18,10 +18,23 @@ class Tiling:
     warps: int
     stages: int
     tma: bool = False
-    x: str = ""
+    lag: bool = False  # values are added one step late; needs TMA
+    fused: bool = False
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n}, {self.warps} warps, {self.stages} stages" + ", TMA" * self.tma
+
+
+# By the widest head that each serves.
+HOPPER = {128: Tiling(64, 64, 4, 3), 256: Tiling(128, 64, 8, 2)}
+AMPERE = {64: Tiling(64, 64, 4, 2), 128: Tiling(128, 32, 4, 3), 256: Tiling(64, 32, 4, 2)}
+IEEE = {128: Tiling(32, 32, 4, 2), 256: Tiling(16, 16, 4, 1)}  # no tensor cores: theirs is TF32
+FULL_MASK = {128: Tiling(64, 64, 4, 2), 256: Tiling(64, 32, 4, 2)}  # the mask's blocks take shared memory too
+FEW_QUERIES = {64: Tiling(16, 128, 4, 3), 128: Tiling(16, 64, 4, 3), 256: Tiling(16, 32, 4, 3)}
+# For Hopper, heads of 65 to 128, and enough keys to repay the building of TMA descriptors.
+LONG = Tiling(64, 64, 4, 3, tma=True, lag=True, fused=True)
+LONG_FULL_MASK = Tiling(128, 128, 8, 2, tma=True)
+SMALLEST = Tiling(16, 16, 4, 1)  # always fits
 
 
 def plans(site: Attention, chip: TritonChip) -> list[Plan] | Declined:
@@ -35,17 +48,35 @@ def plans(site: Attention, chip: TritonChip) -> list[Plan] | Declined:
         return Declined(f"{site.heads} query heads do not divide among {site.kv_heads} key and value heads")
     if site.mask not in (None, "bool", "f16", "bf16", "f32"):
         return Declined(f"the mask may be bool, f16, bf16 or f32, not {site.mask}")
+    return [plan(site, tiling) for tiling in dict.fromkeys((*_tilings(site, chip, width), SMALLEST))]
+
+
+def _tilings(site: Attention, chip: TritonChip, width: int) -> list[Tiling]:
+    def pick(table: dict[int, Tiling]) -> Tiling:
+        return next(tiling for widest, tiling in table.items() if width <= widest)
+
+    queries, keys = site.sizes["queries"].value, site.sizes["keys"].value
     if site.dtype == "f32":
-        return [plan(site, Tiling(32, 32, 4, 2)), plan(site, Tiling(16, 16, 4, 1))]
-    first = [Tiling(128, 128, 8, 3, True)] if is_hopper(chip) and _suits_tma(site) and width == 128 else []
-    return [plan(site, tiling) for tiling in (*first, Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 1))]
+        return [pick(IEEE)]
+    if queries is not None and queries <= 16:
+        return [pick(FEW_QUERIES)]
+    long = is_hopper(chip) and 64 < width <= 128 and (keys is None or keys >= 512) and _suits_tma(site)
+    if site.mask and site.sizes["mask_row"].value != 0:
+        return [LONG_FULL_MASK, pick(FULL_MASK)] if long else [pick(FULL_MASK)]
+    usual = pick(HOPPER if is_hopper(chip) else AMPERE)
+    return [LONG, usual] if long else [usual]
 
 
 def _suits_tma(site: Attention) -> bool:
     """TMA needs every row of `k` and `v` to start on 16 bytes, and rows that do not overlap."""
     aligned = all(site.sizes[f"{buffer}_{stride}"].divisible_by(8) for buffer in "kv" for stride in _STRIDES)
     k_row, v_row = (site.sizes[name].value or 0 for name in ("k_row", "v_row"))
-    return aligned and k_row >= site.head_size and v_row >= site.value_size
+    return (
+        aligned
+        and site.head_size % 8 == site.value_size % 8 == 0
+        and k_row >= site.head_size
+        and v_row >= site.value_size
+    )
 
 
 def plan(site: Attention, tiling: Tiling) -> Plan:
@@ -75,7 +106,8 @@ def plan(site: Attention, tiling: Tiling) -> Plan:
             "HEAD_BLOCK": _block(site.head_size),
             "VALUE_BLOCK": _block(site.value_size),
             "TMA": tiling.tma,
-            "X": tiling.x,
+            "LAG": tiling.lag,
+            "FUSED": tiling.fused,
         },
         warps=tiling.warps,
         stages=tiling.stages,

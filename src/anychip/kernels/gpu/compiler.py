@@ -84,7 +84,12 @@ def _compile(
         result = triton.compile(
             ASTSource(function, signature, dict(constants), hints),
             target=GPUTarget(chip.backend, chip.arch, chip.warp_size),
-            options={"num_warps": warps, "num_stages": stages},
+            options={
+                "num_warps": warps,
+                "num_stages": stages,
+                "ptx_version": ptx.version(chip),
+                "enable_fp_fusion": True,
+            },
         )
     metadata = result.metadata
 

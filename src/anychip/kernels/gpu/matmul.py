@@ -8,19 +8,20 @@ from anychip.kernels.launch import Declined, Sizes, ceil_div
 from anychip.kernels.sites import Linear
 from anychip.targets.target import TritonChip
 
-_PROCESSORS = 132
+_PROCESSORS = 132  # the most that a Hopper card has; near enough for the other large cards
+_BUSY = 88  # tiles that keep the chip busy
+_IDLE = 40  # with fewer large tiles than this, small ones finish sooner
+_MANY_ROWS = 16384  # what the main tiling is chosen for, when rows are unknown
 
 
 @dataclass(frozen=True)
 class Tiling:
-    m: int
-    n: int
-    k: int
+    m: int  # rows
+    n: int  # outputs
+    k: int  # inputs
     warps: int
     stages: int
-    tma: bool = False
-    persistent: int = 0
-    x: str = ""
+    tma: bool = False  # and persistent
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n}x{self.k}, {self.warps} warps, {self.stages} stages" + ", TMA" * self.tma
@@ -29,26 +30,57 @@ class Tiling:
         return ceil_div(rows, self.m) * ceil_div(outputs, self.n)
 
 
+# Each ladder runs from the largest tile to the smallest.
+_SMALL = (Tiling(64, 64, 64, 4, 4), Tiling(64, 32, 128, 4, 4))
+HOPPER = (Tiling(128, 256, 64, 8, 4, tma=True), Tiling(128, 128, 64, 4, 3), Tiling(64, 128, 64, 4, 4), *_SMALL)
+AMPERE = (Tiling(128, 128, 32, 4, 4), *_SMALL)
+UNALIGNED = (Tiling(64, 64, 32, 4, 3),)  # rows that do not start on 16 bytes are loaded in small pieces
+IEEE = (Tiling(128, 64, 16, 4, 3), Tiling(32, 32, 32, 4, 3))  # no tensor cores: theirs is TF32
+FEW = {4: _SMALL[0], 8: Tiling(64, 64, 64, 8, 6)}  # by warps, which two tilings in one kernel must share
+
+
 def plans(site: Linear, chip: TritonChip) -> list[Plan] | Declined:
-    if declined := check_extents(rows=site.sizes["rows"].value, inputs=site.inputs, outputs=site.outputs):
+    rows = site.sizes["rows"].value
+    if declined := check_extents(rows=rows, inputs=site.inputs, outputs=site.outputs):
         return declined
+    ladder = _ladder(site, chip)
+    start = next((i for i, tiling in enumerate(ladder) if _suits(tiling, rows or _MANY_ROWS, site.outputs)), -1)
+    return [plan(site, tiling) for tiling in ladder[start:]]
+
+
+def _ladder(site: Linear, chip: TritonChip) -> tuple[Tiling, ...]:
     if site.dtype == "f32":
-        return [plan(site, Tiling(64, 64, 16, 4, 3))]
-    if is_hopper(chip) and site.inputs % 8 == 0:
-        return [plan(site, Tiling(128, 256, 64, 8, 3, True, 1)), plan(site, Tiling(128, 128, 64, 8, 3))]
-    return [plan(site, Tiling(128, 128, 32, 4, 4))]
+        return IEEE
+    if site.inputs % 8:
+        return UNALIGNED
+    return HOPPER if is_hopper(chip) else AMPERE
 
 
-def plan(site: Linear, tiling: Tiling, few: Tiling | None = None, few_rows: int = 0) -> Plan:
+def _suits(tiling: Tiling, rows: int, outputs: int) -> bool:
+    """Whether there are enough tiles, and they are not mostly padding."""
+    return tiling.tiles(rows, outputs) >= _BUSY and tiling.m < 2 * max(rows, 64) and tiling.n < 2 * outputs
+
+
+def _few_rows(site: Linear, tiling: Tiling) -> int:
+    """Up to how many rows the kernel switches to small tiles as it runs. Zero for never."""
+    few = FEW[tiling.warps]
+    if site.sizes["rows"].value is not None or site.dtype == "f32" or tiling.m * tiling.n <= few.m * few.n:
+        return 0
+    return max(_IDLE // ceil_div(site.outputs, tiling.n) * tiling.m, few.m)
+
+
+def plan(site: Linear, tiling: Tiling) -> Plan:
+    few, few_rows = FEW[tiling.warps], _few_rows(site, tiling)
+
     def programs(sizes: Sizes) -> Any:
-        if tiling.persistent:
-            return _PROCESSORS * tiling.persistent
-        return tiling.tiles(sizes["rows"], site.outputs) + (few.tiles(few_rows, site.outputs) if few else 0)
+        if tiling.tma:
+            return _PROCESSORS
+        # A formula cannot branch, so it has enough programs for either tiling. Those with no tile return at once.
+        return tiling.tiles(sizes["rows"], site.outputs) + few.tiles(few_rows, site.outputs)
 
-    second = few or tiling
     return Plan(
         kernel="matmul",
-        config=str(tiling),
+        config=f"{tiling}; up to {few_rows} rows, {few}" if few_rows else str(tiling),
         buffers={
             "x": site.dtype,
             "weight": site.dtype,
@@ -66,13 +98,11 @@ def plan(site: Linear, tiling: Tiling, few: Tiling | None = None, few_rows: int 
             "K": tiling.k,
             "STAGES": tiling.stages,
             "TMA": tiling.tma,
-            "PERSISTENT": bool(tiling.persistent),
             "FEW_ROWS": few_rows,
-            "FEW_M": second.m,
-            "FEW_N": second.n,
-            "FEW_K": second.k,
-            "FEW_STAGES": second.stages,
-            "X": tiling.x,
+            "FEW_M": few.m,
+            "FEW_N": few.n,
+            "FEW_K": few.k,
+            "FEW_STAGES": few.stages,
         },
         warps=tiling.warps,
         stages=tiling.stages,

@@ -3,9 +3,16 @@
 import re
 from collections.abc import Sequence
 
+from anychip.targets.target import TritonChip
+
 SCRATCH_ALIGNMENT = 128  # of a TMA descriptor; IREE's buffers promise only 64
 
 _ENTRY = re.compile(r"\.entry\s+(?P<name>\w+)\s*\((?P<parameters>[^)]*)\)")
+
+
+def version(chip: TritonChip) -> int:
+    """A driver refuses PTX newer than itself, and Triton's default is the newest."""
+    return 87 if int(chip.arch) >= 90 else 80  # CUDA 12.8, for the TMA instructions that Triton 3.9 uses; or 12.0
 
 
 def strip_comments(text: str) -> str:

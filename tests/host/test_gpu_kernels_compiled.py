@@ -1,0 +1,140 @@
+"""What the Triton kernels compile to. No GPU is needed."""
+
+import dataclasses
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import triton
+from host.test_gpu_kernels_cases import attention
+
+from anychip.kernels import gpu
+from anychip.kernels.gpu import ptx
+from anychip.kernels.launch import Declined, Launch
+from anychip.kernels.sites import Linear, Norm, Size
+from anychip.targets.cuda import TARGETS
+from anychip.targets.target import TritonChip
+
+AMPERE, HOPPER = (target.triton for target in TARGETS)
+ROWS = {"rows": Size()}
+MATMUL = Linear("f16", ROWS, 4096, 4096)
+ATTENTION = attention("f16", 2, 2, 9, 9, 128, layout="joined").site
+NORM = Norm("f32", ROWS, 768, 1e-5)
+SITES = {
+    "matmul": MATMUL,
+    "fused matmul": Linear("bf16", {"rows": Size(100)}, 67, 45, bias=True, activation="gelu", residual=True),
+    "attention": ATTENTION,
+    "largest attention": attention("bf16", 2, 2, 9, 9, 256, mask="f32", form="full", causal=True).site,
+    "norm": NORM,
+}
+
+
+def resized(site, **sizes: Size):
+    return dataclasses.replace(site, sizes={**site.sizes, **sizes})
+
+
+@pytest.mark.parametrize("chip", [AMPERE, HOPPER], ids=["sm_80", "sm_90"])
+@pytest.mark.parametrize("name", SITES)
+def test_the_code_is_what_the_launch_describes(name, chip):
+    site = SITES[name]
+    launch = gpu.offer(site, chip)
+    assert isinstance(launch, Launch)
+    text = launch.code.text
+    assert re.findall(r"\.entry (\w+)", text) == [launch.name]
+    assert re.search(rf"\.(reqntid|maxntid) {launch.code.threads}\b", text)
+    assert launch.code.shared_memory <= chip.shared_memory
+    assert ("wgmma" in text) == (chip == HOPPER and name != "norm")
+    assert not re.search(r"\.file|\.loc\s|\.py\b", text)
+
+    pointers = len(launch.inputs) + 1 + (launch.scratch is not None)
+    assert [declaration.split()[1] for declaration in ptx.parameters(text)] == [".u64"] * pointers + [".u32"] * len(
+        launch.sizes
+    )
+    assert all(site.sizes[size].value is None for size in launch.sizes)
+    unknown = {name: 1 << 17 for name, size in site.sizes.items() if size.value is None}
+    assert launch.grid(unknown)[1:] == (1, 1)
+
+
+def test_edited_code_assembles(tmp_path):
+    launch = gpu.offer(ATTENTION, HOPPER)
+    assert launch.scratch is not None
+    source = tmp_path / "kernel.ptx"
+    source.write_text(launch.code.text)
+    subprocess.run([triton.knobs.nvidia.ptxas.path, "-arch=sm_90a", source, "-o", tmp_path / "kernel"], check=True)
+
+
+def test_absent_buffers_are_not_passed():
+    assert gpu.offer(MATMUL, AMPERE).inputs == ("x", "weight")
+    assert gpu.offer(SITES["fused matmul"], AMPERE).inputs == ("x", "weight", "bias", "residual")
+    assert gpu.offer(SITES["largest attention"], AMPERE).inputs == ("q", "k", "v", "mask")
+
+
+@pytest.mark.parametrize(
+    "sizes", [{"k_batch": Size(None, 4)}, {"v_offset": Size(4)}, {"k_row": Size(0)}, {"v_row": Size(None, 8)}]
+)
+def test_tma_needs_aligned_and_distinct_rows(sizes):
+    assert "TMA" in gpu.plans(ATTENTION, HOPPER)[0].config
+    assert not any("TMA" in plan.config for plan in gpu.plans(resized(ATTENTION, **sizes), HOPPER))
+
+
+def test_f32_is_never_rounded_to_tf32():
+    for site in (Linear("f32", {"rows": Size(8)}, 32, 32), attention("f32", 1, 1, 9, 9, 16).site):
+        assert not re.search(r"tf32|mma", gpu.offer(site, HOPPER).code.text)
+
+
+def test_an_equal_site_is_compiled_once():
+    assert gpu.offer(NORM, AMPERE).code is gpu.offer(resized(NORM), AMPERE).code
+
+
+def test_different_code_has_a_different_name():
+    assert gpu.offer(NORM, AMPERE).name != gpu.offer(dataclasses.replace(NORM, epsilon=1e-6), AMPERE).name
+
+
+def test_another_process_gives_the_same_code_and_imports_triton_late(tmp_path):
+    script = f"""
+import sys
+from anychip.kernels.gpu import offer
+from anychip.kernels.sites import Norm, Size
+from anychip.targets.target import TritonChip
+assert "triton" not in sys.modules
+print(offer({NORM!r}, {AMPERE!r}).code.text, end="")
+"""
+    environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}
+    output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert output == gpu.offer(NORM, AMPERE).code.text
+
+
+@pytest.mark.parametrize(
+    ("site", "chip", "reason"),
+    [
+        (dataclasses.replace(MATMUL, dtype="f64"), HOPPER, "not f64"),
+        (dataclasses.replace(MATMUL, inputs=0), HOPPER, "inputs is 0"),
+        (resized(NORM, rows=Size(0)), HOPPER, "rows is 0"),
+        (resized(NORM, rows=Size(2**31)), HOPPER, "32-bit index"),
+        (resized(ATTENTION, keys=Size(0)), HOPPER, "keys is 0"),
+        (dataclasses.replace(ATTENTION, value_size=512), HOPPER, "not of 512"),
+        (dataclasses.replace(ATTENTION, heads=3), HOPPER, "do not divide"),
+        (dataclasses.replace(ATTENTION, mask="f64"), HOPPER, "not f64"),
+        (MATMUL, TritonChip("hip", "gfx942", 64, 65536), "CUDA only"),
+        (MATMUL, TritonChip("cuda", 75, 32, 65536), "sm_80 or newer"),
+        (NORM, TritonChip("cuda", 80, 32, 0), "shared memory"),
+    ],
+)
+def test_declines(site, chip, reason):
+    answer = gpu.offer(site, chip)
+    assert isinstance(answer, Declined)
+    assert reason in answer.reason
+
+
+def test_declines_without_triton(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert gpu.offer(NORM, AMPERE) == Declined("Triton is not installed")
+
+
+def test_a_parameter_that_is_read_cannot_be_dropped():
+    text = ".entry f(.param .u64 f_param_0, .param .u64 f_param_1) { ld.param.b64 %rd1, [f_param_1]; }"
+    assert ptx.parameters(ptx.keep_parameters(text, [1])) == [".param .u64 f_param_1"]
+    with pytest.raises(ValueError, match="f_param_1"):
+        ptx.keep_parameters(text, [0])
