@@ -1,0 +1,55 @@
+"""Compile a PyTorch model once, into one file that runs on CPU, CUDA, ROCm and Vulkan without PyTorch."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from anychip.errors import (
+    AnychipError,
+    ArtifactError,
+    CompileError,
+    DeviceError,
+    InputError,
+    MismatchError,
+    WeightsError,
+)
+
+if TYPE_CHECKING:
+    from anychip.artifact import Artifact
+    from anychip.build import compile
+    from anychip.comparison import compare
+    from anychip.runtime.model import Model, load
+
+__version__ = "0.1.0"
+__all__ = [
+    "AnychipError",
+    "Artifact",
+    "ArtifactError",
+    "CompileError",
+    "DeviceError",
+    "InputError",
+    "MismatchError",
+    "Model",
+    "WeightsError",
+    "compare",
+    "compile",
+    "load",
+]
+
+# Imported on first use, so that `anychip.kernels` works on a machine that has Triton and no IREE.
+_HOMES = {
+    "Artifact": "artifact",
+    "compile": "build",
+    "compare": "comparison",
+    "Model": "runtime.model",
+    "load": "runtime.model",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'anychip' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"anychip.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

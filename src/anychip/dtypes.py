@@ -1,5 +1,6 @@
 """The element types, under the short names that the whole package and the file format use."""
 
+import sys
 from typing import Any
 
 import ml_dtypes
@@ -33,3 +34,28 @@ def short_name(dtype: object) -> str | None:
 
 def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "f" or dtype == NUMPY["bf16"]
+
+
+def is_torch(value: object) -> bool:
+    """Whether `value` is a torch tensor. Never imports torch: whoever has a tensor has imported it."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def to_numpy(value: Any) -> Array:
+    """Any array-like as a NumPy array on the host, sharing its memory where it can."""
+    if not is_torch(value):
+        return np.asarray(value)
+    torch = sys.modules["torch"]
+    if value.dtype == torch.bfloat16:
+        value = value.detach().view(torch.int16).numpy(force=True).view(NUMPY["bf16"])
+        return np.asarray(value)
+    return np.asarray(value.numpy(force=True))
+
+
+def to_torch(array: Array) -> Any:
+    """A torch tensor that shares `array`'s memory. The caller has imported torch."""
+    torch = sys.modules["torch"]
+    if array.dtype == NUMPY["bf16"]:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)

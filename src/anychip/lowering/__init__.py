@@ -1,0 +1,1 @@
+"""A `Program` and a `Target` to an IREE module: passes, kernel choice, iree-compile."""

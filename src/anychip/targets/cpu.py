@@ -14,7 +14,7 @@ def _cpu(chip: str, triple: str, option: str, requires: frozenset[str], vectors:
         "--iree-hal-local-target-device-backends=llvm-cpu",
         f"--iree-llvmcpu-target-triple={triple}-unknown-unknown-eabi-elf",
         f"--iree-llvmcpu-target-{option}",
-        "--iree-llvmcpu-stack-allocation-limit=131072",
+        "--iree-llvmcpu-stack-allocation-limit=65536",  # IREE's worker threads have 128 KB in all
     )
     return Target(f"cpu:{chip}", flags, requires, rank, vectors=vectors)
 

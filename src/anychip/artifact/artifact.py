@@ -1,0 +1,84 @@
+"""A compiled model, in memory or mapped from its file."""
+
+import math
+import os
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from anychip.artifact import codec, container
+from anychip.artifact.container import Section
+from anychip.artifact.manifest import Manifest
+from anychip.dtypes import NUMPY, Array
+from anychip.errors import ArtifactError
+from anychip.program import Program
+from anychip.weights.recipes import checksum
+
+# Sections are named "<kind>/<name>".
+PROGRAM, MODULE, WEIGHT, CONSTANT, REFERENCE = "program/mlir", "module/", "weight/", "constant/", "reference/"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Artifact:
+    """What `anychip.compile` returns and `anychip.load` takes."""
+
+    manifest: Manifest
+    sections: Mapping[str, Section]
+    path: Path | None = None
+
+    @staticmethod
+    def open(source: "str | os.PathLike[str] | Artifact") -> "Artifact":
+        if isinstance(source, Artifact):
+            return source
+        if not isinstance(source, str | os.PathLike):
+            raise ArtifactError(f"Expected a path or an Artifact, not a {type(source).__name__}.")
+        return Artifact(*container.read(Path(source)), Path(source))
+
+    def save(self, path: str | os.PathLike[str], weights: bool = True) -> None:
+        """Write the file atomically. `weights=False` leaves out what `state_dict()` holds, and nothing else."""
+        kept = ((name, section) for name, section in self.sections.items() if weights or not name.startswith(WEIGHT))
+        container.write(Path(path), self.manifest, kept)
+
+    @property
+    def targets(self) -> list[str]:
+        return [module.target for module in self.manifest.modules]
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether it runs without `weights=`."""
+        program = self.manifest.program
+        return all(program.is_constant(name) or WEIGHT + name in self.sections for name in program.weights)
+
+    @property
+    def identity(self) -> str:
+        """The same for two artifacts with the same code and reference, with or without their weights."""
+        others = [section.checksum for name, section in self.sections.items() if not name.startswith(WEIGHT)]
+        return checksum(codec.encode([self.manifest.fingerprint, others]))
+
+    def size(self, kind: str = "") -> int:
+        return sum(section.data.size for name, section in self.sections.items() if name.startswith(kind))
+
+    def read(self, name: str, verify: bool = True) -> Array:
+        """A section's bytes, without a copy."""
+        section = self.sections.get(name)
+        if section is None:
+            raise container.damaged(self, f"{name} is missing")
+        if verify and checksum(section.data) != section.checksum:
+            raise container.damaged(self, f"{name} fails its checksum")
+        return section.data
+
+    def tensor(self, name: str, dtype: str, shape: tuple[int, ...], verify: bool = True) -> Array:
+        data = self.read(name, verify)
+        if dtype not in NUMPY or data.size != math.prod(shape) * NUMPY[dtype].itemsize:
+            raise container.damaged(self, f"{name} is not {dtype}{list(shape)}")
+        return data.view(NUMPY[dtype]).reshape(shape)
+
+    def program(self) -> Program:
+        return replace(self.manifest.program, mlir=zlib.decompress(self.read(PROGRAM).data).decode())
+
+    def __str__(self) -> str:
+        return str(self.path or f"the artifact of {self.manifest.name}")
+
+    def __repr__(self) -> str:
+        return f"<anychip.Artifact {self.manifest.name} for {', '.join(self.targets)}>"

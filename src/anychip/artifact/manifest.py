@@ -1,0 +1,72 @@
+"""What a file says about its contents. A field may be added, with a default, but not changed."""
+
+from dataclasses import dataclass, field
+
+from anychip.program import Program, TensorSpec
+from anychip.weights.layouts import Layout
+
+
+@dataclass(frozen=True)
+class SiteChoice:
+    """What runs one heavy op."""
+
+    op: str
+    module: str  # its path in the PyTorch model
+    kernel: str | None  # `None` for IREE's own code
+    detail: str  # the kernel's configuration, or why there is no kernel
+
+
+@dataclass(frozen=True)
+class Binding:
+    """The parameter `key` of a module is `weight` in `layout`."""
+
+    key: str
+    weight: str
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Module:
+    """The code for one target."""
+
+    target: str
+    requires: tuple[str, ...]
+    rank: int
+    iree: str  # the release that built it
+    bindings: tuple[Binding, ...]
+    sites: tuple[SiteChoice, ...]
+    checked_on: tuple[str, ...] = ()  # the devices on which the compile saw it agree with PyTorch
+    notes: tuple[str, ...] = ()
+
+    @property
+    def backend(self) -> str:
+        return self.target.partition(":")[0]
+
+
+@dataclass(frozen=True)
+class Expected:
+    """One output of PyTorch. Its section holds the elements at `reference.sample_positions`."""
+
+    spec: TensorSpec
+    samples: int
+    tolerance: float
+
+
+@dataclass(frozen=True)
+class Case:
+    """One reference call. Each input's section holds a run of elements, which repeats to fill the input."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[Expected, ...] | None  # `None` if the compile had no weights
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    anychip: str  # the release that wrote it
+    program: Program  # its MLIR is in a section
+    modules: tuple[Module, ...]
+    layouts: dict[str, Layout]  # how each weight is stored
+    cases: tuple[Case, ...] = ()
+    fingerprint: str | None = None  # of the weights that the cases were computed with
+    metadata: dict[str, str] = field(default_factory=dict)

@@ -1,0 +1,173 @@
+"""The frontend's entry point: from a `Subject` to a `Program`."""
+
+import inspect
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
+from torch.utils import _pytree as pytree
+
+from anychip.dtypes import NUMPY, Array, short_name, to_numpy
+from anychip.errors import CompileError
+from anychip.frontend import bounds, examples, export, structure
+from anychip.frontend.importer import import_graph
+from anychip.frontend.isolation import on_cpu, private_copy
+from anychip.frontend.sources import Held, Holdings, dtype_name
+from anychip.frontend.subject import Subject
+from anychip.frontend.symbols import Symbols
+from anychip.program import Program, Recipe, Signature, TensorSpec, Tree
+
+
+@dataclass(frozen=True)
+class Capture:
+    program: Program
+    values: dict[str, Array]  # of the sources that have one
+    module: nn.Module  # our copy, in the dtype that was asked for
+    example: examples.Examples
+    traced: ExportedProgram  # before our decompositions
+
+
+def capture(subject: Subject, dtype: str | None = None) -> Capture:
+    module, example, traced = _trace(subject, dtype)
+    exported = export.decompose(traced)
+    graph = _Graph(subject, exported)
+    symbols = Symbols(exported, [node.meta["val"] for node in graph.inputs], example.axis_names)
+    export.drop_assertions(exported.graph)
+
+    call = structure.nest(exported.call_spec.in_spec, iter(graph.argument_leaves))
+    parameters = structure.parameters(call, _forward(subject, module), subject)
+    input_names = {k: name for p in parameters for k, name in structure.tensor_names(p.tree, p.name).items()}
+    outputs, result = graph.results(symbols)
+    output_names = structure.tensor_names(result, "")
+    named_inputs = {node: input_names[position] for position, node in enumerate(graph.inputs)}
+    faults, flags = bounds.guard_indices(exported.graph, symbols, graph.constants(), named_inputs)
+
+    def specs(nodes: list[fx.Node], names: dict[int, str]) -> tuple[TensorSpec, ...]:
+        tensors = [(names[position], node.meta["val"]) for position, node in enumerate(nodes)]
+        return tuple(TensorSpec(name, dtype_name(t, name), tuple(map(symbols.dim, t.shape))) for name, t in tensors)
+
+    weights, literals = graph.weights_and_literals()
+    signature = Signature(
+        parameters,
+        result,
+        specs(graph.inputs, input_names),
+        specs(outputs, output_names),
+        *symbols.finish(),
+        mutated_inputs=tuple(graph.mutated_inputs),
+        state=tuple(graph.held[node].source.names[0] for node in graph.state),
+        faults=tuple(faults),
+    )
+    results = [*outputs, *graph.updates(), *([flags] if flags else [])]
+    held = {node: graph.held[node] for node in [*weights, *graph.state]}
+    program = Program(
+        import_graph(exported.graph, [*graph.inputs, *graph.state], results, weights, literals, symbols),
+        {"main": signature},
+        {h.source.names[0]: Recipe.of(h.source, short_name(node.meta["val"].dtype)) for node, h in held.items()},
+        {h.source.names[0]: h.source for h in held.values()},
+        _precision(exported.graph),
+    )
+    values = {h.source.names[0]: to_numpy(h.value) for h in held.values() if h.value is not None}
+    return Capture(program, values, module, example, traced)
+
+
+def _trace(subject: Subject, dtype: str | None) -> tuple[nn.Module, examples.Examples, ExportedProgram]:
+    if isinstance(subject.model, ExportedProgram):
+        if dtype or subject.dynamic_shapes is not None:
+            raise CompileError(
+                "An ExportedProgram has its dtypes and shapes fixed. Pass the module, or export it again."
+            )
+        args, kwargs = pytree.tree_map(lambda x: examples.own_tensor(x, None), (subject.args, dict(subject.kwargs)))
+        module = private_copy(subject.model.module(check_guards=False), lambda _, tensor: on_cpu(tensor))
+        return module, examples.Examples(args, kwargs, None, []), subject.model
+    wanted = getattr(torch, NUMPY[dtype].name) if dtype else None
+
+    def convert(name: str, tensor: Tensor) -> Tensor:
+        if wanted and tensor.is_floating_point():
+            tensor = tensor.to(torch.float32 if name in subject.full_precision else wanted)
+        return on_cpu(tensor)
+
+    module = private_copy(subject.model, convert)
+    example = examples.prepare(subject, module, wanted)
+    return module, example, export.export(module, example)
+
+
+def _forward(subject: Subject, module: nn.Module) -> inspect.Signature:
+    if not isinstance(subject.model, ExportedProgram):
+        return inspect.signature(module.forward)
+    call = subject.model.module_call_graph[0].signature
+    args, kwargs = subject.model.call_spec.in_spec.children()
+    names = (call and call.forward_arg_names) or [*(f"arg{n}" for n in range(args.num_children)), *kwargs.context]
+    return inspect.Signature([inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names])
+
+
+def _precision(graph: fx.Graph) -> str:
+    used = {short_name(value.dtype) for node in graph.nodes if isinstance(value := node.meta.get("val"), Tensor)}
+    return next((name for name in ("bf16", "f16", "f32", "c64", "f64") if name in used), "f32").replace("c64", "f32")
+
+
+class _Graph:
+    """An exported graph's placeholders and outputs, sorted by what they are to us."""
+
+    def __init__(self, subject: Subject, exported: ExportedProgram):
+        self._exported = exported
+        self.inputs: list[fx.Node] = []
+        self.argument_leaves: list[Tree] = []
+        self.held: dict[fx.Node, Held] = {}
+        self._fixed: dict[fx.Node, Any] = {}
+        holdings, by_target = Holdings(subject, exported), {}
+        placeholders = exported.graph.find_nodes(op="placeholder")
+        for node, spec in zip(placeholders, exported.graph_signature.input_specs, strict=True):
+            by_target[spec.target or node.name] = node
+            if isinstance(spec.arg, ConstantArgument):
+                self.argument_leaves.append(structure.constant(spec.arg.value))
+                self._fixed[node] = spec.arg.value
+            elif not isinstance(spec.arg, TensorArgument):
+                raise CompileError(f"The input {node.name} is neither a tensor nor a constant. Pass it as a tensor.")
+            elif spec.kind is InputKind.USER_INPUT:
+                self.argument_leaves.append(Tree("tensor", len(self.inputs)))
+                self.inputs.append(node)
+            else:
+                self.held[node] = holdings[spec]
+        self._outputs = list(zip(exported.graph_signature.output_specs, exported.graph.output_node().args[0]))  # type: ignore[arg-type] # noqa: B905
+        self._writes = {by_target[spec.target]: node for spec, node in self._outputs if spec.target}
+        self.state = [node for node in self.held if node in self._writes]
+        self.mutated_inputs = [position for position, node in enumerate(self.inputs) if node in self._writes]
+
+    def results(self, symbols: Symbols) -> tuple[list[fx.Node], Tree]:
+        tensors: list[fx.Node] = []
+        leaves, positions = [], itertools.count()
+        for spec, node in self._outputs:
+            if spec.kind is not OutputKind.USER_OUTPUT:
+                continue
+            value = self._fixed.get(node, node.meta.get("val")) if isinstance(node, fx.Node) else node
+            if isinstance(value, Tensor):
+                tensors.append(node)
+                leaves.append(Tree("tensor", next(positions)))
+            elif isinstance(value, torch.SymInt) and symbols.dim(value) != "?":
+                leaves.append(Tree("size", symbols.dim(value)))
+            elif isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+                raise CompileError("The model returns a Python number taken from a tensor. Return the tensor instead.")
+            else:
+                leaves.append(structure.constant(value))
+        return tensors, structure.nest(self._exported.call_spec.out_spec, iter(leaves))
+
+    def updates(self) -> list[fx.Node]:
+        return [self._writes[node] for node in [*(self.inputs[k] for k in self.mutated_inputs), *self.state]]
+
+    def constants(self) -> dict[fx.Node, Tensor]:
+        """The tensors whose values can never change."""
+        fixed = {node: held for node, held in self.held.items() if held.source.constant and node not in self.state}
+        return {node: held.value for node, held in fixed.items() if held.value is not None}
+
+    def weights_and_literals(self) -> tuple[dict[fx.Node, str], dict[fx.Node, Any]]:
+        """Scalar constants go into the IR, where passes can read them."""
+        literals = {node: value for node, value in self._fixed.items() if node.users}
+        for node, value in self.constants().items():
+            if node.users and value.ndim == 0 and not value.is_complex():
+                literals[node] = value.cpu().to(node.meta["val"].dtype)
+        used = [node for node in self.held if node.users and node not in literals and node not in self.state]
+        return {node: self.held[node].source.names[0] for node in used}, literals

@@ -1,0 +1,70 @@
+"""Run torch.export and our decompositions, and put their failures into a few lines."""
+
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from anychip.errors import AnychipError, CompileError
+from anychip.frontend import origins
+from anychip.frontend.decompositions import decomposition_table
+from anychip.frontend.examples import Examples
+from anychip.progress import log
+
+_DROPPED = ("aten::_assert", "aten::sym_constrain_range", "aten::_functional_assert", "aten::_linalg_check_errors")
+
+
+def export(module: nn.Module, examples: Examples) -> ExportedProgram:
+    with _explained(module), torch.no_grad():
+        return torch.export.export(module, examples.args, examples.kwargs, dynamic_shapes=examples.dynamic_shapes)
+
+
+def decompose(exported: ExportedProgram) -> ExportedProgram:
+    """A new program, free of mutation, in the ops that lower correctly."""
+    with _explained(exported.graph_module):
+        return exported.run_decompositions(decomposition_table())
+
+
+def drop_assertions(graph: torch.fx.Graph) -> None:
+    """What they say about sizes is in the signature, where the runtime checks it before any code runs."""
+    for node in reversed(graph.nodes):
+        name = node.target.name() if isinstance(node.target, torch._ops.OpOverload) else ""
+        if node.op == "call_function" and not node.users and (name.startswith(_DROPPED) or not node.is_impure(False)):
+            graph.erase_node(node)
+
+
+@contextmanager
+def _explained(module: nn.Module) -> Iterator[None]:
+    chatter = io.StringIO()  # a failed export prints its whole partial graph
+    logger = logging.getLogger("torch")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        with redirect_stderr(chatter), warnings.catch_warnings(action="ignore"):
+            yield
+    except AnychipError:
+        raise
+    except GuardOnDataDependentSymNode as error:
+        raise CompileError(
+            f"The model's control flow, or a shape, depends on a tensor's values {origins.of_error(error, module)}.\n"
+            "One compiled graph cannot follow that. Compute both sides and choose with torch.where, or make the"
+            " decision outside the model."
+        ) from error
+    except Exception as error:
+        lines = [line.strip()[:300] for line in str(error).splitlines() if line.strip()]
+        about_shapes = "onstraint" in str(error) or "dynamic_shapes" in str(error)
+        way_out = "Change dynamic_shapes to match." if about_shapes else "Check that the model runs on these inputs."
+        raise CompileError(
+            f"torch.export failed {origins.of_error(error, module)}: {type(error).__name__}: "
+            + "\n".join([*lines[: 4 if about_shapes else 2], way_out])
+        ) from error
+    finally:
+        logger.setLevel(level)
+        if chatter.getvalue():
+            log.debug("%s", chatter.getvalue())

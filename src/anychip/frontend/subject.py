@@ -1,0 +1,29 @@
+"""What the frontend is asked to compile."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Axis:
+    """May stand for a `torch.export.Dim`. The model may narrow its range, and axes with one name are one size."""
+
+    name: str | None = None
+    least: int | None = None
+    most: int | None = None
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    model: torch.nn.Module | torch.export.ExportedProgram
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    dynamic_shapes: Any = None
+    fills: Mapping[str, int] = field(default_factory=dict)  # optional inputs, and the value that equals leaving one out
+    implied: Mapping[str, Any] = field(default_factory=dict)  # arguments that a call may repeat, or leave out
+    aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # other names of a weight, in checkpoints
+    full_precision: frozenset[str] = frozenset()  # tensors that `dtype=` must leave in f32

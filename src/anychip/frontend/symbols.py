@@ -1,0 +1,129 @@
+"""Name the dynamic sizes of an exported program, and write down what it assumes about them."""
+
+import keyword
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.utils._sympy.printers import PythonPrinter
+
+from anychip import sizes
+from anychip.errors import CompileError
+from anychip.program import Dim, Symbol
+
+
+class _Printer(PythonPrinter):
+    def _print_Pow(self, expression: Any) -> str:
+        base, exponent = expression.args
+        if exponent.is_Integer and exponent > 0:
+            return "(" + "*".join([f"({self._print(base)})"] * int(exponent)) + ")"
+        return f"{base}**{exponent}"
+
+
+def expression_of(size: int | torch.SymInt | torch.SymBool) -> Any:
+    return sympy.sympify(size) if isinstance(size, int) else size.node.expr
+
+
+class Symbols:
+    def __init__(self, exported: ExportedProgram, inputs: Sequence[torch.Tensor], names: Sequence[Mapping[int, str]]):
+        self._renamed: dict[Any, Any] = {}
+        self._atoms: dict[Any, str] = {}
+        self._conditions: list[Any] = []
+        self._ranges: dict[str, Symbol] = {}
+        axes = [
+            (expression_of(size), names[position].get(axis) if names else None)
+            for position, tensor in enumerate(inputs)
+            for axis, size in enumerate(tensor.shape)
+        ]
+        for expression, name in axes:
+            if expression.is_Symbol and name and not keyword.iskeyword(name) and sizes.symbols_in(name):
+                self._name(expression, name, exported)
+        for expression, _ in axes:
+            for symbol in sorted(expression.free_symbols - self._renamed.keys(), key=str):
+                self._name(symbol, next(f"s{n}" for n in range(1 << 20) if f"s{n}" not in self._ranges), exported)
+        environment = next((s.node.shape_env for t in inputs for s in t.shape if isinstance(s, torch.SymInt)), None)
+        if environment is not None:
+            deferred = [check for checks in environment.deferred_runtime_asserts.values() for check in checks]
+            self._conditions += [environment.replace(guard.expr) for guard in [*environment.guards, *deferred]]
+
+    def _name(self, symbol: Any, name: str, exported: ExportedProgram) -> None:
+        new = sympy.Symbol(name, integer=True, positive=True)
+        if self._renamed.setdefault(symbol, new) != new:  # the model ties two axes that were named apart
+            return
+        bounds = exported.range_constraints.get(symbol)
+        least = int(bounds.lower) if bounds and bounds.lower > 2 else 1  # export reports 2 for "any size"
+        limits = [int(bounds.upper)] if bounds and bounds.upper < 2**62 else []
+        if earlier := self._ranges.get(name):
+            least, limits = max(least, earlier.least), limits + ([earlier.most] if earlier.most else [])
+        self._ranges[name] = Symbol(name, least, min(limits, default=None))
+
+    def knows(self, expression: Any) -> bool:
+        """Whether the inputs' shapes decide `expression`."""
+        return bool(expression.free_symbols <= self._renamed.keys())
+
+    def require(self, condition: Any) -> None:
+        self._conditions.append(condition)
+
+    def text(self, expression: Any) -> str:
+        return str(_Printer().doprint(expression.xreplace(self._renamed))).replace("math.", "")
+
+    def dim(self, size: int | torch.SymInt) -> Dim:
+        """For the signature."""
+        expression = expression_of(size)
+        if expression.is_Integer:
+            return int(expression)
+        return text if self.knows(expression) and sizes.is_expression(text := self.text(expression)) else "?"
+
+    def product(self, size: int | torch.SymInt) -> str:
+        """For the IR: a product of names and a number, in which equal sizes read the same."""
+        expression = sympy.factor(expression_of(size).xreplace(self._renamed))
+        factors = []
+        for factor in sympy.Mul.make_args(expression):
+            base, count = factor.as_base_exp()
+            if (factor.is_Rational and not (factor.is_Integer and factor >= 0)) or not (count.is_Integer and count > 0):
+                return self._atom(expression)
+            factors += [str(factor)] if factor.is_Integer else [self._atom(base)] * int(count)
+        return "*".join(factors)
+
+    def _atom(self, expression: Any) -> str:
+        if expression in self._renamed.values():
+            return str(expression)
+        return self._atoms.setdefault(expression, f"_{len(self._atoms)}")
+
+    def finish(self) -> tuple[tuple[Symbol, ...], tuple[str, ...]]:
+        """The symbols, and the conditions that their ranges do not already state."""
+        ranges, conditions = dict(self._ranges), []
+        for condition in _unique(c.xreplace(self._renamed) for c in self._conditions if self.knows(c)):
+            if condition is sympy.true or _narrow(ranges, condition):
+                continue
+            if not sizes.is_expression(text := self.text(condition)):
+                raise CompileError(
+                    f"The model assumes {condition} of its sizes, which cannot be checked. Make them static."
+                )
+            conditions.append(text)
+        return tuple(ranges.values()), tuple(conditions)
+
+
+def _unique(items: Iterable[Any]) -> list[Any]:
+    return list(dict.fromkeys(items))
+
+
+def _narrow(ranges: dict[str, Symbol], condition: Any) -> bool:
+    """Fold a linear bound on one symbol into its range, which makes for a clearer error."""
+    if not isinstance(condition, sympy.Le | sympy.Lt | sympy.Ge | sympy.Gt) or len(condition.free_symbols) != 1:
+        return False
+    (symbol,) = condition.free_symbols
+    slack = condition.gts - condition.lts - int(isinstance(condition, sympy.Lt | sympy.Gt))  # must not be negative
+    offset, term = slack.as_coeff_Add()
+    slope, rest = term.as_coeff_Mul()
+    if rest != symbol:
+        return False
+    old = ranges[symbol.name]
+    if slope > 0:
+        least = int(sympy.ceiling(-offset / slope))
+        ranges[old.name] = Symbol(old.name, max(old.least, least if least > 2 else 1), old.most)
+    elif (most := int(sympy.floor(-offset / slope))) < 2**62:
+        ranges[old.name] = Symbol(old.name, old.least, min(old.most or most, most))
+    return True

@@ -1,0 +1,53 @@
+"""Run iree-compile in a process of its own, and put its failures into a few lines."""
+
+import re
+import subprocess
+from importlib import metadata
+from pathlib import Path
+
+from iree.compiler.tools.binaries import find_tool
+
+from anychip.errors import CompileError
+from anychip.lowering.pipeline import OPS_FILE, Lowered
+from anychip.progress import log
+
+VERSION = metadata.version("iree-base-compiler")
+
+# The optimisation level stays at its default: in IREE 3.14, O3 silently miscompiles BERT in f16 for CUDA.
+_FLAGS = (
+    "--iree-input-type=torch",
+    "--iree-opt-const-eval=false",
+    "--iree-flow-inline-constants-max-byte-length=0",  # inlined bf16 constants do not compile
+    "--iree-vm-bytecode-module-strip-source-map",
+    "--iree-llvmcpu-debug-symbols=false",
+    "--iree-hal-executable-debug-level=1",
+    "--mlir-print-op-on-diagnostic=false",
+)
+
+
+def compile_module(lowered: Lowered, dump: Path | None = None) -> bytes:
+    command = [find_tool("iree-compile"), "-", *_FLAGS, *lowered.target.flags, *lowered.flags]
+    if dump:
+        command.append(f"--iree-hal-dump-executable-intermediates-to={dump / 'iree'}")
+    process = subprocess.run(command, input=lowered.mlir.encode(), capture_output=True, check=False)
+    if process.returncode:
+        report = process.stderr.decode(errors="replace")
+        log.debug("%s", report[:20_000])
+        raise CompileError(_explain(lowered, report, process.returncode))
+    return process.stdout
+
+
+def _explain(lowered: Lowered, report: str, status: int) -> str:
+    target = lowered.target.name
+    first = re.search(r"error: (.*)", report)
+    cause = re.split(r": %| : \(", first[1])[0][:200] if first else f"iree-compile crashed with status {status}"
+    line = re.search(rf"{OPS_FILE}:(\d+)", report)
+    if line is None:
+        return (
+            f"Cannot compile for {target}: {cause}\nLeave that target out, or run with --verbose for the full report."
+        )
+    name, origin = lowered.ops[int(line[1])]
+    return (
+        f"Cannot compile {name} for {target}, {origin}.\n{cause}\n"
+        "Write that step with other PyTorch ops, give it static shapes, or leave that target out."
+    )

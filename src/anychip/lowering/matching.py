@@ -1,0 +1,50 @@
+"""Small questions that several passes ask about a value."""
+
+from typing import Any
+
+from anychip.dtypes import FLOATS
+from anychip.lowering.ir import Op, Value
+
+CASTS = ("aten._to_copy", "aten.to.dtype")
+_SAME_VALUE = (
+    "aten.scalar_tensor",
+    "aten.Int.bool",
+    "aten.clone",
+    "aten.alias",
+    "aten.expand",
+    "aten.unsqueeze",
+    "aten.view",
+)
+
+
+def sole_producer(value: Any, *names: str) -> Op | None:
+    """The op that made `value`, if it is one of `names` and nothing else reads its result."""
+    return value.made_by(*names) if isinstance(value, Value) and len(value.users) == 1 else None
+
+
+def uniform(value: Any) -> bool | int | float | None:
+    """The number that `value` is, or that fills it."""
+    if not isinstance(value, Value):
+        return value if isinstance(value, int | float) else None
+    op = value.op
+    if op is None:
+        return None
+    if op.name == "vtensor.literal":
+        return op.literal()
+    if op.name in _SAME_VALUE:
+        return uniform(op.args[0])
+    if op.name in CASTS and value.dtype in FLOATS:
+        return uniform(op.args[0])
+    return uniform(op.args[1]) if op.name in ("aten.full", "aten.full_like") else None
+
+
+def is_last_axis(axis: Any, rank: int) -> bool:
+    return axis in (-1, rank - 1, [-1], [rank - 1])
+
+
+def untransposed(value: Value) -> Value | None:
+    """`x`, if `value` is `x` with its last two axes swapped."""
+    op, rank = value.made_by("aten.permute"), value.rank
+    if op is None or [axis % rank for axis in op.args[1]] != [*range(rank - 2), rank - 1, rank - 2]:
+        return None
+    return op.operands[0]

@@ -1,0 +1,127 @@
+"""Cross from torch ops to IREE's own: builtin tensors, index arithmetic, reshapes and kernel launches."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from anychip.kernels.launch import Launch, Ptx
+from anychip.lowering import executables
+from anychip.lowering.ir import Value
+from anychip.lowering.rewriter import Builder, Text
+from anychip.lowering.shapes import Dim, TensorType, product
+
+
+@dataclass(frozen=True)
+class Index:
+    """A size at run time. Arithmetic on it adds ops, so a kernel's formulas work on it as they do on integers."""
+
+    b: Builder
+    value: Value
+
+    def _with(self, name: str, *operands: Any) -> "Index":
+        return Index(self.b, self.b.create(f"arith.{name}", [index(self.b, x) for x in operands], ["index"])[0])
+
+    def __add__(self, other: Any) -> "Index":
+        return self._with("addi", self, other)
+
+    def __sub__(self, other: Any) -> "Index":
+        return self._with("subi", self, other)
+
+    def __rsub__(self, other: Any) -> "Index":
+        return self._with("subi", other, self)
+
+    def __mul__(self, other: Any) -> "Index":
+        return self._with("muli", self, other)
+
+    def __floordiv__(self, other: Any) -> "Index":
+        return self._with("floordivsi", self, other)
+
+    def __rfloordiv__(self, other: Any) -> "Index":
+        return self._with("floordivsi", other, self)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+def index(b: Builder, size: Dim | Index | Value) -> Value:
+    if isinstance(size, Index):
+        return size.value
+    if isinstance(size, int):
+        return b.create("arith.constant", [], ["index"], value=Text(f"{size} : index"))[0]
+    return b.create("arith.index_cast", b.create("torch_c.to_i64", [b.operand(size)], ["i64"]), ["index"])[0]
+
+
+def builtin(b: Builder, x: Value) -> Value:
+    return b.create("torch_c.to_builtin_tensor", [x], [x.type.builtin()])[0]
+
+
+def from_builtin(b: Builder, x: Value, kind: TensorType) -> Value:
+    return b.create("torch_c.from_builtin_tensor", [x], [kind])[0]
+
+
+def dynamic_sizes(b: Builder, kind: TensorType) -> list[Value]:
+    return [index(b, dim) for dim in kind.shape if not isinstance(dim, int)]
+
+
+def _segments(*groups: Sequence[Value]) -> Text:
+    return Text(f"array<i32: {', '.join(str(len(group)) for group in groups)}>")
+
+
+def reshape(b: Builder, x: Value, kind: TensorType, sizes: Sequence[Any]) -> Value:
+    """`sizes` are the view's own arguments, of which one may be -1."""
+    old = [
+        index(b, b.aten("size.int", x, axis, result="!torch.int"))
+        for axis, dim in enumerate(x.shape)
+        if not isinstance(dim, int)
+    ]
+    new = []
+    for dim, size in zip(kind.shape, sizes, strict=True):
+        if isinstance(dim, int):
+            continue
+        if size != -1:
+            new.append(index(b, size))
+            continue
+        remaining = Index(b, index(b, product(x.shape)))
+        for other in sizes:
+            remaining = remaining if other == -1 else remaining // Index(b, index(b, other))
+        new.append(remaining.value)
+    groups = ([builtin(b, x)], old, new)
+    operands = [value for group in groups for value in group]
+    return from_builtin(
+        b, b.create("flow.tensor.reshape", operands, [kind.builtin()], operandSegmentSizes=_segments(*groups))[0], kind
+    )
+
+
+def call(b: Builder, symbol: str, definition: str, inputs: Sequence[Value], kind: TensorType) -> Value:
+    """Call a function on builtin tensors, which IREE inlines."""
+    b.declare(symbol, definition)
+    operands = [builtin(b, x) for x in inputs]
+    return from_builtin(b, b.create("func.call", operands, [kind.builtin()], callee=Text(f"@{symbol}"))[0], kind)
+
+
+def launch(
+    b: Builder, kernel: Launch, buffers: Mapping[str, Value], sizes: Mapping[str, Dim], kind: TensorType
+) -> Value:
+    b.declare(kernel.name, executables.declare(kernel))
+    known = {name: dim if isinstance(dim, int) else Index(b, index(b, dim)) for name, dim in sizes.items()}
+    scalars = [index(b, known[name]) for name in kernel.sizes]
+    if isinstance(kernel.code, Ptx):
+        scalars = [b.create("arith.index_cast", [scalar], ["i32"])[0] for scalar in scalars]
+    inputs = [buffers[name] for name in kernel.inputs]
+    results, result_sizes = [kind.builtin()], dynamic_sizes(b, kind)
+    if kernel.scratch:
+        results.append("tensor<?xi8>")
+        result_sizes.append(index(b, kernel.scratch(known)))
+    groups = (
+        [index(b, count) for count in kernel.grid(known)],
+        [*(builtin(b, x) for x in inputs), *scalars],
+        [size for x in inputs for size in dynamic_sizes(b, x.type)],
+        result_sizes,
+    )
+    outputs = b.create(
+        "flow.dispatch",
+        [value for group in groups for value in group],
+        results,
+        entry_points=Text(f"[{executables.entry_point(kernel)}]"),
+        operandSegmentSizes=_segments(*groups),
+    )
+    return from_builtin(b, outputs[0], kind)

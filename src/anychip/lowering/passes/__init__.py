@@ -1,0 +1,1 @@
+"""One pass for each file. `lowering.pipeline` puts them in order."""

@@ -1,0 +1,58 @@
+"""The plain form of each `anychip` op, for the sites that no kernel took. Everything is computed in at least f32."""
+
+import math
+
+from anychip.lowering import tensors
+from anychip.lowering.ir import Op, Value
+from anychip.lowering.rewriter import Builder, rewrites
+from anychip.lowering.tensors import elementwise
+
+
+@rewrites("anychip.linear", "anychip.attention", "anychip.norm")
+def expand_fused_ops(op: Op, b: Builder) -> Value:
+    wide = "f64" if op.result.dtype == "f64" else "f32"
+    expand = {"anychip.linear": _linear, "anychip.attention": _attention, "anychip.norm": _norm}[op.name]
+    operands = [x if x is None or x.dtype == "bool" else tensors.cast(b, x, wide) for x in op.args]
+    return tensors.cast(b, expand(op, b, *operands), op.result.dtype)
+
+
+def _linear(op: Op, b: Builder, x: Value, weight: Value, bias: Value | None, residual: Value | None) -> Value:
+    y = tensors.view(b, tensors.batched_matmul(b, x, tensors.transposed(b, weight)), *op.result.shape)
+    y = y if bias is None else tensors.add(b, y, bias)
+    if activation := op.attribute("activation"):
+        form = {"gelu": ("gelu", y, "none"), "gelu_tanh": ("gelu", y, "tanh")}.get(activation, (activation, y))
+        y = elementwise(b, *form)
+    return y if residual is None else tensors.add(b, y, residual)
+
+
+def _attention(op: Op, b: Builder, q: Value, k: Value, v: Value, mask: Value | None) -> Value:
+    k, v = (tensors.repeat_heads(b, x, q.shape[1]) for x in (k, v))
+    scores = elementwise(b, "mul.Scalar", tensors.batched_matmul(b, q, tensors.transposed(b, k)), op.attribute("scale"))
+    if mask is not None:
+        scores = (
+            tensors.where(b, mask, scores, -math.inf, q.dtype) if mask.dtype == "bool" else tensors.add(b, scores, mask)
+        )
+    if op.attribute("causal"):
+        queries, keys = tensors.unsqueeze(b, tensors.arange(b, q.shape[2]), 1), tensors.arange(b, k.shape[2])
+        scores = tensors.where(b, elementwise(b, "le.Tensor", keys, queries, dtype="bool"), scores, -math.inf, q.dtype)
+    peak = tensors.reduce_last(b, "amax", scores)
+    empty = elementwise(b, "eq.Scalar", peak, -math.inf, dtype="bool")
+    weights = elementwise(
+        b, "exp", elementwise(b, "sub.Tensor", scores, tensors.where(b, empty, 0.0, peak, q.dtype), 1)
+    )
+    result = elementwise(
+        b, "div.Tensor", tensors.batched_matmul(b, weights, v), tensors.reduce_last(b, "sum.dim_IntList", weights)
+    )
+    return tensors.where(b, empty, 0.0 if op.attribute("empty_rows") == "zero" else math.nan, result, q.dtype)
+
+
+def _norm(op: Op, b: Builder, x: Value, weight: Value | None, bias: Value | None) -> Value:
+    def mean(values: Value) -> Value:
+        return elementwise(b, "div.Scalar", tensors.reduce_last(b, "sum.dim_IntList", values), x.shape[-1])
+
+    if op.attribute("centered"):
+        x = elementwise(b, "sub.Tensor", x, mean(x), 1)
+    variance = elementwise(b, "add.Scalar", mean(elementwise(b, "mul.Tensor", x, x)), op.attribute("epsilon"), 1)
+    y = elementwise(b, "mul.Tensor", x, elementwise(b, "rsqrt", variance))
+    y = y if weight is None else elementwise(b, "mul.Tensor", y, weight)
+    return y if bias is None else tensors.add(b, y, bias)

@@ -1,0 +1,33 @@
+"""A product with one matrix becomes `anychip.linear(x, weight, bias, residual)`, with the weight as [outputs, inputs]."""
+
+from anychip.dtypes import FLOATS
+from anychip.lowering import tensors
+from anychip.lowering.ir import Op, Value
+from anychip.lowering.matching import untransposed
+from anychip.lowering.rewriter import Builder, rewrites
+from anychip.program import Recipe
+
+
+@rewrites("aten.linear", "aten.matmul", "aten.mm", "aten.addmm")
+def fuse_linear(op: Op, b: Builder) -> Value | None:
+    if op.name == "aten.addmm":
+        bias, x, matrix, beta, alpha = op.args
+        if (beta, alpha) != (1, 1):
+            return None
+    else:
+        x, matrix, bias = [*op.args, None][:3]
+    if matrix.rank != 2 or x.dtype not in FLOATS:
+        return None
+    weight = matrix if op.name == "aten.linear" else _transposed(b, matrix)
+    if bias is None or bias.shape == weight.shape[:1]:
+        return b.anychip("linear", x, weight, bias, None, result=op.result.type)
+    return tensors.add(b, b.anychip("linear", x, weight, None, None, result=op.result.type), bias)
+
+
+def _transposed(b: Builder, matrix: Value) -> Value:
+    if original := untransposed(matrix):
+        return original
+    if matrix.weight is None:
+        return tensors.transposed(b, matrix)
+    recipe = b.module.weights[matrix.weight]
+    return b.weight(f"{matrix.weight}.T", Recipe("transpose", recipe.dtype, recipe.shape[::-1], (recipe,)))

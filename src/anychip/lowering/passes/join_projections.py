@@ -1,0 +1,44 @@
+"""Linear layers that read the same input, such as Q, K and V, become one wider layer and slices of its result."""
+
+from anychip.lowering import tensors
+from anychip.lowering.ir import Op, Value
+from anychip.lowering.rewriter import Builder, rewrites
+from anychip.program import Recipe
+
+
+@rewrites("anychip.linear")
+def join_projections(op: Op, b: Builder) -> Value | None:
+    if not _joinable(op):
+        return None
+    x, _, bias, _ = op.args
+    readers = {user for user in x.users if user.name == op.name and user.operands[0] == x and _joinable(user)}
+    group = [other for other in b.module.ops() if other in readers] if len(readers) > 1 else []
+    group = [other for other in group if (other.args[2] is None) == (bias is None)]
+    if len(group) < 2 or group[0] != op:
+        return None
+    weight = _concatenated(b, [member.operands[1] for member in group])
+    bias = None if bias is None else _concatenated(b, [member.operands[2] for member in group])
+    joined = b.amend(op, x, weight, bias, None, result=x.type.shaped(*x.shape[:-1], weight.shape[0]))
+    start, slices = 0, []
+    for member in group:
+        width = member.result.shape[-1]
+        assert isinstance(width, int)
+        slices.append(tensors.narrow(b, joined, x.rank - 1, start, width))
+        start += width
+    for member, part in zip(group[1:], slices[1:], strict=True):
+        b.replace(member, part)
+    return slices[0]
+
+
+def _joinable(op: Op) -> bool:
+    """A weight that something else reads would be stored twice."""
+    _, weight, bias, residual = op.args
+    own = all(value is None or (value.weight and len(value.users) == 1) for value in (weight, bias))
+    return own and residual is None and not op.attribute("activation")
+
+
+def _concatenated(b: Builder, values: list[Value]) -> Value:
+    names = [str(value.weight) for value in values]
+    recipes = tuple(b.module.weights[name] for name in names)
+    shape = (sum(recipe.shape[0] for recipe in recipes), *recipes[0].shape[1:])
+    return b.weight(f"{names[0]}+{len(names) - 1}", Recipe("concatenate", recipes[0].dtype, shape, recipes))

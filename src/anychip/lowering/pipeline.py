@@ -1,0 +1,116 @@
+"""The two stages of lowering: one that all targets share, and one for each."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from anychip.artifact.manifest import Binding, SiteChoice
+from anychip.errors import CompileError
+from anychip.kernels.launch import Ptx
+from anychip.lowering import rewriter
+from anychip.lowering.ir import Module
+from anychip.lowering.passes.bind_weights import Binder
+from anychip.lowering.passes.expand_fused_ops import expand_fused_ops
+from anychip.lowering.passes.flatten_matmul import flatten_matmul
+from anychip.lowering.passes.fuse_attention import fuse_attention
+from anychip.lowering.passes.fuse_epilogue import fuse_epilogue
+from anychip.lowering.passes.fuse_linear import fuse_linear
+from anychip.lowering.passes.fuse_norm import fuse_norm
+from anychip.lowering.passes.gather_from_panels import gather_from_panels
+from anychip.lowering.passes.group_heads import group_heads
+from anychip.lowering.passes.join_projections import join_projections
+from anychip.lowering.passes.lower_dynamic_views import lower_dynamic_views
+from anychip.lowering.passes.select_kernels import Selection
+from anychip.lowering.passes.simplify_mask import simplify_mask
+from anychip.lowering.passes.simplify_views import simplify_views
+from anychip.lowering.rewriter import OP_VERSION, Pass
+from anychip.program import Origin, Program
+from anychip.targets import Target
+
+SHARED = (
+    simplify_views,
+    fuse_attention,
+    simplify_views,
+    group_heads,
+    simplify_mask,
+    fuse_norm,
+    fuse_linear,
+    fuse_epilogue,
+    simplify_views,
+    join_projections,
+)
+LEGALISE = (gather_from_panels, expand_fused_ops, flatten_matmul, simplify_views, lower_dynamic_views)
+OPS_FILE = "anychip-ops"
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """IR that iree-compile takes."""
+
+    target: Target
+    mlir: str
+    flags: tuple[str, ...]
+    bindings: tuple[Binding, ...]
+    sites: tuple[SiteChoice, ...]
+    ops: list[tuple[str, Origin]]  # by line of OPS_FILE
+
+
+def optimise(program: Program, dump: Path | None = None) -> Program:
+    """The shared stage. It may change weights, and its result is the program that the file keeps."""
+    module = _parse(program)
+    _run(module, SHARED, dump)
+    used = {op.attribute("key") for op in module.ops() if op.name == "anychip.weight"} | {*program.signature.state}
+    weights = {name: recipe for name, recipe in module.weights.items() if name in used}
+    needed = {name for recipe in weights.values() for name in recipe.source_names()}
+    sources = {name: source for name, source in program.sources.items() if name in needed}
+    return replace(program, mlir=module.text(), weights=weights, sources=sources)
+
+
+def lower(program: Program, target: Target, dump: Path | None = None) -> Lowered:
+    """The per-target stage. It loses nothing: it picks kernels and layouts, and legalises the rest."""
+    module, selection, binder = _parse(program), Selection(target), Binder()
+    _run(module, (selection.as_pass(), *LEGALISE, binder.as_pass()), dump)
+    for name, launch in selection.launches.items() if dump else ():
+        _write(dump, f"kernels/{name}.{'ptx' if isinstance(launch.code, Ptx) else 'mlir'}", launch.code.text)
+    flags = (f"--iree-input-demote-f64-to-f32={str(not _needs_doubles(module, target)).lower()}",)
+    ops = rewriter.number_ops(module, OPS_FILE)
+    return Lowered(target, module.text(), flags, tuple(binder.bindings.values()), tuple(selection.choices), ops)
+
+
+def _needs_doubles(module: Module, target: Target) -> bool:
+    """Python's floats are f64 too, but without f64 tensors they only ever meet narrower ones, and may be narrowed."""
+    for op in module.ops():
+        if any(value.is_tensor and value.dtype == "f64" for value in op.operands):
+            if "f64" in target.lacks:
+                raise CompileError(
+                    f"{target.name} has no f64 arithmetic, which {op.name} needs {op.origin}.\n"
+                    "Compile with dtype='f32', or leave that target out."
+                )
+            return True
+    return False
+
+
+def _parse(program: Program) -> Module:
+    module = Module(program.mlir, program.weights)
+    if any(op.name.startswith("anychip.") and (op.attribute("version") or 1) > OP_VERSION for op in module.ops()):
+        raise CompileError("This file's program has ops from a newer release. Upgrade anychip.")
+    rewriter.remove_dead_ops(module)
+    return module
+
+
+def _run(module: Module, passes: Iterable[Pass], dump: Path | None) -> None:
+    if dump:
+        _write(dump, "00-input.mlir", module.text(locations=False))
+    for number, rewrite in enumerate(passes, 1):
+        rewriter.apply(module, rewrite)
+        if dump:
+            _write(dump, f"{number:02}-{rewrite.name}.mlir", module.text(locations=False))
+
+
+def _write(folder: Path | None, name: str, text: str) -> None:
+    path = Path(folder or "", name)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    except OSError as error:
+        raise CompileError(f"Cannot write {path}: {error.strerror}.") from error

@@ -1,0 +1,83 @@
+"""Whatever a user calls a model, as a module with example inputs and dynamic dimensions."""
+
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+
+from anychip.errors import CompileError
+from anychip.frontend.subject import Subject
+
+_KINDS = "an nn.Module, an ExportedProgram, a Hugging Face id or folder, a .pt2 or .anychip file, or file.py:function"
+
+
+def resolve(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any, remote_code: bool) -> Subject:
+    name = type(model).__name__
+    if isinstance(model, str | os.PathLike):
+        name = os.fspath(model)
+        if script := re.fullmatch(r"(.+\.py):(\w+)", name):
+            model, *example = _call_factory(Path(script[1]), script[2])
+            given = (args, kwargs, dynamic_shapes)
+            args, kwargs, dynamic_shapes = (
+                ours if ours is not None else its for ours, its in zip(given, example, strict=True)
+            )
+        else:
+            model = _open(name, remote_code)
+        name = Path(name).name if Path(name.partition(".py:")[0]).exists() or script else name
+    if not isinstance(model, nn.Module | ExportedProgram):
+        raise CompileError(f"Cannot compile a {type(model).__name__}. A model is {_KINDS}.")
+    if isinstance(args, Mapping) and kwargs is None:
+        args, kwargs = (), args
+    args = () if args is None else tuple(args) if isinstance(args, tuple | list) else (args,)
+    if isinstance(model, ExportedProgram):
+        # Its own example has the structure, and the order of keywords, that it was traced with.
+        args, kwargs = model.example_inputs or (args, kwargs)
+    subject = Subject(name, model, args, dict(kwargs or {}), dynamic_shapes)
+    transformers = sys.modules.get("transformers")
+    if transformers and isinstance(model, transformers.PreTrainedModel):
+        from anychip.models import huggingface
+
+        return huggingface.complete(subject)
+    return subject
+
+
+def _open(name: str, remote_code: bool) -> Any:
+    path = Path(name)
+    if path.suffix == ".pt2":
+        try:
+            return torch.export.load(path)
+        except Exception as error:
+            raise CompileError(f"Cannot read {name} as a program saved by torch.export.save: {error}") from error
+    if path.is_file() or path.suffix in (".py", ".onnx"):
+        raise CompileError(f"Cannot compile {name}. A model is {_KINDS}.")
+    from anychip.models import hub
+
+    return hub.load(name, remote_code)
+
+
+def _call_factory(path: Path, function: str) -> tuple[Any, Any, Any, Any]:
+    """The function returns `(module, args)`, which `kwargs` and `dynamic_shapes` may follow."""
+    spec = importlib.util.spec_from_file_location(f"anychip_model_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise CompileError(f"There is no file {path}.")
+    script = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, folder := str(path.resolve().parent))
+    try:
+        spec.loader.exec_module(script)
+        made = getattr(script, function)()
+    except Exception as error:
+        raise CompileError(f"{path}:{function} failed: {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(folder)
+    parts = list(made) if isinstance(made, tuple | list) else [made]
+    if not 1 <= len(parts) <= 4:
+        raise CompileError(f"{path}:{function} must return (module, args), which kwargs and dynamic_shapes may follow.")
+    module, args, kwargs, dynamic_shapes = [*parts, None, None, None][:4]
+    return module, args, kwargs, dynamic_shapes

@@ -1,0 +1,123 @@
+"""Example inputs for a transformers model, from its config and the names of `forward`'s parameters."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anychip.errors import CompileError
+from anychip.frontend.subject import Axis
+
+_BATCH, _LENGTH = 2, 19
+_TOKENS, _DECODER = ("batch", "sequence"), ("batch", "decoder_sequence")
+_AXES = {
+    **dict.fromkeys(("input_ids", "attention_mask", "token_type_ids", "position_ids", "inputs_embeds"), _TOKENS),
+    **dict.fromkeys(("decoder_input_ids", "decoder_attention_mask"), _DECODER),
+    "input_values": _TOKENS,
+    "input_features": ("batch",),
+    "pixel_values": ("batch",),
+    "pixel_mask": ("batch",),
+}
+# An optional input: the input whose shape it has, and the value that means the same as leaving it out.
+_OPTIONAL = {
+    "attention_mask": ("input_ids", 1),
+    "token_type_ids": ("input_ids", 0),
+    "decoder_attention_mask": ("decoder_input_ids", 1),
+}
+
+
+def _accepted(model: Any) -> Mapping[str, Any]:
+    return inspect.signature(model.forward).parameters
+
+
+def invent(model: Any) -> dict[str, Tensor]:
+    random = torch.Generator().manual_seed(0)
+    config, accepted = model.config, _accepted(model)
+    text, vision = getattr(config, "text_config", config), getattr(config, "vision_config", config)
+    example = {}
+
+    def tokens(length: int) -> Tensor:
+        length = min(length, getattr(text, "max_position_embeddings", length + 2) - 2)
+        return torch.randint(text.vocab_size, (_BATCH, length), generator=random)
+
+    def reals(*shape: int) -> Tensor:
+        return torch.randn(_BATCH, *shape, generator=random).to(model.dtype)
+
+    if "input_ids" in accepted and hasattr(text, "vocab_size"):
+        example["input_ids"] = tokens(_LENGTH)
+    if "pixel_values" in accepted:
+        size = getattr(vision, "image_size", None) or 224
+        example["pixel_values"] = reals(
+            getattr(vision, "num_channels", 3), *([size] * 2 if isinstance(size, int) else size)
+        )
+    if "input_features" in accepted and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
+        example["input_features"] = reals(config.num_mel_bins, 2 * config.max_source_positions)
+    if "input_values" in accepted and hasattr(config, "conv_stride"):
+        example["input_values"] = reals(4000)
+    if not example:
+        raise CompileError(
+            f"Cannot tell which inputs {type(model).__name__} needs. Pass an example: anychip.compile(model, (), kwargs),"
+            " or a file.py:function that returns the module and its inputs."
+        )
+    if "decoder_input_ids" in accepted and config.is_encoder_decoder:
+        text = getattr(config, "decoder", text)
+        example["decoder_input_ids"] = tokens(7)
+    return example
+
+
+def _optional(model: Any, example: Mapping[str, Any]) -> dict[str, tuple[str, int]]:
+    found = {name: rule for name, rule in _OPTIONAL.items() if name in _accepted(model) and rule[0] in example}
+    if not getattr(model.config, "type_vocab_size", 0):
+        found.pop("token_type_ids", None)  # GPT-2 takes them too, but there zeros are not the same as none
+    return found
+
+
+def add_optional(model: Any, example: Mapping[str, Any]) -> dict[str, Any]:
+    """The added inputs are not left at their defaults, so that the check sees whether they are honoured."""
+    added = {}
+    for name, (like, fill) in _optional(model, example).items():
+        added[name] = torch.full(tuple(example[like].shape), fill)
+        if fill or model.config.type_vocab_size > 1:
+            added[name][-1, max(1, added[name].shape[-1] * 2 // 3) :] = 1 - fill
+    return {**added, **example}
+
+
+def fills(model: Any, example: Mapping[str, Any]) -> dict[str, int]:
+    optional = _optional(model, example).items()
+    return {name: fill for name, (like, fill) in optional if example[name].shape == example[like].shape}
+
+
+def dynamic_axes(example: Mapping[str, Any]) -> dict[str, Any]:
+    shapes = {}
+    for name, value in example.items():
+        names = _AXES.get(name, ())
+        if name.startswith("pixel") and "input_ids" in example:
+            names = ("images",)
+        if names and getattr(value, "ndim", 0) >= len(names):
+            shapes[name] = {axis: Axis(axis_name) for axis, axis_name in enumerate(names)}
+    return shapes
+
+
+def extend_axes(example: Mapping[str, Any], shapes: Any) -> Any:
+    """The user's `dynamic_shapes`, with each optional input following the input whose shape it has."""
+    if not isinstance(shapes, Mapping):
+        return shapes
+    shapes = {name: _named(name, axes) for name, axes in shapes.items()}
+    followers = {name: shapes.get(like) for name, (like, _) in _OPTIONAL.items() if name in example}
+    return {**followers, **shapes}
+
+
+def _named(name: str, axes: Any) -> Any:
+    """Sizes that the model takes to be equal are only checked to be so if they share a name."""
+    if not isinstance(axes, Mapping | tuple | list):
+        return axes
+    named = dict(axes) if isinstance(axes, Mapping) else dict(enumerate(axes))
+    for axis, usual in enumerate(_AXES.get(name, ()) if not name.startswith("pixel") else ()):
+        dim = named.get(axis)
+        if isinstance(dim, Axis):
+            named[axis] = Axis(dim.name or usual, dim.least, dim.most)
+        elif isinstance(dim, type(torch.export.Dim.DYNAMIC)) and dim is not torch.export.Dim.STATIC:
+            named[axis] = Axis(usual, dim.min, dim.max)
+    return named

@@ -1,0 +1,86 @@
+"""How far one result is from another, and how far it may be."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from anychip.dtypes import Array, is_float
+
+# Relative error allowed for a whole model, by the narrowest float type that it computes in.
+TOLERANCES = {"f64": 1e-6, "f32": 1e-4, "f16": 1e-2, "bf16": 4e-2}
+# One element may be off by this many tolerances of the largest expected value. A norm alone would hide a few wrong ones.
+_OUTLIER = 10
+# Values beyond this share of their type's range stand for "masked". They must match, but must not set the scale.
+_HUGE = 0.25
+
+
+@dataclass(frozen=True)
+class Difference:
+    """For integers and bools, `relative` is the share of elements that differ."""
+
+    largest: float
+    relative: float
+    cosine: float = 1.0
+    scale: float = 0.0  # the largest expected magnitude; 0 for integers
+    nans: int = 0
+    infinities: int = 0
+    misplaced: int = 0  # NaNs, infinities and masked values that only one side has
+    top1: float | None = None  # the share of rows whose largest value is in the same place
+
+    def within(self, tolerance: float) -> bool:
+        outlier = self.scale > 0 and self.largest > _OUTLIER * tolerance * self.scale
+        return not self.misplaced and not outlier and self.relative <= tolerance
+
+    def __str__(self) -> str:
+        misplaced = f", {self.misplaced} misplaced NaN or infinite values" if self.misplaced else ""
+        return f"relative error {self.relative:.2g}, largest {self.largest:.2g}{misplaced}"
+
+
+def tolerance_for(dtype: np.dtype[np.generic], precision: str, noise: float = 0.0) -> float:
+    """`noise` is PyTorch's own rounding error on the same output, where it was measured."""
+    if not (is_float(dtype) or dtype.kind == "c") and precision in ("f32", "f64"):
+        return 0.0
+    return max(TOLERANCES[precision], min(2 * noise, 4 * TOLERANCES[precision]))
+
+
+def difference(actual: Array, expected: Array) -> Difference:
+    if actual.shape != expected.shape:
+        return Difference(math.inf, math.inf, 0.0)
+    if not expected.size:
+        return Difference(0.0, 0.0)
+    if expected.dtype.kind in "biu":
+        unequal = actual != expected
+        gap = np.abs(actual[unequal].astype(np.float64) - expected[unequal].astype(np.float64))
+        return Difference(float(gap.max(initial=0)), float(unequal.mean()))
+    ours, theirs = _reals(actual), _reals(expected)
+    our_kinds, their_kinds = _kinds(ours, theirs, actual), _kinds(theirs, ours, actual)
+    ordinary = (our_kinds == 0) & (their_kinds == 0)
+    a, b = ours[ordinary], theirs[ordinary]
+    error, a_norm, b_norm = (float(np.linalg.norm(values)) for values in (a - b, a, b))
+    return Difference(
+        largest=float(np.abs(a - b).max(initial=0)),
+        relative=error / b_norm if b_norm else error,
+        cosine=float(a @ b) / (a_norm * b_norm) if a_norm and b_norm else float(a_norm == b_norm),
+        scale=float(np.abs(b).max(initial=0)),
+        nans=int(np.isnan(ours).sum()),
+        infinities=int(np.isinf(ours).sum()),
+        misplaced=int((our_kinds != their_kinds).sum()),
+        top1=float((ours.argmax(-1) == theirs.argmax(-1)).mean()) if ours.ndim > 1 and ours.shape[-1] > 1 else None,
+    )
+
+
+def _reals(values: Array) -> Array:
+    if values.dtype.kind == "c":
+        values = np.stack([values.real, values.imag], -1)
+    return np.atleast_1d(values).astype(np.float64)
+
+
+def _kinds(values: Array, others: Array, actual: Array) -> Array:
+    """0 for an ordinary number, ±1 for one that is huge on both sides, ±2 for an infinity, 3 for NaN."""
+    limit = _HUGE * float(np.finfo(np.float16 if actual.dtype == np.float16 else np.float32).max)
+    with np.errstate(invalid="ignore"):
+        # A narrower type has its own lowest value, so on the negative side being huge is enough.
+        alike = (np.abs(values - others) <= 1e-2 * np.abs(values)) | (np.maximum(values, others) < -limit)
+    huge = (np.minimum(np.abs(values), np.abs(others)) > limit) & alike
+    return np.where(np.isnan(values), 3, np.sign(values) * np.where(np.isinf(values), 2, huge))

@@ -1,0 +1,1 @@
+"""An artifact to a callable `Model`. Imports neither PyTorch nor the compiler."""

@@ -1,0 +1,140 @@
+"""Find the devices of this machine, and choose one for an artifact."""
+
+import functools
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import iree.runtime as rt
+from iree.runtime import _binding
+
+from anychip.artifact import Artifact
+from anychip.artifact.manifest import Module
+from anychip.errors import DeviceError
+from anychip.runtime import hardware
+
+# In the order that "auto" tries them.
+_DRIVERS = {"cuda": "cuda", "rocm": "hip", "metal": "metal", "vulkan": "vulkan", "cpu": "local-task"}
+_ADVICE = {
+    "cuda": "Install NVIDIA's driver.",
+    "rocm": "Install ROCm's HIP runtime.",
+    "metal": "Metal needs macOS.",
+    "vulkan": "Install the Vulkan loader (libvulkan1) and a Vulkan 1.3 driver; mesa-vulkan-drivers has one for CPUs.",
+}
+BACKENDS = tuple(_DRIVERS)
+
+_binding.disable_leak_checker()  # devices are kept until exit, since results may point into their memory
+
+
+@dataclass(frozen=True)
+class Device:
+    backend: str
+    ordinal: int
+    description: str  # with the driver's version: a check on one description stands for the others like it
+    features: frozenset[str]
+    emulated: bool = False  # a GPU interface that runs on the CPU
+
+    @property
+    def name(self) -> str:
+        return "cpu" if self.backend == "cpu" else f"{self.backend}:{self.ordinal}"
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.description})"
+
+    def best_module(self, artifact: Artifact) -> Module | None:
+        ours = [module for module in artifact.manifest.modules if module.backend == self.backend]
+        runnable = [module for module in ours if self.features.issuperset(module.requires)]
+        return max(runnable, key=lambda module: module.rank, default=None)
+
+
+@functools.cache
+def _driver(backend: str, process: int) -> Any:
+    if backend == "cuda":
+        # Stream-ordered allocations cost more per call than our cache, and cannot be exported through DLPack.
+        rt.flags.parse_flags("--cuda_async_allocations=false")
+    return _binding.create_hal_driver(_DRIVERS[backend])
+
+
+@functools.cache
+def find(backend: str) -> tuple[Device, ...] | str:
+    """The backend's devices, or why it has none."""
+    if backend == "cpu":
+        return (Device("cpu", 0, *hardware.cpu()),)
+    if _DRIVERS[backend] not in rt.HalDriver.query():
+        return f"This build of IREE's runtime has no {backend} driver. {_ADVICE[backend]}"
+    try:
+        driver = _driver(backend, os.getpid())
+        found = tuple(_describe(backend, n, info, driver) for n, info in enumerate(driver.query_available_devices()))
+    except (RuntimeError, ValueError, OSError) as error:
+        return f"{brief(error).partition(';')[0]}. {_ADVICE[backend]}"
+    return found or f"The driver reports no device. {_ADVICE[backend]}"
+
+
+def brief(error: Exception) -> str:
+    """IREE's message without its source position and status code."""
+    return re.sub(r"^.*?:\d+: [A-Z_]+; ", "", str(error).strip().splitlines()[0])[:300]
+
+
+def _describe(backend: str, ordinal: int, info: dict[str, Any], driver: Any) -> Device:
+    if backend in ("cuda", "rocm"):
+        details, features = (hardware.cuda if backend == "cuda" else hardware.rocm)(ordinal)
+        return Device(backend, ordinal, f"{info['name']}, {details}", features)
+    report = driver.dump_device_info(info["device_id"])
+    features = frozenset(re.findall(r"(\w+)=yes", report))
+    return Device(backend, ordinal, info["name"], features, emulated="\ntype: cpu" in report)
+
+
+def candidates(artifact: Artifact, request: str) -> list[tuple[Device, Module]]:
+    """The devices that match `request` and have what the artifact's code needs, best first. Never empty."""
+    match = re.fullmatch(r"([a-z]+)(?::(\d+))?", str(request).strip().lower())
+    if match is None or match[1] not in ("auto", *BACKENDS):
+        raise DeviceError(f"There is no device {request!r}. Use auto, or one of {', '.join(BACKENDS)}, as in cuda:1.")
+    built = [backend for backend in BACKENDS if any(module.backend == backend for module in artifact.manifest.modules)]
+    if match[1] not in ("auto", *built):
+        raise DeviceError(
+            f"{artifact} has code for {', '.join(artifact.targets)}, but none for {match[1]}."
+            f" Add it with `anychip compile {artifact.path or 'FILE'} -t {match[1]} -o FILE`."
+        )
+    backends = built if match[1] == "auto" else [match[1]]
+    verdicts = [verdict for backend in backends for verdict in _consider(artifact, backend, match[2])]
+    usable = [verdict for verdict in verdicts if not isinstance(verdict, str)]
+    if not usable:
+        raise DeviceError(f"No device here can run {artifact}.\n" + "\n".join(map(str, verdicts)))
+    return sorted(usable, key=lambda pair: pair[0].emulated)
+
+
+def _consider(artifact: Artifact, backend: str, ordinal: str | None) -> Iterator[tuple[Device, Module] | str]:
+    devices = find(backend)
+    if isinstance(devices, str):
+        yield f"{backend}: {devices}"
+        return
+    if ordinal is not None and int(ordinal) >= len(devices):
+        yield f"{backend}:{ordinal}: there is only {', '.join(map(str, devices))}."
+    for device in devices if ordinal is None else devices[int(ordinal) :][:1]:
+        if module := device.best_module(artifact):
+            yield device, module
+            continue
+        modules = [module for module in artifact.manifest.modules if module.backend == backend]
+        needs = "; ".join(f"{m.target} needs {', '.join(sorted({*m.requires} - device.features))}" for m in modules)
+        yield f"{device}: {needs}. Add a target for this device with `anychip compile FILE -t TARGET`."
+
+
+def open_device(device: Device, threads: int | None) -> Any:
+    """IREE's device. Models share it, and with it its worker threads and its cache of buffers."""
+    return _open(device, (threads or hardware.usable_cores()) if device.backend == "cpu" else 0, os.getpid())
+
+
+@functools.cache
+def _open(device: Device, threads: int, process: int) -> Any:
+    """`process` is part of the key because worker threads do not survive a fork."""
+    if device.backend != "cpu":
+        driver = _driver(device.backend, process)
+        info = driver.query_available_devices()[device.ordinal]
+        return driver.create_device(
+            info, allocators=[f"caching:*=*;{1 << 31};64"] if device.backend != "vulkan" else None
+        )
+    rt.flags.parse_flags(f"--task_topology_group_count={threads}")
+    driver = _binding.create_hal_driver("local-task" if threads > 1 else "local-sync")
+    return driver.create_default_device(allocators=[f"caching:*=*;{1 << 28};16"])

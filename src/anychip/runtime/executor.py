@@ -1,0 +1,91 @@
+"""One module, loaded on one device with its weights and its state."""
+
+import functools
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import iree.runtime as rt
+from iree.runtime import version
+
+from anychip.artifact import Artifact
+from anychip.artifact.artifact import MODULE
+from anychip.artifact.manifest import Module
+from anychip.dtypes import Array
+from anychip.errors import ArtifactError, DeviceError, InputError
+from anychip.runtime.buffers import Buffers
+from anychip.runtime.devices import Device, brief, open_device
+from anychip.runtime.parameters import Parameters
+from anychip.weights.recipes import as_bytes
+
+_IREE = version.VERSION.partition("rc")[0]  # a release keeps the name of the candidate that it was
+_IREE_ERRORS = (RuntimeError, ValueError, IndexError, MemoryError)
+_instance = functools.cache(rt.VmInstance)
+
+
+class Executor:
+    def __init__(self, artifact: Artifact, device: Device, module: Module, parameters: Parameters, threads: int | None):
+        if module.iree != _IREE:
+            raise ArtifactError(
+                f"{artifact} was built with IREE {module.iree}, and {_IREE} is installed. Rebuild it with"
+                f" `anychip compile {artifact.path or 'FILE'} -o FILE`; the original model is not needed."
+            )
+        self.device, self.module = device, module
+        self.signature = signature = artifact.manifest.program.signature
+        weights = artifact.manifest.program.weights
+        self._first_state = [(parameters.get(name), weights[name].dtype) for name in signature.state]
+        self.dtypes = [
+            spec.dtype for spec in (*signature.outputs, *(signature.inputs[n] for n in signature.mutated_inputs))
+        ]
+        self._lock = threading.Lock()  # a context is not safe to share
+        code = artifact.read(MODULE + module.target)
+        index = rt.ParameterIndex()
+        for binding in module.bindings:
+            index.add_buffer(binding.key, as_bytes(parameters.get(binding.weight, binding.layout)))
+        with self.failures():
+            hal, instance = open_device(device, threads), _instance()
+            self.buffers = Buffers(device, hal)
+            program = rt.VmModule.copy_buffer(instance, code)
+            provider = rt.create_io_parameters_module(instance, index.create_provider(scope="model"))
+            self._context = rt.VmContext(instance, [provider, rt.create_hal_module(instance, hal), program])
+            self._function = program.lookup_function("main")
+            self.reset()
+
+    @contextmanager
+    def failures(self) -> Iterator[None]:
+        try:
+            yield
+        except _IREE_ERRORS as error:
+            advice = " Use smaller inputs, or free memory there." if "EXHAUSTED" in str(error) else ""
+            raise DeviceError(f"{self.module.target} failed on {self.device}: {brief(error)}.{advice}") from error
+
+    def reset(self) -> None:
+        with self._lock:
+            self._state = [self.buffers.upload(value, dtype) for value, dtype in self._first_state]
+
+    def invoke(self, views: Sequence[Any]) -> list[Any]:
+        """The outputs and then the mutated inputs."""
+        with self._lock:
+            arguments, returned = rt.VmVariantList(len(views) + len(self._state)), rt.VmVariantList(len(self.dtypes))
+            for view in (*views, *self._state):
+                arguments.push_ref(view)
+            self._context.invoke(self._function, arguments, returned)
+            results = [returned.get_as_object(position, rt.HalBufferView) for position in range(len(returned))]
+            if self.signature.faults:
+                flags = self.buffers.download(results.pop(), "i32")
+                if flags.any():
+                    raise InputError(f"{self.signature.faults[flags.argmax()]}.")
+            self._state = results[len(self.dtypes) :]
+        return results[: len(self.dtypes)]
+
+    def trial(self, inputs: Sequence[Array]) -> list[Array]:
+        """The outputs, the mutated inputs and the state after one call, which is then forgotten."""
+        with self.failures():
+            views = [self.buffers.upload(x, spec.dtype) for x, spec in zip(inputs, self.signature.inputs, strict=True)]
+            try:
+                results = [*self.invoke(views), *self._state]
+                dtypes = [*self.dtypes, *(dtype for _, dtype in self._first_state)]
+                return [self.buffers.download(view, dtype) for view, dtype in zip(results, dtypes, strict=True)]
+            finally:
+                self.reset()

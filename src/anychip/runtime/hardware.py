@@ -1,0 +1,82 @@
+"""Ask the operating system and the vendors' libraries what a device can do. IREE's bindings do not say."""
+
+import ctypes
+import functools
+import math
+import os
+import platform
+import re
+from pathlib import Path
+
+import numpy as np
+
+from anychip.targets.cpu import architecture
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""
+
+
+@functools.cache
+def cpu() -> tuple[str, frozenset[str]]:
+    """The processor's name and features."""
+    info = _read("/proc/cpuinfo").partition("\n\n")[0]
+    name, flags = (re.search(rf"^(?:{key})\s*: (.*)", info, re.M) for key in ("model name", "flags|Features"))
+    if flags:
+        features = set(flags[1].split())
+    else:  # not Linux. NumPy has asked the processor, and names the same features in capitals.
+        found = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
+        features = {feature.lower() for feature, present in found.items() if present}
+        features |= {"fma", "bmi1", "bmi2", "movbe", "abm"} if {"avx2", "fma3"} <= features else set()
+    return name[1] if name else platform.processor() or architecture(), frozenset({architecture(), *features})
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, capped by its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = _read("/sys/fs/cgroup/cpu.max").split()
+    quota = quota or [_read(f"/sys/fs/cgroup/cpu/cpu.cfs_{part}_us").strip() for part in ("quota", "period")]
+    if all(part.isdigit() for part in quota):
+        cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
+    return cores
+
+
+def _library(*names: str) -> ctypes.CDLL:
+    for name in names[:-1]:
+        try:
+            return ctypes.CDLL(name)
+        except OSError:
+            continue
+    return ctypes.CDLL(names[-1])
+
+
+def cuda(ordinal: int) -> tuple[str, frozenset[str]]:
+    """The driver's version, and the architectures whose PTX the card runs: its own `a` variant, and all older ones."""
+    driver = _library("libcuda.so.1", "nvcuda.dll")
+    handle, major, minor, version = (ctypes.c_int() for _ in range(4))
+    statuses = (
+        driver.cuInit(0),
+        driver.cuDeviceGet(ctypes.byref(handle), ordinal),
+        driver.cuDeviceGetAttribute(ctypes.byref(major), 75, handle),  # the compute capability
+        driver.cuDeviceGetAttribute(ctypes.byref(minor), 76, handle),
+        driver.cuDriverGetVersion(ctypes.byref(version)),
+    )
+    if any(statuses):
+        raise OSError(f"the CUDA driver answered with status {max(statuses)}")
+    arch = 10 * major.value + minor.value
+    features = frozenset({f"sm_{arch}a", *(f"sm_{older}" for older in range(50, arch + 1))})
+    return f"sm_{arch}, CUDA {version.value // 1000}.{version.value % 1000 // 10}", features
+
+
+def rocm(ordinal: int) -> tuple[str, frozenset[str]]:
+    driver = _library("libamdhip64.so", "amdhip64.dll")
+    properties, version = ctypes.create_string_buffer(8192), ctypes.c_int()
+    status = driver.hipGetDeviceProperties(properties, ordinal) or driver.hipRuntimeGetVersion(ctypes.byref(version))
+    # The structure's layout changes between releases, but it holds just one such string.
+    chip = re.search(rb"gfx[0-9a-f]+", properties.raw)
+    if status or chip is None:
+        raise OSError(f"HIP did not name the chip (status {status})")
+    return f"{chip[0].decode()}, HIP {version.value}", frozenset({chip[0].decode()})

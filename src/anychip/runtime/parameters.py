@@ -1,0 +1,44 @@
+"""The weights that a model runs with: the file's own, or made from a checkpoint by the file's recipes."""
+
+from anychip.artifact import Artifact
+from anychip.artifact.artifact import CONSTANT, WEIGHT
+from anychip.dtypes import Array
+from anychip.errors import WeightsError
+from anychip.weights import recipes
+from anychip.weights.checkpoints import Checkpoint, source_reader
+from anychip.weights.layouts import PLAIN, Layout
+
+
+class Parameters:
+    def __init__(self, artifact: Artifact, checkpoint: Checkpoint | None = None, verify: bool = True):
+        self._artifact, self._program, self._verify = artifact, artifact.manifest.program, verify
+        self._read_checkpoint = None
+        if checkpoint is not None:
+            needed = [source for source in self._program.sources.values() if not source.constant]
+            self._read_checkpoint = source_reader(checkpoint, needed)
+        elif not artifact.has_weights:
+            raise WeightsError(
+                f"{artifact} holds no weights. Give them with weights= (--weights): a safetensors file, a model folder,"
+                " or a state_dict()."
+            )
+
+    def get(self, name: str, layout: Layout = PLAIN) -> Array:
+        """Aligned, and never the caller's memory. It is the mapped file itself where that has this layout."""
+        recipe = self._program.weights[name]
+        if self._read_checkpoint or self._program.is_constant(name):
+            return layout.pack(recipes.replay(recipe, self._source))
+        stored = self._artifact.manifest.layouts.get(name, PLAIN)
+        data = self._artifact.tensor(WEIGHT + name, recipe.dtype, stored.shape(recipe.shape), self._verify)
+        return data if layout == stored else layout.pack(stored.unpack(data, recipe.shape))
+
+    def _source(self, name: str) -> Array:
+        source = self._program.sources[name]
+        if source.constant or self._read_checkpoint is None:
+            return self._artifact.tensor(CONSTANT + name, source.dtype, source.shape)
+        return self._read_checkpoint(name)
+
+    def fingerprint(self) -> str | None:
+        if self._read_checkpoint is None:
+            return self._artifact.manifest.fingerprint
+        weights = self._program.weights.values()
+        return recipes.fingerprint(recipes.checksum(recipes.replay(recipe, self._source)) for recipe in weights)

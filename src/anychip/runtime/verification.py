@@ -1,0 +1,82 @@
+"""Replay the file's reference on a device that the compile did not check, once for each file and device."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from anychip.artifact import Artifact
+from anychip.artifact.reference import Answer, Call, stored_calls
+from anychip.errors import InputError, MismatchError
+from anychip.numerics import tolerance_for
+from anychip.progress import log, step
+from anychip.runtime import devices
+from anychip.runtime.executor import Executor
+from anychip.runtime.parameters import Parameters
+from anychip.weights.recipes import checksum
+
+_CHEAP_ELEMENTS = 500_000_000  # of weights, for which running the CPU module as well is a matter of seconds
+
+
+def first_mismatch(executor: Executor, calls: Sequence[Call]) -> str | None:
+    for call in calls:
+        try:
+            found = call.mismatch(executor.trial(call.inputs))
+        except InputError as error:
+            found = f"it reports a fault where PyTorch has none ({error})"
+        if found:
+            return f"{found}, for inputs of shape {', '.join(str(list(array.shape)) for array in call.inputs)}"
+    return None
+
+
+def verify(artifact: Artifact, executor: Executor, parameters: Parameters) -> str:
+    """Returns how the device was checked, or "unchecked". Raises `MismatchError`."""
+    manifest, device = artifact.manifest, executor.device
+    fingerprint = parameters.fingerprint()
+    own_weights = fingerprint is not None and fingerprint == manifest.fingerprint
+    if own_weights and device.description in executor.module.checked_on:
+        return "checked when compiled"
+    verdict = "checked against PyTorch's reference" if own_weights else "checked against the CPU"
+    key = [artifact.identity, fingerprint, executor.module.target, device.description]
+    marker = _cache() / checksum(repr(key).encode())
+    with suppress(OSError):
+        if marker.exists():
+            return verdict
+    calls = stored_calls(artifact) if own_weights else cpu_calls(artifact, parameters, device)
+    if not calls:
+        log.info("%s is unchecked on %s: it has no reference for these weights", artifact, device)
+        return "unchecked"
+    with step(f"Checking {executor.module.target} on {device}"):
+        mismatch = first_mismatch(executor, calls)
+    if mismatch:
+        raise MismatchError(
+            f"{artifact} gives wrong results on {device}: {mismatch}.\n"
+            "Use another device, or update this one's driver. check=False (--no-check) runs it anyway."
+        )
+    with suppress(OSError):  # with a read-only home, the check runs on every load
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
+    return verdict
+
+
+def cpu_calls(artifact: Artifact, parameters: Parameters, device: devices.Device) -> list[Call]:
+    """The reference's inputs, answered by the file's CPU module. Empty if that cannot stand in for PyTorch."""
+    program, cpu = artifact.manifest.program, devices.find("cpu")[0]
+    assert isinstance(cpu, devices.Device)
+    module = cpu.best_module(artifact)
+    if device == cpu or module is None or sum(recipe.size for recipe in program.weights.values()) > _CHEAP_ELEMENTS:
+        return []
+    executor, calls = Executor(artifact, cpu, module, parameters, None), []
+    for call in stored_calls(artifact):
+        # Both sides round, so they may be twice as far apart as either is from the exact result.
+        answers = [
+            Answer(name, value.shape, value, 2 * tolerance_for(value.dtype, program.precision))
+            for name, value in zip(program.signature.result_names, executor.trial(call.inputs), strict=True)
+        ]
+        calls.append(replace(call, answers=answers))
+    return calls
+
+
+def _cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "anychip", "checked")

@@ -1,0 +1,70 @@
+"""Arithmetic on a signature's dynamic sizes."""
+
+import ast
+import functools
+import math
+from collections.abc import Mapping
+from types import CodeType
+from typing import Any
+
+from anychip.errors import ArtifactError
+
+_FUNCTIONS = {"max": max, "min": min, "abs": abs, "round": round, "float": float, "int": int} | {
+    name: getattr(math, name) for name in ("floor", "ceil", "trunc", "sqrt")
+}
+_SYNTAX = (
+    *(ast.Expression, ast.Constant, ast.Name, ast.Load, ast.Call, ast.IfExp, ast.Compare, ast.cmpop),
+    *(ast.BinOp, ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod),
+    *(ast.UnaryOp, ast.unaryop, ast.BoolOp, ast.boolop),
+)
+
+
+def is_expression(text: str) -> bool:
+    """Whether `text` is plain arithmetic, which is all that `evaluate` runs."""
+    try:
+        nodes = list(ast.walk(ast.parse(text, mode="eval")))
+    except (SyntaxError, ValueError):
+        return False
+    return all(
+        isinstance(node, _SYNTAX)
+        and (not isinstance(node, ast.Constant) or isinstance(node.value, int | float))
+        and (not isinstance(node, ast.Call) or getattr(node.func, "id", None) in _FUNCTIONS)
+        for node in nodes
+    )
+
+
+@functools.cache
+def _code(text: str) -> CodeType:
+    if not is_expression(text):
+        raise ArtifactError(f"The file has a size that this release cannot evaluate: {text!r}. Upgrade anychip.")
+    return compile(text, "<size>", "eval")
+
+
+def symbols_in(text: str) -> list[str]:
+    return [name for name in _code(text).co_names if name not in _FUNCTIONS]
+
+
+def evaluate(size: int | str, symbols: Mapping[str, int]) -> Any:
+    if isinstance(size, int):
+        return size
+    return symbols[size] if size in symbols else eval(_code(size), {"__builtins__": _FUNCTIONS}, symbols)
+
+
+def holds(condition: str, symbols: Mapping[str, int]) -> bool:
+    try:
+        return bool(evaluate(condition, symbols))
+    except ArithmeticError:
+        return False
+
+
+def solve(shapes: list[tuple[tuple[int | str, ...], tuple[int, ...]]]) -> dict[str, int]:
+    """The symbols' values from pairs of a declared and an actual shape. The first occurrence decides."""
+    pairs = [pair for declared, actual in shapes for pair in zip(declared, actual, strict=True)]
+    dynamic = [(size, actual) for size, actual in pairs if isinstance(size, str)]
+    values: dict[str, int] = {}
+    for size, actual in sorted(dynamic, key=lambda pair: not pair[0].isidentifier()):
+        unknown = [name for name in symbols_in(size) if name not in values]
+        if len(unknown) == 1:  # torch.export allows only `a * symbol + b` where a symbol appears first
+            at_zero, at_one = (evaluate(size, values | {unknown[0]: trial}) for trial in (0, 1))
+            values[unknown[0]] = (actual - at_zero) // max(at_one - at_zero, 1)
+    return values
