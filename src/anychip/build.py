@@ -43,6 +43,7 @@ def compile(
     quantize: Any = None,
     calibration: Any = None,
     *,
+    shapes: Mapping[str, Sequence[int | tuple[int, int | None]]] | None = None,
     trust_remote_code: bool = False,
     dump: str | os.PathLike[str] | None = None,
 ) -> Artifact:
@@ -50,6 +51,7 @@ def compile(
 
     `model` is an `nn.Module`, an `ExportedProgram`, a Hugging Face id or folder, a `.pt2` file, or `file.py:function`.
     `args`, `kwargs` and `dynamic_shapes` are as for `torch.export`, and are inferred for Hugging Face models.
+    `shapes` resizes inputs by name, with a number or a `(least, most)` range for each axis.
     Given an artifact or an `.anychip` file, it adds `targets` to it. `dump` is a folder for the IR after each pass.
     """
     chosen = None if targets is None else parse_targets(targets)
@@ -62,7 +64,7 @@ def compile(
         raise CompileError(f"There is no dtype {dtype!r}. Use f32, f16 or bf16.")
     folder = None if dump is None else Path(dump)
     if isinstance(model, Artifact) or (isinstance(model, str | os.PathLike) and Path(model).suffix == ".anychip"):
-        if any(option is not None for option in (args, kwargs, dynamic_shapes, dtype)):
+        if any(option is not None for option in (args, kwargs, dynamic_shapes, shapes, dtype)):
             raise CompileError(
                 "A compiled file has its inputs and dtype fixed. To change them, compile the original model."
             )
@@ -75,7 +77,7 @@ def compile(
         from anychip.lowering.pipeline import optimise
     except ModuleNotFoundError as error:
         raise _needs_extra(error) from error
-    subject = models.resolve(model, args, kwargs, dynamic_shapes, trust_remote_code)
+    subject = models.resolve(model, args, kwargs, dynamic_shapes, shapes, trust_remote_code)
     with step("Exporting"):
         captured = capture(subject, name and _DTYPES[name])
     with step("Running PyTorch for the reference"):

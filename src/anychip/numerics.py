@@ -9,7 +9,7 @@ from anychip.dtypes import Array, is_float
 
 # Relative error allowed for a whole model, by the narrowest float type that it computes in.
 TOLERANCES = {"f64": 1e-6, "f32": 1e-4, "f16": 1e-2, "bf16": 4e-2}
-# One element may be off by this many tolerances of the largest expected value. A norm alone would hide a few wrong ones.
+# One element may be off by this many tolerances of the largest expected value. A norm alone hides a few wrong ones.
 _OUTLIER = 10
 # Values beyond this share of their type's range stand for "masked". They must match, but must not set the scale.
 _HUGE = 0.25

@@ -71,7 +71,8 @@ class Signature:
     """The compiled function takes `inputs`, then `state`.
 
     It returns `outputs`, the new value of each of `mutated_inputs`, the new `state`, and then, if there are `faults`,
-    a vector with an i32 for each, which is not zero if it happened.
+    a vector with an i32 for each, which is not zero if it happened. Last it returns its inputs, and the old state if
+    there are faults: that is free, and keeps IREE from reusing their memory, which is the caller's.
     """
 
     parameters: tuple[Parameter, ...]

@@ -42,6 +42,10 @@ class Module:
     def backend(self) -> str:
         return self.target.partition(":")[0]
 
+    @property
+    def status(self) -> str:
+        return f"agrees with PyTorch on {', '.join(self.checked_on)}" if self.checked_on else "compiled, not run"
+
 
 @dataclass(frozen=True)
 class Expected:

@@ -62,6 +62,7 @@ def capture(subject: Subject, dtype: str | None = None) -> Capture:
         faults=tuple(faults),
     )
     results = [*outputs, *graph.updates(), *([flags] if flags else [])]
+    results += [*graph.inputs, *(graph.state if flags else [])]
     held = {node: graph.held[node] for node in [*weights, *graph.state]}
     program = Program(
         import_graph(exported.graph, [*graph.inputs, *graph.state], results, weights, literals, symbols),

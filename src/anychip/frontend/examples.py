@@ -30,8 +30,8 @@ def bind(module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) ->
         return signature.bind(*args, **kwargs)
     except TypeError as error:
         raise CompileError(
-            f"The example inputs do not fit {type(module).__name__}.forward({', '.join(signature.parameters)}): {error}."
-            " Pass them as anychip.compile(model, args, kwargs)."
+            f"The example inputs do not fit {type(module).__name__}.forward({', '.join(signature.parameters)}):"
+            f" {error}. Pass them as anychip.compile(model, args, kwargs)."
         ) from error
 
 

@@ -35,7 +35,7 @@ def nest(spec: TreeSpec, leaves: Iterator[Tree]) -> Tree:
     if issubclass(kind, tuple) and hasattr(kind, "n_fields"):  # what torch.max and its like return
         return Tree("namedtuple", kind.__name__, children, tuple(kind.__match_args__))
     if issubclass(kind, Mapping) or is_dataclass(kind):
-        # A dataclass lists its tensors' fields and then its empty ones, and a defaultdict its factory and then its keys.
+        # A dataclass's context lists its filled and then its empty fields, and a defaultdict's also has its factory.
         keys = next((part for part in context if isinstance(part, list)), context)
         if len(keys) != len(children) or not all(isinstance(key, str | int) for key in keys):
             raise CompileError(f"The keys of a {kind.__name__} argument or result must be strings or integers.")

@@ -213,7 +213,7 @@ def _erase_dead(module: Module, suspects: list[Any], pending: dict[Any, Op]) -> 
 
 
 def number_ops(module: Module, file: str) -> list[tuple[str, Origin]]:
-    """Move each op to its own line of the made-up `file`, so that a diagnostic identifies it. Returns the ops by line."""
+    """Move each op to its own line of the made-up `file`, so that a diagnostic names it. Returns them by line."""
     table = []
     with module.context:
         for op in module.ops():

@@ -14,11 +14,19 @@ from torch.export import ExportedProgram
 
 from anychip.errors import CompileError
 from anychip.frontend.subject import Subject
+from anychip.models.reshaping import Shapes, reshape
 
 _KINDS = "an nn.Module, an ExportedProgram, a Hugging Face id or folder, a .pt2 or .anychip file, or file.py:function"
 
 
-def resolve(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any, remote_code: bool) -> Subject:
+def resolve(
+    model: Any,
+    args: Any,
+    kwargs: Mapping[str, Any] | None,
+    dynamic_shapes: Any,
+    shapes: Shapes | None,
+    remote_code: bool,
+) -> Subject:
     name = type(model).__name__
     if isinstance(model, str | os.PathLike):
         name = os.fspath(model)
@@ -44,8 +52,8 @@ def resolve(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_sha
     if transformers and isinstance(model, transformers.PreTrainedModel):
         from anychip.models import huggingface
 
-        return huggingface.complete(subject)
-    return subject
+        return huggingface.complete(subject, shapes)
+    return reshape(subject, shapes) if shapes else subject
 
 
 def _open(name: str, remote_code: bool) -> Any:

@@ -11,11 +11,12 @@ from anychip.frontend.examples import bind
 from anychip.frontend.isolation import named_tensors, private_copy
 from anychip.frontend.subject import Subject
 from anychip.models import inputs
+from anychip.models.reshaping import Shapes, reshape
 
 _LEGACY_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
 
 
-def complete(subject: Subject) -> Subject:
+def complete(subject: Subject, shapes: Shapes | None) -> Subject:
     assert isinstance(subject.model, torch.nn.Module)
     model: Any = private_copy(subject.model)
     for part in model.modules():
@@ -24,13 +25,13 @@ def complete(subject: Subject) -> Subject:
     _restore_constants(model)
     given = _by_name(model, subject)
     example = inputs.add_optional(model, given or inputs.invent(model))
-    shapes = subject.dynamic_shapes
-    if shapes is None:
-        shapes = inputs.dynamic_axes(example)
-    else:
-        shapes = inputs.extend_axes(
-            example, shapes if not isinstance(shapes, tuple | list) else dict(zip(given, shapes, strict=False))
-        )
+    axes = inputs.dynamic_axes(example) if subject.dynamic_shapes is None else subject.dynamic_shapes
+    if isinstance(axes, tuple | list):
+        axes = dict(zip(given, axes, strict=False))
+    if shapes:
+        followed = {name: sizes for name, sizes in inputs.with_followers(example, shapes).items() if sizes is not None}
+        resized = reshape(Subject(subject.name, model, (), example, axes), followed)
+        example, axes = dict(resized.kwargs), resized.dynamic_shapes
     accepts = inspect.signature(model.forward).parameters
     implied = {"use_cache": False, "return_dict": True, "output_attentions": False, "output_hidden_states": False}
     implied = {name: getattr(model.config, name, default) for name, default in implied.items() if name not in example}
@@ -39,7 +40,7 @@ def complete(subject: Subject) -> Subject:
         model=model,
         args=(),
         kwargs={name: example[name] for name in sorted(example, key=lambda name: [*accepts, name].index(name))},
-        dynamic_shapes=shapes,
+        dynamic_shapes=inputs.extend_axes(example, axes),
         fills=inputs.fills(model, example),
         implied=implied,
         aliases=_checkpoint_names(model),

@@ -58,8 +58,8 @@ def invent(model: Any) -> dict[str, Tensor]:
         example["input_values"] = reals(4000)
     if not example:
         raise CompileError(
-            f"Cannot tell which inputs {type(model).__name__} needs. Pass an example: anychip.compile(model, (), kwargs),"
-            " or a file.py:function that returns the module and its inputs."
+            f"Cannot tell which inputs {type(model).__name__} needs. Pass example inputs to anychip.compile,"
+            " or give a file.py:function that returns the module and its inputs."
         )
     if "decoder_input_ids" in accepted and config.is_encoder_decoder:
         text = getattr(config, "decoder", text)
@@ -104,9 +104,12 @@ def extend_axes(example: Mapping[str, Any], shapes: Any) -> Any:
     """The user's `dynamic_shapes`, with each optional input following the input whose shape it has."""
     if not isinstance(shapes, Mapping):
         return shapes
-    shapes = {name: _named(name, axes) for name, axes in shapes.items()}
-    followers = {name: shapes.get(like) for name, (like, _) in _OPTIONAL.items() if name in example}
-    return {**followers, **shapes}
+    return with_followers(example, {name: _named(name, axes) for name, axes in shapes.items()})
+
+
+def with_followers(example: Mapping[str, Any], by_input: Mapping[str, Any]) -> dict[str, Any]:
+    followers = {name: by_input.get(like) for name, (like, _) in _OPTIONAL.items() if name in example}
+    return {**followers, **by_input}
 
 
 def _named(name: str, axes: Any) -> Any:

@@ -103,9 +103,8 @@ def _gather(tree: Tree, value: Any, path: str, tensors: list[Any]) -> None:
             else {k: v for k, v in getattr(value, "__dict__", {}).items() if v is not None}
         )
         if mapping.keys() != set(tree.keys):
-            raise InputError(
-                f"{path}: compiled for a dict of {list(tree.keys)}, called with {list(mapping) or type(value).__name__}."
-            )
+            called = str(list(mapping) or type(value).__name__)
+            raise InputError(f"{path}: compiled for a dict of {list(tree.keys)}, called with {called}.")
         for key, child in zip(tree.keys, tree.children, strict=True):
             _gather(child, mapping[key], f"{path}.{key}", tensors)
     elif isinstance(value, tuple | list) and len(value) == len(tree.children):

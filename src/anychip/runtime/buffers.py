@@ -1,6 +1,7 @@
 """Move tensors to and from one IREE device."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import iree.runtime as rt
@@ -70,3 +71,22 @@ class Buffers:
         typed = rt.HalBufferView(view.get_buffer(), view.shape, _ELEMENTS[dtype])  # IREE's integers have no sign
         capsule = self._hal.create_dlpack_capsule(typed, _DLPACK_DEVICES[self._device.backend], self._device.ordinal)
         return torch.utils.dlpack.from_dlpack(capsule)
+
+
+def unshared(results: Sequence[Any], borrowed: Sequence[Any], everything: bool) -> list[Any]:
+    """Copy the arrays or torch tensors among `results` that overlap an earlier one or one of `borrowed`."""
+    if len(results) + len(borrowed) < 2 and not everything:
+        return list(results)
+    taken, kept = [_extent(tensor) for tensor in borrowed], []
+    for result in results:
+        start, end = extent = _extent(result)
+        if everything or any(start < other_end and other_start < end for other_start, other_end in taken):
+            result = result.copy() if isinstance(result, np.ndarray) else result.clone()
+        taken.append(extent)
+        kept.append(result)
+    return kept
+
+
+def _extent(tensor: Any) -> tuple[int, int]:
+    start = tensor.ctypes.data if isinstance(tensor, np.ndarray) else tensor.data_ptr()
+    return start, start + tensor.nbytes

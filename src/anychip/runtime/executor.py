@@ -38,6 +38,7 @@ class Executor:
         self.dtypes = [
             spec.dtype for spec in (*signature.outputs, *(signature.inputs[n] for n in signature.mutated_inputs))
         ]
+        self._results = len(signature.result_names) + bool(signature.faults)
         self._lock = threading.Lock()  # a context is not safe to share
         code = artifact.read(MODULE + module.target)
         index = rt.ParameterIndex()
@@ -71,7 +72,7 @@ class Executor:
             for view in (*views, *self._state):
                 arguments.push_ref(view)
             self._context.invoke(self._function, arguments, returned)
-            results = [returned.get_as_object(position, rt.HalBufferView) for position in range(len(returned))]
+            results = [returned.get_as_object(position, rt.HalBufferView) for position in range(self._results)]
             if self.signature.faults:
                 flags = self.buffers.download(results.pop(), "i32")
                 if flags.any():

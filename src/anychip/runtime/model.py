@@ -14,6 +14,7 @@ from anychip.errors import AnychipError, DeviceError, MismatchError
 from anychip.program import TensorSpec
 from anychip.progress import log
 from anychip.runtime import arguments, devices, verification
+from anychip.runtime.buffers import unshared
 from anychip.runtime.executor import Executor
 from anychip.runtime.parameters import Parameters
 from anychip.weights.checkpoints import Checkpoint
@@ -125,6 +126,8 @@ class Model:
                 sys.modules["torch"].cuda.current_stream(lead.device).synchronize()
             fetch = buffers.lend if shared else buffers.download
             results = [fetch(view, dtype) for view, dtype in zip(executor.invoke(views), executor.dtypes, strict=True)]
+        # IREE returns one buffer for results that are equal, and an input or the state itself where it can.
+        results = unshared(results, [x for x in inputs if is_torch(x)], everything=bool(self.signature.state))
         count = len(self.signature.outputs)
         for position, update in zip(self.signature.mutated_inputs, results[count:], strict=True):
             _write_back(given[position], update)

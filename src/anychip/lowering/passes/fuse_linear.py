@@ -1,4 +1,4 @@
-"""A product with one matrix becomes `anychip.linear(x, weight, bias, residual)`, with the weight as [outputs, inputs]."""
+"""A product with one matrix becomes `anychip.linear(x, weight, bias, residual)`. The weight is [outputs, inputs]."""
 
 from anychip.dtypes import FLOATS
 from anychip.lowering import tensors

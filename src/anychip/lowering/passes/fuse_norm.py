@@ -1,4 +1,4 @@
-"""Layer norm and RMS norm, the second also when written out, become `anychip.norm(x, weight, bias)` on the last axis."""
+"""Layer norm, RMS norm, and RMS norm written out, become `anychip.norm(x, weight, bias)` on the last axis."""
 
 import numpy as np
 

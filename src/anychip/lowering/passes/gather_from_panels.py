@@ -23,11 +23,12 @@ def gather_from_panels(op: Op, b: Builder) -> Value | None:
         f"%c{axis} = arith.constant {axis} : index\n%n{axis} = tensor.dim %ids, %c{axis} : {ids.type.builtin()}\n"
         for axis in dynamic
     )
+    parallel = ", ".join(['"parallel"'] * (ids.rank + 1))
     body = f"""(%table: {packed.type.builtin()}, %ids: {ids.type.builtin()}) -> {result.builtin()} {{
       {sizes}
       %width = arith.constant {twin.attribute("panel")} : index
       %empty = tensor.empty({", ".join(f"%n{axis}" for axis in dynamic)}) : {result.builtin()}
-      %rows = linalg.generic {{indexing_maps = [{", ".join(maps)}], iterator_types = [{", ".join(['"parallel"'] * (ids.rank + 1))}]}}
+      %rows = linalg.generic {{indexing_maps = [{", ".join(maps)}], iterator_types = [{parallel}]}}
           ins(%ids : {ids.type.builtin()}) outs(%empty : {result.builtin()}) {{
         ^bb0(%id: {ids.dtype}, %unused: {table.dtype}):
           %row = arith.index_cast %id : {ids.dtype} to index

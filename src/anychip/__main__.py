@@ -1,0 +1,5 @@
+import sys
+
+from anychip.cli import main
+
+sys.exit(main())

@@ -1,0 +1,61 @@
+"""The `anychip` command. Results go to stdout and progress to stderr."""
+
+import argparse
+import importlib
+import logging
+import sys
+import traceback
+from collections.abc import Sequence
+
+import anychip
+from anychip.progress import log
+
+_COMMANDS = ("compile", "run", "compare", "inspect", "devices", "bench")
+_FAILED, _INTERRUPTED = 2, 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="anychip",
+        description=anychip.__doc__,
+        epilog="Exit status: 0 good, 1 results differ, 2 the command could not be done.",
+    )
+    parser.add_argument("--version", action="version", version=f"anychip {anychip.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    everywhere = [parser]
+    for name in _COMMANDS:
+        command = importlib.import_module(f"anychip.cli.{name}")
+        everywhere.append(commands.add_parser(name, help=command.HELP, description=command.HELP))
+        command.configure(everywhere[-1])
+        everywhere[-1].set_defaults(run=command.run)
+    for each in everywhere:
+        each.add_argument(
+            "-v", "--verbose", action="store_true", default=argparse.SUPPRESS, help="show details and tracebacks"
+        )
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    verbose = getattr(options, "verbose", False)
+    handler, level = logging.StreamHandler(sys.stderr), log.level
+    log.addHandler(handler)
+    log.setLevel(logging.DEBUG if verbose else logging.INFO)
+    try:
+        return int(options.run(options))
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        return 0
+    except Exception as error:
+        if verbose:
+            traceback.print_exc()
+        known = isinstance(error, anychip.AnychipError)
+        message = (
+            error if known else f"{type(error).__name__}: {error}\nThis is a bug in anychip; --verbose shows where."
+        )
+        print(f"anychip: error: {message}", file=sys.stderr)
+        return 1 if isinstance(error, anychip.MismatchError) else _FAILED
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)

@@ -1,0 +1,65 @@
+import argparse
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import anychip
+from anychip.cli.options import megabytes
+
+HELP = "Compile a model into one file, and check it against PyTorch."
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help="a Hugging Face id or folder, file.py:function, .pt2 or .anychip"
+    )
+    parser.add_argument("-o", "--output", metavar="FILE", required=True)
+    parser.add_argument(
+        "-t", "--targets", action="append", metavar="T", help="such as cpu,cuda:sm_90,vulkan (default: cpu)"
+    )
+    parser.add_argument("--dtype", metavar="D", help="f32, f16 or bf16 (default: the model's own)")
+    parser.add_argument("--quantize", metavar="Q", help=argparse.SUPPRESS)
+    parser.add_argument("--calibration", metavar="FILE", help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--shape",
+        action="append",
+        default=[],
+        type=_shape,
+        metavar="NAME:SHAPE",
+        help="an input's sizes, each a number or a range: pixel_values:1..32x3x224x224",
+    )
+    parser.add_argument("--no-weights", action="store_true", help="leave out what state_dict() holds")
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run the Python code in the model's repository"
+    )
+    parser.add_argument("--dump", metavar="DIR", help="write the IR after each pass, and each kernel's PTX or assembly")
+
+
+def _shape(text: str) -> tuple[str, list[Any]]:
+    match = re.fullmatch(r"([\w.]+)[:=]((?:\d+(?:\.\.\d*)?[x,]?)*)", text.strip())
+    if match is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as pixel_values:1..32x3x224x224")
+    sizes = re.findall(r"(\d+)(\.\.)?(\d*)", match[2])
+    return match[1], [(int(least), int(most) if most else None) if dots else int(least) for least, dots, most in sizes]
+
+
+def run(options: argparse.Namespace) -> int:
+    output = Path(options.output)
+    if output.is_dir() or not os.access(output.resolve().parent, os.W_OK):  # found now, not after minutes of work
+        raise anychip.ArtifactError(f"Cannot write {output}. Name a file in a folder that exists and is writable.")
+    artifact = anychip.compile(
+        options.model,
+        targets=options.targets,
+        dtype=options.dtype,
+        quantize=options.quantize,
+        calibration=options.calibration,
+        shapes=dict(options.shape) or None,
+        trust_remote_code=options.trust_remote_code,
+        dump=options.dump,
+    )
+    artifact.save(output, weights=not options.no_weights)
+    print(f"{output}: {megabytes(output.stat().st_size)}")
+    for module in artifact.manifest.modules:
+        print(f"  {module.target}: {module.status}")
+    return 0

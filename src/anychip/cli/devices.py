@@ -1,0 +1,37 @@
+import argparse
+import json
+from typing import Any
+
+from anychip.cli.options import add_json
+
+HELP = "List this machine's devices, the targets that each can run, and why a backend is unusable."
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_json(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    from anychip.runtime import devices
+    from anychip.targets import TARGETS
+
+    rows: list[dict[str, Any]] = []
+    for backend in devices.BACKENDS:
+        found = devices.find(backend)
+        if isinstance(found, str):
+            rows.append({"backend": backend, "device": backend, "usable": False, "reason": found})
+            continue
+        for device in found:
+            targets = [name for name, t in TARGETS.items() if t.backend == backend and t.requires <= device.features]
+            details = {"description": device.description, "emulated": device.emulated, "targets": targets}
+            rows.append({"backend": backend, "device": device.name, "usable": True, **details})
+    if options.json:
+        print(json.dumps(rows, indent=2))
+        return 0
+    for row in sorted(rows, key=lambda row: not row["usable"]):
+        if row["usable"]:
+            note = ", emulated on the CPU" if row["emulated"] else ""
+            print(f"{row['device']:9} {row['description']}{note}; runs {', '.join(row['targets']) or 'no target'}")
+        else:
+            print(f"{row['device']:9} unusable: {row['reason']}")
+    return 0

@@ -1,0 +1,86 @@
+import argparse
+import json
+import re
+from collections import Counter
+from dataclasses import asdict
+from typing import Any
+
+import anychip
+from anychip.cli.options import add_json, megabytes
+
+HELP = "Show a file's signature, its targets, which were checked, and what runs each heavy op."
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE")
+    add_json(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    summary = _summary(anychip.Artifact.open(options.file))
+    print(json.dumps(summary, indent=2) if options.json else "\n".join(_lines(summary)))
+    return 0
+
+
+def _summary(artifact: "anychip.Artifact") -> dict[str, Any]:
+    from anychip.artifact.artifact import MODULE, REFERENCE, WEIGHT
+
+    manifest, signature = artifact.manifest, artifact.manifest.program.signature
+    optional = {parameter.name for parameter in signature.parameters if not parameter.required}
+    return {
+        "name": manifest.name,
+        "anychip": manifest.anychip,
+        "precision": manifest.program.precision,
+        "inputs": [asdict(spec) | {"optional": spec.name in optional} for spec in signature.inputs],
+        "outputs": [asdict(spec) for spec in signature.outputs],
+        "symbols": [asdict(symbol) for symbol in signature.symbols],
+        "conditions": signature.conditions,
+        "state": signature.state,
+        "has_weights": artifact.has_weights,
+        "weight_bytes": artifact.size(WEIGHT),
+        "reference_bytes": artifact.size(REFERENCE),
+        "targets": [
+            {
+                "target": module.target,
+                "status": module.status,
+                "checked": bool(module.checked_on),
+                "checked_on": module.checked_on,
+                "requires": module.requires,
+                "iree": module.iree,
+                "code_bytes": artifact.sections[MODULE + module.target].data.size,
+                "notes": module.notes,
+                "sites": [asdict(site) for site in module.sites],
+            }
+            for module in manifest.modules
+        ],
+    }
+
+
+def _lines(summary: dict[str, Any]) -> list[str]:
+    weights = megabytes(summary["weight_bytes"]) + " of weights" if summary["has_weights"] else "no weights"
+    lines = [f"{summary['name']}: {summary['precision']}, {weights}, written by anychip {summary['anychip']}"]
+    for title in ("inputs", "outputs"):
+        lines.append(f"{title}:")
+        for spec in summary[title]:
+            optional = ", optional" if spec.get("optional") else ""
+            lines.append(f"  {spec['name']}: {spec['dtype']}[{', '.join(map(str, spec['shape']))}]{optional}")
+    ranges = [f"{symbol['name']} in {symbol['least']}..{symbol['most'] or ''}" for symbol in summary["symbols"]]
+    for title, items in {"sizes": [*ranges, *summary["conditions"]], "state": summary["state"]}.items():
+        lines += [f"{title}: {', '.join(items)}"] if items else []
+    for target in summary["targets"]:
+        lines += ["", f"{target['target']}: {target['status']}; {megabytes(target['code_bytes'])} of code"]
+        lines += [f"  note: {note}" for note in target["notes"]]
+        # The layers of a model repeat, so sites that differ only in a layer's number share a line.
+        sites = Counter(
+            (
+                site["op"],
+                re.sub(r"(?<=\.)\d+\b", "*", site["module"]) or "(top)",
+                site["kernel"] or "IREE's code",
+                site["detail"],
+            )
+            for site in target["sites"]
+        )
+        width = max((len(module) for _, module, _, _ in sites), default=0)
+        for (op, module, kernel, detail), count in sites.items():
+            lines.append(f"  {count:3} x {op:11} {module:{width}}  {kernel} ({detail})")
+    return lines

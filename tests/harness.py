@@ -1,0 +1,61 @@
+"""What the tests share: small modules, and the comparison with eager PyTorch."""
+
+import copy
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+import anychip
+from anychip.runtime import hardware
+from anychip.targets import parse_targets
+
+DYNAMIC = torch.export.Dim.DYNAMIC
+# The best one that this machine runs. A plain "cpu" would build every variant.
+CPU = max((t for t in parse_targets("cpu") if t.requires <= hardware.cpu()[1]), key=lambda t: t.rank).name
+_TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.complex64: 1e-4, torch.half: 5e-3, torch.bfloat16: 3e-2}
+
+
+class Lambda(nn.Module):
+    """`function(*inputs, **parts)` as a module."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function, self.names = function, list(parts)
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *inputs):
+        return self.function(*inputs, **{name: getattr(self, name) for name in self.names})
+
+
+def dynamic(*axes):
+    """`dynamic_shapes` for a `Lambda`, from a tuple of axes for each input."""
+    return (tuple(dict.fromkeys(its_axes, DYNAMIC) for its_axes in axes),)
+
+
+def assert_same(actual, expected):
+    """Element by element, with dtypes and shapes. The absolute tolerance follows the result's own scale."""
+    for ours, theirs in zip(pytree.tree_leaves(actual), pytree.tree_leaves(expected), strict=True):
+        if not isinstance(theirs, torch.Tensor):
+            assert ours == theirs
+            continue
+        tolerance = _TOLERANCES.get(theirs.dtype, 0)
+        sizes = theirs.abs()[theirs.isfinite()].double() if tolerance else torch.zeros(0)
+        scale = float(sizes.median()) + float(sizes.clamp(max=1).mean()) if sizes.numel() else 0
+        torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
+
+
+def assert_agrees(module, args, kwargs=None, dynamic_shapes=None, other_args=(), target=CPU):
+    """Compile, then call with `args` and each of `other_args` in turn, beside eager PyTorch. Returns the artifact."""
+    artifact = anychip.compile(module, args, kwargs, dynamic_shapes, targets=[target])
+    model, eager = anychip.load(artifact, device=target.partition(":")[0]), copy.deepcopy(module).eval()
+    for inputs in (args, *other_args):
+        with torch.no_grad():
+            assert_same(model(*inputs, **kwargs or {}), eager(*inputs, **kwargs or {}))
+    return artifact
+
+
+def kernels(artifact, target=CPU):
+    """The kernel at each heavy op, in order."""
+    return [site.kernel for module in artifact.manifest.modules if module.target == target for site in module.sites]

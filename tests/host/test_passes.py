@@ -1,0 +1,41 @@
+"""Each pass runs alone on the cases in filecheck/<its name>.mlir, which are separated by `// -----`."""
+
+import importlib
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from anychip.lowering import passes, rewriter
+from anychip.lowering.ir import Module
+from anychip.lowering.passes.bind_weights import Binder
+from anychip.lowering.passes.select_kernels import Selection
+from anychip.program import Recipe
+from anychip.targets import TARGETS
+
+NAMES = sorted(path.stem for path in Path(passes.__file__).parent.glob("[a-z]*.py"))
+WITH_STATE = {
+    "bind_weights": lambda: Binder().as_pass(),
+    "select_kernels": lambda: Selection(TARGETS["cpu:x86-64-v3"]).as_pass(),
+}
+
+
+def run_pass(name, text):
+    module = Module(text)
+    for op in module.ops():
+        if key := op.name == "anychip.weight" and op.attribute("key"):
+            module.weights[key] = Recipe("source", op.result.dtype, op.result.shape, options={"name": key})
+    found = importlib.import_module(f"{passes.__name__}.{name}")
+    changed = rewriter.apply(module, WITH_STATE[name]() if name in WITH_STATE else getattr(found, name))
+    return changed, module.text(locations=False)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_pass(name):
+    path = Path(__file__).parent / "filecheck" / f"{name}.mlir"
+    results = [run_pass(name, case) for case in path.read_text().split("// -----\n")]
+    assert {changed for changed, _ in results} == {True, False}, "needs a case that matches, and one that does not"
+    output = "\n".join(text for _, text in results)
+    check = subprocess.run([sys.executable, "-m", "filecheck", path], input=output, text=True, capture_output=True)
+    assert check.returncode == 0, check.stdout + check.stderr + output
