@@ -108,6 +108,7 @@ def far(case: Case) -> Case:
 def check(name: str, dtype: str, arch: int, choice: int, distant: bool = False) -> str | None:
     """What is wrong with one of a case's plans, if anything."""
     torch.set_default_device("cuda")
+    torch.manual_seed(0)
     near = (CASES | BENCHMARKS)[name](dtype)
     case = far(near) if distant else near
     plan = gpu.plans(case.site, CHIPS[arch])[choice]

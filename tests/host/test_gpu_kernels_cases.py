@@ -106,7 +106,7 @@ def attention_mask(dtype: str, form: str, batch: int, heads: int, queries: int, 
 def attention(
     dtype, batch, heads, queries, keys, size, *,
     kv_heads=None, value_size=None, scale=None, layout="rows", dynamic=True, form="keys", lowest=False, gain=1.0,
-    **options,
+    value_mean=0.0, **options,
 ) -> Case:  # fmt: skip
     """`layout` is "heads" for [batch, heads, length, size], "rows" for [batch, length, heads, size], or "joined"."""
     kv_heads, value_size = kv_heads or heads, value_size or size
@@ -118,6 +118,7 @@ def attention(
         "out": (queries, heads, value_size),
     }
     buffers = {name: random(dtype, batch, *shape, scale=gain) for name, shape in shapes.items()}
+    buffers["v"] += value_mean
     buffers["out"].fill_(math.nan)
     views = {name: buffer.transpose(1, 2) for name, buffer in buffers.items()}
     if layout == "heads":
@@ -176,8 +177,8 @@ CASES: dict[str, Callable[[str], Case]] = {
     "linear, one input and output": lambda t: linear(t, 5, 1, 1, dynamic=False, bias=True),
     "linear, odd inputs": lambda t: linear(t, 70, 67, 72, bias=True, residual=True),
     "linear, odd outputs": lambda t: linear(t, 70, 72, 67, bias=True, residual=True),
-    "linear, many rows": lambda t: linear(t, 2300, 24, 2001, bias=True, residual=True),
-    "linear, 700 rows": lambda t: linear(t, 700, 136, 2100, bias=True, residual=True, activation="gelu"),
+    "linear, many rows": lambda t: linear(t, 1100, 24, 2001, bias=True, residual=True),
+    "linear, 700 rows": lambda t: linear(t, 700, 136, 2120, bias=True, residual=True, activation="relu"),
     "linear, 700 known rows": lambda t: linear(t, 700, 72, 1901, dynamic=False),
     "linear, 60 known rows": lambda t: linear(t, 60, 72, 11300, dynamic=False),
     "linear, few outputs": lambda t: linear(t, 5200, 24, 100),
@@ -209,7 +210,11 @@ CASES: dict[str, Callable[[str], Case]] = {
     "attention, grouped": lambda t: attention(t, 2, 4, 40, 40, 80, kv_heads=2, layout="joined", causal=True),
     "attention, causal, more keys": lambda t: attention(t, 1, 1, 140, 300, 96, causal=True),
     "attention, causal, more queries": lambda t: attention(t, 1, 1, 300, 140, 32, causal=True),
-    "attention, small heads": lambda t: attention(t, 2, 3, 20, 70, 5, value_size=3),
+    # Three averages of zero-mean values can all cancel, and leave no size to measure an error against.
+    "attention, small heads": lambda t: attention(t, 2, 3, 20, 70, 5, value_size=3, value_mean=1.0),
+    "attention, padding, heads of 80": lambda t: attention(
+        t, 3, 1, 150, 150, 80, layout="joined", mask="f32", lowest=True
+    ),
     "attention, large heads": lambda t: attention(t, 1, 1, 70, 70, 256),
     "attention, narrower values": lambda t: attention(t, 1, 2, 70, 70, 192, value_size=128),
     "attention, negative scale": lambda t: attention(t, 1, 1, 40, 70, 16, scale=-0.3, causal=True),

@@ -46,6 +46,7 @@ def test_the_code_is_what_the_launch_describes(name, chip):
     assert re.search(rf"\.(reqntid|maxntid) {launch.code.threads}\b", text)
     assert launch.code.shared_memory <= chip.shared_memory
     assert ("wgmma" in text) == (chip == HOPPER and name != "norm")
+    assert (".version 8.7" if chip == HOPPER else ".version 8.0") in text
     assert not re.search(r"\.file|\.loc\s|\.py\b", text)
 
     pointers = len(launch.inputs) + 1 + (launch.scratch is not None)

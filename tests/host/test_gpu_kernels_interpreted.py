@@ -18,6 +18,8 @@ from anychip.targets.cuda import TARGETS
 
 CHIPS = {target.name: target.triton for target in TARGETS}
 VARIANTS = [("cuda:sm_80", "f16"), ("cuda:sm_90", "f16"), ("cuda:sm_80", "f32")]
+# These are sized to reach the 16-bit tilings. In f32's small tiles they would take long and show nothing new.
+LARGE = {"linear, 700 rows", "linear, 700 known rows", "linear, 60 known rows", "linear, many rows", "attention, long"}
 
 
 def interpret(name: str, target: str, dtype: str) -> float:
@@ -44,8 +46,10 @@ def interpreter():
         yield ask
 
 
-@pytest.mark.parametrize(("target", "dtype"), VARIANTS)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("name", "target", "dtype"),
+    [(name, *variant) for name in CASES for variant in VARIANTS if name not in LARGE or variant[1] == "f16"],
+)
 def test_matches_pytorch(interpreter, name, target, dtype):
     error = interpreter(name, target, dtype)
     assert isinstance(error, float), error

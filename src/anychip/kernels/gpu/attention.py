@@ -18,8 +18,6 @@ class Tiling:
     warps: int
     stages: int
     tma: bool = False
-    lag: bool = False  # values are added one step late; needs TMA
-    fused: bool = False
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n}, {self.warps} warps, {self.stages} stages" + ", TMA" * self.tma
@@ -32,7 +30,8 @@ IEEE = {128: Tiling(32, 32, 4, 2), 256: Tiling(16, 16, 4, 1)}  # no tensor cores
 FULL_MASK = {128: Tiling(64, 64, 4, 2), 256: Tiling(64, 32, 4, 2)}  # the mask's blocks take shared memory too
 FEW_QUERIES = {64: Tiling(16, 128, 4, 3), 128: Tiling(16, 64, 4, 3), 256: Tiling(16, 32, 4, 3)}
 # For Hopper, heads of 65 to 128, and enough keys to repay the building of TMA descriptors.
-LONG = Tiling(64, 64, 4, 3, tma=True, lag=True, fused=True)
+LONG = Tiling(128, 64, 4, 2, tma=True)  # two share a processor, so one's softmax overlaps the other's products
+LONG_CAUSAL = Tiling(64, 64, 4, 3, tma=True)
 LONG_FULL_MASK = Tiling(128, 128, 8, 2, tma=True)
 SMALLEST = Tiling(16, 16, 4, 1)  # always fits
 
@@ -64,7 +63,7 @@ def _tilings(site: Attention, chip: TritonChip, width: int) -> list[Tiling]:
     if site.mask and site.sizes["mask_row"].value != 0:
         return [LONG_FULL_MASK, pick(FULL_MASK)] if long else [pick(FULL_MASK)]
     usual = pick(HOPPER if is_hopper(chip) else AMPERE)
-    return [LONG, usual] if long else [usual]
+    return [LONG_CAUSAL if site.causal else LONG, usual] if long else [usual]
 
 
 def _suits_tma(site: Attention) -> bool:
@@ -106,8 +105,6 @@ def plan(site: Attention, tiling: Tiling) -> Plan:
             "HEAD_BLOCK": _block(site.head_size),
             "VALUE_BLOCK": _block(site.value_size),
             "TMA": tiling.tma,
-            "LAG": tiling.lag,
-            "FUSED": tiling.fused,
         },
         warps=tiling.warps,
         stages=tiling.stages,

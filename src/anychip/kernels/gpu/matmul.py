@@ -32,7 +32,13 @@ class Tiling:
 
 # Each ladder runs from the largest tile to the smallest.
 _SMALL = (Tiling(64, 64, 64, 4, 4), Tiling(64, 32, 128, 4, 4))
-HOPPER = (Tiling(128, 256, 64, 8, 4, tma=True), Tiling(128, 128, 64, 4, 3), Tiling(64, 128, 64, 4, 4), *_SMALL)
+HOPPER = (
+    Tiling(128, 256, 64, 8, 4, tma=True),
+    Tiling(128, 256, 64, 8, 3, tma=True),  # for an epilogue that leaves no room for a fourth stage
+    Tiling(128, 128, 64, 4, 3),
+    Tiling(64, 128, 64, 4, 4),
+    *_SMALL,
+)
 AMPERE = (Tiling(128, 128, 32, 4, 4), *_SMALL)
 UNALIGNED = (Tiling(64, 64, 32, 4, 3),)  # rows that do not start on 16 bytes are loaded in small pieces
 IEEE = (Tiling(128, 64, 16, 4, 3), Tiling(32, 32, 32, 4, 3))  # no tensor cores: theirs is TF32

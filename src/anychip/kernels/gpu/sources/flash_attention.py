@@ -21,7 +21,6 @@ def flash_attention(
     SCALE: tl.constexpr, CAUSAL: tl.constexpr, ADDITIVE: tl.constexpr, KEY_MASK: tl.constexpr,
     EMPTY_IS_ZERO: tl.constexpr, WHOLE_BLOCKS: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, HEAD_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, TMA: tl.constexpr,
-    LAG: tl.constexpr, FUSED: tl.constexpr,
 ):  # fmt: skip
     blocks = (queries + M - 1) // M
     # The last queries see the most keys under a causal mask, so they start first.
@@ -52,10 +51,6 @@ def flash_attention(
     total = tl.zeros((M, VALUE_BLOCK), tl.float32)
     end = tl.minimum(keys, top + M) if CAUSAL else keys
     seen_by_all = tl.minimum(keys, top + 1) if CAUSAL else keys
-    if LAG:
-        tl.assume(end > 0)  # a path around the loop makes ptxas serialise every wgmma
-        weights = tl.zeros((M, N), tl.float32)
-        decay = tl.zeros((M,), tl.float32)
     for start in range(0, end, N):
         start = tl.multiple_of(start, N)
         key = start + tl.arange(0, N)
@@ -64,10 +59,6 @@ def flash_attention(
         else:
             k_block = _load_rows(k, start, keys, k_row, N, HEAD_SIZE, HEAD_BLOCK, WHOLE_BLOCKS)
         scores = tl.dot(q_block, k_block.T, input_precision="ieee")
-        if LAG:
-            # The tensor cores add up the previous block's values during this block's softmax.
-            # At first there are none: TMA reads zeros before row 0.
-            total = _accumulate(total, decay, weights, v_blocks.load([start - N, 0]))
         if not LATE_SCALE:
             scores *= SCALE
         if mask is not None:
@@ -82,20 +73,15 @@ def flash_attention(
 
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         shift = tl.where(new_peak == HIDDEN, 0.0, new_peak)  # until a key is visible, -inf - -inf would be NaN
-        if FUSED and LATE_SCALE:
-            weights = _fused_weights(scores, shift, TO_BASE_2)
-        else:
-            weights = tl.exp2((scores - shift[:, None]) * TO_BASE_2)
+        weights = tl.exp2((scores - shift[:, None]) * TO_BASE_2)
         decay = tl.exp2((peak - shift) * TO_BASE_2)
         peak = new_peak
         weight_sum = weight_sum * decay + tl.sum(weights, 1)
-        if not TMA:
+        if TMA:
+            v_block = v_blocks.load([start, 0])
+        else:
             v_block = _load_rows(v, start, keys, v_row, N, VALUE_SIZE, VALUE_BLOCK, WHOLE_BLOCKS)
-            total = _accumulate(total, decay, weights, v_block)
-        elif not LAG:
-            total = _accumulate(total, decay, weights, v_blocks.load([start, 0]))
-    if LAG:
-        total = _accumulate(total, decay, weights, v_blocks.load([(end - 1) // N * N, 0]))
+        total = tl.dot(weights.to(v_block.dtype), v_block, total * decay[:, None], input_precision="ieee")
 
     if EMPTY_IS_ZERO:
         weight_sum = tl.where(weight_sum == 0, 1.0, weight_sum)
@@ -103,23 +89,6 @@ def flash_attention(
     column = tl.arange(0, VALUE_BLOCK)[None, :]
     inside = (query[:, None] < queries) & (column < VALUE_SIZE)
     tl.store(out + query.to(tl.int64)[:, None] * out_row + column, total.to(out.dtype.element_ty), inside)
-
-
-@triton.jit
-def _fused_weights(scores, shift, FACTOR: tl.constexpr):
-    """`exp2((scores - shift) * FACTOR)`, with one multiply-add for each score.
-
-    Past 2**24 the rounding of `shift * FACTOR` could overflow a weight, so FACTOR is cut to a power of two there.
-    Such scores are themselves too coarse for the difference to matter.
-    """
-    power_of_two = (tl.full((), FACTOR, tl.float32).to(tl.int32, bitcast=True) >> 23 << 23).to(tl.float32, bitcast=True)
-    factor = tl.where(tl.abs(shift) * FACTOR < 2.0**24, FACTOR, power_of_two)
-    return tl.exp2(scores * factor[:, None] - (shift * factor)[:, None])
-
-
-@triton.jit
-def _accumulate(total, decay, weights, values):
-    return tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
 
 
 @triton.jit
