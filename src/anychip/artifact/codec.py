@@ -5,6 +5,7 @@ import functools
 import json
 import types
 import typing
+from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
@@ -16,10 +17,10 @@ def encode(value: Any) -> bytes:
     return json.dumps(value, default=vars, separators=(",", ":")).encode()
 
 
-def decode(kind: type[T], data: bytes) -> T:
+def decode(kind: type[T], data: bytes, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> T:
     """Raises `ValueError` if `data` is not a `kind`. Fields that `kind` does not have are ignored."""
     try:
-        return typing.cast(T, _build(kind, json.loads(data)))
+        return typing.cast(T, _build(kind, json.loads(data, object_hook=object_hook)))
     except (TypeError, RecursionError) as error:
         raise ValueError(str(error)) from error
 

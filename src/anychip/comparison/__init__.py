@@ -1,0 +1,6 @@
+"""Run one file on several backends, say whether they agree, and find the layer where one does not."""
+
+from anychip.comparison.driver import compare
+from anychip.comparison.report import Finding, Measure, Report, Verdict
+
+__all__ = ["Finding", "Measure", "Report", "Verdict", "compare"]

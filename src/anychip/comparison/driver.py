@@ -1,0 +1,89 @@
+"""`anychip.compare`: run first, compare afterwards."""
+
+import math
+import os
+import tempfile
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from anychip.artifact import Artifact, npz
+from anychip.comparison import exchange, planning
+from anychip.comparison.judging import Judge, named
+from anychip.comparison.launcher import Launcher
+from anychip.comparison.report import PYTORCH, Report
+from anychip.comparison.results import WITNESS, Run
+from anychip.comparison.workload import Workload
+from anychip.errors import AnychipError, InputError
+from anychip.numerics import TOLERANCES
+from anychip.progress import step
+from anychip.runtime.parameters import Parameters
+from anychip.weights.checkpoints import Checkpoint
+
+Location = str | os.PathLike[str]
+
+
+def compare(
+    source: Location | Artifact,
+    devices: str | Iterable[str] | None = None,
+    inputs: Location | Mapping[str, Any] | None = None,
+    weights: Checkpoint | None = None,
+    *,
+    save: Location | None = None,
+    load: Location | Iterable[Location] = (),
+    timeout: float = 600,
+) -> Report:
+    """Run a compiled model on `devices`, each in a process of its own, and report whether they agree.
+
+    By default, every usable device runs the file's reference inputs, against PyTorch's stored answers. With `inputs`
+    (arrays by name, or an .npz file) or other `weights`, the baseline is the CPU, or else the first backend.
+    `save` writes the results for another machine, and `load` adds such results; `devices=[]` runs nothing here.
+    A backend that crashes, or takes more than `timeout` seconds, is reported as failed.
+    """
+    if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+        raise AnychipError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    artifact, names = Artifact.open(source), planning.requested(devices)
+    paths = [Path(load)] if isinstance(load, str | os.PathLike) else list(map(Path, load))
+    workload = Workload.of(artifact, npz.read(inputs) if isinstance(inputs, str | os.PathLike) else inputs)
+    # Loaded results can be judged without the weights that gave them.
+    weightless = bool(paths) and not names and weights is None and not artifact.has_weights
+    fingerprint = None if weightless else Parameters(artifact, weights).fingerprint()
+    loaded = exchange.load(paths, artifact, workload, exchange.question(artifact, workload, fingerprint))
+    own_weights = loaded.weights == artifact.manifest.fingerprint
+    judge = Judge(artifact.manifest, workload if own_weights else workload.without_answers())
+
+    with tempfile.TemporaryDirectory(prefix="anychip-") as folder:
+        launcher = Launcher(Path(folder), artifact, weights, workload, timeout)
+        if weightless:
+            planned, reasons = list[Run](), dict.fromkeys(artifact.targets, "The file holds no weights; see --weights.")
+        else:
+            planned, reasons = planning.plan(artifact, names, launcher)
+        local = [_run(artifact, launcher, run) for run in planned]
+        if local and all(run.rejected for run in (*local, *loaded.runs)):
+            raise InputError(str(local[0].failure))
+    if save is not None and (local or loaded.runs):
+        exchange.save(Path(save), artifact, loaded, [*local, *loaded.runs])
+
+    runs = named([*local, *loaded.runs])
+    baseline, verdicts = judge.verdicts({name: run for name, run in runs.items() if run.target != WITNESS})
+    tolerance = TOLERANCES[artifact.manifest.program.precision]
+    ran = {run.target for run in runs.values()}
+    not_run = {target: reason for target, reason in reasons.items() if target not in ran}
+    why = _why(baseline, inputs is not None, artifact.manifest.fingerprint is not None)
+    return Report(artifact.manifest.name, baseline, why, tuple(verdicts), not_run, tolerance)
+
+
+def _run(artifact: Artifact, launcher: Launcher, planned: Run) -> Run:
+    if planned.failure is None:
+        with step(f"Running {planned.target} on {planned.device} ({planned.description})"):
+            planned = launcher.run(planned)
+    return replace(planned, code=exchange.code_checksum(artifact, planned.target))
+
+
+def _why(baseline: str | None, given_inputs: bool, has_answers: bool) -> str:
+    if baseline == PYTORCH:
+        return "the baseline is PyTorch, by the answers that the file stores for its reference inputs."
+    lacking = "these inputs" if given_inputs else "these weights"
+    lacking = f"no answers of PyTorch for {lacking}" if has_answers else "no answers of PyTorch"
+    return f"the baseline is {baseline or 'missing'}, since the file has {lacking}."

@@ -1,0 +1,117 @@
+"""Start a worker process for each job, and turn its crash or hang into a failed run."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Literal
+
+from anychip import errors
+from anychip.artifact import Artifact, codec, container, npz
+from anychip.artifact.artifact import WEIGHT
+from anychip.artifact.container import Section
+from anychip.comparison import results, worker
+from anychip.comparison.results import Run
+from anychip.comparison.workload import Workload
+from anychip.progress import log
+from anychip.runtime.parameters import Parameters
+from anychip.weights.checkpoints import Checkpoint
+from anychip.weights.layouts import PLAIN
+
+# Not multiprocessing: it would run the user's script again, or fork a process that has threads and drivers.
+_COMMAND = "import sys; from anychip.comparison.worker import main; main(sys.argv[1])"
+
+
+class Launcher:
+    """Workers read files, so whatever is only in memory is written to `folder`."""
+
+    def __init__(
+        self, folder: Path, artifact: Artifact, weights: Checkpoint | None, workload: Workload, timeout: float
+    ):
+        self._folder, self._timeout, self._weights = folder, timeout, weights
+        self.use(artifact)
+        self._inputs = None
+        if workload.given is not None:
+            self._inputs = str(folder / "inputs.npz")
+            names = [spec.name for spec in artifact.manifest.program.signature.inputs]
+            npz.write(self._inputs, dict(zip(names, workload.given.inputs, strict=True)))
+
+    def use(self, artifact: Artifact) -> None:
+        self._artifact = artifact
+        self._file: str | None = None
+
+    def survey(self, device: str, target: str | None) -> list[Run]:
+        """The runs that `device` stands for here. Raises `DeviceError` if there are none."""
+        if device.partition(":")[0] == "cpu":  # it has no driver that could crash
+            return worker.survey(self._artifact, device, target)
+        backend = device.partition(":")[0]
+        stand_in = target or next(m.target for m in self._artifact.manifest.modules if m.backend == backend)
+        return self._start("survey", Run(device, "its driver did not start", stand_in), target)
+
+    def run(self, planned: Run, task: Literal["run", "trace"] = "run") -> Run:
+        return self._start(task, planned, planned.target)[0]
+
+    def _start(self, task: Literal["survey", "run", "trace"], planned: Run, target: str | None) -> list[Run]:
+        self._file = self._file or self._written()
+        weights = None if self._weights is None or isinstance(self._weights, Mapping) else os.fspath(self._weights)
+        job = worker.Job(task, self._file, planned.device, target, weights, self._inputs)
+        with tempfile.TemporaryDirectory(dir=self._folder) as name:
+            folder = Path(name)
+            (folder / "job").write_bytes(codec.encode(job))
+            failure = self._wait(folder)
+            if (folder / "refusal").exists():
+                refusal = codec.decode(worker.Refusal, (folder / "refusal").read_bytes())
+                raise getattr(errors, refusal.kind)(refusal.message.replace(self._file, str(self._artifact)))
+            return [replace(planned, failure=failure)] if failure else list(results.read(folder / "results").runs)
+
+    def _wait(self, folder: Path) -> str | None:
+        """Returns how the worker failed, if it did."""
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        command = [sys.executable, "-P", "-c", _COMMAND, str(folder)]
+        with (folder / "log").open("wb") as output:
+            try:
+                status = subprocess.call(
+                    command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment,
+                    timeout=self._timeout,
+                )  # fmt: skip
+            except subprocess.TimeoutExpired:
+                return (
+                    f"It gave no answer in {self._timeout:g} s, and was stopped. If it is only slow, raise --timeout."
+                )
+        if not status and (folder / "results").exists():
+            return None
+        printed = (folder / "log").read_text(errors="replace").strip()
+        log.debug("%s", printed[-20_000:])
+        how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        return f"Its process crashed ({how})" + (f": {printed.splitlines()[-1][:300]}" if printed else ".")
+
+    def _written(self) -> str:
+        artifact, path = self._artifact, self._folder / "model.anychip"
+        in_memory = isinstance(self._weights, Mapping)
+        if not in_memory and _is_on_disk(artifact):
+            return str(artifact.path)
+        sections = [item for item in artifact.sections.items() if self._weights is None or not _is_weight(item[0])]
+        program, layouts = artifact.manifest.program, artifact.manifest.layouts
+        names = [name for name in program.weights if not program.is_constant(name)] if in_memory else []
+        parameters = Parameters(artifact, self._weights) if in_memory else None
+        made = ((WEIGHT + n, Section.of(parameters.get(n, layouts.get(n, PLAIN)))) for n in names if parameters)
+        container.write(path, artifact.manifest, chain(sections, made))
+        return str(path)
+
+
+def _is_weight(section: str) -> bool:
+    return section.startswith(WEIGHT)
+
+
+def _is_on_disk(artifact: Artifact) -> bool:
+    """Its file may have been replaced or deleted since it was mapped."""
+    try:
+        stored = Artifact.open(artifact.path) if artifact.path else None
+    except errors.ArtifactError:
+        return False
+    return stored is not None and (stored.identity, stored.has_weights) == (artifact.identity, artifact.has_weights)

@@ -1,0 +1,59 @@
+"""Decide which code runs on which device of this machine."""
+
+import re
+from collections.abc import Iterable
+
+from anychip.artifact import Artifact
+from anychip.comparison.launcher import Launcher
+from anychip.comparison.results import Run
+from anychip.errors import DeviceError
+from anychip.runtime import devices
+
+
+def requested(names: str | Iterable[str] | None) -> list[str] | None:
+    """`None` stands for every usable device, and the empty list for none."""
+    if names is None:
+        return None
+    written = ",".join([names] if isinstance(names, str) else map(str, names))
+    parts = [part.strip().lower() for part in written.split(",") if part.strip()]
+    return None if parts in (["all"], ["auto"]) else [] if parts == ["none"] else parts
+
+
+def plan(artifact: Artifact, names: list[str] | None, launcher: Launcher) -> tuple[list[Run], dict[str, str]]:
+    """The runs, and for each target that has none, the reason. Raises `DeviceError` if one of `names` is unusable."""
+    modules = artifact.manifest.modules
+    backends = [backend for backend in devices.BACKENDS[::-1] if any(m.backend == backend for m in modules)]
+    runs: dict[tuple[str, str], Run] = {}
+    unusable = {}
+    for name in backends if names is None else names:
+        try:
+            runs |= {(run.device, run.target): run for run in launcher.survey(*_parse(artifact, name))}
+        except DeviceError as error:
+            if names is not None:
+                raise
+            lines = str(error).splitlines()
+            unusable[name] = " ".join(lines[1:] or lines).removeprefix(f"{name}: ")
+    reasons = {}
+    for module in modules:
+        chosen = [run.target for run in runs.values() if run.target.partition(":")[0] == module.backend]
+        if names is not None:
+            reasons[module.target] = "It was not asked for."
+        elif module.target not in chosen:
+            passed_over = f"This machine uses {', '.join(dict.fromkeys(chosen))}. Try --devices {module.target}."
+            reasons[module.target] = unusable.get(module.backend, passed_over)
+    return list(runs.values()), reasons
+
+
+def _parse(artifact: Artifact, name: str) -> tuple[str, str | None]:
+    """A device, and the target if `name` is one."""
+    backend = name.partition(":")[0]
+    if name in artifact.targets and name != backend:
+        return backend, name
+    if backend not in devices.BACKENDS or not re.fullmatch(r"[a-z]+(:\d+)?", name):
+        raise DeviceError(
+            f"There is no device {name!r}. Use one of {', '.join(devices.BACKENDS)}, as in cuda:1, or one of this"
+            f" file's targets: {', '.join(artifact.targets)}."
+        )
+    if all(module.backend != backend for module in artifact.manifest.modules):
+        devices.candidates(artifact, name)  # raises, with the way out, before it touches a driver
+    return name, None

@@ -1,0 +1,68 @@
+"""The calls that every backend makes: the user's, if there is one, and then the file's reference."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from anychip import sizes
+from anychip.artifact import Artifact
+from anychip.artifact.reference import Call, stored_calls
+from anychip.dtypes import NUMPY, Array
+from anychip.errors import InputError
+from anychip.program import Signature
+from anychip.runtime.arguments import Arguments, on_host
+from anychip.weights.recipes import checksum
+
+
+@dataclass(frozen=True)
+class Workload:
+    given: Call | None
+    reference: list[Call]
+
+    @staticmethod
+    def of(artifact: Artifact, inputs: Mapping[str, Any] | None) -> "Workload":
+        given = None if inputs is None else Call(_checked(artifact.manifest.program.signature, inputs), None)
+        return Workload(given, stored_calls(artifact))
+
+    @property
+    def calls(self) -> list[Call]:
+        return self.reference if self.given is None else [self.given, *self.reference]
+
+    @property
+    def names(self) -> list[str]:
+        return ["inputs"] * (self.given is not None) + [f"reference {n + 1}" for n in range(len(self.reference))]
+
+    @property
+    def given_checksum(self) -> str | None:
+        return None if self.given is None else _checksum(self.given.inputs)
+
+    @property
+    def reference_checksum(self) -> str:
+        return _checksum(array for call in self.reference for array in call.inputs)
+
+    def without_answers(self) -> "Workload":
+        """For other weights than those that PyTorch answered with."""
+        return Workload(self.given, [replace(call, answers=None) for call in self.reference])
+
+
+def _checksum(arrays: Iterable[Array]) -> str:
+    return checksum(";".join(f"{list(array.shape)}{checksum(array)}" for array in arrays).encode())
+
+
+def _checked(signature: Signature, inputs: Mapping[str, Any]) -> list[Array]:
+    """The compiled code checks nothing, so the inputs are checked, converted and completed here."""
+    if not isinstance(inputs, Mapping):
+        names = ", ".join(spec.name for spec in signature.inputs)
+        raise InputError(f"inputs takes an .npz file or a dict with {names}, not a {type(inputs).__name__}.")
+    arguments = Arguments(signature)
+    named = zip(arguments.by_name(inputs), signature.inputs, strict=True)
+    arrays = [None if value is None and spec.name not in inputs else on_host(value, spec) for value, spec in named]
+    values = arguments.sizes(tuple(None if array is None else array.shape for array in arrays))
+    return [
+        np.full([sizes.evaluate(size, values) for size in spec.shape], arguments.fills[position], NUMPY[spec.dtype])
+        if array is None
+        else array
+        for position, (array, spec) in enumerate(zip(arrays, signature.inputs, strict=True))
+    ]
