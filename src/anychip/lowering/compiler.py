@@ -8,6 +8,7 @@ from pathlib import Path
 from iree.compiler.tools.binaries import find_tool
 
 from anychip.errors import CompileError
+from anychip.lowering.loops import PHASE, rewrite_dispatches
 from anychip.lowering.pipeline import OPS_FILE, Lowered
 from anychip.progress import log
 
@@ -17,7 +18,6 @@ VERSION = metadata.version("iree-base-compiler")
 _FLAGS = (
     "--iree-input-type=torch",
     "--iree-opt-const-eval=false",
-    "--iree-flow-inline-constants-max-byte-length=0",  # inlined bf16 constants do not compile
     "--iree-vm-bytecode-module-strip-source-map",
     "--iree-llvmcpu-debug-symbols=false",
     "--iree-hal-executable-debug-level=1",
@@ -26,10 +26,18 @@ _FLAGS = (
 
 
 def compile_module(lowered: Lowered, dump: Path | None = None) -> bytes:
-    command = [find_tool("iree-compile"), "-", *_FLAGS, *lowered.target.flags, *lowered.flags]
+    last = [f"--iree-hal-dump-executable-intermediates-to={dump / 'iree'}"] if dump else []
+    if lowered.target.loops.takes == "none":
+        return _run(lowered, lowered.mlir, *last)
+    source = rewrite_dispatches(_run(lowered, lowered.mlir, f"--compile-to={PHASE}").decode(), lowered.target.loops)
     if dump:
-        command.append(f"--iree-hal-dump-executable-intermediates-to={dump / 'iree'}")
-    process = subprocess.run(command, input=lowered.mlir.encode(), capture_output=True, check=False)
+        (dump / "loops.mlir").write_text(source)
+    return _run(lowered, source, f"--compile-from={PHASE}", *last)
+
+
+def _run(lowered: Lowered, source: str, *flags: str) -> bytes:
+    command = [find_tool("iree-compile"), "-", *_FLAGS, *lowered.target.flags, *lowered.flags, *flags]
+    process = subprocess.run(command, input=source.encode(), capture_output=True, check=False)
     if process.returncode:
         report = process.stderr.decode(errors="replace")
         log.debug("%s", report[:20_000])

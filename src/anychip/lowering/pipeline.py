@@ -72,7 +72,9 @@ def lower(program: Program, target: Target, dump: Path | None = None) -> Lowered
     _run(module, (selection.as_pass(), *LEGALISE, binder.as_pass()), dump)
     for name, launch in selection.launches.items() if dump else ():
         _write(dump, f"kernels/{name}.{'ptx' if isinstance(launch.code, Ptx) else 'mlir'}", launch.code.text)
-    flags = (f"--iree-input-demote-f64-to-f32={str(not _needs_doubles(module, target)).lower()}",)
+    flags: tuple[str, ...] = (f"--iree-input-demote-f64-to-f32={str(not _needs_doubles(module, target)).lower()}",)
+    if program.precision == "bf16":  # IREE 3.14 cannot compile a bf16 constant that it has inlined
+        flags += ("--iree-flow-inline-constants-max-byte-length=0",)
     ops = rewriter.number_ops(module, OPS_FILE)
     return Lowered(target, module.text(), flags, tuple(binder.bindings.values()), tuple(selection.choices), ops)
 

@@ -2,7 +2,7 @@
 
 import platform
 
-from anychip.targets.target import Target, VectorUnit
+from anychip.targets.target import Loops, Target, VectorUnit
 
 _V3 = frozenset({"x86_64", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "abm"})
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
@@ -16,7 +16,7 @@ def _cpu(chip: str, triple: str, option: str, requires: frozenset[str], vectors:
         f"--iree-llvmcpu-target-{option}",
         "--iree-llvmcpu-stack-allocation-limit=65536",  # IREE's worker threads have 128 KB in all
     )
-    return Target(f"cpu:{chip}", flags, requires, rank, vectors=vectors)
+    return Target(f"cpu:{chip}", flags, requires, Loops("none", threads=1, batch=1024), rank, vectors=vectors)
 
 
 TARGETS = (

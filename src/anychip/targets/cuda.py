@@ -1,8 +1,9 @@
 """NVIDIA GPUs, by compute capability."""
 
-from anychip.targets.target import Target, TritonChip
+from anychip.targets.target import Loops, Target, TritonChip
 
 _KB = 1024
+_LOOPS = Loops.on_gpu("all but contractions", "pipeline", 128)
 
 
 def _cuda(arch: int, shared_memory: int, *, only_this_chip: bool = False) -> Target:
@@ -10,7 +11,7 @@ def _cuda(arch: int, shared_memory: int, *, only_this_chip: bool = False) -> Tar
     # so it is generated for sm_80, and only our kernels use the newer instructions.
     flags = ("--iree-hal-target-device=cuda", f"--iree-cuda-target=sm_{min(arch, 80)}")
     requires = frozenset({f"sm_{arch}a" if only_this_chip else f"sm_{arch}"})
-    return Target(f"cuda:sm_{arch}", flags, requires, arch, triton=TritonChip("cuda", arch, 32, shared_memory))
+    return Target(f"cuda:sm_{arch}", flags, requires, _LOOPS, arch, triton=TritonChip("cuda", arch, 32, shared_memory))
 
 
 # sm_80 code also runs on sm_86, sm_89 and sm_120, which give a block 99 KB. wgmma exists on sm_90 alone.

@@ -1,6 +1,6 @@
 """Vulkan and Metal: one build for the GPUs of every vendor."""
 
-from anychip.targets.target import Target
+from anychip.targets.target import Loops, Target
 
 # IREE's default Vulkan target has no 8, 16 or 64-bit types, and silently miscompiles data of those types. This one has
 # them, uses no subgroup operations, whose size differs by vendor, and keeps to the limits that Vulkan guarantees.
@@ -13,17 +13,22 @@ _VULKAN = (
     "max_workgroup_memory_bytes = 16384, max_workgroup_counts = [65535, 65535, 65535]>>}>]>"
 )
 
+_NARROW_INDICES = "--iree-stream-resource-index-bits=32"  # push constants hold only 128 bytes
+_LOOPS = Loops.on_gpu("all", "spirv_pipeline", 64)
+
 TARGETS = (
     Target(
         "vulkan",
-        (f"--iree-hal-target-device={_VULKAN}",),
+        (f"--iree-hal-target-device=gpu={_VULKAN}", _NARROW_INDICES),
         frozenset(),
+        _LOOPS,
         lacks=frozenset({"bf16", "f64"}),
     ),
     Target(
         "metal",
-        ("--iree-hal-target-device=metal", "--iree-metal-compile-to-metallib=false"),
+        ("--iree-hal-target-device=metal", "--iree-metal-compile-to-metallib=false", _NARROW_INDICES),
         frozenset(),
+        _LOOPS,
         lacks=frozenset({"bf16", "f64"}),
     ),
 )

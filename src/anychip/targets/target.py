@@ -1,6 +1,7 @@
 """What the compiler and the runtime need to know about one kind of hardware."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -22,12 +23,28 @@ class TritonChip:
 
 
 @dataclass(frozen=True)
+class Loops:
+    """How our own plain loops run here, and which dispatches they take over from IREE's code generator by default."""
+
+    takes: Literal["all", "all but contractions", "none"]
+    threads: int  # in a workgroup
+    batch: int  # elements for a workgroup at a time
+    translation: str = ""  # tells IREE to lower the code as it stands
+
+    @staticmethod
+    def on_gpu(takes: Literal["all", "all but contractions", "none"], pipeline: str, threads: int) -> "Loops":
+        info = f"pipeline = #iree_gpu.{pipeline}<BaseLowering> workgroup_size = [{threads}, 1, 1]"
+        return Loops(takes, threads, threads, f"#iree_codegen.translation_info<{info}>")
+
+
+@dataclass(frozen=True)
 class Target:
     """Passes and kernels ask for a capability, never for a backend's name."""
 
     name: str  # as users write it: "cuda:sm_90"
     flags: tuple[str, ...]  # for iree-compile
     requires: frozenset[str]  # features that a device must report before this code is started on it
+    loops: Loops
     rank: int = 0  # among the targets that a device can run, the highest wins
     vectors: VectorUnit | None = None
     triton: TritonChip | None = None

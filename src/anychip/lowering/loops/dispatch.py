@@ -1,0 +1,109 @@
+"""One dispatch as plain loops: a thread for each element of the result, or a workgroup for each row that is reduced."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from anychip.lowering.loops.code import Code, Scalar, Scope, Size, Unsupported
+from anychip.lowering.loops.elements import LOAD, ORDINAL, STORE, Elements
+from anychip.lowering.loops.reductions import Reductions, thread_id
+from anychip.targets.target import Loops
+
+_MOST_WORKGROUPS = 65535  # along one axis, on Vulkan. Beyond it, each workgroup takes several turns.
+
+
+class Dispatch:
+    def __init__(self, function: Any, style: Loops):
+        self._name, self._style = function.attributes["sym_name"].value, style
+        self._ops = [op.operation for op in function.regions[0].blocks[0].operations]
+        by_shape: dict[tuple[Size, ...], list[Any]] = {}
+        elements, _ = self._start(Code())
+        for store in (op for op in self._ops if op.name == STORE):
+            by_shape.setdefault(tuple(elements.slice(store, store.operands[0]).shape), []).append(store)
+        in_place = any(op.name == LOAD and "readwrite" in str(op.operands[0].type) for op in self._ops)
+        if not by_shape or (in_place and len(by_shape) > 1):
+            raise Unsupported("results of several shapes, written in place")
+        self._groups = [(stores, self._row_axes(stores)) for stores in by_shape.values()]
+
+    def _start(self, code: Code, workload: Mapping[Any, Scalar] | None = None) -> tuple[Elements, Reductions]:
+        reductions = Reductions(code, self._style.threads)
+        reductions.elements = Elements(code, reductions, workload)
+        return reductions.elements, reductions
+
+    def _row_axes(self, stores: Sequence[Any]) -> list[int] | None:
+        """The axes whose indices pick a workgroup's row, found by a trial. `None` if no reduction is worth sharing."""
+        elements, reductions = self._start(Code())
+        scope = Scope(1, uniform=False)
+        rank = stores[0].operands[0].type.rank
+        for store in stores:
+            elements.element(
+                store.operands[0], [Scalar(f"%i{axis}", "index", scope, frozenset({axis})) for axis in range(rank)]
+            )
+        return None if reductions.row_axes is None else sorted(reductions.row_axes)
+
+    def function(self) -> str:
+        attributes = f"attributes {{translation_info = {self._style.translation}}}" if self._style.translation else ""
+        elements, _ = self._start(code := Code())
+        for stores, row_axes in self._groups:
+            self._write(elements, stores, row_axes)
+        return "\n".join([f'func.func @"{self._name}"() {attributes} {{', *code.top.lines, "return }"])
+
+    def count(self) -> str:
+        """The host's code for the number of workgroups, from the workload %w0, %w1, ..."""
+        code, given = Code(), {}
+        for op in (op for op in self._ops if op.name == ORDINAL):
+            given[op.result] = given[op.operands[0]] = Scalar(f"%w{op.attributes['ordinal'].value}", "index", code.top)
+        elements, _ = self._start(code, given)
+        count: Size = 1
+        for stores, row_axes in self._groups:
+            shape = elements.sizes(stores[0], stores[0].operands[0])
+            if row_axes is None:
+                wanted = code.op("arith.ceildivui", "index", code.multiply(*shape), self._style.batch)
+            else:
+                wanted = code.index(code.multiply(*(shape[axis] for axis in row_axes)))
+            count = code.op("arith.maxui", "index", count, wanted)
+        count, one = code.op("arith.minui", "index", count, _MOST_WORKGROUPS), code.index(1)
+        return "\n".join([*code.top.lines, f"hal.return {count.name}, {one.name}, {one.name} : index, index, index"])
+
+    def _write(self, elements: Elements, stores: Sequence[Any], row_axes: list[int] | None) -> None:
+        code, threads, batch = elements.code, self._style.threads, self._style.batch
+        shape = elements.slice(stores[0], stores[0].operands[0]).shape
+        group, groups = (
+            code.emit(f"hal.interface.workgroup.{what}[0] : index", ["index"], [])[0] for what in ("id", "count")
+        )
+        thread = thread_id(code) if threads > 1 else 0
+        rows, columns = row_axes or [], [axis for axis in range(len(shape)) if axis not in (row_axes or [])]
+        row_count, column_count = (code.multiply(*(shape[axis] for axis in axes)) for axes in (rows, columns))
+
+        def place(counter: Scalar, axes: Sequence[int]) -> dict[int, Size]:
+            return dict(zip(axes, code.split(counter, [shape[axis] for axis in axes]), strict=True))
+
+        def store_all(counter: Scalar, row: Mapping[int, Size]) -> list[Scalar]:
+            indices = [
+                index for _, index in sorted({**row, **place(counter, columns)}.items(), key=lambda item: item[0])
+            ]
+            values = [elements.element(store.operands[0], indices) for store in stores]
+            for store, value in zip(stores, values, strict=True):
+                elements.buffer(store).store(
+                    counter.scope, value, elements.slice(store, store.operands[0]).locate(code, indices)
+                )
+            return []
+
+        def each_row(counter: Scalar, _: list[Scalar]) -> list[Scalar]:
+            row = place(counter, rows)
+            return code.loop(
+                counter.scope, (thread, column_count, threads), [], lambda column, _: store_all(column, row)
+            )
+
+        def each_batch(first: Scalar, _: list[Scalar]) -> list[Scalar]:
+            end = code.op("arith.minui", "index", code.add(first, batch), column_count)
+            return code.loop(first.scope, (first, end, 1), [], lambda column, _: store_all(column, {}))
+
+        first, step = code.multiply(group, batch), code.multiply(groups, batch)
+        if row_axes is not None:
+            code.loop(code.top, (group, row_count, groups), [], each_row, uniform=True)
+        elif threads > 1:
+            code.loop(
+                code.top, (code.add(first, thread), column_count, step), [], lambda column, _: store_all(column, {})
+            )
+        else:
+            code.loop(code.top, (first, column_count, step), [], each_batch)

@@ -1,0 +1,123 @@
+"""A reduction, by one thread or by a whole workgroup."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from anychip.lowering.loops.code import Code, Scalar, Scope, Size, Unsupported
+from anychip.lowering.loops.elements import Elements, loop_of, maps, producer, reduced_loops, segments
+
+# The value that a thread starts from. Where it is `None`, using the reduction's own start again does no harm.
+_COMBINERS: dict[str, int | None] = {
+    **{"arith.addf": 0, "arith.addi": 0, "arith.mulf": 1, "arith.muli": 1, "arith.andi": None, "arith.ori": None},
+    **{f"arith.{end}{kind}": None for end in ("max", "min") for kind in ("imumf", "numf", "si", "ui")},
+}
+# Mesa's lavapipe silently ends a thread's loops after 65,535 steps in all, and one thread is slow anywhere.
+_LONGEST_ALONE = 8192
+_FEW_RESULTS = 1024
+_NESTED = frozenset({-1})  # marks what varies inside another reduction
+
+
+def is_contraction(generic: Any) -> bool:
+    """A matmul, a convolution or a pooling: no input is read just once."""
+    inputs, _ = segments(generic)
+    loops = len(generic.attributes["iterator_types"])
+    whole = (
+        len({loop_of(expression) for expression in axes} - {None}) == loops for axes in maps(generic)[: len(inputs)]
+    )
+    return bool(reduced_loops(generic)) and not any(whole)
+
+
+class Reductions:
+    def __init__(self, code: Code, threads: int):
+        self._code, self._threads = code, threads
+        self.elements: Elements
+        self.row_axes: set[int] | None = None  # what the reductions that are worth sharing depend on, if there are any
+
+    def __call__(self, generic: Any, loops: dict[int, Size]) -> list[Scalar]:
+        code, elements = self._code, self.elements
+        inputs, outputs = segments(generic)
+        scope = code.innermost(loops.values())
+        axes = frozenset(axis for index in loops.values() if isinstance(index, Scalar) for axis in index.axes)
+        sizes = {loop: self._loop_size(generic, loop) for loop in reduced_loops(generic)}
+        initial = [elements.operand(generic, len(inputs) + position, loops) for position in range(len(outputs))]
+        combiner = self._shared_combiner(generic, list(sizes.values()))
+        if combiner and not axes & _NESTED:
+            self.row_axes = {*(self.row_axes or ()), *axes}
+        if combiner and scope.uniform:
+            return [self._together(generic, loops, sizes, initial[0], combiner, axes)]
+
+        def nest(scope: Scope, pending: Sequence[int], at: dict[int, Size], carried: list[Scalar]) -> list[Scalar]:
+            if not pending:
+                return elements.body(generic, at, carried)
+
+            def step(counter: Scalar, values: list[Scalar]) -> list[Scalar]:
+                return nest(counter.scope, pending[1:], at | {pending[0]: replace(counter, axes=_NESTED)}, values)
+
+            return code.loop(scope, (0, sizes[pending[0]], 1), carried, step, axes)
+
+        return nest(scope, list(sizes), loops, initial)
+
+    def _loop_size(self, generic: Any, loop: int) -> Size:
+        for operand, axes in zip(generic.operands, maps(generic), strict=True):
+            if f"d{loop}" in axes:
+                return self.elements.shape(operand)[axes.index(f"d{loop}")]
+        raise Unsupported("a loop without a size")
+
+    def _shared_combiner(self, generic: Any, sizes: list[Size]) -> str | None:
+        """The op that merges partial results, if there is one and the reduction is long enough to share."""
+        block = generic.regions[0].blocks[0]
+        *_, last = block.operations
+        total, merge = block.arguments[-1], producer(last.operands[0])
+        if self._threads == 1 or len(generic.results) != 1 or merge is None or merge.name not in _COMBINERS:
+            return None
+        if total not in list(merge.operands) or len(list(total.uses)) != 1 or len(list(merge.result.uses)) != 1:
+            return None
+        steps = math.prod(size for size in sizes if isinstance(size, int))
+        dynamic = not all(isinstance(size, int) for size in sizes)
+        result = generic.result.type
+        few = result.has_static_shape and math.prod(result.shape) <= _FEW_RESULTS
+        along_rows = len(generic.attributes["iterator_types"]) - 1 in reduced_loops(generic) and not is_contraction(
+            generic
+        )
+        worthwhile = steps > _LONGEST_ALONE or ((dynamic or steps >= self._threads) and (few or along_rows))
+        return merge.name if worthwhile else None
+
+    def _together(
+        self,
+        generic: Any,
+        loops: dict[int, Size],
+        sizes: dict[int, Size],
+        start: Scalar,
+        combiner: str,
+        axes: frozenset[int],
+    ) -> Scalar:
+        code, scope, thread = self._code, self._code.innermost(loops.values()), thread_id(self._code)
+
+        def step(counter: Scalar, carried: list[Scalar]) -> list[Scalar]:
+            indices = code.split(replace(counter, axes=_NESTED), list(sizes.values()))
+            return self.elements.body(generic, loops | dict(zip(sizes, indices, strict=True)), carried)
+
+        neutral = start if _COMBINERS[combiner] is None else code.constant(_COMBINERS[combiner] or 0, start.type)
+        (partial,) = code.loop(scope, (thread, code.multiply(*sizes.values()), self._threads), [neutral], step)
+        # Shared memory for narrow types needs features that not every driver has.
+        narrow = {"i1": "i32", "i8": "i32", "i16": "i32", "f16": "f32", "bf16": "f32"}.get(start.type)
+        widen, restore = ("arith.extf", "arith.truncf") if narrow == "f32" else ("arith.extui", "arith.trunci")
+        partial = code.op(widen, narrow, partial) if narrow else partial
+        memory = f"memref<{self._threads}x{partial.type}, #gpu.address_space<workgroup>>"
+        shared = Scalar(code.name(), memory, code.top)
+        code.top.lines.insert(0, f"{shared.name} = memref.alloc() : {memory}")
+        scope.lines += [f"memref.store {partial.name}, {shared.name}[{thread.name}] : {memory}", "gpu.barrier"]
+
+        def merge(counter: Scalar, carried: list[Scalar]) -> list[Scalar]:
+            other = code.op("memref.load", partial.type, shared, counter)
+            return [code.op(combiner, start.type, carried[0], code.op(restore, start.type, other) if narrow else other)]
+
+        (total,) = code.loop(scope, (0, self._threads, 1), [start], merge, axes)
+        scope.lines.append("gpu.barrier")
+        return total
+
+
+def thread_id(code: Code) -> Scalar:
+    return code.emit("gpu.thread_id x", ["index"], [])[0]
