@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 from anychip.dtypes import NUMPY, Array, short_name, to_numpy
 from anychip.errors import CompileError
 from anychip.frontend import bounds, examples, export, structure
+from anychip.frontend.decompositions import legalise
 from anychip.frontend.importer import import_graph
 from anychip.frontend.isolation import on_cpu, private_copy
 from anychip.frontend.sources import Held, Holdings, dtype_name
@@ -50,6 +51,9 @@ def capture(subject: Subject, dtype: str | None = None) -> Capture:
         tensors = [(names[position], node.meta["val"]) for position, node in enumerate(nodes)]
         return tuple(TensorSpec(name, dtype_name(t, name), tuple(map(symbols.dim, t.shape))) for name, t in tensors)
 
+    results = [*outputs, *graph.updates(), *([flags] if flags else [])]
+    results += [*graph.inputs, *(graph.state if flags else [])]
+    results = legalise(exported.graph, results, symbols)
     weights, literals = graph.weights_and_literals()
     signature = Signature(
         parameters,
@@ -61,8 +65,6 @@ def capture(subject: Subject, dtype: str | None = None) -> Capture:
         state=tuple(graph.held[node].source.names[0] for node in graph.state),
         faults=tuple(faults),
     )
-    results = [*outputs, *graph.updates(), *([flags] if flags else [])]
-    results += [*graph.inputs, *(graph.state if flags else [])]
     held = {node: graph.held[node] for node in [*weights, *graph.state]}
     program = Program(
         import_graph(exported.graph, [*graph.inputs, *graph.state], results, weights, literals, symbols),

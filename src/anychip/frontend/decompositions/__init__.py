@@ -1,4 +1,8 @@
-"""Everything is decomposed to Core ATen, except the ops that our passes match whole."""
+"""From any PyTorch op to the few that torch-mlir and IREE get right, in two steps.
+
+Export applies `decomposition_table`, which gives Core ATen except for the ops that are kept whole. After the model's own
+indices have been guarded, `legalise` applies the rules, whose indices are in range by construction.
+"""
 
 import functools
 from collections.abc import Callable
@@ -6,8 +10,29 @@ from typing import Any
 
 import torch
 
-aten = torch.ops.aten
+# Importing a family registers its rules.
+from anychip.frontend.decompositions import (  # noqa: F401
+    arithmetic,
+    complex_pairs,
+    composites,
+    convolution,
+    elementary,
+    fourier,
+    indexing,
+    norms,
+    ordering,
+    pooling,
+    promotion,
+    reductions,
+    resampling,
+    views,
+)
+from anychip.frontend.decompositions.inlining import legalise
+from anychip.frontend.decompositions.registry import AT_EXPORT, RULES, aten, core_decompositions
 
+__all__ = ["decomposition_table", "legalise"]
+
+# Our passes match these.
 _KEPT_WHOLE = (
     aten.linear.default,
     aten.matmul.default,
@@ -20,10 +45,8 @@ _KEPT_WHOLE = (
 
 @functools.cache
 def _table() -> dict[Any, Callable[..., Any]]:
-    table = torch.export.default_decompositions().materialize()
-    for op in _KEPT_WHOLE:
-        table.pop(op, None)
-    return table
+    kept = {*_KEPT_WHOLE, *RULES}
+    return {op: expand for op, expand in core_decompositions().items() if op not in kept} | AT_EXPORT
 
 
 def decomposition_table() -> dict[Any, Callable[..., Any]]:

@@ -1,0 +1,157 @@
+"""Gathers, and every scatter as a write of whole rows into a matrix, the one form that torch-mlir always gets right."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anychip.frontend.decompositions.axes import NARROW, as_tensor, extreme, is_empty, is_static, positions, take, wide
+from anychip.frontend.decompositions.registry import Unsupported, at_export, aten, family, rule
+
+Indices = Sequence[Tensor | None]
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+@at_export(aten.index_put.default)
+def put_where(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = False) -> Any:
+    """A write through one mask needs no list of the places where it is true."""
+    used = [(axis, index) for axis, index in enumerate(indices) if index is not None]
+    if len(used) != 1 or not _is_mask(used[0][1]):
+        return NotImplemented
+    axis, mask = used[0][0], used[0][1].bool()
+    rank = x.ndim - mask.ndim + 1
+    values = values.to(x.dtype)[(None,) * (rank - values.ndim)]
+    values = values.reshape(values.shape[-rank:])
+    if is_empty(values):
+        return x.clone()
+    if is_static(values.shape[axis]) and values.shape[axis] == 1:
+        values = values.reshape(*values.shape[:axis], *[1] * mask.ndim, *values.shape[axis + 1 :])
+    else:
+        values = take(values, axis, _running_places(mask))
+    mask = mask.reshape([*mask.shape, *[1] * (rank - axis - 1)])
+    return torch.where(mask, x + values if accumulate else values, x)
+
+
+@at_export(aten.masked_scatter.default)
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    return x.clone() if is_empty(source) else torch.where(mask, take(source.reshape(-1), 0, _running_places(mask)), x)
+
+
+def _running_places(mask: Tensor) -> Tensor:
+    return (mask.reshape(-1).cumsum(0).reshape(mask.shape) - 1) * mask
+
+
+@rule(aten._unsafe_index.Tensor)
+def unchecked_index(x: Tensor, indices: Indices) -> Any:
+    return aten.index.Tensor(x, indices)
+
+
+@rule(aten.index.Tensor)
+def index(x: Tensor, indices: Indices) -> Any:
+    if any(map(_is_mask, indices)):
+        raise Unsupported(_DEPENDS_ON_VALUES)
+    if all(index is None or (index.dtype == torch.int64 and index.ndim) for index in indices):
+        return NotImplemented
+    scalars = all(index is None or not index.ndim for index in indices)
+    result = aten.index.Tensor(x, [None if index is None else torch.atleast_1d(index.long()) for index in indices])
+    kept = [size for axis, size in enumerate(x.shape) if axis >= len(indices) or indices[axis] is None]
+    return result.reshape(kept) if scalars else result
+
+
+@rule(aten.index_select.default)
+def index_select(x: Tensor, axis: int, index: Tensor) -> Tensor:
+    return take(x, axis, index.reshape(-1)) if x.ndim else x
+
+
+@rule(aten.gather.default)
+def gather(x: Tensor, axis: int, index: Tensor, *, sparse_grad: bool = False) -> Any:
+    if x.ndim and index.ndim and not sparse_grad:
+        return NotImplemented
+    return torch.atleast_1d(x).gather(axis, torch.atleast_1d(index)).reshape(index.shape)
+
+
+@rule(aten.embedding.default)
+def embedding(weight: Tensor, indices: Tensor, *options: Any) -> Any:
+    return NotImplemented if indices.ndim else aten.embedding(weight, indices.unsqueeze(0)).squeeze(0)
+
+
+@rule(aten.index_put.default)
+def index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = False) -> Tensor:
+    if any(map(_is_mask, indices)):
+        raise Unsupported("mixes a mask with other indices. Use torch.where, or integer indices alone.")
+    if any(index is not None and is_empty(index) for index in indices):
+        return x
+    split = max(axis for axis, index in enumerate(indices) if index is not None) + 1
+    count, width = math.prod(x.shape[:split]), math.prod(x.shape[split:])
+    rows = aten.index.Tensor(torch.arange(count).reshape(x.shape[:split]), indices[:split])
+    shape = [*rows.shape, *x.shape[split:]]
+    values = values.to(x.dtype).reshape(values.shape[max(values.ndim - len(shape), 0) :]).expand(shape)
+    operands = [x.reshape(count, width), values.reshape(rows.numel(), width)]
+    matrix, values = (wide(operand) if accumulate or x.dtype == torch.bool else operand for operand in operands)
+    result: Tensor = aten.index_put(matrix, [rows.reshape(-1)], values, accumulate)
+    return result.to(x.dtype).reshape(x.shape)
+
+
+def _flat(x: Tensor, axis: int, index: Tensor, source: Any) -> tuple[Tensor, Tensor]:
+    """The places in `x.flatten()` that a scatter writes, and their values."""
+    x, index, source = torch.atleast_1d(x), torch.atleast_1d(index.long()), as_tensor(source, x.dtype)
+    places = torch.zeros_like(index)
+    for other, size in enumerate(x.shape):
+        places = places * size + (index if other == axis % x.ndim else positions(index, other))
+        source = source.narrow(other, 0, index.shape[other]) if source.ndim else source
+    return places.reshape(-1), source.expand(index.shape).reshape(-1)
+
+
+@family(aten.scatter.src, aten.scatter.value, aten.scatter_add.default)
+def scatter(op: Any, x: Tensor, axis: int, index: Tensor, source: Any) -> Tensor:
+    if is_empty(index):
+        return x
+    places, values = _flat(x, axis, index, source)
+    return x.reshape(-1).index_put([places], values, op is aten.scatter_add.default).reshape(x.shape)
+
+
+@at_export(aten.scatter.reduce, aten.scatter.value_reduce)
+def scatter_with(x: Tensor, axis: int, index: Tensor, source: Any, *, reduce: str) -> Tensor:
+    source = source if isinstance(source, Tensor) else torch.full(index.shape, source, dtype=x.dtype)
+    return x.scatter_reduce(axis, index, source, "sum" if reduce == "add" else "prod")
+
+
+@rule(aten.scatter_reduce.two)
+def scatter_reduce(
+    x: Tensor, axis: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    if is_empty(index):
+        return x
+    places, values = _flat(x, axis, index, source)
+    start, values = wide(x.reshape(-1)), wide(values)
+    counts = torch.zeros_like(start, dtype=torch.int32).index_put([places], as_tensor(1, torch.int32), True)
+    if not include_self:
+        neutral = {"prod": 1, "amax": extreme(start.dtype, -1), "amin": extreme(start.dtype, 1)}.get(reduce, 0)
+        start = torch.where(counts > 0, neutral, start)
+    if reduce in ("sum", "mean"):
+        result = start.index_put([places], values, True)
+    else:
+        result = start.scatter_reduce(0, places, values, reduce)
+    if reduce == "mean":
+        result = result if x.dtype in NARROW else result.to(x.dtype)
+        mode = None if x.is_floating_point() else "floor"
+        result = torch.div(result, (counts + int(include_self)).clamp(min=1), rounding_mode=mode)
+    return result.reshape(x.shape)
+
+
+_DEPENDS_ON_VALUES = (
+    "gives a result whose shape depends on a tensor's values.\n"
+    "Keep the shape fixed and mask the result with torch.where, or do this step outside the model."
+)
+
+
+@rule(aten.nonzero.default, aten.masked_select.default, aten._unique2.default, aten.unique_dim.default)
+@rule(aten.unique_consecutive.default, aten.bincount.default)
+def shaped_by_values(*args: Any, **kwargs: Any) -> Tensor:
+    raise Unsupported(_DEPENDS_ON_VALUES)

@@ -1,0 +1,161 @@
+"""Replace each node of a graph by the trace of its rule."""
+
+import functools
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
+
+from anychip.errors import CompileError
+from anychip.frontend import origins
+from anychip.frontend.decompositions import degenerate, strided
+from anychip.frontend.decompositions.registry import RETYPING, RULES, Rule, Unsupported, aten, core_decompositions
+from anychip.frontend.symbols import Symbols
+
+_ORIGIN = ("nn_module_stack", "stack_trace")
+
+
+class _Table(Mapping[Any, Rule]):
+    """Offers every op to the rules, and then to PyTorch's decompositions."""
+
+    def __init__(self) -> None:
+        self._active: set[tuple[Any, Rule]] = set()
+
+    def __getitem__(self, op: Any) -> Rule:
+        return functools.partial(self.expand, op)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(RULES)
+
+    def __len__(self) -> int:
+        return len(RULES)
+
+    def expand(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        default = core_decompositions().get(op) if self._active and op not in RULES else None
+        for rule in (*RETYPING, *RULES.get(op, [default] if default else [])):
+            if (op, rule) in self._active:
+                continue
+            self._active.add((op, rule))
+            try:
+                result = rule(op, *args, **kwargs) if rule in RETYPING else rule(*args, **kwargs)
+            finally:
+                self._active.remove((op, rule))
+            if result is not NotImplemented:
+                return result
+        return NotImplemented
+
+
+def legalise(graph: Any, results: Sequence[fx.Node], symbols: Symbols) -> list[fx.Node]:
+    """Returns the nodes that now hold `results`."""
+    graph.output_node().args = (tuple(results),)
+    mode = detect_fake_mode([node.meta.get("val") for node in graph.nodes]) or FakeTensorMode()
+    traces: dict[str, fx.Graph | None] = {}
+    with _assumptions_required(mode.shape_env, symbols), mode, enable_python_dispatcher(), torch.no_grad():
+        for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
+            strided.rebase(node)
+        for node in list(graph.nodes):
+            if isinstance(node.target, torch._ops.OpOverload) and node.users:
+                leaves, spec = pytree.tree_flatten((node.args, node.kwargs))
+                key = f"{node.target} {spec} {[_describe(leaf) for leaf in leaves]}"
+                if key not in traces:
+                    traces[key] = _trace(node, leaves, spec)
+                if (trace := traces[key]) is not None:
+                    _inline(node, trace, [leaf for leaf in leaves if isinstance(leaf, fx.Node)])
+    _cancel_complex_views(graph)
+    for node in reversed(graph.nodes):
+        if node.op == "call_function" and not node.users:
+            graph.erase_node(node)
+    return list(graph.output_node().args[0])
+
+
+@contextmanager
+def _assumptions_required(sizes: Any, symbols: Symbols) -> Iterator[None]:
+    """Tracing asks whether sizes differ only to work out strides, which mean nothing to the compiled code."""
+    known = len(sizes.guards) if sizes else 0
+    yield
+    for guard in sizes.guards[known:] if sizes else ():
+        if not isinstance(guard.expr, sympy.Ne):
+            symbols.require(guard.expr)
+
+
+def _describe(leaf: Any) -> Any:
+    if not isinstance(leaf, fx.Node):
+        return leaf
+    value = leaf.meta.get("val")
+    return (value.dtype, value.shape) if isinstance(value, Tensor) else ("node", value)
+
+
+def _stand_in(node: fx.Node) -> Any:
+    value = node.meta.get("val")
+    return torch.empty(value.shape, dtype=value.dtype) if isinstance(value, Tensor) else value
+
+
+def _trace(node: Any, leaves: list[Any], spec: pytree.TreeSpec) -> fx.Graph | None:
+    table = _Table()
+
+    def run(*values: Any) -> Any:
+        feed = iter(values)
+        args, kwargs = spec.unflatten([next(feed) if isinstance(leaf, fx.Node) else leaf for leaf in leaves])
+        result = degenerate.without_elements(node, args, kwargs)
+        result = table.expand(node.target, *args, **kwargs) if result is NotImplemented else result
+        if result is NotImplemented:
+            raise _Kept
+        pairs = zip(pytree.tree_leaves(result), pytree.tree_leaves(node.meta["val"]), strict=False)
+        return [ours.to(theirs.dtype) if isinstance(ours, Tensor) else ours for ours, theirs in pairs]
+
+    values = [_stand_in(leaf) for leaf in leaves if isinstance(leaf, fx.Node)]
+    try:
+        graph: fx.Graph = make_fx(run, table)(*values).graph
+    except _Kept:
+        return None
+    except Unsupported as error:
+        raise CompileError(f"Cannot compile {node.target} {origins.of_node(node)}: it {error}") from error
+    except Exception as error:
+        raise CompileError(
+            f"Cannot compile {node.target} with these arguments {origins.of_node(node)}: {str(error)[:160]}\n"
+            "Write that step with other PyTorch ops, or give it static shapes."
+        ) from error
+    return graph
+
+
+class _Kept(Exception):
+    """No rule applies. Raising this saves building a graph."""
+
+
+def _inline(node: fx.Node, trace: fx.Graph, inputs: list[fx.Node]) -> None:
+    graph, copies = node.graph, dict(zip(trace.find_nodes(op="placeholder"), inputs, strict=True))
+    origin = {key: node.meta.get(key) for key in _ORIGIN}
+    with graph.inserting_before(node):
+        for step in trace.nodes:
+            if step.op not in ("placeholder", "output"):
+                copies[step] = graph.node_copy(step, copies.__getitem__)
+                copies[step].meta = origin | {"val": step.meta.get("val")}
+    results: Any = fx.map_arg(trace.output_node().args[0], copies.__getitem__)
+    if isinstance(node.meta["val"], list | tuple):
+        for user in list(node.users):
+            assert user.target is operator.getitem
+            _replace(user, results[user.args[1]])
+        graph.erase_node(node)
+    else:
+        _replace(node, results[0])
+
+
+def _replace(old: fx.Node, new: fx.Node) -> None:
+    old.replace_all_uses_with(new)
+    old.graph.erase_node(old)
+
+
+def _cancel_complex_views(graph: Any) -> None:
+    """Each complex op became a real one between two views. Only those at the model's edges remain."""
+    for node in graph.find_nodes(op="call_function", target=aten.view_as_real.default):
+        if node.args[0].target is aten.view_as_complex.default:
+            _replace(node, node.args[0].args[0])

@@ -1,0 +1,78 @@
+"""Normalisations and softmax, computed in at least f32 and without reference to strides."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anychip.frontend.decompositions.axes import along, wide
+from anychip.frontend.decompositions.registry import aten, rule
+
+
+def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    mean = x.mean(list(axes), keepdim=True)
+    return mean, ((x - mean) * (x - mean)).mean(list(axes), keepdim=True)
+
+
+def _by_channel(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    x = x if weight is None else x * along(wide(weight), 1, x.ndim)
+    return x if bias is None else x + along(wide(bias), 1, x.ndim)
+
+
+@rule(aten._native_batch_norm_legit_no_training.default)
+def frozen_batch_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, momentum: float, eps: float
+) -> tuple[Tensor, ...]:
+    scale = (wide(variance) + eps).rsqrt()
+    scale = scale if weight is None else scale * wide(weight)
+    return _by_channel(wide(x) - along(wide(mean), 1, x.ndim), scale, bias), x.new_zeros(0), x.new_zeros(0)
+
+
+@rule(aten._native_batch_norm_legit.no_stats)
+def batch_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, training: bool, momentum: float, eps: float
+) -> tuple[Tensor, ...]:
+    mean, variance = _moments(wide(x), [0, *range(2, x.ndim)])
+    scale = (variance + eps).rsqrt()
+    return _by_channel((wide(x) - mean) * scale, weight, bias), mean.flatten(), scale.flatten()
+
+
+rule(aten._native_batch_norm_legit_functional.default)(
+    torch._decomp.decomposition_table[aten._native_batch_norm_legit_functional.default]
+)
+
+
+@rule(aten.native_group_norm.default)
+def group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, batch: int, channels: int, area: int, groups: int, eps: float
+) -> tuple[Tensor, ...]:
+    grouped = wide(x).reshape(batch, groups, channels // groups * area)
+    mean, variance = _moments(grouped, [2])
+    scale = (variance + eps).rsqrt()
+    return _by_channel(((grouped - mean) * scale).reshape(x.shape), weight, bias), mean[..., 0], scale[..., 0]
+
+
+@rule(aten.native_layer_norm.default)
+def layer_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, ...]:
+    mean, variance = _moments(wide(x), range(x.ndim - len(shape), x.ndim))
+    scale = (variance + eps).rsqrt()
+    y = (wide(x) - mean) * scale
+    y = y if weight is None else y * wide(weight)
+    return y if bias is None else y + wide(bias), mean, scale
+
+
+@rule(aten._softmax.default)
+def softmax(x: Tensor, axis: int, half_to_float: bool) -> Any:
+    """Otherwise it is kept for the attention pass, and expanded after it."""
+    if not x.ndim:
+        return (x - x).exp()
+    return aten._softmax(x.float(), axis, False) if half_to_float else NotImplemented
+
+
+@rule(aten._log_softmax.default)
+def log_softmax(x: Tensor, axis: int, half_to_float: bool) -> Tensor:
+    shifted = wide(x) - wide(x).amax(axis, keepdim=True)
+    return shifted - shifted.exp().sum(axis, keepdim=True).log()
