@@ -23,6 +23,7 @@ from anychip.lowering.passes.lower_dynamic_views import lower_dynamic_views
 from anychip.lowering.passes.select_kernels import Selection
 from anychip.lowering.passes.simplify_mask import simplify_mask
 from anychip.lowering.passes.simplify_views import simplify_views
+from anychip.lowering.passes.widen_narrow_floats import widen_narrow_floats
 from anychip.lowering.rewriter import OP_VERSION, Pass
 from anychip.program import Origin, Program
 from anychip.targets import Target
@@ -39,7 +40,14 @@ SHARED = (
     simplify_views,
     join_projections,
 )
-LEGALISE = (gather_from_panels, expand_fused_ops, flatten_matmul, simplify_views, lower_dynamic_views)
+LEGALISE = (
+    gather_from_panels,
+    expand_fused_ops,
+    flatten_matmul,
+    widen_narrow_floats,
+    simplify_views,
+    lower_dynamic_views,
+)
 OPS_FILE = "anychip-ops"
 
 

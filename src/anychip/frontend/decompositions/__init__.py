@@ -1,14 +1,12 @@
 """From any PyTorch op to the few that torch-mlir and IREE get right, in two steps.
 
-Export applies `decomposition_table`, which gives Core ATen except for the ops that are kept whole. After the model's own
-indices have been guarded, `legalise` applies the rules, whose indices are in range by construction.
+Export applies `decomposition_table`, which gives Core ATen except for the ops that are kept whole. After the model's
+own indices have been guarded, `legalise` applies the rules, whose indices are always in range.
 """
 
 import functools
 from collections.abc import Callable
 from typing import Any
-
-import torch
 
 # Importing a family registers its rules.
 from anychip.frontend.decompositions import (  # noqa: F401

@@ -31,7 +31,8 @@ class _Table(Mapping[Any, Rule]):
         self._active: set[tuple[Any, Rule]] = set()
 
     def __getitem__(self, op: Any) -> Rule:
-        return functools.partial(self.expand, op)
+        default = core_decompositions().get(op)
+        return functools.partial(self.expand, op, RULES.get(op, [default] if default else []))
 
     def __iter__(self) -> Iterator[Any]:
         return iter(RULES)
@@ -39,9 +40,8 @@ class _Table(Mapping[Any, Rule]):
     def __len__(self) -> int:
         return len(RULES)
 
-    def expand(self, op: Any, *args: Any, **kwargs: Any) -> Any:
-        default = core_decompositions().get(op) if self._active and op not in RULES else None
-        for rule in (*RETYPING, *RULES.get(op, [default] if default else [])):
+    def expand(self, op: Any, rules: list[Rule], /, *args: Any, **kwargs: Any) -> Any:
+        for rule in (*RETYPING, *rules):
             if (op, rule) in self._active:
                 continue
             self._active.add((op, rule))
@@ -106,7 +106,8 @@ def _trace(node: Any, leaves: list[Any], spec: pytree.TreeSpec) -> fx.Graph | No
         feed = iter(values)
         args, kwargs = spec.unflatten([next(feed) if isinstance(leaf, fx.Node) else leaf for leaf in leaves])
         result = degenerate.without_elements(node, args, kwargs)
-        result = table.expand(node.target, *args, **kwargs) if result is NotImplemented else result
+        if result is NotImplemented:
+            result = table.expand(node.target, RULES.get(node.target, []), *args, **kwargs)
         if result is NotImplemented:
             raise _Kept
         pairs = zip(pytree.tree_leaves(result), pytree.tree_leaves(node.meta["val"]), strict=False)

@@ -155,7 +155,9 @@ def full_like(x: Tensor, value: Any, *, dtype: torch.dtype | None = None, **opti
 
 @rule(aten.full.default)
 def full(sizes: Sequence[int], value: Any, *, dtype: torch.dtype | None = None, **options: Any) -> Any:
-    """torch-mlir 20261001 keeps only the lowest bit for a bool, and takes no negative number for a byte."""
+    """torch-mlir 20261001 keeps only the lowest bit for a bool, and folds bytes into a constant of the wrong type."""
+    if dtype == torch.uint8:
+        return torch.full(sizes, value, dtype=torch.int32).to(dtype)
     if dtype == torch.bool and isinstance(value, int | float):
         return NotImplemented if isinstance(value, bool) else torch.full(sizes, bool(value), dtype=dtype)
     if dtype and not dtype.is_floating_point and isinstance(value, float):
@@ -174,3 +176,8 @@ def arange(start: Any, end: Any, step: Any = 1, *, dtype: torch.dtype | None = N
         return aten.arange.start_step(int(start), int(end), int(step)).to(dtype)
     steps = aten.arange.start_step(0, math.ceil((end - start) / step))
     return (steps.to(torch.promote_types(dtype, torch.float32)) * step + start).to(dtype)
+
+
+@rule(aten.scalar_tensor.default)
+def scalar_tensor(value: Any, *, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
+    return torch.full((), value, dtype=dtype or torch.get_default_dtype())
