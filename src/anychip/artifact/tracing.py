@@ -53,16 +53,17 @@ class Tracing:
         return next((module for module in self.modules if module.target == target), None)
 
     def attach(self, artifact: Artifact, code: Mapping[str, bytes]) -> Artifact:
-        """`artifact` with `code`, by target, in place of any traced code that it had."""
-        sections = {name: section for name, section in artifact.sections.items() if not name.startswith(TRACED)}
+        """`artifact` with this table, and with `code` for the targets that it names anew."""
+        kept = {TRACED + module.target for module in self.modules}
+        sections = {name: s for name, s in artifact.sections.items() if name in kept or not name.startswith(TRACED)}
         sections |= {TRACED + target: Section.of(data) for target, data in code.items()}
-        return Artifact(artifact.manifest, sections | {_TABLE: Section.of(codec.encode(self))})
+        return Artifact(artifact.manifest, sections | {_TABLE: Section.of(codec.encode(self))}, artifact.path)
 
     def runnable(self, artifact: Artifact) -> Artifact:
         """`artifact` with the traced code as its only code."""
         program = artifact.manifest.program
         program = replace(program, signatures={"main": with_probes(program.signature, self.probes)})
-        code = {MODULE + module.target: artifact.sections[TRACED + module.target] for module in self.modules}
+        code = {MODULE + module.target: Section.of(artifact.read(TRACED + module.target)) for module in self.modules}
         manifest = replace(artifact.manifest, program=program, modules=self.modules)
         return Artifact(manifest, {**artifact.sections, **code}, artifact.path)
 

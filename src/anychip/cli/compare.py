@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from pathlib import Path
 
 import anychip
 from anychip.cli.options import add_json, add_weights
@@ -21,10 +22,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--save", metavar="R", help="write the results, for --load on another machine")
     parser.add_argument("--load", metavar="R", nargs="+", action="extend", default=[], help="add saved results")
     parser.add_argument("--timeout", metavar="S", type=float, default=600, help="seconds for each backend (600)")
+    parser.add_argument("--locate", action="store_true", help="name the first module that diverges, and its kernel")
+    parser.add_argument(
+        "--trace", metavar="OUT", help="only write a copy of FILE on which --locate works without the compiler"
+    )
+    parser.add_argument("--html", metavar="F", help="write a page with the table and a plot of error by layer")
     add_json(parser)
 
 
 def run(options: argparse.Namespace) -> int:
+    if options.trace is not None:
+        return _write_traced(options)
+    from anychip.artifact.container import replacing
+    from anychip.comparison.exchange import check_destination
+
+    if options.html is not None:
+        check_destination(Path(options.html), Path(options.file))
     report = anychip.compare(
         options.file,
         options.devices,
@@ -32,10 +45,25 @@ def run(options: argparse.Namespace) -> int:
         options.weights,
         save=options.save,
         load=options.load,
+        locate=options.locate or (options.html is not None and "if possible"),
         timeout=options.timeout,
     )
     print(json.dumps(report.as_dict(), indent=2) if options.json else report)
+    if options.html is not None:
+        with replacing(Path(options.html)) as file:
+            file.write(report.html().encode(errors="replace"))
     if report.differs:
         return 1
     # Saving one backend's results is the first half of a comparison, and all that was asked of this machine.
     return 0 if report.ok or (options.save and report.verdicts) else 2
+
+
+def _write_traced(options: argparse.Namespace) -> int:
+    from anychip.comparison import add_traced_code
+
+    others = ("devices", "inputs", "weights", "save", "load", "locate", "html", "json")
+    if given := [f"--{name}" for name in others if getattr(options, name)]:
+        raise anychip.AnychipError(f"--trace only writes a file. Give {', '.join(given)} when you compare that file.")
+    add_traced_code(options.file).save(options.trace)
+    print(f"Wrote {options.trace}. On the other machine, run: anychip compare {options.trace} --locate")
+    return 0

@@ -2,5 +2,6 @@
 
 from anychip.comparison.driver import compare
 from anychip.comparison.report import Finding, Measure, Report, Verdict
+from anychip.comparison.traced import add_traced_code
 
-__all__ = ["Finding", "Measure", "Report", "Verdict", "compare"]
+__all__ = ["Finding", "Measure", "Report", "Verdict", "add_traced_code", "compare"]

@@ -34,11 +34,10 @@ class Sketch:
     def of(tensor: Array) -> "Sketch":
         flat = np.ascontiguousarray(tensor).reshape(-1)
         flat = flat.view(np.float32) if flat.dtype.kind == "c" else flat
-        masked = float(np.finfo(np.float16 if flat.dtype == np.float16 else np.float32).min) / 4
         sums, marks = np.zeros(_BUCKETS, "<f8"), []
         for start in range(0, flat.size, _CHUNK):
             values = flat[start : start + _CHUNK].astype(np.float64)
-            kinds = (np.isnan(values) + 2 * (values == np.inf) + 3 * (values < masked)).astype(np.uint8)
+            kinds = (np.isnan(values) + 2 * (values == np.inf) + 3 * (values < -_huge(flat))).astype(np.uint8)
             if kinds.any():
                 marks.append(f"{start}:{checksum(kinds)}")
                 values[kinds > 0] = 0
@@ -52,6 +51,16 @@ class Sketch:
             return math.inf
         ours, theirs = np.frombuffer(self.sums, "<f8"), np.frombuffer(expected.sums, "<f8")
         return math.hypot(*(ours - theirs)) / (math.hypot(*theirs) or 1.0)
+
+    def lone_error(self, expected: "Sketch") -> float:
+        """The error of a few elements that are far off, as one sum shows it above the rounding in all the sums."""
+        gaps = np.abs(np.frombuffer(self.sums, "<f8") - np.frombuffer(expected.sums, "<f8"))
+        return max(float(gaps.max() - 10 * np.median(gaps)), 0.0)
+
+
+def _huge(tensor: Array) -> float:
+    """Values below the negative of this stand for "masked"."""
+    return float(np.finfo(np.float16 if tensor.dtype == np.float16 else np.float32).max) / 4
 
 
 def _signs(start: int, count: int) -> Array:
@@ -69,6 +78,7 @@ class Output:
     dtype: str
     values: bytes
     sketch: Sketch
+    scale: float  # the largest ordinary magnitude
     nans: int
     infinities: int
     peaks: bytes  # where the largest value is, in a sample of the rows
@@ -80,11 +90,13 @@ class Output:
     @staticmethod
     def of(tensor: Array) -> "Output":
         real, peaks = tensor.dtype.kind not in "biuc", b""
-        if real and tensor.size and tensor.ndim and tensor.shape[-1] > 1:
+        if real and tensor.size and tensor.ndim > 1 and tensor.shape[-1] > 1:
             places = tensor.argmax(-1).reshape(-1)
             peaks = places[sample_positions(places.size, min(places.size, _MOST_ROWS))].astype("<i8").tobytes()
-        counts = int(np.isnan(tensor).sum()), int(np.isinf(tensor).sum())
-        return Output(str(short_name(tensor.dtype)), as_bytes(tensor).tobytes(), Sketch.of(tensor), *counts, peaks)
+        sizes = np.abs(tensor if tensor.dtype in (np.float64, np.complex64) else tensor.astype(np.float32))
+        scale = float(np.max(sizes, where=sizes < _huge(tensor), initial=0))
+        facts = scale, int(np.isnan(sizes).sum()), int(np.isinf(sizes).sum())
+        return Output(str(short_name(tensor.dtype)), as_bytes(tensor).tobytes(), Sketch.of(tensor), *facts, peaks)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -129,5 +141,6 @@ class Output:
             return replace(found, misplaced=max(found.misplaced, 1))
         error = self.sketch.error(expected.sketch)
         if NUMPY[self.dtype].kind in "biu":  # measured as a share of the elements, of which at least one differs
-            error = bool(error) / math.prod(self.shape)
-        return replace(found, relative=max(found.relative, error))
+            return replace(found, relative=max(found.relative, bool(error) / math.prod(self.shape)))
+        largest = max(found.largest, self.sketch.lone_error(expected.sketch))
+        return replace(found, largest=largest, relative=max(found.relative, error), scale=expected.scale)

@@ -6,14 +6,15 @@ import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from anychip.artifact import Artifact, npz
-from anychip.comparison import exchange, planning
+from anychip.comparison import exchange, locating, planning
 from anychip.comparison.judging import Judge, named
 from anychip.comparison.launcher import Launcher
 from anychip.comparison.report import PYTORCH, Report
 from anychip.comparison.results import WITNESS, Run
+from anychip.comparison.tracer import Tracer
 from anychip.comparison.workload import Workload
 from anychip.errors import AnychipError, InputError
 from anychip.numerics import TOLERANCES
@@ -32,6 +33,7 @@ def compare(
     *,
     save: Location | None = None,
     load: Location | Iterable[Location] = (),
+    locate: bool | Literal["if possible"] = False,
     timeout: float = 600,
 ) -> Report:
     """Run a compiled model on `devices`, each in a process of its own, and report whether they agree.
@@ -39,11 +41,14 @@ def compare(
     By default, every usable device runs the file's reference inputs, against PyTorch's stored answers. With `inputs`
     (arrays by name, or an .npz file) or other `weights`, the baseline is the CPU, or else the first backend.
     `save` writes the results for another machine, and `load` adds such results; `devices=[]` runs nothing here.
+    `locate` finds the first module that diverges. It needs the compiler, or a file from `add_traced_code`.
     A backend that crashes, or takes more than `timeout` seconds, is reported as failed.
     """
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise AnychipError(f"timeout must be a positive number of seconds, not {timeout!r}.")
     artifact, names = Artifact.open(source), planning.requested(devices)
+    if save is not None:
+        exchange.check_destination(Path(save), artifact.path)
     paths = [Path(load)] if isinstance(load, str | os.PathLike) else list(map(Path, load))
     workload = Workload.of(artifact, npz.read(inputs) if isinstance(inputs, str | os.PathLike) else inputs)
     # Loaded results can be judged without the weights that gave them.
@@ -59,15 +64,23 @@ def compare(
             planned, reasons = list[Run](), dict.fromkeys(artifact.targets, "The file holds no weights; see --weights.")
         else:
             planned, reasons = planning.plan(artifact, names, launcher)
+        tracer = Tracer(artifact, launcher, judge)
+        if locate is True:
+            tracer.require(planned)
         local = [_run(artifact, launcher, run) for run in planned]
         if local and all(run.rejected for run in (*local, *loaded.runs)):
             raise InputError(str(local[0].failure))
+        if locate:
+            local = [tracer.traced(run) for run in local]
+            local += [] if weightless or names == [] else tracer.witness([*local, *loaded.runs])
     if save is not None and (local or loaded.runs):
         exchange.save(Path(save), artifact, loaded, [*local, *loaded.runs])
 
     runs = named([*local, *loaded.runs])
     baseline, verdicts = judge.verdicts({name: run for name, run in runs.items() if run.target != WITNESS})
     tolerance = TOLERANCES[artifact.manifest.program.precision]
+    if locate:
+        verdicts = locating.locate(verdicts, runs, judge, tolerance)
     ran = {run.target for run in runs.values()}
     not_run = {target: reason for target, reason in reasons.items() if target not in ran}
     why = _why(baseline, inputs is not None, artifact.manifest.fingerprint is not None)

@@ -34,16 +34,13 @@ class Launcher:
         self, folder: Path, artifact: Artifact, weights: Checkpoint | None, workload: Workload, timeout: float
     ):
         self._folder, self._timeout, self._weights = folder, timeout, weights
-        self.use(artifact)
+        self._artifact = artifact
+        self._file: str | None = None
         self._inputs = None
         if workload.given is not None:
             self._inputs = str(folder / "inputs.npz")
             names = [spec.name for spec in artifact.manifest.program.signature.inputs]
             npz.write(self._inputs, dict(zip(names, workload.given.inputs, strict=True)))
-
-    def use(self, artifact: Artifact) -> None:
-        self._artifact = artifact
-        self._file: str | None = None
 
     def survey(self, device: str, target: str | None) -> list[Run]:
         """The runs that `device` stands for here. Raises `DeviceError` if there are none."""
@@ -53,13 +50,20 @@ class Launcher:
         stand_in = target or next(m.target for m in self._artifact.manifest.modules if m.backend == backend)
         return self._start("survey", Run(device, "its driver did not start", stand_in), target)
 
-    def run(self, planned: Run, task: Literal["run", "trace"] = "run") -> Run:
-        return self._start(task, planned, planned.target)[0]
+    def run(self, planned: Run) -> Run:
+        return self._start("run", planned, planned.target)[0]
 
-    def _start(self, task: Literal["survey", "run", "trace"], planned: Run, target: str | None) -> list[Run]:
+    def run_traced(self, planned: Run, traced: Artifact) -> Run:
+        path = self._folder / "traced.anychip"
+        traced.save(path, weights=False)
+        return self._start("run", planned, planned.target, str(path))[0]
+
+    def _start(
+        self, task: Literal["survey", "run"], planned: Run, target: str | None, traced: str | None = None
+    ) -> list[Run]:
         self._file = self._file or self._written()
         weights = None if self._weights is None or isinstance(self._weights, Mapping) else os.fspath(self._weights)
-        job = worker.Job(task, self._file, planned.device, target, weights, self._inputs)
+        job = worker.Job(task, self._file, planned.device, target, weights, self._inputs, traced)
         with tempfile.TemporaryDirectory(dir=self._folder) as name:
             folder = Path(name)
             (folder / "job").write_bytes(codec.encode(job))

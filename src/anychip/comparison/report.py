@@ -110,6 +110,12 @@ class Report:
                 row.update(row.pop("difference"), ok=measure.ok)
         return {"ok": self.ok, **plain}
 
+    def html(self) -> str:
+        """One page that needs nothing else."""
+        from anychip.comparison.page import render
+
+        return render(self)
+
     def __str__(self) -> str:
         from anychip.comparison.text import render
 

@@ -65,6 +65,8 @@ def _backend(verdict: Verdict) -> list[str]:
         lines.append(f"  and {len(hidden)} more, of which {sum(not m.ok for m in hidden)} differ; --json has them all")
     for words in (verdict.failure, verdict.finding and verdict.finding.text):
         lines += textwrap.indent(words or "", "  ").splitlines()
+    if verdict.status == "differs" and verdict.finding is None:
+        lines.append("  --locate names the layer where this starts.")
     return lines
 
 

@@ -20,12 +20,13 @@ from anychip.runtime.parameters import Parameters
 
 @dataclass(frozen=True)
 class Job:
-    task: Literal["survey", "run", "trace"]
+    task: Literal["survey", "run"]
     file: str
     device: str
     target: str | None
     weights: str | None
     inputs: str | None
+    traced: str | None  # a copy of `file` with traced code and no weights
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,10 @@ def _perform(job: Job) -> list[Run]:
     if job.task == "survey":
         return survey(artifact, job.device, job.target)
     workload = Workload.of(artifact, None if job.inputs is None else npz.read(job.inputs))
-    tracing = Tracing.of(artifact) if job.task == "trace" else None
+    tracing = None
+    if job.traced is not None:
+        artifact = replace(artifact, sections={**artifact.sections, **Artifact.open(job.traced).sections})
+        tracing = Tracing.of(artifact)
     first = len(artifact.manifest.program.signature.outputs)
     probes = slice(first, first + len(tracing.probes if tracing else ()))
     artifact = tracing.runnable(artifact) if tracing else artifact

@@ -78,7 +78,12 @@ class Builder:
         """A copy of the `anychip` op `op` with other operands, and some other attributes."""
         kept = {name: op.attribute(name) for name in op.raw.attributes if not name.startswith(SHAPE)}
         operands = [self.operand(arg) for arg in args]
-        return self.create("torch.operator", operands, [result or op.result.type], **kept | changes)[0]
+        return self.credit(self.create("torch.operator", operands, [result or op.result.type], **kept | changes)[0], op)
+
+    def credit(self, value: Value, op: Op) -> Value:
+        """Give the new `value` the origin of `op`, whose work it does, so that reports name the right module."""
+        value.raw.owner.operation.location = op.raw.location
+        return value
 
     def weight(self, name: str, recipe: Recipe) -> Value:
         """A new weight, which the runtime can make again from another checkpoint."""
@@ -210,6 +215,19 @@ def _erase_dead(module: Module, suspects: list[Any], pending: dict[Any, Op]) -> 
             module.types.pop(result, None)  # its address may be used again
         pending.pop(op, None)
         op.erase()
+
+
+def add_results(module: Module, position: int, values: Sequence[Value]) -> None:
+    """Make the function also return `values`, before its result number `position`."""
+    old = module.block.operations[len(module.block.operations) - 1].operation
+    results = list(old.operands)
+    results[position:position] = [value.raw for value in values]
+    with module.context:
+        ir.Operation.create("func.return", [], results, loc=old.location, ip=ir.InsertionPoint(old))
+        old.erase()
+        types = [[value.type for value in side] for side in (module.block.arguments, results)]
+        module.function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*types))
+        module.function.verify()
 
 
 def number_ops(module: Module, file: str) -> list[tuple[str, Origin]]:

@@ -23,7 +23,7 @@ def join_projections(op: Op, b: Builder) -> Value | None:
     for member in group:
         width = member.result.shape[-1]
         assert isinstance(width, int)
-        slices.append(tensors.narrow(b, joined, x.rank - 1, start, width))
+        slices.append(b.credit(tensors.narrow(b, joined, x.rank - 1, start, width), member))
         start += width
     for member, part in zip(group[1:], slices[1:], strict=True):
         b.replace(member, part)

@@ -1,0 +1,71 @@
+"""Build traced code from the file's program. This is the only part of a comparison that needs the compiler."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from anychip.artifact import Artifact
+from anychip.artifact.manifest import Module
+from anychip.artifact.tracing import Tracing
+from anychip.comparison.results import WITNESS
+from anychip.errors import CompileError
+from anychip.progress import log, step
+from anychip.targets import TARGETS, Target, parse_targets
+
+Builder = Callable[[Artifact, str], Artifact]
+
+
+def add_traced_code(source: str | os.PathLike[str] | Artifact) -> Artifact:
+    """The same model, on which `compare(locate=True)` works without the compiler. Its ordinary code is unchanged."""
+    artifact = Artifact.open(source)
+    build = builder(artifact)
+    for target in artifact.targets:
+        artifact = build(artifact, target)
+    try:
+        artifact = build(artifact, WITNESS)
+    except CompileError as error:
+        log.warning("Leaving out the CPU code without kernels, which serves as a second opinion. %s", error)
+    return replace(artifact, path=None)
+
+
+def missing(artifact: Artifact, targets: Iterable[str]) -> list[str]:
+    """Those of `targets` that have no traced code from the IREE release that built the file."""
+    releases = {module.iree for module in artifact.manifest.modules}
+    present = {module.target for module in Tracing.of(artifact).modules if module.iree in releases}
+    return [target for target in targets if target not in present]
+
+
+def builder(source: Artifact) -> Builder:
+    """A function that adds one target's traced code. Raises `CompileError` if the compiler is not installed."""
+    try:
+        from anychip.lowering.compiler import VERSION, compile_module
+        from anychip.lowering.passes.select_kernels import Selection
+        from anychip.lowering.pipeline import lower
+        from anychip.lowering.probes import instrument
+    except ImportError as error:
+        raise CompileError(
+            f"Locating needs traced code, which {source} lacks, and there is no compiler here to build it. On a machine"
+            " with anychip[compile], run `anychip compare FILE --trace TRACED.anychip`, and use that file here."
+        ) from error
+
+    def build(artifact: Artifact, name: str) -> Artifact:
+        target = _target(name)
+        with step(f"Building traced code for {name}"):
+            program, probes = instrument(artifact.program(), Selection(target).as_pass().roots)
+            lowered = lower(program, target)
+            code = compile_module(lowered)
+        module = Module(name, tuple(sorted(target.requires)), target.rank, VERSION, lowered.bindings, lowered.sites)
+        old = Tracing.of(artifact)
+        others = [other for other in old.modules if other.target != name and old.probes == probes]
+        return Tracing(probes, (*others, module)).attach(artifact, {name: code})
+
+    return build
+
+
+def _target(name: str) -> Target:
+    if name == WITNESS:
+        widespread = min(parse_targets("cpu"), key=lambda target: target.rank)
+        return replace(widespread, name=WITNESS, vectors=None)
+    if name not in TARGETS:
+        raise CompileError(f"This release does not know the target {name}. Upgrade anychip.")
+    return TARGETS[name]

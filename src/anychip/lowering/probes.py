@@ -1,0 +1,72 @@
+"""Make a program also return the value that leaves each PyTorch module, without changing which kernels run."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
+
+from anychip.artifact.tracing import Probe, Site, with_probes
+from anychip.lowering import rewriter
+from anychip.lowering.ir import Module, Op, Value
+from anychip.program import Origin, Program
+
+_DTYPES = frozenset({"bool", "i8", "i16", "i32", "i64", "u8", "f16", "bf16", "f32", "f64"})
+# They compute nothing, and can be as large as the weights.
+_GIVEN = frozenset({"anychip.weight", "vtensor.literal", "aten.full", "aten.expand"})
+
+
+def instrument(program: Program, heavy: frozenset[str]) -> tuple[Program, tuple[Probe, ...]]:
+    """`heavy` names the ops that are offered to kernels. The probes are in the order in which they are computed."""
+    module = Module(program.mlir, program.weights)
+    rewriter.remove_dead_ops(module)
+    chosen = _choose(module, heavy)
+    probes: dict[Value, Probe] = {}
+    behind: dict[Value, tuple[tuple[str, ...], tuple[Site, ...]]] = {}  # the nearest probes, and the sites since
+    seen: Counter[str] = Counter()
+    for number, op in enumerate(module.ops()):
+        sources = [behind[operand] for operand in op.operands if operand in behind and op.name != "aten.size.int"]
+        feeds = tuple(dict.fromkeys(feed for its_feeds, _ in sources for feed in its_feeds))
+        sites = tuple(dict.fromkeys(site for _, its_sites in sources for site in its_sites))
+        if op.name in heavy:
+            sites += (Site(op.origin.module, seen[op.origin.module]),)
+            seen[op.origin.module] += 1
+        for position, result in enumerate(op.results):
+            behind[result] = feeds, sites
+            if result in chosen:
+                name, origin = chosen[result]
+                probes[result] = Probe(f"{number}.{position}", name, origin, result.dtype, feeds, sites)
+                behind[result] = (probes[result].id,), ()
+    rewriter.add_results(module, len(program.signature.outputs), list(probes))
+    signature = with_probes(program.signature, tuple(probes.values()))
+    return replace(program, mlir=module.text(), signatures={"main": signature}), tuple(probes.values())
+
+
+def _choose(module: Module, heavy: frozenset[str]) -> dict[Value, tuple[str, Origin]]:
+    """The values to return, each with the op and the place that it is reported under."""
+    chosen: dict[Value, tuple[str, Origin]] = {}
+    for op in module.ops():
+        for result in op.results:
+            if not result.is_tensor or result.dtype not in _DTYPES or op.name in _GIVEN or 0 in result.shape:
+                continue
+            users = result.users
+            if op.name == "anychip.attention" and _all_are(users, "aten.permute"):
+                # The kernel writes the permuted form, but only as long as nothing reads the other.
+                chosen |= {user.result: (op.name, op.origin) for user in users}
+            elif _is_joined(op) and _all_are(users, "aten.slice.Tensor"):
+                # It does the work of several modules, and each slice names its own.
+                chosen |= {user.result: (op.name, user.origin) for user in users}
+            elif op.name in heavy or _leaves_module(op, users):
+                chosen.setdefault(result, (op.name, op.origin))
+    return chosen
+
+
+def _all_are(ops: Iterable[Op], name: str) -> bool:
+    return all(op.name == name for op in ops)
+
+
+def _is_joined(op: Op) -> bool:
+    weight = op.operands[1].weight if op.name == "anychip.linear" else None
+    return weight is not None and op.module.weights[weight].step == "concatenate"
+
+
+def _leaves_module(op: Op, users: Iterable[Op]) -> bool:
+    return any(user.name == "func.return" or user.origin.module != op.origin.module for user in users)
