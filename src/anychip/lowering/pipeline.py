@@ -21,6 +21,7 @@ from anychip.lowering.passes.group_heads import group_heads
 from anychip.lowering.passes.join_projections import join_projections
 from anychip.lowering.passes.lower_dynamic_views import lower_dynamic_views
 from anychip.lowering.passes.select_kernels import Selection
+from anychip.lowering.passes.shield_constant_bytes import shield_constant_bytes
 from anychip.lowering.passes.simplify_mask import simplify_mask
 from anychip.lowering.passes.simplify_views import simplify_views
 from anychip.lowering.passes.widen_narrow_floats import widen_narrow_floats
@@ -46,6 +47,7 @@ LEGALISE = (
     flatten_matmul,
     widen_narrow_floats,
     simplify_views,
+    shield_constant_bytes,
     lower_dynamic_views,
 )
 OPS_FILE = "anychip-ops"

@@ -22,6 +22,7 @@ from anychip.frontend.decompositions import (  # noqa: F401
     pooling,
     promotion,
     reductions,
+    refusals,
     resampling,
     views,
 )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from anychip.frontend.decompositions.registry import RETYPING, RULES, Unsupported, aten, core_decompositions, overloads
+from anychip.frontend.decompositions.registry import RETYPED, RETYPING, RULES, Unsupported, aten, core_decompositions, overloads
 from anychip.frontend.decompositions.registry import rule as register
 
 Pair = tuple[Any, Any]
@@ -147,6 +147,7 @@ def _side(arguments: Any, side: int) -> Any:
 
 
 RETYPING.insert(0, _on_pairs)
+RETYPED.update(_LINEAR, _BILINEAR, overloads(*_FORMULAS))
 
 
 @register(aten._neg_view.default)

@@ -75,3 +75,10 @@ def embedding_bag(
     index, start = bag[:, None].expand_as(rows), rows.new_zeros(bags + 1, rows.shape[1])
     result = start.scatter_reduce(0, index, rows, ("sum", "mean", "amax")[mode], include_self=False)[:bags]
     return result.to(weight.dtype), bag, bag.new_zeros(bags), bag.new_zeros(bags)
+
+
+@at_export(aten.embedding_renorm.default)
+def limit_rows(weight: Tensor, indices: Tensor, most: float, order: float) -> Tensor:
+    rows = weight.index_select(0, indices.reshape(-1))
+    norms = torch.linalg.vector_norm(rows, order, 1, keepdim=True)
+    return weight.index_put([indices.reshape(-1)], torch.where(norms > most, rows * (most / (norms + 1e-7)), rows))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from anychip.frontend.decompositions.axes import NARROW, as_tensor, extreme, is_empty, is_static, positions, take, wide
+from anychip.frontend.decompositions.refusals import DEPENDS_ON_VALUES
 from anychip.frontend.decompositions.registry import Unsupported, at_export, aten, family, rule
 
 Indices = Sequence[Tensor | None]
@@ -55,7 +56,7 @@ def unchecked_index(x: Tensor, indices: Indices) -> Any:
 @rule(aten.index.Tensor)
 def index(x: Tensor, indices: Indices) -> Any:
     if any(map(_is_mask, indices)):
-        raise Unsupported(_DEPENDS_ON_VALUES)
+        raise Unsupported(DEPENDS_ON_VALUES)
     if all(index is None or (index.dtype == torch.int64 and index.ndim) for index in indices):
         return NotImplemented
     scalars = all(index is None or not index.ndim for index in indices)
@@ -145,13 +146,3 @@ def scatter_reduce(
     return result.reshape(x.shape)
 
 
-_DEPENDS_ON_VALUES = (
-    "gives a result whose shape depends on a tensor's values.\n"
-    "Keep the shape fixed and mask the result with torch.where, or do this step outside the model."
-)
-
-
-@rule(aten.nonzero.default, aten.masked_select.default, aten._unique2.default, aten.unique_dim.default)
-@rule(aten.unique_consecutive.default, aten.bincount.default)
-def shaped_by_values(*args: Any, **kwargs: Any) -> Tensor:
-    raise Unsupported(_DEPENDS_ON_VALUES)

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,27 +18,19 @@ from torch.utils import _pytree as pytree
 from anychip.errors import CompileError
 from anychip.frontend import origins
 from anychip.frontend.decompositions import degenerate, strided
-from anychip.frontend.decompositions.registry import RETYPING, RULES, Rule, Unsupported, aten, core_decompositions
+from anychip.frontend.decompositions.registry import RETYPED, RETYPING, RULES, Rule, Unsupported, aten, core_decompositions
 from anychip.frontend.symbols import Symbols
 
 _ORIGIN = ("nn_module_stack", "stack_trace")
 
 
-class _Table(Mapping[Any, Rule]):
-    """Offers every op to the rules, and then to PyTorch's decompositions."""
+class _Expander:
+    """Offers each op that a rule uses to the other rules, and then to PyTorch's decompositions."""
 
     def __init__(self) -> None:
         self._active: set[tuple[Any, Rule]] = set()
-
-    def __getitem__(self, op: Any) -> Rule:
-        default = core_decompositions().get(op)
-        return functools.partial(self.expand, op, RULES.get(op, [default] if default else []))
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(RULES)
-
-    def __len__(self) -> int:
-        return len(RULES)
+        rules = {op: [] for op in RETYPED} | {op: [rule] for op, rule in core_decompositions().items()} | RULES
+        self.table = {op: functools.partial(self.expand, op, its_rules) for op, its_rules in rules.items()}
 
     def expand(self, op: Any, rules: list[Rule], /, *args: Any, **kwargs: Any) -> Any:
         for rule in (*RETYPING, *rules):
@@ -59,6 +51,7 @@ def legalise(graph: Any, results: Sequence[fx.Node], symbols: Symbols) -> list[f
     graph.output_node().args = (tuple(results),)
     mode = detect_fake_mode([node.meta.get("val") for node in graph.nodes]) or FakeTensorMode()
     traces: dict[str, fx.Graph | None] = {}
+    expander = _Expander()
     with _assumptions_required(mode.shape_env, symbols), mode, enable_python_dispatcher(), torch.no_grad():
         for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
             strided.rebase(node)
@@ -67,7 +60,7 @@ def legalise(graph: Any, results: Sequence[fx.Node], symbols: Symbols) -> list[f
                 leaves, spec = pytree.tree_flatten((node.args, node.kwargs))
                 key = f"{node.target} {spec} {[_describe(leaf) for leaf in leaves]}"
                 if key not in traces:
-                    traces[key] = _trace(node, leaves, spec)
+                    traces[key] = _trace(expander, node, leaves, spec)
                 if (trace := traces[key]) is not None:
                     _inline(node, trace, [leaf for leaf in leaves if isinstance(leaf, fx.Node)])
     _cancel_complex_views(graph)
@@ -99,15 +92,13 @@ def _stand_in(node: fx.Node) -> Any:
     return torch.empty(value.shape, dtype=value.dtype) if isinstance(value, Tensor) else value
 
 
-def _trace(node: Any, leaves: list[Any], spec: pytree.TreeSpec) -> fx.Graph | None:
-    table = _Table()
-
+def _trace(expander: _Expander, node: Any, leaves: list[Any], spec: pytree.TreeSpec) -> fx.Graph | None:
     def run(*values: Any) -> Any:
         feed = iter(values)
         args, kwargs = spec.unflatten([next(feed) if isinstance(leaf, fx.Node) else leaf for leaf in leaves])
         result = degenerate.without_elements(node, args, kwargs)
         if result is NotImplemented:
-            result = table.expand(node.target, RULES.get(node.target, []), *args, **kwargs)
+            result = expander.expand(node.target, RULES.get(node.target, []), *args, **kwargs)
         if result is NotImplemented:
             raise _Kept
         pairs = zip(pytree.tree_leaves(result), pytree.tree_leaves(node.meta["val"]), strict=False)
@@ -115,7 +106,7 @@ def _trace(node: Any, leaves: list[Any], spec: pytree.TreeSpec) -> fx.Graph | No
 
     values = [_stand_in(leaf) for leaf in leaves if isinstance(leaf, fx.Node)]
     try:
-        graph: fx.Graph = make_fx(run, table)(*values).graph
+        graph: fx.Graph = make_fx(run, expander.table)(*values).graph
     except _Kept:
         return None
     except Unsupported as error:

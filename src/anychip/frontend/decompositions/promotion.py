@@ -11,7 +11,7 @@ from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND as Kind
 from torch._prims_common import elementwise_dtypes
 
 from anychip.frontend.decompositions.axes import NARROW, as_tensor
-from anychip.frontend.decompositions.registry import RETYPING, aten, family, overloads, rule
+from anychip.frontend.decompositions.registry import RETYPED, RETYPING, aten, family, overloads, rule
 
 
 def _named(names: str) -> frozenset[Any]:
@@ -60,6 +60,7 @@ def _promote(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 RETYPING.append(_promote)
+RETYPED.update(_ALL)
 
 
 @rule(aten.where.self)

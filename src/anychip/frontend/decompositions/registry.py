@@ -18,6 +18,7 @@ AT_EXPORT: dict[Any, Rule] = {}
 RULES: dict[Any, list[Rule]] = {}
 # These change the types that an op works on, take the op as their first argument, and come before its own rules.
 RETYPING: list[Rule] = []
+RETYPED: set[Any] = set()  # the ops that they may change
 
 
 class Unsupported(Exception):

@@ -1,0 +1,29 @@
+"""A constant that is cast to uint8 is hidden from constant folding.
+
+torch-mlir 20261001 folds the cast into a literal of the wrong signedness, and then rejects it.
+"""
+
+from anychip.lowering import native, tensors
+from anychip.lowering.ir import Op, Value
+from anychip.lowering.matching import CASTS
+from anychip.lowering.rewriter import Builder, rewrites
+
+
+@rewrites(*CASTS)
+def shield_constant_bytes(op: Op, b: Builder) -> Value | None:
+    x = op.operands[0]
+    if op.result.dtype != "u8" or not x.type.is_static or not _is_constant(x):
+        return None
+    hidden = b.create("util.optimization_barrier", [native.builtin(b, x)], [x.type.builtin()])[0]
+    return tensors.cast(b, native.from_builtin(b, hidden, x.type), "u8")
+
+
+def _is_constant(value: Value) -> bool:
+    pending, seen = [value], {value}
+    while pending:
+        op = pending.pop().op
+        if op is None or not op.name.startswith(("aten.", "prim.", "constant.", "vtensor.")):
+            return False
+        pending += set(op.operands) - seen
+        seen.update(op.operands)
+    return True
