@@ -9,7 +9,7 @@ from anychip.targets.target import Target
 
 __all__ = ["TARGETS", "Target", "parse_targets"]
 
-TARGETS = {target.name: target for family in (cpu, cuda, rocm, portable) for target in family.TARGETS}
+TARGETS = {target.name: target for target in (*cpu.TARGETS, *cuda.TARGETS, *rocm.TARGETS, *portable.TARGETS)}
 
 
 def _groups() -> dict[str, list[str]]:
