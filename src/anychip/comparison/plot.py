@@ -8,7 +8,7 @@ from anychip.comparison.report import Layer, Verdict
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
-_WIDTH, _HEIGHT = 960, 440
+_WIDTH, _HEIGHT = 960, 470
 _LEFT, _RIGHT, _TOP, _BOTTOM = 150, 940, 30, 290
 _LOWEST, _HIGHEST = -9, 2  # powers of ten. The ends of the axis also stand for "equal" and "not finite".
 _MOST_LABELS, _LONGEST_LABEL = 24, 34
