@@ -65,6 +65,8 @@ def linear(dtype, rows, inputs, outputs, *, dynamic=True, gain=1.0, nan=False, *
         return result + b["residual"] if site.residual else result
 
     all_buffers = buffers | {"out": poison(dtype, rows, outputs)}
+    if site.transposed:
+        all_buffers["weight"] = buffers["weight"].T.contiguous()
     return Case(site, {"rows": rows}, all_buffers, partial(compute, torch.float64), partial(compute, DTYPES[dtype]))
 
 
@@ -181,6 +183,8 @@ CASES: dict[str, Callable[[str], Case]] = {
     "linear, 700 rows": lambda t: linear(t, 700, 136, 2120, bias=True, residual=True, activation="relu"),
     "linear, 700 known rows": lambda t: linear(t, 700, 72, 1901, dynamic=False),
     "linear, 60 known rows": lambda t: linear(t, 60, 72, 11300, dynamic=False),
+    "linear, transposed": lambda t: linear(t, 700, 136, 2120, bias=True, transposed=True),
+    "linear, transposed, odd outputs": lambda t: linear(t, 70, 72, 67, transposed=True),
     "linear, few outputs": lambda t: linear(t, 5200, 24, 100),
     "linear, tanh near zero": lambda t: linear(t, 9, 40, 40, gain=1e-3, activation="tanh"),
     **{

@@ -1,7 +1,7 @@
 """Ask PyTorch what the compiled model should answer."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from anychip import sizes
 from anychip.artifact.reference import Answer, Call, storable
@@ -25,6 +26,7 @@ from anychip.program import Signature
 
 _LONGEST = 67  # past one tile of every kernel, with a tail
 _NARROW = (torch.float16, torch.bfloat16)
+_PRODUCTS = {getattr(torch.ops.aten, name) for name in ("mm", "bmm", "addmm", "baddbmm", "convolution")}
 
 
 def _widen(tensor: Tensor) -> Tensor:
@@ -40,6 +42,15 @@ class _InFullPrecision(TorchFunctionMode):
         kept = args[:1] if in_place else ()
         rest, kwargs = pytree.tree_map_only(Tensor, _widen, (args[len(kept) :], kwargs or {}))
         return func(*kept, *rest, **kwargs)
+
+
+class _QuickProducts(TorchDispatchMode):
+    """PyTorch's 16-bit products take minutes on most CPUs. Rounding the f32 product gives the same, as a GPU does it."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket not in _PRODUCTS or args[0].dtype not in _NARROW:
+            return func(*args, **kwargs or {})
+        return func(*pytree.tree_map_only(Tensor, _widen, args), **kwargs or {}).to(args[0].dtype)
 
 
 class Oracle:
@@ -118,12 +129,12 @@ class Oracle:
             buffer.data = _widen(buffer.data)
         wide = [array.astype(np.float32) if array.dtype in (NUMPY["f16"], NUMPY["bf16"]) else array for array in inputs]
         try:
-            outputs = self._run(module, wide, _InFullPrecision)
+            outputs = self._run(module, wide, wide=True)
         except Exception:  # the model insists on its dtype
             return None
         return outputs if [output.shape for output in outputs] == [output.shape for output in rounded] else None
 
-    def _run(self, module: nn.Module, inputs: Sequence[Array], mode: Callable[[], Any] = nullcontext) -> list[Array]:
+    def _run(self, module: nn.Module, inputs: Sequence[Array], wide: bool = False) -> list[Array]:
         """The outputs, then the mutated inputs, then the state. Changes `module`'s state."""
         tensors = [to_torch(array.copy()) for array in inputs]
         feed = iter(tensors)
@@ -131,11 +142,13 @@ class Oracle:
         for name, tensor in named_tensors(module):
             if name in self._signature.state:
                 tensor.data = tensor.data.clone()
+        narrow = self._captured.program.precision in ("f16", "bf16")
+        mode = _InFullPrecision() if wide else _QuickProducts() if narrow else nullcontext()
         # Export does not trace nn.Transformer's fast path, which answers differently at padded positions.
         fast_path = torch.backends.mha.get_fastpath_enabled()
         torch.backends.mha.set_fastpath_enabled(False)
         try:
-            with torch.no_grad(), warnings.catch_warnings(action="ignore"), mode():
+            with torch.no_grad(), warnings.catch_warnings(action="ignore"), mode:
                 results = [leaf for leaf in pytree.tree_leaves(module(*args, **kwargs)) if isinstance(leaf, Tensor)]
         finally:
             torch.backends.mha.set_fastpath_enabled(fast_path)

@@ -37,6 +37,7 @@ class Linear:
     bias: bool = False
     activation: Activation | None = None
     residual: bool = False
+    transposed: bool = False  # `weight` is [inputs, outputs], unless the kernel asks for a layout
 
 
 @dataclass(frozen=True)

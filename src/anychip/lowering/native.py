@@ -91,6 +91,15 @@ def reshape(b: Builder, x: Value, kind: TensorType, sizes: Sequence[Any]) -> Val
     )
 
 
+def barrier(b: Builder, x: Value) -> Value:
+    """The same tensor, through which IREE neither folds nor fuses."""
+    hidden = b.create("util.optimization_barrier", [builtin(b, x)], [x.type.builtin()])
+    axes = [axis for axis, dim in enumerate(x.shape) if not isinstance(dim, int)]
+    if sizes := [index(b, b.aten("size.int", x, axis, result="!torch.int")) for axis in axes]:
+        hidden = b.create("flow.tensor.tie_shape", [*hidden, *sizes], [x.type.builtin()])
+    return from_builtin(b, hidden[0], x.type)
+
+
 def call(b: Builder, symbol: str, definition: str, inputs: Sequence[Value], kind: TensorType) -> Value:
     """Call a function on builtin tensors, which IREE inlines."""
     b.declare(symbol, definition)
@@ -108,20 +117,20 @@ def launch(
         scalars = [b.create("arith.index_cast", [scalar], ["i32"])[0] for scalar in scalars]
     inputs = [buffers[name] for name in kernel.inputs]
     results, result_sizes = [kind.builtin()], dynamic_sizes(b, kind)
+    # The result is written into a tensor of its own. IREE would otherwise place it inside a concatenation that follows,
+    # at any offset, and kernels rely on their buffers' alignment.
+    arguments = [*(builtin(b, x) for x in inputs), *b.create("flow.tensor.alloca", result_sizes, results)]
+    argument_sizes = [*(size for x in inputs for size in dynamic_sizes(b, x.type)), *result_sizes]
     if kernel.scratch:
         results.append("tensor<?xi8>")
         result_sizes.append(index(b, kernel.scratch(known)))
-    groups = (
-        [index(b, count) for count in kernel.grid(known)],
-        [*(builtin(b, x) for x in inputs), *scalars],
-        [size for x in inputs for size in dynamic_sizes(b, x.type)],
-        result_sizes,
-    )
+    groups = ([index(b, count) for count in kernel.grid(known)], [*arguments, *scalars], argument_sizes, result_sizes)
     outputs = b.create(
         "flow.dispatch",
         [value for group in groups for value in group],
         results,
         entry_points=Text(f"[{executables.entry_point(kernel)}]"),
         operandSegmentSizes=_segments(*groups),
+        tied_operands=Text(f"[{len(inputs)} : index{', -1 : index' if kernel.scratch else ''}]"),
     )
     return from_builtin(b, outputs[0], kind)

@@ -1,9 +1,9 @@
 """One module, loaded on one device with its weights and its state."""
 
 import functools
+import re
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import iree.runtime as rt
@@ -20,8 +20,22 @@ from anychip.runtime.parameters import Parameters
 from anychip.weights.recipes import as_bytes
 
 _IREE = version.VERSION.partition("rc")[0]  # a release keeps the name of the candidate that it was
-_IREE_ERRORS = (RuntimeError, ValueError, IndexError, MemoryError)
 _instance = functools.cache(rt.VmInstance)
+
+
+class _Failures:
+    """Turns IREE's exceptions into ours. A class, since `contextmanager` would add a microsecond to every call."""
+
+    def __init__(self, where: str):
+        self._where = where
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, RuntimeError | ValueError | IndexError | MemoryError):
+            advice = " Use smaller inputs, or free memory there." if re.search("EXHAUSTED|OUT_OF_", str(error)) else ""
+            raise DeviceError(f"{self._where}: {brief(error)}.{advice}") from error
 
 
 class Executor:
@@ -39,12 +53,13 @@ class Executor:
             spec.dtype for spec in (*signature.outputs, *(signature.inputs[n] for n in signature.mutated_inputs))
         ]
         self._results = len(signature.result_names) + bool(signature.faults)
+        self.failures = _Failures(f"{module.target} failed on {device}")
         self._lock = threading.Lock()  # a context is not safe to share
         code = artifact.read(MODULE + module.target)
         index = rt.ParameterIndex()
         for binding in module.bindings:
             index.add_buffer(binding.key, as_bytes(parameters.get(binding.weight, binding.layout)))
-        with self.failures():
+        with self.failures:
             hal, instance = open_device(device, threads), _instance()
             self.buffers = Buffers(device, hal)
             program = rt.VmModule.copy_buffer(instance, code)
@@ -52,14 +67,6 @@ class Executor:
             self._context = rt.VmContext(instance, [provider, rt.create_hal_module(instance, hal), program])
             self._function = program.lookup_function("main")
             self.reset()
-
-    @contextmanager
-    def failures(self) -> Iterator[None]:
-        try:
-            yield
-        except _IREE_ERRORS as error:
-            advice = " Use smaller inputs, or free memory there." if "EXHAUSTED" in str(error) else ""
-            raise DeviceError(f"{self.module.target} failed on {self.device}: {brief(error)}.{advice}") from error
 
     def reset(self) -> None:
         with self._lock:
@@ -82,7 +89,7 @@ class Executor:
 
     def trial(self, inputs: Sequence[Array]) -> list[Array]:
         """The outputs, the mutated inputs and the state after one call, which is then forgotten."""
-        with self.failures():
+        with self.failures:
             views = [self.buffers.upload(x, spec.dtype) for x, spec in zip(inputs, self.signature.inputs, strict=True)]
             try:
                 results = [*self.invoke(views), *self._state]

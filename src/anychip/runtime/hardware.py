@@ -44,6 +44,7 @@ def usable_cores() -> int:
     return cores
 
 
+@functools.cache
 def _library(*names: str) -> ctypes.CDLL:
     for name in names[:-1]:
         try:
@@ -68,6 +69,7 @@ def cuda(ordinal: int) -> tuple[str, frozenset[str]]:
         raise OSError(f"the CUDA driver answered with status {max(statuses)}")
     arch = 10 * major.value + minor.value
     features = frozenset({f"sm_{arch}a", *(f"sm_{older}" for older in range(50, arch + 1))})
+    features |= {f"CUDA {release}" for release, number in (("12.0", 12000), ("12.8", 12080)) if version.value >= number}
     return f"sm_{arch}, CUDA {version.value // 1000}.{version.value % 1000 // 10}", features
 
 
@@ -80,3 +82,16 @@ def rocm(ordinal: int) -> tuple[str, frozenset[str]]:
     if status or chip is None:
         raise OSError(f"HIP did not name the chip (status {status})")
     return f"{chip[0].decode()}, HIP {version.value}", frozenset({chip[0].decode()})
+
+
+def finish_gpu_work(backend: str, ordinal: int) -> None:
+    """Wait for every stream of the device, since a DLPack producer does not say which one it used."""
+    if backend == "rocm":
+        _library("libamdhip64.so", "amdhip64.dll").hipDeviceSynchronize()
+        return
+    driver, context = _library("libcuda.so.1", "nvcuda.dll"), ctypes.c_void_p()
+    driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), ordinal)
+    driver.cuCtxPushCurrent_v2(context)
+    driver.cuCtxSynchronize()
+    driver.cuCtxPopCurrent_v2(ctypes.byref(context))
+    driver.cuDevicePrimaryCtxRelease_v2(ordinal)

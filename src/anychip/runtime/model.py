@@ -1,7 +1,6 @@
 """`load`, and the model that it returns."""
 
 import os
-import sys
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -9,12 +8,11 @@ import numpy as np
 
 from anychip import sizes
 from anychip.artifact import Artifact
-from anychip.dtypes import FLOATS, NUMPY, Array, is_torch, short_name, to_torch
+from anychip.dtypes import is_torch, to_numpy
 from anychip.errors import AnychipError, DeviceError, MismatchError
-from anychip.program import TensorSpec
 from anychip.progress import log
 from anychip.runtime import arguments, devices, verification
-from anychip.runtime.buffers import unshared
+from anychip.runtime.exchange import exchange_for
 from anychip.runtime.executor import Executor
 from anychip.runtime.parameters import Parameters
 from anychip.weights.checkpoints import Checkpoint
@@ -104,59 +102,29 @@ class Model:
         return self._executor
 
     def _run(self, given: list[Any]) -> tuple[list[Any], Mapping[str, int]]:
-        executor, specs = self._open(), self.signature.inputs
-        buffers = executor.buffers
-        tensors = [value for value in given if is_torch(value)]
-        lead = next((tensor for tensor in tensors if not tensor.is_cpu), tensors[0] if tensors else None)
-        shared = lead is not None and buffers.shares_memory_with(lead)
-        inputs = [
-            None if value is None else _conform(value, spec, lead if shared else None)
-            for value, spec in zip(given, specs, strict=True)
-        ]
-        values = self._arguments.sizes(tuple(None if value is None else tuple(value.shape) for value in inputs))
+        executor, signature = self._open(), self.signature
+        exchange, specs = exchange_for(executor.buffers, given), signature.inputs
+        inputs = [None if x is None else exchange.conform(x, spec) for x, spec in zip(given, specs, strict=True)]
+        values = self._arguments.sizes(tuple([None if x is None else x.shape for x in inputs]))
         for position, fill in self._arguments.fills.items():
             if inputs[position] is None:
-                inputs[position] = _filled(specs[position], values, fill, lead if shared else None)
-        with executor.failures():
-            views = [
-                buffers.borrow(x) if is_torch(x) else buffers.upload(x, spec.dtype)
-                for x, spec in zip(inputs, specs, strict=True)
-            ]
-            if shared:  # IREE has a stream of its own, which does not wait for torch's
-                sys.modules["torch"].cuda.current_stream(lead.device).synchronize()
-            fetch = buffers.lend if shared else buffers.download
-            results = [fetch(view, dtype) for view, dtype in zip(executor.invoke(views), executor.dtypes, strict=True)]
-        # IREE returns one buffer for results that are equal, and an input or the state itself where it can.
-        results = unshared(results, [x for x in inputs if is_torch(x)], everything=bool(self.signature.state))
-        count = len(self.signature.outputs)
-        for position, update in zip(self.signature.mutated_inputs, results[count:], strict=True):
-            _write_back(given[position], update)
-        if lead is None or shared:
-            return results[:count], values
-        return [to_torch(result).to(lead.device) for result in results[:count]], values
+                shape = [sizes.evaluate(size, values) for size in specs[position].shape]
+                inputs[position] = exchange.filled(shape, fill, specs[position].dtype)
+        with executor.failures:
+            views = executor.invoke(exchange.send(inputs, specs))
+            copy = bool(signature.state)  # a result may be the state's own buffer, which the next call overwrites
+            results = [exchange.receive(view, dtype, copy) for view, dtype in zip(views, executor.dtypes, strict=True)]
+        for position in reversed(signature.mutated_inputs):
+            _write_back(given[position], results.pop())
+        return results, values
 
 
-def _conform(value: Any, spec: TensorSpec, gpu: Any) -> Any:
-    """A torch tensor if it can stay on the GPU that `gpu` is on, and otherwise an array."""
-    if gpu is not None and is_torch(value) and value.device == gpu.device and value.numel():
-        dtype = short_name(value.dtype)
-        if dtype == spec.dtype:
-            return value
-        if {dtype, spec.dtype} <= FLOATS or (spec.dtype == "i64" and dtype in ("bool", "i32")):
-            return value.to(getattr(sys.modules["torch"], NUMPY[spec.dtype].name))
-    return arguments.on_host(value, spec)
-
-
-def _filled(spec: TensorSpec, values: Mapping[str, int], fill: int, gpu: Any) -> Any:
-    shape = [sizes.evaluate(size, values) for size in spec.shape]
-    if gpu is None:
-        return np.full(shape, fill, NUMPY[spec.dtype])
-    return gpu.new_full(shape, fill, dtype=getattr(sys.modules["torch"], NUMPY[spec.dtype].name))
-
-
-def _write_back(target: Any, update: Array | Any) -> None:
+def _write_back(target: Any, update: Any) -> None:
     """The module changes this input in place, so we do too."""
     if is_torch(target):
-        target.detach().copy_(update if is_torch(update) else to_torch(update))
-    elif isinstance(target, np.ndarray) and target.flags.writeable:
-        target[...] = update.cpu() if is_torch(update) else update
+        target.detach().copy_(update)
+    elif isinstance(target, np.ndarray):
+        if target.flags.writeable:
+            target[...] = to_numpy(update)
+    elif not isinstance(target, list | tuple | int | float):
+        target[...] = update

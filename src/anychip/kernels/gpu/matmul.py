@@ -57,7 +57,7 @@ def plans(site: Linear, chip: TritonChip) -> list[Plan] | Declined:
 def _ladder(site: Linear, chip: TritonChip) -> tuple[Tiling, ...]:
     if site.dtype == "f32":
         return IEEE
-    if site.inputs % 8:
+    if site.inputs % 8 or (site.transposed and site.outputs % 8):
         return UNALIGNED
     return HOPPER if is_hopper(chip) else AMPERE
 
@@ -99,6 +99,7 @@ def plan(site: Linear, tiling: Tiling) -> Plan:
             "INPUTS": site.inputs,
             "OUTPUTS": site.outputs,
             "ACTIVATION": site.activation,
+            "TRANSPOSED": site.transposed,
             "M": tiling.m,
             "N": tiling.n,
             "K": tiling.k,

@@ -9,6 +9,7 @@ from anychip.kernels import sites
 from anychip.kernels.launch import Declined, Launch
 from anychip.lowering import native, strides, tensors
 from anychip.lowering.ir import Op, Value
+from anychip.lowering.matching import untransposed
 from anychip.lowering.rewriter import Builder, Pass
 from anychip.lowering.shapes import Dim, TensorType, parts, product
 from anychip.targets import Target
@@ -50,10 +51,10 @@ class Selection:
             self.choices.append(SiteChoice(kind, op.origin.module, None, answer.reason))
             return None
         assert isinstance(request, _Request)
-        buffers = {
-            **request.buffers,
-            **{n: _packed(b, request.buffers[n], layout) for n, layout in answer.layouts.items()},
-        }
+        buffers = dict(request.buffers)
+        for name, layout in answer.layouts.items():
+            transposed = isinstance(request.site, sites.Linear) and request.site.transposed
+            buffers[name] = _packed(b, tensors.transposed(b, buffers[name]) if transposed else buffers[name], layout)
         result = request.finish(native.launch(b, answer, buffers, request.sizes, request.result))
         self.choices.append(SiteChoice(kind, op.origin.module, answer.kernel, answer.config))
         self.launches[answer.name] = answer
@@ -90,10 +91,10 @@ def _linear(op: Op, b: Builder) -> _Request | Declined:
         return Declined("the matrix has a dynamic size")
     sizes = {"rows": product(x.shape[:-1])}
     outputs, inputs = weight.shape
-    site = sites.Linear(
-        x.dtype, _describe(sizes), inputs, outputs, bias is not None, op.attribute("activation"), residual is not None
-    )
-    return _Request(site, _present(x=x, weight=weight, bias=bias, residual=residual), sizes, op.result.type)
+    as_given = untransposed(weight)  # the right side of a plain `a @ b`
+    epilogue = bias is not None, op.attribute("activation"), residual is not None
+    site = sites.Linear(x.dtype, _describe(sizes), inputs, outputs, *epilogue, transposed=as_given is not None)
+    return _Request(site, _present(x=x, weight=as_given or weight, bias=bias, residual=residual), sizes, op.result.type)
 
 
 def _norm(op: Op, b: Builder) -> _Request | Declined:

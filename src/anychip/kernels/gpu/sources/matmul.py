@@ -8,23 +8,28 @@ import triton.language as tl
 @triton.jit
 def matmul(
     x, weight, bias, residual, out, rows,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, TRANSPOSED: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, STAGES: tl.constexpr, TMA: tl.constexpr,
     FEW_ROWS: tl.constexpr, FEW_M: tl.constexpr, FEW_N: tl.constexpr, FEW_K: tl.constexpr, FEW_STAGES: tl.constexpr,
 ):  # fmt: skip
     """With FEW_ROWS rows or fewer, large tiles would leave most of the chip idle, so a second tiling takes over."""
     if FEW_ROWS > 0 and rows <= FEW_ROWS:
-        _tiles(x, weight, bias, residual, out, rows, INPUTS, OUTPUTS, ACTIVATION, FEW_M, FEW_N, FEW_K, FEW_STAGES)
+        _tiles(
+            x, weight, bias, residual, out, rows, INPUTS, OUTPUTS, ACTIVATION, TRANSPOSED,
+            FEW_M, FEW_N, FEW_K, FEW_STAGES,
+        )  # fmt: skip
     elif TMA:
-        _persistent_tiles(x, weight, bias, residual, out, rows, INPUTS, OUTPUTS, ACTIVATION, M, N, K, STAGES)
+        _persistent_tiles(
+            x, weight, bias, residual, out, rows, INPUTS, OUTPUTS, ACTIVATION, TRANSPOSED, M, N, K, STAGES
+        )
     else:
-        _tiles(x, weight, bias, residual, out, rows, INPUTS, OUTPUTS, ACTIVATION, M, N, K, STAGES)
+        _tiles(x, weight, bias, residual, out, rows, INPUTS, OUTPUTS, ACTIVATION, TRANSPOSED, M, N, K, STAGES)
 
 
 @triton.jit
 def _tiles(
     x, weight, bias, residual, out, rows,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, TRANSPOSED: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """The programs share out the tiles, so a grid of any length is correct."""
@@ -40,7 +45,8 @@ def _tiles(
         for step in tl.range(0, (INPUTS + K - 1) // K, num_stages=STAGES):
             depth = step * K + tl.arange(0, K)[None, :]
             a = tl.load(x_rows + depth, (row < rows) & _within(depth, INPUTS, K), 0.0)
-            b = tl.load(weight_rows + depth, _within(column, OUTPUTS, N) & _within(depth, INPUTS, K), 0.0)
+            place = weight + column + depth.to(tl.int64) * OUTPUTS if TRANSPOSED else weight_rows + depth
+            b = tl.load(place, _within(column, OUTPUTS, N) & _within(depth, INPUTS, K), 0.0)
             total = tl.dot(a, b.T, total, input_precision="ieee")
         _finish(total, bias, residual, out, top, left, rows, OUTPUTS, ACTIVATION)
 
@@ -48,12 +54,15 @@ def _tiles(
 @triton.jit
 def _persistent_tiles(
     x, weight, bias, residual, out, rows,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, TRANSPOSED: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """One program on each processor, so that the microseconds spent building TMA descriptors are spent once."""
     x_blocks = tl.make_tensor_descriptor(x, [rows, INPUTS], [INPUTS, 1], [M, K])
-    weight_blocks = tl.make_tensor_descriptor(weight, [OUTPUTS, INPUTS], [INPUTS, 1], [N, K])
+    if TRANSPOSED:
+        weight_blocks = tl.make_tensor_descriptor(weight, [INPUTS, OUTPUTS], [OUTPUTS, 1], [K, N])
+    else:
+        weight_blocks = tl.make_tensor_descriptor(weight, [OUTPUTS, INPUTS], [INPUTS, 1], [N, K])
     down = (rows + M - 1) // M
     ACROSS: tl.constexpr = (OUTPUTS + N - 1) // N
     # On a card with fewer processors than programs, the surplus would run afterwards, alone. They get no tiles.
@@ -64,7 +73,9 @@ def _persistent_tiles(
         top, left = _corner(tile, down, ACROSS, M, N)
         total = tl.zeros((M, N), tl.float32)
         for step in range(0, (INPUTS + K - 1) // K):
-            total = tl.dot(x_blocks.load([top, step * K]), weight_blocks.load([left, step * K]).T, total)
+            a = x_blocks.load([top, step * K])
+            b = weight_blocks.load([step * K, left]) if TRANSPOSED else weight_blocks.load([left, step * K]).T
+            total = tl.dot(a, b, total)
 
         top, left = _corner(finishing, down, ACROSS, M, N)
         finishing += workers

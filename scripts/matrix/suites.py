@@ -1,0 +1,123 @@
+"""The cases of the model-by-backend matrix. Both halves build them from the same seed, with torch and transformers."""
+
+import importlib.util
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers as hf
+from torch import nn
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
+import families
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass
+class Case:
+    module: nn.Module
+    calls: list[Call]
+    example: Call | None = None  # `None` where anychip infers the inputs
+    dynamic_shapes: Any = None
+    timed: list[int] = field(default_factory=list)  # positions in `calls`
+
+
+@dataclass(frozen=True)
+class Entry:
+    make: Callable[[], Case]
+    dtypes: tuple[str, ...] = ("f32", "f16")
+    large: bool = False  # compiled on "meta", and its PyTorch result is computed on the GPU
+
+
+class Function(nn.Module):
+    def __init__(self, function: Callable[..., Any]):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        return self.function(*inputs)
+
+
+def _language(make: Callable[[], Any], sizes: list[tuple[int, int]], timed: list[int]) -> Case:
+    model = make()
+    with torch.device("cpu"):
+        return Case(model, [((), families.tokens(*size, model.config.vocab_size)) for size in sizes], timed=timed)
+
+
+def _kernel(module: nn.Module, *shapes: tuple[int, ...], dynamic: tuple[int, ...] = ()) -> Case:
+    call = (tuple(torch.randn(shape) for shape in shapes), {})
+    axes = tuple({axis: torch.export.Dim(f"n{axis}") for axis in dynamic} for _ in shapes)
+    return Case(module, [call], call, (axes,) if isinstance(module, Function) else axes, timed=[0])
+
+
+def _large() -> dict[str, Entry]:
+    minilm = hf.BertConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
+    llama = hf.LlamaConfig(
+        vocab_size=32000,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=4,
+        num_key_value_heads=8,
+        use_cache=False,
+    )
+    sizes = [(32, 128), (1, 128), (5, 77), (1, 1), (3, 512)]
+    qkv, square = [(4, 16, 4096, 128)] * 3, (4096, 4096)
+    half = {
+        "bert-base": partial(_language, lambda: hf.BertModel(hf.BertConfig()), sizes, [0, 1]),
+        "attention": lambda: _kernel(Function(F.scaled_dot_product_attention), *qkv),
+        "attention-dynamic": lambda: _kernel(Function(F.scaled_dot_product_attention), *qkv, dynamic=(0, 2)),
+        "linear": lambda: _kernel(nn.Linear(4096, 4096, bias=False), square),
+        "linear-dynamic": lambda: _kernel(nn.Linear(4096, 4096, bias=False), square, dynamic=(0,)),
+        "matmul": lambda: _kernel(Function(torch.matmul), square, square),
+    }
+    return {name: Entry(make, ("f16",), large=True) for name, make in half.items()} | {
+        "llama": Entry(
+            partial(_language, lambda: hf.LlamaForCausalLM(llama), [(1, 2048), *sizes[2:]], [0]), ("f16", "bf16"), True
+        ),
+        "minilm": Entry(partial(_language, lambda: hf.BertModel(minilm), [(8, 128), *sizes[2:]], [0]), ("f32",), True),
+    }
+
+
+def _family(name: str) -> Case:
+    family = families.build(name)
+    calls: list[Call] = [((), call) for call in family.calls]
+    return Case(family.module, calls, ((), family.example) if family.example else None, family.dynamic_shapes)
+
+
+def _listed(make: Callable[[], Any]) -> Case:
+    case = make()
+    kwargs = getattr(case, "kwargs", {})
+    calls = [(args, kwargs) for args in (case.args, *case.other_args)]
+    return Case(case.module, calls, calls[0], case.dynamic_shapes)
+
+
+def entries(suite: str) -> dict[str, Entry]:
+    """`suite` is "large", "families", or a Python file whose `CASES` maps names to functions.
+
+    Each function returns an object with `module`, `args`, `dynamic_shapes`, `other_args` and perhaps `kwargs`.
+    """
+    if suite == "large":
+        return _large()
+    if suite == "families":
+        return {name: Entry(partial(_family, name)) for name in families.NAMES}
+    spec = importlib.util.spec_from_file_location(Path(suite).stem, suite)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return {name: Entry(partial(_listed, make)) for name, make in module.CASES.items()}
+
+
+def make(entry: Entry) -> Case:
+    torch.manual_seed(0)
+    case = entry.make()
+    case.module.eval()
+    return case
+
+
+def file_name(suite: str, name: str, dtype: str) -> str:
+    return f"{Path(suite).stem}.{name}.{dtype}.anychip"

@@ -1,0 +1,65 @@
+"""GPU tensors of any library, through DLPack and without copies."""
+
+import ctypes
+import sys
+from typing import Any
+
+from anychip.dtypes import NUMPY
+
+DEVICE_TYPES = {"cuda": 2, "rocm": 10}
+_KINDS = {0: "i", 1: "u", 2: "f", 4: "bf", 5: "c"}  # 6 is bool
+
+
+class _Header(ctypes.Structure):
+    """DLPack's `DLTensor`."""
+
+    _fields_ = (
+        ("data", ctypes.c_size_t),
+        ("device", ctypes.c_int32 * 2),
+        ("rank", ctypes.c_int32),
+        ("kind", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class Capsule:
+    """A tensor that can be handed over once."""
+
+    def __init__(self, capsule: Any):
+        self.capsule = capsule
+        header = _Header.from_address(_pointer(capsule, b"dltensor"))
+        self.address: int = header.data + header.byte_offset
+        self.shape: tuple[int, ...] = tuple(header.shape[: header.rank])
+        self.dtype = f"{_KINDS[header.kind]}{header.bits}" if header.kind in _KINDS else "bool"
+        self._device = tuple(header.device)
+        self.nbytes: int = header.bits // 8
+        self.is_dense = not header.byte_offset
+        for axis in reversed(range(header.rank)):
+            if header.strides and self.shape[axis] > 1 and header.strides[axis] * header.bits // 8 != self.nbytes:
+                self.is_dense = False
+            self.nbytes *= self.shape[axis]
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return self.capsule  # the call that made it has finished, so no stream has to wait
+
+    def __dlpack_device__(self) -> tuple[int, ...]:
+        return self._device
+
+    def __repr__(self) -> str:
+        return f"<DLPack tensor {NUMPY[self.dtype].name}{list(self.shape)}>"
+
+    def like(self, example: Any) -> Any:
+        """As a tensor of `example`'s library, if that has `from_dlpack`."""
+        library = sys.modules.get(type(example).__module__.partition(".")[0])
+        if not hasattr(library, "from_dlpack") and hasattr(example, "__array_namespace__"):
+            library = example.__array_namespace__()
+        return library.from_dlpack(self) if library is not None and hasattr(library, "from_dlpack") else self

@@ -1,0 +1,129 @@
+"""How one call's tensors reach the device and come back, which depends on whose they are and where they live."""
+
+import functools
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from anychip.dtypes import FLOATS, NUMPY, is_torch, to_torch
+from anychip.errors import InputError
+from anychip.program import TensorSpec
+from anychip.runtime import hardware
+from anychip.runtime.arguments import on_host
+from anychip.runtime.buffers import Buffers
+from anychip.runtime.dlpack import Capsule
+from anychip.weights.layouts import ALIGNMENT
+
+
+class Exchange:
+    """NumPy arrays, and anything else that has to pass through the host."""
+
+    def __init__(self, buffers: Buffers, lead: Any = None):
+        self._buffers, self._lead = buffers, lead
+        self._taken: list[tuple[int, int]] = []  # memory that a result must not share
+
+    def conform(self, value: Any, spec: TensorSpec) -> Any:
+        """Something with a `shape`, for `send`."""
+        return on_host(value, spec)
+
+    def filled(self, shape: list[int], fill: int, dtype: str) -> Any:
+        return np.full(shape, fill, NUMPY[dtype])
+
+    def send(self, inputs: Sequence[Any], specs: Sequence[TensorSpec]) -> list[Any]:
+        return [self._buffers.upload(array, spec.dtype) for array, spec in zip(inputs, specs, strict=True)]
+
+    def receive(self, view: Any, dtype: str, copy: bool) -> Any:
+        array = self._buffers.download(view, dtype)
+        if self._buffers.on_host and (self._is_shared(array.__array_interface__["data"][0], array.nbytes) or copy):
+            array = array.copy()
+        return array if self._lead is None else to_torch(array).to(self._lead.device)
+
+    def _is_shared(self, start: int, size: int) -> bool:
+        """IREE returns one buffer for results that are equal, and an input's own where it can."""
+        shared = any(start < end and other < start + size for other, end in self._taken)
+        self._taken.append((start, start + size))
+        return shared
+
+
+@functools.cache
+def _torch_dtype(dtype: str) -> Any:
+    return getattr(sys.modules["torch"], NUMPY[dtype].name)
+
+
+class _TorchOnDevice(Exchange):
+    def conform(self, value: Any, spec: TensorSpec) -> Any:
+        if not is_torch(value) or value.get_device() != self._lead.get_device() or not value.numel():
+            return on_host(value, spec)
+        wanted = _torch_dtype(spec.dtype)
+        if value.dtype is not wanted:
+            widens = spec.dtype == "i64" and not value.is_floating_point() and not value.is_complex()
+            if not widens and not (spec.dtype in FLOATS and value.is_floating_point()):
+                return on_host(value, spec)  # which says why not, or checks the values
+            value = value.to(wanted)
+        if not value.is_contiguous() or value.data_ptr() % ALIGNMENT or value.is_conj() or value.is_neg():
+            value = value.clone(memory_format=sys.modules["torch"].contiguous_format)
+        return value
+
+    def filled(self, shape: list[int], fill: int, dtype: str) -> Any:
+        return self._lead.new_full(shape, fill, dtype=_torch_dtype(dtype))
+
+    def send(self, inputs: Sequence[Any], specs: Sequence[TensorSpec]) -> list[Any]:
+        torch, views = sys.modules["torch"], []
+        for value, spec in zip(inputs, specs, strict=True):
+            if isinstance(value, np.ndarray):
+                views.append(self._buffers.upload(value, spec.dtype))
+                continue
+            self._is_shared(value.data_ptr(), value.nbytes)
+            views.append(self._buffers.borrow(torch.utils.dlpack.to_dlpack(value)))
+        # IREE has a stream of its own, which does not wait for torch's.
+        torch.accelerator.current_stream(self._lead.get_device()).synchronize()
+        return views
+
+    def receive(self, view: Any, dtype: str, copy: bool) -> Any:
+        if not view.byte_length:
+            return self._lead.new_empty(view.shape, dtype=_torch_dtype(dtype))
+        tensor = sys.modules["torch"].from_dlpack(self._buffers.lend(view, dtype))
+        return tensor.clone() if self._is_shared(tensor.data_ptr(), tensor.nbytes) or copy else tensor
+
+
+class _OtherOnDevice(Exchange):
+    """CuPy, JAX and the like. Their memory is used as it is, since only its owner could convert it."""
+
+    def conform(self, value: Any, spec: TensorSpec) -> Any:
+        if not self._buffers.holds(value):
+            return on_host(value, spec)
+        tensor = Capsule(value.__dlpack__())
+        if tensor.dtype != spec.dtype:
+            raise InputError(f"{spec.name}: compiled for {spec}, called with {tensor.dtype}. Convert it first.")
+        if not tensor.is_dense or tensor.address % ALIGNMENT:
+            raise InputError(f"{spec.name} is not dense and aligned to {ALIGNMENT} bytes. Pass a contiguous copy.")
+        return tensor
+
+    def send(self, inputs: Sequence[Any], specs: Sequence[TensorSpec]) -> list[Any]:
+        hardware.finish_gpu_work(self._buffers.device.backend, self._buffers.device.ordinal)
+        self._taken += [(x.address, x.address + x.nbytes) for x in inputs if isinstance(x, Capsule)]
+        return [
+            self._buffers.borrow(x.capsule) if isinstance(x, Capsule) else self._buffers.upload(x, spec.dtype)
+            for x, spec in zip(inputs, specs, strict=True)
+        ]
+
+    def receive(self, view: Any, dtype: str, copy: bool) -> Any:
+        tensor = Capsule(self._buffers.lend(view, dtype))
+        if self._is_shared(tensor.address, tensor.nbytes) or copy:
+            tensor = Capsule(self._buffers.lend(self._buffers.duplicate(view), dtype))
+        return tensor.like(self._lead)
+
+
+def exchange_for(buffers: Buffers, given: Sequence[Any]) -> Exchange:
+    """Results go where the first input on a GPU came from, or else to torch if any input is torch's."""
+    lead = None
+    for value in given:
+        if is_torch(value):
+            if not value.is_cpu:
+                return _TorchOnDevice(buffers, value) if buffers.holds(value) else Exchange(buffers, value)
+            lead = value
+        elif not buffers.on_host and buffers.holds(value):
+            return _OtherOnDevice(buffers, value)
+    return Exchange(buffers, lead)
