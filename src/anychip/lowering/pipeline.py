@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from anychip.artifact.manifest import Binding, SiteChoice
-from anychip.errors import CompileError
+from anychip.errors import AnychipError, CompileError
 from anychip.kernels.launch import Ptx
 from anychip.lowering import rewriter
 from anychip.lowering.ir import Module
@@ -19,8 +19,11 @@ from anychip.lowering.passes.fuse_norm import fuse_norm
 from anychip.lowering.passes.gather_from_panels import gather_from_panels
 from anychip.lowering.passes.group_heads import group_heads
 from anychip.lowering.passes.join_projections import join_projections
+from anychip.lowering.passes.lower_bitcasts import lower_bitcasts
 from anychip.lowering.passes.lower_dynamic_views import lower_dynamic_views
+from anychip.lowering.passes.pack_gather_sources import pack_gather_sources
 from anychip.lowering.passes.select_kernels import Selection
+from anychip.lowering.passes.separate_crossed_reads import separate_crossed_reads
 from anychip.lowering.passes.shield_constant_bytes import shield_constant_bytes
 from anychip.lowering.passes.simplify_mask import simplify_mask
 from anychip.lowering.passes.simplify_views import simplify_views
@@ -41,13 +44,21 @@ SHARED = (
     simplify_views,
     join_projections,
 )
+# Without its optimisations, the shared stage still has to take over the ops that torch-mlir lowers wrongly.
+PLAIN = (
+    replace(fuse_attention, roots=frozenset({"aten.scaled_dot_product_attention"})),
+    replace(fuse_norm, roots=frozenset({"aten.layer_norm", "aten.rms_norm"})),
+)
 LEGALISE = (
     gather_from_panels,
     expand_fused_ops,
     flatten_matmul,
     widen_narrow_floats,
     simplify_views,
+    separate_crossed_reads,
+    pack_gather_sources,
     shield_constant_bytes,
+    lower_bitcasts,
     lower_dynamic_views,
 )
 OPS_FILE = "anychip-ops"
@@ -65,10 +76,10 @@ class Lowered:
     ops: list[tuple[str, Origin]]  # by line of OPS_FILE
 
 
-def optimise(program: Program, dump: Path | None = None) -> Program:
+def optimise(program: Program, dump: Path | None = None, plain: bool = False) -> Program:
     """The shared stage. It may change weights, and its result is the program that the file keeps."""
     module = _parse(program)
-    _run(module, SHARED, dump)
+    _run(module, PLAIN if plain else SHARED, dump)
     used = {op.attribute("key") for op in module.ops() if op.name == "anychip.weight"} | {*program.signature.state}
     weights = {name: recipe for name, recipe in module.weights.items() if name in used}
     needed = {name for recipe in weights.values() for name in recipe.source_names()}
@@ -114,7 +125,13 @@ def _run(module: Module, passes: Iterable[Pass], dump: Path | None) -> None:
     if dump:
         _write(dump, "00-input.mlir", module.text(locations=False))
     for number, rewrite in enumerate(passes, 1):
-        rewriter.apply(module, rewrite)
+        try:
+            rewriter.apply(module, rewrite)
+        except AnychipError:
+            raise
+        except Exception as error:  # a bug of ours, which the plain path may get round
+            cause = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+            raise CompileError(f"The pass {rewrite.name} failed: {cause}\nThis is a bug in anychip.") from error
         if dump:
             _write(dump, f"{number:02}-{rewrite.name}.mlir", module.text(locations=False))
 

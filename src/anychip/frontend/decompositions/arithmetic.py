@@ -98,7 +98,8 @@ def power(x: Any, y: Any) -> Any:
     if not dtype.is_floating_point:
         return _integer_power(x, y)
     size, whole = x.abs(), y == y.floor()
-    result = aten.pow.Tensor_Tensor(size, y)
+    result = (y * size.log2()).exp2()
+    result = torch.where(whole & (y >= 0) & (size == size.floor()), result.round(), result)
     result = torch.where((size == 0) | (size == math.inf), torch.where(y > 0, size, 1 / size), result)
     result = torch.where(x.signbit() & whole & (y / 2 != (y / 2).floor()), -result, result)
     result = torch.where(((x < 0) & (x > -math.inf) & ~whole) | y.isnan(), math.nan, result)
@@ -122,16 +123,18 @@ def _integer_power(x: Tensor, y: Tensor) -> Tensor:
 
 
 @family(aten.bitwise_left_shift, aten.bitwise_right_shift, aten.__lshift__, aten.__rshift__)
-def shift(op: Any, x: Any, count: Any) -> Tensor:
+def shift(op: Any, x: Any, count: Any) -> Any:
     """A count that is negative or too large is undefined in MLIR. In PyTorch it shifts every bit out."""
     left = "left" in op.name() or "lshift" in op.name()
     primitive = aten.bitwise_left_shift.Tensor if left else aten.bitwise_right_shift.Tensor
-    x, count, dtype = _both(x, count)
+    last = torch.iinfo((x if isinstance(x, Tensor) else count).dtype).bits - 1
+    if isinstance(count, int) and 0 <= count <= last:
+        return (aten.__lshift__ if left else aten.__rshift__).Scalar(x, count)
+    x, count, _ = _both(x, count)
     if op is not primitive:
-        return torch.as_tensor(primitive(x, count))
-    last = torch.iinfo(dtype).bits - 1
+        return primitive(x, count)
     valid = (count >= 0) & (count <= last)
-    result: Tensor = primitive(x, torch.where(valid, count, last))
+    result = primitive(x, torch.where(valid, count, last))
     return torch.where(valid, result, 0) if left else result
 
 

@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from anychip.frontend.decompositions.registry import RETYPED, RETYPING, RULES, Unsupported, aten, core_decompositions, overloads
+from anychip.frontend.decompositions.registry import (
+    RETYPED,
+    RETYPING,
+    RULES,
+    Unsupported,
+    aten,
+    core_decompositions,
+    overloads,
+)
 from anychip.frontend.decompositions.registry import rule as register
 
 Pair = tuple[Any, Any]

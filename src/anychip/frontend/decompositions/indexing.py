@@ -144,5 +144,3 @@ def scatter_reduce(
         mode = None if x.is_floating_point() else "floor"
         result = torch.div(result, (counts + int(include_self)).clamp(min=1), rounding_mode=mode)
     return result.reshape(x.shape)
-
-

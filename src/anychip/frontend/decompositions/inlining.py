@@ -18,7 +18,16 @@ from torch.utils import _pytree as pytree
 from anychip.errors import CompileError
 from anychip.frontend import origins
 from anychip.frontend.decompositions import degenerate, strided
-from anychip.frontend.decompositions.registry import RETYPED, RETYPING, RULES, Rule, Unsupported, aten, core_decompositions
+from anychip.frontend.decompositions.registry import (
+    RETYPED,
+    RETYPING,
+    RULES,
+    Rule,
+    Unsupported,
+    aten,
+    core_decompositions,
+)
+from anychip.frontend.decompositions.scalars import legalise_scalars
 from anychip.frontend.symbols import Symbols
 
 _ORIGIN = ("nn_module_stack", "stack_trace")
@@ -64,6 +73,7 @@ def legalise(graph: Any, results: Sequence[fx.Node], symbols: Symbols) -> list[f
                 if (trace := traces[key]) is not None:
                     _inline(node, trace, [leaf for leaf in leaves if isinstance(leaf, fx.Node)])
     _cancel_complex_views(graph)
+    legalise_scalars(graph)
     for node in reversed(graph.nodes):
         if node.op == "call_function" and not node.users:
             graph.erase_node(node)
@@ -74,7 +84,9 @@ def legalise(graph: Any, results: Sequence[fx.Node], symbols: Symbols) -> list[f
 def _assumptions_required(sizes: Any, symbols: Symbols) -> Iterator[None]:
     """Tracing asks whether sizes differ only to work out strides, which mean nothing to the compiled code."""
     known = len(sizes.guards) if sizes else 0
-    yield
+    # Choosing among these backends would limit the batch size.
+    with torch.backends.nnpack.flags(enabled=False), torch.backends.mkldnn.flags(False, None, None, None):
+        yield
     for guard in sizes.guards[known:] if sizes else ():
         if not isinstance(guard.expr, sympy.Ne):
             symbols.require(guard.expr)

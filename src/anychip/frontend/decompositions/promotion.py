@@ -39,12 +39,13 @@ def _promote(op: Any, *args: Any, **kwargs: Any) -> Any:
     common = elementwise_dtypes(*operands, type_promotion_kind=kind)[1]
     tensors = [x for x in operands if isinstance(x, Tensor)]
     mixed = any(x.dtype != common for x in tensors)
+    leading_number = not isinstance(args[0], Tensor)  # as in `size - x`
     working = common
     if common == torch.uint8 or (common == torch.bool and op not in _ON_BITS):
         working = torch.int32
-    elif common in NARROW and mixed and op not in _COMPARING:
+    elif common in NARROW and (mixed or leading_number) and op not in _COMPARING:
         working = torch.float32  # a rank-0 f32 operand may be beyond the narrow range
-    if working == common and not mixed and not any(isinstance(x, bool) for x in args):
+    if working == common and not mixed and not any(isinstance(x, bool) for x in args) and not leading_number:
         return NotImplemented
 
     def convert(x: Any) -> Any:
@@ -55,7 +56,8 @@ def _promote(op: Any, *args: Any, **kwargs: Any) -> Any:
         return int(x) % 256 if common == torch.uint8 and isinstance(x, int) else int(x) if isinstance(x, bool) else x
 
     kwargs = {name: int(x) if isinstance(x, bool) else x for name, x in kwargs.items()}
-    result = op.overloadpacket(*map(convert, args), **kwargs)
+    first, *others = map(convert, args)
+    result = op.overloadpacket(as_tensor(first, working), *others, **kwargs)
     return result if op in _COMPARING else result.to(common)
 
 

@@ -174,8 +174,6 @@ def addmm(bias: Tensor, x: Tensor, y: Tensor, *, beta: float = 1, alpha: float =
     return scaled + wide(bias) * beta if beta else scaled  # with a factor of zero, PyTorch ignores NaNs
 
 
-@family(aten.mm.default, aten.bmm.default)
+@family(aten.mm.default, aten.bmm.default, aten.matmul.default)
 def matrix_product(op: Any, x: Tensor, y: Tensor) -> Any:
-    if is_empty(x):
-        return x.new_zeros(*x.shape[:-1], y.shape[-1])
     return op(x.int(), y.int()).to(x.dtype) if x.dtype in (torch.uint8, torch.int8, torch.int16) else NotImplemented

@@ -37,7 +37,7 @@ def rebase(node: Any) -> None:
         )
     with node.graph.inserting_before(node):
         permuted = node.graph.call_function(aten.permute.default, (base, order))
-    permuted.meta = node.meta | {"val": dense}
+    permuted.meta = node.meta | {"val": dense, "tensor_meta": None}
     node.args = (permuted, *node.args[1:3], offset)
 
 

@@ -14,8 +14,7 @@ def shield_constant_bytes(op: Op, b: Builder) -> Value | None:
     x = op.operands[0]
     if op.result.dtype != "u8" or not x.type.is_static or not _is_constant(x):
         return None
-    hidden = b.create("util.optimization_barrier", [native.builtin(b, x)], [x.type.builtin()])[0]
-    return tensors.cast(b, native.from_builtin(b, hidden, x.type), "u8")
+    return tensors.cast(b, native.barrier(b, x), "u8")
 
 
 def _is_constant(value: Value) -> bool:
