@@ -9,7 +9,7 @@ from pathlib import Path
 
 from anychip.artifact import codec, container
 from anychip.artifact.container import Section
-from anychip.artifact.manifest import Manifest
+from anychip.artifact.manifest import Manifest, Module
 from anychip.dtypes import NUMPY, Array
 from anychip.errors import ArtifactError
 from anychip.program import Program
@@ -43,6 +43,9 @@ class Artifact:
     @property
     def targets(self) -> list[str]:
         return [module.target for module in self.manifest.modules]
+
+    def module(self, target: str) -> Module:
+        return next(module for module in self.manifest.modules if module.target == target)
 
     @property
     def has_weights(self) -> bool:

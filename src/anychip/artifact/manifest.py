@@ -37,6 +37,7 @@ class Module:
     sites: tuple[SiteChoice, ...]
     checked_on: tuple[str, ...] = ()  # the devices on which the compile saw it agree with PyTorch
     notes: tuple[str, ...] = ()
+    plain: bool = False  # built on the plain path
 
     @property
     def backend(self) -> str:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from anychip.artifact import Artifact
-from anychip.artifact.manifest import Module
 from anychip.artifact.tracing import Tracing
 from anychip.comparison.results import WITNESS
 from anychip.errors import CompileError
@@ -38,7 +37,7 @@ def missing(artifact: Artifact, targets: Iterable[str]) -> list[str]:
 def builder(source: Artifact) -> Builder:
     """A function that adds one target's traced code. Raises `CompileError` if the compiler is not installed."""
     try:
-        from anychip.lowering.compiler import VERSION, compile_module
+        from anychip.lowering.compiler import compile_module, describe
         from anychip.lowering.passes.select_kernels import Selection
         from anychip.lowering.pipeline import lower
         from anychip.lowering.probes import instrument
@@ -50,11 +49,13 @@ def builder(source: Artifact) -> Builder:
 
     def build(artifact: Artifact, name: str) -> Artifact:
         target = _target(name)
+        if name in artifact.targets and artifact.module(name).plain:
+            target = target.as_plain()
         with step(f"Building traced code for {name}"):
             program, probes = instrument(artifact.program(), Selection(target).as_pass().roots)
             lowered = lower(program, target)
             code = compile_module(lowered)
-        module = Module(name, tuple(sorted(target.requires)), target.rank, VERSION, lowered.bindings, lowered.sites)
+        module = describe(lowered, code)
         old = Tracing.of(artifact)
         others = [other for other in old.modules if other.target != name and old.probes == probes]
         return Tracing(probes, (*others, module)).attach(artifact, {name: code})

@@ -45,7 +45,7 @@ class _InFullPrecision(TorchFunctionMode):
 
 
 class _QuickProducts(TorchDispatchMode):
-    """PyTorch's 16-bit products take minutes on most CPUs. Rounding the f32 product gives the same, as a GPU does it."""
+    """PyTorch's 16-bit products take minutes on most CPUs. A rounded f32 product is what a GPU gives."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.overloadpacket not in _PRODUCTS or args[0].dtype not in _NARROW:

@@ -7,6 +7,8 @@ from anychip.targets import Target
 
 
 def offer(site: Site, target: Target) -> Launch | Declined:
+    if target.plain:
+        return Declined("built on the plain path")
     if target.vectors:
         return cpu.offer(site, target.vectors)
     if target.triton:

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from iree.compiler.tools.binaries import find_tool
 
+from anychip.artifact.manifest import Module
 from anychip.errors import CompileError
+from anychip.lowering import spirv
 from anychip.lowering.loops import PHASE, rewrite_dispatches
 from anychip.lowering.pipeline import OPS_FILE, Lowered
 from anychip.progress import log
@@ -33,6 +35,12 @@ def compile_module(lowered: Lowered, dump: Path | None = None) -> bytes:
     if dump:
         (dump / "loops.mlir").write_text(source)
     return _run(lowered, source, f"--compile-from={PHASE}", *last)
+
+
+def describe(lowered: Lowered, code: bytes) -> Module:
+    target = lowered.target
+    requires = tuple(sorted(target.requires | spirv.features(code)))
+    return Module(target.name, requires, target.rank, VERSION, lowered.bindings, lowered.sites, plain=target.plain)
 
 
 def _run(lowered: Lowered, source: str, *flags: str) -> bytes:

@@ -83,6 +83,7 @@ def _describe(backend: str, ordinal: int, info: dict[str, Any], driver: Any) -> 
         return Device(backend, ordinal, f"{info['name']}, {details}", features)
     report = driver.dump_device_info(info["device_id"])
     features = frozenset(re.findall(r"(\w+)=yes", report))
+    features |= hardware.vulkan(info["name"]) if backend == "vulkan" else frozenset()
     return Device(backend, ordinal, info["name"], features, emulated="\ntype: cpu" in report)
 
 

@@ -25,12 +25,10 @@ def cpu() -> tuple[str, frozenset[str]]:
     """The processor's name and features."""
     info = _read("/proc/cpuinfo").partition("\n\n")[0]
     name, flags = (re.search(rf"^(?:{key})\s*: (.*)", info, re.M) for key in ("model name", "flags|Features"))
-    if flags:
-        features = set(flags[1].split())
-    else:  # not Linux. NumPy has asked the processor, and names the same features in capitals.
-        found = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
-        features = {feature.lower() for feature, present in found.items() if present}
-        features |= {"fma", "bmi1", "bmi2", "movbe", "abm"} if {"avx2", "fma3"} <= features else set()
+    # NumPy has asked the processor itself, which is right under an emulator too, and on any operating system.
+    asked = {name.lower(): present for name, present in np._core._multiarray_umath.__cpu_features__.items()}  # type: ignore[attr-defined]
+    features = set(flags[1].split()) if flags else {*asked, "fma", "bmi1", "bmi2", "movbe", "abm"}
+    features -= {name for name, present in asked.items() if not present}
     return name[1] if name else platform.processor() or architecture(), frozenset({architecture(), *features})
 
 
@@ -82,6 +80,25 @@ def rocm(ordinal: int) -> tuple[str, frozenset[str]]:
     if status or chip is None:
         raise OSError(f"HIP did not name the chip (status {status})")
     return f"{chip[0].decode()}, HIP {version.value}", frozenset({chip[0].decode()})
+
+
+def vulkan(name: str) -> frozenset[str]:
+    """The core features, which IREE's report leaves out, of the device whose description starts with its `name`."""
+    loader = _library("libvulkan.so.1", "libvulkan.1.dylib", "vulkan-1.dll")
+    request, instance = (ctypes.c_uint64 * 8)(1), ctypes.c_void_p()  # a VkInstanceCreateInfo with nothing but its type
+    if loader.vkCreateInstance(request, None, ctypes.byref(instance)):
+        raise OSError("the Vulkan loader did not start")
+    count, handles = ctypes.c_uint32(64), (ctypes.c_void_p * 64)()
+    properties, flags, found = ctypes.create_string_buffer(2048), (ctypes.c_uint32 * 55)(), frozenset[str]()
+    loader.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), handles)
+    for handle in map(ctypes.c_void_p, handles[: count.value]):
+        loader.vkGetPhysicalDeviceProperties(handle, properties)
+        if name.startswith(properties.raw[20:].partition(b"\0")[0].decode(errors="replace")):
+            loader.vkGetPhysicalDeviceFeatures(handle, flags)
+            names = {"shaderFloat64": 39, "shaderInt64": 40, "shaderInt16": 41}  # places in VkPhysicalDeviceFeatures
+            found = frozenset(feature for feature, place in names.items() if flags[place])
+    loader.vkDestroyInstance(instance, None)
+    return found
 
 
 def finish_gpu_work(backend: str, ordinal: int) -> None:

@@ -8,14 +8,18 @@ _V3 = frozenset({"x86_64", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe"
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 
 
-def _cpu(chip: str, triple: str, option: str, requires: frozenset[str], vectors: VectorUnit, rank: int = 0) -> Target:
-    flags = (
+def _cpu(
+    chip: str, triple: str, option: str, requires: frozenset[str], vectors: VectorUnit | None, rank: int = 0
+) -> Target:
+    flags: tuple[str, ...] = (
         "--iree-hal-target-device=local",
         "--iree-hal-local-target-device-backends=llvm-cpu",
         f"--iree-llvmcpu-target-triple={triple}-unknown-unknown-eabi-elf",
         f"--iree-llvmcpu-target-{option}",
         "--iree-llvmcpu-stack-allocation-limit=65536",  # IREE's worker threads have 128 KB in all
     )
+    if triple == "riscv64":
+        flags += ("--iree-llvmcpu-target-abi=lp64d",)
     return Target(f"cpu:{chip}", flags, requires, Loops("none", threads=1, batch=1024), rank, vectors=vectors)
 
 
@@ -23,6 +27,7 @@ TARGETS = (
     _cpu("x86-64-v4", "x86_64", "cpu=x86-64-v4", _V4, VectorUnit(16, 32), rank=1),
     _cpu("x86-64-v3", "x86_64", "cpu=x86-64-v3", _V3, VectorUnit(8, 16)),
     _cpu("aarch64", "aarch64", "cpu=generic", frozenset({"aarch64"}), VectorUnit(4, 32)),
+    _cpu("riscv64", "riscv64", "cpu-features=+m,+a,+f,+d,+c", frozenset({"riscv64"}), None),
 )
 
 

@@ -1,6 +1,6 @@
 """What the compiler and the runtime need to know about one kind of hardware."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 
@@ -49,6 +49,15 @@ class Target:
     vectors: VectorUnit | None = None
     triton: TritonChip | None = None
     lacks: frozenset[str] = frozenset()  # element types that the code generator has no arithmetic for
+    plain: bool = False  # no kernels, and only our own loops: slow, and the least likely to fail
+
+    @property
+    def has_plain_path(self) -> bool:
+        """Whether that differs from its usual one."""
+        return bool(self.vectors or self.triton or self.loops.takes != "all")
+
+    def as_plain(self) -> "Target":
+        return replace(self, plain=True, loops=replace(self.loops, takes="all"))
 
     @property
     def backend(self) -> str:

@@ -1,0 +1,120 @@
+"""`anychip.compile`: export, lower for each target, check against PyTorch, and assemble the artifact."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from anychip.artifact import Artifact, reference
+from anychip.build import assembly
+from anychip.errors import CompileError, MismatchError
+from anychip.program import Program
+from anychip.progress import log, step
+from anychip.runtime.parameters import Parameters
+from anychip.targets import TARGETS, Target, parse_targets
+
+if TYPE_CHECKING:
+    from anychip.frontend.subject import Subject
+
+_DTYPES = {
+    **dict.fromkeys(("f32", "fp32", "float32", "float"), "f32"),
+    **dict.fromkeys(("f16", "fp16", "float16", "half"), "f16"),
+    **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
+}
+
+
+def compile(
+    model: Any,
+    args: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    targets: str | Iterable[str] | None = None,
+    dtype: Any = None,
+    quantize: Any = None,
+    calibration: Any = None,
+    *,
+    shapes: Mapping[str, Sequence[int | tuple[int, int | None]]] | None = None,
+    trust_remote_code: bool = False,
+    dump: str | os.PathLike[str] | None = None,
+) -> Artifact:
+    """Compile `model` for `targets` ("cpu" by default), and check each one that this machine can run against PyTorch.
+
+    `model` is an `nn.Module`, an `ExportedProgram`, a Hugging Face id or folder, a `.pt2` file, or `file.py:function`.
+    `args`, `kwargs` and `dynamic_shapes` are as for `torch.export`, and are inferred for Hugging Face models.
+    `shapes` resizes inputs by name, with a number or a `(least, most)` range for each axis.
+    Given an artifact or an `.anychip` file, it adds `targets` to it. `dump` is a folder for the IR after each pass.
+    """
+    chosen = None if targets is None else parse_targets(targets)
+    if quantize is not None or calibration is not None:
+        raise CompileError(
+            "This release does not quantize. Leave out quantize and calibration; dtype='f16' halves the size."
+        )
+    name = None if dtype is None else str(dtype).strip().lower().removeprefix("torch.")
+    if name is not None and name not in _DTYPES:
+        raise CompileError(f"There is no dtype {dtype!r}. Use f32, f16 or bf16.")
+    folder = None if dump is None else Path(dump)
+    if isinstance(model, Artifact) or (isinstance(model, str | os.PathLike) and Path(model).suffix == ".anychip"):
+        if any(option is not None for option in (args, kwargs, dynamic_shapes, shapes, dtype)):
+            raise CompileError(
+                "A compiled file has its inputs and dtype fixed. To change them, compile the original model."
+            )
+        _require("iree.compiler")
+        return _extend(Artifact.open(model), chosen or (), folder)
+
+    _require("iree.compiler", "torch", "torch_mlir")
+    from anychip import models
+
+    subject = models.resolve(model, args, kwargs, dynamic_shapes, shapes, trust_remote_code)
+    return _create(subject, name and _DTYPES[name], chosen or parse_targets("cpu"), folder)
+
+
+def _require(*packages: str) -> None:
+    if missing := [package for package in packages if find_spec(package) is None]:
+        raise CompileError(f"Compiling needs {', '.join(missing)}. In anychip's folder, run: pip install '.[compile]'")
+
+
+def _create(subject: "Subject", dtype: str | None, targets: Sequence[Target], dump: Path | None) -> Artifact:
+    from anychip.build.targets import add_targets, summary
+    from anychip.frontend.capture import capture
+    from anychip.frontend.oracle import Oracle
+    from anychip.lowering.pipeline import optimise
+
+    with step("Exporting"):
+        captured = capture(subject, dtype)
+    with step("Running PyTorch for the reference"):
+        signature, calls = Oracle(subject, captured).consult()
+    exported = replace(captured.program, signatures={"main": signature})
+
+    def finish(program: Program) -> Artifact:
+        artifact, pack = assembly.begin(subject.name, program, captured.values, calls)
+        return add_targets(artifact, targets, pack, calls, dump)
+
+    optimised = None
+    try:
+        with step("Optimising"):
+            optimised = optimise(exported, dump and dump / "shared")
+        return finish(optimised)
+    except (CompileError, MismatchError) as failure:
+        plain = optimise(exported, dump and dump / "shared-plain", plain=True)
+        if plain == optimised:
+            raise
+        log.warning("%s\nTrying again without the passes that fuse ops.", summary(failure))
+        note = f"built without the passes that fuse ops. {summary(failure)}"
+    artifact = finish(plain)
+    for module in artifact.manifest.modules:
+        artifact = assembly.amended(artifact, replace(module, notes=(*module.notes, note)))
+    return artifact
+
+
+def _extend(old: Artifact, targets: Sequence[Target], dump: Path | None) -> Artifact:
+    """Also rebuilds the code that another release of IREE made."""
+    from anychip.build.targets import add_targets
+    from anychip.lowering.compiler import VERSION
+
+    for name in old.sections:
+        old.read(name)  # damage must not be copied into a new file
+    stale = [TARGETS[module.target] for module in old.manifest.modules if module.iree != VERSION]
+    pack = Parameters(old, verify=False).get if old.has_weights else None
+    return add_targets(old, list(dict.fromkeys([*stale, *targets])), pack, reference.stored_calls(old), dump)

@@ -1,0 +1,55 @@
+"""Put a program, its weights, its reference and its code together as an artifact."""
+
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from anychip import __version__
+from anychip.artifact import Artifact, reference
+from anychip.artifact.artifact import CONSTANT, MODULE, PROGRAM, WEIGHT
+from anychip.artifact.container import Section
+from anychip.artifact.manifest import Manifest, Module
+from anychip.artifact.reference import Call
+from anychip.dtypes import Array
+from anychip.program import Program
+from anychip.weights import recipes
+from anychip.weights.layouts import PLAIN, Layout
+
+# Makes a weight in a layout. `None` for a model without weights.
+Packer = Callable[[str, Layout], Array] | None
+
+
+def begin(name: str, program: Program, values: Mapping[str, Array], calls: Sequence[Call]) -> tuple[Artifact, Packer]:
+    """An artifact with neither code nor weights yet: how the weights are stored depends on the code."""
+
+    def made(weight: str) -> Array:
+        return recipes.replay(program.weights[weight], values.__getitem__)
+
+    whole = program.sources.keys() <= values.keys()
+    fingerprint = recipes.fingerprint(recipes.checksum(made(weight)) for weight in program.weights) if whole else None
+    cases, sections = reference.store(program.signature, calls)
+    sections[PROGRAM] = Section.of(zlib.compress(program.mlir.encode()))
+    for key, source in program.sources.items():
+        if source.constant:
+            sections[CONSTANT + key] = Section.of(PLAIN.pack(values[key]))
+    manifest = Manifest(name, __version__, replace(program, mlir=""), (), {}, cases, fingerprint)
+    return Artifact(manifest, sections), (lambda weight, layout: layout.pack(made(weight))) if whole else None
+
+
+def with_code(artifact: Artifact, built: Sequence[tuple[Module, bytes]], pack: Packer) -> Artifact:
+    """Adds or replaces modules. Weights are stored as the CPU code reads them, in place; a GPU copies anyway."""
+    old, program = artifact.manifest, artifact.manifest.program
+    modules = {module.target: module for module in (*old.modules, *(module for module, _ in built))}.values()
+    stored = [name for name in program.weights if not program.is_constant(name)]
+    read = {b.weight: b.layout for m in modules if m.backend == "cpu" for b in m.bindings if b.layout != PLAIN}
+    layouts = {name: read[name] for name in stored if name in read}
+    sections = {**artifact.sections, **{MODULE + module.target: Section.of(code) for module, code in built}}
+    for name in stored:
+        if pack and (WEIGHT + name not in sections or layouts.get(name) != old.layouts.get(name)):
+            sections[WEIGHT + name] = Section.of(pack(name, layouts.get(name, PLAIN)))
+    return Artifact(replace(old, anychip=__version__, modules=tuple(modules), layouts=layouts), sections)
+
+
+def amended(artifact: Artifact, module: Module) -> Artifact:
+    modules = tuple(module if old.target == module.target else old for old in artifact.manifest.modules)
+    return Artifact(replace(artifact.manifest, modules=modules), artifact.sections)

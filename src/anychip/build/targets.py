@@ -1,0 +1,106 @@
+"""Build a program for each target and check it, falling back to the plain path where either fails."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from anychip.artifact import Artifact
+from anychip.artifact.manifest import Module
+from anychip.artifact.reference import Call
+from anychip.build import assembly
+from anychip.errors import CompileError, DeviceError, MismatchError
+from anychip.lowering import compiler, pipeline
+from anychip.program import Program
+from anychip.progress import log, step
+from anychip.runtime import devices, hardware
+from anychip.runtime.executor import Executor
+from anychip.runtime.parameters import Parameters
+from anychip.runtime.verification import first_mismatch
+from anychip.targets import Target
+
+Failure = CompileError | MismatchError
+
+
+def add_targets(
+    artifact: Artifact, targets: Sequence[Target], pack: assembly.Packer, calls: Sequence[Call], dump: Path | None
+) -> Artifact:
+    artifact, failures = _attempt(artifact, targets, pack, calls, dump)
+    for target, failure in failures.items():
+        if not target.has_plain_path:
+            raise failure
+        log.warning("%s\nTrying the plain path for %s, which is slower.", summary(failure), target.name)
+        artifact, again = _attempt(artifact, [target.as_plain()], pack, calls, dump)
+        for final in again.values():
+            raise final
+        module = artifact.module(target.name)
+        note = f"built on the plain path, without kernels. {summary(failure)}"
+        artifact = assembly.amended(artifact, replace(module, notes=(*module.notes, note)))
+    return artifact
+
+
+def summary(failure: Failure) -> str:
+    return str(failure).partition("\n")[0]
+
+
+def _attempt(
+    artifact: Artifact, targets: Sequence[Target], pack: assembly.Packer, calls: Sequence[Call], dump: Path | None
+) -> tuple[Artifact, dict[Target, Failure]]:
+    built, failures = _generate(artifact.program(), targets, dump)
+    with step("Packing the weights"):
+        artifact = assembly.with_code(artifact, list(built.values()), pack)
+    for target, (module, _) in built.items():
+        try:
+            artifact = assembly.amended(artifact, _checked(artifact, module, calls))
+        except MismatchError as error:
+            failures[target] = error
+    return artifact, failures
+
+
+def _generate(
+    program: Program, targets: Sequence[Target], dump: Path | None
+) -> tuple[dict[Target, tuple[Module, bytes]], dict[Target, Failure]]:
+    """iree-compile runs for one target while the passes run for the next."""
+    jobs: dict[Target, tuple[pipeline.Lowered, Future[bytes]]] = {}
+    built, failures = {}, dict[Target, Failure]()
+    pool = ThreadPoolExecutor(hardware.usable_cores())
+    try:
+        for target in targets:
+            folder = dump and dump / target.name.replace(":", "-")
+            try:
+                with step(f"Lowering for {target.name}"):
+                    lowered = pipeline.lower(program, target, folder)
+                jobs[target] = lowered, pool.submit(compiler.compile_module, lowered, folder)
+            except CompileError as error:
+                failures[target] = error
+        for target, (lowered, job) in jobs.items():
+            try:
+                with step(f"Generating code for {target.name}"):
+                    built[target] = compiler.describe(lowered, job.result()), job.result()
+            except CompileError as error:
+                failures[target] = error
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return built, failures
+
+
+def _checked(artifact: Artifact, module: Module, calls: Sequence[Call]) -> Module:
+    """Run `module` on every kind of device here that can, and record where it agreed with PyTorch."""
+    found = devices.find(module.backend) if artifact.has_weights and calls[0].answers is not None else ()
+    able = {d.description: d for d in found if not isinstance(d, str) and d.features.issuperset(module.requires)}
+    for description, device in able.items():
+        try:
+            with step(f"Checking {module.target} on {device}"):
+                executor = Executor(artifact, device, module, Parameters(artifact, verify=False), None)
+                mismatch = first_mismatch(executor, calls)
+        except DeviceError as error:  # it may only be too small for this model, and the file is for other machines too
+            log.warning("%s", error)
+            module = replace(module, notes=(*module.notes, f"not checked: {error}"))
+            continue
+        if mismatch:
+            raise MismatchError(
+                f"The code for {module.target} disagrees with PyTorch on {device}: {mismatch}.\n"
+                "Leave that target out, or use a wider dtype if the model's values need one."
+            )
+        module = replace(module, checked_on=(*module.checked_on, description))
+    return module
