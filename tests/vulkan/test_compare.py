@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager, redirect_stdout
@@ -16,10 +17,10 @@ from harness import CPU
 from torch import nn
 
 import anychip
-from anychip.artifact.reference import Call
 from anychip.cli import main
 from anychip.comparison import add_traced_code
 from anychip.lowering import ir, pipeline, rewriter, tensors
+from anychip.runtime import devices
 
 AWKWARD = '<script>alert("&")</script>'
 ATTENTION, PROJECTION = "layers.1.attention", f"layers.0.feed.{AWKWARD}"
@@ -56,9 +57,16 @@ class Encoder(nn.Module):
         return self.layers(x)
 
 
+def unchecked(*arguments, targets):
+    """Compile as a machine with no devices would, so that a planted fault reaches the file."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(devices, "find", lambda backend: "There is none.")
+        return anychip.compile(*arguments, targets=targets)
+
+
 @contextmanager
 def fault(target, module):
-    """While this holds, the heavy op in `module` gets a wrong operand on `target`, and the compile does not notice."""
+    """While this holds, the heavy op in `module` gets a wrong operand on `target`."""
 
     def spoil(op, b):
         if op.origin.module != module:
@@ -76,7 +84,6 @@ def fault(target, module):
     sound = pipeline.lower
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pipeline, "lower", lower)
-        patch.setattr(Call, "mismatch", lambda *_: None)
         yield
 
 
@@ -88,13 +95,19 @@ def model():
 
 @pytest.fixture(scope="module")
 def sound(model):
-    return anychip.compile(model, (torch.randn(2, 5, 16),), targets=[CPU, "vulkan"])
+    return unchecked(model, (torch.randn(2, 5, 16),), targets=[CPU, "vulkan"])
+
+
+@pytest.fixture(scope="module")
+def sound_outcome(sound, tmp_path_factory):
+    saved = tmp_path_factory.mktemp("sound") / "both.results"
+    return anychip.compare(sound, save=saved), saved
 
 
 @pytest.fixture(scope="module")
 def bad_vulkan(sound):
     with fault("vulkan", ATTENTION):
-        return anychip.compile(sound, targets=["vulkan"])
+        return unchecked(sound, targets=["vulkan"])
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +119,7 @@ def traced_bad_vulkan(bad_vulkan):
 @pytest.fixture(scope="module")
 def traced_bad_cpu(sound):
     with fault(CPU, PROJECTION):
-        return add_traced_code(anychip.compile(sound, targets=[CPU]))
+        return add_traced_code(unchecked(sound, targets=[CPU]))
 
 
 @pytest.fixture(scope="module")
@@ -135,19 +148,12 @@ def on_base_install(folder, *arguments, **environment):
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
 
-def test_sound_backends_agree_with_pytorch(sound):
-    report = anychip.compare(sound)
+def test_sound_backends_agree_with_pytorch(sound_outcome):
+    report, _ = sound_outcome
     assert report.ok and report.baseline == "PyTorch" and not report.not_run
     assert report["cpu"].status == report["vulkan"].status == "agrees"
     (measure,) = report["vulkan"].measures
     assert measure.tolerance == 1e-4 and measure.difference.top1 == 1 and measure.difference.cosine > 0.999999
-
-
-def test_other_inputs_and_weights_are_compared_with_the_cpu(sound, model):
-    weights = {name: 2 * tensor for name, tensor in model.state_dict().items()}
-    report = anychip.compare(sound, inputs={"x": torch.randn(2, 5, 16)}, weights=weights)
-    assert report.ok and report.baseline == "cpu" and "baseline is cpu" in str(report)
-    assert {measure.against for measure in report["vulkan"].measures} == {"cpu"}
 
 
 def test_a_fault_on_the_cpu_is_not_blamed_on_vulkan(traced_bad_cpu, cpu_fault_outcome):
@@ -168,7 +174,9 @@ def test_a_lone_backend_is_located_against_code_without_kernels(traced_bad_cpu):
 
 def test_without_pytorchs_answers_neither_side_is_blamed(traced_bad_cpu, model):
     weights = {name: 2 * tensor for name, tensor in model.state_dict().items()}
-    finding = anychip.compare(traced_bad_cpu, weights=weights, locate=True)["vulkan"].finding
+    report = anychip.compare(traced_bad_cpu, weights=weights, locate=True)
+    assert report.baseline == "cpu" and "baseline is cpu" in str(report)
+    finding = report["vulkan"].finding
     assert finding.module == PROJECTION and not finding.blamed
     assert "Either side may be" in finding.text and "Kernel on cpu" in finding.text
 
@@ -195,16 +203,16 @@ def test_a_fault_is_located_across_two_machines(bad_vulkan, traced_bad_vulkan, t
     assert gpu["finding"]["blamed"] and [site["op"] for site in gpu["finding"]["sites"]] == ["attention"]
 
 
-def test_a_machine_without_vulkan_says_so_and_judges_loaded_results(sound, tmp_path):
+def test_a_machine_without_vulkan_says_so_and_judges_loaded_results(sound, sound_outcome, tmp_path):
     sound.save(tmp_path / "model.anychip")
-    anychip.compare(sound, "vulkan", save=tmp_path / "gpu.results")
+    shutil.copy(sound_outcome[1], tmp_path)
     no_driver = dict.fromkeys(("VK_ICD_FILENAMES", "VK_DRIVER_FILES"), str(tmp_path / "none.json"))
     alone = on_base_install(tmp_path, "model.anychip", "--json", "--html", "page.html", **no_driver)
     assert alone.returncode == 0 and list(json.loads(alone.stdout)["not_run"]) == ["vulkan"], alone.stderr
     assert "There is no plot" in (tmp_path / "page.html").read_text()
     assert on_base_install(tmp_path, "model.anychip", "--devices", "vulkan", **no_driver).returncode == 2
-    joined = on_base_install(tmp_path, "model.anychip", "--load", "gpu.results", **no_driver)
-    assert joined.returncode == 0 and "vulkan:0 from gpu.results: agrees" in joined.stdout
+    joined = on_base_install(tmp_path, "model.anychip", "--devices", "none", "--load", "both.results", **no_driver)
+    assert joined.returncode == 0 and "vulkan:0 from both.results: agrees" in joined.stdout
 
 
 @pytest.mark.parametrize("where", ["devices._describe", "executor.Executor.trial"])
