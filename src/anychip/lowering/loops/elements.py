@@ -136,6 +136,8 @@ class Elements:
             return code.constant(0, kind)
         if op.name == "arith.constant" and getattr(op.attributes["value"], "is_splat", False) and "complex" not in kind:
             return code.emit(f"arith.constant {op.attributes['value'].get_splat_value()}", [kind], [])[0]
+        if op.name in ("arith.extui", "arith.trunci"):  # bools, on their way to and from the bytes that store them
+            return code.op(op.name, kind, self.element(op.operands[0], indices))
         if op.name == "tensor.cast":
             return self.element(op.operands[0], indices)
         if op.name == "tensor.extract_slice":
