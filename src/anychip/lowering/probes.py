@@ -20,7 +20,7 @@ def instrument(program: Program, heavy: frozenset[str]) -> tuple[Program, tuple[
     rewriter.remove_dead_ops(module)
     chosen = _choose(module, heavy)
     if program.signature.faults:  # their flags are ours, not the model's
-        chosen.pop(list(module.ops())[-1].operands[-1], None)
+        chosen.pop(list(module.ops())[-1].operands[len(program.signature.result_names)], None)
     probes: dict[Value, Probe] = {}
     behind: dict[Value, tuple[tuple[str, ...], tuple[Site, ...]]] = {}  # the nearest probes, and the sites since
     seen: Counter[str] = Counter()
