@@ -48,3 +48,16 @@ def untransposed(value: Value) -> Value | None:
     if op is None or [axis % rank for axis in op.args[1]] != [*range(rank - 2), rank - 1, rank - 2]:
         return None
     return op.operands[0]
+
+
+def is_constant(value: Value) -> bool:
+    """Whether `value` follows from numbers and sizes alone, with no argument's or weight's elements."""
+    pending, seen = [value], {value}
+    while pending:
+        op = pending.pop().op
+        if op is None or not op.name.startswith(("aten.", "prim.", "constant.", "vtensor.")):
+            return False
+        if op.name != "aten.size.int":
+            pending += set(op.operands) - seen
+            seen.update(op.operands)
+    return True

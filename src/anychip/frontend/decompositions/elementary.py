@@ -52,20 +52,23 @@ def _quadrant_and_rest(size: Tensor) -> tuple[Tensor, Tensor]:
     return torch.where(size < 0.75, 0, quadrant.int()), torch.where(size < 0.75, size, rest + size * 0)
 
 
+def sine_and_cosine(quadrant: Tensor, rest: Tensor) -> tuple[Tensor, Tensor]:
+    """Of `quadrant` right angles plus `rest`, which is at most half of one."""
+    terms = range(9 if rest.dtype == torch.float64 else 5)
+    sin = rest * _polynomial(rest * rest, [(-1) ** n / math.factorial(2 * n + 1) for n in terms])
+    cos = _polynomial(rest * rest, [(-1) ** n / math.factorial(2 * n) for n in terms])
+    sin, cos = torch.where(quadrant & 1 == 0, sin, cos), torch.where(quadrant & 1 == 0, cos, -sin)
+    return torch.where(quadrant & 2 == 0, sin, -sin), torch.where(quadrant & 2 == 0, cos, -cos)
+
+
 @family(aten.sin, aten.cos, aten.tan)
 def circular(op: Any, x: Tensor) -> Any:
     """IREE reduces the angle in f32. That loses small ones, and a digit for every tenfold of a rotary position."""
     if x.dtype == torch.float64:
         return NotImplemented
     quadrant, rest = _quadrant_and_rest(wide(x).abs())
-    sin = rest * _polynomial(rest * rest, [(-1) ** n / math.factorial(2 * n + 1) for n in range(5)])
-    cos = _polynomial(rest * rest, [(-1) ** n / math.factorial(2 * n) for n in range(5)])
-    if op is aten.tan.default:
-        return _odd(x, torch.where(quadrant & 1 == 0, sin / cos, -cos / sin)).to(x.dtype)
-    quadrant = quadrant + 1 if op is aten.cos.default else quadrant
-    y = torch.where(quadrant & 1 == 0, sin, cos)
-    y = torch.where(quadrant & 2 == 0, y, -y)
-    return (y if op is aten.cos.default else _odd(x, y)).to(x.dtype)
+    sin, cos = sine_and_cosine(quadrant, rest)
+    return (cos if op is aten.cos.default else _odd(x, sin if op is aten.sin.default else sin / cos)).to(x.dtype)
 
 
 @_in_floats(aten.atan2)

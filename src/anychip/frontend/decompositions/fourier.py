@@ -8,6 +8,7 @@ from torch import Tensor
 
 from anychip.frontend.decompositions.axes import is_static, take, wide
 from anychip.frontend.decompositions.complex_pairs import Pair, join, parts
+from anychip.frontend.decompositions.elementary import sine_and_cosine
 from anychip.frontend.decompositions.registry import aten, rule
 
 _DIRECT = 64  # a longer transform is split in two, if its length has factors
@@ -15,9 +16,13 @@ _DIRECT = 64  # a longer transform is split in two, if its length has factors
 
 def _roots(rows: int, columns: int, size: int, sign: int, dtype: torch.dtype) -> Pair:
     """exp(sign * 2 pi i * row * column / size). Reducing the product first keeps the angle exact."""
-    turns = torch.arange(rows)[:, None] * torch.arange(columns) % size
-    angles = torch.where(2 * turns > size, turns - size, turns).to(dtype) * (sign * 2 * math.pi) / size
-    return angles.cos(), torch.where(2 * turns == size, 0.0, angles.sin())
+    if is_static(size) and rows * columns < 2**22:  # exact in floats too, which divide much faster
+        steps = torch.arange(rows, dtype=dtype)[:, None] * torch.arange(columns, dtype=dtype)
+    else:
+        steps = (torch.arange(rows)[:, None] * torch.arange(columns) % size).to(dtype)
+    quadrant = (steps * 4 / size).round()
+    sin, cos = sine_and_cosine(quadrant.int(), (steps * 4 - quadrant * size) * (math.pi / 2) / size)
+    return cos, sin * sign
 
 
 def _transform(real: Tensor, imaginary: Tensor | None, sign: int) -> Pair:

@@ -1,5 +1,6 @@
-"""Python arithmetic on dynamic sizes that torch-mlir 20261001's importer lacks, or gives C's signs."""
+"""Python numbers: constants, and arithmetic on dynamic sizes that torch-mlir 20261001's importer lacks."""
 
+import ctypes
 import math
 import operator
 from collections.abc import Callable
@@ -46,8 +47,19 @@ def _replacement(emit: _Emit, node: Any) -> Any:
     return None
 
 
+def _round_constants(node: fx.Node) -> None:
+    """IREE 3.14 narrows an f64 constant towards zero, after which `x == 0.1` never holds."""
+    values = [other.meta.get("val") for other in (node, *node.all_input_nodes)]
+    types = {value.dtype for value in values if isinstance(value, torch.Tensor)}
+    if types and torch.float64 not in types:
+        node.args, node.kwargs = fx.node.map_aggregate(
+            (node.args, node.kwargs), lambda x: ctypes.c_float(x).value if isinstance(x, float) else x
+        )
+
+
 def legalise_scalars(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
+        _round_constants(node)
 
         def emit(target: Any, *args: Any, like: Any = None, node: fx.Node = node) -> fx.Node:
             """The importer reads only the type of a scalar's value."""

@@ -5,24 +5,13 @@ torch-mlir 20261001 folds the cast into a literal of the wrong signedness, and t
 
 from anychip.lowering import native, tensors
 from anychip.lowering.ir import Op, Value
-from anychip.lowering.matching import CASTS
+from anychip.lowering.matching import CASTS, is_constant
 from anychip.lowering.rewriter import Builder, rewrites
 
 
 @rewrites(*CASTS)
 def shield_constant_bytes(op: Op, b: Builder) -> Value | None:
     x = op.operands[0]
-    if op.result.dtype != "u8" or not x.type.is_static or not _is_constant(x):
+    if op.result.dtype != "u8" or not x.type.is_static or not is_constant(x):
         return None
     return tensors.cast(b, native.barrier(b, x), "u8")
-
-
-def _is_constant(value: Value) -> bool:
-    pending, seen = [value], {value}
-    while pending:
-        op = pending.pop().op
-        if op is None or not op.name.startswith(("aten.", "prim.", "constant.", "vtensor.")):
-            return False
-        pending += set(op.operands) - seen
-        seen.update(op.operands)
-    return True
