@@ -3,6 +3,8 @@
 import functools
 import os
 import re
+import threading
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +26,7 @@ _ADVICE = {
     "vulkan": "Install the Vulkan loader (libvulkan1) and a Vulkan 1.3 driver; mesa-vulkan-drivers has one for CPUs.",
 }
 BACKENDS = tuple(_DRIVERS)
+_GPU_CACHE = f"caching:device_local=*;{1 << 32};64,host_local=*;{1 << 28};16"  # bytes and buffers, for each heap
 
 _binding.disable_leak_checker()  # devices are kept until exit, since results may point into their memory
 
@@ -74,7 +77,7 @@ def find(backend: str) -> tuple[Device, ...] | str:
 
 def brief(error: Exception) -> str:
     """IREE's message without its source position and status code."""
-    return re.sub(r"^.*?:\d+: [A-Z_]+; ", "", str(error).strip().splitlines()[0])[:300]
+    return re.sub(r"^.*?:\d+: [A-Z_]+; ", "", str(error).strip().splitlines()[0]).rstrip(": ")[:300]
 
 
 def _describe(backend: str, ordinal: int, info: dict[str, Any], driver: Any) -> Device:
@@ -122,20 +125,37 @@ def _consider(artifact: Artifact, backend: str, ordinal: str | None) -> Iterator
         yield f"{device}: {needs}. Add a target for this device with `anychip compile FILE -t TARGET`."
 
 
-def open_device(device: Device, threads: int | None) -> Any:
+class Opened:
     """IREE's device. Models share it, and with it its worker threads and its cache of buffers."""
-    return _open(device, (threads or hardware.usable_cores()) if device.backend == "cpu" else 0, os.getpid())
+
+    def __init__(self, hal: Any):
+        self.hal = hal
 
 
-@functools.cache
-def _open(device: Device, threads: int, process: int) -> Any:
-    """`process` is part of the key because worker threads do not survive a fork."""
-    if device.backend != "cpu":
-        driver = _driver(device.backend, process)
-        info = driver.query_available_devices()[device.ordinal]
-        return driver.create_device(
-            info, allocators=[f"caching:*=*;{1 << 31};64"] if device.backend != "vulkan" else None
-        )
-    rt.flags.parse_flags(f"--task_topology_group_count={threads}")
-    driver = _binding.create_hal_driver("local-task" if threads > 1 else "local-sync")
-    return driver.create_default_device(allocators=[f"caching:*=*;{1 << 28};16"])
+_open: weakref.WeakValueDictionary[tuple[Device, int, int], Opened] = weakref.WeakValueDictionary()
+_pinned: list[Opened] = []
+_opening = threading.Lock()
+
+
+def open_device(device: Device, threads: int | None) -> Opened:
+    threads = (threads or hardware.usable_cores()) if device.backend == "cpu" else 0
+    key = device, threads, os.getpid()  # worker threads do not survive a fork
+    with _opening:
+        opened = _open.get(key)
+        if opened is None:
+            opened = _open[key] = Opened(_create(device, threads))
+            # Results may point into a device's memory, so it stays open. Vulkan's never do, and it is closed with its
+            # last model, because an open one keeps two cores busy on lavapipe.
+            if device.backend != "vulkan":
+                _pinned.append(opened)
+        return opened
+
+
+def _create(device: Device, threads: int) -> Any:
+    if device.backend == "cpu":
+        rt.flags.parse_flags(f"--task_topology_group_count={threads}")
+        driver = _binding.create_hal_driver("local-task" if threads > 1 else "local-sync")
+        return driver.create_default_device(allocators=[f"caching:*=*;{1 << 28};16"])
+    driver = _driver(device.backend, os.getpid())
+    allocators = [_GPU_CACHE] if device.backend in ("cuda", "rocm") else None
+    return driver.create_device(driver.query_available_devices()[device.ordinal], allocators=allocators)

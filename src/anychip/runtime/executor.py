@@ -60,9 +60,10 @@ class Executor:
         for binding in module.bindings:
             index.add_buffer(binding.key, as_bytes(parameters.get(binding.weight, binding.layout)))
         with self.failures:
-            hal, instance = open_device(device, threads), _instance()
+            self._opened = open_device(device, threads)
+            hal, instance = self._opened.hal, _instance()
             self.buffers = Buffers(device, hal)
-            program = rt.VmModule.copy_buffer(instance, code)
+            self._program = program = rt.VmModule.copy_buffer(instance, code)
             provider = rt.create_io_parameters_module(instance, index.create_provider(scope="model"))
             self._context = rt.VmContext(instance, [provider, rt.create_hal_module(instance, hal), program])
             self._function = program.lookup_function("main")

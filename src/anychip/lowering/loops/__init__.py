@@ -17,7 +17,9 @@ from anychip.progress import log
 from anychip.targets.target import Loops
 
 PHASE = "executable-sources"
-_TO_GENERICS = "builtin.module(func.func(iree-codegen-decompose-softmax,linalg-generalize-named-ops,cse))"
+_TO_GENERICS = "builtin.module(func.func({}))".format(
+    "iree-codegen-decompose-softmax,convert-elementwise-to-linalg,linalg-generalize-named-ops,cse"
+)
 
 
 def rewrite_dispatches(source: str, style: Loops) -> str:
