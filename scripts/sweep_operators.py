@@ -9,6 +9,7 @@ The exit status is 1 if any is wrong.
 
 import argparse
 import json
+import logging
 import multiprocessing
 import re
 import sys
@@ -44,9 +45,9 @@ class Batch(nn.Module):
         super().__init__()
         self.batch, self.weight = batch, nn.Parameter(torch.empty(1, device="meta"))
 
-    def forward(self, *tensors: Tensor) -> Any:
+    def forward(self, shift: Tensor, *tensors: Tensor) -> Any:
         feed = iter(tensors)
-        return [sample(feed) for sample in self.batch], self.weight + 1
+        return [sample(feed) for sample in self.batch], self.weight + shift
 
 
 def expected(sample: Sample) -> list[Tensor]:
@@ -73,7 +74,7 @@ def judge(sample: Sample, results: list[Tensor], exact_near_zero: bool) -> Verdi
 
 
 def _attempt(batch: list[Sample], target: str, pointwise: bool, pipe: Connection) -> None:
-    inputs = tuple(x for sample in batch for x in sample.inputs())
+    inputs = (torch.zeros(1), *(x for sample in batch for x in sample.inputs()))
     try:
         artifact = anychip.compile(Batch(batch), inputs, targets=target)
         model = anychip.load(artifact, target.partition(":")[0], {"weight": torch.zeros(1)}, threads=1, check=False)
@@ -144,8 +145,11 @@ def main() -> int:
     parser.add_argument("--results", type=Path, default=ROOT / "build/sweep", help="delete it to start afresh")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
     torch.set_num_threads(1)
-    anychip.compile(Batch([]), (), targets=options.targets.split(",")[0])  # so that no child repeats the imports
+    anychip.compile(
+        Batch([]), (torch.zeros(1),), targets=options.targets.split(",")[0]
+    )  # so that no child repeats the imports
 
     core, wrong = core_operators(), False
     for target in options.targets.split(","):

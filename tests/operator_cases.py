@@ -108,7 +108,7 @@ def reductions_with_nans(x):
     return found, x.softmax(1), x.log_softmax(1), x.logsumexp(1), x.any(0), *x.sort(), *x.sort(0, descending=True)
 
 
-def sums_in_sixteen_bits(x, conv):
+def _sums_in_sixteen_bits(x, conv):
     image = x.reshape(1, 4, 96, 96)
     sums = [x.mean(), (x / 64).sum(), x.var(), x.norm(), (x / 64).cumsum(0)[-9:], x.softmax(0), x.log_softmax(0)]
     norms = [F.instance_norm(image), F.group_norm(image, 2), F.layer_norm(x, x.shape)]
@@ -118,7 +118,7 @@ def sums_in_sixteen_bits(x, conv):
 
 def _sixteen_bit_case(name, dtype):
     def function(x, conv):
-        return sums_in_sixteen_bits(x, conv)
+        return _sums_in_sixteen_bits(x, conv)
 
     function.__name__ = f"sums_in_{name}"
     case(inputs=lambda: ((randn(36864) + 2).to(dtype),), conv=lambda: nn.Conv2d(4, 2, 32, 32).to(dtype))(function)
@@ -228,6 +228,14 @@ def gathers_and_views(x, i):
 def whole_vocabulary(x, ties):
     ordered = ties.sort(descending=True, stable=True)
     return *x.topk(50), *ordered, ties.argmax(-1), ties.argmin(), x.softmax(-1).cumsum(-1), (ties > 0).cumsum(-1)
+
+
+@case(inputs=lambda n, m: (randn(n, m),), axes=[(0, 1)], sizes=[(3, 48), (70, 9)])
+def shared_values(x):
+    sums, products, best = x.sum(1), x @ x.T, x.argmax(1, keepdim=True)
+    first = torch.zeros_like(x).scatter(1, best, x)
+    second = torch.zeros_like(x).scatter(1, best // 2, first + 1)
+    return sums[:, None] * sums, products - 2 * products.T, torch.zeros_like(x).scatter(1, best, second + first)
 
 
 @case((0, 3), (2, 3), ())

@@ -53,6 +53,12 @@ def guard_indices(
     """Returns a message for each fault, and the node that holds their flags."""
     flags: dict[str, fx.Node] = {}
     for node in list(graph.nodes):
+        if _divides_integers(node):
+            edit, message = _Editor(node), f"An integer is divided by zero {origins.of_node(node)}"
+            zero = edit(aten.eq.Scalar, node.args[1], 0)
+            node.args = (node.args[0], edit(aten.add.Tensor, node.args[1], zero))  # the processor would trap
+            flag = _any(edit, zero)
+            flags[message] = edit(aten.maximum.default, flags[message], flag) if message in flags else flag
         for index, axis, wraps in _indices(node):
             size = _value(node.args[0]).shape[axis] if _value(node.args[0]).ndim else 1
             if 0 in [expression_of(extent) for extent in _value(index).shape]:
@@ -71,6 +77,14 @@ def guard_indices(
     if not flags:
         return [], None
     return list(flags), _Editor(graph.output_node())(aten.cat.default, list(flags.values()))
+
+
+def _divides_integers(node: Any) -> bool:
+    if getattr(node.target, "overloadpacket", None) not in (aten.div, aten.remainder, aten.fmod):
+        return False
+    result = _value(node)
+    whole = isinstance(result, Tensor) and not (result.is_floating_point() or result.is_complex())
+    return whole and isinstance(_value(node.args[1]), Tensor) and 0 not in map(expression_of, result.shape)
 
 
 def _indices(node: Any) -> list[tuple[fx.Node, int, bool]]:
@@ -100,10 +114,14 @@ def _clamp(edit: _Editor, node: fx.Node, index: fx.Node, axis: int, size: Any, w
         index = edit(aten.where.self, edit(aten.lt.Scalar, index, 0), edit(aten.add.Tensor, index, limit), index)
     inside = edit(aten.logical_and.default, edit(aten.ge.Scalar, index, 0), edit(aten.lt.Scalar, index, limit))
     safe = edit(aten.mul.Tensor, index, edit(aten._to_copy.default, inside, dtype=_value(index).dtype))
-    flag = edit(aten._to_copy.default, edit(aten.logical_not.default, inside), dtype=torch.int32)
+    return safe, _any(edit, edit(aten.logical_not.default, inside))
+
+
+def _any(edit: _Editor, mask: fx.Node) -> fx.Node:
+    flag = edit(aten._to_copy.default, mask, dtype=torch.int32)
     if rank := _value(flag).ndim:
         flag = edit(aten.amax.default, flag, list(range(rank)))
-    return safe, edit(aten.unsqueeze.default, flag, 0)
+    return edit(aten.unsqueeze.default, flag, 0)
 
 
 def _prove(values: _Range | None, size: Any, wraps: bool, symbols: Symbols) -> bool:

@@ -63,7 +63,7 @@ def _crosses_zero(rest: Tensor, y: Tensor) -> Tensor:
 
 
 @rule(aten.fmod)
-def fmod(x: Any, y: Any) -> Tensor:
+def fmod(x: Any, y: Any) -> Any:
     """torch-mlir 20261001 subtracts a rounded product, which loses every digit when the quotient is large."""
     x, y, dtype = _both(x, y)
     if not dtype.is_floating_point:

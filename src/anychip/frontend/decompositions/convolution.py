@@ -53,7 +53,7 @@ def _spread(x: Tensor, weight: Tensor, *settings: Sequence[int]) -> Tensor:
 
 
 def _reversed(weight: Tensor, groups: int) -> Tensor:
-    return weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, weight.ndim)))
+    return torch.unflatten(weight, 0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, weight.ndim)))
 
 
 def _by_windows(

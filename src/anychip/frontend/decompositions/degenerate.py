@@ -14,11 +14,11 @@ from anychip.frontend.decompositions.axes import is_empty, is_static
 def without_elements(node: Any, args: Any, kwargs: Any) -> Any:
     results = pytree.tree_leaves(node.meta.get("val"))
     inputs = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor | torch.SymInt)]
-    if not inputs or not results or not all(isinstance(result, Tensor) for result in results):
+    if not results or not all(isinstance(result, Tensor) for result in results):
         return NotImplemented
     if all(is_empty(result) and is_static(*result.shape) for result in results):
         return [torch.zeros(result.shape, dtype=result.dtype) for result in results]
-    if not all(isinstance(x, Tensor) and is_empty(x) and is_static(*x.shape) for x in inputs):
+    if not inputs or not all(isinstance(x, Tensor) and is_empty(x) and is_static(*x.shape) for x in inputs):
         return NotImplemented
     with disable_proxy_modes_tracing(), unset_fake_temporarily():
         args, kwargs = pytree.tree_map_only(Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype), (args, kwargs))

@@ -38,7 +38,8 @@ class _Expander:
 
     def __init__(self) -> None:
         self._active: set[tuple[Any, Rule]] = set()
-        rules = {op: [] for op in RETYPED} | {op: [rule] for op, rule in core_decompositions().items()} | RULES
+        rules: dict[Any, list[Rule]] = {op: [] for op in RETYPED}
+        rules |= {op: [rule] for op, rule in core_decompositions().items()} | RULES
         self.table = {op: functools.partial(self.expand, op, its_rules) for op, its_rules in rules.items()}
 
     def expand(self, op: Any, rules: list[Rule], /, *args: Any, **kwargs: Any) -> Any:
@@ -74,6 +75,7 @@ def legalise(graph: Any, results: Sequence[fx.Node], symbols: Symbols) -> list[f
                     _inline(node, trace, [leaf for leaf in leaves if isinstance(leaf, fx.Node)])
     _cancel_complex_views(graph)
     legalise_scalars(graph)
+    _merge_repeats(graph)
     for node in reversed(graph.nodes):
         if node.op == "call_function" and not node.users:
             graph.erase_node(node)
@@ -163,3 +165,13 @@ def _cancel_complex_views(graph: Any) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.view_as_real.default):
         if node.args[0].target is aten.view_as_complex.default:
             _replace(node, node.args[0].args[0])
+
+
+def _merge_repeats(graph: fx.Graph) -> None:
+    """IREE will merge them anyway, and the passes that work around its faults have to see the graph that it sees."""
+    first: dict[str, fx.Node] = {}
+    for node in list(graph.nodes):
+        if isinstance(node.target, torch._ops.OpOverload):
+            earlier = first.setdefault(f"{node.target}{node.args}{node.kwargs}", node)
+            if earlier is not node:
+                _replace(node, earlier)

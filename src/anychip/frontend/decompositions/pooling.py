@@ -25,7 +25,7 @@ def _rank(op: Any) -> int:
     return 3 if "3d" in op.name() else 2
 
 
-def _sliding(size: int, kernel: int, stride: int, padding: int, dilation: int, ceil_mode: bool) -> _Windows:
+def _sliding(size: int, kernel: int, stride: int, padding: int, dilation: int, *, ceil_mode: bool) -> _Windows:
     room = size + 2 * padding - dilation * (kernel - 1) - 1
     count = (room + (stride - 1) * ceil_mode) // stride + 1
     if ceil_mode and (count - 1) * stride >= size + padding:  # as PyTorch asks it, so that no new guard arises

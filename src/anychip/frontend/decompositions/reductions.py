@@ -30,7 +30,7 @@ def _count(x: Tensor, axes: Axes) -> int:
 @rule(aten.sum.dim_IntList)
 def sum_(x: Tensor, axes: Axes, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
     x = x.to(_summed_as(x, dtype))
-    return aten.sum.dim_IntList(wide(x), _listed(x, axes), keepdim, dtype=wide(x).dtype).to(x.dtype) if x.ndim else x  # type: ignore[no-any-return]
+    return aten.sum.dim_IntList(wide(x), _listed(x, axes), keepdim, dtype=wide(x).dtype).to(x.dtype) if x.ndim else x
 
 
 @rule(aten.prod.default, aten.prod.dim_int)
@@ -135,7 +135,7 @@ def running_sum(x: Tensor, axis: int, *, dtype: torch.dtype | None = None) -> Te
     blocks = pad_end(wide(x).movedim(axis, -1), -size % _BLOCK).unflatten(-1, (-1, _BLOCK))
     inside = blocks.cumsum(blocks.ndim - 1, dtype=blocks.dtype)
     earlier = torch.constant_pad_nd(running_sum(inside[..., :-1, -1], -1, dtype=blocks.dtype), [1, 0])
-    return (inside + earlier.unsqueeze(-1)).flatten(-2)[..., :size].movedim(-1, axis).to(x.dtype)
+    return torch.flatten(inside + earlier.unsqueeze(-1), -2)[..., :size].movedim(-1, axis).to(x.dtype)
 
 
 def _doubling_steps(x: Tensor, axis: int) -> list[tuple[Tensor, Tensor]]:
@@ -170,7 +170,7 @@ def running_extremum(op: Any, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
 def addmm(bias: Tensor, x: Tensor, y: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
     if (beta, alpha) == (1, 1) and x.is_floating_point() and not is_empty(x):
         return NotImplemented
-    scaled = wide(x) @ wide(y) * alpha
+    scaled = x.new_zeros(x.shape[0], y.shape[1]) if is_empty(x) else wide(x) @ wide(y) * alpha
     return scaled + wide(bias) * beta if beta else scaled  # with a factor of zero, PyTorch ignores NaNs
 
 

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anychip.frontend.decompositions.axes import as_tensor, take, wide
-from anychip.frontend.decompositions.registry import Unsupported, aten, family, from_pytorch
+from anychip.frontend.decompositions.axes import along, as_tensor, take, wide
+from anychip.frontend.decompositions.registry import Unsupported, aten, family, from_pytorch, rule
 
-from_pytorch(aten.upsample_bilinear2d, aten.upsample_bicubic2d, aten.upsample_trilinear3d, aten.grid_sampler_2d)
+_NEAREST, _BICUBIC, _REFLECTION = 1, 2, 2  # as ATen numbers the modes of sampling and of padding
+
+from_pytorch(aten.upsample_bilinear2d, aten.upsample_bicubic2d, aten.upsample_trilinear3d)
 
 
 @family(aten._upsample_bilinear2d_aa.default, aten._upsample_bicubic2d_aa.default)
@@ -28,13 +30,48 @@ def antialiased(op: Any, x: Tensor, sizes: Sequence[int], align_corners: bool, *
         places = first + torch.arange(2 * radius * (above // below + 1) + 1)
         used = (places < size) & (places < (centres + radius * stretch + 0.5).long())
         distance = ((places + 0.5 - centres) / stretch).abs()
-        weights = torch.where(used & (distance < radius), 1 - distance if radius == 1 else _cubic(distance), 0)
+        weights = 1 - distance if radius == 1 else _cubic(distance, -0.5)
+        weights = torch.where(used & (distance < radius), weights, 0)
         x = x.movedim(axis, -1)
         terms = torch.where(used, take(x, -1, places * used) * (weights / weights.sum(1, keepdim=True)), 0)
         x = terms.sum(-1).movedim(-1, axis)
     return x
 
 
-def _cubic(x: Tensor) -> Tensor:
-    """Keys' kernel with a = -0.5."""
-    return torch.where(x < 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
+def _cubic(x: Tensor, a: float) -> Tensor:
+    """Keys' kernel."""
+    return torch.where(x < 1, ((a + 2) * x - (a + 3)) * x * x + 1, (((x - 5) * x + 8) * x - 4) * a)
+
+
+@rule(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
+def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
+    """PyTorch's decomposition gives a pixel outside the image a weight of zero, through which a NaN still leaks."""
+    rank, points = x.ndim - 2, wide(grid).flatten(1, -2)
+    places, inside, weights = as_tensor(0, torch.int64), as_tensor(True, torch.bool), as_tensor(1, points.dtype)
+    for axis, size in enumerate(x.shape[2:]):
+        place = points[..., rank - 1 - axis].reshape(*points.shape[:2], *[1] * rank)
+        place = (place + 1) / 2 * (size - 1) if align_corners else ((place + 1) * size - 1) / 2
+        if mode == _BICUBIC:
+            taps = place.floor() + along(torch.arange(-1, 3), axis - rank, place.ndim)
+            weights, taps = weights * _cubic((place - taps).abs(), -0.75), _padded(taps, size, padding, align_corners)
+        elif mode == _NEAREST:
+            taps = _padded(place, size, padding, align_corners).round()
+        else:
+            place = _padded(place, size, padding, align_corners)
+            taps = place.floor() + along(torch.arange(2), axis - rank, place.ndim)
+            weights = weights * (1 - (place - taps).abs())
+        there = (taps >= 0) & (taps < size)
+        places, inside = places * size + torch.where(there, taps, 0).long(), inside & there
+    pixels = wide(x).flatten(2).gather(2, places.flatten(1).unsqueeze(1).expand(-1, x.shape[1], -1))
+    pixels = torch.where(inside.unsqueeze(1), pixels.reshape(*x.shape[:2], *places.shape[1:]), 0)
+    terms = pixels if mode == _NEAREST else pixels * weights.unsqueeze(1)
+    return terms.sum(list(range(-rank, 0))).reshape(*x.shape[:2], *grid.shape[1:-1])
+
+
+def _padded(place: Tensor, size: int, padding: int, align_corners: bool) -> Tensor:
+    if padding == _REFLECTION:
+        start, span = (0.0, size - 1) if align_corners else (-0.5, size)
+        width = as_tensor(span, place.dtype).clamp(min=1)
+        distance = (place - start).abs() % (2 * width)
+        place = torch.minimum(distance, 2 * width - distance) + start
+    return place.clamp(0, size - 1) if padding else place

@@ -18,7 +18,7 @@ def rebase(node: Any) -> None:
     base = node.args[0]
     while getattr(base.target, "is_view", False) or base.name.startswith("getitem"):
         source = base.args[0].args[0] if base.name.startswith("getitem") else base.args[0]
-        if not torch._C._is_alias_of(source.meta["val"], base.meta["val"]):
+        if source.meta["val"].untyped_storage() is not base.meta["val"].untyped_storage():
             break
         base = source
     value = base.meta["val"]

@@ -1,4 +1,4 @@
-"""A gather's source is copied first if its last axis has gaps, as in `x[:, ::2]`. IREE 3.14 cannot compile it otherwise."""
+"""A gather's source is copied first if its last axis has gaps, as in `x[:, ::2]`, which IREE 3.14 cannot compile."""
 
 from anychip.lowering import native
 from anychip.lowering.ir import Op, Value

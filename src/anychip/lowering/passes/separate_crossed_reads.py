@@ -1,6 +1,6 @@
 """An elementwise op that reads one reduction along two different axes gets a barrier before it.
 
-IREE 3.14 fuses `n[:, None] * n[None, :]` with the sum that makes `n`, and then computes only the blocks on the diagonal.
+IREE 3.14 fuses `n[:, None] * n[None, :]` with the sum that makes `n`, and then computes only the diagonal's blocks.
 """
 
 from collections import defaultdict

@@ -1,0 +1,83 @@
+"""Operators at their edges against eager PyTorch, what is refused, and whether each workaround is still needed."""
+
+from math import inf, nan
+
+import pytest
+import torch
+from harness import CPU, Lambda, assert_agrees, dynamic
+from operator_cases import CASES
+from torch import randn, tensor
+
+import anychip
+from anychip.errors import CompileError, MismatchError
+from anychip.frontend.decompositions import registry, scalars
+from anychip.lowering import pipeline
+
+aten = torch.ops.aten
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_agrees_with_pytorch(name):
+    case = CASES[name]()
+    assert_agrees(case.module, case.args, None, case.dynamic_shapes, case.other_args)
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda x: x.nonzero(), "aten.nonzero.*py:[0-9]+.*torch.where"),
+        (lambda x: x[x > 0], "aten.index.*depends on a tensor's values"),
+        (lambda x: torch.complex(x, x).sin().real, "aten.sin.*view_as_real"),
+    ],
+)
+def test_a_refusal_names_the_op_the_line_and_a_way_out(function, words):
+    with pytest.raises(CompileError, match=f"(?s){words}"):
+        anychip.compile(Lambda(function), (randn(3),), targets=CPU)
+
+
+def test_integer_division_by_zero_is_an_error_and_not_a_crash():
+    model = anychip.load(anychip.compile(Lambda(lambda a, b: a // b), (tensor([7]), tensor([2])), targets=CPU))
+    with pytest.raises(anychip.AnychipError, match="zero"):
+        model(tensor([7]), tensor([0]))
+
+
+def _three_writes(x):
+    first = torch.zeros_like(x).index_put([x], x.flip(0))
+    second = torch.zeros_like(x).index_put([first], x)
+    return torch.zeros_like(x).index_put([second], first)
+
+
+# What to switch off (an op's rules, or a pass by name), and a call that upstream then gets wrong or cannot compile.
+FAULTS = {
+    "squeeze": (aten.squeeze.dims, lambda x: x.squeeze((0,)), [[1.0, 2.0]]),
+    "stable_sort": (aten.sort.stable, lambda x: x.sort(stable=True), [2.0, 1.0]),
+    "negative_base": (aten.pow.Tensor_Tensor, lambda x: x**x, [-2.0, 2.0]),
+    "maximum_of_nan": (aten.maximum.default, lambda x: torch.maximum(x, x.flip(0)), [nan, 1.0]),
+    "fmod": (aten.fmod.Scalar, lambda x: x.fmod(3.0), [1e20, 2.0]),
+    "sine": (aten.sin.default, lambda x: x.sin() / x, [-1e-7, 1.0]),
+    "sinh": (aten.sinh.default, lambda x: x.sinh() / x, [1e-20, 1.0]),
+    "atan2": (aten.atan2.default, lambda x: x.atan2(x), [inf, 0.0]),
+    "log10": (aten.log10.default, lambda x: x.log10(), [2.0, 3.0]),
+    "crossed_reads": ("separate_crossed_reads", lambda x: x.sum(1)[:, None] * x.sum(1), [[1.0] * 48] * 3),
+    "shared_target": ("separate_write_targets", _three_writes, [3, 0, 4, 1, 2]),
+    "strided_gather": ("pack_gather_sources", lambda x: x[:, ::2].gather(1, x[:3, :16].long()), [[1.0, 2.0] * 10] * 4),
+    "constant_bytes": ("shield_constant_bytes", lambda x: torch.full((2,), 200, dtype=torch.uint8), [1.0]),
+    "bits_of_a_scalar": ("lower_bitcasts", lambda x: x.view(torch.int32), 1.5),
+    "narrowed_constant": ("constants", lambda x: x == 0.1, [0.1, 0.2]),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_workaround_is_still_needed(fault, monkeypatch, caplog):
+    """When this fails after an upgrade, upstream has fixed the fault, and its workaround can go."""
+    workaround, function, values = FAULTS[fault]
+    if workaround == "constants":
+        monkeypatch.setattr(scalars, "_round_constants", lambda node: None)
+    elif isinstance(workaround, str):
+        monkeypatch.setattr(pipeline, "LEGALISE", tuple(p for p in pipeline.LEGALISE if p.name != workaround))
+    else:
+        monkeypatch.setitem(registry.RULES, workaround, [])
+    shapes = dynamic((0,)) if fault == "shared_target" else None
+    with pytest.raises((CompileError, MismatchError, AssertionError)):
+        assert_agrees(Lambda(function), (tensor(values),), None, shapes)
+        assert "Trying" not in caplog.text  # the compile got there only by falling back on the plain path
