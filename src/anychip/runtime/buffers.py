@@ -7,8 +7,9 @@ import iree.runtime as rt
 import numpy as np
 
 from anychip.dtypes import NUMPY, Array, is_torch
+from anychip.runtime import cuda, hardware
 from anychip.runtime.devices import Device
-from anychip.runtime.dlpack import DEVICE_TYPES
+from anychip.runtime.dlpack import DEVICE_TYPES, Capsule
 from anychip.weights.recipes import as_bytes
 
 _Type = rt.HalElementType
@@ -40,6 +41,10 @@ class Buffers:
         shape, size = view.shape, view.byte_length
         if not size:
             return np.empty(shape, NUMPY[dtype])
+        if self.device.backend == "cuda":
+            copy = np.empty(shape, NUMPY[dtype])
+            cuda.read(self.device.ordinal, Capsule(self.lend(view, dtype)).address, copy)
+            return copy
         buffer = view.get_buffer() if self.on_host else self._copy(view, _STAGING, _READ_BACK)
         array: Array = np.ndarray(shape, NUMPY[dtype], buffer.map().asarray((size,), NUMPY["u8"]))
         return array if self.on_host else array.copy()
@@ -53,6 +58,13 @@ class Buffers:
         self._hal.queue_copy(source, target, [], [(done, 1)])
         done.wait(1)
         return target
+
+    def synchronize(self) -> None:
+        """Wait for every stream of this GPU."""
+        if self.device.backend == "cuda":
+            cuda.synchronize(self.device.ordinal)
+        else:
+            hardware.synchronize_rocm()
 
     def holds(self, tensor: Any) -> bool:
         """Whether `tensor` is another library's, on this GPU."""

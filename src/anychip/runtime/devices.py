@@ -6,6 +6,7 @@ import re
 import threading
 import weakref
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,8 @@ from iree.runtime import _binding
 from anychip.artifact import Artifact
 from anychip.artifact.manifest import Module
 from anychip.errors import DeviceError
-from anychip.runtime import hardware
+from anychip.runtime import cuda, hardware
+from anychip.runtime.waiting import Waiter
 
 # In the order that "auto" tries them.
 _DRIVERS = {"cuda": "cuda", "rocm": "hip", "metal": "metal", "vulkan": "vulkan", "cpu": "local-task"}
@@ -82,7 +84,7 @@ def brief(error: Exception) -> str:
 
 def _describe(backend: str, ordinal: int, info: dict[str, Any], driver: Any) -> Device:
     if backend in ("cuda", "rocm"):
-        details, features = (hardware.cuda if backend == "cuda" else hardware.rocm)(ordinal)
+        details, features = (cuda.describe if backend == "cuda" else hardware.rocm)(ordinal)
         return Device(backend, ordinal, f"{info['name']}, {details}", features)
     report = driver.dump_device_info(info["device_id"])
     features = frozenset(re.findall(r"(\w+)=yes", report))
@@ -128,8 +130,10 @@ def _consider(artifact: Artifact, backend: str, ordinal: str | None) -> Iterator
 class Opened:
     """IREE's device. Models share it, and with it its worker threads and its cache of buffers."""
 
-    def __init__(self, hal: Any):
-        self.hal = hal
+    def __init__(self, device: Device, threads: int):
+        self.waiter = Waiter() if device.backend == "cuda" else None
+        with self.waiter.adopting_new_threads() if self.waiter else nullcontext():
+            self.hal = _create(device, threads)
 
 
 _open: weakref.WeakValueDictionary[tuple[Device, int, int], Opened] = weakref.WeakValueDictionary()
@@ -143,7 +147,7 @@ def open_device(device: Device, threads: int | None) -> Opened:
     with _opening:
         opened = _open.get(key)
         if opened is None:
-            opened = _open[key] = Opened(_create(device, threads))
+            opened = _open[key] = Opened(device, threads)
             # Results may point into a device's memory, so it stays open. Vulkan's never do, and it is closed with its
             # last model, because an open one keeps two cores busy on lavapipe.
             if device.backend != "vulkan":

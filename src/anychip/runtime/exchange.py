@@ -10,7 +10,6 @@ import numpy as np
 from anychip.dtypes import FLOATS, NUMPY, is_torch, to_torch
 from anychip.errors import InputError
 from anychip.program import TensorSpec
-from anychip.runtime import hardware
 from anychip.runtime.arguments import on_host
 from anychip.runtime.buffers import Buffers
 from anychip.runtime.dlpack import Capsule
@@ -102,7 +101,7 @@ class _OtherOnDevice(Exchange):
         return tensor
 
     def send(self, inputs: Sequence[Any], specs: Sequence[TensorSpec]) -> list[Any]:
-        hardware.finish_gpu_work(self._buffers.device.backend, self._buffers.device.ordinal)
+        self._buffers.synchronize()  # a DLPack producer does not say which stream it used
         self._taken += [(x.address, x.address + x.nbytes) for x in inputs if isinstance(x, Capsule)]
         return [
             self._buffers.borrow(x.capsule) if isinstance(x, Capsule) else self._buffers.upload(x, spec.dtype)

@@ -63,10 +63,10 @@ class Executor:
             self._opened = open_device(device, threads)
             hal, instance = self._opened.hal, _instance()
             self.buffers = Buffers(device, hal)
-            self._program = program = rt.VmModule.copy_buffer(instance, code)
+            program = rt.VmModule.copy_buffer(instance, code)
             provider = rt.create_io_parameters_module(instance, index.create_provider(scope="model"))
             self._context = rt.VmContext(instance, [provider, rt.create_hal_module(instance, hal), program])
-            self._function = program.lookup_function("main")
+            self._function = program.lookup_function("main$async" if self._opened.waiter else "main")
             self.reset()
 
     def reset(self) -> None:
@@ -76,10 +76,13 @@ class Executor:
     def invoke(self, views: Sequence[Any]) -> list[Any]:
         """The outputs and then the mutated inputs."""
         with self._lock:
-            arguments, returned = rt.VmVariantList(len(views) + len(self._state)), rt.VmVariantList(len(self.dtypes))
+            arguments, returned = (
+                rt.VmVariantList(len(views) + len(self._state) + 2),
+                rt.VmVariantList(len(self.dtypes)),
+            )
             for view in (*views, *self._state):
                 arguments.push_ref(view)
-            self._context.invoke(self._function, arguments, returned)
+            self._call(arguments, returned)
             results = [returned.get_as_object(position, rt.HalBufferView) for position in range(self._results)]
             if self.signature.faults:
                 flags = self.buffers.download(results.pop(), "i32")
@@ -87,6 +90,18 @@ class Executor:
                     raise InputError(f"{self.signature.faults[flags.argmax()]}.")
             self._state = results[len(self.dtypes) :]
         return results[: len(self.dtypes)]
+
+    def _call(self, arguments: Any, returned: Any) -> None:
+        waiter = self._opened.waiter
+        if waiter is None:
+            self._context.invoke(self._function, arguments, returned)
+            return
+        done = self._opened.hal.create_semaphore(0)
+        arguments.push_ref(rt.HalFence(0))  # nothing to wait for
+        arguments.push_ref(rt.HalFence.create_at(done, 1))
+        waiter.gather()
+        self._context.invoke(self._function, arguments, returned)
+        waiter.wait(done, 1)
 
     def trial(self, inputs: Sequence[Array]) -> list[Array]:
         """The outputs, the mutated inputs and the state after one call, which is then forgotten."""

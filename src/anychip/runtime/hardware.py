@@ -52,25 +52,6 @@ def _library(*names: str) -> ctypes.CDLL:
     return ctypes.CDLL(names[-1])
 
 
-def cuda(ordinal: int) -> tuple[str, frozenset[str]]:
-    """The driver's version, and the architectures whose PTX the card runs: its own `a` variant, and all older ones."""
-    driver = _library("libcuda.so.1", "nvcuda.dll")
-    handle, major, minor, version = (ctypes.c_int() for _ in range(4))
-    statuses = (
-        driver.cuInit(0),
-        driver.cuDeviceGet(ctypes.byref(handle), ordinal),
-        driver.cuDeviceGetAttribute(ctypes.byref(major), 75, handle),  # the compute capability
-        driver.cuDeviceGetAttribute(ctypes.byref(minor), 76, handle),
-        driver.cuDriverGetVersion(ctypes.byref(version)),
-    )
-    if any(statuses):
-        raise OSError(f"the CUDA driver answered with status {max(statuses)}")
-    arch = 10 * major.value + minor.value
-    features = frozenset({f"sm_{arch}a", *(f"sm_{older}" for older in range(50, arch + 1))})
-    features |= {f"CUDA {release}" for release, number in (("12.0", 12000), ("12.8", 12080)) if version.value >= number}
-    return f"sm_{arch}, CUDA {version.value // 1000}.{version.value % 1000 // 10}", features
-
-
 def rocm(ordinal: int) -> tuple[str, frozenset[str]]:
     driver = _library("libamdhip64.so", "amdhip64.dll")
     properties, version = ctypes.create_string_buffer(8192), ctypes.c_int()
@@ -101,14 +82,5 @@ def vulkan(name: str) -> frozenset[str]:
     return found
 
 
-def finish_gpu_work(backend: str, ordinal: int) -> None:
-    """Wait for every stream of the device, since a DLPack producer does not say which one it used."""
-    if backend == "rocm":
-        _library("libamdhip64.so", "amdhip64.dll").hipDeviceSynchronize()
-        return
-    driver, context = _library("libcuda.so.1", "nvcuda.dll"), ctypes.c_void_p()
-    driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), ordinal)
-    driver.cuCtxPushCurrent_v2(context)
-    driver.cuCtxSynchronize()
-    driver.cuCtxPopCurrent_v2(ctypes.byref(context))
-    driver.cuDevicePrimaryCtxRelease_v2(ordinal)
+def synchronize_rocm() -> None:
+    _library("libamdhip64.so", "amdhip64.dll").hipDeviceSynchronize()

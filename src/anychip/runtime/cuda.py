@@ -1,0 +1,61 @@
+"""The few calls that we make to NVIDIA's driver ourselves."""
+
+import ctypes
+import functools
+import sys
+from typing import Any
+
+from anychip.dtypes import Array
+
+_COMPUTE_CAPABILITY = (75, 76)  # the attributes for its two digits
+_RELEASES = {"CUDA 12.0": 12000, "CUDA 12.8": 12080}  # that our targets' PTX versions need
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def _call(name: str, *arguments: Any) -> None:
+    if status := getattr(_driver(), name)(*arguments):
+        raise RuntimeError(f"{name} failed with CUDA status {status}")
+
+
+def describe(ordinal: int) -> tuple[str, frozenset[str]]:
+    """The driver's version, and the architectures whose PTX the card runs: its own `a` variant, and all older ones."""
+    handle, major, minor, version = (ctypes.c_int() for _ in range(4))
+    _call("cuInit", 0)
+    _call("cuDeviceGet", ctypes.byref(handle), ordinal)
+    for digit, attribute in zip((major, minor), _COMPUTE_CAPABILITY, strict=True):
+        _call("cuDeviceGetAttribute", ctypes.byref(digit), attribute, handle)
+    _call("cuDriverGetVersion", ctypes.byref(version))
+    arch = 10 * major.value + minor.value
+    features = {f"sm_{arch}a", *(f"sm_{older}" for older in range(50, arch + 1))}
+    features |= {release for release, number in _RELEASES.items() if version.value >= number}
+    return f"sm_{arch}, CUDA {version.value // 1000}.{version.value % 1000 // 10}", frozenset(features)
+
+
+@functools.cache
+def _context(ordinal: int) -> ctypes.c_void_p:
+    handle, context = ctypes.c_int(), ctypes.c_void_p()
+    _call("cuDeviceGet", ctypes.byref(handle), ordinal)
+    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), handle)
+    return context
+
+
+def _call_on(ordinal: int, name: str, *arguments: Any) -> None:
+    _call("cuCtxPushCurrent_v2", _context(ordinal))
+    try:
+        _call(name, *arguments)
+    finally:
+        _call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+
+
+def synchronize(ordinal: int) -> None:
+    _call_on(ordinal, "cuCtxSynchronize")
+
+
+def read(ordinal: int, address: int, into: Array) -> None:
+    """Takes 10 µs, where a copy through IREE's queue takes ten times that."""
+    host = ctypes.c_void_p(into.ctypes.data)
+    _call_on(ordinal, "cuMemcpyDtoH_v2", host, ctypes.c_uint64(address), ctypes.c_size_t(into.nbytes))

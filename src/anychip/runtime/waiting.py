@@ -1,0 +1,57 @@
+"""Keep sleeping threads out of the path of a GPU call.
+
+IREE hands each call to a thread that launches it, then to one that waits for the GPU, and then back to the caller.
+Waking a thread on an idle core takes up to 100 µs in a virtual machine, as long as many calls' whole work. So the caller
+does not sleep, and IREE's threads run on the caller's own core, which is awake and has nothing else to do.
+"""
+
+import ctypes
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+_SPIN_SECONDS = 0.005  # beside a call this long, the cost of sleeping no longer matters
+_TASKS = Path("/proc/self/task")
+_LINUX = sys.platform == "linux" and _TASKS.exists()
+_current_core = ctypes.PyDLL(None).sched_getcpu if _LINUX else None
+
+
+class Waiter:
+    def __init__(self) -> None:
+        self._helpers: list[int] = []
+        self._core = -1
+
+    @contextmanager
+    def adopting_new_threads(self) -> Iterator[None]:
+        """Around the creation of a device. IREE gives no other way to find its threads."""
+        before = _thread_names()
+        yield
+        others = {*before, *(thread.native_id for thread in threading.enumerate())}
+        self._helpers = [n for n, name in _thread_names().items() if n not in others and not name.startswith("cuda")]
+
+    def gather(self) -> None:
+        """Before a call."""
+        if _current_core is not None and (core := _current_core()) != self._core:
+            self._core = core
+            for helper in self._helpers:
+                with suppress(OSError):
+                    os.sched_setaffinity(helper, {core})
+
+    def wait(self, semaphore: Any, value: int) -> None:
+        deadline = time.perf_counter() + _SPIN_SECONDS
+        while _LINUX and semaphore.query() < value and time.perf_counter() < deadline:
+            os.sched_yield()
+        semaphore.wait(value)
+
+
+def _thread_names() -> dict[int, str]:
+    names = {}
+    for task in _TASKS.iterdir() if _LINUX else ():
+        with suppress(OSError):  # it has just ended
+            names[int(task.name)] = (task / "comm").read_text()
+    return names
