@@ -238,6 +238,21 @@ def shared_values(x):
     return sums[:, None] * sums, products - 2 * products.T, torch.zeros_like(x).scatter(1, best, second + first)
 
 
+@case(inputs=lambda: (tensor([0.1, 0.3, 200.0]),))
+def constants(x):
+    two, whole = torch.full((), 2.0), torch.full((2,), 7, dtype=torch.int32)
+    folded = [two < 0, two - -5, two * -3, two.add(two, alpha=-2), whole - -5, whole * -3, whole > -1, whole // -2]
+    return (
+        folded,
+        whole.long() + 2**60,
+        x == 0.1,
+        x >= 0.3,
+        (x * 0.99).int(),
+        x.round(decimals=1),
+        (2 ** x.ceil()).log2(),
+    )
+
+
 @case((0, 3), (2, 3), ())
 def empty_and_scalar(e, x, s):
     empty = [torch.cat([e, x]), e.sum(0), e.prod(), e.mean(), e.any(), e.T @ e, e.softmax(1), e.sort()[1], x[e.long()]]

@@ -61,7 +61,8 @@ FAULTS = {
     "crossed_reads": ("separate_crossed_reads", lambda x: x.sum(1)[:, None] * x.sum(1), [[1.0] * 48] * 3),
     "shared_target": ("separate_write_targets", _three_writes, [3, 0, 4, 1, 2]),
     "strided_gather": ("pack_gather_sources", lambda x: x[:, ::2].gather(1, x[:3, :16].long()), [[1.0, 2.0] * 10] * 4),
-    "constant_bytes": ("shield_constant_bytes", lambda x: torch.full((2,), 200, dtype=torch.uint8), [1.0]),
+    "constant_bytes": ("shield_constants", lambda x: torch.full((2,), 200, dtype=torch.uint8), [1.0]),
+    "constant_quotient": ("shield_constants", lambda x: torch.full((2,), 7, dtype=torch.int32) // -2, [1.0]),
     "bits_of_a_scalar": ("lower_bitcasts", lambda x: x.view(torch.int32), 1.5),
     "narrowed_constant": ("constants", lambda x: x == 0.1, [0.1, 0.2]),
 }

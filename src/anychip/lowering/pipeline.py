@@ -25,7 +25,7 @@ from anychip.lowering.passes.pack_gather_sources import pack_gather_sources
 from anychip.lowering.passes.select_kernels import Selection
 from anychip.lowering.passes.separate_crossed_reads import separate_crossed_reads
 from anychip.lowering.passes.separate_write_targets import separate_write_targets
-from anychip.lowering.passes.shield_constant_bytes import shield_constant_bytes
+from anychip.lowering.passes.shield_constants import shield_constants
 from anychip.lowering.passes.simplify_mask import simplify_mask
 from anychip.lowering.passes.simplify_views import simplify_views
 from anychip.lowering.passes.widen_narrow_floats import widen_narrow_floats
@@ -59,7 +59,7 @@ LEGALISE = (
     separate_crossed_reads,
     separate_write_targets,
     pack_gather_sources,
-    shield_constant_bytes,
+    shield_constants,
     lower_bitcasts,
     lower_dynamic_views,
 )

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from anychip.frontend.decompositions.axes import as_tensor, wide
-from anychip.frontend.decompositions.registry import aten, family, from_pytorch, rule
+from anychip.frontend.decompositions.registry import aten, family, rule
 
-from_pytorch(aten.round.decimals)
 _SAME_WIDTH = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 
@@ -183,6 +182,12 @@ def negate(x: Tensor) -> Any:
 @rule(aten.floor, aten.ceil, aten.round.default)
 def whole(x: Tensor) -> Any:
     return NotImplemented if x.is_floating_point() else x
+
+
+@rule(aten.round.decimals)
+def round_to(x: Tensor, *, decimals: int) -> Tensor:
+    unit = 10.0 ** abs(decimals)
+    return (wide(x) * unit).round() / unit if decimals >= 0 else (wide(x) / unit).round() * unit
 
 
 @rule(aten.trunc)

@@ -95,7 +95,12 @@ def index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = Fa
     values = values.to(x.dtype).reshape(values.shape[max(values.ndim - len(shape), 0) :]).expand(shape)
     operands = [x.reshape(count, width), values.reshape(rows.numel(), width)]
     matrix, values = (wide(operand) if accumulate or x.dtype == torch.bool else operand for operand in operands)
-    result: Tensor = aten.index_put(matrix, [rows.reshape(-1)], values, accumulate)
+    if is_static(values.numel()) and values.numel() == 1:  # IREE 3.14 fails to compile a scatter of one element
+        result = torch.where(
+            torch.arange(count)[:, None] == rows.reshape(()), matrix + values if accumulate else values, matrix
+        )
+    else:
+        result = aten.index_put(matrix, [rows.reshape(-1)], values, accumulate)
     return result.to(x.dtype).reshape(x.shape)
 
 

@@ -30,8 +30,6 @@ from anychip.frontend.decompositions.registry import (
 from anychip.frontend.decompositions.scalars import legalise_scalars
 from anychip.frontend.symbols import Symbols
 
-_ORIGIN = ("nn_module_stack", "stack_trace")
-
 
 class _Expander:
     """Offers each op that a rule uses to the other rules, and then to PyTorch's decompositions."""
@@ -139,7 +137,7 @@ class _Kept(Exception):
 
 def _inline(node: fx.Node, trace: fx.Graph, inputs: list[fx.Node]) -> None:
     graph, copies = node.graph, dict(zip(trace.find_nodes(op="placeholder"), inputs, strict=True))
-    origin = {key: node.meta.get(key) for key in _ORIGIN}
+    origin = origins.meta_of(node)
     with graph.inserting_before(node):
         for step in trace.nodes:
             if step.op not in ("placeholder", "output"):

@@ -61,7 +61,7 @@ def layer_norm(
     scale = (variance + eps).rsqrt()
     y = (wide(x) - mean) * scale
     y = y if weight is None else y * wide(weight)
-    return y if bias is None else y + wide(bias), mean, scale
+    return y if bias is None else y + wide(bias), torch.where(variance.isnan(), variance, mean), scale
 
 
 @rule(aten._softmax.default)

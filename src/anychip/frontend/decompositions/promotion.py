@@ -45,21 +45,22 @@ def _promote(op: Any, *args: Any, **kwargs: Any) -> Any:
         working = torch.int32
     elif common in NARROW and (mixed or leading_number) and op not in _COMPARING:
         working = torch.float32  # a rank-0 f32 operand may be beyond the narrow range
-    # torch-mlir's folder misreads a float constant that is compared with an integer.
-    unlike = int if op in _COMPARING and common.is_floating_point else bool
-    if working == common and not mixed and not leading_number and not any(isinstance(x, unlike) for x in args):
+    # torch-mlir's folder misreads an integer that meets a constant tensor of floats.
+    numbers = (*args, *kwargs.values())
+    unlike = int if common.is_floating_point and op is not aten.pow.Tensor_Scalar else bool
+    if working == common and not mixed and not leading_number and not any(isinstance(x, unlike) for x in numbers):
         return NotImplemented
 
     def convert(x: Any) -> Any:
         if isinstance(x, Tensor):
             return x.to(working) if working.is_floating_point else x.to(common).to(working)
-        if common.is_floating_point and isinstance(x, int):
+        if unlike is int and isinstance(x, int):
             return float(x)
         if common == torch.bool and op in _ON_BITS:
             return as_tensor(x, common)
         return int(x) % 256 if common == torch.uint8 and isinstance(x, int) else int(x) if isinstance(x, bool) else x
 
-    kwargs = {name: int(x) if isinstance(x, bool) else x for name, x in kwargs.items()}
+    kwargs = {name: convert(x) for name, x in kwargs.items()}
     first, *others = map(convert, args)
     result = op.overloadpacket(as_tensor(first, working), *others, **kwargs)
     return result if op in _COMPARING else result.to(common)

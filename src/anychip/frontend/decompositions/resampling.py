@@ -5,26 +5,56 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp.decompositions import upsample_compute_output_size
 
 from anychip.frontend.decompositions.axes import along, as_tensor, take, wide
-from anychip.frontend.decompositions.registry import Unsupported, aten, family, from_pytorch, rule
+from anychip.frontend.decompositions.registry import Unsupported, aten, family, rule
 
 _NEAREST, _BICUBIC, _REFLECTION = 1, 2, 2  # as ATen numbers the modes of sampling and of padding
 
-from_pytorch(aten.upsample_bilinear2d, aten.upsample_bicubic2d, aten.upsample_trilinear3d)
+
+def _pixels(x: Tensor) -> Tensor:
+    if not x.is_floating_point():
+        raise Unsupported("rounds integer pixels in fixed point.\nConvert the image to floats first.")
+    return wide(x)
+
+
+def _scale(size: int, count: int, factor: float | None, align_corners: bool, dtype: torch.dtype) -> Tensor:
+    """Input pixels for each output pixel."""
+    if align_corners:
+        steps = as_tensor(count - 1, dtype)
+        return torch.where(steps > 0, as_tensor(size - 1, dtype) / steps, 0)
+    return as_tensor(1 / factor, dtype) if factor else as_tensor(size, dtype) / count
+
+
+@family(aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d, aten.upsample_bicubic2d)
+def interpolate(op: Any, x: Tensor, sizes: Sequence[int] | None, align_corners: bool, *factors: Any) -> Tensor:
+    """PyTorch's decomposition subtracts neighbours, which turns an infinity into NaN."""
+    if op._overloadname == "vec":
+        sizes, factors = upsample_compute_output_size(x.shape, sizes, factors[0]), tuple(factors[0] or ())
+    x, every = _pixels(x), zip(range(2, x.ndim), sizes or (), (*factors, None, None, None), strict=False)
+    for axis, count, factor in reversed(list(every)):
+        size, steps = x.shape[axis], torch.arange(count, dtype=x.dtype)
+        scale = _scale(size, count, factor, align_corners, x.dtype)
+        place = steps * scale if align_corners else (steps + 0.5) * scale - 0.5
+        if "bicubic" in op.name():
+            taps = [(tap, _cubic((place - tap).abs(), -0.75)) for tap in (place.floor() + n for n in range(-1, 3))]
+        else:
+            place = torch.where(as_tensor(size, x.dtype) == count, steps, place.clamp(min=0))
+            taps = [(place.floor(), 1 - (place - place.floor())), (place.floor() + 1, place - place.floor())]
+        terms = [take(x, axis, tap.long().clamp(0, size - 1)) * along(weight, axis, x.ndim) for tap, weight in taps]
+        x = sum(terms[1:], terms[0])
+    return x
 
 
 @family(aten._upsample_bilinear2d_aa.default, aten._upsample_bicubic2d_aa.default)
 def antialiased(op: Any, x: Tensor, sizes: Sequence[int], align_corners: bool, *factors: float | None) -> Tensor:
     """When shrinking, the filter is stretched to cover every input pixel."""
-    if not x.is_floating_point():
-        raise Unsupported("rounds integer pixels in fixed point.\nConvert the image to floats first.")
-    radius, x = 2 if "bicubic" in op.name() else 1, wide(x)
+    radius, x = 2 if "bicubic" in op.name() else 1, _pixels(x)
     for axis, count, factor in zip((-2, -1), sizes, (*factors, None, None), strict=False):
         size = x.shape[axis]
         above, below = (size - 1, torch.sym_max(count - 1, 1)) if align_corners else (size, count)
-        scale = as_tensor(1 / factor, x.dtype) if factor and not align_corners else as_tensor(above, x.dtype) / below
-        scale = scale * as_tensor(count, x.dtype).gt(1) if align_corners else scale
+        scale = _scale(size, count, factor, align_corners, x.dtype)
         stretch, centres = scale.clamp(min=1), (torch.arange(count)[:, None] + 0.5) * scale
         first = (centres - radius * stretch + 0.5).long().clamp(min=0)
         places = first + torch.arange(2 * radius * (above // below + 1) + 1)
