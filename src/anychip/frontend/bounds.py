@@ -38,7 +38,7 @@ class _Editor:
         graph = self._anchor.graph
         with graph.inserting_before(self._anchor):
             node = graph.call_function(target, args, kwargs)
-        node.meta = {key: self._anchor.meta.get(key) for key in ("nn_module_stack", "stack_trace")}
+        node.meta = origins.meta_of(self._anchor)
         node.meta["val"] = target(*fx.map_arg(args, _value), **kwargs)  # type: ignore[misc]
         return node
 

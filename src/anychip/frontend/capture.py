@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +30,7 @@ class Capture:
     values: dict[str, Array]  # of the sources that have one
     module: nn.Module  # our copy, in the dtype that was asked for
     example: examples.Examples
-    traced: ExportedProgram  # before our decompositions
+    replay: Callable[[Sequence[Tensor]], Sequence[Tensor]]  # runs the graph that was imported, in PyTorch
 
 
 def capture(subject: Subject, dtype: str | None = None) -> Capture:
@@ -74,7 +75,7 @@ def capture(subject: Subject, dtype: str | None = None) -> Capture:
         _precision(exported.graph),
     )
     values = {h.source.names[0]: to_numpy(h.value) for h in held.values() if h.value is not None}
-    return Capture(program, values, module, example, traced)
+    return Capture(program, values, module, example, graph.replay)
 
 
 def _trace(subject: Subject, dtype: str | None) -> tuple[nn.Module, examples.Examples, ExportedProgram]:
@@ -110,6 +111,14 @@ def _forward(subject: Subject, module: nn.Module) -> inspect.Signature:
 def _precision(graph: fx.Graph) -> str:
     used = {short_name(value.dtype) for node in graph.nodes if isinstance(value := node.meta.get("val"), Tensor)}
     return next((name for name in ("bf16", "f16", "f32", "c64", "f64") if name in used), "f32").replace("c64", "f32")
+
+
+class _Dense(fx.Interpreter):
+    """Our graphs take no account of strides."""
+
+    def run_node(self, node: fx.Node) -> Any:
+        value = super().run_node(node)
+        return value.contiguous() if isinstance(value, Tensor) and node.op != "placeholder" else value
 
 
 class _Graph:
@@ -157,6 +166,16 @@ class _Graph:
             else:
                 leaves.append(structure.constant(value))
         return tensors, structure.nest(self._exported.call_spec.out_spec, iter(leaves))
+
+    def replay(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        values: dict[fx.Node, Any] = {**self._fixed, **dict(zip(self.inputs, inputs, strict=True))}
+        values |= {
+            node: h.value.to("cpu", node.meta["val"].dtype) for node, h in self.held.items() if h.value is not None
+        }
+        results: Sequence[Tensor] = _Dense(self._exported.graph_module).run(
+            initial_env=values, enable_io_processing=False
+        )
+        return results
 
     def updates(self) -> list[fx.Node]:
         return [self._writes[node] for node in [*(self.inputs[k] for k in self.mutated_inputs), *self.state]]

@@ -159,26 +159,27 @@ class Oracle:
     def _exclude_misread_ones(self, small: Mapping[str, int]) -> None:
         """Export assumes that a dynamic size is not 1, which `squeeze()` or an `if` in the model may depend on."""
         suspects = [symbol for symbol in self._signature.symbols if symbol.least == 1]
-        if not self._has_weights or not suspects:
+        if not self._has_weights or self._trace_holds({**small, **{symbol.name: 1 for symbol in suspects}}):
             return
-        traced = self._captured.traced.module(check_guards=False)
-        traced._forward_pre_hooks.clear()
-        if self._trace_holds(traced, {**small, **{symbol.name: 1 for symbol in suspects}}):
-            return
-        wrong = [symbol for symbol in suspects if not self._trace_holds(traced, {**small, symbol.name: 1})] or suspects
-        symbols = tuple(replace(symbol, least=2) if symbol in wrong else symbol for symbol in self._signature.symbols)
-        self._signature = replace(self._signature, symbols=symbols)
+        wrong = [symbol for symbol in suspects if not self._trace_holds({**small, symbol.name: 1})] or suspects
+        if self._trace_holds(small):  # otherwise size 1 is not the cause, and the check will say what is
+            narrowed = tuple(
+                replace(symbol, least=2) if symbol in wrong else symbol for symbol in self._signature.symbols
+            )
+            self._signature = replace(self._signature, symbols=narrowed)
 
-    def _trace_holds(self, traced: nn.Module, values: Mapping[str, int]) -> bool:
-        if not self._allowed(values):
+    def _trace_holds(self, values: Mapping[str, int]) -> bool:
+        if not values or not self._allowed(values):
             return True
         inputs = self._inputs(values, noisy=True)
         try:
-            eager, replayed = (self._run(private_copy(module), inputs) for module in (self._captured.module, traced))
+            eager = self._run(private_copy(self._captured.module), inputs)
+            with torch.no_grad(), _QuickProducts():
+                replayed = self._captured.replay([to_torch(array.copy()) for array in inputs])
         except Exception:
             return False
         precision = self._captured.program.precision
-        return len(eager) == len(replayed) and all(
-            difference(ours, theirs).within(tolerance_for(theirs.dtype, precision))
+        return all(
+            difference(to_numpy(ours), theirs).within(4 * tolerance_for(theirs.dtype, precision))
             for ours, theirs in zip(replayed, eager, strict=False)
         )

@@ -1,22 +1,43 @@
 """Where in the user's model a node or an exception comes from."""
 
+import itertools
 import re
+import sys
 import traceback
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.overrides import TorchFunctionMode
 
 import anychip
 from anychip.program import Origin
 
 _LIBRARIES = tuple(str(Path(package.__file__ or "").parent) + "/" for package in (torch, anychip))
+_EXPORT = str(Path(torch.export.__file__).parent)
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+
+
+class LineRecorder(TorchFunctionMode):
+    """Export records only the lines of `forward` methods, and not those of the functions that they call."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
+        inside = itertools.takewhile(lambda frame: not frame[0].startswith(_EXPORT), frames)
+        with fx.traceback.annotate({"line": next(filter(_is_the_models, inside), ("", 0))}):
+            return func(*args, **kwargs or {})
+
+
+def meta_of(node: fx.Node) -> dict[str, Any]:
+    """What a node that is made for `node` needs, to have the same origin."""
+    return {key: node.meta.get(key) for key in ("nn_module_stack", "stack_trace", "custom")}
 
 
 def of_node(node: fx.Node) -> Origin:
     stack = list((node.meta.get("nn_module_stack") or {}).values())
     frames = [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
+    frames.append((node.meta.get("custom") or {}).get("line", ("", 0)))
     return Origin(stack[-1][0] if stack else "", *_innermost(frames))
 
 
@@ -29,6 +50,9 @@ def of_error(error: BaseException, module: nn.Module) -> Origin:
     return Origin(path, *_innermost(frames))
 
 
+def _is_the_models(frame: tuple[str, int]) -> bool:
+    return frame[1] > 0 and not frame[0].startswith((*_LIBRARIES, "<")) and "contextlib" not in frame[0]
+
+
 def _innermost(frames: list[tuple[str, int]]) -> tuple[str, int]:
-    ours = [frame for frame in frames if not frame[0].startswith((*_LIBRARIES, "<")) and "contextlib" not in frame[0]]
-    return ours[-1] if ours else ("", 0)
+    return next(filter(_is_the_models, reversed(frames)), ("", 0))

@@ -1,8 +1,8 @@
 """Keep sleeping threads out of the path of a GPU call.
 
 IREE hands each call to a thread that launches it, then to one that waits for the GPU, and then back to the caller.
-Waking a thread on an idle core takes up to 100 µs in a virtual machine, as long as many calls' whole work. So the caller
-does not sleep, and IREE's threads run on the caller's own core, which is awake and has nothing else to do.
+Waking a thread on an idle core takes up to 100 µs in a virtual machine, as long as many calls' whole work. So the
+caller does not sleep, and IREE's threads run on the caller's own core, which is awake and has nothing else to do.
 """
 
 import ctypes

@@ -1,0 +1,193 @@
+"""A loaded model is called like the module, and refuses what it was not compiled for."""
+
+import collections
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from harness import CPU, DYNAMIC, Lambda, assert_agrees, assert_same, dynamic
+from torch import nn, randn
+
+import anychip
+
+Pair = collections.namedtuple("Pair", "low high")
+
+
+def loaded(module, *example, **options):
+    return anychip.load(anychip.compile(module, *example, targets=[CPU], **options))
+
+
+class Nested(nn.Module):
+    def forward(self, x, parts, scale=2, unused=None, *, shift, flag=True):
+        y = x * scale + parts["a"][1] - parts["b"] + shift
+        return {"z": y, "list": [None, Pair(y - 1, y + 1), 7], "rows": x.shape[0], "max": y.max(1)}
+
+
+class Tokens(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.places, self.out = nn.Embedding(10, 8), nn.Embedding(6, 8), nn.Linear(8, 3)
+
+    def forward(self, ids, gain):
+        return self.out(self.words(ids) + self.places(torch.arange(ids.shape[1]))) * gain[:, None, None]
+
+
+@pytest.fixture(scope="module")
+def nested():
+    example = (randn(2, 3), {"a": [randn(3), randn(3)], "b": randn(3)}, 5), {"shift": randn(3)}
+    shapes = {"x": {0: DYNAMIC}, "parts": None, "scale": None, "shift": None}
+    return loaded(Nested(), *example, shapes), *example
+
+
+@pytest.fixture(scope="module")
+def tokens():
+    module, batch = Tokens(), torch.export.Dim("batch", max=9)
+    shapes = {"ids": {0: batch, 1: DYNAMIC}, "gain": {0: batch}}
+    return module, loaded(module, (torch.tensor([[1, 2, 3]]), randn(1)), None, shapes)
+
+
+def test_structure_is_kept(nested):
+    model, (_, parts, _), kwargs = nested
+    x = randn(4, 3)
+    out = model(x, scale=5, parts=parts, flag=True, **kwargs)
+    assert list(out) == ["z", "list", "rows", "max"]
+    assert out["rows"] == 4 and out["list"][1].high.shape == (4, 3) and out["max"].indices.dtype == torch.int64
+    assert_same(out, Nested()(x, parts, 5, **kwargs))
+    assert [spec.name for spec in model.signature.inputs] == ["x", "parts.a.0", "parts.a.1", "parts.b", "shift"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"scale": 6}, "compiled for the constant 5, called with 6"),
+        ({"flag": False}, "compiled for the constant True"),
+        ({"unused": randn(1)}, "compiled for the constant None, called with a Tensor"),
+        ({"other": 1}, "called with other"),
+        ({"parts": {"a": [randn(3)], "b": randn(3)}}, "parts.a: compiled for a list of 2 items, called with 1"),
+        ({"parts": {"b": randn(3)}}, "compiled for a dict of"),
+        ({"shift": None}, "compiled for a tensor, called with None"),
+    ],
+)
+def test_other_structure_is_refused(nested, change, message):
+    model, (x, parts, scale), kwargs = nested
+    with pytest.raises(anychip.InputError, match=message):
+        model(**{"x": x, "parts": parts, "scale": scale, **kwargs, **change})
+
+
+def test_a_constant_that_is_not_the_default_cannot_be_left_out(nested):
+    model, (x, parts, _), kwargs = nested
+    with pytest.raises(anychip.InputError, match="called without scale"):
+        model(x, parts, **kwargs)
+
+
+@pytest.mark.parametrize(
+    ("ids", "gain", "message"),
+    [
+        (np.zeros(3, int), [1.0], r"compiled for i64\[batch, s0\], called with shape \[3\]"),
+        (np.zeros((2, 3), int), [1.0], r"gain: compiled for f32\[batch\] with batch = 2, called with shape \[1\]"),
+        (np.zeros((10, 3), int), np.ones(10), r"batch in 1\.\.9, called with 10"),
+        (np.zeros((1, 7), int), [1.0], r"s0 in 1\.\.6, called with 7"),
+        (np.zeros((1, 0), int), [1.0], "called with 0"),
+        (np.zeros((1, 3)), [1.0], "called with f64"),
+        (np.array([[2**63]], np.uint64), [1.0], "values that i64 cannot hold"),
+        ("text", [1.0], "called with <U4"),
+        ([[1, 2], [3]], [1.0], "called with a list"),
+        ([[10]], [1.0], "ids has a value outside 0 <= index < 10, in words"),
+        ([[-1]], [1.0], "ids has a value outside"),
+        ([[2**40]], [1.0], "ids has a value outside"),
+    ],
+)
+def test_bad_tensors_are_refused(tokens, ids, gain, message):
+    with pytest.raises(anychip.InputError, match=message):
+        tokens[1](ids, gain)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [np.ndarray.tolist, np.asfortranarray, lambda x: x.astype(x.dtype.newbyteorder()), lambda x: x.repeat(2, 0)[::2]],
+)
+def test_inputs_as_people_have_them(tokens, form):
+    module, model = tokens
+    ids, gain = torch.randint(10, (4, 6)), randn(4)
+    out = model(form(ids.int().numpy()), form(gain.double().numpy()))
+    assert isinstance(out, np.ndarray) and out.flags.writeable
+    assert_same(torch.from_numpy(out), module(ids, gain).detach())
+
+
+def test_calls_from_many_threads(tokens):
+    module, model = tokens
+    calls = [(torch.randint(10, (1 + n % 9, 1 + n % 6)), randn(1 + n % 9)) for n in range(200)]
+    with ThreadPoolExecutor(16) as pool:
+        assert_same(list(pool.map(lambda call: model(*call), calls)), [module(*call).detach() for call in calls])
+
+
+def test_results_share_no_memory_and_outlive_the_model():
+    def function(x, weight):
+        y = x + 1
+        return x, y, y, weight, x.index_put((torch.tensor([0]),), y[1])
+
+    module, x = Lambda(function, weight=nn.Parameter(randn(4))), randn(4)
+    before = x.clone()
+    with loaded(module, (x,)) as model:
+        for result in model(x):
+            result.add_(100)
+        first = model(x)
+        model(randn(4))
+    assert x.equal(before)
+    first[1].add_(1)
+    assert_same(first, (x, x + 2, x + 1, module.weight.detach(), module(x)[4]))
+    with pytest.raises(anychip.AnychipError, match="closed"):
+        model(x)
+
+
+class Memory(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("slots", torch.zeros(3, 2))
+        self.register_buffer("calls", torch.tensor(0), persistent=False)
+
+    def forward(self, slot, value):
+        self.slots[slot] += value
+        self.calls += 1
+        return self.slots, self.calls * 1
+
+
+def test_mutated_buffers_carry_over_and_survive_a_bad_call():
+    module, call = Memory(), (torch.tensor([1]), torch.ones(1, 2))
+    model = loaded(module, call)
+    assert not module.slots.any() and module.calls == 0
+    first = model(*call)
+    with pytest.raises(anychip.InputError, match="outside"):
+        model(torch.tensor([3]), call[1])
+    second = model(*call)
+    assert (first[0].sum(), first[1], second[0].sum(), second[1]) == (2, 1, 4, 2)
+    model.reset()
+    assert_same(model(*call), first)
+
+
+def test_a_mutated_input_is_written_back():
+    model, x = loaded(Lambda(lambda x: x.mul_(2).sum()), (randn(3),)), np.ones(3, np.float32)
+    assert model(x) == 6 and x.tolist() == [2, 2, 2]
+
+
+def test_dtype_converts_float_inputs_and_returns_bf16():
+    module, x = nn.Linear(8, 4), randn(2, 8)
+    model = loaded(module, (x,), dtype="bfloat16")
+    assert model(x.numpy()).dtype == ml_dtypes.bfloat16
+    assert_same(model(x), module(x).detach().bfloat16())
+
+
+def test_sizes_that_the_model_relates_are_checked():
+    module = Lambda(lambda x: x.view(-1, 4).sum(1))
+    model = anychip.load(assert_agrees(module, (randn(12),), None, dynamic((0,)), [(randn(40),)]))
+    with pytest.raises(anychip.InputError, match="= 10"):
+        model(randn(10))
+
+
+def test_a_size_of_one_is_refused_where_the_model_treats_it_specially():
+    model = loaded(Lambda(lambda x: x.squeeze() * 2), (randn(3, 4),), None, dynamic((0,)))
+    assert model(randn(2, 4)).shape == (2, 4)
+    with pytest.raises(anychip.InputError, match=r"in 2\.\., called with 1"):
+        model(randn(1, 4))

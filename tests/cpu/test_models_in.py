@@ -1,0 +1,121 @@
+"""Every kind of model that `compile` takes, and what it says about those that it cannot compile."""
+
+import copy
+import threading
+from collections import OrderedDict
+
+import pytest
+import torch
+import transformers as hf
+from families import text_sizes, tokens
+from harness import CPU, DYNAMIC, Lambda, assert_same, kernels
+from torch import nn, randn
+
+import anychip
+
+
+def test_the_users_module_is_never_changed():
+    module = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.5))
+    module.lock = threading.Lock()
+    before, x, random = copy.deepcopy(module.state_dict()), randn(3, 4), torch.get_rng_state()
+    artifact = anychip.compile(module, (x,), targets=[CPU], dtype="f16")
+    assert module.training and module[0].weight.requires_grad and torch.get_rng_state().equal(random)
+    torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+    expected = module.eval()(x).detach().half()
+    module[0].weight.data.zero_()  # nor does the artifact follow the module
+    assert_same(anychip.load(artifact)(x), expected)
+
+
+def test_exported_program_and_pt2(tmp_path):
+    module, x = nn.Sequential(nn.Linear(6, 5), nn.GELU()), randn(7, 6)
+    exported = torch.export.export(module, (randn(2, 6),), dynamic_shapes=({0: DYNAMIC},))
+    torch.export.save(exported, tmp_path / "model.pt2")
+    for source in (exported, tmp_path / "model.pt2"):
+        artifact = anychip.compile(source, targets=[CPU])
+        assert kernels(artifact) == ["vector.matmul"]
+        assert_same(anychip.load(artifact)(input=x), module(x).detach())
+
+
+def test_hugging_face_folder_with_optional_inputs(tmp_path):
+    module = hf.BertModel(hf.BertConfig(**text_sizes(initializer_range=0.2))).eval()
+    module.save_pretrained(tmp_path)
+    artifact = anychip.compile(tmp_path, targets=[CPU])
+    model, call = anychip.load(artifact), tokens(3, 9)
+    assert None not in kernels(artifact)
+    ids, mask = call.values()
+    for args, kwargs in [((ids,), {}), ((ids, mask), {"return_dict": True}), ((ids, None, ids % 2), {})]:
+        with torch.no_grad():
+            assert_same(model(*args, **kwargs), dict(module(*args, **kwargs)))
+    with pytest.raises(anychip.InputError, match=r"sequence in 1\.\.80, called with 81"):
+        model(**tokens(1, 81))
+
+
+def test_a_config_alone_compiles_and_takes_a_folder_of_weights(tmp_path):
+    module = hf.LlamaForCausalLM(hf.LlamaConfig(**text_sizes(num_key_value_heads=2, tie_word_embeddings=True))).eval()
+    module.save_pretrained(tmp_path / "weights", max_shard_size="40KB")
+    module.config.save_pretrained(tmp_path / "config")
+    artifact = anychip.compile(tmp_path / "config", targets=[CPU])
+    assert not artifact.has_weights and artifact.manifest.modules[0].status == "compiled, not run"
+    model, call = anychip.load(artifact, weights=tmp_path / "weights"), tokens(2, 33)
+    assert model.status == "unchecked"
+    assert_same(model(**call)["logits"], module(**call).logits.detach())
+
+
+def test_remote_code_needs_the_flag(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "code.Config"}}')
+    (tmp_path / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    with pytest.raises(anychip.CompileError, match="--trust-remote-code"):
+        anychip.compile(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+class Branching(nn.Module):
+    def forward(self, x):
+        if x.sum() > 0:
+            return x
+        return -x
+
+
+def test_data_dependent_control_flow_names_the_module_and_the_line():
+    with pytest.raises(anychip.CompileError) as caught:
+        anychip.compile(nn.Sequential(nn.ReLU(), Branching()), (randn(3),), targets=[CPU])
+    line = Branching.forward.__code__.co_firstlineno + 1
+    assert f"in 1 ({__file__}:{line})" in str(caught.value) and "torch.where" in str(caught.value)
+    assert len(str(caught.value).splitlines()) <= 3
+
+
+@torch.library.custom_op("tests::secret", mutates_args=())
+def secret(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+secret.register_fake(torch.empty_like)
+
+
+def test_an_op_that_cannot_be_compiled_is_named_in_a_few_lines():
+    module = nn.Sequential(OrderedDict(inner=Lambda(lambda x: secret(x) * 2)))
+    with pytest.raises(
+        anychip.CompileError, match=rf"tests\.secret for {CPU}, in inner \(.*test_models_in\.py:\d+\)"
+    ) as caught:
+        anychip.compile(module, (randn(3),), targets=[CPU])
+    assert len(str(caught.value)) < 600
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        (nn.ReLU(), {}, "do not fit ReLU.forward"),
+        (nn.ReLU(), {"args": (randn(2),), "dtype": "f8"}, "Use f32, f16 or bf16"),
+        (nn.ReLU(), {"args": (randn(2),), "dynamic_shapes": {"x": {0: DYNAMIC}}}, "the inputs there are input"),
+        (nn.ReLU(), {"args": (randn(2),), "dynamic_shapes": ({3: DYNAMIC},)}, r"has shape \[2\]"),
+        (nn.Linear(3, 3), {"args": (randn(2),)}, "torch.export failed"),
+        (Lambda(lambda x: x + torch.rand_like(x)), {"args": (randn(2),)}, "random"),
+        (Lambda(lambda x: x * 2), {"args": (randn(2).double(),), "targets": "vulkan"}, "no f64 arithmetic"),
+        (len, {}, "Cannot compile a builtin_function_or_method"),
+        ("missing.py:make", {}, "There is no file missing.py"),
+        ("./no/such/folder", {}, "as a Hugging Face id or folder"),
+    ],
+)
+def test_bad_requests(model, options, message):
+    with pytest.raises(anychip.CompileError, match=message):
+        anychip.compile(model, **{"targets": [CPU], **options})

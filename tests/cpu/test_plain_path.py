@@ -1,0 +1,59 @@
+"""When the optimised build fails or is wrong, the plain one is used, and the file says so."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from harness import CPU, Lambda, assert_same, kernels
+from torch import nn, randn
+
+import anychip
+from anychip.kernels import cpu
+from anychip.kernels.launch import VectorCode
+from anychip.lowering import pipeline
+from anychip.lowering.rewriter import rewrites
+
+
+def compiled():
+    module, x = nn.Sequential(nn.Linear(8, 70), nn.ReLU(), nn.LayerNorm(70), nn.Softmax(-1)), randn(3, 8)
+    artifact = anychip.compile(module, (x,), targets=[CPU])
+    assert_same(anychip.load(artifact)(x), module(x).detach())
+    return artifact
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (lambda offer, site, unit: offer(replace(site, bias=False), unit), "disagrees with PyTorch"),
+        (lambda offer, site, unit: replace(offer(site, unit), code=VectorCode("nonsense")), "select_kernels failed"),
+    ],
+)
+def test_a_faulty_kernel(monkeypatch, caplog, fault, cause):
+    offer = cpu.offer
+    monkeypatch.setattr(cpu, "offer", lambda site, unit: fault(offer, site, unit))
+    artifact = compiled()
+    (note,) = artifact.module(CPU).notes
+    assert "plain path" in note and cause in note and "Trying the plain path" in caplog.text
+    assert kernels(artifact) == [None, None] and artifact.module(CPU).checked_on
+
+
+@rewrites("aten.relu")
+def drop_relu(op, b):
+    return op.operands[0]
+
+
+def test_a_faulty_optimisation(monkeypatch):
+    monkeypatch.setattr(pipeline, "SHARED", (drop_relu, *pipeline.SHARED))
+    assert "without the passes that fuse ops" in compiled().module(CPU).notes[0]
+
+
+def test_a_fault_on_every_path_is_an_error(monkeypatch):
+    monkeypatch.setattr(pipeline, "LEGALISE", (drop_relu, *pipeline.LEGALISE))
+    with pytest.raises(anychip.MismatchError, match=f"The code for {CPU} disagrees with PyTorch"):
+        anychip.compile(nn.ReLU(), (-randn(9).abs(),), targets=[CPU])
+
+
+def test_an_example_of_zeros_still_checks_something(monkeypatch):
+    monkeypatch.setattr(pipeline, "LEGALISE", (replace(drop_relu, roots={"aten.sqrt"}), *pipeline.LEGALISE))
+    with pytest.raises(anychip.MismatchError):
+        anychip.compile(Lambda(torch.sqrt), (torch.zeros(9),), targets=[CPU])

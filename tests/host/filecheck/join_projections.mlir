@@ -1,0 +1,28 @@
+// CHECK-LABEL: @same_input
+// CHECK: "anychip.weight"() {key = "q+1"{{.*}} -> !torch.vtensor<[8,4],f32>
+// CHECK: %[[BOTH:.*]] = torch.operator "anychip.linear"
+// CHECK-NOT: anychip.linear
+// CHECK: torch.aten.slice.Tensor %[[BOTH]], %int1{{.*}}, %int0, %int4,
+// CHECK: torch.aten.slice.Tensor %[[BOTH]], %int1{{.*}}, %int4{{.*}}, %int8,
+!t = !torch.vtensor<[4,4],f32>
+func.func @same_input(%x: !t) -> (!t, !t) {
+  %none = torch.constant.none
+  %q = torch.operator "anychip.weight"() {key = "q"} : () -> !t
+  %k = torch.operator "anychip.weight"() {key = "k"} : () -> !t
+  %a = torch.operator "anychip.linear"(%x, %q, %none, %none) : (!t, !t, !torch.none, !torch.none) -> !t
+  %b = torch.operator "anychip.linear"(%x, %k, %none, %none) : (!t, !t, !torch.none, !torch.none) -> !t
+  return %a, %b : !t, !t
+}
+
+// -----
+// CHECK-LABEL: @weight_is_read_elsewhere
+// CHECK-NOT: slice
+!t = !torch.vtensor<[4,4],f32>
+func.func @weight_is_read_elsewhere(%x: !t) -> (!t, !t, !t) {
+  %none = torch.constant.none
+  %q = torch.operator "anychip.weight"() {key = "q"} : () -> !t
+  %k = torch.operator "anychip.weight"() {key = "k"} : () -> !t
+  %a = torch.operator "anychip.linear"(%x, %q, %none, %none) : (!t, !t, !torch.none, !torch.none) -> !t
+  %b = torch.operator "anychip.linear"(%x, %k, %none, %none) : (!t, !t, !torch.none, !torch.none) -> !t
+  return %a, %b, %k : !t, !t, !t
+}

@@ -1,0 +1,54 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from harness import Lambda, dynamic, kernels
+from torch import nn, randn
+
+import anychip
+from anychip.artifact.artifact import MODULE
+from anychip.runtime.devices import Device
+from anychip.targets import TARGETS, parse_targets
+
+
+@pytest.fixture(scope="module")
+def everywhere():
+    def block(x, qkv, norm):
+        q, k, v = qkv(norm(x)).unflatten(-1, (3, 2, 32)).permute(2, 0, 3, 1, 4)
+        return nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True).flatten(1).argmax(-1)
+
+    with torch.device("meta"):
+        module = Lambda(block, qkv=nn.Linear(64, 192), norm=nn.LayerNorm(64))
+    return anychip.compile(module, (randn(2, 9, 64),), None, dynamic((0, 1)), list(TARGETS), "bf16")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_target_compiles_without_its_hardware(everywhere, target):
+    assert everywhere.module(target).notes == ()
+    with_kernels = bool(TARGETS[target].vectors) or (target.startswith("cuda") and target != "cuda:sm_75")
+    assert [kernel is not None for kernel in kernels(everywhere, target)] == [with_kernels] * 3
+    assert (b"wgmma" in everywhere.read(MODULE + target).tobytes()) == (target == "cuda:sm_90")
+
+
+def card(arch):
+    older = {f"sm_{number}" for number in range(50, arch + 1)}
+    return Device("cuda", 0, "", frozenset({f"sm_{arch}a", "CUDA 12.0", "CUDA 12.8", *older}))
+
+
+@pytest.mark.parametrize(("arch", "best"), [(75, None), (86, "cuda:sm_80"), (90, "cuda:sm_90"), (120, "cuda:sm_80")])
+def test_a_card_runs_the_best_code_that_is_valid_on_it(everywhere, arch, best):
+    modules = tuple(everywhere.module(target.name) for target in parse_targets("cuda"))
+    module = card(arch).best_module(replace(everywhere, manifest=replace(everywhere.manifest, modules=modules)))
+    assert (module and module.target) == best
+
+
+def test_a_cpu_with_only_avx2_gets_code_for_it(everywhere):
+    haswell = Device("cpu", 0, "", TARGETS["cpu:x86-64-v3"].requires)
+    assert haswell.best_module(everywhere).target == "cpu:x86-64-v3"
+    assert replace(haswell, features=frozenset({"x86_64", "avx"})).best_module(everywhere) is None
+
+
+def test_names_as_people_type_them():
+    assert [target.name for target in parse_targets([" CUDA:SM_90, vulkan,", "vulkan"])] == ["cuda:sm_90", "vulkan"]
+    with pytest.raises(anychip.CompileError, match=r"Did you mean vulkan\? Valid targets: .*rocm:gfx942"):
+        parse_targets("vulcan")

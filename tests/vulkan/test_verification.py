@@ -1,0 +1,80 @@
+"""`load` replays the reference on a device that the compile did not check, and starts no code that a device lacks."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from harness import CPU, Lambda
+from torch import nn, randn
+
+import anychip
+from anychip.artifact.artifact import MODULE, REFERENCE
+from anychip.runtime import verification
+
+
+def layer(function):
+    torch.manual_seed(0)
+    return Lambda(lambda x, linear: function(linear(x)), linear=nn.Linear(8, 8))
+
+
+def changed(artifact, target, code=None, **fields):
+    modules = tuple(replace(m, **fields) if m.target == target else m for m in artifact.manifest.modules)
+    sections = {**artifact.sections, **({MODULE + target: code} if code else {})}
+    return anychip.Artifact(replace(artifact.manifest, modules=modules), sections)
+
+
+@pytest.fixture(scope="module")
+def good():
+    return anychip.compile(layer(torch.sin), (randn(3, 8),), targets=[CPU, "vulkan"])
+
+
+@pytest.fixture(scope="module")
+def wrong(good):
+    """As if built elsewhere, with Vulkan code that computes something else."""
+    other = anychip.compile(layer(torch.cos), (randn(3, 8),), targets="vulkan")
+    return changed(good, "vulkan", other.sections[MODULE + "vulkan"], checked_on=())
+
+
+def test_an_unchecked_device_is_checked_once(good, monkeypatch):
+    replays, replay = [], verification.first_mismatch
+    monkeypatch.setattr(verification, "first_mismatch", lambda *args: replays.append(1) or replay(*args))
+    assert anychip.load(good, "vulkan").status == "checked when compiled"
+    elsewhere = changed(good, "vulkan", checked_on=("another card",))
+    assert [anychip.load(elsewhere, "vulkan").status for _ in range(2)] == ["checked against PyTorch's reference"] * 2
+    assert len(replays) == 1
+
+
+def test_wrong_code_is_refused_every_time_unless_the_check_is_off(good, wrong):
+    anychip.load(changed(good, "vulkan", checked_on=()), "vulkan")  # a pass for the good file does not vouch for it
+    for _ in range(2):
+        with pytest.raises(anychip.MismatchError, match="wrong results on vulkan"):
+            anychip.load(wrong, "vulkan")
+    assert anychip.load(wrong, "vulkan", check=False).status == "unchecked"
+
+
+def test_other_weights_are_checked_against_the_cpu(good, wrong):
+    weights = {"linear.weight": randn(8, 8), "linear.bias": randn(8)}
+    assert anychip.load(good, "vulkan", weights=weights).status == "checked against the CPU"
+    assert anychip.load(good, "cpu", weights=weights).status == "unchecked"
+    with pytest.raises(anychip.MismatchError):
+        anychip.load(wrong, "vulkan", weights=weights)
+
+
+def test_auto_passes_over_a_device_that_cannot_run_the_file(good):
+    lacking = changed(good, CPU, requires=("avx1024",))
+    assert anychip.load(lacking).target == "vulkan"
+    with pytest.raises(anychip.DeviceError, match="needs avx1024"):
+        anychip.load(lacking, "cpu")
+
+
+def test_vulkan_code_requires_the_features_that_it_uses(good):
+    assert "shaderFloat16" not in good.module("vulkan").requires
+    narrow = anychip.compile(Lambda(lambda x, n: (x * 2, n + 1)), (randn(4).half(), torch.arange(4)), targets="vulkan")
+    assert {"storageBuffer16BitAccess", "shaderInt64"} <= set(narrow.module("vulkan").requires)
+    assert narrow.module("vulkan").checked_on
+
+
+def test_the_reference_stays_small_and_still_checks():
+    artifact = anychip.compile(Lambda(lambda x, y: (x + y, x * 2)), (randn(900, 1000), randn(900, 1000)), targets=[CPU])
+    assert artifact.size(REFERENCE) <= 1_000_000
+    assert anychip.load(changed(artifact, CPU, checked_on=())).status == "checked against PyTorch's reference"
