@@ -159,9 +159,12 @@ class Oracle:
     def _exclude_misread_ones(self, small: Mapping[str, int]) -> None:
         """Export assumes that a dynamic size is not 1, which `squeeze()` or an `if` in the model may depend on."""
         suspects = [symbol for symbol in self._signature.symbols if symbol.least == 1]
-        if not self._has_weights or self._trace_holds({**small, **{symbol.name: 1 for symbol in suspects}}):
+        ones = {**small, **{symbol.name: 1 for symbol in suspects}}
+        if not self._has_weights or self._trace_holds(ones):
             return
-        wrong = [symbol for symbol in suspects if not self._trace_holds({**small, symbol.name: 1})] or suspects
+        wrong = [symbol for symbol in suspects if not self._trace_holds({**small, symbol.name: 1})]
+        if not wrong and self._attempt(ones):  # unless PyTorch itself refuses them, as an instance norm does
+            wrong = suspects
         if self._trace_holds(small):  # otherwise size 1 is not the cause, and the check will say what is
             narrowed = tuple(
                 replace(symbol, least=2) if symbol in wrong else symbol for symbol in self._signature.symbols
