@@ -24,11 +24,15 @@ def scores(q, k):
 
 
 def masked_rows(q, k, v, mask):
+    """Each form has scores of its own, since scores that are used twice have to be kept in memory."""
     hidden, lowest = (torch.zeros(mask.shape).masked_fill(~mask, fill) for fill in (-math.inf, LOWEST))
     return [
         *(sdpa(q, k, v, form) for form in (mask, hidden, lowest)),
-        *((scores(q, k) + form).softmax(-1) @ v for form in (hidden, lowest)),
-        *(scores(q, k).masked_fill(~mask, fill).softmax(-1) @ v for fill in (-math.inf, LOWEST, -1e9)),
+        *((scores(q + n, k) + form).softmax(-1) @ v for n, form in enumerate((hidden, lowest))),
+        *(
+            scores(q, k + n).masked_fill(~mask, fill).softmax(-1) @ v
+            for n, fill in enumerate((-math.inf, LOWEST, -1e9), 1)
+        ),
     ]
 
 

@@ -227,7 +227,9 @@ def gathers_and_views(x, i):
 @case(inputs=lambda: (distinct(2, 50257), randint(-99, 99, (1, 150001)).float()))
 def whole_vocabulary(x, ties):
     ordered = ties.sort(descending=True, stable=True)
-    return *x.topk(50), *ordered, ties.argmax(-1), ties.argmin(), x.softmax(-1).cumsum(-1), (ties > 0).cumsum(-1)
+    best, places = x.topk(50)  # by value, since PyTorch does not define which of equal ones it picks
+    running = x.softmax(-1).cumsum(-1), (ties > 0).cumsum(-1)
+    return best, x.gather(-1, places), *ordered, ties.argmax(-1), ties.argmin(), running
 
 
 @case(inputs=lambda n, m: (randn(n, m),), axes=[(0, 1)], sizes=[(3, 48), (70, 9)])

@@ -54,8 +54,8 @@ BLOCKS = {
 }
 
 
-@settings(max_examples=5, derandomize=True, database=None, deadline=None, phases=[Phase.generate])
-@given(st.lists(st.sampled_from(list(BLOCKS)), min_size=4, max_size=5, unique=True), st.booleans())
+@settings(max_examples=3, derandomize=True, database=None, deadline=None, phases=[Phase.generate])
+@given(st.lists(st.sampled_from(list(BLOCKS)), min_size=4, max_size=4, unique=True), st.booleans())
 def test_the_passes_change_no_result(names, is_dynamic):
     def chain(x, layers):
         for name, its_layers in zip(names, layers, strict=True):

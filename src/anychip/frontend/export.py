@@ -21,7 +21,7 @@ _DROPPED = ("aten::_assert", "aten::sym_constrain_range", "aten::_functional_ass
 
 
 def export(module: nn.Module, examples: Examples) -> ExportedProgram:
-    with _explained(module), torch.no_grad(), origins.LineRecorder():
+    with _explained(module), torch.no_grad(), torch.fx.traceback.preserve_node_meta(), origins.LineRecorder():
         return torch.export.export(module, examples.args, examples.kwargs, dynamic_shapes=examples.dynamic_shapes)
 
 

@@ -57,12 +57,26 @@ def unchecked_index(x: Tensor, indices: Indices) -> Any:
 def index(x: Tensor, indices: Indices) -> Any:
     if any(map(_is_mask, indices)):
         raise Unsupported(DEPENDS_ON_VALUES)
+    used = {axis: index for axis, index in enumerate(indices) if index is not None}
+    if len(used) > 1 and not all(is_static(*index.shape) for index in used.values()):
+        return _through_one_index(x, used)
     if all(index is None or (index.dtype == torch.int64 and index.ndim) for index in indices):
         return NotImplemented
     scalars = all(index is None or not index.ndim for index in indices)
     result = aten.index.Tensor(x, [None if index is None else torch.atleast_1d(index.long()) for index in indices])
     kept = [size for axis, size in enumerate(x.shape) if axis >= len(indices) or indices[axis] is None]
     return result.reshape(kept) if scalars else result
+
+
+def _through_one_index(x: Tensor, used: dict[int, Tensor]) -> Tensor:
+    """torch-mlir 20261001 cannot tell that two indices with a dynamic size have the same one."""
+    places: Any = 0
+    for axis, index in used.items():
+        places = places * x.shape[axis] + torch.where(index < 0, index + x.shape[axis], index).long()
+    adjacent = max(used) - min(used) + 1 == len(used)
+    first = min(used) if adjacent else 0  # where PyTorch puts the indices' axes
+    x = x.movedim(list(used), list(range(first, first + len(used))))
+    return take(x.flatten(first, first + len(used) - 1), first, places)
 
 
 @rule(aten.index_select.default)
