@@ -6,13 +6,13 @@ python scripts/matrix/run.py large families -i DIR --devices cuda,vulkan [--time
 import argparse
 import copy
 import json
-import multiprocessing
+import multiprocessing.connection
 import statistics
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import suites
 import torch
@@ -21,6 +21,16 @@ from torch.utils import _pytree as pytree
 import anychip
 from anychip.dtypes import NUMPY, to_numpy
 from anychip.numerics import difference, tolerance_for
+
+
+class Job(NamedTuple):
+    suite: str
+    name: str
+    entry: suites.Entry
+    dtype: str
+    path: Path
+    device: str
+    timed: bool
 
 
 def moved(call: suites.Call, device: str, dtype: torch.dtype | None) -> suites.Call:
@@ -59,9 +69,9 @@ def race(contenders: dict[str, Any], call: suites.Call, seconds: float = 1.5) ->
 
 
 @torch.no_grad()
-def measure(suite: str, name: str, dtype: str, path: Path, device: str, timed: bool) -> dict[str, Any]:
-    """The error is against PyTorch in f32, on inputs that were rounded to `dtype`."""
-    entry = suites.entries(suite)[name]
+def measure(job: Job) -> dict[str, Any]:
+    """The error is against PyTorch in f32, on inputs that were rounded to the job's dtype."""
+    _, _, entry, dtype, path, device, timed = job
     home = "cuda" if entry.large and torch.cuda.is_available() else "cpu"
     torch.backends.mha.set_fastpath_enabled(False)
     with torch.device(home):
@@ -88,36 +98,48 @@ def measure(suite: str, name: str, dtype: str, path: Path, device: str, timed: b
     return row
 
 
-def report(pipe: Any, *job: Any) -> None:
-    torch.set_num_threads(2)
+def report(pipe: Any, job: Job) -> None:
     try:
-        pipe.send(measure(*job))
+        pipe.send(measure(job))
     except Exception as error:
         pipe.send({"right": False, "detail": f"{type(error).__name__}: {error}"[:400]})
 
 
-def isolated(job: tuple[Any, ...], timeout: float) -> dict[str, Any]:
-    """In a process of its own, so that a crash or a hang is one result."""
-    context = multiprocessing.get_context("forkserver")
-    ours, theirs = context.Pipe(duplex=False)
-    process = context.Process(target=report, args=(theirs, *job))
-    process.start()
-    theirs.close()
+def finish(job: Job, pipe: Any) -> dict[str, Any]:
     try:
-        row = ours.recv() if ours.poll(timeout) else {"right": False, "detail": "timed out"}
+        row = pipe.recv() if pipe.poll() else {"right": False, "detail": "timed out"}
     except EOFError:
         row = {"right": False, "detail": "crashed"}
-    process.join(5)
-    process.kill()
-    suite, name, dtype, _, device, _ = job
-    row = {"suite": Path(suite).stem, "case": name, "dtype": dtype, "device": device, **row}
+    row = {"suite": Path(job.suite).stem, "case": job.name, "dtype": job.dtype, "device": job.device, **row}
     verdict = f"error {row['error']:.1e}" if row["right"] else f"WRONG: {row['detail']}"
     times = (
         f"; {t['shape']}: {t['anychip']:.3f} ms, eager {t['eager']:.3f} ms, {t['anychip'] / t['eager']:.2f}x its time"
         for t in row.get("times", ())
     )
-    print(f"{name} {dtype} {device}: {verdict}{''.join(times)}", flush=True)
+    print(f"{job.name} {job.dtype} {job.device}: {verdict}{''.join(times)}", flush=True)
     return row
+
+
+def run_all(jobs: list[Job], at_once: int, timeout: float) -> list[dict[str, Any]]:
+    """Each in a process of its own, so that a crash or a hang is one result. Forked, so that imports are paid once."""
+    context, rows = multiprocessing.get_context("fork"), []
+    waiting, running = jobs[::-1], {}
+    while waiting or running:
+        while waiting and len(running) < at_once:
+            job = waiting.pop()
+            ours, theirs = context.Pipe(duplex=False)
+            process = context.Process(target=report, args=(theirs, job))
+            process.start()
+            theirs.close()
+            running[ours] = job, process, time.monotonic() + timeout
+        ready = multiprocessing.connection.wait(running, 1)
+        for pipe, (job, process, deadline) in list(running.items()):
+            if pipe in ready or time.monotonic() > deadline:
+                rows.append(finish(job, pipe))
+                process.kill()
+                process.join()
+                del running[pipe]
+    return rows
 
 
 def main() -> int:
@@ -131,18 +153,20 @@ def main() -> int:
     parser.add_argument("--timeout", type=float, default=180, help="seconds for one case")
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
-    multiprocessing.set_forkserver_preload(["__main__", "transformers.modeling_utils"])
-    jobs = [
-        (suite, name, dtype, path, device, options.time)
-        for suite in options.suites
-        for name, entry in suites.entries(suite).items()
-        for dtype in entry.dtypes
-        if name in (options.only or [name]) and (path := options.input / suites.file_name(suite, name, dtype)).exists()
-        for device in options.devices.split(",")
-        if any(target.startswith(device.partition(":")[0]) for target in anychip.Artifact.open(path).targets)
-    ]
-    with ThreadPoolExecutor(1 if options.time else options.jobs) as pool:
-        rows = list(pool.map(lambda job: isolated(job, options.timeout), jobs))
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    jobs = []
+    for suite in options.suites:
+        for name, entry in suites.entries(suite).items():
+            paths = {dtype: options.input / suites.file_name(suite, name, dtype) for dtype in entry.dtypes}
+            built = {dtype: path for dtype, path in paths.items() if path.exists() and name in (options.only or [name])}
+            if built:
+                with torch.device("meta") if entry.large else nullcontext():
+                    suites.make(entry)  # imports its model's code
+            for dtype, path in built.items():
+                backends = {module.backend for module in anychip.Artifact.open(path).manifest.modules}
+                devices = [device for device in options.devices.split(",") if device.partition(":")[0] in backends]
+                jobs += [Job(suite, name, entry, dtype, path, device, options.time) for device in devices]
+    rows = run_all(jobs, 1 if options.time else options.jobs, options.timeout)
     if options.json:
         options.json.write_text(json.dumps(rows, indent=1))
     right = sum(row["right"] for row in rows)

@@ -39,7 +39,7 @@ class _Editor:
         with graph.inserting_before(self._anchor):
             node = graph.call_function(target, args, kwargs)
         node.meta = origins.meta_of(self._anchor)
-        node.meta["val"] = target(*fx.map_arg(args, _value), **kwargs)  # type: ignore[misc]
+        node.meta["val"] = target(*fx.map_arg(args, _value), **kwargs)
         return node
 
 

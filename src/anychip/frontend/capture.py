@@ -144,7 +144,9 @@ class _Graph:
                 self.inputs.append(node)
             else:
                 self.held[node] = holdings[spec]
-        self._outputs = list(zip(exported.graph_signature.output_specs, exported.graph.output_node().args[0]))  # type: ignore[arg-type] # noqa: B905
+        self._outputs = list(
+            zip(exported.graph_signature.output_specs, exported.graph.output_node().args[0], strict=True)
+        )
         self._writes = {by_target[spec.target]: node for spec, node in self._outputs if spec.target}
         self.state = [node for node in self.held if node in self._writes]
         self.mutated_inputs = [position for position, node in enumerate(self.inputs) if node in self._writes]

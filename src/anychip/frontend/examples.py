@@ -65,11 +65,12 @@ def own_tensor(leaf: Any, dtype: torch.dtype | None) -> Any:
     if not isinstance(leaf, Tensor):
         return leaf
     wanted = dtype if dtype and leaf.is_floating_point() else leaf.dtype
-    return torch.zeros(leaf.shape, dtype=wanted).copy_(0 if leaf.is_meta else leaf.detach())
+    zeros = torch.zeros(leaf.shape, dtype=wanted)
+    return zeros if leaf.is_meta else zeros.copy_(leaf.detach())
 
 
 def _axes_by_tensor(bound: inspect.BoundArguments, shapes: Any) -> dict[int, dict[int, Any]]:
-    arguments = {}
+    arguments: dict[str, Any] = {}
     for name, value in bound.arguments.items():
         spread = bound.signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
         arguments |= value if spread and not (isinstance(shapes, Mapping) and name in shapes) else {name: value}

@@ -28,7 +28,8 @@ def export(module: nn.Module, examples: Examples) -> ExportedProgram:
 def decompose(exported: ExportedProgram) -> ExportedProgram:
     """A new program, free of mutation, in the ops that lower correctly."""
     with _explained(exported.graph_module):
-        return exported.run_decompositions(decomposition_table())
+        decomposed: ExportedProgram = exported.run_decompositions(decomposition_table())
+    return decomposed
 
 
 def drop_assertions(graph: torch.fx.Graph) -> None:

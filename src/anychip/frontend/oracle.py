@@ -68,7 +68,9 @@ class Oracle:
         """The signature, narrowed if the trace is wrong at size 1, and calls at a few sizes. The first is typical."""
         small = self._small_sizes()
         first = self._attempt(small, noisy=True) or self._attempt(small) or self._attempt(self._sizes)
-        calls = [first or self._call(self._example, must_work=True)]
+        first = first or self._call(self._example, must_work=True)
+        assert first is not None
+        calls = [first]
         self._exclude_misread_ones(small)
         symbols = self._signature.symbols
         least = {symbol.name: symbol.least for symbol in symbols}

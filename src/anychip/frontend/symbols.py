@@ -43,7 +43,8 @@ class Symbols:
         for expression, _ in axes:
             for symbol in sorted(expression.free_symbols - self._renamed.keys(), key=str):
                 self._name(symbol, next(f"s{n}" for n in range(1 << 20) if f"s{n}" not in self._ranges), exported)
-        environment = next((s.node.shape_env for t in inputs for s in t.shape if isinstance(s, torch.SymInt)), None)
+        every: list[Any] = [size for tensor in inputs for size in tensor.shape]
+        environment = next((size.node.shape_env for size in every if isinstance(size, torch.SymInt)), None)
         if environment is not None:
             deferred = [check for checks in environment.deferred_runtime_asserts.values() for check in checks]
             self._conditions += [environment.replace(guard.expr) for guard in [*environment.guards, *deferred]]

@@ -56,7 +56,7 @@ def _by_name(model: Any, subject: Subject) -> dict[str, Any]:
 
 def _restore_constants(model: Any) -> None:
     """Compute the buffers that no checkpoint holds, such as rotary frequencies, where "meta" has left them empty."""
-    owners = {}
+    owners: dict[Any, Any] = {}
     for owner in model.modules():  # outer models come first, so the innermost wins
         if isinstance(owner, transformers.PreTrainedModel):
             owners |= dict.fromkeys(owner.modules(), owner)

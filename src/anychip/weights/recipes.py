@@ -9,10 +9,12 @@ from anychip.dtypes import NUMPY, Array, is_float
 from anychip.errors import ArtifactError, WeightsError
 from anychip.program import Recipe
 
-_STEPS: dict[str, Callable[..., Array]] = {
-    "concatenate": lambda *parts: np.concatenate(parts),
-    "transpose": lambda matrix: matrix.T,
-}
+
+def _concatenate(*parts: Array) -> Array:
+    return np.concatenate(parts)
+
+
+_STEPS: dict[str, Callable[..., Array]] = {"concatenate": _concatenate, "transpose": np.transpose}
 
 
 def replay(recipe: Recipe, source: Callable[[str], Array]) -> Array:

@@ -1,6 +1,7 @@
 """The plain form of each `anychip` op, for the sites that no kernel took. Everything is computed in at least f32."""
 
 import math
+from collections.abc import Callable
 
 from anychip.lowering import tensors
 from anychip.lowering.ir import Op, Value
@@ -11,9 +12,8 @@ from anychip.lowering.tensors import elementwise
 @rewrites("anychip.linear", "anychip.attention", "anychip.norm")
 def expand_fused_ops(op: Op, b: Builder) -> Value:
     wide = "f64" if op.result.dtype == "f64" else "f32"
-    expand = {"anychip.linear": _linear, "anychip.attention": _attention, "anychip.norm": _norm}[op.name]
     operands = [x if x is None or x.dtype == "bool" else tensors.cast(b, x, wide) for x in op.args]
-    return tensors.cast(b, expand(op, b, *operands), op.result.dtype)
+    return tensors.cast(b, _EXPANSIONS[op.name](op, b, *operands), op.result.dtype)
 
 
 def _linear(op: Op, b: Builder, x: Value, weight: Value, bias: Value | None, residual: Value | None) -> Value:
@@ -56,3 +56,10 @@ def _norm(op: Op, b: Builder, x: Value, weight: Value | None, bias: Value | None
     y = elementwise(b, "mul.Tensor", x, elementwise(b, "rsqrt", variance))
     y = y if weight is None else elementwise(b, "mul.Tensor", y, weight)
     return y if bias is None else tensors.add(b, y, bias)
+
+
+_EXPANSIONS: dict[str, Callable[..., Value]] = {
+    "anychip.linear": _linear,
+    "anychip.attention": _attention,
+    "anychip.norm": _norm,
+}

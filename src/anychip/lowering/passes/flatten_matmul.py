@@ -7,7 +7,8 @@ from anychip.lowering.rewriter import Builder, rewrites
 
 @rewrites("aten.matmul", "aten.linear")
 def flatten_matmul(op: Op, b: Builder) -> Value:
-    x, y, bias = [*op.args, None][:3]
+    x, y = op.operands[:2]
+    bias = op.args[2] if op.name == "aten.linear" else None
     if y.rank == 1:
         y = tensors.unsqueeze(b, y, 1)
     elif op.name == "aten.linear":

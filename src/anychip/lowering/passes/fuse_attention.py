@@ -74,7 +74,7 @@ def _match_scores(value: Value) -> _Scores | None:
     if op is None or len(value.users) != 1 or value.dtype not in FLOATS:
         return None
     if op.name in _MATMULS:
-        return _Scores(*op.operands)
+        return _Scores(op.operands[0], op.operands[1])
     args = op.args
     if op.name in CASTS:
         return _match_scores(args[0])

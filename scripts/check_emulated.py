@@ -1,0 +1,68 @@
+"""Run a compiled model on processors that this machine is not: an x86 with only AVX2, and a 64-bit Arm.
+
+Needs, on Debian x86-64: qemu-user, libc6-arm64-cross and libstdc++6-arm64-cross.
+"""
+
+import subprocess
+import sys
+import tempfile
+import zipfile
+from importlib import metadata
+from pathlib import Path
+
+import iree.runtime as rt
+import numpy as np
+import torch
+
+import anychip
+from anychip.artifact.artifact import MODULE
+from anychip.numerics import difference
+from anychip.runtime.parameters import Parameters
+from anychip.weights.recipes import as_bytes
+
+
+def on_haswell(artifact: anychip.Artifact, x: np.ndarray, folder: Path) -> np.ndarray:
+    """The whole of Python and anychip runs emulated, so this also tests which code `load` picks."""
+    artifact.save(folder / "model.anychip")
+    np.savez(folder / "in.npz", src=x)
+    command = ["-m", "anychip", "run", "model.anychip", "--inputs", "in.npz", "--outputs", "out.npz"]
+    subprocess.run(["qemu-x86_64", "-cpu", "Haswell-v4", sys.executable, *command], cwd=folder, check=True)
+    return np.load(folder / "out.npz")["output"]
+
+
+def on_arm(artifact: anychip.Artifact, x: np.ndarray, folder: Path) -> np.ndarray:
+    """Through the command-line runner in IREE's wheel for Arm."""
+    wheel = f"iree-base-runtime=={metadata.version('iree-base-runtime')}"
+    options = ["-q", "--no-deps", "--only-binary=:all:", "--platform=manylinux_2_28_aarch64", "-d", folder]
+    subprocess.run([sys.executable, "-m", "pip", "download", *options, wheel], check=True)
+    runner = Path(zipfile.ZipFile(next(folder.glob("*.whl"))).extract("iree/_runtime_libs/iree-run-module", folder))
+    runner.chmod(0o755)
+    (folder / "arm.vmfb").write_bytes(artifact.read(MODULE + "cpu:aarch64"))
+    index = rt.ParameterIndex()
+    for binding in artifact.module("cpu:aarch64").bindings:
+        index.add_buffer(binding.key, as_bytes(Parameters(artifact).get(binding.weight, binding.layout)))
+    index.create_archive_file(str(folder / "weights.irpa"))
+    np.save(folder / "x.npy", x)
+    arguments = ["--module=arm.vmfb", "--parameters=model=weights.irpa", "--function=main", "--device=local-sync"]
+    files = ["--input=@x.npy", "--output=@y.npy", "--output="]
+    subprocess.run(["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", runner, *arguments, *files], cwd=folder, check=True)
+    return np.load(folder / "y.npy")
+
+
+@torch.no_grad()
+def main() -> int:
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(72, 3, 100, activation="gelu", batch_first=True).eval()
+    axes = ({0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC},)
+    artifact = anychip.compile(layer, (torch.randn(2, 9, 72),), None, axes, "cpu,cpu:aarch64")
+    x, right = torch.randn(3, 37, 72), True
+    for run in (on_haswell, on_arm):
+        with tempfile.TemporaryDirectory() as folder:
+            gap = difference(run(artifact, x.numpy(), Path(folder)), layer(x).numpy())
+        print(f"{run.__name__}: {gap}")
+        right &= gap.within(1e-4)
+    return int(not right)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
