@@ -105,7 +105,7 @@ def unet():
         }
         for b, n in [(2, 7), (1, 1), (3, 70)]
     ]
-    batch = torch.export.Dim("batch", max=64)
+    batch = torch.export.Dim("batch", max=63)  # diffusers takes another path from 64 on
     axes = {
         "sample": {0: batch},
         "timestep": {0: batch},

@@ -94,6 +94,11 @@ def binary_edges(a, b):
     return extrema, a**b, a**3.0, a**-1.5, 2**a, a % b, a.fmod(b), a // b, a.atan2(b), a.copysign(b), a >= b, a != b
 
 
+@case(inputs=grid([3e38, -1e20, 123456.789, 5.5, 1e-30], [0.1, -7.0, 3e-30, 2.0**100]))
+def remainders_of_large_quotients(a, b):
+    return a.fmod(b) / b, a % b / b
+
+
 @case(inputs=lambda: (tensor([*EDGES, -100.0, 100.0, 1e4]), tensor([1e-20, -1e-7, 1e-4, -0.01])))
 def elementary_functions(x, tiny):
     names = "exp expm1 log log2 log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc"

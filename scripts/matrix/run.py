@@ -7,6 +7,7 @@ import argparse
 import copy
 import json
 import multiprocessing.connection
+import os
 import statistics
 import sys
 import time
@@ -154,6 +155,7 @@ def main() -> int:
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # nor does CUDA, which the usual check would start
     jobs = []
     for suite in options.suites:
         for name, entry in suites.entries(suite).items():

@@ -180,7 +180,7 @@ def test_stores_round_to_nearest_even(target, dtype):
     np.testing.assert_array_equal(run(target, dtype, call), call.buffers["x"].astype(NUMPY[dtype]).astype(np.float64))
 
 
-@pytest.mark.parametrize("target", [each for each in TARGETS if each not in RUNNABLE], ids=lambda target: target.name)
+@pytest.mark.parametrize("target", [t for t in TARGETS if t.vectors and t not in RUNNABLE], ids=lambda t: t.name)
 def test_compiles_for_other_processors(target):
     names = ("linear f16", "linear bf16", "attention padding", "attention f16", "attention largest", "layer norm")
     assert build(target, [KERNELS[name] for name in names])

@@ -14,10 +14,10 @@ from anychip.kernels import gpu
 from anychip.kernels.gpu import ptx
 from anychip.kernels.launch import Declined, Launch
 from anychip.kernels.sites import Linear, Norm, Size
-from anychip.targets.cuda import TARGETS
+from anychip.targets import TARGETS
 from anychip.targets.target import TritonChip
 
-AMPERE, HOPPER = (target.triton for target in TARGETS)
+AMPERE, HOPPER = (TARGETS[name].triton for name in ("cuda:sm_80", "cuda:sm_90"))
 ROWS = {"rows": Size()}
 MATMUL = Linear("f16", ROWS, 4096, 4096)
 ATTENTION = attention("f16", 2, 2, 9, 9, 128, layout="joined").site

@@ -16,7 +16,8 @@ def test_family(name):
     assert [module.notes for module in artifact.manifest.modules] == [()] * 4
     for target in (CPU, "cuda:sm_90"):
         fused = [site for site in artifact.module(target).sites if site.op in ("linear", "attention", "norm")]
-        assert [site for site in fused if not site.kernel] == []
+        declined = [site.detail for site in fused if not site.kernel]
+        assert declined == (["the matrix has a dynamic size"] if name == "clip" else [])  # its texts times its images
     for device in ("cpu", "vulkan"):
         model = anychip.load(artifact, device)
         for call in family.calls:

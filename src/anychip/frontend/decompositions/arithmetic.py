@@ -10,6 +10,7 @@ from anychip.frontend.decompositions.axes import as_tensor, wide
 from anychip.frontend.decompositions.registry import aten, family, rule
 
 _SAME_WIDTH = {torch.float32: torch.int32, torch.float64: torch.int64}
+_DIGITS = 39  # that an i64 has room for, beside the mantissa of an f32
 
 
 def bits(x: Tensor) -> Tensor:
@@ -63,23 +64,38 @@ def _crosses_zero(rest: Tensor, y: Tensor) -> Tensor:
 
 @rule(aten.fmod)
 def fmod(x: Any, y: Any) -> Any:
-    """torch-mlir 20261001 subtracts a rounded product, which loses every digit when the quotient is large."""
+    """torch-mlir 20261001 and GPUs subtract a rounded product, which loses every digit when the quotient is large."""
     x, y, dtype = _both(x, y)
     if not dtype.is_floating_point:
         return x - _truncated(x, y) * y
-    rest = torch.remainder(x.abs(), y.abs())
+    rest = (torch.remainder if x.dtype == torch.float64 else _exact_remainder)(x.abs(), y.abs())
     return torch.where(x < 0, -rest, rest).to(dtype)
+
+
+def _exact_remainder(x: Tensor, y: Tensor) -> Tensor:
+    """Long division of the mantissas, for f32 values that are not negative."""
+    (rest, high), (divisor, low) = _mantissa_and_exponent(x), _mantissa_and_exponent(y)
+    for done in range(0, 254, _DIGITS):
+        rest = torch.fmod(rest << (high - low - done).clamp(0, _DIGITS), divisor.clamp(min=1))
+    result = rest.float() * 2.0**-23 * (low.int() << 23).view(torch.float32)
+    return torch.where((high == 255) | (divisor == 0) | y.isnan(), math.nan, torch.where(x < y, x, result))
+
+
+def _mantissa_and_exponent(x: Tensor) -> tuple[Tensor, Tensor]:
+    pattern = bits(x).long() & 0x7FFFFFFF
+    exponent = (pattern >> 23).clamp(min=1)
+    return pattern - ((exponent - 1) << 23), exponent
 
 
 @rule(aten.remainder)
 def remainder(x: Any, y: Any) -> Any:
-    if isinstance(x, Tensor) and isinstance(y, Tensor) and x.dtype in _SAME_WIDTH:
+    if isinstance(x, Tensor) and isinstance(y, Tensor) and x.dtype == torch.float64:
         return NotImplemented
     x, y, dtype = _both(x, y)
-    if dtype.is_floating_point:
-        return aten.remainder.Tensor(x, y).to(dtype)
+    if dtype == torch.float64:
+        return aten.remainder.Tensor(x, y)
     rest = torch.fmod(x, y)
-    return torch.where(_crosses_zero(rest, y), rest + y, rest)
+    return torch.where(_crosses_zero(rest, y), rest + y, rest).to(dtype)
 
 
 @rule(aten.pow)

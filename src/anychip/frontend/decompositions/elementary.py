@@ -49,7 +49,8 @@ def _quadrant_and_rest(size: Tensor) -> tuple[Tensor, Tensor]:
     turns = (pattern & 0x7FFFFF | 0x800000) * (high << shift | low >> (32 - shift))  # in units of 2 ** -64
     quadrant = (turns + 2**61) >> 62
     rest = (turns - (quadrant << 62)).float() * (2 * math.pi / 2**64)
-    return torch.where(size < 0.75, 0, quadrant.int()), torch.where(size < 0.75, size, rest + size * 0)
+    rest = torch.where((pattern >> 23) & 255 == 255, math.nan, rest)
+    return torch.where(size < 0.75, 0, quadrant.int()), torch.where(size < 0.75, size, rest)
 
 
 def sine_and_cosine(quadrant: Tensor, rest: Tensor) -> tuple[Tensor, Tensor]:
@@ -69,6 +70,28 @@ def circular(op: Any, x: Tensor) -> Any:
     quadrant, rest = _quadrant_and_rest(wide(x).abs())
     sin, cos = sine_and_cosine(quadrant, rest)
     return (cos if op is aten.cos.default else _odd(x, sin if op is aten.sin.default else sin / cos)).to(x.dtype)
+
+
+@rule(aten.atan)
+def atan(x: Tensor) -> Any:
+    """Vulkan lets the inverse circular functions be off by 4,096 units in the last place, and undefined past 1."""
+    if x.dtype == torch.float64:
+        return NotImplemented
+    size = wide(x).abs()
+    near, far = size < math.tan(math.pi / 8), size > math.tan(3 * math.pi / 8)
+    rest = torch.where(near, size, torch.where(far, -1 / size, (size - 1) / (size + 1)))
+    angle = rest * _polynomial(rest * rest, [(-1) ** n / (2 * n + 1) for n in range(9)])
+    return _odd(x, torch.where(near, angle, torch.where(far, angle + math.pi / 2, angle + math.pi / 4))).to(x.dtype)
+
+
+@_in_floats(aten.asin)
+def asin(x: Tensor) -> Tensor:
+    return torch.where(x.abs() > 1, math.nan, (x / ((1 - x) * (1 + x)).sqrt()).atan())
+
+
+@_in_floats(aten.acos)
+def acos(x: Tensor) -> Tensor:
+    return torch.where(x.abs() > 1, math.nan, 2 * ((1 - x) / (1 + x)).sqrt().atan())
 
 
 @_in_floats(aten.atan2)

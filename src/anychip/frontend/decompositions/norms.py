@@ -68,7 +68,7 @@ def layer_norm(
 def softmax(x: Tensor, axis: int, half_to_float: bool) -> Any:
     """Otherwise it is kept for the attention pass, and expanded after it."""
     if not x.ndim:
-        return (x - x).exp()
+        return torch.where(x.isfinite(), torch.ones_like(x), torch.nan)
     return aten._softmax(x.float(), axis, False) if half_to_float else NotImplemented
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from iree.compiler import ir, passmanager
 
+from anychip.errors import CompileError
 from anychip.lowering.loops.code import Unsupported
 from anychip.lowering.loops.dispatch import Dispatch
 from anychip.lowering.loops.reductions import is_contraction
@@ -33,6 +34,11 @@ def rewrite_dispatches(source: str, style: Loops) -> str:
             except Unsupported as reason:
                 log.debug("IREE generates %s: %s", executable.attributes["sym_name"], reason)
                 continue
+            except Exception as error:  # IREE's own code might be silently wrong, so this must not pass
+                name = executable.attributes["sym_name"]
+                raise CompileError(
+                    f"Generating loops for {name} failed: {error!r}\nThis is a bug in anychip."
+                ) from error
             holder = ir.Module.parse(text)
             (replacement,) = _children(holder.operation)
             replacement.walk(lambda op, location=executable.location: _locate(op, location))

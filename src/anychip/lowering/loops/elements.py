@@ -40,6 +40,16 @@ def reduced_loops(generic: Any) -> list[int]:
     return [loop for loop, kind in enumerate(generic.attributes["iterator_types"]) if "reduction" in str(kind)]
 
 
+def is_by_product(generic: Any, result: int) -> bool:
+    """Whether a reduction's result has an element for each step: IREE fuses in values that are also needed whole."""
+    position = len(segments(generic)[0]) + result
+    if not {loop_of(expression) for expression in maps(generic)[position]} & {*reduced_loops(generic)}:
+        return False
+    if any(True for _ in generic.regions[0].blocks[0].arguments[position].uses):
+        raise Unsupported("a result that is both reduced and indexed by a reduction's loop")
+    return True
+
+
 class Elements:
     def __init__(self, code: Code, reducer: Reducer, workload: Mapping[Any, Scalar] | None = None):
         """With `workload`, the code is for the host, where only those values are known."""
@@ -171,7 +181,7 @@ class Elements:
         inputs, _ = segments(op)
         written = [loop_of(expression) for expression in maps(op)[len(inputs) + result]]
         loops = {loop: index for loop, index in zip(written, indices, strict=True) if loop is not None}
-        reduced = reduced_loops(op)
+        reduced = [] if is_by_product(op, result) else reduced_loops(op)
         if len(loops) != len(written) or len(loops) + len(reduced) != len(op.attributes["iterator_types"]):
             raise Unsupported("a result that is not indexed by its loops")
         known, key = self.code.innermost(indices).known, (op, *sorted(loops.items(), key=lambda item: item[0]))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from anychip.lowering.loops.code import Code, Scalar, Scope, Size, Unsupported
-from anychip.lowering.loops.elements import Elements, loop_of, maps, producer, reduced_loops, segments
+from anychip.lowering.loops.elements import Elements, is_by_product, loop_of, maps, producer, reduced_loops, segments
 
 # The value that a thread starts from. Where it is `None`, using the reduction's own start again does no harm.
 _COMBINERS: dict[str, int | None] = {
@@ -41,7 +41,12 @@ class Reductions:
         scope = code.innermost(loops.values())
         axes = frozenset(axis for index in loops.values() if isinstance(index, Scalar) for axis in index.axes)
         sizes = {loop: self._loop_size(generic, loop) for loop in reduced_loops(generic)}
-        initial = [elements.operand(generic, len(inputs) + position, loops) for position in range(len(outputs))]
+        initial = [
+            code.constant(0, str(output.type.element_type))
+            if is_by_product(generic, position)
+            else elements.operand(generic, len(inputs) + position, loops)
+            for position, output in enumerate(outputs)
+        ]
         combiner = self._shared_combiner(generic, list(sizes.values()))
         if combiner and not axes & _NESTED:
             self.row_axes = {*(self.row_axes or ()), *axes}
