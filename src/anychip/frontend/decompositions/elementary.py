@@ -115,6 +115,26 @@ def log10(x: Tensor) -> Tensor:
     return x.log() / math.log(10)
 
 
+@rule(aten.log1p)
+def log1p(x: Tensor) -> Any:
+    """IREE's own formula, and that for `expm1`, rest on a rounding error, which a Vulkan driver may optimise away."""
+    if x.dtype == torch.float64:
+        return NotImplemented
+    y = wide(x)
+    ratio = y / (2 + y)
+    series = ratio * _polynomial(ratio * ratio, [2 / (2 * n + 1) for n in range(7)])
+    return torch.where(y.abs() < 0.4, series, (1 + y).log()).to(x.dtype)
+
+
+@rule(aten.expm1)
+def expm1(x: Tensor) -> Any:
+    if x.dtype == torch.float64:
+        return NotImplemented
+    y = wide(x)
+    series = y * _polynomial(y, [1 / math.factorial(n) for n in range(1, 9)])
+    return torch.where(y.abs() < 0.5, series, y.exp() - 1).to(x.dtype)
+
+
 @_in_floats(aten.exp2)
 def exp2(x: Tensor) -> Tensor:
     """Exact for whole numbers. The power of two is made in two halves, so that it can overflow."""
