@@ -38,6 +38,7 @@ class Module:
     checked_on: tuple[str, ...] = ()  # the devices on which the compile saw it agree with PyTorch
     notes: tuple[str, ...] = ()
     plain: bool = False  # built on the plain path
+    workspace: bool = False  # `main` takes a buffer for its intermediate values, after its other arguments
 
     @property
     def backend(self) -> str:

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
@@ -40,7 +41,8 @@ def compile_module(lowered: Lowered, dump: Path | None = None) -> bytes:
 def describe(lowered: Lowered, code: bytes) -> Module:
     target = lowered.target
     requires = tuple(sorted(target.requires | spirv.features(code)))
-    return Module(target.name, requires, target.rank, VERSION, lowered.bindings, lowered.sites, plain=target.plain)
+    module = Module(target.name, requires, target.rank, VERSION, lowered.bindings, lowered.sites)
+    return replace(module, plain=target.plain, workspace=lowered.workspace)
 
 
 def _run(lowered: Lowered, source: str, *flags: str) -> bytes:

@@ -64,6 +64,8 @@ LEGALISE = (
     lower_dynamic_views,
 )
 OPS_FILE = "anychip-ops"
+# After one of these a size may depend on a tensor's values, and the size of the workspace is not known in advance.
+_READ_BACKS = ("aten.item", "aten._local_scalar_dense")
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ class Lowered:
     bindings: tuple[Binding, ...]
     sites: tuple[SiteChoice, ...]
     ops: list[tuple[str, Origin]]  # by line of OPS_FILE
+    workspace: bool
 
 
 def optimise(program: Program, dump: Path | None = None, plain: bool = False) -> Program:
@@ -98,8 +101,11 @@ def lower(program: Program, target: Target, dump: Path | None = None) -> Lowered
     flags: tuple[str, ...] = (f"--iree-input-demote-f64-to-f32={str(not _needs_doubles(module, target)).lower()}",)
     if program.precision == "bf16":  # IREE 3.14 cannot compile a bf16 constant that it has inlined
         flags += ("--iree-flow-inline-constants-max-byte-length=0",)
+    workspace = target.workspace and not any(op.name in _READ_BACKS for op in module.ops())
+    flags += ("--iree-torch-externalize-transients",) if workspace else ()
     ops = rewriter.number_ops(module, OPS_FILE)
-    return Lowered(target, module.text(), flags, tuple(binder.bindings.values()), tuple(selection.choices), ops)
+    bindings, sites = tuple(binder.bindings.values()), tuple(selection.choices)
+    return Lowered(target, module.text(), flags, bindings, sites, ops, workspace)
 
 
 def _needs_doubles(module: Module, target: Target) -> bool:

@@ -36,6 +36,13 @@ class Buffers:
         buffer = self._allocator.allocate_buffer_copy(_DEVICE_LOCAL, self._usage, self._hal, data)
         return rt.HalBufferView(buffer, array.shape, _ELEMENTS[dtype])
 
+    def allocate(self, size: int) -> Any:
+        return self._allocator.allocate_buffer(_DEVICE_LOCAL, self._usage, size)
+
+    def trim(self) -> None:
+        """Free the buffers that the device keeps for reuse."""
+        self._allocator.trim()
+
     def download(self, view: Any, dtype: str) -> Array:
         """On a CPU, the array is the buffer itself."""
         shape, size = view.shape, view.byte_length

@@ -33,7 +33,14 @@ class Exchange:
     def send(self, inputs: Sequence[Any], specs: Sequence[TensorSpec]) -> list[Any]:
         return [self._buffers.upload(array, spec.dtype) for array, spec in zip(inputs, specs, strict=True)]
 
-    def receive(self, view: Any, dtype: str, copy: bool) -> Any:
+    def wrap(self, dtypes: Sequence[str], views: list[Any]) -> list[Any]:
+        """What can be done for `receive` before the results have their values."""
+        return views
+
+    def receive(self, pending: list[Any], dtypes: Sequence[str], copy: bool) -> list[Any]:
+        return [self._receive(view, dtype, copy) for view, dtype in zip(pending, dtypes, strict=True)]
+
+    def _receive(self, view: Any, dtype: str, copy: bool) -> Any:
         array = self._buffers.download(view, dtype)
         if self._buffers.on_host and (self._is_shared(array.__array_interface__["data"][0], array.nbytes) or copy):
             array = array.copy()
@@ -70,21 +77,29 @@ class _TorchOnDevice(Exchange):
 
     def send(self, inputs: Sequence[Any], specs: Sequence[TensorSpec]) -> list[Any]:
         torch, views = sys.modules["torch"], []
+        self._borrowed: list[Any] = []
         for value, spec in zip(inputs, specs, strict=True):
             if isinstance(value, np.ndarray):
                 views.append(self._buffers.upload(value, spec.dtype))
                 continue
-            self._is_shared(value.data_ptr(), value.nbytes)
+            self._borrowed.append(value)
             views.append(self._buffers.borrow(torch.utils.dlpack.to_dlpack(value)))
         # IREE has a stream of its own, which does not wait for torch's.
         torch.accelerator.current_stream(self._lead.get_device()).synchronize()
         return views
 
-    def receive(self, view: Any, dtype: str, copy: bool) -> Any:
+    def wrap(self, dtypes: Sequence[str], views: list[Any]) -> list[Any]:
+        self._taken += [(x.data_ptr(), x.data_ptr() + x.nbytes) for x in self._borrowed]
+        tensors = [self._as_tensor(view, dtype) for view, dtype in zip(views, dtypes, strict=True)]
+        return [(tensor, self._is_shared(tensor.data_ptr(), tensor.nbytes)) for tensor in tensors]
+
+    def _as_tensor(self, view: Any, dtype: str) -> Any:
         if not view.byte_length:
             return self._lead.new_empty(view.shape, dtype=_torch_dtype(dtype))
-        tensor = sys.modules["torch"].from_dlpack(self._buffers.lend(view, dtype))
-        return tensor.clone() if self._is_shared(tensor.data_ptr(), tensor.nbytes) or copy else tensor
+        return sys.modules["torch"].from_dlpack(self._buffers.lend(view, dtype))
+
+    def receive(self, pending: list[Any], dtypes: Sequence[str], copy: bool) -> list[Any]:
+        return [tensor.clone() if shared or copy else tensor for tensor, shared in pending]
 
 
 class _OtherOnDevice(Exchange):
@@ -108,7 +123,7 @@ class _OtherOnDevice(Exchange):
             for x, spec in zip(inputs, specs, strict=True)
         ]
 
-    def receive(self, view: Any, dtype: str, copy: bool) -> Any:
+    def _receive(self, view: Any, dtype: str, copy: bool) -> Any:
         tensor = Capsule(self._buffers.lend(view, dtype))
         if self._is_shared(tensor.address, tensor.nbytes) or copy:
             tensor = Capsule(self._buffers.lend(self._buffers.duplicate(view), dtype))

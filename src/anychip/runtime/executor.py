@@ -3,7 +3,7 @@
 import functools
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import iree.runtime as rt
@@ -17,6 +17,7 @@ from anychip.errors import ArtifactError, DeviceError, InputError
 from anychip.runtime.buffers import Buffers
 from anychip.runtime.devices import Device, brief, open_device
 from anychip.runtime.parameters import Parameters
+from anychip.runtime.workspace import Workspace
 from anychip.weights.recipes import as_bytes
 
 _IREE = version.VERSION.partition("rc")[0]  # a release keeps the name of the candidate that it was
@@ -55,6 +56,7 @@ class Executor:
         self._results = len(signature.result_names) + bool(signature.faults)
         self.failures = _Failures(f"{module.target} failed on {device}")
         self._lock = threading.Lock()  # a context is not safe to share
+        self._nothing = rt.HalFence(0)  # to wait for
         code = artifact.read(MODULE + module.target)
         index = rt.ParameterIndex()
         for binding in module.bindings:
@@ -67,48 +69,52 @@ class Executor:
             provider = rt.create_io_parameters_module(instance, index.create_provider(scope="model"))
             self._context = rt.VmContext(instance, [provider, rt.create_hal_module(instance, hal), program])
             self._function = program.lookup_function("main$async" if self._opened.waiter else "main")
+            self._workspace = Workspace(self.buffers, self._context, program) if module.workspace else None
             self.reset()
 
     def reset(self) -> None:
         with self._lock:
             self._state = [self.buffers.upload(value, dtype) for value, dtype in self._first_state]
 
-    def invoke(self, views: Sequence[Any]) -> list[Any]:
-        """The outputs and then the mutated inputs."""
+    def invoke(self, views: Sequence[Any], shapes: object, wrap: Callable[[list[Any]], list[Any]] = list) -> list[Any]:
+        """The outputs and then the mutated inputs. `shapes` is equal for calls whose `views` have equal shapes.
+
+        `wrap` gets them while a GPU is still working, so it must not touch their elements.
+        """
         with self._lock:
-            arguments, returned = (
-                rt.VmVariantList(len(views) + len(self._state) + 2),
-                rt.VmVariantList(len(self.dtypes)),
-            )
-            for view in (*views, *self._state):
+            views, waiter, count = [*views, *self._state], self._opened.waiter, len(self.dtypes)
+            arguments, returned = rt.VmVariantList(len(views) + 3), rt.VmVariantList(2 * len(views) + self._results)
+            for view in views:
                 arguments.push_ref(view)
-            self._call(arguments, returned)
-            results = [returned.get_as_object(position, rt.HalBufferView) for position in range(self._results)]
+            if self._workspace:
+                arguments.push_ref(self._workspace.for_call(views, shapes))
+            if waiter:
+                done = self._opened.hal.create_semaphore(0)
+                arguments.push_ref(self._nothing)
+                arguments.push_ref(rt.HalFence.create_at(done, 1))
+                waiter.gather()
+            self._context.invoke(self._function, arguments, returned)
+            try:
+                if waiter:
+                    waiter.give_way()
+                results = [returned.get_as_object(position, rt.HalBufferView) for position in range(self._results)]
+                outputs = wrap(results[:count])
+            finally:
+                if waiter:
+                    waiter.wait(done, 1)
             if self.signature.faults:
                 flags = self.buffers.download(results.pop(), "i32")
                 if flags.any():
                     raise InputError(f"{self.signature.faults[flags.argmax()]}.")
-            self._state = results[len(self.dtypes) :]
-        return results[: len(self.dtypes)]
-
-    def _call(self, arguments: Any, returned: Any) -> None:
-        waiter = self._opened.waiter
-        if waiter is None:
-            self._context.invoke(self._function, arguments, returned)
-            return
-        done = self._opened.hal.create_semaphore(0)
-        arguments.push_ref(rt.HalFence(0))  # nothing to wait for
-        arguments.push_ref(rt.HalFence.create_at(done, 1))
-        waiter.gather()
-        self._context.invoke(self._function, arguments, returned)
-        waiter.wait(done, 1)
+            self._state = results[count:]
+        return outputs
 
     def trial(self, inputs: Sequence[Array]) -> list[Array]:
         """The outputs, the mutated inputs and the state after one call, which is then forgotten."""
         with self.failures:
             views = [self.buffers.upload(x, spec.dtype) for x, spec in zip(inputs, self.signature.inputs, strict=True)]
             try:
-                results = [*self.invoke(views), *self._state]
+                results = [*self.invoke(views, tuple(x.shape for x in inputs)), *self._state]
                 dtypes = [*self.dtypes, *(dtype for _, dtype in self._first_state)]
                 return [self.buffers.download(view, dtype) for view, dtype in zip(results, dtypes, strict=True)]
             finally:

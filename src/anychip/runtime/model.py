@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -105,15 +106,16 @@ class Model:
         executor, signature = self._open(), self.signature
         exchange, specs = exchange_for(executor.buffers, given), signature.inputs
         inputs = [None if x is None else exchange.conform(x, spec) for x, spec in zip(given, specs, strict=True)]
-        values = self._arguments.sizes(tuple([None if x is None else x.shape for x in inputs]))
+        shapes = tuple([None if x is None else x.shape for x in inputs])
+        values = self._arguments.sizes(shapes)
         for position, fill in self._arguments.fills.items():
             if inputs[position] is None:
                 shape = [sizes.evaluate(size, values) for size in specs[position].shape]
                 inputs[position] = exchange.filled(shape, fill, specs[position].dtype)
         with executor.failures:
-            views = executor.invoke(exchange.send(inputs, specs))
             copy = bool(signature.state)  # a result may be the state's own buffer, which the next call overwrites
-            results = [exchange.receive(view, dtype, copy) for view, dtype in zip(views, executor.dtypes, strict=True)]
+            pending = executor.invoke(exchange.send(inputs, specs), shapes, partial(exchange.wrap, executor.dtypes))
+            results = exchange.receive(pending, executor.dtypes, copy)
         for position in reversed(signature.mutated_inputs):
             _write_back(given[position], results.pop())
         return results, values

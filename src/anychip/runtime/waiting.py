@@ -42,6 +42,11 @@ class Waiter:
                 with suppress(OSError):
                     os.sched_setaffinity(helper, {core})
 
+    def give_way(self) -> None:
+        """After a call is queued, so that it is launched before the caller goes on."""
+        if _LINUX:
+            os.sched_yield()
+
     def wait(self, semaphore: Any, value: int) -> None:
         deadline = time.perf_counter() + _SPIN_SECONDS
         while _LINUX and semaphore.query() < value and time.perf_counter() < deadline:

@@ -20,7 +20,8 @@ def _cpu(
     )
     if triple == "riscv64":
         flags += ("--iree-llvmcpu-target-abi=lp64d",)
-    return Target(f"cpu:{chip}", flags, requires, Loops("none", threads=1, batch=1024), rank, vectors=vectors)
+    loops = Loops("none", threads=1, batch=1024)
+    return Target(f"cpu:{chip}", flags, requires, loops, rank, vectors=vectors, workspace=True)
 
 
 TARGETS = (

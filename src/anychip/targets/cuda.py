@@ -15,7 +15,7 @@ def _cuda(arch: int) -> Target:
         requires, chip = {"sm_90a", "CUDA 12.8"}, TritonChip("cuda", 90, 32, 227 * _KB)
     else:  # the code must also fit the newer cards that may run it, and some give a block only 99 KB
         requires, chip = {f"sm_{arch}", "CUDA 12.0"}, TritonChip("cuda", min(arch, 80), 32, 99 * _KB)
-    return Target(f"cuda:sm_{arch}", flags, frozenset(requires), _LOOPS, arch, triton=chip)
+    return Target(f"cuda:sm_{arch}", flags, frozenset(requires), _LOOPS, arch, triton=chip, workspace=True)
 
 
 TARGETS = tuple(map(_cuda, (75, 80, 86, 87, 89, 90, 100, 103, 110, 120)))

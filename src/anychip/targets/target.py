@@ -49,6 +49,7 @@ class Target:
     vectors: VectorUnit | None = None
     triton: TritonChip | None = None
     lacks: frozenset[str] = frozenset()  # element types that the code generator has no arithmetic for
+    workspace: bool = False  # the runtime keeps the memory for intermediate values from call to call
     plain: bool = False  # no kernels, and only our own loops: slow, and the least likely to fail
 
     @property
@@ -57,7 +58,7 @@ class Target:
         return bool(self.vectors or self.triton or self.loops.takes != "all")
 
     def as_plain(self) -> "Target":
-        return replace(self, plain=True, loops=replace(self.loops, takes="all"))
+        return replace(self, plain=True, workspace=False, loops=replace(self.loops, takes="all"))
 
     @property
     def backend(self) -> str:

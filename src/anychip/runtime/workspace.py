@@ -1,0 +1,42 @@
+"""The memory for a call's intermediate values. It is kept between calls, so that a call allocates only its results."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import iree.runtime as rt
+
+from anychip.runtime.buffers import Buffers
+
+_KEPT = 1 << 28  # bytes. A larger workspace is given up once a call needs much less.
+_REMEMBERED = 1024  # sets of shapes
+
+
+class Workspace:
+    def __init__(self, buffers: Buffers, context: Any, program: Any):
+        self._buffers, self._context = buffers, context
+        self._query = program.lookup_function("main$async_transients_size")
+        self._needs: dict[object, int] = {}
+        self._size, self._buffer = 0, buffers.allocate(64)
+
+    def for_call(self, views: Sequence[Any], shapes: object) -> Any:
+        """`shapes` is equal for calls whose `views` have equal shapes."""
+        need = self._needs.get(shapes)
+        if need is None:
+            if len(self._needs) >= _REMEMBERED:
+                self._needs.clear()
+            need = self._needs[shapes] = self._ask(views)
+        if need > self._size or (self._size > _KEPT and self._size > 4 * need):
+            self._size, self._buffer = 0, self._buffers.allocate(64)  # so that the old and the new never coexist
+            self._buffers.trim()
+            size = need + min(need // 4, _KEPT) + 64  # sizes that creep up do not each cost an allocation
+            self._size, self._buffer = size, self._buffers.allocate(size)
+        return self._buffer
+
+    def _ask(self, views: Sequence[Any]) -> int:
+        if self._query is None:  # the module has no intermediate values
+            return 0
+        arguments, returned = rt.VmVariantList(len(views) + 3), rt.VmVariantList(1)
+        for reference in (*views, self._buffer, rt.HalFence(0), rt.HalFence(0)):
+            arguments.push_ref(reference)
+        self._context.invoke(self._query, arguments, returned)
+        return int(returned.get_variant(0))
