@@ -85,7 +85,14 @@ def bool_arithmetic(a, b):
 @case(inputs=lambda: (randint(-9, 9, (5,)), randn(5).half() / 100, tensor(1e5)))
 def promotion(i, h, s):
     mixed = [i + h, h * s, h * 1e5, i * s, i.int() + i[0], i > 0.5, i.clamp(max=2.5), i**0.5, torch.cat([i, h])]
-    return mixed, i.add(h, alpha=3), (h * 300).bool(), torch.arange(2040, 2060, 3).half(), torch.arange(0, 1, 0.3)
+    return (
+        mixed,
+        i.add(h, alpha=3),
+        (h * 300).bool(),
+        i.bfloat16(),
+        torch.arange(2040, 2060, 3).half(),
+        torch.arange(0, 1, 0.3),
+    )
 
 
 @case(inputs=grid(EDGES))
@@ -103,6 +110,7 @@ def remainders_of_large_quotients(a, b):
 def elementary_functions(x, tiny):
     names = "exp expm1 log log2 log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc"
     rounded = [x.sign(), x.round(), x.trunc(), x.frac(), x.sigmoid(), F.softplus(x), F.elu(x), F.leaky_relu(x)]
+    rounded += [F.relu6(x), F.hardswish(x), F.gelu(x * 1e9, approximate="tanh").clamp(max=1)]
     slopes = [getattr(tiny, name)() / tiny for name in ("expm1", "log1p", "tanh", "erf", "sinh", "asinh", "atanh")]
     return [getattr(x, name)() for name in names.split()], rounded, slopes
 
@@ -144,7 +152,8 @@ def dynamic_norms(x, batch, instance):
 @case(**IMAGES)
 def dynamic_pooling(x):
     greatest = [*F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True), F.adaptive_max_pool2d(x, (2, 3))]
-    return greatest, F.avg_pool2d(x, 3, 2, 1, count_include_pad=False), F.adaptive_avg_pool2d(x, (5, 4))
+    small = [F.max_pool2d(x, (2, 3), (1, 2), 1, (2, 1)), F.avg_pool2d(x, 2, 3, 1)]
+    return greatest, small, F.avg_pool2d(x, 3, 2, 1, count_include_pad=False), F.adaptive_avg_pool2d(x, (5, 4))
 
 
 @case(**IMAGES)
@@ -183,6 +192,7 @@ def pooling(odd, x):
         *F.max_pool2d(odd, 2, 2, 1, 2, True, True),
         *F.adaptive_max_pool3d(x, 3, True),
         F.max_pool1d(x[0, 0], 2),
+        F.max_pool2d(odd, 3, 2, 1),
     ]
     means = [F.avg_pool3d(x, 3, 2, 1, True), F.avg_pool2d(x[0], 2, divisor_override=3), F.adaptive_avg_pool2d(odd, 5)]
     return greatest, means, F.max_unpool2d(*F.max_pool2d(x[0], 2, return_indices=True), 2, output_size=(6, 7))

@@ -115,6 +115,9 @@ class Recipe:
     def of(source: Source, dtype: str | None = None) -> "Recipe":
         return Recipe("source", dtype or source.dtype, source.shape, options={"name": source.names[0]})
 
+    def reshaped(self, *shape: int) -> "Recipe":
+        return self if shape == self.shape else Recipe("reshape", self.dtype, shape, (self,), {"shape": list(shape)})
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)

@@ -10,7 +10,17 @@ import iree.runtime as rt
 import numpy as np
 import pytest
 import torch
-from cpu.test_vector_kernels_cases import ACTIVATIONS, Call, Case, attention, elementwise, linear, norm
+from cpu.test_vector_kernels_cases import (
+    ACTIVATIONS,
+    Call,
+    Case,
+    attention,
+    convolution,
+    elementwise,
+    linear,
+    norm,
+    pooling,
+)
 from iree.compiler import compile_str
 
 from anychip.dtypes import NUMPY, Array
@@ -18,6 +28,7 @@ from anychip.kernels.cpu import elementary, offer
 from anychip.kernels.launch import Launch
 from anychip.kernels.sites import Attention, Linear, Norm, Size
 from anychip.lowering.executables import declare, entry_point
+from anychip.runtime.devices import WORKER_FLAGS
 from anychip.targets.cpu import TARGETS, architecture
 from anychip.targets.target import Target, VectorUnit
 from anychip.weights.layouts import ALIGNMENT, PLAIN
@@ -29,7 +40,8 @@ RUNNABLE = [target for target in TARGETS if target.requires <= FEATURES]
 NEON_SHAPED = replace(RUNNABLE[0], name="four lanes", vectors=VectorUnit(4, 32))
 on_each_target = pytest.mark.parametrize("target", [*RUNNABLE, NEON_SHAPED], ids=lambda target: target.name)
 
-CONFIG = rt.Config("local-task")
+rt.flags.parse_flags(*WORKER_FLAGS)
+CONFIG = rt.Config(device=rt._binding.create_hal_driver("local-task").create_default_device())
 
 ROUNDING = {"f32": 2.0**-24, "f16": 2.0**-11, "bf16": 2.0**-8}  # the relative error of one correct rounding
 ARITHMETIC = 2e-6  # what f32 arithmetic may add, relative to the largest result
@@ -39,6 +51,8 @@ UNWRITTEN = 77
 
 ROWS = [1, 2, 3, 4, 5, 6, 17, 32, 203]  # 32 rows of any width end exactly at the fence
 LENGTHS = [(1, 1), (1, 160), (3, 77), (17, 17), (64, 64), (131, 70), (70, 131), (96, 96)]
+IMAGES = [(1, 1, 1), (2, 3, 2), (1, 8, 8), (3, 13, 35)]
+JOINED = {"bias": True, "activation": "relu", "residual": True, "residual_first": True}
 KERNELS = {
     "linear": linear("f32", 128, 128, ROWS),
     "linear tails": linear("f32", 531, 83, ROWS, bias=True, activation="gelu", residual=True),
@@ -48,6 +62,25 @@ KERNELS = {
     "linear wide": linear("f32", 16, 49152, [1], known=True, activation="tanh"),
     "linear f16": linear("f16", 531, 83, ROWS, bias=True, activation="silu", residual=True),
     "linear bf16": linear("bf16", 67, 144, [103], known=True, bias=True, activation="gelu", residual=True),
+    "linear paired": linear("bf16", 1100, 83, ROWS, bias=True, residual=True),
+    "linear gated": linear("f32", 300, 80, [1, 50], gated=True, bias=True, activation="silu"),
+    "linear gated bf16": linear("bf16", 64, 48, [9], known=True, gated=True, activation="gelu_tanh"),
+    "convolution stem": convolution("f32", 3, 20, (7, 2, 1, 3), IMAGES, bias=True, activation="relu"),
+    "convolution pointwise": convolution("f32", 24, 144, (1,), [(2, 40, 41)], known=True, unpadded=True, **JOINED),
+    "convolution padded point": convolution("f16", 5, 7, (1, 1, 1, 1), [(1, 3, 4)], known=True),
+    "convolution deep": convolution("f32", 200, 16, (3, 2, 1, 1), [(2, 6, 7)], known=True, residual=True),
+    "convolution dilated": convolution("f32", 40, 9, (2, 1, 3, 2), [(1, 9, 11)], (5, 3, 2, 4), known=True),
+    "convolution grouped": convolution("f32", 12, 24, (3, 1, 1, 1), [(2, 5, 9)], known=True, groups=2, bias=True),
+    "convolution multiplier": convolution("bf16", 6, 9, (3, 2), [(1, 7, 7)], known=True, groups=3),
+    "convolution bf16": convolution("bf16", 6, 40, (3, 1, 1, 1), IMAGES, activation="hardswish"),
+    "convolution bf16 deep": convolution("bf16", 202, 32, (3, 1, 1, 1), [(1, 4, 5)], known=True, **JOINED),
+    "depthwise": convolution("f32", 19, 19, (3, 1, 1, 1), IMAGES, groups=19, bias=True, activation="relu6"),
+    "depthwise known": convolution("bf16", 32, 32, (5, 2, 1, 2), [(2, 9, 61)], known=True, groups=32, **JOINED),
+    "depthwise long": convolution("f32", 4, 4, (2, 1, 2), [(1, 5, 40)], (13, 1, 2, 9), known=True, groups=4),
+    "winograd": convolution("f32", 48, 80, (3, 1, 1, 1), IMAGES, **JOINED),
+    "winograd unpadded": convolution("f16", 64, 128, (3,), [(1, 16, 11)], known=True),
+    "pooling max": pooling("f32", "max", 19, (3, 2, 1, 1), IMAGES),
+    "pooling mean": pooling("f16", "mean", 16, (2, 2), [(1, 6, 37)], (3, 1, 1, 1), known=True),
     "attention": attention("f32", 64, LENGTHS),
     "attention padding": attention("f32", 32, LENGTHS, mask="bool"),
     "attention causal grouped": attention("f32", 80, LENGTHS, causal=True, heads=6, kv_heads=2, scale=-0.1),
@@ -153,8 +186,10 @@ def test_kernel_matches_float64(target, name):
     for call in KERNELS[name].calls:
         scale = np.abs(np.nan_to_num(call.expected)).max()
         rounding = ROUNDING[KERNELS[name].dtype]
-        result = run(target, name, call)
-        np.testing.assert_allclose(result, call.expected, rounding, ARITHMETIC * scale, err_msg=str(call.sizes))
+        result, slack = run(target, name, call), ARITHMETIC * scale
+        if name == "attention bf16" and target.vectors.bf16_dot:  # the softmax's weights are rounded once too
+            slack += rounding / 2 * np.abs(call.buffers["v"].astype(np.float32)).max()
+        np.testing.assert_allclose(result, call.expected, rounding, slack, err_msg=str(call.sizes))
 
 
 @on_each_target
@@ -183,6 +218,7 @@ def test_stores_round_to_nearest_even(target, dtype):
 @pytest.mark.parametrize("target", [t for t in TARGETS if t.vectors and t not in RUNNABLE], ids=lambda t: t.name)
 def test_compiles_for_other_processors(target):
     names = ("linear f16", "linear bf16", "attention padding", "attention f16", "attention largest", "layer norm")
+    names += ("linear paired", "convolution stem", "depthwise", "winograd", "pooling max")
     assert build(target, [KERNELS[name] for name in names])
 
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from anychip.dtypes import NUMPY, Array
 from anychip.kernels.cpu import offer
 from anychip.kernels.cpu.function import Function
 from anychip.kernels.launch import Declined, Launch
-from anychip.kernels.sites import Attention, Linear, Norm, Size
+from anychip.kernels.sites import Attention, Convolution, Linear, Norm, Pooling, Size, Slide
 from anychip.targets.target import VectorUnit
 
 
@@ -48,20 +48,80 @@ ACTIVATIONS = {
     "gelu_tanh": functools.partial(torch.nn.functional.gelu, approximate="tanh"),
     "silu": torch.nn.functional.silu,
     "tanh": torch.tanh,
+    "relu6": torch.nn.functional.relu6,
+    "hardswish": torch.nn.functional.hardswish,
 }
 
 
 def linear(dtype, inputs, outputs, rows, known=False, **options) -> Case:
     site = Linear(dtype, {"rows": Size(rows[0] if known else None)}, inputs, outputs, **options)
-    weight, bias = random(0, dtype, outputs, inputs, scale=inputs**-0.5), random(1, dtype, outputs)
+    sums = outputs * (1 + site.gated)
+    weight, bias = random(0, dtype, sums, inputs, scale=inputs**-0.5), random(1, dtype, sums)
 
     def call(count: int) -> Call:
         x, residual = random(2, dtype, count, inputs), random(3, dtype, count, outputs)
-        result = ACTIVATIONS[site.activation](exact(x) @ exact(weight).T + exact(bias) * site.bias)
+        both = exact(x) @ exact(weight).T + exact(bias) * site.bias
+        result = ACTIVATIONS[site.activation](both[:, :outputs]) * (both[:, outputs:] if site.gated else 1)
         result += exact(residual) * site.residual
         return Call({"rows": count}, {"x": x, "weight": weight, "bias": bias, "residual": residual}, result.numpy())
 
     return Case(functools.partial(offer, site), dtype, [call(count) for count in rows])
+
+
+def on_images(site, images, known, compute) -> Case:
+    """`compute` gets the padded input, with its channels second, and gives the other buffers and the result."""
+
+    def call(batch: int, height: int, width: int) -> Call:
+        x = random(2, site.dtype, batch, height, width, site.channels)
+        if isinstance(site, Pooling):
+            x[0, 0, 0, 0], x[0, -1, -1, -1] = np.nan, -np.inf
+        margins = [site.across.padding] * 2 + [site.down.padding] * 2
+        fill = -math.inf if getattr(site, "kind", "") == "max" else 0
+        buffers, result = compute(torch.nn.functional.pad(exact(x).permute(0, 3, 1, 2), margins, value=fill))
+        sizes = {"batch": batch, "height": height, "width": width}
+        sizes |= {"out_height": result.shape[1], "out_width": result.shape[2]}
+        return Call(sizes, {"x": x, **buffers}, result.numpy())
+
+    calls = [call(*image) for image in images]
+    sizes = {name: Size(value if known else None) for name, value in calls[0].sizes.items()}
+    return Case(functools.partial(offer, replace(site, sizes=sizes)), site.dtype, calls)
+
+
+def slides(down, across):
+    return Slide(*down), Slide(*across or down)
+
+
+def convolution(dtype, channels, outputs, down, images, across=None, known=False, **options) -> Case:
+    site = Convolution(dtype, {}, channels, outputs, *slides(down, across), **options)
+    taps, stride, dilation, _ = zip(astuple(site.down), astuple(site.across), strict=True)
+    shape = (outputs, channels // site.groups, *taps)
+    weight, bias = random(0, dtype, *shape, scale=math.prod(shape[1:]) ** -0.5), random(1, dtype, outputs)
+
+    def compute(x):
+        y = torch.conv2d(x, exact(weight), exact(bias) * site.bias, stride, 0, dilation, site.groups).permute(
+            0, 2, 3, 1
+        )
+        residual, activation = random(3, dtype, *y.shape), ACTIVATIONS[site.activation]
+        added = exact(residual) * site.residual
+        result = activation(y + added) if site.residual_first else activation(y) + added
+        return {"weight": weight, "bias": bias, "residual": residual}, result
+
+    return on_images(site, images, known, compute)
+
+
+def pooling(dtype, kind, channels, down, images, across=None, known=False) -> Case:
+    site = Pooling(dtype, {}, channels, *slides(down, across), kind)
+    taps, stride, dilation, _ = zip(astuple(site.down), astuple(site.across), strict=True)
+
+    def compute(x):
+        y = (
+            torch.max_pool2d(x, taps, stride, 0, dilation)
+            if kind == "max"
+            else torch._C._nn.avg_pool2d(x, taps, stride)
+        )
+        return {}, y.permute(0, 2, 3, 1)
+
+    return on_images(site, images, known, compute)
 
 
 def norm(dtype, width, rows, mean=0.0, spread=1.0, **options) -> Case:

@@ -1,5 +1,6 @@
 """`load` replays the reference on a device that the compile did not check, and starts no code that a device lacks."""
 
+import gc
 from dataclasses import replace
 
 import pytest
@@ -78,3 +79,20 @@ def test_the_reference_stays_small_and_still_checks():
     artifact = anychip.compile(Lambda(lambda x, y: (x + y, x * 2)), (randn(900, 1000), randn(900, 1000)), targets=[CPU])
     assert artifact.size(REFERENCE) <= 1_000_000
     assert anychip.load(changed(artifact, CPU, checked_on=())).status == "checked against PyTorch's reference"
+
+
+def test_a_model_with_state_outlives_its_failed_call():
+    """Its device closes with it, and must do so after the last of its buffers."""
+
+    def store(slot, rows):
+        rows.running_mean[slot] = 5
+        return rows.running_mean + 1
+
+    artifact = anychip.compile(Lambda(store, rows=torch.nn.BatchNorm1d(3)), torch.tensor([0]), targets="vulkan")
+    model = anychip.load(artifact)
+    assert model([1]).tolist() == [1, 6, 1]
+    with pytest.raises(anychip.InputError) as failure:
+        model([9])
+    del model, failure
+    gc.collect()
+    assert anychip.load(artifact)([2]).tolist() == [1, 1, 6]

@@ -14,6 +14,7 @@ class SiteChoice:
     module: str  # its path in the PyTorch model
     kernel: str | None  # `None` for IREE's own code
     detail: str  # the kernel's configuration, or why there is no kernel
+    symbol: str = ""  # the kernel's, in the code
 
 
 @dataclass(frozen=True)

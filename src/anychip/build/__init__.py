@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from anychip.artifact import Artifact, reference
 from anychip.build import assembly
-from anychip.errors import CompileError, MismatchError
+from anychip.errors import CompileError, MismatchError, WeightsError
 from anychip.program import Program
 from anychip.progress import log, step
 from anychip.runtime.parameters import Parameters
@@ -46,7 +46,9 @@ def compile(
     `shapes` resizes inputs by name, with a number or a `(least, most)` range for each axis.
     Given an artifact or an `.anychip` file, it adds `targets` to it. `dump` is a folder for the IR after each pass.
     """
-    chosen = None if targets is None else parse_targets(targets)
+    names = None if targets is None else [targets] if isinstance(targets, str) else list(targets)
+    if names is not None:
+        parse_targets(names)  # a mistake is found now, not after the export
     if quantize is not None or calibration is not None:
         raise CompileError(
             "This release does not quantize. Leave out quantize and calibration; dtype='f16' halves the size."
@@ -61,13 +63,14 @@ def compile(
                 "A compiled file has its inputs and dtype fixed. To change them, compile the original model."
             )
         _require("iree.compiler")
-        return _extend(Artifact.open(model), chosen or (), folder)
+        old = Artifact.open(model)
+        return _extend(old, parse_targets(names, old.manifest.program.precision) if names else (), folder)
 
     _require("iree.compiler", "torch", "torch_mlir")
     from anychip import models
 
     subject = models.resolve(model, args, kwargs, dynamic_shapes, shapes, trust_remote_code)
-    return _create(subject, name and _DTYPES[name], chosen or parse_targets("cpu"), folder)
+    return _create(subject, name and _DTYPES[name], names or ["cpu"], folder)
 
 
 def _require(*packages: str) -> None:
@@ -75,7 +78,7 @@ def _require(*packages: str) -> None:
         raise CompileError(f"Compiling needs {', '.join(missing)}. In anychip's folder, run: pip install '.[compile]'")
 
 
-def _create(subject: "Subject", dtype: str | None, targets: Sequence[Target], dump: Path | None) -> Artifact:
+def _create(subject: "Subject", dtype: str | None, names: Sequence[str], dump: Path | None) -> Artifact:
     from anychip.build.targets import add_targets, summary
     from anychip.frontend.capture import capture
     from anychip.frontend.oracle import Oracle
@@ -86,6 +89,7 @@ def _create(subject: "Subject", dtype: str | None, targets: Sequence[Target], du
     with step("Running PyTorch for the reference"):
         signature, calls = Oracle(subject, captured).consult()
     exported = replace(captured.program, signatures={"main": signature})
+    targets = parse_targets(names, exported.precision)
 
     def finish(program: Program) -> Artifact:
         artifact, pack = assembly.begin(subject.name, program, captured.values, calls)
@@ -96,7 +100,7 @@ def _create(subject: "Subject", dtype: str | None, targets: Sequence[Target], du
         with step("Optimising"):
             optimised = optimise(exported, dump and dump / "shared")
         return finish(optimised)
-    except (CompileError, MismatchError) as failure:
+    except (CompileError, MismatchError, WeightsError) as failure:
         plain = optimise(exported, dump and dump / "shared-plain", plain=True)
         if plain == optimised:
             raise

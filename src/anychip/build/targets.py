@@ -39,7 +39,7 @@ def add_targets(
     return artifact
 
 
-def summary(failure: Failure) -> str:
+def summary(failure: Exception) -> str:
     return str(failure).partition("\n")[0]
 
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "tanh"]
+Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "tanh", "relu6", "hardswish"]
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ class Linear:
     activation: Activation | None = None
     residual: bool = False
     transposed: bool = False  # `weight` is [inputs, outputs], unless the kernel asks for a layout
+    # `weight` and `bias` have twice the outputs. The activation of the first half is multiplied by the second half.
+    gated: bool = False
 
 
 @dataclass(frozen=True)
@@ -81,4 +83,48 @@ class Norm:
     bias: bool = True
 
 
-Site = Linear | Attention | Norm
+@dataclass(frozen=True)
+class Slide:
+    """How a window moves along one axis of an image. The padding after the image follows from the result's size."""
+
+    taps: int
+    stride: int = 1
+    dilation: int = 1
+    padding: int = 0
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """`activation(convolution(x, weight) + bias) + residual`, on images with their channels last.
+
+    Buffers: `x` [batch, height, width, channels], `weight` [outputs, channels / groups, down.taps, across.taps], `bias`
+    [outputs], `residual` and the result [batch, out_height, out_width, outputs]. Sizes: those five.
+    """
+
+    dtype: str
+    sizes: Mapping[str, Size]
+    channels: int
+    outputs: int
+    down: Slide
+    across: Slide
+    groups: int = 1
+    bias: bool = False
+    activation: Activation | None = None
+    residual: bool = False
+    residual_first: bool = False  # it is added before the activation
+    unpadded: bool = False  # every window is known to be inside the image
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """The greatest value in each window, or the mean with the padding counted. Buffers and sizes as for convolution."""
+
+    dtype: str
+    sizes: Mapping[str, Size]
+    channels: int
+    down: Slide
+    across: Slide
+    kind: Literal["max", "mean"]
+
+
+Site = Linear | Attention | Norm | Convolution | Pooling

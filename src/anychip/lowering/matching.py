@@ -6,6 +6,20 @@ from anychip.dtypes import FLOATS
 from anychip.lowering.ir import Op, Value
 
 CASTS = ("aten._to_copy", "aten.to.dtype")
+JOINING = (
+    *(f"aten.{name}.Tensor" for name in ("add", "sub", "mul", "div", "remainder", "eq", "ne", "lt", "le", "gt", "ge")),
+    *(f"aten.bitwise_{name}.Tensor" for name in ("and", "or", "xor", "left_shift", "right_shift")),
+    *(f"aten.logical_{name}" for name in ("and", "or", "xor")),
+    *("aten.where.self", "aten.div.Tensor_mode", "aten.pow.Tensor_Tensor"),
+)
+_BY_SCALAR = ("add", "sub", "mul", "div", "eq", "ne", "lt", "le", "gt", "ge")
+_UNARY = (
+    "clone alias view.dtype abs neg floor ceil round sqrt rsqrt reciprocal exp expm1 log log2 log1p tanh erf"
+    " asin acos atan sigmoid relu gelu silu logical_not bitwise_not pow.Tensor_Scalar hardtanh hardswish"
+)
+ELEMENTWISE = frozenset(
+    {*JOINING, *CASTS, *(f"aten.{name}" for name in _UNARY.split()), *(f"aten.{name}.Scalar" for name in _BY_SCALAR)}
+)
 _SAME_VALUE = (
     "aten.scalar_tensor",
     "aten.Int.bool",

@@ -8,7 +8,7 @@ from anychip.kernels.launch import Launch, Ptx
 from anychip.lowering import executables
 from anychip.lowering.ir import Value
 from anychip.lowering.rewriter import Builder, Text
-from anychip.lowering.shapes import Dim, TensorType, product
+from anychip.lowering.shapes import Dim, Product, TensorType, product
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,8 @@ class Index:
 def index(b: Builder, size: Dim | Index | Value) -> Value:
     if isinstance(size, Index):
         return size.value
+    if isinstance(size, Product) and size in b.indices:
+        return b.indices[size]
     if isinstance(size, int):
         return b.create("arith.constant", [], ["index"], value=Text(f"{size} : index"))[0]
     return b.create("arith.index_cast", b.create("torch_c.to_i64", [b.operand(size)], ["i64"]), ["index"])[0]

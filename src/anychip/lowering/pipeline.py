@@ -10,10 +10,15 @@ from anychip.kernels.launch import Ptx
 from anychip.lowering import rewriter
 from anychip.lowering.ir import Module
 from anychip.lowering.passes.bind_weights import Binder
+from anychip.lowering.passes.expand_activations import expand_activations
 from anychip.lowering.passes.expand_fused_ops import expand_fused_ops
+from anychip.lowering.passes.expand_pooling import expand_pooling
 from anychip.lowering.passes.flatten_matmul import flatten_matmul
+from anychip.lowering.passes.fold_scales import fold_scales
 from anychip.lowering.passes.fuse_attention import fuse_attention
+from anychip.lowering.passes.fuse_convolution import fuse_convolution
 from anychip.lowering.passes.fuse_epilogue import fuse_epilogue
+from anychip.lowering.passes.fuse_gates import fuse_gates
 from anychip.lowering.passes.fuse_linear import fuse_linear
 from anychip.lowering.passes.fuse_norm import fuse_norm
 from anychip.lowering.passes.gather_from_panels import gather_from_panels
@@ -28,6 +33,7 @@ from anychip.lowering.passes.separate_write_targets import separate_write_target
 from anychip.lowering.passes.shield_constants import shield_constants
 from anychip.lowering.passes.simplify_mask import simplify_mask
 from anychip.lowering.passes.simplify_views import simplify_views
+from anychip.lowering.passes.sink_permutes import sink_permutes
 from anychip.lowering.passes.widen_narrow_floats import widen_narrow_floats
 from anychip.lowering.rewriter import OP_VERSION, Pass
 from anychip.program import Origin, Program
@@ -41,8 +47,11 @@ SHARED = (
     simplify_mask,
     fuse_norm,
     fuse_linear,
+    fuse_convolution,
+    fold_scales,
     fuse_epilogue,
     simplify_views,
+    fuse_gates,
     join_projections,
 )
 # Without its optimisations, the shared stage still has to take over the ops that torch-mlir lowers wrongly.
@@ -53,6 +62,8 @@ PLAIN = (
 LEGALISE = (
     gather_from_panels,
     expand_fused_ops,
+    expand_pooling,
+    expand_activations,
     flatten_matmul,
     widen_narrow_floats,
     simplify_views,
@@ -95,7 +106,8 @@ def optimise(program: Program, dump: Path | None = None, plain: bool = False) ->
 def lower(program: Program, target: Target, dump: Path | None = None) -> Lowered:
     """The per-target stage. It loses nothing: it picks kernels and layouts, and legalises the rest."""
     module, selection, binder = _parse(program), Selection(target), Binder()
-    _run(module, (selection.as_pass(), *LEGALISE, binder.as_pass()), dump)
+    layouts = (simplify_views, sink_permutes) if target.vectors and not target.plain else ()
+    _run(module, (selection.as_pass(), *layouts, *LEGALISE, binder.as_pass()), dump)
     for name, launch in selection.launches.items() if dump else ():
         _write(dump, f"kernels/{name}.{'ptx' if isinstance(launch.code, Ptx) else 'mlir'}", launch.code.text)
     flags: tuple[str, ...] = (f"--iree-input-demote-f64-to-f32={str(not _needs_doubles(module, target)).lower()}",)

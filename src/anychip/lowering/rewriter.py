@@ -46,6 +46,7 @@ class Builder:
         self.module, self._op = op.module, op
         self.created: list[Any] = []
         self.replaced: list[tuple[Op, Sequence[Value]]] = []
+        self.indices: dict[Product, Value] = {}  # sizes that a rule has computed, as values of MLIR's index type
         self._sizes: dict[str, Value] = {}
 
     def create(

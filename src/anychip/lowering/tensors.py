@@ -48,6 +48,24 @@ def transposed(b: Builder, x: Value) -> Value:
     return permute(b, x, *range(x.rank - 2), x.rank - 1, x.rank - 2)
 
 
+def channels_last(b: Builder, x: Value) -> Value:
+    return permute(b, x, 0, *range(2, x.rank), 1)
+
+
+def channels_first(b: Builder, x: Value) -> Value:
+    return permute(b, x, 0, x.rank - 1, *range(1, x.rank - 1))
+
+
+def pad(b: Builder, x: Value, margins: Sequence[tuple[int, int]], fill: float) -> Value:
+    """`margins` are before and after each of the last axes."""
+    shape = list(x.shape)
+    for axis, margin in enumerate(margins, -len(margins)):
+        if any(margin):
+            shape[axis] = size + sum(margin) if isinstance(size := shape[axis], int) else b.module.fresh_size()
+    flat = [size for margin in reversed(margins) for size in margin]
+    return b.aten("constant_pad_nd", x, flat, fill, result=x.type.shaped(*shape))
+
+
 def narrow(b: Builder, x: Value, axis: int, start: int, length: int) -> Value:
     shape = (*x.shape[:axis], length, *x.shape[axis + 1 :])
     return b.aten("slice.Tensor", x, axis, start, start + length, 1, result=x.type.shaped(*shape))

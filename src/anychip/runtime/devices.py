@@ -18,6 +18,7 @@ from anychip.artifact.manifest import Module
 from anychip.errors import DeviceError
 from anychip.runtime import cuda, hardware
 from anychip.runtime.waiting import Waiter
+from anychip.targets.cpu import STACK_BYTES
 
 # In the order that "auto" tries them.
 _DRIVERS = {"cuda": "cuda", "rocm": "hip", "metal": "metal", "vulkan": "vulkan", "cpu": "local-task"}
@@ -28,6 +29,8 @@ _ADVICE = {
     "vulkan": "Install the Vulkan loader (libvulkan1) and a Vulkan 1.3 driver; mesa-vulkan-drivers has one for CPUs.",
 }
 BACKENDS = tuple(_DRIVERS)
+WORKER_FLAGS = (f"--task_worker_stack_size={2 * STACK_BYTES}",)
+CPU_CACHE = f"caching:*=*;{1 << 28};16"
 _GPU_CACHE = f"caching:device_local=*;{1 << 32};64,host_local=*;{1 << 28};16"  # bytes and buffers, for each heap
 
 _binding.disable_leak_checker()  # devices are kept until exit, since results may point into their memory
@@ -152,14 +155,21 @@ def open_device(device: Device, threads: int | None) -> Opened:
             # last model, because an open one keeps two cores busy on lavapipe.
             if device.backend != "vulkan":
                 _pinned.append(opened)
+            else:
+                weakref.finalize(opened, _close_soon, opened.hal).atexit = False
         return opened
+
+
+def _close_soon(hal: Any) -> None:
+    """Freeing a buffer after its device is a crash, and Python frees a model's parts in no fixed order."""
+    threading.Timer(0.25, lambda: hal).start()
 
 
 def _create(device: Device, threads: int) -> Any:
     if device.backend == "cpu":
-        rt.flags.parse_flags(f"--task_topology_group_count={threads}")
+        rt.flags.parse_flags(f"--task_topology_group_count={threads}", *WORKER_FLAGS)
         driver = _binding.create_hal_driver("local-task" if threads > 1 else "local-sync")
-        return driver.create_default_device(allocators=[f"caching:*=*;{1 << 28};16"])
+        return driver.create_default_device(allocators=[CPU_CACHE])
     driver = _driver(device.backend, os.getpid())
     allocators = [_GPU_CACHE] if device.backend in ("cuda", "rocm") else None
     return driver.create_device(driver.query_available_devices()[device.ordinal], allocators=allocators)

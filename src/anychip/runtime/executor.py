@@ -69,7 +69,7 @@ class Executor:
             provider = rt.create_io_parameters_module(instance, index.create_provider(scope="model"))
             self._context = rt.VmContext(instance, [provider, rt.create_hal_module(instance, hal), program])
             self._function = program.lookup_function("main$async" if self._opened.waiter else "main")
-            self._workspace = Workspace(self.buffers, self._context, program) if module.workspace else None
+            self.workspace = Workspace(self.buffers, self._context, program) if module.workspace else None
             self.reset()
 
     def reset(self) -> None:
@@ -86,8 +86,8 @@ class Executor:
             arguments, returned = rt.VmVariantList(len(views) + 3), rt.VmVariantList(2 * len(views) + self._results)
             for view in views:
                 arguments.push_ref(view)
-            if self._workspace:
-                arguments.push_ref(self._workspace.for_call(views, shapes))
+            if self.workspace:
+                arguments.push_ref(self.workspace.for_call(views, shapes))
             if waiter:
                 done = self._opened.hal.create_semaphore(0)
                 arguments.push_ref(self._nothing)

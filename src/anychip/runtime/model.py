@@ -13,7 +13,7 @@ from anychip.dtypes import is_torch, to_numpy
 from anychip.errors import AnychipError, DeviceError, MismatchError
 from anychip.progress import log
 from anychip.runtime import arguments, devices, verification
-from anychip.runtime.exchange import exchange_for
+from anychip.runtime.exchange import Exchange, exchange_for
 from anychip.runtime.executor import Executor
 from anychip.runtime.parameters import Parameters
 from anychip.weights.checkpoints import Checkpoint
@@ -102,9 +102,15 @@ class Model:
             raise AnychipError("This model is closed. Load it again.")
         return self._executor
 
-    def _run(self, given: list[Any]) -> tuple[list[Any], Mapping[str, int]]:
-        executor, signature = self._open(), self.signature
-        exchange, specs = exchange_for(executor.buffers, given), signature.inputs
+    def _operands(self, named: Mapping[str, Any]) -> tuple[list[Any], int]:
+        """For IREE's own tools: the compiled function's inputs, and the bytes of workspace that it needs for them."""
+        executor = self._open()
+        inputs, _, _ = self._conform(Exchange(executor.buffers), self._arguments.by_name(named))
+        self.run(named)
+        return inputs, max(executor.workspace.size if executor.workspace else 0, 64)
+
+    def _conform(self, exchange: Exchange, given: list[Any]) -> tuple[list[Any], object, Mapping[str, int]]:
+        specs = self.signature.inputs
         inputs = [None if x is None else exchange.conform(x, spec) for x, spec in zip(given, specs, strict=True)]
         shapes = tuple([None if x is None else x.shape for x in inputs])
         values = self._arguments.sizes(shapes)
@@ -112,6 +118,12 @@ class Model:
             if inputs[position] is None:
                 shape = [sizes.evaluate(size, values) for size in specs[position].shape]
                 inputs[position] = exchange.filled(shape, fill, specs[position].dtype)
+        return inputs, shapes, values
+
+    def _run(self, given: list[Any]) -> tuple[list[Any], Mapping[str, int]]:
+        executor, signature = self._open(), self.signature
+        exchange, specs = exchange_for(executor.buffers, given), signature.inputs
+        inputs, shapes, values = self._conform(exchange, given)
         with executor.failures:
             copy = bool(signature.state)  # a result may be the state's own buffer, which the next call overwrites
             pending = executor.invoke(exchange.send(inputs, specs), shapes, partial(exchange.wrap, executor.dtypes))

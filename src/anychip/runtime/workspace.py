@@ -16,7 +16,7 @@ class Workspace:
         self._buffers, self._context = buffers, context
         self._query = program.lookup_function("main$async_transients_size")
         self._needs: dict[object, int] = {}
-        self._size, self._buffer = 0, buffers.allocate(64)
+        self.size, self._buffer = 0, buffers.allocate(64)
 
     def for_call(self, views: Sequence[Any], shapes: object) -> Any:
         """`shapes` is equal for calls whose `views` have equal shapes."""
@@ -25,11 +25,11 @@ class Workspace:
             if len(self._needs) >= _REMEMBERED:
                 self._needs.clear()
             need = self._needs[shapes] = self._ask(views)
-        if need > self._size or (self._size > _KEPT and self._size > 4 * need):
-            self._size, self._buffer = 0, self._buffers.allocate(64)  # so that the old and the new never coexist
+        if need > self.size or (self.size > _KEPT and self.size > 4 * need):
+            self.size, self._buffer = 0, self._buffers.allocate(64)  # so that the old and the new never coexist
             self._buffers.trim()
             size = need + min(need // 4, _KEPT) + 64  # sizes that creep up do not each cost an allocation
-            self._size, self._buffer = size, self._buffers.allocate(size)
+            self.size, self._buffer = size, self._buffers.allocate(size)
         return self._buffer
 
     def _ask(self, views: Sequence[Any]) -> int:

@@ -12,17 +12,18 @@ __all__ = ["TARGETS", "Target", "parse_targets"]
 TARGETS = {target.name: target for target in (*cpu.TARGETS, *cuda.TARGETS, *rocm.TARGETS, *portable.TARGETS)}
 
 
-def _groups() -> dict[str, list[str]]:
+def _groups(precision: str) -> dict[str, list[str]]:
+    native = [target for target in cpu.TARGETS if cpu.architecture() in target.requires]
     return {
-        "cpu": [target.name for target in cpu.TARGETS if cpu.architecture() in target.requires],
+        "cpu": [target.name for target in native if target.only_for in (None, precision)],
         "cuda": ["cuda:sm_80", "cuda:sm_90"],
         "rocm": ["rocm:gfx942"],
     }
 
 
-def parse_targets(names: str | Iterable[str]) -> tuple[Target, ...]:
+def parse_targets(names: str | Iterable[str], precision: str = "f32") -> tuple[Target, ...]:
     """Targets from a list of names, or one string with commas. A backend's bare name stands for its usual chips."""
-    groups = _groups()
+    groups = _groups(precision)
     chosen: dict[str, Target] = {}
     for written in ",".join([names] if isinstance(names, str) else map(str, names)).split(","):
         name = written.strip().lower()

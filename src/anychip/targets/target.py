@@ -10,6 +10,7 @@ class VectorUnit:
 
     lanes: int  # f32 values in one register
     registers: int
+    bf16_dot: bool = False  # one instruction adds the products of two pairs of bf16 values to each lane
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Target:
     triton: TritonChip | None = None
     lacks: frozenset[str] = frozenset()  # element types that the code generator has no arithmetic for
     workspace: bool = False  # the runtime keeps the memory for intermediate values from call to call
+    only_for: str | None = None  # its backend's bare name includes it only for models of this precision
     plain: bool = False  # no kernels, and only our own loops: slow, and the least likely to fail
 
     @property

@@ -1,5 +1,6 @@
 """How a weight's elements are ordered in memory. Changing a layout loses nothing."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,16 +15,19 @@ class Layout:
     """Row-major when `panel` is 0.
 
     Otherwise a matrix [rows, columns] becomes [ceil(rows / panel), columns, panel], padded with zeros, so that one
-    vector load brings the same column of neighbouring rows.
+    vector load brings the same column of neighbouring rows. With `group` above 1, that many neighbouring columns stay
+    together, as dot-product instructions read them: [ceil(rows / panel), columns / group, panel * group].
+
+    A convolution's [outputs, channels, height, width] is the matrix whose columns run over height, width and channels.
     """
 
     panel: int = 0
+    group: int = 1
 
     def shape(self, plain: tuple[int, ...]) -> tuple[int, ...]:
         if not self.panel:
             return plain
-        rows, columns = plain
-        return -(-rows // self.panel), columns, self.panel
+        return -(-plain[0] // self.panel), math.prod(plain[1:]) // self.group, self.panel * self.group
 
     def pack(self, plain: Array) -> Array:
         """A new, aligned array in this layout."""
@@ -32,21 +36,27 @@ class Layout:
             packed[...] = plain
             return packed
         whole, tail = divmod(len(plain), self.panel)
-        by_row = packed.transpose(0, 2, 1)
-        by_row[:whole] = plain[: whole * self.panel].reshape(whole, self.panel, plain.shape[1])
+        by_row = self._by_row(packed)
+        rows = np.moveaxis(plain, 1, -1).reshape(len(plain), *by_row.shape[2:])
+        by_row[:whole] = rows[: whole * self.panel].reshape(by_row[:whole].shape)
         if tail:
-            by_row[whole, :tail] = plain[-tail:]
+            by_row[whole, :tail] = rows[-tail:]
             by_row[whole, tail:] = 0
         return packed
 
     def unpack(self, packed: Array, plain: tuple[int, ...]) -> Array:
         if not self.panel:
             return packed
-        return packed.transpose(0, 2, 1).reshape(-1, plain[1])[: plain[0]]
+        rows = self._by_row(packed).reshape(len(packed) * self.panel, *plain[2:], plain[1])
+        return np.moveaxis(rows[: plain[0]], -1, 1)
+
+    def _by_row(self, packed: Array) -> Array:
+        return packed.reshape(*packed.shape[:2], self.panel, self.group).transpose(0, 2, 1, 3)
 
 
 PLAIN = Layout()
 PANELS = Layout(panel=16)
+PAIRED_PANELS = Layout(panel=16, group=2)
 
 
 def aligned_empty(shape: tuple[int, ...], like: Array) -> Array:

@@ -14,7 +14,23 @@ def _concatenate(*parts: Array) -> Array:
     return np.concatenate(parts)
 
 
-_STEPS: dict[str, Callable[..., Array]] = {"concatenate": _concatenate, "transpose": np.transpose}
+def _arithmetic(function: np.ufunc) -> Callable[..., Array]:
+    """On two inputs, or on one and the option `number`."""
+    return lambda x, y=None, number=None: function(x, x.dtype.type(number) if y is None else y)
+
+
+# Each is rounded exactly as IEEE 754 says, so that every machine makes the same weights.
+_STEPS: dict[str, Callable[..., Array]] = {
+    "concatenate": _concatenate,
+    "transpose": np.transpose,
+    "reshape": lambda x, shape: x.reshape(shape),
+    "cast": np.asarray,
+    "add": _arithmetic(np.add),
+    "subtract": _arithmetic(np.subtract),
+    "multiply": _arithmetic(np.multiply),
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "scale_rows": lambda x, factors: x * factors.reshape(-1, *[1] * (x.ndim - 1)),
+}
 
 
 def replay(recipe: Recipe, source: Callable[[str], Array]) -> Array:
@@ -23,7 +39,9 @@ def replay(recipe: Recipe, source: Callable[[str], Array]) -> Array:
         return _convert(source(recipe.options["name"]), recipe)
     if recipe.step not in _STEPS:
         raise ArtifactError(f"This file makes a weight by the step {recipe.step!r}, which needs a newer anychip.")
-    return _STEPS[recipe.step](*(replay(part, source) for part in recipe.inputs), **recipe.options)
+    with np.errstate(all="ignore"):  # as in PyTorch, a NaN in the weights gives a NaN in the result
+        made = _STEPS[recipe.step](*(replay(part, source) for part in recipe.inputs), **recipe.options)
+    return _convert(made, recipe)
 
 
 def _convert(tensor: Array, recipe: Recipe) -> Array:
@@ -32,7 +50,7 @@ def _convert(tensor: Array, recipe: Recipe) -> Array:
         return tensor
     with np.errstate(over="ignore", invalid="ignore"):
         converted = tensor.astype(dtype)
-    name = recipe.options["name"]
+    name = recipe.source_names()[0]
     if not is_float(dtype):
         if not np.array_equal(converted, tensor):
             raise WeightsError(f"{name} has values that {recipe.dtype} cannot hold. Give it as {recipe.dtype}.")

@@ -1,5 +1,5 @@
 // CHECK-LABEL: func.func @packed_weight
-// CHECK: "anychip.weight"() {key = "w", panel = 16{{.*}} -> !torch.vtensor<[2,8,16],f32>
+// CHECK: "anychip.weight"() {group = 1 : i64, key = "w", panel = 16{{.*}} -> !torch.vtensor<[2,8,16],f32>
 // CHECK: flow.dispatch @{{.*}}matmul
 !x = !torch.vtensor<[?,8],f32>
 !w = !torch.vtensor<[20,8],f32>

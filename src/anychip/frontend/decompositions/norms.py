@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anychip.frontend.decompositions.axes import along, wide
+from anychip.frontend.decompositions.axes import along, is_static, wide
 from anychip.frontend.decompositions.registry import aten, rule
 
 
 def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     mean = x.mean(list(axes), keepdim=True)
+    if all(is_static(x.shape[axis]) and x.shape[axis] == 1 for axis in axes):  # a Vulkan driver makes x - x zero
+        mean = torch.where(x.isfinite(), mean, torch.nan)
     return mean, ((x - mean) * (x - mean)).mean(list(axes), keepdim=True)
 
 

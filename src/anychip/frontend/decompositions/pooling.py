@@ -1,6 +1,7 @@
 """Pooling as a gather of each window and a reduction over it, for any rank, rounding mode and dynamic size."""
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anychip.frontend.decompositions.axes import along, as_tensor, extreme, is_static, per_axis, take, wide
-from anychip.frontend.decompositions.registry import aten, family
+from anychip.frontend.decompositions.axes import NARROW, along, as_tensor, extreme, is_static, per_axis, take, wide
+from anychip.frontend.decompositions.registry import aten, family, rule
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,22 @@ def max_pool(
     return _greatest(x, _all_sliding(x, _rank(op), ceil_mode, kernel, stride, padding, dilation))
 
 
+def _suits_kernels(x: Tensor, ceil_mode: bool, kernel: Any, *others: Any) -> bool:
+    """Such a pooling is kept whole, for a kernel or else for the pass that expands it."""
+    numbers = [n for values in (kernel, *others) for n in per_axis(values, 2)]
+    usual = x.ndim == 4 and x.dtype in (torch.float32, *NARROW) and not ceil_mode and is_static(*numbers)
+    return usual and math.prod(per_axis(kernel, 2)) <= 25
+
+
+@rule(aten.max_pool2d.default)
+def max_pool_alone(
+    x: Tensor, kernel: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+) -> Any:
+    if _suits_kernels(x, ceil_mode, kernel, stride, padding, dilation):
+        return NotImplemented
+    return aten.max_pool2d_with_indices(x, kernel, stride, padding, dilation, ceil_mode)[0]
+
+
 @family(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
 def adaptive_max_pool(op: Any, x: Tensor, sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
     return _greatest(x, list(map(_adaptive, x.shape[-_rank(op) :], per_axis(sizes, _rank(op)))))
@@ -95,8 +112,10 @@ def average_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
-) -> Tensor:
-    rank = _rank(op)
+) -> Any:
+    rank, by_taps = _rank(op), not divisor_override and (count_include_pad or not any(per_axis(padding, 2)))
+    if rank == 2 and by_taps and _suits_kernels(x, ceil_mode, kernel, stride, padding):
+        return NotImplemented
     windows = _all_sliding(x, rank, ceil_mode, kernel, stride, padding, 1)
     axes = zip(windows, x.shape[-rank:], per_axis(padding, rank), strict=True)
     counts = [(w.places < size + margin if count_include_pad else w.inside).sum(1) for w, size, margin in axes]

@@ -93,6 +93,6 @@ def cast(x: Tensor, *, dtype: torch.dtype | None = None, **options: Any) -> Any:
         return (x.int() & 255).to(dtype)
     if x.dtype.is_floating_point and dtype in (torch.uint8, torch.int8, torch.int16):
         return x.int().to(dtype)  # wraps as PyTorch does, where a direct conversion is undefined
-    if x.dtype in NARROW and dtype in NARROW:
+    if dtype in NARROW and (x.dtype in NARROW or (dtype == torch.bfloat16 and not x.is_floating_point())):
         return x.float().to(dtype)
     return aten._to_copy.default(x, dtype=dtype) if options else NotImplemented

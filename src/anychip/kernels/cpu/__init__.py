@@ -2,27 +2,42 @@
 
 from anychip.kernels.cpu.attention import LARGEST_HEAD, flash_attention
 from anychip.kernels.cpu.buffers import FLOATS
+from anychip.kernels.cpu.convolution import convolution
 from anychip.kernels.cpu.matmul import matmul
 from anychip.kernels.cpu.norm import norm
+from anychip.kernels.cpu.product import PANEL
+from anychip.kernels.cpu.windows import depthwise, pooling
+from anychip.kernels.cpu.winograd import suits_winograd, winograd
 from anychip.kernels.launch import Declined, Launch
-from anychip.kernels.sites import Attention, Linear, Norm, Site
+from anychip.kernels.sites import Attention, Convolution, Linear, Norm, Pooling, Site
 from anychip.targets.target import VectorUnit
 
 _EMPTY = Declined("one of its dimensions is zero")
+_COUNTS = ("rows", "batch", "queries", "keys", "height", "width", "out_height", "out_width")
 
 
 def offer(site: Site, unit: VectorUnit) -> Launch | Declined:
     if site.dtype not in FLOATS:
         return Declined(f"the CPU kernels take f32, f16 and bf16, not {site.dtype}")
-    if any(site.sizes[name].value == 0 for name in ("rows", "batch", "queries", "keys") if name in site.sizes):
+    if any(site.sizes[name].value == 0 for name in _COUNTS if name in site.sizes):
         return _EMPTY
     match site:
+        case Linear() if site.gated and site.outputs % PANEL:
+            return Declined(f"a gate needs a multiple of {PANEL} outputs")
         case Linear():
             return matmul(site, unit) if site.inputs and site.outputs else _EMPTY
         case Norm():
             return norm(site, unit) if site.width else _EMPTY
         case Attention():
             return _decline_attention(site) or flash_attention(site, unit)
+        case Pooling():
+            return pooling(site, unit) if site.channels else _EMPTY
+        case Convolution() if not site.channels or not site.outputs:
+            return _EMPTY
+        case Convolution() if site.channels == site.outputs == site.groups:
+            return depthwise(site, unit)
+        case Convolution():
+            return winograd(site, unit) if suits_winograd(site) else convolution(site, unit)
 
 
 def _decline_attention(site: Attention) -> Declined | None:
@@ -31,7 +46,7 @@ def _decline_attention(site: Attention) -> Declined | None:
     if site.heads % site.kv_heads:
         return Declined(f"{site.heads} query heads cannot share {site.kv_heads} key heads evenly")
     if max(site.head_size, site.value_size) > LARGEST_HEAD:
-        return Declined(f"heads larger than {LARGEST_HEAD} do not fit on a worker thread's stack")
+        return Declined(f"heads larger than {LARGEST_HEAD} do not fit in the first-level cache")
     if site.mask not in (None, "bool", *FLOATS):
         return Declined(f"the mask must be bool, f32, f16 or bf16, not {site.mask}")
     return None

@@ -8,18 +8,19 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from anychip.kernels.cpu.buffers import BYTES, CACHE_LINE
-from anychip.kernels.cpu.function import STACK_BYTES, Function
-from anychip.kernels.cpu.heads import LOWEST, Head, Matrix, exp_below
+from anychip.kernels.cpu.buffers import BYTES, CACHE_LINE, Buffer, Matrix
+from anychip.kernels.cpu.function import Function
+from anychip.kernels.cpu.heads import LOWEST, Head, exp_below
 from anychip.kernels.cpu.lone_query import attend_alone
 from anychip.kernels.cpu.tiles import add_outer_product, copy_rows, fill, round_up, transpose
-from anychip.kernels.cpu.values import Value, at_least, at_most, fma, where
+from anychip.kernels.cpu.values import Index, Value, at_least, at_most, dot_pairs, fma, where
 from anychip.kernels.launch import Launch, ceil_div
 from anychip.kernels.sites import Attention
 from anychip.targets.target import VectorUnit
 
 LARGEST_HEAD = 256
 BLOCKS = ((64, 64), (64, 32), (32, 64), (32, 32), (16, 32), (16, 16))  # queries and keys, fastest first
+_CACHE_BYTES = 56 * 1024  # for all of a block, which is about what the first-level cache holds
 _SMALL_BUFFERS = 2048  # bytes of stack, for those with one number per query or key
 
 
@@ -31,16 +32,18 @@ class _Plan:
     tile_rows: int
     head_pitch: int  # the head and value sizes, rounded up to whole tiles and vectors
     value_pitch: int
+    pack: int  # elements in a word of the staged operands: 2 where bf16 is multiplied as it is
 
     @staticmethod
     def of(site: Attention, unit: VectorUnit) -> "_Plan":
-        head, value = (round_up(size, max(unit.lanes, 8)) for size in (site.head_size, site.value_size))
+        pack = 2 if unit.bf16_dot and site.dtype == "bf16" else 1
+        head, value = (round_up(n, max(unit.lanes, 8)) for n in (ceil_div(site.head_size, pack), site.value_size))
         wanted = round_up(site.sizes["queries"].value or 64, 16)
         for queries, keys in BLOCKS:
             vectors = min(queries // unit.lanes, unit.registers // 8)
-            plan = _Plan(queries, keys, vectors * unit.lanes, min(8, unit.registers // 2 // vectors), head, value)
+            plan = _Plan(queries, keys, vectors * unit.lanes, min(8, unit.registers // 2 // vectors), head, value, pack)
             elements = queries * (head + value + keys) + plan.staged_elements
-            if queries < 2 * wanted and 4 * elements + _SMALL_BUFFERS <= STACK_BYTES:
+            if queries < 2 * wanted and 4 * elements + _SMALL_BUFFERS <= _CACHE_BYTES:
                 break
         return plan
 
@@ -68,9 +71,15 @@ def flash_attention(site: Attention, unit: VectorUnit) -> Launch:
 
     return f.launch(
         "vector.flash_attention",
-        f"{plan.queries} queries x {plan.keys} keys",
+        f"{plan.queries} queries x {plan.keys} keys" + ", bf16 dot products" * (plan.pack == 2),
         lambda sizes: (ceil_div(sizes["queries"], plan.queries), sizes["batch"] * site.heads),
     )
+
+
+def _paired(low: Value, high: Value, rounding: int = 0) -> Value:
+    """Two f32 vectors as the halves of each lane, in bf16."""
+    first, second = (half.cast("bitcast", "i32") + rounding for half in (low, high))
+    return ((first >> 16) | (second & -0x10000)).cast("bitcast", "f32")
 
 
 class _Block:
@@ -89,51 +98,81 @@ class _Block:
         self.staged = f.stack(plan.staged_elements)
         self.key_mask = f.stack(plan.keys) if head.mask and site.sizes["mask_row"].value == 0 else None
         self.offsets = range(0, plan.tile_queries, f.lanes)
+        self.words, self.multiply = ceil_div(site.head_size, plan.pack), fma if plan.pack == 1 else dot_pairs
 
     def attend(self) -> None:
         self._begin()
         for first in self.f.range(0, self.keys, self.plan.keys):
             count = at_most(self.keys - first, self.plan.keys)
-            if self.head.mask:
-                self._read_mask(first, count)
-            self._score(first, count)
-            self._weigh(first, count)
-            self._accumulate(first, count)
+            with self.f.when(self._read_mask(first, count) if self.head.mask else True):
+                self._score(first, count)
+                self._weigh(first, count)
+                self._accumulate(first, count)
         self._finish()
 
     def _begin(self) -> None:
         f, plan, q = self.f, self.plan, self.head.q
         for lane, rows in self._groups():
-            copy_rows(f, q.row(self.top + lane), q.pitch, self.staged, plan.head_pitch, rows, self.site.head_size)
-            for column in f.range(0, self.site.head_size, f.lanes):
+            self._stage(q, self.top + lane, rows)
+            for column in f.range(0, self.words, f.lanes):
                 transpose(f, self.staged + column, plan.head_pitch, self.queries.row(column) + lane, plan.queries)
         fill(f, self.maxima, plan.queries, LOWEST)
         fill(f, self.totals, plan.queries, 0)
         fill(f, self.results.start, plan.value_pitch * plan.queries, 0)
 
-    def _read_mask(self, first: Value, count: Value) -> None:
-        """Into `key_mask` if all queries share it, and otherwise into `scores`."""
-        f, plan = self.f, self.plan
-        if self.key_mask:
-            self.head.read_mask(0, first, count, self.key_mask)
+    def _stage(self, operand: Matrix, first: Value, count: Value) -> None:
+        """Rows of `q` or `k`."""
+        f, pitch, width = self.f, self.plan.head_pitch, self.site.head_size
+        if self.plan.pack == 1:
+            copy_rows(f, operand.row(first), operand.pitch, self.staged, pitch, count, width)
             return
-        for lane, rows in self._groups():
-            for row in f.range(0, rows):
-                self.head.read_mask(self.top + lane + row, first, count, self.staged + row * plan.keys)
+        for row in f.range(0, count):
+            for start, mask in f.vectors(width, 2 * f.lanes):
+                self.staged.store(row * pitch + start // 2, operand.row(first + row).pairs(start, mask))
+
+    def _stage_values(self, first: Value, count: Value) -> None:
+        """Where they are packed, each even row also holds the next."""
+        f, v, pitch, width = self.f, self.head.v, self.plan.value_pitch, self.site.value_size
+        if self.plan.pack == 1:
+            copy_rows(f, v.row(first), v.pitch, self.staged, pitch, count, width)
+            return
+        for row in f.range(0, count, 2):
+            even, odd = v.row(first + row), v.row(first + at_most(row + 1, count - 1))
+            for start, mask in f.vectors(width):
+                second = where(f.every_lane(row + 1 < count), odd.load(start, mask), 0)
+                self.staged.store(row * pitch + start, _paired(even.load(start, mask), second))
+
+    def _read_mask(self, first: Value, count: Value) -> Value:
+        """Into `key_mask` if all queries share it, and otherwise into `scores`. Returns whether any key is visible."""
+        f, plan, seen = self.f, self.plan, [self.f.splat(0)]
+
+        def read(query: Index, target: Buffer) -> None:
+            self.head.read_mask(query, first, count, target)
+            for key, mask in f.vectors(count, carry=seen):
+                hidden = target.load(key).equals(-math.inf)
+                seen[0] = where(hidden if mask is None else hidden | ~mask, seen[0], 1)
+
+        if self.key_mask:
+            read(0, self.key_mask)
+        for lane in () if self.key_mask else f.range(0, self.height, f.lanes, carry=seen):
+            for row in f.range(0, at_most(self.height - lane, f.lanes), carry=seen):
+                read(self.top + lane + row, self.staged + row * plan.keys)
             for key in f.range(0, count, f.lanes):
                 transpose(f, self.staged + key, plan.keys, self.scores.row(key) + lane, plan.queries)
+        return seen[0].sum() > 0
 
     def _score(self, first: Value, count: Value) -> None:
         """Scaled and masked. The last tile may score keys past `count`, which the later steps do not read."""
         f, site, plan, k = self.f, self.site, self.plan, self.head.k
-        copy_rows(f, k.row(first), k.pitch, self.staged, plan.head_pitch, count, site.head_size)
+        self._stage(k, first, count)
         for lane in self._tiles():
             for key in f.range(0, count, plan.tile_rows):
                 sums = [f.splat(0)] * (plan.tile_rows * len(self.offsets))
-                for column in f.range(0, site.head_size, carry=sums):
+                for column in f.range(0, self.words, carry=sums):
                     keys = self.staged + (key * plan.head_pitch + column)
                     queries = [self.queries.row(column).load(lane + offset) for offset in self.offsets]
-                    add_outer_product(sums, (keys[row * plan.head_pitch] for row in range(plan.tile_rows)), queries)
+                    words = (keys[row * plan.head_pitch] for row in range(plan.tile_rows))
+                    add_outer_product(sums, words, queries, self.multiply)
                 for row, query, total in self._cells(key, lane, sums):
                     scores = self.scores.row(row)
                     if self.head.mask:
@@ -144,7 +183,7 @@ class _Block:
 
     def _weigh(self, first: Value, count: Value) -> None:
         """Turn scores into weights, relative to each query's largest score so far."""
-        f, site, lanes = self.f, self.site, self.plan.tile_queries
+        f, site, lanes, pack = self.f, self.site, self.plan.tile_queries, self.plan.pack
         for lane in self._tiles():
             scores = Matrix(self.scores.start.by(lanes) + lane, self.scores.pitch)
             if site.causal:
@@ -155,27 +194,31 @@ class _Block:
             maximum, total = [before], [f.splat(0, lanes)]
             for key in f.range(0, count, carry=maximum):
                 maximum[0] = at_least(maximum[0], scores.row(key).load())
-            for key in f.range(0, count, carry=total):
-                self._prefetch(self.head.v, first + key, site.value_size)
-                self._prefetch(self.head.k, at_most(first + count + key, self.keys - 1), site.head_size)
-                weight = exp_below(scores.row(key).load(), maximum[0])
-                scores.row(key).store(0, weight)
-                total[0] += weight
+            if pack == 2:
+                with f.when((count % 2).equals(1)):
+                    scores.row(count).store(0, f.splat(-math.inf, lanes))
+            for key in f.range(0, count, pack, carry=total):
+                weights = [exp_below(scores.row(key + n).load(), maximum[0]) for n in range(pack)]
+                for n, weight in enumerate(weights):
+                    self._prefetch(self.head.v, first + key + n, site.value_size)
+                    self._prefetch(self.head.k, first + count + key + n, site.head_size)
+                    total[0] += weight
+                scores.row(key).store(0, weights[0] if pack == 1 else _paired(weights[0], weights[1], 0x8000))
             decay = exp_below(before, maximum[0])
             self.decays.store(lane, decay)
             self.maxima.store(lane, maximum[0])
             self.totals.store(lane, fma(self.totals.by(lanes).load(lane), decay, total[0]))
 
     def _accumulate(self, first: Value, count: Value) -> None:
-        f, plan, v = self.f, self.plan, self.head.v
-        copy_rows(f, v.row(first), v.pitch, self.staged, plan.value_pitch, count, self.site.value_size)
+        f, plan = self.f, self.plan
+        self._stage_values(first, count)
         for lane in self._tiles():
             for column in f.range(0, self.site.value_size, plan.tile_rows):
                 sums = [f.splat(0)] * (plan.tile_rows * len(self.offsets))
-                for key in f.range(0, count, carry=sums):
+                for key in f.range(0, count, plan.pack, carry=sums):
                     values = self.staged + (key * plan.value_pitch + column)
                     weights = [self.scores.row(key).load(lane + offset) for offset in self.offsets]
-                    add_outer_product(sums, (values[row] for row in range(plan.tile_rows)), weights)
+                    add_outer_product(sums, (values[row] for row in range(plan.tile_rows)), weights, self.multiply)
                 for row, query, total in self._cells(column, lane, sums):
                     results = self.results.row(row)
                     results.store(query, fma(results.load(query), self.decays.load(query), total))

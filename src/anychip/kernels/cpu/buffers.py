@@ -6,10 +6,10 @@ from anychip.kernels.cpu.values import Code, Index, Type, Value, where
 
 CACHE_LINE = 64
 FLOATS = ("f32", "f16", "bf16")
-BYTES = {"f32": 4, "f16": 2, "bf16": 2, "bool": 1, "i8": 1, "i32": 4}
+BYTES = {"f32": 4, "f16": 2, "bf16": 2, "bool": 1, "i8": 1, "i32": 4, "index": 8}
 
 # bf16 is handled as bits, so that no processor needs an instruction or a library call for it.
-_STORED_AS = {"bf16": "i16", "bool": "i8"}
+_STORED_AS = {"bf16": "i16", "bool": "i8", "index": "i64"}
 
 
 def stored_as(dtype: str) -> str:
@@ -26,6 +26,7 @@ class Buffer:
     dtype: str
     lanes: int  # in one load
     offset: Index = 0
+    converts: bool = True
 
     def __add__(self, elements: Index) -> "Buffer":
         return replace(self, offset=self.offset + elements)
@@ -33,6 +34,17 @@ class Buffer:
     def by(self, lanes: int) -> "Buffer":
         """The same memory, loaded `lanes` at a time."""
         return replace(self, lanes=lanes)
+
+    def raw(self) -> "Buffer":
+        """The same memory, with no conversion on the way to or from registers."""
+        return replace(self, dtype=stored_as(self.dtype), converts=False)
+
+    def pairs(self, index: Index = 0, mask: Value | None = None) -> Value:
+        """One vector with the bits of two neighbouring 16-bit elements in each lane."""
+        return self.raw().by(2 * self.lanes).load(index, mask).as_vector_of("f32")
+
+    def pair(self, index: Index) -> Value:
+        return self.by(1).pairs(index).sum()
 
     def __getitem__(self, index: Index) -> Value:
         """One element, as a scalar."""
@@ -69,17 +81,26 @@ class Buffer:
         return Type(stored_as(self.dtype), lanes)
 
     def _widen(self, stored: Value) -> Value:
-        if self.dtype == "f16":
+        if self.dtype == "f16" and self.converts:
             return stored.cast("extf", "f32")
         if self.dtype == "bf16":
             return (stored.cast("extui", "i32") << 16).cast("bitcast", "f32")
-        return stored
+        return stored.cast("index_cast", "index") if self.dtype == "index" else stored
 
     def _narrow(self, value: Value) -> Value:
-        if self.dtype == "f16":
+        if self.dtype == "f16" and self.converts:
             return value.cast("truncf", "f16")
         if self.dtype == "bf16":
             bits = value.cast("bitcast", "i32")
             nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
             return where(value.equals(value), nearest_even, 0x7FC0).cast("trunci", "i16")  # rounding can undo a NaN
-        return value
+        return value.cast("index_cast", "i64") if self.dtype == "index" else value
+
+
+@dataclass(frozen=True)
+class Matrix:
+    start: Buffer
+    pitch: Index
+
+    def row(self, index: Index) -> Buffer:
+        return self.start + index * self.pitch

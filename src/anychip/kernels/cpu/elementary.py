@@ -86,4 +86,6 @@ ACTIVATIONS: dict[Activation, Callable[[Value], Value]] = {
     "gelu_tanh": _gelu_tanh,
     "silu": lambda x: x / (1 + exp(-x)),
     "tanh": tanh,
+    "relu6": lambda x: at_most(at_least(x, 0), 6),
+    "hardswish": lambda x: x * (at_most(at_least(x + 3, 0), 6) * (1 / 6)),
 }

@@ -13,16 +13,15 @@ A loop over `f.range` or `f.vectors` is a loop in the kernel. Any other Python l
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 from anychip.kernels.cpu.buffers import BYTES, Buffer, stored_as
 from anychip.kernels.cpu.values import INDEX, Code, Index, Type, Value
 from anychip.kernels.launch import Launch, Sizes, VectorCode
 from anychip.kernels.sites import Size
+from anychip.targets.cpu import STACK_BYTES
 from anychip.targets.target import VectorUnit
 from anychip.weights.layouts import ALIGNMENT, PLAIN, Layout
-
-STACK_BYTES = 56 * 1024  # IREE's workers have 128 KB, shared with the scheduler, spills and signal handlers
 
 # IREE 3.14's workers claim eight workgroups at a time, so two threads would split 24 of them 16 to 8. Each of our tasks
 # is one workgroup and seven empty ones, so that a claim is one task.
@@ -34,7 +33,7 @@ _UNBOUNDED = 2**40  # a binding must state a length, which nothing checks
 class Function(Code):
     def __init__(self, unit: VectorUnit, sizes: Mapping[str, Size]) -> None:
         super().__init__()
-        self.lanes = unit.lanes
+        self.unit, self.lanes = unit, unit.lanes
         self._sizes = sizes
         self._passed: dict[str, Value] = {}
         self._inputs: dict[str, Layout] = {}
@@ -82,6 +81,10 @@ class Function(Code):
             return self.positions(0, lanes) < count.cast("index_cast", "i32")
         return self.constant([lane < count for lane in range(lanes)], Type("i1", lanes))
 
+    def every_lane(self, condition: Value) -> Value:
+        """The mask of all lanes or none."""
+        return self.value(condition, Type("i1", self.lanes))
+
     def range(self, start: Index, stop: Index, step: int = 1, carry: list[Value] | None = None) -> Iterator[Value]:
         """A loop. Assign to the items of `carry` in its body; afterwards they hold the last iteration's values."""
         carry = [] if carry is None else carry
@@ -116,8 +119,8 @@ class Function(Code):
             yield whole, self.first_lanes(tail, lanes)
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
-        self.lines.append(f"scf.if {condition} {{")
+    def when(self, condition: Value | Literal[True]) -> Iterator[None]:
+        self.lines.append(f"scf.if {self.value(condition, Type('i1'))} {{")
         yield
         self.lines.append("}")
 

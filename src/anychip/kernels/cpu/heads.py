@@ -1,9 +1,8 @@
 """One head's operands, and the rules of the softmax that both ways of computing attention follow."""
 
 import math
-from dataclasses import dataclass
 
-from anychip.kernels.cpu.buffers import Buffer
+from anychip.kernels.cpu.buffers import Buffer, Matrix
 from anychip.kernels.cpu.elementary import LOG2_E, exp2_of_negative
 from anychip.kernels.cpu.function import Function
 from anychip.kernels.cpu.values import Index, Value, where
@@ -11,15 +10,6 @@ from anychip.kernels.sites import Attention
 
 # A running maximum starts here rather than at -inf, so that a block of hidden keys never computes inf - inf.
 LOWEST = -3.4028234663852886e38
-
-
-@dataclass(frozen=True)
-class Matrix:
-    start: Buffer
-    pitch: Index
-
-    def row(self, index: Index) -> Buffer:
-        return self.start + index * self.pitch
 
 
 class Head:

@@ -1,6 +1,6 @@
 """Steps on small matrices that several kernels share."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from anychip.kernels.cpu.buffers import Buffer
 from anychip.kernels.cpu.function import Function
@@ -12,12 +12,14 @@ def round_up(size: int, step: int) -> int:
     return int(ceil_div(size, step)) * step
 
 
-def add_outer_product(sums: list[Value], scalars: Iterable[Value], vectors: Sequence[Value]) -> None:
+def add_outer_product(
+    sums: list[Value], scalars: Iterable[Value], vectors: Sequence[Value], multiply: Callable[..., Value] = fma
+) -> None:
     """`sums` is row-major, with a row for each scalar. Pass `scalars` lazily, so that only one needs a register."""
     for row, scalar in enumerate(scalars):
         for column, vector in enumerate(vectors):
             cell = row * len(vectors) + column
-            sums[cell] = fma(scalar, vector, sums[cell])
+            sums[cell] = multiply(scalar, vector, sums[cell])
 
 
 def fill(f: Function, target: Buffer, count: Index, number: float) -> None:

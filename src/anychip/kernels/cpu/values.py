@@ -57,6 +57,7 @@ class Code:
         else:
             literal = _literal(number, type)
         operation = f"arith.constant {f'dense<{literal}>' if type.lanes else literal} : {type}"
+        operation = operation.removesuffix(" : i1")
         if operation not in self._constants:
             self._constants[operation] = self.fresh(type)
             self.prologue.append(f"{self._constants[operation]} = {operation}")
@@ -76,6 +77,8 @@ class Code:
 def _literal(number: float, type: Type) -> str:
     if type.element == "f32":
         return "0x" + struct.pack(">f", number).hex()  # exact, and the only spelling of infinity
+    if type.element == "i1":
+        return "true" if number else "false"
     return str(float(number) if type.is_float else int(number))
 
 
@@ -126,6 +129,13 @@ class Value:
     def __and__(self, other: Index) -> "Value":
         return _apply("arith.andi", self, other)
 
+    def __or__(self, other: Index) -> "Value":
+        return _apply("arith.ori", self, other)
+
+    def __invert__(self) -> "Value":
+        """Of a condition."""
+        return _apply("arith.xori", self, 1)
+
     def __lshift__(self, bits: int) -> "Value":
         return _apply("arith.shli", self, bits)
 
@@ -151,6 +161,11 @@ class Value:
         """`how` is an op of the arith dialect: "extf", "trunci", "bitcast"."""
         type = self.type.of(element)
         return self.code.emit(f"arith.{how} {self} : {self.type} to {type}", type)
+
+    def as_vector_of(self, element: str) -> "Value":
+        """The same bits, in lanes of another width."""
+        type = Type(element, self.type.lanes * int(self.type.element[1:]) // int(element[1:]))
+        return self.code.emit(f"vector.bitcast {self} : {self.type} to {type}", type)
 
     def fold(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
         """All the lanes into one scalar, as a tree: left to itself, LLVM may take them one after another."""
@@ -204,6 +219,14 @@ def at_most(value: Value, ceiling: Operand) -> Value:
 def fma(a: Operand, b: Operand, c: Operand) -> Value:
     """`a * b + c` on vectors, rounded once."""
     return _apply("vector.fma", a, b, c)
+
+
+def dot_pairs(a: Value, b: Value, c: Value) -> Value:
+    """As `fma`, where each lane of `a` and `b` holds the bits of two bf16 values. Needs `VectorUnit.bf16_dot`."""
+    a, b, c = _unify(a, b, c)
+    types = f"({c.type}, {c.type}, {c.type}) -> {c.type}"
+    # IREE 3.14 turns every bf16 type into i16, so LLVM's intrinsic cannot be given its operands.
+    return c.code.emit(f'llvm.inline_asm "vdpbf16ps $3, $2, $0", "=v,0,v,v" {c}, {a}, {b} : {types}', c.type)
 
 
 def sqrt(value: Value) -> Value:

@@ -49,6 +49,8 @@ def plans(site: Linear, chip: TritonChip) -> list[Plan] | Declined:
     rows = site.sizes["rows"].value
     if declined := check_extents(rows=rows, inputs=site.inputs, outputs=site.outputs):
         return declined
+    if site.gated or site.activation not in (None, "relu", "gelu", "gelu_tanh", "silu", "tanh"):
+        return Declined("the Triton kernel lacks this epilogue")
     ladder = _ladder(site, chip)
     start = next((i for i, tiling in enumerate(ladder) if _suits(tiling, rows or _MANY_ROWS, site.outputs)), -1)
     return [plan(site, tiling) for tiling in ladder[start:]]

@@ -22,7 +22,7 @@ class Binder:
         kind = op.result.type
         if 0 in kind.shape:
             return tensors.full(b, kind, 0)
-        weight, layout = op.attribute("key"), Layout(op.attribute("panel") or 0)
+        weight, layout = op.attribute("key"), Layout(op.attribute("panel") or 0, op.attribute("group") or 1)
         key = self.bindings.setdefault((weight, layout), Binding(f"w{len(self.bindings)}", weight, layout)).key
         stored = kind.of("i8") if kind.dtype == "bool" else kind  # IREE would expect packed bits
         b.declare(key, f'util.global private @{key} = #flow.parameter.named<"model"::"{key}"> : {stored.builtin()}')

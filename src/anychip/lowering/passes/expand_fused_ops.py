@@ -6,10 +6,11 @@ from collections.abc import Callable
 from anychip.lowering import tensors
 from anychip.lowering.ir import Op, Value
 from anychip.lowering.rewriter import Builder, rewrites
+from anychip.lowering.sliding import Sliding
 from anychip.lowering.tensors import elementwise
 
 
-@rewrites("anychip.linear", "anychip.attention", "anychip.norm")
+@rewrites("anychip.linear", "anychip.attention", "anychip.norm", "anychip.convolution")
 def expand_fused_ops(op: Op, b: Builder) -> Value:
     wide = "f64" if op.result.dtype == "f64" else "f32"
     operands = [x if x is None or x.dtype == "bool" else tensors.cast(b, x, wide) for x in op.args]
@@ -17,12 +18,40 @@ def expand_fused_ops(op: Op, b: Builder) -> Value:
 
 
 def _linear(op: Op, b: Builder, x: Value, weight: Value, bias: Value | None, residual: Value | None) -> Value:
-    y = tensors.view(b, tensors.batched_matmul(b, x, tensors.transposed(b, weight)), *op.result.shape)
+    y = tensors.batched_matmul(b, x, tensors.transposed(b, weight))
     y = y if bias is None else tensors.add(b, y, bias)
-    if activation := op.attribute("activation"):
-        form = {"gelu": ("gelu", y, "none"), "gelu_tanh": ("gelu", y, "tanh")}.get(activation, (activation, y))
-        y = elementwise(b, *form)
+    return gate(b, op.attribute("activation"), y) if op.attribute("gated") else _epilogue(op, b, y, residual)
+
+
+def _convolution(op: Op, b: Builder, x: Value, weight: Value, bias: Value | None, residual: Value | None) -> Value:
+    sliding = Sliding.of(op)
+    x, padding = (x, sliding.before) if sliding.before == sliding.after else (sliding.padded(b, x, 0.0), (0, 0))
+    settings = sliding.stride, padding, sliding.dilation, False, (0, 0), op.attribute("groups")
+    y = b.aten("convolution", x, weight, bias, *settings, result=op.result.type.of(x.dtype))
+    return _epilogue(op, b, y, residual)
+
+
+def _epilogue(op: Op, b: Builder, y: Value, residual: Value | None) -> Value:
+    if residual is not None and op.attribute("residual_first"):
+        y, residual = tensors.add(b, y, residual), None
+    y = _activate(b, op.attribute("activation"), y)
     return y if residual is None else tensors.add(b, y, residual)
+
+
+def _activate(b: Builder, activation: str | None, y: Value) -> Value:
+    if activation in ("gelu", "gelu_tanh"):
+        return elementwise(b, "gelu", y, "none" if activation == "gelu" else "tanh")
+    if activation == "relu6":
+        return elementwise(b, "hardtanh", y, 0.0, 6.0)
+    return elementwise(b, activation, y) if activation else y
+
+
+def gate(b: Builder, activation: str, both: Value) -> Value:
+    """The activation of the first half of the last axis, times the second half."""
+    width = both.shape[-1]
+    assert isinstance(width, int)
+    first, second = (tensors.narrow(b, both, both.rank - 1, start, width // 2) for start in (0, width // 2))
+    return elementwise(b, "mul.Tensor", _activate(b, activation, first), second)
 
 
 def _attention(op: Op, b: Builder, q: Value, k: Value, v: Value, mask: Value | None) -> Value:
@@ -62,4 +91,5 @@ _EXPANSIONS: dict[str, Callable[..., Value]] = {
     "anychip.linear": _linear,
     "anychip.attention": _attention,
     "anychip.norm": _norm,
+    "anychip.convolution": _convolution,
 }

@@ -27,6 +27,7 @@ def gather_from_panels(op: Op, b: Builder) -> Value | None:
     body = f"""(%table: {packed.type.builtin()}, %ids: {ids.type.builtin()}) -> {result.builtin()} {{
       {sizes}
       %width = arith.constant {twin.attribute("panel")} : index
+      %group = arith.constant {twin.attribute("group") or 1} : index
       %empty = tensor.empty({", ".join(f"%n{axis}" for axis in dynamic)}) : {result.builtin()}
       %rows = linalg.generic {{indexing_maps = [{", ".join(maps)}], iterator_types = [{parallel}]}}
           ins(%ids : {ids.type.builtin()}) outs(%empty : {result.builtin()}) {{
@@ -35,7 +36,11 @@ def gather_from_panels(op: Op, b: Builder) -> Value | None:
           %panel = arith.divui %row, %width : index
           %lane = arith.remui %row, %width : index
           %column = linalg.index {ids.rank} : index
-          %element = tensor.extract %table[%panel, %column, %lane] : {packed.type.builtin()}
+          %step = arith.divui %column, %group : index
+          %within = arith.remui %column, %group : index
+          %start = arith.muli %lane, %group : index
+          %place = arith.addi %start, %within : index
+          %element = tensor.extract %table[%panel, %step, %place] : {packed.type.builtin()}
           linalg.yield %element : {table.dtype}
       }} -> {result.builtin()}
       return %rows : {result.builtin()}

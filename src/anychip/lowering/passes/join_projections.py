@@ -16,8 +16,8 @@ def join_projections(op: Op, b: Builder) -> Value | None:
     group = [other for other in group if (other.args[2] is None) == (bias is None)]
     if len(group) < 2 or group[0] != op:
         return None
-    weight = _concatenated(b, [member.operands[1] for member in group])
-    bias = None if bias is None else _concatenated(b, [member.operands[2] for member in group])
+    weight = concatenated(b, [member.operands[1] for member in group])
+    bias = None if bias is None else concatenated(b, [member.operands[2] for member in group])
     joined = b.amend(op, x, weight, bias, None, result=x.type.shaped(*x.shape[:-1], weight.shape[0]))
     start, slices = 0, []
     for member in group:
@@ -31,13 +31,15 @@ def join_projections(op: Op, b: Builder) -> Value | None:
 
 
 def _joinable(op: Op) -> bool:
+    return owns_weights(op) and op.args[3] is None and not op.attribute("activation")
+
+
+def owns_weights(op: Op) -> bool:
     """A weight that something else reads would be stored twice."""
-    _, weight, bias, residual = op.args
-    own = all(value is None or (value.weight and len(value.users) == 1) for value in (weight, bias))
-    return own and residual is None and not op.attribute("activation")
+    return all(value is None or (value.weight and len(value.users) == 1) for value in op.args[1:3])
 
 
-def _concatenated(b: Builder, values: list[Value]) -> Value:
+def concatenated(b: Builder, values: list[Value]) -> Value:
     names = [str(value.weight) for value in values]
     recipes = tuple(b.module.weights[name] for name in names)
     shape = (sum(recipe.shape[0] for recipe in recipes), *recipes[0].shape[1:])

@@ -6,21 +6,10 @@ IREE 3.14 fuses `n[:, None] * n[None, :]` with the sum that makes `n`, and then 
 from collections import defaultdict
 
 from anychip.lowering.ir import Op, Value
-from anychip.lowering.matching import CASTS
+from anychip.lowering.matching import ELEMENTWISE, JOINING
 from anychip.lowering.native import barrier
 from anychip.lowering.rewriter import Builder, rewrites
 
-_JOINING = (
-    *(f"aten.{name}.Tensor" for name in ("add", "sub", "mul", "div", "remainder", "eq", "ne", "lt", "le", "gt", "ge")),
-    *(f"aten.bitwise_{name}.Tensor" for name in ("and", "or", "xor", "left_shift", "right_shift")),
-    *(f"aten.logical_{name}" for name in ("and", "or", "xor")),
-    *("aten.where.self", "aten.div.Tensor_mode", "aten.pow.Tensor_Tensor"),
-)
-_UNARY = (
-    "clone alias expand view.dtype abs neg floor ceil round sqrt rsqrt reciprocal exp expm1 log log2 log1p tanh erf"
-    " asin acos atan sigmoid relu gelu silu logical_not bitwise_not pow.Tensor_Scalar"
-)
-_ELEMENTWISE = {*_JOINING, *CASTS, *(f"aten.{name}" for name in _UNARY.split())}
 _RESHAPES = ("aten.view", "aten.unsqueeze")
 _FREE = ("aten.arange", "aten.arange.start_step", "aten.full")  # computed again at each use
 
@@ -28,7 +17,7 @@ _FREE = ("aten.arange", "aten.arange.start_step", "aten.full")  # computed again
 _Axes = tuple[int | None, ...]
 
 
-@rewrites(*_JOINING)
+@rewrites(*JOINING)
 def separate_crossed_reads(op: Op, b: Builder) -> Value | None:
     if sum(size != 1 for size in op.result.shape) < 2:
         return None
@@ -63,7 +52,7 @@ def _sources(value: Value) -> set[tuple[Value, _Axes]]:
 
 def _operands(op: Op, axes: _Axes) -> list[tuple[Value, _Axes]] | None:
     x = op.operands[0]
-    if op.name in _ELEMENTWISE or op.name.endswith(".Scalar"):
+    if op.name in ELEMENTWISE or op.name.endswith((".Scalar", ".expand")):
         return [(operand, _aligned(operand, axes)) for operand in op.operands if operand.is_tensor]
     if op.name == "aten.permute":
         order = [axis % x.rank for axis in op.args[1]]

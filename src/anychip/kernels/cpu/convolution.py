@@ -1,0 +1,109 @@
+"""A convolution as a product with a row for each pixel of the result. Only one tile's rows exist at a time."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from anychip.kernels.cpu.buffers import Buffer, Matrix
+from anychip.kernels.cpu.function import Function
+from anychip.kernels.cpu.matmul import DenseRows
+from anychip.kernels.cpu.product import PANEL, TILE_ROWS, Product, Slab, even_depth
+from anychip.kernels.cpu.tiles import round_up
+from anychip.kernels.cpu.values import Index, Value, at_most, where
+from anychip.kernels.launch import Launch
+from anychip.kernels.sites import Convolution, Slide
+from anychip.targets.target import VectorUnit
+
+_TALLEST_BLOCK = 16 * 16 * TILE_ROWS
+
+
+def convolution(site: Convolution, unit: VectorUnit) -> Launch:
+    if site.groups > 1 and (lanes := math.gcd(site.outputs // site.groups, PANEL)) < unit.lanes:
+        unit = VectorUnit(lanes, unit.registers)  # a vector of sums must not span two groups
+    f = Function(unit, site.sizes)
+    x, channels = f.input("x", site.dtype), site.channels // site.groups
+    # A run is as much of a window as is contiguous in `x`.
+    run_taps = site.across.taps if site.groups == 1 and site.across.dilation == 1 else 1
+    inputs = site.down.taps * site.across.taps * channels
+    product = Product(f, site, inputs, paired=run_taps * channels % 2 == 0, groups=site.groups)
+    rows = DenseRows(f, x, product) if _is_pointwise(site) else _Windows(f, site, x, product, run_taps)
+    return product.launch("vector.convolution", rows, _pixels, rows.depth >= inputs)
+
+
+def _pixels(size: Any) -> Any:
+    return size("batch") * size("out_height") * size("out_width")
+
+
+def _is_pointwise(site: Convolution) -> bool:
+    return site.groups == 1 and site.down == site.across == Slide(1) and site.unpadded
+
+
+class _Windows:
+    """A slab is several whole runs, or a part of one."""
+
+    def __init__(self, f: Function, site: Convolution, x: Buffer, product: Product, run_taps: int) -> None:
+        self.f, self.site, self.run_taps, self.inputs = f, site, run_taps, product.inputs
+        self.channels = site.channels // site.groups
+        self.run = run_taps * self.channels
+        self.part = min(even_depth(self.run, product.deepest), self.run)
+        self.runs = min(max(product.deepest // self.run, 1), self.inputs // self.run)
+        self.depth = self.runs * self.part
+        self.lanes = (2 if product.dots else 1) * f.lanes
+        pitch = round_up(self.depth + self.lanes, self.lanes)  # the last vector of a run may overhang it
+        staged = f.stack(TILE_ROWS * pitch, "bf16" if product.dots else "f32")
+        self.staged = Matrix(staged, pitch)
+        self.source, self.target = (each.raw() if product.dots else each for each in (x, staged))
+        # For each row of the block: where its window starts in `x`, and that pixel's line and column.
+        self.starts, self.lines, self.columns = (f.stack(_TALLEST_BLOCK, "index") for _ in range(3))
+
+    def begin(self, top: Value, height: Value, group: Index) -> None:
+        f, site = self.f, self.site
+        for row in f.range(0, height):
+            above, column = (top + row) // f.size("out_width"), (top + row) % f.size("out_width")
+            image, line = above // f.size("out_height"), above % f.size("out_height")
+            line, column = (n * slide.stride - slide.padding for n, slide in ((line, site.down), (column, site.across)))
+            pixel = (image * f.size("height") + line) * f.size("width") + column
+            self.starts.store(row, pixel * site.channels + group * self.channels)
+            self.lines.store(row, line)
+            self.columns.store(row, column)
+
+    def slabs(self) -> Iterator[Slab]:
+        if self.part == self.run:
+            for first in self.f.range(0, self.inputs, self.depth):
+                yield Slab(first, at_most(self.inputs - first, self.depth))
+            return
+        for start in self.f.range(0, self.inputs, self.run):
+            for offset in self.f.range(0, self.run, self.part):
+                yield Slab(start + offset, at_most(self.run - offset, self.part))
+
+    def tile(self, slab: Slab, row: Value, count: Value) -> Matrix:
+        f, site, whole = self.f, self.site, self.part == self.run
+        per_line, first = site.across.taps // self.run_taps, f.value(slab.first)
+        offset, length = (0, self.run) if whole else (first % self.run, slab.depth)
+        for place in f.range(0, slab.depth, self.run):
+            number = (first + place) // self.run
+            down, across = number // per_line * site.down.dilation, number % per_line * site.across.dilation
+            shift = (down * f.size("width") + across) * site.channels + offset
+            for n in f.range(0, count):
+                line, column = self.lines[row + n] + down, self.columns[row + n] + across
+                # The run's elements from `low` up to `high` are inside the image.
+                low, high = -1 * column * self.channels, (f.size("width") - column) * self.channels
+                high = where((line > -1) & (line < f.size("height")), high, low)
+                source = self.source + (self.starts[row + n] + shift)
+                self._copy(source, self.target + (n * self.staged.pitch + place), length, low - offset, high - offset)
+        return self.staged
+
+    def _copy(self, source: Buffer, target: Buffer, length: Index, low: Value, high: Value) -> None:
+        """With zeros outside `low` to `high`."""
+        f, source = self.f, source.by(self.lanes)
+        inside = (low < 1) & (high > length - 1)
+        with f.when(inside):
+            for start, mask in f.vectors(
+                length, self.lanes, exact=self.run % self.lanes == self.part % self.lanes == 0
+            ):
+                target.store(start, source.load(start, mask))
+        with f.when(~inside):
+            before, end = (bound.cast("index_cast", "i32") for bound in (low - 1, at_most(high, length)))
+            for start in f.range(0, length, self.lanes):
+                places = f.positions(start, self.lanes)
+                target.store(start, source.load(start, (places > before) & (places < end)))

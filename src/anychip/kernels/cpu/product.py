@@ -1,0 +1,172 @@
+"""Rows times weights that are stored in panels: the heart of linear layers and convolutions.
+
+A task makes one block of the result, a strip of columns at a time. It takes the strip's weights in slabs small enough
+to stay in cache while every tile of rows passes over them. A tile's sums are in registers, and between slabs they wait
+on the stack.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from anychip.kernels.cpu.buffers import BYTES, CACHE_LINE, Buffer, Matrix
+from anychip.kernels.cpu.epilogue import Epilogue
+from anychip.kernels.cpu.function import Function
+from anychip.kernels.cpu.tiles import add_outer_product, fill, round_up
+from anychip.kernels.cpu.values import Index, Value, at_most, dot_pairs, where
+from anychip.kernels.launch import Launch, Sizes, ceil_div
+from anychip.kernels.sites import Convolution, Linear
+from anychip.weights.layouts import PAIRED_PANELS, PANELS
+
+PANEL = PANELS.panel
+TILE_ROWS = 6
+_SLAB_DEPTH = 256  # in 32-bit words
+_TASK_PRODUCTS = 1 << 20  # enough work to be worth handing to a thread
+
+
+@dataclass(frozen=True)
+class Slab:
+    first: Index  # of its inputs
+    depth: Index
+
+
+class Rows(Protocol):
+    """The left side of the product."""
+
+    def begin(self, top: Value, height: Value, group: Index) -> None:
+        """Start on a block."""
+
+    def slabs(self) -> Iterator[Slab]:
+        """A loop."""
+
+    def tile(self, slab: Slab, row: Value, count: Value) -> Matrix:
+        """`count` rows from number `row` of the block on, in f32, or in bf16 for a product that `dots`."""
+
+
+class Product:
+    def __init__(self, f: Function, site: Linear | Convolution, inputs: int, paired: bool, groups: int = 1) -> None:
+        """Each output sums over `inputs` products. With `paired`, every slab of them is even."""
+        self.f, self.site, self.inputs, self.groups = f, site, inputs, groups
+        self.gated = isinstance(site, Linear) and site.gated
+        self.layout = PAIRED_PANELS if paired and site.dtype == "bf16" else PANELS
+        self.dots = self.layout.group == 2 and f.unit.bf16_dot
+        self.deepest = _SLAB_DEPTH * (2 if self.dots else 1)
+        self.weight = f.input("weight", site.dtype, self.layout)
+        self.epilogue = Epilogue(f, site)
+        self.outputs = site.outputs // groups
+        # The sums, a row of weights and one input must fit in registers.
+        choices = ((4,) if self.gated else (4, 3, 2, 1)) if f.unit.registers >= 32 else (2,)
+        self.vectors = min(choices, key=lambda n: round_up(self.outputs, n * f.lanes) * (1 + 1 / (4 * n * n)))
+        self.width = self.vectors * f.lanes // (2 if self.gated else 1)  # outputs in a strip
+
+    def launch(self, kernel: str, rows: Rows, count: Callable[[Any], Any], one_slab: bool) -> Launch:
+        """`count` gives the number of rows, from a function that gives a size by name."""
+        f, pitch = self.f, self.vectors * self.f.lanes
+        # Tall blocks read the weights less often, but a narrow layer needs short ones to have work for many threads.
+        block_rows = TILE_ROWS * (16 if self.site.outputs * (1 + self.gated) > 1024 else 8)
+        strips = max(64 // pitch, _TASK_PRODUCTS // (block_rows * pitch * self.inputs), 1)
+        blocks = ceil_div(self.outputs, strips * self.width)
+        columns = round_up(ceil_div(self.outputs, blocks), self.width)
+        if one_slab:
+            block_rows *= min(max(_TASK_PRODUCTS // (block_rows * columns * self.inputs), 1), 16)
+        sums = Matrix(f.stack((TILE_ROWS if one_slab else block_rows) * pitch), pitch)
+        total = count(f.size)
+
+        with f.task() as (column_block, row_block):
+            share = ceil_div(ceil_div(total, TILE_ROWS), ceil_div(total, block_rows)) * TILE_ROWS  # even heights
+            top, group = row_block * share, column_block // blocks
+            height = at_most(total - top, share)
+            start, end = group * self.outputs + column_block % blocks * columns, (group + 1) * self.outputs
+            rows.begin(top, height, group)
+            for left in f.range(start, at_most(start + columns, end), self.width):
+                if not one_slab:
+                    fill(f, sums.start, height * pitch, 0)
+                for slab in rows.slabs():
+                    last = one_slab or f.value(slab.first + slab.depth).equals(self.inputs)
+                    for row in f.range(0, height, TILE_ROWS):
+                        tall, its_sums = at_most(height - row, TILE_ROWS), sums.row(0 if one_slab else row)
+                        with f.when(last):
+                            self._prefetch_results(top + row, tall, left, end)
+                        x = rows.tile(slab, row, tall)
+                        for size in tile_heights(total):
+                            with f.when(tall.equals(size)):
+                                totals = self._multiply(x, size, slab, left, row // TILE_ROWS)
+                                store_sums(its_sums, totals, add=not one_slab)
+                        with f.when(last):
+                            self._finish(Matrix(its_sums, pitch), top + row, tall, left, end)
+
+        def tasks(sizes: Sizes) -> tuple[Any, Any]:
+            return blocks * self.groups, ceil_div(count(sizes.__getitem__), block_rows)
+
+        config = f"{TILE_ROWS}x{pitch} tiles, {block_rows}x{columns} blocks" + ", bf16 dot products" * self.dots
+        return f.launch(kernel, config, tasks)
+
+    def _multiply(self, x: Matrix, height: int, slab: Slab, left: Value, turn: Value) -> list[Value]:
+        f, group = self.f, self.layout.group
+        columns = [self._column(left, number) + slab.first * PANEL for number in range(self.vectors)]
+        ahead = self._ahead(slab, left, turn)
+        totals = [f.splat(0)] * (height * self.vectors)
+        for step in f.range(0, slab.depth, group, carry=totals):
+            ahead.prefetch(step * PANEL)
+            inputs = [x.row(row) + step for row in range(height)]
+            if self.dots:
+                weights = [column.pairs(step * PANEL) for column in columns]
+                add_outer_product(totals, (row.pair(0) for row in inputs), weights, dot_pairs)
+                continue
+            for half in range(group):
+                weights = [self._widened(column + step * PANEL, half) for column in columns]
+                add_outer_product(totals, (row[half] for row in inputs), weights)
+        return totals
+
+    def _widened(self, weights: Buffer, half: int) -> Value:
+        if self.layout.group == 1:
+            return weights.load()
+        bits = weights.pairs().cast("bitcast", "i32")
+        return (bits & -0x10000 if half else bits << 16).cast("bitcast", "f32")
+
+    def _column(self, left: Value, number: Index) -> Buffer:
+        """The weights for one of a strip's vectors. Past the last panel it repeats that, and those sums are dropped."""
+        each, outputs = self.width // self.f.lanes, self.site.outputs
+        output = left + number % each * self.f.lanes + number // each * outputs
+        panel = at_most(output // PANEL, (outputs * (1 + self.gated) - 1) // PANEL)
+        return self.weight + (panel * (self.inputs * PANEL) + output % PANEL * self.layout.group)
+
+    def _ahead(self, slab: Slab, left: Value, turn: Value) -> Buffer:
+        """The tiles take turns to fetch a column of the next slab, so that memory is busy while they multiply."""
+        following = self.f.value(slab.first + slab.depth)
+        wraps = following.equals(self.inputs)
+        column = self._column(where(wraps, left + self.width, left), turn % self.vectors)
+        return column + where(wraps, 0, following) * PANEL
+
+    def _prefetch_results(self, top: Value, height: Value, left: Value, end: Value) -> None:
+        for row in self.f.range(top, top + height):
+            for column in range(0, self.width, CACHE_LINE // BYTES[self.site.dtype]):
+                self.epilogue.prefetch(row, at_most(left + column, end - 1))
+
+    def _finish(self, sums: Matrix, top: Value, height: Value, left: Value, end: Value) -> None:
+        # An activation is one long chain of dependent steps: wide vectors run several chains side by side.
+        f = self.f
+        lanes = self.width if self.outputs % self.width == 0 else f.lanes
+        for row in f.range(0, height):
+            line = sums.row(row).by(lanes)
+            for column, mask in f.vectors(at_most(end - left, self.width), lanes, exact=self.outputs % lanes == 0):
+                partner = line.load(self.width + column) if self.gated else None
+                self.epilogue.store(top + row, left + column, line.load(column), mask, partner)
+
+
+def tile_heights(rows: Index) -> list[int]:
+    """Those that occur when `rows` rows are cut into tiles."""
+    if isinstance(rows, Value):
+        return list(range(TILE_ROWS, 0, -1))
+    return [height for height in dict.fromkeys((min(rows, TILE_ROWS), rows % TILE_ROWS)) if height]
+
+
+def store_sums(sums: Buffer, totals: list[Value], add: bool) -> None:
+    for cell, total in enumerate(totals):
+        place = cell * total.type.lanes
+        sums.store(place, sums.load(place) + total if add else total)
+
+
+def even_depth(inputs: int, deepest: int) -> int:
+    """The depth of slabs that share `inputs` about equally, in whole vectors."""
+    return round_up(ceil_div(inputs, ceil_div(inputs, deepest)), 16)

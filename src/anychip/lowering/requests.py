@@ -1,0 +1,150 @@
+"""Describe a heavy op as a site for the kernels, with the values that are its buffers and its sizes."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from anychip.kernels import sites
+from anychip.kernels.launch import Declined
+from anychip.lowering import native, strides, tensors
+from anychip.lowering.ir import Op, Value
+from anychip.lowering.matching import untransposed
+from anychip.lowering.rewriter import Builder
+from anychip.lowering.shapes import Dim, Product, TensorType, parts, product
+from anychip.lowering.sliding import POOLINGS, Sliding
+
+
+@dataclass(frozen=True)
+class Request:
+    site: sites.Site
+    buffers: Mapping[str, Value]
+    sizes: Mapping[str, Dim]
+    result: TensorType
+    finish: Callable[[Value], Value] = lambda value: value
+
+
+def _describe(sizes: Mapping[str, Dim]) -> dict[str, sites.Size]:
+    return {
+        name: sites.Size(dim) if isinstance(dim, int) else sites.Size(None, parts(dim)[0])
+        for name, dim in sizes.items()
+    }
+
+
+def _present(**buffers: Value | None) -> dict[str, Value]:
+    return {name: value for name, value in buffers.items() if value is not None}
+
+
+def _linear(op: Op, b: Builder) -> Request | Declined:
+    x, weight, bias, residual = op.args
+    if not weight.type.is_static:
+        return Declined("the matrix has a dynamic size")
+    sizes = {"rows": product(x.shape[:-1])}
+    outputs, inputs, gated = op.result.shape[-1], weight.shape[1], bool(op.attribute("gated"))
+    assert isinstance(outputs, int)
+    as_given = untransposed(weight)  # the right side of a plain `a @ b`
+    epilogue = bias is not None, op.attribute("activation"), residual is not None
+    site = sites.Linear(x.dtype, _describe(sizes), inputs, outputs, *epilogue, as_given is not None, gated)
+    return Request(site, _present(x=x, weight=as_given or weight, bias=bias, residual=residual), sizes, op.result.type)
+
+
+def _norm(op: Op, b: Builder) -> Request | Declined:
+    x, weight, bias = op.args
+    if not isinstance(x.shape[-1], int):
+        return Declined("the normalised axis has a dynamic size")
+    buffers, sizes = _present(x=x, weight=weight, bias=bias), {"rows": product(x.shape[:-1])}
+    if any(value.dtype != x.dtype for value in buffers.values()):
+        return Declined("the weight's type differs from the input's")
+    options = op.attribute("epsilon"), op.attribute("centered"), weight is not None, bias is not None
+    return Request(sites.Norm(x.dtype, _describe(sizes), x.shape[-1], *options), buffers, sizes, op.result.type)
+
+
+def _attention(op: Op, b: Builder) -> Request | Declined:
+    q, k, v, mask = op.args
+    (batch, heads, queries, head_size), (_, kv_heads, keys, value_size) = q.shape, v.shape
+    if not all(isinstance(size, int) for size in (heads, kv_heads, head_size, value_size)):
+        return Declined("the number or the size of the heads is dynamic")
+    sizes, buffers = {"batch": batch, "queries": queries, "keys": keys}, {}
+
+    def place(name: str, offset: Dim, shape: tuple[Dim, ...], steps: tuple[Dim, ...]) -> None:
+        axes = zip(("batch", "head", "row", "column")[: 4 if name == "mask" else 3], shape, steps, strict=False)
+        sizes.update(
+            {f"{name}_offset": offset} | {f"{name}_{axis}": 0 if size == 1 else step for axis, size, step in axes}
+        )
+
+    for name, value in _present(q=q, k=k, v=v, mask=mask).items():
+        window = strides.window(value)
+        if name != "mask" and window.strides[3] != 1:
+            window = strides.dense(value)
+        place(name, window.offset, value.shape, window.strides)
+        buffers[name] = tensors.cast(b, window.base, "i8") if value.dtype == "bool" else window.base
+    # Nearly every model moves the heads inside the rows next, so the kernel writes them there.
+    moved = all(user.name == "aten.permute" and user.args[1] == [0, 2, 1, 3] for user in op.result.users)
+    order = (0, 2, 1, 3) if moved else (0, 1, 2, 3)
+    result = op.result.type.shaped(*(op.result.shape[axis] for axis in order))
+    steps = strides.dense_strides(result.shape)
+    place("out", 0, (0, 0, 0), tuple(steps[axis] for axis in order))
+    options = {name: op.attribute(name) for name in ("scale", "causal", "empty_rows")}
+    site = sites.Attention(
+        q.dtype, _describe(sizes), heads, kv_heads, head_size, value_size, mask=mask and mask.dtype, **options
+    )
+    return Request(site, buffers, sizes, result, lambda value: tensors.permute(b, value, *order))
+
+
+def _image_sizes(op: Op, b: Builder, sliding: Sliding) -> tuple[dict[str, Dim], list[sites.Slide]]:
+    (batch, _, *given), made = op.operands[0].shape, op.result.shape[2:]
+    slides = [
+        sites.Slide(*one) for one in zip(sliding.taps, sliding.stride, sliding.dilation, sliding.before, strict=True)
+    ]
+    for size, result, slide, after in zip(given, made, slides, sliding.after, strict=True):
+        if isinstance(result, Product) and result != size:  # no tensor has this size yet
+            room = native.Index(b, native.index(b, size)) + (
+                slide.padding + after - (slide.taps - 1) * slide.dilation - 1
+            )
+            b.indices[result] = (room // slide.stride + 1).value
+    return dict(
+        zip(("batch", "height", "width", "out_height", "out_width"), (batch, *given, *made), strict=True)
+    ), slides
+
+
+def _on_images(op: Op, b: Builder, site: sites.Site, sizes: dict[str, Dim], **others: Value | None) -> Request:
+    buffers, (batch, channels, *image) = _present(x=tensors.channels_last(b, op.operands[0]), **others), op.result.shape
+    result = op.result.type.shaped(batch, *image, channels)
+    return Request(site, buffers, sizes, result, lambda value: tensors.channels_first(b, value))
+
+
+def _convolution(op: Op, b: Builder) -> Request:
+    x, weight, bias, residual = op.args
+    sliding, groups = Sliding.of(op), op.attribute("groups")
+    sizes, (down, across) = _image_sizes(op, b, sliding)
+    options: dict[str, Any] = {
+        "bias": bias is not None,
+        "activation": op.attribute("activation"),
+        "residual": residual is not None,
+        "residual_first": bool(op.attribute("residual_first")),
+        "unpadded": not any(sliding.before + sliding.after),
+    }
+    outputs, channels = weight.shape[:2]
+    site = sites.Convolution(x.dtype, _describe(sizes), channels * groups, outputs, down, across, groups, **options)
+    residual = residual and tensors.channels_last(b, residual)
+    return _on_images(op, b, site, sizes, weight=weight, bias=bias, residual=residual)
+
+
+def _pooling(op: Op, b: Builder) -> Request | Declined:
+    x = op.operands[0]
+    if not isinstance(channels := x.shape[1], int):
+        return Declined("the number of channels is dynamic")
+    sizes, (down, across) = _image_sizes(op, b, Sliding.of(op))
+    site = sites.Pooling(x.dtype, _describe(sizes), channels, down, across, "max" if "max" in op.name else "mean")
+    return _on_images(op, b, site, sizes)
+
+
+# For each op, what `anychip inspect` calls it, and its request.
+REQUESTS: dict[str, tuple[str, Callable[[Op, Builder], Request | Declined]]] = {
+    "anychip.linear": ("linear", _linear),
+    "anychip.attention": ("attention", _attention),
+    "anychip.norm": ("norm", _norm),
+    "anychip.convolution": ("convolution", _convolution),
+    **dict.fromkeys(POOLINGS, ("pooling", _pooling)),
+    "aten.convolution": ("convolution", lambda *_: Declined("it was not fused, or its weight has a dynamic size")),
+    **dict.fromkeys(("aten.matmul", "aten.bmm", "aten.mm"), ("matmul", lambda *_: Declined("no matmul kernel yet"))),
+}

@@ -1,0 +1,83 @@
+"""Whole networks reach the kernels, with their weights folded and their images left in one order."""
+
+import re
+
+import families
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers as hf
+from harness import CPU, DYNAMIC, assert_agrees, assert_same, kernels
+from torch import nn
+
+import anychip
+from anychip.artifact.artifact import WEIGHT
+from anychip.numerics import TOLERANCES, difference
+from anychip.profiling import profile
+from anychip.targets import parse_targets
+
+
+class Blocks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 32, 3, 2, 1), nn.BatchNorm2d(32), nn.Hardswish(), nn.MaxPool2d(3, 2, 1))
+        self.wide = nn.Sequential(nn.Conv2d(32, 32, 3, 1, 1, bias=False), nn.BatchNorm2d(32))
+        self.thin = nn.Sequential(nn.ZeroPad2d((0, 2, 1, 1)), nn.Conv2d(32, 32, 3, groups=32), nn.ReLU6())
+        self.excite, self.grouped = nn.Conv2d(32, 32, 1), nn.Conv2d(64, 8, 1, groups=2)
+        for norm in (self.stem[1], self.wide[1]):
+            for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+                tensor.data.uniform_(0.5, 2)
+
+    def forward(self, x):
+        x = self.stem(x)
+        y = self.thin((self.wide(x) + x).relu())
+        y = y * self.excite(y.mean((2, 3), keepdim=True)).sigmoid()
+        return F.avg_pool2d(self.grouped(torch.cat([x, y], 1)), 3, 1, 1).mean((2, 3))
+
+
+@pytest.fixture(scope="module")
+def blocks():
+    others = [(torch.randn(1, 3, 9, 70),), (torch.randn(3, 3, 61, 12),)]
+    axes = (dict.fromkeys((0, 2, 3), DYNAMIC),)
+    return assert_agrees(Blocks().eval(), (torch.randn(2, 3, 37, 40),), None, axes, others)
+
+
+def test_every_layer_has_a_kernel(blocks):
+    names = ["convolution", "pooling", "winograd", "depthwise", "convolution", "convolution", "pooling"]
+    assert kernels(blocks) == [f"vector.{name}" for name in names]
+    assert blocks.module(CPU).notes == ()
+
+
+def test_batch_norms_are_folded_again_for_other_weights(blocks):
+    other, x = Blocks().eval(), torch.randn(1, 3, 20, 20)
+    assert not [name for name in blocks.manifest.program.weights if "running" in name]
+    with torch.no_grad():
+        assert_same(anychip.load(blocks, weights=other.state_dict())(x), other(x))
+
+
+def test_only_the_input_is_transposed(tmp_path):
+    anychip.compile(Blocks().eval(), torch.randn(1, 3, 32, 32), targets=CPU, dump=tmp_path)
+    last = max(next(tmp_path.glob("cpu*")).glob("*.mlir")).read_text()
+    moved = re.findall(r"aten.permute .*? : !torch.vtensor<\[(.*?)\]", last)
+    assert [shape for shape in moved if not shape.endswith(",1,1")] == ["1,3,32,32"]
+
+
+def test_a_profile_names_kernels_and_modules(blocks):
+    found = profile(anychip.load(blocks), {"x": torch.randn(2, 3, 16, 16).numpy()}, seconds=0.01)
+    assert {line.name: line.calls for line in found.by_kernel}["vector.convolution"] == 3
+    assert {"stem.*", "wide.*", "excite"} <= {line.name for line in found.by_module}
+    assert sum(line.share for line in found.by_module) == pytest.approx(1)
+
+
+def test_bf16_is_stored_once_for_every_cpu():
+    config = hf.LlamaConfig(**families.text_sizes(num_hidden_layers=1, intermediate_size=80, tie_word_embeddings=True))
+    module, call = hf.LlamaForCausalLM(config).eval(), families.tokens(2, 41)
+    artifact = anychip.compile(module, dtype="bf16")
+    assert artifact.targets == [target.name for target in parse_targets("cpu", "bf16")]
+    assert artifact.size(WEIGHT) < 1.05 * 2 * sum(weight.numel() for weight in module.parameters())
+    for code in artifact.manifest.modules:
+        assert [site.op for site in code.sites].count("linear") == 5  # the gate and its partner are one
+        assert all(artifact.manifest.layouts[b.weight] == b.layout for b in code.bindings if b.layout.panel)
+    with torch.no_grad():
+        found, expected = anychip.load(artifact)(**call)["logits"], module(**call).logits
+    assert difference(found.float().numpy(), expected.numpy()).within(TOLERANCES["bf16"])
