@@ -1,0 +1,80 @@
+"""Each contender as a function from nothing to its result. What is slow to build is kept in a folder."""
+
+import copy
+import hashlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import torch
+from onnxruntime.transformers import optimizer
+from workloads import Plain, Workload
+
+import anychip
+
+sys.modules["openvino_telemetry"] = None  # so that OpenVINO's converter sends no usage reports
+import openvino  # noqa: E402
+
+Call = Callable[[], np.ndarray]
+_SOURCE = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(anychip.__file__).parent.rglob("*.py")))))
+
+
+class Contenders:
+    """anychip gets its default flags, and so dynamic shapes. The peers get the exact shape, which suits them best."""
+
+    def __init__(self, workload: Workload, folder: Path, threads: int):
+        self.workload, self.folder, self.threads = workload, folder, threads
+        self.plain, self.tensors = Plain(workload).eval(), tuple(workload.inputs.values())
+        self.arrays = {name: tensor.numpy() for name, tensor in workload.inputs.items()}
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def anychip_file(self, dtype: str, exact: bool = False) -> Path:
+        kind = f"{dtype}-{'exact' if exact else 'dynamic'}"
+        path = self.folder / f"{kind}-{_SOURCE.hexdigest()[:8]}.anychip"
+        if not path.exists():
+            for stale in self.folder.glob(f"{kind}-*.anychip"):
+                stale.unlink()
+            shapes = {name: array.shape for name, array in self.arrays.items()} if exact else None
+            anychip.compile(self.workload.model, dtype=dtype, shapes=shapes).save(path)
+        return path
+
+    def anychip(self, dtype: str, exact: bool = False) -> Call:
+        model = anychip.load(self.anychip_file(dtype, exact), "cpu", threads=self.threads)
+        return lambda: model(**self.arrays)[self.workload.output]
+
+    def eager(self) -> Call:
+        return lambda: self.plain(*self.tensors).numpy()
+
+    def torch_compile(self) -> Call:
+        torch._inductor.config.freezing = True
+        compiled = torch.compile(copy.deepcopy(self.plain), dynamic=False)
+        return lambda: compiled(*self.tensors).numpy()
+
+    def onnx_file(self, fused: bool = False) -> Path:
+        path = self.folder / ("fused.onnx" if fused else "plain.onnx")
+        if not path.exists() and fused:
+            optimizer.optimize_model(str(self.onnx_file()), self.workload.fusions).save_model_to_file(str(path))
+        elif not path.exists():
+            names = list(self.arrays)
+            torch.onnx.export(self.plain, self.tensors, path, input_names=names, external_data=False, verbose=False)
+        return path
+
+    def onnx_runtime(self, fused: bool = False) -> Call:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = self.threads
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+        session = onnxruntime.InferenceSession(self.onnx_file(fused), options)
+        return lambda: session.run(None, self.arrays)[0]
+
+    def openvino(self, dtype: str) -> Call:
+        path = self.folder / "openvino.xml"
+        if not path.exists():
+            shapes = [list(tensor.shape) for tensor in self.tensors]
+            converted = openvino.convert_model(self.plain, example_input=self.tensors, input=shapes)
+            openvino.save_model(converted, path, compress_to_fp16=False)
+        settings = {"INFERENCE_PRECISION_HINT": dtype, "INFERENCE_NUM_THREADS": self.threads}
+        compiled = openvino.Core().compile_model(path, "CPU", {"PERFORMANCE_HINT": "LATENCY", **settings})
+        request, arrays = compiled.create_infer_request(), list(self.arrays.values())
+        return lambda: request.infer(arrays, share_inputs=True, share_outputs=True)[0]

@@ -1,0 +1,43 @@
+"""The most multiply-adds that this machine does in a second: a kernel with nothing else in it."""
+
+import time
+
+import iree.runtime as rt
+from iree.compiler import compile_str
+
+from anychip.kernels.cpu.function import Function
+from anychip.kernels.cpu.values import fma
+from anychip.lowering.executables import declare, entry_point
+from anychip.runtime import devices
+from anychip.targets import parse_targets
+
+_CHAINS, _STEPS, _TASKS = 12, 1 << 18, 64
+
+
+def peak(threads: int) -> float:
+    """In f32 operations, two for each multiply-add."""
+    (cpu,) = devices.find("cpu")
+    target = max((t for t in parse_targets("cpu") if t.requires <= cpu.features), key=lambda t: t.rank)
+    f = Function(target.vectors, {})
+    out = f.result("f32")
+    with f.task():
+        sums = [f.splat(n) for n in range(_CHAINS)]
+        for _ in f.range(0, _STEPS, carry=sums):
+            sums[:] = [fma(total, 0.5, 1.5) for total in sums]
+        out.store(0, sum(sums))
+    launch = f.launch("peak", "", lambda _: (_TASKS, 1))
+    grid = "\n".join(f"%g{axis} = arith.constant {n} : index" for axis, n in enumerate(launch.grid({})))
+    source = f"""{declare(launch)}
+    func.func @main() -> tensor<64xf32> {{
+      {grid}
+      %out = flow.dispatch {entry_point(launch)}[%g0, %g1, %g2]() : () -> tensor<64xf32>
+      return %out : tensor<64xf32>
+    }}"""
+    context = rt.SystemContext(config=rt.Config(device=devices.open_device(cpu, threads).hal))
+    context.add_vm_module(rt.VmModule.copy_buffer(context.instance, compile_str(source, extra_args=list(target.flags))))
+    times = []
+    for _ in range(30):
+        start = time.perf_counter()
+        context.modules.module.main()
+        times.append(time.perf_counter() - start)
+    return 2 * f.lanes * _CHAINS * _STEPS * _TASKS / min(times)

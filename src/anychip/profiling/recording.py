@@ -1,0 +1,94 @@
+"""Time each dispatch. IREE 3.14's Python bindings cannot, so its command-line tools run the module."""
+
+import json
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import iree.runtime as rt
+
+from anychip.artifact.artifact import MODULE
+from anychip.dtypes import short_name
+from anychip.errors import DeviceError
+from anychip.runtime import devices, hardware
+from anychip.runtime.model import Model
+from anychip.runtime.parameters import Parameters
+from anychip.weights.recipes import as_bytes
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    symbol: str
+    ms: float
+
+
+def record(
+    model: Model, parameters: Parameters, inputs: Mapping[str, Any], threads: int | None, seconds: float
+) -> list[list[Dispatch]]:
+    """The dispatches of several calls, each in the order of the program."""
+    if model.device != "cpu":
+        raise DeviceError(f"Profiling works on the CPU, and not yet on {model.device}. Pass --device cpu.")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        arguments = write_call(model, parameters, inputs, folder)
+        _tool(
+            folder,
+            "iree-benchmark-module",
+            *arguments,
+            "--device=local-task",
+            f"--task_topology_group_count={threads or hardware.usable_cores()}",
+            *devices.WORKER_FLAGS,
+            f"--device_allocator={devices.CPU_CACHE}",
+            f"--benchmark_min_time={seconds}s",
+            "--device_profiling_mode=host-execution,executable-metadata",
+            "--device_profiling_output=profile",
+        )
+        rows = _tool(folder, "iree-profile", "export", "--format=ireeperf-jsonl", "profile")
+    return _calls([json.loads(row) for row in rows.splitlines()])
+
+
+def write_call(model: Model, parameters: Parameters, inputs: Mapping[str, Any], folder: Path) -> list[str]:
+    """The files for one call, and the arguments with which IREE's tools make it from within `folder`."""
+    module, index = model.artifact.module(model.target), rt.ParameterIndex()
+    (folder / "code.vmfb").write_bytes(model.artifact.read(MODULE + module.target).data)
+    for binding in module.bindings:
+        index.add_buffer(binding.key, as_bytes(parameters.get(binding.weight, binding.layout)))
+    index.create_archive_file(str(folder / "weights.irpa"))
+    arguments = ["--module=code.vmfb", "--parameters=model=weights.irpa", "--function=main"]
+    arrays, workspace = model._operands(inputs)
+    for position, array in enumerate([*arrays, *map(parameters.get, model.signature.state)]):
+        (folder / f"{position}.bin").write_bytes(as_bytes(array).data)
+        dtype = str(short_name(array.dtype))
+        element = {"bool": "i1", "u8": "i8", "c64": "complex64"}.get(dtype, dtype)
+        arguments.append(f"--input={'x'.join([*map(str, array.shape), element])}=@{position}.bin")
+    return [*arguments, f"--input=&{workspace}xi8"] if module.workspace else arguments
+
+
+def _tool(folder: Path, name: str, *arguments: str) -> str:
+    path = Path(*import_module("iree._runtime_libs").__path__, name)
+    process = subprocess.run([path, *arguments], cwd=folder, capture_output=True, text=True, check=False)
+    if process.returncode:
+        raise DeviceError(f"Cannot profile: {name} failed with status {process.returncode}. {process.stderr[:300]}")
+    return process.stdout
+
+
+def _calls(rows: Sequence[dict[str, Any]]) -> list[list[Dispatch]]:
+    events = [row for row in rows if row["record_type"] == "host_execution_event" and row["op"] == "dispatch"]
+    events.sort(key=lambda event: (event["submission_id"], event["command_index"]))
+    places = [(event["key"], event["command_index"]) for event in events]
+    length = next((n for n in range(1, len(places)) if places[n:] == places[:-n]), len(places) or 1)
+    return [_timed(events[start : start + length]) for start in range(0, len(events) - length + 1, length)]
+
+
+def _timed(events: Sequence[dict[str, Any]]) -> list[Dispatch]:
+    """Each gets the time since the last one ended, so that waits count, and work done side by side counts once."""
+    clock, dispatches = events[0]["start_host_time_ns"], []
+    for event in events:
+        end = max(event["end_host_time_ns"], clock)
+        dispatches.append(Dispatch(event["key"], (end - clock) / 1e6))
+        clock = end
+    return dispatches
