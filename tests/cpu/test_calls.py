@@ -191,3 +191,15 @@ def test_a_size_of_one_is_refused_where_the_model_treats_it_specially():
     assert model(randn(2, 4)).shape == (2, 4)
     with pytest.raises(anychip.InputError, match=r"in 2\.\., called with 1"):
         model(randn(1, 4))
+
+
+def test_a_large_input_is_read_in_place_and_left_alone():
+    def function(x):
+        return x, x[1:].flatten(), x.index_put((torch.tensor([0]),), x[-1:])
+
+    x = torch.randn(64, 256)
+    before, model = x.clone(), anychip.load(anychip.compile(Lambda(function), x, targets=CPU))
+    results = model(x)
+    assert x.equal(before)
+    x.zero_()
+    assert_same(results, function(before))

@@ -36,6 +36,11 @@ class Buffers:
         buffer = self._allocator.allocate_buffer_copy(_DEVICE_LOCAL, self._usage, self._hal, data)
         return rt.HalBufferView(buffer, array.shape, _ELEMENTS[dtype])
 
+    def share(self, array: Array, dtype: str) -> Any:
+        """A view of a dense, aligned array's own memory, on a CPU. The caller keeps the array alive."""
+        buffer = self._allocator.import_host_allocation(as_bytes(array), _STAGING, _MAPPABLE)
+        return rt.HalBufferView(buffer, array.shape, _ELEMENTS[dtype])
+
     def allocate(self, size: int) -> Any:
         return self._allocator.allocate_buffer(_DEVICE_LOCAL, self._usage, size)
 

@@ -15,6 +15,8 @@ from anychip.runtime.buffers import Buffers
 from anychip.runtime.dlpack import Capsule
 from anychip.weights.layouts import ALIGNMENT
 
+_WORTH_SHARING = 1 << 15  # bytes; fewer are copied sooner
+
 
 class Exchange:
     """NumPy arrays, and anything else that has to pass through the host."""
@@ -31,7 +33,15 @@ class Exchange:
         return np.full(shape, fill, NUMPY[dtype])
 
     def send(self, inputs: Sequence[Any], specs: Sequence[TensorSpec]) -> list[Any]:
-        return [self._buffers.upload(array, spec.dtype) for array, spec in zip(inputs, specs, strict=True)]
+        return [self._send(array, spec.dtype) for array, spec in zip(inputs, specs, strict=True)]
+
+    def _send(self, array: Any, dtype: str) -> Any:
+        if array.nbytes >= _WORTH_SHARING and self._buffers.on_host and array.flags.writeable:
+            start = array.__array_interface__["data"][0]
+            if start % ALIGNMENT == 0:
+                self._taken.append((start, start + array.nbytes))
+                return self._buffers.share(array, dtype)
+        return self._buffers.upload(array, dtype)
 
     def wrap(self, dtypes: Sequence[str], views: list[Any]) -> list[Any]:
         """What can be done for `receive` before the results have their values."""
