@@ -77,6 +77,7 @@ def test_bf16_is_stored_once_for_every_cpu():
     assert artifact.size(WEIGHT) < 1.05 * 2 * sum(weight.numel() for weight in module.parameters())
     for code in artifact.manifest.modules:
         assert [site.op for site in code.sites].count("linear") == 5  # the gate and its partner are one
+        assert kernels(artifact, code.target).count("vector.rotary") == 2
         assert all(artifact.manifest.layouts[b.weight] == b.layout for b in code.bindings if b.layout.panel)
     with torch.no_grad():
         found, expected = anychip.load(artifact)(**call)["logits"], module(**call).logits

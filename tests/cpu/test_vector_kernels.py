@@ -20,6 +20,7 @@ from cpu.test_vector_kernels_cases import (
     linear,
     norm,
     pooling,
+    rotary,
 )
 from iree.compiler import compile_str
 
@@ -91,6 +92,7 @@ KERNELS = {
     "attention nan": attention("f32", 16, [(2, 9), (20, 90)], poison=True),
     "attention f16": attention("f16", 20, LENGTHS, mask="f32", causal=True, scale=0.0),
     "attention bf16": attention("bf16", 64, LENGTHS, value_size=32, mask="bf16"),
+    "rotary": rotary("f32", 70, 99),
     "layer norm": norm("f32", 384, [1, 100]),
     "layer norm far from zero": norm("f32", 77, [3, 500], mean=1e4),
     "layer norm constant": norm("f32", 100, [2], mean=1234.567, spread=0),

@@ -12,7 +12,7 @@ from anychip.dtypes import NUMPY, Array
 from anychip.kernels.cpu import offer
 from anychip.kernels.cpu.function import Function
 from anychip.kernels.launch import Declined, Launch
-from anychip.kernels.sites import Attention, Convolution, Linear, Norm, Pooling, Size, Slide
+from anychip.kernels.sites import Attention, Convolution, Linear, Norm, Pooling, Rotary, Size, Slide
 from anychip.targets.target import VectorUnit
 
 
@@ -136,6 +136,19 @@ def norm(dtype, width, rows, mean=0.0, spread=1.0, **options) -> Case:
         return Call({"rows": count}, {"x": x, "weight": weight, "bias": bias}, result.numpy())
 
     return Case(functools.partial(offer, site), dtype, [call(count) for count in rows])
+
+
+def rotary(dtype, width, rows) -> Case:
+    """`x` has its heads inside its rows, and the tables are shared by the batch."""
+    batch, heads = 2, 3
+    sizes = {f"{name}_{axis}": 0 for name in ("x", "cos", "sin") for axis in ("offset", "batch", "head")}
+    sizes |= {"batch": batch, "rows": rows, "cos_row": width, "sin_row": width}
+    sizes |= {"x_batch": rows * heads * width, "x_head": width, "x_row": heads * width}
+    x, cos, sin = random(0, dtype, batch, rows, heads, width), *(random(n, dtype, rows, width) for n in (1, 2))
+    first, second = (whole := exact(x).transpose(1, 2)).chunk(2, -1)
+    result = whole * exact(cos) + torch.cat([-second, first], -1) * exact(sin)
+    site = Rotary(dtype, {name: Size(None if name == "rows" else n) for name, n in sizes.items()}, heads, width)
+    return Case(functools.partial(offer, site), dtype, [Call(sizes, {"x": x, "cos": cos, "sin": sin}, result.numpy())])
 
 
 def make_mask(dtype: str, shape: tuple[int, int, int, int]) -> Array:

@@ -127,4 +127,18 @@ class Pooling:
     kind: Literal["max", "mean"]
 
 
-Site = Linear | Attention | Norm | Convolution | Pooling
+@dataclass(frozen=True)
+class Rotary:
+    """`x * cos + cat(-second half of x, first half) * sin`, along the last axis.
+
+    Buffers: the result [batch, heads, rows, width], and `x`, `cos` and `sin`, which are read through strides as
+    attention's are. Sizes: `batch`, `rows`, and `_offset`, `_batch`, `_head` and `_row` for each of the three.
+    """
+
+    dtype: str
+    sizes: Mapping[str, Size]
+    heads: int
+    width: int
+
+
+Site = Linear | Attention | Norm | Convolution | Pooling | Rotary

@@ -21,6 +21,7 @@ from anychip.lowering.passes.fuse_epilogue import fuse_epilogue
 from anychip.lowering.passes.fuse_gates import fuse_gates
 from anychip.lowering.passes.fuse_linear import fuse_linear
 from anychip.lowering.passes.fuse_norm import fuse_norm
+from anychip.lowering.passes.fuse_rotary import fuse_rotary
 from anychip.lowering.passes.gather_from_panels import gather_from_panels
 from anychip.lowering.passes.group_heads import group_heads
 from anychip.lowering.passes.join_projections import join_projections
@@ -46,6 +47,7 @@ SHARED = (
     group_heads,
     simplify_mask,
     fuse_norm,
+    fuse_rotary,
     fuse_linear,
     fuse_convolution,
     fold_scales,

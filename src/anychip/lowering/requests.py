@@ -13,6 +13,8 @@ from anychip.lowering.rewriter import Builder
 from anychip.lowering.shapes import Dim, Product, TensorType, parts, product
 from anychip.lowering.sliding import POOLINGS, Sliding
 
+_AXES = ("batch", "head", "row", "column")
+
 
 @dataclass(frozen=True)
 class Request:
@@ -58,31 +60,38 @@ def _norm(op: Op, b: Builder) -> Request | Declined:
     return Request(sites.Norm(x.dtype, _describe(sizes), x.shape[-1], *options), buffers, sizes, op.result.type)
 
 
+def _in_place(b: Builder, name: str, value: Value, sizes: dict[str, Dim]) -> Value:
+    """The buffer that `value` is a window on. Its offset and strides go into `sizes`. Only a mask's rows have gaps."""
+    window = strides.window(value)
+    if name != "mask" and window.strides[3] != 1:
+        window = strides.dense(value)
+    axes = zip(_AXES[: 4 if name == "mask" else 3], value.shape, window.strides, strict=False)
+    sizes |= {f"{name}_offset": window.offset} | {f"{name}_{axis}": 0 if n == 1 else step for axis, n, step in axes}
+    return tensors.cast(b, window.base, "i8") if value.dtype == "bool" else window.base
+
+
+def _rotary(op: Op, b: Builder) -> Request | Declined:
+    batch, heads, rows, width = op.result.shape
+    if not isinstance(heads, int) or not isinstance(width, int):
+        return Declined("the number of heads is dynamic")
+    sizes = {"batch": batch, "rows": rows}
+    buffers = {name: _in_place(b, name, x, sizes) for name, x in zip(("x", "cos", "sin"), op.operands, strict=True)}
+    return Request(sites.Rotary(op.result.dtype, _describe(sizes), heads, width), buffers, sizes, op.result.type)
+
+
 def _attention(op: Op, b: Builder) -> Request | Declined:
     q, k, v, mask = op.args
     (batch, heads, queries, head_size), (_, kv_heads, keys, value_size) = q.shape, v.shape
     if not all(isinstance(size, int) for size in (heads, kv_heads, head_size, value_size)):
         return Declined("the number or the size of the heads is dynamic")
-    sizes, buffers = {"batch": batch, "queries": queries, "keys": keys}, {}
-
-    def place(name: str, offset: Dim, shape: tuple[Dim, ...], steps: tuple[Dim, ...]) -> None:
-        axes = zip(("batch", "head", "row", "column")[: 4 if name == "mask" else 3], shape, steps, strict=False)
-        sizes.update(
-            {f"{name}_offset": offset} | {f"{name}_{axis}": 0 if size == 1 else step for axis, size, step in axes}
-        )
-
-    for name, value in _present(q=q, k=k, v=v, mask=mask).items():
-        window = strides.window(value)
-        if name != "mask" and window.strides[3] != 1:
-            window = strides.dense(value)
-        place(name, window.offset, value.shape, window.strides)
-        buffers[name] = tensors.cast(b, window.base, "i8") if value.dtype == "bool" else window.base
+    sizes = {"batch": batch, "queries": queries, "keys": keys}
+    buffers = {name: _in_place(b, name, x, sizes) for name, x in _present(q=q, k=k, v=v, mask=mask).items()}
     # Nearly every model moves the heads inside the rows next, so the kernel writes them there.
     moved = all(user.name == "aten.permute" and user.args[1] == [0, 2, 1, 3] for user in op.result.users)
     order = (0, 2, 1, 3) if moved else (0, 1, 2, 3)
     result = op.result.type.shaped(*(op.result.shape[axis] for axis in order))
     steps = strides.dense_strides(result.shape)
-    place("out", 0, (0, 0, 0), tuple(steps[axis] for axis in order))
+    sizes |= {"out_offset": 0} | {f"out_{name}": steps[axis] for name, axis in zip(_AXES[:3], order, strict=False)}
     options = {name: op.attribute(name) for name in ("scale", "causal", "empty_rows")}
     site = sites.Attention(
         q.dtype, _describe(sizes), heads, kv_heads, head_size, value_size, mask=mask and mask.dtype, **options
@@ -143,6 +152,7 @@ REQUESTS: dict[str, tuple[str, Callable[[Op, Builder], Request | Declined]]] = {
     "anychip.linear": ("linear", _linear),
     "anychip.attention": ("attention", _attention),
     "anychip.norm": ("norm", _norm),
+    "anychip.rotary": ("rotary", _rotary),
     "anychip.convolution": ("convolution", _convolution),
     **dict.fromkeys(POOLINGS, ("pooling", _pooling)),
     "aten.convolution": ("convolution", lambda *_: Declined("it was not fused, or its weight has a dynamic size")),

@@ -6,10 +6,11 @@ from anychip.kernels.cpu.convolution import convolution
 from anychip.kernels.cpu.matmul import matmul
 from anychip.kernels.cpu.norm import norm
 from anychip.kernels.cpu.product import PANEL
+from anychip.kernels.cpu.rotary import rotary
 from anychip.kernels.cpu.windows import depthwise, pooling
 from anychip.kernels.cpu.winograd import suits_winograd, winograd
 from anychip.kernels.launch import Declined, Launch
-from anychip.kernels.sites import Attention, Convolution, Linear, Norm, Pooling, Site
+from anychip.kernels.sites import Attention, Convolution, Linear, Norm, Pooling, Rotary, Site
 from anychip.targets.target import VectorUnit
 
 _EMPTY = Declined("one of its dimensions is zero")
@@ -30,6 +31,8 @@ def offer(site: Site, unit: VectorUnit) -> Launch | Declined:
             return norm(site, unit) if site.width else _EMPTY
         case Attention():
             return _decline_attention(site) or flash_attention(site, unit)
+        case Rotary():
+            return rotary(site, unit) if site.heads and site.width else _EMPTY
         case Pooling():
             return pooling(site, unit) if site.channels else _EMPTY
         case Convolution() if not site.channels or not site.outputs:

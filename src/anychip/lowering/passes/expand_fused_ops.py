@@ -10,7 +10,7 @@ from anychip.lowering.sliding import Sliding
 from anychip.lowering.tensors import elementwise
 
 
-@rewrites("anychip.linear", "anychip.attention", "anychip.norm", "anychip.convolution")
+@rewrites("anychip.linear", "anychip.attention", "anychip.norm", "anychip.convolution", "anychip.rotary")
 def expand_fused_ops(op: Op, b: Builder) -> Value:
     wide = "f64" if op.result.dtype == "f64" else "f32"
     operands = [x if x is None or x.dtype == "bool" else tensors.cast(b, x, wide) for x in op.args]
@@ -48,10 +48,14 @@ def _activate(b: Builder, activation: str | None, y: Value) -> Value:
 
 def gate(b: Builder, activation: str, both: Value) -> Value:
     """The activation of the first half of the last axis, times the second half."""
-    width = both.shape[-1]
-    assert isinstance(width, int)
-    first, second = (tensors.narrow(b, both, both.rank - 1, start, width // 2) for start in (0, width // 2))
+    first, second = _halves(b, both)
     return elementwise(b, "mul.Tensor", _activate(b, activation, first), second)
+
+
+def _halves(b: Builder, x: Value) -> list[Value]:
+    width = x.shape[-1]
+    assert isinstance(width, int)
+    return [tensors.narrow(b, x, x.rank - 1, start, width // 2) for start in (0, width // 2)]
 
 
 def _attention(op: Op, b: Builder, q: Value, k: Value, v: Value, mask: Value | None) -> Value:
@@ -75,6 +79,12 @@ def _attention(op: Op, b: Builder, q: Value, k: Value, v: Value, mask: Value | N
     return tensors.where(b, empty, 0.0 if op.attribute("empty_rows") == "zero" else math.nan, result, q.dtype)
 
 
+def _rotary(op: Op, b: Builder, x: Value, cos: Value, sin: Value) -> Value:
+    first, second = _halves(b, x)
+    turned = b.aten("cat", [elementwise(b, "neg", second), first], 3, result=x.type)
+    return tensors.add(b, elementwise(b, "mul.Tensor", x, cos), elementwise(b, "mul.Tensor", turned, sin))
+
+
 def _norm(op: Op, b: Builder, x: Value, weight: Value | None, bias: Value | None) -> Value:
     def mean(values: Value) -> Value:
         return elementwise(b, "div.Scalar", tensors.reduce_last(b, "sum.dim_IntList", values), x.shape[-1])
@@ -91,5 +101,6 @@ _EXPANSIONS: dict[str, Callable[..., Value]] = {
     "anychip.linear": _linear,
     "anychip.attention": _attention,
     "anychip.norm": _norm,
+    "anychip.rotary": _rotary,
     "anychip.convolution": _convolution,
 }
