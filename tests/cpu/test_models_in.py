@@ -7,7 +7,7 @@ from collections import OrderedDict
 import pytest
 import torch
 import transformers as hf
-from families import text_sizes, tokens
+from families import encoder_decoder_sizes, text_sizes, tokens
 from harness import CPU, DYNAMIC, Lambda, assert_same, kernels
 from torch import nn, randn
 
@@ -119,3 +119,9 @@ def test_an_op_that_cannot_be_compiled_is_named_in_a_few_lines():
 def test_bad_requests(model, options, message):
     with pytest.raises(anychip.CompileError, match=message):
         anychip.compile(model, **{"targets": [CPU], **options})
+
+
+def test_a_layer_that_clamps_its_overflows_compiles_in_f16():
+    config = hf.BartConfig(**encoder_decoder_sizes(encoder_layers=1, vocab_size=9))
+    artifact = anychip.compile(hf.BartModel(config).encoder, dtype="f16", targets=CPU)
+    assert artifact.module(CPU).checked_on

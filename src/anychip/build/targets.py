@@ -61,7 +61,7 @@ def _generate(
     program: Program, targets: Sequence[Target], dump: Path | None
 ) -> tuple[dict[Target, tuple[Module, bytes]], dict[Target, Failure]]:
     """iree-compile runs for one target while the passes run for the next."""
-    jobs: dict[Target, tuple[pipeline.Lowered, Future[bytes]]] = {}
+    jobs: dict[Target, Future[tuple[Module, bytes]]] = {}
     built, failures = {}, dict[Target, Failure]()
     pool = ThreadPoolExecutor(hardware.usable_cores())
     try:
@@ -70,13 +70,13 @@ def _generate(
             try:
                 with step(f"Lowering for {target.name}"):
                     lowered = pipeline.lower(program, target, folder)
-                jobs[target] = lowered, pool.submit(compiler.compile_module, lowered, folder)
+                jobs[target] = pool.submit(compiler.compile_module, lowered, folder)
             except CompileError as error:
                 failures[target] = error
-        for target, (lowered, job) in jobs.items():
+        for target, job in jobs.items():
             try:
                 with step(f"Generating code for {target.name}"):
-                    built[target] = compiler.describe(lowered, job.result()), job.result()
+                    built[target] = job.result()
             except CompileError as error:
                 failures[target] = error
     finally:

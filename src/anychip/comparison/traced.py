@@ -37,7 +37,7 @@ def missing(artifact: Artifact, targets: Iterable[str]) -> list[str]:
 def builder(source: Artifact) -> Builder:
     """A function that adds one target's traced code. Raises `CompileError` if the compiler is not installed."""
     try:
-        from anychip.lowering.compiler import compile_module, describe
+        from anychip.lowering.compiler import compile_module
         from anychip.lowering.passes.select_kernels import Selection
         from anychip.lowering.pipeline import lower
         from anychip.lowering.probes import instrument
@@ -53,9 +53,7 @@ def builder(source: Artifact) -> Builder:
             target = target.as_plain()
         with step(f"Building traced code for {name}"):
             program, probes = instrument(artifact.program(), Selection(target).as_pass().roots)
-            lowered = lower(program, target)
-            code = compile_module(lowered)
-        module = describe(lowered, code)
+            module, code = compile_module(lower(program, target))
         old = Tracing.of(artifact)
         others = [other for other in old.modules if other.target != name and old.probes == probes]
         return Tracing(probes, (*others, module)).attach(artifact, {name: code})

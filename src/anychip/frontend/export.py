@@ -15,13 +15,15 @@ from anychip.errors import AnychipError, CompileError
 from anychip.frontend import origins
 from anychip.frontend.decompositions import decomposition_table
 from anychip.frontend.examples import Examples
+from anychip.frontend.overflow import AlwaysClamp
 from anychip.progress import log
 
 _DROPPED = ("aten::_assert", "aten::sym_constrain_range", "aten::_functional_assert", "aten::_linalg_check_errors")
 
 
 def export(module: nn.Module, examples: Examples) -> ExportedProgram:
-    with _explained(module), torch.no_grad(), torch.fx.traceback.preserve_node_meta(), origins.LineRecorder():
+    lines = torch.fx.traceback.preserve_node_meta()
+    with _explained(module), torch.no_grad(), lines, origins.LineRecorder(), AlwaysClamp():
         return torch.export.export(module, examples.args, examples.kwargs, dynamic_shapes=examples.dynamic_shapes)
 
 

@@ -28,7 +28,22 @@ _FLAGS = (
 )
 
 
-def compile_module(lowered: Lowered, dump: Path | None = None) -> bytes:
+def compile_module(lowered: Lowered, dump: Path | None = None) -> tuple[Module, bytes]:
+    try:
+        code = _generate(lowered, dump)
+    except CompileError:
+        if not lowered.workspace:
+            raise
+        # IREE 3.14 cannot place every program in a workspace. Each call then allocates its own.
+        lowered = replace(lowered, workspace=False)
+        code = _generate(lowered, dump)
+    target = lowered.target
+    requires = tuple(sorted(target.requires | spirv.features(code)))
+    module = Module(target.name, requires, target.rank, VERSION, lowered.bindings, lowered.sites)
+    return replace(module, plain=target.plain, workspace=lowered.workspace), code
+
+
+def _generate(lowered: Lowered, dump: Path | None) -> bytes:
     last = [f"--iree-hal-dump-executable-intermediates-to={dump / 'iree'}"] if dump else []
     if lowered.target.loops.takes == "none":
         return _run(lowered, lowered.mlir, *last)
@@ -38,15 +53,9 @@ def compile_module(lowered: Lowered, dump: Path | None = None) -> bytes:
     return _run(lowered, source, f"--compile-from={PHASE}", *last)
 
 
-def describe(lowered: Lowered, code: bytes) -> Module:
-    target = lowered.target
-    requires = tuple(sorted(target.requires | spirv.features(code)))
-    module = Module(target.name, requires, target.rank, VERSION, lowered.bindings, lowered.sites)
-    return replace(module, plain=target.plain, workspace=lowered.workspace)
-
-
 def _run(lowered: Lowered, source: str, *flags: str) -> bytes:
     command = [find_tool("iree-compile"), "-", *_FLAGS, *lowered.target.flags, *lowered.flags, *flags]
+    command += ["--iree-torch-externalize-transients"] if lowered.workspace else []
     process = subprocess.run(command, input=source.encode(), capture_output=True, check=False)
     if process.returncode:
         report = process.stderr.decode(errors="replace")

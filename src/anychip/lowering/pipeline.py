@@ -116,7 +116,6 @@ def lower(program: Program, target: Target, dump: Path | None = None) -> Lowered
     if program.precision == "bf16":  # IREE 3.14 cannot compile a bf16 constant that it has inlined
         flags += ("--iree-flow-inline-constants-max-byte-length=0",)
     workspace = target.workspace and not any(op.name in _READ_BACKS for op in module.ops())
-    flags += ("--iree-torch-externalize-transients",) if workspace else ()
     ops = rewriter.number_ops(module, OPS_FILE)
     bindings, sites = tuple(binder.bindings.values()), tuple(selection.choices)
     return Lowered(target, module.text(), flags, bindings, sites, ops, workspace)

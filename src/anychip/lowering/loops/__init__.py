@@ -13,7 +13,7 @@ from iree.compiler import ir, passmanager
 from anychip.errors import CompileError
 from anychip.lowering.loops.code import Unsupported
 from anychip.lowering.loops.dispatch import Dispatch
-from anychip.lowering.loops.reductions import is_contraction
+from anychip.lowering.loops.reductions import is_product
 from anychip.progress import log
 from anychip.targets.target import Loops
 
@@ -66,8 +66,8 @@ def _as_loops(executable: Any, style: Loops) -> str:
     function, *others = _children(scratch)
     if others:
         raise Unsupported("several functions")
-    if style.takes != "all" and any(op.name == "linalg.generic" and is_contraction(op) for op in _children(function)):
-        raise Unsupported("a contraction")
+    if style.takes != "all" and any(op.name == "linalg.generic" and is_product(op) for op in _children(function)):
+        raise Unsupported("a product")
     dispatch, export = Dispatch(function, style), parts["hal.executable.export"]
     workload = len(export.regions[0].blocks[0].arguments) - 1
     return f"""hal.executable private @{executable.attributes["sym_name"]} {{

@@ -29,6 +29,12 @@ def is_contraction(generic: Any) -> bool:
     return bool(reduced_loops(generic)) and not any(whole)
 
 
+def is_product(generic: Any) -> bool:
+    """A contraction that only multiplies and adds, which IREE tiles well."""
+    names = {op.operation.name for op in generic.regions[0].blocks[0].operations} - {"arith.extf", "linalg.yield"}
+    return names == {"arith.mulf", "arith.addf"} and is_contraction(generic)
+
+
 class Reductions:
     def __init__(self, code: Code, threads: int):
         self._code, self._threads = code, threads
