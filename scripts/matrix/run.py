@@ -15,6 +15,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import suites
 import torch
 from torch.utils import _pytree as pytree
@@ -55,6 +56,15 @@ def flat(output: Any) -> list[Any]:
     return [to_numpy(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
 
+def explain(call: int, output: int, found: np.ndarray, wanted: np.ndarray) -> str:
+    text = f"\n  call {call}, output {output}: {difference(found, wanted)}"
+    if found.shape == wanted.shape:
+        ours, theirs = (array.astype(np.complex128 if array.dtype.kind == "c" else float) for array in (found, wanted))
+        for place in map(tuple, np.argwhere(~np.isclose(ours, theirs, 0.05, 0.01, equal_nan=True))[:3].tolist()):
+            text += f"; {ours[place]:.4g} for {theirs[place]:.4g} at {list(place)}"
+    return text
+
+
 def race(contenders: dict[str, Any], call: suites.Call, seconds: float = 1.5) -> dict[str, float]:
     """Median milliseconds for each, taking turns, with the device synchronised inside the timed region."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
@@ -79,18 +89,19 @@ def measure(job: Job) -> dict[str, Any]:
         case = suites.make(entry)
     model = anychip.load(path, device, weights=case.module.state_dict(), check=False)
     narrow = None if dtype == "f32" else getattr(torch, NUMPY[dtype].name)
-    twin = converted(case.module, narrow) if narrow else None
+    twin = converted(case.module, narrow) if narrow and timed else None
+    module = copy.deepcopy(case.module).float() if narrow and not entry.large else case.module
     row: dict[str, Any] = {"error": 0.0, "right": True, "times": []}
     for position, call in enumerate(case.calls):
         call = moved(call, home, narrow)
         wide = moved(call, home, narrow and torch.float32)
         ours = moved(call, "cuda" if device.startswith("cuda") else "cpu", None)
-        actual, expected = flat(model(*ours[0], **ours[1])), flat(case.module(*wide[0], **wide[1]))
-        for found, wanted in zip(actual, expected, strict=True):
+        actual, expected = flat(model(*ours[0], **ours[1])), flat(module(*wide[0], **wide[1]))
+        for number, (found, wanted) in enumerate(zip(actual, expected, strict=True)):
             gap = difference(found, wanted)
             row["error"] = max(row["error"], gap.relative)
             if not gap.within(tolerance_for(found.dtype, model.artifact.manifest.program.precision)):
-                row |= {"right": False, "detail": f"call {position}: {gap}"}
+                row |= {"right": False, "detail": row.get("detail", "") + explain(position, number, found, wanted)}
         if timed and position in case.timed:
             eager = twin or case.module
             shape = list(pytree.tree_leaves(call)[0].shape)

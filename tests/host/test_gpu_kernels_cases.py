@@ -185,6 +185,7 @@ CASES: dict[str, Callable[[str], Case]] = {
     "linear, 60 known rows": lambda t: linear(t, 60, 72, 11300, dynamic=False),
     "linear, transposed": lambda t: linear(t, 700, 136, 2120, bias=True, transposed=True),
     "linear, transposed, odd outputs": lambda t: linear(t, 70, 72, 67, transposed=True),
+    "linear, narrow": lambda t: linear(t, 210, 24, 32, bias=True),
     "linear, few outputs": lambda t: linear(t, 5200, 24, 100),
     "linear, tanh near zero": lambda t: linear(t, 9, 40, 40, gain=1e-3, activation="tanh"),
     **{
@@ -216,6 +217,10 @@ CASES: dict[str, Callable[[str], Case]] = {
     "attention, causal, more queries": lambda t: attention(t, 1, 1, 300, 140, 32, causal=True),
     # Three averages of zero-mean values can all cancel, and leave no size to measure an error against.
     "attention, small heads": lambda t: attention(t, 2, 3, 20, 70, 5, value_size=3, value_mean=1.0),
+    **{
+        f"attention, heads of {size}": partial(attention, batch=3, heads=2, queries=64, keys=270, size=size)
+        for size in (8, 16, 24)
+    },
     "attention, padding, heads of 80": lambda t: attention(
         t, 3, 1, 150, 150, 80, layout="joined", mask="f32", lowest=True
     ),

@@ -50,7 +50,10 @@ def _generate(lowered: Lowered, dump: Path | None) -> bytes:
     source = rewrite_dispatches(_run(lowered, lowered.mlir, f"--compile-to={PHASE}").decode(), lowered.target.loops)
     if dump:
         (dump / "loops.mlir").write_text(source)
-    return _run(lowered, source, f"--compile-from={PHASE}", *last)
+    if not lowered.target.relaxed_floats:
+        return _run(lowered, source, f"--compile-from={PHASE}", *last)
+    source = _run(lowered, source, f"--compile-from={PHASE}", f"--compile-to={spirv.PHASE}").decode()
+    return _run(lowered, spirv.preserve_special_values(source), f"--compile-from={spirv.PHASE}", *last)
 
 
 def _run(lowered: Lowered, source: str, *flags: str) -> bytes:

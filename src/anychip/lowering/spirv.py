@@ -1,7 +1,9 @@
-"""Which optional Vulkan features a module's shaders use."""
+"""What a module's shaders ask of a Vulkan driver."""
 
 import re
 import struct
+
+PHASE = "executable-targets"  # the last at which shaders are MLIR
 
 # A SPIR-V module starts with its magic number and four more words, and then lists its capabilities.
 _HEAD = re.compile(rb"\x03\x02\x23\x07\x00.\x01\x00.{12}((?:\x11\x00\x02\x00.{4})+)", re.DOTALL)
@@ -13,9 +15,23 @@ _FEATURES = {
     39: "shaderInt8",
     4433: "storageBuffer16BitAccess",
     4448: "storageBuffer8BitAccess",
+    4466: "shaderSignedZeroInfNanPreserveFloat32",
 }
+_NEEDS = re.compile(r"(spirv\.module Logical \w+ requires #spirv\.vce<v[\d.]+, \[[^\]]*)\], \[([^\]]*)\]")
+_ENTRY = re.compile(r"spirv\.ExecutionMode (@\S+) \"LocalSize\"")
 
 
 def features(code: bytes) -> frozenset[str]:
     used = {capability for head in _HEAD.findall(code) for _, capability in struct.iter_unpack("<II", head)}
     return frozenset(_FEATURES[capability] for capability in used & _FEATURES.keys())
+
+
+def preserve_special_values(source: str) -> str:
+    """Unless it is told otherwise, a driver may assume that there are no NaNs or infinities."""
+
+    def extended(match: re.Match[str]) -> str:
+        return (
+            f"{match[1]}, SignedZeroInfNanPreserve], [{', '.join(filter(None, (match[2], 'SPV_KHR_float_controls')))}]"
+        )
+
+    return _ENTRY.sub(r'spirv.ExecutionMode \1 "SignedZeroInfNanPreserve", 32\n\g<0>', _NEEDS.sub(extended, source))

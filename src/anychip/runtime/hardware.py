@@ -64,9 +64,11 @@ def rocm(ordinal: int) -> tuple[str, frozenset[str]]:
 
 
 def vulkan(name: str) -> frozenset[str]:
-    """The core features, which IREE's report leaves out, of the device whose description starts with its `name`."""
+    """The features that IREE's report leaves out, for the device whose description starts with its `name`."""
     loader = _library("libvulkan.so.1", "libvulkan.1.dylib", "vulkan-1.dll")
-    request, instance = (ctypes.c_uint64 * 8)(1), ctypes.c_void_p()  # a VkInstanceCreateInfo with nothing but its type
+    # A VkInstanceCreateInfo and its VkApplicationInfo, with nothing but their types and the version: 1.2.
+    application = (ctypes.c_uint32 * 12)(*[0] * 11, 1 << 22 | 2 << 12)
+    request, instance = (ctypes.c_uint64 * 8)(1, 0, 0, ctypes.addressof(application)), ctypes.c_void_p()
     if loader.vkCreateInstance(request, None, ctypes.byref(instance)):
         raise OSError("the Vulkan loader did not start")
     count, handles = ctypes.c_uint32(64), (ctypes.c_void_p * 64)()
@@ -78,6 +80,11 @@ def vulkan(name: str) -> frozenset[str]:
             loader.vkGetPhysicalDeviceFeatures(handle, flags)
             names = {"shaderFloat64": 39, "shaderInt64": 40, "shaderInt16": 41}  # places in VkPhysicalDeviceFeatures
             found = frozenset(feature for feature, place in names.items() if flags[place])
+            controls = (ctypes.c_uint32 * 22)(1000197000)  # a VkPhysicalDeviceFloatControlsProperties
+            loader.vkGetPhysicalDeviceProperties2(
+                handle, (ctypes.c_uint64 * 256)(1000059001, ctypes.addressof(controls))
+            )
+            found |= {"shaderSignedZeroInfNanPreserveFloat32"} if controls[7] else set()
     loader.vkDestroyInstance(instance, None)
     return found
 

@@ -2,7 +2,7 @@
 
 IREE hands each call to a thread that launches it, then to one that waits for the GPU, and then back to the caller.
 Waking a thread on an idle core takes up to 100 µs in a virtual machine, as long as many calls' whole work. So the
-caller does not sleep, and IREE's threads run on the caller's own core, which is awake and has nothing else to do.
+caller does not sleep, and IREE's sleeping threads run on its core, which is awake and has little else to do.
 """
 
 import ctypes
@@ -32,7 +32,8 @@ class Waiter:
         before = _thread_names()
         yield
         others = {*before, *(thread.native_id for thread in threading.enumerate())}
-        self._helpers = [n for n, name in _thread_names().items() if n not in others and not name.startswith("cuda")]
+        new = sorted(n for n, name in _thread_names().items() if n not in others and not name.startswith("cuda"))
+        self._helpers = new[:1] + new[2:]  # the second spins until the GPU is done, which would keep the caller waiting
 
     def gather(self) -> None:
         """Before a call."""

@@ -23,6 +23,7 @@ TARGETS = (
         frozenset(),
         _LOOPS,
         lacks=frozenset({"bf16", "f64"}),
+        relaxed_floats=True,
     ),
     Target(
         "metal",

@@ -13,6 +13,7 @@ from iree.compiler import ir, passmanager
 from anychip.errors import CompileError
 from anychip.lowering.loops.code import Unsupported
 from anychip.lowering.loops.dispatch import Dispatch
+from anychip.lowering.loops.ordered import SCAN, SCATTER, Ordered
 from anychip.lowering.loops.reductions import is_product
 from anychip.progress import log
 from anychip.targets.target import Loops
@@ -68,7 +69,8 @@ def _as_loops(executable: Any, style: Loops) -> str:
         raise Unsupported("several functions")
     if style.takes != "all" and any(op.name == "linalg.generic" and is_product(op) for op in _children(function)):
         raise Unsupported("a product")
-    dispatch, export = Dispatch(function, style), parts["hal.executable.export"]
+    ordered = style.threads > 1 and any(op.name in (SCAN, SCATTER) for op in _children(function))
+    dispatch, export = (Ordered if ordered else Dispatch)(function, style), parts["hal.executable.export"]
     workload = len(export.regions[0].blocks[0].arguments) - 1
     return f"""hal.executable private @{executable.attributes["sym_name"]} {{
       hal.executable.variant public @{variant.attributes["sym_name"]} target({variant.attributes["target"]}) {{

@@ -13,8 +13,7 @@ _MOST_WORKGROUPS = 65535  # along one axis, on Vulkan. Beyond it, each workgroup
 
 class Dispatch:
     def __init__(self, function: Any, style: Loops):
-        self._name, self._style = function.attributes["sym_name"].value, style
-        self._ops = [op.operation for op in function.regions[0].blocks[0].operations]
+        self._read(function, style)
         by_shape: dict[tuple[Size, ...], list[Any]] = {}
         elements, _ = self._start(Code())
         for store in (op for op in self._ops if op.name == STORE):
@@ -23,6 +22,10 @@ class Dispatch:
         if not by_shape or (in_place and len(by_shape) > 1):
             raise Unsupported("results of several shapes, written in place")
         self._groups = [(stores, self._row_axes(stores)) for stores in by_shape.values()]
+
+    def _read(self, function: Any, style: Loops) -> None:
+        self._name, self._style = function.attributes["sym_name"].value, style
+        self._ops = [op.operation for op in function.regions[0].blocks[0].operations]
 
     def _start(self, code: Code, workload: Mapping[Any, Scalar] | None = None) -> tuple[Elements, Reductions]:
         reductions = Reductions(code, self._style.threads)
@@ -43,8 +46,7 @@ class Dispatch:
     def function(self) -> str:
         attributes = f"attributes {{translation_info = {self._style.translation}}}" if self._style.translation else ""
         elements, _ = self._start(code := Code())
-        for stores, row_axes in self._groups:
-            self._write(elements, stores, row_axes)
+        self._write_all(elements)
         return "\n".join([f'func.func @"{self._name}"() {attributes} {{', *code.top.lines, "return }"])
 
     def count(self) -> str:
@@ -52,8 +54,12 @@ class Dispatch:
         code, given = Code(), {}
         for op in (op for op in self._ops if op.name == ORDINAL):
             given[op.result] = given[op.operands[0]] = Scalar(f"%w{op.attributes['ordinal'].value}", "index", code.top)
-        elements, _ = self._start(code, given)
-        count: Size = 1
+        count = code.op("arith.maxui", "index", self._workgroups(self._start(code, given)[0]), 1)
+        count, one = code.op("arith.minui", "index", count, _MOST_WORKGROUPS), code.index(1)
+        return "\n".join([*code.top.lines, f"hal.return {count.name}, {one.name}, {one.name} : index, index, index"])
+
+    def _workgroups(self, elements: Elements) -> Size:
+        code, count = elements.code, elements.code.index(0)
         for stores, row_axes in self._groups:
             shape = elements.sizes(stores[0], stores[0].operands[0])
             if row_axes is None:
@@ -61,15 +67,21 @@ class Dispatch:
             else:
                 wanted = code.index(code.multiply(*(shape[axis] for axis in row_axes)))
             count = code.op("arith.maxui", "index", count, wanted)
-        count, one = code.op("arith.minui", "index", count, _MOST_WORKGROUPS), code.index(1)
-        return "\n".join([*code.top.lines, f"hal.return {count.name}, {one.name}, {one.name} : index, index, index"])
+        return count
+
+    @staticmethod
+    def _workgroup(code: Code) -> list[Scalar]:
+        """This one's number, and how many there are."""
+        return [code.emit(f"hal.interface.workgroup.{what}[0] : index", ["index"], [])[0] for what in ("id", "count")]
+
+    def _write_all(self, elements: Elements) -> None:
+        for stores, row_axes in self._groups:
+            self._write(elements, stores, row_axes)
 
     def _write(self, elements: Elements, stores: Sequence[Any], row_axes: list[int] | None) -> None:
         code, threads, batch = elements.code, self._style.threads, self._style.batch
         shape = elements.slice(stores[0], stores[0].operands[0]).shape
-        group, groups = (
-            code.emit(f"hal.interface.workgroup.{what}[0] : index", ["index"], [])[0] for what in ("id", "count")
-        )
+        group, groups = self._workgroup(code)
         thread = thread_id(code) if threads > 1 else 0
         rows, columns = row_axes or [], [axis for axis in range(len(shape)) if axis not in (row_axes or [])]
         row_count, column_count = (code.multiply(*(shape[axis] for axis in axes)) for axes in (rows, columns))

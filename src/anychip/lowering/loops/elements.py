@@ -210,6 +210,14 @@ class Elements:
         for position, argument in enumerate(arguments):
             if argument not in values and any(True for _ in argument.uses):
                 values[argument] = self.operand(generic, position, loops)
+        return self._yielded(block, values, loops)
+
+    def region(self, op: Any, arguments: Sequence[Scalar]) -> Scalar:
+        """What the region of a scan or a scatter makes of `arguments`."""
+        block = op.regions[0].blocks[0]
+        return self._yielded(block, dict(zip(block.arguments, arguments, strict=True)), {})[0]
+
+    def _yielded(self, block: Any, values: dict[Any, Scalar], loops: Mapping[int, Size]) -> list[Scalar]:
         *steps, last = (op.operation for op in block.operations)
         for op in steps:
             self._run(op, values, loops)

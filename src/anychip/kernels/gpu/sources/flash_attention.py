@@ -73,7 +73,13 @@ def flash_attention(
 
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         shift = tl.where(new_peak == HIDDEN, 0.0, new_peak)  # until a key is visible, -inf - -inf would be NaN
-        weights = tl.exp2((scores - shift[:, None]) * TO_BASE_2)
+        if LATE_SCALE and k_block.dtype != tl.float32:
+            # One multiply-add, whose rounded offset scales a whole row alike. That rounding has to stay small, so a row
+            # whose peak is beyond 2**20 is scaled less, which still gives the lower scores no weight.
+            rate = tl.minimum(TO_BASE_2, 1048576.0 / tl.maximum(tl.abs(shift), 1.0))
+            weights = tl.exp2(scores * rate[:, None] - (shift * rate)[:, None])
+        else:
+            weights = tl.exp2((scores - shift[:, None]) * TO_BASE_2)
         decay = tl.exp2((peak - shift) * TO_BASE_2)
         peak = new_peak
         weight_sum = weight_sum * decay + tl.sum(weights, 1)
