@@ -2,7 +2,8 @@
 
 python scripts/check_checkpoints.py [ID ...] [-t cpu,vulkan,cuda:sm_90,rocm:gfx942]
 
-An id that starts with "timm/" needs timm and torchvision, which is best kept in an environment of its own.
+Ids that start with "timm/", and facebook/detr-resnet-50, need timm. It brings torchvision, which pins its own torch, so
+give it an environment of its own.
 """
 
 import argparse

@@ -84,6 +84,7 @@ def measure(job: Job) -> dict[str, Any]:
     """The error is against PyTorch in f32, on inputs that were rounded to the job's dtype."""
     _, _, entry, dtype, path, device, timed = job
     home = "cuda" if entry.large and torch.cuda.is_available() else "cpu"
+    torch.backends.mkldnn.enabled = False  # in torch 2.11 it gets some bf16 convolutions wrong
     torch.backends.mha.set_fastpath_enabled(False)
     with torch.device(home):
         case = suites.make(entry)

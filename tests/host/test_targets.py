@@ -52,3 +52,10 @@ def test_names_as_people_type_them():
     assert [target.name for target in parse_targets([" CUDA:SM_90, vulkan,", "vulkan"])] == ["cuda:sm_90", "vulkan"]
     with pytest.raises(anychip.CompileError, match=r"Did you mean vulkan\? Valid targets: .*rocm:gfx942"):
         parse_targets("vulcan")
+
+
+def test_only_our_kernels_use_tensor_cores():
+    """IREE 3.14's code for them gives wrong results on an H100."""
+    artifact = anychip.compile(torch.nn.Conv2d(16, 16, 1), torch.randn(2, 16, 8, 8), targets="cuda:sm_90", dtype="f16")
+    code = artifact.read("module/cuda:sm_90").tobytes()
+    assert b".entry" in code and b"mma.sync" not in code

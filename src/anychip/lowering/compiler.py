@@ -48,6 +48,8 @@ def _generate(lowered: Lowered, dump: Path | None) -> bytes:
     if lowered.target.loops.takes == "none":
         return _run(lowered, lowered.mlir, *last)
     source = rewrite_dispatches(_run(lowered, lowered.mlir, f"--compile-to={PHASE}").decode(), lowered.target.loops)
+    if not lowered.target.matrix_units:
+        source = re.sub(r"\bmma = \[[^\]]*\]", "mma = []", source)
     if dump:
         (dump / "loops.mlir").write_text(source)
     if not lowered.target.relaxed_floats:

@@ -1,5 +1,7 @@
 """NVIDIA GPUs, by compute capability."""
 
+from dataclasses import replace
+
 from anychip.targets.target import Loops, Target, TritonChip
 
 _KB = 1024
@@ -15,7 +17,9 @@ def _cuda(arch: int) -> Target:
         requires, chip = {"sm_90a", "CUDA 12.8"}, TritonChip("cuda", 90, 32, 227 * _KB)
     else:  # the code must also fit the newer cards that may run it, and some give a block only 99 KB
         requires, chip = {f"sm_{arch}", "CUDA 12.0"}, TritonChip("cuda", min(arch, 80), 32, 99 * _KB)
-    return Target(f"cuda:sm_{arch}", flags, frozenset(requires), _LOOPS, arch, triton=chip, workspace=True)
+    # IREE 3.14's own code for tensor cores is sometimes wrong: a small UNet's 1x1 convolutions in f16 are, on an H100.
+    target = Target(f"cuda:sm_{arch}", flags, frozenset(requires), _LOOPS, arch)
+    return replace(target, triton=chip, matrix_units=False, workspace=True)
 
 
 TARGETS = tuple(map(_cuda, (75, 80, 86, 87, 89, 90, 100, 103, 110, 120)))

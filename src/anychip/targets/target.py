@@ -51,6 +51,7 @@ class Target:
     triton: TritonChip | None = None
     lacks: frozenset[str] = frozenset()  # element types that the code generator has no arithmetic for
     relaxed_floats: bool = False  # its SPIR-V has to ask the driver to honour NaNs and infinities
+    matrix_units: bool = True  # whether IREE's own code may use them
     workspace: bool = False  # the runtime keeps the memory for intermediate values from call to call
     only_for: str | None = None  # its backend's bare name includes it only for models of this precision
     plain: bool = False  # no kernels, and only our own loops: slow, and the least likely to fail
