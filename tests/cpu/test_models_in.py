@@ -125,3 +125,13 @@ def test_a_layer_that_clamps_its_overflows_compiles_in_f16():
     config = hf.BartConfig(**encoder_decoder_sizes(encoder_layers=1, vocab_size=9))
     artifact = anychip.compile(hf.BartModel(config).encoder, dtype="f16", targets=CPU)
     assert artifact.module(CPU).checked_on
+
+
+def test_a_classifier_reads_the_last_end_token():
+    config = hf.BartConfig(**encoder_decoder_sizes(encoder_layers=1, decoder_layers=1, vocab_size=9), init_std=0.3)
+    module, ids = hf.BartForSequenceClassification(config).eval(), torch.tensor([[0, 5, 2, 7, 2], [0, 2, 6, 2, 1]])
+    model = anychip.load(anychip.compile(module, targets=CPU))
+    with torch.no_grad():
+        assert_same(model(ids, (ids != 1).long())["logits"], module(ids, (ids != 1).long()).logits)
+    with pytest.raises(anychip.InputError):
+        model([[0, 5, 6]])

@@ -15,7 +15,7 @@ from anychip.errors import AnychipError, CompileError
 from anychip.frontend import origins
 from anychip.frontend.decompositions import decomposition_table
 from anychip.frontend.examples import Examples
-from anychip.frontend.overflow import AlwaysClamp
+from anychip.frontend.idioms import Idioms
 from anychip.progress import log
 
 _DROPPED = ("aten::_assert", "aten::sym_constrain_range", "aten::_functional_assert", "aten::_linalg_check_errors")
@@ -23,7 +23,7 @@ _DROPPED = ("aten::_assert", "aten::sym_constrain_range", "aten::_functional_ass
 
 def export(module: nn.Module, examples: Examples) -> ExportedProgram:
     lines = torch.fx.traceback.preserve_node_meta()
-    with _explained(module), torch.no_grad(), lines, origins.LineRecorder(), AlwaysClamp():
+    with _explained(module), torch.no_grad(), lines, origins.LineRecorder(), Idioms():
         return torch.export.export(module, examples.args, examples.kwargs, dynamic_shapes=examples.dynamic_shapes)
 
 

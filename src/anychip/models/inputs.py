@@ -61,7 +61,12 @@ def invent(model: Any) -> dict[str, Tensor]:
             f"Cannot tell which inputs {type(model).__name__} needs. Pass example inputs to anychip.compile,"
             " or give a file.py:function that returns the module and its inputs."
         )
-    if "decoder_input_ids" in accepted and config.is_encoder_decoder:
+    if config.is_encoder_decoder and hasattr(model, "classification_head") and "input_ids" in example:
+        # It makes its decoder's input itself, and reads the state at an end token, of which each row needs as many.
+        ids, end = example["input_ids"], config.eos_token_id
+        ids[ids == end] = (end + 1) % text.vocab_size
+        ids[:, [0, 4]] = end
+    elif "decoder_input_ids" in accepted and config.is_encoder_decoder:
         text = getattr(config, "decoder", text)
         example["decoder_input_ids"] = tokens(7)
     return example

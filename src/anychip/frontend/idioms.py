@@ -1,0 +1,52 @@
+"""Lines that many transformers models share, and that decide by a tensor's values, which no graph can do."""
+
+import linecache
+import sys
+import traceback
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+
+class Idioms(TorchFunctionMode):
+    """Traces an equivalent of each."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        line, following = _calling_lines() if name in ("__bool__", "__getitem__", "unique_consecutive") else ("", "")
+        # A layer clamps its result only if it has overflowed. Always clamping also changes f16 values beyond 64,504.
+        if name == "__bool__" and following.startswith("clamp_value = torch.finfo"):
+            if "not torch.isfinite(" in line:
+                return False
+            if "torch.isinf(" in line:
+                return True
+        # A classifier selects every end-of-sequence token, and keeps the last of each row.
+        if name == "unique_consecutive" and "eos_mask.sum(1)" in line:
+            return args[0][:1]
+        if name == "__getitem__" and "[eos_mask, :]" in line and _is_mask(args[1]):
+            return _at_last(args[0], args[1][0])
+        return func(*args, **kwargs or {})
+
+
+def _is_mask(index: Any) -> bool:
+    return isinstance(index, tuple) and isinstance(index[0], Tensor) and index[0].dtype == torch.bool
+
+
+def _at_last(states: Tensor, mask: Tensor) -> Tensor:
+    """A row with no such token gets the index -1, which is reported as out of range."""
+    last = torch.where(mask, torch.arange(mask.shape[1]), -1).amax(1)
+    return states.gather(1, last[:, None, None].expand(-1, 1, states.shape[2]))[:, 0]
+
+
+def _calling_lines() -> tuple[str, str]:
+    """The model's line and the next, if the model is one of transformers'."""
+    for frame, number in traceback.walk_stack(sys._getframe()):
+        package = str(frame.f_globals.get("__name__", "")).partition(".")[0]
+        if package == "transformers":
+            line, following = (linecache.getline(frame.f_code.co_filename, number + n).strip() for n in (0, 1))
+            return line, following
+        if package not in ("torch", "anychip"):
+            break
+    return "", ""
