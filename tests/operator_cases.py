@@ -270,6 +270,11 @@ def constants(x):
     )
 
 
+@case(inputs=lambda _: (randn(16, 8),), sizes=[(n,) for n in range(9)], layer=lambda: nn.Linear(8, 16))
+def results_that_no_input_changes(x, layer):
+    return x + layer.weight, layer.weight, layer.weight + 1, torch.arange(9.0)
+
+
 @case((0, 3), (2, 3), ())
 def empty_and_scalar(e, x, s):
     empty = [torch.cat([e, x]), e.sum(0), e.prod(), e.mean(), e.any(), e.T @ e, e.softmax(1), e.sort()[1], x[e.long()]]

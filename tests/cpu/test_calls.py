@@ -203,3 +203,24 @@ def test_a_large_input_is_read_in_place_and_left_alone():
     assert x.equal(before)
     x.zero_()
     assert_same(results, function(before))
+
+
+def test_state_does_not_keep_the_callers_memory():
+    def change(x, held):
+        difference = x - held.running_mean
+        held.running_mean.copy_(x)
+        return difference
+
+    x = torch.zeros(16384)
+    model = anychip.load(anychip.compile(Lambda(change, held=nn.BatchNorm1d(16384)), x, targets=CPU))
+    assert [float(model(x.fill_(value))[0]) for value in (1, 3, 7)] == [1, 2, 4]
+
+
+def test_a_mutated_input_must_be_its_own_tensor():
+    model = anychip.load(anychip.compile(Lambda(lambda a, b: a.add_(1) + b), (randn(3), randn(3)), targets=CPU))
+    for x in (torch.zeros(6), np.zeros(6, np.float32)):
+        assert model(x[:3], x[3:]).tolist() == [1, 1, 1]
+        with pytest.raises(anychip.InputError, match="shares memory"):
+            model(x[:3], x[2:5])
+    with pytest.raises(anychip.InputError, match="in a dict"):
+        model.run([1])

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from harness import CPU, DYNAMIC, assert_agrees, assert_same, kernels
+from harness import CPU, DYNAMIC, Lambda, assert_agrees, assert_same, kernels
 from torch import nn
 
 import anychip
@@ -82,3 +82,19 @@ def test_bf16_is_stored_once_for_every_cpu():
     with torch.no_grad():
         found, expected = anychip.load(artifact)(**call)["logits"], module(**call).logits
     assert difference(found.float().numpy(), expected.numpy()).within(TOLERANCES["bf16"])
+
+
+def test_a_scale_that_would_underflow_is_refused():
+    module = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))
+    artifact = anychip.compile(module, torch.randn(1, 4, 2, 2), dtype="f16", targets=CPU)
+    with pytest.raises(anychip.WeightsError, match="too small for f16"):
+        anychip.load(artifact, weights=module.state_dict() | {"1.weight": torch.full((4,), 1e-6)})
+
+
+def test_a_hidden_key_may_be_nan():
+    def attend(q, k, v, hidden):
+        return (q @ k.mT).masked_fill(hidden, -torch.inf).softmax(-1) @ v
+
+    q, k, v = torch.randn(3, 1, 2, 65, 8)
+    k[..., 3, :] = torch.nan
+    assert kernels(assert_agrees(Lambda(attend), (q, k, v, torch.arange(65) == 3))) == ["vector.flash_attention"]

@@ -37,6 +37,8 @@ class Artifact:
 
     def save(self, path: str | os.PathLike[str], weights: bool = True) -> None:
         """Write the file atomically. `weights=False` leaves out what `state_dict()` holds, and nothing else."""
+        if not isinstance(path, str | os.PathLike):
+            raise ArtifactError(f"Expected a path to save to, not a {type(path).__name__}.")
         kept = ((name, section) for name, section in self.sections.items() if weights or not name.startswith(WEIGHT))
         container.write(Path(path), self.manifest, kept)
 

@@ -46,7 +46,8 @@ def compile(
     `shapes` resizes inputs by name, with a number or a `(least, most)` range for each axis.
     Given an artifact or an `.anychip` file, it adds `targets` to it. `dump` is a folder for the IR after each pass.
     """
-    names = None if targets is None else [targets] if isinstance(targets, str) else list(targets)
+    several = isinstance(targets, Iterable) and not isinstance(targets, str)
+    names = None if targets is None else list(targets) if several else [str(targets)]
     if names is not None:
         parse_targets(names)  # a mistake is found now, not after the export
     if quantize is not None or calibration is not None:

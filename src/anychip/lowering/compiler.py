@@ -21,6 +21,7 @@ VERSION = metadata.version("iree-base-compiler")
 _FLAGS = (
     "--iree-input-type=torch",
     "--iree-opt-const-eval=false",
+    "--iree-hal-memoization=false",  # kept commands go on using a freed buffer if a result depends on no input
     "--iree-vm-bytecode-module-strip-source-map",
     "--iree-llvmcpu-debug-symbols=false",
     "--iree-hal-executable-debug-level=1",

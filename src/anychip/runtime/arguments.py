@@ -44,11 +44,23 @@ class Arguments:
 
     def by_name(self, named: Mapping[str, Any]) -> list[Any]:
         """As `flatten`, from the flat names that .npz files use."""
+        if not isinstance(named, Mapping):
+            raise InputError(f"Expected the inputs {self} in a dict, not a {type(named).__name__}.")
         specs = self._signature.inputs
         missing = [spec.name for n, spec in enumerate(specs) if spec.name not in named and n not in self.fills]
         if missing or named.keys() - {spec.name for spec in specs}:
             raise InputError(f"Compiled for {self}, called with ({', '.join(named)}).")
         return [named.get(spec.name) for spec in specs]
+
+    def check_apart(self, given: Sequence[Any]) -> None:
+        """The trace took its inputs for separate tensors, so a change to one would not show in another."""
+        spans, specs = [_span(value) for value in given], self._signature.inputs
+        for position in self._signature.mutated_inputs:
+            start, end = spans[position]
+            for other, (first, last) in enumerate(spans):
+                if other != position and start < last and first < end:
+                    changed, name = specs[position].name, specs[other].name
+                    raise InputError(f"The model changes {changed}, which shares memory with {name}. Pass a copy.")
 
     def _check_sizes(self, shapes: _Shapes) -> dict[str, int]:
         given = [(spec, shape) for spec, shape in zip(self._signature.inputs, shapes, strict=True) if shape is not None]
@@ -73,11 +85,24 @@ class Arguments:
                 )
         for condition in self._signature.conditions:
             if not sizes.holds(condition, values):
-                raise InputError(f"Compiled for {self} where {condition}, called with {_assignments(values)}.")
+                raise InputError(
+                    f"Compiled for {self} where {condition}, called with {_assignments(values)}."
+                    " Use other sizes, or compile for these."
+                )
         return values
 
     def __str__(self) -> str:
         return f"({', '.join(f'{spec.name}: {spec}' for spec in self._signature.inputs)})"
+
+
+def _span(value: Any) -> tuple[int, int]:
+    """The addresses from a tensor's first element to past its last."""
+    if isinstance(value, np.ndarray) and value.size:
+        return np.lib.array_utils.byte_bounds(value)
+    if is_torch(value) and value.numel():
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
+        return value.data_ptr(), value.data_ptr() + extent * value.element_size()
+    return 0, 0
 
 
 def _assignments(values: Mapping[str, int]) -> str:

@@ -24,6 +24,7 @@ class Exchange:
     def __init__(self, buffers: Buffers, lead: Any = None):
         self._buffers, self._lead = buffers, lead
         self._taken: list[tuple[int, int]] = []  # memory that a result must not share
+        self._lent: list[Any] = []  # views of the caller's own memory
 
     def conform(self, value: Any, spec: TensorSpec) -> Any:
         """Something with a `shape`, for `send`."""
@@ -40,8 +41,16 @@ class Exchange:
             start = array.__array_interface__["data"][0]
             if start % ALIGNMENT == 0:
                 self._taken.append((start, start + array.nbytes))
-                return self._buffers.share(array, dtype)
+                return self._lend(self._buffers.share(array, dtype))
         return self._buffers.upload(array, dtype)
+
+    def _lend(self, view: Any) -> Any:
+        self._lent.append(view)
+        return view
+
+    def owned(self, views: list[Any]) -> list[Any]:
+        """With copies of those that are the caller's memory."""
+        return [self._buffers.duplicate(view) if any(view is lent for lent in self._lent) else view for view in views]
 
     def wrap(self, dtypes: Sequence[str], views: list[Any]) -> list[Any]:
         """What can be done for `receive` before the results have their values."""
@@ -93,7 +102,7 @@ class _TorchOnDevice(Exchange):
                 views.append(self._buffers.upload(value, spec.dtype))
                 continue
             self._borrowed.append(value)
-            views.append(self._buffers.borrow(torch.utils.dlpack.to_dlpack(value)))
+            views.append(self._lend(self._buffers.borrow(torch.utils.dlpack.to_dlpack(value))))
         # IREE has a stream of its own, which does not wait for torch's.
         torch.accelerator.current_stream(self._lead.get_device()).synchronize()
         return views
@@ -129,7 +138,9 @@ class _OtherOnDevice(Exchange):
         self._buffers.synchronize()  # a DLPack producer does not say which stream it used
         self._taken += [(x.address, x.address + x.nbytes) for x in inputs if isinstance(x, Capsule)]
         return [
-            self._buffers.borrow(x.capsule) if isinstance(x, Capsule) else self._buffers.upload(x, spec.dtype)
+            self._lend(self._buffers.borrow(x.capsule))
+            if isinstance(x, Capsule)
+            else self._buffers.upload(x, spec.dtype)
             for x, spec in zip(inputs, specs, strict=True)
         ]
 

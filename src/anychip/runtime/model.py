@@ -124,9 +124,13 @@ class Model:
         executor, signature = self._open(), self.signature
         exchange, specs = exchange_for(executor.buffers, given), signature.inputs
         inputs, shapes, values = self._conform(exchange, given)
+        if signature.mutated_inputs:
+            self._arguments.check_apart(given)
         with executor.failures:
-            copy = bool(signature.state)  # a result may be the state's own buffer, which the next call overwrites
-            pending = executor.invoke(exchange.send(inputs, specs), shapes, partial(exchange.wrap, executor.dtypes))
+            # The new state may be an input's own buffer, and a result may be the state's, which the next call changes.
+            views, copy = exchange.send(inputs, specs), bool(signature.state)
+            views = exchange.owned(views) if copy else views
+            pending = executor.invoke(views, shapes, partial(exchange.wrap, executor.dtypes))
             results = exchange.receive(pending, executor.dtypes, copy)
         for position in reversed(signature.mutated_inputs):
             _write_back(given[position], results.pop())

@@ -20,7 +20,7 @@ _CHEAP_ELEMENTS = 500_000_000  # of weights, for which running the CPU module as
 
 
 def first_mismatch(executor: Executor, calls: Sequence[Call]) -> str | None:
-    for call in calls:
+    for call in [*calls] * 2 if len(calls) == 1 else calls:  # code can be right only the first time
         try:
             found = call.mismatch(executor.trial(call.inputs))
         except InputError as error:

@@ -68,7 +68,10 @@ def _open(checkpoint: Checkpoint) -> _Readers:
 def _from_mapping(name: str, value: Any) -> Array:
     if getattr(value, "is_meta", False):
         raise WeightsError(f"{name} is on the meta device, so it has no values. Pass real weights.")
-    return to_numpy(value)
+    try:
+        return to_numpy(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise WeightsError(f"{name} is not a dense tensor: {error}") from error
 
 
 def _files(path: Path) -> list[Path]:

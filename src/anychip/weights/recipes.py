@@ -9,6 +9,8 @@ from anychip.dtypes import NUMPY, Array, is_float
 from anychip.errors import ArtifactError, WeightsError
 from anychip.program import Recipe
 
+_MOST_LOST = 2**-8  # of a weight, by a cast. bf16 loses less, and f16 loses more only below its normal range.
+
 
 def _concatenate(*parts: Array) -> Array:
     return np.concatenate(parts)
@@ -41,7 +43,11 @@ def replay(recipe: Recipe, source: Callable[[str], Array]) -> Array:
         raise ArtifactError(f"This file makes a weight by the step {recipe.step!r}, which needs a newer anychip.")
     with np.errstate(all="ignore"):  # as in PyTorch, a NaN in the weights gives a NaN in the result
         made = _STEPS[recipe.step](*(replay(part, source) for part in recipe.inputs), **recipe.options)
-    return _convert(made, recipe)
+    converted = _convert(made, recipe)
+    if recipe.step == "cast" and np.linalg.norm(converted - made) > _MOST_LOST * np.linalg.norm(made):
+        name = recipe.source_names()[0]
+        raise WeightsError(f"{name}, once scaled, is too small for {recipe.dtype}. Compile with bf16 or f32.")
+    return converted
 
 
 def _convert(tensor: Array, recipe: Recipe) -> Array:

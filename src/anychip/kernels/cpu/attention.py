@@ -177,7 +177,7 @@ class _Block:
                     scores = self.scores.row(row)
                     if self.head.mask:
                         added = self.key_mask[row] if self.key_mask else scores.load(query)
-                        scores.store(query, fma(total, site.scale, added))
+                        scores.store(query, self.head.masked(total, f.value(added, total.type)))
                     else:
                         scores.store(query, total * site.scale)
 

@@ -5,7 +5,7 @@ import math
 from anychip.kernels.cpu.buffers import Buffer, Matrix
 from anychip.kernels.cpu.elementary import LOG2_E, exp2_of_negative
 from anychip.kernels.cpu.function import Function
-from anychip.kernels.cpu.values import Index, Value, where
+from anychip.kernels.cpu.values import Index, Value, fma, where
 from anychip.kernels.sites import Attention
 
 # A running maximum starts here rather than at -inf, so that a block of hidden keys never computes inf - inf.
@@ -40,6 +40,11 @@ class Head:
             if self.site.mask == "bool":
                 added = where(added.equals(0), -math.inf, f.splat(0, lanes))
             target.store(key, added)
+
+    def masked(self, product: Value, added: Value) -> Value:
+        """A score. A bool mask hides it even if it is NaN."""
+        score = fma(product, self.site.scale, added)
+        return where(added.equals(0), score, -math.inf) if self.site.mask == "bool" else score
 
     def normaliser(self, total: Value) -> Value:
         """What to multiply a query's result by. The total of its weights is zero only if every key was hidden."""

@@ -27,7 +27,7 @@ def attend_alone(head: Head, query: Value) -> None:
             scores.store(key, (q * head.k.row(first + key).by(head_lanes).load(0, in_head)).sum())
         if added:
             head.read_mask(query, first, count, added)
-        block = fma(scores.load(), site.scale, added.load() if added else 0)
+        block = head.masked(scores.load(), added.load()) if added else scores.load() * site.scale
         block = where(f.first_lanes(count, KEYS), block, -math.inf)
 
         maximum = at_least(before, block.fold(at_least))

@@ -17,9 +17,10 @@ def rotary(site: Rotary, unit: VectorUnit) -> Launch:
     with f.task() as (number, batch):
         for row in f.range(number * block, at_most((number + 1) * block, f.size("rows"))):
             for head in f.range(0, site.heads):
-                places = {"offset": 1, "batch": batch, "head": head, "row": row}
                 x, cos, sin = (
-                    buffer + sum(f.size(f"{name}_{axis}") * place for axis, place in places.items())
+                    buffer
+                    + (f.size(f"{name}_offset") + batch * f.size(f"{name}_batch"))
+                    + (head * f.size(f"{name}_head") + row * f.size(f"{name}_row"))
                     for name, buffer in inputs.items()
                 )
                 target = out + ((batch * site.heads + head) * f.size("rows") + row) * site.width

@@ -18,6 +18,8 @@ def fold_scales(op: Op, b: Builder) -> Value | None:
     x, weight, bias, residual = op.args
     if not weight.weight or len(weight.users) > 1 or residual or op.attribute("activation") or x.dtype not in _FLOATS:
         return None
+    if op.name == "anychip.linear" and x.dtype == "f16":  # a layer scale may be 1e-6, and the product would underflow
+        return None
     steps, last = _chain(op)
     shift = bias and _vector(bias, weight.shape[0])
     if last is None or (bias and shift is None):
