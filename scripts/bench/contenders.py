@@ -32,9 +32,11 @@ class Contenders:
 
     def anychip_file(self, dtype: str, exact: bool = False) -> Path:
         kind = f"{dtype}-{'exact' if exact else 'dynamic'}"
-        path = self.folder / f"{kind}-{_SOURCE.hexdigest()[:8]}.anychip"
+        folder = self.folder if exact else self.folder.with_name(self.folder.name.rpartition("-")[0])  # for any size
+        path = folder / f"{kind}-{_SOURCE.hexdigest()[:8]}.anychip"
         if not path.exists():
-            for stale in self.folder.glob(f"{kind}-*.anychip"):
+            folder.mkdir(exist_ok=True)
+            for stale in folder.glob(f"{kind}-*.anychip"):
                 stale.unlink()
             shapes = {name: array.shape for name, array in self.arrays.items()} if exact else None
             anychip.compile(self.workload.model, dtype=dtype, shapes=shapes).save(path)
