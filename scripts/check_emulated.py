@@ -10,15 +10,13 @@ import zipfile
 from importlib import metadata
 from pathlib import Path
 
-import iree.runtime as rt
 import numpy as np
 import torch
 
 import anychip
-from anychip.artifact.artifact import MODULE
 from anychip.numerics import difference
+from anychip.profiling.recording import write_call
 from anychip.runtime.parameters import Parameters
-from anychip.weights.recipes import as_bytes
 
 
 def on_haswell(artifact: anychip.Artifact, x: np.ndarray, folder: Path) -> np.ndarray:
@@ -37,14 +35,8 @@ def on_arm(artifact: anychip.Artifact, x: np.ndarray, folder: Path) -> np.ndarra
     subprocess.run([sys.executable, "-m", "pip", "download", *options, wheel], check=True)
     runner = Path(zipfile.ZipFile(next(folder.glob("*.whl"))).extract("iree/_runtime_libs/iree-run-module", folder))
     runner.chmod(0o755)
-    (folder / "arm.vmfb").write_bytes(artifact.read(MODULE + "cpu:aarch64"))
-    index = rt.ParameterIndex()
-    for binding in artifact.module("cpu:aarch64").bindings:
-        index.add_buffer(binding.key, as_bytes(Parameters(artifact).get(binding.weight, binding.layout)))
-    index.create_archive_file(str(folder / "weights.irpa"))
-    np.save(folder / "x.npy", x)
-    arguments = ["--module=arm.vmfb", "--parameters=model=weights.irpa", "--function=main", "--device=local-sync"]
-    files = ["--input=@x.npy", "--output=@y.npy", "--output="]
+    arguments = write_call(anychip.load(artifact), "cpu:aarch64", Parameters(artifact), {"src": x}, folder)
+    files = ["--device=local-sync", "--output=@y.npy", "--output="]
     subprocess.run(["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", runner, *arguments, *files], cwd=folder, check=True)
     return np.load(folder / "y.npy")
 

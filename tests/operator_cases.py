@@ -89,7 +89,7 @@ def promotion(i, h, s):
         mixed,
         i.add(h, alpha=3),
         (h * 300).bool(),
-        i.bfloat16(),
+        (i * 3).bfloat16(),
         torch.arange(2040, 2060, 3).half(),
         torch.arange(0, 1, 0.3),
     )

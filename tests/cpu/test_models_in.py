@@ -7,7 +7,7 @@ from collections import OrderedDict
 import pytest
 import torch
 import transformers as hf
-from families import encoder_decoder_sizes, text_sizes, tokens
+from families import encoder_decoder_sizes, sizes, text_sizes, tokens
 from harness import CPU, DYNAMIC, Lambda, assert_same, kernels
 from torch import nn, randn
 
@@ -135,3 +135,16 @@ def test_a_classifier_reads_the_last_end_token():
         assert_same(model(ids, (ids != 1).long())["logits"], module(ids, (ids != 1).long()).logits)
     with pytest.raises(anychip.InputError):
         model([[0, 5, 6]])
+
+
+def test_a_checkpoint_may_lack_only_what_inference_does_not_read(tmp_path):
+    def saved(without):
+        config = hf.ViTConfig(**sizes(num_hidden_layers=0, image_size=8, patch_size=4))
+        config.encoder_stride = 4
+        module = hf.ViTForMaskedImageModeling(config)
+        module.save_pretrained(tmp_path, state_dict={k: v for k, v in module.state_dict().items() if without not in k})
+        return tmp_path
+
+    with pytest.raises(anychip.CompileError, match="lacks decoder"):
+        anychip.compile(saved("decoder"), targets=CPU)
+    assert anychip.compile(saved("mask_token"), targets=CPU).module(CPU).checked_on

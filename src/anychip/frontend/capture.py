@@ -67,6 +67,11 @@ def capture(subject: Subject, dtype: str | None = None) -> Capture:
         faults=tuple(faults),
     )
     held = {node: graph.held[node] for node in [*weights, *graph.state]}
+    if missing := sorted(subject.absent & {name for h in held.values() for name in h.source.names}):
+        raise CompileError(
+            f"The checkpoint of {subject.name} lacks {', '.join(missing[:4])}, which would be left random."
+            " Load it with the class that fits, and pass that module."
+        )
     program = Program(
         import_graph(exported.graph, [*graph.inputs, *graph.state], results, weights, literals, symbols),
         {"main": signature},

@@ -27,3 +27,4 @@ class Subject:
     implied: Mapping[str, Any] = field(default_factory=dict)  # arguments that a call may repeat, or leave out
     aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # other names of a weight, in checkpoints
     full_precision: frozenset[str] = frozenset()  # tensors that `dtype=` must leave in f32
+    absent: frozenset[str] = frozenset()  # tensors that the checkpoint lacked, so that their values are random

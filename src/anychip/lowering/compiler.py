@@ -26,6 +26,7 @@ _FLAGS = (
     "--iree-llvmcpu-debug-symbols=false",
     "--iree-hal-executable-debug-level=1",
     "--mlir-print-op-on-diagnostic=false",
+    "--mlir-print-debuginfo",  # so that a failure in a later run still names its op
 )
 
 

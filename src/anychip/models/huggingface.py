@@ -45,6 +45,7 @@ def complete(subject: Subject, shapes: Shapes | None) -> Subject:
         implied=implied,
         aliases=_checkpoint_names(model),
         full_precision=_full_precision(model),
+        absent=getattr(model, "absent_from_checkpoint", frozenset()),
     )
 
 

@@ -34,7 +34,7 @@ def record(
         raise DeviceError(f"Profiling works on the CPU, and not yet on {model.device}. Pass --device cpu.")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        arguments = write_call(model, parameters, inputs, folder)
+        arguments = write_call(model, model.target, parameters, inputs, folder)
         _tool(
             folder,
             "iree-benchmark-module",
@@ -51,9 +51,9 @@ def record(
     return _calls([json.loads(row) for row in rows.splitlines()])
 
 
-def write_call(model: Model, parameters: Parameters, inputs: Mapping[str, Any], folder: Path) -> list[str]:
+def write_call(model: Model, target: str, parameters: Parameters, inputs: Mapping[str, Any], folder: Path) -> list[str]:
     """The files for one call, and the arguments with which IREE's tools make it from within `folder`."""
-    module, index = model.artifact.module(model.target), rt.ParameterIndex()
+    module, index = model.artifact.module(target), rt.ParameterIndex()
     (folder / "code.vmfb").write_bytes(model.artifact.read(MODULE + module.target).data)
     for binding in module.bindings:
         index.add_buffer(binding.key, as_bytes(parameters.get(binding.weight, binding.layout)))

@@ -90,9 +90,11 @@ def cast(x: Tensor, *, dtype: torch.dtype | None = None, **options: Any) -> Any:
     if dtype == torch.bool:
         return x != 0
     if x.dtype == torch.uint8:  # masked, so that it is right whichever way the byte is extended
-        return (x.int() & 255).to(dtype)
+        return cast(x.int() & 255, dtype=dtype) if dtype == torch.bfloat16 else (x.int() & 255).to(dtype)
     if x.dtype.is_floating_point and dtype in (torch.uint8, torch.int8, torch.int16):
         return x.int().to(dtype)  # wraps as PyTorch does, where a direct conversion is undefined
-    if dtype in NARROW and (x.dtype in NARROW or (dtype == torch.bfloat16 and not x.is_floating_point())):
+    if dtype == torch.bfloat16 and not x.is_floating_point():  # adding keeps IREE from merging the casts, for SPIR-V
+        return (x.float() + 0.0).to(dtype)
+    if x.dtype in NARROW and dtype in NARROW:
         return x.float().to(dtype)
     return aten._to_copy.default(x, dtype=dtype) if options else NotImplemented
