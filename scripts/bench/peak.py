@@ -3,6 +3,7 @@
 import time
 
 import iree.runtime as rt
+import numpy as np
 from iree.compiler import compile_str
 
 from anychip.kernels.cpu.function import Function
@@ -19,18 +20,18 @@ def peak(threads: int) -> float:
     (cpu,) = devices.find("cpu")
     target = max((t for t in parse_targets("cpu") if t.requires <= cpu.features), key=lambda t: t.rank)
     f = Function(target.vectors, {})
-    out = f.result("f32")
+    x, out = f.input("x", "f32"), f.result("f32")
     with f.task():
-        sums = [f.splat(n) for n in range(_CHAINS)]
+        sums = [x.load() + n for n in range(_CHAINS)]
         for _ in f.range(0, _STEPS, carry=sums):
             sums[:] = [fma(total, 0.5, 1.5) for total in sums]
         out.store(0, sum(sums))
     launch = f.launch("peak", "", lambda _: (_TASKS, 1))
     grid = "\n".join(f"%g{axis} = arith.constant {n} : index" for axis, n in enumerate(launch.grid({})))
     source = f"""{declare(launch)}
-    func.func @main() -> tensor<64xf32> {{
+    func.func @main(%x: tensor<64xf32>) -> tensor<64xf32> {{
       {grid}
-      %out = flow.dispatch {entry_point(launch)}[%g0, %g1, %g2]() : () -> tensor<64xf32>
+      %out = flow.dispatch {entry_point(launch)}[%g0, %g1, %g2](%x) : (tensor<64xf32>) -> tensor<64xf32>
       return %out : tensor<64xf32>
     }}"""
     context = rt.SystemContext(config=rt.Config(device=devices.open_device(cpu, threads).hal))
@@ -38,6 +39,6 @@ def peak(threads: int) -> float:
     times = []
     for _ in range(30):
         start = time.perf_counter()
-        context.modules.module.main()
+        context.modules.module.main(np.ones(64, np.float32))
         times.append(time.perf_counter() - start)
     return 2 * f.lanes * _CHAINS * _STEPS * _TASKS / min(times)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from anychip.kernels.cpu.values import Code, Index, Type, Value, where
+from anychip.kernels.cpu.values import Code, Index, Type, Value, shuffle, where
 
 CACHE_LINE = 64
 FLOATS = ("f32", "f16", "bf16")
@@ -61,6 +61,12 @@ class Buffer:
 
     def store(self, index: Index, value: Value, mask: Value | None = None) -> None:
         """A scalar, or a vector of any width."""
+        if self.dtype == "bf16" and self.code.rounds_to_bf16 and value.type.lanes > 16 and not value.type.lanes % 16:
+            for start in range(0, value.type.lanes, 16):
+                picks = range(start, start + 16)
+                part = None if mask is None else shuffle(mask, mask, picks)
+                self.store(index + start, shuffle(value, value, picks), part)
+            return
         at, stored = self._at(index), self._narrow(value)
         if not stored.type.lanes:
             self.code.lines.append(f"memref.store {stored}, {at} : {self.memref}")
@@ -90,6 +96,10 @@ class Buffer:
     def _narrow(self, value: Value) -> Value:
         if self.dtype == "f16" and self.converts:
             return value.cast("truncf", "f16")
+        if self.dtype == "bf16" and self.code.rounds_to_bf16 and value.type.lanes == 16:
+            halves = Type("i16", 16)
+            operation = f'llvm.inline_asm "vcvtneps2bf16 $1, $0", "=v,v" {value} : ({value.type}) -> {halves}'
+            return self.code.emit(operation, halves)
         if self.dtype == "bf16":
             bits = value.cast("bitcast", "i32")
             nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16

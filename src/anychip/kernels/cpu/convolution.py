@@ -1,20 +1,21 @@
 """A convolution as a product with a row for each pixel of the result. Only one tile's rows exist at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from anychip.kernels.cpu.buffers import Buffer, Matrix
 from anychip.kernels.cpu.function import Function
 from anychip.kernels.cpu.matmul import DenseRows
-from anychip.kernels.cpu.product import PANEL, TILE_ROWS, Product, Slab, even_depth
+from anychip.kernels.cpu.product import PANEL, TILE_ROWS, Product, Rows, Slab, even_depth
 from anychip.kernels.cpu.tiles import round_up
 from anychip.kernels.cpu.values import Index, Value, at_most, where
-from anychip.kernels.launch import Launch
+from anychip.kernels.launch import Launch, ceil_div
 from anychip.kernels.sites import Convolution, Slide
 from anychip.targets.target import VectorUnit
 
-_TALLEST_BLOCK = 16 * 16 * TILE_ROWS
+_PIXELS = ("batch", "out_height", "out_width")
+_LINE = 1024  # elements, at most, of a line that is staged
 
 
 def convolution(site: Convolution, unit: VectorUnit) -> Launch:
@@ -26,19 +27,68 @@ def convolution(site: Convolution, unit: VectorUnit) -> Launch:
     run_taps = site.across.taps if site.groups == 1 and site.across.dilation == 1 else 1
     inputs = site.down.taps * site.across.taps * channels
     product = Product(f, site, inputs, paired=run_taps * channels % 2 == 0, groups=site.groups)
-    rows = DenseRows(f, x, product) if _is_pointwise(site) else _Windows(f, site, x, product, run_taps)
-    return product.launch("vector.convolution", rows, _pixels, rows.depth >= inputs)
-
-
-def _pixels(size: Any) -> Any:
-    return size("batch") * size("out_height") * size("out_width")
+    if _is_pointwise(site):
+        rows: Rows = DenseRows(f, x, product, _PIXELS)
+    elif run_taps == site.across.taps and site.groups == 1 and inputs <= product.deepest and channels < PANEL:
+        rows = _Lines(f, site, x, product)
+    else:
+        rows = _Windows(f, site, x, product, run_taps)
+    return product.launch("vector.convolution", rows)
 
 
 def _is_pointwise(site: Convolution) -> bool:
     return site.groups == 1 and site.down == site.across == Slide(1) and site.unpadded
 
 
-class _Windows:
+class _Lines(Rows):
+    """For the few channels of a first layer. A block is part of a line, and its windows are read in a padded copy."""
+
+    def __init__(self, f: Function, site: Convolution, x: Buffer, product: Product) -> None:
+        self.f, self.site, self.depth = f, site, product.inputs
+        self.lanes, self.step = (2 if product.dots else 1) * f.lanes, site.across.stride * site.channels
+        self.run = site.across.taps * site.channels
+        self.pixels = TILE_ROWS * min(max(_LINE // self.step // TILE_ROWS, 1), 20)
+        self.pitch = round_up((self.pixels - 1) * self.step + self.run, self.lanes)
+        self.staged = f.stack(site.down.taps * self.pitch, "bf16" if product.dots else "f32")
+        self.source, self.target = (each.raw() if product.dots else each for each in (x, self.staged))
+
+    def count(self, size: Callable[[str], Any]) -> Any:
+        return size("out_width")
+
+    def blocks(self, size: Callable[[str], Any], tallest: int) -> Any:
+        return size("batch") * size("out_height") * ceil_div(size("out_width"), self.pixels)
+
+    def begin(self, number: Value, tallest: int, group: Index) -> tuple[Value, Value]:
+        f, site, parts = self.f, self.site, ceil_div(self.f.size("out_width"), self.pixels)
+        above, first = number // parts, number % parts * self.pixels
+        image, top = above // f.size("out_height"), above % f.size("out_height") * site.down.stride - site.down.padding
+        height, width = at_most(f.size("out_width") - first, self.pixels), f.size("width") * site.channels
+        left = first * self.step - site.across.padding * site.channels
+        for tap in f.range(0, site.down.taps):
+            line = top + tap * site.down.dilation
+            source = self.source.by(self.lanes) + ((image * f.size("height") + line) * width + left)
+            high = where((line > -1) & (line < f.size("height")), width - left, 0)
+            _copy_between(
+                f, source, self.target + tap * self.pitch, (height - 1) * self.step + self.run, 0 - left, high
+            )
+        return above * f.size("out_width") + first, height
+
+    def slabs(self) -> Iterator[Slab]:
+        yield Slab(0, self.run, self.site.down.taps, self.pitch)
+
+    def tile(self, slab: Slab, row: Value, count: Value) -> Matrix:
+        return Matrix(self.staged + row * self.step, self.step)
+
+
+def _copy_between(f: Function, source: Buffer, target: Buffer, length: Index, low: Value, high: Value) -> None:
+    """Whole vectors, with zeros outside `low` to `high`."""
+    before, end = (bound.cast("index_cast", "i32") for bound in (low - 1, at_most(high, length)))
+    for start in f.range(0, length, source.lanes):
+        places = f.positions(start, source.lanes)
+        target.store(start, source.load(start, (places > before) & (places < end)))
+
+
+class _Windows(Rows):
     """A slab is several whole runs, or a part of one."""
 
     def __init__(self, f: Function, site: Convolution, x: Buffer, product: Product, run_taps: int) -> None:
@@ -53,11 +103,14 @@ class _Windows:
         staged = f.stack(TILE_ROWS * pitch, "bf16" if product.dots else "f32")
         self.staged = Matrix(staged, pitch)
         self.source, self.target = (each.raw() if product.dots else each for each in (x, staged))
-        # For each row of the block: where its window starts in `x`, and that pixel's line and column.
-        self.starts, self.lines, self.columns = (f.stack(_TALLEST_BLOCK, "index") for _ in range(3))
 
-    def begin(self, top: Value, height: Value, group: Index) -> None:
-        f, site = self.f, self.site
+    def count(self, size: Callable[[str], Any]) -> Any:
+        return math.prod(map(size, _PIXELS))
+
+    def begin(self, number: Value, tallest: int, group: Index) -> tuple[Value, Value]:
+        f, site, (top, height) = self.f, self.site, super().begin(number, tallest, group)
+        # For each row of the block: where its window starts in `x`, and that pixel's line and column.
+        self.starts, self.lines, self.columns = (f.stack(tallest, "index") for _ in range(3))
         for row in f.range(0, height):
             above, column = (top + row) // f.size("out_width"), (top + row) % f.size("out_width")
             image, line = above // f.size("out_height"), above % f.size("out_height")
@@ -66,6 +119,7 @@ class _Windows:
             self.starts.store(row, pixel * site.channels + group * self.channels)
             self.lines.store(row, line)
             self.columns.store(row, column)
+        return top, height
 
     def slabs(self) -> Iterator[Slab]:
         if self.part == self.run:
@@ -103,7 +157,4 @@ class _Windows:
             ):
                 target.store(start, source.load(start, mask))
         with f.when(~inside):
-            before, end = (bound.cast("index_cast", "i32") for bound in (low - 1, at_most(high, length)))
-            for start in f.range(0, length, self.lanes):
-                places = f.positions(start, self.lanes)
-                target.store(start, source.load(start, (places > before) & (places < end)))
+            _copy_between(f, source, target, length, low, high)

@@ -32,7 +32,7 @@ _UNBOUNDED = 2**40  # a binding must state a length, which nothing checks
 
 class Function(Code):
     def __init__(self, unit: VectorUnit, sizes: Mapping[str, Size]) -> None:
-        super().__init__()
+        super().__init__(unit.bf16_dot)
         self.unit, self.lanes = unit, unit.lanes
         self._sizes = sizes
         self._passed: dict[str, Value] = {}

@@ -1,10 +1,12 @@
 """A linear layer, whose rows are read where they are."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from anychip.kernels.cpu.buffers import Buffer, Matrix
 from anychip.kernels.cpu.function import Function
-from anychip.kernels.cpu.product import TILE_ROWS, Product, Slab, even_depth
+from anychip.kernels.cpu.product import TILE_ROWS, Product, Rows, Slab, even_depth
 from anychip.kernels.cpu.tiles import copy_rows
 from anychip.kernels.cpu.values import Index, Value, at_most
 from anychip.kernels.launch import Launch
@@ -16,19 +18,25 @@ def matmul(site: Linear, unit: VectorUnit) -> Launch:
     f = Function(unit, site.sizes)
     x = f.input("x", site.dtype)
     product = Product(f, site, site.inputs, paired=site.inputs % 2 == 0)
-    rows = DenseRows(f, x, product)
-    return product.launch("vector.matmul", rows, lambda size: size("rows"), rows.depth >= site.inputs)
+    return product.launch("vector.matmul", DenseRows(f, x, product, ("rows",)))
 
 
-class DenseRows:
-    def __init__(self, f: Function, x: Buffer, product: Product) -> None:
-        self.f, self.x, self.inputs = f, x, product.inputs
+class DenseRows(Rows):
+    """There are as many as the product of the sizes `factors`."""
+
+    def __init__(self, f: Function, x: Buffer, product: Product, factors: tuple[str, ...]) -> None:
+        self.f, self.x, self.inputs, self.factors = f, x, product.inputs, factors
         self.depth = even_depth(product.inputs, product.deepest)
         # Widening a tile's inputs a vector at a time is much cheaper than one by one in the inner loop.
         self.widened = None if x.dtype == "f32" or product.dots else f.stack(TILE_ROWS * self.depth)
 
-    def begin(self, top: Value, height: Value, group: Index) -> None:
+    def count(self, size: Callable[[str], Any]) -> Any:
+        return math.prod(map(size, self.factors))
+
+    def begin(self, number: Value, tallest: int, group: Index) -> tuple[Value, Value]:
+        top, height = super().begin(number, tallest, group)
         self.block = Matrix(self.x + top * self.inputs, self.inputs)
+        return top, height
 
     def slabs(self) -> Iterator[Slab]:
         for first in self.f.range(0, self.inputs, self.depth):

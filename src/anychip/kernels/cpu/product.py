@@ -5,9 +5,10 @@ to stay in cache while every tile of rows passes over them. A tile's sums are in
 on the stack.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from anychip.kernels.cpu.buffers import BYTES, CACHE_LINE, Buffer, Matrix
 from anychip.kernels.cpu.epilogue import Epilogue
@@ -21,24 +22,45 @@ from anychip.weights.layouts import PAIRED_PANELS, PANELS
 PANEL = PANELS.panel
 TILE_ROWS = 6
 _SLAB_DEPTH = 256  # in 32-bit words
-_TASK_PRODUCTS = 1 << 20  # enough work to be worth handing to a thread
+_CACHED_WEIGHTS = 1 << 16  # so few stay in the second-level cache
+_WORTH_PREFETCHING = 64  # inputs
+_TASK_PRODUCTS = 1 << 19  # enough work to be worth handing to a thread
 
 
 @dataclass(frozen=True)
 class Slab:
     first: Index  # of its inputs
     depth: Index
+    runs: int = 1  # a row's inputs are this many runs of `depth`,
+    run_pitch: int = 0  # this far apart
 
 
-class Rows(Protocol):
-    """The left side of the product."""
+class Rows(ABC):
+    """The left side of the product. `size` gives a size by name, in the kernel or for its launch."""
 
-    def begin(self, top: Value, height: Value, group: Index) -> None:
-        """Start on a block."""
+    f: Function
+    depth: int  # inputs in the deepest slab
 
+    @abstractmethod
+    def count(self, size: Callable[[str], Any]) -> Any: ...
+
+    def blocks(self, size: Callable[[str], Any], tallest: int) -> Any:
+        return ceil_div(self.count(size), tallest)
+
+    def begin(self, number: Value, tallest: int, group: Index) -> tuple[Value, Value]:
+        """Start on a block. Returns its first row and its height. The tiles are shared out evenly."""
+        total, blocks = self.count(self.f.size), self.blocks(self.f.size, tallest)
+        top, end = (n * ceil_div(total, TILE_ROWS) // blocks * TILE_ROWS for n in (number, number + 1))
+        return top, at_most(end, total) - top
+
+    def heights(self) -> list[int]:
+        return tile_heights(self.count(self.f.size))
+
+    @abstractmethod
     def slabs(self) -> Iterator[Slab]:
         """A loop."""
 
+    @abstractmethod
     def tile(self, slab: Slab, row: Value, count: Value) -> Matrix:
         """`count` rows from number `row` of the block on, in f32, or in bf16 for a product that `dots`."""
 
@@ -59,25 +81,19 @@ class Product:
         self.vectors = min(choices, key=lambda n: round_up(self.outputs, n * f.lanes) * (1 + 1 / (4 * n * n)))
         self.width = self.vectors * f.lanes // (2 if self.gated else 1)  # outputs in a strip
 
-    def launch(self, kernel: str, rows: Rows, count: Callable[[Any], Any], one_slab: bool) -> Launch:
-        """`count` gives the number of rows, from a function that gives a size by name."""
-        f, pitch = self.f, self.vectors * self.f.lanes
-        # Tall blocks read the weights less often, but a narrow layer needs short ones to have work for many threads.
-        block_rows = TILE_ROWS * (16 if self.site.outputs * (1 + self.gated) > 1024 else 8)
-        strips = max(64 // pitch, _TASK_PRODUCTS // (block_rows * pitch * self.inputs), 1)
-        blocks = ceil_div(self.outputs, strips * self.width)
-        columns = round_up(ceil_div(self.outputs, blocks), self.width)
-        if one_slab:
-            block_rows *= min(max(_TASK_PRODUCTS // (block_rows * columns * self.inputs), 1), 16)
+    def launch(self, kernel: str, rows: Rows) -> Launch:
+        f, pitch, one_slab = self.f, self.vectors * self.f.lanes, rows.depth >= self.inputs
+        block_rows, columns = self._block(one_slab)
+        blocks = ceil_div(self.outputs, columns)
         sums = Matrix(f.stack((TILE_ROWS if one_slab else block_rows) * pitch), pitch)
-        total = count(f.size)
+        # With few inputs, passing the sums through memory would take as long as making them.
+        cheap = self.site.activation in (None, "relu", "relu6") and not self.gated
+        direct = one_slab and cheap and self.outputs % self.width == 0
 
         with f.task() as (column_block, row_block):
-            share = ceil_div(ceil_div(total, TILE_ROWS), ceil_div(total, block_rows)) * TILE_ROWS  # even heights
-            top, group = row_block * share, column_block // blocks
-            height = at_most(total - top, share)
+            group = column_block // blocks
+            top, height = rows.begin(row_block, block_rows, group)
             start, end = group * self.outputs + column_block % blocks * columns, (group + 1) * self.outputs
-            rows.begin(top, height, group)
             for left in f.range(start, at_most(start + columns, end), self.width):
                 if not one_slab:
                     fill(f, sums.start, height * pitch, 0)
@@ -85,37 +101,52 @@ class Product:
                     last = one_slab or f.value(slab.first + slab.depth).equals(self.inputs)
                     for row in f.range(0, height, TILE_ROWS):
                         tall, its_sums = at_most(height - row, TILE_ROWS), sums.row(0 if one_slab else row)
-                        with f.when(last):
-                            self._prefetch_results(top + row, tall, left, end)
+                        if self.inputs >= _WORTH_PREFETCHING:
+                            with f.when(last):
+                                self._prefetch_results(top + row, tall, left, end)
                         x = rows.tile(slab, row, tall)
-                        for size in tile_heights(total):
+                        for size in rows.heights():
                             with f.when(tall.equals(size)):
                                 totals = self._multiply(x, size, slab, left, row // TILE_ROWS)
-                                store_sums(its_sums, totals, add=not one_slab)
-                        with f.when(last):
+                                if direct and size == TILE_ROWS:
+                                    self._finish_in_registers(totals, top + row, left)
+                                else:
+                                    store_sums(its_sums, totals, add=not one_slab)
+                        with f.when(tall < TILE_ROWS if direct else last):
                             self._finish(Matrix(its_sums, pitch), top + row, tall, left, end)
 
         def tasks(sizes: Sizes) -> tuple[Any, Any]:
-            return blocks * self.groups, ceil_div(count(sizes.__getitem__), block_rows)
+            return blocks * self.groups, rows.blocks(sizes.__getitem__, block_rows)
 
         config = f"{TILE_ROWS}x{pitch} tiles, {block_rows}x{columns} blocks" + ", bf16 dot products" * self.dots
         return f.launch(kernel, config, tasks)
 
+    def _block(self, one_slab: bool) -> tuple[int, int]:
+        """Tall blocks read the weights less often, but a small layer needs short ones to have work for many threads."""
+        pitch, sums = self.vectors * self.f.lanes, self.site.outputs * (1 + self.gated)
+        rows = TILE_ROWS * (4 if sums * self.inputs <= _CACHED_WEIGHTS else 8 if sums < 512 else 22)
+        strips = max(64 // pitch, _TASK_PRODUCTS // (rows * pitch * self.inputs), 1)
+        columns = round_up(ceil_div(self.outputs, ceil_div(self.outputs, strips * self.width)), self.width)
+        return rows * (min(max(_TASK_PRODUCTS // (rows * columns * self.inputs), 1), 16) if one_slab else 1), columns
+
     def _multiply(self, x: Matrix, height: int, slab: Slab, left: Value, turn: Value) -> list[Value]:
         f, group = self.f, self.layout.group
         columns = [self._column(left, number) + slab.first * PANEL for number in range(self.vectors)]
-        ahead = self._ahead(slab, left, turn)
+        ahead = self._ahead(slab, left, turn) if self.inputs >= _WORTH_PREFETCHING else None
         totals = [f.splat(0)] * (height * self.vectors)
-        for step in f.range(0, slab.depth, group, carry=totals):
-            ahead.prefetch(step * PANEL)
-            inputs = [x.row(row) + step for row in range(height)]
-            if self.dots:
-                weights = [column.pairs(step * PANEL) for column in columns]
-                add_outer_product(totals, (row.pair(0) for row in inputs), weights, dot_pairs)
-                continue
-            for half in range(group):
-                weights = [self._widened(column + step * PANEL, half) for column in columns]
-                add_outer_product(totals, (row[half] for row in inputs), weights)
+        for run in f.range(0, slab.runs, carry=totals):
+            for step in f.range(0, slab.depth, group, carry=totals):
+                place = (run * slab.depth + step) * PANEL
+                inputs = [x.row(row) + (run * slab.run_pitch + step) for row in range(height)]
+                if ahead:
+                    ahead.prefetch(place)
+                if self.dots:
+                    weights = [column.pairs(place) for column in columns]
+                    add_outer_product(totals, (row.pair(0) for row in inputs), weights, dot_pairs)
+                    continue
+                for half in range(group):
+                    weights = [self._widened(column + place, half) for column in columns]
+                    add_outer_product(totals, (row[half] for row in inputs), weights)
         return totals
 
     def _widened(self, weights: Buffer, half: int) -> Value:
@@ -133,7 +164,7 @@ class Product:
 
     def _ahead(self, slab: Slab, left: Value, turn: Value) -> Buffer:
         """The tiles take turns to fetch a column of the next slab, so that memory is busy while they multiply."""
-        following = self.f.value(slab.first + slab.depth)
+        following = self.f.value(slab.first + slab.depth * slab.runs)
         wraps = following.equals(self.inputs)
         column = self._column(where(wraps, left + self.width, left), turn % self.vectors)
         return column + where(wraps, 0, following) * PANEL
@@ -142,6 +173,11 @@ class Product:
         for row in self.f.range(top, top + height):
             for column in range(0, self.width, CACHE_LINE // BYTES[self.site.dtype]):
                 self.epilogue.prefetch(row, at_most(left + column, end - 1))
+
+    def _finish_in_registers(self, totals: list[Value], top: Value, left: Value) -> None:
+        for cell, total in enumerate(totals):
+            row, vector = divmod(cell, self.vectors)
+            self.epilogue.store(top + row, left + vector * self.f.lanes, total)
 
     def _finish(self, sums: Matrix, top: Value, height: Value, left: Value, end: Value) -> None:
         # An activation is one long chain of dependent steps: wide vectors run several chains side by side.

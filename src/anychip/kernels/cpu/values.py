@@ -36,7 +36,8 @@ INDEX = Type("index")
 class Code:
     """The operations of one function, in order."""
 
-    def __init__(self) -> None:
+    def __init__(self, rounds_to_bf16: bool = False) -> None:
+        self.rounds_to_bf16 = rounds_to_bf16  # in one instruction
         self.prologue: list[str] = []  # constants and buffers, which every region can see
         self.lines: list[str] = []
         self._count = 0
