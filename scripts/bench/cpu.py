@@ -14,6 +14,7 @@ import chart
 import torch
 import workloads
 from contenders import Call, Contenders
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 from peak import peak
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -27,7 +28,10 @@ def entrants(contenders: Contenders, races: list[str]) -> dict[str, Call]:
     calls = {"anychip": contenders.anychip("f32")} if {"f32", "torch", "exact"} & {*races} else {}
     if "f32" in races:
         calls |= {"OpenVINO": contenders.openvino("f32"), "ONNX Runtime": contenders.onnx_runtime()}
-        calls |= {_FUSED: contenders.onnx_runtime(fused=True)} if contenders.workload.fusions else {}
+        try:
+            calls |= {_FUSED: contenders.onnx_runtime(fused=True)} if contenders.workload.fusions else {}
+        except Fail:
+            print(f"{contenders.folder.name}: ONNX Runtime cannot load what its transformer optimiser wrote")
     if "torch" in races:
         calls |= {"torch.compile": contenders.torch_compile(), "PyTorch eager": contenders.eager()}
     if "bf16" in races:

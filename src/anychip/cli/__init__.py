@@ -40,6 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     verbose = getattr(options, "verbose", False)
     handler, level = logging.StreamHandler(sys.stderr), log.level
     log.addHandler(handler)
+    log.propagate = False  # a library may give the root logger a handler, which would print every line again
     log.setLevel(logging.DEBUG if verbose else logging.INFO)
     try:
         return int(options.run(options))
@@ -59,3 +60,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
     finally:
         log.removeHandler(handler)
         log.setLevel(level)
+        log.propagate = True
