@@ -84,18 +84,18 @@ def test_data_dependent_control_flow_names_the_module_and_the_line():
     assert len(str(caught.value).splitlines()) <= 3
 
 
-@torch.library.custom_op("tests::secret", mutates_args=())
-def secret(x: torch.Tensor) -> torch.Tensor:
+@torch.library.custom_op("tests::unlowered", mutates_args=())
+def unlowered(x: torch.Tensor) -> torch.Tensor:
     return x + 1
 
 
-secret.register_fake(torch.empty_like)
+unlowered.register_fake(torch.empty_like)
 
 
 def test_an_op_that_cannot_be_compiled_is_named_in_a_few_lines():
-    module = nn.Sequential(OrderedDict(inner=Lambda(lambda x: secret(x) * 2)))
+    module = nn.Sequential(OrderedDict(inner=Lambda(lambda x: unlowered(x) * 2)))
     with pytest.raises(
-        anychip.CompileError, match=rf"tests\.secret for {CPU}, in inner \(.*test_models_in\.py:\d+\)"
+        anychip.CompileError, match=rf"tests\.unlowered for {CPU}, in inner \(.*test_models_in\.py:\d+\)"
     ) as caught:
         anychip.compile(module, (randn(3),), targets=[CPU])
     assert len(str(caught.value)) < 600

@@ -1,5 +1,6 @@
 """What a file says about its contents. A field may be added, with a default, but not changed."""
 
+import re
 from dataclasses import dataclass, field
 
 from anychip.program import Program, TensorSpec
@@ -15,6 +16,11 @@ class SiteChoice:
     kernel: str | None  # `None` for IREE's own code
     detail: str  # the kernel's configuration, or why there is no kernel
     symbol: str = ""  # the kernel's, in the code
+
+
+def any_layer(module: str) -> str:
+    """A module's path with its layers' numbers as `*`, so that the repeats of a layer have one name."""
+    return re.sub(r"(?<=\.)\d+\b", "*", module) or "(top)"
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 import argparse
 import json
-import re
 from collections import Counter
 from dataclasses import asdict
 from typing import Any
@@ -57,6 +56,8 @@ def _summary(artifact: "anychip.Artifact") -> dict[str, Any]:
 
 
 def _lines(summary: dict[str, Any]) -> list[str]:
+    from anychip.artifact.manifest import any_layer
+
     weights = megabytes(summary["weight_bytes"]) + " of weights" if summary["has_weights"] else "no weights"
     lines = [f"{summary['name']}: {summary['precision']}, {weights}, written by anychip {summary['anychip']}"]
     for title in ("inputs", "outputs"):
@@ -74,7 +75,7 @@ def _lines(summary: dict[str, Any]) -> list[str]:
         sites = Counter(
             (
                 site["op"],
-                re.sub(r"(?<=\.)\d+\b", "*", site["module"]) or "(top)",
+                any_layer(site["module"]),
                 site["kernel"] or "IREE's code",
                 site["detail"],
             )

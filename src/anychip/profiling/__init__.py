@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from anychip.artifact.manifest import SiteChoice
+from anychip.artifact.manifest import SiteChoice, any_layer
 from anychip.profiling.recording import Dispatch, record
 from anychip.runtime.model import Model
 from anychip.runtime.parameters import Parameters
@@ -49,7 +49,7 @@ def profile(
         found = (Line(name, len(each), sum(each), sum(each) / (total or 1)) for name, each in times.items())
         return sorted(found, key=lambda line: -line.ms)
 
-    return Profile(total, lines(kernels), lines([re.sub(r"(?<=\.)\d+\b", "*", path) or "(top)" for path in modules]))
+    return Profile(total, lines(kernels), lines([any_layer(path) for path in modules]))
 
 
 def _attribute(dispatches: Sequence[Dispatch], sites: Sequence[SiteChoice]) -> tuple[list[str], list[str]]:

@@ -9,8 +9,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import iree.runtime as rt
-
 from anychip.artifact.artifact import MODULE
 from anychip.dtypes import short_name
 from anychip.errors import DeviceError
@@ -53,11 +51,9 @@ def record(
 
 def write_call(model: Model, target: str, parameters: Parameters, inputs: Mapping[str, Any], folder: Path) -> list[str]:
     """The files for one call, and the arguments with which IREE's tools make it from within `folder`."""
-    module, index = model.artifact.module(target), rt.ParameterIndex()
+    module = model.artifact.module(target)
     (folder / "code.vmfb").write_bytes(model.artifact.read(MODULE + module.target).data)
-    for binding in module.bindings:
-        index.add_buffer(binding.key, as_bytes(parameters.get(binding.weight, binding.layout)))
-    index.create_archive_file(str(folder / "weights.irpa"))
+    parameters.index(module).create_archive_file(str(folder / "weights.irpa"))
     arguments = ["--module=code.vmfb", "--parameters=model=weights.irpa", "--function=main"]
     arrays, workspace = model._operands(inputs)
     for position, array in enumerate([*arrays, *map(parameters.get, model.signature.state)]):

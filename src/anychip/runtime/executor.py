@@ -18,7 +18,6 @@ from anychip.runtime.buffers import Buffers
 from anychip.runtime.devices import Device, brief, open_device
 from anychip.runtime.parameters import Parameters
 from anychip.runtime.workspace import Workspace
-from anychip.weights.recipes import as_bytes
 
 _IREE = version.VERSION.partition("rc")[0]  # a release keeps the name of the candidate that it was
 _instance = functools.cache(rt.VmInstance)
@@ -58,9 +57,7 @@ class Executor:
         self._lock = threading.Lock()  # a context is not safe to share
         self._nothing = rt.HalFence(0)  # to wait for
         code = artifact.read(MODULE + module.target)
-        index = rt.ParameterIndex()
-        for binding in module.bindings:
-            index.add_buffer(binding.key, as_bytes(parameters.get(binding.weight, binding.layout)))
+        index = parameters.index(module)
         with self.failures:
             self._opened = open_device(device, threads)
             hal, instance = self._opened.hal, _instance()

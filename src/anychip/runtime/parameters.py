@@ -1,7 +1,12 @@
 """The weights that a model runs with: the file's own, or made from a checkpoint by the file's recipes."""
 
+from typing import Any
+
+import iree.runtime as rt
+
 from anychip.artifact import Artifact
 from anychip.artifact.artifact import CONSTANT, WEIGHT
+from anychip.artifact.manifest import Module
 from anychip.dtypes import Array
 from anychip.errors import WeightsError
 from anychip.weights import recipes
@@ -30,6 +35,13 @@ class Parameters:
         stored = self._artifact.manifest.layouts.get(name, PLAIN)
         data = self._artifact.tensor(WEIGHT + name, recipe.dtype, stored.shape(recipe.shape), self._verify)
         return data if layout == stored else layout.pack(stored.unpack(data, recipe.shape))
+
+    def index(self, module: Module) -> Any:
+        """All that `module` reads, as IREE's `ParameterIndex`."""
+        index = rt.ParameterIndex()
+        for binding in module.bindings:
+            index.add_buffer(binding.key, recipes.as_bytes(self.get(binding.weight, binding.layout)))
+        return index
 
     def _source(self, name: str) -> Array:
         source = self._program.sources[name]

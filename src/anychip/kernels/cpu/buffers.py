@@ -26,7 +26,6 @@ class Buffer:
     dtype: str
     lanes: int  # in one load
     offset: Index = 0
-    converts: bool = True
 
     def __add__(self, elements: Index) -> "Buffer":
         return replace(self, offset=self.offset + elements)
@@ -36,11 +35,11 @@ class Buffer:
         return replace(self, lanes=lanes)
 
     def raw(self) -> "Buffer":
-        """The same memory, with no conversion on the way to or from registers."""
-        return replace(self, dtype=stored_as(self.dtype), converts=False)
+        """The same bf16 memory, as bits."""
+        return replace(self, dtype=stored_as(self.dtype))
 
     def pairs(self, index: Index = 0, mask: Value | None = None) -> Value:
-        """One vector with the bits of two neighbouring 16-bit elements in each lane."""
+        """One vector with the bits of two neighbouring bf16 elements in each lane."""
         return self.raw().by(2 * self.lanes).load(index, mask).as_vector_of("f32")
 
     def pair(self, index: Index) -> Value:
@@ -87,14 +86,14 @@ class Buffer:
         return Type(stored_as(self.dtype), lanes)
 
     def _widen(self, stored: Value) -> Value:
-        if self.dtype == "f16" and self.converts:
+        if self.dtype == "f16":
             return stored.cast("extf", "f32")
         if self.dtype == "bf16":
             return (stored.cast("extui", "i32") << 16).cast("bitcast", "f32")
         return stored.cast("index_cast", "index") if self.dtype == "index" else stored
 
     def _narrow(self, value: Value) -> Value:
-        if self.dtype == "f16" and self.converts:
+        if self.dtype == "f16":
             return value.cast("truncf", "f16")
         if self.dtype == "bf16" and self.code.rounds_to_bf16 and value.type.lanes == 16:
             halves = Type("i16", 16)

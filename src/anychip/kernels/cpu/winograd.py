@@ -19,7 +19,7 @@ from anychip.kernels.sites import Convolution
 from anychip.targets.target import VectorUnit
 from anychip.weights.layouts import PANELS
 
-_A, _B = 0.625, 1.5  # with their negatives, 0 and infinity, the points; the usual 1 and 2 round three times as much
+_A, _B = 0.625, 1.5  # with their negatives, 0 and infinity, the points; they round less than the usual 1 and 2
 _PATCHES = 24  # in a block
 _DEPTH = 32  # channels in a slab
 _POINTS = 36
