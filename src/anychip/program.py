@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 # A size, or a Python expression over the signature's symbols, or "?" when only running the model tells.
 Dim = int | str
+STEPS_FUNCTION = "take_most_steps"  # in a module that counts them: the most loop steps of a thread since it last ran
 
 
 @dataclass(frozen=True)

@@ -101,6 +101,6 @@ def test_a_model_with_state_outlives_its_failed_call():
 
 def test_a_failure_in_our_loops_names_its_op(monkeypatch):
     whole = dispatch.Dispatch.function
-    monkeypatch.setattr(dispatch.Dispatch, "function", lambda self: whole(self).replace("math.exp", "llvm.fneg"))
+    monkeypatch.setattr(dispatch.Dispatch, "function", lambda *args: whole(*args).replace("math.exp", "llvm.fneg"))
     with pytest.raises(anychip.CompileError, match=r"aten.exp for vulkan, in 0 \(.*test_verification.py"):
         anychip.compile(nn.Sequential(Lambda(lambda x: x.exp())), randn(3), targets="vulkan")

@@ -6,14 +6,16 @@ from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
+from iree.compiler import ir
 from iree.compiler.tools.binaries import find_tool
 
 from anychip.artifact.manifest import Module
 from anychip.errors import CompileError
-from anychip.lowering import spirv
+from anychip.lowering import queueing, spirv
 from anychip.lowering.loops import PHASE, rewrite_dispatches
 from anychip.lowering.pipeline import OPS_FILE, Lowered
 from anychip.progress import log
+from anychip.targets import Target
 
 VERSION = metadata.version("iree-base-compiler")
 
@@ -47,9 +49,7 @@ def compile_module(lowered: Lowered, dump: Path | None = None) -> tuple[Module, 
 
 def _generate(lowered: Lowered, dump: Path | None) -> bytes:
     last = [f"--iree-hal-dump-executable-intermediates-to={dump / 'iree'}"] if dump else []
-    if lowered.target.loops.takes == "none":
-        return _run(lowered, lowered.mlir, *last)
-    source = rewrite_dispatches(_run(lowered, lowered.mlir, f"--compile-to={PHASE}").decode(), lowered.target.loops)
+    source = _between_halves(_run(lowered, lowered.mlir, f"--compile-to={PHASE}").decode(), lowered.target)
     if not lowered.target.matrix_units:
         source = re.sub(r"\bmma = \[[^\]]*\]", "mma = []", source)
     if dump:
@@ -58,6 +58,20 @@ def _generate(lowered: Lowered, dump: Path | None) -> bytes:
         return _run(lowered, source, f"--compile-from={PHASE}", *last)
     source = _run(lowered, source, f"--compile-from={PHASE}", f"--compile-to={spirv.PHASE}").decode()
     return _run(lowered, spirv.preserve_special_values(source), f"--compile-from={spirv.PHASE}", *last)
+
+
+def _between_halves(source: str, target: Target) -> str:
+    with ir.Context() as context, ir.Location.unknown():
+        context.enable_multithreading(False)
+        module = ir.Module.parse(source)
+        if target.loops.takes != "none":
+            rewrite_dispatches(module, target.loops)
+        if not target.queued_allocations:
+            queueing.allocate_at_once(module)
+        if target.queue_waits:
+            return str(module.operation.get_asm(enable_debug_info=True))
+        queueing.wait_on_host(module)
+        return queueing.on_first_queue(module.operation.get_asm(enable_debug_info=True))
 
 
 def _run(lowered: Lowered, source: str, *flags: str) -> bytes:

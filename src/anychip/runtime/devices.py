@@ -48,6 +48,11 @@ class Device:
     def name(self) -> str:
         return "cpu" if self.backend == "cpu" else f"{self.backend}:{self.ordinal}"
 
+    @property
+    def most_steps(self) -> int:
+        """That the loops of one thread may take together, or 0 for no limit."""
+        return 65_535 if self.backend == "vulkan" and "llvmpipe" in self.description else 0
+
     def __str__(self) -> str:
         return f"{self.name} ({self.description})"
 
@@ -158,6 +163,12 @@ def open_device(device: Device, threads: int | None) -> Opened:
             else:
                 weakref.finalize(opened, _close_soon, opened.hal).atexit = False
         return opened
+
+
+def forget(device: Device) -> None:
+    """A lost device stays lost, so models that are loaded from now on open it anew."""
+    with _opening:
+        _open.pop((device, 0, os.getpid()), None)
 
 
 def _close_soon(hal: Any) -> None:

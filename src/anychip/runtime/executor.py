@@ -14,8 +14,9 @@ from anychip.artifact.artifact import MODULE
 from anychip.artifact.manifest import Module
 from anychip.dtypes import Array
 from anychip.errors import ArtifactError, DeviceError, InputError
+from anychip.program import STEPS_FUNCTION
 from anychip.runtime.buffers import Buffers
-from anychip.runtime.devices import Device, brief, open_device
+from anychip.runtime.devices import Device, brief, forget, open_device
 from anychip.runtime.parameters import Parameters
 from anychip.runtime.workspace import Workspace
 
@@ -23,11 +24,15 @@ _IREE = version.VERSION.partition("rc")[0]  # a release keeps the name of the ca
 _instance = functools.cache(rt.VmInstance)
 
 
+class _Lost(DeviceError):
+    pass
+
+
 class _Failures:
     """Turns IREE's exceptions into ours. A class, since `contextmanager` would add a microsecond to every call."""
 
-    def __init__(self, where: str):
-        self._where = where
+    def __init__(self, target: str, device: Device):
+        self._where, self._device = f"{target} failed on {device}", device
 
     def __enter__(self) -> None:
         pass
@@ -35,6 +40,9 @@ class _Failures:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, RuntimeError | ValueError | IndexError | MemoryError):
             advice = " Use smaller inputs, or free memory there." if re.search("EXHAUSTED|OUT_OF_", str(error)) else ""
+            if "DEVICE_LOST" in str(error):
+                forget(self._device)
+                raise _Lost(f"{self._where}: {brief(error)}. Load the model again.") from error
             raise DeviceError(f"{self._where}: {brief(error)}.{advice}") from error
 
 
@@ -53,11 +61,17 @@ class Executor:
             spec.dtype for spec in (*signature.outputs, *(signature.inputs[n] for n in signature.mutated_inputs))
         ]
         self._results = len(signature.result_names) + bool(signature.faults)
-        self.failures = _Failures(f"{module.target} failed on {device}")
+        self.failures = _Failures(module.target, device)
         self._lock = threading.Lock()  # a context is not safe to share
         self._nothing = rt.HalFence(0)  # to wait for
-        code = artifact.read(MODULE + module.target)
-        index = parameters.index(module)
+        code, index = artifact.read(MODULE + module.target), parameters.index(module)
+        try:
+            self._start(code, index, threads)
+        except _Lost:  # IREE 3.14 can lose a Vulkan device in a race between its uploads
+            self._start(code, index, threads)
+
+    def _start(self, code: Any, index: Any, threads: int | None) -> None:
+        device, module = self.device, self.module
         with self.failures:
             self._opened = open_device(device, threads)
             hal, instance = self._opened.hal, _instance()
@@ -67,7 +81,20 @@ class Executor:
             self._context = rt.VmContext(instance, [provider, rt.create_hal_module(instance, hal), program])
             self._function = program.lookup_function("main$async" if self._opened.waiter else "main")
             self.workspace = Workspace(self.buffers, self._context, program) if module.workspace else None
+            self._steps = program.lookup_function(STEPS_FUNCTION) if device.most_steps else None
             self.reset()
+        self._check_steps()
+
+    def _check_steps(self) -> None:
+        """Of the code that has run since the last check."""
+        if self._steps is not None:
+            returned = rt.VmVariantList(1)
+            self._context.invoke(self._steps, rt.VmVariantList(0), returned)
+            if (steps := returned.get_variant(0)) > self.device.most_steps:
+                raise DeviceError(
+                    f"{self.device} ends a thread's loops after {self.device.most_steps:,} steps, and this model needs"
+                    f" {steps:,} at these sizes. Use smaller inputs, or another device."
+                )
 
     def reset(self) -> None:
         with self._lock:
@@ -99,6 +126,7 @@ class Executor:
             finally:
                 if waiter:
                     waiter.wait(done, 1)
+            self._check_steps()
             if self.signature.faults:
                 flags = self.buffers.download(results.pop(), "i32")
                 if flags.any():

@@ -6,6 +6,7 @@ import math
 import os
 import platform
 import re
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -85,6 +86,8 @@ def vulkan(name: str) -> frozenset[str]:
                 handle, (ctypes.c_uint64 * 256)(1000059001, ctypes.addressof(controls))
             )
             found |= {"shaderSignedZeroInfNanPreserveFloat32"} if controls[7] else set()
+            # maxComputeWorkGroupInvocations and the first maxComputeWorkGroupSize, in the properties' limits
+            found |= {"workgroupsOf256"} if min(struct.unpack_from("II", properties, 296 + 232)) >= 256 else set()
     loader.vkDestroyInstance(instance, None)
     return found
 

@@ -24,7 +24,9 @@ def _cpu(
     if triple == "riscv64":
         flags += ("--iree-llvmcpu-target-abi=lp64d",)
     loops = Loops("none", threads=1, batch=1024)
-    return Target(f"cpu:{chip}", flags, requires, loops, rank, vectors=vectors, workspace=True)
+    return Target(
+        f"cpu:{chip}", flags, requires, loops, rank, vectors=vectors, workspace=True, queued_allocations=False
+    )
 
 
 _AVX512 = _cpu("x86-64-v4", "x86_64", "cpu=x86-64-v4", _V4, VectorUnit(16, 32), rank=1)

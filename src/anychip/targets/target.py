@@ -31,6 +31,8 @@ class Loops:
     threads: int  # in a workgroup
     batch: int  # elements for a workgroup at a time
     translation: str = ""  # tells IREE to lower the code as it stands
+    block: int = 1  # a thread computes a square of this side in a large product
+    counted: bool = False  # the module reports how many steps its threads take, which some drivers limit
 
     @staticmethod
     def on_gpu(takes: Literal["all", "all but contractions", "none"], pipeline: str, threads: int) -> "Loops":
@@ -53,6 +55,8 @@ class Target:
     relaxed_floats: bool = False  # its SPIR-V has to ask the driver to honour NaNs and infinities
     matrix_units: bool = True  # whether IREE's own code may use them
     workspace: bool = False  # the runtime keeps the memory for intermediate values from call to call
+    queued_allocations: bool = True  # a call's buffers are allocated in the order of the device's queue
+    queue_waits: bool = True  # a submission may wait in the queue for an earlier one
     only_for: str | None = None  # its backend's bare name includes it only for models of this precision
     plain: bool = False  # no kernels, and only our own loops: slow, and the least likely to fail
 

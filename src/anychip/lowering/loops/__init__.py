@@ -5,16 +5,18 @@ dynamic: it races on shared memory, exceeds a device's limits, or does not compi
 dispatch is rewritten here as loops simple enough to be right on every device.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from iree.compiler import ir, passmanager
 
 from anychip.errors import CompileError
-from anychip.lowering.loops.code import Unsupported
+from anychip.lowering.loops.code import Code, Unsupported
 from anychip.lowering.loops.dispatch import Dispatch
 from anychip.lowering.loops.ordered import SCAN, SCATTER, Ordered
 from anychip.lowering.loops.reductions import is_product
+from anychip.lowering.loops.steps import count_steps, counter
 from anychip.progress import log
 from anychip.targets.target import Loops
 
@@ -24,28 +26,28 @@ _TO_GENERICS = "builtin.module(func.func({}))".format(
 )
 
 
-def rewrite_dispatches(source: str, style: Loops) -> str:
-    """`source` is a module at the end of IREE's phase `PHASE`, and so is the result."""
-    with ir.Context() as context, ir.Location.unknown():
-        context.enable_multithreading(False)
-        module = ir.Module.parse(source)
-        for executable in [op for op in _children(module.operation) if op.name == "hal.executable"]:
-            try:
-                text = _as_loops(executable, style)
-            except Unsupported as reason:
-                log.debug("IREE generates %s: %s", executable.attributes["sym_name"], reason)
-                continue
-            except Exception as error:  # IREE's own code might be silently wrong, so this must not pass
-                name = executable.attributes["sym_name"]
-                raise CompileError(
-                    f"Generating loops for {name} failed: {error!r}\nThis is a bug in anychip."
-                ) from error
-            holder = ir.Module.parse(text)
-            (replacement,) = _children(holder.operation)
-            replacement.walk(lambda op, location=executable.location: _locate(op, location))
-            replacement.move_before(executable)
-            executable.erase()
-        return str(module.operation.get_asm(enable_debug_info=True))
+def rewrite_dispatches(module: Any, style: Loops) -> None:
+    """`module` is at the end of IREE's phase `PHASE`."""
+    counters = {}
+    for executable in [op for op in _children(module.operation) if op.name == "hal.executable"]:
+        name = executable.attributes["sym_name"].value
+        try:
+            text, steps = _as_loops(executable, style)
+        except Unsupported as reason:
+            log.debug("IREE generates %s: %s", name, reason)
+            continue
+        except CompileError:
+            raise
+        except Exception as error:  # IREE's own code might be silently wrong, so this must not pass
+            raise CompileError(f"Generating loops for {name} failed: {error!r}\nThis is a bug in anychip.") from error
+        holder = ir.Module.parse(text)
+        (replacement,) = _children(holder.operation)
+        replacement.walk(lambda op, location=executable.location: _locate(op, location))
+        replacement.move_before(executable)
+        executable.erase()
+        counters |= {name: steps} if steps else {}
+    if style.counted:
+        count_steps(module, counters)
 
 
 def _children(op: Any) -> Iterator[Any]:
@@ -57,7 +59,8 @@ def _locate(op: Any, location: Any) -> Any:
     return ir.WalkResult.ADVANCE
 
 
-def _as_loops(executable: Any, style: Loops) -> str:
+def _as_loops(executable: Any, style: Loops) -> tuple[str, str | None]:
+    """The new executable, and the function that counts its steps."""
     (variant,) = (op for op in _children(executable) if op.name == "hal.executable.variant")
     parts = {op.name: op for op in _children(variant)}
     if "builtin.module" not in parts:
@@ -70,14 +73,27 @@ def _as_loops(executable: Any, style: Loops) -> str:
     if style.takes != "all" and any(op.name == "linalg.generic" and is_product(op) for op in _children(function)):
         raise Unsupported("a product")
     ordered = style.threads > 1 and any(op.name in (SCAN, SCATTER) for op in _children(function))
-    dispatch, export = (Ordered if ordered else Dispatch)(function, style), parts["hal.executable.export"]
+    export, code = parts["hal.executable.export"], Code()
+    try:
+        dispatch = (Ordered if ordered else Dispatch)(function, style)
+        count, body = dispatch.count(), dispatch.function(code)
+    except Unsupported as reason:
+        if ordered and style.takes == "all":
+            raise CompileError(
+                f"Cannot compile a cumulative op or a scatter for a GPU ({reason}): IREE's code for it can be wrong.\n"
+                "Write that step with other PyTorch ops, or leave that target out."
+            ) from None
+        raise
+    constants = re.search(r"constants = (\d+)", str(export.attributes["layout"]))
+    steps = counter(code, int(constants[1]) if constants else 0) if style.counted else None
     workload = len(export.regions[0].blocks[0].arguments) - 1
-    return f"""hal.executable private @{executable.attributes["sym_name"]} {{
+    text = f"""hal.executable private @{executable.attributes["sym_name"]} {{
       hal.executable.variant public @{variant.attributes["sym_name"]} target({variant.attributes["target"]}) {{
         hal.executable.export public @{export.attributes["sym_name"]} ordinal(0) layout({export.attributes["layout"]})
             count(%device: !hal.device{"".join(f", %w{n}: index" for n in range(workload))}) -> (index, index, index) {{
-          {dispatch.count()}
+          {count}
         }}
-        builtin.module {{ {dispatch.function()} }}
+        builtin.module {{ {body} }}
       }}
     }}"""
+    return text, steps

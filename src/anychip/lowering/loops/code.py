@@ -9,12 +9,22 @@ class Unsupported(Exception):
     """The dispatch stays with IREE's code generator."""
 
 
+@dataclass(frozen=True)
+class Loop:
+    """A thread takes at most `end / stride` turns."""
+
+    end: "Size"
+    stride: int
+    inner: "list[Loop]"
+
+
 @dataclass(eq=False)
 class Scope:
     depth: int = 0
     uniform: bool = True  # all threads of a workgroup are here together, so they may wait for each other
     lines: list[str] = field(default_factory=list)
     known: dict[object, "list[Scalar]"] = field(default_factory=dict)
+    loops: list[Loop] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,7 @@ Size = int | Scalar
 class Code:
     def __init__(self) -> None:
         self.top = Scope()
+        self.definitions: dict[str, tuple[str, Sequence[Scalar]]] = {}  # the op and the operands behind a name
         self._numbers = itertools.count()
 
     def name(self) -> str:
@@ -47,6 +58,7 @@ class Code:
             axes = frozenset(axis for operand in operands for axis in operand.axes)
             scope.known[text] = [Scalar(self.name(), kind, scope, axes) for kind in types]
             scope.lines.append(f"{', '.join(result.name for result in scope.known[text])} = {text}")
+            self.definitions[scope.known[text][0].name] = text, operands
         return scope.known[text]
 
     def op(self, name: str, kind: str, *operands: Size, attributes: str = "") -> Scalar:
@@ -78,6 +90,9 @@ class Code:
             else:
                 total = self.op("arith.muli", "index", total, factor)
         return total
+
+    def divide_up(self, x: Size, y: int) -> Size:
+        return -(-x // y) if isinstance(x, int) else x if y == 1 else self.op("arith.ceildivui", "index", x, y)
 
     def compare(self, predicate: str, x: Size, y: Size) -> Scalar:
         x, y = self.index(x), self.index(y)
@@ -114,8 +129,12 @@ class Code:
         body: Callable[[Scalar, list[Scalar]], Sequence[Scalar]],
         axes: frozenset[int] = frozenset(),
         uniform: bool = False,
+        stride: int = 1,
     ) -> list[Scalar]:
-        """`body` gets the counter and the carried values, and returns their next values. `axes` marks the results."""
+        """`body` gets the counter and the carried values, and returns their next values. `axes` marks the results.
+
+        Where the step is not a number, `stride` is the least that it is in a loop of several turns.
+        """
         start, end, step = (self.index(bound).name for bound in bounds)
         scope = Scope(parent.depth + 1, uniform)
         counter = Scalar(self.name(), "index", scope)
@@ -129,4 +148,5 @@ class Code:
             head = f"{', '.join(result.name for result in results)} = {head} iter_args({pairs}) -> ({types})"
             scope.lines.append(f"scf.yield {', '.join(value.name for value in following)} : {types}")
         parent.lines += [head + " {", *scope.lines, "}"]
+        parent.loops.append(Loop(bounds[1], bounds[2] if isinstance(bounds[2], int) else stride, scope.loops))
         return results

@@ -1,14 +1,25 @@
 """One dispatch as plain loops: a thread for each element of the result, or a workgroup for each row that is reduced."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from anychip.lowering.loops.blocks import block, blocked_axes
 from anychip.lowering.loops.code import Code, Scalar, Scope, Size, Unsupported
 from anychip.lowering.loops.elements import LOAD, ORDINAL, STORE, Elements
 from anychip.lowering.loops.reductions import Reductions, thread_id
 from anychip.targets.target import Loops
 
 _MOST_WORKGROUPS = 65535  # along one axis, on Vulkan. Beyond it, each workgroup takes several turns.
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Results of one shape."""
+
+    stores: Sequence[Any]
+    row_axes: list[int] | None  # those that pick a workgroup's row. `None` if no reduction is worth sharing.
+    blocked: list[int]  # the axes along which a thread has several results
 
 
 class Dispatch:
@@ -21,7 +32,7 @@ class Dispatch:
         in_place = any(op.name == LOAD and "readwrite" in str(op.operands[0].type) for op in self._ops)
         if not by_shape or (in_place and len(by_shape) > 1):
             raise Unsupported("results of several shapes, written in place")
-        self._groups = [(stores, self._row_axes(stores)) for stores in by_shape.values()]
+        self._groups = [self._group(stores) for stores in by_shape.values()]
 
     def _read(self, function: Any, style: Loops) -> None:
         self._name, self._style = function.attributes["sym_name"].value, style
@@ -32,8 +43,8 @@ class Dispatch:
         reductions.elements = Elements(code, reductions, workload)
         return reductions.elements, reductions
 
-    def _row_axes(self, stores: Sequence[Any]) -> list[int] | None:
-        """The axes whose indices pick a workgroup's row, found by a trial. `None` if no reduction is worth sharing."""
+    def _group(self, stores: Sequence[Any]) -> _Group:
+        """How to share out the work is found by a trial."""
         elements, reductions = self._start(Code())
         scope = Scope(1, uniform=False)
         rank = stores[0].operands[0].type.rank
@@ -41,12 +52,13 @@ class Dispatch:
             elements.element(
                 store.operands[0], [Scalar(f"%i{axis}", "index", scope, frozenset({axis})) for axis in range(rank)]
             )
-        return None if reductions.row_axes is None else sorted(reductions.row_axes)
+        if reductions.row_axes is not None:
+            return _Group(stores, sorted(reductions.row_axes), [])
+        return _Group(stores, None, blocked_axes(reductions, stores[0].operands[0]) if self._style.block > 1 else [])
 
-    def function(self) -> str:
+    def function(self, code: Code) -> str:
         attributes = f"attributes {{translation_info = {self._style.translation}}}" if self._style.translation else ""
-        elements, _ = self._start(code := Code())
-        self._write_all(elements)
+        self._write_all(*self._start(code))
         return "\n".join([f'func.func @"{self._name}"() {attributes} {{', *code.top.lines, "return }"])
 
     def count(self) -> str:
@@ -60,27 +72,32 @@ class Dispatch:
 
     def _workgroups(self, elements: Elements) -> Size:
         code, count = elements.code, elements.code.index(0)
-        for stores, row_axes in self._groups:
-            shape = elements.sizes(stores[0], stores[0].operands[0])
-            if row_axes is None:
-                wanted = code.op("arith.ceildivui", "index", code.multiply(*shape), self._style.batch)
+        for group in self._groups:
+            shape = self._shared_out(code, group, elements.sizes(group.stores[0], group.stores[0].operands[0]))
+            if group.row_axes is None:
+                wanted = code.divide_up(code.multiply(*shape), self._style.batch)
             else:
-                wanted = code.index(code.multiply(*(shape[axis] for axis in row_axes)))
+                wanted = code.multiply(*(shape[axis] for axis in group.row_axes))
             count = code.op("arith.maxui", "index", count, wanted)
         return count
+
+    def _shared_out(self, code: Code, group: _Group, shape: Sequence[Size]) -> list[Size]:
+        return [code.divide_up(n, self._style.block) if axis in group.blocked else n for axis, n in enumerate(shape)]
 
     @staticmethod
     def _workgroup(code: Code) -> list[Scalar]:
         """This one's number, and how many there are."""
         return [code.emit(f"hal.interface.workgroup.{what}[0] : index", ["index"], [])[0] for what in ("id", "count")]
 
-    def _write_all(self, elements: Elements) -> None:
-        for stores, row_axes in self._groups:
-            self._write(elements, stores, row_axes)
+    def _write_all(self, elements: Elements, reductions: Reductions) -> None:
+        for group in self._groups:
+            self._write(elements, reductions, group)
 
-    def _write(self, elements: Elements, stores: Sequence[Any], row_axes: list[int] | None) -> None:
+    def _write(self, elements: Elements, reductions: Reductions, results: _Group) -> None:
         code, threads, batch = elements.code, self._style.threads, self._style.batch
-        shape = elements.slice(stores[0], stores[0].operands[0]).shape
+        stores, row_axes = results.stores, results.row_axes
+        whole = elements.slice(stores[0], stores[0].operands[0]).shape
+        shape = self._shared_out(code, results, whole)
         group, groups = self._workgroup(code)
         thread = thread_id(code) if threads > 1 else 0
         rows, columns = row_axes or [], [axis for axis in range(len(shape)) if axis not in (row_axes or [])]
@@ -90,14 +107,18 @@ class Dispatch:
             return dict(zip(axes, code.split(counter, [shape[axis] for axis in axes]), strict=True))
 
         def store_all(counter: Scalar, row: Mapping[int, Size]) -> list[Scalar]:
-            indices = [
-                index for _, index in sorted({**row, **place(counter, columns)}.items(), key=lambda item: item[0])
-            ]
-            values = [elements.element(store.operands[0], indices) for store in stores]
-            for store, value in zip(stores, values, strict=True):
-                elements.buffer(store).store(
-                    counter.scope, value, elements.slice(store, store.operands[0]).locate(code, indices)
-                )
+            at = {**row, **place(counter, columns)}
+            spacings = {axis: shape[axis] for axis in results.blocked}
+            places = block(code, [at[axis] for axis in range(len(shape))], whole, spacings, self._style.block)
+            if spacings:
+                needs = [
+                    need for indices in places if (need := reductions.first_needed(stores[0].operands[0], indices))
+                ]
+                reductions.side_by_side(needs[0][0], counter.scope, [loops for _, loops in needs])
+            values = [(store, at, elements.element(store.operands[0], at)) for at in places for store in stores]
+            for store, indices, value in values:  # only now, since a result may replace an operand
+                position = elements.slice(store, store.operands[0]).locate(code, indices)
+                elements.buffer(store).store(counter.scope, value, position)
             return []
 
         def each_row(counter: Scalar, _: list[Scalar]) -> list[Scalar]:
@@ -112,10 +133,9 @@ class Dispatch:
 
         first, step = code.multiply(group, batch), code.multiply(groups, batch)
         if row_axes is not None:
-            code.loop(code.top, (group, row_count, groups), [], each_row, uniform=True)
+            code.loop(code.top, (group, row_count, groups), [], each_row, uniform=True, stride=_MOST_WORKGROUPS)
         elif threads > 1:
-            code.loop(
-                code.top, (code.add(first, thread), column_count, step), [], lambda column, _: store_all(column, {})
-            )
+            bounds = code.add(first, thread), column_count, step
+            code.loop(code.top, bounds, [], lambda column, _: store_all(column, {}), stride=_MOST_WORKGROUPS * batch)
         else:
             code.loop(code.top, (first, column_count, step), [], each_batch)

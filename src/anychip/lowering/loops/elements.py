@@ -184,10 +184,13 @@ class Elements:
         reduced = [] if is_by_product(op, result) else reduced_loops(op)
         if len(loops) != len(written) or len(loops) + len(reduced) != len(op.attributes["iterator_types"]):
             raise Unsupported("a result that is not indexed by its loops")
-        known, key = self.code.innermost(indices).known, (op, *sorted(loops.items(), key=lambda item: item[0]))
+        known, key = self.code.innermost(indices).known, _key(op, loops)
         if key not in known:
             known[key] = self._reducer(op, loops) if reduced else self.body(op, loops, None)
         return known[key][result]
+
+    def remember(self, generic: Any, loops: Mapping[int, Size], results: list[Scalar]) -> None:
+        self.code.innermost(loops.values()).known[_key(generic, loops)] = results
 
     def operand(self, generic: Any, position: int, loops: Mapping[int, Size]) -> Scalar:
         value = generic.operands[position]
@@ -222,6 +225,10 @@ class Elements:
         for op in steps:
             self._run(op, values, loops)
         return [values[value] if value in values else self.scalar(value) for value in last.operands]
+
+
+def _key(generic: Any, loops: Mapping[int, Size]) -> object:
+    return generic, *sorted(loops.items(), key=lambda item: item[0])
 
 
 def _attributes(op: Any) -> str:

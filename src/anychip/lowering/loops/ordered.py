@@ -9,7 +9,7 @@ from typing import Any
 from anychip.lowering.loops.code import Code, Scalar, Size, Unsupported
 from anychip.lowering.loops.dispatch import Dispatch
 from anychip.lowering.loops.elements import LOAD, STORE, Elements, producer
-from anychip.lowering.loops.reductions import thread_id
+from anychip.lowering.loops.reductions import Reductions, thread_id
 from anychip.targets.target import Loops
 
 SCAN, SCATTER = "iree_linalg_ext.scan", "iree_linalg_ext.scatter"
@@ -53,7 +53,7 @@ class Ordered(Dispatch):
             return _SOME_WORKGROUPS
         return elements.code.op("arith.ceildivui", "index", lines, self._style.threads)
 
-    def _write_all(self, elements: Elements) -> None:
+    def _write_all(self, elements: Elements, reductions: Reductions) -> None:
         code, threads, (apart, in_order) = elements.code, self._style.threads, self._split(elements)
         group, groups = self._workgroup(code)
         scans = self._op.name == SCAN
@@ -69,7 +69,8 @@ class Ordered(Dispatch):
             return []
 
         first = code.add(code.multiply(group, threads), thread_id(code))
-        code.loop(code.top, (first, code.multiply(*apart), code.multiply(groups, threads)), [], each_line)
+        bounds = first, code.multiply(*apart), code.multiply(groups, threads)
+        code.loop(code.top, bounds, [], each_line, stride=_SOME_WORKGROUPS * threads)
 
     def _scan(self, elements: Elements, step: Scalar, at: Sequence[Size], before: Scalar) -> list[Scalar]:
         code, value = elements.code, elements.element(self._op.operands[0], at)

@@ -13,8 +13,7 @@ _COMBINERS: dict[str, int | None] = {
     **{"arith.addf": 0, "arith.addi": 0, "arith.mulf": 1, "arith.muli": 1, "arith.andi": None, "arith.ori": None},
     **{f"arith.{end}{kind}": None for end in ("max", "min") for kind in ("imumf", "numf", "si", "ui")},
 }
-# Mesa's lavapipe silently ends a thread's loops after 65,535 steps in all, and one thread is slow anywhere.
-_LONGEST_ALONE = 8192
+_LONGEST_ALONE = 8192  # steps; one thread is slow
 _FEW_RESULTS = 1024
 _NESTED = frozenset({-1})  # marks what varies inside another reduction
 
@@ -35,40 +34,76 @@ def is_product(generic: Any) -> bool:
     return names == {"arith.mulf", "arith.addf"} and is_contraction(generic)
 
 
+class _Reached(Exception):
+    def __init__(self, generic: Any, loops: dict[int, Size]):
+        self.generic, self.loops = generic, loops
+
+
 class Reductions:
     def __init__(self, code: Code, threads: int):
         self._code, self._threads = code, threads
         self.elements: Elements
         self.row_axes: set[int] | None = None  # what the reductions that are worth sharing depend on, if there are any
+        self._looking = False
 
     def __call__(self, generic: Any, loops: dict[int, Size]) -> list[Scalar]:
-        code, elements = self._code, self.elements
-        inputs, outputs = segments(generic)
-        scope = code.innermost(loops.values())
+        if self._looking:
+            raise _Reached(generic, loops)
+        scope = self._code.innermost(loops.values())
         axes = frozenset(axis for index in loops.values() if isinstance(index, Scalar) for axis in index.axes)
-        sizes = {loop: self._loop_size(generic, loop) for loop in reduced_loops(generic)}
-        initial = [
-            code.constant(0, str(output.type.element_type))
-            if is_by_product(generic, position)
-            else elements.operand(generic, len(inputs) + position, loops)
-            for position, output in enumerate(outputs)
-        ]
+        sizes, initial = self.sizes(generic), self._initial(generic, loops)
         combiner = self._shared_combiner(generic, list(sizes.values()))
         if combiner and not axes & _NESTED:
             self.row_axes = {*(self.row_axes or ()), *axes}
         if combiner and scope.uniform:
             return [self._together(generic, loops, sizes, initial[0], combiner, axes)]
+        return self._alone(generic, scope, [loops], initial, axes)
+
+    def first_needed(self, value: Any, indices: Sequence[Size]) -> tuple[Any, dict[int, Size]] | None:
+        """The first reduction behind an element of `value`, and the indices of its parallel loops."""
+        self._looking = True
+        try:
+            self.elements.element(value, indices)
+        except _Reached as reached:
+            return reached.generic, reached.loops
+        finally:
+            self._looking = False
+        return None
+
+    def side_by_side(self, generic: Any, scope: Scope, places: Sequence[dict[int, Size]]) -> None:
+        """Compute a product at several places in one loop, which loads what they have in common once."""
+        initial = [self._initial(generic, loops)[0] for loops in places]
+        for loops, result in zip(places, self._alone(generic, scope, places, initial, frozenset()), strict=True):
+            self.elements.remember(generic, loops, [result])
+
+    def sizes(self, generic: Any) -> dict[int, Size]:
+        return {loop: self._loop_size(generic, loop) for loop in reduced_loops(generic)}
+
+    def _initial(self, generic: Any, loops: dict[int, Size]) -> list[Scalar]:
+        inputs, outputs = segments(generic)
+        return [
+            self._code.constant(0, str(output.type.element_type))
+            if is_by_product(generic, position)
+            else self.elements.operand(generic, len(inputs) + position, loops)
+            for position, output in enumerate(outputs)
+        ]
+
+    def _alone(
+        self, generic: Any, scope: Scope, places: Sequence[dict[int, Size]], initial: list[Scalar], axes: frozenset[int]
+    ) -> list[Scalar]:
+        sizes, count = self.sizes(generic), len(generic.results)
 
         def nest(scope: Scope, pending: Sequence[int], at: dict[int, Size], carried: list[Scalar]) -> list[Scalar]:
             if not pending:
-                return elements.body(generic, at, carried)
+                each = zip(places, range(0, len(carried), count), strict=True)
+                return [x for loops, n in each for x in self.elements.body(generic, loops | at, carried[n : n + count])]
 
             def step(counter: Scalar, values: list[Scalar]) -> list[Scalar]:
                 return nest(counter.scope, pending[1:], at | {pending[0]: replace(counter, axes=_NESTED)}, values)
 
-            return code.loop(scope, (0, sizes[pending[0]], 1), carried, step, axes)
+            return self._code.loop(scope, (0, sizes[pending[0]], 1), carried, step, axes)
 
-        return nest(scope, list(sizes), loops, initial)
+        return nest(scope, list(sizes), {}, initial)
 
     def _loop_size(self, generic: Any, loop: int) -> Size:
         for operand, axes in zip(generic.operands, maps(generic), strict=True):

@@ -1,0 +1,80 @@
+"""Have the host work out how many loop steps a thread takes, since lavapipe silently ends loops after 65,535.
+
+The module keeps the largest count, and the runtime asks for it on such a driver.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from iree.compiler import ir
+
+from anychip.lowering.loops.code import Code, Loop, Scalar, Size
+from anychip.lowering.queueing import find
+from anychip.program import STEPS_FUNCTION
+
+_HARMLESS = 1024
+_KEEPER = f"""
+  util.global private mutable @most_steps = 0 : index
+  util.func public @{STEPS_FUNCTION}() -> index {{
+    %most = util.global.load @most_steps : index
+    %zero = arith.constant 0 : index
+    util.global.store %zero, @most_steps : index
+    util.return %most : index
+  }}"""
+
+
+def counter(code: Code, constants: int) -> str | None:
+    """A function's signature and body, from the dispatch's constants. `None` if its loops are always short."""
+    host = Code()
+
+    def on_host(size: Size) -> Size:
+        if isinstance(size, int):
+            return size
+        text, operands = code.definitions[size.name]
+        if text.startswith('"hal.interface.constant.load"'):
+            ordinal = re.findall(r"\bordinal = (\d+)", text)[0]
+            return Scalar(f"%c{ordinal}", size.type, host.top)
+        if number := re.fullmatch(r'(?:arith.constant |"arith.constant"\(\) {value = )(\d+) : index.*', text):
+            return int(number[1])
+        names = {operand.name: host.index(on_host(operand)).name for operand in operands}
+        return host.emit(re.sub(r"%v\d+", lambda name: names[name[0]], text), [size.type], [])[0]
+
+    def steps(loops: list[Loop]) -> Size:
+        total: Size = 0
+        for loop in loops:
+            turns = host.divide_up(on_host(loop.end), loop.stride)
+            # The turn that finds the end counts too, and runs the inner loops with no lane active.
+            total = host.add(total, host.multiply(host.add(turns, 1), host.add(steps(loop.inner), 1)))
+        return total
+
+    if not any(loop.inner for loop in code.top.loops):  # a turn for every four million elements
+        return None
+    total = steps(code.top.loops)
+    if isinstance(total, int) and total < _HARMLESS:
+        return None
+    result = host.index(total).name
+    return "\n".join([
+        f"({', '.join(f'%c{n}: i32' for n in range(constants))}) {{",
+        *host.top.lines,
+        "%before = util.global.load @most_steps : index",
+        f"%most = arith.maxui %before, {result} : index",
+        "util.global.store %most, @most_steps : index",
+        "util.return }",
+    ])  # fmt: skip
+
+
+def count_steps(module: Any, counters: Mapping[str, str]) -> None:
+    """`counters` are by executable. Each is called before the commands that dispatch it."""
+    names = {executable: f"count_steps_{number}" for number, executable in enumerate(counters)}
+    functions = [f"util.func private @{names[executable]}{body}" for executable, body in counters.items()]
+    holder = ir.Module.parse("\n".join([_KEEPER, *functions]))
+    for op in list(holder.body.operations):
+        module.body.append(op)
+    for commands in find(module.operation, "stream.cmd.execute"):
+        for dispatch in find(commands, "stream.cmd.dispatch"):
+            if name := names.get(dispatch.attributes["entry_points"][0].value[0]):
+                workload, constants = list(dispatch.attributes["operandSegmentSizes"])[:2]
+                operands = list(dispatch.operands)[workload : workload + constants]
+                callee = {"callee": ir.FlatSymbolRefAttr.get(name)}
+                ir.Operation.create("util.call", [], operands, callee, ip=ir.InsertionPoint(commands))

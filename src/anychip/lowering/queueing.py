@@ -1,0 +1,61 @@
+"""Take work out of a device's queue. These edit a module at IREE's stream level.
+
+In IREE 3.14 a Vulkan submission that has to wait is woken by whichever thread sees its wait end. Two such threads signal
+one semaphore without a lock, and Mesa drops a device whose semaphore goes backwards. So no submission of ours waits.
+"""
+
+import re
+from typing import Any
+
+from iree.compiler import ir
+
+
+def allocate_at_once(module: Any) -> None:
+    """On a CPU this saves a round trip to a worker. A buffer is freed with its last reference, which the queue holds."""
+    for op in find(module.operation, "stream.resource.alloca", "stream.resource.dealloca"):
+        with ir.InsertionPoint(op), op.location:
+            *buffers, ready = op.results
+            for buffer in buffers:
+                attributes = {name: op.attributes[name] for name in ("affinity",) if name in op.attributes}
+                attributes["uninitialized"] = ir.UnitAttr.get()
+                made = ir.Operation.create("stream.resource.alloc", [buffer.type], [op.operands[0]], attributes)
+                buffer.replace_all_uses_with(made.result)
+            awaited = [value for value in op.operands if value.type == ready.type]
+            ready.replace_all_uses_with(
+                awaited[0] if awaited else ir.Operation.create("stream.timepoint.immediate", [ready.type]).result
+            )
+        op.erase()
+
+
+def wait_on_host(module: Any) -> None:
+    """The host waits for each batch of commands, unless all that follows is the end of the call."""
+    status = ir.IntegerType.get_signless(32)
+    for commands in find(module.operation, "stream.cmd.execute"):
+        done = commands.result
+        if [use.owner.name for use in done.uses] == ["stream.timepoint.chain_external"]:
+            continue
+        with ir.InsertionPoint.after(commands), commands.location:
+            done.replace_all_uses_with(ir.Operation.create("stream.timepoint.immediate", [done.type]).result)
+            fence = ir.Operation.create("stream.timepoint.export", [ir.Type.parse("!hal.fence")], [done])
+            forever = ir.Operation.create("arith.constant", [status], [], {"value": ir.IntegerAttr.get(status, -1)})
+            flags = {"flags": ir.IntegerAttr.get(ir.IntegerType.get_signless(64), 0)}
+            waited = ir.Operation.create("hal.fence.await", [status], [forever.result, fence.result], flags)
+            ir.Operation.create("util.status.check_ok", [], [waited.result])
+
+
+def on_first_queue(source: str) -> str:
+    """The weights' uploads still wait for each other. On one queue, one thread sees those waits end."""
+    return re.sub(r"(#hal\.device\.affinity<@\w+)>", r"\1, [0]>", source)
+
+
+def find(parent: Any, *names: str) -> list[Any]:
+    """The ops with these names in the host's code."""
+    found = []
+
+    def visit(op: Any) -> Any:
+        if op.name in names:
+            found.append(op)
+        return ir.WalkResult.SKIP if op.name == "hal.executable" else ir.WalkResult.ADVANCE
+
+    parent.walk(visit, ir.WalkOrder.PRE_ORDER)
+    return found
