@@ -1,7 +1,7 @@
 """Take work out of a device's queue. These edit a module at IREE's stream level.
 
-In IREE 3.14 a Vulkan submission that has to wait is woken by whichever thread sees its wait end. Two such threads signal
-one semaphore without a lock, and Mesa drops a device whose semaphore goes backwards. So no submission of ours waits.
+In IREE 3.14 a Vulkan submission that has to wait is woken by whichever thread sees its wait end. Two such threads
+signal one semaphore without a lock, and Mesa drops a device whose semaphore goes backwards. So none of ours waits.
 """
 
 import re
@@ -11,7 +11,7 @@ from iree.compiler import ir
 
 
 def allocate_at_once(module: Any) -> None:
-    """On a CPU this saves a round trip to a worker. A buffer is freed with its last reference, which the queue holds."""
+    """On a CPU this saves a round trip to a worker. A buffer is freed once the queue drops its reference."""
     for op in find(module.operation, "stream.resource.alloca", "stream.resource.dealloca"):
         with ir.InsertionPoint(op), op.location:
             *buffers, ready = op.results

@@ -28,7 +28,7 @@ _TO_GENERICS = "builtin.module(func.func({}))".format(
 
 def rewrite_dispatches(module: Any, style: Loops) -> None:
     """`module` is at the end of IREE's phase `PHASE`."""
-    counters = {}
+    counters: dict[str, str] = {}
     for executable in [op for op in _children(module.operation) if op.name == "hal.executable"]:
         name = executable.attributes["sym_name"].value
         try:
