@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import transformers as hf
 from harness import CPU, DYNAMIC, Lambda, assert_agrees, assert_same, kernels
 from torch import nn
+from transformers.activations import ACT2FN
 
 import anychip
 from anychip.artifact.artifact import WEIGHT
@@ -82,6 +83,34 @@ def test_bf16_is_stored_once_for_every_cpu():
     with torch.no_grad():
         found, expected = anychip.load(artifact)(**call)["logits"], module(**call).logits
     assert difference(found.float().numpy(), expected.numpy()).within(TOLERANCES["bf16"])
+
+
+def test_activations_that_are_written_out_join_their_layer():
+    names = {"gelu_new": "gelu_tanh", "gelu_fast": "gelu_tanh", "gelu_python": "gelu", "quick_gelu": "quick_gelu"}
+    near_misses = [
+        lambda x: 0.5 * x * (1 + torch.tanh(0.8 * (x + 0.044715 * x**3))),
+        lambda x: x * (1 + torch.erf(x / 2**0.5)),
+        lambda x: x * x.flip(0).sigmoid(),
+    ]
+    functions = [*(ACT2FN[name] for name in names), *near_misses]
+    layers = nn.ModuleList(nn.Linear(8, 8) for _ in functions)
+    module = Lambda(lambda x, layers: [f(layer(x)) for f, layer in zip(functions, layers, strict=True)], layers=layers)
+    program = assert_agrees(module, (3 * torch.randn(5, 8),)).program()
+    assert re.findall(r'activation = "(\w+)"', program.mlir) == list(names.values())
+
+
+def test_norms_keep_their_digits_in_bf16():
+    module = nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16))
+    module[0].weight.data, module[0].bias.data = (
+        torch.eye(16),
+        torch.full((16,), 512.0),
+    )  # too large for bf16 sums
+    module[1].weight.data.uniform_(0.5, 2)
+    x = torch.randn(3, 16).bfloat16()
+    artifact = anychip.compile(module, x.float(), dtype="bf16")
+    assert [recipe.dtype for recipe in artifact.manifest.program.weights.values()] == ["bf16", "bf16", "f32", "f32"]
+    with torch.no_grad():
+        torch.testing.assert_close(anychip.load(artifact)(x).float(), module(x.float()), rtol=2**-8, atol=1e-4)
 
 
 def test_a_scale_that_would_underflow_is_refused():

@@ -46,6 +46,7 @@ ACTIVATIONS = {
     "relu": torch.relu,
     "gelu": lambda x: x * torch.special.ndtr(x),
     "gelu_tanh": functools.partial(torch.nn.functional.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "silu": torch.nn.functional.silu,
     "tanh": torch.tanh,
     "relu6": torch.nn.functional.relu6,

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-Activation = Literal["relu", "gelu", "gelu_tanh", "silu", "tanh", "relu6", "hardswish"]
+Activation = Literal["relu", "gelu", "gelu_tanh", "quick_gelu", "silu", "tanh", "relu6", "hardswish"]
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Linear:
     transposed: bool = False  # `weight` is [inputs, outputs], unless the kernel asks for a layout
     # `weight` and `bias` have twice the outputs. The activation of the first half is multiplied by the second half.
     gated: bool = False
+    wide_result: bool = False  # it is f32
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,8 @@ class Norm:
     centered: bool = True
     weight: bool = True
     bias: bool = True
+    wide_input: bool = False  # `x` is f32
+    wide_weights: bool = False  # `weight` and `bias` are f32
 
 
 @dataclass(frozen=True)

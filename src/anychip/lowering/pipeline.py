@@ -27,6 +27,7 @@ from anychip.lowering.passes.group_heads import group_heads
 from anychip.lowering.passes.join_projections import join_projections
 from anychip.lowering.passes.lower_bitcasts import lower_bitcasts
 from anychip.lowering.passes.lower_dynamic_views import lower_dynamic_views
+from anychip.lowering.passes.name_activations import name_activations
 from anychip.lowering.passes.pack_gather_sources import pack_gather_sources
 from anychip.lowering.passes.select_kernels import Selection
 from anychip.lowering.passes.separate_crossed_reads import separate_crossed_reads
@@ -36,6 +37,7 @@ from anychip.lowering.passes.simplify_mask import simplify_mask
 from anychip.lowering.passes.simplify_views import simplify_views
 from anychip.lowering.passes.sink_permutes import sink_permutes
 from anychip.lowering.passes.widen_narrow_floats import widen_narrow_floats
+from anychip.lowering.passes.widen_norms import widen_norms
 from anychip.lowering.rewriter import OP_VERSION, Pass
 from anychip.program import Origin, Program
 from anychip.targets import Target
@@ -47,6 +49,7 @@ SHARED = (
     group_heads,
     simplify_mask,
     fuse_norm,
+    name_activations,
     fuse_rotary,
     fuse_linear,
     fuse_convolution,
@@ -55,6 +58,7 @@ SHARED = (
     simplify_views,
     fuse_gates,
     join_projections,
+    widen_norms,
 )
 # Without its optimisations, the shared stage still has to take over the ops that torch-mlir lowers wrongly.
 PLAIN = (

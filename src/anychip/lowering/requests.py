@@ -45,7 +45,8 @@ def _linear(op: Op, b: Builder) -> Request | Declined:
     assert isinstance(outputs, int)
     as_given = untransposed(weight)  # the right side of a plain `a @ b`
     epilogue = bias is not None, op.attribute("activation"), residual is not None
-    site = sites.Linear(x.dtype, _describe(sizes), inputs, outputs, *epilogue, as_given is not None, gated)
+    options = as_given is not None, gated, op.result.dtype != x.dtype
+    site = sites.Linear(x.dtype, _describe(sizes), inputs, outputs, *epilogue, *options)
     return Request(site, _present(x=x, weight=as_given or weight, bias=bias, residual=residual), sizes, op.result.type)
 
 
@@ -54,10 +55,12 @@ def _norm(op: Op, b: Builder) -> Request | Declined:
     if not isinstance(x.shape[-1], int):
         return Declined("the normalised axis has a dynamic size")
     buffers, sizes = _present(x=x, weight=weight, bias=bias), {"rows": product(x.shape[:-1])}
-    if any(value.dtype != x.dtype for value in buffers.values()):
+    dtype, weights = op.result.dtype, {value.dtype for value in (weight, bias) if value}
+    if len(weights) > 1 or not {x.dtype, *weights} <= {dtype, "f32"}:
         return Declined("the weight's type differs from the input's")
     options = op.attribute("epsilon"), op.attribute("centered"), weight is not None, bias is not None
-    return Request(sites.Norm(x.dtype, _describe(sizes), x.shape[-1], *options), buffers, sizes, op.result.type)
+    site = sites.Norm(dtype, _describe(sizes), x.shape[-1], *options, x.dtype != dtype, bool(weights - {dtype}))
+    return Request(site, buffers, sizes, op.result.type)
 
 
 def _in_place(b: Builder, name: str, value: Value, sizes: dict[str, Dim]) -> Value:

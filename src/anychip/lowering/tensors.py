@@ -90,6 +90,17 @@ def add(b: Builder, x: Value, y: Value) -> Value:
     return elementwise(b, "add.Tensor", x, y, 1)
 
 
+def activate(b: Builder, activation: str | None, x: Value) -> Value:
+    """`activation` is named as in a fused layer."""
+    if activation in ("gelu", "gelu_tanh"):
+        return elementwise(b, "gelu", x, "none" if activation == "gelu" else "tanh")
+    if activation == "relu6":
+        return elementwise(b, "hardtanh", x, 0.0, 6.0)
+    if activation == "quick_gelu":
+        return b.anychip("quick_gelu", x, result=x.type)
+    return elementwise(b, activation, x) if activation else x
+
+
 def where(b: Builder, condition: Value, x: Value | float, y: Value | float, dtype: str) -> Value:
     sides = [side if isinstance(side, Value) else full(b, TensorType((), dtype), side) for side in (x, y)]
     return elementwise(b, "where.self", condition, *sides, dtype=dtype)

@@ -84,6 +84,7 @@ ACTIVATIONS: dict[Activation, Callable[[Value], Value]] = {
     "relu": lambda x: at_least(x, 0),
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
+    "quick_gelu": lambda x: x / (1 + exp(x * -1.702)),
     "silu": lambda x: x / (1 + exp(-x)),
     "tanh": tanh,
     "relu6": lambda x: at_most(at_least(x, 0), 6),

@@ -13,7 +13,7 @@ class Epilogue:
         self.site = site
         self.bias = f.input("bias", site.dtype) if site.bias else None
         self.residual = f.input("residual", site.dtype) if site.residual else None
-        self.out = f.result(site.dtype)
+        self.out = f.result("f32" if isinstance(site, Linear) and site.wide_result else site.dtype)
 
     def store(
         self, row: Index, column: Index, total: Value, mask: Value | None = None, partner: Value | None = None

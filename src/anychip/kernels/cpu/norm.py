@@ -13,9 +13,10 @@ CHAINS = 4  # of additions, side by side, to hide their latency
 
 def norm(site: Norm, unit: VectorUnit) -> Launch:
     f = Function(unit, site.sizes)
-    x = f.input("x", site.dtype)
-    weight = f.input("weight", site.dtype) if site.weight else None
-    bias = f.input("bias", site.dtype) if site.bias else None
+    x = f.input("x", "f32" if site.wide_input else site.dtype)
+    weights = "f32" if site.wide_weights else site.dtype
+    weight = f.input("weight", weights) if site.weight else None
+    bias = f.input("bias", weights) if site.bias else None
     out = f.result(site.dtype)
     block = ceil_div(BLOCK_ELEMENTS, site.width)
 

@@ -49,7 +49,7 @@ def plans(site: Linear, chip: TritonChip) -> list[Plan] | Declined:
     rows = site.sizes["rows"].value
     if declined := check_extents(rows=rows, inputs=site.inputs, outputs=site.outputs):
         return declined
-    if site.gated or site.activation not in (None, "relu", "gelu", "gelu_tanh", "silu", "tanh"):
+    if site.gated or site.activation in ("relu6", "hardswish"):
         return Declined("the Triton kernel lacks this epilogue")
     ladder = _ladder(site, chip)
     start = next((i for i, tiling in enumerate(ladder) if _suits(tiling, rows or _MANY_ROWS, site.outputs)), -1)
@@ -94,7 +94,7 @@ def plan(site: Linear, tiling: Tiling) -> Plan:
             "weight": site.dtype,
             "bias": site.dtype if site.bias else None,
             "residual": site.dtype if site.residual else None,
-            "out": site.dtype,
+            "out": "f32" if site.wide_result else site.dtype,
         },
         sizes={"rows": site.sizes["rows"]},
         constants={

@@ -14,13 +14,14 @@ def plans(site: Norm) -> list[Plan] | Declined:
     columns = min(power_of_two(site.width), _WIDEST)
     rows = max(_SMALLEST // columns, 1)
     warps = 4 if columns <= _SMALLEST else 8
+    weights = "f32" if site.wide_weights else site.dtype
     plan = Plan(
         kernel="norm",
         config=f"{rows}x{columns}, {warps} warps",
         buffers={
-            "x": site.dtype,
-            "weight": site.dtype if site.weight else None,
-            "bias": site.dtype if site.bias else None,
+            "x": "f32" if site.wide_input else site.dtype,
+            "weight": weights if site.weight else None,
+            "bias": weights if site.bias else None,
             "out": site.dtype,
         },
         sizes={"rows": site.sizes["rows"]},

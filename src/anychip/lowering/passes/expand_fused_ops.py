@@ -34,22 +34,14 @@ def _convolution(op: Op, b: Builder, x: Value, weight: Value, bias: Value | None
 def _epilogue(op: Op, b: Builder, y: Value, residual: Value | None) -> Value:
     if residual is not None and op.attribute("residual_first"):
         y, residual = tensors.add(b, y, residual), None
-    y = _activate(b, op.attribute("activation"), y)
+    y = tensors.activate(b, op.attribute("activation"), y)
     return y if residual is None else tensors.add(b, y, residual)
-
-
-def _activate(b: Builder, activation: str | None, y: Value) -> Value:
-    if activation in ("gelu", "gelu_tanh"):
-        return elementwise(b, "gelu", y, "none" if activation == "gelu" else "tanh")
-    if activation == "relu6":
-        return elementwise(b, "hardtanh", y, 0.0, 6.0)
-    return elementwise(b, activation, y) if activation else y
 
 
 def gate(b: Builder, activation: str, both: Value) -> Value:
     """The activation of the first half of the last axis, times the second half."""
     first, second = _halves(b, both)
-    return elementwise(b, "mul.Tensor", _activate(b, activation, first), second)
+    return elementwise(b, "mul.Tensor", tensors.activate(b, activation, first), second)
 
 
 def _halves(b: Builder, x: Value) -> list[Value]:

@@ -9,7 +9,7 @@ from anychip.lowering.matching import sole_producer
 from anychip.lowering.rewriter import Builder, rewrites
 
 _LINEAR, _CONVOLUTION = "anychip.linear", "anychip.convolution"
-_ACTIVATIONS = ("aten.relu", "aten.gelu", "aten.silu", "aten.tanh")
+_ACTIVATIONS = ("aten.relu", "aten.gelu", "aten.silu", "aten.tanh", "anychip.quick_gelu")
 _IN_CONVOLUTIONS = ("aten.hardtanh", "aten.hardswish")
 
 
@@ -28,7 +28,7 @@ def fuse_epilogue(op: Op, b: Builder) -> Value | None:
     has_residual = layer.args[3] is not None
     if layer.name == _LINEAR and (line or has_residual or op.name in _IN_CONVOLUTIONS):
         return None
-    name = {"aten.hardtanh": "relu6"}.get(op.name, "gelu_tanh" if op.args[1:] == ["tanh"] else op.name[5:])
+    name = "gelu_tanh" if op.args[1:] == ["tanh"] else op.name.partition(".")[2].replace("hardtanh", "relu6")
     fused = b.amend(layer, *layer.args, activation=name, residual_first=has_residual or None)
     return b.aten("select.int", fused, *line.operands[1:], result=op.result.type) if line else fused
 
