@@ -7,6 +7,7 @@ give it an environment of its own.
 """
 
 import argparse
+import json
 import sys
 import time
 
@@ -37,9 +38,9 @@ CHECKPOINTS = (
 )
 
 
-def compiled(name: str, targets: str) -> tuple[anychip.Artifact, torch.nn.Module]:
+def compiled(name: str, targets: str, shapes: dict | None) -> tuple[anychip.Artifact, torch.nn.Module]:
     if not name.startswith("timm/"):
-        return anychip.compile(name, targets=targets), hub.load(name, remote_code=False).float()
+        return anychip.compile(name, targets=targets, shapes=shapes), hub.load(name, remote_code=False).float()
     import timm
 
     module = timm.create_model(f"hf-hub:{name}", pretrained=True).eval()
@@ -61,9 +62,9 @@ def other_inputs(artifact: anychip.Artifact) -> dict[str, torch.Tensor]:
 
 
 @torch.no_grad()
-def check(name: str, targets: str) -> bool:
+def check(name: str, targets: str, shapes: dict | None) -> bool:
     start = time.monotonic()
-    artifact, module = compiled(name, targets)
+    artifact, module = compiled(name, targets, shapes)
     cells, right = [f"{time.monotonic() - start:.0f} s"], True
     inputs, program = other_inputs(artifact), artifact.manifest.program
     expected = module(**{key: value.float() if value.is_floating_point() else value for key, value in inputs.items()})
@@ -86,11 +87,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", default=CHECKPOINTS)
     parser.add_argument("-t", "--targets", default="cpu,vulkan,cuda:sm_90,rocm:gfx942")
+    parser.add_argument("--shapes", type=json.loads, help='fixed ones, for a slow device: {"input_ids": [1, 16]}')
     options = parser.parse_args()
     failures = 0
     for name in options.names:
         try:
-            failures += not check(name, options.targets)
+            failures += not check(name, options.targets, options.shapes)
         except anychip.AnychipError as error:
             print(f"{name}: FAILED: {error}", flush=True)
             failures += 1

@@ -139,6 +139,7 @@ class Opened:
     """IREE's device. Models share it, and with it its worker threads and its cache of buffers."""
 
     def __init__(self, device: Device, threads: int):
+        self.has_workers = threads > 1
         self.waiter = Waiter() if device.backend == "cuda" else None
         with self.waiter.adopting_new_threads() if self.waiter else nullcontext():
             self.hal = _create(device, threads)

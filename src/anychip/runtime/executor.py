@@ -1,12 +1,11 @@
 """One module, loaded on one device with its weights and its state."""
 
-import functools
 import re
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
-import iree.runtime as rt
 from iree.runtime import version
 
 from anychip.artifact import Artifact
@@ -14,14 +13,14 @@ from anychip.artifact.artifact import MODULE
 from anychip.artifact.manifest import Module
 from anychip.dtypes import Array
 from anychip.errors import ArtifactError, DeviceError, InputError
-from anychip.program import STEPS_FUNCTION
 from anychip.runtime.buffers import Buffers
-from anychip.runtime.devices import Device, brief, forget, open_device
+from anychip.runtime.devices import Device, brief, forget
+from anychip.runtime.inlining import Chooser
 from anychip.runtime.parameters import Parameters
+from anychip.runtime.session import Session
 from anychip.runtime.workspace import Workspace
 
 _IREE = version.VERSION.partition("rc")[0]  # a release keeps the name of the candidate that it was
-_instance = functools.cache(rt.VmInstance)
 
 
 class _Lost(DeviceError):
@@ -63,38 +62,21 @@ class Executor:
         self._results = len(signature.result_names) + bool(signature.faults)
         self.failures = _Failures(module.target, device)
         self._lock = threading.Lock()  # a context is not safe to share
-        self._nothing = rt.HalFence(0)  # to wait for
-        code, index = artifact.read(MODULE + module.target), parameters.index(module)
+        start = partial(Session, device, code=artifact.read(MODULE + module.target), weights=parameters.index(module))
         try:
-            self._start(code, index, threads)
+            self._start(start, threads)
         except _Lost:  # IREE 3.14 can lose a Vulkan device in a race between its uploads
-            self._start(code, index, threads)
+            self._start(start, threads)
 
-    def _start(self, code: Any, index: Any, threads: int | None) -> None:
-        device, module = self.device, self.module
+    def _start(self, start: Callable[..., Session], threads: int | None) -> None:
         with self.failures:
-            self._opened = open_device(device, threads)
-            hal, instance = self._opened.hal, _instance()
-            self.buffers = Buffers(device, hal)
-            program = rt.VmModule.copy_buffer(instance, code)
-            provider = rt.create_io_parameters_module(instance, index.create_provider(scope="model"))
-            self._context = rt.VmContext(instance, [provider, rt.create_hal_module(instance, hal), program])
-            self._function = program.lookup_function("main$async" if self._opened.waiter else "main")
-            self.workspace = Workspace(self.buffers, self._context, program) if module.workspace else None
-            self._steps = program.lookup_function(STEPS_FUNCTION) if device.most_steps else None
+            self._session = session = start(threads)
+            self._chooser = Chooser(session, partial(start, 1)) if session.opened.has_workers else None
+            self.buffers = Buffers(self.device, session.opened.hal)
+            self.workspace = (
+                Workspace(self.buffers, session.context, session.program) if self.module.workspace else None
+            )
             self.reset()
-        self._check_steps()
-
-    def _check_steps(self) -> None:
-        """Of the code that has run since the last check."""
-        if self._steps is not None:
-            returned = rt.VmVariantList(1)
-            self._context.invoke(self._steps, rt.VmVariantList(0), returned)
-            if (steps := returned.get_variant(0)) > self.device.most_steps:
-                raise DeviceError(
-                    f"{self.device} ends a thread's loops after {self.device.most_steps:,} steps, and this model needs"
-                    f" {steps:,} at these sizes. Use smaller inputs, or another device."
-                )
 
     def reset(self) -> None:
         with self._lock:
@@ -106,33 +88,17 @@ class Executor:
         `wrap` gets them while a GPU is still working, so it must not touch their elements.
         """
         with self._lock:
-            views, waiter, count = [*views, *self._state], self._opened.waiter, len(self.dtypes)
-            arguments, returned = rt.VmVariantList(len(views) + 3), rt.VmVariantList(2 * len(views) + self._results)
-            for view in views:
-                arguments.push_ref(view)
+            operands, count = [*views, *self._state], len(self.dtypes)
             if self.workspace:
-                arguments.push_ref(self.workspace.for_call(views, shapes))
-            if waiter:
-                done = self._opened.hal.create_semaphore(0)
-                arguments.push_ref(self._nothing)
-                arguments.push_ref(rt.HalFence.create_at(done, 1))
-                waiter.gather()
-            self._context.invoke(self._function, arguments, returned)
-            try:
-                if waiter:
-                    waiter.give_way()
-                results = [returned.get_as_object(position, rt.HalBufferView) for position in range(self._results)]
-                outputs = wrap(results[:count])
-            finally:
-                if waiter:
-                    waiter.wait(done, 1)
-            self._check_steps()
+                operands.append(self.workspace.for_call(operands, shapes))
+            call = operands, self._results, lambda results: wrap(results[:count])
+            results, outputs = self._chooser.call(shapes, *call) if self._chooser else self._session.call(*call)
             if self.signature.faults:
                 flags = self.buffers.download(results.pop(), "i32")
                 if flags.any():
                     raise InputError(f"{self.signature.faults[flags.argmax()]}.")
             self._state = results[count:]
-        return outputs
+        return cast(list[Any], outputs)
 
     def trial(self, inputs: Sequence[Array]) -> list[Array]:
         """The outputs, the mutated inputs and the state after one call, which is then forgotten."""

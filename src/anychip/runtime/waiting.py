@@ -1,6 +1,6 @@
-"""Keep sleeping threads out of the path of a GPU call.
+"""Keep the operating system's scheduler out of the path of a call.
 
-IREE hands each call to a thread that launches it, then to one that waits for the GPU, and then back to the caller.
+IREE hands each CUDA call to a thread that launches it, then to one that waits for the GPU, and then back to the caller.
 Waking a thread on an idle core takes up to 100 µs in a virtual machine, as long as many calls' whole work. So the
 caller does not sleep, and IREE's sleeping threads run on its core, which is awake and has little else to do.
 """
@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,31 @@ _SPIN_SECONDS = 0.005  # beside a call this long, the cost of sleeping no longer
 _TASKS = Path("/proc/self/task")
 _LINUX = sys.platform == "linux" and _TASKS.exists()
 _current_core = ctypes.PyDLL(None).sched_getcpu if _LINUX else None
+
+
+def politely(wait: Callable[..., None]) -> Callable[..., None]:
+    """For a function that sleeps until a CPU worker wakes it.
+
+    In IREE 3.14 the woken thread spins until the worker has taken one more step. Linux may give it the worker's own
+    core at once, and it then spins for a whole time slice. A batch thread takes no core from another as it wakes.
+    """
+    if not _LINUX:
+        return wait
+    priority = os.sched_param(0)
+
+    def waiting(*arguments: Any) -> None:
+        try:
+            if usual := os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, priority)
+        except OSError:  # a sandbox
+            usual = False
+        try:
+            wait(*arguments)
+        finally:
+            if usual:
+                os.sched_setscheduler(0, os.SCHED_OTHER, priority)
+
+    return waiting
 
 
 class Waiter:
