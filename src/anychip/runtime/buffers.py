@@ -32,7 +32,7 @@ class Buffers:
         self._dlpack_device = (DEVICE_TYPES.get(device.backend), device.ordinal)
 
     def upload(self, array: Array, dtype: str) -> Any:
-        data = as_bytes(array) if array.size else np.zeros(4, np.uint8)  # a GPU has no empty buffers
+        data = np.ascontiguousarray(array) if array.size else np.zeros(4, np.uint8)  # a GPU has no empty buffers
         buffer = self._allocator.allocate_buffer_copy(_DEVICE_LOCAL, self._usage, self._hal, data)
         return rt.HalBufferView(buffer, array.shape, _ELEMENTS[dtype])
 
@@ -50,15 +50,14 @@ class Buffers:
 
     def download(self, view: Any, dtype: str) -> Array:
         """On a CPU, the array is the buffer itself."""
-        shape, size = view.shape, view.byte_length
-        if not size:
+        if 0 in (shape := view.shape):
             return np.empty(shape, NUMPY[dtype])
         if self.device.backend == "cuda":
             copy = np.empty(shape, NUMPY[dtype])
             cuda.read(self.device.ordinal, Capsule(self.lend(view, dtype)).address, copy)
             return copy
         buffer = view.get_buffer() if self.on_host else self._copy(view, _STAGING, _READ_BACK)
-        array: Array = np.ndarray(shape, NUMPY[dtype], buffer.map().asarray((size,), NUMPY["u8"]))
+        array: Array = np.ndarray(shape, NUMPY[dtype], buffer.map())
         return array if self.on_host else array.copy()
 
     def duplicate(self, view: Any) -> Any:

@@ -1,5 +1,6 @@
 """How one call's tensors reach the device and come back, which depends on whose they are and where they live."""
 
+import ctypes
 import functools
 import sys
 from collections.abc import Sequence
@@ -31,14 +32,14 @@ class Exchange:
         return on_host(value, spec)
 
     def filled(self, shape: list[int], fill: int, dtype: str) -> Any:
-        return np.full(shape, fill, NUMPY[dtype])
+        return _full(tuple(shape), fill, dtype)
 
     def send(self, inputs: Sequence[Any], specs: Sequence[TensorSpec]) -> list[Any]:
         return [self._send(array, spec.dtype) for array, spec in zip(inputs, specs, strict=True)]
 
     def _send(self, array: Any, dtype: str) -> Any:
         if array.nbytes >= _WORTH_SHARING and self._buffers.on_host and array.flags.writeable:
-            start = array.__array_interface__["data"][0]
+            start = _address(array)
             if start % ALIGNMENT == 0:
                 self._taken.append((start, start + array.nbytes))
                 return self._lend(self._buffers.share(array, dtype))
@@ -61,15 +62,29 @@ class Exchange:
 
     def _receive(self, view: Any, dtype: str, copy: bool) -> Any:
         array = self._buffers.download(view, dtype)
-        if self._buffers.on_host and (self._is_shared(array.__array_interface__["data"][0], array.nbytes) or copy):
+        if self._buffers.on_host and ((array.size and self._is_shared(_address(array), array.nbytes)) or copy):
             array = array.copy()
         return array if self._lead is None else to_torch(array).to(self._lead.device)
 
     def _is_shared(self, start: int, size: int) -> bool:
         """IREE returns one buffer for results that are equal, and an input's own where it can."""
-        shared = any(start < end and other < start + size for other, end in self._taken)
+        for other, end in self._taken:
+            if start < end and other < start + size:
+                return True
         self._taken.append((start, start + size))
-        return shared
+        return False
+
+
+def _address(array: Any) -> int:
+    """Of a writable array. NumPy's own ways to tell take several times as long."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(array)) if array.dtype.kind != "V" else array.ctypes.data
+
+
+@functools.lru_cache(16)
+def _full(shape: tuple[int, ...], fill: int, dtype: str) -> Any:
+    array = np.full(shape, fill, NUMPY[dtype])
+    array.flags.writeable = False  # so it is copied, and no result shares it
+    return array
 
 
 @functools.cache

@@ -94,9 +94,9 @@ class Executor:
             call = operands, self._results, lambda results: wrap(results[:count])
             results, outputs = self._chooser.call(shapes, *call) if self._chooser else self._session.call(*call)
             if self.signature.faults:
-                flags = self.buffers.download(results.pop(), "i32")
-                if flags.any():
-                    raise InputError(f"{self.signature.faults[flags.argmax()]}.")
+                flags = self.buffers.download(results.pop(), "i32").ravel().tolist()
+                if any(flags):
+                    raise InputError(f"{self.signature.faults[flags.index(max(flags))]}.")
             self._state = results[count:]
         return cast(list[Any], outputs)
 
