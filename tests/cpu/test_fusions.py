@@ -58,7 +58,7 @@ def test_batch_norms_are_folded_again_for_other_weights(blocks):
 
 def test_only_the_input_is_transposed(tmp_path):
     anychip.compile(Blocks().eval(), torch.randn(1, 3, 32, 32), targets=CPU, dump=tmp_path)
-    last = max(next(tmp_path.glob("cpu*")).glob("*.mlir")).read_text()
+    last = max(next(tmp_path.glob("cpu*")).glob("[0-9]*.mlir")).read_text()
     moved = re.findall(r"aten.permute .*? : !torch.vtensor<\[(.*?)\]", last)
     assert [shape for shape in moved if not shape.endswith(",1,1")] == ["1,3,32,32"]
 
@@ -83,6 +83,29 @@ def test_bf16_is_stored_once_for_every_cpu():
     with torch.no_grad():
         found, expected = anychip.load(artifact)(**call)["logits"], module(**call).logits
     assert difference(found.float().numpy(), expected.numpy()).within(TOLERANCES["bf16"])
+
+
+def test_products_of_computed_matrices():
+    def products(x, y):
+        heads = x.unflatten(-1, (2, 16)).transpose(1, 2)
+        return heads @ heads.mT, x.mT @ x, y @ heads[:, None], torch.bmm(x[..., ::2], x[..., 1::2].mT)
+
+    others = [(torch.randn(1, 1, 32), torch.randn(3, 1, 40, 1)), (torch.randn(3, 70, 32), torch.randn(3, 1, 40, 70))]
+    batch, length = torch.export.Dim("batch"), torch.export.Dim("length")
+    axes, example = (({0: batch, 1: length}, {3: length}),), (torch.randn(2, 9, 32), torch.randn(3, 1, 40, 9))
+    assert kernels(assert_agrees(Lambda(products), example, None, axes, others)) == ["vector.batched"] * 4
+
+
+def test_resizing_and_group_norm_keep_the_channels_last(tmp_path):
+    def resize(x, mode):
+        return F.interpolate(x, scale_factor=2, mode=mode)
+
+    steps = [nn.GroupNorm(2, 8), Lambda(lambda x: resize(x, "bilinear")), Lambda(lambda x: resize(x, "nearest"))]
+    module = nn.Sequential(*(part for step in steps for part in (nn.Conv2d(8, 8, 1), step)), nn.Conv2d(8, 4, 1))
+    anychip.compile(assert_agrees(module, (torch.randn(2, 8, 5, 7),)), targets=CPU, dump=tmp_path)
+    last = max(next(tmp_path.glob("cpu*")).glob("[0-9]*.mlir")).read_text()
+    moved = re.findall(r"aten.permute .*? : !torch.vtensor<\[(.*?)\]", last)
+    assert [shape for shape in moved if "1" not in shape.split(",")] == ["2,8,5,7", "2,20,28,4"]
 
 
 def test_activations_that_are_written_out_join_their_layer():

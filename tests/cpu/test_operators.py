@@ -11,7 +11,7 @@ from torch import randn, tensor
 import anychip
 from anychip.errors import CompileError, MismatchError
 from anychip.frontend.decompositions import registry, scalars
-from anychip.lowering import pipeline
+from anychip.lowering import loops, pipeline
 
 aten = torch.ops.aten
 
@@ -78,6 +78,7 @@ def test_the_workaround_is_still_needed(fault, monkeypatch, caplog):
         monkeypatch.setattr(pipeline, "LEGALISE", tuple(p for p in pipeline.LEGALISE if p.name != workaround))
     else:
         monkeypatch.setitem(registry.RULES, workaround, [])
+    monkeypatch.setattr(loops, "_only_gathers", lambda function: False)  # IREE gets those that our loops decline
     shapes = dynamic((0,)) if fault == "shared_target" else None
     with pytest.raises((CompileError, MismatchError, AssertionError)):
         assert_agrees(Lambda(function), (tensor(values),), None, shapes)

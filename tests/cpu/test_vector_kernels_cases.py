@@ -12,7 +12,7 @@ from anychip.dtypes import NUMPY, Array
 from anychip.kernels.cpu import offer
 from anychip.kernels.cpu.function import Function
 from anychip.kernels.launch import Declined, Launch
-from anychip.kernels.sites import Attention, Convolution, Linear, Norm, Pooling, Rotary, Size, Slide
+from anychip.kernels.sites import Attention, Batched, Convolution, Linear, Norm, Pooling, Rotary, Size, Slide
 from anychip.targets.target import VectorUnit
 
 
@@ -67,6 +67,22 @@ def linear(dtype, inputs, outputs, rows, known=False, **options) -> Case:
         return Call({"rows": count}, {"x": x, "weight": weight, "bias": bias, "residual": residual}, result.numpy())
 
     return Case(functools.partial(offer, site), dtype, [call(count) for count in rows])
+
+
+def batched(dtype, shapes, transposed=False, known=False) -> Case:
+    """Each shape is rows, depth and columns. `x` has its heads inside its rows, and `y` is shared by the batch."""
+
+    def call(rows: int, depth: int, columns: int) -> Call:
+        x, y = random(0, dtype, 2, rows, 3, depth), random(1, dtype, 3, depth, columns)
+        stored = np.ascontiguousarray(y.mT) if transposed else y
+        sizes = {"batch": 2, "heads": 3, "rows": rows, "columns": columns, "depth": depth}
+        sizes |= {"x_offset": 0, "x_batch": rows * 3 * depth, "x_head": depth, "x_row": 3 * depth}
+        sizes |= {"y_offset": 0, "y_batch": 0, "y_head": depth * columns, "y_row": stored.shape[-1]}
+        return Call(sizes, {"x": x, "y": stored}, (exact(x).transpose(1, 2) @ exact(y)).numpy())
+
+    calls = [call(*shape) for shape in shapes]
+    sizes = {name: Size(value if known else None) for name, value in calls[0].sizes.items()}
+    return Case(functools.partial(offer, Batched(dtype, sizes, transposed)), dtype, calls)
 
 
 def on_images(site, images, known, compute) -> Case:

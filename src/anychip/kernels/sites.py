@@ -44,6 +44,19 @@ class Linear:
 
 
 @dataclass(frozen=True)
+class Batched:
+    """`x @ y`, for each batch item and head.
+
+    Buffers: the result [batch, heads, rows, columns], and `x` [.., rows, depth] and `y` [.., depth, columns], which are
+    read through strides as attention's are. Sizes: those five, and `_offset`, `_batch`, `_head` and `_row` for both.
+    """
+
+    dtype: str
+    sizes: Mapping[str, Size]
+    transposed: bool = False  # `y` is [.., columns, depth]
+
+
+@dataclass(frozen=True)
 class Attention:
     """`softmax(q @ k.T * scale + mask) @ v`, for each batch item and head.
 
@@ -144,4 +157,4 @@ class Rotary:
     width: int
 
 
-Site = Linear | Attention | Norm | Convolution | Pooling | Rotary
+Site = Linear | Batched | Attention | Norm | Convolution | Pooling | Rotary

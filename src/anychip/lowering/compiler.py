@@ -64,8 +64,7 @@ def _between_halves(source: str, target: Target) -> str:
     with ir.Context() as context, ir.Location.unknown():
         context.enable_multithreading(False)
         module = ir.Module.parse(source)
-        if target.loops.takes != "none":
-            rewrite_dispatches(module, target.loops)
+        rewrite_dispatches(module, target.loops)
         if not target.queued_allocations:
             queueing.allocate_at_once(module)
         if target.queue_waits:

@@ -118,7 +118,7 @@ def lower(program: Program, target: Target, dump: Path | None = None) -> Lowered
         _write(dump, f"kernels/{name}.{'ptx' if isinstance(launch.code, Ptx) else 'mlir'}", launch.code.text)
     flags: tuple[str, ...] = (f"--iree-input-demote-f64-to-f32={str(not _needs_doubles(module, target)).lower()}",)
     # IREE 3.14 cannot compile a bf16 constant that it has inlined, and our loops read no inlined table.
-    if program.precision == "bf16" or target.loops.takes != "none":
+    if program.precision == "bf16" or target.loops.takes != "gathers":
         flags += ("--iree-flow-inline-constants-max-byte-length=0",)
     workspace = target.workspace and not any(op.name in _READ_BACKS for op in module.ops())
     ops = rewriter.number_ops(module, OPS_FILE)

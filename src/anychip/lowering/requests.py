@@ -82,6 +82,25 @@ def _rotary(op: Op, b: Builder) -> Request | Declined:
     return Request(sites.Rotary(op.result.dtype, _describe(sizes), heads, width), buffers, sizes, op.result.type)
 
 
+def _batched(op: Op, b: Builder) -> Request | Declined:
+    (x, y), shape = op.operands, op.result.shape
+    if min(x.rank, y.rank) < 2:
+        return Declined("one side is a vector")
+    *batch, heads = (1, *shape[:-2]) if len(shape) > 2 else (1, 1)
+    sizes = {"batch": product(batch), "heads": heads, "rows": shape[-2], "columns": shape[-1], "depth": x.shape[-1]}
+    x, y = (
+        tensors.view(b, tensors.expand(b, m, *shape[:-2], *m.shape[-2:]), sizes["batch"], heads, *m.shape[-2:])
+        for m in (x, y)
+    )
+    *_, down, across = strides.window(y).strides
+    transposed = down == 1 and across != 1
+    buffers = {
+        "x": _in_place(b, "x", x, sizes),
+        "y": _in_place(b, "y", tensors.transposed(b, y) if transposed else y, sizes),
+    }
+    return Request(sites.Batched(op.result.dtype, _describe(sizes), transposed), buffers, sizes, op.result.type)
+
+
 def _attention(op: Op, b: Builder) -> Request | Declined:
     q, k, v, mask = op.args
     (batch, heads, queries, head_size), (_, kv_heads, keys, value_size) = q.shape, v.shape
@@ -159,5 +178,5 @@ REQUESTS: dict[str, tuple[str, Callable[[Op, Builder], Request | Declined]]] = {
     "anychip.convolution": ("convolution", _convolution),
     **dict.fromkeys(POOLINGS, ("pooling", _pooling)),
     "aten.convolution": ("convolution", lambda *_: Declined("it was not fused, or its weight has a dynamic size")),
-    **dict.fromkeys(("aten.matmul", "aten.bmm", "aten.mm"), ("matmul", lambda *_: Declined("no matmul kernel yet"))),
+    **dict.fromkeys(("aten.matmul", "aten.bmm", "aten.mm"), ("matmul", _batched)),
 }

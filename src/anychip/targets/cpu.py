@@ -23,7 +23,7 @@ def _cpu(
     )
     if triple == "riscv64":
         flags += ("--iree-llvmcpu-target-abi=lp64d",)
-    loops = Loops("none", threads=1, batch=1024)
+    loops = Loops("gathers", threads=1, batch=2048)
     return Target(
         f"cpu:{chip}", flags, requires, loops, rank, vectors=vectors, workspace=True, queued_allocations=False
     )

@@ -27,7 +27,7 @@ class TritonChip:
 class Loops:
     """How our own plain loops run here, and which dispatches they take over from IREE's code generator by default."""
 
-    takes: Literal["all", "all but contractions", "none"]
+    takes: Literal["all", "all but contractions", "gathers"]
     threads: int  # in a workgroup
     batch: int  # elements for a workgroup at a time
     translation: str = ""  # tells IREE to lower the code as it stands
@@ -35,7 +35,7 @@ class Loops:
     counted: bool = False  # the module reports how many steps its threads take, which some drivers limit
 
     @staticmethod
-    def on_gpu(takes: Literal["all", "all but contractions", "none"], pipeline: str, threads: int) -> "Loops":
+    def on_gpu(takes: Literal["all", "all but contractions", "gathers"], pipeline: str, threads: int) -> "Loops":
         info = f"pipeline = #iree_gpu.{pipeline}<BaseLowering> workgroup_size = [{threads}, 1, 1]"
         return Loops(takes, threads, threads, f"#iree_codegen.translation_info<{info}>")
 

@@ -49,10 +49,21 @@ rule(aten._native_batch_norm_legit_functional.default)(
 def group_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, batch: int, channels: int, area: int, groups: int, eps: float
 ) -> tuple[Tensor, ...]:
-    grouped = wide(x).reshape(batch, groups, channels // groups * area)
-    mean, variance = _moments(grouped, [2])
-    scale = (variance + eps).rsqrt()
-    return _by_channel(((grouped - mean) * scale).reshape(x.shape), weight, bias), mean[..., 0], scale[..., 0]
+    """By way of each channel's means, which suits images that have their channels last."""
+    x, image = wide(x), list(range(2, x.ndim))
+
+    def by_group(values: Tensor) -> Tensor:
+        return (values.mean(image) if image else values).reshape(batch, groups, channels // groups).mean(2)
+
+    def spread(values: Tensor) -> Tensor:
+        """As a sum, since IREE would carry a reshape into the image's loops, and leave a group as the innermost."""
+        member = torch.arange(channels)[:, None] // (channels // groups) == torch.arange(groups)
+        return torch.where(member, values[:, None], 0).sum(2).reshape(batch, channels, *[1] * len(image))
+
+    mean = by_group(x)
+    centered = x - spread(mean)
+    scale = (by_group(centered * centered) + eps).rsqrt()
+    return _by_channel(centered * spread(scale), weight, bias), mean, scale
 
 
 @rule(aten.native_layer_norm.default)

@@ -31,6 +31,8 @@ def _sliding(size: int, kernel: int, stride: int, padding: int, dilation: int, *
     count = (room + (stride - 1) * ceil_mode) // stride + 1
     if ceil_mode and (count - 1) * stride >= size + padding:  # as PyTorch asks it, so that no new guard arises
         count -= 1
+    if is_static(size, kernel, padding, dilation):  # with `ceil_mode`, a window may be far larger than the image
+        kernel = min(kernel, -(-(size + 2 * padding) // dilation))
     places = torch.arange(count)[:, None] * stride + torch.arange(kernel) * dilation - padding
     return _Windows(places, (places >= 0) & (places < size))
 

@@ -1,6 +1,7 @@
 """Kernels for CPUs, written once in MLIR's vector dialect for every vector width."""
 
 from anychip.kernels.cpu.attention import LARGEST_HEAD, flash_attention
+from anychip.kernels.cpu.batched import batched
 from anychip.kernels.cpu.buffers import FLOATS
 from anychip.kernels.cpu.convolution import convolution
 from anychip.kernels.cpu.matmul import matmul
@@ -10,11 +11,23 @@ from anychip.kernels.cpu.rotary import rotary
 from anychip.kernels.cpu.windows import depthwise, pooling
 from anychip.kernels.cpu.winograd import suits_winograd, winograd
 from anychip.kernels.launch import Declined, Launch
-from anychip.kernels.sites import Attention, Convolution, Linear, Norm, Pooling, Rotary, Site
+from anychip.kernels.sites import Attention, Batched, Convolution, Linear, Norm, Pooling, Rotary, Site
 from anychip.targets.target import VectorUnit
 
 _EMPTY = Declined("one of its dimensions is zero")
-_COUNTS = ("rows", "batch", "queries", "keys", "height", "width", "out_height", "out_width")
+_COUNTS = (
+    "rows",
+    "columns",
+    "depth",
+    "batch",
+    "heads",
+    "queries",
+    "keys",
+    "height",
+    "width",
+    "out_height",
+    "out_width",
+)
 
 
 def offer(site: Site, unit: VectorUnit) -> Launch | Declined:
@@ -27,6 +40,8 @@ def offer(site: Site, unit: VectorUnit) -> Launch | Declined:
             return Declined(f"a gate needs a multiple of {PANEL} outputs")
         case Linear():
             return matmul(site, unit) if site.inputs and site.outputs else _EMPTY
+        case Batched():
+            return _decline_batched(site) or batched(site, unit)
         case Norm():
             return norm(site, unit) if site.width else _EMPTY
         case Attention():
@@ -41,6 +56,11 @@ def offer(site: Site, unit: VectorUnit) -> Launch | Declined:
             return depthwise(site, unit)
         case Convolution():
             return winograd(site, unit) if suits_winograd(site) else convolution(site, unit)
+
+
+def _decline_batched(site: Batched) -> Declined | None:
+    rows, columns, depth = (site.sizes[name].value or 64 for name in ("rows", "columns", "depth"))
+    return Declined("the matrices are too small") if min(columns, depth) < 8 or rows * columns * depth < 4096 else None
 
 
 def _decline_attention(site: Attention) -> Declined | None:

@@ -1,19 +1,20 @@
 """A 3x3 convolution by Winograd's F(4x4, 3x3): 36 products make a patch of 16 pixels, where the direct way takes 144.
 
-A task takes a block of patches and a strip of outputs. For each slab of channels it transforms the patches and the
-weights, and multiplies them at each of the 36 points. Weights are transformed as they are needed, since they would
-take four times the memory if they were kept.
+A task takes a block of patches and a strip of outputs. For each slab of channels it transforms the patches, and
+multiplies them by the weights, a line of six points at a time. Weights are transformed in registers on the way, since
+they would take four times the memory, and its bandwidth, if they were kept.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from anychip.kernels.cpu.buffers import Buffer, Matrix
 from anychip.kernels.cpu.epilogue import Epilogue
 from anychip.kernels.cpu.function import Function
-from anychip.kernels.cpu.product import PANEL, TILE_ROWS, store_sums, tile_heights
-from anychip.kernels.cpu.tiles import add_outer_product, fill
-from anychip.kernels.cpu.values import Value, at_most, fma
+from anychip.kernels.cpu.product import PANEL
+from anychip.kernels.cpu.tiles import fill
+from anychip.kernels.cpu.values import Value, at_most, fma, where
 from anychip.kernels.launch import Launch, ceil_div
 from anychip.kernels.sites import Convolution
 from anychip.targets.target import VectorUnit
@@ -79,9 +80,9 @@ def winograd(site: Convolution, unit: VectorUnit) -> Launch:
     f = Function(unit, site.sizes)
     block, total = _Block(f, site), _count(f.size)
     with f.task() as (strip, number):
-        blocks = ceil_div(total, _PATCHES)
-        top = number * total // blocks
-        block.convolve(top, (number + 1) * total // blocks - top, strip * block.width)
+        blocks, tiles = ceil_div(total, _PATCHES), ceil_div(total, block.tile)
+        top, end = (n * tiles // blocks * block.tile for n in (number, number + 1))
+        block.convolve(top, at_most(end, total) - top, strip * block.width)
     return f.launch(
         "vector.winograd",
         f"F(4x4, 3x3), {_PATCHES} patches x {block.width} outputs",
@@ -96,24 +97,23 @@ class _Block:
         self.epilogue = Epilogue(f, site)
         widths = (64, 48, 32, 16) if f.lanes == 16 else (32, 16)
         self.width = next(width for width in widths if site.outputs % width == 0)
-        self.tile_width = min(self.width, f.lanes * (4 if f.unit.registers >= 32 else 2))
+        self.tile = 4 if f.unit.registers >= 32 else 2  # patches, whose sums at six points are in registers
         # A row for each point. One more cache line in each keeps the rows from competing for one set of the cache.
-        self.pixels, self.weights, self.sums = (
-            Matrix(f.stack(_POINTS * (size + 16)), size + 16)
-            for size in (_PATCHES * _DEPTH, _DEPTH * self.width, _PATCHES * self.width)
+        self.pixels, self.sums = (
+            Matrix(f.stack(_POINTS * (size + 16)), size + 16) for size in (_PATCHES * _DEPTH, _PATCHES * self.width)
         )
 
     def convolve(self, top: Value, height: Value, left: Value) -> None:
-        f = self.f
+        f, padded = self.f, ceil_div(height, self.tile) * self.tile
         for point in f.range(0, _POINTS):
-            fill(f, self.sums.row(point), height * self.width, 0)
+            fill(f, self.sums.row(point), padded * self.width, 0)
+            fill(f, self.pixels.row(point) + height * _DEPTH, (padded - height) * _DEPTH, 0)
         for first in f.range(0, self.site.channels, _DEPTH):
             depth = at_most(self.site.channels - first, _DEPTH)
             for row in f.range(0, height):
                 self._transform_patch(top + row, row, first, depth)
-            self._transform_weights(left, first, depth)
-            for point in f.range(0, _POINTS):
-                self._multiply(point, height, depth)
+            for column in f.range(0, self.width, f.lanes):
+                self._multiply(left, column, first, depth, padded)
         for row in f.range(0, height):
             self._finish(top + row, row, left)
 
@@ -150,36 +150,44 @@ class _Block:
                 for channel in f.range(0, depth, f.lanes):
                     transform(masked, channel)
 
-    def _transform_weights(self, left: Value, first: Value, depth: Value) -> None:
-        f, channels = self.f, self.site.channels
+    def _weights(self, output: Value, first: Value) -> Buffer:
+        return self.weight + ((output // PANEL * (9 * self.site.channels) + first) * PANEL + output % PANEL)
 
-        def transform(source: Buffer, target: Value) -> None:
-            def store(line: int, column: int, value: Value) -> None:
-                self.weights.row(6 * line + column).store(target, value)
+    def _multiply(self, left: Value, column: Value, first: Value, depth: Value, height: Value) -> None:
+        f, tap, weights = self.f, self.site.channels * PANEL, self._weights(left + column, first)
+        wraps = (column + f.lanes).equals(self.width)
+        ahead = self._weights(left + where(wraps, 0, column + f.lanes), first + where(wraps, depth, 0))
 
-            _both_ways(_of_weights, 3, lambda i, j: source.load((3 * i + j) * channels * PANEL), store)
+        def line(number: Value, row: Value, taps: Callable[[Value], list[Value]]) -> None:
+            pixels = [self.pixels.row(number * 6 + point) + row * _DEPTH for point in range(6)]
+            sums = [self.sums.row(number * 6 + point) + (row * self.width + column) for point in range(6)]
+            cells = [(point, n) for point in range(6) for n in range(self.tile)]
+            totals = [sums[point].load(n * self.width) for point, n in cells]
+            for step in f.range(0, depth, carry=totals):
+                factors = _of_weights(taps(step * PANEL))
+                totals[:] = (
+                    fma(pixels[point][n * _DEPTH + step], factors[point], total)
+                    for (point, n), total in zip(cells, totals, strict=True)
+                )
+            for (point, n), total in zip(cells, totals, strict=True):
+                sums[point].store(n * self.width, total)
 
-        for column in f.range(0, self.width, f.lanes):
-            output = left + column
-            panel = self.weight + (output // PANEL * (9 * channels * PANEL) + output % PANEL)
-            for channel in f.range(0, depth):
-                transform(panel + (first + channel) * PANEL, column * _DEPTH + channel * f.lanes)
+        def outer(end: Value, place: Value) -> list[Value]:
+            return [weights.load((end * 6 + across) * tap + place) for across in range(3)]
 
-    def _multiply(self, point: Value, height: Value, depth: Value) -> None:
-        f, offsets = self.f, range(0, self.tile_width, self.f.lanes)
-        for column in f.range(0, self.width, self.tile_width):
-            weights = self.weights.row(point) + column * _DEPTH
-            for row in f.range(0, height, TILE_ROWS):
-                pixels, tall = self.pixels.row(point) + row * _DEPTH, at_most(height - row, TILE_ROWS)
-                for size in tile_heights(height):
-                    with f.when(tall.equals(size)):
-                        totals = [f.splat(0)] * (size * len(offsets))
-                        for step in f.range(0, depth, carry=totals):
-                            vectors = [weights.load(offset * _DEPTH + step * f.lanes) for offset in offsets]
-                            add_outer_product(totals, (pixels[n * _DEPTH + step] for n in range(size)), vectors)
-                        for n in range(size):
-                            sums = self.sums.row(point) + ((row + n) * self.width + column)
-                            store_sums(sums, totals[n * len(offsets) :][: len(offsets)], add=True)
+        def inner(number: Value, place: Value) -> list[Value]:
+            for turn in (number * 2 - 2, number * 2 - 1):  # the next weights come from memory meanwhile
+                ahead.prefetch(turn * tap + place)
+            size = where(number < 3, f.splat(_A), _B)
+            point = where((number % 2).equals(1), size, -size)
+            g = [[weights.load((3 * down + across) * tap + place) for down in range(3)] for across in range(3)]
+            return [fma(fma(low, point, middle), point, high) for high, middle, low in g]
+
+        for row in f.range(0, height, self.tile):
+            for end in f.range(0, 2):
+                line(end * 5, row, partial(outer, end))
+            for number in f.range(1, 5):
+                line(number, row, partial(inner, number))
 
     def _finish(self, patch: Value, row: Value, left: Value) -> None:
         f, (image, top, first) = self.f, self._place(patch)

@@ -6,7 +6,7 @@ from anychip.kernels.gpu import attention, matmul, norm
 from anychip.kernels.gpu.compiler import compile_plan
 from anychip.kernels.gpu.plan import Plan
 from anychip.kernels.launch import Declined, Launch
-from anychip.kernels.sites import Attention, Convolution, Linear, Pooling, Rotary, Site
+from anychip.kernels.sites import Attention, Batched, Convolution, Linear, Pooling, Rotary, Site
 from anychip.targets.target import TritonChip
 
 __all__ = ["offer", "plans"]
@@ -34,7 +34,7 @@ def plans(site: Site, chip: TritonChip) -> list[Plan] | Declined:
         return Declined(f"the Triton kernels need sm_80 or newer, not sm_{chip.arch}")
     if site.dtype not in ("f16", "bf16", "f32"):
         return Declined(f"the Triton kernels take f16, bf16 and f32, not {site.dtype}")
-    if isinstance(site, Convolution | Pooling | Rotary):
+    if isinstance(site, Batched | Convolution | Pooling | Rotary):
         return Declined("no Triton kernel for it yet")
     if isinstance(site, Linear):
         return matmul.plans(site, chip)

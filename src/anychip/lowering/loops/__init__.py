@@ -14,6 +14,7 @@ from iree.compiler import ir, passmanager
 from anychip.errors import CompileError
 from anychip.lowering.loops.code import Code, Unsupported
 from anychip.lowering.loops.dispatch import Dispatch
+from anychip.lowering.loops.elements import reduced_loops
 from anychip.lowering.loops.ordered import SCAN, SCATTER, Ordered
 from anychip.lowering.loops.reductions import is_product
 from anychip.lowering.loops.steps import count_steps, counter
@@ -59,6 +60,13 @@ def _locate(op: Any, location: Any) -> Any:
     return ir.WalkResult.ADVANCE
 
 
+def _only_gathers(function: Any) -> bool:
+    """IREE's code for a CPU works out every element's address anew, even where whole lines are moved."""
+    generics = [op for op in _children(function) if op.name == "linalg.generic"]
+    gathers = any(op.name == "tensor.extract" for generic in generics for op in _children(generic))
+    return gathers and not any(map(reduced_loops, generics))
+
+
 def _as_loops(executable: Any, style: Loops) -> tuple[str, str | None]:
     """The new executable, and the function that counts its steps."""
     (variant,) = (op for op in _children(executable) if op.name == "hal.executable.variant")
@@ -70,6 +78,8 @@ def _as_loops(executable: Any, style: Loops) -> tuple[str, str | None]:
     function, *others = _children(scratch)
     if others:
         raise Unsupported("several functions")
+    if style.takes == "gathers" and not _only_gathers(function):
+        raise Unsupported("no gather")
     if style.takes != "all" and any(op.name == "linalg.generic" and is_product(op) for op in _children(function)):
         raise Unsupported("a product")
     ordered = style.threads > 1 and any(op.name in (SCAN, SCATTER) for op in _children(function))

@@ -107,7 +107,7 @@ class Dispatch:
             return dict(zip(axes, code.split(counter, [shape[axis] for axis in axes]), strict=True))
 
         def store_all(counter: Scalar, row: Mapping[int, Size]) -> list[Scalar]:
-            at = {**row, **place(counter, columns)}
+            at = {**row, **place(counter, [axis for axis in range(len(shape)) if axis not in row])}
             spacings = {axis: shape[axis] for axis in results.blocked}
             places = block(code, [at[axis] for axis in range(len(shape))], whole, spacings, self._style.block)
             if spacings:
@@ -128,13 +128,22 @@ class Dispatch:
             )
 
         def each_batch(first: Scalar, _: list[Scalar]) -> list[Scalar]:
-            end = code.op("arith.minui", "index", code.add(first, batch), column_count)
-            return code.loop(first.scope, (first, end, 1), [], lambda column, _: store_all(column, {}))
+            """Line by line, so that the inner loop has neither a division nor anything that a line has in common."""
+            end, width = code.op("arith.minui", "index", code.add(first, batch), column_count), shape[-1]
+
+            def each_line(line: Scalar, _: list[Scalar]) -> list[Scalar]:
+                start, at = code.multiply(line, width), place(line, columns[:-1])
+                low, high = (code.op("arith.subi", "index", bound, start) for bound in (first, end))
+                bounds = code.op("arith.maxsi", "index", low, 0), code.op("arith.minsi", "index", high, width), 1
+                return code.loop(line.scope, bounds, [], lambda column, _: store_all(column, at))
+
+            lines = code.op("arith.divui", "index", first, width), code.op("arith.ceildivui", "index", end, width), 1
+            return code.loop(first.scope, lines, [], each_line)
 
         first, step = code.multiply(group, batch), code.multiply(groups, batch)
         if row_axes is not None:
             code.loop(code.top, (group, row_count, groups), [], each_row, uniform=True, stride=_MOST_WORKGROUPS)
-        elif threads > 1:
+        elif threads > 1 or not shape:
             bounds = code.add(first, thread), column_count, step
             code.loop(code.top, bounds, [], lambda column, _: store_all(column, {}), stride=_MOST_WORKGROUPS * batch)
         else:

@@ -14,7 +14,7 @@ _RESHAPES = ("aten.view", "aten.unsqueeze", "aten.select.int")
 _REDUCTIONS = ("aten.mean.dim", "aten.sum.dim_IntList", "aten.amax")
 
 
-@rewrites(*ELEMENTWISE, *_RESHAPES, *_REDUCTIONS, "aten.cat", "aten.slice.Tensor")
+@rewrites(*ELEMENTWISE, *_RESHAPES, *_REDUCTIONS, "aten.cat", "aten.slice.Tensor", "aten.index.Tensor")
 def sink_permutes(op: Op, b: Builder) -> Value | None:
     images = op.args[0] if op.name == "aten.cat" else [x for x in op.operands if x.is_tensor]
     sources = [source for x in images if (source := _channels_last(x))]
@@ -28,6 +28,8 @@ def sink_permutes(op: Op, b: Builder) -> Value | None:
         if drops_values or len(result.shape) < 3 or result.shape[:2] != images[0].shape[:2]:
             return None
         return tensors.channels_first(b, tensors.view(b, sources[0], *_moved(result).shape))
+    if op.name == "aten.index.Tensor":
+        return _take(op, b, sources[0]) if rank == 4 and _channels_last(op.operands[0]) else None
     if any(source.rank != len(result.shape) for source in sources):
         return None
     # A sequence that was only transposed looks the same, and must not cause the transposing of others.
@@ -43,6 +45,16 @@ def sink_permutes(op: Op, b: Builder) -> Value | None:
         first = [moved(x) for x in images] if op.name == "aten.cat" else sources[0]
         operands = [first, _axis(op.args[1], rank), *op.operands[2:]]
     return tensors.channels_first(b, b.aten(name, *operands, result=_moved(result)))
+
+
+def _take(op: Op, b: Builder, source: Value) -> Value | None:
+    """Lines or columns of an image, as in resizing."""
+    if op.result.rank != 4 or [axis for axis, index in enumerate(op.args[1]) if index] not in ([2], [3]):
+        return None
+    indices = op.operands[1].op
+    assert indices is not None
+    moved = b.create("torch.prim.ListConstruct", indices.operands[1:], [str(op.operands[1].raw.type)])[0]
+    return tensors.channels_first(b, b.aten("index.Tensor", source, moved, result=_moved(op.result.type)))
 
 
 def _reduce(op: Op, b: Builder, source: Value) -> Value | None:
