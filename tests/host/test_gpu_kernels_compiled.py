@@ -118,7 +118,6 @@ print(offer({NORM!r}, {AMPERE!r}).code.text, end="")
         (dataclasses.replace(ATTENTION, value_size=512), HOPPER, "not of 512"),
         (dataclasses.replace(ATTENTION, heads=3), HOPPER, "do not divide"),
         (dataclasses.replace(ATTENTION, mask="f64"), HOPPER, "not f64"),
-        (MATMUL, TritonChip("hip", "gfx942", 64, 65536), "CUDA only"),
         (MATMUL, TritonChip("cuda", 75, 32, 65536), "sm_80 or newer"),
         (NORM, TritonChip("cuda", 80, 32, 0), "shared memory"),
     ],

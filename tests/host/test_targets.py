@@ -25,7 +25,7 @@ def everywhere():
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_target_compiles_without_its_hardware(everywhere, target):
     assert everywhere.module(target).notes == ()
-    with_kernels = bool(TARGETS[target].vectors) or (target.startswith("cuda") and target != "cuda:sm_75")
+    with_kernels = bool(TARGETS[target].vectors) or (target.startswith(("cuda", "rocm")) and target != "cuda:sm_75")
     assert [kernel is not None for kernel in kernels(everywhere, target)] == [with_kernels] * 3
     assert (b"wgmma" in everywhere.read(MODULE + target).tobytes()) == (target == "cuda:sm_90")
 

@@ -27,13 +27,23 @@ class Ptx:
 
 
 @dataclass(frozen=True)
+class CodeObject:
+    """One kernel for an AMD GPU, with the parameters of a `Ptx`. Its shared memory is static."""
+
+    text: str  # its assembly
+    threads: int
+    shared_memory: int
+    data: bytes
+
+
+@dataclass(frozen=True)
 class Launch:
     """Code for one site. Its buffers are `inputs`, then the result, then the scratch buffer if it asks for one."""
 
     kernel: str  # what `anychip inspect` shows: "triton.matmul"
     config: str  # and beside it: "128x256x64, 8 warps, 3 stages"
     name: str  # the symbol; launches with the same name have the same code
-    code: VectorCode | Ptx
+    code: VectorCode | Ptx | CodeObject
     inputs: tuple[str, ...]
     sizes: tuple[str, ...]  # passed at run time
     grid: Callable[[Sizes], tuple[Any, Any, Any]]
@@ -46,6 +56,10 @@ class Declined:
     """The op falls back to IREE's own code."""
 
     reason: str
+
+
+# The configurations of a site by name, the usual one first. Each gives `None` if it does not fit the chip.
+Candidates = dict[str, Callable[[], Launch | None]]
 
 
 def ceil_div(size: Any, step: int) -> Any:

@@ -1,6 +1,6 @@
 """Wrap a kernel's code as an IREE executable. Its workload is its grid, which the call site computes."""
 
-from anychip.kernels.launch import Launch, Ptx
+from anychip.kernels.launch import Launch, Ptx, VectorCode
 
 _GRID = "%x: index, %y: index, %z: index"
 _COUNT = "-> (index, index, index)"
@@ -8,13 +8,13 @@ _COUNT = "-> (index, index, index)"
 
 def entry_point(launch: Launch) -> str:
     """The symbol to give `flow.dispatch`."""
-    return f"@{launch.name}::{'@ptx::' if isinstance(launch.code, Ptx) else ''}@{launch.name}"
+    return f"@{launch.name}::{'' if isinstance(launch.code, VectorCode) else '@binary::'}@{launch.name}"
 
 
 def declare(launch: Launch) -> str:
     """The module-level op for `launch`, to be called as `flow.dispatch entry_point[x, y, z](inputs, sizes)`."""
     name, code = launch.name, launch.code
-    if not isinstance(code, Ptx):
+    if isinstance(code, VectorCode):
         return f"""stream.executable private @{name} {{
           stream.executable.export public @{name} workgroups({_GRID}) {_COUNT} {{
             stream.return %x, %y, %z : index, index, index
@@ -23,16 +23,19 @@ def declare(launch: Launch) -> str:
         }}"""
     bindings = ["#hal.pipeline.binding<storage_buffer, ReadOnly>"] * len(launch.inputs)
     bindings += ["#hal.pipeline.binding<storage_buffer>"] * (2 if launch.scratch else 1)
-    text = code.text.encode()
-    data = f'dense<"0x{text.hex()}"> : vector<{len(text)}xi8>'
+    if isinstance(code, Ptx):
+        target, binary, dynamic_memory = '"cuda", "cuda-nvptx-fb"', code.text.encode(), code.shared_memory
+    else:
+        target, binary, dynamic_memory = '"rocm", "rocm-hsaco-fb", {abi = "hip"}', code.data, 0
+    data = f'dense<"0x{binary.hex()}"> : vector<{len(binary)}xi8>'
     return f"""hal.executable private @{name} {{
-      hal.executable.variant public @ptx target(#hal.executable.target<"cuda", "cuda-nvptx-fb">)
-          objects([#hal.executable.object<{{path = "{name}.ptx", data = {data}}}>]) {{
+      hal.executable.variant public @binary target(#hal.executable.target<{target}>)
+          objects([#hal.executable.object<{{path = "{name}", data = {data}}}>]) {{
         hal.executable.export public @{name} ordinal(0)
             layout(#hal.pipeline.layout<constants = {len(launch.sizes)}, bindings = [{", ".join(bindings)}]>)
             count(%device: !hal.device, {_GRID}) {_COUNT} {{
           hal.return %x, %y, %z : index, index, index
         }} <workgroup_size = [{code.threads} : index, 1 : index, 1 : index],
-            workgroup_local_memory = {code.shared_memory}>
+            workgroup_local_memory = {dynamic_memory}>
       }}
     }}"""

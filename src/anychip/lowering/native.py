@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from anychip.kernels.launch import Launch, Ptx
+from anychip.kernels.launch import Launch, VectorCode
 from anychip.lowering import executables
 from anychip.lowering.ir import Value
 from anychip.lowering.rewriter import Builder, Text
@@ -115,7 +115,7 @@ def launch(
     b.declare(kernel.name, executables.declare(kernel))
     known = {name: dim if isinstance(dim, int) else Index(b, index(b, dim)) for name, dim in sizes.items()}
     scalars = [index(b, known[name]) for name in kernel.sizes]
-    if isinstance(kernel.code, Ptx):
+    if not isinstance(kernel.code, VectorCode):
         scalars = [b.create("arith.index_cast", [scalar], ["i32"])[0] for scalar in scalars]
     inputs = [buffers[name] for name in kernel.inputs]
     results, result_sizes = [kind.builtin()], dynamic_sizes(b, kind)

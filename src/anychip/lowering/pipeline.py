@@ -6,7 +6,7 @@ from pathlib import Path
 
 from anychip.artifact.manifest import Binding, SiteChoice
 from anychip.errors import AnychipError, CompileError
-from anychip.kernels.launch import Ptx
+from anychip.kernels.launch import CodeObject, Ptx, VectorCode
 from anychip.lowering import rewriter
 from anychip.lowering.ir import Module
 from anychip.lowering.passes.bind_weights import Binder
@@ -80,6 +80,7 @@ LEGALISE = (
     lower_bitcasts,
     lower_dynamic_views,
 )
+_SUFFIXES = {VectorCode: "mlir", Ptx: "ptx", CodeObject: "s"}
 OPS_FILE = "anychip-ops"
 # After one of these a size may depend on a tensor's values, and the size of the workspace is not known in advance.
 _READ_BACKS = ("aten.item", "aten._local_scalar_dense")
@@ -115,7 +116,7 @@ def lower(program: Program, target: Target, dump: Path | None = None) -> Lowered
     layouts = (simplify_views, sink_permutes) if target.vectors and not target.plain else ()
     _run(module, (selection.as_pass(), *layouts, *LEGALISE, binder.as_pass()), dump)
     for name, launch in selection.launches.items() if dump else ():
-        _write(dump, f"kernels/{name}.{'ptx' if isinstance(launch.code, Ptx) else 'mlir'}", launch.code.text)
+        _write(dump, f"kernels/{name}.{_SUFFIXES[type(launch.code)]}", launch.code.text)
     flags: tuple[str, ...] = (f"--iree-input-demote-f64-to-f32={str(not _needs_doubles(module, target)).lower()}",)
     # IREE 3.14 cannot compile a bf16 constant that it has inlined, and our loops read no inlined table.
     if program.precision == "bf16" or target.loops.takes != "gathers":

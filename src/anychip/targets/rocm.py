@@ -1,10 +1,17 @@
 """AMD GPUs. A code object runs on exactly the chip that it was built for."""
 
-from anychip.targets.target import Loops, Target
+from anychip.targets.target import Loops, Target, TritonChip
 
 _LOOPS = Loops.on_gpu("all but contractions", "pipeline", 128)
+_WAVES = {"gfx90a": 64, "gfx942": 64, "gfx950": 64, "gfx1100": 32, "gfx1201": 32}
 
 TARGETS = tuple(
-    Target(f"rocm:{chip}", ("--iree-hal-target-device=hip", f"--iree-rocm-target={chip}"), frozenset({chip}), _LOOPS)
-    for chip in ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
+    Target(
+        f"rocm:{chip}",
+        ("--iree-hal-target-device=hip", f"--iree-rocm-target={chip}"),
+        frozenset({chip}),
+        _LOOPS,
+        triton=TritonChip("hip", chip, wave, (160 if chip == "gfx950" else 64) * 1024),
+    )
+    for chip, wave in _WAVES.items()
 )

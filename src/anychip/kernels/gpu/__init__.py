@@ -1,4 +1,4 @@
-"""Triton kernels for NVIDIA GPUs, compiled ahead of time on a machine that needs no GPU."""
+"""Triton kernels for NVIDIA and AMD GPUs, compiled ahead of time on a machine that needs no GPU."""
 
 from importlib.util import find_spec
 
@@ -28,9 +28,7 @@ def offer(site: Site, chip: TritonChip) -> Launch | Declined:
 
 def plans(site: Site, chip: TritonChip) -> list[Plan] | Declined:
     """The ways to run `site`, best first."""
-    if chip.backend != "cuda":
-        return Declined(f"the Triton kernels are built for CUDA only, not for {chip.backend}")
-    if int(chip.arch) < 80:
+    if chip.backend == "cuda" and int(chip.arch) < 80:
         return Declined(f"the Triton kernels need sm_80 or newer, not sm_{chip.arch}")
     if site.dtype not in ("f16", "bf16", "f32"):
         return Declined(f"the Triton kernels take f16, bf16 and f32, not {site.dtype}")

@@ -5,9 +5,9 @@ import hashlib
 import threading
 from dataclasses import dataclass
 
-from anychip.kernels.gpu import ptx
+from anychip.kernels.gpu import hsaco, ptx
 from anychip.kernels.gpu.plan import Constant, Plan, source
-from anychip.kernels.launch import Launch, Ptx, Sizes
+from anychip.kernels.launch import CodeObject, Launch, Ptx, Sizes
 from anychip.targets.target import TritonChip
 
 _POINTERS = {"f16": "*fp16", "bf16": "*bf16", "f32": "*fp32", "bool": "*u8"}
@@ -25,7 +25,7 @@ class _Parameter:
 @dataclass(frozen=True)
 class _Compiled:
     name: str
-    code: Ptx
+    code: Ptx | CodeObject
     scratch: int  # bytes for each program
 
 
@@ -43,7 +43,7 @@ def compile_plan(plan: Plan, chip: TritonChip) -> Launch | None:
         **plan.constants,
     }
     compiled = _compile(plan.kernel, tuple(parameters), tuple(constants.items()), plan.warps, plan.stages, chip)
-    if compiled.code.shared_memory > chip.shared_memory:
+    if compiled is None:
         return None
 
     def scratch(sizes: Sizes) -> object:
@@ -69,40 +69,42 @@ def _compile(
     warps: int,
     stages: int,
     chip: TritonChip,
-) -> _Compiled:
+) -> _Compiled | None:
     import triton
     from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
+    from triton.compiler import ASTSource, make_backend
 
     function = source(kernel)
     names: list[str] = function.arg_names
     types = {parameter.name: parameter.type for parameter in parameters}
     signature = {name: types.get(name, "constexpr") for name in names}
     hints = {(names.index(p.name),): [["tt.divisibility", p.multiple]] for p in parameters if p.multiple > 1}
+    target = GPUTarget(chip.backend, chip.arch, chip.warp_size)
+    options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+    options |= {"ptx_version": ptx.version(chip)} if chip.backend == "cuda" else {}
     with _KNOBS, triton.knobs.compilation.scope():
         triton.knobs.compilation.disable_line_info = True  # line info holds the source's path
-        result = triton.compile(
-            ASTSource(function, signature, dict(constants), hints),
-            target=GPUTarget(chip.backend, chip.arch, chip.warp_size),
-            options={
-                "num_warps": warps,
-                "num_stages": stages,
-                "ptx_version": ptx.version(chip),
-                "enable_fp_fusion": True,
-            },
-        )
+        result = triton.compile(ASTSource(function, signature, dict(constants), hints), target, options)
     metadata = result.metadata
+    if metadata.shared > chip.shared_memory:
+        return None
 
     # Triton declares the kernel's own parameters in the source's order, and then its scratch pointer.
     declared = [name for name in names if name in types]
     order = [declared.index(parameter.name) for parameter in parameters]
+    threads = metadata.num_warps * chip.warp_size
+
+    def named(text: str) -> str:
+        return f"triton_{kernel}_{hashlib.sha256(f'{threads} {metadata.shared} {text}'.encode()).hexdigest()[:12]}"
+
+    if chip.backend == "hip":
+        name = named(text := hsaco.edit(result.asm["llir"], order, metadata.shared))
+        return _Compiled(
+            name, hsaco.assemble(text, name, make_backend(target).parse_options(options), metadata.shared), 0
+        )
     text = ptx.strip_comments(result.asm["ptx"])
     if metadata.global_scratch_size:
         order.insert(sum(parameter.type.startswith("*") for parameter in parameters), len(declared))
         text = ptx.align_pointer(text, len(declared))
-    text = ptx.keep_parameters(text, order)
-
-    threads = metadata.num_warps * chip.warp_size
-    digest = hashlib.sha256(f"{threads} {metadata.shared} {text}".encode()).hexdigest()
-    name = f"triton_{kernel}_{digest[:12]}"
+    name = named(text := ptx.keep_parameters(text, order))
     return _Compiled(name, Ptx(ptx.rename(text, name), threads, metadata.shared), metadata.global_scratch_size)

@@ -40,6 +40,7 @@ HOPPER = (
     *_SMALL,
 )
 AMPERE = (Tiling(128, 128, 32, 4, 4), *_SMALL)
+AMD = (Tiling(128, 128, 64, 4, 2), Tiling(64, 64, 64, 4, 2), Tiling(32, 32, 64, 4, 2))  # within 64 KB
 UNALIGNED = (Tiling(64, 64, 32, 4, 3),)  # rows that do not start on 16 bytes are loaded in small pieces
 IEEE = (Tiling(128, 64, 16, 4, 3), Tiling(32, 32, 32, 4, 3))  # no tensor cores: theirs is TF32
 FEW = {4: _SMALL[0], 8: Tiling(64, 64, 64, 8, 6)}  # by warps, which two tilings in one kernel must share
@@ -53,7 +54,7 @@ def plans(site: Linear, chip: TritonChip) -> list[Plan] | Declined:
         return Declined("the Triton kernel lacks this epilogue")
     ladder = _ladder(site, chip)
     start = next((i for i, tiling in enumerate(ladder) if _suits(tiling, rows or _MANY_ROWS, site.outputs)), -1)
-    return [plan(site, tiling) for tiling in ladder[start:]]
+    return [plan(site, tiling, _few(tiling, chip)) for tiling in ladder[start:]]
 
 
 def _ladder(site: Linear, chip: TritonChip) -> tuple[Tiling, ...]:
@@ -61,7 +62,7 @@ def _ladder(site: Linear, chip: TritonChip) -> tuple[Tiling, ...]:
         return IEEE
     if site.inputs % 8 or (site.transposed and site.outputs % 8):
         return UNALIGNED
-    return HOPPER if is_hopper(chip) else AMPERE
+    return HOPPER if is_hopper(chip) else AMD if chip.backend == "hip" else AMPERE
 
 
 def _suits(tiling: Tiling, rows: int, outputs: int) -> bool:
@@ -69,16 +70,19 @@ def _suits(tiling: Tiling, rows: int, outputs: int) -> bool:
     return tiling.tiles(rows, outputs) >= _BUSY and tiling.m < 2 * max(rows, 64) and tiling.n < 2 * outputs
 
 
-def _few_rows(site: Linear, tiling: Tiling) -> int:
+def _few(tiling: Tiling, chip: TritonChip) -> Tiling:
+    return AMD[1] if chip.backend == "hip" else FEW[tiling.warps]
+
+
+def _few_rows(site: Linear, tiling: Tiling, few: Tiling) -> int:
     """Up to how many rows the kernel switches to small tiles as it runs. Zero for never."""
-    few = FEW[tiling.warps]
     if site.sizes["rows"].value is not None or site.dtype == "f32" or tiling.m * tiling.n <= few.m * few.n:
         return 0
     return max(_IDLE // ceil_div(site.outputs, tiling.n) * tiling.m, few.m)
 
 
-def plan(site: Linear, tiling: Tiling) -> Plan:
-    few, few_rows = FEW[tiling.warps], _few_rows(site, tiling)
+def plan(site: Linear, tiling: Tiling, few: Tiling) -> Plan:
+    few_rows = _few_rows(site, tiling, few)
 
     def programs(sizes: Sizes) -> Any:
         if tiling.tma:

@@ -1,0 +1,41 @@
+"""Make Triton's code for AMD GPUs callable by IREE, by editing its LLVM IR and assembling that again.
+
+IREE's HIP driver asks for no dynamic shared memory, and passes exactly the buffers and the sizes.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from anychip.kernels.launch import CodeObject
+
+_ENTRY = re.compile(r"define amdgpu_kernel void @(?P<name>\w+)\((?P<parameters>.*?%\w+)\) ")
+_SHARED = re.compile(r"@global_smem = external (.*addrspace\(3\) global) \[0 x i8\]")
+
+
+def edit(source: str, order: Sequence[int], shared_memory: int) -> str:
+    """Declare just the parameters at `order`, and the shared memory as a static array."""
+    (entry,) = _ENTRY.finditer(source)
+    declarations, body = re.split(r"(?<=\w), (?=ptr|i32)", entry["parameters"]), source[entry.end() :]
+    for position, declaration in enumerate(declarations):
+        if position not in order and re.search(rf"{declaration.split()[-1]}\b", body.partition("\n}")[0]):
+            raise ValueError(f"the kernel reads `{declaration}`, which IREE will not pass")
+    # Unnamed values must be numbered in order, so every one gets a name.
+    head = f"define amdgpu_kernel void @{entry['name']}({', '.join(declarations[n] for n in order)}) "
+    function, end, rest = (head + body).partition("\n}")
+    function = re.sub(r"%(\d+)\b", r"%v\1", re.sub(r"^(\d+):", r"v\1:", function, flags=re.MULTILINE))
+    function = function.replace("{\n", f"{{\nv{len(declarations)}:\n", 1)
+    before, found = _SHARED.subn(rf"@global_smem = internal \1 [{shared_memory} x i8] poison", source[: entry.start()])
+    if not found and "@global_smem" in function:
+        raise ValueError("the kernel's shared memory is declared in a new way")
+    return before + function + end + rest
+
+
+def assemble(source: str, name: str, options: Any, shared_memory: int) -> CodeObject:
+    from triton.backends.amd.compiler import HIPBackend
+
+    source = _ENTRY.sub(lambda entry: entry[0].replace(f"@{entry['name']}(", f"@{name}("), source)
+    text = HIPBackend.make_amdgcn(source, {}, options)
+    return CodeObject(
+        text, options.num_warps * options.warp_size, shared_memory, HIPBackend.make_hsaco(text, {}, options)
+    )
