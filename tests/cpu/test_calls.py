@@ -224,3 +224,27 @@ def test_a_mutated_input_must_be_its_own_tensor():
             model(x[:3], x[2:5])
     with pytest.raises(anychip.InputError, match="in a dict"):
         model.run([1])
+
+
+def test_two_buffers_may_end_a_call_as_one_value():
+    def mirror(x, norm):
+        norm.running_mean += x
+        before = norm.running_var * 1
+        norm.running_var.copy_(norm.running_mean)
+        return before
+
+    module = Lambda(mirror, norm=nn.BatchNorm1d(3))
+    assert_agrees(module, (torch.randn(3),), other_args=[(torch.randn(3),) for _ in range(3)])
+
+
+def test_an_index_that_is_expanded_is_checked_without_leaving_the_kernels():
+    def rows(table, ids):
+        return table.gather(0, ids[:, None].expand(-1, table.shape[1]))
+
+    example = torch.randn(9, 7), torch.tensor([8, 0, 3])
+    artifact = assert_agrees(
+        Lambda(rows), example, None, dynamic((0, 1), (0,)), [(torch.randn(2, 30), torch.tensor([1]))]
+    )
+    assert artifact.module(CPU).notes == ()
+    with pytest.raises(anychip.InputError, match="outside 0 <= index"):
+        anychip.load(artifact)(torch.randn(2, 3), torch.tensor([0, 2]))

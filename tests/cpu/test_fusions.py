@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from harness import CPU, DYNAMIC, Lambda, assert_agrees, assert_same, kernels
+from harness import CPU, DYNAMIC, Lambda, assert_agrees, assert_same, dynamic, kernels
 from torch import nn
 from transformers.activations import ACT2FN
 
@@ -106,6 +106,16 @@ def test_resizing_and_group_norm_keep_the_channels_last(tmp_path):
     last = max(next(tmp_path.glob("cpu*")).glob("[0-9]*.mlir")).read_text()
     moved = re.findall(r"aten.permute .*? : !torch.vtensor<\[(.*?)\]", last)
     assert [shape for shape in moved if "1" not in shape.split(",")] == ["2,8,5,7", "2,20,28,4"]
+
+
+def test_fractional_factors_and_windows_larger_than_the_image():
+    def resize(x, small):
+        pooled = [F.avg_pool2d(small, 1280, ceil_mode=True), F.avg_pool2d(small, 8, 8, 1, True)]
+        return [F.interpolate(x, scale_factor=factor) for factor in (1.5, 2.01, 3)], pooled
+
+    small = torch.randn(1, 2, 5, 4)
+    others = [(torch.randn(1, 2, 120, 47), small)]
+    assert_agrees(Lambda(resize), (torch.randn(1, 2, 90, 45), small), None, dynamic((2, 3), ()), others)
 
 
 def test_activations_that_are_written_out_join_their_layer():

@@ -1,6 +1,8 @@
 """Which threads run a call, and what it leaves behind on the caller's."""
 
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -34,6 +36,16 @@ def test_each_shape_goes_where_it_is_quickest(monkeypatch, pooled, alone, expect
     chooser = inlining.Chooser(Timed("P"), lambda: Timed("A"))
     assert "".join(chooser.call("small", {"P": pooled, "A": alone}) for _ in expected) == expected
     assert chooser.call("other", {"P": pooled}) == "P"
+
+
+def test_a_thread_with_a_small_stack_keeps_to_the_workers():
+    chooser, seconds = inlining.Chooser(Timed("P"), lambda: Timed("A")), {"P": 0, "A": 0}
+    usual = threading.stack_size(256 << 10)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            assert {pool.submit(chooser.call, "small", seconds).result() for _ in range(8)} == {"P"}
+    finally:
+        threading.stack_size(usual)
 
 
 def test_results_and_state_do_not_depend_on_the_thread(monkeypatch):

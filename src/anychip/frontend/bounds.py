@@ -6,7 +6,7 @@ runtime turns into an error.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import sympy
 import torch
@@ -109,6 +109,9 @@ def _swap(node: Any, index: fx.Node, axis: int, safe: fx.Node) -> tuple[Any, ...
 
 
 def _clamp(edit: _Editor, node: fx.Node, index: fx.Node, axis: int, size: Any, wraps: bool) -> tuple[fx.Node, fx.Node]:
+    if index.target is aten.expand.default:  # IREE 3.14 cannot reduce over an axis that is only a dynamic broadcast
+        safe, flag = _clamp(edit, node, cast(fx.Node, index.args[0]), axis, size, wraps)
+        return edit(aten.expand.default, safe, index.args[1]), flag
     limit = size if isinstance(size, int) else edit(aten.sym_size.int, node.args[0], axis % _value(node.args[0]).ndim)
     if wraps:
         index = edit(aten.where.self, edit(aten.lt.Scalar, index, 0), edit(aten.add.Tensor, index, limit), index)

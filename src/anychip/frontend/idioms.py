@@ -1,4 +1,4 @@
-"""Lines that many transformers models share, and that decide by a tensor's values, which no graph can do."""
+"""Lines that torch.export cannot take as written, mostly those of transformers that decide by a tensor's values."""
 
 import linecache
 import sys
@@ -27,6 +27,9 @@ class Idioms(TorchFunctionMode):
             return args[0][:1]
         if name == "__getitem__" and "[eos_mask, :]" in line and _is_mask(args[1]):
             return _at_last(args[0], args[1][0])
+        # torch.export loses track of its results if two buffers end up as one tensor.
+        if name == "copy_" and len(args) > 1 and isinstance(args[1], Tensor):
+            args = args[0], args[1].clone(), *args[2:]
         return func(*args, **kwargs or {})
 
 

@@ -15,10 +15,10 @@ def allocate_at_once(module: Any) -> None:
     for op in find(module.operation, "stream.resource.alloca", "stream.resource.dealloca"):
         with ir.InsertionPoint(op), op.location:
             *buffers, ready = op.results
-            for buffer in buffers:
+            for buffer, size in zip(buffers, op.operands, strict=False):
                 attributes = {name: op.attributes[name] for name in ("affinity",) if name in op.attributes}
                 attributes["uninitialized"] = ir.UnitAttr.get()
-                made = ir.Operation.create("stream.resource.alloc", [buffer.type], [op.operands[0]], attributes)
+                made = ir.Operation.create("stream.resource.alloc", [buffer.type], [size], attributes)
                 buffer.replace_all_uses_with(made.result)
             awaited = [value for value in op.operands if value.type == ready.type]
             ready.replace_all_uses_with(

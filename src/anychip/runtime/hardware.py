@@ -43,6 +43,19 @@ def usable_cores() -> int:
     return cores
 
 
+def stack_bytes() -> int:
+    """Of the calling thread, or 0 where we cannot tell."""
+    system = ctypes.CDLL(None) if os.name == "posix" else None
+    if system is None or not hasattr(system, "pthread_getattr_np"):
+        return 0
+    system.pthread_self.restype = ctypes.c_void_p
+    attributes, size = ctypes.create_string_buffer(256), ctypes.c_size_t()
+    if not system.pthread_getattr_np(ctypes.c_void_p(system.pthread_self()), attributes):
+        system.pthread_attr_getstacksize(attributes, ctypes.byref(size))
+        system.pthread_attr_destroy(attributes)
+    return size.value
+
+
 @functools.cache
 def _library(*names: str) -> ctypes.CDLL:
     for name in names[:-1]:

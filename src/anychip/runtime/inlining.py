@@ -4,25 +4,36 @@ How long a call takes is found by timing it. Each task's arithmetic is the same 
 """
 
 import functools
+import threading
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
+from anychip.runtime import hardware
 from anychip.runtime.session import Session
+from anychip.targets.cpu import STACK_BYTES
 
 _SHORT = 500e-6  # seconds, on the workers
 _TRIALS = 3  # calls each way, of which the quickest counts
 _REMEMBERED = 1024  # sets of shapes
 
 
+class _Caller(threading.local):
+    def __init__(self) -> None:
+        self.has_room = hardware.stack_bytes() >= 2 * STACK_BYTES
+
+
 class Chooser:
     def __init__(self, pooled: Session, alone: Callable[[], Session]):
         self._pooled, self._alone = pooled, functools.cache(alone)
+        self._caller = _Caller()
         self._chosen: dict[object, Session] = {}
         self._times: dict[object, list[float]] = {}
 
     def call(self, shapes: object, *arguments: Any) -> tuple[list[Any], Any]:
         """As `Session.call`. `shapes` is equal for calls that do the same work."""
+        if not self._caller.has_room:
+            return self._pooled.call(*arguments)
         if session := self._chosen.get(shapes):
             return session.call(*arguments)
         if len(self._times) >= _REMEMBERED:

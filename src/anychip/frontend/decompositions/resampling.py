@@ -48,16 +48,14 @@ def interpolate(op: Any, x: Tensor, sizes: Sequence[int] | None, align_corners: 
 
 
 @family(aten.upsample_nearest2d)
-def nearest(op: Any, x: Tensor, sizes: Sequence[int] | None, *factors: Any) -> Tensor:
-    """An axis at a time, which works on channels-last images too. PyTorch ignores the factor at 1x and 2x."""
+def nearest(op: Any, x: Tensor, sizes: Sequence[int] | None, *factors: Any) -> Any:
+    """An axis at a time, which works on channels-last images too. With a fractional factor, that adds guards."""
     if op._overloadname == "vec":
         sizes, factors = upsample_compute_output_size(x.shape, sizes, factors[0]), tuple(factors[0] or ())
+    if any(factor and factor % 1 for factor in factors):
+        return NotImplemented
     for axis, count, factor in zip((2, 3), sizes or (), (*factors, None, None), strict=False):
-        size, scale = (
-            as_tensor(x.shape[axis], torch.float32),
-            _scale(x.shape[axis], count, factor, False, torch.float32),
-        )
-        scale = torch.where((size == count) | (2 * size == count), size / count, scale)
+        scale = _scale(x.shape[axis], count, factor, False, torch.float32)
         x = take(x, axis, (torch.arange(count) * scale).long().clamp(max=x.shape[axis] - 1))
     return x
 

@@ -48,7 +48,7 @@ def counter(code: Code, constants: int) -> str | None:
             total = host.add(total, host.multiply(host.add(turns, 1), host.add(steps(loop.inner), 1)))
         return total
 
-    if not any(loop.inner for loop in code.top.loops):  # a turn for every four million elements
+    if not any(loop.inner or loop.stride < _HARMLESS for loop in code.top.loops):  # they only share out the results
         return None
     total = steps(code.top.loops)
     if isinstance(total, int) and total < _HARMLESS:

@@ -7,7 +7,6 @@ function of a polynomial in it. Only the constants are compared loosely, to the 
 import math
 from typing import Any
 
-from anychip.dtypes import FLOATS
 from anychip.lowering import tensors
 from anychip.lowering.ir import Op, Value
 from anychip.lowering.matching import uniform
@@ -31,7 +30,7 @@ _LARGEST = 32  # values in an expression
 
 @rewrites("aten.mul.Tensor", "aten.mul.Scalar")
 def name_activations(op: Op, b: Builder) -> Value | None:
-    if op.result.dtype not in FLOATS:
+    if op.result.dtype not in ("f32", "f16", "bf16"):  # f64 could tell the constants apart
         return None
     expression = _Expression(op.result)
     found = expression.read(op.result)
