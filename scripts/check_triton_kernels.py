@@ -105,17 +105,22 @@ def far(case: Case) -> Case:
     return dataclasses.replace(case, site=site, sizes=sizes, buffers=buffers)
 
 
+def every_plan(site, arch: int) -> list:
+    return [*gpu.plans(site, CHIPS[arch]), *gpu.other_plans(site, CHIPS[arch])]
+
+
 def check(name: str, dtype: str, arch: int, choice: int, distant: bool = False) -> str | None:
     """What is wrong with one of a case's plans, if anything."""
     torch.set_default_device("cuda")
     torch.manual_seed(0)
     near = (CASES | BENCHMARKS)[name](dtype)
     case = far(near) if distant else near
-    plan = gpu.plans(case.site, CHIPS[arch])[choice]
+    plan = every_plan(case.site, arch)[choice]
     label = f"{name}{' (far)' * distant}, {dtype}, sm_{arch}, {plan.config}"
     try:
         if not (launch := compile_plan(plan, CHIPS[arch])):  # too large for the chip, so `offer` passes it over
-            return check(name, dtype, arch, choice + 1, distant)
+            usual = choice + 1 < len(gpu.plans(case.site, CHIPS[arch]))
+            return check(name, dtype, arch, choice + 1, distant) if usual else None
         start, result = bind(launch, case, margin=64)  # all the alignment that IREE promises
         start()
         out = near.buffers["out"]
@@ -126,7 +131,7 @@ def check(name: str, dtype: str, arch: int, choice: int, distant: bool = False) 
 
 
 def checks(archs: list[int]) -> list[tuple[str, str, int, int]]:
-    """Every case's first choice, and each configuration that is only ever a fallback, once."""
+    """Every case's first choice, and each configuration that is only a fallback or a tuner's choice, once."""
     jobs, by_config = [], {}
     for name, make in CASES.items():
         for dtype in DTYPES:
@@ -134,7 +139,7 @@ def checks(archs: list[int]) -> list[tuple[str, str, int, int]]:
             for arch in archs:
                 if dtype != "f32" or arch == archs[0]:  # f32 is planned alike for every chip
                     jobs.append((name, dtype, arch, 0))
-                for choice, plan in enumerate(gpu.plans(site, CHIPS[arch])):
+                for choice, plan in enumerate(every_plan(site, arch)):
                     key = (plan.kernel, plan.config.partition(";")[0], dtype, arch)
                     if choice == 0 or key not in by_config:
                         by_config[key] = (name, dtype, arch, choice)

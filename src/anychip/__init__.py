@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from anychip.build import compile
     from anychip.comparison import compare
     from anychip.runtime.model import Model, load
+    from anychip.tuning import tune
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "compare",
     "compile",
     "load",
+    "tune",
 ]
 
 # Imported on first use, so that `anychip.kernels` works on a machine that has Triton and no IREE.
@@ -42,6 +44,7 @@ _HOMES = {
     "compare": "comparison",
     "Model": "runtime.model",
     "load": "runtime.model",
+    "tune": "tuning",
 }
 
 

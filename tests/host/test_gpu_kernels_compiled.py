@@ -66,6 +66,12 @@ def test_edited_code_assembles(tmp_path):
     subprocess.run([triton.knobs.nvidia.ptxas.path, "-arch=sm_90a", source, "-o", tmp_path / "kernel"], check=True)
 
 
+def test_a_specialised_kernel_has_its_loading_warps():
+    (build,) = (build for name, build in gpu.candidates(ATTENTION, HOPPER).items() if "specialised" in name)
+    launch = build()
+    assert launch.code.threads == 12 * 32 and "setmaxnreg" in launch.code.text
+
+
 def test_absent_buffers_are_not_passed():
     assert gpu.offer(MATMUL, AMPERE).inputs == ("x", "weight")
     assert gpu.offer(SITES["fused matmul"], AMPERE).inputs == ("x", "weight", "bias", "residual")

@@ -22,10 +22,10 @@ VARIANTS = [("cuda:sm_80", "f16"), ("cuda:sm_90", "f16"), ("cuda:sm_80", "f32")]
 LARGE = {"linear, 700 rows", "linear, 700 known rows", "linear, 60 known rows", "linear, many rows", "attention, long"}
 
 
-def interpret(name: str, target: str, dtype: str) -> float:
+def interpret(name: str, target: str, dtype: str, other: int | None = None) -> float:
     torch.manual_seed(0)
     case = CASES[name](dtype)
-    plan = gpu.plans(case.site, CHIPS[target])[0]
+    plan = gpu.plans(case.site, CHIPS[target])[0] if other is None else gpu.other_plans(case.site, CHIPS[target])[other]
     buffers = {name: case.buffers.get(name) for name in plan.buffers}
     sizes = {name: case.sizes[name] if size.value is None else size.value for name, size in plan.sizes.items()}
     source(plan.kernel)[(plan.count_programs(case.sizes),)](**buffers, **sizes, **plan.constants)
@@ -54,6 +54,13 @@ def test_matches_pytorch(interpreter, name, target, dtype):
     error = interpreter(name, target, dtype)
     assert isinstance(error, float), error
     assert error <= 1
+
+
+@pytest.mark.parametrize("name", ["linear", "attention, causal, more keys"])
+def test_what_only_a_tuner_chooses(interpreter, name):
+    for other, plan in enumerate(gpu.other_plans(CASES[name]("f16").site, CHIPS["cuda:sm_90"])):
+        error = interpreter(name, "cuda:sm_90", "f16", other)
+        assert isinstance(error, float) and error <= 1, (plan.config, error)
 
 
 def mend_loop_bounds() -> None:

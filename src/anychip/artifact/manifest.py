@@ -46,6 +46,7 @@ class Module:
     notes: tuple[str, ...] = ()
     plain: bool = False  # built on the plain path
     workspace: bool = False  # `main` takes a buffer for its intermediate values, after its other arguments
+    kernel_sites: str = "[]"  # for tuning, as JSON: each distinct site that a kernel took, and formulas for its sizes
 
     @property
     def backend(self) -> str:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from anychip.artifact import Artifact, reference
 from anychip.build import assembly
 from anychip.errors import CompileError, MismatchError, WeightsError
+from anychip.kernels.table import Table
 from anychip.program import Program
 from anychip.progress import log, step
 from anychip.runtime.parameters import Parameters
@@ -38,6 +39,7 @@ def compile(
     shapes: Mapping[str, Sequence[int | tuple[int, int | None]]] | None = None,
     trust_remote_code: bool = False,
     dump: str | os.PathLike[str] | None = None,
+    tuning: str | os.PathLike[str] | Table | None = None,
 ) -> Artifact:
     """Compile `model` for `targets` ("cpu" by default), and check each one that this machine can run against PyTorch.
 
@@ -45,6 +47,7 @@ def compile(
     `args`, `kwargs` and `dynamic_shapes` are as for `torch.export`, and are inferred for Hugging Face models.
     `shapes` resizes inputs by name, with a number or a `(least, most)` range for each axis.
     Given an artifact or an `.anychip` file, it adds `targets` to it. `dump` is a folder for the IR after each pass.
+    `tuning` is what `anychip.tune` returned or saved.
     """
     several = isinstance(targets, Iterable) and not isinstance(targets, str)
     names = None if targets is None else list(targets) if several else [str(targets)]
@@ -58,6 +61,7 @@ def compile(
     if name is not None and name not in _DTYPES:
         raise CompileError(f"There is no dtype {dtype!r}. Use f32, f16 or bf16.")
     folder = None if dump is None else Path(dump)
+    table = tuning if isinstance(tuning, Table) else Table() if tuning is None else Table.read(tuning)
     if isinstance(model, Artifact) or (isinstance(model, str | os.PathLike) and Path(model).suffix == ".anychip"):
         if any(option is not None for option in (args, kwargs, dynamic_shapes, shapes, dtype)):
             raise CompileError(
@@ -65,13 +69,15 @@ def compile(
             )
         _require("iree.compiler")
         old = Artifact.open(model)
-        return _extend(old, parse_targets(names, old.manifest.program.precision) if names else (), folder)
+        tuned = [name for name in old.targets if any(entry.chip == name for entry in table.entries)]
+        names = [*(names or ()), *tuned]
+        return _extend(old, parse_targets(names, old.manifest.program.precision) if names else (), folder, table)
 
     _require("iree.compiler", "torch", "torch_mlir")
     from anychip import models
 
     subject = models.resolve(model, args, kwargs, dynamic_shapes, shapes, trust_remote_code)
-    return _create(subject, name and _DTYPES[name], names or ["cpu"], folder)
+    return _create(subject, name and _DTYPES[name], names or ["cpu"], folder, table)
 
 
 def _require(*packages: str) -> None:
@@ -79,8 +85,8 @@ def _require(*packages: str) -> None:
         raise CompileError(f"Compiling needs {', '.join(missing)}. In anychip's folder, run: pip install '.[compile]'")
 
 
-def _create(subject: "Subject", dtype: str | None, names: Sequence[str], dump: Path | None) -> Artifact:
-    from anychip.build.targets import add_targets, summary
+def _create(subject: "Subject", dtype: str | None, names: Sequence[str], dump: Path | None, tuning: Table) -> Artifact:
+    from anychip.build.targets import Options, add_targets, summary
     from anychip.frontend.capture import capture
     from anychip.frontend.oracle import Oracle
     from anychip.lowering.pipeline import optimise
@@ -94,7 +100,7 @@ def _create(subject: "Subject", dtype: str | None, names: Sequence[str], dump: P
 
     def finish(program: Program) -> Artifact:
         artifact, pack = assembly.begin(subject.name, program, captured.values, calls)
-        return add_targets(artifact, targets, pack, calls, dump)
+        return add_targets(artifact, targets, pack, calls, Options(dump, tuning))
 
     optimised = None
     try:
@@ -113,13 +119,15 @@ def _create(subject: "Subject", dtype: str | None, names: Sequence[str], dump: P
     return artifact
 
 
-def _extend(old: Artifact, targets: Sequence[Target], dump: Path | None) -> Artifact:
+def _extend(old: Artifact, targets: Sequence[Target], dump: Path | None, tuning: Table) -> Artifact:
     """Also rebuilds the code that another release of IREE made."""
-    from anychip.build.targets import add_targets
+    from anychip.build.targets import Options, add_targets
     from anychip.lowering.compiler import VERSION
 
     for name in old.sections:
         old.read(name)  # damage must not be copied into a new file
     stale = [TARGETS[module.target] for module in old.manifest.modules if module.iree != VERSION]
     pack = Parameters(old, verify=False).get if old.has_weights else None
-    return add_targets(old, list(dict.fromkeys([*stale, *targets])), pack, reference.stored_calls(old), dump)
+    return add_targets(
+        old, list(dict.fromkeys([*stale, *targets])), pack, reference.stored_calls(old), Options(dump, tuning)
+    )

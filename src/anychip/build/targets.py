@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from anychip.artifact import Artifact
@@ -10,6 +10,7 @@ from anychip.artifact.manifest import Module
 from anychip.artifact.reference import Call
 from anychip.build import assembly
 from anychip.errors import CompileError, DeviceError, MismatchError
+from anychip.kernels.table import Table, source_hash
 from anychip.lowering import compiler, pipeline
 from anychip.program import Program
 from anychip.progress import log, step
@@ -19,18 +20,29 @@ from anychip.runtime.parameters import Parameters
 from anychip.runtime.verification import first_mismatch
 from anychip.targets import Target
 
+
+@dataclass(frozen=True)
+class Options:
+    dump: Path | None
+    tuning: Table
+
+
 Failure = CompileError | MismatchError
 
 
 def add_targets(
-    artifact: Artifact, targets: Sequence[Target], pack: assembly.Packer, calls: Sequence[Call], dump: Path | None
+    artifact: Artifact, targets: Sequence[Target], pack: assembly.Packer, calls: Sequence[Call], options: Options
 ) -> Artifact:
-    artifact, failures = _attempt(artifact, targets, pack, calls, dump)
+    artifact, failures = _attempt(artifact, targets, pack, calls, options)
+    for target in targets:
+        ours = [entry for entry in options.tuning.entries if entry.chip == target.name]
+        if stale := sum(entry.source != source_hash(target) for entry in ours):
+            log.warning("%d tuned sites for %s are for other kernels, and are ignored. Tune again.", stale, target.name)
     for target, failure in failures.items():
         if not target.has_plain_path:
             raise failure
         log.warning("%s\nTrying the plain path for %s, which is slower.", summary(failure), target.name)
-        artifact, again = _attempt(artifact, [target.as_plain()], pack, calls, dump)
+        artifact, again = _attempt(artifact, [target.as_plain()], pack, calls, options)
         for final in again.values():
             raise final
         module = artifact.module(target.name)
@@ -44,9 +56,9 @@ def summary(failure: Exception) -> str:
 
 
 def _attempt(
-    artifact: Artifact, targets: Sequence[Target], pack: assembly.Packer, calls: Sequence[Call], dump: Path | None
+    artifact: Artifact, targets: Sequence[Target], pack: assembly.Packer, calls: Sequence[Call], options: Options
 ) -> tuple[Artifact, dict[Target, Failure]]:
-    built, failures = _generate(artifact.program(), targets, dump)
+    built, failures = _generate(artifact.program(), targets, options)
     with step("Packing the weights"):
         artifact = assembly.with_code(artifact, list(built.values()), pack)
     for target, (module, _) in built.items():
@@ -58,7 +70,7 @@ def _attempt(
 
 
 def _generate(
-    program: Program, targets: Sequence[Target], dump: Path | None
+    program: Program, targets: Sequence[Target], options: Options
 ) -> tuple[dict[Target, tuple[Module, bytes]], dict[Target, Failure]]:
     """iree-compile runs for one target while the passes run for the next."""
     jobs: dict[Target, Future[tuple[Module, bytes]]] = {}
@@ -66,10 +78,10 @@ def _generate(
     pool = ThreadPoolExecutor(hardware.usable_cores())
     try:
         for target in targets:
-            folder = dump and dump / target.name.replace(":", "-")
+            folder = options.dump and options.dump / target.name.replace(":", "-")
             try:
                 with step(f"Lowering for {target.name}"):
-                    lowered = pipeline.lower(program, target, folder)
+                    lowered = pipeline.lower(program, target, folder, options.tuning)
                 jobs[target] = pool.submit(compiler.compile_module, lowered, folder)
             except CompileError as error:
                 failures[target] = error

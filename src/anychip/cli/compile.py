@@ -1,11 +1,10 @@
 import argparse
-import os
 import re
 from pathlib import Path
 from typing import Any
 
 import anychip
-from anychip.cli.options import megabytes
+from anychip.cli.options import check_writable, megabytes
 
 HELP = "Compile a model into one file, and check it against PyTorch."
 
@@ -33,6 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="run the Python code in the model's repository"
     )
+    parser.add_argument("--tuning", metavar="FILE", help="what `anychip tune` wrote")
     parser.add_argument("--dump", metavar="DIR", help="write the IR after each pass, and each kernel's PTX or assembly")
 
 
@@ -45,9 +45,7 @@ def _shape(text: str) -> tuple[str, list[Any]]:
 
 
 def run(options: argparse.Namespace) -> int:
-    output = Path(options.output)
-    if output.is_dir() or not os.access(output.resolve().parent, os.W_OK):  # found now, not after minutes of work
-        raise anychip.ArtifactError(f"Cannot write {output}. Name a file in a folder that exists and is writable.")
+    check_writable(output := Path(options.output))
     artifact = anychip.compile(
         options.model,
         targets=options.targets,
@@ -57,6 +55,7 @@ def run(options: argparse.Namespace) -> int:
         shapes=dict(options.shape) or None,
         trust_remote_code=options.trust_remote_code,
         dump=options.dump,
+        tuning=options.tuning,
     )
     artifact.save(output, weights=not options.no_weights)
     print(f"{output}: {megabytes(output.stat().st_size)}")

@@ -1,6 +1,8 @@
 """Options that several commands share."""
 
 import argparse
+import os
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import anychip
@@ -45,6 +47,12 @@ def read_inputs(path: str) -> "dict[str, Array]":
     from anychip.artifact import npz
 
     return npz.read(path)
+
+
+def check_writable(output: Path) -> None:
+    """Before minutes of work."""
+    if output.is_dir() or not os.access(output.resolve().parent, os.W_OK):
+        raise anychip.ArtifactError(f"Cannot write {output}. Name a file in a folder that exists and is writable.")
 
 
 def megabytes(size: int) -> str:

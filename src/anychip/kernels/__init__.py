@@ -1,16 +1,27 @@
 """Kernel sources, when each applies, and its configurations."""
 
 from anychip.kernels import cpu, gpu
-from anychip.kernels.launch import Declined, Launch
+from anychip.kernels.launch import Candidates, Declined, Launch
 from anychip.kernels.sites import Site
 from anychip.targets import Target
 
 
-def offer(site: Site, target: Target) -> Launch | Declined:
+def offer(site: Site, target: Target, choice: str | None = None) -> Launch | Declined:
+    """Code for `site`: in the configuration `choice` if there is such a one, and otherwise in the usual one."""
     if target.plain:
         return Declined("built on the plain path")
+    others = candidates(site, target) if choice else {}
+    if choice in others and (tuned := others[choice]()):
+        return tuned
     if target.vectors:
         return cpu.offer(site, target.vectors)
     if target.triton:
         return gpu.offer(site, target.triton)
     return Declined(f"no kernels for {target.name} yet")
+
+
+def candidates(site: Site, target: Target) -> Candidates:
+    """The configurations that a tuner may try in place of the usual one."""
+    if target.vectors:
+        return cpu.candidates(site, target.vectors)
+    return gpu.candidates(site, target.triton) if target.triton else {}

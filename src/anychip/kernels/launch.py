@@ -58,7 +58,7 @@ class Declined:
     reason: str
 
 
-# The configurations of a site by name, the usual one first. Each gives `None` if it does not fit the chip.
+# Configurations of a site, by name. Each gives `None` if it does not fit the chip.
 Candidates = dict[str, Callable[[], Launch | None]]
 
 

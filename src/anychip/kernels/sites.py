@@ -5,8 +5,8 @@ them. Arithmetic accumulates in f32 whatever the element type.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, get_args
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "quick_gelu", "silu", "tanh", "relu6", "hardswish"]
 
@@ -158,3 +158,16 @@ class Rotary:
 
 
 Site = Linear | Batched | Attention | Norm | Convolution | Pooling | Rotary
+
+
+def encode(site: Site) -> dict[str, Any]:
+    """As plain values, for JSON."""
+    return {"op": type(site).__name__, **asdict(site)}
+
+
+def decode(encoded: Mapping[str, Any]) -> Site:
+    kind = next(kind for kind in get_args(Site) if kind.__name__ == encoded["op"])
+    fields = {name: Slide(**value) if name in ("down", "across") else value for name, value in encoded.items()}
+    fields["sizes"] = {name: Size(**size) for name, size in encoded["sizes"].items()}
+    site: Site = kind(**{name: value for name, value in fields.items() if name != "op"})
+    return site

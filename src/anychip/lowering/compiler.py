@@ -11,7 +11,8 @@ from iree.compiler.tools.binaries import find_tool
 
 from anychip.artifact.manifest import Module
 from anychip.errors import CompileError
-from anychip.lowering import queueing, spirv
+from anychip.kernels.launch import Launch
+from anychip.lowering import executables, queueing, spirv
 from anychip.lowering.loops import PHASE, rewrite_dispatches
 from anychip.lowering.pipeline import OPS_FILE, Lowered
 from anychip.progress import log
@@ -44,7 +45,12 @@ def compile_module(lowered: Lowered, dump: Path | None = None) -> tuple[Module, 
     target = lowered.target
     requires = tuple(sorted(target.requires | spirv.features(code)))
     module = Module(target.name, requires, target.rank, VERSION, lowered.bindings, lowered.sites)
-    return replace(module, plain=target.plain, workspace=lowered.workspace), code
+    return replace(module, plain=target.plain, workspace=lowered.workspace, kernel_sites=lowered.kernel_sites), code
+
+
+def compile_alone(launch: Launch, target: Target) -> bytes:
+    """A module whose `main` is `executables.alone`."""
+    return _run(Lowered(target, executables.alone(launch), (), (), (), [], False, "[]"), executables.alone(launch))
 
 
 def _generate(lowered: Lowered, dump: Path | None) -> bytes:

@@ -39,3 +39,25 @@ def declare(launch: Launch) -> str:
             workgroup_local_memory = {dynamic_memory}>
       }}
     }}"""
+
+
+def alone(launch: Launch) -> str:
+    """A function of a CPU kernel's inputs, as bytes, and of a vector: the grid, the result's bytes and the sizes."""
+    count, buffers = 4 + len(launch.sizes), [f"%in_{name}" for name in launch.inputs]
+    lines = [
+        f"%c{n} = arith.constant {n} : index\n%e{n} = tensor.extract %numbers[%c{n}] : tensor<{count}xi64>\n"
+        f"%n{n} = arith.index_cast %e{n} : i64 to index"
+        for n in range(count)
+    ]
+    lines += [f"{name}_bytes = tensor.dim {name}, %c0 : tensor<?xi8>" for name in buffers]
+    operands = [*buffers, *(f"%n{n}" for n in range(4, count))]
+    types = [*(f"tensor<?xi8>{{{name}_bytes}}" for name in buffers), *["index"] * len(launch.sizes)]
+    return "\n".join([
+        declare(launch),
+        f"util.func public @main({''.join(f'{name}: tensor<?xi8>, ' for name in buffers)}",
+        f"%numbers: tensor<{count}xi64>) -> tensor<?xi8> {{",
+        *lines,
+        f"%result = flow.dispatch {entry_point(launch)}[%n0, %n1, %n2]({', '.join(operands)})",
+        f": ({', '.join(types)}) -> tensor<?xi8>{{%n3}}",
+        "util.return %result : tensor<?xi8> }",
+    ])  # fmt: skip

@@ -7,6 +7,7 @@ from pathlib import Path
 from anychip.artifact.manifest import Binding, SiteChoice
 from anychip.errors import AnychipError, CompileError
 from anychip.kernels.launch import CodeObject, Ptx, VectorCode
+from anychip.kernels.table import Table
 from anychip.lowering import rewriter
 from anychip.lowering.ir import Module
 from anychip.lowering.passes.bind_weights import Binder
@@ -97,6 +98,7 @@ class Lowered:
     sites: tuple[SiteChoice, ...]
     ops: list[tuple[str, Origin]]  # by line of OPS_FILE
     workspace: bool
+    kernel_sites: str
 
 
 def optimise(program: Program, dump: Path | None = None, plain: bool = False) -> Program:
@@ -110,9 +112,9 @@ def optimise(program: Program, dump: Path | None = None, plain: bool = False) ->
     return replace(program, mlir=module.text(), weights=weights, sources=sources)
 
 
-def lower(program: Program, target: Target, dump: Path | None = None) -> Lowered:
+def lower(program: Program, target: Target, dump: Path | None = None, tuning: Table | None = None) -> Lowered:
     """The per-target stage. It loses nothing: it picks kernels and layouts, and legalises the rest."""
-    module, selection, binder = _parse(program), Selection(target), Binder()
+    module, selection, binder = _parse(program), Selection(target, tuning or Table()), Binder()
     layouts = (simplify_views, sink_permutes) if target.vectors and not target.plain else ()
     _run(module, (selection.as_pass(), *layouts, *LEGALISE, binder.as_pass()), dump)
     for name, launch in selection.launches.items() if dump else ():
@@ -124,7 +126,7 @@ def lower(program: Program, target: Target, dump: Path | None = None) -> Lowered
     workspace = target.workspace and not any(op.name in _READ_BACKS for op in module.ops())
     ops = rewriter.number_ops(module, OPS_FILE)
     bindings, sites = tuple(binder.bindings.values()), tuple(selection.choices)
-    return Lowered(target, module.text(), flags, bindings, sites, ops, workspace)
+    return Lowered(target, module.text(), flags, bindings, sites, ops, workspace, selection.kernel_sites)
 
 
 def _needs_doubles(module: Module, target: Target) -> bool:

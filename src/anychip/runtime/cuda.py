@@ -16,7 +16,7 @@ def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
-def _call(name: str, *arguments: Any) -> None:
+def call(name: str, *arguments: Any) -> None:
     if status := getattr(_driver(), name)(*arguments):
         raise RuntimeError(f"{name} failed with CUDA status {status}")
 
@@ -24,11 +24,11 @@ def _call(name: str, *arguments: Any) -> None:
 def describe(ordinal: int) -> tuple[str, frozenset[str]]:
     """The driver's version, and the architectures whose PTX the card runs: its own `a` variant, and all older ones."""
     handle, major, minor, version = (ctypes.c_int() for _ in range(4))
-    _call("cuInit", 0)
-    _call("cuDeviceGet", ctypes.byref(handle), ordinal)
+    call("cuInit", 0)
+    call("cuDeviceGet", ctypes.byref(handle), ordinal)
     for digit, attribute in zip((major, minor), _COMPUTE_CAPABILITY, strict=True):
-        _call("cuDeviceGetAttribute", ctypes.byref(digit), attribute, handle)
-    _call("cuDriverGetVersion", ctypes.byref(version))
+        call("cuDeviceGetAttribute", ctypes.byref(digit), attribute, handle)
+    call("cuDriverGetVersion", ctypes.byref(version))
     arch = 10 * major.value + minor.value
     features = {f"sm_{arch}a", *(f"sm_{older}" for older in range(50, arch + 1))}
     features |= {release for release, number in _RELEASES.items() if version.value >= number}
@@ -36,19 +36,19 @@ def describe(ordinal: int) -> tuple[str, frozenset[str]]:
 
 
 @functools.cache
-def _context(ordinal: int) -> ctypes.c_void_p:
-    handle, context = ctypes.c_int(), ctypes.c_void_p()
-    _call("cuDeviceGet", ctypes.byref(handle), ordinal)
-    _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), handle)
-    return context
+def context(ordinal: int) -> ctypes.c_void_p:
+    handle, primary = ctypes.c_int(), ctypes.c_void_p()
+    call("cuDeviceGet", ctypes.byref(handle), ordinal)
+    call("cuDevicePrimaryCtxRetain", ctypes.byref(primary), handle)
+    return primary
 
 
 def _call_on(ordinal: int, name: str, *arguments: Any) -> None:
-    _call("cuCtxPushCurrent_v2", _context(ordinal))
+    call("cuCtxPushCurrent_v2", context(ordinal))
     try:
-        _call(name, *arguments)
+        call(name, *arguments)
     finally:
-        _call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+        call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
 
 
 def synchronize(ordinal: int) -> None:

@@ -135,6 +135,11 @@ def _consider(artifact: Artifact, backend: str, ordinal: str | None) -> Iterator
         yield f"{device}: {needs}. Add a target for this device with `anychip compile FILE -t TARGET`."
 
 
+def check_threads(threads: object) -> None:
+    if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= 64):
+        raise DeviceError(f"threads must be a whole number from 1 to 64, not {threads!r}.")
+
+
 class Opened:
     """IREE's device. Models share it, and with it its worker threads and its cache of buffers."""
 

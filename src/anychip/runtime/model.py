@@ -34,8 +34,7 @@ def load(
     `check=False` skips the replay of the reference on a device that has not been checked yet, and
     `verify_weights=False` skips the weights' checksums.
     """
-    if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= 64):
-        raise DeviceError(f"threads must be a whole number from 1 to 64, not {threads!r}.")
+    devices.check_threads(threads)
     artifact = Artifact.open(source)
     *others, last = options = devices.candidates(artifact, device)
     parameters = Parameters(artifact, weights, verify_weights)

@@ -1,16 +1,18 @@
 """Kernels for CPUs, written once in MLIR's vector dialect for every vector width."""
 
+from functools import partial
+
 from anychip.kernels.cpu.attention import LARGEST_HEAD, flash_attention
 from anychip.kernels.cpu.batched import batched
 from anychip.kernels.cpu.buffers import FLOATS
 from anychip.kernels.cpu.convolution import convolution
 from anychip.kernels.cpu.matmul import matmul
 from anychip.kernels.cpu.norm import norm
-from anychip.kernels.cpu.product import PANEL
+from anychip.kernels.cpu.product import PANEL, Tiling
 from anychip.kernels.cpu.rotary import rotary
 from anychip.kernels.cpu.windows import depthwise, pooling
 from anychip.kernels.cpu.winograd import suits_winograd, winograd
-from anychip.kernels.launch import Declined, Launch
+from anychip.kernels.launch import Candidates, Declined, Launch
 from anychip.kernels.sites import Attention, Batched, Convolution, Linear, Norm, Pooling, Rotary, Site
 from anychip.targets.target import VectorUnit
 
@@ -28,6 +30,13 @@ _COUNTS = (
     "out_height",
     "out_width",
 )
+_TILINGS = {
+    "direct": Tiling(),  # in place of Winograd's method
+    **{f"blocks of {tiles} tiles": Tiling(tiles=tiles) for tiles in (44, 22, 8)},
+    **{f"slabs of {depth}": Tiling(depth=depth) for depth in (128, 512)},
+    "large tasks": Tiling(products=1 << 22),
+    **{f"{vectors} vectors": Tiling(vectors=vectors) for vectors in (4, 3, 2)},
+}
 
 
 def offer(site: Site, unit: VectorUnit) -> Launch | Declined:
@@ -39,7 +48,7 @@ def offer(site: Site, unit: VectorUnit) -> Launch | Declined:
         case Linear() if site.gated and site.outputs % PANEL:
             return Declined(f"a gate needs a multiple of {PANEL} outputs")
         case Linear():
-            return matmul(site, unit) if site.inputs and site.outputs else _EMPTY
+            return matmul(site, unit, Tiling()) if site.inputs and site.outputs else _EMPTY
         case Batched():
             return _decline_batched(site) or batched(site, unit)
         case Norm():
@@ -55,7 +64,15 @@ def offer(site: Site, unit: VectorUnit) -> Launch | Declined:
         case Convolution() if site.channels == site.outputs == site.groups:
             return depthwise(site, unit)
         case Convolution():
-            return winograd(site, unit) if suits_winograd(site) else convolution(site, unit)
+            return winograd(site, unit) if suits_winograd(site) else convolution(site, unit, Tiling())
+
+
+def candidates(site: Site, unit: VectorUnit) -> Candidates:
+    usual = offer(site, unit)
+    if isinstance(usual, Declined) or usual.kernel not in ("vector.matmul", "vector.convolution", "vector.winograd"):
+        return {}
+    kernel = matmul if isinstance(site, Linear) else convolution
+    return {name: partial(kernel, site, unit, tiling) for name, tiling in _TILINGS.items()}  # type: ignore[arg-type]
 
 
 def _decline_batched(site: Batched) -> Declined | None:

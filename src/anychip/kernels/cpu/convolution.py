@@ -7,7 +7,7 @@ from typing import Any
 from anychip.kernels.cpu.buffers import Buffer, Matrix
 from anychip.kernels.cpu.function import Function
 from anychip.kernels.cpu.matmul import DenseRows
-from anychip.kernels.cpu.product import PANEL, TILE_ROWS, Product, Rows, Slab, even_depth
+from anychip.kernels.cpu.product import PANEL, TILE_ROWS, Product, Rows, Slab, Tiling, even_depth
 from anychip.kernels.cpu.tiles import round_up
 from anychip.kernels.cpu.values import Index, Value, at_most, where
 from anychip.kernels.launch import Launch, ceil_div
@@ -18,7 +18,7 @@ _PIXELS = ("batch", "out_height", "out_width")
 _LINE = 1024  # elements, at most, of a line that is staged
 
 
-def convolution(site: Convolution, unit: VectorUnit) -> Launch:
+def convolution(site: Convolution, unit: VectorUnit, tiling: Tiling) -> Launch:
     if site.groups > 1 and (lanes := math.gcd(site.outputs // site.groups, PANEL)) < unit.lanes:
         unit = VectorUnit(lanes, unit.registers)  # a vector of sums must not span two groups
     f = Function(unit, site.sizes)
@@ -26,7 +26,7 @@ def convolution(site: Convolution, unit: VectorUnit) -> Launch:
     # A run is as much of a window as is contiguous in `x`.
     run_taps = site.across.taps if site.groups == 1 and site.across.dilation == 1 else 1
     inputs = site.down.taps * site.across.taps * channels
-    product = Product(f, site, inputs, paired=run_taps * channels % 2 == 0, groups=site.groups)
+    product = Product(f, site, tiling, inputs, paired=run_taps * channels % 2 == 0, groups=site.groups)
     if _is_pointwise(site):
         rows: Rows = DenseRows(f, x, product, _PIXELS)
     elif run_taps == site.across.taps and site.groups == 1 and inputs <= product.deepest and channels < PANEL:

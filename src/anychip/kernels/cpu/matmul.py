@@ -6,7 +6,7 @@ from typing import Any
 
 from anychip.kernels.cpu.buffers import Buffer, Matrix
 from anychip.kernels.cpu.function import Function
-from anychip.kernels.cpu.product import TILE_ROWS, Product, Rows, Slab, even_depth
+from anychip.kernels.cpu.product import TILE_ROWS, Product, Rows, Slab, Tiling, even_depth
 from anychip.kernels.cpu.tiles import copy_rows
 from anychip.kernels.cpu.values import Index, Value, at_most
 from anychip.kernels.launch import Launch
@@ -14,10 +14,10 @@ from anychip.kernels.sites import Linear
 from anychip.targets.target import VectorUnit
 
 
-def matmul(site: Linear, unit: VectorUnit) -> Launch:
+def matmul(site: Linear, unit: VectorUnit, tiling: Tiling) -> Launch:
     f = Function(unit, site.sizes)
     x = f.input("x", site.dtype)
-    product = Product(f, site, site.inputs, paired=site.inputs % 2 == 0)
+    product = Product(f, site, tiling, site.inputs, paired=site.inputs % 2 == 0)
     return product.launch("vector.matmul", DenseRows(f, x, product, ("rows",)))
 
 

@@ -28,6 +28,16 @@ _TASK_PRODUCTS = 1 << 19  # enough work to be worth handing to a thread
 
 
 @dataclass(frozen=True)
+class Tiling:
+    """What a tuner may vary. A field that is 0 follows from the site."""
+
+    vectors: int = 0  # in a tile's row
+    tiles: int = 0  # in a block's column
+    depth: int = _SLAB_DEPTH
+    products: int = _TASK_PRODUCTS
+
+
+@dataclass(frozen=True)
 class Slab:
     first: Index  # of its inputs
     depth: Index
@@ -66,18 +76,21 @@ class Rows(ABC):
 
 
 class Product:
-    def __init__(self, f: Function, site: Linear | Convolution, inputs: int, paired: bool, groups: int = 1) -> None:
+    def __init__(
+        self, f: Function, site: Linear | Convolution, tiling: Tiling, inputs: int, paired: bool, groups: int = 1
+    ) -> None:
         """Each output sums over `inputs` products. With `paired`, every slab of them is even."""
-        self.f, self.site, self.inputs, self.groups = f, site, inputs, groups
+        self.f, self.site, self.tiling, self.inputs, self.groups = f, site, tiling, inputs, groups
         self.gated = isinstance(site, Linear) and site.gated
         self.layout = PAIRED_PANELS if paired and site.dtype == "bf16" else PANELS
         self.dots = self.layout.group == 2 and f.unit.bf16_dot
-        self.deepest = _SLAB_DEPTH * (2 if self.dots else 1)
+        self.deepest = tiling.depth * (2 if self.dots else 1)
         self.weight = f.input("weight", site.dtype, self.layout)
         self.epilogue = Epilogue(f, site)
         self.outputs = site.outputs // groups
         # The sums, a row of weights and one input must fit in registers.
         choices = ((4,) if self.gated else (4, 3, 2, 1)) if f.unit.registers >= 32 else (2,)
+        choices = (tiling.vectors,) if tiling.vectors in choices else choices
         self.vectors = min(choices, key=lambda n: round_up(self.outputs, n * f.lanes) * (1 + 1 / (4 * n * n)))
         self.width = self.vectors * f.lanes // (2 if self.gated else 1)  # outputs in a strip
 
@@ -118,16 +131,23 @@ class Product:
         def tasks(sizes: Sizes) -> tuple[Any, Any]:
             return blocks * self.groups, rows.blocks(sizes.__getitem__, block_rows)
 
-        config = f"{TILE_ROWS}x{pitch} tiles, {block_rows}x{columns} blocks" + ", bf16 dot products" * self.dots
+        config = (
+            f"{TILE_ROWS}x{pitch} tiles, {block_rows}x{columns} blocks, slabs of {rows.depth}"
+            + ", bf16 dot products" * self.dots
+        )
         return f.launch(kernel, config, tasks)
 
     def _block(self, one_slab: bool) -> tuple[int, int]:
         """Tall blocks read the weights less often, but a small layer needs short ones to have work for many threads."""
         pitch, sums = self.vectors * self.f.lanes, self.site.outputs * (1 + self.gated)
-        rows = TILE_ROWS * (4 if sums * self.inputs <= _CACHED_WEIGHTS else 8 if sums < 512 else 22)
-        strips = max(64 // pitch, _TASK_PRODUCTS // (rows * pitch * self.inputs), 1)
+        rows = TILE_ROWS * (
+            self.tiling.tiles or (4 if sums * self.inputs <= _CACHED_WEIGHTS else 8 if sums < 512 else 22)
+        )
+        strips = max(64 // pitch, self.tiling.products // (rows * pitch * self.inputs), 1)
         columns = round_up(ceil_div(self.outputs, ceil_div(self.outputs, strips * self.width)), self.width)
-        return rows * (min(max(_TASK_PRODUCTS // (rows * columns * self.inputs), 1), 16) if one_slab else 1), columns
+        return rows * (
+            min(max(self.tiling.products // (rows * columns * self.inputs), 1), 16) if one_slab else 1
+        ), columns
 
     def _multiply(self, x: Matrix, height: int, slab: Slab, left: Value, turn: Value) -> list[Value]:
         f, group = self.f, self.layout.group

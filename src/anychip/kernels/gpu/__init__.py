@@ -1,29 +1,43 @@
 """Triton kernels for NVIDIA and AMD GPUs, compiled ahead of time on a machine that needs no GPU."""
 
+from functools import partial
 from importlib.util import find_spec
 
 from anychip.kernels.gpu import attention, matmul, norm
 from anychip.kernels.gpu.compiler import compile_plan
 from anychip.kernels.gpu.plan import Plan
-from anychip.kernels.launch import Declined, Launch
+from anychip.kernels.launch import Candidates, Declined, Launch
 from anychip.kernels.sites import Attention, Batched, Convolution, Linear, Pooling, Rotary, Site
 from anychip.targets.target import TritonChip
 
-__all__ = ["offer", "plans"]
+__all__ = ["candidates", "offer", "plans"]
 
 
 def offer(site: Site, chip: TritonChip) -> Launch | Declined:
     """Code for `site` in the best configuration that fits `chip`, or the reason why there is none."""
-    candidates = plans(site, chip)
-    if isinstance(candidates, Declined):
-        return candidates
+    usual = plans(site, chip)
+    if isinstance(usual, Declined):
+        return usual
     if find_spec("triton") is None:
         return Declined("Triton is not installed")
     # Only Triton knows how much shared memory a configuration takes, and that changes between its releases.
-    for plan in candidates:
+    for plan in usual:
         if launch := compile_plan(plan, chip):
             return launch
     return Declined(f"no configuration fits in {chip.shared_memory} bytes of shared memory")
+
+
+def candidates(site: Site, chip: TritonChip) -> Candidates:
+    return {plan.config: partial(compile_plan, plan, chip) for plan in other_plans(site, chip)}
+
+
+def other_plans(site: Site, chip: TritonChip) -> list[Plan]:
+    """Those that only a tuner chooses, once it has seen them right on the card."""
+    if isinstance(plans(site, chip), Declined) or find_spec("triton") is None:
+        return []
+    if isinstance(site, Linear):
+        return matmul.other_plans(site, chip)
+    return attention.other_plans(site, chip) if isinstance(site, Attention) else []
 
 
 def plans(site: Site, chip: TritonChip) -> list[Plan] | Declined:

@@ -18,9 +18,14 @@ class Tiling:
     warps: int
     stages: int
     tma: bool = False
+    specialised: bool = False  # some warps only load. Triton 3.6 then needs TMA for `q` and the result too.
 
     def __str__(self) -> str:
-        return f"{self.m}x{self.n}, {self.warps} warps, {self.stages} stages" + ", TMA" * self.tma
+        return (
+            f"{self.m}x{self.n}, {self.warps} warps, {self.stages} stages"
+            + ", TMA" * self.tma
+            + ", specialised" * self.specialised
+        )
 
 
 # By the widest head that each serves.
@@ -33,6 +38,14 @@ FEW_QUERIES = {64: Tiling(16, 128, 4, 3), 128: Tiling(16, 64, 4, 3), 256: Tiling
 LONG = Tiling(128, 64, 4, 2, tma=True)  # two share a processor, so one's softmax overlaps the other's products
 LONG_CAUSAL = Tiling(64, 64, 4, 3, tma=True)
 LONG_FULL_MASK = Tiling(128, 128, 8, 2, tma=True)
+SPECIALISED = Tiling(128, 128, 4, 2, tma=True, specialised=True)
+_OTHERS = (
+    Tiling(64, 32, 4, 3),
+    Tiling(64, 128, 4, 2),
+    Tiling(128, 128, 8, 2),
+    Tiling(128, 64, 4, 3),
+    Tiling(64, 64, 4, 3),
+)
 SMALLEST = Tiling(16, 16, 4, 1)  # always fits
 
 
@@ -50,6 +63,16 @@ def plans(site: Attention, chip: TritonChip) -> list[Plan] | Declined:
     return [plan(site, tiling) for tiling in dict.fromkeys((*_tilings(site, chip, width), SMALLEST))]
 
 
+def other_plans(site: Attention, chip: TritonChip) -> list[Plan]:
+    if site.dtype == "f32":
+        return [plan(site, tiling) for tiling in (Tiling(64, 32, 8, 2), Tiling(16, 32, 4, 2))]
+    tilings = list(_OTHERS)
+    if is_hopper(chip) and _suits_tma(site, "k", "v"):
+        tilings += [LONG, LONG_CAUSAL, LONG_FULL_MASK]
+        tilings += [SPECIALISED] if not site.mask and _suits_tma(site, "q", "out") else []
+    return [plan(site, tiling) for tiling in reversed(tilings)]
+
+
 def _tilings(site: Attention, chip: TritonChip, width: int) -> list[Tiling]:
     def pick(table: dict[int, Tiling]) -> Tiling:
         return next(tiling for widest, tiling in table.items() if width <= widest)
@@ -59,23 +82,18 @@ def _tilings(site: Attention, chip: TritonChip, width: int) -> list[Tiling]:
         return [pick(IEEE)]
     if queries is not None and queries <= 16:
         return [pick(FEW_QUERIES)]
-    long = is_hopper(chip) and 64 < width <= 128 and (keys is None or keys >= 512) and _suits_tma(site)
+    long = is_hopper(chip) and 64 < width <= 128 and (keys is None or keys >= 512) and _suits_tma(site, "k", "v")
     if site.mask and site.sizes["mask_row"].value != 0:
         return [LONG_FULL_MASK, pick(FULL_MASK)] if long else [pick(FULL_MASK)]
     usual = pick(HOPPER if is_hopper(chip) else AMPERE)
     return [LONG_CAUSAL if site.causal else LONG, usual] if long else [usual]
 
 
-def _suits_tma(site: Attention) -> bool:
-    """TMA needs every row of `k` and `v` to start on 16 bytes, and rows that do not overlap."""
-    aligned = all(site.sizes[f"{buffer}_{stride}"].divisible_by(8) for buffer in "kv" for stride in _STRIDES)
-    k_row, v_row = (site.sizes[name].value or 0 for name in ("k_row", "v_row"))
-    return (
-        aligned
-        and site.head_size % 8 == site.value_size % 8 == 0
-        and k_row >= site.head_size
-        and v_row >= site.value_size
-    )
+def _suits_tma(site: Attention, *buffers: str) -> bool:
+    """TMA needs every row to start on 16 bytes, and rows that do not overlap."""
+    widths = {name: site.head_size if name in ("q", "k") else site.value_size for name in buffers}
+    aligned = all(site.sizes[f"{name}_{stride}"].divisible_by(8) for name in buffers for stride in _STRIDES)
+    return aligned and all(n % 8 == 0 and (site.sizes[f"{name}_row"].value or 0) >= n for name, n in widths.items())
 
 
 def plan(site: Attention, tiling: Tiling) -> Plan:
@@ -105,6 +123,7 @@ def plan(site: Attention, tiling: Tiling) -> Plan:
             "HEAD_BLOCK": _block(site.head_size),
             "VALUE_BLOCK": _block(site.value_size),
             "TMA": tiling.tma,
+            "SPECIALISED": tiling.specialised,
         },
         warps=tiling.warps,
         stages=tiling.stages,

@@ -44,6 +44,20 @@ AMD = (Tiling(128, 128, 64, 4, 2), Tiling(64, 64, 64, 4, 2), Tiling(32, 32, 64, 
 UNALIGNED = (Tiling(64, 64, 32, 4, 3),)  # rows that do not start on 16 bytes are loaded in small pieces
 IEEE = (Tiling(128, 64, 16, 4, 3), Tiling(32, 32, 32, 4, 3))  # no tensor cores: theirs is TF32
 FEW = {4: _SMALL[0], 8: Tiling(64, 64, 64, 8, 6)}  # by warps, which two tilings in one kernel must share
+_OTHERS: dict[tuple[Tiling, ...], tuple[Tiling, ...]] = {
+    HOPPER: (
+        *(Tiling(128, 128, 64, warps, 5, tma=True) for warps in (4, 8)),
+        *(Tiling(256, 128, 64, 8, 4, tma=True), Tiling(128, 256, 64, 8, 3), Tiling(128, 128, 64, 8, 4)),
+        *(Tiling(64, 64, 128, 4, 4), Tiling(64, 16, 256, 4, 4), Tiling(16, 32, 256, 4, 4)),
+    ),
+    AMPERE: (
+        Tiling(128, 256, 32, 8, 3),
+        Tiling(128, 128, 64, 4, 3),
+        Tiling(128, 64, 32, 4, 4),
+        Tiling(16, 64, 128, 4, 4),
+    ),
+    IEEE: (Tiling(128, 128, 16, 8, 3), Tiling(64, 64, 16, 4, 3)),
+}
 
 
 def plans(site: Linear, chip: TritonChip) -> list[Plan] | Declined:
@@ -55,6 +69,12 @@ def plans(site: Linear, chip: TritonChip) -> list[Plan] | Declined:
     ladder = _ladder(site, chip)
     start = next((i for i, tiling in enumerate(ladder) if _suits(tiling, rows or _MANY_ROWS, site.outputs)), -1)
     return [plan(site, tiling, _few(tiling, chip)) for tiling in ladder[start:]]
+
+
+def other_plans(site: Linear, chip: TritonChip) -> list[Plan]:
+    ladder = _ladder(site, chip)
+    tilings = (*ladder, *_OTHERS.get(ladder, ()))
+    return [plan(site, tiling, _few(tiling, chip)) for tiling in tilings if tiling.n < 2 * max(site.outputs, 32)]
 
 
 def _ladder(site: Linear, chip: TritonChip) -> tuple[Tiling, ...]:

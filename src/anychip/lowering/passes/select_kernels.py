@@ -1,5 +1,6 @@
 """Offer each heavy op to the target's kernels, and record what runs it."""
 
+import json
 import math
 from dataclasses import dataclass, field
 
@@ -7,6 +8,7 @@ from anychip import kernels
 from anychip.artifact.manifest import SiteChoice
 from anychip.kernels import sites
 from anychip.kernels.launch import Declined, Launch
+from anychip.kernels.table import Table
 from anychip.lowering import native, tensors
 from anychip.lowering.ir import Op, Value
 from anychip.lowering.passes.expand_fused_ops import gate
@@ -21,8 +23,14 @@ class Selection:
     """The pass for one target, and what it chose."""
 
     target: Target
+    tuning: Table = field(default_factory=Table)
     choices: list[SiteChoice] = field(default_factory=list)
     launches: dict[str, Launch] = field(default_factory=dict)
+    _taken: dict[str, None] = field(default_factory=dict)
+
+    @property
+    def kernel_sites(self) -> str:
+        return f"[{','.join(self._taken)}]"
 
     def as_pass(self) -> Pass:
         return Pass("select_kernels", frozenset(REQUESTS), self._select, once=True)
@@ -30,7 +38,7 @@ class Selection:
     def _select(self, op: Op, b: Builder) -> Value | None:
         kind, describe = REQUESTS[op.name]
         request = describe(op, b)
-        answer = request if isinstance(request, Declined) else kernels.offer(request.site, self.target)
+        answer = request if isinstance(request, Declined) else self._offer(request.site)
         if isinstance(answer, Declined) and op.attribute("gated"):
             return self._without_gate(op, b)
         if isinstance(answer, Declined):
@@ -44,7 +52,12 @@ class Selection:
         result = request.finish(native.launch(b, answer, buffers, request.sizes, request.result))
         self.choices.append(SiteChoice(kind, op.origin.module, answer.kernel, answer.config, answer.name))
         self.launches[answer.name] = answer
+        formulas = {name: str(dim) for name, dim in request.sizes.items()}
+        self._taken[json.dumps([sites.encode(request.site), formulas], separators=(",", ":"))] = None
         return result
+
+    def _offer(self, site: sites.Site) -> Launch | Declined:
+        return kernels.offer(site, self.target, self.tuning.choice(site, self.target))
 
     def _without_gate(self, op: Op, b: Builder) -> Value:
         x, weight, bias, _ = op.args

@@ -1,0 +1,43 @@
+import argparse
+import re
+from pathlib import Path
+
+import anychip
+from anychip.cli.options import check_writable
+
+HELP = "Time the configurations of a file's kernels on this machine, for `anychip compile --tuning`."
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE")
+    parser.add_argument("-o", "--output", metavar="tuning.json", required=True, help="its other entries are kept")
+    parser.add_argument("--device", default="auto", help="auto (default), cpu, cuda or cuda:1")
+    parser.add_argument(
+        "--at",
+        action="append",
+        default=[],
+        type=_point,
+        metavar="SIZES",
+        help="dynamic sizes to tune for, such as batch=8,sequence=128; may be repeated (default: the reference's)",
+    )
+    parser.add_argument("--seconds", type=float, default=300.0, metavar="S", help="the time budget (default: 300)")
+    parser.add_argument("--threads", type=int, metavar="N", help="CPU threads (default: every core that may be used)")
+
+
+def _point(text: str) -> dict[str, int]:
+    pairs = [re.fullmatch(r"\s*(\w+)\s*=\s*(\d+)\s*", part) for part in text.split(",")]
+    if not all(pairs):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of sizes such as batch=8,sequence=128")
+    return {pair[1]: int(pair[2]) for pair in pairs if pair}
+
+
+def run(options: argparse.Namespace) -> int:
+    from anychip.kernels.table import USUAL, Table
+
+    check_writable(output := Path(options.output))
+    earlier = Table.read(output).entries if output.exists() else []
+    found = anychip.tune(options.file, options.device, at=options.at, seconds=options.seconds, threads=options.threads)
+    Table([*earlier, *found.entries]).save(output)
+    quicker = sum(entry.config != USUAL for entry in found.entries)
+    print(f"{output}: {quicker} of {len(found.entries)} sites have a quicker configuration")
+    return 0

@@ -1,0 +1,86 @@
+"""Tuning files: which configuration to use for a site. A field may be added, with a default, but not changed."""
+
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from anychip.errors import CompileError
+from anychip.kernels import sites
+from anychip.targets import Target
+
+FORMAT = 1
+USUAL = "usual"
+
+
+@dataclass(frozen=True)
+class Entry:
+    chip: str  # a target's name
+    source: str  # a hash of the kernels' source; the entry is ignored once that changes
+    site: dict[str, Any]  # the op, its dtype and its shape
+    config: str  # or `USUAL`
+    measured: dict[str, Any] = field(default_factory=dict)  # for people: where, at what sizes, and how long
+
+    @property
+    def key(self) -> str:
+        return json.dumps([self.chip, self.source, self.site], sort_keys=True)
+
+
+@functools.cache
+def _hash(folder: str) -> str:
+    files = sorted((Path(__file__).parent / folder).rglob("*.py"))
+    return hashlib.sha256("".join(file.read_text("utf-8") for file in files).encode()).hexdigest()[:16]
+
+
+def source_hash(target: Target) -> str:
+    return _hash("gpu/sources" if target.triton else "cpu")
+
+
+def entry_for(site: sites.Site, target: Target, config: str = "") -> Entry:
+    return Entry(target.name, source_hash(target), sites.encode(site), config)
+
+
+class Table:
+    """Of two entries for one site, the later counts."""
+
+    def __init__(self, entries: Iterable[Entry] = ()):
+        self._entries = {entry.key: entry for entry in entries}
+
+    @property
+    def entries(self) -> list[Entry]:
+        return list(self._entries.values())
+
+    def choice(self, site: sites.Site, target: Target) -> str | None:
+        entry = self._entries.get(entry_for(site, target).key) if self._entries else None
+        return entry.config if entry else None
+
+    @staticmethod
+    def read(path: str | os.PathLike[str]) -> "Table":
+        try:
+            found = json.loads(Path(path).read_bytes())  # which detects the encoding, and drops a byte-order mark
+            if found["format"] > FORMAT:
+                raise CompileError(f"{path} is a tuning file of format {found['format']}. Upgrade anychip.")
+            kinds = {"chip": str, "source": str, "site": dict, "config": str}
+            if not all(isinstance(entry[name], kind) for entry in found["entries"] for name, kind in kinds.items()):
+                raise TypeError("an entry has a field of the wrong type")
+            known = (*kinds, "measured")
+            return Table(Entry(**{name: entry[name] for name in known if name in entry}) for entry in found["entries"])
+        except OSError as error:
+            raise CompileError(f"Cannot read {path}: {error.strerror}.") from error
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            raise CompileError(f"{path} is not a tuning file ({error!r}). Make one with `anychip tune`.") from error
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Atomically, with a line for each entry."""
+        lines = ",\n".join(json.dumps(asdict(entry)) for entry in self.entries)
+        partial = Path(f"{path}.{os.getpid()}.part")
+        try:
+            partial.write_text(f'{{"format": {FORMAT}, "entries": [\n{lines}\n]}}\n', "utf-8")
+            partial.replace(path)
+        except OSError as error:
+            partial.unlink(missing_ok=True)
+            raise CompileError(f"Cannot write {path}: {error.strerror}.") from error

@@ -1,0 +1,66 @@
+"""Run one CPU kernel through IREE. Its code is MLIR, so this needs the compiler."""
+
+import itertools
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+
+from anychip.dtypes import Array
+from anychip.errors import CompileError
+from anychip.kernels.launch import Launch
+from anychip.runtime.buffers import Buffers
+from anychip.runtime.devices import Device
+from anychip.runtime.session import Session
+from anychip.targets import Target
+from anychip.tuning.operands import RESULT
+from anychip.weights.layouts import PLAIN
+from anychip.weights.recipes import as_bytes
+
+_COLD_BYTES = 1 << 24  # of copies of the weights that calls take turns with, since in a model they are not in cache
+_MOST_COPIES = 16
+
+
+class Processor:
+    def __init__(self, device: Device, target: Target, threads: int | None):
+        self._device, self._target, self._threads = device, target, threads
+        self._sessions: dict[str, Session] = {}
+
+    def bind(self, launch: Launch, buffers: Mapping[str, Array], sizes: Mapping[str, int]) -> "_Run":
+        if launch.name not in self._sessions:
+            try:
+                from anychip.lowering.compiler import compile_alone
+            except ImportError as error:
+                raise CompileError("Tuning for a CPU needs the compiler: pip install '.[compile]'") from error
+            code = compile_alone(launch, self._target)
+            self._sessions[launch.name] = Session(self._device, self._threads, code, rt.ParameterIndex())
+        session = self._sessions[launch.name]
+        return _Run(session, Buffers(self._device, session.opened.hal), launch, buffers, sizes)
+
+
+class _Run:
+    def __init__(
+        self, session: Session, memory: Buffers, launch: Launch, buffers: Mapping[str, Array], sizes: Mapping[str, int]
+    ):
+        self._session, self._memory, self._like = session, memory, buffers[RESULT]
+
+        def upload(name: str) -> Any:
+            return memory.upload(as_bytes(launch.layouts.get(name, PLAIN).pack(buffers[name])).view(np.int8), "i8")
+
+        numbers = np.array([*launch.grid(sizes), self._like.nbytes, *(sizes[name] for name in launch.sizes)])
+        shared = {name: upload(name) for name in launch.inputs} | {"numbers": memory.upload(numbers, "i64")}
+        copies = min(-(-_COLD_BYTES // buffers["weight"].nbytes), _MOST_COPIES)
+        self._turns = itertools.cycle([[*(shared | {"weight": upload("weight")}).values()] for _ in range(copies)])
+
+    def _call(self) -> Any:
+        return self._session.call(next(self._turns), 1, len)[0][0]
+
+    def result(self) -> Array:
+        return self._memory.download(self._call(), "i8").view(self._like.dtype).reshape(self._like.shape)
+
+    def seconds(self) -> float:
+        start = time.perf_counter()
+        self._call()
+        return time.perf_counter() - start

@@ -1,0 +1,59 @@
+"""Seeded buffers for a site."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from anychip.dtypes import NUMPY, Array
+from anychip.kernels.sites import Attention, Convolution, Linear, Site
+
+RESULT = "result"
+
+
+def operands(site: Site, sizes: Mapping[str, int]) -> dict[str, Array]:
+    """Every input that a kernel may ask for, in its plain layout, and zeros for the result."""
+    random, made = np.random.default_rng(0), {}
+    for name, shape in _shapes(site, sizes).items():
+        if name == RESULT:
+            made[name] = np.zeros(shape, NUMPY["f32" if getattr(site, "wide_result", False) else site.dtype])
+        elif isinstance(site, Attention) and name == "mask":
+            visible = random.random(shape, np.float32) < 0.9
+            made[name] = visible if site.mask == "bool" else np.where(visible, 0, -1e4).astype(NUMPY[str(site.mask)])
+        else:
+            scale = math.prod(shape[1:]) ** -0.5 if name == "weight" else 1
+            made[name] = (random.standard_normal(shape, np.float32) * scale).astype(NUMPY[site.dtype])
+    return made
+
+
+def _shapes(site: Site, sizes: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
+    if isinstance(site, Attention):
+        return _attention(site, sizes)
+    if isinstance(site, Linear):
+        rows, sums = sizes["rows"], site.outputs * (1 + site.gated)
+        shapes: dict[str, tuple[int, ...]] = {"x": (rows, site.inputs), "weight": (sums, site.inputs)}
+    else:
+        assert isinstance(site, Convolution), "no other kernel has several configurations"
+        rows, sums = sizes["batch"] * sizes["out_height"] * sizes["out_width"], site.outputs
+        shapes = {
+            "x": (sizes["batch"], sizes["height"], sizes["width"], site.channels),
+            "weight": (sums, site.channels // site.groups, site.down.taps, site.across.taps),
+        }
+    shapes |= {"bias": (sums,)} if site.bias else {}
+    return shapes | dict.fromkeys(["residual", RESULT] if site.residual else [RESULT], (rows, site.outputs))
+
+
+def _attention(site: Attention, sizes: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
+    def span(name: str, heads: int, rows: int, columns: int) -> tuple[int]:
+        counts = {"batch": sizes["batch"], "head": heads, "row": rows}
+        last = sum((count - 1) * sizes[f"{name}_{axis}"] for axis, count in counts.items())
+        return (sizes[f"{name}_offset"] + last + (columns - 1) * sizes.get(f"{name}_column", 1) + 1,)
+
+    queries, keys = sizes["queries"], sizes["keys"]
+    shapes: dict[str, tuple[int, ...]] = {
+        "q": span("q", site.heads, queries, site.head_size),
+        "k": span("k", site.kv_heads, keys, site.head_size),
+        "v": span("v", site.kv_heads, keys, site.value_size),
+        RESULT: span("out", site.heads, queries, site.value_size),
+    }
+    return shapes | ({"mask": span("mask", site.heads, queries, keys)} if site.mask else {})

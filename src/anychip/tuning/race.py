@@ -1,0 +1,104 @@
+"""Race one site's configurations against the usual one, which is also their reference."""
+
+import statistics
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from anychip import kernels
+from anychip.dtypes import Array
+from anychip.kernels.launch import Declined, Launch
+from anychip.kernels.sites import Site
+from anychip.numerics import TOLERANCES, difference
+from anychip.runtime.devices import Device
+from anychip.targets import Target
+from anychip.tuning.operands import operands
+
+_GAIN = 0.96  # of the usual time, on average: a smaller gain may be noise
+_TURN = 0.05  # seconds
+_ROUNDS = 5
+
+
+class Run(Protocol):
+    """A launch that is bound to its buffers on a device."""
+
+    def result(self) -> Array: ...
+
+    def seconds(self) -> float:
+        """That one more call takes."""
+
+
+Binder = Callable[[Launch, Mapping[str, Array], Mapping[str, int]], Run]
+
+
+@dataclass(frozen=True)
+class Job:
+    site: Site
+    calls: Sequence[Mapping[str, int]]  # the site's sizes
+    target: Target
+    device: Device
+    threads: int | None
+    seconds: float
+
+
+@dataclass
+class Result:
+    config: str | None = None  # `None` if the usual one stays
+    us: list[float] = field(default_factory=list)  # for each call
+    usual_us: list[float] = field(default_factory=list)
+    tried: int = 0
+    dropped: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        verdict = f"{self.config}, {sum(self.usual_us) / sum(self.us):.2f}x" if self.config else "the usual one stays"
+        return f"{verdict} ({self.tried} tried)" + "".join(f"; {name} {why}" for name, why in self.dropped.items())
+
+
+def race(job: Job, bind: Binder, skipped: Collection[str], starting: Callable[[str], None]) -> Result:
+    """`starting` is told each configuration's name before it runs."""
+    deadline, result = time.monotonic() + job.seconds, Result()
+    usual = kernels.offer(job.site, job.target)
+    if isinstance(usual, Declined):
+        return result
+    data = [operands(job.site, sizes) for sizes in job.calls]
+
+    def bound(launch: Launch) -> list[Run]:
+        return [bind(launch, buffers, sizes) for buffers, sizes in zip(data, job.calls, strict=True)]
+
+    baseline, seen = bound(usual), {usual.name}
+    expected, best = [run.result() for run in baseline], _GAIN
+    for name, build in kernels.candidates(job.site, job.target).items():
+        if name in skipped or (result.tried and time.monotonic() > deadline):
+            continue
+        starting(name)
+        launch = build()
+        if launch is None or launch.name in seen:
+            continue
+        seen.add(launch.name)
+        runs, result.tried = bound(launch), result.tried + 1
+        gaps = (difference(run.result(), wanted) for run, wanted in zip(runs, expected, strict=True))
+        if not all(gap.within(TOLERANCES[job.site.dtype] / 4) for gap in gaps):
+            result.dropped[name] = "is wrong"
+        # The best of many measurements is partly luck, so one that would win has to win again.
+        elif _share(*_times(runs, baseline)) < best and (share := _share(*(times := _times(runs, baseline)))) < best:
+            best, result.config = share, name
+            result.us, result.usual_us = ([round(1e6 * seconds, 1) for seconds in side] for side in times)
+    return result
+
+
+def _times(ours: Sequence[Run], usual: Sequence[Run]) -> tuple[list[float], list[float]]:
+    """Medians for each call, taking turns."""
+    medians = []
+    for pair in zip(ours, usual, strict=True):
+        samples, end = list[tuple[float, float]](), time.monotonic() + _TURN
+        while len(samples) < _ROUNDS or time.monotonic() < end:
+            samples.append((pair[0].seconds(), pair[1].seconds()))
+        medians.append([statistics.median(side) for side in zip(*samples, strict=True)])
+    return [pair[0] for pair in medians], [pair[1] for pair in medians]
+
+
+def _share(ours: Sequence[float], usual: Sequence[float]) -> float:
+    """Of the usual time. One that is slower in any call has no chance."""
+    shares = [mine / theirs for mine, theirs in zip(ours, usual, strict=True)]
+    return statistics.mean(shares) if max(shares) <= 1 else max(shares)

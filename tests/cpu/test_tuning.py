@@ -1,0 +1,139 @@
+"""The tuner: what it chooses, what it survives, and the file that `compile` reads."""
+
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from harness import CPU, assert_same
+from torch import nn
+
+import anychip
+from anychip import kernels
+from anychip.cli import main
+from anychip.kernels import sites
+from anychip.kernels.table import Table, entry_for
+from anychip.runtime import devices
+from anychip.targets import TARGETS
+from anychip.tuning import isolation, race
+from anychip.tuning.on_cpu import Processor
+from anychip.tuning.operands import operands
+
+LINEAR = sites.Linear("f32", {"rows": sites.Size()}, 600, 200, bias=True)
+JOB = race.Job(LINEAR, [{"rows": 1}, {"rows": 301}], TARGETS[CPU], devices.find("cpu")[0], 1, 60)
+LAYER = nn.Linear(600, 200)
+
+
+def compiled(**options):
+    return anychip.compile(LAYER, torch.ones(5, 600), None, ({0: torch.export.Dim("rows")},), CPU, **options)
+
+
+@pytest.fixture(scope="module")
+def artifact():
+    return compiled()
+
+
+class Scripted:
+    def __init__(self, value, seconds):
+        self.result, self.seconds = lambda: np.full(3, value, np.float32), lambda: seconds
+
+
+@pytest.mark.parametrize(
+    ("script", "chosen", "dropped"),
+    [
+        ({"slabs of 128": (1, [0.9, 0.8]), "slabs of 512": (1, [0.95, 0.9])}, "slabs of 128", {}),
+        ({"slabs of 128": (2, [0.1, 0.1]), "slabs of 512": (1, [0.9, 0.9])}, "slabs of 512", {"slabs of 128"}),
+        ({"slabs of 128": (np.nan, [0.1, 0.1]), "slabs of 512": (1, [0.99, 0.99])}, None, {"slabs of 128"}),
+        ({"slabs of 128": (1, [0.1, 1.01])}, None, {}),
+    ],
+)
+def test_only_what_is_right_and_never_slower_wins(monkeypatch, script, chosen, dropped):
+    by_code = {kernels.candidates(LINEAR, JOB.target)[name]().name: found for name, found in script.items()}
+
+    def bind(launch, buffers, sizes):
+        value, seconds = by_code.get(launch.name, (1, [1, 1]))
+        return Scripted(value, seconds[JOB.calls.index(sizes)])
+
+    monkeypatch.setattr(race, "_TURN", 0)
+    result = race.race(JOB, bind, (), len)
+    assert (result.config, set(result.dropped)) == (chosen, set(dropped))
+
+
+def test_every_configuration_is_right():
+    processor, sizes = Processor(JOB.device, JOB.target, 1), JOB.calls[1]
+    data = operands(LINEAR, sizes)
+    expected = data["x"].astype(float) @ data["weight"].T + data["bias"]
+    for name, build in kernels.candidates(LINEAR, JOB.target).items():
+        np.testing.assert_allclose(processor.bind(build(), data, sizes).result(), expected, atol=1e-5, err_msg=name)
+
+
+def test_a_configuration_that_crashes_or_hangs_is_dropped(monkeypatch):
+    fake = """
+import os, time
+from anychip.tuning import isolation, race
+def troubled(job, bind, skipped, starting):
+    for name, trouble in (("a", lambda: os._exit(1)), ("b", lambda: time.sleep(600)), ("c", lambda: 1 / 0)):
+        if name not in skipped:
+            starting(name), print("noise", flush=True), trouble()
+    return race.Result("d")
+race.race = troubled
+isolation.serve()
+"""
+    monkeypatch.setattr(isolation, "_COMMAND", [sys.executable, "-c", fake])
+    monkeypatch.setattr(isolation, "_PATIENCE", 3)
+    result = isolation.race(JOB)
+    assert result.config == "d"
+    assert [why.split()[0] for why in result.dropped.values()] == ["crashed", "hung", "failed"]
+
+
+def test_the_command_keeps_other_entries(artifact, tmp_path, capsys):
+    artifact.save(file := tmp_path / "model.anychip", weights=False)
+    other = entry_for(LINEAR, TARGETS["cuda:sm_90"], "any")
+    Table([other]).save(output := tmp_path / "tuning.json")
+    assert main(["tune", str(file), "-o", str(output), "--at", "rows=7", "--seconds", "0.5"]) == 0
+    kept, new = Table.read(output).entries
+    assert kept == other and new.key == entry_for(LINEAR, TARGETS[CPU]).key and new.measured["sizes"] == [{"rows": 7}]
+    assert main(["tune", str(file), "-o", str(output), "--at", "batch=7"]) == 2
+    assert "It has: rows" in capsys.readouterr().err
+
+
+def test_a_compile_uses_the_table_unless_it_is_stale(artifact, tmp_path, caplog):
+    entry = entry_for(LINEAR, TARGETS[CPU], "slabs of 128")
+    Table([entry]).save(path := tmp_path / "tuning.json")
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    tuned, x = anychip.compile(artifact, tuning=path), torch.randn(9, 600)
+    assert "slabs of 128" in tuned.module(CPU).sites[0].detail
+    assert_same(anychip.load(tuned)(x), LAYER(x).detach())
+    stale = anychip.compile(artifact, tuning=Table([replace(entry, source="older")]))
+    assert stale.module(CPU).sites == artifact.module(CPU).sites and "Tune again" in caplog.text
+
+
+def test_the_same_inputs_give_the_same_file(artifact, tmp_path):
+    artifact.save(tmp_path / "first")
+    compiled().save(tmp_path / "second")
+    assert (tmp_path / "first").read_bytes() == (tmp_path / "second").read_bytes()
+
+
+def test_a_file_of_format_1_opens():
+    (entry,) = Table.read(Path(__file__).with_name("tuning-format-1.json")).entries
+    assert (sites.decode(entry.site), entry.config, entry.measured["us"]) == (LINEAR, "slabs of 128", [9.0])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "not a tuning file"),
+        ("[]", "not a tuning file"),
+        (json.dumps({"format": 1, "entries": [{"chip": 3}]}), "not a tuning file"),
+        (json.dumps({"format": 2}), "Upgrade anychip"),
+        (None, "Cannot read"),
+    ],
+)
+def test_a_bad_file_is_refused_before_any_work(tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "tuning.json").write_text(content)
+    with pytest.raises(anychip.CompileError, match=message):
+        anychip.compile("no such model", tuning=tmp_path / "tuning.json")
