@@ -40,7 +40,9 @@ def wait_on_host(module: Any) -> None:
             forever = ir.Operation.create("arith.constant", [status], [], {"value": ir.IntegerAttr.get(status, -1)})
             flags = {"flags": ir.IntegerAttr.get(ir.IntegerType.get_signless(64), 0)}
             waited = ir.Operation.create("hal.fence.await", [status], [forever.result, fence.result], flags)
-            ir.Operation.create("util.status.check_ok", [], [waited.result])
+            # If the commands come to nothing the status folds to zero, and IREE 3.14 cannot compile a check of that.
+            hidden = ir.Operation.create("util.optimization_barrier", [status], [waited.result])
+            ir.Operation.create("util.status.check_ok", [], [hidden.result])
 
 
 def on_first_queue(source: str) -> str:
