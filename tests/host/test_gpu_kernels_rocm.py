@@ -7,6 +7,8 @@ export's workgroup size, and no dynamic shared memory. It refuses an export that
 import io
 import re
 import struct
+import subprocess
+import sys
 
 import msgpack
 import pytest
@@ -75,3 +77,10 @@ def test_a_parameter_that_is_read_cannot_be_dropped():
     assert "@f(i32 %v1, ptr %v0)" in hsaco.edit(source, [1, 0], 0)
     with pytest.raises(ValueError, match="i32 %1"):
         hsaco.edit(source, [0], 0)
+
+
+def test_a_kernel_from_tritons_cache_links_in_a_new_process():
+    code = """from anychip.kernels import gpu, sites; from anychip.targets import TARGETS
+print(gpu.offer(sites.Norm("f32", {"rows": sites.Size(3)}, 8, 1e-5), TARGETS["rocm:gfx942"].triton).name)"""
+    first, second = (subprocess.check_output([sys.executable, "-c", code], text=True) for _ in range(2))
+    assert first == second != ""

@@ -32,8 +32,10 @@ def edit(source: str, order: Sequence[int], shared_memory: int) -> str:
 
 
 def assemble(source: str, name: str, options: Any, shared_memory: int) -> CodeObject:
+    from triton._C.libtriton import llvm
     from triton.backends.amd.compiler import HIPBackend
 
+    llvm.init_targets()  # Triton has not, if it found the kernel in its cache
     source = _ENTRY.sub(lambda entry: entry[0].replace(f"@{entry['name']}(", f"@{name}("), source)
     text = HIPBackend.make_amdgcn(source, {}, options)
     return CodeObject(
