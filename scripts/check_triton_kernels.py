@@ -19,7 +19,7 @@ from cuda.bindings import driver
 
 from anychip.kernels import gpu
 from anychip.kernels.gpu.compiler import compile_plan
-from anychip.kernels.launch import Launch
+from anychip.kernels.launch import Declined, Launch
 from anychip.kernels.sites import Attention, Size
 from anychip.targets.cuda import TARGETS
 
@@ -82,6 +82,8 @@ def bind(launch: Launch, case: Case, margin: int) -> tuple[Callable, Callable]:
     def result() -> torch.Tensor:
         if not all((block[:margin] == 255).all() and (block[-margin:] == 255).all() for block in blocks):
             raise RuntimeError("the kernel wrote outside a buffer")
+        if "codes" in case.buffers:  # a second result
+            case.buffers["codes"].view(-1).copy_(blocks[-1][margin:-margin].view(torch.int8))
         out = case.buffers["out"]
         return blocks[len(launch.inputs)][margin:-margin].view(out.dtype).view(out.shape)
 
@@ -106,7 +108,8 @@ def far(case: Case) -> Case:
 
 
 def every_plan(site, arch: int) -> list:
-    return [*gpu.plans(site, CHIPS[arch]), *gpu.other_plans(site, CHIPS[arch])]
+    usual = gpu.plans(site, CHIPS[arch])
+    return [] if isinstance(usual, Declined) else [*usual, *gpu.other_plans(site, CHIPS[arch])]
 
 
 def check(name: str, dtype: str, arch: int, choice: int, distant: bool = False) -> str | None:
@@ -137,7 +140,9 @@ def checks(archs: list[int]) -> list[tuple[str, str, int, int]]:
         for dtype in DTYPES:
             site = make(dtype).site
             for arch in archs:
-                if dtype != "f32" or arch == archs[0]:  # f32 is planned alike for every chip
+                if every_plan(site, arch) and (
+                    dtype != "f32" or arch == archs[0]
+                ):  # f32 is planned alike for every chip
                     jobs.append((name, dtype, arch, 0))
                 for choice, plan in enumerate(every_plan(site, arch)):
                     key = (plan.kernel, plan.config.partition(";")[0], dtype, arch)

@@ -1,5 +1,17 @@
+import gc
+import logging
+import os
+
 import pytest
 import torch
+
+os.environ.setdefault("GALLIVM_PERF", "nopt")  # lavapipe would spend longer optimising a shader than running it
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what the imports made is not searched again
+    # pytest listens to each logger that does not propagate, and torch formats every graph for a listener to this one.
+    logging.getLogger("torch.__trace").propagate = True
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,10 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import anychip
+from anychip.artifact.artifact import CONSTANT
+from anychip.artifact.reference import stored_calls
+from anychip.dtypes import to_numpy
+from anychip.quantization.simulation import Run, Simulation
 from anychip.runtime import hardware
 from anychip.targets import parse_targets
 
@@ -46,16 +50,27 @@ def assert_same(actual, expected):
         torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
 
 
-def assert_agrees(module, args, kwargs=None, dynamic_shapes=None, other_args=(), target=CPU):
+def assert_agrees(module, args, kwargs=None, dynamic_shapes=None, other_args=(), targets=(CPU,)):
     """Compile, then call with `args` and each of `other_args` in turn, beside eager PyTorch. Returns the artifact."""
-    artifact = anychip.compile(module, args, kwargs, dynamic_shapes, targets=[target])
-    model, eager = anychip.load(artifact, device=target.partition(":")[0]), copy.deepcopy(module).eval()
-    for inputs in (args, *other_args):
-        with torch.no_grad():
-            assert_same(model(*inputs, **kwargs or {}), eager(*inputs, **kwargs or {}))
+    artifact = anychip.compile(module, args, kwargs, dynamic_shapes, targets)
+    for target in targets:
+        model, eager = anychip.load(artifact, device=target.partition(":")[0]), copy.deepcopy(module).eval()
+        for inputs in (args, *other_args):
+            with torch.no_grad():
+                assert_same(model(*inputs, **kwargs or {}), eager(*inputs, **kwargs or {}))
     return artifact
 
 
 def kernels(artifact, target=CPU):
     """The kernel at each heavy op, in order."""
     return [site.kernel for module in artifact.manifest.modules if module.target == target for site in module.sites]
+
+
+def assert_simulates(artifact, module):
+    """The simulation that quantization relies on gives PyTorch's answers for this program."""
+    program, held, call = artifact.program(), module.state_dict(), stored_calls(artifact)[0]
+    sources = {
+        name: artifact.tensor(CONSTANT + name, source.dtype, source.shape) if source.constant else to_numpy(held[name])
+        for name, source in program.sources.items()
+    }
+    assert call.mismatch(Simulation(program, sources).results([Run(call.inputs)])[0]) is None

@@ -2,13 +2,18 @@
 
 import copy
 import hashlib
+import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import onnxruntime
 import torch
+from onnxruntime import quantization
 from onnxruntime.transformers import optimizer
 from workloads import Plain, Workload
 
@@ -31,6 +36,7 @@ class Contenders:
         folder.mkdir(parents=True, exist_ok=True)
 
     def anychip_file(self, dtype: str, exact: bool = False) -> Path:
+        """`dtype` may be "w8a8"."""
         kind = f"{dtype}-{'exact' if exact else 'dynamic'}"
         folder = self.folder if exact else self.folder.with_name(self.folder.name.rpartition("-")[0])  # for any size
         path = folder / f"{kind}-{_SOURCE.hexdigest()[:8]}.anychip"
@@ -39,7 +45,12 @@ class Contenders:
             for stale in folder.glob(f"{kind}-*.anychip"):
                 stale.unlink()
             shapes = {name: array.shape for name, array in self.arrays.items()} if exact else None
-            anychip.compile(self.workload.model, dtype=dtype, shapes=shapes).save(path)
+            options = (
+                {"dtype": "f32", "quantize": dtype, "calibration": [self.arrays]}
+                if dtype == "w8a8"
+                else {"dtype": dtype}
+            )
+            anychip.compile(self.workload.model, shapes=shapes, **options).save(path)
         return path
 
     def anychip(self, dtype: str, exact: bool = False) -> Call:
@@ -63,11 +74,27 @@ class Contenders:
             torch.onnx.export(self.plain, self.tensors, path, input_names=names, external_data=False, verbose=False)
         return path
 
-    def onnx_runtime(self, fused: bool = False) -> Call:
+    def onnx_int8_file(self, fused: bool) -> Path:
+        """As its documentation advises: dynamic for transformers, and static for convolutions."""
+        path = self.folder / f"int8-{self.onnx_file(fused).name}"
+        if not path.exists():
+            model = onnx.load(self.onnx_file(fused))
+            del model.graph.value_info[:]  # the quantizer transposes weights, and then trips over their old shapes
+            if self.workload.fusions:
+                options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+                quantization.quantize_dynamic(model, path, per_channel=True, extra_options=options)
+            else:
+                reader = SimpleNamespace(get_next=partial(next, iter([self.arrays]), None))
+                quantization.quantize_static(
+                    model, path, reader, per_channel=True, activation_type=quantization.QuantType.QUInt8
+                )
+        return path
+
+    def onnx_runtime(self, fused: bool = False, int8: bool = False) -> Call:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = self.threads
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-        session = onnxruntime.InferenceSession(self.onnx_file(fused), options)
+        session = onnxruntime.InferenceSession((self.onnx_int8_file if int8 else self.onnx_file)(fused), options)
         return lambda: session.run(None, self.arrays)[0]
 
     def openvino(self, dtype: str) -> Call:
@@ -76,7 +103,23 @@ class Contenders:
             shapes = [list(tensor.shape) for tensor in self.tensors]
             converted = openvino.convert_model(self.plain, example_input=self.tensors, input=shapes)
             openvino.save_model(converted, path, compress_to_fp16=False)
+        if dtype == "int8":
+            path, dtype = self._openvino_int8(path), "f32"
         settings = {"INFERENCE_PRECISION_HINT": dtype, "INFERENCE_NUM_THREADS": self.threads}
         compiled = openvino.Core().compile_model(path, "CPU", {"PERFORMANCE_HINT": "LATENCY", **settings})
         request, arrays = compiled.create_infer_request(), list(self.arrays.values())
         return lambda: request.infer(arrays, share_inputs=True, share_outputs=True)[0]
+
+    def _openvino_int8(self, source: Path) -> Path:
+        path = self.folder / "int8-openvino.xml"
+        if not path.exists():
+            os.environ["NNCF_CI"] = "1"  # no usage reports
+            import nncf
+
+            samples, kind = (
+                nncf.Dataset([list(self.arrays.values())]),
+                nncf.ModelType.TRANSFORMER if self.workload.fusions else None,
+            )
+            quantized = nncf.quantize(openvino.Core().read_model(source), samples, subset_size=1, model_type=kind)
+            openvino.save_model(quantized, path, compress_to_fp16=False)
+        return path

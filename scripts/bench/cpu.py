@@ -1,6 +1,6 @@
 """Race anychip against ONNX Runtime, OpenVINO and PyTorch on the CPU. Needs the `bench` extra.
 
-python scripts/bench/cpu.py [WORKLOAD ...] [--races f32 torch bf16 exact] [--chart docs/cpu.svg]
+python scripts/bench/cpu.py [WORKLOAD ...] [--races f32 torch bf16 exact int8] [--chart docs/cpu.svg]
 """
 
 import argparse
@@ -20,16 +20,25 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from anychip.numerics import TOLERANCES, difference
 
-_FUSED = "ONNX Runtime, transformer optimiser"
+_FUSED = ", transformer optimiser"
 _TURN = 0.15  # seconds
 
 
 def entrants(contenders: Contenders, races: list[str]) -> dict[str, Call]:
-    calls = {"anychip": contenders.anychip("f32")} if {"f32", "torch", "exact"} & {*races} else {}
-    if "f32" in races:
-        calls |= {"OpenVINO": contenders.openvino("f32"), "ONNX Runtime": contenders.onnx_runtime()}
+    calls = {"anychip": contenders.anychip("f32")} if races != ["bf16"] else {}
+    for dtype in sorted({"f32", "int8"} & {*races}):
+        suffix, int8 = " int8" * (dtype == "int8"), dtype == "int8"
+        calls |= {"anychip int8": contenders.anychip("w8a8")} if int8 else {}
+        calls |= {
+            f"OpenVINO{suffix}": contenders.openvino(dtype),
+            f"ONNX Runtime{suffix}": contenders.onnx_runtime(int8=int8),
+        }
         try:
-            calls |= {_FUSED: contenders.onnx_runtime(fused=True)} if contenders.workload.fusions else {}
+            calls |= (
+                {f"ONNX Runtime{suffix}{_FUSED}": contenders.onnx_runtime(True, int8)}
+                if contenders.workload.fusions
+                else {}
+            )
         except Fail:
             print(f"{contenders.folder.name}: ONNX Runtime cannot load what its transformer optimiser wrote")
     if "torch" in races:
@@ -68,17 +77,21 @@ def measure(name: str, options: argparse.Namespace) -> dict:
     calls, expected = entrants(contenders, options.races), contenders.eager()()
     errors = {entrant: difference(call(), expected).relative for entrant, call in calls.items()}
     for entrant, error in errors.items():
-        if "bf16" not in entrant and not error <= (1 if "anychip" in entrant else 100) * TOLERANCES["f32"]:
+        if (
+            "bf16" not in entrant
+            and "int8" not in entrant
+            and not error <= (1 if "anychip" in entrant else 100) * TOLERANCES["f32"]
+        ):
             raise SystemExit(f"{entrant} is wrong on {name}: its relative error is {error:.2g}")
     times = race(calls, options.rounds)
-    if _FUSED in times:
-        times["ONNX Runtime"] = min(times["ONNX Runtime"], times.pop(_FUSED))
+    for fused in [entrant for entrant in times if entrant.endswith(_FUSED)]:
+        times[fused.removesuffix(_FUSED)] = min(times[fused.removesuffix(_FUSED)], times.pop(fused))
     print(f"{name}: {', '.join(f'{entrant} {ms:.2f} ms' for entrant, ms in times.items())}", flush=True)
     return {"ms": times, "errors": errors, "operations": operations(contenders)}
 
 
 def ratios(result: dict, rate: float) -> dict[str, float]:
-    """Above 1 where anychip is faster, but for the last two, which are above 1 where it is worse."""
+    """Above 1 where anychip is faster, but for the errors and the exact shape, which are above 1 where it is worse."""
     ms, errors, row = result["ms"], result["errors"], {}
     peers = ("ONNX Runtime", "OpenVINO", "torch.compile", "PyTorch eager")
     row |= {peer: ms[peer] / ms["anychip"] for peer in peers if peer in ms}
@@ -89,6 +102,11 @@ def ratios(result: dict, rate: float) -> dict[str, float]:
     if "anychip bf16" in ms:
         row["OpenVINO, both in bf16"] = ms["OpenVINO bf16"] / ms["anychip bf16"]
         row["bf16 error over OpenVINO's"] = errors["anychip bf16"] / errors["OpenVINO bf16"]
+    if "anychip int8" in ms:
+        row["w8a8 over our f32"] = ms["anychip"] / ms["anychip int8"]
+        for peer in peers[:2]:
+            row[f"{peer}, both in int8"] = ms[f"{peer} int8"] / ms["anychip int8"]
+            row[f"int8 error over {peer}'s"] = errors["anychip int8"] / errors[f"{peer} int8"]
     if "anychip exact" in ms:
         row["time over the exact shape's"] = ms["anychip"] / ms["anychip exact"]
     return row
@@ -107,7 +125,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=list(workloads.WORKLOADS), help=", ".join(workloads.WORKLOADS))
     every = ["f32", "torch", "bf16", "exact"]
-    parser.add_argument("--races", nargs="+", choices=every, default=every)
+    parser.add_argument("--races", nargs="+", choices=[*every, "int8"], default=every)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--cache", type=Path, default=Path(__file__).parents[2] / "build/bench")

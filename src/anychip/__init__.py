@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from anychip.comparison import compare
     from anychip.runtime.model import Model, load
     from anychip.tuning import tune
+    from anychip.weights.schemes import Quantization
 
 __version__ = "0.1.0"
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "InputError",
     "MismatchError",
     "Model",
+    "Quantization",
     "WeightsError",
     "compare",
     "compile",
@@ -43,6 +45,7 @@ _HOMES = {
     "compile": "build",
     "compare": "comparison",
     "Model": "runtime.model",
+    "Quantization": "weights.schemes",
     "load": "runtime.model",
     "tune": "tuning",
 }

@@ -9,6 +9,10 @@ class CompileError(AnychipError):
     """The model could not be exported or built."""
 
 
+class RefusalError(CompileError):
+    """The cause is in the weights or the data, so compiling in another way would not help."""
+
+
 class ArtifactError(AnychipError):
     """The file is missing, damaged, or not one that this release can read."""
 

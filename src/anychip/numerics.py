@@ -1,6 +1,7 @@
 """How far one result is from another, and how far it may be."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,7 @@ from anychip.dtypes import Array, is_float
 
 # Relative error allowed for a whole model, by the narrowest float type that it computes in.
 TOLERANCES = {"f64": 1e-6, "f32": 1e-4, "f16": 1e-2, "bf16": 4e-2}
+_ROUNDING_NOISE = {"int8": 5e-2, "fp8": 1e-1}
 # One element may be off by this many tolerances of the largest expected value. A norm alone hides a few wrong ones.
 _OUTLIER = 10
 # Values beyond this share of their type's range stand for "masked". They must match, but must not set the scale.
@@ -42,6 +44,11 @@ def tolerance_for(dtype: np.dtype[np.generic], precision: str, noise: float = 0.
     if not (is_float(dtype) or dtype.kind == "c") and precision in ("f32", "f64"):
         return 0.0
     return max(TOLERANCES[precision], min(2 * noise, 4 * TOLERANCES[precision]))
+
+
+def rounding_noise(rounds: Iterable[str]) -> float:
+    """What to add to a tolerance if layers round their inputs to these types, where the compile did not measure it."""
+    return max((_ROUNDING_NOISE[element] for element in rounds), default=0.0)
 
 
 def difference(actual: Array, expected: Array) -> Difference:

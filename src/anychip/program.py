@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 # A size, or a Python expression over the signature's symbols, or "?" when only running the model tells.
 Dim = int | str
+STORED = "stored"  # the step of a weight that only its file has. Its input is the weight that it stands for.
 STEPS_FUNCTION = "take_most_steps"  # in a module that counts them: the most loop steps of a thread since it last ran
 
 
@@ -138,11 +139,18 @@ class Program:
     weights: dict[str, Recipe]
     sources: dict[str, Source]  # by first name
     precision: str = "f32"  # the narrowest float type that it computes in
+    rounds: tuple[str, ...] = ()  # "int8" and "fp8", if some layers round their inputs to those
 
     @property
     def signature(self) -> Signature:
         return self.signatures["main"]
 
+    @property
+    def arithmetic(self) -> tuple[str, ...]:
+        """The narrowest types that it multiplies in."""
+        return self.precision, *self.rounds
+
     def is_constant(self, weight: str) -> bool:
         """Whether `weight` can be made without a checkpoint."""
-        return all(self.sources[name].constant for name in self.weights[weight].source_names())
+        recipe = self.weights[weight]
+        return recipe.step != STORED and all(self.sources[name].constant for name in recipe.source_names())

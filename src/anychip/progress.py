@@ -1,9 +1,13 @@
 """Progress goes to the `anychip` logger at INFO level; the command line prints it on stderr."""
 
 import logging
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
 
 log = logging.getLogger("anychip")
 
@@ -15,3 +19,18 @@ def step(what: str) -> Iterator[None]:
     start = time.monotonic()
     yield
     log.debug("%s: %.1f s", what, time.monotonic() - start)
+
+
+def bar(items: Sequence[T], what: str) -> Iterator[T]:
+    """On a terminal, a progress bar. Elsewhere, a line for each tenth."""
+    if not items or not log.isEnabledFor(logging.INFO):
+        yield from items
+    elif sys.stderr.isatty():
+        from tqdm import tqdm
+
+        yield from tqdm(items, what)
+    else:
+        for done, item in enumerate(items):
+            if done % -(-len(items) // 10) == 0:
+                log.info("%s: %d of %d ...", what, done + 1, len(items))
+            yield item

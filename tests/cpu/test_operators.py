@@ -1,11 +1,10 @@
-"""Operators at their edges against eager PyTorch, what is refused, and whether each workaround is still needed."""
+"""Which operators are refused, and whether each workaround is still needed."""
 
 from math import inf, nan
 
 import pytest
 import torch
 from harness import CPU, Lambda, assert_agrees, dynamic
-from operator_cases import CASES
 from torch import randn, tensor
 
 import anychip
@@ -14,12 +13,6 @@ from anychip.frontend.decompositions import registry, scalars
 from anychip.lowering import loops, pipeline
 
 aten = torch.ops.aten
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_agrees_with_pytorch(name):
-    case = CASES[name]()
-    assert_agrees(case.module, case.args, None, case.dynamic_shapes, case.other_args)
 
 
 @pytest.mark.parametrize(

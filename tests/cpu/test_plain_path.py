@@ -9,7 +9,6 @@ from torch import nn, randn
 
 import anychip
 from anychip.kernels import cpu
-from anychip.kernels.launch import VectorCode
 from anychip.lowering import pipeline
 from anychip.lowering.rewriter import rewrites
 
@@ -21,11 +20,16 @@ def compiled():
     return artifact
 
 
+def garbled(launch, **parts):
+    return replace(launch, code=replace(launch.code, **parts))
+
+
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
         (lambda offer, site, unit: offer(replace(site, bias=False), unit), "disagrees with PyTorch"),
-        (lambda offer, site, unit: replace(offer(site, unit), code=VectorCode("nonsense")), "select_kernels failed"),
+        (lambda offer, site, unit: garbled(offer(site, unit), head="nonsense"), "select_kernels failed"),
+        (lambda offer, site, unit: garbled(offer(site, unit), body="nonsense"), "is not valid"),
     ],
 )
 def test_a_faulty_kernel(monkeypatch, caplog, fault, cause):

@@ -8,7 +8,9 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from anychip.kernels.sites import Attention, Linear, Norm, Site, Size
+from anychip.dtypes import to_torch
+from anychip.kernels.sites import Attention, Linear, Norm, Rounding, Site, Size
+from anychip.weights.packing import LARGEST, Packing, nearest
 
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
 # Of the largest error, over the element's size plus the result's typical size. For 16 bits it is two roundings' worth.
@@ -69,6 +71,62 @@ def linear(dtype, rows, inputs, outputs, *, dynamic=True, gain=1.0, nan=False, *
     if site.transposed:
         all_buffers["weight"] = buffers["weight"].T.contiguous()
     return Case(site, {"rows": rows}, all_buffers, partial(compute, torch.float64), partial(compute, DTYPES[dtype]))
+
+
+def as_codes(levels: torch.Tensor, element: str) -> torch.Tensor:
+    return levels.round().to(torch.int8) if element == "int8" else levels.to(torch.float8_e4m3fn)
+
+
+def packed(dtype, rows, inputs, outputs, packing, *, dynamic=True) -> Case:
+    site = Linear(
+        dtype, {"rows": Size(None if dynamic else rows)}, inputs, outputs, True, "gelu", True, packing=packing
+    )
+    weight = nearest(random("f32", outputs, inputs, scale=inputs**-0.5).numpy(force=True), packing)
+    others = {
+        "x": random(dtype, rows, inputs),
+        "bias": random(dtype, outputs),
+        "residual": random(dtype, rows, outputs),
+    }
+    plain = others | {"weight": torch.tensor(weight.values((outputs, inputs)))}
+    buffers = others | {name: to_torch(part).to(others["x"].device) for name, part in weight.parts.items()}
+    buffers["weight"] = buffers.pop("codes").view(torch.int8)
+    if packing.rounds:
+        codes, scales = (
+            as_codes((40 * torch.randn(rows, inputs)).clamp(-127, 127), packing.element),
+            torch.rand(rows) / 20,
+        )
+        buffers |= {"x": codes.view(torch.int8), "row_scales": scales}
+        plain["x"] = codes.double() * scales[:, None]
+
+    def compute(precision):
+        b = {name: buffer.to(precision) for name, buffer in plain.items()}
+        return F.gelu(F.linear(b["x"], b["weight"], b["bias"])) + b["residual"]
+
+    buffers["out"] = poison(dtype, rows, outputs)
+    return Case(site, {"rows": rows}, buffers, partial(compute, torch.float64), partial(compute, DTYPES[dtype]))
+
+
+class RoundingCase(Case):
+    def error(self, result: torch.Tensor) -> float:
+        """A code may differ only where a division's last bit decides it, which is rare."""
+        levels = self.buffers["x"].float() * self.buffers["multipliers"] / result[:, None]
+        wanted = as_codes(levels.nan_to_num(), self.site.element).view(torch.int8)
+        wrong = (self.buffers["codes"] != wanted)[result.isfinite()]
+        return super().error(result) if wrong.float().mean() < 1e-4 else math.inf
+
+
+def rounding(dtype, rows, width, element) -> Case:
+    site = Rounding(dtype, {"images": Size(1), "rows": Size()}, width, element, multipliers=True)
+    buffers = {"x": random(dtype, rows, width), "multipliers": torch.rand(width) ** 8}
+    buffers["x"][0], buffers["x"][1, -1] = 0, math.nan
+
+    def compute(precision):
+        return (buffers["x"] * buffers["multipliers"].to(precision)).abs().amax(1).clamp(min=1e-30) / LARGEST[element]
+
+    results = {"out": poison("f32", rows), "codes": torch.ones(rows, width, dtype=torch.int8)}
+    return RoundingCase(
+        site, {"rows": rows}, buffers | results, partial(compute, torch.float64), partial(compute, torch.float32)
+    )
 
 
 def norm(dtype, rows, width, *, dynamic=True, mean=0.5, **options) -> Case:
@@ -196,6 +254,14 @@ CASES: dict[str, Callable[[str], Case]] = {
         for name in ACTIVATIONS
         if name
     },
+    "int4": lambda t: packed(t, 37, 200, 70, Packing("int4", 32, "bf16", zeros=True)),
+    "int4, few rows, odd groups": lambda t: packed(t, 3, 136, 70, Packing("int4", 24, "f16", zeros=True)),
+    "int8": lambda t: packed(t, 5, 132, 70, Packing("int8"), dynamic=False),
+    "int8 products": lambda t: packed(t, 37, 132, 70, Packing("int8", rounds=True)),
+    "fp8": lambda t: packed(t, 20, 68, 40, Packing("fp8")),
+    "fp8 products": lambda t: packed(t, 37, 132, 70, Packing("fp8", rounds=True)),
+    "rounding to int8": lambda t: rounding(t, 4, 100, "int8"),
+    "rounding to fp8": lambda t: rounding(t, 4, 4100, "fp8"),
     "layer norm": lambda t: norm(t, 7, 768),
     "layer norm, narrow": lambda t: norm(t, 700, 5, dynamic=False, bias=False),
     "layer norm, one column": lambda t: norm(t, 3, 1),

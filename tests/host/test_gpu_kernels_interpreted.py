@@ -22,6 +22,10 @@ VARIANTS = [("cuda:sm_80", "f16"), ("cuda:sm_90", "f16"), ("cuda:sm_80", "f32")]
 LARGE = {"linear, 700 rows", "linear, 700 known rows", "linear, 60 known rows", "linear, many rows", "attention, long"}
 
 
+def applies(name: str, target: str, dtype: str) -> bool:
+    return (name not in LARGE or dtype == "f16") and (name != "fp8 products" or target == "cuda:sm_90")
+
+
 def interpret(name: str, target: str, dtype: str, other: int | None = None) -> float:
     torch.manual_seed(0)
     case = CASES[name](dtype)
@@ -48,7 +52,7 @@ def interpreter():
 
 @pytest.mark.parametrize(
     ("name", "target", "dtype"),
-    [(name, *variant) for name in CASES for variant in VARIANTS if name not in LARGE or variant[1] == "f16"],
+    [(name, *variant) for name in CASES for variant in VARIANTS if applies(name, *variant)],
 )
 def test_matches_pytorch(interpreter, name, target, dtype):
     error = interpreter(name, target, dtype)

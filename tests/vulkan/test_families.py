@@ -3,7 +3,7 @@
 import families
 import pytest
 import torch
-from harness import CPU, assert_same
+from harness import CPU, assert_same, assert_simulates
 
 import anychip
 
@@ -18,6 +18,7 @@ def test_family(name):
         fused = [site for site in artifact.module(target).sites if site.op in ("linear", "attention", "norm")]
         declined = [site.detail for site in fused if not site.kernel]
         assert declined == (["the matrix has a dynamic size"] if name == "clip" else [])  # its texts times its images
+    assert_simulates(artifact, family.module)
     for device in ("cpu", "vulkan"):
         model = anychip.load(artifact, device)
         for call in family.calls:

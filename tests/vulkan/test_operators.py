@@ -1,9 +1,10 @@
-"""The operator and attention cases are right on Vulkan."""
+"""The operator and attention cases are right on the CPU and on Vulkan."""
 
 import attention_cases
 import operator_cases
 import pytest
-from harness import assert_agrees
+from harness import CPU, assert_agrees, assert_simulates, kernels
+from torch.utils import _pytree as pytree
 
 CASES = operator_cases.CASES | attention_cases.CASES
 
@@ -11,4 +12,7 @@ CASES = operator_cases.CASES | attention_cases.CASES
 @pytest.mark.parametrize("name", CASES)
 def test_case(name):
     case = CASES[name]()
-    assert_agrees(case.module, case.args, None, case.dynamic_shapes, case.other_args, target="vulkan")
+    artifact = assert_agrees(case.module, case.args, None, case.dynamic_shapes, case.other_args, (CPU, "vulkan"))
+    assert_simulates(artifact, case.module)
+    if name in attention_cases.CASES:  # every form reaches the kernel
+        assert kernels(artifact) == ["vector.flash_attention"] * len(pytree.tree_leaves(case.module(*case.args)))

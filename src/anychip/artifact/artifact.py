@@ -17,6 +17,7 @@ from anychip.weights.recipes import checksum
 
 # Sections are named "<kind>/<name>".
 PROGRAM, MODULE, WEIGHT, CONSTANT, REFERENCE = "program/mlir", "module/", "weight/", "constant/", "reference/"
+TOKENIZER = "tokenizer/json"
 
 
 @dataclass(frozen=True, eq=False, repr=False)

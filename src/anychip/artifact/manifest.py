@@ -1,6 +1,7 @@
 """What a file says about its contents. A field may be added, with a default, but not changed."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 
 from anychip.program import Program, TensorSpec
@@ -75,6 +76,39 @@ class Case:
 
 
 @dataclass(frozen=True)
+class LayerCost:
+    """One quantized weight. The signal-to-noise ratios, in decibels, are of its product."""
+
+    modules: tuple[str, ...]  # several, if they are joined
+    scheme: str
+    bytes: int
+    alone: float | None = None  # given the float model's input
+    so_far: float | None = None  # given the quantized model's
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What quantization saved and lost, as the compile measured it in PyTorch."""
+
+    scheme: str
+    calibrated: bool
+    float_bytes: int
+    bytes: int
+    measured_on: str
+    errors: dict[str, float]  # relative to the float model, by output. Empty if there were no weights.
+    layers: tuple[LayerCost, ...]
+
+    def __str__(self) -> str:
+        counts = ", ".join(f"{n} in {scheme}" for scheme, n in Counter(layer.scheme for layer in self.layers).items())
+        words = f"quantized {self.scheme}{', calibrated' * self.calibrated} (layers: {counts}): "
+        words += f"{self.bytes / 1e6:.1f} MB of weights, {self.bytes / self.float_bytes:.2f} of the float model's"
+        if not self.errors:
+            return words
+        worst = max(self.errors, key=self.errors.__getitem__)
+        return f"{words}; relative error {self.errors[worst]:.2g} in {worst} against it, on {self.measured_on}"
+
+
+@dataclass(frozen=True)
 class Manifest:
     name: str
     anychip: str  # the release that wrote it
@@ -84,3 +118,4 @@ class Manifest:
     cases: tuple[Case, ...] = ()
     fingerprint: str | None = None  # of the weights that the cases were computed with
     metadata: dict[str, str] = field(default_factory=dict)
+    quantization: Cost | None = None

@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from anychip.artifact import Artifact, reference
 from anychip.build import assembly
-from anychip.errors import CompileError, MismatchError, WeightsError
+from anychip.errors import CompileError, MismatchError, RefusalError, WeightsError
 from anychip.kernels.table import Table
 from anychip.program import Program
 from anychip.progress import log, step
 from anychip.runtime.parameters import Parameters
 from anychip.targets import TARGETS, Target, parse_targets
+from anychip.weights.schemes import Quantization
 
 if TYPE_CHECKING:
     from anychip.frontend.subject import Subject
@@ -46,6 +47,8 @@ def compile(
     `model` is an `nn.Module`, an `ExportedProgram`, a Hugging Face id or folder, a `.pt2` file, or `file.py:function`.
     `args`, `kwargs` and `dynamic_shapes` are as for `torch.export`, and are inferred for Hugging Face models.
     `shapes` resizes inputs by name, with a number or a `(least, most)` range for each axis.
+    `quantize` is "int8", "w8a8", "int4", "fp8", an `anychip.Quantization`, or a dict or a JSON file of its fields.
+    `calibration` is a text file, a folder of images, an .npz file, a list of texts, or a list of example inputs.
     Given an artifact or an `.anychip` file, it adds `targets` to it. `dump` is a folder for the IR after each pass.
     `tuning` is what `anychip.tune` returned or saved.
     """
@@ -53,9 +56,10 @@ def compile(
     names = None if targets is None else list(targets) if several else [str(targets)]
     if names is not None:
         parse_targets(names)  # a mistake is found now, not after the export
-    if quantize is not None or calibration is not None:
+    recipe = None if quantize is None else Quantization.of(quantize)
+    if recipe is None and calibration is not None:
         raise CompileError(
-            "This release does not quantize. Leave out quantize and calibration; dtype='f16' halves the size."
+            "Calibration is for quantizing. Also give a scheme, such as quantize='int4' (--quantize int4)."
         )
     name = None if dtype is None else str(dtype).strip().lower().removeprefix("torch.")
     if name is not None and name not in _DTYPES:
@@ -63,21 +67,21 @@ def compile(
     folder = None if dump is None else Path(dump)
     table = tuning if isinstance(tuning, Table) else Table() if tuning is None else Table.read(tuning)
     if isinstance(model, Artifact) or (isinstance(model, str | os.PathLike) and Path(model).suffix == ".anychip"):
-        if any(option is not None for option in (args, kwargs, dynamic_shapes, shapes, dtype)):
+        if any(option is not None for option in (args, kwargs, dynamic_shapes, shapes, dtype, recipe)):
             raise CompileError(
-                "A compiled file has its inputs and dtype fixed. To change them, compile the original model."
+                "A compiled file has its inputs, dtype and quantization fixed. To change them, compile the original model."
             )
         _require("iree.compiler")
         old = Artifact.open(model)
         tuned = [name for name in old.targets if any(entry.chip == name for entry in table.entries)]
         names = [*(names or ()), *tuned]
-        return _extend(old, parse_targets(names, old.manifest.program.precision) if names else (), folder, table)
+        return _extend(old, parse_targets(names, *old.manifest.program.arithmetic) if names else (), folder, table)
 
     _require("iree.compiler", "torch", "torch_mlir")
     from anychip import models
 
     subject = models.resolve(model, args, kwargs, dynamic_shapes, shapes, trust_remote_code)
-    return _create(subject, name and _DTYPES[name], names or ["cpu"], folder, table)
+    return _create(subject, name and _DTYPES[name], names or ["cpu"], folder, table, recipe, calibration)
 
 
 def _require(*packages: str) -> None:
@@ -85,30 +89,52 @@ def _require(*packages: str) -> None:
         raise CompileError(f"Compiling needs {', '.join(missing)}. In anychip's folder, run: pip install '.[compile]'")
 
 
-def _create(subject: "Subject", dtype: str | None, names: Sequence[str], dump: Path | None, tuning: Table) -> Artifact:
+def _create(
+    subject: "Subject",
+    dtype: str | None,
+    names: Sequence[str],
+    dump: Path | None,
+    tuning: Table,
+    recipe: Quantization | None,
+    calibration: Any,
+) -> Artifact:
     from anychip.build.targets import Options, add_targets, summary
     from anychip.frontend.capture import capture
     from anychip.frontend.oracle import Oracle
-    from anychip.lowering.pipeline import optimise
+    from anychip.lowering.pipeline import LAYERS, PLAIN, SHARED, optimise
+    from anychip.models import preprocessing
+    from anychip.quantization import Outcome, Quantizer
 
     with step("Exporting"):
         captured = capture(subject, dtype)
     with step("Running PyTorch for the reference"):
         signature, calls = Oracle(subject, captured).consult()
     exported = replace(captured.program, signatures={"main": signature})
-    targets = parse_targets(names, exported.precision)
+    quantizer = Quantizer(recipe, calibration, subject, exported, captured.values) if recipe or subject.packed else None
+    apart = (quantizer.kinds, quantizer.frozen) if quantizer else ()
 
     def finish(program: Program) -> Artifact:
-        artifact, pack = assembly.begin(subject.name, program, captured.values, calls)
-        return add_targets(artifact, targets, pack, calls, Options(dump, tuning))
+        outcome = Outcome(program, calls, {}, None)
+        if quantizer:
+            with step("Quantizing"):
+                outcome = quantizer.apply(program, calls, dump and dump / "quantized")
+        program = outcome.program
+        artifact, pack = assembly.begin(subject.name, program, captured.values, outcome.calls, outcome.weights)
+        if outcome.cost:
+            reads_tokens = any(spec.name == "input_ids" for spec in signature.inputs)
+            artifact = assembly.quantized(artifact, outcome.cost, reads_tokens and preprocessing.tokenizer(subject))
+        targets = parse_targets(names, *program.arithmetic)
+        return add_targets(artifact, targets, pack, outcome.calls, Options(dump, tuning))
 
     optimised = None
     try:
         with step("Optimising"):
-            optimised = optimise(exported, dump and dump / "shared")
+            optimised = optimise(exported, SHARED, dump and dump / "shared", *apart)
         return finish(optimised)
+    except RefusalError:
+        raise
     except (CompileError, MismatchError, WeightsError) as failure:
-        plain = optimise(exported, dump and dump / "shared-plain", plain=True)
+        plain = optimise(exported, PLAIN + LAYERS * bool(quantizer), dump and dump / "shared-plain", *apart)
         if plain == optimised:
             raise
         log.warning("%s\nTrying again without the passes that fuse ops.", summary(failure))

@@ -3,12 +3,13 @@
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from anychip import __version__
 from anychip.artifact import Artifact, reference
-from anychip.artifact.artifact import CONSTANT, MODULE, PROGRAM, WEIGHT
+from anychip.artifact.artifact import CONSTANT, MODULE, PROGRAM, TOKENIZER, WEIGHT
 from anychip.artifact.container import Section
-from anychip.artifact.manifest import Manifest, Module
+from anychip.artifact.manifest import Cost, Manifest, Module
 from anychip.artifact.reference import Call
 from anychip.dtypes import Array
 from anychip.program import Program
@@ -19,11 +20,16 @@ from anychip.weights.layouts import PLAIN, Layout
 Packer = Callable[[str, Layout], Array] | None
 
 
-def begin(name: str, program: Program, values: Mapping[str, Array], calls: Sequence[Call]) -> tuple[Artifact, Packer]:
-    """An artifact with neither code nor weights yet: how the weights are stored depends on the code."""
+def begin(
+    name: str, program: Program, values: Mapping[str, Array], calls: Sequence[Call], ready: Mapping[str, Array]
+) -> tuple[Artifact, Packer]:
+    """An artifact with neither code nor weights yet: how the weights are stored depends on the code.
+
+    `values` are the sources', and `ready` has the weights that have been made already.
+    """
 
     def made(weight: str) -> Array:
-        return recipes.replay(program.weights[weight], values.__getitem__)
+        return ready[weight] if weight in ready else recipes.replay(program.weights[weight], values.__getitem__)
 
     whole = program.sources.keys() <= values.keys()
     fingerprint = recipes.fingerprint(recipes.checksum(made(weight)) for weight in program.weights) if whole else None
@@ -34,6 +40,12 @@ def begin(name: str, program: Program, values: Mapping[str, Array], calls: Seque
             sections[CONSTANT + key] = Section.of(PLAIN.pack(values[key]))
     manifest = Manifest(name, __version__, replace(program, mlir=""), (), {}, cases, fingerprint)
     return Artifact(manifest, sections), (lambda weight, layout: layout.pack(made(weight))) if whole else None
+
+
+def quantized(artifact: Artifact, cost: Cost, tokenizer: Any) -> Artifact:
+    """The tokenizer, if there is one, lets `compare` read a text."""
+    text = {TOKENIZER: Section.of(zlib.compress(tokenizer.to_str().encode()))} if tokenizer else {}
+    return Artifact(replace(artifact.manifest, quantization=cost), {**artifact.sections, **text})
 
 
 def with_code(artifact: Artifact, built: Sequence[tuple[Module, bytes]], pack: Packer) -> Artifact:

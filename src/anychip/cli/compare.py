@@ -27,6 +27,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--trace", metavar="OUT", help="only write a copy of FILE on which --locate works without the compiler"
     )
     parser.add_argument("--html", metavar="F", help="write a page with the table and a plot of error by layer")
+    parser.add_argument("--text", metavar="F", help="a text on which to measure a quantized language model")
+    parser.add_argument(
+        "--float", metavar="MODEL", help="what --text measures against (default: the model that was compiled)"
+    )
     add_json(parser)
 
 
@@ -47,6 +51,8 @@ def run(options: argparse.Namespace) -> int:
         load=options.load,
         locate=options.locate or (options.html is not None and "if possible"),
         timeout=options.timeout,
+        text=options.text,
+        float_model=options.float,
     )
     print(json.dumps(report.as_dict(), indent=2) if options.json else report)
     if options.html is not None:
@@ -61,7 +67,7 @@ def run(options: argparse.Namespace) -> int:
 def _write_traced(options: argparse.Namespace) -> int:
     from anychip.comparison import add_traced_code
 
-    others = ("devices", "inputs", "weights", "save", "load", "locate", "html", "json")
+    others = ("devices", "inputs", "weights", "save", "load", "locate", "html", "text", "json")
     if given := [f"--{name}" for name in others if getattr(options, name)]:
         raise anychip.AnychipError(f"--trace only writes a file. Give {', '.join(given)} when you compare that file.")
     add_traced_code(options.file).save(options.trace)

@@ -1,5 +1,6 @@
 import argparse
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "-t", "--targets", action="append", metavar="T", help="such as cpu,cuda:sm_90,vulkan (default: cpu)"
     )
     parser.add_argument("--dtype", metavar="D", help="f32, f16 or bf16 (default: the model's own)")
-    parser.add_argument("--quantize", metavar="Q", help=argparse.SUPPRESS)
-    parser.add_argument("--calibration", metavar="FILE", help=argparse.SUPPRESS)
+    parser.add_argument("--quantize", metavar="Q", help="int8, w8a8, int4, fp8, or a recipe in a .json file")
+    parser.add_argument("--calibration", metavar="FILE", help="a text file, a folder of images or an .npz file")
+    parser.add_argument(
+        "--max-error", metavar="E", type=float, help="widen layers until the relative error is at most E"
+    )
     parser.add_argument(
         "--shape",
         action="append",
@@ -46,11 +50,16 @@ def _shape(text: str) -> tuple[str, list[Any]]:
 
 def run(options: argparse.Namespace) -> int:
     check_writable(output := Path(options.output))
+    recipe = options.quantize and anychip.Quantization.of(options.quantize)
+    if options.max_error is not None and not recipe:
+        raise anychip.CompileError("--max-error is for quantizing. Also give a scheme, such as --quantize int4.")
+    if options.no_weights and options.calibration:
+        raise anychip.CompileError("Calibrated weights cannot be made again from a checkpoint. Leave out --no-weights.")
     artifact = anychip.compile(
         options.model,
         targets=options.targets,
         dtype=options.dtype,
-        quantize=options.quantize,
+        quantize=recipe if options.max_error is None else replace(recipe, max_error=options.max_error),
         calibration=options.calibration,
         shapes=dict(options.shape) or None,
         trust_remote_code=options.trust_remote_code,
@@ -59,6 +68,8 @@ def run(options: argparse.Namespace) -> int:
     )
     artifact.save(output, weights=not options.no_weights)
     print(f"{output}: {megabytes(output.stat().st_size)}")
+    if cost := artifact.manifest.quantization:
+        print(f"  {cost}")
     for module in artifact.manifest.modules:
         print(f"  {module.target}: {module.status}")
     return 0

@@ -25,6 +25,7 @@ def _summary(artifact: "anychip.Artifact") -> dict[str, Any]:
     from anychip.artifact.artifact import MODULE, REFERENCE, WEIGHT
 
     manifest, signature = artifact.manifest, artifact.manifest.program.signature
+    cost = manifest.quantization
     optional = {parameter.name for parameter in signature.parameters if not parameter.required}
     return {
         "name": manifest.name,
@@ -38,6 +39,7 @@ def _summary(artifact: "anychip.Artifact") -> dict[str, Any]:
         "has_weights": artifact.has_weights,
         "weight_bytes": artifact.size(WEIGHT),
         "reference_bytes": artifact.size(REFERENCE),
+        "quantization": cost and asdict(cost) | {"summary": str(cost)},
         "targets": [
             {
                 "target": module.target,
@@ -60,6 +62,7 @@ def _lines(summary: dict[str, Any]) -> list[str]:
 
     weights = megabytes(summary["weight_bytes"]) + " of weights" if summary["has_weights"] else "no weights"
     lines = [f"{summary['name']}: {summary['precision']}, {weights}, written by anychip {summary['anychip']}"]
+    lines += [summary["quantization"]["summary"]] if summary["quantization"] else []
     for title in ("inputs", "outputs"):
         lines.append(f"{title}:")
         for spec in summary[title]:

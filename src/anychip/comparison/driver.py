@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from anychip.artifact import Artifact, npz
-from anychip.comparison import exchange, locating, planning
+from anychip.comparison import exchange, language, locating, planning
 from anychip.comparison.judging import Judge, named
 from anychip.comparison.launcher import Launcher
 from anychip.comparison.report import PYTORCH, Report
@@ -17,8 +17,8 @@ from anychip.comparison.results import WITNESS, Run
 from anychip.comparison.tracer import Tracer
 from anychip.comparison.workload import Workload
 from anychip.errors import AnychipError, InputError
-from anychip.numerics import TOLERANCES
 from anychip.progress import step
+from anychip.runtime.model import load as load_model
 from anychip.runtime.parameters import Parameters
 from anychip.weights.checkpoints import Checkpoint
 
@@ -35,6 +35,8 @@ def compare(
     load: Location | Iterable[Location] = (),
     locate: bool | Literal["if possible"] = False,
     timeout: float = 600,
+    text: Location | None = None,
+    float_model: Any = None,
 ) -> Report:
     """Run a compiled model on `devices`, each in a process of its own, and report whether they agree.
 
@@ -43,10 +45,16 @@ def compare(
     `save` writes the results for another machine, and `load` adds such results; `devices=[]` runs nothing here.
     `locate` finds the first module that diverges. It needs the compiler, or a file from `add_traced_code`.
     A backend that crashes, or takes more than `timeout` seconds, is reported as failed.
+    For a quantized language model, `text` is a file on which to measure it against `float_model`: a module, a Hugging
+    Face id or folder, or an .anychip file. By default that is the model that was compiled.
     """
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise AnychipError(f"timeout must be a positive number of seconds, not {timeout!r}.")
     artifact, names = Artifact.open(source), planning.requested(devices)
+    if text is None and float_model is not None:
+        raise InputError("The float model is for measuring on a text. Also give text= (--text).")
+    windows = None if text is None else language.windows(artifact, text)
+    original = None if text is None else language.original(float_model or artifact.manifest.name)
     if save is not None:
         exchange.check_destination(Path(save), artifact.path)
     paths = [Path(load)] if isinstance(load, str | os.PathLike) else list(map(Path, load))
@@ -78,13 +86,21 @@ def compare(
 
     runs = named([*local, *loaded.runs])
     baseline, verdicts = judge.verdicts({name: run for name, run in runs.items() if run.target != WITNESS})
-    tolerance = TOLERANCES[artifact.manifest.program.precision]
+    tolerance = judge.layer_tolerance
     if locate:
         verdicts = locating.locate(verdicts, runs, judge, tolerance)
     ran = {run.target for run in runs.values()}
     not_run = {target: reason for target, reason in reasons.items() if target not in ran}
     why = _why(baseline, inputs is not None, artifact.manifest.fingerprint is not None)
-    return Report(artifact.manifest.name, baseline, why, tuple(verdicts), not_run, tolerance)
+    if baseline == PYTORCH and artifact.manifest.quantization:
+        why += " They are for the quantized model, so a backend's error does not include quantization's."
+    cost = artifact.manifest.quantization if own_weights else None
+    report = Report(artifact.manifest.name, baseline, why, tuple(verdicts), not_run, tolerance, cost)
+    ran_here = [run for run in local if run.failure is None and run.target != WITNESS]
+    if windows and original and ran_here:
+        with load_model(artifact, ran_here[0].device, weights, check=False) as model:
+            return replace(report, fluency=language.fluency(windows, model, original))
+    return report
 
 
 def _run(artifact: Artifact, launcher: Launcher, planned: Run) -> Run:

@@ -9,7 +9,7 @@ from anychip.comparison.report import PYTORCH, Measure, Verdict
 from anychip.comparison.results import WITNESS, Run
 from anychip.comparison.workload import Workload
 from anychip.dtypes import NUMPY
-from anychip.numerics import tolerance_for
+from anychip.numerics import TOLERANCES, rounding_noise, tolerance_for
 
 
 def named(runs: Sequence[Run]) -> dict[str, Run]:
@@ -34,6 +34,11 @@ class Judge:
     @property
     def pytorch_suffices(self) -> bool:
         return all(call.answers is not None for call in self.workload.calls)
+
+    @property
+    def layer_tolerance(self) -> float:
+        program = self.manifest.program
+        return TOLERANCES[program.precision] + rounding_noise(program.rounds)
 
     def verdicts(self, runs: Mapping[str, Run]) -> tuple[str | None, list[Verdict]]:
         """The baseline, and the verdicts.
@@ -90,4 +95,5 @@ class Judge:
     def _tolerance(self, position: int, dtype: str) -> float:
         """The stored tolerances allow for the rounding that PyTorch itself showed on this output."""
         stored = [call.answers[position].tolerance for call in self.workload.reference if call.answers]
-        return max(stored, default=tolerance_for(NUMPY[dtype], self.manifest.program.precision))
+        program = self.manifest.program
+        return max(stored, default=tolerance_for(NUMPY[dtype], program.precision) + rounding_noise(program.rounds))

@@ -34,6 +34,8 @@ def render(report: Report) -> str:
         *_plot(report),
         *(part for verdict in report.verdicts for part in _backend(verdict)),
     ]
+    if lines := text.quantization(report):
+        parts += ["<h2>Quantization</h2>", f'<div class="wide">{_element("pre", chr(10).join(lines))}</div>']
     if report.not_run:
         parts += ["<h2>Not run</h2>", _table(("target", "why"), map(_row, report.not_run.items()))]
     return "\n".join([*parts, "</html>\n"])

@@ -4,7 +4,8 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from anychip.artifact.manifest import SiteChoice
+from anychip.artifact.manifest import Cost, SiteChoice
+from anychip.comparison.language import Fluency
 from anychip.numerics import Difference
 
 PYTORCH = "PyTorch"
@@ -80,6 +81,8 @@ class Report:
     verdicts: tuple[Verdict, ...]
     not_run: dict[str, str]  # the reason, by target
     layer_tolerance: float
+    quantization: Cost | None = None
+    fluency: Fluency | None = None
 
     @property
     def differs(self) -> bool:

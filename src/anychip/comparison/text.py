@@ -50,8 +50,32 @@ def conclusion(report: Report) -> str:
 def render(report: Report) -> str:
     blocks = [[f"{report.model}: {report.why}"], *map(_backend, report.verdicts)]
     blocks.append([f"{target}: not run. {reason}" for target, reason in report.not_run.items()])
+    blocks += [quantization(report)]
     blocks.append([conclusion(report)])
     return "\n\n".join("\n".join(map(_printable, block)) for block in blocks if block)
+
+
+def quantization(report: Report) -> list[str]:
+    """What it costs, which no backend is to blame for."""
+    cost, lines = report.quantization, [str(report.fluency)] if report.fluency else []
+    if cost is None:
+        return lines
+    noisiest = sorted((layer for layer in cost.layers if layer.alone is not None), key=lambda layer: layer.alone or 0)
+    shown = [layer for layer in cost.layers if layer in noisiest[:_MOST_ROWS]]
+    rows = [(_joined(x.modules), x.scheme, f"{x.alone:.1f}", f"{x.so_far:.1f}") for x in shown]
+    table = _table([("layer", "scheme", "signal to noise, dB: alone", "with the layers before"), *rows]) if rows else []
+    hidden = len(noisiest) - len(shown)
+    return [
+        f"The model is {cost}",
+        *table,
+        *[f"  and {hidden} cleaner ones; --json has them all"] * bool(hidden),
+        *lines,
+    ]
+
+
+def _joined(modules: Sequence[str]) -> str:
+    parent = modules[0].rpartition(".")[0]
+    return " + ".join([modules[0], *(module.removeprefix(f"{parent}.") for module in modules[1:])])
 
 
 def _backend(verdict: Verdict) -> list[str]:

@@ -4,15 +4,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
-from anychip import sizes
 from anychip.artifact import Artifact
 from anychip.artifact.reference import Call, stored_calls
-from anychip.dtypes import NUMPY, Array
+from anychip.dtypes import Array
 from anychip.errors import InputError
 from anychip.program import Signature
-from anychip.runtime.arguments import Arguments, on_host
+from anychip.runtime.arguments import Arguments
 from anychip.weights.recipes import checksum
 
 
@@ -57,12 +54,4 @@ def _checked(signature: Signature, inputs: Mapping[str, Any]) -> list[Array]:
         names = ", ".join(spec.name for spec in signature.inputs)
         raise InputError(f"inputs takes an .npz file or a dict with {names}, not a {type(inputs).__name__}.")
     arguments = Arguments(signature)
-    named = zip(arguments.by_name(inputs), signature.inputs, strict=True)
-    arrays = [None if value is None and spec.name not in inputs else on_host(value, spec) for value, spec in named]
-    values = arguments.sizes(tuple(None if array is None else array.shape for array in arrays))
-    return [
-        np.full([sizes.evaluate(size, values) for size in spec.shape], arguments.fills[position], NUMPY[spec.dtype])
-        if array is None
-        else array
-        for position, (array, spec) in enumerate(zip(arrays, signature.inputs, strict=True))
-    ]
+    return arguments.complete(arguments.by_name(inputs))

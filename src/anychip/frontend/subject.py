@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from anychip.weights.packing import Packed
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -28,3 +30,4 @@ class Subject:
     aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # other names of a weight, in checkpoints
     full_precision: frozenset[str] = frozenset()  # tensors that `dtype=` must leave in f32
     absent: frozenset[str] = frozenset()  # tensors that the checkpoint lacked, so that their values are random
+    packed: Mapping[str, Packed] = field(default_factory=dict)  # the codes that a quantized checkpoint has for a tensor

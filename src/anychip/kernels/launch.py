@@ -12,9 +12,16 @@ Sizes = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class VectorCode:
-    """One MLIR `func.func`, named like its launch: a `!stream.binding` for each buffer, then an `index` per size."""
+    """An MLIR function in parts. It takes a `!stream.binding` for each buffer, then an `index` per size."""
 
-    text: str
+    arguments: str
+    head: str  # all the ops of the stream dialect
+    given: tuple[tuple[str, str], ...]  # the name and type of each value that the body takes from those two
+    body: str
+
+    @property
+    def text(self) -> str:
+        return f"({self.arguments}) {{\n{self.head}\n{self.body}\nreturn\n}}"
 
 
 @dataclass(frozen=True)
@@ -47,7 +54,7 @@ class Launch:
     inputs: tuple[str, ...]
     sizes: tuple[str, ...]  # passed at run time
     grid: Callable[[Sizes], tuple[Any, Any, Any]]
-    scratch: Callable[[Sizes], Any] | None = None  # bytes, uninitialised
+    scratch: Callable[[Sizes], Any] | None = None  # bytes, uninitialised; a later launch may read them
     layouts: Mapping[str, Layout] = field(default_factory=dict)  # for inputs that must be weights, repacked
 
 

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args
 
+from anychip.weights.packing import Element, Packing
+
 Activation = Literal["relu", "gelu", "gelu_tanh", "quick_gelu", "silu", "tanh", "relu6", "hardswish"]
 
 
@@ -28,6 +30,9 @@ class Linear:
 
     Buffers: `x` [rows, inputs], `weight` [outputs, inputs], `bias` [outputs], `residual` and the result
     [rows, outputs]. Sizes: `rows`.
+
+    With a `packing`, `weight` is its codes, and its other parts are buffers too. If it `rounds`, then `x` and
+    `row_scales` are what a `Rounding` made.
     """
 
     dtype: str
@@ -41,6 +46,25 @@ class Linear:
     # `weight` and `bias` have twice the outputs. The activation of the first half is multiplied by the second half.
     gated: bool = False
     wide_result: bool = False  # it is f32
+    packing: Packing | None = None
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """Round `x * multipliers` to `element`, with a scale for each row or each image that makes its peak the largest.
+
+    Buffers: `x` [images, rows, width], and `multipliers` [width] in f32. The result is the scales, in f32, and the
+    scratch buffer gets the codes, in whatever form the target's products read. Sizes: `images` and `rows`.
+
+    Images take two stages: "scales" makes no codes, and "images" reads its result as `row_scales`.
+    """
+
+    dtype: str
+    sizes: Mapping[str, Size]
+    width: int
+    element: Element
+    multipliers: bool = False
+    stage: Literal["rows", "scales", "images"] = "rows"
 
 
 @dataclass(frozen=True)
@@ -129,6 +153,11 @@ class Convolution:
     residual: bool = False
     residual_first: bool = False  # it is added before the activation
     unpadded: bool = False  # every window is known to be inside the image
+    packing: Packing | None = None  # as for `Linear`. Inputs are rounded by image, unless it is `pointwise`.
+
+    @property
+    def pointwise(self) -> bool:
+        return self.groups == 1 and self.down == self.across == Slide(1) and self.unpadded
 
 
 @dataclass(frozen=True)
@@ -157,12 +186,12 @@ class Rotary:
     width: int
 
 
-Site = Linear | Batched | Attention | Norm | Convolution | Pooling | Rotary
+Site = Linear | Batched | Attention | Norm | Convolution | Pooling | Rotary | Rounding
 
 
 def encode(site: Site) -> dict[str, Any]:
-    """As plain values, for JSON."""
-    return {"op": type(site).__name__, **asdict(site)}
+    """As plain values, for JSON. Quantized sites are not tuned."""
+    return {"op": type(site).__name__, **{name: value for name, value in asdict(site).items() if name != "packing"}}
 
 
 def decode(encoded: Mapping[str, Any]) -> Site:

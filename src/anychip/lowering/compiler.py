@@ -55,7 +55,7 @@ def compile_alone(launch: Launch, target: Target) -> bytes:
 
 def _generate(lowered: Lowered, dump: Path | None) -> bytes:
     last = [f"--iree-hal-dump-executable-intermediates-to={dump / 'iree'}"] if dump else []
-    source = _between_halves(_run(lowered, lowered.mlir, f"--compile-to={PHASE}").decode(), lowered.target)
+    source = _between_halves(_run(lowered, lowered.mlir, f"--compile-to={PHASE}").decode(), lowered)
     if not lowered.target.matrix_units:
         source = re.sub(r"\bmma = \[[^\]]*\]", "mma = []", source)
     if dump:
@@ -66,11 +66,13 @@ def _generate(lowered: Lowered, dump: Path | None) -> bytes:
     return _run(lowered, spirv.preserve_special_values(source), f"--compile-from={spirv.PHASE}", *last)
 
 
-def _between_halves(source: str, target: Target) -> str:
+def _between_halves(source: str, lowered: Lowered) -> str:
+    target = lowered.target
     with ir.Context() as context, ir.Location.unknown():
         context.enable_multithreading(False)
         module = ir.Module.parse(source)
         rewrite_dispatches(module, target.loops)
+        executables.fill(module, lowered.launches)
         if not target.queued_allocations:
             queueing.allocate_at_once(module)
         if target.queue_waits:

@@ -1,8 +1,16 @@
 """Wrap a kernel's code as an IREE executable. Its workload is its grid, which the call site computes."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from iree.compiler import ir, passmanager
+
+from anychip.errors import CompileError
 from anychip.kernels.launch import Launch, Ptx, VectorCode
 
 _GRID = "%x: index, %y: index, %z: index"
+_BARRIER = "util.optimization_barrier"
 _COUNT = "-> (index, index, index)"
 
 
@@ -11,15 +19,23 @@ def entry_point(launch: Launch) -> str:
     return f"@{launch.name}::{'' if isinstance(launch.code, VectorCode) else '@binary::'}@{launch.name}"
 
 
-def declare(launch: Launch) -> str:
-    """The module-level op for `launch`, to be called as `flow.dispatch entry_point[x, y, z](inputs, sizes)`."""
+def declare(launch: Launch, hollow: bool = False) -> str:
+    """The module-level op for `launch`, to be called as `flow.dispatch entry_point[x, y, z](inputs, sizes)`.
+
+    IREE's first half has nothing to do for a CPU kernel, but would spend most of its time walking it. So a `hollow` one
+    has a barrier in place of its body, until `fill` puts that back.
+    """
     name, code = launch.name, launch.code
     if isinstance(code, VectorCode):
+        if hollow:
+            names, types = (", ".join(column) for column in zip(*code.given, strict=True))
+            mark = f"%mark = arith.constant {int(name.rpartition('_')[2], 16)} : i64"  # or equal shells would be merged
+            code = replace(code, body=f"{mark}\n%all:{len(code.given) + 1} = {_BARRIER} {names}, %mark : {types}, i64")
         return f"""stream.executable private @{name} {{
           stream.executable.export public @{name} workgroups({_GRID}) {_COUNT} {{
             stream.return %x, %y, %z : index, index, index
           }}
-          builtin.module {{ {code.text} }}
+          builtin.module {{ func.func @{name}{code.text} }}
         }}"""
     bindings = ["#hal.pipeline.binding<storage_buffer, ReadOnly>"] * len(launch.inputs)
     bindings += ["#hal.pipeline.binding<storage_buffer>"] * (2 if launch.scratch else 1)
@@ -39,6 +55,34 @@ def declare(launch: Launch) -> str:
             workgroup_local_memory = {dynamic_memory}>
       }}
     }}"""
+
+
+def fill(module: Any, launches: Mapping[str, Launch]) -> None:
+    barriers = []
+
+    def visit(op: Any) -> Any:
+        function = op.parent if op.name == _BARRIER and op.parent.name == "func.func" else None
+        if function is not None and (launch := launches.get(function.attributes["sym_name"].value)):
+            barriers.append((op, launch))
+        return ir.WalkResult.SKIP if op.name in ("util.func", "util.initializer") else ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
+    for barrier, launch in barriers:
+        code = launch.code
+        assert isinstance(code, VectorCode)
+        try:
+            holder = ir.Module.parse(
+                f"func.func @body({', '.join(map(': '.join, code.given))}) {{ {code.body}\nreturn }}"
+            )
+        except ir.MLIRError as error:
+            raise CompileError(f"The kernel {launch.name} is not valid.\nThis is a bug in anychip.") from error
+        passmanager.PassManager.parse("builtin.module(canonicalize,cse)").run(holder.operation)
+        block = holder.body.operations[0].regions[0].blocks[0]
+        for op in list(block.operations)[:-1]:
+            op.move_before(barrier)
+        for argument, value in zip(block.arguments, barrier.operands, strict=False):
+            argument.replace_all_uses_with(value)
+        barrier.erase()
 
 
 def alone(launch: Launch) -> str:

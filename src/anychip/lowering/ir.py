@@ -1,13 +1,15 @@
 """A read-only view of torch-dialect IR, for passes to match on. `rewriter` makes every edit."""
 
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import Any
 
 from iree.compiler import ir
 
 from anychip.lowering.shapes import Product, Shape, TensorType, parse_dim, parse_torch_type
 from anychip.program import Origin, Recipe
+from anychip.weights.layouts import Layout
 
 SHAPE = "anychip.shape"
 
@@ -22,6 +24,8 @@ class Module:
         self.function = next(op for op in self.raw.body.operations if op.operation.name == "func.func").operation
         self.block = self.function.regions[0].blocks[0]
         self.weights = dict(weights or {})
+        self.kinds: Mapping[str, Hashable] = {}  # by source. Weights are joined only if they are of one kind,
+        self.frozen: Collection[str] = ()  # and nothing is folded into these sources
         self.types: dict[Any, TensorType | None] = {}
         self.symbols: set[str] = set()  # of the module-level ops that passes added
         self._unnamed = itertools.count()
@@ -29,6 +33,12 @@ class Module:
     @property
     def arguments(self) -> list["Value"]:
         return [Value(self, argument) for argument in self.block.arguments]
+
+    @functools.cached_property
+    def in_panels(self) -> dict[str, Layout]:
+        """The weights that kernels read in panels. Ask only once the kernels have been chosen."""
+        loads = (op for op in self.ops() if op.name == "anychip.weight" and op.attribute("panel"))
+        return {op.attribute("key"): Layout(op.attribute("panel"), op.attribute("group") or 1) for op in loads}
 
     def ops(self) -> Iterator["Op"]:
         return (Op(self, op.operation) for op in self.block.operations)

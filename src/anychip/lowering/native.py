@@ -109,10 +109,18 @@ def call(b: Builder, symbol: str, definition: str, inputs: Sequence[Value], kind
     return from_builtin(b, b.create("func.call", operands, [kind.builtin()], callee=Text(f"@{symbol}"))[0], kind)
 
 
+@dataclass(frozen=True)
+class Scratch:
+    """A launch's scratch buffer: a builtin tensor of bytes."""
+
+    value: Value
+    size: Value
+
+
 def launch(
-    b: Builder, kernel: Launch, buffers: Mapping[str, Value], sizes: Mapping[str, Dim], kind: TensorType
-) -> Value:
-    b.declare(kernel.name, executables.declare(kernel))
+    b: Builder, kernel: Launch, buffers: Mapping[str, Value | Scratch], sizes: Mapping[str, Dim], kind: TensorType
+) -> tuple[Value, Scratch | None]:
+    b.declare(kernel.name, executables.declare(kernel, hollow=True))
     known = {name: dim if isinstance(dim, int) else Index(b, index(b, dim)) for name, dim in sizes.items()}
     scalars = [index(b, known[name]) for name in kernel.sizes]
     if not isinstance(kernel.code, VectorCode):
@@ -121,8 +129,10 @@ def launch(
     results, result_sizes = [kind.builtin()], dynamic_sizes(b, kind)
     # The result is written into a tensor of its own. IREE would otherwise place it inside a concatenation that follows,
     # at any offset, and kernels rely on their buffers' alignment.
-    arguments = [*(builtin(b, x) for x in inputs), *b.create("flow.tensor.alloca", result_sizes, results)]
-    argument_sizes = [*(size for x in inputs for size in dynamic_sizes(b, x.type)), *result_sizes]
+    arguments = [x.value if isinstance(x, Scratch) else builtin(b, x) for x in inputs]
+    arguments += b.create("flow.tensor.alloca", result_sizes, results)
+    argument_sizes = [n for x in inputs for n in ([x.size] if isinstance(x, Scratch) else dynamic_sizes(b, x.type))]
+    argument_sizes += result_sizes
     if kernel.scratch:
         results.append("tensor<?xi8>")
         result_sizes.append(index(b, kernel.scratch(known)))
@@ -135,4 +145,4 @@ def launch(
         operandSegmentSizes=_segments(*groups),
         tied_operands=Text(f"[{len(inputs)} : index{', -1 : index' if kernel.scratch else ''}]"),
     )
-    return from_builtin(b, outputs[0], kind)
+    return from_builtin(b, outputs[0], kind), Scratch(outputs[1], result_sizes[-1]) if kernel.scratch else None

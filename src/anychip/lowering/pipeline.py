@@ -1,12 +1,12 @@
 """The two stages of lowering: one that all targets share, and one for each."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from anychip.artifact.manifest import Binding, SiteChoice
 from anychip.errors import AnychipError, CompileError
-from anychip.kernels.launch import CodeObject, Ptx, VectorCode
+from anychip.kernels.launch import CodeObject, Launch, Ptx, VectorCode
 from anychip.kernels.table import Table
 from anychip.lowering import rewriter
 from anychip.lowering.ir import Module
@@ -14,6 +14,7 @@ from anychip.lowering.passes.bind_weights import Binder
 from anychip.lowering.passes.expand_activations import expand_activations
 from anychip.lowering.passes.expand_fused_ops import expand_fused_ops
 from anychip.lowering.passes.expand_pooling import expand_pooling
+from anychip.lowering.passes.expand_quantized_ops import expand_quantized_ops
 from anychip.lowering.passes.flatten_matmul import flatten_matmul
 from anychip.lowering.passes.fold_scales import fold_scales
 from anychip.lowering.passes.fuse_attention import fuse_attention
@@ -66,8 +67,10 @@ PLAIN = (
     replace(fuse_attention, roots=frozenset({"aten.scaled_dot_product_attention"})),
     replace(fuse_norm, roots=frozenset({"aten.layer_norm", "aten.rms_norm"})),
 )
+LAYERS = (fuse_linear, fuse_convolution)  # which quantization needs, on the plain path too
 LEGALISE = (
     gather_from_panels,
+    expand_quantized_ops,
     expand_fused_ops,
     expand_pooling,
     expand_activations,
@@ -99,12 +102,23 @@ class Lowered:
     ops: list[tuple[str, Origin]]  # by line of OPS_FILE
     workspace: bool
     kernel_sites: str
+    launches: Mapping[str, Launch] = field(default_factory=dict)  # by name
 
 
-def optimise(program: Program, dump: Path | None = None, plain: bool = False) -> Program:
-    """The shared stage. It may change weights, and its result is the program that the file keeps."""
+def optimise(
+    program: Program,
+    passes: Iterable[Pass],
+    dump: Path | None = None,
+    kinds: Mapping[str, Hashable] | None = None,
+    frozen: Collection[str] = (),
+) -> Program:
+    """The shared stage. It may change weights, and its result is the program that the file keeps.
+
+    `kinds` and `frozen` are as in `Module`.
+    """
     module = _parse(program)
-    _run(module, PLAIN if plain else SHARED, dump)
+    module.kinds, module.frozen = kinds or {}, frozen
+    _run(module, passes, dump)
     used = {op.attribute("key") for op in module.ops() if op.name == "anychip.weight"} | {*program.signature.state}
     weights = {name: recipe for name, recipe in module.weights.items() if name in used}
     needed = {name for recipe in weights.values() for name in recipe.source_names()}
@@ -126,7 +140,9 @@ def lower(program: Program, target: Target, dump: Path | None = None, tuning: Ta
     workspace = target.workspace and not any(op.name in _READ_BACKS for op in module.ops())
     ops = rewriter.number_ops(module, OPS_FILE)
     bindings, sites = tuple(binder.bindings.values()), tuple(selection.choices)
-    return Lowered(target, module.text(), flags, bindings, sites, ops, workspace, selection.kernel_sites)
+    return Lowered(
+        target, module.text(), flags, bindings, sites, ops, workspace, selection.kernel_sites, selection.launches
+    )
 
 
 def _needs_doubles(module: Module, target: Target) -> bool:

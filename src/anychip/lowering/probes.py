@@ -7,11 +7,12 @@ from dataclasses import replace
 from anychip.artifact.tracing import Probe, Site, with_probes
 from anychip.lowering import rewriter
 from anychip.lowering.ir import Module, Op, Value
+from anychip.lowering.quantized import DEQUANTIZE, ROUND
 from anychip.program import Origin, Program
 
 _DTYPES = frozenset({"bool", "i8", "i16", "i32", "i64", "u8", "f16", "bf16", "f32", "f64"})
-# They compute nothing, and can be as large as the weights.
-_GIVEN = frozenset({"anychip.weight", "vtensor.literal", "aten.full", "aten.expand"})
+# They compute nothing on their own, and can be as large as the weights.
+_GIVEN = frozenset({"anychip.weight", "vtensor.literal", "aten.full", "aten.expand", DEQUANTIZE, ROUND})
 
 
 def instrument(program: Program, heavy: frozenset[str]) -> tuple[Program, tuple[Probe, ...]]:
@@ -66,8 +67,11 @@ def _all_are(ops: Iterable[Op], name: str) -> bool:
 
 
 def _is_joined(op: Op) -> bool:
-    weight = op.operands[1].weight if op.name == "anychip.linear" else None
-    return weight is not None and op.module.weights[weight].step == "concatenate"
+    if op.name != "anychip.linear":
+        return False
+    packed = op.operands[1].made_by(DEQUANTIZE)
+    recipe = op.module.weights.get((packed.operands[0] if packed else op.operands[1]).weight or "")
+    return recipe is not None and (recipe.inputs[0] if packed else recipe).step == "concatenate"
 
 
 def _leaves_module(op: Op, users: Iterable[Op]) -> bool:

@@ -1,7 +1,7 @@
 """Describe a heavy op as a site for the kernels, with the values that are its buffers and its sizes."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from anychip.kernels import sites
@@ -9,6 +9,7 @@ from anychip.kernels.launch import Declined
 from anychip.lowering import native, strides, tensors
 from anychip.lowering.ir import Op, Value
 from anychip.lowering.matching import untransposed
+from anychip.lowering.quantized import ROUND, Quantized
 from anychip.lowering.rewriter import Builder
 from anychip.lowering.shapes import Dim, Product, TensorType, parts, product
 from anychip.lowering.sliding import POOLINGS, Sliding
@@ -36,6 +37,33 @@ def _present(**buffers: Value | None) -> dict[str, Value]:
     return {name: value for name, value in buffers.items() if value is not None}
 
 
+def _with_packing(request: Request) -> Request:
+    """A quantized weight is given as its parts."""
+    weight = Quantized.of(request.buffers["weight"])
+    if weight is None:
+        return request
+    assert isinstance(request.site, sites.Linear | sites.Convolution)
+    buffers = {**request.buffers, **weight.parts, "weight": weight.parts["codes"]}
+    return replace(request, site=replace(request.site, packing=weight.packing), buffers=buffers)
+
+
+def roundings(op: Op, b: Builder) -> list[Request]:
+    """The launches that make the codes of a layer's input. There are none if the layer does not round it."""
+    rounding = op.operands[0].made_by(ROUND)
+    if rounding is None:
+        return []
+    (x, multipliers), over = rounding.args, rounding.attribute("over")
+    x, split = x if over == "row" else tensors.channels_last(b, x), int(over == "image")
+    sizes, width = {"images": product(x.shape[:split]), "rows": product(x.shape[split:-1])}, x.shape[-1]
+    assert isinstance(width, int)
+    site = sites.Rounding(x.dtype, _describe(sizes), width, rounding.attribute("element"), multipliers is not None)
+    by_row = Request(site, _present(x=x, multipliers=multipliers), sizes, TensorType(x.shape[:-1], "f32"))
+    if over != "image":
+        return [by_row]
+    by_image = replace(by_row, site=replace(site, stage="images"), result=TensorType(x.shape[:1], "f32"))
+    return [replace(by_row, site=replace(site, stage="scales")), by_image]
+
+
 def _linear(op: Op, b: Builder) -> Request | Declined:
     x, weight, bias, residual = op.args
     if not weight.type.is_static:
@@ -47,7 +75,8 @@ def _linear(op: Op, b: Builder) -> Request | Declined:
     epilogue = bias is not None, op.attribute("activation"), residual is not None
     options = as_given is not None, gated, op.result.dtype != x.dtype
     site = sites.Linear(x.dtype, _describe(sizes), inputs, outputs, *epilogue, *options)
-    return Request(site, _present(x=x, weight=as_given or weight, bias=bias, residual=residual), sizes, op.result.type)
+    buffers = _present(x=x, weight=as_given or weight, bias=bias, residual=residual)
+    return _with_packing(Request(site, buffers, sizes, op.result.type))
 
 
 def _norm(op: Op, b: Builder) -> Request | Declined:
@@ -157,7 +186,7 @@ def _convolution(op: Op, b: Builder) -> Request:
     outputs, channels = weight.shape[:2]
     site = sites.Convolution(x.dtype, _describe(sizes), channels * groups, outputs, down, across, groups, **options)
     residual = residual and tensors.channels_last(b, residual)
-    return _on_images(op, b, site, sizes, weight=weight, bias=bias, residual=residual)
+    return _with_packing(_on_images(op, b, site, sizes, weight=weight, bias=bias, residual=residual))
 
 
 def _pooling(op: Op, b: Builder) -> Request | Declined:

@@ -1,16 +1,22 @@
 """Load a Hugging Face model from its id or its folder."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file
 from transformers.models.auto import modeling_auto
 
-from anychip.errors import CompileError
+from anychip.dtypes import Array, to_numpy
+from anychip.errors import AnychipError, CompileError
+from anychip.models import quantized
 from anychip.progress import step
+from anychip.weights import checkpoints
+from anychip.weights.recipes import require_finite
 
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 
@@ -24,12 +30,57 @@ def load(name: str, remote_code: bool) -> Any:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=remote_code)
         model_class = _model_class(config, remote_code)
         options = {"trust_remote_code": remote_code} if hasattr(model_class, "from_config") else {}
+        if getattr(config, "quantization_config", None):
+            return _load_quantized(name, config, model_class, options)
         if folder.is_dir() and not any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES):
-            with torch.device("meta"):
-                build = getattr(model_class, "from_config", None) or model_class._from_config
-                return build(config, dtype=config.dtype or torch.float32, **options)
+            return _without_weights(config, model_class, options)
         model, report = model_class.from_pretrained(name, config=config, output_loading_info=True, **options)
     model.absent_from_checkpoint = frozenset(report["missing_keys"])  # which is fine for those that only training reads
+    return model
+
+
+def causal_logits(model: Any) -> Callable[[Array], Array]:
+    """A module as it is, or an id or a folder in f32, as a function of token ids."""
+    module = model if isinstance(model, torch.nn.Module) else load(str(model), remote_code=False).float()
+
+    def logits(ids: Array) -> Array:
+        with torch.no_grad():
+            return to_numpy(module(input_ids=torch.from_numpy(ids))["logits"].float())
+
+    return logits
+
+
+def _without_weights(config: Any, model_class: Any, options: dict[str, bool]) -> Any:
+    with torch.device("meta"):
+        build = getattr(model_class, "from_config", None) or model_class._from_config
+        return build(config, dtype=config.dtype or torch.float32, **options)
+
+
+def _load_quantized(name: str, config: Any, model_class: Any, options: dict[str, bool]) -> Any:
+    """The float model that the codes stand for, which is what gets exported. The codes go with it."""
+    settings = dict(config.quantization_config)
+    quantized.check(settings)
+    del config.quantization_config
+    folder = name if Path(name).is_dir() else snapshot_download(name, allow_patterns=["*.safetensors", "*.json"])
+    tensors = {key: tensor for file in checkpoints.files(Path(folder)) for key, tensor in load_file(file).items()}
+    empty, packed = _without_weights(config, model_class, options), {}
+    transposed = [key for key, module in empty.named_modules() if isinstance(module, transformers.Conv1D)]
+    for module, codes, inputs in quantized.layers(settings, tensors):
+        values = codes.values((len(codes.parts["codes"]), inputs))
+        require_finite(values, [module])
+        weight = torch.from_numpy(values if codes.order is None else values[:, codes.order.argsort()]).to(empty.dtype)
+        is_transposed = any(
+            key == module or key.endswith(f".{module}") or module.endswith(f".{key}") for key in transposed
+        )
+        tensors[f"{module}.weight"], packed[f"{module}.weight"] = (
+            weight.T.contiguous() if is_transposed else weight,
+            codes,
+        )
+    model, report = type(empty).from_pretrained(
+        None, config=config, state_dict=tensors, dtype=empty.dtype, output_loading_info=True
+    )
+    model.absent_from_checkpoint, model.packed_in_checkpoint = frozenset(report["missing_keys"]), packed
+    model.name_or_path = name
     return model
 
 
@@ -62,6 +113,8 @@ def _quiet() -> Iterator[None]:
 def _explained(name: str) -> Iterator[None]:
     try:
         yield
+    except AnychipError:
+        raise
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise CompileError(

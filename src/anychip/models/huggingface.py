@@ -46,6 +46,7 @@ def complete(subject: Subject, shapes: Shapes | None) -> Subject:
         aliases=_checkpoint_names(model),
         full_precision=_full_precision(model),
         absent=getattr(model, "absent_from_checkpoint", frozenset()),
+        packed=getattr(model, "packed_in_checkpoint", {}),
     )
 
 

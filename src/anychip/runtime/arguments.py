@@ -52,6 +52,19 @@ class Arguments:
             raise InputError(f"Compiled for {self}, called with ({', '.join(named)}).")
         return [named.get(spec.name) for spec in specs]
 
+    def complete(self, given: Sequence[Any]) -> list[Array]:
+        """What `flatten` or `by_name` returned, checked and converted on the host, with the optional ones filled."""
+        specs = self._signature.inputs
+        arrays = [None if x is None and n in self.fills else on_host(x, specs[n]) for n, x in enumerate(given)]
+        values = self.sizes(tuple(None if array is None else array.shape for array in arrays))
+
+        def filled(n: int) -> Array:
+            return np.full(
+                [sizes.evaluate(size, values) for size in specs[n].shape], self.fills[n], NUMPY[specs[n].dtype]
+            )
+
+        return [filled(n) if array is None else array for n, array in enumerate(arrays)]
+
     def check_apart(self, given: Sequence[Any]) -> None:
         """The trace took its inputs for separate tensors, so a change to one would not show in another."""
         spans, specs = [_span(value) for value in given], self._signature.inputs

@@ -9,6 +9,7 @@ from anychip.artifact.artifact import CONSTANT, WEIGHT
 from anychip.artifact.manifest import Module
 from anychip.dtypes import Array
 from anychip.errors import WeightsError
+from anychip.program import STORED
 from anychip.weights import recipes
 from anychip.weights.checkpoints import Checkpoint, source_reader
 from anychip.weights.layouts import PLAIN, Layout
@@ -19,6 +20,9 @@ class Parameters:
         self._artifact, self._program, self._verify = artifact, artifact.manifest.program, verify
         self._read_checkpoint = None
         if checkpoint is not None:
+            for recipe in self._program.weights.values():
+                if recipe.step == STORED:
+                    recipes.replay(recipe, self._source)  # which says why it cannot
             needed = [source for source in self._program.sources.values() if not source.constant]
             self._read_checkpoint = source_reader(checkpoint, needed)
         elif not artifact.has_weights:

@@ -9,7 +9,7 @@ from pathlib import Path
 from anychip.artifact import Artifact
 from anychip.artifact.reference import Answer, Call, stored_calls
 from anychip.errors import InputError, MismatchError
-from anychip.numerics import tolerance_for
+from anychip.numerics import rounding_noise, tolerance_for
 from anychip.progress import log, step
 from anychip.runtime import devices
 from anychip.runtime.executor import Executor
@@ -71,7 +71,12 @@ def cpu_calls(artifact: Artifact, parameters: Parameters, device: devices.Device
     for call in stored_calls(artifact):
         # Both sides round, so they may be twice as far apart as either is from the exact result.
         answers = [
-            Answer(name, value.shape, value, 2 * tolerance_for(value.dtype, program.precision))
+            Answer(
+                name,
+                value.shape,
+                value,
+                2 * tolerance_for(value.dtype, program.precision) + rounding_noise(program.rounds),
+            )
             for name, value in zip(program.signature.result_names, executor.trial(call.inputs), strict=True)
         ]
         calls.append(replace(call, answers=answers))

@@ -1,7 +1,7 @@
 """Every target, and the names that users may give them."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from anychip.errors import CompileError
 from anychip.targets import cpu, cuda, portable, rocm
@@ -12,18 +12,21 @@ __all__ = ["TARGETS", "Target", "parse_targets"]
 TARGETS = {target.name: target for target in (*cpu.TARGETS, *cuda.TARGETS, *rocm.TARGETS, *portable.TARGETS)}
 
 
-def _groups(precision: str) -> dict[str, list[str]]:
+def _groups(arithmetic: Sequence[str]) -> dict[str, list[str]]:
     native = [target for target in cpu.TARGETS if cpu.architecture() in target.requires]
     return {
-        "cpu": [target.name for target in native if target.only_for in (None, precision)],
+        "cpu": [target.name for target in native if target.only_for in (None, *arithmetic)],
         "cuda": ["cuda:sm_80", "cuda:sm_90"],
         "rocm": ["rocm:gfx942"],
     }
 
 
-def parse_targets(names: str | Iterable[str], precision: str = "f32") -> tuple[Target, ...]:
-    """Targets from a list of names, or one string with commas. A backend's bare name stands for its usual chips."""
-    groups = _groups(precision)
+def parse_targets(names: str | Iterable[str], *arithmetic: str) -> tuple[Target, ...]:
+    """Targets from a list of names, or one string with commas. A backend's bare name stands for its usual chips.
+
+    `arithmetic` has the types that the model multiplies in, for which some chips have instructions.
+    """
+    groups = _groups(arithmetic)
     chosen: dict[str, Target] = {}
     for written in ",".join([names] if isinstance(names, str) else map(str, names)).split(","):
         name = written.strip().lower()

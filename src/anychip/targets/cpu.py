@@ -2,6 +2,7 @@
 
 import platform
 from dataclasses import replace
+from typing import Any
 
 from anychip.targets.target import Loops, Target, VectorUnit
 
@@ -29,21 +30,32 @@ def _cpu(
     )
 
 
-_AVX512 = _cpu("x86-64-v4", "x86_64", "cpu=x86-64-v4", _V4, VectorUnit(16, 32), rank=1)
+def _extended(base: Target, name: str, flags: str, requires: set[str], rank: int, only_for: str, **unit: Any) -> Target:
+    assert base.vectors is not None
+    return replace(
+        base,
+        name=f"{base.name}-{name}",
+        flags=(*base.flags, f"--iree-llvmcpu-target-cpu-features={flags}"),
+        requires=base.requires | requires,
+        rank=rank,
+        vectors=replace(base.vectors, **unit),
+        only_for=only_for,
+    )
+
+
+_AVX512 = _cpu("x86-64-v4", "x86_64", "cpu=x86-64-v4", _V4, VectorUnit(16, 32, integer_dot="pairs"), rank=1)
+_NEON = _cpu("aarch64", "aarch64", "cpu=generic", frozenset({"aarch64"}), VectorUnit(4, 32))
+_VNNI: dict[str, Any] = {"integer_dot": "unsigned bytes"}
 
 TARGETS = (
     _AVX512,
-    replace(
-        _AVX512,
-        name="cpu:x86-64-v4-bf16",
-        flags=(*_AVX512.flags, "--iree-llvmcpu-target-cpu-features=+avx512bf16"),
-        requires=_V4 | {"avx512_bf16"},
-        rank=2,
-        vectors=VectorUnit(16, 32, bf16_dot=True),
-        only_for="bf16",
+    _extended(_AVX512, "vnni", "+avx512vnni", {"avx512_vnni"}, 2, "int8", **_VNNI),
+    _extended(
+        _AVX512, "bf16", "+avx512bf16,+avx512vnni", {"avx512_bf16", "avx512_vnni"}, 3, "bf16", bf16_dot=True, **_VNNI
     ),
-    _cpu("x86-64-v3", "x86_64", "cpu=x86-64-v3", _V3, VectorUnit(8, 16)),
-    _cpu("aarch64", "aarch64", "cpu=generic", frozenset({"aarch64"}), VectorUnit(4, 32)),
+    _cpu("x86-64-v3", "x86_64", "cpu=x86-64-v3", _V3, VectorUnit(8, 16, integer_dot="pairs")),
+    _NEON,
+    _extended(_NEON, "dotprod", "+dotprod", {"asimddp"}, 1, "int8", integer_dot="bytes"),
     _cpu("riscv64", "riscv64", "cpu-features=+m,+a,+f,+d,+c", frozenset({"riscv64"}), None),
 )
 

@@ -11,6 +11,7 @@ class VectorUnit:
     lanes: int  # f32 values in one register
     registers: int
     bf16_dot: bool = False  # one instruction adds the products of two pairs of bf16 values to each lane
+    integer_dot: Literal["pairs", "unsigned bytes", "bytes"] | None = None  # likewise: vpmaddwd, vpdpbusd, sdot
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Target:
     workspace: bool = False  # the runtime keeps the memory for intermediate values from call to call
     queued_allocations: bool = True  # a call's buffers are allocated in the order of the device's queue
     queue_waits: bool = True  # a submission may wait in the queue for an earlier one
-    only_for: str | None = None  # its backend's bare name includes it only for models of this precision
+    only_for: str | None = None  # its backend's bare name includes it only for models that multiply in this type
     plain: bool = False  # no kernels, and only our own loops: slow, and the least likely to fail
 
     @property

@@ -56,7 +56,7 @@ def _open(checkpoint: Checkpoint) -> _Readers:
     from safetensors import SafetensorError, safe_open
 
     readers: _Readers = {}
-    for path in _files(Path(checkpoint)):
+    for path in files(Path(checkpoint)):
         try:
             file = safe_open(path, "numpy")
         except (OSError, SafetensorError) as error:
@@ -74,7 +74,8 @@ def _from_mapping(name: str, value: Any) -> Array:
         raise WeightsError(f"{name} is not a dense tensor: {error}") from error
 
 
-def _files(path: Path) -> list[Path]:
+def files(path: Path) -> list[Path]:
+    """The safetensors files that `path` stands for."""
     if not path.is_dir():
         return [path]
     index = path / "model.safetensors.index.json"
@@ -83,7 +84,7 @@ def _files(path: Path) -> list[Path]:
             return [path / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
         except (ValueError, KeyError, TypeError) as error:
             raise WeightsError(f"{index} is not a safetensors index: {error!r}") from error
-    files = [path / "model.safetensors"] if (path / "model.safetensors").exists() else list(path.glob("*.safetensors"))
-    if len(files) != 1:
-        raise WeightsError(f"{path} holds {len(files)} .safetensors files and no index. Name the file to use.")
-    return files
+    found = [path / "model.safetensors"] if (path / "model.safetensors").exists() else list(path.glob("*.safetensors"))
+    if len(found) != 1:
+        raise WeightsError(f"{path} holds {len(found)} .safetensors files and no index. Name the file to use.")
+    return found

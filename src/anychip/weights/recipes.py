@@ -1,13 +1,16 @@
 """Replay a recipe on a checkpoint's tensors."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from anychip.dtypes import NUMPY, Array, is_float
 from anychip.errors import ArtifactError, WeightsError
-from anychip.program import Recipe
+from anychip.program import STORED, Recipe
+from anychip.weights.packing import Packing, nearest
 
 _MOST_LOST = 2**-8  # of a weight, by a cast. bf16 loses less, and f16 loses more only below its normal range.
 
@@ -21,6 +24,10 @@ def _arithmetic(function: np.ufunc) -> Callable[..., Array]:
     return lambda x, y=None, number=None: function(x, x.dtype.type(number) if y is None else y)
 
 
+def _quantize(weight: Array, part: str, **packing: Any) -> Array:
+    return nearest(weight, Packing(**packing)).parts[part]
+
+
 # Each is rounded exactly as IEEE 754 says, so that every machine makes the same weights.
 _STEPS: dict[str, Callable[..., Array]] = {
     "concatenate": _concatenate,
@@ -32,6 +39,7 @@ _STEPS: dict[str, Callable[..., Array]] = {
     "multiply": _arithmetic(np.multiply),
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "scale_rows": lambda x, factors: x * factors.reshape(-1, *[1] * (x.ndim - 1)),
+    "quantize": _quantize,
 }
 
 
@@ -39,15 +47,41 @@ def replay(recipe: Recipe, source: Callable[[str], Array]) -> Array:
     """The weight, row-major in meaning but possibly a strided view of its source."""
     if recipe.step == "source":
         return _convert(source(recipe.options["name"]), recipe)
+    if recipe.step == STORED:
+        raise WeightsError(
+            f"This file's weights {recipe.options['why']}, which cannot be repeated on a float checkpoint."
+            " Leave out weights=, or compile the other model."
+        )
     if recipe.step not in _STEPS:
         raise ArtifactError(f"This file makes a weight by the step {recipe.step!r}, which needs a newer anychip.")
+    inputs = [replay(part, source) for part in recipe.inputs]
+    if recipe.step == "quantize":
+        require_finite(inputs[0], recipe.source_names())
     with np.errstate(all="ignore"):  # as in PyTorch, a NaN in the weights gives a NaN in the result
-        made = _STEPS[recipe.step](*(replay(part, source) for part in recipe.inputs), **recipe.options)
+        made = _STEPS[recipe.step](*inputs, **recipe.options)
     converted = _convert(made, recipe)
     if recipe.step == "cast" and np.linalg.norm(converted - made) > _MOST_LOST * np.linalg.norm(made):
         name = recipe.source_names()[0]
         raise WeightsError(f"{name}, once scaled, is too small for {recipe.dtype}. Compile with bf16 or f32.")
     return converted
+
+
+def require_finite(weight: Array, names: Iterable[str]) -> None:
+    if not np.isfinite(weight).all():
+        raise WeightsError(
+            f"{' or '.join(names)} has NaN or infinite values, which cannot be quantized. Repair it, or skip its layer."
+        )
+
+
+def in_f32(recipe: Recipe) -> Recipe:
+    """The same weight, without the rounding to 16 bits."""
+    if recipe.dtype not in ("f16", "bf16", "f64"):
+        return recipe
+    return (
+        in_f32(recipe.inputs[0])
+        if recipe.step == "cast"
+        else replace(recipe, dtype="f32", inputs=tuple(map(in_f32, recipe.inputs)))
+    )
 
 
 def _convert(tensor: Array, recipe: Recipe) -> Array:

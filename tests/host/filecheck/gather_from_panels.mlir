@@ -1,6 +1,6 @@
 // CHECK-LABEL: @tied
 // CHECK-NOT: vtensor<[20,8],f32>
-// CHECK: call @gather_{{.*}} : (tensor<2x8x16xf32>, tensor<3xi64>) -> tensor<3x8xf32>
+// CHECK: call @gather_{{.*}} : (tensor<2x8x16xf32>, tensor<3xi64>, tensor<3x8xf32>) -> tensor<3x8xf32>
 !table = !torch.vtensor<[20,8],f32>
 !packed = !torch.vtensor<[2,8,16],f32>
 !ids = !torch.vtensor<[3],si64>

@@ -8,12 +8,14 @@ from anychip.kernels.cpu.buffers import FLOATS
 from anychip.kernels.cpu.convolution import convolution
 from anychip.kernels.cpu.matmul import matmul
 from anychip.kernels.cpu.norm import norm
-from anychip.kernels.cpu.product import PANEL, Tiling
+from anychip.kernels.cpu.panels import PANEL
+from anychip.kernels.cpu.product import Tiling
 from anychip.kernels.cpu.rotary import rotary
+from anychip.kernels.cpu.rounding import rounding
 from anychip.kernels.cpu.windows import depthwise, pooling
 from anychip.kernels.cpu.winograd import suits_winograd, winograd
 from anychip.kernels.launch import Candidates, Declined, Launch
-from anychip.kernels.sites import Attention, Batched, Convolution, Linear, Norm, Pooling, Rotary, Site
+from anychip.kernels.sites import Attention, Batched, Convolution, Linear, Norm, Pooling, Rotary, Rounding, Site
 from anychip.targets.target import VectorUnit
 
 _EMPTY = Declined("one of its dimensions is zero")
@@ -45,6 +47,10 @@ def offer(site: Site, unit: VectorUnit) -> Launch | Declined:
     if any(site.sizes[name].value == 0 for name in _COUNTS if name in site.sizes):
         return _EMPTY
     match site:
+        case Rounding() if site.element != "int8" or not unit.integer_dot:
+            return Declined(f"this processor has no {site.element} dot products")
+        case Rounding():
+            return rounding(site, unit)
         case Linear() if site.gated and site.outputs % PANEL:
             return Declined(f"a gate needs a multiple of {PANEL} outputs")
         case Linear():
@@ -61,6 +67,8 @@ def offer(site: Site, unit: VectorUnit) -> Launch | Declined:
             return pooling(site, unit) if site.channels else _EMPTY
         case Convolution() if not site.channels or not site.outputs:
             return _EMPTY
+        case Convolution() if site.packing:
+            return convolution(site, unit, Tiling())
         case Convolution() if site.channels == site.outputs == site.groups:
             return depthwise(site, unit)
         case Convolution():

@@ -6,7 +6,7 @@ from anychip.kernels.cpu.values import Code, Index, Type, Value, shuffle, where
 
 CACHE_LINE = 64
 FLOATS = ("f32", "f16", "bf16")
-BYTES = {"f32": 4, "f16": 2, "bf16": 2, "bool": 1, "i8": 1, "i32": 4, "index": 8}
+BYTES = {"f32": 4, "f16": 2, "bf16": 2, "bool": 1, "i8": 1, "i16": 2, "i32": 4, "index": 8}
 
 # bf16 is handled as bits, so that no processor needs an instruction or a library call for it.
 _STORED_AS = {"bf16": "i16", "bool": "i8", "index": "i64"}
@@ -26,6 +26,7 @@ class Buffer:
     dtype: str
     lanes: int  # in one load
     offset: Index = 0
+    blank: int = 0  # the bits that stand for zero
 
     def __add__(self, elements: Index) -> "Buffer":
         return replace(self, offset=self.offset + elements)
@@ -54,7 +55,7 @@ class Buffer:
         at, type = self._at(index), self._stored(self.lanes)
         if mask is None:
             return self._widen(self.code.emit(f"vector.load {at} : {self.memref}, {type}", type))
-        zero = self.code.constant(0, type)
+        zero = self.code.constant(self.blank, type)
         types = f"{self.memref}, {mask.type}, {type} into {type}"
         return self._widen(self.code.emit(f"vector.maskedload {at}, {mask}, {zero} : {types}", type))
 

@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from anychip.kernels.cpu.buffers import Buffer, Matrix
 from anychip.kernels.cpu.function import Function
 from anychip.kernels.cpu.matmul import DenseRows
-from anychip.kernels.cpu.product import PANEL, TILE_ROWS, Product, Rows, Slab, Tiling, even_depth
+from anychip.kernels.cpu.packed import inputs_per_word, operands
+from anychip.kernels.cpu.panels import PANEL, Slab
+from anychip.kernels.cpu.product import TILE_ROWS, Product, Rows, Tiling, even_depth
 from anychip.kernels.cpu.tiles import round_up
 from anychip.kernels.cpu.values import Index, Value, at_most, where
 from anychip.kernels.launch import Launch, ceil_div
-from anychip.kernels.sites import Convolution, Slide
+from anychip.kernels.sites import Convolution
 from anychip.targets.target import VectorUnit
 
 _PIXELS = ("batch", "out_height", "out_width")
@@ -21,23 +24,24 @@ _LINE = 1024  # elements, at most, of a line that is staged
 def convolution(site: Convolution, unit: VectorUnit, tiling: Tiling) -> Launch:
     if site.groups > 1 and (lanes := math.gcd(site.outputs // site.groups, PANEL)) < unit.lanes:
         unit = VectorUnit(lanes, unit.registers)  # a vector of sums must not span two groups
-    f = Function(unit, site.sizes)
-    x, channels = f.input("x", site.dtype), site.channels // site.groups
+    if site.packing and site.packing.rounds:
+        site = replace(site, channels=site.channels // inputs_per_word(unit))
+    f, channels = Function(unit, site.sizes), site.channels // site.groups
     # A run is as much of a window as is contiguous in `x`.
     run_taps = site.across.taps if site.groups == 1 and site.across.dilation == 1 else 1
     inputs = site.down.taps * site.across.taps * channels
-    product = Product(f, site, tiling, inputs, paired=run_taps * channels % 2 == 0, groups=site.groups)
-    if _is_pointwise(site):
+    x, panels = operands(f, site, inputs, paired=run_taps * channels % 2 == 0)
+    product, whole_lines = (
+        Product(f, site, tiling, panels, site.groups),
+        run_taps == site.across.taps and site.groups == 1,
+    )
+    if site.pointwise:
         rows: Rows = DenseRows(f, x, product, _PIXELS)
-    elif run_taps == site.across.taps and site.groups == 1 and inputs <= product.deepest and channels < PANEL:
+    elif whole_lines and inputs <= product.deepest and channels < PANEL and not site.packing:
         rows = _Lines(f, site, x, product)
     else:
         rows = _Windows(f, site, x, product, run_taps)
     return product.launch("vector.convolution", rows)
-
-
-def _is_pointwise(site: Convolution) -> bool:
-    return site.groups == 1 and site.down == site.across == Slide(1) and site.unpadded
 
 
 class _Lines(Rows):
@@ -45,12 +49,12 @@ class _Lines(Rows):
 
     def __init__(self, f: Function, site: Convolution, x: Buffer, product: Product) -> None:
         self.f, self.site, self.depth = f, site, product.inputs
-        self.lanes, self.step = (2 if product.dots else 1) * f.lanes, site.across.stride * site.channels
+        self.lanes, self.step = product.per_lane * f.lanes, site.across.stride * site.channels
         self.run = site.across.taps * site.channels
         self.pixels = TILE_ROWS * min(max(_LINE // self.step // TILE_ROWS, 1), 20)
         self.pitch = round_up((self.pixels - 1) * self.step + self.run, self.lanes)
-        self.staged = f.stack(site.down.taps * self.pitch, "bf16" if product.dots else "f32")
-        self.source, self.target = (each.raw() if product.dots else each for each in (x, self.staged))
+        self.staged = f.stack(site.down.taps * self.pitch, product.panels.operand)
+        self.source, self.target = (each.raw() if product.per_lane == 2 else each for each in (x, self.staged))
 
     def count(self, size: Callable[[str], Any]) -> Any:
         return size("out_width")
@@ -98,11 +102,11 @@ class _Windows(Rows):
         self.part = min(even_depth(self.run, product.deepest), self.run)
         self.runs = min(max(product.deepest // self.run, 1), self.inputs // self.run)
         self.depth = self.runs * self.part
-        self.lanes = (2 if product.dots else 1) * f.lanes
+        self.lanes = product.per_lane * f.lanes
         pitch = round_up(self.depth + self.lanes, self.lanes)  # the last vector of a run may overhang it
-        staged = f.stack(TILE_ROWS * pitch, "bf16" if product.dots else "f32")
+        staged = f.stack(TILE_ROWS * pitch, product.panels.operand)
         self.staged = Matrix(staged, pitch)
-        self.source, self.target = (each.raw() if product.dots else each for each in (x, staged))
+        self.source, self.target = (each.raw() if product.per_lane == 2 else each for each in (x, staged))
 
     def count(self, size: Callable[[str], Any]) -> Any:
         return math.prod(map(size, _PIXELS))

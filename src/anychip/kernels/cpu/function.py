@@ -13,6 +13,7 @@ A loop over `f.range` or `f.vectors` is a loop in the kernel. Any other Python l
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Literal
 
 from anychip.kernels.cpu.buffers import BYTES, Buffer, stored_as
@@ -38,13 +39,20 @@ class Function(Code):
         self._passed: dict[str, Value] = {}
         self._inputs: dict[str, Layout] = {}
         self._stack_bytes = 0
+        self._head = [f"%zero = arith.constant 0 : index\n%unbounded = arith.constant {_UNBOUNDED} : index"]
+        self._head += [f"%id{axis} = stream.dispatch.workgroup.id[{axis}] : index" for axis in range(3)]
+        self._given = [(f"%id{axis}", "index") for axis in range(3)]
 
-    def input(self, name: str, dtype: str, layout: Layout = PLAIN) -> Buffer:
+    def input(self, name: str, dtype: str, layout: Layout = PLAIN, blank: int = 0) -> Buffer:
         self._inputs[name] = layout
-        return self._bind(name, dtype)
+        return replace(self._bind(name, dtype), blank=blank)
 
     def result(self, dtype: str) -> Buffer:
         return self._bind("result", dtype)
+
+    def scratch(self, dtype: str) -> Buffer:
+        """A second result, whose bytes are given to `launch`."""
+        return self._bind("scratch", dtype)
 
     def stack(self, elements: int, dtype: str = "f32") -> Buffer:
         """Uninitialised memory that belongs to one workgroup."""
@@ -63,7 +71,7 @@ class Function(Code):
     @contextmanager
     def task(self) -> Iterator[tuple[Value, Value]]:
         """The body, run for each pair of numbers under the counts given to `launch`; the first changes fastest."""
-        filler, inner, outer = (self.emit(f"stream.dispatch.workgroup.id[{axis}] : index", INDEX) for axis in range(3))
+        filler, inner, outer = (Value(self, f"%id{axis}", INDEX) for axis in range(3))
         with self.when(filler.equals(0)):
             yield inner, outer
 
@@ -124,21 +132,30 @@ class Function(Code):
         yield
         self.lines.append("}")
 
-    def launch(self, kernel: str, config: str, tasks: Callable[[Sizes], tuple[Any, Any]]) -> Launch:
+    def launch(
+        self,
+        kernel: str,
+        config: str,
+        tasks: Callable[[Sizes], tuple[Any, Any]],
+        scratch: Callable[[Sizes], Any] | None = None,
+    ) -> Launch:
         def grid(sizes: Sizes) -> tuple[Any, Any, Any]:
             return _CLAIM, *tasks(sizes)
 
-        arguments = [f"%{name}_binding: !stream.binding" for name in (*self._inputs, "result")]
+        arguments = [
+            f"%{name}_binding: !stream.binding" for name in (*self._inputs, "result", *["scratch"] * bool(scratch))
+        ]
         arguments += [f"{size}: index" for size in self._passed.values()]
-        rest = "\n".join([f"({', '.join(arguments)}) {{", *self.prologue, *self.lines, "return", "}"])
-        name = f"{kernel.replace('.', '_')}_{hashlib.sha256(rest.encode()).hexdigest()[:12]}"
-        code = VectorCode(f"func.func @{name}{rest}")
+        given = (*self._given, *((size.name, "index") for size in self._passed.values()))
+        code = VectorCode(", ".join(arguments), "\n".join(self._head), given, "\n".join([*self.prologue, *self.lines]))
+        name = f"{kernel.replace('.', '_')}_{hashlib.sha256(code.text.encode()).hexdigest()[:12]}"
         layouts = {input: layout for input, layout in self._inputs.items() if layout != PLAIN}
-        return Launch(kernel, config, name, code, tuple(self._inputs), tuple(self._passed), grid, layouts=layouts)
+        return Launch(kernel, config, name, code, tuple(self._inputs), tuple(self._passed), grid, scratch, layouts)
 
     def _bind(self, name: str, dtype: str) -> Buffer:
-        memref, start, length = f"memref<?x{stored_as(dtype)}>", self.constant(0), self.constant(_UNBOUNDED)
-        self.prologue.append(
-            f"%{name} = stream.binding.subspan %{name}_binding[{start}] : !stream.binding -> {memref}{{{length}}}"
+        memref = f"memref<?x{stored_as(dtype)}>"
+        self._head.append(
+            f"%{name} = stream.binding.subspan %{name}_binding[%zero] : !stream.binding -> {memref}{{%unbounded}}"
         )
+        self._given.append((f"%{name}", memref))
         return Buffer(self, f"%{name}", memref, dtype, self.lanes)

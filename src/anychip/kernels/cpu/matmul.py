@@ -6,8 +6,10 @@ from typing import Any
 
 from anychip.kernels.cpu.buffers import Buffer, Matrix
 from anychip.kernels.cpu.function import Function
-from anychip.kernels.cpu.product import TILE_ROWS, Product, Rows, Slab, Tiling, even_depth
-from anychip.kernels.cpu.tiles import copy_rows
+from anychip.kernels.cpu.packed import inputs_per_word, operands
+from anychip.kernels.cpu.panels import Slab
+from anychip.kernels.cpu.product import TILE_ROWS, Product, Rows, Tiling, even_depth
+from anychip.kernels.cpu.tiles import copy_rows, round_up
 from anychip.kernels.cpu.values import Index, Value, at_most
 from anychip.kernels.launch import Launch
 from anychip.kernels.sites import Linear
@@ -16,8 +18,9 @@ from anychip.targets.target import VectorUnit
 
 def matmul(site: Linear, unit: VectorUnit, tiling: Tiling) -> Launch:
     f = Function(unit, site.sizes)
-    x = f.input("x", site.dtype)
-    product = Product(f, site, tiling, site.inputs, paired=site.inputs % 2 == 0)
+    inputs = site.inputs // (inputs_per_word(unit) if site.packing and site.packing.rounds else 1)
+    x, panels = operands(f, site, inputs, paired=inputs % 2 == 0)
+    product = Product(f, site, tiling, panels)
     return product.launch("vector.matmul", DenseRows(f, x, product, ("rows",)))
 
 
@@ -26,9 +29,9 @@ class DenseRows(Rows):
 
     def __init__(self, f: Function, x: Buffer, product: Product, factors: tuple[str, ...]) -> None:
         self.f, self.x, self.inputs, self.factors = f, x, product.inputs, factors
-        self.depth = even_depth(product.inputs, product.deepest)
+        self.depth = round_up(even_depth(product.inputs, product.deepest), product.panels.step)
         # Widening a tile's inputs a vector at a time is much cheaper than one by one in the inner loop.
-        self.widened = None if x.dtype == "f32" or product.dots else f.stack(TILE_ROWS * self.depth)
+        self.widened = None if x.dtype == product.panels.operand else f.stack(TILE_ROWS * self.depth)
 
     def count(self, size: Callable[[str], Any]) -> Any:
         return math.prod(map(size, self.factors))

@@ -13,13 +13,12 @@ from typing import Any
 from anychip.kernels.cpu.buffers import BYTES, CACHE_LINE, Buffer, Matrix
 from anychip.kernels.cpu.epilogue import Epilogue
 from anychip.kernels.cpu.function import Function
-from anychip.kernels.cpu.tiles import add_outer_product, fill, round_up
-from anychip.kernels.cpu.values import Index, Value, at_most, dot_pairs, where
+from anychip.kernels.cpu.panels import PANEL, Panels, Slab
+from anychip.kernels.cpu.tiles import fill, round_up
+from anychip.kernels.cpu.values import Index, Value, at_most, where
 from anychip.kernels.launch import Launch, Sizes, ceil_div
 from anychip.kernels.sites import Convolution, Linear
-from anychip.weights.layouts import PAIRED_PANELS, PANELS
 
-PANEL = PANELS.panel
 TILE_ROWS = 6
 _SLAB_DEPTH = 256  # in 32-bit words
 _CACHED_WEIGHTS = 1 << 16  # so few stay in the second-level cache
@@ -35,14 +34,6 @@ class Tiling:
     tiles: int = 0  # in a block's column
     depth: int = _SLAB_DEPTH
     products: int = _TASK_PRODUCTS
-
-
-@dataclass(frozen=True)
-class Slab:
-    first: Index  # of its inputs
-    depth: Index
-    runs: int = 1  # a row's inputs are this many runs of `depth`,
-    run_pitch: int = 0  # this far apart
 
 
 class Rows(ABC):
@@ -72,20 +63,17 @@ class Rows(ABC):
 
     @abstractmethod
     def tile(self, slab: Slab, row: Value, count: Value) -> Matrix:
-        """`count` rows from number `row` of the block on, in f32, or in bf16 for a product that `dots`."""
+        """`count` rows from number `row` of the block on, as the panels' `operand`."""
 
 
 class Product:
     def __init__(
-        self, f: Function, site: Linear | Convolution, tiling: Tiling, inputs: int, paired: bool, groups: int = 1
+        self, f: Function, site: Linear | Convolution, tiling: Tiling, panels: Panels, groups: int = 1
     ) -> None:
-        """Each output sums over `inputs` products. With `paired`, every slab of them is even."""
-        self.f, self.site, self.tiling, self.inputs, self.groups = f, site, tiling, inputs, groups
-        self.gated = isinstance(site, Linear) and site.gated
-        self.layout = PAIRED_PANELS if paired and site.dtype == "bf16" else PANELS
-        self.dots = self.layout.group == 2 and f.unit.bf16_dot
-        self.deepest = tiling.depth * (2 if self.dots else 1)
-        self.weight = f.input("weight", site.dtype, self.layout)
+        self.f, self.site, self.tiling, self.panels, self.groups = f, site, tiling, panels, groups
+        self.inputs, self.gated = panels.inputs, isinstance(site, Linear) and site.gated
+        self.per_lane = 4 // BYTES[panels.operand]  # of a row's elements
+        self.deepest = tiling.depth * self.per_lane
         self.epilogue = Epilogue(f, site)
         self.outputs = site.outputs // groups
         # The sums, a row of weights and one input must fit in registers.
@@ -98,7 +86,7 @@ class Product:
         f, pitch, one_slab = self.f, self.vectors * self.f.lanes, rows.depth >= self.inputs
         block_rows, columns = self._block(one_slab)
         blocks = ceil_div(self.outputs, columns)
-        sums = Matrix(f.stack((TILE_ROWS if one_slab else block_rows) * pitch), pitch)
+        sums = Matrix(f.stack((TILE_ROWS if one_slab else block_rows) * pitch, self.panels.sums), pitch)
         # With few inputs, passing the sums through memory would take as long as making them.
         cheap = self.site.activation in (None, "relu", "relu6") and not self.gated
         direct = one_slab and cheap and self.outputs % self.width == 0
@@ -131,10 +119,7 @@ class Product:
         def tasks(sizes: Sizes) -> tuple[Any, Any]:
             return blocks * self.groups, rows.blocks(sizes.__getitem__, block_rows)
 
-        config = (
-            f"{TILE_ROWS}x{pitch} tiles, {block_rows}x{columns} blocks, slabs of {rows.depth}"
-            + ", bf16 dot products" * self.dots
-        )
+        config = f"{TILE_ROWS}x{pitch} tiles, {block_rows}x{columns} blocks, slabs of {rows.depth}{self.panels.note}"
         return f.launch(kernel, config, tasks)
 
     def _block(self, one_slab: bool) -> tuple[int, int]:
@@ -150,44 +135,21 @@ class Product:
         ), columns
 
     def _multiply(self, x: Matrix, height: int, slab: Slab, left: Value, turn: Value) -> list[Value]:
-        f, group = self.f, self.layout.group
-        columns = [self._column(left, number) + slab.first * PANEL for number in range(self.vectors)]
         ahead = self._ahead(slab, left, turn) if self.inputs >= _WORTH_PREFETCHING else None
-        totals = [f.splat(0)] * (height * self.vectors)
-        for run in f.range(0, slab.runs, carry=totals):
-            for step in f.range(0, slab.depth, group, carry=totals):
-                place = (run * slab.depth + step) * PANEL
-                inputs = [x.row(row) + (run * slab.run_pitch + step) for row in range(height)]
-                if ahead:
-                    ahead.prefetch(place)
-                if self.dots:
-                    weights = [column.pairs(place) for column in columns]
-                    add_outer_product(totals, (row.pair(0) for row in inputs), weights, dot_pairs)
-                    continue
-                for half in range(group):
-                    weights = [self._widened(column + place, half) for column in columns]
-                    add_outer_product(totals, (row[half] for row in inputs), weights)
-        return totals
+        return self.panels.multiply(x, height, slab, [self._output(left, n) for n in range(self.vectors)], ahead)
 
-    def _widened(self, weights: Buffer, half: int) -> Value:
-        if self.layout.group == 1:
-            return weights.load()
-        bits = weights.pairs().cast("bitcast", "i32")
-        return (bits & -0x10000 if half else bits << 16).cast("bitcast", "f32")
-
-    def _column(self, left: Value, number: Index) -> Buffer:
-        """The weights for one of a strip's vectors. Past the last panel it repeats that, and those sums are dropped."""
+    def _output(self, left: Value, number: Index) -> Value:
+        """The first of one of a strip's vectors. Past the last panel it repeats that, and those sums are dropped."""
         each, outputs = self.width // self.f.lanes, self.site.outputs
         output = left + number % each * self.f.lanes + number // each * outputs
-        panel = at_most(output // PANEL, (outputs * (1 + self.gated) - 1) // PANEL)
-        return self.weight + (panel * (self.inputs * PANEL) + output % PANEL * self.layout.group)
+        return at_most(output, round_up(outputs * (1 + self.gated), PANEL) - self.f.lanes)
 
     def _ahead(self, slab: Slab, left: Value, turn: Value) -> Buffer:
         """The tiles take turns to fetch a column of the next slab, so that memory is busy while they multiply."""
         following = self.f.value(slab.first + slab.depth * slab.runs)
         wraps = following.equals(self.inputs)
-        column = self._column(where(wraps, left + self.width, left), turn % self.vectors)
-        return column + where(wraps, 0, following) * PANEL
+        output = self._output(where(wraps, left + self.width, left), turn % self.vectors)
+        return self.panels.at(output, where(wraps, 0, following))
 
     def _prefetch_results(self, top: Value, height: Value, left: Value, end: Value) -> None:
         for row in self.f.range(top, top + height):
@@ -197,7 +159,7 @@ class Product:
     def _finish_in_registers(self, totals: list[Value], top: Value, left: Value) -> None:
         for cell, total in enumerate(totals):
             row, vector = divmod(cell, self.vectors)
-            self.epilogue.store(top + row, left + vector * self.f.lanes, total)
+            self._store(top + row, left + vector * self.f.lanes, total)
 
     def _finish(self, sums: Matrix, top: Value, height: Value, left: Value, end: Value) -> None:
         # An activation is one long chain of dependent steps: wide vectors run several chains side by side.
@@ -207,7 +169,14 @@ class Product:
             line = sums.row(row).by(lanes)
             for column, mask in f.vectors(at_most(end - left, self.width), lanes, exact=self.outputs % lanes == 0):
                 partner = line.load(self.width + column) if self.gated else None
-                self.epilogue.store(top + row, left + column, line.load(column), mask, partner)
+                self._store(top + row, left + column, line.load(column), mask, partner)
+
+    def _store(
+        self, row: Value, column: Value, total: Value, mask: Value | None = None, partner: Value | None = None
+    ) -> None:
+        if partner is not None:
+            partner = self.panels.scaled(row, self.site.outputs + column, partner, mask)
+        self.epilogue.store(row, column, self.panels.scaled(row, column, total, mask), mask, partner)
 
 
 def tile_heights(rows: Index) -> list[int]:

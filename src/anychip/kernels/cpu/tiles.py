@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from anychip.kernels.cpu.buffers import Buffer
 from anychip.kernels.cpu.function import Function
-from anychip.kernels.cpu.values import Index, Value, fma, shuffle
+from anychip.kernels.cpu.values import Index, Type, Value, fma, shuffle
 from anychip.kernels.launch import ceil_div
 
 
@@ -25,7 +25,7 @@ def add_outer_product(
 def fill(f: Function, target: Buffer, count: Index, number: float) -> None:
     """`count` is a whole number of vectors."""
     for start in f.range(0, count, f.lanes):
-        target.store(start, f.splat(number))
+        target.store(start, f.constant(number, Type("i32", f.lanes)) if target.dtype == "i32" else f.splat(number))
 
 
 def copy_rows(

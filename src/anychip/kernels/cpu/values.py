@@ -143,6 +143,10 @@ class Value:
     def __rshift__(self, bits: int) -> "Value":
         return _apply("arith.shrui", self, bits)
 
+    def signed_shift(self, bits: int) -> "Value":
+        """To the right."""
+        return _apply("arith.shrsi", self, bits)
+
     def __neg__(self) -> "Value":
         return _apply("arith.negf", self)
 
@@ -228,6 +232,18 @@ def dot_pairs(a: Value, b: Value, c: Value) -> Value:
     types = f"({c.type}, {c.type}, {c.type}) -> {c.type}"
     # IREE 3.14 turns every bf16 type into i16, so LLVM's intrinsic cannot be given its operands.
     return c.code.emit(f'llvm.inline_asm "vdpbf16ps $3, $2, $0", "=v,0,v,v" {c}, {a}, {b} : {types}', c.type)
+
+
+def dot_integers(kind: str, a: Value, b: Value, c: Value) -> Value:
+    """As `fma`, where each lane of `a` and `b` holds several integers. `kind` is a `VectorUnit.integer_dot`."""
+    a, b, c = _unify(a, b, c)
+    if kind == "pairs":
+        types = f"({c.type}, {c.type}) -> {c.type}"
+        return c + c.code.emit(f'llvm.inline_asm "vpmaddwd $2, $1, $0", "=v,v,v" {a}, {b} : {types}', c.type)
+    code = (
+        '"vpdpbusd $3, $2, $0", "=v,0,v,v"' if kind == "unsigned bytes" else '"sdot $0.4s, $2.16b, $3.16b", "=w,0,w,w"'
+    )
+    return c.code.emit(f"llvm.inline_asm {code} {c}, {a}, {b} : ({c.type}, {c.type}, {c.type}) -> {c.type}", c.type)
 
 
 def sqrt(value: Value) -> Value:

@@ -12,7 +12,7 @@ from typing import Any
 from anychip.kernels.cpu.buffers import Buffer, Matrix
 from anychip.kernels.cpu.epilogue import Epilogue
 from anychip.kernels.cpu.function import Function
-from anychip.kernels.cpu.product import PANEL
+from anychip.kernels.cpu.panels import PANEL
 from anychip.kernels.cpu.tiles import fill
 from anychip.kernels.cpu.values import Value, at_most, fma, where
 from anychip.kernels.launch import Launch, ceil_div

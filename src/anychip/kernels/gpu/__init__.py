@@ -3,11 +3,11 @@
 from functools import partial
 from importlib.util import find_spec
 
-from anychip.kernels.gpu import attention, matmul, norm
+from anychip.kernels.gpu import attention, matmul, norm, packed
 from anychip.kernels.gpu.compiler import compile_plan
 from anychip.kernels.gpu.plan import Plan
 from anychip.kernels.launch import Candidates, Declined, Launch
-from anychip.kernels.sites import Attention, Batched, Convolution, Linear, Pooling, Rotary, Site
+from anychip.kernels.sites import Attention, Batched, Convolution, Linear, Pooling, Rotary, Rounding, Site
 from anychip.targets.target import TritonChip
 
 __all__ = ["candidates", "offer", "plans"]
@@ -35,7 +35,7 @@ def other_plans(site: Site, chip: TritonChip) -> list[Plan]:
     """Those that only a tuner chooses, once it has seen them right on the card."""
     if isinstance(plans(site, chip), Declined) or find_spec("triton") is None:
         return []
-    if isinstance(site, Linear):
+    if isinstance(site, Linear) and not site.packing:
         return matmul.other_plans(site, chip)
     return attention.other_plans(site, chip) if isinstance(site, Attention) else []
 
@@ -48,8 +48,10 @@ def plans(site: Site, chip: TritonChip) -> list[Plan] | Declined:
         return Declined(f"the Triton kernels take f16, bf16 and f32, not {site.dtype}")
     if isinstance(site, Batched | Convolution | Pooling | Rotary):
         return Declined("no Triton kernel for it yet")
+    if isinstance(site, Rounding):
+        return packed.rounding_plans(site)
     if isinstance(site, Linear):
-        return matmul.plans(site, chip)
+        return packed.plans(site, chip) if site.packing else matmul.plans(site, chip)
     if isinstance(site, Attention):
         return attention.plans(site, chip)
     return norm.plans(site)

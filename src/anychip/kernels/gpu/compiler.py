@@ -10,7 +10,7 @@ from anychip.kernels.gpu.plan import Constant, Plan, source
 from anychip.kernels.launch import CodeObject, Launch, Ptx, Sizes
 from anychip.targets.target import TritonChip
 
-_POINTERS = {"f16": "*fp16", "bf16": "*bf16", "f32": "*fp32", "bool": "*u8"}
+_POINTERS = {"f16": "*fp16", "bf16": "*bf16", "f32": "*fp32", "bool": "*u8", "i8": "*i8"}
 _COUNTS = frozenset({"rows", "queries", "keys"})  # signed, like the indices they meet; a stride needs all 32 bits
 _KNOBS = threading.Lock()  # Triton's settings are global
 
@@ -54,10 +54,10 @@ def compile_plan(plan: Plan, chip: TritonChip) -> Launch | None:
         config=plan.config,
         name=compiled.name,
         code=compiled.code,
-        inputs=tuple(buffers)[:-1],
+        inputs=tuple(buffers)[: -2 if plan.second_result else -1],
         sizes=tuple(passed),
         grid=lambda sizes: (plan.count_programs(sizes), 1, 1),
-        scratch=scratch if compiled.scratch else None,
+        scratch=scratch if compiled.scratch else plan.second_result,
     )
 
 

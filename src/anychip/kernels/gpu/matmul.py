@@ -60,13 +60,16 @@ _OTHERS: dict[tuple[Tiling, ...], tuple[Tiling, ...]] = {
 }
 
 
-def plans(site: Linear, chip: TritonChip) -> list[Plan] | Declined:
-    rows = site.sizes["rows"].value
-    if declined := check_extents(rows=rows, inputs=site.inputs, outputs=site.outputs):
-        return declined
+def decline(site: Linear) -> Declined | None:
     if site.gated or site.activation in ("relu6", "hardswish"):
         return Declined("the Triton kernel lacks this epilogue")
-    ladder = _ladder(site, chip)
+    return check_extents(rows=site.sizes["rows"].value, inputs=site.inputs, outputs=site.outputs)
+
+
+def plans(site: Linear, chip: TritonChip) -> list[Plan] | Declined:
+    if declined := decline(site):
+        return declined
+    rows, ladder = site.sizes["rows"].value, _ladder(site, chip)
     start = next((i for i, tiling in enumerate(ladder) if _suits(tiling, rows or _MANY_ROWS, site.outputs)), -1)
     return [plan(site, tiling, _few(tiling, chip)) for tiling in ladder[start:]]
 

@@ -24,6 +24,7 @@ class Plan:
     warps: int
     stages: int
     programs: Callable[[Sizes], Any]  # grids are flat, because y and z stop at 65535
+    second_result: Callable[[Sizes], Any] | None = None  # its bytes. It is the last buffer, and the launch's scratch.
 
     def count_programs(self, sizes: Sizes) -> Any:
         """The grid's length. `sizes` need hold only those that are passed at run time."""

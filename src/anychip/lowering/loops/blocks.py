@@ -7,7 +7,7 @@ from typing import Any
 
 from anychip.lowering.loops.code import Code, Scalar, Scope, Size
 from anychip.lowering.loops.elements import loop_of, maps
-from anychip.lowering.loops.reductions import Reductions, is_product
+from anychip.lowering.loops.reductions import Reductions, is_contraction, is_product
 
 _LEAST_STEPS = 64  # in a shorter product, what follows it is most of the work
 _LEAST_SIZE = 32
@@ -19,7 +19,7 @@ def blocked_axes(reductions: Reductions, value: Any) -> list[int]:
     found = reductions.first_needed(
         value, [Scalar(f"%i{n}", "index", scope, frozenset({n})) for n in range(len(shape))]
     )
-    if found is None or not is_product(found[0]) or len(found[0].operands) != 3:
+    if found is None or not ((is_product(found[0]) and len(found[0].operands) == 3) or _unpacks(found[0])):
         return []
     generic, loops = found
     sizes = reductions.sizes(generic).values()
@@ -34,6 +34,12 @@ def blocked_axes(reductions: Reductions, value: Any) -> list[int]:
     large = {axis for axis, size in enumerate(shape) if size < 0 or size >= _LEAST_SIZE}  # or dynamic
     own = [large & varying(0) - varying(1), large & varying(1) - varying(0)]
     return [max(axes) for axes in own if axes]
+
+
+def _unpacks(generic: Any) -> bool:
+    """A product with quantized weights: its operands are their words, and then an input for each code of a word."""
+    kinds = [str(argument.type) for argument in generic.regions[0].blocks[0].arguments]
+    return len(kinds) > 3 and kinds[0] == "i32" and kinds[-1] == "f32" and is_contraction(generic)
 
 
 def block(

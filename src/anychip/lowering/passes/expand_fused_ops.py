@@ -19,8 +19,7 @@ def expand_fused_ops(op: Op, b: Builder) -> Value:
 
 def _linear(op: Op, b: Builder, x: Value, weight: Value, bias: Value | None, residual: Value | None) -> Value:
     y = tensors.batched_matmul(b, x, tensors.transposed(b, weight))
-    y = y if bias is None else tensors.add(b, y, bias)
-    return gate(b, op.attribute("activation"), y) if op.attribute("gated") else _epilogue(op, b, y, residual)
+    return finish_layer(op, b, y if bias is None else tensors.add(b, y, bias), residual)
 
 
 def _convolution(op: Op, b: Builder, x: Value, weight: Value, bias: Value | None, residual: Value | None) -> Value:
@@ -28,10 +27,13 @@ def _convolution(op: Op, b: Builder, x: Value, weight: Value, bias: Value | None
     x, padding = (x, sliding.before) if sliding.before == sliding.after else (sliding.padded(b, x, 0.0), (0, 0))
     settings = sliding.stride, padding, sliding.dilation, False, (0, 0), op.attribute("groups")
     y = b.aten("convolution", x, weight, bias, *settings, result=op.result.type.of(x.dtype))
-    return _epilogue(op, b, y, residual)
+    return finish_layer(op, b, y, residual)
 
 
-def _epilogue(op: Op, b: Builder, y: Value, residual: Value | None) -> Value:
+def finish_layer(op: Op, b: Builder, y: Value, residual: Value | None) -> Value:
+    """What follows the bias of a linear layer or a convolution."""
+    if op.attribute("gated"):
+        return gate(b, op.attribute("activation"), y)
     if residual is not None and op.attribute("residual_first"):
         y, residual = tensors.add(b, y, residual), None
     y = tensors.activate(b, op.attribute("activation"), y)

@@ -1,12 +1,11 @@
 """Scaling and shifting each output of a layer by weights, as a batch norm does, becomes part of the layer's own."""
 
-from dataclasses import replace
-
 from anychip.lowering.ir import Op, Value
 from anychip.lowering.matching import CASTS
 from anychip.lowering.rewriter import Builder, rewrites
 from anychip.lowering.shapes import product
 from anychip.program import Recipe
+from anychip.weights.recipes import in_f32
 
 _BINARY = {"aten.add.Tensor": "add", "aten.sub.Tensor": "subtract", "aten.mul.Tensor": "multiply"}
 _UNCHANGED = ("aten.view", "aten.unsqueeze", "aten.clone", "aten.alias", *CASTS)
@@ -20,11 +19,13 @@ def fold_scales(op: Op, b: Builder) -> Value | None:
         return None
     if op.name == "anychip.linear" and x.dtype == "f16":  # a layer scale may be 1e-6, and the product would underflow
         return None
+    if b.module.weights[weight.weight].source_names()[0] in b.module.frozen:
+        return None
     steps, last = _chain(op)
     shift = bias and _vector(bias, weight.shape[0])
     if last is None or (bias and shift is None):
         return None
-    matrix = _in_f32(b.module.weights[weight.weight])
+    matrix = in_f32(b.module.weights[weight.weight])
     for step, vector in steps:
         if step == "multiply":
             matrix = Recipe("scale_rows", "f32", matrix.shape, (matrix, vector))
@@ -73,7 +74,7 @@ def _vector(value: Value, size: object) -> Recipe | None:
     if op is None or not value.is_tensor or value.dtype not in _FLOATS or product(value.shape) != size:
         return None
     if value.weight:
-        recipe = _in_f32(op.module.weights[value.weight])
+        recipe = in_f32(op.module.weights[value.weight])
         return recipe.reshaped(recipe.size)
     known = (*_UNCHANGED, *_BINARY, "aten.add.Scalar", "aten.rsqrt")
     if op.name not in known or (first := _vector(op.operands[0], size)) is None:
@@ -88,13 +89,6 @@ def _vector(value: Value, size: object) -> Recipe | None:
         return _apply("add", first, number=op.args[1]) if isinstance(op.args[1], int | float) else None
     second = _vector(op.operands[1], size)
     return second and _apply(_BINARY[op.name], first, second)
-
-
-def _in_f32(recipe: Recipe) -> Recipe:
-    """A checkpoint's own values are read, so that a 16-bit weight is rounded once."""
-    if recipe.step == "source" or recipe.dtype == "f32":
-        return replace(recipe, dtype="f32")
-    return Recipe("cast", "f32", recipe.shape, (recipe,))
 
 
 def _apply(step: str, *inputs: Recipe, **options: float) -> Recipe:

@@ -2,7 +2,7 @@
 
 from anychip.lowering.ir import Op, Value
 from anychip.lowering.matching import sole_producer
-from anychip.lowering.passes.join_projections import concatenated, owns_weights
+from anychip.lowering.passes.join_projections import concatenated, kind, owns_weights
 from anychip.lowering.rewriter import Builder, rewrites
 
 
@@ -15,7 +15,7 @@ def fuse_gates(op: Op, b: Builder) -> Value | None:
     (x, weight, bias, residual), (other_x, other_weight, other_bias, other_residual) = gate.args, up.args
     if not gate.attribute("activation") or up.attribute("activation") or residual or other_residual:
         return None
-    if x != other_x or weight.type != other_weight.type or (bias is None) != (other_bias is None):
+    if x != other_x or weight.type != other_weight.type or kind(gate) != kind(up):
         return None
     biases = bias and concatenated(b, [bias, other_bias])
     return b.amend(gate, x, concatenated(b, [weight, other_weight]), biases, None, gated=True)

@@ -13,7 +13,7 @@ def join_projections(op: Op, b: Builder) -> Value | None:
     x, _, bias, _ = op.args
     readers = {user for user in x.users if user.name == op.name and user.operands[0] == x and _joinable(user)}
     group = [other for other in b.module.ops() if other in readers] if len(readers) > 1 else []
-    group = [other for other in group if (other.args[2] is None) == (bias is None)]
+    group = [other for other in group if kind(other) == kind(op)]
     if len(group) < 2 or group[0] != op:
         return None
     weight = concatenated(b, [member.operands[1] for member in group])
@@ -32,6 +32,12 @@ def join_projections(op: Op, b: Builder) -> Value | None:
 
 def _joinable(op: Op) -> bool:
     return owns_weights(op) and op.args[3] is None and not op.attribute("activation")
+
+
+def kind(op: Op) -> object:
+    """Layers of one kind can be joined: they all have a bias or none has, and they are to be quantized alike."""
+    source = op.module.weights[str(op.operands[1].weight)].source_names()[0]
+    return op.args[2] is None, op.module.kinds.get(source)
 
 
 def owns_weights(op: Op) -> bool:

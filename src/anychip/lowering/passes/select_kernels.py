@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from anychip import kernels
 from anychip.artifact.manifest import SiteChoice
@@ -10,12 +10,16 @@ from anychip.kernels import sites
 from anychip.kernels.launch import Declined, Launch
 from anychip.kernels.table import Table
 from anychip.lowering import native, tensors
+from anychip.lowering.generics import packed_weight
 from anychip.lowering.ir import Op, Value
+from anychip.lowering.native import Scratch
 from anychip.lowering.passes.expand_fused_ops import gate
-from anychip.lowering.requests import REQUESTS, Request
+from anychip.lowering.requests import REQUESTS, Request, roundings
 from anychip.lowering.rewriter import Builder, Pass
 from anychip.targets import Target
 from anychip.weights.layouts import Layout
+
+_Buffers = dict[str, Value | Scratch]
 
 
 @dataclass
@@ -38,6 +42,7 @@ class Selection:
     def _select(self, op: Op, b: Builder) -> Value | None:
         kind, describe = REQUESTS[op.name]
         request = describe(op, b)
+        request, before = (request, {}) if isinstance(request, Declined) else self._rounded(op, b, request)
         answer = request if isinstance(request, Declined) else self._offer(request.site)
         if isinstance(answer, Declined) and op.attribute("gated"):
             return self._without_gate(op, b)
@@ -45,16 +50,35 @@ class Selection:
             self.choices.append(SiteChoice(kind, op.origin.module, None, answer.reason))
             return None
         assert isinstance(request, Request)
+        result, _ = self._launch(b, answer, request, before)
+        self.choices.append(SiteChoice(kind, op.origin.module, answer.kernel, answer.config, answer.name))
+        if not getattr(request.site, "packing", None):
+            formulas = {name: str(dim) for name, dim in request.sizes.items()}
+            self._taken[json.dumps([sites.encode(request.site), formulas], separators=(",", ":"))] = None
+        return request.finish(result)
+
+    def _rounded(self, op: Op, b: Builder, request: Request) -> tuple[Request, _Buffers]:
+        """The request on the codes of its input, and those, if the target can multiply them. Otherwise as it is."""
+        site, steps = request.site, roundings(op, b)
+        if not steps or not isinstance(site, sites.Linear | sites.Convolution) or site.packing is None:
+            return request, {}
+        rounded = replace(request, site=replace(site, packing=replace(site.packing, rounds=True)))
+        answers = [answer for step in steps if isinstance(answer := self._offer(step.site), Launch)]
+        if len(answers) < len(steps) or isinstance(self._offer(rounded.site), Declined):
+            return request, {}
+        made: _Buffers = {}
+        for answer, step in zip(answers, steps, strict=True):
+            scales, codes = self._launch(b, answer, step, made)
+            made = {"row_scales": scales, **({"x": codes} if codes else {})}
+        return rounded, made
+
+    def _launch(self, b: Builder, kernel: Launch, request: Request, made: _Buffers) -> tuple[Value, Scratch | None]:
         buffers = dict(request.buffers)
-        for name, layout in answer.layouts.items():
+        for name, layout in kernel.layouts.items():
             transposed = isinstance(request.site, sites.Linear) and request.site.transposed
             buffers[name] = _packed(b, tensors.transposed(b, buffers[name]) if transposed else buffers[name], layout)
-        result = request.finish(native.launch(b, answer, buffers, request.sizes, request.result))
-        self.choices.append(SiteChoice(kind, op.origin.module, answer.kernel, answer.config, answer.name))
-        self.launches[answer.name] = answer
-        formulas = {name: str(dim) for name, dim in request.sizes.items()}
-        self._taken[json.dumps([sites.encode(request.site), formulas], separators=(",", ":"))] = None
-        return result
+        self.launches[kernel.name] = kernel
+        return native.launch(b, kernel, {**buffers, **made}, request.sizes, request.result)
 
     def _offer(self, site: sites.Site) -> Launch | Declined:
         return kernels.offer(site, self.target, self.tuning.choice(site, self.target))
@@ -70,13 +94,12 @@ _UNGATED = dict.fromkeys(("gated", "activation"))
 
 
 def _packed(b: Builder, weight: Value, layout: Layout) -> Value:
-    rows, *others = (size for size in weight.shape if isinstance(size, int))
-    packed = weight.type.shaped(*layout.shape((rows, *others)))
     if weight.weight:
-        return b.anychip("weight", result=packed, key=weight.weight, panel=layout.panel, group=layout.group)
+        return packed_weight(b, weight, layout)
+    rows, *others = (size for size in weight.shape if isinstance(size, int))
     panels, columns = -(-rows // layout.panel), math.prod(others)
     matrix = tensors.view(b, tensors.channels_last(b, weight), rows, columns)
     if padding := panels * layout.panel - rows:
         matrix = tensors.pad(b, matrix, [(0, padding), (0, 0)], 0.0)
     grouped = tensors.view(b, matrix, panels, layout.panel, columns // layout.group, layout.group)
-    return tensors.view(b, tensors.permute(b, grouped, 0, 2, 1, 3), *packed.shape)
+    return tensors.view(b, tensors.permute(b, grouped, 0, 2, 1, 3), *layout.shape((rows, *others)))

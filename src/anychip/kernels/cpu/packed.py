@@ -1,0 +1,144 @@
+"""Quantized weights in panels of 32-bit words, so that one vector holds a few codes for each of its outputs."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+from anychip.kernels.cpu.buffers import Buffer, Matrix
+from anychip.kernels.cpu.function import Function
+from anychip.kernels.cpu.panels import PANEL, FloatPanels, Panels, Slab
+from anychip.kernels.cpu.tiles import add_outer_product
+from anychip.kernels.cpu.values import Index, Type, Value, at_most, dot_integers, fma
+from anychip.kernels.sites import Convolution, Linear
+from anychip.targets.target import VectorUnit
+from anychip.weights.layouts import PANELS
+from anychip.weights.packing import Packing
+
+_CHAINS = 8  # independent sums that keep the multipliers busy
+_OFFSET = 128  # VNNI wants one side unsigned
+
+
+def inputs_per_word(unit: VectorUnit) -> int:
+    """Of rounded inputs. Without an instruction for bytes they are 16 bits wide, since `vpmaddubsw` saturates."""
+    return 2 if unit.integer_dot == "pairs" else 4
+
+
+def input_offset(unit: VectorUnit) -> int:
+    return _OFFSET if unit.integer_dot == "unsigned bytes" else 0
+
+
+def operands(f: Function, site: Linear | Convolution, inputs: int, paired: bool) -> tuple[Buffer, Panels]:
+    """Bind both sides of a product. Rounded inputs are counted in words."""
+    if site.packing and site.packing.rounds:
+        x = f.input("x", "i32", blank=-0x7F7F7F80 if input_offset(f.unit) else 0)
+        return x, IntegerPanels(f, inputs, isinstance(site, Convolution) and not site.pointwise)
+    x = f.input("x", site.dtype)
+    return x, DecodedPanels(f, site.packing, inputs) if site.packing else FloatPanels(f, site.dtype, inputs, paired)
+
+
+def _in_panels(matrix: Buffer, width: int, output: Value, column: Index) -> Buffer:
+    return matrix + ((output // PANEL * width + column) * PANEL + output % PANEL)
+
+
+class DecodedPanels(Panels):
+    """Codes become f32 for the usual multiply-adds."""
+
+    def __init__(self, f: Function, packing: Packing, inputs: int) -> None:
+        self.f, self.packing, self.inputs, self.step = f, packing, inputs, packing.group or packing.per_word
+        self.note, self.codes = f", {packing.element} weights", f.input("weight", "i32", PANELS)
+        self.scales = f.input("scales", packing.scales, PANELS) if packing.group else f.input("scales", packing.scales)
+        self.zeros = f.input("zeros", "i8", PANELS) if packing.zeros else None
+
+    def at(self, output: Value, input: Index) -> Buffer:
+        return _in_panels(self.codes, self.inputs // self.packing.per_word, output, input // self.packing.per_word)
+
+    def multiply(
+        self, x: Matrix, height: int, slab: Slab, outputs: Sequence[Value], ahead: Buffer | None
+    ) -> list[Value]:
+        f, per_word, group = self.f, self.packing.per_word, self.packing.group
+        columns, cells = [self.at(output, slab.first) for output in outputs], height * len(outputs)
+        copies = min(max(_CHAINS // cells, 1), 4)  # of the sums, which the codes of a word take turns to add to
+        totals = [f.splat(0)] * (cells * copies)
+        for start in f.range(0, slab.depth if group else 1, group or 1, carry=totals):
+            grids = [self._grid(output, (slab.first + start) // group) if group else None for output in outputs]
+            end = at_most(start + group, slab.depth) if group else slab.depth
+            for step in f.range(start, end, per_word, carry=totals):
+                place = step * (PANEL // per_word)
+                if ahead:
+                    ahead.prefetch(place)
+                words = [column.load(place) for column in columns]
+                for n in range(per_word):
+                    numbers = [self._decode(word, n) for word in words]
+                    weights = [fma(each, *grid) if grid else each for each, grid in zip(numbers, grids, strict=True)]
+                    mine = slice(n % copies * cells, (n % copies + 1) * cells)
+                    add_outer_product(sums := totals[mine], (x.row(row)[step + n] for row in range(height)), weights)
+                    totals[mine] = sums
+        return [reduce(Value.__add__, totals[cell::cells]) for cell in range(cells)]
+
+    def _grid(self, output: Value, group: Value) -> tuple[Value, Value]:
+        """What to multiply a code by, and then add."""
+        groups = self.packing.groups(self.inputs)
+        scale = _in_panels(self.scales, groups, output, group).load()
+        if self.zeros is None:
+            return scale, self.f.splat(0)
+        return scale, -_in_panels(self.zeros, groups, output, group).load().cast("sitofp", "f32") * scale
+
+    def _decode(self, words: Value, position: int) -> Value:
+        bits = 32 // self.packing.per_word
+        top = words << 32 - bits * (position + 1)
+        if self.packing.element != "fp8":
+            return top.signed_shift(32 - bits).cast("sitofp", "f32")
+        # Read as a normal number, a subnormal code is too large. No subnormal f32 is made: workers flush them to zero.
+        normal = (((top >> 4) & 0x7F << 20) + (120 << 23)).cast("bitcast", "f32")
+        size = at_most(normal, fma(normal, 2, -(2.0**-6)))
+        return (size.cast("bitcast", "i32") | top & -(1 << 31)).cast("bitcast", "f32")
+
+    def scaled(self, row: Index, output: Index, total: Value, mask: Value | None) -> Value:
+        return total if self.packing.group else total * self.scales.by(total.type.lanes).load(output, mask)
+
+
+class IntegerPanels(Panels):
+    """For rows from the rounding kernel, whose scales are by row, or by image."""
+
+    operand = sums = "i32"
+
+    def __init__(self, f: Function, inputs: int, by_image: bool) -> None:
+        self.f, self.inputs, self.by_image, self.step = f, inputs, by_image, 4 // inputs_per_word(f.unit)
+        self.note = f", int8 dot products of {f.unit.integer_dot}"
+        self.row_scales, self.codes = f.input("row_scales", "f32"), f.input("weight", "i32", PANELS)
+        self.scales = f.input("scales", "f32")
+        self.code_sums = f.input("sums", "i32") if input_offset(f.unit) else None
+
+    def at(self, output: Value, input: Index) -> Buffer:
+        return _in_panels(self.codes, self.inputs // self.step, output, input // self.step)
+
+    def multiply(
+        self, x: Matrix, height: int, slab: Slab, outputs: Sequence[Value], ahead: Buffer | None
+    ) -> list[Value]:
+        f, columns = self.f, [self.at(output, slab.first) for output in outputs]
+        totals = [f.constant(0, Type("i32", f.lanes))] * (height * len(outputs))
+
+        def dot(a: Value, b: Value, total: Value) -> Value:
+            return dot_integers(str(f.unit.integer_dot), a, b, total)
+
+        for step in f.range(0, slab.depth, self.step, carry=totals):
+            place = step * (PANEL // self.step)
+            if ahead:
+                ahead.prefetch(place)
+            for half in range(self.step):
+                weights = [self._widened(column.load(place), half) for column in columns]
+                add_outer_product(totals, (x.row(row)[step + half] for row in range(height)), weights, dot)
+        return [total.signed_shift(8) for total in totals] if self.step == 2 else totals
+
+    def _widened(self, words: Value, half: int) -> Value:
+        """The even or the odd bytes, times 256, which takes one instruction. A slab of 256 words cannot overflow."""
+        if self.step == 1:
+            return words
+        pairs = words.as_vector_of("i16")
+        return (pairs & -0x100 if half else pairs << 8).as_vector_of("i32")
+
+    def scaled(self, row: Index, output: Index, total: Value, mask: Value | None) -> Value:
+        f, lanes = self.f, total.type.lanes
+        if self.code_sums:
+            total -= self.code_sums.by(lanes).load(output, mask) * _OFFSET
+        scale = self.row_scales[row // (f.size("out_height") * f.size("out_width")) if self.by_image else row]
+        return total.cast("sitofp", "f32") * scale * self.scales.by(lanes).load(output, mask)

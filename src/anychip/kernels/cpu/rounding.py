@@ -1,0 +1,75 @@
+"""Round a layer's inputs to int8, in the form that this processor's dot products read."""
+
+from typing import Any
+
+from anychip.kernels.cpu.buffers import Buffer
+from anychip.kernels.cpu.function import Function
+from anychip.kernels.cpu.packed import input_offset, inputs_per_word
+from anychip.kernels.cpu.values import Index, Type, Value, at_least, at_most, fma, shuffle
+from anychip.kernels.launch import Launch, Sizes, ceil_div
+from anychip.kernels.sites import Rounding
+from anychip.targets.target import VectorUnit
+from anychip.weights.packing import LARGEST, LEAST_PEAK
+
+_TASK_ELEMENTS = 1 << 14
+_MAGIC = 1.5 * 2**23  # adding this rounds a small number, and leaves it in the lowest bits
+
+
+def rounding(site: Rounding, unit: VectorUnit) -> Launch:
+    f, wide = Function(unit, site.sizes), inputs_per_word(unit) == 2
+    by_image, lanes = site.stage == "images", 2 * unit.lanes
+    block = ceil_div(_TASK_ELEMENTS * (4 if by_image else 1), site.width)
+    x = f.input("x", site.dtype).by(lanes)
+    multipliers = f.input("multipliers", "f32").by(lanes) if site.multipliers else None
+    row_scales = f.input("row_scales", "f32") if by_image else None
+    scales = f.result("f32")
+    codes = None if site.stage == "scales" else f.scratch("i16" if wide else "i8")
+
+    def load(row: Index, column: Index, mask: Value | None) -> Value:
+        values = x.load(row * site.width + column, mask)
+        return values * multipliers.load(column, mask) if multipliers else values
+
+    def measure(row: Value) -> Value:
+        peak = [f.constant(0, Type("i32", lanes))]
+        for column, mask in f.vectors(site.width, lanes, peak):
+            peak[0] = _greater(peak[0], abs(load(row, column, mask)))
+        return at_least(_greatest(peak[0]), LEAST_PEAK) / LARGEST["int8"]
+
+    def write(target: Buffer, row: Value, inverse: Value) -> None:
+        for column, mask in f.vectors(site.width, lanes):
+            bits = fma(load(row, column, mask), inverse, _MAGIC + input_offset(unit)).cast("bitcast", "i32")
+            if wide:  # the even bytes of a word of weights come first
+                bits = shuffle(bits, bits, [quad + n for quad in range(0, lanes, 4) for n in (0, 2, 1, 3)])
+            target.store(row * site.width + column, bits.cast("trunci", target.dtype), mask)
+
+    with f.task() as (number, image):
+        first, rows = image * f.size("rows"), f.size("rows")
+        if row_scales:
+            peak = [f.constant(0, Type("i32", f.lanes))]
+            for start, mask in f.vectors(rows, carry=peak):
+                peak[0] = _greater(peak[0], row_scales.load(first + start, mask))
+            scale = _greatest(peak[0])
+            with f.when(number.equals(0)):
+                scales.store(image, scale)
+        for row in f.range(first + number * block, first + at_most((number + 1) * block, rows)):
+            if not by_image:
+                scales.store(row, scale := measure(row))
+            if codes:
+                write(codes, row, 1 / scale)
+
+    def scratch(sizes: Sizes) -> Any:
+        return sizes["images"] * sizes["rows"] * (site.width * (2 if wide else 1))
+
+    def tasks(sizes: Sizes) -> tuple[Any, Any]:
+        return ceil_div(sizes["rows"], block), sizes["images"]
+
+    return f.launch("vector.rounding", f"blocks of {block} rows", tasks, scratch if codes else None)
+
+
+def _greater(bits: Value, sizes: Value) -> Value:
+    """Floats that are not negative are in the order of their bits, with NaN on top, so that it is not lost."""
+    return at_least(bits, sizes.cast("bitcast", "i32"))
+
+
+def _greatest(bits: Value) -> Value:
+    return bits.fold(at_least).cast("bitcast", "f32")

@@ -1,0 +1,76 @@
+"""The tokenizer and the image processor that belong to a Hugging Face model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from anychip.dtypes import Array
+from anychip.errors import CompileError
+from anychip.frontend.subject import Subject
+from anychip.program import Signature
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.txt", "vocab.json", "spiece.model")
+
+
+def _home(subject: Subject) -> str:
+    return str(getattr(subject.model, "name_or_path", ""))
+
+
+def tokenizer(subject: Subject) -> Any:
+    """A `tokenizers.Tokenizer`, or `None` if the model came without one."""
+    home = _home(subject)
+    # From a config alone, transformers makes a tokenizer with an empty vocabulary.
+    if not home or (Path(home).is_dir() and not any(Path(home, name).exists() for name in _TOKENIZER_FILES)):
+        return None
+    import transformers
+
+    try:
+        return transformers.AutoTokenizer.from_pretrained(home, trust_remote_code=False).backend_tokenizer
+    except Exception:
+        return None
+
+
+def pixels(subject: Subject, files: Sequence[Path], signature: Signature) -> dict[str, Array]:
+    """The images as the model's first input, by its own processor, or else scaled as for ImageNet."""
+    from PIL import Image
+
+    spec, images = signature.inputs[0], []
+    if len(spec.shape) != 4 or spec.shape[1] not in (1, 3):
+        raise CompileError(f"Images are for a model that takes [batch, 3, height, width], not {spec.name}: {spec}.")
+    process = _processor(subject)
+    height, width = (size if isinstance(size, int) else 224 for size in spec.shape[2:])
+    for file in files:
+        try:
+            with Image.open(file) as opened:
+                image = opened.convert("RGB" if spec.shape[1] == 3 else "L")
+        except (OSError, ValueError, Image.DecompressionBombError) as error:
+            raise CompileError(f"Cannot read {file} as an image: {error}. Remove it from the folder.") from error
+        planes = process(image, return_tensors="np")["pixel_values"][0] if process else _as_for_imagenet(image)
+        if planes.shape[1:] != (height, width):
+            resized = (Image.fromarray(plane).resize((width, height), Image.Resampling.BILINEAR) for plane in planes)
+            planes = np.stack([np.asarray(plane) for plane in resized])
+        images.append(planes)
+    return {spec.name: np.stack(images)}
+
+
+def _processor(subject: Subject) -> Any:
+    if not _home(subject):
+        return None
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    try:
+        return AutoImageProcessor.from_pretrained(_home(subject), trust_remote_code=False)
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise CompileError(
+            f"Cannot load the image processor of {subject.name}: {reason}\nCalibrate on an .npz file."
+        ) from error
+
+
+def _as_for_imagenet(image: Any) -> Array:
+    planes = np.atleast_3d(np.asarray(image, np.float32) / 255)
+    if planes.shape[2] == 3:
+        planes = ((planes - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).astype(np.float32)
+    return np.moveaxis(planes, 2, 0)

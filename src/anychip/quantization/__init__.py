@@ -1,0 +1,166 @@
+"""From an optimised float program to a quantized one, with its weights, its reference and its cost."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from anychip.artifact.manifest import Cost, LayerCost
+from anychip.artifact.reference import Call
+from anychip.dtypes import NUMPY, Array, short_name
+from anychip.errors import RefusalError, WeightsError
+from anychip.frontend.subject import Subject
+from anychip.lowering.passes.quantize_weights import Replacement, part_name, quantize_weights
+from anychip.lowering.pipeline import optimise
+from anychip.program import STORED, Program, Recipe
+from anychip.progress import bar, log, step
+from anychip.quantization import budget, calibration, measuring
+from anychip.quantization.compensation import compensated
+from anychip.quantization.planning import Plan
+from anychip.quantization.simulation import Run, Simulation
+from anychip.quantization.smoothing import smoothed
+from anychip.weights import recipes
+from anychip.weights.packing import Packed, Packing, nearest
+from anychip.weights.schemes import Quantization
+
+_ENOUGH_TO_SPARE_ONE = 8  # calibration calls
+_CALIBRATED, _GIVEN = "were rounded with calibration", "come from a quantized checkpoint"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    program: Program
+    calls: Sequence[Call]
+    weights: Mapping[str, Array]  # those that have been made already
+    cost: Cost | None
+
+
+class Quantizer:
+    """Making one finds the mistakes in what the user gave."""
+
+    def __init__(
+        self, recipe: Quantization | None, given: Any, subject: Subject, exported: Program, values: Mapping[str, Array]
+    ):
+        self._plan, self._recipe, self._values = Plan.of(recipe, exported, subject.packed), recipe, values
+        self.kinds: Mapping[str, Hashable] = self._plan.kinds(exported)
+        self.frozen = frozenset(self._plan.given)
+        self._has_weights = exported.sources.keys() <= values.keys()
+        if not self._has_weights and (given is not None or (recipe and recipe.max_error)):
+            raise RefusalError("Calibration and max_error need the model's weights, and it has none. Leave them out.")
+        self._samples = []
+        if recipe and given is not None:
+            with step("Reading the calibration"):
+                self._samples = calibration.calls_from(given, subject, exported.signature, recipe.samples)
+
+    @torch.no_grad()
+    def apply(self, program: Program, calls: Sequence[Call], dump: Path | None) -> Outcome:
+        schemes, packed, recipe = self._plan.schemes(program), self._plan.taken_over(program), self._recipe
+        if not schemes and not packed:
+            log.warning("Nothing was quantized: the model has no layer that the recipe covers.")
+            return Outcome(program, calls, {}, None)
+        stored, errors, ratios = dict.fromkeys(packed, _GIVEN), list[float](), dict[str, tuple[float, float]]()
+        spare = len(self._samples) >= _ENOUGH_TO_SPARE_ONE
+        measured_on = (
+            "calibration data that was held out"
+            if spare
+            else "the calibration data"
+            if self._samples
+            else "the reference inputs"
+        )
+        if self._has_weights:
+            simulation, samples = Simulation(program, self._values), list(self._samples)
+            self._check_samples(simulation)
+            trial = samples.pop(len(samples) // 2) if spare else [*samples, calls[0].inputs][0]
+            fitted = self._round(simulation, schemes, packed, samples)
+            if recipe and recipe.max_error:
+                budget.widen(simulation, recipe, schemes, packed, trial)
+            stored |= {name: _CALIBRATED for name, each in fitted.items() if packed.get(name) is each}
+            with step("Measuring the quantized model"):
+                calls = measuring.answered(simulation, packed, calls)
+                errors, ratios = measuring.by_layer(simulation, packed, trial)
+        packings = {name: recipe.packing(scheme) for name, scheme in schemes.items() if recipe}
+        packings |= {name: each.packing for name, each in packed.items()}
+        new = {
+            name: _replacement(program, name, how, packed.get(name), stored.get(name)) for name, how in packings.items()
+        }
+        rounds = {how.element for how in packings.values() if how.rounds}
+        quantized = replace(optimise(program, [quantize_weights(new)], dump), rounds=tuple(sorted(rounds)))
+        layers = [_layer_cost(program, name, packings[name], ratios.get(name)) for name in ratios or packings]
+        cost = Cost(
+            recipe.scheme if recipe else "as in the checkpoint",
+            _CALIBRATED in stored.values(),
+            _bytes(program),
+            _bytes(quantized),
+            measured_on,
+            {name: min(error, 1e30) for name, error in zip(program.signature.result_names, errors, strict=False)},
+            tuple(layers),
+        )
+        made = {part_name(name, part): array for name, each in packed.items() for part, array in each.arrays.items()}
+        return Outcome(quantized, calls, made, cost)
+
+    def _check_samples(self, simulation: Simulation) -> None:
+        signature = simulation.program.signature
+        if signature.faults and self._samples:
+            for (flags,) in simulation.results(list(map(Run, self._samples)), [len(signature.result_names)]):
+                if flags.any():
+                    raise RefusalError(
+                        f"The calibration does not fit the model. {signature.faults[flags.nonzero()[0][0]]}"
+                    )
+
+    def _round(
+        self, simulation: Simulation, schemes: Mapping[str, str], packed: dict[str, Packed], samples: list[list[Array]]
+    ) -> dict[str, Packed]:
+        """Fills `packed`, and returns what was fitted to `samples`: each layer to the inputs that quantized ones give."""
+        if self._recipe is None:
+            return {}
+        tables = simulation.tables
+        to_fit = [
+            name for name, scheme in schemes.items() if samples and scheme in ("int4", "w8a8") and name not in tables
+        ]
+        for name in schemes:
+            try:
+                recipes.require_finite(
+                    weight := simulation.weight(name).numpy(), simulation.program.weights[name].source_names()
+                )
+            except WeightsError as error:
+                raise RefusalError(str(error)) from None
+            if name not in to_fit:
+                packed[name] = nearest(weight, self._recipe.packing(schemes[name]))
+        layers = simulation.layers([Run(inputs, packed) for inputs in samples])
+        for name in bar(to_fit, "Calibrating"):
+            layer, batches = next(found for found in layers if found[0].weight == name)
+            if not all(x.isfinite().all() for x in batches):
+                raise RefusalError(f"On the calibration data, the input of {layer.module} has NaN or infinite values.")
+            matrix, packing = simulation.weight(name), self._recipe.packing(schemes[name])
+            if packing.rounds:
+                packed[name] = smoothed(layer, matrix, batches, packing)
+            else:
+                packed[name] = compensated(matrix, map(layer.rows, batches), packing)
+        return {name: packed[name] for name in to_fit}
+
+
+def _replacement(program: Program, name: str, packing: Packing, packed: Packed | None, why: str | None) -> Replacement:
+    source = recipes.in_f32(program.weights[name])
+    if why and packed:
+        kinds = {part: (str(short_name(array.dtype)), array.shape) for part, array in packed.arrays.items()}
+        return Replacement(
+            packing, {part: Recipe(STORED, *kind, (source,), {"why": why}) for part, kind in kinds.items()}
+        )
+    parts = packing.parts(source.shape).items()
+    return Replacement(
+        packing, {part: Recipe("quantize", *kind, (source,), {"part": part, **asdict(packing)}) for part, kind in parts}
+    )
+
+
+def _layer_cost(program: Program, name: str, packing: Packing, ratios: tuple[float, float] | None) -> LayerCost:
+    recipe = program.weights[name]
+    matrices = (source for source in recipe.source_names() if len(program.sources[source].shape) > 1)
+    modules = tuple(source.removesuffix(".weight") for source in matrices)
+    scheme = "w8a8" if packing.rounds and packing.element == "int8" else packing.element
+    return LayerCost(modules, scheme, packing.size(recipe.shape), *ratios or ())
+
+
+def _bytes(program: Program) -> int:
+    return sum(NUMPY[recipe.dtype].itemsize * recipe.size for recipe in program.weights.values())

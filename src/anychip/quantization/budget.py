@@ -1,0 +1,60 @@
+"""Widen the layers that add the most error for their size, until the model's error is within a budget."""
+
+import math
+from collections.abc import Sequence
+
+from anychip.dtypes import NUMPY, Array
+from anychip.errors import RefusalError
+from anychip.progress import bar, log
+from anychip.quantization.calibration import shrunk
+from anychip.quantization.measuring import errors
+from anychip.quantization.simulation import Run, Simulation
+from anychip.weights.packing import Packed, nearest
+from anychip.weights.schemes import FLOAT, WIDER, Quantization
+
+_AT_ONCE = 8  # runs
+_AIM = 0.95  # of the budget, since errors do not quite add up
+
+
+def widen(
+    simulation: Simulation,
+    recipe: Quantization,
+    schemes: dict[str, str],
+    packed: dict[str, Packed],
+    inputs: Sequence[Array],
+) -> None:
+    """Changes `schemes` and `packed`."""
+    assert recipe.max_error is not None
+    weights, probe = simulation.program.weights, shrunk(inputs, simulation.program.signature)
+    expected, expected_on_probe = simulation.results([Run(inputs), Run(probe)])
+    alone: dict[str, float] = {}  # the square of the error that one weight causes
+
+    def added_bytes(name: str) -> int:
+        wider, weight = WIDER[schemes[name]], weights[name]
+        size = (
+            NUMPY[weight.dtype].itemsize * weight.size if wider == FLOAT else recipe.packing(wider).size(weight.shape)
+        )
+        return max(size - packed[name].packing.size(weight.shape), weight.size // 4, 1)  # w8a8 costs time, not bytes
+
+    while (error := max(errors(simulation.results([Run(inputs, packed)])[0], expected))) > recipe.max_error:
+        if not schemes:
+            raise RefusalError(
+                f"The error is {error:.2g} with no layer left to widen. Allow more than {recipe.max_error}."
+            )
+        unknown = [name for name in schemes if name not in alone]
+        for start in bar(range(0, len(unknown), _AT_ONCE), "Finding the sensitive layers"):
+            names = unknown[start : start + _AT_ONCE]
+            results = simulation.results([Run(probe, {name: packed[name]}) for name in names])
+            for name, outputs in zip(names, results, strict=True):
+                alone[name] = min(max(errors(outputs, expected_on_probe)), 1e6) ** 2
+        excess = sum(alone.values()) * (1 - (_AIM * recipe.max_error / error) ** 2) if error < math.inf else 0
+        widened = 0
+        for name in sorted(schemes, key=lambda name: -alone[name] / added_bytes(name)):
+            excess, widened, schemes[name] = excess - alone.pop(name), widened + 1, WIDER[schemes[name]]
+            if schemes[name] == FLOAT:
+                del schemes[name], packed[name]
+            else:
+                packed[name] = nearest(simulation.weight(name).numpy(), recipe.packing(schemes[name]))
+            if excess < 0:
+                break
+        log.info("The error is %.2g, so %d layers are widened", error, widened)

@@ -1,0 +1,121 @@
+"""Whatever was given as `calibration=`, as calls of the model."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from anychip import sizes
+from anychip.artifact import npz
+from anychip.dtypes import Array, is_float, to_numpy
+from anychip.errors import CompileError, InputError
+from anychip.frontend.subject import Subject
+from anychip.models import preprocessing
+from anychip.program import Signature
+from anychip.progress import log
+from anychip.runtime.arguments import Arguments
+from anychip.texts import clean, read_text, token_calls
+
+T = TypeVar("T")
+_IMAGES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
+_WAYS = "a text file, a folder of images, an .npz file, a list of texts, or a list of example inputs"
+
+
+def calls_from(given: Any, subject: Subject, signature: Signature, most: int) -> list[list[Array]]:
+    """At most `most` of them, spread evenly over what was given."""
+    arguments = Arguments(signature)
+    try:
+        calls = [arguments.complete(call) for call in _calls(given, subject, signature, most)]
+    except InputError as error:
+        raise CompileError(f"The calibration does not fit the model. {error}") from error
+    calls = [call for call in calls if any(array.size for array in call)]
+    if not calls:
+        raise CompileError(f"The calibration is empty. It is {_WAYS}.")
+    for call in calls:
+        for spec, array in zip(signature.inputs, call, strict=True):
+            if is_float(array.dtype) and np.isnan(array).any():
+                raise CompileError(f"The calibration's {spec.name} has NaN values. Leave those samples out.")
+    return calls
+
+
+def _calls(given: Any, subject: Subject, signature: Signature, most: int) -> list[list[Any]]:
+    arguments = Arguments(signature)
+
+    def from_text(text: str) -> list[list[Any]]:
+        tokenizer = preprocessing.tokenizer(subject)
+        if tokenizer is None:
+            raise CompileError(f"{subject.name} has no tokenizer to read a text with. Calibrate on example inputs.")
+        start = getattr(getattr(subject.model, "config", None), "decoder_start_token_id", None)
+        return [arguments.by_name(call) for call in _spread(token_calls(text, tokenizer, signature, start), most)]
+
+    if isinstance(given, str | os.PathLike):
+        path = Path(given)
+        if not os.path.exists(path):
+            raise CompileError(f"There is no file {str(given)[:80]!r} to calibrate on. Give {_WAYS}.")
+        if path.is_dir():
+            given = preprocessing.pixels(subject, _spread(_images(path), most), signature)
+        elif path.suffix.lower() == ".npz":
+            given = npz.read(path)
+        else:
+            return from_text(read_text(path))
+    if isinstance(given, Mapping):
+        return _spread(_batches(arguments.by_name(given), signature), most)
+    if hasattr(given, "shape"):
+        return _spread(_batches(arguments.flatten((given,), {}), signature), most)
+    if not isinstance(given, Iterable):
+        raise CompileError(f"Cannot calibrate on a {type(given).__name__}. Give {_WAYS}.")
+    examples = list(given)
+    if examples and all(isinstance(example, str) for example in examples):
+        return from_text(clean("\n".join(examples)))
+    return [_example(arguments, example) for example in _spread(examples, most)]
+
+
+def _example(arguments: Arguments, example: Any) -> list[Any]:
+    if isinstance(example, Mapping):
+        return arguments.flatten((), example)
+    return arguments.flatten(example if isinstance(example, tuple | list) else (example,), {})
+
+
+def _images(folder: Path) -> list[Path]:
+    files = sorted(path for path in folder.rglob("[!.]*") if path.suffix.lower() in _IMAGES)
+    if not files:
+        raise CompileError(f"The calibration is empty: {folder} has no images ({', '.join(_IMAGES)}).")
+    return files
+
+
+def _batches(given: Sequence[Any], signature: Signature) -> list[list[Any]]:
+    """Arrays whose first axis counts the samples, cut into batches of a size that the model takes."""
+    arrays = [None if value is None else to_numpy(value) for value in given]
+    counts = {array.shape[:1] for array in arrays if array is not None}
+    firsts = {spec.shape[:1] for spec in signature.inputs}
+    if len(counts) != 1 or len(firsts) != 1 or () in counts | firsts:
+        return [arrays]
+    ((count,),), ((first,),) = counts, firsts
+    least = sizes.evaluate(first, {symbol.name: symbol.least for symbol in signature.symbols})
+    if isinstance(first, str) and max((array.ndim for array in arrays if array is not None), default=0) < 3:
+        greatest = sizes.evaluate(first, {symbol.name: symbol.most or count for symbol in signature.symbols})
+        least = max(least, min(greatest, count // 64, 64))  # such samples are small, so a call has several
+    if count <= least:
+        return [arrays] if count else []
+    starts = [min(start, count - least) for start in range(0, count, least)]
+    return [[None if array is None else array[start : start + least] for array in arrays] for start in starts]
+
+
+def _spread(items: Sequence[T], most: int) -> list[T]:
+    if len(items) <= most:
+        return list(items)
+    log.info("Calibrating on %d of the %d samples; the recipe's `samples` sets how many", most, len(items))
+    return [items[n * len(items) // most] for n in range(most)]
+
+
+def shrunk(call: Sequence[Array], signature: Signature, longest: int = 128) -> list[Array]:
+    """The start of `call` along each dynamic axis, if the model takes that."""
+    arguments = Arguments(signature)
+    values = {name: min(size, longest) for name, size in arguments.sizes(tuple(x.shape for x in call)).items()}
+    starts = [tuple(slice(sizes.evaluate(size, values)) for size in spec.shape) for spec in signature.inputs]
+    try:
+        return arguments.complete([x[start] for x, start in zip(call, starts, strict=True)])
+    except InputError:
+        return list(call)

@@ -1,0 +1,85 @@
+"""Which weights are quantized, and how."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
+
+from anychip.errors import CompileError
+from anychip.lowering.ir import Module, Op
+from anychip.lowering.passes.quantize_weights import READERS
+from anychip.program import Program, Recipe
+from anychip.weights.packing import Packed
+from anychip.weights.recipes import checksum
+from anychip.weights.schemes import FLOAT, Quantization
+
+_FLOATS = ("f32", "f16", "bf16")
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Quantization | None
+    given: Mapping[str, Packed]  # a checkpoint's own codes, by source
+
+    @staticmethod
+    def of(recipe: Quantization | None, exported: Program, packed: Mapping[str, Packed]) -> "Plan":
+        sources = exported.sources.items()
+        if recipe:
+            recipe.check_patterns([name for _, source in sources if len(source.shape) > 1 for name in source.names])
+        return Plan(recipe, {key: packed[name] for key, source in sources for name in source.names if name in packed})
+
+    def kinds(self, exported: Program) -> dict[str, Hashable]:
+        """Sources of different kinds must not be joined."""
+        named = {
+            key: self.recipe and self.recipe.named_scheme(source.names) for key, source in exported.sources.items()
+        }
+        return named | {key: (p.packing, p.order is not None and checksum(p.order)) for key, p in self.given.items()}
+
+    def schemes(self, program: Program) -> dict[str, str]:
+        """For each weight that is to be quantized here, in the order of their first use."""
+        schemes = {}
+        for name, layers in _layers(program).items() if self.recipe else ():
+            source = program.weights[name].source_names()[0]
+            if source not in self.given and (scheme := self._scheme(layers, program.sources[source].names)) != FLOAT:
+                schemes[name] = scheme
+        return schemes
+
+    def _scheme(self, layers: list[Op], names: tuple[str, ...]) -> str:
+        assert self.recipe is not None
+        named, kinds = self.recipe.named_scheme(names), {layer.name for layer in layers}
+        if "aten.embedding" in kinds:
+            return "int8" if named in ("w8a8", "fp8") else named or self.recipe.embeddings
+        if "anychip.convolution" not in kinds:
+            return named or self.recipe.scheme
+        dense = (
+            all(layer.attribute("groups") == 1 for layer in layers)
+            and int(str(layers[0].operands[1].shape[1])) % 4 == 0
+        )
+        wanted = named in ("w8a8", "int8") or (named is None and self.recipe.scheme == "w8a8")
+        return (named or "w8a8") if dense and wanted else FLOAT
+
+    def taken_over(self, program: Program) -> dict[str, Packed]:
+        """The checkpoint's codes, by weight."""
+        layers, taken = _layers(program), {}
+        for name, recipe in program.weights.items():
+            if not self.given.keys().isdisjoint(recipe.source_names()):
+                if name not in layers:
+                    raise CompileError(f"{name} is quantized in the checkpoint, but not only linear layers read it.")
+                pieces = [self.given[source] for source in _stacked(recipe)]
+                taken[name] = replace(Packed.joined(pieces), order=pieces[0].order) if pieces[1:] else pieces[0]
+        return taken
+
+
+def _stacked(recipe: Recipe) -> list[str]:
+    """Codes have a row for each output whichever way their source is stored, and nothing is folded into them."""
+    assert recipe.step in ("source", "transpose", "concatenate"), recipe.step
+    return [name for part in recipe.inputs for name in _stacked(part)] or recipe.source_names()
+
+
+def _layers(program: Program) -> dict[str, list[Op]]:
+    """The float weights that are read only as the weight of a layer, and those layers."""
+    layers, others = dict[str, list[Op]](), set(program.signature.state)
+    for op in Module(program.mlir).ops():
+        for position, operand in enumerate(op.operands):
+            if name := operand.weight:
+                fits = READERS.get(op.name) == position and operand.dtype in _FLOATS and 0 not in operand.shape
+                layers.setdefault(name, []).append(op) if fits else others.add(name)
+    return {name: ops for name, ops in layers.items() if name not in others}

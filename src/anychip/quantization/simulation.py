@@ -1,0 +1,128 @@
+"""Run an optimised float program in PyTorch, with some of its weights replaced by quantized ones.
+
+All the calls advance together, one op at a time. So memory holds one layer's weights and the live values of each call,
+however deep the model is.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from anychip.dtypes import NUMPY, Array, to_numpy
+from anychip.errors import CompileError
+from anychip.lowering.ir import Module
+from anychip.lowering.passes.quantize_weights import READERS
+from anychip.program import Origin, Program
+from anychip.quantization.layers import Layer
+from anychip.quantization.operators import function_of
+from anychip.weights import recipes
+from anychip.weights.packing import Packed
+
+
+@dataclass
+class Run:
+    inputs: Sequence[Array]
+    packed: Mapping[str, Packed] = field(default_factory=dict)  # by weight. It may be filled as the run goes on.
+    slack: float = 0.0  # as for `Layer.inputs`
+    values: dict[int, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Step:
+    function: Callable[..., Any]
+    operands: list[int]
+    results: list[int]
+    origin: Origin
+    layer: Layer | None
+
+
+class Simulation:
+    def __init__(self, program: Program, sources: Mapping[str, Array]):
+        self.program, self._sources = program, sources
+        module, self._steps, self._weights = Module(program.mlir), list[_Step](), dict[int, str]()
+        numbers = {value: number for number, value in enumerate(module.arguments)}
+        *ops, last = module.ops()
+        for op in ops:
+            results = [numbers.setdefault(value, len(numbers)) for value in op.results]
+            operands, layer = [numbers[x] for x in op.operands], Layer.of(op) if op.name in READERS else None
+            if op.name == "anychip.weight":
+                self._weights[results[0]] = op.attribute("key")
+            elif results:
+                operands[:2] = operands[1::-1] if op.name == "aten.embedding" else operands[:2]  # the weight second
+                self._steps.append(_Step(function_of(op), operands, results, op.origin, layer))
+        self._results = [numbers[value] for value in last.operands]
+
+    @property
+    def tables(self) -> set[str | None]:
+        return {step.layer.weight for step in self._steps if step.layer and step.layer.kind == "embedding"}
+
+    def weight(self, name: str) -> Tensor:
+        return _tensor(recipes.replay(recipes.in_f32(self.program.weights[name]), self._sources.__getitem__))
+
+    def results(self, runs: Sequence[Run], positions: Iterable[int] | None = None) -> list[list[Array]]:
+        """For each run, those results of the function: by default, all that the signature names."""
+        wanted = [self._results[n] for n in positions or range(len(self.program.signature.result_names))]
+        for _ in self._walk(runs, wanted):
+            pass
+        return self.collect(runs, wanted)
+
+    def collect(self, runs: Sequence[Run], wanted: Sequence[int] | None = None) -> list[list[Array]]:
+        """The results, once `layers` has ended."""
+        wanted = self._results[: len(self.program.signature.result_names)] if wanted is None else wanted
+        return [[to_numpy(self._get(run, number, {})) for number in wanted] for run in runs]
+
+    def layers(self, runs: Sequence[Run]) -> Iterator[tuple[Layer, list[Tensor]]]:
+        """Stops before each layer, with its input in each run."""
+        return self._walk(runs, self._results[: len(self.program.signature.result_names)])
+
+    def _walk(self, runs: Sequence[Run], wanted: Sequence[int]) -> Iterator[tuple[Layer, list[Tensor]]]:
+        state = [self.weight(name) for name in self.program.signature.state]
+        for run in runs:
+            run.values = dict(enumerate([*map(_tensor, run.inputs), *state]))
+        for step, dying in self._needed(wanted):
+            cache: dict[object, Tensor] = {}
+            if step.layer:
+                yield step.layer, [self._get(run, step.operands[0], cache) for run in runs]
+            for run in runs:
+                try:
+                    made = self._compute(step, run, cache)
+                except (RuntimeError, IndexError) as error:
+                    cause = str(error).partition("\n")[0][:200]
+                    raise CompileError(f"The model fails {step.origin} while being quantized: {cause}") from error
+                run.values.update(zip(step.results, made if len(step.results) > 1 else [made], strict=True))
+                for number in dying:
+                    run.values.pop(number, None)
+
+    def _needed(self, wanted: Sequence[int]) -> list[tuple[_Step, set[int]]]:
+        """The steps behind `wanted`, each with the values that it is the last to read."""
+        live, steps = set(wanted), []
+        for step in reversed(self._steps):
+            if live.intersection(step.results):
+                steps.append((step, set(step.operands) - live))
+                live.update(step.operands)
+        return steps[::-1]
+
+    def _compute(self, step: _Step, run: Run, cache: dict[object, Tensor]) -> Any:
+        if step.layer is None:
+            return step.function(*(self._get(run, number, cache) for number in step.operands))
+        x, *others = (self._get(run, number, cache) for number in (step.operands[0], *step.operands[2:]))
+        packed = run.packed.get(step.layer.weight or "")
+        if packed is None:
+            return step.function(step.layer.product(x, self._get(run, step.operands[1], cache)), *others)
+        if packed not in cache:
+            cache[packed] = torch.from_numpy(packed.values(self.program.weights[str(step.layer.weight)].shape))
+        return step.function(step.layer.product(step.layer.inputs(x, packed, run.slack), cache[packed]), *others)
+
+    def _get(self, run: Run, number: int, cache: dict[object, Tensor]) -> Any:
+        if number in self._weights and number not in cache:
+            cache[number] = self.weight(self._weights[number])
+        return cache[number] if number in self._weights else run.values[number]
+
+
+def _tensor(array: Array) -> Tensor:
+    narrow = array.dtype in (NUMPY["f16"], NUMPY["bf16"])
+    return torch.from_numpy(np.require(array, np.float32 if narrow else None, "W"))

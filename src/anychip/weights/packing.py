@@ -1,0 +1,144 @@
+"""Quantized matrices: 8-bit or 4-bit codes in 32-bit words, and the scales that give them their values."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+
+from anychip.dtypes import NUMPY, Array
+
+Element = Literal["int4", "int8", "fp8"]
+PER_WORD = {"int4": 8, "int8": 4, "fp8": 4}
+LARGEST = {"int8": 127.0, "fp8": 448.0}
+LEAST_PEAK = 1e-30  # stands in for a smaller one, so that a scale always has an inverse
+_CHUNK = 1 << 22  # elements that are worked on at a time
+
+
+@dataclass(frozen=True)
+class Packing:
+    """A weight is `(code - zero) * scale`. Integer codes are signed, and fp8 is e4m3. A word's first code is lowest.
+
+    The parts are `codes`, i32 [outputs, words], with each row padded to whole words; `scales` and perhaps `zeros`, i8,
+    both [outputs, groups], or [outputs] if `group` is 0; and for rounded int8 inputs `sums`, i32, of each row's codes.
+    A convolution's row runs over height, width and channels.
+    """
+
+    element: Element
+    group: int = 0  # inputs that share a scale: a multiple of 8. The last group may be short.
+    scales: str = "f32"
+    zeros: bool = False
+    rounds: bool = False  # the layer's inputs are rounded to `element` too
+
+    @property
+    def per_word(self) -> int:
+        return PER_WORD[self.element]
+
+    def padded(self, inputs: int) -> int:
+        return -(-inputs // self.per_word) * self.per_word
+
+    def groups(self, inputs: int) -> int:
+        return -(-inputs // self.group) if self.group else 1
+
+    def parts(self, shape: tuple[int, ...]) -> dict[str, tuple[str, tuple[int, ...]]]:
+        """The type and shape of each, for a weight of `shape`."""
+        outputs, inputs = shape[0], math.prod(shape[1:])
+        grid = (outputs, self.groups(inputs)) if self.group else (outputs,)
+        parts = {"codes": ("i32", (outputs, self.padded(inputs) // self.per_word)), "scales": (self.scales, grid)}
+        parts |= {"zeros": ("i8", grid)} if self.zeros else {}
+        return parts | ({"sums": ("i32", (outputs,))} if self.rounds and self.element == "int8" else {})
+
+    def size(self, shape: tuple[int, ...]) -> int:
+        return sum(NUMPY[dtype].itemsize * math.prod(its) for dtype, its in self.parts(shape).values())
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    packing: Packing
+    parts: dict[str, Array]
+    multipliers: Array | None = None  # for the inputs, before they are rounded. The weight is divided by them.
+    order: Array | None = None  # of the inputs, in a row of codes
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        others = {"multipliers": self.multipliers, "order": self.order}
+        return self.parts | {name: array for name, array in others.items() if array is not None}
+
+    @staticmethod
+    def of(packing: Packing, codes: Array, scales: Array, zeros: Array | None = None) -> "Packed":
+        """`codes` is a matrix of i8."""
+        parts = {"codes": pack(codes, packing), "scales": scales.astype(NUMPY[packing.scales])}
+        parts |= {} if zeros is None else {"zeros": zeros.astype(np.int8)}
+        if "sums" in packing.parts(codes.shape):
+            parts["sums"] = codes.sum(1, dtype=np.int32)
+        return Packed(packing, parts)
+
+    @staticmethod
+    def joined(pieces: "list[Packed]") -> "Packed":
+        """One below the other."""
+        parts = {name: np.concatenate([piece.parts[name] for piece in pieces]) for name in pieces[0].parts}
+        return Packed(pieces[0].packing, parts)
+
+    def values(self, shape: tuple[int, ...]) -> Array:
+        """What the codes stand for, in f32, with the axes in PyTorch's order."""
+        inputs, values = math.prod(shape[1:]), unpack(self.parts["codes"], self.packing)
+        values = values[:, :inputs]
+        if self.packing.zeros:
+            values -= _spread(self.parts["zeros"], self.packing, inputs)
+        values *= _spread(self.parts["scales"], self.packing, inputs)
+        return np.moveaxis(values.reshape(shape[0], *shape[2:], shape[1]), -1, 1)
+
+
+def _spread(by_group: Array, packing: Packing, inputs: int) -> Array:
+    wide = by_group.astype(np.float32)
+    return wide.repeat(packing.group, 1)[:, :inputs] if packing.group else wide[:, None]
+
+
+def pack(codes: Array, packing: Packing) -> Array:
+    padded = np.zeros((len(codes), packing.padded(codes.shape[1])), np.uint8)
+    padded[:, : codes.shape[1]] = codes.view(np.uint8)
+    return ((padded[:, ::2] & 15) | (padded[:, 1::2] << 4) if packing.element == "int4" else padded).view("<i4")
+
+
+def unpack(words: Array, packing: Packing) -> Array:
+    """Each code's number, in f32."""
+    octets = np.ascontiguousarray(words).view(np.int8)
+    if packing.element == "int4":
+        octets = np.stack([(octets << 4) >> 4, octets >> 4], -1).reshape(len(words), -1)
+    if packing.element == "fp8":
+        numbers: Array = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+        return numbers[octets.view(np.uint8)]
+    return octets.astype(np.float32)
+
+
+def nearest(weight: Array, packing: Packing) -> Packed:
+    """Every step is exact or correctly rounded, so that each machine makes the same codes."""
+    step = max(_CHUNK // math.prod(weight.shape[1:]), 1)
+    return Packed.joined([_nearest(weight[top : top + step], packing) for top in range(0, len(weight), step)])
+
+
+def _nearest(weight: Array, packing: Packing) -> Packed:
+    matrix = np.moveaxis(weight, 1, -1).reshape(len(weight), -1).astype(np.float32)
+    if not packing.group:
+        scales = np.maximum(np.abs(matrix).max(1), np.float32(LEAST_PEAK)) / np.float32(LARGEST[packing.element])
+        kind: Any = ml_dtypes.float8_e4m3fn if packing.element == "fp8" else np.int8
+        levels = matrix / scales[:, None]
+        return Packed.of(packing, (np.rint(levels) if kind is np.int8 else levels).astype(kind).view(np.int8), scales)
+    starts, inputs = np.arange(0, matrix.shape[1], packing.group), matrix.shape[1]
+    scales, zeros = grid(np.minimum.reduceat(matrix, starts, 1), np.maximum.reduceat(matrix, starts, 1), packing)
+    codes = np.rint(matrix / _spread(scales, packing, inputs)) + _spread(zeros, packing, inputs)
+    return Packed.of(packing, codes.clip(*code_range(packing)).astype(np.int8), scales, zeros)
+
+
+def code_range(packing: Packing) -> tuple[int, int]:
+    half = 1 << (32 // packing.per_word - 1)
+    return -half, half - 1
+
+
+def grid(low: Array, high: Array, packing: Packing) -> tuple[Array, Array]:
+    """Scales and zeros, in f32, whose codes reach from `low` to `high`. Zero is always on the grid."""
+    (least, most), low, high = code_range(packing), np.minimum(low, 0), np.maximum(high, 0)
+    steps = np.maximum(high / np.float32(most - least) - low / np.float32(most - least), np.float32(LEAST_PEAK))
+    scales = steps.astype(NUMPY[packing.scales]).astype(np.float32)
+    return scales, (least - np.rint(low / scales)).clip(least, most)
