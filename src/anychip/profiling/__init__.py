@@ -64,5 +64,8 @@ def _attribute(dispatches: Sequence[Dispatch], sites: Sequence[SiteChoice]) -> t
         parts = zip(*(side.module.split(".") if side else [] for side in sides), strict=False)
         modules.append(".".join(name for name, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], parts)))
         own_name = re.sub(r"^.*?dispatch_\d+_?", "", dispatch.symbol)
-        kernels.append(str(found.kernel) if found else f"IREE's {own_name or 'code'}")
+        helper = re.fullmatch(r"vector_(\w+)_[0-9a-f]{12}", dispatch.symbol)  # it prepares another kernel's input
+        kernels.append(
+            str(found.kernel) if found else f"vector.{helper[1]}" if helper else f"IREE's {own_name or 'code'}"
+        )
     return kernels, modules

@@ -1,19 +1,19 @@
 """Quantized weights in panels of 32-bit words, so that one vector holds a few codes for each of its outputs."""
 
-from collections.abc import Sequence
-from functools import reduce
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
 
-from anychip.kernels.cpu.buffers import Buffer, Matrix
+from anychip.kernels.cpu.buffers import Buffer
 from anychip.kernels.cpu.function import Function
-from anychip.kernels.cpu.panels import PANEL, FloatPanels, Panels, Slab
+from anychip.kernels.cpu.panels import PANEL, FloatPanels, Panels, Slab, Step
 from anychip.kernels.cpu.tiles import add_outer_product
-from anychip.kernels.cpu.values import Index, Type, Value, at_most, dot_integers, fma
+from anychip.kernels.cpu.values import Index, Value, at_most, dot_integers, fma
 from anychip.kernels.sites import Convolution, Linear
 from anychip.targets.target import VectorUnit
 from anychip.weights.layouts import PANELS
 from anychip.weights.packing import Packing
 
-_CHAINS = 8  # independent sums that keep the multipliers busy
 _OFFSET = 128  # VNNI wants one side unsigned
 
 
@@ -42,8 +42,11 @@ def _in_panels(matrix: Buffer, width: int, output: Value, column: Index) -> Buff
 class DecodedPanels(Panels):
     """Codes become f32 for the usual multiply-adds."""
 
+    laborious = True
+
     def __init__(self, f: Function, packing: Packing, inputs: int) -> None:
-        self.f, self.packing, self.inputs, self.step = f, packing, inputs, packing.group or packing.per_word
+        self.f, self.packing, self.inputs, self.pitch = f, packing, inputs, PANEL // packing.per_word
+        self.step = math.gcd(packing.group, 64) if packing.group else packing.per_word  # and within one group
         self.note, self.codes = f", {packing.element} weights", f.input("weight", "i32", PANELS)
         self.scales = f.input("scales", packing.scales, PANELS) if packing.group else f.input("scales", packing.scales)
         self.zeros = f.input("zeros", "i8", PANELS) if packing.zeros else None
@@ -51,28 +54,18 @@ class DecodedPanels(Panels):
     def at(self, output: Value, input: Index) -> Buffer:
         return _in_panels(self.codes, self.inputs // self.packing.per_word, output, input // self.packing.per_word)
 
-    def multiply(
-        self, x: Matrix, height: int, slab: Slab, outputs: Sequence[Value], ahead: Buffer | None
-    ) -> list[Value]:
+    def weights(self, slab: Slab, outputs: Sequence[Value], carry: list[Value]) -> Iterator[Step]:
         f, per_word, group = self.f, self.packing.per_word, self.packing.group
-        columns, cells = [self.at(output, slab.first) for output in outputs], height * len(outputs)
-        copies = min(max(_CHAINS // cells, 1), 4)  # of the sums, which the codes of a word take turns to add to
-        totals = [f.splat(0)] * (cells * copies)
-        for start in f.range(0, slab.depth if group else 1, group or 1, carry=totals):
+        columns = [self.at(output, slab.first) for output in outputs]
+        for start in f.range(0, slab.depth if group else 1, self.step, carry):
             grids = [self._grid(output, (slab.first + start) // group) if group else None for output in outputs]
-            end = at_most(start + group, slab.depth) if group else slab.depth
-            for step in f.range(start, end, per_word, carry=totals):
-                place = step * (PANEL // per_word)
-                if ahead:
-                    ahead.prefetch(place)
-                words = [column.load(place) for column in columns]
+            for first in f.range(
+                start, at_most(start + self.step, slab.depth) if group else slab.depth, per_word, carry
+            ):
+                words = [column.load(first * self.pitch) for column in columns]
                 for n in range(per_word):
-                    numbers = [self._decode(word, n) for word in words]
-                    weights = [fma(each, *grid) if grid else each for each, grid in zip(numbers, grids, strict=True)]
-                    mine = slice(n % copies * cells, (n % copies + 1) * cells)
-                    add_outer_product(sums := totals[mine], (x.row(row)[step + n] for row in range(height)), weights)
-                    totals[mine] = sums
-        return [reduce(Value.__add__, totals[cell::cells]) for cell in range(cells)]
+                    numbers = zip((self._decode(word, n) for word in words), grids, strict=True)
+                    yield first, n, [fma(number, *grid) if grid else number for number, grid in numbers]
 
     def _grid(self, output: Value, group: Value) -> tuple[Value, Value]:
         """What to multiply a code by, and then add."""
@@ -103,6 +96,7 @@ class IntegerPanels(Panels):
 
     def __init__(self, f: Function, inputs: int, by_image: bool) -> None:
         self.f, self.inputs, self.by_image, self.step = f, inputs, by_image, 4 // inputs_per_word(f.unit)
+        self.pitch, self.laborious = PANEL // self.step, self.step == 2
         self.note = f", int8 dot products of {f.unit.integer_dot}"
         self.row_scales, self.codes = f.input("row_scales", "f32"), f.input("weight", "i32", PANELS)
         self.scales = f.input("scales", "f32")
@@ -111,23 +105,17 @@ class IntegerPanels(Panels):
     def at(self, output: Value, input: Index) -> Buffer:
         return _in_panels(self.codes, self.inputs // self.step, output, input // self.step)
 
-    def multiply(
-        self, x: Matrix, height: int, slab: Slab, outputs: Sequence[Value], ahead: Buffer | None
-    ) -> list[Value]:
-        f, columns = self.f, [self.at(output, slab.first) for output in outputs]
-        totals = [f.constant(0, Type("i32", f.lanes))] * (height * len(outputs))
-
-        def dot(a: Value, b: Value, total: Value) -> Value:
-            return dot_integers(str(f.unit.integer_dot), a, b, total)
-
-        for step in f.range(0, slab.depth, self.step, carry=totals):
-            place = step * (PANEL // self.step)
-            if ahead:
-                ahead.prefetch(place)
+    def weights(self, slab: Slab, outputs: Sequence[Value], carry: list[Value]) -> Iterator[Step]:
+        columns = [self.at(output, slab.first) for output in outputs]
+        for first in self.f.range(0, slab.depth, self.step, carry):
             for half in range(self.step):
-                weights = [self._widened(column.load(place), half) for column in columns]
-                add_outer_product(totals, (x.row(row)[step + half] for row in range(height)), weights, dot)
-        return [total.signed_shift(8) for total in totals] if self.step == 2 else totals
+                yield first, half, [self._widened(column.load(first * self.pitch), half) for column in columns]
+
+    def add(self, totals: list[Value], inputs: Sequence[Buffer], weights: Sequence[Value]) -> None:
+        add_outer_product(totals, (row[0] for row in inputs), weights, partial(dot_integers, self.f.unit.integer_dot))
+
+    def settled(self, total: Value) -> Value:
+        return total.signed_shift(8) if self.step == 2 else total
 
     def _widened(self, words: Value, half: int) -> Value:
         """The even or the odd bytes, times 256, which takes one instruction. A slab of 256 words cannot overflow."""

@@ -1,16 +1,17 @@
 """The right side of a product: weights in panels, which are widened or unpacked in registers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from anychip.kernels.cpu.buffers import Buffer, Matrix
+from anychip.kernels.cpu.buffers import Buffer
 from anychip.kernels.cpu.function import Function
 from anychip.kernels.cpu.tiles import add_outer_product
 from anychip.kernels.cpu.values import Index, Value, dot_pairs
 from anychip.weights.layouts import PAIRED_PANELS, PANELS
 
 PANEL = PANELS.panel
+Step = tuple[Value, int, list[Value]]  # an input, as the loop's counter and a constant, and its weights
 
 
 @dataclass(frozen=True)
@@ -29,16 +30,23 @@ class Panels(ABC):
     operand = "f32"  # the type that rows must be given in
     sums = "f32"
     step = 1  # a slab starts at a multiple of this
+    pitch = PANEL  # stored elements for each input
+    laborious = False  # to unpack, so that tall tiles should share the work
     note = ""  # for the configuration's name
 
     @abstractmethod
     def at(self, output: Value, input: Index) -> Buffer: ...
 
     @abstractmethod
-    def multiply(
-        self, x: Matrix, height: int, slab: Slab, outputs: Sequence[Value], ahead: Buffer | None
-    ) -> list[Value]:
-        """A tile's sums, by row. Meanwhile it prefetches as much from `ahead` on as it reads for one vector."""
+    def weights(self, slab: Slab, outputs: Sequence[Value], carry: list[Value]) -> Iterator[Step]:
+        """A loop over one run of inputs. It yields once for each input that it has unrolled."""
+
+    def add(self, totals: list[Value], inputs: Sequence[Buffer], weights: Sequence[Value]) -> None:
+        add_outer_product(totals, (row[0] for row in inputs), weights)
+
+    def settled(self, total: Value) -> Value:
+        """A slab's sum, fit to be added to another's."""
+        return total
 
     def scaled(self, row: Index, output: Index, total: Value, mask: Value | None) -> Value:
         """A finished sum, as the number that it stands for."""
@@ -57,28 +65,23 @@ class FloatPanels(Panels):
     def at(self, output: Value, input: Index) -> Buffer:
         return self.weight + ((output // PANEL * self.inputs + input) * PANEL + output % PANEL * self.step)
 
-    def multiply(
-        self, x: Matrix, height: int, slab: Slab, outputs: Sequence[Value], ahead: Buffer | None
-    ) -> list[Value]:
-        f, columns = self.f, [self.at(output, slab.first) for output in outputs]
-        totals = [f.splat(0)] * (height * len(outputs))
-        for run in f.range(0, slab.runs, carry=totals):
-            for step in f.range(0, slab.depth, self.step, carry=totals):
-                place = (run * slab.depth + step) * PANEL
-                inputs = [x.row(row) + (run * slab.run_pitch + step) for row in range(height)]
-                if ahead:
-                    ahead.prefetch(place)
-                if self.operand == "bf16":
-                    weights = [column.pairs(place) for column in columns]
-                    add_outer_product(totals, (row.pair(0) for row in inputs), weights, dot_pairs)
-                    continue
-                for half in range(self.step):
-                    weights = [self._widened(column + place, half) for column in columns]
-                    add_outer_product(totals, (row[half] for row in inputs), weights)
-        return totals
+    def weights(self, slab: Slab, outputs: Sequence[Value], carry: list[Value]) -> Iterator[Step]:
+        columns = [self.at(output, slab.first) for output in outputs]
+        for first in self.f.range(0, slab.depth, self.step, carry):
+            if self.operand == "bf16":
+                yield first, 0, [column.pairs(first * PANEL) for column in columns]
+                continue
+            for half in range(self.step):
+                yield first, half, [self._widened(column + first * PANEL, half) for column in columns]
 
     def _widened(self, weights: Buffer, half: int) -> Value:
         if self.step == 1:
             return weights.load()
         bits = weights.pairs().cast("bitcast", "i32")
         return (bits & -0x10000 if half else bits << 16).cast("bitcast", "f32")
+
+    def add(self, totals: list[Value], inputs: Sequence[Buffer], weights: Sequence[Value]) -> None:
+        if self.operand == "bf16":
+            add_outer_product(totals, (row.pair(0) for row in inputs), weights, dot_pairs)
+        else:
+            super().add(totals, inputs, weights)

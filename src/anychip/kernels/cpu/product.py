@@ -2,24 +2,28 @@
 
 A task makes one block of the result, a strip of columns at a time. It takes the strip's weights in slabs small enough
 to stay in cache while every tile of rows passes over them. A tile's sums are in registers, and between slabs they wait
-on the stack.
+on the stack. Quantized weights are unpacked in registers by a short tile, and once for each slab for the tall ones.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 from anychip.kernels.cpu.buffers import BYTES, CACHE_LINE, Buffer, Matrix
 from anychip.kernels.cpu.epilogue import Epilogue
 from anychip.kernels.cpu.function import Function
-from anychip.kernels.cpu.panels import PANEL, Panels, Slab
+from anychip.kernels.cpu.panels import PANEL, Panels, Slab, Step
 from anychip.kernels.cpu.tiles import fill, round_up
-from anychip.kernels.cpu.values import Index, Value, at_most, where
+from anychip.kernels.cpu.values import Index, Type, Value, at_most, where
 from anychip.kernels.launch import Launch, Sizes, ceil_div
 from anychip.kernels.sites import Convolution, Linear
 
 TILE_ROWS = 6
+_STRIP = 64  # sums in a row
+_SHORT = 2  # rows in a tile that unpacks weights for itself
+_CHAINS = 8  # independent sums that keep the multipliers busy
 _SLAB_DEPTH = 256  # in 32-bit words
 _CACHED_WEIGHTS = 1 << 16  # so few stay in the second-level cache
 _WORTH_PREFETCHING = 64  # inputs
@@ -80,13 +84,23 @@ class Product:
         choices = ((4,) if self.gated else (4, 3, 2, 1)) if f.unit.registers >= 32 else (2,)
         choices = (tiling.vectors,) if tiling.vectors in choices else choices
         self.vectors = min(choices, key=lambda n: round_up(self.outputs, n * f.lanes) * (1 + 1 / (4 * n * n)))
-        self.width = self.vectors * f.lanes // (2 if self.gated else 1)  # outputs in a strip
+        self.width = self.vectors * f.lanes // (2 if self.gated else 1)  # outputs in a tile
+        # Narrow tiles go side by side, so that rows are fetched and staged no more often than for wide ones.
+        self.abreast = (
+            min(_STRIP // (self.vectors * f.lanes), ceil_div(self.outputs, self.width)) if f.lanes < 16 else 1
+        )
 
     def launch(self, kernel: str, rows: Rows) -> Launch:
         f, pitch, one_slab = self.f, self.vectors * self.f.lanes, rows.depth >= self.inputs
         block_rows, columns = self._block(one_slab)
-        blocks = ceil_div(self.outputs, columns)
-        sums = Matrix(f.stack((TILE_ROWS if one_slab else block_rows) * pitch, self.panels.sums), pitch)
+        blocks, strip = ceil_div(self.outputs, columns), self.abreast * self.width
+        sums = f.stack((TILE_ROWS if one_slab else block_rows * self.abreast) * pitch, self.panels.sums)
+        unpacks = self.panels.laborious and max(rows.heights()) > _SHORT
+        unpacked = (
+            Matrix(f.stack(self.abreast * rows.depth * pitch, self.panels.sums), rows.depth * pitch)
+            if unpacks
+            else None
+        )
         # With few inputs, passing the sums through memory would take as long as making them.
         cheap = self.site.activation in (None, "relu", "relu6") and not self.gated
         direct = one_slab and cheap and self.outputs % self.width == 0
@@ -95,26 +109,36 @@ class Product:
             group = column_block // blocks
             top, height = rows.begin(row_block, block_rows, group)
             start, end = group * self.outputs + column_block % blocks * columns, (group + 1) * self.outputs
-            for left in f.range(start, at_most(start + columns, end), self.width):
+            stop = at_most(start + columns, end)
+            for edge in f.range(start, stop, strip):
+                abreast = at_most(ceil_div(stop - edge, self.width), self.abreast) if self.abreast > 1 else 1
                 if not one_slab:
-                    fill(f, sums.start, height * pitch, 0)
+                    fill(f, sums, round_up(height, TILE_ROWS) * (self.abreast * pitch), 0)
                 for slab in rows.slabs():
                     last = one_slab or f.value(slab.first + slab.depth).equals(self.inputs)
+                    if unpacked:
+                        with f.when(height > _SHORT):
+                            for across in f.range(0, abreast):
+                                self._unpack(slab, edge + across * self.width, unpacked.row(across))
                     for row in f.range(0, height, TILE_ROWS):
-                        tall, its_sums = at_most(height - row, TILE_ROWS), sums.row(0 if one_slab else row)
-                        if self.inputs >= _WORTH_PREFETCHING:
-                            with f.when(last):
-                                self._prefetch_results(top + row, tall, left, end)
+                        tall = at_most(height - row, TILE_ROWS)
                         x = rows.tile(slab, row, tall)
-                        for size in rows.heights():
-                            with f.when(tall.equals(size)):
-                                totals = self._multiply(x, size, slab, left, row // TILE_ROWS)
-                                if direct and size == TILE_ROWS:
-                                    self._finish_in_registers(totals, top + row, left)
-                                else:
-                                    store_sums(its_sums, totals, add=not one_slab)
-                        with f.when(tall < TILE_ROWS if direct else last):
-                            self._finish(Matrix(its_sums, pitch), top + row, tall, left, end)
+                        for across in f.range(0, abreast):
+                            left, ahead = edge + across * self.width, self._ahead(slab, edge, row // TILE_ROWS, across)
+                            its_sums = sums + (0 if one_slab else (row * self.abreast + across * TILE_ROWS) * pitch)
+                            if self.inputs >= _WORTH_PREFETCHING:
+                                with f.when(last):
+                                    self._prefetch_results(top + row, tall, left, end)
+                            for size in rows.heights():
+                                with f.when(tall.equals(size)):
+                                    ready = unpacked.row(across) if unpacked and size > _SHORT else None
+                                    totals = self._multiply(x, size, slab, left, ready, ahead)
+                                    if direct and size == TILE_ROWS:
+                                        self._finish_in_registers(totals, top + row, left)
+                                    else:
+                                        store_sums(its_sums, totals, add=not one_slab)
+                            with f.when(tall < TILE_ROWS if direct else last):
+                                self._finish(Matrix(its_sums, pitch), top + row, tall, left, end)
 
         def tasks(sizes: Sizes) -> tuple[Any, Any]:
             return blocks * self.groups, rows.blocks(sizes.__getitem__, block_rows)
@@ -128,28 +152,58 @@ class Product:
         rows = TILE_ROWS * (
             self.tiling.tiles or (4 if sums * self.inputs <= _CACHED_WEIGHTS else 8 if sums < 512 else 22)
         )
-        strips = max(64 // pitch, self.tiling.products // (rows * pitch * self.inputs), 1)
+        strips = max(_STRIP // pitch, self.tiling.products // (rows * pitch * self.inputs), 1)
         columns = round_up(ceil_div(self.outputs, ceil_div(self.outputs, strips * self.width)), self.width)
         return rows * (
             min(max(self.tiling.products // (rows * columns * self.inputs), 1), 16) if one_slab else 1
         ), columns
 
-    def _multiply(self, x: Matrix, height: int, slab: Slab, left: Value, turn: Value) -> list[Value]:
-        ahead = self._ahead(slab, left, turn) if self.inputs >= _WORTH_PREFETCHING else None
-        return self.panels.multiply(x, height, slab, [self._output(left, n) for n in range(self.vectors)], ahead)
+    def _unpack(self, slab: Slab, left: Value, target: Buffer) -> None:
+        for first, n, weights in self.panels.weights(slab, self._outputs(left), []):
+            for number, vector in enumerate(weights):
+                target.store(((first + n) * self.vectors + number) * self.f.lanes, vector)
+
+    def _unpacked(self, slab: Slab, source: Buffer, carry: list[Value]) -> Iterator[Step]:
+        for first in self.f.range(0, slab.depth, 1, carry):
+            yield first, 0, [source.load((first * self.vectors + n) * self.f.lanes) for n in range(self.vectors)]
+
+    def _multiply(
+        self, x: Matrix, height: int, slab: Slab, left: Value, ready: Buffer | None, ahead: Buffer
+    ) -> list[Value]:
+        """A tile's sums, by row. `ready` has the slab's weights, if they have been unpacked."""
+        f, panels, cells = self.f, self.panels, height * self.vectors
+        # In a short tile, the inputs that are unrolled take turns to add to several copies of the sums.
+        copies = min(max(_CHAINS // cells, 1), 4) if panels.laborious and panels.sums == "f32" and not ready else 1
+        totals = [f.constant(0, Type(panels.sums, f.lanes))] * (cells * copies)
+        for run in f.range(0, slab.runs, carry=totals):
+            part = Slab(slab.first + run * slab.depth, slab.depth)
+            steps = self._unpacked(part, ready, totals) if ready else panels.weights(part, self._outputs(left), totals)
+            for first, n, weights in steps:
+                if n == 0 and self.inputs >= _WORTH_PREFETCHING:
+                    ahead.prefetch((run * slab.depth + first) * max(panels.pitch // self.abreast, 1))
+                mine = slice(n % copies * cells, (n % copies + 1) * cells)
+                inputs = [x.row(row) + (run * slab.run_pitch + first + n) for row in range(height)]
+                panels.add(sums := totals[mine], inputs, weights)
+                totals[mine] = sums
+        return [panels.settled(reduce(Value.__add__, totals[cell::cells])) for cell in range(cells)]
+
+    def _outputs(self, left: Value) -> list[Value]:
+        return [self._output(left, number) for number in range(self.vectors)]
 
     def _output(self, left: Value, number: Index) -> Value:
-        """The first of one of a strip's vectors. Past the last panel it repeats that, and those sums are dropped."""
+        """The first of one of a tile's vectors. Past the last panel it repeats that, and those sums are dropped."""
         each, outputs = self.width // self.f.lanes, self.site.outputs
         output = left + number % each * self.f.lanes + number // each * outputs
         return at_most(output, round_up(outputs * (1 + self.gated), PANEL) - self.f.lanes)
 
-    def _ahead(self, slab: Slab, left: Value, turn: Value) -> Buffer:
-        """The tiles take turns to fetch a column of the next slab, so that memory is busy while they multiply."""
-        following = self.f.value(slab.first + slab.depth * slab.runs)
-        wraps = following.equals(self.inputs)
-        output = self._output(where(wraps, left + self.width, left), turn % self.vectors)
-        return self.panels.at(output, where(wraps, 0, following))
+    def _ahead(self, slab: Slab, edge: Value, turn: Value, across: Value) -> Buffer:
+        """The rows of tiles take turns to fetch a panel of the next slab, so that memory is busy meanwhile."""
+        extent, strip = slab.depth * slab.runs, self.abreast * self.width
+        following = self.f.value(slab.first + extent)
+        wraps, panels = following.equals(self.inputs), ceil_div(strip, PANEL)
+        output = self._output(where(wraps, edge + strip, edge) + turn % panels * PANEL, 0)
+        output += turn // panels % 2 * self.site.outputs if self.gated else 0
+        return self.panels.at(output, where(wraps, 0, following)) + across * extent * self.panels.pitch // self.abreast
 
     def _prefetch_results(self, top: Value, height: Value, left: Value, end: Value) -> None:
         for row in self.f.range(top, top + height):

@@ -234,7 +234,7 @@ def dot_pairs(a: Value, b: Value, c: Value) -> Value:
     return c.code.emit(f'llvm.inline_asm "vdpbf16ps $3, $2, $0", "=v,0,v,v" {c}, {a}, {b} : {types}', c.type)
 
 
-def dot_integers(kind: str, a: Value, b: Value, c: Value) -> Value:
+def dot_integers(kind: str | None, a: Value, b: Value, c: Value) -> Value:
     """As `fma`, where each lane of `a` and `b` holds several integers. `kind` is a `VectorUnit.integer_dot`."""
     a, b, c = _unify(a, b, c)
     if kind == "pairs":

@@ -1,19 +1,20 @@
 """A 3x3 convolution by Winograd's F(4x4, 3x3): 36 products make a patch of 16 pixels, where the direct way takes 144.
 
 A task takes a block of patches and a strip of outputs. For each slab of channels it transforms the patches, and
-multiplies them by the weights, a line of six points at a time. Weights are transformed in registers on the way, since
+multiplies them by the weights, a line of six points at a time. Weights are transformed on the way, since
 they would take four times the memory, and its bandwidth, if they were kept.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 from anychip.kernels.cpu.buffers import Buffer, Matrix
 from anychip.kernels.cpu.epilogue import Epilogue
 from anychip.kernels.cpu.function import Function
 from anychip.kernels.cpu.panels import PANEL
-from anychip.kernels.cpu.tiles import fill
+from anychip.kernels.cpu.tiles import add_outer_product, fill
 from anychip.kernels.cpu.values import Value, at_most, fma, where
 from anychip.kernels.launch import Launch, ceil_div
 from anychip.kernels.sites import Convolution
@@ -22,6 +23,7 @@ from anychip.weights.layouts import PANELS
 
 _A, _B = 0.625, 1.5  # with their negatives, 0 and infinity, the points; they round less than the usual 1 and 2
 _PATCHES = 24  # in a block
+_TILE = 4  # patches
 _DEPTH = 32  # channels in a slab
 _POINTS = 36
 
@@ -80,8 +82,8 @@ def winograd(site: Convolution, unit: VectorUnit) -> Launch:
     f = Function(unit, site.sizes)
     block, total = _Block(f, site), _count(f.size)
     with f.task() as (strip, number):
-        blocks, tiles = ceil_div(total, _PATCHES), ceil_div(total, block.tile)
-        top, end = (n * tiles // blocks * block.tile for n in (number, number + 1))
+        blocks, tiles = ceil_div(total, _PATCHES), ceil_div(total, _TILE)
+        top, end = (n * tiles // blocks * _TILE for n in (number, number + 1))
         block.convolve(top, at_most(end, total) - top, strip * block.width)
     return f.launch(
         "vector.winograd",
@@ -95,16 +97,16 @@ class _Block:
         self.f, self.site = f, site
         self.x, self.weight = f.input("x", site.dtype), f.input("weight", site.dtype, PANELS)
         self.epilogue = Epilogue(f, site)
-        widths = (64, 48, 32, 16) if f.lanes == 16 else (32, 16)
+        widths = (64, 48, 32, 16) if f.lanes >= 8 else (32, 16)
         self.width = next(width for width in widths if site.outputs % width == 0)
-        self.tile = 4 if f.unit.registers >= 32 else 2  # patches, whose sums at six points are in registers
+        self.in_registers = f.unit.registers >= 32  # a tile's sums at six points, beside the weights' transform
         # A row for each point. One more cache line in each keeps the rows from competing for one set of the cache.
         self.pixels, self.sums = (
             Matrix(f.stack(_POINTS * (size + 16)), size + 16) for size in (_PATCHES * _DEPTH, _PATCHES * self.width)
         )
 
     def convolve(self, top: Value, height: Value, left: Value) -> None:
-        f, padded = self.f, ceil_div(height, self.tile) * self.tile
+        f, padded = self.f, ceil_div(height, _TILE) * _TILE
         for point in f.range(0, _POINTS):
             fill(f, self.sums.row(point), padded * self.width, 0)
             fill(f, self.pixels.row(point) + height * _DEPTH, (padded - height) * _DEPTH, 0)
@@ -112,8 +114,8 @@ class _Block:
             depth = at_most(self.site.channels - first, _DEPTH)
             for row in f.range(0, height):
                 self._transform_patch(top + row, row, first, depth)
-            for column in f.range(0, self.width, f.lanes):
-                self._multiply(left, column, first, depth, padded)
+            for column in f.range(0, self.width, f.lanes if self.in_registers else PANEL):
+                (self._multiply if self.in_registers else self._multiply_staged)(left, column, first, depth, padded)
         for row in f.range(0, height):
             self._finish(top + row, row, left)
 
@@ -153,41 +155,70 @@ class _Block:
     def _weights(self, output: Value, first: Value) -> Buffer:
         return self.weight + ((output // PANEL * (9 * self.site.channels) + first) * PANEL + output % PANEL)
 
-    def _multiply(self, left: Value, column: Value, first: Value, depth: Value, height: Value) -> None:
-        f, tap, weights = self.f, self.site.channels * PANEL, self._weights(left + column, first)
-        wraps = (column + f.lanes).equals(self.width)
-        ahead = self._weights(left + where(wraps, 0, column + f.lanes), first + where(wraps, depth, 0))
+    def _ahead(self, left: Value, column: Value, step: int, first: Value, depth: Value) -> Buffer:
+        wraps = (column + step).equals(self.width)
+        return self._weights(left + where(wraps, 0, column + step), first + where(wraps, depth, 0))
 
-        def line(number: Value, row: Value, taps: Callable[[Value], list[Value]]) -> None:
-            pixels = [self.pixels.row(number * 6 + point) + row * _DEPTH for point in range(6)]
-            sums = [self.sums.row(number * 6 + point) + (row * self.width + column) for point in range(6)]
-            cells = [(point, n) for point in range(6) for n in range(self.tile)]
-            totals = [sums[point].load(n * self.width) for point, n in cells]
-            for step in f.range(0, depth, carry=totals):
-                factors = _of_weights(taps(step * PANEL))
-                totals[:] = (
-                    fma(pixels[point][n * _DEPTH + step], factors[point], total)
-                    for (point, n), total in zip(cells, totals, strict=True)
-                )
-            for (point, n), total in zip(cells, totals, strict=True):
-                sums[point].store(n * self.width, total)
+    def _lines(self, ahead: Buffer) -> Iterator[tuple[Value, Callable[[Buffer, Value], list[Value]]]]:
+        """A loop over the six lines of points. Each comes with a function that makes its weights for one channel."""
+        f, tap = self.f, self.site.channels * PANEL
 
-        def outer(end: Value, place: Value) -> list[Value]:
-            return [weights.load((end * 6 + across) * tap + place) for across in range(3)]
+        def outer(end: Value, weights: Buffer, place: Value) -> list[Value]:
+            return _of_weights([weights.load((end * 6 + across) * tap + place) for across in range(3)])
 
-        def inner(number: Value, place: Value) -> list[Value]:
+        def inner(number: Value, weights: Buffer, place: Value) -> list[Value]:
             for turn in (number * 2 - 2, number * 2 - 1):  # the next weights come from memory meanwhile
                 ahead.prefetch(turn * tap + place)
             size = where(number < 3, f.splat(_A), _B)
             point = where((number % 2).equals(1), size, -size)
             g = [[weights.load((3 * down + across) * tap + place) for down in range(3)] for across in range(3)]
-            return [fma(fma(low, point, middle), point, high) for high, middle, low in g]
+            return _of_weights([fma(fma(low, point, middle), point, high) for high, middle, low in g])
 
-        for row in f.range(0, height, self.tile):
-            for end in f.range(0, 2):
-                line(end * 5, row, partial(outer, end))
-            for number in f.range(1, 5):
-                line(number, row, partial(inner, number))
+        for end in f.range(0, 2):
+            yield end * 5, partial(outer, end)
+        for number in f.range(1, 5):
+            yield number, partial(inner, number)
+
+    def _multiply(self, left: Value, column: Value, first: Value, depth: Value, height: Value) -> None:
+        f, weights = self.f, self._weights(left + column, first)
+        ahead, cells = self._ahead(left, column, f.lanes, first, depth), list(product(range(6), range(_TILE)))
+        for row in f.range(0, height, _TILE):
+            for line, transformed in self._lines(ahead):
+                pixels = [self.pixels.row(line * 6 + point) + row * _DEPTH for point in range(6)]
+                sums = [self.sums.row(line * 6 + point) + (row * self.width + column) for point in range(6)]
+                totals = [sums[point].load(n * self.width) for point, n in cells]
+                for step in f.range(0, depth, carry=totals):
+                    factors = transformed(weights, step * PANEL)
+                    totals[:] = (
+                        fma(pixels[point][n * _DEPTH + step], factors[point], total)
+                        for (point, n), total in zip(cells, totals, strict=True)
+                    )
+                for (point, n), total in zip(cells, totals, strict=True):
+                    sums[point].store(n * self.width, total)
+
+    def _multiply_staged(self, left: Value, column: Value, first: Value, depth: Value, height: Value) -> None:
+        """With few registers, a line of weights is transformed onto the stack, and multiplied point by point."""
+        f, weights, staged = (
+            self.f,
+            self._weights(left + column, first),
+            Matrix(self.f.stack(6 * _DEPTH * PANEL), _DEPTH * PANEL),
+        )
+        parts, ahead = range(0, PANEL, f.lanes), self._ahead(left, column, PANEL, first, depth)
+        for line, transformed in self._lines(ahead):
+            for place in f.range(0, depth * PANEL, f.lanes):
+                for point, factor in enumerate(transformed(weights, place)):
+                    staged.row(point).store(place, factor)
+            for number in f.range(0, 6):
+                for row in f.range(0, height, _TILE):
+                    pixels = self.pixels.row(line * 6 + number) + row * _DEPTH
+                    sums = self.sums.row(line * 6 + number) + (row * self.width + column)
+                    places = [n * self.width + part for n in range(_TILE) for part in parts]
+                    totals = [sums.load(offset) for offset in places]
+                    for step in f.range(0, depth, carry=totals):
+                        factors = [staged.row(number).load(step * PANEL + part) for part in parts]
+                        add_outer_product(totals, (pixels[n * _DEPTH + step] for n in range(_TILE)), factors)
+                    for offset, total in zip(places, totals, strict=True):
+                        sums.store(offset, total)
 
     def _finish(self, patch: Value, row: Value, left: Value) -> None:
         f, (image, top, first) = self.f, self._place(patch)
