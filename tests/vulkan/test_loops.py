@@ -22,7 +22,7 @@ def test_blocked_products_with_tails(target):
 
     module = Lambda(layers, linear=nn.Linear(70, 37), convolution=nn.Conv2d(8, 33, 3))
     others = [(randn(1, 1, 70), randn(2, 8, 4, 35)), (randn(3, 38, 70), randn(2, 8, 5, 4))]
-    assert_agrees(module, (randn(2, 7, 70), randn(2, 8, 6, 9)), None, dynamic((0, 1), (2, 3)), others, target)
+    assert_agrees(module, (randn(2, 7, 70), randn(2, 8, 6, 9)), None, dynamic((0, 1), (2, 3)), others, [target])
 
 
 @pytest.mark.parametrize(

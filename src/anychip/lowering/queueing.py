@@ -40,9 +40,20 @@ def wait_on_host(module: Any) -> None:
             forever = ir.Operation.create("arith.constant", [status], [], {"value": ir.IntegerAttr.get(status, -1)})
             flags = {"flags": ir.IntegerAttr.get(ir.IntegerType.get_signless(64), 0)}
             waited = ir.Operation.create("hal.fence.await", [status], [forever.result, fence.result], flags)
-            # If the commands come to nothing the status folds to zero, and IREE 3.14 cannot compile a check of that.
-            hidden = ir.Operation.create("util.optimization_barrier", [status], [waited.result])
-            ir.Operation.create("util.status.check_ok", [], [hidden.result])
+            ir.Operation.create("util.status.check_ok", [], [waited.result])
+    # IREE 3.14 turns a wait for nothing into a check of a constant, which it then cannot compile.
+    for wait in find(module.operation, "stream.timepoint.await"):
+        if _has_passed(wait.operands[-1]):
+            for result, resource in zip(wait.results, wait.operands, strict=False):
+                result.replace_all_uses_with(resource)
+            wait.erase()
+
+
+def _has_passed(timepoint: Any) -> bool:
+    name = getattr(timepoint.owner, "name", None)
+    if name == "stream.timepoint.join":
+        return all(map(_has_passed, timepoint.owner.operands))
+    return name == "stream.timepoint.immediate"
 
 
 def on_first_queue(source: str) -> str:
