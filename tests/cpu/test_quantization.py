@@ -29,7 +29,7 @@ def schemes(artifact):
     return {module: layer.scheme for layer in artifact.manifest.quantization.layers for module in layer.modules}
 
 
-def test_a_language_model_from_calibration_to_perplexity(tmp_path, capsys):
+def test_a_language_model_from_calibration_to_perplexity(tmp_path, capsys, caplog):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = hf.LlamaConfig(
         vocab_size=40, max_position_embeddings=16, tie_word_embeddings=True, initializer_range=0.3, **sizes
@@ -53,6 +53,8 @@ def test_a_language_model_from_calibration_to_perplexity(tmp_path, capsys):
     assert found == narrow | {"v_proj": "w8a8", "embed_tokens": "int8"}
     with pytest.raises(anychip.WeightsError, match="calibration"):
         anychip.load(file, weights=folder)
+    artifact.save(tmp_path / "empty.anychip", weights=False)
+    assert "empty.anychip will not run" in caplog.text
 
     assert main(f"compare {file} --text {text} --float {folder} --json".split()) == 0
     report = json.loads(capsys.readouterr().out)

@@ -12,7 +12,8 @@ from anychip.artifact.container import Section
 from anychip.artifact.manifest import Manifest, Module
 from anychip.dtypes import NUMPY, Array
 from anychip.errors import ArtifactError
-from anychip.program import Program
+from anychip.program import STORED, Program
+from anychip.progress import log
 from anychip.weights.recipes import checksum
 
 # Sections are named "<kind>/<name>".
@@ -40,6 +41,8 @@ class Artifact:
         """Write the file atomically. `weights=False` leaves out what `state_dict()` holds, and nothing else."""
         if not isinstance(path, str | os.PathLike):
             raise ArtifactError(f"Expected a path to save to, not a {type(path).__name__}.")
+        if not weights and any(recipe.step == STORED for recipe in self.manifest.program.weights.values()):
+            log.warning("%s will not run: its quantized weights cannot be made again from a float checkpoint.", path)
         kept = ((name, section) for name, section in self.sections.items() if weights or not name.startswith(WEIGHT))
         container.write(Path(path), self.manifest, kept)
 

@@ -58,9 +58,7 @@ def compile(
         parse_targets(names)  # a mistake is found now, not after the export
     recipe = None if quantize is None else Quantization.of(quantize)
     if recipe is None and calibration is not None:
-        raise CompileError(
-            "Calibration is for quantizing. Also give a scheme, such as quantize='int4' (--quantize int4)."
-        )
+        raise CompileError("Calibration is for quantizing. Also give a scheme, such as --quantize int4.")
     name = None if dtype is None else str(dtype).strip().lower().removeprefix("torch.")
     if name is not None and name not in _DTYPES:
         raise CompileError(f"There is no dtype {dtype!r}. Use f32, f16 or bf16.")
@@ -69,7 +67,7 @@ def compile(
     if isinstance(model, Artifact) or (isinstance(model, str | os.PathLike) and Path(model).suffix == ".anychip"):
         if any(option is not None for option in (args, kwargs, dynamic_shapes, shapes, dtype, recipe)):
             raise CompileError(
-                "A compiled file has its inputs, dtype and quantization fixed. To change them, compile the original model."
+                "A file has its inputs, dtype and quantization fixed. To change them, compile the original model."
             )
         _require("iree.compiler")
         old = Artifact.open(model)

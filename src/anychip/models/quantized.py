@@ -43,9 +43,8 @@ def check(settings: Mapping[str, Any]) -> None:
             or not settings.get("zero_point", True)
             or settings.get("backend") == "llm-awq"
         ):
-            _refuse(
-                f"AWQ ({version}, {bits} bits, zero_point={settings.get('zero_point', True)}, {settings.get('backend', 'autoawq')})"
-            )
+            fields = ("version", "format", "bits", "zero_point", "backend")
+            _refuse(f"AWQ ({', '.join(f'{name}={settings[name]}' for name in fields if name in settings)})")
     elif method == "compressed-tensors":
         _check_compressed(settings)
     else:

@@ -112,7 +112,7 @@ class Quantizer:
     def _round(
         self, simulation: Simulation, schemes: Mapping[str, str], packed: dict[str, Packed], samples: list[list[Array]]
     ) -> dict[str, Packed]:
-        """Fills `packed`, and returns what was fitted to `samples`: each layer to the inputs that quantized ones give."""
+        """Fills `packed`, and returns what was fitted to `samples`. A layer sees what the quantized ones give it."""
         if self._recipe is None:
             return {}
         tables = simulation.tables

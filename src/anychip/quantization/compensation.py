@@ -1,6 +1,6 @@
 """Round a layer's weights so that each error is made up for by those that are still to be rounded.
 
-This is GPTQ (Frantar et al., 2022). The inputs with the most energy go first, and each group's grid is fixed in advance,
+This is GPTQ (Frantar et al., 2022). The inputs with the most energy go first, and each group's grid is fixed first,
 so that the groups stay in their places.
 """
 
@@ -48,7 +48,7 @@ def _upper_root_of_inverse(moments: Tensor) -> Tensor:
 
 
 def _grids(weight: Tensor, energies: Tensor, packing: Packing) -> tuple[Tensor, Tensor]:
-    """For each group, the range that costs least: a narrower one clips the largest weights, and is finer for the rest."""
+    """Each group's range that costs least: a narrower one clips the largest weights, and is finer for the rest."""
     padding, (least, most) = (0, -weight.shape[1] % packing.group), code_range(packing)
     groups = functional.pad(weight, padding).unflatten(1, (-1, packing.group))
     importance, (low, high) = functional.pad(energies, padding).view(-1, packing.group), groups.aminmax(dim=2)
