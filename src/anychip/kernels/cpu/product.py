@@ -5,6 +5,7 @@ to stay in cache while every tile of rows passes over them. A tile's sums are in
 on the stack. Quantized weights are unpacked in registers by a short tile, and once for each slab for the tall ones.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -248,4 +249,4 @@ def store_sums(sums: Buffer, totals: list[Value], add: bool) -> None:
 
 def even_depth(inputs: int, deepest: int) -> int:
     """The depth of slabs that share `inputs` about equally, in whole vectors."""
-    return round_up(ceil_div(inputs, ceil_div(inputs, deepest)), 16)
+    return round_up(math.ceil(inputs / math.ceil(inputs / deepest)), 16)
