@@ -39,10 +39,12 @@ class Convolutions(nn.Module):
         super().__init__()
         self.point, self.norm = nn.Conv2d(68, 32, 1, bias=False), nn.BatchNorm2d(32).eval()
         self.window, self.depthwise = nn.Conv2d(68, 21, 3, 2, 1), nn.Conv2d(68, 68, 3, groups=68)
+        self.colours = nn.Conv2d(3, 20, 5, 2, 2)
         self.norm.running_var.uniform_(0.5, 2)
 
     def forward(self, x):
-        return {"point": self.norm(self.point(x)).relu(), "window": self.window(x), "depthwise": self.depthwise(x)}
+        dense = {"point": self.norm(self.point(x)).relu(), "window": self.window(x), "colours": self.colours(x[:, :3])}
+        return dense | {"depthwise": self.depthwise(x)}
 
     @staticmethod
     def inputs(images):

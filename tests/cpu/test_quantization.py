@@ -105,7 +105,7 @@ def test_a_folder_of_images_calibrates(tmp_path):
         )
     module, x = nn.Sequential(nn.Conv2d(3, 16, 1), nn.ReLU(), nn.Conv2d(16, 16, 3)), randn(2, 3, 8, 8)
     artifact = anychip.compile(module, x, targets=CPU, dtype="f16", quantize="w8a8", calibration=tmp_path)
-    assert schemes(artifact) == {"2": "w8a8"} and artifact.manifest.quantization.calibrated
+    assert schemes(artifact) == {"0": "w8a8", "2": "w8a8"} and artifact.manifest.quantization.calibrated
     assert decibels(anychip.load(artifact)(x), module(x).detach()) > 34
 
 
@@ -149,10 +149,11 @@ def spelled_out(kind, a, b, total):
     return total
 
 
+@pytest.mark.parametrize("channels", [12, 68])  # copied, and read in place
 @pytest.mark.parametrize(
     "unit", [None, VectorUnit(16, 32, integer_dot="unsigned bytes"), VectorUnit(4, 32, integer_dot="bytes")], ids=str
 )
-def test_integer_products_are_exact_at_the_largest_codes(unit, monkeypatch):
+def test_integer_products_are_exact_at_the_largest_codes(unit, channels, monkeypatch):
     """With this machine's best instructions, and in the shapes that VNNI and NEON have."""
     target = max(
         (t for t in TARGETS.values() if t.requires <= hardware.cpu()[1] and t.backend == "cpu"), key=lambda t: t.rank
@@ -163,9 +164,9 @@ def test_integer_products_are_exact_at_the_largest_codes(unit, monkeypatch):
     module = Lambda(
         lambda x, y, linear, conv: (linear(x), conv(y)),
         linear=nn.Linear(1100, 19, False),
-        conv=nn.Conv2d(12, 5, 3, 1, 1, bias=False),
+        conv=nn.Conv2d(channels, 5, 3, 1, 1, bias=False),
     )
-    x, y = (torch.randint(-127, 128, shape).float() for shape in [(7, 1100), (2, 12, 2, 3)])
+    x, y = (torch.randint(-127, 128, shape).float() for shape in [(7, 1100), (2, channels, 2, 3)])
     for tensor in (module.linear.weight.data.random_(-127, 128), module.conv.weight.data.random_(-127, 128), x, y):
         tensor.view(len(tensor), -1)[:, 0], tensor[0], tensor[1] = 127, 127, -127
     artifact = anychip.compile(module, (x, y), targets=[target.name], quantize="w8a8")

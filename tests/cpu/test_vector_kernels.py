@@ -76,6 +76,7 @@ KERNELS = {
     "convolution deep": convolution("f32", 200, 16, (3, 2, 1, 1), [(2, 6, 7)], known=True, residual=True),
     "convolution dilated": convolution("f32", 40, 9, (2, 1, 3, 2), [(1, 9, 11)], (5, 3, 2, 4), known=True),
     "convolution grouped": convolution("f32", 12, 24, (3, 1, 1, 1), [(2, 5, 9)], known=True, groups=2, bias=True),
+    "convolution deep groups": convolution("f32", 600, 32, (2, 2, 1, 1), [(2, 5, 4)], groups=2),
     "convolution multiplier": convolution("bf16", 6, 9, (3, 2), [(1, 7, 7)], known=True, groups=3),
     "convolution bf16": convolution("bf16", 6, 40, (3, 1, 1, 1), IMAGES, activation="hardswish"),
     "convolution windows": convolution("bf16", 18, 16, (3, 2, 1, 1), IMAGES, bias=True),

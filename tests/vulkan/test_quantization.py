@@ -51,4 +51,4 @@ def test_layers(scheme):
 
 def test_convolutions():
     artifact = check(Convolutions(), "w8a8", ["cuda:sm_90"])
-    assert ["int8 dot products" in site.detail for site in artifact.module(CPU).sites] == [True, True, False]
+    assert ["int8 dot products" in site.detail for site in artifact.module(CPU).sites] == [True, True, True, False]

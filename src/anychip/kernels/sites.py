@@ -56,7 +56,8 @@ class Rounding:
     Buffers: `x` [images, rows, width], and `multipliers` [width] in f32. The result is the scales, in f32, and the
     scratch buffer gets the codes, in whatever form the target's products read. Sizes: `images` and `rows`.
 
-    Images take two stages: "scales" makes no codes, and "images" reads its result as `row_scales`.
+    Images take two stages: "scales" makes no codes, and "images" reads its result as `row_scales`. That has room for a
+    scale for each row, and what is in it is between those two kernels.
     """
 
     dtype: str

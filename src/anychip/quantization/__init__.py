@@ -12,6 +12,7 @@ from anychip.artifact.reference import Call
 from anychip.dtypes import NUMPY, Array, short_name
 from anychip.errors import RefusalError, WeightsError
 from anychip.frontend.subject import Subject
+from anychip.lowering.passes.pad_channels import pad_channels
 from anychip.lowering.passes.quantize_weights import Replacement, part_name, quantize_weights
 from anychip.lowering.pipeline import optimise
 from anychip.program import STORED, Program, Recipe
@@ -56,6 +57,7 @@ class Quantizer:
 
     @torch.no_grad()
     def apply(self, program: Program, calls: Sequence[Call], dump: Path | None) -> Outcome:
+        float_bytes, program = _bytes(program), optimise(program, [pad_channels(self._plan.schemes(program))])
         schemes, packed, recipe = self._plan.schemes(program), self._plan.taken_over(program), self._recipe
         if not schemes and not packed:
             log.warning("Nothing was quantized: the model has no layer that the recipe covers.")
@@ -91,7 +93,7 @@ class Quantizer:
         cost = Cost(
             recipe.scheme if recipe else "as in the checkpoint",
             _CALIBRATED in stored.values(),
-            _bytes(program),
+            float_bytes,
             _bytes(quantized),
             measured_on,
             {name: min(error, 1e30) for name, error in zip(program.signature.result_names, errors, strict=False)},

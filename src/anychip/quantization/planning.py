@@ -49,10 +49,7 @@ class Plan:
             return "int8" if named in ("w8a8", "fp8") else named or self.recipe.embeddings
         if "anychip.convolution" not in kinds:
             return named or self.recipe.scheme
-        dense = (
-            all(layer.attribute("groups") == 1 for layer in layers)
-            and int(str(layers[0].operands[1].shape[1])) % 4 == 0
-        )
+        dense = all(layer.attribute("groups") == 1 for layer in layers) and layers[0].operands[1].shape[1] != 1
         wanted = named in ("w8a8", "int8") or (named is None and self.recipe.scheme == "w8a8")
         return (named or "w8a8") if dense and wanted else FLOAT
 

@@ -33,6 +33,7 @@ _STEPS: dict[str, Callable[..., Array]] = {
     "concatenate": _concatenate,
     "transpose": np.transpose,
     "reshape": lambda x, shape: x.reshape(shape),
+    "pad": lambda x, shape: np.pad(x, [(0, new - old) for new, old in zip(shape, x.shape, strict=True)]),
     "cast": np.asarray,
     "add": _arithmetic(np.add),
     "subtract": _arithmetic(np.subtract),

@@ -35,6 +35,13 @@ class Buffer:
         """The same memory, loaded `lanes` at a time."""
         return replace(self, lanes=lanes)
 
+    def unless(self, condition: Value, other: "Buffer") -> "Buffer":
+        """This position, or `other` where `condition` holds."""
+        code = self.code
+        alike = code.emit(f"memref.cast {other.name} : {other.memref} to {self.memref}", Type(self.memref))
+        name = where(condition, alike, Value(code, self.name, alike.type)).name
+        return replace(self, name=name, offset=where(condition, code.value(other.offset), code.value(self.offset)))
+
     def raw(self) -> "Buffer":
         """The same bf16 memory, as bits."""
         return replace(self, dtype=stored_as(self.dtype))

@@ -10,8 +10,8 @@ from anychip.kernels.cpu.function import Function
 from anychip.kernels.cpu.matmul import DenseRows
 from anychip.kernels.cpu.packed import inputs_per_word, operands
 from anychip.kernels.cpu.panels import PANEL, Slab
-from anychip.kernels.cpu.product import TILE_ROWS, Product, Rows, Tiling, even_depth
-from anychip.kernels.cpu.tiles import round_up
+from anychip.kernels.cpu.product import TILE_ROWS, Product, Rows, Tile, Tiling, even_depth
+from anychip.kernels.cpu.tiles import fill, round_up
 from anychip.kernels.cpu.values import Index, Value, at_most, where
 from anychip.kernels.launch import Launch, ceil_div
 from anychip.kernels.sites import Convolution
@@ -37,8 +37,10 @@ def convolution(site: Convolution, unit: VectorUnit, tiling: Tiling) -> Launch:
     )
     if site.pointwise:
         rows: Rows = DenseRows(f, x, product, _PIXELS)
-    elif whole_lines and inputs <= product.deepest and channels < PANEL and not site.packing:
+    elif whole_lines and inputs <= product.deepest and channels < PANEL:
         rows = _Lines(f, site, x, product)
+    elif x.dtype == panels.operand and channels >= PANEL and channels % panels.step == 0:
+        rows = _Taps(f, site, x, product)
     else:
         rows = _Windows(f, site, x, product, run_taps)
     return product.launch("vector.convolution", rows)
@@ -78,10 +80,10 @@ class _Lines(Rows):
         return above * f.size("out_width") + first, height
 
     def slabs(self) -> Iterator[Slab]:
-        yield Slab(0, self.run, self.site.down.taps, self.pitch)
+        yield Slab(0, self.run, self.site.down.taps)
 
-    def tile(self, slab: Slab, row: Value, count: Value) -> Matrix:
-        return Matrix(self.staged + row * self.step, self.step)
+    def tile(self, slab: Slab, row: Value, count: Value) -> Tile:
+        return lambda n, run: self.staged + (row * self.step + run * self.pitch) + n * self.step
 
 
 def _copy_between(f: Function, source: Buffer, target: Buffer, length: Index, low: Value, high: Value) -> None:
@@ -92,8 +94,72 @@ def _copy_between(f: Function, source: Buffer, target: Buffer, length: Index, lo
         target.store(start, source.load(start, (places > before) & (places < end)))
 
 
+def _corner(f: Function, site: Convolution, number: Value) -> tuple[Value, Value, Value]:
+    """Where the window of one pixel of the result starts: its offset in `x`, its line and its column."""
+    above, column = number // f.size("out_width"), number % f.size("out_width")
+    image, line = above // f.size("out_height"), above % f.size("out_height")
+    line, column = (n * slide.stride - slide.padding for n, slide in ((line, site.down), (column, site.across)))
+    return ((image * f.size("height") + line) * f.size("width") + column) * site.channels, line, column
+
+
+def _slabs(f: Function, inputs: int, run: int, part: int) -> Iterator[Slab]:
+    """Runs that are too deep for one slab, in parts."""
+    for start in f.range(0, inputs, run):
+        for offset in f.range(0, run, part):
+            yield Slab(start + offset, at_most(run - offset, part))
+
+
+class _Taps(Rows):
+    """Each tap's channels are read where they are. A tap outside the image reads zeros on the stack."""
+
+    def __init__(self, f: Function, site: Convolution, x: Buffer, product: Product) -> None:
+        self.f, self.site, self.x, self.inputs = f, site, x, product.inputs
+        self.channels, self.taps = site.channels // site.groups, site.down.taps * site.across.taps
+        self.part = min(even_depth(self.channels, product.deepest), self.channels)
+        self.runs = ceil_div(self.taps, ceil_div(self.taps, max(product.deepest // self.channels, 1)))
+        self.depth = self.runs * self.part
+        self.zeros = f.stack(round_up(self.channels, f.lanes), x.dtype)
+
+    def count(self, size: Callable[[str], Any]) -> Any:
+        return math.prod(map(size, _PIXELS))
+
+    def begin(self, number: Value, tallest: int, group: Index) -> tuple[Value, Value]:
+        f, site, (top, height) = self.f, self.site, super().begin(number, tallest, group)
+        self.offsets = f.stack(tallest * self.taps, "index")  # in `x`, or -1
+        fill(f, self.zeros, round_up(self.channels, f.lanes), self.x.blank)
+        for row in f.range(0, height):
+            start, first_line, first_column = _corner(f, site, top + row)
+            for tap in f.range(0, self.taps):
+                down, across = (
+                    tap // site.across.taps * site.down.dilation,
+                    tap % site.across.taps * site.across.dilation,
+                )
+                line, column = first_line + down, first_column + across
+                inside = (line > -1) & (line < f.size("height")) & (column > -1) & (column < f.size("width"))
+                offset = start + (down * f.size("width") + across) * site.channels + group * self.channels
+                self.offsets.store(row * self.taps + tap, where(inside, offset, -1))
+        return top, height
+
+    def slabs(self) -> Iterator[Slab]:
+        if self.part < self.channels:
+            yield from _slabs(self.f, self.inputs, self.channels, self.part)
+            return
+        for tap in self.f.range(0, self.taps, self.runs):
+            yield Slab(tap * self.channels, self.channels, at_most(self.taps - tap, self.runs))
+
+    def tile(self, slab: Slab, row: Value, count: Value) -> Tile:
+        first = self.f.value(slab.first)
+        offsets = self.offsets + (row * self.taps + first // self.channels)
+
+        def start(n: int, run: Value) -> Buffer:
+            offset = offsets[run + n * self.taps]
+            return (self.x + offset).unless(offset < 0, self.zeros) + first % self.channels
+
+        return start
+
+
 class _Windows(Rows):
-    """A slab is several whole runs, or a part of one."""
+    """A tile's windows are copied, and perhaps widened. A slab is several whole runs, or a part of one."""
 
     def __init__(self, f: Function, site: Convolution, x: Buffer, product: Product, run_taps: int) -> None:
         self.f, self.site, self.run_taps, self.inputs = f, site, run_taps, product.inputs
@@ -116,11 +182,8 @@ class _Windows(Rows):
         # For each row of the block: where its window starts in `x`, and that pixel's line and column.
         self.starts, self.lines, self.columns = (f.stack(tallest, "index") for _ in range(3))
         for row in f.range(0, height):
-            above, column = (top + row) // f.size("out_width"), (top + row) % f.size("out_width")
-            image, line = above // f.size("out_height"), above % f.size("out_height")
-            line, column = (n * slide.stride - slide.padding for n, slide in ((line, site.down), (column, site.across)))
-            pixel = (image * f.size("height") + line) * f.size("width") + column
-            self.starts.store(row, pixel * site.channels + group * self.channels)
+            start, line, column = _corner(f, site, top + row)
+            self.starts.store(row, start + group * self.channels)
             self.lines.store(row, line)
             self.columns.store(row, column)
         return top, height
@@ -130,11 +193,9 @@ class _Windows(Rows):
             for first in self.f.range(0, self.inputs, self.depth):
                 yield Slab(first, at_most(self.inputs - first, self.depth))
             return
-        for start in self.f.range(0, self.inputs, self.run):
-            for offset in self.f.range(0, self.run, self.part):
-                yield Slab(start + offset, at_most(self.run - offset, self.part))
+        yield from _slabs(self.f, self.inputs, self.run, self.part)
 
-    def tile(self, slab: Slab, row: Value, count: Value) -> Matrix:
+    def tile(self, slab: Slab, row: Value, count: Value) -> Tile:
         f, site, whole = self.f, self.site, self.part == self.run
         per_line, first = site.across.taps // self.run_taps, f.value(slab.first)
         offset, length = (0, self.run) if whole else (first % self.run, slab.depth)
@@ -149,7 +210,7 @@ class _Windows(Rows):
                 high = where((line > -1) & (line < f.size("height")), high, low)
                 source = self.source + (self.starts[row + n] + shift)
                 self._copy(source, self.target + (n * self.staged.pitch + place), length, low - offset, high - offset)
-        return self.staged
+        return lambda n, _: self.staged.row(n)
 
     def _copy(self, source: Buffer, target: Buffer, length: Index, low: Value, high: Value) -> None:
         """With zeros outside `low` to `high`."""

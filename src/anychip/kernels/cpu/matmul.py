@@ -8,7 +8,7 @@ from anychip.kernels.cpu.buffers import Buffer, Matrix
 from anychip.kernels.cpu.function import Function
 from anychip.kernels.cpu.packed import inputs_per_word, operands
 from anychip.kernels.cpu.panels import Slab
-from anychip.kernels.cpu.product import TILE_ROWS, Product, Rows, Tiling, even_depth
+from anychip.kernels.cpu.product import TILE_ROWS, Product, Rows, Tile, Tiling, even_depth
 from anychip.kernels.cpu.tiles import copy_rows, round_up
 from anychip.kernels.cpu.values import Index, Value, at_most
 from anychip.kernels.launch import Launch
@@ -45,10 +45,10 @@ class DenseRows(Rows):
         for first in self.f.range(0, self.inputs, self.depth):
             yield Slab(first, at_most(self.inputs - first, self.depth))
 
-    def tile(self, slab: Slab, row: Value, count: Value) -> Matrix:
+    def tile(self, slab: Slab, row: Value, count: Value) -> Tile:
         start = self.block.row(row) + slab.first
-        if self.widened is None:
-            return Matrix(start, self.inputs)
+        if (widened := self.widened) is None:
+            return lambda n, _: start + n * self.inputs
         exact = self.inputs % self.f.lanes == 0
-        copy_rows(self.f, start, self.inputs, self.widened, self.depth, count, slab.depth, exact)
-        return Matrix(self.widened, self.depth)
+        copy_rows(self.f, start, self.inputs, widened, self.depth, count, slab.depth, exact)
+        return lambda n, _: widened + n * self.depth

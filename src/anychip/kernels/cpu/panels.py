@@ -18,8 +18,11 @@ Step = tuple[Value, int, list[Value]]  # an input, as the loop's counter and a c
 class Slab:
     first: Index  # of its inputs
     depth: Index
-    runs: int = 1  # a row's inputs are this many runs of `depth`,
-    run_pitch: int = 0  # this far apart
+    runs: Index = 1  # a row's inputs are this many runs of `depth`, each in a place of its own
+
+    @property
+    def extent(self) -> Index:
+        return self.depth * self.runs
 
 
 class Panels(ABC):

@@ -27,8 +27,12 @@ _SHORT = 2  # rows in a tile that unpacks weights for itself
 _CHAINS = 8  # independent sums that keep the multipliers busy
 _SLAB_DEPTH = 256  # in 32-bit words
 _CACHED_WEIGHTS = 1 << 16  # so few stay in the second-level cache
+_SHALLOW = 1 << 13  # words of weights in a block
 _WORTH_PREFETCHING = 64  # inputs
 _TASK_PRODUCTS = 1 << 19  # enough work to be worth handing to a thread
+
+
+Tile = Callable[[int, Value], Buffer]  # the inputs of one of its rows, in one of the slab's runs
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,7 @@ class Rows(ABC):
         """A loop."""
 
     @abstractmethod
-    def tile(self, slab: Slab, row: Value, count: Value) -> Matrix:
+    def tile(self, slab: Slab, row: Value, count: Value) -> Tile:
         """`count` rows from number `row` of the block on, as the panels' `operand`."""
 
 
@@ -86,14 +90,11 @@ class Product:
         choices = (tiling.vectors,) if tiling.vectors in choices else choices
         self.vectors = min(choices, key=lambda n: round_up(self.outputs, n * f.lanes) * (1 + 1 / (4 * n * n)))
         self.width = self.vectors * f.lanes // (2 if self.gated else 1)  # outputs in a tile
-        # Narrow tiles go side by side, so that rows are fetched and staged no more often than for wide ones.
-        self.abreast = (
-            min(_STRIP // (self.vectors * f.lanes), ceil_div(self.outputs, self.width)) if f.lanes < 16 else 1
-        )
 
     def launch(self, kernel: str, rows: Rows) -> Launch:
         f, pitch, one_slab = self.f, self.vectors * self.f.lanes, rows.depth >= self.inputs
         block_rows, columns = self._block(one_slab)
+        self.abreast = self._abreast(one_slab, columns)
         blocks, strip = ceil_div(self.outputs, columns), self.abreast * self.width
         sums = f.stack((TILE_ROWS if one_slab else block_rows * self.abreast) * pitch, self.panels.sums)
         unpacks = self.panels.laborious and max(rows.heights()) > _SHORT
@@ -116,7 +117,7 @@ class Product:
                 if not one_slab:
                     fill(f, sums, round_up(height, TILE_ROWS) * (self.abreast * pitch), 0)
                 for slab in rows.slabs():
-                    last = one_slab or f.value(slab.first + slab.depth).equals(self.inputs)
+                    last = one_slab or f.value(slab.first + slab.extent).equals(self.inputs)
                     if unpacked:
                         with f.when(height > _SHORT):
                             for across in f.range(0, abreast):
@@ -159,8 +160,15 @@ class Product:
             min(max(self.tiling.products // (rows * columns * self.inputs), 1), 16) if one_slab else 1
         ), columns
 
+    def _abreast(self, one_slab: bool, columns: int) -> int:
+        """How many tiles go side by side. A shallow layer is bound by its results, so it writes whole rows in order.
+        Narrow tiles fill a strip, so that rows are fetched and staged no more often than for wide ones."""
+        if one_slab and self.inputs * columns <= _SHALLOW * self.per_lane:
+            return columns // self.width
+        return min(_STRIP // (self.vectors * self.f.lanes), columns // self.width) if self.f.lanes < 16 else 1
+
     def _unpack(self, slab: Slab, left: Value, target: Buffer) -> None:
-        for first, n, weights in self.panels.weights(slab, self._outputs(left), []):
+        for first, n, weights in self.panels.weights(Slab(slab.first, slab.extent), self._outputs(left), []):
             for number, vector in enumerate(weights):
                 target.store(((first + n) * self.vectors + number) * self.f.lanes, vector)
 
@@ -169,7 +177,7 @@ class Product:
             yield first, 0, [source.load((first * self.vectors + n) * self.f.lanes) for n in range(self.vectors)]
 
     def _multiply(
-        self, x: Matrix, height: int, slab: Slab, left: Value, ready: Buffer | None, ahead: Buffer
+        self, x: Tile, height: int, slab: Slab, left: Value, ready: Buffer | None, ahead: Buffer
     ) -> list[Value]:
         """A tile's sums, by row. `ready` has the slab's weights, if they have been unpacked."""
         f, panels, cells = self.f, self.panels, height * self.vectors
@@ -178,13 +186,16 @@ class Product:
         totals = [f.constant(0, Type(panels.sums, f.lanes))] * (cells * copies)
         for run in f.range(0, slab.runs, carry=totals):
             part = Slab(slab.first + run * slab.depth, slab.depth)
-            steps = self._unpacked(part, ready, totals) if ready else panels.weights(part, self._outputs(left), totals)
+            starts = [x(row, run) for row in range(height)]
+            if ready:
+                steps = self._unpacked(part, ready + run * slab.depth * (self.vectors * f.lanes), totals)
+            else:
+                steps = panels.weights(part, self._outputs(left), totals)
             for first, n, weights in steps:
                 if n == 0 and self.inputs >= _WORTH_PREFETCHING:
                     ahead.prefetch((run * slab.depth + first) * max(panels.pitch // self.abreast, 1))
                 mine = slice(n % copies * cells, (n % copies + 1) * cells)
-                inputs = [x.row(row) + (run * slab.run_pitch + first + n) for row in range(height)]
-                panels.add(sums := totals[mine], inputs, weights)
+                panels.add(sums := totals[mine], [start + (first + n) for start in starts], weights)
                 totals[mine] = sums
         return [panels.settled(reduce(Value.__add__, totals[cell::cells])) for cell in range(cells)]
 
@@ -199,7 +210,7 @@ class Product:
 
     def _ahead(self, slab: Slab, edge: Value, turn: Value, across: Value) -> Buffer:
         """The rows of tiles take turns to fetch a panel of the next slab, so that memory is busy meanwhile."""
-        extent, strip = slab.depth * slab.runs, self.abreast * self.width
+        extent, strip = slab.extent, self.abreast * self.width
         following = self.f.value(slab.first + extent)
         wraps, panels = following.equals(self.inputs), ceil_div(strip, PANEL)
         output = self._output(where(wraps, edge + strip, edge) + turn % panels * PANEL, 0)
