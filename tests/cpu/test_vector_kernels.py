@@ -77,6 +77,7 @@ KERNELS = {
     "convolution dilated": convolution("f32", 40, 9, (2, 1, 3, 2), [(1, 9, 11)], (5, 3, 2, 4), known=True),
     "convolution grouped": convolution("f32", 12, 24, (3, 1, 1, 1), [(2, 5, 9)], known=True, groups=2, bias=True),
     "convolution deep groups": convolution("f32", 600, 32, (2, 2, 1, 1), [(2, 5, 4)], groups=2),
+    "convolution many taps": convolution("f32", 16, 512, (31, 1, 1, 15), [(1, 2, 3)], known=True),
     "convolution multiplier": convolution("bf16", 6, 9, (3, 2), [(1, 7, 7)], known=True, groups=3),
     "convolution bf16": convolution("bf16", 6, 40, (3, 1, 1, 1), IMAGES, activation="hardswish"),
     "convolution windows": convolution("bf16", 18, 16, (3, 2, 1, 1), IMAGES, bias=True),
@@ -261,6 +262,11 @@ def test_the_name_follows_the_code():
     site, unit = Linear("f32", {"rows": Size()}, 64, 64), VectorUnit(16, 32)
     assert offer(site, unit).code == offer(site, unit).code
     assert offer(site, unit).name != offer(replace(site, bias=True), unit).name
+
+
+def test_a_kernel_that_outgrows_the_stack_declines(monkeypatch):
+    monkeypatch.setattr("anychip.kernels.cpu.function.STACK_BYTES", 100)
+    assert "bytes of stack" in offer(Linear("f32", {"rows": Size()}, 64, 64), VectorUnit(16, 32)).reason
 
 
 def test_only_unknown_sizes_are_passed():

@@ -6,6 +6,7 @@ from anychip.kernels.cpu.attention import LARGEST_HEAD, flash_attention
 from anychip.kernels.cpu.batched import batched
 from anychip.kernels.cpu.buffers import FLOATS
 from anychip.kernels.cpu.convolution import convolution
+from anychip.kernels.cpu.function import StackError
 from anychip.kernels.cpu.matmul import matmul
 from anychip.kernels.cpu.norm import norm
 from anychip.kernels.cpu.panels import PANEL
@@ -46,6 +47,13 @@ def offer(site: Site, unit: VectorUnit) -> Launch | Declined:
         return Declined(f"the CPU kernels take f32, f16 and bf16, not {site.dtype}")
     if any(site.sizes[name].value == 0 for name in _COUNTS if name in site.sizes):
         return _EMPTY
+    try:
+        return _choose(site, unit)
+    except StackError as error:
+        return Declined(str(error))
+
+
+def _choose(site: Site, unit: VectorUnit) -> Launch | Declined:
     match site:
         case Rounding() if site.element != "int8" or not unit.integer_dot:
             return Declined(f"this processor has no {site.element} dot products")
@@ -80,7 +88,14 @@ def candidates(site: Site, unit: VectorUnit) -> Candidates:
     if isinstance(usual, Declined) or usual.kernel not in ("vector.matmul", "vector.convolution", "vector.winograd"):
         return {}
     kernel = matmul if isinstance(site, Linear) else convolution
-    return {name: partial(kernel, site, unit, tiling) for name, tiling in _TILINGS.items()}  # type: ignore[arg-type]
+
+    def tiled(tiling: Tiling) -> Launch | None:
+        try:
+            return kernel(site, unit, tiling)  # type: ignore[arg-type]
+        except StackError:
+            return None
+
+    return {name: partial(tiled, tiling) for name, tiling in _TILINGS.items()}
 
 
 def _decline_batched(site: Batched) -> Declined | None:

@@ -18,6 +18,7 @@ from anychip.kernels.sites import Convolution
 from anychip.targets.target import VectorUnit
 
 _PIXELS = ("batch", "out_height", "out_width")
+_MOST_TAPS = 128  # that are read in place: each has an offset on the stack, for every row of a block
 _LINE = 1024  # elements, at most, of a line that is staged
 
 
@@ -29,7 +30,7 @@ def convolution(site: Convolution, unit: VectorUnit, tiling: Tiling) -> Launch:
     f, channels = Function(unit, site.sizes), site.channels // site.groups
     # A run is as much of a window as is contiguous in `x`.
     run_taps = site.across.taps if site.groups == 1 and site.across.dilation == 1 else 1
-    inputs = site.down.taps * site.across.taps * channels
+    inputs = (taps := site.down.taps * site.across.taps) * channels
     x, panels = operands(f, site, inputs, paired=run_taps * channels % 2 == 0)
     product, whole_lines = (
         Product(f, site, tiling, panels, site.groups),
@@ -39,7 +40,7 @@ def convolution(site: Convolution, unit: VectorUnit, tiling: Tiling) -> Launch:
         rows: Rows = DenseRows(f, x, product, _PIXELS)
     elif whole_lines and inputs <= product.deepest and channels < PANEL:
         rows = _Lines(f, site, x, product)
-    elif x.dtype == panels.operand and channels >= PANEL and channels % panels.step == 0:
+    elif x.dtype == panels.operand and channels >= PANEL and taps <= _MOST_TAPS and channels % panels.step == 0:
         rows = _Taps(f, site, x, product)
     else:
         rows = _Windows(f, site, x, product, run_taps)

@@ -31,6 +31,10 @@ _CLAIM = 8
 _UNBOUNDED = 2**40  # a binding must state a length, which nothing checks
 
 
+class StackError(ValueError):
+    """A kernel does not fit on a worker's stack."""
+
+
 class Function(Code):
     def __init__(self, unit: VectorUnit, sizes: Mapping[str, Size]) -> None:
         super().__init__(unit.bf16_dot)
@@ -58,7 +62,7 @@ class Function(Code):
         """Uninitialised memory that belongs to one workgroup."""
         self._stack_bytes += elements * BYTES[dtype]
         if self._stack_bytes > STACK_BYTES:
-            raise ValueError(f"a kernel asks for {self._stack_bytes} bytes of stack")
+            raise StackError(f"the kernel would need {self._stack_bytes} bytes of stack")
         name, memref = self.fresh(INDEX).name, f"memref<{elements}x{stored_as(dtype)}>"
         self.prologue.append(f"{name} = memref.alloca() alignment = {ALIGNMENT} : {memref}")
         return Buffer(self, name, memref, dtype, self.lanes)
