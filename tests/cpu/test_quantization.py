@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,8 +17,11 @@ from torch import nn, randn
 import anychip
 from anychip import Quantization
 from anychip.cli import main
+from anychip.comparison.language import fluency
 from anychip.kernels.cpu import packed
 from anychip.kernels.cpu.values import Value
+from anychip.models.preprocessing import pixels
+from anychip.program import TensorSpec
 from anychip.runtime import hardware
 from anychip.runtime.parameters import Parameters
 from anychip.targets import TARGETS
@@ -96,6 +100,32 @@ def test_a_budget_widens_the_layer_that_matters():
     x = randn(9, 64)
     error = 10 ** (-decibels(anychip.load(artifact)(x), module(x).detach()) / 20)
     assert error < 0.02 and artifact.manifest.quantization.errors["output"] == pytest.approx(error, rel=0.3)
+
+
+def test_a_budget_holds_on_data_that_was_not_fitted_and_says_something():
+    module, x = nn.Linear(256, 16, bias=False), randn(8, 256)
+    calibration = [randn(8, 256) * 1e20, torch.zeros(8, 256), randn(8, 256)]
+    recipe = Quantization("int4", group_size=2**20, max_error=0.03)
+    artifact = anychip.compile(module, x, targets=CPU, quantize=recipe, calibration=calibration)
+    assert "held out" in artifact.manifest.quantization.measured_on
+    assert decibels(anychip.load(artifact)(x), module(x).detach()) > 30.5
+    with pytest.raises(anychip.CompileError, match="all zero, infinite or NaN"):
+        anychip.compile(module, x, quantize=recipe, calibration=[torch.zeros(8, 256), torch.full((8, 256), torch.inf)])
+
+
+def test_images_of_16_bits_keep_their_shades_in_a_folder_without_a_processor(tmp_path):
+    Image.fromarray(np.array([[0, 32768], [16384, 65535]], np.uint16)).save(file := tmp_path / "deep.png")
+    subject = SimpleNamespace(model=SimpleNamespace(name_or_path=tmp_path))
+    signature = SimpleNamespace(inputs=[TensorSpec("x", "f32", (1, 1, 2, 2))])
+    assert (pixels(subject, [file], signature)["x"] * 255).round().ravel().tolist() == [0, 128, 64, 255]
+
+
+def test_perplexity_is_refused_where_later_tokens_are_seen():
+    def run(inputs):
+        return {"logits": np.eye(4)[inputs["input_ids"]][:, ::-1]}
+
+    with pytest.raises(anychip.InputError, match="depend on later tokens"):
+        fluency([np.array([[1, 2, 3, 1]])], SimpleNamespace(run=run), None)
 
 
 def test_a_folder_of_images_calibrates(tmp_path):

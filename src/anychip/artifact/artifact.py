@@ -43,8 +43,11 @@ class Artifact:
             raise ArtifactError(f"Expected a path to save to, not a {type(path).__name__}.")
         if not weights and any(recipe.step == STORED for recipe in self.manifest.program.weights.values()):
             log.warning("%s will not run: its quantized weights cannot be made again from a float checkpoint.", path)
-        kept = ((name, section) for name, section in self.sections.items() if weights or not name.startswith(WEIGHT))
-        container.write(Path(path), self.manifest, kept)
+        container.write(Path(path), self.manifest, (self if weights else self.without_weights()).sections.items())
+
+    def without_weights(self) -> "Artifact":
+        kept = {name: section for name, section in self.sections.items() if not name.startswith(WEIGHT)}
+        return Artifact(self.manifest, kept)
 
     @property
     def targets(self) -> list[str]:

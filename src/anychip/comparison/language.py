@@ -13,6 +13,7 @@ from anychip.artifact import Artifact
 from anychip.artifact.artifact import TOKENIZER
 from anychip.dtypes import Array
 from anychip.errors import AnychipError, InputError
+from anychip.numerics import difference
 from anychip.progress import bar
 from anychip.runtime.model import Model, load
 from anychip.texts import read_text, token_calls
@@ -63,7 +64,10 @@ def original(source: Any) -> _Logits:
         from anychip.models.hub import causal_logits
     except ImportError:
         raise AnychipError("Running the float model needs anychip[compile], or its .anychip file as --float.") from None
-    return causal_logits(source)
+    try:
+        return causal_logits(source)
+    except AnychipError as error:
+        raise InputError(f"{error}\nName the float model with --float (float_model=).") from error
 
 
 def compiled(model: Model) -> _Logits:
@@ -71,6 +75,7 @@ def compiled(model: Model) -> _Logits:
 
 
 def fluency(calls: list[Array], model: Model, baseline: _Logits) -> Fluency:
+    _require_causal(compiled(model), calls[0])
     totals = np.zeros(4)
     for ids in bar(calls, "Reading the text"):
         actual, expected = compiled(model)(ids), baseline(ids)
@@ -86,6 +91,13 @@ def fluency(calls: list[Array], model: Model, baseline: _Logits) -> Fluency:
     tokens = sum(ids[:, 1:].size for ids in calls)
     ours, theirs, divergence, top1 = totals / tokens
     return Fluency(tokens, model.device, float(np.exp(ours)), float(np.exp(theirs)), float(divergence), float(top1))
+
+
+def _require_causal(logits: _Logits, ids: Array) -> None:
+    half = ids.shape[1] // 2
+    changed = np.concatenate([ids[:, :half], ids[:, half:] == 0], 1)
+    if difference(logits(changed)[:, :half], logits(ids)[:, :half]).relative > 1e-6:
+        raise InputError("A text is for a causal language model, but this one's logits depend on later tokens.")
 
 
 def _log_softmax(logits: Array) -> Array:

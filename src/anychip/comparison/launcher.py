@@ -55,7 +55,7 @@ class Launcher:
 
     def run_traced(self, planned: Run, traced: Artifact) -> Run:
         path = self._folder / "traced.anychip"
-        traced.save(path, weights=False)
+        traced.without_weights().save(path)
         return self._start("run", planned, planned.target, str(path))[0]
 
     def _start(

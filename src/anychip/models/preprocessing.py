@@ -12,22 +12,26 @@ from anychip.frontend.subject import Subject
 from anychip.program import Signature
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.txt", "vocab.json", "spiece.model")
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 def _home(subject: Subject) -> str:
     return str(getattr(subject.model, "name_or_path", ""))
 
 
+def _may_have(subject: Subject, files: Sequence[str]) -> bool:
+    home = _home(subject)
+    return bool(home) and (not Path(home).is_dir() or any(Path(home, name).exists() for name in files))
+
+
 def tokenizer(subject: Subject) -> Any:
     """A `tokenizers.Tokenizer`, or `None` if the model came without one."""
-    home = _home(subject)
-    # From a config alone, transformers makes a tokenizer with an empty vocabulary.
-    if not home or (Path(home).is_dir() and not any(Path(home, name).exists() for name in _TOKENIZER_FILES)):
+    if not _may_have(subject, _TOKENIZER_FILES):  # from a config alone, transformers makes an empty vocabulary
         return None
     import transformers
 
     try:
-        return transformers.AutoTokenizer.from_pretrained(home, trust_remote_code=False).backend_tokenizer
+        return transformers.AutoTokenizer.from_pretrained(_home(subject), trust_remote_code=False).backend_tokenizer
     except Exception:
         return None
 
@@ -44,7 +48,9 @@ def pixels(subject: Subject, files: Sequence[Path], signature: Signature) -> dic
     for file in files:
         try:
             with Image.open(file) as opened:
-                image = opened.convert("RGB" if spec.shape[1] == 3 else "L")
+                deep = opened.mode.startswith("I")  # 16 bits, which `convert` would clip
+                narrowed = Image.fromarray((np.asarray(opened) >> 8).astype(np.uint8)) if deep else opened
+                image = narrowed.convert("RGB" if spec.shape[1] == 3 else "L")
         except (OSError, ValueError, Image.DecompressionBombError) as error:
             raise CompileError(f"Cannot read {file} as an image: {error}. Remove it from the folder.") from error
         planes = process(image, return_tensors="np")["pixel_values"][0] if process else _as_for_imagenet(image)
@@ -56,7 +62,7 @@ def pixels(subject: Subject, files: Sequence[Path], signature: Signature) -> dic
 
 
 def _processor(subject: Subject) -> Any:
-    if not _home(subject):
+    if not _may_have(subject, _PROCESSOR_FILES):
         return None
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 

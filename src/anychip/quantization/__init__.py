@@ -9,12 +9,13 @@ import torch
 
 from anychip.artifact.manifest import Cost, LayerCost
 from anychip.artifact.reference import Call
-from anychip.dtypes import NUMPY, Array, short_name
+from anychip.dtypes import NUMPY, Array, is_float, short_name
 from anychip.errors import RefusalError, WeightsError
 from anychip.frontend.subject import Subject
 from anychip.lowering.passes.pad_channels import pad_channels
 from anychip.lowering.passes.quantize_weights import Replacement, part_name, quantize_weights
 from anychip.lowering.pipeline import optimise
+from anychip.numerics import difference
 from anychip.program import STORED, Program, Recipe
 from anychip.progress import bar, log, step
 from anychip.quantization import budget, calibration, measuring
@@ -27,6 +28,7 @@ from anychip.weights.packing import Packed, Packing, nearest
 from anychip.weights.schemes import Quantization
 
 _ENOUGH_TO_SPARE_ONE = 8  # calibration calls
+_HELD_OUT, _SEEN, _REFERENCE = "calibration data that was held out", "the calibration data", "the reference inputs"
 _CALIBRATED, _GIVEN = "were rounded with calibration", "come from a quantized checkpoint"
 
 
@@ -63,19 +65,16 @@ class Quantizer:
             log.warning("Nothing was quantized: the model has no layer that the recipe covers.")
             return Outcome(program, calls, {}, None)
         stored, errors, ratios = dict.fromkeys(packed, _GIVEN), list[float](), dict[str, tuple[float, float]]()
-        spare = len(self._samples) >= _ENOUGH_TO_SPARE_ONE
-        measured_on = (
-            "calibration data that was held out"
-            if spare
-            else "the calibration data"
-            if self._samples
-            else "the reference inputs"
-        )
+        measured_on = _REFERENCE
         if self._has_weights:
             simulation, samples = Simulation(program, self._values), list(self._samples)
             self._check_samples(simulation)
-            trial = samples.pop(len(samples) // 2) if spare else [*samples, calls[0].inputs][0]
+            trial, measured_on = self._trial(simulation, samples, calls)
             fitted = self._round(simulation, schemes, packed, samples)
+            if fitted and measured_on == _SEEN:
+                log.warning(
+                    "Measured on data that the weights were fitted to, the error looks too low. Give more data."
+                )
             if recipe and recipe.max_error:
                 budget.widen(simulation, recipe, schemes, packed, trial)
             stored |= {name: _CALIBRATED for name, each in fitted.items() if packed.get(name) is each}
@@ -101,6 +100,23 @@ class Quantizer:
         )
         made = {part_name(name, part): array for name, each in packed.items() for part, array in each.arrays.items()}
         return Outcome(quantized, calls, made, cost)
+
+    def _trial(
+        self, simulation: Simulation, samples: list[list[Array]], calls: Sequence[Call]
+    ) -> tuple[list[Array], str]:
+        """The call that measures the error, and words for it. It is taken out of `samples`, if it can be spared."""
+        budgeted, options = bool(self._recipe and self._recipe.max_error), samples or [call.inputs for call in calls]
+        middle = len(samples) // 2
+        for n in (*range(middle, len(options)), *range(middle)):
+            (outputs,) = simulation.results([Run(options[n])])
+            if any(difference(output, output).scale or not is_float(output.dtype) for output in outputs):
+                break
+        else:
+            if samples or budgeted:
+                raise RefusalError("The model's results are all zero, infinite or NaN. Calibrate on real inputs.")
+        if len(samples) >= (2 if budgeted else _ENOUGH_TO_SPARE_ONE):
+            return samples.pop(n), _HELD_OUT
+        return options[n], _SEEN if samples else _REFERENCE
 
     def _check_samples(self, simulation: Simulation) -> None:
         signature = simulation.program.signature
@@ -139,7 +155,7 @@ class Quantizer:
             if packing.rounds:
                 packed[name] = smoothed(layer, matrix, batches, packing)
             else:
-                packed[name] = compensated(matrix, map(layer.rows, batches), packing)
+                packed[name] = compensated(matrix, [layer.rows(x) for x in batches], packing)
         return {name: packed[name] for name in to_fit}
 
 

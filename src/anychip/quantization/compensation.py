@@ -4,7 +4,7 @@ This is GPTQ (Frantar et al., 2022). The inputs with the most energy go first, a
 so that the groups stay in their places.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -17,10 +17,11 @@ _SHRINKS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.7)
 _BLOCK = 64
 
 
-def compensated(weight: Tensor, batches: Iterable[Tensor], packing: Packing) -> Packed:
+def compensated(weight: Tensor, batches: Sequence[Tensor], packing: Packing) -> Packed:
     inputs = weight.shape[1]
     moments = torch.zeros(inputs, inputs)
-    for rows in batches:
+    peak = max([1e-30, *(float(rows.abs().max()) for rows in batches if rows.numel())])
+    for rows in (each / peak for each in batches):  # so that no square overflows
         moments.addmm_(rows.T, rows)
     moments /= moments.diagonal().mean().clamp(min=1e-30)
     moments.diagonal().add_(_DAMPING)
@@ -49,9 +50,10 @@ def _upper_root_of_inverse(moments: Tensor) -> Tensor:
 
 def _grids(weight: Tensor, energies: Tensor, packing: Packing) -> tuple[Tensor, Tensor]:
     """Each group's range that costs least: a narrower one clips the largest weights, and is finer for the rest."""
-    padding, (least, most) = (0, -weight.shape[1] % packing.group), code_range(packing)
-    groups = functional.pad(weight, padding).unflatten(1, (-1, packing.group))
-    importance, (low, high) = functional.pad(energies, padding).view(-1, packing.group), groups.aminmax(dim=2)
+    group, (least, most) = min(packing.group, weight.shape[1]), code_range(packing)
+    padding = (0, -weight.shape[1] % group)
+    groups = functional.pad(weight, padding).unflatten(1, (-1, group))
+    importance, (low, high) = functional.pad(energies, padding).view(-1, group), groups.aminmax(dim=2)
     options, costs = [], []
     for shrink in _SHRINKS:
         scales, zeros = map(torch.from_numpy, grid((low * shrink).numpy(), (high * shrink).numpy(), packing))

@@ -92,7 +92,7 @@ class Packed:
 
 def _spread(by_group: Array, packing: Packing, inputs: int) -> Array:
     wide = by_group.astype(np.float32)
-    return wide.repeat(packing.group, 1)[:, :inputs] if packing.group else wide[:, None]
+    return wide.repeat(min(packing.group, inputs), 1)[:, :inputs] if packing.group else wide[:, None]
 
 
 def pack(codes: Array, packing: Packing) -> Array:

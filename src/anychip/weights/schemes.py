@@ -38,12 +38,14 @@ class Quantization:
             raise CompileError(f'skip takes patterns of module names, such as ["lm_head"], not {self.skip!r}.')
         if not isinstance(self.wider, Mapping) or not all(isinstance(pattern, str) for pattern in self.wider):
             raise CompileError(f'wider takes a scheme by pattern, such as {{"*.v_proj": "int8"}}, not {self.wider!r}.')
-        if type(self.group_size) is not int or self.group_size < 8 or self.group_size % 8:
-            raise CompileError(f"group_size must be a multiple of 8, such as 32 or 128, not {self.group_size!r}.")
+        if type(self.group_size) is not int or not 8 <= self.group_size <= 2**20 or self.group_size % 8:
+            raise CompileError(
+                f"group_size must be a multiple of 8 up to 2**20, such as 32 or 128, not {self.group_size!r}."
+            )
         if type(self.samples) is not int or self.samples < 1:
             raise CompileError(f"samples must be a positive whole number, not {self.samples!r}.")
         budget = self.max_error
-        if budget is not None and not (isinstance(budget, int | float) and 0 < budget < math.inf):
+        if budget is True or not (budget is None or (isinstance(budget, int | float) and 0 < budget < math.inf)):
             raise CompileError(f"max_error must be a relative error above 0, such as 0.05, not {budget!r}.")
         normal = {
             "scheme": _one_of(self.scheme, SCHEMES),
