@@ -17,7 +17,7 @@ import anychip
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("suites", nargs="+", help="large, families, or a Python file of CASES")
+    parser.add_argument("suites", nargs="+", help="large, race, families, or a Python file of CASES")
     parser.add_argument("-t", "--targets", required=True)
     parser.add_argument("-o", "--output", type=Path, required=True)
     parser.add_argument("--only", nargs="+", help="names of cases")

@@ -1,6 +1,9 @@
 """The second half of the matrix: run the files beside PyTorch, with seeded weights. Needs no compiler.
 
 python scripts/matrix/run.py large families -i DIR --devices cuda,vulkan [--time] [--json FILE]
+python scripts/matrix/run.py race -i DIR --devices cuda --time --compile reduce-overhead max-autotune
+
+torch.compile is slow to build, so keep TORCHINDUCTOR_CACHE_DIR from one run to the next.
 """
 
 import argparse
@@ -8,15 +11,16 @@ import copy
 import json
 import multiprocessing.connection
 import os
-import statistics
 import sys
 import time
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import suites
+import timing
 import torch
 from torch.utils import _pytree as pytree
 
@@ -33,6 +37,7 @@ class Job(NamedTuple):
     path: Path
     device: str
     timed: bool
+    peers: list[str]
 
 
 def moved(call: suites.Call, device: str, dtype: torch.dtype | None) -> suites.Call:
@@ -65,24 +70,10 @@ def explain(call: int, output: int, found: np.ndarray, wanted: np.ndarray) -> st
     return text
 
 
-def race(contenders: dict[str, Any], call: suites.Call, seconds: float = 1.5) -> dict[str, float]:
-    """Median milliseconds for each, taking turns, with the device synchronised inside the timed region."""
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    end = time.perf_counter() + seconds
-    while min(map(len, times.values())) < 10 or time.perf_counter() < end:
-        for name, contender in contenders.items():
-            start = time.perf_counter()
-            contender(*call[0], **call[1])
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
-            times[name].append(1e3 * (time.perf_counter() - start))
-    return {name: statistics.median(values[3:]) for name, values in times.items()}
-
-
 @torch.no_grad()
 def measure(job: Job) -> dict[str, Any]:
     """The error is against PyTorch in f32, on inputs that were rounded to the job's dtype."""
-    _, _, entry, dtype, path, device, timed = job
+    _, _, entry, dtype, path, device, timed, peers = job
     home = "cuda" if entry.large and torch.cuda.is_available() else "cpu"
     torch.backends.mkldnn.enabled = False  # in torch 2.11 it gets some bf16 convolutions wrong
     torch.backends.mha.set_fastpath_enabled(False)
@@ -104,10 +95,7 @@ def measure(job: Job) -> dict[str, Any]:
             if not gap.within(tolerance_for(found.dtype, model.artifact.manifest.program.precision)):
                 row |= {"right": False, "detail": row.get("detail", "") + explain(position, number, found, wanted)}
         if timed and position in case.timed:
-            eager = twin or case.module
-            shape = list(pytree.tree_leaves(call)[0].shape)
-            contenders = {"anychip": lambda *_, ours=ours, **__: model(*ours[0], **ours[1]), "eager": eager}
-            row["times"].append({"shape": shape, **race(contenders, call)})
+            row["times"].append(timing.race(partial(model, *ours[0], **ours[1]), twin or case.module, call, peers))
     return row
 
 
@@ -125,10 +113,7 @@ def finish(job: Job, pipe: Any) -> dict[str, Any]:
         row = {"right": False, "detail": "crashed"}
     row = {"suite": Path(job.suite).stem, "case": job.name, "dtype": job.dtype, "device": job.device, **row}
     verdict = f"error {row['error']:.1e}" if row["right"] else f"WRONG: {row['detail']}"
-    times = (
-        f"; {t['shape']}: {t['anychip']:.3f} ms, eager {t['eager']:.3f} ms, {t['anychip'] / t['eager']:.2f}x its time"
-        for t in row.get("times", ())
-    )
+    times = (f"\n  {timing.describe(each)}" for each in row.get("times", ()))
     print(f"{job.name} {job.dtype} {job.device}: {verdict}{''.join(times)}", flush=True)
     return row
 
@@ -162,6 +147,7 @@ def main() -> int:
     parser.add_argument("--devices", default="cuda,vulkan")
     parser.add_argument("--only", nargs="+", help="names of cases")
     parser.add_argument("--time", action="store_true", help="also time the large cases, one at a time")
+    parser.add_argument("--compile", nargs="+", default=[], choices=timing.MODES, help="and time torch.compile so")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--timeout", type=float, default=180, help="seconds for one case")
     parser.add_argument("--json", type=Path)
@@ -179,10 +165,13 @@ def main() -> int:
             for dtype, path in built.items():
                 backends = {module.backend for module in anychip.Artifact.open(path).manifest.modules}
                 devices = [device for device in options.devices.split(",") if device.partition(":")[0] in backends]
-                jobs += [Job(suite, name, entry, dtype, path, device, options.time) for device in devices]
+                jobs += [
+                    Job(suite, name, entry, dtype, path, device, options.time, options.compile) for device in devices
+                ]
     rows = run_all(jobs, 1 if options.time else options.jobs, options.timeout)
     if options.json:
         options.json.write_text(json.dumps(rows, indent=1))
+    print(timing.summary([each for row in rows for each in row.get("times", ())]), end="")
     right = sum(row["right"] for row in rows)
     print(f"{right} of {len(rows)} right")
     return int(right < len(rows) or not rows)

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 import transformers as hf
 from torch import nn
+from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 import families
@@ -84,6 +85,39 @@ def _large() -> dict[str, Entry]:
     }
 
 
+def _batches(make: Callable[[], Any], name: str, shape: tuple[int, ...], batches: list[int]) -> Case:
+    model = make()
+    calls: list[Call] = [((), {name: torch.randn(batch, *shape)}) for batch in batches]
+    return Case(model, calls, timed=list(range(len(calls))))
+
+
+def _race() -> dict[str, Entry]:
+    """Against torch.compile, cuBLAS and SDPA. The heavy ops alone have the shapes that their peers are given."""
+    llama = hf.LlamaConfig(
+        vocab_size=128256,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=16,
+        num_key_value_heads=8,
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
+    whisper = hf.WhisperConfig(d_model=768, encoder_layers=12, encoder_attention_heads=12, encoder_ffn_dim=3072)
+    image, qkv = ("pixel_values", (3, 224, 224)), [(4, 16, 4096, 128)] * 3
+    makers = {
+        "bert-base": partial(_language, lambda: hf.BertModel(hf.BertConfig()), [(1, 128), (32, 128)], [0, 1]),
+        "vit-base": partial(_batches, lambda: hf.ViTForImageClassification(hf.ViTConfig()), *image, [32]),
+        "resnet-50": partial(_batches, lambda: hf.ResNetForImageClassification(hf.ResNetConfig()), *image, [1, 64]),
+        "whisper-small-encoder": partial(_batches, lambda: WhisperEncoder(whisper), "input_features", (80, 3000), [1]),
+        "llama-1b": partial(_language, lambda: hf.LlamaForCausalLM(llama), [(1, 2048)], [0]),
+        "attention": lambda: _kernel(Function(F.scaled_dot_product_attention), *qkv),
+        "attention-causal": lambda: _kernel(Function(partial(F.scaled_dot_product_attention, is_causal=True)), *qkv),
+        "matmul-4096": lambda: _kernel(Function(torch.matmul), *[(4096, 4096)] * 2),
+        "matmul-8192": lambda: _kernel(Function(torch.matmul), *[(8192, 8192)] * 2),
+    }
+    return {name: Entry(make, ("f16",), large=True) for name, make in makers.items()}
+
+
 def _family(name: str) -> Case:
     family = families.build(name)
     calls: list[Call] = [((), call) for call in family.calls]
@@ -98,12 +132,14 @@ def _listed(make: Callable[[], Any]) -> Case:
 
 
 def entries(suite: str) -> dict[str, Entry]:
-    """`suite` is "large", "families", or a Python file whose `CASES` maps names to functions.
+    """`suite` is "large", "race", "families", or a Python file whose `CASES` maps names to functions.
 
     Each function returns an object with `module`, `args`, `dynamic_shapes`, `other_args` and perhaps `kwargs`.
     """
     if suite == "large":
         return _large()
+    if suite == "race":
+        return _race()
     if suite == "families":
         return {name: Entry(partial(_family, name)) for name in families.NAMES}
     spec = importlib.util.spec_from_file_location(Path(suite).stem, suite)
