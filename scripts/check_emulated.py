@@ -1,4 +1,4 @@
-"""Run a compiled model on processors that this machine is not: an x86 with only AVX2, and a 64-bit Arm.
+"""Run a compiled model on processors that this machine is not: an x86 with only AVX2, and a 64-bit Arm. In f32 and w8a8.
 
 Needs, on Debian x86-64: qemu-user, libc6-arm64-cross and libstdc++6-arm64-cross.
 """
@@ -35,7 +35,7 @@ def on_arm(artifact: anychip.Artifact, x: np.ndarray, folder: Path) -> np.ndarra
     subprocess.run([sys.executable, "-m", "pip", "download", *options, wheel], check=True)
     runner = Path(zipfile.ZipFile(next(folder.glob("*.whl"))).extract("iree/_runtime_libs/iree-run-module", folder))
     runner.chmod(0o755)
-    arguments = write_call(anychip.load(artifact), "cpu:aarch64", Parameters(artifact), {"src": x}, folder)
+    arguments = write_call(anychip.load(artifact), artifact.targets[-1], Parameters(artifact), {"src": x}, folder)
     files = ["--device=local-sync", "--output=@y.npy", "--output="]
     subprocess.run(["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", runner, *arguments, *files], cwd=folder, check=True)
     return np.load(folder / "y.npy")
@@ -46,13 +46,16 @@ def main() -> int:
     torch.manual_seed(0)
     layer = torch.nn.TransformerEncoderLayer(72, 3, 100, activation="gelu", batch_first=True).eval()
     axes = ({0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC},)
-    artifact = anychip.compile(layer, (torch.randn(2, 9, 72),), None, axes, "cpu,cpu:aarch64")
-    x, right = torch.randn(3, 37, 72), True
-    for run in (on_haswell, on_arm):
-        with tempfile.TemporaryDirectory() as folder:
-            gap = difference(run(artifact, x.numpy(), Path(folder)), layer(x).numpy())
-        print(f"{run.__name__}: {gap}")
-        right &= gap.within(1e-4)
+    example, x, right = (torch.randn(2, 9, 72),), torch.randn(3, 37, 72), True
+    plain = anychip.compile(layer, example, None, axes, "cpu,cpu:aarch64")
+    quantized = anychip.compile(layer, example, None, axes, "cpu,cpu:aarch64-dotprod", quantize="w8a8")
+    # A few roundings to int8 may turn the other way than on this machine.
+    for artifact, expected, tolerance in (plain, layer(x), 1e-4), (quantized, anychip.load(quantized)(x), 1e-3):
+        for run in (on_haswell, on_arm):
+            with tempfile.TemporaryDirectory() as folder:
+                gap = difference(run(artifact, x.numpy(), Path(folder)), expected.numpy())
+            print(f"{run.__name__}{', w8a8' * (artifact is quantized)}: {gap}")
+            right &= gap.within(tolerance)
     return int(not right)
 
 

@@ -45,7 +45,7 @@ def main() -> int:
     tokenizer, eager = transformers.AutoTokenizer.from_pretrained(name), transformers.AutoModel.from_pretrained(name)
     ours, theirs = (spearman(encode, tokenizer, rows) for encode in (model, eager))
     print(f"{len(rows)} pairs: {ours:.6f} on {model.device}, {theirs:.6f} in PyTorch")
-    return int(abs(ours - theirs) > 0.001)
+    return int(abs(ours - theirs) > (0.005 if model.artifact.manifest.quantization else 0.001))
 
 
 if __name__ == "__main__":
