@@ -1,4 +1,4 @@
-"""Run a compiled model on processors that this machine is not: an x86 with only AVX2, and a 64-bit Arm. In f32 and w8a8.
+"""Run a model, in f32 and w8a8, on processors that this machine is not: an x86 with only AVX2, and a 64-bit Arm.
 
 Needs, on Debian x86-64: qemu-user, libc6-arm64-cross and libstdc++6-arm64-cross.
 """
