@@ -7,13 +7,13 @@ from anychip.lowering.ir import Value
 from anychip.lowering.rewriter import Builder, UnknownSize
 from anychip.lowering.shapes import Dim, TensorType, broadcast, product, quotient
 
-_SCALAR_TYPES = {"u8": 0, "i8": 1, "i16": 2, "i32": 3, "i64": 4, "f16": 5, "f32": 6, "f64": 7, "bool": 11, "bf16": 15}
+SCALAR_TYPES = {"u8": 0, "i8": 1, "i16": 2, "i32": 3, "i64": 4, "f16": 5, "f32": 6, "f64": 7, "bool": 11, "bf16": 15}
 
 
 def cast(b: Builder, x: Value, dtype: str) -> Value:
     if x.dtype == dtype:
         return x
-    return b.aten("to.dtype", x, _SCALAR_TYPES[dtype], False, False, None, result=x.type.of(dtype))
+    return b.aten("to.dtype", x, SCALAR_TYPES[dtype], False, False, None, result=x.type.of(dtype))
 
 
 def view(b: Builder, x: Value, *shape: Dim) -> Value:
@@ -72,11 +72,11 @@ def narrow(b: Builder, x: Value, axis: int, start: int, length: int) -> Value:
 
 
 def full(b: Builder, kind: TensorType, value: bool | int | float) -> Value:
-    return b.aten("full", kind.shape, value, _SCALAR_TYPES[kind.dtype], None, None, None, result=kind)
+    return b.aten("full", kind.shape, value, SCALAR_TYPES[kind.dtype], None, None, None, result=kind)
 
 
 def arange(b: Builder, length: Dim) -> Value:
-    return b.aten("arange", length, _SCALAR_TYPES["i64"], None, None, None, result=TensorType((length,), "i64"))
+    return b.aten("arange", length, SCALAR_TYPES["i64"], None, None, None, result=TensorType((length,), "i64"))
 
 
 def elementwise(b: Builder, name: str, *args: Any, dtype: str | None = None) -> Value:

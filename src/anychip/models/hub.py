@@ -72,10 +72,8 @@ def _load_quantized(name: str, config: Any, model_class: Any, options: dict[str,
         is_transposed = any(
             key == module or key.endswith(f".{module}") or module.endswith(f".{key}") for key in transposed
         )
-        tensors[f"{module}.weight"], packed[f"{module}.weight"] = (
-            weight.T.contiguous() if is_transposed else weight,
-            codes,
-        )
+        tensors[f"{module}.weight"] = weight.T.contiguous() if is_transposed else weight
+        packed[f"{module}.weight"] = codes
     model, report = type(empty).from_pretrained(
         None, config=config, state_dict=tensors, dtype=empty.dtype, output_loading_info=True
     )

@@ -12,6 +12,7 @@ from torch.nn import functional
 from anychip.dtypes import NUMPY
 from anychip.errors import CompileError
 from anychip.lowering.ir import Op
+from anychip.lowering.tensors import SCALAR_TYPES
 
 _ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
@@ -20,7 +21,7 @@ _ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
 }
-_WIDENED = {5: 6, 15: 6}  # PyTorch's numbers for f16 and bf16, and for f32
+_WIDENED = {SCALAR_TYPES[narrow]: SCALAR_TYPES["f32"] for narrow in ("f16", "bf16")}
 
 
 def function_of(op: Op) -> Callable[..., Any]:

@@ -32,10 +32,8 @@ def convolution(site: Convolution, unit: VectorUnit, tiling: Tiling) -> Launch:
     run_taps = site.across.taps if site.groups == 1 and site.across.dilation == 1 else 1
     inputs = (taps := site.down.taps * site.across.taps) * channels
     x, panels = operands(f, site, inputs, paired=run_taps * channels % 2 == 0)
-    product, whole_lines = (
-        Product(f, site, tiling, panels, site.groups),
-        run_taps == site.across.taps and site.groups == 1,
-    )
+    product = Product(f, site, tiling, panels, site.groups)
+    whole_lines = run_taps == site.across.taps and site.groups == 1
     if site.pointwise:
         rows: Rows = DenseRows(f, x, product, _PIXELS)
     elif whole_lines and inputs <= product.deepest and channels < PANEL:
@@ -131,10 +129,8 @@ class _Taps(Rows):
         for row in f.range(0, height):
             start, first_line, first_column = _corner(f, site, top + row)
             for tap in f.range(0, self.taps):
-                down, across = (
-                    tap // site.across.taps * site.down.dilation,
-                    tap % site.across.taps * site.across.dilation,
-                )
+                down = tap // site.across.taps * site.down.dilation
+                across = tap % site.across.taps * site.across.dilation
                 line, column = first_line + down, first_column + across
                 inside = (line > -1) & (line < f.size("height")) & (column > -1) & (column < f.size("width"))
                 offset = start + (down * f.size("width") + across) * site.channels + group * self.channels

@@ -198,11 +198,8 @@ class _Block:
 
     def _multiply_staged(self, left: Value, column: Value, first: Value, depth: Value, height: Value) -> None:
         """With few registers, a line of weights is transformed onto the stack, and multiplied point by point."""
-        f, weights, staged = (
-            self.f,
-            self._weights(left + column, first),
-            Matrix(self.f.stack(6 * _DEPTH * PANEL), _DEPTH * PANEL),
-        )
+        f, weights = self.f, self._weights(left + column, first)
+        staged = Matrix(f.stack(6 * _DEPTH * PANEL), _DEPTH * PANEL)
         parts, ahead = range(0, PANEL, f.lanes), self._ahead(left, column, PANEL, first, depth)
         for line, transformed in self._lines(ahead):
             for place in f.range(0, depth * PANEL, f.lanes):

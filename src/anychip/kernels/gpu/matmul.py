@@ -1,6 +1,7 @@
 """The matmul kernel's configurations, and the rule that picks one."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from anychip.kernels.gpu.plan import Plan, check_extents, is_hopper
@@ -104,25 +105,28 @@ def _few_rows(site: Linear, tiling: Tiling, few: Tiling) -> int:
     return max(_IDLE // ceil_div(site.outputs, tiling.n) * tiling.m, few.m)
 
 
+def epilogue_buffers(site: Linear) -> dict[str, str | None]:
+    """The last of a product's buffers, which the kernels' `_finish` takes."""
+    return {
+        "bias": site.dtype if site.bias else None,
+        "residual": site.dtype if site.residual else None,
+        "out": "f32" if site.wide_result else site.dtype,
+    }
+
+
+def programs(site: Linear, tiling: Tiling, few: Tiling, few_rows: int, sizes: Sizes) -> Any:
+    if tiling.tma:
+        return _PROCESSORS
+    # A formula cannot branch, so it has enough programs for either tiling. Those with no tile return at once.
+    return tiling.tiles(sizes["rows"], site.outputs) + few.tiles(few_rows, site.outputs)
+
+
 def plan(site: Linear, tiling: Tiling, few: Tiling) -> Plan:
     few_rows = _few_rows(site, tiling, few)
-
-    def programs(sizes: Sizes) -> Any:
-        if tiling.tma:
-            return _PROCESSORS
-        # A formula cannot branch, so it has enough programs for either tiling. Those with no tile return at once.
-        return tiling.tiles(sizes["rows"], site.outputs) + few.tiles(few_rows, site.outputs)
-
     return Plan(
         kernel="matmul",
         config=f"{tiling}; up to {few_rows} rows, {few}" if few_rows else str(tiling),
-        buffers={
-            "x": site.dtype,
-            "weight": site.dtype,
-            "bias": site.dtype if site.bias else None,
-            "residual": site.dtype if site.residual else None,
-            "out": "f32" if site.wide_result else site.dtype,
-        },
+        buffers={"x": site.dtype, "weight": site.dtype, **epilogue_buffers(site)},
         sizes={"rows": site.sizes["rows"]},
         constants={
             "INPUTS": site.inputs,
@@ -142,5 +146,5 @@ def plan(site: Linear, tiling: Tiling, few: Tiling) -> Plan:
         },
         warps=tiling.warps,
         stages=tiling.stages,
-        programs=programs,
+        programs=partial(programs, site, tiling, few, few_rows),
     )

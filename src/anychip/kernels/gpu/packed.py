@@ -1,11 +1,11 @@
 """The configurations of the kernels for quantized layers."""
 
 import math
-from typing import Any
+from functools import partial
 
-from anychip.kernels.gpu.matmul import Tiling, decline
+from anychip.kernels.gpu.matmul import Tiling, decline, epilogue_buffers, programs
 from anychip.kernels.gpu.plan import Plan, check_extents, is_hopper, power_of_two
-from anychip.kernels.launch import Declined, Sizes
+from anychip.kernels.launch import Declined
 from anychip.kernels.sites import Linear, Rounding
 from anychip.targets.target import TritonChip
 from anychip.weights.packing import LARGEST, LEAST_PEAK
@@ -34,11 +34,6 @@ def plans(site: Linear, chip: TritonChip) -> list[Plan] | Declined:
 def _plan(site: Linear, tiling: Tiling, few_rows: int) -> Plan:
     packing = site.packing
     assert packing is not None
-
-    def programs(sizes: Sizes) -> Any:
-        # A formula cannot branch, so it has enough programs for either tiling. Those with no tile return at once.
-        return tiling.tiles(sizes["rows"], site.outputs) + _FEW.tiles(few_rows, site.outputs)
-
     kind = f"{packing.element} {'products' if packing.rounds else 'weights'}"
     return Plan(
         kernel="packed_matmul",
@@ -49,9 +44,7 @@ def _plan(site: Linear, tiling: Tiling, few_rows: int) -> Plan:
             "weight": "i8",
             "scales": packing.scales,
             "zeros": "i8" if packing.zeros else None,
-            "bias": site.dtype if site.bias else None,
-            "residual": site.dtype if site.residual else None,
-            "out": "f32" if site.wide_result else site.dtype,
+            **epilogue_buffers(site),
         },
         sizes={"rows": site.sizes["rows"]},
         constants={
@@ -70,7 +63,7 @@ def _plan(site: Linear, tiling: Tiling, few_rows: int) -> Plan:
         },
         warps=tiling.warps,
         stages=tiling.stages,
-        programs=programs,
+        programs=partial(programs, site, tiling, _FEW, few_rows),
     )
 
 

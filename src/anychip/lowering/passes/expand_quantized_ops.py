@@ -115,11 +115,15 @@ def _round(op: Op, b: Builder) -> Value:
     peak = b.aten("amax", elementwise(b, "abs", x), axes, True, result=kept)
     scale = elementwise(b, "div.Scalar", _at_least(b, peak, LEAST_PEAK), LARGEST[element])
     if element == "fp8":  # its step is an eighth of the power of two below the number
-        bits = elementwise(b, "view.dtype", elementwise(b, "div.Tensor", x, scale), 3, dtype="i32")
+        bits = _bitcast(b, elementwise(b, "div.Tensor", x, scale), "i32")
         power = elementwise(b, "bitwise_and.Tensor", bits, tensors.full(b, TensorType((), "i32"), 0xFF << 23))
-        power = _at_least(b, elementwise(b, "view.dtype", power, 6, dtype="f32"), 2.0**-6)
+        power = _at_least(b, _bitcast(b, power, "f32"), 2.0**-6)
         scale = elementwise(b, "mul.Tensor", elementwise(b, "mul.Scalar", power, 0.125), scale)
     return elementwise(b, "mul.Tensor", elementwise(b, "round", elementwise(b, "div.Tensor", x, scale)), scale)
+
+
+def _bitcast(b: Builder, x: Value, dtype: str) -> Value:
+    return elementwise(b, "view.dtype", x, tensors.SCALAR_TYPES[dtype], dtype=dtype)
 
 
 def _at_least(b: Builder, x: Value, floor: float) -> Value:

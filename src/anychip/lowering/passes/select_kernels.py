@@ -42,8 +42,13 @@ class Selection:
     def _select(self, op: Op, b: Builder) -> Value | None:
         kind, describe = REQUESTS[op.name]
         request = describe(op, b)
-        request, before = (request, {}) if isinstance(request, Declined) else self._rounded(op, b, request)
-        answer = request if isinstance(request, Declined) else self._offer(request.site)
+        before: _Buffers = {}
+        if isinstance(request, Declined):
+            answer: Launch | Declined = request
+        elif rounded := self._rounded(op, b, request):
+            request, answer, before = rounded
+        else:
+            answer = self._offer(request.site)
         if isinstance(answer, Declined) and op.attribute("gated"):
             return self._without_gate(op, b)
         if isinstance(answer, Declined):
@@ -57,20 +62,20 @@ class Selection:
             self._taken[json.dumps([sites.encode(request.site), formulas], separators=(",", ":"))] = None
         return request.finish(result)
 
-    def _rounded(self, op: Op, b: Builder, request: Request) -> tuple[Request, _Buffers]:
-        """The request on the codes of its input, and those, if the target can multiply them. Otherwise as it is."""
+    def _rounded(self, op: Op, b: Builder, request: Request) -> tuple[Request, Launch, _Buffers] | None:
+        """The request on the codes of its input, its kernel and those codes, if the target can multiply them."""
         site, steps = request.site, roundings(op, b)
         if not steps or not isinstance(site, sites.Linear | sites.Convolution) or site.packing is None:
-            return request, {}
+            return None
         rounded = replace(request, site=replace(site, packing=replace(site.packing, rounds=True)))
         answers = [answer for step in steps if isinstance(answer := self._offer(step.site), Launch)]
-        if len(answers) < len(steps) or isinstance(self._offer(rounded.site), Declined):
-            return request, {}
+        if len(answers) < len(steps) or isinstance(kernel := self._offer(rounded.site), Declined):
+            return None
         made: _Buffers = {}
         for answer, step in zip(answers, steps, strict=True):
             scales, codes = self._launch(b, answer, step, made)
             made = {"row_scales": scales, **({"x": codes} if codes else {})}
-        return rounded, made
+        return rounded, kernel, made
 
     def _launch(self, b: Builder, kernel: Launch, request: Request, made: _Buffers) -> tuple[Value, Scratch | None]:
         buffers = dict(request.buffers)
