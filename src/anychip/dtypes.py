@@ -1,5 +1,6 @@
 """The element types, under the short names that the whole package and the file format use."""
 
+import functools
 import sys
 from typing import Any
 
@@ -59,3 +60,8 @@ def to_torch(array: Array) -> Any:
     if array.dtype == NUMPY["bf16"]:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+@functools.cache
+def torch_dtype(dtype: str) -> Any:
+    return getattr(sys.modules["torch"], NUMPY[dtype].name)

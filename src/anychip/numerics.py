@@ -9,7 +9,7 @@ import numpy as np
 from anychip.dtypes import Array, is_float
 
 # Relative error allowed for a whole model, by the narrowest float type that it computes in.
-TOLERANCES = {"f64": 1e-6, "f32": 1e-4, "f16": 1e-2, "bf16": 4e-2}
+TOLERANCES = {"f64": 1e-6, "f32": 1e-4, "tf32": 1e-2, "f16": 1e-2, "bf16": 4e-2}
 _ROUNDING_NOISE = {"int8": 5e-2, "fp8": 1e-1}
 # One element may be off by this many tolerances of the largest expected value. A norm alone hides a few wrong ones.
 _OUTLIER = 10

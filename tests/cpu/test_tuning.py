@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -84,7 +85,8 @@ isolation.serve()
 """
     monkeypatch.setattr(isolation, "_COMMAND", [sys.executable, "-c", fake])
     monkeypatch.setattr(isolation, "_PATIENCE", 3)
-    result = isolation.race(JOB)
+    with closing(isolation.Racer()) as racer:
+        result = racer.race(JOB)
     assert result.config == "d"
     assert [why.split()[0] for why in result.dropped.values()] == ["crashed", "hung", "failed"]
 

@@ -2,19 +2,31 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 
-from anychip.dtypes import to_torch
-from anychip.kernels.sites import Attention, Linear, Norm, Rounding, Site, Size
+from anychip.dtypes import to_numpy, to_torch
+from anychip.kernels.sites import (
+    Attention,
+    Batched,
+    Convolution,
+    Linear,
+    Norm,
+    Pooling,
+    Rotary,
+    Rounding,
+    Site,
+    Size,
+    Slide,
+)
 from anychip.weights.packing import LARGEST, Packing, nearest
 
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
 # Of the largest error, over the element's size plus the result's typical size. For 16 bits it is two roundings' worth.
-TOLERANCES = {"f16": 2**-9, "bf16": 2**-6, "f32": 2e-5}
+TOLERANCES = {"f16": 2**-9, "bf16": 2**-6, "f32": 2e-5, "tf32": 2**-7}
 ACTIVATIONS = {
     None: lambda x: x,
     "relu": F.relu,
@@ -23,6 +35,8 @@ ACTIVATIONS = {
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "silu": F.silu,
     "tanh": torch.tanh,
+    "relu6": F.relu6,
+    "hardswish": F.hardswish,
 }
 
 
@@ -34,6 +48,11 @@ class Case:
     expected: Callable[[], torch.Tensor]  # in f64
     pytorch: Callable[[], torch.Tensor]  # the same work at the site's precision, to time against
 
+    def laid_out(self, layouts) -> dict[str, torch.Tensor]:
+        device = self.buffers["out"].device
+        packed = {name: layout.pack(to_numpy(self.buffers[name])) for name, layout in layouts.items()}
+        return self.buffers | {name: to_torch(array).to(device) for name, array in packed.items()}
+
     def error(self, result: torch.Tensor) -> float:
         """As a share of the tolerance. NaN must be exactly where PyTorch has it."""
         expected = self.expected()
@@ -41,7 +60,9 @@ class Case:
             return math.inf
         expected, result = expected.nan_to_num(), result.double().nan_to_num()
         scale = expected.abs() + expected.square().mean(-1, keepdim=True).sqrt() + 1e-30
-        return ((result - expected).abs() / scale).max().item() / TOLERANCES[self.site.dtype]
+        return ((result - expected).abs() / scale).max().item() / TOLERANCES[
+            "tf32" if getattr(self.site, "tf32", False) else self.site.dtype
+        ]
 
 
 def random(dtype: str, *shape: int, scale: float = 1.0) -> torch.Tensor:
@@ -52,20 +73,29 @@ def poison(dtype: str, *shape: int) -> torch.Tensor:
     return torch.full(shape, math.nan, dtype=DTYPES[dtype])
 
 
+def epilogue(site, sums: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
+    activation = ACTIVATIONS[site.activation]
+    if getattr(site, "gated", False):
+        return activation(sums[:, : site.outputs]) * sums[:, site.outputs :]
+    if residual is None:
+        return activation(sums)
+    return activation(sums + residual) if getattr(site, "residual_first", False) else activation(sums) + residual
+
+
 def linear(dtype, rows, inputs, outputs, *, dynamic=True, gain=1.0, nan=False, **options) -> Case:
     site = Linear(dtype, {"rows": Size(None if dynamic else rows)}, inputs, outputs, **options)
-    buffers = {"x": random(dtype, rows, inputs), "weight": random(dtype, outputs, inputs, scale=gain / inputs**0.5)}
+    sums = outputs * (1 + site.gated)
+    buffers = {"x": random(dtype, rows, inputs), "weight": random(dtype, sums, inputs, scale=gain / inputs**0.5)}
     if nan:
         buffers["x"][rows // 2, 0] = math.nan
     if site.bias:
-        buffers["bias"] = random(dtype, outputs)
+        buffers["bias"] = random(dtype, sums)
     if site.residual:
         buffers["residual"] = random(dtype, rows, outputs)
 
     def compute(precision):
         b = {name: buffer.to(precision) for name, buffer in buffers.items()}
-        result = ACTIVATIONS[site.activation](F.linear(b["x"], b["weight"], b.get("bias")))
-        return result + b["residual"] if site.residual else result
+        return epilogue(site, F.linear(b["x"], b["weight"], b.get("bias")), b.get("residual"))
 
     all_buffers = buffers | {"out": poison(dtype, rows, outputs)}
     if site.transposed:
@@ -77,17 +107,16 @@ def as_codes(levels: torch.Tensor, element: str) -> torch.Tensor:
     return levels.round().to(torch.int8) if element == "int8" else levels.to(torch.float8_e4m3fn)
 
 
-def packed(dtype, rows, inputs, outputs, packing, *, dynamic=True) -> Case:
-    site = Linear(
-        dtype, {"rows": Size(None if dynamic else rows)}, inputs, outputs, True, "gelu", True, packing=packing
-    )
-    weight = nearest(random("f32", outputs, inputs, scale=inputs**-0.5).numpy(force=True), packing)
+def packed(dtype, rows, inputs, outputs, packing, *, dynamic=True, gated=False) -> Case:
+    sizes, sums = {"rows": Size(None if dynamic else rows)}, outputs * (1 + gated)
+    site = Linear(dtype, sizes, inputs, outputs, True, "gelu", not gated, gated=gated, packing=packing)
+    weight = nearest(random("f32", sums, inputs, scale=inputs**-0.5).numpy(force=True), packing)
     others = {
         "x": random(dtype, rows, inputs),
-        "bias": random(dtype, outputs),
+        "bias": random(dtype, sums),
         "residual": random(dtype, rows, outputs),
     }
-    plain = others | {"weight": torch.tensor(weight.values((outputs, inputs)))}
+    plain = others | {"weight": torch.tensor(weight.values((sums, inputs)))}
     buffers = others | {name: to_torch(part).to(others["x"].device) for name, part in weight.parts.items()}
     buffers["weight"] = buffers.pop("codes").view(torch.int8)
     if packing.rounds:
@@ -100,7 +129,7 @@ def packed(dtype, rows, inputs, outputs, packing, *, dynamic=True) -> Case:
 
     def compute(precision):
         b = {name: buffer.to(precision) for name, buffer in plain.items()}
-        return F.gelu(F.linear(b["x"], b["weight"], b["bias"])) + b["residual"]
+        return epilogue(site, F.linear(b["x"], b["weight"], b["bias"]), b["residual"])
 
     buffers["out"] = poison(dtype, rows, outputs)
     return Case(site, {"rows": rows}, buffers, partial(compute, torch.float64), partial(compute, DTYPES[dtype]))
@@ -129,20 +158,108 @@ def rounding(dtype, rows, width, element) -> Case:
     )
 
 
+class SumCase(Case):
+    def error(self, result: torch.Tensor) -> float:
+        right = self.buffers["sums"].equal(self.buffers["x"] + self.buffers["residual"])
+        return super().error(result) if right else math.inf
+
+
+def images(dtype, shape, down, across, outputs=None, *, kind=None, dynamic=True, **options) -> Case:
+    """A convolution, or without `outputs` a pooling. `shape` is [batch, height, width, channels]."""
+    (batch, *image, channels), slides = shape, (down, across)
+    made = [
+        (n + 2 * s.padding - s.dilation * (s.taps - 1) - 1) // s.stride + 1 for n, s in zip(image, slides, strict=True)
+    ]
+    sizes = dict(zip(("batch", "height", "width", "out_height", "out_width"), (batch, *image, *made), strict=True))
+    known = {name: Size(None if dynamic else size) for name, size in sizes.items()}
+    taps, strides, dilations, paddings = zip(astuple(down), astuple(across), strict=True)
+    buffers = {"x": random(dtype, *shape)}
+    if outputs:
+        site = Convolution(dtype, known, channels, outputs, down, across, unpadded=not any(paddings), **options)
+        depth = channels // site.groups * math.prod(taps)
+        buffers["weight"] = random(dtype, outputs, channels // site.groups, *taps, scale=depth**-0.5)
+        buffers |= {"bias": random(dtype, outputs)} if site.bias else {}
+        buffers |= {"residual": random(dtype, batch, *made, outputs)} if site.residual else {}
+    else:
+        site = Pooling(dtype, known, channels, down, across, kind)
+        buffers["x"][0, 1, 1, 0] = math.nan
+
+    def compute(precision):
+        b = {name: buffer.to(precision) for name, buffer in buffers.items()}
+        x = b["x"].permute(0, 3, 1, 2)
+        if not outputs:
+            return (F.max_pool2d if kind == "max" else F.avg_pool2d)(x, taps, strides, paddings).permute(0, 2, 3, 1)
+        sums = F.conv2d(x, b["weight"], b.get("bias"), strides, paddings, dilations, site.groups)
+        return epilogue(site, sums.permute(0, 2, 3, 1), b.get("residual"))
+
+    all_buffers = buffers | {"out": poison(dtype, batch, *made, outputs or channels)}
+    return Case(site, sizes, all_buffers, partial(compute, torch.float64), partial(compute, DTYPES[dtype]))
+
+
+def windows_on(**views: torch.Tensor) -> dict[str, int]:
+    """The offsets and strides of views with four axes."""
+    return {
+        f"{name}_{axis}": value
+        for name, view in views.items()
+        for axis, value in zip(
+            ("offset", "batch", "head", "row"), (view.storage_offset(), *view.stride()), strict=False
+        )
+    }
+
+
+def batched(dtype, rows, depth, columns, *, dynamic=True, **options) -> Case:
+    """`x` is a slice with its heads inside its rows, and the batch shares one `y`."""
+    shape = (columns, depth) if options.get("transposed") else (depth, columns)
+    buffers = {"x": random(dtype, 2, rows, 4, depth), "y": random(dtype, 3, *shape)}
+    x, y = buffers["x"][:, :, 1:].transpose(1, 2), buffers["y"].expand(2, 3, *shape)
+    sizes = {"batch": 2, "heads": 3, "rows": rows, "columns": columns, "depth": depth, **windows_on(x=x, y=y)}
+    site = Batched(dtype, {name: Size(None if dynamic else size) for name, size in sizes.items()}, **options)
+
+    def compute(precision):
+        return x.to(precision) @ (y.mT if site.transposed else y).to(precision)
+
+    buffers["out"] = poison(dtype, 2, 3, rows, columns)
+    return Case(site, sizes, buffers, partial(compute, torch.float64), partial(compute, DTYPES[dtype]))
+
+
+def rotary(dtype, rows, width) -> Case:
+    buffers = {
+        "x": random(dtype, 2, rows, 5, width),
+        "cos": random(dtype, rows, width),
+        "sin": random(dtype, rows, width),
+    }
+    views = {name: buffers[name].expand(2, 3, rows, width) for name in ("cos", "sin")}
+    views["x"] = buffers["x"][:, :, 2:].transpose(1, 2)
+    sizes = {"batch": 2, "rows": rows, **windows_on(**views)}
+    known = {name: Size(None if name in ("batch", "rows", "x_batch") else size) for name, size in sizes.items()}
+
+    def compute(precision):
+        x, cos, sin = (views[name].to(precision) for name in ("x", "cos", "sin"))
+        return x * cos + torch.cat([-x[..., width // 2 :], x[..., : width // 2]], -1) * sin
+
+    buffers["out"] = poison(dtype, 2, 3, rows, width)
+    site = Rotary(dtype, known, 3, width)
+    return Case(site, sizes, buffers, partial(compute, torch.float64), partial(compute, DTYPES[dtype]))
+
+
 def norm(dtype, rows, width, *, dynamic=True, mean=0.5, **options) -> Case:
     site = Norm(dtype, {"rows": Size(None if dynamic else rows)}, width, 1e-5, **options)
     buffers = {"x": random(dtype, rows, width) + mean}
     buffers |= {name: random(dtype, width) for name in ("weight", "bias") if getattr(site, name)}
+    buffers |= {"residual": random(dtype, rows, width)} if site.residual else {}
 
     def compute(precision):
         b = {name: buffer.to(precision) for name, buffer in buffers.items()}
+        b["x"] = (buffers["x"] + buffers["residual"]).to(precision) if site.residual else b["x"]
         if site.centered:
             return F.layer_norm(b["x"], (width,), b.get("weight"), b.get("bias"), site.epsilon)
         result = F.rms_norm(b["x"], (width,), b.get("weight"), site.epsilon)
         return result + b["bias"] if site.bias else result
 
-    all_buffers = buffers | {"out": poison(dtype, rows, width)}
-    return Case(site, {"rows": rows}, all_buffers, partial(compute, torch.float64), partial(compute, DTYPES[dtype]))
+    all_buffers = buffers | {"out": poison(dtype, rows, width), "sums": poison(dtype, rows, width)}
+    return (SumCase if site.keeps_sum else Case)(
+        site, {"rows": rows}, all_buffers, partial(compute, torch.float64), partial(compute, DTYPES[dtype])
+    )
 
 
 def attention_mask(dtype: str, form: str, batch: int, heads: int, queries: int, keys: int, lowest: bool):
@@ -215,6 +332,9 @@ def attention(
                 scores = scores.masked_fill(~mask, -math.inf) if site.mask == "bool" else scores + mask
             if site.causal:
                 scores = scores.masked_fill(torch.ones(queries, keys, dtype=torch.bool).triu(1), -math.inf)
+            if site.window:
+                before = torch.ones(queries, keys, dtype=torch.bool).tril(-site.window)
+                scores = scores.masked_fill(before, -math.inf)
             weights = scores.softmax(-1)
             if site.empty_rows == "zero":
                 weights = weights.masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
@@ -230,6 +350,10 @@ def attention(
     return Case(site, sizes, buffers, expected, pytorch)
 
 
+THREE, RESIDUAL_FIRST = (
+    Slide(3, padding=1),
+    {"bias": True, "activation": "relu", "residual": True, "residual_first": True},
+)
 # Each takes the element type. The sizes leave a tail on every axis, unless the name says otherwise.
 CASES: dict[str, Callable[[str], Case]] = {
     "linear": lambda t: linear(t, 150, 200, 264),
@@ -254,6 +378,40 @@ CASES: dict[str, Callable[[str], Case]] = {
         for name in ACTIVATIONS
         if name
     },
+    "linear, gated": lambda t: linear(t, 150, 200, 136, bias=True, activation="silu", gated=True),
+    "linear, deep": lambda t: linear(t, 70, 2120, 72, dynamic=False, bias=True, residual=True),
+    "linear, few rows, gated": lambda t: linear(t, 3, 4104, 40, dynamic=False, activation="gelu", gated=True),
+    "linear, tf32": lambda t: linear(t, 150, 200, 264, tf32=t == "f32"),
+    "convolution": lambda t: images(t, (2, 9, 11, 64), THREE, THREE, 136, **RESIDUAL_FIRST),
+    "convolution, deep": lambda t: images(t, (1, 7, 7, 264), THREE, THREE, 72, dynamic=False, **RESIDUAL_FIRST),
+    "convolution, pointwise": lambda t: images(t, (2, 9, 11, 72), Slide(1), Slide(1), 136, **RESIDUAL_FIRST),
+    "convolution, three channels": lambda t: images(t, (2, 19, 21, 3), Slide(7, 2, 1, 3), Slide(7, 2, 1, 3), 40),
+    "convolution, grouped": lambda t: images(
+        t,
+        (2, 9, 14, 48),
+        Slide(2, 2),
+        Slide(3, 1, 2, 1),
+        21,
+        groups=3,
+        bias=True,
+        residual=True,
+        activation="hardswish",
+    ),
+    "convolution, tf32": lambda t: images(t, (2, 9, 11, 24), THREE, THREE, 40, tf32=t == "f32"),
+    "depthwise": lambda t: images(
+        t, (2, 9, 11, 72), Slide(3, 2, 1, 1), Slide(5, 1, 2, 3), 72, groups=72, **RESIDUAL_FIRST
+    ),
+    "max pooling": lambda t: images(t, (2, 9, 11, 72), Slide(3, 2, 1, 1), Slide(3, 2, 1, 1), kind="max"),
+    "mean pooling": lambda t: images(t, (2, 9, 11, 5), Slide(2, 2), THREE, kind="mean", dynamic=False),
+    "batched": lambda t: batched(t, 70, 45, 67),
+    "batched, transposed": lambda t: batched(t, 70, 40, 72, transposed=True, dynamic=False, tf32=t == "f32"),
+    "rotary": lambda t: rotary(t, 37, 64),
+    "rotary, heads of 6": lambda t: rotary(t, 5, 6),
+    "int4, deep": lambda t: packed(t, 5, 4128, 70, Packing("int4", 32, "bf16", zeros=True), dynamic=False),
+    "int4, gated": lambda t: packed(t, 70, 512, 72, Packing("int4", 128, "f16"), gated=True),
+    "int8, deep": lambda t: packed(t, 5, 4128, 70, Packing("int8"), dynamic=False),
+    "int8 products, gated": lambda t: packed(t, 150, 272, 136, Packing("int8", rounds=True), gated=True),
+    "fp8 products, aligned": lambda t: packed(t, 150, 272, 264, Packing("fp8", rounds=True)),
     "int4": lambda t: packed(t, 37, 200, 70, Packing("int4", 32, "bf16", zeros=True)),
     "int4, few rows, odd groups": lambda t: packed(t, 3, 136, 70, Packing("int4", 24, "f16", zeros=True)),
     "int8": lambda t: packed(t, 5, 132, 70, Packing("int8"), dynamic=False),
@@ -267,6 +425,8 @@ CASES: dict[str, Callable[[str], Case]] = {
     "layer norm, one column": lambda t: norm(t, 3, 1),
     "layer norm, wide": lambda t: norm(t, 2, 20001, weight=False, bias=False),
     "layer norm, far from zero": lambda t: norm(t, 3, 3000, mean=30.0),
+    "layer norm, residual": lambda t: norm(t, 7, 100, residual=True),
+    "rms norm, residual that is kept": lambda t: norm(t, 3, 9000, centered=False, residual=True, keeps_sum=True),
     "rms norm": lambda t: norm(t, 7, 100, centered=False, bias=False),
     "attention": lambda t: attention(t, 2, 2, 150, 150, 64, layout="joined"),
     "attention, no tails": lambda t: attention(t, 1, 2, 128, 256, 128, layout="heads", dynamic=False),
@@ -277,6 +437,10 @@ CASES: dict[str, Callable[[str], Case]] = {
         )
         for size in (64, 128, 256)
     },
+    "attention, window": lambda t: attention(t, 1, 2, 300, 300, 64, causal=True, window=70),
+    "attention, window, padding": lambda t: attention(t, 2, 1, 200, 90, 32, mask="bool", window=3),
+    "attention, tf32": lambda t: attention(t, 1, 2, 70, 70, 64, tf32=t == "f32"),
+    "attention, grouped, heads of 128": lambda t: attention(t, 2, 4, 300, 300, 128, kv_heads=2, causal=True),
     "attention, long": lambda t: attention(t, 1, 1, 128, 1024, 128, layout="heads", dynamic=False),
     "attention, large heads, float mask": lambda t: attention(t, 2, 1, 40, 70, 200, mask="f32", form="full"),
     "attention, grouped": lambda t: attention(t, 2, 4, 40, 40, 80, kv_heads=2, layout="joined", causal=True),

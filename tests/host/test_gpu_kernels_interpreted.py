@@ -23,16 +23,24 @@ LARGE = {"linear, 700 rows", "linear, 700 known rows", "linear, 60 known rows", 
 
 
 def applies(name: str, target: str, dtype: str) -> bool:
-    return (name not in LARGE or dtype == "f16") and (name != "fp8 products" or target == "cuda:sm_90")
+    return (name not in LARGE or dtype == "f16") and ("fp8 products" not in name or target == "cuda:sm_90")
 
 
-def interpret(name: str, target: str, dtype: str, other: int | None = None) -> float:
+def plans(case, target: str) -> list:
+    """The interpreter cannot run Gluon."""
+    return [plan for plan in gpu.plans(case.site, CHIPS[target]) if plan.kernel != "hopper_attention"]
+
+
+def interpret(name: str, target: str, dtype: str, choice: int = 0) -> float:
     torch.manual_seed(0)
     case = CASES[name](dtype)
-    plan = gpu.plans(case.site, CHIPS[target])[0] if other is None else gpu.other_plans(case.site, CHIPS[target])[other]
-    buffers = {name: case.buffers.get(name) for name in plan.buffers}
+    plan = plans(case, target)[choice]
+    given = case.laid_out(plan.layouts) | {"parts": torch.full((plan.second_bytes(case.sizes) // 4,), torch.nan)}
+    buffers = {name: kind and given[name] for name, kind in plan.buffers.items()}
+    buffers |= {name: given[name].view(torch.float8_e4m3fn) for name, kind in plan.buffers.items() if kind == "fp8"}
     sizes = {name: case.sizes[name] if size.value is None else size.value for name, size in plan.sizes.items()}
-    source(plan.kernel)[(plan.count_programs(case.sizes),)](**buffers, **sizes, **plan.constants)
+    for _ in range(1 + (plan.cluster > 1)):  # programs run one by one, so a second pass stands in for their waiting
+        source(plan.kernel)[(plan.count_programs(case.sizes),)](**buffers, **sizes, **plan.constants)
     return case.error(case.buffers["out"])
 
 
@@ -60,11 +68,17 @@ def test_matches_pytorch(interpreter, name, target, dtype):
     assert error <= 1
 
 
-@pytest.mark.parametrize("name", ["linear", "attention, causal, more keys"])
-def test_what_only_a_tuner_chooses(interpreter, name):
-    for other, plan in enumerate(gpu.other_plans(CASES[name]("f16").site, CHIPS["cuda:sm_90"])):
-        error = interpreter(name, "cuda:sm_90", "f16", other)
+@pytest.mark.parametrize(
+    "name", ["linear, gated", "linear, deep", "convolution, deep", "int4, deep", "attention, causal, more keys"]
+)
+def test_every_configuration(interpreter, name):
+    for choice, plan in enumerate(plans(CASES[name]("f16"), "cuda:sm_90")):
+        error = interpreter(name, "cuda:sm_90", "f16", choice)
         assert isinstance(error, float) and error <= 1, (plan.config, error)
+
+
+def unpack_pair(byte, zero, scale):
+    return [(code - zero).to(scale.dtype) * scale for code in (byte << 4 >> 4, byte >> 4)]
 
 
 def mend_loop_bounds() -> None:
@@ -83,8 +97,10 @@ def mend_loop_bounds() -> None:
 if __name__ == "__main__":
     if version("triton").startswith("3.6."):
         mend_loop_bounds()
-    # The interpreter has no special registers. With so few processors, each persistent program takes many tiles.
-    import_module("anychip.kernels.gpu.sources.matmul").processors = lambda: 5
+    # The interpreter has no assembly. With so few processors, each persistent program takes many tiles.
+    machine = import_module("anychip.kernels.gpu.sources.machine")
+    machine.processors, machine.wait_for_cluster = lambda: 5, lambda: None
+    machine.unpack_pair = unpack_pair
     for line in sys.stdin:
         try:
             answer = interpret(*json.loads(line))

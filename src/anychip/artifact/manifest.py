@@ -17,6 +17,7 @@ class SiteChoice:
     kernel: str | None  # `None` for IREE's own code
     detail: str  # the kernel's configuration, or why there is no kernel
     symbol: str = ""  # the kernel's, in the code
+    other_symbols: tuple[str, ...] = ()  # of the kernels for smaller calls
 
 
 def any_layer(module: str) -> str:

@@ -24,6 +24,7 @@ _DTYPES = {
     **dict.fromkeys(("f32", "fp32", "float32", "float"), "f32"),
     **dict.fromkeys(("f16", "fp16", "float16", "half"), "f16"),
     **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
+    "tf32": "tf32",
 }
 
 
@@ -61,7 +62,7 @@ def compile(
         raise CompileError("Calibration is for quantizing. Also give a scheme, such as --quantize int4.")
     name = None if dtype is None else str(dtype).strip().lower().removeprefix("torch.")
     if name is not None and name not in _DTYPES:
-        raise CompileError(f"There is no dtype {dtype!r}. Use f32, f16 or bf16.")
+        raise CompileError(f"There is no dtype {dtype!r}. Use f32, tf32, f16 or bf16.")
     folder = None if dump is None else Path(dump)
     table = tuning if isinstance(tuning, Table) else Table() if tuning is None else Table.read(tuning)
     if isinstance(model, Artifact) or (isinstance(model, str | os.PathLike) and Path(model).suffix == ".anychip"):
@@ -104,7 +105,9 @@ def _create(
     from anychip.quantization import Outcome, Quantizer
 
     with step("Exporting"):
-        captured = capture(subject, dtype)
+        captured = capture(subject, "f32" if dtype == "tf32" else dtype)
+        if dtype == "tf32" and captured.program.precision == "f32":
+            captured = replace(captured, program=replace(captured.program, precision=dtype))
     with step("Running PyTorch for the reference"):
         signature, calls = Oracle(subject, captured).consult()
     exported = replace(captured.program, signatures={"main": signature})

@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-t", "--targets", action="append", metavar="T", help="such as cpu,cuda:sm_90,vulkan (default: cpu)"
     )
-    parser.add_argument("--dtype", metavar="D", help="f32, f16 or bf16 (default: the model's own)")
+    parser.add_argument("--dtype", metavar="D", help="f32, tf32, f16 or bf16 (default: the model's own)")
     parser.add_argument("--quantize", metavar="Q", help="int8, w8a8, int4, fp8, or a recipe in a .json file")
     parser.add_argument("--calibration", metavar="FILE", help="a text file, a folder of images or an .npz file")
     parser.add_argument(

@@ -2,7 +2,7 @@
 
 from anychip.kernels import cpu, gpu
 from anychip.kernels.launch import Candidates, Declined, Launch
-from anychip.kernels.sites import Site
+from anychip.kernels.sites import Norm, Site
 from anychip.targets import Target
 
 
@@ -13,11 +13,18 @@ def offer(site: Site, target: Target, choice: str | None = None) -> Launch | Dec
     others = candidates(site, target) if choice else {}
     if choice in others and (tuned := others[choice]()):
         return tuned
+    if target.vectors and isinstance(site, Norm) and site.residual:
+        return Declined("the CPU's kernel takes no residual")
     if target.vectors:
         return cpu.offer(site, target.vectors)
     if target.triton:
         return gpu.offer(site, target.triton)
     return Declined(f"no kernels for {target.name} yet")
+
+
+def bands(site: Site, target: Target) -> list[Site]:
+    """`site` itself, or where its best configuration depends on a dynamic size, a copy for each band of that size."""
+    return gpu.bands(site, target.triton) if target.triton and not target.plain else [site]
 
 
 def candidates(site: Site, target: Target) -> Candidates:

@@ -31,6 +31,12 @@ class Ptx:
     text: str
     threads: int
     shared_memory: int
+    cubin: bytes = b""  # where just one chip runs it, the driver is spared the seconds that assembling takes
+    waits: bool = False  # it may start before the previous kernel ends, since it waits for that itself
+
+    @property
+    def image(self) -> bytes:
+        return self.cubin or self.text.encode()
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,18 @@ class Size:
 
 
 @dataclass(frozen=True)
+class Band:
+    """The calls that one launch of a site serves, by their `work`. Other launches serve the others."""
+
+    above: int = 0
+    most: int | None = None
+
+    def holds(self, work: Any) -> Any:
+        """1 or 0. Like a formula, it takes a symbol too."""
+        return (work > self.above) * (1 if self.most is None else 1 - (work > self.most))
+
+
+@dataclass(frozen=True)
 class Linear:
     """`activation(x @ weight.T + bias) + residual`.
 
@@ -47,6 +59,8 @@ class Linear:
     gated: bool = False
     wide_result: bool = False  # it is f32
     packing: Packing | None = None
+    tf32: bool = False  # f32 may be multiplied with 10 bits after the point
+    band: Band | None = None
 
 
 @dataclass(frozen=True)
@@ -79,6 +93,7 @@ class Batched:
     dtype: str
     sizes: Mapping[str, Size]
     transposed: bool = False  # `y` is [.., columns, depth]
+    tf32: bool = False
 
 
 @dataclass(frozen=True)
@@ -104,6 +119,9 @@ class Attention:
     causal: bool = False  # query i sees keys 0..i
     mask: str | None = None  # "bool": a byte for each score, zero hides it. A float type: added to the scores.
     empty_rows: Literal["zero", "nan"] = "zero"  # the result for a query whose scores are all -inf
+    window: int = 0  # if there is one, query i sees no key before i - window + 1
+    tf32: bool = False
+    band: Band | None = None
 
 
 @dataclass(frozen=True)
@@ -111,6 +129,8 @@ class Norm:
     """Layer norm over the last axis, or RMS norm when `centered` is false.
 
     Buffers: `x` and the result [rows, width], `weight` and `bias` [width]. Sizes: `rows`.
+
+    A `residual` is added to `x` first. With `keeps_sum`, the scratch buffer gets that sum.
     """
 
     dtype: str
@@ -122,6 +142,8 @@ class Norm:
     bias: bool = True
     wide_input: bool = False  # `x` is f32
     wide_weights: bool = False  # `weight` and `bias` are f32
+    residual: bool = False
+    keeps_sum: bool = False
 
 
 @dataclass(frozen=True)
@@ -155,6 +177,8 @@ class Convolution:
     residual_first: bool = False  # it is added before the activation
     unpadded: bool = False  # every window is known to be inside the image
     packing: Packing | None = None  # as for `Linear`. Inputs are rounded by image, unless it is `pointwise`.
+    tf32: bool = False
+    band: Band | None = None
 
     @property
     def pointwise(self) -> bool:
@@ -188,16 +212,33 @@ class Rotary:
 
 
 Site = Linear | Batched | Attention | Norm | Convolution | Pooling | Rotary | Rounding
+Banded = Linear | Convolution | Attention
+# Tuning files of format 1 name a site without these, so they are written only where they are set.
+_OPTIONAL = frozenset({"tf32", "band", "window", "keeps_sum", "packing"})
+_NESTED = {"down": Slide, "across": Slide, "band": Band, "packing": Packing}
+
+
+def work(site: Banded, sizes: Mapping[str, Any]) -> Any:
+    """The rows of a product, or the queries of attention."""
+    if isinstance(site, Convolution):
+        return sizes["batch"] * sizes["out_height"] * sizes["out_width"]
+    return sizes["queries" if isinstance(site, Attention) else "rows"]
+
+
+def serves(site: Site, sizes: Mapping[str, Any]) -> Any:
+    """1 if a call of these sizes is within the site's band, and otherwise 0."""
+    return site.band.holds(work(site, sizes)) if isinstance(site, Banded) and site.band else 1
 
 
 def encode(site: Site) -> dict[str, Any]:
-    """As plain values, for JSON. Quantized sites are not tuned."""
-    return {"op": type(site).__name__, **{name: value for name, value in asdict(site).items() if name != "packing"}}
+    """As plain values, for JSON."""
+    fields = {name: value for name, value in asdict(site).items() if value or name not in _OPTIONAL}
+    return {"op": type(site).__name__, **fields}
 
 
 def decode(encoded: Mapping[str, Any]) -> Site:
     kind = next(kind for kind in get_args(Site) if kind.__name__ == encoded["op"])
-    fields = {name: Slide(**value) if name in ("down", "across") else value for name, value in encoded.items()}
+    fields = {name: _NESTED[name](**value) if name in _NESTED else value for name, value in encoded.items()}
     fields["sizes"] = {name: Size(**size) for name, size in encoded["sizes"].items()}
     site: Site = kind(**{name: value for name, value in fields.items() if name != "op"})
     return site

@@ -11,8 +11,8 @@ from iree.compiler.tools.binaries import find_tool
 
 from anychip.artifact.manifest import Module
 from anychip.errors import CompileError
-from anychip.kernels.launch import Launch
-from anychip.lowering import executables, queueing, spirv
+from anychip.kernels.launch import Launch, Ptx
+from anychip.lowering import executables, queueing, scheduling, spirv
 from anychip.lowering.loops import PHASE, rewrite_dispatches
 from anychip.lowering.pipeline import OPS_FILE, Lowered
 from anychip.progress import log
@@ -73,6 +73,11 @@ def _between_halves(source: str, lowered: Lowered) -> str:
         module = ir.Module.parse(source)
         rewrite_dispatches(module, target.loops)
         executables.fill(module, lowered.launches)
+        if lowered.scheduled_results:
+            waiting = {
+                name for name, each in lowered.launches.items() if isinstance(each.code, Ptx) and each.code.waits
+            }
+            scheduling.add_schedule(module, lowered.scheduled_results, waiting)
         if not target.queued_allocations:
             queueing.allocate_at_once(module)
         if target.queue_waits:

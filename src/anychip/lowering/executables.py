@@ -40,7 +40,7 @@ def declare(launch: Launch, hollow: bool = False) -> str:
     bindings = ["#hal.pipeline.binding<storage_buffer, ReadOnly>"] * len(launch.inputs)
     bindings += ["#hal.pipeline.binding<storage_buffer>"] * (2 if launch.scratch else 1)
     if isinstance(code, Ptx):
-        target, binary, dynamic_memory = '"cuda", "cuda-nvptx-fb"', code.text.encode(), code.shared_memory
+        target, binary, dynamic_memory = '"cuda", "cuda-nvptx-fb"', code.image, code.shared_memory
     else:
         target, binary, dynamic_memory = '"rocm", "rocm-hsaco-fb", {abi = "hip"}', code.data, 0
     data = f'dense<"0x{binary.hex()}"> : vector<{len(binary)}xi8>'

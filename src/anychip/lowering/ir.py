@@ -73,8 +73,11 @@ class Value:
     @property
     def users(self) -> list["Op"]:
         """The ops that read the elements, once for each use. Asking for a size does not count."""
-        ops = (Op(self.module, use.owner.operation) for use in self.raw.uses)
-        return [op for op in ops if op.name != "aten.size.int"]
+        return [op for op in self.uses if op.name != "aten.size.int"]
+
+    @property
+    def uses(self) -> list["Op"]:
+        return [Op(self.module, use.owner.operation) for use in self.raw.uses]
 
     @property
     def is_tensor(self) -> bool:

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from anychip.kernels.launch import Launch, VectorCode
+from anychip.kernels import sites
+from anychip.kernels.launch import Launch, Sizes, VectorCode
 from anychip.lowering import executables
 from anychip.lowering.ir import Value
 from anychip.lowering.rewriter import Builder, Text
@@ -38,6 +39,10 @@ class Index:
 
     def __rfloordiv__(self, other: Any) -> "Index":
         return self._with("floordivsi", other, self)
+
+    def __gt__(self, other: Any) -> "Index":
+        """1 or 0."""
+        return self._with("minsi", self._with("maxsi", self - other, 0), 1)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -117,26 +122,53 @@ class Scratch:
     size: Value
 
 
+def as_tensor(b: Builder, scratch: Scratch, kind: TensorType) -> Value:
+    groups = ([scratch.value], [scratch.size], dynamic_sizes(b, kind))
+    operands = [value for group in groups for value in group]
+    (cast,) = b.create("flow.tensor.bitcast", operands, [kind.builtin()], operandSegmentSizes=_segments(*groups))
+    return from_builtin(b, cast, kind)
+
+
 def launch(
-    b: Builder, kernel: Launch, buffers: Mapping[str, Value | Scratch], sizes: Mapping[str, Dim], kind: TensorType
+    b: Builder,
+    kernels: Sequence[tuple[sites.Site, Launch]],
+    buffers: Mapping[str, Value | Scratch],
+    sizes: Mapping[str, Dim],
+    kind: TensorType,
+) -> tuple[Value, Scratch | None]:
+    """Several kernels are for the bands of one site. Each gets the result in turn, and all but one an empty grid."""
+    known = {name: dim if isinstance(dim, int) else Index(b, index(b, dim)) for name, dim in sizes.items()}
+    # The result is written into a tensor of its own. IREE would otherwise place it inside a concatenation that follows,
+    # at any offset, and kernels rely on their buffers' alignment.
+    (result,) = b.create("flow.tensor.alloca", dynamic_sizes(b, kind), [kind.builtin()])
+    for site, kernel in kernels:
+        result, scratch = _dispatch(b, kernel, buffers, known, sites.serves(site, known), result, kind)
+    return from_builtin(b, result, kind), scratch
+
+
+def _dispatch(
+    b: Builder,
+    kernel: Launch,
+    buffers: Mapping[str, Value | Scratch],
+    known: Sizes,
+    runs: int | Index,
+    result: Value,
+    kind: TensorType,
 ) -> tuple[Value, Scratch | None]:
     b.declare(kernel.name, executables.declare(kernel, hollow=True))
-    known = {name: dim if isinstance(dim, int) else Index(b, index(b, dim)) for name, dim in sizes.items()}
     scalars = [index(b, known[name]) for name in kernel.sizes]
     if not isinstance(kernel.code, VectorCode):
         scalars = [b.create("arith.index_cast", [scalar], ["i32"])[0] for scalar in scalars]
     inputs = [buffers[name] for name in kernel.inputs]
     results, result_sizes = [kind.builtin()], dynamic_sizes(b, kind)
-    # The result is written into a tensor of its own. IREE would otherwise place it inside a concatenation that follows,
-    # at any offset, and kernels rely on their buffers' alignment.
-    arguments = [x.value if isinstance(x, Scratch) else builtin(b, x) for x in inputs]
-    arguments += b.create("flow.tensor.alloca", result_sizes, results)
+    arguments = [*(x.value if isinstance(x, Scratch) else builtin(b, x) for x in inputs), result]
     argument_sizes = [n for x in inputs for n in ([x.size] if isinstance(x, Scratch) else dynamic_sizes(b, x.type))]
     argument_sizes += result_sizes
     if kernel.scratch:
         results.append("tensor<?xi8>")
-        result_sizes.append(index(b, kernel.scratch(known)))
-    groups = ([index(b, count) for count in kernel.grid(known)], [*arguments, *scalars], argument_sizes, result_sizes)
+        result_sizes.append(index(b, kernel.scratch(known) * runs))
+    grid = [index(b, count if runs == 1 else count * runs) for count in kernel.grid(known)]
+    groups = (grid, [*arguments, *scalars], argument_sizes, result_sizes)
     outputs = b.create(
         "flow.dispatch",
         [value for group in groups for value in group],
@@ -145,4 +177,4 @@ def launch(
         operandSegmentSizes=_segments(*groups),
         tied_operands=Text(f"[{len(inputs)} : index{', -1 : index' if kernel.scratch else ''}]"),
     )
-    return from_builtin(b, outputs[0], kind), Scratch(outputs[1], result_sizes[-1]) if kernel.scratch else None
+    return outputs[0], Scratch(outputs[1], result_sizes[-1]) if kernel.scratch else None

@@ -15,6 +15,7 @@ from anychip.lowering.passes.expand_activations import expand_activations
 from anychip.lowering.passes.expand_fused_ops import expand_fused_ops
 from anychip.lowering.passes.expand_pooling import expand_pooling
 from anychip.lowering.passes.expand_quantized_ops import expand_quantized_ops
+from anychip.lowering.passes.find_windows import find_windows
 from anychip.lowering.passes.flatten_matmul import flatten_matmul
 from anychip.lowering.passes.fold_scales import fold_scales
 from anychip.lowering.passes.fuse_attention import fuse_attention
@@ -103,6 +104,7 @@ class Lowered:
     workspace: bool
     kernel_sites: str
     launches: Mapping[str, Launch] = field(default_factory=dict)  # by name
+    scheduled_results: int = 0  # if the module is to have a `Schedule`, how many results the runtime reads
 
 
 def optimise(
@@ -128,9 +130,14 @@ def optimise(
 
 def lower(program: Program, target: Target, dump: Path | None = None, tuning: Table | None = None) -> Lowered:
     """The per-target stage. It loses nothing: it picks kernels and layouts, and legalises the rest."""
-    module, selection, binder = _parse(program), Selection(target, tuning or Table()), Binder()
-    layouts = (simplify_views, sink_permutes) if target.vectors and not target.plain else ()
-    _run(module, (selection.as_pass(), *layouts, *LEGALISE, binder.as_pass()), dump)
+    module, selection, binder = (
+        _parse(program),
+        Selection(target, tuning or Table(), program.precision == "tf32"),
+        Binder(),
+    )
+    layouts = (simplify_views, sink_permutes) if (target.vectors or target.triton) and not target.plain else ()
+    windows = (find_windows,) if target.triton and not target.plain else ()
+    _run(module, (*windows, selection.as_pass(), *layouts, *LEGALISE, binder.as_pass()), dump)
     for name, launch in selection.launches.items() if dump else ():
         _write(dump, f"kernels/{name}.{_SUFFIXES[type(launch.code)]}", launch.code.text)
     flags: tuple[str, ...] = (f"--iree-input-demote-f64-to-f32={str(not _needs_doubles(module, target)).lower()}",)
@@ -140,9 +147,10 @@ def lower(program: Program, target: Target, dump: Path | None = None, tuning: Ta
     workspace = target.workspace and not any(op.name in _READ_BACKS for op in module.ops())
     ops = rewriter.number_ops(module, OPS_FILE)
     bindings, sites = tuple(binder.bindings.values()), tuple(selection.choices)
-    return Lowered(
-        target, module.text(), flags, bindings, sites, ops, workspace, selection.kernel_sites, selection.launches
-    )
+    signature = program.signature
+    results = len(signature.result_names) + bool(signature.faults) if target.replays and not signature.state else 0
+    kernels = selection.kernel_sites, selection.launches
+    return Lowered(target, module.text(), flags, bindings, sites, ops, workspace, *kernels, results)
 
 
 def _needs_doubles(module: Module, target: Target) -> bool:

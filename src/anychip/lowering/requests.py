@@ -92,6 +92,20 @@ def _norm(op: Op, b: Builder) -> Request | Declined:
     return Request(site, buffers, sizes, op.result.type)
 
 
+def with_residual(op: Op, request: Request) -> Request | None:
+    """A norm that also does the addition before it. If others read the sum, they must all come later."""
+    add = op.operands[0].made_by("aten.add.Tensor")
+    if not isinstance(request.site, sites.Norm) or add is None or add.args[2] != 1:
+        return None
+    (x, residual), others = add.operands[:2], [user for user in add.result.uses if user != op]
+    if not x.type == residual.type == add.result.type or not all(op.raw.is_before_in_block(o.raw) for o in others):
+        return None
+    if add.result in op.operands[1:]:
+        return None
+    site = replace(request.site, residual=True, keeps_sum=bool(others))
+    return replace(request, site=site, buffers={**request.buffers, "x": x, "residual": residual})
+
+
 def _in_place(b: Builder, name: str, value: Value, sizes: dict[str, Dim]) -> Value:
     """The buffer that `value` is a window on. Its offset and strides go into `sizes`. Only a mask's rows have gaps."""
     window = strides.window(value)
@@ -144,6 +158,7 @@ def _attention(op: Op, b: Builder) -> Request | Declined:
     steps = strides.dense_strides(result.shape)
     sizes |= {"out_offset": 0} | {f"out_{name}": steps[axis] for name, axis in zip(_AXES[:3], order, strict=False)}
     options = {name: op.attribute(name) for name in ("scale", "causal", "empty_rows")}
+    options["window"] = op.attribute("window") or 0
     site = sites.Attention(
         q.dtype, _describe(sizes), heads, kv_heads, head_size, value_size, mask=mask and mask.dtype, **options
     )

@@ -54,18 +54,21 @@ def profile(
 
 def _attribute(dispatches: Sequence[Dispatch], sites: Sequence[SiteChoice]) -> tuple[list[str], list[str]]:
     """IREE's own dispatches count towards the smallest module that holds the kernels on both sides of them."""
-    waiting = defaultdict(list)
-    for site in reversed(sites):
-        waiting[site.symbol].append(site)
-    matched = [waiting[each.symbol].pop() if waiting[each.symbol] else None for each in dispatches]
+    waiting = list(sites)
+
+    def claim(symbol: str) -> SiteChoice | None:
+        found = (n for n, site in enumerate(waiting) if symbol in (site.symbol, *site.other_symbols))
+        return None if (position := next(found, None)) is None else waiting.pop(position)
+
+    matched = [claim(each.symbol) for each in dispatches]
     kernels, modules = [], []
     for position, (dispatch, found) in enumerate(zip(dispatches, matched, strict=True)):
         sides = (next(filter(None, side), None) for side in (matched[position::-1], matched[position:]))
         parts = zip(*(side.module.split(".") if side else [] for side in sides), strict=False)
         modules.append(".".join(name for name, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], parts)))
         own_name = re.sub(r"^.*?dispatch_\d+_?", "", dispatch.symbol)
-        helper = re.fullmatch(r"vector_(\w+)_[0-9a-f]{12}", dispatch.symbol)  # it prepares another kernel's input
+        helper = re.fullmatch(r"(vector|triton)_(\w+)_[0-9a-f]{12}", dispatch.symbol)  # for another kernel's input
         kernels.append(
-            str(found.kernel) if found else f"vector.{helper[1]}" if helper else f"IREE's {own_name or 'code'}"
+            str(found.kernel) if found else ".".join(helper.groups()) if helper else f"IREE's {own_name or 'code'}"
         )
     return kernels, modules

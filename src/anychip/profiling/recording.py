@@ -1,8 +1,9 @@
-"""Time each dispatch. IREE 3.14's Python bindings cannot, so its command-line tools run the module."""
+"""Time each dispatch. IREE 3.14's Python bindings cannot, so on a CPU its command-line tools run the module."""
 
 import json
 import subprocess
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -28,8 +29,10 @@ def record(
     model: Model, parameters: Parameters, inputs: Mapping[str, Any], threads: int | None, seconds: float
 ) -> list[list[Dispatch]]:
     """The dispatches of several calls, each in the order of the program."""
+    if model.device.startswith("cuda"):
+        return _replayed(model, inputs, seconds)
     if model.device != "cpu":
-        raise DeviceError(f"Profiling works on the CPU, and not yet on {model.device}. Pass --device cpu.")
+        raise DeviceError(f"Profiling works on the CPU and on CUDA, and not on {model.device}. Pass another --device.")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         arguments = write_call(model, model.target, parameters, inputs, folder)
@@ -47,6 +50,16 @@ def record(
         )
         rows = _tool(folder, "iree-profile", "export", "--format=ireeperf-jsonl", "profile")
     return _calls([json.loads(row) for row in rows.splitlines()])
+
+
+def _replayed(model: Model, inputs: Mapping[str, Any], seconds: float) -> list[list[Dispatch]]:
+    model.run(inputs)
+    calls, end = list[list[Dispatch]](), time.monotonic() + seconds
+    while len(calls) < 3 or time.monotonic() < end:
+        if (times := model._timed_launches(inputs)) is None:
+            raise DeviceError(f"On {model.device}, only a call that is replayed can be profiled, and this one is not.")
+        calls.append([Dispatch(*each) for each in times])
+    return calls
 
 
 def write_call(model: Model, target: str, parameters: Parameters, inputs: Mapping[str, Any], folder: Path) -> list[str]:

@@ -44,6 +44,11 @@ class Buffers:
     def allocate(self, size: int) -> Any:
         return self._allocator.allocate_buffer(_DEVICE_LOCAL, self._usage, size)
 
+    def address(self, memory: Any) -> int:
+        """Of a buffer or a view, on a GPU."""
+        view = memory if isinstance(memory, rt.HalBufferView) else rt.HalBufferView(memory, [1], _Type.SINT_8)
+        return Capsule(self._hal.create_dlpack_capsule(view, *self._dlpack_device)).address
+
     def trim(self) -> None:
         """Free the buffers that the device keeps for reuse."""
         self._allocator.trim()

@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import sys
+import weakref
+from contextlib import suppress
 from typing import Any
 
 from anychip.dtypes import Array
@@ -18,7 +20,9 @@ def _driver() -> ctypes.CDLL:
 
 def call(name: str, *arguments: Any) -> None:
     if status := getattr(_driver(), name)(*arguments):
-        raise RuntimeError(f"{name} failed with CUDA status {status}")
+        text = ctypes.c_char_p()
+        _driver().cuGetErrorName(status, ctypes.byref(text))
+        raise RuntimeError(f"{name} failed with {(text.value or b'').decode() or status}")
 
 
 def describe(ordinal: int) -> tuple[str, frozenset[str]]:
@@ -43,12 +47,32 @@ def context(ordinal: int) -> ctypes.c_void_p:
     return primary
 
 
+class Current:
+    """Makes a device's context the thread's current one."""
+
+    def __init__(self, ordinal: int):
+        self._context = context(ordinal)
+
+    def __enter__(self) -> None:
+        call("cuCtxPushCurrent_v2", self._context)
+
+    def __exit__(self, *_: object) -> None:
+        call("cuCtxPopCurrent_v2", None)
+
+
 def _call_on(ordinal: int, name: str, *arguments: Any) -> None:
-    call("cuCtxPushCurrent_v2", context(ordinal))
-    try:
+    with Current(ordinal):
         call(name, *arguments)
-    finally:
-        call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+
+
+def release_with(owner: object, ordinal: int, name: str, handle: Any) -> None:
+    """Call `name` on `handle` once `owner` is gone, which may be on any thread, and after a fault or a fork."""
+
+    def release() -> None:
+        with suppress(RuntimeError):
+            _call_on(ordinal, name, handle)
+
+    weakref.finalize(owner, release).atexit = False
 
 
 def synchronize(ordinal: int) -> None:

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from anychip.dtypes import FLOATS, NUMPY, is_torch, to_torch
+from anychip.dtypes import FLOATS, NUMPY, is_torch, to_torch, torch_dtype
 from anychip.errors import InputError
 from anychip.program import TensorSpec
 from anychip.runtime.arguments import on_host
 from anychip.runtime.buffers import Buffers
 from anychip.runtime.dlpack import Capsule
+from anychip.runtime.transfers import TorchTransfer, Transfer
 from anychip.weights.layouts import ALIGNMENT
 
 _WORTH_SHARING = 1 << 15  # bytes; fewer are copied sooner
@@ -36,6 +37,13 @@ class Exchange:
 
     def send(self, inputs: Sequence[Any], specs: Sequence[TensorSpec]) -> list[Any]:
         return [self._send(array, spec.dtype) for array, spec in zip(inputs, specs, strict=True)]
+
+    def transfer(self, inputs: Sequence[Any], count: int) -> Transfer | None:
+        """In place of `send` and `receive`, for a replay that has `count` results for the caller."""
+        return Transfer(self._buffers, inputs)
+
+    def replayed(self, results: list[Any]) -> list[Any]:
+        return results if self._lead is None else [to_torch(array).to(self._lead.device) for array in results]
 
     def _send(self, array: Any, dtype: str) -> Any:
         if array.nbytes >= _WORTH_SHARING and self._buffers.on_host and array.flags.writeable:
@@ -87,16 +95,11 @@ def _full(shape: tuple[int, ...], fill: int, dtype: str) -> Any:
     return array
 
 
-@functools.cache
-def _torch_dtype(dtype: str) -> Any:
-    return getattr(sys.modules["torch"], NUMPY[dtype].name)
-
-
 class _TorchOnDevice(Exchange):
     def conform(self, value: Any, spec: TensorSpec) -> Any:
         if not is_torch(value) or value.get_device() != self._lead.get_device() or not value.numel():
             return on_host(value, spec)
-        wanted = _torch_dtype(spec.dtype)
+        wanted = torch_dtype(spec.dtype)
         if value.dtype is not wanted:
             widens = spec.dtype == "i64" and not value.is_floating_point() and not value.is_complex()
             if not widens and not (spec.dtype in FLOATS and value.is_floating_point()):
@@ -107,7 +110,7 @@ class _TorchOnDevice(Exchange):
         return value
 
     def filled(self, shape: list[int], fill: int, dtype: str) -> Any:
-        return self._lead.new_full(shape, fill, dtype=_torch_dtype(dtype))
+        return self._lead.new_full(shape, fill, dtype=torch_dtype(dtype))
 
     def send(self, inputs: Sequence[Any], specs: Sequence[TensorSpec]) -> list[Any]:
         torch, views = sys.modules["torch"], []
@@ -122,6 +125,12 @@ class _TorchOnDevice(Exchange):
         torch.accelerator.current_stream(self._lead.get_device()).synchronize()
         return views
 
+    def transfer(self, inputs: Sequence[Any], count: int) -> Transfer:
+        return TorchTransfer(self._buffers, inputs, self._lead, count)
+
+    def replayed(self, results: list[Any]) -> list[Any]:
+        return results
+
     def wrap(self, dtypes: Sequence[str], views: list[Any]) -> list[Any]:
         self._taken += [(x.data_ptr(), x.data_ptr() + x.nbytes) for x in self._borrowed]
         tensors = [self._as_tensor(view, dtype) for view, dtype in zip(views, dtypes, strict=True)]
@@ -129,7 +138,7 @@ class _TorchOnDevice(Exchange):
 
     def _as_tensor(self, view: Any, dtype: str) -> Any:
         if not view.byte_length:
-            return self._lead.new_empty(view.shape, dtype=_torch_dtype(dtype))
+            return self._lead.new_empty(view.shape, dtype=torch_dtype(dtype))
         return sys.modules["torch"].from_dlpack(self._buffers.lend(view, dtype))
 
     def receive(self, pending: list[Any], dtypes: Sequence[str], copy: bool) -> list[Any]:
@@ -158,6 +167,9 @@ class _OtherOnDevice(Exchange):
             else self._buffers.upload(x, spec.dtype)
             for x, spec in zip(inputs, specs, strict=True)
         ]
+
+    def transfer(self, inputs: Sequence[Any], count: int) -> None:
+        return None
 
     def _receive(self, view: Any, dtype: str, copy: bool) -> Any:
         tensor = Capsule(self._buffers.lend(view, dtype))

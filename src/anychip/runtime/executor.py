@@ -12,12 +12,14 @@ from anychip.artifact import Artifact
 from anychip.artifact.artifact import MODULE
 from anychip.artifact.manifest import Module
 from anychip.dtypes import Array
-from anychip.errors import ArtifactError, DeviceError, InputError
+from anychip.errors import ArtifactError, DeviceError, InputError, MismatchError
 from anychip.runtime.buffers import Buffers
 from anychip.runtime.devices import Device, brief, forget
 from anychip.runtime.inlining import Chooser
 from anychip.runtime.parameters import Parameters
+from anychip.runtime.replay import Replayer
 from anychip.runtime.session import Session
+from anychip.runtime.transfers import Transfer
 from anychip.runtime.workspace import Workspace
 
 _IREE = version.VERSION.partition("rc")[0]  # a release keeps the name of the candidate that it was
@@ -62,7 +64,8 @@ class Executor:
         self._results = len(signature.result_names) + bool(signature.faults)
         self.failures = _Failures(module.target, device)
         self._lock = threading.Lock()  # a context is not safe to share
-        start = partial(Session, device, code=artifact.read(MODULE + module.target), weights=parameters.index(module))
+        self._code = artifact.read(MODULE + module.target)
+        start = partial(Session, device, code=self._code, weights=parameters.index(module))
         try:
             self._start(start, threads)
         except _Lost:  # IREE 3.14 can lose a Vulkan device in a race between its uploads
@@ -76,6 +79,9 @@ class Executor:
             self.workspace = (
                 Workspace(self.buffers, session.context, session.program) if self.module.workspace else None
             )
+            dtypes = [*self.dtypes, *["i32"] * bool(self.signature.faults)]
+            self._replayer = Replayer(session, self.buffers, self._code, dtypes) if Replayer.suits(session) else None
+            self.replays = self._replayer is not None
             self.reset()
 
     def reset(self) -> None:
@@ -94,19 +100,48 @@ class Executor:
             call = operands, self._results, lambda results: wrap(results[:count])
             results, outputs = self._chooser.call(shapes, *call) if self._chooser else self._session.call(*call)
             if self.signature.faults:
-                flags = self.buffers.download(results.pop(), "i32").ravel().tolist()
-                if any(flags):
-                    raise InputError(f"{self.signature.faults[flags.index(max(flags))]}.")
+                self._raise_faults(self.buffers.download(results.pop(), "i32"))
             self._state = results[count:]
+            if self._replayer:
+                self._replayer.has_seen(shapes)
         return cast(list[Any], outputs)
+
+    def replay(
+        self, inputs: Sequence[Any], shapes: object, transfer: Transfer, times: list[tuple[str, float]] | None = None
+    ) -> list[Any] | None:
+        """As `invoke`, or `None` if that has to make this call. `times` gets each kernel's milliseconds."""
+        with self._lock:
+            if not self._replayer or not (recording := self._replayer.recording(shapes, inputs)):
+                return None
+            workspace = []
+            if self.workspace:
+                if (address := self.workspace.address_for(shapes)) is None:
+                    return None
+                workspace = [address]
+            results, graph = self._replayer.run(shapes, recording, transfer, workspace, times is not None)
+            if times is not None:
+                times += zip((command.kernel for command in recording.commands), graph.milliseconds(), strict=True)
+        if self.signature.faults:
+            self._raise_faults(results.pop())
+        return results
+
+    def _raise_faults(self, found: Array) -> None:
+        if any(flags := found.ravel().tolist()):
+            raise InputError(f"{self.signature.faults[flags.index(max(flags))]}.")
 
     def trial(self, inputs: Sequence[Array]) -> list[Array]:
         """The outputs, the mutated inputs and the state after one call, which is then forgotten."""
         with self.failures:
             views = [self.buffers.upload(x, spec.dtype) for x, spec in zip(inputs, self.signature.inputs, strict=True)]
             try:
-                results = [*self.invoke(views, tuple(x.shape for x in inputs)), *self._state]
+                results = [*self.invoke(views, shapes := tuple(x.shape for x in inputs)), *self._state]
                 dtypes = [*self.dtypes, *(dtype for _, dtype in self._first_state)]
-                return [self.buffers.download(view, dtype) for view, dtype in zip(results, dtypes, strict=True)]
+                arrays = [self.buffers.download(view, dtype) for view, dtype in zip(results, dtypes, strict=True)]
+                again = self.replay(inputs, shapes, Transfer(self.buffers, inputs)) or arrays
+                if again is not arrays and [x.tobytes() for x in again] != [x.tobytes() for x in arrays]:
+                    raise MismatchError(
+                        f"{self.module.target} gives other results on {self.device} when a call repeats."
+                    )
+                return arrays
             finally:
                 self.reset()

@@ -16,6 +16,7 @@ from anychip.runtime import arguments, devices, verification
 from anychip.runtime.exchange import Exchange, exchange_for
 from anychip.runtime.executor import Executor
 from anychip.runtime.parameters import Parameters
+from anychip.runtime.transfers import Transfer
 from anychip.weights.checkpoints import Checkpoint
 
 
@@ -108,6 +109,13 @@ class Model:
         self.run(named)
         return inputs, max(executor.workspace.size if executor.workspace else 0, 64)
 
+    def _timed_launches(self, named: Mapping[str, Any]) -> list[tuple[str, float]] | None:
+        """For a profile: each kernel of one call and its milliseconds, if the call can be replayed."""
+        executor, times = self._open(), list[tuple[str, float]]()
+        inputs, shapes, _ = self._conform(Exchange(executor.buffers), self._arguments.by_name(named))
+        with executor.failures:
+            return executor.replay(inputs, shapes, Transfer(executor.buffers, inputs), times) and times
+
     def _conform(self, exchange: Exchange, given: list[Any]) -> tuple[list[Any], object, Mapping[str, int]]:
         specs = self.signature.inputs
         inputs = [None if x is None else exchange.conform(x, spec) for x, spec in zip(given, specs, strict=True)]
@@ -126,11 +134,15 @@ class Model:
         if signature.mutated_inputs:
             self._arguments.check_apart(given)
         with executor.failures:
-            # The new state may be an input's own buffer, and a result may be the state's, which the next call changes.
-            views, copy = exchange.send(inputs, specs), bool(signature.state)
-            views = exchange.owned(views) if copy else views
-            pending = executor.invoke(views, shapes, partial(exchange.wrap, executor.dtypes))
-            results = exchange.receive(pending, executor.dtypes, copy)
+            transfer = executor.replays and exchange.transfer(inputs, len(executor.dtypes))
+            if transfer and (results := executor.replay(inputs, shapes, transfer)):
+                results = exchange.replayed(results)
+            else:
+                # The new state may be an input's own buffer, and a result may be the state's, which a call changes.
+                views, copy = exchange.send(inputs, specs), bool(signature.state)
+                views = exchange.owned(views) if copy else views
+                pending = executor.invoke(views, shapes, partial(exchange.wrap, executor.dtypes))
+                results = exchange.receive(pending, executor.dtypes, copy)
         for position in reversed(signature.mutated_inputs):
             _write_back(given[position], results.pop())
         return results, values

@@ -17,6 +17,7 @@ class Workspace:
         self._query = program.lookup_function("main$async_transients_size")
         self._needs: dict[object, int] = {}
         self.size, self._buffer = 0, buffers.allocate(64)
+        self._address = 0
 
     def for_call(self, views: Sequence[Any], shapes: object) -> Any:
         """`shapes` is equal for calls whose `views` have equal shapes."""
@@ -25,12 +26,24 @@ class Workspace:
             if len(self._needs) >= _REMEMBERED:
                 self._needs.clear()
             need = self._needs[shapes] = self._ask(views)
+        self._resize(need)
+        return self._buffer
+
+    def address_for(self, shapes: object) -> int | None:
+        """`None` unless `for_call` has had these shapes."""
+        if (need := self._needs.get(shapes)) is None:
+            return None
+        self._resize(need)
+        self._address = self._address or self._buffers.address(self._buffer)
+        return self._address
+
+    def _resize(self, need: int) -> None:
         if need > self.size or (self.size > _KEPT and self.size > 4 * need):
+            self._address = 0
             self.size, self._buffer = 0, self._buffers.allocate(64)  # so that the old and the new never coexist
             self._buffers.trim()
             size = need + min(need // 4, _KEPT) + 64  # sizes that creep up do not each cost an allocation
             self.size, self._buffer = size, self._buffers.allocate(size)
-        return self._buffer
 
     def _ask(self, views: Sequence[Any]) -> int:
         if self._query is None:  # the module has no intermediate values

@@ -56,6 +56,7 @@ class Target:
     relaxed_floats: bool = False  # its SPIR-V has to ask the driver to honour NaNs and infinities
     matrix_units: bool = True  # whether IREE's own code may use them
     workspace: bool = False  # the runtime keeps the memory for intermediate values from call to call
+    replays: bool = False  # it makes a repeated call's launches itself, as one graph
     queued_allocations: bool = True  # a call's buffers are allocated in the order of the device's queue
     queue_waits: bool = True  # a submission may wait in the queue for an earlier one
     only_for: str | None = None  # its backend's bare name includes it only for models that multiply in this type
@@ -67,7 +68,7 @@ class Target:
         return bool(self.vectors or self.triton or self.loops.takes != "all")
 
     def as_plain(self) -> "Target":
-        return replace(self, plain=True, workspace=False, loops=replace(self.loops, takes="all"))
+        return replace(self, plain=True, workspace=False, replays=False, loops=replace(self.loops, takes="all"))
 
     @property
     def backend(self) -> str:

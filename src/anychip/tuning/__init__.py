@@ -4,6 +4,7 @@ import json
 import os
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 
 from anychip import kernels, sizes
@@ -14,8 +15,8 @@ from anychip.kernels import sites
 from anychip.kernels.table import USUAL, Table, entry_for
 from anychip.progress import log
 from anychip.runtime import devices
-from anychip.targets import TARGETS
-from anychip.tuning import isolation
+from anychip.targets import TARGETS, Target
+from anychip.tuning import isolation, warming
 from anychip.tuning.race import Job
 
 __all__ = ["tune"]
@@ -43,16 +44,22 @@ def tune(
         )
     (chosen, module), deadline = options[0], time.monotonic() + seconds
     target, entries = TARGETS[module.target], []
-    work = [item for item in _sites(module, _points(artifact, at)) if kernels.candidates(item[0], target)]
-    for done, (site, calls) in enumerate(work):
-        if (left := deadline - time.monotonic()) <= 0:
-            log.warning("The time ran out with %d of %d sites tuned", done, len(work))
-            break
-        result = isolation.race(Job(site, calls, target, chosen, threads, left / (len(work) - done)))
-        log.info("%d/%d %s: %s", done + 1, len(work), type(site).__name__.lower(), result)
-        measured = {"on": chosen.description, "sizes": calls, "us": result.us, "usual_us": result.usual_us}
-        entries.append(replace(entry_for(site, target, result.config or USUAL), measured=measured))
+    work = [(site, calls) for site, calls in _sites(module, _points(artifact, at)) if _is_tunable(site, target)]
+    with warming.compiling([site for site, _ in work], target), closing(isolation.Racer()) as racer:
+        for done, (site, calls) in enumerate(work):
+            if (left := deadline - time.monotonic()) <= 0:
+                log.warning("The time ran out with %d of %d sites tuned", done, len(work))
+                break
+            result = racer.race(Job(site, calls, target, chosen, threads, left / (len(work) - done)))
+            log.info("%d/%d %s: %s", done + 1, len(work), type(site).__name__.lower(), result)
+            times = {"us": result.us, "usual_us": result.usual_us, "tried": result.tried}
+            measured = {"on": chosen.description, "sizes": calls, **times}
+            entries.append(replace(entry_for(site, target, result.config or USUAL), measured=measured))
     return Table(entries)
+
+
+def _is_tunable(site: sites.Site, target: Target) -> bool:
+    return not (target.vectors and getattr(site, "packing", None)) and bool(kernels.candidates(site, target))
 
 
 def _points(artifact: Artifact, given: Sequence[Mapping[str, int]]) -> list[Mapping[str, int]]:
@@ -72,13 +79,13 @@ def _points(artifact: Artifact, given: Sequence[Mapping[str, int]]) -> list[Mapp
 
 
 def _sites(module: Module, points: Sequence[Mapping[str, int]]) -> list[tuple[sites.Site, list[dict[str, int]]]]:
-    """Each with its sizes at the points. One whose sizes are not products of the inputs' is left out."""
+    """Each with its sizes at the points in its band. One whose sizes are not products of the inputs' is left out."""
     found: dict[str, tuple[sites.Site, list[dict[str, int]]]] = {}
     for encoded, formulas in json.loads(module.kernel_sites):
         names = {name for formula in formulas.values() for name in formula.split("*") if not name.isdigit()}
         if names <= points[0].keys():
-            _, calls = found.setdefault(json.dumps(encoded), (sites.decode(encoded), []))
+            site, calls = found.setdefault(json.dumps(encoded), (sites.decode(encoded), []))
             for point in points:
                 call = {name: sizes.evaluate(formula, point) for name, formula in formulas.items()}
-                calls += [call] if call not in calls else []
-    return list(found.values())
+                calls += [call] if call not in calls and sites.serves(site, call) else []
+    return [(site, calls) for site, calls in found.values() if calls]

@@ -1,4 +1,4 @@
-"""Run a race in a process of its own, so that a configuration that crashes or hangs costs only itself."""
+"""Run the races in another process, so that a configuration that crashes or hangs costs only itself."""
 
 import os
 import pickle
@@ -19,57 +19,69 @@ _FIRST_PATIENCE = 600  # and for the imports, the operands and the usual configu
 _COMMAND = [sys.executable, "-c", "from anychip.tuning.isolation import serve; serve()"]
 
 
-def race(job: Job) -> Result:
-    failed: dict[str, str] = {}
-    while True:
-        running, answer = _attempt(job, failed)
-        if isinstance(answer, Result):
-            answer.dropped |= failed
-            return answer
-        if isinstance(answer, AnychipError):
-            raise answer
-        if running is None:
-            raise DeviceError(f"Cannot tune on {job.device}: the usual configuration {answer}.")
-        failed[running] = answer
+class Racer:
+    """One process runs race after race, until a configuration ends it."""
 
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
 
-def _attempt(job: Job, skipped: Collection[str]) -> tuple[str | None, Any]:
-    """The configuration that started last, and the answer or what became of it."""
-    messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    with subprocess.Popen(_COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        assert process.stdin and process.stdout
+    def race(self, job: Job) -> Result:
+        failed: dict[str, str] = {}
+        while True:
+            running, answer = self._attempt(job, failed)
+            if isinstance(answer, Result):
+                answer.dropped |= failed
+                return answer
+            self.close()  # a GPU's context does not recover from a fault
+            if isinstance(answer, AnychipError):
+                raise answer
+            if running is None:
+                raise DeviceError(f"Cannot tune on {job.device}: the usual configuration {answer}.")
+            failed[running] = answer
 
-        def listen(pipe: Any) -> None:
-            with suppress(EOFError, ValueError, pickle.UnpicklingError):
-                while True:
-                    messages.put(pickle.load(pipe))
-            messages.put(("end", "crashed"))
+    def close(self) -> None:
+        if self._process:
+            with suppress(OSError), self._process as process:
+                process.kill()
+            self._process = None
 
-        threading.Thread(target=listen, args=(process.stdout,), daemon=True).start()
+    def _attempt(self, job: Job, skipped: Collection[str]) -> tuple[str | None, Any]:
+        """The configuration that started last, and the answer or what became of it."""
+        if self._process is None:
+            self._process = subprocess.Popen(_COMMAND, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
+            threading.Thread(target=_listen, args=(self._process.stdout, self._messages), daemon=True).start()
+        assert self._process.stdin
         running = None
         try:
-            process.stdin.write(pickle.dumps((job, [*skipped])))
-            process.stdin.close()
-            while (message := messages.get(timeout=_PATIENCE if running else _FIRST_PATIENCE))[0] == "starting":
+            self._process.stdin.write(pickle.dumps((job, [*skipped])))
+            self._process.stdin.flush()
+            while (message := self._messages.get(timeout=_PATIENCE if running else _FIRST_PATIENCE))[0] == "starting":
                 running = message[1]
             return running, message[1]
-        except queue.Empty:
-            return running, "hung"
-        finally:
-            process.kill()
+        except (queue.Empty, BrokenPipeError) as error:
+            return running, "hung" if isinstance(error, queue.Empty) else "crashed"
+
+
+def _listen(pipe: Any, messages: "queue.SimpleQueue[Any]") -> None:
+    with suppress(EOFError, ValueError, pickle.UnpicklingError):
+        while True:
+            messages.put(pickle.load(pipe))
+    messages.put(("end", "crashed"))
 
 
 def serve() -> None:
     pipe = os.fdopen(os.dup(1), "wb", 0)
     os.dup2(2, 1)  # a library that prints must not garble the messages
-    job, skipped = pickle.load(sys.stdin.buffer)
-    try:
-        answer: object = racing.race(job, _binder(job), skipped, lambda name: pickle.dump(("starting", name), pipe))
-    except AnychipError as error:
-        answer = error
-    except Exception as error:  # a GPU's context does not recover from a fault, so the process has to end
-        answer = f"failed with {type(error).__name__}: {str(error).strip()[:100]}"
-    pickle.dump(("end", answer), pipe)
+    while sys.stdin.buffer.peek():  # type: ignore[union-attr]
+        job, skipped = pickle.load(sys.stdin.buffer)
+        try:
+            answer: object = racing.race(job, _binder(job), skipped, lambda name: pickle.dump(("starting", name), pipe))
+        except AnychipError as error:
+            answer = error
+        except Exception as error:
+            answer = f"failed with {type(error).__name__}: {str(error).strip()[:100]}"
+        pickle.dump(("end", answer), pipe)
 
 
 def _binder(job: Job) -> racing.Binder:

@@ -7,8 +7,10 @@ import numpy as np
 
 from anychip.dtypes import NUMPY, Array
 from anychip.kernels.sites import Attention, Convolution, Linear, Site
+from anychip.weights.packing import Packing, nearest
 
 RESULT = "result"
+_BLOCK = 1_000_003  # random numbers, which repeat to fill a larger buffer
 
 
 def operands(site: Site, sizes: Mapping[str, int]) -> dict[str, Array]:
@@ -22,8 +24,23 @@ def operands(site: Site, sizes: Mapping[str, int]) -> dict[str, Array]:
             made[name] = visible if site.mask == "bool" else np.where(visible, 0, -1e4).astype(NUMPY[str(site.mask)])
         else:
             scale = math.prod(shape[1:]) ** -0.5 if name == "weight" else 1
-            made[name] = (random.standard_normal(shape, np.float32) * scale).astype(NUMPY[site.dtype])
-    return made
+            block = random.standard_normal(min(math.prod(shape), _BLOCK), np.float32) * scale
+            made[name] = np.resize(block.astype(NUMPY[site.dtype]), shape)
+    return made | _quantized(site, made) if isinstance(site, Linear) else made
+
+
+def _quantized(site: Linear, plain: Mapping[str, Array]) -> dict[str, Array]:
+    def rounded(matrix: Array, packing: Packing) -> dict[str, Array]:
+        parts = nearest(matrix[: max(_BLOCK // site.inputs, 1)], packing).parts
+        return {name: np.resize(part, (len(matrix), *part.shape[1:])) for name, part in parts.items()}
+
+    if site.packing is None:
+        return {}
+    made = rounded(plain["weight"], site.packing)
+    if site.packing.rounds:
+        x = rounded(plain["x"], site.packing)
+        made |= {"x": x["codes"], "row_scales": x["scales"]}
+    return made | {"weight": made["codes"]}
 
 
 def _shapes(site: Site, sizes: Mapping[str, int]) -> dict[str, tuple[int, ...]]:

@@ -47,12 +47,12 @@ class Result:
     config: str | None = None  # `None` if the usual one stays
     us: list[float] = field(default_factory=list)  # for each call
     usual_us: list[float] = field(default_factory=list)
-    tried: int = 0
+    tried: dict[str, float] = field(default_factory=dict)  # each one's share of the usual time
     dropped: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         verdict = f"{self.config}, {sum(self.usual_us) / sum(self.us):.2f}x" if self.config else "the usual one stays"
-        return f"{verdict} ({self.tried} tried)" + "".join(f"; {name} {why}" for name, why in self.dropped.items())
+        return f"{verdict} ({len(self.tried)} tried)" + "".join(f"; {name} {why}" for name, why in self.dropped.items())
 
 
 def race(job: Job, bind: Binder, skipped: Collection[str], starting: Callable[[str], None]) -> Result:
@@ -68,30 +68,37 @@ def race(job: Job, bind: Binder, skipped: Collection[str], starting: Callable[[s
 
     baseline, seen = bound(usual), {usual.name}
     expected, best = [run.result() for run in baseline], _GAIN
+    turn = _TURN / 5 if job.target.triton else _TURN  # a GPU's times vary less
     for name, build in kernels.candidates(job.site, job.target).items():
-        if name in skipped or (result.tried and time.monotonic() > deadline):
+        if name in skipped or (len(seen) > 1 and time.monotonic() > deadline):
             continue
         starting(name)
         launch = build()
         if launch is None or launch.name in seen:
             continue
         seen.add(launch.name)
-        runs, result.tried = bound(launch), result.tried + 1
+        runs = bound(launch)
         gaps = (difference(run.result(), wanted) for run, wanted in zip(runs, expected, strict=True))
-        if not all(gap.within(TOLERANCES[job.site.dtype] / 4) for gap in gaps):
+        if not all(
+            gap.within(TOLERANCES["tf32" if getattr(job.site, "tf32", False) else job.site.dtype] / 4) for gap in gaps
+        ):
             result.dropped[name] = "is wrong"
+            continue
+        times = _times(runs, baseline, turn)
+        result.tried[name] = round(_share(*times), 3)
+        result.usual_us = result.usual_us or [round(1e6 * seconds, 1) for seconds in times[1]]
         # The best of many measurements is partly luck, so one that would win has to win again.
-        elif _share(*_times(runs, baseline)) < best and (share := _share(*(times := _times(runs, baseline)))) < best:
+        if _share(*times) < best and (share := _share(*(times := _times(runs, baseline, turn)))) < best:
             best, result.config = share, name
             result.us, result.usual_us = ([round(1e6 * seconds, 1) for seconds in side] for side in times)
     return result
 
 
-def _times(ours: Sequence[Run], usual: Sequence[Run]) -> tuple[list[float], list[float]]:
+def _times(ours: Sequence[Run], usual: Sequence[Run], turn: float) -> tuple[list[float], list[float]]:
     """Medians for each call, taking turns."""
     medians = []
     for pair in zip(ours, usual, strict=True):
-        samples, end = list[tuple[float, float]](), time.monotonic() + _TURN
+        samples, end = list[tuple[float, float]](), time.monotonic() + turn
         while len(samples) < _ROUNDS or time.monotonic() < end:
             samples.append((pair[0].seconds(), pair[1].seconds()))
         medians.append([statistics.median(side) for side in zip(*samples, strict=True)])

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 
-from anychip.kernels.gpu.plan import Plan, check_extents, is_hopper, power_of_two
+from anychip.kernels.gpu.plan import PROCESSORS, Plan, check_extents, is_hopper, power_of_two, precision
 from anychip.kernels.launch import Declined, ceil_div
-from anychip.kernels.sites import Attention, Size
+from anychip.kernels.sites import Attention, Band, Size
 from anychip.targets.target import TritonChip
 
 _STRIDES = ("offset", "batch", "head", "row")
+_SIZES = ("queries", "keys", *(f"{buffer}_{stride}" for buffer in ("q", "k", "v", "out") for stride in _STRIDES))
 _LARGEST_HEAD = 256
+_FEW_QUERIES, _LONG = 16, 1024
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,8 @@ class Tiling:
 # By the widest head that each serves.
 HOPPER = {128: Tiling(64, 64, 4, 3), 256: Tiling(128, 64, 8, 2)}
 AMPERE = {64: Tiling(64, 64, 4, 2), 128: Tiling(128, 32, 4, 3), 256: Tiling(64, 32, 4, 2)}
-IEEE = {128: Tiling(32, 32, 4, 2), 256: Tiling(16, 16, 4, 1)}  # no tensor cores: theirs is TF32
+IEEE = {128: Tiling(32, 32, 4, 2), 256: Tiling(16, 16, 4, 1)}  # no tensor cores
+TF32 = {128: Tiling(64, 32, 4, 2), 256: Tiling(32, 16, 4, 2)}
 FULL_MASK = {128: Tiling(64, 64, 4, 2), 256: Tiling(64, 32, 4, 2)}  # the mask's blocks take shared memory too
 FEW_QUERIES = {64: Tiling(16, 128, 4, 3), 128: Tiling(16, 64, 4, 3), 256: Tiling(16, 32, 4, 3)}
 # For Hopper, heads of 65 to 128, and enough keys to repay the building of TMA descriptors.
@@ -46,6 +49,8 @@ _OTHERS = (
     Tiling(128, 64, 4, 3),
     Tiling(64, 64, 4, 3),
 )
+_TMA_OTHERS = (LONG, LONG_CAUSAL, LONG_FULL_MASK)
+_WIDE_OTHERS = (Tiling(64, 32, 8, 2), Tiling(16, 32, 4, 2))
 SMALLEST = Tiling(16, 16, 4, 1)  # always fits
 
 
@@ -60,33 +65,74 @@ def plans(site: Attention, chip: TritonChip) -> list[Plan] | Declined:
         return Declined(f"{site.heads} query heads do not divide among {site.kv_heads} key and value heads")
     if site.mask not in (None, "bool", "f16", "bf16", "f32"):
         return Declined(f"the mask may be bool, f16, bf16 or f32, not {site.mask}")
-    return [plan(site, tiling) for tiling in dict.fromkeys((*_tilings(site, chip, width), SMALLEST))]
+    found = [_plan(site, tiling, chip) for tiling in dict.fromkeys([*_tilings(site, chip, width), SMALLEST])]
+    if _suits_gluon(site, chip):
+        place = 0 if _is_long(site) else -1
+        found[place:place] = [
+            _gluon_plan(site, stages, turns) for stages, turns in ((2, 2), (2, 3), (2, 0), (2, 1), (3, 2))
+        ]
+    return found
 
 
-def other_plans(site: Attention, chip: TritonChip) -> list[Plan]:
-    if site.dtype == "f32":
-        return [plan(site, tiling) for tiling in (Tiling(64, 32, 8, 2), Tiling(16, 32, 4, 2))]
-    tilings = list(_OTHERS)
-    if is_hopper(chip) and _suits_tma(site, "k", "v"):
-        tilings += [LONG, LONG_CAUSAL, LONG_FULL_MASK]
-        tilings += [SPECIALISED] if not site.mask and _suits_tma(site, "q", "out") else []
-    return [plan(site, tiling) for tiling in reversed(tilings)]
+def bands(site: Attention, chip: TritonChip) -> list[Band]:
+    if site.sizes["queries"].value or site.dtype == "f32":
+        return []
+    if is_hopper(chip) and (_suits_gluon(site, chip) or 64 < site.head_size <= 128):
+        return [Band(0, _FEW_QUERIES), Band(_FEW_QUERIES, _LONG - 1), Band(_LONG - 1)]
+    return [Band(0, _FEW_QUERIES), Band(_FEW_QUERIES)]
+
+
+def _most_queries(site: Attention) -> int:
+    return site.sizes["queries"].value or (site.band and site.band.most) or _LONG
+
+
+def _is_long(site: Attention) -> bool:
+    """Enough to repay the building of TMA descriptors."""
+    return _most_queries(site) >= _LONG and (site.sizes["keys"].value or _LONG) >= _LONG // 2
 
 
 def _tilings(site: Attention, chip: TritonChip, width: int) -> list[Tiling]:
     def pick(table: dict[int, Tiling]) -> Tiling:
         return next(tiling for widest, tiling in table.items() if width <= widest)
 
-    queries, keys = site.sizes["queries"].value, site.sizes["keys"].value
     if site.dtype == "f32":
-        return [pick(IEEE)]
-    if queries is not None and queries <= 16:
-        return [pick(FEW_QUERIES)]
-    long = is_hopper(chip) and 64 < width <= 128 and (keys is None or keys >= 512) and _suits_tma(site, "k", "v")
+        return [pick(IEEE if precision(site.tf32, chip) == "ieee" else TF32), *_WIDE_OTHERS]
+    if _most_queries(site) <= _FEW_QUERIES:
+        return [pick(FEW_QUERIES), *FEW_QUERIES.values()]
+    with_tma = is_hopper(chip) and _suits_tma(site, "k", "v")
+    long, others = with_tma and 64 < width <= 128 and _is_long(site), [*_OTHERS, *_TMA_OTHERS * with_tma]
+    others += [SPECIALISED] if with_tma and not site.mask and not site.window and _suits_tma(site, "q", "out") else []
     if site.mask and site.sizes["mask_row"].value != 0:
-        return [LONG_FULL_MASK, pick(FULL_MASK)] if long else [pick(FULL_MASK)]
-    usual = pick(HOPPER if is_hopper(chip) else AMPERE)
-    return [LONG_CAUSAL if site.causal else LONG, usual] if long else [usual]
+        return [*[LONG_FULL_MASK] * long, pick(FULL_MASK), *others]
+    return [*[LONG_CAUSAL if site.causal else LONG] * long, pick(HOPPER if is_hopper(chip) else AMPERE), *others]
+
+
+def _suits_gluon(site: Attention, chip: TritonChip) -> bool:
+    plain = not site.mask and not site.window and site.scale > 1e-30 and site.dtype != "f32"
+    sized = site.head_size == site.value_size and site.head_size in (64, 128) and _most_queries(site) > _FEW_QUERIES
+    return is_hopper(chip) and plain and sized and _suits_tma(site, "q", "k", "v", "out")
+
+
+def _gluon_plan(site: Attention, stages: int, turns: bool) -> Plan:
+    return Plan(
+        kernel="hopper_attention",
+        config=f"128x128, specialised warps, {stages} stages" + f", v{turns}",
+        buffers=dict.fromkeys(("q", "k", "v", "out"), site.dtype),
+        sizes={name: site.sizes[name] for name in ("batch", *_SIZES)},
+        constants={
+            "HEADS": site.heads,
+            "GROUP": site.heads // site.kv_heads,
+            "SIZE": site.head_size,
+            "SCALE": float(site.scale),
+            "CAUSAL": site.causal,
+            "EMPTY_IS_ZERO": site.empty_rows == "zero",
+            "STAGES": stages,
+            "TAKE_TURNS": turns,
+        },
+        warps=4,
+        stages=1,
+        programs=lambda _: PROCESSORS,
+    )
 
 
 def _suits_tma(site: Attention, *buffers: str) -> bool:
@@ -96,9 +142,8 @@ def _suits_tma(site: Attention, *buffers: str) -> bool:
     return aligned and all(n % 8 == 0 and (site.sizes[f"{name}_row"].value or 0) >= n for name, n in widths.items())
 
 
-def plan(site: Attention, tiling: Tiling) -> Plan:
-    names = ["queries", "keys", *(f"{buffer}_{stride}" for buffer in ("q", "k", "v", "out") for stride in _STRIDES)]
-    sizes = {name: site.sizes[name] for name in names}
+def _plan(site: Attention, tiling: Tiling, chip: TritonChip) -> Plan:
+    sizes = {name: site.sizes[name] for name in _SIZES}
     for stride in (*_STRIDES, "column"):
         sizes[f"mask_{stride}"] = site.sizes[f"mask_{stride}"] if site.mask else Size(0)
     batch = site.sizes["batch"].value  # only the grid needs it
@@ -114,6 +159,8 @@ def plan(site: Attention, tiling: Tiling) -> Plan:
             "VALUE_SIZE": site.value_size,
             "SCALE": float(site.scale),
             "CAUSAL": site.causal,
+            "WINDOW": site.window,
+            "PRECISION": precision(site.tf32, chip),
             "ADDITIVE": site.mask not in (None, "bool"),
             "KEY_MASK": sizes["mask_row"].value == 0,
             "EMPTY_IS_ZERO": site.empty_rows == "zero",

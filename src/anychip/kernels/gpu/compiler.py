@@ -3,16 +3,41 @@
 import functools
 import hashlib
 import threading
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from anychip.kernels.gpu import hsaco, ptx
-from anychip.kernels.gpu.plan import Constant, Plan, source
+from anychip.kernels.gpu.plan import Constant, Plan, is_hopper, source
 from anychip.kernels.launch import CodeObject, Launch, Ptx, Sizes
 from anychip.targets.target import TritonChip
 
-_POINTERS = {"f16": "*fp16", "bf16": "*bf16", "f32": "*fp32", "bool": "*u8", "i8": "*i8"}
-_COUNTS = frozenset({"rows", "queries", "keys"})  # signed, like the indices they meet; a stride needs all 32 bits
-_KNOBS = threading.Lock()  # Triton's settings are global
+_POINTERS = {"f16": "*fp16", "bf16": "*bf16", "f32": "*fp32", "bool": "*u8", "i8": "*i8", "fp8": "*fp8e4nv"}
+_STRIDES = ("_offset", "_batch", "_head", "_row", "_column")  # need all 32 bits; a count is signed, like an index
+
+
+class _WithoutLineInfo:
+    """Line info holds the source's path. The setting is global, so it stays while any of our threads compiles."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._scope = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        from triton import knobs
+
+        with self._lock:
+            if not self._users:
+                self._scope.enter_context(knobs.compilation.scope())
+                knobs.compilation.disable_line_info = True
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._scope.close()
+
+
+_without_line_info = _WithoutLineInfo()
 
 
 @dataclass(frozen=True)
@@ -36,13 +61,14 @@ def compile_plan(plan: Plan, chip: TritonChip) -> Launch | None:
     parameters = [_Parameter(name, _POINTERS[dtype], 16) for name, dtype in buffers.items()]
     for name, size in passed.items():
         multiple = next(step for step in (16, 8, 4, 2, 1) if size.divisible_by(step))
-        parameters.append(_Parameter(name, "i32" if name in _COUNTS else "u32", multiple))
+        parameters.append(_Parameter(name, "u32" if name.endswith(_STRIDES) else "i32", multiple))
     constants = {
         **{name: None for name in plan.buffers if name not in buffers},
         **{name: size.value for name, size in plan.sizes.items() if name not in passed},
         **plan.constants,
     }
-    compiled = _compile(plan.kernel, tuple(parameters), tuple(constants.items()), plan.warps, plan.stages, chip)
+    options = plan.warps, plan.stages, plan.cluster
+    compiled = _compile(plan.kernel, tuple(parameters), tuple(constants.items()), *options, chip)
     if compiled is None:
         return None
 
@@ -54,10 +80,11 @@ def compile_plan(plan: Plan, chip: TritonChip) -> Launch | None:
         config=plan.config,
         name=compiled.name,
         code=compiled.code,
-        inputs=tuple(buffers)[: -2 if plan.second_result else -1],
+        inputs=tuple(buffers)[: list(buffers).index("out")],
         sizes=tuple(passed),
         grid=lambda sizes: (plan.count_programs(sizes), 1, 1),
-        scratch=scratch if compiled.scratch else plan.second_result,
+        scratch=scratch if compiled.scratch else plan.second_bytes if plan.second_result else None,
+        layouts=plan.layouts,
     )
 
 
@@ -68,11 +95,13 @@ def _compile(
     constants: tuple[tuple[str, Constant], ...],
     warps: int,
     stages: int,
+    cluster: int,
     chip: TritonChip,
 ) -> _Compiled | None:
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource, make_backend
+    from triton.experimental.gluon._runtime import GluonASTSource
 
     function = source(kernel)
     names: list[str] = function.arg_names
@@ -80,11 +109,12 @@ def _compile(
     signature = {name: types.get(name, "constexpr") for name in names}
     hints = {(names.index(p.name),): [["tt.divisibility", p.multiple]] for p in parameters if p.multiple > 1}
     target = GPUTarget(chip.backend, chip.arch, chip.warp_size)
-    options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
-    options |= {"ptx_version": ptx.version(chip)} if chip.backend == "cuda" else {}
-    with _KNOBS, triton.knobs.compilation.scope():
-        triton.knobs.compilation.disable_line_info = True  # line info holds the source's path
-        result = triton.compile(ASTSource(function, signature, dict(constants), hints), target, options)
+    options: dict[str, object] = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+    # What Triton assembles is not used, since the PTX has yet to be edited.
+    options |= {"ptx_version": ptx.version(chip), "ptx_options": "-O0"} if chip.backend == "cuda" else {}
+    language = GluonASTSource if function.is_gluon() else ASTSource
+    with _without_line_info:
+        result = triton.compile(language(function, signature, dict(constants), hints), target, options)
     metadata = result.metadata
     if metadata.shared > chip.shared_memory:
         return None
@@ -106,5 +136,9 @@ def _compile(
     if metadata.global_scratch_size:
         order.insert(sum(parameter.type.startswith("*") for parameter in parameters), len(declared))
         text = ptx.align_pointer(text, len(declared))
-    name = named(text := ptx.keep_parameters(text, order))
-    return _Compiled(name, Ptx(ptx.rename(text, name), threads, metadata.shared), metadata.global_scratch_size)
+    text = ptx.keep_parameters(text, order)
+    text = ptx.in_clusters(text, cluster) if cluster > 1 else text
+    name = named(text := ptx.overlapping(text) if is_hopper(chip) else text)
+    text = ptx.rename(text, name)
+    code = Ptx(text, threads, metadata.shared, ptx.assemble(text) if is_hopper(chip) else b"", is_hopper(chip))
+    return _Compiled(name, code, metadata.global_scratch_size)

@@ -14,15 +14,18 @@ def plans(site: Norm) -> list[Plan] | Declined:
     columns = min(power_of_two(site.width), _WIDEST)
     rows = max(_SMALLEST // columns, 1)
     warps = 4 if columns <= _SMALLEST else 8
-    weights = "f32" if site.wide_weights else site.dtype
+    given, weights = ("f32" if wide else site.dtype for wide in (site.wide_input, site.wide_weights))
+    row_bytes = site.width * (4 if given == "f32" else 2)
     plan = Plan(
         kernel="norm",
         config=f"{rows}x{columns}, {warps} warps",
         buffers={
-            "x": "f32" if site.wide_input else site.dtype,
+            "x": given,
+            "residual": given if site.residual else None,
             "weight": weights if site.weight else None,
             "bias": weights if site.bias else None,
             "out": site.dtype,
+            "sums": given if site.keeps_sum else None,
         },
         sizes={"rows": site.sizes["rows"]},
         constants={
@@ -35,5 +38,6 @@ def plans(site: Norm) -> list[Plan] | Declined:
         warps=warps,
         stages=1,
         programs=lambda sizes: ceil_div(sizes["rows"], rows),
+        second_result=(lambda sizes: sizes["rows"] * row_bytes) if site.keeps_sum else None,
     )
     return [plan]

@@ -1,15 +1,17 @@
 """One way to run a site, as plain values that Triton's compiler and its interpreter can both be given."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
 from anychip.kernels.launch import Declined, Sizes
 from anychip.kernels.sites import Size
 from anychip.targets.target import TritonChip
+from anychip.weights.layouts import Layout
 
-Constant = bool | int | float | str | None
+PROCESSORS = 132  # the most that a Hopper card has; near enough for the other large cards
+Constant = bool | int | float | str | tuple[int, ...] | None
 
 
 @dataclass(frozen=True)
@@ -18,18 +20,25 @@ class Plan:
 
     kernel: str  # both a module of `sources` and the function in it
     config: str
-    buffers: Mapping[str, str | None]  # element types, the result's last; `None` for a buffer that the site lacks
+    buffers: Mapping[str, str | None]  # element types, inputs before "out"; `None` for a buffer that the site lacks
     sizes: Mapping[str, Size]
     constants: Mapping[str, Constant]
     warps: int
     stages: int
     programs: Callable[[Sizes], Any]  # grids are flat, because y and z stop at 65535
     second_result: Callable[[Sizes], Any] | None = None  # its bytes. It is the last buffer, and the launch's scratch.
+    cluster: int = 1  # programs that run at the same time, and may wait for each other
+    layouts: Mapping[str, Layout] = field(default_factory=dict)
 
     def count_programs(self, sizes: Sizes) -> Any:
         """The grid's length. `sizes` need hold only those that are passed at run time."""
-        known = {name: size.value for name, size in self.sizes.items() if size.value is not None}
-        return self.programs({**sizes, **known})
+        return self.programs(self._with_known(sizes))
+
+    def second_bytes(self, sizes: Sizes) -> Any:
+        return self.second_result(self._with_known(sizes)) if self.second_result else 0
+
+    def _with_known(self, sizes: Sizes) -> Sizes:
+        return {**sizes, **{name: size.value for name, size in self.sizes.items() if size.value is not None}}
 
 
 def source(kernel: str) -> Any:
@@ -50,6 +59,11 @@ def check_extents(**extents: int | None) -> Declined | None:
 def is_hopper(chip: TritonChip) -> bool:
     """Whether the chip has wgmma and the tensor memory accelerator (TMA)."""
     return chip.arch == 90
+
+
+def precision(tf32: bool, chip: TritonChip) -> str:
+    """For `tl.dot`. Few of AMD's chips have TF32."""
+    return "tf32" if tf32 and chip.backend == "cuda" else "ieee"
 
 
 def power_of_two(count: int) -> int:

@@ -1,7 +1,11 @@
 """Edits that make Triton's PTX callable by IREE. The body refers to parameters by name, so they can be moved."""
 
+import hashlib
 import re
+import subprocess
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 
 from anychip.targets.target import TritonChip
 
@@ -43,6 +47,37 @@ def align_pointer(text: str, position: int) -> str:
     if reads != len(re.findall(rf"\b{name}\b", text)) - 1:
         raise ValueError(f"the kernel reads `{name}` in a way that cannot be aligned")
     return edited
+
+
+def in_clusters(text: str, size: int) -> str:
+    end = _entry(text).end()
+    return f"{text[:end]}\n.explicitcluster\n.reqnctapercluster {size}, 1, 1{text[end:]}"
+
+
+def overlapping(text: str) -> str:
+    """Wait for the previous kernel, and then let the next one be launched. Both are no-ops in an ordinary launch."""
+    body = text.index("{\n", _entry(text).end()) + 2
+    return f"{text[:body]}griddepcontrol.wait;\ngriddepcontrol.launch_dependents;\n{text[body:]}"
+
+
+def assemble(text: str) -> bytes:
+    """Hopper's machine code, or nothing if Triton's assembler is too new for the drivers that our target names."""
+    from triton import knobs
+    from triton.runtime.cache import get_cache_manager
+
+    tool = knobs.nvidia.ptxas
+    if not tool.version.startswith("12."):
+        return b""
+    cache = get_cache_manager(hashlib.sha256((tool.version + text).encode()).hexdigest())
+    if path := cache.get_file("kernel.cubin"):
+        return Path(path).read_bytes()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(text)
+        command = [tool.path, "--gpu-name=sm_90a", "kernel.ptx", "-o", "kernel.cubin"]
+        subprocess.run(command, cwd=folder, check=True, capture_output=True)
+        cubin = Path(folder, "kernel.cubin").read_bytes()
+    cache.put(cubin, "kernel.cubin")
+    return cubin
 
 
 def rename(text: str, name: str) -> str:

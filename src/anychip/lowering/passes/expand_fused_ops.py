@@ -59,8 +59,11 @@ def _attention(op: Op, b: Builder, q: Value, k: Value, v: Value, mask: Value | N
         scores = (
             tensors.where(b, mask, scores, -math.inf, q.dtype) if mask.dtype == "bool" else tensors.add(b, scores, mask)
         )
+    queries, keys = tensors.unsqueeze(b, tensors.arange(b, q.shape[2]), 1), tensors.arange(b, k.shape[2])
+    if window := op.attribute("window"):
+        near = elementwise(b, "gt.Tensor", elementwise(b, "add.Scalar", keys, window, 1), queries, dtype="bool")
+        scores = tensors.where(b, near, scores, -math.inf, q.dtype)
     if op.attribute("causal"):
-        queries, keys = tensors.unsqueeze(b, tensors.arange(b, q.shape[2]), 1), tensors.arange(b, k.shape[2])
         scores = tensors.where(b, elementwise(b, "le.Tensor", keys, queries, dtype="bool"), scores, -math.inf, q.dtype)
     peak = tensors.reduce_last(b, "amax", scores)
     empty = elementwise(b, "eq.Scalar", peak, -math.inf, dtype="bool")

@@ -2,6 +2,7 @@
 
 import json
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 from anychip import kernels
@@ -14,12 +15,13 @@ from anychip.lowering.generics import packed_weight
 from anychip.lowering.ir import Op, Value
 from anychip.lowering.native import Scratch
 from anychip.lowering.passes.expand_fused_ops import gate
-from anychip.lowering.requests import REQUESTS, Request, roundings
+from anychip.lowering.requests import REQUESTS, Request, roundings, with_residual
 from anychip.lowering.rewriter import Builder, Pass
 from anychip.targets import Target
 from anychip.weights.layouts import Layout
 
 _Buffers = dict[str, Value | Scratch]
+_Kernels = list[tuple[sites.Site, Launch]]  # for each band of a site
 
 
 @dataclass
@@ -28,6 +30,7 @@ class Selection:
 
     target: Target
     tuning: Table = field(default_factory=Table)
+    tf32: bool = False
     choices: list[SiteChoice] = field(default_factory=list)
     launches: dict[str, Launch] = field(default_factory=dict)
     _taken: dict[str, None] = field(default_factory=dict)
@@ -44,9 +47,11 @@ class Selection:
         request = describe(op, b)
         before: _Buffers = {}
         if isinstance(request, Declined):
-            answer: Launch | Declined = request
+            answer: _Kernels | Declined = request
         elif rounded := self._rounded(op, b, request):
             request, answer, before = rounded
+        elif (fused := with_residual(op, request)) and not isinstance(answer := self._offer(fused.site), Declined):
+            request = fused
         else:
             answer = self._offer(request.site)
         if isinstance(answer, Declined) and op.attribute("gated"):
@@ -55,38 +60,55 @@ class Selection:
             self.choices.append(SiteChoice(kind, op.origin.module, None, answer.reason))
             return None
         assert isinstance(request, Request)
-        result, _ = self._launch(b, answer, request, before)
-        self.choices.append(SiteChoice(kind, op.origin.module, answer.kernel, answer.config, answer.name))
-        if not getattr(request.site, "packing", None):
-            formulas = {name: str(dim) for name, dim in request.sizes.items()}
-            self._taken[json.dumps([sites.encode(request.site), formulas], separators=(",", ":"))] = None
+        result, scratch = self._launch(b, answer, request, before)
+        if scratch and isinstance(request.site, sites.Norm) and (add := op.operands[0].op):
+            b.replace(add, native.as_tensor(b, scratch, add.result.type))
+        self.choices.append(_choice(kind, op.origin.module, answer))
+        formulas = {name: str(dim) for name, dim in request.sizes.items()}
+        for site, _ in answer:
+            self._taken[json.dumps([sites.encode(site), formulas], separators=(",", ":"))] = None
         return request.finish(result)
 
-    def _rounded(self, op: Op, b: Builder, request: Request) -> tuple[Request, Launch, _Buffers] | None:
-        """The request on the codes of its input, its kernel and those codes, if the target can multiply them."""
+    def _rounded(self, op: Op, b: Builder, request: Request) -> tuple[Request, _Kernels, _Buffers] | None:
+        """The request on the codes of its input, its kernels and those codes, if the target can multiply them."""
         site, steps = request.site, roundings(op, b)
         if not steps or not isinstance(site, sites.Linear | sites.Convolution) or site.packing is None:
             return None
         rounded = replace(request, site=replace(site, packing=replace(site.packing, rounds=True)))
-        answers = [answer for step in steps if isinstance(answer := self._offer(step.site), Launch)]
-        if len(answers) < len(steps) or isinstance(kernel := self._offer(rounded.site), Declined):
+        answers = [answer for step in steps if not isinstance(answer := self._offer(step.site), Declined)]
+        if len(answers) < len(steps) or isinstance(product := self._offer(rounded.site), Declined):
             return None
         made: _Buffers = {}
         for answer, step in zip(answers, steps, strict=True):
             scales, codes = self._launch(b, answer, step, made)
             made = {"row_scales": scales, **({"x": codes} if codes else {})}
-        return rounded, kernel, made
+        return rounded, product, made
 
-    def _launch(self, b: Builder, kernel: Launch, request: Request, made: _Buffers) -> tuple[Value, Scratch | None]:
+    def _launch(self, b: Builder, chosen: _Kernels, request: Request, made: _Buffers) -> tuple[Value, Scratch | None]:
         buffers = dict(request.buffers)
-        for name, layout in kernel.layouts.items():
+        for name, layout in chosen[0][1].layouts.items():
             transposed = isinstance(request.site, sites.Linear) and request.site.transposed
             buffers[name] = _packed(b, tensors.transposed(b, buffers[name]) if transposed else buffers[name], layout)
-        self.launches[kernel.name] = kernel
-        return native.launch(b, kernel, {**buffers, **made}, request.sizes, request.result)
+        self.launches |= {kernel.name: kernel for _, kernel in chosen}
+        return native.launch(b, chosen, {**buffers, **made}, request.sizes, request.result)
 
-    def _offer(self, site: sites.Site) -> Launch | Declined:
-        return kernels.offer(site, self.target, self.tuning.choice(site, self.target))
+    def _offer(self, whole: sites.Site) -> _Kernels | Declined:
+        if (
+            self.tf32
+            and self.target.triton
+            and whole.dtype == "f32"
+            and isinstance(whole, sites.Banded | sites.Batched)
+        ):
+            whole = replace(whole, tf32=True)
+        bands = kernels.bands(whole, self.target)
+
+        def offer(site: sites.Site) -> Launch | Declined:
+            return kernels.offer(site, self.target, self.tuning.choice(site, self.target))
+
+        with ThreadPoolExecutor() as pool:
+            answers = list(pool.map(offer, bands)) if len(bands) > 1 else [offer(bands[0])]
+        chosen = [(site, answer) for site, answer in zip(bands, answers, strict=True) if isinstance(answer, Launch)]
+        return next((answer for answer in answers if isinstance(answer, Declined)), chosen)
 
     def _without_gate(self, op: Op, b: Builder) -> Value:
         x, weight, bias, _ = op.args
@@ -96,6 +118,17 @@ class Selection:
 
 
 _UNGATED = dict.fromkeys(("gated", "activation"))
+
+
+def _choice(kind: str, module: str, chosen: _Kernels) -> SiteChoice:
+    *smaller, (_, last) = chosen
+    details = [
+        f"up to {site.band.most}: {kernel.config}"
+        for site, kernel in smaller
+        if isinstance(site, sites.Banded) and site.band
+    ]
+    symbols = tuple(kernel.name for _, kernel in smaller)
+    return SiteChoice(kind, module, last.kernel, "; ".join([last.config, *details]), last.name, symbols)
 
 
 def _packed(b: Builder, weight: Value, layout: Layout) -> Value:

@@ -30,23 +30,28 @@ def simplify_mask(op: Op, b: Builder) -> Value | None:
     choice = core.made_by("aten.where.self")
     fills = [uniform(side) for side in choice.args[1:]] if choice else []
     if choice and fills in ([0, -math.inf], [-math.inf, 0]):
-        terms = _conjunction(choice.operands[0], fills[0] == 0)
+        terms = conjunction(choice.operands[0], fills[0] == 0)
     elif mask.dtype == "bool":
-        terms = _conjunction(core, True)
+        terms = conjunction(core, True)
     else:
         return None if _same_elements(core, mask) else b.amend(op, q, k, v, tensors.with_rank(b, core, 4))
 
     def is_causal(term: tuple[Value, bool]) -> bool:
-        return term[0].shape[-2:] == (q.shape[2], k.shape[2]) and _inequality(*term) == _CAUSAL
+        return term[0].shape[-2:] == (q.shape[2], k.shape[2]) and inequality(*term) == _CAUSAL
 
     causal = [term for term in terms if is_causal(term)]
     rest = [term for term in terms if term not in causal and not _always_holds(*term)]
     if mask.dtype == "bool" and len(rest) == len(terms) and _same_elements(core, mask):
         return None
-    kept = [value if wanted else tensors.elementwise(b, "logical_not", value) for value, wanted in rest]
-    mask = functools.reduce(lambda x, y: tensors.elementwise(b, "logical_and", x, y), kept) if kept else None
-    mask = None if mask is None else tensors.with_rank(b, mask, 4)
-    return b.amend(op, q, k, v, mask, causal=bool(causal) or op.attribute("causal"))
+    return b.amend(op, q, k, v, joined(b, rest), causal=bool(causal) or op.attribute("causal"))
+
+
+def joined(b: Builder, terms: list[tuple[Value, bool]]) -> Value | None:
+    """The mask that `conjunction` would give these terms for."""
+    kept = [value if wanted else tensors.elementwise(b, "logical_not", value) for value, wanted in terms]
+    if not kept:
+        return None
+    return tensors.with_rank(b, functools.reduce(lambda x, y: tensors.elementwise(b, "logical_and", x, y), kept), 4)
 
 
 def _same_elements(core: Value, mask: Value) -> bool:
@@ -63,7 +68,7 @@ def _unexpanded(value: Value) -> Value:
     return value
 
 
-def _conjunction(value: Value, wanted: bool) -> list[tuple[Value, bool]]:
+def conjunction(value: Value, wanted: bool) -> list[tuple[Value, bool]]:
     """Bool tensors, each with the value it must have for `value` to equal `wanted`."""
     value = _unexpanded(value)
     op = value.op
@@ -72,22 +77,22 @@ def _conjunction(value: Value, wanted: bool) -> list[tuple[Value, bool]]:
             ("aten.bitwise_and.Tensor", "aten.logical_and") if wanted else ("aten.bitwise_or.Tensor", "aten.logical_or")
         )
         if op.name in joins:
-            return [term for operand in op.operands for term in _conjunction(operand, wanted)]
+            return [term for operand in op.operands for term in conjunction(operand, wanted)]
         if op.name in ("aten.logical_not", "aten.bitwise_not"):
-            return _conjunction(op.operands[0], not wanted)
+            return conjunction(op.operands[0], not wanted)
         if op.name == "aten.where.self" and [uniform(side) for side in op.args[1:]] == [1, 0]:
-            return _conjunction(op.operands[0], wanted)
+            return conjunction(op.operands[0], wanted)
     return [(value, wanted)]
 
 
 def _always_holds(value: Value, wanted: bool) -> bool:
     if (number := uniform(value)) is not None:
         return bool(number) == wanted
-    form = _inequality(value, wanted)
+    form = inequality(value, wanted)
     return form is not None and all(coefficient >= 0 for coefficient in form.values())
 
 
-def _inequality(value: Value, wanted: bool) -> dict[int, int] | None:
+def inequality(value: Value, wanted: bool) -> dict[int, int] | None:
     """The linear function that is at least zero exactly where `value` equals `wanted`."""
     op = value.op
     kind = op.name.split(".")[1] if op else ""

@@ -19,7 +19,7 @@ def flash_attention(
     mask_offset, mask_batch, mask_head, mask_row, mask_column,
     HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     SCALE: tl.constexpr, CAUSAL: tl.constexpr, ADDITIVE: tl.constexpr, KEY_MASK: tl.constexpr,
-    EMPTY_IS_ZERO: tl.constexpr, WHOLE_BLOCKS: tl.constexpr,
+    WINDOW: tl.constexpr, PRECISION: tl.constexpr, EMPTY_IS_ZERO: tl.constexpr, WHOLE_BLOCKS: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, HEAD_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, TMA: tl.constexpr,
     SPECIALISED: tl.constexpr,
 ):  # fmt: skip
@@ -56,14 +56,15 @@ def flash_attention(
     total = tl.zeros((M, VALUE_BLOCK), tl.float32)
     end = tl.minimum(keys, top + M) if CAUSAL else keys
     seen_by_all = tl.minimum(keys, top + 1) if CAUSAL else keys
-    for start in tl.range(0, end, N, warp_specialize=SPECIALISED):
+    begin = tl.maximum(top - WINDOW + 1, 0) // N * N if WINDOW > 0 else 0
+    for start in tl.range(begin, end, N, warp_specialize=SPECIALISED):
         start = tl.multiple_of(start, N)
         key = start + tl.arange(0, N)
         if TMA:
             k_block = k_blocks.load([start, 0])
         else:
             k_block = _load_rows(k, start, keys, k_row, N, HEAD_SIZE, HEAD_BLOCK, WHOLE_BLOCKS)
-        scores = tl.dot(q_block, k_block.T, input_precision="ieee")
+        scores = tl.dot(q_block, k_block.T, input_precision=PRECISION)
         if not LATE_SCALE:
             scores *= SCALE
         if mask is not None:
@@ -76,6 +77,8 @@ def flash_attention(
         if (CAUSAL or not WHOLE_BLOCKS) and (SPECIALISED or start + N > seen_by_all):
             last = tl.minimum(query, keys - 1)[:, None] if CAUSAL else keys - 1
             scores = tl.where(key[None, :] <= last, scores, HIDDEN)
+        if WINDOW > 0 and start < top + M - WINDOW:
+            scores = tl.where(key[None, :] > query[:, None] - WINDOW, scores, HIDDEN)
 
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         shift = tl.where(new_peak == HIDDEN, 0.0, new_peak)  # until a key is visible, -inf - -inf would be NaN
@@ -93,7 +96,7 @@ def flash_attention(
             v_block = v_blocks.load([start, 0])
         else:
             v_block = _load_rows(v, start, keys, v_row, N, VALUE_SIZE, VALUE_BLOCK, WHOLE_BLOCKS)
-        total = tl.dot(weights.to(v_block.dtype), v_block, total * decay[:, None], input_precision="ieee")
+        total = tl.dot(weights.to(v_block.dtype), v_block, total * decay[:, None], input_precision=PRECISION)
 
     if EMPTY_IS_ZERO:
         weight_sum = tl.where(weight_sum == 0, 1.0, weight_sum)

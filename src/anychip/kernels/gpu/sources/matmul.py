@@ -1,139 +1,110 @@
 # mypy: ignore-errors
-"""`activation(x @ weight.T + bias) + residual`, in tiles of M rows and N outputs, K inputs at a time."""
+"""`x @ weight.T` and its epilogue, in tiles of M rows and N sums, K inputs at a time.
+
+With `scales`, both sides are codes of ELEMENT.
+"""
 
 import triton
 import triton.language as tl
 
+from anychip.kernels.gpu.sources import machine
+from anychip.kernels.gpu.sources.tiles import corner, finish, gather, halves, share, weight_rows, within
+
 
 @triton.jit
 def matmul(
-    x, weight, bias, residual, out, rows,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, TRANSPOSED: tl.constexpr,
-    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, STAGES: tl.constexpr, TMA: tl.constexpr,
-    FEW_ROWS: tl.constexpr, FEW_M: tl.constexpr, FEW_N: tl.constexpr, FEW_K: tl.constexpr, FEW_STAGES: tl.constexpr,
+    x, row_scales, weight, scales, bias, residual, out, parts, rows,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, ORDER: tl.constexpr,
+    TRANSPOSED: tl.constexpr, ELEMENT: tl.constexpr, PRECISION: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SPLIT: tl.constexpr, RESIDENT: tl.constexpr,
 ):  # fmt: skip
-    """With FEW_ROWS rows or fewer, large tiles would leave most of the chip idle, so a second tiling takes over."""
-    if FEW_ROWS > 0 and rows <= FEW_ROWS:
-        _tiles(
-            x, weight, bias, residual, out, rows, INPUTS, OUTPUTS, ACTIVATION, TRANSPOSED,
-            FEW_M, FEW_N, FEW_K, FEW_STAGES,
+    if RESIDENT > 0:
+        _persistent(
+            x, row_scales, weight, scales, bias, residual, out, rows,
+            INPUTS, OUTPUTS, ACTIVATION, ORDER, TRANSPOSED, ELEMENT, PRECISION, M, N, K, RESIDENT,
         )  # fmt: skip
-    elif TMA:
-        _persistent_tiles(
-            x, weight, bias, residual, out, rows, INPUTS, OUTPUTS, ACTIVATION, TRANSPOSED, M, N, K, STAGES
-        )
     else:
-        _tiles(x, weight, bias, residual, out, rows, INPUTS, OUTPUTS, ACTIVATION, TRANSPOSED, M, N, K, STAGES)
-
-
-@triton.jit
-def _tiles(
-    x, weight, bias, residual, out, rows,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, TRANSPOSED: tl.constexpr,
-    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, STAGES: tl.constexpr,
-):  # fmt: skip
-    """The programs share out the tiles, so a grid of any length is correct."""
-    down = (rows + M - 1) // M
-    ACROSS: tl.constexpr = (OUTPUTS + N - 1) // N
-    for tile in range(tl.program_id(0), down * ACROSS, tl.num_programs(0)):
-        top, left = _corner(tile, down, ACROSS, M, N)
+        GATED: tl.constexpr = ORDER == "gated"
+        top, left = corner(tl.program_id(0) // SPLIT, rows, OUTPUTS, M, N // 2 if GATED else N)
         row = top + tl.arange(0, M)[:, None]
-        column = left + tl.arange(0, N)[:, None]
-        x_rows = x + row.to(tl.int64) * INPUTS
-        weight_rows = weight + column.to(tl.int64) * INPUTS
-        total = tl.zeros((M, N), tl.float32)
-        for step in tl.range(0, (INPUTS + K - 1) // K, num_stages=STAGES):
+        column, exists = weight_rows(left, OUTPUTS, N, GATED)
+        x += row.to(tl.int64) * INPUTS
+        weight += column[:, None].to(tl.int64) * (1 if TRANSPOSED else INPUTS)
+        total = tl.zeros((M, N), tl.int32 if ELEMENT == "int8" else tl.float32)
+        first, end = share((INPUTS + K - 1) // K, SPLIT)
+        for step in range(first, end):
             depth = step * K + tl.arange(0, K)[None, :]
-            a = tl.load(x_rows + depth, (row < rows) & _within(depth, INPUTS, K), 0.0)
-            place = weight + column + depth.to(tl.int64) * OUTPUTS if TRANSPOSED else weight_rows + depth
-            b = tl.load(place, _within(column, OUTPUTS, N) & _within(depth, INPUTS, K), 0.0)
-            total = tl.dot(a, b.T, total, input_precision="ieee")
-        _finish(total, bias, residual, out, top, left, rows, OUTPUTS, ACTIVATION)
+            a = tl.load(x + depth, (row < rows) & within(depth, INPUTS, K), 0.0)
+            place = weight + depth.to(tl.int64) * OUTPUTS if TRANSPOSED else weight + depth
+            b = tl.load(place, exists[:, None] & within(depth, INPUTS, K), 0.0)
+            total = _multiply(a, b.T, total, ELEMENT, PRECISION)
+        sums, top = gather(total.to(tl.float32), parts, top, SPLIT)
+        sums = _scale(sums, row_scales, scales, top, left, rows, OUTPUTS, N, GATED)
+        finish(sums, bias, residual, out, top, left, rows, OUTPUTS, OUTPUTS, ACTIVATION, ORDER)
 
 
 @triton.jit
-def _persistent_tiles(
-    x, weight, bias, residual, out, rows,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, TRANSPOSED: tl.constexpr,
-    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, STAGES: tl.constexpr,
+def _persistent(
+    x, row_scales, weight, scales, bias, residual, out, rows,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, ORDER: tl.constexpr,
+    TRANSPOSED: tl.constexpr, ELEMENT: tl.constexpr, PRECISION: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, RESIDENT: tl.constexpr,
 ):  # fmt: skip
-    """One program on each processor, so that the microseconds spent building TMA descriptors are spent once."""
+    """RESIDENT programs on each processor, so that the microseconds spent building TMA descriptors are spent once."""
+    GATED: tl.constexpr = ORDER == "gated"
+    WIDTH: tl.constexpr = N // 2 if GATED else N
     x_blocks = tl.make_tensor_descriptor(x, [rows, INPUTS], [INPUTS, 1], [M, K])
-    if TRANSPOSED:
+    if GATED:
+        weight_blocks = tl.make_tensor_descriptor(
+            weight, [2, OUTPUTS, INPUTS], [OUTPUTS * INPUTS, INPUTS, 1], [2, WIDTH, K]
+        )
+    elif TRANSPOSED:
         weight_blocks = tl.make_tensor_descriptor(weight, [INPUTS, OUTPUTS], [OUTPUTS, 1], [K, N])
     else:
         weight_blocks = tl.make_tensor_descriptor(weight, [OUTPUTS, INPUTS], [INPUTS, 1], [N, K])
-    down = (rows + M - 1) // M
-    ACROSS: tl.constexpr = (OUTPUTS + N - 1) // N
+    tiles = (rows + M - 1) // M * ((OUTPUTS + WIDTH - 1) // WIDTH)
     # On a card with fewer processors than programs, the surplus would run afterwards, alone. They get no tiles.
-    workers = tl.minimum(tl.num_programs(0), processors())
-    first = tl.where(tl.program_id(0) < workers, tl.program_id(0), down * ACROSS)
+    workers = tl.minimum(tl.num_programs(0), machine.processors() * RESIDENT)
+    first = tl.where(tl.program_id(0) < workers, tl.program_id(0), tiles)
     finishing = first  # a counter of its own lets the pipeliner load the next tile while this one is stored
-    for tile in tl.range(first, down * ACROSS, workers, flatten=True, num_stages=STAGES):
-        top, left = _corner(tile, down, ACROSS, M, N)
-        total = tl.zeros((M, N), tl.float32)
+    for tile in tl.range(first, tiles, workers, flatten=True):
+        top, left = corner(tile, rows, OUTPUTS, M, WIDTH)
+        total = tl.zeros((M, N), tl.int32 if ELEMENT == "int8" else tl.float32)
         for step in range(0, (INPUTS + K - 1) // K):
             a = x_blocks.load([top, step * K])
-            b = weight_blocks.load([step * K, left]) if TRANSPOSED else weight_blocks.load([left, step * K]).T
-            total = tl.dot(a, b, total)
+            if GATED:
+                b = weight_blocks.load([0, left, step * K]).reshape(N, K).T
+            else:
+                b = weight_blocks.load([step * K, left]) if TRANSPOSED else weight_blocks.load([left, step * K]).T
+            total = _multiply(a, b, total, ELEMENT, PRECISION)
 
-        top, left = _corner(finishing, down, ACROSS, M, N)
+        top, left = corner(finishing, rows, OUTPUTS, M, WIDTH)
         finishing += workers
-        # In halves, the epilogue needs fewer registers.
-        near, far = total.reshape(M, 2, N // 2).permute(0, 2, 1).split()
-        _finish(near, bias, residual, out, top, left, rows, OUTPUTS, ACTIVATION)
-        _finish(far, bias, residual, out, top, left + N // 2, rows, OUTPUTS, ACTIVATION)
+        sums = _scale(total.to(tl.float32), row_scales, scales, top, left, rows, OUTPUTS, N, GATED)
+        if GATED or N <= 64:
+            finish(sums, bias, residual, out, top, left, rows, OUTPUTS, OUTPUTS, ACTIVATION, ORDER)
+        else:  # in halves, the epilogue needs fewer registers
+            near, far = halves(sums)
+            finish(near, bias, residual, out, top, left, rows, OUTPUTS, OUTPUTS, ACTIVATION, ORDER)
+            finish(far, bias, residual, out, top, left + N // 2, rows, OUTPUTS, OUTPUTS, ACTIVATION, ORDER)
 
 
 @triton.jit
-def processors():
-    return tl.inline_asm_elementwise("mov.u32 $0, %nsmid;", "=r", [], dtype=tl.int32, is_pure=True, pack=1)
+def _multiply(a, b, total, ELEMENT: tl.constexpr, PRECISION: tl.constexpr):
+    if ELEMENT == "int8":
+        total = tl.dot(a, b, total, out_dtype=tl.int32)
+    elif ELEMENT == "fp8":  # Hopper sums fp8 products with few digits, so each step's sum is added in f32
+        total = tl.dot(a, b, total, max_num_imprecise_acc=a.shape[1])
+    else:
+        total = tl.dot(a, b, total, input_precision=PRECISION)
+    return total
 
 
 @triton.jit
-def _within(index, COUNT: tl.constexpr, BLOCK: tl.constexpr):
-    """`index < COUNT`, at no cost when the blocks leave no tail."""
-    return (index < COUNT) | (COUNT % BLOCK == 0)
-
-
-@triton.jit
-def _corner(tile, down, ACROSS: tl.constexpr, M: tl.constexpr, N: tl.constexpr):
-    BAND: tl.constexpr = 8  # rows of tiles that are walked together, so that their operands stay in the L2 cache
-    band_top = tile // (BAND * ACROSS) * BAND
-    height = tl.minimum(down - band_top, BAND)
-    place = tile % (BAND * ACROSS)
-    return (band_top + place % height) * M, place // height * N
-
-
-@triton.jit
-def _finish(total, bias, residual, out, top, left, rows, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr):
-    row = top + tl.arange(0, total.shape[0])[:, None]
-    column = left + tl.arange(0, total.shape[1])[None, :]
-    place = row.to(tl.int64) * OUTPUTS + column
-    inside = (row < rows) & (column < OUTPUTS)
-    if bias is not None:
-        total += tl.load(bias + column, column < OUTPUTS).to(tl.float32)
-    total = _activate(total, ACTIVATION)
-    if residual is not None:
-        total += tl.load(residual + place, inside).to(tl.float32)
-    tl.store(out + place, total.to(out.dtype.element_ty), inside)
-
-
-@triton.jit
-def _activate(x, ACTIVATION: tl.constexpr):
-    if ACTIVATION == "relu":
-        x = tl.where(x < 0, 0.0, x)  # a maximum would swallow NaN
-    elif ACTIVATION == "gelu":
-        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
-    elif ACTIVATION == "gelu_tanh":
-        x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # (1 + tanh(u)) / 2 is sigmoid(2u)
-    elif ACTIVATION == "quick_gelu":
-        x *= tl.sigmoid(1.702 * x)
-    elif ACTIVATION == "silu":
-        x *= tl.sigmoid(x)
-    elif ACTIVATION == "tanh":
-        # Near zero the subtraction cancels, so the Taylor series is used there.
-        square = x * x
-        series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
-        x = tl.where(square < 0.09, series, 2 * tl.sigmoid(2 * x) - 1)
-    return x
+def _scale(sums, row_scales, scales, top, left, rows, OUTPUTS: tl.constexpr, N: tl.constexpr, GATED: tl.constexpr):
+    if scales is not None:
+        row = top + tl.arange(0, sums.shape[0])
+        column, exists = weight_rows(left, OUTPUTS, N, GATED)
+        sums *= tl.load(scales + column, exists)[None, :]
+        sums *= tl.load(row_scales + row, row < rows)[:, None]
+    return sums

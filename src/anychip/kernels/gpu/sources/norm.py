@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""Layer norm and RMS norm."""
+"""Layer norm and RMS norm, of `x + residual`."""
 
 import triton
 import triton.language as tl
@@ -7,27 +7,18 @@ import triton.language as tl
 
 @triton.jit
 def norm(
-    x,
-    weight,
-    bias,
-    out,
-    rows,
-    WIDTH: tl.constexpr,
-    EPSILON: tl.constexpr,
-    CENTERED: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-):
+    x, residual, weight, bias, out, sums, rows,
+    WIDTH: tl.constexpr, EPSILON: tl.constexpr, CENTERED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
     """Three passes over each row. When a row fits in one block, the compiler merges their loads into one."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    x += row.to(tl.int64) * WIDTH
-    out += row.to(tl.int64) * WIDTH
+    first = row.to(tl.int64) * WIDTH
 
     mean = tl.zeros((ROWS, 1), tl.float32)
     if CENTERED:
         for start in range(0, WIDTH, COLUMNS):
             column = start + tl.arange(0, COLUMNS)[None, :]
-            values = tl.load(x + column, (row < rows) & (column < WIDTH), 0.0).to(tl.float32)
+            values = _load(x, residual, first + column, (row < rows) & (column < WIDTH))
             mean += tl.sum(values, 1, keep_dims=True)
         mean = tl.div_rn(mean, tl.full((ROWS, 1), WIDTH, tl.float32))  # exact, so that a constant row gives zeros
 
@@ -35,17 +26,27 @@ def norm(
     squares = tl.zeros((ROWS, 1), tl.float32)
     for start in range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
-        values = tl.load(x + column, (row < rows) & (column < WIDTH), 0.0).to(tl.float32)
+        values = _load(x, residual, first + column, (row < rows) & (column < WIDTH))
         deviations = tl.where(column < WIDTH, values - mean, 0.0)
         squares += tl.sum(deviations * deviations, 1, keep_dims=True)
     factor = tl.rsqrt(squares / WIDTH + EPSILON)
 
     for start in range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
-        values = tl.load(x + column, (row < rows) & (column < WIDTH), 0.0).to(tl.float32)
+        values = _load(x, residual, first + column, (row < rows) & (column < WIDTH))
+        if sums is not None:
+            tl.store(sums + first + column, values.to(sums.dtype.element_ty), (row < rows) & (column < WIDTH))
         values = (values - mean) * factor
         if weight is not None:
             values *= tl.load(weight + column, column < WIDTH).to(tl.float32)
         if bias is not None:
             values += tl.load(bias + column, column < WIDTH).to(tl.float32)
-        tl.store(out + column, values.to(out.dtype.element_ty), (row < rows) & (column < WIDTH))
+        tl.store(out + first + column, values.to(out.dtype.element_ty), (row < rows) & (column < WIDTH))
+
+
+@triton.jit
+def _load(x, residual, place, inside):
+    values = tl.load(x + place, inside, 0.0)
+    if residual is not None:
+        values += tl.load(residual + place, inside, 0.0)
+    return values.to(tl.float32)

@@ -1,96 +1,72 @@
 # mypy: ignore-errors
-"""A linear layer with quantized weights, in tiles of M rows and N outputs, K inputs at a time."""
+"""A linear layer whose weights are unpacked in registers, in tiles of M rows and N sums, K inputs at a time.
+
+The weights are the product's left side, which is the one that tensor cores take from registers.
+"""
 
 import triton
 import triton.language as tl
 
-from anychip.kernels.gpu.sources.matmul import _corner, _finish, _within
+from anychip.kernels.gpu.sources import machine
+from anychip.kernels.gpu.sources.tiles import corner, finish, gather, share, weight_rows, within
 
 
 @triton.jit
 def packed_matmul(
-    x, row_scales, weight, scales, zeros, bias, residual, out, rows,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr,
-    ELEMENT: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
-    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, FEW_ROWS: tl.constexpr, FEW_N: tl.constexpr, FEW_K: tl.constexpr,
+    x, weight, scales, zeros, bias, residual, out, parts, rows,
+    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, ORDER: tl.constexpr,
+    ELEMENT: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, PAIRS: tl.constexpr, PRECISION: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SPLIT: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """A group's size and both depths are multiples of RUN. Up to FEW_ROWS rows, narrow tiles stream the weights."""
-    if FEW_ROWS > 0 and rows <= FEW_ROWS:
-        _tiles(
-            x, row_scales, weight, scales, zeros, bias, residual, out, rows,
-            INPUTS, OUTPUTS, ACTIVATION, ELEMENT, GROUP, RUN, 16, FEW_N, FEW_K,
-        )  # fmt: skip
-    else:
-        _tiles(
-            x, row_scales, weight, scales, zeros, bias, residual, out, rows,
-            INPUTS, OUTPUTS, ACTIVATION, ELEMENT, GROUP, RUN, M, N, K,
-        )  # fmt: skip
+    """A group's size and K are multiples of RUN."""
+    GATED: tl.constexpr = ORDER == "gated"
+    CODES: tl.constexpr = 2 if ELEMENT == "int4" else 1  # in a byte
+    top, left = corner(tl.program_id(0) // SPLIT, rows, OUTPUTS, M, N // 2 if GATED else N)
+    row = top + tl.arange(0, M)[:, None]
+    output, exists = weight_rows(left, OUTPUTS, N, GATED)
+    output = tl.where(exists, output, 0).to(tl.int64)[:, None]
+    total = tl.zeros((N, M), tl.float32)
+    first, end = share((INPUTS + K - 1) // K, SPLIT)
+    for step in tl.range(first, end, num_stages=STAGES):
+        depth, place = step * K + tl.arange(0, K)[None, :], step * (K // CODES) + tl.arange(0, K // CODES)[None, :]
+        a = tl.load(x + row.to(tl.int64) * INPUTS + depth, (row < rows) & within(depth, INPUTS, K), 0)
+        codes = tl.load(weight + output * (INPUTS // CODES) + place, within(place, INPUTS // CODES, K // CODES), 0)
+        if GROUP > 0:
+            scale = _by_run(scales, output, step, INPUTS, GROUP, RUN, K)
+            zero = tl.zeros((1, 1, 1), tl.int8)
+            if zeros is not None:
+                zero = _by_run(zeros, output, step, INPUTS, GROUP, RUN, K)
+        if PAIRS:
+            low, high = machine.unpack_pair(codes.reshape(N, K // RUN, RUN // 2), zero, scale.to(a.dtype))
+            numbers = tl.join(low, high).reshape(N, K)
+        elif GROUP > 0:
+            runs = _numbers(codes, ELEMENT, tl.float32).reshape(N, K // RUN, RUN)
+            numbers = ((runs - zero.to(tl.float32)) * scale.to(tl.float32)).reshape(N, K).to(a.dtype)
+        else:
+            numbers = _numbers(codes, ELEMENT, a.dtype)
+        total = tl.dot(numbers, a.T, total, input_precision=PRECISION)
+    if GROUP == 0:
+        total *= tl.load(scales + output)
+    sums, top = gather(total.T, parts, top, SPLIT)
+    finish(sums, bias, residual, out, top, left, rows, OUTPUTS, OUTPUTS, ACTIVATION, ORDER)
 
 
 @triton.jit
-def _tiles(
-    x, row_scales, weight, scales, zeros, bias, residual, out, rows,
-    INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr,
-    ELEMENT: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-):  # fmt: skip
-    """The weights are the product's left side, which tensor cores take from registers, where they are unpacked."""
-    down = (rows + M - 1) // M
-    ACROSS: tl.constexpr = (OUTPUTS + N - 1) // N
-    for tile in range(tl.program_id(0), down * ACROSS, tl.num_programs(0)):
-        top, left = _corner(tile, down, ACROSS, M, N)
-        row = top + tl.arange(0, M)[:, None]
-        output = tl.minimum(left + tl.arange(0, N)[:, None], OUTPUTS - 1).to(tl.int64)
-        total = tl.zeros((N, M), tl.int32 if row_scales is not None and ELEMENT == "int8" else tl.float32)
-        for first in range(0, INPUTS, K):
-            depth = first + tl.arange(0, K)[None, :]
-            a = tl.load(x + row.to(tl.int64) * INPUTS + depth, (row < rows) & _within(depth, INPUTS, K), 0)
-            codes = _codes(weight, output, first, INPUTS, ELEMENT, K)
-            if row_scales is None:
-                numbers = _numbers(codes, scales, zeros, output, first, INPUTS, ELEMENT, GROUP, RUN)
-                total = tl.dot(numbers.to(a.dtype), a.T, total, input_precision="ieee")
-            elif ELEMENT == "int8":
-                total = tl.dot(codes, a.T, total, out_dtype=tl.int32)
-            else:
-                # Hopper sums fp8 products with few digits, so each step's sum is added in f32.
-                total += tl.dot(codes.to(tl.float8e4nv, bitcast=True), a.to(tl.float8e4nv, bitcast=True).T)
-        scaled = total.to(tl.float32)
-        if GROUP == 0:
-            scaled *= tl.load(scales + output)
-        scaled = scaled.T
-        if row_scales is not None:
-            scaled *= tl.load(row_scales + row, row < rows)
-        _finish(scaled, bias, residual, out, top, left, rows, OUTPUTS, ACTIVATION)
-
-
-@triton.jit
-def _codes(weight, output, first, INPUTS: tl.constexpr, ELEMENT: tl.constexpr, K: tl.constexpr):
-    if ELEMENT == "int4":
-        place = first // 2 + tl.arange(0, K // 2)[None, :]
-        pairs = tl.load(weight + output * (INPUTS // 2) + place, _within(place, INPUTS // 2, K // 2), 0)
-        codes = tl.interleave((pairs << 4) >> 4, pairs >> 4)
-    else:
-        place = first + tl.arange(0, K)[None, :]
-        codes = tl.load(weight + output * INPUTS + place, _within(place, INPUTS, K), 0)
-    return codes
-
-
-@triton.jit
-def _numbers(
-    codes, scales, zeros, output, first,
-    INPUTS: tl.constexpr, ELEMENT: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr,
-):  # fmt: skip
-    """Without groups, the scale is left for the sum."""
+def _numbers(codes, ELEMENT: tl.constexpr, DTYPE: tl.constexpr):
     if ELEMENT == "fp8":  # an f16 with the same bits is 256 times smaller, which needs no fp8 hardware
-        wide = codes.to(tl.int16) << 7
-        numbers = (wide & -0x4001).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32) * 256
+        bits = (codes.to(tl.int16) << 7) & -0x4001
+        numbers = (bits.to(tl.int16).to(tl.float16, bitcast=True) * 256).to(DTYPE)
+    elif ELEMENT == "int4":
+        numbers = tl.interleave((codes << 4) >> 4, codes >> 4).to(DTYPE)
+    elif tl.float16 == DTYPE:  # a conversion is slow, so the code becomes the last bits of a float that counts in ones
+        numbers = (codes.to(tl.uint8, bitcast=True).to(tl.int16) ^ 0x6480).to(DTYPE, bitcast=True) - 1152
     else:
-        numbers = codes.to(tl.float32)
-    if GROUP > 0:
-        GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
-        RUNS: tl.constexpr = codes.shape[1] // RUN
-        place = output * GROUPS + tl.minimum((first + tl.arange(0, RUNS)[None, :] * RUN) // GROUP, GROUPS - 1)
-        runs = numbers.reshape(codes.shape[0], RUNS, RUN)
-        if zeros is not None:
-            runs -= tl.load(zeros + place).to(tl.float32)[:, :, None]
-        numbers = (runs * tl.load(scales + place).to(tl.float32)[:, :, None]).reshape(codes.shape)
+        numbers = codes.to(DTYPE)
     return numbers
+
+
+@triton.jit
+def _by_run(table, output, step, INPUTS: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, K: tl.constexpr):
+    GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
+    group = (step * (K // RUN) + tl.arange(0, K // RUN)[None, :]) // (GROUP // RUN)
+    return tl.load(table + output * GROUPS + group, (group < GROUPS) | (INPUTS % K == 0), 0)[:, :, None]

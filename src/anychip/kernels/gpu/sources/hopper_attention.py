@@ -1,0 +1,230 @@
+# mypy: ignore-errors
+"""Attention for long sequences on Hopper, in Gluon, where the order of the products is ours to choose.
+
+One warp loads. Two groups of warps, with 64 queries each, take turns at the tensor cores, so that one's softmax runs
+beside the other's products. A program stays on its processor, and takes one block of 128 queries after another.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+LOG2_E = gl.constexpr(1.4426950408889634)
+HIDDEN = gl.constexpr(float("-inf"))
+BLOCK, HALF = gl.constexpr(128), gl.constexpr(64)  # keys in a step and queries in a block; one group's queries
+TURNS = gl.constexpr(8)  # the first of two hardware barriers that Triton does not use
+
+
+@gluon.jit
+def hopper_attention(
+    q, k, v, out,
+    batch, queries, keys,
+    q_offset, q_batch, q_head, q_row,
+    k_offset, k_batch, k_head, k_row,
+    v_offset, v_batch, v_head, v_row,
+    out_offset, out_batch, out_head, out_row,
+    HEADS: gl.constexpr, GROUP: gl.constexpr, SIZE: gl.constexpr, SCALE: gl.constexpr, CAUSAL: gl.constexpr,
+    EMPTY_IS_ZERO: gl.constexpr, STAGES: gl.constexpr, TAKE_TURNS: gl.constexpr,
+):  # fmt: skip
+    q_blocks = _describe(q + q_offset, batch, HEADS, queries, q_batch, q_head, q_row, HALF, SIZE)
+    k_blocks = _describe(k + k_offset, batch, HEADS // GROUP, keys, k_batch, k_head, k_row, BLOCK, SIZE)
+    v_blocks = _describe(v + v_offset, batch, HEADS // GROUP, keys, v_batch, v_head, v_row, BLOCK, SIZE)
+    out_blocks = _describe(out + out_offset, batch, HEADS, queries, out_batch, out_head, out_row, HALF, SIZE)
+    q_slots, k_slots, v_slots = _slots(q_blocks, 2, 1), _slots(k_blocks, STAGES, 2), _slots(v_blocks, STAGES, 2)
+    staging = gl.allocate_shared_memory(out_blocks.dtype, [2, 1, 1, HALF, SIZE], out_blocks.layout)
+    hopper.fence_async_shared()
+    counts = gl.cast(batch, gl.int32), gl.cast(queries, gl.int32), gl.cast(keys, gl.int32)
+    gl.warp_specialize(
+        [
+            (_attend, (counts, q_slots, k_slots, v_slots, staging, out_blocks,
+                       0, HEADS, SCALE, CAUSAL, EMPTY_IS_ZERO, TAKE_TURNS)),
+            (_attend, (counts, q_slots, k_slots, v_slots, staging, out_blocks,
+                       1, HEADS, SCALE, CAUSAL, EMPTY_IS_ZERO, TAKE_TURNS)),
+            (_load, (counts, q_slots, k_slots, v_slots, q_blocks, k_blocks, v_blocks, HEADS, GROUP, CAUSAL)),
+        ],
+        [4, 1],
+        [232, 40],
+    )  # fmt: skip
+
+
+@gluon.jit
+def _describe(base, batch, heads, rows, by_batch, by_head, by_row, ROWS: gl.constexpr, SIZE: gl.constexpr):
+    layout: gl.constexpr = gl.NVMMASharedLayout(128, 16, rank=4)
+    return tma.make_tensor_descriptor(
+        base, [batch, heads, rows, SIZE], [by_batch, by_head, by_row, 1], [1, 1, ROWS, SIZE], layout
+    )
+
+
+@gluon.jit
+def _slots(blocks, COUNT: gl.constexpr, READERS: gl.constexpr):
+    """Room for COUNT blocks, with a barrier that says that each is full and one that says that it is free."""
+    shape: gl.constexpr = [COUNT, 1, 1, blocks.block_shape[2], blocks.block_shape[3]]
+    full = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    free = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for slot in gl.static_range(COUNT):
+        mbarrier.init(full.index(slot), 1)
+        mbarrier.init(free.index(slot), READERS)
+    return gl.allocate_shared_memory(blocks.dtype, shape, blocks.layout), full, free
+
+
+@gluon.jit
+def _fill(slots, number, blocks, item, head, row):
+    data, full, free = slots
+    slot = number % data.shape[0]
+    mbarrier.wait(free.index(slot), (number // data.shape[0] & 1) ^ 1)
+    mbarrier.expect(full.index(slot), 2 * data.shape[3] * data.shape[4])
+    tma.async_copy_global_to_shared(blocks, [item, head, row, 0], full.index(slot), data.index(slot))
+
+
+@gluon.jit
+def _take(slots, number):
+    data, full, _ = slots
+    slot = number % data.shape[0]
+    mbarrier.wait(full.index(slot), number // data.shape[0] & 1)
+    return data.index(slot).reshape([data.shape[3], data.shape[4]])
+
+
+@gluon.jit
+def _release(slots, number):
+    mbarrier.arrive(slots[2].index(number % slots[0].shape[0]))
+
+
+@gluon.jit
+def _count_blocks(counts, HEADS: gl.constexpr, CAUSAL: gl.constexpr):
+    """That this program takes. Under a causal mask a long block is paired with a short one, to even out the work."""
+    PAIR: gl.constexpr = 2 if CAUSAL else 1
+    shares = counts[0] * HEADS * ((counts[1] + PAIR * BLOCK - 1) // (PAIR * BLOCK))
+    return (shares - gl.program_id(0) + gl.num_programs(0) - 1) // gl.num_programs(0) * PAIR
+
+
+@gluon.jit
+def _locate(number, counts, HEADS: gl.constexpr, CAUSAL: gl.constexpr):
+    """A block's batch item, head and first query, and its steps through the keys."""
+    PAIR: gl.constexpr = 2 if CAUSAL else 1
+    blocks, steps = (counts[1] + BLOCK - 1) // BLOCK, (counts[2] + BLOCK - 1) // BLOCK
+    share, by_head = gl.program_id(0) + number // PAIR * gl.num_programs(0), (blocks + PAIR - 1) // PAIR
+    block = share % by_head
+    if CAUSAL:  # the middle one of an odd number is its own pair, and is done twice
+        block = gl.where(number % 2 == 0, blocks - 1 - block, block)
+        steps = gl.minimum(steps, block + 1)
+    return share // by_head // HEADS, share // by_head % HEADS, block * BLOCK, steps
+
+
+@gluon.jit
+def _load(
+    counts, q_slots, k_slots, v_slots, q_blocks, k_blocks, v_blocks,
+    HEADS: gl.constexpr, GROUP: gl.constexpr, CAUSAL: gl.constexpr,
+):  # fmt: skip
+    """The keys come last first, so that only the first step has any to hide."""
+    done = 0
+    for number in range(_count_blocks(counts, HEADS, CAUSAL)):
+        item, head, top, steps = _locate(number, counts, HEADS, CAUSAL)
+        _fill(k_slots, done, k_blocks, item, head // GROUP, (steps - 1) * BLOCK)
+        for part in gl.static_range(2):
+            _fill(q_slots, 2 * number + part, q_blocks, item, head, top + part * HALF)
+        for step in range(1, steps):
+            _fill(k_slots, done + step, k_blocks, item, head // GROUP, (steps - 1 - step) * BLOCK)
+            _fill(v_slots, done + step - 1, v_blocks, item, head // GROUP, (steps - step) * BLOCK)
+        done += steps
+        _fill(v_slots, done - 1, v_blocks, item, head // GROUP, 0)
+
+
+@gluon.jit
+def _attend(
+    counts, q_slots, k_slots, v_slots, staging, out_blocks,
+    PART: gl.constexpr, HEADS: gl.constexpr, SCALE: gl.constexpr, CAUSAL: gl.constexpr, EMPTY_IS_ZERO: gl.constexpr,
+    TAKE_TURNS: gl.constexpr,
+):  # fmt: skip
+    SIZE: gl.constexpr = staging.shape[4]
+    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK, 16])
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SIZE, 16])
+    WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
+    ROWS: gl.constexpr = gl.SliceLayout(1, SCORES)
+    unused = gl.zeros([HALF, BLOCK], gl.float32, SCORES)
+    if TAKE_TURNS >= 2 and PART == 1:
+        _barrier("bar.arrive $1, 256; mov.u32 $0, 0;", TURNS)
+    done = 0
+    for number in range(_count_blocks(counts, HEADS, CAUSAL)):
+        item, head, top, steps = _locate(number, counts, HEADS, CAUSAL)
+        top += PART * HALF
+        q_block = _take(q_slots, 2 * number + PART)
+        scores = hopper.warpgroup_mma(q_block, _take(k_slots, done).permute((1, 0)), unused, use_acc=False)
+        _release(k_slots, done)
+        key = (steps - 1) * BLOCK + gl.arange(0, BLOCK, gl.SliceLayout(0, SCORES))
+        last = gl.full([HALF], counts[2] - 1, gl.int32, ROWS)
+        if CAUSAL:
+            last = gl.minimum(last, top + gl.arange(0, HALF, ROWS))
+        scores = gl.where(key[None, :] <= last[:, None], scores, HIDDEN)
+        exact, peak, decay = _softmax(scores, gl.full([HALF], HIDDEN, gl.float32, ROWS), SCALE)
+        weight_sums = _partial_sums(exact)
+        weights = gl.convert_layout(exact.to(staging.dtype), WEIGHTS)
+        total = gl.zeros([HALF, SIZE], gl.float32, SUMS)
+
+        for step in range(done + 1, done + steps):
+            k_block = _take(k_slots, step).permute((1, 0))
+            if TAKE_TURNS >= 2:
+                _barrier("bar.sync $1, 256; mov.u32 $0, 0;", TURNS + PART)
+            coming = hopper.warpgroup_mma(q_block, k_block, unused, use_acc=False, is_async=True)
+            summing = hopper.warpgroup_mma(weights, _take(v_slots, step - 1), total, is_async=True)
+            if TAKE_TURNS >= 2:
+                _barrier("bar.arrive $1, 256; mov.u32 $0, 0;", TURNS + 1 - PART)
+            scores = hopper.warpgroup_mma_wait(1, [coming])
+            _release(k_slots, step)
+            exact, peak, decay = _softmax(scores, peak, SCALE)
+            weight_sums = _grown(weight_sums, decay, exact)
+            if TAKE_TURNS % 2 == 0:
+                _compute_now(weight_sums)
+            total, weights = hopper.warpgroup_mma_wait(0, [summing, weights])
+            _release(v_slots, step - 1)
+            weights = gl.convert_layout(exact.to(staging.dtype), WEIGHTS)
+            total *= gl.convert_layout(decay, gl.SliceLayout(1, SUMS))[:, None]
+
+        _release(q_slots, 2 * number + PART)
+        done += steps
+        total = hopper.warpgroup_mma(weights, _take(v_slots, done - 1), total)
+        _release(v_slots, done - 1)
+        weight_sum = gl.convert_layout(gl.sum(weight_sums, 1), gl.SliceLayout(1, SUMS))
+        if EMPTY_IS_ZERO:
+            weight_sum = gl.where(weight_sum == 0, 1.0, weight_sum)
+        tma.store_wait(0)
+        gl.thread_barrier()
+        staging.index(PART).reshape([HALF, SIZE]).store((total * (1 / weight_sum)[:, None]).to(staging.dtype))
+        hopper.fence_async_shared()
+        gl.thread_barrier()
+        tma.async_copy_shared_to_global(out_blocks, [item, head, top, 0], staging.index(PART))
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _softmax(scores, peak, SCALE: gl.constexpr):
+    """As in `flash_attention`, for a positive scale: the weights, the new peak, and what the earlier sums shrink by."""
+    new_peak = gl.maximum(peak, gl.max(scores, 1))
+    shift = gl.where(new_peak == HIDDEN, 0.0, new_peak)
+    rate = gl.minimum(SCALE * LOG2_E, 1048576.0 / gl.maximum(gl.abs(shift), 1.0))
+    weights = gl.exp2(scores * rate[:, None] - (shift * rate)[:, None])
+    return weights, new_peak, gl.exp2((peak - shift) * (SCALE * LOG2_E))
+
+
+@gluon.jit
+def _partial_sums(weights):
+    """Of the four threads that share a row, each sums its own elements. They are added up only at the end."""
+    return gl.sum(gl.sum(weights.reshape(HALF, BLOCK // 8, 4, 2), 3), 1)
+
+
+@gluon.jit
+def _grown(sums, decay, weights):
+    return sums * gl.convert_layout(decay, gl.SliceLayout(1, sums.type.layout))[:, None] + _partial_sums(weights)
+
+
+@gluon.jit
+def _compute_now(sums):
+    """A store that never happens. Without it the assembler moves the wait for the product ahead of the softmax."""
+    text: gl.constexpr = "{ .reg .pred p; setp.lt.f32 p, $1, 0f00000000; mov.u32 $0, 0; @p st.shared.f32 [$0], $1; }"
+    gl.inline_asm_elementwise(text, "=r,f", [sums], dtype=gl.int32, is_pure=False, pack=1)
+    gl.thread_barrier()
+
+
+@gluon.jit
+def _barrier(TEXT: gl.constexpr, NUMBER: gl.constexpr):
+    gl.inline_asm_elementwise(TEXT, "=r,r", [gl.to_tensor(NUMBER)], dtype=gl.int32, is_pure=False, pack=1)

@@ -1,0 +1,38 @@
+# mypy: ignore-errors
+"""NVIDIA's instructions that Triton has no word for."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def processors():
+    return tl.inline_asm_elementwise("mov.u32 $0, %nsmid;", "=r", [], dtype=tl.int32, is_pure=True, pack=1)
+
+
+@triton.jit
+def wait_for_cluster():
+    """Until all the programs of this cluster are here. What they stored can then be read."""
+    tl.inline_asm_elementwise(
+        "barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned; mov.u32 $0, 0;",
+        "=r,~{memory}", [], dtype=tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
+def unpack_pair(byte, zero, scale):
+    """`(code - zero) * scale` for the two int4 codes in a byte, computed side by side.
+
+    Conversions from integers are slow. So a code is put into the last bits of a float in which those count as ones.
+    """
+    HALF: tl.constexpr = scale.dtype == tl.float16
+    TYPE: tl.constexpr = "f16x2" if HALF else "bf16x2"
+    BITS: tl.constexpr = "0x64086408" if HALF else "0x43084308"
+    offset = zero.to(tl.int16) + (0x6408 if HALF else 0x4308)
+    return tl.inline_asm_elementwise(
+        "{ .reg .b32 r, both; mul.lo.u32 r, $2, 0x1001; lop3.b32 r, r, 0xF000F, " + BITS
+        + ", 0x6A; mov.b32 both, {$3, $3}; sub." + TYPE + " r, r, both; mov.b32 both, {$4, $4}; mul." + TYPE
+        + " r, r, both; mov.b32 {$0, $1}, r; }",
+        "=h,=h,r,h,h", [byte.to(tl.uint8, bitcast=True).to(tl.int32), offset, scale],
+        dtype=(scale.dtype, scale.dtype), is_pure=True, pack=1,
+    )  # fmt: skip

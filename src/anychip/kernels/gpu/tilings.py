@@ -1,0 +1,136 @@
+"""The tilings of the products, and the estimate of their times that ranks them."""
+
+import math
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+from anychip.kernels.gpu.plan import PROCESSORS, is_hopper, power_of_two
+from anychip.kernels.launch import ceil_div
+from anychip.kernels.sites import Band
+from anychip.targets.target import TritonChip
+
+FEW_ROWS = 16
+_SMALL, _MIDDLING = 1 << 19, 1 << 21  # sums in a product's result
+
+
+@dataclass(frozen=True)
+class Tiling:
+    m: int  # rows
+    n: int  # sums in a row
+    k: int  # inputs
+    warps: int
+    stages: int
+    split: int = 1  # programs that share a tile, each with a part of the inputs
+    resident: int = 0  # programs that stay on each processor and load through TMA, or 0 for a program to a tile
+
+    def __str__(self) -> str:
+        words = f"{self.m}x{self.n}x{self.k}, {self.warps} warps, {self.stages} stages"
+        words += f", split {self.split}" * (self.split > 1)
+        return words + ", TMA" * bool(self.resident) + f" x{self.resident}" * (self.resident > 1)
+
+
+@dataclass(frozen=True)
+class Product:
+    """What the choice of a tiling depends on."""
+
+    rows: int  # a typical number, where it is dynamic
+    inputs: int
+    sums: int  # in a row: twice the outputs of a gated layer
+    kind: str  # what is multiplied: "16 bits", "8 bits", "unpacked", "tf32" or "f32"
+    aligned: bool  # every row starts on 16 bytes. Others are loaded in small pieces.
+    gathered: bool = False  # so TMA cannot load it
+
+    def programs(self, tiling: Tiling, rows: Any) -> Any:
+        if tiling.resident:
+            return PROCESSORS * tiling.resident
+        return ceil_div(rows, tiling.m) * ceil_div(self.sums, tiling.n) * tiling.split
+
+
+_HOPPER = (
+    Tiling(128, 256, 64, 8, 4, resident=1),
+    Tiling(128, 256, 64, 8, 3, resident=1),  # for an epilogue that leaves no room for a fourth stage
+    Tiling(128, 128, 64, 8, 5, resident=1),
+    Tiling(128, 128, 64, 4, 3, resident=2),
+    Tiling(128, 256, 64, 8, 3),
+    Tiling(128, 128, 64, 4, 3),
+    Tiling(128, 128, 64, 8, 3),
+    Tiling(128, 64, 64, 4, 3),
+    Tiling(64, 128, 64, 4, 4),
+    Tiling(64, 64, 64, 4, 4),
+    Tiling(64, 64, 128, 4, 3),
+    Tiling(64, 32, 128, 4, 4),
+    Tiling(16, 64, 128, 4, 4),
+    Tiling(16, 32, 256, 4, 3),
+)
+_AMPERE = (Tiling(128, 128, 32, 4, 4), Tiling(128, 64, 32, 4, 4), Tiling(64, 64, 64, 4, 4), Tiling(64, 32, 128, 4, 4))
+_AMD = (Tiling(128, 128, 64, 4, 2), Tiling(64, 64, 64, 4, 2), Tiling(32, 32, 64, 4, 2))  # within 64 KB
+_UNALIGNED = (Tiling(128, 64, 32, 4, 3), Tiling(64, 64, 32, 4, 3))
+_IEEE = (Tiling(128, 64, 16, 4, 3), Tiling(32, 32, 32, 4, 3))  # no tensor cores
+_UNPACKING = (
+    Tiling(128, 128, 64, 8, 3),
+    Tiling(64, 64, 128, 4, 3),
+    Tiling(16, 64, 256, 4, 3),
+    Tiling(16, 128, 256, 8, 3),
+    Tiling(16, 64, 256, 4, 4),
+    Tiling(16, 64, 128, 4, 5),
+    Tiling(16, 128, 128, 8, 5),
+)
+SMALLEST = Tiling(32, 32, 32, 4, 2)  # always fits
+
+
+def bands(sums: int, kind: str, chip: TritonChip, least: int = 1) -> list[Band]:
+    """Of the rows, of which there are at least `least`."""
+    fine = is_hopper(chip) and kind != "f32"
+    ends = [max(size // power_of_two(sums), FEW_ROWS) for size in ((_SMALL, _MIDDLING) if fine else (_SMALL,))]
+    ends += [FEW_ROWS] * (fine or kind == "unpacked")
+    return [Band(above or 0, most) for above, most in pairwise([0, *sorted({n for n in ends if n >= least}), None])]
+
+
+def typical(band: Band | None, least: int) -> int:
+    """Rows, for a band or for all sizes."""
+    if band is None or band.most is None:
+        return max(8 * band.above if band else 16384, least)
+    return least if band.above < least else round(math.sqrt(2 * band.above * band.most))
+
+
+def ranked(product: Product, chip: TritonChip) -> list[Tiling]:
+    """Those that make sense for `product`, the likely quickest first."""
+    tilings = [tiling for tiling in _family(product, chip) if _suits(tiling, product)]
+    if is_hopper(chip) and product.aligned:
+        splits = (replace(tiling, split=split) for tiling in tilings for split in (2, 4, 8))
+        tilings += [tiling for tiling in splits if _worth_splitting(tiling, product)]
+    return list(dict.fromkeys([*sorted(tilings, key=lambda tiling: _microseconds(tiling, product)), SMALLEST]))
+
+
+def _family(product: Product, chip: TritonChip) -> tuple[Tiling, ...]:
+    if product.kind in ("f32", "unpacked"):
+        return _IEEE if product.kind == "f32" else _UNPACKING
+    if not product.aligned:
+        return _UNALIGNED
+    family = _HOPPER if is_hopper(chip) else _AMD if chip.backend == "hip" else _AMPERE
+    size = {"8 bits": 1, "16 bits": 2, "tf32": 4}[product.kind]  # a step takes the same bytes of each
+    return tuple(replace(tiling, k=2 * tiling.k // size) for tiling in family)
+
+
+def _suits(tiling: Tiling, product: Product) -> bool:
+    """Whether its tiles are not mostly padding."""
+    if tiling.m == FEW_ROWS:
+        return product.rows <= 2 * FEW_ROWS
+    fits = tiling.m < 2 * max(product.rows, 64) and tiling.n < 2 * max(product.sums, 64)
+    return fits and not (tiling.resident and product.gathered)
+
+
+def _worth_splitting(tiling: Tiling, product: Product) -> bool:
+    most = (8 if tiling.m == FEW_ROWS else 2) * PROCESSORS
+    deep = product.inputs >= 2 * tiling.k * tiling.split
+    return deep and not tiling.resident and tiling.n <= 128 and product.programs(tiling, product.rows) <= most
+
+
+def _microseconds(tiling: Tiling, product: Product) -> float:
+    """A rough model of an H100."""
+    turns = ceil_div(product.programs(replace(tiling, resident=0), product.rows), PROCESSORS)
+    steps, area = ceil_div(product.inputs, tiling.k * tiling.split), tiling.m * tiling.n
+    step = tiling.k * max(area / (1.5e5 if product.kind == "f32" else 3e6), (tiling.m + tiling.n) / 4e4)
+    start = 2.5 * bool(tiling.resident) + 1.5 * (tiling.split > 1)
+    return float(start + turns * (steps * step + area / 2e4) * (0.85 if tiling.resident else 1) + steps * 0.1)

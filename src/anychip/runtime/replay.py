@@ -1,0 +1,139 @@
+"""Make a repeated call on CUDA as one graph, on the caller's own thread.
+
+IREE records a call's commands anew each time, and launches them one by one from another thread. For a small model that
+is most of the time. So it makes only the first call of each shape, which also checks those shapes.
+"""
+
+import functools
+from collections import OrderedDict, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+
+from anychip.artifact import codec
+from anychip.artifact.schedule import GLOBALS, KEY, NUMBERS, Schedule
+from anychip.dtypes import NUMPY
+from anychip.runtime import cuda, executables
+from anychip.runtime.buffers import Buffers
+from anychip.runtime.graphs import Graph, Kernel, Library, Node
+from anychip.runtime.recording import Recording, record
+from anychip.runtime.session import Session
+from anychip.runtime.transfers import Transfer
+
+_REMEMBERED = 256  # sets of shapes
+
+
+class Replay:
+    """One recording on the card. The addresses of a call's own buffers change from call to call."""
+
+    def __init__(self, recording: Recording, graph: Graph, addresses: list[int]):
+        self.graph, self._addresses = graph, addresses
+        self._uses = defaultdict(list)
+        for node, command in enumerate(recording.commands):
+            for position, (buffer, offset) in enumerate(command.arguments):
+                self._uses[buffer].append((node, position, offset))
+
+    def aim(self, addresses: list[int]) -> None:
+        if addresses != self._addresses:
+            moved = [n for n, address in enumerate(addresses) if address != self._addresses[n]]
+            self._addresses = [0] * len(addresses)  # in case the change is interrupted
+            self.graph.change((node, at, addresses[n] + offset) for n in moved for node, at, offset in self._uses[n])
+            self._addresses = addresses
+
+
+class Replayer:
+    """Not safe to share between threads."""
+
+    def __init__(self, session: Session, buffers: Buffers, code: Any, dtypes: Sequence[str]):
+        """`dtypes` are the results'."""
+        self._session, self._buffers, self._code, self._dtypes = session, buffers, code, dtypes
+        self._ordinal = buffers.device.ordinal
+        self._recordings: OrderedDict[object, Recording | None] = OrderedDict()
+        self._replays: dict[tuple[object, bool], Replay] = {}
+        self._libraries: dict[bytes, Library] = {}
+        self._kernels: dict[str, Kernel] = {}
+
+    @staticmethod
+    def suits(session: Session) -> bool:
+        return session.program.lookup_function(NUMBERS) is not None
+
+    def has_seen(self, shapes: object) -> None:
+        """IREE has made a call of these shapes."""
+        self._recordings.setdefault(shapes)
+        if len(self._recordings) > _REMEMBERED:
+            oldest, _ = self._recordings.popitem(last=False)
+            for timed in (False, True):
+                self._replays.pop((oldest, timed), None)
+
+    def recording(self, shapes: object, inputs: Sequence[Any]) -> Recording | None:
+        """`None` if the call is IREE's to make."""
+        if shapes not in self._recordings:
+            return None
+        self._recordings.move_to_end(shapes)
+        if (found := self._recordings[shapes]) is None:
+            numbers = self._invoke(NUMBERS, [inputs[n].shape[axis] for n, axis in self._schedule.sizes])
+            widths = [NUMPY[dtype].itemsize for dtype in self._dtypes]
+            found = record(self._schedule, [numbers.get_variant(n) for n in range(len(numbers))], widths)
+            if not found.has_plain_outputs:
+                return None
+            self._recordings[shapes] = found
+        return found
+
+    def run(
+        self, shapes: object, recording: Recording, transfer: Transfer, workspace: list[int], timed: bool = False
+    ) -> tuple[list[Any], Graph]:
+        with cuda.Current(self._ordinal):
+            try:
+                addresses = [*transfer.send(), *workspace, *transfer.allocate(recording.allocations)]
+                if (replay := self._replays.get((shapes, timed))) is None:
+                    replay = self._replays[shapes, timed] = self._build(recording, addresses, timed)
+                replay.aim(addresses)
+                replay.graph.launch(transfer.stream)
+                return transfer.receive(recording.outputs, self._dtypes), replay.graph
+            finally:
+                cuda.call("cuStreamSynchronize", transfer.stream)
+
+    def _build(self, recording: Recording, addresses: list[int], timed: bool) -> Replay:
+        every = [*addresses, *self._globals]
+        nodes = [
+            Node(
+                self._kernel(command.kernel),
+                command.grid,
+                [value if buffer is None else every[buffer] + value for buffer, value in command.arguments],
+                command.waits,
+            )
+            for command in recording.commands
+        ]
+        return Replay(recording, Graph(self._ordinal, nodes, timed), addresses)
+
+    def _kernel(self, name: str) -> Kernel:
+        if name not in self._kernels:
+            export = self._exports[name]
+            if export.image not in self._libraries:
+                self._libraries[export.image] = Library(self._ordinal, export.image)
+            self._kernels[name] = self._libraries[export.image].kernel(name, export.threads, export.shared_memory)
+        return self._kernels[name]
+
+    @functools.cached_property
+    def _exports(self) -> dict[str, executables.Export]:
+        return executables.exports(np.asarray(self._code).tobytes())
+
+    @functools.cached_property
+    def _schedule(self) -> Schedule:
+        return codec.decode(Schedule, self._session.program.lookup_function(NUMBERS).reflection[KEY])
+
+    @functools.cached_property
+    def _globals(self) -> list[int]:
+        if self._session.program.lookup_function(GLOBALS) is None:
+            return []
+        views = self._invoke(GLOBALS, [])
+        return [self._buffers.address(views.get_as_object(n, rt.HalBufferView)) for n in range(len(views))]
+
+    def _invoke(self, name: str, numbers: Sequence[int]) -> Any:
+        arguments, returned = rt.VmVariantList(len(numbers)), rt.VmVariantList(1)
+        for number in numbers:
+            arguments.push_int(number)
+        self._session.context.invoke(self._session.program.lookup_function(name), arguments, returned)
+        return returned

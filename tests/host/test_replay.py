@@ -1,0 +1,119 @@
+"""A replayed call launches exactly what IREE does. Both go to a driver that runs nothing, so no GPU is needed."""
+
+import ctypes
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import anychip
+from anychip.artifact.schedule import COPY, FILL
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    import torch
+    from torch import nn
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.layer, self.norm = nn.Embedding(10, 64), nn.Linear(64, 64), nn.LayerNorm(64)
+
+        def forward(self, ids):
+            x = self.layer(self.table(ids))
+            total = x + x.flip(0)
+            return self.norm(total) * total, torch.cat([x, x.new_full((3, 64), 2), x]).softmax(0)
+
+    folder = tmp_path_factory.mktemp("driver")
+    source = Path(__file__).with_name("fake_cuda.c")
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", folder / "libcuda.so.1", "-ldl"], check=True)
+    (folder / "libcuda.so").symlink_to("libcuda.so.1")
+    shapes = ({0: torch.export.Dim("rows")},)
+    anychip.compile(Model(), torch.arange(5), None, shapes, "cuda:sm_90", "f16").save(folder / "model.anychip")
+    return folder
+
+
+def in_a_process(folder, *command):
+    environment = os.environ | {"LD_LIBRARY_PATH": str(folder)}
+    return subprocess.check_output([sys.executable, *command], env=environment, cwd=folder, text=True)
+
+
+def test_a_replay_launches_what_iree_does(folder):
+    calls = json.loads(in_a_process(folder, __file__))
+    products = set()
+    for by_iree, replayed, moved in calls:
+        assert by_iree == replayed == moved
+        (product,) = (name for name, *_ in by_iree if "matmul" in name)
+        products.add(product)
+    assert len(products) == len(calls)  # each size is in another band
+
+
+def test_a_profile_has_each_launch(folder):
+    options = ["model.anychip", "--device", "cuda", "--no-check", "--profile", "--json", "--seconds", "0.01"]
+    found = json.loads(in_a_process(folder, "-m", "anychip", "bench", *options))["profile"]
+    assert {"name": "triton.matmul", "calls": 1, "ms": 0.5}.items() <= next(
+        line for line in found["by_kernel"] if "matmul" in line["name"]
+    ).items()
+    assert {"layer", "norm"} <= {line["name"] for line in found["by_module"]}
+
+
+def test_the_tuner_drops_what_gives_no_result(folder):
+    in_a_process(folder, "-m", "anychip", "tune", "model.anychip", "-o", "t.json", "--at", "rows=7", "--seconds", "1")
+    (entry,) = json.loads((folder / "t.json").read_text())["entries"]
+    assert (entry["site"]["band"], entry["config"]) == ({"above": 0, "most": 16}, "usual")
+
+
+def launches() -> list:
+    """For each size: IREE's launches, a replay's, and those of a replay whose buffers have moved."""
+    from anychip.runtime import graphs
+
+    model, seen, nodes = anychip.load("model.anychip", "cuda", check=False), [], {}
+    replayer = model._executor._replayer
+    steps = {step.kernel: step for step in replayer._schedule.steps}
+
+    def note(name, shape, arguments):
+        if step := steps.get(name.decode()):
+            widths = [ctypes.c_uint64] * len(step.places) + [ctypes.c_uint32] * len(step.constants)
+            values = [width.from_address(arguments[n]).value for n, width in enumerate(widths)]
+            return step.kernel, shape[:7], values[: len(step.places)], values[len(step.places) :]
+        assert name.decode().startswith((COPY, FILL))
+
+    def call(name, *arguments, driver=graphs.call):
+        driver(name, *arguments)
+        if name == "cuGraphCreate":
+            nodes.clear()
+        elif name in ("cuGraphAddKernelNode_v2", "cuGraphExecKernelNodeSetParams_v2"):
+            handle, given = arguments[0]._obj if "Add" in name else arguments[1], arguments[-1]._obj
+            pointers = ctypes.cast(given.arguments, ctypes.POINTER(ctypes.c_void_p))
+            nodes[handle.value] = note(ctypes.string_at(given.function), given.shape, pointers)
+        elif name == "cuGraphLaunch":
+            seen.extend(filter(None, nodes.values()))
+
+    types = None, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint32), ctypes.POINTER(ctypes.c_void_p)
+    hook = ctypes.CFUNCTYPE(*types)(lambda *launch: seen.append(note(*launch)))
+    ctypes.c_void_p.in_dll(ctypes.CDLL("libcuda.so.1"), "on_launch").value = ctypes.cast(hook, ctypes.c_void_p).value
+    graphs.call, kept = call, []
+
+    def once(rows):
+        """With each address as an offset from the first use of its buffer, unless that lasts from call to call."""
+        seen.clear()
+        assert [x.shape for x in model(np.zeros(rows, int))] == [(rows, 64), (2 * rows + 3, 64)]
+        recording, firsts, found = replayer.recording(((rows,),), [np.zeros(rows)]), {}, []
+        commands = [command for command in recording.commands if command.kernel in steps]
+        for (name, shape, addresses, constants), command in zip(seen, commands, strict=True):
+            own = [b if b in (0, 2) else None for b, _ in command.arguments]  # the input and the results
+            places = [at - (b is not None and firsts.setdefault(b, at)) for at, b in zip(addresses, own, strict=False)]
+            found.append((name, shape, places, constants))
+        kept.extend(model._executor.buffers.allocate(size) for size in (8 * rows, *recording.allocations))
+        return found
+
+    return [[once(rows) for _ in range(3)] for rows in (3, 100, 40000)]
+
+
+if __name__ == "__main__":
+    print(json.dumps(launches()))
