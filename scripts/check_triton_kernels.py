@@ -25,6 +25,9 @@ from anychip.kernels.sites import Attention, Size
 
 # These are also run 2**31 elements into their buffers.
 FAR = ("linear, 700 rows", "layer norm", "attention, long", "attention, causal, more queries")
+# Triton's interpreter cannot run Gluon, so those kernels get these in every configuration.
+THOROUGH = ("linear, long", "linear, gated", "linear, transposed", "convolution, pointwise", "attention")
+THOROUGH += ("attention, one query and key", "attention, huge scores", "attention, many heads, causal")
 
 
 class Job(NamedTuple):
@@ -83,7 +86,7 @@ def jobs(archs: list[int]) -> list[Job]:
                 plans = gpu.plans(site, CHIPS[arch])
                 for choice, plan in enumerate([] if isinstance(plans, Declined) else plans):
                     key = (plan.kernel, plan.config, dtype, arch)
-                    if key not in seen or (arch == archs[-1] and (not choice or plan.kernel == "hopper_attention")):
+                    if key not in seen or (arch == archs[-1] and (not choice or (plan.in_gluon and name in THOROUGH))):
                         found.append(Job(name, dtype, arch, choice))
                     seen.add(key)
     return found
@@ -94,11 +97,13 @@ def run(work: list[Job]) -> int:
     failures, context = 0, multiprocessing.get_context("fork")
     while work:
         with ProcessPoolExecutor(mp_context=context) as pool:
-            answers = list(pool.map(check_unless_broken, work))
-        for answer in (answer for answer in answers if isinstance(answer, str)):
-            print("FAILED", answer, flush=True)
-            failures += 1
-        work = [answer for answer in answers if isinstance(answer, Job)]
+            answers, work = pool.map(check_unless_broken, work), []
+            for answer in filter(None, answers):
+                if isinstance(answer, Job):
+                    work.append(answer)
+                else:
+                    print("FAILED", answer, flush=True)
+                    failures += 1
     return failures
 
 

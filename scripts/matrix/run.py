@@ -13,7 +13,9 @@ import multiprocessing.connection
 import os
 import sys
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +29,7 @@ from torch.utils import _pytree as pytree
 import anychip
 from anychip.dtypes import NUMPY, to_numpy
 from anychip.numerics import difference, tolerance_for
+from anychip.profiling import profile
 
 
 class Job(NamedTuple):
@@ -38,6 +41,7 @@ class Job(NamedTuple):
     device: str
     timed: bool
     peers: list[str]
+    profiled: bool
 
 
 def moved(call: suites.Call, device: str, dtype: torch.dtype | None) -> suites.Call:
@@ -71,9 +75,9 @@ def explain(call: int, output: int, found: np.ndarray, wanted: np.ndarray) -> st
 
 
 @torch.no_grad()
-def measure(job: Job) -> dict[str, Any]:
+def measure(job: Job, wait_for_turn: Callable[[], Any]) -> dict[str, Any]:
     """The error is against PyTorch in f32, on inputs that were rounded to the job's dtype."""
-    _, _, entry, dtype, path, device, timed, peers = job
+    _, _, entry, dtype, path, device, timed, peers, profiled = job
     home = "cuda" if entry.large and torch.cuda.is_available() else "cpu"
     torch.backends.mkldnn.enabled = False  # in torch 2.11 it gets some bf16 convolutions wrong
     torch.backends.mha.set_fastpath_enabled(False)
@@ -84,33 +88,50 @@ def measure(job: Job) -> dict[str, Any]:
     twin = converted(case.module, narrow) if narrow and timed else None
     module = copy.deepcopy(case.module).float() if narrow and not entry.large else case.module
     row: dict[str, Any] = {"error": 0.0, "right": True, "times": []}
+    races = []
     for position, call in enumerate(case.calls):
         call = moved(call, home, narrow)
         wide = moved(call, home, narrow and torch.float32)
         ours = moved(call, "cuda" if device.startswith("cuda") else "cpu", None)
         actual, expected = flat(model(*ours[0], **ours[1])), flat(module(*wide[0], **wide[1]))
+        if device.startswith("cuda") and not model.signature.state:  # the second call of a shape is replayed
+            args, kwargs = moved(call, "cuda", None)
+            if [x.tobytes() for x in flat(model(*args, **kwargs))] != [x.tobytes() for x in actual]:
+                row |= {"right": False, "detail": f"call {position} gives other results when it is repeated"}
         for number, (found, wanted) in enumerate(zip(actual, expected, strict=True)):
             gap = difference(found, wanted)
             row["error"] = max(row["error"], gap.relative)
             if not gap.within(tolerance_for(found.dtype, model.artifact.manifest.program.precision)):
                 row |= {"right": False, "detail": row.get("detail", "") + explain(position, number, found, wanted)}
         if timed and position in case.timed:
-            row["times"].append(timing.race(partial(model, *ours[0], **ours[1]), twin or case.module, call, peers))
+            race = timing.Race(partial(model, *ours[0], **ours[1]), twin or case.module, call, peers)
+            races.append((race, ours[1]))
+    if races:
+        wait_for_turn()
+    for race, inputs in races:
+        row["times"].append(race.run())
+        if profiled and inputs:
+            arrays = {name: to_numpy(value) for name, value in inputs.items()}
+            row["times"][-1]["profile"] = asdict(profile(model, arrays, case.module.state_dict(), seconds=0))
     return row
 
 
 def report(pipe: Any, job: Job) -> None:
     try:
-        pipe.send(measure(job))
+        pipe.send(measure(job, lambda: (pipe.send(None), pipe.recv())))
     except Exception as error:
         pipe.send({"right": False, "detail": f"{type(error).__name__}: {error}"[:400]})
 
 
-def finish(job: Job, pipe: Any) -> dict[str, Any]:
+def receive(pipe: Any) -> dict[str, Any] | None:
+    """`None` if the job is ready to be timed."""
     try:
-        row = pipe.recv() if pipe.poll() else {"right": False, "detail": "timed out"}
-    except EOFError:
-        row = {"right": False, "detail": "crashed"}
+        return pipe.recv() if pipe.poll() else {"right": False, "detail": "timed out"}
+    except (EOFError, OSError):
+        return {"right": False, "detail": "crashed"}
+
+
+def finish(job: Job, row: dict[str, Any]) -> dict[str, Any]:
     row = {"suite": Path(job.suite).stem, "case": job.name, "dtype": job.dtype, "device": job.device, **row}
     verdict = f"error {row['error']:.1e}" if row["right"] else f"WRONG: {row['detail']}"
     times = (f"\n  {timing.describe(each)}" for each in row.get("times", ()))
@@ -119,24 +140,34 @@ def finish(job: Job, pipe: Any) -> dict[str, Any]:
 
 
 def run_all(jobs: list[Job], at_once: int, timeout: float) -> list[dict[str, Any]]:
-    """Each in a process of its own, so that a crash or a hang is one result. Forked, so that imports are paid once."""
+    """Each in a process of its own, so that a crash or a hang is one result. Forked, so that imports are paid once.
+
+    Jobs are prepared side by side, and each is timed while the others wait.
+    """
     context, rows = multiprocessing.get_context("fork"), []
-    waiting, running = jobs[::-1], {}
-    while waiting or running:
-        while waiting and len(running) < at_once:
+    waiting, running, ready = jobs[::-1], {}, {}
+    while waiting or running or ready:
+        while waiting and not ready and len(running) < at_once:
             job = waiting.pop()
-            ours, theirs = context.Pipe(duplex=False)
+            ours, theirs = context.Pipe()
             process = context.Process(target=report, args=(theirs, job))
             process.start()
             theirs.close()
             running[ours] = job, process, time.monotonic() + timeout
-        ready = multiprocessing.connection.wait(running, 1)
+        if not running:
+            pipe, (job, process) = ready.popitem()
+            running[pipe] = job, process, time.monotonic() + timeout
+            pipe.send(None)
+        answered = multiprocessing.connection.wait(running, 1)
         for pipe, (job, process, deadline) in list(running.items()):
-            if pipe in ready or time.monotonic() > deadline:
-                rows.append(finish(job, pipe))
+            if pipe in answered or time.monotonic() > deadline:
+                del running[pipe]
+                if (row := receive(pipe)) is None:
+                    ready[pipe] = job, process
+                    continue
+                rows.append(finish(job, row))
                 process.kill()
                 process.join()
-                del running[pipe]
     return rows
 
 
@@ -148,6 +179,7 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", help="names of cases")
     parser.add_argument("--time", action="store_true", help="also time the large cases, one at a time")
     parser.add_argument("--compile", nargs="+", default=[], choices=timing.MODES, help="and time torch.compile so")
+    parser.add_argument("--profile", action="store_true", help="and write where our time goes to the JSON file")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--timeout", type=float, default=180, help="seconds for one case")
     parser.add_argument("--json", type=Path)
@@ -166,9 +198,10 @@ def main() -> int:
                 backends = {module.backend for module in anychip.Artifact.open(path).manifest.modules}
                 devices = [device for device in options.devices.split(",") if device.partition(":")[0] in backends]
                 jobs += [
-                    Job(suite, name, entry, dtype, path, device, options.time, options.compile) for device in devices
+                    Job(suite, name, entry, dtype, path, device, options.time, options.compile, options.profile)
+                    for device in devices
                 ]
-    rows = run_all(jobs, 1 if options.time else options.jobs, options.timeout)
+    rows = run_all(jobs, options.jobs, options.timeout)
     if options.json:
         options.json.write_text(json.dumps(rows, indent=1))
     print(timing.summary([each for row in rows for each in row.get("times", ())]), end="")

@@ -1,4 +1,4 @@
-"""Time one call beside PyTorch's ways of making it, and against the most that the device can multiply."""
+"""Time one call beside PyTorch's ways of making it, and against the most that the device can multiply and move."""
 
 import statistics
 import time
@@ -8,6 +8,7 @@ from typing import Any
 
 import suites
 import torch
+import torch._inductor.config
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import FlopCounterMode
@@ -18,20 +19,43 @@ _WARM_UP = 5  # turns. torch.compile records its CUDA graph in the first three.
 Contender = Callable[[], Any]
 
 
-def race(ours: Contender, module: torch.nn.Module, call: suites.Call, modes: list[str]) -> dict[str, Any]:
-    eager, first = partial(module, *call[0], **call[1]), pytree.tree_leaves(call)[0]
-    contenders = {"anychip": ours, "eager": eager}
-    if isinstance(module, suites.Function) and first.ndim == 4 and first.is_cuda:
-        contenders |= {f"SDPA by {name}": partial(_through, backend, eager) for name, backend in _BACKENDS.items()}
-    if not isinstance(module, suites.Function):
-        contenders |= {
-            mode: partial(torch.compile(module, mode=mode, dynamic=False), *call[0], **call[1]) for mode in modes
+class Race:
+    def __init__(self, ours: Contender, module: torch.nn.Module, call: suites.Call, modes: list[str]):
+        """Builds and warms every contender."""
+        eager, self._first = partial(module, *call[0], **call[1]), pytree.tree_leaves(call)[0]
+        self._contenders = {"anychip": ours, "eager": eager}
+        if not isinstance(module, suites.Function):
+            with torch._inductor.config.patch(freezing=True):
+                for mode in modes:
+                    compiled = torch.compile(module, mode=mode, dynamic=False)
+                    self._contenders[mode] = partial(compiled, *call[0], **call[1])
+                    medians({mode: self._contenders[mode]}, 0)
+        elif self._first.ndim == 4 and self._first.is_cuda:
+            self._contenders |= {f"SDPA by {name}": partial(_through, way, eager) for name, way in _BACKENDS.items()}
+        medians(self._contenders, 0)
+        with FlopCounterMode(display=False, custom_mapping=_ATTENTIONS) as counter:
+            tensors = pytree.tree_leaves([call, list(module.parameters()), eager()])
+        self._operations, self._dtype = counter.get_total_flops(), next(module.parameters(), self._first).dtype
+        self._bytes = sum(x.nbytes for x in tensors if isinstance(x, torch.Tensor))
+
+    def run(self) -> dict[str, Any]:
+        ms, device = medians(self._contenders), self._first.device
+        return {
+            "shape": list(self._first.shape),
+            "ms": ms,
+            "share": self._operations / ms["anychip"] / _peak(device, self._dtype),
+            "bandwidth": self._bytes / ms["anychip"] / _bandwidth(device),
         }
-    ms = _medians(contenders)
-    with FlopCounterMode(display=False) as counter:
-        eager()
-    share = counter.get_total_flops() / ms["anychip"] / _peak(first.device, next(module.parameters(), first).dtype)
-    return {"shape": list(first.shape), "ms": ms, "share": share}
+
+
+def _attention_operations(names: list[str], *args: Any, **kwargs: Any) -> int:
+    """PyTorch's own count refuses grouped heads, and includes the half that a causal mask hides."""
+    given = dict(zip(names, args, strict=False)) | kwargs
+    return 4 * given["query"].numel() * given["key"][-2] // (1 + given.get("is_causal", False))
+
+
+_OPS = [getattr(torch.ops.aten, f"_scaled_dot_product_{name}_attention") for name in ("cudnn", "flash", "efficient")]
+_ATTENTIONS = {op: partial(_attention_operations, [each.name for each in op.default._schema.arguments]) for op in _OPS}
 
 
 def _through(backend: SDPBackend, contender: Contender) -> Any:
@@ -39,7 +63,7 @@ def _through(backend: SDPBackend, contender: Contender) -> Any:
         return contender()
 
 
-def _medians(contenders: dict[str, Contender], seconds: float = 1.5) -> dict[str, float]:
+def medians(contenders: dict[str, Contender], seconds: float = 1.0) -> dict[str, float]:
     """Milliseconds, taking turns, with the device synchronised inside the timed region."""
 
     def once(contender: Contender) -> float:
@@ -62,13 +86,21 @@ def _peak(device: torch.device, dtype: torch.dtype) -> float:
     """Operations in a millisecond, for PyTorch's product of large matrices."""
     size = 8192 if device.type == "cuda" else 512
     x, y = torch.randn(2, size, size, device=device, dtype=dtype)
-    return 2 * size**3 / _medians({"product": partial(torch.matmul, x, y)}, 0.1)["product"]
+    return 2 * size**3 / medians({"product": partial(torch.matmul, x, y)}, 0.1)["product"]
+
+
+@cache
+def _bandwidth(device: torch.device) -> float:
+    """Bytes that a copy reads and writes in a millisecond."""
+    x, y = torch.randn(2, 1 << (29 if device.type == "cuda" else 24), device=device)
+    return 2 * x.nbytes / medians({"copy": partial(x.copy_, y)}, 0.05)["copy"]
 
 
 def describe(result: dict[str, Any]) -> str:
     ours = result["ms"]["anychip"]
     peers = (f"; {name} {ms:.3f} ms, {ms / ours:.2f}x ours" for name, ms in result["ms"].items() if name != "anychip")
-    return f"{result['shape']}: {ours:.3f} ms, {result['share']:.0%} of the matmul rate{''.join(peers)}"
+    shares = f"{result['share']:.0%} of the matmul rate, {result['bandwidth']:.0%} of the bandwidth"
+    return f"{result['shape']}: {ours:.3f} ms, {shares}{''.join(peers)}"
 
 
 def summary(results: list[dict[str, Any]]) -> str:

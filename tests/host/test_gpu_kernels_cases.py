@@ -379,6 +379,7 @@ CASES: dict[str, Callable[[str], Case]] = {
         if name
     },
     "linear, gated": lambda t: linear(t, 150, 200, 136, bias=True, activation="silu", gated=True),
+    "linear, long": lambda t: linear(t, 9100, 200, 1032, bias=True, residual=True, activation="gelu"),
     "linear, deep": lambda t: linear(t, 70, 2120, 72, dynamic=False, bias=True, residual=True),
     "linear, few rows, gated": lambda t: linear(t, 3, 4104, 40, dynamic=False, activation="gelu", gated=True),
     "linear, tf32": lambda t: linear(t, 150, 200, 264, tf32=t == "f32"),
@@ -397,6 +398,7 @@ CASES: dict[str, Callable[[str], Case]] = {
         residual=True,
         activation="hardswish",
     ),
+    "convolution, patches": lambda t: images(t, (2, 17, 24, 3), Slide(8, 8), Slide(8, 8), 40, dynamic=False),
     "convolution, tf32": lambda t: images(t, (2, 9, 11, 24), THREE, THREE, 40, tf32=t == "f32"),
     "depthwise": lambda t: images(
         t, (2, 9, 11, 72), Slide(3, 2, 1, 1), Slide(5, 1, 2, 3), 72, groups=72, **RESIDUAL_FIRST
@@ -441,6 +443,7 @@ CASES: dict[str, Callable[[str], Case]] = {
     "attention, window, padding": lambda t: attention(t, 2, 1, 200, 90, 32, mask="bool", window=3),
     "attention, tf32": lambda t: attention(t, 1, 2, 70, 70, 64, tf32=t == "f32"),
     "attention, grouped, heads of 128": lambda t: attention(t, 2, 4, 300, 300, 128, kv_heads=2, causal=True),
+    "attention, many heads, causal": lambda t: attention(t, 5, 16, 600, 520, 64, kv_heads=4, causal=True),
     "attention, long": lambda t: attention(t, 1, 1, 128, 1024, 128, layout="heads", dynamic=False),
     "attention, large heads, float mask": lambda t: attention(t, 2, 1, 40, 70, 200, mask="f32", form="full"),
     "attention, grouped": lambda t: attention(t, 2, 4, 40, 40, 80, kv_heads=2, layout="joined", causal=True),

@@ -23,19 +23,21 @@ LARGE = {"linear, 700 rows", "linear, 700 known rows", "linear, 60 known rows", 
 
 
 def applies(name: str, target: str, dtype: str) -> bool:
+    if name in ("linear, long", "attention, many heads, causal"):  # they are to give a Gluon program many tiles
+        return False
     return (name not in LARGE or dtype == "f16") and ("fp8 products" not in name or target == "cuda:sm_90")
 
 
 def plans(case, target: str) -> list:
     """The interpreter cannot run Gluon."""
-    return [plan for plan in gpu.plans(case.site, CHIPS[target]) if plan.kernel != "hopper_attention"]
+    return [plan for plan in gpu.plans(case.site, CHIPS[target]) if not plan.in_gluon]
 
 
 def interpret(name: str, target: str, dtype: str, choice: int = 0) -> float:
     torch.manual_seed(0)
     case = CASES[name](dtype)
     plan = plans(case, target)[choice]
-    given = case.laid_out(plan.layouts) | {"parts": torch.full((plan.second_bytes(case.sizes) // 4,), torch.nan)}
+    given = case.laid_out(plan.layouts) | {"parts": torch.full((plan.second_bytes(case.sizes) // 2,), torch.nan)}
     buffers = {name: kind and given[name] for name, kind in plan.buffers.items()}
     buffers |= {name: given[name].view(torch.float8_e4m3fn) for name, kind in plan.buffers.items() if kind == "fp8"}
     sizes = {name: case.sizes[name] if size.value is None else size.value for name, size in plan.sizes.items()}

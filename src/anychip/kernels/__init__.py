@@ -1,6 +1,6 @@
 """Kernel sources, when each applies, and its configurations."""
 
-from anychip.kernels import cpu, gpu
+from anychip.kernels import cpu, gpu, portable
 from anychip.kernels.launch import Candidates, Declined, Launch
 from anychip.kernels.sites import Norm, Site
 from anychip.targets import Target
@@ -19,12 +19,14 @@ def offer(site: Site, target: Target, choice: str | None = None) -> Launch | Dec
         return cpu.offer(site, target.vectors)
     if target.triton:
         return gpu.offer(site, target.triton)
-    return Declined(f"no kernels for {target.name} yet")
+    return portable.offer(site) if target.shaders else Declined(f"there are no kernels for {target.name}")
 
 
 def bands(site: Site, target: Target) -> list[Site]:
     """`site` itself, or where its best configuration depends on a dynamic size, a copy for each band of that size."""
-    return gpu.bands(site, target.triton) if target.triton and not target.plain else [site]
+    if target.plain or target.vectors:
+        return [site]
+    return gpu.bands(site, target.triton) if target.triton else portable.bands(site)
 
 
 def candidates(site: Site, target: Target) -> Candidates:

@@ -50,13 +50,33 @@ class CodeObject:
 
 
 @dataclass(frozen=True)
+class Steps:
+    """The most turns that a thread's loops take: `fixed`, and `more` for `every` so many of a size that is passed."""
+
+    fixed: int
+    size: str | None = None
+    more: int = 0
+    every: int = 1
+
+
+@dataclass(frozen=True)
+class ShaderCode:
+    """The body of an MLIR function, which reads its buffers and sizes through IREE's `hal.interface` ops."""
+
+    text: str
+    layout: str
+    threads: int
+    steps: Steps
+
+
+@dataclass(frozen=True)
 class Launch:
     """Code for one site. Its buffers are `inputs`, then the result, then the scratch buffer if it asks for one."""
 
     kernel: str  # what `anychip inspect` shows: "triton.matmul"
     config: str  # and beside it: "128x256x64, 8 warps, 3 stages"
     name: str  # the symbol; launches with the same name have the same code
-    code: VectorCode | Ptx | CodeObject
+    code: VectorCode | Ptx | CodeObject | ShaderCode
     inputs: tuple[str, ...]
     sizes: tuple[str, ...]  # passed at run time
     grid: Callable[[Sizes], tuple[Any, Any, Any]]

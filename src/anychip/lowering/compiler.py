@@ -71,7 +71,7 @@ def _between_halves(source: str, lowered: Lowered) -> str:
     with ir.Context() as context, ir.Location.unknown():
         context.enable_multithreading(False)
         module = ir.Module.parse(source)
-        rewrite_dispatches(module, target.loops)
+        rewrite_dispatches(module, target.loops, lowered.launches)
         executables.fill(module, lowered.launches)
         if lowered.scheduled_results:
             waiting = {

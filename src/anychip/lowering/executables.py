@@ -1,5 +1,6 @@
 """Wrap a kernel's code as an IREE executable. Its workload is its grid, which the call site computes."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from iree.compiler import ir, passmanager
 
 from anychip.errors import CompileError
-from anychip.kernels.launch import Launch, Ptx, VectorCode
+from anychip.kernels.launch import Launch, Ptx, ShaderCode, VectorCode
 
 _GRID = "%x: index, %y: index, %z: index"
 _BARRIER = "util.optimization_barrier"
@@ -16,14 +17,14 @@ _COUNT = "-> (index, index, index)"
 
 def entry_point(launch: Launch) -> str:
     """The symbol to give `flow.dispatch`."""
-    return f"@{launch.name}::{'' if isinstance(launch.code, VectorCode) else '@binary::'}@{launch.name}"
+    return f"@{launch.name}::{'' if isinstance(launch.code, VectorCode | ShaderCode) else '@binary::'}@{launch.name}"
 
 
-def declare(launch: Launch, hollow: bool = False) -> str:
+def declare(launch: Launch, hollow: bool = False, translation: str = "") -> str:
     """The module-level op for `launch`, to be called as `flow.dispatch entry_point[x, y, z](inputs, sizes)`.
 
     IREE's first half has nothing to do for a CPU kernel, but would spend most of its time walking it. So a `hollow` one
-    has a barrier in place of its body, until `fill` puts that back.
+    has a barrier in place of its body, until `fill` puts that back. A shader needs its target's `translation`.
     """
     name, code = launch.name, launch.code
     if isinstance(code, VectorCode):
@@ -36,6 +37,14 @@ def declare(launch: Launch, hollow: bool = False) -> str:
             stream.return %x, %y, %z : index, index, index
           }}
           builtin.module {{ func.func @{name}{code.text} }}
+        }}"""
+    if isinstance(code, ShaderCode):
+        info = re.sub(r"workgroup_size = \[\d+", f"workgroup_size = [{code.threads}", translation)
+        return f"""hal.executable.source private @{name} {{
+          hal.executable.export public @{name} ordinal(0) {code.layout} count(%device: !hal.device, {_GRID}) {_COUNT} {{
+            hal.return %x, %y, %z : index, index, index
+          }}
+          builtin.module {{ func.func @{name}() attributes {{translation_info = {info}}} {{ {code.text}\nreturn }} }}
         }}"""
     bindings = ["#hal.pipeline.binding<storage_buffer, ReadOnly>"] * len(launch.inputs)
     bindings += ["#hal.pipeline.binding<storage_buffer>"] * (2 if launch.scratch else 1)

@@ -155,7 +155,6 @@ def _dispatch(
     result: Value,
     kind: TensorType,
 ) -> tuple[Value, Scratch | None]:
-    b.declare(kernel.name, executables.declare(kernel, hollow=True))
     scalars = [index(b, known[name]) for name in kernel.sizes]
     if not isinstance(kernel.code, VectorCode):
         scalars = [b.create("arith.index_cast", [scalar], ["i32"])[0] for scalar in scalars]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from anychip.artifact.manifest import Binding, SiteChoice
 from anychip.errors import AnychipError, CompileError
-from anychip.kernels.launch import CodeObject, Launch, Ptx, VectorCode
+from anychip.kernels.launch import CodeObject, Launch, Ptx, ShaderCode, VectorCode
 from anychip.kernels.table import Table
 from anychip.lowering import rewriter
 from anychip.lowering.ir import Module
@@ -17,6 +17,7 @@ from anychip.lowering.passes.expand_pooling import expand_pooling
 from anychip.lowering.passes.expand_quantized_ops import expand_quantized_ops
 from anychip.lowering.passes.find_windows import find_windows
 from anychip.lowering.passes.flatten_matmul import flatten_matmul
+from anychip.lowering.passes.fold_query_scale import fold_query_scale
 from anychip.lowering.passes.fold_scales import fold_scales
 from anychip.lowering.passes.fuse_attention import fuse_attention
 from anychip.lowering.passes.fuse_convolution import fuse_convolution
@@ -49,6 +50,7 @@ SHARED = (
     simplify_views,
     fuse_attention,
     simplify_views,
+    fold_query_scale,
     group_heads,
     simplify_mask,
     fuse_norm,
@@ -85,7 +87,7 @@ LEGALISE = (
     lower_bitcasts,
     lower_dynamic_views,
 )
-_SUFFIXES = {VectorCode: "mlir", Ptx: "ptx", CodeObject: "s"}
+_SUFFIXES = {VectorCode: "mlir", Ptx: "ptx", CodeObject: "s", ShaderCode: "mlir"}
 OPS_FILE = "anychip-ops"
 # After one of these a size may depend on a tensor's values, and the size of the workspace is not known in advance.
 _READ_BACKS = ("aten.item", "aten._local_scalar_dense")
@@ -136,7 +138,7 @@ def lower(program: Program, target: Target, dump: Path | None = None, tuning: Ta
         Binder(),
     )
     layouts = (simplify_views, sink_permutes) if (target.vectors or target.triton) and not target.plain else ()
-    windows = (find_windows,) if target.triton and not target.plain else ()
+    windows = (find_windows,) if not target.vectors and not target.plain else ()
     _run(module, (*windows, selection.as_pass(), *layouts, *LEGALISE, binder.as_pass()), dump)
     for name, launch in selection.launches.items() if dump else ():
         _write(dump, f"kernels/{name}.{_SUFFIXES[type(launch.code)]}", launch.code.text)

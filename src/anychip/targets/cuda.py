@@ -6,7 +6,8 @@ from anychip.targets.target import Loops, Target, TritonChip
 
 _KB = 1024
 _ALIGNMENT = "--iree-stream-resource-min-offset-alignment=256"  # tensors start on a cache line, as cudaMalloc's do
-_LOOPS = Loops.on_gpu("all but contractions", "pipeline", 128)
+# A large card holds this many workgroups at once. Starting more costs more than their work.
+_LOOPS = replace(Loops.on_gpu("all but contractions", "pipeline", 128), most_workgroups=2112)
 
 
 def _cuda(arch: int) -> Target:

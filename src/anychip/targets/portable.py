@@ -28,6 +28,7 @@ def _vulkan(name: str, threads: int, requires: frozenset[str] = frozenset(), ran
         requires,
         replace(Loops.on_gpu("all", "spirv_pipeline", threads), block=4, counted=True),
         rank,
+        shaders=True,
         lacks=frozenset({"bf16", "f64"}),
         relaxed_floats=True,
         queued_allocations=False,
@@ -43,6 +44,7 @@ TARGETS = (
         ("--iree-hal-target-device=metal", "--iree-metal-compile-to-metallib=false", _NARROW_INDICES),
         frozenset(),
         Loops.on_gpu("all", "spirv_pipeline", 64),
+        shaders=True,
         lacks=frozenset({"bf16", "f64"}),
     ),
 )

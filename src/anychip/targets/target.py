@@ -32,6 +32,7 @@ class Loops:
     threads: int  # in a workgroup
     batch: int  # elements for a workgroup at a time
     translation: str = ""  # tells IREE to lower the code as it stands
+    most_workgroups: int = 65535  # as Vulkan allows along one axis. Beyond it, each workgroup takes several turns.
     block: int = 1  # a thread computes a square of this side in a large product
     counted: bool = False  # the module reports how many steps its threads take, which some drivers limit
 
@@ -52,6 +53,7 @@ class Target:
     rank: int = 0  # among the targets that a device can run, the highest wins
     vectors: VectorUnit | None = None
     triton: TritonChip | None = None
+    shaders: bool = False  # it takes the portable kernels
     lacks: frozenset[str] = frozenset()  # element types that the code generator has no arithmetic for
     relaxed_floats: bool = False  # its SPIR-V has to ask the driver to honour NaNs and infinities
     matrix_units: bool = True  # whether IREE's own code may use them
@@ -65,7 +67,7 @@ class Target:
     @property
     def has_plain_path(self) -> bool:
         """Whether that differs from its usual one."""
-        return bool(self.vectors or self.triton or self.loops.takes != "all")
+        return bool(self.vectors or self.triton or self.shaders or self.loops.takes != "all")
 
     def as_plain(self) -> "Target":
         return replace(self, plain=True, workspace=False, replays=False, loops=replace(self.loops, takes="all"))

@@ -19,6 +19,7 @@ _PIECES, _PIECE = 64, 1 << 12  # of a large result that are compared, and the el
 
 class Card:
     def __init__(self, ordinal: int):
+        call("cuInit", 0)
         call("cuCtxSetCurrent", context(ordinal))
         self._ordinal = ordinal
         self._copies: dict[int, list[_Memory]] = {}  # by the identity of the array, which outlives the race

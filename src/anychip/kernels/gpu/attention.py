@@ -20,14 +20,9 @@ class Tiling:
     warps: int
     stages: int
     tma: bool = False
-    specialised: bool = False  # some warps only load. Triton 3.6 then needs TMA for `q` and the result too.
 
     def __str__(self) -> str:
-        return (
-            f"{self.m}x{self.n}, {self.warps} warps, {self.stages} stages"
-            + ", TMA" * self.tma
-            + ", specialised" * self.specialised
-        )
+        return f"{self.m}x{self.n}, {self.warps} warps, {self.stages} stages" + ", TMA" * self.tma
 
 
 # By the widest head that each serves.
@@ -41,7 +36,6 @@ FEW_QUERIES = {64: Tiling(16, 128, 4, 3), 128: Tiling(16, 64, 4, 3), 256: Tiling
 LONG = Tiling(128, 64, 4, 2, tma=True)  # two share a processor, so one's softmax overlaps the other's products
 LONG_CAUSAL = Tiling(64, 64, 4, 3, tma=True)
 LONG_FULL_MASK = Tiling(128, 128, 8, 2, tma=True)
-SPECIALISED = Tiling(128, 128, 4, 2, tma=True, specialised=True)
 _OTHERS = (
     Tiling(64, 32, 4, 3),
     Tiling(64, 128, 4, 2),
@@ -68,9 +62,7 @@ def plans(site: Attention, chip: TritonChip) -> list[Plan] | Declined:
     found = [_plan(site, tiling, chip) for tiling in dict.fromkeys([*_tilings(site, chip, width), SMALLEST])]
     if _suits_gluon(site, chip):
         place = 0 if _is_long(site) else -1
-        found[place:place] = [
-            _gluon_plan(site, stages, turns) for stages, turns in ((2, 2), (2, 3), (2, 0), (2, 1), (3, 2))
-        ]
+        found[place:place] = [_gluon_plan(site, 2, turns) for turns in (True, False)]
     return found
 
 
@@ -101,7 +93,6 @@ def _tilings(site: Attention, chip: TritonChip, width: int) -> list[Tiling]:
         return [pick(FEW_QUERIES), *FEW_QUERIES.values()]
     with_tma = is_hopper(chip) and _suits_tma(site, "k", "v")
     long, others = with_tma and 64 < width <= 128 and _is_long(site), [*_OTHERS, *_TMA_OTHERS * with_tma]
-    others += [SPECIALISED] if with_tma and not site.mask and not site.window and _suits_tma(site, "q", "out") else []
     if site.mask and site.sizes["mask_row"].value != 0:
         return [*[LONG_FULL_MASK] * long, pick(FULL_MASK), *others]
     return [*[LONG_CAUSAL if site.causal else LONG] * long, pick(HOPPER if is_hopper(chip) else AMPERE), *others]
@@ -116,7 +107,7 @@ def _suits_gluon(site: Attention, chip: TritonChip) -> bool:
 def _gluon_plan(site: Attention, stages: int, turns: bool) -> Plan:
     return Plan(
         kernel="hopper_attention",
-        config=f"128x128, specialised warps, {stages} stages" + f", v{turns}",
+        config=f"128x128, specialised warps, {stages} stages" + ", free" * (not turns),
         buffers=dict.fromkeys(("q", "k", "v", "out"), site.dtype),
         sizes={name: site.sizes[name] for name in ("batch", *_SIZES)},
         constants={
@@ -170,7 +161,6 @@ def _plan(site: Attention, tiling: Tiling, chip: TritonChip) -> Plan:
             "HEAD_BLOCK": _block(site.head_size),
             "VALUE_BLOCK": _block(site.value_size),
             "TMA": tiling.tma,
-            "SPECIALISED": tiling.specialised,
         },
         warps=tiling.warps,
         stages=tiling.stages,

@@ -67,13 +67,13 @@ def compile_plan(plan: Plan, chip: TritonChip) -> Launch | None:
         **{name: size.value for name, size in plan.sizes.items() if name not in passed},
         **plan.constants,
     }
-    options = plan.warps, plan.stages, plan.cluster
+    options = plan.warps, plan.stages, plan.cluster, plan.registers
     compiled = _compile(plan.kernel, tuple(parameters), tuple(constants.items()), *options, chip)
     if compiled is None:
         return None
 
     def scratch(sizes: Sizes) -> object:
-        return plan.count_programs(sizes) * compiled.scratch + ptx.SCRATCH_ALIGNMENT
+        return plan.count_programs(sizes) * compiled.scratch + 2 * ptx.SCRATCH_ALIGNMENT + plan.second_bytes(sizes)
 
     return Launch(
         kernel=f"triton.{plan.kernel}",
@@ -96,6 +96,7 @@ def _compile(
     warps: int,
     stages: int,
     cluster: int,
+    registers: int | None,
     chip: TritonChip,
 ) -> _Compiled | None:
     import triton
@@ -112,6 +113,7 @@ def _compile(
     options: dict[str, object] = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
     # What Triton assembles is not used, since the PTX has yet to be edited.
     options |= {"ptx_version": ptx.version(chip), "ptx_options": "-O0"} if chip.backend == "cuda" else {}
+    options |= {"maxnreg": registers} if registers else {}
     language = GluonASTSource if function.is_gluon() else ASTSource
     with _without_line_info:
         result = triton.compile(language(function, signature, dict(constants), hints), target, options)
@@ -134,8 +136,11 @@ def _compile(
         )
     text = ptx.strip_comments(result.asm["ptx"])
     if metadata.global_scratch_size:
-        order.insert(sum(parameter.type.startswith("*") for parameter in parameters), len(declared))
         text = ptx.align_pointer(text, len(declared))
+        if "parts" in declared:  # a launch has one scratch buffer
+            text = ptx.redirect(text, len(declared), declared.index("parts"))
+        else:
+            order.insert(sum(parameter.type.startswith("*") for parameter in parameters), len(declared))
     text = ptx.keep_parameters(text, order)
     text = ptx.in_clusters(text, cluster) if cluster > 1 else text
     name = named(text := ptx.overlapping(text) if is_hopper(chip) else text)

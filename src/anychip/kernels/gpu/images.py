@@ -1,18 +1,19 @@
 """Plans for convolution and pooling."""
 
 import math
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Any
 
 from anychip.kernels.gpu import matmul, tilings
 from anychip.kernels.gpu.plan import Constant, Plan, check_extents, power_of_two, precision
 from anychip.kernels.gpu.tilings import Product, Tiling
 from anychip.kernels.launch import Declined, Sizes, ceil_div
-from anychip.kernels.sites import Band, Convolution, Pooling
+from anychip.kernels.sites import Band, Convolution, Pooling, Size, Slide
 from anychip.targets.target import TritonChip
 from anychip.weights.layouts import Layout
 
 _PIXELS = ("batch", "out_height", "out_width")
+_BY_TAP = {"weight": Layout(panel=1)}  # [outputs, height, width, channels]
 _BLOCK = 2048  # elements that a program of `windows` has
 
 
@@ -25,7 +26,7 @@ def plans(site: Convolution | Pooling, chip: TritonChip) -> list[Plan] | Decline
         return Declined("there is no Triton kernel for quantized convolution")
     if isinstance(site, Pooling) or _is_depthwise(site):
         return [_windows(site)]
-    product = _product(site, chip)
+    product = _product(site := _in_patches(site), chip)
     return [_convolution(site, product, tiling, chip) for tiling in tilings.ranked(product, chip)]
 
 
@@ -38,6 +39,15 @@ def bands(site: Convolution, chip: TritonChip) -> list[Band]:
 
 def _is_depthwise(site: Convolution) -> bool:
     return site.channels == site.outputs == site.groups
+
+
+def _in_patches(site: Convolution) -> Convolution:
+    """Where windows lie side by side, each line of one is read as a single pixel with more channels."""
+    taps, width = site.across.taps, site.sizes["width"].value
+    if site.groups > 1 or site.across != Slide(taps, taps) or not site.unpadded or not width or width % taps:
+        return site
+    sizes = {**site.sizes, "width": Size(width // taps)}
+    return replace(site, sizes=sizes, channels=site.channels * taps, across=Slide(1))
 
 
 def _is_static(site: Convolution) -> bool:
@@ -55,8 +65,8 @@ def _pixels(sizes: Sizes) -> Any:
 def _product(site: Convolution, chip: TritonChip) -> Product:
     rows = _least(site) if _is_static(site) else tilings.typical(site.band, max(_least(site), 49))
     channels, taps = site.channels // site.groups, site.down.taps * site.across.taps
-    kind = matmul.kind(site, chip)
-    return Product(rows, taps * channels, site.outputs // site.groups, kind, channels % 8 == 0, not site.pointwise)
+    shape = rows, taps * channels, site.outputs // site.groups, matmul.kind(site, chip)
+    return Product(*shape, channels % 8 == 0, not site.pointwise, plain_result=site.outputs % 8 == 0)
 
 
 def _constants(site: Convolution | Pooling) -> dict[str, Constant]:
@@ -67,12 +77,16 @@ def _constants(site: Convolution | Pooling) -> dict[str, Constant]:
 
 
 def _convolution(site: Convolution, product: Product, tiling: Tiling, chip: TritonChip) -> Plan:
+    if tiling.groups:
+        return replace(
+            matmul.specialised(site, tiling, site.channels, _constants(site)["ORDER"], False), layouts=_BY_TAP
+        )
     return Plan(
         kernel="convolution",
         config=str(tiling),
         buffers={"x": site.dtype, "weight": site.dtype, **matmul.epilogue_buffers(site, tiling.split)},
         sizes=site.sizes,
-        layouts={"weight": Layout(panel=1)},
+        layouts=_BY_TAP,
         **matmul.tiled(
             tiling,
             lambda sizes: product.programs(tiling, _pixels(sizes)) * site.groups,

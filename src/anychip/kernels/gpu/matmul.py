@@ -5,16 +5,18 @@ from collections.abc import Callable
 from typing import Any
 
 from anychip.kernels.gpu import tilings
-from anychip.kernels.gpu.plan import Constant, Plan, check_extents, is_hopper, precision
+from anychip.kernels.gpu.plan import PROCESSORS, Constant, Plan, check_extents, is_hopper, precision
 from anychip.kernels.gpu.tilings import Product, Tiling
 from anychip.kernels.launch import Declined, Sizes
-from anychip.kernels.sites import Band, Convolution, Linear
+from anychip.kernels.sites import Band, Convolution, Linear, Size
 from anychip.targets.target import TritonChip
 
 
 def plans(site: Linear, chip: TritonChip) -> list[Plan] | Declined:
     if declined := check_extents(rows=site.sizes["rows"].value, inputs=site.inputs, outputs=site.outputs):
         return declined
+    if site.gated and site.transposed:
+        return Declined("a gate's matrix must have a row for each output")
     if site.packing and site.packing.rounds and site.packing.element == "fp8" and not is_hopper(chip):
         return Declined("the kernel for fp8 products needs sm_90")
     product = _product(site, chip)
@@ -24,7 +26,8 @@ def plans(site: Linear, chip: TritonChip) -> list[Plan] | Declined:
 
 def bands(site: Linear, chip: TritonChip) -> list[Band]:
     product = _product(site, chip)
-    return [] if site.sizes["rows"].value else tilings.bands(product.sums, product.kind, chip)
+    rows = site.sizes["rows"]
+    return [] if rows.value else tilings.bands(product.sums, product.kind, chip, rows.multiple)
 
 
 def kind(site: Linear | Convolution, chip: TritonChip) -> str:
@@ -36,11 +39,11 @@ def kind(site: Linear | Convolution, chip: TritonChip) -> str:
 
 
 def _product(site: Linear, chip: TritonChip) -> Product:
-    rows = site.sizes["rows"].value or tilings.typical(site.band, 1)
+    rows = site.sizes["rows"].value or tilings.typical(site.band, site.sizes["rows"].multiple)
     step = 32 if kind(site, chip) == "unpacked" else 16 if site.packing else 8
     aligned = site.inputs % step == 0 and not (site.transposed and site.outputs % step)
-    irregular = site.gated and site.transposed
-    return Product(rows, site.inputs, site.outputs * (1 + site.gated), kind(site, chip), aligned, irregular)
+    sums, plain_result = site.outputs * (1 + site.gated), site.outputs % 8 == 0 and not site.wide_result
+    return Product(rows, site.inputs, sums, kind(site, chip), aligned, False, site.gated, plain_result)
 
 
 def epilogue_buffers(site: Linear | Convolution, split: int = 1) -> dict[str, str | None]:
@@ -59,6 +62,7 @@ def tiled(tiling: Tiling, programs: Callable[[Sizes], Any], **constants: Constan
         "constants": {**constants, "M": tiling.m, "N": tiling.n, "K": tiling.k, "SPLIT": tiling.split},
         "warps": tiling.warps,
         "stages": tiling.stages,
+        "registers": tiling.registers,
         "programs": programs,
         "cluster": tiling.split,
         "second_result": (lambda sizes: programs(sizes) * (4 * tiling.m * tiling.n)) if tiling.split > 1 else None,
@@ -79,7 +83,33 @@ def _shared(site: Linear, product: Product, tiling: Tiling, chip: TritonChip, **
     )
 
 
+def specialised(site: Linear | Convolution, tiling: Tiling, inputs: int, order: Constant, transposed: bool) -> Plan:
+    buffers = {"x": site.dtype, "weight": site.dtype, **epilogue_buffers(site)}
+    return Plan(
+        kernel="hopper_matmul",
+        config=str(tiling),
+        buffers={name: dtype for name, dtype in buffers.items() if name != "parts"},
+        sizes={name: site.sizes.get(name, Size(1)) for name in ("rows", "batch", "out_height", "out_width")},
+        constants={
+            "INPUTS": inputs,
+            "OUTPUTS": site.outputs,
+            "ACTIVATION": site.activation,
+            "ORDER": order,
+            "TRANSPOSED": transposed,
+            "M": tiling.m // tiling.groups,
+            "N": tiling.n,
+            "SHARING": tiling.groups,
+            "STAGES": tiling.stages,
+        },
+        warps=tiling.warps,
+        stages=1,
+        programs=lambda _: PROCESSORS,
+    )
+
+
 def _direct(site: Linear, product: Product, tiling: Tiling, chip: TritonChip) -> Plan:
+    if tiling.groups:
+        return specialised(site, tiling, site.inputs, "gated" if site.gated else None, site.transposed)
     element = {"int8": "i8", "fp8": "fp8"}[site.packing.element] if site.packing else site.dtype
     scales = "f32" if site.packing else None
     return Plan(
@@ -103,5 +133,7 @@ def _unpacking(site: Linear, product: Product, tiling: Tiling, chip: TritonChip)
         config=f"{packing.element} weights, {tiling}",
         buffers={"x": site.dtype, **parts, **epilogue_buffers(site, tiling.split)},
         sizes={"rows": site.sizes["rows"]},
-        **_shared(site, product, tiling, chip, GROUP=packing.group, RUN=run, PAIRS=pairs, STAGES=tiling.stages),
+        **_shared(
+            site, product, tiling, chip, GROUP=packing.group, RUN=run, PAIRS=pairs, STAGES=tiling.stages, TMA=tiling.tma
+        ),
     )

@@ -28,7 +28,12 @@ class Plan:
     programs: Callable[[Sizes], Any]  # grids are flat, because y and z stop at 65535
     second_result: Callable[[Sizes], Any] | None = None  # its bytes. It is the last buffer, and the launch's scratch.
     cluster: int = 1  # programs that run at the same time, and may wait for each other
+    registers: int | None = None  # the most for a thread, so that more programs fit on a processor
     layouts: Mapping[str, Layout] = field(default_factory=dict)
+
+    @property
+    def in_gluon(self) -> bool:
+        return self.kernel.startswith("hopper_")
 
     def count_programs(self, sizes: Sizes) -> Any:
         """The grid's length. `sizes` need hold only those that are passed at run time."""

@@ -49,6 +49,12 @@ def align_pointer(text: str, position: int) -> str:
     return edited
 
 
+def redirect(text: str, position: int, other: int) -> str:
+    """Read the parameter `other` wherever the one at `position` is read."""
+    old, new = (parameters(text)[n].split()[-1] for n in (position, other))
+    return text.replace(f"[{old}]", f"[{new}]")
+
+
 def in_clusters(text: str, size: int) -> str:
     end = _entry(text).end()
     return f"{text[:end]}\n.explicitcluster\n.reqnctapercluster {size}, 1, 1{text[end:]}"

@@ -23,11 +23,17 @@ class Tiling:
     stages: int
     split: int = 1  # programs that share a tile, each with a part of the inputs
     resident: int = 0  # programs that stay on each processor and load through TMA, or 0 for a program to a tile
+    tma: bool = False  # it loads through TMA, with a program to a tile
+    registers: int | None = None
+    groups: int = 0  # of warps that share a tile in `hopper_matmul`, or 0 for another kernel
 
     def __str__(self) -> str:
+        if self.groups:
+            return f"{self.m}x{self.n}, specialised warps{' in turn' * (self.groups == 1)}, {self.stages} stages"
         words = f"{self.m}x{self.n}x{self.k}, {self.warps} warps, {self.stages} stages"
         words += f", split {self.split}" * (self.split > 1)
-        return words + ", TMA" * bool(self.resident) + f" x{self.resident}" * (self.resident > 1)
+        words += f", {self.registers} registers" * bool(self.registers)
+        return words + ", TMA" * bool(self.resident or self.tma) + f" x{self.resident}" * (self.resident > 1)
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,8 @@ class Product:
     kind: str  # what is multiplied: "16 bits", "8 bits", "unpacked", "tf32" or "f32"
     aligned: bool  # every row starts on 16 bytes. Others are loaded in small pieces.
     gathered: bool = False  # so TMA cannot load it
+    gated: bool = False
+    plain_result: bool = False  # it has 16 bits, and its rows start on 16 bytes
 
     def programs(self, tiling: Tiling, rows: Any) -> Any:
         if tiling.resident:
@@ -63,18 +71,30 @@ _HOPPER = (
     Tiling(16, 64, 128, 4, 4),
     Tiling(16, 32, 256, 4, 3),
 )
+_SPECIALISED = tuple(
+    Tiling(m, n, 64, 4, stages, resident=1, groups=groups)
+    for m, n, groups, stages in (
+        (128, 256, 2, 4),  # which fits only with a gate
+        (128, 256, 2, 3),
+        (256, 128, 2, 3),
+        (192, 128, 3, 4),
+        (128, 128, 2, 6),
+        (128, 128, 1, 5),
+        (128, 64, 1, 8),
+    )
+)
 _AMPERE = (Tiling(128, 128, 32, 4, 4), Tiling(128, 64, 32, 4, 4), Tiling(64, 64, 64, 4, 4), Tiling(64, 32, 128, 4, 4))
 _AMD = (Tiling(128, 128, 64, 4, 2), Tiling(64, 64, 64, 4, 2), Tiling(32, 32, 64, 4, 2))  # within 64 KB
 _UNALIGNED = (Tiling(128, 64, 32, 4, 3), Tiling(64, 64, 32, 4, 3))
 _IEEE = (Tiling(128, 64, 16, 4, 3), Tiling(32, 32, 32, 4, 3))  # no tensor cores
-_UNPACKING = (
-    Tiling(128, 128, 64, 8, 3),
-    Tiling(64, 64, 128, 4, 3),
-    Tiling(16, 64, 256, 4, 3),
-    Tiling(16, 128, 256, 8, 3),
-    Tiling(16, 64, 256, 4, 4),
-    Tiling(16, 64, 128, 4, 5),
-    Tiling(16, 128, 128, 8, 5),
+_UNPACKING = (Tiling(128, 128, 64, 8, 3), Tiling(64, 64, 128, 4, 3), Tiling(16, 64, 256, 4, 3))
+_UNPACKING_BY_TMA = (
+    Tiling(128, 128, 128, 8, 3, tma=True),
+    Tiling(16, 64, 256, 4, 3, tma=True),
+    Tiling(16, 64, 256, 4, 4, tma=True),
+    Tiling(16, 64, 256, 4, 3, tma=True, registers=96),
+    Tiling(16, 64, 512, 4, 3, tma=True),
+    Tiling(16, 128, 256, 8, 4, tma=True, registers=128),
 )
 SMALLEST = Tiling(32, 32, 32, 4, 2)  # always fits
 
@@ -104,17 +124,22 @@ def ranked(product: Product, chip: TritonChip) -> list[Tiling]:
 
 
 def _family(product: Product, chip: TritonChip) -> tuple[Tiling, ...]:
-    if product.kind in ("f32", "unpacked"):
-        return _IEEE if product.kind == "f32" else _UNPACKING
+    if product.kind == "f32":
+        return _IEEE
+    if product.kind == "unpacked":
+        return _UNPACKING + _UNPACKING_BY_TMA * (is_hopper(chip) and product.aligned)
     if not product.aligned:
         return _UNALIGNED
     family = _HOPPER if is_hopper(chip) else _AMD if chip.backend == "hip" else _AMPERE
+    family += _SPECIALISED * (is_hopper(chip) and product.kind == "16 bits" and product.plain_result)
     size = {"8 bits": 1, "16 bits": 2, "tf32": 4}[product.kind]  # a step takes the same bytes of each
     return tuple(replace(tiling, k=2 * tiling.k // size) for tiling in family)
 
 
 def _suits(tiling: Tiling, product: Product) -> bool:
     """Whether its tiles are not mostly padding."""
+    if product.gated and tiling.groups and tiling.n < 128:
+        return False
     if tiling.m == FEW_ROWS:
         return product.rows <= 2 * FEW_ROWS
     fits = tiling.m < 2 * max(product.rows, 64) and tiling.n < 2 * max(product.sums, 64)

@@ -6,18 +6,19 @@ dispatch is rewritten here as loops simple enough to be right on every device.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from iree.compiler import ir, passmanager
 
 from anychip.errors import CompileError
+from anychip.kernels.launch import Launch, ShaderCode
 from anychip.lowering.loops.code import Code, Unsupported
 from anychip.lowering.loops.dispatch import Dispatch
 from anychip.lowering.loops.elements import reduced_loops
 from anychip.lowering.loops.ordered import SCAN, SCATTER, Ordered
 from anychip.lowering.loops.reductions import is_product
-from anychip.lowering.loops.steps import count_steps, counter
+from anychip.lowering.loops.steps import count_steps, counter, shader_counter
 from anychip.progress import log
 from anychip.targets.target import Loops
 
@@ -27,11 +28,14 @@ _TO_GENERICS = "builtin.module(func.func({}))".format(
 )
 
 
-def rewrite_dispatches(module: Any, style: Loops) -> None:
+def rewrite_dispatches(module: Any, style: Loops, kernels: Mapping[str, Launch]) -> None:
     """`module` is at the end of IREE's phase `PHASE`."""
     counters: dict[str, str] = {}
     for executable in [op for op in _children(module.operation) if op.name == "hal.executable"]:
         name = executable.attributes["sym_name"].value
+        if (kernel := kernels.get(name)) and isinstance(kernel.code, ShaderCode):
+            counters[name] = shader_counter(kernel.code.steps, kernel.sizes)
+            continue
         try:
             text, steps = _as_loops(executable, style)
         except Unsupported as reason:

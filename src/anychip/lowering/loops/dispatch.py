@@ -10,8 +10,6 @@ from anychip.lowering.loops.elements import LOAD, ORDINAL, STORE, Elements
 from anychip.lowering.loops.reductions import Reductions, thread_id
 from anychip.targets.target import Loops
 
-_MOST_WORKGROUPS = 65535  # along one axis, on Vulkan. Beyond it, each workgroup takes several turns.
-
 
 @dataclass(frozen=True)
 class _Group:
@@ -67,7 +65,7 @@ class Dispatch:
         for op in (op for op in self._ops if op.name == ORDINAL):
             given[op.result] = given[op.operands[0]] = Scalar(f"%w{op.attributes['ordinal'].value}", "index", code.top)
         count = code.op("arith.maxui", "index", self._workgroups(self._start(code, given)[0]), 1)
-        count, one = code.op("arith.minui", "index", count, _MOST_WORKGROUPS), code.index(1)
+        count, one = code.op("arith.minui", "index", count, self._style.most_workgroups), code.index(1)
         return "\n".join([*code.top.lines, f"hal.return {count.name}, {one.name}, {one.name} : index, index, index"])
 
     def _workgroups(self, elements: Elements) -> Size:
@@ -140,11 +138,12 @@ class Dispatch:
             lines = code.op("arith.divui", "index", first, width), code.op("arith.ceildivui", "index", end, width), 1
             return code.loop(first.scope, lines, [], each_line)
 
+        most = self._style.most_workgroups
         first, step = code.multiply(group, batch), code.multiply(groups, batch)
         if row_axes is not None:
-            code.loop(code.top, (group, row_count, groups), [], each_row, uniform=True, stride=_MOST_WORKGROUPS)
+            code.loop(code.top, (group, row_count, groups), [], each_row, uniform=True, stride=most)
         elif threads > 1 or not shape:
             bounds = code.add(first, thread), column_count, step
-            code.loop(code.top, bounds, [], lambda column, _: store_all(column, {}), stride=_MOST_WORKGROUPS * batch)
+            code.loop(code.top, bounds, [], lambda column, _: store_all(column, {}), stride=most * batch)
         else:
             code.loop(code.top, (first, column_count, step), [], each_batch)

@@ -4,11 +4,12 @@ The module keeps the largest count, and the runtime asks for it on such a driver
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from iree.compiler import ir
 
+from anychip.kernels.launch import Steps
 from anychip.lowering.loops.code import Code, Loop, Scalar, Size
 from anychip.lowering.queueing import find
 from anychip.program import STEPS_FUNCTION
@@ -53,6 +54,21 @@ def counter(code: Code, constants: int) -> str | None:
     total = steps(code.top.loops)
     if isinstance(total, int) and total < _HARMLESS:
         return None
+    return _keeping_most(host, total, constants)
+
+
+def shader_counter(steps: Steps, sizes: Sequence[str]) -> str:
+    """As `counter`, for a kernel of ours whose constants are `sizes`."""
+    host = Code()
+    if steps.size is None:
+        return _keeping_most(host, steps.fixed, len(sizes))
+    size = host.op("arith.index_castui", "index", Scalar(f"%c{sizes.index(steps.size)}", "i32", host.top))
+    return _keeping_most(
+        host, host.add(host.multiply(host.divide_up(size, steps.every), steps.more), steps.fixed), len(sizes)
+    )
+
+
+def _keeping_most(host: Code, total: Size, constants: int) -> str:
     result = host.index(total).name
     return "\n".join([
         f"({', '.join(f'%c{n}: i32' for n in range(constants))}) {{",

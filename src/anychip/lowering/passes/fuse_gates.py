@@ -15,7 +15,7 @@ def fuse_gates(op: Op, b: Builder) -> Value | None:
     (x, weight, bias, residual), (other_x, other_weight, other_bias, other_residual) = gate.args, up.args
     if not gate.attribute("activation") or up.attribute("activation") or residual or other_residual:
         return None
-    if x != other_x or weight.type != other_weight.type or kind(gate) != kind(up):
+    if x != other_x or weight.type != other_weight.type or kind(gate) != kind(up) or bool(bias) != bool(other_bias):
         return None
     biases = bias and concatenated(b, [bias, other_bias])
     return b.amend(gate, x, concatenated(b, [weight, other_weight]), biases, None, gated=True)

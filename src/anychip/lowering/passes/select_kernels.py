@@ -10,7 +10,7 @@ from anychip.artifact.manifest import SiteChoice
 from anychip.kernels import sites
 from anychip.kernels.launch import Declined, Launch
 from anychip.kernels.table import Table
-from anychip.lowering import native, tensors
+from anychip.lowering import executables, native, tensors
 from anychip.lowering.generics import packed_weight
 from anychip.lowering.ir import Op, Value
 from anychip.lowering.native import Scratch
@@ -89,7 +89,9 @@ class Selection:
         for name, layout in chosen[0][1].layouts.items():
             transposed = isinstance(request.site, sites.Linear) and request.site.transposed
             buffers[name] = _packed(b, tensors.transposed(b, buffers[name]) if transposed else buffers[name], layout)
-        self.launches |= {kernel.name: kernel for _, kernel in chosen}
+        for _, kernel in chosen:
+            self.launches[kernel.name] = kernel
+            b.declare(kernel.name, executables.declare(kernel, True, self.target.loops.translation))
         return native.launch(b, chosen, {**buffers, **made}, request.sizes, request.result)
 
     def _offer(self, whole: sites.Site) -> _Kernels | Declined:

@@ -21,7 +21,6 @@ def flash_attention(
     SCALE: tl.constexpr, CAUSAL: tl.constexpr, ADDITIVE: tl.constexpr, KEY_MASK: tl.constexpr,
     WINDOW: tl.constexpr, PRECISION: tl.constexpr, EMPTY_IS_ZERO: tl.constexpr, WHOLE_BLOCKS: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, HEAD_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, TMA: tl.constexpr,
-    SPECIALISED: tl.constexpr,
 ):  # fmt: skip
     blocks = (queries + M - 1) // M
     # The last queries see the most keys under a causal mask, so they start first.
@@ -41,11 +40,7 @@ def flash_attention(
     if TMA:
         k_blocks = tl.make_tensor_descriptor(k, [keys, HEAD_SIZE], [k_row, 1], [N, HEAD_BLOCK])
         v_blocks = tl.make_tensor_descriptor(v, [keys, VALUE_SIZE], [v_row, 1], [N, VALUE_BLOCK])
-    if SPECIALISED:
-        out_blocks = tl.make_tensor_descriptor(out, [queries, VALUE_SIZE], [out_row, 1], [M, VALUE_BLOCK])
-        q_block = tl.make_tensor_descriptor(q, [queries, HEAD_SIZE], [q_row, 1], [M, HEAD_BLOCK]).load([top, 0])
-    else:
-        q_block = _load_rows(q, top, queries, q_row, M, HEAD_SIZE, HEAD_BLOCK, False)
+    q_block = _load_rows(q, top, queries, q_row, M, HEAD_SIZE, HEAD_BLOCK, False)
 
     # The peak is subtracted before the change to base 2, which would turn a mask of finfo.min into -inf.
     # A positive scale keeps the scores' order, so without an added mask it can wait until then too.
@@ -57,7 +52,7 @@ def flash_attention(
     end = tl.minimum(keys, top + M) if CAUSAL else keys
     seen_by_all = tl.minimum(keys, top + 1) if CAUSAL else keys
     begin = tl.maximum(top - WINDOW + 1, 0) // N * N if WINDOW > 0 else 0
-    for start in tl.range(begin, end, N, warp_specialize=SPECIALISED):
+    for start in range(begin, end, N):
         start = tl.multiple_of(start, N)
         key = start + tl.arange(0, N)
         if TMA:
@@ -73,8 +68,7 @@ def flash_attention(
             else:
                 entries = tl.load(mask + key.to(tl.int64)[None, :] * mask_column, key[None, :] < keys, 0)
             scores = scores + entries.to(tl.float32) if ADDITIVE else tl.where(entries != 0, scores, HIDDEN)
-        # Triton 3.6 does not specialise a loop that has a branch.
-        if (CAUSAL or not WHOLE_BLOCKS) and (SPECIALISED or start + N > seen_by_all):
+        if (CAUSAL or not WHOLE_BLOCKS) and start + N > seen_by_all:
             last = tl.minimum(query, keys - 1)[:, None] if CAUSAL else keys - 1
             scores = tl.where(key[None, :] <= last, scores, HIDDEN)
         if WINDOW > 0 and start < top + M - WINDOW:
@@ -101,12 +95,9 @@ def flash_attention(
     if EMPTY_IS_ZERO:
         weight_sum = tl.where(weight_sum == 0, 1.0, weight_sum)
     total *= (1 / weight_sum)[:, None]
-    if SPECIALISED:
-        out_blocks.store([top, 0], total.to(out.dtype.element_ty))
-    else:
-        column = tl.arange(0, VALUE_BLOCK)[None, :]
-        inside = (query[:, None] < queries) & (column < VALUE_SIZE)
-        tl.store(out + query.to(tl.int64)[:, None] * out_row + column, total.to(out.dtype.element_ty), inside)
+    column = tl.arange(0, VALUE_BLOCK)[None, :]
+    inside = (query[:, None] < queries) & (column < VALUE_SIZE)
+    tl.store(out + query.to(tl.int64)[:, None] * out_row + column, total.to(out.dtype.element_ty), inside)
 
 
 @triton.jit

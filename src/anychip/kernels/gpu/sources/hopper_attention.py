@@ -8,12 +8,13 @@ beside the other's products. A program stays on its processor, and takes one blo
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from anychip.kernels.gpu.sources.rings import claim, end_turn, make_ring, release, take, wait_for_turn
 
 LOG2_E = gl.constexpr(1.4426950408889634)
 HIDDEN = gl.constexpr(float("-inf"))
 BLOCK, HALF = gl.constexpr(128), gl.constexpr(64)  # keys in a step and queries in a block; one group's queries
-TURNS = gl.constexpr(8)  # the first of two hardware barriers that Triton does not use
 
 
 @gluon.jit
@@ -58,36 +59,19 @@ def _describe(base, batch, heads, rows, by_batch, by_head, by_row, ROWS: gl.cons
 
 @gluon.jit
 def _slots(blocks, COUNT: gl.constexpr, READERS: gl.constexpr):
-    """Room for COUNT blocks, with a barrier that says that each is full and one that says that it is free."""
     shape: gl.constexpr = [COUNT, 1, 1, blocks.block_shape[2], blocks.block_shape[3]]
-    full = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(COUNT):
-        mbarrier.init(full.index(slot), 1)
-        mbarrier.init(free.index(slot), READERS)
-    return gl.allocate_shared_memory(blocks.dtype, shape, blocks.layout), full, free
+    return gl.allocate_shared_memory(blocks.dtype, shape, blocks.layout), make_ring(COUNT, READERS)
 
 
 @gluon.jit
 def _fill(slots, number, blocks, item, head, row):
-    data, full, free = slots
-    slot = number % data.shape[0]
-    mbarrier.wait(free.index(slot), (number // data.shape[0] & 1) ^ 1)
-    mbarrier.expect(full.index(slot), 2 * data.shape[3] * data.shape[4])
-    tma.async_copy_global_to_shared(blocks, [item, head, row, 0], full.index(slot), data.index(slot))
+    slot, full = claim(slots[1], number, 2 * blocks.block_type.numel)
+    tma.async_copy_global_to_shared(blocks, [item, head, row, 0], full, slots[0].index(slot))
 
 
 @gluon.jit
 def _take(slots, number):
-    data, full, _ = slots
-    slot = number % data.shape[0]
-    mbarrier.wait(full.index(slot), number // data.shape[0] & 1)
-    return data.index(slot).reshape([data.shape[3], data.shape[4]])
-
-
-@gluon.jit
-def _release(slots, number):
-    mbarrier.arrive(slots[2].index(number % slots[0].shape[0]))
+    return slots[0].index(take(slots[1], number)).reshape([slots[0].shape[3], slots[0].shape[4]])
 
 
 @gluon.jit
@@ -142,15 +126,15 @@ def _attend(
     WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
     ROWS: gl.constexpr = gl.SliceLayout(1, SCORES)
     unused = gl.zeros([HALF, BLOCK], gl.float32, SCORES)
-    if TAKE_TURNS >= 2 and PART == 1:
-        _barrier("bar.arrive $1, 256; mov.u32 $0, 0;", TURNS)
+    if TAKE_TURNS and PART == 1:
+        end_turn(PART)
     done = 0
     for number in range(_count_blocks(counts, HEADS, CAUSAL)):
         item, head, top, steps = _locate(number, counts, HEADS, CAUSAL)
         top += PART * HALF
         q_block = _take(q_slots, 2 * number + PART)
         scores = hopper.warpgroup_mma(q_block, _take(k_slots, done).permute((1, 0)), unused, use_acc=False)
-        _release(k_slots, done)
+        release(k_slots[1], done)
         key = (steps - 1) * BLOCK + gl.arange(0, BLOCK, gl.SliceLayout(0, SCORES))
         last = gl.full([HALF], counts[2] - 1, gl.int32, ROWS)
         if CAUSAL:
@@ -163,27 +147,25 @@ def _attend(
 
         for step in range(done + 1, done + steps):
             k_block = _take(k_slots, step).permute((1, 0))
-            if TAKE_TURNS >= 2:
-                _barrier("bar.sync $1, 256; mov.u32 $0, 0;", TURNS + PART)
+            if TAKE_TURNS:
+                wait_for_turn(PART)
             coming = hopper.warpgroup_mma(q_block, k_block, unused, use_acc=False, is_async=True)
             summing = hopper.warpgroup_mma(weights, _take(v_slots, step - 1), total, is_async=True)
-            if TAKE_TURNS >= 2:
-                _barrier("bar.arrive $1, 256; mov.u32 $0, 0;", TURNS + 1 - PART)
+            if TAKE_TURNS:
+                end_turn(PART)
             scores = hopper.warpgroup_mma_wait(1, [coming])
-            _release(k_slots, step)
+            release(k_slots[1], step)
             exact, peak, decay = _softmax(scores, peak, SCALE)
             weight_sums = _grown(weight_sums, decay, exact)
-            if TAKE_TURNS % 2 == 0:
-                _compute_now(weight_sums)
             total, weights = hopper.warpgroup_mma_wait(0, [summing, weights])
-            _release(v_slots, step - 1)
+            release(v_slots[1], step - 1)
             weights = gl.convert_layout(exact.to(staging.dtype), WEIGHTS)
             total *= gl.convert_layout(decay, gl.SliceLayout(1, SUMS))[:, None]
 
-        _release(q_slots, 2 * number + PART)
+        release(q_slots[1], 2 * number + PART)
         done += steps
         total = hopper.warpgroup_mma(weights, _take(v_slots, done - 1), total)
-        _release(v_slots, done - 1)
+        release(v_slots[1], done - 1)
         weight_sum = gl.convert_layout(gl.sum(weight_sums, 1), gl.SliceLayout(1, SUMS))
         if EMPTY_IS_ZERO:
             weight_sum = gl.where(weight_sum == 0, 1.0, weight_sum)
@@ -215,16 +197,3 @@ def _partial_sums(weights):
 @gluon.jit
 def _grown(sums, decay, weights):
     return sums * gl.convert_layout(decay, gl.SliceLayout(1, sums.type.layout))[:, None] + _partial_sums(weights)
-
-
-@gluon.jit
-def _compute_now(sums):
-    """A store that never happens. Without it the assembler moves the wait for the product ahead of the softmax."""
-    text: gl.constexpr = "{ .reg .pred p; setp.lt.f32 p, $1, 0f00000000; mov.u32 $0, 0; @p st.shared.f32 [$0], $1; }"
-    gl.inline_asm_elementwise(text, "=r,f", [sums], dtype=gl.int32, is_pure=False, pack=1)
-    gl.thread_barrier()
-
-
-@gluon.jit
-def _barrier(TEXT: gl.constexpr, NUMBER: gl.constexpr):
-    gl.inline_asm_elementwise(TEXT, "=r,r", [gl.to_tensor(NUMBER)], dtype=gl.int32, is_pure=False, pack=1)

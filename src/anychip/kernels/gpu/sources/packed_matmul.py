@@ -16,7 +16,7 @@ def packed_matmul(
     x, weight, scales, zeros, bias, residual, out, parts, rows,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, ORDER: tl.constexpr,
     ELEMENT: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, PAIRS: tl.constexpr, PRECISION: tl.constexpr,
-    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SPLIT: tl.constexpr, STAGES: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SPLIT: tl.constexpr, STAGES: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
     """A group's size and K are multiples of RUN."""
     GATED: tl.constexpr = ORDER == "gated"
@@ -25,12 +25,27 @@ def packed_matmul(
     row = top + tl.arange(0, M)[:, None]
     output, exists = weight_rows(left, OUTPUTS, N, GATED)
     output = tl.where(exists, output, 0).to(tl.int64)[:, None]
+    BYTES: tl.constexpr = INPUTS // CODES
+    if TMA:  # otherwise Triton brings the codes four bytes at a time, to suit the way that they are read
+        x_blocks = tl.make_tensor_descriptor(x, [rows, INPUTS], [INPUTS, 1], [M, K])
+        if GATED:
+            weight_blocks = tl.make_tensor_descriptor(
+                weight, [2, OUTPUTS, BYTES], [OUTPUTS * BYTES, BYTES, 1], [2, N // 2, K // CODES]
+            )
+        else:
+            weight_blocks = tl.make_tensor_descriptor(weight, [OUTPUTS, BYTES], [BYTES, 1], [N, K // CODES])
+        if SPLIT > 1:
+            parts += (tl.num_programs(0) + 1) * 64  # past the descriptors, which are in the same buffer
     total = tl.zeros((N, M), tl.float32)
     first, end = share((INPUTS + K - 1) // K, SPLIT)
     for step in tl.range(first, end, num_stages=STAGES):
-        depth, place = step * K + tl.arange(0, K)[None, :], step * (K // CODES) + tl.arange(0, K // CODES)[None, :]
-        a = tl.load(x + row.to(tl.int64) * INPUTS + depth, (row < rows) & within(depth, INPUTS, K), 0)
-        codes = tl.load(weight + output * (INPUTS // CODES) + place, within(place, INPUTS // CODES, K // CODES), 0)
+        if TMA:
+            a, byte = x_blocks.load([top, step * K]), step * (K // CODES)
+            codes = weight_blocks.load([0, left, byte] if GATED else [left, byte]).reshape(N, K // CODES)
+        else:
+            depth, place = step * K + tl.arange(0, K)[None, :], step * (K // CODES) + tl.arange(0, K // CODES)[None, :]
+            a = tl.load(x + row.to(tl.int64) * INPUTS + depth, (row < rows) & within(depth, INPUTS, K), 0)
+            codes = tl.load(weight + output * BYTES + place, within(place, BYTES, K // CODES), 0)
         if GROUP > 0:
             scale = _by_run(scales, output, step, INPUTS, GROUP, RUN, K)
             zero = tl.zeros((1, 1, 1), tl.int8)

@@ -1,0 +1,177 @@
+# mypy: ignore-errors
+"""`matmul` for large products on Hopper, in Gluon. One warp loads, and groups of four warps multiply M rows each.
+
+SHARING groups make one tile together, and read the same weights. Without any, two groups take tiles in turn, so that
+one's epilogue runs beside the other's products.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from anychip.kernels.gpu.sources.rings import claim, end_turn, make_ring, release, take, wait_for_turn
+from anychip.kernels.gpu.sources.tiles import activate, corner
+
+K = gl.constexpr(64)
+
+
+@gluon.jit
+def hopper_matmul(
+    x, weight, bias, residual, out, rows, batch, out_height, out_width,
+    INPUTS: gl.constexpr, OUTPUTS: gl.constexpr, ACTIVATION: gl.constexpr, ORDER: gl.constexpr,
+    TRANSPOSED: gl.constexpr, M: gl.constexpr, N: gl.constexpr, SHARING: gl.constexpr, STAGES: gl.constexpr,
+):  # fmt: skip
+    """A linear layer counts its rows in `rows`, and a convolution in the three others."""
+    PARTS: gl.constexpr = 2 if ORDER == "gated" else 1
+    GROUPS: gl.constexpr = 2 if SHARING == 1 else SHARING
+    FLAT: gl.constexpr = gl.NVMMASharedLayout(128, 16, rank=2)
+    STACKED: gl.constexpr = gl.NVMMASharedLayout(128, 16, rank=3)
+    count = gl.cast(rows * batch * out_height * out_width, gl.int32)
+    x_blocks = tma.make_tensor_descriptor(x, [count, INPUTS], [INPUTS, 1], [M, K], FLAT)
+    if TRANSPOSED:
+        weight_blocks = tma.make_tensor_descriptor(weight, [INPUTS, OUTPUTS], [OUTPUTS, 1], [K, N], FLAT)
+    else:
+        weight_blocks = tma.make_tensor_descriptor(
+            weight, [PARTS, OUTPUTS, INPUTS], [OUTPUTS * INPUTS, INPUTS, 1], [PARTS, N // PARTS, K], STACKED
+        )
+    out_blocks = tma.make_tensor_descriptor(out, [count, OUTPUTS], [OUTPUTS, 1], [M, N // PARTS], FLAT)
+    residual_blocks = out_blocks
+    if residual is not None:
+        residual_blocks = tma.make_tensor_descriptor(residual, [count, OUTPUTS], [OUTPUTS, 1], [M, N // PARTS], FLAT)
+
+    x_slots = gl.allocate_shared_memory(x_blocks.dtype, [STAGES * SHARING, M, K], FLAT)
+    if TRANSPOSED:
+        weight_slots = gl.allocate_shared_memory(x_blocks.dtype, [STAGES, K, N], FLAT)
+    else:
+        weight_slots = gl.allocate_shared_memory(x_blocks.dtype, [STAGES, PARTS, N // PARTS, K], STACKED)
+    staging = gl.allocate_shared_memory(x_blocks.dtype, [GROUPS, M, N // PARTS], FLAT)
+    ring, staged = make_ring(STAGES, SHARING), make_ring(4, 1)[0]
+    hopper.fence_async_shared()
+
+    slots, ends = (ring, x_slots, weight_slots), (staging, staged, residual_blocks, out_blocks)
+    RESIDUAL: gl.constexpr = residual is not None
+    if GROUPS == 2:
+        gl.warp_specialize(
+            [
+                (_sum, (count, slots, ends, bias, 0, INPUTS, OUTPUTS, ACTIVATION, ORDER, RESIDUAL, N, SHARING)),
+                (_sum, (count, slots, ends, bias, 1, INPUTS, OUTPUTS, ACTIVATION, ORDER, RESIDUAL, N, SHARING)),
+                (_load, (count, slots, x_blocks, weight_blocks, INPUTS, OUTPUTS, N // PARTS, SHARING)),
+            ],
+            [4, 1],
+            [232, 40],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_sum, (count, slots, ends, bias, 0, INPUTS, OUTPUTS, ACTIVATION, ORDER, RESIDUAL, N, SHARING)),
+                (_sum, (count, slots, ends, bias, 1, INPUTS, OUTPUTS, ACTIVATION, ORDER, RESIDUAL, N, SHARING)),
+                (_sum, (count, slots, ends, bias, 2, INPUTS, OUTPUTS, ACTIVATION, ORDER, RESIDUAL, N, SHARING)),
+                (_load, (count, slots, x_blocks, weight_blocks, INPUTS, OUTPUTS, N // PARTS, SHARING)),
+            ],
+            [4, 4, 1],
+            [152, 152, 40],
+        )
+
+
+@gluon.jit
+def _count_tiles(rows, OUTPUTS: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr):
+    """That this program takes."""
+    tiles = (rows + HEIGHT - 1) // HEIGHT * ((OUTPUTS + WIDTH - 1) // WIDTH)
+    return (tiles - gl.program_id(0) + gl.num_programs(0) - 1) // gl.num_programs(0)
+
+
+@gluon.jit
+def _load(
+    rows, slots, x_blocks, weight_blocks,
+    INPUTS: gl.constexpr, OUTPUTS: gl.constexpr, WIDTH: gl.constexpr, SHARING: gl.constexpr,
+):  # fmt: skip
+    ring, x_slots, weight_slots = slots
+    M: gl.constexpr = x_slots.shape[1]
+    STEPS: gl.constexpr = (INPUTS + K - 1) // K
+    for number in range(_count_tiles(rows, OUTPUTS, M * SHARING, WIDTH)):
+        top, left = corner(gl.program_id(0) + number * gl.num_programs(0), rows, OUTPUTS, M * SHARING, WIDTH)
+        for step in range(STEPS):
+            slot, full = claim(ring, number * STEPS + step, 2 * (SHARING * M * K + weight_blocks.block_type.numel))
+            for part in gl.static_range(SHARING):
+                place = x_slots.index(slot * SHARING + part)
+                tma.async_copy_global_to_shared(x_blocks, [top + part * M, step * K], full, place)
+            if weight_slots.rank == 3:
+                tma.async_copy_global_to_shared(weight_blocks, [step * K, left], full, weight_slots.index(slot))
+            else:
+                tma.async_copy_global_to_shared(weight_blocks, [0, left, step * K], full, weight_slots.index(slot))
+
+
+@gluon.jit
+def _sum(
+    rows, slots, ends, bias,
+    GROUP: gl.constexpr, INPUTS: gl.constexpr, OUTPUTS: gl.constexpr, ACTIVATION: gl.constexpr, ORDER: gl.constexpr,
+    RESIDUAL: gl.constexpr, N: gl.constexpr, SHARING: gl.constexpr,
+):  # fmt: skip
+    ring, x_slots, weight_slots = slots
+    staging, staged, residual_blocks, out_blocks = ends[0].index(GROUP), ends[1].index(GROUP), ends[2], ends[3]
+    M: gl.constexpr = staging.shape[0]
+    WIDTH: gl.constexpr = staging.shape[1]
+    STEPS: gl.constexpr = (INPUTS + K - 1) // K
+    IN_TURN: gl.constexpr = SHARING == 1
+    PART: gl.constexpr = 0 if IN_TURN else GROUP
+    if IN_TURN and GROUP == 1:
+        end_turn(GROUP)
+    for number in range(GROUP - PART, _count_tiles(rows, OUTPUTS, M * SHARING, WIDTH), 1 + IN_TURN):
+        top, left = corner(gl.program_id(0) + number * gl.num_programs(0), rows, OUTPUTS, M * SHARING, WIDTH)
+        top += PART * M
+        if RESIDUAL:
+            tma.store_wait(0)
+            gl.thread_barrier()
+            mbarrier.expect(staged, 2 * M * WIDTH)
+            tma.async_copy_global_to_shared(residual_blocks, [top, left], staged, staging)
+        if IN_TURN:
+            wait_for_turn(GROUP)
+        total = gl.zeros([M, N], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, N, 16]))
+        for step in range(STEPS):
+            slot = take(ring, number * STEPS + step)
+            b = weight_slots.index(slot)
+            if weight_slots.rank == 4:
+                b = b.reshape([N, K]).permute((1, 0))
+            summing = hopper.warpgroup_mma(x_slots.index(slot * SHARING + PART), b, total, is_async=True)
+            total = hopper.warpgroup_mma_wait(1, [summing])
+            release(ring, number * STEPS + gl.maximum(step - 1, 0), step > 0)
+        if IN_TURN:
+            end_turn(GROUP)
+        total = hopper.warpgroup_mma_wait(0, [total])
+        release(ring, number * STEPS + STEPS - 1)
+
+        if RESIDUAL:
+            mbarrier.wait(staged, number // (1 + IN_TURN) & 1)
+        result = _finish(total, bias, staging, left, OUTPUTS, ACTIVATION, ORDER, RESIDUAL)
+        tma.store_wait(0)
+        gl.thread_barrier()
+        staging.store(result.to(staging.dtype))
+        hopper.fence_async_shared()
+        gl.thread_barrier()
+        tma.async_copy_shared_to_global(out_blocks, [top, left], staging)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _finish(
+    total, bias, staging, left,
+    OUTPUTS: gl.constexpr, ACTIVATION: gl.constexpr, ORDER: gl.constexpr, RESIDUAL: gl.constexpr,
+):  # fmt: skip
+    if ORDER == "gated":
+        result, factor = total.reshape(total.shape[0], 2, total.shape[1] // 2).permute(0, 2, 1).split()
+    else:
+        result = total
+    if bias is not None:
+        column = left + gl.arange(0, result.shape[1], gl.SliceLayout(0, result.type.layout))
+        result += gl.load(bias + column, column < OUTPUTS, 0).to(gl.float32)[None, :]
+        if ORDER == "gated":
+            factor += gl.load(bias + OUTPUTS + column, column < OUTPUTS, 0).to(gl.float32)[None, :]
+    if RESIDUAL and ORDER == "residual first":
+        result += staging.load(result.type.layout).to(gl.float32)
+    result = activate(result, ACTIVATION, True)
+    if ORDER == "gated":
+        result *= factor
+    if RESIDUAL and ORDER != "residual first":
+        result += staging.load(result.type.layout).to(gl.float32)
+    return result

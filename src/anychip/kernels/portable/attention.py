@@ -1,0 +1,97 @@
+"""Attention with an online softmax. Only the scores of 32 queries and 32 keys exist at a time, in shared memory.
+
+Eight threads share four queries. Each computes the scores of four keys, and then sums an eighth of the values' columns.
+"""
+
+import math
+
+from anychip.kernels.cpu.values import Value, at_least, at_most, fma, where
+from anychip.kernels.launch import Launch, Steps, ceil_div
+from anychip.kernels.portable.shader import FOUR, Memory, Shader
+from anychip.kernels.sites import Attention
+
+LARGEST_VALUE = 256
+_BLOCK, _SIDE = 32, 8
+_STRIDES = ("offset", "batch", "head", "row")
+
+
+def flash_attention(site: Attention) -> Launch:
+    f = Shader(site.sizes, _SIDE * _SIDE)
+
+    def buffer(name: str, width: int) -> Memory:
+        aligned = width % 4 == 0 and all(site.sizes[f"{name}_{stride}"].divisible_by(4) for stride in _STRIDES)
+        return f.buffer(name, site.dtype, aligned)
+
+    q, k, v = buffer("q", site.head_size), buffer("k", site.head_size), buffer("v", site.value_size)
+    mask = f.buffer("mask", site.mask, False) if site.mask else None
+    out, shared = buffer("out", site.value_size), f.shared(_BLOCK * (_SIDE + 1))
+    queries, keys = f.value(f.size("queries")), f.value(f.size("keys"))
+    blocks, vectors = ceil_div(queries, _BLOCK), ceil_div(site.value_size, 4 * _SIDE)
+
+    with f.workgroup(blocks * site.heads * f.size("batch")) as tile:
+        top, head, item = tile % blocks * _BLOCK, tile // blocks % site.heads, tile // blocks // site.heads
+        ty, tx = f.thread // _SIDE, f.thread % _SIDE
+        mine = [top + ty * 4 + n for n in range(4)]
+
+        def start(name: str, row: Value) -> Value:
+            its_head = head // (site.heads // site.kv_heads) if name in ("k", "v") else head
+            offset, by_item, by_head, by_row = (f.size(f"{name}_{stride}") for stride in _STRIDES)
+            return item * by_item + its_head * by_head + row * by_row + offset
+
+        def score(dot: Value, query: Value, key: Value) -> Value:
+            dot, visible = dot * site.scale, key < keys
+            visible = visible & ~(key > query) if site.causal else visible
+            visible = visible & (key + site.window > query) if site.window else visible
+            if mask:
+                row = start("mask", at_most(query, queries - 1))
+                entry = mask.load(row + at_most(key, keys - 1) * f.size("mask_column"))
+                dot, visible = (dot, visible & ~entry.equals(0)) if site.mask == "bool" else (dot + entry, visible)
+            return where(visible, dot, -math.inf)
+
+        def exp(x: Value) -> Value:
+            return f.emit(f"math.exp {x} : {FOUR}", FOUR)
+
+        # The peaks and the weights' sums of the four queries, and then each query's vectors of results.
+        state = [f.splat(-math.inf), *[f.splat(0.0)] * (1 + 4 * vectors)]
+        begin = at_least(top + 1 - site.window, 0) if site.window else 0
+        for first in f.range(begin, at_most(keys, top + _BLOCK) if site.causal else keys, _BLOCK, state):
+            theirs, dots = [first + tx * 4 + n for n in range(4)], [f.splat(0.0)] * 4
+            q_rows = [start("q", at_most(query, queries - 1)) for query in mine]
+            k_rows = [start("k", at_most(key, keys - 1)) for key in theirs]
+            for depth in f.range(0, site.head_size, 4, dots):
+                columns = f.transposed([q.four(row, depth, site.head_size) for row in q_rows])
+                for n, row in enumerate(k_rows):
+                    for factor, column in zip(f.parts(k.four(row, depth, site.head_size)), columns, strict=True):
+                        dots[n] = fma(factor, column, dots[n])
+            for n, key in enumerate(theirs):
+                scores = [score(dot, query, key) for dot, query in zip(f.parts(dots[n]), mine, strict=True)]
+                shared.store((tx * 4 + n) * (_SIDE + 1) + ty, f.vector(scores))
+            f.barrier()
+
+            count, peak = at_most(keys - first, _BLOCK), state[:1]
+            for key in f.range(0, count, 1, peak):
+                peak[0] = at_least(peak[0], shared.load(key * (_SIDE + 1) + ty))
+            shift = where(peak[0].equals(-math.inf), 0.0, peak[0])  # until a key is visible, -inf - -inf would be NaN
+            decays = f.parts(decay := exp(state[0] - shift))
+            sums = [state[1] * decay, *(total * decays[n // vectors] for n, total in enumerate(state[2:]))]
+            for key in f.range(0, count, 1, sums):
+                factors, row = (
+                    f.parts(weights := exp(shared.load(key * (_SIDE + 1) + ty) - shift)),
+                    start("v", first + key),
+                )
+                values = [v.four(row, (tx + n * _SIDE) * 4, site.value_size) for n in range(vectors)]
+                results = (fma(factors[n // vectors], values[n % vectors], total) for n, total in enumerate(sums[1:]))
+                sums[:] = [sums[0] + weights, *results]
+            state[:] = [*peak, *sums]
+            f.barrier()
+
+        divisors = f.parts(where(state[1].equals(0.0), 1.0 if site.empty_rows == "zero" else math.nan, state[1]))
+        for n, total in enumerate(state[2:]):
+            query, column = mine[n // vectors], (tx + n % vectors * _SIDE) * 4
+            with f.when(query < queries):
+                out.put_four(start("out", query), column, site.value_size, total / divisors[n // vectors])
+
+    by_block = ceil_div(site.head_size, 4) + 2 * _BLOCK + 4
+    known = site.sizes["keys"].value
+    steps = Steps(by_block * (ceil_div(known or 0, _BLOCK) + 2), None if known else "keys", by_block, _BLOCK)
+    return f.finish("attention", "32x32", lambda n: ceil_div(n["queries"], _BLOCK) * site.heads * n["batch"], steps)

@@ -1,0 +1,78 @@
+"""A linear layer. A workgroup brings both sides into shared memory, and each thread sums a square of the results."""
+
+from anychip.kernels.cpu.elementary import ACTIVATIONS
+from anychip.kernels.cpu.values import Index, Value, at_most, fma
+from anychip.kernels.launch import Launch, Steps, ceil_div
+from anychip.kernels.portable.shader import Memory, Shader
+from anychip.kernels.sites import Linear
+
+FEW_ROWS = 512
+
+
+def matmul(site: Linear) -> Launch:
+    few = (site.sizes["rows"].value or (site.band and site.band.most) or FEW_ROWS + 1) <= FEW_ROWS
+    # A thread has `side` vectors each way. They lie apart, so that neighbouring threads read neighbouring memory.
+    down, across, side, depth = (8, 8, 1, 32) if few else (16, 8, 2, 16)
+    height, width, whole = 4 * down * side, 4 * across * side, site.outputs % 4 == 0
+    f = Shader(site.sizes, down * across)
+    x = f.buffer("x", site.dtype, site.inputs % 4 == 0)
+    weight = f.buffer("weight", site.dtype, whole if site.transposed else site.inputs % 4 == 0)
+    bias, residual = (
+        f.buffer(name, site.dtype, whole) if getattr(site, name) else None for name in ("bias", "residual")
+    )
+    out = f.buffer("out", "f32" if site.wide_result else site.dtype, whole)
+    rows, columns = f.value(f.size("rows")), ceil_div(site.outputs, width)
+    left_side, right_side = _Stage(f, height, depth), _Stage(f, width, depth)
+
+    with f.workgroup(ceil_div(rows, height) * columns) as tile:
+        top, left, ty, tx = tile // columns * height, tile % columns * width, f.thread // across, f.thread % across
+        sums = [f.splat(0.0)] * (4 * side * side)
+        for first in f.range(0, site.inputs, depth, sums):
+            left_side.fill(x, top, rows, first, site.inputs)
+            right_side.fill(weight, left, site.outputs, first, site.inputs, site.transposed)
+            f.barrier()
+            for step in f.range(0, depth, 1, sums):
+                factors = [part for n in range(side) for part in f.parts(left_side.read(step, ty + n * down))]
+                vectors = [right_side.read(step, tx + n * across) for n in range(side)]
+                sums[:] = [fma(factors[n // side], vectors[n % side], total) for n, total in enumerate(sums)]
+            f.barrier()
+
+        for n, total in enumerate(sums):
+            row = top + (ty + n // side // 4 * down) * 4 + n // side % 4
+            column = left + (tx + n % side * across) * 4
+            with f.when(row < rows):
+                total = total + bias.four(0, column, site.outputs) if bias else total
+                total = ACTIVATIONS[site.activation](total) if site.activation else total
+                total = total + residual.four(row * site.outputs, column, site.outputs) if residual else total
+                out.put_four(row * site.outputs, column, site.outputs, total)
+
+    steps = Steps((ceil_div(site.inputs, depth) + 1) * (depth + 2))
+    return f.finish("matmul", f"{height}x{width}x{depth}", lambda n: ceil_div(n["rows"], height) * columns, steps)
+
+
+class _Stage:
+    """`depth` inputs of `count` rows, with four rows to a vector. A thread brings a square of 16."""
+
+    def __init__(self, f: Shader, count: int, depth: int):
+        self._f, self._count, self._depth = f, count, depth
+        self._line = count // 4 + 1  # the spare vector spreads the writes over the banks
+        self._memory = f.shared(depth * self._line)
+
+    def fill(
+        self, source: Memory, top: Value, rows: Index, first: Value, inputs: int, transposed: bool = False
+    ) -> None:
+        f, quads, last = self._f, self._depth // 4, self._f.value(rows) - 1
+        with f.when(f.thread < quads * (self._count // 4)):
+            vector, step = f.thread // quads, f.thread % quads * 4
+            row, depth = top + vector * 4, first + step
+            if transposed:
+                assert isinstance(rows, int)
+                square = [source.four(at_most(depth + n, inputs - 1) * rows, row, rows) for n in range(4)]
+                square = [f.or_zeros(depth + n < inputs, line) for n, line in enumerate(square)]
+            else:
+                square = f.transposed([source.four(at_most(row + n, last) * inputs, depth, inputs) for n in range(4)])
+            for n, line in enumerate(square):
+                self._memory.store((step + n) * self._line + vector, line)
+
+    def read(self, step: Value, vector: Value) -> Value:
+        return self._memory.load(step * self._line + vector)
