@@ -17,6 +17,7 @@ from anychip.kernels.gpu.plan import source
 from anychip.targets.cuda import TARGETS
 
 CHIPS = {target.name: target.triton for target in TARGETS}
+CODES = {"fp8": torch.float8_e4m3fn, "i32": torch.int32}
 VARIANTS = [("cuda:sm_80", "f16"), ("cuda:sm_90", "f16"), ("cuda:sm_80", "f32")]
 # These are sized to reach the 16-bit tilings. In f32's small tiles they would take long and show nothing new.
 LARGE = {"linear, 700 rows", "linear, 700 known rows", "linear, 60 known rows", "linear, many rows", "attention, long"}
@@ -39,7 +40,7 @@ def interpret(name: str, target: str, dtype: str, choice: int = 0) -> float:
     plan = plans(case, target)[choice]
     given = case.laid_out(plan.layouts) | {"parts": torch.full((plan.second_bytes(case.sizes) // 2,), torch.nan)}
     buffers = {name: kind and given[name] for name, kind in plan.buffers.items()}
-    buffers |= {name: given[name].view(torch.float8_e4m3fn) for name, kind in plan.buffers.items() if kind == "fp8"}
+    buffers |= {name: given[name].view(CODES[kind]) for name, kind in plan.buffers.items() if kind in CODES}
     sizes = {name: case.sizes[name] if size.value is None else size.value for name, size in plan.sizes.items()}
     for _ in range(1 + (plan.cluster > 1)):  # programs run one by one, so a second pass stands in for their waiting
         source(plan.kernel)[(plan.count_programs(case.sizes),)](**buffers, **sizes, **plan.constants)
@@ -83,6 +84,10 @@ def unpack_pair(byte, zero, scale):
     return [(code - zero).to(scale.dtype) * scale for code in (byte << 4 >> 4, byte >> 4)]
 
 
+def unpack_word(word, zero, scale):
+    return [((word << (28 - 4 * n) >> 28) - zero).to(scale.dtype) * scale for n in (0, 4, 1, 5, 2, 6, 3, 7)]
+
+
 def mend_loop_bounds() -> None:
     """Triton 3.6's interpreter calls `int` on an array of one element, which NumPy 2.4 refuses."""
     from triton.runtime import interpreter
@@ -102,7 +107,7 @@ if __name__ == "__main__":
     # The interpreter has no assembly. With so few processors, each persistent program takes many tiles.
     machine = import_module("anychip.kernels.gpu.sources.machine")
     machine.processors, machine.wait_for_cluster = lambda: 5, lambda: None
-    machine.unpack_pair = unpack_pair
+    machine.unpack_pair, machine.unpack_word = unpack_pair, unpack_word
     for line in sys.stdin:
         try:
             answer = interpret(*json.loads(line))

@@ -10,6 +10,7 @@ from anychip.dtypes import NUMPY, Array, is_torch
 from anychip.runtime import cuda, hardware
 from anychip.runtime.devices import Device
 from anychip.runtime.dlpack import DEVICE_TYPES, Capsule
+from anychip.runtime.staging import DEVICE_LOCAL, MAPPABLE, STAGING, Stager
 from anychip.weights.recipes import as_bytes
 
 _Type = rt.HalElementType
@@ -18,31 +19,31 @@ _ELEMENTS = {
     **{f"i{bits}": getattr(_Type, f"SINT_{bits}") for bits in (8, 16, 32, 64)},
     **{f"f{bits}": getattr(_Type, f"FLOAT_{bits}") for bits in (16, 32, 64)},
 }
-_DEVICE_LOCAL = int(rt.MemoryType.DEVICE_LOCAL)
-_STAGING = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
-_MAPPABLE = int(rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING)
-_READ_BACK = int(rt.BufferUsage.TRANSFER_TARGET | rt.BufferUsage.MAPPING_SCOPED)
 
 
 class Buffers:
     def __init__(self, device: Device, hal: Any):
         self.device, self._hal, self._allocator = device, hal, hal.allocator
+        self._stager = Stager(hal)
         self.on_host = device.backend == "cpu"
-        self._usage = _MAPPABLE if self.on_host else int(rt.BufferUsage.DEFAULT)
+        self._usage = MAPPABLE if self.on_host else int(rt.BufferUsage.DEFAULT)
         self._dlpack_device = (DEVICE_TYPES.get(device.backend), device.ordinal)
 
     def upload(self, array: Array, dtype: str) -> Any:
         data = np.ascontiguousarray(array) if array.size else np.zeros(4, np.uint8)  # a GPU has no empty buffers
-        buffer = self._allocator.allocate_buffer_copy(_DEVICE_LOCAL, self._usage, self._hal, data)
+        if self.device.backend == "vulkan":
+            buffer = self._stager.upload(data)
+        else:
+            buffer = self._allocator.allocate_buffer_copy(DEVICE_LOCAL, self._usage, self._hal, data)
         return rt.HalBufferView(buffer, array.shape, _ELEMENTS[dtype])
 
     def share(self, array: Array, dtype: str) -> Any:
         """A view of a dense, aligned array's own memory, on a CPU. The caller keeps the array alive."""
-        buffer = self._allocator.import_host_allocation(as_bytes(array), _STAGING, _MAPPABLE)
+        buffer = self._allocator.import_host_allocation(as_bytes(array), STAGING, MAPPABLE)
         return rt.HalBufferView(buffer, array.shape, _ELEMENTS[dtype])
 
     def allocate(self, size: int) -> Any:
-        return self._allocator.allocate_buffer(_DEVICE_LOCAL, self._usage, size)
+        return self._allocator.allocate_buffer(DEVICE_LOCAL, self._usage, size)
 
     def address(self, memory: Any) -> int:
         """Of a buffer or a view, on a GPU."""
@@ -61,19 +62,16 @@ class Buffers:
             copy = np.empty(shape, NUMPY[dtype])
             cuda.read(self.device.ordinal, Capsule(self.lend(view, dtype)).address, copy)
             return copy
-        buffer = view.get_buffer() if self.on_host else self._copy(view, _STAGING, _READ_BACK)
-        array: Array = np.ndarray(shape, NUMPY[dtype], buffer.map())
-        return array if self.on_host else array.copy()
+        if not self.on_host:
+            return self._stager.download(view.get_buffer(), shape, NUMPY[dtype])
+        array: Array = np.ndarray(shape, NUMPY[dtype], view.get_buffer().map())
+        return array
 
     def duplicate(self, view: Any) -> Any:
-        return rt.HalBufferView(self._copy(view, _DEVICE_LOCAL, self._usage), view.shape, view.element_type)
-
-    def _copy(self, view: Any, memory: int, usage: int) -> Any:
-        source, done = view.get_buffer(), self._hal.create_semaphore(0)
-        target = self._allocator.allocate_buffer(memory, usage, source.byte_length())
-        self._hal.queue_copy(source, target, [], [(done, 1)])
-        done.wait(1)
-        return target
+        source = view.get_buffer()
+        return rt.HalBufferView(
+            self._stager.copy(source, self.allocate(source.byte_length())), view.shape, view.element_type
+        )
 
     def synchronize(self) -> None:
         """Wait for every stream of this GPU."""

@@ -10,6 +10,7 @@ from anychip.errors import DeviceError
 from anychip.program import STEPS_FUNCTION
 from anychip.runtime import waiting
 from anychip.runtime.devices import Device, open_device
+from anychip.runtime.staging import Timeline
 
 _instance = functools.cache(rt.VmInstance)
 
@@ -23,7 +24,8 @@ class Session:
         self.program = rt.VmModule.copy_buffer(instance, code)
         provider = rt.create_io_parameters_module(instance, weights.create_provider(scope="model"))
         self.context = rt.VmContext(instance, [provider, rt.create_hal_module(instance, self.opened.hal), self.program])
-        self._function = self.program.lookup_function("main$async" if self.opened.waiter else "main")
+        self._timeline = Timeline(self.opened.hal) if device.backend in ("cuda", "vulkan") else None
+        self._function = self.program.lookup_function("main$async" if self._timeline else "main")
         self._steps = self.program.lookup_function(STEPS_FUNCTION) if device.most_steps else None
         self._invoke = waiting.politely(self.context.invoke) if self.opened.has_workers else self.context.invoke
         self._nothing = rt.HalFence(0)  # to wait for
@@ -34,10 +36,11 @@ class Session:
         arguments, returned = rt.VmVariantList(len(operands) + 2), rt.VmVariantList(2 * len(operands) + count)
         for operand in operands:
             arguments.push_ref(operand)
-        if waiter := self.opened.waiter:
-            done = self.opened.hal.create_semaphore(0)
+        if self._timeline:
+            done = self._timeline.next()
             arguments.push_ref(self._nothing)
-            arguments.push_ref(rt.HalFence.create_at(done, 1))
+            arguments.push_ref(rt.HalFence.create_at(*done))
+        if waiter := self.opened.waiter:
             waiter.gather()
         self._invoke(self._function, arguments, returned)
         try:
@@ -47,7 +50,9 @@ class Session:
             made = meanwhile(results)
         finally:
             if waiter:
-                waiter.wait(done, 1)
+                waiter.spin(*done)
+            if self._timeline:
+                self._timeline.wait()
         self._check_steps()
         return results, made
 

@@ -73,11 +73,11 @@ class Waiter:
         if _LINUX:
             os.sched_yield()
 
-    def wait(self, semaphore: Any, value: int) -> None:
+    def spin(self, semaphore: Any, value: int) -> None:
+        """Until the semaphore has the value, or waiting for it asleep no longer matters."""
         deadline = time.perf_counter() + _SPIN_SECONDS
         while _LINUX and semaphore.query() < value and time.perf_counter() < deadline:
             os.sched_yield()
-        semaphore.wait(value)
 
 
 def _thread_names() -> dict[int, str]:

@@ -31,6 +31,7 @@ def _vulkan(name: str, threads: int, requires: frozenset[str] = frozenset(), ran
         shaders=True,
         lacks=frozenset({"bf16", "f64"}),
         relaxed_floats=True,
+        workspace=True,
         queued_allocations=False,
         queue_waits=False,
     )

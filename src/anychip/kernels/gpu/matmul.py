@@ -126,14 +126,28 @@ def _unpacking(site: Linear, product: Product, tiling: Tiling, chip: TritonChip)
     packing = site.packing
     assert packing is not None
     run = math.gcd(packing.group, tiling.k)
-    pairs = packing.element == "int4" and site.dtype != "f32" and is_hopper(chip)
-    parts = {"weight": "i8", "scales": packing.scales, "zeros": "i8" if packing.zeros else None}
+    together = 0
+    if packing.element == "int4" and site.dtype != "f32" and is_hopper(chip):
+        together = 8 if tiling.m == tilings.FEW_ROWS else 2
+    parts = {
+        "weight": "i32" if together == 8 else "i8",
+        "scales": packing.scales,
+        "zeros": "i8" if packing.zeros else None,
+    }
     return Plan(
         kernel="packed_matmul",
         config=f"{packing.element} weights, {tiling}",
         buffers={"x": site.dtype, **parts, **epilogue_buffers(site, tiling.split)},
         sizes={"rows": site.sizes["rows"]},
         **_shared(
-            site, product, tiling, chip, GROUP=packing.group, RUN=run, PAIRS=pairs, STAGES=tiling.stages, TMA=tiling.tma
+            site,
+            product,
+            tiling,
+            chip,
+            GROUP=packing.group,
+            RUN=run,
+            TOGETHER=together,
+            STAGES=tiling.stages,
+            TMA=tiling.tma,
         ),
     )

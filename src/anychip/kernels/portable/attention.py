@@ -7,7 +7,8 @@ import math
 
 from anychip.kernels.cpu.values import Value, at_least, at_most, fma, where
 from anychip.kernels.launch import Launch, Steps, ceil_div
-from anychip.kernels.portable.shader import FOUR, Memory, Shader
+from anychip.kernels.portable.activations import exp
+from anychip.kernels.portable.shader import Memory, Shader
 from anychip.kernels.sites import Attention
 
 LARGEST_VALUE = 256
@@ -47,9 +48,6 @@ def flash_attention(site: Attention) -> Launch:
                 entry = mask.load(row + at_most(key, keys - 1) * f.size("mask_column"))
                 dot, visible = (dot, visible & ~entry.equals(0)) if site.mask == "bool" else (dot + entry, visible)
             return where(visible, dot, -math.inf)
-
-        def exp(x: Value) -> Value:
-            return f.emit(f"math.exp {x} : {FOUR}", FOUR)
 
         # The peaks and the weights' sums of the four queries, and then each query's vectors of results.
         state = [f.splat(-math.inf), *[f.splat(0.0)] * (1 + 4 * vectors)]

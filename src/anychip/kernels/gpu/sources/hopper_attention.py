@@ -1,7 +1,7 @@
 # mypy: ignore-errors
 """Attention for long sequences on Hopper, in Gluon, where the order of the products is ours to choose.
 
-One warp loads. Two groups of warps, with 64 queries each, take turns at the tensor cores, so that one's softmax runs
+Three warps load. Two groups of warps, with 64 queries each, take turns at the tensor cores, so that one's softmax runs
 beside the other's products. A program stays on its processor, and takes one block of 128 queries after another.
 """
 
@@ -14,6 +14,7 @@ from anychip.kernels.gpu.sources.rings import claim, end_turn, make_ring, releas
 
 LOG2_E = gl.constexpr(1.4426950408889634)
 HIDDEN = gl.constexpr(float("-inf"))
+LAYOUT = gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=4))
 BLOCK, HALF = gl.constexpr(128), gl.constexpr(64)  # keys in a step and queries in a block; one group's queries
 
 
@@ -28,39 +29,45 @@ def hopper_attention(
     HEADS: gl.constexpr, GROUP: gl.constexpr, SIZE: gl.constexpr, SCALE: gl.constexpr, CAUSAL: gl.constexpr,
     EMPTY_IS_ZERO: gl.constexpr, STAGES: gl.constexpr, TAKE_TURNS: gl.constexpr,
 ):  # fmt: skip
-    q_blocks = _describe(q + q_offset, batch, HEADS, queries, q_batch, q_head, q_row, HALF, SIZE)
-    k_blocks = _describe(k + k_offset, batch, HEADS // GROUP, keys, k_batch, k_head, k_row, BLOCK, SIZE)
-    v_blocks = _describe(v + v_offset, batch, HEADS // GROUP, keys, v_batch, v_head, v_row, BLOCK, SIZE)
-    out_blocks = _describe(out + out_offset, batch, HEADS, queries, out_batch, out_head, out_row, HALF, SIZE)
-    q_slots, k_slots, v_slots = _slots(q_blocks, 2, 1), _slots(k_blocks, STAGES, 2), _slots(v_blocks, STAGES, 2)
-    staging = gl.allocate_shared_memory(out_blocks.dtype, [2, 1, 1, HALF, SIZE], out_blocks.layout)
+    dtype: gl.constexpr = q.dtype.element_ty
+    q_slots = _slots(dtype, 2, 1, HALF, SIZE)
+    k_slots, v_slots = _slots(dtype, STAGES, 2, BLOCK, SIZE), _slots(dtype, STAGES, 2, BLOCK, SIZE)
+    staging = gl.allocate_shared_memory(dtype, [2, 1, 1, HALF, SIZE], LAYOUT)
     hopper.fence_async_shared()
     counts = gl.cast(batch, gl.int32), gl.cast(queries, gl.int32), gl.cast(keys, gl.int32)
+    results = _view(out, out_offset, out_batch, out_head, out_row)
     gl.warp_specialize(
         [
-            (_attend, (counts, q_slots, k_slots, v_slots, staging, out_blocks,
+            (_attend, (counts, q_slots, k_slots, v_slots, staging, results,
                        0, HEADS, SCALE, CAUSAL, EMPTY_IS_ZERO, TAKE_TURNS)),
-            (_attend, (counts, q_slots, k_slots, v_slots, staging, out_blocks,
+            (_attend, (counts, q_slots, k_slots, v_slots, staging, results,
                        1, HEADS, SCALE, CAUSAL, EMPTY_IS_ZERO, TAKE_TURNS)),
-            (_load, (counts, q_slots, k_slots, v_slots, q_blocks, k_blocks, v_blocks, HEADS, GROUP, CAUSAL)),
+            (_load_queries, (counts, q_slots, _view(q, q_offset, q_batch, q_head, q_row), HEADS, CAUSAL)),
+            (_load_by_key, (counts, k_slots, _view(k, k_offset, k_batch, k_head, k_row), HEADS, GROUP, CAUSAL)),
+            (_load_by_key, (counts, v_slots, _view(v, v_offset, v_batch, v_head, v_row), HEADS, GROUP, CAUSAL)),
         ],
-        [4, 1],
-        [232, 40],
+        [4, 1, 1, 1],
+        [232, 40, 40, 40],
     )  # fmt: skip
 
 
 @gluon.jit
-def _describe(base, batch, heads, rows, by_batch, by_head, by_row, ROWS: gl.constexpr, SIZE: gl.constexpr):
-    layout: gl.constexpr = gl.NVMMASharedLayout(128, 16, rank=4)
+def _view(buffer, offset, by_batch, by_head, by_row):
+    return buffer + offset, gl.cast(by_batch, gl.int64), gl.cast(by_head, gl.int64), gl.cast(by_row, gl.int64)
+
+
+@gluon.jit
+def _describe(view, batch, heads, rows, slots):
+    """It takes a microsecond, so each warp describes just what it moves."""
+    SIZE: gl.constexpr = slots.shape[4]
     return tma.make_tensor_descriptor(
-        base, [batch, heads, rows, SIZE], [by_batch, by_head, by_row, 1], [1, 1, ROWS, SIZE], layout
+        view[0], [batch, heads, rows, SIZE], [view[1], view[2], view[3], 1], [1, 1, slots.shape[3], SIZE], LAYOUT
     )
 
 
 @gluon.jit
-def _slots(blocks, COUNT: gl.constexpr, READERS: gl.constexpr):
-    shape: gl.constexpr = [COUNT, 1, 1, blocks.block_shape[2], blocks.block_shape[3]]
-    return gl.allocate_shared_memory(blocks.dtype, shape, blocks.layout), make_ring(COUNT, READERS)
+def _slots(DTYPE: gl.constexpr, COUNT: gl.constexpr, READERS: gl.constexpr, ROWS: gl.constexpr, SIZE: gl.constexpr):
+    return gl.allocate_shared_memory(DTYPE, [COUNT, 1, 1, ROWS, SIZE], LAYOUT), make_ring(COUNT, READERS)
 
 
 @gluon.jit
@@ -96,27 +103,28 @@ def _locate(number, counts, HEADS: gl.constexpr, CAUSAL: gl.constexpr):
 
 
 @gluon.jit
-def _load(
-    counts, q_slots, k_slots, v_slots, q_blocks, k_blocks, v_blocks,
-    HEADS: gl.constexpr, GROUP: gl.constexpr, CAUSAL: gl.constexpr,
-):  # fmt: skip
-    """The keys come last first, so that only the first step has any to hide."""
-    done = 0
+def _load_queries(counts, slots, view, HEADS: gl.constexpr, CAUSAL: gl.constexpr):
+    blocks = _describe(view, counts[0], HEADS, counts[1], slots[0])
     for number in range(_count_blocks(counts, HEADS, CAUSAL)):
-        item, head, top, steps = _locate(number, counts, HEADS, CAUSAL)
-        _fill(k_slots, done, k_blocks, item, head // GROUP, (steps - 1) * BLOCK)
+        item, head, top, _ = _locate(number, counts, HEADS, CAUSAL)
         for part in gl.static_range(2):
-            _fill(q_slots, 2 * number + part, q_blocks, item, head, top + part * HALF)
-        for step in range(1, steps):
-            _fill(k_slots, done + step, k_blocks, item, head // GROUP, (steps - 1 - step) * BLOCK)
-            _fill(v_slots, done + step - 1, v_blocks, item, head // GROUP, (steps - step) * BLOCK)
+            _fill(slots, 2 * number + part, blocks, item, head, top + part * HALF)
+
+
+@gluon.jit
+def _load_by_key(counts, slots, view, HEADS: gl.constexpr, GROUP: gl.constexpr, CAUSAL: gl.constexpr):
+    """The last keys come first, so that only the first step has any to hide."""
+    blocks, done = _describe(view, counts[0], HEADS // GROUP, counts[2], slots[0]), 0
+    for number in range(_count_blocks(counts, HEADS, CAUSAL)):
+        item, head, _, steps = _locate(number, counts, HEADS, CAUSAL)
+        for step in range(steps):
+            _fill(slots, done + step, blocks, item, head // GROUP, (steps - 1 - step) * BLOCK)
         done += steps
-        _fill(v_slots, done - 1, v_blocks, item, head // GROUP, 0)
 
 
 @gluon.jit
 def _attend(
-    counts, q_slots, k_slots, v_slots, staging, out_blocks,
+    counts, q_slots, k_slots, v_slots, staging, results,
     PART: gl.constexpr, HEADS: gl.constexpr, SCALE: gl.constexpr, CAUSAL: gl.constexpr, EMPTY_IS_ZERO: gl.constexpr,
     TAKE_TURNS: gl.constexpr,
 ):  # fmt: skip
@@ -125,6 +133,7 @@ def _attend(
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SIZE, 16])
     WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
     ROWS: gl.constexpr = gl.SliceLayout(1, SCORES)
+    out_blocks = _describe(results, counts[0], HEADS, counts[1], staging)
     unused = gl.zeros([HALF, BLOCK], gl.float32, SCORES)
     if TAKE_TURNS and PART == 1:
         end_turn(PART)

@@ -1,8 +1,8 @@
 # mypy: ignore-errors
-"""`matmul` for large products on Hopper, in Gluon. One warp loads, and groups of four warps multiply M rows each.
+"""`matmul` for large products on Hopper, in Gluon. Two warps load, and groups of four warps multiply M rows each.
 
 SHARING groups make one tile together, and read the same weights. Without any, two groups take tiles in turn, so that
-one's epilogue runs beside the other's products.
+one's epilogue runs beside the other's products. Each builds its own TMA descriptors, which take a microsecond.
 """
 
 from triton.experimental import gluon
@@ -14,6 +14,7 @@ from anychip.kernels.gpu.sources.rings import claim, end_turn, make_ring, releas
 from anychip.kernels.gpu.sources.tiles import activate, corner
 
 K = gl.constexpr(64)
+FLAT, STACKED = (gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=rank)) for rank in (2, 3))
 
 
 @gluon.jit
@@ -25,52 +26,39 @@ def hopper_matmul(
     """A linear layer counts its rows in `rows`, and a convolution in the three others."""
     PARTS: gl.constexpr = 2 if ORDER == "gated" else 1
     GROUPS: gl.constexpr = 2 if SHARING == 1 else SHARING
-    FLAT: gl.constexpr = gl.NVMMASharedLayout(128, 16, rank=2)
-    STACKED: gl.constexpr = gl.NVMMASharedLayout(128, 16, rank=3)
-    count = gl.cast(rows * batch * out_height * out_width, gl.int32)
-    x_blocks = tma.make_tensor_descriptor(x, [count, INPUTS], [INPUTS, 1], [M, K], FLAT)
+    x_slots = gl.allocate_shared_memory(x.dtype.element_ty, [STAGES * SHARING, M, K], FLAT)
     if TRANSPOSED:
-        weight_blocks = tma.make_tensor_descriptor(weight, [INPUTS, OUTPUTS], [OUTPUTS, 1], [K, N], FLAT)
+        weight_slots = gl.allocate_shared_memory(x_slots.dtype, [STAGES, K, N], FLAT)
     else:
-        weight_blocks = tma.make_tensor_descriptor(
-            weight, [PARTS, OUTPUTS, INPUTS], [OUTPUTS * INPUTS, INPUTS, 1], [PARTS, N // PARTS, K], STACKED
-        )
-    out_blocks = tma.make_tensor_descriptor(out, [count, OUTPUTS], [OUTPUTS, 1], [M, N // PARTS], FLAT)
-    residual_blocks = out_blocks
-    if residual is not None:
-        residual_blocks = tma.make_tensor_descriptor(residual, [count, OUTPUTS], [OUTPUTS, 1], [M, N // PARTS], FLAT)
-
-    x_slots = gl.allocate_shared_memory(x_blocks.dtype, [STAGES * SHARING, M, K], FLAT)
-    if TRANSPOSED:
-        weight_slots = gl.allocate_shared_memory(x_blocks.dtype, [STAGES, K, N], FLAT)
-    else:
-        weight_slots = gl.allocate_shared_memory(x_blocks.dtype, [STAGES, PARTS, N // PARTS, K], STACKED)
-    staging = gl.allocate_shared_memory(x_blocks.dtype, [GROUPS, M, N // PARTS], FLAT)
-    ring, staged = make_ring(STAGES, SHARING), make_ring(4, 1)[0]
+        weight_slots = gl.allocate_shared_memory(x_slots.dtype, [STAGES, PARTS, N // PARTS, K], STACKED)
+    staging = gl.allocate_shared_memory(x_slots.dtype, [GROUPS, M, N // PARTS], FLAT)
+    ring, staged = make_ring(STAGES, SHARING, 2), make_ring(4, 1)[0]
     hopper.fence_async_shared()
 
-    slots, ends = (ring, x_slots, weight_slots), (staging, staged, residual_blocks, out_blocks)
-    RESIDUAL: gl.constexpr = residual is not None
+    count = gl.cast(rows * batch * out_height * out_width, gl.int32)
+    shared = count, ring, x_slots, weight_slots, staging, staged
     if GROUPS == 2:
         gl.warp_specialize(
             [
-                (_sum, (count, slots, ends, bias, 0, INPUTS, OUTPUTS, ACTIVATION, ORDER, RESIDUAL, N, SHARING)),
-                (_sum, (count, slots, ends, bias, 1, INPUTS, OUTPUTS, ACTIVATION, ORDER, RESIDUAL, N, SHARING)),
-                (_load, (count, slots, x_blocks, weight_blocks, INPUTS, OUTPUTS, N // PARTS, SHARING)),
+                (_sum, (shared, bias, residual, out, 0, INPUTS, OUTPUTS, ACTIVATION, ORDER, N, SHARING)),
+                (_sum, (shared, bias, residual, out, 1, INPUTS, OUTPUTS, ACTIVATION, ORDER, N, SHARING)),
+                (_load_inputs, (shared, x, INPUTS, OUTPUTS, SHARING)),
+                (_load_weights, (shared, weight, INPUTS, OUTPUTS, SHARING)),
             ],
-            [4, 1],
-            [232, 40],
+            [4, 1, 1],
+            [232, 40, 40],
         )
     else:
         gl.warp_specialize(
             [
-                (_sum, (count, slots, ends, bias, 0, INPUTS, OUTPUTS, ACTIVATION, ORDER, RESIDUAL, N, SHARING)),
-                (_sum, (count, slots, ends, bias, 1, INPUTS, OUTPUTS, ACTIVATION, ORDER, RESIDUAL, N, SHARING)),
-                (_sum, (count, slots, ends, bias, 2, INPUTS, OUTPUTS, ACTIVATION, ORDER, RESIDUAL, N, SHARING)),
-                (_load, (count, slots, x_blocks, weight_blocks, INPUTS, OUTPUTS, N // PARTS, SHARING)),
+                (_sum, (shared, bias, residual, out, 0, INPUTS, OUTPUTS, ACTIVATION, ORDER, N, SHARING)),
+                (_sum, (shared, bias, residual, out, 1, INPUTS, OUTPUTS, ACTIVATION, ORDER, N, SHARING)),
+                (_sum, (shared, bias, residual, out, 2, INPUTS, OUTPUTS, ACTIVATION, ORDER, N, SHARING)),
+                (_load_inputs, (shared, x, INPUTS, OUTPUTS, SHARING)),
+                (_load_weights, (shared, weight, INPUTS, OUTPUTS, SHARING)),
             ],
-            [4, 4, 1],
-            [152, 152, 40],
+            [4, 4, 1, 1],
+            [152, 152, 40, 40],
         )
 
 
@@ -82,39 +70,60 @@ def _count_tiles(rows, OUTPUTS: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.co
 
 
 @gluon.jit
-def _load(
-    rows, slots, x_blocks, weight_blocks,
-    INPUTS: gl.constexpr, OUTPUTS: gl.constexpr, WIDTH: gl.constexpr, SHARING: gl.constexpr,
-):  # fmt: skip
-    ring, x_slots, weight_slots = slots
-    M: gl.constexpr = x_slots.shape[1]
+def _load_inputs(shared, x, INPUTS: gl.constexpr, OUTPUTS: gl.constexpr, SHARING: gl.constexpr):
+    rows, ring, slots, _, staging, _ = shared
+    M: gl.constexpr = staging.shape[1]
     STEPS: gl.constexpr = (INPUTS + K - 1) // K
-    for number in range(_count_tiles(rows, OUTPUTS, M * SHARING, WIDTH)):
-        top, left = corner(gl.program_id(0) + number * gl.num_programs(0), rows, OUTPUTS, M * SHARING, WIDTH)
+    blocks = tma.make_tensor_descriptor(x, [rows, INPUTS], [INPUTS, 1], [M, K], FLAT)
+    for number in range(_count_tiles(rows, OUTPUTS, M * SHARING, staging.shape[2])):
+        top = corner(gl.program_id(0) + number * gl.num_programs(0), rows, OUTPUTS, M * SHARING, staging.shape[2])[0]
         for step in range(STEPS):
-            slot, full = claim(ring, number * STEPS + step, 2 * (SHARING * M * K + weight_blocks.block_type.numel))
+            slot, full = claim(ring, number * STEPS + step, 2 * SHARING * M * K)
             for part in gl.static_range(SHARING):
-                place = x_slots.index(slot * SHARING + part)
-                tma.async_copy_global_to_shared(x_blocks, [top + part * M, step * K], full, place)
-            if weight_slots.rank == 3:
-                tma.async_copy_global_to_shared(weight_blocks, [step * K, left], full, weight_slots.index(slot))
+                place = slots.index(slot * SHARING + part)
+                tma.async_copy_global_to_shared(blocks, [top + part * M, step * K], full, place)
+
+
+@gluon.jit
+def _load_weights(shared, weight, INPUTS: gl.constexpr, OUTPUTS: gl.constexpr, SHARING: gl.constexpr):
+    rows, ring, _, slots, staging, _ = shared
+    HEIGHT: gl.constexpr = staging.shape[1] * SHARING
+    WIDTH: gl.constexpr = staging.shape[2]
+    STEPS: gl.constexpr = (INPUTS + K - 1) // K
+    if slots.rank == 3:
+        blocks = tma.make_tensor_descriptor(weight, [INPUTS, OUTPUTS], [OUTPUTS, 1], [K, WIDTH], FLAT)
+    else:
+        PARTS: gl.constexpr = slots.shape[1]
+        blocks = tma.make_tensor_descriptor(
+            weight, [PARTS, OUTPUTS, INPUTS], [OUTPUTS * INPUTS, INPUTS, 1], [PARTS, WIDTH, K], STACKED
+        )
+    for number in range(_count_tiles(rows, OUTPUTS, HEIGHT, WIDTH)):
+        left = corner(gl.program_id(0) + number * gl.num_programs(0), rows, OUTPUTS, HEIGHT, WIDTH)[1]
+        for step in range(STEPS):
+            slot, full = claim(ring, number * STEPS + step, 2 * blocks.block_type.numel)
+            if slots.rank == 3:
+                tma.async_copy_global_to_shared(blocks, [step * K, left], full, slots.index(slot))
             else:
-                tma.async_copy_global_to_shared(weight_blocks, [0, left, step * K], full, weight_slots.index(slot))
+                tma.async_copy_global_to_shared(blocks, [0, left, step * K], full, slots.index(slot))
 
 
 @gluon.jit
 def _sum(
-    rows, slots, ends, bias,
+    shared, bias, residual, out,
     GROUP: gl.constexpr, INPUTS: gl.constexpr, OUTPUTS: gl.constexpr, ACTIVATION: gl.constexpr, ORDER: gl.constexpr,
-    RESIDUAL: gl.constexpr, N: gl.constexpr, SHARING: gl.constexpr,
+    N: gl.constexpr, SHARING: gl.constexpr,
 ):  # fmt: skip
-    ring, x_slots, weight_slots = slots
-    staging, staged, residual_blocks, out_blocks = ends[0].index(GROUP), ends[1].index(GROUP), ends[2], ends[3]
+    rows, ring, x_slots, weight_slots = shared[0], shared[1], shared[2], shared[3]
+    staging, staged = shared[4].index(GROUP), shared[5].index(GROUP)
+    RESIDUAL: gl.constexpr = residual is not None
     M: gl.constexpr = staging.shape[0]
     WIDTH: gl.constexpr = staging.shape[1]
     STEPS: gl.constexpr = (INPUTS + K - 1) // K
     IN_TURN: gl.constexpr = SHARING == 1
     PART: gl.constexpr = 0 if IN_TURN else GROUP
+    out_blocks = tma.make_tensor_descriptor(out, [rows, OUTPUTS], [OUTPUTS, 1], [M, WIDTH], FLAT)
+    if RESIDUAL:
+        residual_blocks = tma.make_tensor_descriptor(residual, [rows, OUTPUTS], [OUTPUTS, 1], [M, WIDTH], FLAT)
     if IN_TURN and GROUP == 1:
         end_turn(GROUP)
     for number in range(GROUP - PART, _count_tiles(rows, OUTPUTS, M * SHARING, WIDTH), 1 + IN_TURN):

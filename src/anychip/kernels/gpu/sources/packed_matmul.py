@@ -15,25 +15,25 @@ from anychip.kernels.gpu.sources.tiles import corner, finish, gather, share, wei
 def packed_matmul(
     x, weight, scales, zeros, bias, residual, out, parts, rows,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, ORDER: tl.constexpr,
-    ELEMENT: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, PAIRS: tl.constexpr, PRECISION: tl.constexpr,
+    ELEMENT: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, TOGETHER: tl.constexpr, PRECISION: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SPLIT: tl.constexpr, STAGES: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
-    """A group's size and K are multiples of RUN."""
+    """A group's size and K are multiples of RUN. TOGETHER is how many int4 codes are unpacked at once, if several."""
     GATED: tl.constexpr = ORDER == "gated"
-    CODES: tl.constexpr = 2 if ELEMENT == "int4" else 1  # in a byte
+    CODES: tl.constexpr = 8 if TOGETHER == 8 else 2 if ELEMENT == "int4" else 1  # in an element of `weight`
     top, left = corner(tl.program_id(0) // SPLIT, rows, OUTPUTS, M, N // 2 if GATED else N)
     row = top + tl.arange(0, M)[:, None]
     output, exists = weight_rows(left, OUTPUTS, N, GATED)
     output = tl.where(exists, output, 0).to(tl.int64)[:, None]
-    BYTES: tl.constexpr = INPUTS // CODES
+    WIDTH: tl.constexpr = INPUTS // CODES
     if TMA:  # otherwise Triton brings the codes four bytes at a time, to suit the way that they are read
         x_blocks = tl.make_tensor_descriptor(x, [rows, INPUTS], [INPUTS, 1], [M, K])
         if GATED:
             weight_blocks = tl.make_tensor_descriptor(
-                weight, [2, OUTPUTS, BYTES], [OUTPUTS * BYTES, BYTES, 1], [2, N // 2, K // CODES]
+                weight, [2, OUTPUTS, WIDTH], [OUTPUTS * WIDTH, WIDTH, 1], [2, N // 2, K // CODES]
             )
         else:
-            weight_blocks = tl.make_tensor_descriptor(weight, [OUTPUTS, BYTES], [BYTES, 1], [N, K // CODES])
+            weight_blocks = tl.make_tensor_descriptor(weight, [OUTPUTS, WIDTH], [WIDTH, 1], [N, K // CODES])
         if SPLIT > 1:
             parts += (tl.num_programs(0) + 1) * 64  # past the descriptors, which are in the same buffer
     total = tl.zeros((N, M), tl.float32)
@@ -45,13 +45,21 @@ def packed_matmul(
         else:
             depth, place = step * K + tl.arange(0, K)[None, :], step * (K // CODES) + tl.arange(0, K // CODES)[None, :]
             a = tl.load(x + row.to(tl.int64) * INPUTS + depth, (row < rows) & within(depth, INPUTS, K), 0)
-            codes = tl.load(weight + output * BYTES + place, within(place, BYTES, K // CODES), 0)
+            codes = tl.load(weight + output * WIDTH + place, within(place, WIDTH, K // CODES), 0)
         if GROUP > 0:
             scale = _by_run(scales, output, step, INPUTS, GROUP, RUN, K)
             zero = tl.zeros((1, 1, 1), tl.int8)
             if zeros is not None:
                 zero = _by_run(zeros, output, step, INPUTS, GROUP, RUN, K)
-        if PAIRS:
+        if TOGETHER == 8:
+            c = machine.unpack_word(codes.reshape(N, K // RUN, RUN // 8), zero, scale.to(a.dtype))
+            # A thread is to have four neighbouring words, so both sides take the inputs in another order.
+            numbers = tl.join(
+                tl.join(tl.join(c[0], c[2]), tl.join(c[4], c[6])), tl.join(tl.join(c[1], c[3]), tl.join(c[5], c[7]))
+            )
+            numbers = numbers.reshape(N, K // 128, 4, 4, 2, 2, 2).permute(0, 1, 3, 5, 4, 2, 6).reshape(N, K)
+            a = a.reshape(M, K // 128, 4, 4, 2, 4).permute(0, 1, 3, 5, 2, 4).reshape(M, K)
+        elif TOGETHER == 2:
             low, high = machine.unpack_pair(codes.reshape(N, K // RUN, RUN // 2), zero, scale.to(a.dtype))
             numbers = tl.join(low, high).reshape(N, K)
         elif GROUP > 0:

@@ -9,12 +9,12 @@ _TURNS = gl.constexpr(8)  # the first of two hardware barriers that Triton does 
 
 
 @gluon.jit
-def make_ring(COUNT: gl.constexpr, READERS: gl.constexpr):
+def make_ring(COUNT: gl.constexpr, READERS: gl.constexpr, WRITERS: gl.constexpr = 1):
     """For each of COUNT slots, a barrier that says that it is full and one that says that it is free."""
     full = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     free = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(COUNT):
-        mbarrier.init(full.index(slot), 1)
+        mbarrier.init(full.index(slot), WRITERS)
         mbarrier.init(free.index(slot), READERS)
     return full, free
 
