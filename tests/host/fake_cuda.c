@@ -40,7 +40,7 @@ NOTHING(cuInit) NOTHING(cuCtxSetCurrent) NOTHING(cuCtxPushCurrent_v2) NOTHING(cu
 NOTHING(cuFuncSetAttribute) NOTHING(cuModuleUnload) NOTHING(cuStreamSynchronize) NOTHING(cuMemFree_v2)
 NOTHING(cuGraphAddDependencies) NOTHING(cuGraphAddDependencies_v2) NOTHING(cuGraphExecKernelNodeSetParams_v2)
 NOTHING(cuGraphLaunch) NOTHING(cuGraphDestroy) NOTHING(cuGraphExecDestroy) NOTHING(cuMemsetD8_v2)
-NOTHING(cuEventRecord) NOTHING(cuEventSynchronize) NOTHING(cuEventDestroy_v2)
+NOTHING(cuCtxGetCurrent) NOTHING(cuEventRecord) NOTHING(cuEventSynchronize) NOTHING(cuEventDestroy_v2)
 
 int cuGetProcAddress(const char *name, void **function) {
   void *found = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name);

@@ -1,4 +1,4 @@
-"""Time each dispatch. IREE 3.14's Python bindings cannot, so on a CPU its command-line tools run the module."""
+"""Time each dispatch. IREE 3.14's Python bindings cannot, so except on CUDA its command-line tools run the module."""
 
 import json
 import subprocess
@@ -31,8 +31,14 @@ def record(
     """The dispatches of several calls, each in the order of the program."""
     if model.device.startswith("cuda"):
         return _replayed(model, inputs, seconds)
-    if model.device != "cpu":
-        raise DeviceError(f"Profiling works on the CPU and on CUDA, and not on {model.device}. Pass another --device.")
+    if model.device == "cpu":
+        workers = f"--task_topology_group_count={threads or hardware.usable_cores()}"
+        flags = ["--device=local-task", workers, *devices.WORKER_FLAGS, f"--device_allocator={devices.CPU_CACHE}"]
+    elif model.device.startswith("vulkan"):
+        flags = [f"--device=vulkan://{devices.path(model._open().device)}"]
+    else:
+        raise DeviceError(f"Profiling works on the CPU, CUDA and Vulkan, not on {model.device}. Pass another --device.")
+    events = "host-execution" if model.device == "cpu" else "dispatch-events"
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         arguments = write_call(model, model.target, parameters, inputs, folder)
@@ -40,12 +46,9 @@ def record(
             folder,
             "iree-benchmark-module",
             *arguments,
-            "--device=local-task",
-            f"--task_topology_group_count={threads or hardware.usable_cores()}",
-            *devices.WORKER_FLAGS,
-            f"--device_allocator={devices.CPU_CACHE}",
+            *flags,
             f"--benchmark_min_time={seconds}s",
-            "--device_profiling_mode=host-execution,executable-metadata",
+            f"--device_profiling_mode={events},executable-metadata",
             "--device_profiling_output=profile",
         )
         rows = _tool(folder, "iree-profile", "export", "--format=ireeperf-jsonl", "profile")
@@ -87,6 +90,10 @@ def _tool(folder: Path, name: str, *arguments: str) -> str:
 
 def _calls(rows: Sequence[dict[str, Any]]) -> list[list[Dispatch]]:
     events = [row for row in rows if row["record_type"] == "host_execution_event" and row["op"] == "dispatch"]
+    for row in (row for row in rows if row["record_type"] == "dispatch_event"):  # on a GPU
+        events.append(
+            row | {f"{edge}_host_time_ns": row[f"{edge}_driver_host_cpu_time_ns"] for edge in ("start", "end")}
+        )
     events.sort(key=lambda event: (event["submission_id"], event["command_index"]))
     places = [(event["key"], event["command_index"]) for event in events]
     length = next((n for n in range(1, len(places)) if places[n:] == places[:-n]), len(places) or 1)

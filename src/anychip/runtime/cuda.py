@@ -54,10 +54,15 @@ class Current:
         self._context = context(ordinal)
 
     def __enter__(self) -> None:
-        call("cuCtxPushCurrent_v2", self._context)
+        found = ctypes.c_void_p()
+        call("cuCtxGetCurrent", ctypes.byref(found))
+        self._pushed = found.value != self._context.value
+        if self._pushed:
+            call("cuCtxPushCurrent_v2", self._context)
 
     def __exit__(self, *_: object) -> None:
-        call("cuCtxPopCurrent_v2", None)
+        if self._pushed:
+            call("cuCtxPopCurrent_v2", None)
 
 
 def _call_on(ordinal: int, name: str, *arguments: Any) -> None:

@@ -85,6 +85,11 @@ def find(backend: str) -> tuple[Device, ...] | str:
     return found or f"The driver reports no device. {_ADVICE[backend]}"
 
 
+def path(device: Device) -> str:
+    """By which IREE's command-line tools know a GPU."""
+    return str(_driver(device.backend, os.getpid()).query_available_devices()[device.ordinal]["path"])
+
+
 def brief(error: Exception) -> str:
     """IREE's message without its source position and status code."""
     return re.sub(r"^.*?:\d+: [A-Z_]+; ", "", str(error).strip().splitlines()[0]).rstrip(": ")[:300]

@@ -68,7 +68,7 @@ class TorchTransfer(Transfer):
         blocks, results = self._held[len(self._held) - len(self._addresses) :], []
         for output, dtype in zip(outputs[: self._count], dtypes, strict=False):
             part = blocks[output.allocation][output.offset : output.offset + output.size]
-            # Through DLPack it gets a storage of its own, as a tensor that is to be saved must.
+            # Through DLPack each gets a storage of its own, as tensors that are saved together must.
             tensor = part.view(torch_dtype(dtype)).view(output.shape)
-            results.append(self._torch.from_dlpack(self._torch.to_dlpack(tensor)))
+            results.append(self._torch.from_dlpack(self._torch.to_dlpack(tensor)) if self._count > 1 else tensor)
         return results + super().receive(outputs[self._count :], dtypes[self._count :])

@@ -69,7 +69,7 @@ def plans(site: Attention, chip: TritonChip) -> list[Plan] | Declined:
 def bands(site: Attention, chip: TritonChip) -> list[Band]:
     if site.sizes["queries"].value or site.dtype == "f32":
         return []
-    if is_hopper(chip) and (_suits_gluon(site, chip) or 64 < site.head_size <= 128):
+    if is_hopper(chip):
         return [Band(0, _FEW_QUERIES), Band(_FEW_QUERIES, _LONG - 1), Band(_LONG - 1)]
     return [Band(0, _FEW_QUERIES), Band(_FEW_QUERIES)]
 

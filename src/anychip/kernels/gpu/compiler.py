@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import threading
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 from anychip.kernels.gpu import hsaco, ptx
@@ -21,31 +20,7 @@ _POINTERS = {
     "fp8": "*fp8e4nv",
 }
 _STRIDES = ("_offset", "_batch", "_head", "_row", "_column")  # need all 32 bits; a count is signed, like an index
-
-
-class _WithoutLineInfo:
-    """Line info holds the source's path. The setting is global, so it stays while any of our threads compiles."""
-
-    def __init__(self) -> None:
-        self._lock, self._users, self._scope = threading.Lock(), 0, ExitStack()
-
-    def __enter__(self) -> None:
-        from triton import knobs
-
-        with self._lock:
-            if not self._users:
-                self._scope.enter_context(knobs.compilation.scope())
-                knobs.compilation.disable_line_info = True
-            self._users += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._scope.close()
-
-
-_without_line_info = _WithoutLineInfo()
+_KNOBS = threading.Lock()  # Triton's settings are global
 
 
 @dataclass(frozen=True)
@@ -123,7 +98,8 @@ def _compile(
     options |= {"ptx_version": ptx.version(chip), "ptx_options": "-O0"} if chip.backend == "cuda" else {}
     options |= {"maxnreg": registers} if registers else {}
     language = GluonASTSource if function.is_gluon() else ASTSource
-    with _without_line_info:
+    with _KNOBS, triton.knobs.compilation.scope():
+        triton.knobs.compilation.disable_line_info = True  # line info holds the source's path
         result = triton.compile(language(function, signature, dict(constants), hints), target, options)
     metadata = result.metadata
     if metadata.shared > chip.shared_memory:

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
-from anychip.kernels.gpu.plan import PROCESSORS, is_hopper, power_of_two
+from anychip.kernels.gpu.plan import PROCESSORS, is_hopper
 from anychip.kernels.launch import ceil_div
 from anychip.kernels.sites import Band
 from anychip.targets.target import TritonChip
 
 FEW_ROWS = 16
-_SMALL, _MIDDLING = 1 << 19, 1 << 21  # sums in a product's result
+_SMALL, _MIDDLING = 1 << 19, 5 << 19  # sums in a product's result
 
 
 @dataclass(frozen=True)
@@ -61,12 +61,10 @@ _HOPPER = (
     Tiling(128, 128, 64, 8, 5, resident=1),
     Tiling(128, 128, 64, 4, 3, resident=2),
     Tiling(128, 256, 64, 8, 3),
-    Tiling(128, 128, 64, 4, 3),
     Tiling(128, 128, 64, 8, 3),
     Tiling(128, 64, 64, 4, 3),
     Tiling(64, 128, 64, 4, 4),
     Tiling(64, 64, 64, 4, 4),
-    Tiling(64, 64, 128, 4, 3),
     Tiling(64, 32, 128, 4, 4),
     Tiling(16, 64, 128, 4, 4),
     Tiling(16, 32, 256, 4, 3),
@@ -76,11 +74,8 @@ _SPECIALISED = tuple(
     for m, n, groups, stages in (
         (128, 256, 2, 4),  # which fits only with a gate
         (128, 256, 2, 3),
-        (256, 128, 2, 3),
         (192, 128, 3, 4),
-        (128, 128, 2, 6),
         (128, 128, 1, 5),
-        (128, 64, 1, 8),
     )
 )
 _AMPERE = (Tiling(128, 128, 32, 4, 4), Tiling(128, 64, 32, 4, 4), Tiling(64, 64, 64, 4, 4), Tiling(64, 32, 128, 4, 4))
@@ -92,8 +87,11 @@ _UNPACKING_BY_TMA = (
     Tiling(128, 128, 128, 8, 3, tma=True),
     Tiling(16, 64, 256, 4, 3, tma=True),
     Tiling(16, 64, 256, 4, 4, tma=True),
-    Tiling(16, 64, 256, 4, 3, tma=True, registers=96),
+    Tiling(16, 64, 256, 4, 3, tma=True, registers=128),
     Tiling(16, 64, 512, 4, 3, tma=True),
+    Tiling(16, 64, 256, 4, 3, registers=128),
+    Tiling(16, 64, 512, 4, 3),
+    Tiling(16, 128, 256, 8, 4, registers=128),
     Tiling(16, 128, 256, 8, 4, tma=True, registers=128),
 )
 SMALLEST = Tiling(32, 32, 32, 4, 2)  # always fits
@@ -102,7 +100,7 @@ SMALLEST = Tiling(32, 32, 32, 4, 2)  # always fits
 def bands(sums: int, kind: str, chip: TritonChip, least: int = 1) -> list[Band]:
     """Of the rows, of which there are at least `least`."""
     fine = is_hopper(chip) and kind != "f32"
-    ends = [max(size // power_of_two(sums), FEW_ROWS) for size in ((_SMALL, _MIDDLING) if fine else (_SMALL,))]
+    ends = [max(size // sums // 64 * 64, FEW_ROWS) for size in ((_SMALL, _MIDDLING) if fine else (_SMALL,))]
     ends += [FEW_ROWS] * (fine or kind == "unpacked")
     return [Band(above or 0, most) for above, most in pairwise([0, *sorted({n for n in ends if n >= least}), None])]
 
@@ -138,7 +136,7 @@ def _family(product: Product, chip: TritonChip) -> tuple[Tiling, ...]:
 
 def _suits(tiling: Tiling, product: Product) -> bool:
     """Whether its tiles are not mostly padding."""
-    if product.gated and tiling.groups and tiling.n < 128:
+    if tiling.groups and (tiling.n, tiling.stages) == (256, 4) and not product.gated:
         return False
     if tiling.m == FEW_ROWS:
         return product.rows <= 2 * FEW_ROWS

@@ -2,7 +2,6 @@
 
 import json
 import math
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 from anychip import kernels
@@ -102,15 +101,13 @@ class Selection:
             and isinstance(whole, sites.Banded | sites.Batched)
         ):
             whole = replace(whole, tf32=True)
-        bands = kernels.bands(whole, self.target)
-
-        def offer(site: sites.Site) -> Launch | Declined:
-            return kernels.offer(site, self.target, self.tuning.choice(site, self.target))
-
-        with ThreadPoolExecutor() as pool:
-            answers = list(pool.map(offer, bands)) if len(bands) > 1 else [offer(bands[0])]
-        chosen = [(site, answer) for site, answer in zip(bands, answers, strict=True) if isinstance(answer, Launch)]
-        return next((answer for answer in answers if isinstance(answer, Declined)), chosen)
+        chosen = []
+        for site in kernels.bands(whole, self.target):
+            answer = kernels.offer(site, self.target, self.tuning.choice(site, self.target))
+            if isinstance(answer, Declined):
+                return answer
+            chosen.append((site, answer))
+        return chosen
 
     def _without_gate(self, op: Op, b: Builder) -> Value:
         x, weight, bias, _ = op.args
