@@ -94,10 +94,11 @@ def measure(job: Job, wait_for_turn: Callable[[], Any]) -> dict[str, Any]:
         wide = moved(call, home, narrow and torch.float32)
         ours = moved(call, "cuda" if device.startswith("cuda") else "cpu", None)
         actual, expected = flat(model(*ours[0], **ours[1])), flat(module(*wide[0], **wide[1]))
-        if device.startswith("cuda") and not model.signature.state:  # the second call of a shape is replayed
-            args, kwargs = moved(call, "cuda", None)
-            if [x.tobytes() for x in flat(model(*args, **kwargs))] != [x.tobytes() for x in actual]:
-                row |= {"right": False, "detail": f"call {position} gives other results when it is repeated"}
+        if device.startswith("cuda") and not model.signature.state:  # later calls of a shape are replayed
+            copies = [moved(call, "cuda", None) for _ in range(4 if sum(x.nbytes for x in actual) < 1 << 26 else 1)]
+            for again in [model(*args, **kwargs) for args, kwargs in copies]:
+                if [x.tobytes() for x in flat(again)] != [x.tobytes() for x in actual]:
+                    row |= {"right": False, "detail": f"call {position} gives other results when it is repeated"}
         for number, (found, wanted) in enumerate(zip(actual, expected, strict=True)):
             gap = difference(found, wanted)
             row["error"] = max(row["error"], gap.relative)

@@ -52,9 +52,10 @@ def build(folder: Path) -> None:
 def run(folder: Path) -> None:
     nothing = partial(anychip.load(folder / "nothing", "vulkan"), torch.ones(2, 8).numpy())
     print(f"A call that does next to nothing: {timing.medians({'': nothing})['']:.3f} ms", flush=True)
-    model, ids, contenders = bert(), torch.randint(30000, SHAPE), {}
-    weights, home = {**model.state_dict()}, "cuda" if torch.cuda.is_available() else "cpu"
-    expected = bert().to(home)(ids.to(home)).last_hidden_state.numpy(force=True)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model, ids, contenders = bert(), torch.randint(30000, SHAPE), {}
+    expected = model(ids).last_hidden_state.numpy(force=True)
+    weights, ids = model.cpu().state_dict(), ids.cpu()
     for name in (name for name in ("anychip", *STOCK) if (folder / name).exists()):
         try:
             call = partial(anychip.load(folder / name, "vulkan", weights, check=False), input_ids=ids.numpy())

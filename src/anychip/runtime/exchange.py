@@ -14,7 +14,7 @@ from anychip.program import TensorSpec
 from anychip.runtime.arguments import on_host
 from anychip.runtime.buffers import Buffers
 from anychip.runtime.dlpack import Capsule
-from anychip.runtime.transfers import TorchTransfer, Transfer
+from anychip.runtime.transfers import TorchTransfer, Transfer, is_usable
 from anychip.weights.layouts import ALIGNMENT
 
 _WORTH_SHARING = 1 << 15  # bytes; fewer are copied sooner
@@ -38,7 +38,7 @@ class Exchange:
     def send(self, inputs: Sequence[Any], specs: Sequence[TensorSpec]) -> list[Any]:
         return [self._send(array, spec.dtype) for array, spec in zip(inputs, specs, strict=True)]
 
-    def transfer(self, inputs: Sequence[Any], count: int) -> Transfer | None:
+    def transfer(self, given: Sequence[Any], inputs: Sequence[Any], count: int) -> Transfer | None:
         """In place of `send` and `receive`, for a replay that has `count` results for the caller."""
         return Transfer(self._buffers, inputs)
 
@@ -105,7 +105,7 @@ class _TorchOnDevice(Exchange):
             if not widens and not (spec.dtype in FLOATS and value.is_floating_point()):
                 return on_host(value, spec)  # which says why not, or checks the values
             value = value.to(wanted)
-        if not value.is_contiguous() or value.data_ptr() % ALIGNMENT or value.is_conj() or value.is_neg():
+        if not is_usable(value):
             value = value.clone(memory_format=sys.modules["torch"].contiguous_format)
         return value
 
@@ -125,8 +125,8 @@ class _TorchOnDevice(Exchange):
         torch.accelerator.current_stream(self._lead.get_device()).synchronize()
         return views
 
-    def transfer(self, inputs: Sequence[Any], count: int) -> Transfer:
-        return TorchTransfer(self._buffers, inputs, self._lead, count)
+    def transfer(self, given: Sequence[Any], inputs: Sequence[Any], count: int) -> Transfer:
+        return TorchTransfer(self._buffers, given, inputs, count)
 
     def replayed(self, results: list[Any]) -> list[Any]:
         return results
@@ -168,7 +168,7 @@ class _OtherOnDevice(Exchange):
             for x, spec in zip(inputs, specs, strict=True)
         ]
 
-    def transfer(self, inputs: Sequence[Any], count: int) -> None:
+    def transfer(self, given: Sequence[Any], inputs: Sequence[Any], count: int) -> None:
         return None
 
     def _receive(self, view: Any, dtype: str, copy: bool) -> Any:

@@ -17,9 +17,10 @@ from anychip.runtime.buffers import Buffers
 from anychip.runtime.devices import Device, brief, forget
 from anychip.runtime.inlining import Chooser
 from anychip.runtime.parameters import Parameters
+from anychip.runtime.recording import Recording
 from anychip.runtime.replay import Replayer
 from anychip.runtime.session import Session
-from anychip.runtime.transfers import Transfer
+from anychip.runtime.transfers import TorchTransfer, Transfer
 from anychip.runtime.workspace import Workspace
 
 _IREE = version.VERSION.partition("rc")[0]  # a release keeps the name of the candidate that it was
@@ -63,6 +64,7 @@ class Executor:
         ]
         self._results = len(signature.result_names) + bool(signature.faults)
         self.failures = _Failures(module.target, device)
+        self._last: tuple[object, Recording, TorchTransfer, list[int]] | None = None
         self._lock = threading.Lock()  # a context is not safe to share
         self._code = artifact.read(MODULE + module.target)
         start = partial(Session, device, code=self._code, weights=parameters.index(module))
@@ -94,6 +96,7 @@ class Executor:
         `wrap` gets them while a GPU is still working, so it must not touch their elements.
         """
         with self._lock:
+            self._last = None  # the workspace may move
             operands, count = [*views, *self._state], len(self.dtypes)
             if self.workspace:
                 operands.append(self.workspace.for_call(operands, shapes))
@@ -113,17 +116,33 @@ class Executor:
         with self._lock:
             if not self._replayer or not (recording := self._replayer.recording(shapes, inputs)):
                 return None
-            workspace = []
+            workspace, self._last = [], None
             if self.workspace:
                 if (address := self.workspace.address_for(shapes)) is None:
                     return None
                 workspace = [address]
             results, graph = self._replayer.run(shapes, recording, transfer, workspace, times is not None)
+            if isinstance(transfer, TorchTransfer):
+                self._last = shapes, recording, transfer, workspace
             if times is not None:
                 times += zip((command.kernel for command in recording.commands), graph.milliseconds(), strict=True)
         if self.signature.faults:
             self._raise_faults(results.pop())
         return results
+
+    def repeat(self, given: Sequence[Any]) -> tuple[list[Any], Any] | None:
+        """The results and the inputs' shapes, if these unchecked tensors are just like those of the last replay."""
+        with self._lock:
+            if (last := self._last) is None or not last[2].serves(given):
+                return None
+            assert self._replayer is not None
+            self._last = None  # if the call fails
+            with self.failures:
+                results, _ = self._replayer.run(*last)
+            self._last = last
+        if self.signature.faults:
+            self._raise_faults(results.pop())
+        return results, last[0]
 
     def _raise_faults(self, found: Array) -> None:
         if any(flags := found.ravel().tolist()):

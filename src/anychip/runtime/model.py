@@ -129,12 +129,14 @@ class Model:
 
     def _run(self, given: list[Any]) -> tuple[list[Any], Mapping[str, int]]:
         executor, signature = self._open(), self.signature
+        if executor.replays and not signature.mutated_inputs and (repeated := executor.repeat(given)):
+            return repeated[0], self._arguments.sizes(repeated[1])
         exchange, specs = exchange_for(executor.buffers, given), signature.inputs
         inputs, shapes, values = self._conform(exchange, given)
         if signature.mutated_inputs:
             self._arguments.check_apart(given)
         with executor.failures:
-            transfer = executor.replays and exchange.transfer(inputs, len(executor.dtypes))
+            transfer = executor.replays and exchange.transfer(given, inputs, len(executor.dtypes))
             if transfer and (results := executor.replay(inputs, shapes, transfer)):
                 results = exchange.replayed(results)
             else:

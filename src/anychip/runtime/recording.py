@@ -47,7 +47,7 @@ def record(schedule: Schedule, numbers: Sequence[int], widths: Sequence[int]) ->
             size *= extent
         buffer, offset = _locate(result.place, numbers)
         outputs.append(Output(buffer - schedule.arguments, offset, size, shape))
-    commands = (_command(step, numbers) for step in schedule.steps)
+    commands = (_command(step, numbers) for step in schedule.steps if all(numbers[n] for n in step.grid))
     allocations = tuple(numbers[n] for n in schedule.allocations)
     return Recording(allocations, tuple(command for command in commands if all(command.grid)), tuple(outputs))
 

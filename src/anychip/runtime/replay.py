@@ -5,7 +5,7 @@ is most of the time. So it makes only the first call of each shape, which also c
 """
 
 import functools
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +22,8 @@ from anychip.runtime.recording import Recording, record
 from anychip.runtime.session import Session
 from anychip.runtime.transfers import Transfer
 
-_REMEMBERED = 256  # sets of shapes
+_KEPT, _COUNTED = 256, 4096  # sets of shapes that have a graph, and that IREE's calls are counted for
+_TO_REPLACE = 16  # calls that a shape needs once the room is full. A graph costs as much to build as several save.
 
 
 class Replay:
@@ -50,7 +51,8 @@ class Replayer:
         """`dtypes` are the results'."""
         self._session, self._buffers, self._code, self._dtypes = session, buffers, code, dtypes
         self._ordinal = buffers.device.ordinal
-        self._recordings: OrderedDict[object, Recording | None] = OrderedDict()
+        self._recordings: OrderedDict[object, Recording] = OrderedDict()
+        self._calls: Counter[object] = Counter()
         self._replays: dict[tuple[object, bool], Replay] = {}
         self._libraries: dict[bytes, Library] = {}
         self._kernels: dict[str, Kernel] = {}
@@ -61,24 +63,28 @@ class Replayer:
 
     def has_seen(self, shapes: object) -> None:
         """IREE has made a call of these shapes."""
-        self._recordings.setdefault(shapes)
-        if len(self._recordings) > _REMEMBERED:
-            oldest, _ = self._recordings.popitem(last=False)
-            for timed in (False, True):
-                self._replays.pop((oldest, timed), None)
+        if len(self._calls) >= _COUNTED:
+            self._calls.clear()
+        self._calls[shapes] += 1
 
     def recording(self, shapes: object, inputs: Sequence[Any]) -> Recording | None:
         """`None` if the call is IREE's to make."""
-        if shapes not in self._recordings:
+        if found := self._recordings.get(shapes):
+            self._recordings.move_to_end(shapes)
+            return found
+        if self._calls[shapes] < (1 if len(self._recordings) < _KEPT else _TO_REPLACE):
             return None
-        self._recordings.move_to_end(shapes)
-        if (found := self._recordings[shapes]) is None:
-            numbers = self._invoke(NUMBERS, [inputs[n].shape[axis] for n, axis in self._schedule.sizes])
-            widths = [NUMPY[dtype].itemsize for dtype in self._dtypes]
-            found = record(self._schedule, [numbers.get_variant(n) for n in range(len(numbers))], widths)
-            if not found.has_plain_outputs:
-                return None
-            self._recordings[shapes] = found
+        del self._calls[shapes]
+        numbers = self._invoke(NUMBERS, [inputs[n].shape[axis] for n, axis in self._schedule.sizes])
+        widths = [NUMPY[dtype].itemsize for dtype in self._dtypes]
+        found = record(self._schedule, [numbers.get_variant(n) for n in range(len(numbers))], widths)
+        if not found.has_plain_outputs:
+            return None
+        if len(self._recordings) == _KEPT:
+            oldest, _ = self._recordings.popitem(last=False)
+            for timed in (False, True):
+                self._replays.pop((oldest, timed), None)
+        self._recordings[shapes] = found
         return found
 
     def run(
@@ -86,12 +92,15 @@ class Replayer:
     ) -> tuple[list[Any], Graph]:
         with cuda.Current(self._ordinal):
             try:
-                addresses = [*transfer.send(), *workspace, *transfer.allocate(recording.allocations)]
+                given = [*transfer.send(), *workspace]
+                addresses = [*given, *transfer.allocate(recording.allocations)]
                 if (replay := self._replays.get((shapes, timed))) is None:
                     replay = self._replays[shapes, timed] = self._build(recording, addresses, timed)
                 replay.aim(addresses)
                 replay.graph.launch(transfer.stream)
-                return transfer.receive(recording.outputs, self._dtypes), replay.graph
+                return transfer.receive(
+                    recording.outputs, self._dtypes, lambda spare: replay.aim([*given, *spare])
+                ), replay.graph
             finally:
                 cuda.call("cuStreamSynchronize", transfer.stream)
 

@@ -2,7 +2,7 @@
 
 import ctypes
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,10 @@ from anychip.dtypes import NUMPY, Array, torch_dtype
 from anychip.runtime import cuda
 from anychip.runtime.buffers import Buffers
 from anychip.runtime.recording import Output
+from anychip.weights.layouts import ALIGNMENT
 
 _PER_THREAD_STREAM = 2
+_MOST_SPARE = 1 << 26  # bytes
 
 
 class Transfer:
@@ -20,55 +22,93 @@ class Transfer:
 
     def __init__(self, buffers: Buffers, inputs: Sequence[Any]):
         self._buffers, self._inputs = buffers, inputs
-        self._held: list[Any] = []
-        self._addresses: list[int] = []  # of the allocations
+        self._staged: list[tuple[Any, int]] = []
+        self._blocks: list[tuple[Any, int]] = []  # the call's allocations, and their addresses
         self.stream = ctypes.c_void_p(_PER_THREAD_STREAM)
 
     def send(self) -> list[int]:
         return [self._upload(x) if isinstance(x, np.ndarray) else x.data_ptr() for x in self._inputs]
 
     def allocate(self, sizes: Sequence[int]) -> list[int]:
-        self._addresses = [self._allocate(size) for size in sizes]
-        return self._addresses
+        self._blocks = self._blocks or [self._allocate(size) for size in sizes]
+        return [address for _, address in self._blocks]
 
-    def receive(self, outputs: Sequence[Output], dtypes: Sequence[str]) -> list[Any]:
-        return [self._download(output, dtype) for output, dtype in zip(outputs, dtypes, strict=True)]
+    def receive(
+        self, outputs: Sequence[Output], dtypes: Sequence[str], ahead: Callable[[list[int]], None]
+    ) -> list[Any]:
+        """While the card works. `ahead` is told the addresses of the next call's allocations, if those are made."""
+        return [self._download(self._blocks, output, dtype) for output, dtype in zip(outputs, dtypes, strict=True)]
 
-    def _allocate(self, size: int) -> int:
-        self._held.append(buffer := self._buffers.allocate(max(size, 1)))
-        return self._buffers.address(buffer)
+    def _allocate(self, size: int) -> tuple[Any, int]:
+        buffer = self._buffers.allocate(max(size, 1))
+        return buffer, self._buffers.address(buffer)
 
     def _upload(self, array: Array) -> int:
-        dense, address = np.ascontiguousarray(array), self._allocate(array.nbytes)
+        self._staged.append(self._allocate(array.nbytes))
+        dense, address = np.ascontiguousarray(array), self._staged[-1][1]
         host, size = ctypes.c_void_p(dense.ctypes.data), ctypes.c_size_t(dense.nbytes)
         cuda.call("cuMemcpyHtoDAsync_v2", ctypes.c_uint64(address), host, size, self.stream)
         return address
 
-    def _download(self, output: Output, dtype: str) -> Array:
+    def _download(self, blocks: Sequence[tuple[Any, int]], output: Output, dtype: str) -> Array:
         array = np.empty(output.shape, NUMPY[dtype])
-        source = ctypes.c_uint64(self._addresses[output.allocation] + output.offset)
+        source = ctypes.c_uint64(blocks[output.allocation][1] + output.offset)
         host, size = ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(output.size)
         cuda.call("cuMemcpyDtoHAsync_v2", host, source, size, self.stream)
         return array
 
 
 class TorchTransfer(Transfer):
-    """On torch's current stream, with torch's memory. The first `count` results stay on the card."""
+    """On torch's current stream, with torch's memory. The first `count` results stay on the card.
 
-    def __init__(self, buffers: Buffers, inputs: Sequence[Any], lead: Any, count: int):
+    It can serve the next call too, if that is like this one, and then has little left to do before the launch.
+    """
+
+    def __init__(self, buffers: Buffers, given: Sequence[Any], inputs: Sequence[Any], count: int):
+        """`inputs` are what became of the `given` ones, among which `None` is an optional one that was left out."""
         super().__init__(buffers, inputs)
-        self._torch, self._lead, self._count = sys.modules["torch"], lead, count
-        self.stream = ctypes.c_void_p(self._torch._C._cuda_getCurrentRawStream(buffers.device.ordinal))
+        self._torch, self._ordinal, self._count = sys.modules["torch"], buffers.device.ordinal, count
+        self._device = self._torch.device("cuda", self._ordinal)
+        self._current_stream = self._torch._C._cuda_getCurrentRawStream
+        self._setting = self._current_stream(self._ordinal), self._torch.is_inference_mode_enabled()
+        self.stream = ctypes.c_void_p(self._setting[0])
+        self._fills = [made if x is None else None for x, made in zip(given, inputs, strict=True)]
+        self._kinds = [(type(x), x.dtype, x.shape) for x in inputs]
+        self._repeated = False
 
-    def _allocate(self, size: int) -> int:
-        self._held.append(block := self._lead.new_empty(size, dtype=self._torch.uint8))
-        return int(block.data_ptr())
+    def serves(self, given: Sequence[Any]) -> bool:
+        inputs = []
+        for x, fill, (kind, dtype, shape) in zip(given, self._fills, self._kinds, strict=True):
+            if (x := fill if x is None else x) is None or type(x) is not kind or kind is np.ndarray:
+                return False
+            if x.dtype is not dtype or x.shape != shape or x.device != self._device or not is_usable(x):
+                return False
+            inputs.append(x)
+        if (self._current_stream(self._ordinal), self._torch.is_inference_mode_enabled()) != self._setting:
+            return False
+        self._inputs, self._repeated = inputs, True
+        return True
 
-    def receive(self, outputs: Sequence[Output], dtypes: Sequence[str]) -> list[Any]:
-        blocks, results = self._held[len(self._held) - len(self._addresses) :], []
+    def receive(
+        self, outputs: Sequence[Output], dtypes: Sequence[str], ahead: Callable[[list[int]], None]
+    ) -> list[Any]:
+        blocks, results = self._blocks, []
+        self._blocks, self._inputs, self._staged = [], (), []  # torch frees in the order of the stream
         for output, dtype in zip(outputs[: self._count], dtypes, strict=False):
-            part = blocks[output.allocation][output.offset : output.offset + output.size]
-            # Through DLPack each gets a storage of its own, as tensors that are saved together must.
+            part = blocks[output.allocation][0][output.offset : output.offset + output.size]
             tensor = part.view(torch_dtype(dtype)).view(output.shape)
+            # Through DLPack each gets a storage of its own, as tensors that are saved together must.
             results.append(self._torch.from_dlpack(self._torch.to_dlpack(tensor)) if self._count > 1 else tensor)
-        return results + super().receive(outputs[self._count :], dtypes[self._count :])
+        if self._repeated and sum(sizes := [block.nbytes for block, _ in blocks]) <= _MOST_SPARE:
+            ahead(self.allocate(sizes))
+        rest = zip(outputs[self._count :], dtypes[self._count :], strict=True)
+        return results + [self._download(blocks, output, dtype) for output, dtype in rest]
+
+    def _allocate(self, size: int) -> tuple[Any, int]:
+        block = self._torch.empty(size, dtype=self._torch.uint8, device=self._device)
+        return block, block.data_ptr()
+
+
+def is_usable(tensor: Any) -> bool:
+    """Whether kernels can read a torch tensor's memory as it is."""
+    return tensor.is_contiguous() and not (tensor.data_ptr() % ALIGNMENT or tensor.is_conj() or tensor.is_neg())

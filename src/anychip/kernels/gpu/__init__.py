@@ -4,9 +4,9 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 
-from anychip.kernels.gpu import attention, batched, images, matmul, norm, rotary, rounding
+from anychip.kernels.gpu import attention, batched, images, matmul, norm, rotary, rounding, shipped
 from anychip.kernels.gpu.compiler import compile_plan
-from anychip.kernels.gpu.plan import Plan
+from anychip.kernels.gpu.plan import Plan, is_hopper
 from anychip.kernels.launch import Candidates, Declined, Launch
 from anychip.kernels.sites import Attention, Batched, Convolution, Linear, Norm, Pooling, Rotary, Rounding, Site
 from anychip.targets.target import TritonChip
@@ -52,6 +52,14 @@ def bands(site: Site, chip: TritonChip) -> list[Site]:
 
 def plans(site: Site, chip: TritonChip) -> list[Plan] | Declined:
     """The ways to run `site`, the likely quickest first."""
+    ways = _estimated(site, chip)
+    if isinstance(ways, Declined) or not is_hopper(chip):
+        return ways
+    measured = shipped.choice(site)
+    return sorted(ways, key=lambda plan: plan.config != measured)
+
+
+def _estimated(site: Site, chip: TritonChip) -> list[Plan] | Declined:
     if chip.backend == "cuda" and int(chip.arch) < 80:
         return Declined(f"the Triton kernels need sm_80 or newer, not sm_{chip.arch}")
     if site.dtype not in ("f16", "bf16", "f32"):

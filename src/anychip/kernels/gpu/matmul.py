@@ -32,7 +32,7 @@ def bands(site: Linear, chip: TritonChip) -> list[Band]:
 
 def kind(site: Linear | Convolution, chip: TritonChip) -> str:
     if site.packing and site.packing.rounds:
-        return "8 bits"
+        return site.packing.element
     if site.dtype == "f32":
         return "tf32" if precision(site.tf32, chip) == "tf32" and not site.packing else "f32"
     return "unpacked" if site.packing else "16 bits"

@@ -11,6 +11,7 @@ from anychip.kernels.sites import Band
 from anychip.targets.target import TritonChip
 
 FEW_ROWS = 16
+_BYTES = {"int8": 1, "fp8": 1, "16 bits": 2, "unpacked": 2, "tf32": 4}
 _SMALL, _MIDDLING = 1 << 19, 5 << 19  # sums in a product's result
 
 
@@ -43,7 +44,7 @@ class Product:
     rows: int  # a typical number, where it is dynamic
     inputs: int
     sums: int  # in a row: twice the outputs of a gated layer
-    kind: str  # what is multiplied: "16 bits", "8 bits", "unpacked", "tf32" or "f32"
+    kind: str  # what is multiplied: "f32", or a key of `_BYTES`
     aligned: bool  # every row starts on 16 bytes. Others are loaded in small pieces.
     gathered: bool = False  # so TMA cannot load it
     gated: bool = False
@@ -128,15 +129,16 @@ def _family(product: Product, chip: TritonChip) -> tuple[Tiling, ...]:
         return _UNPACKING + _UNPACKING_BY_TMA * (is_hopper(chip) and product.aligned)
     if not product.aligned:
         return _UNALIGNED
-    family = _HOPPER if is_hopper(chip) else _AMD if chip.backend == "hip" else _AMPERE
+    family: tuple[Tiling, ...] = _HOPPER if is_hopper(chip) else _AMD if chip.backend == "hip" else _AMPERE
     family += _SPECIALISED * (is_hopper(chip) and product.kind == "16 bits" and product.plain_result)
-    size = {"8 bits": 1, "16 bits": 2, "tf32": 4}[product.kind]  # a step takes the same bytes of each
-    return tuple(replace(tiling, k=2 * tiling.k // size) for tiling in family)
+    return tuple(replace(tiling, k=2 * tiling.k // _BYTES[product.kind]) for tiling in family)  # the same bytes
 
 
 def _suits(tiling: Tiling, product: Product) -> bool:
     """Whether its tiles are not mostly padding."""
     if tiling.groups and (tiling.n, tiling.stages) == (256, 4) and not product.gated:
+        return False
+    if product.kind == "fp8" and (tiling.n > 128 or tiling.resident == 1):  # it pauses to add, so two must take turns
         return False
     if tiling.m == FEW_ROWS:
         return product.rows <= 2 * FEW_ROWS
@@ -151,9 +153,15 @@ def _worth_splitting(tiling: Tiling, product: Product) -> bool:
 
 
 def _microseconds(tiling: Tiling, product: Product) -> float:
-    """A rough model of an H100."""
-    turns = ceil_div(product.programs(replace(tiling, resident=0), product.rows), PROCESSORS)
+    """Fitted to 91 layers on an H100, where its choice takes 6% longer than the best, on average.
+
+    A processor is limited by how fast it can load, so large tiles win for as long as there are enough of them.
+    """
+    processors = PROCESSORS if tiling.split < 4 else 120  # a large cluster leaves some unused
+    turns = ceil_div(product.programs(replace(tiling, resident=0), product.rows), processors)
     steps, area = ceil_div(product.inputs, tiling.k * tiling.split), tiling.m * tiling.n
-    step = tiling.k * max(area / (1.5e5 if product.kind == "f32" else 3e6), (tiling.m + tiling.n) / 4e4)
-    start = 2.5 * bool(tiling.resident) + 1.5 * (tiling.split > 1)
-    return float(start + turns * (steps * step + area / 2e4) * (0.85 if tiling.resident else 1) + steps * 0.1)
+    step = tiling.k * (area / 1.5e5 if product.kind == "f32" else (tiling.m + tiling.n) * _BYTES[product.kind] / 7e4)
+    start = (0.24 if tiling.groups else 0.62) * bool(tiling.resident) + (tiling.split > 1) * (1.1 + area / 7500)
+    overlaps = tiling.groups in (1, 3) or (area <= 128 * 128 and tiling.resident != 1)  # its epilogue with other work
+    end = area * (1.1e-4 * turns + 3.1e-5 * (1 if overlaps else turns))
+    return float(start + steps * max(turns * step, 0.26) + end)

@@ -37,7 +37,7 @@ def flash_attention(site: Attention) -> Launch:
         def start(name: str, row: Value) -> Value:
             its_head = head // (site.heads // site.kv_heads) if name in ("k", "v") else head
             offset, by_item, by_head, by_row = (f.size(f"{name}_{stride}") for stride in _STRIDES)
-            return item * by_item + its_head * by_head + row * by_row + offset
+            return f.value(item * by_item + its_head * by_head + row * by_row + offset)
 
         def score(dot: Value, query: Value, key: Value) -> Value:
             dot, visible = dot * site.scale, key < keys

@@ -7,6 +7,7 @@ from anychip.kernels.portable.shader import Memory, Shader
 from anychip.kernels.sites import Linear
 
 FEW_ROWS = 512
+_UNROLLED = 4
 
 
 def matmul(site: Linear) -> Launch:
@@ -26,18 +27,26 @@ def matmul(site: Linear) -> Launch:
 
     with f.workgroup(ceil_div(rows, height) * columns) as tile:
         top, left, ty, tx = tile // columns * height, tile % columns * width, f.thread // across, f.thread % across
-        sums = [f.splat(0.0)] * (4 * side * side)
-        for first in f.range(0, site.inputs, depth, sums):
-            left_side.fill(x, top, rows, first, site.inputs)
-            right_side.fill(weight, left, site.outputs, first, site.inputs, site.transposed)
-            f.barrier()
-            for step in f.range(0, depth, 1, sums):
-                factors = [part for n in range(side) for part in f.parts(left_side.read(step, ty + n * down))]
-                vectors = [right_side.read(step, tx + n * across) for n in range(side)]
-                sums[:] = [fma(factors[n // side], vectors[n % side], total) for n, total in enumerate(sums)]
-            f.barrier()
 
-        for n, total in enumerate(sums):
+        def fetch(first: Index) -> list[Value]:
+            inputs = left_side.fetch(x, top, rows, first, site.inputs)
+            return inputs + right_side.fetch(weight, left, site.outputs, first, site.inputs, site.transposed)
+
+        state = fetch(0) + [f.splat(0.0)] * (4 * side * side)
+        for first in f.range(0, site.inputs, depth, state):
+            left_side.put(state[:4])
+            right_side.put(state[4:8])
+            f.barrier()
+            coming, sums = fetch(first + depth), state[8:]  # they arrive while these are multiplied
+            for steps in f.range(0, depth, _UNROLLED, sums):
+                for step in (steps + n for n in range(_UNROLLED)):
+                    factors = [part for n in range(side) for part in f.parts(left_side.read(step, ty + n * down))]
+                    vectors = [right_side.read(step, tx + n * across) for n in range(side)]
+                    sums[:] = [fma(factors[n // side], vectors[n % side], total) for n, total in enumerate(sums)]
+            f.barrier()
+            state[:] = coming + sums
+
+        for n, total in enumerate(state[8:]):
             row = top + (ty + n // side // 4 * down) * 4 + n // side % 4
             column = left + (tx + n % side * across) * 4
             with f.when(row < rows):
@@ -46,33 +55,33 @@ def matmul(site: Linear) -> Launch:
                 total = total + residual.four(row * site.outputs, column, site.outputs) if residual else total
                 out.put_four(row * site.outputs, column, site.outputs, total)
 
-    steps = Steps((ceil_div(site.inputs, depth) + 1) * (depth + 2))
-    return f.finish("matmul", f"{height}x{width}x{depth}", lambda n: ceil_div(n["rows"], height) * columns, steps)
+    turns = Steps((ceil_div(site.inputs, depth) + 1) * (depth // _UNROLLED + 2))
+    return f.finish("matmul", f"{height}x{width}x{depth}", lambda n: ceil_div(n["rows"], height) * columns, turns)
 
 
 class _Stage:
     """`depth` inputs of `count` rows, with four rows to a vector. A thread brings a square of 16."""
 
     def __init__(self, f: Shader, count: int, depth: int):
-        self._f, self._count, self._depth = f, count, depth
-        self._line = count // 4 + 1  # the spare vector spreads the writes over the banks
-        self._memory = f.shared(depth * self._line)
+        self._f, self._line = f, count // 4 + 1  # the spare vector spreads the writes over the banks
+        self._memory, self._bringers = f.shared(depth * self._line), count * depth // 16
+        self._vector, self._step = f.thread % self._bringers // (depth // 4), f.thread % (depth // 4) * 4
 
-    def fill(
-        self, source: Memory, top: Value, rows: Index, first: Value, inputs: int, transposed: bool = False
-    ) -> None:
-        f, quads, last = self._f, self._depth // 4, self._f.value(rows) - 1
-        with f.when(f.thread < quads * (self._count // 4)):
-            vector, step = f.thread // quads, f.thread % quads * 4
-            row, depth = top + vector * 4, first + step
-            if transposed:
-                assert isinstance(rows, int)
-                square = [source.four(at_most(depth + n, inputs - 1) * rows, row, rows) for n in range(4)]
-                square = [f.or_zeros(depth + n < inputs, line) for n, line in enumerate(square)]
-            else:
-                square = f.transposed([source.four(at_most(row + n, last) * inputs, depth, inputs) for n in range(4)])
+    def fetch(
+        self, source: Memory, top: Value, rows: Index, first: Index, inputs: int, turned: bool = False
+    ) -> list[Value]:
+        """A `turned` source has a row for each input."""
+        f, row, depth = self._f, top + self._vector * 4, self._step + first
+        if not turned:
+            return f.transposed([source.four(at_most(row + n, rows - 1) * inputs, depth, inputs) for n in range(4)])
+        assert isinstance(rows, int)
+        square = [source.four(at_most(depth + n, inputs - 1) * rows, row, rows) for n in range(4)]
+        return [f.or_zeros(depth + n < inputs, line) for n, line in enumerate(square)]
+
+    def put(self, square: list[Value]) -> None:
+        with self._f.when(self._f.thread < self._bringers):
             for n, line in enumerate(square):
-                self._memory.store((step + n) * self._line + vector, line)
+                self._memory.store((self._step + n) * self._line + self._vector, line)
 
     def read(self, step: Value, vector: Value) -> Value:
         return self._memory.load(step * self._line + vector)

@@ -10,7 +10,7 @@ from anychip.lowering.rewriter import Builder, rewrites
 
 @rewrites("anychip.attention")
 def fold_query_scale(op: Op, b: Builder) -> Value | None:
-    (q, *others), moves = op.args, []
+    (q, *others), moves = op.args, list[Op]()
     while move := sole_producer(q, "aten.view", "aten.permute"):
         q, moves = move.operands[0], [move, *moves]
     scaling = sole_producer(q, "aten.mul.Scalar")

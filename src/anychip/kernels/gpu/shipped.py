@@ -1,0 +1,27 @@
+"""The configurations that were measured on an H100 to beat the estimate's choice."""
+
+import functools
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from anychip.kernels import sites
+from anychip.kernels.table import Table
+
+TABLE = Path(__file__).with_name("h100.json")
+
+
+def choice(site: sites.Site) -> str | None:
+    return _choices().get(_key(site))
+
+
+@functools.cache
+def _choices() -> dict[str, str]:
+    """Unlike a user's, these entries outlive a change to the kernels, since they are released together."""
+    return {_key(sites.decode(entry.site)): entry.config for entry in Table.read(TABLE).entries}
+
+
+def _key(site: sites.Site) -> str:
+    """An entry serves both 16-bit types, and whatever a dynamic size is a multiple of."""
+    sizes = {name: sites.Size(size.value) for name, size in site.sizes.items()}
+    return json.dumps(sites.encode(replace(site, dtype=site.dtype.replace("bf16", "f16"), sizes=sizes)), sort_keys=True)
