@@ -61,6 +61,7 @@ def microseconds(*contenders: Callable, calls: int = 5, rounds: int = 7) -> list
         for graph, samples in zip(graphs, times, strict=True):
             begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
             time.sleep(0.005)  # under constant load the card slows its clock, by an amount that depends on the order
+            graph.replay()  # while it runs, the timed one is queued, and so does not wait for the host
             begin.record()
             graph.replay()
             end.record()

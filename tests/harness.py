@@ -10,7 +10,6 @@ import anychip
 from anychip.artifact.artifact import CONSTANT
 from anychip.artifact.reference import stored_calls
 from anychip.dtypes import to_numpy
-from anychip.quantization.simulation import Run, Simulation
 from anychip.runtime import hardware
 from anychip.targets import parse_targets
 
@@ -68,6 +67,8 @@ def kernels(artifact, target=CPU):
 
 def assert_simulates(artifact, module):
     """The simulation that quantization relies on gives PyTorch's answers for this program."""
+    from anychip.quantization.simulation import Run, Simulation  # a GPU machine has no compiler
+
     program, held, call = artifact.program(), module.state_dict(), stored_calls(artifact)[0]
     sources = {
         name: artifact.tensor(CONSTANT + name, source.dtype, source.shape) if source.constant else to_numpy(held[name])

@@ -113,6 +113,13 @@ def test_a_compile_uses_the_table_unless_it_is_stale(artifact, tmp_path, caplog)
     assert stale.module(CPU).sites == artifact.module(CPU).sites and "Tune again" in caplog.text
 
 
+def test_an_entry_without_a_band_serves_every_band():
+    target = TARGETS["cuda:sm_90"]
+    few, many = kernels.bands(LINEAR, target)
+    table = Table([entry_for(LINEAR, target, "any"), entry_for(few, target, "own")])
+    assert [table.choice(site, target) for site in (few, many)] == ["own", "any"]
+
+
 def test_the_same_inputs_give_the_same_file(artifact, tmp_path):
     artifact.save(tmp_path / "first")
     compiled().save(tmp_path / "second")

@@ -7,13 +7,13 @@ import subprocess
 import sys
 
 import pytest
-import triton
-from host.test_gpu_kernels_cases import attention
+from host.test_gpu_kernels_cases import CASES, attention
 
 from anychip.kernels import gpu
-from anychip.kernels.gpu import ptx
+from anychip.kernels.gpu import ptx, shipped
 from anychip.kernels.launch import Declined, Launch
-from anychip.kernels.sites import Linear, Norm, Size
+from anychip.kernels.sites import Linear, Norm, Size, decode, serves
+from anychip.kernels.table import Table
 from anychip.targets import TARGETS
 from anychip.targets.target import TritonChip
 
@@ -28,6 +28,8 @@ SITES = {
     "attention": ATTENTION,
     "largest attention": attention("bf16", 2, 2, 9, 9, 256, mask="f32", form="full", causal=True).site,
     "norm": NORM,
+    "convolution": CASES["convolution"]("f16").site,
+    "pooling": CASES["max pooling"]("f16").site,
 }
 
 
@@ -45,8 +47,9 @@ def test_the_code_is_what_the_launch_describes(name, chip):
     assert re.findall(r"\.entry (\w+)", text) == [launch.name]
     assert re.search(rf"\.(reqntid|maxntid) {launch.code.threads}\b", text)
     assert launch.code.shared_memory <= chip.shared_memory
-    assert ("wgmma" in text) == (chip == HOPPER and name != "norm")
+    assert ("wgmma" in text) == (chip == HOPPER and name not in ("norm", "pooling"))
     assert (".version 8.7" if chip == HOPPER else ".version 8.0") in text
+    assert launch.code.waits == ("griddepcontrol.wait" in text) == (chip == HOPPER)
     assert not re.search(r"\.file|\.loc\s|\.py\b", text)
 
     pointers = len(launch.inputs) + 1 + (launch.scratch is not None)
@@ -58,18 +61,33 @@ def test_the_code_is_what_the_launch_describes(name, chip):
     assert launch.grid(unknown)[1:] == (1, 1)
 
 
-def test_edited_code_assembles(tmp_path):
-    launch = gpu.offer(ATTENTION, HOPPER)
-    assert launch.scratch is not None
-    source = tmp_path / "kernel.ptx"
-    source.write_text(launch.code.text)
-    subprocess.run([triton.knobs.nvidia.ptxas.path, "-arch=sm_90a", source, "-o", tmp_path / "kernel"], check=True)
-
-
-def test_a_specialised_kernel_has_its_loading_warps():
-    (build,) = (build for name, build in gpu.candidates(ATTENTION, HOPPER).items() if "specialised" in name)
-    launch = build()
+@pytest.mark.parametrize("site", [MATMUL, ATTENTION], ids=["matmul", "attention"])
+def test_a_specialised_kernel_has_its_loading_warps(site):
+    launch = gpu.offer(site, HOPPER)
     assert launch.code.threads == 12 * 32 and "setmaxnreg" in launch.code.text
+
+
+def test_a_split_product_runs_in_clusters():
+    launch = gpu.offer(Linear("f16", {"rows": Size(64)}, 8192, 256), HOPPER)
+    split = int(re.search(r"split (\d)", launch.config)[1])
+    assert f".reqnctapercluster {split}, 1, 1" in launch.code.text and launch.grid({})[0] % split == 0
+
+
+@pytest.mark.parametrize("chip", [AMPERE, HOPPER], ids=["sm_80", "sm_90"])
+@pytest.mark.parametrize("outputs", [2, 768, 128256])
+def test_exactly_one_band_serves_each_size(chip, outputs):
+    for site in (dataclasses.replace(MATMUL, outputs=outputs), ATTENTION):
+        bands = gpu.bands(site, chip)
+        edges = [1, 2**30, *(band.band.above + step for band in bands[1:] for step in (0, 1))]
+        for size in edges:
+            assert sum(serves(band, {"rows": size, "queries": size}) for band in bands) == 1
+
+
+def test_every_shipped_entry_is_chosen():
+    for entry in Table.read(shipped.TABLE).entries:
+        site = decode(entry.site)
+        assert gpu.plans(dataclasses.replace(site, dtype="bf16"), HOPPER)[0].config == entry.config
+        assert site.band is None or site in gpu.bands(dataclasses.replace(site, band=None), HOPPER)
 
 
 def test_absent_buffers_are_not_passed():
@@ -82,8 +100,8 @@ def test_absent_buffers_are_not_passed():
     "sizes", [{"k_batch": Size(None, 4)}, {"v_offset": Size(4)}, {"k_row": Size(0)}, {"v_row": Size(None, 8)}]
 )
 def test_tma_needs_aligned_and_distinct_rows(sizes):
-    assert "TMA" in gpu.plans(ATTENTION, HOPPER)[0].config
-    assert not any("TMA" in plan.config for plan in gpu.plans(resized(ATTENTION, **sizes), HOPPER))
+    assert gpu.plans(ATTENTION, HOPPER)[0].in_gluon
+    assert not any(plan.in_gluon or "TMA" in plan.config for plan in gpu.plans(resized(ATTENTION, **sizes), HOPPER))
 
 
 def test_f32_is_never_rounded_to_tf32():

@@ -59,9 +59,12 @@ def test_a_code_object_suits_the_driver(name, chip):
     assert f"workgroup_size = [{launch.code.threads} : index" in executable
 
     (shared,) = struct.unpack_from("<I", descriptor)
-    assert 0 < shared == kernel[".group_segment_fixed_size"] == launch.code.shared_memory <= triton.shared_memory
+    assert shared == kernel[".group_segment_fixed_size"] == launch.code.shared_memory <= triton.shared_memory
+    assert shared or name == "pooling"
     assert "workgroup_local_memory = 0>" in executable
-    assert bool(re.search("v_mfma" if chip == "gfx942" else "v_wmma", launch.code.text)) == (name != "norm")
+    assert bool(re.search("v_mfma" if chip == "gfx942" else "v_wmma", launch.code.text)) == (
+        name not in ("norm", "pooling")
+    )
 
 
 def test_the_module_holds_the_code_object(tmp_path):

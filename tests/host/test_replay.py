@@ -62,7 +62,7 @@ def test_a_profile_has_each_launch(folder):
     assert {"layer", "norm"} <= {line["name"] for line in found["by_module"]}
 
 
-def test_the_tuner_drops_what_gives_no_result(folder):
+def test_the_tuner_times_just_the_band_that_it_is_given(folder):
     in_a_process(folder, "-m", "anychip", "tune", "model.anychip", "-o", "t.json", "--at", "rows=7", "--seconds", "1")
     (entry,) = json.loads((folder / "t.json").read_text())["entries"]
     assert (entry["site"]["band"], entry["config"]) == ({"above": 0, "most": 16}, "usual")

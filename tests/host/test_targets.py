@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from harness import Lambda, dynamic, kernels
+from harness import CPU, Lambda, dynamic, kernels
 from torch import nn, randn
 
 import anychip
@@ -26,8 +26,9 @@ def everywhere():
 def test_every_target_compiles_without_its_hardware(everywhere, target):
     assert everywhere.module(target).notes == ()
     with_kernels = bool(TARGETS[target].vectors) or (target.startswith(("cuda", "rocm")) and target != "cuda:sm_75")
-    assert [kernel is not None for kernel in kernels(everywhere, target)] == [with_kernels] * 3
-    assert (b"wgmma" in everywhere.read(MODULE + target).tobytes()) == (target == "cuda:sm_90")
+    wanted = [with_kernels, with_kernels, with_kernels or TARGETS[target].shaders]  # a shader for the attention
+    assert [kernel is not None for kernel in kernels(everywhere, target)] == wanted
+    assert (b"-arch sm_90a" in everywhere.read(MODULE + target).tobytes()) == (target == "cuda:sm_90")
 
 
 def card(arch):
@@ -54,8 +55,16 @@ def test_names_as_people_type_them():
         parse_targets("vulcan")
 
 
-def test_only_our_kernels_use_tensor_cores():
+def test_only_our_kernels_use_tensor_cores(monkeypatch):
     """IREE 3.14's code for them gives wrong results on an H100."""
-    artifact = anychip.compile(torch.nn.Conv2d(16, 16, 1), torch.randn(2, 16, 8, 8), targets="cuda:sm_90", dtype="f16")
-    code = artifact.read("module/cuda:sm_90").tobytes()
+    monkeypatch.setitem(TARGETS, "cuda:sm_80", replace(TARGETS["cuda:sm_80"], triton=None))
+    artifact = anychip.compile(torch.nn.Conv2d(16, 16, 1), torch.randn(2, 16, 8, 8), targets="cuda:sm_80", dtype="f16")
+    code = artifact.read("module/cuda:sm_80").tobytes()
     assert b".entry" in code and b"mma.sync" not in code
+
+
+def test_tf32_is_used_only_when_it_is_asked_for():
+    for dtype in ("f32", "tf32"):
+        artifact = anychip.compile(nn.Linear(32, 32), randn(64, 32), targets=["cuda:sm_80", CPU], dtype=dtype)
+        assert (b".tf32" in artifact.read("module/cuda:sm_80").tobytes()) == (dtype == "tf32")
+        assert artifact.manifest.program.precision == dtype and artifact.module(CPU).checked_on

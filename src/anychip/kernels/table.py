@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -55,8 +55,10 @@ class Table:
         return list(self._entries.values())
 
     def choice(self, site: sites.Site, target: Target) -> str | None:
-        entry = self._entries.get(entry_for(site, target).key) if self._entries else None
-        return entry.config if entry else None
+        """An entry without a band serves every band of its site."""
+        forms = [site, replace(site, band=None)] if isinstance(site, sites.Banded) else [site]
+        found = (self._entries.get(entry_for(form, target).key) for form in forms if self._entries)
+        return next((entry.config for entry in found if entry), None)
 
     @staticmethod
     def read(path: str | os.PathLike[str]) -> "Table":

@@ -26,3 +26,22 @@ func.func @weight_is_read_elsewhere(%x: !t) -> (!t, !t, !t) {
   %b = torch.operator "anychip.linear"(%x, %k, %none, %none) : (!t, !t, !torch.none, !torch.none) -> !t
   return %a, %b, %k : !t, !t, !t
 }
+
+// -----
+// CHECK-LABEL: @one_has_no_bias
+// CHECK: "anychip.weight"() {key = "q+1"{{.*}} -> !torch.vtensor<[8,4],f32>
+// CHECK: "anychip.weight"() {key = "b+0"{{.*}} -> !torch.vtensor<[8],f32>
+// CHECK: %[[Q:.*]] = torch.aten.slice.Tensor %{{.*}}, %int1{{.*}}, %int0, %int4,
+// CHECK: %[[K:.*]] = torch.aten.slice.Tensor
+// CHECK: return %[[K]], %[[Q]]
+!t = !torch.vtensor<[4,4],f32>
+!row = !torch.vtensor<[4],f32>
+func.func @one_has_no_bias(%x: !t) -> (!t, !t) {
+  %none = torch.constant.none
+  %q = torch.operator "anychip.weight"() {key = "q"} : () -> !t
+  %k = torch.operator "anychip.weight"() {key = "k"} : () -> !t
+  %bias = torch.operator "anychip.weight"() {key = "b"} : () -> !row
+  %a = torch.operator "anychip.linear"(%x, %k, %none, %none) : (!t, !t, !torch.none, !torch.none) -> !t
+  %b = torch.operator "anychip.linear"(%x, %q, %bias, %none) : (!t, !t, !row, !torch.none) -> !t
+  return %a, %b : !t, !t
+}

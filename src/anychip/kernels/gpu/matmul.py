@@ -128,7 +128,7 @@ def _unpacking(site: Linear, product: Product, tiling: Tiling, chip: TritonChip)
     run = math.gcd(packing.group, tiling.k)
     together = 0
     if packing.element == "int4" and site.dtype != "f32" and is_hopper(chip):
-        together = 8 if tiling.m == tilings.FEW_ROWS else 2
+        together = 8 if tiling.words else 2
     parts = {
         "weight": "i32" if together == 8 else "i8",
         "scales": packing.scales,

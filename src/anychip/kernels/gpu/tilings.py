@@ -26,6 +26,7 @@ class Tiling:
     resident: int = 0  # programs that stay on each processor and load through TMA, or 0 for a program to a tile
     tma: bool = False  # it loads through TMA, with a program to a tile
     registers: int | None = None
+    words: bool = False
     groups: int = 0  # of warps that share a tile in `hopper_matmul`, or 0 for another kernel
 
     def __str__(self) -> str:
@@ -34,6 +35,7 @@ class Tiling:
         words = f"{self.m}x{self.n}x{self.k}, {self.warps} warps, {self.stages} stages"
         words += f", split {self.split}" * (self.split > 1)
         words += f", {self.registers} registers" * bool(self.registers)
+        words += ", words" * self.words
         return words + ", TMA" * bool(self.resident or self.tma) + f" x{self.resident}" * (self.resident > 1)
 
 
@@ -88,11 +90,11 @@ _UNPACKING_BY_TMA = (
     Tiling(128, 128, 128, 8, 3, tma=True),
     Tiling(16, 64, 256, 4, 3, tma=True),
     Tiling(16, 64, 256, 4, 4, tma=True),
-    Tiling(16, 64, 256, 4, 3, tma=True, registers=128),
+    Tiling(16, 64, 512, 4, 3, tma=True, words=True),
+    Tiling(16, 128, 256, 8, 4, registers=128, words=True),
+    Tiling(16, 64, 512, 4, 3, words=True),
+    Tiling(16, 64, 512, 4, 2, tma=True),
     Tiling(16, 64, 512, 4, 3, tma=True),
-    Tiling(16, 64, 256, 4, 3, registers=128),
-    Tiling(16, 64, 512, 4, 3),
-    Tiling(16, 128, 256, 8, 4, registers=128),
     Tiling(16, 128, 256, 8, 4, tma=True, registers=128),
 )
 SMALLEST = Tiling(32, 32, 32, 4, 2)  # always fits
@@ -161,6 +163,7 @@ def _microseconds(tiling: Tiling, product: Product) -> float:
     turns = ceil_div(product.programs(replace(tiling, resident=0), product.rows), processors)
     steps, area = ceil_div(product.inputs, tiling.k * tiling.split), tiling.m * tiling.n
     step = tiling.k * (area / 1.5e5 if product.kind == "f32" else (tiling.m + tiling.n) * _BYTES[product.kind] / 7e4)
+    step *= 1 if not tiling.resident else 0.96 if product.kind == "16 bits" else 0.85  # TMA loads more cheaply
     start = (0.24 if tiling.groups else 0.62) * bool(tiling.resident) + (tiling.split > 1) * (1.1 + area / 7500)
     overlaps = tiling.groups in (1, 3) or (area <= 128 * 128 and tiling.resident != 1)  # its epilogue with other work
     end = area * (1.1e-4 * turns + 3.1e-5 * (1 if overlaps else turns))

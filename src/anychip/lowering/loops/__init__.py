@@ -38,6 +38,7 @@ def rewrite_dispatches(module: Any, style: Loops, kernels: Mapping[str, Launch])
             continue
         try:
             text, steps = _as_loops(executable, style)
+            holder = ir.Module.parse(text)
         except Unsupported as reason:
             log.debug("IREE generates %s: %s", name, reason)
             continue
@@ -45,7 +46,6 @@ def rewrite_dispatches(module: Any, style: Loops, kernels: Mapping[str, Launch])
             raise
         except Exception as error:  # IREE's own code might be silently wrong, so this must not pass
             raise CompileError(f"Generating loops for {name} failed: {error!r}\nThis is a bug in anychip.") from error
-        holder = ir.Module.parse(text)
         (replacement,) = _children(holder.operation)
         replacement.walk(lambda op, location=executable.location: _locate(op, location))
         replacement.move_before(executable)

@@ -81,7 +81,7 @@ class Elements:
         elif op.name.startswith(_SCALAR_DIALECTS) and not any(isinstance(r.type, ir.ShapedType) for r in op.results):
             inputs, types = [get(operand) for operand in operands], [str(result.type) for result in op.results]
             signature = f"({', '.join(x.type for x in inputs)}) -> ({', '.join(types)})"
-            text = f'"{op.name}"({", ".join(x.name for x in inputs)}) {{{_attributes(op)}}} : {signature}'
+            text = f'"{op.name}"({", ".join(x.name for x in inputs)}) {{{_attributes(op, "")}}} : {signature}'
             results = [*self.code.emit(text, types, inputs)]
         elif op.name != "cf.assert":  # no GPU code generator keeps these
             raise Unsupported(op.name)
@@ -115,7 +115,7 @@ class Elements:
             raise Unsupported(str(tensor))
         offset = next((self.scalar(value) for value in segments(subspan)[0]), 0)
         shape = self._mixed(tensor.shape, dims)
-        return Buffer(self.code, _attributes(subspan), offset, shape, str(tensor.element_type))
+        return Buffer(self.code, _attributes(subspan, "operandSegmentSizes"), offset, shape, str(tensor.element_type))
 
     def shape(self, value: Any) -> list[Size]:
         op = producer(value)
@@ -231,8 +231,8 @@ def _key(generic: Any, loops: Mapping[int, Size]) -> object:
     return generic, *sorted(loops.items(), key=lambda item: item[0])
 
 
-def _attributes(op: Any) -> str:
-    return ", ".join(f"{name} = {op.attributes[name]}" for name in op.attributes if name != "operandSegmentSizes")
+def _attributes(op: Any, without: str) -> str:
+    return ", ".join(f"{name} = {op.attributes[name]}" for name in op.attributes if name != without)
 
 
 def _kept_axes(op: Any, tensor: Any) -> list[int]:
