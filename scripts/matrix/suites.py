@@ -91,6 +91,12 @@ def _batches(make: Callable[[], Any], name: str, shape: tuple[int, ...], batches
     return Case(model, calls, timed=list(range(len(calls))))
 
 
+def _prompt(make: Callable[[], Any], length: int) -> Case:
+    """Without a mask, so that PyTorch may use its quickest attention."""
+    model = make()
+    return Case(model, [((), {"input_ids": torch.randint(model.config.vocab_size, (1, length))})], timed=[0])
+
+
 def _race() -> dict[str, Entry]:
     """Against torch.compile, cuBLAS and SDPA. The heavy ops alone have the shapes that their peers are given."""
     llama = hf.LlamaConfig(
@@ -109,7 +115,7 @@ def _race() -> dict[str, Entry]:
         "vit-base": partial(_batches, lambda: hf.ViTForImageClassification(hf.ViTConfig()), *image, [32]),
         "resnet-50": partial(_batches, lambda: hf.ResNetForImageClassification(hf.ResNetConfig()), *image, [1, 64]),
         "whisper-small-encoder": partial(_batches, lambda: WhisperEncoder(whisper), "input_features", (80, 3000), [1]),
-        "llama-1b": partial(_language, lambda: hf.LlamaForCausalLM(llama), [(1, 2048)], [0]),
+        "llama-1b": partial(_prompt, lambda: hf.LlamaForCausalLM(llama), 2048),
         "attention": lambda: _kernel(Function(F.scaled_dot_product_attention), *qkv),
         "attention-causal": lambda: _kernel(Function(partial(F.scaled_dot_product_attention, is_causal=True)), *qkv),
         "matmul-4096": lambda: _kernel(Function(torch.matmul), *[(4096, 4096)] * 2),

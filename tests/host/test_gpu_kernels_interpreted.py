@@ -84,10 +84,6 @@ def unpack_pair(byte, zero, scale):
     return [(code - zero).to(scale.dtype) * scale for code in (byte << 4 >> 4, byte >> 4)]
 
 
-def unpack_word(word, zero, scale):
-    return [((word << (28 - 4 * n) >> 28) - zero).to(scale.dtype) * scale for n in (0, 4, 1, 5, 2, 6, 3, 7)]
-
-
 def mend_loop_bounds() -> None:
     """Triton 3.6's interpreter calls `int` on an array of one element, which NumPy 2.4 refuses."""
     from triton.runtime import interpreter
@@ -107,7 +103,7 @@ if __name__ == "__main__":
     # The interpreter has no assembly. With so few processors, each persistent program takes many tiles.
     machine = import_module("anychip.kernels.gpu.sources.machine")
     machine.processors, machine.wait_for_cluster = lambda: 5, lambda: None
-    machine.unpack_pair, machine.unpack_word = unpack_pair, unpack_word
+    machine.unpack_pair = unpack_pair
     for line in sys.stdin:
         try:
             answer = interpret(*json.loads(line))

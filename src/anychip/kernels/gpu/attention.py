@@ -61,8 +61,7 @@ def plans(site: Attention, chip: TritonChip) -> list[Plan] | Declined:
         return Declined(f"the mask may be bool, f16, bf16 or f32, not {site.mask}")
     found = [_plan(site, tiling, chip) for tiling in dict.fromkeys([*_tilings(site, chip, width), SMALLEST])]
     if _suits_gluon(site, chip):
-        place = 0 if _is_long(site) else -1
-        found[place:place] = [_gluon_plan(site, 2, turns) for turns in (True, False)]
+        found.insert(0 if _is_long(site) else -1, _gluon_plan(site))
     return found
 
 
@@ -104,10 +103,10 @@ def _suits_gluon(site: Attention, chip: TritonChip) -> bool:
     return is_hopper(chip) and plain and sized and _suits_tma(site, "q", "k", "v", "out")
 
 
-def _gluon_plan(site: Attention, stages: int, turns: bool) -> Plan:
+def _gluon_plan(site: Attention) -> Plan:
     return Plan(
         kernel="hopper_attention",
-        config=f"128x128, specialised warps, {stages} stages" + ", free" * (not turns),
+        config="128x128, specialised warps, 2 stages",
         buffers=dict.fromkeys(("q", "k", "v", "out"), site.dtype),
         sizes={name: site.sizes[name] for name in ("batch", *_SIZES)},
         constants={
@@ -117,8 +116,7 @@ def _gluon_plan(site: Attention, stages: int, turns: bool) -> Plan:
             "SCALE": float(site.scale),
             "CAUSAL": site.causal,
             "EMPTY_IS_ZERO": site.empty_rows == "zero",
-            "STAGES": stages,
-            "TAKE_TURNS": turns,
+            "STAGES": 2,
         },
         warps=4,
         stages=1,

@@ -126,14 +126,8 @@ def _unpacking(site: Linear, product: Product, tiling: Tiling, chip: TritonChip)
     packing = site.packing
     assert packing is not None
     run = math.gcd(packing.group, tiling.k)
-    together = 0
-    if packing.element == "int4" and site.dtype != "f32" and is_hopper(chip):
-        together = 8 if tiling.words else 2
-    parts = {
-        "weight": "i32" if together == 8 else "i8",
-        "scales": packing.scales,
-        "zeros": "i8" if packing.zeros else None,
-    }
+    in_pairs = packing.element == "int4" and site.dtype != "f32" and is_hopper(chip)
+    parts = {"weight": "i8", "scales": packing.scales, "zeros": "i8" if packing.zeros else None}
     return Plan(
         kernel="packed_matmul",
         config=f"{packing.element} weights, {tiling}",
@@ -146,7 +140,7 @@ def _unpacking(site: Linear, product: Product, tiling: Tiling, chip: TritonChip)
             chip,
             GROUP=packing.group,
             RUN=run,
-            TOGETHER=together,
+            IN_PAIRS=in_pairs,
             STAGES=tiling.stages,
             TMA=tiling.tma,
         ),

@@ -26,7 +26,6 @@ class Tiling:
     resident: int = 0  # programs that stay on each processor and load through TMA, or 0 for a program to a tile
     tma: bool = False  # it loads through TMA, with a program to a tile
     registers: int | None = None
-    words: bool = False
     groups: int = 0  # of warps that share a tile in `hopper_matmul`, or 0 for another kernel
 
     def __str__(self) -> str:
@@ -35,7 +34,6 @@ class Tiling:
         words = f"{self.m}x{self.n}x{self.k}, {self.warps} warps, {self.stages} stages"
         words += f", split {self.split}" * (self.split > 1)
         words += f", {self.registers} registers" * bool(self.registers)
-        words += ", words" * self.words
         return words + ", TMA" * bool(self.resident or self.tma) + f" x{self.resident}" * (self.resident > 1)
 
 
@@ -89,13 +87,7 @@ _UNPACKING = (Tiling(128, 128, 64, 8, 3), Tiling(64, 64, 128, 4, 3), Tiling(16, 
 _UNPACKING_BY_TMA = (
     Tiling(128, 128, 128, 8, 3, tma=True),
     Tiling(16, 64, 256, 4, 3, tma=True),
-    Tiling(16, 64, 256, 4, 4, tma=True),
-    Tiling(16, 64, 512, 4, 3, tma=True, words=True),
-    Tiling(16, 128, 256, 8, 4, registers=128, words=True),
-    Tiling(16, 64, 512, 4, 3, words=True),
-    Tiling(16, 64, 512, 4, 2, tma=True),
     Tiling(16, 64, 512, 4, 3, tma=True),
-    Tiling(16, 128, 256, 8, 4, tma=True, registers=128),
 )
 SMALLEST = Tiling(32, 32, 32, 4, 2)  # always fits
 

@@ -7,7 +7,7 @@ from anychip.kernels.portable.shader import Memory, Shader
 from anychip.kernels.sites import Linear
 
 FEW_ROWS = 512
-_UNROLLED = 4
+_UNROLLED = 16
 
 
 def matmul(site: Linear) -> Launch:

@@ -27,7 +27,7 @@ def hopper_attention(
     v_offset, v_batch, v_head, v_row,
     out_offset, out_batch, out_head, out_row,
     HEADS: gl.constexpr, GROUP: gl.constexpr, SIZE: gl.constexpr, SCALE: gl.constexpr, CAUSAL: gl.constexpr,
-    EMPTY_IS_ZERO: gl.constexpr, STAGES: gl.constexpr, TAKE_TURNS: gl.constexpr,
+    EMPTY_IS_ZERO: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
     dtype: gl.constexpr = q.dtype.element_ty
     q_slots = _slots(dtype, 2, 1, HALF, SIZE)
@@ -39,9 +39,9 @@ def hopper_attention(
     gl.warp_specialize(
         [
             (_attend, (counts, q_slots, k_slots, v_slots, staging, results,
-                       0, HEADS, SCALE, CAUSAL, EMPTY_IS_ZERO, TAKE_TURNS)),
+                       0, HEADS, SCALE, CAUSAL, EMPTY_IS_ZERO)),
             (_attend, (counts, q_slots, k_slots, v_slots, staging, results,
-                       1, HEADS, SCALE, CAUSAL, EMPTY_IS_ZERO, TAKE_TURNS)),
+                       1, HEADS, SCALE, CAUSAL, EMPTY_IS_ZERO)),
             (_load_queries, (counts, q_slots, _view(q, q_offset, q_batch, q_head, q_row), HEADS, CAUSAL)),
             (_load_by_key, (counts, k_slots, _view(k, k_offset, k_batch, k_head, k_row), HEADS, GROUP, CAUSAL)),
             (_load_by_key, (counts, v_slots, _view(v, v_offset, v_batch, v_head, v_row), HEADS, GROUP, CAUSAL)),
@@ -126,7 +126,6 @@ def _load_by_key(counts, slots, view, HEADS: gl.constexpr, GROUP: gl.constexpr, 
 def _attend(
     counts, q_slots, k_slots, v_slots, staging, results,
     PART: gl.constexpr, HEADS: gl.constexpr, SCALE: gl.constexpr, CAUSAL: gl.constexpr, EMPTY_IS_ZERO: gl.constexpr,
-    TAKE_TURNS: gl.constexpr,
 ):  # fmt: skip
     SIZE: gl.constexpr = staging.shape[4]
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK, 16])
@@ -135,7 +134,7 @@ def _attend(
     ROWS: gl.constexpr = gl.SliceLayout(1, SCORES)
     out_blocks = _describe(results, counts[0], HEADS, counts[1], staging)
     unused = gl.zeros([HALF, BLOCK], gl.float32, SCORES)
-    if TAKE_TURNS and PART == 1:
+    if PART == 1:
         end_turn(PART)
     done = 0
     for number in range(_count_blocks(counts, HEADS, CAUSAL)):
@@ -156,12 +155,10 @@ def _attend(
 
         for step in range(done + 1, done + steps):
             k_block = _take(k_slots, step).permute((1, 0))
-            if TAKE_TURNS:
-                wait_for_turn(PART)
+            wait_for_turn(PART)
             coming = hopper.warpgroup_mma(q_block, k_block, unused, use_acc=False, is_async=True)
             summing = hopper.warpgroup_mma(weights, _take(v_slots, step - 1), total, is_async=True)
-            if TAKE_TURNS:
-                end_turn(PART)
+            end_turn(PART)
             scores = hopper.warpgroup_mma_wait(1, [coming])
             release(k_slots[1], step)
             exact, peak, decay = _softmax(scores, peak, SCALE)

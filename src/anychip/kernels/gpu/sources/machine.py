@@ -36,23 +36,3 @@ def unpack_pair(byte, zero, scale):
         "=h,=h,r,h,h", [byte.to(tl.uint8, bitcast=True).to(tl.int32), offset, scale],
         dtype=(scale.dtype, scale.dtype), is_pure=True, pack=1,
     )  # fmt: skip
-
-
-@triton.jit
-def unpack_word(word, zero, scale):
-    """As `unpack_pair`, for eight codes, and in a fifth fewer instructions. They come as 0, 4, 1, 5, 2, 6, 3 and 7."""
-    HALF: tl.constexpr = scale.dtype == tl.float16
-    TYPE: tl.constexpr = "f16x2" if HALF else "bf16x2"
-    BITS: tl.constexpr = "0x64086408" if HALF else "0x43084308"
-    PAIR: tl.constexpr = (
-        "lop3.b32 r, w, 0xF000F, " + BITS + ", 0x6A; sub." + TYPE + " r, r, z; mul." + TYPE + " r, r, s; "
-    )
-    NEXT: tl.constexpr = "shr.u32 w, w, 4; " + PAIR
-    return tl.inline_asm_elementwise(
-        "{ .reg .b32 r, w, z, s; mov.b32 w, $8; mov.b32 z, {$9, $9}; mov.b32 s, {$10, $10}; " + PAIR
-        + "mov.b32 {$0, $1}, r; " + NEXT + "mov.b32 {$2, $3}, r; " + NEXT + "mov.b32 {$4, $5}, r; " + NEXT
-        + "mov.b32 {$6, $7}, r; }",
-        "=h,=h,=h,=h,=h,=h,=h,=h,r,h,h", [word, zero.to(tl.int16) + (0x6408 if HALF else 0x4308), scale],
-        dtype=(scale.dtype, scale.dtype, scale.dtype, scale.dtype, scale.dtype, scale.dtype, scale.dtype, scale.dtype),
-        is_pure=True, pack=1,
-    )  # fmt: skip

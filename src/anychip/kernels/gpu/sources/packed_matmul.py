@@ -15,12 +15,12 @@ from anychip.kernels.gpu.sources.tiles import corner, finish, gather, share, wei
 def packed_matmul(
     x, weight, scales, zeros, bias, residual, out, parts, rows,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, ORDER: tl.constexpr,
-    ELEMENT: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, TOGETHER: tl.constexpr, PRECISION: tl.constexpr,
+    ELEMENT: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, IN_PAIRS: tl.constexpr, PRECISION: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SPLIT: tl.constexpr, STAGES: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
-    """A group's size and K are multiples of RUN. TOGETHER is how many int4 codes are unpacked at once, if several."""
+    """A group's size and K are multiples of RUN. IN_PAIRS, the two int4 codes of a byte are unpacked at once."""
     GATED: tl.constexpr = ORDER == "gated"
-    CODES: tl.constexpr = 8 if TOGETHER == 8 else 2 if ELEMENT == "int4" else 1  # in an element of `weight`
+    CODES: tl.constexpr = 2 if ELEMENT == "int4" else 1  # in a byte
     top, left = corner(tl.program_id(0) // SPLIT, rows, OUTPUTS, M, N // 2 if GATED else N)
     row = top + tl.arange(0, M)[:, None]
     output, exists = weight_rows(left, OUTPUTS, N, GATED)
@@ -51,15 +51,7 @@ def packed_matmul(
             zero = tl.zeros((1, 1, 1), tl.int8)
             if zeros is not None:
                 zero = _by_run(zeros, output, step, INPUTS, GROUP, RUN, K)
-        if TOGETHER == 8:
-            c = machine.unpack_word(codes.reshape(N, K // RUN, RUN // 8), zero, scale.to(a.dtype))
-            # A thread is to have four neighbouring words, so both sides take the inputs in another order.
-            numbers = tl.join(
-                tl.join(tl.join(c[0], c[2]), tl.join(c[4], c[6])), tl.join(tl.join(c[1], c[3]), tl.join(c[5], c[7]))
-            )
-            numbers = numbers.reshape(N, K // 128, 4, 4, 2, 2, 2).permute(0, 1, 3, 5, 4, 2, 6).reshape(N, K)
-            a = a.reshape(M, K // 128, 4, 4, 2, 4).permute(0, 1, 3, 5, 2, 4).reshape(M, K)
-        elif TOGETHER == 2:
+        if IN_PAIRS:
             low, high = machine.unpack_pair(codes.reshape(N, K // RUN, RUN // 2), zero, scale.to(a.dtype))
             numbers = tl.join(low, high).reshape(N, K)
         elif GROUP > 0:
