@@ -86,6 +86,8 @@ def measure(job: Job, wait_for_turn: Callable[[], Any]) -> dict[str, Any]:
     model = anychip.load(path, device, weights=case.module.state_dict(), check=False)
     narrow = None if dtype == "f32" else getattr(torch, NUMPY[dtype].name)
     twin = converted(case.module, narrow) if narrow and timed else None
+    if hasattr(twin, "config") and not any("attention_mask" in kwargs for _, kwargs in case.calls):
+        timing.without_masks(twin)
     module = copy.deepcopy(case.module).float() if narrow and not entry.large else case.module
     row: dict[str, Any] = {"error": 0.0, "right": True, "times": []}
     races = []

@@ -9,9 +9,11 @@ from typing import Any
 import suites
 import torch
 import torch._inductor.config
+import transformers as hf
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import FlopCounterMode
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 MODES = ("reduce-overhead", "max-autotune")
 _BACKENDS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
@@ -46,6 +48,12 @@ class Race:
             "share": self._operations / ms["anychip"] / _peak(device, self._dtype),
             "bandwidth": self._bytes / ms["anychip"] / _bandwidth(device),
         }
+
+
+def without_masks(model: hf.PreTrainedModel) -> None:
+    """Under torch.compile, transformers builds a mask though none was given, which rules out the quickest SDPA."""
+    hf.AttentionInterface.register("unmasked", sdpa_attention_forward)
+    model.set_attn_implementation("unmasked")
 
 
 def _attention_operations(names: list[str], *args: Any, **kwargs: Any) -> int:

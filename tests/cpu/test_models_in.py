@@ -105,7 +105,7 @@ def test_an_op_that_cannot_be_compiled_is_named_in_a_few_lines():
     ("model", "options", "message"),
     [
         (nn.ReLU(), {}, "do not fit ReLU.forward"),
-        (nn.ReLU(), {"args": (randn(2),), "dtype": "f8"}, "Use f32, f16 or bf16"),
+        (nn.ReLU(), {"args": (randn(2),), "dtype": "f8"}, "Use f32, tf32, f16 or bf16"),
         (nn.ReLU(), {"args": (randn(2),), "dynamic_shapes": {"x": {0: DYNAMIC}}}, "the inputs there are input"),
         (nn.ReLU(), {"args": (randn(2),), "dynamic_shapes": ({3: DYNAMIC},)}, r"has shape \[2\]"),
         (nn.Linear(3, 3), {"args": (randn(2),)}, "torch.export failed"),

@@ -182,5 +182,8 @@ def test_tracing_keeps_the_kernels_of_a_gpu():
     artifact = anychip.compile(layer, (torch.randn(2, 8, 64),), targets=["cuda:sm_80"], dtype="f16")
     (ordinary,) = artifact.manifest.modules
     (rebuilt,) = Tracing.of(traced.builder(artifact)(artifact, ordinary.target)).modules
-    assert rebuilt.sites == ordinary.sites and rebuilt.bindings == ordinary.bindings
+    for traced_site, site in zip(rebuilt.sites, ordinary.sites, strict=True):
+        # A norm that adds a residual now also stores that sum.
+        assert site == (replace(traced_site, symbol=site.symbol) if site.op == "norm" else traced_site)
+    assert rebuilt.bindings == ordinary.bindings
     assert any(site.op == "attention" and site.kernel for site in rebuilt.sites)

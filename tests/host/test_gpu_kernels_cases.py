@@ -354,6 +354,11 @@ THREE, RESIDUAL_FIRST = (
     Slide(3, padding=1),
     {"bias": True, "activation": "relu", "residual": True, "residual_first": True},
 )
+PACKINGS = {
+    "int4": Packing("int4", 32, "bf16", zeros=True),
+    **{element: Packing(element) for element in ("int8", "fp8")},
+    **{f"{element} products": Packing(element, rounds=True) for element in ("int8", "fp8")},
+}
 # Each takes the element type. The sizes leave a tail on every axis, unless the name says otherwise.
 CASES: dict[str, Callable[[str], Case]] = {
     "linear": lambda t: linear(t, 150, 200, 264),
@@ -383,8 +388,11 @@ CASES: dict[str, Callable[[str], Case]] = {
     "linear, deep": lambda t: linear(t, 70, 2120, 72, dynamic=False, bias=True, residual=True),
     "linear, few rows, gated": lambda t: linear(t, 3, 4104, 40, dynamic=False, activation="gelu", gated=True),
     "linear, tf32": lambda t: linear(t, 150, 200, 264, tf32=t == "f32"),
+    "linear, tf32, odd inputs": lambda t: linear(t, 70, 67, 72, tf32=t == "f32"),
+    "linear, tf32, deep": lambda t: linear(t, 70, 1064, 72, dynamic=False, tf32=t == "f32"),
+    "linear, tf32, few rows": lambda t: linear(t, 3, 2056, 40, dynamic=False, tf32=t == "f32"),
     "convolution": lambda t: images(t, (2, 9, 11, 64), THREE, THREE, 136, **RESIDUAL_FIRST),
-    "convolution, deep": lambda t: images(t, (1, 7, 7, 264), THREE, THREE, 72, dynamic=False, **RESIDUAL_FIRST),
+    "convolution, deep": lambda t: images(t, (1, 9, 8, 264), THREE, THREE, 72, dynamic=False, **RESIDUAL_FIRST),
     "convolution, pointwise": lambda t: images(t, (2, 9, 11, 72), Slide(1), Slide(1), 136, **RESIDUAL_FIRST),
     "convolution, three channels": lambda t: images(t, (2, 19, 21, 3), Slide(7, 2, 1, 3), Slide(7, 2, 1, 3), 40),
     "convolution, grouped": lambda t: images(
@@ -399,7 +407,13 @@ CASES: dict[str, Callable[[str], Case]] = {
         activation="hardswish",
     ),
     "convolution, patches": lambda t: images(t, (2, 17, 24, 3), Slide(8, 8), Slide(8, 8), 40, dynamic=False),
-    "convolution, tf32": lambda t: images(t, (2, 9, 11, 24), THREE, THREE, 40, tf32=t == "f32"),
+    "convolution, few pixels": lambda t: images(t, (1, 3, 4, 456), THREE, THREE, 40, dynamic=False),
+    **{
+        f"convolution, tf32{name}": lambda t, shape=shape: images(
+            t, shape, THREE, THREE, 136, dynamic=False, tf32=t == "f32"
+        )
+        for name, shape in {"": (1, 9, 8, 120), ", few pixels": (1, 3, 4, 232), ", odd channels": (1, 9, 8, 5)}.items()
+    },
     "depthwise": lambda t: images(
         t, (2, 9, 11, 72), Slide(3, 2, 1, 1), Slide(5, 1, 2, 3), 72, groups=72, **RESIDUAL_FIRST
     ),
@@ -409,9 +423,14 @@ CASES: dict[str, Callable[[str], Case]] = {
     "batched, transposed": lambda t: batched(t, 70, 40, 72, transposed=True, dynamic=False, tf32=t == "f32"),
     "rotary": lambda t: rotary(t, 37, 64),
     "rotary, heads of 6": lambda t: rotary(t, 5, 6),
-    "int4, deep": lambda t: packed(t, 5, 4128, 70, Packing("int4", 32, "bf16", zeros=True), dynamic=False),
+    **{
+        f"{name}, deep{', more rows' * (rows > 5)}": partial(
+            packed, rows=rows, inputs=8224 if rows == 5 else 4128, outputs=70, packing=packing, dynamic=False
+        )
+        for name, packing in PACKINGS.items()
+        for rows in (5, 70)
+    },
     "int4, gated": lambda t: packed(t, 70, 512, 72, Packing("int4", 128, "f16"), gated=True),
-    "int8, deep": lambda t: packed(t, 5, 4128, 70, Packing("int8"), dynamic=False),
     "int8 products, gated": lambda t: packed(t, 150, 272, 136, Packing("int8", rounds=True), gated=True),
     "fp8 products, aligned": lambda t: packed(t, 150, 272, 264, Packing("fp8", rounds=True)),
     "int4": lambda t: packed(t, 37, 200, 70, Packing("int4", 32, "bf16", zeros=True)),
@@ -442,6 +461,7 @@ CASES: dict[str, Callable[[str], Case]] = {
     "attention, window": lambda t: attention(t, 1, 2, 300, 300, 64, causal=True, window=70),
     "attention, window, padding": lambda t: attention(t, 2, 1, 200, 90, 32, mask="bool", window=3),
     "attention, tf32": lambda t: attention(t, 1, 2, 70, 70, 64, tf32=t == "f32"),
+    "attention, tf32, large heads": lambda t: attention(t, 1, 1, 40, 40, 136, tf32=t == "f32"),
     "attention, grouped, heads of 128": lambda t: attention(t, 2, 4, 300, 300, 128, kv_heads=2, causal=True),
     "attention, many heads, causal": lambda t: attention(t, 5, 16, 600, 520, 64, kv_heads=4, causal=True),
     "attention, long": lambda t: attention(t, 1, 1, 128, 1024, 128, layout="heads", dynamic=False),

@@ -80,7 +80,7 @@ def test_every_configuration(interpreter, name):
         assert isinstance(error, float) and error <= 1, (plan.config, error)
 
 
-def unpack_pair(byte, zero, scale):
+def unpack_pair(byte, zero, scale, words):
     return [(code - zero).to(scale.dtype) * scale for code in (byte << 4 >> 4, byte >> 4)]
 
 

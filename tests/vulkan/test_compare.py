@@ -164,7 +164,7 @@ def test_a_fault_on_the_cpu_is_not_blamed_on_vulkan(traced_bad_cpu, cpu_fault_ou
     assert (cpu["status"], vulkan["status"]) == ("differs", "baseline")
     finding = cpu["finding"]
     assert finding["module"] == PROJECTION and finding["blamed"]
-    assert finding["sites"] == [asdict(site)] and site.kernel in finding["text"]
+    assert finding["sites"] == json.loads(json.dumps([asdict(site)])) and site.kernel in finding["text"]
 
 
 def test_a_lone_backend_is_located_against_code_without_kernels(traced_bad_cpu):

@@ -36,10 +36,11 @@ def check(module, scheme, others=()):
 def test_layers(scheme):
     artifact = check(Layers(), scheme, OTHERS[scheme])
     assert kernels(artifact) == ["vector.matmul"] * 4
+    multiplies = "triton.matmul" if scheme in ("w8a8", "fp8") else "triton.packed_matmul"
     for target in parse_targets(OTHERS[scheme]):
         details = [site.detail for site in artifact.module(target.name).sites]
         if target.triton and target.name != "cuda:sm_75":
-            assert kernels(artifact, target.name) == ["triton.packed_matmul"] * 4
+            assert kernels(artifact, target.name) == ["triton.packed_matmul", *[multiplies] * 3]
         if scheme in ("w8a8", "fp8") and target.name != "metal":
             assert sum("products" in detail for detail in details) == 3  # the tied layer keeps its inputs
     weights = artifact.manifest.program.weights

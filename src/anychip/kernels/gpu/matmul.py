@@ -43,7 +43,8 @@ def _product(site: Linear, chip: TritonChip) -> Product:
     step = 32 if kind(site, chip) == "unpacked" else 16 if site.packing else 8
     aligned = site.inputs % step == 0 and not (site.transposed and site.outputs % step)
     sums, plain_result = site.outputs * (1 + site.gated), site.outputs % 8 == 0 and not site.wide_result
-    return Product(rows, site.inputs, sums, kind(site, chip), aligned, False, site.gated, plain_result)
+    nibbles = bool(site.packing and site.packing.element == "int4")
+    return Product(rows, site.inputs, sums, kind(site, chip), aligned, False, site.gated, plain_result, nibbles)
 
 
 def epilogue_buffers(site: Linear | Convolution, split: int = 1) -> dict[str, str | None]:
@@ -126,7 +127,9 @@ def _unpacking(site: Linear, product: Product, tiling: Tiling, chip: TritonChip)
     packing = site.packing
     assert packing is not None
     run = math.gcd(packing.group, tiling.k)
-    in_pairs = packing.element == "int4" and site.dtype != "f32" and is_hopper(chip)
+    together = 0
+    if packing.element == "int4" and chip.backend == "cuda" and site.dtype in ("f16", "bf16")[: 1 + is_hopper(chip)]:
+        together = 2 if is_hopper(chip) and tiling.warps >= 4 else 8  # for wgmma a thread's bytes lie apart
     parts = {"weight": "i8", "scales": packing.scales, "zeros": "i8" if packing.zeros else None}
     return Plan(
         kernel="packed_matmul",
@@ -140,7 +143,7 @@ def _unpacking(site: Linear, product: Product, tiling: Tiling, chip: TritonChip)
             chip,
             GROUP=packing.group,
             RUN=run,
-            IN_PAIRS=in_pairs,
+            TOGETHER=together,
             STAGES=tiling.stages,
             TMA=tiling.tma,
         ),

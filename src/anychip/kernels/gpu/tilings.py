@@ -49,6 +49,7 @@ class Product:
     gathered: bool = False  # so TMA cannot load it
     gated: bool = False
     plain_result: bool = False  # it has 16 bits, and its rows start on 16 bytes
+    nibbles: bool = False  # its weights have 4 bits
 
     def programs(self, tiling: Tiling, rows: Any) -> Any:
         if tiling.resident:
@@ -84,10 +85,17 @@ _AMD = (Tiling(128, 128, 64, 4, 2), Tiling(64, 64, 64, 4, 2), Tiling(32, 32, 64,
 _UNALIGNED = (Tiling(128, 64, 32, 4, 3), Tiling(64, 64, 32, 4, 3))
 _IEEE = (Tiling(128, 64, 16, 4, 3), Tiling(32, 32, 32, 4, 3))  # no tensor cores
 _UNPACKING = (Tiling(128, 128, 64, 8, 3), Tiling(64, 64, 128, 4, 3), Tiling(16, 64, 256, 4, 3))
-_UNPACKING_BY_TMA = (
+_UNPACKING_ON_HOPPER = (
     Tiling(128, 128, 128, 8, 3, tma=True),
     Tiling(16, 64, 256, 4, 3, tma=True),
+    Tiling(16, 64, 256, 4, 4, tma=True),
     Tiling(16, 64, 512, 4, 3, tma=True),
+    Tiling(16, 64, 256, 2, 3, tma=True),
+    Tiling(16, 64, 256, 2, 4, tma=True),
+    Tiling(16, 64, 256, 2, 3),
+    Tiling(16, 64, 128, 2, 4),
+    Tiling(16, 32, 256, 1, 3),
+    Tiling(16, 32, 256, 2, 3, tma=True),
 )
 SMALLEST = Tiling(32, 32, 32, 4, 2)  # always fits
 
@@ -120,7 +128,7 @@ def _family(product: Product, chip: TritonChip) -> tuple[Tiling, ...]:
     if product.kind == "f32":
         return _IEEE
     if product.kind == "unpacked":
-        return _UNPACKING + _UNPACKING_BY_TMA * (is_hopper(chip) and product.aligned)
+        return _UNPACKING + _UNPACKING_ON_HOPPER * (is_hopper(chip) and product.aligned)
     if not product.aligned:
         return _UNALIGNED
     family: tuple[Tiling, ...] = _HOPPER if is_hopper(chip) else _AMD if chip.backend == "hip" else _AMPERE
@@ -133,6 +141,8 @@ def _suits(tiling: Tiling, product: Product) -> bool:
     if tiling.groups and (tiling.n, tiling.stages) == (256, 4) and not product.gated:
         return False
     if product.kind == "fp8" and (tiling.n > 128 or tiling.resident == 1):  # it pauses to add, so two must take turns
+        return False
+    if product.kind == "unpacked" and not product.nibbles and (tiling.warps < 4 or tiling.k > 256):
         return False
     if tiling.m == FEW_ROWS:
         return product.rows <= 2 * FEW_ROWS

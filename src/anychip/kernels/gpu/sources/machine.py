@@ -20,19 +20,26 @@ def wait_for_cluster():
 
 
 @triton.jit
-def unpack_pair(byte, zero, scale):
+def unpack_pair(byte, zero, scale, WORDS: tl.constexpr):
     """`(code - zero) * scale` for the two int4 codes in a byte, computed side by side.
 
     Conversions from integers are slow. So a code is put into the last bits of a float in which those count as ones.
+    WORDS is quicker if a thread's bytes lie four to a register.
     """
     HALF: tl.constexpr = scale.dtype == tl.float16
     TYPE: tl.constexpr = "f16x2" if HALF else "bf16x2"
     BITS: tl.constexpr = "0x64086408" if HALF else "0x43084308"
-    offset = zero.to(tl.int16) + (0x6408 if HALF else 0x4308)
+    if WORDS:
+        spread = tl.inline_asm_elementwise(
+            "{ .reg .b32 w, high; mov.b32 w, $4; shr.u32 high, w, 4; prmt.b32 $0, w, high, 0x400;"
+            " prmt.b32 $1, w, high, 0x501; prmt.b32 $2, w, high, 0x602; prmt.b32 $3, w, high, 0x703; }",
+            "=r,=r,=r,=r,r", [byte], dtype=tl.int32, is_pure=True, pack=4,
+        )  # fmt: skip
+    else:
+        spread = byte.to(tl.uint8, bitcast=True).to(tl.int32) * 0x1001
     return tl.inline_asm_elementwise(
-        "{ .reg .b32 r, both; mul.lo.u32 r, $2, 0x1001; lop3.b32 r, r, 0xF000F, " + BITS
-        + ", 0x6A; mov.b32 both, {$3, $3}; sub." + TYPE + " r, r, both; mov.b32 both, {$4, $4}; mul." + TYPE
-        + " r, r, both; mov.b32 {$0, $1}, r; }",
-        "=h,=h,r,h,h", [byte.to(tl.uint8, bitcast=True).to(tl.int32), offset, scale],
+        "{ .reg .b32 r, both; lop3.b32 r, $2, 0xF000F, " + BITS + ", 0x6A; mov.b32 both, {$3, $3}; sub." + TYPE
+        + " r, r, both; mov.b32 both, {$4, $4}; mul." + TYPE + " r, r, both; mov.b32 {$0, $1}, r; }",
+        "=h,=h,r,h,h", [spread, zero.to(tl.int16) + (0x6408 if HALF else 0x4308), scale],
         dtype=(scale.dtype, scale.dtype), is_pure=True, pack=1,
     )  # fmt: skip

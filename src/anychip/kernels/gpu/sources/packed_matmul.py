@@ -15,10 +15,10 @@ from anychip.kernels.gpu.sources.tiles import corner, finish, gather, share, wei
 def packed_matmul(
     x, weight, scales, zeros, bias, residual, out, parts, rows,
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, ORDER: tl.constexpr,
-    ELEMENT: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, IN_PAIRS: tl.constexpr, PRECISION: tl.constexpr,
+    ELEMENT: tl.constexpr, GROUP: tl.constexpr, RUN: tl.constexpr, TOGETHER: tl.constexpr, PRECISION: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SPLIT: tl.constexpr, STAGES: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
-    """A group's size and K are multiples of RUN. IN_PAIRS, the two int4 codes of a byte are unpacked at once."""
+    """A group's size and K are multiples of RUN. TOGETHER is how many int4 codes are unpacked at once, if several."""
     GATED: tl.constexpr = ORDER == "gated"
     CODES: tl.constexpr = 2 if ELEMENT == "int4" else 1  # in a byte
     top, left = corner(tl.program_id(0) // SPLIT, rows, OUTPUTS, M, N // 2 if GATED else N)
@@ -51,8 +51,10 @@ def packed_matmul(
             zero = tl.zeros((1, 1, 1), tl.int8)
             if zeros is not None:
                 zero = _by_run(zeros, output, step, INPUTS, GROUP, RUN, K)
-        if IN_PAIRS:
-            low, high = machine.unpack_pair(codes.reshape(N, K // RUN, RUN // 2), zero, scale.to(a.dtype))
+        if TOGETHER:
+            low, high = machine.unpack_pair(
+                codes.reshape(N, K // RUN, RUN // 2), zero, scale.to(a.dtype), TOGETHER == 8
+            )
             numbers = tl.join(low, high).reshape(N, K)
         elif GROUP > 0:
             runs = _numbers(codes, ELEMENT, tl.float32).reshape(N, K // RUN, RUN)
