@@ -17,7 +17,7 @@ from anychip.kernels.gpu.plan import source
 from anychip.targets.cuda import TARGETS
 
 CHIPS = {target.name: target.triton for target in TARGETS}
-CODES = {"fp8": torch.float8_e4m3fn, "i32": torch.int32}
+CODES = {"fp8": torch.float8_e4m3fn}
 VARIANTS = [("cuda:sm_80", "f16"), ("cuda:sm_90", "f16"), ("cuda:sm_80", "f32")]
 # These are sized to reach the 16-bit tilings. In f32's small tiles they would take long and show nothing new.
 LARGE = {"linear, 700 rows", "linear, 700 known rows", "linear, 60 known rows", "linear, many rows", "attention, long"}
@@ -69,6 +69,10 @@ def test_matches_pytorch(interpreter, name, target, dtype):
     error = interpreter(name, target, dtype)
     assert isinstance(error, float), error
     assert error <= 1
+
+
+def test_fp8_products_with_a_wide_result(interpreter):
+    assert interpreter("fp8 products, aligned", "cuda:sm_90", "f32") <= 1
 
 
 @pytest.mark.parametrize(

@@ -128,7 +128,8 @@ def _unpacking(site: Linear, product: Product, tiling: Tiling, chip: TritonChip)
     assert packing is not None
     run = math.gcd(packing.group, tiling.k)
     together = 0
-    if packing.element == "int4" and chip.backend == "cuda" and site.dtype in ("f16", "bf16")[: 1 + is_hopper(chip)]:
+    paired_types = ("f16", "bf16") if is_hopper(chip) else ("f16",) * (chip.backend == "cuda")
+    if packing.element == "int4" and site.dtype in paired_types and packing.scales in ("bf16", site.dtype):  # unrounded
         together = 2 if is_hopper(chip) and tiling.warps >= 4 else 8  # for wgmma a thread's bytes lie apart
     parts = {"weight": "i8", "scales": packing.scales, "zeros": "i8" if packing.zeros else None}
     return Plan(

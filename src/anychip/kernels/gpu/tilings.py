@@ -87,15 +87,9 @@ _IEEE = (Tiling(128, 64, 16, 4, 3), Tiling(32, 32, 32, 4, 3))  # no tensor cores
 _UNPACKING = (Tiling(128, 128, 64, 8, 3), Tiling(64, 64, 128, 4, 3), Tiling(16, 64, 256, 4, 3))
 _UNPACKING_ON_HOPPER = (
     Tiling(128, 128, 128, 8, 3, tma=True),
-    Tiling(16, 64, 256, 4, 3, tma=True),
     Tiling(16, 64, 256, 4, 4, tma=True),
+    Tiling(16, 64, 256, 2, 3),  # too few warps for wgmma. With mma.sync, int4 takes a fifth fewer instructions.
     Tiling(16, 64, 512, 4, 3, tma=True),
-    Tiling(16, 64, 256, 2, 3, tma=True),
-    Tiling(16, 64, 256, 2, 4, tma=True),
-    Tiling(16, 64, 256, 2, 3),
-    Tiling(16, 64, 128, 2, 4),
-    Tiling(16, 32, 256, 1, 3),
-    Tiling(16, 32, 256, 2, 3, tma=True),
 )
 SMALLEST = Tiling(32, 32, 32, 4, 2)  # always fits
 
@@ -121,7 +115,10 @@ def ranked(product: Product, chip: TritonChip) -> list[Tiling]:
     if is_hopper(chip) and product.aligned:
         splits = (replace(tiling, split=split) for tiling in tilings for split in (2, 4, 8))
         tilings += [tiling for tiling in splits if _worth_splitting(tiling, product)]
-    return list(dict.fromkeys([*sorted(tilings, key=lambda tiling: _microseconds(tiling, product)), SMALLEST]))
+    tilings.sort(key=lambda tiling: _microseconds(tiling, product))
+    if product.kind == "unpacked" and product.rows <= FEW_ROWS:
+        tilings.sort(key=lambda tiling: _for_streaming(tiling, product))
+    return list(dict.fromkeys([*tilings, SMALLEST]))
 
 
 def _family(product: Product, chip: TritonChip) -> tuple[Tiling, ...]:
@@ -170,3 +167,15 @@ def _microseconds(tiling: Tiling, product: Product) -> float:
     overlaps = tiling.groups in (1, 3) or (area <= 128 * 128 and tiling.resident != 1)  # its epilogue with other work
     end = area * (1.1e-4 * turns + 3.1e-5 * (1 if overlaps else turns))
     return float(start + steps * max(turns * step, 0.26) + end)
+
+
+def _for_streaming(tiling: Tiling, product: Product) -> tuple[int, ...]:
+    """A rank for few rows of quantized weights, which take as long as reading and unpacking them.
+
+    Two programs on a processor hide each other's waits, so the least split that gives about that many is best. Where
+    there are no more than two, long steps through TMA wait less, if there are enough to repay its descriptors.
+    """
+    programs = product.programs(tiling, product.rows)
+    long_steps = product.nibbles and programs <= 2 * PROCESSORS and product.inputs >= 8192 * tiling.split
+    missing = max(3 * PROCESSORS // 2 - programs, 0)
+    return tiling.m, missing, tiling.split, not (long_steps and tiling.k > 256), tiling.tma, tiling.warps

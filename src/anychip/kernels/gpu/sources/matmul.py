@@ -37,7 +37,7 @@ def matmul(
             a = tl.load(x + depth, (row < rows) & within(depth, INPUTS, K), 0.0)
             place = weight + depth.to(tl.int64) * OUTPUTS if TRANSPOSED else weight + depth
             b = tl.load(place, exists[:, None] & within(depth, INPUTS, K), 0.0)
-            total = _multiply(a, b.T, total, ELEMENT, PRECISION)
+            total = _multiply(a, b.T, total, out, ELEMENT, PRECISION)
         sums, top = gather(total.to(tl.float32), parts, top, SPLIT)
         sums = _scale(sums, row_scales, scales, top, left, rows, OUTPUTS, N, GATED)
         finish(sums, bias, residual, out, top, left, rows, OUTPUTS, OUTPUTS, ACTIVATION, ORDER)
@@ -76,7 +76,7 @@ def _persistent(
                 b = weight_blocks.load([0, left, step * K]).reshape(N, K).T
             else:
                 b = weight_blocks.load([step * K, left]) if TRANSPOSED else weight_blocks.load([left, step * K]).T
-            total = _multiply(a, b, total, ELEMENT, PRECISION)
+            total = _multiply(a, b, total, out, ELEMENT, PRECISION)
 
         top, left = corner(finishing, rows, OUTPUTS, M, WIDTH)
         finishing += workers
@@ -90,10 +90,12 @@ def _persistent(
 
 
 @triton.jit
-def _multiply(a, b, total, ELEMENT: tl.constexpr, PRECISION: tl.constexpr):
+def _multiply(a, b, total, out, ELEMENT: tl.constexpr, PRECISION: tl.constexpr):
     if ELEMENT == "int8":
         total = tl.dot(a, b, total, out_dtype=tl.int32)
-    elif ELEMENT == "fp8":  # Hopper sums fp8 products with few digits, so each step's sum is added in f32
+    elif ELEMENT == "fp8" and out.dtype.element_ty == tl.float32:  # Hopper sums fp8 products with only 14 bits
+        total = tl.dot(a.to(tl.float16), b.to(tl.float16), total)
+    elif ELEMENT == "fp8":  # which is enough for a narrow result, if each step's sum is added in f32
         total = tl.dot(a, b, total, max_num_imprecise_acc=a.shape[1])
     else:
         total = tl.dot(a, b, total, input_precision=PRECISION)
