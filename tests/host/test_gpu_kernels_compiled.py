@@ -162,3 +162,16 @@ def test_a_parameter_that_is_read_cannot_be_dropped():
     assert ptx.parameters(ptx.keep_parameters(text, [1])) == [".param .u64 f_param_1"]
     with pytest.raises(ValueError, match="f_param_1"):
         ptx.keep_parameters(text, [0])
+
+
+def test_a_triton_whose_gluon_has_changed_still_gives_a_kernel(monkeypatch, caplog):
+    def without_gluon(plan, chip):
+        if plan.in_gluon:
+            raise AttributeError("renamed")
+        return compile_plan(plan, chip)
+
+    compile_plan = gpu.compile_plan
+    assert gpu.offer(MATMUL, HOPPER).kernel == "triton.hopper_matmul"
+    monkeypatch.setattr(gpu, "compile_plan", without_gluon)
+    assert gpu.offer(MATMUL, HOPPER).kernel == "triton.matmul"
+    assert "cannot compile hopper_matmul" in caplog.text

@@ -9,6 +9,7 @@ from anychip.kernels.gpu.compiler import compile_plan
 from anychip.kernels.gpu.plan import Plan, is_hopper
 from anychip.kernels.launch import Candidates, Declined, Launch
 from anychip.kernels.sites import Attention, Batched, Convolution, Linear, Norm, Pooling, Rotary, Rounding, Site
+from anychip.progress import log
 from anychip.targets.target import TritonChip
 
 __all__ = ["bands", "candidates", "offer", "plans"]
@@ -23,8 +24,15 @@ def offer(site: Site, chip: TritonChip) -> Launch | Declined:
         return Declined("Triton is not installed")
     # Only Triton knows how much shared memory a configuration takes, and that changes between its releases.
     for plan in ways:
-        if launch := compile_plan(plan, chip):
-            return launch
+        try:
+            if launch := compile_plan(plan, chip):
+                return launch
+        except Exception as error:
+            if not plan.in_gluon:
+                raise
+            log.warning(
+                "This Triton cannot compile %s (%s), so a slower kernel is used.", plan.kernel, type(error).__name__
+            )
     return Declined(f"no configuration fits in {chip.shared_memory} bytes of shared memory")
 
 

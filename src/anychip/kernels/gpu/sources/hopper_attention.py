@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from anychip.kernels.gpu.sources.renamed import async_load, async_store, wait_for_group
 from anychip.kernels.gpu.sources.rings import claim, end_turn, make_ring, release, take, wait_for_turn
 
 LOG2_E = gl.constexpr(1.4426950408889634)
@@ -73,7 +74,7 @@ def _slots(DTYPE: gl.constexpr, COUNT: gl.constexpr, READERS: gl.constexpr, ROWS
 @gluon.jit
 def _fill(slots, number, blocks, item, head, row):
     slot, full = claim(slots[1], number, 2 * blocks.block_type.numel)
-    tma.async_copy_global_to_shared(blocks, [item, head, row, 0], full, slots[0].index(slot))
+    async_load(blocks, [item, head, row, 0], full, slots[0].index(slot))
 
 
 @gluon.jit
@@ -176,11 +177,11 @@ def _attend(
         if EMPTY_IS_ZERO:
             weight_sum = gl.where(weight_sum == 0, 1.0, weight_sum)
         tma.store_wait(0)
-        gl.thread_barrier()
+        wait_for_group()
         staging.index(PART).reshape([HALF, SIZE]).store((total * (1 / weight_sum)[:, None]).to(staging.dtype))
         hopper.fence_async_shared()
-        gl.thread_barrier()
-        tma.async_copy_shared_to_global(out_blocks, [item, head, top, 0], staging.index(PART))
+        wait_for_group()
+        async_store(out_blocks, [item, head, top, 0], staging.index(PART))
     tma.store_wait(0)
 
 

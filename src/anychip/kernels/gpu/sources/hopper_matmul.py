@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from anychip.kernels.gpu.sources.renamed import async_load, async_store, wait_for_group
 from anychip.kernels.gpu.sources.rings import claim, end_turn, make_ring, release, take, wait_for_turn
 from anychip.kernels.gpu.sources.tiles import activate, corner
 
@@ -81,7 +82,7 @@ def _load_inputs(shared, x, INPUTS: gl.constexpr, OUTPUTS: gl.constexpr, SHARING
             slot, full = claim(ring, number * STEPS + step, 2 * SHARING * M * K)
             for part in gl.static_range(SHARING):
                 place = slots.index(slot * SHARING + part)
-                tma.async_copy_global_to_shared(blocks, [top + part * M, step * K], full, place)
+                async_load(blocks, [top + part * M, step * K], full, place)
 
 
 @gluon.jit
@@ -102,9 +103,9 @@ def _load_weights(shared, weight, INPUTS: gl.constexpr, OUTPUTS: gl.constexpr, S
         for step in range(STEPS):
             slot, full = claim(ring, number * STEPS + step, 2 * blocks.block_type.numel)
             if slots.rank == 3:
-                tma.async_copy_global_to_shared(blocks, [step * K, left], full, slots.index(slot))
+                async_load(blocks, [step * K, left], full, slots.index(slot))
             else:
-                tma.async_copy_global_to_shared(blocks, [0, left, step * K], full, slots.index(slot))
+                async_load(blocks, [0, left, step * K], full, slots.index(slot))
 
 
 @gluon.jit
@@ -131,9 +132,9 @@ def _sum(
         top += PART * M
         if RESIDUAL:
             tma.store_wait(0)
-            gl.thread_barrier()
+            wait_for_group()
             mbarrier.expect(staged, 2 * M * WIDTH)
-            tma.async_copy_global_to_shared(residual_blocks, [top, left], staged, staging)
+            async_load(residual_blocks, [top, left], staged, staging)
         if IN_TURN:
             wait_for_turn(GROUP)
         total = gl.zeros([M, N], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, N, 16]))
@@ -154,11 +155,11 @@ def _sum(
             mbarrier.wait(staged, number // (1 + IN_TURN) & 1)
         result = _finish(total, bias, staging, left, OUTPUTS, ACTIVATION, ORDER, RESIDUAL)
         tma.store_wait(0)
-        gl.thread_barrier()
+        wait_for_group()
         staging.store(result.to(staging.dtype))
         hopper.fence_async_shared()
-        gl.thread_barrier()
-        tma.async_copy_shared_to_global(out_blocks, [top, left], staging)
+        wait_for_group()
+        async_store(out_blocks, [top, left], staging)
     tma.store_wait(0)
 
 
