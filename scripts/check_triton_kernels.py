@@ -16,7 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
 import torch
-from triton_launcher import CHIPS, bind, cases
+from triton_launcher import CHIPS, EVERY_CASE, bind, cases
 
 from anychip.kernels import gpu
 from anychip.kernels.gpu.compiler import compile_plan
@@ -60,7 +60,7 @@ def check(job: Job) -> str | None:
     torch.set_default_device("cuda" if job.distant else "cpu")
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    near = cases.CASES[job.name](job.dtype)
+    near = EVERY_CASE[job.name](job.dtype)
     case = far(near) if job.distant else near
     plan = gpu.plans(case.site, CHIPS[job.arch])[job.choice]
     label = f"{job.name}{' (far)' * job.distant}, {job.dtype}, sm_{job.arch}, {plan.config}"
@@ -79,7 +79,7 @@ def check(job: Job) -> str | None:
 def jobs(archs: list[int]) -> list[Job]:
     """Every case's first choice, and every configuration of each kernel on the first case that offers it."""
     found, seen = [], set()
-    for name, make in cases.CASES.items():
+    for name, make in EVERY_CASE.items():
         for dtype in cases.DTYPES:
             site = make(dtype).site
             for arch in archs:

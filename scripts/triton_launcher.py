@@ -14,6 +14,9 @@ from anychip.targets.cuda import TARGETS
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from host import test_gpu_kernels_cases as cases
+from host.test_gpu_kernels_step_cases import EVERY_CASE
+
+__all__ = ["CHIPS", "EVERY_CASE", "bind", "cases"]
 
 CHIPS = {target.triton.arch: target.triton for target in TARGETS}
 
@@ -53,7 +56,9 @@ def bind(launch: Launch, case: cases.Case, margin: int) -> tuple[Callable, Calla
     def result() -> torch.Tensor:
         if margin and not all((block[:margin] == 255).all() and (block[-margin:] == 255).all() for block in blocks):
             raise RuntimeError("the kernel wrote outside a buffer")
-        for second in (case.buffers[name] for name in ("codes", "sums") if name in case.buffers and launch.scratch):
+        for second in (
+            case.buffers[name] for name in ("codes", "sums", "parts") if name in case.buffers and launch.scratch
+        ):
             if second.nbytes == len(insides[-1]):
                 second.view(-1).copy_(insides[-1].view(second.dtype))
         out = case.buffers["out"]

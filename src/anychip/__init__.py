@@ -17,16 +17,19 @@ if TYPE_CHECKING:
     from anychip.artifact import Artifact
     from anychip.build import compile
     from anychip.comparison import compare
+    from anychip.generation import LLM, Completion
     from anychip.runtime.model import Model, load
     from anychip.tuning import tune
     from anychip.weights.schemes import Quantization
 
 __version__ = "0.1.0"
 __all__ = [
+    "LLM",
     "AnychipError",
     "Artifact",
     "ArtifactError",
     "CompileError",
+    "Completion",
     "DeviceError",
     "InputError",
     "MismatchError",
@@ -44,6 +47,8 @@ _HOMES = {
     "Artifact": "artifact",
     "compile": "build",
     "compare": "comparison",
+    "Completion": "generation",
+    "LLM": "generation",
     "Model": "runtime.model",
     "Quantization": "weights.schemes",
     "load": "runtime.model",

@@ -75,6 +75,8 @@ class Signature:
     It returns `outputs`, the new value of each of `mutated_inputs`, the new `state`, and then, if there are `faults`,
     a vector with an i32 for each, which is not zero if it happened. Last it returns its inputs, and the old state if
     there are faults: that is free, and keeps IREE from reusing their memory, which is the caller's.
+
+    The last `donated` inputs are not the caller's to keep: the last outputs are their new values, in the same memory.
     """
 
     parameters: tuple[Parameter, ...]
@@ -86,6 +88,7 @@ class Signature:
     mutated_inputs: tuple[int, ...] = ()
     state: tuple[str, ...] = ()  # the weights that hold each mutated buffer's first value
     faults: tuple[str, ...] = ()
+    donated: int = 0
 
     @property
     def result_names(self) -> list[str]:

@@ -27,6 +27,7 @@ int cuDriverGetVersion(int *version) { *version = 12080; return 0; }
 int cuDeviceGetAttribute(int *value, int which) { *value = which == 75 ? 9 : which == 76 ? 0 : 1 << 20; return 0; }
 int cuMemHostGetDevicePointer(void **device, void *host) { *device = host; return 0; }
 int cuLaunchHostFunc(void *stream, void (*function)(void *), void *data) { function(data); return 0; }
+int cuMemGetInfo_v2(size_t *free, size_t *total) { *free = *total = 1 << 24; return 0; }
 int cuEventElapsedTime(float *milliseconds) { *milliseconds = 0.5; return 0; }
 
 HANDLE(cuDevicePrimaryCtxRetain) HANDLE(cuStreamCreate) HANDLE(cuEventCreate) HANDLE(cuModuleLoadDataEx)
@@ -35,7 +36,7 @@ HANDLE(cuGraphInstantiateWithFlags)
 // Nothing is freed, since IREE 3.14's cache of buffers frees each one twice.
 ALLOCATE(cuMemAlloc) ALLOCATE(cuMemAlloc_v2) ALLOCATE(cuMemAllocManaged) ALLOCATE(cuMemHostAlloc)
 COPY(cuMemcpyAsync) COPY(cuMemcpyHtoDAsync) COPY(cuMemcpyHtoDAsync_v2) COPY(cuMemcpyHtoD_v2) COPY(cuMemcpyDtoH_v2)
-COPY(cuMemcpyDtoHAsync_v2)
+COPY(cuMemcpyDtoHAsync_v2) COPY(cuMemcpyDtoDAsync_v2) NOTHING(cuMemFreeHost) NOTHING(cuCtxSynchronize)
 NOTHING(cuInit) NOTHING(cuCtxSetCurrent) NOTHING(cuCtxPushCurrent_v2) NOTHING(cuCtxPopCurrent_v2)
 NOTHING(cuFuncSetAttribute) NOTHING(cuModuleUnload) NOTHING(cuStreamSynchronize) NOTHING(cuMemFree_v2)
 NOTHING(cuGraphAddDependencies) NOTHING(cuGraphAddDependencies_v2) NOTHING(cuGraphExecKernelNodeSetParams_v2)

@@ -175,3 +175,9 @@ def test_a_triton_whose_gluon_has_changed_still_gives_a_kernel(monkeypatch, capl
     monkeypatch.setattr(gpu, "compile_plan", without_gluon)
     assert gpu.offer(MATMUL, HOPPER).kernel == "triton.matmul"
     assert "cannot compile hopper_matmul" in caplog.text
+
+
+@pytest.mark.parametrize("chip", [AMPERE, HOPPER], ids=["sm_80", "sm_90"])
+def test_f32_tiles_follow_the_size(chip):
+    configs = [gpu.plans(Linear("f32", {"rows": Size(rows)}, 768, 768), chip)[0].config for rows in (16, 4096, 16384)]
+    assert [config.partition(",")[0] for config in configs] == ["32x32x32", "128x64x16", "128x64x16"]

@@ -10,7 +10,7 @@ from importlib.metadata import version
 
 import pytest
 import torch
-from host.test_gpu_kernels_cases import CASES
+from host.test_gpu_kernels_step_cases import EVERY_CASE as CASES
 
 from anychip.kernels import gpu
 from anychip.kernels.gpu.plan import source
@@ -38,7 +38,7 @@ def interpret(name: str, target: str, dtype: str, choice: int = 0) -> float:
     torch.manual_seed(0)
     case = CASES[name](dtype)
     plan = plans(case, target)[choice]
-    given = case.laid_out(plan.layouts) | {"parts": torch.full((plan.second_bytes(case.sizes) // 2,), torch.nan)}
+    given = {"parts": torch.full((plan.second_bytes(case.sizes) // 2,), torch.nan)} | case.laid_out(plan.layouts)
     buffers = {name: kind and given[name] for name, kind in plan.buffers.items()}
     buffers |= {name: given[name].view(CODES[kind]) for name, kind in plan.buffers.items() if kind in CODES}
     sizes = {name: case.sizes[name] if size.value is None else size.value for name, size in plan.sizes.items()}

@@ -12,7 +12,9 @@ import anychip
 def test_family(name):
     family = families.build(name)
     targets = [CPU, "vulkan", "cuda:sm_90", "rocm:gfx942"]
-    artifact = anychip.compile(family.module, None, family.example or None, family.dynamic_shapes, targets)
+    artifact = anychip.compile(
+        family.module, None, family.example or None, family.dynamic_shapes, targets, generate=False
+    )
     assert [module.notes for module in artifact.manifest.modules] == [()] * 4
     for target in (CPU, "cuda:sm_90"):
         fused = [site for site in artifact.module(target).sites if site.op in ("linear", "attention", "norm")]

@@ -18,7 +18,7 @@ from anychip.weights.recipes import checksum
 
 # Sections are named "<kind>/<name>".
 PROGRAM, MODULE, WEIGHT, CONSTANT, REFERENCE = "program/mlir", "module/", "weight/", "constant/", "reference/"
-TOKENIZER = "tokenizer/json"
+TOKENIZER, STEP = "tokenizer/json", "step/"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -48,6 +48,16 @@ class Artifact:
     def without_weights(self) -> "Artifact":
         kept = {name: section for name, section in self.sections.items() if not name.startswith(WEIGHT)}
         return Artifact(self.manifest, kept)
+
+    def step(self) -> "Artifact":
+        """The program for one step of generation and its code, as an artifact that shares this one's weights."""
+        if (generation := self.manifest.generation) is None:
+            reason = self.manifest.cannot_generate or "it was compiled by an earlier release. Compile the model again"
+            raise ArtifactError(f"{self} cannot generate: {reason}.")
+        sections = {
+            name.removeprefix(STEP): part for name, part in self.sections.items() if name.startswith((STEP, WEIGHT))
+        }
+        return Artifact(replace(generation.step, layouts=self.manifest.layouts), sections, self.path)
 
     @property
     def targets(self) -> list[str]:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 from anychip.program import Program, TensorSpec
 from anychip.weights.layouts import Layout
@@ -120,3 +121,16 @@ class Manifest:
     fingerprint: str | None = None  # of the weights that the cases were computed with
     metadata: dict[str, str] = field(default_factory=dict)
     quantization: Cost | None = None
+    generation: "Generation | None" = None
+    cannot_generate: str = ""  # why a file has no `generation`
+
+
+@dataclass(frozen=True)
+class Generation:
+    """What a language model needs to generate."""
+
+    step: Manifest  # of the program for one step. It reads the file's weights, and has no reference of its own.
+    longest: int | None = None  # tokens
+    defaults: dict[str, Any] = field(default_factory=dict)  # from its generation config
+    chat_template: str | None = None
+    special_tokens: dict[str, str] = field(default_factory=dict)  # which the template may name

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,7 @@ from anychip.weights.schemes import Quantization
 
 if TYPE_CHECKING:
     from anychip.frontend.subject import Subject
+    from anychip.lowering.rewriter import Pass
 
 _DTYPES = {
     **dict.fromkeys(("f32", "fp32", "float32", "float"), "f32"),
@@ -42,6 +44,7 @@ def compile(
     trust_remote_code: bool = False,
     dump: str | os.PathLike[str] | None = None,
     tuning: str | os.PathLike[str] | Table | None = None,
+    generate: bool = True,
 ) -> Artifact:
     """Compile `model` for `targets` ("cpu" by default), and check each one that this machine can run against PyTorch.
 
@@ -51,7 +54,7 @@ def compile(
     `quantize` is "int8", "w8a8", "int4", "fp8", an `anychip.Quantization`, or a dict or a JSON file of its fields.
     `calibration` is a text file, a folder of images, an .npz file, a list of texts, or a list of example inputs.
     Given an artifact or an `.anychip` file, it adds `targets` to it. `dump` is a folder for the IR after each pass.
-    `tuning` is what `anychip.tune` returned or saved.
+    `tuning` is what `anychip.tune` returned or saved. `generate=False` leaves out a language model's code for `LLM`.
     """
     several = isinstance(targets, Iterable) and not isinstance(targets, str)
     names = None if targets is None else list(targets) if several else [str(targets)]
@@ -80,7 +83,7 @@ def compile(
     from anychip import models
 
     subject = models.resolve(model, args, kwargs, dynamic_shapes, shapes, trust_remote_code)
-    return _create(subject, name and _DTYPES[name], names or ["cpu"], folder, table, recipe, calibration)
+    return _create(subject, name and _DTYPES[name], names or ["cpu"], folder, table, recipe, calibration, generate)
 
 
 def _require(*packages: str) -> None:
@@ -96,7 +99,9 @@ def _create(
     tuning: Table,
     recipe: Quantization | None,
     calibration: Any,
+    generate: bool,
 ) -> Artifact:
+    from anychip.build.generation import add_generation
     from anychip.build.targets import Options, add_targets, summary
     from anychip.frontend.capture import capture
     from anychip.frontend.oracle import Oracle
@@ -112,35 +117,42 @@ def _create(
         signature, calls = Oracle(subject, captured).consult()
     exported = replace(captured.program, signatures={"main": signature})
     quantizer = Quantizer(recipe, calibration, subject, exported, captured.values) if recipe or subject.packed else None
-    apart = (quantizer.kinds, quantizer.frozen) if quantizer else ()
+    kinds, frozen = (quantizer.kinds, quantizer.frozen) if quantizer else (None, frozenset())
 
-    def finish(program: Program) -> Artifact:
+    def finish(program: Program, passes: Sequence["Pass"]) -> Artifact:
         outcome = Outcome(program, calls, {}, None)
         if quantizer:
             with step("Quantizing"):
                 outcome = quantizer.apply(program, calls, dump and dump / "quantized")
         program = outcome.program
         artifact, pack = assembly.begin(subject.name, program, captured.values, outcome.calls, outcome.weights)
-        if outcome.cost:
-            reads_tokens = any(spec.name == "input_ids" for spec in signature.inputs)
-            artifact = assembly.quantized(artifact, outcome.cost, reads_tokens and preprocessing.tokenizer(subject))
-        targets = parse_targets(names, *program.arithmetic)
-        return add_targets(artifact, targets, pack, outcome.calls, Options(dump, tuning))
+        artifact = assembly.noted(artifact, quantization=outcome.cost)
+        if any(spec.name == "input_ids" for spec in signature.inputs):
+            artifact = assembly.with_tokenizer(artifact, preprocessing.tokenizer(subject))
+            if any(spec.name == "last_hidden_state" for spec in signature.outputs):
+                artifact = assembly.noted(artifact, metadata=preprocessing.for_embedding(subject))
+        targets, options = parse_targets(names, *program.arithmetic), Options(dump, tuning)
+        artifact = add_targets(artifact, targets, pack, outcome.calls, options)
+        if not generate:
+            return assembly.without_step(artifact, "it was compiled with --no-generate")
+        shared = partial(optimise, passes=[*passes, *outcome.passes], kinds=kinds, frozen=frozen)
+        return add_generation(artifact, subject, "f32" if dtype == "tf32" else dtype, shared, options)
 
     optimised = None
     try:
         with step("Optimising"):
-            optimised = optimise(exported, SHARED, dump and dump / "shared", *apart)
-        return finish(optimised)
+            optimised = optimise(exported, SHARED, dump and dump / "shared", kinds, frozen)
+        return finish(optimised, SHARED)
     except RefusalError:
         raise
     except (CompileError, MismatchError, WeightsError) as failure:
-        plain = optimise(exported, PLAIN + LAYERS * bool(quantizer), dump and dump / "shared-plain", *apart)
+        fewest = PLAIN + LAYERS * bool(quantizer)
+        plain = optimise(exported, fewest, dump and dump / "shared-plain", kinds, frozen)
         if plain == optimised:
             raise
         log.warning("%s\nTrying again without the passes that fuse ops.", summary(failure))
         note = f"built without the passes that fuse ops. {summary(failure)}"
-    artifact = finish(plain)
+    artifact = finish(plain, fewest)
     for module in artifact.manifest.modules:
         artifact = assembly.amended(artifact, replace(module, notes=(*module.notes, note)))
     return artifact
@@ -148,6 +160,7 @@ def _create(
 
 def _extend(old: Artifact, targets: Sequence[Target], dump: Path | None, tuning: Table) -> Artifact:
     """Also rebuilds the code that another release of IREE made."""
+    from anychip.build.generation import add_step_targets
     from anychip.build.targets import Options, add_targets
     from anychip.lowering.compiler import VERSION
 
@@ -155,6 +168,6 @@ def _extend(old: Artifact, targets: Sequence[Target], dump: Path | None, tuning:
         old.read(name)  # damage must not be copied into a new file
     stale = [TARGETS[module.target] for module in old.manifest.modules if module.iree != VERSION]
     pack = Parameters(old, verify=False).get if old.has_weights else None
-    return add_targets(
-        old, list(dict.fromkeys([*stale, *targets])), pack, reference.stored_calls(old), Options(dump, tuning)
-    )
+    targets, options = list(dict.fromkeys([*stale, *targets])), Options(dump, tuning)
+    new = add_targets(old, targets, pack, reference.stored_calls(old), options)
+    return add_step_targets(new, targets, options) if new.manifest.generation else new

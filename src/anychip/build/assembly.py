@@ -7,9 +7,9 @@ from typing import Any
 
 from anychip import __version__
 from anychip.artifact import Artifact, reference
-from anychip.artifact.artifact import CONSTANT, MODULE, PROGRAM, TOKENIZER, WEIGHT
+from anychip.artifact.artifact import CONSTANT, MODULE, PROGRAM, STEP, TOKENIZER, WEIGHT
 from anychip.artifact.container import Section
-from anychip.artifact.manifest import Cost, Manifest, Module
+from anychip.artifact.manifest import Generation, Manifest, Module
 from anychip.artifact.reference import Call
 from anychip.dtypes import Array
 from anychip.program import Program
@@ -42,10 +42,24 @@ def begin(
     return Artifact(manifest, sections), (lambda weight, layout: layout.pack(made(weight))) if whole else None
 
 
-def quantized(artifact: Artifact, cost: Cost, tokenizer: Any) -> Artifact:
-    """The tokenizer, if there is one, lets `compare` read a text."""
+def noted(artifact: Artifact, **fields: Any) -> Artifact:
+    return Artifact(replace(artifact.manifest, **fields), artifact.sections)
+
+
+def with_tokenizer(artifact: Artifact, tokenizer: Any) -> Artifact:
     text = {TOKENIZER: Section.of(zlib.compress(tokenizer.to_str().encode()))} if tokenizer else {}
-    return Artifact(replace(artifact.manifest, quantization=cost), {**artifact.sections, **text})
+    return Artifact(artifact.manifest, {**artifact.sections, **text})
+
+
+def with_step(artifact: Artifact, generation: Generation, step: Artifact) -> Artifact:
+    own = {STEP + name: section for name, section in step.sections.items() if not name.startswith(WEIGHT)}
+    generation = replace(generation, step=replace(step.manifest, layouts={}))
+    return Artifact(replace(artifact.manifest, generation=generation), {**artifact.sections, **own})
+
+
+def without_step(artifact: Artifact, reason: str) -> Artifact:
+    kept = {name: section for name, section in artifact.sections.items() if not name.startswith(STEP)}
+    return Artifact(replace(artifact.manifest, generation=None, cannot_generate=reason), kept)
 
 
 def with_code(artifact: Artifact, built: Sequence[tuple[Module, bytes]], pack: Packer) -> Artifact:
@@ -54,7 +68,9 @@ def with_code(artifact: Artifact, built: Sequence[tuple[Module, bytes]], pack: P
     modules = {module.target: module for module in (*old.modules, *(module for module, _ in built))}.values()
     stored = [name for name in program.weights if not program.is_constant(name)]
     read = {b.weight: b.layout for m in modules if m.backend == "cpu" for b in m.bindings if b.layout != PLAIN}
-    layouts = {name: read[name] for name in stored if name in read}
+    layouts = (
+        {name: read[name] for name in stored if name in read} if pack or not artifact.size(WEIGHT) else old.layouts
+    )
     sections = {**artifact.sections, **{MODULE + module.target: Section.of(code) for module, code in built}}
     for name in stored:
         if pack and (WEIGHT + name not in sections or layouts.get(name) != old.layouts.get(name)):

@@ -1,6 +1,6 @@
 """Build a program for each target and check it, falling back to the plain path where either fails."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,10 +21,16 @@ from anychip.runtime.verification import first_mismatch
 from anychip.targets import Target
 
 
+def _replay(artifact: Artifact, device: devices.Device, module: Module, calls: Sequence[Call]) -> str | None:
+    return first_mismatch(Executor(artifact, device, module, Parameters(artifact, verify=False), None), calls)
+
+
 @dataclass(frozen=True)
 class Options:
     dump: Path | None
     tuning: Table
+    # Runs some calls on a device, and gives words for the first mismatch.
+    check: Callable[[Artifact, devices.Device, Module, Sequence[Call]], str | None] = _replay
 
 
 Failure = CompileError | MismatchError
@@ -63,7 +69,7 @@ def _attempt(
         artifact = assembly.with_code(artifact, list(built.values()), pack)
     for target, (module, _) in built.items():
         try:
-            artifact = assembly.amended(artifact, _checked(artifact, module, calls))
+            artifact = assembly.amended(artifact, _checked(artifact, module, calls, options))
         except MismatchError as error:
             failures[target] = error
     return artifact, failures
@@ -96,15 +102,14 @@ def _generate(
     return built, failures
 
 
-def _checked(artifact: Artifact, module: Module, calls: Sequence[Call]) -> Module:
+def _checked(artifact: Artifact, module: Module, calls: Sequence[Call], options: Options) -> Module:
     """Run `module` on every kind of device here that can, and record where it agreed with PyTorch."""
     found = devices.find(module.backend) if artifact.has_weights and calls[0].answers is not None else ()
     able = {d.description: d for d in found if not isinstance(d, str) and d.features.issuperset(module.requires)}
     for description, device in able.items():
         try:
             with step(f"Checking {module.target} on {device}"):
-                executor = Executor(artifact, device, module, Parameters(artifact, verify=False), None)
-                mismatch = first_mismatch(executor, calls)
+                mismatch = options.check(artifact, device, module, calls)
         except DeviceError as error:  # it may only be too small for this model, and the file is for other machines too
             log.warning("%s", error)
             module = replace(module, notes=(*module.notes, f"not checked: {error}"))

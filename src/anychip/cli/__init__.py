@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import anychip
 from anychip.progress import log
 
-_COMMANDS = ("compile", "run", "compare", "inspect", "devices", "bench", "tune")
+_COMMANDS = ("compile", "run", "compare", "inspect", "devices", "bench", "tune", "generate", "serve")
 _FAILED, _INTERRUPTED = 2, 130
 
 

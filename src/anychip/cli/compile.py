@@ -33,6 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="an input's sizes, each a number or a range: pixel_values:1..32x3x224x224",
     )
     parser.add_argument("--no-weights", action="store_true", help="leave out what state_dict() holds")
+    parser.add_argument("--no-generate", action="store_true", help="leave out a language model's code for generating")
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="run the Python code in the model's repository"
     )
@@ -65,6 +66,7 @@ def run(options: argparse.Namespace) -> int:
         trust_remote_code=options.trust_remote_code,
         dump=options.dump,
         tuning=options.tuning,
+        generate=not options.no_generate,
     )
     artifact.save(output, weights=not options.no_weights)
     print(f"{output}: {megabytes(output.stat().st_size)}")
@@ -72,4 +74,6 @@ def run(options: argparse.Namespace) -> int:
         print(f"  {cost}")
     for module in artifact.manifest.modules:
         print(f"  {module.target}: {module.status}")
+    for module in artifact.step().manifest.modules if artifact.manifest.generation else ():
+        print(f"  generation on {module.target}: {module.status}")
     return 0

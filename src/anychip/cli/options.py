@@ -2,8 +2,9 @@
 
 import argparse
 import os
+import re
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import anychip
 
@@ -19,16 +20,44 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
-    """For the commands that load a file and call it."""
+def _add_loading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE")
     parser.add_argument("--device", default="auto", help="auto (default), cpu, cuda, cuda:1, rocm, vulkan or metal")
-    parser.add_argument(
-        "--inputs", metavar="in.npz", help="arrays named like forward's parameters (default: the reference)"
-    )
     parser.add_argument("--threads", type=int, metavar="N", help="CPU threads (default: every core that may be used)")
     parser.add_argument("--no-check", action="store_true", help="do not replay the reference on an unchecked device")
     add_weights(parser)
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    """For the commands that load a file and call it."""
+    _add_loading(parser)
+    parser.add_argument(
+        "--inputs", metavar="in.npz", help="arrays named like forward's parameters (default: the reference)"
+    )
+
+
+def add_llm(parser: argparse.ArgumentParser) -> None:
+    _add_loading(parser)
+    parser.add_argument("--max-model-len", type=amount, metavar="N", help="tokens in a prompt with its answer")
+    parser.add_argument(
+        "--kv-cache-memory-bytes", "--kv-cache-bytes", type=amount, metavar="N", help="the cache's size, such as 2G"
+    )
+
+
+def amount(text: str) -> int:
+    """As in vLLM, k, m and g count in thousands, and K, M and G in 1024s."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG]?)", text.strip())
+    if match is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an amount such as 4096, 8K or 1.5g")
+    return int(float(match[1]) * (1024 if match[2].isupper() else 1000) ** " kmg".index(match[2].lower() or " "))
+
+
+def load_llm(options: argparse.Namespace, **more: Any) -> "anychip.LLM":
+    """From the options of `add_llm`."""
+    more |= {"max_model_len": options.max_model_len, "kv_cache_bytes": options.kv_cache_memory_bytes}
+    return anychip.LLM(
+        options.file, options.device, options.weights, options.threads, check=not options.no_check, **more
+    )
 
 
 def load_model(options: argparse.Namespace) -> "tuple[anychip.Model, dict[str, Array]]":

@@ -46,14 +46,15 @@ def capture(subject: Subject, dtype: str | None = None) -> Capture:
     outputs, result = graph.results(symbols)
     output_names = structure.tensor_names(result, "")
     named_inputs = {node: input_names[position] for position, node in enumerate(graph.inputs)}
-    faults, flags = bounds.guard_indices(exported.graph, symbols, graph.constants(), named_inputs)
+    guarded = exported.graph, symbols, graph.constants(), named_inputs
+    faults, flags = ([], None) if subject.trusted else bounds.guard_indices(*guarded)
 
     def specs(nodes: list[fx.Node], names: dict[int, str]) -> tuple[TensorSpec, ...]:
         tensors = [(names[position], node.meta["val"]) for position, node in enumerate(nodes)]
         return tuple(TensorSpec(name, dtype_name(t, name), tuple(map(symbols.dim, t.shape))) for name, t in tensors)
 
     results = [*outputs, *graph.updates(), *([flags] if flags else [])]
-    results += [*graph.inputs, *(graph.state if flags else [])]
+    results += [*graph.inputs[: len(graph.inputs) - subject.donated], *(graph.state if flags else [])]
     results = legalise(exported.graph, results, symbols)
     weights, literals = graph.weights_and_literals()
     signature = Signature(
@@ -65,6 +66,7 @@ def capture(subject: Subject, dtype: str | None = None) -> Capture:
         mutated_inputs=tuple(graph.mutated_inputs),
         state=tuple(graph.held[node].source.names[0] for node in graph.state),
         faults=tuple(faults),
+        donated=subject.donated,
     )
     held = {node: graph.held[node] for node in [*weights, *graph.state]}
     if missing := sorted(subject.absent & {name for h in held.values() for name in h.source.names}):

@@ -23,7 +23,10 @@ def offer(site: Site, target: Target, choice: str | None = None) -> Launch | Dec
 
 
 def bands(site: Site, target: Target) -> list[Site]:
-    """`site` itself, or where its best configuration depends on a dynamic size, a copy for each band of that size."""
+    """`site` itself, or where its best configuration depends on a dynamic size, a copy for each band of that size.
+
+    A site that takes several launches has a copy for each of those stages.
+    """
     if target.plain or target.vectors:
         return [site]
     return gpu.bands(site, target.triton) if target.triton else portable.bands(site)

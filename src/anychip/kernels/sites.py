@@ -211,7 +211,61 @@ class Rotary:
     width: int
 
 
-Site = Linear | Batched | Attention | Norm | Convolution | Pooling | Rotary | Rounding
+@dataclass(frozen=True)
+class PageStore:
+    """Put each token's keys and values into its page. `paging` has the layouts.
+
+    Buffers: `k` and `v`, which are read through strides as attention's are, `positions`, `starts`, `table`, and the
+    result, which is the cache itself. Sizes: `tokens`, and the strides.
+    """
+
+    dtype: str
+    sizes: Mapping[str, Size]
+    heads: int
+    width: int
+
+
+@dataclass(frozen=True)
+class PagedAttention:
+    """Causal attention to the keys and values in a cache.
+
+    Buffers: `q`, through strides, `cache`, `positions`, `starts`, `table`, `span_list`, and the result
+    [tokens, heads, head_size]. Sizes: `tokens`, `spans`, `entries` and the strides.
+
+    A GPU takes three stages. "parts" shares out the keys of each span of one token, and leaves its sums in the scratch
+    buffer, which "join" reads as `partials`. "spans" does the longer spans.
+    """
+
+    dtype: str
+    sizes: Mapping[str, Size]
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    window: int = 0  # as for `Attention`
+    softcap: float = 0.0  # if there is one, a score becomes `softcap * tanh(score / softcap)`
+    stage: Literal["all", "parts", "join", "spans"] = "all"
+
+    def unpaged(self) -> Attention:
+        """For one span."""
+        shape = self.heads, self.kv_heads, self.head_size, self.head_size
+        return Attention(self.dtype, {"queries": Size()}, *shape, self.scale, causal=True, window=self.window)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Choose a token from each row of logits, as `runtime.sampling` defines it.
+
+    Buffers: `logits` [rows, vocabulary], `settings`, `edits`, and the result, which is the choices. Sizes: `rows`.
+    """
+
+    dtype: str
+    sizes: Mapping[str, Size]
+    vocabulary: int
+
+
+Stepping = PageStore | PagedAttention | Sampling
+Site = Linear | Batched | Attention | Norm | Convolution | Pooling | Rotary | Rounding | Stepping
 Banded = Linear | Convolution | Attention
 # Tuning files of format 1 name a site without these, so they are written only where they are set.
 _OPTIONAL = frozenset({"tf32", "band", "window", "keeps_sum", "packing"})

@@ -77,7 +77,7 @@ def _between_halves(source: str, lowered: Lowered) -> str:
             waiting = {
                 name for name, each in lowered.launches.items() if isinstance(each.code, Ptx) and each.code.waits
             }
-            scheduling.add_schedule(module, lowered.scheduled_results, waiting)
+            scheduling.add_schedule(module, lowered.scheduled_results, lowered.donated, waiting)
         if not target.queued_allocations:
             queueing.allocate_at_once(module)
         if target.queue_waits:

@@ -135,14 +135,19 @@ def launch(
     buffers: Mapping[str, Value | Scratch],
     sizes: Mapping[str, Dim],
     kind: TensorType,
+    into: Value | None = None,
 ) -> tuple[Value, Scratch | None]:
-    """Several kernels are for the bands of one site. Each gets the result in turn, and all but one an empty grid."""
+    """Several kernels are for the bands or the stages of one site. Each gets the result in turn.
+
+    All bands but one get an empty grid. A stage may read the last one's scratch buffer as `partials`.
+    """
     known = {name: dim if isinstance(dim, int) else Index(b, index(b, dim)) for name, dim in sizes.items()}
     # The result is written into a tensor of its own. IREE would otherwise place it inside a concatenation that follows,
     # at any offset, and kernels rely on their buffers' alignment.
-    (result,) = b.create("flow.tensor.alloca", dynamic_sizes(b, kind), [kind.builtin()])
+    (result,) = [builtin(b, into)] if into else b.create("flow.tensor.alloca", dynamic_sizes(b, kind), [kind.builtin()])
     for site, kernel in kernels:
         result, scratch = _dispatch(b, kernel, buffers, known, sites.serves(site, known), result, kind)
+        buffers = {**buffers, "partials": scratch} if scratch else buffers
     return from_builtin(b, result, kind), scratch
 
 

@@ -15,6 +15,7 @@ from anychip.lowering.passes.expand_activations import expand_activations
 from anychip.lowering.passes.expand_fused_ops import expand_fused_ops
 from anychip.lowering.passes.expand_pooling import expand_pooling
 from anychip.lowering.passes.expand_quantized_ops import expand_quantized_ops
+from anychip.lowering.passes.expand_step_ops import expand_step_ops
 from anychip.lowering.passes.find_windows import find_windows
 from anychip.lowering.passes.flatten_matmul import flatten_matmul
 from anychip.lowering.passes.fold_query_scale import fold_query_scale
@@ -74,6 +75,7 @@ LAYERS = (fuse_linear, fuse_convolution)  # which quantization needs, on the pla
 LEGALISE = (
     gather_from_panels,
     expand_quantized_ops,
+    expand_step_ops,
     expand_fused_ops,
     expand_pooling,
     expand_activations,
@@ -107,6 +109,7 @@ class Lowered:
     kernel_sites: str
     launches: Mapping[str, Launch] = field(default_factory=dict)  # by name
     scheduled_results: int = 0  # if the module is to have a `Schedule`, how many results the runtime reads
+    donated: int = 0  # as in the signature
 
 
 def optimise(
@@ -152,7 +155,7 @@ def lower(program: Program, target: Target, dump: Path | None = None, tuning: Ta
     signature = program.signature
     results = len(signature.result_names) + bool(signature.faults) if target.replays and not signature.state else 0
     kernels = selection.kernel_sites, selection.launches
-    return Lowered(target, module.text(), flags, bindings, sites, ops, workspace, *kernels, results)
+    return Lowered(target, module.text(), flags, bindings, sites, ops, workspace, *kernels, results, signature.donated)
 
 
 def _needs_doubles(module: Module, target: Target) -> bool:

@@ -24,9 +24,13 @@ class Request:
     sizes: Mapping[str, Dim]
     result: TensorType
     finish: Callable[[Value], Value] = lambda value: value
+    into: Value | None = None  # the kernel changes this in place, and it is the result
 
 
-def _describe(sizes: Mapping[str, Dim]) -> dict[str, sites.Size]:
+Describer = Callable[[Op, Builder], Request | Declined]
+
+
+def describe(sizes: Mapping[str, Dim]) -> dict[str, sites.Size]:
     return {
         name: sites.Size(dim) if isinstance(dim, int) else sites.Size(None, parts(dim)[0])
         for name, dim in sizes.items()
@@ -56,7 +60,7 @@ def roundings(op: Op, b: Builder) -> list[Request]:
     x, split = x if over == "row" else tensors.channels_last(b, x), int(over == "image")
     sizes, width = {"images": product(x.shape[:split]), "rows": product(x.shape[split:-1])}, x.shape[-1]
     assert isinstance(width, int)
-    site = sites.Rounding(x.dtype, _describe(sizes), width, rounding.attribute("element"), multipliers is not None)
+    site = sites.Rounding(x.dtype, describe(sizes), width, rounding.attribute("element"), multipliers is not None)
     by_row = Request(site, _present(x=x, multipliers=multipliers), sizes, TensorType(x.shape[:-1], "f32"))
     if over != "image":
         return [by_row]
@@ -74,7 +78,7 @@ def _linear(op: Op, b: Builder) -> Request | Declined:
     as_given = untransposed(weight)  # the right side of a plain `a @ b`
     epilogue = bias is not None, op.attribute("activation"), residual is not None
     options = as_given is not None, gated, op.result.dtype != x.dtype
-    site = sites.Linear(x.dtype, _describe(sizes), inputs, outputs, *epilogue, *options)
+    site = sites.Linear(x.dtype, describe(sizes), inputs, outputs, *epilogue, *options)
     buffers = _present(x=x, weight=as_given or weight, bias=bias, residual=residual)
     return _with_packing(Request(site, buffers, sizes, op.result.type))
 
@@ -88,7 +92,7 @@ def _norm(op: Op, b: Builder) -> Request | Declined:
     if len(weights) > 1 or not {x.dtype, *weights} <= {dtype, "f32"}:
         return Declined("the weight's type differs from the input's")
     options = op.attribute("epsilon"), op.attribute("centered"), weight is not None, bias is not None
-    site = sites.Norm(dtype, _describe(sizes), x.shape[-1], *options, x.dtype != dtype, bool(weights - {dtype}))
+    site = sites.Norm(dtype, describe(sizes), x.shape[-1], *options, x.dtype != dtype, bool(weights - {dtype}))
     return Request(site, buffers, sizes, op.result.type)
 
 
@@ -106,7 +110,7 @@ def with_residual(op: Op, request: Request) -> Request | None:
     return replace(request, site=site, buffers={**request.buffers, "x": x, "residual": residual})
 
 
-def _in_place(b: Builder, name: str, value: Value, sizes: dict[str, Dim]) -> Value:
+def in_place(b: Builder, name: str, value: Value, sizes: dict[str, Dim]) -> Value:
     """The buffer that `value` is a window on. Its offset and strides go into `sizes`. Only a mask's rows have gaps."""
     window = strides.window(value)
     if name != "mask" and window.strides[3] != 1:
@@ -121,8 +125,8 @@ def _rotary(op: Op, b: Builder) -> Request | Declined:
     if not isinstance(heads, int) or not isinstance(width, int):
         return Declined("the number of heads is dynamic")
     sizes = {"batch": batch, "rows": rows}
-    buffers = {name: _in_place(b, name, x, sizes) for name, x in zip(("x", "cos", "sin"), op.operands, strict=True)}
-    return Request(sites.Rotary(op.result.dtype, _describe(sizes), heads, width), buffers, sizes, op.result.type)
+    buffers = {name: in_place(b, name, x, sizes) for name, x in zip(("x", "cos", "sin"), op.operands, strict=True)}
+    return Request(sites.Rotary(op.result.dtype, describe(sizes), heads, width), buffers, sizes, op.result.type)
 
 
 def _batched(op: Op, b: Builder) -> Request | Declined:
@@ -138,10 +142,10 @@ def _batched(op: Op, b: Builder) -> Request | Declined:
     *_, down, across = strides.window(y).strides
     transposed = down == 1 and across != 1
     buffers = {
-        "x": _in_place(b, "x", x, sizes),
-        "y": _in_place(b, "y", tensors.transposed(b, y) if transposed else y, sizes),
+        "x": in_place(b, "x", x, sizes),
+        "y": in_place(b, "y", tensors.transposed(b, y) if transposed else y, sizes),
     }
-    return Request(sites.Batched(op.result.dtype, _describe(sizes), transposed), buffers, sizes, op.result.type)
+    return Request(sites.Batched(op.result.dtype, describe(sizes), transposed), buffers, sizes, op.result.type)
 
 
 def _attention(op: Op, b: Builder) -> Request | Declined:
@@ -150,7 +154,7 @@ def _attention(op: Op, b: Builder) -> Request | Declined:
     if not all(isinstance(size, int) for size in (heads, kv_heads, head_size, value_size)):
         return Declined("the number or the size of the heads is dynamic")
     sizes = {"batch": batch, "queries": queries, "keys": keys}
-    buffers = {name: _in_place(b, name, x, sizes) for name, x in _present(q=q, k=k, v=v, mask=mask).items()}
+    buffers = {name: in_place(b, name, x, sizes) for name, x in _present(q=q, k=k, v=v, mask=mask).items()}
     # Nearly every model moves the heads inside the rows next, so the kernel writes them there.
     moved = all(user.name == "aten.permute" and user.args[1] == [0, 2, 1, 3] for user in op.result.users)
     order = (0, 2, 1, 3) if moved else (0, 1, 2, 3)
@@ -160,7 +164,7 @@ def _attention(op: Op, b: Builder) -> Request | Declined:
     options = {name: op.attribute(name) for name in ("scale", "causal", "empty_rows")}
     options["window"] = op.attribute("window") or 0
     site = sites.Attention(
-        q.dtype, _describe(sizes), heads, kv_heads, head_size, value_size, mask=mask and mask.dtype, **options
+        q.dtype, describe(sizes), heads, kv_heads, head_size, value_size, mask=mask and mask.dtype, **options
     )
     return Request(site, buffers, sizes, result, lambda value: tensors.permute(b, value, *order))
 
@@ -199,7 +203,7 @@ def _convolution(op: Op, b: Builder) -> Request:
         "unpadded": not any(sliding.before + sliding.after),
     }
     outputs, channels = weight.shape[:2]
-    site = sites.Convolution(x.dtype, _describe(sizes), channels * groups, outputs, down, across, groups, **options)
+    site = sites.Convolution(x.dtype, describe(sizes), channels * groups, outputs, down, across, groups, **options)
     residual = residual and tensors.channels_last(b, residual)
     return _with_packing(_on_images(op, b, site, sizes, weight=weight, bias=bias, residual=residual))
 
@@ -209,12 +213,12 @@ def _pooling(op: Op, b: Builder) -> Request | Declined:
     if not isinstance(channels := x.shape[1], int):
         return Declined("the number of channels is dynamic")
     sizes, (down, across) = _image_sizes(op, b, Sliding.of(op))
-    site = sites.Pooling(x.dtype, _describe(sizes), channels, down, across, "max" if "max" in op.name else "mean")
+    site = sites.Pooling(x.dtype, describe(sizes), channels, down, across, "max" if "max" in op.name else "mean")
     return _on_images(op, b, site, sizes)
 
 
 # For each op, what `anychip inspect` calls it, and its request.
-REQUESTS: dict[str, tuple[str, Callable[[Op, Builder], Request | Declined]]] = {
+REQUESTS: dict[str, tuple[str, Describer]] = {
     "anychip.linear": ("linear", _linear),
     "anychip.attention": ("attention", _attention),
     "anychip.norm": ("norm", _norm),

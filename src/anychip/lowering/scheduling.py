@@ -23,11 +23,14 @@ _HARMLESS = (*_ARITHMETIC, *_SAME, *_CHECKS, "stream.timepoint.", "stream.tensor
 _ALLOCATIONS = ("stream.resource.alloca", "stream.resource.alloc")
 
 
-def add_schedule(module: Any, results: int, waiting: Collection[str]) -> None:
-    """`results` is how many the runtime reads. `waiting` names the kernels that wait for the previous one."""
+def add_schedule(module: Any, results: int, donated: int, waiting: Collection[str]) -> None:
+    """`results` is how many the runtime reads, and `donated` is as in the signature.
+
+    `waiting` names the kernels that wait for the previous one.
+    """
     symbols = ir.SymbolTable(module.operation)
     try:
-        text = _Reader(symbols, symbols["main$async"].operation, waiting).functions(results)
+        text = _Reader(symbols, symbols["main$async"].operation, waiting).functions(results, donated)
     except Unsupported as reason:
         log.debug("No schedule, because of %s", reason)
         return
@@ -58,7 +61,7 @@ class _Reader:
         self._sizes: dict[tuple[int, int], None] = {}
         self._globals: dict[str, str] = {}  # their types
 
-    def functions(self, count: int) -> str:
+    def functions(self, count: int, donated: int) -> str:
         steps: list[Step] = []
         for op in self._ops[:-1]:
             if op.name == "stream.cmd.execute":
@@ -66,7 +69,11 @@ class _Reader:
                 steps += self._commands(op)
             elif not op.name.startswith((*_HARMLESS, *_ALLOCATIONS)):
                 raise Unsupported(op.name)
-        results = tuple(map(self._result, list(self._ops[-1].operands)[:count]))
+        views = list(self._ops[-1].operands)[:count]
+        results, tensors = tuple(map(self._result, views[: count - donated])), self._arguments[:-1]
+        for view, given in zip(views[count - donated :], tensors[len(tensors) - donated :], strict=True):
+            if view != given and self._place(view.owner.operands[0]) != Place(self._arguments.index(given), ()):
+                raise Unsupported("an update that is not in place")
         allocations = tuple(self._number(op.operands[0]) for op in self._allocations)
         schedule = Schedule(len(self._arguments), tuple(self._sizes), allocations, tuple(steps), results)
         types = ", ".join(["i64"] * len(self._numbers))

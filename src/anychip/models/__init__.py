@@ -48,12 +48,16 @@ def resolve(
         # Its own example has the structure, and the order of keywords, that it was traced with.
         args, kwargs = model.example_inputs or (args, kwargs)
     subject = Subject(name, model, args, dict(kwargs or {}), dynamic_shapes)
-    transformers = sys.modules.get("transformers")
-    if transformers and isinstance(model, transformers.PreTrainedModel):
+    if is_transformers(model):
         from anychip.models import huggingface
 
         return huggingface.complete(subject, shapes)
     return reshape(subject, shapes) if shapes else subject
+
+
+def is_transformers(model: Any) -> bool:
+    transformers = sys.modules.get("transformers")
+    return transformers is not None and isinstance(model, transformers.PreTrainedModel)
 
 
 def _open(name: str, remote_code: bool) -> Any:

@@ -1,5 +1,6 @@
 """The tokenizer and the image processor that belong to a Hugging Face model."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from anychip.program import Signature
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.txt", "vocab.json", "spiece.model")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_DEFAULTS = ("eos_token_id", "do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "max_new_tokens")
 
 
 def _home(subject: Subject) -> str:
@@ -24,15 +26,60 @@ def _may_have(subject: Subject, files: Sequence[str]) -> bool:
     return bool(home) and (not Path(home).is_dir() or any(Path(home, name).exists() for name in files))
 
 
-def tokenizer(subject: Subject) -> Any:
-    """A `tokenizers.Tokenizer`, or `None` if the model came without one."""
+def _auto_tokenizer(subject: Subject) -> Any:
     if not _may_have(subject, _TOKENIZER_FILES):  # from a config alone, transformers makes an empty vocabulary
         return None
     import transformers
 
     try:
-        return transformers.AutoTokenizer.from_pretrained(_home(subject), trust_remote_code=False).backend_tokenizer
+        return transformers.AutoTokenizer.from_pretrained(_home(subject), trust_remote_code=False)
     except Exception:
+        return None
+
+
+def tokenizer(subject: Subject) -> Any:
+    """A `tokenizers.Tokenizer`, or `None` if the model came without one."""
+    return getattr(_auto_tokenizer(subject), "backend_tokenizer", None)
+
+
+def for_generation(subject: Subject) -> dict[str, Any]:
+    """The fields of a `Generation` that describe the model."""
+    model: Any = subject.model
+    whole, config = _auto_tokenizer(subject), getattr(model, "generation_config", None)
+    template, special = getattr(whole, "chat_template", None), getattr(whole, "special_tokens_map", {})
+    return {
+        "longest": getattr(model.config, "max_position_embeddings", None),
+        "defaults": {name: value for name in _DEFAULTS if (value := getattr(config, name, None)) is not None},
+        "chat_template": template.get("default") if isinstance(template, dict) else template,
+        "special_tokens": {name: token for name, token in special.items() if isinstance(token, str)},
+    }
+
+
+def for_embedding(subject: Subject) -> dict[str, str]:
+    """The most tokens that an encoder takes, and how sentence-transformers pools its states, where those are known."""
+    config = getattr(subject.model, "config", None)
+    limits = (
+        getattr(config, "max_position_embeddings", None),
+        getattr(_auto_tokenizer(subject), "model_max_length", None),
+    )
+    known = [limit for limit in limits if isinstance(limit, int) and 0 < limit < 2**31]
+    notes, steps = {"longest": str(min(known))} if known else {}, _read_json(subject, "modules.json") or []
+    kinds = {step["type"].rpartition(".")[2]: step["path"] for step in steps}
+    if others := kinds.keys() - {"Transformer", "Pooling", "Normalize"}:
+        return notes | {"pooling": f"a {min(others)} module"}
+    if settings := "Pooling" in kinds and _read_json(subject, f"{kinds['Pooling']}/config.json"):
+        modes = [name.removeprefix("pooling_mode_") for name, on in settings.items() if on is True and "mode" in name]
+        mode = str(settings.get("pooling_mode") or " and ".join(modes))
+        notes["pooling"] = mode.removesuffix("s").removesuffix("token").removesuffix("_") if mode != "cls" else mode
+    return notes
+
+
+def _read_json(subject: Subject, name: str) -> Any:
+    from transformers.utils import cached_file
+
+    try:
+        return json.loads(Path(cached_file(_home(subject), name)).read_bytes()) if _home(subject) else None
+    except (OSError, ValueError, TypeError):
         return None
 
 

@@ -60,7 +60,10 @@ def _replayed(model: Model, inputs: Mapping[str, Any], seconds: float) -> list[l
     calls, end = list[list[Dispatch]](), time.monotonic() + seconds
     while len(calls) < 3 or time.monotonic() < end:
         if (times := model._timed_launches(inputs)) is None:
-            raise DeviceError(f"On {model.device}, only a call that is replayed can be profiled, and this one is not.")
+            raise DeviceError(
+                f"On {model.device}, a model cannot be profiled if it has state or a product that no kernel took, or if"
+                f" an earlier release built it. In that case, run `anychip compile FILE -t {model.target} -o FILE`."
+            )
         calls.append([Dispatch(*each) for each in times])
     return calls
 

@@ -15,6 +15,7 @@ from anychip.frontend.subject import Subject
 from anychip.lowering.passes.pad_channels import pad_channels
 from anychip.lowering.passes.quantize_weights import Replacement, part_name, quantize_weights
 from anychip.lowering.pipeline import optimise
+from anychip.lowering.rewriter import Pass
 from anychip.numerics import difference
 from anychip.program import STORED, Program, Recipe
 from anychip.progress import bar, log, step
@@ -38,6 +39,7 @@ class Outcome:
     calls: Sequence[Call]
     weights: Mapping[str, Array]  # those that have been made already
     cost: Cost | None
+    passes: Sequence[Pass] = ()  # which quantize another program that reads the same weights
 
 
 class Quantizer:
@@ -87,7 +89,7 @@ class Quantizer:
             name: _replacement(program, name, how, packed.get(name), stored.get(name)) for name, how in packings.items()
         }
         rounds = {how.element for how in packings.values() if how.rounds}
-        quantized = replace(optimise(program, [quantize_weights(new)], dump), rounds=tuple(sorted(rounds)))
+        quantized = replace(optimise(program, passes := [quantize_weights(new)], dump), rounds=tuple(sorted(rounds)))
         layers = [_layer_cost(program, name, packings[name], ratios.get(name)) for name in ratios or packings]
         cost = Cost(
             recipe.scheme if recipe else "as in the checkpoint",
@@ -99,7 +101,7 @@ class Quantizer:
             tuple(layers),
         )
         made = {part_name(name, part): array for name, each in packed.items() for part, array in each.arrays.items()}
-        return Outcome(quantized, calls, made, cost)
+        return Outcome(quantized, calls, made, cost, passes)
 
     def _trial(
         self, simulation: Simulation, samples: list[list[Array]], calls: Sequence[Call]

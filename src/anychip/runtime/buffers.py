@@ -1,5 +1,6 @@
 """Move tensors to and from one IREE device."""
 
+import math
 import sys
 from typing import Any
 
@@ -44,6 +45,11 @@ class Buffers:
 
     def allocate(self, size: int) -> Any:
         return self._allocator.allocate_buffer(DEVICE_LOCAL, self._usage, size)
+
+    def blank(self, shape: list[int], dtype: str, zeros: bool = False) -> Any:
+        if zeros:
+            return self.upload(np.zeros(shape, NUMPY[dtype]), dtype)
+        return rt.HalBufferView(self.allocate(math.prod(shape) * NUMPY[dtype].itemsize), shape, _ELEMENTS[dtype])
 
     def address(self, memory: Any) -> int:
         """Of a buffer or a view, on a GPU."""

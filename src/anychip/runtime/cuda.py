@@ -9,6 +9,7 @@ from typing import Any
 
 from anychip.dtypes import Array
 
+PER_THREAD_STREAM = ctypes.c_void_p(2)
 _COMPUTE_CAPABILITY = (75, 76)  # the attributes for its two digits
 _RELEASES = {"CUDA 12.0": 12000, "CUDA 12.8": 12080}  # that our targets' PTX versions need
 
@@ -88,3 +89,9 @@ def read(ordinal: int, address: int, into: Array) -> None:
     """Takes 10 µs, where a copy through IREE's queue takes ten times that."""
     host = ctypes.c_void_p(into.ctypes.data)
     _call_on(ordinal, "cuMemcpyDtoH_v2", host, ctypes.c_uint64(address), ctypes.c_size_t(into.nbytes))
+
+
+def free_bytes(ordinal: int) -> int:
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    _call_on(ordinal, "cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
+    return free.value

@@ -5,21 +5,23 @@ import os
 import re
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import iree.runtime as rt
 from iree.runtime import _binding
 
 from anychip.artifact import Artifact
 from anychip.artifact.manifest import Module
-from anychip.errors import DeviceError
+from anychip.errors import DeviceError, MismatchError
+from anychip.progress import log
 from anychip.runtime import cuda, hardware
 from anychip.runtime.waiting import Waiter
 from anychip.targets.cpu import STACK_BYTES
 
+T = TypeVar("T")
 # In the order that "auto" tries them.
 _DRIVERS = {"cuda": "cuda", "rocm": "hip", "metal": "metal", "vulkan": "vulkan", "cpu": "local-task"}
 _ADVICE = {
@@ -55,6 +57,13 @@ class Device:
 
     def __str__(self) -> str:
         return f"{self.name} ({self.description})"
+
+    def free_bytes(self) -> int:
+        """Of memory that is this GPU's alone, or 0 if it has none or does not tell."""
+        if self.backend == "vulkan" and not self.emulated:
+            return hardware.vulkan_free_bytes(self.description)
+        ask = {"cuda": cuda.free_bytes, "rocm": hardware.rocm_free_bytes}.get(self.backend)
+        return ask(self.ordinal) if ask else 0
 
     def best_module(self, artifact: Artifact) -> Module | None:
         ours = [module for module in artifact.manifest.modules if module.backend == self.backend]
@@ -122,6 +131,17 @@ def candidates(artifact: Artifact, request: str) -> list[tuple[Device, Module]]:
     if not usable:
         raise DeviceError(f"No device here can run {artifact}.\n" + "\n".join(map(str, verdicts)))
     return sorted(usable, key=lambda pair: pair[0].emulated)
+
+
+def first_that_works(options: list[tuple[Device, Module]], request: str, start: Callable[[Device, Module], T]) -> T:
+    """Only "auto" goes on to the next of the `candidates`."""
+    *others, last = options if str(request).strip().lower() == "auto" else options[:1]
+    for option in others:
+        try:
+            return start(*option)
+        except (DeviceError, MismatchError) as error:
+            log.warning("Passing over %s. %s", option[0].name, error)
+    return start(*last)
 
 
 def _consider(artifact: Artifact, backend: str, ordinal: str | None) -> Iterator[tuple[Device, Module] | str]:

@@ -75,15 +75,15 @@ class Executor:
 
     def _start(self, start: Callable[..., Session], threads: int | None) -> None:
         with self.failures:
-            self._session = session = start(threads)
+            self.session = session = start(threads)
             self._chooser = Chooser(session, partial(start, 1)) if session.opened.has_workers else None
             self.buffers = Buffers(self.device, session.opened.hal)
             self.workspace = (
                 Workspace(self.buffers, session.context, session.program) if self.module.workspace else None
             )
-            dtypes = [*self.dtypes, *["i32"] * bool(self.signature.faults)]
-            self._replayer = Replayer(session, self.buffers, self._code, dtypes) if Replayer.suits(session) else None
-            self.replays = self._replayer is not None
+            dtypes = [*self.dtypes[: len(self.dtypes) - self.signature.donated], *["i32"] * bool(self.signature.faults)]
+            self.replayer = Replayer(session, self.buffers, self._code, dtypes) if Replayer.suits(session) else None
+            self.replays = self.replayer is not None
             self.reset()
 
     def reset(self) -> None:
@@ -101,12 +101,12 @@ class Executor:
             if self.workspace:
                 operands.append(self.workspace.for_call(operands, shapes))
             call = operands, self._results, lambda results: wrap(results[:count])
-            results, outputs = self._chooser.call(shapes, *call) if self._chooser else self._session.call(*call)
+            results, outputs = self._chooser.call(shapes, *call) if self._chooser else self.session.call(*call)
             if self.signature.faults:
                 self._raise_faults(self.buffers.download(results.pop(), "i32"))
             self._state = results[count:]
-            if self._replayer:
-                self._replayer.has_seen(shapes)
+            if self.replayer:
+                self.replayer.has_seen(shapes)
         return cast(list[Any], outputs)
 
     def replay(
@@ -114,14 +114,14 @@ class Executor:
     ) -> list[Any] | None:
         """As `invoke`, or `None` if that has to make this call. `times` gets each kernel's milliseconds."""
         with self._lock:
-            if not self._replayer or not (recording := self._replayer.recording(shapes, inputs)):
+            if not self.replayer or not (recording := self.replayer.recording(shapes, inputs)):
                 return None
             workspace, self._last = [], None
             if self.workspace:
                 if (address := self.workspace.address_for(shapes)) is None:
                     return None
                 workspace = [address]
-            results, graph = self._replayer.run(shapes, recording, transfer, workspace, times is not None)
+            results, graph = self.replayer.run(shapes, recording, transfer, workspace, times is not None)
             if isinstance(transfer, TorchTransfer):
                 self._last = shapes, recording, transfer, workspace
             if times is not None:
@@ -135,10 +135,10 @@ class Executor:
         with self._lock:
             if (last := self._last) is None or not last[2].serves(given):
                 return None
-            assert self._replayer is not None
+            assert self.replayer is not None
             self._last = None  # if the call fails
             with self.failures:
-                results, _ = self._replayer.run(*last)
+                results, _ = self.replayer.run(*last)
             self._last = last
         if self.signature.faults:
             self._raise_faults(results.pop())

@@ -7,11 +7,15 @@ import os
 import platform
 import re
 import struct
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 
 from anychip.targets.cpu import architecture
+
+T = TypeVar("T")
 
 
 def _read(path: str) -> str:
@@ -77,8 +81,8 @@ def rocm(ordinal: int) -> tuple[str, frozenset[str]]:
     return f"{chip[0].decode()}, HIP {version.value}", frozenset({chip[0].decode()})
 
 
-def vulkan(name: str) -> frozenset[str]:
-    """The features that IREE's report leaves out, for the device whose description starts with its `name`."""
+def _on_vulkan_device(name: str, ask: Callable[[Any, Any, Any], T], default: T) -> T:
+    """`ask` gets the loader, the device whose description starts with its `name`, and its properties."""
     loader = _library("libvulkan.so.1", "libvulkan.1.dylib", "vulkan-1.dll")
     # A VkInstanceCreateInfo and its VkApplicationInfo, with nothing but their types and the version: 1.2.
     application = (ctypes.c_uint32 * 12)(*[0] * 11, 1 << 22 | 2 << 12)
@@ -86,23 +90,48 @@ def vulkan(name: str) -> frozenset[str]:
     if loader.vkCreateInstance(request, None, ctypes.byref(instance)):
         raise OSError("the Vulkan loader did not start")
     count, handles = ctypes.c_uint32(64), (ctypes.c_void_p * 64)()
-    properties, flags, found = ctypes.create_string_buffer(2048), (ctypes.c_uint32 * 55)(), frozenset[str]()
+    properties, found = ctypes.create_string_buffer(2048), default
     loader.vkEnumeratePhysicalDevices(instance, ctypes.byref(count), handles)
     for handle in map(ctypes.c_void_p, handles[: count.value]):
         loader.vkGetPhysicalDeviceProperties(handle, properties)
         if name.startswith(properties.raw[20:].partition(b"\0")[0].decode(errors="replace")):
-            loader.vkGetPhysicalDeviceFeatures(handle, flags)
-            names = {"shaderFloat64": 39, "shaderInt64": 40, "shaderInt16": 41}  # places in VkPhysicalDeviceFeatures
-            found = frozenset(feature for feature, place in names.items() if flags[place])
-            controls = (ctypes.c_uint32 * 22)(1000197000)  # a VkPhysicalDeviceFloatControlsProperties
-            loader.vkGetPhysicalDeviceProperties2(
-                handle, (ctypes.c_uint64 * 256)(1000059001, ctypes.addressof(controls))
-            )
-            found |= {"shaderSignedZeroInfNanPreserveFloat32"} if controls[7] else set()
-            # maxComputeWorkGroupInvocations and the first maxComputeWorkGroupSize, in the properties' limits
-            found |= {"workgroupsOf256"} if min(struct.unpack_from("II", properties, 296 + 232)) >= 256 else set()
+            found = ask(loader, handle, properties)
     loader.vkDestroyInstance(instance, None)
     return found
+
+
+def vulkan(name: str) -> frozenset[str]:
+    """The features that IREE's report leaves out."""
+
+    def features(loader: Any, handle: Any, properties: Any) -> frozenset[str]:
+        loader.vkGetPhysicalDeviceFeatures(handle, flags := (ctypes.c_uint32 * 55)())
+        names = {"shaderFloat64": 39, "shaderInt64": 40, "shaderInt16": 41}  # places in VkPhysicalDeviceFeatures
+        found = frozenset(feature for feature, place in names.items() if flags[place])
+        controls = (ctypes.c_uint32 * 22)(1000197000)  # a VkPhysicalDeviceFloatControlsProperties
+        loader.vkGetPhysicalDeviceProperties2(handle, (ctypes.c_uint64 * 256)(1000059001, ctypes.addressof(controls)))
+        found |= {"shaderSignedZeroInfNanPreserveFloat32"} if controls[7] else set()
+        # maxComputeWorkGroupInvocations and the first maxComputeWorkGroupSize, in the properties' limits
+        return found | ({"workgroupsOf256"} if min(struct.unpack_from("II", properties, 296 + 232)) >= 256 else set())
+
+    return _on_vulkan_device(name, features, frozenset())
+
+
+def vulkan_free_bytes(name: str) -> int:
+    """In the device's largest heap of its own, or 0 if the driver does not tell."""
+
+    def free(loader: Any, handle: Any, _: Any) -> int:
+        budgets = (ctypes.c_uint64 * 34)(1000237000)  # a VkPhysicalDeviceMemoryBudgetPropertiesEXT
+        memory = (ctypes.c_uint64 * 67)(1000059006, ctypes.addressof(budgets))  # and its ...MemoryProperties2
+        loader.vkGetPhysicalDeviceMemoryProperties2(handle, memory)
+        own = [heap for heap in range(16) if memory[36 + 2 * heap] & 1]
+        return int(max((budgets[2 + heap] - budgets[18 + heap] for heap in own), default=0))
+
+    return _on_vulkan_device(name, free, 0)
+
+
+def rocm_free_bytes(ordinal: int) -> int:
+    driver, free, total = _library("libamdhip64.so", "amdhip64.dll"), ctypes.c_size_t(), ctypes.c_size_t()
+    return 0 if driver.hipSetDevice(ordinal) or driver.hipMemGetInfo(*map(ctypes.byref, (free, total))) else free.value
 
 
 def synchronize_rocm() -> None:

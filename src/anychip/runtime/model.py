@@ -10,7 +10,7 @@ import numpy as np
 from anychip import sizes
 from anychip.artifact import Artifact
 from anychip.dtypes import is_torch, to_numpy
-from anychip.errors import AnychipError, DeviceError, MismatchError
+from anychip.errors import AnychipError
 from anychip.progress import log
 from anychip.runtime import arguments, devices, verification
 from anychip.runtime.exchange import Exchange, exchange_for
@@ -37,23 +37,17 @@ def load(
     """
     devices.check_threads(threads)
     artifact = Artifact.open(source)
-    *others, last = options = devices.candidates(artifact, device)
+    options = devices.candidates(artifact, device)
     parameters = Parameters(artifact, weights, verify_weights)
 
     def start(chosen: devices.Device, module: Any) -> Model:
         executor = Executor(artifact, chosen, module, parameters, threads)
-        status = verification.verify(artifact, executor, parameters) if check else "unchecked"
+        replay = partial(verification.first_mismatch, executor)
+        status = verification.verify(artifact, chosen, module, parameters, replay) if check else "unchecked"
         log.info("Using %s with the code for %s: %s", chosen, module.target, status)
         return Model(artifact, executor, status)
 
-    if str(device).strip().lower() != "auto":
-        return start(*options[0])
-    for option in others:
-        try:
-            return start(*option)
-        except (DeviceError, MismatchError) as error:
-            log.warning("Passing over %s. %s", option[0].name, error)
-    return start(*last)
+    return devices.first_that_works(options, device, start)
 
 
 class Model:

@@ -75,9 +75,7 @@ class Replayer:
         if self._calls[shapes] < (1 if len(self._recordings) < _KEPT else _TO_REPLACE):
             return None
         del self._calls[shapes]
-        numbers = self._invoke(NUMBERS, [inputs[n].shape[axis] for n, axis in self._schedule.sizes])
-        widths = [NUMPY[dtype].itemsize for dtype in self._dtypes]
-        found = record(self._schedule, [numbers.get_variant(n) for n in range(len(numbers))], widths)
+        found = self.record([x.shape for x in inputs])
         if not found.has_plain_outputs:
             return None
         if len(self._recordings) == _KEPT:
@@ -95,7 +93,7 @@ class Replayer:
                 given = [*transfer.send(), *workspace]
                 addresses = [*given, *transfer.allocate(recording.allocations)]
                 if (replay := self._replays.get((shapes, timed))) is None:
-                    replay = self._replays[shapes, timed] = self._build(recording, addresses, timed)
+                    replay = self._replays[shapes, timed] = self.build(recording, addresses, timed)
                 replay.aim(addresses)
                 replay.graph.launch(transfer.stream)
                 return transfer.receive(
@@ -104,7 +102,12 @@ class Replayer:
             finally:
                 cuda.call("cuStreamSynchronize", transfer.stream)
 
-    def _build(self, recording: Recording, addresses: list[int], timed: bool) -> Replay:
+    def record(self, shapes: Sequence[Sequence[int]]) -> Recording:
+        numbers = self._invoke(NUMBERS, [shapes[n][axis] for n, axis in self._schedule.sizes])
+        widths = [NUMPY[dtype].itemsize for dtype in self._dtypes]
+        return record(self._schedule, [numbers.get_variant(n) for n in range(len(numbers))], widths)
+
+    def build(self, recording: Recording, addresses: list[int], timed: bool = False) -> Replay:
         every = [*addresses, *self._globals]
         nodes = [
             Node(

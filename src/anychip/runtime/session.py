@@ -24,37 +24,41 @@ class Session:
         self.program = rt.VmModule.copy_buffer(instance, code)
         provider = rt.create_io_parameters_module(instance, weights.create_provider(scope="model"))
         self.context = rt.VmContext(instance, [provider, rt.create_hal_module(instance, self.opened.hal), self.program])
-        self._timeline = Timeline(self.opened.hal) if device.backend in ("cuda", "vulkan") else None
-        self._function = self.program.lookup_function("main$async" if self._timeline else "main")
+        self._timeline, self._queued = Timeline(self.opened.hal), device.backend in ("cuda", "vulkan")
+        self._main, self._async_main = map(self.program.lookup_function, ("main", "main$async"))
         self._steps = self.program.lookup_function(STEPS_FUNCTION) if device.most_steps else None
-        self._invoke = waiting.politely(self.context.invoke) if self.opened.has_workers else self.context.invoke
+        polite = waiting.politely if self.opened.has_workers else lambda wait: wait
+        self._invoke, self._wait = polite(self.context.invoke), polite(self._timeline.wait)
         self._nothing = rt.HalFence(0)  # to wait for
         self._check_steps()
 
     def call(self, operands: Sequence[Any], count: int, meanwhile: Callable[[list[Any]], Any]) -> tuple[list[Any], Any]:
         """The first `count` results, and what `meanwhile` made of them while a GPU was still working."""
-        arguments, returned = rt.VmVariantList(len(operands) + 2), rt.VmVariantList(2 * len(operands) + count)
-        for operand in operands:
-            arguments.push_ref(operand)
-        if self._timeline:
-            done = self._timeline.next()
-            arguments.push_ref(self._nothing)
-            arguments.push_ref(rt.HalFence.create_at(*done))
+        if not self._queued:
+            results = _invoked(self._invoke, self._main, operands, count)
+            return results, meanwhile(results)
+        results = self.begin(operands, count)
+        try:
+            return results, meanwhile(results)
+        finally:
+            self.finish()
+
+    def begin(self, operands: Sequence[Any], count: int) -> list[Any]:
+        """Queue a call. Its results' elements are there after `finish`, which must come before the next call."""
+        self._done = self._timeline.next()
         if waiter := self.opened.waiter:
             waiter.gather()
-        self._invoke(self._function, arguments, returned)
-        try:
-            if waiter:
-                waiter.give_way()
-            results = [returned.get_as_object(position, rt.HalBufferView) for position in range(count)]
-            made = meanwhile(results)
-        finally:
-            if waiter:
-                waiter.spin(*done)
-            if self._timeline:
-                self._timeline.wait()
+        fences = self._nothing, rt.HalFence.create_at(*self._done)
+        results = _invoked(self.context.invoke, self._async_main, [*operands, *fences], count)
+        if waiter:
+            waiter.give_way()
+        return results
+
+    def finish(self) -> None:
+        if waiter := self.opened.waiter:
+            waiter.spin(*self._done)
+        self._wait()
         self._check_steps()
-        return results, made
 
     def _check_steps(self) -> None:
         """Of the code that has run since the last check."""
@@ -66,3 +70,11 @@ class Session:
                     f"{self._device} ends a thread's loops after {most:,} steps, and this model needs {steps:,} at"
                     " these sizes. Use smaller inputs, or another device."
                 )
+
+
+def _invoked(invoke: Callable[..., None], function: Any, operands: Sequence[Any], count: int) -> list[Any]:
+    arguments, returned = rt.VmVariantList(len(operands)), rt.VmVariantList(2 * len(operands) + count)
+    for operand in operands:
+        arguments.push_ref(operand)
+    invoke(function, arguments, returned)
+    return [returned.get_as_object(position, rt.HalBufferView) for position in range(count)]

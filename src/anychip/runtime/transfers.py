@@ -13,7 +13,6 @@ from anychip.runtime.buffers import Buffers
 from anychip.runtime.recording import Output
 from anychip.weights.layouts import ALIGNMENT
 
-_PER_THREAD_STREAM = 2
 _MOST_SPARE = 1 << 26  # bytes
 
 
@@ -24,7 +23,7 @@ class Transfer:
         self._buffers, self._inputs = buffers, inputs
         self._staged: list[tuple[Any, int]] = []
         self._blocks: list[tuple[Any, int]] = []  # the call's allocations, and their addresses
-        self.stream = ctypes.c_void_p(_PER_THREAD_STREAM)
+        self.stream = cuda.PER_THREAD_STREAM
 
     def send(self) -> list[int]:
         return [self._upload(x) if isinstance(x, np.ndarray) else x.data_ptr() for x in self._inputs]

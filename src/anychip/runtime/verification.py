@@ -1,12 +1,13 @@
 """Replay the file's reference on a device that the compile did not check, once for each file and device."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from anychip.artifact import Artifact
+from anychip.artifact.manifest import Module
 from anychip.artifact.reference import Answer, Call, stored_calls
 from anychip.errors import InputError, MismatchError
 from anychip.numerics import rounding_noise, tolerance_for
@@ -16,6 +17,7 @@ from anychip.runtime.executor import Executor
 from anychip.runtime.parameters import Parameters
 from anychip.weights.recipes import checksum
 
+Check = Callable[[Sequence[Call]], str | None]  # gives words for the first mismatch
 _CHEAP_ELEMENTS = 500_000_000  # of weights, for which running the CPU module as well is a matter of seconds
 
 
@@ -30,15 +32,15 @@ def first_mismatch(executor: Executor, calls: Sequence[Call]) -> str | None:
     return None
 
 
-def verify(artifact: Artifact, executor: Executor, parameters: Parameters) -> str:
+def verify(artifact: Artifact, device: devices.Device, module: Module, parameters: Parameters, check: Check) -> str:
     """Returns how the device was checked, or "unchecked". Raises `MismatchError`."""
-    manifest, device = artifact.manifest, executor.device
+    manifest = artifact.manifest
     fingerprint = parameters.fingerprint()
     own_weights = fingerprint is not None and fingerprint == manifest.fingerprint
-    if own_weights and device.description in executor.module.checked_on:
+    if own_weights and device.description in module.checked_on:
         return "checked when compiled"
     verdict = "checked against PyTorch's reference" if own_weights else "checked against the CPU"
-    key = [artifact.identity, fingerprint, executor.module.target, device.description]
+    key = [artifact.identity, fingerprint, module.target, device.description, module in manifest.modules]
     marker = _cache() / checksum(repr(key).encode())
     with suppress(OSError):
         if marker.exists():
@@ -47,8 +49,8 @@ def verify(artifact: Artifact, executor: Executor, parameters: Parameters) -> st
     if not calls:
         log.info("%s is unchecked on %s: it has no reference for these weights", artifact, device)
         return "unchecked"
-    with step(f"Checking {executor.module.target} on {device}"):
-        mismatch = first_mismatch(executor, calls)
+    with step(f"Checking {module.target} on {device}"):
+        mismatch = check(calls)
     if mismatch:
         raise MismatchError(
             f"{artifact} gives wrong results on {device}: {mismatch}.\n"

@@ -25,7 +25,7 @@ class Workspace:
         if need is None:
             if len(self._needs) >= _REMEMBERED:
                 self._needs.clear()
-            need = self._needs[shapes] = self._ask(views)
+            need = self._needs[shapes] = self.ask(views)
         self._resize(need)
         return self._buffer
 
@@ -45,7 +45,7 @@ class Workspace:
             size = need + min(need // 4, _KEPT) + 64  # sizes that creep up do not each cost an allocation
             self.size, self._buffer = size, self._buffers.allocate(size)
 
-    def _ask(self, views: Sequence[Any]) -> int:
+    def ask(self, views: Sequence[Any]) -> int:
         if self._query is None:  # the module has no intermediate values
             return 0
         arguments, returned = rt.VmVariantList(len(views) + 3), rt.VmVariantList(1)

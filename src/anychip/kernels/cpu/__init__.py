@@ -2,21 +2,36 @@
 
 from functools import partial
 
-from anychip.kernels.cpu.attention import LARGEST_HEAD, flash_attention
+from anychip.kernels.cpu.attention import LARGEST_HEAD, flash_attention, paged_attention
 from anychip.kernels.cpu.batched import batched
 from anychip.kernels.cpu.buffers import FLOATS
 from anychip.kernels.cpu.convolution import convolution
 from anychip.kernels.cpu.function import StackError
 from anychip.kernels.cpu.matmul import matmul
 from anychip.kernels.cpu.norm import norm
+from anychip.kernels.cpu.pages import store_pages
 from anychip.kernels.cpu.panels import PANEL
 from anychip.kernels.cpu.product import Tiling
 from anychip.kernels.cpu.rotary import rotary
 from anychip.kernels.cpu.rounding import rounding
+from anychip.kernels.cpu.sampling import sampling
 from anychip.kernels.cpu.windows import depthwise, pooling
 from anychip.kernels.cpu.winograd import suits_winograd, winograd
 from anychip.kernels.launch import Candidates, Declined, Launch
-from anychip.kernels.sites import Attention, Batched, Convolution, Linear, Norm, Pooling, Rotary, Rounding, Site
+from anychip.kernels.sites import (
+    Attention,
+    Batched,
+    Convolution,
+    Linear,
+    Norm,
+    PagedAttention,
+    PageStore,
+    Pooling,
+    Rotary,
+    Rounding,
+    Sampling,
+    Site,
+)
 from anychip.targets.target import VectorUnit
 
 _EMPTY = Declined("one of its dimensions is zero")
@@ -69,6 +84,12 @@ def _choose(site: Site, unit: VectorUnit) -> Launch | Declined:
             return norm(site, unit) if site.width else _EMPTY
         case Attention():
             return _decline_attention(site) or flash_attention(site, unit)
+        case PagedAttention():
+            return _decline_attention(site.unpaged()) or paged_attention(site, unit)
+        case PageStore():
+            return store_pages(site, unit)
+        case Sampling():
+            return sampling(site, unit)
         case Rotary():
             return rotary(site, unit) if site.heads and site.width else _EMPTY
         case Pooling():

@@ -12,10 +12,11 @@ from anychip.kernels.cpu.buffers import BYTES, CACHE_LINE, Buffer, Matrix
 from anychip.kernels.cpu.function import Function
 from anychip.kernels.cpu.heads import LOWEST, Head, exp_below
 from anychip.kernels.cpu.lone_query import attend_alone
+from anychip.kernels.cpu.pages import PagedHead
 from anychip.kernels.cpu.tiles import add_outer_product, copy_rows, fill, round_up, transpose
 from anychip.kernels.cpu.values import Index, Value, at_least, at_most, dot_pairs, fma, where
 from anychip.kernels.launch import Launch, ceil_div
-from anychip.kernels.sites import Attention
+from anychip.kernels.sites import Attention, PagedAttention
 from anychip.targets.target import VectorUnit
 
 LARGEST_HEAD = 256
@@ -47,33 +48,48 @@ class _Plan:
                 break
         return plan
 
+    def __str__(self) -> str:
+        return f"{self.queries} queries x {self.keys} keys" + ", bf16 dot products" * (self.pack == 2)
+
     @property
     def staged_elements(self) -> int:
         return self.keys * max(self.head_pitch, self.value_pitch, 16)  # 16: a vector of queries' masks
 
 
 def flash_attention(site: Attention, unit: VectorUnit) -> Launch:
-    plan, known = _Plan.of(site, unit), site.sizes["queries"].value
-    few = unit.lanes // 2  # up to here, one query at a time is faster
-    f = Function(unit, site.sizes)
+    plan, f = _Plan.of(site, unit), Function(unit, site.sizes)
     with f.task() as (number, item):
         head = Head(f, site, item)
         # Last block first: under a causal mask it has the most work, and should not be left to the end.
         top = (ceil_div(f.size("queries"), plan.queries) - 1 - number) * plan.queries
-        height = at_most(f.size("queries") - top, plan.queries)
-        if known is None or 0 < known % plan.queries <= few:
-            with f.when(height < few + 1):
-                for query in f.range(top, top + height):
-                    attend_alone(head, query)
-        if known is None or known > few:
-            with f.when(height > few):
-                _Block(head, plan, top, height).attend()
+        _attend(head, plan, top, at_most(f.size("queries") - top, plan.queries))
 
     return f.launch(
         "vector.flash_attention",
-        f"{plan.queries} queries x {plan.keys} keys" + ", bf16 dot products" * (plan.pack == 2),
+        str(plan),
         lambda sizes: (ceil_div(sizes["queries"], plan.queries), sizes["batch"] * site.heads),
     )
+
+
+def paged_attention(site: PagedAttention, unit: VectorUnit) -> Launch:
+    plan, f = _Plan.of(site.unpaged(), unit), Function(unit, site.sizes)
+    with f.task() as (number, span):
+        head = PagedHead(f, site, number, f.value(f.size("spans")) - 1 - span)
+        for top in f.range(0, head.queries, plan.queries):
+            _attend(head, plan, top, at_most(head.queries - top, plan.queries))
+    return f.launch("vector.paged_attention", str(plan), lambda sizes: (site.heads, sizes["spans"]))
+
+
+def _attend(head: Head, plan: _Plan, top: Value, height: Value) -> None:
+    f, known = head.f, head.site.sizes["queries"].value
+    few = f.lanes // 2  # up to here, one query at a time is faster
+    if known is None or 0 < known % plan.queries <= few:
+        with f.when(height < few + 1):
+            for query in f.range(top, top + height):
+                attend_alone(head, query)
+    if known is None or known > few:
+        with f.when(height > few):
+            _Block(head, plan, top, height).attend()
 
 
 def _paired(low: Value, high: Value, rounding: int = 0) -> Value:
@@ -88,7 +104,7 @@ class _Block:
     def __init__(self, head: Head, plan: _Plan, top: Value, height: Value) -> None:
         f, site = head.f, head.site
         self.f, self.site, self.head, self.plan, self.top, self.height = f, site, head, plan, top, height
-        self.keys = at_most(top + height, f.size("keys")) if site.causal else f.size("keys")
+        self.begin, self.keys = head.seen_by(top, height)
         self.queries, self.scores, self.results = (
             Matrix(f.stack(rows * plan.queries), plan.queries)
             for rows in (plan.head_pitch, plan.keys, plan.value_pitch)
@@ -102,7 +118,7 @@ class _Block:
 
     def attend(self) -> None:
         self._begin()
-        for first in self.f.range(0, self.keys, self.plan.keys):
+        for first in self.f.range(self.begin, self.keys, self.plan.keys):
             count = at_most(self.keys - first, self.plan.keys)
             with self.f.when(self._read_mask(first, count) if self.head.mask else True):
                 self._score(first, count)
@@ -124,7 +140,8 @@ class _Block:
         """Rows of `q` or `k`."""
         f, pitch, width = self.f, self.plan.head_pitch, self.site.head_size
         if self.plan.pack == 1:
-            copy_rows(f, operand.row(first), operand.pitch, self.staged, pitch, count, width)
+            for row in f.range(0, count):
+                copy_rows(f, operand.row(first + row), 0, self.staged + row * pitch, 0, 1, width)
             return
         for row in f.range(0, count):
             for start, mask in f.vectors(width, 2 * f.lanes):
@@ -134,7 +151,8 @@ class _Block:
         """Where they are packed, each even row also holds the next."""
         f, v, pitch, width = self.f, self.head.v, self.plan.value_pitch, self.site.value_size
         if self.plan.pack == 1:
-            copy_rows(f, v.row(first), v.pitch, self.staged, pitch, count, width)
+            for row in f.range(0, count):
+                copy_rows(f, v.row(first + row), 0, self.staged + row * pitch, 0, 1, width)
             return
         for row in f.range(0, count, 2):
             even, odd = v.row(first + row), v.row(first + at_most(row + 1, count - 1))
@@ -163,7 +181,7 @@ class _Block:
 
     def _score(self, first: Value, count: Value) -> None:
         """Scaled and masked. The last tile may score keys past `count`, which the later steps do not read."""
-        f, site, plan, k = self.f, self.site, self.plan, self.head.k
+        f, plan, k = self.f, self.plan, self.head.k
         self._stage(k, first, count)
         for lane in self._tiles():
             for key in f.range(0, count, plan.tile_rows):
@@ -179,17 +197,22 @@ class _Block:
                         added = self.key_mask[row] if self.key_mask else scores.load(query)
                         scores.store(query, self.head.masked(total, f.value(added, total.type)))
                     else:
-                        scores.store(query, total * site.scale)
+                        scores.store(query, self.head.scaled(total))
 
     def _weigh(self, first: Value, count: Value) -> None:
         """Turn scores into weights, relative to each query's largest score so far."""
         f, site, lanes, pack = self.f, self.site, self.plan.tile_queries, self.plan.pack
         for lane in self._tiles():
             scores = Matrix(self.scores.start.by(lanes) + lane, self.scores.pitch)
+            own = self.top + self.head.lead + lane - first  # the first query's key, in this block
             if site.causal:
-                for key in f.range(at_least(self.top + lane - first, 0), count):
-                    hidden = f.positions(self.top + lane, lanes) < (first + key).cast("index_cast", "i32")
+                for key in f.range(at_least(own, 0), count):
+                    hidden = f.positions(own, lanes) < key.cast("index_cast", "i32")
                     scores.row(key).store(0, where(hidden, -math.inf, scores.row(key).load()))
+            if site.window:
+                for key in f.range(0, at_most(at_least(own + lanes - site.window, 0), count)):
+                    seen = f.positions(own - site.window, lanes) < key.cast("index_cast", "i32")
+                    scores.row(key).store(0, where(seen, scores.row(key).load(), -math.inf))
             before = self.maxima.by(lanes).load(lane)
             maximum, total = [before], [f.splat(0, lanes)]
             for key in f.range(0, count, carry=maximum):

@@ -3,9 +3,9 @@
 import math
 
 from anychip.kernels.cpu.buffers import Buffer, Matrix
-from anychip.kernels.cpu.elementary import LOG2_E, exp2_of_negative
+from anychip.kernels.cpu.elementary import LOG2_E, exp2_of_negative, tanh
 from anychip.kernels.cpu.function import Function
-from anychip.kernels.cpu.values import Index, Value, fma, where
+from anychip.kernels.cpu.values import Index, Value, at_least, at_most, fma, where
 from anychip.kernels.sites import Attention
 
 # A running maximum starts here rather than at -inf, so that a block of hidden keys never computes inf - inf.
@@ -15,8 +15,11 @@ LOWEST = -3.4028234663852886e38
 class Head:
     """Number `item` among the heads of the whole batch."""
 
+    lead: Index = 0  # keys that come before the first query
+    softcap = 0.0
+
     def __init__(self, f: Function, site: Attention, item: Value) -> None:
-        self.f, self.site = f, site
+        self.f, self.site, self.keys = f, site, f.size("keys")
         batch, head = item // site.heads, item % site.heads
         kv_head = head // (site.heads // site.kv_heads)
 
@@ -29,6 +32,17 @@ class Head:
         self.v = matrix("v", f.input("v", site.dtype), kv_head)
         self.mask = matrix("mask", f.input("mask", site.mask), head) if site.mask else None
         self.out = matrix("out", f.result(site.dtype), head)
+
+    def seen_by(self, first: Value, count: Index) -> tuple[Index, Index]:
+        """Where the keys that any of these queries can see begin and end."""
+        begin = at_least(first + self.lead + 1 - self.site.window, 0) if self.site.window else 0
+        return begin, at_most(first + self.lead + count, self.keys) if self.site.causal else self.keys
+
+    def scaled(self, product: Value) -> Value:
+        """A score, where there is no mask."""
+        if self.softcap:
+            return tanh(product * (self.site.scale / self.softcap)) * self.softcap
+        return product * self.site.scale
 
     def read_mask(self, query: Index, first: Value, count: Value, target: Buffer) -> None:
         """One query's mask for `count` keys from `first` on, as numbers to add. Writes whole vectors."""

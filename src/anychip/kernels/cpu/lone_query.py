@@ -18,16 +18,16 @@ def attend_alone(head: Head, query: Value) -> None:
     in_head, in_value = f.first_lanes(site.head_size, head_lanes), f.first_lanes(site.value_size, value_lanes)
 
     q = head.q.row(query).by(head_lanes).load(0, in_head)
-    keys = at_most(query + 1, f.size("keys")) if site.causal else f.size("keys")
+    begin, keys = head.seen_by(query, 1)
     state = [f.constant(LOWEST, q.type.scalar), f.splat(0, KEYS), f.splat(0, value_lanes)]
-    for first in f.range(0, keys, KEYS, carry=state):
+    for first in f.range(begin, keys, KEYS, carry=state):
         before, totals, result = state
         count = at_most(keys - first, KEYS)
         for key in f.range(0, count):
             scores.store(key, (q * head.k.row(first + key).by(head_lanes).load(0, in_head)).sum())
         if added:
             head.read_mask(query, first, count, added)
-        block = head.masked(scores.load(), added.load()) if added else scores.load() * site.scale
+        block = head.masked(scores.load(), added.load()) if added else head.scaled(scores.load())
         block = where(f.first_lanes(count, KEYS), block, -math.inf)
 
         maximum = at_least(before, block.fold(at_least))

@@ -133,6 +133,9 @@ class Value:
     def __or__(self, other: Index) -> "Value":
         return _apply("arith.ori", self, other)
 
+    def __xor__(self, other: Index) -> "Value":
+        return _apply("arith.xori", self, other)
+
     def __invert__(self) -> "Value":
         """Of a condition."""
         return _apply("arith.xori", self, 1)
@@ -248,6 +251,10 @@ def dot_integers(kind: str | None, a: Value, b: Value, c: Value) -> Value:
 
 def sqrt(value: Value) -> Value:
     return _apply("math.sqrt", value)
+
+
+def log(value: Value) -> Value:
+    return _apply("math.log", value)
 
 
 def copysign(magnitude: Value, sign: Value) -> Value:

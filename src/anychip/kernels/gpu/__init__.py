@@ -4,11 +4,24 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 
-from anychip.kernels.gpu import attention, batched, images, matmul, norm, rotary, rounding, shipped
+from anychip.kernels.gpu import attention, batched, images, matmul, norm, rotary, rounding, shipped, stepping
 from anychip.kernels.gpu.compiler import compile_plan
 from anychip.kernels.gpu.plan import Plan, is_hopper
 from anychip.kernels.launch import Candidates, Declined, Launch
-from anychip.kernels.sites import Attention, Batched, Convolution, Linear, Norm, Pooling, Rotary, Rounding, Site
+from anychip.kernels.sites import (
+    Attention,
+    Batched,
+    Convolution,
+    Linear,
+    Norm,
+    PagedAttention,
+    PageStore,
+    Pooling,
+    Rotary,
+    Rounding,
+    Sampling,
+    Site,
+)
 from anychip.progress import log
 from anychip.targets.target import TritonChip
 
@@ -38,7 +51,7 @@ def offer(site: Site, chip: TritonChip) -> Launch | Declined:
 
 def candidates(site: Site, chip: TritonChip) -> Candidates:
     ways = plans(site, chip)
-    if isinstance(ways, Declined) or len(ways) == 1 or find_spec("triton") is None:
+    if isinstance(ways, Declined) or len(ways) == 1 or isinstance(site, PagedAttention) or find_spec("triton") is None:
         return {}
     return {plan.config: partial(compile_plan, plan, chip) for plan in ways}
 
@@ -53,6 +66,8 @@ def bands(site: Site, chip: TritonChip) -> list[Site]:
             found = images.bands(site, chip)
         case Attention():
             found = attention.bands(site, chip)
+        case PagedAttention():
+            return [*stepping.stages(site)]
         case _:
             return [site]
     return [replace(site, band=band) for band in found] or [site]
@@ -87,3 +102,5 @@ def _estimated(site: Site, chip: TritonChip) -> list[Plan] | Declined:
             return rotary.plans(site)
         case Rounding():
             return rounding.plans(site)
+        case PageStore() | PagedAttention() | Sampling():
+            return stepping.plans(site, chip)

@@ -10,7 +10,15 @@ from anychip.kernels.gpu.plan import Constant, Plan, is_hopper, source
 from anychip.kernels.launch import CodeObject, Launch, Ptx, Sizes
 from anychip.targets.target import TritonChip
 
-_POINTERS = {"f16": "*fp16", "bf16": "*bf16", "f32": "*fp32", "bool": "*u8", "i8": "*i8", "fp8": "*fp8e4nv"}
+_POINTERS = {
+    "f16": "*fp16",
+    "bf16": "*bf16",
+    "f32": "*fp32",
+    "bool": "*u8",
+    "i8": "*i8",
+    "i32": "*i32",
+    "fp8": "*fp8e4nv",
+}
 _STRIDES = ("_offset", "_batch", "_head", "_row", "_column")  # need all 32 bits; a count is signed, like an index
 _KNOBS = threading.Lock()  # Triton's settings are global
 

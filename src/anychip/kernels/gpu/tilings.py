@@ -11,7 +11,7 @@ from anychip.kernels.sites import Band
 from anychip.targets.target import TritonChip
 
 FEW_ROWS = 16
-_BYTES = {"int8": 1, "fp8": 1, "16 bits": 2, "unpacked": 2, "tf32": 4}
+_BYTES = {"int8": 1, "fp8": 1, "16 bits": 2, "unpacked": 2, "tf32": 4, "f32": 4}
 _SMALL, _MIDDLING = 1 << 19, 5 << 19  # sums in a product's result
 
 
@@ -44,7 +44,7 @@ class Product:
     rows: int  # a typical number, where it is dynamic
     inputs: int
     sums: int  # in a row: twice the outputs of a gated layer
-    kind: str  # what is multiplied: "f32", or a key of `_BYTES`
+    kind: str  # what is multiplied: a key of `_BYTES`
     aligned: bool  # every row starts on 16 bytes. Others are loaded in small pieces.
     gathered: bool = False  # so TMA cannot load it
     gated: bool = False
@@ -161,7 +161,8 @@ def _microseconds(tiling: Tiling, product: Product) -> float:
     processors = PROCESSORS if tiling.split < 4 else 120  # a large cluster leaves some unused
     turns = ceil_div(product.programs(replace(tiling, resident=0), product.rows), processors)
     steps, area = ceil_div(product.inputs, tiling.k * tiling.split), tiling.m * tiling.n
-    step = tiling.k * (area / 1.5e5 if product.kind == "f32" else (tiling.m + tiling.n) * _BYTES[product.kind] / 7e4)
+    step = tiling.k * (tiling.m + tiling.n) * _BYTES[product.kind] / 7e4
+    step += tiling.k * area / 1.5e5 * (product.kind == "f32")  # without tensor cores, multiplying takes time too
     step *= 1 if not tiling.resident else 0.96 if product.kind == "16 bits" else 0.85  # TMA loads more cheaply
     start = (0.24 if tiling.groups else 0.62) * bool(tiling.resident) + (tiling.split > 1) * (1.1 + area / 7500)
     overlaps = tiling.groups in (1, 3) or (area <= 128 * 128 and tiling.resident != 1)  # its epilogue with other work

@@ -1,20 +1,30 @@
 """Shaders for Vulkan and Metal. They need only what every device has: 128 threads and 16 KB of shared memory."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from anychip.kernels.launch import Declined, Launch
-from anychip.kernels.portable.attention import LARGEST_VALUE, flash_attention
+from anychip.kernels.portable.attention import LARGEST_VALUE, flash_attention, paged_attention
 from anychip.kernels.portable.matmul import FEW_ROWS, matmul
-from anychip.kernels.sites import Attention, Band, Linear, Site
+from anychip.kernels.portable.pages import store_pages
+from anychip.kernels.portable.sampling import sampling
+from anychip.kernels.sites import Attention, Band, Linear, PagedAttention, PageStore, Sampling, Site
 
 _LEAST_WEIGHTS = 128 * 128
+_SHADERS: dict[type, Callable[[Any], Launch]] = {
+    Linear: matmul,
+    Attention: flash_attention,
+    PagedAttention: paged_attention,
+    PageStore: store_pages,
+    Sampling: sampling,
+}
 
 
 def offer(site: Site) -> Launch | Declined:
     if declined := _decline(site):
         return declined
-    assert isinstance(site, Linear | Attention)
-    return matmul(site) if isinstance(site, Linear) else flash_attention(site)
+    return _SHADERS[type(site)](site)
 
 
 def bands(site: Site) -> list[Site]:
@@ -24,7 +34,7 @@ def bands(site: Site) -> list[Site]:
 
 
 def _decline(site: Site) -> Declined | None:
-    if not isinstance(site, Linear | Attention):
+    if type(site) not in _SHADERS:
         return Declined("only linear layers and attention have shaders")
     if site.dtype not in ("f32", "f16", "bf16"):
         return Declined(f"the shaders take f32, f16 and bf16, not {site.dtype}")
@@ -34,6 +44,9 @@ def _decline(site: Site) -> Declined | None:
         if site.packing or site.gated:
             return Declined("the shader has no gate, and takes no quantized weights")
         return Declined("the matrix is too small") if site.inputs * site.outputs < _LEAST_WEIGHTS else None
+    site = site.unpaged() if isinstance(site, PagedAttention) else site
+    if not isinstance(site, Attention):
+        return None
     if 0 in (site.heads, site.kv_heads, site.head_size, site.value_size) or site.heads % site.kv_heads:
         return Declined("it has no heads, or they do not divide among the key heads")
     if site.value_size > LARGEST_VALUE:

@@ -24,7 +24,7 @@ class Memory:
     name: str
     element: str
     aligned: bool
-    shared: int = 0  # vectors, if it is the workgroup's
+    shared: int = 0  # items, if it is the workgroup's
 
     @property
     def _item(self) -> Type:
@@ -40,8 +40,11 @@ class Memory:
         return value.cast("extf", "f32") if self.element in ("f16", "bf16") else value
 
     def store(self, item: Index, value: Value) -> None:
-        value = value if self.element == "f32" else value.cast("truncf", self.element)
+        value = value if self.element in ("f32", "i32") else value.cast("truncf", self.element)
         self.f.lines.append(f"memref.store {value}, {self.name}[{self.f.value(item)}] : {self}")
+
+    def index(self, item: Index) -> Value:
+        return self.load(item).cast("index_cast", "index")
 
     def four(self, start: Index, first: Value, count: int) -> Value:
         """From element `first` of the `count` at `start`, with zeros past those."""
@@ -63,17 +66,19 @@ class Shader(Function):
         self.thread = self.emit("gpu.thread_id x", INDEX)
 
     def buffer(self, name: str, dtype: str, aligned: bool) -> Memory:
-        """The inputs, and then the result. IREE 3.14 cannot widen a vector of bf16."""
+        """The inputs, the result, and then any scratch buffer. IREE 3.14 cannot widen a vector of bf16."""
         element = "i8" if dtype == "bool" else dtype
         self._buffers[name] = Memory(self, f"%{name}", element, aligned and dtype in ("f32", "f16"))
         return self._buffers[name]
 
-    def shared(self, vectors: int) -> Memory:
-        memory = Memory(self, self.fresh(INDEX).name, "f32", True, vectors)
+    def shared(self, count: int, vectors: bool = True) -> Memory:
+        memory = Memory(self, self.fresh(INDEX).name, "f32", vectors, count)
         self.prologue.append(f"{memory.name} = memref.alloc() : {memory}")
         return memory
 
-    def barrier(self) -> None:
+    def barrier(self, buffers: bool = False) -> None:
+        """For shared memory, and perhaps for what this workgroup has written to `buffers`."""
+        self.lines += ["spirv.MemoryBarrier <Workgroup>, <AcquireRelease|UniformMemory>"] * buffers
         self.lines.append("gpu.barrier")
 
     @contextmanager
@@ -96,9 +101,16 @@ class Shader(Function):
     def transposed(self, vectors: Sequence[Value]) -> list[Value]:
         return [self.vector(column) for column in zip(*map(self.parts, vectors), strict=True)]
 
-    def finish(self, kernel: str, config: str, count: Callable[[Sizes], Any], steps: Steps) -> Launch:
-        bindings = ["#hal.pipeline.binding<storage_buffer, ReadOnly>"] * (len(self._buffers) - 1)
-        bindings.append("#hal.pipeline.binding<storage_buffer>")
+    def finish(
+        self,
+        kernel: str,
+        config: str,
+        count: Callable[[Sizes], Any],
+        steps: Steps,
+        scratch: Callable[[Sizes], Any] | None = None,
+    ) -> Launch:
+        inputs = tuple(self._buffers)[: -2 if scratch else -1]
+        bindings = [f"#hal.pipeline.binding<storage_buffer{', ReadOnly' * (name in inputs)}>" for name in self._buffers]
         layout = f"layout(#hal.pipeline.layout<constants = {len(self._passed)}, bindings = [{', '.join(bindings)}]>)"
         head = ["%zero = arith.constant 0 : index", f"%unbounded = arith.constant {2**31 - 1} : index"]
         for n, size in enumerate(self._passed.values()):
@@ -113,4 +125,4 @@ class Shader(Function):
         def grid(sizes: Sizes) -> tuple[Any, Any, Any]:
             return _ACROSS, ceil_div(count(sizes), _ACROSS), 1
 
-        return Launch(f"shader.{kernel}", config, name, code, tuple(self._buffers)[:-1], tuple(self._passed), grid)
+        return Launch(f"shader.{kernel}", config, name, code, inputs, tuple(self._passed), grid, scratch)

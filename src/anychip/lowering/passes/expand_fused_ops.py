@@ -55,6 +55,8 @@ def _halves(b: Builder, x: Value) -> list[Value]:
 def _attention(op: Op, b: Builder, q: Value, k: Value, v: Value, mask: Value | None) -> Value:
     k, v = (tensors.repeat_heads(b, x, q.shape[1]) for x in (k, v))
     scores = elementwise(b, "mul.Scalar", tensors.batched_matmul(b, q, tensors.transposed(b, k)), op.attribute("scale"))
+    if cap := op.attribute("softcap"):
+        scores = elementwise(b, "mul.Scalar", elementwise(b, "tanh", elementwise(b, "div.Scalar", scores, cap)), cap)
     if mask is not None:
         scores = (
             tensors.where(b, mask, scores, -math.inf, q.dtype) if mask.dtype == "bool" else tensors.add(b, scores, mask)

@@ -16,9 +16,11 @@ from anychip.lowering.native import Scratch
 from anychip.lowering.passes.expand_fused_ops import gate
 from anychip.lowering.requests import REQUESTS, Request, roundings, with_residual
 from anychip.lowering.rewriter import Builder, Pass
+from anychip.lowering.step_requests import STEP_REQUESTS
 from anychip.targets import Target
 from anychip.weights.layouts import Layout
 
+_REQUESTS = REQUESTS | STEP_REQUESTS
 _Buffers = dict[str, Value | Scratch]
 _Kernels = list[tuple[sites.Site, Launch]]  # for each band of a site
 
@@ -39,10 +41,10 @@ class Selection:
         return f"[{','.join(self._taken)}]"
 
     def as_pass(self) -> Pass:
-        return Pass("select_kernels", frozenset(REQUESTS), self._select, once=True)
+        return Pass("select_kernels", frozenset(_REQUESTS), self._select, once=True)
 
     def _select(self, op: Op, b: Builder) -> Value | None:
-        kind, describe = REQUESTS[op.name]
+        kind, describe = _REQUESTS[op.name]
         request = describe(op, b)
         before: _Buffers = {}
         if isinstance(request, Declined):
@@ -91,7 +93,7 @@ class Selection:
         for _, kernel in chosen:
             self.launches[kernel.name] = kernel
             b.declare(kernel.name, executables.declare(kernel, True, self.target.loops.translation))
-        return native.launch(b, chosen, {**buffers, **made}, request.sizes, request.result)
+        return native.launch(b, chosen, {**buffers, **made}, request.sizes, request.result, request.into)
 
     def _offer(self, whole: sites.Site) -> _Kernels | Declined:
         if (

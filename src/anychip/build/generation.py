@@ -1,0 +1,67 @@
+"""Give a language model's file its second entry point: one step of generation, on the same weights."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from anychip.artifact import Artifact
+from anychip.artifact.manifest import Generation, Module
+from anychip.artifact.reference import Call, stored_calls
+from anychip.build import assembly
+from anychip.build.targets import Options, add_targets, summary
+from anychip.errors import CompileError, MismatchError
+from anychip.program import Program
+from anychip.progress import log, step
+from anychip.runtime import step_check
+from anychip.runtime.devices import Device
+from anychip.runtime.parameters import Parameters
+from anychip.runtime.stepper import Stepper
+from anychip.targets import TARGETS, Target
+
+if TYPE_CHECKING:
+    from anychip.frontend.subject import Subject
+
+
+def add_generation(
+    artifact: Artifact, subject: "Subject", dtype: str | None, shared: Callable[..., Program], options: Options
+) -> Artifact:
+    """`shared` is the stage that the file's program went through. A model that cannot generate gets the reason."""
+    from anychip.models import is_transformers
+
+    if not is_transformers(subject.model):
+        return assembly.without_step(artifact, "it is not a transformers model")
+    from anychip.frontend.capture import capture
+    from anychip.models import preprocessing, stepping
+
+    if reason := stepping.refusal(subject):
+        return assembly.without_step(artifact, reason)
+    main = artifact.manifest.program
+    try:
+        with step("Exporting a step of generation"):
+            captured = capture(stepping.as_step(subject, dtype), dtype)
+            program = shared(captured.program, dump=options.dump and options.dump / "step" / "shared")
+        program = replace(program, precision=main.precision, rounds=main.rounds)
+        for name, recipe in program.weights.items():
+            if not program.is_constant(name) and main.weights.get(name) != recipe:
+                raise CompileError(f"its steps would need a second copy of {name}")
+        constants = {name: captured.values[name] for name, source in program.sources.items() if source.constant}
+        bare, _ = assembly.begin(subject.name, program, constants, (), {})
+        whole = assembly.with_step(artifact, Generation(bare.manifest, **preprocessing.for_generation(subject)), bare)
+        return add_step_targets(whole, [TARGETS[name] for name in artifact.targets], options)
+    except (CompileError, MismatchError) as failure:
+        log.warning("%s gives logits, but cannot generate: %s", subject.name, failure)
+        return assembly.without_step(artifact, summary(failure).rstrip("."))
+
+
+def add_step_targets(artifact: Artifact, targets: Sequence[Target], options: Options) -> Artifact:
+    """The steps must give the logits of the file's reference."""
+
+    def check(view: Artifact, device: Device, module: Module, calls: Sequence[Call]) -> str | None:
+        stepper = Stepper(view, device, module, Parameters(view, verify=False), None)
+        return step_check.first_mismatch(stepper, artifact.manifest.program.signature, calls)
+
+    assert artifact.manifest.generation is not None
+    options = replace(options, dump=options.dump and options.dump / "step", check=check)
+    view = artifact.step()
+    built = add_targets(view, targets, None, stored_calls(artifact), options)
+    return assembly.with_step(artifact, artifact.manifest.generation, built)

@@ -1,0 +1,47 @@
+import argparse
+import sys
+import time
+
+from anychip.cli import options as shared
+
+HELP = "Generate text with a language model."
+_OPTIONS = {
+    "max_tokens": (int, "at most so many (default: 512)"),
+    "temperature": (float, "0 takes the likeliest token (default: the model's own)"),
+    "top_k": (int, "draw among so many tokens"),
+    "top_p": (float, "draw among the tokens that have this much of the probability"),
+    "repetition_penalty": (float, "above 1, tokens that have occurred are less likely"),
+    "presence_penalty": (float, "taken from the logit of each token that has been generated"),
+    "frequency_penalty": (float, "the same, for each time"),
+    "seed": (int, "to draw the same text again"),
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    shared.add_llm(parser)
+    parser.add_argument("prompt", metavar="PROMPT", help="a text, or - to read it from stdin")
+    parser.add_argument("--raw", action="store_true", help="continue the text as given, without the chat template")
+    parser.add_argument("--system", metavar="TEXT", help="a system message for the chat template")
+    parser.add_argument("--stop", action="append", metavar="TEXT", help="end before this string. May be repeated")
+    for name, (kind, text) in _OPTIONS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=text)
+    parser.set_defaults(max_tokens=512)
+
+
+def run(options: argparse.Namespace) -> int:
+    from anychip.progress import log
+
+    text = sys.stdin.read() if options.prompt == "-" else options.prompt
+    with shared.load_llm(options, max_num_seqs=1) as llm:
+        messages = [{"role": "system", "content": options.system}] * bool(options.system)
+        chats = options.system or (llm.chat_template and not options.raw)
+        prompt = llm.chat_prompt([*messages, {"role": "user", "content": text}]) if chats else text
+        times = [time.perf_counter()]
+        for piece in llm.stream(prompt, **{name: getattr(options, name) for name in (*_OPTIONS, "stop")}):
+            print(piece.text, end="", flush=True)
+            times.append(time.perf_counter())
+    print()
+    rate = f", then {(len(times) - 2) / (times[-1] - times[1]):.0f} tokens/s" if len(times) > 2 else ""
+    cut = ". The answer was cut at its limit" * (piece.finish_reason == "length")
+    log.info("%d tokens: the first after %.0f ms%s%s", len(times) - 1, 1e3 * (times[1] - times[0]), rate, cut)
+    return 0

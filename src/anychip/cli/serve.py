@@ -1,0 +1,62 @@
+import argparse
+import logging
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+import anychip
+from anychip.cli import options as shared
+
+HELP = "Serve a language model or an encoder, with OpenAI's API."
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    shared.add_llm(parser)
+    add, amount = parser.add_argument, shared.amount
+    add("--host", default="127.0.0.1", help="default: 127.0.0.1, which only this machine reaches")
+    add("--port", type=int, default=8000, help="default: 8000. 0 takes any free one")
+    add("--api-key", nargs="+", metavar="KEY", help="require one of these (default: $ANYCHIP_API_KEY, or none)")
+    add("--served-model-name", nargs="+", metavar="NAME", help="default: the model's name, and the file's")
+    add("--max-num-seqs", type=amount, default=256, metavar="N", help="sequences in one step (default: 256)")
+    add("--max-num-batched-tokens", type=amount, metavar="N", help="tokens in one step")
+    add("--max-num-queued-reqs", type=amount, default=1024, metavar="N", help="waiting beyond those (default: 1024)")
+    add("--max-body-bytes", type=amount, default=1 << 22, metavar="N", help="of a request (default: 4M)")
+    add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True, help="on by default")
+    add("--chat-template", metavar="FILE", help="a Jinja file, in place of the model's own")
+    add("--pooling", choices=["mean", "cls", "last", "max"], help="for embeddings (default: the model's own, or mean)")
+    add(
+        "--shutdown-timeout", type=int, metavar="S", help="seconds to finish requests after SIGTERM (default: no limit)"
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    if missing := [name for name in ("fastapi", "uvicorn", "prometheus_client") if find_spec(name) is None]:
+        raise anychip.AnychipError(
+            f"Serving needs {', '.join(missing)}. In anychip's folder, run: pip install '.[serve]'"
+        )
+    from anychip import serving
+    from anychip.progress import log
+
+    keys = options.api_key or [key for key in [os.environ.get("ANYCHIP_API_KEY")] if key]
+    if not all(key.strip() for key in keys):
+        raise anychip.InputError("An API key must not be empty.")
+    artifact, path = anychip.Artifact.open(options.file), Path(options.file)
+    names = options.served_model_name or [artifact.manifest.name, options.file, path.name, path.stem]
+    settings = serving.Settings(names, keys, options.max_num_queued_reqs, options.max_body_bytes)
+    with serving.listen(options.host, options.port) as bound, _load(artifact, options) as model:
+        served = model if isinstance(model, anychip.LLM) else serving.Embedder(model, options.pooling)
+        serving.serve(serving.create_app(served, settings), bound, options.shutdown_timeout, log.level == logging.DEBUG)
+    return 0
+
+
+def _load(artifact: "anychip.Artifact", options: argparse.Namespace) -> "anychip.LLM | anychip.Model":
+    from anychip.serving import Embedder
+
+    if Embedder.suits(artifact):
+        return anychip.load(artifact, options.device, options.weights, options.threads, check=not options.no_check)
+    try:
+        template = options.chat_template and Path(options.chat_template).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise anychip.InputError(f"Cannot read the chat template {options.chat_template}: {error}.") from error
+    names = "max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching"
+    return shared.load_llm(options, chat_template=template, **{name: getattr(options, name) for name in names})

@@ -1,0 +1,164 @@
+"""The loop that takes steps. It has a thread of its own for as long as there are requests.
+
+Each turn plans a step and starts it, and then hands out the results of the one before while the device works.
+"""
+
+import math
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+
+from anychip import paging
+from anychip.dtypes import Array
+from anychip.errors import AnychipError, DeviceError
+from anychip.generation.options import Options
+from anychip.generation.outputs import Completion, Logprob
+from anychip.generation.scheduler import Scheduler, Sequence
+from anychip.generation.text import TextStream
+from anychip.progress import log
+from anychip.runtime.stepper import Stepper, Ticket
+
+Listener = Callable[[Completion | Exception], object]
+
+
+class Request(Sequence):
+    """Its listener is called on the engine's thread, with each piece or with what went wrong."""
+
+    def __init__(self, prompt: list[int], limit: int, options: Options, text: TextStream, listener: Listener):
+        super().__init__(list(prompt), limit)
+        self.prompt, self.options, self.text, self.listener = len(prompt), options, text, listener
+        self.ended = False
+
+    def accept(self, token: int, choice: Array, logprob: float) -> Completion:
+        self.tokens.append(token)
+        options, full, logprobs = self.options, len(self.tokens) == self.limit, None
+        ends = token in options.stop_token_ids
+        text = self.text.add(None if ends else token, ends or full)
+        if options.logprobs is not None:
+            top = choice[2 : 2 + 2 * options.logprobs]
+            pairs = zip(top[::2].tolist(), top[1::2].view(np.float32).tolist(), strict=True)
+            logprobs = [Logprob(token, logprob, dict(pairs))]
+        reason = "stop" if ends or self.text.stopped else "length" if full else None
+        return Completion(text, [token], reason, logprobs, self.prompt, self.reused or 0)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Stats:
+    running: int
+    waiting: int
+    pages: int
+    free_pages: int  # with those that are kept only in case their prefix comes again
+    preemptions: int
+    steps: int
+
+
+class Engine:
+    def __init__(self, stepper: Stepper, scheduler: Callable[[], Scheduler]):
+        self._stepper, self._new_scheduler, self._scheduler = stepper, scheduler, scheduler()
+        self._lock, self._steps = threading.Lock(), 0
+        self._arriving: list[Request] = []
+        self._leaving: list[Request] = []
+        self._thread: threading.Thread | None = None
+        self._closed = False
+
+    def submit(self, requests: list[Request]) -> None:
+        with self._lock:
+            if self._closed:
+                raise AnychipError("This model is closed. Load it again.")
+            self._arriving += requests
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._work, name="anychip-engine")
+                self._thread.start()
+
+    def cancel(self, requests: list[Request]) -> None:
+        with self._lock:
+            self._leaving += [request for request in requests if not request.ended]
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed, thread = True, self._thread
+        if thread:
+            thread.join()
+        self._stepper.allocate(0)
+
+    def stats(self) -> Stats:
+        scheduler = self._scheduler
+        counts = len(scheduler.running), len(scheduler.waiting) + len(self._arriving)
+        return Stats(*counts, scheduler.pages.count, scheduler.pages.free, scheduler.preemptions, self._steps)
+
+    def _work(self) -> None:
+        flying: tuple[list[Request], Ticket] | None = None
+        while self._take_post(busy=flying is not None):
+            try:
+                if self._closed:
+                    raise AnychipError("The model was closed.")
+                if flying and any(request.options.penalises for request in flying[0]):  # which needs their last tokens
+                    self._hand_out(*flying)
+                    flying = None
+                before, flying = flying, self._start()
+                if before:
+                    self._hand_out(*before)
+            except Exception as error:
+                flying = None
+                self._abandon(error)
+
+    def _take_post(self, busy: bool) -> bool:
+        """Whether there is still work."""
+        with self._lock:
+            scheduler = self._scheduler
+            for request in self._arriving:
+                scheduler.add(request)
+            for request in self._leaving:
+                self._end(request)
+            self._arriving, self._leaving = [], []
+            if not (busy or scheduler.running or scheduler.waiting):
+                self._thread = None
+            return self._thread is not None
+
+    def _start(self) -> tuple[list[Request], Ticket] | None:
+        step = self._scheduler.plan()
+        if not step.runs:
+            return None
+        requests = cast(list[Request], step.choosers)
+        rows = [each.options.choosing(each.tokens, each.prompt, each.length - 1 - each.prompt) for each in requests]
+        self._steps += 1
+        return requests, self._stepper.start(paging.batch_of(step.runs, rows))
+
+    def _hand_out(self, requests: list[Request], ticket: Ticket) -> None:
+        choices = ticket()
+        tokens, logprobs = choices[:, 0].tolist(), choices.view(np.float32)[:, 1].tolist()
+        for request, token, choice, logprob in zip(requests, tokens, choices, logprobs, strict=False):
+            if request.ended:
+                continue
+            if math.isnan(logprob):
+                self._tell(request, DeviceError("The model's logits are not finite. Compile it with a wider dtype."))
+            else:
+                self._tell(request, request.accept(token, choice, logprob))
+
+    def _tell(self, request: Request, news: Completion | Exception) -> None:
+        if isinstance(news, Exception) or news.finish_reason:
+            self._end(request)
+        try:
+            request.listener(news)
+        except Exception:
+            log.debug("A request's listener failed", exc_info=True)
+            self._end(request)
+
+    def _end(self, request: Request) -> None:
+        if not request.ended:
+            request.ended = True
+            self._scheduler.remove(request)
+
+    def _abandon(self, error: Exception) -> None:
+        """What the failed step left in the cache is unknown, so nothing there is used again."""
+        self._stepper.settle()
+        old, self._scheduler = self._scheduler, self._new_scheduler()
+        self._scheduler.preemptions = old.preemptions
+        for request in cast(list[Request], [*old.running, *old.waiting]):
+            request.ended = True
+            with suppress(Exception):
+                request.listener(error)

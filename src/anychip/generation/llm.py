@@ -1,0 +1,199 @@
+"""The public face of generation."""
+
+import os
+import queue
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from numbers import Integral
+from typing import Any, Self
+
+from anychip.artifact import Artifact
+from anychip.artifact.manifest import Module
+from anychip.errors import AnychipError, InputError
+from anychip.generation import capacity
+from anychip.generation.chat import Template
+from anychip.generation.engine import Engine, Listener, Request, Stats
+from anychip.generation.options import Options, check_number, check_tokens
+from anychip.generation.outputs import Completion
+from anychip.generation.pages import PageTable
+from anychip.generation.scheduler import Scheduler
+from anychip.generation.text import TextStream, Vocabulary
+from anychip.paging import MOST_ROWS, PAGE
+from anychip.progress import log
+from anychip.runtime import devices, step_check, verification
+from anychip.runtime.parameters import Parameters
+from anychip.runtime.stepper import Stepper
+from anychip.weights.checkpoints import Checkpoint
+
+Prompt = str | Sequence[int]
+
+
+class LLM:
+    """A language model that generates. Calls from any number of threads share its steps."""
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str] | Artifact,
+        device: str = "auto",
+        weights: Checkpoint | None = None,
+        threads: int | None = None,
+        *,
+        max_model_len: int | None = None,
+        kv_cache_bytes: int | None = None,
+        max_num_seqs: int = 256,
+        max_num_batched_tokens: int | None = None,
+        enable_prefix_caching: bool = True,
+        chat_template: str | None = None,
+        check: bool = True,
+        verify_weights: bool = True,
+    ):
+        """The first four, `check` and `verify_weights` are as for `anychip.load`.
+
+        `max_model_len` limits a prompt with its answer. The two `max_num_` limits are for one step.
+        """
+        devices.check_threads(threads)
+        limits = {"max_model_len": max_model_len, "kv_cache_bytes": kv_cache_bytes}
+        for name, value in {**limits, "max_num_batched_tokens": max_num_batched_tokens}.items():
+            if value is not None:
+                check_number(name, value, Integral, 1)
+        check_number("max_num_seqs", max_num_seqs, Integral, 1, MOST_ROWS)
+        self.artifact = artifact = Artifact.open(source)
+        step, main = artifact.step(), Parameters(artifact, weights, False)
+        assert artifact.manifest.generation is not None
+        self._generation, self.vocabulary = artifact.manifest.generation, Vocabulary(artifact)
+        self.chat_template = self._generation.chat_template if chat_template is None else chat_template
+        options, parameters = devices.candidates(step, device), Parameters(step, weights, verify_weights)
+
+        def start(chosen: devices.Device, module: Module) -> tuple[Stepper, str]:
+            stepper = Stepper(step, chosen, module, parameters, threads)
+            replay = partial(step_check.first_mismatch, stepper, artifact.manifest.program.signature)
+            return stepper, verification.verify(artifact, chosen, module, main, replay) if check else "unchecked"
+
+        stepper, self.status = devices.first_that_works(options, device, start)
+        self.device, self.target, self._size = stepper.device.name, stepper.module.target, stepper.vocabulary
+        sizes = self._generation.longest, max_model_len, kv_cache_bytes, max_num_seqs
+        pages, self.max_model_len = capacity.plan(stepper.device, stepper.layer_bytes, *sizes)
+        stepper.allocate(pages)
+        self.max_num_seqs = max_num_seqs
+        tokens = max_num_batched_tokens or (4096 if stepper.device.backend in ("cuda", "rocm") else 512)
+        self._engine: Engine | None = Engine(
+            stepper, lambda: Scheduler(PageTable(pages, PAGE, enable_prefix_caching), max_num_seqs, tokens)
+        )
+        log.info("Using %s with the code for %s: %s", stepper.device, self.target, self.status)
+        log.info("The cache holds %d tokens, and a sequence up to %d", pages * PAGE, self.max_model_len)
+
+    def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[Completion]:
+        """Continue each text, or list of token ids, as it is given.
+
+        The options are `max_tokens`, `temperature`, `top_k`, `top_p`, `presence_penalty`, `frequency_penalty`,
+        `repetition_penalty`, `logit_bias`, `seed`, `stop`, `stop_token_ids`, `ignore_eos` and `logprobs`.
+        """
+        prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+        several = isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], Integral))
+        listed: Sequence[Any] = prompts if several else [prompts]
+        pieces: list[list[Completion]] = [[] for _ in listed]
+        for number, piece in self._pieces(listed, options, streaming=False):
+            pieces[number].append(piece)
+        return [Completion.joined(its) for its in pieces]
+
+    def chat(
+        self, messages: Any, chat_template_kwargs: Mapping[str, Any] | None = None, **options: Any
+    ) -> list[Completion]:
+        """Answer a conversation, which is a list of `{"role": ..., "content": ...}`, or each of a list of those."""
+        several = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
+        prompts = [self.chat_prompt(each, chat_template_kwargs) for each in (messages if several else [messages])]
+        return self.generate(prompts, **options)
+
+    def stream(self, prompt: Prompt, **options: Any) -> Iterator[Completion]:
+        """A piece for each token. Closing the iterator cancels the rest."""
+        return (piece for _, piece in self._pieces([prompt], options, streaming=True))
+
+    def chat_text(self, messages: Any, chat_template_kwargs: Mapping[str, Any] | None = None) -> str:
+        """A conversation in the model's template, which writes the special tokens too."""
+        return self._template.render(messages, chat_template_kwargs or {})
+
+    def chat_prompt(self, messages: Any, chat_template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
+        """The tokens that `chat` continues."""
+        return self.vocabulary.encode(self.chat_text(messages, chat_template_kwargs), special=False)
+
+    def submit(self, jobs: Sequence[tuple[Prompt, Mapping[str, Any], Listener]]) -> Callable[[], None]:
+        """Start all of these prompts with their options, or none, and return a function that cancels them.
+
+        A listener gets each piece, or an exception. It runs between steps, so it must not wait.
+        """
+        engine, requests = self._open(), [self._request(*job) for job in jobs]
+        engine.submit(requests)
+        return partial(engine.cancel, requests)
+
+    def stats(self) -> Stats:
+        return self._open().stats()
+
+    def close(self) -> None:
+        """Fail the requests that are running, and free the cache and the weights."""
+        engine, self._engine = self._engine, None
+        if engine:
+            engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<anychip.LLM {self.artifact.manifest.name} on {self.device}, {self.status}>"
+
+    def _open(self) -> Engine:
+        if self._engine is None:
+            raise AnychipError("This model is closed. Load it again.")
+        return self._engine
+
+    @cached_property
+    def _template(self) -> Template:
+        if not self.chat_template:
+            raise InputError(
+                f"{self.artifact.manifest.name} has no chat template. Continue a text, or give a template."
+            )
+        return Template(self.chat_template, self._generation.special_tokens)
+
+    def _request(self, prompt: Prompt, given: Mapping[str, Any], listener: Listener) -> Request:
+        options = Options.of(given, self._generation.defaults, self._size)
+        tokens = check_tokens(
+            "the prompt", self.vocabulary.encode(prompt) if isinstance(prompt, str) else prompt, self._size
+        )
+        if not tokens:
+            raise InputError("The prompt is empty, and this model has no token to start from.")
+        if options.stop and self.vocabulary.tokenizer is None:
+            raise InputError(f"{self.artifact} has no tokenizer, so it cannot stop at a string. Use stop_token_ids.")
+        if len(tokens) >= self.max_model_len:
+            raise InputError(
+                f"The prompt has {len(tokens)} tokens, and the maximum context length is {self.max_model_len},"
+                " answer included. Shorten it, or raise max_model_len."
+            )
+        limit = min(len(tokens) + (options.max_tokens or self.max_model_len), self.max_model_len)
+        return Request(tokens, limit, options, TextStream(self.vocabulary, tokens, options.stop), listener)
+
+    def _pieces(
+        self, prompts: Sequence[Prompt], options: Mapping[str, Any], streaming: bool
+    ) -> Iterator[tuple[int, Completion]]:
+        """Unless it is `streaming`, this thread sleeps until an answer is whole."""
+        post: queue.SimpleQueue[tuple[int, list[Completion | Exception]]] = queue.SimpleQueue()
+
+        def listen(number: int, kept: list[Completion | Exception], news: Completion | Exception) -> None:
+            kept.append(news)
+            if streaming or isinstance(news, Exception) or news.finish_reason:
+                post.put((number, kept.copy()))
+                kept.clear()
+
+        cancel = self.submit([(prompt, options, partial(listen, n, [])) for n, prompt in enumerate(prompts)])
+        try:
+            left = len(prompts)
+            while left:
+                number, pieces = post.get()
+                for piece in pieces:
+                    if isinstance(piece, Exception):
+                        raise piece
+                    left -= piece.finish_reason is not None
+                    yield number, piece
+        finally:
+            cancel()

@@ -1,0 +1,33 @@
+"""What a request gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """Of a chosen token, before any penalty or temperature."""
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]  # of the likeliest tokens, in order
+
+
+@dataclass(frozen=True)
+class Completion:
+    """A whole answer, or in a stream the piece that one step added."""
+
+    text: str
+    token_ids: list[int]  # with the token that ended it, which `text` leaves out
+    finish_reason: Literal["stop", "length"] | None = None
+    logprobs: list[Logprob] | None = None
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # of the prompt, which an earlier request had computed
+
+    @staticmethod
+    def joined(pieces: Sequence["Completion"]) -> "Completion":
+        last, tokens = pieces[-1], [token for piece in pieces for token in piece.token_ids]
+        logprobs = None if last.logprobs is None else [each for piece in pieces for each in piece.logprobs or ()]
+        text = "".join(piece.text for piece in pieces)
+        return Completion(text, tokens, last.finish_reason, logprobs, last.prompt_tokens, last.cached_tokens)

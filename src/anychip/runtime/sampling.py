@@ -1,0 +1,48 @@
+"""The choice of a token, in NumPy. It defines what the kernels give, and stands in where a target has none."""
+
+import numpy as np
+
+from anychip import paging
+from anychip.dtypes import Array
+
+
+def choose(logits: Array, settings: Array, edits: Array) -> Array:
+    """Edits come first, then temperature, top-k and top-p. Log-probabilities are those of the unchanged logits."""
+    choices = np.zeros((len(logits), paging.CHOICE), np.int32)
+    for row, setting, choice in zip(logits.astype(np.float32), settings, choices, strict=True):
+        with np.errstate(all="ignore"):
+            count = setting[paging.RUNNERS_UP]
+            likeliest = np.argsort(-row if count else row[:0], kind="stable")[:count]
+            tokens = np.array([np.argmax(final_scores(row, setting, edits)), *likeliest])
+            normaliser = row.max() + np.log(np.exp(row - row.max()).sum(dtype=np.float64))
+        choice[: 2 * len(tokens) : 2] = tokens
+        choice.view(np.float32)[1 : 2 * len(tokens) : 2] = row[tokens] - normaliser
+    return choices
+
+
+def final_scores(row: Array, setting: Array, edits: Array) -> Array:
+    """With noise, so that the greatest is a fair draw, and -inf for the tokens that are ruled out."""
+    scores, mine = row.astype(np.float32), edits[setting[paging.FIRST_EDIT] :][: setting[paging.EDITS]]
+    tokens, (_, divisors, addends) = mine[:, 0], mine.view(np.float32).T
+    scores[tokens] = np.where(scores[tokens] < 0, scores[tokens] * divisors, scores[tokens] / divisors) + addends
+    temperature, top_p = setting.view(np.float32)[[paging.TEMPERATURE, paging.TOP_P]]
+    if temperature == 0:
+        return scores
+    if top_k := setting[paging.TOP_K]:
+        scores[scores < np.partition(scores, -top_k)[-top_k]] = -np.inf
+    scaled = (scores.astype(np.float64) - scores.max()) / temperature
+    if top_p < 1:
+        falling = -np.sort(-scaled)
+        mass = np.cumsum(np.exp(falling))
+        scaled[scaled < falling[min(np.searchsorted(mass, top_p * mass[-1]), len(mass) - 1)]] = -np.inf
+    noisy: Array = scaled - np.log(-np.log1p(-_uniform(len(row), setting[paging.KEY : paging.OTHER_KEY + 1])))
+    return noisy
+
+
+def _uniform(count: int, keys: Array) -> Array:
+    bits = np.arange(count, dtype=np.uint32)
+    for key in keys.view(np.uint32):
+        bits ^= key
+        for shift, multiplier in paging.MIXERS:
+            bits = (bits ^ bits >> shift) * np.uint32(multiplier % 2**32)
+    return np.minimum(((bits >> 1) + 0.5) * 2.0**-31, 1 - 2.0**-24)

@@ -1,0 +1,92 @@
+"""What a client may send. The ranges of the sampling options are checked where they are used."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from anychip.serving.refusals import Refusal
+
+# They cannot change an answer. Any other field that is unknown and set is refused, and not silently ignored.
+_HARMLESS = {"user", "store", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"}
+_HARMLESS |= {"parallel_tool_calls", "request_id"}
+_IDLE: dict[str, list[Any]] = {"response_format": [{"type": "text"}], "tool_choice": ["none", "auto"], "best_of": [1]}
+_IDLE |= {"modalities": [["text"]], "skip_special_tokens": [True]}
+_Tokens = Annotated[list[int], Field(fail_fast=True)]
+Texts = str | _Tokens | Annotated[list[str | _Tokens], Field(fail_fast=True)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="allow", strict=True, allow_inf_nan=False)
+    model: str | None = None
+
+    def check_extras(self) -> None:
+        for name, value in (self.model_extra or {}).items():
+            if value and name not in _HARMLESS and value not in _IDLE.get(name, ()):
+                raise Refusal(400, f"{name:.60} is not supported.", "unsupported_parameter", name[:60])
+
+
+def listed(texts: Texts, param: str) -> list[str | list[int]]:
+    if isinstance(texts, list) and not texts:
+        raise Refusal(400, f"{param} must not be empty.", None, param)
+    return [texts] if isinstance(texts, str) or isinstance(texts[0], int) else texts
+
+
+class _Streaming(BaseModel):
+    include_usage: bool | None = None
+
+
+class Generating(Body):
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+    stop: str | Annotated[list[str], Field(fail_fast=True)] | None = None
+    stop_token_ids: _Tokens | None = None
+    ignore_eos: bool | None = None
+    n: Annotated[int, Field(ge=1, le=128)] | None = None
+    stream: bool | None = None
+    stream_options: _Streaming | None = None
+    return_token_ids: bool | None = None
+
+    def options(self) -> dict[str, Any]:
+        """For `LLM`."""
+        others = {"model", "n", "stream", "stream_options", "return_token_ids"}
+        return {name: getattr(self, name) for name in Generating.model_fields if name not in others}
+
+
+class Completing(Generating):
+    prompt: Texts
+    max_tokens: int | None = 16
+    logprobs: int | None = None
+    echo: bool | None = None
+
+    def options(self) -> dict[str, Any]:
+        if self.echo and self.logprobs is not None:
+            raise Refusal(
+                400, "A prompt has no logprobs, so echo cannot go with them.", "unsupported_parameter", "echo"
+            )
+        return super().options() | {"logprobs": self.logprobs}
+
+
+class Chatting(Generating):
+    messages: Annotated[list[dict[str, Any]], Field(fail_fast=True)]
+    max_completion_tokens: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def options(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise Refusal(400, "top_logprobs needs logprobs to be true.", None, "top_logprobs")
+        most = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        return super().options() | {"max_tokens": most, "logprobs": (self.top_logprobs or 0) if self.logprobs else None}
+
+
+class Embedding(Body):
+    input: Texts
+    encoding_format: Literal["float", "base64"] | None = None

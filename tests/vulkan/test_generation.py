@@ -1,0 +1,38 @@
+"""Each family generates transformers' greedy tokens, on the CPU and on Vulkan."""
+
+import language_models
+import numpy as np
+import pytest
+from harness import CPU
+from sampling_cases import ways
+
+import anychip
+from anychip import paging
+from anychip.runtime import devices, step_check
+from anychip.runtime.parameters import Parameters
+from anychip.runtime.stepper import Stepper
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "phi", "gpt2"])
+def test_family(name):
+    model = language_models.build(name)
+    artifact = anychip.compile(model, targets=[CPU, "vulkan"])
+    for module in artifact.step().manifest.modules:
+        assert module.checked_on and not module.notes
+        assert all(site.kernel for site in module.sites if site.op in ("cache", "attention", "sampling"))
+    for device in ("cpu", "vulkan"):
+        language_models.assert_family(model, artifact, device)
+        if name == "llama":
+            assert_samples_in_place(artifact.step(), device)
+
+
+def assert_samples_in_place(step, device):
+    stepper = Stepper(step, *devices.candidates(step, device)[0], Parameters(step), None)
+    stepper.allocate(5)
+    first = stepper._caches[0]
+    batch = paging.batch_of([paging.Run(range(70), 0, range(1, 6), 70)], ways(stepper.vocabulary, 70))
+    choices = stepper.start(batch)()
+    assert step_check.wrong_choice(batch, stepper.logits(), choices) is None
+    assert len({*choices[:, 0]}) > 40
+    old, new = (stepper._executor.buffers.download(view, "f32")[1:5] for view in (first, stepper._caches[0]))
+    assert new.all() and np.array_equal(old, new)
