@@ -6,18 +6,18 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import anychip
 
-SIZES = dict(vocab_size=300, hidden_size=64, intermediate_size=96, num_hidden_layers=2, num_attention_heads=4)
-SIZES |= dict(num_key_value_heads=2, max_position_embeddings=256, initializer_range=0.15)
-SIZES |= dict(bos_token_id=None, eos_token_id=None, pad_token_id=None)
-MIXED = dict(sliding_window=21, layer_types=["sliding_attention", "full_attention"])
+SIZES = {"vocab_size": 300, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256}
+SIZES |= {"initializer_range": 0.15, "bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+MIXED = {"sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"]}
 CONFIGS = {
-    "llama": lambda: hf.LlamaConfig(**SIZES | dict(vocab_size=2501)),
+    "llama": lambda: hf.LlamaConfig(**SIZES | {"vocab_size": 2501}),
     "qwen2": lambda: hf.Qwen2Config(**SIZES | MIXED, use_sliding_window=True, tie_word_embeddings=True),
     "qwen3": lambda: hf.Qwen3Config(**SIZES, head_dim=32),
     "mistral": lambda: hf.MistralConfig(**SIZES, sliding_window=40),
-    "gemma": lambda: hf.GemmaConfig(**SIZES | dict(num_key_value_heads=1, tie_word_embeddings=False), head_dim=24),
+    "gemma": lambda: hf.GemmaConfig(**SIZES | {"num_key_value_heads": 1, "tie_word_embeddings": False}, head_dim=24),
     "gemma2": lambda: hf.Gemma2Config(
-        **SIZES | MIXED | dict(tie_word_embeddings=False),
+        **SIZES | MIXED | {"tie_word_embeddings": False},
         head_dim=16,
         query_pre_attn_scalar=8,
         attn_logit_softcapping=1.0,
@@ -28,7 +28,7 @@ CONFIGS = {
         vocab_size=300, n_embd=60, n_layer=2, n_head=2, n_positions=256, initializer_range=0.15,
         bos_token_id=None, eos_token_id=None, scale_attn_by_inverse_layer_idx=True,
     ),
-    "gemma3": lambda: hf.Gemma3TextConfig(**SIZES | MIXED | dict(tie_word_embeddings=False), head_dim=16),
+    "gemma3": lambda: hf.Gemma3TextConfig(**SIZES | MIXED | {"tie_word_embeddings": False}, head_dim=16),
     "phi3": lambda: hf.Phi3Config(**SIZES, sliding_window=40),
 }  # fmt: skip
 TEMPLATE = (

@@ -10,6 +10,7 @@ from anychip.dtypes import Array, is_float
 
 # Relative error allowed for a whole model, by the narrowest float type that it computes in.
 TOLERANCES = {"f64": 1e-6, "f32": 1e-4, "tf32": 1e-2, "f16": 1e-2, "bf16": 4e-2}
+_MOST = 0.6  # for any call. Unrelated values are off by 1 or more.
 _ROUNDING_NOISE = {"int8": 5e-2, "fp8": 1e-1}
 # One element may be off by this many tolerances of the largest expected value. A norm alone hides a few wrong ones.
 _OUTLIER = 10
@@ -39,11 +40,15 @@ class Difference:
         return f"relative error {self.relative:.2g}, largest {self.largest:.2g}{misplaced}"
 
 
-def tolerance_for(dtype: np.dtype[np.generic], precision: str, noise: float = 0.0) -> float:
-    """`noise` is PyTorch's own rounding error on the same output, where it was measured."""
+def tolerance_for(dtype: np.dtype[np.generic], precision: str, noise: float = 0.0, typical: bool = True) -> float:
+    """`noise` is PyTorch's own rounding error on the same output, where it was measured.
+
+    Much noise on a `typical` call means that the type is too narrow. An odd call can have it in a sound model: a
+    language model's logits for a lone token move by a fifth in bf16.
+    """
     if not (is_float(dtype) or dtype.kind == "c") and precision in ("f32", "f64"):
         return 0.0
-    return max(TOLERANCES[precision], min(2 * noise, 4 * TOLERANCES[precision]))
+    return max(TOLERANCES[precision], min(2 * noise, 4 * TOLERANCES[precision]) if typical else min(3 * noise, _MOST))
 
 
 def rounding_noise(rounds: Iterable[str]) -> float:

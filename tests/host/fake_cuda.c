@@ -27,7 +27,7 @@ int cuDriverGetVersion(int *version) { *version = 12080; return 0; }
 int cuDeviceGetAttribute(int *value, int which) { *value = which == 75 ? 9 : which == 76 ? 0 : 1 << 20; return 0; }
 int cuMemHostGetDevicePointer(void **device, void *host) { *device = host; return 0; }
 int cuLaunchHostFunc(void *stream, void (*function)(void *), void *data) { function(data); return 0; }
-int cuMemGetInfo_v2(size_t *free, size_t *total) { *free = *total = 1 << 24; return 0; }
+int cuMemGetInfo_v2(size_t *free, size_t *total) { *free = *total = 1 << 22; return 0; }
 int cuEventElapsedTime(float *milliseconds) { *milliseconds = 0.5; return 0; }
 
 HANDLE(cuDevicePrimaryCtxRetain) HANDLE(cuStreamCreate) HANDLE(cuEventCreate) HANDLE(cuModuleLoadDataEx)

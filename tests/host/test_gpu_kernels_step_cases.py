@@ -110,10 +110,10 @@ def sampling(dtype, vocabulary) -> Case:
 
 MIXED = [(300, 1), (0, 1), (0, 70), (63, 1), (37, 65), (64, 1)]
 SHAPES = {
-    "": dict(pieces=MIXED, heads=6, kv_heads=2, size=64),
-    ", window and cap": dict(pieces=MIXED, heads=2, kv_heads=2, size=24, window=41, softcap=0.7),
-    ", many spans": dict(pieces=[(700, 1), (3, 2), *[(9, 1)] * 30], heads=4, kv_heads=4, size=128),
-    ", large group and heads": dict(pieces=[(90, 1), (20, 5)], heads=20, kv_heads=1, size=256),
+    "": {"pieces": MIXED, "heads": 6, "kv_heads": 2, "size": 64},
+    ", window and cap": {"pieces": MIXED, "heads": 2, "kv_heads": 2, "size": 24, "window": 41, "softcap": 0.7},
+    ", many spans": {"pieces": [(700, 1), (3, 2), *[(9, 1)] * 30], "heads": 4, "kv_heads": 4, "size": 128},
+    ", large group and heads": {"pieces": [(90, 1), (20, 5)], "heads": 20, "kv_heads": 1, "size": 256},
 }
 EVERY_CASE = CASES | {
     "page store": partial(store, heads=3, width=64),

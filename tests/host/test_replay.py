@@ -14,6 +14,13 @@ import anychip
 from anychip.artifact.schedule import COPY, FILL
 
 
+def with_driver(folder):
+    source = Path(__file__).with_name("fake_cuda.c")
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", folder / "libcuda.so.1", "-ldl"], check=True)
+    (folder / "libcuda.so").symlink_to("libcuda.so.1")
+    return folder
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     import torch
@@ -29,17 +36,14 @@ def folder(tmp_path_factory):
             total = x + x.flip(0)
             return self.norm(total) * total, torch.cat([x, x.new_full((3, 64), 2), x]).softmax(0)
 
-    folder = tmp_path_factory.mktemp("driver")
-    source = Path(__file__).with_name("fake_cuda.c")
-    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", folder / "libcuda.so.1", "-ldl"], check=True)
-    (folder / "libcuda.so").symlink_to("libcuda.so.1")
+    folder = with_driver(tmp_path_factory.mktemp("driver"))
     shapes = ({0: torch.export.Dim("rows")},)
     anychip.compile(Model(), torch.arange(5), None, shapes, "cuda:sm_90", "f16").save(folder / "model.anychip")
     return folder
 
 
 def in_a_process(folder, *command):
-    environment = os.environ | {"LD_LIBRARY_PATH": str(folder)}
+    environment = os.environ | {"LD_LIBRARY_PATH": str(folder), "PYTHONPATH": os.pathsep.join(sys.path)}
     return subprocess.check_output([sys.executable, *command], env=environment, cwd=folder, text=True)
 
 
@@ -68,12 +72,11 @@ def test_the_tuner_times_just_the_band_that_it_is_given(folder):
     assert (entry["site"]["band"], entry["config"]) == ({"above": 0, "most": 16}, "usual")
 
 
-def launches() -> list:
-    """For each size: IREE's launches, a replay's, and those of a replay whose buffers have moved."""
+def watch(replayer) -> list:
+    """A list that gets each launch of the model's kernels, by IREE or from a graph."""
     from anychip.runtime import graphs
 
-    model, seen, nodes = anychip.load("model.anychip", "cuda", check=False), [], {}
-    replayer = model._executor._replayer
+    seen, built, nodes = [], [], {}
     steps = {step.kernel: step for step in replayer._schedule.steps}
 
     def note(name, shape, arguments):
@@ -86,18 +89,31 @@ def launches() -> list:
     def call(name, *arguments, driver=graphs.call):
         driver(name, *arguments)
         if name == "cuGraphCreate":
-            nodes.clear()
+            built.clear()
+        elif name == "cuGraphInstantiateWithFlags":
+            nodes[arguments[0]._obj.value] = dict(built)
         elif name in ("cuGraphAddKernelNode_v2", "cuGraphExecKernelNodeSetParams_v2"):
             handle, given = arguments[0]._obj if "Add" in name else arguments[1], arguments[-1]._obj
             pointers = ctypes.cast(given.arguments, ctypes.POINTER(ctypes.c_void_p))
-            nodes[handle.value] = note(ctypes.string_at(given.function), given.shape, pointers)
+            node = note(ctypes.string_at(given.function), given.shape, pointers)
+            built.append((handle.value, node)) if "Add" in name else nodes[arguments[0].value].update(
+                {handle.value: node}
+            )
         elif name == "cuGraphLaunch":
-            seen.extend(filter(None, nodes.values()))
+            seen.extend(filter(None, nodes[arguments[0].value].values()))
 
     types = None, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint32), ctypes.POINTER(ctypes.c_void_p)
     hook = ctypes.CFUNCTYPE(*types)(lambda *launch: seen.append(note(*launch)))
     ctypes.c_void_p.in_dll(ctypes.CDLL("libcuda.so.1"), "on_launch").value = ctypes.cast(hook, ctypes.c_void_p).value
-    graphs.call, kept = call, []
+    graphs.call, call.hook = call, hook
+    return seen
+
+
+def launches() -> list:
+    """For each size: IREE's launches, a replay's, and those of a replay whose buffers have moved."""
+    model, kept = anychip.load("model.anychip", "cuda", check=False), []
+    replayer = model._executor.replayer
+    seen, steps = watch(replayer), {step.kernel for step in replayer._schedule.steps}
 
     def once(rows):
         """With each address as an offset from the first use of its buffer, unless that lasts from call to call."""

@@ -18,7 +18,7 @@ def test_tokens_are_drawn_with_transformers_probabilities(temperature, top_k, to
     steps = [hf.RepetitionPenaltyLogitsProcessor(1.3), hf.TemperatureLogitsWarper(temperature)]
     steps += [hf.TopKLogitsWarper(top_k or 20), hf.TopPLogitsWarper(top_p)]
     expected = hf.LogitsProcessorList(steps)(torch.tensor([history]), logits.clone()).softmax(-1)[0].numpy()
-    given = dict(temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=1.3)
+    given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "repetition_penalty": 1.3}
     rows = [Options.of(given | {"seed": n // 60}, {}, 20).choosing(history, 4, n % 60) for n in range(draws)]
     batch = paging.batch_of([], rows)
     found = np.bincount(choose(logits.numpy().repeat(draws, 0), batch.settings, batch.edits)[:, 0], minlength=20)
@@ -27,7 +27,7 @@ def test_tokens_are_drawn_with_transformers_probabilities(temperature, top_k, to
 
 
 def test_presence_and_frequency_count_only_what_was_generated():
-    given = dict(presence_penalty=0.5, frequency_penalty=0.25, logit_bias={7: 3, 9: -1})
+    given = {"presence_penalty": 0.5, "frequency_penalty": 0.25, "logit_bias": {7: 3, 9: -1}}
     edits = Options.of(given, {}, 20).choosing([1, 2, 7, 7, 4], 2, 3).edits
     assert dict(zip(edits[:, 0], edits.view(np.float32)[:, 2], strict=True)) == {7: 2.0, 9: -1.0, 4: -0.75}
 

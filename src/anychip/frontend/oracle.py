@@ -56,7 +56,7 @@ class _QuickProducts(TorchDispatchMode):
 class Oracle:
     def __init__(self, subject: Subject, captured: Capture):
         self._captured = captured
-        self._signature = captured.program.signature
+        self._signature, self._typical = captured.program.signature, True
         self._has_weights = captured.program.sources.keys() <= captured.values.keys()
         self._original = subject.model if isinstance(subject.model, nn.Module) else captured.module
         self._leaves, self._spec = pytree.tree_flatten((captured.example.args, captured.example.kwargs))
@@ -70,7 +70,7 @@ class Oracle:
         first = self._attempt(small, noisy=True) or self._attempt(small) or self._attempt(self._sizes)
         first = first or self._call(self._example, must_work=True)
         assert first is not None
-        calls = [first]
+        calls, self._typical = [first], False
         self._exclude_misread_ones(small)
         symbols = self._signature.symbols
         least = {symbol.name: symbol.least for symbol in symbols}
@@ -120,7 +120,7 @@ class Oracle:
         exact = (precision in ("f16", "bf16") and self._run_wide(inputs, outputs)) or outputs
         answers = []
         for name, rounded, best in zip(self._signature.result_names, outputs, exact, strict=True):
-            tolerance = tolerance_for(rounded.dtype, precision, difference(rounded, best).relative)
+            tolerance = tolerance_for(rounded.dtype, precision, difference(rounded, best).relative, self._typical)
             answers.append(Answer(name, best.shape, best, tolerance))
         return Call(inputs, answers)
 

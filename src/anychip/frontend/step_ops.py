@@ -30,5 +30,6 @@ def _sampled(logits: Tensor, settings: Tensor, edits: Tensor) -> Tensor:
     return settings.new_empty(logits.shape[0], CHOICE)
 
 
-for _name, _shape_of in {"store_pages": _stored, "paged_attention": _attended, "sample": _sampled}.items():
-    torch.library.register_fake(f"anychip::{_name}", _shape_of)
+torch.library.register_fake("anychip::store_pages", _stored)
+torch.library.register_fake("anychip::paged_attention", _attended)
+torch.library.register_fake("anychip::sample", _sampled)

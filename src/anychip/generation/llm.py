@@ -74,7 +74,7 @@ class LLM:
         sizes = self._generation.longest, max_model_len, kv_cache_bytes, max_num_seqs
         pages, self.max_model_len = capacity.plan(stepper.device, stepper.layer_bytes, *sizes)
         stepper.allocate(pages)
-        self.max_num_seqs = max_num_seqs
+        self.max_num_seqs, self.page_bytes = max_num_seqs, sum(stepper.layer_bytes)
         tokens = max_num_batched_tokens or (4096 if stepper.device.backend in ("cuda", "rocm") else 512)
         self._engine: Engine | None = Engine(
             stepper, lambda: Scheduler(PageTable(pages, PAGE, enable_prefix_caching), max_num_seqs, tokens)

@@ -13,7 +13,7 @@ from anychip.artifact.artifact import TOKENIZER
 from anychip.errors import InputError
 
 _BROKEN = "\ufffd"  # what a decoder gives for part of a character
-_CONTEXT = 6  # tokens of the prompt, which decide whether the first new one starts with a space
+_MOST_CONTEXT = 8  # tokens
 
 
 class Vocabulary:
@@ -67,7 +67,7 @@ class TextStream:
 
     def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], stops: Sequence[str]):
         self._decode, self._stops = vocabulary.decode, stops
-        self._context, self._new, self._held = list(prompt[-_CONTEXT:]), list[int](), ""
+        self._context, self._new, self._held = self._ending(list(prompt[-_MOST_CONTEXT:]), 1), list[int](), ""
         self.stopped = False
 
     def add(self, token: int | None, last: bool) -> str:
@@ -87,5 +87,12 @@ class TextStream:
         if after.endswith(_BROKEN) and not last:
             return ""
         text = after[sum(takewhile(bool, map(str.__eq__, before, after))) :]
-        self._context, self._new = self._new if text.strip() else (self._context + self._new)[-_CONTEXT:], []
+        self._context, self._new = self._ending(self._context + self._new, len(self._new)), []
         return text
+
+    def _ending(self, tokens: list[int], fallback: int) -> list[int]:
+        """Enough of them to read the next token after: it may start with a space, or go on with their bytes."""
+        for count in range(1, min(len(tokens), _MOST_CONTEXT) + 1):
+            if (text := self._decode(tokens[-count:])) and _BROKEN not in text:
+                return tokens[-count:]
+        return tokens[-fallback:]

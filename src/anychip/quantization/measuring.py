@@ -11,7 +11,7 @@ from torch import Tensor
 from anychip.artifact.reference import Call
 from anychip.dtypes import Array
 from anychip.errors import MismatchError
-from anychip.numerics import difference
+from anychip.numerics import difference, tolerance_for
 from anychip.quantization.simulation import Run, Simulation
 from anychip.weights.packing import Packed
 
@@ -37,14 +37,27 @@ def answered(simulation: Simulation, packed: Mapping[str, Packed], calls: Sequen
         for n in range(len(unquantized))
     ]
 
-    def renewed(call: Call, outputs: list[Array]) -> Call:
-        answers = [
-            replace(old, values=new, tolerance=old.tolerance + noise * (3 if new.size < _FEW else 1.5))
-            for old, new, noise in zip(call.answers or (), outputs, noises, strict=True)
-        ]
+    def renewed(call: Call, outputs: list[Array], wobbles: list[float]) -> Call:
+        answers = []
+        for old, new, noise, wobble in zip(call.answers or (), outputs, noises, wobbles, strict=True):
+            own = max(old.tolerance, tolerance_for(new.dtype, precision, wobble, call is calls[0]))
+            answers.append(replace(old, values=new, tolerance=own + noise * (3 if new.size < _FEW else 1.5)))
         return Call(call.inputs, answers)
 
-    return list(map(renewed, calls, results))
+    precision = simulation.program.precision
+    narrow = precision in ("f16", "bf16") and not slacks
+    wobbles = _wobbles(simulation, packed, calls, results) if narrow else [[0.0] * len(unquantized)] * len(calls)
+    return list(map(renewed, calls, results, wobbles))
+
+
+def _wobbles(
+    simulation: Simulation, packed: Mapping[str, Packed], calls: Sequence[Call], exact: list[list[Array]]
+) -> list[list[float]]:
+    """How far rounding to 16 bits moves each output of each call. It may be further than in the float model."""
+    results = simulation.results([Run(call.inputs, packed, narrow=1 + slack) for slack in _SLACKS for call in calls])
+    return [
+        np.max([errors(each, exact[n]) for each in results[n :: len(calls)]], 0).tolist() for n in range(len(calls))
+    ]
 
 
 def errors(actual: Sequence[Array], expected: Sequence[Array]) -> list[float]:

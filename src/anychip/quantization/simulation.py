@@ -22,12 +22,15 @@ from anychip.quantization.operators import function_of
 from anychip.weights import recipes
 from anychip.weights.packing import Packed
 
+_NARROW = {"f16": torch.float16, "bf16": torch.bfloat16}
+
 
 @dataclass
 class Run:
     inputs: Sequence[Array]
     packed: Mapping[str, Packed] = field(default_factory=dict)  # by weight. It may be filled as the run goes on.
     slack: float = 0.0  # as for `Layer.inputs`
+    narrow: float = 0.0  # if given, 16-bit results are rounded as a backend might, on a grid that is stretched by this
     values: dict[int, Any] = field(default_factory=dict)
 
 
@@ -38,6 +41,7 @@ class _Step:
     results: list[int]
     origin: Origin
     layer: Layer | None
+    narrow: torch.dtype | None  # the type of its one result, if that has 16 bits
 
 
 class Simulation:
@@ -53,7 +57,8 @@ class Simulation:
                 self._weights[results[0]] = op.attribute("key")
             elif results:
                 operands[:2] = operands[1::-1] if op.name == "aten.embedding" else operands[:2]  # the weight second
-                self._steps.append(_Step(function_of(op), operands, results, op.origin, layer))
+                narrow = _NARROW.get(op.result.dtype) if len(results) == 1 and op.result.is_tensor else None
+                self._steps.append(_Step(function_of(op), operands, results, op.origin, layer, narrow))
         self._results = [numbers[value] for value in last.operands]
 
     @property
@@ -93,6 +98,7 @@ class Simulation:
                 except (RuntimeError, IndexError) as error:
                     cause = str(error).partition("\n")[0][:200]
                     raise CompileError(f"The model fails {step.origin} while being quantized: {cause}") from error
+                made = (made / run.narrow).to(step.narrow).float() * run.narrow if run.narrow and step.narrow else made
                 run.values.update(zip(step.results, made if len(step.results) > 1 else [made], strict=True))
                 for number in dying:
                     run.values.pop(number, None)
