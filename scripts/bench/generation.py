@@ -126,10 +126,8 @@ def main() -> None:
             ("generation", (text[:1], GENERATED), GENERATED),
         ):
             found = rates({name: partial(run, *arguments) for name, run in runs.items()}, tokens, options.rounds)
-            own = found.pop("anychip")
-            print(
-                f"{scheme}, {measure}: {own:.0f} tokens/s; {PEERS[scheme]} {max(found.values()):.0f}; {own / max(found.values()):.2f}x"
-            )
+            own, best = found.pop("anychip"), max(found.values())
+            print(f"{scheme}, {measure}: {own:.0f} tokens/s; {PEERS[scheme]} {best:.0f}; {own / best:.2f}x")
 
 
 if __name__ == "__main__":

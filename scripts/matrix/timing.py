@@ -46,7 +46,7 @@ class Race:
             "shape": list(self._first.shape),
             "ms": ms,
             "share": self._operations / ms["anychip"] / _peak(device, self._dtype),
-            "bandwidth": self._bytes / ms["anychip"] / _bandwidth(device),
+            "bandwidth": self._bytes / ms["anychip"] / bandwidth(device),
         }
 
 
@@ -98,7 +98,7 @@ def _peak(device: torch.device, dtype: torch.dtype) -> float:
 
 
 @cache
-def _bandwidth(device: torch.device) -> float:
+def bandwidth(device: torch.device) -> float:
     """Bytes that a copy reads and writes in a millisecond."""
     x, y = torch.randn(2, 1 << (29 if device.type == "cuda" else 24), device=device)
     return 2 * x.nbytes / medians({"copy": partial(x.copy_, y)}, 0.05)["copy"]

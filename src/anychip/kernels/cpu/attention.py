@@ -14,7 +14,7 @@ from anychip.kernels.cpu.heads import LOWEST, Head, exp_below
 from anychip.kernels.cpu.lone_query import attend_alone
 from anychip.kernels.cpu.pages import PagedHead
 from anychip.kernels.cpu.tiles import add_outer_product, copy_rows, fill, round_up, transpose
-from anychip.kernels.cpu.values import Index, Value, at_least, at_most, dot_pairs, fma, where
+from anychip.kernels.cpu.values import Index, Value, at_least, at_most, dot_pairs, fma, paired, where
 from anychip.kernels.launch import Launch, ceil_div
 from anychip.kernels.sites import Attention, PagedAttention
 from anychip.targets.target import VectorUnit
@@ -92,12 +92,6 @@ def _attend(head: Head, plan: _Plan, top: Value, height: Value) -> None:
             _Block(head, plan, top, height).attend()
 
 
-def _paired(low: Value, high: Value, rounding: int = 0) -> Value:
-    """Two f32 vectors as the halves of each lane, in bf16."""
-    first, second = (half.cast("bitcast", "i32") + rounding for half in (low, high))
-    return ((first >> 16) | (second & -0x10000)).cast("bitcast", "f32")
-
-
 class _Block:
     """Queries `top` to `top + height`. Lanes past the last query hold rubbish that is never stored."""
 
@@ -158,7 +152,7 @@ class _Block:
             even, odd = v.row(first + row), v.row(first + at_most(row + 1, count - 1))
             for start, mask in f.vectors(width):
                 second = where(f.every_lane(row + 1 < count), odd.load(start, mask), 0)
-                self.staged.store(row * pitch + start, _paired(even.load(start, mask), second))
+                self.staged.store(row * pitch + start, paired(even.load(start, mask), second))
 
     def _read_mask(self, first: Value, count: Value) -> Value:
         """Into `key_mask` if all queries share it, and otherwise into `scores`. Returns whether any key is visible."""
@@ -226,7 +220,7 @@ class _Block:
                     self._prefetch(self.head.v, first + key + n, site.value_size)
                     self._prefetch(self.head.k, first + count + key + n, site.head_size)
                     total[0] += weight
-                scores.row(key).store(0, weights[0] if pack == 1 else _paired(weights[0], weights[1], 0x8000))
+                scores.row(key).store(0, weights[0] if pack == 1 else paired(weights[0], weights[1], 0x8000))
             decay = exp_below(before, maximum[0])
             self.decays.store(lane, decay)
             self.maxima.store(lane, maximum[0])

@@ -32,7 +32,11 @@ def operands(f: Function, site: Linear | Convolution, inputs: int, paired: bool)
         x = f.input("x", "i32", blank=-0x7F7F7F80 if input_offset(f.unit) else 0)
         return x, IntegerPanels(f, inputs, isinstance(site, Convolution) and not site.pointwise)
     x = f.input("x", site.dtype)
-    return x, DecodedPanels(f, site.packing, inputs) if site.packing else FloatPanels(f, site.dtype, inputs, paired)
+    if site.packing is None:
+        return x, FloatPanels(f, site.dtype, inputs, paired)
+    return x, DecodedPanels(
+        f, site.packing, inputs, site.dtype == "bf16" and f.unit.bf16_dot and isinstance(site, Linear)
+    )
 
 
 def _in_panels(matrix: Buffer, width: int, output: Value, column: Index) -> Buffer:
@@ -40,15 +44,17 @@ def _in_panels(matrix: Buffer, width: int, output: Value, column: Index) -> Buff
 
 
 class DecodedPanels(Panels):
-    """Codes become f32 for the usual multiply-adds."""
+    """Codes become f32 for the usual multiply-adds. Tall tiles may take them `in_pairs` of bf16."""
 
     laborious = True
 
-    def __init__(self, f: Function, packing: Packing, inputs: int) -> None:
+    def __init__(self, f: Function, packing: Packing, inputs: int, in_pairs: bool) -> None:
         self.f, self.packing, self.inputs, self.pitch = f, packing, inputs, PANEL // packing.per_word
         self.step = math.gcd(packing.group, 64) if packing.group else packing.per_word  # and within one group
         self.note, self.codes = f", {packing.element} weights", f.input("weight", "i32", PANELS)
         self.scales = f.input("scales", packing.scales, PANELS) if packing.group else f.input("scales", packing.scales)
+        if in_pairs:
+            self.operand, self.note = "bf16", f"{self.note}, bf16 dot products"
         self.zeros = f.input("zeros", "i8", PANELS) if packing.zeros else None
 
     def at(self, output: Value, input: Index) -> Buffer:
@@ -69,11 +75,16 @@ class DecodedPanels(Panels):
 
     def _grid(self, output: Value, group: Value) -> tuple[Value, Value]:
         """What to multiply a code by, and then add."""
+        scale, zero = self.scale_and_zero(output, group)
+        return scale, -zero * scale
+
+    def scale_and_zero(self, output: Value, group: Value, ahead: int = 0) -> tuple[Value, Value]:
+        """Those that are `ahead` outputs further on are prefetched."""
         groups = self.packing.groups(self.inputs)
-        scale = _in_panels(self.scales, groups, output, group).load()
-        if self.zeros is None:
-            return scale, self.f.splat(0)
-        return scale, -_in_panels(self.zeros, groups, output, group).load().cast("sitofp", "f32") * scale
+        places = [_in_panels(part, groups, output, group) for part in (self.scales, self.zeros) if part]
+        for place in places if ahead else ():
+            place.prefetch(ahead * groups)
+        return places[0].load(), places[1].load().cast("sitofp", "f32") if self.zeros else self.f.splat(0)
 
     def _decode(self, words: Value, position: int) -> Value:
         bits = 32 // self.packing.per_word

@@ -25,6 +25,10 @@ class Slab:
         return self.depth * self.runs
 
 
+def add_pairs(totals: list[Value], inputs: Sequence[Buffer], weights: Sequence[Value]) -> None:
+    add_outer_product(totals, (row.pair(0) for row in inputs), weights, dot_pairs)
+
+
 class Panels(ABC):
     """A vector of weights is named by its first output. Each output sums over `inputs` elements of a row."""
 
@@ -85,6 +89,6 @@ class FloatPanels(Panels):
 
     def add(self, totals: list[Value], inputs: Sequence[Buffer], weights: Sequence[Value]) -> None:
         if self.operand == "bf16":
-            add_outer_product(totals, (row.pair(0) for row in inputs), weights, dot_pairs)
+            add_pairs(totals, inputs, weights)
         else:
             super().add(totals, inputs, weights)

@@ -12,12 +12,14 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
+from anychip.kernels.cpu import nibbles
 from anychip.kernels.cpu.buffers import BYTES, CACHE_LINE, Buffer, Matrix
 from anychip.kernels.cpu.epilogue import Epilogue
 from anychip.kernels.cpu.function import Function
-from anychip.kernels.cpu.panels import PANEL, Panels, Slab, Step
+from anychip.kernels.cpu.packed import DecodedPanels
+from anychip.kernels.cpu.panels import PANEL, Panels, Slab, Step, add_pairs
 from anychip.kernels.cpu.tiles import fill, round_up
-from anychip.kernels.cpu.values import Index, Type, Value, at_most, where
+from anychip.kernels.cpu.values import Index, Type, Value, at_most, paired, where
 from anychip.kernels.launch import Launch, Sizes, ceil_div
 from anychip.kernels.sites import Convolution, Linear
 
@@ -29,6 +31,7 @@ _SLAB_DEPTH = 256  # in 32-bit words
 _CACHED_WEIGHTS = 1 << 16  # so few stay in the second-level cache
 _SHALLOW = 1 << 13  # words of weights in a block
 _WORTH_PREFETCHING = 64  # inputs
+_STRIPS_AHEAD = 2  # that a short tile fetches, since its thread is likely to take that strip next
 _TASK_PRODUCTS = 1 << 19  # enough work to be worth handing to a thread
 
 
@@ -97,12 +100,9 @@ class Product:
         self.abreast = self._abreast(one_slab, columns)
         blocks, strip = ceil_div(self.outputs, columns), self.abreast * self.width
         sums = f.stack((TILE_ROWS if one_slab else block_rows * self.abreast) * pitch, self.panels.sums)
+        words = rows.depth * pitch // self.per_lane
         unpacks = self.panels.laborious and max(rows.heights()) > _SHORT
-        unpacked = (
-            Matrix(f.stack(self.abreast * rows.depth * pitch, self.panels.sums), rows.depth * pitch)
-            if unpacks
-            else None
-        )
+        unpacked = Matrix(f.stack(self.abreast * words, self.panels.sums), words) if unpacks else None
         # With few inputs, passing the sums through memory would take as long as making them.
         cheap = self.site.activation in (None, "relu", "relu6") and not self.gated
         direct = one_slab and cheap and self.outputs % self.width == 0
@@ -168,19 +168,34 @@ class Product:
         return min(_STRIP // (self.vectors * self.f.lanes), columns // self.width) if self.f.lanes < 16 else 1
 
     def _unpack(self, slab: Slab, left: Value, target: Buffer) -> None:
+        held: list[list[Value]] = []
         for first, n, weights in self.panels.weights(Slab(slab.first, slab.extent), self._outputs(left), []):
-            for number, vector in enumerate(weights):
-                target.store(((first + n) * self.vectors + number) * self.f.lanes, vector)
+            held = [*held[: n % self.per_lane], weights]
+            for number, parts in enumerate(zip(*held, strict=True)) if len(held) == self.per_lane else ():
+                vector = paired(parts[0], parts[1], 0x8000) if parts[1:] else parts[0]
+                target.store(((first + n) // self.per_lane * self.vectors + number) * self.f.lanes, vector)
 
     def _unpacked(self, slab: Slab, source: Buffer, carry: list[Value]) -> Iterator[Step]:
-        for first in self.f.range(0, slab.depth, 1, carry):
-            yield first, 0, [source.load((first * self.vectors + n) * self.f.lanes) for n in range(self.vectors)]
+        lanes = self.f.lanes
+        for first in self.f.range(0, slab.depth, self.per_lane, carry):
+            yield (
+                first,
+                0,
+                [source.load(first * (self.vectors * lanes // self.per_lane) + n * lanes) for n in range(self.vectors)],
+            )
 
     def _multiply(
         self, x: Tile, height: int, slab: Slab, left: Value, ready: Buffer | None, ahead: Buffer
     ) -> list[Value]:
         """A tile's sums, by row. `ready` has the slab's weights, if they have been unpacked."""
         f, panels, cells = self.f, self.panels, height * self.vectors
+        lead = _STRIPS_AHEAD * max(self.abreast * self.width, PANEL)  # outputs
+        if isinstance(panels, DecodedPanels) and panels.packing.element == "int4" and not ready:
+            totals = [f.splat(0)] * cells
+            for run in f.range(0, slab.runs, carry=totals):
+                part, starts = Slab(slab.first + run * slab.depth, slab.depth), [x(row, run) for row in range(height)]
+                nibbles.add_products(panels, totals, starts, part, self._outputs(left), lead)
+            return totals
         # In a short tile, the inputs that are unrolled take turns to add to several copies of the sums.
         copies = min(max(_CHAINS // cells, 1), 4) if panels.laborious and panels.sums == "f32" and not ready else 1
         totals = [f.constant(0, Type(panels.sums, f.lanes))] * (cells * copies)
@@ -192,10 +207,14 @@ class Product:
             else:
                 steps = panels.weights(part, self._outputs(left), totals)
             for first, n, weights in steps:
-                if n == 0 and self.inputs >= _WORTH_PREFETCHING:
+                if n == 0 and height <= _SHORT and isinstance(panels, DecodedPanels):
+                    for output in self._outputs(left)[:: max(PANEL // f.lanes, 1)]:
+                        panels.at(output + lead, part.first + first).prefetch(0)
+                elif n == 0 and self.inputs >= _WORTH_PREFETCHING:
                     ahead.prefetch((run * slab.depth + first) * max(panels.pitch // self.abreast, 1))
                 mine = slice(n % copies * cells, (n % copies + 1) * cells)
-                panels.add(sums := totals[mine], [start + (first + n) for start in starts], weights)
+                add = add_pairs if ready and self.per_lane == 2 else panels.add
+                add(sums := totals[mine], [start + (first + n) for start in starts], weights)
                 totals[mine] = sums
         return [panels.settled(reduce(Value.__add__, totals[cell::cells])) for cell in range(cells)]
 

@@ -229,6 +229,12 @@ def fma(a: Operand, b: Operand, c: Operand) -> Value:
     return _apply("vector.fma", a, b, c)
 
 
+def paired(low: Value, high: Value, rounding: int = 0) -> Value:
+    """Two f32 vectors as the halves of each lane, in bf16."""
+    first, second = (half.cast("bitcast", "i32") + rounding for half in (low, high))
+    return ((first >> 16) | (second & -0x10000)).cast("bitcast", "f32")
+
+
 def dot_pairs(a: Value, b: Value, c: Value) -> Value:
     """As `fma`, where each lane of `a` and `b` holds the bits of two bf16 values. Needs `VectorUnit.bf16_dot`."""
     a, b, c = _unify(a, b, c)
