@@ -40,7 +40,9 @@ CHECKPOINTS = (
 
 def compiled(name: str, targets: str, shapes: dict | None) -> tuple[anychip.Artifact, torch.nn.Module]:
     if not name.startswith("timm/"):
-        return anychip.compile(name, targets=targets, shapes=shapes), hub.load(name, remote_code=False).float()
+        return anychip.compile(name, targets=targets, shapes=shapes, generate=False), hub.load(
+            name, remote_code=False
+        ).float()
     import timm
 
     module = timm.create_model(f"hf-hub:{name}", pretrained=True).eval()

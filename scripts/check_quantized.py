@@ -34,7 +34,7 @@ def main() -> None:
     for scheme in options.schemes:
         path, start = options.folder / f"{scheme}.anychip", time.monotonic()
         settings = {"targets": options.targets, "dtype": "f32", "calibration": options.calibration}
-        anychip.compile(options.model, quantize=scheme, **settings).save(path)
+        anychip.compile(options.model, quantize=scheme, generate=False, **settings).save(path)
         model = anychip.load(path, "cpu")
         share = path.stat().st_size / model.artifact.manifest.quantization.float_bytes
         print(f"{scheme}: built in {time.monotonic() - start:.0f} s; the file is {share:.3f} of the f32 weights")

@@ -50,7 +50,7 @@ class Contenders:
                 if dtype == "w8a8"
                 else {"dtype": dtype}
             )
-            anychip.compile(self.workload.model, shapes=shapes, **options).save(path)
+            anychip.compile(self.workload.model, shapes=shapes, generate=False, **options).save(path)
         return path
 
     def anychip(self, dtype: str, exact: bool = False) -> Call:

@@ -43,7 +43,7 @@ def build(entry: suites.Entry, dtype: str, targets: str, path: Path) -> bool:
     try:
         # "f32" leaves the case as it is, since some are about other types.
         artifact = anychip.compile(
-            case.module, args, kwargs, case.dynamic_shapes, targets, None if dtype == "f32" else dtype
+            case.module, args, kwargs, case.dynamic_shapes, targets, None if dtype == "f32" else dtype, generate=False
         )
     except anychip.AnychipError as error:
         print(f"{path.stem}: FAILED: {error}", flush=True)

@@ -73,7 +73,7 @@ def test_a_profile_names_kernels_and_modules(blocks):
 def test_bf16_is_stored_once_for_every_cpu():
     config = hf.LlamaConfig(**families.text_sizes(num_hidden_layers=1, intermediate_size=80, tie_word_embeddings=True))
     module, call = hf.LlamaForCausalLM(config).eval(), families.tokens(2, 41)
-    artifact = anychip.compile(module, dtype="bf16")
+    artifact = anychip.compile(module, dtype="bf16", generate=False)
     assert artifact.targets == [target.name for target in parse_targets("cpu", "bf16")]
     assert artifact.size(WEIGHT) < 1.05 * 2 * sum(weight.numel() for weight in module.parameters())
     for code in artifact.manifest.modules:

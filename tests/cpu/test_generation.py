@@ -17,6 +17,7 @@ from language_models import greedy
 
 import anychip
 from anychip import models
+from anychip.cli import main
 from anychip.models import stepping
 from anychip.runtime import stepper
 from anychip.targets import TARGETS
@@ -226,3 +227,9 @@ def test_the_command_needs_neither_torch_nor_a_compiler(chat_model, llm):
     shown = [subprocess.check_output([*command, *more]).decode() for more in ([], ["--raw"])]
     answers = llm.chat([{"role": "user", "content": "Why?"}], max_tokens=12) + llm.generate("Why?", max_tokens=12)
     assert shown == [answer.text + "\n" for answer in answers]
+
+
+def test_inspect_shows_the_steps_kernels(chat_model, capsys):
+    assert main(["inspect", str(chat_model[1])]) == 0
+    steps = capsys.readouterr().out.partition(f"generation on {CPU}: agrees with PyTorch")[2]
+    assert "vector.paged_attention" in steps and "vector.sampling" in steps

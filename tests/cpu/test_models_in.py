@@ -9,6 +9,7 @@ import torch
 import transformers as hf
 from families import encoder_decoder_sizes, sizes, text_sizes, tokens
 from harness import CPU, DYNAMIC, Lambda, assert_same, kernels
+from language_models import greedy
 from torch import nn, randn
 
 import anychip
@@ -59,6 +60,8 @@ def test_a_config_alone_compiles_and_takes_a_folder_of_weights(tmp_path):
     model, call = anychip.load(artifact, weights=tmp_path / "weights"), tokens(2, 33)
     assert model.status == "unchecked"
     assert_same(model(**call)["logits"], module(**call).logits.detach())
+    (answer,) = anychip.LLM(artifact, weights=tmp_path / "weights").generate([5, 6], max_tokens=9)
+    assert answer.token_ids == greedy(module, [5, 6], 9)
 
 
 def test_remote_code_needs_the_flag(tmp_path):

@@ -24,7 +24,7 @@ from anychip.models.preprocessing import pixels
 from anychip.program import TensorSpec
 from anychip.runtime import hardware
 from anychip.runtime.parameters import Parameters
-from anychip.targets import TARGETS
+from anychip.targets import TARGETS, parse_targets
 from anychip.targets.target import VectorUnit
 from anychip.weights.packing import Packing, nearest
 
@@ -90,6 +90,21 @@ def test_rounding_to_nearest_is_replayed_on_another_checkpoint():
     tuned.weight.data[3, 3] = torch.nan
     with pytest.raises(anychip.WeightsError, match="weight has NaN"):
         anychip.load(artifact, weights=tuned.state_dict())
+
+
+@pytest.mark.parametrize(("dtype", "group", "floor"), [("f32", 24, 110), ("f32", 128, 110), ("bf16", 32, 48)])
+def test_int4_for_short_and_tall_tiles_on_each_vector_width(dtype, group, floor):
+    """The last group is short, and there are several slabs."""
+    layer, packing = nn.Linear(1096, 70, bias=False), Packing("int4", group, "bf16", zeros=True)
+    exact = torch.from_numpy(nearest(layer.weight.detach().numpy(), packing).values((70, 1096))).double()
+    runnable = [target.name for target in parse_targets("cpu", dtype) if target.requires <= hardware.cpu()[1]]
+    for target in {CPU if dtype == "f32" else max(runnable, key=lambda name: TARGETS[name].rank), runnable[-1]}:
+        options = {"targets": target, "dtype": dtype, "quantize": Quantization("int4", group)}
+        artifact = anychip.compile(layer, randn(3, 1096), None, ({0: DYNAMIC},), **options)
+        assert not artifact.manifest.modules[0].notes
+        for rows in (1, 2, 8, 13):
+            x = (randn(rows, 1096) + 1).bfloat16().float()
+            assert decibels(anychip.load(artifact)(x).double(), x.double() @ exact.T) > floor
 
 
 def test_a_budget_widens_the_layer_that_matters():

@@ -43,3 +43,10 @@ def test_sizes_are_solved_and_only_arithmetic_is_evaluated():
     assert sizes.solve([(("2*n + 1", "m"), (9, 3))]) == {"n": 4, "m": 3}
     with pytest.raises(ArtifactError):
         sizes.evaluate("().__class__", {})
+
+
+def test_only_an_odd_call_may_be_very_noisy():
+    found = [
+        tolerance_for(np.dtype("f4"), "bf16", noise, typical) for typical in (True, False) for noise in (0, 0.1, 9)
+    ]
+    assert found == pytest.approx([0.04, 0.16, 0.16, 0.04, 0.3, 0.6])

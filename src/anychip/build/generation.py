@@ -9,7 +9,7 @@ from anychip.artifact.manifest import Generation, Module
 from anychip.artifact.reference import Call, stored_calls
 from anychip.build import assembly
 from anychip.build.targets import Options, add_targets, summary
-from anychip.errors import CompileError, MismatchError
+from anychip.errors import CompileError
 from anychip.program import Program
 from anychip.progress import log, step
 from anychip.runtime import step_check
@@ -48,7 +48,8 @@ def add_generation(
         bare, _ = assembly.begin(subject.name, program, constants, (), {})
         whole = assembly.with_step(artifact, Generation(bare.manifest, **preprocessing.for_generation(subject)), bare)
         return add_step_targets(whole, [TARGETS[name] for name in artifact.targets], options)
-    except (CompileError, MismatchError) as failure:
+    except Exception as failure:  # the model's own code may fail in any way, and its logits are still of use
+        log.debug("The step failed", exc_info=True)
         log.warning("%s gives logits, but cannot generate: %s", subject.name, failure)
         return assembly.without_step(artifact, summary(failure).rstrip("."))
 

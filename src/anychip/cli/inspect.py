@@ -2,10 +2,13 @@ import argparse
 import json
 from collections import Counter
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anychip
 from anychip.cli.options import add_json, megabytes
+
+if TYPE_CHECKING:
+    from anychip.artifact.manifest import Generation
 
 HELP = "Show a file's signature, its targets, which were checked, and what runs each heavy op."
 
@@ -22,7 +25,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _summary(artifact: "anychip.Artifact") -> dict[str, Any]:
-    from anychip.artifact.artifact import MODULE, REFERENCE, WEIGHT
+    from anychip.artifact.artifact import REFERENCE, WEIGHT
 
     manifest, signature = artifact.manifest, artifact.manifest.program.signature
     cost = manifest.quantization
@@ -40,21 +43,33 @@ def _summary(artifact: "anychip.Artifact") -> dict[str, Any]:
         "weight_bytes": artifact.size(WEIGHT),
         "reference_bytes": artifact.size(REFERENCE),
         "quantization": cost and asdict(cost) | {"summary": str(cost)},
-        "targets": [
-            {
-                "target": module.target,
-                "status": module.status,
-                "checked": bool(module.checked_on),
-                "checked_on": module.checked_on,
-                "requires": module.requires,
-                "iree": module.iree,
-                "code_bytes": artifact.sections[MODULE + module.target].data.size,
-                "notes": module.notes,
-                "sites": [asdict(site) for site in module.sites],
-            }
-            for module in manifest.modules
-        ],
+        "targets": _targets(artifact),
+        "generation": manifest.generation and {"targets": _targets(artifact.step()), **_facts(manifest.generation)},
+        "cannot_generate": manifest.cannot_generate or None,
     }
+
+
+def _facts(generation: "Generation") -> dict[str, Any]:
+    return {"longest": generation.longest, "defaults": generation.defaults, "chat": bool(generation.chat_template)}
+
+
+def _targets(artifact: "anychip.Artifact") -> list[dict[str, Any]]:
+    from anychip.artifact.artifact import MODULE
+
+    return [
+        {
+            "target": module.target,
+            "status": module.status,
+            "checked": bool(module.checked_on),
+            "checked_on": module.checked_on,
+            "requires": module.requires,
+            "iree": module.iree,
+            "code_bytes": artifact.sections[MODULE + module.target].data.size,
+            "notes": module.notes,
+            "sites": [asdict(site) for site in module.sites],
+        }
+        for module in artifact.manifest.modules
+    ]
 
 
 def _lines(summary: dict[str, Any]) -> list[str]:
@@ -71,7 +86,10 @@ def _lines(summary: dict[str, Any]) -> list[str]:
     ranges = [f"{symbol['name']} in {symbol['least']}..{symbol['most'] or ''}" for symbol in summary["symbols"]]
     for title, items in {"sizes": [*ranges, *summary["conditions"]], "state": summary["state"]}.items():
         lines += [f"{title}: {', '.join(items)}"] if items else []
-    for target in summary["targets"]:
+    if summary["cannot_generate"] and any(spec["name"] == "input_ids" for spec in summary["inputs"]):
+        lines.append(f"cannot generate: {summary['cannot_generate']}")
+    steps = summary["generation"]["targets"] if summary["generation"] else []
+    for target in [*summary["targets"], *(step | {"target": f"generation on {step['target']}"} for step in steps)]:
         lines += ["", f"{target['target']}: {target['status']}; {megabytes(target['code_bytes'])} of code"]
         lines += [f"  note: {note}" for note in target["notes"]]
         # The layers of a model repeat, so sites that differ only in a layer's number share a line.
