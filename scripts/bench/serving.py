@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import openai
@@ -92,4 +93,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "deprecated")  # says the client of /v1/completions
     sys.exit(main())

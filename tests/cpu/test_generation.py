@@ -211,6 +211,31 @@ def test_a_model_that_cannot_be_paged_says_why(make, words):
         stepping.as_step(subject, None)
 
 
+def test_an_example_that_cannot_check_the_steps_says_so():
+    ids = torch.ones(2, 8, dtype=torch.long)
+    for mask in (ids.triu(2), torch.ones(2, 1, 8, 8, dtype=torch.bool)):
+        example = {"input_ids": ids, "attention_mask": mask}
+        subject = models.resolve(language_models.build("gpt2"), None, example, {}, None, False)
+        assert "without example inputs" in stepping.refusal(subject)
+
+
+def test_longrope_generates_up_to_its_original_length(caplog):
+    factors = {"short_factor": [1.5] * 8, "long_factor": [7.0] * 8, "original_max_position_embeddings": 48}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
+    sizes = language_models.SIZES | {"num_hidden_layers": 1, "original_max_position_embeddings": 48}
+    model = hf.Phi3ForCausalLM(hf.Phi3Config(**sizes, rope_parameters=rope)).eval()
+    model.generation_config.min_p = 0.1
+    llm = anychip.LLM(anychip.compile(model, targets=CPU))
+    assert llm.generate([5, 6, 7])[0].token_ids == greedy(model, [5, 6, 7], 45)
+    assert "sets min_p, which anychip does not use" in caplog.text
+
+
+def test_a_program_ends_though_it_has_left_a_stream_open(chat_model):
+    script = "import anychip, sys; llm = anychip.LLM(sys.argv[1]); next(stream := llm.stream('a', ignore_eos=True)); "
+    script += "import atexit; atexit.register(lambda: print(llm.stats().steps))"
+    assert int(subprocess.check_output([sys.executable, "-c", script, chat_model[1]])) < 60000
+
+
 def test_a_model_whose_steps_differ_still_gives_logits(caplog):
     model = language_models.build("gpt2", n_layer=1)
     model.transformer.h[0].mlp.register_forward_hook(lambda _, __, y: y + y.cumsum(1))  # which no cache holds

@@ -20,6 +20,7 @@ from harness import CPU
 import anychip
 from anychip.cli import main
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # says the client of /v1/completions
 TALK = [{"role": "user", "content": "Why is the sky blue?"}]
 ENDLESS = {"prompt": "the", "max_tokens": 60000, "ignore_eos": True}
 
@@ -122,6 +123,8 @@ MISTAKES = [
     ("/v1/completions", {"prompt": [10**30]}, 400, None),
     ("/v1/completions", {"prompt": "a", "temperature": -1, "stream": True}, 400, None),
     ("/v1/completions", {"prompt": "a", "max_tokens": "7"}, 400, None),
+    ("/v1/completions", {"prompt": [-1, 5], "echo": True}, 400, None),
+    ("/v1/completions", {"prompt": "a", "skip_special_tokens": False}, 400, "unsupported_parameter"),
     ("/v1/completions", {"prompt": "a", "n": 5}, 400, None),
     ("/v1/completions", {"prompt": "a", "min_p": 0.1}, 400, "unsupported_parameter"),
     ("/v1/completions", {"prompt": "a", "max_tokens": 70000}, 400, "context_length_exceeded"),
@@ -179,6 +182,16 @@ def test_sigterm_drains(chat_model):
         next(stream)
         server.process.send_signal(signal.SIGTERM)
         assert list(stream)[-1].usage.completion_tokens == 5000
+        assert server.process.wait(60) == 0 and "Traceback" not in server.process.stderr.read()
+
+
+def test_requests_that_outlast_the_draining_are_told(chat_model):
+    with serving(chat_model[1], "--shutdown-timeout", "1") as server:
+        clients = [server.send("/v1/completions", ENDLESS | {"stream": stream}) for stream in (False, True)]
+        server.wait_for(num_requests_running=2)
+        server.process.send_signal(signal.SIGTERM)
+        streamed, whole = clients[1].getresponse().read(), clients[0].getresponse()
+        assert whole.status == 503 and streamed.endswith(b"data: " + whole.read() + b"\n\n")
         assert server.process.wait(60) == 0 and "Traceback" not in server.process.stderr.read()
 
 

@@ -36,7 +36,8 @@ def test_presence_and_frequency_count_only_what_was_generated():
     ("given", "defaults", "expected"),
     [
         ({}, {"temperature": 0.6}, (0, 0, 1)),
-        ({"seed": 1}, {}, (1, 0, 1)),
+        ({"seed": 1, "top_p": 1, "top_k": -1}, {}, (0, 0, 1)),
+        ({"top_k": 3}, {}, (1, 3, 1)),
         ({"top_k": -1}, {"do_sample": True, "temperature": 0.6, "top_k": 5, "top_p": 0.9}, (0.6, 0, 0.9)),
         ({"temperature": 1e-7, "top_p": None}, {"do_sample": True, "top_k": 50}, (0, 0, 1)),
     ],

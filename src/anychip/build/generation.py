@@ -41,12 +41,15 @@ def add_generation(
             captured = capture(stepping.as_step(subject, dtype), dtype)
             program = shared(captured.program, dump=options.dump and options.dump / "step" / "shared")
         program = replace(program, precision=main.precision, rounds=main.rounds)
+        if program.signature.state:
+            raise CompileError(f"it changes {program.signature.state[0]}, which all sequences would share")
         for name, recipe in program.weights.items():
             if not program.is_constant(name) and main.weights.get(name) != recipe:
                 raise CompileError(f"its steps would need a second copy of {name}")
         constants = {name: captured.values[name] for name, source in program.sources.items() if source.constant}
         bare, _ = assembly.begin(subject.name, program, constants, (), {})
-        whole = assembly.with_step(artifact, Generation(bare.manifest, **preprocessing.for_generation(subject)), bare)
+        generation = Generation(bare.manifest, stepping.longest(subject), **preprocessing.for_generation(subject))
+        whole = assembly.with_step(artifact, generation, bare)
         return add_step_targets(whole, [TARGETS[name] for name in artifact.targets], options)
     except Exception as failure:  # the model's own code may fail in any way, and its logits are still of use
         log.debug("The step failed", exc_info=True)

@@ -22,6 +22,7 @@ from anychip.generation.text import TextStream
 from anychip.progress import log
 from anychip.runtime.stepper import Stepper, Ticket
 
+_THREAD = "anychip-engine"
 Listener = Callable[[Completion | Exception], object]
 
 
@@ -71,7 +72,7 @@ class Engine:
                 raise AnychipError("This model is closed. Load it again.")
             self._arriving += requests
             if self._thread is None:
-                self._thread = threading.Thread(target=self._work, name="anychip-engine")
+                self._thread = threading.Thread(target=self._work, name=_THREAD)
                 self._thread.start()
 
     def cancel(self, requests: list[Request]) -> None:
@@ -94,7 +95,7 @@ class Engine:
         flying: tuple[list[Request], Ticket] | None = None
         while self._take_post(busy=flying is not None):
             try:
-                if self._closed:
+                if self._closed or _is_exiting():
                     raise AnychipError("The model was closed.")
                 if flying and any(request.options.penalises for request in flying[0]):  # which needs their last tokens
                     self._hand_out(*flying)
@@ -162,3 +163,10 @@ class Engine:
             request.ended = True
             with suppress(Exception):
                 request.listener(error)
+
+
+def _is_exiting() -> bool:
+    """Whether the interpreter waits only for engines, and so nobody is left to listen."""
+    main = threading.main_thread()
+    others = (each for each in threading.enumerate() if each is not main and not each.daemon)
+    return not main.is_alive() and all(each.name == _THREAD for each in others)

@@ -55,7 +55,8 @@ class Options:
         given = {name: _checked(name, value, vocabulary) for name, value in given.items() if value is not None}
         values: dict[str, Any] = {"max_tokens": defaults.get("max_new_tokens"), "seed": secrets.randbits(64)}
         values |= {"repetition_penalty": defaults.get("repetition_penalty", 1.0)}
-        if defaults.get("do_sample") or given.keys() & {"top_k", "top_p", "seed"}:
+        values["stop"] = _checked("stop", defaults.get("stop_strings", ()), vocabulary)
+        if defaults.get("do_sample") or given.get("top_k", 0) > 0 or given.get("top_p", 1) < 1:
             values["temperature"] = 1.0
         if defaults.get("do_sample"):
             values |= {name: defaults[name] for name in ("temperature", "top_k", "top_p") if name in defaults}

@@ -11,10 +11,29 @@ from anychip.dtypes import Array
 from anychip.errors import CompileError
 from anychip.frontend.subject import Subject
 from anychip.program import Signature
+from anychip.progress import log
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.txt", "vocab.json", "spiece.model")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-_DEFAULTS = ("eos_token_id", "do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "max_new_tokens")
+_DEFAULTS: tuple[str, ...] = (
+    "eos_token_id",
+    "do_sample",
+    "temperature",
+    "top_k",
+    "top_p",
+    "repetition_penalty",
+    "max_new_tokens",
+)
+_DEFAULTS += ("stop_strings",)
+# Settings that would change the tokens, each with the value at which it does not.
+_UNUSED = {
+    **dict.fromkeys(
+        ("min_p", "min_length", "min_new_tokens", "no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff"), 0
+    ),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias"), 0),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id"), 0),
+    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale"), 1),
+}
 
 
 def _home(subject: Subject) -> str:
@@ -47,8 +66,9 @@ def for_generation(subject: Subject) -> dict[str, Any]:
     model: Any = subject.model
     whole, config = _auto_tokenizer(subject), getattr(model, "generation_config", None)
     template, special = getattr(whole, "chat_template", None), getattr(whole, "special_tokens_map", {})
+    if unused := [name for name, idle in _UNUSED.items() if (getattr(config, name, None) or idle) != idle]:
+        log.warning("The generation config of %s sets %s, which anychip does not use.", subject.name, ", ".join(unused))
     return {
-        "longest": getattr(model.config, "max_position_embeddings", None),
         "defaults": {name: value for name in _DEFAULTS if (value := getattr(config, name, None)) is not None},
         "chat_template": template.get("default") if isinstance(template, dict) else template,
         "special_tokens": {name: token for name, token in special.items() if isinstance(token, str)},

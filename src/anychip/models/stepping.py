@@ -33,11 +33,34 @@ def refusal(subject: Subject) -> str | None:
         return f"{kind} is not a causal language model"
     if subject.kwargs.keys() - {"input_ids", "attention_mask"} or "input_ids" not in subject.kwargs:
         return "it was compiled with inputs other than input_ids and attention_mask"
+    if (mask := subject.kwargs.get("attention_mask")) is not None and (mask.ndim != 2 or not mask[:3, 0].any()):
+        return "its example's attention_mask cannot check the steps. Compile it without example inputs"
     if not model.is_backend_compatible() or "position_ids" not in inspect.signature(model.forward).parameters:
         return f"{kind} does not use transformers' attention interface"
     if others := {*(getattr(config, "layer_types", None) or ())} - _LAYER_TYPES:
         return f"it has layers of the type {', '.join(sorted(others))}, whose state cannot be paged"
     return None
+
+
+def longest(subject: Subject) -> int | None:
+    """In tokens. Past its original length LongRoPE changes every position's angles, which a cache cannot follow."""
+    config: Any = getattr(subject.model, "config", None)
+    ropes = getattr(config, "rope_parameters", None) or {}
+    ropes = [
+        rope for rope in (ropes, *ropes.values()) if isinstance(rope, dict) and rope.get("rope_type") == "longrope"
+    ]
+    limits = [
+        getattr(config, "max_position_embeddings", None),
+        *(rope["original_max_position_embeddings"] for rope in ropes),
+    ]
+    return min(filter(None, limits), default=None)
+
+
+def _fixed(rope_type: Any) -> Any:
+    """One whose frequencies do not follow the length of the input."""
+    if isinstance(rope_type, dict):
+        return {layers: _fixed(each) for layers, each in rope_type.items()}
+    return "default" if rope_type == "longrope" or "dynamic" in str(rope_type) else rope_type
 
 
 def as_step(subject: Subject, dtype: str | None) -> Subject:
@@ -49,6 +72,8 @@ def as_step(subject: Subject, dtype: str | None) -> Subject:
     for part in model.modules():
         if isinstance(getattr(part, "config", None), transformers.PreTrainedConfig):
             part.config._attn_implementation = _NAME
+        if hasattr(part, "rope_type"):  # `longest` keeps sequences short enough for that to change nothing
+            part.rope_type = _fixed(part.rope_type)
 
     def forward(
         self: Any, tokens: Tensor, positions: Tensor, starts: Tensor, spans: Tensor, rows: Tensor, settings: Tensor,
@@ -131,7 +156,7 @@ def _cache_shapes(model: Any) -> list[tuple[int, int, torch.dtype]]:
         except CompileError:
             raise
         except Exception as error:
-            raise CompileError(f"it fails with paged attention: {str(error).strip().splitlines()[0][:200]}") from error
+            raise CompileError(f"it fails with paged attention: {error!r:.200}") from error
     if len(survey.layers) != config.num_hidden_layers:
         raise CompileError(f"only {len(survey.layers)} of its {config.num_hidden_layers} layers use attention")
     slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])

@@ -15,7 +15,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from anychip.generation import LLM
 from anychip.serving import bodies, refusals
-from anychip.serving.completions import Completer
+from anychip.serving.completions import Completer, event
 from anychip.serving.embeddings import Embedder
 from anychip.serving.metrics import Metrics
 from anychip.serving.refusals import Queue, Refusal
@@ -111,6 +111,9 @@ class _Route:
             body.check_extras()
             if not await _unless_gone(partial(self.work, body, scope, receive, noting), receive):
                 statuses.append(refusals.GONE)
+        except asyncio.CancelledError:  # by the server, whose time for draining is up
+            refusal = Refusal(503, "The server is shutting down.", "shutting_down")
+            await (send(event(refusal.body, more=False)) if statuses else refusal.response()(scope, receive, noting))
         except Exception as error:
             await Refusal.of(error).response()(scope, receive, noting)
         self.metrics.requests.labels(scope["path"], statuses[-1]).inc()

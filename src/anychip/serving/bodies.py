@@ -10,7 +10,8 @@ from anychip.serving.refusals import Refusal
 _HARMLESS = {"user", "store", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"}
 _HARMLESS |= {"parallel_tool_calls", "request_id"}
 _IDLE: dict[str, list[Any]] = {"response_format": [{"type": "text"}], "tool_choice": ["none", "auto"], "best_of": [1]}
-_IDLE |= {"modalities": [["text"]], "skip_special_tokens": [True]}
+_IDLE |= {"modalities": [["text"]]}
+_ALWAYS_ON = {"skip_special_tokens", "add_generation_prompt"}  # for the others, false or empty is as good as unset
 _Tokens = Annotated[list[int], Field(fail_fast=True)]
 Texts = str | _Tokens | Annotated[list[str | _Tokens], Field(fail_fast=True)]
 
@@ -21,8 +22,9 @@ class Body(BaseModel):
 
     def check_extras(self) -> None:
         for name, value in (self.model_extra or {}).items():
-            if value and name not in _HARMLESS and value not in _IDLE.get(name, ()):
-                raise Refusal(400, f"{name:.60} is not supported.", "unsupported_parameter", name[:60])
+            idle = value in (True, None) if name in _ALWAYS_ON else not value or value in _IDLE.get(name, ())
+            if not idle and name not in _HARMLESS:
+                raise Refusal(400, f"{name:.60} = {value!r:.60} is not supported.", "unsupported_parameter", name[:60])
 
 
 def listed(texts: Texts, param: str) -> list[str | list[int]]:
@@ -52,10 +54,11 @@ class Generating(Body):
     stream: bool | None = None
     stream_options: _Streaming | None = None
     return_token_ids: bool | None = None
+    add_special_tokens: bool | None = None
 
     def options(self) -> dict[str, Any]:
         """For `LLM`."""
-        others = {"model", "n", "stream", "stream_options", "return_token_ids"}
+        others = {"model", "n", "stream", "stream_options", "return_token_ids", "add_special_tokens"}
         return {name: getattr(self, name) for name in Generating.model_fields if name not in others}
 
 

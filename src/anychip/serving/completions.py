@@ -10,7 +10,7 @@ from typing import Any
 
 from fastapi.responses import JSONResponse
 from starlette.concurrency import run_in_threadpool
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from anychip.generation import LLM, Completion
 from anychip.serving.answers import Answer
@@ -70,14 +70,14 @@ class Completer:
                 (prompts[index // copies], _for_copy(options, index % copies), partial(post.put, index))
                 for index in range(len(prompts) * copies)
             ]
-            echo = isinstance(body, Completing) and body.echo
-            texts = [
-                "" if not echo else each if isinstance(each, str) else self._llm.vocabulary.decode(each)
-                for each in given
-            ]
-            answer = Answer(body, self._name, self._llm.vocabulary, [text for text in texts for _ in range(copies)])
-            cancel = self._llm.submit(jobs)
+            submitting = asyncio.get_running_loop().run_in_executor(None, self._llm.submit, jobs)
+            answer = None
             try:
+                await asyncio.shield(submitting)
+                echoes = [self._echo(body, each) for each in given]
+                answer = Answer(
+                    body, self._name, self._llm.vocabulary, [text for text in echoes for _ in range(copies)]
+                )
                 pieces = post.pieces(len(jobs))
                 if body.stream:
                     await _stream(answer, pieces, bool(body.stream_options and body.stream_options.include_usage), send)
@@ -86,8 +86,14 @@ class Completer:
                     whole = answer.wrapped([choices[index] for index in sorted(choices)], True)
                     await JSONResponse(whole)(scope, receive, send)
             finally:
-                cancel()
-                self._metrics.count(**answer.usage)
+                submitting.add_done_callback(lambda done: done.exception() or done.result()())  # which cancels
+                if answer:
+                    self._metrics.count(**answer.usage)
+
+    def _echo(self, body: Completing | Chatting, prompt: Any) -> str:
+        if not isinstance(body, Completing) or not body.echo:
+            return ""
+        return prompt if isinstance(prompt, str) else self._llm.vocabulary.decode(prompt)
 
     def _tokens(self, body: Completing | Chatting, given: Any, most: int | None) -> list[int]:
         llm, chat = self._llm, isinstance(body, Chatting)
@@ -95,7 +101,8 @@ class Completer:
         prompt = llm.chat_text(given, body.chat_template_kwargs) if isinstance(body, Chatting) else given
         if isinstance(prompt, str) and len(prompt) > self._most_characters > 0:  # not worth tokenizing
             raise too_long(f"{len(prompt)} characters", llm.max_model_len, param)
-        tokens: list[int] = llm.vocabulary.encode(prompt, special=not chat) if isinstance(prompt, str) else prompt
+        special = not chat if body.add_special_tokens is None else body.add_special_tokens
+        tokens: list[int] = llm.vocabulary.encode(prompt, special) if isinstance(prompt, str) else prompt
         if len(tokens) + (most or 1) > llm.max_model_len:
             raise too_long(f"{len(tokens)} in its {param} and {most or 1} for the answer", llm.max_model_len, param)
         return tokens
@@ -105,19 +112,20 @@ def _for_copy(options: dict[str, Any], number: int) -> dict[str, Any]:
     return options if options["seed"] is None or not number else options | {"seed": (options["seed"] + number) % 2**64}
 
 
-async def _stream(answer: Answer, pieces: AsyncIterator[tuple[int, Completion]], usage: bool, send: Send) -> None:
-    async def event(data: Any, more: bool = True) -> None:
-        text = data if isinstance(data, str) else json.dumps(data, separators=(",", ":"))
-        await send({"type": "http.response.body", "body": f"data: {text}\n\n".encode(), "more_body": more})
+def event(data: Any, more: bool = True) -> Message:
+    text = data if isinstance(data, str) else json.dumps(data, separators=(",", ":"))
+    return {"type": "http.response.body", "body": f"data: {text}\n\n".encode(), "more_body": more}
 
+
+async def _stream(answer: Answer, pieces: AsyncIterator[tuple[int, Completion]], usage: bool, send: Send) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": _EVENTS})
     try:
         for opening in answer.openings():
-            await event(answer.wrapped([opening], False))
+            await send(event(answer.wrapped([opening], False)))
         async for index, piece in pieces:
-            await event(answer.wrapped([answer.choice(index, piece)], False))
+            await send(event(answer.wrapped([answer.choice(index, piece)], False)))
         if usage:
-            await event(answer.wrapped([], True))
+            await send(event(answer.wrapped([], True)))
     except Exception as error:  # the status has been sent
-        await event(Refusal.of(error).body)
-    await event("[DONE]", more=False)
+        await send(event(Refusal.of(error).body))
+    await send(event("[DONE]", more=False))

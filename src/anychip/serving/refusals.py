@@ -15,7 +15,7 @@ from anychip.errors import AnychipError, InputError
 from anychip.progress import log
 
 Body = TypeVar("Body", bound=BaseModel)
-_TYPES = {429: "rate_limit_error", 500: "server_error"}
+_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 GONE = 499  # the status of a request whose client left
 

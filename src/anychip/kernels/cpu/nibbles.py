@@ -25,8 +25,8 @@ def add_products(
     factors = f.constant([16.0 ** -_PLACES[n % 8] for n in range(step)], Type("f32", step))
     for start in f.range(0, slab.depth, step, totals):
         count, input_sums = at_most(f.value(slab.depth) - start, step), []
-        for number, row in enumerate(rows):
-            inputs = row.by(step).load(start, f.first_lanes(count, step) if panels.inputs % step else None)
+        for number, source in enumerate(rows):
+            inputs = source.by(step).load(start, f.first_lanes(count, step) if panels.inputs % step else None)
             staged.store(number * step, inputs * factors)
             input_sums.append(inputs.sum())
         sums = [f.splat(0)] * (cells * copies)
