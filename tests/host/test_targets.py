@@ -28,7 +28,8 @@ def test_every_target_compiles_without_its_hardware(everywhere, target):
     with_kernels = bool(TARGETS[target].vectors) or (target.startswith(("cuda", "rocm")) and target != "cuda:sm_75")
     wanted = [with_kernels, with_kernels, with_kernels or TARGETS[target].shaders]  # a shader for the attention
     assert [kernel is not None for kernel in kernels(everywhere, target)] == wanted
-    assert (b"sm_90a" in everywhere.read(MODULE + target).tobytes()) == (target == "cuda:sm_90")
+    if target.startswith("cuda"):  # only Hopper's kernels are assembled beforehand
+        assert (b"\x7fELF" in everywhere.read(MODULE + target).tobytes()) == (target == "cuda:sm_90")
 
 
 def card(arch):
