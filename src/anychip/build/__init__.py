@@ -102,11 +102,11 @@ def _create(
     generate: bool,
 ) -> Artifact:
     from anychip.build.generation import add_generation
+    from anychip.build.preprocessing import add_preprocessing
     from anychip.build.targets import Options, add_targets, summary
     from anychip.frontend.capture import capture
     from anychip.frontend.oracle import Oracle
     from anychip.lowering.pipeline import LAYERS, PLAIN, SHARED, optimise
-    from anychip.models import preprocessing
     from anychip.quantization import Outcome, Quantizer
 
     with step("Exporting"):
@@ -127,10 +127,7 @@ def _create(
         program = outcome.program
         artifact, pack = assembly.begin(subject.name, program, captured.values, outcome.calls, outcome.weights)
         artifact = assembly.noted(artifact, quantization=outcome.cost)
-        if any(spec.name == "input_ids" for spec in signature.inputs):
-            artifact = assembly.with_tokenizer(artifact, preprocessing.tokenizer(subject))
-            if any(spec.name == "last_hidden_state" for spec in signature.outputs):
-                artifact = assembly.noted(artifact, metadata=preprocessing.for_embedding(subject))
+        artifact = add_preprocessing(artifact, subject)
         targets, options = parse_targets(names, *program.arithmetic), Options(dump, tuning)
         artifact = add_targets(artifact, targets, pack, outcome.calls, options)
         if not generate:
