@@ -84,7 +84,7 @@ def assert_greedy(source, device, prompts, expected, count, **loading):
         assert llm.stats().preemptions and llm.stats().free_pages == llm.stats().pages
 
 
-def assert_family(model, source, device, **loading):
+def assert_family(model, source, device, count=24, **loading):
     ids = torch.randint(300, (400,), generator=torch.Generator().manual_seed(0), device="cpu").tolist()
-    prompts = [ids[:139], ids[:50] + ids[200:214], ids[300:301], ids[310:341], ids[350:367]]
-    assert_greedy(source, device, prompts, [greedy(model, prompt, 24) for prompt in prompts], 24, **loading)
+    prompts = [ids[:139], ids[:50] + ids[200:214], ids[300:301], ids[310:341], ids[350:381]]
+    assert_greedy(source, device, prompts, [greedy(model, prompt, count) for prompt in prompts], count, **loading)

@@ -20,8 +20,8 @@ def test_family(name):
     for module in artifact.step().manifest.modules:
         assert module.checked_on and not module.notes
         assert all(site.kernel for site in module.sites if site.op in ("cache", "attention", "sampling"))
-    for device in ("cpu", "vulkan"):
-        language_models.assert_family(model, artifact, device)
+    for device, count in (("cpu", 24), ("vulkan", 8)):  # enough to cross a page's end
+        language_models.assert_family(model, artifact, device, count)
         if name == "llama":
             assert_samples_in_place(artifact.step(), device)
 
