@@ -14,8 +14,15 @@ def pytest_collection_finish():
     logging.getLogger("torch.__trace").propagate = True
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_real_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
-    """Each test starts from one seed, and with no memory of which devices were checked."""
+    """Each test starts from one seed, and with no memory of earlier compiles or of which devices were checked."""
     torch.manual_seed(0)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

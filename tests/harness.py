@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import anychip
+from anychip.artifact import validation
 from anychip.artifact.artifact import CONSTANT
 from anychip.artifact.reference import stored_calls
 from anychip.dtypes import to_numpy
@@ -52,6 +53,7 @@ def assert_same(actual, expected):
 def assert_agrees(module, args, kwargs=None, dynamic_shapes=None, other_args=(), targets=(CPU,)):
     """Compile, then call with `args` and each of `other_args` in turn, beside eager PyTorch. Returns the artifact."""
     artifact = anychip.compile(module, args, kwargs, dynamic_shapes, targets)
+    validation.check(artifact.manifest)  # as it will be when it is read from a file
     for target in targets:
         model, eager = anychip.load(artifact, device=target.partition(":")[0]), copy.deepcopy(module).eval()
         for inputs in (args, *other_args):

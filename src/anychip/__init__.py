@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from anychip.build import compile
     from anychip.comparison import compare
     from anychip.generation import LLM, Completion
-    from anychip.runtime.model import Model, load
+    from anychip.loading import load
+    from anychip.runtime.model import Model
     from anychip.tuning import tune
     from anychip.weights.schemes import Quantization
 
@@ -51,7 +52,7 @@ _HOMES = {
     "LLM": "generation",
     "Model": "runtime.model",
     "Quantization": "weights.schemes",
-    "load": "runtime.model",
+    "load": "loading",
     "tune": "tuning",
 }
 

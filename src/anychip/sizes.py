@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from types import CodeType
 from typing import Any
 
-from anychip.errors import ArtifactError
+from anychip.errors import ArtifactError, InputError
 
 _FUNCTIONS = {"max": max, "min": min, "abs": abs, "round": round, "float": float, "int": int} | {
     name: getattr(math, name) for name in ("floor", "ceil", "trunc", "sqrt")
@@ -47,13 +47,16 @@ def symbols_in(text: str) -> list[str]:
 def evaluate(size: int | str, symbols: Mapping[str, int]) -> Any:
     if isinstance(size, int):
         return size
-    return symbols[size] if size in symbols else eval(_code(size), {"__builtins__": _FUNCTIONS}, symbols)
+    try:
+        return symbols[size] if size in symbols else eval(_code(size), {"__builtins__": _FUNCTIONS}, symbols)
+    except ArithmeticError as error:
+        raise InputError(f"The model's size {size} has no value for {dict(symbols)}. Use other shapes.") from error
 
 
 def holds(condition: str, symbols: Mapping[str, int]) -> bool:
     try:
         return bool(evaluate(condition, symbols))
-    except ArithmeticError:
+    except InputError:
         return False
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import anychip
+from anychip import loading
 
 # Compiled by the first release from `nn.Sequential(nn.Embedding(4, 3), nn.Linear(3, 2))`, with a dynamic length,
 # where the table counts up from 0, the matrix is all ones and the bias is (0, 100). Never regenerate it.
@@ -22,13 +23,18 @@ def test_format_1_opens_and_its_program_still_compiles():
     assert anychip.load(anychip.compile(FORMAT_1, targets="cpu"))(IDS).tolist() == ANSWER
 
 
-def test_code_from_another_iree_is_refused_and_can_be_rebuilt():
+def test_code_from_another_iree_is_rebuilt_or_refused(tmp_path, monkeypatch, caplog):
     artifact = anychip.Artifact.open(FORMAT_1)
     modules = tuple(replace(module, iree="1.2.3") for module in artifact.manifest.modules)
-    stale = replace(artifact, manifest=replace(artifact.manifest, modules=modules))
-    with pytest.raises(anychip.ArtifactError, match=r"built with IREE 1\.2\.3.*anychip compile"):
-        anychip.load(stale)
-    assert anychip.load(anychip.compile(stale))(IDS).tolist() == ANSWER
+    replace(artifact, manifest=replace(artifact.manifest, modules=modules)).save(path := tmp_path / "old.anychip")
+    before = path.read_bytes()
+    assert anychip.load(path)(IDS).tolist() == ANSWER
+    assert "is being built again" in caplog.text and path.read_bytes() == before
+    rebuilt = anychip.compile(path)
+    monkeypatch.setattr(loading, "find_spec", lambda name: None)
+    assert anychip.load(rebuilt)(IDS).tolist() == ANSWER
+    with pytest.raises(anychip.ArtifactError, match=r"built with IREE 1\.2\.3.*3\.14.*anychip compile"):
+        anychip.load(path)
 
 
 def test_a_flipped_bit_is_caught_or_harmless(tmp_path):

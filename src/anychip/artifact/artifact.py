@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from anychip.artifact import codec, container
+from anychip.artifact import codec, container, residency
 from anychip.artifact.container import Section
 from anychip.artifact.manifest import Manifest, Module
 from anychip.dtypes import NUMPY, Array
@@ -19,6 +19,7 @@ from anychip.weights.recipes import checksum
 # Sections are named "<kind>/<name>".
 PROGRAM, MODULE, WEIGHT, CONSTANT, REFERENCE = "program/mlir", "module/", "weight/", "constant/", "reference/"
 TOKENIZER, STEP = "tokenizer/json", "step/"
+_LONGEST_TEXT = 1 << 30
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,7 +44,8 @@ class Artifact:
             raise ArtifactError(f"Expected a path to save to, not a {type(path).__name__}.")
         if not weights and any(recipe.step == STORED for recipe in self.manifest.program.weights.values()):
             log.warning("%s will not run: its quantized weights cannot be made again from a float checkpoint.", path)
-        container.write(Path(path), self.manifest, (self if weights else self.without_weights()).sections.items())
+        with residency.bounded(self.sections.values()):
+            container.write(Path(path), self.manifest, (self if weights else self.without_weights()).sections.items())
 
     def without_weights(self) -> "Artifact":
         kept = {name: section for name, section in self.sections.items() if not name.startswith(WEIGHT)}
@@ -90,6 +92,22 @@ class Artifact:
             raise container.damaged(self, f"{name} fails its checksum")
         return section.data
 
+    def verify(self) -> None:
+        with residency.bounded(self.sections.values()):
+            for name in self.sections:
+                self.read(name)
+
+    def text(self, name: str) -> str:
+        """A section that is compressed with zlib."""
+        stream = zlib.decompressobj()
+        try:
+            text = stream.decompress(self.read(name).data, _LONGEST_TEXT).decode()
+        except (zlib.error, UnicodeError) as error:
+            raise container.damaged(self, f"{name} cannot be unpacked: {error}") from error
+        if not stream.eof:
+            raise container.damaged(self, f"{name} does not end")
+        return text
+
     def tensor(self, name: str, dtype: str, shape: tuple[int, ...], verify: bool = True) -> Array:
         data = self.read(name, verify)
         if dtype not in NUMPY or data.size != math.prod(shape) * NUMPY[dtype].itemsize:
@@ -97,7 +115,7 @@ class Artifact:
         return data.view(NUMPY[dtype]).reshape(shape)
 
     def program(self) -> Program:
-        return replace(self.manifest.program, mlir=zlib.decompress(self.read(PROGRAM).data).decode())
+        return replace(self.manifest.program, mlir=self.text(PROGRAM))
 
     def __str__(self) -> str:
         return str(self.path or f"the artifact of {self.manifest.name}")

@@ -1,25 +1,23 @@
 """The bytes of a file: a header, sections aligned to 64 bytes, and a JSON table at the end."""
 
 import mmap
-import os
-import secrets
 import struct
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
-from anychip.artifact import codec
+from anychip.artifact import codec, validation
 from anychip.artifact.manifest import Manifest
 from anychip.dtypes import Array
 from anychip.errors import ArtifactError
+from anychip.files import replacing
 from anychip.weights.layouts import ALIGNMENT
 from anychip.weights.recipes import as_bytes, checksum
 
 FORMAT = 1
+_AT_ONCE = 1 << 26  # bytes
 _MAGIC = b"\x89ANYCHIP"
 _HEADER = struct.Struct("<8sQQQ32s")  # magic, format, the table's offset, size and checksum
 
@@ -50,26 +48,6 @@ class _Table:
     sections: dict[str, _Extent]
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Write beside `path`, then rename: a failure leaves the old file whole, and so do models that have it mapped."""
-    path = path.resolve()
-    draft = path.with_name(f".anychip-{secrets.token_hex(6)}.tmp")
-    try:
-        if path.exists() and not path.is_file():
-            raise ArtifactError(f"Cannot write {path}: it is not a regular file. Choose another name.")
-        with draft.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError as error:
-        raise ArtifactError(f"Cannot write {path}: {error.strerror}.") from error
-    finally:
-        if draft.exists():
-            draft.unlink()
-
-
 def write(path: Path, manifest: Manifest, sections: Iterable[tuple[str, Section]]) -> None:
     with replacing(path) as file:
         file.write(bytes(_HEADER.size))
@@ -77,7 +55,8 @@ def write(path: Path, manifest: Manifest, sections: Iterable[tuple[str, Section]
         for name, section in sections:
             file.write(bytes(-file.tell() % ALIGNMENT))
             extents[name] = _Extent(file.tell(), section.data.size, section.checksum)
-            file.write(section.data.data)
+            for start in range(0, section.data.size, _AT_ONCE):
+                file.write(section.data[start : start + _AT_ONCE].data)
         table, offset = codec.encode(_Table(manifest, extents)), file.tell()
         file.write(table)
         file.seek(0)
@@ -87,6 +66,8 @@ def write(path: Path, manifest: Manifest, sections: Iterable[tuple[str, Section]
 def read(path: Path) -> tuple[Manifest, Mapping[str, Section]]:
     """Map the file. Only the table is read and checked here."""
     try:
+        if path.is_fifo():  # opening it would wait for a writer
+            raise ArtifactError(f"{path} is a pipe, which cannot be mapped. Save it to a file first.")
         with path.open("rb") as file:
             header = file.read(_HEADER.size)
             if not header.startswith(_MAGIC):
@@ -105,6 +86,7 @@ def read(path: Path) -> tuple[Manifest, Mapping[str, Section]]:
         raise damaged(path, "its manifest fails its checksum")
     try:
         table = codec.decode(_Table, whole[offset:].tobytes())
+        validation.check(table.manifest)
     except ValueError as error:
         raise damaged(path, f"its manifest is malformed: {error}") from error
     sections = {}

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from anychip.artifact.container import replacing
 from anychip.dtypes import NUMPY, Array
 from anychip.errors import InputError
+from anychip.files import replacing
 
 _RAW_BF16 = np.dtype("V2")  # what NumPy writes for bf16, which it has no name for
 
@@ -20,7 +20,7 @@ def read(path: str | os.PathLike[str]) -> dict[str, Array]:
             arrays = {
                 name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name)) for name in archive.namelist()
             }
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+    except Exception as error:  # zipfile, zlib and NumPy each have kinds of their own
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read {path}: {reason}. Write it with numpy.savez(file, name=array, ...).") from error
     return {name: array.view(NUMPY["bf16"]) if array.dtype == _RAW_BF16 else array for name, array in arrays.items()}

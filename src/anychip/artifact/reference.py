@@ -101,7 +101,7 @@ def stored_calls(artifact: Artifact) -> list[Call]:
     calls = []
     for number, case in enumerate(artifact.manifest.cases):
         inputs = [
-            np.resize(artifact.read(f"{REFERENCE}{number}/input/{position}").view(NUMPY[spec.dtype]), _shape(spec))
+            _repeated(artifact, f"{REFERENCE}{number}/input/{position}", spec)
             for position, spec in enumerate(case.inputs)
         ]
         answers = []
@@ -112,6 +112,11 @@ def stored_calls(artifact: Artifact) -> list[Call]:
             answers.append(Answer(output.spec.name, shape, values, output.tolerance))
         calls.append(Call(inputs, None if case.outputs is None else answers))
     return calls
+
+
+def _repeated(artifact: Artifact, name: str, spec: TensorSpec) -> Array:
+    length = artifact.read(name, verify=False).size // NUMPY[spec.dtype].itemsize
+    return np.resize(artifact.tensor(name, spec.dtype, (length,)), _shape(spec))
 
 
 def _shape(spec: TensorSpec) -> tuple[int, ...]:

@@ -9,16 +9,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from anychip.artifact import Artifact, reference
+from anychip.artifact.manifest import Module
 from anychip.build import assembly
+from anychip.build.recall import recalled
 from anychip.errors import CompileError, MismatchError, RefusalError, WeightsError
 from anychip.kernels.table import Table
 from anychip.program import Program
 from anychip.progress import log, step
+from anychip.runtime.executor import stale
 from anychip.runtime.parameters import Parameters
 from anychip.targets import TARGETS, Target, parse_targets
 from anychip.weights.schemes import Quantization
 
 if TYPE_CHECKING:
+    from anychip.build.targets import Options
     from anychip.frontend.subject import Subject
     from anychip.lowering.rewriter import Pass
 
@@ -45,6 +49,7 @@ def compile(
     dump: str | os.PathLike[str] | None = None,
     tuning: str | os.PathLike[str] | Table | None = None,
     generate: bool = True,
+    cache: bool = True,
 ) -> Artifact:
     """Compile `model` for `targets` ("cpu" by default), and check each one that this machine can run against PyTorch.
 
@@ -55,6 +60,7 @@ def compile(
     `calibration` is a text file, a folder of images, an .npz file, a list of texts, or a list of example inputs.
     Given an artifact or an `.anychip` file, it adds `targets` to it. `dump` is a folder for the IR after each pass.
     `tuning` is what `anychip.tune` returned or saved. `generate=False` leaves out a language model's code for `LLM`.
+    `cache=False` neither reads nor writes the results of other compiles.
     """
     several = isinstance(targets, Iterable) and not isinstance(targets, str)
     names = None if targets is None else list(targets) if several else [str(targets)]
@@ -68,22 +74,41 @@ def compile(
         raise CompileError(f"There is no dtype {dtype!r}. Use f32, tf32, f16 or bf16.")
     folder = None if dump is None else Path(dump)
     table = tuning if isinstance(tuning, Table) else Table() if tuning is None else Table.read(tuning)
+    _require("iree.compiler")
+    from anychip.build.targets import Options
+
+    options = Options(folder, table, cache)
     if isinstance(model, Artifact) or (isinstance(model, str | os.PathLike) and Path(model).suffix == ".anychip"):
         if any(option is not None for option in (args, kwargs, dynamic_shapes, shapes, dtype, recipe)):
             raise CompileError(
                 "A file has its inputs, dtype and quantization fixed. To change them, compile the original model."
             )
-        _require("iree.compiler")
         old = Artifact.open(model)
         tuned = [name for name in old.targets if any(entry.chip == name for entry in table.entries)]
         names = [*(names or ()), *tuned]
-        return _extend(old, parse_targets(names, *old.manifest.program.arithmetic) if names else (), folder, table)
+        added = parse_targets(names, *old.manifest.program.arithmetic) if names else ()
+        return _extend(old, [*(TARGETS[module.target] for module in stale(old)), *added], options)
 
-    _require("iree.compiler", "torch", "torch_mlir")
-    from anychip import models
+    _require("torch", "torch_mlir")
+    short, names = name and _DTYPES[name], names or ["cpu"]
 
-    subject = models.resolve(model, args, kwargs, dynamic_shapes, shapes, trust_remote_code)
-    return _create(subject, name and _DTYPES[name], names or ["cpu"], folder, table, recipe, calibration, generate)
+    def make() -> Artifact:
+        from anychip import models
+
+        subject = models.resolve(model, args, kwargs, dynamic_shapes, shapes, trust_remote_code)
+        return _create(subject, short, names, options, recipe, calibration, generate)
+
+    if not cache or folder or trust_remote_code or any(each is not None for each in (args, kwargs, dynamic_shapes)):
+        return make()
+    plain = short, names, repr(shapes), repr(recipe), repr(table.entries), generate
+    return recalled(model, calibration, parse_targets(names), plain, make)
+
+
+def rebuild(old: Artifact, modules: Sequence[Module]) -> Artifact:
+    """The same artifact, with new code in place of `modules`."""
+    from anychip.build.targets import Options
+
+    return _extend(old, [TARGETS[module.target] for module in modules], Options(None, Table()))
 
 
 def _require(*packages: str) -> None:
@@ -95,20 +120,20 @@ def _create(
     subject: "Subject",
     dtype: str | None,
     names: Sequence[str],
-    dump: Path | None,
-    tuning: Table,
+    options: "Options",
     recipe: Quantization | None,
     calibration: Any,
     generate: bool,
 ) -> Artifact:
     from anychip.build.generation import add_generation
     from anychip.build.preprocessing import add_preprocessing
-    from anychip.build.targets import Options, add_targets, summary
+    from anychip.build.targets import add_targets, summary
     from anychip.frontend.capture import capture
     from anychip.frontend.oracle import Oracle
     from anychip.lowering.pipeline import LAYERS, PLAIN, SHARED, optimise
     from anychip.quantization import Outcome, Quantizer
 
+    dump = options.dump
     with step("Exporting"):
         captured = capture(subject, "f32" if dtype == "tf32" else dtype)
         if dtype == "tf32" and captured.program.precision == "f32":
@@ -128,8 +153,7 @@ def _create(
         artifact, pack = assembly.begin(subject.name, program, captured.values, outcome.calls, outcome.weights)
         artifact = assembly.noted(artifact, quantization=outcome.cost)
         artifact = add_preprocessing(artifact, subject)
-        targets, options = parse_targets(names, *program.arithmetic), Options(dump, tuning)
-        artifact = add_targets(artifact, targets, pack, outcome.calls, options)
+        artifact = add_targets(artifact, parse_targets(names, *program.arithmetic), pack, outcome.calls, options)
         if not generate:
             return assembly.without_step(artifact, "it was compiled with --no-generate")
         shared = partial(optimise, passes=[*passes, *outcome.passes], kinds=kinds, frozen=frozen)
@@ -155,16 +179,11 @@ def _create(
     return artifact
 
 
-def _extend(old: Artifact, targets: Sequence[Target], dump: Path | None, tuning: Table) -> Artifact:
-    """Also rebuilds the code that another release of IREE made."""
+def _extend(old: Artifact, targets: Sequence[Target], options: "Options") -> Artifact:
     from anychip.build.generation import add_step_targets
-    from anychip.build.targets import Options, add_targets
-    from anychip.lowering.compiler import VERSION
+    from anychip.build.targets import add_targets
 
-    for name in old.sections:
-        old.read(name)  # damage must not be copied into a new file
-    stale = [TARGETS[module.target] for module in old.manifest.modules if module.iree != VERSION]
-    pack = Parameters(old, verify=False).get if old.has_weights else None
-    targets, options = list(dict.fromkeys([*stale, *targets])), Options(dump, tuning)
+    old.verify()  # damage must not be copied into a new file
+    pack, targets = Parameters(old, verify=False).get if old.has_weights else None, list(dict.fromkeys(targets))
     new = add_targets(old, targets, pack, reference.stored_calls(old), options)
     return add_step_targets(new, targets, options) if new.manifest.generation else new

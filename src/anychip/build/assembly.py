@@ -3,15 +3,16 @@
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from anychip import __version__
-from anychip.artifact import Artifact, reference
+from anychip.artifact import Artifact, reference, residency
 from anychip.artifact.artifact import CONSTANT, MODULE, PROGRAM, STEP, TOKENIZER, WEIGHT
 from anychip.artifact.container import Section
 from anychip.artifact.manifest import Generation, Manifest, Module
 from anychip.artifact.reference import Call
-from anychip.dtypes import Array
+from anychip.dtypes import NUMPY, Array
 from anychip.program import Program
 from anychip.weights import recipes
 from anychip.weights.layouts import PLAIN, Layout
@@ -72,9 +73,11 @@ def with_code(artifact: Artifact, built: Sequence[tuple[Module, bytes]], pack: P
         {name: read[name] for name in stored if name in read} if pack or not artifact.size(WEIGHT) else old.layouts
     )
     sections = {**artifact.sections, **{MODULE + module.target: Section.of(code) for module, code in built}}
-    for name in stored:
-        if pack and (WEIGHT + name not in sections or layouts.get(name) != old.layouts.get(name)):
-            sections[WEIGHT + name] = Section.of(pack(name, layouts.get(name, PLAIN)))
+    if pack:
+        due = [name for name in stored if WEIGHT + name not in sections or layouts.get(name) != old.layouts.get(name)]
+        size = sum(program.weights[name].size * NUMPY[program.weights[name].dtype].itemsize for name in due)
+        made = residency.sections([partial(pack, name, layouts.get(name, PLAIN)) for name in due], size)
+        sections |= {WEIGHT + name: section for name, section in zip(due, made, strict=True)}
     return Artifact(replace(old, anychip=__version__, modules=tuple(modules), layouts=layouts), sections)
 
 

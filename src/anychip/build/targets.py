@@ -1,14 +1,15 @@
 """Build a program for each target and check it, falling back to the plain path where either fails."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from anychip.artifact import Artifact
+from anychip import processes
+from anychip.artifact import Artifact, residency
 from anychip.artifact.manifest import Module
 from anychip.artifact.reference import Call
-from anychip.build import assembly
+from anychip.build import assembly, cache
 from anychip.errors import CompileError, DeviceError, MismatchError
 from anychip.kernels.table import Table, source_hash
 from anychip.lowering import compiler, pipeline
@@ -20,6 +21,8 @@ from anychip.runtime.parameters import Parameters
 from anychip.runtime.verification import first_mismatch
 from anychip.targets import Target
 
+_COMPILER_BYTES = 3 << 29  # that one iree-compile may need
+
 
 def _replay(artifact: Artifact, device: devices.Device, module: Module, calls: Sequence[Call]) -> str | None:
     return first_mismatch(Executor(artifact, device, module, Parameters(artifact, verify=False), None), calls)
@@ -29,6 +32,7 @@ def _replay(artifact: Artifact, device: devices.Device, module: Module, calls: S
 class Options:
     dump: Path | None
     tuning: Table
+    cache: bool = True
     # Runs some calls on a device, and gives words for the first mismatch.
     check: Callable[[Artifact, devices.Device, Module, Sequence[Call]], str | None] = _replay
 
@@ -81,14 +85,14 @@ def _generate(
     """iree-compile runs for one target while the passes run for the next."""
     jobs: dict[Target, Future[tuple[Module, bytes]]] = {}
     built, failures = {}, dict[Target, Failure]()
-    pool = ThreadPoolExecutor(hardware.usable_cores())
-    try:
+    cores, memory = hardware.usable_cores(), hardware.usable_bytes()
+    with processes.pool(cores if memory is None else max(min(cores, memory // _COMPILER_BYTES), 1)) as pool:
         for target in targets:
             folder = options.dump and options.dump / target.name.replace(":", "-")
             try:
                 with step(f"Lowering for {target.name}"):
                     lowered = pipeline.lower(program, target, folder, options.tuning)
-                jobs[target] = pool.submit(compiler.compile_module, lowered, folder)
+                jobs[target] = pool.submit(_code, lowered, folder, options.cache and not folder)
             except CompileError as error:
                 failures[target] = error
         for target, job in jobs.items():
@@ -97,9 +101,17 @@ def _generate(
                     built[target] = job.result()
             except CompileError as error:
                 failures[target] = error
-    finally:
-        pool.shutdown(cancel_futures=True)
     return built, failures
+
+
+def _code(lowered: pipeline.Lowered, dump: Path | None, cached: bool) -> tuple[Module, bytes]:
+    name = cache.key(compiler.depends_on(lowered)) if cached else None
+    if name and (found := cache.read(name)):
+        return compiler.describe(lowered, found[1:], bool(found[0])), found[1:]
+    module, code = compiler.compile_module(lowered, dump)
+    if name:
+        cache.write(name, bytes([module.workspace]) + code)
+    return module, code
 
 
 def _checked(artifact: Artifact, module: Module, calls: Sequence[Call], options: Options) -> Module:
@@ -108,7 +120,7 @@ def _checked(artifact: Artifact, module: Module, calls: Sequence[Call], options:
     able = {d.description: d for d in found if not isinstance(d, str) and d.features.issuperset(module.requires)}
     for description, device in able.items():
         try:
-            with step(f"Checking {module.target} on {device}"):
+            with step(f"Checking {module.target} on {device}"), residency.bounded(artifact.sections.values()):
                 mismatch = options.check(artifact, device, module, calls)
         except DeviceError as error:  # it may only be too small for this model, and the file is for other machines too
             log.warning("%s", error)

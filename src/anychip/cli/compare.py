@@ -37,8 +37,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if options.trace is not None:
         return _write_traced(options)
-    from anychip.artifact.container import replacing
     from anychip.comparison.exchange import check_destination
+    from anychip.files import replacing
 
     if options.html is not None:
         check_destination(Path(options.html), Path(options.file))

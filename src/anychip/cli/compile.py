@@ -38,6 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--trust-remote-code", action="store_true", help="run the Python code in the model's repository"
     )
     parser.add_argument("--tuning", metavar="FILE", help="what `anychip tune` wrote")
+    parser.add_argument("--no-cache", action="store_true", help="neither read nor write the results of other compiles")
     parser.add_argument("--dump", metavar="DIR", help="write the IR after each pass, and each kernel's PTX or assembly")
 
 
@@ -67,6 +68,7 @@ def run(options: argparse.Namespace) -> int:
         dump=options.dump,
         tuning=options.tuning,
         generate=not options.no_generate,
+        cache=not options.no_cache,
     )
     artifact.save(output, weights=not options.no_weights)
     print(f"{output}: {megabytes(output.stat().st_size)}")

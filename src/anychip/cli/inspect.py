@@ -64,7 +64,7 @@ def _targets(artifact: "anychip.Artifact") -> list[dict[str, Any]]:
             "checked_on": module.checked_on,
             "requires": module.requires,
             "iree": module.iree,
-            "code_bytes": artifact.sections[MODULE + module.target].data.size,
+            "code_bytes": artifact.read(MODULE + module.target, verify=False).size,
             "notes": module.notes,
             "sites": [asdict(site) for site in module.sites],
         }

@@ -17,8 +17,9 @@ from anychip.comparison.results import WITNESS, Run
 from anychip.comparison.tracer import Tracer
 from anychip.comparison.workload import Workload
 from anychip.errors import AnychipError, InputError
+from anychip.loading import load as load_model
+from anychip.loading import opened
 from anychip.progress import step
-from anychip.runtime.model import load as load_model
 from anychip.runtime.parameters import Parameters
 from anychip.weights.checkpoints import Checkpoint
 
@@ -50,7 +51,7 @@ def compare(
     """
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise AnychipError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-    artifact, names = Artifact.open(source), planning.requested(devices)
+    artifact, names = opened(source), planning.requested(devices)
     if text is None and float_model is not None:
         raise InputError("The float model is for measuring on a text. Also give text= (--text).")
     windows = None if text is None else language.windows(artifact, text)

@@ -1,7 +1,6 @@
 """How well a language model predicts a text, beside the float model that it was made from."""
 
 import os
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +10,13 @@ import numpy as np
 
 from anychip.artifact import Artifact
 from anychip.artifact.artifact import TOKENIZER
+from anychip.artifact.tokenizer import read_tokenizer
 from anychip.dtypes import Array
 from anychip.errors import AnychipError, InputError
+from anychip.loading import load
 from anychip.numerics import difference
 from anychip.progress import bar
-from anychip.runtime.model import Model, load
+from anychip.runtime.model import Model
 from anychip.texts import read_text, token_calls
 
 _Logits = Callable[[Array], Array]
@@ -45,11 +46,7 @@ def windows(artifact: Artifact, text: str | os.PathLike[str]) -> list[Array]:
     logits = [spec for spec in signature.outputs if spec.name == "logits" and len(spec.shape) == 3]
     if TOKENIZER not in artifact.sections or not logits or any("decoder" in spec.name for spec in signature.inputs):
         raise InputError("A text is for a quantized causal language model that was compiled with its tokenizer.")
-    try:
-        from tokenizers import Tokenizer
-    except ImportError:
-        raise AnychipError("Reading a text needs tokenizers. Run: pip install tokenizers") from None
-    tokenizer = Tokenizer.from_str(zlib.decompress(artifact.read(TOKENIZER).data).decode())
+    tokenizer = read_tokenizer(artifact)
     found = [call["input_ids"] for call in token_calls(read_text(text), tokenizer, signature)]
     if not (found := [ids for ids in found if ids.shape[1] > 1]):
         raise InputError(f"{text} is too short: it has no token to predict.")

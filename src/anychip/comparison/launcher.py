@@ -18,6 +18,7 @@ from anychip.artifact.container import Section
 from anychip.comparison import results, worker
 from anychip.comparison.results import Run
 from anychip.comparison.workload import Workload
+from anychip.processes import tied
 from anychip.progress import log
 from anychip.runtime.parameters import Parameters
 from anychip.weights.checkpoints import Checkpoint
@@ -76,7 +77,7 @@ class Launcher:
     def _wait(self, folder: Path) -> str | None:
         """Returns how the worker failed, if it did."""
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        command = [sys.executable, "-P", "-c", _COMMAND, str(folder)]
+        command = tied([sys.executable, "-P", "-c", _COMMAND, folder])
         with (folder / "log").open("wb") as output:
             try:
                 status = subprocess.call(

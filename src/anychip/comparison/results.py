@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from anychip.artifact import codec, container
+from anychip.artifact import codec
 from anychip.artifact.tracing import Probe
 from anychip.comparison.digests import Output, Sketch
 from anychip.errors import ArtifactError
+from anychip.files import replacing
 from anychip.weights.recipes import checksum
 
 FORMAT = 1
@@ -73,7 +74,7 @@ def write(path: Path, results: Results) -> None:
 
     table = json.dumps(results, default=plain, separators=(",", ":")).encode()
     body = table + data
-    with container.replacing(path) as file:
+    with replacing(path) as file:
         file.write(_HEADER.pack(_MAGIC, FORMAT, len(table), checksum(body).encode()))
         file.write(body)
 

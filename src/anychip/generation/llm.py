@@ -18,6 +18,7 @@ from anychip.generation.outputs import Completion
 from anychip.generation.pages import PageTable
 from anychip.generation.scheduler import Scheduler
 from anychip.generation.text import TextStream, Vocabulary
+from anychip.loading import opened
 from anychip.paging import MOST_ROWS, PAGE
 from anychip.progress import log
 from anychip.runtime import devices, step_check, verification
@@ -57,7 +58,7 @@ class LLM:
             if value is not None:
                 check_number(name, value, Integral, 1)
         check_number("max_num_seqs", max_num_seqs, Integral, 1, MOST_ROWS)
-        self.artifact = artifact = Artifact.open(source)
+        self.artifact = artifact = opened(source)
         step, main = artifact.step(), Parameters(artifact, weights, False)
         assert artifact.manifest.generation is not None
         self._generation, self.vocabulary = artifact.manifest.generation, Vocabulary(artifact)

@@ -2,14 +2,12 @@
 
 import functools
 import re
-import zlib
 from collections.abc import Sequence
 from itertools import takewhile
 
-from tokenizers import Tokenizer
-
 from anychip.artifact import Artifact
 from anychip.artifact.artifact import TOKENIZER
+from anychip.artifact.tokenizer import read_tokenizer
 from anychip.errors import InputError
 
 _BROKEN = "\ufffd"  # what a decoder gives for part of a character
@@ -22,9 +20,7 @@ class Vocabulary:
     def __init__(self, artifact: Artifact):
         self._artifact, self.tokenizer = artifact, None
         if TOKENIZER in artifact.sections:
-            self.tokenizer = Tokenizer.from_str(zlib.decompress(artifact.read(TOKENIZER).data).decode())
-            self.tokenizer.no_padding()
-            self.tokenizer.no_truncation()
+            self.tokenizer = read_tokenizer(artifact)
 
     def encode(self, text: str, special: bool = True) -> list[int]:
         """`special` adds what the model expects around a text, such as its start token."""

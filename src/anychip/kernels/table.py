@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from anychip.errors import CompileError
+from anychip.files import replacing
 from anychip.kernels import sites
 from anychip.targets import Target
 
@@ -79,10 +80,5 @@ class Table:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Atomically, with a line for each entry."""
         lines = ",\n".join(json.dumps(asdict(entry)) for entry in self.entries)
-        partial = Path(f"{path}.{os.getpid()}.part")
-        try:
-            partial.write_text(f'{{"format": {FORMAT}, "entries": [\n{lines}\n]}}\n', "utf-8")
-            partial.replace(path)
-        except OSError as error:
-            partial.unlink(missing_ok=True)
-            raise CompileError(f"Cannot write {path}: {error.strerror}.") from error
+        with replacing(Path(path), CompileError) as file:
+            file.write(f'{{"format": {FORMAT}, "entries": [\n{lines}\n]}}\n'.encode())

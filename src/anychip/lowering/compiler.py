@@ -1,7 +1,6 @@
 """Run iree-compile in a process of its own, and put its failures into a few lines."""
 
 import re
-import subprocess
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 from iree.compiler import ir
 from iree.compiler.tools.binaries import find_tool
 
+from anychip import processes
 from anychip.artifact.manifest import Module
 from anychip.errors import CompileError
 from anychip.kernels.launch import Launch, Ptx
@@ -33,19 +33,34 @@ _FLAGS = (
 )
 
 
-def compile_module(lowered: Lowered, dump: Path | None = None) -> tuple[Module, bytes]:
+def generate(lowered: Lowered, dump: Path | None = None) -> tuple[bytes, bool]:
+    """The code, and whether it takes a workspace."""
     try:
-        code = _generate(lowered, dump)
+        return _generate(lowered, dump), lowered.workspace
     except CompileError:
         if not lowered.workspace:
             raise
-        # IREE 3.14 cannot place every program in a workspace. Each call then allocates its own.
-        lowered = replace(lowered, workspace=False)
-        code = _generate(lowered, dump)
+    # IREE 3.14 cannot place every program in a workspace. Each call then allocates its own.
+    return _generate(replace(lowered, workspace=False), dump), False
+
+
+def depends_on(lowered: Lowered) -> list[object]:
+    """All that `generate` reads, as plain values."""
+    target, kernels = lowered.target, [(name, repr(each.code)) for name, each in lowered.launches.items()]
+    options = lowered.workspace, lowered.scheduled_results, lowered.donated
+    return [target.name, target.plain, target.flags, lowered.flags, options, lowered.mlir, kernels]
+
+
+def describe(lowered: Lowered, code: bytes, workspace: bool) -> Module:
     target = lowered.target
     requires = tuple(sorted(target.requires | spirv.features(code)))
     module = Module(target.name, requires, target.rank, VERSION, lowered.bindings, lowered.sites)
-    return replace(module, plain=target.plain, workspace=lowered.workspace, kernel_sites=lowered.kernel_sites), code
+    return replace(module, plain=target.plain, workspace=workspace, kernel_sites=lowered.kernel_sites)
+
+
+def compile_module(lowered: Lowered, dump: Path | None = None) -> tuple[Module, bytes]:
+    code, workspace = generate(lowered, dump)
+    return describe(lowered, code, workspace), code
 
 
 def compile_alone(launch: Launch, target: Target) -> bytes:
@@ -89,7 +104,7 @@ def _between_halves(source: str, lowered: Lowered) -> str:
 def _run(lowered: Lowered, source: str, *flags: str) -> bytes:
     command = [find_tool("iree-compile"), "-", *_FLAGS, *lowered.target.flags, *lowered.flags, *flags]
     command += ["--iree-torch-externalize-transients"] if lowered.workspace else []
-    process = subprocess.run(command, input=source.encode(), capture_output=True, check=False)
+    process = processes.run(command, source.encode())
     if process.returncode:
         report = process.stderr.decode(errors="replace")
         log.debug("%s", report[:20_000])
@@ -101,6 +116,7 @@ def _explain(lowered: Lowered, report: str, status: int) -> str:
     target = lowered.target.name
     first = re.search(r"error: (.*)", report)
     cause = re.split(r": %| : \(", first[1])[0][:200] if first else f"iree-compile crashed with status {status}"
+    cause += ", as it does when memory runs out" * (status == -9)
     line = re.search(rf"{OPS_FILE}:(\d+)", report)
     if line is None:
         return (

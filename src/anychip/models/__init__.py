@@ -14,9 +14,12 @@ from torch.export import ExportedProgram
 
 from anychip.errors import CompileError
 from anychip.frontend.subject import Subject
+from anychip.models import onnx
 from anychip.models.reshaping import Shapes, reshape
 
-_KINDS = "an nn.Module, an ExportedProgram, a Hugging Face id or folder, a .pt2 or .anychip file, or file.py:function"
+_KINDS = (
+    "an nn.Module, an ExportedProgram, a Hugging Face id or folder, a .pt2, .onnx or .anychip file, or file.py:function"
+)
 
 
 def resolve(
@@ -39,11 +42,13 @@ def resolve(
         else:
             model = _open(name, remote_code)
         name = Path(name).name if Path(name.partition(".py:")[0]).exists() or script else name
-    if not isinstance(model, nn.Module | ExportedProgram):
+    if not isinstance(model, nn.Module | ExportedProgram | Path):
         raise CompileError(f"Cannot compile a {type(model).__name__}. A model is {_KINDS}.")
     if isinstance(args, Mapping) and kwargs is None:
         args, kwargs = (), args
     args = () if args is None else tuple(args) if isinstance(args, tuple | list) else (args,)
+    if isinstance(model, Path):
+        return onnx.subject(model, name, args, kwargs or {}, dynamic_shapes, shapes)
     if isinstance(model, ExportedProgram):
         # Its own example has the structure, and the order of keywords, that it was traced with.
         args, kwargs = model.example_inputs or (args, kwargs)
@@ -61,13 +66,16 @@ def is_transformers(model: Any) -> bool:
 
 
 def _open(name: str, remote_code: bool) -> Any:
+    """A module, a program, or the path of an ONNX file."""
     path = Path(name)
+    if path.suffix.lower() == ".onnx":
+        return path
     if path.suffix == ".pt2":
         try:
             return torch.export.load(path)
         except Exception as error:
             raise CompileError(f"Cannot read {name} as a program saved by torch.export.save: {error}") from error
-    if path.is_file() or path.suffix in (".py", ".onnx"):
+    if path.is_file() or path.suffix == ".py":
         raise CompileError(f"Cannot compile {name}. A model is {_KINDS}.")
     from anychip.models import hub
 

@@ -1,7 +1,6 @@
 """Time each dispatch. IREE 3.14's Python bindings cannot, so except on CUDA its command-line tools run the module."""
 
 import json
-import subprocess
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
@@ -10,6 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from anychip import processes
 from anychip.artifact.artifact import MODULE
 from anychip.dtypes import short_name
 from anychip.errors import DeviceError
@@ -85,10 +85,11 @@ def write_call(model: Model, target: str, parameters: Parameters, inputs: Mappin
 
 def _tool(folder: Path, name: str, *arguments: str) -> str:
     path = Path(*import_module("iree._runtime_libs").__path__, name)
-    process = subprocess.run([path, *arguments], cwd=folder, capture_output=True, text=True, check=False)
+    process = processes.run([path, *arguments], folder=folder)
     if process.returncode:
-        raise DeviceError(f"Cannot profile: {name} failed with status {process.returncode}. {process.stderr[:300]}")
-    return process.stdout
+        report = process.stderr[:300].decode(errors="replace")
+        raise DeviceError(f"Cannot profile: {name} failed with status {process.returncode}. {report}")
+    return process.stdout.decode()
 
 
 def _calls(rows: Sequence[dict[str, Any]]) -> list[list[Dispatch]]:

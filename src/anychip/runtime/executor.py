@@ -26,6 +26,11 @@ from anychip.runtime.workspace import Workspace
 _IREE = version.VERSION.partition("rc")[0]  # a release keeps the name of the candidate that it was
 
 
+def stale(artifact: Artifact) -> list[Module]:
+    """The modules that another release of IREE built."""
+    return [module for module in artifact.manifest.modules if module.iree != _IREE]
+
+
 class _Lost(DeviceError):
     pass
 
@@ -52,8 +57,9 @@ class Executor:
     def __init__(self, artifact: Artifact, device: Device, module: Module, parameters: Parameters, threads: int | None):
         if module.iree != _IREE:
             raise ArtifactError(
-                f"{artifact} was built with IREE {module.iree}, and {_IREE} is installed. Rebuild it with"
-                f" `anychip compile {artifact.path or 'FILE'} -o FILE`; the original model is not needed."
+                f"{artifact} was built with IREE {module.iree}, and {_IREE} is installed. Where anychip's"
+                f" compiler is installed, run `anychip compile {artifact.path or 'FILE'} -o FILE`; the original model"
+                " is not needed."
             )
         self.device, self.module = device, module
         self.signature = signature = artifact.manifest.program.signature

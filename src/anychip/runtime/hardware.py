@@ -47,6 +47,16 @@ def usable_cores() -> int:
     return cores
 
 
+def usable_bytes() -> int | None:
+    """The memory that this process could still take, capped by its container's limit."""
+    free = [int(kilobytes) << 10 for kilobytes in re.findall(r"MemAvailable:\s*(\d+)", _read("/proc/meminfo"))]
+    for limit, report in (("memory.max", "memory.stat"), ("memory/memory.limit_in_bytes", "memory/memory.stat")):
+        most = _read(f"/sys/fs/cgroup/{limit}").strip()
+        used = re.search(r"^(?:anon|total_rss) (\d+)", _read(f"/sys/fs/cgroup/{report}"), re.M)
+        free += [int(most) - int(used[1])] if most.isdigit() and used else []
+    return min(free, default=None)
+
+
 def stack_bytes() -> int:
     """Of the calling thread, or 0 where we cannot tell."""
     system = ctypes.CDLL(None) if os.name == "posix" else None

@@ -1,6 +1,5 @@
-"""`load`, and the model that it returns."""
+"""The model that `load` returns."""
 
-import os
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, Self
@@ -20,34 +19,22 @@ from anychip.runtime.transfers import Transfer
 from anychip.weights.checkpoints import Checkpoint
 
 
-def load(
-    source: str | os.PathLike[str] | Artifact,
-    device: str = "auto",
-    weights: Checkpoint | None = None,
-    threads: int | None = None,
-    *,
-    check: bool = True,
-    verify_weights: bool = True,
+def start(
+    artifact: Artifact, device: str, weights: Checkpoint | None, threads: int | None, check: bool, verify_weights: bool
 ) -> "Model":
-    """Load a compiled model on `device`: "auto", "cpu", "cuda", "cuda:1", "rocm", "vulkan" or "metal".
-
-    `weights` replaces the file's own: a safetensors file, a model folder, or a mapping such as a `state_dict()`.
-    `check=False` skips the replay of the reference on a device that has not been checked yet, and
-    `verify_weights=False` skips the weights' checksums.
-    """
+    """The arguments are those of `anychip.load`."""
     devices.check_threads(threads)
-    artifact = Artifact.open(source)
     options = devices.candidates(artifact, device)
     parameters = Parameters(artifact, weights, verify_weights)
 
-    def start(chosen: devices.Device, module: Any) -> Model:
+    def start_on(chosen: devices.Device, module: Any) -> Model:
         executor = Executor(artifact, chosen, module, parameters, threads)
         replay = partial(verification.first_mismatch, executor)
         status = verification.verify(artifact, chosen, module, parameters, replay) if check else "unchecked"
         log.info("Using %s with the code for %s: %s", chosen, module.target, status)
         return Model(artifact, executor, status)
 
-    return devices.first_that_works(options, device, start)
+    return devices.first_that_works(options, device, start_on)
 
 
 class Model:

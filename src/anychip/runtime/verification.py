@@ -1,15 +1,14 @@
 """Replay the file's reference on a device that the compile did not check, once for each file and device."""
 
-import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from anychip.artifact import Artifact
 from anychip.artifact.manifest import Module
 from anychip.artifact.reference import Answer, Call, stored_calls
 from anychip.errors import InputError, MismatchError
+from anychip.files import cache_folder
 from anychip.numerics import rounding_noise, tolerance_for
 from anychip.progress import log, step
 from anychip.runtime import devices
@@ -41,9 +40,9 @@ def verify(artifact: Artifact, device: devices.Device, module: Module, parameter
         return "checked when compiled"
     verdict = "checked against PyTorch's reference" if own_weights else "checked against the CPU"
     key = [artifact.identity, fingerprint, module.target, device.description, module in manifest.modules]
-    marker = _cache() / checksum(repr(key).encode())
+    marker = checksum(repr(key).encode())
     with suppress(OSError):
-        if marker.exists():
+        if (cache_folder("checked") / marker).exists():
             return verdict
     calls = stored_calls(artifact) if own_weights else cpu_calls(artifact, parameters, device)
     if not calls:
@@ -57,8 +56,7 @@ def verify(artifact: Artifact, device: devices.Device, module: Module, parameter
             "Use another device, or update this one's driver. check=False (--no-check) runs it anyway."
         )
     with suppress(OSError):  # with a read-only home, the check runs on every load
-        marker.parent.mkdir(parents=True, exist_ok=True)
-        marker.touch()
+        (cache_folder("checked") / marker).touch()
     return verdict
 
 
@@ -83,7 +81,3 @@ def cpu_calls(artifact: Artifact, parameters: Parameters, device: devices.Device
         ]
         calls.append(replace(call, answers=answers))
     return calls
-
-
-def _cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "anychip", "checked")

@@ -9,6 +9,7 @@ from typing import Any
 
 from anychip import kernels
 from anychip.kernels.sites import Site
+from anychip.processes import tied
 from anychip.runtime import hardware
 from anychip.targets import Target
 
@@ -25,7 +26,9 @@ def compiling(sites: Sequence[Site], target: Target) -> Iterator[None]:
     with ExitStack() as stack:
         for _ in range(min(count, len(work))):
             quiet = subprocess.DEVNULL  # the race reports what fails
-            process = stack.enter_context(subprocess.Popen(_COMMAND, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet))
+            process = stack.enter_context(
+                subprocess.Popen(tied(_COMMAND), stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)
+            )
             stack.callback(process.kill)
             inputs.append(process.stdin)
         for number, pipe in enumerate(inputs):

@@ -58,8 +58,11 @@ def replay(recipe: Recipe, source: Callable[[str], Array]) -> Array:
     inputs = [replay(part, source) for part in recipe.inputs]
     if recipe.step == "quantize":
         require_finite(inputs[0], recipe.source_names())
-    with np.errstate(all="ignore"):  # as in PyTorch, a NaN in the weights gives a NaN in the result
-        made = _STEPS[recipe.step](*inputs, **recipe.options)
+    try:
+        with np.errstate(all="ignore"):  # as in PyTorch, a NaN in the weights gives a NaN in the result
+            made = _STEPS[recipe.step](*inputs, **recipe.options)
+    except (TypeError, ValueError, KeyError) as error:
+        raise ArtifactError(f"This file's step {recipe.step!r} is damaged: {error}. Compile it again.") from error
     converted = _convert(made, recipe)
     if recipe.step == "cast" and np.linalg.norm(converted - made) > _MOST_LOST * np.linalg.norm(made):
         name = recipe.source_names()[0]

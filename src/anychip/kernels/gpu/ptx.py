@@ -2,11 +2,11 @@
 
 import hashlib
 import re
-import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from anychip import processes
 from anychip.targets.target import TritonChip
 
 SCRATCH_ALIGNMENT = 128  # of a TMA descriptor; IREE's buffers promise only 64
@@ -80,7 +80,7 @@ def assemble(text: str) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(text)
         command = [tool.path, "--gpu-name=sm_90a", "kernel.ptx", "-o", "kernel.cubin"]
-        subprocess.run(command, cwd=folder, check=True, capture_output=True)
+        processes.run(command, folder=Path(folder)).check_returncode()
         cubin = Path(folder, "kernel.cubin").read_bytes()
     cache.put(cubin, "kernel.cubin")
     return cubin

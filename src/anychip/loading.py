@@ -1,0 +1,52 @@
+"""`anychip.load`: open a file, rebuild the code that another IREE made, and start it on a device."""
+
+import os
+from dataclasses import replace
+from importlib.util import find_spec
+
+from anychip.artifact import Artifact
+from anychip.errors import ArtifactError, CompileError
+from anychip.progress import log
+from anychip.runtime import devices, model
+from anychip.runtime.executor import stale
+from anychip.targets import TARGETS
+from anychip.weights.checkpoints import Checkpoint
+
+
+def load(
+    source: str | os.PathLike[str] | Artifact,
+    device: str = "auto",
+    weights: Checkpoint | None = None,
+    threads: int | None = None,
+    *,
+    check: bool = True,
+    verify_weights: bool = True,
+) -> model.Model:
+    """Load a compiled model on `device`: "auto", "cpu", "cuda", "cuda:1", "rocm", "vulkan" or "metal".
+
+    `weights` replaces the file's own: a safetensors file, a model folder, or a mapping such as a `state_dict()`.
+    `check=False` skips the replay of the reference on a device that has not been checked yet, and
+    `verify_weights=False` skips the weights' checksums.
+    """
+    return model.start(opened(source), device, weights, threads, check, verify_weights)
+
+
+def opened(source: str | os.PathLike[str] | Artifact) -> Artifact:
+    """With code that the installed IREE runs, for the devices here, if the compiler is there. No file is changed."""
+    artifact = Artifact.open(source)
+    usable = [
+        module
+        for module in stale(artifact)
+        if module.target in TARGETS
+        and any(not isinstance(d, str) and d.features.issuperset(module.requires) for d in devices.find(module.backend))
+    ]
+    if not usable or find_spec("iree.compiler") is None:
+        return artifact
+    from anychip.build import rebuild
+
+    built, name = f"{artifact} was built with IREE {usable[0].iree}", artifact.path or "FILE"
+    log.warning("%s, so its code is being built again. To keep that, run `anychip compile %s -o FILE`.", built, name)
+    try:
+        return replace(rebuild(artifact, usable), path=artifact.path)
+    except CompileError as error:
+        raise ArtifactError(f"{built}, and its code cannot be built again. {error}") from error

@@ -1,0 +1,43 @@
+"""An ONNX file as a PyTorch module, so that it goes through the same export and passes as any other."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from anychip.frontend.subject import Subject
+from anychip.models.reshaping import Shapes, reshape
+from anychip.progress import step
+
+
+def subject(
+    path: Path, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any], axes: Any, shapes: Shapes | None
+) -> Subject:
+    from anychip.models.onnx import inputs, reading, runtime
+    from anychip.models.onnx.network import network
+
+    with step(f"Loading {name}"):
+        model = reading.read(path)
+        module = network(model, path.parent)
+    declared = inputs.declared(model.graph)
+    example = inputs.example(model.graph, declared, args, kwargs)
+    if isinstance(axes, tuple | list):
+        axes = dict(zip(example, axes, strict=False))
+    found = Subject(name, module, (), example, inputs.dynamic_axes(declared) if axes is None else axes)
+    found = reshape(found, inputs.with_followers(declared, shapes)) if shapes else found
+    with step("Checking the translation against ONNX Runtime"):
+        runtime.compare(path, module, {each.name: found.kwargs[key] for key, each in declared.items()})
+    _adopt_folder(module, path)
+    return replace(found, fills=inputs.fills(declared))
+
+
+def _adopt_folder(module: Any, path: Path) -> None:
+    """A file that was exported from transformers has the config and the tokenizer beside it, or above `onnx/`."""
+    for folder in (path.parent, *[path.absolute().parent.parent] * (path.absolute().parent.name == "onnx")):
+        with suppress(OSError, ValueError, TypeError):
+            module.config = SimpleNamespace(**json.loads((folder / "config.json").read_bytes()))
+            module.name_or_path = str(folder)
+            return

@@ -1,0 +1,124 @@
+"""The inputs that an ONNX graph declares, and examples of them."""
+
+import keyword
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anychip.dtypes import torch_dtype
+from anychip.errors import CompileError
+from anychip.frontend.examples import own_tensor
+from anychip.frontend.subject import Axis
+from anychip.models.onnx.reading import check_type
+from anychip.models.reshaping import Shapes
+
+_BATCH, _LENGTH, _SIDE = 3, 67, 224  # for axes that are dynamic
+_FILLS = {"attention_mask": 1, "token_type_ids": 0}
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    dtype: str
+    shape: tuple[int | str | None, ...] | None
+
+
+def identifier(name: str) -> str:
+    plain = re.sub(r"\W+", "_", name, flags=re.ASCII)
+    return plain if plain.isidentifier() and not keyword.iskeyword(plain) and plain != "self" else f"input_{plain}"
+
+
+def declared(graph: Any) -> dict[str, Input]:
+    """By the name of `forward`'s parameter."""
+    found: dict[str, Input] = {}
+    weights = {tensor.name for tensor in graph.initializer}
+    for value in (value for value in graph.input if value.name not in weights):
+        kind, key = value.type.tensor_type, identifier(value.name)
+        while key in found:
+            key += "_"
+        sizes = tuple(
+            dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param.strip("?") or None
+            for dim in kind.shape.dim
+        )
+        found[key] = Input(
+            value.name, check_type(kind.elem_type, value.name), sizes if kind.HasField("shape") else None
+        )
+    return found
+
+
+def dynamic_axes(inputs: Mapping[str, Input]) -> dict[str, dict[int, Axis]]:
+    return {
+        key: {
+            n: Axis(size and identifier(size)) for n, size in enumerate(each.shape or ()) if not isinstance(size, int)
+        }
+        for key, each in inputs.items()
+    }
+
+
+def with_followers(inputs: Mapping[str, Input], shapes: Shapes) -> Shapes:
+    """A size that is given for one input goes for every input that has all its dynamic axes' names."""
+    given = {key if key in inputs else identifier(key): sizes for key, sizes in shapes.items()}
+    by_name = {
+        name: size
+        for key, sizes in given.items()
+        for name, size in zip((inputs[key].shape if key in inputs else None) or (), sizes, strict=False)
+        if isinstance(name, str)
+    }
+    followers = {
+        key: [by_name[size] if size in by_name else size if isinstance(size, int) else (1, None) for size in each.shape]
+        for key, each in inputs.items()
+        if each.shape and by_name.keys() & set(each.shape)
+    }
+    return {**followers, **given}
+
+
+def fills(inputs: Mapping[str, Input]) -> dict[str, int]:
+    ids = inputs.get("input_ids")
+    return {key: fill for key, fill in _FILLS.items() if ids and key in inputs and inputs[key].shape == ids.shape}
+
+
+def example(
+    graph: Any, inputs: Mapping[str, Input], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> dict[str, Tensor]:
+    """What was given, and made-up values for the rest."""
+    keys = {each.name: key for key, each in inputs.items()}
+    given = dict(zip(inputs, args, strict=False)) | {keys.get(name, name): value for name, value in kwargs.items()}
+    if len(args) > len(inputs) or given.keys() - inputs.keys():
+        raise CompileError(f"The example inputs do not fit the model, which takes ({', '.join(inputs)}).")
+    found = {
+        key: torch.as_tensor(own_tensor(value, None)).to(torch_dtype(inputs[key].dtype)) for key, value in given.items()
+    }
+    sizes = {
+        name: size for key, x in found.items() for name, size in zip(inputs[key].shape or (), x.shape, strict=False)
+    }
+    random = torch.Generator().manual_seed(0)
+    for key, each in inputs.items():
+        if key in found:
+            continue
+        if each.shape is None:
+            raise CompileError(f"The model does not say what shape {key} has. Give an example of it in Python.")
+        usual = [_BATCH, *[_SIDE if len(each.shape) == 4 and each.shape[1] in (1, 3) else _LENGTH] * len(each.shape)]
+        shape = [
+            size if isinstance(size, int) else sizes.setdefault(size, guess) if size else guess
+            for size, guess in zip(each.shape, usual, strict=False)
+        ]
+        found[key] = _invented(graph, each, shape, random)
+    return {key: found[key] for key in inputs}
+
+
+def _invented(graph: Any, each: Input, shape: list[int], random: torch.Generator) -> Tensor:
+    dtype = torch_dtype(each.dtype)
+    if "mask" in each.name:
+        mask = torch.ones(shape, dtype=dtype)
+        if len(shape) == 2:
+            mask[1:, (shape[1] + 1) // 2 :] = 0
+        return mask
+    if dtype.is_floating_point:
+        return torch.randn(shape, generator=random).to(dtype)
+    rows = {tensor.name: tensor.dims[0] for tensor in graph.initializer if tensor.dims}
+    lookups = (node.input[0] for node in graph.node if node.op_type == "Gather" and node.input[1] == each.name)
+    return torch.randint(min((rows[t] for t in lookups if t in rows), default=2), shape, generator=random).to(dtype)

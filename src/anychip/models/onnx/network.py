@@ -1,0 +1,172 @@
+"""A module that runs an ONNX graph. Each node is a submodule, so that errors and reports name it."""
+
+import inspect
+import re
+from collections import ChainMap
+from collections.abc import Iterator, MutableMapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor, nn
+
+from anychip.dtypes import Array, is_float, to_torch, torch_dtype
+from anychip.errors import AnychipError, CompileError
+from anychip.models.onnx import elementwise, folding, inputs, layers, moves, reading, recurrent, reductions, windows
+from anychip.models.onnx.registry import OPS, Context, Value
+
+_FAMILIES = elementwise, layers, moves, recurrent, reductions, windows  # importing one registers its ops
+_FOLDED, _FEW = 4096, 8  # the most integers, and floats, in a tensor that size arithmetic may read
+_QUANTIZED = re.compile("Quantize|quantize|Integer|QLinear|NBits")
+
+
+class _Node(nn.Module):
+    def __init__(self, node: Any, opset: int, attributes: dict[str, Any]):
+        super().__init__()
+        self.kind, self.label, self.opset, self.attributes = node.op_type, node.name, opset, attributes
+        self.reads, self.writes = list(node.input), list(node.output)
+
+    def forward(self, given: list[Value | None], types: dict[str, torch.dtype]) -> list[Value]:
+        try:
+            made = folding.fold(self.kind, given, self.attributes)
+            if made is None:
+                made = OPS[self.kind](given, self.attributes, Context(self.opset, self.writes, types))
+            results = list(made) if isinstance(made, tuple | list) else [made]
+            if any(self.writes[len(results) :]):
+                raise NotImplementedError(f"only {len(results)} of its outputs can be computed")
+        except AnychipError:
+            raise
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0][:200].rstrip(".")
+            raise CompileError(
+                f"Cannot translate the {self.kind} node {self.label or self.writes[0]}: {reason}.\n"
+                "If the inputs' sizes are the cause, give --shape. Otherwise compile the PyTorch model."
+            ) from error
+        return results
+
+
+class _Graph:
+    """The steps of a graph or of a branch. Its nodes and weights belong to `root`."""
+
+    def __init__(self, graph: Any, root: nn.Module, opset: int, folder: Path):
+        self.known: dict[str, Array] = {}
+        self.held: dict[str, tuple[nn.Module, str]] = {}
+        self.steps: list[_Node] = []
+        self.results = [value.name for value in graph.output]
+        sizing = {name for node in _nodes(graph) if node.op_type in ("Resize", "Upsample") for name in node.input[1:]}
+        for tensor in graph.initializer:
+            value = reading.array(tensor, folder)
+            self._keep(root, tensor.name, value, is_float(value.dtype) and value.ndim > 0 and tensor.name not in sizing)
+        for node in graph.node:
+            attributes = {each.name: _attribute(each, root, opset, folder) for each in node.attribute}
+            if node.op_type == "Constant":
+                ((kind, value),) = attributes.items()
+                self._keep(root, node.output[0], np.asarray(value, np.float32 if "float" in kind else None), False)
+                continue
+            self.steps.append(_Node(node, opset, attributes))
+            owner, name = _place(root, node.name or node.op_type)
+            owner.add_module(name, self.steps[-1])
+
+    def _keep(self, root: nn.Module, name: str, value: Array, weight: bool) -> None:
+        if not weight and value.size <= (_FEW if is_float(value.dtype) else _FOLDED):
+            self.known[name] = value
+            return
+        owner, attribute = self.held[name] = _place(root, name)
+        if weight:
+            owner.register_parameter(attribute, nn.Parameter(to_torch(value), requires_grad=False))
+        else:
+            owner.register_buffer(attribute, to_torch(value), persistent=False)
+
+    def run(self, outer: MutableMapping[str, Any], types: dict[str, torch.dtype]) -> list[Value]:
+        values = ChainMap[str, Any]({**self.known, "": None}, outer)
+        values.update({name: getattr(*place) for name, place in self.held.items()})
+        for node in self.steps:
+            given = [values[name] for name in node.reads]
+            if node.kind != "If":
+                results = node(given, types)
+            elif isinstance(given[0], Tensor):
+                raise CompileError(
+                    f"The If node {node.label} decides by a tensor's values, which one compiled graph cannot follow."
+                    " Export the model with that decision made."
+                )
+            else:
+                results = node.attributes["then_branch" if given[0].item() else "else_branch"].run(values, types)
+            values.update({name: value for name, value in zip(node.writes, results, strict=False) if name})
+        return [values[name] for name in self.results]
+
+
+def network(model: Any, folder: Path) -> nn.Module:
+    """Called with the graph's inputs, it returns a dict of its outputs."""
+    _check_ops(model.graph)
+    declared = inputs.declared(model.graph)
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    signature = inspect.Signature([inspect.Parameter(name, kind) for name in ("self", *declared)])
+
+    class Onnx(nn.Module):
+        def forward(self, *args: Tensor, **kwargs: Tensor) -> dict[str, Tensor]:
+            given = signature.bind(self, *args, **kwargs).arguments
+            types = {name: self.get_buffer(f"like_{name}").dtype for name in ("f32", "f16", "bf16")}
+            graph: _Graph = vars(self)["onnx_graph"]
+            results = graph.run({each.name: given[key] for key, each in declared.items()}, types)
+            return dict(zip(graph.results, map(Context(0, [], types).tensor, results), strict=True))
+
+        forward.__signature__ = signature  # type: ignore[attr-defined]
+
+    module: Any = Onnx()
+    for name in ("f32", "f16", "bf16"):  # `dtype=` converts these too, and casts and constants follow them
+        module.register_buffer(f"like_{name}", torch.zeros(0, dtype=torch_dtype(name)), persistent=False)
+    module.onnx_graph = module.config = module.name_or_path = ""  # so that no weight takes these names
+    opset = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0)
+    if opset < 7:
+        raise CompileError(f"The model is of opset {opset}. Bring it to 7 or later with onnx.version_converter.")
+    module.onnx_graph = _Graph(model.graph, module, opset, folder)
+    return module  # type: ignore[no-any-return]
+
+
+def _nodes(graph: Any) -> Iterator[Any]:
+    for node in graph.node:
+        yield node
+        yield from (inner for each in node.attribute if each.HasField("g") for inner in _nodes(each.g))
+
+
+def _check_ops(graph: Any) -> None:
+    names = {f"{node.domain}.{node.op_type}".removeprefix("ai.onnx.").lstrip(".") for node in _nodes(graph)}
+    if missing := ", ".join(sorted(names - OPS.keys() - {"Constant", "If"})):
+        way_out = (
+            "Compile the float model, with --quantize."
+            if _QUANTIZED.search(missing)
+            else "Export it without ONNX Runtime's optimisations."
+            if "com.microsoft" in missing
+            else "Compile the PyTorch model, or export it without them."
+        )
+        raise CompileError(f"The model has ONNX ops that anychip lacks: {missing}.\n{way_out}")
+
+
+def _attribute(attribute: Any, root: nn.Module, opset: int, folder: Path) -> Any:
+    if attribute.HasField("g"):
+        return _Graph(attribute.g, root, opset, folder)
+    if attribute.HasField("t"):
+        return reading.array(attribute.t, folder)
+    value = onnx.helper.get_attribute_value(attribute)
+    if attribute.strings:
+        return [text.decode() for text in value]
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def _place(root: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """The module and the free attribute that stand for `name`, in which dots and slashes nest."""
+    *path, last = [re.sub(r"[^\w:-]", "_", part, flags=re.ASCII) for part in re.split("[./]", name) if part] or ["_"]
+    for part in path:
+        while hasattr(root, part) and type(getattr(root, part)) is not nn.Module:
+            part += "_"
+        if not hasattr(root, part):
+            root.add_module(part, nn.Module())
+        root = getattr(root, part)
+    free = last
+    while hasattr(root, free):
+        free = (
+            f"{last}_{len(root._modules) + len(root._parameters) + len(root._buffers)}" if free == last else f"{free}_"
+        )
+    return root, free

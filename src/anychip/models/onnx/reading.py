@@ -1,0 +1,65 @@
+"""Read an ONNX file and its tensors."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import external_data_helper, inliner, numpy_helper
+
+from anychip.dtypes import Array, short_name
+from anychip.errors import CompileError
+
+
+def read(path: Path) -> Any:
+    """Without its external data, which `array` reads one tensor at a time."""
+    try:
+        model = onnx.load_model(path, "protobuf", load_external_data=False)
+        if not model.graph.output:
+            raise ValueError("it has no graph")
+        return inliner.inline_local_functions(model) if model.functions else model
+    except Exception as error:  # protobuf has kinds of its own
+        raise CompileError(f"Cannot read {path} as ONNX: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def external_files(path: Path) -> list[Path]:
+    entries = (entry for tensor in external_data_helper._get_all_tensors(read(path)) for entry in tensor.external_data)
+    return sorted({path.parent / entry.value for entry in entries if entry.key == "location"})
+
+
+def array(tensor: Any, folder: Path) -> Array:
+    """Empties `tensor`, so that the model is not held twice."""
+    check_type(tensor.data_type, tensor.name)
+    try:
+        if external_data_helper.uses_external_data(tensor):
+            return _external(tensor, folder)
+        found: Array = numpy_helper.to_array(tensor).copy()
+    except (OSError, ValueError) as error:
+        raise CompileError(
+            f"Cannot read the tensor {tensor.name}: {error}. Keep the model's data files in its folder."
+        ) from error
+    tensor.ClearField("raw_data")
+    return found
+
+
+def _external(tensor: Any, folder: Path) -> Array:
+    """ONNX's own reader refuses links, and each file in Hugging Face's cache is one."""
+    info = external_data_helper.ExternalDataInfo(tensor)
+    if Path(info.location).is_absolute() or ".." in Path(info.location).parts:
+        raise ValueError(f"{info.location} is outside the model's folder")
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    path, offset, size = folder / info.location, info.offset or 0, math.prod(tensor.dims) * dtype.itemsize
+    if not 0 <= offset <= offset + size <= path.stat().st_size:
+        raise ValueError(f"{info.location} is cut short")
+    found: Array = np.fromfile(path, np.uint8, size, offset=offset).view(dtype).reshape(tensor.dims)
+    return found
+
+
+def check_type(code: int, name: str) -> str:
+    """Our name for one of ONNX's element types."""
+    known = code in onnx.helper.get_all_tensor_dtypes()
+    if found := known and short_name(onnx.helper.tensor_dtype_to_np_dtype(code)):
+        return found
+    kind = onnx.TensorProto.DataType.Name(code) if known else "not a tensor type"
+    raise CompileError(f"The type of {name} is {kind}, which anychip lacks. Export the model with another type.")
