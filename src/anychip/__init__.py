@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from anychip.generation import LLM, Completion
     from anychip.loading import load
     from anychip.runtime.model import Model
+    from anychip.tasks import Pipeline
     from anychip.tuning import tune
     from anychip.weights.schemes import Quantization
 
@@ -35,6 +36,7 @@ __all__ = [
     "InputError",
     "MismatchError",
     "Model",
+    "Pipeline",
     "Quantization",
     "WeightsError",
     "compare",
@@ -51,6 +53,7 @@ _HOMES = {
     "Completion": "generation",
     "LLM": "generation",
     "Model": "runtime.model",
+    "Pipeline": "tasks",
     "Quantization": "weights.schemes",
     "load": "loading",
     "tune": "tuning",

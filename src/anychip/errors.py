@@ -10,7 +10,7 @@ class CompileError(AnychipError):
 
 
 class RefusalError(CompileError):
-    """The cause is in the weights or the data, so compiling in another way would not help."""
+    """The cause is in the weights, the data or an extension, so compiling in another way would not help."""
 
 
 class ArtifactError(AnychipError):

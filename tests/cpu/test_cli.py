@@ -1,4 +1,5 @@
 import json
+import shlex
 import subprocess
 import sys
 
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 from harness import CPU
 
+from anychip import cli
 from anychip.cli import main
 
 SCRIPT = """
@@ -92,3 +94,21 @@ def test_loading_imports_neither_torch_nor_the_compiler(file):
     )
     done = subprocess.run([sys.executable, "-c", program, file], capture_output=True, text=True, check=True)
     assert (done.stdout, done.stderr) == ("[]\n", "")
+
+
+@pytest.mark.parametrize("name", cli._COMMANDS)
+def test_the_examples_in_the_help_are_valid(capsys, name):
+    with pytest.raises(SystemExit, match="0"):
+        main([name, "--help"])
+    examples = capsys.readouterr().out.partition("examples:\n")[2].splitlines()
+    parsed = [cli._parser().parse_args(shlex.split(line.partition(">")[0])[1:]) for line in examples]
+    assert parsed[0].run.__module__ == f"anychip.cli.{name}"
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"), [("insp", "inspect"), ("compile --dty", "--dtype"), ("run --device vu", "vulkan")]
+)
+def test_completion_in_bash(capsys, typed, offered):
+    assert main(["completion", "bash"]) == 0
+    ask = f"COMP_WORDS=(anychip {typed}); COMP_CWORD={len(typed.split())}; _shtab_anychip; echo ${{COMPREPLY[*]}}"
+    assert subprocess.check_output(["bash", "-c", f"{capsys.readouterr().out}\n{ask}"], text=True).split() == [offered]

@@ -17,8 +17,7 @@ from anychip.artifact.schedule import COPY, FILL
 def with_driver(folder):
     source = Path(__file__).with_name("fake_cuda.c")
     subprocess.run(["cc", "-shared", "-fPIC", source, "-o", folder / "libcuda.so.1", "-ldl"], check=True)
-    (folder / "libcuda.so").symlink_to("libcuda.so.1")
-    return folder
+    return folder  # without libcuda.so, like a container
 
 
 @pytest.fixture(scope="module")

@@ -39,7 +39,7 @@ def test_loops_that_the_driver_would_cut_short_are_refused(function, fits):
     if devices.find("vulkan")[0].most_steps:
         with pytest.raises(anychip.DeviceError, match="after 65,535 steps"):
             model(long)
-        model._executor._session._steps = None  # once this gives the right answer, the driver no longer needs the check
+        model._executor.session._steps = None  # once this gives the right answer, the driver no longer needs the check
         assert not torch.equal(model(long), function(long))
     assert torch.equal(model(long[:fits]), function(long[:fits]))
 
@@ -83,5 +83,5 @@ def test_a_lost_device_is_opened_anew(staged, monkeypatch):
     with pytest.raises(anychip.DeviceError, match="Load the model again"):
         first(randn(5))
     second = anychip.load(staged)
-    assert second._executor._session.opened is not first._executor._session.opened
+    assert second._executor.session.opened is not first._executor.session.opened
     assert second(torch.ones(5))[0].tolist() == pytest.approx([1] * 5)

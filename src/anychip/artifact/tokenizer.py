@@ -3,7 +3,7 @@
 from tokenizers import Tokenizer
 
 from anychip.artifact.artifact import TOKENIZER, Artifact
-from anychip.errors import ArtifactError
+from anychip.errors import ArtifactError, InputError
 
 
 def read_tokenizer(artifact: Artifact) -> Tokenizer:
@@ -16,3 +16,13 @@ def read_tokenizer(artifact: Artifact) -> Tokenizer:
     tokenizer.no_padding()
     tokenizer.no_truncation()
     return tokenizer
+
+
+def check_text(text: str) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"A text is a str, not a {type(text).__name__}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError("The text has half of a surrogate pair, so it is not valid Unicode.") from None
+    return text

@@ -50,10 +50,12 @@ def compile(
     tuning: str | os.PathLike[str] | Table | None = None,
     generate: bool = True,
     cache: bool = True,
+    extensions: Sequence[Any] = (),
 ) -> Artifact:
     """Compile `model` for `targets` ("cpu" by default), and check each one that this machine can run against PyTorch.
 
-    `model` is an `nn.Module`, an `ExportedProgram`, a Hugging Face id or folder, a `.pt2` file, or `file.py:function`.
+    `model` is an `nn.Module`, an `ExportedProgram`, a Hugging Face id or folder, a `.pt2` or `.onnx` file, or
+    `file.py:function`.
     `args`, `kwargs` and `dynamic_shapes` are as for `torch.export`, and are inferred for Hugging Face models.
     `shapes` resizes inputs by name, with a number or a `(least, most)` range for each axis.
     `quantize` is "int8", "w8a8", "int4", "fp8", an `anychip.Quantization`, or a dict or a JSON file of its fields.
@@ -61,6 +63,7 @@ def compile(
     Given an artifact or an `.anychip` file, it adds `targets` to it. `dump` is a folder for the IR after each pass.
     `tuning` is what `anychip.tune` returned or saved. `generate=False` leaves out a language model's code for `LLM`.
     `cache=False` neither reads nor writes the results of other compiles.
+    `extensions` are passes and operators from `anychip.extend`, or Python files that list them in `EXTENSIONS`.
     """
     several = isinstance(targets, Iterable) and not isinstance(targets, str)
     names = None if targets is None else list(targets) if several else [str(targets)]
@@ -75,9 +78,10 @@ def compile(
     folder = None if dump is None else Path(dump)
     table = tuning if isinstance(tuning, Table) else Table() if tuning is None else Table.read(tuning)
     _require("iree.compiler")
+    from anychip.build.extensions import Extensions
     from anychip.build.targets import Options
 
-    options = Options(folder, table, cache)
+    options = Options(folder, table, cache, Extensions.of(extensions))
     if isinstance(model, Artifact) or (isinstance(model, str | os.PathLike) and Path(model).suffix == ".anychip"):
         if any(option is not None for option in (args, kwargs, dynamic_shapes, shapes, dtype, recipe)):
             raise CompileError(
@@ -96,9 +100,11 @@ def compile(
         from anychip import models
 
         subject = models.resolve(model, args, kwargs, dynamic_shapes, shapes, trust_remote_code)
+        subject = replace(subject, decompositions=options.extensions.decompositions())
         return _create(subject, short, names, options, recipe, calibration, generate)
 
-    if not cache or folder or trust_remote_code or any(each is not None for each in (args, kwargs, dynamic_shapes)):
+    in_python = trust_remote_code or extensions or any(each is not None for each in (args, kwargs, dynamic_shapes))
+    if not cache or folder or in_python:
         return make()
     plain = short, names, repr(shapes), repr(recipe), repr(table.entries), generate
     return recalled(model, calibration, parse_targets(names), plain, make)
@@ -159,11 +165,11 @@ def _create(
         shared = partial(optimise, passes=[*passes, *outcome.passes], kinds=kinds, frozen=frozen)
         return add_generation(artifact, subject, "f32" if dtype == "tf32" else dtype, shared, options)
 
-    optimised = None
+    optimised, passes = None, (*options.extensions.passes, *SHARED)
     try:
         with step("Optimising"):
-            optimised = optimise(exported, SHARED, dump and dump / "shared", kinds, frozen)
-        return finish(optimised, SHARED)
+            optimised = optimise(exported, passes, dump and dump / "shared", kinds, frozen)
+        return finish(optimised, passes)
     except RefusalError:
         raise
     except (CompileError, MismatchError, WeightsError) as failure:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from anychip import processes
@@ -10,7 +10,8 @@ from anychip.artifact import Artifact, residency
 from anychip.artifact.manifest import Module
 from anychip.artifact.reference import Call
 from anychip.build import assembly, cache
-from anychip.errors import CompileError, DeviceError, MismatchError
+from anychip.build.extensions import Extensions
+from anychip.errors import CompileError, DeviceError, MismatchError, RefusalError
 from anychip.kernels.table import Table, source_hash
 from anychip.lowering import compiler, pipeline
 from anychip.program import Program
@@ -33,6 +34,7 @@ class Options:
     dump: Path | None
     tuning: Table
     cache: bool = True
+    extensions: Extensions = field(default_factory=Extensions)
     # Runs some calls on a device, and gives words for the first mismatch.
     check: Callable[[Artifact, devices.Device, Module, Sequence[Call]], str | None] = _replay
 
@@ -91,8 +93,10 @@ def _generate(
             folder = options.dump and options.dump / target.name.replace(":", "-")
             try:
                 with step(f"Lowering for {target.name}"):
-                    lowered = pipeline.lower(program, target, folder, options.tuning)
+                    lowered = pipeline.lower(program, target, folder, options.tuning, options.extensions.operators)
                 jobs[target] = pool.submit(_code, lowered, folder, options.cache and not folder)
+            except RefusalError:
+                raise
             except CompileError as error:
                 failures[target] = error
         for target, job in jobs.items():

@@ -4,30 +4,36 @@ import argparse
 import importlib
 import logging
 import sys
+import textwrap
 import traceback
 from collections.abc import Sequence
+from typing import Any
 
 import anychip
 from anychip.progress import log
 
-_COMMANDS = ("compile", "run", "compare", "inspect", "devices", "bench", "tune", "generate", "serve")
+_COMMANDS = ("compile", "run", "compare", "inspect", "devices", "bench", "tune", "generate", "serve", "completion")
+_STATUSES = "Exit status: 0 good, 1 results differ, 2 the command could not be done."
+_EXAMPLES = ("compile microsoft/resnet-50 -o resnet.anychip", "run resnet.anychip --image cat.jpg", "compile --help")
 _FAILED, _INTERRUPTED = 2, 130
 
 
+def _texts(description: str, examples: Sequence[str]) -> dict[str, Any]:
+    epilog = "\n  anychip ".join(["examples:", *examples])
+    formatter = argparse.RawDescriptionHelpFormatter
+    return {"description": textwrap.fill(description, 78), "epilog": epilog, "formatter_class": formatter}
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="anychip",
-        description=anychip.__doc__,
-        epilog="Exit status: 0 good, 1 results differ, 2 the command could not be done.",
-    )
+    parser = argparse.ArgumentParser(prog="anychip", **_texts(f"{anychip.__doc__} {_STATUSES}", _EXAMPLES))
     parser.add_argument("--version", action="version", version=f"anychip {anychip.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     everywhere = [parser]
     for name in _COMMANDS:
         command = importlib.import_module(f"anychip.cli.{name}")
-        everywhere.append(commands.add_parser(name, help=command.HELP, description=command.HELP))
+        everywhere.append(commands.add_parser(name, help=command.HELP, **_texts(command.HELP, command.EXAMPLES)))
         command.configure(everywhere[-1])
-        everywhere[-1].set_defaults(run=command.run)
+        everywhere[-1].set_defaults(run=command.run, parsers=everywhere)
     for each in everywhere:
         each.add_argument(
             "-v", "--verbose", action="store_true", default=argparse.SUPPRESS, help="show details and tracebacks"

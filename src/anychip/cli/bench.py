@@ -9,6 +9,7 @@ from anychip.cli import options as shared
 
 _LINES = 20  # of each table
 HELP = "Time calls of a compiled model, with NumPy in and out."
+EXAMPLES = ("bench model.anychip --device cuda --inputs in.npz", "bench model.anychip --profile")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -8,6 +8,11 @@ import anychip
 from anychip.cli.options import add_json, add_weights
 
 HELP = "run a file on several backends, and say whether they agree"
+EXAMPLES = (
+    "compare model.anychip --devices cpu,vulkan --html report.html",
+    "compare model.anychip --save here.results",
+    "compare model.anychip --load there.results",
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

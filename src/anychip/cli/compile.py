@@ -8,11 +8,16 @@ import anychip
 from anychip.cli.options import check_writable, megabytes
 
 HELP = "Compile a model into one file, and check it against PyTorch."
+EXAMPLES = (
+    "compile sentence-transformers/all-MiniLM-L6-v2 -t cpu,cuda,vulkan -o minilm.anychip",
+    "compile model.onnx --shape input:1..32x3x224x224 --dtype f16 -o model.anychip",
+    "compile model.py:make --quantize int8 -o model.anychip",
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "model", metavar="MODEL", help="a Hugging Face id or folder, file.py:function, .pt2 or .anychip"
+        "model", metavar="MODEL", help="a Hugging Face id or folder, file.py:function, .pt2, .onnx or .anychip"
     )
     parser.add_argument("-o", "--output", metavar="FILE", required=True)
     parser.add_argument(
@@ -38,6 +43,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--trust-remote-code", action="store_true", help="run the Python code in the model's repository"
     )
     parser.add_argument("--tuning", metavar="FILE", help="what `anychip tune` wrote")
+    parser.add_argument(
+        "--extension", action="append", default=[], metavar="FILE", help="a .py file with your passes or operators"
+    )
     parser.add_argument("--no-cache", action="store_true", help="neither read nor write the results of other compiles")
     parser.add_argument("--dump", metavar="DIR", help="write the IR after each pass, and each kernel's PTX or assembly")
 
@@ -69,6 +77,7 @@ def run(options: argparse.Namespace) -> int:
         tuning=options.tuning,
         generate=not options.no_generate,
         cache=not options.no_cache,
+        extensions=options.extension,
     )
     artifact.save(output, weights=not options.no_weights)
     print(f"{output}: {megabytes(output.stat().st_size)}")

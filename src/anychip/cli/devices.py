@@ -5,6 +5,7 @@ from typing import Any
 from anychip.cli.options import add_json
 
 HELP = "List this machine's devices, the targets that each can run, and why a backend is unusable."
+EXAMPLES = ("devices", "devices --json")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

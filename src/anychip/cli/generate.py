@@ -5,6 +5,10 @@ import time
 from anychip.cli import options as shared
 
 HELP = "Generate text with a language model."
+EXAMPLES = (
+    'generate lm.anychip "Why is the sky blue?"',
+    'generate lm.anychip "Tell a story." --max-tokens 200 --temperature 0.8',
+)
 _OPTIONS = {
     "max_tokens": (int, "at most so many (default: 512)"),
     "temperature": (float, "0 takes the likeliest token (default: the model's own)"),

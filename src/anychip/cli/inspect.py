@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from anychip.artifact.manifest import Generation
 
 HELP = "Show a file's signature, its targets, which were checked, and what runs each heavy op."
+EXAMPLES = ("inspect model.anychip", "inspect model.anychip --json")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -1,25 +1,57 @@
 import argparse
+import json
+from collections.abc import Iterator
+from typing import Any
 
+import anychip
 from anychip.cli import options as shared
 
 HELP = "Call a compiled model once."
+EXAMPLES = (
+    'run sentiment.anychip --text "What a fine film."',
+    "run resnet.anychip --image cat.jpg",
+    "run model.anychip --inputs in.npz --outputs out.npz",
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     shared.add_model(parser)
+    parser.add_argument("--text", help="for a model that has its tokenizer")
+    parser.add_argument("--pair", metavar="TEXT", help="a second text, as for a reranker")
+    parser.add_argument("--image", metavar="FILE", help="for a model that has its image processor")
+    parser.add_argument("--top", type=int, default=5, metavar="N", help="labels to show (default: 5)")
     parser.add_argument("--outputs", metavar="out.npz", help="save the results")
+    shared.add_json(parser)
 
 
 def run(options: argparse.Namespace) -> int:
-    import numpy as np
-
     from anychip.artifact import npz
 
+    natural = any(each is not None for each in (options.text, options.pair, options.image))
+    if natural and options.inputs:
+        raise anychip.InputError("--inputs takes the place of --text and --image. Give one kind.")
     model, inputs = shared.load_model(options)
-    outputs = model.run(inputs)
+    answer = anychip.Pipeline(model, options.top)(options.text, options.pair, image=options.image) if natural else {}
+    outputs = answer.pop("outputs") if natural else model.run(inputs)
     if options.outputs:
-        npz.write(options.outputs, outputs)
-    for spec, array in zip(model.signature.outputs, outputs.values(), strict=True):
-        first = [f"{value:.4g}" if isinstance(value, float) else str(value) for value in np.ravel(array)[:6].tolist()]
-        print(f"{spec.name}: {spec.dtype}{list(array.shape)} {' '.join(first)}{' ...' if array.size > 6 else ''}")
+        npz.write(options.outputs, outputs | {name: answer[name] for name in answer.keys() & {"embedding"}})
+    answer = answer or {"outputs": outputs}
+    print(json.dumps(answer, default=_plain) if options.json else "\n".join(_lines(answer)))
     return 0
+
+
+def _plain(array: Any) -> Any:
+    return [array.real, array.imag] if isinstance(array, complex) else array.tolist()
+
+
+def _lines(answer: dict[str, Any]) -> Iterator[str]:
+    from anychip.dtypes import short_name
+
+    yield from (f"{each['score']:.4f}  {each['label']}" for each in answer.get("labels", ()))
+    for token in answer.get("tokens", ()):
+        yield f"{token['token']}: " + ", ".join(f"{each['label']} {each['score']:.4f}" for each in token["labels"])
+    if "embedding" in answer:
+        yield " ".join(f"{value:.6g}" for value in answer["embedding"].tolist())
+    for name, array in answer.get("outputs", {}).items():
+        first = [f"{value:.4g}" if isinstance(value, float) else str(value) for value in array.ravel()[:6].tolist()]
+        yield f"{name}: {short_name(array.dtype)}{list(array.shape)} {' '.join(first)}{' ...' * (array.size > 6)}"

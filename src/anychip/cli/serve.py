@@ -8,6 +8,7 @@ import anychip
 from anychip.cli import options as shared
 
 HELP = "Serve a language model or an encoder, with OpenAI's API."
+EXAMPLES = ("serve lm.anychip", "serve minilm.anychip --host 0.0.0.0 --port 8080 --api-key KEY")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

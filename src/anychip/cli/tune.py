@@ -6,6 +6,7 @@ import anychip
 from anychip.cli.options import check_writable
 
 HELP = "Time the configurations of a file's kernels on this machine, for `anychip compile --tuning`."
+EXAMPLES = ("tune model.anychip -o tuning.json", "compile model.anychip --tuning tuning.json -o model.anychip")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

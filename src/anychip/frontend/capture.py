@@ -35,7 +35,7 @@ class Capture:
 
 def capture(subject: Subject, dtype: str | None = None) -> Capture:
     module, example, traced = _trace(subject, dtype)
-    exported = export.decompose(traced)
+    exported = export.decompose(traced, subject.decompositions)
     graph = _Graph(subject, exported)
     symbols = Symbols(exported, [node.meta["val"] for node in graph.inputs], example.axis_names)
     export.drop_assertions(exported.graph)

@@ -3,8 +3,9 @@
 import io
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
+from typing import Any
 
 import torch
 from torch import nn
@@ -27,10 +28,10 @@ def export(module: nn.Module, examples: Examples) -> ExportedProgram:
         return torch.export.export(module, examples.args, examples.kwargs, dynamic_shapes=examples.dynamic_shapes)
 
 
-def decompose(exported: ExportedProgram) -> ExportedProgram:
+def decompose(exported: ExportedProgram, more: Mapping[Any, Callable[..., Any]]) -> ExportedProgram:
     """A new program, free of mutation, in the ops that lower correctly."""
     with _explained(exported.graph_module):
-        decomposed: ExportedProgram = exported.run_decompositions(decomposition_table())
+        decomposed: ExportedProgram = exported.run_decompositions({**decomposition_table(), **more})
     return decomposed
 
 

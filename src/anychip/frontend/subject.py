@@ -1,6 +1,6 @@
 """What the frontend is asked to compile."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,5 +31,6 @@ class Subject:
     full_precision: frozenset[str] = frozenset()  # tensors that `dtype=` must leave in f32
     absent: frozenset[str] = frozenset()  # tensors that the checkpoint lacked, so that their values are random
     packed: Mapping[str, Packed] = field(default_factory=dict)  # the codes that a quantized checkpoint has for a tensor
+    decompositions: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)  # for the user's own ops
     donated: int = 0  # as in the signature
     trusted: bool = False  # its caller gives only indices that are in range

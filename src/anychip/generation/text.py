@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from anychip.artifact import Artifact
 from anychip.artifact.artifact import TOKENIZER
-from anychip.artifact.tokenizer import read_tokenizer
+from anychip.artifact.tokenizer import check_text, read_tokenizer
 from anychip.errors import InputError
 
 _BROKEN = "\ufffd"  # what a decoder gives for part of a character
@@ -26,10 +26,7 @@ class Vocabulary:
         """`special` adds what the model expects around a text, such as its start token."""
         if self.tokenizer is None:
             raise InputError(f"{self._artifact} has no tokenizer. Give token ids, or compile a folder that has one.")
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise InputError("The text has half of a surrogate pair, so it is not valid Unicode.") from None
+        check_text(text)
         return list(self.tokenizer.encode_batch_fast([text], add_special_tokens=special)[0].ids)  # without the GIL
 
     def decode(self, tokens: Sequence[int]) -> str:

@@ -279,7 +279,7 @@ def work(site: Banded, sizes: Mapping[str, Any]) -> Any:
     return sizes["queries" if isinstance(site, Attention) else "rows"]
 
 
-def serves(site: Site, sizes: Mapping[str, Any]) -> Any:
+def serves(site: Site | None, sizes: Mapping[str, Any]) -> Any:
     """1 if a call of these sizes is within the site's band, and otherwise 0."""
     return site.band.holds(work(site, sizes)) if isinstance(site, Banded) and site.band else 1
 

@@ -123,7 +123,7 @@ def _explain(lowered: Lowered, report: str, status: int) -> str:
             f"Cannot compile for {target}: {cause}\nLeave that target out, or run with --verbose for the full report."
         )
     name, origin = lowered.ops[int(line[1])]
-    return (
-        f"Cannot compile {name} for {target}, {origin}.\n{cause}\n"
-        "Write that step with other PyTorch ops, give it static shapes, or leave that target out."
-    )
+    way_out = "Write that step with other PyTorch ops, give it static shapes, or leave that target out."
+    if "'torch.operator'" in cause and not name.startswith(("aten.", "prims.", "anychip.")):
+        way_out = "Give an anychip.extend.Operator for it, with extensions= (--extension)."
+    return f"Cannot compile {name} for {target}, {origin}.\n{cause}\n{way_out}"

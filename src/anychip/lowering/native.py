@@ -131,7 +131,7 @@ def as_tensor(b: Builder, scratch: Scratch, kind: TensorType) -> Value:
 
 def launch(
     b: Builder,
-    kernels: Sequence[tuple[sites.Site, Launch]],
+    kernels: Sequence[tuple[sites.Site | None, Launch]],
     buffers: Mapping[str, Value | Scratch],
     sizes: Mapping[str, Dim],
     kind: TensorType,

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from anychip.artifact.manifest import Binding, SiteChoice
-from anychip.errors import AnychipError, CompileError
+from anychip.errors import AnychipError, CompileError, RefusalError
+from anychip.kernels.gpu.custom import Operator
 from anychip.kernels.launch import CodeObject, Launch, Ptx, ShaderCode, VectorCode
 from anychip.kernels.table import Table
 from anychip.lowering import rewriter
@@ -18,8 +19,8 @@ from anychip.lowering.passes.expand_quantized_ops import expand_quantized_ops
 from anychip.lowering.passes.expand_step_ops import expand_step_ops
 from anychip.lowering.passes.find_windows import find_windows
 from anychip.lowering.passes.flatten_matmul import flatten_matmul
-from anychip.lowering.passes.fold_query_scale import fold_query_scale
 from anychip.lowering.passes.fold_scales import fold_scales
+from anychip.lowering.passes.fold_score_scale import fold_score_scale
 from anychip.lowering.passes.fuse_attention import fuse_attention
 from anychip.lowering.passes.fuse_convolution import fuse_convolution
 from anychip.lowering.passes.fuse_epilogue import fuse_epilogue
@@ -30,6 +31,7 @@ from anychip.lowering.passes.fuse_rotary import fuse_rotary
 from anychip.lowering.passes.gather_from_panels import gather_from_panels
 from anychip.lowering.passes.group_heads import group_heads
 from anychip.lowering.passes.join_projections import join_projections
+from anychip.lowering.passes.launch_operators import launch_operators
 from anychip.lowering.passes.lower_bitcasts import lower_bitcasts
 from anychip.lowering.passes.lower_dynamic_views import lower_dynamic_views
 from anychip.lowering.passes.name_activations import name_activations
@@ -41,6 +43,7 @@ from anychip.lowering.passes.shield_constants import shield_constants
 from anychip.lowering.passes.simplify_mask import simplify_mask
 from anychip.lowering.passes.simplify_views import simplify_views
 from anychip.lowering.passes.sink_permutes import sink_permutes
+from anychip.lowering.passes.unflatten_batches import unflatten_batches
 from anychip.lowering.passes.widen_narrow_floats import widen_narrow_floats
 from anychip.lowering.passes.widen_norms import widen_norms
 from anychip.lowering.rewriter import OP_VERSION, Pass
@@ -49,9 +52,12 @@ from anychip.targets import Target
 
 SHARED = (
     simplify_views,
+    unflatten_batches,
+    simplify_views,
     fuse_attention,
     simplify_views,
-    fold_query_scale,
+    fold_score_scale,
+    simplify_views,
     group_heads,
     simplify_mask,
     fuse_norm,
@@ -133,7 +139,13 @@ def optimise(
     return replace(program, mlir=module.text(), weights=weights, sources=sources)
 
 
-def lower(program: Program, target: Target, dump: Path | None = None, tuning: Table | None = None) -> Lowered:
+def lower(
+    program: Program,
+    target: Target,
+    dump: Path | None = None,
+    tuning: Table | None = None,
+    operators: Mapping[str, Operator] | None = None,
+) -> Lowered:
     """The per-target stage. It loses nothing: it picks kernels and layouts, and legalises the rest."""
     module, selection, binder = (
         _parse(program),
@@ -142,7 +154,8 @@ def lower(program: Program, target: Target, dump: Path | None = None, tuning: Ta
     )
     layouts = (simplify_views, sink_permutes) if (target.vectors or target.triton) and not target.plain else ()
     windows = (find_windows,) if not target.vectors and not target.plain else ()
-    _run(module, (*windows, selection.as_pass(), *layouts, *LEGALISE, binder.as_pass()), dump)
+    custom = launch_operators(selection, operators or {})
+    _run(module, (custom, *windows, selection.as_pass(), *layouts, *LEGALISE, binder.as_pass()), dump)
     for name, launch in selection.launches.items() if dump else ():
         _write(dump, f"kernels/{name}.{_SUFFIXES[type(launch.code)]}", launch.code.text)
     flags: tuple[str, ...] = (f"--iree-input-demote-f64-to-f32={str(not _needs_doubles(module, target)).lower()}",)
@@ -189,6 +202,8 @@ def _run(module: Module, passes: Iterable[Pass], dump: Path | None) -> None:
             raise
         except Exception as error:  # a bug of ours, which the plain path may get round
             cause = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+            if not rewrite.rule.__module__.startswith("anychip."):
+                raise RefusalError(f"The pass {rewrite.name} failed: {cause}\n--verbose shows where.") from error
             raise CompileError(f"The pass {rewrite.name} failed: {cause}\nThis is a bug in anychip.") from error
         if dump:
             _write(dump, f"{number:02}-{rewrite.name}.mlir", module.text(locations=False))

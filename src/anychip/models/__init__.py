@@ -1,6 +1,5 @@
 """Whatever a user calls a model, as a module with example inputs and dynamic dimensions."""
 
-import importlib.util
 import os
 import re
 import sys
@@ -16,6 +15,7 @@ from anychip.errors import CompileError
 from anychip.frontend.subject import Subject
 from anychip.models import onnx
 from anychip.models.reshaping import Shapes, reshape
+from anychip.scripts import running
 
 _KINDS = (
     "an nn.Module, an ExportedProgram, a Hugging Face id or folder, a .pt2, .onnx or .anychip file, or file.py:function"
@@ -84,18 +84,8 @@ def _open(name: str, remote_code: bool) -> Any:
 
 def _call_factory(path: Path, function: str) -> tuple[Any, Any, Any, Any]:
     """The function returns `(module, args)`, which `kwargs` and `dynamic_shapes` may follow."""
-    spec = importlib.util.spec_from_file_location(f"anychip_model_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise CompileError(f"There is no file {path}.")
-    script = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, folder := str(path.resolve().parent))
-    try:
-        spec.loader.exec_module(script)
+    with running(path, f"{path}:{function}") as script:
         made = getattr(script, function)()
-    except Exception as error:
-        raise CompileError(f"{path}:{function} failed: {type(error).__name__}: {error}") from error
-    finally:
-        sys.path.remove(folder)
     parts = list(made) if isinstance(made, tuple | list) else [made]
     if not 1 <= len(parts) <= 4:
         raise CompileError(f"{path}:{function} must return (module, args), which kwargs and dynamic_shapes may follow.")

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from anychip.dtypes import Array
-from anychip.errors import CompileError
+from anychip.errors import CompileError, InputError
 from anychip.frontend.subject import Subject
+from anychip.images import read_image
 from anychip.program import Signature
 from anychip.progress import log
 
@@ -75,18 +76,29 @@ def for_generation(subject: Subject) -> dict[str, Any]:
     }
 
 
-def for_embedding(subject: Subject) -> dict[str, str]:
-    """The most tokens that an encoder takes, and how sentence-transformers pools its states, where those are known."""
-    config = getattr(subject.model, "config", None)
-    limits = (
-        getattr(config, "max_position_embeddings", None),
-        getattr(_auto_tokenizer(subject), "model_max_length", None),
-    )
+def mask_token(subject: Subject) -> str:
+    return str(getattr(_auto_tokenizer(subject), "mask_token", None) or "")
+
+
+def for_texts(subject: Subject) -> dict[str, str]:
+    """The most tokens that the model takes, if that is known, and whether it tells the texts of a pair apart."""
+    config, whole = getattr(subject.model, "config", None), _auto_tokenizer(subject)
+    limits = getattr(config, "max_position_embeddings", None), getattr(whole, "model_max_length", None)
     known = [limit for limit in limits if isinstance(limit, int) and 0 < limit < 2**31]
-    notes, steps = {"longest": str(min(known))} if known else {}, _read_json(subject, "modules.json") or []
+    notes = {"token_types": "true"} if "token_type_ids" in getattr(whole, "model_input_names", ()) else {}
+    return notes | {"longest": str(min(known))} if known else notes
+
+
+def for_embedding(subject: Subject) -> dict[str, str]:
+    """What sentence-transformers does around the model."""
+    notes, steps = {}, _read_json(subject, "modules.json") or []
+    if steps and (length := (_read_json(subject, "sentence_bert_config.json") or {}).get("max_seq_length")):
+        notes["truncate"] = str(int(length))
     kinds = {step["type"].rpartition(".")[2]: step["path"] for step in steps}
     if others := kinds.keys() - {"Transformer", "Pooling", "Normalize"}:
         return notes | {"pooling": f"a {min(others)} module"}
+    if "Normalize" in kinds:
+        notes["normalize"] = "true"
     if settings := "Pooling" in kinds and _read_json(subject, f"{kinds['Pooling']}/config.json"):
         modes = [name.removeprefix("pooling_mode_") for name, on in settings.items() if on is True and "mode" in name]
         mode = str(settings.get("pooling_mode") or " and ".join(modes))
@@ -110,16 +122,13 @@ def pixels(subject: Subject, files: Sequence[Path], signature: Signature) -> dic
     spec, images = signature.inputs[0], []
     if len(spec.shape) != 4 or spec.shape[1] not in (1, 3):
         raise CompileError(f"Images are for a model that takes [batch, 3, height, width], not {spec.name}: {spec}.")
-    process = _processor(subject)
+    process = image_processor(subject)
     height, width = (size if isinstance(size, int) else 224 for size in spec.shape[2:])
     for file in files:
         try:
-            with Image.open(file) as opened:
-                deep = opened.mode.startswith("I")  # 16 bits, which `convert` would clip
-                narrowed = Image.fromarray((np.asarray(opened) >> 8).astype(np.uint8)) if deep else opened
-                image = narrowed.convert("RGB" if spec.shape[1] == 3 else "L")
-        except (OSError, ValueError, Image.DecompressionBombError) as error:
-            raise CompileError(f"Cannot read {file} as an image: {error}. Remove it from the folder.") from error
+            image = read_image(file, "RGB" if spec.shape[1] == 3 else "L")
+        except InputError as error:
+            raise CompileError(f"{error} Remove it from the folder.") from error
         planes = process(image, return_tensors="np")["pixel_values"][0] if process else _as_for_imagenet(image)
         if planes.shape[1:] != (height, width):
             resized = (Image.fromarray(plane).resize((width, height), Image.Resampling.BILINEAR) for plane in planes)
@@ -128,7 +137,7 @@ def pixels(subject: Subject, files: Sequence[Path], signature: Signature) -> dic
     return {spec.name: np.stack(images)}
 
 
-def _processor(subject: Subject) -> Any:
+def image_processor(subject: Subject) -> Any:
     if not _may_have(subject, _PROCESSOR_FILES):
         return None
     from transformers.models.auto.image_processing_auto import AutoImageProcessor

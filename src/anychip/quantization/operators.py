@@ -129,4 +129,5 @@ _OWN: dict[str, Callable[..., Tensor]] = {
     "norm": _norm,
     "rotary": _rotary,
     "quick_gelu": _ACTIVATIONS["quick_gelu"],
+    "custom": lambda fallback, *_: fallback,
 }

@@ -17,7 +17,7 @@ from anychip.artifact import Artifact
 from anychip.artifact.manifest import Module
 from anychip.errors import DeviceError, MismatchError
 from anychip.progress import log
-from anychip.runtime import cuda, hardware
+from anychip.runtime import cuda, hardware, libraries
 from anychip.runtime.waiting import Waiter
 from anychip.targets.cpu import STACK_BYTES
 
@@ -73,6 +73,7 @@ class Device:
 
 @functools.cache
 def _driver(backend: str, process: int) -> Any:
+    libraries.provide(backend)
     if backend == "cuda":
         # Stream-ordered allocations cost more per call than our cache, and cannot be exported through DLPack.
         rt.flags.parse_flags("--cuda_async_allocations=false")

@@ -2,7 +2,7 @@
 
 import asyncio
 import base64
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,20 +10,14 @@ from starlette.concurrency import run_in_threadpool
 
 from anychip.artifact import Artifact
 from anychip.dtypes import Array
-from anychip.errors import ArtifactError, InputError
+from anychip.errors import InputError
 from anychip.generation.text import Vocabulary
 from anychip.runtime.model import Model
 from anychip.serving.bodies import Embedding, listed
 from anychip.serving.refusals import too_long
+from anychip.tasks.pooling import STATES, pooler, unit_length
 
-_STATES = "last_hidden_state"
 _CALL_TOKENS = 8192
-POOLINGS: dict[str, Callable[[Array], Array]] = {
-    "mean": lambda states: states.mean(0),
-    "cls": lambda states: states[0],
-    "last": lambda states: states[-1],
-    "max": lambda states: states.max(0),
-}
 
 
 class Embedder:
@@ -35,13 +29,11 @@ class Embedder:
             {p.name for p in signature.parameters if p.required},
         )
         reads_text = {"input_ids", "attention_mask"} <= inputs and required <= {"input_ids", "attention_mask"}
-        return reads_text and any(spec.name == _STATES for spec in signature.outputs)
+        return reads_text and any(spec.name == STATES for spec in signature.outputs)
 
     def __init__(self, model: Model, pooling: str | None = None):
         notes = model.artifact.manifest.metadata
-        if (pooling := pooling or notes.get("pooling", "mean")) not in POOLINGS:
-            raise ArtifactError(f"{model.artifact} pools by {pooling}, which is not supported. Choose with --pooling.")
-        self.model, self._pool, self._vocabulary = model, POOLINGS[pooling], Vocabulary(model.artifact)
+        self.model, self._pool, self._vocabulary = model, pooler(model.artifact, pooling), Vocabulary(model.artifact)
         self.max_model_len = int(notes.get("longest", 1 << 20))
         self._most_characters = self.max_model_len * max(self._vocabulary.longest_token(), 128)
         self._turn = asyncio.Lock()  # so that waiting requests hold no thread, and can be cancelled
@@ -80,9 +72,9 @@ class Embedder:
         mask = np.arange(max(map(len, rows))) < np.array([len(row) for row in rows])[:, None]
         ids = np.zeros(mask.shape, np.int64)
         ids[mask] = np.concatenate(rows)
-        states = self.model(input_ids=ids, attention_mask=mask.astype(np.int64))[_STATES].astype(np.float32)
+        states = self.model(input_ids=ids, attention_mask=mask.astype(np.int64))[STATES].astype(np.float32)
         pooled = [self._pool(its[: len(row)]) for its, row in zip(states, rows, strict=True)]
-        return [(vector / max(np.linalg.norm(vector), 1e-12)).astype("<f4") for vector in pooled]
+        return [unit_length(vector).astype("<f4") for vector in pooled]
 
 
 def _groups(rows: list[list[int]]) -> Iterator[list[int]]:

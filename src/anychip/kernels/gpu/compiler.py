@@ -4,19 +4,24 @@ import functools
 import hashlib
 import threading
 from dataclasses import dataclass
+from typing import Any
 
 from anychip.kernels.gpu import hsaco, ptx
 from anychip.kernels.gpu.plan import Constant, Plan, is_hopper, source
 from anychip.kernels.launch import CodeObject, Launch, Ptx, Sizes
 from anychip.targets.target import TritonChip
 
-_POINTERS = {
+POINTERS = {
     "f16": "*fp16",
     "bf16": "*bf16",
     "f32": "*fp32",
     "bool": "*u8",
     "i8": "*i8",
+    "u8": "*u8",
+    "i16": "*i16",
     "i32": "*i32",
+    "i64": "*i64",
+    "f64": "*fp64",
     "fp8": "*fp8e4nv",
 }
 _STRIDES = ("_offset", "_batch", "_head", "_row", "_column")  # need all 32 bits; a count is signed, like an index
@@ -41,17 +46,17 @@ def compile_plan(plan: Plan, chip: TritonChip) -> Launch | None:
     """`None` if the code needs more shared memory than `chip` has."""
     buffers = {name: dtype for name, dtype in plan.buffers.items() if dtype}
     passed = {name: size for name, size in plan.sizes.items() if size.value is None}
-    parameters = [_Parameter(name, _POINTERS[dtype], 16) for name, dtype in buffers.items()]
+    parameters = [_Parameter(name, POINTERS[dtype], 16) for name, dtype in buffers.items()]
     for name, size in passed.items():
         multiple = next(step for step in (16, 8, 4, 2, 1) if size.divisible_by(step))
-        parameters.append(_Parameter(name, "u32" if name.endswith(_STRIDES) else "i32", multiple))
+        parameters.append(_Parameter(name, "u32" if name.endswith(_STRIDES) and not plan.function else "i32", multiple))
     constants = {
         **{name: None for name in plan.buffers if name not in buffers},
         **{name: size.value for name, size in plan.sizes.items() if name not in passed},
         **plan.constants,
     }
     options = plan.warps, plan.stages, plan.cluster, plan.registers
-    compiled = _compile(plan.kernel, tuple(parameters), tuple(constants.items()), *options, chip)
+    compiled = _compile(plan.function or plan.kernel, tuple(parameters), tuple(constants.items()), *options, chip)
     if compiled is None:
         return None
 
@@ -73,7 +78,7 @@ def compile_plan(plan: Plan, chip: TritonChip) -> Launch | None:
 
 @functools.cache
 def _compile(
-    kernel: str,
+    kernel: Any,
     parameters: tuple[_Parameter, ...],
     constants: tuple[tuple[str, Constant], ...],
     warps: int,
@@ -87,7 +92,7 @@ def _compile(
     from triton.compiler import ASTSource, make_backend
     from triton.experimental.gluon._runtime import GluonASTSource
 
-    function = source(kernel)
+    function = source(kernel) if isinstance(kernel, str) else kernel
     names: list[str] = function.arg_names
     types = {parameter.name: parameter.type for parameter in parameters}
     signature = {name: types.get(name, "constexpr") for name in names}
@@ -111,7 +116,8 @@ def _compile(
     threads = metadata.num_warps * chip.warp_size
 
     def named(text: str) -> str:
-        return f"triton_{kernel}_{hashlib.sha256(f'{threads} {metadata.shared} {text}'.encode()).hexdigest()[:12]}"
+        digest = hashlib.sha256(f"{threads} {metadata.shared} {text}".encode()).hexdigest()
+        return f"triton_{function.__name__}_{digest[:12]}"
 
     if chip.backend == "hip":
         name = named(text := hsaco.edit(result.asm["llir"], order, metadata.shared))

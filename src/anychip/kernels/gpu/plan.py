@@ -30,6 +30,7 @@ class Plan:
     cluster: int = 1  # programs that run at the same time, and may wait for each other
     registers: int | None = None  # the most for a thread, so that more programs fit on a processor
     layouts: Mapping[str, Layout] = field(default_factory=dict)
+    function: Any = None  # a user's, in place of the one in `sources`
 
     @property
     def in_gluon(self) -> bool:

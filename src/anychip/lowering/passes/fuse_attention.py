@@ -54,24 +54,45 @@ def _from_matmuls(op: Op, b: Builder) -> Value | None:
     weights, v = op.operands
     while cast := sole_producer(weights, *CASTS):
         weights = cast.operands[0]
-    softmax = sole_producer(weights, "aten._softmax")
+    guarded = _guarded_softmax(weights)
+    softmax, readers = guarded or (sole_producer(weights, "aten._softmax"), 1)
     if softmax is None or not is_last_axis(softmax.args[1], weights.rank) or min(weights.rank, v.rank) < 2:
         return None
-    scores = _match_scores(softmax.operands[0])
+    scores = _match_scores(softmax.operands[0], readers)
     if scores is None or scores.q.dtype != v.dtype or min(scores.q.rank, scores.k_transposed.rank) < 2:
         return None
     if weights.shape[-2:] != (scores.q.shape[-2], scores.k_transposed.shape[-1]):
         return None
     k = tensors.transposed(b, scores.k_transposed)
     mask = _combine_masks(b, scores)
-    return _attention(
-        b, op.result.shape, scores.q, k, v, mask, False, scale=scores.scale, causal=False, empty_rows="nan"
-    )
+    attributes = {"scale": scores.scale, "causal": False, "empty_rows": "zero" if guarded else "nan"}
+    return _attention(b, op.result.shape, scores.q, k, v, mask, False, **attributes)
 
 
-def _match_scores(value: Value) -> _Scores | None:
+def _guarded_softmax(weights: Value) -> tuple[Op, int] | None:
+    """A softmax whose empty rows are made zero, as exporters write SDPA out, and how many ops read its scores.
+
+    ONNX's form finds those rows by their NaN. A NaN among the scores is still passed on, as it is by SDPA.
+    """
+    choice = sole_producer(weights, "aten.where.self")
+    softmax = choice and uniform(choice.args[1]) == 0 and choice.operands[2].made_by("aten._softmax")
+    if not choice or not softmax or softmax.result.type != weights.type:
+        return None
+    test, result = choice.operands[0], softmax.result
+    if (unequal := sole_producer(test, "aten.ne.Tensor")) and unequal.operands == [result, result]:
+        return (softmax, 1) if len(result.users) == 3 else None
+    steps: list[list[object]] = []
+    for name in ("logical_not", "ne.Scalar", "amax", "_to_copy", "logical_not", "eq.Scalar"):
+        if (step := sole_producer(test, f"aten.{name}")) is None:
+            return None
+        test, steps = step.operands[0], [*steps, step.args]
+    by_row = steps[1][1] == 0 and is_last_axis(steps[2][1], result.rank) and steps[2][2]
+    return (softmax, 2) if by_row and steps[5] == [softmax.operands[0], -math.inf] and len(result.users) == 1 else None
+
+
+def _match_scores(value: Value, readers: int = 1) -> _Scores | None:
     op = value.op
-    if op is None or len(value.users) != 1 or value.dtype not in FLOATS:
+    if op is None or len(value.users) != readers or value.dtype not in FLOATS:
         return None
     if op.name in _MATMULS:
         return _Scores(op.operands[0], op.operands[1])

@@ -8,7 +8,7 @@ from anychip.lowering.rewriter import Builder, rewrites
 from anychip.program import Recipe
 
 
-@rewrites("aten.linear", "aten.matmul", "aten.mm", "aten.addmm")
+@rewrites("aten.linear", "aten.matmul", "aten.mm", "aten.addmm", "aten.bmm")
 def fuse_linear(op: Op, b: Builder) -> Value | None:
     if op.name == "aten.addmm":
         bias, x, matrix, beta, alpha = op.args
@@ -16,6 +16,8 @@ def fuse_linear(op: Op, b: Builder) -> Value | None:
             return None
     else:
         x, matrix, bias = [*op.args, None][:3]
+    if op.name == "aten.bmm" and (repeated := matrix.made_by("aten.expand")):
+        matrix = repeated.operands[0] if repeated.operands[0].shape == matrix.shape[1:] else matrix
     if matrix.rank != 2 or x.dtype not in FLOATS:
         return None
     weight = matrix if op.name == "aten.linear" else _transposed(b, matrix)

@@ -33,6 +33,8 @@ def simplify_mask(op: Op, b: Builder) -> Value | None:
         terms = conjunction(choice.operands[0], fills[0] == 0)
     elif mask.dtype == "bool":
         terms = conjunction(core, True)
+    elif choice and (lean := _without_idle_terms(b, choice, fills)):
+        return b.amend(op, q, k, v, lean)
     else:
         return None if _same_elements(core, mask) else b.amend(op, q, k, v, tensors.with_rank(b, core, 4))
 
@@ -44,6 +46,16 @@ def simplify_mask(op: Op, b: Builder) -> Value | None:
     if mask.dtype == "bool" and len(rest) == len(terms) and _same_elements(core, mask):
         return None
     return b.amend(op, q, k, v, joined(b, rest), causal=bool(causal) or op.attribute("causal"))
+
+
+def _without_idle_terms(b: Builder, choice: Op, fills: list[bool | int | float | None]) -> Value | None:
+    """A finite fill is not a bool mask, since a row of it averages. Its condition may still lose an axis."""
+    terms = conjunction(choice.operands[0], True)
+    rest = [term for term in terms if not _always_holds(*term)]
+    kept, hidden = fills
+    if kept is None or hidden is None or len(rest) == len(terms) or (condition := joined(b, rest)) is None:
+        return None
+    return tensors.where(b, condition, float(kept), float(hidden), choice.result.dtype)
 
 
 def joined(b: Builder, terms: list[tuple[Value, bool]]) -> Value | None:

@@ -153,7 +153,7 @@ def _sources(transformation: str, old: Any, new: Any, scale: Tensor) -> Tensor:
     if transformation == "asymmetric":
         return positions / scale
     if transformation == "align_corners":
-        return positions * (old - 1) / torch.sym_max(new - 1, 1)
+        return torch.div(positions * (old - 1), torch.sym_max(new - 1, 1))
     require(transformation in ("half_pixel", "pytorch_half_pixel"), transformation)
     centres = (positions + 0.5) / scale - 0.5
     return centres if transformation == "half_pixel" else centres * (torch.scalar_tensor(new) > 1)

@@ -1,0 +1,116 @@
+"""One of Dynamo's graphs, as a module that `anychip.compile` takes."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from anychip.errors import CompileError
+
+
+def described(node: Any) -> Any:
+    """A fake tensor or a symbolic number."""
+    return node.meta.get("example_value") if isinstance(node, fx.Node) else node
+
+
+class Graph:
+    """Dynamo passes everything as an argument. These are their positions, by what they are to us."""
+
+    def __init__(self, module: fx.GraphModule):
+        self.module, self.nodes = module, list(module.graph.find_nodes(op="placeholder"))
+        self.outputs: Any = module.graph.output_node().args[0]
+        self.tensors, self.held, self.numbers = list[int](), list[int](), list[int]()
+        self.sizes: dict[int, tuple[int, int]] = {}  # the tensor and the axis that each is the length of
+        for position, node in enumerate(self.nodes):
+            if node.users and isinstance(value := described(node), Tensor):
+                # A Python float that may change is passed in a tensor.
+                number = value.dtype == torch.float64 and all(user.target == "item" for user in node.users)
+                (self.numbers if number else self.tensors).append(position)
+                if not number and "_dynamo_static_input_type" in node.meta.get("tensor_dict", {}):
+                    self.held += [] if self.dynamic_axes(position) else [position]
+        # A tensor is passed with its axes in the order of its memory, since the graph's views count on that.
+        self._orders = {n: order for n in self.tensors if (order := _memory_order(described(self.nodes[n])))}
+        axes = {str(described(self.nodes[n]).shape[k]): (n, k) for n in self.tensors for k in self.dynamic_axes(n)}
+        for position, node in enumerate(self.nodes):
+            if node.users and not isinstance(value := described(node), Tensor):
+                if isinstance(value, torch.SymInt) and str(value) in axes:
+                    self.sizes[position] = axes[str(value)]
+                else:
+                    self.numbers.append(position)
+
+    def dynamic_axes(self, position: int) -> list[int]:
+        shape = described(self.nodes[position]).shape
+        return [axis for axis, size in enumerate(shape) if not isinstance(size, int) and not size.node.expr.is_number]
+
+    def inputs(self, arguments: Sequence[Any], frozen: Collection[int]) -> list[Tensor]:
+        given = ((arguments[n], self._orders.get(n)) for n in self.tensors if n not in frozen)
+        return [tensor.permute(order) if order else tensor for tensor, order in given]
+
+    def dynamic_shapes(self, frozen: Collection[int]) -> list[dict[int, Any]]:
+        given = ((self.dynamic_axes(n), self._orders.get(n)) for n in self.tensors if n not in frozen)
+        return [{order.index(k) if order else k: torch.export.Dim.AUTO for k in axes} for axes, order in given]
+
+    def device(self) -> torch.device:
+        values = [described(node) for node in self.module.graph.nodes]
+        found = {value.device for value in values if isinstance(value, Tensor) and (value.ndim or not value.is_cpu)}
+        if len(found) > 1 or any(device.type not in ("cpu", "cuda") for device in found):
+            raise CompileError(f"Its tensors are on {', '.join(sorted(map(str, found)))}, not on one CPU or GPU.")
+        return found.pop() if found else torch.device("cpu")
+
+    def fixed(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        """The numbers that are compiled in."""
+        found = tuple(x.item() if isinstance(x := arguments[n], Tensor) else x for n in self.numbers)
+        if not all(isinstance(value, int | float) for value in found):
+            raise CompileError("It takes an object that is neither a tensor nor a number.")
+        return found
+
+    def as_module(self, arguments: Sequence[Any], frozen: Collection[int]) -> nn.Module:
+        """On the CPU. It takes the tensors that are not `frozen`, and holds the others under their positions."""
+        graph, holder = fx.Graph(), nn.Module()
+        made: dict[fx.Node, Any] = {
+            self.nodes[n]: graph.placeholder(self.nodes[n].name) for n in self.tensors if n not in frozen
+        }
+        for position, order in self._orders.items():
+            if (node := self.nodes[position]) in made:
+                made[node] = graph.call_method("permute", (made[node], [*map(order.index, sorted(order))]))
+        for position in frozen:
+            holder.register_parameter(name_of(position), nn.Parameter(arguments[position].detach(), False))
+            made[self.nodes[position]] = graph.get_attr(name_of(position))
+        for position, (tensor, axis) in self.sizes.items():
+            made[self.nodes[position]] = graph.call_method("size", (made[self.nodes[tensor]], axis))
+        for position, number in zip(self.numbers, self.fixed(arguments), strict=True):
+            node = self.nodes[position]
+            made |= dict.fromkeys(node.users if isinstance(described(node), Tensor) else [node], number)
+        for node in self.module.graph.nodes:
+            if node.op in ("get_attr", "call_module"):
+                setattr(holder, name := str(node.target).partition(".")[0], getattr(self.module, name))
+            if node.op != "placeholder" and node not in made and node.target is not torch._C._set_grad_enabled:
+                made[node] = copy = graph.node_copy(node, made.__getitem__)
+                copy.args, copy.kwargs = fx.node.map_aggregate((copy.args, copy.kwargs), _on_cpu)
+        return fx.GraphModule(holder, graph, "Graph")
+
+    def grad_mode(self) -> bool | None:
+        """What the graph leaves it as, if it sets it."""
+        sets = [node.args[0] for node in self.module.graph.nodes if node.target is torch._C._set_grad_enabled]
+        return bool(sets[-1]) if sets else None
+
+
+def name_of(position: int) -> str:
+    return f"argument_{position}"
+
+
+def _memory_order(tensor: Any) -> list[int] | None:
+    """`None` if it is the usual one."""
+    sizes, strides = (
+        [n if isinstance(n, int) else n.node.hint or 0 for n in its] for its in (tensor.shape, tensor.stride())
+    )
+    telling = [axis for axis, size in enumerate(sizes) if size > 1 and strides[axis]]
+    moved = dict(zip(telling, sorted(telling, key=lambda axis: -strides[axis]), strict=True))
+    order = [moved.get(axis, axis) for axis in range(tensor.ndim)]
+    return None if order == sorted(order) else order
+
+
+def _on_cpu(value: Any) -> Any:
+    names_gpu = isinstance(value, torch.device) or (isinstance(value, str) and value.partition(":")[0] == "cuda")
+    return torch.device("cpu") if names_gpu else value

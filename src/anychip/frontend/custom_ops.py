@@ -1,0 +1,36 @@
+"""Trace a user's op as its fallback, and mark that result so that a kernel can take its place."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+torch.library.define("anychip::custom", "(Tensor result, Tensor[] tensors, str call) -> Tensor")
+torch.library.register_fake("anychip::custom", lambda result, *_: result.new_empty(result.shape))
+torch.library.impl("anychip::custom", "default", lambda result, *_: result.clone())
+
+
+def named(name: str) -> Any:
+    """A file that is run twice, for its extensions and for its model, defines its ops anew."""
+    space, _, rest = name.partition("::")
+    op, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, space), op), overload or "default")
+
+
+def marked(op: Any, fallback: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    parameters = op._schema.arguments
+
+    def expand(*args: Any, **kwargs: Any) -> Tensor:
+        given = {each.name: each.default_value for each in parameters}
+        given |= dict(zip(given, args, strict=False)) | kwargs
+        tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
+        result = fallback(*args, **kwargs)
+        try:
+            call = json.dumps([op.name(), list(tensors), {k: v for k, v in given.items() if k not in tensors}])
+        except TypeError:  # a dynamic size, or a list of tensors, which a kernel could not be given
+            return result
+        return torch.ops.anychip.custom(result, list(tensors.values()), call)  # type: ignore[no-any-return]
+
+    return expand

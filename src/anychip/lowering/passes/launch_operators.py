@@ -1,0 +1,48 @@
+"""`anychip.custom(result, tensors, call)` becomes a launch of the user's kernel, or else the `result` of its fallback.
+
+`call` is JSON: the op's name, the names of the tensors, and its other arguments.
+"""
+
+import json
+from collections.abc import Mapping
+
+from anychip.artifact.manifest import SiteChoice
+from anychip.errors import RefusalError
+from anychip.kernels.gpu import custom
+from anychip.kernels.launch import Declined, Launch
+from anychip.kernels.sites import Size
+from anychip.lowering import executables, native
+from anychip.lowering.ir import Op, Value
+from anychip.lowering.passes.select_kernels import Selection
+from anychip.lowering.rewriter import Builder, Pass
+from anychip.lowering.shapes import Product
+
+
+def launch_operators(selection: Selection, operators: Mapping[str, custom.Operator]) -> Pass:
+    def rule(op: Op, b: Builder) -> Value:
+        fallback, given, call = op.args
+        name, names, others = json.loads(call)
+        buffers = dict(zip(names, given, strict=True))
+        operator, chip = operators.get(name), None if selection.target.plain else selection.target.triton
+        answer: Launch | Declined = Declined("its kernel was not given" if chip else "Triton is for CUDA and ROCm")
+        if chip and operator and operator.configure:
+            try:
+                chosen = operator.configure(**{key: x.type for key, x in buffers.items()}, **others)
+            except Exception as error:
+                raise RefusalError(f"The configure function of {name} failed: {error!r}") from error
+            answer = Declined("its configure function declined")
+            if chosen:
+                dims = {key: size for key, size in chosen.arguments.items() if isinstance(size, Product)}
+                types = {key: x.dtype for key, x in {**buffers, "out": fallback}.items()}
+                constants = {key: x for key, x in {**others, **chosen.arguments}.items() if key not in dims}
+                sizes = {key: Size(None, size.factor) for key, size in dims.items()}
+                answer = custom.offer(operator, types, sizes, constants, chosen, chip)
+        if isinstance(answer, Declined):
+            selection.choices.append(SiteChoice(name, op.origin.module, None, answer.reason))
+            return op.operands[0]
+        selection.choices.append(SiteChoice(name, op.origin.module, answer.kernel, answer.config, answer.name))
+        selection.launches[answer.name] = answer
+        b.declare(answer.name, executables.declare(answer))
+        return native.launch(b, [(None, answer)], buffers, dims, op.result.type)[0]
+
+    return Pass("launch_operators", frozenset({"anychip.custom"}), rule, once=True)

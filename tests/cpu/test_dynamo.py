@@ -1,0 +1,95 @@
+"""`torch.compile(backend="anychip")`, found by its entry point."""
+
+import pytest
+import torch
+from harness import assert_same
+from torch import nn, randn
+
+import anychip
+from anychip import build
+
+
+@pytest.fixture(autouse=True)
+def builds(monkeypatch):
+    torch._dynamo.reset()
+    made, real = [], build.compile
+    monkeypatch.setattr(build, "compile", lambda *a, **k: (made.append(real(*a, **k)), made[-1])[1])
+    return made
+
+
+def compiled(model, dynamic=None, **options):
+    return torch.compile(model, backend="anychip", dynamic=dynamic, options={"fallback": False} | options)
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.second = nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 3)
+
+    def forward(self, x):
+        y = self.norm(self.first(x)).transpose(0, 1)
+        if x.sum() > 0:
+            return self.second(y.transpose(0, 1).view(x.shape[0] * x.shape[1], 8)), x.shape[1] * 2
+        return y, None
+
+
+@torch.no_grad()
+def test_graph_breaks_and_changing_shapes(builds):
+    module = Branching()
+    model = compiled(module, dynamic=True)
+    for shape, sign in [((2, 5), 1), ((4, 9), 1), ((3, 70), -1), ((6, 2), 1)]:
+        x = torch.rand(*shape, 8) * sign
+        assert_same(model(x), module(x))
+    assert [[site.kernel for site in each.manifest.modules[0].sites] for each in builds] == [
+        ["vector.matmul", "vector.norm"],
+        ["vector.matmul"],
+    ]
+
+
+@torch.no_grad()
+def test_weights_are_followed_and_layers_share_a_build(builds):
+    layers, x = [nn.Linear(8, 4) for _ in range(2)], randn(3, 8)
+    call = compiled(lambda layer, x: layer(x))
+    weight = layers[0].weight
+    changes = [lambda: None, lambda: weight[1, 1].add_(1), lambda: weight.data.mul_(2), lambda: weight.normal_()]
+    for change, count in zip(changes, (1, 1, 1, 2), strict=True):
+        change()
+        assert_same([call(layer, x) for layer in layers], [layer(x) for layer in layers])
+        assert len(builds) == count
+    assert len(builds[1].manifest.program.signature.inputs) == 2  # it changed too often to be a weight
+
+
+@torch.no_grad()
+def test_mutation_and_shared_memory():
+    def step(memory, x):
+        memory.running_mean += 1
+        y = x.mul_(2) + memory.running_mean
+        return x[1:], y, y[0].expand(2, 3)
+
+    memory, x = nn.BatchNorm1d(3), torch.ones(2, 3)
+    call = compiled(step)
+    call(memory, x)
+    tail, y, first = call(memory, x)
+    tail += 1
+    y[0] = 9
+    assert (x[:, 0].tolist(), y[:, 0].tolist(), first.sum(), memory.running_mean[0]) == ([4, 5], [9, 6], 54, 2)
+
+
+def test_errors_are_pytorchs_and_gradients_are_refused():
+    module = nn.Embedding(4, 3)
+    model = compiled(module)
+    result = model(torch.tensor([1, 3])).add_(1)
+    assert_same(result.detach(), module.weight.detach()[[1, 3]] + 1)
+    with pytest.raises(anychip.AnychipError, match="no gradients"):
+        result.sum().backward()
+    with pytest.raises(IndexError):
+        model(torch.tensor([1, 4]))
+
+
+def test_what_cannot_be_compiled_runs_in_pytorch(caplog):
+    assert compiled(lambda x: x + torch.rand(3) // 1, fallback=True)(torch.ones(3)).tolist() == [1, 1, 1]
+    assert "runs in PyTorch" in caplog.text and "random numbers" in caplog.text
+    with torch.autocast("cpu"), pytest.raises(anychip.CompileError, match="autocast"):
+        compiled(nn.Linear(2, 2))(randn(1, 2))
+    with pytest.raises(Exception, match="options are freeze"):
+        compiled(torch.neg, speed=11)(randn(2))

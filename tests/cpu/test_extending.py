@@ -1,0 +1,87 @@
+"""The worked example, from outside the package."""
+
+import json
+import os
+import runpy
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from harness import CPU, assert_same, kernels
+from host.test_replay import in_a_process, with_driver
+
+import anychip
+from anychip.cli import main
+from anychip.extend import Configuration, rewrites
+
+EXAMPLE = Path(__file__).parents[2] / "examples/extensions.py"
+GPUS = ("cuda:sm_90", "rocm:gfx942")
+LAUNCHES = """import anychip, json, numpy as np; from host.test_replay import watch
+model = anychip.load("capped.anychip", "cuda", check=False); seen = watch(model._executor.replayer)
+model(np.zeros((100, 64))); print(json.dumps([each for each in seen if each and "softcap" in each[0]]))"""
+INTERPRETED = """import runpy, sys, torch; from host.test_gpu_kernels_interpreted import mend_loop_bounds
+mend_loop_bounds(); example = runpy.run_path(sys.argv[1]); x = torch.randn(70, 48); out = torch.empty_like(x)
+chosen = example["configure"](x, 0.5)
+example["softcap_kernel"][chosen.grid(chosen.arguments)](x, out, limit=0.5, **chosen.arguments)
+torch.testing.assert_close(out, example["softcap"](x, 0.5))"""
+
+
+def test_from_the_command_line(tmp_path):
+    targets, path = ",".join([CPU, *GPUS]), tmp_path / "capped.anychip"
+    assert main(["compile", f"{EXAMPLE}:model", "--extension", str(EXAMPLE), "-t", targets, "-o", str(path)]) == 0
+    artifact = anychip.Artifact.open(path)
+    assert artifact.module(CPU).checked_on and not any(module.notes for module in artifact.manifest.modules)
+    assert kernels(artifact) == [None, "vector.matmul"]
+    assert all(kernels(artifact, name) == ["triton.softcap_kernel", "triton.matmul"] for name in GPUS)
+    assert "aten.rsqrt" in artifact.program().mlir and "aten.sqrt" not in artifact.program().mlir
+    ((_, shape, buffers, sizes),) = json.loads(in_a_process(with_driver(tmp_path), "-c", LAUNCHES))
+    assert (shape[:4], len(buffers), sizes) == ([5, 1, 1, 128], 2, [4800])
+    added = anychip.compile(artifact, targets="cuda:sm_80").module("cuda:sm_80")
+    assert (added.sites[0].kernel, added.sites[0].detail) == (None, "its kernel was not given")
+
+
+def test_the_kernel_equals_its_op():
+    environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    assert subprocess.run([sys.executable, "-c", INTERPRETED, EXAMPLE], env=environment).returncode == 0
+
+
+@pytest.fixture(scope="module")
+def example():
+    found = runpy.run_path(str(EXAMPLE))
+    return found["model"](), found["EXTENSIONS"][0]
+
+
+def test_an_operator_needs_no_kernel_and_survives_quantization(example):
+    (module, *inputs), operator = example
+    x, bare = torch.randn(9, 64), replace(operator, kernel=None, configure=None)
+    assert_same(anychip.load(anychip.compile(module, *inputs, CPU, extensions=[bare]))(x), module(x).detach())
+    assert anychip.compile(module, *inputs, CPU, quantize="int8", extensions=[operator]).module(CPU).checked_on
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"op": print}, "not a torch.library op"),
+        ({"configure": None}, "both a kernel and a configure"),
+        ({"configure": lambda x, limit: Configuration(lambda _: (1,))}, "BLOCK, count is on one side only"),
+        ({"configure": lambda: None}, "configure function of example::softcap failed"),
+        ({"configure": lambda x, limit: Configuration(len, {"count": 1, "BLOCK": 3})}, "Triton cannot compile"),
+    ],
+)
+def test_mistakes_are_named(example, change, message):
+    with pytest.raises(anychip.CompileError, match=message):
+        anychip.compile(*example[0], "cuda:sm_80", extensions=[replace(example[1], **change)])
+
+
+def test_a_wrong_extension_is_never_shipped(example, caplog):
+    model, operator = example
+    with pytest.raises(anychip.MismatchError):
+        anychip.compile(*model, CPU, extensions=[replace(operator, fallback=lambda x, limit: x * limit)])
+    wrong = rewrites("aten.sqrt")(lambda op, b: op.operands[0])
+    assert "aten.sqrt" in anychip.compile(*model, CPU, extensions=[operator, wrong]).program().mlir
+    assert "disagrees with PyTorch" in caplog.text
+    with pytest.raises(anychip.CompileError, match="failed: ZeroDivisionError"):
+        anychip.compile(*model, CPU, extensions=[operator, rewrites("aten.sqrt")(lambda op, b: 1 / 0)])
