@@ -38,7 +38,7 @@ def images(model, size=32):
 
 
 def sizes(**more):
-    return {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 72, **more}
+    return {"hidden_size": 48, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 72, **more}
 
 
 def text_sizes(**more):
@@ -46,12 +46,12 @@ def text_sizes(**more):
 
 
 def encoder_decoder_sizes(**more):
-    counts = {"layers": 2, "attention_heads": 4, "ffn_dim": 72}
+    counts = {"layers": 1, "attention_heads": 4, "ffn_dim": 72}
     return {"d_model": 48, **{f"{side}_{k}": v for side in ("encoder", "decoder") for k, v in counts.items()}, **more}
 
 
 def resnet_config(**more):
-    return hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16, 24, 32], depths=[1, 1, 1, 1], **more)
+    return hf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 24], depths=[1, 1], **more)
 
 
 def whisper():
@@ -79,7 +79,7 @@ def clip():
 
 
 def detr():
-    backbone = resnet_config(out_features=["stage4"])
+    backbone = resnet_config(out_features=["stage2"])
     config = hf.DetrConfig(**encoder_decoder_sizes(), backbone_config=backbone, num_queries=5, num_labels=4)
     return images(hf.DetrForObjectDetection(config), 224)
 
@@ -89,10 +89,10 @@ def unet():
 
     model = diffusers.UNet2DConditionModel(
         sample_size=8,
-        block_out_channels=(16, 32),
+        block_out_channels=(16, 16),
         layers_per_block=1,
-        down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"),
-        up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
+        down_block_types=("DownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "UpBlock2D"),  # the middle block has the attention
         norm_num_groups=4,
         cross_attention_dim=24,
         attention_head_dim=2,
@@ -115,7 +115,7 @@ def unet():
 
 
 _BUILDERS = {
-    "bert": lambda: text(hf.BertForMaskedLM(hf.BertConfig(**text_sizes()))),
+    "bert": lambda: text(hf.BertForMaskedLM(hf.BertConfig(**text_sizes(num_hidden_layers=2)))),
     "distilbert": lambda: text(
         hf.DistilBertForSequenceClassification(hf.DistilBertConfig(**text_sizes(hidden_dim=72)))
     ),
@@ -125,7 +125,9 @@ _BUILDERS = {
     "qwen2": lambda: text(hf.Qwen2ForCausalLM(hf.Qwen2Config(**text_sizes(num_key_value_heads=1)))),
     "t5": lambda: text_to_text(
         hf.T5ForConditionalGeneration(
-            hf.T5Config(vocab_size=VOCABULARY, d_model=48, d_kv=12, d_ff=72, num_layers=2, num_heads=4)
+            hf.T5Config(
+                vocab_size=VOCABULARY, d_model=48, d_kv=12, d_ff=72, num_layers=2, num_decoder_layers=1, num_heads=4
+            )
         )
     ),
     "bart": lambda: text_to_text(
@@ -141,13 +143,13 @@ _BUILDERS = {
     "convnext": lambda: images(
         hf.ConvNextModel(
             hf.ConvNextConfig(
-                hidden_sizes=[8, 16, 24, 32], depths=[1, 1, 1, 1], image_size=64, layer_scale_init_value=0.5
+                num_stages=2, hidden_sizes=[8, 24], depths=[1, 1], image_size=64, layer_scale_init_value=0.5
             )
         ),
         64,
     ),
     "mobilenet_v2": lambda: images(
-        hf.MobileNetV2ForImageClassification(hf.MobileNetV2Config(depth_multiplier=0.25, image_size=32, num_labels=7))
+        hf.MobileNetV2ForImageClassification(hf.MobileNetV2Config(depth_multiplier=0.02, image_size=32, num_labels=7))
     ),
     "whisper": whisper,
     "wav2vec2": wav2vec2,

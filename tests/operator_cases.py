@@ -309,3 +309,15 @@ def complex_arithmetic(pairs, x):
     z, w = torch.view_as_complex(pairs), torch.polar(x.abs() + 1, x)
     results = [z * w, z / w, z - 2j, z.conj() * x, z.exp(), z @ w.mH, torch.cat([z, w])[1::2].sum(0), z.where(x > 0, w)]
     return [torch.view_as_real(result) for result in results], z.abs(), z.angle(), z.conj().imag + 0, z == w
+
+
+@case(
+    inputs=lambda n: (randn(n, 33),),
+    axes=[(0,)],
+    sizes=[(5,), (6,)],
+    linear=lambda: nn.Linear(32, 8),
+    norm=lambda: nn.LayerNorm(32),
+)
+def unaligned_slices(x, linear, norm):
+    y = x.exp()
+    return linear(y.flatten()[1:65].view(2, 32)), norm(y[-1, 1:]), linear(y[x.shape[0] // 2, :32])

@@ -46,7 +46,8 @@ def is_torch(value: object) -> bool:
 def to_numpy(value: Any) -> Array:
     """Any array-like as a NumPy array on the host, sharing its memory where it can."""
     if not is_torch(value):
-        return np.asarray(value)
+        dlpack_alone = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
+        return np.from_dlpack(value) if dlpack_alone else np.asarray(value)
     torch = sys.modules["torch"]
     if value.dtype == torch.bfloat16:
         value = value.detach().view(torch.int16).numpy(force=True).view(NUMPY["bf16"])

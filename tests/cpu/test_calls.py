@@ -11,6 +11,7 @@ from harness import CPU, DYNAMIC, Lambda, assert_agrees, assert_same, dynamic
 from torch import nn, randn
 
 import anychip
+from anychip.runtime.dlpack import Capsule
 
 Pair = collections.namedtuple("Pair", "low high")
 
@@ -104,10 +105,19 @@ def test_bad_tensors_are_refused(tokens, ids, gain, message):
         tokens[1](ids, gain)
 
 
-@pytest.mark.parametrize(
-    "form",
-    [np.ndarray.tolist, np.asfortranarray, lambda x: x.astype(x.dtype.newbyteorder()), lambda x: x.repeat(2, 0)[::2]],
-)
+FORMS = {
+    "list": np.ndarray.tolist,
+    "Fortran": np.asfortranarray,
+    "big-endian": lambda x: x.astype(x.dtype.newbyteorder()),
+    "strided": lambda x: x.repeat(2, 0)[::2],
+    "reversed": lambda x: x[::-1].copy()[::-1],
+    "read-only": lambda x: np.broadcast_to(x, x.shape),
+    "unaligned": lambda x: np.frombuffer(b" " + x.tobytes(), x.dtype, offset=1).reshape(x.shape),
+    "DLPack": lambda x: Capsule(x.__dlpack__()),
+}
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 def test_inputs_as_people_have_them(tokens, form):
     module, model = tokens
     ids, gain = torch.randint(10, (4, 6)), randn(4)
@@ -121,6 +131,13 @@ def test_calls_from_many_threads(tokens):
     calls = [(torch.randint(10, (1 + n % 9, 1 + n % 6)), randn(1 + n % 9)) for n in range(200)]
     with ThreadPoolExecutor(16) as pool:
         assert_same(list(pool.map(lambda call: model(*call), calls)), [module(*call).detach() for call in calls])
+
+
+def test_running_out_of_memory_can_be_caught():
+    model = loaded(Lambda(lambda x: x[:, None, None] * x[:, None] + x), (randn(3),), None, dynamic((0,)))
+    with pytest.raises(anychip.DeviceError, match="Use smaller inputs"):
+        model(np.ones(100_000))
+    assert model([2]).tolist() == [[[6]]]
 
 
 def test_results_share_no_memory_and_outlive_the_model():

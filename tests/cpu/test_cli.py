@@ -32,7 +32,16 @@ def make():
 def file(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mödel folder")
     (folder / "net.py").write_text(SCRIPT)
-    options = ["-t", f"{CPU.upper()},cuda:sm_90", "--shape", "features:1..8x4", "--dump", str(folder / "dump")]
+    options = [
+        "-t",
+        f"{CPU.upper()},cuda:sm_90",
+        "--shape",
+        "features:1..8x4",
+        "--dtype",
+        "FP32",
+        "--dump",
+        str(folder / "dump"),
+    ]
     assert main(["compile", f"{folder}/net.py:make", "-o", str(folder / "net.anychip"), *options]) == 0
     return folder / "net.anychip"
 

@@ -20,8 +20,8 @@ SIZES |= {"initializer_range": 0.3, "id2label": dict(enumerate(["cat", "dög", "
 TEXT, GAP = "The skys is blue", "the [MASK] is blue"
 
 
-def text_model(folder, kind):
-    model = kind(hf.BertConfig(vocab_size=len(WORDS), max_position_embeddings=40, **SIZES)).eval()
+def text_model(folder, kind, **changes):
+    model = kind(hf.BertConfig(**SIZES | {"vocab_size": len(WORDS), "max_position_embeddings": 40} | changes)).eval()
     tokenizer = hf.BertTokenizer(vocab={word: n for n, word in enumerate(WORDS)})
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

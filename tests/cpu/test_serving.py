@@ -100,6 +100,7 @@ def test_chat_whole_and_streamed(server, llm):
         model="tiny", messages=parts, max_completion_tokens=40, logprobs=True, top_logprobs=2
     )
     (choice,) = whole.choices
+    assert "refusal" in choice.message.model_fields_set & choice.logprobs.model_fields_set  # the schema requires it
     assert (choice.message.role, choice.message.content) == ("assistant", expected.text)
     spelled = b"".join(bytes(each.bytes) for each in choice.logprobs.content if each.token not in ("<s>", "</s>"))
     assert spelled.decode(errors="replace") == expected.text and len(choice.logprobs.content[0].top_logprobs) == 2

@@ -74,6 +74,12 @@ def test_a_fine_tuned_checkpoint_replaces_the_files_own(compiled, tmp_path):
     assert_same(anychip.load(compiled[1], "cpu", weights=tmp_path)(IDS), tuned(IDS).detach())
 
 
+def test_a_checkpoint_in_fp8_is_refused(compiled, tmp_path):
+    save_model(Model().to(torch.float8_e4m3fn), tmp_path / "model.safetensors")
+    with pytest.raises(anychip.WeightsError, match=r"F8_E4M3|float8"):
+        anychip.load(compiled[1], "cpu", weights=tmp_path)
+
+
 def test_a_module_on_meta_compiles(compiled):
     with torch.device("meta"):
         empty = Model()

@@ -21,6 +21,7 @@ CODES = {"fp8": torch.float8_e4m3fn}
 VARIANTS = [("cuda:sm_80", "f16"), ("cuda:sm_90", "f16"), ("cuda:sm_80", "f32")]
 # These are sized to reach the 16-bit tilings. In f32's small tiles they would take long and show nothing new.
 LARGE = {"linear, 700 rows", "linear, 700 known rows", "linear, 60 known rows", "linear, many rows", "attention, long"}
+_ERRORS: dict[str, float] = {}
 
 
 def applies(name: str, target: str, dtype: str) -> bool:
@@ -38,6 +39,13 @@ def interpret(name: str, target: str, dtype: str, choice: int = 0) -> float:
     torch.manual_seed(0)
     case = CASES[name](dtype)
     plan = plans(case, target)[choice]
+    key = repr([name, dtype, plan.kernel, plan.config, plan.buffers, plan.sizes, plan.constants, plan.layouts])
+    if key not in _ERRORS:  # two chips often get one plan
+        _ERRORS[key] = error_of(case, plan)
+    return _ERRORS[key]
+
+
+def error_of(case, plan) -> float:
     given = {"parts": torch.full((plan.second_bytes(case.sizes) // 2,), torch.nan)} | case.laid_out(plan.layouts)
     buffers = {name: kind and given[name] for name, kind in plan.buffers.items()}
     buffers |= {name: given[name].view(CODES[kind]) for name, kind in plan.buffers.items() if kind in CODES}
@@ -75,9 +83,10 @@ def test_fp8_products_with_a_wide_result(interpreter):
     assert interpreter("fp8 products, aligned", "cuda:sm_90", "f32") <= 1
 
 
-@pytest.mark.parametrize(
-    "name", ["linear, gated", "linear, deep", "convolution, deep", "int4, deep", "attention, causal, more keys"]
-)
+SWEPT = [pytest.param(name, marks=pytest.mark.sweep) for name in ("convolution, deep", "int4, deep")]
+
+
+@pytest.mark.parametrize("name", ["linear, gated", "linear, deep", "attention, causal, more keys", *SWEPT])
 def test_every_configuration(interpreter, name):
     for choice, plan in enumerate(plans(CASES[name]("f16"), "cuda:sm_90")):
         error = interpreter(name, "cuda:sm_90", "f16", choice)

@@ -56,6 +56,17 @@ def test_a_replay_launches_what_iree_does(folder):
     assert len(products) == len(calls)  # each size is in another band
 
 
+def test_kernels_get_aligned_addresses(folder):
+    from operator_cases import CASES
+
+    case = CASES["unaligned_slices"]()
+    anychip.compile(case.module, case.args, None, case.dynamic_shapes, "cuda:sm_90").save(folder / "slices.anychip")
+    program = """import anychip; from host.test_replay import watch
+model = anychip.load("slices.anychip", "cuda", check=False); seen = watch(model._executor.replayer)
+model([[0] * 33] * 6); print({at % 16 for each in seen if each and "triton" in each[0] for at in each[2]})"""
+    assert in_a_process(folder, "-c", program) == "{0}\n"
+
+
 def test_a_profile_has_each_launch(folder):
     options = ["model.anychip", "--device", "cuda", "--no-check", "--profile", "--json", "--seconds", "0.01"]
     found = json.loads(in_a_process(folder, "-m", "anychip", "bench", *options))["profile"]

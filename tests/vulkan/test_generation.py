@@ -1,4 +1,4 @@
-"""Each family generates transformers' greedy tokens, on the CPU and on Vulkan."""
+"""Each family generates transformers' greedy tokens. `scripts/matrix/generation.py` runs them all on any device."""
 
 import language_models
 import numpy as np
@@ -12,15 +12,18 @@ from anychip.runtime import devices, step_check
 from anychip.runtime.parameters import Parameters
 from anychip.runtime.stepper import Stepper
 
+ONE_LAYER = {"mistral", "gemma", "phi"}
+ON_VULKAN = {"llama", "gemma2", "gpt2"}  # between them: grouped heads, a window, capped scores, and an odd head size
+
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "phi", "gpt2"])
 def test_family(name):
-    model = language_models.build(name)
-    artifact = anychip.compile(model, targets=[CPU, "vulkan"])
+    model = language_models.build(name, **{"num_hidden_layers": 1} if name in ONE_LAYER else {})
+    artifact = anychip.compile(model, targets=[CPU, *["vulkan"] * (name in ON_VULKAN)])
     for module in artifact.step().manifest.modules:
         assert module.checked_on and not module.notes
         assert all(site.kernel for site in module.sites if site.op in ("cache", "attention", "sampling"))
-    for device, count in (("cpu", 24), ("vulkan", 8)):  # enough to cross a page's end
+    for device, count in [("cpu", 24), ("vulkan", 8)][: len(artifact.targets)]:  # enough to cross a page's end
         language_models.assert_family(model, artifact, device, count)
         if name == "llama":
             assert_samples_in_place(artifact.step(), device)

@@ -6,7 +6,7 @@ from typing import Any
 
 from anychip.kernels import sites
 from anychip.kernels.launch import Launch, Sizes, VectorCode
-from anychip.lowering import executables
+from anychip.lowering import executables, strides, tensors
 from anychip.lowering.ir import Value
 from anychip.lowering.rewriter import Builder, Text
 from anychip.lowering.shapes import Dim, Product, TensorType, product
@@ -141,6 +141,9 @@ def launch(
 
     All bands but one get an empty grid. A stage may read the last one's scratch buffer as `partials`.
     """
+    if not isinstance(kernels[0][1].code, VectorCode):
+        read = {name for _, kernel in kernels for name in kernel.inputs}
+        buffers = {name: _aligned(b, x) if isinstance(x, Value) and name in read else x for name, x in buffers.items()}
     known = {name: dim if isinstance(dim, int) else Index(b, index(b, dim)) for name, dim in sizes.items()}
     # The result is written into a tensor of its own. IREE would otherwise place it inside a concatenation that follows,
     # at any offset, and kernels rely on their buffers' alignment.
@@ -149,6 +152,14 @@ def launch(
         result, scratch = _dispatch(b, kernel, buffers, known, sites.serves(site, known), result, kind)
         buffers = {**buffers, "partials": scratch} if scratch else buffers
     return from_builtin(b, result, kind), scratch
+
+
+def _aligned(b: Builder, x: Value) -> Value:
+    """A GPU's kernel loads 16 bytes at a time. IREE would drop a plain copy, so this one multiplies by a hidden 1."""
+    if not strides.may_be_misaligned(x, 16):
+        return x
+    one = barrier(b, tensors.full(b, TensorType((), x.dtype), 1))
+    return tensors.elementwise(b, "logical_and" if x.dtype == "bool" else "mul.Tensor", x, one)
 
 
 def _dispatch(

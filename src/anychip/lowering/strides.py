@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+from anychip.dtypes import NUMPY
 from anychip.lowering.ir import Op, Value
-from anychip.lowering.shapes import Dim, Shape, product, quotient, total
+from anychip.lowering.shapes import Dim, Shape, parts, product, quotient, total
 
 
 @dataclass(frozen=True)
@@ -75,3 +76,16 @@ _STEPS = {
     **dict.fromkeys(("aten.slice.Tensor", "aten.select.int"), _slice),
     **dict.fromkeys(("aten.view", "aten.unsqueeze", "aten.squeeze.dims", "aten.squeeze.dim"), _reshape),
 }
+_SLICES = ("aten.slice.Tensor", "aten.select.int")
+
+
+def may_be_misaligned(value: Value, alignment: int) -> bool:
+    """IREE gives a kernel a slice that is dense as an address inside its source, whatever the offset."""
+    while op := value.made_by(*_STEPS, "aten.clone", "aten.alias", "aten.view.dtype"):
+        value = op.operands[0]
+        if op.name in _SLICES and op.args[2] not in (0, None):
+            stride, start = dense_strides(value.shape)[op.args[1]], op.args[2]
+            step = stride * start if isinstance(start, int) and start > 0 else stride
+            if parts(step)[0] * NUMPY[value.dtype].itemsize % alignment:
+                return True
+    return False

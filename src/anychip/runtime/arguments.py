@@ -157,7 +157,7 @@ def on_host(value: Any, spec: TensorSpec) -> Array:
     """`value` as a dense array of the compiled dtype. Floats are rounded; integers must keep their values."""
     try:
         array = to_numpy(value)
-    except (TypeError, ValueError, RuntimeError) as error:
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise InputError(f"{spec.name}: compiled for {spec}, called with a {type(value).__name__}: {error}") from error
     wanted = NUMPY[spec.dtype]
     if array.dtype != wanted:

@@ -4,10 +4,8 @@ import ctypes
 import sys
 from typing import Any
 
-from anychip.dtypes import NUMPY
-
 DEVICE_TYPES = {"cuda": 2, "rocm": 10}
-_KINDS = {0: "i", 1: "u", 2: "f", 4: "bf", 5: "c"}  # 6 is bool
+_KINDS = {0: "i", 1: "u", 2: "f", 4: "bf", 5: "c", 6: "bool"}
 
 
 class _Header(ctypes.Structure):
@@ -39,7 +37,8 @@ class Capsule:
         header = _Header.from_address(_pointer(capsule, b"dltensor"))
         self.address: int = header.data + header.byte_offset
         self.shape: tuple[int, ...] = tuple(header.shape[: header.rank])
-        self.dtype = f"{_KINDS[header.kind]}{header.bits}" if header.kind in _KINDS else "bool"
+        name = f"{_KINDS.get(header.kind, f'DLPack type {header.kind}/')}{header.bits}".replace("bool8", "bool")
+        self.dtype = name if header.lanes == 1 else f"{name}x{header.lanes}"
         self._device = tuple(header.device)
         self.nbytes: int = header.bits // 8
         self.is_dense = not header.byte_offset
@@ -48,14 +47,16 @@ class Capsule:
                 self.is_dense = False
             self.nbytes *= self.shape[axis]
 
-    def __dlpack__(self, **_: Any) -> Any:
+    def __dlpack__(self, *, copy: bool | None = None, dl_device: Any = None, **_: Any) -> Any:
+        if copy or (dl_device is not None and tuple(dl_device) != self._device):
+            raise BufferError("This tensor can only be handed over as it is, on its own device.")
         return self.capsule  # the call that made it has finished, so no stream has to wait
 
     def __dlpack_device__(self) -> tuple[int, ...]:
         return self._device
 
     def __repr__(self) -> str:
-        return f"<DLPack tensor {NUMPY[self.dtype].name}{list(self.shape)}>"
+        return f"<DLPack tensor {self.dtype}{list(self.shape)}>"
 
     def like(self, example: Any) -> Any:
         """As a tensor of `example`'s library, if that has `from_dlpack`."""

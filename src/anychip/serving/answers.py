@@ -43,14 +43,15 @@ class Answer:
         text, self._echoes[index] = self._echoes[index] + piece.text, ""
         made: dict[str, Any] = {"index": index}
         if not self._chat:
-            made |= {"text": text, "logprobs": piece.logprobs and self._listed(index, piece.logprobs)}
+            made |= {"text": text, "logprobs": self._listed(index, piece.logprobs) if piece.logprobs else None}
         else:
             made |= (
                 {"delta": {"content": text}}
                 if self._body.stream
-                else {"message": {"role": "assistant", "content": text}}
+                else {"message": {"role": "assistant", "content": text, "refusal": None}}
             )
-            made["logprobs"] = piece.logprobs and {"content": [self._nested(each) for each in piece.logprobs]}
+            entries = [self._nested(each) for each in piece.logprobs or ()]
+            made["logprobs"] = {"content": entries, "refusal": None} if entries else None
         made |= {"token_ids": piece.token_ids} if self._body.return_token_ids else {}
         return made | {"finish_reason": piece.finish_reason}
 

@@ -61,8 +61,16 @@ def _open(checkpoint: Checkpoint) -> _Readers:
             file = safe_open(path, "numpy")
         except (OSError, SafetensorError) as error:
             raise WeightsError(f"Cannot read {path} as safetensors: {error}") from error
-        readers |= {name: partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118 - not a dict
+        readers |= {name: partial(_from_file, file, name) for name in file.keys()}  # noqa: SIM118 - not a dict
     return readers
+
+
+def _from_file(file: Any, name: str) -> Array:
+    try:
+        return np.asarray(file.get_tensor(name))
+    except Exception as error:  # for a type that NumPy lacks, each release of safetensors raises another kind
+        kind = file.get_slice(name).get_dtype()
+        raise WeightsError(f"Cannot read {name}, which is in {kind}. Give the weights in f32, f16 or bf16.") from error
 
 
 def _from_mapping(name: str, value: Any) -> Array:
@@ -82,7 +90,7 @@ def files(path: Path) -> list[Path]:
     if index.exists():
         try:
             return [path / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
-        except (ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise WeightsError(f"{index} is not a safetensors index: {error!r}") from error
     found = [path / "model.safetensors"] if (path / "model.safetensors").exists() else list(path.glob("*.safetensors"))
     if len(found) != 1:
