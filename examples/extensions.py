@@ -11,13 +11,13 @@ from anychip.extend import Configuration, Operator, product, rewrites, sole_prod
 
 
 @torch.library.custom_op("example::softcap", mutates_args=())
-def softcap(x: torch.Tensor, limit: float) -> torch.Tensor:
+def softcap(x: torch.Tensor, limit: float = 0.5) -> torch.Tensor:
     """PyTorch runs this on the CPU, for the reference that every target is checked against."""
     return torch.tanh(x / limit) * limit
 
 
 @softcap.register_fake
-def _(x, limit):
+def _(x, limit=0.5):
     return torch.empty_like(x)
 
 
@@ -59,7 +59,7 @@ class Capped(torch.nn.Module):
         self.layer = torch.nn.Linear(64, 48)
 
     def forward(self, x):
-        y = torch.ops.example.softcap(self.layer(x), 0.5)
+        y = torch.ops.example.softcap(self.layer(x))
         return y / torch.sqrt(y * y + 1)
 
 

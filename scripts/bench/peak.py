@@ -9,7 +9,7 @@ from iree.compiler import compile_str
 from anychip.kernels.cpu.function import Function
 from anychip.kernels.cpu.values import fma
 from anychip.lowering.executables import declare, entry_point
-from anychip.runtime import devices
+from anychip.runtime import devices, opening
 from anychip.targets import parse_targets
 
 _CHAINS, _STEPS, _TASKS = 12, 1 << 18, 64
@@ -34,7 +34,7 @@ def peak(threads: int) -> float:
       %out = flow.dispatch {entry_point(launch)}[%g0, %g1, %g2](%x) : (tensor<64xf32>) -> tensor<64xf32>
       return %out : tensor<64xf32>
     }}"""
-    context = rt.SystemContext(config=rt.Config(device=devices.open_device(cpu, threads).hal))
+    context = rt.SystemContext(config=rt.Config(device=opening.open_device(cpu, threads).hal))
     context.add_vm_module(rt.VmModule.copy_buffer(context.instance, compile_str(source, extra_args=list(target.flags))))
     times = []
     for _ in range(30):

@@ -19,6 +19,15 @@ def cache_folder(part: str) -> Path:
     return root / part
 
 
+def check_writable(path: Path, source: Path | None = None) -> None:
+    """Before minutes of work. `source` is a file that must not be written over."""
+    folder = path.resolve().parent
+    if source is not None and path.resolve() == source.resolve():
+        raise ArtifactError(f"Cannot write {path}: it is the model's own file. Choose another name.")
+    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise ArtifactError(f"Cannot write {path}: name a file in a folder that exists and is writable.")
+
+
 @contextmanager
 def replacing(path: Path, failure: type[AnychipError] = ArtifactError) -> Iterator[BinaryIO]:
     """Write beside `path`, then rename: a failure leaves the old file whole, and so do models that have it mapped."""

@@ -34,12 +34,8 @@ def load(
 def opened(source: str | os.PathLike[str] | Artifact) -> Artifact:
     """With code that the installed IREE runs, for the devices here, if the compiler is there. No file is changed."""
     artifact = Artifact.open(source)
-    usable = [
-        module
-        for module in stale(artifact)
-        if module.target in TARGETS
-        and any(not isinstance(d, str) and d.features.issuperset(module.requires) for d in devices.find(module.backend))
-    ]
+    known = [module for module in stale(artifact) if module.target in TARGETS]
+    usable = [module for module in known if any(device.runs(module) for device in devices.usable(module.backend))]
     if not usable or find_spec("iree.compiler") is None:
         return artifact
     from anychip.build import rebuild

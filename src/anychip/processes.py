@@ -36,6 +36,12 @@ def tied(command: Command) -> list[str]:
     return [*tie, *map(str, command)]
 
 
+def python(code: str, *arguments: str | Path) -> list[str]:
+    """A `tied` command for a worker that imports what this process does, whatever the current folder holds."""
+    paths = [os.path.abspath(path) for path in sys.path]
+    return tied([sys.executable, "-P", "-c", f"import sys; sys.path[:] = {paths!a}\n{code}", *arguments])
+
+
 def run(command: Command, stdin: bytes = b"", folder: Path | None = None) -> subprocess.CompletedProcess[bytes]:
     children, pipe = _thread.children or _Children(), subprocess.PIPE
     with subprocess.Popen(tied(command), stdin=pipe, stdout=pipe, stderr=pipe, cwd=folder) as process:

@@ -21,6 +21,7 @@ from PIL import Image
 
 import anychip
 from anychip import build
+from anychip.build import stages
 from anychip.cli import main
 from anychip.targets import TARGETS, parse_targets
 
@@ -65,7 +66,8 @@ def test_examples(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     furnish()
-    monkeypatch.setattr(build, "parse_targets", runnable)
+    for user in (build, stages):
+        monkeypatch.setattr(user, "parse_targets", runnable)
     ran = 0
     for page in PAGES:
         names, port = {"anychip": anychip}, 0

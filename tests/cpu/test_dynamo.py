@@ -75,6 +75,17 @@ def test_mutation_and_shared_memory():
     assert (x[:, 0].tolist(), y[:, 0].tolist(), first.sum(), memory.running_mean[0]) == ([4, 5], [9, 6], 54, 2)
 
 
+def test_a_slice_is_not_taken_for_a_dense_tensor():
+    whole = torch.zeros(2, 4)
+    assert compiled(lambda x: x.contiguous().add_(1) * 2)(whole[:, :2]).sum() == 8 and not whole.any()
+    with pytest.raises(anychip.CompileError, match="lies in memory"):
+        compiled(lambda x: x.as_strided((2, 2), (4, 1)) + 1)(whole[:, :2])
+
+
+def test_a_graph_without_inputs():
+    assert compiled(lambda: torch.arange(3) * 2)().equal(torch.tensor([0, 2, 4]))
+
+
 def test_errors_are_pytorchs_and_gradients_are_refused():
     module = nn.Embedding(4, 3)
     model = compiled(module)

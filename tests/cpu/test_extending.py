@@ -61,6 +61,10 @@ def test_an_operator_needs_no_kernel_and_survives_quantization(example):
     assert anychip.compile(module, *inputs, CPU, quantize="int8", extensions=[operator]).module(CPU).checked_on
 
 
+def with_grid(grid):
+    return lambda x, limit: Configuration(grid, {"count": x.shape[0], "BLOCK": 4})
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -68,7 +72,10 @@ def test_an_operator_needs_no_kernel_and_survives_quantization(example):
         ({"configure": None}, "both a kernel and a configure"),
         ({"configure": lambda x, limit: Configuration(lambda _: (1,))}, "BLOCK, count is on one side only"),
         ({"configure": lambda: None}, "configure function of example::softcap failed"),
-        ({"configure": lambda x, limit: Configuration(len, {"count": 1, "BLOCK": 3})}, "Triton cannot compile"),
+        ({"configure": lambda x, limit: Configuration(lambda _: (1,), {"count": 1, "BLOCK": 3})}, "cannot compile"),
+        ({"configure": lambda x, limit: {}}, "not a Configuration"),
+        ({"configure": with_grid(lambda given: (min(given["count"], 9),))}, "cannot be compared"),
+        ({"configure": with_grid(lambda given: 1)}, "returns a tuple"),
     ],
 )
 def test_mistakes_are_named(example, change, message):

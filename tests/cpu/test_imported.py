@@ -53,9 +53,10 @@ def test_kernels_and_results(tmp_path, name):
     export(module, path := tmp_path / name)
     artifact = anychip.compile(path, targets=CPU)
     assert kernels(artifact) == ["vector.norm", "vector.matmul", "vector.flash_attention", "vector.matmul"]
-    assert not artifact.module(CPU).notes
-    model, inputs = anychip.load(artifact), example(5, 40)
-    assert_same(model(*inputs), module(*inputs).detach())
+    assert not artifact.module(CPU).notes and artifact.manifest.program.precision == "f32"
+    model = anychip.load(artifact)
+    for inputs in (example(5, 40), example(1, 2)):
+        assert_same(model(*inputs), module(*inputs).detach())
     if name == "external.onnx":
         (tmp_path / "weights.bin").write_bytes(b"short")
         with pytest.raises(anychip.CompileError, match=r"weights\.bin is cut short"):

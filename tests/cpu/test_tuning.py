@@ -1,7 +1,6 @@
 """The tuner: what it chooses, what it survives, and the file that `compile` reads."""
 
 import json
-import sys
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -83,7 +82,7 @@ def troubled(job, bind, skipped, starting):
 race.race = troubled
 isolation.serve()
 """
-    monkeypatch.setattr(isolation, "_COMMAND", [sys.executable, "-c", fake])
+    monkeypatch.setattr(isolation, "_COMMAND", fake)
     monkeypatch.setattr(isolation, "_PATIENCE", 3)
     with closing(isolation.Racer()) as racer:
         result = racer.race(JOB)

@@ -30,7 +30,7 @@ from anychip.kernels.cpu import elementary, offer
 from anychip.kernels.launch import Launch
 from anychip.kernels.sites import Attention, Linear, Norm, Size
 from anychip.lowering.executables import declare, entry_point
-from anychip.runtime.devices import WORKER_FLAGS
+from anychip.runtime.opening import WORKER_FLAGS
 from anychip.targets.cpu import TARGETS, architecture
 from anychip.targets.target import Target, VectorUnit
 from anychip.weights.layouts import ALIGNMENT, PLAIN

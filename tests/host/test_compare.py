@@ -102,7 +102,7 @@ def test_mistakes_are_explained(artifact, options, words):
 
 def test_a_hang_is_a_failure(artifact, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("import time; time.sleep(600)")
-    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     report = anychip.compare(artifact, timeout=0.5)
     assert report.differs and report["cpu"].status == "failed" and "no answer in 0.5 s" in report["cpu"].failure
 

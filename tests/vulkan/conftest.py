@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from anychip.runtime import devices
+from anychip.runtime import devices, opening
 
 
 @pytest.fixture(autouse=True)
@@ -16,7 +16,7 @@ def vulkan_driver():
 @pytest.fixture(autouse=True)
 def quiet_queues():
     """Mesa 22 spins while IREE waits on a queue. Those two threads would take most of a small machine."""
-    create = devices._create
+    create = opening._create
 
     def quietly(device, threads):
         if not (device.emulated and sys.platform == "linux"):
@@ -28,5 +28,5 @@ def quiet_queues():
         return made
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(devices, "_create", quietly)
+        patch.setattr(opening, "_create", quietly)
         yield

@@ -226,7 +226,7 @@ def test_a_crash_in_one_backend_is_reported(sound, tmp_path, monkeypatch, where)
         "    return works(first, *rest)\n"
         f"{where} = crash\n"
     )
-    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
     report = anychip.compare(sound)
     assert not report.ok and report["cpu"].status == "agrees"
     assert report["vulkan"].status == "failed" and "crashed (Killed" in report["vulkan"].failure

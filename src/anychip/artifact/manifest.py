@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from anychip.program import Program, TensorSpec
@@ -50,6 +50,9 @@ class Module:
     plain: bool = False  # built on the plain path
     workspace: bool = False  # `main` takes a buffer for its intermediate values, after its other arguments
     kernel_sites: str = "[]"  # for tuning, as JSON: each distinct site that a kernel took, and formulas for its sizes
+
+    def noted(self, note: str) -> "Module":
+        return replace(self, notes=(*self.notes, note))
 
     @property
     def backend(self) -> str:

@@ -36,10 +36,10 @@ class Extensions:
         return found
 
     def decompositions(self) -> dict[Any, Callable[..., Any]]:
-        from anychip.frontend.custom_ops import marked, named
+        from anychip.frontend.custom_ops import expansion, named
 
         ops = ((named(name), each) for name, each in self.operators.items())
-        return {op: marked(op, each.fallback) if each.kernel else each.fallback for op, each in ops}
+        return {op: expansion(op, each.fallback, each.kernel is not None) for op, each in ops}
 
 
 def _overload(operator: Operator) -> Any:

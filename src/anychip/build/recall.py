@@ -20,8 +20,8 @@ def recalled(
     if (before := _sources(model, calibration)) is None:
         return make()
     # Another device would be checked by the compile.
-    here = [device for backend in sorted({target.backend for target in targets}) for device in devices.find(backend)]
-    checkers = [device.description for device in here if not isinstance(device, str)]
+    backends = sorted({target.backend for target in targets})
+    checkers = [device.description for backend in backends for device in devices.usable(backend)]
     name = cache.key(os.fspath(model), before, [target.name for target in targets], checkers, options)
     if found := cache.read_artifact(name):
         log.info("Nothing has changed, so this is the result of an earlier compile.")
@@ -63,7 +63,8 @@ def _files(model: Path) -> list[Path]:
     if model.suffix.lower() == ".onnx":
         from anychip.models.onnx.reading import external_files
 
-        folders = model.parent, model.absolute().parent.parent  # where a tokenizer and a config may be
+        home = model.absolute().parent
+        folders = [home, *[home.parent] * (home.name == "onnx")]  # where a tokenizer and a config may be
         beside = [file for folder in folders if (folder / "config.json").exists() for file in _within(folder)]
         return [model, *external_files(model), *beside]
     (model if model.is_file() else model / "config.json").stat()

@@ -59,7 +59,7 @@ def add_targets(
             raise final
         module = artifact.module(target.name)
         note = f"built on the plain path, without kernels. {summary(failure)}"
-        artifact = assembly.amended(artifact, replace(module, notes=(*module.notes, note)))
+        artifact = assembly.amended(artifact, module.noted(note))
     return artifact
 
 
@@ -120,15 +120,15 @@ def _code(lowered: pipeline.Lowered, dump: Path | None, cached: bool) -> tuple[M
 
 def _checked(artifact: Artifact, module: Module, calls: Sequence[Call], options: Options) -> Module:
     """Run `module` on every kind of device here that can, and record where it agreed with PyTorch."""
-    found = devices.find(module.backend) if artifact.has_weights and calls[0].answers is not None else ()
-    able = {d.description: d for d in found if not isinstance(d, str) and d.features.issuperset(module.requires)}
+    found = devices.usable(module.backend) if artifact.has_weights and calls[0].answers is not None else ()
+    able = {device.description: device for device in found if device.runs(module)}
     for description, device in able.items():
         try:
             with step(f"Checking {module.target} on {device}"), residency.bounded(artifact.sections.values()):
                 mismatch = options.check(artifact, device, module, calls)
         except DeviceError as error:  # it may only be too small for this model, and the file is for other machines too
             log.warning("%s", error)
-            module = replace(module, notes=(*module.notes, f"not checked: {error}"))
+            module = module.noted(f"not checked: {error}")
             continue
         if mismatch:
             raise MismatchError(

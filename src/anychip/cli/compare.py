@@ -6,6 +6,7 @@ from pathlib import Path
 
 import anychip
 from anychip.cli.options import add_json, add_weights
+from anychip.files import check_writable, replacing
 
 HELP = "run a file on several backends, and say whether they agree"
 EXAMPLES = (
@@ -42,11 +43,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if options.trace is not None:
         return _write_traced(options)
-    from anychip.comparison.exchange import check_destination
-    from anychip.files import replacing
 
     if options.html is not None:
-        check_destination(Path(options.html), Path(options.file))
+        check_writable(Path(options.html), Path(options.file))
     report = anychip.compare(
         options.file,
         options.devices,
@@ -75,6 +74,7 @@ def _write_traced(options: argparse.Namespace) -> int:
     others = ("devices", "inputs", "weights", "save", "load", "locate", "html", "text", "json")
     if given := [f"--{name}" for name in others if getattr(options, name)]:
         raise anychip.AnychipError(f"--trace only writes a file. Give {', '.join(given)} when you compare that file.")
+    check_writable(Path(options.trace))
     add_traced_code(options.file).save(options.trace)
     print(f"Wrote {options.trace}. On the other machine, run: anychip compare {options.trace} --locate")
     return 0

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import anychip
-from anychip.cli.options import check_writable, megabytes
+from anychip.cli.options import megabytes
+from anychip.files import check_writable
 
 HELP = "Compile a model into one file, and check it against PyTorch."
 EXAMPLES = (

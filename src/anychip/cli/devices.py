@@ -23,7 +23,7 @@ def run(options: argparse.Namespace) -> int:
             rows.append({"backend": backend, "device": backend, "usable": False, "reason": found})
             continue
         for device in found:
-            targets = [name for name, t in TARGETS.items() if t.backend == backend and t.requires <= device.features]
+            targets = [name for name, target in TARGETS.items() if device.runs(target)]
             details = {"description": device.description, "emulated": device.emulated, "targets": targets}
             rows.append({"backend": backend, "device": device.name, "usable": True, **details})
     if options.json:

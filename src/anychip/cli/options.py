@@ -1,9 +1,7 @@
 """Options that several commands share."""
 
 import argparse
-import os
 import re
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import anychip
@@ -62,26 +60,15 @@ def load_llm(options: argparse.Namespace, **more: Any) -> "anychip.LLM":
 
 def load_model(options: argparse.Namespace) -> "tuple[anychip.Model, dict[str, Array]]":
     """The model and its inputs, from the options of `add_model`."""
+    from anychip.artifact import npz
     from anychip.artifact.reference import stored_calls
 
-    inputs = read_inputs(options.inputs) if options.inputs else None
+    inputs = npz.read(options.inputs) if options.inputs else None
     model = anychip.load(options.file, options.device, options.weights, options.threads, check=not options.no_check)
     if inputs is None:
         arrays = stored_calls(model.artifact)[0].inputs
         inputs = {spec.name: array for spec, array in zip(model.signature.inputs, arrays, strict=True)}
     return model, inputs
-
-
-def read_inputs(path: str) -> "dict[str, Array]":
-    from anychip.artifact import npz
-
-    return npz.read(path)
-
-
-def check_writable(output: Path) -> None:
-    """Before minutes of work."""
-    if output.is_dir() or not os.access(output.resolve().parent, os.W_OK):
-        raise anychip.ArtifactError(f"Cannot write {output}. Name a file in a folder that exists and is writable.")
 
 
 def megabytes(size: int) -> str:

@@ -3,7 +3,7 @@ import re
 from pathlib import Path
 
 import anychip
-from anychip.cli.options import check_writable
+from anychip.files import check_writable
 
 HELP = "Time the configurations of a file's kernels on this machine, for `anychip compile --tuning`."
 EXAMPLES = ("tune model.anychip -o tuning.json", "compile model.anychip --tuning tuning.json -o model.anychip")

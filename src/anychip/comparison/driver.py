@@ -17,6 +17,7 @@ from anychip.comparison.results import WITNESS, Run
 from anychip.comparison.tracer import Tracer
 from anychip.comparison.workload import Workload
 from anychip.errors import AnychipError, InputError
+from anychip.files import check_writable
 from anychip.loading import load as load_model
 from anychip.loading import opened
 from anychip.progress import step
@@ -57,7 +58,7 @@ def compare(
     windows = None if text is None else language.windows(artifact, text)
     original = None if text is None else language.original(float_model or artifact.manifest.name)
     if save is not None:
-        exchange.check_destination(Path(save), artifact.path)
+        check_writable(Path(save), artifact.path)
     paths = [Path(load)] if isinstance(load, str | os.PathLike) else list(map(Path, load))
     workload = Workload.of(artifact, npz.read(inputs) if isinstance(inputs, str | os.PathLike) else inputs)
     # Loaded results can be judged without the weights that gave them.

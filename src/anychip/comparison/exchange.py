@@ -26,14 +26,6 @@ def code_checksum(artifact: Artifact, target: str) -> str:
     return section.checksum if section else ""
 
 
-def check_destination(path: Path, source: Path | None) -> None:
-    """Before the runs, which may be long."""
-    if source is not None and path.resolve() == source.resolve():
-        raise ArtifactError(f"Cannot write {path}: it is the model's own file. Choose another name.")
-    if path.is_dir() or not path.resolve().parent.is_dir():
-        raise ArtifactError(f"Cannot write {path}: name a file in a folder that exists.")
-
-
 def save(path: Path, artifact: Artifact, asked: Results, runs: Sequence[Run]) -> None:
     """A large output shrinks to a sample: the one that the file keeps of PyTorch's answer, if it keeps one."""
     cases = [None] * (asked.inputs is not None) + [case.outputs for case in artifact.manifest.cases]

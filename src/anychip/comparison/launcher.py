@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,14 +10,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Literal
 
-from anychip import errors
+from anychip import errors, processes
 from anychip.artifact import Artifact, codec, container, npz
 from anychip.artifact.artifact import WEIGHT
 from anychip.artifact.container import Section
 from anychip.comparison import results, worker
 from anychip.comparison.results import Run
 from anychip.comparison.workload import Workload
-from anychip.processes import tied
 from anychip.progress import log
 from anychip.runtime.parameters import Parameters
 from anychip.weights.checkpoints import Checkpoint
@@ -76,14 +74,12 @@ class Launcher:
 
     def _wait(self, folder: Path) -> str | None:
         """Returns how the worker failed, if it did."""
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        command = tied([sys.executable, "-P", "-c", _COMMAND, folder])
+        command = processes.python(_COMMAND, folder)
         with (folder / "log").open("wb") as output:
             try:
                 status = subprocess.call(
-                    command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment,
-                    timeout=self._timeout,
-                )  # fmt: skip
+                    command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, timeout=self._timeout
+                )
             except subprocess.TimeoutExpired:
                 return (
                     f"It gave no answer in {self._timeout:g} s, and was stopped. If it is only slow, raise --timeout."

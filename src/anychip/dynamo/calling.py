@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx
 
 from anychip import build, loading
 from anychip.artifact import Artifact
-from anychip.dtypes import torch_dtype
+from anychip.dtypes import to_torch, torch_dtype
 from anychip.dynamo.graphs import Graph, name_of
 from anychip.dynamo.results import Results
 from anychip.dynamo.watching import Watch
@@ -45,7 +46,10 @@ class _Build:
 
     def takes(self, numbers: tuple[Any, ...], inputs: list[Tensor]) -> bool:
         try:
-            return numbers == self.numbers and self.arguments.sizes(tuple([x.shape for x in inputs])) is not None
+            return (
+                repr(numbers) == repr(self.numbers)
+                and self.arguments.sizes(tuple([x.shape for x in inputs])) is not None
+            )
         except InputError:
             return False
 
@@ -67,17 +71,24 @@ class Compiled:
                 raise
             log.warning("A graph of this model runs in PyTorch, since anychip cannot take it. %s", error)
             found, self._eager = None, True
-        try:
-            results = found and list(found[0](*found[1]))
-        except InputError:  # such as an index out of range, for which PyTorch has its own error
-            results = None
-        if results is None:
+        if (results := found and self._run(*found)) is None:
             return self._graph.module(*arguments)
         with torch.enable_grad():
             results = self._results.finish(arguments, results)
         if self._grad_mode is not None:
             torch.set_grad_enabled(self._grad_mode)
         return results
+
+    def _run(self, model: Model, inputs: list[Tensor]) -> list[Any] | None:
+        """`None` leaves this call to PyTorch."""
+        # The trace saw a dense tensor, for which `contiguous()` is no copy, and so may change what PyTorch would not.
+        if not all(inputs[n].is_contiguous() for n in model.signature.mutated_inputs):
+            return None
+        try:
+            results = model(*inputs)
+        except InputError:  # such as an index out of range, for which PyTorch has its own error
+            return None
+        return [to_torch(x).to(self._graph.device) if isinstance(x, np.ndarray) else x for x in results]
 
     def _model(self, arguments: Sequence[Any]) -> tuple[Model, list[Tensor]]:
         inputs, numbers = self._graph.inputs(arguments, set(self._frozen)), self._graph.fixed(arguments)
@@ -108,7 +119,7 @@ class Compiled:
         return bool(positions)
 
     def _device(self) -> devices.Device:
-        wanted = self._graph.device()
+        wanted = self._graph.device
         found = devices.find("rocm" if wanted.type == "cuda" and torch.version.hip else wanted.type)
         if isinstance(found, str):
             raise DeviceError(found)
@@ -118,9 +129,9 @@ class Compiled:
         if len(self._builds) >= _MOST_BUILDS:
             raise CompileError("It depends on a Python number that keeps changing. Pass that as a tensor.")
         device, graph, settings = self._device(), self._graph, self._settings
-        if torch.is_autocast_enabled(graph.device().type):
+        if torch.is_autocast_enabled(graph.device.type):
             raise CompileError("It runs under autocast. Convert the model with .to(dtype) instead.")
-        able = [t for t in TARGETS.values() if t.backend == device.backend and t.requires <= device.features]
+        able = list(filter(device.runs, TARGETS.values()))
         if not able:
             raise DeviceError(f"No target runs on {device}.")
         artifact = build.compile(

@@ -1,5 +1,6 @@
 """One of Dynamo's graphs, as a module that `anychip.compile` takes."""
 
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from anychip.errors import CompileError
+
+_BY_LAYOUT = ("as_strided", "as_strided_", "as_strided_scatter", "stride", "storage_offset")
 
 
 def described(node: Any) -> Any:
@@ -51,6 +54,7 @@ class Graph:
         given = ((self.dynamic_axes(n), self._orders.get(n)) for n in self.tensors if n not in frozen)
         return [{order.index(k) if order else k: torch.export.Dim.AUTO for k in axes} for axes, order in given]
 
+    @functools.cached_property
     def device(self) -> torch.device:
         values = [described(node) for node in self.module.graph.nodes]
         found = {value.device for value in values if isinstance(value, Tensor) and (value.ndim or not value.is_cpu)}
@@ -83,12 +87,16 @@ class Graph:
             node = self.nodes[position]
             made |= dict.fromkeys(node.users if isinstance(described(node), Tensor) else [node], number)
         for node in self.module.graph.nodes:
+            if getattr(node.target, "__name__", node.target) in _BY_LAYOUT:
+                raise CompileError(f"It uses {node.target}, which depends on how a tensor lies in memory.")
             if node.op in ("get_attr", "call_module"):
                 setattr(holder, name := str(node.target).partition(".")[0], getattr(self.module, name))
             if node.op != "placeholder" and node not in made and node.target is not torch._C._set_grad_enabled:
                 made[node] = copy = graph.node_copy(node, made.__getitem__)
                 copy.args, copy.kwargs = fx.node.map_aggregate((copy.args, copy.kwargs), _on_cpu)
-        return fx.GraphModule(holder, graph, "Graph")
+        made_module = fx.GraphModule(holder, graph, "Graph")
+        type(made_module).__call__ = nn.Module.__call__  # type: ignore[method-assign]  # FX's prints each error
+        return made_module
 
     def grad_mode(self) -> bool | None:
         """What the graph leaves it as, if it sets it."""

@@ -116,7 +116,8 @@ def _forward(subject: Subject, module: nn.Module) -> inspect.Signature:
 
 
 def _precision(graph: fx.Graph) -> str:
-    used = {short_name(value.dtype) for node in graph.nodes if isinstance(value := node.meta.get("val"), Tensor)}
+    values = (node.meta.get("val") for node in graph.nodes if node.users)
+    used = {short_name(value.dtype) for value in values if isinstance(value, Tensor)}
     return next((name for name in ("bf16", "f16", "f32", "c64", "f64") if name in used), "f32").replace("c64", "f32")
 
 

@@ -19,14 +19,17 @@ def named(name: str) -> Any:
     return getattr(getattr(getattr(torch.ops, space), op), overload or "default")
 
 
-def marked(op: Any, fallback: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def expansion(op: Any, fallback: Callable[..., Tensor], marked: bool) -> Callable[..., Tensor]:
     parameters = op._schema.arguments
 
     def expand(*args: Any, **kwargs: Any) -> Tensor:
         given = {each.name: each.default_value for each in parameters}
         given |= dict(zip(given, args, strict=False)) | kwargs
+        by_name = {each.name: given[each.name] for each in parameters if each.kwarg_only}
+        result = fallback(*(value for name, value in given.items() if name not in by_name), **by_name)
+        if not marked:
+            return result
         tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
-        result = fallback(*args, **kwargs)
         try:
             call = json.dumps([op.name(), list(tensors), {k: v for k, v in given.items() if k not in tensors}])
         except TypeError:  # a dynamic size, or a list of tensors, which a kernel could not be given

@@ -79,7 +79,12 @@ def _open(name: str, remote_code: bool) -> Any:
         raise CompileError(f"Cannot compile {name}. A model is {_KINDS}.")
     from anychip.models import hub
 
-    return hub.load(name, remote_code)
+    try:
+        return hub.load(name, remote_code)
+    except CompileError:
+        if found := not path.exists() and hub.onnx_file(name):
+            return found
+        raise
 
 
 def _call_factory(path: Path, function: str) -> tuple[Any, Any, Any, Any]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import list_repo_files, snapshot_download
 from safetensors.torch import load_file
 from transformers.models.auto import modeling_auto
 
@@ -37,6 +38,18 @@ def load(name: str, remote_code: bool) -> Any:
         model, report = model_class.from_pretrained(name, config=config, output_loading_info=True, **options)
     model.absent_from_checkpoint = frozenset(report["missing_keys"])  # which is fine for those that only training reads
     return model
+
+
+def onnx_file(name: str) -> Path | None:
+    """For an id that has an ONNX export and no weights for PyTorch."""
+    try:
+        files = list_repo_files(name)
+        found = next((file for file in ("model.onnx", "onnx/model.onnx") if file in files), None)
+        if found is None or any(fnmatch(file, pattern) for file in files for pattern in _WEIGHT_FILES):
+            return None
+        return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", f"{found}*"]), found)
+    except Exception:  # the error of loading it says more
+        return None
 
 
 def causal_logits(model: Any) -> Callable[[Array], Array]:

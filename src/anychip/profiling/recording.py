@@ -13,7 +13,7 @@ from anychip import processes
 from anychip.artifact.artifact import MODULE
 from anychip.dtypes import short_name
 from anychip.errors import DeviceError
-from anychip.runtime import devices, hardware
+from anychip.runtime import devices, hardware, opening
 from anychip.runtime.model import Model
 from anychip.runtime.parameters import Parameters
 from anychip.weights.recipes import as_bytes
@@ -33,7 +33,7 @@ def record(
         return _replayed(model, inputs, seconds)
     if model.device == "cpu":
         workers = f"--task_topology_group_count={threads or hardware.usable_cores()}"
-        flags = ["--device=local-task", workers, *devices.WORKER_FLAGS, f"--device_allocator={devices.CPU_CACHE}"]
+        flags = ["--device=local-task", workers, *opening.WORKER_FLAGS, f"--device_allocator={opening.CPU_CACHE}"]
     elif model.device.startswith("vulkan"):
         flags = [f"--device=vulkan://{devices.path(model._open().device)}"]
     else:

@@ -3,10 +3,7 @@
 import functools
 import os
 import re
-import threading
-import weakref
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -18,8 +15,7 @@ from anychip.artifact.manifest import Module
 from anychip.errors import DeviceError, MismatchError
 from anychip.progress import log
 from anychip.runtime import cuda, hardware, libraries
-from anychip.runtime.waiting import Waiter
-from anychip.targets.cpu import STACK_BYTES
+from anychip.targets import Target
 
 T = TypeVar("T")
 # In the order that "auto" tries them.
@@ -31,9 +27,6 @@ _ADVICE = {
     "vulkan": "Install the Vulkan loader (libvulkan1) and a Vulkan 1.3 driver; mesa-vulkan-drivers has one for CPUs.",
 }
 BACKENDS = tuple(_DRIVERS)
-WORKER_FLAGS = (f"--task_worker_stack_size={2 * STACK_BYTES}",)
-CPU_CACHE = f"caching:*=*;{1 << 28};16"
-_GPU_CACHE = f"caching:device_local=*;{1 << 32};64,host_local=*;{1 << 28};16"  # bytes and buffers, for each heap
 
 _binding.disable_leak_checker()  # devices are kept until exit, since results may point into their memory
 
@@ -65,14 +58,16 @@ class Device:
         ask = {"cuda": cuda.free_bytes, "rocm": hardware.rocm_free_bytes}.get(self.backend)
         return ask(self.ordinal) if ask else 0
 
+    def runs(self, code: Module | Target) -> bool:
+        return code.backend == self.backend and self.features.issuperset(code.requires)
+
     def best_module(self, artifact: Artifact) -> Module | None:
-        ours = [module for module in artifact.manifest.modules if module.backend == self.backend]
-        runnable = [module for module in ours if self.features.issuperset(module.requires)]
+        runnable = filter(self.runs, artifact.manifest.modules)
         return max(runnable, key=lambda module: module.rank, default=None)
 
 
 @functools.cache
-def _driver(backend: str, process: int) -> Any:
+def driver_of(backend: str, process: int) -> Any:
     libraries.provide(backend)
     if backend == "cuda":
         # Stream-ordered allocations cost more per call than our cache, and cannot be exported through DLPack.
@@ -88,16 +83,20 @@ def find(backend: str) -> tuple[Device, ...] | str:
     if _DRIVERS[backend] not in rt.HalDriver.query():
         return f"This build of IREE's runtime has no {backend} driver. {_ADVICE[backend]}"
     try:
-        driver = _driver(backend, os.getpid())
+        driver = driver_of(backend, os.getpid())
         found = tuple(_describe(backend, n, info, driver) for n, info in enumerate(driver.query_available_devices()))
     except (RuntimeError, ValueError, OSError) as error:
         return f"{brief(error).partition(';')[0]}. {_ADVICE[backend]}"
     return found or f"The driver reports no device. {_ADVICE[backend]}"
 
 
+def usable(backend: str) -> tuple[Device, ...]:
+    return () if isinstance(found := find(backend), str) else found
+
+
 def path(device: Device) -> str:
     """By which IREE's command-line tools know a GPU."""
-    return str(_driver(device.backend, os.getpid()).query_available_devices()[device.ordinal]["path"])
+    return str(driver_of(device.backend, os.getpid()).query_available_devices()[device.ordinal]["path"])
 
 
 def brief(error: Exception) -> str:
@@ -164,55 +163,3 @@ def _consider(artifact: Artifact, backend: str, ordinal: str | None) -> Iterator
 def check_threads(threads: object) -> None:
     if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= 64):
         raise DeviceError(f"threads must be a whole number from 1 to 64, not {threads!r}.")
-
-
-class Opened:
-    """IREE's device. Models share it, and with it its worker threads and its cache of buffers."""
-
-    def __init__(self, device: Device, threads: int):
-        self.has_workers = threads > 1
-        self.waiter = Waiter() if device.backend == "cuda" else None
-        with self.waiter.adopting_new_threads() if self.waiter else nullcontext():
-            self.hal = _create(device, threads)
-
-
-_open: weakref.WeakValueDictionary[tuple[Device, int, int], Opened] = weakref.WeakValueDictionary()
-_pinned: list[Opened] = []
-_opening = threading.Lock()
-
-
-def open_device(device: Device, threads: int | None) -> Opened:
-    threads = (threads or hardware.usable_cores()) if device.backend == "cpu" else 0
-    key = device, threads, os.getpid()  # worker threads do not survive a fork
-    with _opening:
-        opened = _open.get(key)
-        if opened is None:
-            opened = _open[key] = Opened(device, threads)
-            # Results may point into a device's memory, so it stays open. Vulkan's never do, and it is closed with its
-            # last model, because an open one keeps two cores busy on lavapipe.
-            if device.backend != "vulkan":
-                _pinned.append(opened)
-            else:
-                weakref.finalize(opened, _close_soon, opened.hal).atexit = False
-        return opened
-
-
-def forget(device: Device) -> None:
-    """A lost device stays lost, so models that are loaded from now on open it anew."""
-    with _opening:
-        _open.pop((device, 0, os.getpid()), None)
-
-
-def _close_soon(hal: Any) -> None:
-    """Freeing a buffer after its device is a crash, and Python frees a model's parts in no fixed order."""
-    threading.Timer(0.25, lambda: hal).start()
-
-
-def _create(device: Device, threads: int) -> Any:
-    if device.backend == "cpu":
-        rt.flags.parse_flags(f"--task_topology_group_count={threads}", *WORKER_FLAGS)
-        driver = _binding.create_hal_driver("local-task" if threads > 1 else "local-sync")
-        return driver.create_default_device(allocators=[CPU_CACHE])
-    driver = _driver(device.backend, os.getpid())
-    allocators = [_GPU_CACHE] if device.backend in ("cuda", "rocm") else None
-    return driver.create_device(driver.query_available_devices()[device.ordinal], allocators=allocators)

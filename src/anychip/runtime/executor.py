@@ -14,8 +14,9 @@ from anychip.artifact.manifest import Module
 from anychip.dtypes import Array
 from anychip.errors import ArtifactError, DeviceError, InputError, MismatchError
 from anychip.runtime.buffers import Buffers
-from anychip.runtime.devices import Device, brief, forget
+from anychip.runtime.devices import Device, brief
 from anychip.runtime.inlining import Chooser
+from anychip.runtime.opening import forget
 from anychip.runtime.parameters import Parameters
 from anychip.runtime.recording import Recording
 from anychip.runtime.replay import Replayer

@@ -60,7 +60,8 @@ class Graph:
         graph, self._runnable = c_void_p(), c_void_p()
         call("cuGraphCreate", byref(graph), 0)
         release_with(self, ordinal, "cuGraphDestroy", graph)
-        self._nodes, self._handles, self._events = nodes, [c_void_p() for _ in nodes], list[c_void_p]()
+        self._nodes = nodes  # which keep their kernels loaded
+        self._handles, self._events = [c_void_p() for _ in nodes], list[c_void_p]()
         # Each argument has 64 bits. A narrower one is read from the lowest of them.
         self._values = [(c_uint64 * len(node.arguments))(*node.arguments) for node in nodes]
         starts = [(ctypes.addressof(values), len(values)) for values in self._values]

@@ -9,7 +9,8 @@ import iree.runtime as rt
 from anychip.errors import DeviceError
 from anychip.program import STEPS_FUNCTION
 from anychip.runtime import waiting
-from anychip.runtime.devices import Device, open_device
+from anychip.runtime.devices import Device
+from anychip.runtime.opening import open_device
 from anychip.runtime.staging import Timeline
 
 _instance = functools.cache(rt.VmInstance)

@@ -44,7 +44,14 @@ class Inputs:
         if image is not None:
             if self._steps is None or "pixel_values" not in self._specs:
                 raise InputError(f"{self._artifact} has no image processor. {_NEEDS}")
-            rows["pixel_values"] = self._steps.apply(read_image(image))
+            spec = self._specs["pixel_values"]
+            rows[spec.name] = pixels = self._steps.apply(read_image(image))
+            if any(isinstance(a, int) and a != b for a, b in zip(spec.shape[1:], pixels.shape, strict=False)):
+                shape = "x".join(map(str, pixels.shape))
+                raise InputError(
+                    f"{self._artifact} takes {spec}, but its image processor gives {shape}."
+                    f" Compile it with --shape pixel_values:1..x{shape}."
+                )
         batches = {name: sizes.evaluate(self._specs[name].shape[0], self._least) for name in rows.keys() & self._specs}
         return {name: np.stack([rows[name]] * max(batch, 1)) for name, batch in batches.items()}, encoding
 

@@ -10,14 +10,14 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
+from anychip import processes
 from anychip.errors import AnychipError, DeviceError
-from anychip.processes import tied
 from anychip.tuning import race as racing
 from anychip.tuning.race import Job, Result
 
 _PATIENCE = 180  # seconds for one configuration, compiling included
 _FIRST_PATIENCE = 600  # and for the imports, the operands and the usual configuration
-_COMMAND = [sys.executable, "-c", "from anychip.tuning.isolation import serve; serve()"]
+_COMMAND = "from anychip.tuning.isolation import serve; serve()"
 
 
 class Racer:
@@ -49,7 +49,7 @@ class Racer:
     def _attempt(self, job: Job, skipped: Collection[str]) -> tuple[str | None, Any]:
         """The configuration that started last, and the answer or what became of it."""
         if self._process is None:
-            self._process = subprocess.Popen(tied(_COMMAND), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            self._process = subprocess.Popen(processes.python(_COMMAND), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
             self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
             threading.Thread(target=_listen, args=(self._process.stdout, self._messages), daemon=True).start()
         assert self._process.stdin

@@ -7,13 +7,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from anychip import kernels
+from anychip import kernels, processes
 from anychip.kernels.sites import Site
-from anychip.processes import tied
 from anychip.runtime import hardware
 from anychip.targets import Target
 
-_COMMAND = [sys.executable, "-c", "from anychip.tuning.warming import serve; serve()"]
+_COMMAND = "from anychip.tuning.warming import serve; serve()"
 _MOST = 32  # processes
 
 
@@ -27,7 +26,7 @@ def compiling(sites: Sequence[Site], target: Target) -> Iterator[None]:
         for _ in range(min(count, len(work))):
             quiet = subprocess.DEVNULL  # the race reports what fails
             process = stack.enter_context(
-                subprocess.Popen(tied(_COMMAND), stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)
+                subprocess.Popen(processes.python(_COMMAND), stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)
             )
             stack.callback(process.kill)
             inputs.append(process.stdin)

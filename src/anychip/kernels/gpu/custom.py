@@ -34,6 +34,19 @@ class Operator:
     configure: Callable[..., Configuration | None] | None = None
 
 
+class _Unknown:
+    """Stands for a dynamic size, to try a grid with."""
+
+    def _with(self, other: object) -> "_Unknown":
+        return self if isinstance(other, int | _Unknown) else NotImplemented
+
+    def _refuse(self, *_: object) -> Any:
+        raise TypeError("a dynamic size cannot be compared")
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __floordiv__ = __rfloordiv__ = _with
+    __bool__ = __eq__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+
 def offer(
     operator: Operator, buffers: Mapping[str, str], sizes: Mapping[str, Size], constants: Mapping[str, Any],
     chosen: Configuration, chip: TritonChip,
@@ -53,6 +66,15 @@ def offer(
     def grid(known: Sizes) -> Any:
         return (*chosen.grid({**constants, **known}), 1, 1)[:3]
 
+    try:
+        counts = chosen.grid({**constants, **dict.fromkeys(sizes, _Unknown())})
+        if not 1 <= len(counts) <= 3 or not all(isinstance(count, int | _Unknown) for count in counts):
+            raise TypeError(f"it returns {counts!r}")
+    except Exception as error:
+        raise RefusalError(
+            f"The grid for {operator.op} failed: {error!r}\nIt is a function of the arguments that returns a tuple of"
+            " up to three counts, made with +, -, * and //."
+        ) from error
     options = chosen.num_warps, chosen.num_stages, lambda known: math.prod(grid(known))
     plan = Plan(kernel.__name__, f"{chosen.num_warps} warps", buffers, sizes, constants, *options, function=kernel)
     try:

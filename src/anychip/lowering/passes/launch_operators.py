@@ -24,10 +24,12 @@ def launch_operators(selection: Selection, operators: Mapping[str, custom.Operat
         name, names, others = json.loads(call)
         buffers = dict(zip(names, given, strict=True))
         operator, chip = operators.get(name), None if selection.target.plain else selection.target.triton
-        answer: Launch | Declined = Declined("its kernel was not given" if chip else "Triton is for CUDA and ROCm")
+        answer: Launch | Declined = Declined("its kernel was not given" if chip else "this build has no Triton")
         if chip and operator and operator.configure:
             try:
                 chosen = operator.configure(**{key: x.type for key, x in buffers.items()}, **others)
+                if not isinstance(chosen, custom.Configuration | None):
+                    raise TypeError(f"it returns a {type(chosen).__name__}, not a Configuration")
             except Exception as error:
                 raise RefusalError(f"The configure function of {name} failed: {error!r}") from error
             answer = Declined("its configure function declined")

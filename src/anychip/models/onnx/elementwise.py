@@ -13,7 +13,7 @@ from anychip.models.onnx.registry import Context, Value, number, op, require
 
 _AS_IN_TORCH = (
     "Abs Neg Exp Log Sqrt Reciprocal Floor Ceil Round Sign Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh"
-    " Erf Sigmoid Relu IsNaN"
+    " Erf Sigmoid Relu IsNaN Log1p Expm1"
 )
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     **{name: getattr(torch, name.lower()) for name in _AS_IN_TORCH.split()},

@@ -1,0 +1,89 @@
+"""The order of a compile's steps, and what is tried when they fail. Adding a target needs no PyTorch."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from anychip.artifact import Artifact, reference
+from anychip.build import assembly
+from anychip.build.generation import add_generation, add_step_targets
+from anychip.build.targets import Options, add_targets, summary
+from anychip.errors import CompileError, MismatchError, RefusalError, WeightsError
+from anychip.lowering.pipeline import LAYERS, PLAIN, SHARED, optimise
+from anychip.lowering.rewriter import Pass
+from anychip.program import Program
+from anychip.progress import log, step
+from anychip.runtime.parameters import Parameters
+from anychip.targets import Target, parse_targets
+from anychip.weights.schemes import Quantization
+
+if TYPE_CHECKING:
+    from anychip.frontend.subject import Subject
+
+
+def create(
+    subject: "Subject",
+    dtype: str | None,
+    names: Sequence[str],
+    options: Options,
+    recipe: Quantization | None,
+    calibration: Any,
+    generate: bool,
+) -> Artifact:
+    from anychip.build.preprocessing import add_preprocessing
+    from anychip.frontend.capture import capture
+    from anychip.frontend.oracle import Oracle
+    from anychip.quantization import Outcome, Quantizer
+
+    dump = options.dump
+    with step("Exporting"):
+        captured = capture(subject, "f32" if dtype == "tf32" else dtype)
+        if dtype == "tf32" and captured.program.precision == "f32":
+            captured = replace(captured, program=replace(captured.program, precision=dtype))
+    with step("Running PyTorch for the reference"):
+        signature, calls = Oracle(subject, captured).consult()
+    exported = replace(captured.program, signatures={"main": signature})
+    quantizer = Quantizer(recipe, calibration, subject, exported, captured.values) if recipe or subject.packed else None
+    kinds, frozen = (quantizer.kinds, quantizer.frozen) if quantizer else (None, frozenset())
+
+    def finish(program: Program, passes: Sequence[Pass]) -> Artifact:
+        outcome = Outcome(program, calls, {}, None)
+        if quantizer:
+            with step("Quantizing"):
+                outcome = quantizer.apply(program, calls, dump and dump / "quantized")
+        program = outcome.program
+        artifact, pack = assembly.begin(subject.name, program, captured.values, outcome.calls, outcome.weights)
+        artifact = assembly.noted(artifact, quantization=outcome.cost)
+        artifact = add_preprocessing(artifact, subject)
+        artifact = add_targets(artifact, parse_targets(names, *program.arithmetic), pack, outcome.calls, options)
+        if not generate:
+            return assembly.without_step(artifact, "it was compiled with --no-generate")
+        shared = partial(optimise, passes=[*passes, *outcome.passes], kinds=kinds, frozen=frozen)
+        return add_generation(artifact, subject, "f32" if dtype == "tf32" else dtype, shared, options)
+
+    optimised, passes = None, (*options.extensions.passes, *SHARED)
+    try:
+        with step("Optimising"):
+            optimised = optimise(exported, passes, dump and dump / "shared", kinds, frozen)
+        return finish(optimised, passes)
+    except RefusalError:
+        raise
+    except (CompileError, MismatchError, WeightsError) as failure:
+        fewest = PLAIN + LAYERS * bool(quantizer)
+        plain = optimise(exported, fewest, dump and dump / "shared-plain", kinds, frozen)
+        if plain == optimised:
+            raise
+        log.warning("%s\nTrying again without the passes that fuse ops.", summary(failure))
+        note = f"built without the passes that fuse ops. {summary(failure)}"
+    artifact = finish(plain, fewest)
+    for module in artifact.manifest.modules:
+        artifact = assembly.amended(artifact, module.noted(note))
+    return artifact
+
+
+def extend(old: Artifact, targets: Sequence[Target], options: Options) -> Artifact:
+    old.verify()  # damage must not be copied into a new file
+    pack, targets = Parameters(old, verify=False).get if old.has_weights else None, list(dict.fromkeys(targets))
+    new = add_targets(old, targets, pack, reference.stored_calls(old), options)
+    return add_step_targets(new, targets, options) if new.manifest.generation else new

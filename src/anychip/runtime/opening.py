@@ -1,0 +1,71 @@
+"""Open IREE's devices, and share each among the models on it."""
+
+import os
+import threading
+import weakref
+from contextlib import nullcontext
+from typing import Any
+
+import iree.runtime as rt
+from iree.runtime import _binding
+
+from anychip.runtime import hardware
+from anychip.runtime.devices import Device, driver_of
+from anychip.runtime.waiting import Waiter
+from anychip.targets.cpu import STACK_BYTES
+
+WORKER_FLAGS = (f"--task_worker_stack_size={2 * STACK_BYTES}",)
+CPU_CACHE = f"caching:*=*;{1 << 28};16"
+_GPU_CACHE = f"caching:device_local=*;{1 << 32};64,host_local=*;{1 << 28};16"  # bytes and buffers, for each heap
+
+
+class Opened:
+    """IREE's device. Models share it, and with it its worker threads and its cache of buffers."""
+
+    def __init__(self, device: Device, threads: int):
+        self.has_workers = threads > 1
+        self.waiter = Waiter() if device.backend == "cuda" else None
+        with self.waiter.adopting_new_threads() if self.waiter else nullcontext():
+            self.hal = _create(device, threads)
+
+
+_open: weakref.WeakValueDictionary[tuple[Device, int, int], Opened] = weakref.WeakValueDictionary()
+_pinned: list[Opened] = []
+_opening = threading.Lock()
+
+
+def open_device(device: Device, threads: int | None) -> Opened:
+    threads = (threads or hardware.usable_cores()) if device.backend == "cpu" else 0
+    key = device, threads, os.getpid()  # worker threads do not survive a fork
+    with _opening:
+        opened = _open.get(key)
+        if opened is None:
+            opened = _open[key] = Opened(device, threads)
+            # Results may point into a device's memory, so it stays open. Vulkan's never do, and it is closed with its
+            # last model, because an open one keeps two cores busy on lavapipe.
+            if device.backend != "vulkan":
+                _pinned.append(opened)
+            else:
+                weakref.finalize(opened, _close_soon, opened.hal).atexit = False
+        return opened
+
+
+def forget(device: Device) -> None:
+    """A lost device stays lost, so models that are loaded from now on open it anew."""
+    with _opening:
+        _open.pop((device, 0, os.getpid()), None)
+
+
+def _close_soon(hal: Any) -> None:
+    """Freeing a buffer after its device is a crash, and Python frees a model's parts in no fixed order."""
+    threading.Timer(0.25, lambda: hal).start()
+
+
+def _create(device: Device, threads: int) -> Any:
+    if device.backend == "cpu":
+        rt.flags.parse_flags(f"--task_topology_group_count={threads}", *WORKER_FLAGS)
+        driver = _binding.create_hal_driver("local-task" if threads > 1 else "local-sync")
+        return driver.create_default_device(allocators=[CPU_CACHE])
+    driver = driver_of(device.backend, os.getpid())
+    allocators = [_GPU_CACHE] if device.backend in ("cuda", "rocm") else None
+    return driver.create_device(driver.query_available_devices()[device.ordinal], allocators=allocators)
