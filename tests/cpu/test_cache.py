@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+import transformers as hf
 from harness import CPU, assert_same
 from torch import nn
 
@@ -54,6 +55,17 @@ def test_only_what_changed_is_done_again(tmp_path, work):
     for entry in (tmp_path / "cache/anychip/compiled").iterdir():
         entry.write_bytes(entry.read_bytes()[:-1] + b"\1")
     assert answer(path) == [[8, 8]] and work == ["capture", "generate"]
+
+
+def test_large_weights_are_packed_again_and_not_kept(tmp_path, monkeypatch, work):
+    config = hf.BertConfig(hidden_size=64, num_hidden_layers=0, num_attention_heads=1)
+    hf.BertModel(config).save_pretrained(folder := tmp_path / "bert")
+    monkeypatch.setattr(cache, "LIMIT", 4 << 20)
+    first, second = (anychip.compile(folder, targets=CPU) for _ in range(2))
+    assert work == ["capture", "generate"] and first.size() > cache.LIMIT
+    assert {name: first.read(name).tobytes() for name in first.sections} == {
+        name: second.read(name).tobytes() for name in second.sections
+    }
 
 
 def test_the_key_follows_the_releases(monkeypatch):

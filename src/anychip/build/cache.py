@@ -49,10 +49,9 @@ def read_artifact(name: str) -> Artifact | None:
 
 
 def write_artifact(name: str, artifact: Artifact) -> None:
-    if artifact.size() <= LIMIT // 4:
-        with _optional():
-            artifact.save(_path(name))
-            _trim()
+    with _optional():
+        artifact.save(_path(name))
+        _trim()
 
 
 @functools.cache

@@ -1,16 +1,22 @@
 """Skip a whole compile if nothing that it reads has changed. That is known only for models in files."""
 
+import json
 import logging
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from anychip.artifact import Artifact
+from anychip.artifact import Artifact, residency
+from anychip.artifact.artifact import WEIGHT
 from anychip.build import cache
-from anychip.progress import log
+from anychip.errors import WeightsError
+from anychip.progress import log, step
 from anychip.runtime import devices
+from anychip.runtime.parameters import Parameters
 from anychip.targets import Target
+from anychip.weights.layouts import PLAIN
 
 
 def recalled(
@@ -23,7 +29,7 @@ def recalled(
     backends = sorted({target.backend for target in targets})
     checkers = [device.description for backend in backends for device in devices.usable(backend)]
     name = cache.key(os.fspath(model), before, [target.name for target in targets], checkers, options)
-    if found := cache.read_artifact(name):
+    if found := _read(name, os.fspath(model)):
         log.info("Nothing has changed, so this is the result of an earlier compile.")
         return found
     warnings = _Warnings()
@@ -34,8 +40,37 @@ def recalled(
         log.removeFilter(warnings)
     quiet = log.isEnabledFor(logging.WARNING) and not warnings.seen  # a repeat could not warn
     if quiet and _sources(model, calibration) == before:
-        cache.write_artifact(name, artifact)
+        _write(name, artifact)
     return artifact
+
+
+def _write(name: str, artifact: Artifact) -> None:
+    """Large weights are left out, and their checksums kept."""
+    if artifact.size() <= cache.LIMIT // 4:
+        cache.write_artifact(name, artifact)
+        return
+    bare = artifact.without_weights()
+    left_out = {key: section.checksum for key, section in artifact.sections.items() if key not in bare.sections}
+    cache.write_artifact(f"{name}-bare", bare)
+    cache.write(f"{name}-checksums", json.dumps([artifact.size(WEIGHT), left_out]).encode())
+
+
+def _read(name: str, model: str) -> Artifact | None:
+    if whole := cache.read_artifact(name):
+        return whole
+    if not (listing := cache.read(f"{name}-checksums")) or not (bare := cache.read_artifact(f"{name}-bare")):
+        return None
+    size, checksums = json.loads(listing)
+    try:
+        parameters = Parameters(bare, model if Path(model).exists() else _snapshot(model)[0].parent)
+        weights = [key.removeprefix(WEIGHT) for key in checksums]
+        makers = [partial(parameters.get, weight, bare.manifest.layouts.get(weight, PLAIN)) for weight in weights]
+        with step("Packing the weights"):
+            made = dict(zip(checksums, residency.sections(makers, size), strict=True))
+    except WeightsError:  # they were calibrated, or are not in safetensors
+        return None
+    same = all(section.checksum == checksums[key] for key, section in made.items())
+    return Artifact(bare.manifest, {**bare.sections, **made}) if same else None
 
 
 class _Warnings(logging.Filter):
