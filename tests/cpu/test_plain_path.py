@@ -8,6 +8,7 @@ from harness import CPU, Lambda, assert_same, kernels
 from torch import nn, randn
 
 import anychip
+from anychip.build import stages
 from anychip.kernels import cpu
 from anychip.lowering import pipeline
 from anychip.lowering.rewriter import rewrites
@@ -47,7 +48,7 @@ def drop_relu(op, b):
 
 
 def test_a_faulty_optimisation(monkeypatch):
-    monkeypatch.setattr(pipeline, "SHARED", (drop_relu, *pipeline.SHARED))
+    monkeypatch.setattr(stages, "SHARED", (drop_relu, *pipeline.SHARED))
     assert "without the passes that fuse ops" in compiled().module(CPU).notes[0]
 
 
