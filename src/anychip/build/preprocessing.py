@@ -8,10 +8,12 @@ from anychip.models import describing, preprocessing
 
 def add_preprocessing(artifact: Artifact, subject: Subject) -> Artifact:
     signature = artifact.manifest.program.signature
-    inputs, notes = {spec.name for spec in signature.inputs}, describing.for_answers(subject)
+    inputs = {spec.name for spec in signature.inputs}
+    tokenizer = preprocessing.auto_tokenizer(subject) if "input_ids" in inputs else None
+    notes = describing.for_answers(subject, tokenizer)
     if "input_ids" in inputs:
-        artifact = assembly.with_tokenizer(artifact, preprocessing.tokenizer(subject))
-        notes |= preprocessing.for_texts(subject)
+        artifact = assembly.with_tokenizer(artifact, getattr(tokenizer, "backend_tokenizer", None))
+        notes |= preprocessing.for_texts(subject, tokenizer)
     if "input_ids" in inputs and any(spec.name == "last_hidden_state" for spec in signature.outputs):
         notes |= preprocessing.for_embedding(subject)
     if "pixel_values" in inputs:

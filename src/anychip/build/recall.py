@@ -96,11 +96,9 @@ def _sources(model: Any, calibration: Any) -> object:
 
 def _files(model: Path) -> list[Path]:
     if model.suffix.lower() == ".onnx":
-        from anychip.models.onnx.reading import external_files
+        from anychip.models.onnx.reading import external_files, homes
 
-        home = model.absolute().parent
-        folders = [home, *[home.parent] * (home.name == "onnx")]  # where a tokenizer and a config may be
-        beside = [file for folder in folders if (folder / "config.json").exists() for file in _within(folder)]
+        beside = [file for folder in homes(model) if (folder / "config.json").exists() for file in _within(folder)]
         return [model, *external_files(model), *beside]
     (model if model.is_file() else model / "config.json").stat()
     return _within(model)

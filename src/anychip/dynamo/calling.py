@@ -112,11 +112,12 @@ class Compiled:
 
     def _thaw(self, positions: list[int]) -> bool:
         """Weights that keep changing become inputs."""
-        for each in self._builds if positions else ():
+        if not positions:
+            return False
+        for each in self._builds:
             each.models.clear()
-        if positions:
-            self._frozen, self._builds = [n for n in self._frozen if n not in positions], []
-        return bool(positions)
+        self._frozen, self._builds = [n for n in self._frozen if n not in positions], []
+        return True
 
     def _device(self) -> devices.Device:
         wanted = self._graph.device

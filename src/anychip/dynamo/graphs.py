@@ -90,7 +90,8 @@ class Graph:
             if getattr(node.target, "__name__", node.target) in _BY_LAYOUT:
                 raise CompileError(f"It uses {node.target}, which depends on how a tensor lies in memory.")
             if node.op in ("get_attr", "call_module"):
-                setattr(holder, name := str(node.target).partition(".")[0], getattr(self.module, name))
+                name = str(node.target).partition(".")[0]
+                setattr(holder, name, getattr(self.module, name))
             if node.op != "placeholder" and node not in made and node.target is not torch._C._set_grad_enabled:
                 made[node] = copy = graph.node_copy(node, made.__getitem__)
                 copy.args, copy.kwargs = fx.node.map_aggregate((copy.args, copy.kwargs), _on_cpu)

@@ -19,8 +19,6 @@ class Watch:
 
     def changed(self, weights: Sequence[Tensor]) -> list[int]:
         now = self._read()
-        if list(map(_mark, weights)) == self._marks and now == self._before:
-            return []
         return [n for n, x in enumerate(weights) if _mark(x) != self._marks[n] or now[n] != self._before[n]]
 
     def _read(self) -> list[bytes]:

@@ -49,7 +49,8 @@ class Symbols:
             deferred = [check for checks in environment.deferred_runtime_asserts.values() for check in checks]
             self._conditions += [environment.replace(guard.expr) for guard in [*environment.guards, *deferred]]
         # Loading a saved program adds these, for its strides. The oracle finds out whether a size may be 1.
-        self._conditions = [c for c in self._conditions if c not in [sympy.Ne(symbol, 1) for symbol in self._renamed]]
+        not_one = [sympy.Ne(symbol, 1) for symbol in self._renamed]
+        self._conditions = [condition for condition in self._conditions if condition not in not_one]
 
     def _name(self, symbol: Any, name: str, exported: ExportedProgram) -> None:
         new = sympy.Symbol(name, integer=True, positive=True)

@@ -24,13 +24,13 @@ _TASKS = {
 }
 
 
-def for_answers(subject: Subject) -> dict[str, str]:
+def for_answers(subject: Subject, tokenizer: Any) -> dict[str, str]:
     """What its logits stand for."""
     config = getattr(subject.model, "config", None)
     kinds = [type(subject.model).__name__] if is_transformers(subject.model) else getattr(config, "architectures", None)
     task = next((task for kind in kinds or () for ending, task in _TASKS.items() if str(kind).endswith(ending)), None)
     if task == "fill":
-        return {"task": task, "mask": preprocessing.mask_token(subject)}
+        return {"task": task, "mask": str(getattr(tokenizer, "mask_token", None) or "")}
     if task not in ("classify", "tag"):
         return {"task": task} if task else {}
     names = {int(number): str(name) for number, name in (getattr(config, "id2label", None) or {}).items()}

@@ -46,7 +46,7 @@ def _may_have(subject: Subject, files: Sequence[str]) -> bool:
     return bool(home) and (not Path(home).is_dir() or any(Path(home, name).exists() for name in files))
 
 
-def _auto_tokenizer(subject: Subject) -> Any:
+def auto_tokenizer(subject: Subject) -> Any:
     if not _may_have(subject, _TOKENIZER_FILES):  # from a config alone, transformers makes an empty vocabulary
         return None
     import transformers
@@ -59,13 +59,13 @@ def _auto_tokenizer(subject: Subject) -> Any:
 
 def tokenizer(subject: Subject) -> Any:
     """A `tokenizers.Tokenizer`, or `None` if the model came without one."""
-    return getattr(_auto_tokenizer(subject), "backend_tokenizer", None)
+    return getattr(auto_tokenizer(subject), "backend_tokenizer", None)
 
 
 def for_generation(subject: Subject) -> dict[str, Any]:
     """The fields of a `Generation` that describe the model."""
     model: Any = subject.model
-    whole, config = _auto_tokenizer(subject), getattr(model, "generation_config", None)
+    whole, config = auto_tokenizer(subject), getattr(model, "generation_config", None)
     template, special = getattr(whole, "chat_template", None), getattr(whole, "special_tokens_map", {})
     if unused := [name for name, idle in _UNUSED.items() if (getattr(config, name, None) or idle) != idle]:
         log.warning("The generation config of %s sets %s, which anychip does not use.", subject.name, ", ".join(unused))
@@ -76,13 +76,9 @@ def for_generation(subject: Subject) -> dict[str, Any]:
     }
 
 
-def mask_token(subject: Subject) -> str:
-    return str(getattr(_auto_tokenizer(subject), "mask_token", None) or "")
-
-
-def for_texts(subject: Subject) -> dict[str, str]:
+def for_texts(subject: Subject, whole: Any) -> dict[str, str]:
     """The most tokens that the model takes, if that is known, and whether it tells the texts of a pair apart."""
-    config, whole = getattr(subject.model, "config", None), _auto_tokenizer(subject)
+    config = getattr(subject.model, "config", None)
     limits = getattr(config, "max_position_embeddings", None), getattr(whole, "model_max_length", None)
     known = [limit for limit in limits if isinstance(limit, int) and 0 < limit < 2**31]
     notes = {"token_types": "true"} if "token_type_ids" in getattr(whole, "model_input_names", ()) else {}

@@ -59,8 +59,8 @@ class Answers:
     def _best(self, logits: Array, name: Callable[[int], str]) -> list[dict[str, Any]]:
         kind, wide = self._notes.get("scores", "softmax"), logits.astype(np.float64)
         if kind != "raw":
-            rivals = 0 if kind == "sigmoid" or len(wide) == 1 else None
-            wide = np.exp(wide - (np.logaddexp.reduce(wide) if rivals is None else np.logaddexp(wide, rivals)))
+            apart = kind == "sigmoid" or len(wide) == 1
+            wide = np.exp(wide - (np.logaddexp(wide, 0) if apart else np.logaddexp.reduce(wide)))
         return [{"label": name(int(n)), "score": float(wide[n])} for n in np.argsort(-wide, stable=True)[: self._top]]
 
     def _label(self, number: int) -> str:

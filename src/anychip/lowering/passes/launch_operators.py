@@ -5,6 +5,7 @@
 
 import json
 from collections.abc import Mapping
+from typing import Any
 
 from anychip.artifact.manifest import SiteChoice
 from anychip.errors import RefusalError
@@ -16,6 +17,7 @@ from anychip.lowering.ir import Op, Value
 from anychip.lowering.passes.select_kernels import Selection
 from anychip.lowering.rewriter import Builder, Pass
 from anychip.lowering.shapes import Product
+from anychip.targets.target import TritonChip
 
 
 def launch_operators(selection: Selection, operators: Mapping[str, custom.Operator]) -> Pass:
@@ -23,22 +25,8 @@ def launch_operators(selection: Selection, operators: Mapping[str, custom.Operat
         fallback, given, call = op.args
         name, names, others = json.loads(call)
         buffers = dict(zip(names, given, strict=True))
-        operator, chip = operators.get(name), None if selection.target.plain else selection.target.triton
-        answer: Launch | Declined = Declined("its kernel was not given" if chip else "this build has no Triton")
-        if chip and operator and operator.configure:
-            try:
-                chosen = operator.configure(**{key: x.type for key, x in buffers.items()}, **others)
-                if not isinstance(chosen, custom.Configuration | None):
-                    raise TypeError(f"it returns a {type(chosen).__name__}, not a Configuration")
-            except Exception as error:
-                raise RefusalError(f"The configure function of {name} failed: {error!r}") from error
-            answer = Declined("its configure function declined")
-            if chosen:
-                dims = {key: size for key, size in chosen.arguments.items() if isinstance(size, Product)}
-                types = {key: x.dtype for key, x in {**buffers, "out": fallback}.items()}
-                constants = {key: x for key, x in {**others, **chosen.arguments}.items() if key not in dims}
-                sizes = {key: Size(None, size.factor) for key, size in dims.items()}
-                answer = custom.offer(operator, types, sizes, constants, chosen, chip)
+        chip = None if selection.target.plain else selection.target.triton
+        answer, dims = _offer(name, operators.get(name), chip, buffers, others, fallback.dtype)
         if isinstance(answer, Declined):
             selection.choices.append(SiteChoice(name, op.origin.module, None, answer.reason))
             return op.operands[0]
@@ -48,3 +36,27 @@ def launch_operators(selection: Selection, operators: Mapping[str, custom.Operat
         return native.launch(b, [(None, answer)], buffers, dims, op.result.type)[0]
 
     return Pass("launch_operators", frozenset({"anychip.custom"}), rule, once=True)
+
+
+def _offer(
+    name: str, operator: custom.Operator | None, chip: TritonChip | None, buffers: Mapping[str, Value],
+    others: Mapping[str, Any], dtype: str,
+) -> tuple[Launch | Declined, dict[str, Product]]:  # fmt: skip
+    """With the sizes that the launch takes at run time."""
+    if chip is None:
+        return Declined("this build has no Triton"), {}
+    if operator is None or operator.configure is None:
+        return Declined("its kernel was not given"), {}
+    try:
+        chosen = operator.configure(**{key: x.type for key, x in buffers.items()}, **others)
+        if not isinstance(chosen, custom.Configuration | None):
+            raise TypeError(f"it returns a {type(chosen).__name__}, not a Configuration")
+    except Exception as error:
+        raise RefusalError(f"The configure function of {name} failed: {error!r}") from error
+    if chosen is None:
+        return Declined("its configure function declined"), {}
+    dims = {key: size for key, size in chosen.arguments.items() if isinstance(size, Product)}
+    types = {key: x.dtype for key, x in buffers.items()} | {"out": dtype}
+    constants = {key: x for key, x in {**others, **chosen.arguments}.items() if key not in dims}
+    sizes = {key: Size(None, size.factor) for key, size in dims.items()}
+    return custom.offer(operator, types, sizes, constants, chosen, chip), dims

@@ -30,13 +30,12 @@ def subject(
     found = reshape(found, inputs.with_followers(declared, shapes)) if shapes else found
     with step("Checking the translation against ONNX Runtime"):
         runtime.compare(path, module, {each.name: found.kwargs[key] for key, each in declared.items()})
-    _adopt_folder(module, path)
+    _adopt_folder(module, reading.homes(path))
     return replace(found, fills=inputs.fills(declared))
 
 
-def _adopt_folder(module: Any, path: Path) -> None:
-    """A file that was exported from transformers has the config and the tokenizer beside it, or above `onnx/`."""
-    for folder in (path.parent, *[path.absolute().parent.parent] * (path.absolute().parent.name == "onnx")):
+def _adopt_folder(module: Any, folders: list[Path]) -> None:
+    for folder in folders:
         with suppress(OSError, ValueError, TypeError):
             module.config = SimpleNamespace(**json.loads((folder / "config.json").read_bytes()))
             module.name_or_path = str(folder)

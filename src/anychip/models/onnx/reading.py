@@ -23,6 +23,12 @@ def read(path: Path) -> Any:
         raise CompileError(f"Cannot read {path} as ONNX: {getattr(error, 'strerror', None) or error}.") from error
 
 
+def homes(path: Path) -> list[Path]:
+    """A file that was exported from transformers has the config and the tokenizer beside it, or above `onnx/`."""
+    folder = path.absolute().parent
+    return [folder, folder.parent] if folder.name == "onnx" else [folder]
+
+
 def external_files(path: Path) -> list[Path]:
     entries = (entry for tensor in external_data_helper._get_all_tensors(read(path)) for entry in tensor.external_data)
     return sorted({path.parent / entry.value for entry in entries if entry.key == "location"})
