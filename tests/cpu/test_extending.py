@@ -1,5 +1,6 @@
 """The worked example, from outside the package."""
 
+import gc
 import json
 import os
 import runpy
@@ -59,6 +60,17 @@ def test_an_operator_needs_no_kernel_and_survives_quantization(example):
     x, bare = torch.randn(9, 64), replace(operator, kernel=None, configure=None)
     assert_same(anychip.load(anychip.compile(module, *inputs, CPU, extensions=[bare]))(x), module(x).detach())
     assert anychip.compile(module, *inputs, CPU, quantize="int8", extensions=[operator]).module(CPU).checked_on
+
+
+def test_an_op_that_was_defined_before():
+    """As when a notebook's cell runs again. Freeing the first definition makes `torch.ops` forget the second."""
+    first = runpy.run_path(str(EXAMPLE))
+    second = runpy.run_path(str(EXAMPLE))
+    module, *inputs = second["model"]()
+    for _ in range(2):
+        assert anychip.compile(module, *inputs, CPU, extensions=second["EXTENSIONS"]).module(CPU).checked_on
+        first.clear()
+        gc.collect()
 
 
 def with_grid(grid):

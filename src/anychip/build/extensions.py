@@ -35,11 +35,11 @@ class Extensions:
                 raise CompileError(f"An extension is a Pass, an Operator or a .py file, not a {type(each).__name__}.")
         return found
 
-    def decompositions(self) -> dict[Any, Callable[..., Any]]:
+    def decompositions(self) -> dict[str, Callable[..., Any]]:
         from anychip.frontend.custom_ops import expansion, named
 
-        ops = ((named(name), each) for name, each in self.operators.items())
-        return {op: expansion(op, each.fallback, each.kernel is not None) for op, each in ops}
+        operators = self.operators.items()
+        return {name: expansion(named(name), each.fallback, each.kernel is not None) for name, each in operators}
 
 
 def _overload(operator: Operator) -> Any:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
+from torch.export import ExportedProgram
 
 torch.library.define("anychip::custom", "(Tensor result, Tensor[] tensors, str call) -> Tensor")
 torch.library.register_fake("anychip::custom", lambda result, *_: result.new_empty(result.shape))
@@ -17,6 +18,11 @@ def named(name: str) -> Any:
     space, _, rest = name.partition("::")
     op, _, overload = rest.partition(".")
     return getattr(getattr(getattr(torch.ops, space), op), overload or "default")
+
+
+def called(exported: ExportedProgram) -> set[Any]:
+    graphs = [each.graph for each in exported.graph_module.modules() if isinstance(each, fx.GraphModule)]
+    return {node.target for graph in graphs for node in graph.nodes if isinstance(node.target, torch._ops.OpOverload)}
 
 
 def expansion(op: Any, fallback: Callable[..., Tensor], marked: bool) -> Callable[..., Tensor]:

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from anychip.errors import AnychipError, CompileError
-from anychip.frontend import origins
+from anychip.frontend import custom_ops, origins
 from anychip.frontend.decompositions import decomposition_table
 from anychip.frontend.examples import Examples
 from anychip.frontend.idioms import Idioms
@@ -28,11 +28,18 @@ def export(module: nn.Module, examples: Examples) -> ExportedProgram:
         return torch.export.export(module, examples.args, examples.kwargs, dynamic_shapes=examples.dynamic_shapes)
 
 
-def decompose(exported: ExportedProgram, more: Mapping[Any, Callable[..., Any]]) -> ExportedProgram:
-    """A new program, free of mutation, in the ops that lower correctly."""
-    with _explained(exported.graph_module):
-        decomposed: ExportedProgram = exported.run_decompositions({**decomposition_table(), **more})
-    return decomposed
+def decompose(exported: ExportedProgram, more: Mapping[str, Callable[..., Any]]) -> ExportedProgram:
+    """A new program, free of mutation, in the ops that lower correctly. `more` has rules for ops by their names."""
+    ops = {custom_ops.named(name) for name in more}
+    while True:
+        with _explained(exported.graph_module):
+            table = decomposition_table() | {op: more[op.name()] for op in ops}
+            decomposed: ExportedProgram = exported.run_decompositions(table)
+        # Once an op has been defined twice, PyTorch may trace it as another object than `torch.ops` gives.
+        missed = {op for op in custom_ops.called(decomposed) if op.name() in more} - ops
+        if not missed:
+            return decomposed
+        ops |= missed
 
 
 def drop_assertions(graph: torch.fx.Graph) -> None:

@@ -31,6 +31,6 @@ class Subject:
     full_precision: frozenset[str] = frozenset()  # tensors that `dtype=` must leave in f32
     absent: frozenset[str] = frozenset()  # tensors that the checkpoint lacked, so that their values are random
     packed: Mapping[str, Packed] = field(default_factory=dict)  # the codes that a quantized checkpoint has for a tensor
-    decompositions: Mapping[Any, Callable[..., Any]] = field(default_factory=dict)  # for the user's own ops
+    decompositions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # for the user's ops, by name
     donated: int = 0  # as in the signature
     trusted: bool = False  # its caller gives only indices that are in range
