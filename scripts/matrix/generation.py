@@ -9,6 +9,7 @@ import statistics
 import sys
 import threading
 import time
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
@@ -24,6 +25,7 @@ import language_models
 
 SCHEMES = {"bf16": None, "int4": "int4"}
 TABLE = "model.embed_tokens"  # of which a step reads only a row
+CACHE_BYTES = 36 << 30  # 128 sequences take 32.5 GiB, and PyTorch keeps its copy of the model beside them
 SAMPLED = {"temperature": 0.8, "top_p": 0.95, "ignore_eos": True}
 
 
@@ -34,21 +36,33 @@ def llama() -> hf.LlamaForCausalLM:
     return hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
+def save(artifact: anychip.Artifact, path: Path) -> None:
+    notes = [note for part in (artifact, artifact.step()) for module in part.manifest.modules for note in module.notes]
+    assert not notes, notes
+    artifact.save(path, weights=False)
+
+
 def build(folder: Path, parts: list[str], targets: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for name in language_models.CONFIGS if "families" in parts else ():
-        anychip.compile(language_models.build(name), targets=targets).save(folder / name, weights=False)
-    for name, scheme in SCHEMES.items() if "speed" in parts else ():
+    for name in chosen(parts, "families", language_models.CONFIGS):
+        # If another PyTorch seeds other weights, `LLM` checks the device against the CPU's code.
+        save(anychip.compile(language_models.build(name), targets=f"cpu:x86-64-v3,{targets}"), folder / name)
+    for name in chosen(parts, "speed", SCHEMES):
         with torch.device("meta"):
             model = llama()
-        anychip.compile(model, targets=targets, quantize=scheme).save(folder / name, weights=False)
+        save(anychip.compile(model, targets=targets, quantize=SCHEMES[name]), folder / name)
 
 
-def families(folder: Path, device: str) -> None:
-    for name in (name for name in language_models.CONFIGS if (folder / name).exists()):
-        model = language_models.build(name)
-        language_models.assert_family(model, folder / name, device, weights=model.state_dict())
-        print(f"{name} on {device}: equal", flush=True)
+def chosen(parts: list[str], group: str, names: Iterable[str]) -> list[str]:
+    return [name for name in names if {group, name} & {*parts}]
+
+
+def family(path: Path, device: str) -> None:
+    model = language_models.build(path.name)
+    with anychip.LLM(path, device, model.state_dict(), max_model_len=64) as llm:
+        assert llm.status != "unchecked"  # that check covers random sampling
+    language_models.assert_family(model, path, device, weights=model.state_dict())
+    print(f"{path.name} on {device}: equal, and {llm.status}", flush=True)
 
 
 def timed(llm: anychip.LLM, count: int, given: int, made: int) -> tuple[float, float]:
@@ -70,18 +84,25 @@ def timed(llm: anychip.LLM, count: int, given: int, made: int) -> tuple[float, f
 
 
 @torch.no_grad()
-def speed(folder: Path, device: str) -> None:
+def gap(llm: anychip.LLM, model: hf.LlamaForCausalLM) -> float:
+    """The largest difference from PyTorch in a likely token's log-probability, over a prompt and 15 steps after it."""
+    prompt = list(range(1000, 1032))
+    (answer,) = llm.generate(prompt, max_tokens=16, temperature=0, logprobs=20, ignore_eos=True)
+    logits = model(torch.tensor([prompt + answer.token_ids], device="cuda")).logits[0, len(prompt) - 1 : -1]
+    steps = zip(answer.logprobs, logits.float().log_softmax(-1).cpu(), strict=True)
+    return max(abs(logprob - float(theirs[token])) for ours, theirs in steps for token, logprob in ours.top.items())
+
+
+def speed(paths: list[Path], device: str) -> None:
     with torch.device("cuda"):
         model = llama()
-    prompt, bandwidth = list(range(1000, 1032)), 1e3 * timing.bandwidth(torch.device("cuda"))
-    expected = model(torch.tensor([prompt], device="cuda")).logits[0, -1].float().log_softmax(-1).cpu()
-    weights, model = {name: weight.cpu() for name, weight in model.state_dict().items()}, None
+    bandwidth = 1e3 * timing.bandwidth(torch.device("cuda"))
+    weights = {name: weight.cpu() for name, weight in model.state_dict().items()}
     torch.cuda.empty_cache()
-    for name in (name for name in SCHEMES if (folder / name).exists()):
-        with anychip.LLM(folder / name, device, weights, max_model_len=4096, check=False) as llm:
-            top = llm.generate(prompt, max_tokens=1, logprobs=20)[0].logprobs[0].top
-            gap = max(abs(logprob - expected[token]) for token, logprob in top.items())
-            print(f"{name}: the 20 likeliest tokens' log-probabilities are within {gap:.2f} of PyTorch's in bf16")
+    for path in paths:
+        name = path.name
+        with anychip.LLM(path, device, weights, max_model_len=4096, kv_cache_bytes=CACHE_BYTES, check=False) as llm:
+            print(f"{name}: likely tokens' log-probabilities are within {gap(llm, model):.2f} of PyTorch's in bf16")
             recipes = [
                 recipe for key, recipe in llm.artifact.step().manifest.program.weights.items() if TABLE not in key
             ]
@@ -102,11 +123,17 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("half", choices=["build", "run"])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("parts", nargs="*", default=["families", "speed"])
+    names = ["families", "speed", *language_models.CONFIGS, *SCHEMES]
+    parser.add_argument("parts", nargs="*", default=names[:2], help=", ".join(names))
     parser.add_argument("-t", "--targets", default="cuda:sm_90")
     parser.add_argument("--device", default="cuda")
     options = parser.parse_args()
+    if unknown := {*options.parts} - {*names}:
+        parser.error(f"there is no part {min(unknown)}")
     if options.half == "build":
         build(options.folder, options.parts, options.targets)
-    for part in options.parts if options.half == "run" else ():
-        {"families": families, "speed": speed}[part](options.folder, options.device)
+    else:
+        for name in chosen(options.parts, "families", language_models.CONFIGS):
+            family(options.folder / name, options.device)
+        if schemes := chosen(options.parts, "speed", SCHEMES):
+            speed([options.folder / name for name in schemes], options.device)

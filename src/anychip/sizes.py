@@ -1,14 +1,15 @@
-"""Arithmetic on a signature's dynamic sizes."""
+"""Arithmetic on sizes, and on a signature's dynamic ones."""
 
 import ast
 import functools
 import math
 from collections.abc import Mapping
 from types import CodeType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from anychip.errors import ArtifactError, InputError
 
+_Size = TypeVar("_Size")
 _FUNCTIONS = {"max": max, "min": min, "abs": abs, "round": round, "float": float, "int": int} | {
     name: getattr(math, name) for name in ("floor", "ceil", "trunc", "sqrt")
 }
@@ -17,6 +18,15 @@ _SYNTAX = (
     *(ast.BinOp, ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod),
     *(ast.UnaryOp, ast.unaryop, ast.BoolOp, ast.boolop),
 )
+
+
+def ceil_div(size: _Size, step: int) -> _Size:
+    """`size` may be a symbol, such as a kernel's value, that has + and //."""
+    return cast(_Size, (cast(Any, size) + (step - 1)) // step)
+
+
+def round_up(size: _Size, step: int) -> _Size:
+    return cast(_Size, cast(Any, ceil_div(size, step)) * step)
 
 
 def is_expression(text: str) -> bool:

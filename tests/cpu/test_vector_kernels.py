@@ -282,8 +282,8 @@ def test_only_unknown_sizes_are_passed():
         (Linear("f32", {"rows": Size(0)}, 4, 4), "zero"),
         (Linear("f32", {"rows": Size()}, 0, 4), "zero"),
         (Norm("f32", {"rows": Size()}, 0, 1e-5), "zero"),
-        (Attention("f32", {}, 1, 1, 512, 64, 1.0), "larger than 256"),
-        (Attention("f32", {}, 3, 2, 64, 64, 1.0), "evenly"),
+        (Attention("f32", {}, 1, 1, 512, 64, 1.0), "not of 512"),
+        (Attention("f32", {}, 3, 2, 64, 64, 1.0), "do not divide"),
         (Attention("f32", {}, 1, 1, 64, 64, 1.0, mask="f64"), "not f64"),
     ],
 )

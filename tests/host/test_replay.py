@@ -121,7 +121,7 @@ def watch(replayer) -> list:
 
 def launches() -> list:
     """For each size: IREE's launches, a replay's, and those of a replay whose buffers have moved."""
-    model, kept = anychip.load("model.anychip", "cuda", check=False), []
+    model = anychip.load("model.anychip", "cuda", check=False)
     replayer = model._executor.replayer
     seen, steps = watch(replayer), {step.kernel for step in replayer._schedule.steps}
 
@@ -135,7 +135,7 @@ def launches() -> list:
             own = [b if b in (0, 2) else None for b, _ in command.arguments]  # the input and the results
             places = [at - (b is not None and firsts.setdefault(b, at)) for at, b in zip(addresses, own, strict=False)]
             found.append((name, shape, places, constants))
-        kept.extend(model._executor.buffers.allocate(size) for size in (8 * rows, *recording.allocations))
+        replayer._room.clear()
         return found
 
     return [[once(rows) for _ in range(3)] for rows in (3, 100, 40000)]

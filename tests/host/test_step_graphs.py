@@ -80,6 +80,9 @@ def attention_launches() -> list:
         counts.append(len(attentions))
     assert caches == {stepper._graphs._addresses[1]}
     llm.close()
+    with anychip.LLM("model.anychip", "cuda", check=False) as llm:
+        llm._engine._stepper._graphs = None  # as for a module that cannot be replayed: IREE launches, on another thread
+        assert len(llm.generate([5, 6, 7], max_tokens=3)[0].token_ids) == 3
     return counts
 
 

@@ -1,7 +1,6 @@
 """The bytes of a file: a header, sections aligned to 64 bytes, and a JSON table at the end."""
 
 import mmap
-import struct
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from anychip.artifact import codec, validation
+from anychip.artifact.header import Header
 from anychip.artifact.manifest import Manifest
 from anychip.dtypes import Array
 from anychip.errors import ArtifactError
@@ -18,8 +18,9 @@ from anychip.weights.recipes import as_bytes, checksum
 
 FORMAT = 1
 _AT_ONCE = 1 << 26  # bytes
-_MAGIC = b"\x89ANYCHIP"
-_HEADER = struct.Struct("<8sQQQ32s")  # magic, format, the table's offset, size and checksum
+# The table's offset, size and checksum.
+_HEADER = Header("an anychip file", b"\x89ANYCHIP", FORMAT, "QQ32s", "anychip compile", "compile it again")
+damaged = _HEADER.damaged
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def write(path: Path, manifest: Manifest, sections: Iterable[tuple[str, Section]
         table, offset = codec.encode(_Table(manifest, extents)), file.tell()
         file.write(table)
         file.seek(0)
-        file.write(_HEADER.pack(_MAGIC, FORMAT, offset, len(table), checksum(table).encode()))
+        file.write(_HEADER.pack(offset, len(table), checksum(table).encode()))
 
 
 def read(path: Path) -> tuple[Manifest, Mapping[str, Section]]:
@@ -69,20 +70,13 @@ def read(path: Path) -> tuple[Manifest, Mapping[str, Section]]:
         if path.is_fifo():  # opening it would wait for a writer
             raise ArtifactError(f"{path} is a pipe, which cannot be mapped. Save it to a file first.")
         with path.open("rb") as file:
-            header = file.read(_HEADER.size)
-            if not header.startswith(_MAGIC):
-                raise ArtifactError(f"{path} is not an anychip file. Make one with `anychip compile`.")
+            offset, size, expected = _HEADER.read(file, path)
             whole = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
     except OSError as error:
         raise ArtifactError(f"Cannot read {path}: {error.strerror}.") from error
-    if len(header) < _HEADER.size:
-        raise damaged(path, "it is cut short")
-    _, version, offset, size, expected = _HEADER.unpack(header)
-    if version > FORMAT:
-        raise ArtifactError(f"{path} has format {version}, and this release reads up to {FORMAT}. Upgrade anychip.")
     if offset + size != whole.size:
         raise damaged(path, f"it has {whole.size} bytes where {offset + size} are expected")
-    if version < 1 or checksum(whole[offset:]).encode() != expected:
+    if checksum(whole[offset:]).encode() != expected:
         raise damaged(path, "its manifest fails its checksum")
     try:
         table = codec.decode(_Table, whole[offset:].tobytes())
@@ -95,7 +89,3 @@ def read(path: Path) -> tuple[Manifest, Mapping[str, Section]]:
             raise damaged(path, f"{name} is out of place")
         sections[name] = Section(whole[extent.offset : extent.offset + extent.size], extent.checksum)
     return table.manifest, sections
-
-
-def damaged(path: object, how: str) -> ArtifactError:
-    return ArtifactError(f"{path} is damaged: {how}. Copy it again, or compile it again.")

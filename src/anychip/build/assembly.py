@@ -28,9 +28,10 @@ def begin(
 
     `values` are the sources', and `ready` has the weights that have been made already.
     """
+    make = recipes.Maker(values.__getitem__)
 
     def made(weight: str) -> Array:
-        return ready[weight] if weight in ready else recipes.replay(program.weights[weight], values.__getitem__)
+        return ready[weight] if weight in ready else make(program.weights[weight])
 
     whole = program.sources.keys() <= values.keys()
     fingerprint = recipes.fingerprint(recipes.checksum(made(weight)) for weight in program.weights) if whole else None

@@ -4,12 +4,12 @@ These classes are the file's schema: a field may be added, with a default, but n
 """
 
 import json
-import struct
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from anychip.artifact import codec
+from anychip.artifact.header import Header
 from anychip.artifact.tracing import Probe
 from anychip.comparison.digests import Output, Sketch
 from anychip.errors import ArtifactError
@@ -17,8 +17,11 @@ from anychip.files import replacing
 from anychip.weights.recipes import checksum
 
 FORMAT = 1
-_MAGIC = b"\x89ANYRSLT"
-_HEADER = struct.Struct("<8sQQ32s")  # magic, format, the table's size, and the checksum of all that follows
+# The table's size, and the checksum of all that follows.
+_HEADER = Header(
+    "a result file", b"\x89ANYRSLT", FORMAT, "Q32s", "anychip compare FILE --save R", "save the results again"
+)
+damaged = _HEADER.damaged
 WITNESS = "cpu:plain"  # CPU code without our kernels. It exists only traced, as a second opinion.
 
 
@@ -75,25 +78,18 @@ def write(path: Path, results: Results) -> None:
     table = json.dumps(results, default=plain, separators=(",", ":")).encode()
     body = table + data
     with replacing(path) as file:
-        file.write(_HEADER.pack(_MAGIC, FORMAT, len(table), checksum(body).encode()))
+        file.write(_HEADER.pack(len(table), checksum(body).encode()))
         file.write(body)
 
 
 def read(path: Path) -> Results:
     try:
         with path.open("rb") as file:
-            header = file.read(_HEADER.size)
-            if not header.startswith(_MAGIC):
-                raise ArtifactError(f"{path} is not a result file. Make one with `anychip compare FILE --save R`.")
+            size, expected = _HEADER.read(file, path)
             body = file.read()
     except OSError as error:
         raise ArtifactError(f"Cannot read {path}: {error.strerror}.") from error
-    if len(header) < _HEADER.size:
-        raise damaged(path, "it is cut short")
-    _, version, size, expected = _HEADER.unpack(header)
-    if version > FORMAT:
-        raise ArtifactError(f"{path} has format {version}, and this release reads up to {FORMAT}. Upgrade anychip.")
-    if version < 1 or checksum(body).encode() != expected:
+    if checksum(body).encode() != expected:
         raise damaged(path, "it fails its checksum")
 
     def resolve(item: dict[str, Any]) -> Any:
@@ -105,7 +101,3 @@ def read(path: Path) -> Results:
         return codec.decode(Results, body[:size], resolve)
     except ValueError as error:
         raise damaged(path, f"its table is malformed: {error}") from error
-
-
-def damaged(path: Path, how: str) -> ArtifactError:
-    return ArtifactError(f"{path} is damaged: {how}. Copy it again, or save the results again.")

@@ -11,6 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from anychip.dynamo.graphs import Graph, described
 from anychip.errors import AnychipError, CompileError
+from anychip.sizes import round_up
 
 
 def _storage(tensor: Tensor) -> StorageWeakRef:
@@ -71,7 +72,7 @@ def _share(results: list[Any], positions: list[int], layouts: dict[int, tuple[tu
         last = sum((size - 1) * stride for size, stride in zip(results[n].shape, layouts[n][0], strict=True))
         return int((layouts[n][1] + last + 1) * results[n].element_size()) if results[n].numel() else 0
 
-    memory = results[positions[0]].new_empty(-(-max(map(end, positions)) // 16) * 16, dtype=torch.uint8)
+    memory = results[positions[0]].new_empty(round_up(max(map(end, positions)), 16), dtype=torch.uint8)
     for n in positions:
         view = memory.view(results[n].dtype).as_strided(results[n].shape, *layouts[n])
         once = tuple(slice(None) if stride else slice(1) for stride in layouts[n][0])

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from anychip.errors import InputError
 from anychip.paging import PAGE
 from anychip.runtime.devices import Device
+from anychip.sizes import ceil_div
 
 _MODEST, _FOR_ONE_SEQUENCE = 1 << 28, 1 << 30  # bytes, where memory is shared with everything else
 _SHARE, _RESERVE = 0.9, 1 << 29  # of a GPU's free memory; and the bytes of that which a step's own values get
@@ -24,7 +25,7 @@ def plan(
     if wanted and longest and wanted > longest:
         raise InputError(f"max_model_len is {wanted}, but the model has positions for only {longest} tokens.")
     page_bytes, length = sum(layer_bytes), wanted or longest or 1 << 17
-    one = -(-length // PAGE)
+    one = ceil_div(length, PAGE)
     if given:
         pages = given // page_bytes
     elif free := device.free_bytes():

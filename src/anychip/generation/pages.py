@@ -5,6 +5,8 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from anychip.sizes import ceil_div
+
 _Key = tuple[int, tuple[int, ...]]  # the number of the prefix before a page, and the page's tokens
 
 
@@ -75,7 +77,7 @@ class PageTable:
         holding.pages.clear()
 
     def _missing(self, holding: Holding, length: int) -> int:
-        return -(-length // self.size) - len(holding.pages)
+        return ceil_div(length, self.size) - len(holding.pages)
 
     def _key(self, holding: Holding, tokens: Sequence[int]) -> _Key:
         return holding.prefix, tuple(tokens[holding.named * self.size : (holding.named + 1) * self.size])

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from anychip.generation.pages import Holding, PageTable
 from anychip.paging import Run
+from anychip.sizes import ceil_div
 
 
 @dataclass(eq=False)
@@ -83,7 +84,7 @@ class Scheduler:
         first, end = sequence.written, min(sequence.length, sequence.written + room)
         tokens = sequence.tokens[first:end] + [-1 - sequence.row] * (end > len(sequence.tokens))
         step.runs.append(
-            Run(tokens, first, sequence.holding.pages[: -(-end // self.pages.size)], end == sequence.length)
+            Run(tokens, first, sequence.holding.pages[: ceil_div(end, self.pages.size)], end == sequence.length)
         )
         sequence.written = end
         self.pages.name(sequence.holding, sequence.tokens, end)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from anychip.kernels.sites import Attention
 from anychip.weights.layouts import Layout
 
 # A formula gets the site's sizes by name, as integers or as symbols, and may use only +, -, * and //.
@@ -91,9 +92,22 @@ class Declined:
     reason: str
 
 
+EMPTY = Declined("one of its dimensions is zero")
+
+
+def decline_attention(site: Attention, widest: float, widest_value: float) -> Declined | None:
+    """What no attention kernel takes, and heads wider than this one's."""
+    if 0 in (site.heads, site.kv_heads, site.head_size, site.value_size):
+        return EMPTY
+    if site.heads % site.kv_heads:
+        return Declined(f"{site.heads} query heads do not divide among {site.kv_heads} key and value heads")
+    for width, limit in ((site.head_size, widest), (site.value_size, widest_value)):
+        if width > limit:
+            return Declined(f"heads of up to {limit} elements are covered, not of {width}")
+    if site.mask not in (None, "bool", "f16", "bf16", "f32"):
+        return Declined(f"the mask may be bool, f16, bf16 or f32, not {site.mask}")
+    return None
+
+
 # Configurations of a site, by name. Each gives `None` if it does not fit the chip.
 Candidates = dict[str, Callable[[], Launch | None]]
-
-
-def ceil_div(size: Any, step: int) -> Any:
-    return (size + (step - 1)) // step

@@ -1,11 +1,13 @@
 """Cross from torch ops to IREE's own: builtin tensors, index arithmetic, reshapes and kernel launches."""
 
+import functools
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from anychip.kernels import sites
-from anychip.kernels.launch import Launch, Sizes, VectorCode
+from anychip.kernels.launch import Launch, Ptx, Sizes, VectorCode
 from anychip.lowering import executables, strides, tensors
 from anychip.lowering.ir import Value
 from anychip.lowering.rewriter import Builder, Text
@@ -162,6 +164,12 @@ def _aligned(b: Builder, x: Value) -> Value:
     return tensors.elementwise(b, "logical_and" if x.dtype == "bool" else "mul.Tensor", x, one)
 
 
+def _all_or_none(counts: Sequence[Any]) -> list[Any]:
+    """CUDA refuses a grid with an empty axis, and IREE 3.14 skips one only if all three are."""
+    filled = [count > 0 for count in counts if not isinstance(count, int) or count <= 0]
+    return [functools.reduce(operator.mul, filled, count) for count in counts]
+
+
 def _dispatch(
     b: Builder,
     kernel: Launch,
@@ -182,7 +190,8 @@ def _dispatch(
     if kernel.scratch:
         results.append("tensor<?xi8>")
         result_sizes.append(index(b, kernel.scratch(known) * runs))
-    grid = [index(b, count if runs == 1 else count * runs) for count in kernel.grid(known)]
+    counts = [count if runs == 1 else count * runs for count in kernel.grid(known)]
+    grid = [index(b, count) for count in (_all_or_none(counts) if isinstance(kernel.code, Ptx) else counts)]
     groups = (grid, [*arguments, *scalars], argument_sizes, result_sizes)
     outputs = b.create(
         "flow.dispatch",

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from anychip.dtypes import Array, short_name, to_numpy
 from anychip.errors import CompileError
+from anychip.sizes import ceil_div, round_up
 from anychip.weights.packing import Element, Packed, Packing
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # in its word, of each of eight neighbouring outputs
@@ -127,7 +128,7 @@ def _compressed(settings: Mapping[str, Any], parts: Mapping[str, Tensor]) -> tup
     scales, zeros = parts["weight_scale"], None
     if "weight_packed" in parts:
         outputs, inputs = parts["weight_shape"].tolist()
-        bits = 4 if parts["weight_packed"].shape[1] == -(-inputs // 8) else 8
+        bits = 4 if parts["weight_packed"].shape[1] == ceil_div(inputs, 8) else 8
         element, codes = f"int{bits}", _signed(_split(parts["weight_packed"], bits), bits)[:, :inputs]
     elif parts["weight"].dtype in (torch.int8, torch.float8_e4m3fn):
         bits, element = 8, "int8" if parts["weight"].dtype == torch.int8 else "fp8"
@@ -141,7 +142,7 @@ def _compressed(settings: Mapping[str, Any], parts: Mapping[str, Tensor]) -> tup
     scales = scales.reshape(len(scales) if scales.ndim else 1, -1).expand(outputs, -1)
     sizes = {id(scheme): scheme["weights"].get("group_size") or -1 for scheme in _schemes(settings)}
     fitting = [
-        s for s in _schemes(settings) if (-(-inputs // sizes[id(s)]) if sizes[id(s)] > 0 else 1) == scales.shape[1]
+        s for s in _schemes(settings) if (ceil_div(inputs, sizes[id(s)]) if sizes[id(s)] > 0 else 1) == scales.shape[1]
     ]
     scheme = next((each for each in fitting if _element(each["weights"]) == element), None) or fitting[0]
     packed, _ = _packed(
@@ -168,10 +169,10 @@ def _packed(
     """`owners` has each input's group. Where those are out of order, the inputs are sorted."""
     (outputs, inputs), order = codes.shape, None
     zeros = zeros if zeros is not None and zeros.any() else None
-    group = group if 0 < group < inputs else -(-inputs // 8) * 8
+    group = group if 0 < group < inputs else round_up(inputs, 8)
     if group % 8:
         _refuse(f"groups of {group}, not a multiple of 8")
-    if scales.shape != (outputs, -(-inputs // group)) or (zeros is not None and zeros.shape != scales.shape):
+    if scales.shape != (outputs, ceil_div(inputs, group)) or (zeros is not None and zeros.shape != scales.shape):
         raise ValueError(f"{outputs}x{inputs} weights in groups of {group} have {list(scales.shape)} scales")
     if owners is not None and (owners >= 0).all() and not np.array_equal(owners, usual := np.arange(inputs) // group):
         order = np.argsort(to_numpy(owners), kind="stable").astype(np.int32)

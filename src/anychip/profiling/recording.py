@@ -14,7 +14,7 @@ from anychip.artifact.artifact import MODULE
 from anychip.dtypes import short_name
 from anychip.errors import DeviceError
 from anychip.runtime import devices, hardware, opening
-from anychip.runtime.model import Model
+from anychip.runtime.model import Inspection, Model
 from anychip.runtime.parameters import Parameters
 from anychip.weights.recipes import as_bytes
 
@@ -35,7 +35,8 @@ def record(
         workers = f"--task_topology_group_count={threads or hardware.usable_cores()}"
         flags = ["--device=local-task", workers, *opening.WORKER_FLAGS, f"--device_allocator={opening.CPU_CACHE}"]
     elif model.device.startswith("vulkan"):
-        flags = [f"--device=vulkan://{devices.path(model._open().device)}"]
+        device, _ = devices.candidates(model.artifact, model.device)[0]
+        flags = [f"--device=vulkan://{devices.path(device)}"]
     else:
         raise DeviceError(f"Profiling works on the CPU, CUDA and Vulkan, not on {model.device}. Pass another --device.")
     events = "host-execution" if model.device == "cpu" else "dispatch-events"
@@ -56,10 +57,10 @@ def record(
 
 
 def _replayed(model: Model, inputs: Mapping[str, Any], seconds: float) -> list[list[Dispatch]]:
-    model.run(inputs)
+    inspection = Inspection(model, inputs)
     calls, end = list[list[Dispatch]](), time.monotonic() + seconds
     while len(calls) < 3 or time.monotonic() < end:
-        if (times := model._timed_launches(inputs)) is None:
+        if (times := inspection.timed_launches()) is None:
             raise DeviceError(
                 f"On {model.device}, a model cannot be profiled if it has state or a product that no kernel took, or if"
                 f" an earlier release built it. In that case, run `anychip compile FILE -t {model.target} -o FILE`."
@@ -74,13 +75,13 @@ def write_call(model: Model, target: str, parameters: Parameters, inputs: Mappin
     (folder / "code.vmfb").write_bytes(model.artifact.read(MODULE + module.target).data)
     parameters.index(module).create_archive_file(str(folder / "weights.irpa"))
     arguments = ["--module=code.vmfb", "--parameters=model=weights.irpa", "--function=main"]
-    arrays, workspace = model._operands(inputs)
-    for position, array in enumerate([*arrays, *map(parameters.get, model.signature.state)]):
+    call = Inspection(model, inputs)
+    for position, array in enumerate([*call.operands, *map(parameters.get, model.signature.state)]):
         (folder / f"{position}.bin").write_bytes(as_bytes(array).data)
         dtype = str(short_name(array.dtype))
         element = {"bool": "i1", "u8": "i8", "c64": "complex64"}.get(dtype, dtype)
         arguments.append(f"--input={'x'.join([*map(str, array.shape), element])}=@{position}.bin")
-    return [*arguments, f"--input=&{workspace}xi8"] if module.workspace else arguments
+    return [*arguments, f"--input=&{call.workspace_bytes}xi8"] if module.workspace else arguments
 
 
 def _tool(folder: Path, name: str, *arguments: str) -> str:

@@ -66,7 +66,7 @@ class Simulation:
         return {step.layer.weight for step in self._steps if step.layer and step.layer.kind == "embedding"}
 
     def weight(self, name: str) -> Tensor:
-        return _tensor(recipes.replay(recipes.in_f32(self.program.weights[name]), self._sources.__getitem__))
+        return _tensor(recipes.Maker(self._sources.__getitem__)(recipes.in_f32(self.program.weights[name])))
 
     def results(self, runs: Sequence[Run], positions: Iterable[int] | None = None) -> list[list[Array]]:
         """For each run, those results of the function: by default, all that the signature names."""

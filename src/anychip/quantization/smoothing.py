@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from anychip.quantization.layers import Layer
+from anychip.sizes import ceil_div
 from anychip.weights.packing import Packed, Packing, nearest
 
 _STRENGTHS = (0.35, 0.5, 0.65, 0.8)
@@ -42,5 +43,5 @@ def smoothed(layer: Layer, weight: Tensor, batches: Sequence[Tensor], packing: P
 def _trial(layer: Layer, batches: Sequence[Tensor]) -> Tensor:
     if layer.sliding:
         return batches[0][:2]
-    each = -(-_TRIAL_ROWS // len(batches))
+    each = ceil_div(_TRIAL_ROWS, len(batches))
     return torch.cat([rows[len(rows) // each // 2 :: max(len(rows) // each, 1)] for rows in map(layer.rows, batches)])

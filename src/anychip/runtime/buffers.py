@@ -11,6 +11,7 @@ from anychip.dtypes import NUMPY, Array, is_torch
 from anychip.runtime import cuda, hardware
 from anychip.runtime.devices import Device
 from anychip.runtime.dlpack import DEVICE_TYPES, Capsule
+from anychip.runtime.opening import CACHING
 from anychip.runtime.staging import DEVICE_LOCAL, MAPPABLE, STAGING, Stager
 from anychip.weights.recipes import as_bytes
 
@@ -46,10 +47,19 @@ class Buffers:
     def allocate(self, size: int) -> Any:
         return self._allocator.allocate_buffer(DEVICE_LOCAL, self._usage, size)
 
-    def blank(self, shape: list[int], dtype: str, zeros: bool = False) -> Any:
-        if zeros:
-            return self.upload(np.zeros(shape, NUMPY[dtype]), dtype)
+    def blank(self, shape: list[int], dtype: str) -> Any:
         return rt.HalBufferView(self.allocate(math.prod(shape) * NUMPY[dtype].itemsize), shape, _ELEMENTS[dtype])
+
+    def lasting(self, shape: list[int], dtype: str, zeros: bool) -> Any:
+        """Outside the device's cache of buffers, whose limit counts those in use too."""
+        if self.device.backend not in CACHING:
+            return self.upload(np.zeros(shape, NUMPY[dtype]), dtype) if zeros else self.blank(shape, dtype)
+        usage, size = self._usage | int(rt.BufferUsage.SHARING_EXPORT), math.prod(shape) * NUMPY[dtype].itemsize
+        if zeros:
+            buffer = self._allocator.allocate_buffer_copy(DEVICE_LOCAL, usage, self._hal, np.zeros(size, np.uint8))
+        else:
+            buffer = self._allocator.allocate_buffer(DEVICE_LOCAL, usage, size)
+        return rt.HalBufferView(buffer, shape, _ELEMENTS[dtype])
 
     def address(self, memory: Any) -> int:
         """Of a buffer or a view, on a GPU."""

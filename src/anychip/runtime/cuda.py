@@ -49,7 +49,7 @@ def context(ordinal: int) -> ctypes.c_void_p:
 
 
 class Current:
-    """Makes a device's context the thread's current one."""
+    """Makes a device's context the thread's current one. A thread that had none keeps it, to free buffers with."""
 
     def __init__(self, ordinal: int):
         self._context = context(ordinal)
@@ -57,9 +57,9 @@ class Current:
     def __enter__(self) -> None:
         found = ctypes.c_void_p()
         call("cuCtxGetCurrent", ctypes.byref(found))
-        self._pushed = found.value != self._context.value
-        if self._pushed:
-            call("cuCtxPushCurrent_v2", self._context)
+        self._pushed = found.value not in (None, self._context.value)
+        if found.value != self._context.value:
+            call("cuCtxPushCurrent_v2" if self._pushed else "cuCtxSetCurrent", self._context)
 
     def __exit__(self, *_: object) -> None:
         if self._pushed:

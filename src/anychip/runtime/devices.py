@@ -70,7 +70,7 @@ class Device:
 def driver_of(backend: str, process: int) -> Any:
     libraries.provide(backend)
     if backend == "cuda":
-        # Stream-ordered allocations cost more per call than our cache, and cannot be exported through DLPack.
+        # Stream-ordered allocations cannot be exported through DLPack.
         rt.flags.parse_flags("--cuda_async_allocations=false")
     return _binding.create_hal_driver(_DRIVERS[backend])
 

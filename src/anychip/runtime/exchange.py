@@ -40,7 +40,7 @@ class Exchange:
 
     def transfer(self, given: Sequence[Any], inputs: Sequence[Any], count: int) -> Transfer | None:
         """In place of `send` and `receive`, for a replay that has `count` results for the caller."""
-        return Transfer(self._buffers, inputs)
+        return Transfer(inputs)
 
     def replayed(self, results: list[Any]) -> list[Any]:
         return results if self._lead is None else [to_torch(array).to(self._lead.device) for array in results]
@@ -126,7 +126,7 @@ class _TorchOnDevice(Exchange):
         return views
 
     def transfer(self, given: Sequence[Any], inputs: Sequence[Any], count: int) -> Transfer:
-        return TorchTransfer(self._buffers, given, inputs, count)
+        return TorchTransfer(self._buffers.device.ordinal, given, inputs, count)
 
     def replayed(self, results: list[Any]) -> list[Any]:
         return results

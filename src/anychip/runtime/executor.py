@@ -1,6 +1,5 @@
 """One module, loaded on one device with its weights and its state."""
 
-import re
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,11 +11,11 @@ from anychip.artifact import Artifact
 from anychip.artifact.artifact import MODULE
 from anychip.artifact.manifest import Module
 from anychip.dtypes import Array
-from anychip.errors import ArtifactError, DeviceError, InputError, MismatchError
+from anychip.errors import ArtifactError, InputError, MismatchError
 from anychip.runtime.buffers import Buffers
-from anychip.runtime.devices import Device, brief
+from anychip.runtime.devices import Device
+from anychip.runtime.guard import Lost, guard_for
 from anychip.runtime.inlining import Chooser
-from anychip.runtime.opening import forget
 from anychip.runtime.parameters import Parameters
 from anychip.runtime.recording import Recording
 from anychip.runtime.replay import Replayer
@@ -32,29 +31,9 @@ def stale(artifact: Artifact) -> list[Module]:
     return [module for module in artifact.manifest.modules if module.iree != _IREE]
 
 
-class _Lost(DeviceError):
-    pass
-
-
-class _Failures:
-    """Turns IREE's exceptions into ours. A class, since `contextmanager` would add a microsecond to every call."""
-
-    def __init__(self, target: str, device: Device):
-        self._where, self._device = f"{target} failed on {device}", device
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, RuntimeError | ValueError | IndexError | MemoryError):
-            advice = " Use smaller inputs, or free memory there." if re.search("EXHAUSTED|OUT_OF_", str(error)) else ""
-            if "DEVICE_LOST" in str(error):
-                forget(self._device)
-                raise _Lost(f"{self._where}: {brief(error)}. Load the model again.") from error
-            raise DeviceError(f"{self._where}: {brief(error)}.{advice}") from error
-
-
 class Executor:
+    """`invoke`, `replay` and the use of `buffers` belong inside `guard`."""
+
     def __init__(self, artifact: Artifact, device: Device, module: Module, parameters: Parameters, threads: int | None):
         if module.iree != _IREE:
             raise ArtifactError(
@@ -70,18 +49,18 @@ class Executor:
             spec.dtype for spec in (*signature.outputs, *(signature.inputs[n] for n in signature.mutated_inputs))
         ]
         self._results = len(signature.result_names) + bool(signature.faults)
-        self.failures = _Failures(module.target, device)
+        self.guard = guard_for(module.target, device)
         self._last: tuple[object, Recording, TorchTransfer, list[int]] | None = None
         self._lock = threading.Lock()  # a context is not safe to share
         self._code = artifact.read(MODULE + module.target)
         start = partial(Session, device, code=self._code, weights=parameters.index(module))
         try:
             self._start(start, threads)
-        except _Lost:  # IREE 3.14 can lose a Vulkan device in a race between its uploads
+        except Lost:  # IREE 3.14 can lose a Vulkan device in a race between its uploads
             self._start(start, threads)
 
     def _start(self, start: Callable[..., Session], threads: int | None) -> None:
-        with self.failures:
+        with self.guard:
             self.session = session = start(threads)
             self._chooser = Chooser(session, partial(start, 1)) if session.opened.has_workers else None
             self.buffers = Buffers(self.device, session.opened.hal)
@@ -94,7 +73,7 @@ class Executor:
             self.reset()
 
     def reset(self) -> None:
-        with self._lock:
+        with self._lock, self.guard:
             self._state = [self.buffers.upload(value, dtype) for value, dtype in self._first_state]
 
     def invoke(self, views: Sequence[Any], shapes: object, wrap: Callable[[list[Any]], list[Any]] = list) -> list[Any]:
@@ -144,7 +123,7 @@ class Executor:
                 return None
             assert self.replayer is not None
             self._last = None  # if the call fails
-            with self.failures:
+            with self.guard:
                 results, _ = self.replayer.run(*last)
             self._last = last
         if self.signature.faults:
@@ -157,13 +136,13 @@ class Executor:
 
     def trial(self, inputs: Sequence[Array]) -> list[Array]:
         """The outputs, the mutated inputs and the state after one call, which is then forgotten."""
-        with self.failures:
+        with self.guard:
             views = [self.buffers.upload(x, spec.dtype) for x, spec in zip(inputs, self.signature.inputs, strict=True)]
             try:
                 results = [*self.invoke(views, shapes := tuple(x.shape for x in inputs)), *self._state]
                 dtypes = [*self.dtypes, *(dtype for _, dtype in self._first_state)]
                 arrays = [self.buffers.download(view, dtype) for view, dtype in zip(results, dtypes, strict=True)]
-                again = self.replay(inputs, shapes, Transfer(self.buffers, inputs)) or arrays
+                again = self.replay(inputs, shapes, Transfer(inputs)) or arrays
                 if again is not arrays and [x.tobytes() for x in again] != [x.tobytes() for x in arrays]:
                     raise MismatchError(
                         f"{self.module.target} gives other results on {self.device} when a call repeats."

@@ -67,7 +67,9 @@ class Model:
 
     def close(self) -> None:
         """Release the weights. Results stay valid."""
-        self._executor = None
+        if guard := self._executor and self._executor.guard:
+            with guard:
+                self._executor = None
 
     def __enter__(self) -> Self:
         return self
@@ -82,20 +84,6 @@ class Model:
         if self._executor is None:
             raise AnychipError("This model is closed. Load it again.")
         return self._executor
-
-    def _operands(self, named: Mapping[str, Any]) -> tuple[list[Any], int]:
-        """For IREE's own tools: the compiled function's inputs, and the bytes of workspace that it needs for them."""
-        executor = self._open()
-        inputs, _, _ = self._conform(Exchange(executor.buffers), self._arguments.by_name(named))
-        self.run(named)
-        return inputs, max(executor.workspace.size if executor.workspace else 0, 64)
-
-    def _timed_launches(self, named: Mapping[str, Any]) -> list[tuple[str, float]] | None:
-        """For a profile: each kernel of one call and its milliseconds, if the call can be replayed."""
-        executor, times = self._open(), list[tuple[str, float]]()
-        inputs, shapes, _ = self._conform(Exchange(executor.buffers), self._arguments.by_name(named))
-        with executor.failures:
-            return executor.replay(inputs, shapes, Transfer(executor.buffers, inputs), times) and times
 
     def _conform(self, exchange: Exchange, given: list[Any]) -> tuple[list[Any], object, Mapping[str, int]]:
         specs = self.signature.inputs
@@ -116,7 +104,7 @@ class Model:
         inputs, shapes, values = self._conform(exchange, given)
         if signature.mutated_inputs:
             self._arguments.check_apart(given)
-        with executor.failures:
+        with executor.guard:
             transfer = executor.replays and exchange.transfer(given, inputs, len(executor.dtypes))
             if transfer and (results := executor.replay(inputs, shapes, transfer)):
                 results = exchange.replayed(results)
@@ -129,6 +117,23 @@ class Model:
         for position in reversed(signature.mutated_inputs):
             _write_back(given[position], results.pop())
         return results, values
+
+
+class Inspection:
+    """One call of `model`, as a profiler needs it."""
+
+    def __init__(self, model: Model, inputs: Mapping[str, Any]):
+        model.run(inputs)  # which sizes the workspace
+        self._executor = model._open()
+        given = model._arguments.by_name(inputs)
+        self.operands, self._shapes, _ = model._conform(Exchange(self._executor.buffers), given)
+        self.workspace_bytes = max(self._executor.workspace.size if self._executor.workspace else 0, 64)
+
+    def timed_launches(self) -> list[tuple[str, float]] | None:
+        """Each kernel and its milliseconds, if the call can be replayed."""
+        executor, times = self._executor, list[tuple[str, float]]()
+        with executor.guard:
+            return executor.replay(self.operands, self._shapes, Transfer(self.operands), times) and times
 
 
 def _write_back(target: Any, update: Any) -> None:

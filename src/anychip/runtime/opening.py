@@ -16,7 +16,9 @@ from anychip.targets.cpu import STACK_BYTES
 
 WORKER_FLAGS = (f"--task_worker_stack_size={2 * STACK_BYTES}",)
 CPU_CACHE = f"caching:*=*;{1 << 28};16"
-_GPU_CACHE = f"caching:device_local=*;{1 << 32};64,host_local=*;{1 << 28};16"  # bytes and buffers, for each heap
+# For each heap, the bytes and the buffers that are kept for reuse. CUDA has none: there IREE 3.14's cache frees a
+# buffer twice, and in between, another thread may have been given its address.
+CACHING = {"cpu": [CPU_CACHE], "rocm": [f"caching:device_local=*;{1 << 32};64,host_local=*;{1 << 28};16"]}
 
 
 class Opened:
@@ -65,7 +67,7 @@ def _create(device: Device, threads: int) -> Any:
     if device.backend == "cpu":
         rt.flags.parse_flags(f"--task_topology_group_count={threads}", *WORKER_FLAGS)
         driver = _binding.create_hal_driver("local-task" if threads > 1 else "local-sync")
-        return driver.create_default_device(allocators=[CPU_CACHE])
+        return driver.create_default_device(allocators=CACHING["cpu"])
     driver = driver_of(device.backend, os.getpid())
-    allocators = [_GPU_CACHE] if device.backend in ("cuda", "rocm") else None
+    allocators = CACHING.get(device.backend)
     return driver.create_device(driver.query_available_devices()[device.ordinal], allocators=allocators)

@@ -1,5 +1,7 @@
 """The weights that a model runs with: the file's own, or made from a checkpoint by the file's recipes."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import iree.runtime as rt
@@ -22,7 +24,7 @@ class Parameters:
         if checkpoint is not None:
             for recipe in self._program.weights.values():
                 if recipe.step == STORED:
-                    recipes.replay(recipe, self._source)  # which says why it cannot
+                    raise recipes.unrepeatable(recipe)
             needed = [source for source in self._program.sources.values() if not source.constant]
             self._read_checkpoint = source_reader(checkpoint, needed)
         elif not artifact.has_weights:
@@ -30,12 +32,13 @@ class Parameters:
                 f"{artifact} holds no weights. Give them with weights= (--weights): a safetensors file, a model folder,"
                 " or a state_dict()."
             )
+        self._make = recipes.Maker(partial(_source, artifact, self._read_checkpoint))
 
     def get(self, name: str, layout: Layout = PLAIN) -> Array:
         """Aligned, and never the caller's memory. It is the mapped file itself where that has this layout."""
         recipe = self._program.weights[name]
         if self._read_checkpoint or self._program.is_constant(name):
-            return layout.pack(recipes.replay(recipe, self._source))
+            return layout.pack(self._make(recipe))
         stored = self._artifact.manifest.layouts.get(name, PLAIN)
         data = self._artifact.tensor(WEIGHT + name, recipe.dtype, stored.shape(recipe.shape), self._verify)
         return data if layout == stored else layout.pack(stored.unpack(data, recipe.shape))
@@ -47,14 +50,15 @@ class Parameters:
             index.add_buffer(binding.key, recipes.as_bytes(self.get(binding.weight, binding.layout)))
         return index
 
-    def _source(self, name: str) -> Array:
-        source = self._program.sources[name]
-        if source.constant or self._read_checkpoint is None:
-            return self._artifact.tensor(CONSTANT + name, source.dtype, source.shape)
-        return self._read_checkpoint(name)
-
     def fingerprint(self) -> str | None:
         if self._read_checkpoint is None:
             return self._artifact.manifest.fingerprint
         weights = self._program.weights.values()
-        return recipes.fingerprint(recipes.checksum(recipes.replay(recipe, self._source)) for recipe in weights)
+        return recipes.fingerprint(recipes.checksum(self._make(recipe)) for recipe in weights)
+
+
+def _source(artifact: Artifact, read_checkpoint: Callable[[str], Array] | None, name: str) -> Array:
+    source = artifact.manifest.program.sources[name]
+    if source.constant or read_checkpoint is None:
+        return artifact.tensor(CONSTANT + name, source.dtype, source.shape)
+    return read_checkpoint(name)

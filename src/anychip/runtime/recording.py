@@ -6,6 +6,7 @@ from itertools import combinations
 
 from anychip.artifact.schedule import COPY, FILL, Place, Schedule, Step
 from anychip.runtime.executables import THREADS, WIDTHS
+from anychip.sizes import ceil_div
 
 
 @dataclass(frozen=True)
@@ -63,4 +64,4 @@ def _command(step: Step, numbers: Sequence[int]) -> Command:
         return Command(step.kernel, tuple(numbers[n] for n in step.grid), (*places, *constants), step.waits)
     length, *pattern = constants
     width = next(width for width in WIDTHS if all(value % width == 0 for _, value in (*places, length)))
-    return Command(f"{step.kernel}{width}", (-(-length[1] // (width * THREADS)), 1, 1), (*pattern, *places, length))
+    return Command(f"{step.kernel}{width}", (ceil_div(length[1], width * THREADS), 1, 1), (*pattern, *places, length))

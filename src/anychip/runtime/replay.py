@@ -5,6 +5,7 @@ is most of the time. So it makes only the first call of each shape, which also c
 """
 
 import functools
+import itertools
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from anychip.artifact import codec
 from anychip.artifact.schedule import GLOBALS, KEY, NUMBERS, Schedule
 from anychip.dtypes import NUMPY
 from anychip.runtime import cuda, executables
+from anychip.runtime.blocks import Block
 from anychip.runtime.buffers import Buffers
 from anychip.runtime.graphs import Graph, Kernel, Library, Node
 from anychip.runtime.recording import Recording, record
@@ -56,6 +58,7 @@ class Replayer:
         self._replays: dict[tuple[object, bool], Replay] = {}
         self._libraries: dict[bytes, Library] = {}
         self._kernels: dict[str, Kernel] = {}
+        self._room = defaultdict[int, Block](functools.partial(Block, buffers, shrinks=True))  # for inputs and results
 
     @staticmethod
     def suits(session: Session) -> bool:
@@ -88,19 +91,17 @@ class Replayer:
     def run(
         self, shapes: object, recording: Recording, transfer: Transfer, workspace: list[int], timed: bool = False
     ) -> tuple[list[Any], Graph]:
-        with cuda.Current(self._ordinal):
-            try:
-                given = [*transfer.send(), *workspace]
-                addresses = [*given, *transfer.allocate(recording.allocations)]
-                if (replay := self._replays.get((shapes, timed))) is None:
-                    replay = self._replays[shapes, timed] = self.build(recording, addresses, timed)
-                replay.aim(addresses)
-                replay.graph.launch(transfer.stream)
-                return transfer.receive(
-                    recording.outputs, self._dtypes, lambda spare: replay.aim([*given, *spare])
-                ), replay.graph
-            finally:
-                cuda.call("cuStreamSynchronize", transfer.stream)
+        try:
+            given = [*transfer.send(map(self._room.__getitem__, itertools.count())), *workspace]
+            addresses = [*given, *transfer.allocate(recording.allocations)]
+            if (replay := self._replays.get((shapes, timed))) is None:
+                replay = self._replays[shapes, timed] = self.build(recording, addresses, timed)
+            replay.aim(addresses)
+            replay.graph.launch(transfer.stream)
+            results = transfer.receive(recording.outputs, self._dtypes, lambda spare: replay.aim([*given, *spare]))
+            return results, replay.graph
+        finally:
+            cuda.call("cuStreamSynchronize", transfer.stream)
 
     def record(self, shapes: Sequence[Sequence[int]]) -> Recording:
         numbers = self._invoke(NUMBERS, [shapes[n][axis] for n, axis in self._schedule.sizes])

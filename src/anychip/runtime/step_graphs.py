@@ -14,11 +14,12 @@ from anychip import paging
 from anychip.dtypes import NUMPY, Array
 from anychip.paging import Batch
 from anychip.runtime import cuda
-from anychip.runtime.buffers import Buffers
+from anychip.runtime.blocks import Block
 from anychip.runtime.cuda import PER_THREAD_STREAM, call
 from anychip.runtime.executor import Executor
 from anychip.runtime.recording import Recording
 from anychip.runtime.replay import Replay
+from anychip.sizes import round_up
 
 _KEPT = 256  # graphs
 _WORDS = 64  # that each array starts on a multiple of
@@ -30,28 +31,12 @@ def padded_sizes(batch: Batch) -> tuple[int, int, int]:
     def rounded(count: int, steps: int) -> int:
         """To one of so many `steps` between two powers of two."""
         step = max((1 << count.bit_length()) // (2 * steps), 1)
-        return -(-count // step) * step
+        return round_up(count, step)
 
     if len(batch.tokens) == len(batch.spans):
         return (rounded(len(batch.tokens), 2),) * 3
     spans = rounded(max(len(batch.spans), 8), 1)  # kernels know that some span is long by there being more tokens
     return rounded(max(len(batch.tokens), spans + 1, 16), 4), spans, rounded(max(len(batch.rows), 8), 1)
-
-
-class _Block:
-    """Memory on the card, which only grows."""
-
-    def __init__(self, buffers: Buffers):
-        self._buffers, self._buffer, self._size, self._address = buffers, None, 0, 0
-
-    def address(self, size: int = 0) -> int:
-        if size > self._size or not self._size:
-            cuda.synchronize(self._buffers.device.ordinal)  # a step may be using the old memory
-            self._buffer, self._size = None, 0
-            self._buffers.trim()
-            self._buffer = self._buffers.allocate(room := size + size // 4 + 256)
-            self._size, self._address = room, self._buffers.address(self._buffer)
-        return self._address
 
 
 class _Pinned:
@@ -87,15 +72,16 @@ class _Shape:
 
 
 class StepGraphs:
+    """Its use belongs inside the executor's `guard`."""
+
     def __init__(self, executor: Executor):
         assert executor.replayer is not None
         self._executor, self._replayer, self._ordinal = executor, executor.replayer, executor.device.ordinal
-        self._inputs, self._edits, self._workspace = (_Block(executor.buffers) for _ in range(3))
-        self._results: list[_Block] = []
-        self._previous = executor.buffers.blank([paging.MOST_ROWS, paging.CHOICE], "i32", zeros=True)
+        self._inputs, self._edits, self._workspace = (Block(executor.buffers) for _ in range(3))
+        self._results: list[Block] = []
+        self._previous = executor.buffers.lasting([paging.MOST_ROWS, paging.CHOICE], "i32", zeros=True)
         self._shapes: OrderedDict[tuple[int, ...], _Shape] = OrderedDict()
-        with cuda.Current(self._ordinal):
-            self._turns = [_Turn(self._ordinal) for _ in range(2)]
+        self._turns = [_Turn(self._ordinal) for _ in range(2)]
 
     def use(self, caches: list[Any]) -> None:
         cuda.synchronize(self._ordinal)
@@ -105,35 +91,31 @@ class StepGraphs:
 
     def start(self, batch: Batch) -> Callable[[], Array]:
         self._turns.reverse()
-        turn, ordinal = self._turns[0], self._ordinal
-        with cuda.Current(ordinal):
-            call("cuEventSynchronize", turn.done)
-            shape = self._shape(sizes := padded_sizes(batch))
-            *arrays, table = self._send(batch, sizes, turn)
-            edits = turn.edits.words(batch.edits.size)
-            if batch.settings[:, paging.EDITS].any():
-                edits[:] = batch.edits.ravel()
-                _upload(self._edits.address(edits.nbytes), edits)
-            workspace = [self._workspace.address(size) for size in shape.workspace]
-            results = [
-                block.address(size) for block, size in zip(self._results, shape.recording.allocations, strict=True)
-            ]
-            addresses = [*arrays, self._edits.address(), table, *self._addresses, *workspace, *results]
-            shape.replay = shape.replay or self._replayer.build(shape.recording, addresses)
-            shape.replay.aim(addresses)
-            shape.replay.graph.launch(PER_THREAD_STREAM)
+        turn = self._turns[0]
+        call("cuEventSynchronize", turn.done)
+        shape = self._shape(sizes := padded_sizes(batch))
+        *arrays, table = self._send(batch, sizes, turn)
+        edits = turn.edits.words(batch.edits.size)
+        if batch.settings[:, paging.EDITS].any():
+            edits[:] = batch.edits.ravel()
+            _upload(self._edits.address(edits.nbytes), edits)
+        workspace = [self._workspace.address(size) for size in shape.workspace]
+        results = [block.address(size) for block, size in zip(self._results, shape.recording.allocations, strict=True)]
+        addresses = [*arrays, self._edits.address(), table, *self._addresses, *workspace, *results]
+        shape.replay = shape.replay or self._replayer.build(shape.recording, addresses)
+        shape.replay.aim(addresses)
+        shape.replay.graph.launch(PER_THREAD_STREAM)
 
-            logits, chosen = (c_uint64(results[each.allocation] + each.offset) for each in shape.recording.outputs)
-            self._logits = logits.value, shape.recording.outputs[0].shape
-            choices = turn.choices.words(len(batch.rows) * paging.CHOICE).reshape(-1, paging.CHOICE)
-            size = c_size_t(choices.nbytes)
-            call("cuMemcpyDtoDAsync_v2", c_uint64(self._addresses[0]), chosen, size, PER_THREAD_STREAM)
-            call("cuMemcpyDtoHAsync_v2", c_void_p(choices.ctypes.data), chosen, size, PER_THREAD_STREAM)
-            call("cuEventRecord", turn.done, PER_THREAD_STREAM)
+        logits, chosen = (c_uint64(results[each.allocation] + each.offset) for each in shape.recording.outputs)
+        self._logits = logits.value, shape.recording.outputs[0].shape
+        choices = turn.choices.words(len(batch.rows) * paging.CHOICE).reshape(-1, paging.CHOICE)
+        size = c_size_t(choices.nbytes)
+        call("cuMemcpyDtoDAsync_v2", c_uint64(self._addresses[0]), chosen, size, PER_THREAD_STREAM)
+        call("cuMemcpyDtoHAsync_v2", c_void_p(choices.ctypes.data), chosen, size, PER_THREAD_STREAM)
+        call("cuEventRecord", turn.done, PER_THREAD_STREAM)
 
         def wait() -> Array:
-            with cuda.Current(ordinal):
-                call("cuEventSynchronize", turn.done)
+            call("cuEventSynchronize", turn.done)
             return choices.copy()
 
         return wait
@@ -146,7 +128,7 @@ class StepGraphs:
     def _send(self, batch: Batch, sizes: tuple[int, ...], turn: _Turn) -> list[int]:
         """All but the edits, in one copy. Zeros pad them: a token in page 0, an empty span, or a plain choice."""
         arrays = [*batch[:-2], batch.table]
-        lengths = [-(-int(np.prod(shape)) // _WORDS) * _WORDS for shape in _shapes(*sizes)[:-2]]
+        lengths = [round_up(int(np.prod(shape)), _WORDS) for shape in _shapes(*sizes)[:-2]]
         starts = [0, *accumulate(lengths)]
         words = turn.inputs.words(starts[-1] + len(batch.table))
         words[: starts[-1]] = 0
@@ -164,7 +146,7 @@ class StepGraphs:
         executor = self._executor
         views = [*(executor.buffers.blank(shape, "i32") for shape in _shapes(*sizes)), *self._lasting]
         recording = self._replayer.record([view.shape for view in views])
-        self._results = self._results or [_Block(executor.buffers) for _ in recording.allocations]
+        self._results = self._results or [Block(executor.buffers) for _ in recording.allocations]
         self._shapes[sizes] = _Shape(recording, [executor.workspace.ask(views)] if executor.workspace else [])
         return self._shapes[sizes]
 

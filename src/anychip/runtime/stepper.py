@@ -35,7 +35,8 @@ class Stepper:
         self.layer_bytes = [math.prod(map(int, spec.shape[1:])) * NUMPY[spec.dtype].itemsize for spec in self._specs]
         plain = {site.op for site in module.sites if site.kernel is None}
         self._on_host, self._reads_unwritten = "sampling" in plain, "attention" in plain
-        self._graphs = StepGraphs(executor) if executor.replayer and not plain & {"sampling", "attention"} else None
+        with executor.guard:
+            self._graphs = StepGraphs(executor) if executor.replayer and not plain & {"sampling", "attention"} else None
         self._caches: list[Any] = []
         self._last: Ticket = _no_choices
         self._logits: Any = None
@@ -43,23 +44,25 @@ class Stepper:
     def allocate(self, pages: int) -> None:
         """New caches. Page 0 is for padding, so there is one more."""
         self.settle()
-        with self._executor.failures:
+        with self._executor.guard:
             buffers, self._caches = self._executor.buffers, []
+            if self._graphs:
+                self._graphs.use([])
             buffers.trim()
             for spec in self._specs if pages else ():
                 shape = [pages + 1, *map(int, spec.shape[1:])]
                 # On a CPU, writing to the memory claims it now, and not under load.
-                self._caches.append(buffers.blank(shape, spec.dtype, self._reads_unwritten or buffers.on_host))
+                self._caches.append(buffers.lasting(shape, spec.dtype, self._reads_unwritten or buffers.on_host))
             if self._graphs:
                 self._graphs.use(self._caches)
 
     def start(self, batch: Batch) -> Ticket:
-        failures = self._executor.failures
-        with failures:
+        guard = self._executor.guard
+        with guard:
             wait = self._graphs.start(batch) if self._graphs else self._invoke(batch, self._last())
 
         def ticket() -> Array:
-            with failures:
+            with guard:
                 return wait()
 
         self._last = functools.cache(ticket)
@@ -74,7 +77,7 @@ class Stepper:
     def logits(self) -> Array:
         """Of the last step."""
         rows, executor = len(self._last()), self._executor
-        with executor.failures:
+        with executor.guard:
             logits = (
                 self._graphs.logits() if self._graphs else executor.buffers.download(self._logits, executor.dtypes[0])
             )

@@ -2,14 +2,14 @@
 
 import ctypes
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from anychip.dtypes import NUMPY, Array, torch_dtype
 from anychip.runtime import cuda
-from anychip.runtime.buffers import Buffers
+from anychip.runtime.blocks import Block
 from anychip.runtime.recording import Output
 from anychip.weights.layouts import ALIGNMENT
 
@@ -19,13 +19,15 @@ _MOST_SPARE = 1 << 26  # bytes
 class Transfer:
     """From and to NumPy arrays."""
 
-    def __init__(self, buffers: Buffers, inputs: Sequence[Any]):
-        self._buffers, self._inputs = buffers, inputs
+    def __init__(self, inputs: Sequence[Any]):
+        self._inputs = inputs
         self._staged: list[tuple[Any, int]] = []
         self._blocks: list[tuple[Any, int]] = []  # the call's allocations, and their addresses
         self.stream = cuda.PER_THREAD_STREAM
 
-    def send(self) -> list[int]:
+    def send(self, room: Iterator[Block]) -> list[int]:
+        """`room` is the call's until it ends."""
+        self._room = room
         return [self._upload(x) if isinstance(x, np.ndarray) else x.data_ptr() for x in self._inputs]
 
     def allocate(self, sizes: Sequence[int]) -> list[int]:
@@ -39,8 +41,8 @@ class Transfer:
         return [self._download(self._blocks, output, dtype) for output, dtype in zip(outputs, dtypes, strict=True)]
 
     def _allocate(self, size: int) -> tuple[Any, int]:
-        buffer = self._buffers.allocate(max(size, 1))
-        return buffer, self._buffers.address(buffer)
+        block = next(self._room)
+        return block, block.address(size)
 
     def _upload(self, array: Array) -> int:
         self._staged.append(self._allocate(array.nbytes))
@@ -63,10 +65,10 @@ class TorchTransfer(Transfer):
     It can serve the next call too, if that is like this one, and then has little left to do before the launch.
     """
 
-    def __init__(self, buffers: Buffers, given: Sequence[Any], inputs: Sequence[Any], count: int):
+    def __init__(self, ordinal: int, given: Sequence[Any], inputs: Sequence[Any], count: int):
         """`inputs` are what became of the `given` ones, among which `None` is an optional one that was left out."""
-        super().__init__(buffers, inputs)
-        self._torch, self._ordinal, self._count = sys.modules["torch"], buffers.device.ordinal, count
+        super().__init__(inputs)
+        self._torch, self._ordinal, self._count = sys.modules["torch"], ordinal, count
         self._device = self._torch.device("cuda", self._ordinal)
         self._current_stream = self._torch._C._cuda_getCurrentRawStream
         self._setting = self._current_stream(self._ordinal), self._torch.is_inference_mode_enabled()

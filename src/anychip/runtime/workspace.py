@@ -11,6 +11,10 @@ _KEPT = 1 << 28  # bytes. A larger workspace is given up once a call needs much 
 _REMEMBERED = 1024  # sets of shapes
 
 
+def is_oversized(size: int, need: int) -> bool:
+    return size > _KEPT and size > 4 * need
+
+
 class Workspace:
     def __init__(self, buffers: Buffers, context: Any, program: Any):
         self._buffers, self._context = buffers, context
@@ -38,7 +42,7 @@ class Workspace:
         return self._address
 
     def _resize(self, need: int) -> None:
-        if need > self.size or (self.size > _KEPT and self.size > 4 * need):
+        if need > self.size or is_oversized(self.size, need):
             self._address = 0
             self.size, self._buffer = 0, self._buffers.allocate(64)  # so that the old and the new never coexist
             self._buffers.trim()

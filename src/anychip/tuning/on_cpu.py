@@ -14,6 +14,7 @@ from anychip.kernels.launch import Launch
 from anychip.runtime.buffers import Buffers
 from anychip.runtime.devices import Device
 from anychip.runtime.session import Session
+from anychip.sizes import ceil_div
 from anychip.targets import Target
 from anychip.tuning.operands import RESULT
 from anychip.weights.layouts import PLAIN
@@ -51,7 +52,7 @@ class _Run:
 
         numbers = np.array([*launch.grid(sizes), self._like.nbytes, *(sizes[name] for name in launch.sizes)])
         shared = {name: upload(name) for name in launch.inputs} | {"numbers": memory.upload(numbers, "i64")}
-        copies = min(-(-_COLD_BYTES // buffers["weight"].nbytes), _MOST_COPIES)
+        copies = min(ceil_div(_COLD_BYTES, buffers["weight"].nbytes), _MOST_COPIES)
         self._turns = itertools.cycle([[*(shared | {"weight": upload("weight")}).values()] for _ in range(copies)])
 
     def _call(self) -> Any:

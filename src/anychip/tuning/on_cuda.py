@@ -9,6 +9,7 @@ from anychip.dtypes import Array
 from anychip.kernels.launch import Launch, Ptx
 from anychip.runtime.cuda import call, context, release_with
 from anychip.runtime.graphs import Graph, Library, Node, elapsed
+from anychip.sizes import ceil_div
 from anychip.tuning.operands import RESULT
 from anychip.weights.layouts import PLAIN
 
@@ -27,7 +28,7 @@ class Card:
     def bind(self, launch: Launch, buffers: Mapping[str, Array], sizes: Mapping[str, int]) -> "_Run":
         for name in (*launch.inputs, RESULT):
             if id(array := buffers[name]) not in self._copies:
-                count = min(-(-_COLD_BYTES // array.nbytes), _MOST_LAUNCHES) if name == "weight" else 1
+                count = min(ceil_div(_COLD_BYTES, array.nbytes), _MOST_LAUNCHES) if name == "weight" else 1
                 copies = self._copies[id(array)] = [_Memory(self._ordinal, array.nbytes) for _ in range(count)]
                 data = launch.layouts[name].pack(array) if launch.layouts.get(name, PLAIN) != PLAIN else array
                 for copy in copies if name != RESULT else ():

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from anychip.dtypes import Array
+from anychip.sizes import ceil_div
 
 ALIGNMENT = 64
 
@@ -27,7 +28,7 @@ class Layout:
     def shape(self, plain: tuple[int, ...]) -> tuple[int, ...]:
         if not self.panel:
             return plain
-        return -(-plain[0] // self.panel), math.prod(plain[1:]) // self.group, self.panel * self.group
+        return ceil_div(plain[0], self.panel), math.prod(plain[1:]) // self.group, self.panel * self.group
 
     def pack(self, plain: Array) -> Array:
         """A new, aligned array in this layout."""

@@ -1,6 +1,8 @@
 """Quantized matrices: 8-bit or 4-bit codes in 32-bit words, and the scales that give them their values."""
 
 import math
+import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -8,12 +10,13 @@ import ml_dtypes
 import numpy as np
 
 from anychip.dtypes import NUMPY, Array
+from anychip.sizes import ceil_div, round_up
 
 Element = Literal["int4", "int8", "fp8"]
 PER_WORD = {"int4": 8, "int8": 4, "fp8": 4}
 LARGEST = {"int8": 127.0, "fp8": 448.0}
 LEAST_PEAK = 1e-30  # stands in for a smaller one, so that a scale always has an inverse
-_CHUNK = 1 << 22  # elements that are worked on at a time
+_CHUNK, _MOST_THREADS = 1 << 21, 8  # elements that a thread works on at a time
 
 
 @dataclass(frozen=True)
@@ -36,10 +39,10 @@ class Packing:
         return PER_WORD[self.element]
 
     def padded(self, inputs: int) -> int:
-        return -(-inputs // self.per_word) * self.per_word
+        return round_up(inputs, self.per_word)
 
     def groups(self, inputs: int) -> int:
-        return -(-inputs // self.group) if self.group else 1
+        return ceil_div(inputs, self.group) if self.group else 1
 
     def parts(self, shape: tuple[int, ...]) -> dict[str, tuple[str, tuple[int, ...]]]:
         """The type and shape of each, for a weight of `shape`."""
@@ -115,9 +118,14 @@ def unpack(words: Array, packing: Packing) -> Array:
 def nearest(weight: Array, packing: Packing) -> Packed:
     """Every step is exact or correctly rounded, so that each machine makes the same codes."""
     step = max(_CHUNK // math.prod(weight.shape[1:]), 1)
-    return Packed.joined([_nearest(weight[top : top + step], packing) for top in range(0, len(weight), step)])
+    if len(weight) <= step:
+        return _nearest(weight, packing)
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        pieces = pool.map(lambda top: _nearest(weight[top : top + step], packing), range(0, len(weight), step))
+        return Packed.joined(list(pieces))
 
 
+@np.errstate(all="ignore")
 def _nearest(weight: Array, packing: Packing) -> Packed:
     matrix = np.moveaxis(weight, 1, -1).reshape(len(weight), -1).astype(np.float32)
     if not packing.group:

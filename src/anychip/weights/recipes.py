@@ -1,8 +1,8 @@
 """Replay a recipe on a checkpoint's tensors."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -10,7 +10,7 @@ import xxhash
 from anychip.dtypes import NUMPY, Array, is_float
 from anychip.errors import ArtifactError, WeightsError
 from anychip.program import STORED, Recipe
-from anychip.weights.packing import Packing, nearest
+from anychip.weights.packing import Packed, Packing, nearest
 
 _MOST_LOST = 2**-8  # of a weight, by a cast. bf16 loses less, and f16 loses more only below its normal range.
 
@@ -22,10 +22,6 @@ def _concatenate(*parts: Array) -> Array:
 def _arithmetic(function: np.ufunc) -> Callable[..., Array]:
     """On two inputs, or on one and the option `number`."""
     return lambda x, y=None, number=None: function(x, x.dtype.type(number) if y is None else y)
-
-
-def _quantize(weight: Array, part: str, **packing: Any) -> Array:
-    return nearest(weight, Packing(**packing)).parts[part]
 
 
 # Each is rounded exactly as IEEE 754 says, so that every machine makes the same weights.
@@ -40,34 +36,64 @@ _STEPS: dict[str, Callable[..., Array]] = {
     "multiply": _arithmetic(np.multiply),
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "scale_rows": lambda x, factors: x * factors.reshape(-1, *[1] * (x.ndim - 1)),
-    "quantize": _quantize,
 }
 
 
-def replay(recipe: Recipe, source: Callable[[str], Array]) -> Array:
-    """The weight, row-major in meaning but possibly a strided view of its source."""
-    if recipe.step == "source":
-        return _convert(source(recipe.options["name"]), recipe)
-    if recipe.step == STORED:
-        raise WeightsError(
-            f"This file's weights {recipe.options['why']}, which cannot be repeated on a float checkpoint."
-            " Leave out weights=, or compile the other model."
-        )
-    if recipe.step not in _STEPS:
-        raise ArtifactError(f"This file makes a weight by the step {recipe.step!r}, which needs a newer anychip.")
-    inputs = [replay(part, source) for part in recipe.inputs]
-    if recipe.step == "quantize":
-        require_finite(inputs[0], recipe.source_names())
+class Maker:
+    """Makes weights from the tensors that `source` gives by name. The parts of a quantized one share one rounding."""
+
+    def __init__(self, source: Callable[[str], Array]):
+        self._source = source
+        self._last: tuple[object, Packed] | None = None
+
+    def __call__(self, recipe: Recipe) -> Array:
+        """The weight, row-major in meaning but possibly a strided view of its source."""
+        if recipe.step == "source":
+            return _convert(self._source(recipe.options["name"]), recipe)
+        if recipe.step == STORED:
+            raise unrepeatable(recipe)
+        if recipe.step == "quantize":
+            return self._quantized(recipe)
+        if recipe.step not in _STEPS:
+            raise ArtifactError(f"This file makes a weight by the step {recipe.step!r}, which needs a newer anychip.")
+        inputs = [self(part) for part in recipe.inputs]
+        with _trusting(recipe):
+            made = _STEPS[recipe.step](*inputs, **recipe.options)
+        converted = _convert(made, recipe)
+        if recipe.step == "cast" and np.linalg.norm(converted - made) > _MOST_LOST * np.linalg.norm(made):
+            name = recipe.source_names()[0]
+            raise WeightsError(f"{name}, once scaled, is too small for {recipe.dtype}. Compile with bf16 or f32.")
+        return converted
+
+    def _quantized(self, recipe: Recipe) -> Array:
+        packing = {name: value for name, value in recipe.options.items() if name != "part"}
+        if (last := self._last) is None or last[0] != (recipe.inputs, packing):
+            last = self._last = None  # so that two never coexist
+            inputs = [self(part) for part in recipe.inputs]
+            with _trusting(recipe):
+                (weight,) = inputs
+                require_finite(weight, recipe.source_names())
+                last = self._last = (recipe.inputs, packing), nearest(weight, Packing(**packing))
+        with _trusting(recipe):
+            part = last[1].parts[recipe.options["part"]]
+        return _convert(part, recipe)
+
+
+def unrepeatable(recipe: Recipe) -> WeightsError:
+    return WeightsError(
+        f"This file's weights {recipe.options['why']}, which cannot be repeated on a float checkpoint."
+        " Leave out weights=, or compile the other model."
+    )
+
+
+@contextmanager
+def _trusting(recipe: Recipe) -> Iterator[None]:
+    """Around a step that takes the file's word for its inputs and options."""
     try:
         with np.errstate(all="ignore"):  # as in PyTorch, a NaN in the weights gives a NaN in the result
-            made = _STEPS[recipe.step](*inputs, **recipe.options)
+            yield
     except (TypeError, ValueError, KeyError) as error:
         raise ArtifactError(f"This file's step {recipe.step!r} is damaged: {error}. Compile it again.") from error
-    converted = _convert(made, recipe)
-    if recipe.step == "cast" and np.linalg.norm(converted - made) > _MOST_LOST * np.linalg.norm(made):
-        name = recipe.source_names()[0]
-        raise WeightsError(f"{name}, once scaled, is too small for {recipe.dtype}. Compile with bf16 or f32.")
-    return converted
 
 
 def require_finite(weight: Array, names: Iterable[str]) -> None:

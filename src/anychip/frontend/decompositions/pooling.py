@@ -12,6 +12,7 @@ from torch import Tensor
 
 from anychip.frontend.decompositions.axes import NARROW, along, as_tensor, extreme, is_static, per_axis, take, wide
 from anychip.frontend.decompositions.registry import aten, family, rule
+from anychip.sizes import ceil_div
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ def _sliding(size: int, kernel: int, stride: int, padding: int, dilation: int, *
     if ceil_mode and (count - 1) * stride >= size + padding:  # as PyTorch asks it, so that no new guard arises
         count -= 1
     if is_static(size, kernel, padding, dilation):  # with `ceil_mode`, a window may be far larger than the image
-        kernel = min(kernel, -(-(size + 2 * padding) // dilation))
+        kernel = min(kernel, ceil_div(size + 2 * padding, dilation))
     places = torch.arange(count)[:, None] * stride + torch.arange(kernel) * dilation - padding
     return _Windows(places, (places >= 0) & (places < size))
 

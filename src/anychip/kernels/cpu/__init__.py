@@ -17,7 +17,7 @@ from anychip.kernels.cpu.rounding import rounding
 from anychip.kernels.cpu.sampling import sampling
 from anychip.kernels.cpu.windows import depthwise, pooling
 from anychip.kernels.cpu.winograd import suits_winograd, winograd
-from anychip.kernels.launch import Candidates, Declined, Launch
+from anychip.kernels.launch import EMPTY, Candidates, Declined, Launch, decline_attention
 from anychip.kernels.sites import (
     Attention,
     Batched,
@@ -34,7 +34,6 @@ from anychip.kernels.sites import (
 )
 from anychip.targets.target import VectorUnit
 
-_EMPTY = Declined("one of its dimensions is zero")
 _COUNTS = (
     "rows",
     "columns",
@@ -61,7 +60,7 @@ def offer(site: Site, unit: VectorUnit) -> Launch | Declined:
     if site.dtype not in FLOATS:
         return Declined(f"the CPU kernels take f32, f16 and bf16, not {site.dtype}")
     if any(site.sizes[name].value == 0 for name in _COUNTS if name in site.sizes):
-        return _EMPTY
+        return EMPTY
     try:
         return _choose(site, unit)
     except StackError as error:
@@ -77,25 +76,25 @@ def _choose(site: Site, unit: VectorUnit) -> Launch | Declined:
         case Linear() if site.gated and site.outputs % PANEL:
             return Declined(f"a gate needs a multiple of {PANEL} outputs")
         case Linear():
-            return matmul(site, unit, Tiling()) if site.inputs and site.outputs else _EMPTY
+            return matmul(site, unit, Tiling()) if site.inputs and site.outputs else EMPTY
         case Batched():
             return _decline_batched(site) or batched(site, unit)
         case Norm():
-            return norm(site, unit) if site.width else _EMPTY
+            return norm(site, unit) if site.width else EMPTY
         case Attention():
-            return _decline_attention(site) or flash_attention(site, unit)
+            return decline_attention(site, LARGEST_HEAD, LARGEST_HEAD) or flash_attention(site, unit)
         case PagedAttention():
-            return _decline_attention(site.unpaged()) or paged_attention(site, unit)
+            return decline_attention(site.unpaged(), LARGEST_HEAD, LARGEST_HEAD) or paged_attention(site, unit)
         case PageStore():
             return store_pages(site, unit)
         case Sampling():
             return sampling(site, unit)
         case Rotary():
-            return rotary(site, unit) if site.heads and site.width else _EMPTY
+            return rotary(site, unit) if site.heads and site.width else EMPTY
         case Pooling():
-            return pooling(site, unit) if site.channels else _EMPTY
+            return pooling(site, unit) if site.channels else EMPTY
         case Convolution() if not site.channels or not site.outputs:
-            return _EMPTY
+            return EMPTY
         case Convolution() if site.packing:
             return convolution(site, unit, Tiling())
         case Convolution() if site.channels == site.outputs == site.groups:
@@ -122,15 +121,3 @@ def candidates(site: Site, unit: VectorUnit) -> Candidates:
 def _decline_batched(site: Batched) -> Declined | None:
     rows, columns, depth = (site.sizes[name].value or 64 for name in ("rows", "columns", "depth"))
     return Declined("the matrices are too small") if min(columns, depth) < 8 or rows * columns * depth < 4096 else None
-
-
-def _decline_attention(site: Attention) -> Declined | None:
-    if 0 in (site.heads, site.kv_heads, site.head_size, site.value_size):
-        return _EMPTY
-    if site.heads % site.kv_heads:
-        return Declined(f"{site.heads} query heads cannot share {site.kv_heads} key heads evenly")
-    if max(site.head_size, site.value_size) > LARGEST_HEAD:
-        return Declined(f"heads larger than {LARGEST_HEAD} do not fit in the first-level cache")
-    if site.mask not in (None, "bool", *FLOATS):
-        return Declined(f"the mask must be bool, f32, f16 or bf16, not {site.mask}")
-    return None

@@ -13,10 +13,11 @@ from anychip.kernels.cpu.function import Function
 from anychip.kernels.cpu.heads import LOWEST, Head, exp_below
 from anychip.kernels.cpu.lone_query import attend_alone
 from anychip.kernels.cpu.pages import PagedHead
-from anychip.kernels.cpu.tiles import add_outer_product, copy_rows, fill, round_up, transpose
+from anychip.kernels.cpu.tiles import add_outer_product, copy_rows, fill, transpose
 from anychip.kernels.cpu.values import Index, Value, at_least, at_most, dot_pairs, fma, paired, where
-from anychip.kernels.launch import Launch, ceil_div
+from anychip.kernels.launch import Launch
 from anychip.kernels.sites import Attention, PagedAttention
+from anychip.sizes import ceil_div, round_up
 from anychip.targets.target import VectorUnit
 
 LARGEST_HEAD = 256

@@ -7,8 +7,9 @@ from anychip.kernels.cpu.function import Function
 from anychip.kernels.cpu.product import TILE_ROWS, store_sums, tile_heights
 from anychip.kernels.cpu.tiles import add_outer_product, copy_rows, fill, transpose
 from anychip.kernels.cpu.values import Value, at_most
-from anychip.kernels.launch import Launch, Sizes, ceil_div
+from anychip.kernels.launch import Launch, Sizes
 from anychip.kernels.sites import Batched
+from anychip.sizes import ceil_div
 from anychip.targets.target import VectorUnit
 
 _ROWS = 22 * TILE_ROWS  # in a block

@@ -11,10 +11,11 @@ from anychip.kernels.cpu.matmul import DenseRows
 from anychip.kernels.cpu.packed import inputs_per_word, operands
 from anychip.kernels.cpu.panels import PANEL, Slab
 from anychip.kernels.cpu.product import TILE_ROWS, Product, Rows, Tile, Tiling, even_depth
-from anychip.kernels.cpu.tiles import fill, round_up
+from anychip.kernels.cpu.tiles import fill
 from anychip.kernels.cpu.values import Index, Value, at_most, where
-from anychip.kernels.launch import Launch, ceil_div
+from anychip.kernels.launch import Launch
 from anychip.kernels.sites import Convolution
+from anychip.sizes import ceil_div, round_up
 from anychip.targets.target import VectorUnit
 
 _PIXELS = ("batch", "out_height", "out_width")

@@ -3,8 +3,8 @@
 import math
 
 from anychip.kernels.cpu.heads import LOWEST, Head, exp_below
-from anychip.kernels.cpu.tiles import round_up
 from anychip.kernels.cpu.values import Value, at_least, at_most, fma, where
+from anychip.sizes import round_up
 
 KEYS = 32  # in a block
 

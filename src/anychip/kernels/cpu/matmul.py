@@ -9,10 +9,11 @@ from anychip.kernels.cpu.function import Function
 from anychip.kernels.cpu.packed import inputs_per_word, operands
 from anychip.kernels.cpu.panels import Slab
 from anychip.kernels.cpu.product import TILE_ROWS, Product, Rows, Tile, Tiling, even_depth
-from anychip.kernels.cpu.tiles import copy_rows, round_up
+from anychip.kernels.cpu.tiles import copy_rows
 from anychip.kernels.cpu.values import Index, Value, at_most
 from anychip.kernels.launch import Launch
 from anychip.kernels.sites import Linear
+from anychip.sizes import round_up
 from anychip.targets.target import VectorUnit
 
 

@@ -3,8 +3,9 @@
 from anychip.kernels.cpu.buffers import Buffer
 from anychip.kernels.cpu.function import Function
 from anychip.kernels.cpu.values import Value, at_least, at_most, fma, sqrt, where
-from anychip.kernels.launch import Launch, ceil_div
+from anychip.kernels.launch import Launch
 from anychip.kernels.sites import Norm
+from anychip.sizes import ceil_div
 from anychip.targets.target import VectorUnit
 
 BLOCK_ELEMENTS = 16384  # enough work to be worth handing to a thread

@@ -7,9 +7,10 @@ from anychip.kernels.cpu.function import Function
 from anychip.kernels.cpu.heads import Head
 from anychip.kernels.cpu.tiles import copy_rows
 from anychip.kernels.cpu.values import Index, Value, at_most
-from anychip.kernels.launch import Launch, ceil_div
+from anychip.kernels.launch import Launch
 from anychip.kernels.sites import PagedAttention, PageStore
 from anychip.paging import PAGE
+from anychip.sizes import ceil_div
 from anychip.targets.target import VectorUnit
 
 _TASK_ELEMENTS = 16384

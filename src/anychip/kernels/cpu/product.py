@@ -18,10 +18,11 @@ from anychip.kernels.cpu.epilogue import Epilogue
 from anychip.kernels.cpu.function import Function
 from anychip.kernels.cpu.packed import DecodedPanels
 from anychip.kernels.cpu.panels import PANEL, Panels, Slab, Step, add_pairs
-from anychip.kernels.cpu.tiles import fill, round_up
+from anychip.kernels.cpu.tiles import fill
 from anychip.kernels.cpu.values import Index, Type, Value, at_most, paired, where
-from anychip.kernels.launch import Launch, Sizes, ceil_div
+from anychip.kernels.launch import Launch, Sizes
 from anychip.kernels.sites import Convolution, Linear
+from anychip.sizes import ceil_div, round_up
 
 TILE_ROWS = 6
 _STRIP = 64  # sums in a row

@@ -2,8 +2,9 @@
 
 from anychip.kernels.cpu.function import Function
 from anychip.kernels.cpu.values import at_most, fma
-from anychip.kernels.launch import Launch, ceil_div
+from anychip.kernels.launch import Launch
 from anychip.kernels.sites import Rotary
+from anychip.sizes import ceil_div
 from anychip.targets.target import VectorUnit
 
 _TASK_ELEMENTS = 16384

@@ -7,8 +7,9 @@ from anychip.kernels.cpu.buffers import Buffer
 from anychip.kernels.cpu.function import Function
 from anychip.kernels.cpu.packed import input_offset, inputs_per_word
 from anychip.kernels.cpu.values import Index, Type, Value, at_least, at_most, fma, shuffle
-from anychip.kernels.launch import Launch, Sizes, ceil_div
+from anychip.kernels.launch import Launch, Sizes
 from anychip.kernels.sites import Rounding
+from anychip.sizes import ceil_div
 from anychip.targets.target import VectorUnit
 from anychip.weights.packing import LARGEST, LEAST_PEAK
 

@@ -1,18 +1,10 @@
 """Steps on small matrices that several kernels share."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar, cast
 
 from anychip.kernels.cpu.buffers import Buffer
 from anychip.kernels.cpu.function import Function
 from anychip.kernels.cpu.values import Index, Type, Value, fma, shuffle
-from anychip.kernels.launch import ceil_div
-
-Size = TypeVar("Size", int, Value)
-
-
-def round_up(size: Size, step: int) -> Size:
-    return cast(Size, ceil_div(size, step) * step)
 
 
 def add_outer_product(

@@ -12,8 +12,9 @@ from anychip.kernels.cpu.buffers import Buffer
 from anychip.kernels.cpu.epilogue import Epilogue
 from anychip.kernels.cpu.function import Function
 from anychip.kernels.cpu.values import Index, Value, at_least, at_most, fma, where
-from anychip.kernels.launch import Launch, Sizes, ceil_div
+from anychip.kernels.launch import Launch, Sizes
 from anychip.kernels.sites import Convolution, Pooling
+from anychip.sizes import ceil_div
 from anychip.targets.target import VectorUnit
 from anychip.weights.layouts import PANELS
 

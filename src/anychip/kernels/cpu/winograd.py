@@ -16,8 +16,9 @@ from anychip.kernels.cpu.function import Function
 from anychip.kernels.cpu.panels import PANEL
 from anychip.kernels.cpu.tiles import add_outer_product, fill
 from anychip.kernels.cpu.values import Value, at_most, fma, where
-from anychip.kernels.launch import Launch, ceil_div
+from anychip.kernels.launch import Launch
 from anychip.kernels.sites import Convolution
+from anychip.sizes import ceil_div
 from anychip.targets.target import VectorUnit
 from anychip.weights.layouts import PANELS
 

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from anychip.kernels.gpu.plan import PROCESSORS, Plan, check_extents, is_hopper, power_of_two, precision
-from anychip.kernels.launch import Declined, ceil_div
+from anychip.kernels.launch import Declined, decline_attention
 from anychip.kernels.sites import Attention, Band, Size
+from anychip.sizes import ceil_div
 from anychip.targets.target import TritonChip
 
 _STRIDES = ("offset", "batch", "head", "row")
@@ -50,15 +51,9 @@ SMALLEST = Tiling(16, 16, 4, 1)  # always fits
 
 def plans(site: Attention, chip: TritonChip) -> list[Plan] | Declined:
     counts = {name: site.sizes[name].value for name in ("batch", "queries", "keys")}
-    widths = {"head_size": site.head_size, "value_size": site.value_size}
-    if declined := check_extents(**counts, **widths, heads=site.heads, kv_heads=site.kv_heads):
+    if declined := check_extents(**counts, heads=site.heads) or decline_attention(site, _LARGEST_HEAD, _LARGEST_HEAD):
         return declined
-    if (width := max(widths.values())) > _LARGEST_HEAD:
-        return Declined(f"heads of up to {_LARGEST_HEAD} elements are covered, not of {width}")
-    if site.heads % site.kv_heads:
-        return Declined(f"{site.heads} query heads do not divide among {site.kv_heads} key and value heads")
-    if site.mask not in (None, "bool", "f16", "bf16", "f32"):
-        return Declined(f"the mask may be bool, f16, bf16 or f32, not {site.mask}")
+    width = max(site.head_size, site.value_size)
     found = [_plan(site, tiling, chip) for tiling in dict.fromkeys([*_tilings(site, chip, width), SMALLEST])]
     if _suits_gluon(site, chip):
         found.insert(0 if _is_long(site) else -1, _gluon_plan(site))

@@ -1,8 +1,9 @@
 """The plan for products of two computed matrices."""
 
 from anychip.kernels.gpu.plan import Plan, check_extents, precision
-from anychip.kernels.launch import Declined, ceil_div
+from anychip.kernels.launch import Declined
 from anychip.kernels.sites import Batched
+from anychip.sizes import ceil_div
 from anychip.targets.target import TritonChip
 
 _COUNTS = ("batch", "heads", "rows", "columns", "depth")

@@ -7,8 +7,9 @@ from typing import Any
 from anychip.kernels.gpu import matmul, tilings
 from anychip.kernels.gpu.plan import Constant, Plan, check_extents, power_of_two, precision
 from anychip.kernels.gpu.tilings import Product, Tiling
-from anychip.kernels.launch import Declined, Sizes, ceil_div
+from anychip.kernels.launch import Declined, Sizes
 from anychip.kernels.sites import Band, Convolution, Pooling, Size, Slide
+from anychip.sizes import ceil_div
 from anychip.targets.target import TritonChip
 from anychip.weights.layouts import Layout
 

@@ -1,8 +1,9 @@
 """How the norm kernel divides its work."""
 
 from anychip.kernels.gpu.plan import Plan, check_extents, power_of_two
-from anychip.kernels.launch import Declined, ceil_div
+from anychip.kernels.launch import Declined
 from anychip.kernels.sites import Norm
+from anychip.sizes import ceil_div
 
 _WIDEST = 8192  # columns that are held in registers; a wider row is read three times
 _SMALLEST = 2048  # elements in a block; narrow rows share one

@@ -1,8 +1,9 @@
 """The plan for rotary embedding."""
 
 from anychip.kernels.gpu.plan import Plan, check_extents, power_of_two
-from anychip.kernels.launch import Declined, ceil_div
+from anychip.kernels.launch import Declined
 from anychip.kernels.sites import Rotary
+from anychip.sizes import ceil_div
 
 _BLOCK = 1024  # pairs that a program turns
 

@@ -5,9 +5,10 @@ from typing import Any
 
 from anychip.kernels.gpu.attention import SMALLEST, Tiling
 from anychip.kernels.gpu.plan import Constant, Plan, power_of_two
-from anychip.kernels.launch import Declined, Sizes, ceil_div
+from anychip.kernels.launch import Declined, Sizes
 from anychip.kernels.sites import PagedAttention, PageStore, Sampling, Stepping
 from anychip.paging import PAGE, SPAN
+from anychip.sizes import ceil_div
 from anychip.targets.target import TritonChip
 
 _LARGEST_HEAD = 256

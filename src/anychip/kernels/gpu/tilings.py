@@ -6,8 +6,8 @@ from itertools import pairwise
 from typing import Any
 
 from anychip.kernels.gpu.plan import PROCESSORS, is_hopper
-from anychip.kernels.launch import ceil_div
 from anychip.kernels.sites import Band
+from anychip.sizes import ceil_div
 from anychip.targets.target import TritonChip
 
 FEW_ROWS = 16

@@ -1,10 +1,11 @@
 """Shaders for Vulkan and Metal. They need only what every device has: 128 threads and 16 KB of shared memory."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from anychip.kernels.launch import Declined, Launch
+from anychip.kernels.launch import EMPTY, Declined, Launch, decline_attention
 from anychip.kernels.portable.attention import LARGEST_VALUE, flash_attention, paged_attention
 from anychip.kernels.portable.matmul import FEW_ROWS, matmul
 from anychip.kernels.portable.pages import store_pages
@@ -39,18 +40,10 @@ def _decline(site: Site) -> Declined | None:
     if site.dtype not in ("f32", "f16", "bf16"):
         return Declined(f"the shaders take f32, f16 and bf16, not {site.dtype}")
     if any(site.sizes[name].value == 0 for name in ("rows", "batch", "queries", "keys") if name in site.sizes):
-        return Declined("one of its dimensions is zero")
+        return EMPTY
     if isinstance(site, Linear):
         if site.packing or site.gated:
             return Declined("the shader has no gate, and takes no quantized weights")
         return Declined("the matrix is too small") if site.inputs * site.outputs < _LEAST_WEIGHTS else None
     site = site.unpaged() if isinstance(site, PagedAttention) else site
-    if not isinstance(site, Attention):
-        return None
-    if 0 in (site.heads, site.kv_heads, site.head_size, site.value_size) or site.heads % site.kv_heads:
-        return Declined("it has no heads, or they do not divide among the key heads")
-    if site.value_size > LARGEST_VALUE:
-        return Declined(f"heads of up to {LARGEST_VALUE} elements are covered, not of {site.value_size}")
-    if site.mask not in (None, "bool", "f32", "f16", "bf16"):
-        return Declined(f"the mask may be bool, f16, bf16 or f32, not {site.mask}")
-    return None
+    return decline_attention(site, math.inf, LARGEST_VALUE) if isinstance(site, Attention) else None

@@ -8,11 +8,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from anychip.kernels.cpu.values import Index, Value, at_least, at_most, fma, where
-from anychip.kernels.launch import Launch, Steps, ceil_div
+from anychip.kernels.launch import Launch, Steps
 from anychip.kernels.portable.activations import ACTIVATIONS, exp
 from anychip.kernels.portable.shader import Memory, Shader
 from anychip.kernels.sites import Attention, PagedAttention, PageStore
 from anychip.paging import PAGE, SPAN
+from anychip.sizes import ceil_div
 
 LARGEST_VALUE = 256
 _BLOCK, _SIDE = 32, 8

@@ -1,10 +1,11 @@
 """A linear layer. A workgroup brings both sides into shared memory, and each thread sums a square of the results."""
 
 from anychip.kernels.cpu.values import Index, Value, at_most, fma
-from anychip.kernels.launch import Launch, Steps, ceil_div
+from anychip.kernels.launch import Launch, Steps
 from anychip.kernels.portable.activations import ACTIVATIONS
 from anychip.kernels.portable.shader import Memory, Shader
 from anychip.kernels.sites import Linear
+from anychip.sizes import ceil_div
 
 FEW_ROWS = 512
 _UNROLLED = 16

@@ -1,10 +1,11 @@
 """Write to a paged cache, with a thread for four elements of a key and four of a value."""
 
-from anychip.kernels.launch import Launch, Steps, ceil_div
+from anychip.kernels.launch import Launch, Steps
 from anychip.kernels.portable.attention import row_start, strided
 from anychip.kernels.portable.shader import Shader
 from anychip.kernels.sites import PageStore
 from anychip.paging import PAGE
+from anychip.sizes import ceil_div
 
 _THREADS = 64
 

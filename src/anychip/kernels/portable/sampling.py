@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator
 
 from anychip.kernels.choosing import MOST_DRAWS, Team, choose, edited
 from anychip.kernels.cpu.values import Index, Value, at_most, where
-from anychip.kernels.launch import Launch, Steps, ceil_div
+from anychip.kernels.launch import Launch, Steps
 from anychip.kernels.portable.activations import exp
 from anychip.kernels.portable.shader import Shader
 from anychip.kernels.sites import Sampling
 from anychip.paging import CHOICE, MOST_RUNNERS_UP, SETTINGS
+from anychip.sizes import ceil_div
 
 _THREADS, _UNROLLED = 128, 8
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from anychip.kernels.cpu.function import Function
 from anychip.kernels.cpu.values import INDEX, Index, Type, Value, at_most, where
-from anychip.kernels.launch import Launch, ShaderCode, Sizes, Steps, ceil_div
+from anychip.kernels.launch import Launch, ShaderCode, Sizes, Steps
 from anychip.kernels.sites import Size
+from anychip.sizes import ceil_div
 from anychip.targets.target import VectorUnit
 
 FOUR, SCALAR = Type("f32", 4), Type("f32")

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from anychip.sizes import ceil_div
+
 
 class Unsupported(Exception):
     """The dispatch stays with IREE's code generator."""
@@ -92,7 +94,7 @@ class Code:
         return total
 
     def divide_up(self, x: Size, y: int) -> Size:
-        return -(-x // y) if isinstance(x, int) else x if y == 1 else self.op("arith.ceildivui", "index", x, y)
+        return ceil_div(x, y) if isinstance(x, int) else x if y == 1 else self.op("arith.ceildivui", "index", x, y)
 
     def compare(self, predicate: str, x: Size, y: Size) -> Scalar:
         x, y = self.index(x), self.index(y)

@@ -17,6 +17,7 @@ from anychip.lowering.passes.expand_fused_ops import gate
 from anychip.lowering.requests import REQUESTS, Request, roundings, with_residual
 from anychip.lowering.rewriter import Builder, Pass
 from anychip.lowering.step_requests import STEP_REQUESTS
+from anychip.sizes import ceil_div
 from anychip.targets import Target
 from anychip.weights.layouts import Layout
 
@@ -136,7 +137,7 @@ def _packed(b: Builder, weight: Value, layout: Layout) -> Value:
     if weight.weight:
         return packed_weight(b, weight, layout)
     rows, *others = (size for size in weight.shape if isinstance(size, int))
-    panels, columns = -(-rows // layout.panel), math.prod(others)
+    panels, columns = ceil_div(rows, layout.panel), math.prod(others)
     matrix = tensors.view(b, tensors.channels_last(b, weight), rows, columns)
     if padding := panels * layout.panel - rows:
         matrix = tensors.pad(b, matrix, [(0, padding), (0, 0)], 0.0)
