@@ -1,5 +1,6 @@
 """Which operators are refused, and whether each workaround is still needed."""
 
+import math
 from math import inf, nan
 
 import pytest
@@ -32,6 +33,20 @@ def test_integer_division_by_zero_is_an_error_and_not_a_crash():
     model = anychip.load(anychip.compile(Lambda(lambda a, b: a // b), (tensor([7]), tensor([2])), targets=CPU))
     with pytest.raises(anychip.AnychipError, match="zero"):
         model(tensor([7]), tensor([0]))
+
+
+def test_functions_in_f64_keep_their_digits():
+    names = "sin tan acos atan tanh erf erfc exp2 expm1 log1p log2"
+    functions = [*(getattr(torch, name) for name in names.split()), lambda x: x.abs() ** 1.3, lambda x: x**2]
+    sizes = [torch.linspace(0, 30, 2401, dtype=torch.float64), torch.logspace(-300, 308, 3000, dtype=torch.float64)]
+    powers = 2.0 ** torch.arange(-1022, 1024, dtype=torch.float64)
+    sizes += [torch.arange(99, dtype=torch.float64) * (math.pi / 2), tensor([inf, nan], dtype=torch.float64), powers]
+    x = torch.cat([-torch.cat(sizes), *sizes])
+    module = Lambda(lambda x: [*(function(x) for function in functions), torch.nn.functional.gelu(x.clamp(-2, 99))])
+    found = anychip.load(anychip.compile(module, (x.nan_to_num(0, 0, 0).clamp(-1, 1),), targets=CPU))(x)
+    for number, (ours, theirs) in enumerate(zip(found, module(x), strict=True)):
+        torch.testing.assert_close(ours, theirs, rtol=1e-11, atol=1e-300, equal_nan=True, msg=f"{number}: {{}}".format)
+    assert found[names.split().index("log2")][-len(powers) :].tolist() == list(range(-1022, 1024))
 
 
 def _three_writes(x):

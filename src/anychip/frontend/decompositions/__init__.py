@@ -14,6 +14,7 @@ from anychip.frontend.decompositions import (  # noqa: F401
     complex_pairs,
     composites,
     convolution,
+    doubles,
     elementary,
     fourier,
     indexing,
