@@ -5,6 +5,8 @@ import os
 import pytest
 import torch
 
+from anychip.lowering import compiler
+
 os.environ.setdefault("GALLIVM_PERF", "nopt")  # lavapipe would spend longer optimising a shader than running it
 
 
@@ -18,6 +20,15 @@ def pytest_collection_finish():
 def no_real_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_thread_for_each_compiler():
+    """With a test on every core, the compiler's threads would only wait for each other."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            patch.setattr(compiler, "_FLAGS", (*compiler._FLAGS, "--mlir-disable-threading"))
         yield
 
 

@@ -128,6 +128,12 @@ STORED = {
 CASES = KERNELS | FUNCTIONS | ACTIVATED | STORED
 
 
+def cases_for(target: Target) -> dict[str, Case]:
+    """A variant's extra instructions serve one type. For the others, its kernels are those of its base."""
+    others = [name for name, case in KERNELS.items() if target.only_for not in (None, case.dtype)]
+    return {name: case for name, case in CASES.items() if name not in others}
+
+
 def entry(number: int, case: Case, launch: Launch) -> str:
     """A function from the grid, the sizes and the buffers, as bytes, to the result."""
     scalars, buffers = ("x", "y", "z", "bytes", *launch.sizes), launch.inputs
@@ -156,7 +162,7 @@ def build(target: Target, cases: list[Case]) -> bytes:
 @functools.cache
 def loaded(target: Target):
     context = rt.SystemContext(config=CONFIG)
-    context.add_vm_module(rt.VmModule.copy_buffer(context.instance, build(target, list(CASES.values()))))
+    context.add_vm_module(rt.VmModule.copy_buffer(context.instance, build(target, [*cases_for(target).values()])))
     return context.modules.module
 
 
@@ -183,7 +189,7 @@ def run(target: Target, name: str, call: Call) -> Array:
     buffers = [fenced(launch.layouts.get(key, PLAIN).pack(call.buffers[key])) for key in launch.inputs]
     length = call.expected.size * dtype.itemsize
     scalars = [*launch.grid(call.sizes), length + SLACK * dtype.itemsize, *(call.sizes[key] for key in launch.sizes)]
-    function = loaded(target)[f"case{list(CASES).index(name)}"]
+    function = loaded(target)[f"case{list(cases_for(target)).index(name)}"]
     result = function(*map(int, scalars), *map(in_place, buffers)).to_host().copy()
     assert (result[length:] == UNWRITTEN).all()
     return result[:length].view(dtype).astype(np.float64).reshape(call.expected.shape)
@@ -192,6 +198,10 @@ def run(target: Target, name: str, call: Call) -> Array:
 @on_each_target
 @pytest.mark.parametrize("name", KERNELS)
 def test_kernel_matches_float64(target, name):
+    if name not in cases_for(target):
+        base = next(each for each in RUNNABLE if target.name.startswith(f"{each.name}-"))
+        assert KERNELS[name].launch(target.vectors).code == KERNELS[name].launch(base.vectors).code
+        return
     for call in KERNELS[name].calls:
         scale = np.abs(np.nan_to_num(call.expected)).max()
         rounding = ROUNDING[KERNELS[name].dtype]

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import traceback
+from dataclasses import replace
 from importlib import import_module
 from importlib.metadata import version
 
@@ -110,7 +111,29 @@ def mend_loop_bounds() -> None:
     interpreter._patch_lang_tensor = patch
 
 
+def hasten() -> None:
+    """The interpreter patches the language again at every call of a helper, and works out overflows that it ignores."""
+    from triton.runtime import interpreter
+
+    builder, patched = interpreter.interpreter_builder, set()
+    builder.options = replace(builder.options, sanitize_overflow=False)
+    first_call, launch = interpreter.InterpretedFunction.__call__, interpreter.InterpretedFunction.run
+
+    def call(self, *args, **kwargs):
+        if self.fn in patched:
+            return self.rewrite()(*args, **kwargs)
+        patched.add(self.fn)
+        return first_call(self, *args, **kwargs)
+
+    def run(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    interpreter.InterpretedFunction.__call__, interpreter.InterpretedFunction.run = call, run
+
+
 if __name__ == "__main__":
+    hasten()
     if version("triton").startswith("3.6."):
         mend_loop_bounds()
     # The interpreter has no assembly. With so few processors, each persistent program takes many tiles.
