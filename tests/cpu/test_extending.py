@@ -77,6 +77,12 @@ def with_grid(grid):
     return lambda x, limit: Configuration(grid, {"count": x.shape[0], "BLOCK": 4})
 
 
+def test_a_grid_with_an_empty_axis_launches_nothing(example, tmp_path):
+    empty = replace(example[1], configure=with_grid(lambda given: (given["count"], 0)))
+    anychip.compile(*example[0], "cuda:sm_90", extensions=[empty]).save(tmp_path / "capped.anychip")
+    assert json.loads(in_a_process(with_driver(tmp_path), "-c", LAUNCHES)) == []
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

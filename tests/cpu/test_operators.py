@@ -46,6 +46,7 @@ def test_functions_in_f64_keep_their_digits():
     found = anychip.load(anychip.compile(module, (x.nan_to_num(0, 0, 0).clamp(-1, 1),), targets=CPU))(x)
     for number, (ours, theirs) in enumerate(zip(found, module(x), strict=True)):
         torch.testing.assert_close(ours, theirs, rtol=1e-11, atol=1e-300, equal_nan=True, msg=f"{number}: {{}}".format)
+    assert found[0][0].signbit()  # sin(-0.0)
     assert found[names.split().index("log2")][-len(powers) :].tolist() == list(range(-1022, 1024))
 
 

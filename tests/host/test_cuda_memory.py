@@ -52,6 +52,17 @@ def a_repeated_call_allocates_nothing():
     assert counts[1] == counts[3]
 
 
+def large_blocks_are_given_up_for_a_new_shape():
+    from anychip.runtime import replay
+
+    model, replay.KEPT = load(), 1 << 20
+    for rows in (40000, 40000):
+        model(np.zeros(rows, int))
+    held = counter("bytes_held").value
+    model(np.zeros(3, int))
+    assert counter("bytes_held").value < held - 3 * 40000 * 64 * 2
+
+
 def a_full_card_is_an_error_that_the_model_outlives():
     model, ids = load(), np.zeros(40000, int)
     for _ in range(2):  # IREE's call, and then a replay
@@ -78,6 +89,7 @@ CHECKS = [
     every_step_may_be_on_another_thread,
     varied_calls_free_each_buffer_once,
     a_repeated_call_allocates_nothing,
+    large_blocks_are_given_up_for_a_new_shape,
     a_full_card_is_an_error_that_the_model_outlives,
     irees_cache_still_frees_a_buffer_twice,
 ]

@@ -166,7 +166,9 @@ def _aligned(b: Builder, x: Value) -> Value:
 
 def _all_or_none(counts: Sequence[Any]) -> list[Any]:
     """CUDA refuses a grid with an empty axis, and IREE 3.14 skips one only if all three are."""
-    filled = [count > 0 for count in counts if not isinstance(count, int) or count <= 0]
+    if any(isinstance(count, int) and count <= 0 for count in counts):
+        return [0, 0, 0]
+    filled = [count > 0 for count in counts if not isinstance(count, int)]
     return [functools.reduce(operator.mul, filled, count) for count in counts]
 
 

@@ -49,16 +49,19 @@ def context(ordinal: int) -> ctypes.c_void_p:
 
 
 class Current:
-    """Makes a device's context the thread's current one. A thread that had none keeps it, to free buffers with."""
+    """Makes a device's context the thread's current one.
+
+    A thread that had none keeps it, to free buffers with, unless that would change a library's default device there.
+    """
 
     def __init__(self, ordinal: int):
-        self._context = context(ordinal)
+        self._ordinal, self._context = ordinal, context(ordinal)
 
     def __enter__(self) -> None:
-        found = ctypes.c_void_p()
+        found, self._pushed = ctypes.c_void_p(), False
         call("cuCtxGetCurrent", ctypes.byref(found))
-        self._pushed = found.value not in (None, self._context.value)
         if found.value != self._context.value:
+            self._pushed = bool(found.value or (self._ordinal and sys.modules.keys() & {"torch", "cupy"}))
             call("cuCtxPushCurrent_v2" if self._pushed else "cuCtxSetCurrent", self._context)
 
     def __exit__(self, *_: object) -> None:

@@ -83,6 +83,8 @@ class Executor:
         """
         with self._lock:
             self._last = None  # the workspace may move
+            if self.replayer:
+                self.replayer.make_room()
             operands, count = [*views, *self._state], len(self.dtypes)
             if self.workspace:
                 operands.append(self.workspace.for_call(operands, shapes))

@@ -50,7 +50,10 @@ class _CudaGuard(Guard):
         _entered.contexts.append(context)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        _entered.contexts.pop().__exit__()
+        try:
+            _entered.contexts.pop().__exit__()
+        except RuntimeError as failure:
+            error = error or failure
         super().__exit__(kind, error, traceback)
 
 

@@ -1,6 +1,7 @@
 """The model that `load` returns."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, Self
 
@@ -9,7 +10,7 @@ import numpy as np
 from anychip import sizes
 from anychip.artifact import Artifact
 from anychip.dtypes import is_torch, to_numpy
-from anychip.errors import AnychipError
+from anychip.errors import AnychipError, DeviceError
 from anychip.progress import log
 from anychip.runtime import arguments, devices, verification
 from anychip.runtime.exchange import Exchange, exchange_for
@@ -67,9 +68,9 @@ class Model:
 
     def close(self) -> None:
         """Release the weights. Results stay valid."""
-        if guard := self._executor and self._executor.guard:
-            with guard:
-                self._executor = None
+        with suppress(DeviceError), self._executor.guard if self._executor else nullcontext():
+            self._executor = None
+        self._executor = None  # also where the device cannot be reached, as after a fork
 
     def __enter__(self) -> Self:
         return self
@@ -114,6 +115,7 @@ class Model:
                 views = exchange.owned(views) if copy else views
                 pending = executor.invoke(views, shapes, partial(exchange.wrap, executor.dtypes))
                 results = exchange.receive(pending, executor.dtypes, copy)
+                del views, pending  # while the guard holds
         for position in reversed(signature.mutated_inputs):
             _write_back(given[position], results.pop())
         return results, values

@@ -23,6 +23,7 @@ from anychip.runtime.graphs import Graph, Kernel, Library, Node
 from anychip.runtime.recording import Recording, record
 from anychip.runtime.session import Session
 from anychip.runtime.transfers import Transfer
+from anychip.runtime.workspace import KEPT
 
 _KEPT, _COUNTED = 256, 4096  # sets of shapes that have a graph, and that IREE's calls are counted for
 _TO_REPLACE = 16  # calls that a shape needs once the room is full. A graph costs as much to build as several save.
@@ -63,6 +64,11 @@ class Replayer:
     @staticmethod
     def suits(session: Session) -> bool:
         return session.program.lookup_function(NUMBERS) is not None
+
+    def make_room(self) -> None:
+        """For a call by IREE, which allocates its own inputs and results."""
+        if sum(block.size for block in self._room.values()) > KEPT:
+            self._room.clear()
 
     def has_seen(self, shapes: object) -> None:
         """IREE has made a call of these shapes."""

@@ -7,12 +7,17 @@ import iree.runtime as rt
 
 from anychip.runtime.buffers import Buffers
 
-_KEPT = 1 << 28  # bytes. A larger workspace is given up once a call needs much less.
+KEPT = 1 << 28  # bytes. A larger workspace is given up once a call needs much less.
 _REMEMBERED = 1024  # sets of shapes
 
 
+def with_room(need: int) -> int:
+    """So that sizes that creep up do not each cost an allocation."""
+    return need + min(need // 4, KEPT) + 64
+
+
 def is_oversized(size: int, need: int) -> bool:
-    return size > _KEPT and size > 4 * need
+    return size > KEPT and size > 4 * need
 
 
 class Workspace:
@@ -46,7 +51,7 @@ class Workspace:
             self._address = 0
             self.size, self._buffer = 0, self._buffers.allocate(64)  # so that the old and the new never coexist
             self._buffers.trim()
-            size = need + min(need // 4, _KEPT) + 64  # sizes that creep up do not each cost an allocation
+            size = with_room(need)
             self.size, self._buffer = size, self._buffers.allocate(size)
 
     def ask(self, views: Sequence[Any]) -> int:

@@ -31,7 +31,7 @@ def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
 
 
 def odd(x: Tensor, size: Tensor) -> Tensor:
-    return torch.where(x < 0, -size, size)
+    return torch.where(x < 0, -size, torch.where(x == 0, x, size))
 
 
 def sine_and_cosine(quadrant: Tensor, rest: Tensor) -> tuple[Tensor, Tensor]:
