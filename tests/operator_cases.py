@@ -321,3 +321,10 @@ def complex_arithmetic(pairs, x):
 def unaligned_slices(x, linear, norm):
     y = x.exp()
     return linear(y.flatten()[1:65].view(2, 32)), norm(y[-1, 1:]), linear(y[x.shape[0] // 2, :32])
+
+
+@case(inputs=lambda n: (randn(n, 8),), axes=[(0,)], sizes=[(5,), (1,)], linear=lambda: nn.Linear(8, 4))
+def empty_at_some_sizes(x, linear):
+    rest = x[1:]
+    made = [rest - x[:-1], linear(rest), rest.softmax(1), rest.cumsum(1), rest.sort(1)[0]]
+    return made, rest.exp().sum(0), linear(rest).sum(0), rest.T @ rest, torch.cat([x, rest * 2])

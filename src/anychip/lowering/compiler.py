@@ -12,7 +12,7 @@ from anychip import processes
 from anychip.artifact.manifest import Module
 from anychip.errors import CompileError
 from anychip.kernels.launch import Launch, Ptx
-from anychip.lowering import executables, queueing, scheduling, spirv
+from anychip.lowering import empty_ranges, executables, queueing, scheduling, spirv
 from anychip.lowering.loops import PHASE, rewrite_dispatches
 from anychip.lowering.pipeline import OPS_FILE, Lowered
 from anychip.progress import log
@@ -95,6 +95,8 @@ def _between_halves(source: str, lowered: Lowered) -> str:
             scheduling.add_schedule(module, lowered.scheduled_results, lowered.donated, waiting)
         if not target.queued_allocations:
             queueing.allocate_at_once(module)
+        if not target.empty_bindings:
+            empty_ranges.widen(module)
         if target.queue_waits:
             return str(module.operation.get_asm(enable_debug_info=True))
         queueing.wait_on_host(module)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anychip.kernels import sites
-from anychip.kernels.launch import Launch, Ptx, Sizes, VectorCode
+from anychip.kernels.launch import Launch, Sizes, VectorCode
 from anychip.lowering import executables, strides, tensors
 from anychip.lowering.ir import Value
 from anychip.lowering.rewriter import Builder, Text
@@ -165,7 +165,7 @@ def _aligned(b: Builder, x: Value) -> Value:
 
 
 def _all_or_none(counts: Sequence[Any]) -> list[Any]:
-    """CUDA refuses a grid with an empty axis, and IREE 3.14 skips one only if all three are."""
+    """CUDA refuses an empty axis, and Vulkan an empty buffer. IREE 3.14 skips a grid only if all three axes are."""
     if any(isinstance(count, int) and count <= 0 for count in counts):
         return [0, 0, 0]
     filled = [count > 0 for count in counts if not isinstance(count, int)]
@@ -193,7 +193,7 @@ def _dispatch(
         results.append("tensor<?xi8>")
         result_sizes.append(index(b, kernel.scratch(known) * runs))
     counts = [count if runs == 1 else count * runs for count in kernel.grid(known)]
-    grid = [index(b, count) for count in (_all_or_none(counts) if isinstance(kernel.code, Ptx) else counts)]
+    grid = [index(b, count) for count in (counts if isinstance(kernel.code, VectorCode) else _all_or_none(counts))]
     groups = (grid, [*arguments, *scalars], argument_sizes, result_sizes)
     outputs = b.create(
         "flow.dispatch",

@@ -34,6 +34,7 @@ def _vulkan(name: str, threads: int, requires: frozenset[str] = frozenset(), ran
         workspace=True,
         queued_allocations=False,
         queue_waits=False,
+        empty_bindings=False,
     )
 
 

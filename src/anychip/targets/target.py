@@ -61,6 +61,7 @@ class Target:
     replays: bool = False  # it makes a repeated call's launches itself, as one graph
     queued_allocations: bool = True  # a call's buffers are allocated in the order of the device's queue
     queue_waits: bool = True  # a submission may wait in the queue for an earlier one
+    empty_bindings: bool = True  # a dispatch may be given a buffer of no bytes
     only_for: str | None = None  # its backend's bare name includes it only for models that multiply in this type
     plain: bool = False  # no kernels, and only our own loops: slow, and the least likely to fail
 

@@ -64,8 +64,9 @@ class Dispatch:
         code, given = Code(), {}
         for op in (op for op in self._ops if op.name == ORDINAL):
             given[op.result] = given[op.operands[0]] = Scalar(f"%w{op.attributes['ordinal'].value}", "index", code.top)
-        count = code.op("arith.maxui", "index", self._workgroups(self._start(code, given)[0]), 1)
-        count, one = code.op("arith.minui", "index", count, self._style.most_workgroups), code.index(1)
+        wanted = self._workgroups(self._start(code, given)[0])
+        # With no work, all three axes are 0. IREE then skips the dispatch, whose empty buffers Vulkan would refuse.
+        count, one = (code.op("arith.minui", "index", wanted, most) for most in (self._style.most_workgroups, 1))
         return "\n".join([*code.top.lines, f"hal.return {count.name}, {one.name}, {one.name} : index, index, index"])
 
     def _workgroups(self, elements: Elements) -> Size:

@@ -47,11 +47,13 @@ class Ordered(Dispatch):
         return [n for axis, n in enumerate(shape) if axis not in self._in_order], [shape[a] for a in self._in_order]
 
     def _workgroups(self, elements: Elements) -> Size:
+        code = elements.code
         try:
-            lines = elements.code.multiply(*self._split(elements)[0])
+            lines, length = (code.multiply(*sizes) for sizes in self._split(elements))
         except Unsupported:
             return _SOME_WORKGROUPS
-        return elements.code.op("arith.ceildivui", "index", lines, self._style.threads)
+        lines = code.multiply(lines, code.op("arith.minui", "index", length, 1))
+        return code.op("arith.ceildivui", "index", lines, self._style.threads)
 
     def _write_all(self, elements: Elements, reductions: Reductions) -> None:
         code, threads, (apart, in_order) = elements.code, self._style.threads, self._split(elements)
