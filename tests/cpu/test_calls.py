@@ -265,3 +265,14 @@ def test_an_index_that_is_expanded_is_checked_without_leaving_the_kernels():
     assert artifact.module(CPU).notes == ()
     with pytest.raises(anychip.InputError, match="outside 0 <= index"):
         anychip.load(artifact)(torch.randn(2, 3), torch.tensor([0, 2]))
+
+
+def test_closing_frees_the_intermediate_values():
+    artifact = anychip.compile(
+        Lambda(lambda x: (x[:, None] + x).cumsum(1)[:, -1] + 0), (torch.randn(9),), None, dynamic((0,)), CPU
+    )
+    with anychip.load(artifact, threads=1) as model:
+        allocator = model._executor.session.opened.hal.allocator
+        model(np.ones(2000))
+        size, freed = model._executor.workspace.size, allocator.statistics["device_bytes_freed"]
+    assert allocator.statistics["device_bytes_freed"] - freed >= size > 16e6

@@ -258,3 +258,29 @@ def test_inspect_shows_the_steps_kernels(chat_model, capsys):
     assert main(["inspect", str(chat_model[1])]) == 0
     steps = capsys.readouterr().out.partition(f"generation on {CPU}: agrees with PyTorch")[2]
     assert "vector.paged_attention" in steps and "vector.sampling" in steps
+
+
+FORKING = """
+import os, signal, sys
+import anychip
+
+llm = anychip.LLM(sys.argv[1], max_model_len=600, threads=2)
+pieces = llm.stream([5, 6], max_tokens=500, ignore_eos=True)
+next(pieces)
+if not (child := os.fork()):
+    signal.alarm(120)
+    try:
+        llm.generate([5, 6])
+    except anychip.DeviceError as error:
+        print(error)
+    llm.close()
+    print(anychip.LLM(sys.argv[1], max_model_len=600, threads=2).generate([5, 6], max_tokens=3)[0].token_ids)
+    sys.exit(7)
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), len(list(pieces)))
+"""
+
+
+def test_a_forked_child_makes_its_own(chat_model):
+    done = subprocess.run([sys.executable, "-c", FORKING, chat_model[1]], capture_output=True, text=True, timeout=300)
+    refusal = "This LLM was made before the process forked. Make it after the fork."
+    assert done.stdout.splitlines() == [refusal, str(greedy(chat_model[0], [5, 6], 3)), "7 499"], done.stderr

@@ -34,7 +34,7 @@ def plan(
         pages = min(max(_MODEST // page_bytes, min(one, _FOR_ONE_SEQUENCE // page_bytes)), one * sequences)
         pages = max(min(pages, _EMULATED_PAGES) if device.emulated else pages, one if wanted else 1)
     if most := _LARGEST_BUFFER.get(device.backend):
-        pages = min(pages, most // max(layer_bytes) - 1)
+        pages = min(pages, min(most, device.largest_buffer()) // max(layer_bytes) - 1)
     if pages < (one if wanted else 1):
         raise InputError(
             f"A cache of {max(pages, 0) * PAGE} tokens cannot hold a sequence of {wanted or PAGE}, which takes"

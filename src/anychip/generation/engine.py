@@ -20,6 +20,7 @@ from anychip.generation.outputs import Completion, Logprob
 from anychip.generation.scheduler import Scheduler, Sequence
 from anychip.generation.text import TextStream
 from anychip.progress import log
+from anychip.runtime import forks
 from anychip.runtime.stepper import Stepper, Ticket
 
 _THREAD = "anychip-engine"
@@ -65,8 +66,15 @@ class Engine:
         self._leaving: list[Request] = []
         self._thread: threading.Thread | None = None
         self._closed = False
+        forks.watch(self)
+
+    def forked(self) -> None:
+        forks.leak(self)
+        self._lock, self._thread = threading.Lock(), None
 
     def submit(self, requests: list[Request]) -> None:
+        if self._stepper.inherited:
+            raise DeviceError("This LLM was made before the process forked. Make it after the fork.")
         with self._lock:
             if self._closed:
                 raise AnychipError("This model is closed. Load it again.")
@@ -84,7 +92,8 @@ class Engine:
             self._closed, thread = True, self._thread
         if thread:
             thread.join()
-        self._stepper.allocate(0)
+        if not self._stepper.inherited:
+            self._stepper.allocate(0)
 
     def stats(self) -> Stats:
         scheduler = self._scheduler

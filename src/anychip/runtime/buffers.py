@@ -29,9 +29,11 @@ class Buffers:
         self._stager = Stager(hal)
         self.on_host = device.backend == "cpu"
         self._usage = MAPPABLE if self.on_host else int(rt.BufferUsage.DEFAULT)
+        self._lasting_usage = self._usage | (int(rt.BufferUsage.SHARING_EXPORT) if device.backend in CACHING else 0)
         self._dlpack_device = (DEVICE_TYPES.get(device.backend), device.ordinal)
 
     def upload(self, array: Array, dtype: str) -> Any:
+        self.device.check_size(array.nbytes, "An input")
         data = np.ascontiguousarray(array) if array.size else np.zeros(4, np.uint8)  # a GPU has no empty buffers
         if self.device.backend == "vulkan":
             buffer = self._stager.upload(data)
@@ -47,18 +49,23 @@ class Buffers:
     def allocate(self, size: int) -> Any:
         return self._allocator.allocate_buffer(DEVICE_LOCAL, self._usage, size)
 
+    def allocate_lasting(self, size: int) -> Any:
+        """Outside the device's cache of buffers, whose limit counts those in use too."""
+        return self._allocator.allocate_buffer(DEVICE_LOCAL, self._lasting_usage, size)
+
     def blank(self, shape: list[int], dtype: str) -> Any:
         return rt.HalBufferView(self.allocate(math.prod(shape) * NUMPY[dtype].itemsize), shape, _ELEMENTS[dtype])
 
     def lasting(self, shape: list[int], dtype: str, zeros: bool) -> Any:
-        """Outside the device's cache of buffers, whose limit counts those in use too."""
-        if self.device.backend not in CACHING:
-            return self.upload(np.zeros(shape, NUMPY[dtype]), dtype) if zeros else self.blank(shape, dtype)
-        usage, size = self._usage | int(rt.BufferUsage.SHARING_EXPORT), math.prod(shape) * NUMPY[dtype].itemsize
-        if zeros:
-            buffer = self._allocator.allocate_buffer_copy(DEVICE_LOCAL, usage, self._hal, np.zeros(size, np.uint8))
+        """As `allocate_lasting`."""
+        size = math.prod(shape) * NUMPY[dtype].itemsize
+        if not zeros:
+            buffer = self.allocate_lasting(size)
+        elif self.device.backend in CACHING:
+            data = np.zeros(size, np.uint8)
+            buffer = self._allocator.allocate_buffer_copy(DEVICE_LOCAL, self._lasting_usage, self._hal, data)
         else:
-            buffer = self._allocator.allocate_buffer(DEVICE_LOCAL, usage, size)
+            return self.upload(np.zeros(shape, NUMPY[dtype]), dtype)
         return rt.HalBufferView(buffer, shape, _ELEMENTS[dtype])
 
     def address(self, memory: Any) -> int:
@@ -79,6 +86,7 @@ class Buffers:
             cuda.read(self.device.ordinal, Capsule(self.lend(view, dtype)).address, copy)
             return copy
         if not self.on_host:
+            self.device.check_size(view.get_buffer().byte_length(), "A result")
             return self._stager.download(view.get_buffer(), shape, NUMPY[dtype])
         array: Array = np.ndarray(shape, NUMPY[dtype], view.get_buffer().map())
         return array

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -14,7 +15,7 @@ from anychip.artifact import Artifact
 from anychip.artifact.manifest import Module
 from anychip.errors import DeviceError, MismatchError
 from anychip.progress import log
-from anychip.runtime import cuda, hardware, libraries
+from anychip.runtime import cuda, forks, hardware, libraries
 from anychip.targets import Target
 
 T = TypeVar("T")
@@ -58,6 +59,19 @@ class Device:
         ask = {"cuda": cuda.free_bytes, "rocm": hardware.rocm_free_bytes}.get(self.backend)
         return ask(self.ordinal) if ask else 0
 
+    def largest_buffer(self) -> int:
+        """In bytes. Past it, a shader reads zeros or wraps around, and nothing says so."""
+        if self.backend == "vulkan" and not self.emulated:  # lavapipe states too little, and refuses what is too much
+            return hardware.vulkan_largest_buffer(self.description)
+        return (1 << 32) - 1 if self.backend in ("vulkan", "metal") else sys.maxsize
+
+    def check_size(self, size: int, what: str) -> None:
+        if size > (most := self.largest_buffer()):
+            raise DeviceError(
+                f"{what} would take {size:,} bytes, and a buffer on {self} holds at most {most:,}."
+                " Use smaller inputs, a narrower dtype, or another device."
+            )
+
     def runs(self, code: Module | Target) -> bool:
         return code.backend == self.backend and self.features.issuperset(code.requires)
 
@@ -66,13 +80,19 @@ class Device:
         return max(runnable, key=lambda module: module.rank, default=None)
 
 
+def driver_of(backend: str) -> Any:
+    return _driver(backend, os.getpid())
+
+
 @functools.cache
-def driver_of(backend: str, process: int) -> Any:
+def _driver(backend: str, process: int) -> Any:
     libraries.provide(backend)
     if backend == "cuda":
         # Stream-ordered allocations cannot be exported through DLPack.
         rt.flags.parse_flags("--cuda_async_allocations=false")
-    return _binding.create_hal_driver(_DRIVERS[backend])
+    driver = _binding.create_hal_driver(_DRIVERS[backend])
+    forks.in_child(lambda: forks.leak(driver))
+    return driver
 
 
 @functools.cache
@@ -83,7 +103,7 @@ def find(backend: str) -> tuple[Device, ...] | str:
     if _DRIVERS[backend] not in rt.HalDriver.query():
         return f"This build of IREE's runtime has no {backend} driver. {_ADVICE[backend]}"
     try:
-        driver = driver_of(backend, os.getpid())
+        driver = driver_of(backend)
         found = tuple(_describe(backend, n, info, driver) for n, info in enumerate(driver.query_available_devices()))
     except (RuntimeError, ValueError, OSError) as error:
         return f"{brief(error).partition(';')[0]}. {_ADVICE[backend]}"
@@ -96,7 +116,7 @@ def usable(backend: str) -> tuple[Device, ...]:
 
 def path(device: Device) -> str:
     """By which IREE's command-line tools know a GPU."""
-    return str(driver_of(device.backend, os.getpid()).query_available_devices()[device.ordinal]["path"])
+    return str(driver_of(device.backend).query_available_devices()[device.ordinal]["path"])
 
 
 def brief(error: Exception) -> str:

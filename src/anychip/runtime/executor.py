@@ -11,7 +11,8 @@ from anychip.artifact import Artifact
 from anychip.artifact.artifact import MODULE
 from anychip.artifact.manifest import Module
 from anychip.dtypes import Array
-from anychip.errors import ArtifactError, InputError, MismatchError
+from anychip.errors import ArtifactError, DeviceError, InputError, MismatchError
+from anychip.runtime import forks
 from anychip.runtime.buffers import Buffers
 from anychip.runtime.devices import Device
 from anychip.runtime.guard import Lost, guard_for
@@ -53,16 +54,21 @@ class Executor:
         self._last: tuple[object, Recording, TorchTransfer, list[int]] | None = None
         self._lock = threading.Lock()  # a context is not safe to share
         self._code = artifact.read(MODULE + module.target)
-        start = partial(Session, device, code=self._code, weights=parameters.index(module))
+        self._new_session = partial(Session, device, code=self._code, weights=parameters.index(module, device))
+        self._state: list[Any] = []
+        self._threads, self.inherited = threads, False
+        forks.watch(self)
         try:
-            self._start(start, threads)
+            self._start()
+            self.reset()
         except Lost:  # IREE 3.14 can lose a Vulkan device in a race between its uploads
-            self._start(start, threads)
+            self._start()
+            self.reset()
 
-    def _start(self, start: Callable[..., Session], threads: int | None) -> None:
+    def _start(self) -> None:
         with self.guard:
-            self.session = session = start(threads)
-            self._chooser = Chooser(session, partial(start, 1)) if session.opened.has_workers else None
+            self.session = session = self._new_session(self._threads)
+            self._chooser = Chooser(session, partial(self._new_session, 1)) if session.opened.has_workers else None
             self.buffers = Buffers(self.device, session.opened.hal)
             self.workspace = (
                 Workspace(self.buffers, session.context, session.program) if self.module.workspace else None
@@ -70,7 +76,24 @@ class Executor:
             dtypes = [*self.dtypes[: len(self.dtypes) - self.signature.donated], *["i32"] * bool(self.signature.faults)]
             self.replayer = Replayer(session, self.buffers, self._code, dtypes) if Replayer.suits(session) else None
             self.replays = self.replayer is not None
-            self.reset()
+
+    def forked(self) -> None:
+        forks.leak(dict(vars(self)))
+        self._lock, self.inherited = threading.Lock(), True
+
+    def adopt(self) -> None:
+        """Make an `inherited` executor this process's own. Its weights stay shared with the parent."""
+        if self.device.backend != "cpu":
+            raise DeviceError(
+                f"This model was loaded on {self.device.name} before the process forked. Load models after the fork,"
+                ' or start processes with "spawn".'
+            )
+        with self._lock, self.guard:
+            if self.inherited:
+                dtypes = [dtype for _, dtype in self._first_state]
+                state = list(map(self.buffers.download, self._state, dtypes))
+                self._start()
+                self._state, self.inherited = list(map(self.buffers.upload, state, dtypes)), False
 
     def reset(self) -> None:
         with self._lock, self.guard:

@@ -18,13 +18,16 @@ class Guard:
 
     def __init__(self, target: str, device: Device):
         self._where, self._device = f"{target} failed on {device}", device
+        self._when_full = " Use smaller inputs, or free memory there."
+        if device.backend == "vulkan" and not device.emulated:
+            self._when_full += " Without Resizable BAR, which the firmware turns on, only 256 MB of a card can be used."
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, RuntimeError | ValueError | IndexError | MemoryError):
-            advice = " Use smaller inputs, or free memory there." if re.search("EXHAUSTED|OUT_OF_", str(error)) else ""
+            advice = self._when_full if re.search("EXHAUSTED|OUT_OF_", str(error)) else ""
             if "DEVICE_LOST" in str(error):
                 forget(self._device)
                 raise Lost(f"{self._where}: {brief(error)}. Load the model again.") from error

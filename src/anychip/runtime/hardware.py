@@ -126,14 +126,22 @@ def vulkan(name: str) -> frozenset[str]:
     return _on_vulkan_device(name, features, frozenset())
 
 
+@functools.cache
+def vulkan_largest_buffer(name: str) -> int:
+    """Its maxStorageBufferRange."""
+    return int(_on_vulkan_device(name, lambda _, __, limits: struct.unpack_from("I", limits, 296 + 28)[0], 1 << 27))
+
+
 def vulkan_free_bytes(name: str) -> int:
-    """In the device's largest heap of its own, or 0 if the driver does not tell."""
+    """In the heap of the device's own that IREE uses, or 0 if the driver does not tell."""
 
     def free(loader: Any, handle: Any, _: Any) -> int:
         budgets = (ctypes.c_uint64 * 34)(1000237000)  # a VkPhysicalDeviceMemoryBudgetPropertiesEXT
         memory = (ctypes.c_uint64 * 67)(1000059006, ctypes.addressof(budgets))  # and its ...MemoryProperties2
         loader.vkGetPhysicalDeviceMemoryProperties2(handle, memory)
-        own = [heap for heap in range(16) if memory[36 + 2 * heap] & 1]
+        types = list(struct.iter_unpack("II", bytes(memory)[20 : 20 + 8 * struct.unpack_from("I", memory, 16)[0]]))
+        # IREE 3.14 prefers memory that the host sees too, which without Resizable BAR is a heap of 256 MB.
+        own = {heap for flags, heap in types if flags & 3 == 3} or {heap for flags, heap in types if flags & 1}
         return int(max((budgets[2 + heap] - budgets[18 + heap] for heap in own), default=0))
 
     return _on_vulkan_device(name, free, 0)

@@ -82,9 +82,11 @@ class Model:
         return f"<anychip.Model {self.artifact.manifest.name}{self._arguments} on {self.device}, {self.status}>"
 
     def _open(self) -> Executor:
-        if self._executor is None:
+        if (executor := self._executor) is None:
             raise AnychipError("This model is closed. Load it again.")
-        return self._executor
+        if executor.inherited:
+            executor.adopt()
+        return executor
 
     def _conform(self, exchange: Exchange, given: list[Any]) -> tuple[list[Any], object, Mapping[str, int]]:
         specs = self.signature.inputs

@@ -1,6 +1,5 @@
 """Open IREE's devices, and share each among the models on it."""
 
-import os
 import threading
 import weakref
 from contextlib import nullcontext
@@ -9,7 +8,7 @@ from typing import Any
 import iree.runtime as rt
 from iree.runtime import _binding
 
-from anychip.runtime import hardware
+from anychip.runtime import forks, hardware
 from anychip.runtime.devices import Device, driver_of
 from anychip.runtime.waiting import Waiter
 from anychip.targets.cpu import STACK_BYTES
@@ -31,14 +30,14 @@ class Opened:
             self.hal = _create(device, threads)
 
 
-_open: weakref.WeakValueDictionary[tuple[Device, int, int], Opened] = weakref.WeakValueDictionary()
+_open: weakref.WeakValueDictionary[tuple[Device, int], Opened] = weakref.WeakValueDictionary()
 _pinned: list[Opened] = []
 _opening = threading.Lock()
 
 
 def open_device(device: Device, threads: int | None) -> Opened:
     threads = (threads or hardware.usable_cores()) if device.backend == "cpu" else 0
-    key = device, threads, os.getpid()  # worker threads do not survive a fork
+    key = device, threads
     with _opening:
         opened = _open.get(key)
         if opened is None:
@@ -48,19 +47,32 @@ def open_device(device: Device, threads: int | None) -> Opened:
             if device.backend != "vulkan":
                 _pinned.append(opened)
             else:
-                weakref.finalize(opened, _close_soon, opened.hal).atexit = False
+                weakref.finalize(opened, _close_soon, opened.hal)
         return opened
 
 
 def forget(device: Device) -> None:
     """A lost device stays lost, so models that are loaded from now on open it anew."""
     with _opening:
-        _open.pop((device, 0, os.getpid()), None)
+        _open.pop((device, 0), None)
+
+
+def _start_afresh() -> None:
+    global _opening
+    forks.leak(list(_open.values()))
+    _open.clear()
+    _opening = threading.Lock()
+
+
+forks.in_child(_start_afresh)
 
 
 def _close_soon(hal: Any) -> None:
     """Freeing a buffer after its device is a crash, and Python frees a model's parts in no fixed order."""
-    threading.Timer(0.25, lambda: hal).start()
+    if threading.main_thread().is_alive():
+        threading.Timer(0.25, lambda: hal).start()
+    else:  # the process is ending, perhaps with models that are still open
+        forks.leak(hal)
 
 
 def _create(device: Device, threads: int) -> Any:
@@ -68,6 +80,6 @@ def _create(device: Device, threads: int) -> Any:
         rt.flags.parse_flags(f"--task_topology_group_count={threads}", *WORKER_FLAGS)
         driver = _binding.create_hal_driver("local-task" if threads > 1 else "local-sync")
         return driver.create_default_device(allocators=CACHING["cpu"])
-    driver = driver_of(device.backend, os.getpid())
+    driver = driver_of(device.backend)
     allocators = CACHING.get(device.backend)
     return driver.create_device(driver.query_available_devices()[device.ordinal], allocators=allocators)

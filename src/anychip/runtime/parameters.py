@@ -12,6 +12,7 @@ from anychip.artifact.manifest import Module
 from anychip.dtypes import Array
 from anychip.errors import WeightsError
 from anychip.program import STORED
+from anychip.runtime.devices import Device
 from anychip.weights import recipes
 from anychip.weights.checkpoints import Checkpoint, source_reader
 from anychip.weights.layouts import PLAIN, Layout
@@ -43,11 +44,14 @@ class Parameters:
         data = self._artifact.tensor(WEIGHT + name, recipe.dtype, stored.shape(recipe.shape), self._verify)
         return data if layout == stored else layout.pack(stored.unpack(data, recipe.shape))
 
-    def index(self, module: Module) -> Any:
-        """All that `module` reads, as IREE's `ParameterIndex`."""
+    def index(self, module: Module, device: Device | None = None) -> Any:
+        """All that `module` reads, as IREE's `ParameterIndex`. Each weight must fit a buffer of the `device`."""
         index = rt.ParameterIndex()
         for binding in module.bindings:
-            index.add_buffer(binding.key, recipes.as_bytes(self.get(binding.weight, binding.layout)))
+            weight = self.get(binding.weight, binding.layout)
+            if device:
+                device.check_size(weight.nbytes, f"The weight {binding.weight}")
+            index.add_buffer(binding.key, recipes.as_bytes(weight))
         return index
 
     def fingerprint(self) -> str | None:

@@ -41,6 +41,11 @@ class Stepper:
         self._last: Ticket = _no_choices
         self._logits: Any = None
 
+    @property
+    def inherited(self) -> bool:
+        """Whether it was made before this process forked."""
+        return self._executor.inherited
+
     def allocate(self, pages: int) -> None:
         """New caches. Page 0 is for padding, so there is one more."""
         self.settle()

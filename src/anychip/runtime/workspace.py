@@ -48,11 +48,12 @@ class Workspace:
 
     def _resize(self, need: int) -> None:
         if need > self.size or is_oversized(self.size, need):
+            self._buffers.device.check_size(need, "The intermediate values")
             self._address = 0
             self.size, self._buffer = 0, self._buffers.allocate(64)  # so that the old and the new never coexist
             self._buffers.trim()
-            size = with_room(need)
-            self.size, self._buffer = size, self._buffers.allocate(size)
+            size = min(with_room(need), self._buffers.device.largest_buffer())
+            self.size, self._buffer = size, self._buffers.allocate_lasting(size)
 
     def ask(self, views: Sequence[Any]) -> int:
         if self._query is None:  # the module has no intermediate values
