@@ -165,7 +165,7 @@ def _aligned(b: Builder, x: Value) -> Value:
 
 
 def _all_or_none(counts: Sequence[Any]) -> list[Any]:
-    """CUDA refuses an empty axis, and Vulkan an empty buffer. IREE 3.14 skips a grid only if all three axes are."""
+    """CUDA refuses a grid with an empty axis, and IREE 3.14 skips one only if all three are."""
     if any(isinstance(count, int) and count <= 0 for count in counts):
         return [0, 0, 0]
     filled = [count > 0 for count in counts if not isinstance(count, int)]

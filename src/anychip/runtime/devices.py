@@ -1,7 +1,6 @@
 """Find the devices of this machine, and choose one for an artifact."""
 
 import functools
-import os
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -80,12 +79,8 @@ class Device:
         return max(runnable, key=lambda module: module.rank, default=None)
 
 
-def driver_of(backend: str) -> Any:
-    return _driver(backend, os.getpid())
-
-
 @functools.cache
-def _driver(backend: str, process: int) -> Any:
+def driver_of(backend: str) -> Any:
     libraries.provide(backend)
     if backend == "cuda":
         # Stream-ordered allocations cannot be exported through DLPack.
@@ -93,6 +88,9 @@ def _driver(backend: str, process: int) -> Any:
     driver = _binding.create_hal_driver(_DRIVERS[backend])
     forks.in_child(lambda: forks.leak(driver))
     return driver
+
+
+forks.in_child(driver_of.cache_clear)
 
 
 @functools.cache

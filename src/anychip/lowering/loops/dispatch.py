@@ -65,7 +65,7 @@ class Dispatch:
         for op in (op for op in self._ops if op.name == ORDINAL):
             given[op.result] = given[op.operands[0]] = Scalar(f"%w{op.attributes['ordinal'].value}", "index", code.top)
         wanted = self._workgroups(self._start(code, given)[0])
-        # With no work, all three axes are 0. IREE then skips the dispatch, whose empty buffers Vulkan would refuse.
+        # With no work, all three axes are 0, and IREE then skips the dispatch.
         count, one = (code.op("arith.minui", "index", wanted, most) for most in (self._style.most_workgroups, 1))
         return "\n".join([*code.top.lines, f"hal.return {count.name}, {one.name}, {one.name} : index, index, index"])
 
