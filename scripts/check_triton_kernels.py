@@ -29,6 +29,8 @@ FAR = ("linear, 700 rows", "layer norm", "attention, long", "attention, causal, 
 THOROUGH = ("linear, long", "linear, gated", "linear, transposed", "convolution, pointwise", "attention")
 THOROUGH += ("attention, one query and key", "attention, huge scores", "attention, many heads, causal")
 
+BUSY = ("int4, long", "int8, long", "fp8, long")  # and every kernel gets these, since a race shows only on a full card
+
 
 class Job(NamedTuple):
     name: str
@@ -86,7 +88,8 @@ def jobs(archs: list[int]) -> list[Job]:
                 plans = gpu.plans(site, CHIPS[arch])
                 for choice, plan in enumerate([] if isinstance(plans, Declined) else plans):
                     key = (plan.kernel, plan.config, dtype, arch)
-                    if key not in seen or (arch == archs[-1] and (not choice or (plan.in_gluon and name in THOROUGH))):
+                    thorough = name in BUSY or (plan.in_gluon and name in THOROUGH)
+                    if key not in seen or (arch == archs[-1] and (thorough or not choice)):
                         found.append(Job(name, dtype, arch, choice))
                     seen.add(key)
     return found

@@ -25,7 +25,8 @@ import language_models
 
 SCHEMES = {"bf16": None, "int4": "int4"}
 TABLE = "model.embed_tokens"  # of which a step reads only a row
-CACHE_BYTES = 36 << 30  # 128 sequences take 32.5 GiB, and PyTorch keeps its copy of the model beside them
+CACHE_BYTES = 34 << 30  # 128 sequences take 32.5 GiB
+PROMPT = list(range(1000, 1032))
 SAMPLED = {"temperature": 0.8, "top_p": 0.95, "ignore_eos": True}
 
 
@@ -84,39 +85,37 @@ def timed(llm: anychip.LLM, count: int, given: int, made: int) -> tuple[float, f
 
 
 @torch.no_grad()
-def gap(llm: anychip.LLM, model: hf.LlamaForCausalLM) -> float:
-    """The largest difference from PyTorch in a likely token's log-probability, over a prompt and 15 steps after it."""
-    prompt = list(range(1000, 1032))
-    (answer,) = llm.generate(prompt, max_tokens=16, temperature=0, logprobs=20, ignore_eos=True)
-    logits = model(torch.tensor([prompt + answer.token_ids], device="cuda")).logits[0, len(prompt) - 1 : -1]
+def gap(answer: anychip.Completion, model: hf.LlamaForCausalLM) -> float:
+    """The largest difference from PyTorch in a likely token's log-probability, over PROMPT and the steps after it."""
+    logits = model(torch.tensor([PROMPT + answer.token_ids], device="cuda")).logits[0, len(PROMPT) - 1 : -1]
     steps = zip(answer.logprobs, logits.float().log_softmax(-1).cpu(), strict=True)
     return max(abs(logprob - float(theirs[token])) for ours, theirs in steps for token, logprob in ours.top.items())
 
 
+def report(name: str, llm: anychip.LLM) -> None:
+    recipes = [recipe for key, recipe in llm.artifact.step().manifest.program.weights.items() if TABLE not in key]
+    size = sum(recipe.size * NUMPY[recipe.dtype].itemsize for recipe in recipes)
+    bandwidth = 1e3 * timing.bandwidth(torch.device("cuda"))
+    rate = statistics.median(255 / (end - first) for first, end in (timed(llm, 1, 32, 256) for _ in range(3)))
+    print(f"{name}: one sequence, {rate:.1f} tokens/s, {rate * size / bandwidth:.0%} of {bandwidth / 1e12:.2f} TB/s")
+    for given in (32, 2048):
+        first = statistics.median(timed(llm, 1, given, 1)[0] for _ in range(5))
+        print(f"{name}: the first token after {given} takes {1e3 * first:.1f} ms")
+    first, end = timed(llm, 128, 32, 2048)
+    print(f"{name}: 128 requests, {128 * 2048 / end:.0f} tokens/s; first tokens by {1e3 * first:.0f} ms", flush=True)
+
+
 def speed(paths: list[Path], device: str) -> None:
     with torch.device("cuda"):
-        model = llama()
-    bandwidth = 1e3 * timing.bandwidth(torch.device("cuda"))
-    weights = {name: weight.cpu() for name, weight in model.state_dict().items()}
+        model, answers = llama(), {}
+    weights = model.cpu().state_dict()
     torch.cuda.empty_cache()
     for path in paths:
-        name = path.name
         with anychip.LLM(path, device, weights, max_model_len=4096, kv_cache_bytes=CACHE_BYTES, check=False) as llm:
-            print(f"{name}: likely tokens' log-probabilities are within {gap(llm, model):.2f} of PyTorch's in bf16")
-            recipes = [
-                recipe for key, recipe in llm.artifact.step().manifest.program.weights.items() if TABLE not in key
-            ]
-            size = sum(recipe.size * NUMPY[recipe.dtype].itemsize for recipe in recipes)
-            rate = statistics.median(255 / (end - first) for first, end in (timed(llm, 1, 32, 256) for _ in range(3)))
-            print(f"{name}: one sequence, {rate:.1f} tokens/s, {rate * size / bandwidth:.0%} of the bandwidth")
-            for given in (32, 2048):
-                first = statistics.median(timed(llm, 1, given, 1)[0] for _ in range(5))
-                print(f"{name}: the first token after {given} takes {1e3 * first:.1f} ms")
-            first, end = timed(llm, 128, 32, 2048)
-            print(
-                f"{name}: 128 requests, {128 * 2048 / end:.0f} tokens/s; first tokens by {1e3 * first:.0f} ms",
-                flush=True,
-            )
+            (answers[path.name],) = llm.generate(PROMPT, max_tokens=16, temperature=0, logprobs=20, ignore_eos=True)
+            report(path.name, llm)
+    for name, answer in answers.items():
+        print(f"{name}: likely tokens' log-probabilities are within {gap(answer, model.cuda()):.2f} of PyTorch's in bf16")
 
 
 if __name__ == "__main__":

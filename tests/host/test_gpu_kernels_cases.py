@@ -430,6 +430,10 @@ CASES: dict[str, Callable[[str], Case]] = {
         for name, packing in PACKINGS.items()
         for rows in (5, 70)
     },
+    **{
+        f"{name}, long": partial(packed, rows=1100, inputs=1056, outputs=4104, packing=PACKINGS[name])
+        for name in ("int4", "int8", "fp8")
+    },
     "int4, gated": lambda t: packed(t, 70, 512, 72, Packing("int4", 128, "f16"), gated=True),
     "int8 products, gated": lambda t: packed(t, 150, 272, 136, Packing("int8", rounds=True), gated=True),
     "fp8 products, aligned": lambda t: packed(t, 150, 272, 264, Packing("fp8", rounds=True)),

@@ -3,6 +3,7 @@
 import functools
 import re
 import sys
+import textwrap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -118,8 +119,9 @@ def path(device: Device) -> str:
 
 
 def brief(error: Exception) -> str:
-    """IREE's message without its source position and status code."""
-    return re.sub(r"^.*?:\d+: [A-Z_]+; ", "", str(error).strip().splitlines()[0]).rstrip(": ")[:300]
+    """IREE's message without its source position, its status code and its trail of calls."""
+    line = str(error).strip().partition("\n")[0]
+    return textwrap.shorten(re.sub(r"^.*?:\d+: [A-Z_]+; |; while (invoking|calling) .*", "", line).rstrip(": "), 300)
 
 
 def _describe(backend: str, ordinal: int, info: dict[str, Any], driver: Any) -> Device:

@@ -132,6 +132,7 @@ def _compile(
         else:
             order.insert(sum(parameter.type.startswith("*") for parameter in parameters), len(declared))
     text = ptx.keep_parameters(text, order)
+    text = text if function.is_gluon() else ptx.drain_products(text)
     text = ptx.in_clusters(text, cluster) if cluster > 1 else text
     name = named(text := ptx.overlapping(text) if is_hopper(chip) else text)
     text = ptx.rename(text, name)

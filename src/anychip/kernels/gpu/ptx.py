@@ -66,6 +66,19 @@ def overlapping(text: str) -> str:
     return f"{text[:body]}griddepcontrol.wait;\ngriddepcontrol.launch_dependents;\n{text[body:]}"
 
 
+def drain_products(text: str) -> str:
+    """End each block's wgmmas by waiting for all of them, if they read an operand from registers.
+
+    Triton 3.6 leaves some running into a loop's next turn, which overwrites those registers (its issue 9433).
+    """
+    blocks = re.split(r"^(?=\$\w+:$)", text, flags=re.M)
+    for number, block in enumerate(blocks):
+        if re.search(r"wgmma\.mma_async\S* \{[^}]*\}, \{", block):
+            head, product, tail = block.rpartition("wgmma.mma_async")
+            blocks[number] = head + product + re.sub(r"(wgmma\.wait_group\S*) \d+", r"\1 0", tail)
+    return "".join(blocks)
+
+
 def assemble(text: str) -> bytes:
     """Hopper's machine code, or nothing if Triton's assembler is too new for the drivers that our target names."""
     from triton import knobs
