@@ -1,4 +1,4 @@
-"""`anychip.load`: open a file, rebuild the code that another IREE made, and start it on a device."""
+"""`anychip.load`: open a file, rebuild code that is out of date, and start it on a device."""
 
 import os
 from dataclasses import replace
@@ -40,7 +40,7 @@ def opened(source: str | os.PathLike[str] | Artifact) -> Artifact:
         return artifact
     from anychip.build import rebuild
 
-    built, name = f"{artifact} was built with IREE {usable[0].iree}", artifact.path or "FILE"
+    built, name = f"{artifact} {usable[0].flaw or f'was built with IREE {usable[0].iree}'}", artifact.path or "FILE"
     log.warning("%s, so its code is being built again. To keep that, run `anychip compile %s -o FILE`.", built, name)
     try:
         return replace(rebuild(artifact, usable), path=artifact.path)

@@ -8,9 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import anychip
 from anychip import loading
+from anychip.runtime import devices
+from anychip.runtime.executor import Executor
+from anychip.runtime.parameters import Parameters
 
 # Compiled by the first release from `nn.Sequential(nn.Embedding(4, 3), nn.Linear(3, 2))`, with a dynamic length,
 # where the table counts up from 0, the matrix is all ones and the bias is (0, 100). Never regenerate it.
@@ -35,6 +39,23 @@ def test_code_from_another_iree_is_rebuilt_or_refused(tmp_path, monkeypatch, cap
     assert anychip.load(rebuilt)(IDS).tolist() == ANSWER
     with pytest.raises(anychip.ArtifactError, match=r"built with IREE 1\.2\.3.*3\.14.*anychip compile"):
         anychip.load(path)
+
+
+def test_code_with_a_known_flaw_is_rebuilt_or_warned_of(monkeypatch, caplog):
+    new = anychip.compile(torch.nn.Linear(64, 8), torch.ones(3, 64), targets="cuda:sm_90", quantize="int8")
+    (module,) = new.manifest.modules
+    old = replace(new, manifest=replace(new.manifest, modules=(replace(module, revision=0),)))
+    assert not module.flaw and anychip.compile(old).manifest.modules == (module,)
+    card = devices.Device("cuda", 0, "a card", frozenset(module.requires))
+    with monkeypatch.context() as patch:
+        patch.setattr(devices, "usable", lambda backend: (card,))
+        patch.setattr("anychip.build.targets._checked", lambda artifact, built, *_: built)
+        assert loading.opened(old).manifest.modules == (module,)
+    assert "wrong results on large inputs, so its code is being built again" in caplog.text
+    monkeypatch.setattr(Executor, "_start", lambda self: None)
+    monkeypatch.setattr(Executor, "reset", lambda self: None)
+    Executor(old, card, old.manifest.modules[0], Parameters(old), None)
+    assert "wrong results on large inputs. Where anychip's compiler is installed" in caplog.text
 
 
 def test_a_flipped_bit_is_caught_or_harmless(tmp_path):

@@ -8,6 +8,8 @@ from typing import Any
 from anychip.program import Program, TensorSpec
 from anychip.weights.layouts import Layout
 
+REVISION = 1  # of the code that we generate. It rises when older code turns out to be wrong, which `Module.flaw` tells.
+
 
 @dataclass(frozen=True)
 class SiteChoice:
@@ -50,6 +52,7 @@ class Module:
     plain: bool = False  # built on the plain path
     workspace: bool = False  # `main` takes a buffer for its intermediate values, after its other arguments
     kernel_sites: str = "[]"  # for tuning, as JSON: each distinct site that a kernel took, and formulas for its sizes
+    revision: int = 0  # the `REVISION` that built it
 
     def noted(self, note: str) -> "Module":
         return replace(self, notes=(*self.notes, note))
@@ -57,6 +60,13 @@ class Module:
     @property
     def backend(self) -> str:
         return self.target.partition(":")[0]
+
+    @property
+    def flaw(self) -> str | None:
+        unpacks = any(site.kernel == "triton.packed_matmul" for site in self.sites)
+        if self.revision < 1 and self.target == "cuda:sm_90" and unpacks:
+            return "has older kernels for quantized weights on cuda:sm_90, which can give wrong results on large inputs"
+        return None
 
     @property
     def status(self) -> str:

@@ -9,7 +9,7 @@ from iree.compiler import ir
 from iree.compiler.tools.binaries import find_tool
 
 from anychip import processes
-from anychip.artifact.manifest import Module
+from anychip.artifact.manifest import REVISION, Module
 from anychip.errors import CompileError
 from anychip.kernels.launch import Launch, Ptx
 from anychip.lowering import empty_ranges, executables, queueing, scheduling, spirv
@@ -54,7 +54,7 @@ def depends_on(lowered: Lowered) -> list[object]:
 def describe(lowered: Lowered, code: bytes, workspace: bool) -> Module:
     target = lowered.target
     requires = tuple(sorted(target.requires | spirv.features(code)))
-    module = Module(target.name, requires, target.rank, VERSION, lowered.bindings, lowered.sites)
+    module = Module(target.name, requires, target.rank, VERSION, lowered.bindings, lowered.sites, revision=REVISION)
     return replace(module, plain=target.plain, workspace=workspace, kernel_sites=lowered.kernel_sites)
 
 

@@ -12,6 +12,7 @@ from anychip.artifact.artifact import MODULE
 from anychip.artifact.manifest import Module
 from anychip.dtypes import Array
 from anychip.errors import ArtifactError, DeviceError, InputError, MismatchError
+from anychip.progress import log
 from anychip.runtime import forks
 from anychip.runtime.buffers import Buffers
 from anychip.runtime.devices import Device
@@ -28,20 +29,22 @@ _IREE = version.VERSION.partition("rc")[0]  # a release keeps the name of the ca
 
 
 def stale(artifact: Artifact) -> list[Module]:
-    """The modules that another release of IREE built."""
-    return [module for module in artifact.manifest.modules if module.iree != _IREE]
+    """The modules that another release of IREE built, or that have a known flaw."""
+    return [module for module in artifact.manifest.modules if module.iree != _IREE or module.flaw]
 
 
 class Executor:
     """`invoke`, `replay` and the use of `buffers` belong inside `guard`."""
 
     def __init__(self, artifact: Artifact, device: Device, module: Module, parameters: Parameters, threads: int | None):
+        remedy = (
+            f"Where anychip's compiler is installed, run `anychip compile {artifact.path or 'FILE'} -o FILE`;"
+            " the original model is not needed."
+        )
         if module.iree != _IREE:
-            raise ArtifactError(
-                f"{artifact} was built with IREE {module.iree}, and {_IREE} is installed. Where anychip's"
-                f" compiler is installed, run `anychip compile {artifact.path or 'FILE'} -o FILE`; the original model"
-                " is not needed."
-            )
+            raise ArtifactError(f"{artifact} was built with IREE {module.iree}, and {_IREE} is installed. {remedy}")
+        if module.flaw:
+            log.warning("%s %s. %s", artifact, module.flaw, remedy)
         self.device, self.module = device, module
         self.signature = signature = artifact.manifest.program.signature
         weights = artifact.manifest.program.weights
