@@ -87,10 +87,23 @@ _IEEE = (Tiling(128, 64, 16, 4, 3), Tiling(32, 32, 32, 4, 3))  # no tensor cores
 _UNPACKING = (Tiling(128, 128, 64, 8, 3), Tiling(64, 64, 128, 4, 3), Tiling(16, 64, 256, 4, 3))
 _UNPACKING_ON_HOPPER = (
     Tiling(128, 128, 128, 8, 3, tma=True),
+    Tiling(128, 128, 128, 8, 2, tma=True),  # so that two fit on a processor, and one unpacks while the other multiplies
+    Tiling(64, 128, 128, 8, 3, tma=True),
+    Tiling(64, 64, 256, 4, 3, tma=True),
     Tiling(16, 64, 256, 4, 4, tma=True),
     Tiling(16, 64, 256, 2, 3),  # too few warps for wgmma. With mma.sync, int4 takes a fifth fewer instructions.
+    Tiling(16, 32, 256, 2, 3),
     Tiling(16, 64, 512, 4, 3, tma=True),
 )
+# Microseconds for 64 inputs of int4 on an H100, by m, n, k and stages: with a processor to itself, and sharing one.
+_UNPACKING_PACES = {
+    (128, 128, 64, 3): (1.0, 0.76),
+    (128, 128, 128, 3): (0.68, 0.68),
+    (128, 128, 128, 2): (0.95, 0.57),
+    (64, 128, 128, 3): (0.6, 0.45),
+    (64, 64, 128, 3): (0.45, 0.34),
+    (64, 64, 256, 3): (0.24, 0.27),
+}
 SMALLEST = Tiling(32, 32, 32, 4, 2)  # always fits
 
 
@@ -118,6 +131,8 @@ def ranked(product: Product, chip: TritonChip) -> list[Tiling]:
     tilings.sort(key=lambda tiling: _microseconds(tiling, product))
     if product.kind == "unpacked" and product.rows <= FEW_ROWS:
         tilings.sort(key=lambda tiling: _for_streaming(tiling, product))
+    elif product.kind == "unpacked" and is_hopper(chip):
+        tilings.sort(key=lambda tiling: _unpacking_microseconds(tiling, product))
     return list(dict.fromkeys([*tilings, SMALLEST]))
 
 
@@ -170,6 +185,14 @@ def _microseconds(tiling: Tiling, product: Product) -> float:
     return float(start + steps * max(turns * step, 0.26) + end)
 
 
+def _unpacking_microseconds(tiling: Tiling, product: Product) -> float:
+    """Unpacking sets the pace, and not loading."""
+    alone, sharing = _UNPACKING_PACES.get((tiling.m, tiling.n, tiling.k, tiling.stages), (math.inf, math.inf))
+    turns = ceil_div(product.programs(tiling, product.rows), PROCESSORS if tiling.split < 4 else 120)
+    start = (tiling.split > 1) * (1.1 + tiling.m * tiling.n / 2500)
+    return start + product.inputs / (64 * tiling.split) * max(alone, turns * sharing)
+
+
 def _for_streaming(tiling: Tiling, product: Product) -> tuple[int, ...]:
     """A rank for few rows of quantized weights, which take as long as reading and unpacking them.
 
@@ -179,4 +202,4 @@ def _for_streaming(tiling: Tiling, product: Product) -> tuple[int, ...]:
     programs = product.programs(tiling, product.rows)
     long_steps = product.nibbles and programs <= 2 * PROCESSORS and product.inputs >= 8192 * tiling.split
     missing = max(3 * PROCESSORS // 2 - programs, 0)
-    return tiling.m, missing, tiling.split, not (long_steps and tiling.k > 256), tiling.tma, tiling.warps
+    return tiling.m, missing, not (long_steps and tiling.k > 256), tiling.split, -tiling.n, tiling.tma, tiling.warps
