@@ -128,6 +128,7 @@ def main() -> int:
     if options.sanitize:
         tool = ["compute-sanitizer", "--error-exitcode=1", "--target-processes=all", "--print-limit=10"]
         tool.append("--launch-timeout=0")  # the first use of CUDA comes later than it would wait for
+        tool.append("--report-api-errors=no")  # cuda-bindings asks the driver for functions that it may not have
         exact = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "EXACT_BUFFERS": "1"}
         return subprocess.run([*tool, sys.executable, __file__, "--only", options.only], env=exact).returncode
     capability = subprocess.check_output(

@@ -115,7 +115,9 @@ def speed(paths: list[Path], device: str) -> None:
             (answers[path.name],) = llm.generate(PROMPT, max_tokens=16, temperature=0, logprobs=20, ignore_eos=True)
             report(path.name, llm)
     for name, answer in answers.items():
-        print(f"{name}: likely tokens' log-probabilities are within {gap(answer, model.cuda()):.2f} of PyTorch's in bf16")
+        print(
+            f"{name}: likely tokens' log-probabilities are within {gap(answer, model.cuda()):.2f} of PyTorch's in bf16"
+        )
 
 
 if __name__ == "__main__":

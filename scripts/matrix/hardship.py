@@ -9,6 +9,7 @@ import gc
 import os
 import subprocess
 import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -136,7 +137,8 @@ def extension(bench: Bench) -> str:
 def untidy(bench: Bench) -> str:
     sys.left_open = model = bench.load()
     sys.left_over = [model(bench.ids(4, True)) for _ in range(3)]
-    return "the process ends quietly with a model open"
+    threading.Thread(target=lambda held: threading.Event().wait(), args=[bench.load()], daemon=True).start()
+    return "the process ends quietly with models open"
 
 
 CHECKS = {check.__name__: check for check in (threads, results, loads, exhaustion, large, extension, untidy)}
@@ -160,7 +162,9 @@ def main() -> int:
     options = parser.parse_args()
     if options.half == "run":
         with ThreadPoolExecutor(4) as pool:
-            return int(not all([*pool.map(lambda name: run_apart(options.folder, options.device, name), options.checks)]))
+            return int(
+                not all([*pool.map(lambda name: run_apart(options.folder, options.device, name), options.checks)])
+            )
     if options.half == "build":
         build(options.folder)
     else:

@@ -8,7 +8,7 @@ import iree.runtime as rt
 import numpy as np
 
 from anychip.dtypes import NUMPY, Array, is_torch
-from anychip.runtime import cuda, hardware
+from anychip.runtime import cuda, exits, hardware
 from anychip.runtime.devices import Device
 from anychip.runtime.dlpack import DEVICE_TYPES, Capsule
 from anychip.runtime.opening import CACHING
@@ -31,6 +31,7 @@ class Buffers:
         self._usage = MAPPABLE if self.on_host else int(rt.BufferUsage.DEFAULT)
         self._lasting_usage = self._usage | (int(rt.BufferUsage.SHARING_EXPORT) if device.backend in CACHING else 0)
         self._dlpack_device = (DEVICE_TYPES.get(device.backend), device.ordinal)
+        exits.empty_first(self, device.backend)
 
     def upload(self, array: Array, dtype: str) -> Any:
         self.device.check_size(array.nbytes, "An input")

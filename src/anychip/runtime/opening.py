@@ -8,7 +8,7 @@ from typing import Any
 import iree.runtime as rt
 from iree.runtime import _binding
 
-from anychip.runtime import forks, hardware
+from anychip.runtime import exits, forks, hardware
 from anychip.runtime.devices import Device, driver_of
 from anychip.runtime.waiting import Waiter
 from anychip.targets.cpu import STACK_BYTES
@@ -28,10 +28,11 @@ class Opened:
         self.waiter = Waiter() if device.backend == "cuda" else None
         with self.waiter.adopting_new_threads() if self.waiter else nullcontext():
             self.hal = _create(device, threads)
+        exits.empty_first(self, device.backend)
 
 
 _open: weakref.WeakValueDictionary[tuple[Device, int], Opened] = weakref.WeakValueDictionary()
-_pinned: list[Opened] = []
+_pinned: dict[tuple[Device, int], Opened] = {}
 _opening = threading.Lock()
 
 
@@ -42,11 +43,11 @@ def open_device(device: Device, threads: int | None) -> Opened:
         opened = _open.get(key)
         if opened is None:
             opened = _open[key] = Opened(device, threads)
-            # Results may point into a device's memory, so it stays open. Vulkan's never do, and it is closed with its
-            # last model, because an open one keeps two cores busy on lavapipe.
-            if device.backend != "vulkan":
-                _pinned.append(opened)
-            else:
+            # A device stays open, since results may point into its memory, and a card takes most of a second to open.
+            # lavapipe's is closed with its last model, because it keeps two cores busy.
+            if not device.emulated:
+                _pinned[key] = opened
+            if device.backend == "vulkan":
                 weakref.finalize(opened, _close_soon, opened.hal)
         return opened
 
@@ -55,6 +56,8 @@ def forget(device: Device) -> None:
     """A lost device stays lost, so models that are loaded from now on open it anew."""
     with _opening:
         _open.pop((device, 0), None)
+        if (lost := _pinned.pop((device, 0), None)) and device.backend != "vulkan":
+            forks.leak(lost)
 
 
 def _start_afresh() -> None:
@@ -72,7 +75,7 @@ def _close_soon(hal: Any) -> None:
     if threading.main_thread().is_alive():
         threading.Timer(0.25, lambda: hal).start()
     else:  # the process is ending, perhaps with models that are still open
-        forks.leak(hal)
+        exits.close_last(hal)
 
 
 def _create(device: Device, threads: int) -> Any:

@@ -8,7 +8,7 @@ import iree.runtime as rt
 
 from anychip.errors import DeviceError
 from anychip.program import STEPS_FUNCTION
-from anychip.runtime import waiting
+from anychip.runtime import exits, waiting
 from anychip.runtime.devices import Device
 from anychip.runtime.opening import open_device
 from anychip.runtime.staging import Timeline
@@ -31,6 +31,7 @@ class Session:
         polite = waiting.politely if self.opened.has_workers else lambda wait: wait
         self._invoke, self._wait = polite(self.context.invoke), polite(self._timeline.wait)
         self._nothing = rt.HalFence(0)  # to wait for
+        exits.empty_first(self, device.backend)
         self._check_steps()
 
     def call(self, operands: Sequence[Any], count: int, meanwhile: Callable[[list[Any]], Any]) -> tuple[list[Any], Any]:

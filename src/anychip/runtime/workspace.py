@@ -5,6 +5,7 @@ from typing import Any
 
 import iree.runtime as rt
 
+from anychip.runtime import exits
 from anychip.runtime.buffers import Buffers
 
 KEPT = 1 << 28  # bytes. A larger workspace is given up once a call needs much less.
@@ -27,6 +28,7 @@ class Workspace:
         self._needs: dict[object, int] = {}
         self.size, self._buffer = 0, buffers.allocate(64)
         self._address = 0
+        exits.empty_first(self, buffers.device.backend)
 
     def for_call(self, views: Sequence[Any], shapes: object) -> Any:
         """`shapes` is equal for calls whose `views` have equal shapes."""
