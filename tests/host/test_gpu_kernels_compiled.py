@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from host.test_gpu_kernels_cases import CASES, attention
+from host.test_gpu_kernels_cases import CASES, PACKINGS, attention
 
 from anychip.kernels import gpu
 from anychip.kernels.gpu import ptx, shipped
@@ -65,6 +65,14 @@ def test_the_code_is_what_the_launch_describes(name, chip):
 def test_a_specialised_kernel_has_its_loading_warps(site):
     launch = gpu.offer(site, HOPPER)
     assert launch.code.threads == 12 * 32 and "setmaxnreg" in launch.code.text
+
+
+def test_few_rows_of_int4_let_the_next_kernel_in_after_their_loop():
+    site = Linear("bf16", {"rows": Size(1)}, 4096, 4096, packing=PACKINGS["int4"])
+    order = re.findall(r"griddepcontrol\.\w+|ld\.param|mma\.sync|st\.global", gpu.offer(site, HOPPER).code.text)
+    assert list(dict.fromkeys(order)) == [
+        "griddepcontrol.wait", "ld.param", "mma.sync", "griddepcontrol.launch_dependents", "st.global"
+    ]  # fmt: skip
 
 
 def test_a_split_product_runs_in_clusters():

@@ -55,7 +55,7 @@ def compile_plan(plan: Plan, chip: TritonChip) -> Launch | None:
         **{name: size.value for name, size in plan.sizes.items() if name not in passed},
         **plan.constants,
     }
-    options = plan.warps, plan.stages, plan.cluster, plan.registers
+    options = plan.warps, plan.stages, plan.cluster, plan.registers, plan.keeps_card
     compiled = _compile(plan.function or plan.kernel, tuple(parameters), tuple(constants.items()), *options, chip)
     if compiled is None:
         return None
@@ -85,6 +85,7 @@ def _compile(
     stages: int,
     cluster: int,
     registers: int | None,
+    keeps_card: bool,
     chip: TritonChip,
 ) -> _Compiled | None:
     import triton
@@ -134,7 +135,7 @@ def _compile(
     text = ptx.keep_parameters(text, order)
     text = text if function.is_gluon() else ptx.drain_products(text)
     text = ptx.in_clusters(text, cluster) if cluster > 1 else text
-    name = named(text := ptx.overlapping(text) if is_hopper(chip) else text)
+    name = named(text := ptx.overlapping(text, keeps_card) if is_hopper(chip) else text)
     text = ptx.rename(text, name)
     code = Ptx(text, threads, metadata.shared, ptx.assemble(text) if is_hopper(chip) else b"", is_hopper(chip))
     return _Compiled(name, code, metadata.global_scratch_size)

@@ -137,6 +137,7 @@ def _unpacking(site: Linear, product: Product, tiling: Tiling, chip: TritonChip)
         config=f"{packing.element} weights, {tiling}",
         buffers={"x": site.dtype, **parts, **epilogue_buffers(site, tiling.split)},
         sizes={"rows": site.sizes["rows"]},
+        keeps_card=product.nibbles and tiling.m == tilings.FEW_ROWS,
         **_shared(
             site,
             product,

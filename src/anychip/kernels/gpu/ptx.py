@@ -60,10 +60,15 @@ def in_clusters(text: str, size: int) -> str:
     return f"{text[:end]}\n.explicitcluster\n.reqnctapercluster {size}, 1, 1{text[end:]}"
 
 
-def overlapping(text: str) -> str:
-    """Wait for the previous kernel, and then let the next one be launched. Both are no-ops in an ordinary launch."""
+def overlapping(text: str, late: bool) -> str:
+    """Wait for the previous kernel, and then let the next one be launched. Both are no-ops in an ordinary launch.
+
+    If `late`, that is after the longest loop. Programs that come sooner crowd onto the processors that have room.
+    """
     body = text.index("{\n", _entry(text).end()) + 2
-    return f"{text[:body]}griddepcontrol.wait;\ngriddepcontrol.launch_dependents;\n{text[body:]}"
+    branches = re.finditer(r"bra(?:\.uni)?\s+(\$L__BB\w+);\n", text) if late else ()
+    _, at = max([(0, body), *((branch.end() - text.index(f"{branch[1]}:"), branch.end()) for branch in branches)])
+    return f"{text[:body]}griddepcontrol.wait;\n{text[body:at]}griddepcontrol.launch_dependents;\n{text[at:]}"
 
 
 def drain_products(text: str) -> str:
