@@ -12,8 +12,9 @@ import torch
 
 import anychip
 from anychip import loading
+from anychip.artifact.manifest import Generation, SiteChoice
 from anychip.runtime import devices
-from anychip.runtime.executor import Executor
+from anychip.runtime.executor import Executor, stale
 from anychip.runtime.parameters import Parameters
 
 # Compiled by the first release from `nn.Sequential(nn.Embedding(4, 3), nn.Linear(3, 2))`, with a dynamic length,
@@ -56,6 +57,13 @@ def test_code_with_a_known_flaw_is_rebuilt_or_warned_of(monkeypatch, caplog):
     monkeypatch.setattr(Executor, "reset", lambda self: None)
     Executor(old, card, old.manifest.modules[0], Parameters(old), None)
     assert "wrong results on large inputs. Where anychip's compiler is installed" in caplog.text
+
+
+def test_a_flaw_in_the_code_for_generating_counts_too():
+    manifest = anychip.Artifact.open(FORMAT_1).manifest
+    flawed = replace(manifest.modules[0], target="cuda:sm_90", sites=(SiteChoice("", "", "triton.packed_matmul", ""),))
+    manifest = replace(manifest, generation=Generation(replace(manifest, modules=(flawed,))))
+    assert stale(replace(anychip.Artifact.open(FORMAT_1), manifest=manifest)) == [flawed]
 
 
 def test_a_flipped_bit_is_caught_or_harmless(tmp_path):

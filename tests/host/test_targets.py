@@ -7,7 +7,7 @@ from torch import nn, randn
 
 import anychip
 from anychip.artifact.artifact import MODULE
-from anychip.runtime.devices import Device
+from anychip.runtime.devices import Device, brief
 from anychip.targets import TARGETS, parse_targets
 
 
@@ -69,3 +69,15 @@ def test_tf32_is_used_only_when_it_is_asked_for():
         artifact = anychip.compile(nn.Linear(32, 32), randn(64, 32), targets=["cuda:sm_80", CPU], dtype=dtype)
         assert (b".tf32" in artifact.read("module/cuda:sm_80").tobytes()) == (dtype == "tf32")
         assert artifact.manifest.program.precision == dtype and artifact.module(CPU).checked_on
+
+
+@pytest.mark.parametrize(
+    ("message", "words"),
+    [
+        ("a/b.c:12: RESOURCE_EXHAUSTED; no room: ; while invoking native function f\nmore", "no room"),
+        ("Error invoking: a/b.c:12: INVALID_ARGUMENT; while calling import; more", "INVALID_ARGUMENT"),
+        ("x" * 400, "x" * 300 + "..."),
+    ],
+)
+def test_a_message_from_iree_is_cut_to_its_cause(message, words):
+    assert brief(RuntimeError(message)) == words

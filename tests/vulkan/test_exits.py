@@ -5,7 +5,6 @@ import sys
 
 import pytest
 import torch
-from harness import Lambda
 
 import anychip
 
@@ -24,7 +23,7 @@ __attribute__((destructor)) static void report(void) {
 }
 """
 SCRIPT = """
-import atexit, ctypes, pathlib, sys, threading
+import atexit, ctypes, os, pathlib, sys, threading
 atexit.register(lambda: print(model([1.0, 2.0]).tolist()))
 import anychip
 ctypes.CDLL(sys.argv[1])
@@ -33,13 +32,27 @@ print(*(name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/com
 """
 
 
-@pytest.mark.parametrize(
-    "ending", ["", "threading.Thread(target=lambda held: threading.Event().wait(), args=[model], daemon=True).start()"]
+ENDINGS = (
+    "",
+    "threading.Thread(target=lambda held: threading.Event().wait(), args=[model], daemon=True).start()",
+    "os.register_at_fork(after_in_child=lambda: None)",  # which keeps the script's globals to the very end
 )
+
+
+class Counting(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(2))
+
+    def forward(self, x):
+        return self.total.add_(x).cumsum(0) * 2
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
 def test_a_device_is_closed_though_its_model_is_not(ending, tmp_path):
     counter, path = tmp_path / "counter.so", tmp_path / "m.anychip"
     subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", counter], input=COUNTER, text=True, check=True)
-    anychip.compile(Lambda(lambda x: x.cumsum(0) * 2), (torch.ones(2),), targets="vulkan").save(path)
+    anychip.compile(Counting(), (torch.ones(2),), targets="vulkan").save(path)
     done = subprocess.run([sys.executable, "-c", SCRIPT + ending, counter, path], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     running, left = done.stdout.split("[2.0, 6.0]\n")

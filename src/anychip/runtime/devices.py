@@ -3,7 +3,6 @@
 import functools
 import re
 import sys
-import textwrap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -121,7 +120,9 @@ def path(device: Device) -> str:
 def brief(error: Exception) -> str:
     """IREE's message without its source position, its status code and its trail of calls."""
     line = str(error).strip().partition("\n")[0]
-    return textwrap.shorten(re.sub(r"^.*?:\d+: [A-Z_]+; |; while (invoking|calling) .*", "", line).rstrip(": "), 300)
+    line = re.sub(r"; while (invoking|calling) .*", "", line)
+    line = re.sub(r"^.*?:\d+: ([A-Z_]+; )?", "", line).rstrip(": ")
+    return line if len(line) <= 300 else f"{line[:300]}..."
 
 
 def _describe(backend: str, ordinal: int, info: dict[str, Any], driver: Any) -> Device:

@@ -13,7 +13,7 @@ from anychip.artifact.manifest import Module
 from anychip.dtypes import Array
 from anychip.errors import ArtifactError, DeviceError, InputError, MismatchError
 from anychip.progress import log
-from anychip.runtime import forks
+from anychip.runtime import exits, forks
 from anychip.runtime.buffers import Buffers
 from anychip.runtime.devices import Device
 from anychip.runtime.guard import Lost, guard_for
@@ -29,8 +29,10 @@ _IREE = version.VERSION.partition("rc")[0]  # a release keeps the name of the ca
 
 
 def stale(artifact: Artifact) -> list[Module]:
-    """The modules that another release of IREE built, or that have a known flaw."""
-    return [module for module in artifact.manifest.modules if module.iree != _IREE or module.flaw]
+    """The modules that another release of IREE built, or that have a known flaw. Those for generating count too."""
+    generation = artifact.manifest.generation
+    modules = (*artifact.manifest.modules, *(generation.step.modules if generation else ()))
+    return [module for module in modules if module.iree != _IREE or module.flaw]
 
 
 class Executor:
@@ -61,6 +63,7 @@ class Executor:
         self._state: list[Any] = []
         self._threads, self.inherited = threads, False
         forks.watch(self)
+        exits.empty_first(self, device.backend)
         try:
             self._start()
             self.reset()

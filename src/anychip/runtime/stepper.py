@@ -14,7 +14,7 @@ from anychip.artifact.manifest import Module
 from anychip.dtypes import NUMPY, Array
 from anychip.errors import DeviceError
 from anychip.paging import Batch
-from anychip.runtime import sampling
+from anychip.runtime import exits, sampling
 from anychip.runtime.devices import Device
 from anychip.runtime.executor import Executor
 from anychip.runtime.parameters import Parameters
@@ -40,6 +40,7 @@ class Stepper:
         self._caches: list[Any] = []
         self._last: Ticket = _no_choices
         self._logits: Any = None
+        exits.empty_first(self, device.backend)
 
     @property
     def inherited(self) -> bool:
