@@ -18,7 +18,7 @@ from anychip.kernels import sites
 from anychip.kernels.table import Table, entry_for
 from anychip.runtime import devices
 from anychip.targets import TARGETS
-from anychip.tuning import isolation, race
+from anychip.tuning import calls, isolation, race
 from anychip.tuning.on_cpu import Processor
 from anychip.tuning.operands import operands
 
@@ -60,6 +60,26 @@ def test_only_what_is_right_and_never_slower_wins(monkeypatch, script, chosen, d
     monkeypatch.setattr(race, "_TURN", 0)
     result = race.race(JOB, bind, (), len)
     assert (result.config, set(result.dropped)) == (chosen, set(dropped))
+
+
+@pytest.mark.parametrize(("nearby", "chosen"), [(1.01, "slabs of 128"), (1.1, None)])
+def test_a_winner_must_not_lose_at_nearby_sizes(monkeypatch, nearby, chosen):
+    quicker = kernels.candidates(LINEAR, JOB.target)["slabs of 128"]().name
+
+    def bind(launch, buffers, sizes):
+        assert buffers["x"].shape == (sizes["rows"], 600)
+        return Scripted(1, 1 if launch.name != quicker else 0.5 if sizes in JOB.calls else nearby)
+
+    monkeypatch.setattr(race, "_TURN", 0)
+    assert race.race(replace(JOB, nearby=[{"rows": 10**9}, {"rows": 75}]), bind, (), len).config == chosen
+
+
+def test_nearby_sizes_stay_within_the_band_and_the_range():
+    rows = ({0: torch.export.Dim("rows", max=1000)},)
+    built = anychip.compile(LAYER, torch.ones(5, 600), None, rows, "cuda:sm_90", "f16")
+    ((site, asked, nearby),) = calls.of_sites(built, built.module("cuda:sm_90"), [{"rows": 400}])
+    assert (site.band.above, asked) == (16, [{"rows": 400}])
+    assert sorted(call["rows"] for call in nearby) == [25, 50, 100, 200, 800, 1000]
 
 
 def test_every_configuration_is_right():

@@ -13,8 +13,11 @@ RESULT = "result"
 _BLOCK = 1_000_003  # random numbers, which repeat to fill a larger buffer
 
 
-def operands(site: Site, sizes: Mapping[str, int]) -> dict[str, Array]:
-    """Every input that a kernel may ask for, in its plain layout, and zeros for the result."""
+def operands(site: Site, sizes: Mapping[str, int], like: Mapping[str, Array] | None = None) -> dict[str, Array]:
+    """Every input that a kernel may ask for, in its plain layout, and zeros for the result.
+
+    `like` is the same site's at other sizes, and its weights are used again.
+    """
     random, made = np.random.default_rng(0), {}
     for name, shape in _shapes(site, sizes).items():
         if name == RESULT:
@@ -26,7 +29,12 @@ def operands(site: Site, sizes: Mapping[str, int]) -> dict[str, Array]:
             scale = math.prod(shape[1:]) ** -0.5 if name == "weight" else 1
             block = random.standard_normal(min(math.prod(shape), _BLOCK), np.float32) * scale
             made[name] = np.resize(block.astype(NUMPY[site.dtype]), shape)
-    return made | _quantized(site, made) if isinstance(site, Linear) else made
+    made |= _quantized(site, made) if isinstance(site, Linear) else {}
+    return made | {name: array for name, array in (like or {}).items() if name in ("weight", "scales", "zeros")}
+
+
+def result_size(site: Site, sizes: Mapping[str, int]) -> int:
+    return math.prod(_shapes(site, sizes)[RESULT])
 
 
 def _quantized(site: Linear, plain: Mapping[str, Array]) -> dict[str, Array]:

@@ -1,5 +1,6 @@
 """Race one site's configurations against the usual one, which is also their reference."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -13,9 +14,14 @@ from anychip.kernels.sites import Site
 from anychip.numerics import TOLERANCES, difference
 from anychip.runtime.devices import Device
 from anychip.targets import Target
-from anychip.tuning.operands import operands
+from anychip.tuning.operands import operands, result_size
 
 _GAIN = 0.96  # of the usual time, on average: a smaller gain may be noise
+_NOISE = 1.02  # of the usual time, which a winner may take at a size that it was not tuned for
+_MOST_ELEMENTS = {
+    "cpu": 1 << 22,
+    "cuda": 1 << 26,
+}  # in a result at such a size, unless a tuned size has more
 _TURN = 0.05  # seconds
 _ROUNDS = 5
 
@@ -40,6 +46,7 @@ class Job:
     device: Device
     threads: int | None
     seconds: float
+    nearby: Sequence[Mapping[str, int]] = ()  # other sizes, at which a winner must not lose
 
 
 @dataclass
@@ -66,6 +73,21 @@ def race(job: Job, bind: Binder, skipped: Collection[str], starting: Callable[[s
     def bound(launch: Launch) -> list[Run]:
         return [bind(launch, buffers, sizes) for buffers, sizes in zip(data, job.calls, strict=True)]
 
+    @functools.cache
+    def elsewhere(number: int) -> tuple[Mapping[str, Array], Run]:
+        buffers = operands(job.site, job.nearby[number], like=data[0])
+        return buffers, bind(usual, buffers, job.nearby[number])
+
+    def loses_nearby(launch: Launch) -> bool:
+        most = max(_MOST_ELEMENTS[job.device.backend], *(result_size(job.site, sizes) for sizes in job.calls))
+        for number, sizes in enumerate(job.nearby):
+            if result_size(job.site, sizes) <= most:
+                buffers, theirs = elsewhere(number)
+                pair = [bind(launch, buffers, sizes)], [theirs]
+                if all(_share(*_times(*pair, turn / 2)) > _NOISE for _ in range(2)):
+                    return True
+        return False
+
     baseline, seen = bound(usual), {usual.name}
     expected, best = [run.result() for run in baseline], _GAIN
     turn = _TURN / 5 if job.target.triton else _TURN  # a GPU's times vary less
@@ -89,6 +111,8 @@ def race(job: Job, bind: Binder, skipped: Collection[str], starting: Callable[[s
         result.usual_us = result.usual_us or [round(1e6 * seconds, 1) for seconds in times[1]]
         # The best of many measurements is partly luck, so one that would win has to win again.
         if _share(*times) < best and (share := _share(*(times := _times(runs, baseline, turn)))) < best:
+            if loses_nearby(launch):
+                continue
             best, result.config = share, name
             result.us, result.usual_us = ([round(1e6 * seconds, 1) for seconds in side] for side in times)
     return result

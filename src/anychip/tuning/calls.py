@@ -1,0 +1,64 @@
+"""The sizes at which each site is timed."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from anychip import sizes
+from anychip.artifact import Artifact
+from anychip.artifact.manifest import Module
+from anychip.errors import InputError
+from anychip.kernels import sites
+from anychip.program import Symbol
+
+_FACTORS = (1 / 2, 2, 1 / 4, 4, 1 / 8, 8, 1 / 16, 1 / 64)
+
+
+class Calls(NamedTuple):
+    site: sites.Site
+    asked: list[dict[str, int]]
+    nearby: list[dict[str, int]]  # other sizes that the same configuration would serve
+
+
+def of_sites(artifact: Artifact, module: Module, at: Sequence[Mapping[str, int]]) -> list[Calls]:
+    """A site is left out if its sizes are not products of the inputs', or if no point is in its band."""
+    points, found = _points(artifact, at), dict[str, Calls]()
+    around = _around(points, artifact.manifest.program.signature.symbols)
+    for encoded, formulas in json.loads(module.kernel_sites):
+        names = {name for formula in formulas.values() for name in formula.split("*") if not name.isdigit()}
+        if names <= points[0].keys():
+            site, asked, nearby = found.setdefault(json.dumps(encoded), Calls(sites.decode(encoded), [], []))
+            for calls, group in ((asked, points), (nearby, around)):
+                for point in group:
+                    call = {name: sizes.evaluate(formula, point) for name, formula in formulas.items()}
+                    calls += [call] if call not in calls and sites.serves(site, call) else []
+            nearby[:] = [call for call in nearby if call not in asked]
+    return [each for each in found.values() if each.asked]
+
+
+def _around(points: Sequence[Mapping[str, int]], symbols: Sequence[Symbol]) -> list[Mapping[str, int]]:
+    """With one size scaled, within its range."""
+    return [
+        {**point, symbol.name: max(min(value, symbol.most or value), symbol.least, 1)}
+        for factor in _FACTORS
+        for point in points
+        for symbol in symbols
+        if symbol.name in point
+        for value in [round(point[symbol.name] * factor)]
+    ]
+
+
+def _points(artifact: Artifact, given: Sequence[Mapping[str, int]]) -> list[Mapping[str, int]]:
+    """Without any, those of the reference's calls."""
+    signature = artifact.manifest.program.signature
+    known = [
+        sizes.solve([(spec.shape, stored.shape) for spec, stored in zip(signature.inputs, case.inputs, strict=True)])  # type: ignore[misc]
+        for case in artifact.manifest.cases
+    ]
+    symbols = {symbol.name: symbol for symbol in signature.symbols}
+    for name, value in (item for point in given for item in point.items()):
+        if name not in symbols:
+            raise InputError(f"{artifact} has no dynamic size {name!r}. It has: {', '.join(symbols) or 'none'}.")
+        if not isinstance(value, int) or not symbols[name].least <= value <= (symbols[name].most or value):
+            raise InputError(f"{name} is in {symbols[name].least}..{symbols[name].most or ''}, so not {value!r}.")
+    return [{**known[0], **point} for point in given] or [*known]
