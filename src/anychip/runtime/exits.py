@@ -5,8 +5,12 @@ down with the process, and then crashes the threads of any device that is left.
 """
 
 import codecs
+import ctypes
+import gc
 import weakref
 from typing import Any, NoReturn
+
+import iree.runtime as rt
 
 from anychip.runtime import forks
 
@@ -30,6 +34,10 @@ class _Closer:
 
     def __init__(self) -> None:
         self._devices, self._holders = _devices, _holders
+        self._objects, self._referents, self._is_tracked = gc.get_objects, gc.get_referents, gc.is_tracked
+        self._type = type
+        self._memory = {rt.HalBuffer, rt.HalBufferView, rt.HalFence, rt.HalSemaphore, rt.MappedMemory, rt.VmVariantList}
+        self._leak = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
 
     def __call__(self, error: UnicodeError) -> NoReturn:
         raise error
@@ -38,6 +46,10 @@ class _Closer:
         for holder in [reference() for reference in self._holders.copy().values()]:
             if holder is not None:
                 holder.__dict__.clear()
+        # Whatever still has a buffer, such as a kept traceback, must now never free it.
+        found = self._objects() if self._devices else []
+        while found := [each for each in self._referents(*found) if not self._is_tracked(each)]:
+            self._leak([each for each in found if self._type(each) in self._memory])
         self._devices.clear()
 
 
