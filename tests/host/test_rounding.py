@@ -1,6 +1,7 @@
 """Codes, the ways of choosing them, and recipes. Nothing is compiled."""
 
 import json
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -9,11 +10,14 @@ from quantized_cases import decibels
 
 import anychip
 from anychip import Quantization
+from anychip.dtypes import NUMPY
+from anychip.program import Recipe
 from anychip.quantization.compensation import compensated
 from anychip.quantization.layers import Layer
 from anychip.quantization.smoothing import smoothed
 from anychip.texts import read_text
 from anychip.weights.packing import Packed, Packing, nearest
+from anychip.weights.recipes import Maker
 
 INT4, W8A8, LINEAR = Packing("int4", 32, "bf16", zeros=True), Packing("int8", rounds=True), Layer("linear", "w", "")
 
@@ -36,6 +40,17 @@ def test_each_weight_is_within_half_a_step(packing, steps):
 
 def score(packed, weight, x):
     return decibels(LINEAR.inputs(x, packed) @ torch.from_numpy(packed.values(weight.shape)).T, x @ weight.T)
+
+
+def test_joined_weights_round_as_their_wide_copy_would():
+    sizes = ("q", 5), ("k", 3)
+    tensors = {name: np.random.default_rng(n).standard_normal((n, 64)).astype(NUMPY["bf16"]) for name, n in sizes}
+    sources = tuple(Recipe("source", "f32", (n, 64), (), {"name": name}) for name, n in sizes)
+    packing, maker = Packing("int4", 32, "bf16", zeros=True), Maker(tensors.__getitem__)
+    whole = nearest(np.concatenate([*tensors.values()]).astype(np.float32), packing)
+    for part, (dtype, shape) in packing.parts((8, 64)).items():
+        joined, options = Recipe("concatenate", "f32", (8, 64), sources), {**asdict(packing), "part": part}
+        assert np.array_equal(maker(Recipe("quantize", dtype, shape, (joined,), options)), whole.parts[part])
 
 
 def test_compensation_beats_rounding_on_inputs_that_it_has_not_seen():

@@ -69,14 +69,24 @@ class Maker:
         packing = {name: value for name, value in recipe.options.items() if name != "part"}
         if (last := self._last) is None or last[0] != (recipe.inputs, packing):
             last = self._last = None  # so that two never coexist
-            inputs = [self(part) for part in recipe.inputs]
+            blocks = [block for part in recipe.inputs for block in self._rows(part)]
             with _trusting(recipe):
-                (weight,) = inputs
-                require_finite(weight, recipe.source_names())
-                last = self._last = (recipe.inputs, packing), nearest(weight, Packing(**packing))
+                for block in blocks:
+                    require_finite(block, recipe.source_names())
+                packed = Packed.joined([nearest(block, Packing(**packing)) for block in blocks])
+                last = self._last = (recipe.inputs, packing), packed
         with _trusting(recipe):
             part = last[1].parts[recipe.options["part"]]
         return _convert(part, recipe)
+
+    def _rows(self, recipe: Recipe) -> list[Array]:
+        """The weight in blocks of rows. Rounding widens a few rows at a time, so no wide or joined copy is made."""
+        if recipe.step == "concatenate" and all(part.dtype == recipe.dtype for part in recipe.inputs):
+            return [block for part in recipe.inputs for block in self._rows(part)]
+        if recipe.step != "source":
+            return [self(recipe)]
+        tensor = self._source(recipe.options["name"])
+        return [tensor if np.can_cast(tensor.dtype, NUMPY[recipe.dtype]) else _convert(tensor, recipe)]
 
 
 def unrepeatable(recipe: Recipe) -> WeightsError:
@@ -92,7 +102,7 @@ def _trusting(recipe: Recipe) -> Iterator[None]:
     try:
         with np.errstate(all="ignore"):  # as in PyTorch, a NaN in the weights gives a NaN in the result
             yield
-    except (TypeError, ValueError, KeyError) as error:
+    except (TypeError, ValueError, LookupError) as error:
         raise ArtifactError(f"This file's step {recipe.step!r} is damaged: {error}. Compile it again.") from error
 
 
@@ -116,8 +126,8 @@ def in_f32(recipe: Recipe) -> Recipe:
 
 def _convert(tensor: Array, recipe: Recipe) -> Array:
     dtype = NUMPY[recipe.dtype]
-    if tensor.dtype == dtype:
-        return tensor
+    if np.can_cast(tensor.dtype, dtype) and is_float(tensor.dtype) == is_float(dtype):
+        return tensor.astype(dtype, copy=False)
     with np.errstate(over="ignore", invalid="ignore"):
         converted = tensor.astype(dtype)
     name = recipe.source_names()[0]
