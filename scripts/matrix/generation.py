@@ -87,9 +87,24 @@ def timed(llm: anychip.LLM, count: int, given: int, made: int) -> tuple[float, f
 @torch.no_grad()
 def gap(answer: anychip.Completion, model: hf.LlamaForCausalLM) -> float:
     """The largest difference from PyTorch in a likely token's log-probability, over PROMPT and the steps after it."""
-    logits = model(torch.tensor([PROMPT + answer.token_ids], device="cuda")).logits[0, len(PROMPT) - 1 : -1]
+    logits = model(torch.tensor([PROMPT + answer.token_ids], device=model.device)).logits[0, len(PROMPT) - 1 : -1]
     steps = zip(answer.logprobs, logits.float().log_softmax(-1).cpu(), strict=True)
     return max(abs(logprob - float(theirs[token])) for ours, theirs in steps for token, logprob in ours.top.items())
+
+
+@torch.no_grad()
+def round_to_int4(model: torch.nn.Module) -> None:
+    """As the scheme does: linear layers in groups of 32 with a zero point, and the table to int8."""
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            groups = layer.weight.float().unflatten(1, (-1, 32))
+            low, high = groups.amin(2, True).clamp(max=0), groups.amax(2, True).clamp(min=0)
+            step = (high / 15 - low / 15).bfloat16().float()
+            least = (low / step).round().clamp(min=-15)
+            layer.weight.copy_(((groups / step).round().clamp(least, least + 15) * step).flatten(1))
+        elif isinstance(layer, torch.nn.Embedding):
+            step = layer.weight.float().abs().amax(1, True) / 127
+            layer.weight.copy_((layer.weight / step).round() * step)
 
 
 def report(name: str, llm: anychip.LLM) -> None:
@@ -114,10 +129,13 @@ def speed(paths: list[Path], device: str) -> None:
         with anychip.LLM(path, device, weights, max_model_len=4096, kv_cache_bytes=CACHE_BYTES, check=False) as llm:
             (answers[path.name],) = llm.generate(PROMPT, max_tokens=16, temperature=0, logprobs=20, ignore_eos=True)
             report(path.name, llm)
-    for name, answer in answers.items():
-        print(
-            f"{name}: likely tokens' log-probabilities are within {gap(answer, model.cuda()):.2f} of PyTorch's in bf16"
-        )
+    model.cuda()
+    for name in sorted(answers):  # bf16 first
+        if SCHEMES[name]:
+            round_to_int4(model)
+        found = gap(answers[name], model)
+        print(f"{name}: likely tokens' log-probabilities are within {found:.2f} of PyTorch's with the same weights")
+        assert found < 1, "an unrelated model's are within about 8"
 
 
 if __name__ == "__main__":
