@@ -5,8 +5,6 @@ python scripts/matrix/hardship.py run DIR [CHECK ...] [--device vulkan]     # on
 """
 
 import argparse
-import gc
-import os
 import subprocess
 import sys
 import threading
@@ -17,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from memory import held
 
 import anychip
 
@@ -62,15 +61,7 @@ def elsewhere(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def megabytes() -> int:
-    """That this process holds on the card, beside torch's spare blocks."""
-    import pynvml
-
-    gc.collect()
-    torch.cuda.empty_cache()
-    pynvml.nvmlInit()
-    card = pynvml.nvmlDeviceGetHandleByIndex(0)
-    users = [*pynvml.nvmlDeviceGetComputeRunningProcesses(card), *pynvml.nvmlDeviceGetGraphicsRunningProcesses(card)]
-    return max(user.usedGpuMemory for user in users if user.pid == os.getpid()) >> 20
+    return held() >> 20
 
 
 def threads(bench: Bench) -> str:

@@ -3,6 +3,8 @@
 python scripts/matrix/memory.py DIR    # which has bert-base and attention-dynamic, of the suite "large"
 """
 
+import gc
+import os
 import random
 import sys
 import time
@@ -14,11 +16,20 @@ import torch
 import anychip
 
 
-def used() -> float:
-    """Megabytes, of the whole card."""
+def held() -> int:
+    """Bytes that this process holds on the card, beside torch's spare blocks."""
+    import pynvml
+
+    gc.collect()
     torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
-    return (total - free) / 1e6
+    pynvml.nvmlInit()
+    card = pynvml.nvmlDeviceGetHandleByIndex(0)
+    users = [*pynvml.nvmlDeviceGetComputeRunningProcesses(card), *pynvml.nvmlDeviceGetGraphicsRunningProcesses(card)]
+    return max(user.usedGpuMemory for user in users if user.pid == os.getpid())
+
+
+def used() -> float:
+    return held() / 1e6
 
 
 def load(folder: Path, name: str) -> anychip.Model:
