@@ -1,6 +1,8 @@
 """Which threads run a call, and what it leaves behind on the caller's."""
 
 import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -62,3 +64,23 @@ def test_results_and_state_do_not_depend_on_the_thread(monkeypatch):
     assert np.concatenate(counts).tolist() == list(range(1, 9))
     if hasattr(os, "sched_getscheduler"):
         assert os.sched_getscheduler(0) == os.SCHED_OTHER
+
+
+BUSY_DAEMONS = """
+import atexit, sys, threading
+atexit.register(lambda: print(called.clear() or called.wait(60)))
+import anychip
+model, called = anychip.load(sys.argv[1]), threading.Event()
+def work():
+    while True:
+        model([[1.0] * 512] * 64), called.set()
+for _ in range(3):
+    threading.Thread(target=work, daemon=True).start()
+called.wait()
+"""
+
+
+def test_the_process_ends_well_while_daemons_are_calling(tmp_path):
+    anychip.compile(nn.Linear(512, 2048), torch.ones(64, 512), targets=CPU).save(path := tmp_path / "m.anychip")
+    done = subprocess.run([sys.executable, "-c", BUSY_DAEMONS, path], capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "True\n", "")

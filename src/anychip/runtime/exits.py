@@ -35,7 +35,7 @@ class _Closer:
     def __init__(self) -> None:
         self._devices, self._holders = _devices, _holders
         self._objects, self._referents, self._is_tracked = gc.get_objects, gc.get_referents, gc.is_tracked
-        self._type = type
+        self._type, self._id = type, id
         self._memory = {rt.HalBuffer, rt.HalBufferView, rt.HalFence, rt.HalSemaphore, rt.MappedMemory, rt.VmVariantList}
         self._leak = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))
 
@@ -48,7 +48,11 @@ class _Closer:
                 holder.__dict__.clear()
         # Whatever still has a buffer, such as a kept traceback, must now never free it.
         found = self._objects() if self._devices else []
-        while found := [each for each in self._referents(*found) if not self._is_tracked(each)]:
+        seen: dict[int, object] = {}
+        while found:
+            new = {self._id(each): each for each in self._referents(*found) if not self._is_tracked(each)}
+            found = [each for key, each in new.items() if key not in seen]
+            seen |= new
             self._leak([each for each in found if self._type(each) in self._memory])
         self._devices.clear()
 

@@ -4,7 +4,7 @@ import re
 import threading
 
 from anychip.errors import DeviceError
-from anychip.runtime import cuda
+from anychip.runtime import cuda, daemons
 from anychip.runtime.devices import Device, brief
 from anychip.runtime.opening import forget
 
@@ -23,9 +23,10 @@ class Guard:
             self._when_full += " Without Resizable BAR, which the firmware turns on, only 256 MB of a card can be used."
 
     def __enter__(self) -> None:
-        pass
+        daemons.enter()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        daemons.leave()
         if isinstance(error, RuntimeError | ValueError | IndexError | MemoryError):
             advice = self._when_full if re.search("EXHAUSTED|OUT_OF_", str(error)) else ""
             if "DEVICE_LOST" in str(error):
@@ -46,6 +47,7 @@ class _CudaGuard(Guard):
     """IREE 3.14 allocates and loads code in the calling thread's context, and sets only the opening thread's."""
 
     def __enter__(self) -> None:
+        super().__enter__()
         try:
             (context := cuda.Current(self._device.ordinal)).__enter__()
         except RuntimeError as error:
