@@ -21,6 +21,7 @@ from anychip.targets import TARGETS
 from anychip.tuning import calls, isolation, race
 from anychip.tuning.on_cpu import Processor
 from anychip.tuning.operands import operands
+from anychip.weights.packing import Packing
 
 LINEAR = sites.Linear("f32", {"rows": sites.Size()}, 600, 200, bias=True)
 JOB = race.Job(LINEAR, [{"rows": 1}, {"rows": 301}], TARGETS[CPU], devices.find("cpu")[0], 1, 60)
@@ -80,6 +81,29 @@ def test_nearby_sizes_stay_within_the_band_and_the_range():
     ((site, asked, nearby),) = calls.of_sites(built, built.module("cuda:sm_90"), [{"rows": 400}])
     assert (site.band.above, asked) == (16, [{"rows": 400}])
     assert sorted(call["rows"] for call in nearby) == [25, 50, 100, 200, 800, 1000]
+
+
+def test_sizes_are_given_as_people_have_them(artifact):
+    for at in ({"rows": 7}, [{"rows": np.int64(7)}]):
+        assert json.dumps(calls.of_sites(artifact, artifact.module(CPU), at)[0].asked) == '[{"rows": 7}]'
+    with pytest.raises(anychip.InputError, match="a list of sizes"):
+        anychip.tune(artifact, at=[7])
+    with pytest.raises(anychip.DeviceError, match="not on vulkan"):
+        anychip.tune(artifact, "vulkan")
+
+
+def test_other_sizes_share_the_weights():
+    site = replace(LINEAR, packing=Packing("int8", rounds=True))
+    first = operands(site, {"rows": 1})
+    second = operands(site, {"rows": 9}, like=first)
+    assert second.keys() == first.keys() and second["x"].dtype == first["x"].dtype and len(second["row_scales"]) == 9
+    assert all(second[name] is first[name] for name in ("weight", "scales", "sums"))
+
+
+def test_a_large_file_of_another_kind_gets_a_short_error(tmp_path):
+    (path := tmp_path / "model").write_bytes(b"\x89" * 100_000)
+    with pytest.raises(anychip.CompileError, match=r"is not a tuning file .{,200}$"):
+        Table.read(path)
 
 
 def test_every_configuration_is_right():

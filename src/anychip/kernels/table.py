@@ -75,7 +75,9 @@ class Table:
         except OSError as error:
             raise CompileError(f"Cannot read {path}: {error.strerror}.") from error
         except (ValueError, TypeError, KeyError, RecursionError) as error:
-            raise CompileError(f"{path} is not a tuning file ({error!r}). Make one with `anychip tune`.") from error
+            raise CompileError(
+                f"{path} is not a tuning file ({error!r:.100}). Make one with `anychip tune`."
+            ) from error
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Atomically, with a line for each entry."""

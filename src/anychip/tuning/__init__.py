@@ -35,6 +35,8 @@ def tune(
     """
     artifact = Artifact.open(source)
     devices.check_threads(threads)
+    if (backend := str(device).strip().lower().partition(":")[0]) in {*devices.BACKENDS} - {"cpu", "cuda"}:
+        raise DeviceError(f"Tuning works on a CPU and on CUDA, and not on {backend}.")
     options = [option for option in devices.candidates(artifact, device) if option[0].backend in ("cpu", "cuda")]
     if not options:
         raise DeviceError(

@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from anychip import sizes
 from anychip.artifact import Artifact
 from anychip.artifact.manifest import Module
@@ -50,7 +52,9 @@ def _around(points: Sequence[Mapping[str, int]], symbols: Sequence[Symbol]) -> l
 
 def _points(artifact: Artifact, given: Sequence[Mapping[str, int]]) -> list[Mapping[str, int]]:
     """Without any, those of the reference's calls."""
-    signature = artifact.manifest.program.signature
+    signature, given = artifact.manifest.program.signature, [given] if isinstance(given, Mapping) else given
+    if not isinstance(given, Sequence) or not all(isinstance(point, Mapping) for point in given):
+        raise InputError(f'at= is a list of sizes by name, such as [{{"batch": 8}}], and not {given!r}.')
     known = [
         sizes.solve([(spec.shape, stored.shape) for spec, stored in zip(signature.inputs, case.inputs, strict=True)])  # type: ignore[misc]
         for case in artifact.manifest.cases
@@ -59,6 +63,6 @@ def _points(artifact: Artifact, given: Sequence[Mapping[str, int]]) -> list[Mapp
     for name, value in (item for point in given for item in point.items()):
         if name not in symbols:
             raise InputError(f"{artifact} has no dynamic size {name!r}. It has: {', '.join(symbols) or 'none'}.")
-        if not isinstance(value, int) or not symbols[name].least <= value <= (symbols[name].most or value):
+        if not isinstance(value, int | np.integer) or not symbols[name].least <= value <= (symbols[name].most or value):
             raise InputError(f"{name} is in {symbols[name].least}..{symbols[name].most or ''}, so not {value!r}.")
-    return [{**known[0], **point} for point in given] or [*known]
+    return [known[0] | {name: int(value) for name, value in point.items()} for point in given] or [*known]

@@ -10,6 +10,7 @@ from anychip.kernels.sites import Attention, Convolution, Linear, Site
 from anychip.weights.packing import Packing, nearest
 
 RESULT = "result"
+_WEIGHTS = ("weight", "codes", "scales", "zeros", "sums")
 _BLOCK = 1_000_003  # random numbers, which repeat to fill a larger buffer
 
 
@@ -18,23 +19,27 @@ def operands(site: Site, sizes: Mapping[str, int], like: Mapping[str, Array] | N
 
     `like` is the same site's at other sizes, and its weights are used again.
     """
-    random, made = np.random.default_rng(0), {}
+    random, made = np.random.default_rng(0), {name: array for name, array in (like or {}).items() if name in _WEIGHTS}
     for name, shape in _shapes(site, sizes).items():
+        if name in made:
+            continue
         if name == RESULT:
             made[name] = np.zeros(shape, NUMPY["f32" if getattr(site, "wide_result", False) else site.dtype])
         elif isinstance(site, Attention) and name == "mask":
             visible = random.random(shape, np.float32) < 0.9
-            made[name] = visible if site.mask == "bool" else np.where(visible, 0, -1e4).astype(NUMPY[str(site.mask)])
+            made[name] = (
+                visible if site.mask == "bool" else np.where(visible, *np.array([0, -1e4], NUMPY[str(site.mask)]))
+            )
         else:
             scale = math.prod(shape[1:]) ** -0.5 if name == "weight" else 1
             block = random.standard_normal(min(math.prod(shape), _BLOCK), np.float32) * scale
             made[name] = np.resize(block.astype(NUMPY[site.dtype]), shape)
-    made |= _quantized(site, made) if isinstance(site, Linear) else {}
-    return made | {name: array for name, array in (like or {}).items() if name in ("weight", "scales", "zeros")}
+    return made | _quantized(site, made) if isinstance(site, Linear) else made
 
 
-def result_size(site: Site, sizes: Mapping[str, int]) -> int:
-    return math.prod(_shapes(site, sizes)[RESULT])
+def largest(site: Site, sizes: Mapping[str, int]) -> int:
+    """The elements of the largest buffer that is not a weight."""
+    return max(math.prod(shape) for name, shape in _shapes(site, sizes).items() if name not in _WEIGHTS)
 
 
 def _quantized(site: Linear, plain: Mapping[str, Array]) -> dict[str, Array]:
@@ -44,11 +49,11 @@ def _quantized(site: Linear, plain: Mapping[str, Array]) -> dict[str, Array]:
 
     if site.packing is None:
         return {}
-    made = rounded(plain["weight"], site.packing)
+    made = {} if "codes" in plain else rounded(plain["weight"], site.packing)
     if site.packing.rounds:
         x = rounded(plain["x"], site.packing)
         made |= {"x": x["codes"], "row_scales": x["scales"]}
-    return made | {"weight": made["codes"]}
+    return made | {"weight": {**plain, **made}["codes"]}
 
 
 def _shapes(site: Site, sizes: Mapping[str, int]) -> dict[str, tuple[int, ...]]:

@@ -14,14 +14,14 @@ from anychip.kernels.sites import Site
 from anychip.numerics import TOLERANCES, difference
 from anychip.runtime.devices import Device
 from anychip.targets import Target
-from anychip.tuning.operands import operands, result_size
+from anychip.tuning.operands import largest, operands
 
 _GAIN = 0.96  # of the usual time, on average: a smaller gain may be noise
 _NOISE = 1.02  # of the usual time, which a winner may take at a size that it was not tuned for
 _MOST_ELEMENTS = {
     "cpu": 1 << 22,
     "cuda": 1 << 26,
-}  # in a result at such a size, unless a tuned size has more
+}  # in a buffer at such a size, unless a tuned size has more
 _TURN = 0.05  # seconds
 _ROUNDS = 5
 
@@ -74,20 +74,15 @@ def race(job: Job, bind: Binder, skipped: Collection[str], starting: Callable[[s
         return [bind(launch, buffers, sizes) for buffers, sizes in zip(data, job.calls, strict=True)]
 
     @functools.cache
-    def elsewhere(number: int) -> tuple[Mapping[str, Array], Run]:
-        buffers = operands(job.site, job.nearby[number], like=data[0])
-        return buffers, bind(usual, buffers, job.nearby[number])
+    def elsewhere(number: int) -> Mapping[str, Array]:
+        return operands(job.site, job.nearby[number], like=data[0])
 
-    def loses_nearby(launch: Launch) -> bool:
-        most = max(_MOST_ELEMENTS[job.device.backend], *(result_size(job.site, sizes) for sizes in job.calls))
-        for number, sizes in enumerate(job.nearby):
-            if result_size(job.site, sizes) <= most:
-                buffers, theirs = elsewhere(number)
-                pair = [bind(launch, buffers, sizes)], [theirs]
-                if all(_share(*_times(*pair, turn / 2)) > _NOISE for _ in range(2)):
-                    return True
-        return False
+    def loses_at(number: int, launch: Launch) -> bool:
+        ours, theirs = ([bind(each, elsewhere(number), job.nearby[number])] for each in (launch, usual))
+        return all(_share(*_times(ours, theirs, turn / 2)) > _NOISE for _ in range(2))
 
+    most = max(_MOST_ELEMENTS[job.device.backend], *(largest(job.site, sizes) for sizes in job.calls))
+    nearby = [number for number, sizes in enumerate(job.nearby) if largest(job.site, sizes) <= most]
     baseline, seen = bound(usual), {usual.name}
     expected, best = [run.result() for run in baseline], _GAIN
     turn = _TURN / 5 if job.target.triton else _TURN  # a GPU's times vary less
@@ -111,7 +106,7 @@ def race(job: Job, bind: Binder, skipped: Collection[str], starting: Callable[[s
         result.usual_us = result.usual_us or [round(1e6 * seconds, 1) for seconds in times[1]]
         # The best of many measurements is partly luck, so one that would win has to win again.
         if _share(*times) < best and (share := _share(*(times := _times(runs, baseline, turn)))) < best:
-            if loses_nearby(launch):
+            if any(loses_at(number, launch) for number in nearby):
                 continue
             best, result.config = share, name
             result.us, result.usual_us = ([round(1e6 * seconds, 1) for seconds in side] for side in times)
