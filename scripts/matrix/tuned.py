@@ -28,9 +28,7 @@ def main() -> None:
         expected, found = (call()["last_hidden_state"].float() for call in (untuned, tuned))
         assert (found - expected).norm() < 5e-3 * expected.norm()
         ms = timing.medians({"untuned": untuned, "tuned": tuned})
-        print(
-            f"{size}: {ms['untuned']:.3f} ms untuned; tuned, {ms['tuned'] / ms['untuned']:.3f} of it", flush=True
-        )
+        print(f"{size}: {ms['untuned']:.3f} ms untuned; tuned, {ms['tuned'] / ms['untuned']:.3f} of it", flush=True)
 
 
 if __name__ == "__main__":

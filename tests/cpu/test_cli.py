@@ -121,3 +121,11 @@ def test_completion_in_bash(capsys, typed, offered):
     assert main(["completion", "bash"]) == 0
     ask = f"COMP_WORDS=(anychip {typed}); COMP_CWORD={len(typed.split())}; _shtab_anychip; echo ${{COMPREPLY[*]}}"
     assert subprocess.check_output(["bash", "-c", f"{capsys.readouterr().out}\n{ask}"], text=True).split() == [offered]
+
+
+def test_a_full_disk_under_stdout_is_not_called_a_bug():
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(
+            [sys.executable, "-m", "anychip", "devices"], stdout=full, stderr=subprocess.PIPE, text=True
+        )
+    assert done.returncode == 2 and done.stderr.endswith("No space left on device\n")

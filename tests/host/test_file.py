@@ -36,6 +36,8 @@ def test_code_from_another_iree_is_rebuilt_or_refused(tmp_path, monkeypatch, cap
     assert anychip.load(path)(IDS).tolist() == ANSWER
     assert "is being built again" in caplog.text and path.read_bytes() == before
     rebuilt = anychip.compile(path)
+    newer = replace(modules[0], target="cuda:sm_999")
+    assert stale(anychip.compile(replace(rebuilt, manifest=replace(rebuilt.manifest, modules=(newer,))))) == [newer]
     monkeypatch.setattr(loading, "find_spec", lambda name: None)
     assert anychip.load(rebuilt)(IDS).tolist() == ANSWER
     with pytest.raises(anychip.ArtifactError, match=r"built with IREE 1\.2\.3.*3\.14.*anychip compile"):

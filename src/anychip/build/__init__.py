@@ -82,7 +82,8 @@ def compile(
         tuned = [name for name in old.targets if any(entry.chip == name for entry in table.entries)]
         names = [*(names or ()), *tuned]
         added = parse_targets(names, *old.manifest.program.arithmetic) if names else ()
-        return stages.extend(old, [*(TARGETS[module.target] for module in stale(old)), *added], options)
+        again = [TARGETS[module.target] for module in stale(old) if module.target in TARGETS]
+        return stages.extend(old, [*again, *added], options)
 
     _require("torch", "torch_mlir")
     short, names = name and _DTYPES[name], names or ["cpu"]

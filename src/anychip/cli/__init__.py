@@ -1,12 +1,14 @@
 """The `anychip` command. Results go to stdout and progress to stderr."""
 
 import argparse
+import errno
 import importlib
 import logging
 import sys
 import textwrap
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import anychip
@@ -49,7 +51,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log.propagate = False  # a library may give the root logger a handler, which would print every line again
     log.setLevel(logging.DEBUG if verbose else logging.INFO)
     try:
-        return int(options.run(options))
+        status = int(options.run(options))
+        with suppress(BrokenPipeError):
+            sys.stdout.flush()
+        return status
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:
@@ -57,7 +62,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if verbose:
             traceback.print_exc()
-        known = isinstance(error, anychip.AnychipError)
+        known = isinstance(error, anychip.AnychipError) or (isinstance(error, OSError) and error.errno == errno.ENOSPC)
         message = (
             error if known else f"{type(error).__name__}: {error}\nThis is a bug in anychip; --verbose shows where."
         )

@@ -93,7 +93,7 @@ def layers(settings: Mapping[str, Any], tensors: dict[str, Tensor]) -> Iterator[
         try:
             yield module, *{"gptq": _gptq, "awq": _awq, "compressed-tensors": _compressed}[method](settings, parts)
         except (KeyError, ValueError, IndexError) as error:
-            raise CompileError(f"The tensors of {module} do not fit its {method} config: {error!r}") from error
+            raise CompileError(f"The tensors of {module} do not fit its {method} config: {error!r:.200}") from error
 
 
 def _split(words: Tensor | Array, bits: int) -> Array:

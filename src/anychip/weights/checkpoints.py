@@ -91,7 +91,7 @@ def files(path: Path) -> list[Path]:
         try:
             return [path / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise WeightsError(f"{index} is not a safetensors index: {error!r}") from error
+            raise WeightsError(f"{index} is not a safetensors index: {error!r:.100}") from error
     found = [path / "model.safetensors"] if (path / "model.safetensors").exists() else list(path.glob("*.safetensors"))
     if len(found) != 1:
         raise WeightsError(f"{path} holds {len(found)} .safetensors files and no index. Name the file to use.")
