@@ -22,11 +22,50 @@ aten = torch.ops.aten
         (lambda x: x.nonzero(), "aten.nonzero.*py:[0-9]+.*torch.where"),
         (lambda x: x[x > 0], "aten.index.*depends on a tensor's values"),
         (lambda x: torch.complex(x, x).sin().real, "aten.sin.*view_as_real"),
+        (
+            lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
+            "torch.cond decides .*test_operators.*torch.where",
+        ),
+        (lambda x: (torch.ops.aten._print("x"), x)[1], "aten._print.*test_operators.*outside the model"),
     ],
 )
 def test_a_refusal_names_the_op_the_line_and_a_way_out(function, words):
     with pytest.raises(CompileError, match=f"(?s){words}"):
         anychip.compile(Lambda(function), (randn(3),), targets=CPU)
+
+
+def test_every_form_of_einsum():
+    equations = ["ij->ji", "ij,jk", "ij,ij->ij", "i,j->ij", "ij,jk,kl->il", "ii->i", "ii", "...j->...", "ij,j->ij"]
+
+    def each(x):
+        terms = (equation.partition("->")[0].split(",") for equation in equations)
+        return [
+            torch.einsum(e, *(x[0] if len(t) == 1 else x for t in its)) for e, its in zip(equations, terms, strict=True)
+        ]
+
+    assert_agrees(Lambda(each), (randn(4, 4),))
+
+
+def test_a_size_that_is_always_one_broadcasts_and_one_that_becomes_so_is_refused():
+    def add(x, one, two):
+        return x + one[max(0, 1 - x.shape[1]) :] + one[x.shape[1] // 200 :], x + two[max(0, 2 - x.shape[1]) :]
+
+    rest = randn(1, 1), randn(2, 1)
+    artifact = assert_agrees(Lambda(add), (randn(2, 7), *rest), None, dynamic((1,), (), ()), [(randn(2, 30), *rest)])
+    with pytest.raises(anychip.InputError, match="s0 = 1"):
+        anychip.load(artifact)(randn(2, 1), *rest)
+
+
+def test_sizes_computed_with_floats_are_pythons_or_refused():
+    def sized(x):
+        n = x.shape[0]
+        sizes = math.floor(n * 0.7), torch.sym_int(n * 1.7), math.ceil(n / 3 + 0.25), torch.sym_int(n**0.5)
+        return [torch.arange(size) * n**-0.5 for size in sizes], torch.isin(x, tensor([1.0, 5.0]))
+
+    others = [(torch.arange(float(n)),) for n in range(4, 90)]
+    artifact = assert_agrees(Lambda(sized), (randn(17),), None, dynamic((0,)), others)
+    with pytest.raises(anychip.InputError, match="s0 = 90"):  # where Python's product is just under 63
+        anychip.load(artifact)(randn(90))
 
 
 def test_integer_division_by_zero_is_an_error_and_not_a_crash():

@@ -131,9 +131,11 @@ def _checked(artifact: Artifact, module: Module, calls: Sequence[Call], options:
             module = module.noted(f"not checked: {error}")
             continue
         if mismatch:
+            narrow = artifact.manifest.program.precision in ("f16", "bf16")
+            other = "use a wider dtype if the model's values need one" if narrow else "try static shapes"
             raise MismatchError(
                 f"The code for {module.target} disagrees with PyTorch on {device}: {mismatch}.\n"
-                "Leave that target out, or use a wider dtype if the model's values need one."
+                f"Leave that target out, or {other}."
             )
         module = replace(module, checked_on=(*module.checked_on, description))
     return module

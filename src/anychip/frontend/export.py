@@ -20,6 +20,10 @@ from anychip.frontend.idioms import Idioms
 from anychip.progress import log
 
 _DROPPED = ("aten::_assert", "aten::sym_constrain_range", "aten::_functional_assert", "aten::_linalg_check_errors")
+_BOTH_SIDES = (
+    "One compiled graph cannot follow that. Compute both sides and choose with torch.where, or make the decision"
+    " outside the model."
+)
 
 
 def export(module: nn.Module, examples: Examples) -> ExportedProgram:
@@ -38,8 +42,21 @@ def decompose(exported: ExportedProgram, more: Mapping[str, Callable[..., Any]])
         # Once an op has been defined twice, PyTorch may trace it as another object than `torch.ops` gives.
         missed = {op for op in custom_ops.called(decomposed) if op.name() in more} - ops
         if not missed:
+            _refuse_beyond_one_graph(decomposed.graph)
             return decomposed
         ops |= missed
+
+
+def _refuse_beyond_one_graph(graph: torch.fx.Graph) -> None:
+    for node in graph.nodes:
+        kind = node.target.name() if isinstance(node.target, torch._ops.HigherOrderOperator) else None
+        if kind in ("cond", "while_loop"):
+            raise CompileError(f"torch.{kind} decides by a tensor's values {origins.of_node(node)}.\n{_BOTH_SIDES}")
+        if kind == "with_effects":
+            raise CompileError(
+                f"Cannot compile {node.args[1]} {origins.of_node(node)}: it prints, or raises errors by a"
+                " tensor's values.\nDo that step outside the model."
+            )
 
 
 def drop_assertions(graph: torch.fx.Graph) -> None:
@@ -64,13 +81,14 @@ def _explained(module: nn.Module) -> Iterator[None]:
     except GuardOnDataDependentSymNode as error:
         raise CompileError(
             f"The model's control flow, or a shape, depends on a tensor's values {origins.of_error(error, module)}.\n"
-            "One compiled graph cannot follow that. Compute both sides and choose with torch.where, or make the"
-            " decision outside the model."
+            + _BOTH_SIDES
         ) from error
     except Exception as error:
         lines = [line.strip()[:300] for line in str(error).splitlines() if line.strip()]
         about_shapes = "onstraint" in str(error) or "dynamic_shapes" in str(error)
-        way_out = "Change dynamic_shapes to match." if about_shapes else "Check that the model runs on these inputs."
+        way_out = (
+            "Give dynamic_shapes or --shape to match." if about_shapes else "Check that the model runs on these inputs."
+        )
         raise CompileError(
             f"torch.export failed {origins.of_error(error, module)}: {type(error).__name__}: "
             + "\n".join([*lines[: 4 if about_shapes else 2], way_out])

@@ -14,6 +14,8 @@ class Idioms(TorchFunctionMode):
     """Traces an equivalent of each."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # for torch.cond, and it cannot follow us up the stack
+            return func(*args, **kwargs or {})
         name = getattr(func, "__name__", "")
         line, following = _calling_lines() if name in ("__bool__", "__getitem__", "unique_consecutive") else ("", "")
         # A layer clamps its result only if it has overflowed. Always clamping also changes f16 values beyond 64,504.

@@ -23,6 +23,8 @@ class LineRecorder(TorchFunctionMode):
     """Export records only the lines of `forward` methods, and not those of the functions that they call."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # for torch.cond, and it cannot follow us up the stack
+            return func(*args, **kwargs or {})
         frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
         inside = itertools.takewhile(lambda frame: not frame[0].startswith(_EXPORT), frames)
         with fx.traceback.annotate({"line": next(filter(_is_the_models, inside), ("", 0))}):

@@ -7,6 +7,7 @@ from typing import Any
 import sympy
 import torch
 from torch.export import ExportedProgram
+from torch.utils._sympy.functions import Mod
 from torch.utils._sympy.printers import PythonPrinter
 
 from anychip import sizes
@@ -20,6 +21,10 @@ class _Printer(PythonPrinter):
         if exponent.is_Integer and exponent > 0:
             return "(" + "*".join([f"({self._print(base)})"] * int(exponent)) + ")"
         return f"{base}**{exponent}"
+
+    def _print_FloatPow(self, expression: Any) -> str:
+        base, exponent = expression.args
+        return f"sqrt({self._print(base)})" if exponent == 0.5 else str(super()._print_FloatPow(expression))
 
 
 def expression_of(size: int | torch.SymInt | torch.SymBool) -> Any:
@@ -45,12 +50,12 @@ class Symbols:
                 self._name(symbol, next(f"s{n}" for n in range(1 << 20) if f"s{n}" not in self._ranges), exported)
         every: list[Any] = [size for tensor in inputs for size in tensor.shape]
         environment = next((size.node.shape_env for size in every if isinstance(size, torch.SymInt)), None)
+        self._replacements = environment.replacements if environment else {}
         if environment is not None:
             deferred = [check for checks in environment.deferred_runtime_asserts.values() for check in checks]
             self._conditions += [environment.replace(guard.expr) for guard in [*environment.guards, *deferred]]
         # Loading a saved program adds these, for its strides. The oracle finds out whether a size may be 1.
-        not_one = [sympy.Ne(symbol, 1) for symbol in self._renamed]
-        self._conditions = [condition for condition in self._conditions if condition not in not_one]
+        self._conditions = [condition for condition in self._conditions if _not_one(condition) not in self._renamed]
 
     def _name(self, symbol: Any, name: str, exported: ExportedProgram) -> None:
         new = sympy.Symbol(name, integer=True, positive=True)
@@ -67,11 +72,18 @@ class Symbols:
         """Whether the inputs' shapes decide `expression`."""
         return bool(expression.free_symbols <= self._renamed.keys())
 
+    def lost(self) -> str | None:
+        """The name of a size that tracing has since fixed at the example's."""
+        fixed = (name for symbol, name in self._renamed.items() if self._replacements.get(symbol, symbol).is_Integer)
+        return next(map(str, fixed), None)
+
     def require(self, condition: Any) -> None:
         self._conditions.append(condition)
 
     def text(self, expression: Any) -> str:
-        return str(_Printer().doprint(expression.xreplace(self._renamed))).replace("math.", "")
+        return (
+            str(_Printer().doprint(expression.xreplace(self._renamed))).replace("math.", "").replace("torch.sym_", "")
+        )
 
     def dim(self, size: int | torch.SymInt) -> Dim:
         """For the signature."""
@@ -108,6 +120,15 @@ class Symbols:
                 )
             conditions.append(text)
         return tuple(ranges.values()), tuple(conditions)
+
+
+def _not_one(condition: Any) -> Any:
+    """The size, if all that `condition` says is that it is not 1. A view may put that as `n % (size * n) != 0`."""
+    if not isinstance(condition, sympy.Ne):
+        return None
+    if condition.rhs == 0 and isinstance(condition.lhs, Mod):
+        return sympy.cancel(condition.lhs.args[1] / condition.lhs.args[0])
+    return condition.lhs if condition.rhs == 1 else None
 
 
 def _unique(items: Iterable[Any]) -> list[Any]:

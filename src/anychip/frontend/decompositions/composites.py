@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anychip.frontend.decompositions.registry import at_export, aten, from_pytorch
+from anychip.frontend.decompositions.registry import at_export, aten, core_decompositions, from_pytorch
 
 from_pytorch(aten.as_strided_scatter, aten.addmv, aten.narrow_copy, register=at_export)
 
@@ -21,7 +21,7 @@ def einsum(equation: str, operands: Sequence[Tensor], **options: Any) -> Any:
         result = _labels(output, len(output) - 3 + spread)
         if (product := _as_matmul(operands[0], left, operands[1], right, result)) is not None:
             return product
-    return aten.einsum.default.decompose(equation, operands, **options)
+    return core_decompositions()[aten.einsum.default](equation, operands, **options)
 
 
 def _labels(term: str, rank: int) -> list[str]:
@@ -82,3 +82,10 @@ def limit_rows(weight: Tensor, indices: Tensor, most: float, order: float) -> Te
     rows = weight.index_select(0, indices.reshape(-1))
     norms = torch.linalg.vector_norm(rows, order, 1, keepdim=True)
     return weight.index_put([indices.reshape(-1)], torch.where(norms > most, rows * (most / (norms + 1e-7)), rows))
+
+
+@at_export(aten.isin.Tensor_Tensor)
+def is_in(x: Tensor, wanted: Tensor, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
+    """PyTorch's decomposition chooses its method by the sizes, which may be dynamic."""
+    found = (x.unsqueeze(-1) == wanted.flatten()).any(-1)
+    return ~found if invert else found

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from anychip.errors import CompileError
 from anychip.frontend import origins
-from anychip.frontend.decompositions import degenerate, strided
+from anychip.frontend.decompositions import broadcasts, degenerate, strided
 from anychip.frontend.decompositions.registry import (
     RETYPED,
     RETYPING,
@@ -61,6 +61,7 @@ def legalise(graph: Any, results: Sequence[fx.Node], symbols: Symbols) -> list[f
     traces: dict[str, fx.Graph | None] = {}
     expander = _Expander()
     with _assumptions_required(mode.shape_env, symbols), mode, enable_python_dispatcher(), torch.no_grad():
+        broadcasts.settle(graph, symbols)
         for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
             strided.rebase(node)
         for node in list(graph.nodes):
@@ -69,10 +70,15 @@ def legalise(graph: Any, results: Sequence[fx.Node], symbols: Symbols) -> list[f
                 key = f"{node.target} {spec} {[_describe(leaf) for leaf in leaves]}"
                 if key not in traces:
                     traces[key] = _trace(expander, node, leaves, spec)
+                    if name := symbols.lost():
+                        raise CompileError(
+                            f"Cannot compile {node.target} {origins.of_node(node)} while {name} is dynamic.\n"
+                            "Write that step with other PyTorch ops, or make that size static."
+                        )
                 if (trace := traces[key]) is not None:
                     _inline(node, trace, [leaf for leaf in leaves if isinstance(leaf, fx.Node)])
     _cancel_complex_views(graph)
-    legalise_scalars(graph)
+    legalise_scalars(graph, symbols)
     _merge_repeats(graph)
     for node in reversed(graph.nodes):
         if node.op == "call_function" and not node.users:

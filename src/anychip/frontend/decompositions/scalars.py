@@ -4,14 +4,20 @@ import ctypes
 import math
 import operator
 from collections.abc import Callable
+from fractions import Fraction
+from functools import partial
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
 from anychip.frontend.decompositions.registry import aten
+from anychip.frontend.symbols import Symbols, expression_of
 
 _Emit = Callable[..., fx.Node]
+_WHOLE = {torch.sym_min: torch.ops.prim.min.int, torch.sym_max: torch.ops.prim.max.int}
+_ROUNDINGS = (math.trunc, torch.sym_int, math.ceil, math.floor)
 
 
 def _is_whole(x: Any) -> bool:
@@ -22,7 +28,7 @@ def _replacement(emit: _Emit, node: Any) -> Any:
     target, args, value = node.target, node.args, node.meta.get("val")
     whole = all(map(_is_whole, args))
     if target in (torch.sym_min, torch.sym_max) and whole:
-        return emit((torch.ops.prim.min if target is torch.sym_min else torch.ops.prim.max).int, *args)
+        return emit(_WHOLE[target], *args)
     if target is operator.mod and whole:
         return emit(operator.sub, args[0], emit(operator.mul, emit(operator.floordiv, *args), args[1]))
     if target is operator.pow and whole and isinstance(args[1], int) and args[1] > 0:
@@ -30,6 +36,11 @@ def _replacement(emit: _Emit, node: Any) -> Any:
         for _ in range(args[1] - 1):
             result = emit(operator.mul, result, args[0])
         return result
+    if target is torch.sym_sqrt or (target is operator.pow and args[1] in (0.5, -0.5)):
+        size = args[0].args[0] if args[0].target is aten.Float.Scalar else args[0]
+        if _is_whole(size):
+            root = emit(aten.sqrt.int, size)
+            return emit(operator.truediv, 1.0, root) if -0.5 in args[1:] else root
     if target is torch.sym_sum:
         result, *others = args[0] if isinstance(args[0], list | tuple) else args
         for other in others:
@@ -37,14 +48,50 @@ def _replacement(emit: _Emit, node: Any) -> Any:
         return result
     if target is torch.sym_float:
         return emit(aten.Float.Scalar, *args)
-    if target in (math.trunc, torch.sym_int, math.ceil, math.floor) and isinstance(value, torch.SymInt):
+    if target in _ROUNDINGS and isinstance(value, torch.SymInt):
         if whole:
             return args[0]
-        if target is math.floor:
-            negated = emit(operator.mul, args[0], -1.0, like=args[0].meta["val"])
-            return emit(operator.sub, 0, emit(aten.ceil.float, negated))
-        return emit(aten.ceil.float if target is math.ceil else aten.Int.float, *args)
+        return _rounded(emit, target, args[0])
     return None
+
+
+def _rounded(emit: _Emit, how: Any, x: fx.Node) -> Any:
+    """In integers where that can be done, since the compiled code may hold a Python float in f32."""
+
+    def apply(target: Any, *args: Any) -> Any:
+        value = target(*fx.map_arg(args, lambda node: node.meta["val"]))
+        symbolic = any(isinstance(arg, fx.Node) for arg in args)
+        return emit(_WHOLE.get(target, target), *args, like=value) if symbolic else value
+
+    def ceiling(sign: int) -> Any:
+        if ratio is None:
+            product = apply(operator.mul, x, float(sign))
+            return emit(aten.ceil.float, product, like=math.ceil(product.meta["val"]))
+        return apply(operator.sub, 0, apply(operator.floordiv, apply(operator.mul, ratio[0], -sign), ratio[1]))
+
+    ratio = _ratio(apply, x)
+    up, down = ceiling(1), apply(operator.sub, 0, ceiling(-1))
+    if how in (math.floor, math.ceil):
+        return down if how is math.floor else up
+    return apply(operator.add, apply(torch.sym_max, down, 0), apply(torch.sym_min, up, 0))
+
+
+def _ratio(apply: _Emit, x: Any) -> tuple[Any, Any] | None:
+    """A whole numerator and denominator."""
+    if _is_whole(x):
+        return x, 1
+    if not isinstance(x, fx.Node):
+        return Fraction(x).limit_denominator(1 << 16).as_integer_ratio()
+    if x.target is aten.Float.Scalar:
+        return _ratio(apply, x.args[0])
+    if x.target not in (operator.mul, operator.truediv, operator.add, operator.sub):
+        return None
+    left, right = (_ratio(apply, arg) for arg in x.args)
+    if left is None or right is None:
+        return None
+    times, (a, b), (c, d) = partial(apply, operator.mul), left, right[:: -1 if x.target is operator.truediv else 1]
+    sums = x.target in (operator.add, operator.sub)
+    return apply(x.target, times(a, d), times(c, b)) if sums else times(a, c), times(b, d)
 
 
 def _round_constants(node: fx.Node) -> None:
@@ -57,7 +104,7 @@ def _round_constants(node: fx.Node) -> None:
         )
 
 
-def legalise_scalars(graph: fx.Graph) -> None:
+def legalise_scalars(graph: fx.Graph, symbols: Symbols) -> None:
     for node in list(graph.nodes):
         _round_constants(node)
 
@@ -70,3 +117,6 @@ def legalise_scalars(graph: fx.Graph) -> None:
 
         if node.op == "call_function" and (new := _replacement(emit, node)) is not None:
             node.replace_all_uses_with(new)
+            if node.target in _ROUNDINGS:  # Python's own rounding makes int(90 * 0.7) 62, and so that size is refused
+                theirs, ours = (expression_of(each.meta["val"]) for each in (node, new))
+                symbols.require(sympy.Eq(theirs, ours, evaluate=theirs == ours))

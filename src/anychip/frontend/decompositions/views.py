@@ -173,7 +173,7 @@ def arange(start: Any, end: Any, step: Any = 1, *, dtype: torch.dtype | None = N
     if whole:
         return NotImplemented if dtype == torch.int64 else aten.arange.start_step(start, end, step).to(dtype)
     if not dtype.is_floating_point:
-        return aten.arange.start_step(int(start), int(end), int(step)).to(dtype)
+        return aten.arange.start_step(*map(torch.sym_int, (start, end, step))).to(dtype)
     steps = aten.arange.start_step(0, math.ceil((end - start) / step))
     return (steps.to(torch.promote_types(dtype, torch.float32)) * step + start).to(dtype)
 
