@@ -13,6 +13,8 @@ from language_models import greedy
 from torch import nn, randn
 
 import anychip
+from anychip.lowering import compiler
+from anychip.models.inputs import invent
 
 
 def test_the_users_module_is_never_changed():
@@ -128,6 +130,45 @@ def test_a_layer_that_clamps_its_overflows_compiles_in_f16():
     config = hf.BartConfig(**encoder_decoder_sizes(encoder_layers=1, vocab_size=9))
     artifact = anychip.compile(hf.BartModel(config).encoder, dtype="f16", targets=CPU)
     assert artifact.module(CPU).checked_on
+
+
+def test_a_softmax_that_iree_cannot_place_keeps_the_models_kernels(monkeypatch):
+    tried, generate = [], compiler._generate
+    monkeypatch.setattr(compiler, "_generate", lambda *args: tried.append(args[0].target) or generate(*args))
+    model = hf.BloomModel(hf.BloomConfig(vocab_size=211, hidden_size=48, n_layer=1, n_head=6))
+    module = anychip.compile(model, targets=CPU, dtype="f16", cache=False).module(CPU)
+    assert module.checked_on and not module.notes
+    assert tried[-1].loops.softmaxes, "IREE can now compile this, so `Loops.softmaxes` can go"
+
+
+def test_a_guard_on_strides_does_not_rule_out_a_batch_of_one():
+    front = {"conv_dim": [16], "conv_stride": [50], "conv_kernel": [50], "num_conv_pos_embeddings": 4}
+    model, x = hf.WavLMModel(hf.WavLMConfig(**sizes(**front))).eval(), randn(1, 700)
+    found = anychip.load(anychip.compile(model, targets=CPU))(input_values=x)
+    assert_same(found["last_hidden_state"], model(x).last_hidden_state.detach())
+
+
+def test_a_mixture_of_experts():
+    config = hf.MixtralConfig(**text_sizes(num_key_value_heads=2, num_local_experts=4, initializer_range=0.2))
+    model, ids = hf.MixtralForCausalLM(config).eval(), tokens(3, 9)["input_ids"]
+    before, artifact = model.config._experts_implementation, anychip.compile(model, targets=[CPU, "cuda:sm_90"])
+    assert_same(anychip.load(artifact)(input_ids=ids)["logits"], model(ids).logits.detach())
+    (answer,) = anychip.LLM(artifact, max_model_len=32).generate([5, 6], max_tokens=8, temperature=0, ignore_eos=True)
+    assert answer.token_ids == greedy(model, [5, 6], 8)
+    assert model.config._experts_implementation == before
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: hf.XLNetModel(hf.XLNetConfig(vocab_size=9, d_model=8, n_layer=1, n_head=2, d_inner=8)), (2, 19)),
+        (lambda: hf.VideoMAEModel(hf.VideoMAEConfig(**sizes(image_size=16, num_frames=4))), (2, 4, 3, 16, 16)),
+        (lambda: hf.ASTModel(hf.ASTConfig(**sizes(max_length=40, num_mel_bins=32))), (2, 40, 32)),
+    ],
+)
+def test_inputs_are_inferred_for_unlimited_text_video_and_spectrograms(make, shape):
+    (example,) = invent(model := make()).values()
+    assert example.shape == shape and model(example).last_hidden_state.isfinite().all()
 
 
 def test_a_classifier_reads_the_last_end_token():

@@ -37,11 +37,17 @@ def generate(lowered: Lowered, dump: Path | None = None) -> tuple[bytes, bool]:
     """The code, and whether it takes a workspace."""
     try:
         return _generate(lowered, dump), lowered.workspace
-    except CompileError:
+    except CompileError as error:
+        # On a CPU, IREE 3.14 cannot always place the row of a dynamic softmax. Our own loops are slower, but can.
+        if "stack allocations need to be hoisted" in str(error) and not (loops := lowered.target.loops).softmaxes:
+            return generate(
+                replace(lowered, target=replace(lowered.target, loops=replace(loops, softmaxes=True))), dump
+            )
         if not lowered.workspace:
             raise
-    # IREE 3.14 cannot place every program in a workspace. Each call then allocates its own.
-    return _generate(replace(lowered, workspace=False), dump), False
+    # IREE 3.14 cannot place every program in a workspace. Each call then allocates its own, and a step is not replayed.
+    scheduled = 0 if lowered.donated else lowered.scheduled_results
+    return _generate(replace(lowered, workspace=False, scheduled_results=scheduled), dump), False
 
 
 def depends_on(lowered: Lowered) -> list[object]:

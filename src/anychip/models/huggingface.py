@@ -11,6 +11,7 @@ from anychip.frontend.examples import bind
 from anychip.frontend.isolation import named_tensors, private_copy
 from anychip.frontend.subject import Subject
 from anychip.models import inputs
+from anychip.models.experts import use_every_expert
 from anychip.models.reshaping import Shapes, reshape
 
 _LEGACY_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
@@ -23,6 +24,7 @@ def complete(subject: Subject, shapes: Shapes | None) -> Subject:
         if hasattr(getattr(part, "config", None), "use_cache"):
             part.config.use_cache = False  # a cache object cannot be an output
     _restore_constants(model)
+    use_every_expert(model)
     given = _by_name(model, subject)
     example = inputs.add_optional(model, given or inputs.invent(model))
     axes = inputs.dynamic_axes(example) if subject.dynamic_shapes is None else subject.dynamic_shapes

@@ -39,7 +39,8 @@ def invent(model: Any) -> dict[str, Tensor]:
     example = {}
 
     def tokens(length: int) -> Tensor:
-        length = min(length, getattr(text, "max_position_embeddings", length + 2) - 2)
+        if (positions := getattr(text, "max_position_embeddings", None) or 0) > 2:  # no limit may be written as -1
+            length = min(length, positions - 2)
         return torch.randint(text.vocab_size, (_BATCH, length), generator=random)
 
     def reals(*shape: int) -> Tensor:
@@ -49,13 +50,15 @@ def invent(model: Any) -> dict[str, Tensor]:
         example["input_ids"] = tokens(_LENGTH)
     if "pixel_values" in accepted:
         size = getattr(vision, "image_size", None) or 224
-        example["pixel_values"] = reals(
-            getattr(vision, "num_channels", 3), *([size] * 2 if isinstance(size, int) else size)
-        )
+        frames = [vision.num_frames] if hasattr(vision, "num_frames") else []
+        image = getattr(vision, "num_channels", 3), *([size] * 2 if isinstance(size, int) else size)
+        example["pixel_values"] = reals(*frames, *image)
     if "input_features" in accepted and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
         example["input_features"] = reals(config.num_mel_bins, 2 * config.max_source_positions)
     if "input_values" in accepted and hasattr(config, "conv_stride"):
         example["input_values"] = reals(4000)
+    elif "input_values" in accepted and hasattr(config, "num_mel_bins"):
+        example["input_values"] = reals(config.max_length, config.num_mel_bins)
     if not example:
         raise CompileError(
             f"Cannot tell which inputs {type(model).__name__} needs. Pass example inputs to anychip.compile,"
@@ -100,6 +103,8 @@ def dynamic_axes(example: Mapping[str, Any]) -> dict[str, Any]:
         names = _AXES.get(name, ())
         if name.startswith("pixel") and "input_ids" in example:
             names = ("images",)
+        if name == "input_values" and getattr(value, "ndim", 0) > 2:  # a spectrogram, whose length is fixed
+            names = ("batch",)
         if names and getattr(value, "ndim", 0) >= len(names):
             shapes[name] = {axis: Axis(axis_name) for axis, axis_name in enumerate(names)}
     return shapes

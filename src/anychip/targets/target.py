@@ -35,6 +35,7 @@ class Loops:
     most_workgroups: int = 65535  # as Vulkan allows along one axis. Beyond it, each workgroup takes several turns.
     block: int = 1  # a thread computes a square of this side in a large product
     counted: bool = False  # the module reports how many steps its threads take, which some drivers limit
+    softmaxes: bool = False  # it takes those too
 
     @staticmethod
     def on_gpu(takes: Literal["all", "all but contractions", "gathers"], pipeline: str, threads: int) -> "Loops":

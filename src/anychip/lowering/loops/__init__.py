@@ -82,7 +82,8 @@ def _as_loops(executable: Any, style: Loops) -> tuple[str, str | None]:
     function, *others = _children(scratch)
     if others:
         raise Unsupported("several functions")
-    if style.takes == "gathers" and not _only_gathers(function):
+    wanted = style.softmaxes and "linalg.softmax" in str(parts["builtin.module"])
+    if style.takes == "gathers" and not wanted and not _only_gathers(function):
         raise Unsupported("no gather")
     if style.takes != "all" and any(op.name == "linalg.generic" and is_product(op) for op in _children(function)):
         raise Unsupported("a product")
