@@ -160,3 +160,12 @@ def test_a_hidden_key_may_be_nan():
     q, k, v = torch.randn(3, 1, 2, 65, 8)
     k[..., 3, :] = torch.nan
     assert kernels(assert_agrees(Lambda(attend), (q, k, v, torch.arange(65) == 3))) == ["vector.flash_attention"]
+
+
+def test_layers_are_joined_after_the_one_that_they_read():
+    def chained(x, first, second, third, fourth):
+        inner = first(x)
+        return third(inner) * fourth(inner) * second(x)
+
+    layers = {name: nn.Linear(8, 8) for name in ("first", "second", "third", "fourth")}
+    assert len(kernels(assert_agrees(Lambda(chained, **layers), (torch.randn(3, 8),)))) == 2

@@ -144,7 +144,8 @@ class Op:
         return isinstance(other, Op) and bool(self.raw == other.raw)
 
     def __hash__(self) -> int:
-        return hash(self.raw)
+        """MLIR's own hash of an op changes with its operands."""
+        return hash(self.raw.results[0] if len(self.raw.results) else self.name)
 
     @property
     def operands(self) -> list[Value]:

@@ -174,10 +174,10 @@ def apply(module: Module, rewrite: Pass) -> bool:
 
 
 def _sweep(module: Module, rewrite: Pass) -> bool:
-    pending = {op.raw: op for op in reversed(list(module.ops())) if op.name in rewrite.roots}
+    pending = dict.fromkeys(op for op in reversed(list(module.ops())) if op.name in rewrite.roots)
     changed = False
     while pending:
-        _, op = pending.popitem()
+        op, _ = pending.popitem()
         builder = Builder(op)
         try:
             replacement = rewrite.rule(op, builder)
@@ -204,7 +204,7 @@ def remove_dead_ops(module: Module) -> None:
     _erase_dead(module, [op.raw for op in module.ops()], {})
 
 
-def _erase_dead(module: Module, suspects: list[Any], pending: dict[Any, Op]) -> None:
+def _erase_dead(module: Module, suspects: list[Any], pending: dict[Op, None]) -> None:
     """Our torch ops have no side effects, so one whose results are unused can go, and then perhaps its producers."""
     queue = dict.fromkeys(suspects)
     while queue:
@@ -214,7 +214,7 @@ def _erase_dead(module: Module, suspects: list[Any], pending: dict[Any, Op]) -> 
         queue |= dict.fromkeys(operand.owner.operation for operand in op.operands if isinstance(operand, ir.OpResult))
         for result in op.results:
             module.types.pop(result, None)  # its address may be used again
-        pending.pop(op, None)
+        pending.pop(Op(module, op), None)
         op.erase()
 
 
