@@ -68,6 +68,10 @@ def test_sizes_computed_with_floats_are_pythons_or_refused():
         anychip.load(artifact)(randn(90))
 
 
+def test_a_number_is_read_from_a_tensor_that_a_rule_made():
+    assert_agrees(Lambda(lambda x: x * x.flip(0).amax().item()), (randn(5),))
+
+
 def test_integer_division_by_zero_is_an_error_and_not_a_crash():
     model = anychip.load(anychip.compile(Lambda(lambda a, b: a // b), (tensor([7]), tensor([2])), targets=CPU))
     with pytest.raises(anychip.AnychipError, match="zero"):

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch_mlir import ir
 from torch_mlir.dialects import func
 from torch_mlir.dialects import torch as torch_dialect
@@ -66,6 +67,9 @@ def _import_node(nodes: Any, node: fx.Node, symbols: Symbols) -> None:
             f"{node.target} draws random numbers {origins.of_node(node)}, so its result could not be checked.\n"
             "Pass the random values in as an input, or export the model in eval mode."
         )
+    if node.target is torch.ops.aten._local_scalar_dense.default:  # the importer looks for its dtype only there
+        (tensor,) = node.all_input_nodes
+        tensor.meta["tensor_meta"] = _extract_tensor_metadata(tensor.meta["val"], include_contiguity=False)
     try:
         nodes.import_nodes([node])
     except Exception as error:
