@@ -14,10 +14,12 @@ from anychip.frontend.decompositions import (  # noqa: F401
     complex_pairs,
     composites,
     convolution,
+    counting,
     doubles,
     elementary,
     fourier,
     indexing,
+    linear_systems,
     norms,
     ordering,
     pooling,
@@ -25,6 +27,7 @@ from anychip.frontend.decompositions import (  # noqa: F401
     reductions,
     refusals,
     resampling,
+    special,
     views,
 )
 from anychip.frontend.decompositions.inlining import legalise

@@ -215,6 +215,13 @@ def trunc(x: Tensor) -> Tensor:
     return torch.where(x < 0, x.ceil(), x.floor())
 
 
+@rule(aten.eq.Tensor)
+def equal(x: Tensor, y: Any) -> Any:
+    """torch-mlir 20261001 takes `x == x` for true, and with it a NaN for finite."""
+    may_be_one = isinstance(y, Tensor) and x.is_floating_point() and x.ndim == y.ndim
+    return ~(x != y) if may_be_one else NotImplemented
+
+
 @rule(aten.isnan)
 def isnan(x: Tensor) -> Tensor:
     return x != x

@@ -15,11 +15,12 @@ from anychip.frontend.decompositions.registry import aten, family, rule
 _LOG_2 = math.log(2)
 
 
-def _in_floats(op: Any) -> Callable[[Callable[..., Tensor]], None]:
+def in_floats(op: Any) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
     """Registers a formula that is computed in at least f32."""
 
-    def register(formula: Callable[..., Tensor]) -> None:
+    def register(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
         rule(op)(lambda *operands: formula(*map(wide, operands)).to(operands[0].dtype))
+        return formula
 
     return register
 
@@ -61,17 +62,17 @@ def atan(x: Tensor) -> Tensor:
     return odd(x, torch.where(near, angle, torch.where(far, angle + math.pi / 2, angle + math.pi / 4))).to(x.dtype)
 
 
-@_in_floats(aten.asin)
+@in_floats(aten.asin)
 def asin(x: Tensor) -> Tensor:
     return torch.where(x.abs() > 1, math.nan, (x / ((1 - x) * (1 + x)).sqrt()).atan())
 
 
-@_in_floats(aten.acos)
+@in_floats(aten.acos)
 def acos(x: Tensor) -> Tensor:
     return torch.where(x.abs() > 1, math.nan, 2 * ((1 - x) / (1 + x)).sqrt().atan())
 
 
-@_in_floats(aten.atan2)
+@in_floats(aten.atan2)
 def atan2(y: Tensor, x: Tensor) -> Tensor:
     steep = y.abs() > x.abs()
     ratio = torch.where(steep, x / y, y / x).abs()
@@ -80,19 +81,19 @@ def atan2(y: Tensor, x: Tensor) -> Tensor:
     return torch.where(x.signbit(), math.pi - angle, angle).copysign(y)
 
 
-@_in_floats(aten.hypot)
+@in_floats(aten.hypot)
 def hypot(x: Tensor, y: Tensor) -> Tensor:
     large, small = torch.maximum(x.abs(), y.abs()), torch.minimum(x.abs(), y.abs())
     size = torch.where(large == 0, 0.0, large * (1 + (small / large) ** 2).sqrt())
     return torch.where(x.isinf() | y.isinf(), math.inf, size)
 
 
-@_in_floats(aten.log10)
+@in_floats(aten.log10)
 def log10(x: Tensor) -> Tensor:
     return x.log() / math.log(10)
 
 
-@_in_floats(aten.log1p)
+@in_floats(aten.log1p)
 def log1p(x: Tensor) -> Tensor:
     """IREE's own formula, and that for `expm1`, rest on a rounding error, which a Vulkan driver may optimise away."""
     ratio, terms = x / (2 + x), range(14 if x.dtype == torch.float64 else 7)
@@ -100,13 +101,13 @@ def log1p(x: Tensor) -> Tensor:
     return torch.where(x.abs() < 0.4, series, (1 + x).log())
 
 
-@_in_floats(aten.expm1)
+@in_floats(aten.expm1)
 def expm1(x: Tensor) -> Tensor:
     terms = range(1, 16 if x.dtype == torch.float64 else 9)
     return torch.where(x.abs() < 0.5, x * polynomial(x, [1 / math.factorial(n) for n in terms]), x.exp() - 1)
 
 
-@_in_floats(aten.exp2)
+@in_floats(aten.exp2)
 def exp2(x: Tensor) -> Tensor:
     """Exact for whole numbers."""
     limit = 2000 if x.dtype == torch.float64 else 250
@@ -122,46 +123,50 @@ def times_power_of_two(x: Tensor, whole: Tensor) -> Tensor:
     return x * low * high
 
 
-@_in_floats(aten.sinh)
+@in_floats(aten.sinh)
 def sinh(x: Tensor) -> Tensor:
     grown = x.abs().expm1()
     return odd(x, torch.where(x.abs() < 1, (grown + grown / (grown + 1)) / 2, x.cosh() * x.abs().tanh()))
 
 
-@_in_floats(aten.cosh)
+@in_floats(aten.cosh)
 def cosh(x: Tensor) -> Tensor:
     root = (x.abs() / 2).exp()  # exp(x) overflows before cosh(x) does
     return root / 2 * root + 0.5 / root / root
 
 
-@_in_floats(aten.asinh)
+@in_floats(aten.asinh)
 def asinh(x: Tensor) -> Tensor:
     size = x.abs()
     return odd(x, torch.where(size > 1e9, size.log() + _LOG_2, (size + x * x / (1 + (1 + x * x).sqrt())).log1p()))
 
 
-@_in_floats(aten.acosh)
+@in_floats(aten.acosh)
 def acosh(x: Tensor) -> Tensor:
     return torch.where(x > 1e9, x.log() + _LOG_2, (x - 1 + (x - 1).sqrt() * (x + 1).sqrt()).log1p())
 
 
-@_in_floats(aten.atanh)
+@in_floats(aten.atanh)
 def atanh(x: Tensor) -> Tensor:
     return (x.log1p() - (-x).log1p()) / 2
 
 
-@_in_floats(aten.erfc)
+@in_floats(aten.erfc)
 def erfc(x: Tensor) -> Tensor:
     """Far out, 1 - erf(x) has no digits left."""
     return torch.where(x > (2.5 if x.dtype == torch.float64 else 1.75), far_erfc(x), 1 - x.erf())
 
 
 def far_erfc(x: Tensor) -> Tensor:
+    return (-x * x).exp() / (math.sqrt(math.pi) * erfc_fraction(x))
+
+
+def erfc_fraction(x: Tensor) -> Tensor:
     """Laplace's continued fraction."""
     fraction = x
     for n in range(40 if x.dtype == torch.float64 else 16, 0, -1):
         fraction = x + (n / 2) / fraction
-    return (-x * x).exp() / (math.sqrt(math.pi) * fraction)
+    return fraction
 
 
 @rule(aten.elu.default)

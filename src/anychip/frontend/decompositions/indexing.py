@@ -7,7 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anychip.frontend.decompositions.axes import NARROW, as_tensor, extreme, is_empty, is_static, positions, take, wide
+from anychip.frontend.decompositions.axes import (
+    NARROW,
+    along,
+    as_tensor,
+    extreme,
+    is_empty,
+    is_static,
+    positions,
+    take,
+    wide,
+)
 from anychip.frontend.decompositions.refusals import DEPENDS_ON_VALUES
 from anychip.frontend.decompositions.registry import Unsupported, at_export, aten, family, rule
 
@@ -142,6 +152,17 @@ def scatter_with(x: Tensor, axis: int, index: Tensor, source: Any, *, reduce: st
     return x.scatter_reduce(axis, index, source, "sum" if reduce == "add" else "prod")
 
 
+@at_export(aten.index_reduce.default)
+def index_reduce(x: Tensor, axis: int, index: Tensor, source: Tensor, reduce: str, **options: Any) -> Tensor:
+    index = along(index.reshape(-1), axis, source.ndim).expand(source.shape) if source.ndim else index.reshape(())
+    return x.scatter_reduce(axis, index.long(), source, reduce, **options)
+
+
+@at_export(aten.put.default)
+def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    return x.reshape(-1).index_put([index.reshape(-1)], source.reshape(-1), accumulate).reshape(x.shape)
+
+
 @rule(aten.scatter_reduce.two)
 def scatter_reduce(
     x: Tensor, axis: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
@@ -150,15 +171,15 @@ def scatter_reduce(
         return x
     places, values = _flat(x, axis, index, source)
     start, values = wide(x.reshape(-1)), wide(values)
-    counts = torch.zeros_like(start, dtype=torch.int32).index_put([places], as_tensor(1, torch.int32), True)
-    if not include_self:
+    if not include_self:  # a `where` could fold into a constant, whose buffer IREE 3.14 would share between writes
         neutral = {"prod": 1, "amax": extreme(start.dtype, -1), "amin": extreme(start.dtype, 1)}.get(reduce, 0)
-        start = torch.where(counts > 0, neutral, start)
+        start = start.index_put([places], as_tensor(neutral, start.dtype))
     if reduce in ("sum", "mean"):
         result = start.index_put([places], values, True)
     else:
         result = start.scatter_reduce(0, places, values, reduce)
     if reduce == "mean":
+        counts = torch.zeros_like(start, dtype=torch.int32).index_put([places], as_tensor(1, torch.int32), True)
         result = result if x.dtype in NARROW else result.to(x.dtype)
         mode = None if x.is_floating_point() else "floor"
         result = torch.div(result, (counts + int(include_self)).clamp(min=1), rounding_mode=mode)

@@ -22,7 +22,7 @@ _COMPARING = _named("eq ne lt le gt ge")
 _ON_BITS = _named("bitwise_and bitwise_or bitwise_xor bitwise_not")
 _TO_FLOAT = _named(
     "acos acosh asin asinh atan atan2 atanh cos cosh erf erfc exp exp2 expm1 log log10 log1p log2 reciprocal rsqrt"
-    " sigmoid sin sinh sqrt tan tanh copysign hypot"
+    " sigmoid sin sinh sqrt tan tanh copysign hypot lgamma digamma erfinv i0 special_erfcx special_i0e special_ndtri"
 ) | {aten.div.Tensor, aten.div.Scalar}
 _SAME_TYPE = _named(
     "add sub mul div fmod remainder pow neg abs sign relu maximum minimum fmax fmin clamp hardtanh"

@@ -109,6 +109,11 @@ def vector_norm(
     return norm.to(size.dtype)
 
 
+@rule(aten.dist.default)
+def distance(x: Tensor, y: Tensor, order: float = 2) -> Tensor:
+    return vector_norm(x - y, order)
+
+
 @rule(aten._cdist_forward.default)
 def distances(x: Tensor, y: Tensor, order: float, mode: int | None) -> Tensor:
     return vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), order, -1)
@@ -153,17 +158,29 @@ def running_product(x: Tensor, axis: int, *, dtype: torch.dtype | None = None) -
     return values
 
 
+@rule(aten.logcumsumexp.default)
+def running_log_sum(x: Tensor, axis: int) -> Tensor:
+    """torch-mlir 20261001 gives infinities. Each sum is held as its greatest exponent and a factor."""
+    peak, total = wide(x), torch.ones_like(wide(x))
+    for partner, exists in _doubling_steps(x, axis) if x.ndim else ():
+        other, its_total = take(peak, axis, partner), torch.where(exists, take(total, axis, partner), 0)
+        ratio = torch.where(peak == other, 0, -(peak - other).abs()).exp()
+        total = torch.where(peak >= other, total + its_total * ratio, total * ratio + its_total)
+        peak = torch.maximum(peak, other)
+    return peak + total.log()
+
+
 @family(aten.cummax.default, aten.cummin.default)
 def running_extremum(op: Any, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    """The last of equal values."""
+    """The last of equal values. A compile never finishes if the places take part in a dynamic scan."""
     if not x.ndim:
         return x, torch.zeros((), dtype=torch.int64)
-    places = positions(x, axis).expand(x.shape)
+    best, choose = wide(x), torch.maximum if "max" in op.name() else torch.minimum
     for partner, _ in _doubling_steps(x, axis):
-        other = take(x, axis, partner)
-        stays = (x >= other if "max" in op.name() else x <= other) | x.isnan()
-        x, places = torch.where(stays, x, other), torch.where(stays, places, take(places, axis, partner))
-    return x, places
+        best = choose(take(best, axis, partner), best)
+    reign, places = ((x == best) | x.isnan()).cumsum(axis) - 1, positions(x, axis, torch.int32).expand(x.shape)
+    starts = torch.full_like(places, x.shape[axis]).scatter_reduce(axis, reign, places, "amin")
+    return best, starts.gather(axis, reign)
 
 
 @rule(aten.addmm.default)

@@ -1,0 +1,51 @@
+"""Histograms, and lists of places whose length the caller has fixed."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anychip.frontend.decompositions.axes import as_tensor, is_empty, wide
+from anychip.frontend.decompositions.refusals import DEPENDS_ON_VALUES
+from anychip.frontend.decompositions.registry import Unsupported, aten, rule
+
+
+def _tally(places: Tensor, size: int) -> Tensor:
+    """How often each place occurs. Those outside `size` go to a spare one, which is dropped."""
+    places = torch.where((places >= 0) & (places < size), places, size)
+    return torch.zeros(size + 1, dtype=torch.int32).index_put([places], as_tensor(1, torch.int32), True)[:size]
+
+
+@rule(aten.histc.default)
+def histogram(x: Tensor, bins: int = 100, least: Any = 0, most: Any = 0) -> Tensor:
+    x = wide(x).reshape(-1) if x.is_floating_point() else x.reshape(-1).float()
+    if least == most:
+        least, most = x.amin(), x.amax()
+        margin = (least == most).to(x.dtype)
+        least, most = least - margin, most + margin
+    scaled, width = (x - least) * bins, as_tensor(most, x.dtype) - least
+    # A GPU's quotient may fall just short of a whole number, and so a token's expert into the bin before its own.
+    scaled = torch.where((width == width.floor()) & (scaled < 2**20), scaled.floor() + 0.5, scaled)
+    return _tally(torch.where((x >= least) & (x <= most), (scaled / width).clamp(max=bins - 1), -1).long(), bins)
+
+
+@rule(aten.repeat_interleave.Tensor)
+def repeated_places(counts: Tensor, *, output_size: int | None = None) -> Tensor:
+    """Counts that do not fit `output_size` give a place out of range, which the read that follows reports."""
+    if output_size is None:
+        raise Unsupported(f"{DEPENDS_ON_VALUES} Or pass output_size.")
+    fits = (counts.sum() == output_size) & (counts.amin() >= 0)
+    return torch.where(fits, _tally(counts.cumsum(0), output_size).cumsum(0), counts.shape[0])
+
+
+@rule(aten.nonzero_static.default)
+def nonzero(x: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
+    """The nth lies after every element that has no more than n up to itself."""
+    if is_empty(x):
+        return torch.full((size, x.ndim), fill_value)
+    places = _tally((x != 0).reshape(-1).cumsum(0), size).cumsum(0)
+    rest, coordinates = places, []
+    for extent in reversed(x.shape):
+        coordinates.append(rest % extent)
+        rest = rest // extent
+    return torch.where(places[:, None] < x.numel(), torch.stack(coordinates[::-1], 1), fill_value)
