@@ -68,7 +68,7 @@ def test_repeats_that_do_not_fit_are_an_error():
 
 def _systems(a, b):
     return (
-        [a[0].det(), a.inverse()],
+        [a[0].det(), a.inverse(), torch.bilinear(a, a[..., :2], b.expand(4, 3, 2).cumsum(0))],
         linalg.solve_triangular(a + 9, b.mT, upper=True, left=False),
     )
 

@@ -191,6 +191,14 @@ def addmm(bias: Tensor, x: Tensor, y: Tensor, *, beta: float = 1, alpha: float =
     return scaled + wide(bias) * beta if beta else scaled  # with a factor of zero, PyTorch ignores NaNs
 
 
+@rule(aten.bilinear.default)
+def bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """torch-mlir 20261001 has this for static sizes only."""
+    halfway = (y @ weight.flatten(0, 1).T).unflatten(-1, weight.shape[:2])
+    result: Tensor = (wide(halfway) * wide(x).unsqueeze(-2)).sum(-1)
+    return result if bias is None else result + bias
+
+
 @family(aten.mm.default, aten.bmm.default, aten.matmul.default)
 def matrix_product(op: Any, x: Tensor, y: Tensor) -> Any:
     return op(x.int(), y.int()).to(x.dtype) if x.dtype in (torch.uint8, torch.int8, torch.int16) else NotImplemented
