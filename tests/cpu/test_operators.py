@@ -26,6 +26,7 @@ aten = torch.ops.aten
             lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
             "torch.cond decides .*test_operators.*torch.where",
         ),
+        (torch.cov, "depends on a tensor's values"),
         (lambda x: (torch.ops.aten._print("x"), x)[1], "aten._print.*test_operators.*outside the model"),
     ],
 )
@@ -70,6 +71,24 @@ def test_sizes_computed_with_floats_are_pythons_or_refused():
 
 def test_a_number_is_read_from_a_tensor_that_a_rule_made():
     assert_agrees(Lambda(lambda x: x * x.flip(0).amax().item()), (randn(5),))
+
+
+def test_writes_into_tensors_that_fold_to_one_constant():
+    module = Lambda(lambda x, i, m: [torch.where(m[n], 0.0, torch.zeros(3)).index_add(0, i[n], x[n]) for n in (0, 1)])
+    assert_agrees(module, (randn(2, 4), torch.randint(3, (2, 4)), randn(2, 3) > 0))
+
+
+def test_sizes_that_an_op_ties_or_fixes():
+    def tied(x, index, rows, y):
+        return x.index_add(0, index, rows), torch.nn.functional.layer_norm(y, (2, 3))
+
+    def inputs(n):
+        return randn(5, n), torch.arange(n) % 5, randn(n, n), randn(n, 2, 3)
+
+    every = tuple(dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO) for x in inputs(4))
+    model = anychip.load(assert_agrees(Lambda(tied), inputs(4), None, (every,), [inputs(7)]))
+    with pytest.raises(anychip.InputError):
+        model(*inputs(4)[:2], *inputs(6)[2:])
 
 
 def test_integer_division_by_zero_is_an_error_and_not_a_crash():

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound
 
 from anychip.errors import AnychipError, CompileError
 from anychip.frontend import custom_ops, origins
@@ -20,6 +21,12 @@ from anychip.frontend.idioms import Idioms
 from anychip.progress import log
 
 _DROPPED = ("aten::_assert", "aten::sym_constrain_range", "aten::_functional_assert", "aten::_linalg_check_errors")
+_BY_VALUES = (
+    GuardOnDataDependentSymNode,
+    PendingUnbackedSymbolNotFound,
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+)
 _BOTH_SIDES = (
     "One compiled graph cannot follow that. Compute both sides and choose with torch.where, or make the decision"
     " outside the model."
@@ -78,7 +85,7 @@ def _explained(module: nn.Module) -> Iterator[None]:
             yield
     except AnychipError:
         raise
-    except GuardOnDataDependentSymNode as error:
+    except _BY_VALUES as error:
         raise CompileError(
             f"The model's control flow, or a shape, depends on a tensor's values {origins.of_error(error, module)}.\n"
             + _BOTH_SIDES

@@ -51,6 +51,7 @@ class Symbols:
         every: list[Any] = [size for tensor in inputs for size in tensor.shape]
         environment = next((size.node.shape_env for size in every if isinstance(size, torch.SymInt)), None)
         self._replacements = environment.replacements if environment else {}
+        self._replace = environment.replace if environment else sympy.sympify
         if environment is not None:
             deferred = [check for checks in environment.deferred_runtime_asserts.values() for check in checks]
             self._conditions += [environment.replace(guard.expr) for guard in [*environment.guards, *deferred]]
@@ -111,7 +112,15 @@ class Symbols:
     def finish(self) -> tuple[tuple[Symbol, ...], tuple[str, ...]]:
         """The symbols, and the conditions that their ranges do not already state."""
         ranges, conditions = dict(self._ranges), []
-        for condition in _unique(c.xreplace(self._renamed) for c in self._conditions if self.knows(c)):
+        tied = {symbol: other for symbol, other in self._replacements.items() if symbol in self._renamed}
+        wanted = list(self._conditions)
+        for symbol in tied:  # to another size, by one of our rules
+            old = self._ranges[(name := self._renamed[symbol]).name]
+            wanted += [symbol >= old.least, symbol <= (old.most or 2**62)]
+            if all(other in tied or its != name for other, its in self._renamed.items()):
+                ranges.pop(name.name, None)
+        wanted = [self._replace(condition) for condition in wanted] if tied else wanted
+        for condition in _unique(c.xreplace(self._renamed) for c in wanted if self.knows(c)):
             if condition is sympy.true or _narrow(ranges, condition):
                 continue
             if not sizes.is_expression(text := self.text(condition)):

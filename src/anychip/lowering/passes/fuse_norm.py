@@ -26,13 +26,14 @@ def fuse_norm(op: Op, b: Builder) -> Value | None:
     else:
         (x, axes, weight, epsilon), bias = op.args, None
         epsilon = float(np.finfo("f8" if x.dtype == "f64" else "f4").eps) if epsilon is None else epsilon
-    outer, width = x.shape[: -len(axes)], product(x.shape[-len(axes) :])
+    shape = op.result.shape  # which may be known better than that of `x`
+    outer, width = shape[: -len(axes)], product(shape[-len(axes) :])
     weight, bias = (None if value is None else tensors.view(b, value, width) for value in (weight, bias))
     rows = tensors.view(b, x, *outer, width)
     result = b.anychip(
         "norm", rows, weight, bias, result=rows.type, epsilon=float(epsilon), centered=op.name == "aten.layer_norm"
     )
-    return tensors.view(b, result, *x.shape)
+    return tensors.view(b, result, *shape)
 
 
 def _weighted(op: Op, b: Builder, weight: Value, normed: Value) -> Value | None:
