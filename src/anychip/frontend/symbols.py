@@ -112,7 +112,7 @@ class Symbols:
     def finish(self) -> tuple[tuple[Symbol, ...], tuple[str, ...]]:
         """The symbols, and the conditions that their ranges do not already state."""
         ranges, conditions = dict(self._ranges), []
-        tied = {symbol: other for symbol, other in self._replacements.items() if symbol in self._renamed}
+        tied = [symbol for symbol in self._replacements if symbol in self._renamed]
         wanted = list(self._conditions)
         for symbol in tied:  # to another size, by one of our rules
             old = self._ranges[(name := self._renamed[symbol]).name]

@@ -18,6 +18,7 @@ from anychip.tuning import calls, isolation, warming
 from anychip.tuning.race import Job
 
 __all__ = ["tune"]
+_BACKENDS = {"cpu", "cuda"}
 
 
 def tune(
@@ -35,9 +36,9 @@ def tune(
     """
     artifact = Artifact.open(source)
     devices.check_threads(threads)
-    if (backend := str(device).strip().lower().partition(":")[0]) in {*devices.BACKENDS} - {"cpu", "cuda"}:
+    if (backend := str(device).strip().lower().partition(":")[0]) in {*devices.BACKENDS} - _BACKENDS:
         raise DeviceError(f"Tuning works on a CPU and on CUDA, and not on {backend}.")
-    options = [option for option in devices.candidates(artifact, device) if option[0].backend in ("cpu", "cuda")]
+    options = [option for option in devices.candidates(artifact, device) if option[0].backend in _BACKENDS]
     if not options:
         raise DeviceError(
             f"Tuning works on a CPU and on CUDA, and {artifact} has no code for those that is usable here."

@@ -18,10 +18,7 @@ from anychip.tuning.operands import largest, operands
 
 _GAIN = 0.96  # of the usual time, on average: a smaller gain may be noise
 _NOISE = 1.02  # of the usual time, which a winner may take at a size that it was not tuned for
-_MOST_ELEMENTS = {
-    "cpu": 1 << 22,
-    "cuda": 1 << 26,
-}  # in a buffer at such a size, unless a tuned size has more
+_MOST_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 26}  # in a buffer at such a size, unless a tuned one has more
 _TURN = 0.05  # seconds
 _ROUNDS = 5
 

@@ -14,7 +14,7 @@ def _may_fold(x: Value) -> bool:
     """As `where(mask, 0, zeros)` does, and integers times zero."""
     while view := x.made_by("aten.view", "aten.expand", "aten.permute", "aten.unsqueeze"):
         x = view.operands[0]
-    return is_constant(x) or x.made_by(*ELEMENTWISE, "aten.where.self") is not None
+    return is_constant(x) or x.made_by(*ELEMENTWISE) is not None
 
 
 def _separate(op: Op, b: Builder) -> Value | None:
