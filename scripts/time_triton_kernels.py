@@ -27,7 +27,7 @@ CHIP = CHIPS[90]
 def product(rows: int, inputs: int, outputs: int, packing: Packing | None = None) -> cases.Case:
     """Its peer is cuBLAS in f16. Few rows get the kernel that a model with dynamic sizes has for them."""
     site = Linear("f16", {"rows": Size(rows if rows > FEW_ROWS else None)}, inputs, outputs, packing=packing)
-    site = gpu.bands(site, CHIP)[0]
+    site = next(each for each in gpu.bands(site, CHIP) if not each.band or each.band.holds(rows))
     buffers = {name: to_torch(array) for name, array in operands(site, {"rows": rows}).items()}
     x, weight = (torch.randn(count, inputs, dtype=torch.half) for count in (rows, outputs))
     return cases.Case(site, {"rows": rows}, buffers | {"out": buffers["result"]}, None, partial(torch.mm, x, weight.T))
@@ -45,7 +45,7 @@ BENCHMARKS = {
         f"{name} {rows}x{inputs}->{outputs}": partial(product, rows, inputs, outputs, packing)
         for name, packing in WEIGHTS.items()
         for inputs, outputs in ((8192, 28672), (28672, 8192))
-        for rows in (1, 16)
+        for rows in (1, 8, 16)
     },
 }
 

@@ -81,7 +81,7 @@ def _large() -> dict[str, Entry]:
         "llama": Entry(
             partial(_language, lambda: hf.LlamaForCausalLM(llama), [(1, 2048), *sizes[2:]], [0]), ("f16", "bf16"), True
         ),
-        "minilm": Entry(partial(_language, lambda: hf.BertModel(minilm), [(8, 128), *sizes[2:]], [0]), ("f32",), True),
+        "minilm": Entry(partial(_language, lambda: hf.BertModel(minilm), [(8, 128), *sizes[2:]], [0]), large=True),
     }
 
 

@@ -1,10 +1,11 @@
-"""Time BERT-base with and without its tuning, at the sizes that it was tuned for and at others.
+"""Time an encoder with and without its tuning, at the sizes that it was tuned for and at others.
 
-python scripts/matrix/tuned.py UNTUNED TUNED    # the first is from the suite "race"
+python scripts/matrix/tuned.py UNTUNED TUNED    # the first is bert-base or minilm, as build.py named it
 """
 
 import argparse
 from functools import partial
+from pathlib import Path
 
 import suites
 import timing
@@ -20,7 +21,8 @@ def main() -> None:
     parser.add_argument("files", nargs=2)
     parser.add_argument("--device", default="cuda")
     options = parser.parse_args()
-    weights = suites.make(suites.entries("race")["bert-base"]).module.state_dict()
+    suite, name, *_ = Path(options.files[0]).name.split(".")
+    weights = suites.make(suites.entries(suite)[name]).module.state_dict()
     models = [anychip.load(file, options.device, weights, check=False) for file in options.files]
     for size in SIZES:
         ids = torch.randint(30000, size, device=options.device)

@@ -163,6 +163,13 @@ def test_an_entry_without_a_band_serves_every_band():
     assert [table.choice(site, target) for site in (few, many)] == ["own", "any"]
 
 
+def test_an_entry_for_sixteen_rows_of_int4_serves_the_bands_within_it():
+    target, whole = TARGETS["cuda:sm_90"], replace(LINEAR, dtype="f16", packing=Packing("int4", 32, "bf16"))
+    table = Table([entry_for(replace(whole, band=sites.Band(0, 16)), target, "few")])
+    chosen = {site.band.most: table.choice(site, target) for site in kernels.bands(whole, target)}
+    assert {most: config for most, config in chosen.items() if config} == {8: "few", 16: "few"}
+
+
 def test_the_same_inputs_give_the_same_file(artifact, tmp_path):
     artifact.save(tmp_path / "first")
     compiled().save(tmp_path / "second")

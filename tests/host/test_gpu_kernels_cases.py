@@ -435,6 +435,8 @@ CASES: dict[str, Callable[[str], Case]] = {
         for name in ("int4", "int8", "fp8")
     },
     "int4, gated": lambda t: packed(t, 70, 512, 72, Packing("int4", 128, "f16"), gated=True),
+    "int4, few rows, gated": lambda t: packed(t, 7, 544, 72, PACKINGS["int4"], dynamic=False, gated=True),
+    "int4, 13 rows": lambda t: packed(t, 13, 544, 72, PACKINGS["int4"], dynamic=False),
     "int8 products, gated": lambda t: packed(t, 150, 272, 136, Packing("int8", rounds=True), gated=True),
     "fp8 products, aligned": lambda t: packed(t, 150, 272, 264, Packing("fp8", rounds=True)),
     "int4": lambda t: packed(t, 37, 200, 70, Packing("int4", 32, "bf16", zeros=True)),

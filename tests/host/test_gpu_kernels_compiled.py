@@ -84,7 +84,8 @@ def test_a_split_product_runs_in_clusters():
 @pytest.mark.parametrize("chip", [AMPERE, HOPPER], ids=["sm_80", "sm_90"])
 @pytest.mark.parametrize("outputs", [2, 768, 128256])
 def test_exactly_one_band_serves_each_size(chip, outputs):
-    for site in (dataclasses.replace(MATMUL, outputs=outputs), ATTENTION):
+    layers = [dataclasses.replace(MATMUL, outputs=outputs, packing=packing) for packing in (None, PACKINGS["int4"])]
+    for site in (*layers, ATTENTION):
         bands = gpu.bands(site, chip)
         edges = [1, 2**30, *(band.band.above + step for band in bands[1:] for step in (0, 1))]
         for size in edges:

@@ -57,7 +57,10 @@ class Table:
 
     def choice(self, site: sites.Site, target: Target) -> str | None:
         """An entry without a band serves every band of its site."""
-        forms = [site, replace(site, band=None)] if isinstance(site, sites.Banded) else [site]
+        forms = [site]
+        if isinstance(site, sites.Banded) and site.band:
+            cut = site.band.most is not None and site.band.most <= 16  # an entry for 16 rows serves both of their bands
+            forms += [replace(site, band=band) for band in [sites.Band(0, 16)] * cut + [None]]
         found = (self._entries.get(entry_for(form, target).key) for form in forms if self._entries)
         return next((entry.config for entry in found if entry), None)
 

@@ -27,7 +27,7 @@ def plans(site: Linear, chip: TritonChip) -> list[Plan] | Declined:
 def bands(site: Linear, chip: TritonChip) -> list[Band]:
     product = _product(site, chip)
     rows = site.sizes["rows"]
-    return [] if rows.value else tilings.bands(product.sums, product.kind, chip, rows.multiple)
+    return [] if rows.value else tilings.bands(product.sums, product.kind, chip, rows.multiple, product.nibbles)
 
 
 def kind(site: Linear | Convolution, chip: TritonChip) -> str:
@@ -137,7 +137,7 @@ def _unpacking(site: Linear, product: Product, tiling: Tiling, chip: TritonChip)
         config=f"{packing.element} weights, {tiling}",
         buffers={"x": site.dtype, **parts, **epilogue_buffers(site, tiling.split)},
         sizes={"rows": site.sizes["rows"]},
-        keeps_card=product.nibbles and tiling.m == tilings.FEW_ROWS,
+        keeps_card=product.nibbles and tiling.m <= tilings.FEW_ROWS,
         **_shared(
             site,
             product,

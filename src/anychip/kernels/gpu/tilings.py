@@ -11,6 +11,7 @@ from anychip.sizes import ceil_div
 from anychip.targets.target import TritonChip
 
 FEW_ROWS = 16
+FEWEST_ROWS = 8  # the narrow side of a tensor core's product
 _BYTES = {"int8": 1, "fp8": 1, "16 bits": 2, "unpacked": 2, "tf32": 4, "f32": 4}
 _SMALL, _MIDDLING = 1 << 19, 5 << 19  # sums in a product's result
 
@@ -94,6 +95,7 @@ _UNPACKING_ON_HOPPER = (
     Tiling(16, 64, 256, 2, 3),  # too few warps for wgmma. With mma.sync, int4 takes a fifth fewer instructions.
     Tiling(16, 32, 256, 2, 3),
     Tiling(16, 64, 512, 4, 3, tma=True),
+    Tiling(8, 32, 256, 2, 3),
 )
 # Microseconds for 64 inputs of int4 on an H100, by m, n, k and stages: with a processor to itself, and sharing one.
 _UNPACKING_PACES = {
@@ -107,11 +109,11 @@ _UNPACKING_PACES = {
 SMALLEST = Tiling(32, 32, 32, 4, 2)  # always fits
 
 
-def bands(sums: int, kind: str, chip: TritonChip, least: int = 1) -> list[Band]:
+def bands(sums: int, kind: str, chip: TritonChip, least: int = 1, nibbles: bool = False) -> list[Band]:
     """Of the rows, of which there are at least `least`."""
     fine = is_hopper(chip) and kind != "f32"
     ends = [max(size // sums // 64 * 64, FEW_ROWS) for size in ((_SMALL, _MIDDLING) if fine else (_SMALL,))]
-    ends += [FEW_ROWS] * (fine or kind == "unpacked")
+    ends += [FEW_ROWS] * (fine or kind == "unpacked") + [FEWEST_ROWS] * (fine and nibbles)
     return [Band(above or 0, most) for above, most in pairwise([0, *sorted({n for n in ends if n >= least}), None])]
 
 
@@ -156,14 +158,14 @@ def _suits(tiling: Tiling, product: Product) -> bool:
         return False
     if product.kind == "unpacked" and not product.nibbles and (tiling.warps < 4 or tiling.k > 256):
         return False
-    if tiling.m == FEW_ROWS:
-        return product.rows <= 2 * FEW_ROWS
+    if tiling.m <= FEW_ROWS:
+        return product.rows <= (2 * FEW_ROWS if tiling.m == FEW_ROWS else FEWEST_ROWS)
     fits = tiling.m < 2 * max(product.rows, 64) and tiling.n < 2 * max(product.sums, 64)
     return fits and not (tiling.resident and product.gathered)
 
 
 def _worth_splitting(tiling: Tiling, product: Product) -> bool:
-    most = (8 if tiling.m == FEW_ROWS else 2) * PROCESSORS
+    most = (8 if tiling.m <= FEW_ROWS else 2) * PROCESSORS
     deep = product.inputs >= 2 * tiling.k * tiling.split
     return deep and not tiling.resident and tiling.n <= 128 and product.programs(tiling, product.rows) <= most
 
@@ -198,8 +200,10 @@ def _for_streaming(tiling: Tiling, product: Product) -> tuple[int, ...]:
 
     Two programs on a processor hide each other's waits, so the least split that gives about that many is best. Where
     there are no more than two, long steps through TMA wait less, if there are enough to repay its descriptors.
+    The narrowest tiles are left whole only if that gives four.
     """
     programs = product.programs(tiling, product.rows)
     long_steps = product.nibbles and programs <= 2 * PROCESSORS and product.inputs >= 8192 * tiling.split
-    missing = max(3 * PROCESSORS // 2 - programs, 0)
+    enough = 4 * PROCESSORS if (tiling.m, tiling.split) == (FEWEST_ROWS, 1) else 3 * PROCESSORS // 2
+    missing = max(enough - programs, 0)
     return tiling.m, missing, not (long_steps and tiling.k > 256), tiling.split, -tiling.n, tiling.tma, tiling.warps
