@@ -239,6 +239,12 @@ def gathers_and_views(x, i):
     return picked, strided, parts, torch.einsum("...id,...jd->...ji", x, x[:1]), torch.einsum("abc,dbe->eadc", x, x)
 
 
+@case(inputs=lambda: (randn(2, 3), tensor(1), torch.rand(2, 3), tensor(2)))
+def gathers_of_one_element(x, i, weights, j):
+    losses = F.nll_loss(x[0], i, weights[0], reduction="none"), F.nll_loss(x[1], j, weights[1])
+    return *losses, x.gather(0, i.view(1, 1)), x.gather(-1, j.view(1, 1)), x[1].gather(0, j)
+
+
 @case(inputs=lambda: (distinct(2, 50257), randint(-99, 99, (1, 150001)).float()))
 def whole_vocabulary(x, ties):
     ordered = ties.sort(descending=True, stable=True)

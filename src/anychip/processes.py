@@ -42,12 +42,14 @@ def python(code: str, *arguments: str | Path) -> list[str]:
     return tied([sys.executable, "-P", "-c", f"import sys; sys.path[:] = {paths!a}\n{code}", *arguments])
 
 
-def run(command: Command, stdin: bytes = b"", folder: Path | None = None) -> subprocess.CompletedProcess[bytes]:
+def run(
+    command: Command, stdin: bytes = b"", folder: Path | None = None, seconds: float | None = None
+) -> subprocess.CompletedProcess[bytes]:
     children, pipe = _thread.children or _Children(), subprocess.PIPE
     with subprocess.Popen(tied(command), stdin=pipe, stdout=pipe, stderr=pipe, cwd=folder) as process:
         children.running.add(process)
         try:
-            printed = (b"", b"") if children.stopped else process.communicate(stdin)
+            printed = (b"", b"") if children.stopped else process.communicate(stdin, seconds)
         finally:
             children.running.discard(process)
             process.kill()

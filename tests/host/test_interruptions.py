@@ -59,6 +59,14 @@ def test_a_crash_of_the_compiler_is_an_error(tmp_path, monkeypatch):
         anychip.compile(FORMAT_1, targets="vulkan")
 
 
+def test_a_compiler_that_never_ends_is_stopped(tmp_path, monkeypatch):
+    tool = stand_in(tmp_path, "exec sleep 600")
+    monkeypatch.setattr(compiler, "find_tool", lambda name: tool)
+    monkeypatch.setattr(compiler, "_PATIENCE", (0.1, 0))
+    with pytest.raises(anychip.CompileError, match="iree-compile had not ended"):
+        anychip.compile(FORMAT_1, targets="vulkan")
+
+
 def test_a_kill_during_a_save(tmp_path):
     program = "import os, sys, anychip; os.fsync = lambda _: os.kill(os.getpid(), 9);"
     program += "anychip.Artifact.open(sys.argv[1]).save(sys.argv[2])"

@@ -1,6 +1,7 @@
 """Run iree-compile in a process of its own, and put its failures into a few lines."""
 
 import re
+import subprocess
 from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
@@ -31,6 +32,7 @@ _FLAGS = (
     "--mlir-print-op-on-diagnostic=false",
     "--mlir-print-debuginfo",  # so that a failure in a later run still names its op
 )
+_PATIENCE = 900, 1e-3  # seconds for a run, and more for each character of its input
 
 
 def generate(lowered: Lowered, dump: Path | None = None) -> tuple[bytes, bool]:
@@ -43,7 +45,7 @@ def generate(lowered: Lowered, dump: Path | None = None) -> tuple[bytes, bool]:
             return generate(
                 replace(lowered, target=replace(lowered.target, loops=replace(loops, softmaxes=True))), dump
             )
-        if not lowered.workspace:
+        if not lowered.workspace or isinstance(error.__cause__, subprocess.TimeoutExpired):
             raise
     # IREE 3.14 cannot place every program in a workspace. Each call then allocates its own, and a step is not replayed.
     scheduled = 0 if lowered.donated else lowered.scheduled_results
@@ -112,7 +114,13 @@ def _between_halves(source: str, lowered: Lowered) -> str:
 def _run(lowered: Lowered, source: str, *flags: str) -> bytes:
     command = [find_tool("iree-compile"), "-", *_FLAGS, *lowered.target.flags, *lowered.flags, *flags]
     command += ["--iree-torch-externalize-transients"] if lowered.workspace else []
-    process = processes.run(command, source.encode())
+    try:
+        process = processes.run(command, source.encode(), seconds=_PATIENCE[0] + _PATIENCE[1] * len(source))
+    except subprocess.TimeoutExpired as error:
+        raise CompileError(
+            f"Cannot compile for {lowered.target.name}: iree-compile had not ended after {error.timeout:.0f} s.\n"
+            "Leave that target out, or compile the model in parts."
+        ) from error
     if process.returncode:
         report = process.stderr.decode(errors="replace")
         log.debug("%s", report[:20_000])

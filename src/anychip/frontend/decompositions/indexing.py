@@ -96,6 +96,9 @@ def index_select(x: Tensor, axis: int, index: Tensor) -> Tensor:
 
 @rule(aten.gather.default)
 def gather(x: Tensor, axis: int, index: Tensor, *, sparse_grad: bool = False) -> Any:
+    if x.ndim and is_static(count := index.numel()) and count == 1:  # IREE 3.14 can fuse its checks without end
+        line = x[tuple(slice(None) if each == axis % x.ndim else 0 for each in range(x.ndim))]
+        return line.index_select(0, index.reshape(1)).reshape(index.shape)
     if x.ndim and index.ndim and not sparse_grad:
         return NotImplemented
     return torch.atleast_1d(x).gather(axis, torch.atleast_1d(index)).reshape(index.shape)
