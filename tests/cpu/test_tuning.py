@@ -75,12 +75,35 @@ def test_a_winner_must_not_lose_at_nearby_sizes(monkeypatch, nearby, chosen):
     assert race.race(replace(JOB, nearby=[{"rows": 10**9}, {"rows": 75}]), bind, (), len).config == chosen
 
 
-def test_nearby_sizes_stay_within_the_band_and_the_range():
-    rows = ({0: torch.export.Dim("rows", max=1000)},)
-    built = anychip.compile(LAYER, torch.ones(5, 600), None, rows, "cuda:sm_90", "f16")
-    ((site, asked, nearby),) = calls.of_sites(built, built.module("cuda:sm_90"), [{"rows": 400}])
-    assert (site.band.above, asked) == (16, [{"rows": 400}])
-    assert sorted(call["rows"] for call in nearby) == [25, 50, 100, 200, 800, 1000]
+def test_a_band_is_tuned_only_around_the_sizes_that_were_asked_for():
+    rows, target = ({0: torch.export.Dim("rows", max=500)},), TARGETS["cuda:sm_90"]
+    built = anychip.compile(LAYER, torch.ones(5, 600), None, rows, target.name, "f16")
+    (found,) = calls.of_sites(built, built.module(target.name), [{"rows": 200}, {"rows": 400}])
+    assert (found.site.band.above, found.reach) == (16, [130, 540])
+    assert sorted(call["rows"] for call in found.nearby) == [133, 267, 500]
+
+    usual, other = list(kernels.candidates(found.site, target))[:2]
+    table = Table([replace(entry_for(found.site, target, other), reach=found.reach)])
+    before, after = (each.module(target.name) for each in (built, anychip.compile(built, tuning=table)))
+    assert f"; up to 129: {usual}; up to 540: {other}" in after.sites[0].detail
+    assert after.sites[0].detail.replace(f"; up to 129: {usual}; up to 540: {other}", "") == before.sites[0].detail
+    assert after.kernel_sites == before.kernel_sites  # so that the tuned file can be tuned again
+
+
+@pytest.mark.parametrize("reach", [[1, 5], [1, 99], [20, 30], [17, 40], [30, 99], [50, 99], [17, 17]])
+def test_each_size_of_a_band_is_served_once(reach):
+    site, target = replace(LINEAR, band=sites.Band(16, 40)), TARGETS["cuda:sm_90"]
+    parts = Table([replace(entry_for(site, target, "tuned"), reach=reach)]).choices(site, target)
+    for rows in range(1, 60):
+        expected = ["tuned" if reach[0] <= rows <= reach[1] else None] * (16 < rows <= 40)
+        assert [config for part, config in parts if sites.serves(part, {"rows": rows})] == expected
+
+
+@pytest.mark.parametrize("reach", [[0, 5], [5, 4], [1], 7, [1.5, 3], "ab", [1, 2**40]])
+def test_a_reach_must_be_a_range(tmp_path, reach):
+    Table([replace(entry_for(LINEAR, TARGETS[CPU]), reach=reach)]).save(path := tmp_path / "tuning.json")
+    with pytest.raises(anychip.CompileError, match="is not a tuning file"):
+        Table.read(path)
 
 
 def test_sizes_are_given_as_people_have_them(artifact):
@@ -160,13 +183,13 @@ def test_an_entry_without_a_band_serves_every_band():
     target = TARGETS["cuda:sm_90"]
     few, many = kernels.bands(LINEAR, target)
     table = Table([entry_for(LINEAR, target, "any"), entry_for(few, target, "own")])
-    assert [table.choice(site, target) for site in (few, many)] == ["own", "any"]
+    assert [table.choices(site, target) for site in (few, many)] == [[(few, "own")], [(many, "any")]]
 
 
 def test_an_entry_for_sixteen_rows_of_int4_serves_the_bands_within_it():
     target, whole = TARGETS["cuda:sm_90"], replace(LINEAR, dtype="f16", packing=Packing("int4", 32, "bf16"))
     table = Table([entry_for(replace(whole, band=sites.Band(0, 16)), target, "few")])
-    chosen = {site.band.most: table.choice(site, target) for site in kernels.bands(whole, target)}
+    chosen = {site.band.most: table.choices(site, target)[0][1] for site in kernels.bands(whole, target)}
     assert {most: config for most, config in chosen.items() if config} == {8: "few", 16: "few"}
 
 

@@ -35,6 +35,11 @@ class Band:
         """1 or 0. Like a formula, it takes a symbol too."""
         return (work > self.above) * (1 if self.most is None else 1 - (work > self.most))
 
+    def shared_with(self, other: "Band") -> "Band | None":
+        above = max(self.above, other.above)
+        most = min((band.most for band in (self, other) if band.most is not None), default=None)
+        return Band(above, most) if most is None or above < most else None
+
 
 @dataclass(frozen=True)
 class Linear:

@@ -25,6 +25,7 @@ class Entry:
     site: dict[str, Any]  # the op, its dtype and its shape
     config: str  # or `USUAL`
     measured: dict[str, Any] = field(default_factory=dict)  # for people: where, at what sizes, and how long
+    reach: list[int] | None = None  # the least and the most work that it is for, if not the site's whole band
 
     @property
     def key(self) -> str:
@@ -55,14 +56,23 @@ class Table:
     def entries(self) -> list[Entry]:
         return list(self._entries.values())
 
-    def choice(self, site: sites.Site, target: Target) -> str | None:
+    def choices(self, site: sites.Site, target: Target) -> list[tuple[sites.Site, str | None]]:
+        """The site and its configuration, or the parts of its band where an entry reaches only some of that."""
+        entry = self._entry(site, target)
+        if not (entry and entry.reach and isinstance(site, sites.Banded) and site.band):
+            return [(site, entry.config if entry else None)]
+        least, most = entry.reach
+        cuts = (sites.Band(0, least - 1), None), (sites.Band(least - 1, most), entry.config), (sites.Band(most), None)
+        return [(replace(site, band=band), config) for cut, config in cuts if (band := site.band.shared_with(cut))]
+
+    def _entry(self, site: sites.Site, target: Target) -> Entry | None:
         """An entry without a band serves every band of its site."""
         forms = [site]
         if isinstance(site, sites.Banded) and site.band:
             cut = site.band.most is not None and site.band.most <= 16  # an entry for 16 rows serves both of their bands
             forms += [replace(site, band=band) for band in [sites.Band(0, 16)] * cut + [None]]
         found = (self._entries.get(entry_for(form, target).key) for form in forms if self._entries)
-        return next((entry.config for entry in found if entry), None)
+        return next(filter(None, found), None)
 
     @staticmethod
     def read(path: str | os.PathLike[str]) -> "Table":
@@ -73,7 +83,10 @@ class Table:
             kinds = {"chip": str, "source": str, "site": dict, "config": str}
             if not all(isinstance(entry[name], kind) for entry in found["entries"] for name, kind in kinds.items()):
                 raise TypeError("an entry has a field of the wrong type")
-            known = (*kinds, "measured")
+            for least, most in (entry["reach"] for entry in found["entries"] if entry.get("reach") is not None):
+                if not (type(least) is type(most) is int and 0 < least <= most < 2**31):
+                    raise ValueError("an entry's reach is not a range of sizes")
+            known = (*kinds, "measured", "reach")
             return Table(Entry(**{name: entry[name] for name in known if name in entry}) for entry in found["entries"])
         except OSError as error:
             raise CompileError(f"Cannot read {path}: {error.strerror}.") from error

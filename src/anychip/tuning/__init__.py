@@ -55,7 +55,8 @@ def tune(
             log.info("%d/%d %s: %s", done + 1, len(work), type(site).__name__.lower(), result)
             times = {"us": result.us, "usual_us": result.usual_us, "tried": result.tried}
             measured = {"on": chosen.description, "sizes": asked, **times}
-            entries.append(replace(entry_for(site, target, result.config or USUAL), measured=measured))
+            reach = work[done].reach if result.config else None
+            entries.append(replace(entry_for(site, target, result.config or USUAL), measured=measured, reach=reach))
     return Table(entries)
 
 

@@ -1,6 +1,7 @@
 """The sizes at which each site is timed."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -13,13 +14,28 @@ from anychip.errors import InputError
 from anychip.kernels import sites
 from anychip.program import Symbol
 
-_FACTORS = (1 / 2, 2, 1 / 4, 4, 1 / 8, 8, 1 / 16, 1 / 64)
+_FACTORS = (2 / 3, 4 / 3, 1 / 2, 2, 1 / 4, 4, 1 / 8, 8, 1 / 16, 1 / 64)
+_REACH = 0.65, 1.35  # times the least and the most work that is asked for
 
 
 class Calls(NamedTuple):
     site: sites.Site
     asked: list[dict[str, int]]
     nearby: list[dict[str, int]]  # other sizes that the same configuration would serve
+
+    @property
+    def reach(self) -> list[int] | None:
+        """A band keeps its usual kernel further off, since small differences in a race can turn around in a model."""
+        if not (isinstance(self.site, sites.Banded) and self.site.band):
+            return None
+        work = [sites.work(self.site, call) for call in self.asked]
+        return [max(int(_REACH[0] * min(work)), 1), min(math.ceil(_REACH[1] * max(work)), 2**31 - 1)]
+
+    def within_reach(self) -> "Calls":
+        site, reach = self.site, self.reach
+        if not (reach and isinstance(site, sites.Banded)):
+            return self
+        return self._replace(nearby=[call for call in self.nearby if reach[0] <= sites.work(site, call) <= reach[1]])
 
 
 def of_sites(artifact: Artifact, module: Module, at: Sequence[Mapping[str, int]]) -> list[Calls]:
@@ -35,7 +51,7 @@ def of_sites(artifact: Artifact, module: Module, at: Sequence[Mapping[str, int]]
                     call = {name: sizes.evaluate(formula, point) for name, formula in formulas.items()}
                     calls += [call] if call not in calls and sites.serves(site, call) else []
             nearby[:] = [call for call in nearby if call not in asked]
-    return [each for each in found.values() if each.asked]
+    return [each.within_reach() for each in found.values() if each.asked]
 
 
 def _around(points: Sequence[Mapping[str, int]], symbols: Sequence[Symbol]) -> list[Mapping[str, int]]:

@@ -22,6 +22,7 @@ from anychip.targets import Target
 from anychip.weights.layouts import Layout
 
 _REQUESTS = REQUESTS | STEP_REQUESTS
+_PRODUCTS = sites.Banded | sites.Batched
 _Buffers = dict[str, Value | Scratch]
 _Kernels = list[tuple[sites.Site, Launch]]  # for each band of a site
 
@@ -67,7 +68,7 @@ class Selection:
             b.replace(add, native.as_tensor(b, scratch, add.result.type))
         self.choices.append(_choice(kind, op.origin.module, answer))
         formulas = {name: str(dim) for name, dim in request.sizes.items()}
-        for site, _ in answer:
+        for site in self._bands(request.site):
             self._taken[json.dumps([sites.encode(site), formulas], separators=(",", ":"))] = None
         return request.finish(result)
 
@@ -97,20 +98,18 @@ class Selection:
         return native.launch(b, chosen, {**buffers, **made}, request.sizes, request.result, request.into)
 
     def _offer(self, whole: sites.Site) -> _Kernels | Declined:
-        if (
-            self.tf32
-            and self.target.triton
-            and whole.dtype == "f32"
-            and isinstance(whole, sites.Banded | sites.Batched)
-        ):
-            whole = replace(whole, tf32=True)
         chosen = []
-        for site in kernels.bands(whole, self.target):
-            answer = kernels.offer(site, self.target, self.tuning.choice(site, self.target))
-            if isinstance(answer, Declined):
-                return answer
-            chosen.append((site, answer))
+        for site in self._bands(whole):
+            for part, choice in self.tuning.choices(site, self.target):
+                if isinstance(answer := kernels.offer(site, self.target, choice), Declined):
+                    return answer
+                chosen.append((part, answer))
         return chosen
+
+    def _bands(self, whole: sites.Site) -> list[sites.Site]:
+        if self.tf32 and self.target.triton and whole.dtype == "f32" and isinstance(whole, _PRODUCTS):
+            whole = replace(whole, tf32=True)
+        return kernels.bands(whole, self.target)
 
     def _without_gate(self, op: Op, b: Builder) -> Value:
         x, weight, bias, _ = op.args
