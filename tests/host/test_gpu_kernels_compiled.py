@@ -75,6 +75,12 @@ def test_few_rows_of_int4_let_the_next_kernel_in_after_their_loop():
     ]  # fmt: skip
 
 
+def test_a_tiling_by_warp_has_no_wgmma_and_leaves_it_to_others():
+    ways = gpu.candidates(Linear("bf16", {"rows": Size(16)}, 512, 64, packing=PACKINGS["int4"]), HOPPER)
+    name = "int4 weights, 16x64x256, 4 warps, 3 stages"
+    assert ["wgmma" in ways[config]().code.text for config in (f"{name}, by warp", name)] == [False, True]
+
+
 def test_a_split_product_runs_in_clusters():
     launch = gpu.offer(Linear("f16", {"rows": Size(64)}, 8192, 256), HOPPER)
     split = int(re.search(r"split (\d)", launch.config)[1])

@@ -2,7 +2,10 @@
 
 import functools
 import hashlib
+import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,7 +58,7 @@ def compile_plan(plan: Plan, chip: TritonChip) -> Launch | None:
         **{name: size.value for name, size in plan.sizes.items() if name not in passed},
         **plan.constants,
     }
-    options = plan.warps, plan.stages, plan.cluster, plan.registers, plan.keeps_card
+    options = plan.warps, plan.stages, plan.cluster, plan.registers, plan.keeps_card, plan.by_warp
     compiled = _compile(plan.function or plan.kernel, tuple(parameters), tuple(constants.items()), *options, chip)
     if compiled is None:
         return None
@@ -76,6 +79,18 @@ def compile_plan(plan: Plan, chip: TritonChip) -> Launch | None:
     )
 
 
+@contextmanager
+def _without_wgmma() -> Iterator[None]:
+    """Triton takes this setting from the environment alone."""
+    name = "DISABLE_MMA_V3"
+    before, os.environ[name] = os.environ.get(name), "1"
+    try:
+        yield
+    finally:
+        del os.environ[name]
+        os.environ.update({name: before} if before else {})
+
+
 @functools.cache
 def _compile(
     kernel: Any,
@@ -86,6 +101,7 @@ def _compile(
     cluster: int,
     registers: int | None,
     keeps_card: bool,
+    by_warp: bool,
     chip: TritonChip,
 ) -> _Compiled | None:
     import triton
@@ -104,7 +120,7 @@ def _compile(
     options |= {"ptx_version": ptx.version(chip), "ptx_options": "-O0"} if chip.backend == "cuda" else {}
     options |= {"maxnreg": registers} if registers else {}
     language = GluonASTSource if function.is_gluon() else ASTSource
-    with _KNOBS, triton.knobs.compilation.scope():
+    with _KNOBS, triton.knobs.compilation.scope(), _without_wgmma() if by_warp else nullcontext():
         triton.knobs.compilation.disable_line_info = True  # line info holds the source's path
         result = triton.compile(language(function, signature, dict(constants), hints), target, options)
     metadata = result.metadata

@@ -130,13 +130,15 @@ def _unpacking(site: Linear, product: Product, tiling: Tiling, chip: TritonChip)
     together = 0
     paired_types = ("f16", "bf16") if is_hopper(chip) else ("f16",) * (chip.backend == "cuda")
     if packing.element == "int4" and site.dtype in paired_types and packing.scales in ("bf16", site.dtype):  # unrounded
-        together = 2 if is_hopper(chip) and tiling.warps >= 4 else 8  # for wgmma a thread's bytes lie apart
+        wgmma = is_hopper(chip) and tiling.warps >= 4 and not tiling.by_warp
+        together = 2 if wgmma else 8  # for wgmma a thread's bytes lie apart
     parts = {"weight": "i8", "scales": packing.scales, "zeros": "i8" if packing.zeros else None}
     return Plan(
         kernel="packed_matmul",
         config=f"{packing.element} weights, {tiling}",
         buffers={"x": site.dtype, **parts, **epilogue_buffers(site, tiling.split)},
         sizes={"rows": site.sizes["rows"]},
+        by_warp=tiling.by_warp,
         keeps_card=product.nibbles and tiling.m <= tilings.FEW_ROWS,
         **_shared(
             site,

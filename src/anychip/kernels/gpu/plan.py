@@ -30,6 +30,7 @@ class Plan:
     cluster: int = 1  # programs that run at the same time, and may wait for each other
     registers: int | None = None  # the most for a thread, so that more programs fit on a processor
     keeps_card: bool = False  # the next kernel is not launched until this one's main loop ends
+    by_warp: bool = False  # without wgmma
     layouts: Mapping[str, Layout] = field(default_factory=dict)
     function: Any = None  # a user's, in place of the one in `sources`
 

@@ -28,13 +28,14 @@ class Tiling:
     tma: bool = False  # it loads through TMA, with a program to a tile
     registers: int | None = None
     groups: int = 0  # of warps that share a tile in `hopper_matmul`, or 0 for another kernel
+    by_warp: bool = False  # each warp multiplies for itself, with mma.sync, though there are enough for wgmma
 
     def __str__(self) -> str:
         if self.groups:
             return f"{self.m}x{self.n}, specialised warps{' in turn' * (self.groups == 1)}, {self.stages} stages"
         words = f"{self.m}x{self.n}x{self.k}, {self.warps} warps, {self.stages} stages"
         words += f", split {self.split}" * (self.split > 1)
-        words += f", {self.registers} registers" * bool(self.registers)
+        words += f", {self.registers} registers" * bool(self.registers) + ", by warp" * self.by_warp
         return words + ", TMA" * bool(self.resident or self.tma) + f" x{self.resident}" * (self.resident > 1)
 
 
@@ -95,6 +96,7 @@ _UNPACKING_ON_HOPPER = (
     Tiling(16, 64, 256, 2, 3),  # too few warps for wgmma. With mma.sync, int4 takes a fifth fewer instructions.
     Tiling(16, 32, 256, 2, 3),
     Tiling(16, 64, 512, 4, 3, tma=True),
+    Tiling(16, 64, 256, 4, 3, by_warp=True),
     Tiling(8, 32, 256, 2, 3),
 )
 # Microseconds for 64 inputs of int4 on an H100, by m, n, k and stages: with a processor to itself, and sharing one.
@@ -156,7 +158,7 @@ def _suits(tiling: Tiling, product: Product) -> bool:
         return False
     if product.kind == "fp8" and (tiling.n > 128 or tiling.resident == 1):  # it pauses to add, so two must take turns
         return False
-    if product.kind == "unpacked" and not product.nibbles and (tiling.warps < 4 or tiling.k > 256):
+    if product.kind == "unpacked" and not product.nibbles and (tiling.warps < 4 or tiling.k > 256 or tiling.by_warp):
         return False
     if tiling.m <= FEW_ROWS:
         return product.rows <= (2 * FEW_ROWS if tiling.m == FEW_ROWS else FEWEST_ROWS)
@@ -195,7 +197,7 @@ def _unpacking_microseconds(tiling: Tiling, product: Product) -> float:
     return start + product.inputs / (64 * tiling.split) * max(alone, turns * sharing)
 
 
-def _for_streaming(tiling: Tiling, product: Product) -> tuple[int, ...]:
+def _for_streaming(tiling: Tiling, product: Product) -> tuple[float, ...]:
     """A rank for few rows of quantized weights, which take as long as reading and unpacking them.
 
     Two programs on a processor hide each other's waits, so the least split that gives about that many is best. Where
@@ -206,4 +208,17 @@ def _for_streaming(tiling: Tiling, product: Product) -> tuple[int, ...]:
     long_steps = product.nibbles and programs <= 2 * PROCESSORS and product.inputs >= 8192 * tiling.split
     enough = 4 * PROCESSORS if (tiling.m, tiling.split) == (FEWEST_ROWS, 1) else 3 * PROCESSORS // 2
     missing = max(enough - programs, 0)
-    return tiling.m, missing, not (long_steps and tiling.k > 256), tiling.split, -tiling.n, tiling.tma, tiling.warps
+    wide = product.nibbles and tiling.m == FEW_ROWS and product.sums > 64 * PROCESSORS
+    time = _busiest_microseconds(tiling, product) if wide else 0
+    short_steps = not (long_steps and tiling.k > 256)
+    return tiling.m, missing, short_steps, time, tiling.split, -tiling.n, tiling.tma, tiling.warps
+
+
+def _busiest_microseconds(tiling: Tiling, product: Product) -> float:
+    """16 rows of int4 wait for whichever of a processor's four schedulers gets most warps. Fitted on an H100."""
+    if tiling.warps >= 4 and not tiling.by_warp:
+        return math.inf
+    warps = ceil_div(ceil_div(product.programs(tiling, product.rows), PROCESSORS) * tiling.warps, 4)
+    each = tiling.n // tiling.warps  # sums of a warp. With fewer, it reads the inputs as often for less.
+    work = warps * each * product.inputs / (8192 * tiling.split)
+    return float(work * (1 if each == 32 else 1.05) + 2.5 * (tiling.split - 1))
