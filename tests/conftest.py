@@ -12,6 +12,7 @@ os.environ.setdefault("GALLIVM_PERF", "nopt")  # lavapipe would spend longer opt
 
 def pytest_collection_finish():
     gc.freeze()  # what the imports made is not searched again
+    gc.set_threshold(50_000)
     # pytest listens to each logger that does not propagate, and torch formats every graph for a listener to this one.
     logging.getLogger("torch.__trace").propagate = True
 

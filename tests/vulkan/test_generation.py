@@ -12,7 +12,7 @@ from anychip.runtime import devices, step_check
 from anychip.runtime.parameters import Parameters
 from anychip.runtime.stepper import Stepper
 
-ONE_LAYER = {"mistral", "gemma", "phi"}
+ONE_LAYER = {"llama", "qwen3", "mistral", "gemma", "phi"}
 ON_VULKAN = {"llama", "gemma2", "gpt2"}  # between them: grouped heads, a window, capped scores, and an odd head size
 
 
