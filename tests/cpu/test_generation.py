@@ -1,6 +1,7 @@
 """`anychip.LLM` and `anychip generate`."""
 
 import copy
+import os
 import subprocess
 import sys
 import threading
@@ -252,6 +253,8 @@ def test_the_command_needs_neither_torch_nor_a_compiler(chat_model, llm):
     shown = [subprocess.check_output([*command, *more]).decode() for more in ([], ["--raw"])]
     answers = llm.chat([{"role": "user", "content": "Why?"}], max_tokens=12) + llm.generate("Why?", max_tokens=12)
     assert shown == [answer.text + "\n" for answer in answers]
+    narrow = subprocess.check_output([*command, "--raw"], env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert narrow == shown[1].encode("ascii", "backslashreplace") and not shown[1].isascii()
 
 
 def test_inspect_shows_the_steps_kernels(chat_model, capsys):

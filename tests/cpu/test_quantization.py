@@ -143,6 +143,20 @@ def test_perplexity_is_refused_where_later_tokens_are_seen():
         fluency([np.array([[1, 2, 3, 1]])], SimpleNamespace(run=run), None)
 
 
+def test_inputs_that_the_calibration_left_idle_lose_nothing(caplog):
+    module, x = nn.Linear(64, 64), randn(32, 64)
+    calibration = [randn(32, 64).index_fill(1, torch.arange(32), 0) for _ in range(3)]
+    artifact = anychip.compile(module, x, targets=CPU, quantize="w8a8", calibration=calibration)
+    assert decibels(anychip.load(artifact)(x), module(x).detach()) > 40 and "real inputs" not in caplog.text
+
+
+def test_calibration_data_unlike_the_example_is_warned_of(caplog):
+    module, x = nn.Linear(64, 64), randn(32, 64)
+    calibration = [randn(32, 64) * torch.logspace(-4, 0, 64) for _ in range(9)]
+    anychip.compile(module, x, targets=CPU, quantize="w8a8", calibration=calibration)
+    assert "Check that the data is like the model's real inputs" in caplog.text
+
+
 def test_a_folder_of_images_calibrates(tmp_path):
     for n in range(3):
         Image.fromarray(np.random.default_rng(n).integers(256, size=(9 + n, 20, 3), dtype=np.uint8)).save(

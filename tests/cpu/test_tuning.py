@@ -80,7 +80,7 @@ def test_a_band_is_tuned_only_around_the_sizes_that_were_asked_for():
     built = anychip.compile(LAYER, torch.ones(5, 600), None, rows, target.name, "f16")
     (found,) = calls.of_sites(built, built.module(target.name), [{"rows": 200}, {"rows": 400}])
     assert (found.site.band.above, found.reach) == (16, [130, 540])
-    assert sorted(call["rows"] for call in found.nearby) == [133, 267, 500]
+    assert sorted(call["rows"] for call in found.nearby) == [134, 266, 267, 500]
 
     usual, other = list(kernels.candidates(found.site, target))[:2]
     table = Table([replace(entry_for(found.site, target, other), reach=found.reach)])

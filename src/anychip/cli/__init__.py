@@ -3,6 +3,7 @@
 import argparse
 import errno
 import importlib
+import io
 import logging
 import sys
 import textwrap
@@ -46,6 +47,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     verbose = getattr(options, "verbose", False)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model's text may not fit the terminal's encoding
     handler, level = logging.StreamHandler(sys.stderr), log.level
     log.addHandler(handler)
     log.propagate = False  # a library may give the root logger a handler, which would print every line again

@@ -81,8 +81,10 @@ class Quantizer:
                 budget.widen(simulation, recipe, schemes, packed, trial)
             stored |= {name: _CALIBRATED for name, each in fitted.items() if packed.get(name) is each}
             with step("Measuring the quantized model"):
-                calls = measuring.answered(simulation, packed, calls)
+                example, calls = calls[0], measuring.answered(simulation, packed, calls)
                 errors, ratios = measuring.by_layer(simulation, packed, trial)
+            if fitted:
+                measuring.warn_of_unlike_data(errors, calls[0], example)
         packings = {name: recipe.packing(scheme) for name, scheme in schemes.items() if recipe}
         packings |= {name: each.packing for name, each in packed.items()}
         new = {

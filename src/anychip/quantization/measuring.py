@@ -12,11 +12,13 @@ from anychip.artifact.reference import Call
 from anychip.dtypes import Array
 from anychip.errors import MismatchError
 from anychip.numerics import difference, tolerance_for
+from anychip.progress import log
 from anychip.quantization.simulation import Run, Simulation
 from anychip.weights.packing import Packed
 
 _FEW = 1000  # elements, whose error varies so much by chance that it is sampled several times
 _SLACKS = (0.013, 0.021, 0.034)
+_NOTABLE, _UNLIKE = 0.05, 10  # a relative error, and how many times the calibration data's
 _CLEAN = 200.0  # decibels that stand for no noise at all
 
 
@@ -63,6 +65,19 @@ def _wobbles(
 def errors(actual: Sequence[Array], expected: Sequence[Array]) -> list[float]:
     found = map(difference, actual, expected)
     return [math.inf if each.misplaced else each.relative for each in found]
+
+
+def warn_of_unlike_data(calibrated: Sequence[float], quantized: Call, example: Call) -> None:
+    found = errors(*([answer.values for answer in call.answers or ()] for call in (quantized, example)))
+    for error, usual in zip(found, calibrated, strict=True):
+        if error > max(_NOTABLE, _UNLIKE * usual):
+            log.warning(
+                "Quantizing gives a relative error of %.2g on the example inputs, and %.2g on the calibration data."
+                " Check that the data is like the model's real inputs.",
+                error,
+                usual,
+            )
+            return
 
 
 def by_layer(

@@ -15,11 +15,12 @@ from anychip.weights.packing import Packed, Packing, nearest
 
 _STRENGTHS = (0.35, 0.5, 0.65, 0.8)
 _TRIAL_ROWS = 512
-_FLOOR = 1e-2  # of the mean peak. An input that the calibration left idle must not swamp the others when it is not.
+_FLOOR = 1e-2  # of the mean peak. An input that the calibration left quiet must not swamp the others when it is not.
 
 
 def smoothed(layer: Layer, weight: Tensor, batches: Sequence[Tensor], packing: Packing) -> Packed:
     peaks = torch.stack([layer.rows(x).abs().amax(0) for x in batches]).amax(0)
+    peaks = peaks.where(peaks > 0, peaks[peaks > 0].median().nan_to_num())  # nothing is known of an idle one
     reach = layer.rows(weight).abs().amax(0)
     peaks, reach = (sizes.clamp(min=max(_FLOOR * float(sizes.mean()), 1e-20)) for sizes in (peaks, reach))
     trial = _trial(layer, batches)

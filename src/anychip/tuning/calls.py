@@ -62,7 +62,7 @@ def _around(points: Sequence[Mapping[str, int]], symbols: Sequence[Symbol]) -> l
         for point in points
         for symbol in symbols
         if symbol.name in point
-        for value in [round(point[symbol.name] * factor)]
+        for value in [(math.ceil if factor < 1 else math.floor)(point[symbol.name] * factor)]
     ]
 
 
