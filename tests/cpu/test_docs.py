@@ -62,14 +62,15 @@ def runnable(names, *arithmetic):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_examples(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("left_out", ["quantization.md", pytest.param(None, marks=pytest.mark.sweep)])
+def test_examples(tmp_path, monkeypatch, capsys, left_out):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     furnish()
     for user in (build, stages):
         monkeypatch.setattr(user, "parse_targets", runnable)
     ran = 0
-    for page in PAGES:
+    for page in (page for page in PAGES if page.name != left_out):
         names, port = {"anychip": anychip}, 0
         if page.name == "compare.md":
             shutil.copy("both.anychip", "model.anychip")

@@ -151,7 +151,7 @@ def test_a_guard_on_strides_does_not_rule_out_a_batch_of_one():
 def test_a_mixture_of_experts():
     config = hf.MixtralConfig(**text_sizes(num_key_value_heads=2, num_local_experts=4, initializer_range=0.2))
     model, ids = hf.MixtralForCausalLM(config).eval(), tokens(3, 9)["input_ids"]
-    before, artifact = model.config._experts_implementation, anychip.compile(model, targets=[CPU, "cuda:sm_80"])
+    before, artifact = model.config._experts_implementation, anychip.compile(model, targets=[CPU, "cuda:sm_90"])
     assert_same(anychip.load(artifact)(input_ids=ids)["logits"], model(ids).logits.detach())
     (answer,) = anychip.LLM(artifact, max_model_len=32).generate([5, 6], max_tokens=8, temperature=0, ignore_eos=True)
     assert answer.token_ids == greedy(model, [5, 6], 8)

@@ -33,6 +33,11 @@ def applies(name: str, target: str, dtype: str) -> bool:
     return (name not in LARGE or dtype == "f16") and ("fp8 products" not in name or target == "cuda:sm_90")
 
 
+def is_swept(name: str, target: str, dtype: str) -> bool:
+    """Hopper's 16-bit kernels differ from these in little but their tiles, and f32's tiles are slow to interpret."""
+    return target == "cuda:sm_80" and (dtype == "f16" or "deep" in name)
+
+
 def plans(case, target: str) -> list:
     """The interpreter cannot run Gluon."""
     return [plan for plan in gpu.plans(case.site, CHIPS[target]) if not plan.in_gluon]
@@ -74,7 +79,12 @@ def interpreter():
 
 @pytest.mark.parametrize(
     ("name", "target", "dtype"),
-    [(name, *variant) for name in CASES for variant in VARIANTS if applies(name, *variant)],
+    [
+        pytest.param(name, *variant, marks=[pytest.mark.sweep] * is_swept(name, *variant))
+        for name in CASES
+        for variant in VARIANTS
+        if applies(name, *variant)
+    ],
 )
 def test_matches_pytorch(interpreter, name, target, dtype):
     error = interpreter(name, target, dtype)

@@ -7,19 +7,16 @@ from harness import CPU, assert_same, assert_simulates
 
 import anychip
 
-ON_HOPPER = {"bert", "llama", "resnet"}  # whose kernels take longest to compile. `scripts/matrix/` runs them all there.
-
 
 @pytest.mark.parametrize("name", families.NAMES)
 def test_family(name):
     family = families.build(name)
-    cuda = "cuda:sm_90" if name in ON_HOPPER else "cuda:sm_80"
-    targets = [CPU, "vulkan", cuda, "rocm:gfx942"]
+    targets = [CPU, "vulkan", "cuda:sm_90", "rocm:gfx942"]
     artifact = anychip.compile(
         family.module, None, family.example or None, family.dynamic_shapes, targets, generate=False
     )
     assert [module.notes for module in artifact.manifest.modules] == [()] * 4
-    for target in (CPU, cuda):
+    for target in (CPU, "cuda:sm_90"):
         fused = [site for site in artifact.module(target).sites if site.op in ("linear", "attention", "norm")]
         declined = [site.detail for site in fused if not site.kernel]
         assert declined == (["the matrix has a dynamic size"] if name == "clip" else [])  # its texts times its images

@@ -13,13 +13,15 @@ from anychip.runtime.parameters import Parameters
 from anychip.runtime.stepper import Stepper
 
 ONE_LAYER = {"llama", "qwen3", "mistral", "gemma", "phi"}
-ON_VULKAN = {"llama", "gemma2", "gpt2"}  # between them: grouped heads, a window, capped scores, and an odd head size
+# Between them: grouped heads, a window, capped scores, partial rotation, and an odd head size.
+QUICK = {"llama": True, "gemma2": True, "gpt2": False, "phi": False, "qwen3": False}
+SWEPT = [pytest.param(name, True, marks=pytest.mark.sweep) for name in language_models.CONFIGS if not QUICK.get(name)]
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "mistral", "gemma", "gemma2", "phi", "gpt2"])
-def test_family(name):
+@pytest.mark.parametrize(("name", "on_vulkan"), [*QUICK.items(), *SWEPT])
+def test_family(name, on_vulkan):
     model = language_models.build(name, **{"num_hidden_layers": 1} if name in ONE_LAYER else {})
-    artifact = anychip.compile(model, targets=[CPU, *["vulkan"] * (name in ON_VULKAN)])
+    artifact = anychip.compile(model, targets=[CPU, *["vulkan"] * on_vulkan])
     for module in artifact.step().manifest.modules:
         assert module.checked_on and not module.notes
         assert all(site.kernel for site in module.sites if site.op in ("cache", "attention", "sampling"))

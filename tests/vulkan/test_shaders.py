@@ -41,7 +41,7 @@ def test_linear_layers(dtype):
     artifact = compiled(module, (torch.randn(5, 136),), [0], ["vulkan", "metal"][: 1 + (dtype == "f16")], dtype)
     assert [site.kernel for site in artifact.module("vulkan").sites] == ["shader.matmul"] * 3
     model = anychip.load(artifact)
-    for rows in (1, 37, 643):
+    for rows in (1, 37, 523):
         x = torch.randn(rows, 136)
         found, wanted = model(x).float(), module(x).detach()
         assert (found - wanted).abs().max() < {"f32": 1e-5, "f16": 1e-2, "bf16": 8e-2}[dtype]
