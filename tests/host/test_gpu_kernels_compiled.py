@@ -5,12 +5,13 @@ import os
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from host.test_gpu_kernels_cases import CASES, PACKINGS, attention
 
 from anychip.kernels import gpu
-from anychip.kernels.gpu import ptx, shipped
+from anychip.kernels.gpu import compiler, ptx, shipped
 from anychip.kernels.launch import Declined, Launch
 from anychip.kernels.sites import Linear, Norm, Size, decode, serves
 from anychip.kernels.table import Table
@@ -130,6 +131,28 @@ def test_an_equal_site_is_compiled_once():
 
 def test_different_code_has_a_different_name():
     assert gpu.offer(NORM, AMPERE).name != gpu.offer(dataclasses.replace(NORM, epsilon=1e-6), AMPERE).name
+
+
+@pytest.mark.parametrize(("target", "binary"), [("cuda:sm_80", True), ("cuda:sm_90", False), ("rocm:gfx942", False)])
+def test_triton_assembles_only_what_we_do_not(target, binary, monkeypatch, tmp_path):
+    import triton
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    gpu.offer(dataclasses.replace(NORM, epsilon=0.125), TARGETS[target].triton)
+    (theirs,) = [*tmp_path.glob("*/norm.cubin"), *tmp_path.glob("*/norm.hsaco")]
+    assert bool(theirs.read_bytes()) == (binary or (target == "cuda:sm_90" and not ptx.can_assemble()))
+    assert triton.knobs.runtime.add_stages_inspection_hook is None
+
+
+def test_other_threads_keep_every_stage():
+    import triton
+
+    ours, theirs = {"cubin": print}, {"cubin": print}
+    with compiler._leaving_out(("cubin",)), ThreadPoolExecutor() as pool:
+        hook = triton.knobs.runtime.add_stages_inspection_hook
+        hook(None, ours, None, None, 90)
+        pool.submit(hook, None, theirs, None, None, 90).result()
+    assert ours["cubin"]("", {}) == b"" and theirs == {"cubin": print}
 
 
 def test_another_process_gives_the_same_code_and_imports_triton_late(tmp_path):

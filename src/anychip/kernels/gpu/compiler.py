@@ -91,6 +91,31 @@ def _without_wgmma() -> Iterator[None]:
         os.environ.update({name: before} if before else {})
 
 
+@contextmanager
+def _leaving_out(unused: tuple[str, ...]) -> Iterator[None]:
+    """Those stages give nothing. Kernels that other threads compile meanwhile get them all."""
+    from triton import knobs
+
+    thread, theirs = threading.get_ident(), knobs.runtime.add_stages_inspection_hook
+
+    def nothing(_: object, metadata: dict[str, Any]) -> bytes:
+        metadata.setdefault("name", "")
+        return b""
+
+    def hook(*given: Any) -> Any:
+        if threading.get_ident() != thread:
+            return theirs(*given) if theirs else ("", "")
+        if given:
+            given[1].update(dict.fromkeys(unused, nothing))
+        return repr(unused), repr(unused)  # releases after 3.6 add these to their cache's keys
+
+    knobs.runtime.add_stages_inspection_hook = hook
+    try:
+        yield
+    finally:
+        knobs.runtime.add_stages_inspection_hook = theirs
+
+
 @functools.cache
 def _compile(
     kernel: Any,
@@ -116,11 +141,12 @@ def _compile(
     hints = {(names.index(p.name),): [["tt.divisibility", p.multiple]] for p in parameters if p.multiple > 1}
     target = GPUTarget(chip.backend, chip.arch, chip.warp_size)
     options: dict[str, object] = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
-    # What Triton assembles is not used, since the PTX has yet to be edited.
+    # The code has yet to be edited, so what Triton assembles is not used. Where we assemble none, it is still a check.
+    unused = ("amdgcn", "hsaco") if chip.backend == "hip" else ("cubin",) * (is_hopper(chip) and ptx.can_assemble())
     options |= {"ptx_version": ptx.version(chip), "ptx_options": "-O0"} if chip.backend == "cuda" else {}
     options |= {"maxnreg": registers} if registers else {}
     language = GluonASTSource if function.is_gluon() else ASTSource
-    with _KNOBS, triton.knobs.compilation.scope(), _without_wgmma() if by_warp else nullcontext():
+    with _KNOBS, triton.knobs.compilation.scope(), _leaving_out(unused), _without_wgmma() if by_warp else nullcontext():
         triton.knobs.compilation.disable_line_info = True  # line info holds the source's path
         result = triton.compile(language(function, signature, dict(constants), hints), target, options)
     metadata = result.metadata

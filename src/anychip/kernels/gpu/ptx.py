@@ -84,14 +84,21 @@ def drain_products(text: str) -> str:
     return "".join(blocks)
 
 
+def can_assemble() -> bool:
+    """Not if Triton's assembler is too new for the drivers that our target names."""
+    from triton import knobs
+
+    return bool(knobs.nvidia.ptxas.version.startswith("12."))
+
+
 def assemble(text: str) -> bytes:
-    """Hopper's machine code, or nothing if Triton's assembler is too new for the drivers that our target names."""
+    """Hopper's machine code, or nothing."""
     from triton import knobs
     from triton.runtime.cache import get_cache_manager
 
-    tool = knobs.nvidia.ptxas
-    if not tool.version.startswith("12."):
+    if not can_assemble():
         return b""
+    tool = knobs.nvidia.ptxas
     cache = get_cache_manager(hashlib.sha256((tool.version + text).encode()).hexdigest())
     if path := cache.get_file("kernel.cubin"):
         return Path(path).read_bytes()
