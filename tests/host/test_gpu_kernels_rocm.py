@@ -24,6 +24,8 @@ from anychip.lowering.executables import declare
 from anychip.targets import TARGETS
 
 _WAVE_32 = 1 << 10  # among a kernel descriptor's code properties
+_MACHINES = {"gfx942": 0x4C, "gfx1100": 0x41, "gfx1201": 0x4E}  # in the file's header
+_RELEASES = {"gfx942": "9.42", "gfx1100": "11.00", "gfx1201": "12.01"}  # as Triton 3.9 names them
 
 
 def read(data):
@@ -43,7 +45,9 @@ def test_a_code_object_suits_the_driver(name, chip):
     triton = TARGETS[f"rocm:{chip}"].triton
     launch = gpu.offer(SITES[name], triton)
     target, kernel, descriptor = read(launch.code.data)
-    assert (target, kernel[".name"]) == (f"amdgcn-amd-amdhsa--{chip}", launch.name)
+    assert target in (f"amdgcn-amd-amdhsa--{chip}", f"amdgpu{_RELEASES[chip]}-amd-amdhsa-unknown-{chip}")
+    assert ELFFile(io.BytesIO(launch.code.data))["e_flags"] & 0xFF == _MACHINES[chip]
+    assert kernel[".name"] == launch.name
 
     pointers = len(launch.inputs) + 1
     expected = [("global_buffer", 8 * n, 8) for n in range(pointers)]
