@@ -193,6 +193,13 @@ def test_an_entry_for_sixteen_rows_of_int4_serves_the_bands_within_it():
     assert {most: config for most, config in chosen.items() if config} == {8: "few", 16: "few"}
 
 
+def test_the_innermost_band_around_a_site_serves_it():
+    target, bands = TARGETS["cuda:sm_90"], {"wide": (0, 99), "narrow": (16, 64), "open": (16, None), "part": (20, 30)}
+    table = Table(entry_for(replace(LINEAR, band=sites.Band(*ends)), target, name) for name, ends in bands.items())
+    expected = {(16, 40): "narrow", (8, 40): "wide", (64, 128): "open", (8, 128): None}
+    assert {ends: table.choices(replace(LINEAR, band=sites.Band(*ends)), target)[0][1] for ends in expected} == expected
+
+
 def test_the_same_inputs_give_the_same_file(artifact, tmp_path):
     artifact.save(tmp_path / "first")
     compiled().save(tmp_path / "second")

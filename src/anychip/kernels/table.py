@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import math
 import os
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
@@ -31,6 +32,13 @@ class Entry:
     def key(self) -> str:
         return json.dumps([self.chip, self.source, self.site], sort_keys=True)
 
+    @property
+    def band(self) -> sites.Band | None:
+        match self.site.get("band"):
+            case {"above": int(above), "most": int() | None as most}:
+                return sites.Band(above, most)
+        return None
+
 
 @functools.cache
 def _hash(folder: str) -> str:
@@ -51,6 +59,8 @@ class Table:
 
     def __init__(self, entries: Iterable[Entry] = ()):
         self._entries = {entry.key: entry for entry in entries}
+        bands = {band for entry in self._entries.values() if (band := entry.band)}
+        self._bands = sorted(bands, key=lambda band: (band.most or math.inf, -band.above))  # inner ones first
 
     @property
     def entries(self) -> list[Entry]:
@@ -66,11 +76,11 @@ class Table:
         return [(replace(site, band=band), config) for cut, config in cuts if (band := site.band.shared_with(cut))]
 
     def _entry(self, site: sites.Site, target: Target) -> Entry | None:
-        """An entry without a band serves every band of its site."""
+        """An entry serves the bands within its own, so a file outlasts a finer division. One without serves all."""
         forms = [site]
         if isinstance(site, sites.Banded) and site.band:
-            cut = site.band.most is not None and site.band.most <= 16  # an entry for 16 rows serves both of their bands
-            forms += [replace(site, band=band) for band in [sites.Band(0, 16)] * cut + [None]]
+            around = [band for band in self._bands if band.shared_with(site.band) == site.band]
+            forms = [replace(site, band=band) for band in (*around, None)]
         found = (self._entries.get(entry_for(form, target).key) for form in forms if self._entries)
         return next(filter(None, found), None)
 
