@@ -17,7 +17,7 @@ from anychip.dtypes import to_torch
 from anychip.kernels import gpu
 from anychip.kernels.gpu.compiler import compile_plan
 from anychip.kernels.gpu.tilings import FEW_ROWS
-from anychip.kernels.sites import Linear, Size
+from anychip.kernels.sites import Linear, Size, serves
 from anychip.tuning.operands import operands
 from anychip.weights.packing import Packing
 
@@ -27,7 +27,7 @@ CHIP = CHIPS[90]
 def product(rows: int, inputs: int, outputs: int, packing: Packing | None = None) -> cases.Case:
     """Its peer is cuBLAS in f16. Few rows get the kernel that a model with dynamic sizes has for them."""
     site = Linear("f16", {"rows": Size(rows if rows > FEW_ROWS else None)}, inputs, outputs, packing=packing)
-    site = next(each for each in gpu.bands(site, CHIP) if not each.band or each.band.holds(rows))
+    site = next(each for each in gpu.bands(site, CHIP) if serves(each, {"rows": rows}))
     buffers = {name: to_torch(array) for name, array in operands(site, {"rows": rows}).items()}
     x, weight = (torch.randn(count, inputs, dtype=torch.half) for count in (rows, outputs))
     return cases.Case(site, {"rows": rows}, buffers | {"out": buffers["result"]}, None, partial(torch.mm, x, weight.T))

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -32,10 +33,10 @@ class Calls(NamedTuple):
         return [max(int(_REACH[0] * min(work)), 1), min(math.ceil(_REACH[1] * max(work)), 2**31 - 1)]
 
     def within_reach(self) -> "Calls":
-        site, reach = self.site, self.reach
-        if not (reach and isinstance(site, sites.Banded)):
+        if not (isinstance(self.site, sites.Banded) and (reach := self.reach)):
             return self
-        return self._replace(nearby=[call for call in self.nearby if reach[0] <= sites.work(site, call) <= reach[1]])
+        reached = replace(self.site, band=sites.Band(reach[0] - 1, reach[1]))
+        return self._replace(nearby=[call for call in self.nearby if sites.serves(reached, call)])
 
 
 def of_sites(artifact: Artifact, module: Module, at: Sequence[Mapping[str, int]]) -> list[Calls]:

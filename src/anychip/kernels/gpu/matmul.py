@@ -130,8 +130,7 @@ def _unpacking(site: Linear, product: Product, tiling: Tiling, chip: TritonChip)
     together = 0
     paired_types = ("f16", "bf16") if is_hopper(chip) else ("f16",) * (chip.backend == "cuda")
     if packing.element == "int4" and site.dtype in paired_types and packing.scales in ("bf16", site.dtype):  # unrounded
-        wgmma = is_hopper(chip) and tiling.warps >= 4 and not tiling.by_warp
-        together = 2 if wgmma else 8  # for wgmma a thread's bytes lie apart
+        together = 2 if is_hopper(chip) and tiling.wgmma else 8  # for wgmma a thread's bytes lie apart
     parts = {"weight": "i8", "scales": packing.scales, "zeros": "i8" if packing.zeros else None}
     return Plan(
         kernel="packed_matmul",

@@ -30,6 +30,11 @@ class Tiling:
     groups: int = 0  # of warps that share a tile in `hopper_matmul`, or 0 for another kernel
     by_warp: bool = False  # each warp multiplies for itself, with mma.sync, though there are enough for wgmma
 
+    @property
+    def wgmma(self) -> bool:
+        """Whether its warps multiply in groups of four, on a chip that can."""
+        return self.warps >= 4 and not self.by_warp
+
     def __str__(self) -> str:
         if self.groups:
             return f"{self.m}x{self.n}, specialised warps{' in turn' * (self.groups == 1)}, {self.stages} stages"
@@ -158,7 +163,7 @@ def _suits(tiling: Tiling, product: Product) -> bool:
         return False
     if product.kind == "fp8" and (tiling.n > 128 or tiling.resident == 1):  # it pauses to add, so two must take turns
         return False
-    if product.kind == "unpacked" and not product.nibbles and (tiling.warps < 4 or tiling.k > 256 or tiling.by_warp):
+    if product.kind == "unpacked" and not product.nibbles and (tiling.k > 256 or not tiling.wgmma):
         return False
     if tiling.m <= FEW_ROWS:
         return product.rows <= (2 * FEW_ROWS if tiling.m == FEW_ROWS else FEWEST_ROWS)
@@ -216,7 +221,7 @@ def _for_streaming(tiling: Tiling, product: Product) -> tuple[float, ...]:
 
 def _busiest_microseconds(tiling: Tiling, product: Product) -> float:
     """16 rows of int4 wait for whichever of a processor's four schedulers gets most warps. Fitted on an H100."""
-    if tiling.warps >= 4 and not tiling.by_warp:
+    if tiling.wgmma:
         return math.inf
     warps = ceil_div(ceil_div(product.programs(tiling, product.rows), PROCESSORS) * tiling.warps, 4)
     each = tiling.n // tiling.warps  # sums of a warp. With fewer, it reads the inputs as often for less.
