@@ -23,12 +23,16 @@ __attribute__((destructor)) static void report(void) {
 }
 """
 SCRIPT = """
-import atexit, ctypes, os, pathlib, sys, threading
+import atexit, ctypes, os, pathlib, sys, threading, time
 atexit.register(lambda: print(model([1.0, 2.0]).tolist()))
 import anychip
 ctypes.CDLL(sys.argv[1])
 model = anychip.load(sys.argv[2], "vulkan")
-print(*(name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm")), sep="", end="")
+for _ in range(600):  # a thread names itself when it first runs
+    if "iree" in (names := "".join(name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm"))):
+        break
+    time.sleep(0.1)
+print(names, end="")
 """
 
 
