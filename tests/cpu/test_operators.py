@@ -11,7 +11,7 @@ from torch import randn, tensor
 import anychip
 from anychip.errors import CompileError, MismatchError
 from anychip.frontend.decompositions import registry, scalars
-from anychip.lowering import loops, pipeline
+from anychip.lowering import compiler, loops, pipeline
 
 aten = torch.ops.aten
 
@@ -154,3 +154,17 @@ def test_the_workaround_is_still_needed(fault, monkeypatch, caplog):
     with pytest.raises((CompileError, MismatchError, AssertionError)):
         assert_agrees(Lambda(function), (tensor(values),), None, shapes)
         assert "Trying" not in caplog.text  # the compile got there only by falling back on the plain path
+
+
+@pytest.mark.sweep
+def test_iree_still_never_ends_on_gathers_of_one_element(monkeypatch):
+    """With the workaround, it takes under a second."""
+
+    def losses(x, i, weights, j):
+        loss = torch.nn.functional.nll_loss
+        return loss(x[0], i, weights[0], reduction="none"), loss(x[1], j, weights[1])
+
+    monkeypatch.setitem(registry.RULES, aten.gather.default, [])
+    monkeypatch.setattr(compiler, "_PATIENCE", (8, 0))
+    with pytest.raises(CompileError, match="had not ended"):
+        anychip.compile(Lambda(losses), (randn(2, 3), tensor(1), torch.rand(2, 3), tensor(2)), targets=CPU)
