@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import typing
 
 import pytest
 import torch
@@ -15,12 +16,15 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
     # pytest listens to each logger that does not propagate, and torch formats every graph for a listener to this one.
     logging.getLogger("torch.__trace").propagate = True
+    # Every export evaluates thousands of annotations there, and only this `Callable` remembers them.
+    torch._ops.Callable = typing.Callable
 
 
 @pytest.fixture(scope="session", autouse=True)
 def no_real_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("MESA_SHADER_CACHE_DIR", str(tmp_path_factory.mktemp("shaders")))  # tests share many
         yield
 
 

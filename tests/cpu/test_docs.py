@@ -62,15 +62,19 @@ def runnable(names, *arithmetic):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("left_out", ["quantization.md", pytest.param(None, marks=pytest.mark.sweep)])
-def test_examples(tmp_path, monkeypatch, capsys, left_out):
+@pytest.mark.parametrize(
+    ("pages", "least"),
+    [(PAGES[: len(FIRST)], 12), pytest.param(PAGES, 31, marks=pytest.mark.sweep)],
+    ids=["first", "all"],
+)
+def test_examples(tmp_path, monkeypatch, capsys, pages, least):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     furnish()
     for user in (build, stages):
         monkeypatch.setattr(user, "parse_targets", runnable)
     ran = 0
-    for page in (page for page in PAGES if page.name != left_out):
+    for page in pages:
         names, port = {"anychip": anychip}, 0
         if page.name == "compare.md":
             shutil.copy("both.anychip", "model.anychip")
@@ -86,7 +90,7 @@ def test_examples(tmp_path, monkeypatch, capsys, left_out):
                         options += ["--seconds", "0.1"] * (command in ("tune", "bench"))
                         assert main([command, *options]) == 0, f"{page.name}: {line}\n{capsys.readouterr().err}"
                     ran += 1
-    assert ran > 30
+    assert ran >= least
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

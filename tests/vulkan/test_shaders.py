@@ -35,7 +35,7 @@ def compiled(module, example, axes, targets, dtype=None):
     return artifact
 
 
-@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
+@pytest.mark.parametrize("dtype", ["f32", "f16", pytest.param("bf16", marks=pytest.mark.sweep)])
 def test_linear_layers(dtype):
     module = Layers()
     artifact = compiled(module, (torch.randn(5, 136),), [0], ["vulkan", "metal"][: 1 + (dtype == "f16")], dtype)
