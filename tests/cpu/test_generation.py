@@ -166,6 +166,7 @@ def test_a_device_whose_steps_are_wrong_is_refused(chat_model, monkeypatch):
     assert anychip.LLM(unchecked).status == "checked against PyTorch's reference"
 
 
+@pytest.mark.sweep
 def test_a_target_without_kernels_is_added_and_generates(monkeypatch):
     model = language_models.build("gemma2")
     artifact = anychip.compile(model, targets="cpu:riscv64")

@@ -34,8 +34,8 @@ def applies(name: str, target: str, dtype: str) -> bool:
 
 
 def is_swept(name: str, target: str, dtype: str) -> bool:
-    """Hopper's 16-bit kernels differ from these in little but their tiles, and f32's tiles are slow to interpret."""
-    return target == "cuda:sm_80" and (dtype == "f16" or "deep" in name)
+    """Ampere's 16-bit kernels differ from Hopper's in little but their tiles, and deep sums are slow to interpret."""
+    return (target, dtype) == ("cuda:sm_80", "f16") or "deep" in name
 
 
 def plans(case, target: str) -> list:

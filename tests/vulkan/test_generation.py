@@ -13,8 +13,8 @@ from anychip.runtime.parameters import Parameters
 from anychip.runtime.stepper import Stepper
 
 ONE_LAYER = {"llama", "qwen3", "mistral", "gemma", "phi"}
-# Between them: grouped heads, a window, capped scores, partial rotation, and an odd head size.
-QUICK = {"llama": True, "gemma2": True, "gpt2": False, "phi": False, "qwen3": False}
+# Between them: grouped heads, a window, capped scores, partial rotation, and an odd head size. True is for Vulkan too.
+QUICK = {"llama": True, "gemma2": False, "gpt2": False, "phi": False, "qwen3": False}
 SWEPT = [pytest.param(name, True, marks=pytest.mark.sweep) for name in language_models.CONFIGS if not QUICK.get(name)]
 
 
