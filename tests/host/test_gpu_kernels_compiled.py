@@ -12,6 +12,7 @@ from host.test_gpu_kernels_cases import CASES, PACKINGS, attention
 
 from anychip.kernels import gpu
 from anychip.kernels.gpu import compiler, ptx, shipped
+from anychip.kernels.gpu.plan import source
 from anychip.kernels.launch import Declined, Launch
 from anychip.kernels.sites import Linear, Norm, Size, decode, serves
 from anychip.kernels.table import Table
@@ -142,6 +143,24 @@ def test_triton_assembles_only_what_we_do_not(target, binary, monkeypatch, tmp_p
     (theirs,) = [*tmp_path.glob("*/norm.cubin"), *tmp_path.glob("*/norm.hsaco")]
     assert bool(theirs.read_bytes()) == (binary or (target == "cuda:sm_90" and not ptx.can_assemble()))
     assert triton.knobs.runtime.add_stages_inspection_hook is None
+
+
+@pytest.mark.parametrize("target", ["cuda:sm_90", "rocm:gfx942"])
+@pytest.mark.parametrize("reason", ["a user's kernel", "a dump"])
+def test_triton_keeps_every_stage_for(reason, target, monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("TRITON_DUMP_DIR", str(tmp_path / "dump"))
+    monkeypatch.setenv("TRITON_KERNEL_DUMP", str(int(reason == "a dump")))
+    (plan,) = gpu.plans(dataclasses.replace(NORM, epsilon=0.25), chip := TARGETS[target].triton)
+    compiler.compile_plan(plan if reason == "a dump" else dataclasses.replace(plan, function=source("norm")), chip)
+    (theirs,) = [*tmp_path.glob("cache/*/norm.cubin"), *tmp_path.glob("cache/*/norm.hsaco")]
+    assert theirs.read_bytes().startswith(b"\x7fELF")
+
+
+def test_the_assemblers_complaint_is_passed_on(monkeypatch):
+    monkeypatch.setattr(ptx, "can_assemble", lambda: True)
+    with pytest.raises(ValueError, match="aprox"):
+        ptx.assemble(gpu.offer(NORM, HOPPER).code.text.replace("ret;", "ret.aprox;"))
 
 
 def test_other_threads_keep_every_stage():

@@ -91,6 +91,11 @@ def _without_wgmma() -> Iterator[None]:
         os.environ.update({name: before} if before else {})
 
 
+def _unused_stages(chip: TritonChip) -> tuple[str, ...]:
+    """The code has yet to be edited, so what Triton assembles is not used. Where we assemble none, it is a check."""
+    return ("amdgcn", "hsaco") if chip.backend == "hip" else ("cubin",) * (is_hopper(chip) and ptx.can_assemble())
+
+
 @contextmanager
 def _leaving_out(unused: tuple[str, ...]) -> Iterator[None]:
     """Those stages give nothing. Kernels that other threads compile meanwhile get them all."""
@@ -103,7 +108,7 @@ def _leaving_out(unused: tuple[str, ...]) -> Iterator[None]:
         return b""
 
     def hook(*given: Any) -> Any:
-        if threading.get_ident() != thread:
+        if threading.get_ident() != thread or not unused:
             return theirs(*given) if theirs else ("", "")
         if given:
             given[1].update(dict.fromkeys(unused, nothing))
@@ -141,8 +146,8 @@ def _compile(
     hints = {(names.index(p.name),): [["tt.divisibility", p.multiple]] for p in parameters if p.multiple > 1}
     target = GPUTarget(chip.backend, chip.arch, chip.warp_size)
     options: dict[str, object] = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
-    # The code has yet to be edited, so what Triton assembles is not used. Where we assemble none, it is still a check.
-    unused = ("amdgcn", "hsaco") if chip.backend == "hip" else ("cubin",) * (is_hopper(chip) and ptx.can_assemble())
+    # A user may also launch their own kernel through Triton, which would find our empty stages in its cache.
+    unused = _unused_stages(chip) if isinstance(kernel, str) and not triton.knobs.compilation.dump_ir else ()
     options |= {"ptx_version": ptx.version(chip), "ptx_options": "-O0"} if chip.backend == "cuda" else {}
     options |= {"maxnreg": registers} if registers else {}
     language = GluonASTSource if function.is_gluon() else ASTSource

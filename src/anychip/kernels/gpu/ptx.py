@@ -105,7 +105,8 @@ def assemble(text: str) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(text)
         command = [tool.path, "--gpu-name=sm_90a", "kernel.ptx", "-o", "kernel.cubin"]
-        processes.run(command, folder=Path(folder)).check_returncode()
+        if (done := processes.run(command, folder=Path(folder))).returncode:
+            raise ValueError(f"ptxas ended with status {done.returncode}: {done.stderr.decode(errors='replace')[:600]}")
         cubin = Path(folder, "kernel.cubin").read_bytes()
     cache.put(cubin, "kernel.cubin")
     return cubin
