@@ -116,8 +116,9 @@ def report(name: str, llm: anychip.LLM) -> None:
     for given in (32, 2048):
         first = statistics.median(timed(llm, 1, given, 1)[0] for _ in range(5))
         print(f"{name}: the first token after {given} takes {1e3 * first:.1f} ms")
-    first, end = timed(llm, 128, 32, 2048)
-    print(f"{name}: 128 requests, {128 * 2048 / end:.0f} tokens/s; first tokens by {1e3 * first:.0f} ms", flush=True)
+    cold, *warm = (1e3 * timed(llm, 128, 32, 1)[0] for _ in range(6))
+    print(f"{name}: 128 requests' first tokens take {statistics.median(warm):.0f} ms, and {cold:.0f} ms the first time")
+    print(f"{name}: 128 requests, {128 * 2048 / timed(llm, 128, 32, 2048)[1]:.0f} tokens/s", flush=True)
 
 
 def speed(paths: list[Path], device: str) -> None:
