@@ -148,8 +148,9 @@ def _compile(
     options: dict[str, object] = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
     # A user may also launch their own kernel through Triton, which would find our empty stages in its cache.
     unused = _unused_stages(chip) if isinstance(kernel, str) and not triton.knobs.compilation.dump_ir else ()
-    options |= {"ptx_version": ptx.version(chip), "ptx_options": "-O0"} if chip.backend == "cuda" else {}
     options |= {"maxnreg": registers} if registers else {}
+    # Triton's own assembly is at most a check, so it is not optimised.
+    options |= {"ptx_version": ptx.version(chip), "ptx_options": "-O0"} if chip.backend == "cuda" else {}
     language = GluonASTSource if function.is_gluon() else ASTSource
     with _KNOBS, triton.knobs.compilation.scope(), _leaving_out(unused), _without_wgmma() if by_warp else nullcontext():
         triton.knobs.compilation.disable_line_info = True  # line info holds the source's path
