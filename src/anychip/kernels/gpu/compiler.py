@@ -108,7 +108,7 @@ def _leaving_out(unused: tuple[str, ...]) -> Iterator[None]:
         return b""
 
     def hook(*given: Any) -> Any:
-        if threading.get_ident() != thread or not unused:
+        if threading.get_ident() != thread:
             return theirs(*given) if theirs else ("", "")
         if given:
             given[1].update(dict.fromkeys(unused, nothing))
@@ -146,13 +146,18 @@ def _compile(
     hints = {(names.index(p.name),): [["tt.divisibility", p.multiple]] for p in parameters if p.multiple > 1}
     target = GPUTarget(chip.backend, chip.arch, chip.warp_size)
     options: dict[str, object] = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
-    # A user may also launch their own kernel through Triton, which would find our empty stages in its cache.
-    unused = _unused_stages(chip) if isinstance(kernel, str) and not triton.knobs.compilation.dump_ir else ()
     options |= {"maxnreg": registers} if registers else {}
     # Triton's own assembly is at most a check, so it is not optimised.
     options |= {"ptx_version": ptx.version(chip), "ptx_options": "-O0"} if chip.backend == "cuda" else {}
     language = GluonASTSource if function.is_gluon() else ASTSource
-    with _KNOBS, triton.knobs.compilation.scope(), _leaving_out(unused), _without_wgmma() if by_warp else nullcontext():
+    # A user may also launch their own kernel through Triton, which would find our empty stages in its cache.
+    unused = _unused_stages(chip) if isinstance(kernel, str) and not triton.knobs.compilation.dump_ir else ()
+    with (
+        _KNOBS,
+        triton.knobs.compilation.scope(),
+        _leaving_out(unused) if unused else nullcontext(),
+        _without_wgmma() if by_warp else nullcontext(),
+    ):
         triton.knobs.compilation.disable_line_info = True  # line info holds the source's path
         result = triton.compile(language(function, signature, dict(constants), hints), target, options)
     metadata = result.metadata
