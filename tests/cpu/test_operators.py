@@ -158,7 +158,7 @@ def test_the_workaround_is_still_needed(fault, monkeypatch, caplog):
 
 @pytest.mark.sweep
 def test_iree_still_never_ends_on_gathers_of_one_element(monkeypatch):
-    """With the workaround, it takes under a second."""
+    """When this fails after an upgrade, the rule for a gather of one element can go."""
 
     def losses(x, i, weights, j):
         loss = torch.nn.functional.nll_loss

@@ -9,12 +9,14 @@ import re
 import struct
 import subprocess
 import sys
+from importlib.metadata import version
 
 import msgpack
 import pytest
 import torch
 from elftools.elf.elffile import ELFFile
 from host.test_gpu_kernels_compiled import SITES
+from packaging.version import Version
 
 import anychip
 from anychip.artifact.artifact import MODULE
@@ -45,7 +47,8 @@ def test_a_code_object_suits_the_driver(name, chip):
     triton = TARGETS[f"rocm:{chip}"].triton
     launch = gpu.offer(SITES[name], triton)
     target, kernel, descriptor = read(launch.code.data)
-    assert target in (f"amdgcn-amd-amdhsa--{chip}", f"amdgpu{_RELEASES[chip]}-amd-amdhsa-unknown-{chip}")
+    renamed = Version(version("triton")) >= Version("3.9")
+    assert target == (f"amdgpu{_RELEASES[chip]}-amd-amdhsa-unknown-{chip}" if renamed else f"amdgcn-amd-amdhsa--{chip}")
     assert ELFFile(io.BytesIO(launch.code.data))["e_flags"] & 0xFF == _MACHINES[chip]
     assert kernel[".name"] == launch.name
 
