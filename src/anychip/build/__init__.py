@@ -41,6 +41,7 @@ def compile(
     generate: bool = True,
     cache: bool = True,
     extensions: Sequence[Any] = (),
+    strict: bool = False,
 ) -> Artifact:
     """Compile `model` for `targets` ("cpu" by default), and check each one that this machine can run against PyTorch.
 
@@ -54,6 +55,7 @@ def compile(
     `tuning` is what `anychip.tune` returned or saved. `generate=False` leaves out a language model's code for `LLM`.
     `cache=False` neither reads nor writes the results of other compiles.
     `extensions` are passes and operators from `anychip.extend`, or Python files that list them in `EXTENSIONS`.
+    `strict=True` raises an error where the compile would fall back to slower code, or leave something out.
     """
     several = isinstance(targets, Iterable) and not isinstance(targets, str)
     names = None if targets is None else list(targets) if several else [str(targets)]
@@ -72,7 +74,7 @@ def compile(
     from anychip.build.extensions import Extensions
     from anychip.build.targets import Options
 
-    options = Options(folder, table, cache, Extensions.of(extensions))
+    options = Options(folder, table, cache, Extensions.of(extensions), strict)
     if isinstance(model, Artifact) or (isinstance(model, str | os.PathLike) and Path(model).suffix == ".anychip"):
         if any(option is not None for option in (args, kwargs, dynamic_shapes, shapes, dtype, recipe)):
             raise CompileError(
@@ -98,7 +100,7 @@ def compile(
     in_python = trust_remote_code or extensions or any(each is not None for each in (args, kwargs, dynamic_shapes))
     if not cache or folder or in_python:
         return make()
-    plain = short, names, repr(shapes), repr(recipe), repr(table.entries), generate
+    plain = short, names, repr(shapes), repr(recipe), repr(table.entries), generate, strict
     return recalled(model, calibration, parse_targets(names), plain, make)
 
 

@@ -53,6 +53,10 @@ def add_generation(
         return add_step_targets(whole, [TARGETS[name] for name in artifact.targets], options)
     except Exception as failure:  # the model's own code may fail in any way, and its logits are still of use
         log.debug("The step failed", exc_info=True)
+        if options.strict:
+            raise CompileError(
+                f"{subject.name} cannot generate: {summary(failure)}\nFor its logits alone, pass --no-generate."
+            ) from failure
         log.warning("%s gives logits, but cannot generate: %s", subject.name, failure)
         return assembly.without_step(artifact, summary(failure).rstrip("."))
 

@@ -70,6 +70,8 @@ def create(
     except RefusalError:
         raise
     except (CompileError, MismatchError, WeightsError) as failure:
+        if options.strict:
+            raise
         fewest = PLAIN + LAYERS * bool(quantizer)
         plain = optimise(exported, fewest, dump and dump / "shared-plain", kinds, frozen)
         if plain == optimised:

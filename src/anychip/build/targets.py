@@ -35,6 +35,7 @@ class Options:
     tuning: Table
     cache: bool = True
     extensions: Extensions = field(default_factory=Extensions)
+    strict: bool = False  # a failure is raised, in place of a fallback
     # Runs some calls on a device, and gives words for the first mismatch.
     check: Callable[[Artifact, devices.Device, Module, Sequence[Call]], str | None] = _replay
 
@@ -51,7 +52,7 @@ def add_targets(
         if stale := sum(entry.source != source_hash(target) for entry in ours):
             log.warning("%d tuned sites for %s are for other kernels, and are ignored. Tune again.", stale, target.name)
     for target, failure in failures.items():
-        if not target.has_plain_path:
+        if options.strict or not target.has_plain_path:
             raise failure
         log.warning("%s\nTrying the plain path for %s, which is slower.", summary(failure), target.name)
         artifact, again = _attempt(artifact, [target.as_plain()], pack, calls, options)

@@ -43,6 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="run the Python code in the model's repository"
     )
+    parser.add_argument("--strict", action="store_true", help="fail where the compile would fall back to slower code")
     parser.add_argument("--tuning", metavar="FILE", help="what `anychip tune` wrote")
     parser.add_argument(
         "--extension", action="append", default=[], metavar="FILE", help="a .py file with your passes or operators"
@@ -79,6 +80,7 @@ def run(options: argparse.Namespace) -> int:
         generate=not options.no_generate,
         cache=not options.no_cache,
         extensions=options.extension,
+        strict=options.strict,
     )
     artifact.save(output, weights=not options.no_weights)
     print(f"{output}: {megabytes(output.stat().st_size)}")
