@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 from anychip.artifact import Artifact
 from anychip.artifact.manifest import Module
@@ -11,11 +13,13 @@ from anychip.errors import InputError, MismatchError
 from anychip.files import cache_folder
 from anychip.numerics import rounding_noise, tolerance_for
 from anychip.progress import log, step
-from anychip.runtime import devices
+from anychip.runtime import devices, step_check
 from anychip.runtime.executor import Executor
 from anychip.runtime.parameters import Parameters
+from anychip.runtime.stepper import Stepper
 from anychip.weights.recipes import checksum
 
+Runner = TypeVar("Runner", Executor, Stepper)
 Check = Callable[[Sequence[Call]], str | None]  # gives words for the first mismatch
 _CHEAP_ELEMENTS = 500_000_000  # of weights, for which running the CPU module as well is a matter of seconds
 
@@ -29,6 +33,25 @@ def first_mismatch(executor: Executor, calls: Sequence[Call]) -> str | None:
         if found:
             return f"{found}, for inputs of shape {', '.join(str(list(array.shape)) for array in call.inputs)}"
     return None
+
+
+def started(
+    artifact: Artifact,
+    device: devices.Device,
+    module: Module,
+    parameters: Parameters,
+    start: Callable[[], Runner],
+    check: bool,
+) -> tuple[Runner, str]:
+    """What `start` makes of `module`, and how that was checked. `parameters` are those of the file's `main`."""
+    runner = start()
+    if not check:
+        return runner, "unchecked"
+    if isinstance(runner, Stepper):
+        replay = partial(step_check.first_mismatch, runner, artifact.manifest.program.signature)
+    else:
+        replay = partial(first_mismatch, runner)
+    return runner, verify(artifact, device, module, parameters, replay)
 
 
 def verify(artifact: Artifact, device: devices.Device, module: Module, parameters: Parameters, check: Check) -> str:
