@@ -50,6 +50,11 @@ def assert_same(actual, expected):
         torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
 
 
+def _copy(x):
+    """With the same strides, so that each side may write into its own."""
+    return copy.deepcopy(x.detach())
+
+
 def assert_agrees(module, args, kwargs=None, dynamic_shapes=None, other_args=(), targets=(CPU,)):
     """Compile, then call with `args` and each of `other_args` in turn, beside eager PyTorch. Returns the artifact."""
     artifact = anychip.compile(module, args, kwargs, dynamic_shapes, targets)
@@ -57,8 +62,10 @@ def assert_agrees(module, args, kwargs=None, dynamic_shapes=None, other_args=(),
     for target in targets:
         model, eager = anychip.load(artifact, device=target.partition(":")[0]), copy.deepcopy(module).eval()
         for inputs in (args, *other_args):
+            ours, theirs = (pytree.tree_map_only(torch.Tensor, _copy, (inputs, kwargs or {})) for _ in range(2))
             with torch.no_grad():
-                assert_same(model(*inputs, **kwargs or {}), eager(*inputs, **kwargs or {}))
+                assert_same(model(*ours[0], **ours[1]), eager(*theirs[0], **theirs[1]))
+            assert_same(*([x for x in pytree.tree_leaves(each) if torch.is_tensor(x)] for each in (ours, theirs)))
     return artifact
 
 

@@ -101,6 +101,7 @@ def test_mistakes_are_named(example, change, message):
         anychip.compile(*example[0], "cuda:sm_80", extensions=[replace(example[1], **change)])
 
 
+@pytest.mark.falls_back
 def test_a_wrong_extension_is_never_shipped(example, caplog):
     model, operator = example
     with pytest.raises(anychip.MismatchError):

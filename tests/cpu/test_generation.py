@@ -238,6 +238,7 @@ def test_a_program_ends_though_it_has_left_a_stream_open(chat_model):
     assert int(subprocess.check_output([sys.executable, "-c", script, chat_model[1]])) < 60000
 
 
+@pytest.mark.falls_back
 def test_a_model_whose_steps_differ_still_gives_logits(caplog):
     model = language_models.build("gpt2", n_layer=1)
     model.transformer.h[0].mlp.register_forward_hook(lambda _, __, y: y + y.cumsum(1))  # which no cache holds

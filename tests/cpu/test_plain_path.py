@@ -33,6 +33,7 @@ def garbled(launch, **parts):
         (lambda offer, site, unit: garbled(offer(site, unit), body="nonsense"), "is not valid"),
     ],
 )
+@pytest.mark.falls_back
 def test_a_faulty_kernel(monkeypatch, caplog, fault, cause):
     offer = cpu.offer
     monkeypatch.setattr(cpu, "offer", lambda site, unit: fault(offer, site, unit))
@@ -47,11 +48,13 @@ def drop_relu(op, b):
     return op.operands[0]
 
 
+@pytest.mark.falls_back
 def test_a_faulty_optimisation(monkeypatch):
     monkeypatch.setattr(stages, "SHARED", (drop_relu, *pipeline.SHARED))
     assert "without the passes that fuse ops" in compiled().module(CPU).notes[0]
 
 
+@pytest.mark.falls_back
 def test_a_fault_on_every_path_is_an_error(monkeypatch):
     monkeypatch.setattr(pipeline, "LEGALISE", (drop_relu, *pipeline.LEGALISE))
     with pytest.raises(anychip.MismatchError, match=f"The code for {CPU} disagrees with PyTorch"):
