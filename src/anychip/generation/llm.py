@@ -87,7 +87,7 @@ class LLM:
         """Continue each text, or list of token ids, as it is given.
 
         The options are `max_tokens`, `temperature`, `top_k`, `top_p`, `presence_penalty`, `frequency_penalty`,
-        `repetition_penalty`, `logit_bias`, `seed`, `stop`, `stop_token_ids`, `ignore_eos` and `logprobs`.
+        `repetition_penalty`, `logit_bias`, `seed`, `stop`, `stop_token_ids`, `ignore_eos`, `logprobs` and `cache_salt`.
         """
         prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
         several = isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], Integral))

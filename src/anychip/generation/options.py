@@ -27,7 +27,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "seed": (Integral, -(2**63), 2**64 - 1),
     "logprobs": (Integral, 0, paging.MOST_RUNNERS_UP),
 }
-_MOST_STOPS, _LONGEST_STOP = 32, 1024
+_MOST_STOPS, _LONGEST_STOP, _LONGEST_SALT = 32, 1024, 1024
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class Options:
     stop_token_ids: frozenset[int] = frozenset()
     ignore_eos: bool = False
     logprobs: int | None = None
+    cache_salt: str | None = None
 
     @staticmethod
     def of(given: Mapping[str, Any], defaults: Mapping[str, Any], vocabulary: int) -> "Options":
@@ -122,6 +123,10 @@ def _checked(name: str, value: Any, vocabulary: int) -> Any:
         if not fits or not all(isinstance(stop, str) and len(stop) <= _LONGEST_STOP for stop in stops):
             raise InputError(f"stop must be up to {_MOST_STOPS} strings of up to {_LONGEST_STOP} characters.")
         return tuple(filter(None, stops))
+    if name == "cache_salt":
+        if not isinstance(value, str) or not 0 < len(value) <= _LONGEST_SALT:
+            raise InputError(f"cache_salt must be a string of 1 to {_LONGEST_SALT} characters.")
+        return value
     if not isinstance(value, bool):
         raise InputError(f"{name} must be true or false, not {value!r:.60}.")
     return value
