@@ -21,7 +21,7 @@ from anychip.generation.text import TextStream, Vocabulary
 from anychip.loading import opened
 from anychip.paging import MOST_ROWS, PAGE
 from anychip.progress import log
-from anychip.runtime import devices, step_check, verification
+from anychip.runtime import devices, verification
 from anychip.runtime.parameters import Parameters
 from anychip.runtime.stepper import Stepper
 from anychip.weights.checkpoints import Checkpoint
@@ -66,9 +66,8 @@ class LLM:
         options, parameters = devices.candidates(step, device), Parameters(step, weights, verify_weights)
 
         def start(chosen: devices.Device, module: Module) -> tuple[Stepper, str]:
-            stepper = Stepper(step, chosen, module, parameters, threads)
-            replay = partial(step_check.first_mismatch, stepper, artifact.manifest.program.signature)
-            return stepper, verification.verify(artifact, chosen, module, main, replay) if check else "unchecked"
+            make = partial(Stepper, step, chosen, module, parameters, threads)
+            return verification.started(artifact, chosen, module, main, make, check)
 
         stepper, self.status = devices.first_that_works(options, device, start)
         self.device, self.target, self._size = stepper.device.name, stepper.module.target, stepper.vocabulary
