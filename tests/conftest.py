@@ -1,3 +1,4 @@
+import functools
 import gc
 import logging
 import os
@@ -6,8 +7,10 @@ import typing
 import pytest
 import torch
 
+from anychip import build
 from anychip.lowering import compiler
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before a test, or an exporter that it uses, loads ONNX Runtime
 os.environ.setdefault("GALLIVM_PERF", "nopt")  # lavapipe would spend longer optimising a shader than running it
 
 
@@ -42,3 +45,23 @@ def isolated(tmp_path, monkeypatch):
     """Each test starts from one seed, and with no memory of earlier compiles or of which devices were checked."""
     torch.manual_seed(0)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def strict_compiles():
+    """A fallback gives right answers, and so would hide the failure of the code under test."""
+    lenient = build.compile
+
+    @functools.wraps(lenient)
+    def strict(*args, **options):
+        return lenient(*args, **options | {"strict": True})
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(build, "compile", strict)
+        yield lenient
+
+
+@pytest.fixture(autouse=True)
+def fallbacks(request, monkeypatch, strict_compiles):
+    if request.node.get_closest_marker("falls_back"):
+        monkeypatch.setattr(build, "compile", strict_compiles)
