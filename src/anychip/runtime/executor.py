@@ -12,7 +12,6 @@ from anychip.artifact.artifact import MODULE
 from anychip.artifact.manifest import Module
 from anychip.dtypes import Array
 from anychip.errors import ArtifactError, DeviceError, InputError, MismatchError
-from anychip.progress import log
 from anychip.runtime import exits, forks
 from anychip.runtime.buffers import Buffers
 from anychip.runtime.devices import Device
@@ -46,7 +45,7 @@ class Executor:
         if module.iree != _IREE:
             raise ArtifactError(f"{artifact} was built with IREE {module.iree}, and {_IREE} is installed. {remedy}")
         if module.flaw:
-            log.warning("%s %s. %s", artifact, module.flaw, remedy)
+            raise ArtifactError(f"{artifact} {module.flaw}. {remedy}")
         self.device, self.module = device, module
         self.signature = signature = artifact.manifest.program.signature
         weights = artifact.manifest.program.weights
