@@ -10,6 +10,8 @@ from typing import BinaryIO
 
 from anychip.errors import AnychipError, ArtifactError
 
+_ACL = "system.posix_acl_access"
+
 
 def cache_folder(part: str) -> Path:
     """Raises `OSError`. Only its owner may enter it, since it holds native code and weights."""
@@ -30,7 +32,7 @@ def check_writable(path: Path, source: Path | None = None) -> None:
 
 @contextmanager
 def replacing(path: Path, failure: type[AnychipError] = ArtifactError) -> Iterator[BinaryIO]:
-    """Write beside `path`, then rename: a failure leaves the old file whole, and so do models that have it mapped."""
+    """Write beside `path`, then rename: a failure leaves the old file whole."""
     path = Path(os.path.realpath(path))
     draft = path.with_name(f".anychip-{secrets.token_hex(6)}.tmp")
     try:
@@ -38,19 +40,38 @@ def replacing(path: Path, failure: type[AnychipError] = ArtifactError) -> Iterat
             raise failure(f"Cannot write {path}: it is not a regular file. Choose another name.")
         unnamed = _unnamed(path.parent)
         with unnamed or draft.open("xb") as file:
+            if path.exists() and not _inherit_access(file.fileno(), path):
+                raise failure(
+                    f"Cannot write {path}: only root can give a new file its owner and group, who would lose access."
+                    " Choose another name."
+                )
             yield file
             file.flush()
             os.fsync(file.fileno())
             if unnamed:  # given a descriptor, Python follows the link; it is not read, since the path is absolute
                 os.link(f"/proc/self/fd/{file.fileno()}", draft, src_dir_fd=file.fileno())
-        with suppress(OSError):
-            draft.chmod(stat.S_IMODE(path.stat().st_mode))
         draft.replace(path)
     except OSError as error:
         raise failure(f"Cannot write {path}: {error.strerror}.") from error
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def _inherit_access(descriptor: int, path: Path) -> bool:
+    """Gives a new file the owner, group, mode and ACL of `path`. False if someone could then not read it."""
+    old = path.stat()
+    for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):  # a user may be allowed the first alone
+        with suppress(OSError):
+            os.fchown(descriptor, owner, group)
+    with suppress(OSError):  # some file systems have no modes
+        os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+    with suppress(OSError, AttributeError):
+        os.setxattr(descriptor, _ACL, os.getxattr(path, _ACL))
+    new = os.fstat(descriptor)
+    if old.st_mode & stat.S_IROTH:
+        return True
+    return new.st_gid == old.st_gid if old.st_mode & stat.S_IRGRP else new.st_uid == old.st_uid
 
 
 def _unnamed(folder: Path) -> BinaryIO | None:

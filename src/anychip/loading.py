@@ -41,13 +41,8 @@ def opened(source: str | os.PathLike[str] | Artifact) -> Artifact:
     from anychip.build import rebuild
 
     built, name = f"{artifact} {usable[0].flaw or f'was built with IREE {usable[0].iree}'}", artifact.path or "FILE"
-    log.warning(
-        "%s, so its code is being built again. To keep that, run `anychip compile %s -o FILE`, with any --tuning and"
-        " --extension that it had.",
-        built,
-        name,
-    )
+    log.warning("%s, so its code is being built again. To keep that, run `anychip compile %s -o FILE`.", built, name)
     try:
-        return replace(rebuild(artifact, usable), path=artifact.path)
+        return replace(rebuild(artifact, usable), path=artifact.path, inputs=artifact.inputs)
     except CompileError as error:
         raise ArtifactError(f"{built}, and its code cannot be built again. {error}") from error

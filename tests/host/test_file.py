@@ -119,5 +119,5 @@ def test_a_failed_save_leaves_the_old_file_whole(tmp_path, monkeypatch):
 def test_saving_over_a_file_that_is_in_use(tmp_path):
     anychip.Artifact.open(FORMAT_1).save(path := tmp_path / "model.anychip")
     model = anychip.load(path)
-    anychip.Artifact.open(path).save(path, weights=False)
+    anychip.Artifact.open(FORMAT_1).save(path, weights=False)
     assert model(IDS).tolist() == ANSWER and not anychip.Artifact.open(path).has_weights

@@ -1,10 +1,10 @@
-"""A compiled model, in memory or mapped from its file."""
+"""A compiled model, in memory or in its file."""
 
 import math
 import os
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from anychip.artifact import codec, container, residency
@@ -12,13 +12,14 @@ from anychip.artifact.container import Section
 from anychip.artifact.manifest import Manifest, Module
 from anychip.dtypes import NUMPY, Array
 from anychip.errors import ArtifactError
+from anychip.overwrites import Inputs, Location, identity
 from anychip.program import STORED, Program
 from anychip.progress import log
 from anychip.weights.recipes import checksum
 
 # Sections are named "<kind>/<name>".
-PROGRAM, MODULE, WEIGHT, CONSTANT, REFERENCE = "program/mlir", "module/", "weight/", "constant/", "reference/"
-TOKENIZER, STEP = "tokenizer/json", "step/"
+PROGRAM, MODULE, CONSTANT, REFERENCE = "program/mlir", "module/", "constant/", "reference/"
+WEIGHT, TOKENIZER, STEP = container.WEIGHT, "tokenizer/json", "step/"
 _LONGEST_TEXT = 1 << 30
 
 
@@ -29,6 +30,7 @@ class Artifact:
     manifest: Manifest
     sections: Mapping[str, Section]
     path: Path | None = None
+    inputs: Inputs = field(default_factory=Inputs)  # what it was made from, which `save` does not replace
 
     @staticmethod
     def open(source: "str | os.PathLike[str] | Artifact") -> "Artifact":
@@ -36,20 +38,43 @@ class Artifact:
             return source
         if not isinstance(source, str | os.PathLike):
             raise ArtifactError(f"Expected a path or an Artifact, not a {type(source).__name__}.")
-        return Artifact(*container.read(Path(source)), Path(source))
+        return Artifact(*container.read(Path(source)), Path(source), Inputs(compiled=Path(source).resolve()))
 
     def save(self, path: str | os.PathLike[str], weights: bool = True) -> None:
         """Write the file atomically. `weights=False` leaves out what `state_dict()` holds, and nothing else."""
         if not isinstance(path, str | os.PathLike):
             raise ArtifactError(f"Expected a path to save to, not a {type(path).__name__}.")
-        if not weights and any(recipe.step == STORED for recipe in self.manifest.program.weights.values()):
+        saved = self if weights else self.without_weights()
+        self.inputs.protect(path)
+        saved.protect_weights(path)
+        if not weights and self._is_calibrated:
             log.warning("%s will not run: its quantized weights cannot be made again from a float checkpoint.", path)
         with residency.bounded(self.sections.values()):
-            container.write(Path(path), self.manifest, (self if weights else self.without_weights()).sections.items())
+            container.write(Path(path), self.manifest, saved.sections.items())
+
+    def protect_weights(self, path: Location) -> None:
+        """Raises `ArtifactError` if saving at `path` would drop weights of which that may be the only copy."""
+        if self.has_weights or not os.path.isfile(path):
+            return
+        in_place = self.inputs.compiled is not None and identity(self.inputs.compiled) == identity(path)
+        if not in_place and not self._is_calibrated:
+            return
+        try:
+            old = Artifact.open(path)
+        except ArtifactError:
+            return
+        if old.has_weights and (in_place or old._is_calibrated):
+            raise ArtifactError(
+                f"Cannot write {path} without weights: it may hold the only copy of them. Choose another name."
+            )
+
+    @property
+    def _is_calibrated(self) -> bool:
+        return any(recipe.step == STORED for recipe in self.manifest.program.weights.values())
 
     def without_weights(self) -> "Artifact":
         kept = {name: section for name, section in self.sections.items() if not name.startswith(WEIGHT)}
-        return Artifact(self.manifest, kept)
+        return Artifact(self.manifest, kept, inputs=self.inputs)
 
     def step(self) -> "Artifact":
         """The program for one step of generation and its code, as an artifact that shares this one's weights."""
@@ -81,16 +106,17 @@ class Artifact:
         return checksum(codec.encode([self.manifest.fingerprint, others]))
 
     def size(self, kind: str = "") -> int:
-        return sum(section.data.size for name, section in self.sections.items() if name.startswith(kind))
+        return sum(section.size for name, section in self.sections.items() if name.startswith(kind))
 
     def read(self, name: str, verify: bool = True) -> Array:
-        """A section's bytes, without a copy."""
+        """A section's bytes, which later writes to the file do not change."""
         section = self.sections.get(name)
         if section is None:
             raise container.damaged(self, f"{name} is missing")
-        if verify and checksum(section.data) != section.checksum:
+        data = section.data
+        if verify and checksum(data) != section.checksum:
             raise container.damaged(self, f"{name} fails its checksum")
-        return section.data
+        return data
 
     def verify(self) -> None:
         with residency.bounded(self.sections.values()):

@@ -1,39 +1,26 @@
 """The bytes of a file: a header, sections aligned to 64 bytes, and a JSON table at the end."""
 
-import mmap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from anychip.artifact import codec, validation
 from anychip.artifact.header import Header
 from anychip.artifact.manifest import Manifest
-from anychip.dtypes import Array
+from anychip.artifact.sections import LazySection, OpenFile
+from anychip.artifact.sections import Section as Section
 from anychip.errors import ArtifactError
 from anychip.files import replacing
 from anychip.weights.layouts import ALIGNMENT
-from anychip.weights.recipes import as_bytes, checksum
+from anychip.weights.recipes import checksum
 
 FORMAT = 1
 _AT_ONCE = 1 << 26  # bytes
+LARGE = 1 << 28  # bytes of a file whose weights are not read until they are needed
+WEIGHT = "weight/"
 # The table's offset, size and checksum.
 _HEADER = Header("an anychip file", b"\x89ANYCHIP", FORMAT, "QQ32s", "anychip compile", "compile it again")
 damaged = _HEADER.damaged
-
-
-@dataclass(frozen=True)
-class Section:
-    """Bytes, with the checksum that they should have."""
-
-    data: Array
-    checksum: str
-
-    @staticmethod
-    def of(data: Array | bytes) -> "Section":
-        flat = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else as_bytes(data)
-        return Section(flat, checksum(flat))
 
 
 @dataclass(frozen=True)
@@ -55,9 +42,10 @@ def write(path: Path, manifest: Manifest, sections: Iterable[tuple[str, Section]
         extents = {}
         for name, section in sections:
             file.write(bytes(-file.tell() % ALIGNMENT))
-            extents[name] = _Extent(file.tell(), section.data.size, section.checksum)
-            for start in range(0, section.data.size, _AT_ONCE):
-                file.write(section.data[start : start + _AT_ONCE].data)
+            extents[name] = _Extent(file.tell(), section.size, section.checksum)
+            data = section.data
+            for start in range(0, data.size, _AT_ONCE):
+                file.write(data[start : start + _AT_ONCE].data)
         table, offset = codec.encode(_Table(manifest, extents)), file.tell()
         file.write(table)
         file.seek(0)
@@ -65,27 +53,38 @@ def write(path: Path, manifest: Manifest, sections: Iterable[tuple[str, Section]
 
 
 def read(path: Path) -> tuple[Manifest, Mapping[str, Section]]:
-    """Map the file. Only the table is read and checked here."""
+    """Only the table is checked here."""
     try:
         if path.is_fifo():  # opening it would wait for a writer
-            raise ArtifactError(f"{path} is a pipe, which cannot be mapped. Save it to a file first.")
-        with path.open("rb") as file:
-            offset, size, expected = _HEADER.read(file, path)
-            whole = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+            raise ArtifactError(f"{path} is a pipe, which cannot be read out of order. Save it to a file first.")
+        with path.open("rb") as stream:
+            file = OpenFile(stream, path)
+            offset, size, expected = _HEADER.read(stream, path)
     except OSError as error:
         raise ArtifactError(f"Cannot read {path}: {error.strerror}.") from error
-    if offset + size != whole.size:
-        raise damaged(path, f"it has {whole.size} bytes where {offset + size} are expected")
-    if checksum(whole[offset:]).encode() != expected:
+    if offset + size != file.size:
+        raise damaged(path, f"it has {file.size} bytes where {offset + size} are expected")
+    if checksum(listing := file.read(offset, size)).encode() != expected:
         raise damaged(path, "its manifest fails its checksum")
     try:
-        table = codec.decode(_Table, whole[offset:].tobytes())
+        table = codec.decode(_Table, listing.tobytes())
         validation.check(table.manifest)
     except ValueError as error:
         raise damaged(path, f"its manifest is malformed: {error}") from error
-    sections = {}
     for name, extent in table.sections.items():
         if not 0 <= extent.offset <= extent.offset + extent.size <= offset or extent.offset % ALIGNMENT:
             raise damaged(path, f"{name} is out of place")
-        sections[name] = Section(whole[extent.offset : extent.offset + extent.size], extent.checksum)
+    lazy = {name for name in table.sections if name.startswith(WEIGHT)} if file.size >= LARGE else set()
+    whole = None if lazy else file.read(0, offset)
+    sections: dict[str, Section] = {}
+    for name, extent in table.sections.items():
+        if name in lazy:
+            sections[name] = LazySection(file, extent.offset, extent.size, extent.checksum)
+        elif whole is None:
+            sections[name] = Section(file.read(extent.offset, extent.size), extent.checksum)
+        else:
+            sections[name] = Section(whole[extent.offset : extent.offset + extent.size], extent.checksum)
+    copied = [section for name, section in sections.items() if name not in lazy]
+    if not file.is_untouched and any(checksum(section.data) != section.checksum for section in copied):
+        raise file.changed()
     return table.manifest, sections

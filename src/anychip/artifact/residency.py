@@ -5,11 +5,10 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 
-from anychip.artifact.container import Section
+from anychip.artifact.sections import Section
 from anychip.dtypes import Array
 from anychip.files import cache_folder
 from anychip.progress import log
@@ -43,8 +42,8 @@ def _spilled(makers: Sequence[Callable[[], Array]]) -> list[Section]:
 
 @contextmanager
 def bounded(held: Iterable[Section]) -> Iterator[None]:
-    """For one pass over mapped sections: pages are handed back as it goes, and are mapped again if they are needed."""
-    maps = {id(each): each for section in held if (each := _mapping(section.data)) and len(each) >= LARGE}.values()
+    """For one pass over spilled sections: pages are handed back as it goes, and are mapped again if they are needed."""
+    maps = {id(each): each for section in held if (each := section.mapping) and len(each) >= LARGE}.values()
     if not maps or not hasattr(mmap, "MADV_DONTNEED"):
         yield
         return
@@ -63,9 +62,3 @@ def bounded(held: Iterable[Section]) -> Iterator[None]:
     finally:
         done.set()
         thread.join()
-
-
-def _mapping(data: Any) -> mmap.mmap | None:
-    while isinstance(data, np.ndarray):
-        data = data.base
-    return data.obj if isinstance(data, memoryview) and data.readonly and isinstance(data.obj, mmap.mmap) else None

@@ -9,13 +9,14 @@ from typing import Any
 from anychip.errors import CompileError
 from anychip.kernels.gpu.custom import Operator
 from anychip.lowering.rewriter import Pass
+from anychip.lowering.user_kernels import UserKernels
 from anychip.scripts import running
 
 
 @dataclass(frozen=True)
 class Extensions:
     passes: list[Pass] = field(default_factory=list)
-    operators: dict[str, Operator] = field(default_factory=dict)  # by the op's name
+    operators: UserKernels = field(default_factory=UserKernels)
 
     @staticmethod
     def of(given: Any) -> "Extensions":
@@ -30,7 +31,7 @@ class Extensions:
             elif isinstance(each, Pass):
                 found.passes.append(each)
             elif isinstance(each, Operator):
-                found.operators[_overload(each).name()] = each
+                found.operators.given[_overload(each).name()] = each
             else:
                 raise CompileError(f"An extension is a Pass, an Operator or a .py file, not a {type(each).__name__}.")
         return found
@@ -38,7 +39,7 @@ class Extensions:
     def decompositions(self) -> dict[str, Callable[..., Any]]:
         from anychip.frontend.custom_ops import expansion, named
 
-        operators = self.operators.items()
+        operators = self.operators.given.items()
         return {name: expansion(named(name), each.fallback, each.kernel is not None) for name, each in operators}
 
 

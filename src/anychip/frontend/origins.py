@@ -1,5 +1,6 @@
 """Where in the user's model a node or an exception comes from."""
 
+import functools
 import itertools
 import re
 import sys
@@ -12,11 +13,13 @@ from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
 import anychip
+from anychip.paths import source_name
 from anychip.program import Origin
 
 _LIBRARIES = tuple(str(Path(package.__file__ or "").parent) + "/" for package in (torch, anychip))
 _EXPORT = str(Path(torch.export.__file__).parent)
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_source_name = functools.lru_cache(1024)(source_name)
 
 
 class LineRecorder(TorchFunctionMode):
@@ -37,10 +40,12 @@ def meta_of(node: fx.Node) -> dict[str, Any]:
 
 
 def of_node(node: fx.Node) -> Origin:
+    """The file's name has no absolute path, since a compiled model keeps it."""
     stack = list((node.meta.get("nn_module_stack") or {}).values())
     frames = [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
     frames.append((node.meta.get("custom") or {}).get("line", ("", 0)))
-    return Origin(stack[-1][0] if stack else "", *_innermost(frames))
+    file, line = _innermost(frames)
+    return Origin(stack[-1][0] if stack else "", _source_name(file), line)
 
 
 def of_error(error: BaseException, module: nn.Module) -> Origin:

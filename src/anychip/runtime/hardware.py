@@ -8,27 +8,21 @@ import platform
 import re
 import struct
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
+from anychip.system import read_report
+from anychip.system import usable_bytes as usable_bytes
 from anychip.targets.cpu import architecture
 
 T = TypeVar("T")
 
 
-def _read(path: str) -> str:
-    try:
-        return Path(path).read_text()
-    except OSError:
-        return ""
-
-
 @functools.cache
 def cpu() -> tuple[str, frozenset[str]]:
     """The processor's name and features."""
-    info = _read("/proc/cpuinfo").partition("\n\n")[0]
+    info = read_report("/proc/cpuinfo").partition("\n\n")[0]
     name, flags = (re.search(rf"^(?:{key})\s*: (.*)", info, re.M) for key in ("model name", "flags|Features"))
     # NumPy has asked the processor itself, which is right under an emulator too, and on any operating system.
     asked = {name.lower(): present for name, present in np._core._multiarray_umath.__cpu_features__.items()}  # type: ignore[attr-defined]
@@ -40,21 +34,11 @@ def cpu() -> tuple[str, frozenset[str]]:
 def usable_cores() -> int:
     """The cores that this process may run on, capped by its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = _read("/sys/fs/cgroup/cpu.max").split()
-    quota = quota or [_read(f"/sys/fs/cgroup/cpu/cpu.cfs_{part}_us").strip() for part in ("quota", "period")]
+    quota = read_report("/sys/fs/cgroup/cpu.max").split()
+    quota = quota or [read_report(f"/sys/fs/cgroup/cpu/cpu.cfs_{part}_us").strip() for part in ("quota", "period")]
     if all(part.isdigit() for part in quota):
         cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
     return cores
-
-
-def usable_bytes() -> int | None:
-    """The memory that this process could still take, capped by its container's limit."""
-    free = [int(kilobytes) << 10 for kilobytes in re.findall(r"MemAvailable:\s*(\d+)", _read("/proc/meminfo"))]
-    for limit, report in (("memory.max", "memory.stat"), ("memory/memory.limit_in_bytes", "memory/memory.stat")):
-        most = _read(f"/sys/fs/cgroup/{limit}").strip()
-        used = re.search(r"^(?:anon|total_rss) (\d+)", _read(f"/sys/fs/cgroup/{report}"), re.M)
-        free += [int(most) - int(used[1])] if most.isdigit() and used else []
-    return min(free, default=None)
 
 
 def stack_bytes() -> int:

@@ -29,9 +29,8 @@ def start(
     parameters = Parameters(artifact, weights, verify_weights)
 
     def start_on(chosen: devices.Device, module: Any) -> Model:
-        executor = Executor(artifact, chosen, module, parameters, threads)
-        replay = partial(verification.first_mismatch, executor)
-        status = verification.verify(artifact, chosen, module, parameters, replay) if check else "unchecked"
+        start = partial(Executor, artifact, chosen, module, parameters, threads)
+        executor, status = verification.started(artifact, chosen, module, parameters, start, check)
         log.info("Using %s with the code for %s: %s", chosen, module.target, status)
         return Model(artifact, executor, status)
 

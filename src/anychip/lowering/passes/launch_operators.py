@@ -16,21 +16,29 @@ from anychip.lowering import executables, native
 from anychip.lowering.ir import Op, Value
 from anychip.lowering.passes.select_kernels import Selection
 from anychip.lowering.rewriter import Builder, Pass
-from anychip.lowering.shapes import Product
+from anychip.lowering.shapes import Dim, Product
+from anychip.lowering.user_kernels import CompiledKernel, UserKernels
 from anychip.targets.target import TritonChip
 
 
-def launch_operators(selection: Selection, operators: Mapping[str, custom.Operator]) -> Pass:
+def launch_operators(selection: Selection, operators: UserKernels) -> Pass:
     def rule(op: Op, b: Builder) -> Value:
         fallback, given, call = op.args
         name, names, others = json.loads(call)
         buffers = dict(zip(names, given, strict=True))
         chip = None if selection.target.plain else selection.target.triton
-        answer, dims = _offer(name, operators.get(name), chip, buffers, others, fallback.dtype)
+        types = [[x.dtype, *map(str, x.shape)] for x in (*given, fallback)]
+        key = json.dumps([selection.target.name, call, types])
+        answer: Launch | Declined
+        if chip and name not in operators.given and (kept := operators.compiled.get(key)):
+            answer, dims = kept.launch(), kept.dims
+        else:
+            answer, dims = _offer(name, operators.given.get(name), chip, buffers, others, fallback.dtype)
         if isinstance(answer, Declined):
             selection.choices.append(SiteChoice(name, op.origin.module, None, answer.reason))
             return op.operands[0]
         selection.choices.append(SiteChoice(name, op.origin.module, answer.kernel, answer.config, answer.name))
+        operators.compiled[key] = CompiledKernel.of(answer, dims)
         selection.launches[answer.name] = answer
         b.declare(answer.name, executables.declare(answer))
         return native.launch(b, [(None, answer)], buffers, dims, op.result.type)[0]
@@ -41,7 +49,7 @@ def launch_operators(selection: Selection, operators: Mapping[str, custom.Operat
 def _offer(
     name: str, operator: custom.Operator | None, chip: TritonChip | None, buffers: Mapping[str, Value],
     others: Mapping[str, Any], dtype: str,
-) -> tuple[Launch | Declined, dict[str, Product]]:  # fmt: skip
+) -> tuple[Launch | Declined, dict[str, Dim]]:  # fmt: skip
     """With the sizes that the launch takes at run time."""
     if chip is None:
         return Declined("this build has no Triton"), {}
@@ -59,4 +67,4 @@ def _offer(
     types = {key: x.dtype for key, x in buffers.items()} | {"out": dtype}
     constants = {key: x for key, x in {**others, **chosen.arguments}.items() if key not in dims}
     sizes = {key: Size(None, size.factor) for key, size in dims.items()}
-    return custom.offer(operator, types, sizes, constants, chosen, chip), dims
+    return custom.offer(operator, types, sizes, constants, chosen, chip), dict(dims)

@@ -1,0 +1,22 @@
+"""What the operating system reports about this process's memory."""
+
+import re
+from pathlib import Path
+
+
+def read_report(path: str) -> str:
+    """A file of /proc or /sys, or nothing where the system has none."""
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""
+
+
+def usable_bytes() -> int | None:
+    """The memory that this process could still take, capped by its container's limit."""
+    free = [int(kilobytes) << 10 for kilobytes in re.findall(r"MemAvailable:\s*(\d+)", read_report("/proc/meminfo"))]
+    for limit, report in (("memory.max", "memory.stat"), ("memory/memory.limit_in_bytes", "memory/memory.stat")):
+        most = read_report(f"/sys/fs/cgroup/{limit}").strip()
+        used = re.search(r"^(?:anon|total_rss) (\d+)", read_report(f"/sys/fs/cgroup/{report}"), re.M)
+        free += [int(most) - int(used[1])] if most.isdigit() and used else []
+    return min(free, default=None)
