@@ -32,6 +32,15 @@ class Inputs:
             else:
                 yield path, None
 
+    def stamp(self) -> list[object]:
+        """A value that changes whenever one of the files is written to or replaced."""
+        found: list[object] = []
+        for file, _ in self.files():
+            with suppress(OSError):
+                status = os.stat(file)
+                found.append((status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        return found
+
     def protect(self, output: Location, suffix: str = ".anychip") -> None:
         """Raises `ArtifactError` if `output` is an input.
 

@@ -44,7 +44,7 @@ def test_code_from_another_iree_is_rebuilt_or_refused(tmp_path, monkeypatch, cap
         anychip.load(path)
 
 
-def test_code_with_a_known_flaw_is_rebuilt_or_warned_of(monkeypatch, caplog):
+def test_code_with_a_known_flaw_is_rebuilt_or_refused(monkeypatch, caplog):
     new = anychip.compile(torch.nn.Linear(64, 8), torch.ones(3, 64), targets="cuda:sm_90", quantize="int8")
     (module,) = new.manifest.modules
     old = replace(new, manifest=replace(new.manifest, modules=(replace(module, revision=0),)))
@@ -55,10 +55,8 @@ def test_code_with_a_known_flaw_is_rebuilt_or_warned_of(monkeypatch, caplog):
         patch.setattr("anychip.build.targets._checked", lambda artifact, built, *_: built)
         assert loading.opened(old).manifest.modules == (module,)
     assert "wrong results on large inputs, so its code is being built again" in caplog.text
-    monkeypatch.setattr(Executor, "_start", lambda self: None)
-    monkeypatch.setattr(Executor, "reset", lambda self: None)
-    Executor(old, card, old.manifest.modules[0], Parameters(old), None)
-    assert "wrong results on large inputs. Where anychip's compiler is installed" in caplog.text
+    with pytest.raises(anychip.ArtifactError, match=r"wrong results on large inputs\. Where anychip's compiler is"):
+        Executor(old, card, old.manifest.modules[0], Parameters(old), None)
 
 
 def test_a_flaw_in_the_code_for_generating_counts_too():

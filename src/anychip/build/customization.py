@@ -1,13 +1,12 @@
-"""A file's tuning and its users' kernels, which it keeps so that a rebuild has them."""
+"""Keep a file's tuning and its users' kernels through a rebuild."""
 
 import json
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
 from anychip import kernels
-from anychip.artifact import Artifact, codec, container
+from anychip.artifact import Artifact, codec
 from anychip.artifact.manifest import Module
 from anychip.artifact.sections import Section
 from anychip.build import stages
@@ -15,50 +14,15 @@ from anychip.build.targets import Options
 from anychip.errors import RefusalError
 from anychip.kernels import sites
 from anychip.kernels.table import USUAL, Entry, Table, source_hash
-from anychip.lowering.user_kernels import CompiledKernel, UserKernels
+from anychip.lowering.customization import SECTION, Choice, Customization
+from anychip.lowering.user_kernels import UserKernels
 from anychip.targets import TARGETS, Target
 
-SECTION = "customization/json"
 
-
-@dataclass(frozen=True)
-class _Choice:
-    """What a file keeps of an `Entry`."""
-
-    chip: str
-    site: dict[str, Any]
-    config: str
-    reach: tuple[int, ...] = ()
-
-    def entry(self) -> Entry:
-        """For today's kernels, whose configurations keep their names."""
-        return Entry(self.chip, source_hash(TARGETS[self.chip]), self.site, self.config, reach=list(self.reach) or None)
-
-
-@dataclass(frozen=True)
-class Customization:
-    """The section's schema. A field may be added, with a default, but not changed."""
-
-    tuning: tuple[_Choice, ...] = ()
-    kernels: dict[str, CompiledKernel] = field(default_factory=dict)
-
-    @staticmethod
-    def of(artifact: Artifact) -> "Customization":
-        if SECTION not in artifact.sections:
-            return Customization()
-        try:
-            return codec.decode(Customization, artifact.text(SECTION).encode())
-        except ValueError as error:
-            raise container.damaged(artifact, f"{SECTION} is malformed: {error}") from error
-
-    def table(self, chips: Sequence[str]) -> Table:
-        return Table(choice.entry() for choice in self.tuning if choice.chip in chips)
-
-
-def recorded(artifact: Artifact, options: Options, others: Sequence[_Choice] = ()) -> Artifact:
+def recorded(artifact: Artifact, options: Options, others: Sequence[Choice] = ()) -> Artifact:
     """`artifact` with those of the tuning and the kernels in `options` that its code uses, and with `others`."""
     used = [entry for entry in options.tuning.entries if _is_used(entry, artifact)]
-    tuning = (*others, *(_Choice(x.chip, x.site, x.config, tuple(x.reach or ())) for x in used))
+    tuning = (*others, *(Choice(x.chip, x.site, x.config, tuple(x.reach or ())) for x in used))
     symbols = {site.symbol for module in _modules(artifact) for site in module.sites}
     compiled = {key: each for key, each in options.extensions.operators.compiled.items() if each.name in symbols}
     sections = {name: section for name, section in artifact.sections.items() if name != SECTION}

@@ -11,6 +11,7 @@ from anychip.comparison import results
 from anychip.comparison.results import WITNESS, Results, Run
 from anychip.comparison.workload import Workload
 from anychip.errors import ArtifactError, InputError, WeightsError
+from anychip.paths import without_folders
 
 _MOST_ELEMENTS = 1 << 16  # of one output. It is part of the format: two machines must keep the same elements.
 
@@ -38,7 +39,9 @@ def save(path: Path, artifact: Artifact, asked: Results, runs: Sequence[Run]) ->
             )
             for stored, call in zip(cases, run.outputs, strict=False)
         )
-        small.append(replace(run, outputs=outputs, source=""))
+        trace = run.trace and replace(run.trace, failure=run.trace.failure and without_folders(run.trace.failure))
+        failure = run.failure and without_folders(run.failure)
+        small.append(replace(run, outputs=outputs, failure=failure, trace=trace, source=""))
     results.write(path, replace(asked, runs=tuple(small)))
 
 

@@ -17,6 +17,7 @@ from anychip.artifact.container import Section
 from anychip.comparison import results, worker
 from anychip.comparison.results import Run
 from anychip.comparison.workload import Workload
+from anychip.overwrites import Inputs
 from anychip.progress import log
 from anychip.runtime.parameters import Parameters
 from anychip.weights.checkpoints import Checkpoint
@@ -35,6 +36,7 @@ class Launcher:
         self._folder, self._timeout, self._weights = folder, timeout, weights
         self._artifact = artifact
         self._file: str | None = None
+        self._stamp = Inputs.of(artifact.path).stamp()
         self._inputs = None
         if workload.given is not None:
             self._inputs = str(folder / "inputs.npz")
@@ -67,6 +69,9 @@ class Launcher:
             folder = Path(name)
             (folder / "job").write_bytes(codec.encode(job))
             failure = self._wait(folder)
+            if self._file == str(self._artifact.path) and Inputs.of(self._file).stamp() != self._stamp:
+                self._file = self._copied()  # the worker may have read another version
+                return self._start(task, planned, target, traced)
             if (folder / "refusal").exists():
                 refusal = codec.decode(worker.Refusal, (folder / "refusal").read_bytes())
                 raise getattr(errors, refusal.kind)(refusal.message.replace(self._file, str(self._artifact)))
@@ -92,10 +97,12 @@ class Launcher:
         return f"Its process crashed ({how})" + (f": {printed.splitlines()[-1][:300]}" if printed else ".")
 
     def _written(self) -> str:
+        on_disk = not isinstance(self._weights, Mapping) and _is_on_disk(self._artifact)
+        return str(self._artifact.path) if on_disk else self._copied()
+
+    def _copied(self) -> str:
         artifact, path = self._artifact, self._folder / "model.anychip"
         in_memory = isinstance(self._weights, Mapping)
-        if not in_memory and _is_on_disk(artifact):
-            return str(artifact.path)
         sections = [item for item in artifact.sections.items() if self._weights is None or not _is_weight(item[0])]
         program, layouts = artifact.manifest.program, artifact.manifest.layouts
         names = [name for name in program.weights if not program.is_constant(name)] if in_memory else []
@@ -110,7 +117,7 @@ def _is_weight(section: str) -> bool:
 
 
 def _is_on_disk(artifact: Artifact) -> bool:
-    """Its file may have been replaced or deleted since it was mapped."""
+    """Its file may have been replaced or deleted since it was opened."""
     try:
         stored = Artifact.open(artifact.path) if artifact.path else None
     except errors.ArtifactError:

@@ -1,10 +1,11 @@
-"""A report as one HTML page, with no script and nothing to fetch. Every name is escaped as it goes in."""
+"""A report as one HTML page, with no script and nothing to fetch. Names go in escaped, and without their folders."""
 
 from collections.abc import Iterable, Iterator
 from html import escape
 
 from anychip.comparison import plot, text
 from anychip.comparison.report import Report, Verdict
+from anychip.paths import without_folders
 
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -53,7 +54,7 @@ def _plot(report: Report) -> Iterator[str]:
         return
     for number, verdict in enumerate(curves):
         colour = plot.COLOURS[number % len(plot.COLOURS)]
-        label = escape(f"{verdict.name}, against {verdict.layers_against}")
+        label = escape(without_folders(f"{verdict.name}, against {verdict.layers_against}"))
         yield f'<p class="faint"><span style="color: {colour}">●</span> {label}</p>'
     yield plot.render(curves, report.layer_tolerance)
 
@@ -83,4 +84,4 @@ def _row(cells: Iterable[str], ok: bool = True) -> str:
 
 def _element(tag: str, words: str, style: str = "") -> str:
     opening = f'{tag} class="{style}"' if style else tag
-    return f"<{opening}>{escape(words)}</{tag}>"
+    return f"<{opening}>{escape(without_folders(words))}</{tag}>"

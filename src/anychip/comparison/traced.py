@@ -16,7 +16,7 @@ Builder = Callable[[Artifact, str], Artifact]
 
 def add_traced_code(source: str | os.PathLike[str] | Artifact) -> Artifact:
     """The same model, on which `compare(locate=True)` works without the compiler. Its ordinary code is unchanged."""
-    artifact = Artifact.open(source)
+    artifact = original = Artifact.open(source)
     build = builder(artifact)
     for target in artifact.targets:
         artifact = build(artifact, target)
@@ -24,7 +24,7 @@ def add_traced_code(source: str | os.PathLike[str] | Artifact) -> Artifact:
         artifact = build(artifact, WITNESS)
     except CompileError as error:
         log.warning("Leaving out the CPU code without kernels, which serves as a second opinion. %s", error)
-    return replace(artifact, path=None)
+    return replace(artifact, path=None, inputs=original.inputs)
 
 
 def missing(artifact: Artifact, targets: Iterable[str]) -> list[str]:
@@ -38,9 +38,11 @@ def builder(source: Artifact) -> Builder:
     """A function that adds one target's traced code. Raises `CompileError` if the compiler is not installed."""
     try:
         from anychip.lowering.compiler import compile_module
+        from anychip.lowering.customization import Customization
         from anychip.lowering.passes.select_kernels import Selection
         from anychip.lowering.pipeline import lower
         from anychip.lowering.probes import instrument
+        from anychip.lowering.user_kernels import UserKernels
     except ImportError as error:
         raise CompileError(
             f"Locating needs traced code, which {source} lacks, and there is no compiler here to build it. On a machine"
@@ -51,9 +53,11 @@ def builder(source: Artifact) -> Builder:
         target = _target(name)
         if name in artifact.targets and artifact.module(name).plain:
             target = target.as_plain()
+        kept = Customization.of(artifact)
+        tuning = kept.table([name])
         with step(f"Building traced code for {name}"):
             program, probes = instrument(artifact.program(), Selection(target).as_pass().roots)
-            module, code = compile_module(lower(program, target))
+            module, code = compile_module(lower(program, target, None, tuning, UserKernels(compiled=kept.kernels)))
         old = Tracing.of(artifact)
         others = [other for other in old.modules if other.target != name and old.probes == probes]
         return Tracing(probes, (*others, module)).attach(artifact, {name: code})
