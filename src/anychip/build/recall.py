@@ -20,16 +20,21 @@ from anychip.weights.layouts import PLAIN
 
 
 def recalled(
-    model: Any, calibration: Any, targets: Sequence[Target], options: object, make: Callable[[], Artifact]
+    model: Any,
+    calibration: Any,
+    targets: Sequence[Target],
+    options: object,
+    make: Callable[[], Artifact],
+    revision: str | None = None,
 ) -> Artifact:
     """`options` are the other plain values that `make` depends on."""
-    if (before := _sources(model, calibration)) is None:
+    if (before := _sources(model, revision, calibration)) is None:
         return make()
     # Another device would be checked by the compile.
     backends = sorted({target.backend for target in targets})
     checkers = [device.description for backend in backends for device in devices.usable(backend)]
-    name = cache.key(os.fspath(model), before, [target.name for target in targets], checkers, options)
-    if found := _read(name, os.fspath(model)):
+    name = cache.key(os.fspath(model), before, [target.name for target in targets], checkers, options, revision)
+    if found := _read(name, os.fspath(model), revision):
         log.info("Nothing has changed, so this is the result of an earlier compile.")
         return found
     warnings = _Warnings()
@@ -39,7 +44,7 @@ def recalled(
     finally:
         log.removeFilter(warnings)
     quiet = log.isEnabledFor(logging.WARNING) and not warnings.seen  # a repeat could not warn
-    if quiet and _sources(model, calibration) == before:
+    if quiet and _sources(model, revision, calibration) == before:
         _write(name, artifact)
     return artifact
 
@@ -55,14 +60,14 @@ def _write(name: str, artifact: Artifact) -> None:
     cache.write(f"{name}-checksums", json.dumps([artifact.size(WEIGHT), left_out]).encode())
 
 
-def _read(name: str, model: str) -> Artifact | None:
+def _read(name: str, model: str, revision: str | None) -> Artifact | None:
     if whole := cache.read_artifact(name):
         return whole
     if not (listing := cache.read(f"{name}-checksums")) or not (bare := cache.read_artifact(f"{name}-bare")):
         return None
     size, checksums = json.loads(listing)
     try:
-        parameters = Parameters(bare, model if Path(model).exists() else _snapshot(model)[0].parent)
+        parameters = Parameters(bare, model if Path(model).exists() else _snapshot(model, revision)[0].parent)
         weights = [key.removeprefix(WEIGHT) for key in checksums]
         makers = [partial(parameters.get, weight, bare.manifest.layouts.get(weight, PLAIN)) for weight in weights]
         with step("Packing the weights"):
@@ -81,12 +86,12 @@ class _Warnings(logging.Filter):
         return True
 
 
-def _sources(model: Any, calibration: Any) -> object:
+def _sources(model: Any, revision: str | None, calibration: Any) -> object:
     """What changes whenever the files do, or `None` if there is no such thing."""
     if not isinstance(model, str | os.PathLike) or not isinstance(calibration, str | os.PathLike | None):
         return None
     try:
-        files = _files(Path(model)) if Path(model).exists() else _snapshot(os.fspath(model))
+        files = _files(Path(model)) if Path(model).exists() else _snapshot(os.fspath(model), revision)
         files += [] if calibration is None else _within(Path(calibration))
         found = [(os.path.abspath(file), file.stat()) for file in files]
     except Exception:  # the compile says what is wrong
@@ -114,8 +119,8 @@ def _within(path: Path) -> list[Path]:
     return found
 
 
-def _snapshot(name: str) -> list[Path]:
+def _snapshot(name: str, revision: str | None) -> list[Path]:
     """The path of a Hugging Face model's config holds the commit of all its files."""
     from huggingface_hub import hf_hub_download
 
-    return [Path(hf_hub_download(name, "config.json"))]
+    return [Path(hf_hub_download(name, "config.json", revision=revision))]

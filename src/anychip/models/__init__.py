@@ -29,7 +29,10 @@ def resolve(
     dynamic_shapes: Any,
     shapes: Shapes | None,
     remote_code: bool,
+    revision: str | None = None,
+    task: str | None = None,
 ) -> Subject:
+    check_choices(model, revision, task)
     name = type(model).__name__
     if isinstance(model, str | os.PathLike):
         name = os.fspath(model)
@@ -40,7 +43,7 @@ def resolve(
                 ours if ours is not None else its for ours, its in zip(given, example, strict=True)
             )
         else:
-            model = _open(name, remote_code)
+            model = _open(name, remote_code, revision, task)
         name = Path(name).name if Path(name.partition(".py:")[0]).exists() or script else name
     if not isinstance(model, nn.Module | ExportedProgram | Path):
         raise CompileError(f"Cannot compile a {type(model).__name__}. A model is {_KINDS}.")
@@ -60,12 +63,24 @@ def resolve(
     return reshape(subject, shapes) if shapes else subject
 
 
+def check_choices(model: Any, revision: str | None, task: str | None) -> None:
+    """They choose among what a Hugging Face id or folder holds."""
+    name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
+    on_hub = name is not None and not Path(name.partition(".py:")[0]).exists() and ".py:" not in name
+    if revision is not None and not (isinstance(revision, str) and revision.strip()):
+        raise CompileError(f"A revision is the name of a branch, a tag or a commit, not {revision!r}.")
+    if revision is not None and not on_hub:
+        raise CompileError("A revision is for a Hugging Face id, not for a folder, a file or a module. Leave it out.")
+    if task is not None and not on_hub and not (name and Path(name).is_dir()):
+        raise CompileError("A task is for a Hugging Face id or folder, not for a file or a module. Leave it out.")
+
+
 def is_transformers(model: Any) -> bool:
     transformers = sys.modules.get("transformers")
     return transformers is not None and isinstance(model, transformers.PreTrainedModel)
 
 
-def _open(name: str, remote_code: bool) -> Any:
+def _open(name: str, remote_code: bool, revision: str | None, task: str | None) -> Any:
     """A module, a program, or the path of an ONNX file."""
     path = Path(name)
     if path.suffix.lower() == ".onnx":
@@ -80,9 +95,9 @@ def _open(name: str, remote_code: bool) -> Any:
     from anychip.models import hub
 
     try:
-        return hub.load(name, remote_code)
+        return hub.load(name, remote_code, revision, task)
     except CompileError:
-        if found := not path.exists() and hub.onnx_file(name):
+        if found := task is None and not path.exists() and hub.onnx_file(name, revision):
             return found
         raise
 

@@ -1,55 +1,75 @@
 """Load a Hugging Face model from its id or its folder."""
 
-from collections.abc import Callable, Iterator
+import inspect
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from huggingface_hub import list_repo_files, snapshot_download
+from safetensors import safe_open
 from safetensors.torch import load_file
-from transformers.models.auto import modeling_auto
 
 from anychip.dtypes import Array, to_numpy
 from anychip.errors import AnychipError, CompileError
-from anychip.models import quantized
+from anychip.models import provenance, quantized, repository, tasks
+from anychip.models.activation_scales import apply_activation_scales
+from anychip.models.repository import Repository
 from anychip.progress import step
-from anychip.weights import checkpoints
+from anychip.weights import checkpoints, configs, surplus
+from anychip.weights.extra_state import is_extra_state
 from anychip.weights.recipes import require_finite
 
-_WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
+# In the order in which transformers looks for them.
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
-def load(name: str, remote_code: bool) -> Any:
+def load(name: str, remote_code: bool, revision: str | None = None, task: str | None = None) -> Any:
     """In its checkpoint's dtype. A folder with only a config gives a model whose parameters are on "meta"."""
-    folder = Path(name)
-    if folder.is_dir() and not (folder / "config.json").exists():
-        raise CompileError(f"The folder {name} has no config.json, so it is not a Hugging Face model.")
+    if task is not None:
+        tasks.check(task)
     with step(f"Loading {name}"), _explained(name), _quiet():
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=remote_code)
-        model_class = _model_class(config, remote_code)
-        options = {"trust_remote_code": remote_code} if hasattr(model_class, "from_config") else {}
-        if getattr(config, "quantization_config", None):
-            return _load_quantized(name, config, model_class, options)
-        if folder.is_dir() and not any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES):
-            return _without_weights(config, model_class, options)
-        model, report = model_class.from_pretrained(name, config=config, output_loading_info=True, **options)
-    model.absent_from_checkpoint = frozenset(report["missing_keys"])  # which is fine for those that only training reads
+        home = repository.locate(name, revision)
+        _check_files(home)
+        # Code in a repository is found by its id, since it may import files that have not been fetched.
+        source, pinned = (name, {"revision": home.commit}) if remote_code and home.commit else (str(home.folder), {})
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=remote_code, **pinned)
+        model_class = tasks.model_class(config, home, task, remote_code)
+        options: dict[str, Any] = {"trust_remote_code": remote_code} if hasattr(model_class, "from_config") else {}
+        settings, files = quantized.take_settings(config), _weight_files(home, config)
+        if settings:
+            model = _load_quantized(home, settings, _without_weights(config, model_class, options))
+        elif not files and home.commit is None:
+            model = _without_weights(config, model_class, options)
+        else:
+            options |= {"config": config, "output_loading_info": True}
+            model, report = model_class.from_pretrained(source, **options, **pinned)
+            _account(model, report, name, lambda key: _saved(files, key))
+        _read_generation_config(model, home)
+    model.name_or_path, model.loaded_from = name, home
     return model
 
 
-def onnx_file(name: str) -> Path | None:
+def onnx_file(name: str, revision: str | None = None) -> Path | None:
     """For an id that has an ONNX export and no weights for PyTorch."""
     try:
-        files = list_repo_files(name)
-        found = next((file for file in ("model.onnx", "onnx/model.onnx") if file in files), None)
-        if found is None or any(fnmatch(file, pattern) for file in files for pattern in _WEIGHT_FILES):
-            return None
-        return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", f"{found}*"]), found)
+        files = list_repo_files(name, revision=revision)
     except Exception:  # the error of loading it says more
         return None
+    found = next((file for file in ("model.onnx", "onnx/model.onnx") if file in files), None)
+    if found is None or any(file.endswith(".safetensors") or file in _WEIGHTS for file in files):
+        return None
+    wanted = ["*.json", "*.txt", "*.model", "*.jinja", f"{found}*"]
+    with _explained(name):
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=wanted))
+    home = Repository(name, folder, folder.name, frozenset(files))
+    for file in home.matching(*wanted, "*/config.json"):  # when the hub fails, it returns what an earlier run left
+        home.file(file)
+    return folder / found
 
 
 def causal_logits(model: Any) -> Callable[[Array], Array]:
@@ -63,21 +83,74 @@ def causal_logits(model: Any) -> Callable[[Array], Array]:
     return logits
 
 
-def _without_weights(config: Any, model_class: Any, options: dict[str, bool]) -> Any:
+def _check_files(home: Repository) -> None:
+    if home.file("adapter_config.json") or home.matching("adapter_model.*"):
+        raise CompileError(f"{home.name} has an adapter, which would be left out. {surplus.ADAPTER_ADVICE}")
+    if not home.file("config.json"):
+        raise CompileError(f"The folder {home.name} has no config.json, so it is not a Hugging Face model.")
+    # It need not be asked for where the hub gives no list: the scales among the tensors are refused too.
+    if home.matching(configs.MODELOPT):
+        quantized.refuse(f"ModelOpt ({configs.MODELOPT})")
+    home.json("generation_config.json")  # transformers passes over one that it cannot fetch or read
+
+
+def _weight_files(home: Repository, config: Any) -> list[Path]:
+    """All of them are fetched."""
+    named = getattr(config, "transformers_weights", None)
+    for name in [named] if named else _WEIGHTS:
+        if home.file(name):
+            parts = sorted(set(home.json(name)["weight_map"].values())) if name.endswith(".json") else [name]
+            return [home.file(part) or home.folder / part for part in parts]
+    return [home.file(name) or home.folder / name for name in home.matching("*.safetensors", "pytorch_model*.bin")]
+
+
+def _saved(files: list[Path], name: str) -> Array:
+    """A tensor that transformers has passed over. It reports a name as it would have it, which may be a newer one."""
+    for file in files:
+        if file.suffix == ".safetensors":
+            with safe_open(file, "pt") as opened:
+                if name in opened.keys():  # noqa: SIM118 - not a dict
+                    return to_numpy(opened.get_tensor(name))
+        elif name in (tensors := torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))):
+            return to_numpy(tensors[name]) if torch.is_tensor(tensors[name]) else np.ones(int(bool(tensors[name])))
+    return np.ones(1)
+
+
+def _account(model: Any, report: Mapping[str, Any], name: str, value: Callable[[str], Array]) -> None:
+    """Refuses a checkpoint whose unread tensors matter, and notes which of the model's own it lacks."""
+    has_head = model.config.architectures != [type(model).__name__]
+    extra = [key for key in report["unexpected_keys"] if not (is_extra_state(key) and value(key).size == 0)]
+    if found := surplus.consequential(extra, value, model.state_dict(), provenance.family(model), has_head):
+        advice = f"Check that its config.json describes it, and that {type(model).__name__} is its class."
+        raise CompileError(f"The checkpoint of {name} has {surplus.explain(found, advice)}")
+    absent = frozenset(report["missing_keys"])  # which is fine for those that only training reads
+    optional = "add_pooling_layer" in inspect.signature(type(model)).parameters
+    if optional and model.base_model is model and any(key.startswith("pooler.") for key in absent):
+        model.pooler = None  # a masked language model has none
+    model.absent_from_checkpoint = absent
+
+
+def _read_generation_config(model: Any, home: Repository) -> None:
+    """Older checkpoints have these settings in config.json."""
+    if model.can_generate():
+        read = transformers.GenerationConfig.from_pretrained
+        if home.file("generation_config.json"):
+            model.generation_config = read(home.folder)
+        else:
+            model.generation_config = read(home.folder, config_file_name="config.json", _from_model_config=True)
+
+
+def _without_weights(config: Any, model_class: Any, options: dict[str, Any]) -> Any:
     with torch.device("meta"):
         build = getattr(model_class, "from_config", None) or model_class._from_config
         return build(config, dtype=config.dtype or torch.float32, **options)
 
 
-def _load_quantized(name: str, config: Any, model_class: Any, options: dict[str, bool]) -> Any:
+def _load_quantized(home: Repository, settings: Mapping[str, Any], empty: Any) -> Any:
     """The float model that the codes stand for, which is what gets exported. The codes go with it."""
-    settings = dict(config.quantization_config)
-    quantized.check(settings)
-    del config.quantization_config
-    folder = name if Path(name).is_dir() else snapshot_download(name, allow_patterns=["*.safetensors", "*.json"])
-    tensors = {key: tensor for file in checkpoints.files(Path(folder)) for key, tensor in load_file(file).items()}
-    empty, packed = _without_weights(config, model_class, options), {}
+    tensors = {key: tensor for file in checkpoints.files(home.folder) for key, tensor in load_file(file).items()}
     transposed = [key for key, module in empty.named_modules() if isinstance(module, transformers.Conv1D)]
+    packed = {}
     for module, codes, inputs in quantized.layers(settings, tensors):
         values = codes.values((len(codes.parts["codes"]), inputs))
         require_finite(values, [module])
@@ -88,26 +161,15 @@ def _load_quantized(name: str, config: Any, model_class: Any, options: dict[str,
         tensors[f"{module}.weight"] = weight.T.contiguous() if is_transposed else weight
         packed[f"{module}.weight"] = codes
     model, report = type(empty).from_pretrained(
-        None, config=config, state_dict=tensors, dtype=empty.dtype, output_loading_info=True
+        None, config=empty.config, state_dict=dict(tensors), dtype=empty.dtype, output_loading_info=True
     )
-    model.absent_from_checkpoint, model.packed_in_checkpoint = frozenset(report["missing_keys"]), packed
-    model.name_or_path = name
+    unread = {key for key in report["unexpected_keys"] if not quantized.is_for_the_cache(key, settings)}
+    if str(settings["quant_method"]).lower() == "awq":
+        unread -= apply_activation_scales(model, {key: tensors[key] for key in unread & tensors.keys()})
+    report = {**report, "unexpected_keys": unread}
+    _account(model, report, home.name, lambda key: to_numpy(tensors.get(key, torch.ones(1))))
+    model.packed_in_checkpoint = packed
     return model
-
-
-def _model_class(config: Any, remote_code: bool) -> Any:
-    """The class that the checkpoint was saved from decides the task."""
-    for architecture in config.architectures or ():
-        for auto_class, code in getattr(config, "auto_map", {}).items():
-            if remote_code and str(code).endswith(f".{architecture}"):
-                return getattr(transformers, auto_class)
-        if hasattr(transformers, architecture):
-            return getattr(transformers, architecture)
-    kind = config.model_type
-    only_decodes = kind not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.is_encoder_decoder
-    if only_decodes and kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        return transformers.AutoModelForCausalLM
-    return transformers.AutoModel
 
 
 @contextmanager

@@ -52,6 +52,7 @@ def invent(model: Any) -> dict[str, Tensor]:
         size = getattr(vision, "image_size", None) or 224
         frames = [vision.num_frames] if hasattr(vision, "num_frames") else []
         image = getattr(vision, "num_channels", 3), *([size] * 2 if isinstance(size, int) else size)
+        image = getattr(config, "pretrained_cfg", {}).get("input_size", image)  # timm's
         example["pixel_values"] = reals(*frames, *image)
     if "input_features" in accepted and hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
         example["input_features"] = reals(config.num_mel_bins, 2 * config.max_source_positions)

@@ -1,5 +1,6 @@
 """Read the codes of GPTQ, AWQ and compressed-tensors checkpoints, exactly as they are."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -11,6 +12,7 @@ from torch import Tensor
 from anychip.dtypes import Array, short_name, to_numpy
 from anychip.errors import CompileError
 from anychip.sizes import ceil_div, round_up
+from anychip.weights import configs
 from anychip.weights.packing import Element, Packed, Packing
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # in its word, of each of eight neighbouring outputs
@@ -18,11 +20,30 @@ _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantiz
 _PARTS = ("qweight", "qzeros", "scales", "g_idx", "weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx")
 
 
-def _refuse(variant: str) -> NoReturn:
+def refuse(variant: str) -> NoReturn:
     raise CompileError(
         f"This checkpoint is quantized with {variant}, which anychip cannot read. It reads GPTQ in 4 or 8 bits, AWQ's"
         " GEMM format, and compressed-tensors in int4, int8 or fp8. Compile the float model with --quantize instead."
     )
+
+
+def take_settings(config: Any) -> dict[str, Any] | None:
+    """How the checkpoint is quantized. That is taken out of `config`, so that transformers builds float layers."""
+    found = None
+    for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+        settings, older = (vars(part).pop(key, None) if part else None for key in configs.QUANTIZED)
+        if older and not settings:  # compressed-tensors' first name for it, under which the schemes may be nested
+            settings = {**older, **(older.get("quantization_config") or {}), "quant_method": "compressed-tensors"}
+        found = found or settings
+    if not found:
+        return None
+    check(found := dict(found))
+    return found
+
+
+def is_for_the_cache(name: str, settings: Mapping[str, Any]) -> bool:
+    """Whether a tensor says how to round cached keys and values. Ours are not rounded."""
+    return bool(settings.get("kv_cache_scheme") and re.search(r"\.(k|v|q|kv)_(scale|zero_point)$", name))
 
 
 def check(settings: Mapping[str, Any]) -> None:
@@ -30,12 +51,12 @@ def check(settings: Mapping[str, Any]) -> None:
     method, bits = str(settings.get("quant_method")).lower(), settings.get("bits", settings.get("w_bit", 4))
     if method == "gptq":
         if _gptq_format(settings) not in ("gptq", "gptq_v2") or settings.get("is_marlin_format"):
-            _refuse(f"GPTQ in the format {'marlin' if settings.get('is_marlin_format') else _gptq_format(settings)}")
+            refuse(f"GPTQ in the format {'marlin' if settings.get('is_marlin_format') else _gptq_format(settings)}")
         if bits not in (4, 8):
-            _refuse(f"GPTQ in {bits} bits")
+            refuse(f"GPTQ in {bits} bits")
         for option in ("dynamic", "adapter", "rotation"):
             if settings.get(option):
-                _refuse(f"GPTQ's option {option!r}")
+                refuse(f"GPTQ's option {option!r}")
     elif method == "awq":
         version = str(settings.get("version") or settings.get("format") or "gemm").lower()
         if (
@@ -45,11 +66,11 @@ def check(settings: Mapping[str, Any]) -> None:
             or settings.get("backend") == "llm-awq"
         ):
             fields = ("version", "format", "bits", "zero_point", "backend")
-            _refuse(f"AWQ ({', '.join(f'{name}={settings[name]}' for name in fields if name in settings)})")
+            refuse(f"AWQ ({', '.join(f'{name}={settings[name]}' for name in fields if name in settings)})")
     elif method == "compressed-tensors":
         _check_compressed(settings)
     else:
-        _refuse(f"the method {method!r}")
+        refuse(f"the method {method!r}")
 
 
 def _gptq_format(settings: Mapping[str, Any]) -> str:
@@ -58,21 +79,21 @@ def _gptq_format(settings: Mapping[str, Any]) -> str:
 
 def _check_compressed(settings: Mapping[str, Any]) -> None:
     if settings.get("transform_config"):
-        _refuse("compressed-tensors' transforms")
+        refuse("compressed-tensors' transforms")
     if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
-        _refuse(f"compressed-tensors' sparsity {sparsity}")
+        refuse(f"compressed-tensors' sparsity {sparsity}")
     for group in [settings, *_schemes(settings)]:
         if (format := group.get("format") or "dense") not in _FORMATS:
-            _refuse(f"compressed-tensors in the format {format}")
+            refuse(f"compressed-tensors in the format {format}")
     for scheme in _schemes(settings):
         weights, inputs = scheme["weights"], scheme.get("input_activations")
         kind, strategy = _element(weights), weights.get("strategy") or "group"
         if kind not in ("int4", "int8", "fp8") or strategy not in ("tensor", "channel", "group"):
-            _refuse(f"compressed-tensors in {kind} by {strategy}")
+            refuse(f"compressed-tensors in {kind} by {strategy}")
         if inputs and (
             _element(inputs) != kind or kind == "int4" or strategy == "group" or not weights.get("symmetric", True)
         ):
-            _refuse(f"compressed-tensors with {kind} weights by {strategy} and {_element(inputs)} inputs")
+            refuse(f"compressed-tensors with {kind} weights by {strategy} and {_element(inputs)} inputs")
 
 
 def _schemes(settings: Mapping[str, Any]) -> list[Mapping[str, Any]]:
@@ -134,7 +155,7 @@ def _compressed(settings: Mapping[str, Any], parts: Mapping[str, Tensor]) -> tup
         bits, element = 8, "int8" if parts["weight"].dtype == torch.int8 else "fp8"
         outputs, inputs = (codes := to_numpy(parts["weight"].view(torch.int8))).shape
     else:
-        _refuse(f"compressed-tensors whose weights are {parts['weight'].dtype}")
+        refuse(f"compressed-tensors whose weights are {parts['weight'].dtype}")
     if (points := parts.get("weight_zero_point")) is not None and points.dtype == torch.int32:
         zeros = _signed(_split(points.T, bits), bits).T[:outputs]
     elif points is not None and points.float().any():
@@ -171,13 +192,13 @@ def _packed(
     zeros = zeros if zeros is not None and zeros.any() else None
     group = group if 0 < group < inputs else round_up(inputs, 8)
     if group % 8:
-        _refuse(f"groups of {group}, not a multiple of 8")
+        refuse(f"groups of {group}, not a multiple of 8")
     if scales.shape != (outputs, ceil_div(inputs, group)) or (zeros is not None and zeros.shape != scales.shape):
         raise ValueError(f"{outputs}x{inputs} weights in groups of {group} have {list(scales.shape)} scales")
     if owners is not None and (owners >= 0).all() and not np.array_equal(owners, usual := np.arange(inputs) // group):
         order = np.argsort(to_numpy(owners), kind="stable").astype(np.int32)
         if not np.array_equal(to_numpy(owners)[order], usual):
-            _refuse("groups of uneven sizes")
+            refuse("groups of uneven sizes")
         codes = codes[:, order]
     kind: Element = element  # type: ignore[assignment]
     if scales.shape[1] == 1 and zeros is None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from anychip.errors import RefusalError
+from anychip.weights.surplus import ADAPTER_ADVICE
 
 _VOCABULARIES = ("vocab.txt", "vocab.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model")
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
@@ -88,6 +89,8 @@ def locate(name: str, revision: str | None = None) -> Repository:
         folder = Path(hub.hf_hub_download(name, "config.json", revision=revision)).parent
     except Exception as error:
         at = f" at the revision {revision}" if revision else ""
+        if _is_adapter(name, revision):
+            raise RefusalError(f"{name}{at} is an adapter, and not a whole model. {ADAPTER_ADVICE}") from error
         raise RefusalError(f"Cannot load {name}{at} as a Hugging Face id or folder: {_reason(error)}") from error
     return Repository(name, folder, folder.name, _listing(name, folder.name))
 
@@ -124,6 +127,16 @@ def _listing(name: str, commit: str) -> frozenset[str] | None:
             hub.snapshot_download(name, revision=commit, allow_patterns="config.json")
         return frozenset(file.path for file in hub.get_cached_repo_tree(name, revision=commit))
     return None
+
+
+def _is_adapter(name: str, revision: str | None) -> bool:
+    import huggingface_hub as hub
+
+    with suppress(Exception):  # this only improves a message
+        return {"adapter_config.json", "config.json"} & {*hub.list_repo_files(name, revision=revision)} == {
+            "adapter_config.json"
+        }
+    return False
 
 
 def _reason(error: BaseException) -> str:

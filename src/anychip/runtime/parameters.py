@@ -6,7 +6,7 @@ from typing import Any
 
 import iree.runtime as rt
 
-from anychip.artifact import Artifact
+from anychip.artifact import Artifact, vetting
 from anychip.artifact.artifact import CONSTANT, WEIGHT
 from anychip.artifact.manifest import Module
 from anychip.dtypes import Array
@@ -14,12 +14,13 @@ from anychip.errors import WeightsError
 from anychip.program import STORED
 from anychip.runtime.devices import Device
 from anychip.weights import recipes
-from anychip.weights.checkpoints import Checkpoint, source_reader
+from anychip.weights.checkpoints import Checkpoint, source_reader, tensors
 from anychip.weights.layouts import PLAIN, Layout
 
 
 class Parameters:
-    def __init__(self, artifact: Artifact, checkpoint: Checkpoint | None = None, verify: bool = True):
+    def __init__(self, artifact: Artifact, checkpoint: Checkpoint | None = None, verify: bool = True, vet: bool = True):
+        """`vet=False` is for a checkpoint that is already known to be of the file's model."""
         self._artifact, self._program, self._verify = artifact, artifact.manifest.program, verify
         self._read_checkpoint = None
         if checkpoint is not None:
@@ -27,7 +28,12 @@ class Parameters:
                 if recipe.step == STORED:
                     raise recipes.unrepeatable(recipe)
             needed = [source for source in self._program.sources.values() if not source.constant]
-            self._read_checkpoint = source_reader(checkpoint, needed)
+            if vet:
+                vetting.check_folder(artifact, checkpoint)
+            readers = tensors(checkpoint)
+            self._read_checkpoint = source_reader(readers, needed)
+            if vet:
+                vetting.check_tensors(artifact, checkpoint, readers)
         elif not artifact.has_weights:
             raise WeightsError(
                 f"{artifact} holds no weights. Give them with weights= (--weights): a safetensors file, a model folder,"

@@ -12,26 +12,24 @@ import numpy as np
 from anychip.dtypes import Array, is_float, to_numpy
 from anychip.errors import WeightsError
 from anychip.program import Source
+from anychip.weights.surplus import ADAPTER_ADVICE, is_adapter, listed
 
 Checkpoint = str | os.PathLike[str] | Mapping[str, Any]
-_Readers = dict[str, Callable[[], Array]]
+Readers = dict[str, Callable[[], Array]]
 
 
-def source_reader(checkpoint: Checkpoint, sources: list[Source]) -> Callable[[str], Array]:
+def source_reader(readers: Readers, sources: list[Source]) -> Callable[[str], Array]:
     """A function from a source's first name to its value. Missing tensors are reported now, all at once."""
-    readers = _open(checkpoint)
     missing = [source.names[0] for source in sources if not readers.keys() & source.names]
     if missing:
-        listed = ", ".join(missing[:4]) + (f" and {len(missing) - 4} more" if len(missing) > 4 else "")
         held = f"has names such as {next(iter(readers))}" if readers else "is empty"
-        raise WeightsError(
-            f"The weights lack {listed}. The checkpoint {held}; pass the compiled module's state_dict()."
-        )
+        advice = ADAPTER_ADVICE if any(map(is_adapter, readers)) else "Pass the compiled module's state_dict()."
+        raise WeightsError(f"The weights lack {listed(missing)}. The checkpoint {held}. {advice}")
     by_name = {source.names[0]: source for source in sources}
     return lambda name: _read(by_name[name], readers)
 
 
-def _read(source: Source, readers: _Readers) -> Array:
+def _read(source: Source, readers: Readers) -> Array:
     name, *others = (name for name in source.names if name in readers)
     tensor = readers[name]()
     if tensor.shape != source.shape:
@@ -47,15 +45,16 @@ def _read(source: Source, readers: _Readers) -> Array:
     return tensor
 
 
-def _open(checkpoint: Checkpoint) -> _Readers:
+def tensors(checkpoint: Checkpoint) -> Readers:
+    """For each name, a function that reads its value."""
     if isinstance(checkpoint, Mapping):
-        return {name: partial(_from_mapping, name, value) for name, value in checkpoint.items()}
+        return {str(name): partial(_from_mapping, name, value) for name, value in checkpoint.items()}
     if not isinstance(checkpoint, str | os.PathLike):
         kind = type(checkpoint).__name__
         raise WeightsError(f"weights= takes a safetensors file, a model folder or a state_dict(), not a {kind}.")
     from safetensors import SafetensorError, safe_open
 
-    readers: _Readers = {}
+    readers: Readers = {}
     for path in files(Path(checkpoint)):
         try:
             file = safe_open(path, "numpy")
@@ -83,16 +82,39 @@ def _from_mapping(name: str, value: Any) -> Array:
 
 
 def files(path: Path) -> list[Path]:
-    """The safetensors files that `path` stands for."""
+    """The safetensors files that `path` stands for. Where a folder has several kinds, transformers' choice."""
     if not path.is_dir():
         return [path]
+    if (whole := path / "model.safetensors").exists():
+        return [whole]
     index = path / "model.safetensors.index.json"
     if index.exists():
         try:
             return [path / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise WeightsError(f"{index} is not a safetensors index: {error!r:.100}") from error
-    found = [path / "model.safetensors"] if (path / "model.safetensors").exists() else list(path.glob("*.safetensors"))
+    found = list(path.glob("*.safetensors"))
     if len(found) != 1:
         raise WeightsError(f"{path} holds {len(found)} .safetensors files and no index. Name the file to use.")
     return found
+
+
+def folder_of(checkpoint: Checkpoint | None) -> Path | None:
+    """The model folder whose other files describe these weights."""
+    if not isinstance(checkpoint, str | os.PathLike):
+        return None
+    path = Path(checkpoint)
+    return path if path.is_dir() else path.parent if path.name == "model.safetensors" else None
+
+
+def read_settings(path: Path, kind: type = dict) -> Any:
+    """A JSON file of a model folder. It is empty if there is no such file."""
+    if not path.is_symlink() and not path.exists():
+        return kind()
+    try:
+        settings = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise WeightsError(f"Cannot read {path} as JSON: {error}") from error
+    if not isinstance(settings, kind) or (isinstance(settings, list) and {*map(type, settings)} - {dict}):
+        raise WeightsError(f"{path} is JSON, but does not hold a model's settings.")
+    return settings

@@ -1,0 +1,79 @@
+"""Refuse weights that are of another model than the one that a file was compiled from."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from anychip.artifact import codec, container
+from anychip.artifact.artifact import CONSTANT, Artifact
+from anychip.errors import WeightsError
+from anychip.weights import configs, extra_state, surplus
+from anychip.weights.checkpoints import Checkpoint, Readers, folder_of, read_settings
+from anychip.weights.provenance import KEY, Provenance
+
+
+def provenance(artifact: Artifact) -> Provenance | None:
+    """`None` for a file of a release that kept none."""
+    if (text := artifact.manifest.metadata.get(KEY)) is None:
+        return None
+    try:
+        return codec.decode(Provenance, text.encode())
+    except ValueError as error:
+        raise container.damaged(artifact, f"its provenance cannot be read: {error}") from error
+
+
+def check_folder(artifact: Artifact, checkpoint: Checkpoint) -> None:
+    """What the files beside the weights say of them."""
+    if (folder := folder_of(checkpoint)) is None:
+        return
+    is_whole = not isinstance(checkpoint, Mapping) and Path(checkpoint).is_dir()
+    if is_whole and ((folder / "adapter_config.json").exists() or any(folder.glob("adapter_model.*"))):
+        raise WeightsError(f"{folder} has an adapter, which would be left out. {surplus.ADAPTER_ADVICE}")
+    config = read_settings(folder / "config.json")
+    if any(config.get(name) for name in configs.QUANTIZED) or (folder / configs.MODELOPT).exists():
+        raise WeightsError(f"{folder} is quantized, and weights= takes a float checkpoint. Compile that folder.")
+    if not config or not (known := provenance(artifact)) or not known.config:
+        return
+    found = configs.differences(known.config, config)
+    if configs.other_head(known.architecture, config.get("architectures")):
+        found.insert(0, f"architectures is {config['architectures']}, and was {known.architecture}")
+    if found:
+        raise WeightsError(
+            f"The config of {folder} is not the one that {artifact} was compiled with: {'; '.join(found[:4])}."
+            " Compile that folder."
+        )
+
+
+def check_tensors(artifact: Artifact, checkpoint: Checkpoint, readers: Readers) -> None:
+    """Those that the program does not read."""
+    known, sources = provenance(artifact), artifact.manifest.program.sources.values()
+    states = set(filter(extra_state.is_extra_state, readers))
+    for name in sorted(states):
+        state = checkpoint[name] if isinstance(checkpoint, Mapping) else readers[name]()
+        if extra_state.digest(state) != (known.extra_state.get(name, "") if known else ""):
+            raise WeightsError(
+                f"{name} is not known to be the extra state that {artifact} was compiled with, and that is part of its"
+                " code. Load the weights into the module, and compile that."
+            )
+    read = {name for source in sources if not source.constant for name in source.names}
+    fixed = {name: source.names[0] for source in sources if source.constant for name in source.names}
+    extra = readers.keys() - read - states
+    extra -= {name for name in extra & fixed.keys() if _is_compiled_in(artifact, fixed[name], readers[name]())}
+    if known is None:
+        found = surplus.attached(extra, lambda name: readers[name](), read)
+    else:
+        # A module may have merged its own adapter as it was compiled, and a checkpoint does not say if it has.
+        extra -= {name for name in known.unread if not surplus.is_adapter(name)}
+        prefixed = bool(known.family) and any(name.startswith(f"{known.family.prefix}.") for name in readers)
+        found = surplus.consequential(extra, lambda name: readers[name](), read, known.family, prefixed)
+    if found:
+        advice = "Compile the model that they are of, or leave them out if it does not use them."
+        raise WeightsError(f"The weights have {surplus.explain(found, advice)}")
+
+
+def _is_compiled_in(artifact: Artifact, name: str, value: np.ndarray) -> bool:
+    """Whether a constant has this value, which may have been saved in 16 bits."""
+    source = artifact.manifest.program.sources[name]
+    ours = artifact.tensor(CONSTANT + name, source.dtype, source.shape)
+    return ours.shape == value.shape and np.array_equal(ours.astype(value.dtype), value, equal_nan=True)

@@ -1,0 +1,13 @@
+"""What a compile chose for a model, in words."""
+
+from anychip.artifact import Artifact, vetting
+
+
+def describe(artifact: Artifact) -> list[str]:
+    lines, signature = [], artifact.manifest.program.signature
+    if (known := vetting.provenance(artifact)) and known.family:
+        commit = f", at the commit {known.commit}" if known.commit else ""
+        lines.append(f"task: {known.task or 'none'} ({known.architecture}{commit})")
+    lines += [f"input {spec.name}: {spec}" for spec in signature.inputs]
+    ranges = [f"{symbol.name} in {symbol.least}..{symbol.most or ''}" for symbol in signature.symbols]
+    return [*lines, f"sizes: {', '.join(ranges)}"] if ranges else lines

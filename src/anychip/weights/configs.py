@@ -1,0 +1,103 @@
+"""Compare a folder's config.json with the config that a model was compiled with, without transformers."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+QUANTIZED, MODELOPT = ("quantization_config", "compression_config"), "hf_quant_config.json"
+# Notes, names for the outputs, and settings for training, for generating, and for how the same result is computed.
+_IDLE = re.compile(
+    r"_.*|.*_version|architectures|auto_map|(torch_)?dtype|use_bfloat16|torchscript|tf_legacy_loss|return_dict.*"
+    r"|output_(attentions|hidden_states|past|scores|router_logits)|use_cache|attn_implementation|pretraining_tp"
+    r"|chunk_size_feed_forward|tokenizer_class|transformers_weights|cache_implementation"
+    r"|id2label|label2id|label_names|label_descriptions|num_labels|problem_type|sentence_transformers|sbert_ce_.*"
+    r"|finetuning_task|task_specific_params|pretrained_cfg|gradient_checkpointing|init(ializer)?_.*|.*_init_(std|value)"
+    r"|.*dropout.*|.*pdrop|.*layerdrop|(.*_)?drop_(path_)?rate|(.*_)?loss_.*|.*_cost|mask_(time|feature)_.*"
+    r"|apply_spec_augment|summary_.*|(max|min)_(length|new_tokens)|do_sample|temperature|top_p|num_beams|.*_penalty"
+    r"|early_stopping|no_repeat_ngram_size|forced_.*|.*suppress_tokens"
+)
+# Shapes tell these, so an older config may leave them out.
+_SHOWN_BY_SHAPES = ("head_dim", "num_key_value_heads")
+_CLASSIFIER = re.compile(r"For(SequenceClassification|TokenClassification|MultipleChoice)$")
+_ABSENT = object()
+
+
+@dataclass(frozen=True)
+class Config:
+    """A nested setting is named by its path, as `text_config.hidden_act`."""
+
+    settings: dict[str, Any]  # all that it has, as the installed transformers spells them
+    defaults: dict[str, Any]  # what a setting is if a file leaves it out
+    saved: dict[str, Any] | None = None  # as its own config.json spells them, if that gives these `settings`
+    consulted: tuple[str, ...] = ()  # what its code looks for in a config, though its class may not declare it
+    idle: tuple[str, ...] = ()  # what other models' answers depend on, and not this one's
+
+
+def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Without the settings that cannot change an answer."""
+    flat = {}
+    for name, value in config.items():
+        if _IDLE.fullmatch(str(name)):
+            continue
+        if isinstance(value, Mapping):
+            flat |= flattened(value, f"{prefix}{name}.")
+        elif not (isinstance(value, str) and os.path.isabs(value)):  # where a file was is no part of the model
+            flat[f"{prefix}{name}"] = value
+    return flat
+
+
+def differences(config: Config, other: Mapping[str, Any]) -> list[str]:
+    """Each setting of a config.json that would change the answer, in words."""
+    theirs = flattened(other)
+    found = list(_differences(config, config.settings, _respelled(theirs, config)))
+    if found and config.saved is not None:
+        return min(found, list(_differences(config, config.saved, theirs)), key=len)
+    return found
+
+
+def other_head(compiled: str, architectures: Sequence[str] | None) -> bool:
+    """Heads that have the same tensors, and mean different things."""
+    ours = _CLASSIFIER.search(compiled)
+    theirs = [found[1] for name in architectures or () if (found := _CLASSIFIER.search(str(name)))]
+    return bool(ours and theirs and ours[1] not in theirs)
+
+
+def _differences(config: Config, ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Iterator[str]:
+    for path in sorted(ours.keys() | theirs.keys()):
+        name = path.rpartition(".")[2]
+        declared = path in config.defaults
+        if name in config.idle or not (declared or {*path.split(".")} & {*config.consulted}):
+            continue
+        effective = config.settings.get(path)
+        given = theirs.get(path, _ABSENT)
+        if given is _ABSENT:
+            same = ours.get(path) is None and not declared
+            same |= effective is not None and name in _SHOWN_BY_SHAPES
+            same |= path in config.settings and config.defaults.get(path, _ABSENT) == effective
+            same |= name == "layer_types" and {*(effective or ())} <= {"full_attention"}
+        else:
+            same = given == ours.get(path, effective) or (given is None and name in _SHOWN_BY_SHAPES)
+        if not same:
+            there = "left out" if given is _ABSENT else f"{given!r:.60}"
+            yield f"{path} is {there}, and was {ours.get(path, effective)!r:.60}"
+
+
+def _respelled(flat: Mapping[str, Any], config: Config) -> dict[str, Any]:
+    """With the settings that transformers 4 spelled otherwise."""
+    respelled = {}
+    for path, value in flat.items():
+        new = re.sub(r"(^|\.)rope_scaling(?=\.|$)", r"\1rope_parameters", path)
+        moved = re.sub(r"(^|\.)(rope_theta|partial_rotary_factor)$", r"\1rope_parameters.\2", new)
+        if moved in config.settings and moved not in flat:
+            respelled[moved] = value
+            if path not in config.settings:
+                continue
+        if new.endswith("rope_parameters.type"):
+            respelled.setdefault(new.removesuffix("type") + "rope_type", value)
+        elif value is not None or not new.endswith("rope_parameters"):
+            respelled[new] = value
+    if flat.get("use_sliding_window") is False:
+        respelled["sliding_window"] = config.settings.get("sliding_window")
+    return respelled

@@ -1,0 +1,58 @@
+"""What a model's folder says of the steps around the model, as plain values that two folders can be compared by."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from anychip.weights.checkpoints import read_settings
+from anychip.weights.configs import flattened
+from anychip.weights.recipes import checksum
+
+TOKENIZER_DIGEST = "tokenizer.json"
+SPLITTING = ("do_lower_case", "strip_accents", "add_prefix_space", "add_bos_token", "add_eos_token")
+_FITTING = ("model_max_length", "padding_side", "pad_token")
+
+
+def settings(folder: Path) -> dict[str, Any]:
+    """By file and name. A folder with none of these files gives nothing."""
+    found: dict[str, Any] = {}
+    if (folder / "tokenizer.json").is_file():
+        found[TOKENIZER_DIGEST] = checksum((folder / "tokenizer.json").read_bytes())
+    if tokenizer := read_settings(folder / "tokenizer_config.json"):
+        found |= {name: token_text(tokenizer[name]) for name in (*SPLITTING, *_FITTING) if name in tokenizer}
+        found["truncation_side"] = tokenizer.get("truncation_side", "right")
+    image = read_settings(folder / "processor_config.json").get("image_processor")
+    for name, value in (read_settings(folder / "preprocessor_config.json") or image or {}).items():
+        if isinstance(value, Mapping):  # a size, which older files give as one number
+            value = sides[0] if len({*(sides := [side for side in value.values() if side])}) == 1 else sides
+        if not name.endswith(("_type", "_class")) and not name.startswith("_"):
+            found[f"the image processor's {name}"] = value
+    timm = read_settings(folder / "config.json").get("pretrained_cfg") or {}
+    found |= {f"timm's {name}": timm[name] for name in ("mean", "std", "crop_pct", "interpolation") if name in timm}
+    return found | _of_sentences(folder)
+
+
+def token_text(token: Any) -> Any:
+    """Older files give a special token as an object."""
+    return token.get("content") if isinstance(token, Mapping) else token
+
+
+def _of_sentences(folder: Path) -> dict[str, Any]:
+    if not (steps := read_settings(folder / "modules.json", list)):
+        return {}
+    paths = {str(step.get("type")).rpartition(".")[2]: str(step.get("path")) for step in steps}
+    encoder = read_settings(folder / "sentence_bert_config.json")
+    whole = read_settings(folder / "config_sentence_transformers.json")
+    pooling = flattened(read_settings(folder / paths["Pooling"] / "config.json")) if "Pooling" in paths else {}
+    modes = [name.removeprefix("pooling_mode_") for name, on in pooling.items() if on is True and "mode" in name]
+    found = {
+        "modules": list(paths),
+        "pooling": str(pooling.get("pooling_mode") or " and ".join(modes)).removesuffix("s").removesuffix("_token"),
+        "include_prompt": pooling.get("include_prompt", True),
+        "do_lower_case": bool(encoder.get("do_lower_case")),
+        "prompts": {name: prompt for name, prompt in (whole.get("prompts") or {}).items() if prompt},
+        "default_prompt_name": whole.get("default_prompt_name"),
+        "max_seq_length": encoder.get("max_seq_length"),
+        "truncate_dim": whole.get("truncate_dim"),
+    }
+    return {f"sentence-transformers' {name}": value for name, value in found.items()}
