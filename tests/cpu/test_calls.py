@@ -11,6 +11,8 @@ from harness import CPU, DYNAMIC, Lambda, assert_agrees, assert_same, dynamic
 from torch import nn, randn
 
 import anychip
+from anychip.dtypes import NUMPY, to_numpy, torch_dtype
+from anychip.runtime.conversion import Unrepresentable, convert, convert_on_device
 from anychip.runtime.dlpack import Capsule
 
 Pair = collections.namedtuple("Pair", "low high")
@@ -276,3 +278,66 @@ def test_closing_frees_the_intermediate_values():
         model(np.ones(2000))
         size, freed = model._executor.workspace.size, allocator.statistics["device_bytes_freed"]
     assert allocator.statistics["device_bytes_freed"] - freed >= size > 16e6
+
+
+def test_an_input_that_overflows_is_refused():
+    model = loaded(Lambda(torch.tanh), (randn(2),), dtype="f16")
+    wide = torch.tensor([1.0, 250_000])
+    for x in (wide, -wide.double(), wide.bfloat16(), wide.numpy(), wide.numpy().astype(">f8"), [1, 250_000]):
+        with pytest.raises(anychip.InputError, match=r"f16 cannot hold, such as -?2[45]"):
+            model(x)
+    assert model([65_510.0, -np.inf]).tolist() == [1, -1]
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+@pytest.mark.parametrize(("old", "new"), [("f64", "f32"), ("f32", "bf16"), ("f32", "f16"), ("bf16", "f16")])
+def test_only_a_mask_may_exceed_the_compiled_type(old, new, on_device):
+    def converted(*values):
+        x = torch.tensor(values, dtype=torch_dtype(old))
+        return (convert_on_device(x, torch_dtype(new)) if on_device else convert(to_numpy(x), NUMPY[new])).tolist()
+
+    lowest, new_lowest = (torch.finfo(torch_dtype(name)).min for name in (old, new))
+    assert converted(0, lowest, -np.inf) == [0, new_lowest, -np.inf]
+    assert np.array_equal(converted(1, np.inf, np.nan), [1, np.inf, np.nan], equal_nan=True)
+    for values in ([0, -lowest], [0.5, lowest], [0, lowest, -lowest], [0, lowest * (0.999 if new == "bf16" else 0.5)]):
+        with pytest.raises(Unrepresentable):
+            converted(*values)
+
+
+def test_a_write_back_that_cannot_be_made_changes_nothing():
+    def step(x, norm):
+        norm.running_mean += 1
+        return x.add_(norm.running_mean) * 1
+
+    model = loaded(Lambda(step, norm=nn.BatchNorm1d(2)), (randn(2, 2),))
+    with torch.inference_mode():
+        inferred = torch.zeros(2, 2)
+    unwritable = {
+        "read-only": [np.frombuffer(bytes(16), np.float32).reshape(2, 2), np.broadcast_to(np.float32(0), (2, 2))],
+        "broadcast": [
+            torch.zeros(2).expand(2, 2),
+            torch.zeros(3).unfold(0, 2, 1),
+            torch.zeros(3).unfold(0, 2, 1).numpy(),
+        ],
+        "a list": [[[0.0, 0.0], [0.0, 0.0]]],
+        "float16 may not hold": [torch.zeros(2, 2).half(), np.zeros((2, 2), np.float16)],
+        "inference tensor": [inferred],
+    }
+    for message, targets in unwritable.items():
+        for target in targets:
+            with pytest.raises(anychip.InputError, match=message):
+                model(target)
+    targets = np.zeros((2, 2)).T, np.zeros((4, 4), np.float32)[::-2, ::2], torch.zeros(6).as_strided((2, 2), (2, 3))
+    for calls, target in enumerate(targets, 1):
+        assert model(target).tolist() == target.tolist() == [[calls] * 2] * 2
+
+
+def test_a_narrower_input_is_written_back_only_if_all_results_fit():
+    model = loaded(Lambda(lambda x, n: (x.mul_(100).sum(), n.add_(100).sum())), (randn(1), torch.ones(1).long()))
+    x, n = np.ones(1, np.float16), torch.ones(1, dtype=torch.int8)
+    model(x, n)
+    with pytest.raises(anychip.InputError, match="201, which int8 cannot hold"):
+        model(x, n)
+    assert (x.item(), n.item()) == (100, 101)
+    with pytest.raises(anychip.InputError, match="which float16 cannot hold"):
+        model(x * 10, n.long())

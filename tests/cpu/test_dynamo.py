@@ -7,6 +7,7 @@ from torch import nn, randn
 
 import anychip
 from anychip import build
+from anychip.dynamo import calling, watching
 
 
 @pytest.fixture(autouse=True)
@@ -104,3 +105,45 @@ def test_what_cannot_be_compiled_runs_in_pytorch(caplog):
         compiled(nn.Linear(2, 2))(randn(1, 2))
     with pytest.raises(Exception, match="options are freeze"):
         compiled(torch.neg, speed=11)(randn(2))
+
+
+def optimizer_step(layer, view):
+    layer.weight.grad = torch.zeros_like(layer.weight)
+    layer.weight.grad[37, 5] = 1
+    torch.optim.SGD([layer.weight], lr=1).step()
+
+
+CHANGES = [
+    lambda layer, view: layer.weight.data[37, 5].add_(1),
+    lambda layer, view: view[37, 5:6].fill(3),
+    optimizer_step,
+    lambda layer, view: layer.load_state_dict({"weight": layer.weight.index_fill(0, torch.tensor(37), 2)}, False),
+    lambda layer, view: setattr(layer.weight, "data", layer.weight.index_fill(0, torch.tensor(37), 2)),
+    lambda layer, view: layer.weight.share_memory_().data[37, 5].add_(1),
+]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_every_change_to_a_weight_is_seen(mode, builds, monkeypatch):
+    monkeypatch.setattr(calling, "_MOST_CHANGES", len(CHANGES))
+    monkeypatch.setattr(watching, "_PIECE", 1000)
+    monkeypatch.setattr(watching, "_WORTH_A_THREAD", 1000)
+    call, ids = compiled(lambda table, layer, ids: layer(table(ids)), threads=2), torch.tensor([998, 3])
+    with mode():
+        table = nn.Embedding(1000, 16)
+        for change in CHANGES:
+            layer = nn.Linear(16, 64)
+            view = layer.weight.detach().numpy()
+            call(table, layer, ids)
+            change(layer, view)
+            table.weight.data[998, 1] += 1
+            assert_same(call(table, layer, ids), layer(table(ids)))
+    (built,) = builds
+    assert len(built.manifest.program.signature.inputs) == 2  # the table is read in place
+
+
+@torch.no_grad()
+def test_a_weight_that_the_call_changes_through_an_input():
+    layer, x = nn.Linear(4, 4), randn(2, 4)
+    result = compiled(lambda layer, row, x: (row.add_(1), layer(x))[1])(layer, layer.weight.data[1], x)
+    assert_same(result, layer(x))

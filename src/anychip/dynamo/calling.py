@@ -15,7 +15,7 @@ from anychip import build, loading
 from anychip.artifact import Artifact
 from anychip.dtypes import to_torch, torch_dtype
 from anychip.dynamo.graphs import Graph, name_of
-from anychip.dynamo.results import Results
+from anychip.dynamo.results import Results, storage_of
 from anychip.dynamo.watching import Watch
 from anychip.errors import AnychipError, CompileError, DeviceError, InputError
 from anychip.progress import log
@@ -29,7 +29,7 @@ _MOST_BUILDS, _MOST_CHANGES = 8, 2
 
 @dataclass(frozen=True)
 class Settings:
-    freeze: bool = True  # parameters and buffers are weights, and not inputs
+    freeze: bool = True  # on a CPU, parameters and buffers are weights, and not inputs
     fallback: bool = True  # what cannot be compiled runs in PyTorch, with a warning
     threads: int | None = None
     tuning: Any = None
@@ -58,7 +58,7 @@ class Compiled:
     def __init__(self, module: fx.GraphModule, settings: Settings):
         self._graph, self._settings = Graph(module), settings
         self._results, self._grad_mode = Results(self._graph), self._graph.grad_mode()
-        self._frozen = list(self._graph.held) if settings.freeze else []
+        self._frozen = self._graph.worth_freezing() if settings.freeze else []
         self._builds, self._changes, self._eager = list[_Build](), Counter[int](), False
         self._lock = threading.RLock()
 
@@ -71,7 +71,7 @@ class Compiled:
                 raise
             log.warning("A graph of this model runs in PyTorch, since anychip cannot take it. %s", error)
             found, self._eager = None, True
-        if (results := found and self._run(*found)) is None:
+        if (results := found and self._run(*found, arguments)) is None:
             return self._graph.module(*arguments)
         with torch.enable_grad():
             results = self._results.finish(arguments, results)
@@ -79,11 +79,14 @@ class Compiled:
             torch.set_grad_enabled(self._grad_mode)
         return results
 
-    def _run(self, model: Model, inputs: list[Tensor]) -> list[Any] | None:
+    def _run(self, model: Model, inputs: list[Tensor], arguments: Sequence[Any]) -> list[Any] | None:
         """`None` leaves this call to PyTorch."""
         # The trace saw a dense tensor, for which `contiguous()` is no copy, and so may change what PyTorch would not.
-        if not all(inputs[n].is_contiguous() for n in model.signature.mutated_inputs):
+        mutated = [inputs[n] for n in model.signature.mutated_inputs]
+        if not all(tensor.is_contiguous() for tensor in mutated):
             return None
+        if mutated and {*map(storage_of, mutated)} & {storage_of(arguments[n]) for n in self._frozen}:
+            return None  # the graph would read the weight's old values
         try:
             results = model(*inputs)
         except InputError:  # such as an index out of range, for which PyTorch has its own error
@@ -106,8 +109,9 @@ class Compiled:
         for weight in () if known else weights:
             weakref.finalize(weight, built.models.pop, key, None).atexit = False
         given = {name_of(n): arguments[n].detach() for n in self._frozen}
+        watch = Watch(weights, self._settings.threads)
         model = loading.load(built.artifact, self._device().name, given, self._settings.threads)
-        built.models[key] = model, Watch(weights)
+        built.models[key] = model, watch
         return model, inputs
 
     def _thaw(self, positions: list[int]) -> bool:

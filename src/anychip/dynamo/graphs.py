@@ -42,6 +42,13 @@ class Graph:
                 else:
                     self.numbers.append(position)
 
+    def worth_freezing(self) -> list[int]:
+        """Every call reads the whole of a frozen weight, to see whether it has changed.
+
+        That is wasted on a table of which it needs a few rows, and on a GPU, whose kernels read weights as they lie.
+        """
+        return [n for n in self.held if described(self.nodes[n]).is_cpu and not _is_table(self.nodes[n])]
+
     def dynamic_axes(self, position: int) -> list[int]:
         shape = described(self.nodes[position]).shape
         return [axis for axis, size in enumerate(shape) if not isinstance(size, int) and not size.node.expr.is_number]
@@ -103,6 +110,10 @@ class Graph:
         """What the graph leaves it as, if it sets it."""
         sets = [node.args[0] for node in self.module.graph.nodes if node.target is torch._C._set_grad_enabled]
         return bool(sets[-1]) if sets else None
+
+
+def _is_table(node: fx.Node) -> bool:
+    return all(user.target is nn.functional.embedding for user in node.users)
 
 
 def name_of(position: int) -> str:

@@ -14,7 +14,7 @@ from anychip.errors import AnychipError, CompileError
 from anychip.sizes import round_up
 
 
-def _storage(tensor: Tensor) -> StorageWeakRef:
+def storage_of(tensor: Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())
 
 
@@ -23,11 +23,11 @@ class Results:
         self._inputs = [described(node) for node in graph.nodes]
         self._outputs = [described(node) for node in graph.outputs]
         self._symbols = [n for n, value in enumerate(self._inputs) if isinstance(value, torch.SymInt)]
-        self._owners = {_storage(self._inputs[n]): n for n in graph.tensors}
+        self._owners = {storage_of(self._inputs[n]): n for n in graph.tensors}
         self._groups = defaultdict(list)
         for position, value in enumerate(self._outputs):
             if isinstance(value, Tensor):
-                self._groups[_storage(value)].append(position)
+                self._groups[storage_of(value)].append(position)
         self._layouts = functools.lru_cache(256)(self._evaluate)
 
     def check(self, dtypes: Sequence[torch.dtype]) -> None:

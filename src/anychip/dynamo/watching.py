@@ -1,40 +1,62 @@
-"""Notice that a weight has changed since it was loaded."""
+"""Notice that a weight on the CPU has changed since it was loaded.
+
+PyTorch does not count writes through `.data`, NumPy or DLPack, nor any in inference mode. Only the bytes can tell.
+"""
 
 from collections.abc import Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
+import xxhash
 from torch import Tensor
 
-_SAMPLES = 16
+_PIECE = 1 << 22  # bytes that are hashed at once
+_WORTH_A_THREAD = 1 << 23  # bytes
 
 
 class Watch:
-    """PyTorch counts the writes to a tensor, but not those through `.data`, so some elements are compared too."""
+    """A checksum of every byte of some weights. Make it before they are read, so that no write is missed."""
 
-    def __init__(self, weights: Sequence[Tensor]):
-        self._marks = list(map(_mark, weights))
-        self._samples = [_sample(weight.detach()) for weight in weights]
-        self._before = self._read()
+    def __init__(self, weights: Sequence[Tensor], threads: int | None):
+        self._threads = threads
+        self._look_at(weights)
+        self._before = self._checksums()
 
     def changed(self, weights: Sequence[Tensor]) -> list[int]:
-        now = self._read()
-        return [n for n, x in enumerate(weights) if _mark(x) != self._marks[n] or now[n] != self._before[n]]
+        """The positions of those whose values are no longer the first ones."""
+        if list(map(_place, weights)) != self._places:
+            self._look_at(weights)
+        return [n for n, (now, before) in enumerate(zip(self._checksums(), self._before, strict=True)) if now != before]
 
-    def _read(self) -> list[bytes]:
-        if not self._samples or not isinstance(self._samples[0], Tensor):
-            return [sample.tobytes() for sample in self._samples]
-        parts = torch.cat([sample.reshape(-1) for sample in self._samples]).cpu()  # one wait for the GPU
-        return [part.numpy().tobytes() for part in parts.split([sample.numel() for sample in self._samples])]
+    def _look_at(self, weights: Sequence[Tensor]) -> None:
+        self._places = list(map(_place, weights))
+        memories = list(map(_memory, weights))
+        self._pieces = [
+            (n, memory[start : start + _PIECE])
+            for n, memory in enumerate(memories)
+            for start in range(0, len(memory), _PIECE)
+        ]
+        self._size = sum(map(len, memories))
+
+    def _checksums(self) -> list[list[object]]:
+        threads = min(self._threads or torch.get_num_threads(), self._size // _WORTH_A_THREAD)
+        pieces = [piece for _, piece in self._pieces]
+        if threads > 1:
+            with ThreadPoolExecutor(threads) as pool:  # a lasting one would not survive a fork
+                digests = list(pool.map(xxhash.xxh3_128_digest, pieces))
+        else:
+            digests = list(map(xxhash.xxh3_128_digest, pieces))
+        found: list[list[object]] = [[strides] for _, strides in self._places]
+        for (n, _), digest in zip(self._pieces, digests, strict=True):
+            found[n].append(digest)
+        return found
 
 
-def _mark(weight: Tensor) -> tuple[int, int]:
-    return weight.data_ptr(), 0 if weight.is_inference() else weight._version
+def _place(weight: Tensor) -> tuple[int, tuple[int, ...]]:
+    return weight.data_ptr(), weight.stride()
 
 
-def _sample(weight: Tensor) -> Any:
-    """A view of the bytes of elements that are spread over `weight`."""
+def _memory(weight: Tensor) -> memoryview:
+    """From its first element to its last."""
     span = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
-    flat = weight.as_strided([span if weight.numel() else 0], [1]).view(torch.uint8).view(-1, weight.element_size())
-    spread = flat[:: len(flat) // _SAMPLES | 1]
-    return spread.numpy() if weight.is_cpu else spread
+    return weight.detach().as_strided([span if weight.numel() else 0], [1]).view(torch.uint8).numpy().data

@@ -11,6 +11,7 @@ from anychip import sizes
 from anychip.dtypes import FLOATS, NUMPY, Array, is_float, is_torch, short_name, to_numpy
 from anychip.errors import InputError
 from anychip.program import Signature, TensorSpec, Tree
+from anychip.runtime.conversion import Unrepresentable, convert
 
 _Shapes = tuple[tuple[int, ...] | None, ...]
 
@@ -154,7 +155,7 @@ def _gather(tree: Tree, value: Any, path: str, tensors: list[Any]) -> None:
 
 
 def on_host(value: Any, spec: TensorSpec) -> Array:
-    """`value` as a dense array of the compiled dtype. Floats are rounded; integers must keep their values."""
+    """`value` as a dense array of the compiled dtype. Floats are rounded; no value may overflow."""
     try:
         array = to_numpy(value)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
@@ -169,12 +170,18 @@ def on_host(value: Any, spec: TensorSpec) -> Array:
             allowed = array.dtype.kind in ("c" if wanted.kind == "c" else "biu") or (listed and not array.size)
         if not allowed:
             raise InputError(f"{spec.name}: compiled for {spec}, called with {short_name(array.dtype) or array.dtype}.")
-        with np.errstate(over="ignore"):
-            converted = array.astype(wanted)
-        if wanted.kind in "biu" and not np.array_equal(converted, array):
-            raise InputError(f"{spec.name}: compiled for {spec}, called with values that {spec.dtype} cannot hold.")
-        array = converted
+        try:
+            array = convert(array, wanted)
+        except Unrepresentable as error:
+            raise overflow(spec, error) from None
     return array if array.flags.c_contiguous else array.copy()
+
+
+def overflow(spec: TensorSpec, error: Unrepresentable) -> InputError:
+    way_out = " Compile with a wider dtype, or give a mask's hidden places as -inf." * (spec.dtype in FLOATS)
+    return InputError(
+        f"{spec.name}: compiled for {spec}, called with values that {spec.dtype} cannot hold, such as {error}.{way_out}"
+    )
 
 
 def rebuild(tree: Tree, tensors: Sequence[Any], values: Mapping[str, int]) -> Any:

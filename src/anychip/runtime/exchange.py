@@ -11,8 +11,9 @@ import numpy as np
 from anychip.dtypes import FLOATS, NUMPY, is_torch, to_torch, torch_dtype
 from anychip.errors import InputError
 from anychip.program import TensorSpec
-from anychip.runtime.arguments import on_host
+from anychip.runtime.arguments import on_host, overflow
 from anychip.runtime.buffers import Buffers
+from anychip.runtime.conversion import Unrepresentable, convert_on_device
 from anychip.runtime.dlpack import Capsule
 from anychip.runtime.transfers import TorchTransfer, Transfer, is_usable
 from anychip.weights.layouts import ALIGNMENT
@@ -104,7 +105,10 @@ class _TorchOnDevice(Exchange):
             widens = spec.dtype == "i64" and not value.is_floating_point() and not value.is_complex()
             if not widens and not (spec.dtype in FLOATS and value.is_floating_point()):
                 return on_host(value, spec)  # which says why not, or checks the values
-            value = value.to(wanted)
+            try:
+                value = value.to(wanted) if widens else convert_on_device(value, wanted)
+            except Unrepresentable as error:
+                raise overflow(spec, error) from None
         if not is_usable(value):
             value = value.clone(memory_format=sys.modules["torch"].contiguous_format)
         return value

@@ -5,14 +5,11 @@ from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, Self
 
-import numpy as np
-
 from anychip import sizes
 from anychip.artifact import Artifact
-from anychip.dtypes import is_torch, to_numpy
 from anychip.errors import AnychipError, DeviceError
 from anychip.progress import log
-from anychip.runtime import arguments, devices, verification
+from anychip.runtime import arguments, devices, verification, write_back
 from anychip.runtime.exchange import Exchange, exchange_for
 from anychip.runtime.executor import Executor
 from anychip.runtime.parameters import Parameters
@@ -106,6 +103,7 @@ class Model:
         inputs, shapes, values = self._conform(exchange, given)
         if signature.mutated_inputs:
             self._arguments.check_apart(given)
+            write_back.check(signature, given)
         with executor.guard:
             transfer = executor.replays and exchange.transfer(given, inputs, len(executor.dtypes))
             if transfer and (results := executor.replay(inputs, shapes, transfer)):
@@ -117,8 +115,9 @@ class Model:
                 pending = executor.invoke(views, shapes, partial(exchange.wrap, executor.dtypes))
                 results = exchange.receive(pending, executor.dtypes, copy)
                 del views, pending  # while the guard holds
-        for position in reversed(signature.mutated_inputs):
-            _write_back(given[position], results.pop())
+        if signature.mutated_inputs:
+            results, updates = results[: len(signature.outputs)], results[len(signature.outputs) :]
+            write_back.apply(signature, given, updates)
         return results, values
 
 
@@ -137,14 +136,3 @@ class Inspection:
         executor, times = self._executor, list[tuple[str, float]]()
         with executor.guard:
             return executor.replay(self.operands, self._shapes, Transfer(self.operands), times) and times
-
-
-def _write_back(target: Any, update: Any) -> None:
-    """The module changes this input in place, so we do too."""
-    if is_torch(target):
-        target.detach().copy_(update)
-    elif isinstance(target, np.ndarray):
-        if target.flags.writeable:
-            target[...] = to_numpy(update)
-    elif not isinstance(target, list | tuple | int | float):
-        target[...] = update
