@@ -9,6 +9,8 @@ from typing import Any
 
 from anychip.artifact import Artifact
 from anychip.artifact.manifest import Module
+from anychip.build.anonymizing import anonymized
+from anychip.build.inputs import of_compile
 from anychip.build.recall import recalled
 from anychip.errors import CompileError
 from anychip.kernels.table import Table
@@ -67,10 +69,12 @@ def compile(
     name = None if dtype is None else str(dtype).strip().lower().removeprefix("torch.")
     if name is not None and name not in _DTYPES:
         raise CompileError(f"There is no dtype {dtype!r}. Use f32, tf32, f16 or bf16.")
+    inputs = of_compile(model, quantize, calibration, tuning, extensions=extensions)
+    inputs.check(dump)
     folder = None if dump is None else Path(dump)
     table = tuning if isinstance(tuning, Table) else Table() if tuning is None else Table.read(tuning)
     _require("iree.compiler")
-    from anychip.build import stages
+    from anychip.build import customization, stages
     from anychip.build.extensions import Extensions
     from anychip.build.targets import Options
 
@@ -85,7 +89,7 @@ def compile(
         names = [*(names or ()), *tuned]
         added = parse_targets(names, *old.manifest.program.arithmetic) if names else ()
         again = [TARGETS[module.target] for module in stale(old) if module.target in TARGETS]
-        return stages.extend(old, [*again, *added], options)
+        return replace(anonymized(customization.extend(old, [*again, *added], options)), inputs=inputs)
 
     _require("torch", "torch_mlir")
     short, names = name and _DTYPES[name], names or ["cpu"]
@@ -95,21 +99,22 @@ def compile(
 
         subject = models.resolve(model, args, kwargs, dynamic_shapes, shapes, trust_remote_code)
         subject = replace(subject, decompositions=options.extensions.decompositions())
-        return stages.create(subject, short, names, options, recipe, calibration, generate)
+        made = stages.create(subject, short, names, options, recipe, calibration, generate)
+        return anonymized(customization.recorded(made, options))
 
     in_python = trust_remote_code or extensions or any(each is not None for each in (args, kwargs, dynamic_shapes))
     if not cache or folder or in_python:
-        return make()
+        return replace(make(), inputs=inputs)
     plain = short, names, repr(shapes), repr(recipe), repr(table.entries), generate, strict
-    return recalled(model, calibration, parse_targets(names), plain, make)
+    return replace(recalled(model, calibration, parse_targets(names), plain, make), inputs=inputs)
 
 
 def rebuild(old: Artifact, modules: Sequence[Module]) -> Artifact:
     """The same artifact, with new code in place of `modules`."""
-    from anychip.build import stages
+    from anychip.build import customization
     from anychip.build.targets import Options
 
-    return stages.extend(old, [TARGETS[module.target] for module in modules], Options(None, Table()))
+    return customization.extend(old, [TARGETS[module.target] for module in modules], Options(None, Table()))
 
 
 def _require(*packages: str) -> None:

@@ -6,7 +6,6 @@ from typing import Any
 
 import anychip
 from anychip.cli.options import megabytes
-from anychip.files import check_writable
 
 HELP = "Compile a model into one file, and check it against PyTorch."
 EXAMPLES = (
@@ -61,7 +60,12 @@ def _shape(text: str) -> tuple[str, list[Any]]:
 
 
 def run(options: argparse.Namespace) -> int:
-    check_writable(output := Path(options.output))
+    from anychip.build.inputs import of_compile
+
+    read = of_compile(
+        options.model, options.quantize, options.calibration, options.tuning, extensions=options.extension
+    )
+    read.check(options.dump, output := Path(options.output), weights=not options.no_weights)
     recipe = options.quantize and anychip.Quantization.of(options.quantize)
     if options.max_error is not None and not recipe:
         raise anychip.CompileError("--max-error is for quantizing. Also give a scheme, such as --quantize int4.")

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from html import escape
 
 from anychip.comparison.report import Layer, Verdict
+from anychip.paths import without_folders
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
@@ -56,7 +57,7 @@ def _curve(verdict: Verdict, xs: dict[str, float], colour: str) -> Iterator[str]
     yield f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="1.5"/>'
     for layer in verdict.layers:
         x, y = xs[layer.id], _y(layer.error)
-        tip = escape(f"{verdict.name}: {_name(layer)}, {layer.op}, {layer.error:.1e}")
+        tip = escape(f"{without_folders(verdict.name)}: {_name(layer)}, {layer.op}, {layer.error:.1e}")
         yield f'<circle cx="{x:.1f}" cy="{y:.1f}" r="2.5" fill="{colour}"><title>{tip}</title></circle>'
         if verdict.finding and verdict.finding.layer == layer.id:
             anchor = "end" if x > (_LEFT + _RIGHT) / 2 else "start"
