@@ -5,7 +5,7 @@ follows from shapes alone becomes a condition in the signature. Any other is cla
 runtime turns into an error.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, cast
 
 import sympy
@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, fx
 
 from anychip.frontend import origins
+from anychip.frontend.editing import Editor, value_of
+from anychip.frontend.faults import Faults
 from anychip.frontend.symbols import Symbols, expression_of
 
 aten = torch.ops.aten
@@ -28,63 +30,38 @@ _SAME_VALUES = (
 _Range = tuple[Any, Any]  # the least and the greatest value
 
 
-class _Editor:
-    """Adds nodes before `anchor`, with their types worked out."""
-
-    def __init__(self, anchor: fx.Node):
-        self._anchor = anchor
-
-    def __call__(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
-        graph = self._anchor.graph
-        with graph.inserting_before(self._anchor):
-            node = graph.call_function(target, args, kwargs)
-        node.meta = origins.meta_of(self._anchor)
-        node.meta["val"] = target(*fx.map_arg(args, _value), **kwargs)
-        return node
-
-
-def _value(node: Any) -> Any:
-    return node.meta["val"] if isinstance(node, fx.Node) else node
-
-
 def guard_indices(
-    graph: fx.Graph, symbols: Symbols, constants: Mapping[fx.Node, Tensor], names: Mapping[fx.Node, str]
-) -> tuple[list[str], fx.Node | None]:
-    """Returns a message for each fault, and the node that holds their flags."""
-    flags: dict[str, fx.Node] = {}
+    graph: fx.Graph, symbols: Symbols, constants: Mapping[fx.Node, Tensor], names: Mapping[fx.Node, str], faults: Faults
+) -> None:
     for node in list(graph.nodes):
         if _divides_integers(node):
-            edit, message = _Editor(node), f"An integer is divided by zero {origins.of_node(node)}"
+            edit, message = Editor(node), f"An integer is divided by zero {origins.of_node(node)}"
             zero = edit(aten.eq.Scalar, node.args[1], 0)
             node.args = (node.args[0], edit(aten.add.Tensor, node.args[1], zero))  # the processor would trap
-            flag = _any(edit, zero)
-            flags[message] = edit(aten.maximum.default, flags[message], flag) if message in flags else flag
+            faults.add(message, edit, zero)
         for index, axis, wraps in _indices(node):
-            size = _value(node.args[0]).shape[axis] if _value(node.args[0]).ndim else 1
-            if 0 in [expression_of(extent) for extent in _value(index).shape]:
+            size = value_of(node.args[0]).shape[axis] if value_of(node.args[0]).ndim else 1
+            if 0 in [expression_of(extent) for extent in value_of(index).shape]:
                 continue
             if _prove(_range(index, constants), expression_of(size), wraps, symbols):
                 continue
-            edit = _Editor(node)
-            safe, flag = _clamp(edit, node, index, axis, size, wraps)
+            edit = Editor(node)
+            safe, outside = _clamp(edit, node, index, axis, size, wraps)
             node.args = _swap(node, index, axis, safe)
             limit = symbols.dim(size)
             message = (
                 f"{names.get(_through_views(index), 'An index')} has a value outside"
                 f" {f'-{limit}' if wraps else 0} <= index < {limit}, {origins.of_node(node)}"
             )
-            flags[message] = edit(aten.maximum.default, flags[message], flag) if message in flags else flag
-    if not flags:
-        return [], None
-    return list(flags), _Editor(graph.output_node())(aten.cat.default, list(flags.values()))
+            faults.add(message, edit, outside)
 
 
 def _divides_integers(node: Any) -> bool:
     if getattr(node.target, "overloadpacket", None) not in (aten.div, aten.remainder, aten.fmod):
         return False
-    result = _value(node)
+    result = value_of(node)
     whole = isinstance(result, Tensor) and not (result.is_floating_point() or result.is_complex())
-    return whole and isinstance(_value(node.args[1]), Tensor) and 0 not in map(expression_of, result.shape)
+    return whole and isinstance(value_of(node.args[1]), Tensor) and 0 not in map(expression_of, result.shape)
 
 
 def _indices(node: Any) -> list[tuple[fx.Node, int, bool]]:
@@ -95,7 +72,7 @@ def _indices(node: Any) -> list[tuple[fx.Node, int, bool]]:
         return [(node.args[2], node.args[1], False)]
     if node.target in (aten.index.Tensor, aten.index_put.default):
         indices = enumerate(node.args[1])
-        return [(index, axis, True) for axis, index in indices if index and _value(index).dtype != torch.bool]
+        return [(index, axis, True) for axis, index in indices if index and value_of(index).dtype != torch.bool]
     return []
 
 
@@ -108,23 +85,16 @@ def _swap(node: Any, index: fx.Node, axis: int, safe: fx.Node) -> tuple[Any, ...
     return tuple(args)
 
 
-def _clamp(edit: _Editor, node: fx.Node, index: fx.Node, axis: int, size: Any, wraps: bool) -> tuple[fx.Node, fx.Node]:
+def _clamp(edit: Editor, node: fx.Node, index: fx.Node, axis: int, size: Any, wraps: bool) -> tuple[fx.Node, fx.Node]:
     if index.target is aten.expand.default:  # IREE 3.14 cannot reduce over an axis that is only a dynamic broadcast
-        safe, flag = _clamp(edit, node, cast(fx.Node, index.args[0]), axis, size, wraps)
-        return edit(aten.expand.default, safe, index.args[1]), flag
-    limit = size if isinstance(size, int) else edit(aten.sym_size.int, node.args[0], axis % _value(node.args[0]).ndim)
+        safe, outside = _clamp(edit, node, cast(fx.Node, index.args[0]), axis, size, wraps)
+        return edit(aten.expand.default, safe, index.args[1]), outside
+    limit = size if isinstance(size, int) else edit(aten.sym_size.int, node.args[0], axis % value_of(node.args[0]).ndim)
     if wraps:
         index = edit(aten.where.self, edit(aten.lt.Scalar, index, 0), edit(aten.add.Tensor, index, limit), index)
     inside = edit(aten.logical_and.default, edit(aten.ge.Scalar, index, 0), edit(aten.lt.Scalar, index, limit))
-    safe = edit(aten.mul.Tensor, index, edit(aten._to_copy.default, inside, dtype=_value(index).dtype))
-    return safe, _any(edit, edit(aten.logical_not.default, inside))
-
-
-def _any(edit: _Editor, mask: fx.Node) -> fx.Node:
-    flag = edit(aten._to_copy.default, mask, dtype=torch.int32)
-    if rank := _value(flag).ndim:
-        flag = edit(aten.amax.default, flag, list(range(rank)))
-    return edit(aten.unsqueeze.default, flag, 0)
+    safe = edit(aten.mul.Tensor, index, edit(aten._to_copy.default, inside, dtype=value_of(index).dtype))
+    return safe, edit(aten.logical_not.default, inside)
 
 
 def _prove(values: _Range | None, size: Any, wraps: bool, symbols: Symbols) -> bool:
@@ -148,14 +118,14 @@ def _range(node: Any, constants: Mapping[fx.Node, Tensor]) -> _Range | None:
         return sympy.Integer(int(constants[node].min())), sympy.Integer(int(constants[node].max()))
     if node.target in _SAME_VALUES:
         inner = _range(node.args[0], constants)
-        whole = expression_of(_value(node).numel()) == expression_of(_value(node.args[0]).numel())
+        whole = expression_of(value_of(node).numel()) == expression_of(value_of(node.args[0]).numel())
         fixed = inner is not None and not (inner[0].free_symbols or inner[1].free_symbols)
         return inner if fixed or whole or node.target in (aten.expand.default, aten.repeat.default) else None
-    if node.target is aten.arange.start_step and _value(node).dtype == torch.int64:
-        start, end, *step = map(_value, node.args)
+    if node.target is aten.arange.start_step and value_of(node).dtype == torch.int64:
+        start, end, *step = map(value_of, node.args)
         if step in ([], [1]) and all(isinstance(limit, int | torch.SymInt) for limit in (start, end)):
             return expression_of(start), expression_of(end) - 1
-    if node.target is aten.add.Tensor and not node.kwargs and isinstance(_value(node.args[1]), int | torch.SymInt):
-        inner, shift = _range(node.args[0], constants), expression_of(_value(node.args[1]))
+    if node.target is aten.add.Tensor and not node.kwargs and isinstance(value_of(node.args[1]), int | torch.SymInt):
+        inner, shift = _range(node.args[0], constants), expression_of(value_of(node.args[1]))
         return (inner[0] + shift, inner[1] + shift) if inner else None
     return None

@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,9 @@ from torch.utils import _pytree as pytree
 
 from anychip.dtypes import NUMPY, Array, short_name, to_numpy
 from anychip.errors import CompileError
-from anychip.frontend import bounds, examples, export, structure
+from anychip.frontend import assertions, bounds, examples, export, structure
 from anychip.frontend.decompositions import legalise
+from anychip.frontend.faults import Faults
 from anychip.frontend.importer import import_graph
 from anychip.frontend.isolation import on_cpu, private_copy
 from anychip.frontend.sources import Held, Holdings, dtype_name
@@ -30,7 +31,9 @@ class Capture:
     values: dict[str, Array]  # of the sources that have one
     module: nn.Module  # our copy, in the dtype that was asked for
     example: examples.Examples
-    replay: Callable[[Sequence[Tensor]], Sequence[Tensor]]  # runs the graph that was imported, in PyTorch
+    replay: Callable[..., Sequence[Tensor]]  # runs `graph` in PyTorch, on the inputs and optionally the state
+    graph: fx.Graph  # as it was imported
+    symbols: Symbols
 
 
 def capture(subject: Subject, dtype: str | None = None) -> Capture:
@@ -38,7 +41,10 @@ def capture(subject: Subject, dtype: str | None = None) -> Capture:
     exported = export.decompose(traced, subject.decompositions)
     graph = _Graph(subject, exported)
     symbols = Symbols(exported, [node.meta["val"] for node in graph.inputs], example.axis_names)
-    export.drop_assertions(exported.graph)
+    faults = Faults()
+    if not subject.trusted:
+        assertions.guard(exported.graph, faults)
+    assertions.drop(exported.graph, keep=faults.nodes())
 
     call = structure.nest(exported.call_spec.in_spec, iter(graph.argument_leaves))
     parameters = structure.parameters(call, _forward(subject, module), subject)
@@ -46,8 +52,9 @@ def capture(subject: Subject, dtype: str | None = None) -> Capture:
     outputs, result = graph.results(symbols)
     output_names = structure.tensor_names(result, "")
     named_inputs = {node: input_names[position] for position, node in enumerate(graph.inputs)}
-    guarded = exported.graph, symbols, graph.constants(), named_inputs
-    faults, flags = ([], None) if subject.trusted else bounds.guard_indices(*guarded)
+    if not subject.trusted:
+        bounds.guard_indices(exported.graph, symbols, graph.constants(), named_inputs, faults)
+    flags = faults.flags(exported.graph)
 
     def specs(nodes: list[fx.Node], names: dict[int, str]) -> tuple[TensorSpec, ...]:
         tensors = [(names[position], node.meta["val"]) for position, node in enumerate(nodes)]
@@ -65,7 +72,7 @@ def capture(subject: Subject, dtype: str | None = None) -> Capture:
         *symbols.finish(),
         mutated_inputs=tuple(graph.mutated_inputs),
         state=tuple(graph.held[node].source.names[0] for node in graph.state),
-        faults=tuple(faults),
+        faults=faults.messages(),
         donated=subject.donated,
     )
     held = {node: graph.held[node] for node in [*weights, *graph.state]}
@@ -82,7 +89,7 @@ def capture(subject: Subject, dtype: str | None = None) -> Capture:
         _precision(exported.graph),
     )
     values = {h.source.names[0]: to_numpy(h.value) for h in held.values() if h.value is not None}
-    return Capture(program, values, module, example, graph.replay)
+    return Capture(program, values, module, example, graph.replay, exported.graph, symbols)
 
 
 def _trace(subject: Subject, dtype: str | None) -> tuple[nn.Module, examples.Examples, ExportedProgram]:
@@ -93,7 +100,7 @@ def _trace(subject: Subject, dtype: str | None) -> tuple[nn.Module, examples.Exa
             )
         args, kwargs = pytree.tree_map(lambda x: examples.own_tensor(x, None), (subject.args, dict(subject.kwargs)))
         module = private_copy(subject.model.module(check_guards=False), lambda _, tensor: on_cpu(tensor))
-        return module, examples.Examples(args, kwargs, None, []), subject.model
+        return module, examples.Examples(args, kwargs, None, [], (args, kwargs)), subject.model
     wanted = getattr(torch, NUMPY[dtype].name) if dtype else None
 
     def convert(name: str, tensor: Tensor) -> Tensor:
@@ -177,11 +184,18 @@ class _Graph:
                 leaves.append(structure.constant(value))
         return tensors, structure.nest(self._exported.call_spec.out_spec, iter(leaves))
 
-    def replay(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    def replay(
+        self,
+        inputs: Sequence[Tensor],
+        state: Sequence[Tensor] | None = None,
+        sources: Mapping[str, Tensor] | None = None,
+    ) -> Sequence[Tensor]:
+        """The results of the compiled function. Without `state`, it is the first call. `sources` are other weights."""
         values: dict[fx.Node, Any] = {**self._fixed, **dict(zip(self.inputs, inputs, strict=True))}
-        values |= {
-            node: h.value.to("cpu", node.meta["val"].dtype) for node, h in self.held.items() if h.value is not None
-        }
+        for node, held in self.held.items():
+            if (value := (sources or {}).get(held.source.names[0], held.value)) is not None:
+                values[node] = value.to("cpu", node.meta["val"].dtype)
+        values |= dict(zip(self.state, state, strict=True)) if state is not None else {}
         results: Sequence[Tensor] = _Dense(self._exported.graph_module).run(
             initial_env=values, enable_io_processing=False
         )

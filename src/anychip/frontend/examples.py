@@ -22,6 +22,7 @@ class Examples:
     kwargs: dict[str, Any]
     dynamic_shapes: Any
     axis_names: list[dict[int, str]]  # for each tensor in the flattened arguments
+    unrounded: tuple[tuple[Any, ...], dict[str, Any]]  # `args` and `kwargs` in the types that the user gave
 
 
 def bind(module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
@@ -36,7 +37,7 @@ def bind(module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) ->
 
 
 def prepare(subject: Subject, module: nn.Module, dtype: torch.dtype | None) -> Examples:
-    args, kwargs = pytree.tree_map(lambda leaf: own_tensor(leaf, dtype), (subject.args, dict(subject.kwargs)))
+    args, kwargs = pytree.tree_map(lambda leaf: own_tensor(leaf, None), (subject.args, dict(subject.kwargs)))
     shapes = subject.dynamic_shapes
     if hasattr(shapes, "dynamic_shapes"):  # a ShapesCollection, which knows tensors by identity, or AdditionalInputs
         shapes = shapes.dynamic_shapes(module, subject.args, dict(subject.kwargs))
@@ -44,18 +45,24 @@ def prepare(subject: Subject, module: nn.Module, dtype: torch.dtype | None) -> E
 
     collection, names = torch.export.ShapesCollection(), []
 
-    def finish(tensor: Tensor) -> Tensor:
+    def lengthen(tensor: Tensor) -> Tensor:
         dynamic = axes.get(id(tensor), {})
         for axis, dim in dynamic.items():
             # Export takes a size of 1 for a constant. The compiled model still accepts it.
             if tensor.shape[axis] == 1 and dim is not Dim.AUTO:
                 tensor = torch.cat([tensor] * max(2, getattr(dim, "least", None) or 0), axis)
+        axes[id(tensor)] = dynamic
+        return tensor
+
+    def finish(tensor: Tensor) -> Tensor:
+        dynamic, tensor = axes[id(tensor)], own_tensor(tensor, dtype)
         collection[tensor] = {axis: _for_export(dim) for axis, dim in dynamic.items()}
         names.append({axis: name for axis, dim in dynamic.items() if (name := _name(dim))})
         return tensor
 
-    args, kwargs = pytree.tree_map_only(Tensor, finish, (args, kwargs))
-    return Examples(args, kwargs, collection if any(axes.values()) else None, names)
+    unrounded = pytree.tree_map_only(Tensor, lengthen, (args, kwargs))
+    args, kwargs = pytree.tree_map_only(Tensor, finish, unrounded)
+    return Examples(args, kwargs, collection if any(axes.values()) else None, names, unrounded)
 
 
 def own_tensor(leaf: Any, dtype: torch.dtype | None) -> Any:

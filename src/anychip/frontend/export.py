@@ -20,7 +20,6 @@ from anychip.frontend.examples import Examples
 from anychip.frontend.idioms import Idioms
 from anychip.progress import log
 
-_DROPPED = ("aten::_assert", "aten::sym_constrain_range", "aten::_functional_assert", "aten::_linalg_check_errors")
 _BY_VALUES = (
     GuardOnDataDependentSymNode,
     PendingUnbackedSymbolNotFound,
@@ -64,14 +63,6 @@ def _refuse_beyond_one_graph(graph: torch.fx.Graph) -> None:
                 f"Cannot compile {node.args[1]} {origins.of_node(node)}: it prints, or raises errors by a"
                 " tensor's values.\nDo that step outside the model."
             )
-
-
-def drop_assertions(graph: torch.fx.Graph) -> None:
-    """What they say about sizes is in the signature, where the runtime checks it before any code runs."""
-    for node in reversed(graph.nodes):
-        name = node.target.name() if isinstance(node.target, torch._ops.OpOverload) else ""
-        if node.op == "call_function" and not node.users and (name.startswith(_DROPPED) or not node.is_impure(False)):
-            graph.erase_node(node)
 
 
 @contextmanager

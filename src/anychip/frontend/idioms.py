@@ -29,6 +29,12 @@ class Idioms(TorchFunctionMode):
             return args[0][:1]
         if name == "__getitem__" and "[eos_mask, :]" in line and _is_mask(args[1]):
             return _at_last(args[0], args[1][0])
+        if name == "_assert" and args and isinstance(args[0], Tensor):  # it would branch on the tensor
+            return torch._assert_async(args[0], str(args[1] if len(args) > 1 else kwargs["message"]))
+        if name == "_assert_async" and len(args) == 1 and not kwargs:  # export drops one that has no message
+            return func(args[0], "")
+        if name == "_is_all_true":  # in torch._check_tensor_all, and it has no decomposition
+            return args[0].all()
         # torch.export loses track of its results if two buffers end up as one tensor.
         if name == "copy_" and len(args) > 1 and isinstance(args[1], Tensor):
             args = args[0], args[1].clone(), *args[2:]
