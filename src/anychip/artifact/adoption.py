@@ -1,24 +1,121 @@
-"""A file as it is with a folder's weights: with that folder's labels, and its settings for generating."""
+"""A file as it is with a folder's weights: with that folder's labels, and its settings for generating.
+
+A tokenizer, a pooling or an image processor is only compared, since only a compile can check one. If it differs, the
+model still takes tensors, and what would use the file's own in its place is refused.
+"""
 
 import json
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from anychip.artifact.artifact import Artifact
+from anychip.artifact import vetting
+from anychip.artifact.artifact import TOKENIZER, Artifact
+from anychip.artifact.manifest import Generation
+from anychip.errors import WeightsError
+from anychip.weights import preprocessing
 from anychip.weights.checkpoints import Checkpoint, folder_of, read_settings
+
+_OTHER_TOKENIZER, _OTHER_STEPS = "other_tokenizer", "other_steps"  # notes that say what differs
+_DEFAULTS = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "max_new_tokens", "stop_strings")
+_PROBES = ("The Quick brown fox's 1234 jumps, twice!", " Straße  café\n\tＡ 空は青い 🙂")  # noqa: RUF001 - a wide letter
 
 
 def adopted(artifact: Artifact, checkpoint: Checkpoint | None) -> Artifact:
     if (folder := folder_of(checkpoint)) is None:
         return artifact
     manifest, config = artifact.manifest, read_settings(folder / "config.json")
-    notes = dict(manifest.metadata)
-    if config and "labels" in notes:
-        notes |= _labels(config)
-    return replace(artifact, manifest=replace(manifest, metadata=notes))
+    notes = {name: note for name, note in manifest.metadata.items() if name not in (_OTHER_TOKENIZER, _OTHER_STEPS)}
+    try:
+        if config and "labels" in notes:
+            notes |= _answers(config)
+        generation = manifest.generation and _generation(manifest.generation, folder, config)
+        notes |= _differences(artifact, folder)
+    except (OSError, ValueError, TypeError, AttributeError, KeyError) as error:
+        raise WeightsError(f"Cannot read the settings in {folder}: {error!r:.200}") from error
+    return replace(artifact, manifest=replace(manifest, metadata=notes, generation=generation))
 
 
-def _labels(config: Mapping[str, Any]) -> dict[str, str]:
+def require_tokenizer(artifact: Artifact) -> None:
+    """Before the file's tokenizer is used."""
+    _require_same(artifact, _OTHER_TOKENIZER)
+
+
+def require_steps(artifact: Artifact) -> None:
+    """Before a text or an image is made into inputs, or the outputs into an answer."""
+    _require_same(artifact, _OTHER_TOKENIZER)
+    _require_same(artifact, _OTHER_STEPS)
+
+
+def _require_same(artifact: Artifact, note: str) -> None:
+    if difference := artifact.manifest.metadata.get(note):
+        raise WeightsError(
+            f"The folder of these weights treats texts or images otherwise than {artifact} does: {difference}."
+            " Compile that folder, or call the model with tensors."
+        )
+
+
+def _answers(config: Mapping[str, Any]) -> dict[str, str]:
     names = config.get("id2label") or dict(enumerate(config.get("label_names") or ()))
-    return {"labels": json.dumps(names, ensure_ascii=False)}
+    if not names and "pretrained_cfg" in config:  # timm names ImageNet's classes itself
+        return {}
+    names = {int(number): str(name) for number, name in (names or {0: "LABEL_0", 1: "LABEL_1"}).items()}
+    problem = config.get("problem_type")
+    scores = "raw" if problem == "regression" else "sigmoid" if problem == "multi_label_classification" else "softmax"
+    return {"labels": json.dumps(names, ensure_ascii=False), "scores": scores}
+
+
+def _generation(old: Generation, folder: Path, config: Mapping[str, Any]) -> Generation:
+    words = read_settings(folder / "special_tokens_map.json") | read_settings(folder / "tokenizer_config.json")
+    tokens = {name: preprocessing.token_text(token) for name, token in words.items() if name.endswith("_token")}
+    special = old.special_tokens | {name: token for name, token in tokens.items() if isinstance(token, str)}
+    template = words.get("chat_template")
+    if (folder / "chat_template.jinja").exists():
+        template = (folder / "chat_template.jinja").read_text("utf-8")
+    elif isinstance(template, list):
+        template = next((each["template"] for each in template if each["name"] == "default"), None)
+    own = read_settings(folder / "generation_config.json")
+    given = {name: value for name in (*_DEFAULTS, "eos_token_id") if (value := (own or config).get(name)) is not None}
+    defaults = given if own else old.defaults | given
+    longest = min(filter(None, (old.longest, config.get("max_position_embeddings"))), default=None)
+    template = template or old.chat_template
+    return replace(old, defaults=defaults, chat_template=template, special_tokens=special, longest=longest)
+
+
+def _differences(artifact: Artifact, folder: Path) -> dict[str, str]:
+    known, theirs = vetting.provenance(artifact), preprocessing.settings(folder)
+    ours = known.preprocessing if known else {}
+    differing = {name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name]}
+    if ours and preprocessing.MODULES in theirs.keys() - ours.keys():
+        differing.add(preprocessing.MODULES)
+    found = {}
+    for name in sorted(differing - {preprocessing.TOKENIZER_DIGEST}):
+        note = _OTHER_TOKENIZER if name in preprocessing.SPLITTING else _OTHER_STEPS
+        found[note] = f"{name} is {theirs[name]!r:.80}, and was {ours.get(name)!r:.80}"
+    same_file = preprocessing.TOKENIZER_DIGEST in (ours.keys() & theirs.keys()) - differing
+    if TOKENIZER in artifact.sections and not same_file and not _splits_alike(artifact, folder):
+        found[_OTHER_TOKENIZER] = "its tokenizer gives other tokens"
+    return found
+
+
+def _splits_alike(artifact: Artifact, folder: Path) -> bool:
+    """A folder with no tokenizer has the file's."""
+    from tokenizers import Tokenizer
+
+    ours = Tokenizer.from_str(artifact.text(TOKENIZER))
+    if (folder / "tokenizer.json").exists():
+        try:
+            theirs = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        except Exception:  # the library has no kind of its own
+            return False
+        for tokenizer in (ours, theirs):
+            tokenizer.no_padding()
+            tokenizer.no_truncation()
+        alike = all(ours.encode(text).ids == theirs.encode(text).ids for text in _PROBES)
+        return alike and ours.get_vocab() == theirs.get_vocab()
+    vocabulary = read_settings(folder / "vocab.json")
+    if (folder / "vocab.txt").exists():
+        lines = (folder / "vocab.txt").read_text("utf-8").removesuffix("\n").split("\n")
+        vocabulary = {token: number for number, token in enumerate(lines)}
+    return bool(vocabulary.items() <= ours.get_vocab().items())

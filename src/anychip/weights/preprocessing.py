@@ -8,7 +8,7 @@ from anychip.weights.checkpoints import read_settings
 from anychip.weights.configs import flattened
 from anychip.weights.recipes import checksum
 
-TOKENIZER_DIGEST = "tokenizer.json"
+TOKENIZER_DIGEST, MODULES = "tokenizer.json", "sentence-transformers' modules"
 SPLITTING = ("do_lower_case", "strip_accents", "add_prefix_space", "add_bos_token", "add_eos_token")
 _FITTING = ("model_max_length", "padding_side", "pad_token")
 
