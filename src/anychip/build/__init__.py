@@ -44,6 +44,8 @@ def compile(
     cache: bool = True,
     extensions: Sequence[Any] = (),
     strict: bool = False,
+    task: str | None = None,
+    revision: str | None = None,
 ) -> Artifact:
     """Compile `model` for `targets` ("cpu" by default), and check each one that this machine can run against PyTorch.
 
@@ -58,6 +60,7 @@ def compile(
     `cache=False` neither reads nor writes the results of other compiles.
     `extensions` are passes and operators from `anychip.extend`, or Python files that list them in `EXTENSIONS`.
     `strict=True` raises an error where the compile would fall back to slower code, or leave something out.
+    `task` and `revision` choose the head and the commit of a Hugging Face model, as in transformers.
     """
     several = isinstance(targets, Iterable) and not isinstance(targets, str)
     names = None if targets is None else list(targets) if several else [str(targets)]
@@ -80,9 +83,9 @@ def compile(
 
     options = Options(folder, table, cache, Extensions.of(extensions), strict)
     if isinstance(model, Artifact) or (isinstance(model, str | os.PathLike) and Path(model).suffix == ".anychip"):
-        if any(option is not None for option in (args, kwargs, dynamic_shapes, shapes, dtype, recipe)):
+        if any(option is not None for option in (args, kwargs, dynamic_shapes, shapes, dtype, recipe, task, revision)):
             raise CompileError(
-                "A file has its inputs, dtype and quantization fixed. To change them, compile the original model."
+                "A file has its model, inputs, dtype and quantization fixed. To change them, compile the original."
             )
         old = Artifact.open(model)
         tuned = [name for name in old.targets if any(entry.chip == name for entry in table.entries)]
@@ -97,7 +100,7 @@ def compile(
     def make() -> Artifact:
         from anychip import models
 
-        subject = models.resolve(model, args, kwargs, dynamic_shapes, shapes, trust_remote_code)
+        subject = models.resolve(model, args, kwargs, dynamic_shapes, shapes, trust_remote_code, revision, task)
         subject = replace(subject, decompositions=options.extensions.decompositions())
         made = stages.create(subject, short, names, options, recipe, calibration, generate)
         return anonymized(customization.recorded(made, options))
@@ -105,8 +108,8 @@ def compile(
     in_python = trust_remote_code or extensions or any(each is not None for each in (args, kwargs, dynamic_shapes))
     if not cache or folder or in_python:
         return replace(make(), inputs=inputs)
-    plain = short, names, repr(shapes), repr(recipe), repr(table.entries), generate, strict
-    return replace(recalled(model, calibration, parse_targets(names), plain, make), inputs=inputs)
+    plain = short, names, repr(shapes), repr(recipe), repr(table.entries), generate, strict, repr(task)
+    return replace(recalled(model, calibration, parse_targets(names), plain, make, revision), inputs=inputs)
 
 
 def rebuild(old: Artifact, modules: Sequence[Module]) -> Artifact:

@@ -34,6 +34,7 @@ def create(
     from anychip.build.preprocessing import add_preprocessing
     from anychip.frontend.capture import capture
     from anychip.frontend.oracle import Oracle
+    from anychip.models import provenance
     from anychip.quantization import Outcome, Quantizer
 
     dump = options.dump
@@ -56,6 +57,7 @@ def create(
         artifact, pack = assembly.begin(subject.name, program, captured.values, outcome.calls, outcome.weights)
         artifact = assembly.noted(artifact, quantization=outcome.cost)
         artifact = add_preprocessing(artifact, subject)
+        artifact = assembly.noted(artifact, metadata=artifact.manifest.metadata | provenance.notes(subject, program))
         artifact = add_targets(artifact, parse_targets(names, *program.arithmetic), pack, outcome.calls, options)
         if not generate:
             return assembly.without_step(artifact, "it was compiled with --no-generate")

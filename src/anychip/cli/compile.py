@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import anychip
+from anychip.cli.choices import describe
 from anychip.cli.options import megabytes
 
 HELP = "Compile a model into one file, and check it against PyTorch."
@@ -23,6 +24,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-t", "--targets", action="append", metavar="T", help="such as cpu,cuda:sm_90,vulkan (default: cpu)"
     )
+    parser.add_argument("--task", metavar="T", help="a Hugging Face model's task, such as fill-mask (default: its own)")
+    parser.add_argument("--revision", metavar="R", help="a branch, tag or commit of a Hugging Face model")
     parser.add_argument("--dtype", metavar="D", help="f32, tf32, f16 or bf16 (default: the model's own)")
     parser.add_argument("--quantize", metavar="Q", help="int8, w8a8, int4, fp8, or a recipe in a .json file")
     parser.add_argument("--calibration", metavar="FILE", help="a text file, a folder of images or an .npz file")
@@ -85,9 +88,13 @@ def run(options: argparse.Namespace) -> int:
         cache=not options.no_cache,
         extensions=options.extension,
         strict=options.strict,
+        task=options.task,
+        revision=options.revision,
     )
     artifact.save(output, weights=not options.no_weights)
     print(f"{output}: {megabytes(output.stat().st_size)}")
+    for line in describe(artifact):
+        print(f"  {line}")
     if cost := artifact.manifest.quantization:
         print(f"  {cost}")
     for module in artifact.manifest.modules:
