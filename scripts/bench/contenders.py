@@ -1,5 +1,6 @@
 """Each contender as a function from nothing to its result. What is slow to build is kept in a folder."""
 
+# ruff: noqa: E402
 import copy
 import hashlib
 import os
@@ -9,9 +10,14 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
+# No peer may send usage reports, here or in a child process. Each decides when it is imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+sys.modules["openvino_telemetry"] = None
+
 import numpy as np
 import onnx
 import onnxruntime
+import openvino
 import torch
 from onnxruntime import quantization
 from onnxruntime.transformers import optimizer
@@ -19,9 +25,7 @@ from workloads import Plain, Workload
 
 import anychip
 
-sys.modules["openvino_telemetry"] = None  # so that OpenVINO's converter sends no usage reports
-import openvino  # noqa: E402
-
+Fail = onnxruntime.capi.onnxruntime_pybind11_state.Fail
 Call = Callable[[], np.ndarray]
 _SOURCE = hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(anychip.__file__).parent.rglob("*.py")))))
 

@@ -13,8 +13,7 @@ from pathlib import Path
 import chart
 import torch
 import workloads
-from contenders import Call, Contenders
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail
+from contenders import Call, Contenders, Fail
 from peak import peak
 from torch.utils.flop_counter import FlopCounterMode
 
