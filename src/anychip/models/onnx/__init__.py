@@ -1,6 +1,7 @@
 """An ONNX file as a PyTorch module, so that it goes through the same export and passes as any other."""
 
 import json
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -11,6 +12,10 @@ from typing import Any
 from anychip.frontend.subject import Subject
 from anychip.models.reshaping import Shapes, reshape
 from anychip.progress import step
+
+# ONNX Runtime 1.32 sends telemetry unless this is set when it loads. Every compile imports this package first, so it
+# also holds for a user's script that imports it, or an exporter that does.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 def subject(

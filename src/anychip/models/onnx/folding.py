@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import sympy
 import torch
 
 from anychip.dtypes import NUMPY, Array
@@ -74,8 +75,14 @@ def _divide(a: Any, b: Any) -> Any:
     return a // b if bool(a >= 0) == bool(b >= 0) else -(-a // b)
 
 
-def _whole(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda x: torch.sym_float(function(x))
+def _nudged(x: Any, direction: int) -> Any:
+    """A size that is about to be rounded, moved by as much as f32 surely forgives.
+
+    Symbols are computed in f64, where ten times the f32 nearest to 0.7 falls short of seven.
+    """
+    numbers = x.node.expr.atoms(sympy.Float) if isinstance(x, torch.SymFloat) else ()
+    inexact = any(not (float(number) * 2**12).is_integer() for number in numbers)
+    return x * (1 + direction * 2**-25) if inexact else x
 
 
 def _test(function: Callable[..., Any]) -> Callable[..., bool]:
@@ -98,8 +105,8 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name.lower()) for name in ("Add", "Sub", "Mul", "Mod", "Neg", "Abs", "Pow")},
     "Div": _divide,
     "Sqrt": torch.sym_sqrt,
-    "Floor": _whole(math.floor),
-    "Ceil": _whole(math.ceil),
+    "Floor": lambda x: torch.sym_float(math.floor(_nudged(x, 1))),
+    "Ceil": lambda x: torch.sym_float(math.ceil(_nudged(x, -1))),
     "Where": lambda test, a, b: a if test else b,
     "Min": lambda *items: functools.reduce(torch.sym_min, items),
     "Max": lambda *items: functools.reduce(torch.sym_max, items),
@@ -111,7 +118,7 @@ def _cast(x: Array, to: int, saturate: int = 1, round_mode: str = "") -> Array:
     if x.dtype != object:
         with np.errstate(all="ignore"):
             return x.astype(dtype)
-    converters: dict[str, Any] = {"b": bool, "i": torch.sym_int, "u": torch.sym_int}
+    converters: dict[str, Any] = {"b": bool, **dict.fromkeys("iu", lambda item: torch.sym_int(_nudged(item, 1)))}
     return _each(converters.get(dtype.kind, torch.sym_float), [x], dtype)
 
 

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections import ChainMap
-from collections.abc import Iterator, MutableMapping
+from collections.abc import MutableMapping
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,21 @@ from torch import Tensor, nn
 
 from anychip.dtypes import Array, is_float, to_torch, torch_dtype
 from anychip.errors import AnychipError, CompileError
-from anychip.models.onnx import elementwise, folding, inputs, layers, moves, reading, recurrent, reductions, windows
+from anychip.models.onnx import (
+    elementwise,
+    folding,
+    inputs,
+    layers,
+    moves,
+    reading,
+    recurrent,
+    reductions,
+    resizing,
+    windows,
+)
 from anychip.models.onnx.registry import OPS, Context, Value
 
-_FAMILIES = elementwise, layers, moves, recurrent, reductions, windows  # importing one registers its ops
+_FAMILIES = elementwise, layers, moves, recurrent, reductions, resizing, windows  # importing one registers its ops
 _FOLDED, _FEW = 4096, 8  # the most integers, and floats, in a tensor that size arithmetic may read
 _QUANTIZED = re.compile("Quantize|quantize|Integer|QLinear|NBits")
 
@@ -55,7 +66,7 @@ class _Graph:
         self.held: dict[str, tuple[nn.Module, str]] = {}
         self.steps: list[_Node] = []
         self.results = [value.name for value in graph.output]
-        sizing = {name for node in _nodes(graph) if node.op_type in ("Resize", "Upsample") for name in node.input[1:]}
+        sizing = reading.sizing_names(graph)
         for tensor in graph.initializer:
             value = reading.array(tensor, folder)
             self._keep(root, tensor.name, value, is_float(value.dtype) and value.ndim > 0 and tensor.name not in sizing)
@@ -125,14 +136,8 @@ def network(model: Any, folder: Path) -> nn.Module:
     return module  # type: ignore[no-any-return]
 
 
-def _nodes(graph: Any) -> Iterator[Any]:
-    for node in graph.node:
-        yield node
-        yield from (inner for each in node.attribute if each.HasField("g") for inner in _nodes(each.g))
-
-
 def _check_ops(graph: Any) -> None:
-    names = {f"{node.domain}.{node.op_type}".removeprefix("ai.onnx.").lstrip(".") for node in _nodes(graph)}
+    names = {f"{node.domain}.{node.op_type}".removeprefix("ai.onnx.").lstrip(".") for node in reading.nodes(graph)}
     if missing := ", ".join(sorted(names - OPS.keys() - {"Constant", "If"})):
         way_out = (
             "Compile the float model, with --quantize."

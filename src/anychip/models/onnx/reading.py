@@ -1,6 +1,7 @@
 """Read an ONNX file and its tensors."""
 
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,18 @@ def read(path: Path) -> Any:
         return inliner.inline_local_functions(model) if model.functions else model
     except Exception as error:  # protobuf has kinds of its own
         raise CompileError(f"Cannot read {path} as ONNX: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def nodes(graph: Any) -> Iterator[Any]:
+    """With those of its branches."""
+    for node in graph.node:
+        yield node
+        yield from (inner for each in node.attribute if each.HasField("g") for inner in nodes(each.g))
+
+
+def sizing_names(graph: Any) -> set[str]:
+    """The names of the tensors that say how much to resize. They may be floats, but are not weights."""
+    return {name for node in nodes(graph) if node.op_type in ("Resize", "Upsample") for name in node.input[1:]}
 
 
 def homes(path: Path) -> list[Path]:

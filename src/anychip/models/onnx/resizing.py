@@ -1,0 +1,142 @@
+"""ONNX's Resize and Upsample.
+
+ONNX Runtime finds sizes and positions in f32, and its rounding decides how many pixels there are and which is nearest.
+Compiled code may divide less exactly, so whatever decides is rounded to f32 here in integers.
+"""
+
+import math
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from anychip.models.onnx.registry import Context, op, require
+
+_BITS = 24  # of an f32's significand
+_LONGEST = 18  # bits of the lengths whose scaling is exactly f32's. A longer one may differ by a pixel.
+_TIE = 1e-6  # a position that is so near the middle of two pixels is in the middle, as in ONNX Runtime
+_Ratio = tuple[Any, Any]  # a whole numerator and denominator
+
+
+@op("Upsample", known=("scales",))
+def _upsample(x: Tensor, scales: Any, *, mode: str = "nearest") -> Tensor:
+    return _resized(x, scales, None, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+
+
+@op("Resize", known=("roi", "scales", "sizes"))
+def _resize(x: Tensor, roi: Any = None, scales: Any = None, sizes: Any = None, *, context: Context, **more: Any) -> Any:
+    return _upsample(x, roi, **more) if context.opset < 11 else _resized(x, scales, sizes, **more)
+
+
+def _resized(
+    x: Tensor, scales: Any, sizes: Any, *, mode: str = "nearest", coordinate_transformation_mode: str = "half_pixel",
+    nearest_mode: str = "round_prefer_floor", cubic_coeff_a: float = -0.75, axes: Any = None, antialias: int = 0,
+    exclude_outside: int = 0, extrapolation_value: float = 0, keep_aspect_ratio_policy: str = "stretch",
+) -> Tensor:  # fmt: skip
+    require(not antialias and not exclude_outside, "antialias or exclude_outside")
+    require(keep_aspect_ratio_policy == "stretch", keep_aspect_ratio_policy)
+    axes = axes or range(x.ndim)
+    olds = [x.shape[axis] for axis in axes]
+    news = sizes or [_scaled(old, scale) for old, scale in zip(olds, scales, strict=True)]
+    # ONNX Runtime and PyTorch copy an input that is too small for the scales to add a pixel to.
+    may_copy = not sizes and all(isinstance(scale, float) and 1 <= scale < 2 for scale in scales)
+    for n, (axis, old, new) in enumerate(zip(axes, olds, news, strict=True)):
+        if statically_known_true(new == old) and (sizes or scales[n] == 1):
+            continue
+        scale = (new, old) if sizes else _as_ratio(scales[n])
+        at = _sources(coordinate_transformation_mode, old, new, scale, exact=mode == "nearest")
+        if may_copy:
+            at = torch.where(_whole(sum(news) - sum(olds)) == 0, torch.arange(new).float(), at)
+        if mode == "nearest":
+            x = _read(x, axis, _nearest(at, nearest_mode))
+        else:
+            x = _interpolated(x, axis, at, mode, cubic_coeff_a)
+    return x
+
+
+def _scaled(length: Any, scale: Any) -> Any:
+    """The whole part of their product in f32, where ten times 0.7 is seven."""
+    if isinstance(scale, torch.SymFloat):
+        return math.floor(length * scale)
+    if isinstance(length, int):
+        return int(np.float32(length) * np.float32(scale))
+    lengths = np.arange(1, 1 << _LONGEST)
+    simple = Fraction(scale).limit_denominator(1000)
+    wanted = (lengths.astype(np.float32) * np.float32(scale)).astype(np.int64)
+    if np.array_equal(lengths * simple.numerator // simple.denominator, wanted):
+        return length * simple.numerator // simple.denominator
+    # Rounding adds half of the last place, which doubles each time that the product reaches a power of two.
+    numerator, denominator = scale.as_integer_ratio()
+    powers = [1 << bits for bits in range(_BITS, numerator.bit_length() + _LONGEST)]
+    place = 1 + sum((power >> _BITS) * torch.sym_min(length // -(-power // numerator), 1) for power in powers)
+    return (2 * numerator * length + place) // (2 * denominator)
+
+
+def _as_ratio(scale: Any) -> _Ratio:
+    if isinstance(scale, torch.SymFloat):
+        return (torch.scalar_tensor(scale) * 2**32).long(), 2**32
+    return float(scale).as_integer_ratio()
+
+
+def _sources(transformation: str, old: Any, new: Any, scale: _Ratio, exact: bool) -> Tensor:
+    """Where in the input each position of the result lies. Unless it is `exact`, the last bit may differ."""
+    if transformation == "align_corners":
+        return _divided(torch.arange(new) * (old - 1), torch.sym_max(new - 1, 1), exact)
+    require(transformation in ("asymmetric", "half_pixel", "pytorch_half_pixel"), transformation)
+    halves = 2 * torch.arange(new) + int(transformation != "asymmetric")
+    if all(isinstance(part, int) for part in scale) and (not exact or math.frexp(scale[0] / scale[1])[0] == 0.5):
+        at = halves.float() / (2 * scale[0] / scale[1])  # every device divides exactly by a power of two
+    elif exact:
+        significand, power = _rounded(*scale)
+        at = _divided(halves * power, 2 * significand, exact)
+    else:
+        at = halves.float() / (2 * _divided(*scale, exact))
+    if transformation == "asymmetric":
+        return at
+    return at - 0.5 if transformation == "half_pixel" else (at - 0.5) * (torch.scalar_tensor(new) > 1)
+
+
+def _divided(a: Any, b: Any, exact: bool) -> Tensor:
+    a, b = _rounded(a, b) if exact else (_whole(a), _whole(b))
+    return torch.div(a.float(), b.float())
+
+
+def _rounded(a: Any, b: Any) -> tuple[Tensor, Tensor]:
+    """The f32 nearest to `a / b`, as its significand over a power of two."""
+    a, b = _whole(a), _whole(b)
+    powers = torch.tensor([1 << bits for bits in range(2 * _BITS)])
+    room = (b * 2**_BITS - 1) // a.clamp(min=1)
+    power = torch.where(powers <= room[..., None], powers, 1).amax(-1)
+    return (2 * a * power + b) // (2 * b), power
+
+
+def _whole(number: Any) -> Tensor:
+    return number if isinstance(number, Tensor) else torch.scalar_tensor(number, dtype=torch.int64)
+
+
+def _nearest(at: Tensor, rounding: str) -> Tensor:
+    if rounding in ("floor", "ceil"):
+        return at.floor() if rounding == "floor" else at.ceil()
+    require(rounding in ("round_prefer_floor", "round_prefer_ceil"), rounding)
+    past_middle = at - at.floor() - 0.5
+    return at.floor() + (past_middle > _TIE if rounding == "round_prefer_floor" else past_middle >= -_TIE)
+
+
+def _read(x: Tensor, axis: int, positions: Tensor) -> Tensor:
+    return x.index_select(axis, positions.long().clamp(0, x.shape[axis] - 1))
+
+
+def _interpolated(x: Tensor, axis: int, at: Tensor, mode: str, a: float) -> Tensor:
+    require(mode in ("linear", "bilinear", "cubic"), f"the mode {mode}")
+    require(x.is_floating_point(), "interpolating integers")
+    terms: list[Tensor] = []
+    for offset in range(-1, 3) if mode == "cubic" else range(2):
+        d = (at - at.floor() - offset).abs()
+        near, far = ((a + 2) * d - (a + 3)) * d * d + 1, ((d - 5) * d + 8) * d * a - 4 * a
+        weight = 1 - d if mode != "cubic" else near if offset in (0, 1) else far
+        weight = weight.to(x.dtype).reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+        terms.append(_read(x, axis, at.floor() + offset) * weight)
+    return sum(terms[1:], terms[0])
