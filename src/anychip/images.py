@@ -1,6 +1,7 @@
 """An image as a model's pixel values."""
 
 import os
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,19 +12,34 @@ from anychip.errors import InputError
 
 
 def read_image(source: Any, mode: str = "RGB") -> Any:
-    """A path or a Pillow image, turned upright."""
+    """A path or a Pillow image, turned upright, in 8 bits. Transparency is dropped, as by transformers' pipelines."""
     from PIL import Image, ImageOps
 
-    if isinstance(source, Image.Image):
-        deep = source.mode.startswith("I")  # 16 bits, which `convert` would clip
-        return (Image.fromarray((np.asarray(source) >> 8).astype(np.uint8)) if deep else source).convert(mode)
-    if not isinstance(source, str | os.PathLike):
+    is_path = isinstance(source, str | os.PathLike)
+    if not is_path and not isinstance(source, Image.Image):
         raise InputError(f"An image is a path or a Pillow image, not a {type(source).__name__}.")
     try:
-        with Image.open(source) as opened:
-            return read_image(ImageOps.exif_transpose(opened), mode)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"Cannot read {source} as an image: {getattr(error, 'strerror', None) or error}.") from error
+        with Image.open(source) if is_path else nullcontext(source) as opened:
+            opened.load()
+            if not opened.width or not opened.height:
+                raise ValueError("it has no pixels")
+            upright: Any = ImageOps.exif_transpose(opened)
+            if upright.mode.startswith(("I", "F")):  # which `convert` would clip
+                upright = Image.fromarray(_in_8_bits(np.asarray(upright)))
+            return upright.convert(mode)
+    except Exception as error:  # Pillow's decoders have errors of many kinds
+        reason = getattr(error, "strerror", None) or str(error) or "it is closed or damaged"
+        raise InputError(f"Cannot read {source if is_path else 'the data'} as an image: {reason}.") from error
+
+
+def _in_8_bits(values: Array) -> Array:
+    """A deep image does not say which value is white. Fractions go up to 1, and whole numbers to 255 or 65,535."""
+    least, most = values.min(), values.max()
+    if values.dtype.kind == "f" and least >= 0 and most <= 1:
+        return np.rint(values * 255).astype(np.uint8)
+    if least >= 0 and most < 1 << 16 and np.array_equal(values, np.rint(values)):
+        return (values.astype(np.uint16) >> (8 if most > 255 else 0)).astype(np.uint8)
+    raise ValueError(f"its values run from {least:g} to {most:g}, so white is not known. Convert it to 8 or 16 bits")
 
 
 @dataclass(frozen=True)
@@ -36,19 +52,29 @@ class ImageSteps:
     scale: float = 1.0
     mean: tuple[float, ...] = (0.0,)
     deviation: tuple[float, ...] = (1.0,)
+    longest_edge: int | None = None  # which resizing by the shorter side must not pass
+    mode: str = "RGB"  # Pillow's
 
-    def apply(self, image: Any) -> Array:
-        """[channels, height, width]"""
+    def apply(self, source: Any) -> Array:
+        """A path or a Pillow image, as [channels, height, width]."""
         from PIL import Image
 
+        image = read_image(source, self.mode)
         if self.size:
-            side, shorter = self.size[0], min(image.size)
-            wanted = [int(side * old / shorter) for old in image.size] if len(self.size) == 1 else self.size[::-1]
-            if wanted[0] * wanted[1] > 1 << 27:
+            wanted = self._scaled(image.size, self.size[0]) if len(self.size) == 1 else self.size[::-1]
+            if not 0 < wanted[0] * wanted[1] <= 1 << 27:
                 raise InputError(f"An image of {image.width}x{image.height} is too narrow to be resized. Crop it.")
-            image = image.resize(tuple(wanted), Image.Resampling(self.resample))
+            image = image.resize(wanted, Image.Resampling(self.resample))
         if self.crop:
             top, left = (image.height - self.crop[0]) // 2, (image.width - self.crop[1]) // 2
             image = image.crop((left, top, left + self.crop[1], top + self.crop[0]))
         planes = (np.atleast_3d(np.asarray(image)) * self.scale - self.mean) / self.deviation
         return np.ascontiguousarray(np.moveaxis(planes, 2, 0), np.float32)
+
+    def _scaled(self, size: tuple[int, ...], side: float) -> tuple[int, ...]:
+        shorter, longer = sorted(size)
+        if self.longest_edge and longer / shorter * side > self.longest_edge:
+            side = self.longest_edge * shorter / longer
+        if round(side) == shorter:
+            return size
+        return tuple(round(side) if old == shorter else int(side * old / shorter) for old in size)

@@ -11,8 +11,6 @@ from PIL import Image
 
 import anychip
 from anychip.cli import main
-from anychip.frontend.subject import Subject
-from anychip.models import describing
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "sky", "is", "blue", "##s", "cafe"]
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
@@ -92,12 +90,3 @@ def test_classifying_an_image(tmp_path):
     for given, message in [({"image": tmp_path / "config.json"}, "as an image"), ({"text": "a"}, "no tokenizer")]:
         with pytest.raises(anychip.InputError, match=message):
             ours(**given)
-
-
-@pytest.mark.parametrize(
-    ("kind", "kept"), [("ViT", True), ("CLIP", True), ("Bit", True), ("MobileNetV2", True), ("MobileViT", False)]
-)
-def test_a_processor_is_kept_only_if_we_give_its_pixels(tmp_path, kind, kept):
-    getattr(hf, f"{kind}ImageProcessorPil")().save_pretrained(tmp_path)
-    (module := torch.nn.Module()).name_or_path = str(tmp_path)
-    assert bool(describing.for_images(Subject("model", module, (), {}))) == kept

@@ -1,13 +1,21 @@
 """The definition of sampling that the kernels are held to, against transformers' own."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
 import transformers as hf
 
+import anychip
 from anychip import paging
-from anychip.generation.options import Options
+from anychip.generation.config import GenerationConfig
+from anychip.generation.options import check_options
 from anychip.runtime.sampling import choose
+
+
+def options_of(given, defaults, prompt=4, override=None, end=None):
+    return GenerationConfig.of(defaults, override, end, 20).options(check_options(given, 20), prompt, 100)
 
 
 @pytest.mark.parametrize(
@@ -19,7 +27,7 @@ def test_tokens_are_drawn_with_transformers_probabilities(temperature, top_k, to
     steps += [hf.TopKLogitsWarper(top_k or 20), hf.TopPLogitsWarper(top_p)]
     expected = hf.LogitsProcessorList(steps)(torch.tensor([history]), logits.clone()).softmax(-1)[0].numpy()
     given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "repetition_penalty": 1.3}
-    rows = [Options.of(given | {"seed": n // 60}, {}, 20).choosing(history, 4, n % 60) for n in range(draws)]
+    rows = [options_of(given | {"seed": n // 60}, {}).choosing(history, 4, n % 60) for n in range(draws)]
     batch = paging.batch_of([], rows)
     found = np.bincount(choose(logits.numpy().repeat(draws, 0), batch.settings, batch.edits)[:, 0], minlength=20)
     assert not found[expected == 0].any()
@@ -28,7 +36,7 @@ def test_tokens_are_drawn_with_transformers_probabilities(temperature, top_k, to
 
 def test_presence_and_frequency_count_only_what_was_generated():
     given = {"presence_penalty": 0.5, "frequency_penalty": 0.25, "logit_bias": {7: 3, 9: -1}}
-    edits = Options.of(given, {}, 20).choosing([1, 2, 7, 7, 4], 2, 3).edits
+    edits = options_of(given, {}).choosing([1, 2, 7, 7, 4], 2, 3).edits
     assert dict(zip(edits[:, 0], edits.view(np.float32)[:, 2], strict=True)) == {7: 2.0, 9: -1.0, 4: -0.75}
 
 
@@ -43,5 +51,48 @@ def test_presence_and_frequency_count_only_what_was_generated():
     ],
 )
 def test_the_models_defaults_fill_in(given, defaults, expected):
-    options = Options.of(given, defaults, 20)
+    options = options_of(given, defaults)
     assert (options.temperature, options.top_k, options.top_p) == expected
+
+
+def test_a_config_that_samples_has_transformers_top_k():
+    assert GenerationConfig.of({"do_sample": True}, None, None, 900).options({}, 1, 9).top_k == 50
+
+
+@pytest.mark.parametrize(
+    ("settings", "affected", "spared"),
+    [
+        ({"do_sample": True, "min_p": 0.1}, {}, {"temperature": 0}),
+        ({"typical_p": 0.5}, {"temperature": 1}, {}),
+        ({"penalty_alpha": 0.6}, {}, {"temperature": 1}),
+        ({"max_length": 4}, {}, {"max_tokens": 3}),
+        ({"sequence_bias": [[[3], 1.0]]}, {"repetition_penalty": 1.1}, {}),
+        ({"num_beams": 4}, {}, None),
+        ({"exponential_decay_length_penalty": [3, 1.5]}, {}, None),
+        ({"bad_words_ids": [[20]]}, {}, None),
+    ],
+)
+def test_a_setting_that_is_not_supported_is_refused_where_it_counts(settings, affected, spared):
+    *_, name = settings
+    with pytest.raises(anychip.InputError, match=f"{name}.*override_generation_config"):
+        options_of(affected, settings)
+    assert options_of(affected, settings, override={name: None}).max_tokens == 100
+    assert spared is None or options_of(spared, settings).max_tokens
+
+
+def test_every_setting_of_transformers_is_known_or_changes_no_token():
+    """It fails when a release of transformers adds a setting, which must then be honoured, refused or listed here."""
+    speed = r".*(assistant|cache|compile|lookbehind|lookup|matching_ngram|specul|mtp|continuous|low_memory|prefill).*"
+    with_beams = "early_stopping|length_penalty|diversity_penalty|num_beam_groups"
+    results = "output_.*|return_.*|num_return_sequences|renormalize_logits|remove_invalid_values"
+    harmless = f"_.*|transformers_version|(pad|bos|decoder_start)_token_id|{speed}|{with_beams}|{results}"
+    names = [name for name in vars(hf.GenerationConfig()) if not re.fullmatch(harmless, name)]
+    assert GenerationConfig.of({}, dict.fromkeys(names), None, 20).settings == {}
+    with pytest.raises(anychip.InputError, match="cannot set 'beams'"):
+        GenerationConfig.of({}, {"beams": 1}, None, 20)
+
+
+def test_the_tokenizers_end_token_joins_the_configs():
+    assert options_of({}, {"eos_token_id": [3, 900]}, end=5).stop_token_ids == {3, 5}
+    assert options_of({}, {"eos_token_id": 3}, override={"eos_token_id": 4}, end=5).stop_token_ids == {4}
+    assert options_of({"ignore_eos": True}, {"eos_token_id": 3}, end=5).stop_token_ids == set()

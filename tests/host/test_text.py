@@ -1,4 +1,6 @@
-"""Streamed text, and chat templates."""
+"""Streamed text."""
+
+from types import SimpleNamespace
 
 import language_models
 import pytest
@@ -6,9 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-import anychip
-from anychip.generation.chat import Template
 from anychip.generation.text import TextStream, Vocabulary
+from anychip.texts import tokenizer
 
 
 def with_pieces():
@@ -23,8 +24,10 @@ def with_pieces():
 
 @pytest.fixture(scope="module", params=["bytes", "pieces"])
 def vocabulary(request):
-    made = Vocabulary(anychip.Artifact(None, {}))
-    made.tokenizer = language_models.tokenizer().backend_tokenizer if request.param == "bytes" else with_pieces()
+    made = Vocabulary(SimpleNamespace(manifest=SimpleNamespace(metadata={}), sections={}))
+    backend = language_models.tokenizer().backend_tokenizer if request.param == "bytes" else with_pieces()
+    backend.add_special_tokens(["<s>"])
+    made.tokenizer = tokenizer.Tokenizer(backend, made.settings)
     return made
 
 
@@ -50,17 +53,25 @@ def test_an_unfinished_character_shows_only_at_the_end(vocabulary):
     assert stream.add(first, False) == "" and {*stream.add(second, True)} == {"\ufffd"}
 
 
-def test_a_template_renders_as_in_transformers():
-    source = "{{ bos_token }}\n{% for m in messages %}\n  {% generation %}{{ m | tojson }}{% endgeneration %}\n"
-    source += "{% if tools is none %}{% break %}{% endif %}{% endfor %}{{ mood }}{{ add_generation_prompt }}"
-    messages, theirs = [{"role": "user", "content": "<é>"}] * 2, language_models.tokenizer()
-    expected = theirs.apply_chat_template(
-        messages, chat_template=source, tokenize=False, add_generation_prompt=True, mood="glad"
-    )
-    assert Template(source, theirs.special_tokens_map).render(messages, {"mood": "glad"}) == expected
+@pytest.mark.parametrize(
+    ("stop", "shown", "stopped"),
+    [("<s>", "ab", True), ("b<s>a", "a", True), ("<s>aa", "ab", True), ("ba", "a", True), ("b<s>b", "abaab", False)],
+)
+def test_a_stop_string_may_hold_a_special_token(vocabulary, stop, shown, stopped):
+    stream, tokens, text = TextStream(vocabulary, vocabulary.encode("b"), [stop]), vocabulary.encode("ab<s>aab"), ""
+    for number, token in enumerate(tokens, 1):
+        text += "" if stream.stopped else stream.add(token, number == len(tokens))
+    assert (text, stream.stopped) == (shown, stopped)
 
 
-@pytest.mark.parametrize("source", ["{{ messages.__class__.__mro__ }}", "{{ messages.clear() }}", "{% if %}"])
-def test_a_template_stays_in_its_sandbox(source):
-    with pytest.raises(anychip.InputError, match="chat template"):
-        Template(source, {}).render([{"role": "user", "content": ""}], {})
+def test_a_far_too_long_text_is_known_from_its_start(vocabulary, monkeypatch):
+    text, backend, read = "ab 空" * 5000, vocabulary.tokenizer.backend, []
+    count = len(vocabulary.encode(text))
+    assert not vocabulary.exceeds(text, count) and vocabulary.exceeds(text, count * 9 // 10)
+
+    def encode_batch(texts, **options):
+        read.extend(texts)
+        return backend.encode_batch(texts, **options)
+
+    monkeypatch.setattr(vocabulary.tokenizer, "backend", SimpleNamespace(encode_batch=encode_batch))
+    assert vocabulary.exceeds(text * 100, 1000) and sum(map(len, read)) < 10_000

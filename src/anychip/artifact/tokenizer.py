@@ -1,28 +1,38 @@
-"""The tokenizer that a file holds."""
+"""The tokenizer that a file holds, with its settings."""
 
-from tokenizers import Tokenizer
+import json
+from dataclasses import fields
 
+import tokenizers
+
+from anychip.artifact import codec
 from anychip.artifact.artifact import TOKENIZER, Artifact
-from anychip.errors import ArtifactError, InputError
+from anychip.artifact.container import damaged
+from anychip.errors import ArtifactError
+from anychip.texts.tokenizer import TextSettings, Tokenizer
 
 
 def read_tokenizer(artifact: Artifact) -> Tokenizer:
-    """It neither pads nor truncates."""
-    text = artifact.text(TOKENIZER)
+    text, settings = artifact.text(TOKENIZER), read_settings(artifact)
     try:
-        tokenizer = Tokenizer.from_str(text)
+        return Tokenizer(tokenizers.Tokenizer.from_str(text), settings)
     except Exception as error:  # the library has no kind of its own
-        raise ArtifactError(f"Cannot read the tokenizer of {artifact}: {error}. Upgrade tokenizers.") from error
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer
+        raise ArtifactError(
+            f"Cannot read the tokenizer of {artifact} with tokenizers {tokenizers.__version__}: {error}."
+            " Run: pip install --upgrade 'tokenizers<1'"
+        ) from error
 
 
-def check_text(text: str) -> str:
-    if not isinstance(text, str):
-        raise InputError(f"A text is a str, not a {type(text).__name__}.")
+def read_settings(artifact: Artifact) -> TextSettings:
+    notes = artifact.manifest.metadata
+    pairs = (f'"{each.name}":{notes[each.name]}' for each in fields(TextSettings) if each.name in notes)
     try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise InputError("The text has half of a surrogate pair, so it is not valid Unicode.") from None
-    return text
+        return codec.decode(TextSettings, f"{{{','.join(pairs)}}}".encode())
+    except ValueError as error:
+        raise damaged(artifact, f"its notes on texts are malformed: {error}") from error
+
+
+def as_notes(settings: TextSettings) -> dict[str, str]:
+    """The keys of a file's metadata that `read_settings` reads."""
+    usual = vars(TextSettings())
+    return {name: json.dumps(value) for name, value in vars(settings).items() if value != usual[name]}

@@ -1,21 +1,87 @@
-"""Give a file what turns a text or an image into its inputs, and its outputs into an answer."""
+"""Give a file what turns a text or an image into its inputs, and its outputs into an answer.
 
-from anychip.artifact import Artifact
+What the file holds is then read back, and checked against transformers. A file refuses the kind of input that differs.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from anychip import sizes
+from anychip.artifact import Artifact, codec
+from anychip.artifact.tokenizer import as_notes, read_tokenizer
 from anychip.build import assembly
+from anychip.errors import RefusalError
 from anychip.frontend.subject import Subject
-from anychip.models import describing, preprocessing
+from anychip.images import ImageSteps
+from anychip.models import describing, padding, preprocessing, probes, repository
+from anychip.models.preprocessing import UnsupportedError
+from anychip.models.sentences import Sentences
+from anychip.progress import log
+from anychip.texts.chat import Templates
+from anychip.texts.tokenizer import TextSettings, Tokenizer
+
+_POOLED = ("last_hidden_state", "sentence_embedding")
 
 
-def add_preprocessing(artifact: Artifact, subject: Subject) -> Artifact:
+def add_preprocessing(artifact: Artifact, subject: Subject, strict: bool = False) -> Artifact:
     signature = artifact.manifest.program.signature
-    inputs = {spec.name for spec in signature.inputs}
-    tokenizer = preprocessing.auto_tokenizer(subject) if "input_ids" in inputs else None
-    notes = describing.for_answers(subject, tokenizer)
+    inputs = {spec.name: spec for spec in signature.inputs}
+    sentences = Sentences.read(repository.of(subject.model)) if "input_ids" in inputs else Sentences()
+    settings, tokenizer, refusals = TextSettings(), None, {}
+    try:
+        tokenizer = preprocessing.auto_tokenizer(subject, sentences) if "input_ids" in inputs else None
+    except UnsupportedError as cause:
+        refusals["texts"] = str(cause)
+    notes = describing.for_answers(subject, tokenizer, sentences)
     if "input_ids" in inputs:
-        artifact = assembly.with_tokenizer(artifact, getattr(tokenizer, "backend_tokenizer", None))
-        notes |= preprocessing.for_texts(subject, tokenizer)
-    if "input_ids" in inputs and any(spec.name == "last_hidden_state" for spec in signature.outputs):
-        notes |= preprocessing.for_embedding(subject)
+        settings = preprocessing.text_settings(subject, tokenizer, sentences)
+        notes |= sentences.pooling() if any(spec.name in _POOLED for spec in signature.outputs) else {}
+    if tokenizer is not None:
+        artifact = assembly.with_tokenizer(artifact, tokenizer.backend_tokenizer)
+        ours = read_tokenizer(assembly.noted(artifact, metadata=as_notes(settings)))
+        refusals |= _text_refusals(ours, tokenizer, sentences)
+        if not refusals.get("texts") and _pads(artifact):
+            settings = padding.neutral(subject.model, ours, {*inputs}, notes.get("task") == "classify")
     if "pixel_values" in inputs:
-        notes |= describing.for_images(subject)
-    return assembly.noted(artifact, metadata=notes)
+        try:
+            notes |= _image_notes(subject, "L" if inputs["pixel_values"].shape[1:2] == (1,) else "RGB")
+        except UnsupportedError as cause:
+            refusals["images"] = str(cause)
+    for kind, reason in refusals.items():
+        if strict:
+            raise RefusalError(f"The file for {subject.name} would take no {kind}: {reason}.")
+        log.warning("The file will take no %s: %s.", kind, reason)
+    notes |= as_notes(replace(settings, refusals=refusals))
+    return assembly.noted(artifact, metadata=artifact.manifest.metadata | notes)
+
+
+def _text_refusals(ours: Tokenizer, theirs: Any, sentences: Sentences) -> dict[str, str]:
+    if cause := sentences.refusal() or probes.text_difference(ours, theirs):
+        return {"texts": cause}
+    causes = {"pairs": probes.pair_difference(ours, theirs)}
+    if sources := preprocessing.chat_templates(theirs):
+        templates = Templates(sources, preprocessing.special_tokens(theirs), ours.settings.control_tokens)
+        causes["chats"] = probes.chat_difference(templates, ours, theirs)
+    return {kind: cause for kind, cause in causes.items() if cause}
+
+
+def _pads(artifact: Artifact) -> bool:
+    """Whether a text may be padded: to the file's least length, or to the others in a batch of embeddings."""
+    signature = artifact.manifest.program.signature
+    masks = [spec for spec in signature.inputs if spec.name == "attention_mask"]
+    least = {symbol.name: symbol.least for symbol in signature.symbols}
+    embeds = any(spec.name in _POOLED for spec in signature.outputs)
+    return any(embeds or sizes.evaluate(mask.shape[-1], least) > 1 for mask in masks)
+
+
+def _image_notes(subject: Subject, mode: str) -> dict[str, str]:
+    if (processor := preprocessing.image_processor(subject)) is None:
+        return {}
+    try:
+        note = codec.encode(describing.image_steps(processor, mode))
+        difference = probes.image_difference(codec.decode(ImageSteps, note), processor)
+    except Exception as error:  # each processor has settings of its own
+        difference = preprocessing.first_line(error)
+    if difference:
+        raise UnsupportedError(f"its {type(processor).__name__} does more than resize, crop and scale ({difference})")
+    return {"image": note.decode()}

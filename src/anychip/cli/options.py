@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import argparse
+import json
 import re
 from typing import TYPE_CHECKING, Any
 
@@ -40,6 +41,9 @@ def add_llm(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--kv-cache-memory-bytes", "--kv-cache-bytes", type=amount, metavar="N", help="the cache's size, such as 2G"
     )
+    parser.add_argument(
+        "--override-generation-config", type=json.loads, metavar="JSON", help='such as {"num_beams": null}'
+    )
 
 
 def amount(text: str) -> int:
@@ -53,6 +57,7 @@ def amount(text: str) -> int:
 def load_llm(options: argparse.Namespace, **more: Any) -> "anychip.LLM":
     """From the options of `add_llm`."""
     more |= {"max_model_len": options.max_model_len, "kv_cache_bytes": options.kv_cache_memory_bytes}
+    more |= {"override_generation_config": options.override_generation_config}
     return anychip.LLM(
         options.file, options.device, options.weights, options.threads, check=not options.no_check, **more
     )

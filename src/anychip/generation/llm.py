@@ -3,17 +3,18 @@
 import os
 import queue
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
 from anychip.artifact import Artifact
+from anychip.artifact.adoption import adopted
 from anychip.artifact.manifest import Module
 from anychip.errors import AnychipError, InputError
 from anychip.generation import capacity
-from anychip.generation.chat import Template
+from anychip.generation.config import GenerationConfig
 from anychip.generation.engine import Engine, Listener, Request, Stats
-from anychip.generation.options import Options, check_number, check_tokens
+from anychip.generation.options import check_number, check_options, check_tokens
 from anychip.generation.outputs import Completion
 from anychip.generation.pages import PageTable
 from anychip.generation.scheduler import Scheduler
@@ -24,6 +25,7 @@ from anychip.progress import log
 from anychip.runtime import devices, verification
 from anychip.runtime.parameters import Parameters
 from anychip.runtime.stepper import Stepper
+from anychip.texts.chat import Templates
 from anychip.weights.checkpoints import Checkpoint
 
 Prompt = str | Sequence[int]
@@ -45,12 +47,15 @@ class LLM:
         max_num_batched_tokens: int | None = None,
         enable_prefix_caching: bool = True,
         chat_template: str | None = None,
+        override_generation_config: Mapping[str, Any] | None = None,
         check: bool = True,
         verify_weights: bool = True,
     ):
         """The first four, `check` and `verify_weights` are as for `anychip.load`.
 
         `max_model_len` limits a prompt with its answer. The two `max_num_` limits are for one step.
+        `chat_template` is Jinja source, or the name of one of the model's templates.
+        `override_generation_config` replaces settings of the model's generation config; `None` unsets one.
         """
         devices.check_threads(threads)
         limits = {"max_model_len": max_model_len, "kv_cache_bytes": kv_cache_bytes}
@@ -58,11 +63,14 @@ class LLM:
             if value is not None:
                 check_number(name, value, Integral, 1)
         check_number("max_num_seqs", max_num_seqs, Integral, 1, MOST_ROWS)
-        self.artifact = artifact = opened(source)
+        self.artifact = artifact = adopted(opened(source), weights)
         step, main = artifact.step(), Parameters(artifact, weights, False)
         assert artifact.manifest.generation is not None
         self._generation, self.vocabulary = artifact.manifest.generation, Vocabulary(artifact)
-        self.chat_template = self._generation.chat_template if chat_template is None else chat_template
+        self.chat_template, self._templates = self._chat_templates(chat_template)
+        self._own_template = chat_template is None or self.chat_template != chat_template
+        if chat_template is not None:
+            self._templates.check()
         options, parameters = devices.candidates(step, device), Parameters(step, weights, verify_weights)
 
         def start(chosen: devices.Device, module: Module) -> tuple[Stepper, str]:
@@ -71,6 +79,8 @@ class LLM:
 
         stepper, self.status = devices.first_that_works(options, device, start)
         self.device, self.target, self._size = stepper.device.name, stepper.module.target, stepper.vocabulary
+        end = self.vocabulary.id_of(self._generation.special_tokens.get("eos_token", ""))
+        self._config = GenerationConfig.of(self._generation.defaults, override_generation_config, end, self._size)
         sizes = self._generation.longest, max_model_len, kv_cache_bytes, max_num_seqs
         pages, self.max_model_len = capacity.plan(stepper.device, stepper.layer_bytes, *sizes)
         stepper.allocate(pages)
@@ -85,8 +95,9 @@ class LLM:
     def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[Completion]:
         """Continue each text, or list of token ids, as it is given.
 
-        The options are `max_tokens`, `temperature`, `top_k`, `top_p`, `presence_penalty`, `frequency_penalty`,
-        `repetition_penalty`, `logit_bias`, `seed`, `stop`, `stop_token_ids`, `ignore_eos`, `logprobs` and `cache_salt`.
+        The options are `max_tokens`, `min_tokens`, `temperature`, `top_k`, `top_p`, `presence_penalty`,
+        `frequency_penalty`, `repetition_penalty`, `logit_bias`, `seed`, `stop`, `stop_token_ids`, `ignore_eos`,
+        `logprobs` and `cache_salt`.
         """
         prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
         several = isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], Integral))
@@ -110,11 +121,17 @@ class LLM:
 
     def chat_text(self, messages: Any, chat_template_kwargs: Mapping[str, Any] | None = None) -> str:
         """A conversation in the model's template, which writes the special tokens too."""
-        return self._template.render(messages, chat_template_kwargs or {})
+        if self._own_template:
+            self.vocabulary.settings.require("chats")
+        return self._templates.render(messages, chat_template_kwargs or {})
 
     def chat_prompt(self, messages: Any, chat_template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
         """The tokens that `chat` continues."""
-        return self.vocabulary.encode(self.chat_text(messages, chat_template_kwargs), special=False)
+        return self._encode(self.chat_text(messages, chat_template_kwargs), special=False)
+
+    def check_chat_template(self) -> None:
+        """Raises `InputError` if the model has a template that is broken. It can still continue texts."""
+        self._templates.check()
 
     def submit(self, jobs: Sequence[tuple[Prompt, Mapping[str, Any], Listener]]) -> Callable[[], None]:
         """Start all of these prompts with their options, or none, and return a function that cancels them.
@@ -148,29 +165,38 @@ class LLM:
             raise AnychipError("This model is closed. Load it again.")
         return self._engine
 
-    @cached_property
-    def _template(self) -> Template:
-        if not self.chat_template:
-            raise InputError(
-                f"{self.artifact.manifest.name} has no chat template. Continue a text, or give a template."
-            )
-        return Template(self.chat_template, self._generation.special_tokens)
+    def _chat_templates(self, given: str | None) -> tuple[str | None, Templates]:
+        """The source of the default template, and all those that a chat may use."""
+        settings, own = self.vocabulary.settings, self._generation.chat_template
+        sources = dict(settings.chat_templates) if own is None else {**settings.chat_templates, "default": own}
+        if given is not None:
+            sources = {"default": sources.get(given, given) if isinstance(given, str) else given}
+        return sources.get("default"), Templates(sources, self._generation.special_tokens, settings.control_tokens)
+
+    def _encode(self, text: str, special: bool) -> list[int]:
+        if self.vocabulary.exceeds(text, self.max_model_len):
+            raise self._too_long(f"over {self.max_model_len}")
+        return self.vocabulary.encode(text, special)
+
+    def _too_long(self, count: object) -> InputError:
+        return InputError(
+            f"The prompt has {count} tokens, and the maximum context length is {self.max_model_len},"
+            " answer included. Shorten it, or raise max_model_len."
+        )
 
     def _request(self, prompt: Prompt, given: Mapping[str, Any], listener: Listener) -> Request:
-        options = Options.of(given, self._generation.defaults, self._size)
-        tokens = check_tokens(
-            "the prompt", self.vocabulary.encode(prompt) if isinstance(prompt, str) else prompt, self._size
-        )
+        checked = check_options(given, self._size)
+        if isinstance(prompt, str):
+            prompt = self._encode(prompt, special=True)
+        tokens = check_tokens("the prompt", prompt, self._size)
         if not tokens:
             raise InputError("The prompt is empty, and this model has no token to start from.")
-        if options.stop and self.vocabulary.tokenizer is None:
-            raise InputError(f"{self.artifact} has no tokenizer, so it cannot stop at a string. Use stop_token_ids.")
         if len(tokens) >= self.max_model_len:
-            raise InputError(
-                f"The prompt has {len(tokens)} tokens, and the maximum context length is {self.max_model_len},"
-                " answer included. Shorten it, or raise max_model_len."
-            )
-        limit = min(len(tokens) + (options.max_tokens or self.max_model_len), self.max_model_len)
+            raise self._too_long(len(tokens))
+        options = self._config.options(checked, len(tokens), self.max_model_len - len(tokens))
+        if options.stop and self.vocabulary.tokenizer is None:
+            raise InputError("This model has no tokenizer, so it cannot stop at a string. Use stop_token_ids.")
+        limit = len(tokens) + options.max_tokens
         return Request(tokens, limit, options, TextStream(self.vocabulary, tokens, options.stop), listener)
 
     def _pieces(

@@ -1,23 +1,22 @@
-"""What a request may ask for, checked, and with the model's own defaults filled in."""
+"""What a request may ask for, and the checks of that."""
 
 import math
-import secrets
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any
 
-import numpy as np
 import xxhash
 
 from anychip import paging
 from anychip.dtypes import Array
 from anychip.errors import InputError
+from anychip.generation.rules import CERTAIN, Rules
 
-_COLD = 1e-5  # a temperature below this is greedy
 _RANGES: dict[str, tuple[type, float, float]] = {
     "max_tokens": (Integral, 1, math.inf),
+    "min_tokens": (Integral, 0, math.inf),
     "temperature": (Real, 0, 1e4),
     "top_k": (Integral, -1, math.inf),
     "top_p": (Real, 0, 1),
@@ -32,7 +31,8 @@ _MOST_STOPS, _LONGEST_STOP, _LONGEST_SALT = 32, 1024, 1024
 
 @dataclass(frozen=True)
 class Options:
-    max_tokens: int | None = None
+    max_tokens: int
+    min_tokens: int = 0
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
@@ -46,49 +46,41 @@ class Options:
     ignore_eos: bool = False
     logprobs: int | None = None
     cache_salt: str | None = None
-
-    @staticmethod
-    def of(given: Mapping[str, Any], defaults: Mapping[str, Any], vocabulary: int) -> "Options":
-        """`defaults` are from transformers' generation config. An option that is `None` counts as not given."""
-        names = [each.name for each in fields(Options)]
-        if unknown := [name for name in given if name not in names]:
-            raise InputError(f"There is no option {unknown[0]!r}. Use {', '.join(names)}.")
-        given = {name: _checked(name, value, vocabulary) for name, value in given.items() if value is not None}
-        values: dict[str, Any] = {"max_tokens": defaults.get("max_new_tokens"), "seed": secrets.randbits(64)}
-        values |= {"repetition_penalty": defaults.get("repetition_penalty", 1.0)}
-        values["stop"] = _checked("stop", defaults.get("stop_strings", ()), vocabulary)
-        if defaults.get("do_sample") or given.get("top_k", 0) > 0 or given.get("top_p", 1) < 1:
-            values["temperature"] = 1.0
-        if defaults.get("do_sample"):
-            values |= {name: defaults[name] for name in ("temperature", "top_k", "top_p") if name in defaults}
-        options = Options(**values | given)
-        ends = () if options.ignore_eos else np.atleast_1d(defaults.get("eos_token_id", ())).tolist()
-        return replace(
-            options,
-            temperature=options.temperature if options.temperature >= _COLD else 0.0,
-            top_k=options.top_k if 0 < options.top_k < vocabulary else 0,
-            top_p=max(options.top_p, 1e-9),
-            stop_token_ids=options.stop_token_ids.union(ends),
-        )
+    rules: Rules | None = None  # from the generation config, and not a request's to give
 
     @property
     def penalises(self) -> bool:
-        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+        """Whether a choice depends on the tokens before it."""
+        penalties = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
+        return bool(penalties or (self.rules and self.rules.read_tokens))
 
     def choosing(self, tokens: Sequence[int], prompt: int, number: int) -> paging.Choosing:
         """For the token that is generated after `number` others. The first `prompt` of `tokens` were given."""
         key = xxhash.xxh3_64_intdigest(number.to_bytes(8, "little"), self.seed % 2**64) if self.temperature else 0
-        edits = self._edits(tokens, prompt) if self.penalises or self.logit_bias else None
+        edited = self.penalises or self.logit_bias or self.rules or number < self.min_tokens
+        edits = self._edits(tokens, prompt, number) if edited else None
         return paging.Choosing(self.temperature, self.top_p, self.top_k, key, self.logprobs or 0, edits)
 
-    def _edits(self, tokens: Sequence[int], prompt: int) -> Array:
+    def _edits(self, tokens: Sequence[int], prompt: int, number: int) -> Array:
         """The repetition penalty counts the prompt, as in transformers. The other two do not, as in OpenAI's API."""
         seen = set(tokens) if self.repetition_penalty != 1 else set()
         addends = dict.fromkeys(seen, 0.0) | dict(self.logit_bias or {})
         for token, count in Counter(tokens[prompt:] if self.presence_penalty or self.frequency_penalty else ()).items():
             addends[token] = addends.get(token, 0.0) - self.presence_penalty - count * self.frequency_penalty
+        if number < self.min_tokens:
+            addends |= dict.fromkeys(self.stop_token_ids, -CERTAIN)
+        if self.rules:
+            self.rules.apply(addends, tokens, prompt, number, number + 1 == self.max_tokens)
         divisors = [self.repetition_penalty if token in seen else 1.0 for token in addends]
         return paging.edits_of(list(addends), divisors, list(addends.values()))
+
+
+def check_options(given: Mapping[str, Any], vocabulary: int) -> dict[str, Any]:
+    """An option that is `None` counts as not given."""
+    names = [each.name for each in fields(Options) if each.name != "rules"]
+    if unknown := [name for name in given if name not in names]:
+        raise InputError(f"There is no option {unknown[0]!r}. Use {', '.join(names)}.")
+    return {name: _checked(name, value, vocabulary) for name, value in given.items() if value is not None}
 
 
 def check_number(name: str, value: Any, kind: type, least: float, most: float = math.inf) -> Any:

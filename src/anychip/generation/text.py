@@ -2,12 +2,14 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
+from typing import Any
 
 from anychip.artifact import Artifact
+from anychip.artifact.adoption import require_tokenizer
 from anychip.artifact.artifact import TOKENIZER
-from anychip.artifact.tokenizer import check_text, read_tokenizer
+from anychip.artifact.tokenizer import read_settings, read_tokenizer
 from anychip.errors import InputError
 
 _BROKEN = "\ufffd"  # what a decoder gives for part of a character
@@ -18,29 +20,37 @@ class Vocabulary:
     """A file without a tokenizer takes and gives token ids alone."""
 
     def __init__(self, artifact: Artifact):
-        self._artifact, self.tokenizer = artifact, None
-        if TOKENIZER in artifact.sections:
-            self.tokenizer = read_tokenizer(artifact)
+        require_tokenizer(artifact)
+        self.settings = read_settings(artifact)
+        self.tokenizer = read_tokenizer(artifact) if TOKENIZER in artifact.sections else None
 
     def encode(self, text: str, special: bool = True) -> list[int]:
         """`special` adds what the model expects around a text, such as its start token."""
+        self.settings.require("texts")
         if self.tokenizer is None:
-            raise InputError(f"{self._artifact} has no tokenizer. Give token ids, or compile a folder that has one.")
-        check_text(text)
-        return list(self.tokenizer.encode_batch_fast([text], add_special_tokens=special)[0].ids)  # without the GIL
+            raise InputError("This model has no tokenizer. Give token ids, or compile a folder that has one.")
+        return self.tokenizer.encode(text, special)
+
+    def exceeds(self, text: str, most: int) -> bool:
+        """Whether a text is surely longer than `most` tokens. That costs little, however long it is."""
+        return self.tokenizer is not None and self.tokenizer.exceeds(text, most)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self.tokenizer.decode(tokens) if self.tokenizer else ""
+        """Without the special ones."""
+        return self.tokenizer.backend.decode(tokens) if self.tokenizer else ""
+
+    def id_of(self, token: str) -> int | None:
+        return self.tokenizer.backend.token_to_id(token) if self.tokenizer else None
 
     def longest_token(self) -> int:
         """In characters, at most."""
-        return max(map(len, self.tokenizer.get_vocab())) if self.tokenizer else 0
+        return max(map(len, self.tokenizer.backend.get_vocab())) if self.tokenizer else 0
 
     def spelling(self, token: int) -> bytes:
         """One token as it reads inside a text. It may be part of a character."""
-        if self.tokenizer is None or (name := self.tokenizer.id_to_token(token)) is None:
+        if self.tokenizer is None or (name := self.tokenizer.backend.id_to_token(token)) is None:
             return b""
-        alone, twice = (self.tokenizer.decode([token] * count, skip_special_tokens=False) for count in (1, 2))
+        alone, twice = (self.tokenizer.backend.decode([token] * count, skip_special_tokens=False) for count in (1, 2))
         if _BROKEN not in alone:
             return str(twice.removeprefix(alone)).encode()
         if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", name):
@@ -56,24 +66,43 @@ def _bytes_by_letter() -> dict[str, int]:
 
 
 class TextStream:
-    """Text is held back while it ends in part of a character, or of a stop string."""
+    """Text is held back while it ends in part of a character, or of a stop string.
+
+    Special tokens are not shown, but a stop string may have them in it.
+    """
 
     def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], stops: Sequence[str]):
         self._decode, self._stops = vocabulary.decode, stops
+        self._special: Mapping[Any, str] = vocabulary.tokenizer.special_tokens if vocabulary.tokenizer else {}
         self._context, self._new, self._held = self._ending(list(prompt[-_MOST_CONTEXT:]), 1), list[int](), ""
+        self._tail, self._shown = "", list[bool]()  # the end with its special tokens, and which of it is text
         self.stopped = False
 
     def add(self, token: int | None, last: bool) -> str:
         """The text that can now be shown."""
         self._new += [] if token is None else [token]
-        text = self._held + self._characters(last)
-        if found := [place for stop in self._stops if (place := text.find(stop)) >= 0]:
+        special = self._special.get(token, "")
+        new = self._characters(last or special in self._stops)
+        if not self._stops:
+            return new
+        text, tail = self._held + new, self._tail + new + special
+        shown = self._shown + [True] * len(new) + [False] * len(special)
+        ends = self._found(text) + [len(text) - sum(shown[place:]) for place in self._found(tail)]
+        if ends:
             self.stopped = True
-            return text[: min(found)]
-        starts = (n for n in range(len(text)) for stop in self._stops if stop.startswith(text[n:]))
-        shown = len(text) if last else next(starts, len(text))
-        self._held = text[shown:]
-        return text[:shown]
+            return text[: min(ends)]
+        start = self._begun(tail)
+        self._tail, self._shown = tail[start:], shown[start:]
+        end = len(text) if last else min(self._begun(text), len(text) - sum(self._shown))
+        self._held = text[end:]
+        return text[:end]
+
+    def _found(self, text: str) -> list[int]:
+        return [place for stop in self._stops if (place := text.find(stop)) >= 0]
+
+    def _begun(self, text: str) -> int:
+        """Where the text ends in the start of a stop string, or else its length."""
+        return next((n for n in range(len(text)) for stop in self._stops if stop.startswith(text[n:])), len(text))
 
     def _characters(self, last: bool) -> str:
         before, after = self._decode(self._context), self._decode(self._context + self._new)

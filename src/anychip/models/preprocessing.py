@@ -2,113 +2,146 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from anychip.dtypes import Array
-from anychip.errors import CompileError, InputError
+from anychip.errors import CompileError, InputError, RefusalError
 from anychip.frontend.subject import Subject
 from anychip.images import read_image
+from anychip.models import repository
+from anychip.models.sentences import Sentences
 from anychip.program import Signature
-from anychip.progress import log
+from anychip.texts.tokenizer import TextSettings, Tokenizer
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.txt", "vocab.json", "spiece.model")
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-_DEFAULTS: tuple[str, ...] = (
-    "eos_token_id",
-    "do_sample",
-    "temperature",
-    "top_k",
-    "top_p",
-    "repetition_penalty",
-    "max_new_tokens",
-)
-_DEFAULTS += ("stop_strings",)
-# Settings that would change the tokens, each with the value at which it does not.
-_UNUSED = {
-    **dict.fromkeys(
-        ("min_p", "min_length", "min_new_tokens", "no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff"), 0
-    ),
-    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias"), 0),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id"), 0),
-    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale"), 1),
-}
+_BOOKKEEPING = ("_", "transformers_version", "output_", "use_cache", "bos_token_id", "pad_token_id")
 
 
-def _home(subject: Subject) -> str:
-    return str(getattr(subject.model, "name_or_path", ""))
+class UnsupportedError(CompileError):
+    """A tokenizer or an image processor is whole, but a file cannot hold it. The message names no path."""
 
 
-def _may_have(subject: Subject, files: Sequence[str]) -> bool:
-    home = _home(subject)
-    return bool(home) and (not Path(home).is_dir() or any(Path(home, name).exists() for name in files))
-
-
-def auto_tokenizer(subject: Subject) -> Any:
-    if not _may_have(subject, _TOKENIZER_FILES):  # from a config alone, transformers makes an empty vocabulary
+def auto_tokenizer(subject: Subject, sentences: Sentences) -> Any:
+    """transformers' tokenizer, as sentence-transformers would set it up, or `None` if the model came without one."""
+    home = repository.of(subject.model)
+    if home is None or (folder := home.tokenizer_folder()) is None:
         return None
     import transformers
 
     try:
-        return transformers.AutoTokenizer.from_pretrained(_home(subject), trust_remote_code=False)
-    except Exception:
-        return None
+        arguments = sentences.tokenizer_arguments()
+        whole = transformers.AutoTokenizer.from_pretrained(str(folder), trust_remote_code=False, **arguments)
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise UnsupportedError("its tokenizer is Python code of its own, which a file cannot hold") from error
+        if isinstance(error, ImportError):
+            raise UnsupportedError(f"its tokenizer needs a package that was missing ({first_line(error)})") from error
+        raise RefusalError(f"Cannot read the tokenizer of {subject.name}: {first_line(error)}.") from error
+    if getattr(whole, "backend_tokenizer", None) is None:
+        raise UnsupportedError(f"its {type(whole).__name__} is written in Python, which a file cannot hold")
+    if sentences.transformer.get("do_lower_case"):
+        _lower_case(whole.backend_tokenizer)
+    with suppress(Exception):  # the probes tell why
+        whole("")  # some set the tokens around a text only when they are called
+    return whole
 
 
-def tokenizer(subject: Subject) -> Any:
-    """A `tokenizers.Tokenizer`, or `None` if the model came without one."""
-    return getattr(auto_tokenizer(subject), "backend_tokenizer", None)
+def _lower_case(backend: Any) -> None:
+    from tokenizers import normalizers
+
+    if '"type":"Lowercase"' not in (backend.normalizer.__getstate__().decode() if backend.normalizer else ""):
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
+
+
+def tokenizer(subject: Subject) -> Tokenizer | None:
+    """The one that the file will hold, or `None` if the model came without one."""
+    sentences = Sentences.read(repository.of(subject.model))
+    try:
+        whole = auto_tokenizer(subject, sentences)
+        if cause := sentences.refusal():
+            raise UnsupportedError(cause)
+    except UnsupportedError as error:
+        raise RefusalError(f"{subject.name} takes no texts: {error}. Calibrate on example inputs.") from error
+    return None if whole is None else Tokenizer(whole.backend_tokenizer, text_settings(subject, whole, sentences))
+
+
+def text_settings(subject: Subject, whole: Any, sentences: Sentences) -> TextSettings:
+    """`whole` is transformers' tokenizer, or `None`."""
+    config, positions = getattr(subject.model, "config", None), _positions(subject.model)
+    if whole is None:
+        return TextSettings(positions)
+    own, truncate = _limit(whole.model_max_length), None
+    if "model_max_length" in sentences.tokenizer_arguments():  # the model itself takes more
+        own, truncate = None if positions else own, own
+    templates = chat_templates(whole)
+    sanitized = templates.values() if getattr(whole, "sanitize_control_tokens", False) else ()
+    return TextSettings(
+        longest=min(filter(None, (positions, own)), default=None),
+        truncate=truncate,
+        truncation_side=whole.truncation_side,
+        padding_side=whole.padding_side,
+        pad_id=whole.pad_token_id,
+        pad_type_id=whole.pad_token_type_id,
+        token_types="token_type_ids" in whole.model_input_names,
+        split_special_tokens=bool(whole.split_special_tokens),
+        empty_pairs=sentences.activation(config) is not None,
+        prompts=sentences.prompts,
+        default_prompt_name=sentences.whole.get("default_prompt_name"),
+        chat_templates={name: source for name, source in templates.items() if name != "default"},
+        control_tokens=tuple(sorted({token for source in sanitized for token in whole._get_control_tokens(source)})),
+    )
+
+
+def _limit(value: Any) -> int | None:
+    """No limit may be written as -1, or as a huge number."""
+    return int(value) if isinstance(value, int | float) and 0 < value < 2**31 else None
+
+
+def _positions(model: Any) -> int | None:
+    """RoBERTa and its kin count their positions from after the padding id."""
+    config = getattr(model, "config", None)
+    positions = _limit(getattr(getattr(config, "text_config", config), "max_position_embeddings", None))
+    for module in model.modules() if positions and hasattr(model, "modules") else ():
+        table = getattr(module, "position_embeddings", None)
+        if getattr(table, "num_embeddings", None) == positions and isinstance(getattr(table, "padding_idx", None), int):
+            return int(table.num_embeddings - table.padding_idx - 1)
+    return positions
+
+
+def chat_templates(whole: Any) -> dict[str, str]:
+    """By name. A model with one template calls it "default"."""
+    template = getattr(whole, "chat_template", None)
+    return dict(template) if isinstance(template, dict) else {"default": template} if template else {}
+
+
+def special_tokens(whole: Any) -> dict[str, str]:
+    """Those that a chat template may name."""
+    return {name: token for name, token in getattr(whole, "special_tokens_map", {}).items() if isinstance(token, str)}
 
 
 def for_generation(subject: Subject) -> dict[str, Any]:
     """The fields of a `Generation` that describe the model."""
-    model: Any = subject.model
-    whole, config = auto_tokenizer(subject), getattr(model, "generation_config", None)
-    template, special = getattr(whole, "chat_template", None), getattr(whole, "special_tokens_map", {})
-    if unused := [name for name, idle in _UNUSED.items() if (getattr(config, name, None) or idle) != idle]:
-        log.warning("The generation config of %s sets %s, which anychip does not use.", subject.name, ", ".join(unused))
+    import transformers
+
+    whole, config = None, getattr(subject.model, "generation_config", None)
+    with suppress(UnsupportedError):  # which the file notes already
+        whole = auto_tokenizer(subject, Sentences())
+    names = [name for name in vars(transformers.GenerationConfig()) if not name.startswith(_BOOKKEEPING)]
+    defaults = {name: value for name in names if (value := getattr(config, name, None)) is not None}
+    if isinstance(defaults.get("sequence_bias"), dict):
+        defaults["sequence_bias"] = list(defaults["sequence_bias"].items())
     return {
-        "defaults": {name: value for name in _DEFAULTS if (value := getattr(config, name, None)) is not None},
-        "chat_template": template.get("default") if isinstance(template, dict) else template,
-        "special_tokens": {name: token for name, token in special.items() if isinstance(token, str)},
+        "defaults": json.loads(json.dumps(defaults, default=lambda value: type(value).__name__)),
+        "chat_template": chat_templates(whole).get("default"),
+        "special_tokens": special_tokens(whole),
     }
 
 
-def for_texts(subject: Subject, whole: Any) -> dict[str, str]:
-    """The most tokens that the model takes, if that is known, and whether it tells the texts of a pair apart."""
-    config = getattr(subject.model, "config", None)
-    limits = getattr(config, "max_position_embeddings", None), getattr(whole, "model_max_length", None)
-    known = [limit for limit in limits if isinstance(limit, int) and 0 < limit < 2**31]
-    notes = {"token_types": "true"} if "token_type_ids" in getattr(whole, "model_input_names", ()) else {}
-    return notes | {"longest": str(min(known))} if known else notes
-
-
-def for_embedding(subject: Subject) -> dict[str, str]:
-    """What sentence-transformers does around the model."""
-    notes, steps = {}, _read_json(subject, "modules.json") or []
-    if steps and (length := (_read_json(subject, "sentence_bert_config.json") or {}).get("max_seq_length")):
-        notes["truncate"] = str(int(length))
-    kinds = {step["type"].rpartition(".")[2]: step["path"] for step in steps}
-    if others := kinds.keys() - {"Transformer", "Pooling", "Normalize"}:
-        return notes | {"pooling": f"a {min(others)} module"}
-    if "Normalize" in kinds:
-        notes["normalize"] = "true"
-    if settings := "Pooling" in kinds and _read_json(subject, f"{kinds['Pooling']}/config.json"):
-        modes = [name.removeprefix("pooling_mode_") for name, on in settings.items() if on is True and "mode" in name]
-        mode = str(settings.get("pooling_mode") or " and ".join(modes))
-        notes["pooling"] = mode.removesuffix("s").removesuffix("token").removesuffix("_") if mode != "cls" else mode
-    return notes
-
-
-def _read_json(subject: Subject, name: str) -> Any:
-    from transformers.utils import cached_file
-
-    try:
-        return json.loads(Path(cached_file(_home(subject), name)).read_bytes()) if _home(subject) else None
-    except (OSError, ValueError, TypeError):
-        return None
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
 def pixels(subject: Subject, files: Sequence[Path], signature: Signature) -> dict[str, Array]:
@@ -118,7 +151,10 @@ def pixels(subject: Subject, files: Sequence[Path], signature: Signature) -> dic
     spec, images = signature.inputs[0], []
     if len(spec.shape) != 4 or spec.shape[1] not in (1, 3):
         raise CompileError(f"Images are for a model that takes [batch, 3, height, width], not {spec.name}: {spec}.")
-    process = image_processor(subject)
+    try:
+        process = image_processor(subject)
+    except UnsupportedError as error:
+        raise RefusalError(f"{subject.name} takes no images: {error}. Calibrate on an .npz file.") from error
     height, width = (size if isinstance(size, int) else 224 for size in spec.shape[2:])
     for file in files:
         try:
@@ -134,17 +170,21 @@ def pixels(subject: Subject, files: Sequence[Path], signature: Signature) -> dic
 
 
 def image_processor(subject: Subject) -> Any:
-    if not _may_have(subject, _PROCESSOR_FILES):
+    """transformers' own, or `None` if the model came without one."""
+    if (home := repository.of(subject.model)) is None:
+        return None
+    in_config = getattr(getattr(subject.model, "config", None), "model_type", None) == "timm_wrapper"
+    if (folder := home.folder if in_config else home.processor_folder()) is None:
         return None
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
+    for name in ("preprocessor_config.json", "processor_config.json"):
+        home.json(name)  # damage is an error, unlike a processor that transformers does not know
     try:
-        return AutoImageProcessor.from_pretrained(_home(subject), trust_remote_code=False)
+        return AutoImageProcessor.from_pretrained(str(folder), trust_remote_code=False)
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise CompileError(
-            f"Cannot load the image processor of {subject.name}: {reason}\nCalibrate on an .npz file."
-        ) from error
+        reason = first_line(error).replace(str(folder), "the folder")
+        raise UnsupportedError(f"transformers cannot load its image processor ({reason})") from error
 
 
 def _as_for_imagenet(image: Any) -> Array:

@@ -2,22 +2,18 @@
 
 import asyncio
 import base64
-from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from starlette.concurrency import run_in_threadpool
 
 from anychip.artifact import Artifact
-from anychip.dtypes import Array
 from anychip.errors import InputError
-from anychip.generation.text import Vocabulary
 from anychip.runtime.model import Model
 from anychip.serving.bodies import Embedding, listed
 from anychip.serving.refusals import too_long
-from anychip.tasks.pooling import STATES, pooler, unit_length
-
-_CALL_TOKENS = 8192
+from anychip.tasks.pooling import STATES, Pooler, unit_length
+from anychip.tasks.preparing import Inputs, Text
+from anychip.texts.tokenizer import Tokens
 
 
 class Embedder:
@@ -32,55 +28,46 @@ class Embedder:
         return reads_text and any(spec.name == STATES for spec in signature.outputs)
 
     def __init__(self, model: Model, pooling: str | None = None):
-        notes = model.artifact.manifest.metadata
-        self.model, self._pool, self._vocabulary = model, pooler(model.artifact, pooling), Vocabulary(model.artifact)
-        self.max_model_len = int(notes.get("longest", 1 << 20))
-        self._most_characters = self.max_model_len * max(self._vocabulary.longest_token(), 128)
+        inputs = Inputs(model.artifact)
+        self.model, self._inputs, self._pooler = model, inputs, Pooler(model.artifact, inputs, pooling)
+        self._batcher = inputs.batcher
+        self.max_model_len = self._batcher.longest
         self._turn = asyncio.Lock()  # so that waiting requests hold no thread, and can be cancelled
 
     async def answer(self, body: Embedding, name: str) -> dict[str, Any]:
-        texts = listed(body.input, "input")
-        rows = await run_in_threadpool(lambda: [self._tokens(text) for text in texts])
-        vectors: dict[int, Array] = {}
-        for group in _groups(rows):
+        given, prompt = listed(body.input, "input"), self._inputs.settings.prompt(name=body.prompt_name)
+        if body.prompt_name is not None and not all(isinstance(text, str) for text in given):
+            raise InputError("prompt_name is for texts. Token ids are read as they are given.")
+        prompts = [prompt if isinstance(text, str) else "" for text in given]
+        texts = await run_in_threadpool(lambda: [self._tokens(text, prompt) for text in given])
+        vectors: dict[int, Any] = {}
+        for group in await run_in_threadpool(lambda: list(self._batcher.groups(texts))):
+            rows = [texts[n] for n in group], [prompts[n] for n in group]
             async with self._turn:
-                vectors |= zip(group, await run_in_threadpool(self._embed, [rows[n] for n in group]), strict=True)
-        binary, count = body.encoding_format == "base64", sum(map(len, rows))
-        data = [
-            {
-                "object": "embedding",
-                "index": n,
-                "embedding": base64.b64encode(x.data).decode() if binary else x.tolist(),
-            }
-            for n, x in sorted(vectors.items())
-        ]
+                found = await run_in_threadpool(self._embed, *rows, body.encoding_format == "base64")
+            vectors |= zip(group, found, strict=True)
+        data = [{"object": "embedding", "index": n, "embedding": vectors[n]} for n in range(len(texts))]
+        count = sum(map(len, texts))
         return {"object": "list", "data": data, "model": name, "usage": {"prompt_tokens": count, "total_tokens": count}}
 
-    def _tokens(self, text: str | list[int]) -> list[int]:
+    def _tokens(self, text: str | list[int], prompt: str) -> Tokens:
+        """A text is cut where its folder says, as by `Pipeline`. What the model itself cannot take is refused."""
         if not text:
             raise InputError("An input must not be empty.")
-        if len(text) > self._most_characters:
-            raise too_long(f"{len(text)} characters", self.max_model_len, "input")
-        tokens = self._vocabulary.encode(text) if isinstance(text, str) else text
+        if isinstance(text, str) and self._inputs.tokenizer.exceeds(text, self.max_model_len):
+            raise too_long(f"over {self.max_model_len} in one input", self.max_model_len, "input")
+        tokens = self._inputs.tokenizer.tokens(text, prompt=prompt) if isinstance(text, str) else text
         if len(tokens) > self.max_model_len:
             raise too_long(f"{len(tokens)} in one input", self.max_model_len, "input")
-        if not tokens or not all(0 <= token < 2**31 for token in tokens):
-            raise InputError("An input has no tokens, or an id that is not one.")
-        return tokens
+        if isinstance(tokens, Tokens):
+            return self._batcher.truncated(tokens)
+        if not all(0 <= token < 2**31 for token in tokens):
+            raise InputError("An input has an id that is not a token's.")
+        return Tokens.of_ids(tokens)
 
-    def _embed(self, rows: list[list[int]]) -> list[Array]:
-        mask = np.arange(max(map(len, rows))) < np.array([len(row) for row in rows])[:, None]
-        ids = np.zeros(mask.shape, np.int64)
-        ids[mask] = np.concatenate(rows)
-        states = self.model(input_ids=ids, attention_mask=mask.astype(np.int64))[STATES].astype(np.float32)
-        pooled = [self._pool(its[: len(row)]) for its, row in zip(states, rows, strict=True)]
-        return [unit_length(vector).astype("<f4") for vector in pooled]
-
-
-def _groups(rows: list[list[int]]) -> Iterator[list[int]]:
-    """Rows of like length share a call."""
-    order = sorted(range(len(rows)), key=lambda n: -len(rows[n]))
-    while order:
-        count = max(_CALL_TOKENS // len(rows[order[0]]), 1)
-        yield order[:count]
-        order = order[count:]
+    def _embed(self, texts: list[Tokens], prompts: list[str], binary: bool) -> list[Any]:
+        arrays, places = self._batcher.arrays(texts)
+        outputs = self.model.run(arrays)
+        pooled = (self._pooler.pool(outputs, row, text) for row, text in enumerate(map(Text, texts, places, prompts)))
+        vectors = [unit_length(vector).astype("<f4") for vector in pooled]
+        return [base64.b64encode(vector.data).decode() if binary else vector.tolist() for vector in vectors]

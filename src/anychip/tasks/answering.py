@@ -7,68 +7,74 @@ from typing import Any
 import numpy as np
 
 from anychip.artifact import Artifact
-from anychip.artifact.tokenizer import read_tokenizer
 from anychip.dtypes import Array
-from anychip.errors import InputError
+from anychip.errors import ArtifactError, InputError
 from anychip.tasks.notes import noted
-from anychip.tasks.pooling import STATES, pooler, unit_length
+from anychip.tasks.pooling import Pooler
+from anychip.tasks.preparing import Inputs, Text
+
+_SCORES: dict[str, Callable[[Array], Array]] = {
+    "raw": lambda logits: logits,
+    "sigmoid": lambda logits: np.exp(logits - np.logaddexp(logits, 0)),
+    "softmax": lambda logits: np.exp(logits - np.logaddexp.reduce(logits)),
+    "tanh": np.tanh,
+}
 
 
 class Answers:
-    def __init__(self, artifact: Artifact, top: int):
-        self._artifact, self._top, self._notes = artifact, top, artifact.manifest.metadata
+    def __init__(self, artifact: Artifact, inputs: Inputs, top: int):
+        self._artifact, self._inputs, self._top, self._notes = artifact, inputs, top, artifact.manifest.metadata
         self._labels = noted(artifact, "labels", dict[str, str]) or {}
 
-    def read(self, outputs: Mapping[str, Array], encoding: Any) -> dict[str, Any]:
+    def read(self, outputs: Mapping[str, Array], text: Text | None) -> dict[str, Any]:
         """Nothing, for a kind of model that we cannot put into words."""
-        first = {name: array[0].astype(np.float32) for name, array in outputs.items() if array.ndim > 1}
-        task, length = self._notes.get("task"), sum(encoding.attention_mask) if encoding else 0
-        if "logits" not in first:
-            return self._embedding(first, length)
-        logits = first["logits"]
+        task, outputs = self._notes.get("task"), {name: array for name, array in outputs.items() if array.ndim > 1}
+        if "logits" not in outputs:
+            return self._embedding(outputs, text)
         if task == "classify":
-            return {"labels": self._best(logits, self._label)}
-        if task == "continue" and encoding:
-            return {"labels": self._best(logits[length - 1], self._token)}
-        if task not in ("tag", "fill") or not encoding:
+            return {"labels": self._best(outputs["logits"][0], self._label)}
+        if task not in ("continue", "tag", "fill") or text is None:
             return {}
+        logits, tokens, backend = outputs["logits"][0, text.places], text.tokens, self._inputs.tokenizer.backend
+        if task == "continue":
+            return {"labels": self._best(logits[-1], self._token)}
         if task == "tag":
-            places = [n for n in range(length) if not encoding.special_tokens_mask[n]]
+            places = [n for n, source in enumerate(tokens.sources) if source is not None]
             labels = [self._best(logits[n], self._label)[:1] for n in places]
         else:
             mask = self._notes.get("mask", "")
-            places = [n for n in range(length) if encoding.ids[n] == self._tokenizer.token_to_id(mask)]
+            places = [n for n, token in enumerate(tokens.ids) if token == backend.token_to_id(mask)]
             labels = [self._best(logits[n], self._token) for n in places]
             if not places:
                 raise InputError(f"This model fills in gaps. Put {mask} in the text.")
-        spans = [dict(zip(("start", "end"), encoding.offsets[n], strict=True)) for n in places]
-        rows = zip(places, spans, labels, strict=True)
-        return {"tokens": [{"token": encoding.tokens[n], **span, "labels": best} for n, span, best in rows]}
+        found = []
+        for place, best in zip(places, labels, strict=True):
+            start, end = (offset - len(text.prompt) * (tokens.sources[place] == 0) for offset in tokens.offsets[place])
+            if end > 0 or not text.prompt:
+                found.append({"token": tokens.names[place], "start": max(start, 0), "end": end, "labels": best})
+        return {"tokens": found}
 
-    def _embedding(self, first: Mapping[str, Array], length: int) -> dict[str, Any]:
-        own = ("sentence_embedding", "text_embeds") if length else ("image_embeds", "pooler_output")
-        if "logits_per_image" in first:
+    def _embedding(self, outputs: Mapping[str, Array], text: Text | None) -> dict[str, Any]:
+        if "logits_per_image" in outputs:
             return {}
-        if name := next((name for name in own if name in first), None):
-            return {"embedding": first[name].reshape(-1)}
-        if not length or STATES not in first:
-            return {}
-        vector = pooler(self._artifact)(first[STATES][:length])
-        return {"embedding": unit_length(vector) if noted(self._artifact, "normalize", bool) else vector}
+        if text is not None:
+            return {"embedding": self._pooler.pool(outputs, 0, text)} if Pooler.suits(outputs) else {}
+        name = next((name for name in ("image_embeds", "pooler_output") if name in outputs), None)
+        return {"embedding": outputs[name][0].astype(np.float32).reshape(-1)} if name else {}
 
     def _best(self, logits: Array, name: Callable[[int], str]) -> list[dict[str, Any]]:
-        kind, wide = self._notes.get("scores", "softmax"), logits.astype(np.float64)
-        if kind != "raw":
-            apart = kind == "sigmoid" or len(wide) == 1
-            wide = np.exp(wide - (np.logaddexp(wide, 0) if apart else np.logaddexp.reduce(wide)))
-        return [{"label": name(int(n)), "score": float(wide[n])} for n in np.argsort(-wide, stable=True)[: self._top]]
+        if (kind := self._notes.get("scores", "softmax")) not in _SCORES:
+            raise ArtifactError(f"{self._artifact} scores by {kind}, which is not supported. Call it for its logits.")
+        scores = _SCORES["sigmoid" if kind == "softmax" and len(logits) == 1 else kind](logits.astype(np.float64))
+        best = np.argsort(-scores, stable=True)[: self._top]
+        return [{"label": name(int(n)), "score": float(scores[n])} for n in best]
 
     def _label(self, number: int) -> str:
         return self._labels.get(str(number), f"LABEL_{number}")
 
     def _token(self, number: int) -> str:
-        return str(self._tokenizer.decode([number], skip_special_tokens=False))
+        return str(self._inputs.tokenizer.backend.decode([number], skip_special_tokens=False))
 
     @functools.cached_property
-    def _tokenizer(self) -> Any:
-        return read_tokenizer(self._artifact)
+    def _pooler(self) -> Pooler:
+        return Pooler(self._artifact, self._inputs)

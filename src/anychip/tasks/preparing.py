@@ -1,66 +1,86 @@
 """A text or an image, as a model's inputs."""
 
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from anychip import sizes
 from anychip.artifact import Artifact
+from anychip.artifact.adoption import require_steps
 from anychip.artifact.artifact import TOKENIZER
-from anychip.artifact.tokenizer import check_text, read_tokenizer
+from anychip.artifact.tokenizer import read_settings, read_tokenizer
 from anychip.dtypes import Array
 from anychip.errors import InputError
-from anychip.images import ImageSteps, read_image
+from anychip.images import ImageSteps
 from anychip.progress import log
 from anychip.tasks.notes import noted
+from anychip.texts.batches import Batcher
+from anychip.texts.tokenizer import Tokenizer, Tokens
 
 _NEEDS = "Compile it from a Hugging Face id or a folder that has one, or give arrays."
 
 
+@dataclass(frozen=True)
+class Text:
+    """One text of a call."""
+
+    tokens: Tokens
+    places: slice  # of the tokens, in its row
+    prompt: str = ""
+
+
 class Inputs:
     def __init__(self, artifact: Artifact):
+        require_steps(artifact)
         signature = artifact.manifest.program.signature
-        self._artifact, self._specs = artifact, {spec.name: spec for spec in signature.inputs}
+        self._specs, self._notes = {spec.name: spec for spec in signature.inputs}, artifact.manifest.metadata
         self._least = {symbol.name: symbol.least for symbol in signature.symbols}
-        self._steps, self._tokenizer = noted(artifact, "image", ImageSteps), None
-        if TOKENIZER in artifact.sections and "input_ids" in self._specs:
-            length = self._specs["input_ids"].shape[-1]
-            most = sizes.evaluate(length, {symbol.name: symbol.most or 1 << 30 for symbol in signature.symbols})
-            self._longest = min(most, *(noted(artifact, name, int) or most for name in ("longest", "truncate")))
-            self._tokenizer = read_tokenizer(artifact)
-            self._tokenizer.enable_truncation(self._longest)
-            if "attention_mask" in self._specs:
-                self._tokenizer.enable_padding(length=sizes.evaluate(length, self._least))
+        self.settings, self._steps = read_settings(artifact), noted(artifact, "image", ImageSteps)
+        self._signature, reads = signature, TOKENIZER in artifact.sections and "input_ids" in self._specs
+        self._tokenizer = read_tokenizer(artifact) if reads else None
 
-    def prepare(self, text: str | None, pair: str | None, image: Any) -> tuple[dict[str, Array], Any]:
-        """The inputs by name, and the text's `tokenizers.Encoding`."""
-        if text is None and (image is None or pair is not None):
-            raise InputError("Give a text or an image.")
-        rows, encoding = dict[str, Any](), None
-        if text is not None:
-            encoding = self._encode(text, pair)
-            rows = {"input_ids": encoding.ids, "attention_mask": encoding.attention_mask}
-            rows |= {"token_type_ids": encoding.type_ids} if noted(self._artifact, "token_types", bool) else {}
-        if image is not None:
-            if self._steps is None or "pixel_values" not in self._specs:
-                raise InputError(f"{self._artifact} has no image processor. {_NEEDS}")
-            spec = self._specs["pixel_values"]
-            rows[spec.name] = pixels = self._steps.apply(read_image(image))
-            if any(isinstance(a, int) and a != b for a, b in zip(spec.shape[1:], pixels.shape, strict=False)):
-                shape = "x".join(map(str, pixels.shape))
-                raise InputError(
-                    f"{self._artifact} takes {spec}, but its image processor gives {shape}."
-                    f" Compile it with --shape pixel_values:1..x{shape}."
-                )
-        batches = {name: sizes.evaluate(self._specs[name].shape[0], self._least) for name in rows.keys() & self._specs}
-        return {name: np.stack([rows[name]] * max(batch, 1)) for name, batch in batches.items()}, encoding
-
-    def _encode(self, text: str, pair: str | None) -> Any:
+    @property
+    def tokenizer(self) -> Tokenizer:
+        self.settings.require("texts")
         if self._tokenizer is None:
-            raise InputError(f"{self._artifact} has no tokenizer. {_NEEDS}")
-        encoding = self._tokenizer.encode(check_text(text), None if pair is None else check_text(pair))
-        if encoding.overflowing:
-            log.warning("The text is cut to the %d tokens that the model takes.", self._longest)
-        if not any(encoding.attention_mask):
-            raise InputError("The text has no tokens.")
-        return encoding
+            raise InputError(f"This model has no tokenizer. {_NEEDS}")
+        return self._tokenizer
+
+    @cached_property
+    def batcher(self) -> Batcher:
+        return Batcher(self.settings, self._signature)
+
+    def of_text(self, text: str, pair: str | None, prompt: str) -> tuple[dict[str, Array], Text]:
+        whole = self.tokenizer.tokens(text, pair, prompt)
+        if len(tokens := self.batcher.truncated(whole)) < len(whole):
+            self._require_harmless_cut(whole, tokens)
+            log.warning("The text is cut to the %d tokens that the model takes.", len(tokens))
+        arrays, (places,) = self.batcher.arrays([tokens])
+        return arrays, Text(tokens, places, prompt)
+
+    def of_image(self, image: object) -> dict[str, Array]:
+        self.settings.require("images")
+        if self._steps is None or "pixel_values" not in self._specs:
+            raise InputError(f"This model has no image processor. {_NEEDS}")
+        spec, pixels = self._specs["pixel_values"], self._steps.apply(image)
+        if any(isinstance(a, int) and a != b for a, b in zip(spec.shape[1:], pixels.shape, strict=False)):
+            shape = "x".join(map(str, pixels.shape))
+            raise InputError(
+                f"This model takes {spec}, but its image processor gives {shape}."
+                f" Compile it with --shape pixel_values:1..x{shape}."
+            )
+        return {spec.name: np.stack([pixels] * max(sizes.evaluate(spec.shape[0], self._least), 1))}
+
+    def _require_harmless_cut(self, whole: Tokens, kept: Tokens) -> None:
+        """The answer must still be about what was asked: the token after the text, or each of its gaps."""
+        task, lost = self._notes.get("task"), None
+        if task == "continue" and self.settings.truncation_side == "right":
+            lost = "its end, which is what the next token follows"
+        if task == "fill":
+            mask = self.tokenizer.backend.token_to_id(self._notes.get("mask", ""))
+            lost = "a gap" if kept.ids.count(mask) < whole.ids.count(mask) else None
+        if lost:
+            raise InputError(
+                f"The text has {len(whole)} tokens, and a cut to {len(kept)} would lose {lost}. Shorten it."
+            )

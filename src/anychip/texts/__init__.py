@@ -3,7 +3,6 @@
 import codecs
 import os
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from anychip import sizes
 from anychip.dtypes import Array
 from anychip.errors import InputError
 from anychip.program import Signature
+from anychip.texts.tokenizer import Tokenizer
 
 WINDOW = 512  # tokens in a call, if the model takes so many
 
@@ -31,12 +31,9 @@ def clean(text: str) -> str:
 
 
 def token_calls(
-    text: str, tokenizer: Any, signature: Signature, decoder_start: int | None = None
+    text: str, tokenizer: Tokenizer, signature: Signature, decoder_start: int | None = None
 ) -> list[dict[str, Array]]:
-    """The text in consecutive windows. `tokenizer` is a `tokenizers.Tokenizer`, whose settings this changes.
-
-    What is too short for the model to take is left out.
-    """
+    """The text in consecutive windows. What is too short for the model to take is left out."""
     specs = {spec.name: spec for spec in signature.inputs}
     if "input_ids" not in specs or len(specs["input_ids"].shape) != 2:
         raise InputError(f"A text is for a model that takes input_ids, but this one takes {', '.join(specs)}.")
@@ -44,14 +41,14 @@ def token_calls(
     most = {symbol.name: max(min(symbol.most or WINDOW, WINDOW), symbol.least) for symbol in signature.symbols}
     batch, length = specs["input_ids"].shape
     rows, shortest, longest = sizes.evaluate(batch, least), sizes.evaluate(length, least), sizes.evaluate(length, most)
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(longest)
-    first = tokenizer.encode(text)
-    windows = [window.ids for window in (first, *first.overflowing) if text and len(window.ids) >= shortest]
-    groups = (windows[start : start + rows] for start in range(0, len(windows), rows))
-    calls = [
-        {"input_ids": np.array(group)} for group in groups if len(group) == rows and len(group[0]) == len(group[-1])
-    ]
+    settings = tokenizer.settings
+    cut = max(min(longest, settings.truncate or longest, settings.longest or longest), shortest)
+    windows = [each.padded(len(each), settings)[0] for each in tokenizer.windows(text, cut) if len(each) >= shortest]
+    calls = []
+    for start in range(0, len(windows) - rows + 1, rows):
+        group = windows[start : start + rows]
+        if len(group[0]["input_ids"]) == len(group[-1]["input_ids"]):
+            calls.append({name: np.array([window[name] for window in group]) for name in group[0] if name in specs})
     for call in calls if "decoder_input_ids" in specs else ():
         shifted = np.pad(call["input_ids"], [(0, 0), (1, 0)], constant_values=decoder_start or 0)
         call["decoder_input_ids"] = shifted[:, : sizes.evaluate(specs["decoder_input_ids"].shape[1], most)]

@@ -1,0 +1,161 @@
+"""A text as tokens. `Pipeline`, `LLM`, the server, calibration and the compile's check all come through here."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal, Self
+
+from anychip.errors import InputError
+
+Side = Literal["left", "right"]
+_SLICE, _MARGIN = 8192, 128  # characters: that are counted at a time, and that a cut may disturb
+
+
+@dataclass(frozen=True)
+class TextSettings:
+    """What a model's folder says about texts, beside its tokenizer.json. Each field is a key of a file's metadata."""
+
+    longest: int | None = None  # tokens that the model takes
+    truncate: int | None = None  # sentence-transformers' max_seq_length
+    truncation_side: Side = "right"
+    padding_side: Side = "right"
+    pad_id: int | None = 0  # `None` if a text cannot be padded
+    pad_type_id: int = 0
+    padding_matters: bool = False  # the model's answer changes with padding, in spite of the mask
+    token_types: bool = False
+    split_special_tokens: bool = False
+    empty_pairs: bool = False  # an empty second text is still a second text, as for a CrossEncoder
+    prompts: dict[str, str] = field(default_factory=dict)
+    default_prompt_name: str | None = None
+    chat_templates: dict[str, str] = field(default_factory=dict)  # by name, if the model has several
+    control_tokens: tuple[str, ...] = ()  # which the tokenizer's sanitize_control_tokens takes for plain text
+    refusals: dict[str, str] = field(default_factory=dict)  # why it takes no "texts", "pairs", "chats" or "images"
+
+    def require(self, kind: str) -> None:
+        if cause := self.refusals.get(kind):
+            raise InputError(f"This model takes no {kind}: {cause}. Prepare its inputs yourself, and give arrays.")
+
+    def prompt(self, prompt: str | None = None, name: str | None = None) -> str:
+        """What goes before a text: `prompt`, or the folder's of that name, or its default."""
+        if prompt is not None and name is not None:
+            raise InputError("Give a prompt or a prompt_name, but not both.")
+        if prompt is not None:
+            return check_text(prompt)
+        if name is not None and check_text(name) not in self.prompts:
+            raise InputError(f"This model has no prompt {name!r:.60}. It has {', '.join(self.prompts) or 'none'}.")
+        return self.prompts.get(name or self.default_prompt_name or "", "")
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A text or a pair, with the tokens that the model expects around it."""
+
+    ids: list[int]
+    type_ids: list[int]
+    names: list[str]
+    offsets: list[tuple[int, int]]
+    sources: list[int | None]  # 0 for a token of the text, 1 for one of its pair, `None` for one that was added
+
+    @classmethod
+    def of_ids(cls, ids: Sequence[int]) -> Self:
+        return cls(list(ids), [0] * len(ids), [""] * len(ids), [(0, 0)] * len(ids), [0] * len(ids))
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def places(self, source: int | None) -> list[int]:
+        return [place for place, its in enumerate(self.sources) if its == source]
+
+    def only(self, places: Sequence[int]) -> Self:
+        kept = sorted(places)
+        return replace(self, **{name: [values[place] for place in kept] for name, values in vars(self).items()})
+
+    def truncated(self, most: int, side: Side) -> Self:
+        """The longer text of a pair loses tokens first, as with transformers' `truncation=True`."""
+        if len(self) <= most:
+            return self
+        added, (shorter, longer) = self.places(None), sorted((self.places(0), self.places(1)), key=len)
+        if (room := most - len(added)) < 1:
+            raise InputError(f"The model takes {most} tokens, which leaves no room for a text.")
+        short = min(len(shorter), room // 2)
+        for places, count in ((shorter, short), (longer, room - short)):
+            added += places[:count] if side == "right" else places[len(places) - count :]
+        return self.only(added)
+
+    def padded(self, length: int, settings: TextSettings) -> tuple[dict[str, list[int]], slice]:
+        """A row of each of the model's inputs, and where the tokens are in it."""
+        missing = length - len(self)
+        if missing and settings.pad_id is None:
+            raise InputError(
+                f"The file takes {length} tokens and the text has {len(self)}, but the model has no padding token."
+                " Compile it with a dynamic length."
+            )
+        before = missing if settings.padding_side == "left" else 0
+        rows = {"input_ids": (self.ids, settings.pad_id or 0), "attention_mask": ([1] * len(self), 0)}
+        if settings.token_types:
+            rows["token_type_ids"] = self.type_ids, settings.pad_type_id
+        filled = {name: [fill] * before + row + [fill] * (missing - before) for name, (row, fill) in rows.items()}
+        return filled, slice(before, before + len(self))
+
+
+class Tokenizer:
+    """It changes no state, so threads may share it."""
+
+    def __init__(self, backend: Any, settings: TextSettings):
+        """`backend` is a `tokenizers.Tokenizer`, which becomes this one's own."""
+        self.backend, self.settings = backend, settings
+        backend.no_padding()
+        backend.no_truncation()
+        backend.encode_special_tokens = settings.split_special_tokens
+
+    @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        return {n: token.content for n, token in self.backend.get_added_tokens_decoder().items() if token.special}
+
+    def encode(self, text: str, special: bool = True) -> list[int]:
+        """`special` adds what the model expects around a text, such as its start token."""
+        self.settings.require("texts")
+        return list(self.backend.encode_batch_fast([check_text(text)], add_special_tokens=special)[0].ids)
+
+    def tokens(self, text: str, pair: str | None = None, prompt: str = "") -> Tokens:
+        """All of them, however many."""
+        self.settings.require("texts")
+        given: str | tuple[str, str] = prompt + check_text(text)
+        if pair is not None and (check_text(pair) or self.settings.empty_pairs):
+            self.settings.require("pairs")
+            given = prompt + text, pair
+        (found,) = self.backend.encode_batch([given])  # which lets go of the GIL
+        rows = zip(found.special_tokens_mask, found.sequence_ids, strict=True)
+        sources = [None if added else number or 0 for added, number in rows]
+        return Tokens(found.ids, found.type_ids, found.tokens, found.offsets, sources)
+
+    def exceeds(self, text: str, most: int) -> bool:
+        """Whether a long text has more than `most` tokens, from as little of it as shows that. It may miss a few."""
+        count = 0
+        for start in range(0, len(check_text(text)) if len(text) > _SLICE else 0, _SLICE):
+            piece = text[start : start + _SLICE]
+            (found,) = self.backend.encode_batch([piece], add_special_tokens=False)
+            count += sum(first >= _MARGIN and end <= len(piece) - _MARGIN for first, end in found.offsets)
+            if count > most:
+                return True
+        return False
+
+    def windows(self, text: str, most: int) -> Iterator[Tokens]:
+        """Consecutive parts of a text. Each has the default prompt and the added tokens, as a text of its own would."""
+        prompt = self.settings.prompt()
+        whole = self.tokens(text, prompt=prompt)
+        own = [place for place in whole.places(0) if not prompt or whole.offsets[place][1] > len(prompt)]
+        shared = sorted({*range(len(whole))} - {*own})
+        if (room := most - len(shared)) < 1:
+            raise InputError(f"The model takes {most} tokens, which leaves no room for a text.")
+        return (whole.only(shared + own[start : start + room]) for start in range(0, len(own), room))
+
+
+def check_text(text: str) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"A text is a str, not a {type(text).__name__}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError("The text has half of a surrogate pair, so it is not valid Unicode.") from None
+    return text
