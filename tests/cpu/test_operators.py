@@ -11,7 +11,7 @@ from torch import randn, tensor
 import anychip
 from anychip.errors import CompileError, MismatchError
 from anychip.frontend.decompositions import registry, scalars
-from anychip.lowering import compiler, loops, pipeline
+from anychip.lowering import aliasing, compiler, loops, pipeline
 
 aten = torch.ops.aten
 
@@ -118,6 +118,11 @@ def _three_writes(x):
     return torch.zeros_like(x).index_put([second], first)
 
 
+def _scatter_into_itself(x):
+    y = x * 2
+    return y.index_put([torch.arange(x.shape[0] - 1, -1, -1)], y)
+
+
 # What to switch off (an op's rules, or a pass by name), and a call that upstream then gets wrong or cannot compile.
 FAULTS = {
     "squeeze": (aten.squeeze.dims, lambda x: x.squeeze((0,)), [[1.0, 2.0]]),
@@ -130,7 +135,9 @@ FAULTS = {
     "atan2": (aten.atan2.default, lambda x: x.atan2(x), [inf, 0.0]),
     "log10": (aten.log10.default, lambda x: x.log10(), [2.0, 3.0]),
     "crossed_reads": ("separate_crossed_reads", lambda x: x.sum(1)[:, None] * x.sum(1), [[1.0] * 48] * 3),
-    "shared_target": ("separate_write_targets", _three_writes, [3, 0, 4, 1, 2]),
+    "shared_target": ("copies", _three_writes, [3, 0, 4, 1, 2]),
+    "overlapping_write": ("copies", lambda x: x.slice_scatter(x[:, :-1], 1, 1), [[1.0, 2.0, 3.0, 4.0, 5.0] * 8] * 4),
+    "scattered_into_itself": ("separate_scattered_values", _scatter_into_itself, [[1.0, 2.0, 3.0]] * 5),
     "strided_gather": ("pack_gather_sources", lambda x: x[:, ::2].gather(1, x[:3, :16].long()), [[1.0, 2.0] * 10] * 4),
     "constant_bytes": ("shield_constants", lambda x: torch.full((2,), 200, dtype=torch.uint8), [1.0]),
     "constant_quotient": ("shield_constants", lambda x: torch.full((2,), 7, dtype=torch.int32) // -2, [1.0]),
@@ -140,20 +147,21 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_the_workaround_is_still_needed(fault, monkeypatch, caplog):
+def test_the_workaround_is_still_needed(fault, monkeypatch):
     """When this fails after an upgrade, upstream has fixed the fault, and its workaround can go."""
     workaround, function, values = FAULTS[fault]
     if workaround == "constants":
         monkeypatch.setattr(scalars, "_round_constants", lambda node: None)
+    elif workaround == "copies":
+        monkeypatch.setattr(aliasing, "separate_writes", lambda module, donated: 0)
     elif isinstance(workaround, str):
         monkeypatch.setattr(pipeline, "LEGALISE", tuple(p for p in pipeline.LEGALISE if p.name != workaround))
     else:
         monkeypatch.setitem(registry.RULES, workaround, [])
     monkeypatch.setattr(loops, "_only_gathers", lambda function: False)  # IREE gets those that our loops decline
-    shapes = dynamic((0,)) if fault == "shared_target" else None
+    shapes = {"shared_target": dynamic((0,)), "scattered_into_itself": dynamic((0, 1))}.get(fault)
     with pytest.raises((CompileError, MismatchError, AssertionError)):
         assert_agrees(Lambda(function), (tensor(values),), None, shapes)
-        assert "Trying" not in caplog.text  # the compile got there only by falling back on the plain path
 
 
 @pytest.mark.sweep

@@ -13,7 +13,7 @@ from anychip import processes
 from anychip.artifact.manifest import REVISION, Module
 from anychip.errors import CompileError
 from anychip.kernels.launch import Launch, Ptx
-from anychip.lowering import empty_ranges, executables, queueing, scheduling, spirv
+from anychip.lowering import aliasing, empty_ranges, executables, queueing, scheduling, spirv
 from anychip.lowering.loops import PHASE, rewrite_dispatches
 from anychip.lowering.pipeline import OPS_FILE, Lowered
 from anychip.progress import log
@@ -78,7 +78,9 @@ def compile_alone(launch: Launch, target: Target) -> bytes:
 
 def _generate(lowered: Lowered, dump: Path | None) -> bytes:
     last = [f"--iree-hal-dump-executable-intermediates-to={dump / 'iree'}"] if dump else []
-    source = _between_halves(_run(lowered, lowered.mlir, f"--compile-to={PHASE}").decode(), lowered)
+    source = _with_safe_writes(_run(lowered, lowered.mlir, f"--compile-to={aliasing.PHASE}").decode(), lowered)
+    source = _run(lowered, source, f"--compile-from={aliasing.PHASE}", f"--compile-to={PHASE}").decode()
+    source = _between_halves(source, lowered)
     if not lowered.target.matrix_units:
         source = re.sub(r"\bmma = \[[^\]]*\]", "mma = []", source)
     if dump:
@@ -87,6 +89,15 @@ def _generate(lowered: Lowered, dump: Path | None) -> bytes:
         return _run(lowered, source, f"--compile-from={PHASE}", *last)
     source = _run(lowered, source, f"--compile-from={PHASE}", f"--compile-to={spirv.PHASE}").decode()
     return _run(lowered, spirv.preserve_special_values(source), f"--compile-from={spirv.PHASE}", *last)
+
+
+def _with_safe_writes(source: str, lowered: Lowered) -> str:
+    with ir.Context() as context, ir.Location.unknown():
+        context.enable_multithreading(False)
+        module = ir.Module.parse(source)
+        if not aliasing.separate_writes(module, range(lowered.inputs - lowered.donated, lowered.inputs)):
+            return source
+        return str(module.operation.get_asm(enable_debug_info=True))
 
 
 def _between_halves(source: str, lowered: Lowered) -> str:

@@ -38,7 +38,7 @@ from anychip.lowering.passes.name_activations import name_activations
 from anychip.lowering.passes.pack_gather_sources import pack_gather_sources
 from anychip.lowering.passes.select_kernels import Selection
 from anychip.lowering.passes.separate_crossed_reads import separate_crossed_reads
-from anychip.lowering.passes.separate_write_targets import separate_write_targets
+from anychip.lowering.passes.separate_scattered_values import separate_scattered_values
 from anychip.lowering.passes.shield_constants import shield_constants
 from anychip.lowering.passes.simplify_mask import simplify_mask
 from anychip.lowering.passes.simplify_views import simplify_views
@@ -89,7 +89,7 @@ LEGALISE = (
     widen_narrow_floats,
     simplify_views,
     separate_crossed_reads,
-    separate_write_targets,
+    separate_scattered_values,
     pack_gather_sources,
     shield_constants,
     lower_bitcasts,
@@ -116,6 +116,7 @@ class Lowered:
     launches: Mapping[str, Launch] = field(default_factory=dict)  # by name
     scheduled_results: int = 0  # if the module is to have a `Schedule`, how many results the runtime reads
     donated: int = 0  # as in the signature
+    inputs: int = 0  # how many the signature has
 
 
 def optimise(
@@ -168,7 +169,8 @@ def lower(
     signature = program.signature
     results = len(signature.result_names) + bool(signature.faults) if target.replays and not signature.state else 0
     kernels = selection.kernel_sites, selection.launches
-    return Lowered(target, module.text(), flags, bindings, sites, ops, workspace, *kernels, results, signature.donated)
+    calling = results, signature.donated, len(signature.inputs)
+    return Lowered(target, module.text(), flags, bindings, sites, ops, workspace, *kernels, *calling)
 
 
 def _needs_doubles(module: Module, target: Target) -> bool:

@@ -104,6 +104,8 @@ def diagonal_scatter(x: Tensor, source: Tensor, offset: int = 0, first: int = 0,
 def slice_scatter(x: Tensor, source: Tensor, *args: Any, **kwargs: Any) -> Any:
     if is_empty(source):
         return x
+    if all(statically_known_true(part == whole) for part, whole in zip(source.shape, x.shape, strict=True)):
+        return source.to(x.dtype)
     return NotImplemented if x.dtype == source.dtype else aten.slice_scatter(x, source.to(x.dtype), *args, **kwargs)
 
 

@@ -1,24 +1,23 @@
-// CHECK-LABEL: @into_a_constant
+// CHECK-LABEL: @into_itself
 // CHECK: util.optimization_barrier
-// CHECK: %[[OWN:.*]] = torch.aten.where.self
-// CHECK: torch.aten.index_put %[[OWN]]
+// CHECK: %[[VALUES:.*]] = torch_c.from_builtin_tensor
+// CHECK: torch.aten.index_put %arg0, %{{.*}}, %[[VALUES]]
 !x = !torch.vtensor<[4],f32>
 !i = !torch.vtensor<[4],si64>
-func.func @into_a_constant(%values: !x, %index: !i) -> !x {
+func.func @into_itself(%x: !x, %index: !i) -> !x {
   %false = torch.constant.bool false
-  %x = torch.vtensor.literal(dense<0.0> : tensor<4xf32>) : !x
   %places = torch.prim.ListConstruct %index : (!i) -> !torch.list<vtensor>
-  %y = torch.aten.index_put %x, %places, %values, %false : !x, !torch.list<vtensor>, !x, !torch.bool -> !x
+  %y = torch.aten.index_put %x, %places, %x, %false : !x, !torch.list<vtensor>, !x, !torch.bool -> !x
   return %y : !x
 }
 
 // -----
-// CHECK-LABEL: @into_an_argument
+// CHECK-LABEL: @into_another
 // CHECK-NOT: util.optimization_barrier
 // CHECK: return
 !x = !torch.vtensor<[4],f32>
 !i = !torch.vtensor<[4],si64>
-func.func @into_an_argument(%x: !x, %index: !i, %values: !x) -> !x {
+func.func @into_another(%x: !x, %index: !i, %values: !x) -> !x {
   %false = torch.constant.bool false
   %places = torch.prim.ListConstruct %index : (!i) -> !torch.list<vtensor>
   %y = torch.aten.index_put %x, %places, %values, %false : !x, !torch.list<vtensor>, !x, !torch.bool -> !x
