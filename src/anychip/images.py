@@ -33,13 +33,16 @@ def read_image(source: Any, mode: str = "RGB") -> Any:
 
 
 def _in_8_bits(values: Array) -> Array:
-    """A deep image does not say which value is white. Fractions go up to 1, and whole numbers to 255 or 65,535."""
+    """A deep image does not say which value is white. Fractions go up to 1, and whole numbers to 255 or 65,535.
+
+    One that stays within 12 bits would be all but black in 16, so it is refused.
+    """
     least, most = values.min(), values.max()
     if values.dtype.kind == "f" and least >= 0 and most <= 1:
         return np.rint(values * 255).astype(np.uint8)
-    if least >= 0 and most < 1 << 16 and np.array_equal(values, np.rint(values)):
+    if least >= 0 and (most < 1 << 8 or 1 << 12 <= most < 1 << 16) and np.array_equal(values, np.rint(values)):
         return (values.astype(np.uint16) >> (8 if most > 255 else 0)).astype(np.uint8)
-    raise ValueError(f"its values run from {least:g} to {most:g}, so white is not known. Convert it to 8 or 16 bits")
+    raise ValueError(f"its values run from {least:g} to {most:g}, so white is not known. Convert it to 8 bits")
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class ImageSteps:
     deviation: tuple[float, ...] = (1.0,)
     longest_edge: int | None = None  # which resizing by the shorter side must not pass
     mode: str = "RGB"  # Pillow's
+    round_crop: bool = False  # an odd margin is halved to an even number, as by torchvision, and not downwards
 
     def apply(self, source: Any) -> Array:
         """A path or a Pillow image, as [channels, height, width]."""
@@ -66,7 +70,8 @@ class ImageSteps:
                 raise InputError(f"An image of {image.width}x{image.height} is too narrow to be resized. Crop it.")
             image = image.resize(wanted, Image.Resampling(self.resample))
         if self.crop:
-            top, left = (image.height - self.crop[0]) // 2, (image.width - self.crop[1]) // 2
+            margins = image.height - self.crop[0], image.width - self.crop[1]
+            top, left = (round(margin / 2) if self.round_crop else margin // 2 for margin in margins)
             image = image.crop((left, top, left + self.crop[1], top + self.crop[0]))
         planes = (np.atleast_3d(np.asarray(image)) * self.scale - self.mean) / self.deviation
         return np.ascontiguousarray(np.moveaxis(planes, 2, 0), np.float32)

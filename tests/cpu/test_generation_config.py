@@ -1,5 +1,7 @@
 """A folder's generation config, end token and templates, through `LLM`."""
 
+import re
+
 import language_models
 import pytest
 import torch
@@ -65,6 +67,12 @@ def test_beams_are_refused_until_they_are_overridden(made, capsys):
     command = ["generate", str(made[1]), "Why?", "--max-tokens", "2"]
     assert main(command) == 2 and "sets num_beams to 2" in capsys.readouterr().err
     assert main([*command, "--override-generation-config", '{"num_beams": null}']) == 0
+
+
+def test_the_command_stops_at_the_models_own_length(made, capsys):
+    override = '{"num_beams": null, "max_new_tokens": 3, "min_new_tokens": 3}'
+    assert main(["generate", str(made[1]), "Why?", "--override-generation-config", override]) == 0
+    assert re.search(r"\b3 tokens: the first", capsys.readouterr().err)
 
 
 def test_special_tokens_end_an_answer(made):

@@ -5,6 +5,7 @@ No code is compiled: a file's preprocessing needs only its signature.
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import language_models
 import numpy as np
@@ -24,6 +25,7 @@ from anychip.frontend.subject import Subject
 from anychip.models import describing, preprocessing
 from anychip.program import Program, Signature, Symbol, TensorSpec, Tree
 from anychip.tasks.answering import Answers
+from anychip.tasks.pooling import Pooler
 from anychip.tasks.preparing import Inputs
 from anychip.texts import chat, token_calls, tokenizer
 
@@ -110,6 +112,11 @@ def cuts_the_second_text(patch):
     )
 
 
+def drops_continuing(patch):
+    right = chat.Templates.render
+    patch.setattr(chat.Templates, "render", lambda *given: right(*given[:2], given[2] | {"continue_final_message": 0}))
+
+
 def setting(**changes):
     return lambda patch: changing(patch, preprocessing, "text_settings", **changes)
 
@@ -125,11 +132,14 @@ FAULTS = {
     "padding_side": ("texts", setting(padding_side="left")),
     "pad_id": ("texts", setting(pad_id=0)),
     "token_types": ("texts", setting(token_types=True)),
+    "unmasked_padding": ("texts", setting(mask_padding=False)),
     "pair_truncation": ("pairs", cuts_the_second_text),
     "template_tojson": ("chats", lambda patch: patch.setattr(chat, "_to_json", json.dumps)),
     "template_special_tokens": ("chats", lambda patch: patch.setattr(preprocessing, "special_tokens", lambda _: {})),
+    "template_argument": ("chats", drops_continuing),
     "image_filter": ("images", step(resample=0)),
     "image_mean": ("images", step(mean=(0.485, 0.5, 0.5))),
+    "image_deviation": ("images", step(deviation=(0.5, 0.5, 0.501))),
     "image_orientation": ("images", lambda patch: patch.setattr(images, "read_image", Image.Image.convert)),
 }
 
@@ -176,11 +186,19 @@ def test_a_tokenizers_settings_are_honoured(tmp_path, settings):
         (hf.LlamaForSequenceClassification, {"pad_token_id": None}, {}),
         (hf.BertForSequenceClassification, {}, {"padding_side": "left"}),
         (hf.BertForSequenceClassification, {}, {"pad_token": None}),
+        (hf.BertForSequenceClassification, {}, {"model_input_names": ["input_ids"]}),
     ],
 )
 def test_padding_changes_no_answer(tmp_path, kind, config, settings):
     model = saved(tmp_path, kind, config, **settings)
     assert np.allclose(answer(model, prepared(model, 30))["logits"][0], eager(model), atol=1e-5)
+
+
+def test_a_model_that_reads_its_padding_gets_it_as_from_its_tokenizer(tmp_path):
+    model = saved(tmp_path, hf.SiglipTextModel, model_input_names=["input_ids"])
+    padded = hf.AutoTokenizer.from_pretrained(tmp_path)(TEXT, padding="max_length", max_length=30, return_tensors="pt")
+    found = answer(model, prepared(model, 30, strict=True))["pooler_output"]
+    assert np.allclose(found, model(**padded).pooler_output.detach(), atol=1e-5)
 
 
 def test_a_model_that_cannot_be_padded_refuses_a_short_text(tmp_path):
@@ -231,6 +249,14 @@ def test_pooling_is_as_in_sentence_transformers(tmp_path, pooling, whole, expect
     model = saved(tmp_path)
     as_sentences(tmp_path, pooling, whole=whole | {"prompts": {"query": "Q:"}, "default_prompt_name": "query"})
     assert np.allclose(answer(model, prepared(model, 9), "xy")["embedding"], expected(eager(model, "Q:xy")), atol=1e-5)
+
+
+@pytest.mark.parametrize(("similarity", "length"), [(None, 1), ("cosine", 1), ("dot", 5), ("euclidean", 5)])
+def test_a_vector_keeps_its_length_if_the_folders_similarity_reads_it(tmp_path, similarity, length):
+    model = saved(tmp_path)
+    as_sentences(tmp_path, whole={"similarity_fn_name": similarity})
+    pooler = Pooler(artifact := prepared(model), Inputs(artifact))
+    assert np.linalg.norm(pooler.scaled(np.array([3.0, 4.0]))) == pytest.approx(length)
 
 
 @pytest.mark.parametrize(
@@ -297,6 +323,14 @@ def test_a_processor_is_kept_only_if_we_give_its_pixels(tmp_path, kind, settings
     assert ("image" in artifact.manifest.metadata, "images" not in read_settings(artifact).refusals) == (kept, kept)
 
 
+def test_timms_crop_rounds_its_margin_as_torchvision_does():
+    config = {"input_size": (3, 30, 30), "crop_pct": 1.0, "crop_mode": "center", "interpolation": "bicubic"}
+    steps = describing.image_steps(SimpleNamespace(data_config=config | {"mean": [0.5], "std": [0.25]}), "L")
+    for width, left in [(31, 0), (33, 2), (35, 2)]:
+        expected = (GREY[:, left : left + 30] / 255 - 0.5) / 0.25
+        assert np.allclose(steps.apply(Image.fromarray(GREY[:, :width]))[0], expected, atol=1e-6)
+
+
 @pytest.mark.parametrize("suffix", ["jpg", "png", "tiff", "webp"])
 @pytest.mark.parametrize("opened", [False, True])
 def test_a_photo_is_turned_upright_once(tmp_path, suffix, opened):
@@ -325,7 +359,7 @@ def test_other_modes_are_read_as_by_transformers(mode):
 def test_an_image_that_cannot_be_read_is_an_input_error(tmp_path):
     PHOTO.save(path := tmp_path / "half.png")
     path.write_bytes(path.read_bytes()[:900])
-    deep = [Image.fromarray(GREY * np.float32(scale)) for scale in (0.01, -1, np.nan)]
+    deep = [Image.fromarray(GREY * np.float32(scale)) for scale in (0.01, -1, np.nan, 16)]
     with Image.open(path) as half:
         for image in (path, half, Image.new("RGB", (0, 4)), *deep):
             with pytest.raises(anychip.InputError, match="as an image"):

@@ -10,7 +10,7 @@ EXAMPLES = (
     'generate lm.anychip "Tell a story." --max-tokens 200 --temperature 0.8',
 )
 _OPTIONS = {
-    "max_tokens": (int, "at most so many (default: 512)"),
+    "max_tokens": (int, "at most so many (default: the model's own, or 512)"),
     "temperature": (float, "0 takes the likeliest token (default: the model's own)"),
     "top_k": (int, "draw among so many tokens"),
     "top_p": (float, "draw among the tokens that have this much of the probability"),
@@ -29,7 +29,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--stop", action="append", metavar="TEXT", help="end before this string. May be repeated")
     for name, (kind, text) in _OPTIONS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=text)
-    parser.set_defaults(max_tokens=512)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -37,8 +36,11 @@ def run(options: argparse.Namespace) -> int:
 
     text = sys.stdin.read() if options.prompt == "-" else options.prompt
     with shared.load_llm(options, max_num_seqs=1) as llm:
+        if options.max_tokens is None and not llm.generation_config.keys() & {"max_new_tokens", "max_length"}:
+            options.max_tokens = 512
         messages = [{"role": "system", "content": options.system}] * bool(options.system)
-        chats = options.system or (llm.chat_template and not options.raw)
+        has_template = llm.chat_template or llm.vocabulary.settings.chat_templates
+        chats = options.system or (has_template and not options.raw)
         prompt = llm.chat_prompt([*messages, {"role": "user", "content": text}]) if chats else text
         times = [time.perf_counter()]
         for piece in llm.stream(prompt, **{name: getattr(options, name) for name in (*_OPTIONS, "stop")}):

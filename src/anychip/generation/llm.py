@@ -81,6 +81,7 @@ class LLM:
         self.device, self.target, self._size = stepper.device.name, stepper.module.target, stepper.vocabulary
         end = self.vocabulary.id_of(self._generation.special_tokens.get("eos_token", ""))
         self._config = GenerationConfig.of(self._generation.defaults, override_generation_config, end, self._size)
+        self.generation_config = self._config.settings
         sizes = self._generation.longest, max_model_len, kv_cache_bytes, max_num_seqs
         pages, self.max_model_len = capacity.plan(stepper.device, stepper.layer_bytes, *sizes)
         stepper.allocate(pages)

@@ -1,6 +1,7 @@
 """What a file needs to know about a Hugging Face model to take an image, and to put its outputs into words."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -40,6 +41,8 @@ def for_answers(subject: Subject, tokenizer: Any, sentences: Sentences) -> dict[
 
 def image_steps(processor: Any, mode: str) -> ImageSteps:
     """The usual settings of an image processor. Whether it does no more than that is for the probes to find."""
+    if hasattr(processor, "data_config"):
+        return _timm_steps(processor.data_config, mode)
 
     def setting(name: str) -> Any:
         return getattr(processor, name, None)
@@ -63,3 +66,20 @@ def image_steps(processor: Any, mode: str) -> ImageSteps:
         return steps
     mean, deviation = (tuple(np.atleast_1d(setting(name)).tolist()) for name in ("image_mean", "image_std"))
     return replace(steps, mean=mean, deviation=deviation)
+
+
+def _timm_steps(config: Mapping[str, Any], mode: str) -> ImageSteps:
+    from PIL import Image
+
+    crop = tuple(config["input_size"][1:])
+    size = tuple(int(side / config["crop_pct"]) for side in crop)
+    return ImageSteps(
+        size if config["crop_mode"] == "squash" else size[:1],
+        int(Image.Resampling[config["interpolation"].upper()]),
+        crop,
+        1 / 255,
+        tuple(config["mean"]),
+        tuple(config["std"]),
+        mode=mode,
+        round_crop=True,
+    )

@@ -32,7 +32,7 @@ def neutral(model: Any, tokenizer: Tokenizer, names: set[str], classifies: bool)
             return replace(settings, pad_id=ids[-1] if ids else None)
         return replace(settings, padding_side="right", pad_id=ids[0] if ids else 0)
     for pad, side in product(dict.fromkeys([*ids, 0]), dict.fromkeys((settings.padding_side, "right", "left"))):
-        trial = replace(settings, pad_id=pad, padding_side=side)
+        trial = replace(settings, pad_id=pad, padding_side=side, mask_padding=True)
         if _agree(_answer(model, trial, tokens, _PADS, names), plain):
             return trial
     return replace(settings, padding_matters=True)

@@ -85,6 +85,7 @@ def text_settings(subject: Subject, whole: Any, sentences: Sentences) -> TextSet
         padding_side=whole.padding_side,
         pad_id=whole.pad_token_id,
         pad_type_id=whole.pad_token_type_id,
+        mask_padding="attention_mask" in whole.model_input_names,
         token_types="token_type_ids" in whole.model_input_names,
         split_special_tokens=bool(whole.split_special_tokens),
         empty_pairs=sentences.activation(config) is not None,
@@ -161,7 +162,7 @@ def pixels(subject: Subject, files: Sequence[Path], signature: Signature) -> dic
             image = read_image(file, "RGB" if spec.shape[1] == 3 else "L")
         except InputError as error:
             raise CompileError(f"{error} Remove it from the folder.") from error
-        planes = process(image, return_tensors="np")["pixel_values"][0] if process else _as_for_imagenet(image)
+        planes = pixel_values(process, image) if process else _as_for_imagenet(image)
         if planes.shape[1:] != (height, width):
             resized = (Image.fromarray(plane).resize((width, height), Image.Resampling.BILINEAR) for plane in planes)
             planes = np.stack([np.asarray(plane) for plane in resized])
@@ -185,6 +186,10 @@ def image_processor(subject: Subject) -> Any:
     except Exception as error:
         reason = first_line(error).replace(str(folder), "the folder")
         raise UnsupportedError(f"transformers cannot load its image processor ({reason})") from error
+
+
+def pixel_values(processor: Any, image: Any) -> Array:
+    return np.asarray(processor(image, return_tensors="pt")["pixel_values"][0])  # timm's gives nothing but tensors
 
 
 def _as_for_imagenet(image: Any) -> Array:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from anychip.images import ImageSteps
+from anychip.models.preprocessing import pixel_values
 from anychip.texts.chat import Templates
 from anychip.texts.tokenizer import Tokenizer
 
@@ -24,6 +25,7 @@ _TEXTS = {
     "control characters": "\ufeffa\x00b\u200bc\xa0d\ufffd\x7f",
     "a long word": "pneumonoultramicroscopic" * 5,
 }
+_RESIZED = 2.5  # levels. Pillow and torchvision round a resized pixel differently
 _LONG, _SHORT = " ".join(f"the {n} sky is" for n in range(12)), "Why blue?"
 _ASK, _ANSWER = {"role": "user", "content": ' Why is <é> "blue"?\n'}, {"role": "assistant", "content": "It scatters "}
 _CLOCK = {"name": "clock", "description": "The <time> in Zürich.", "parameters": {"type": "object", "properties": {}}}
@@ -69,8 +71,8 @@ def _row_difference(name: str, ours: Tokenizer, theirs: Any, text: str, pair: st
         return tokens.padded(length if pads else len(tokens), ours.settings)[0]
 
     def wanted() -> dict[str, list[int]]:
-        options = {"padding": "max_length" if pads else False, "return_attention_mask": True}
-        rows = theirs(text, pair, truncation=True, max_length=length, **options)
+        rows = theirs(text, pair, truncation=True, max_length=length, padding="max_length" if pads else False)
+        rows = {"attention_mask": [1] * len(rows["input_ids"]), **rows}
         return {name: rows[name] for name in ("input_ids", "attention_mask", "token_type_ids") if name in rows}
 
     return _compare(f"{name}, cut or padded to {length} tokens", found, wanted)
@@ -98,30 +100,31 @@ def chat_difference(templates: Templates, ours: Tokenizer, theirs: Any) -> str |
 def image_difference(steps: ImageSteps, processor: Any) -> str | None:
     from transformers.image_utils import load_image
 
-    for name, image in _images():
-        found, loaded = steps.apply(image), load_image(image).convert(steps.mode)
-        wanted = processor(loaded, return_tensors="np")["pixel_values"][0]
+    for name, image, tolerance in _images():
+        found, wanted = steps.apply(image), pixel_values(processor, load_image(image).convert(steps.mode))
         if found.shape != wanted.shape:
             return f"{name} becomes {list(found.shape)} here, and {list(wanted.shape)} in transformers"
-        # Pillow and torchvision round a resized pixel differently.
         levels = np.abs(found - wanted) / (steps.scale / min(steps.deviation))
-        if not (levels.max() <= 2.5 and levels.mean() <= 0.75):
-            return f"the pixels of {name} are up to {levels.max():.0f} levels from transformers'"
+        if not (levels.max() <= tolerance and levels.mean() <= tolerance * 0.3):
+            return f"the pixels of {name} are up to {levels.max():.3g} levels from transformers'"
     return None
 
 
-def _images() -> Iterator[tuple[str, Any]]:
+def _images() -> Iterator[tuple[str, Any, float]]:
+    """Each with the levels, of 255, by which a pixel may differ."""
     from PIL import ExifTags, Image
 
     noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(13, 19, 4), dtype=np.uint8))
     photo = noise.convert("RGB").resize((517, 333), Image.Resampling.BICUBIC)
-    yield "a photo", photo
+    yield "a photo", photo, _RESIZED
     turned, exif = photo.resize((201, 120)), Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     turned.info["exif"] = exif.tobytes()
-    yield "a photo that was taken on its side", turned
-    yield "a small transparent image", noise.resize((57, 39), Image.Resampling.BILINEAR)
-    yield "a wide grey image", photo.resize((301, 67)).convert("L")
+    yield "a photo that was taken on its side", turned, _RESIZED
+    yield "a small transparent image", noise.resize((57, 39), Image.Resampling.BILINEAR), _RESIZED
+    yield "a wide grey image", photo.resize((301, 67)).convert("L"), _RESIZED
+    for colour in ((0, 0, 0), (255, 250, 245)):  # which show the constants alone
+        yield "an image of one colour", Image.new("RGB", (64, 48), colour), 0.01
 
 
 def _compare(name: str, ours: Callable[[], Any], theirs: Callable[[], Any]) -> str | None:

@@ -72,6 +72,8 @@ class Sentences:
     def pooling(self) -> dict[str, str]:
         """A file's notes on how hidden states become an embedding. What is not supported is named as the pooling."""
         notes = {"truncate_dim": str(int(width))} if (width := self.whole.get("truncate_dim")) else {}
+        if (similarity := self.whole.get("similarity_fn_name") or "cosine") != "cosine":
+            notes["similarity"] = str(similarity)
         steps = [(kind, path) for kind, path in self.modules if kind not in ("Transformer", "Dropout")]
         for (kind, _), usual in zip(steps, ("Pooling", *["Normalize"] * len(steps)), strict=False):
             if kind != usual:

@@ -37,6 +37,7 @@ class Pooler:
             )
         self._include_prompt = noted(artifact, "include_prompt", bool) is not False
         self._normalize, self._width = noted(artifact, "normalize", bool), noted(artifact, "truncate_dim", int)
+        self._by_cosine = "similarity" not in artifact.manifest.metadata
 
     @staticmethod
     def suits(outputs: Mapping[str, Array]) -> bool:
@@ -51,6 +52,10 @@ class Pooler:
         positions = np.arange(first + 1, first + len(states) + 1, dtype=np.float32)
         vector = np.concatenate([_POOLINGS[mode](states, positions) for mode in self._modes])
         return (unit_length(vector) if self._normalize else vector)[: self._width]
+
+    def scaled(self, vector: Array) -> Array:
+        """To length 1, unless the folder compares its vectors in a way that their lengths count for."""
+        return unit_length(vector) if self._by_cosine else vector
 
     def _prompt_length(self, prompt: str) -> int:
         """With the start token, but not with a special token at its end."""

@@ -36,7 +36,8 @@ class Batcher:
     def groups(self, texts: Sequence[Tokens]) -> Iterator[list[int]]:
         """The texts that share each call, by their numbers. They are of like length."""
         settings, order = self._settings, sorted(range(len(texts)), key=lambda n: -len(texts[n]))
-        pads = settings.pad_id is not None and not settings.padding_matters and "attention_mask" in self._names
+        masked = settings.mask_padding and "attention_mask" in self._names
+        pads = masked and settings.pad_id is not None and not settings.padding_matters
         while order:
             length = len(texts[order[0]])
             group = order[: min(max(_CALL_TOKENS // length, 1), self._most_rows)]

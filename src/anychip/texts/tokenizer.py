@@ -21,6 +21,7 @@ class TextSettings:
     padding_side: Side = "right"
     pad_id: int | None = 0  # `None` if a text cannot be padded
     pad_type_id: int = 0
+    mask_padding: bool = True  # SigLIP's tokenizer gives no attention mask, so the model reads its padding
     padding_matters: bool = False  # the model's answer changes with padding, in spite of the mask
     token_types: bool = False
     split_special_tokens: bool = False
@@ -91,7 +92,8 @@ class Tokens:
                 " Compile it with a dynamic length."
             )
         before = missing if settings.padding_side == "left" else 0
-        rows = {"input_ids": (self.ids, settings.pad_id or 0), "attention_mask": ([1] * len(self), 0)}
+        rows = {"input_ids": (self.ids, settings.pad_id or 0)}
+        rows["attention_mask"] = [1] * len(self), int(not settings.mask_padding)
         if settings.token_types:
             rows["token_type_ids"] = self.type_ids, settings.pad_type_id
         filled = {name: [fill] * before + row + [fill] * (missing - before) for name, (row, fill) in rows.items()}
