@@ -31,7 +31,7 @@ class Request(Sequence):
     """Its listener is called on the engine's thread, with each piece or with what went wrong."""
 
     def __init__(self, prompt: list[int], limit: int, options: Options, text: TextStream, listener: Listener):
-        super().__init__(list(prompt), limit)
+        super().__init__(list(prompt), limit, options.cache_salt or "")
         self.prompt, self.options, self.text, self.listener = len(prompt), options, text, listener
         self.ended = False
 

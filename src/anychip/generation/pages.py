@@ -1,4 +1,7 @@
-"""Who has which page of the cache. A full page is known by the tokens up to its end, so others can share it."""
+"""Who has which page of the cache. A full page is known by the tokens up to its end, so others can share it.
+
+A salt comes before the first token, so sequences with different salts share nothing.
+"""
 
 import itertools
 from collections import OrderedDict
@@ -7,7 +10,7 @@ from dataclasses import dataclass, field
 
 from anychip.sizes import ceil_div
 
-_Key = tuple[int, tuple[int, ...]]  # the number of the prefix before a page, and the page's tokens
+_Key = tuple[int | str, tuple[int, ...]]  # what stands for the prefix before a page, and the page's tokens
 
 
 @dataclass
@@ -16,7 +19,7 @@ class Holding:
 
     pages: list[int] = field(default_factory=list)
     named: int = 0  # how many of them are known by their tokens
-    prefix: int = 0  # the number of the tokens in those
+    prefix: int | str = ""  # the number that stands for the tokens in those, or the salt while there are none
 
 
 class PageTable:
@@ -33,9 +36,9 @@ class PageTable:
     def free(self) -> int:
         return len(self._free)
 
-    def admit(self, tokens: Sequence[int], length: int) -> Holding | None:
+    def admit(self, tokens: Sequence[int], length: int, salt: str = "") -> Holding | None:
         """Pages for `length` tokens, if there are enough. Its `named` ones are ready, and leave at least one token."""
-        holding = Holding()
+        holding = Holding(prefix=salt)
         while (holding.named + 1) * self.size < length and (found := self._known.get(self._key(holding, tokens))):
             holding.pages.append(found[0])
             holding.named, holding.prefix = holding.named + 1, found[1]

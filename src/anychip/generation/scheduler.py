@@ -16,6 +16,7 @@ from anychip.sizes import ceil_div
 class Sequence:
     tokens: list[int]  # the prompt, and then those that have come back from the device
     limit: int  # on their number
+    salt: str = ""  # it shares pages only with sequences of the same salt
     length: int = 0  # with those that planned steps will choose
     written: int = 0  # tokens that planned steps put into its pages
     row: int = 0  # of its latest choice, in that step
@@ -57,7 +58,9 @@ class Scheduler:
                 room -= self._take(sequence, room, step)
         while self.waiting and room and len(self.running) < self._most_sequences and preemptions == self.preemptions:
             sequence = self.waiting[0]
-            if sequence.length == sequence.limit or not (holding := self.pages.admit(sequence.tokens, sequence.length)):
+            if sequence.length == sequence.limit:
+                break
+            if not (holding := self.pages.admit(sequence.tokens, sequence.length, sequence.salt)):
                 break
             sequence.holding, sequence.written = holding, holding.named * self.pages.size
             sequence.reused = sequence.written if sequence.reused is None else sequence.reused
