@@ -1,14 +1,17 @@
 import argparse
 import logging
+import math
 import os
+import re
 from importlib.util import find_spec
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import anychip
 from anychip.cli import options as shared
 
 HELP = "Serve a language model or an encoder, with OpenAI's API."
 EXAMPLES = ("serve lm.anychip", "serve minilm.anychip --host 0.0.0.0 --port 8080 --api-key KEY")
+_SPARE_CONNECTIONS = 1024  # beyond one for each place in the queue
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--max-num-batched-tokens", type=amount, metavar="N", help="tokens in one step")
     add("--max-num-queued-reqs", type=amount, default=1024, metavar="N", help="waiting beyond those (default: 1024)")
     add("--max-body-bytes", type=amount, default=1 << 22, metavar="N", help="of a request (default: 4M)")
+    add("--client-timeout", type=float, default=30, metavar="S", help="for a client that stalls (default: 30)")
     add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True, help="on by default")
     add("--chat-template", metavar="FILE", help="a Jinja file, in place of the model's own")
     add("--pooling", choices=["mean", "cls", "last", "max"], help="for embeddings (default: the model's own, or mean)")
@@ -41,13 +45,39 @@ def run(options: argparse.Namespace) -> int:
     keys = options.api_key or [key for key in [os.environ.get("ANYCHIP_API_KEY")] if key]
     if not all(key.strip() for key in keys):
         raise anychip.InputError("An API key must not be empty.")
-    artifact, path = anychip.Artifact.open(options.file), Path(options.file)
-    names = options.served_model_name or [artifact.manifest.name, options.file, path.name, path.stem]
-    settings = serving.Settings(names, keys, options.max_num_queued_reqs, options.max_body_bytes)
+    if not 0 < options.client_timeout < math.inf:
+        raise anychip.InputError("--client-timeout must be a number of seconds above 0.")
+    artifact = anychip.Artifact.open(options.file)
+    names = options.served_model_name or _names(artifact.manifest.name, options.file)
+    queued, seconds = options.max_num_queued_reqs, options.client_timeout
+    settings = serving.Settings(names, keys, queued, options.max_body_bytes, seconds)
     with serving.listen(options.host, options.port) as bound, _load(artifact, options) as model:
+        if isinstance(model, anychip.LLM):
+            _check_template(model)
         served = model if isinstance(model, anychip.LLM) else serving.Embedder(model, options.pooling)
-        serving.serve(serving.create_app(served, settings), bound, options.shutdown_timeout, log.level == logging.DEBUG)
+        serving.serve(
+            serving.create_app(served, settings),
+            bound,
+            max_connections=options.max_num_seqs + queued + _SPARE_CONNECTIONS,
+            client_timeout=seconds,
+            drain_seconds=options.shutdown_timeout,
+            access_log=log.level == logging.DEBUG,
+        )
     return 0
+
+
+def _names(model: str, file: str) -> list[str]:
+    """Clients are shown the first: a Hugging Face id, or the last part of the path that the model was compiled from."""
+    is_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) and not os.path.exists(model)
+    shown = model if is_id else PureWindowsPath(model).name.strip(".")
+    return [shown or Path(file).stem, model, file, Path(file).name, Path(file).stem]
+
+
+def _check_template(llm: "anychip.LLM") -> None:
+    try:
+        llm.check_chat_template()
+    except anychip.InputError as error:
+        raise anychip.InputError(f"{error} Give another with --chat-template.") from error
 
 
 def _load(artifact: "anychip.Artifact", options: argparse.Namespace) -> "anychip.LLM | anychip.Model":

@@ -2,25 +2,33 @@
 
 import asyncio
 import time
+import traceback
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
 from anychip.generation import LLM
 from anychip.serving import bodies, refusals
-from anychip.serving.completions import Completer, event
+from anychip.serving.admission import Intake, Quota
+from anychip.serving.completions import Completer, Reply
 from anychip.serving.embeddings import Embedder
 from anychip.serving.metrics import Metrics
-from anychip.serving.refusals import Queue, Refusal
+from anychip.serving.refusals import Refusal
+from anychip.serving.sending import EVENT_HEADERS, event, send_json
+from anychip.serving.threads import in_thread
 
-_Work = Callable[[Any, Scope, Receive, Send], Awaitable[None]]
+_T = TypeVar("_T")
+# From a body, the number of its API key, and what is undone once it is answered.
+_Start = Callable[[Any, int, ExitStack], Awaitable[Reply]]
 _MOST_INPUTS = 2048  # of one request for embeddings
 
 
@@ -30,31 +38,36 @@ class Settings:
     api_keys: Sequence[str] = ()
     max_queued: int = 1024
     max_body_bytes: int = 1 << 22
+    client_timeout: float = 30  # seconds
 
 
 def create_app(model: LLM | Embedder, settings: Settings) -> FastAPI:
     app, name = FastAPI(title="anychip", openapi_url=None), settings.names[0]
     metrics = Metrics(model.stats if isinstance(model, LLM) else None)
-    queue = Queue(settings.max_queued + (model.max_num_seqs if isinstance(model, LLM) else 1))
+    places = settings.max_queued + (model.max_num_seqs if isinstance(model, LLM) else 1)
+    queue, intake = (
+        Quota(places, "The server's queue is full"),
+        Intake(settings.max_body_bytes, settings.client_timeout),
+    )
     card = {"object": "model", "created": int(time.time()), "owned_by": "anychip", "max_model_len": model.max_model_len}
 
-    async def embed(body: bodies.Embedding, scope: Scope, receive: Receive, send: Send) -> None:
+    async def embed(body: bodies.Embedding, tenant: int, until: ExitStack) -> Reply:
         assert isinstance(model, Embedder)
         if len(bodies.listed(body.input, "input")) > _MOST_INPUTS:
             raise Refusal(400, f"A request may have up to {_MOST_INPUTS} inputs.", None, "input")
-        with queue.holding(1):
-            answer = await model.answer(body, name)
+        answer = await model.answer(body, name)
         metrics.count(answer["usage"]["prompt_tokens"])
-        await JSONResponse(answer)(scope, receive, send)
+        return partial(send_json, answer | {"data": iter(answer["data"])})
 
-    complete = Completer(model, name, queue, metrics).answer if isinstance(model, LLM) else None
-    posts: dict[str, tuple[type[bodies.Body], _Work | None]] = {
+    complete = Completer(model, name, queue, metrics).start if isinstance(model, LLM) else None
+    posts: dict[str, tuple[type[bodies.Body], _Start | None]] = {
         "/v1/completions": (bodies.Completing, complete),
         "/v1/chat/completions": (bodies.Chatting, complete),
         "/v1/embeddings": (bodies.Embedding, None if complete else embed),
     }
-    for path, (kind, work) in posts.items():
-        app.add_route(path, _Route(kind, work, settings, metrics), ["POST"])  # type: ignore[arg-type]
+    for path, (kind, start) in posts.items():
+        route = _Route(kind, start, settings, intake, queue, metrics)
+        app.add_route(path, route, ["POST"])  # type: ignore[arg-type]
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
@@ -90,46 +103,73 @@ class _Route:
     """Reads a body, and works on it until that is done or the client has gone."""
 
     kind: type[bodies.Body]
-    work: _Work | None
+    start: _Start | None
     settings: Settings
+    intake: Intake
+    queue: Quota
     metrics: Metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        statuses, start = list[int](), time.monotonic()
+        head: Message = {}
+        began = time.monotonic()
 
         async def noting(message: Message) -> None:
-            statuses.extend([message["status"]] if "status" in message else [])
+            if "status" in message:
+                head.update(message)
             await send(message)
 
         try:
-            request = Request(scope, receive)
-            refusals.check_key(request, self.settings.api_keys)
-            body = await refusals.read(request, self.kind, self.settings.max_body_bytes)
-            _check_name(body.model, self.settings)
-            if self.work is None:
-                raise Refusal(400, f"The model {self.settings.names[0]} does not serve {scope['path']}.", None, "model")
-            body.check_extras()
-            if not await _unless_gone(partial(self.work, body, scope, receive, noting), receive):
-                statuses.append(refusals.GONE)
+            await self._answer(Request(scope, receive), noting)
         except asyncio.CancelledError:  # by the server, whose time for draining is up
             refusal = Refusal(503, "The server is shutting down.", "shutting_down")
-            await (send(event(refusal.body, more=False)) if statuses else refusal.response()(scope, receive, noting))
         except Exception as error:
-            await Refusal.of(error).response()(scope, receive, noting)
-        self.metrics.requests.labels(scope["path"], statuses[-1]).inc()
-        if statuses[-1] == 200:
-            self.metrics.latency.observe(time.monotonic() - start)
+            refusal = Refusal.of(error)
+            traceback.clear_frames(error.__traceback__)  # they hold the body, and may wait long for the collector
+        else:
+            self.metrics.requests.labels(scope["path"], 200).inc()
+            self.metrics.latency.observe(time.monotonic() - began)
+            return
+        self.metrics.requests.labels(scope["path"], refusal.status).inc()
+        with suppress(asyncio.CancelledError):  # the process is ending, and this client does not read
+            if not head:
+                await refusal.response()(scope, receive, send)
+            elif head["headers"] is EVENT_HEADERS:
+                await send(event(refusal.body, more=False))
+
+    async def _answer(self, request: Request, send: Send) -> None:
+        tenant = refusals.check_key(request, self.settings.api_keys)
+        with ExitStack() as until_answered:
+            with ExitStack() as until_started:
+                data = await self.intake.read(request, until_started)
+                self.queue.take(1, until_answered)
+                starting = partial(self._start, request.scope["path"], data, tenant, until_answered)
+                reply = await _unless_gone(starting, request.receive)
+            await _unless_gone(partial(reply, send), request.receive)
+
+    async def _start(self, path: str, data: bytearray, tenant: int, until: ExitStack) -> Reply:
+        async with self.intake.turn(data):
+            body = await in_thread(self._parse, path, data)
+            assert self.start
+            return await self.start(body, tenant, until)
+
+    def _parse(self, path: str, data: bytearray) -> bodies.Body:
+        body = self.kind.parse(data)
+        _check_name(body.model, self.settings)
+        if self.start is None:
+            raise Refusal(400, f"The model {self.settings.names[0]} does not serve {path}.", None, "model")
+        body.check_extras()
+        return body
 
 
-async def _unless_gone(work: Callable[[], Awaitable[None]], receive: Receive) -> bool:
-    """Whether it was finished. Once the body has been read, all that can be received is the end of the connection."""
+async def _unless_gone(work: Callable[[], Awaitable[_T]], receive: Receive) -> _T:
+    """Once the body has been read, all that can be received is the end of the connection."""
     working, watching = asyncio.ensure_future(work()), asyncio.ensure_future(receive())
     try:
         await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
     finally:
-        working.cancel()
         watching.cancel()
-    await asyncio.wait([working])
-    if not working.cancelled():
-        working.result()
-    return not working.cancelled()
+        if working.cancel():
+            await asyncio.wait([working])
+    if working.cancelled():
+        raise ClientDisconnect
+    return working.result()

@@ -1,8 +1,8 @@
 """What a client may send. The ranges of the sampling options are checked where they are used."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from anychip.serving.refusals import Refusal
 
@@ -19,6 +19,15 @@ Texts = str | _Tokens | Annotated[list[str | _Tokens], Field(fail_fast=True)]
 class Body(BaseModel):
     model_config = ConfigDict(extra="allow", strict=True, allow_inf_nan=False)
     model: str | None = None
+
+    @classmethod
+    def parse(cls, data: bytearray) -> Self:
+        try:
+            return cls.model_validate_json(data)
+        except ValidationError as error:
+            first = error.errors(include_url=False, include_input=False)[0]
+        param = str(first["loc"][0]) if first["loc"] else None
+        raise Refusal(400, f"{f'{param}: ' if param else ''}{first['msg']}.", None, param)
 
     def check_extras(self) -> None:
         for name, value in (self.model_extra or {}).items():
@@ -39,13 +48,14 @@ class _Streaming(BaseModel):
 
 class Generating(Body):
     max_tokens: int | None = None
+    min_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
+    logit_bias: dict[str, Any] | None = None  # pydantic would hold the GIL while it listed every wrong entry
     seed: int | None = None
     stop: str | Annotated[list[str], Field(fail_fast=True)] | None = None
     stop_token_ids: _Tokens | None = None
@@ -55,11 +65,17 @@ class Generating(Body):
     stream_options: _Streaming | None = None
     return_token_ids: bool | None = None
     add_special_tokens: bool | None = None
+    cache_salt: str | None = None
 
     def options(self) -> dict[str, Any]:
         """For `LLM`."""
         others = {"model", "n", "stream", "stream_options", "return_token_ids", "add_special_tokens"}
-        return {name: getattr(self, name) for name in Generating.model_fields if name not in others}
+        options = {name: getattr(self, name) for name in Generating.model_fields if name not in others}
+        try:
+            biases = self.logit_bias and {int(token): bias for token, bias in self.logit_bias.items()}
+        except ValueError:
+            raise Refusal(400, "The keys of logit_bias must be token ids.", None, "logit_bias") from None
+        return options | {"logit_bias": biases}
 
 
 class Completing(Generating):
@@ -92,4 +108,5 @@ class Chatting(Generating):
 
 class Embedding(Body):
     input: Texts
+    prompt_name: str | None = None
     encoding_format: Literal["float", "base64"] | None = None

@@ -4,13 +4,12 @@ import asyncio
 import base64
 from typing import Any
 
-from starlette.concurrency import run_in_threadpool
-
 from anychip.artifact import Artifact
 from anychip.errors import InputError
 from anychip.runtime.model import Model
 from anychip.serving.bodies import Embedding, listed
 from anychip.serving.refusals import too_long
+from anychip.serving.threads import in_thread
 from anychip.tasks.pooling import STATES, Pooler, unit_length
 from anychip.tasks.preparing import Inputs, Text
 from anychip.texts.tokenizer import Tokens
@@ -39,12 +38,12 @@ class Embedder:
         if body.prompt_name is not None and not all(isinstance(text, str) for text in given):
             raise InputError("prompt_name is for texts. Token ids are read as they are given.")
         prompts = [prompt if isinstance(text, str) else "" for text in given]
-        texts = await run_in_threadpool(lambda: [self._tokens(text, prompt) for text in given])
+        texts = await in_thread(lambda: [self._tokens(text, prompt) for text in given])
         vectors: dict[int, Any] = {}
-        for group in await run_in_threadpool(lambda: list(self._batcher.groups(texts))):
+        for group in await in_thread(lambda: list(self._batcher.groups(texts))):
             rows = [texts[n] for n in group], [prompts[n] for n in group]
             async with self._turn:
-                found = await run_in_threadpool(self._embed, *rows, body.encoding_format == "base64")
+                found = await in_thread(self._embed, *rows, body.encoding_format == "base64")
             vectors |= zip(group, found, strict=True)
         data = [{"object": "embedding", "index": n, "embedding": vectors[n]} for n in range(len(texts))]
         count = sum(map(len, texts))

@@ -2,12 +2,19 @@
 
 import signal
 import socket
+import sys
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
 
 from anychip.errors import AnychipError
 from anychip.progress import log
+from anychip.serving.connections import Connection
+
+_OWN_FILES = 256  # descriptors that are not for connections
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -22,13 +29,36 @@ def listen(host: str, port: int) -> socket.socket:
     return bound
 
 
-def serve(app: FastAPI, bound: socket.socket, drain_seconds: int | None, access_log: bool) -> None:
+def serve(
+    app: FastAPI,
+    bound: socket.socket,
+    *,
+    max_connections: int,
+    client_timeout: float,
+    drain_seconds: int | None,
+    access_log: bool,
+) -> None:
     """Until SIGTERM or Ctrl-C, and then until the requests that have begun are answered."""
     level = "info" if access_log else "warning"
-    server = uvicorn.Server(uvicorn.Config(app, log_level=level, timeout_graceful_shutdown=drain_seconds))
+    http: Any = partial(Connection, seconds=client_timeout, max_connections=_allow_connections(max_connections))
+    config = uvicorn.Config(app, http=http, ws="none", log_level=level, timeout_graceful_shutdown=drain_seconds)
+    server = uvicorn.Server(config)
     # uvicorn sends the signal again once it has drained, which would end the process as a failure.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     bound.listen(2048)
     host, port = bound.getsockname()[:2]
     log.info("Serving on http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
     server.run([bound])
+
+
+def _allow_connections(wanted: int) -> int:
+    """Raises the limit on open files, which is often 1,024, and returns how many connections that leaves room for."""
+    if sys.platform == "win32":
+        return wanted
+    import resource
+
+    with suppress(ValueError, OSError):
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return wanted if soft == resource.RLIM_INFINITY else min(wanted, max(soft - _OWN_FILES, soft // 2))

@@ -1,0 +1,59 @@
+"""Limits on connections, which uvicorn would keep for as long as a client likes."""
+
+import asyncio
+from typing import Any
+
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+
+class Connection(H11Protocol):
+    """A client has `seconds` to send a request's headers, and as long to take each part of an answer.
+
+    Beyond `max_connections`, a new connection replaces the one that has waited longest for a whole request.
+    """
+
+    def __init__(self, *, seconds: float, max_connections: int, **arguments: Any):
+        super().__init__(**arguments)
+        self._seconds, self._max_connections = seconds, max_connections
+        self._reading = self.loop.call_later(seconds, self._close_if_idle)
+        self._writing: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        transport.set_write_buffer_limits(0)  # so that `pause_writing` is told of any byte that the client leaves
+        if len(self.connections) > self._max_connections:
+            waiting = (each for each in self.connections if isinstance(each, Connection) and each._awaits_request)
+            min(waiting, key=lambda each: each._reading.when(), default=self).transport.abort()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._reading.cancel()
+        if self._writing:
+            self._writing.cancel()
+
+    def on_response_complete(self) -> None:
+        self._reading.cancel()
+        self._reading = self.loop.call_later(self._seconds, self._close_if_idle)
+        super().on_response_complete()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._writing = self.loop.call_later(self._seconds, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._writing:
+            self._writing.cancel()
+
+    @property
+    def _is_idle(self) -> bool:
+        return self.cycle is None or self.cycle.response_complete
+
+    @property
+    def _awaits_request(self) -> bool:
+        return (self._is_idle or self.cycle.more_body) and not self.transport.is_closing()
+
+    def _close_if_idle(self) -> None:
+        """That includes a client that goes on sending a body which has been refused."""
+        if self._is_idle:
+            self.transport.close()
