@@ -21,8 +21,11 @@ from anychip.dtypes import Array
 from anychip.errors import ArtifactError
 from anychip.files import cache_folder
 from anychip.system import usable_bytes
+from anychip.threads import map_in_threads
 from anychip.weights.layouts import ALIGNMENT
 from anychip.weights.recipes import as_bytes, checksum
+
+_PIECE, _MOST_THREADS = 1 << 22, 4  # bytes for one read, and reads at a time
 
 
 class Section:
@@ -69,21 +72,30 @@ class OpenFile:
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     def read(self, offset: int, size: int) -> Array:
-        """Aligned and read-only. It is shorter than `size` if the file is."""
-        data, done = _aligned(np.empty(size + ALIGNMENT, np.uint8), size), 0
-        try:
-            while done < size and (count := os.preadv(self._descriptor, [data[done:].data], offset + done)):
+        """Aligned and read-only."""
+        data = _aligned(np.empty(size + ALIGNMENT, np.uint8), size)
+
+        def fill(start: int) -> int:
+            done, end = start, min(start + _PIECE, size)
+            while done < end and (count := os.preadv(self._descriptor, [data[done:end].data], offset + done)):
                 done += count
+            return done - start
+
+        try:
+            threads = min(size // _PIECE, os.cpu_count() or 1, _MOST_THREADS)
+            filled = sum(map_in_threads(fill, range(0, size, _PIECE), threads))
         except OSError as error:
             raise ArtifactError(f"Cannot read {self.path}: {error.strerror}.") from error
+        if filled < size:
+            raise self.changed()
         data.flags.writeable = False
-        return data[:done]
+        return data
 
     def copy_if_too_large(self) -> None:
         """A file that would crowd memory is copied to one without a name, whose pages the system can drop."""
         if self._considered:
             return
-        with self._lock, suppress(OSError, ValueError):  # with no room on the disk, memory may still do
+        with self._lock, suppress(OSError):  # with no room on the disk, memory may still do
             if not self._considered and 2 * self.size > (usable_bytes() or 2 * self.size):
                 self.copy = self._copied()
         self._considered = True
@@ -92,8 +104,8 @@ class OpenFile:
         with tempfile.TemporaryFile(dir=cache_folder("weights")) as copy:
             if shutil.disk_usage(cache_folder("weights")).free < self.size:
                 raise OSError("the disk is too full")
-            for start in range(0, self.size, 1 << 24):
-                copy.write(self.read(start, 1 << 24).data)
+            for start in range(0, self.size, _PIECE):
+                copy.write(self.read(start, min(_PIECE, self.size - start)).data)
             copy.flush()
             return np.frombuffer(mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
 

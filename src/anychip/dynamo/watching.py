@@ -4,11 +4,12 @@ PyTorch does not count writes through `.data`, NumPy or DLPack, nor any in infer
 """
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import xxhash
 from torch import Tensor
+
+from anychip.threads import map_in_threads
 
 _PIECE = 1 << 22  # bytes that are hashed at once
 _WORTH_A_THREAD = 1 << 23  # bytes
@@ -40,12 +41,7 @@ class Watch:
 
     def _checksums(self) -> list[list[object]]:
         threads = min(self._threads or torch.get_num_threads(), self._size // _WORTH_A_THREAD)
-        pieces = [piece for _, piece in self._pieces]
-        if threads > 1:
-            with ThreadPoolExecutor(threads) as pool:  # a lasting one would not survive a fork
-                digests = list(pool.map(xxhash.xxh3_128_digest, pieces))
-        else:
-            digests = list(map(xxhash.xxh3_128_digest, pieces))
+        digests = map_in_threads(xxhash.xxh3_128_digest, [piece for _, piece in self._pieces], threads)
         found: list[list[object]] = [[strides] for _, strides in self._places]
         for (n, _), digest in zip(self._pieces, digests, strict=True):
             found[n].append(digest)

@@ -1,0 +1,126 @@
+"""A rebuild keeps a file's tuning and its users' kernels, and no file names a folder of the machine that built it."""
+
+import json
+import zlib
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from harness import CPU, assert_same
+
+import anychip
+from anychip import kernels, loading
+from anychip.artifact.artifact import MODULE, PROGRAM
+from anychip.artifact.sections import Section
+from anychip.build.anonymizing import anonymized
+from anychip.kernels import sites, table
+from anychip.lowering.customization import SECTION
+from anychip.paths import without_folders
+from anychip.runtime import devices
+from anychip.targets import TARGETS
+
+GPUS = ("cuda:sm_90", "rocm:gfx942")
+INDEXED = """
+class Indexed(torch.nn.Module):
+    def forward(self, x, rows):
+        return torch.ops.example.softcap(x[rows])
+
+def indexed():
+    return Indexed(), (torch.randn(5, 8), torch.tensor([1, 3])), None, (None, {0: torch.export.Dim("rows")})
+"""
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    (folder := tmp_path_factory.mktemp("home") / "secret project").mkdir()
+    (folder / "m.py").write_text((Path(__file__).parents[2] / "examples/extensions.py").read_text() + INDEXED)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def extended(home):
+    script = home / "m.py"
+    made = anychip.compile(f"{script}:indexed", targets=[CPU, *GPUS], extensions=[script], dump=home / "dump")
+    made.save(home / "m.anychip")
+    return anychip.Artifact.open(home / "m.anychip")
+
+
+def outdated(artifact):
+    modules = tuple(replace(module, iree="1.2.3") for module in artifact.manifest.modules)
+    return replace(artifact, manifest=replace(artifact.manifest, modules=modules))
+
+
+def test_users_kernels_are_kept_without_their_python(extended, monkeypatch):
+    monkeypatch.setattr("anychip.kernels.gpu.custom.offer", None)
+    rebuilt = anychip.compile(extended, targets=GPUS, cache=False)
+    for name in GPUS:
+        assert [site.kernel for site in rebuilt.module(name).sites] == ["triton.softcap_kernel"]
+        assert rebuilt.sections[MODULE + name].checksum == extended.sections[MODULE + name].checksum
+    assert rebuilt.text(SECTION) == extended.text(SECTION)
+
+
+def test_a_kernel_that_the_file_has_not_kept_is_asked_for(extended, monkeypatch):
+    bare = replace(extended, sections={name: part for name, part in extended.sections.items() if name != SECTION})
+    card = devices.Device("cuda", 0, "a card", frozenset(extended.module(GPUS[0]).requires))
+    monkeypatch.setattr(devices, "usable", lambda backend: (card,) if backend == "cuda" else ())
+    monkeypatch.setattr("anychip.build.targets._checked", lambda artifact, built, *_: built)
+    with pytest.raises(anychip.ArtifactError, match="cuda:sm_90 would lose the kernel for example::softcap"):
+        loading.opened(outdated(bare))
+
+
+def test_tuning_is_kept_or_asked_for(monkeypatch):
+    layer, x, target = torch.nn.Linear(64, 64), torch.randn(40, 64), TARGETS[CPU]
+    usual = anychip.compile(layer, x, targets=CPU)
+    site = sites.decode(json.loads(usual.module(CPU).kernel_sites)[0][0])
+    others = (name for name, make in kernels.candidates(site, target).items() if make())
+    name = next(name for name in others if kernels.offer(site, target, name).name != usual.module(CPU).sites[0].symbol)
+    tuned = anychip.compile(usual, tuning=table.Table([table.entry_for(site, target, name)]))
+    assert tuned.module(CPU).sites != usual.module(CPU).sites
+    monkeypatch.setattr(table, "_hash", lambda folder: "a later release")
+    for rebuilt in (
+        anychip.compile(tuned, targets=CPU),
+        anychip.compile(outdated(tuned)),
+        loading.opened(outdated(tuned)),
+    ):
+        assert rebuilt.module(CPU).sites == tuned.module(CPU).sites and SECTION in rebuilt.sections
+    assert_same(anychip.load(rebuilt)(x), layer(x).detach())
+    undone = anychip.compile(tuned, tuning=table.Table([table.entry_for(site, target, table.USUAL)]))
+    assert undone.module(CPU).sites == usual.module(CPU).sites
+    monkeypatch.setattr(kernels, "candidates", lambda *_: {})
+    with pytest.raises(anychip.CompileError, match=f"would lose the tuned configuration '{name}'"):
+        anychip.compile(tuned, targets=CPU)
+
+
+def everything_in(path):
+    artifact, parts = anychip.Artifact.open(path), [path.read_bytes()]
+    for name in artifact.sections:
+        with suppress(zlib.error):
+            parts.append(zlib.decompress(artifact.read(name)))
+    return b"".join(parts)
+
+
+def test_nothing_that_is_written_holds_an_absolute_path(home, extended):
+    with pytest.raises(anychip.InputError, match=r"\(m\.py:\d+\)"):
+        anychip.load(extended, "cpu")(torch.ones(5, 8), torch.tensor([1, 5]))
+    anychip.compare(extended, "cpu", save=home / "cpu.results")
+    page = anychip.compare(extended, [], load=home / "cpu.results").html()
+    assert "from cpu.results" in page
+    written = everything_in(home / "m.anychip") + (home / "cpu.results").read_bytes() + page.encode()
+    for folder in (home.name, home.parents[1], Path(anychip.__file__).parents[1], Path(torch.__file__).parents[1]):
+        assert str(folder).encode() not in written
+
+
+def test_paths_in_notes_and_in_older_files_are_taken_out(home, extended):
+    manifest, old = extended.manifest, "/gone/secret project/m.py"
+    signature = replace(manifest.program.signature, faults=(f"An index is wrong in layer ({old}:3)",))
+    module = manifest.modules[0].noted(f"it failed: No such file: '{home}/table.npy'")
+    manifest = replace(manifest, program=replace(manifest.program, signatures={"main": signature}), modules=(module,))
+    program = Section.of(zlib.compress(extended.text(PROGRAM).replace('"m.py"', f'"{old}"').encode()))
+    assert program.checksum != extended.sections[PROGRAM].checksum
+    clean = anonymized(anychip.Artifact(manifest, {**extended.sections, PROGRAM: program}))
+    assert clean.text(PROGRAM) == extended.text(PROGRAM)
+    assert clean.manifest.program.signature.faults == ("An index is wrong in layer (m.py:3)",)
+    assert clean.manifest.modules[0].notes == ("it failed: No such file: 'table.npy'",)
+    assert without_folders(text := "the node /encoder/layer.0/MatMul, 1/2, or / alone") == text
