@@ -1,4 +1,4 @@
-"""Write a file whole or not at all, and find the folder for caches."""
+"""Write a file whole or not at all, tell when one has changed, and find the folder for caches."""
 
 import os
 import secrets
@@ -21,13 +21,13 @@ def cache_folder(part: str) -> Path:
     return root / part
 
 
-def check_writable(path: Path, source: Path | None = None) -> None:
-    """Before minutes of work. `source` is a file that must not be written over."""
-    folder = path.resolve().parent
-    if source is not None and path.resolve() == source.resolve():
-        raise ArtifactError(f"Cannot write {path}: it is the model's own file. Choose another name.")
-    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise ArtifactError(f"Cannot write {path}: name a file in a folder that exists and is writable.")
+def stamp(file: Path | int) -> tuple[int, ...] | None:
+    """A value that changes when a file is written to or replaced. `file` is a path or a descriptor."""
+    try:
+        status = os.stat(file)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from anychip.artifact import Artifact
+from anychip.artifact.adoption import adopted
 from anychip.errors import ArtifactError, CompileError
 from anychip.progress import log
 from anychip.runtime import devices, model
@@ -28,7 +29,7 @@ def load(
     `check=False` skips the replay of the reference on a device that has not been checked yet, and
     `verify_weights=False` skips the weights' checksums.
     """
-    return model.start(opened(source), device, weights, threads, check, verify_weights)
+    return model.start(adopted(opened(source), weights), device, weights, threads, check, verify_weights)
 
 
 def opened(source: str | os.PathLike[str] | Artifact) -> Artifact:
@@ -43,6 +44,6 @@ def opened(source: str | os.PathLike[str] | Artifact) -> Artifact:
     built, name = f"{artifact} {usable[0].flaw or f'was built with IREE {usable[0].iree}'}", artifact.path or "FILE"
     log.warning("%s, so its code is being built again. To keep that, run `anychip compile %s -o FILE`.", built, name)
     try:
-        return replace(rebuild(artifact, usable), path=artifact.path, inputs=artifact.inputs)
+        return replace(rebuild(artifact, usable), path=artifact.path)
     except CompileError as error:
         raise ArtifactError(f"{built}, and its code cannot be built again. {error}") from error

@@ -281,27 +281,33 @@ def test_closing_frees_the_intermediate_values():
 
 
 def test_an_input_that_overflows_is_refused():
-    model = loaded(Lambda(torch.tanh), (randn(2),), dtype="f16")
-    wide = torch.tensor([1.0, 250_000])
+    class Masked(nn.Module):
+        def forward(self, x, attn_mask):
+            return (x.tanh() + attn_mask).softmax(0)
+
+    model = loaded(Masked(), (randn(2), randn(2)), dtype="f16")
+    wide = torch.tensor([0.0, 250_000])
     for x in (wide, -wide.double(), wide.bfloat16(), wide.numpy(), wide.numpy().astype(">f8"), [1, 250_000]):
         with pytest.raises(anychip.InputError, match=r"f16 cannot hold, such as -?2[45]"):
-            model(x)
-    assert model([65_510.0, -np.inf]).tolist() == [1, -1]
+            model(x, [0, 0])
+    assert model([65_510.0, -np.inf], [-1e9, 0]).tolist() == [0, 1]
 
 
 @pytest.mark.parametrize("on_device", [False, True])
 @pytest.mark.parametrize(("old", "new"), [("f64", "f32"), ("f32", "bf16"), ("f32", "f16"), ("bf16", "f16")])
 def test_only_a_mask_may_exceed_the_compiled_type(old, new, on_device):
-    def converted(*values):
+    def converted(*values, is_mask=True):
         x = torch.tensor(values, dtype=torch_dtype(old))
-        return (convert_on_device(x, torch_dtype(new)) if on_device else convert(to_numpy(x), NUMPY[new])).tolist()
+        if on_device:
+            return convert_on_device(x, torch_dtype(new), is_mask).tolist()
+        return convert(to_numpy(x), NUMPY[new], is_mask).tolist()
 
     lowest, new_lowest = (torch.finfo(torch_dtype(name)).min for name in (old, new))
-    assert converted(0, lowest, -np.inf) == [0, new_lowest, -np.inf]
-    assert np.array_equal(converted(1, np.inf, np.nan), [1, np.inf, np.nan], equal_nan=True)
-    for values in ([0, -lowest], [0.5, lowest], [0, lowest, -lowest], [0, lowest * (0.999 if new == "bf16" else 0.5)]):
+    assert converted(0.5, lowest, -np.inf) == [0.5, new_lowest, -np.inf]
+    assert np.array_equal(converted(1, np.inf, np.nan, is_mask=False), [1, np.inf, np.nan], equal_nan=True)
+    for value, is_mask in [(lowest, False), (-lowest, False), (-lowest, True)]:
         with pytest.raises(Unrepresentable):
-            converted(*values)
+            converted(0, value, is_mask=is_mask)
 
 
 def test_a_write_back_that_cannot_be_made_changes_nothing():
@@ -327,7 +333,7 @@ def test_a_write_back_that_cannot_be_made_changes_nothing():
         for target in targets:
             with pytest.raises(anychip.InputError, match=message):
                 model(target)
-    targets = np.zeros((2, 2)).T, np.zeros((4, 4), np.float32)[::-2, ::2], torch.zeros(6).as_strided((2, 2), (2, 3))
+    targets = np.zeros((2, 2)).T, np.zeros((4, 4), np.float32)[::-2, ::2], torch.zeros(2, 4)[:, ::3]
     for calls, target in enumerate(targets, 1):
         assert model(target).tolist() == target.tolist() == [[calls] * 2] * 2
 

@@ -147,3 +147,16 @@ def test_a_weight_that_the_call_changes_through_an_input():
     layer, x = nn.Linear(4, 4), randn(2, 4)
     result = compiled(lambda layer, row, x: (row.add_(1), layer(x))[1])(layer, layer.weight.data[1], x)
     assert_same(result, layer(x))
+
+
+@torch.no_grad()
+def test_tensors_that_the_graph_holds_itself():
+    layer, x = nn.Linear(4, 4), randn(2, 4)
+    layer.total = torch.zeros(4)
+    torch._dynamo.mark_static_address(layer.total, guard=True)
+    call = compiled(lambda x: layer(x) + layer.total.add_(1))
+    with torch._dynamo.config.patch(install_free_tensors=True):
+        for calls in (1, 2):
+            assert_same(call(x), layer(x) + calls)
+            layer.weight.data[2, 1] += 1
+    assert layer.total.tolist() == [2] * 4

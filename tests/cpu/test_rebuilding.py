@@ -12,7 +12,8 @@ from harness import CPU, assert_same
 
 import anychip
 from anychip import kernels, loading
-from anychip.artifact.artifact import MODULE, PROGRAM
+from anychip.artifact.artifact import MODULE, PROGRAM, STEP
+from anychip.artifact.manifest import Generation
 from anychip.artifact.sections import Section
 from anychip.build.anonymizing import anonymized
 from anychip.kernels import sites, table
@@ -71,11 +72,9 @@ def test_a_kernel_that_the_file_has_not_kept_is_asked_for(extended, monkeypatch)
 
 
 def test_tuning_is_kept_or_asked_for(monkeypatch):
-    layer, x, target = torch.nn.Linear(64, 64), torch.randn(40, 64), TARGETS[CPU]
+    layer, x, target, name = torch.nn.Linear(600, 200), torch.randn(40, 600), TARGETS[CPU], "slabs of 128"
     usual = anychip.compile(layer, x, targets=CPU)
     site = sites.decode(json.loads(usual.module(CPU).kernel_sites)[0][0])
-    others = (name for name, make in kernels.candidates(site, target).items() if make())
-    name = next(name for name in others if kernels.offer(site, target, name).name != usual.module(CPU).sites[0].symbol)
     tuned = anychip.compile(usual, tuning=table.Table([table.entry_for(site, target, name)]))
     assert tuned.module(CPU).sites != usual.module(CPU).sites
     monkeypatch.setattr(table, "_hash", lambda folder: "a later release")
@@ -119,8 +118,10 @@ def test_paths_in_notes_and_in_older_files_are_taken_out(home, extended):
     manifest = replace(manifest, program=replace(manifest.program, signatures={"main": signature}), modules=(module,))
     program = Section.of(zlib.compress(extended.text(PROGRAM).replace('"m.py"', f'"{old}"').encode()))
     assert program.checksum != extended.sections[PROGRAM].checksum
-    clean = anonymized(anychip.Artifact(manifest, {**extended.sections, PROGRAM: program}))
-    assert clean.text(PROGRAM) == extended.text(PROGRAM)
-    assert clean.manifest.program.signature.faults == ("An index is wrong in layer (m.py:3)",)
-    assert clean.manifest.modules[0].notes == ("it failed: No such file: 'table.npy'",)
+    programs = dict.fromkeys((prefix + PROGRAM for prefix in ("", STEP, "ops/")), program)
+    clean = anonymized(anychip.Artifact(replace(manifest, generation=Generation(manifest)), programs))
+    assert {clean.text(name) for name in programs} == {extended.text(PROGRAM)}
+    for each in (clean.manifest, clean.manifest.generation.step):
+        assert each.program.signature.faults == ("An index is wrong in layer (m.py:3)",)
+        assert each.modules[0].notes == ("it failed: No such file: 'table.npy'",)
     assert without_folders(text := "the node /encoder/layer.0/MatMul, 1/2, or / alone") == text

@@ -4,10 +4,10 @@ import os
 import pickle
 import shutil
 import stat
+import zipfile
 from dataclasses import replace
 
 import numpy as np
-import onnx
 import pytest
 from host.test_file import ANSWER, FORMAT_1, IDS
 from safetensors.numpy import save_file
@@ -15,7 +15,6 @@ from safetensors.numpy import save_file
 import anychip
 from anychip import files
 from anychip.artifact import container, residency, sections
-from anychip.build.inputs import of_compile
 from anychip.cli import main
 from anychip.program import STORED
 from anychip.runtime.parameters import Parameters
@@ -25,28 +24,22 @@ WEIGHTS = {
     "1.weight": np.ones((2, 3), np.float32),
     "1.bias": np.float32([0, 100]),
 }
-PLAIN_FILES = "m.pt2 m.py helper.py ext.py recipe.json tuning.json text.txt cat.jpg old.results"
-FOLDER_FILES = "bert/config.json bert/1_Pooling/config.json images/a.png dump/cpu/loops.mlir hub/models--a--b/blobs/1"
+OTHERS = "m.py m.onnx m.onnx.data tuning.json text.txt cat.jpg old.results bert/config.json"
 
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    (home := tmp_path / "files").mkdir()
-    monkeypatch.chdir(home)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(home / "hub"))
-    for name in f"{PLAIN_FILES} {FOLDER_FILES}".split():
-        (home / name).parent.mkdir(parents=True, exist_ok=True)
-        (home / name).write_text(name)
+    (home := tmp_path / "files" / "bert").mkdir(parents=True)
+    monkeypatch.chdir(home := home.parent)
+    for name in OTHERS.split():
+        (home / name).write_text("{}")
     shutil.copyfile(FORMAT_1, "m.anychip")
     save_file(WEIGHTS, "bert/model.safetensors")
     np.savez("in.npz", input=IDS)
-    weight = onnx.numpy_helper.from_array(np.ones(4, np.float32), "w")
-    graph = onnx.helper.make_graph([], "g", [], [onnx.helper.make_tensor_value_info("w", 1, [4])], [weight])
-    onnx.save(onnx.helper.make_model(graph), "m.onnx", save_as_external_data=True, location="m.data", size_threshold=0)
+    with zipfile.ZipFile("m.pt2", "w") as archive:
+        archive.writestr("m/data/weights/weight_0", bytes(8))
     os.symlink("bert/model.safetensors", "soft.anychip")
-    os.link("bert/config.json", "hard.anychip")
-    os.symlink("../text.txt", "bert/vocab.txt")
-    os.symlink(".", "bert/loop")
+    os.link("in.npz", "hard.npz")
     return home
 
 
@@ -57,23 +50,15 @@ def contents(folder):
 @pytest.mark.parametrize(
     "command",
     [
-        *(f"compile m.onnx -o {name}" for name in ("m.onnx", "m.data")),
-        *(f"compile m.py:make -o {name}" for name in ("m.py", "helper.py")),
-        *(f"compile bert -o {name}" for name in ("bert/1_Pooling/config.json", "soft.anychip", "hard.anychip")),
-        "compile bert -o text.txt",
-        "compile a/b -o hub/models--a--b/blobs/1",
+        *(f"compile m.onnx -o {name}" for name in ("m.onnx", "m.onnx.data")),
+        *(f"compile bert -o {name}" for name in ("bert/config.json", "soft.anychip")),
+        "compile m.py:make -o m.py",
         "compile m.pt2 -o bert/../m.pt2",
-        "compile m.pt2 --quantize recipe.json -o recipe.json",
-        "compile m.pt2 --quantize int4 --calibration images -o images/a.png",
-        "compile m.pt2 --extension ext.py -o ext.py",
         "compile m.anychip --tuning tuning.json -o tuning.json",
         "compile m.anychip --no-weights -o m.anychip",
-        "compile m.pt2 --dump new -o new",
-        "compile m.pt2 --dump dump -o dump/cpu/loops.mlir",
-        "compile m.pt2 --dump dump --quantize int4 --calibration dump/cpu/loops.mlir -o new",
-        "run m.anychip --outputs m.anychip",
-        "run m.anychip --inputs in.npz --outputs in.npz",
-        "run m.anychip --weights bert --outputs bert/model.safetensors",
+        *(f"run m.anychip --outputs {name}" for name in ("m.anychip", "m.pt2", "bert/model.safetensors")),
+        *(f"run m.anychip --inputs in.npz --outputs {name}" for name in ("in.npz", "hard.npz")),
+        "run m.anychip --weights bert/model.safetensors --outputs bert/config.json",
         "run m.anychip --image cat.jpg --outputs cat.jpg",
         "compare m.anychip --inputs in.npz --html in.npz",
         "compare m.anychip --load old.results --save old.results",
@@ -89,26 +74,38 @@ def test_a_command_refuses_to_replace_what_it_reads_or_writes(folder, command, c
     assert "Choose another" in capsys.readouterr().err and contents(folder) == before
 
 
-def test_earlier_outputs_are_replaced_even_in_an_input_folder(folder):
-    for _ in range(2):
-        assert main(["run", "m.anychip", "--weights", "bert", "--inputs", "in.npz", "--outputs", "bert/out.npz"]) == 0
-    assert [array.tolist() for array in np.load("bert/out.npz").values()] == [ANSWER]
-    shutil.copyfile(FORMAT_1, "bert/model")
-    for model, output in [("bert", "bert/model"), ("m.py:make", "m.anychip"), ("m.onnx", "cat.jpg"), (".", "new")]:
-        of_compile(model).check("dump", output)
-    assert main(["compile", "m.anychip", "-o", "m.anychip"]) == 0 and anychip.load("m.anychip")(IDS).tolist() == ANSWER
+@pytest.mark.parametrize(
+    "command",
+    [
+        "compile m.anychip -o",
+        "run m.anychip --weights bert --inputs in.npz --outputs",
+        "compare m.anychip --devices cpu --html",
+        "compare m.anychip --devices cpu --save",
+        "tune m.anychip --device cpu --seconds 0 -o",
+    ],
+)
+def test_an_earlier_output_is_replaced_whatever_its_name(folder, command):
+    assert main([*command.split(), "bert/out"]) != 1
+    with open("bert/out", "rb") as first:
+        assert main([*command.split(), "bert/out"]) != 1 and os.fstat(first.fileno()).st_nlink == 0
+
+
+def test_a_damaged_or_empty_file_is_replaced(folder):
+    for name, old in [("damaged.anychip", b"half a download"), ("temporary", b"")]:
+        (folder / name).write_bytes(old)
+        anychip.Artifact.open("m.anychip").save(name)
+        assert anychip.load(name)(IDS).tolist() == ANSWER
 
 
 def test_the_python_interface_refuses_too(folder):
-    (folder / "tuning.json").write_text('{"format": 1, "entries": []}')
-    before, opened = contents(folder), anychip.Artifact.open("m.anychip")
-    rebuilt = anychip.compile("m.anychip", tuning="tuning.json")
-    table = anychip.tune("m.anychip", "cpu", seconds=0)
+    opened, rebuilt = anychip.Artifact.open("m.anychip"), anychip.compile("m.anychip")
+    opened.save("bare.anychip", weights=False)
+    before, table = contents(folder), anychip.tune("m.anychip", "cpu", seconds=0)
     os.chdir(folder / "bert")
     attempts = [
-        lambda: rebuilt.save("../tuning.json"),
+        lambda: rebuilt.save("model.safetensors"),
         lambda: rebuilt.save("../m.anychip", weights=False),
-        lambda: opened.without_weights().save("../m.anychip"),
+        lambda: anychip.compile("../bare.anychip").save("../m.anychip"),
         lambda: anychip.compare(opened, inputs="../in.npz", save="../in.npz"),
         lambda: table.save("../m.anychip"),
     ]
@@ -118,16 +115,21 @@ def test_the_python_interface_refuses_too(folder):
     assert contents(folder) == before
 
 
-def test_calibrated_weights_are_not_dropped(folder):
+def test_only_weights_that_can_be_made_again_are_dropped(folder):
     artifact = anychip.Artifact.open(FORMAT_1)
-    weights = {name: replace(recipe, step=STORED) for name, recipe in artifact.manifest.program.weights.items()}
-    weights = {name: replace(x, inputs=(artifact.manifest.program.weights[name],)) for name, x in weights.items()}
-    manifest = replace(artifact.manifest, program=replace(artifact.manifest.program, weights=weights))
-    calibrated = anychip.Artifact(manifest, artifact.sections)
+    program = artifact.manifest.program
+    stored = {
+        name: replace(recipe, step=STORED, inputs=(recipe,), options={"why": "were calibrated"})
+        for name, recipe in program.weights.items()
+    }
+    calibrated = anychip.Artifact(
+        replace(artifact.manifest, program=replace(program, weights=stored)), artifact.sections
+    )
     calibrated.save("new")
     with pytest.raises(anychip.ArtifactError, match="only copy"):
         calibrated.save("new", weights=False)
-    assert anychip.Artifact.open("new").has_weights
+    artifact.save("m.anychip", weights=False)
+    assert anychip.Artifact.open("new").has_weights and not anychip.Artifact.open("m.anychip").has_weights
 
 
 def test_a_replaced_file_keeps_who_may_read_it(folder, monkeypatch):

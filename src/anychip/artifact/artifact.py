@@ -4,7 +4,7 @@ import math
 import os
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from anychip.artifact import codec, container, residency
@@ -12,7 +12,7 @@ from anychip.artifact.container import Section
 from anychip.artifact.manifest import Manifest, Module
 from anychip.dtypes import NUMPY, Array
 from anychip.errors import ArtifactError
-from anychip.overwrites import Inputs, Location, identity
+from anychip.overwrites import Location, check_kind, is_same_file
 from anychip.program import STORED, Program
 from anychip.progress import log
 from anychip.weights.recipes import checksum
@@ -30,7 +30,7 @@ class Artifact:
     manifest: Manifest
     sections: Mapping[str, Section]
     path: Path | None = None
-    inputs: Inputs = field(default_factory=Inputs)  # what it was made from, which `save` does not replace
+    origin: Path | None = None  # the file that it was opened from, even if it has been rebuilt since
 
     @staticmethod
     def open(source: "str | os.PathLike[str] | Artifact") -> "Artifact":
@@ -38,34 +38,32 @@ class Artifact:
             return source
         if not isinstance(source, str | os.PathLike):
             raise ArtifactError(f"Expected a path or an Artifact, not a {type(source).__name__}.")
-        return Artifact(*container.read(Path(source)), Path(source), Inputs(compiled=Path(source).resolve()))
+        return Artifact(*container.read(Path(source)), Path(source), Path(source).resolve())
 
     def save(self, path: str | os.PathLike[str], weights: bool = True) -> None:
         """Write the file atomically. `weights=False` leaves out what `state_dict()` holds, and nothing else."""
         if not isinstance(path, str | os.PathLike):
             raise ArtifactError(f"Expected a path to save to, not a {type(path).__name__}.")
         saved = self if weights else self.without_weights()
-        self.inputs.protect(path)
-        saved.protect_weights(path)
+        check_kind(path, ".anychip")
+        if not saved.has_weights:
+            self._protect_weights(path)
         if not weights and self._is_calibrated:
             log.warning("%s will not run: its quantized weights cannot be made again from a float checkpoint.", path)
         with residency.bounded(self.sections.values()):
             container.write(Path(path), self.manifest, saved.sections.items())
 
-    def protect_weights(self, path: Location) -> None:
-        """Raises `ArtifactError` if saving at `path` would drop weights of which that may be the only copy."""
-        if self.has_weights or not os.path.isfile(path):
-            return
-        in_place = self.inputs.compiled is not None and identity(self.inputs.compiled) == identity(path)
-        if not in_place and not self._is_calibrated:
-            return
+    def _protect_weights(self, path: Location) -> None:
+        """A file loses its weights only to an artifact that got them elsewhere, and only if they can be made again."""
         try:
             old = Artifact.open(path)
         except ArtifactError:
             return
-        if old.has_weights and (in_place or old._is_calibrated):
+        in_place = self.origin is not None and is_same_file(self.origin, path)
+        if old.size(WEIGHT) and (in_place or not self.has_weights or old._is_calibrated):
             raise ArtifactError(
-                f"Cannot write {path} without weights: it may hold the only copy of them. Choose another name."
+                f"Cannot write {path} without weights: it may hold the only copy of them."
+                " Choose another name, or delete it first."
             )
 
     @property
@@ -74,7 +72,7 @@ class Artifact:
 
     def without_weights(self) -> "Artifact":
         kept = {name: section for name, section in self.sections.items() if not name.startswith(WEIGHT)}
-        return Artifact(self.manifest, kept, inputs=self.inputs)
+        return Artifact(self.manifest, kept, origin=self.origin)
 
     def step(self) -> "Artifact":
         """The program for one step of generation and its code, as an artifact that shares this one's weights."""

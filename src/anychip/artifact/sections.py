@@ -19,7 +19,7 @@ import numpy as np
 
 from anychip.dtypes import Array
 from anychip.errors import ArtifactError
-from anychip.files import cache_folder
+from anychip.files import cache_folder, stamp
 from anychip.system import usable_bytes
 from anychip.threads import map_in_threads
 from anychip.weights.layouts import ALIGNMENT
@@ -58,18 +58,13 @@ class OpenFile:
     def __init__(self, file: BinaryIO, path: Path):
         self.path, self._descriptor = path, os.dup(file.fileno())
         weakref.finalize(self, os.close, self._descriptor).atexit = False
-        self._stamp = self._current_stamp()
-        self.size = self._stamp[0]
+        self._stamp, self.size = stamp(self._descriptor), os.fstat(self._descriptor).st_size
         self.copy: Array | None = None
         self._lock, self._considered = threading.Lock(), False
 
     @property
     def is_untouched(self) -> bool:
-        return self._current_stamp() == self._stamp
-
-    def _current_stamp(self) -> tuple[int, int, int]:
-        status = os.fstat(self._descriptor)
-        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return stamp(self._descriptor) == self._stamp
 
     def read(self, offset: int, size: int) -> Array:
         """Aligned and read-only."""

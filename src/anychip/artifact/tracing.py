@@ -57,7 +57,7 @@ class Tracing:
         kept = {TRACED + module.target for module in self.modules}
         sections = {name: s for name, s in artifact.sections.items() if name in kept or not name.startswith(TRACED)}
         sections |= {TRACED + target: Section.of(data) for target, data in code.items()}
-        return Artifact(artifact.manifest, sections | {_TABLE: Section.of(codec.encode(self))}, artifact.path)
+        return replace(artifact, sections=sections | {_TABLE: Section.of(codec.encode(self))})
 
     def runnable(self, artifact: Artifact) -> Artifact:
         """`artifact` with the traced code as its only code."""

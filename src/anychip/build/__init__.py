@@ -10,7 +10,6 @@ from typing import Any
 from anychip.artifact import Artifact
 from anychip.artifact.manifest import Module
 from anychip.build.anonymizing import anonymized
-from anychip.build.inputs import of_compile
 from anychip.build.recall import recalled
 from anychip.errors import CompileError
 from anychip.kernels.table import Table
@@ -72,8 +71,6 @@ def compile(
     name = None if dtype is None else str(dtype).strip().lower().removeprefix("torch.")
     if name is not None and name not in _DTYPES:
         raise CompileError(f"There is no dtype {dtype!r}. Use f32, tf32, f16 or bf16.")
-    inputs = of_compile(model, quantize, calibration, tuning, extensions=extensions)
-    inputs.check(dump)
     folder = None if dump is None else Path(dump)
     table = tuning if isinstance(tuning, Table) else Table() if tuning is None else Table.read(tuning)
     _require("iree.compiler")
@@ -92,7 +89,7 @@ def compile(
         names = [*(names or ()), *tuned]
         added = parse_targets(names, *old.manifest.program.arithmetic) if names else ()
         again = [TARGETS[module.target] for module in stale(old) if module.target in TARGETS]
-        return replace(anonymized(customization.extend(old, [*again, *added], options)), inputs=inputs)
+        return anonymized(customization.extend(old, [*again, *added], options))
 
     _require("torch", "torch_mlir")
     short, names = name and _DTYPES[name], names or ["cpu"]
@@ -107,9 +104,9 @@ def compile(
 
     in_python = trust_remote_code or extensions or any(each is not None for each in (args, kwargs, dynamic_shapes))
     if not cache or folder or in_python:
-        return replace(make(), inputs=inputs)
+        return make()
     plain = short, names, repr(shapes), repr(recipe), repr(table.entries), generate, strict, repr(task)
-    return replace(recalled(model, calibration, parse_targets(names), plain, make, revision), inputs=inputs)
+    return recalled(model, calibration, parse_targets(names), plain, make, revision)
 
 
 def rebuild(old: Artifact, modules: Sequence[Module]) -> Artifact:

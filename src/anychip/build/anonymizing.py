@@ -3,9 +3,10 @@
 import re
 import zlib
 from dataclasses import replace
+from typing import Any
 
 from anychip.artifact import Artifact
-from anychip.artifact.artifact import PROGRAM, STEP
+from anychip.artifact.artifact import PROGRAM
 from anychip.artifact.manifest import Manifest, Module
 from anychip.artifact.sections import Section
 from anychip.artifact.tracing import Tracing
@@ -17,9 +18,9 @@ _IN_PROGRAM = re.compile(r'(?<=")/[^"\n]*/(?=[^/"\n]+":\d+:\d+)')
 
 
 def anonymized(artifact: Artifact) -> Artifact:
-    """Notes quote errors, which may name any file."""
+    """The same artifact, in which no program or message names a folder. That holds for nested artifacts too."""
     sections = dict(artifact.sections)
-    for name in sections.keys() & {PROGRAM, STEP + PROGRAM}:
+    for name in (name for name in artifact.sections if name.endswith(PROGRAM)):
         text, count = _IN_PROGRAM.subn("", artifact.text(name))
         if count:
             sections[name] = Section.of(zlib.compress(text.encode()))
@@ -37,8 +38,10 @@ def _manifest(manifest: Manifest) -> Manifest:
         for name, signature in manifest.program.signatures.items()
     }
     generation = manifest.generation
+    nested: dict[str, Any] = {name: _manifest(x) for name, x in vars(manifest).items() if isinstance(x, Manifest)}
     return replace(
         manifest,
+        **nested,
         name=without_folders(manifest.name),
         program=replace(manifest.program, signatures=signatures),
         modules=tuple(map(_module, manifest.modules)),

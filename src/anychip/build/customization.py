@@ -50,7 +50,8 @@ def extend(old: Artifact, targets: Sequence[Target], options: Options) -> Artifa
             raise RefusalError(
                 f"The new code for {target} would lose the kernel for {op}.\nCompile the file with its --extension."
             )
-    return recorded(new, options, [choice for choice in kept.tuning if choice.chip not in names])
+    others = [choice for choice in kept.tuning if choice.chip not in names]
+    return replace(recorded(new, options, others), origin=old.origin)
 
 
 def _modules(artifact: Artifact) -> Iterator[Module]:

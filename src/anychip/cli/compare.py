@@ -7,7 +7,7 @@ from pathlib import Path
 import anychip
 from anychip.cli.options import add_json, add_weights
 from anychip.files import replacing
-from anychip.overwrites import Inputs, check_outputs
+from anychip.overwrites import check_outputs
 
 HELP = "run a file on several backends, and say whether they agree"
 EXAMPLES = (
@@ -45,7 +45,7 @@ def run(options: argparse.Namespace) -> int:
     if options.trace is not None:
         return _write_traced(options)
 
-    read = Inputs.of(options.file, options.inputs, options.weights, options.text, options.float, *options.load)
+    read = [options.file, options.inputs, options.weights, options.text, options.float, *options.load]
     check_outputs(read, (options.save, ".results"), (options.html, ".html"))
     report = anychip.compare(
         options.file,
@@ -75,7 +75,7 @@ def _write_traced(options: argparse.Namespace) -> int:
     others = ("devices", "inputs", "weights", "save", "load", "locate", "html", "text", "json")
     if given := [f"--{name}" for name in others if getattr(options, name)]:
         raise anychip.AnychipError(f"--trace only writes a file. Give {', '.join(given)} when you compare that file.")
-    check_outputs(Inputs.of(options.file), (options.trace, ".anychip"))
+    check_outputs([options.file], (options.trace, ".anychip"))
     add_traced_code(options.file).save(options.trace)
     print(f"Wrote {options.trace}. On the other machine, run: anychip compare {options.trace} --locate")
     return 0

@@ -7,6 +7,7 @@ from typing import Any
 import anychip
 from anychip.cli.choices import describe
 from anychip.cli.options import megabytes
+from anychip.overwrites import check_outputs
 
 HELP = "Compile a model into one file, and check it against PyTorch."
 EXAMPLES = (
@@ -63,12 +64,9 @@ def _shape(text: str) -> tuple[str, list[Any]]:
 
 
 def run(options: argparse.Namespace) -> int:
-    from anychip.build.inputs import of_compile
-
-    read = of_compile(
-        options.model, options.quantize, options.calibration, options.tuning, extensions=options.extension
-    )
-    read.check(options.dump, output := Path(options.output), weights=not options.no_weights)
+    read = [options.quantize, options.calibration, options.tuning, *options.extension]
+    rebuilds = Path(options.model).suffix == ".anychip"  # and so may replace its file
+    check_outputs(read if rebuilds else [options.model, *read], (output := Path(options.output), ".anychip"))
     recipe = options.quantize and anychip.Quantization.of(options.quantize)
     if options.max_error is not None and not recipe:
         raise anychip.CompileError("--max-error is for quantizing. Also give a scheme, such as --quantize int4.")

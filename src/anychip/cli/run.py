@@ -5,7 +5,7 @@ from typing import Any
 
 import anychip
 from anychip.cli import options as shared
-from anychip.overwrites import Inputs, check_outputs
+from anychip.overwrites import check_outputs
 
 HELP = "Call a compiled model once."
 EXAMPLES = (
@@ -31,8 +31,7 @@ def run(options: argparse.Namespace) -> int:
     natural = any(each is not None for each in (options.text, options.pair, options.image))
     if natural and options.inputs:
         raise anychip.InputError("--inputs takes the place of --text and --image. Give one kind.")
-    read = Inputs.of(options.file, options.weights, options.inputs, options.image)
-    check_outputs(read, (options.outputs or None, ".npz"))
+    check_outputs([options.file, options.weights, options.inputs, options.image], (options.outputs or None, ".npz"))
     model, inputs = shared.load_model(options)
     answer = anychip.Pipeline(model, options.top)(options.text, options.pair, image=options.image) if natural else {}
     outputs = answer.pop("outputs") if natural else model.run(inputs)

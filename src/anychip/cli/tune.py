@@ -3,7 +3,7 @@ import re
 from pathlib import Path
 
 import anychip
-from anychip.overwrites import Inputs, check_outputs
+from anychip.overwrites import check_outputs
 
 HELP = "Time the configurations of a file's kernels on this machine, for `anychip compile --tuning`."
 EXAMPLES = ("tune model.anychip -o tuning.json", "compile model.anychip --tuning tuning.json -o model.anychip")
@@ -35,7 +35,7 @@ def _point(text: str) -> dict[str, int]:
 def run(options: argparse.Namespace) -> int:
     from anychip.kernels.table import USUAL, Table
 
-    check_outputs(Inputs.of(options.file), (output := Path(options.output), ".json"))
+    check_outputs([options.file], (output := Path(options.output), ".json"))
     earlier = Table.read(output).entries if output.exists() else []
     found = anychip.tune(options.file, options.device, at=options.at, seconds=options.seconds, threads=options.threads)
     Table([*earlier, *found.entries]).save(output)

@@ -19,7 +19,7 @@ from anychip.comparison.workload import Workload
 from anychip.errors import AnychipError, InputError
 from anychip.loading import load as load_model
 from anychip.loading import opened
-from anychip.overwrites import Inputs, check_outputs
+from anychip.overwrites import check_outputs
 from anychip.progress import step
 from anychip.runtime.parameters import Parameters
 from anychip.weights.checkpoints import Checkpoint
@@ -58,8 +58,7 @@ def compare(
     windows = None if text is None else language.windows(artifact, text)
     original = None if text is None else language.original(float_model or artifact.manifest.name)
     paths = [Path(load)] if isinstance(load, str | os.PathLike) else list(map(Path, load))
-    read = Inputs.of(artifact.inputs.compiled, *artifact.inputs.paths, inputs, weights, text, float_model, *paths)
-    check_outputs(read, (save, ".results"))
+    check_outputs([artifact.origin, inputs, weights, text, float_model, *paths], (save, ".results"))
     workload = Workload.of(artifact, npz.read(inputs) if isinstance(inputs, str | os.PathLike) else inputs)
     # Loaded results can be judged without the weights that gave them.
     weightless = bool(paths) and not names and weights is None and not artifact.has_weights

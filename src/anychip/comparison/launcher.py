@@ -17,7 +17,7 @@ from anychip.artifact.container import Section
 from anychip.comparison import results, worker
 from anychip.comparison.results import Run
 from anychip.comparison.workload import Workload
-from anychip.overwrites import Inputs
+from anychip.files import stamp
 from anychip.progress import log
 from anychip.runtime.parameters import Parameters
 from anychip.weights.checkpoints import Checkpoint
@@ -36,7 +36,7 @@ class Launcher:
         self._folder, self._timeout, self._weights = folder, timeout, weights
         self._artifact = artifact
         self._file: str | None = None
-        self._stamp = Inputs.of(artifact.path).stamp()
+        self._stamp = artifact.path and stamp(artifact.path)
         self._inputs = None
         if workload.given is not None:
             self._inputs = str(folder / "inputs.npz")
@@ -69,7 +69,7 @@ class Launcher:
             folder = Path(name)
             (folder / "job").write_bytes(codec.encode(job))
             failure = self._wait(folder)
-            if self._file == str(self._artifact.path) and Inputs.of(self._file).stamp() != self._stamp:
+            if self._file == str(self._artifact.path) and stamp(Path(self._file)) != self._stamp:
                 self._file = self._copied()  # the worker may have read another version
                 return self._start(task, planned, target, traced)
             if (folder / "refusal").exists():

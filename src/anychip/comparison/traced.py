@@ -16,7 +16,7 @@ Builder = Callable[[Artifact, str], Artifact]
 
 def add_traced_code(source: str | os.PathLike[str] | Artifact) -> Artifact:
     """The same model, on which `compare(locate=True)` works without the compiler. Its ordinary code is unchanged."""
-    artifact = original = Artifact.open(source)
+    artifact = Artifact.open(source)
     build = builder(artifact)
     for target in artifact.targets:
         artifact = build(artifact, target)
@@ -24,7 +24,7 @@ def add_traced_code(source: str | os.PathLike[str] | Artifact) -> Artifact:
         artifact = build(artifact, WITNESS)
     except CompileError as error:
         log.warning("Leaving out the CPU code without kernels, which serves as a second opinion. %s", error)
-    return replace(artifact, path=None, inputs=original.inputs)
+    return replace(artifact, path=None)
 
 
 def missing(artifact: Artifact, targets: Iterable[str]) -> list[str]:

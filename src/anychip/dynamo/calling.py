@@ -63,6 +63,7 @@ class Compiled:
         self._lock = threading.RLock()
 
     def __call__(self, *arguments: Any) -> Any:
+        arguments = *arguments, *self._graph.attributes
         try:
             with self._lock:
                 found = None if self._eager else self._model(arguments)

@@ -1,6 +1,7 @@
 """One of Dynamo's graphs, as a module that `anychip.compile` takes."""
 
 import functools
+import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, fx, nn
 from anychip.errors import CompileError
 
 _BY_LAYOUT = ("as_strided", "as_strided_", "as_strided_scatter", "stride", "storage_offset")
+_STATIC = "_dynamo_static_input_type"  # marks parameters and buffers
 
 
 def described(node: Any) -> Any:
@@ -21,6 +23,7 @@ class Graph:
     """Dynamo passes everything as an argument. These are their positions, by what they are to us."""
 
     def __init__(self, module: fx.GraphModule):
+        module, self.attributes = _lift_attributes(module)  # which are its last arguments
         self.module, self.nodes = module, list(module.graph.find_nodes(op="placeholder"))
         self.outputs: Any = module.graph.output_node().args[0]
         self.tensors, self.held, self.numbers = list[int](), list[int](), list[int]()
@@ -30,7 +33,7 @@ class Graph:
                 # A Python float that may change is passed in a tensor.
                 number = value.dtype == torch.float64 and all(user.target == "item" for user in node.users)
                 (self.numbers if number else self.tensors).append(position)
-                if not number and "_dynamo_static_input_type" in node.meta.get("tensor_dict", {}):
+                if not number and _STATIC in node.meta.get("tensor_dict", {}):
                     self.held += [] if self.dynamic_axes(position) else [position]
         # A tensor is passed with its axes in the order of its memory, since the graph's views count on that.
         self._orders = {n: order for n in self.tensors if (order := _memory_order(described(self.nodes[n])))}
@@ -96,7 +99,9 @@ class Graph:
         for node in self.module.graph.nodes:
             if getattr(node.target, "__name__", node.target) in _BY_LAYOUT:
                 raise CompileError(f"It uses {node.target}, which depends on how a tensor lies in memory.")
-            if node.op in ("get_attr", "call_module"):
+            if node.op == "call_module":
+                raise CompileError(f"It calls {node.target} whole, so a change to that module would not be seen.")
+            if node.op == "get_attr":
                 name = str(node.target).partition(".")[0]
                 setattr(holder, name, getattr(self.module, name))
             if node.op != "placeholder" and node not in made and node.target is not torch._C._set_grad_enabled:
@@ -110,6 +115,22 @@ class Graph:
         """What the graph leaves it as, if it sets it."""
         sets = [node.args[0] for node in self.module.graph.nodes if node.target is torch._C._set_grad_enabled]
         return bool(sets[-1]) if sets else None
+
+
+def _lift_attributes(module: fx.GraphModule) -> tuple[fx.GraphModule, list[Tensor]]:
+    """A module that takes the tensors which `module` holds, such as those with a static address, and those tensors."""
+    held = [node for node in module.graph.find_nodes(op="get_attr") if isinstance(described(node), Tensor)]
+    if not held:
+        return module, []
+    graph, lifted = fx.Graph(), dict[str, fx.Node]()
+    made = {node: graph.node_copy(node) for node in module.graph.find_nodes(op="placeholder")}
+    for node in held:
+        if (name := str(node.target)) not in lifted:
+            lifted[name] = graph.placeholder(node.name)
+            lifted[name].meta = node.meta | {"tensor_dict": {_STATIC: "guarded"}}
+        made[node] = lifted[name]
+    graph.output(graph.graph_copy(module.graph, made))
+    return fx.GraphModule(module, graph), [operator.attrgetter(name)(module) for name in lifted]
 
 
 def _is_table(node: fx.Node) -> bool:

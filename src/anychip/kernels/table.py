@@ -13,6 +13,7 @@ from typing import Any
 from anychip.errors import CompileError
 from anychip.files import replacing
 from anychip.kernels import sites
+from anychip.overwrites import check_kind
 from anychip.targets import Target
 
 FORMAT = 1
@@ -107,6 +108,7 @@ class Table:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Atomically, with a line for each entry."""
+        check_kind(path, ".json")
         lines = ",\n".join(json.dumps(asdict(entry)) for entry in self.entries)
         with replacing(Path(path), CompileError) as file:
             file.write(f'{{"format": {FORMAT}, "entries": [\n{lines}\n]}}\n'.encode())

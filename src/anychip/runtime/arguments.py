@@ -171,10 +171,15 @@ def on_host(value: Any, spec: TensorSpec) -> Array:
         if not allowed:
             raise InputError(f"{spec.name}: compiled for {spec}, called with {short_name(array.dtype) or array.dtype}.")
         try:
-            array = convert(array, wanted)
+            array = convert(array, wanted, is_mask(spec))
         except Unrepresentable as error:
             raise overflow(spec, error) from None
     return array if array.flags.c_contiguous else array.copy()
+
+
+def is_mask(spec: TensorSpec) -> bool:
+    """Whether an input is named as a mask, in which any very negative number stands for "never"."""
+    return spec.dtype in FLOATS and spec.name.lower().rstrip("._0123456789").endswith(("mask", "masks"))
 
 
 def overflow(spec: TensorSpec, error: Unrepresentable) -> InputError:

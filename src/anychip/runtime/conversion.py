@@ -1,43 +1,36 @@
 """Convert a tensor to another type. Floats may be rounded, but no value may be lost."""
 
 import functools
-import math
 import sys
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from anychip.dtypes import NUMPY, Array, is_float
-
-# How a mask says "never": with a wide type's lowest value, or with the -1e9 of the first Transformer.
-_MASKED = {
-    *(float(ml_dtypes.finfo(NUMPY[name]).min) for name in ("bf16", "f32", "f64")),
-    *(float(np.float32(-1e9).astype(NUMPY[name])) for name in ("bf16", "f32")),
-}
+from anychip.dtypes import Array, is_float
 
 
 class Unrepresentable(ValueError):
     """The new type cannot hold the value that is this error's argument."""
 
 
-def convert(array: Array, dtype: np.dtype[Any], masks: bool = True) -> Array:
-    """Raises `Unrepresentable`. With `masks`, an array of zeros and one of `_MASKED` gets the lowest of `dtype`."""
+def convert(array: Array, dtype: np.dtype[Any], is_mask: bool = False) -> Array:
+    """Raises `Unrepresentable`. In an additive mask, values below the range of `dtype` become its lowest instead."""
     with np.errstate(over="ignore", invalid="ignore"):
         converted = array.astype(dtype)
     if dtype.kind in "biu":
         if (lost := converted != array).any():
             raise Unrepresentable(array[lost][0].item())
     elif _narrows(array.dtype, dtype):
-        _check_range(array, converted, np, float(ml_dtypes.finfo(dtype).min) if masks else None)
+        _check_range(array, converted, np, float(ml_dtypes.finfo(dtype).min) if is_mask else None)
     return converted
 
 
-def convert_on_device(tensor: Any, dtype: Any) -> Any:
+def convert_on_device(tensor: Any, dtype: Any, is_mask: bool) -> Any:
     """As `convert`, between torch's float types."""
     torch, converted = sys.modules["torch"], tensor.detach().to(dtype)
     if torch.finfo(dtype).max < torch.finfo(tensor.dtype).max:
-        _check_range(tensor.detach(), converted, torch, torch.finfo(dtype).min)
+        _check_range(tensor.detach(), converted, torch, torch.finfo(dtype).min if is_mask else None)
     return converted
 
 
@@ -49,12 +42,12 @@ def _narrows(old: np.dtype[Any], new: np.dtype[Any]) -> bool:
 
 
 def _check_range(old: Any, new: Any, library: Any, lowest: float | None) -> None:
-    """Raises if a finite value has become infinite. A mask is given the `lowest` value of its `new` type instead."""
-    if not (infinite := library.isinf(new)).any() or not (overflows := infinite & library.isfinite(old)).any():
+    """Raises if a finite value has become infinite, unless it is negative and may be given the `lowest` value."""
+    if not (infinite := library.isinf(new)).any():
         return
-    values = old[overflows]
-    first = values[0].item()
-    is_mask = first in _MASKED and (values == values[0]).all() and (overflows | (old == 0) | (old == -math.inf)).all()
-    if lowest is None or not is_mask:
-        raise Unrepresentable(first)
-    new[overflows] = lowest
+    overflows = infinite & library.isfinite(old)
+    refused = overflows if lowest is None else overflows & (old > 0)
+    if refused.any():
+        raise Unrepresentable(old[refused][0].item())
+    if lowest is not None:
+        new[overflows] = lowest

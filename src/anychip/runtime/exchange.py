@@ -11,7 +11,7 @@ import numpy as np
 from anychip.dtypes import FLOATS, NUMPY, is_torch, to_torch, torch_dtype
 from anychip.errors import InputError
 from anychip.program import TensorSpec
-from anychip.runtime.arguments import on_host, overflow
+from anychip.runtime.arguments import is_mask, on_host, overflow
 from anychip.runtime.buffers import Buffers
 from anychip.runtime.conversion import Unrepresentable, convert_on_device
 from anychip.runtime.dlpack import Capsule
@@ -106,7 +106,7 @@ class _TorchOnDevice(Exchange):
             if not widens and not (spec.dtype in FLOATS and value.is_floating_point()):
                 return on_host(value, spec)  # which says why not, or checks the values
             try:
-                value = value.to(wanted) if widens else convert_on_device(value, wanted)
+                value = value.to(wanted) if widens else convert_on_device(value, wanted, is_mask(spec))
             except Unrepresentable as error:
                 raise overflow(spec, error) from None
         if not is_usable(value):

@@ -11,6 +11,8 @@ from anychip.errors import InputError
 from anychip.program import Signature, TensorSpec
 from anychip.runtime.conversion import Unrepresentable, convert
 
+_OVERLAPPING = "a broadcast or overlapping view"
+
 
 def check(signature: Signature, given: Sequence[Any]) -> None:
     """Raises `InputError` if one cannot be written. It comes before the call, which may change the model's state."""
@@ -45,7 +47,7 @@ def apply(signature: Signature, given: Sequence[Any], updates: Sequence[Any]) ->
 
 def _check_fit(update: Any, dtype: np.dtype[Any], spec: TensorSpec) -> None:
     try:
-        convert(to_numpy(update), dtype, masks=False)
+        convert(to_numpy(update), dtype)
     except Unrepresentable as error:
         raise InputError(
             f"The model changes {spec.name} in place to {error}, which {dtype} cannot hold. Pass it as {spec.dtype}."
@@ -67,11 +69,11 @@ def _obstacle(target: Any) -> str | None:
         if not target.flags.writeable:
             return "read-only"
         dense = target.flags.c_contiguous
-        return "broadcast" if not dense and _overlaps(target.shape, target.strides, target.itemsize) else None
+        return _OVERLAPPING if not dense and _overlaps(target.shape, target.strides, target.itemsize) else None
     if is_torch(target):
         if target.is_inference() and not sys.modules["torch"].is_inference_mode_enabled():
             return "an inference tensor, outside inference mode"
-        return "broadcast" if not target.is_contiguous() and _overlaps(target.shape, target.stride(), 1) else None
+        return _OVERLAPPING if not target.is_contiguous() and _overlaps(target.shape, target.stride(), 1) else None
     try:
         target[...] = target
     except Exception:  # each library has its own error for an immutable array
@@ -80,18 +82,10 @@ def _obstacle(target: Any) -> str | None:
 
 
 def _overlaps(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
-    """Whether two elements share memory."""
-    axes = sorted((abs(stride), size) for stride, size in zip(strides, shape, strict=True) if size > 1)
-    reach = itemsize
-    for stride, size in axes:
-        if stride < reach:
-            break
-        reach += stride * (size - 1)
-    else:
-        return False
-    if not axes[0][0]:
-        return True
-    offsets = np.zeros(1, np.int64)  # axes may interleave without meeting
-    for stride, size in axes:
-        offsets = np.add.outer(offsets, stride * np.arange(size)).ravel()
-    return bool((np.diff(np.sort(offsets)) < itemsize).any())
+    """Whether two elements may share memory: an axis steps within the span of those with smaller strides."""
+    span = itemsize
+    for stride, size in sorted((abs(stride), size) for stride, size in zip(strides, shape, strict=True) if size > 1):
+        if stride < span:
+            return True
+        span += stride * (size - 1)
+    return False

@@ -11,7 +11,7 @@ import numpy as np
 
 from anychip.dtypes import Array, is_float, to_numpy
 from anychip.errors import WeightsError
-from anychip.overwrites import Inputs
+from anychip.files import stamp
 from anychip.program import Source
 from anychip.weights.surplus import ADAPTER_ADVICE, is_adapter, listed
 
@@ -57,23 +57,23 @@ def tensors(checkpoint: Checkpoint) -> Readers:
 
     readers: Readers = {}
     for path in files(Path(checkpoint)):
-        stamp = Inputs.of(path).stamp()
+        opened = stamp(path)
         try:
             file = safe_open(path, "numpy", backend="pread")  # a mapped file that is cut short kills the process
         except (OSError, SafetensorError) as error:
             raise WeightsError(f"Cannot read {path} as safetensors: {error}") from error
-        readers |= {name: partial(_from_file, file, path.absolute(), stamp, name) for name in file.keys()}  # noqa: SIM118 - not a dict
+        readers |= {name: partial(_from_file, file, path.absolute(), opened, name) for name in file.keys()}  # noqa: SIM118 - not a dict
     return readers
 
 
-def _from_file(file: Any, path: Path, stamp: object, name: str) -> Array:
+def _from_file(file: Any, path: Path, opened: object, name: str) -> Array:
     try:
         return np.asarray(file.get_tensor(name))
     except Exception as error:  # for a type that NumPy lacks, each release of safetensors raises another kind
         kind = file.get_slice(name).get_dtype()
         raise WeightsError(f"Cannot read {name}, which is in {kind}. Give the weights in f32, f16 or bf16.") from error
     finally:
-        if Inputs.of(path).stamp() != stamp:
+        if stamp(path) != opened:
             raise WeightsError(f"{path} was written over while it was being read. Load the model again.")
 
 
