@@ -1,7 +1,6 @@
 """Write a file whole or not at all, tell when one has changed, and find the folder for caches."""
 
 import os
-import secrets
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -34,7 +33,7 @@ def stamp(file: Path | int) -> tuple[int, ...] | None:
 def replacing(path: Path, failure: type[AnychipError] = ArtifactError) -> Iterator[BinaryIO]:
     """Write beside `path`, then rename: a failure leaves the old file whole."""
     path = Path(os.path.realpath(path))
-    draft = path.with_name(f".anychip-{secrets.token_hex(6)}.tmp")
+    draft = path.with_name(f".anychip-{os.urandom(6).hex()}.tmp")
     try:
         if path.exists() and not path.is_file():
             raise failure(f"Cannot write {path}: it is not a regular file. Choose another name.")
@@ -78,7 +77,7 @@ def _unnamed(folder: Path) -> BinaryIO | None:
     """A file that vanishes if the process is killed, where the system has those and can name them later."""
     try:
         with open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o600), "wb") as probe:
-            name = folder / f".anychip-{secrets.token_hex(6)}.tmp"
+            name = folder / f".anychip-{os.urandom(6).hex()}.tmp"
             os.link(f"/proc/self/fd/{probe.fileno()}", name, src_dir_fd=probe.fileno())
             name.unlink()
         return open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")

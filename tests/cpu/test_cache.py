@@ -53,8 +53,8 @@ def test_only_what_changed_is_done_again(tmp_path, work):
         assert np.allclose(answer(path, **options), 8) and work == ["capture", "generate"]
     work.clear()
     for entry in (tmp_path / "cache/anychip/compiled").iterdir():
-        entry.write_bytes(entry.read_bytes()[:-1] + b"\1")
-    assert answer(path) == [[8, 8]] and work == ["capture", "generate"]
+        entry.write_bytes(b"\1" + entry.read_bytes()[1:-1] + b"\1")
+    assert answer(path) == answer(path) == [[8, 8]] and work == ["capture", "generate"]
 
 
 def test_large_weights_are_packed_again_and_not_kept(tmp_path, monkeypatch, work):

@@ -11,12 +11,13 @@ import torch
 from harness import CPU, assert_same
 
 import anychip
-from anychip import kernels, loading
+from anychip import kernels, loading, sizes
 from anychip.artifact.artifact import MODULE, PROGRAM, STEP
 from anychip.artifact.manifest import Generation
 from anychip.artifact.sections import Section
 from anychip.build.anonymizing import anonymized
 from anychip.kernels import sites, table
+from anychip.kernels.gpu.custom import Formula
 from anychip.lowering.customization import SECTION
 from anychip.paths import without_folders
 from anychip.runtime import devices
@@ -125,3 +126,11 @@ def test_paths_in_notes_and_in_older_files_are_taken_out(home, extended):
         assert each.program.signature.faults == ("An index is wrong in layer (m.py:3)",)
         assert each.modules[0].notes == ("it failed: No such file: 'table.npy'",)
     assert without_folders(text := "the node /encoder/layer.0/MatMul, 1/2, or / alone") == text
+
+
+def test_a_grid_is_kept_as_arithmetic():
+    def grid(n):
+        return (n + 7) // 8, 100 - 2 * n, 90 // n * n, (n * -1) // 4 - -3
+
+    formulas = [str(count) for count in grid(Formula("n"))]
+    assert tuple(sizes.evaluate(formula, {"n": 13}) for formula in formulas) == grid(13)

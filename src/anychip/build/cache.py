@@ -42,7 +42,7 @@ def write(name: str, data: bytes) -> None:
 
 def read_artifact(name: str) -> Artifact | None:
     with _optional():
-        stored = Artifact.open(_used(name))
+        stored = Artifact.open(_used(f"{name}.anychip"))
         stored.verify()
         return Artifact(stored.manifest, stored.sections)
     return None
@@ -50,7 +50,7 @@ def read_artifact(name: str) -> Artifact | None:
 
 def write_artifact(name: str, artifact: Artifact) -> None:
     with _optional():
-        artifact.save(_path(name))
+        artifact.save(_path(f"{name}.anychip"))
         _trim()
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from anychip import sizes
-from anychip.kernels.gpu.custom import Operator
+from anychip.kernels.gpu.custom import Formula, Operator
 from anychip.kernels.launch import CodeObject, Launch, Ptx, Sizes
 from anychip.lowering.shapes import Dim, parse_dim
 
@@ -30,7 +30,7 @@ class CompiledKernel:
 
     @staticmethod
     def of(launch: Launch, dims: dict[str, Dim]) -> "CompiledKernel":
-        code, symbols = launch.code, {name: _Formula(name) for name in launch.sizes}
+        code, symbols = launch.code, {name: Formula(name) for name in launch.sizes}
         assert isinstance(code, Ptx | CodeObject)
         return CompiledKernel(
             kernel=launch.kernel,
@@ -72,33 +72,3 @@ class UserKernels:
     given: dict[str, Operator] = field(default_factory=dict)  # by the op's name
     # By the target and the use of an op. Lowering adds what it compiles, and uses these for an op that was not given.
     compiled: dict[str, CompiledKernel] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class _Formula:
-    """A size that writes down the arithmetic that is done on it."""
-
-    text: str
-
-    def __str__(self) -> str:
-        return self.text
-
-    def __add__(self, other: object) -> "_Formula":
-        return _Formula(f"({self} + {other})")
-
-    def __sub__(self, other: object) -> "_Formula":
-        return _Formula(f"({self} - {other})")
-
-    def __rsub__(self, other: object) -> "_Formula":
-        return _Formula(f"({other} - {self})")
-
-    def __mul__(self, other: object) -> "_Formula":
-        return _Formula(f"({self} * {other})")
-
-    def __floordiv__(self, other: object) -> "_Formula":
-        return _Formula(f"({self} // {other})")
-
-    def __rfloordiv__(self, other: object) -> "_Formula":
-        return _Formula(f"({other} // {self})")
-
-    __radd__, __rmul__ = __add__, __mul__

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partialmethod
 from typing import Any
 
 from anychip.errors import RefusalError
@@ -34,16 +35,27 @@ class Operator:
     configure: Callable[..., Configuration | None] | None = None
 
 
-class _Unknown:
-    """Stands for a dynamic size, to try a grid with."""
+class Formula:
+    """Stands for a dynamic size in a grid, and writes down the arithmetic that is done on it."""
 
-    def _with(self, other: object) -> "_Unknown":
-        return self if isinstance(other, int | _Unknown) else NotImplemented
+    def __init__(self, text: str):
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+    def _with(self, other: object, template: str) -> "Formula":
+        return Formula(template.format(self, other)) if isinstance(other, int | Formula) else NotImplemented
 
     def _refuse(self, *_: object) -> Any:
         raise TypeError("a dynamic size cannot be compared")
 
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __floordiv__ = __rfloordiv__ = _with
+    __add__ = __radd__ = partialmethod(_with, template="({0} + {1})")
+    __mul__ = __rmul__ = partialmethod(_with, template="({0} * {1})")
+    __sub__ = partialmethod(_with, template="({0} - {1})")
+    __rsub__ = partialmethod(_with, template="({1} - {0})")
+    __floordiv__ = partialmethod(_with, template="({0} // {1})")
+    __rfloordiv__ = partialmethod(_with, template="({1} // {0})")
     __bool__ = __eq__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
 
 
@@ -67,8 +79,8 @@ def offer(
         return (*chosen.grid({**constants, **known}), 1, 1)[:3]
 
     try:
-        counts = chosen.grid({**constants, **dict.fromkeys(sizes, _Unknown())})
-        if not 1 <= len(counts) <= 3 or not all(isinstance(count, int | _Unknown) for count in counts):
+        counts = chosen.grid({**constants, **{name: Formula(name) for name in sizes}})
+        if not 1 <= len(counts) <= 3 or not all(isinstance(count, int | Formula) for count in counts):
             raise TypeError(f"it returns {counts!r}")
     except Exception as error:
         raise RefusalError(
