@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
+from folders import add_tensors, edit
 from harness import CPU, assert_same
 from safetensors.torch import save_file
 
@@ -120,6 +121,24 @@ def test_the_codes_reach_the_kernels_unchanged(tmp_path):
     assert_same(anychip.load(artifact)(ids)["logits"], model(ids).logits.detach())
     with pytest.raises(anychip.WeightsError, match="quantized checkpoint"):
         anychip.load(artifact, weights=model.state_dict())
+
+
+def test_awq_divides_an_activation_by_its_scales_and_keeps_the_end_tokens(tmp_path):
+    model, ids, scales = gpt2().eval(), torch.randint(40, (2, 9)), torch.linspace(0.3, 3, 128)
+    saved(tmp_path, model, *VARIANTS["awq"])
+    add_tensors(tmp_path, {"transformer.h.0.mlp.act.scales": scales})
+    edit(tmp_path / "generation_config.json", eos_token_id=[0, 9])
+    model.transformer.h[0].mlp.c_proj.weight.data /= scales[:, None]
+    artifact = anychip.compile(tmp_path, targets=CPU)
+    assert_same(anychip.load(artifact)(ids)["logits"], model(ids).logits.detach())
+    assert anychip.LLM(artifact).generate([5, 6], logit_bias={9: 100})[0].token_ids == [9]
+
+
+def test_scales_under_compression_config_are_read(tmp_path):
+    settings, write = VARIANTS["float-quantized"]
+    saved(tmp_path, model := llama(), settings, write)
+    edit(tmp_path / "config.json", quantization_config=..., compression_config=settings)
+    torch.testing.assert_close(hub.load(str(tmp_path), False).state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

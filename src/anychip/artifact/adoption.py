@@ -18,7 +18,6 @@ from anychip.weights import preprocessing
 from anychip.weights.checkpoints import Checkpoint, folder_of, read_settings
 
 _OTHER_TOKENIZER, _OTHER_STEPS = "other_tokenizer", "other_steps"  # notes that say what differs
-_DEFAULTS = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "max_new_tokens", "stop_strings")
 _PROBES = ("The Quick brown fox's 1234 jumps, twice!", " Straße  café\n\tＡ 空は青い 🙂")  # noqa: RUF001 - a wide letter
 
 
@@ -28,10 +27,15 @@ def adopted(artifact: Artifact, checkpoint: Checkpoint | None) -> Artifact:
     manifest, config = artifact.manifest, read_settings(folder / "config.json")
     notes = {name: note for name, note in manifest.metadata.items() if name not in (_OTHER_TOKENIZER, _OTHER_STEPS)}
     try:
+        theirs = preprocessing.settings(folder)
         if config and "labels" in notes:
-            notes |= _answers(config)
-        generation = manifest.generation and _generation(manifest.generation, folder, config)
-        notes |= _differences(artifact, folder)
+            notes |= _answers(config, theirs.get(preprocessing.SCORES) is not None)
+        if generation := manifest.generation:
+            generation = _generation(generation, folder, config)
+            if templates := _chat_templates(folder):
+                generation = replace(generation, chat_template=templates.pop("default", None))
+                notes["chat_templates"] = json.dumps(templates)
+        notes |= _differences(artifact, folder, theirs)
     except (OSError, ValueError, TypeError, AttributeError, KeyError) as error:
         raise WeightsError(f"Cannot read the settings in {folder}: {error!r:.200}") from error
     return replace(artifact, manifest=replace(manifest, metadata=notes, generation=generation))
@@ -56,35 +60,43 @@ def _require_same(artifact: Artifact, note: str) -> None:
         )
 
 
-def _answers(config: Mapping[str, Any]) -> dict[str, str]:
+def _answers(config: Mapping[str, Any], reranks: bool) -> dict[str, str]:
+    """The function of a reranker's scores is only compared."""
     names = config.get("id2label") or dict(enumerate(config.get("label_names") or ()))
     if not names and "pretrained_cfg" in config:  # timm names ImageNet's classes itself
         return {}
-    names = {int(number): str(name) for number, name in (names or {0: "LABEL_0", 1: "LABEL_1"}).items()}
+    names = names or {number: f"LABEL_{number}" for number in range(config.get("num_labels") or 2)}
+    labels = json.dumps({int(number): str(name) for number, name in names.items()}, ensure_ascii=False)
     problem = config.get("problem_type")
     scores = "raw" if problem == "regression" else "sigmoid" if problem == "multi_label_classification" else "softmax"
-    return {"labels": json.dumps(names, ensure_ascii=False), "scores": scores}
+    return {"labels": labels} if reranks else {"labels": labels, "scores": scores}
 
 
 def _generation(old: Generation, folder: Path, config: Mapping[str, Any]) -> Generation:
     words = read_settings(folder / "special_tokens_map.json") | read_settings(folder / "tokenizer_config.json")
     tokens = {name: preprocessing.token_text(token) for name, token in words.items() if name.endswith("_token")}
     special = old.special_tokens | {name: token for name, token in tokens.items() if isinstance(token, str)}
-    template = words.get("chat_template")
-    if (folder / "chat_template.jinja").exists():
-        template = (folder / "chat_template.jinja").read_text("utf-8")
-    elif isinstance(template, list):
-        template = next((each["template"] for each in template if each["name"] == "default"), None)
     own = read_settings(folder / "generation_config.json")
-    given = {name: value for name in (*_DEFAULTS, "eos_token_id") if (value := (own or config).get(name)) is not None}
+    given = {name: value for name, value in (own or config).items() if value is not None}
     defaults = given if own else old.defaults | given
     longest = min(filter(None, (old.longest, config.get("max_position_embeddings"))), default=None)
-    template = template or old.chat_template
-    return replace(old, defaults=defaults, chat_template=template, special_tokens=special, longest=longest)
+    return replace(old, defaults=defaults, special_tokens=special, longest=longest)
 
 
-def _differences(artifact: Artifact, folder: Path) -> dict[str, str]:
-    known, theirs = vetting.provenance(artifact), preprocessing.settings(folder)
+def _chat_templates(folder: Path) -> dict[str, str]:
+    """By name. Those in files of their own replace those in the tokenizer's config, as in transformers."""
+    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    files |= {"default": path for path in folder.glob("chat_template.jinja")}
+    if files:
+        return {name: path.read_text("utf-8") for name, path in files.items()}
+    given = read_settings(folder / "tokenizer_config.json").get("chat_template") or {}
+    if isinstance(given, list):
+        return {each["name"]: each["template"] for each in given}
+    return {"default": given} if isinstance(given, str) else dict(given)
+
+
+def _differences(artifact: Artifact, folder: Path, theirs: Mapping[str, Any]) -> dict[str, str]:
+    known = vetting.provenance(artifact)
     ours = known.preprocessing if known else {}
     differing = {name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name]}
     if ours and preprocessing.MODULES in theirs.keys() - ours.keys():

@@ -4,10 +4,10 @@ import inspect
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from huggingface_hub import list_repo_files, snapshot_download
@@ -21,11 +21,12 @@ from anychip.models.activation_scales import apply_activation_scales
 from anychip.models.repository import Repository
 from anychip.progress import step
 from anychip.weights import checkpoints, configs, surplus
-from anychip.weights.extra_state import is_extra_state
+from anychip.weights.extra_state import digest, is_extra_state
 from anychip.weights.recipes import require_finite
 
 # In the order in which transformers looks for them.
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_REPORTED = {"output_loading_info": True, "ignore_mismatched_sizes": True}  # `_account` refuses those, by name
 
 
 def load(name: str, remote_code: bool, revision: str | None = None, task: str | None = None) -> Any:
@@ -46,9 +47,8 @@ def load(name: str, remote_code: bool, revision: str | None = None, task: str | 
         elif not files and home.commit is None:
             model = _without_weights(config, model_class, options)
         else:
-            options |= {"config": config, "output_loading_info": True}
-            model, report = model_class.from_pretrained(source, **options, **pinned)
-            _account(model, report, name, lambda key: _saved(files, key))
+            model, report = model_class.from_pretrained(source, config=config, **_REPORTED, **options, **pinned)
+            _account(model, report, name, _saved(files) if report["unexpected_keys"] else {})
         _read_generation_config(model, home)
     model.name_or_path, model.loaded_from = name, home
     return model
@@ -104,25 +104,35 @@ def _weight_files(home: Repository, config: Any) -> list[Path]:
     return [home.file(name) or home.folder / name for name in home.matching("*.safetensors", "pytorch_model*.bin")]
 
 
-def _saved(files: list[Path], name: str) -> Array:
-    """A tensor that transformers has passed over. It reports a name as it would have it, which may be a newer one."""
+def _saved(files: list[Path]) -> dict[str, Callable[[], Any]]:
+    """For each name in the checkpoint, a function that reads its value."""
+    readers: dict[str, Callable[[], Any]] = {}
     for file in files:
         if file.suffix == ".safetensors":
-            with safe_open(file, "pt") as opened:
-                if name in opened.keys():  # noqa: SIM118 - not a dict
-                    return to_numpy(opened.get_tensor(name))
-        elif name in (tensors := torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))):
-            return to_numpy(tensors[name]) if torch.is_tensor(tensors[name]) else np.ones(int(bool(tensors[name])))
-    return np.ones(1)
+            opened: Any = safe_open(file, "pt")
+            readers |= {name: partial(opened.get_tensor, name) for name in opened.keys()}  # noqa: SIM118 - not a dict
+        else:
+            state = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+            readers |= {name: partial(state.get, name) for name in state}
+    return readers
 
 
-def _account(model: Any, report: Mapping[str, Any], name: str, value: Callable[[str], Array]) -> None:
+def _account(model: Any, report: Mapping[str, Any], name: str, saved: Mapping[str, Callable[[], Any]]) -> None:
     """Refuses a checkpoint whose unread tensors matter, and notes which of the model's own it lacks."""
-    has_head = model.config.architectures != [type(model).__name__]
-    extra = [key for key in report["unexpected_keys"] if not (is_extra_state(key) and value(key).size == 0)]
-    if found := surplus.consequential(extra, value, model.state_dict(), provenance.family(model), has_head):
-        advice = f"Check that its config.json describes it, and that {type(model).__name__} is its class."
-        raise CompileError(f"The checkpoint of {name} has {surplus.explain(found, advice)}")
+    advice = f"Check that its config.json describes it, and that {type(model).__name__} is its class."
+    if report["mismatched_keys"]:
+        key, found, wanted = min(report["mismatched_keys"])
+        raise CompileError(f"In the checkpoint of {name}, {key} has shape {[*found]}, and not {[*wanted]}. {advice}")
+
+    def value(key: str) -> Any:
+        """transformers reports a name as it would have it, which may be a newer one."""
+        return saved[key]() if key in saved else torch.ones(1)
+
+    family = provenance.family(model)
+    has_head = any(key.startswith(f"{family.prefix}.") for key in saved)
+    extra = [key for key in report["unexpected_keys"] if not is_extra_state(key) or digest(value(key))]
+    if lost := surplus.consequential(extra, lambda key: to_numpy(value(key)), model.state_dict(), family, has_head):
+        raise CompileError(f"The checkpoint of {name} has {surplus.explain(lost, advice)}")
     absent = frozenset(report["missing_keys"])  # which is fine for those that only training reads
     optional = "add_pooling_layer" in inspect.signature(type(model)).parameters
     if optional and model.base_model is model and any(key.startswith("pooler.") for key in absent):
@@ -161,13 +171,13 @@ def _load_quantized(home: Repository, settings: Mapping[str, Any], empty: Any) -
         tensors[f"{module}.weight"] = weight.T.contiguous() if is_transposed else weight
         packed[f"{module}.weight"] = codes
     model, report = type(empty).from_pretrained(
-        None, config=empty.config, state_dict=dict(tensors), dtype=empty.dtype, output_loading_info=True
+        None, config=empty.config, state_dict=dict(tensors), dtype=empty.dtype, **_REPORTED
     )
     unread = {key for key in report["unexpected_keys"] if not quantized.is_for_the_cache(key, settings)}
     if str(settings["quant_method"]).lower() == "awq":
         unread -= apply_activation_scales(model, {key: tensors[key] for key in unread & tensors.keys()})
     report = {**report, "unexpected_keys": unread}
-    _account(model, report, home.name, lambda key: to_numpy(tensors.get(key, torch.ones(1))))
+    _account(model, report, home.name, {key: partial(tensors.get, key) for key in tensors})
     model.packed_in_checkpoint = packed
     return model
 
@@ -194,5 +204,5 @@ def _explained(name: str) -> Iterator[None]:
                 f"{name} needs to run Python code from its repository. If you trust that code, pass"
                 " --trust-remote-code (trust_remote_code=True)."
             ) from error
-        reason = next(iter(str(error).splitlines()), type(error).__name__)
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise CompileError(f"Cannot load {name} as a Hugging Face id or folder: {reason}") from error

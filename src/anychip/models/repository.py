@@ -1,6 +1,7 @@
 """The files of a Hugging Face model: a folder, or an id at one commit. A failed fetch is never a missing file."""
 
 import json
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -14,6 +15,8 @@ _VOCABULARIES = ("vocab.txt", "vocab.json", "tokenizer.model", "spiece.model", "
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 # Tokenizers name their other files as they like.
 _TOKENIZER_PATTERNS = ("*.txt", "*.model", "*.spm", "*.tiktoken", "*.codes", "*vocab*.json", "tekken.json", "*.jinja")
+_NO_LISTING = (400, 403, 404, 405, 501)
+_ADVICE = "Try again, or give a folder with all its files."
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,7 @@ class Repository:
         except Exception as error:
             if self.listing is None and isinstance(error, hub.errors.RemoteEntryNotFoundError):
                 return None
-            raise RefusalError(
-                f"Cannot fetch {name} of {self.name}: {_reason(error)}\nTry again, or give a folder with all its files."
-            ) from error
+            raise RefusalError(f"Cannot fetch {name} of {self.name}: {_reason(error)}\n{_ADVICE}") from error
 
     def json(self, name: str) -> Any:
         """`None` only if the model has no such file."""
@@ -102,14 +103,12 @@ def of(model: Any) -> Repository | None:
     name = str(getattr(model, "name_or_path", ""))
     if name and Path(name).is_dir():
         return locate(name)
-    if not name or name.count("/") > 1 or name.startswith((".", "/")):
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         return None
     import huggingface_hub as hub
 
     try:
-        cached = hub.try_to_load_from_cache(name, "config.json")
-        # The module came from the commit that was fetched then, and the branch may have moved since.
-        return locate(name, Path(cached).parent.name if isinstance(cached, str) else None)
+        return locate(name, _cached_commit(name))
     except RefusalError as error:
         cause = error.__cause__
         unknown = isinstance(cause, hub.errors.RepositoryNotFoundError | hub.errors.HFValidationError)
@@ -118,15 +117,34 @@ def of(model: Any) -> Repository | None:
         raise
 
 
-def _listing(name: str, commit: str) -> frozenset[str] | None:
-    """Some mirrors answer 403 for a file that is not there. The hub's cache keeps the list, so it serves offline."""
+def _cached_commit(name: str) -> str | None:
+    """That of a module which transformers loaded. The branch may have moved since, or never have been fetched."""
     import huggingface_hub as hub
 
-    with suppress(Exception):  # without a list, each file is asked for
+    if isinstance(cached := hub.try_to_load_from_cache(name, "config.json"), str):
+        return Path(cached).parent.name
+    folder = Path(hub.constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    configs = list(folder.glob("snapshots/*/config.json"))
+    if len(configs) > 1:
+        raise RefusalError(f"Cannot tell which revision of {name} the module is from. Compile the id with revision=.")
+    return configs[0].parent.name if configs else None
+
+
+def _listing(name: str, commit: str) -> frozenset[str] | None:
+    """`None` offline, and from a mirror that lists nothing. Each file is then asked for."""
+    import huggingface_hub as hub
+
+    with suppress(Exception):  # the hub's cache keeps this list, but its client hides why it could not get one
         with hub.utils.disable_progress_bars():
             hub.snapshot_download(name, revision=commit, allow_patterns="config.json")
         return frozenset(file.path for file in hub.get_cached_repo_tree(name, revision=commit))
-    return None
+    try:
+        return frozenset(hub.list_repo_files(name, revision=commit))
+    except Exception as error:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(error, hub.errors.OfflineModeIsEnabled) or status in _NO_LISTING:
+            return None
+        raise RefusalError(f"Cannot list the files of {name}: {_reason(error)}\n{_ADVICE}") from error
 
 
 def _is_adapter(name: str, revision: str | None) -> bool:

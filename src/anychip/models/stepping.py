@@ -15,11 +15,10 @@ from anychip.errors import CompileError
 from anychip.frontend import step_ops
 from anychip.frontend.isolation import private_copy
 from anychip.frontend.subject import Axis, Subject
+from anychip.models import surveying
 
 _NAME = "anychip_paged"
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
-# Options of the attention interface that do not change its result.
-_IDLE = {"dropout", "position_ids", "use_cache", "cache_position", "output_attentions", "output_hidden_states"}
 
 
 def refusal(subject: Subject) -> str | None:
@@ -69,22 +68,22 @@ def as_step(subject: Subject, dtype: str | None) -> Subject:
     model: Any = private_copy(subject.model)
     # transformers caps the scores only in its eager attention, and the two entry points must agree.
     capped, kind = model.config._attn_implementation == "eager", type(model)
+    surveying.use_attention(model, _NAME)
     for part in model.modules():
-        if isinstance(getattr(part, "config", None), transformers.PreTrainedConfig):
-            part.config._attn_implementation = _NAME
         if hasattr(part, "rope_type"):  # `longest` keeps sequences short enough for that to change nothing
             part.rope_type = _fixed(part.rope_type)
+    layers = surveying.layers(model, longest(subject))
 
     def forward(
         self: Any, tokens: Tensor, positions: Tensor, starts: Tensor, spans: Tensor, rows: Tensor, settings: Tensor,
         edits: Tensor, table: Tensor, previous: Tensor, caches: list[Tensor],
     ) -> dict[str, Any]:  # fmt: skip
         carried = previous.view(-1).index_select(0, (-1 - tokens).clamp(min=0).long() * paging.CHOICE)
-        ids, pages = torch.where(tokens < 0, carried, tokens), _Pages(caches, (positions, starts, table), spans, capped)
+        ids = torch.where(tokens < 0, carried, tokens)
+        pages = _Pages(caches, layers, (positions, starts, table), spans, capped)
         logits = _logits(kind, self, ids.long(), positions.long(), rows.long(), pages)
         return {"logits": logits, "choices": step_ops.sample(logits, settings, edits), "caches": pages.updated}
 
-    shapes = _cache_shapes(model)
     model.__class__ = type(kind.__name__, (kind,), {"forward": forward, "__module__": kind.__module__})
     sizes = {"tokens": (11,), "positions": (11,), "starts": (11,), "spans": (3, 2), "rows": (5,)}
     sizes |= {"settings": (5, paging.SETTINGS), "edits": (7, 3), "table": (13,), "previous": (6, paging.CHOICE)}
@@ -92,10 +91,10 @@ def as_step(subject: Subject, dtype: str | None) -> Subject:
     example: dict[str, Any] = {name: torch.zeros(shape, dtype=torch.int32) for name, shape in sizes.items()}
     axes: dict[str, Any] = {name: {0: Axis(names.get(name, name))} for name in sizes}
     example["caches"] = [
-        torch.zeros(9, 2, heads, paging.PAGE, size, dtype=torch_dtype(dtype) if dtype else its)
-        for heads, size, its in shapes
+        torch.zeros(9, 2, layer.heads, paging.PAGE, layer.head_size, dtype=torch_dtype(dtype) if dtype else layer.dtype)
+        for layer in layers
     ]
-    axes["caches"] = [{0: Axis("pages")} for _ in shapes]
+    axes["caches"] = [{0: Axis("pages")} for _ in layers]
     return replace(
         subject,
         model=model,
@@ -103,12 +102,12 @@ def as_step(subject: Subject, dtype: str | None) -> Subject:
         dynamic_shapes=axes,
         fills={},
         implied={},
-        donated=len(shapes),
+        donated=len(layers),
         trusted=True,
     )
 
 
-def _logits(kind: Any, model: Any, ids: Tensor, positions: Tensor, rows: Tensor, pages: "_Pages | _Survey") -> Tensor:
+def _logits(kind: Any, model: Any, ids: Tensor, positions: Tensor, rows: Tensor, pages: "_Pages") -> Tensor:
     given: dict[str, Any] = {"input_ids": ids[None], "position_ids": positions[None], _NAME: pages}
     given |= {"use_cache": False, "return_dict": True}
     selects = "logits_to_keep" in inspect.signature(kind.forward).parameters
@@ -119,67 +118,27 @@ def _logits(kind: Any, model: Any, ids: Tensor, positions: Tensor, rows: Tensor,
 @dataclass
 class _Pages:
     caches: list[Tensor]
+    layers: list[surveying.Layer]
     indices: tuple[Tensor, ...]
     spans: Tensor
     capped: bool
     updated: list[Tensor] = field(default_factory=list)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int, softcap: float) -> Tensor:
-        cache = self.caches[len(self.updated)]
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, softcap: float) -> Tensor:
+        cache, window = self.caches[len(self.updated)], self.layers[len(self.updated)].window
         self.updated.append(cache := step_ops.store_pages(k.to(cache.dtype), v.to(cache.dtype), cache, *self.indices))
         options = scale, window, softcap if self.capped else 0.0
         result: Tensor = step_ops.paged_attention(q.to(cache.dtype), cache, *self.indices, self.spans, *options)
         return result
 
 
-@dataclass
-class _Survey:
-    layers: list[tuple[int, int, torch.dtype]] = field(default_factory=list)
-    windows: set[int] = field(default_factory=set)
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int, softcap: float) -> Tensor:
-        if k.shape != v.shape:
-            raise CompileError("its keys and values differ in size")
-        self.layers.append((k.shape[1], k.shape[3], v.dtype))
-        self.windows.add(window)
-        return q.transpose(1, 2).to(v.dtype).contiguous()
-
-
-def _cache_shapes(model: Any) -> list[tuple[int, int, torch.dtype]]:
-    """Each layer's key heads, their size and their type, from a call that computes nothing."""
-    survey, config = _Survey(), model.config
-    with torch.no_grad(), torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
-        hollow = private_copy(model, lambda _, tensor: torch.empty(tensor.shape, dtype=tensor.dtype))
-        try:
-            zeros = torch.zeros(2, dtype=torch.long)
-            _logits(type(model), hollow, zeros, zeros, zeros, survey)
-        except CompileError:
-            raise
-        except Exception as error:
-            raise CompileError(f"it fails with paged attention: {error!r:.200}") from error
-    if len(survey.layers) != config.num_hidden_layers:
-        raise CompileError(f"only {len(survey.layers)} of its {config.num_hidden_layers} layers use attention")
-    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    if slides and getattr(config, "sliding_window", None) and not any(survey.windows):
-        raise CompileError("it does not tell its attention of its sliding window")
-    return survey.layers
-
-
 def _attention(
     module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None = None, **options: Any
 ) -> tuple[Tensor, None]:
-    pages, scale = options.pop(_NAME, None), options.pop("scaling", None)
-    window, softcap, causal = (options.pop(name, None) for name in ("sliding_window", "softcap", "is_causal"))
-    if pages is None:
-        raise CompileError("its layers do not pass keyword arguments on to their attention")
-    if not (getattr(module, "is_causal", True) if causal is None else causal) or attention_mask is not None:
+    if attention_mask is not None:
         raise CompileError("its attention is not plainly causal")
-    if unknown := [
-        name for name, value in options.items() if value is not None and value is not False and name not in _IDLE
-    ]:
-        raise CompileError(f"its attention takes {', '.join(unknown)}")
-    scale = float(q.shape[-1] ** -0.5 if scale is None else scale)
-    return pages.attend(q, k, v, scale, window or 0, float(softcap or 0)), None
+    scale = float(q.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"])
+    return options[_NAME].attend(q, k, v, scale, float(options.get("softcap") or 0)), None
 
 
 transformers.AttentionInterface.register(_NAME, _attention)

@@ -35,7 +35,9 @@ _ALIASES = {
     "ner": "token-classification",
     "summarization": "text2text-generation",
     "translation": "text2text-generation",
+    "text-ranking": "text-classification",
     "image-feature-extraction": _FEATURES,
+    "sentence-similarity": _FEATURES,
 }
 
 
@@ -47,6 +49,7 @@ def check(task: object) -> None:
 def model_class(config: Any, home: Repository, task: str | None, remote_code: bool) -> Any:
     """Without a `task`, the class that the checkpoint was saved from, unless its other files say otherwise."""
     code = getattr(config, "auto_map", {}) if remote_code else {}
+    task = _ALIASES.get(task or "", task)
     if _pools(home) and task in (None, _FEATURES):
         # sentence-transformers runs only the encoder of a T5.
         encodes = config.is_encoder_decoder or any(name.endswith("EncoderModel") for name in config.architectures or ())
@@ -82,7 +85,7 @@ def task_of(model: Any) -> str | None:
 
 
 def _for_task(config: Any, name: str, task: str, code: dict[str, Any]) -> Any:
-    for ending in _TASKS[_ALIASES.get(task, task)]:
+    for ending in _TASKS[task]:
         classes = _class_names(config, ending)
         if any(other_head(each, config.architectures) for each in classes):
             raise CompileError(f"The head of {name} was trained as a {config.architectures[0]}, and not for {task}.")

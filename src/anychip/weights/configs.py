@@ -9,13 +9,13 @@ from typing import Any
 QUANTIZED, MODELOPT = ("quantization_config", "compression_config"), "hf_quant_config.json"
 # Notes, names for the outputs, and settings for training, for generating, and for how the same result is computed.
 _IDLE = re.compile(
-    r"_.*|.*_version|architectures|auto_map|(torch_)?dtype|use_bfloat16|torchscript|tf_legacy_loss|return_dict.*"
+    r"_.*|transformers_version|architectures|auto_map|(torch_)?dtype|use_bfloat16|torchscript|tf_legacy_loss|return_dict.*"
     r"|output_(attentions|hidden_states|past|scores|router_logits)|use_cache|attn_implementation|pretraining_tp"
     r"|chunk_size_feed_forward|tokenizer_class|transformers_weights|cache_implementation"
     r"|id2label|label2id|label_names|label_descriptions|num_labels|problem_type|sentence_transformers|sbert_ce_.*"
     r"|finetuning_task|task_specific_params|pretrained_cfg|gradient_checkpointing|init(ializer)?_.*|.*_init_(std|value)"
     r"|.*dropout.*|.*pdrop|.*layerdrop|(.*_)?drop_(path_)?rate|(.*_)?loss_.*|.*_cost|mask_(time|feature)_.*"
-    r"|apply_spec_augment|summary_.*|(max|min)_(length|new_tokens)|do_sample|temperature|top_p|num_beams|.*_penalty"
+    r"|apply_spec_augment|(max|min)_(length|new_tokens)|do_sample|top_p|num_beams|.*_penalty"
     r"|early_stopping|no_repeat_ngram_size|forced_.*|.*suppress_tokens"
 )
 # Shapes tell these, so an older config may leave them out.

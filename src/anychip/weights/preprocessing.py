@@ -10,7 +10,11 @@ from anychip.weights.recipes import checksum
 
 TOKENIZER_DIGEST, MODULES = "tokenizer.json", "sentence-transformers' modules"
 SPLITTING = ("do_lower_case", "strip_accents", "add_prefix_space", "add_bos_token", "add_eos_token")
-_FITTING = ("model_max_length", "padding_side", "pad_token")
+SPLITTING += ("split_special_tokens", "sanitize_control_tokens")
+SCORES = "the function of its scores"
+_UNLESS_GIVEN = {"truncation_side": "right", "split_special_tokens": False, "sanitize_control_tokens": False}
+_TIMM = ("mean", "std", "crop_pct", "crop_mode", "interpolation", "input_size")
+_FITTING = ("model_max_length", "padding_side", "truncation_side", "pad_token")
 
 
 def settings(folder: Path) -> dict[str, Any]:
@@ -19,22 +23,33 @@ def settings(folder: Path) -> dict[str, Any]:
     if (folder / "tokenizer.json").is_file():
         found[TOKENIZER_DIGEST] = checksum((folder / "tokenizer.json").read_bytes())
     if tokenizer := read_settings(folder / "tokenizer_config.json"):
+        tokenizer = _UNLESS_GIVEN | tokenizer
         found |= {name: token_text(tokenizer[name]) for name in (*SPLITTING, *_FITTING) if name in tokenizer}
-        found["truncation_side"] = tokenizer.get("truncation_side", "right")
     image = read_settings(folder / "processor_config.json").get("image_processor")
     for name, value in (read_settings(folder / "preprocessor_config.json") or image or {}).items():
         if isinstance(value, Mapping):  # a size, which older files give as one number
             value = sides[0] if len({*(sides := [side for side in value.values() if side])}) == 1 else sides
         if not name.endswith(("_type", "_class")) and not name.startswith("_"):
             found[f"the image processor's {name}"] = value
-    timm = read_settings(folder / "config.json").get("pretrained_cfg") or {}
-    found |= {f"timm's {name}": timm[name] for name in ("mean", "std", "crop_pct", "interpolation") if name in timm}
+    if config := read_settings(folder / "config.json"):
+        found[SCORES] = _activation(folder, config)
+    timm = config.get("pretrained_cfg") or {}
+    found |= {f"timm's {name}": timm[name] for name in _TIMM if name in timm}
     return found | _of_sentences(folder)
 
 
 def token_text(token: Any) -> Any:
     """Older files give a special token as an object."""
     return token.get("content") if isinstance(token, Mapping) else token
+
+
+def _activation(folder: Path, config: Mapping[str, Any]) -> str | None:
+    """A CrossEncoder's. For another model it is `None`."""
+    whole, own = read_settings(folder / "config_sentence_transformers.json"), config.get("sentence_transformers") or {}
+    path = whole.get("activation_fn") or own.get("activation_fn") or config.get("sbert_ce_default_activation_function")
+    if path:
+        return str(path).rpartition(".")[2]
+    return "the default" if own or whole.get("model_type") == "CrossEncoder" else None
 
 
 def _of_sentences(folder: Path) -> dict[str, Any]:

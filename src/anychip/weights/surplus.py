@@ -44,7 +44,7 @@ def consequential(
     prefixed: bool = False,
 ) -> list[str]:
     """`known` are the model's own names. `prefixed` says that the checkpoint is of a model with a head."""
-    modules = {_module(name) for name in known}
+    modules, roots = {_module(name) for name in known}, {name.partition(".")[0] for name in known}
 
     def is_idle(name: str) -> bool:
         if is_adapter(name):
@@ -58,7 +58,8 @@ def consequential(
         if _within(name, modules):
             return False
         inner = name.removeprefix(f"{family.prefix}.")
-        return bool(_HEADS.match(inner)) or (family.headless and prefixed and inner == name)
+        beside_the_base = prefixed and inner == name and name.partition(".")[0] not in roots
+        return bool(_HEADS.match(inner)) or (family.headless and beside_the_base)
 
     return sorted(name for name in names if not is_idle(name))
 
