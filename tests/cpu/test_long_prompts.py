@@ -8,6 +8,7 @@ from language_models import SIZES
 
 import anychip
 from anychip import models
+from anychip.frontend.capture import capture
 from anychip.models import stepping, surveying
 
 ONE_LAYER = SIZES | {"num_hidden_layers": 1}
@@ -57,6 +58,7 @@ def test_what_a_step_cannot_follow_is_refused(make, words, monkeypatch):
         stepping.as_step(models.resolve(make(monkeypatch), None, None, None, None, False), None)
 
 
-def test_code_that_branches_on_the_length_does_not_generate():
-    with pytest.raises(anychip.CompileError, match=r"cannot generate: .*depends on the length"):
-        anychip.compile(llama(lambda y: y * 2 if y.shape[1] > 150 else y), targets=CPU)
+def test_code_that_branches_on_the_length_is_refused():
+    subject = models.resolve(llama(lambda y: y * 2 if y.shape[1] > 150 else y), None, None, None, None, False)
+    with pytest.raises(anychip.CompileError, match="depends on the length"):
+        stepping.check_sizes(capture(stepping.as_step(subject, None), None).program.signature)

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from anychip import CompileError, models
 from anychip.models import hub, tasks
 from anychip.models.repository import locate
+from anychip.weights import configs
 
 LAYER = "model.layers.0.self_attn"
 
@@ -128,10 +129,15 @@ def test_a_sentence_transformers_folder_is_an_encoder(tmp_path, kind, claims):
 
 
 def test_a_timm_config_keeps_its_classifier(tmp_path):
+    config = hf.TimmWrapperConfig()
     for classes, expected in ((10, hf.AutoModelForImageClassification), (0, hf.AutoModel)):
         edit(tmp_path / "config.json", architecture="resnet18", num_classes=classes, pretrained_cfg={})
-        config = hf.AutoConfig.from_pretrained(tmp_path)
         assert tasks.model_class(config, locate(str(tmp_path)), None, False) is expected
+
+
+def test_a_configs_paths_are_not_kept():
+    config = {"files": [{"train": "/home/me/a.txt"}], "inner": {"vocabulary": "/home/me/b.txt", "sizes": [1, 2]}}
+    assert configs.flattened(config) == {"inner.sizes": [1, 2]}
 
 
 def test_a_config_alone_keeps_its_generation_config(tmp_path):

@@ -125,7 +125,8 @@ def _splits_alike(artifact: Artifact, folder: Path) -> bool:
             tokenizer.no_padding()
             tokenizer.no_truncation()
         alike = all(ours.encode(text).ids == theirs.encode(text).ids for text in _PROBES)
-        return alike and ours.get_vocab() == theirs.get_vocab()
+        added = [{token.content for token in each.get_added_tokens_decoder().values()} for each in (ours, theirs)]
+        return alike and added[1] <= added[0] and ours.get_vocab() == theirs.get_vocab()
     vocabulary = read_settings(folder / "vocab.json")
     if (folder / "vocab.txt").exists():
         lines = (folder / "vocab.txt").read_text("utf-8").removesuffix("\n").split("\n")

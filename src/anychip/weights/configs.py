@@ -43,9 +43,16 @@ def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
             continue
         if isinstance(value, Mapping):
             flat |= flattened(value, f"{prefix}{name}.")
-        elif not (isinstance(value, str) and os.path.isabs(value)):  # where a file was is no part of the model
+        elif not has_path(value):
             flat[f"{prefix}{name}"] = value
     return flat
+
+
+def has_path(value: Any) -> bool:
+    """Where a file was is no part of a model."""
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(has_path, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, str) and os.path.isabs(value)
 
 
 def differences(config: Config, other: Mapping[str, Any]) -> list[str]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from anychip.weights.checkpoints import read_settings
-from anychip.weights.configs import flattened
+from anychip.weights.configs import flattened, has_path
 from anychip.weights.recipes import checksum
 
 TOKENIZER_DIGEST, MODULES = "tokenizer.json", "sentence-transformers' modules"
@@ -29,7 +29,7 @@ def settings(folder: Path) -> dict[str, Any]:
     for name, value in (read_settings(folder / "preprocessor_config.json") or image or {}).items():
         if isinstance(value, Mapping):  # a size, which older files give as one number
             value = sides[0] if len({*(sides := [side for side in value.values() if side])}) == 1 else sides
-        if not name.endswith(("_type", "_class")) and not name.startswith("_"):
+        if not name.endswith(("_type", "_class")) and not name.startswith("_") and not has_path(value):
             found[f"the image processor's {name}"] = value
     if config := read_settings(folder / "config.json"):
         found[SCORES] = _activation(folder, config)
