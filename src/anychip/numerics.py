@@ -10,6 +10,9 @@ from anychip.dtypes import Array, is_float
 
 # Relative error allowed for a whole model, by the narrowest float type that it computes in.
 TOLERANCES = {"f64": 1e-6, "f32": 1e-4, "tf32": 1e-2, "f16": 1e-2, "bf16": 4e-2}
+# And for one op alone, by that type or the one that it rounds its inputs to.
+OP_TOLERANCES = {"f64": 1e-4, "f32": 1e-4, "int8": 1e-4, "tf32": 2e-3, "f16": 2e-3, "fp8": 5e-3, "bf16": 1e-2}
+SIXTEEN_BITS = ("f16", "bf16")
 _MOST = 0.6  # for any call. Unrelated values are off by 1 or more.
 _ROUNDING_NOISE = {"int8": 5e-2, "fp8": 1e-1}
 # One element may be off by this many tolerances of the largest expected value. A norm alone hides a few wrong ones.
@@ -45,10 +48,20 @@ def tolerance_for(dtype: np.dtype[np.generic], precision: str, noise: float = 0.
 
     Much noise on a `typical` call means that the type is too narrow. An odd call can have it in a sound model: a
     language model's logits for a lone token move by a fifth in bf16.
+
+    In 16 bits the error comes from storing each result, so it is much the same for PyTorch and for us. In f32 it comes
+    from the order of sums, and a model that amplifies it can be ten times as far off in one order as in another.
     """
     if not (is_float(dtype) or dtype.kind == "c") and precision in ("f32", "f64"):
         return 0.0
+    if precision not in SIXTEEN_BITS:
+        return max(TOLERANCES[precision], min(16 * noise, 1e-2 + 3 * noise, _MOST))
     return max(TOLERANCES[precision], min(2 * noise, 4 * TOLERANCES[precision]) if typical else min(3 * noise, _MOST))
+
+
+def is_wide(tolerance: float, precision: str) -> bool:
+    """Whether a whole model with a wrong kernel might stay within `tolerance`."""
+    return tolerance > min(1e-2, 10 * TOLERANCES[precision])
 
 
 def rounding_noise(rounds: Iterable[str]) -> float:
@@ -80,6 +93,17 @@ def difference(actual: Array, expected: Array) -> Difference:
         misplaced=int((our_kinds != their_kinds).sum()),
         top1=float((ours.argmax(-1) == theirs.argmax(-1)).mean()) if ours.ndim > 1 and ours.shape[-1] > 1 else None,
     )
+
+
+def without_worst(actual: Array, expected: Array, share: float) -> Array:
+    """`actual`, with that share of its elements put right where they are furthest off."""
+    ours, theirs = (each.ravel().astype(np.complex128) for each in (actual, expected))
+    with np.errstate(invalid="ignore"):
+        gaps = np.where((ours == theirs) | (np.isnan(ours) & np.isnan(theirs)), 0, np.abs(ours - theirs))
+    worst = np.argsort(gaps)[gaps.size - int(share * gaps.size) :]  # a NaN sorts last
+    mended = actual.ravel().copy()
+    mended[worst] = expected.ravel()[worst]
+    return mended.reshape(actual.shape)
 
 
 def _reals(values: Array) -> Array:

@@ -153,6 +153,11 @@ class Program:
         """The narrowest types that it multiplies in."""
         return self.precision, *self.rounds
 
+    @property
+    def takes_other_weights(self) -> bool:
+        steps = {recipe.step for recipe in self.weights.values()}
+        return STORED not in steps and not all(map(self.is_constant, self.weights))
+
     def is_constant(self, weight: str) -> bool:
         """Whether `weight` can be made without a checkpoint."""
         recipe = self.weights[weight]

@@ -58,9 +58,9 @@ def test_a_config_alone_compiles_and_takes_a_folder_of_weights(tmp_path):
     module.save_pretrained(tmp_path / "weights", max_shard_size="40KB")
     module.config.save_pretrained(tmp_path / "config")
     artifact = anychip.compile(tmp_path / "config", targets=[CPU])
-    assert not artifact.has_weights and artifact.manifest.modules[0].status == "compiled, not run"
+    assert not artifact.has_weights and artifact.manifest.modules[0].checked_on
     model, call = anychip.load(artifact, weights=tmp_path / "weights"), tokens(2, 33)
-    assert model.status == "unchecked"
+    assert model.status == "checked with other weights"
     assert_same(model(**call)["logits"], module(**call).logits.detach())
     (answer,) = anychip.LLM(artifact, weights=tmp_path / "weights").generate([5, 6], max_tokens=9)
     assert answer.token_ids == greedy(module, [5, 6], 9)

@@ -57,7 +57,7 @@ def test_wrong_code_is_refused_every_time_unless_the_check_is_off(good, wrong):
 def test_other_weights_are_checked_against_the_cpu(good, wrong):
     weights = {"linear.weight": randn(8, 8), "linear.bias": randn(8)}
     assert anychip.load(good, "vulkan", weights=weights).status == "checked against the CPU"
-    assert anychip.load(good, "cpu", weights=weights).status == "unchecked"
+    assert anychip.load(good, "cpu", weights=weights).status == "checked with other weights"
     with pytest.raises(anychip.MismatchError):
         anychip.load(wrong, "vulkan", weights=weights)
 

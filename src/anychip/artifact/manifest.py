@@ -80,6 +80,7 @@ class Expected:
     spec: TensorSpec
     samples: int
     tolerance: float
+    outliers: float = 0.0  # the share of elements that may be off by any amount
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,8 @@ class Case:
 
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[Expected, ...] | None  # `None` if the compile had no weights
+    continues: bool = False  # it starts from the state that the last call left
+    work: int = 0  # for a call far larger than the example, about how many operations it takes
 
 
 @dataclass(frozen=True)
@@ -136,6 +139,8 @@ class Manifest:
     quantization: Cost | None = None
     generation: "Generation | None" = None
     cannot_generate: str = ""  # why a file has no `generation`
+    seeded_cases: tuple[Case, ...] | None = None  # with the weights of `weights.seeded`. Older files have `None`.
+    ops: "Manifest | None" = None  # of the program of its isolated ops, whose weights and inputs are all seeded
 
 
 @dataclass(frozen=True)

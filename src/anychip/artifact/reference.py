@@ -1,8 +1,11 @@
-"""The reference: a few small calls, with a sample of what PyTorch answered. At most 1 MB in all."""
+"""The reference: a few calls, with a sample of what PyTorch answered. Those of a model take at most 1 MB.
+
+A file has up to three sets of them: for its own weights, for seeded weights, and for its isolated ops.
+"""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,11 +13,14 @@ from anychip.artifact.artifact import REFERENCE, Artifact
 from anychip.artifact.container import Section
 from anychip.artifact.manifest import Case, Expected
 from anychip.dtypes import NUMPY, Array, short_name
-from anychip.numerics import Difference, difference
+from anychip.numerics import Difference, difference, without_worst
 from anychip.program import Signature, TensorSpec
+from anychip.weights import seeded
 
-MOST_CASES = 2
-_INPUT_BYTES, _OUTPUT_BYTES = 200_000, 280_000  # for each case
+SEEDED, OPS = REFERENCE + "seeded/", "ops/"  # sections
+_COMPARED = 1 << 18  # elements of an output of a large call
+INPUT_BYTES = 80_000  # for each of up to seven calls
+_OUTPUT_BYTES, _SEEDED_BYTES, _OPS_BYTES = 380_000, 60_000, 200_000  # for the outputs of all the calls of a set
 
 
 @dataclass(frozen=True)
@@ -25,24 +31,49 @@ class Answer:
     shape: tuple[int, ...]
     values: Array
     tolerance: float
+    outliers: float = 0.0  # as in `Expected`
+
+    @property
+    def is_void(self) -> bool:
+        """Whether only its shape is compared, since rounding alone may change its values."""
+        return self.values.size == 0 < math.prod(self.shape)
 
     def measure(self, actual: Array) -> Difference:
         if actual.shape == self.shape and self.values.shape != self.shape:
             actual = actual.reshape(-1)[sample_positions(actual.size, self.values.size)]
+        if self.outliers and actual.shape == self.values.shape:
+            actual = without_worst(actual, self.values, self.outliers)
         return difference(actual, self.values)
 
+    def sampled(self, count: int = _COMPARED) -> "Answer":
+        """A sample stays as it is."""
+        if count >= self.values.size or self.values.shape != self.shape:
+            return self
+        return replace(self, values=self.values.reshape(-1)[sample_positions(self.values.size, count)])
 
-@dataclass(frozen=True)
+
+@dataclass
 class Call:
     inputs: list[Array]
     answers: list[Answer] | None
+    continues: bool = False  # as in `Case`
+    work: int = 0  # as in `Case`
+    state: list[Array] | None = None  # to start from, in place of the model's own
+    stored: bool = True  # a file may hold it
+    refine: Callable[[], list[Answer]] | None = None  # measures PyTorch's own rounding error, if that has not been done
 
     def mismatch(self, outputs: Sequence[Array]) -> str | None:
         """Words for the first output that is out of tolerance."""
+        if (found := self._mismatch(outputs)) and self.refine:
+            self.answers, self.refine = self.refine(), None
+            return self._mismatch(outputs)
+        return found
+
+    def _mismatch(self, outputs: Sequence[Array]) -> str | None:
         for answer, actual in zip(self.answers or (), outputs, strict=False):
             if actual.shape != answer.shape:
                 return f"{answer.name} has shape {list(actual.shape)} instead of {list(answer.shape)}"
-            if not (found := answer.measure(actual)).within(answer.tolerance):
+            if not (found := (answer.sampled() if self.work else answer).measure(actual)).within(answer.tolerance):
                 return f"{answer.name} has {found}, where {answer.tolerance:.2g} is allowed"
         return None
 
@@ -60,7 +91,7 @@ def storable(inputs: Sequence[Array]) -> list[Array]:
 
 
 def _runs(inputs: Sequence[Array]) -> list[Array]:
-    lengths = _share(_INPUT_BYTES, inputs)
+    lengths = _share(INPUT_BYTES, inputs)
     # A length with no small factor keeps the rows of a repeated input different from each other.
     for position, array in enumerate(inputs):
         while 1 < lengths[position] < array.size and math.gcd(lengths[position], 2 * 3 * 5 * 7 * array.size) > 1:
@@ -78,40 +109,74 @@ def _share(budget: int, arrays: Sequence[Array]) -> list[int]:
     return counts
 
 
-def store(signature: Signature, calls: Sequence[Call]) -> tuple[tuple[Case, ...], dict[str, Section]]:
-    """The inputs of `calls` must be `storable`."""
+def store(
+    signature: Signature, calls: Sequence[Call], prefix: str = REFERENCE, inputs: bool = True
+) -> tuple[tuple[Case, ...], dict[str, Section]]:
+    """Those of `calls` that may be stored. Their inputs must be whole and `storable`, or else seeded and left out."""
+    calls = [call for call in calls if call.stored]
+    budget = _SEEDED_BYTES if prefix == SEEDED else _OUTPUT_BYTES if inputs else _OPS_BYTES
+    counts = iter(_share(budget, [answer.values for call in calls for answer in call.answers or ()]))
     cases, sections = [], {}
-    for number, call in enumerate(calls[:MOST_CASES]):
-        for position, run in enumerate(_runs(call.inputs)):
-            sections[f"{REFERENCE}{number}/input/{position}"] = Section.of(run.copy())
-        answers, outputs = call.answers or [], []
-        counts = _share(_OUTPUT_BYTES, [answer.values for answer in answers])
-        for position, (answer, count) in enumerate(zip(answers, counts, strict=True)):
-            sample = answer.values.reshape(-1)[sample_positions(answer.values.size, count)]
-            sections[f"{REFERENCE}{number}/output/{position}"] = Section.of(sample)
+    for number, call in enumerate(calls):
+        for position, run in enumerate(_runs(call.inputs) if inputs else ()):
+            sections[f"{prefix}{number}/input/{position}"] = Section.of(run.copy())
+        outputs = []
+        for position, answer in enumerate(call.answers or ()):
+            sample = answer.sampled(next(counts)).values
+            sections[f"{prefix}{number}/output/{position}"] = Section.of(sample.copy())
             spec = TensorSpec(answer.name, str(short_name(sample.dtype)), answer.shape)
-            outputs.append(Expected(spec, count, answer.tolerance))
-        inputs = zip(signature.inputs, call.inputs, strict=True)
-        specs = tuple(TensorSpec(spec.name, spec.dtype, array.shape) for spec, array in inputs)
-        cases.append(Case(specs, None if call.answers is None else tuple(outputs)))
+            outputs.append(Expected(spec, sample.size, answer.tolerance, answer.outliers))
+        given = zip(signature.inputs, call.inputs, strict=True)
+        specs = tuple(TensorSpec(spec.name, spec.dtype, array.shape) for spec, array in given)
+        cases.append(Case(specs, None if call.answers is None else tuple(outputs), call.continues, call.work))
     return tuple(cases), sections
 
 
-def stored_calls(artifact: Artifact) -> list[Call]:
+def stored_calls(artifact: Artifact, large: bool = False) -> list[Call]:
+    """For the file's own weights. The first is typical, and any that is `large` comes last."""
+    return _read(artifact, [case for case in artifact.manifest.cases if large or not case.work], REFERENCE)
+
+
+def seeded_calls(artifact: Artifact) -> list[Call]:
+    return _read(artifact, artifact.manifest.seeded_cases or (), SEEDED)
+
+
+def isolated_ops(artifact: Artifact) -> Artifact | None:
+    """The program of its distinct heavy ops with its code, if it has one."""
+    if artifact.manifest.ops is None:
+        return None
+    sections = {name.removeprefix(OPS): part for name, part in artifact.sections.items() if name.startswith(OPS)}
+    return Artifact(artifact.manifest.ops, sections, artifact.path)
+
+
+def op_calls(ops: Artifact) -> list[Call]:
+    """`ops` is what `isolated_ops` gives."""
     calls = []
-    for number, case in enumerate(artifact.manifest.cases):
-        inputs = [
-            _repeated(artifact, f"{REFERENCE}{number}/input/{position}", spec)
-            for position, spec in enumerate(case.inputs)
-        ]
-        answers = []
-        for position, output in enumerate(case.outputs or ()):
-            shape = _shape(output.spec)
-            stored = shape if output.samples == math.prod(shape) else (output.samples,)
-            values = artifact.tensor(f"{REFERENCE}{number}/output/{position}", output.spec.dtype, stored)
-            answers.append(Answer(output.spec.name, shape, values, output.tolerance))
-        calls.append(Call(inputs, None if case.outputs is None else answers))
+    for number, case in enumerate(ops.manifest.cases):
+        inputs = [seeded.operand(spec.name, spec.dtype, _shape(spec)) for spec in case.inputs]
+        calls.append(Call(inputs, _answers(ops, f"{REFERENCE}{number}/", case), work=case.work))
     return calls
+
+
+def _read(artifact: Artifact, cases: Sequence[Case], prefix: str) -> list[Call]:
+    calls = []
+    for number, case in enumerate(cases):
+        start = f"{prefix}{number}/"
+        inputs = [_repeated(artifact, f"{start}input/{position}", spec) for position, spec in enumerate(case.inputs)]
+        calls.append(Call(inputs, _answers(artifact, start, case), case.continues, case.work))
+    return calls
+
+
+def _answers(artifact: Artifact, start: str, case: Case) -> list[Answer] | None:
+    if case.outputs is None:
+        return None
+    answers = []
+    for position, output in enumerate(case.outputs):
+        shape = _shape(output.spec)
+        stored = shape if output.samples == math.prod(shape) else (output.samples,)
+        values = artifact.tensor(f"{start}output/{position}", output.spec.dtype, stored)
+        answers.append(Answer(output.spec.name, shape, values, output.tolerance, output.outliers))
+    return answers
 
 
 def _repeated(artifact: Artifact, name: str, spec: TensorSpec) -> Array:

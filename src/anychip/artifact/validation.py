@@ -28,11 +28,13 @@ def check(manifest: Manifest) -> None:
         _layout(name, layout, program)
     for module in manifest.modules:
         _module(module, program)
-    for case in manifest.cases:
+    for case in (*manifest.cases, *(manifest.seeded_cases or ())):
         _case(case, program.signature)
     _require(manifest.quantization is None or manifest.quantization.float_bytes > 0, "its model has no bytes")
     if manifest.generation:
         check(manifest.generation.step)
+    if manifest.ops:
+        check(manifest.ops)
 
 
 def _require(holds: object, otherwise: str) -> None:
@@ -117,5 +119,5 @@ def _case(case: Case, signature: Signature) -> None:
     _require(case.outputs is None or len(case.outputs) == len(signature.result_names), "its reference lacks outputs")
     for output in case.outputs or ():
         _tensor(output.spec.name, output.spec.dtype, shape := output.spec.shape)
-        known = all(isinstance(size, int) for size in shape)
+        known = all(isinstance(size, int) for size in shape) and 0 <= output.outliers < 1
         _require(known and 0 <= output.samples <= math.prod(map(int, shape)), "its reference has impossible samples")

@@ -43,6 +43,7 @@ def compile(
     cache: bool = True,
     extensions: Sequence[Any] = (),
     strict: bool = False,
+    keep_example: bool = False,
     task: str | None = None,
     revision: str | None = None,
 ) -> Artifact:
@@ -59,6 +60,7 @@ def compile(
     `cache=False` neither reads nor writes the results of other compiles.
     `extensions` are passes and operators from `anychip.extend`, or Python files that list them in `EXTENSIONS`.
     `strict=True` raises an error where the compile would fall back to slower code, or leave something out.
+    `keep_example=True` lets the file's reference hold the example's own values, in place of made-up ones.
     `task` and `revision` choose the head and the commit of a Hugging Face model, as in transformers.
     """
     several = isinstance(targets, Iterable) and not isinstance(targets, str)
@@ -99,14 +101,21 @@ def compile(
 
         subject = models.resolve(model, args, kwargs, dynamic_shapes, shapes, trust_remote_code, revision, task)
         subject = replace(subject, decompositions=options.extensions.decompositions())
-        made = stages.create(subject, short, names, options, recipe, calibration, generate)
+        keep = keep_example or not (args is not None or kwargs or _brings_example(model))
+        made = stages.create(subject, short, names, options, recipe, calibration, generate, keep)
         return anonymized(customization.recorded(made, options))
 
     in_python = trust_remote_code or extensions or any(each is not None for each in (args, kwargs, dynamic_shapes))
     if not cache or folder or in_python:
         return make()
-    plain = short, names, repr(shapes), repr(recipe), repr(table.entries), generate, strict, repr(task)
+    plain = short, names, repr(shapes), repr(recipe), repr(table.entries), generate, strict, keep_example, repr(task)
     return recalled(model, calibration, parse_targets(names), plain, make, revision)
+
+
+def _brings_example(model: Any) -> bool:
+    """A factory or an exported program does. For any other model, one that is not given is made up."""
+    name = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
+    return ".py:" in name or name.endswith(".pt2") or hasattr(model, "example_inputs")
 
 
 def rebuild(old: Artifact, modules: Sequence[Module]) -> Artifact:

@@ -22,9 +22,9 @@ Packer = Callable[[str, Layout], Array] | None
 
 
 def begin(
-    name: str, program: Program, values: Mapping[str, Array], calls: Sequence[Call], ready: Mapping[str, Array]
+    name: str, program: Program, values: Mapping[str, Array], ready: Mapping[str, Array]
 ) -> tuple[Artifact, Packer]:
-    """An artifact with neither code nor weights yet: how the weights are stored depends on the code.
+    """An artifact with no reference, code or weights yet: how the weights are stored depends on the code.
 
     `values` are the sources', and `ready` has the weights that have been made already.
     """
@@ -35,13 +35,26 @@ def begin(
 
     whole = program.sources.keys() <= values.keys()
     fingerprint = recipes.fingerprint(recipes.checksum(made(weight)) for weight in program.weights) if whole else None
-    cases, sections = reference.store(program.signature, calls)
-    sections[PROGRAM] = Section.of(zlib.compress(program.mlir.encode()))
+    sections = {PROGRAM: Section.of(zlib.compress(program.mlir.encode()))}
     for key, source in program.sources.items():
         if source.constant:
             sections[CONSTANT + key] = Section.of(PLAIN.pack(values[key]))
-    manifest = Manifest(name, __version__, replace(program, mlir=""), (), {}, cases, fingerprint)
+    manifest = Manifest(name, __version__, replace(program, mlir=""), (), {}, (), fingerprint)
     return Artifact(manifest, sections), (lambda weight, layout: layout.pack(made(weight))) if whole else None
+
+
+def with_reference(artifact: Artifact, calls: Sequence[Call], seeded: Sequence[Call]) -> Artifact:
+    signature = artifact.manifest.program.signature
+    cases, sections = reference.store(signature, calls)
+    seeded_cases, more = reference.store(signature, seeded, reference.SEEDED)
+    manifest = replace(artifact.manifest, cases=cases, seeded_cases=seeded_cases)
+    return Artifact(manifest, {**artifact.sections, **sections, **more})
+
+
+def with_ops(artifact: Artifact, ops: Artifact) -> Artifact:
+    """`ops` is as `reference.isolated_ops` gives it."""
+    own = {reference.OPS + name: section for name, section in ops.sections.items()}
+    return Artifact(replace(artifact.manifest, ops=ops.manifest), {**artifact.sections, **own})
 
 
 def noted(artifact: Artifact, **fields: Any) -> Artifact:

@@ -6,16 +6,15 @@ from typing import TYPE_CHECKING
 
 from anychip.artifact import Artifact
 from anychip.artifact.manifest import Generation, Module
-from anychip.artifact.reference import Call, stored_calls
+from anychip.artifact.reference import Call
 from anychip.build import assembly
-from anychip.build.targets import Options, add_targets, summary
+from anychip.build.targets import Options, add_targets, calls_to_check, checked_weights, summary
 from anychip.errors import CompileError
 from anychip.program import Program
 from anychip.progress import log, step
-from anychip.runtime import step_check
 from anychip.runtime.devices import Device
-from anychip.runtime.parameters import Parameters
 from anychip.runtime.stepper import Stepper
+from anychip.runtime.verification import first_mismatch
 from anychip.targets import TARGETS, Target
 
 if TYPE_CHECKING:
@@ -47,7 +46,7 @@ def add_generation(
             if not program.is_constant(name) and main.weights.get(name) != recipe:
                 raise CompileError(f"its steps would need a second copy of {name}")
         constants = {name: captured.values[name] for name, source in program.sources.items() if source.constant}
-        bare, _ = assembly.begin(subject.name, program, constants, (), {})
+        bare, _ = assembly.begin(subject.name, program, constants, {})
         generation = Generation(bare.manifest, stepping.longest(subject), **preprocessing.for_generation(subject))
         whole = assembly.with_step(artifact, generation, bare)
         return add_step_targets(whole, [TARGETS[name] for name in artifact.targets], options)
@@ -65,11 +64,10 @@ def add_step_targets(artifact: Artifact, targets: Sequence[Target], options: Opt
     """The steps must give the logits of the file's reference."""
 
     def check(view: Artifact, device: Device, module: Module, calls: Sequence[Call]) -> str | None:
-        stepper = Stepper(view, device, module, Parameters(view, verify=False), None)
-        return step_check.first_mismatch(stepper, artifact.manifest.program.signature, calls)
+        return first_mismatch(Stepper(view, device, module, checked_weights(view), None), artifact.manifest, calls)
 
     assert artifact.manifest.generation is not None
     options = replace(options, dump=options.dump and options.dump / "step", check=check)
     view = artifact.step()
-    built = add_targets(view, targets, None, stored_calls(artifact), options)
+    built = add_targets(view, targets, None, calls_to_check(artifact), options)
     return assembly.with_step(artifact, artifact.manifest.generation, built)

@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from anychip.artifact import Artifact, reference
+from anychip.artifact import Artifact
 from anychip.build import assembly
 from anychip.build.generation import add_generation, add_step_targets
-from anychip.build.targets import Options, add_targets, summary
+from anychip.build.targets import Options, add_targets, calls_to_check, summary
 from anychip.errors import CompileError, MismatchError, RefusalError, WeightsError
 from anychip.lowering.pipeline import LAYERS, PLAIN, SHARED, optimise
 from anychip.lowering.rewriter import Pass
@@ -30,39 +30,47 @@ def create(
     recipe: Quantization | None,
     calibration: Any,
     generate: bool,
+    keep_example: bool,
 ) -> Artifact:
+    from anychip.build.checks import Checks
     from anychip.build.preprocessing import add_preprocessing
     from anychip.frontend.capture import capture
-    from anychip.frontend.oracle import Oracle
     from anychip.models import provenance
     from anychip.quantization import Outcome, Quantizer
 
-    dump = options.dump
+    dump, stored_dtype = options.dump, "f32" if dtype == "tf32" else dtype
     with step("Exporting"):
-        captured = capture(subject, "f32" if dtype == "tf32" else dtype)
+        captured = capture(subject, stored_dtype)
         if dtype == "tf32" and captured.program.precision == "f32":
             captured = replace(captured, program=replace(captured.program, precision=dtype))
     with step("Running PyTorch for the reference"):
-        signature, calls = Oracle(subject, captured).consult()
-    exported = replace(captured.program, signatures={"main": signature})
+        checks = Checks(subject, captured, stored_dtype, keep_example)
+    exported, calls = checks.exported, checks.calls
     quantizer = Quantizer(recipe, calibration, subject, exported, captured.values) if recipe or subject.packed else None
     kinds, frozen = (quantizer.kinds, quantizer.frozen) if quantizer else (None, frozenset())
 
     def finish(program: Program, passes: Sequence[Pass]) -> Artifact:
+        checks.check_passes(program, bool(quantizer))
         outcome = Outcome(program, calls, {}, None)
         if quantizer:
             with step("Quantizing"):
                 outcome = quantizer.apply(program, calls, dump and dump / "quantized")
         program = outcome.program
-        artifact, pack = assembly.begin(subject.name, program, captured.values, outcome.calls, outcome.weights)
+        artifact, pack = assembly.begin(subject.name, program, captured.values, outcome.weights)
+        seeded = checks.seeded_calls(program, outcome.cost is not None)
+        artifact = checks.with_ops(
+            assembly.with_reference(artifact, outcome.calls, seeded), outcome.calls, seeded, options.strict
+        )
         artifact = assembly.noted(artifact, quantization=outcome.cost)
-        artifact = add_preprocessing(artifact, subject)
+        artifact = add_preprocessing(artifact, subject, options.strict)
         artifact = assembly.noted(artifact, metadata=artifact.manifest.metadata | provenance.notes(subject, program))
-        artifact = add_targets(artifact, parse_targets(names, *program.arithmetic), pack, outcome.calls, options)
+        targets = parse_targets(names, *program.arithmetic)
+        artifact = add_targets(artifact, targets, pack, outcome.calls if pack else seeded, options)
+        artifact = assembly.with_reference(artifact, outcome.calls, seeded)  # the check may have measured their noise
         if not generate:
             return assembly.without_step(artifact, "it was compiled with --no-generate")
         shared = partial(optimise, passes=[*passes, *outcome.passes], kinds=kinds, frozen=frozen)
-        return add_generation(artifact, subject, "f32" if dtype == "tf32" else dtype, shared, options)
+        return add_generation(artifact, subject, stored_dtype, shared, options)
 
     optimised, passes = None, (*options.extensions.passes, *SHARED)
     try:
@@ -89,5 +97,5 @@ def create(
 def extend(old: Artifact, targets: Sequence[Target], options: Options) -> Artifact:
     old.verify()  # damage must not be copied into a new file
     pack, targets = Parameters(old, verify=False).get if old.has_weights else None, list(dict.fromkeys(targets))
-    new = add_targets(old, targets, pack, reference.stored_calls(old), options)
+    new = add_targets(old, targets, pack, calls_to_check(old), options)
     return add_step_targets(new, targets, options) if new.manifest.generation else new

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 
 from anychip import processes
-from anychip.artifact import Artifact, residency
+from anychip.artifact import Artifact, reference, residency
 from anychip.artifact.manifest import Module
 from anychip.artifact.reference import Call
 from anychip.build import assembly, cache
@@ -18,15 +19,26 @@ from anychip.program import Program
 from anychip.progress import log, step
 from anychip.runtime import devices, hardware
 from anychip.runtime.executor import Executor
-from anychip.runtime.parameters import Parameters
-from anychip.runtime.verification import first_mismatch
+from anychip.runtime.parameters import Parameters, SeededWeights, Weights
+from anychip.runtime.verification import first_mismatch, wrong_op
 from anychip.targets import Target
 
 _COMPILER_BYTES = 3 << 29  # that one iree-compile may need
 
 
+def checked_weights(artifact: Artifact) -> Weights:
+    return Parameters(artifact, verify=False) if artifact.has_weights else SeededWeights(artifact)
+
+
+def calls_to_check(artifact: Artifact) -> list[Call]:
+    """Those that the file has for its `checked_weights`."""
+    return reference.stored_calls(artifact, large=True) if artifact.has_weights else reference.seeded_calls(artifact)
+
+
 def _replay(artifact: Artifact, device: devices.Device, module: Module, calls: Sequence[Call]) -> str | None:
-    return first_mismatch(Executor(artifact, device, module, Parameters(artifact, verify=False), None), calls)
+    if mismatch := wrong_op(artifact, device, module.target):
+        return mismatch
+    return first_mismatch(Executor(artifact, device, module, checked_weights(artifact), None), artifact.manifest, calls)
 
 
 @dataclass(frozen=True)
@@ -41,6 +53,7 @@ class Options:
 
 
 Failure = CompileError | MismatchError
+_Outcome = tuple[dict[Target, tuple[Module, bytes]], dict[Target, Failure]]
 
 
 def add_targets(
@@ -71,7 +84,16 @@ def summary(failure: Exception) -> str:
 def _attempt(
     artifact: Artifact, targets: Sequence[Target], pack: assembly.Packer, calls: Sequence[Call], options: Options
 ) -> tuple[Artifact, dict[Target, Failure]]:
-    built, failures = _generate(artifact.program(), targets, options)
+    ops = reference.isolated_ops(artifact)
+    (built, failures), *others = _generate([each.program() for each in (artifact, ops) if each], targets, options)
+    for ops_built, ops_failures in others:
+        assert ops is not None
+        artifact = assembly.with_ops(artifact, assembly.with_code(ops, list(ops_built.values()), None))
+        for target in built.keys() & ops_failures.keys():
+            if options.strict:
+                raise ops_failures[target]
+            note = f"checked only as a whole. {summary(ops_failures[target])}"
+            built[target] = built[target][0].noted(note), built[target][1]
     with step("Packing the weights"):
         artifact = assembly.with_code(artifact, list(built.values()), pack)
     for target, (module, _) in built.items():
@@ -82,31 +104,30 @@ def _attempt(
     return artifact, failures
 
 
-def _generate(
-    program: Program, targets: Sequence[Target], options: Options
-) -> tuple[dict[Target, tuple[Module, bytes]], dict[Target, Failure]]:
-    """iree-compile runs for one target while the passes run for the next."""
-    jobs: dict[Target, Future[tuple[Module, bytes]]] = {}
-    built, failures = {}, dict[Target, Failure]()
+def _generate(programs: Sequence[Program], targets: Sequence[Target], options: Options) -> list[_Outcome]:
+    """A model's program, and perhaps that of its isolated ops. iree-compile runs while the passes run for the next."""
+    jobs: dict[tuple[int, Target], Future[tuple[Module, bytes]]] = {}
+    outcomes: list[_Outcome] = [({}, {}) for _ in programs]
     cores, memory = hardware.usable_cores(), hardware.usable_bytes()
     with processes.pool(cores if memory is None else max(min(cores, memory // _COMPILER_BYTES), 1)) as pool:
-        for target in targets:
-            folder = options.dump and options.dump / target.name.replace(":", "-")
+        for (number, program), target in product(enumerate(programs), targets):
+            folder = options.dump and options.dump / ("ops" if number else "") / target.name.replace(":", "-")
             try:
-                with step(f"Lowering for {target.name}"):
+                with step(f"Lowering {'the isolated ops ' * number}for {target.name}"):
                     lowered = pipeline.lower(program, target, folder, options.tuning, options.extensions.operators)
-                jobs[target] = pool.submit(_code, lowered, folder, options.cache and not folder)
+                jobs[number, target] = pool.submit(_code, lowered, folder, options.cache and not folder)
             except RefusalError:
                 raise
             except CompileError as error:
-                failures[target] = error
-        for target, job in jobs.items():
+                outcomes[number][1][target] = error
+        for (number, target), job in jobs.items():
+            built, failures = outcomes[number]
             try:
-                with step(f"Generating code for {target.name}"):
+                with step(f"Generating {'their ' * number}code for {target.name}"):
                     built[target] = job.result()
             except CompileError as error:
                 failures[target] = error
-    return built, failures
+    return outcomes
 
 
 def _code(lowered: pipeline.Lowered, dump: Path | None, cached: bool) -> tuple[Module, bytes]:
@@ -121,7 +142,7 @@ def _code(lowered: pipeline.Lowered, dump: Path | None, cached: bool) -> tuple[M
 
 def _checked(artifact: Artifact, module: Module, calls: Sequence[Call], options: Options) -> Module:
     """Run `module` on every kind of device here that can, and record where it agreed with PyTorch."""
-    found = devices.usable(module.backend) if artifact.has_weights and calls[0].answers is not None else ()
+    found = devices.usable(module.backend) if any(call.answers is not None for call in calls) else ()
     able = {device.description: device for device in found if device.runs(module)}
     for description, device in able.items():
         try:

@@ -47,6 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--trust-remote-code", action="store_true", help="run the Python code in the model's repository"
     )
     parser.add_argument("--strict", action="store_true", help="fail where the compile would fall back to slower code")
+    parser.add_argument("--keep-example", action="store_true", help="let the file hold the example inputs' values")
     parser.add_argument("--tuning", metavar="FILE", help="what `anychip tune` wrote")
     parser.add_argument(
         "--extension", action="append", default=[], metavar="FILE", help="a .py file with your passes or operators"
@@ -86,6 +87,7 @@ def run(options: argparse.Namespace) -> int:
         cache=not options.no_cache,
         extensions=options.extension,
         strict=options.strict,
+        keep_example=options.keep_example,
         task=options.task,
         revision=options.revision,
     )

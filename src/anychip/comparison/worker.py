@@ -65,7 +65,7 @@ def _perform(job: Job) -> list[Run]:
     try:
         executor = Executor(artifact, device, module, Parameters(artifact, job.weights), None)
         for call in workload.calls:
-            values = executor.trial(call.inputs)
+            values = executor.trial(call)
             sketches.append(tuple(map(Sketch.of, values[probes])))
             del values[probes]
             outputs.append(tuple(map(Output.of, values)))

@@ -1,190 +1,275 @@
-"""Ask PyTorch what the compiled model should answer."""
+"""Ask PyTorch what the compiled model should answer: to the example, to later calls, and to other values and sizes."""
 
-import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from anychip import sizes
-from anychip.artifact.reference import Answer, Call, storable
+from anychip.artifact.reference import Call, storable
 from anychip.dtypes import NUMPY, Array, is_float, to_numpy, to_torch
-from anychip.errors import CompileError
-from anychip.frontend import origins
+from anychip.errors import CompileError, RefusalError
+from anychip.frontend import origins, synthetic
+from anychip.frontend.answers import Answerer, Kind, Series
 from anychip.frontend.capture import Capture
-from anychip.frontend.isolation import named_tensors, on_cpu, private_copy
+from anychip.frontend.isolation import on_cpu, private_copy
 from anychip.frontend.subject import Subject
-from anychip.numerics import difference, tolerance_for
+from anychip.frontend.workloads import Sizes, Workloads
+from anychip.numerics import SIXTEEN_BITS
 from anychip.program import Signature
+from anychip.weights import seeded
 
-_LONGEST = 67  # past one tile of every kernel, with a tail
-_NARROW = (torch.float16, torch.bfloat16)
-_PRODUCTS = {getattr(torch.ops.aten, name) for name in ("mm", "bmm", "addmm", "baddbmm", "convolution")}
-
-
-def _widen(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in _NARROW else tensor
-
-
-class _InFullPrecision(TorchFunctionMode):
-    """Widens 16-bit operands one op at a time, so that no f32 copy of the whole model is needed."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
-        in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__")) or name.startswith("__i")
-        kept = args[:1] if in_place else ()
-        rest, kwargs = pytree.tree_map_only(Tensor, _widen, (args[len(kept) :], kwargs or {}))
-        return func(*kept, *rest, **kwargs)
+# Each is work, in floating-point operations.
+_MODEST = 5e7  # a call with every size grown
+_CHEAP = 3e9  # a call whose noise is measured before it is known to matter
+_COSTLY = 3e10  # a call that is made only where no other can take its place
+_LARGE, _FOR_EACH_WEIGHT, _TIMES_EXAMPLE = 1e9, 300, 3.6  # the large call may take the greatest of these
 
 
-class _QuickProducts(TorchDispatchMode):
-    """PyTorch's 16-bit products take minutes on most CPUs. A rounded f32 product is what a GPU gives."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.overloadpacket not in _PRODUCTS or args[0].dtype not in _NARROW:
-            return func(*args, **kwargs or {})
-        return func(*pytree.tree_map_only(Tensor, _widen, args), **kwargs or {}).to(args[0].dtype)
+@dataclass(frozen=True)
+class Reference:
+    signature: Signature  # narrowed, if the trace is wrong at size 1
+    calls: list[Call]  # the first is the example's. They have no answers if the model has no weights.
+    seeded: list[Call]  # with seeded weights
+    unrounded: list[Array]  # the first call's inputs, in the types that the user gave
+    workloads: Workloads
 
 
 class Oracle:
-    def __init__(self, subject: Subject, captured: Capture):
-        self._captured = captured
-        self._signature, self._typical = captured.program.signature, True
-        self._has_weights = captured.program.sources.keys() <= captured.values.keys()
-        self._original = subject.model if isinstance(subject.model, nn.Module) else captured.module
-        self._leaves, self._spec = pytree.tree_flatten((captured.example.args, captured.example.kwargs))
-        self._example = [to_numpy(leaf) for leaf in self._leaves if isinstance(leaf, Tensor)]
-        shapes = zip(self._signature.inputs, self._example, strict=True)
-        self._sizes = sizes.solve([(spec.shape, array.shape) for spec, array in shapes])
+    """`keep_example` lets a file store calls that hold the example's values."""
 
-    def consult(self) -> tuple[Signature, list[Call]]:
-        """The signature, narrowed if the trace is wrong at size 1, and calls at a few sizes. The first is typical."""
-        small = self._small_sizes()
-        first = self._attempt(small, noisy=True) or self._attempt(small) or self._attempt(self._sizes)
-        first = first or self._call(self._example, must_work=True)
-        assert first is not None
-        calls, self._typical = [first], False
-        self._exclude_misread_ones(small)
-        symbols = self._signature.symbols
-        least = {symbol.name: symbol.least for symbol in symbols}
-        grown = {symbol.name: min(small[symbol.name] + 3, symbol.most or 1 << 62) for symbol in symbols}
-        calls += [call for trial in (least, grown) if trial != small and (call := self._attempt(trial, noisy=True))]
-        return self._signature, calls
+    def __init__(self, subject: Subject, captured: Capture, dtype: str | None, keep_example: bool):
+        self._captured, self._dtype, self._keep_example = captured, dtype, keep_example
+        program, example = captured.program, captured.example
+        self._signature = signature = program.signature
+        self._example, self._unrounded = _tensors((example.args, example.kwargs)), _tensors(example.unrounded)
+        given = sizes.solve([(spec.shape, x.shape) for spec, x in zip(signature.inputs, self._example, strict=True)])
+        self._workloads = Workloads(signature, given, captured.graph, captured.symbols)
+        self._weights = sum(recipe.size for recipe in program.weights.values())
+        fills = {each.tree.value: each.fill for each in signature.parameters if each.fill is not None}
+        self._makers = [
+            synthetic.Maker(spec.name, array, fills.get(position))
+            for position, (spec, array) in enumerate(zip(signature.inputs, self._example, strict=True))
+        ]
+        self._random, self._finite = np.random.default_rng(0x616E79), True
+        self._module = subject.model if isinstance(subject.model, nn.Module) else captured.module
+        self._has_weights = program.sources.keys() <= captured.values.keys()
+        self._answerer = self._answerer_with({}) if self._has_weights else self._seeded_answerer()
 
-    def _small_sizes(self) -> dict[str, int]:
-        batches = {spec.shape[0] for spec in self._signature.inputs if spec.shape}
-        small = dict(self._sizes)
-        for symbol in self._signature.symbols:
-            trial = small | {symbol.name: min(small[symbol.name], 3 if symbol.name in batches else _LONGEST)}
-            small = trial if self._allowed(trial) else small
-        return small
+    def consult(self, with_seeded: bool) -> Reference:
+        typical = self._workloads.typical()
+        if self._has_weights:
+            calls = self._calls()
+        else:
+            self._exclude_misread_ones(typical)
+            calls = self._made_up(typical, 2 if self._signature.state else 1) + self._at_least(typical)
+            calls = [call for call in calls if call.stored]
+        stored = [call for call in calls if call.stored and not call.work]
+        seeded_calls = stored[:2] if not self._has_weights else self._seeded_calls(stored) if with_seeded else []
+        if not self._has_weights:
+            calls = [Call(call.inputs, None, call.continues) for call in calls]
+        if not stored:  # the model refuses whatever was made up, so the file can only show its inputs' shapes
+            calls = [
+                *(replace(call, stored=False) for call in calls),
+                Call(storable(self._synthetic(typical, 0)), None),
+            ]
+        return Reference(self._signature, calls, seeded_calls, self._unrounded, self._workloads)
 
-    def _allowed(self, values: Mapping[str, int]) -> bool:
-        in_range = all(values[symbol.name] >= symbol.least for symbol in self._signature.symbols)
-        return in_range and all(sizes.holds(condition, values) for condition in self._signature.conditions)
+    def _calls(self) -> list[Call]:
+        workloads, (typical, first) = self._workloads, self._first()
+        self._finite = _is_finite(first)
+        calls = [first, *(self._with_state(typical, first) if self._signature.state else self._made_up(typical))]
+        if not self._signature.state and first.stored and not self._is_constant():
+            calls[1:] = [replace(call, stored=False) for call in calls[1:]]
+        self._exclude_misread_ones(typical)
+        calls += self._at_least(typical)
+        if not self._signature.state:
+            self._call_again(first, typical)
+        work = workloads.work(typical)
+        whole = workloads.work(workloads.example)
+        if workloads.example != typical and whole <= _COSTLY:
+            series = Series([self._example], Kind.EXAMPLE, whole, unrounded=_tensors(self._captured.example.unrounded))
+            calls += [replace(call, stored=False) for call in self._answerer.calls(series, whole > _CHEAP)]
+        modest = workloads.affordable(_MODEST, batches=True) or workloads.affordable(_CHEAP, batches=True)[:1]
+        budget = max(_LARGE, _FOR_EACH_WEIGHT * self._weights, _TIMES_EXAMPLE * max(work, min(whole, _CHEAP)))
+        far = [each for each in workloads.affordable(budget, batches=False) if each not in modest[-1:]]
+        large = [*self._largest(modest), *self._largest(far)]
+        for call in [call for call in large if call.stored][:-1]:
+            call.stored = False
+        return [*calls, *large]
 
-    def _inputs(self, values: Mapping[str, int], noisy: bool) -> list[Array]:
-        random, inputs = np.random.default_rng(0), []
-        for spec, array in zip(self._signature.inputs, self._example, strict=True):
+    def _is_constant(self) -> bool:
+        """An example of zeros or ones would let most faults through."""
+        floats = [array for array in self._example if is_float(array.dtype)]
+        return any(array.size > 1 and (array == array.flat[0]).all() for array in floats or self._example[:1])
+
+    def _first(self) -> tuple[Sizes, Call]:
+        """The example, cut down to a typical size if the model takes that."""
+        for values in (self._workloads.typical(), self._workloads.example):
+            inputs, unrounded = self._resized(self._example, values), self._resized(self._unrounded, values)
+            stored = self._keep_example and all(map(_same, inputs, storable(inputs)))
+            try:
+                series = Series([inputs], Kind.EXAMPLE, unrounded=unrounded)
+                (call,) = self._answerer.calls(series, self._lazy(values, narrow_too=False))
+            except Exception as error:
+                failure = error
+                continue
+            self._unrounded = unrounded
+            return values, replace(call, stored=stored)
+        where = origins.of_error(failure, self._answerer.last_module)
+        raise CompileError(f"The model fails in PyTorch on the example inputs {where}: {failure}") from failure
+
+    def _at_least(self, typical: Sizes) -> list[Call]:
+        return self._made_up(least) if (least := self._workloads.least()) != typical else []
+
+    def _lazy(self, values: Mapping[str, int], narrow_too: bool) -> bool:
+        """Noise in 16 bits is often beyond the usual tolerance, and so is not left unmeasured in a small call."""
+        narrow = self._captured.program.precision in SIXTEEN_BITS
+        return self._workloads.work(values) + 20 * self._weights > _CHEAP and (narrow_too or not narrow)
+
+    def _with_state(self, values: Sizes, first: Call) -> list[Call]:
+        """A second and a third call after the example, three with made-up inputs, and one from another state."""
+        later, lazy = [], self._lazy(values, narrow_too=False)
+        for count in (3, 2):  # the state may have no room for more
+            with suppress(Exception):
+                later = self._answerer.calls(Series([first.inputs] * count), lazy)[1:]
+                break
+        made_up = self._made_up(values, 3) or self._made_up(values, 2) or self._made_up(values)
+        after = [answer.values for answer in first.answers or ()][-len(self._signature.state) :]
+        state = list(map(self._other_state, after, self._signature.state))
+        other = []
+        with suppress(Exception):
+            other = self._answerer.calls(Series([(made_up or [first])[0].inputs], state=state), lazy)
+        for call in (*later, *made_up[2:], *other):
+            call.stored = False
+        return [*later, *made_up, *other]
+
+    def _other_state(self, value: Array, name: str) -> Array:
+        """Integers stay as a call left them, since they are mostly positions, which must be valid."""
+        noise = self._random.random(value.shape, np.float32) if is_float(value.dtype) else False
+        return np.asarray(value + noise).astype(NUMPY[self._captured.program.weights[name].dtype])
+
+    def _call_again(self, first: Call, values: Sizes) -> None:
+        """The same copy of the model has made the other calls in between."""
+        work = self._workloads.work(values)
+        for _ in range((work < _CHEAP) + (work < _COSTLY)):
+            try:
+                (outputs,), _ = self._answerer.first(Series([first.inputs], unrounded=self._unrounded))
+                mismatch = first.mismatch(outputs)
+            except Exception as error:
+                mismatch = f"it raises {error!r:.100}"
+            if mismatch:
+                raise RefusalError(
+                    f"The model gives other results when it is called again with the same inputs: {mismatch}.\n"
+                    "It draws random numbers, or keeps state outside its buffers. Pass those in as inputs, or keep the"
+                    " state with register_buffer."
+                )
+
+    def _largest(self, choices: Sequence[Sizes]) -> list[Call]:
+        """PyTorch may refuse sizes that export did not rule out."""
+        for count in dict.fromkeys(len(choices) >> halvings for halvings in range(3)):
+            if count and (found := self._made_up(choices[count - 1], kind=Kind.LARGE)):
+                return found
+        return []
+
+    def _made_up(self, values: Sizes, count: int = 1, kind: Kind = Kind.ODD) -> list[Call]:
+        """`count` calls in a row, or none if PyTorch refuses. Finite answers that rounding cannot change are best."""
+        if not self._workloads.allows(values):
+            return []
+        large, found = kind is Kind.LARGE, list[Call]()
+        work = self._workloads.work(values) if large else 0
+        lazy = self._lazy(values, narrow_too=large) and self._has_weights
+        for inputs, stored in self._candidates(values, count, large):
+            try:
+                calls = [
+                    replace(call, stored=stored) for call in self._answerer.calls(Series(inputs, kind, work), lazy)
+                ]
+            except Exception:
+                continue
+            void = any(answer.is_void for call in calls for answer in call.answers or ())
+            if (not self._finite or all(map(_is_finite, calls))) and (large or not void):
+                return calls if stored or large else [*found, *calls]
+            found = found or calls
+        return found
+
+    def _candidates(self, values: Sizes, count: int, large: bool) -> Iterator[tuple[list[list[Array]], bool]]:
+        """Inputs for `count` calls, and whether a file may hold them."""
+        for attempt in range(synthetic.ATTEMPTS):
+            series = [self._synthetic(values, attempt) for _ in range(count)]
+            tiled = list(map(storable, series))
+            kept = zip(self._makers, series[0], tiled[0], strict=True)
+            spoilt = large and any(maker.structured and not _same(a, b) for maker, a, b in kept)
+            yield (series, False) if spoilt else (tiled, True)
+        resized = self._resized(self._example, values)
+        yield [storable(resized) if self._keep_example else resized] * count, self._keep_example
+
+    def _synthetic(self, values: Sizes, attempt: int) -> list[Array]:
+        shapes = [tuple(sizes.evaluate(size, values) for size in spec.shape) for spec in self._signature.inputs]
+        return [make(shape, self._random, attempt) for make, shape in zip(self._makers, shapes, strict=True)]
+
+    def _resized(self, example: Sequence[Array], values: Mapping[str, int]) -> list[Array]:
+        inputs = []
+        for spec, array in zip(self._signature.inputs, example, strict=True):
             for axis, size in enumerate(spec.shape):
                 array = array.take(np.arange(sizes.evaluate(size, values)), axis, mode="wrap") if array.size else array
-            if noisy and is_float(array.dtype) and array.size > 1 and (array == array.flat[0]).all():
-                # An example of zeros or ones would let most faults through.
-                array = (random.random(array.shape, np.float32) + array.astype(np.float32)).astype(array.dtype)
             inputs.append(array)
-        return storable(inputs)
+        return inputs
 
-    def _attempt(self, values: Mapping[str, int], noisy: bool = False) -> Call | None:
-        return self._call(self._inputs(values, noisy)) if self._allowed(values) else None
-
-    def _call(self, inputs: list[Array], must_work: bool = False) -> Call | None:
-        if not self._has_weights:
-            return Call(inputs, None)
-        module = private_copy(self._captured.module)
+    def _seeded_calls(self, stored: Sequence[Call]) -> list[Call]:
+        if not stored or all(source.constant for source in self._captured.program.sources.values()):
+            return []
+        series = Series([stored[0].inputs] + [call.inputs for call in stored[1:2] if call.continues])
         try:
-            outputs = self._run(module, inputs)
-        except Exception as error:
-            if must_work:
-                raise CompileError(
-                    f"The model fails in PyTorch on the example inputs {origins.of_error(error, module)}: {error}"
-                ) from error
-            return None
-        precision = self._captured.program.precision
-        exact = (precision in ("f16", "bf16") and self._run_wide(inputs, outputs)) or outputs
-        answers = []
-        for name, rounded, best in zip(self._signature.result_names, outputs, exact, strict=True):
-            tolerance = tolerance_for(rounded.dtype, precision, difference(rounded, best).relative, self._typical)
-            answers.append(Answer(name, best.shape, best, tolerance))
-        return Call(inputs, answers)
+            return self._seeded_answerer().calls(series, self._workloads.work(self._workloads.typical()) > 4 * _COSTLY)
+        except Exception:  # it checks its weights' values
+            return []
 
-    def _run_wide(self, inputs: list[Array], rounded: list[Array]) -> list[Array] | None:
-        """PyTorch's own 16-bit result is as noisy as ours, so the yardstick is the user's model computed in f32."""
-        module = private_copy(self._original, lambda _, tensor: on_cpu(tensor))
-        for buffer in module.buffers():
-            buffer.data = _widen(buffer.data)
-        wide = [array.astype(np.float32) if array.dtype in (NUMPY["f16"], NUMPY["bf16"]) else array for array in inputs]
-        try:
-            outputs = self._run(module, wide, wide=True)
-        except Exception:  # the model insists on its dtype
-            return None
-        return outputs if [output.shape for output in outputs] == [output.shape for output in rounded] else None
+    def _seeded_answerer(self) -> Answerer:
+        values, sources = seeded.Sources(), self._captured.program.sources
+        by_name = {name: source for source in sources.values() if not source.constant for name in source.names}
+        return self._answerer_with({name: to_torch(values(source)) for name, source in by_name.items()})
 
-    def _run(self, module: nn.Module, inputs: Sequence[Array], wide: bool = False) -> list[Array]:
-        """The outputs, then the mutated inputs, then the state. Changes `module`'s state."""
-        tensors = [to_torch(array.copy()) for array in inputs]
-        feed = iter(tensors)
-        args, kwargs = self._spec.unflatten([next(feed) if isinstance(x, Tensor) else x for x in self._leaves])
-        for name, tensor in named_tensors(module):
-            if name in self._signature.state:
-                tensor.data = tensor.data.clone()
-        narrow = self._captured.program.precision in ("f16", "bf16")
-        mode = _InFullPrecision() if wide else _QuickProducts() if narrow else nullcontext()
-        # Export does not trace nn.Transformer's fast path, which answers differently at padded positions.
-        fast_path = torch.backends.mha.get_fastpath_enabled()
-        torch.backends.mha.set_fastpath_enabled(False)
-        try:
-            with torch.no_grad(), warnings.catch_warnings(action="ignore"), mode:
-                results = [leaf for leaf in pytree.tree_leaves(module(*args, **kwargs)) if isinstance(leaf, Tensor)]
-        finally:
-            torch.backends.mha.set_fastpath_enabled(fast_path)
-        held = dict(named_tensors(module))
-        results += [tensors[position] for position in self._signature.mutated_inputs]
-        return [to_numpy(result) for result in [*results, *(held[name] for name in self._signature.state)]]
+    def _answerer_with(self, tensors: Mapping[str, Tensor]) -> Answerer:
+        """`tensors` take the place of the model's own."""
+        module = self._module
+        if tensors:
+            module = private_copy(module, lambda name, tensor: tensors[name] if name in tensors else on_cpu(tensor))
+        return Answerer(self._captured, module, tensors, self._dtype, self._workloads.has_jumps)
 
-    def _exclude_misread_ones(self, small: Mapping[str, int]) -> None:
+    def _exclude_misread_ones(self, typical: Sizes) -> None:
         """Export assumes that a dynamic size is not 1, which `squeeze()` or an `if` in the model may depend on."""
         suspects = [symbol for symbol in self._signature.symbols if symbol.least == 1]
-        ones = {**small, **{symbol.name: 1 for symbol in suspects}}
-        if not self._has_weights or self._trace_holds(ones):
+        if not suspects or (at_ones := self._trace_holds(typical | {symbol.name: 1 for symbol in suspects})):
             return
-        wrong = [symbol for symbol in suspects if not self._trace_holds({**small, symbol.name: 1})]
-        if not wrong and self._attempt(ones):  # unless PyTorch itself refuses them, as an instance norm does
+        wrong = [symbol for symbol in suspects if not self._trace_holds(typical | {symbol.name: 1})]
+        if not wrong and at_ones is not None:  # unless PyTorch itself refuses them, as an instance norm does
             wrong = suspects
-        if self._trace_holds(small):  # otherwise size 1 is not the cause, and the check will say what is
-            narrowed = tuple(
-                replace(symbol, least=2) if symbol in wrong else symbol for symbol in self._signature.symbols
-            )
-            self._signature = replace(self._signature, symbols=narrowed)
+        if self._trace_holds(typical):  # otherwise size 1 is not the cause, and the check will say what is
+            narrowed = tuple(replace(each, least=2) if each in wrong else each for each in self._signature.symbols)
+            self._signature = self._workloads.signature = replace(self._signature, symbols=narrowed)
 
-    def _trace_holds(self, values: Mapping[str, int]) -> bool:
-        if not values or not self._allowed(values):
+    def _trace_holds(self, values: Sizes) -> bool | None:
+        """`None` if PyTorch refuses these sizes."""
+        if not self._workloads.allows(values):
             return True
-        inputs = self._inputs(values, noisy=True)
-        try:
-            eager = self._run(private_copy(self._captured.module), inputs)
-            with torch.no_grad(), _QuickProducts():
-                replayed = self._captured.replay([to_torch(array.copy()) for array in inputs])
-        except Exception:
-            return False
-        precision = self._captured.program.precision
-        return all(
-            difference(to_numpy(ours), theirs).within(4 * tolerance_for(theirs.dtype, precision))
-            for ours, theirs in zip(replayed, eager, strict=False)
-        )
+        inputs = self._resized(self._example, values)
+        for position, array in enumerate(inputs):  # an example of zeros or ones would hide most differences
+            if is_float(array.dtype) and array.size > 1 and (array == array.flat[0]).all():
+                inputs[position] = self._makers[position](array.shape, self._random, 0)
+        return self._answerer.trace_holds(inputs)
+
+
+def _tensors(arguments: object) -> list[Array]:
+    return [to_numpy(leaf) for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor)]
+
+
+def _same(a: Array, b: Array) -> bool:
+    return a.tobytes() == b.tobytes()
+
+
+def _is_finite(call: Call) -> bool:
+    floats = (answer.values for answer in call.answers or () if is_float(answer.values.dtype))
+    return all(np.isfinite(values).all() for values in floats)

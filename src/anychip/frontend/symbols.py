@@ -109,6 +109,11 @@ class Symbols:
             return str(expression)
         return self._atoms.setdefault(expression, f"_{len(self._atoms)}")
 
+    def atoms(self) -> dict[str, str]:
+        """The names that `product` gave to sizes that are no products, with their formulas, where those are known."""
+        known = (pair for pair in self._atoms.items() if pair[0].free_symbols <= {*self._renamed.values()})
+        return {name: text for expression, name in known if sizes.is_expression(text := self.text(expression))}
+
     def finish(self) -> tuple[tuple[Symbol, ...], tuple[str, ...]]:
         """The symbols, and the conditions that their ranges do not already state."""
         ranges, conditions = dict(self._ranges), []

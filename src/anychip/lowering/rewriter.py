@@ -4,7 +4,8 @@ MLIR's Python bindings crash on a handle to an erased op, or on erasing an op th
 torch ops alive. A pass sees none of that: it gets an op and a `Builder`, and returns the op's replacement or `None`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,6 +81,14 @@ class Builder:
         kept = {name: op.attribute(name) for name in op.raw.attributes if not name.startswith(SHAPE)}
         operands = [self.operand(arg) for arg in args]
         return self.credit(self.create("torch.operator", operands, [result or op.result.type], **kept | changes)[0], op)
+
+    def copy(self, op: Op, operands: Sequence[Value]) -> Value:
+        """A copy of `op`, which has one result, on other operands of the same types."""
+        twin = op.raw.clone(ip=ir.InsertionPoint(self._op.raw)).operation
+        for position, operand in enumerate(operands):
+            twin.operands[position] = operand.raw
+        self.created.append(twin)
+        return Value(self.module, twin.results[0])
 
     def credit(self, value: Value, op: Op) -> Value:
         """Give the new `value` the origin of `op`, whose work it does, so that reports name the right module."""
@@ -160,9 +169,16 @@ def _attribute(value: Any) -> Any:
     return ir.FloatAttr.get_f64(value) if isinstance(value, float) else ir.StringAttr.get(value)
 
 
+@contextmanager
+def editing(module: Module) -> Iterator[None]:
+    """What a `Builder` works inside."""
+    with module.context, ir.Location.unknown():
+        yield
+
+
 def apply(module: Module, rewrite: Pass) -> bool:
     """Rewrite until nothing matches, in program order. Returns whether anything did."""
-    with module.context, ir.Location.unknown():
+    with editing(module):
         changed = False
         while _sweep(module, rewrite):
             changed = True
@@ -220,15 +236,39 @@ def _erase_dead(module: Module, suspects: list[Any], pending: dict[Op, None]) ->
 
 def add_results(module: Module, position: int, values: Sequence[Value]) -> None:
     """Make the function also return `values`, before its result number `position`."""
-    old = module.block.operations[len(module.block.operations) - 1].operation
-    results = list(old.operands)
-    results[position:position] = [value.raw for value in values]
+    results = list(module.ops())[-1].operands
+    results[position:position] = values
     with module.context:
-        ir.Operation.create("func.return", [], results, loc=old.location, ip=ir.InsertionPoint(old))
-        old.erase()
-        types = [[value.type for value in side] for side in (module.block.arguments, results)]
-        module.function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*types))
+        _set_results(module, results)
         module.function.verify()
+
+
+def add_argument(module: Module, kind: TensorType) -> Value:
+    """A new last argument. The function is not valid again until `set_interface`."""
+    raw = module.block.add_argument(ir.Type.parse(kind.torch()), ir.Location.unknown())
+    module.types[raw] = kind
+    return Value(module, raw)
+
+
+def set_interface(module: Module, arguments: Sequence[Value], results: Sequence[Value]) -> None:
+    """Make the function take only `arguments`, which are its last ones, and compute only `results`."""
+    _set_results(module, results)
+    remove_dead_ops(module)
+    shapes = [ir.DictAttr.get({SHAPE: ir.StringAttr.get(", ".join(map(str, each.shape)))}) for each in arguments]
+    for _ in range(len(module.block.arguments) - len(arguments)):
+        module.types.pop(module.block.arguments[0], None)
+        module.block.erase_argument(0)
+    module.function.attributes["arg_attrs"] = ir.ArrayAttr.get(shapes)
+    _set_results(module, results)
+    module.function.verify()
+
+
+def _set_results(module: Module, results: Sequence[Value]) -> None:
+    old, raw = module.block.operations[len(module.block.operations) - 1].operation, [value.raw for value in results]
+    ir.Operation.create("func.return", [], raw, loc=old.location, ip=ir.InsertionPoint(old))
+    old.erase()
+    types = [[value.type for value in side] for side in (module.block.arguments, raw)]
+    module.function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*types))
 
 
 def number_ops(module: Module, file: str) -> list[tuple[str, Origin]]:

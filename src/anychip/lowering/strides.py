@@ -76,6 +76,7 @@ _STEPS = {
     **dict.fromkeys(("aten.slice.Tensor", "aten.select.int"), _slice),
     **dict.fromkeys(("aten.view", "aten.unsqueeze", "aten.squeeze.dims", "aten.squeeze.dim"), _reshape),
 }
+VIEWS = frozenset(_STEPS)
 _SLICES = ("aten.slice.Tensor", "aten.select.int")
 
 

@@ -19,7 +19,7 @@ from anychip.lowering.rewriter import Pass
 from anychip.numerics import difference
 from anychip.program import STORED, Program, Recipe
 from anychip.progress import bar, log, step
-from anychip.quantization import budget, calibration, measuring
+from anychip.quantization import budget, calibration, checking, measuring
 from anychip.quantization.compensation import compensated
 from anychip.quantization.planning import Plan
 from anychip.quantization.simulation import Run, Simulation
@@ -103,13 +103,18 @@ class Quantizer:
             tuple(layers),
         )
         made = {part_name(name, part): array for name, each in packed.items() for part, array in each.arrays.items()}
+        if self._has_weights and rounds:
+            checking.check_program(simulation, packed, quantized, {**self._values, **made}, calls[0])
         return Outcome(quantized, calls, made, cost, passes)
 
     def _trial(
         self, simulation: Simulation, samples: list[list[Array]], calls: Sequence[Call]
     ) -> tuple[list[Array], str]:
         """The call that measures the error, and words for it. It is taken out of `samples`, if it can be spared."""
-        budgeted, options = bool(self._recipe and self._recipe.max_error), samples or [call.inputs for call in calls]
+        budgeted, options = (
+            bool(self._recipe and self._recipe.max_error),
+            samples or [c.inputs for c in calls if not c.work],
+        )
         middle = len(samples) // 2
         for n in (*range(middle, len(options)), *range(middle)):
             (outputs,) = simulation.results([Run(options[n])])
@@ -150,6 +155,7 @@ class Quantizer:
                 raise RefusalError(str(error)) from None
             if name not in to_fit:
                 packed[name] = nearest(weight, self._recipe.packing(schemes[name]))
+                checking.check_rounding(name, weight, packed[name])
         layers = simulation.layers([Run(inputs, packed) for inputs in samples])
         for name in bar(to_fit, "Calibrating"):
             layer, batches = next(found for found in layers if found[0].weight == name)

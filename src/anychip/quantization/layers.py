@@ -43,16 +43,22 @@ class Layer:
         """With a column for each input or channel."""
         return (x.movedim(1, -1) if self.sliding else x).reshape(-1, x.shape[1 if self.sliding else -1])
 
-    def inputs(self, x: Tensor, packed: Packed, slack: float = 0.0) -> Tensor:
+    def inputs(self, x: Tensor, packed: Packed, slack: float | None = 0.0) -> Tensor:
         """What the packed weight is multiplied by. `slack` stretches the grid, which changes every rounding."""
         if packed.order is not None:
             x = x[..., torch.from_numpy(packed.order).long()]
-        if not packed.packing.rounds or not x.numel():
+        if not packed.packing.rounds:
             return x
-        if packed.multipliers is not None:
-            multipliers = torch.from_numpy(packed.multipliers)
-            x = x * (multipliers[:, None, None] if self.sliding else multipliers)
-        element = packed.packing.element
-        scale = x.abs().amax(_SHARING[self.over], True).clamp(min=LEAST_PEAK) / LARGEST[element] * (1 + slack)
-        levels = x / scale
-        return (levels.to(torch.float8_e4m3fn).float() if element == "fp8" else levels.round_()).mul_(scale)
+        multipliers = None if packed.multipliers is None else torch.from_numpy(packed.multipliers)
+        return rounded(x, multipliers, packed.packing.element, self.over, slack)
+
+
+def rounded(x: Tensor, multipliers: Tensor | None, element: str, over: str, slack: float | None = 0.0) -> Tensor:
+    """What `anychip.round` computes. With a `slack` of `None` it only multiplies."""
+    if multipliers is not None:
+        x = x * (multipliers if over == "row" else multipliers[:, None, None])
+    if slack is None or not x.numel():
+        return x
+    scale = x.abs().amax(_SHARING[over], True).clamp(min=LEAST_PEAK) / LARGEST[element] * (1 + slack)
+    levels = x / scale
+    return (levels.to(torch.float8_e4m3fn).float() if element == "fp8" else levels.round_()).mul_(scale)

@@ -11,7 +11,7 @@ from torch import Tensor
 from anychip.artifact.reference import Call
 from anychip.dtypes import Array
 from anychip.errors import MismatchError
-from anychip.numerics import difference, tolerance_for
+from anychip.numerics import SIXTEEN_BITS, difference, tolerance_for
 from anychip.progress import log
 from anychip.quantization.simulation import Run, Simulation
 from anychip.weights.packing import Packed
@@ -23,43 +23,64 @@ _CLEAN = 200.0  # decibels that stand for no noise at all
 
 
 def answered(simulation: Simulation, packed: Mapping[str, Packed], calls: Sequence[Call]) -> list[Call]:
-    """`calls` with the quantized model's answers. The simulation is trusted because without them it gives PyTorch's.
-
-    Where inputs are rounded, a difference in the last bit turns some roundings the other way, and that spreads from
-    layer to layer. So the tolerance grows by how far apart simulations are that round everything differently.
-    """
-    few = any(answer.values.size < _FEW for answer in calls[0].answers or ())
-    slacks = _SLACKS[: 3 if few else 1] if any(each.packing.rounds for each in packed.values()) else ()
-    runs = [Run(call.inputs, packed, slack) for slack in (0.0, *slacks) for call in calls]
-    unquantized, *results = simulation.results([Run(calls[0].inputs), *runs])
-    if mismatch := calls[0].mismatch(unquantized):
+    """`calls` with the quantized model's answers. The simulation is trusted because without them it gives PyTorch's."""
+    if mismatch := calls[0].mismatch(simulation.results([Run(calls[0].inputs)])[0]):
         raise MismatchError(f"The optimised program disagrees with PyTorch before it is quantized: {mismatch}.")
-    noises = [
-        max(difference(outputs[n], results[run % len(calls)][n]).relative for run, outputs in enumerate(results))
-        for n in range(len(unquantized))
-    ]
+    return reanswered(simulation, packed, calls, any(each.packing.rounds for each in packed.values()))
 
-    def renewed(call: Call, outputs: list[Array], wobbles: list[float]) -> Call:
+
+def reanswered(simulation: Simulation, packed: Mapping[str, Packed], calls: Sequence[Call], rounds: bool) -> list[Call]:
+    """`rounds` says that some layers round their inputs.
+
+    Then a difference in the last bit turns some roundings the other way, and that spreads from layer to layer. So the
+    tolerance grows by how far apart simulations are that round everything differently. Rounding to 16 bits may also
+    move an output further than in the float model. Both are measured on the small calls alone.
+    """
+    precision, answered = simulation.program.precision, [call for call in calls if call.answers is not None]
+    small = [call for call in answered if not call.work]
+    few = any(answer.values.size < _FEW for answer in calls[0].answers or ())
+    if rounds:
+        ways = [Run((), packed, slack) for slack in _SLACKS[: 3 if few else 1]]
+    else:
+        ways = [Run((), packed, narrow=1 + slack) for slack in _SLACKS if precision in SIXTEEN_BITS]
+    jobs = [(call, Run((), packed)) for call in answered] + [(call, way) for way in ways for call in small]
+    results = _results(simulation, jobs)
+    exact = {id(call): outputs for call, outputs in zip(answered, results, strict=False)}
+    moved = {id(call): np.zeros(len(results[0])) for call in small}
+    for (call, _), outputs in zip(jobs[len(answered) :], results[len(answered) :], strict=True):
+        errors = [difference(ours, theirs).relative for ours, theirs in zip(outputs, exact[id(call)], strict=True)]
+        moved[id(call)] = np.maximum(moved[id(call)], errors)
+    most = np.max(list(moved.values()), 0)
+
+    def renewed(call: Call) -> Call:
         answers = []
-        for old, new, noise, wobble in zip(call.answers or (), outputs, noises, wobbles, strict=True):
-            own = max(old.tolerance, tolerance_for(new.dtype, precision, wobble, call is calls[0]))
-            answers.append(replace(old, values=new, tolerance=own + noise * (3 if new.size < _FEW else 1.5)))
-        return Call(call.inputs, answers)
+        for old, new, noise in zip(
+            call.answers or (), exact[id(call)], most if rounds else moved.get(id(call), most), strict=True
+        ):
+            if rounds:
+                tolerance = old.tolerance + noise * (3 if new.size < _FEW else 1.5)
+            else:
+                tolerance = max(old.tolerance, tolerance_for(new.dtype, precision, noise, call is calls[0]))
+            answer = replace(old, shape=new.shape, values=new, tolerance=float(tolerance))
+            answers.append(answer.sampled(0) if old.is_void or not math.isfinite(tolerance) else answer)
+        return replace(call, answers=answers, refine=None)
 
-    precision = simulation.program.precision
-    narrow = precision in ("f16", "bf16") and not slacks
-    wobbles = _wobbles(simulation, packed, calls, results) if narrow else [[0.0] * len(unquantized)] * len(calls)
-    return list(map(renewed, calls, results, wobbles))
+    return [call if call.answers is None else renewed(call) for call in calls]
 
 
-def _wobbles(
-    simulation: Simulation, packed: Mapping[str, Packed], calls: Sequence[Call], exact: list[list[Array]]
-) -> list[list[float]]:
-    """How far rounding to 16 bits moves each output of each call. It may be further than in the float model."""
-    results = simulation.results([Run(call.inputs, packed, narrow=1 + slack) for slack in _SLACKS for call in calls])
-    return [
-        np.max([errors(each, exact[n]) for each in results[n :: len(calls)]], 0).tolist() for n in range(len(calls))
-    ]
+def _results(simulation: Simulation, jobs: Sequence[tuple[Call, Run]]) -> list[list[Array]]:
+    """Of each call, made in the way of its run. All go together, but for those that wait for the last one's state."""
+    results: dict[int, list[Array]] = {}
+    count = len(simulation.program.signature.state)
+    while due := [
+        n for n, (call, _) in enumerate(jobs) if n not in results and (not call.continues or n - 1 in results)
+    ]:
+        states = [results[n - 1][-count:] if jobs[n][0].continues else jobs[n][0].state for n in due]
+        runs = [
+            replace(jobs[n][1], inputs=jobs[n][0].inputs, state=state) for n, state in zip(due, states, strict=True)
+        ]
+        results |= zip(due, simulation.results(runs), strict=True)
+    return [results[n] for n in range(len(jobs))]
 
 
 def errors(actual: Sequence[Array], expected: Sequence[Array]) -> list[float]:

@@ -1,4 +1,4 @@
-"""Run an optimised float program in PyTorch, with some of its weights replaced by quantized ones.
+"""Run a program in PyTorch, in f32: a quantized one, or a float one with some weights replaced by quantized ones.
 
 All the calls advance together, one op at a time. So memory holds one layer's weights and the live values of each call,
 however deep the model is.
@@ -6,6 +6,7 @@ however deep the model is.
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,14 @@ from torch import Tensor
 
 from anychip.dtypes import NUMPY, Array, to_numpy
 from anychip.errors import CompileError
-from anychip.lowering.ir import Module
+from anychip.lowering.ir import Module, Op
 from anychip.lowering.passes.quantize_weights import READERS
-from anychip.program import Origin, Program
-from anychip.quantization.layers import Layer
+from anychip.lowering.quantized import DEQUANTIZE, ROUND, Quantized
+from anychip.program import STORED, Origin, Program
+from anychip.quantization.layers import Layer, rounded
 from anychip.quantization.operators import function_of
-from anychip.weights import recipes
-from anychip.weights.packing import Packed
+from anychip.weights import recipes, seeded
+from anychip.weights.packing import Packed, Packing
 
 _NARROW = {"f16": torch.float16, "bf16": torch.bfloat16}
 
@@ -29,9 +31,10 @@ _NARROW = {"f16": torch.float16, "bf16": torch.bfloat16}
 class Run:
     inputs: Sequence[Array]
     packed: Mapping[str, Packed] = field(default_factory=dict)  # by weight. It may be filled as the run goes on.
-    slack: float = 0.0  # as for `Layer.inputs`
+    slack: float | None = 0.0  # as for `Layer.inputs`
     narrow: float = 0.0  # if given, 16-bit results are rounded as a backend might, on a grid that is stretched by this
     values: dict[int, Any] = field(default_factory=dict)
+    state: Sequence[Array] | None = None  # in place of the program's first state
 
 
 @dataclass(frozen=True)
@@ -42,11 +45,14 @@ class _Step:
     origin: Origin
     layer: Layer | None
     narrow: torch.dtype | None  # the type of its one result, if that has 16 bits
+    rounds: bool  # it is an `anychip.round`
 
 
 class Simulation:
     def __init__(self, program: Program, sources: Mapping[str, Array]):
+        """For a quantized program, `sources` also has the weights that quantization made."""
         self.program, self._sources = program, sources
+        self._quantized: dict[str, tuple[Packing, dict[str, str], tuple[int, ...]]] = {}  # by the name of its codes
         module, self._steps, self._weights = Module(program.mlir), list[_Step](), dict[int, str]()
         numbers = {value: number for number, value in enumerate(module.arguments)}
         *ops, last = module.ops()
@@ -55,10 +61,14 @@ class Simulation:
             operands, layer = [numbers[x] for x in op.operands], Layer.of(op) if op.name in READERS else None
             if op.name == "anychip.weight":
                 self._weights[results[0]] = op.attribute("key")
+            elif op.name == DEQUANTIZE and (weight := Quantized.of(op.result)):
+                names = {part: str(value.weight) for part, value in weight.parts.items()}
+                self._weights[results[0]] = names["codes"]
+                self._quantized[names["codes"]] = weight.packing, names, tuple(map(int, map(str, op.result.shape)))
             elif results:
                 operands[:2] = operands[1::-1] if op.name == "aten.embedding" else operands[:2]  # the weight second
                 narrow = _NARROW.get(op.result.dtype) if len(results) == 1 and op.result.is_tensor else None
-                self._steps.append(_Step(function_of(op), operands, results, op.origin, layer, narrow))
+                self._steps.append(_Step(_function(op), operands, results, op.origin, layer, narrow, op.name == ROUND))
         self._results = [numbers[value] for value in last.operands]
 
     @property
@@ -66,7 +76,16 @@ class Simulation:
         return {step.layer.weight for step in self._steps if step.layer and step.layer.kind == "embedding"}
 
     def weight(self, name: str) -> Tensor:
-        return _tensor(recipes.Maker(self._sources.__getitem__)(recipes.in_f32(self.program.weights[name])))
+        if name not in self._quantized:
+            return _tensor(self._array(name))
+        packing, names, shape = self._quantized[name]
+        return _tensor(Packed(packing, {part: self._array(its) for part, its in names.items()}).values(shape))
+
+    def _array(self, name: str) -> Array:
+        recipe = self.program.weights[name]
+        if recipe.step in ("quantize", STORED):
+            return self._sources[name]
+        return recipes.Maker(self._sources.__getitem__)(recipes.in_f32(recipe))
 
     def results(self, runs: Sequence[Run], positions: Iterable[int] | None = None) -> list[list[Array]]:
         """For each run, those results of the function: by default, all that the signature names."""
@@ -87,7 +106,9 @@ class Simulation:
     def _walk(self, runs: Sequence[Run], wanted: Sequence[int]) -> Iterator[tuple[Layer, list[Tensor]]]:
         state = [self.weight(name) for name in self.program.signature.state]
         for run in runs:
-            run.values = dict(enumerate([*map(_tensor, run.inputs), *state]))
+            run.values = dict(
+                enumerate([*map(_tensor, run.inputs), *(map(_tensor, run.state) if run.state else state)])
+            )
         for step, dying in self._needed(wanted):
             cache: dict[object, Tensor] = {}
             if step.layer:
@@ -114,7 +135,8 @@ class Simulation:
 
     def _compute(self, step: _Step, run: Run, cache: dict[object, Tensor]) -> Any:
         if step.layer is None:
-            return step.function(*(self._get(run, number, cache) for number in step.operands))
+            operands = (self._get(run, number, cache) for number in step.operands)
+            return step.function(*operands, slack=run.slack) if step.rounds else step.function(*operands)
         x, *others = (self._get(run, number, cache) for number in (step.operands[0], *step.operands[2:]))
         packed = run.packed.get(step.layer.weight or "")
         if packed is None:
@@ -127,6 +149,28 @@ class Simulation:
         if number in self._weights and number not in cache:
             cache[number] = self.weight(self._weights[number])
         return cache[number] if number in self._weights else run.values[number]
+
+
+class SeededSimulation(Simulation):
+    """On seeded weights. The repeats of a layer share theirs, which are made once."""
+
+    def __init__(self, program: Program, constants: Mapping[str, Array]):
+        super().__init__(program, {})
+        self._seeded, self._made = seeded.Weights(program, constants.__getitem__), dict[str, Tensor]()
+
+    def weight(self, name: str) -> Tensor:
+        if (identity := self._seeded.identity(self.program.weights[name])) not in self._made:
+            self._made[identity] = super().weight(name)
+        return self._made[identity]
+
+    def _array(self, name: str) -> Array:
+        return self._seeded(self.program.weights[name])
+
+
+def _function(op: Op) -> Callable[..., Any]:
+    if op.name == ROUND:
+        return partial(rounded, element=op.attribute("element"), over=op.attribute("over"))
+    return function_of(op)
 
 
 def _tensor(array: Array) -> Tensor:

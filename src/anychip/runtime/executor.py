@@ -10,6 +10,7 @@ from iree.runtime import version
 from anychip.artifact import Artifact
 from anychip.artifact.artifact import MODULE
 from anychip.artifact.manifest import Module
+from anychip.artifact.reference import Call
 from anychip.dtypes import Array
 from anychip.errors import ArtifactError, DeviceError, InputError, MismatchError
 from anychip.runtime import exits, forks
@@ -17,7 +18,7 @@ from anychip.runtime.buffers import Buffers
 from anychip.runtime.devices import Device
 from anychip.runtime.guard import Lost, guard_for
 from anychip.runtime.inlining import Chooser
-from anychip.runtime.parameters import Parameters
+from anychip.runtime.parameters import Weights
 from anychip.runtime.recording import Recording
 from anychip.runtime.replay import Replayer
 from anychip.runtime.session import Session
@@ -37,7 +38,7 @@ def stale(artifact: Artifact) -> list[Module]:
 class Executor:
     """`invoke`, `replay` and the use of `buffers` belong inside `guard`."""
 
-    def __init__(self, artifact: Artifact, device: Device, module: Module, parameters: Parameters, threads: int | None):
+    def __init__(self, artifact: Artifact, device: Device, module: Module, parameters: Weights, threads: int | None):
         remedy = (
             f"Where anychip's compiler is installed, run `anychip compile {artifact.path or 'FILE'} -o FILE`;"
             " the original model is not needed."
@@ -100,9 +101,11 @@ class Executor:
                 self._start()
                 self._state, self.inherited = list(map(self.buffers.upload, state, dtypes)), False
 
-    def reset(self) -> None:
+    def reset(self, state: Sequence[Array] | None = None) -> None:
+        """To `state`, or else to the first one."""
+        values = [value for value, _ in self._first_state] if state is None else state
         with self._lock, self.guard:
-            self._state = [self.buffers.upload(value, dtype) for value, dtype in self._first_state]
+            self._state = list(map(self.buffers.upload, values, [dtype for _, dtype in self._first_state]))
 
     def invoke(self, views: Sequence[Any], shapes: object, wrap: Callable[[list[Any]], list[Any]] = list) -> list[Any]:
         """The outputs and then the mutated inputs. `shapes` is equal for calls whose `views` have equal shapes.
@@ -164,19 +167,18 @@ class Executor:
         if any(flags := found.ravel().tolist()):
             raise InputError(f"{self.signature.faults[flags.index(max(flags))]}.")
 
-    def trial(self, inputs: Sequence[Array]) -> list[Array]:
-        """The outputs, the mutated inputs and the state after one call, which is then forgotten."""
+    def trial(self, call: Call) -> list[Array]:
+        """The outputs, the mutated inputs and the state after a call of the reference. `reset` forgets it."""
+        if not call.continues:
+            self.reset(call.state)
+        inputs = call.inputs
         with self.guard:
             views = [self.buffers.upload(x, spec.dtype) for x, spec in zip(inputs, self.signature.inputs, strict=True)]
-            try:
-                results = [*self.invoke(views, shapes := tuple(x.shape for x in inputs)), *self._state]
-                dtypes = [*self.dtypes, *(dtype for _, dtype in self._first_state)]
-                arrays = [self.buffers.download(view, dtype) for view, dtype in zip(results, dtypes, strict=True)]
-                again = self.replay(inputs, shapes, Transfer(inputs)) or arrays
-                if again is not arrays and [x.tobytes() for x in again] != [x.tobytes() for x in arrays]:
-                    raise MismatchError(
-                        f"{self.module.target} gives other results on {self.device} when a call repeats."
-                    )
-                return arrays
-            finally:
-                self.reset()
+            outputs = self.invoke(views, shapes := tuple(x.shape for x in inputs))
+            arrays = list(map(self.buffers.download, outputs, self.dtypes))
+            again = self.replay(inputs, shapes, Transfer(inputs)) or arrays
+            if again is not arrays and [x.tobytes() for x in again] != [x.tobytes() for x in arrays]:
+                raise MismatchError(f"{self.module.target} gives other results on {self.device} when a call repeats.")
+            # On a CPU a download is a view, and the next call may change the state in place.
+            state = map(self.buffers.download, self._state, [dtype for _, dtype in self._first_state])
+            return [*arrays, *(value.copy() for value in state)]

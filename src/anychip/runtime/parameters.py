@@ -1,5 +1,6 @@
-"""The weights that a model runs with: the file's own, or made from a checkpoint by the file's recipes."""
+"""The weights that a model runs with: the file's own, or made by its recipes from a checkpoint or from seeds."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,12 +14,41 @@ from anychip.dtypes import Array
 from anychip.errors import WeightsError
 from anychip.program import STORED
 from anychip.runtime.devices import Device
-from anychip.weights import recipes
+from anychip.weights import recipes, seeded
 from anychip.weights.checkpoints import Checkpoint, source_reader, tensors
 from anychip.weights.layouts import PLAIN, Layout
 
 
-class Parameters:
+class Weights(ABC):
+    @abstractmethod
+    def get(self, name: str, layout: Layout = PLAIN) -> Array:
+        """Aligned, and never the caller's memory."""
+
+    def index(self, module: Module, device: Device | None = None) -> Any:
+        """All that `module` reads, as IREE's `ParameterIndex`. Each weight must fit a buffer of the `device`."""
+        index = rt.ParameterIndex()
+        for binding in module.bindings:
+            weight = self.get(binding.weight, binding.layout)
+            if device:
+                device.check_size(weight.nbytes, f"The weight {binding.weight}")
+            index.add_buffer(binding.key, recipes.as_bytes(weight))
+        return index
+
+
+class SeededWeights(Weights):
+    """For checking code without the user's weights. The repeats of a layer share their memory."""
+
+    def __init__(self, artifact: Artifact):
+        self._recipes, self._made = artifact.manifest.program.weights, dict[object, Array]()
+        self._seeded = seeded.Weights(artifact.manifest.program, partial(_source, artifact, None))
+
+    def get(self, name: str, layout: Layout = PLAIN) -> Array:
+        if (key := (self._seeded.identity(self._recipes[name]), layout)) not in self._made:
+            self._made[key] = layout.pack(self._seeded(self._recipes[name]))
+        return self._made[key]
+
+
+class Parameters(Weights):
     def __init__(self, artifact: Artifact, checkpoint: Checkpoint | None = None, verify: bool = True, vet: bool = True):
         """`vet=False` is for a checkpoint that is already known to be of the file's model."""
         self._artifact, self._program, self._verify = artifact, artifact.manifest.program, verify
@@ -42,23 +72,13 @@ class Parameters:
         self._make = recipes.Maker(partial(_source, artifact, self._read_checkpoint))
 
     def get(self, name: str, layout: Layout = PLAIN) -> Array:
-        """Aligned, and never the caller's memory. It is the mapped file itself where that has this layout."""
+        """It is the file's own section where that has this layout."""
         recipe = self._program.weights[name]
         if self._read_checkpoint or self._program.is_constant(name):
             return layout.pack(self._make(recipe))
         stored = self._artifact.manifest.layouts.get(name, PLAIN)
         data = self._artifact.tensor(WEIGHT + name, recipe.dtype, stored.shape(recipe.shape), self._verify)
         return data if layout == stored else layout.pack(stored.unpack(data, recipe.shape))
-
-    def index(self, module: Module, device: Device | None = None) -> Any:
-        """All that `module` reads, as IREE's `ParameterIndex`. Each weight must fit a buffer of the `device`."""
-        index = rt.ParameterIndex()
-        for binding in module.bindings:
-            weight = self.get(binding.weight, binding.layout)
-            if device:
-                device.check_size(weight.nbytes, f"The weight {binding.weight}")
-            index.add_buffer(binding.key, recipes.as_bytes(weight))
-        return index
 
     def fingerprint(self) -> str | None:
         if self._read_checkpoint is None:

@@ -1,20 +1,22 @@
 """Check a device's steps: taken piece by piece, the reference's prompts must give the reference's logits."""
 
 from collections.abc import Sequence
-from itertools import accumulate, cycle, islice
+from dataclasses import replace
+from itertools import accumulate, cycle, islice, pairwise, zip_longest
 
 import numpy as np
 
 from anychip import paging
+from anychip.artifact.manifest import Manifest
 from anychip.artifact.reference import Call, sample_positions
 from anychip.dtypes import Array
-from anychip.numerics import difference
 from anychip.paging import PAGE, Batch, Choosing, Run
-from anychip.program import Signature
 from anychip.runtime import sampling
 from anychip.runtime.stepper import Stepper
+from anychip.sizes import ceil_div
 
-_MOST_PROMPTS, _PAGES = 3, 5  # for each prompt
+_MOST_PROMPTS, _PIECE = 3, 512  # tokens of a prompt in one step
+_ROWS, _ROWS_IF_LARGE = 64, 8  # of logits, for the last tokens of a piece
 _WAYS = (
     Choosing(runners_up=2),
     Choosing(1.5, key=0x123456789ABCDEF),
@@ -24,46 +26,59 @@ _WAYS = (
 )
 
 
-def first_mismatch(stepper: Stepper, signature: Signature, calls: Sequence[Call]) -> str | None:
-    """`signature` and `calls` are those of the file's `main`. The stepper is left without caches."""
-    given = {spec.name: array for spec, array in zip(signature.inputs, calls[0].inputs, strict=True)}
-    answer = next(answer for answer in calls[0].answers or () if answer.name == "logits")
-    ids = given["input_ids"][:_MOST_PROMPTS, : _PAGES * PAGE - 1]
-    lengths = given.get("attention_mask", np.ones_like(ids))[: len(ids), : ids.shape[1]].astype(bool).cumprod(1).sum(1)
-    if not lengths.any():
-        return "the example inputs all start with padding, so they cannot check it"
-    stepper.allocate(_MOST_PROMPTS * _PAGES)
+def first_mismatch(stepper: Stepper, manifest: Manifest, calls: Sequence[Call]) -> str | None:
+    """`manifest` and `calls` are those of the file's `main`. The stepper is left without caches."""
+    assert manifest.generation is not None
+    names, longest = [spec.name for spec in manifest.program.signature.inputs], manifest.generation.longest
+    for call in [calls[0], *(call for call in calls[1:] if call.work)]:
+        given = dict(zip(names, call.inputs, strict=True))
+        ids = given["input_ids"][:_MOST_PROMPTS]
+        lengths = given.get("attention_mask", np.ones_like(ids))[: len(ids)].astype(bool).cumprod(1).sum(1)
+        if not lengths.any() and not call.work:
+            return "the example inputs all start with padding, so they cannot check it"
+        if not lengths.any() or (call.work and longest and ids.shape[1] > longest):
+            continue
+        prompts = [row[: min(length, longest or length)].tolist() for row, length in zip(ids, lengths, strict=True)]
+        if mismatch := _mismatch(stepper, prompts, call):
+            return mismatch
+    return None
+
+
+def _mismatch(stepper: Stepper, prompts: list[list[int]], call: Call) -> str | None:
+    answer = next(answer for answer in call.answers or () if answer.name == "logits").sampled()
+    pages = len(prompts) * ceil_div(max(map(len, prompts)) + 1, PAGE)
+    stepper.allocate(pages)
     try:
-        logits, fault = _in_pieces(stepper, [row[:length].tolist() for row, length in zip(ids, lengths, strict=True)])
+        logits, fault = _in_pieces(stepper, prompts, pages, _ROWS_IF_LARGE if call.work else _ROWS)
     finally:
         stepper.allocate(0)
     size, expected = int(np.prod(answer.shape)), answer.values.ravel()
     prompt, position, token = np.unravel_index(sample_positions(size, expected.size), answer.shape)
-    taken = position < np.append(lengths, 0)[np.minimum(prompt, len(lengths))]
-    gap = difference(logits[prompt[taken], position[taken], token[taken]], expected[taken])
-    if not gap.within(answer.tolerance):
-        return f"in steps, its logits have {gap}, where {answer.tolerance:.2g} is allowed"
+    actual, taken = np.zeros(expected.size, np.float32), np.zeros(expected.size, bool)
+    for (its_prompt, its_position), row in logits.items():
+        here = (prompt == its_prompt) & (position == its_position)
+        actual[here], taken = row[token[here]], taken | here
+    part = replace(answer, shape=(int(taken.sum()),), values=expected[taken])
+    if not (gap := part.measure(actual[taken])).within(answer.tolerance):
+        length = max(map(len, prompts))
+        return f"in steps, the logits of {length} tokens have {gap}, where {answer.tolerance:.2g} is allowed"
     return fault
 
 
-def _in_pieces(stepper: Stepper, prompts: list[list[int]]) -> tuple[Array, str | None]:
-    """Each prompt in two long pieces, and then token by token."""
-    logits = np.zeros((len(prompts), max(map(len, prompts)), stepper.vocabulary), np.float32)
-    pages = [range(len(prompts) * _PAGES - n, 0, -len(prompts)) for n in range(len(prompts))]
-    cuts = [[0, len(prompt) // 4, *range(len(prompt) - 2, len(prompt) + 1)] for prompt in prompts]
-    fault = None
-    for turn in range(4):
-        pieces = [
-            (n, max(cut[turn], 0), cut[turn + 1]) for n, cut in enumerate(cuts) if cut[turn + 1] > max(cut[turn], 0)
-        ]
-        if not pieces:
-            continue
-        runs = [Run(prompts[n][start:end], start, pages[n], end - start) for n, start, end in pieces]
+def _in_pieces(
+    stepper: Stepper, prompts: list[list[int]], page_count: int, most_rows: int
+) -> tuple[dict[tuple[int, int], Array], str | None]:
+    """Each prompt in long pieces, and then token by token. The logits are by prompt and position."""
+    pages = [range(page_count - n, 0, -len(prompts)) for n in range(len(prompts))]
+    logits, fault = dict[tuple[int, int], Array](), None
+    for turn, spans in enumerate(zip_longest(*(_pieces(len(prompt)) for prompt in prompts))):
+        pieces = [(n, *span) for n, span in enumerate(spans) if span]
+        runs = [Run(prompts[n][start:end], start, pages[n], min(end - start, most_rows)) for n, start, end in pieces]
         ways = list(islice(cycle(_WAYS), turn, turn + sum(run.wanted for run in runs)))
         choices, rows = stepper.start(batch := paging.batch_of(runs, ways))(), stepper.logits()
         fault = fault or wrong_choice(batch, rows, choices)
-        for (n, start, end), last in zip(pieces, accumulate(run.wanted for run in runs), strict=True):
-            logits[n, start:end] = rows[last - (end - start) : last]
+        for (n, _, end), run, last in zip(pieces, runs, accumulate(run.wanted for run in runs), strict=True):
+            logits |= {(n, end - back): rows[last - back].astype(np.float32) for back in range(1, run.wanted + 1)}
 
     def again(token: int) -> bytes:
         """In place of the last token."""
@@ -73,6 +88,11 @@ def _in_pieces(stepper: Stepper, prompts: list[list[int]]) -> tuple[Array, str |
     if again(-len(choices)) != again(int(choices[-1, 0])):
         return logits, "a step does not get the token that the last one chose"
     return logits, fault
+
+
+def _pieces(length: int) -> list[tuple[int, int]]:
+    cuts = {0, length // 4, *range(_PIECE, length, _PIECE), *range(max(length - 2, 0), length + 1)}
+    return list(pairwise(sorted(cuts)))
 
 
 def wrong_choice(batch: Batch, logits: Array, choices: Array) -> str | None:

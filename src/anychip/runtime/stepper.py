@@ -17,7 +17,7 @@ from anychip.paging import Batch
 from anychip.runtime import exits, sampling
 from anychip.runtime.devices import Device
 from anychip.runtime.executor import Executor
-from anychip.runtime.parameters import Parameters
+from anychip.runtime.parameters import Weights
 from anychip.runtime.step_graphs import StepGraphs
 
 Ticket = Callable[[], Array]  # waits for a step, and gives its choices. It is good until the step after next starts.
@@ -26,7 +26,7 @@ Ticket = Callable[[], Array]  # waits for a step, and gives its choices. It is g
 class Stepper:
     """Not safe to share between threads."""
 
-    def __init__(self, step: Artifact, device: Device, module: Module, parameters: Parameters, threads: int | None):
+    def __init__(self, step: Artifact, device: Device, module: Module, parameters: Weights, threads: int | None):
         """`step` is what `Artifact.step` gives."""
         self._executor = executor = Executor(step, device, module, parameters, threads)
         self.device, self.module, signature = device, module, executor.signature

@@ -1,4 +1,4 @@
-"""Replay the file's reference on a device that the compile did not check, once for each file and device."""
+"""Check code on a device, against the answers that its file stores. A load does that once for each file and device."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -6,101 +6,167 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from anychip.artifact import Artifact
-from anychip.artifact.manifest import Module
-from anychip.artifact.reference import Answer, Call, stored_calls
-from anychip.errors import InputError, MismatchError
+from anychip.artifact import Artifact, reference
+from anychip.artifact.manifest import Manifest, Module
+from anychip.artifact.reference import Answer, Call
+from anychip.errors import DeviceError, InputError, MismatchError
 from anychip.files import cache_folder
 from anychip.numerics import rounding_noise, tolerance_for
 from anychip.progress import log, step
 from anychip.runtime import devices, step_check
+from anychip.runtime.devices import Device
 from anychip.runtime.executor import Executor
-from anychip.runtime.parameters import Parameters
+from anychip.runtime.guard import Lost
+from anychip.runtime.parameters import Parameters, SeededWeights, Weights
 from anychip.runtime.stepper import Stepper
 from anychip.weights.recipes import checksum
 
 Runner = TypeVar("Runner", Executor, Stepper)
-Check = Callable[[Sequence[Call]], str | None]  # gives words for the first mismatch
 _CHEAP_ELEMENTS = 500_000_000  # of weights, for which running the CPU module as well is a matter of seconds
+_EMULATED_WORK = 1e8  # the most that a large call may take on a GPU that a CPU stands in for
 
 
-def first_mismatch(executor: Executor, calls: Sequence[Call]) -> str | None:
-    for call in [*calls] * 2 if len(calls) == 1 else calls:  # code can be right only the first time
+def first_mismatch(runner: Executor | Stepper, manifest: Manifest, calls: Sequence[Call]) -> str | None:
+    """Words for the first of `calls` that `runner` gets wrong. For a `Stepper`, `manifest` is the whole file's."""
+    calls = [call for call in calls if call.answers is not None]
+    calls = [call for call in calls if call.work <= _EMULATED_WORK or not runner.device.emulated]
+    if isinstance(runner, Stepper):
+        return step_check.first_mismatch(runner, manifest, calls)
+    for call in calls * 2 if len(calls) == 1 else calls:  # code can be right only the first time
         try:
-            found = call.mismatch(executor.trial(call.inputs))
+            found = call.mismatch(runner.trial(call))
         except InputError as error:
             found = f"it reports a fault where PyTorch has none ({error})"
+        except DeviceError as error:
+            if not call.work or isinstance(error, Lost):
+                raise
+            continue  # the device refuses a call of that size, as it will the user's
         if found:
-            return f"{found}, for inputs of shape {', '.join(str(list(array.shape)) for array in call.inputs)}"
+            shapes = ", ".join(str(list(array.shape)) for array in call.inputs)
+            return f"{found}, for inputs of shape {shapes}{' after an earlier call' * call.continues}"
+    runner.reset()
     return None
+
+
+def wrong_op(artifact: Artifact, device: Device, target: str) -> str | None:
+    """Words for the first of the file's isolated ops that is wrong, if it has those."""
+    if (ops := reference.isolated_ops(artifact)) is None or target not in ops.targets:
+        return None
+    executor = Executor(ops, device, ops.module(target), SeededWeights(ops), None)
+    found = first_mismatch(executor, ops.manifest, reference.op_calls(ops))
+    return found and f"on seeded inputs, the {found.partition(', for inputs of shape')[0]}"
 
 
 def started(
     artifact: Artifact,
-    device: devices.Device,
+    device: Device,
     module: Module,
     parameters: Parameters,
     start: Callable[[], Runner],
     check: bool,
 ) -> tuple[Runner, str]:
-    """What `start` makes of `module`, and how that was checked. `parameters` are those of the file's `main`."""
-    runner = start()
+    """What `start` makes of `module`, and how that was checked. Raises `MismatchError`.
+
+    `parameters` are those of the file's `main`, and `module` may be its step's.
+    """
     if not check:
-        return runner, "unchecked"
-    if isinstance(runner, Stepper):
-        replay = partial(step_check.first_mismatch, runner, artifact.manifest.program.signature)
-    else:
-        replay = partial(first_mismatch, runner)
-    return runner, verify(artifact, device, module, parameters, replay)
-
-
-def verify(artifact: Artifact, device: devices.Device, module: Module, parameters: Parameters, check: Check) -> str:
-    """Returns how the device was checked, or "unchecked". Raises `MismatchError`."""
-    manifest = artifact.manifest
-    fingerprint = parameters.fingerprint()
+        return start(), "unchecked"
+    manifest, fingerprint = artifact.manifest, parameters.fingerprint()
     own_weights = fingerprint is not None and fingerprint == manifest.fingerprint
     if own_weights and device.description in module.checked_on:
-        return "checked when compiled"
-    verdict = "checked against PyTorch's reference" if own_weights else "checked against the CPU"
-    key = [artifact.identity, fingerprint, module.target, device.description, module in manifest.modules]
-    marker = checksum(repr(key).encode())
-    with suppress(OSError):
-        if (cache_folder("checked") / marker).exists():
-            return verdict
-    calls = stored_calls(artifact) if own_weights else cpu_calls(artifact, parameters, device)
-    if not calls:
-        log.info("%s is unchecked on %s: it has no reference for these weights", artifact, device)
-        return "unchecked"
-    with step(f"Checking {module.target} on {device}"):
-        mismatch = check(calls)
-    if mismatch:
-        raise MismatchError(
-            f"{artifact} gives wrong results on {device}: {mismatch}.\n"
-            "Use another device, or update this one's driver. check=False (--no-check) runs it anyway."
-        )
-    with suppress(OSError):  # with a read-only home, the check runs on every load
-        (cache_folder("checked") / marker).touch()
-    return verdict
+        return start(), "checked when compiled"
+    checks = _Checks(artifact, device, module)
+    if own_weights and checks.has_answers:
+        checks.ops()
+        runner = start()
+        checks.once(fingerprint, lambda: first_mismatch(runner, manifest, reference.stored_calls(artifact, large=True)))
+        return runner, "checked against PyTorch's reference"
+    status = "checked with other weights" if checks.with_other_weights() else "unchecked"
+    runner = start()
+    if (cpu := _stand_in(artifact, device)) is None or not (checks.has_answers or manifest.fingerprint is None):
+        return runner, status
+    checks.once(fingerprint, lambda: first_mismatch(runner, manifest, _cpu_calls(artifact, parameters, *cpu)))
+    return runner, "checked against the CPU"
 
 
-def cpu_calls(artifact: Artifact, parameters: Parameters, device: devices.Device) -> list[Call]:
-    """The reference's inputs, answered by the file's CPU module. Empty if that cannot stand in for PyTorch."""
-    program, cpu = artifact.manifest.program, devices.find("cpu")[0]
-    assert isinstance(cpu, devices.Device)
-    module = cpu.best_module(artifact)
-    if device == cpu or module is None or sum(recipe.size for recipe in program.weights.values()) > _CHEAP_ELEMENTS:
-        return []
-    executor, calls = Executor(artifact, cpu, module, parameters, None), []
-    for call in stored_calls(artifact):
-        # Both sides round, so they may be twice as far apart as either is from the exact result.
-        answers = [
-            Answer(
-                name,
-                value.shape,
-                value,
-                2 * tolerance_for(value.dtype, program.precision) + rounding_noise(program.rounds),
+class _Checks:
+    """Those that need no weights of the user's come first, so that the device never holds two sets."""
+
+    def __init__(self, artifact: Artifact, device: Device, module: Module):
+        self._artifact, self._device, self._module = artifact, device, module
+        self._is_step = not any(module is each for each in artifact.manifest.modules)
+        self._compiled_here = device.description in module.checked_on
+        self.has_answers = any(case.outputs is not None for case in artifact.manifest.cases)
+
+    def once(self, weights: str | None, check: Callable[[], str | None]) -> None:
+        artifact, device, target = self._artifact, self._device, self._module.target
+        marker = checksum(repr([artifact.identity, weights, target, device.description, not self._is_step]).encode())
+        with suppress(OSError):
+            if (cache_folder("checked") / marker).exists():
+                return
+        with step(f"Checking {target} on {device}"):
+            mismatch = check()
+        if mismatch:
+            raise MismatchError(
+                f"{artifact} gives wrong results on {device}: {mismatch}.\n"
+                "Use another device, or update this one's driver. check=False (--no-check) runs it anyway."
             )
-            for name, value in zip(program.signature.result_names, executor.trial(call.inputs), strict=True)
-        ]
+        with suppress(OSError):  # with a read-only home, the check runs on every load
+            (cache_folder("checked") / marker).touch()
+
+    def ops(self) -> bool:
+        """Whether the file has isolated ops, which are then right."""
+        ops = self._artifact.manifest.ops
+        if not ops or all(module.target != self._module.target for module in ops.modules):
+            return False
+        if not self._compiled_here:
+            self.once("ops", partial(wrong_op, self._artifact, self._device, self._module.target))
+        return True
+
+    def with_other_weights(self) -> bool:
+        """Whether the file lets the code be checked without the user's weights. Only an older file may not."""
+        artifact, manifest = self._artifact, self._artifact.manifest
+        checked = self.ops() or self._compiled_here
+        program = artifact.step() if self._is_step else artifact
+        if manifest.seeded_cases:
+            if not (self._compiled_here and manifest.fingerprint is None):  # the compile had these very weights
+                self.once("seeded", lambda: self._replay(SeededWeights(program), reference.seeded_calls(artifact)))
+            return True
+        if self.has_answers and artifact.has_weights and not self._compiled_here:
+            calls = reference.stored_calls(artifact, large=True)
+            self.once(manifest.fingerprint, lambda: self._replay(Parameters(program), calls))
+            return True
+        if not checked and manifest.seeded_cases is not None:
+            raise MismatchError(
+                f"{artifact} cannot be checked on {self._device}: its model refused every input that was made up for"
+                " that.\nCompile it with keep_example=True (--keep-example). check=False (--no-check) runs it anyway."
+            )
+        if not checked:
+            log.info("%s has no reference for these weights. To add one, compile the model again.", artifact)
+        return checked
+
+    def _replay(self, weights: Weights, calls: Sequence[Call]) -> str | None:
+        kind, program = (Stepper, self._artifact.step()) if self._is_step else (Executor, self._artifact)
+        return first_mismatch(kind(program, self._device, self._module, weights, None), self._artifact.manifest, calls)
+
+
+def _stand_in(artifact: Artifact, device: Device) -> tuple[Device, Module] | None:
+    """The CPU and its code, if they can answer in PyTorch's place."""
+    cpu = devices.find("cpu")[0]
+    assert isinstance(cpu, Device)
+    module, elements = cpu.best_module(artifact), sum(each.size for each in artifact.manifest.program.weights.values())
+    return None if device == cpu or module is None or elements > _CHEAP_ELEMENTS else (cpu, module)
+
+
+def _cpu_calls(artifact: Artifact, parameters: Parameters, cpu: Device, module: Module) -> list[Call]:
+    """The reference's inputs, with the CPU's answers."""
+    program, executor, calls = artifact.manifest.program, Executor(artifact, cpu, module, parameters, None), []
+    for call in reference.stored_calls(artifact):
+        answers = []
+        for position, value in enumerate(executor.trial(call)):
+            tolerance = tolerance_for(value.dtype, program.precision) + rounding_noise(program.rounds) / 2
+            tolerance = max(tolerance, call.answers[position].tolerance if call.answers else 0)
+            # Both sides round, so they may be twice as far apart as either is from the exact result.
+            answers.append(Answer(program.signature.result_names[position], value.shape, value, 2 * tolerance))
         calls.append(replace(call, answers=answers))
     return calls

@@ -75,6 +75,7 @@ def _points(artifact: Artifact, given: Sequence[Mapping[str, int]]) -> list[Mapp
     known = [
         sizes.solve([(spec.shape, stored.shape) for spec, stored in zip(signature.inputs, case.inputs, strict=True)])  # type: ignore[misc]
         for case in artifact.manifest.cases
+        if not case.work and not case.continues
     ]
     symbols = {symbol.name: symbol for symbol in signature.symbols}
     for name, value in (item for point in given for item in point.items()):
