@@ -16,6 +16,7 @@ from anychip.frontend import step_ops
 from anychip.frontend.isolation import private_copy
 from anychip.frontend.subject import Axis, Subject
 from anychip.models import surveying
+from anychip.program import Signature
 
 _NAME = "anychip_paged"
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
@@ -105,6 +106,13 @@ def as_step(subject: Subject, dtype: str | None) -> Subject:
         donated=len(layers),
         trusted=True,
     )
+
+
+def check_sizes(step: Signature) -> None:
+    """Export bounds a size that the model branches on. A step's size is not the length of any sequence."""
+    (tokens,) = (symbol for symbol in step.symbols if symbol.name == "tokens")
+    if tokens.least > 1 or tokens.most is not None:
+        raise CompileError("what it computes depends on the length of its input")
 
 
 def _logits(kind: Any, model: Any, ids: Tensor, positions: Tensor, rows: Tensor, pages: "_Pages") -> Tensor:

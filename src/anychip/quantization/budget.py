@@ -1,7 +1,8 @@
 """Widen the layers that add the most error for their size, until the model's error is within a budget."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from anychip.dtypes import NUMPY, Array
 from anychip.errors import RefusalError
@@ -14,6 +15,30 @@ from anychip.weights.schemes import FLOAT, WIDER, Quantization
 
 _AT_ONCE = 8  # runs
 _AIM = 0.95  # of the budget, since errors do not quite add up
+_RUINOUS, _USABLE = 0.5, 0.25  # relative errors. Unrelated values are off by 1 or more.
+
+
+def avert_ruin(
+    simulation: Simulation,
+    recipe: Quantization | None,
+    schemes: dict[str, str],
+    packed: dict[str, Packed],
+    measured: Iterable[tuple[float, Sequence[Array]]],
+    strict: bool,
+) -> bool:
+    """`measured` has errors, each with its inputs. Returns whether `schemes` and `packed` were changed."""
+    error, inputs = max(measured, key=lambda each: each[0])
+    if error <= max(_RUINOUS, (recipe and recipe.max_error) or 0):
+        return False
+    ruin, before = f"Quantizing gives a relative error of {error:.2g}, which ruins the model.", dict(schemes)
+    if recipe is None or not schemes:
+        raise RefusalError(f"{ruin} Compile the float checkpoint.")
+    if strict:
+        raise RefusalError(f"{ruin} Use a wider scheme, or say what is allowed with --max-error.")
+    widen(simulation, replace(recipe, max_error=recipe.max_error or _USABLE), schemes, packed, inputs)
+    if widened := sum(schemes.get(name) != scheme for name, scheme in before.items()):
+        log.warning("%s So %d of %d layers are widened. --max-error sets another limit.", ruin, widened, len(before))
+    return bool(widened)
 
 
 def widen(
