@@ -65,16 +65,20 @@ def test_filling_a_gap(tmp_path):
         ours(TEXT)
 
 
-def test_a_sentence_transformers_folder_keeps_its_pooling(tmp_path):
+def test_a_sentence_transformers_folder_keeps_its_pooling(tmp_path, capsys):
     model, tokenizer = text_model(tmp_path, hf.BertModel)
     steps = [{"type": f"sentence_transformers.models.{kind}", "path": kind} for kind in ("Pooling", "Normalize")]
     (tmp_path / "modules.json").write_text(json.dumps(steps))
     (tmp_path / "sentence_bert_config.json").write_text('{"max_seq_length": 5}')
     (tmp_path / "Pooling").mkdir()
     (tmp_path / "Pooling/config.json").write_text('{"pooling_mode_max_tokens": true, "pooling_mode_cls_token": false}')
+    (tmp_path / "config_sentence_transformers.json").write_text('{"prompts": {"query": "The "}}')
     with torch.no_grad():
         expected = model(**tokenizer(TEXT, truncation=True, max_length=5, return_tensors="pt"))[0][0].amax(0)
-    assert_same(torch.from_numpy(pipeline(tmp_path)(TEXT)["embedding"]), expected / expected.norm())
+    anychip.compile(tmp_path, targets=CPU).save(path := str(tmp_path / "model.anychip"))
+    for given in ([TEXT], ["skys is", "--prompt-name", "query"], ["is", "--prompt", "The skys "]):
+        assert main(["run", path, "--json", "--text", *given]) == 0
+        assert_same(torch.tensor(json.loads(capsys.readouterr().out)["embedding"]), expected / expected.norm())
 
 
 def test_classifying_an_image(tmp_path):

@@ -31,7 +31,7 @@ from anychip.texts import chat, token_calls, tokenizer
 
 SIZES = {"vocab_size": 300, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 SIZES |= {"initializer_range": 0.3, "intermediate_size": 16}
-TEXT = "The Sky Is Blue"
+TEXT, LIMIT = "The Sky Is Blue", {"model_max_length": 64}
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype="u1")).resize((40, 30))
 GREY = np.asarray(PHOTO.convert("L"))
 
@@ -128,6 +128,7 @@ def step(**changes):
 FAULTS = {
     "split_special_tokens": ("texts", setting(split_special_tokens=True)),
     "normalizer": ("texts", wrong_normalizer),
+    "length": ("texts", setting(longest=63)),
     "truncation_side": ("texts", setting(truncation_side="left")),
     "padding_side": ("texts", setting(padding_side="left")),
     "pad_id": ("texts", setting(pad_id=0)),
@@ -148,7 +149,7 @@ FAULTS = {
 def test_a_planted_fault_is_caught(tmp_path, monkeypatch, fault):
     kind, plant = FAULTS[fault]
     template = language_models.TEMPLATE + "{{ tools | tojson }}"
-    model = with_processor(tmp_path) if kind == "images" else saved(tmp_path, chat_template=template)
+    model = with_processor(tmp_path) if kind == "images" else saved(tmp_path, chat_template=template, **LIMIT)
     assert not read_settings(prepared(model, strict=True)).refusals
     plant(monkeypatch)
     with pytest.raises(anychip.CompileError, match=f"would take no {kind}: .*transformers"):

@@ -16,7 +16,10 @@ from anychip.images import ImageSteps
 from anychip.models import describing, padding, preprocessing, probes, repository
 from anychip.models.preprocessing import UnsupportedError
 from anychip.models.sentences import Sentences
+from anychip.paths import without_folders
+from anychip.program import Signature
 from anychip.progress import log
+from anychip.texts.batches import Batcher
 from anychip.texts.chat import Templates
 from anychip.texts.tokenizer import TextSettings, Tokenizer
 
@@ -39,7 +42,7 @@ def add_preprocessing(artifact: Artifact, subject: Subject, strict: bool = False
     if tokenizer is not None:
         artifact = assembly.with_tokenizer(artifact, tokenizer.backend_tokenizer)
         ours = read_tokenizer(assembly.noted(artifact, metadata=as_notes(settings)))
-        refusals |= _text_refusals(ours, tokenizer, sentences)
+        refusals |= _text_refusals(ours, tokenizer, sentences, subject, signature)
         if not refusals.get("texts") and _pads(artifact):
             settings = padding.neutral(subject.model, ours, {*inputs}, notes.get("task") == "classify")
     if "pixel_values" in inputs:
@@ -47,6 +50,7 @@ def add_preprocessing(artifact: Artifact, subject: Subject, strict: bool = False
             notes |= _image_notes(subject, "L" if inputs["pixel_values"].shape[1:2] == (1,) else "RGB")
         except UnsupportedError as cause:
             refusals["images"] = str(cause)
+    refusals = {kind: without_folders(reason) for kind, reason in refusals.items()}
     for kind, reason in refusals.items():
         if strict:
             raise RefusalError(f"The file for {subject.name} would take no {kind}: {reason}.")
@@ -55,8 +59,12 @@ def add_preprocessing(artifact: Artifact, subject: Subject, strict: bool = False
     return assembly.noted(artifact, metadata=artifact.manifest.metadata | notes)
 
 
-def _text_refusals(ours: Tokenizer, theirs: Any, sentences: Sentences) -> dict[str, str]:
-    if cause := sentences.refusal() or probes.text_difference(ours, theirs):
+def _text_refusals(
+    ours: Tokenizer, theirs: Any, sentences: Sentences, subject: Subject, signature: Signature
+) -> dict[str, str]:
+    room = Batcher(TextSettings(preprocessing.positions(subject.model)), signature).longest
+    cause = sentences.refusal() or probes.text_difference(ours, theirs)
+    if cause := cause or probes.length_difference(ours, Batcher(ours.settings, signature), theirs, room):
         return {"texts": cause}
     causes = {"pairs": probes.pair_difference(ours, theirs)}
     if sources := preprocessing.chat_templates(theirs):
@@ -81,7 +89,7 @@ def _image_notes(subject: Subject, mode: str) -> dict[str, str]:
         note = codec.encode(describing.image_steps(processor, mode))
         difference = probes.image_difference(codec.decode(ImageSteps, note), processor)
     except Exception as error:  # each processor has settings of its own
-        difference = preprocessing.first_line(error)
+        difference = preprocessing.first_sentence(error)
     if difference:
         raise UnsupportedError(f"its {type(processor).__name__} does more than resize, crop and scale ({difference})")
     return {"image": note.decode()}

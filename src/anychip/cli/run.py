@@ -19,6 +19,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     shared.add_model(parser)
     parser.add_argument("--text", help="for a model that has its tokenizer")
     parser.add_argument("--pair", metavar="TEXT", help="a second text, as for a reranker")
+    parser.add_argument("--prompt", metavar="TEXT", help="put before the text, in place of the model's default prompt")
+    parser.add_argument("--prompt-name", metavar="NAME", help="the same, by the name of one of the model's prompts")
     parser.add_argument("--image", metavar="FILE", help="for a model that has its image processor")
     parser.add_argument("--top", type=int, default=5, metavar="N", help="labels to show (default: 5)")
     parser.add_argument("--outputs", metavar="out.npz", help="save the results")
@@ -28,12 +30,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from anychip.artifact import npz
 
-    natural = any(each is not None for each in (options.text, options.pair, options.image))
+    given = {name: getattr(options, name) for name in ("text", "pair", "image", "prompt", "prompt_name")}
+    natural = any(each is not None for each in given.values())
     if natural and options.inputs:
         raise anychip.InputError("--inputs takes the place of --text and --image. Give one kind.")
     check_outputs([options.file, options.weights, options.inputs, options.image], (options.outputs or None, ".npz"))
     model, inputs = shared.load_model(options)
-    answer = anychip.Pipeline(model, options.top)(options.text, options.pair, image=options.image) if natural else {}
+    answer = anychip.Pipeline(model, options.top)(**given) if natural else {}
     outputs = answer.pop("outputs") if natural else model.run(inputs)
     if options.outputs:
         npz.write(options.outputs, outputs | {name: answer[name] for name in answer.keys() & {"embedding"}})

@@ -1,6 +1,7 @@
 """The tokenizer and the image processor that belong to a Hugging Face model."""
 
 import json
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -38,8 +39,10 @@ def auto_tokenizer(subject: Subject, sentences: Sentences) -> Any:
         if "trust_remote_code" in str(error):
             raise UnsupportedError("its tokenizer is Python code of its own, which a file cannot hold") from error
         if isinstance(error, ImportError):
-            raise UnsupportedError(f"its tokenizer needs a package that was missing ({first_line(error)})") from error
-        raise RefusalError(f"Cannot read the tokenizer of {subject.name}: {first_line(error)}.") from error
+            raise UnsupportedError(
+                f"its tokenizer needs a package that was missing ({first_sentence(error)})"
+            ) from error
+        raise RefusalError(f"Cannot read the tokenizer of {subject.name}: {first_sentence(error)}.") from error
     if getattr(whole, "backend_tokenizer", None) is None:
         raise UnsupportedError(f"its {type(whole).__name__} is written in Python, which a file cannot hold")
     if sentences.transformer.get("do_lower_case"):
@@ -70,16 +73,16 @@ def tokenizer(subject: Subject) -> Tokenizer | None:
 
 def text_settings(subject: Subject, whole: Any, sentences: Sentences) -> TextSettings:
     """`whole` is transformers' tokenizer, or `None`."""
-    config, positions = getattr(subject.model, "config", None), _positions(subject.model)
+    config, room = getattr(subject.model, "config", None), positions(subject.model)
     if whole is None:
-        return TextSettings(positions)
+        return TextSettings(room)
     own, truncate = _limit(whole.model_max_length), None
     if "model_max_length" in sentences.tokenizer_arguments():  # the model itself takes more
-        own, truncate = None if positions else own, own
+        own, truncate = None if room else own, own
     templates = chat_templates(whole)
     sanitized = templates.values() if getattr(whole, "sanitize_control_tokens", False) else ()
     return TextSettings(
-        longest=min(filter(None, (positions, own)), default=None),
+        longest=min(filter(None, (room, own)), default=None),
         truncate=truncate,
         truncation_side=whole.truncation_side,
         padding_side=whole.padding_side,
@@ -101,15 +104,15 @@ def _limit(value: Any) -> int | None:
     return int(value) if isinstance(value, int | float) and 0 < value < 2**31 else None
 
 
-def _positions(model: Any) -> int | None:
-    """RoBERTa and its kin count their positions from after the padding id."""
+def positions(model: Any) -> int | None:
+    """The tokens that a model has positions for. RoBERTa and its kin count from after the padding id."""
     config = getattr(model, "config", None)
-    positions = _limit(getattr(getattr(config, "text_config", config), "max_position_embeddings", None))
-    for module in model.modules() if positions and hasattr(model, "modules") else ():
+    count = _limit(getattr(getattr(config, "text_config", config), "max_position_embeddings", None))
+    for module in model.modules() if count and hasattr(model, "modules") else ():
         table = getattr(module, "position_embeddings", None)
-        if getattr(table, "num_embeddings", None) == positions and isinstance(getattr(table, "padding_idx", None), int):
+        if getattr(table, "num_embeddings", None) == count and isinstance(getattr(table, "padding_idx", None), int):
             return int(table.num_embeddings - table.padding_idx - 1)
-    return positions
+    return count
 
 
 def chat_templates(whole: Any) -> dict[str, str]:
@@ -141,8 +144,8 @@ def for_generation(subject: Subject) -> dict[str, Any]:
     }
 
 
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+def first_sentence(error: Exception) -> str:
+    return re.split(r"\n|\. ", str(error).strip())[0].rstrip(".") or type(error).__name__
 
 
 def pixels(subject: Subject, files: Sequence[Path], signature: Signature) -> dict[str, Array]:
@@ -184,7 +187,7 @@ def image_processor(subject: Subject) -> Any:
     try:
         return AutoImageProcessor.from_pretrained(str(folder), trust_remote_code=False)
     except Exception as error:
-        reason = first_line(error).replace(str(folder), "the folder")
+        reason = first_sentence(error).replace(str(folder), "the folder")
         raise UnsupportedError(f"transformers cannot load its image processor ({reason})") from error
 
 

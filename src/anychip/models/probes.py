@@ -11,6 +11,7 @@ import numpy as np
 
 from anychip.images import ImageSteps
 from anychip.models.preprocessing import pixel_values
+from anychip.texts.batches import Batcher
 from anychip.texts.chat import Templates
 from anychip.texts.tokenizer import Tokenizer
 
@@ -25,6 +26,7 @@ _TEXTS = {
     "control characters": "\ufeffa\x00b\u200bc\xa0d\ufffd\x7f",
     "a long word": "pneumonoultramicroscopic" * 5,
 }
+_LONGEST = 8192  # tokens in a probe
 _RESIZED = 2.5  # levels. Pillow and torchvision round a resized pixel differently
 _LONG, _SHORT = " ".join(f"the {n} sky is" for n in range(12)), "Why blue?"
 _ASK, _ANSWER = {"role": "user", "content": ' Why is <é> "blue"?\n'}, {"role": "assistant", "content": "It scatters "}
@@ -55,6 +57,15 @@ def text_difference(ours: Tokenizer, theirs: Any) -> str | None:
         if difference := _row_difference(name, ours, theirs, text, None):
             return difference
     return _row_difference("a long text", ours, theirs, _LONG, None)
+
+
+def length_difference(ours: Tokenizer, batcher: Batcher, theirs: Any, room: int) -> str | None:
+    """Where a text is cut, if that is for the tokenizer to say: its limit is within the `room` that the model has."""
+    if not 0 < theirs.model_max_length <= min(room, _LONGEST):
+        return None
+    text = _LONG + " a" * int(theirs.model_max_length)
+    wanted = partial(theirs.encode, text, truncation=True)
+    return _compare("a text that is too long", lambda: batcher.truncated(ours.tokens(text)).ids, wanted)
 
 
 def pair_difference(ours: Tokenizer, theirs: Any) -> str | None:
