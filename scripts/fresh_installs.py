@@ -17,8 +17,7 @@ from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
-sys.path.insert(0, str(ROOT / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import language_models
 import numpy as np
@@ -29,6 +28,7 @@ from PIL import Image
 
 import anychip
 
+ROOT = Path(__file__).resolve().parents[1]
 TEXT, TOKENS = "Why is the sky blue? 空は青い", 12
 TALK = [{"role": "user", "content": TEXT}]
 SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -118,8 +118,9 @@ def check_runtime(environment: Environment, expected: Answers) -> None:
     heavy = "import importlib.util as u; print(any(map(u.find_spec, ['torch', 'iree.compiler', 'transformers'])))"
     assert environment.run("python", "-c", heavy).strip() == "False"
     environment.run("anychip", "compare", "encoder.anychip")
-    text = environment.run("anychip", "run", "encoder.anychip", "--text", TEXT, "--json")
-    assert_same_direction(json.loads(text)["embedding"], expected.embedding)
+    for weights in ([], ["--weights", "encoder/model.safetensors"]):
+        text = environment.run("anychip", "run", "encoder.anychip", "--text", TEXT, "--json", *weights)
+        assert_same_direction(json.loads(text)["embedding"], expected.embedding)
     image = environment.run("anychip", "run", "vit.anychip", "--image", "photo.jpg", "--json")
     scores = {each["label"]: each["score"] for each in json.loads(image)["labels"]}
     np.testing.assert_allclose([scores[label] for label in expected.scores], [*expected.scores.values()], atol=1e-4)
@@ -142,9 +143,10 @@ def check_server(environment: Environment, expected: Answers) -> None:
 
 def main() -> None:
     os.environ.pop("PYTHONPATH", None)
-    installs = {"newest": (ROOT.as_uri(), []), "oldest": (f"git+{ROOT.as_uri()}", oldest_versions())}
+    hf.logging.disable_progress_bar()
+    git = ROOT.as_uri().replace("file://", "git+file://localhost")  # pip 23 takes no URL of git's without a host
+    installs = {"newest": (ROOT.as_uri(), []), "oldest": (git, oldest_versions())}
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        os.environ["XDG_CACHE_HOME"] = folder
         expected = compile_models()
         for name, (source, constraints) in installs.items():
             environment = Environment(name, constraints)

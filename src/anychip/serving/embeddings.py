@@ -1,4 +1,4 @@
-"""A vector of length 1 for each text, from an encoder's hidden states."""
+"""A vector for each text, from an encoder's hidden states."""
 
 import asyncio
 import base64
@@ -10,7 +10,7 @@ from anychip.runtime.model import Model
 from anychip.serving.bodies import Embedding, listed
 from anychip.serving.refusals import too_long
 from anychip.serving.threads import in_thread
-from anychip.tasks.pooling import STATES, Pooler, unit_length
+from anychip.tasks.pooling import STATES, Pooler
 from anychip.tasks.preparing import Inputs, Text
 from anychip.texts.tokenizer import Tokens
 
@@ -68,5 +68,5 @@ class Embedder:
         arrays, places = self._batcher.arrays(texts)
         outputs = self.model.run(arrays)
         pooled = (self._pooler.pool(outputs, row, text) for row, text in enumerate(map(Text, texts, places, prompts)))
-        vectors = [unit_length(vector).astype("<f4") for vector in pooled]
+        vectors = [self._pooler.scaled(vector).astype("<f4") for vector in pooled]
         return [base64.b64encode(vector.data).decode() if binary else vector.tolist() for vector in vectors]
