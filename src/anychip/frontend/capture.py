@@ -3,7 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,31 +13,36 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from anychip.dtypes import NUMPY, Array, short_name, to_numpy
-from anychip.errors import CompileError
-from anychip.frontend import assertions, bounds, examples, export, structure
+from anychip.errors import CompileError, RefusalError
+from anychip.frontend import assertions, bounds, carrying, examples, export, hidden_state, structure, widening
 from anychip.frontend.decompositions import legalise
 from anychip.frontend.faults import Faults
 from anychip.frontend.importer import import_graph
 from anychip.frontend.isolation import on_cpu, private_copy
-from anychip.frontend.sources import Held, Holdings, dtype_name
+from anychip.frontend.sensitivity import Leaf
+from anychip.frontend.sources import Held, Holdings, dtype_name, refuse_shared_memory
 from anychip.frontend.subject import Subject
 from anychip.frontend.symbols import Symbols
 from anychip.program import Program, Recipe, Signature, TensorSpec, Tree
+
+_NARROW = (torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
 class Capture:
     program: Program
     values: dict[str, Array]  # of the sources that have one
-    module: nn.Module  # our copy, in the dtype that was asked for
+    module: nn.Module  # our copy, as it was traced. In a 16-bit `dtype`, only `replay` computes as the program does
     example: examples.Examples
     replay: Callable[..., Sequence[Tensor]]  # runs `graph` in PyTorch, on the inputs and optionally the state
     graph: fx.Graph  # as it was imported
     symbols: Symbols
+    original: nn.Module  # the user's model, with a buffer for all of the program's state
 
 
 def capture(subject: Subject, dtype: str | None = None) -> Capture:
-    module, example, traced = _trace(subject, dtype)
+    wanted = getattr(torch, NUMPY[dtype].name) if dtype else None
+    subject, module, example, traced = _trace(subject, wanted)
     exported = export.decompose(traced, subject.decompositions)
     graph = _Graph(subject, exported)
     symbols = Symbols(exported, [node.meta["val"] for node in graph.inputs], example.axis_names)
@@ -45,6 +50,9 @@ def capture(subject: Subject, dtype: str | None = None) -> Capture:
     if not subject.trusted:
         assertions.guard(exported.graph, faults)
     assertions.drop(exported.graph, keep=faults.nodes())
+    if wanted in _NARROW:
+        widening.widen(exported.graph, wanted, graph.leaves(example), graph.mutated, faults)
+        example = examples.retyped(example, [node.meta["val"].dtype for node in graph.inputs])
 
     call = structure.nest(exported.call_spec.in_spec, iter(graph.argument_leaves))
     parameters = structure.parameters(call, _forward(subject, module), subject)
@@ -76,6 +84,7 @@ def capture(subject: Subject, dtype: str | None = None) -> Capture:
         donated=subject.donated,
     )
     held = {node: graph.held[node] for node in [*weights, *graph.state]}
+    refuse_shared_memory([held[node] for node in graph.state], held.values())
     if missing := sorted(subject.absent & {name for h in held.values() for name in h.source.names}):
         raise CompileError(
             f"The checkpoint of {subject.name} lacks {', '.join(missing[:4])}, which would be left random."
@@ -89,10 +98,14 @@ def capture(subject: Subject, dtype: str | None = None) -> Capture:
         _precision(exported.graph),
     )
     values = {h.source.names[0]: to_numpy(h.value) for h in held.values() if h.value is not None}
-    return Capture(program, values, module, example, graph.replay, exported.graph, symbols)
+    original = subject.model if isinstance(subject.model, nn.Module) else module
+    return Capture(program, values, module, example, graph.replay, exported.graph, symbols, original)
 
 
-def _trace(subject: Subject, dtype: str | None) -> tuple[nn.Module, examples.Examples, ExportedProgram]:
+def _trace(
+    subject: Subject, dtype: torch.dtype | None
+) -> tuple[Subject, nn.Module, examples.Examples, ExportedProgram]:
+    """The subject's model is replaced if it keeps state outside its buffers."""
     if isinstance(subject.model, ExportedProgram):
         if dtype or subject.dynamic_shapes is not None:
             raise CompileError(
@@ -100,17 +113,24 @@ def _trace(subject: Subject, dtype: str | None) -> tuple[nn.Module, examples.Exa
             )
         args, kwargs = pytree.tree_map(lambda x: examples.own_tensor(x, None), (subject.args, dict(subject.kwargs)))
         module = private_copy(subject.model.module(check_guards=False), lambda _, tensor: on_cpu(tensor))
-        return module, examples.Examples(args, kwargs, None, [], (args, kwargs)), subject.model
-    wanted = getattr(torch, NUMPY[dtype].name) if dtype else None
+        return subject, module, examples.Examples(args, kwargs, None, [], (args, kwargs)), subject.model
 
-    def convert(name: str, tensor: Tensor) -> Tensor:
-        if wanted and tensor.is_floating_point():
-            tensor = tensor.to(torch.float32 if name in subject.full_precision else wanted)
-        return on_cpu(tensor)
+    def convert(_: str, tensor: Tensor) -> Tensor:
+        return on_cpu(tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor)
 
-    module = private_copy(subject.model, convert)
-    example = examples.prepare(subject, module, wanted)
-    return module, example, export.export(module, example)
+    module, narrow = private_copy(subject.model, convert), dtype if dtype in _NARROW else None
+    example = examples.prepare(subject, module, dtype)
+    traced, changed = export.export(module, example, narrow)
+    if not changed or not (state := hidden_state.find(subject.model, example, changed)):
+        return subject, module, example, traced
+    model = carrying.carried(subject.model, state)
+    module = private_copy(model, convert)
+    try:
+        return replace(subject, model=model), module, example, export.export(module, example, narrow)[0]
+    except RefusalError:
+        raise
+    except CompileError as error:
+        raise hidden_state.refusal(state, f"as a buffer, {str(error).splitlines()[0].rstrip('.')}") from error
 
 
 def _forward(subject: Subject, module: nn.Module) -> inspect.Signature:
@@ -159,17 +179,25 @@ class _Graph:
                 self.inputs.append(node)
             else:
                 self.held[node] = holdings[spec]
-        self._outputs = list(
-            zip(exported.graph_signature.output_specs, exported.graph.output_node().args[0], strict=True)
-        )
-        self._writes = {by_target[spec.target]: node for spec, node in self._outputs if spec.target}
-        self.state = [node for node in self.held if node in self._writes]
-        self.mutated_inputs = [position for position, node in enumerate(self.inputs) if node in self._writes]
+        specs = exported.graph_signature.output_specs
+        self.mutated = {position: by_target[spec.target] for position, spec in enumerate(specs) if spec.target}
+        self.state = [node for node in self.held if node in self.mutated.values()]
+        self.mutated_inputs = [position for position, node in enumerate(self.inputs) if node in self.mutated.values()]
+
+    def _outputs(self) -> Any:
+        return self._exported.graph.output_node().args[0]
+
+    def leaves(self, example: examples.Examples) -> dict[fx.Node, Leaf]:
+        given = [leaf for leaf in pytree.tree_leaves(example.unrounded) if isinstance(leaf, Tensor)]
+        found = {node: Leaf(True, False, x.itemsize > 2) for node, x in zip(self.inputs, given, strict=True)}
+        for node, held in self.held.items():
+            found[node] = Leaf(False, held.is_parameter, NUMPY[held.source.dtype].itemsize > 2, held.value)
+        return found
 
     def results(self, symbols: Symbols) -> tuple[list[fx.Node], Tree]:
         tensors: list[fx.Node] = []
         leaves, positions = [], itertools.count()
-        for spec, node in self._outputs:
+        for spec, node in zip(self._exported.graph_signature.output_specs, self._outputs(), strict=True):
             if spec.kind is not OutputKind.USER_OUTPUT:
                 continue
             value = self._fixed.get(node, node.meta.get("val")) if isinstance(node, fx.Node) else node
@@ -202,7 +230,8 @@ class _Graph:
         return results
 
     def updates(self) -> list[fx.Node]:
-        return [self._writes[node] for node in [*(self.inputs[k] for k in self.mutated_inputs), *self.state]]
+        writes = {node: self._outputs()[position] for position, node in self.mutated.items()}
+        return [writes[node] for node in [*(self.inputs[k] for k in self.mutated_inputs), *self.state]]
 
     def constants(self) -> dict[fx.Node, Tensor]:
         """The tensors whose values can never change."""

@@ -1,8 +1,8 @@
 """Bring example inputs and `dynamic_shapes` into the form that torch.export handles well."""
 
 import inspect
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -63,6 +63,13 @@ def prepare(subject: Subject, module: nn.Module, dtype: torch.dtype | None) -> E
     unrounded = pytree.tree_map_only(Tensor, lengthen, (args, kwargs))
     args, kwargs = pytree.tree_map_only(Tensor, finish, unrounded)
     return Examples(args, kwargs, collection if any(axes.values()) else None, names, unrounded)
+
+
+def retyped(example: Examples, dtypes: Sequence[torch.dtype]) -> Examples:
+    """With its tensors in these types, each rounded from what the user gave."""
+    wanted = iter(dtypes)
+    args, kwargs = pytree.tree_map_only(Tensor, lambda tensor: own_tensor(tensor, next(wanted)), example.unrounded)
+    return replace(example, args=args, kwargs=kwargs)
 
 
 def own_tensor(leaf: Any, dtype: torch.dtype | None) -> Any:

@@ -4,20 +4,23 @@ import io
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stderr
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound
 
 from anychip.errors import AnychipError, CompileError
 from anychip.frontend import custom_ops, origins
+from anychip.frontend.autocast import Autocast
 from anychip.frontend.decompositions import decomposition_table
 from anychip.frontend.examples import Examples
 from anychip.frontend.idioms import Idioms
+from anychip.frontend.snapshot import Snapshot
+from anychip.frontend.writes import Writes
 from anychip.progress import log
 
 _BY_VALUES = (
@@ -32,10 +35,16 @@ _BOTH_SIDES = (
 )
 
 
-def export(module: nn.Module, examples: Examples) -> ExportedProgram:
-    lines = torch.fx.traceback.preserve_node_meta()
-    with _explained(module), torch.no_grad(), lines, origins.LineRecorder(), Idioms():
-        return torch.export.export(module, examples.args, examples.kwargs, dynamic_shapes=examples.dynamic_shapes)
+def export(module: nn.Module, examples: Examples, narrow: torch.dtype | None) -> tuple[ExportedProgram, list[str]]:
+    """The program, and the slots that the call changed without the program doing so."""
+    before, writes = Snapshot(module), Writes()
+    with ExitStack() as modes:
+        modes.callback(before.restore)  # a closure's list would keep fake tensors
+        for mode in (_explained(module), torch.no_grad(), fx.traceback.preserve_node_meta(), origins.LineRecorder()):
+            modes.enter_context(mode)
+        with Idioms(), Autocast(narrow) if narrow else nullcontext(), writes.watching(module):
+            traced = torch.export.export(module, examples.args, examples.kwargs, dynamic_shapes=examples.dynamic_shapes)
+    return traced, writes.hidden
 
 
 def decompose(exported: ExportedProgram, more: Mapping[str, Callable[..., Any]]) -> ExportedProgram:

@@ -65,7 +65,7 @@ def _import_node(nodes: Any, node: fx.Node, symbols: Symbols) -> None:
     if isinstance(node.target, torch._ops.OpOverload) and _is_random(node):
         raise CompileError(
             f"{node.target} draws random numbers {origins.of_node(node)}, so its result could not be checked.\n"
-            "Pass the random values in as an input, or export the model in eval mode."
+            "Pass the random values in as an input. If it is a dropout that was left on, call eval() on the model."
         )
     if node.target is torch.ops.aten._local_scalar_dense.default:  # the importer looks for its dtype only there
         (tensor,) = node.all_input_nodes

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from anychip import sizes
@@ -55,7 +55,7 @@ class Oracle:
             for position, (spec, array) in enumerate(zip(signature.inputs, self._example, strict=True))
         ]
         self._random, self._finite = np.random.default_rng(0x616E79), True
-        self._module = subject.model if isinstance(subject.model, nn.Module) else captured.module
+        self._module = captured.original
         self._has_weights = program.sources.keys() <= captured.values.keys()
         self._answerer = self._answerer_with({}) if self._has_weights else self._seeded_answerer()
 

@@ -1,6 +1,8 @@
 """The module's own tensors: their names, whether a checkpoint holds them, and their values."""
 
+import itertools
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -8,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec
 
 from anychip.dtypes import short_name
-from anychip.errors import CompileError
+from anychip.errors import CompileError, RefusalError
 from anychip.frontend.isolation import named_tensors
 from anychip.frontend.subject import Subject
 from anychip.program import Source
@@ -18,6 +20,7 @@ from anychip.program import Source
 class Held:
     source: Source
     value: Tensor | None  # in the user's dtype; `None` on the meta device
+    is_parameter: bool
 
 
 def dtype_name(tensor: Tensor, what: str) -> str:
@@ -25,6 +28,26 @@ def dtype_name(tensor: Tensor, what: str) -> str:
     if name is None:
         raise CompileError(f"{what} has the type {tensor.dtype}, which anychip does not support. Convert it first.")
     return name
+
+
+def refuse_shared_memory(written: Iterable[Held], read: Iterable[Held]) -> None:
+    """A compiled model has each tensor apart, so a view would not follow the tensor that is written to."""
+    for one, other in itertools.product(written, read):
+        if one is not other and _overlap(one.value, other.value):
+            raise RefusalError(
+                f"The model changes {one.source.names[0]}, which shares its memory with {other.source.names[0]}.\n"
+                "Keep one tensor, and take the view in forward."
+            )
+
+
+def _overlap(*pair: Tensor | None) -> bool:
+    spans = []
+    for x in pair:
+        if x is None or not x.numel():
+            return False
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        spans.append((x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize))
+    return max(start for start, _ in spans) < min(end for _, end in spans)
 
 
 class Holdings:
@@ -49,4 +72,4 @@ class Holdings:
         saved = spec.kind is InputKind.PARAMETER or (spec.kind is InputKind.BUFFER and bool(spec.persistent))
         # A constant on the meta device has no value for the file to keep, so `weights=` must bring it.
         source = Source(tuple(names), dtype_name(tensor, target), tuple(tensor.shape), not (saved or tensor.is_meta))
-        return Held(source, None if tensor.is_meta else tensor.detach())
+        return Held(source, None if tensor.is_meta else tensor.detach(), spec.kind is InputKind.PARAMETER)

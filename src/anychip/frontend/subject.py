@@ -28,7 +28,6 @@ class Subject:
     fills: Mapping[str, int] = field(default_factory=dict)  # optional inputs, and the value that equals leaving one out
     implied: Mapping[str, Any] = field(default_factory=dict)  # arguments that a call may repeat, or leave out
     aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # other names of a weight, in checkpoints
-    full_precision: frozenset[str] = frozenset()  # tensors that `dtype=` must leave in f32
     absent: frozenset[str] = frozenset()  # tensors that the checkpoint lacked, so that their values are random
     packed: Mapping[str, Packed] = field(default_factory=dict)  # the codes that a quantized checkpoint has for a tensor
     decompositions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # for the user's ops, by name

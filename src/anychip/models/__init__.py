@@ -12,6 +12,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from anychip.errors import CompileError
+from anychip.frontend.isolation import in_eval_mode
 from anychip.frontend.subject import Subject
 from anychip.models import onnx
 from anychip.models.reshaping import Shapes, reshape
@@ -55,6 +56,8 @@ def resolve(
     if isinstance(model, ExportedProgram):
         # Its own example has the structure, and the order of keywords, that it was traced with.
         args, kwargs = model.example_inputs or (args, kwargs)
+    else:
+        model = in_eval_mode(model)
     subject = Subject(name, model, args, dict(kwargs or {}), dynamic_shapes)
     if is_transformers(model):
         from anychip.models import huggingface

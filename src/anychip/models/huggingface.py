@@ -46,7 +46,6 @@ def complete(subject: Subject, shapes: Shapes | None) -> Subject:
         fills=inputs.fills(model, example),
         implied=implied,
         aliases=_checkpoint_names(model),
-        full_precision=_full_precision(model),
         absent=getattr(model, "absent_from_checkpoint", frozenset()),
         packed=getattr(model, "packed_in_checkpoint", {}),
     )
@@ -77,11 +76,6 @@ def _restore_constants(model: Any) -> None:
                 owner._init_weights(module)
             results.append(dict(module._buffers))
         module._buffers |= {name: old for name, old in empty.items() if not results[0][name].equal(results[1][name])}
-
-
-def _full_precision(model: Any) -> frozenset[str]:
-    """Rotary angles grow with the position, so 16 bits would shift late tokens. transformers keeps them wide too."""
-    return frozenset(name for name, _ in model.named_buffers(remove_duplicate=False) if name.endswith("inv_freq"))
 
 
 def _checkpoint_names(model: Any) -> dict[str, tuple[str, ...]]:

@@ -14,6 +14,7 @@ from anychip.models.onnx.reading import check_type
 
 # An array is known while tracing. Its elements are numbers, or expressions in the inputs' sizes.
 Value = Tensor | Array
+_LIMIT = 3e38  # beyond it, a number stands for the end of f32's range
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
@@ -43,9 +44,9 @@ class Context:
 
 
 def number(value: Array, dtype: torch.dtype) -> Any:
-    """The one element of `value`. A mask's "lowest float" stays finite in a narrower type."""
+    """The one element of `value`. A mask's "lowest float" becomes the lowest of a narrower type."""
     item = value.item()
-    if isinstance(item, float) and dtype.is_floating_point and np.isfinite(item):
+    if isinstance(item, float) and dtype.is_floating_point and _LIMIT < abs(item) < np.inf:
         return min(max(item, torch.finfo(dtype).min), torch.finfo(dtype).max)
     return item
 
