@@ -9,21 +9,27 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from anychip.frontend.decompositions.margins import multi_margin_loss
+
 
 class Idioms(TorchFunctionMode):
     """Traces an equivalent of each."""
+
+    _clamps_overflow = False  # the next `clamp` is such a layer's
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # for torch.cond, and it cannot follow us up the stack
             return func(*args, **kwargs or {})
         name = getattr(func, "__name__", "")
         line, following = _calling_lines() if name in ("__bool__", "__getitem__", "unique_consecutive") else ("", "")
-        # A layer clamps its result only if it has overflowed. Always clamping also changes f16 values beyond 64,504.
+        # A layer clamps its result only if it has overflowed, so only its infinities are clamped here.
         if name == "__bool__" and following.startswith("clamp_value = torch.finfo"):
-            if "not torch.isfinite(" in line:
-                return False
-            if "torch.isinf(" in line:
-                return True
+            self._clamps_overflow = "not torch.isfinite(" in line or "torch.isinf(" in line
+            if self._clamps_overflow:
+                return "torch.isinf(" in line
+        if name == "clamp" and self._clamps_overflow:
+            self._clamps_overflow = False
+            return torch.where(args[0].isinf(), func(*args, **kwargs or {}), args[0])
         # A classifier selects every end-of-sequence token, and keeps the last of each row.
         if name == "unique_consecutive" and "eos_mask.sum(1)" in line:
             return args[0][:1]
@@ -33,6 +39,8 @@ class Idioms(TorchFunctionMode):
             return torch._assert_async(args[0], str(args[1] if len(args) > 1 else kwargs["message"]))
         if name == "_assert_async" and len(args) == 1 and not kwargs:  # export drops one that has no message
             return func(args[0], "")
+        if func is torch.nn.functional.multi_margin_loss:
+            return multi_margin_loss(*args, **kwargs)
         if name == "_is_all_true":  # in torch._check_tensor_all, and it has no decomposition
             return args[0].all()
         # torch.export loses track of its results if two buffers end up as one tensor.

@@ -20,6 +20,7 @@ from anychip.frontend.decompositions import (  # noqa: F401
     fourier,
     indexing,
     linear_systems,
+    margins,
     norms,
     ordering,
     pooling,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from anychip.frontend.decompositions.axes import is_static
-from anychip.frontend.decompositions.registry import Unsupported, aten, rule
+from anychip.frontend.decompositions.registry import Unsupported, at_export, aten, rule
 
 _MOST_ROWS = 64
 
@@ -51,18 +51,18 @@ def _with_one_batch(matrix: Tensor, sides: Tensor) -> list[Tensor]:
 
 
 def _solution(matrix: Tensor, sides: Tensor) -> Tensor:
-    """NaN for a singular matrix, for which PyTorch raises an error."""
     solution, factors = _eliminate(*_with_one_batch(matrix, sides))
-    return torch.where((factors == 0).any(-1)[..., None, None], torch.nan, solution)
+    torch._assert_async((factors != 0).all(), "A matrix is singular")
+    return solution
 
 
-@rule(aten.linalg_inv.default)
+@at_export(aten.linalg_inv.default)
 def inverse(matrix: Tensor) -> Tensor:
     rows = _rows(matrix)
     return _solution(matrix, (rows == rows.mT).to(matrix.dtype))
 
 
-@rule(aten.linalg_solve.default)
+@at_export(aten.linalg_solve.default)
 def solve(matrix: Tensor, sides: Tensor, *, left: bool = True) -> Tensor:
     if sides.ndim == 1 or (sides.ndim == matrix.ndim - 1 and sides.shape == matrix.shape[:-1]):
         return _solution(matrix, sides.unsqueeze(-1)).squeeze(-1)
