@@ -26,7 +26,7 @@ class Case:
 CASES: dict[str, Callable[[], Case]] = {}
 
 
-def case(*shapes, inputs=None, axes=None, sizes=(), **layers):
+def case(*shapes, inputs=None, axes=None, sizes=(), cases=CASES, **layers):
     """Inputs are normal floats of `shapes`, or come from `inputs()`; with dynamic `axes`, from each of `sizes`."""
 
     def register(function):
@@ -37,7 +37,7 @@ def case(*shapes, inputs=None, axes=None, sizes=(), **layers):
             module = Lambda(function, **{name: layer() for name, layer in layers.items()}).eval()
             return Case(module, first, axes and dynamic(*axes), tuple(others))
 
-        CASES[function.__name__] = build
+        cases[function.__name__] = build
 
     return register
 

@@ -2,14 +2,18 @@
 
 from anychip.kernels import cpu, gpu, portable
 from anychip.kernels.launch import Candidates, Declined, Launch
-from anychip.kernels.sites import Norm, Site
+from anychip.kernels.sites import Convolution, Linear, Norm, Site
 from anychip.targets import Target
+
+_MOST_CODES = 1 << 17  # the products of so many pairs of int8 values cannot overflow 32 bits
 
 
 def offer(site: Site, target: Target, choice: str | None = None) -> Launch | Declined:
     """Code for `site`: in the configuration `choice` if there is such a one, and otherwise in the usual one."""
     if target.plain:
         return Declined("built on the plain path")
+    if _may_overflow(site):
+        return Declined("its sums of integers could overflow")
     others = candidates(site, target) if choice else {}
     if choice in others and (tuned := others[choice]()):
         return tuned
@@ -20,6 +24,15 @@ def offer(site: Site, target: Target, choice: str | None = None) -> Launch | Dec
     if target.triton:
         return gpu.offer(site, target.triton)
     return portable.offer(site) if target.shaders else Declined(f"there are no kernels for {target.name}")
+
+
+def _may_overflow(site: Site) -> bool:
+    if not isinstance(site, Linear | Convolution) or not site.packing or not site.packing.rounds:
+        return False
+    terms = (
+        site.inputs if isinstance(site, Linear) else site.channels // site.groups * site.down.taps * site.across.taps
+    )
+    return site.packing.element == "int8" and terms > _MOST_CODES
 
 
 def bands(site: Site, target: Target) -> list[Site]:

@@ -93,6 +93,17 @@ class Declined:
 
 
 EMPTY = Declined("one of its dimensions is zero")
+MAX_EXTENT = 2**31 - 2**16 - 1  # a GPU indexes an axis with 32 bits, and steps up to a block past its end
+LONGEST_CHAIN = 32768  # products that a kernel may add up one after another, as cuBLAS and cuDNN do
+
+
+def is_long(terms: int | None, dtype: str) -> bool:
+    """Whether the rounding in one chain of that many products could show in the result. `None` is any number."""
+    return terms is None or terms > (LONGEST_CHAIN // 8 if dtype == "f32" else LONGEST_CHAIN)
+
+
+def decline_long_window(terms: int) -> Declined | None:
+    return Declined(f"a sum of {terms} products would round too much") if terms > LONGEST_CHAIN else None
 
 
 def decline_attention(site: Attention, widest: float, widest_value: float) -> Declined | None:

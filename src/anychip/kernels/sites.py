@@ -125,6 +125,7 @@ class Attention:
     mask: str | None = None  # "bool": a byte for each score, zero hides it. A float type: added to the scores.
     empty_rows: Literal["zero", "nan"] = "zero"  # the result for a query whose scores are all -inf
     window: int = 0  # if there is one, query i sees no key before i - window + 1
+    fill: float = 0.0  # if there is one, it replaces each score where the mask is false or -inf
     tf32: bool = False
     band: Band | None = None
 
@@ -273,7 +274,7 @@ Stepping = PageStore | PagedAttention | Sampling
 Site = Linear | Batched | Attention | Norm | Convolution | Pooling | Rotary | Rounding | Stepping
 Banded = Linear | Convolution | Attention
 # Tuning files of format 1 name a site without these, so they are written only where they are set.
-_OPTIONAL = frozenset({"tf32", "band", "window", "keeps_sum", "packing"})
+_OPTIONAL = frozenset({"tf32", "band", "window", "keeps_sum", "packing", "fill"})
 _NESTED = {"down": Slide, "across": Slide, "band": Band, "packing": Packing}
 
 

@@ -13,7 +13,7 @@ from anychip import processes
 from anychip.artifact.manifest import REVISION, Module
 from anychip.errors import CompileError
 from anychip.kernels.launch import Launch, Ptx
-from anychip.lowering import aliasing, empty_ranges, executables, queueing, scheduling, spirv
+from anychip.lowering import aliasing, empty_ranges, executables, queueing, scheduling, spirv, subnormals
 from anychip.lowering.loops import PHASE, rewrite_dispatches
 from anychip.lowering.pipeline import OPS_FILE, Lowered
 from anychip.progress import log
@@ -106,7 +106,11 @@ def _between_halves(source: str, lowered: Lowered) -> str:
         context.enable_multithreading(False)
         module = ir.Module.parse(source)
         rewrite_dispatches(module, target.loops, lowered.launches)
+        if not target.loops.relaxed:
+            subnormals.extend_functions(module)
         executables.fill(module, lowered.launches)
+        if target.flushing:
+            subnormals.stop_flushing(module, target.flushing, lowered.launches)
         if lowered.scheduled_results:
             waiting = {
                 name for name, each in lowered.launches.items() if isinstance(each.code, Ptx) and each.code.waits

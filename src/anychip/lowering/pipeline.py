@@ -36,6 +36,7 @@ from anychip.lowering.passes.lower_bitcasts import lower_bitcasts
 from anychip.lowering.passes.lower_dynamic_views import lower_dynamic_views
 from anychip.lowering.passes.name_activations import name_activations
 from anychip.lowering.passes.pack_gather_sources import pack_gather_sources
+from anychip.lowering.passes.scale_tiny_constants import refuse_tiny_constants, scale_tiny_constants
 from anychip.lowering.passes.select_kernels import Selection
 from anychip.lowering.passes.separate_crossed_reads import separate_crossed_reads
 from anychip.lowering.passes.separate_scattered_values import separate_scattered_values
@@ -156,7 +157,10 @@ def lower(
     layouts = (simplify_views, sink_permutes) if (target.vectors or target.triton) and not target.plain else ()
     windows = (find_windows,) if not target.vectors and not target.plain else ()
     custom = launch_operators(selection, operators or {})
-    _run(module, (custom, *windows, selection.as_pass(), *layouts, *LEGALISE, binder.as_pass()), dump)
+    tiny = (scale_tiny_constants,) if target.loops.relaxed else ()
+    _run(module, (custom, *windows, selection.as_pass(), *layouts, *LEGALISE, *tiny, binder.as_pass()), dump)
+    if tiny:
+        refuse_tiny_constants(module, target.name)
     for name, launch in selection.launches.items() if dump else ():
         _write(dump, f"kernels/{name}.{_SUFFIXES[type(launch.code)]}", launch.code.text)
     flags: tuple[str, ...] = (f"--iree-input-demote-f64-to-f32={str(not _needs_doubles(module, target)).lower()}",)

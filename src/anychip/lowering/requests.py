@@ -163,6 +163,7 @@ def _attention(op: Op, b: Builder) -> Request | Declined:
     sizes |= {"out_offset": 0} | {f"out_{name}": steps[axis] for name, axis in zip(_AXES[:3], order, strict=False)}
     options = {name: op.attribute(name) for name in ("scale", "causal", "empty_rows")}
     options["window"] = op.attribute("window") or 0
+    options["fill"] = op.attribute("fill") or 0.0
     site = sites.Attention(
         q.dtype, describe(sizes), heads, kv_heads, head_size, value_size, mask=mask and mask.dtype, **options
     )

@@ -98,10 +98,24 @@ def _convolution(y: Tensor, bias: Tensor | None, residual: Tensor | None, **opti
 
 
 def _attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, causal: bool = False, empty_rows: str = "zero"
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    causal: bool = False,
+    empty_rows: str = "zero",
+    fill: float | None = None,
 ) -> Tensor:
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, 0.0, -math.inf).to(q.dtype)
+    if mask is not None and fill is not None:
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        scores = (q @ k.mT * scale + mask).masked_fill(mask == -math.inf, fill)
+        hidden = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1) & causal
+        scores = scores.masked_fill(hidden, -math.inf)
+        empty = (scores == -math.inf).all(-1, keepdim=True)
+        return (scores.softmax(-1) @ v).masked_fill(empty, 0 if empty_rows == "zero" else math.nan)
     if mask is not None and causal:
         mask, causal = mask + torch.full((q.shape[2], k.shape[2]), -math.inf).triu(1), False
     result = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=True)

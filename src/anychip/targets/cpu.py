@@ -25,9 +25,8 @@ def _cpu(
     if triple == "riscv64":
         flags += ("--iree-llvmcpu-target-abi=lp64d",)
     loops = Loops("gathers", threads=1, batch=2048)
-    return Target(
-        f"cpu:{chip}", flags, requires, loops, rank, vectors=vectors, workspace=True, queued_allocations=False
-    )
+    target = Target(f"cpu:{chip}", flags, requires, loops, rank, vectors, workspace=True, queued_allocations=False)
+    return replace(target, flushing="mxcsr" if triple == "x86_64" else "fpcr" if triple == "aarch64" else None)
 
 
 def _extended(base: Target, name: str, flags: str, requires: set[str], rank: int, only_for: str, **unit: Any) -> Target:

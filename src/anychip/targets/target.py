@@ -35,12 +35,16 @@ class Loops:
     most_workgroups: int = 65535  # as Vulkan allows along one axis. Beyond it, each workgroup takes several turns.
     block: int = 1  # a thread computes a square of this side in a large product
     counted: bool = False  # the module reports how many steps its threads take, which some drivers limit
-    softmaxes: bool = False  # it takes those too
+    softmaxes: bool = False  # it takes those too, and long sums
+    relaxed: bool = False  # the driver may reorder arithmetic on floats, and read subnormal ones as zero
+    narrow: bool = False  # indices have 32 bits
 
     @staticmethod
     def on_gpu(takes: Literal["all", "all but contractions", "gathers"], pipeline: str, threads: int) -> "Loops":
         info = f"pipeline = #iree_gpu.{pipeline}<BaseLowering> workgroup_size = [{threads}, 1, 1]"
-        return Loops(takes, threads, threads, f"#iree_codegen.translation_info<{info}>")
+        translation = f"#iree_codegen.translation_info<{info}>"
+        shaders = pipeline == "spirv_pipeline"
+        return Loops(takes, threads, threads, translation, relaxed=shaders, narrow=shaders)
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,7 @@ class Target:
     queued_allocations: bool = True  # a call's buffers are allocated in the order of the device's queue
     queue_waits: bool = True  # a submission may wait in the queue for an earlier one
     empty_bindings: bool = True  # a dispatch may be given a buffer of no bytes
+    flushing: Literal["mxcsr", "fpcr"] | None = None  # the register in which IREE's runtime turns subnormal floats off
     only_for: str | None = None  # its backend's bare name includes it only for models that multiply in this type
     plain: bool = False  # no kernels, and only our own loops: slow, and the least likely to fail
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from anychip.frontend.decompositions.registry import aten
 
@@ -49,6 +50,11 @@ def along(vector: Tensor, axis: int, rank: int) -> Tensor:
 
 def positions(x: Tensor, axis: int, dtype: torch.dtype = torch.int64) -> Tensor:
     return along(torch.arange(x.shape[axis], dtype=dtype), axis, x.ndim)
+
+
+def counting_type(most: int) -> torch.dtype:
+    """The quickest type that holds every count and position up to `most`."""
+    return torch.int32 if statically_known_true(most < 2**31) else torch.int64
 
 
 def take(x: Tensor, axis: int, index: Tensor) -> Tensor:

@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anychip.frontend.decompositions.axes import as_tensor, is_empty, wide
+from anychip.frontend.decompositions.axes import as_tensor, counting_type, is_empty, wide
 from anychip.frontend.decompositions.refusals import DEPENDS_ON_VALUES
 from anychip.frontend.decompositions.registry import Unsupported, aten, rule
 
 
 def _tally(places: Tensor, size: int) -> Tensor:
     """How often each place occurs. Those outside `size` go to a spare one, which is dropped."""
-    places = torch.where((places >= 0) & (places < size), places, size)
-    return torch.zeros(size + 1, dtype=torch.int32).index_put([places], as_tensor(1, torch.int32), True)[:size]
+    places, kind = torch.where((places >= 0) & (places < size), places, size), counting_type(places.numel())
+    return torch.zeros(size + 1, dtype=kind).index_put([places], as_tensor(1, kind), True)[:size]
 
 
 @rule(aten.histc.default)

@@ -11,6 +11,7 @@ from anychip.frontend.decompositions.axes import (
     NARROW,
     along,
     as_tensor,
+    counting_type,
     extreme,
     is_empty,
     is_static,
@@ -182,7 +183,8 @@ def scatter_reduce(
     else:
         result = start.scatter_reduce(0, places, values, reduce)
     if reduce == "mean":
-        counts = torch.zeros_like(start, dtype=torch.int32).index_put([places], as_tensor(1, torch.int32), True)
+        kind = counting_type(places.numel() + 1)
+        counts = torch.zeros_like(start, dtype=kind).index_put([places], as_tensor(1, kind), True)
         result = result if x.dtype in NARROW else result.to(x.dtype)
         mode = None if x.is_floating_point() else "floor"
         result = torch.div(result, (counts + int(include_self)).clamp(min=1), rounding_mode=mode)

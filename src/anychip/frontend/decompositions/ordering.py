@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from anychip.frontend.decompositions.arithmetic import bits
-from anychip.frontend.decompositions.axes import is_static, pad_end, positions, wide
+from anychip.frontend.decompositions.axes import counting_type, is_static, pad_end, positions, wide
 from anychip.frontend.decompositions.registry import aten, rule
 
 _FEW = 1024  # up to here, comparing all pairs is cheaper than the passes of a radix sort
@@ -52,7 +52,9 @@ def _order_by_groups(keys: Tensor, count: int) -> Tensor:
     """The least keys all lie in the `count` groups whose own least keys are least."""
     padded = pad_end(keys, -keys.shape[-1] % _GROUP, torch.iinfo(keys.dtype).max)
     groups = _order(padded.unflatten(-1, (-1, _GROUP)).amin(-1), count)
-    groups = groups.gather(-1, _order(groups.int(), count))  # back in their first order, for the ties
+    groups = groups.gather(
+        -1, _order(groups.to(counting_type(keys.shape[-1])), count)
+    )  # back in their first order, for the ties
     candidates = (groups.unsqueeze(-1) * _GROUP + torch.arange(_GROUP)).flatten(-2)
     return candidates.gather(-1, _order(padded.gather(-1, candidates), count))
 
@@ -71,12 +73,12 @@ def _order_by_digits(keys: Tensor) -> Tensor:
     """A radix sort, from the lowest digit up."""
     limits = torch.iinfo(keys.dtype)
     unsigned, order = keys ^ limits.min, positions(keys, -1).expand(keys.shape)
-    values = torch.arange(1 << _DIGIT, dtype=torch.int32)[:, None]
+    values, kind = torch.arange(1 << _DIGIT, dtype=torch.int32)[:, None], counting_type(keys.shape[-1])
     for shift in range(0, limits.bits, _DIGIT):
         digits = ((unsigned.gather(-1, order) >> shift) & ((1 << _DIGIT) - 1)).int().unsqueeze(-2)
-        so_far = (digits == values).cumsum(-1, dtype=torch.int32)
+        so_far = (digits == values).cumsum(-1, dtype=kind)
         totals = so_far[..., -1:]
-        ranks = (so_far + totals.cumsum(-2, dtype=torch.int32) - totals).gather(-2, digits.long()).squeeze(-2) - 1
+        ranks = (so_far + totals.cumsum(-2, dtype=kind) - totals).gather(-2, digits.long()).squeeze(-2) - 1
         order = torch.zeros_like(order).scatter(-1, ranks.long(), order)
     return order
 

@@ -7,7 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anychip.frontend.decompositions.axes import as_tensor, is_empty, is_static, pad_end, positions, take, wide
+from anychip.frontend.decompositions.axes import (
+    as_tensor,
+    counting_type,
+    is_empty,
+    is_static,
+    pad_end,
+    positions,
+    take,
+    wide,
+)
 from anychip.frontend.decompositions.registry import aten, family, rule
 
 Axes = int | Sequence[int] | None
@@ -69,7 +78,8 @@ def extremum_and_place(op: Any, x: Tensor, axis: int, keepdim: bool = False) -> 
         return x, torch.zeros((), dtype=torch.int64)
     best = (torch.amax if "max" in op.name() else torch.amin)(x, axis, keepdim=True)
     hits = (x == best) | x.isnan() if x.is_floating_point() else x == best
-    place = torch.where(hits, positions(x, axis, torch.int32), torch.iinfo(torch.int32).max).amin(axis, keepdim)
+    kind = counting_type(x.shape[axis])
+    place = torch.where(hits, positions(x, axis, kind), torch.iinfo(kind).max).amin(axis, keepdim)
     return best if keepdim else best.squeeze(axis), place.long()
 
 
@@ -88,6 +98,7 @@ def variance_and_mean(
     """torch-mlir 20261001 computes a variance in f64."""
     values, axes = wide(x), _listed(x, axes)
     deviation = values - values.mean(axes, keepdim=True)
+    deviation = deviation - deviation.mean(axes, keepdim=True)  # what rounding took from a mean that is far from zero
     freedom = (as_tensor(_count(x, axes), values.dtype) - (1 if correction is None else correction)).clamp(min=0)
     return ((deviation * deviation).sum(axes, keepdim) / freedom).to(x.dtype), values.mean(axes, keepdim).to(x.dtype)
 
@@ -178,7 +189,8 @@ def running_extremum(op: Any, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     best, choose = wide(x), torch.maximum if "max" in op.name() else torch.minimum
     for partner, _ in _doubling_steps(x, axis):
         best = choose(take(best, axis, partner), best)
-    reign, places = ((x == best) | x.isnan()).cumsum(axis) - 1, positions(x, axis, torch.int32).expand(x.shape)
+    reign = ((x == best) | x.isnan()).cumsum(axis) - 1
+    places = positions(x, axis, counting_type(x.shape[axis])).expand(x.shape)
     starts = torch.full_like(places, x.shape[axis]).scatter_reduce(axis, reign, places, "amin")
     return best, starts.gather(axis, reign)
 

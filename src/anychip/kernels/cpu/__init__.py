@@ -17,7 +17,7 @@ from anychip.kernels.cpu.rounding import rounding
 from anychip.kernels.cpu.sampling import sampling
 from anychip.kernels.cpu.windows import depthwise, pooling
 from anychip.kernels.cpu.winograd import suits_winograd, winograd
-from anychip.kernels.launch import EMPTY, Candidates, Declined, Launch, decline_attention
+from anychip.kernels.launch import EMPTY, Candidates, Declined, Launch, decline_attention, decline_long_window
 from anychip.kernels.sites import (
     Attention,
     Batched,
@@ -98,7 +98,7 @@ def _choose(site: Site, unit: VectorUnit) -> Launch | Declined:
         case Convolution() if site.packing:
             return convolution(site, unit, Tiling())
         case Convolution() if site.channels == site.outputs == site.groups:
-            return depthwise(site, unit)
+            return decline_long_window(site.down.taps * site.across.taps) or depthwise(site, unit)
         case Convolution():
             return winograd(site, unit) if suits_winograd(site) else convolution(site, unit, Tiling())
 

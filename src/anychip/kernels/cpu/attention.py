@@ -13,10 +13,11 @@ from anychip.kernels.cpu.function import Function
 from anychip.kernels.cpu.heads import LOWEST, Head, exp_below
 from anychip.kernels.cpu.lone_query import attend_alone
 from anychip.kernels.cpu.pages import PagedHead
+from anychip.kernels.cpu.sums import SEGMENT, carry, ends_segment
 from anychip.kernels.cpu.tiles import add_outer_product, copy_rows, fill, transpose
 from anychip.kernels.cpu.values import Index, Value, at_least, at_most, dot_pairs, fma, paired, where
 from anychip.kernels.launch import Launch
-from anychip.kernels.sites import Attention, PagedAttention
+from anychip.kernels.sites import Attention, PagedAttention, Size
 from anychip.sizes import ceil_div, round_up
 from anychip.targets.target import VectorUnit
 
@@ -102,9 +103,10 @@ class _Block:
         self.begin, self.keys = head.seen_by(top, height)
         self.queries, self.scores, self.results = (
             Matrix(f.stack(rows * plan.queries), plan.queries)
-            for rows in (plan.head_pitch, plan.keys, plan.value_pitch)
+            for rows in (plan.head_pitch, plan.keys, plan.value_pitch + 1)
         )
-        self.maxima, self.totals, self.decays = (f.stack(plan.queries) for _ in range(3))
+        self.totals = self.results.row(plan.value_pitch)
+        self.maxima, self.decays = (f.stack(plan.queries) for _ in range(2))
         # Operands pass through here, to be widened, and because their own strides often collide in the cache.
         self.staged = f.stack(plan.staged_elements)
         self.key_mask = f.stack(plan.keys) if head.mask and site.sizes["mask_row"].value == 0 else None
@@ -112,14 +114,33 @@ class _Block:
         self.words, self.multiply = ceil_div(site.head_size, plan.pack), fma if plan.pack == 1 else dot_pairs
 
     def attend(self) -> None:
+        f, known = self.f, self.site.sizes.get("keys", Size()).value
         self._begin()
-        for first in self.f.range(self.begin, self.keys, self.plan.keys):
+        for first in f.range(self.begin, self.keys, self.plan.keys):
             count = at_most(self.keys - first, self.plan.keys)
-            with self.f.when(self._read_mask(first, count) if self.head.mask else True):
+            with f.when(self._read_mask(first, count) if self.head.mask else True):
                 self._score(first, count)
                 self._weigh(first, count)
                 self._accumulate(first, count)
+            if known is None or known > SEGMENT:
+                done, last = first - self.begin, (first + count).equals(self.keys)
+                with f.when(ends_segment(done, count) | (last & (done + count > SEGMENT))):
+                    self._carry(done < SEGMENT, last)
         self._finish()
+
+    def _carry(self, first: Value, last: Value) -> None:
+        """The high parts are relative to the maxima at the carry before. After the `last`, the low ones are whole."""
+        f, plan, rows = self.f, self.plan, self.site.value_size
+        highs = Matrix(f.stack((rows + 2) * plan.queries), plan.queries)  # of the results, the totals, and the maxima
+        for lane, _ in self._groups():
+            maximum = self.maxima.load(lane)
+            decay = exp_below(highs.row(rows + 1).load(lane), maximum)
+            highs.row(rows + 1).store(lane, maximum)
+            for row in f.range(0, rows + 1):
+                lows = self.results.row(where(row < rows, row, plan.value_pitch))
+                high, low = carry(f, where(first, 0.0, highs.row(row).load(lane) * decay), lows.load(lane))
+                highs.row(row).store(lane, high)
+                lows.store(lane, where(last, high, low))
 
     def _begin(self) -> None:
         f, plan, q = self.f, self.plan, self.head.q
@@ -156,8 +177,8 @@ class _Block:
                 self.staged.store(row * pitch + start, paired(even.load(start, mask), second))
 
     def _read_mask(self, first: Value, count: Value) -> Value:
-        """Into `key_mask` if all queries share it, and otherwise into `scores`. Returns whether any key is visible."""
-        f, plan, seen = self.f, self.plan, [self.f.splat(0)]
+        """Into `key_mask` if all queries share it, and otherwise into `scores`. Returns whether any key has weight."""
+        f, plan, seen = self.f, self.plan, [self.f.splat(-math.inf < self.site.fill < 0)]
 
         def read(query: Index, target: Buffer) -> None:
             self.head.read_mask(query, first, count, target)

@@ -5,9 +5,10 @@ from typing import Any
 from anychip.kernels.cpu.buffers import Matrix
 from anychip.kernels.cpu.function import Function
 from anychip.kernels.cpu.product import TILE_ROWS, store_sums, tile_heights
+from anychip.kernels.cpu.sums import carry_before_slab
 from anychip.kernels.cpu.tiles import add_outer_product, copy_rows, fill, transpose
 from anychip.kernels.cpu.values import Value, at_most
-from anychip.kernels.launch import Launch, Sizes
+from anychip.kernels.launch import Launch, Sizes, is_long
 from anychip.kernels.sites import Batched
 from anychip.sizes import ceil_div
 from anychip.targets.target import VectorUnit
@@ -23,6 +24,7 @@ def batched(site: Batched, unit: VectorUnit) -> Launch:
     width, rows, columns = vectors * f.lanes, f.size("rows"), f.size("columns")
     panel, sums = (Matrix(f.stack(height * width), width) for height in (_DEPTH, _ROWS))
     widened = Matrix(f.stack(TILE_ROWS * _DEPTH), _DEPTH)
+    highs = f.stack(_ROWS * width) if is_long(site.sizes["depth"].value, site.dtype) else None
 
     with f.task() as (strip, number):
         item, top = number // ceil_div(rows, _ROWS), number % ceil_div(rows, _ROWS) * _ROWS
@@ -38,6 +40,8 @@ def batched(site: Batched, unit: VectorUnit) -> Launch:
         fill(f, sums.start, height * width, 0)
         for first in f.range(0, f.size("depth"), _DEPTH):
             depth = at_most(f.size("depth") - first, _DEPTH)
+            if highs:
+                carry_before_slab(f, sums.start, highs, height * width, first, depth, f.size("depth"))
             if site.transposed:
                 _pack_transposed(f, Matrix(y.row(left) + first, y.pitch), panel, wide, depth)
             else:

@@ -56,9 +56,11 @@ class Head:
             target.store(key, added)
 
     def masked(self, product: Value, added: Value) -> Value:
-        """A score. A bool mask hides it even if it is NaN."""
+        """A score. A bool mask or a fill hides it even if it is NaN."""
         score = fma(product, self.site.scale, added)
-        return where(added.equals(0), score, -math.inf) if self.site.mask == "bool" else score
+        if self.site.mask == "bool" or self.site.fill:
+            return where(added.equals(-math.inf), self.site.fill or -math.inf, score)
+        return score
 
     def normaliser(self, total: Value) -> Value:
         """What to multiply a query's result by. The total of its weights is zero only if every key was hidden."""

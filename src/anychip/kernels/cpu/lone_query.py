@@ -2,7 +2,9 @@
 
 import math
 
+from anychip.kernels.cpu.function import Function
 from anychip.kernels.cpu.heads import LOWEST, Head, exp_below
+from anychip.kernels.cpu.sums import SEGMENT, carry_all
 from anychip.kernels.cpu.values import Value, at_least, at_most, fma, where
 from anychip.sizes import round_up
 
@@ -19,10 +21,8 @@ def attend_alone(head: Head, query: Value) -> None:
 
     q = head.q.row(query).by(head_lanes).load(0, in_head)
     begin, keys = head.seen_by(query, 1)
-    state = [f.constant(LOWEST, q.type.scalar), f.splat(0, KEYS), f.splat(0, value_lanes)]
-    for first in f.range(begin, keys, KEYS, carry=state):
-        before, totals, result = state
-        count = at_most(keys - first, KEYS)
+
+    def add_block(first: Value, count: Value, before: Value, totals: Value, result: Value) -> list[Value]:
         for key in f.range(0, count):
             scores.store(key, (q * head.k.row(first + key).by(head_lanes).load(0, in_head)).sum())
         if added:
@@ -31,12 +31,25 @@ def attend_alone(head: Head, query: Value) -> None:
         block = where(f.first_lanes(count, KEYS), block, -math.inf)
 
         maximum = at_least(before, block.fold(at_least))
-        weights, decay = exp_below(block, maximum), exp_below(f.splat(0, 1) + before, maximum).sum()
+        weights, decay = exp_below(block, maximum), _decay(f, before, maximum)
         scores.store(0, weights)
         sums = [f.splat(0, value_lanes)]
         for key in f.range(0, count, carry=sums):
             sums[0] = fma(scores[key], head.v.row(first + key).by(value_lanes).load(0, in_value), sums[0])
-        state[:] = maximum, fma(totals, decay, weights), fma(result, decay, sums[0])
+        return [maximum, fma(totals, decay, weights), fma(result, decay, sums[0])]
 
-    _, totals, result = state
+    # The greatest score, the high parts of the weights' totals and of the result, and then their low parts.
+    state = [f.constant(LOWEST, q.type.scalar), *[f.splat(0, KEYS), f.splat(0, value_lanes)] * 2]
+    for start in f.range(begin, keys, SEGMENT, carry=state):
+        lows = [state[0], *state[3:]]
+        for first in f.range(start, at_most(start + SEGMENT, keys), KEYS, carry=lows):
+            lows[:] = add_block(first, at_most(keys - first, KEYS), *lows)
+        decay = _decay(f, state[0], lows[0])
+        state[:] = lows[0], *carry_all(f, [high * decay for high in state[1:3]], lows[1:])
+
+    totals, result = state[1:3]
     head.out.row(query).store(0, result * head.normaliser(totals.sum()), in_value)
+
+
+def _decay(f: Function, before: Value, maximum: Value) -> Value:
+    return exp_below(f.splat(0, 1) + before, maximum).sum()

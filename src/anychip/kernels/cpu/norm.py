@@ -2,6 +2,7 @@
 
 from anychip.kernels.cpu.buffers import Buffer
 from anychip.kernels.cpu.function import Function
+from anychip.kernels.cpu.sums import carry_all
 from anychip.kernels.cpu.values import Value, at_least, at_most, fma, sqrt, where
 from anychip.kernels.launch import Launch
 from anychip.kernels.sites import Norm
@@ -10,6 +11,7 @@ from anychip.targets.target import VectorUnit
 
 BLOCK_ELEMENTS = 16384  # enough work to be worth handing to a thread
 CHAINS = 4  # of additions, side by side, to hide their latency
+_LONGEST_CHAIN = 256
 
 
 def norm(site: Norm, unit: VectorUnit) -> Launch:
@@ -48,10 +50,12 @@ def norm(site: Norm, unit: VectorUnit) -> Launch:
 def _moments(f: Function, row: Buffer, width: int, center: Value | None) -> tuple[Value, Value]:
     """The mean and the mean square of `row - center`. The compiler drops whichever is not used."""
     lanes = f.lanes * (CHAINS if width >= f.lanes * CHAINS else 1)
-    sums = [f.splat(0, lanes)] * 2
+    long = width > _LONGEST_CHAIN * lanes
+    sums = [f.splat(0, lanes)] * (4 if long else 2)  # in a long row, the high parts come first
     for column, mask in f.vectors(width, lanes, sums):
         value = row.by(lanes).load(column, mask)
         if center is not None:
             value = value - center if mask is None else where(mask, value - center, 0)
-        sums[:] = sums[0] + value, fma(value, value, sums[1])
+        lows = [sums[-2] + value, fma(value, value, sums[-1])]
+        sums[:] = carry_all(f, sums[:2], lows) if long else lows
     return sums[0].sum() / width, sums[1].sum() / width

@@ -18,9 +18,10 @@ from anychip.kernels.cpu.epilogue import Epilogue
 from anychip.kernels.cpu.function import Function
 from anychip.kernels.cpu.packed import DecodedPanels
 from anychip.kernels.cpu.panels import PANEL, Panels, Slab, Step, add_pairs
+from anychip.kernels.cpu.sums import carry_before_slab
 from anychip.kernels.cpu.tiles import fill
 from anychip.kernels.cpu.values import Index, Type, Value, at_most, paired, where
-from anychip.kernels.launch import Launch, Sizes
+from anychip.kernels.launch import LONGEST_CHAIN, Launch, Sizes
 from anychip.kernels.sites import Convolution, Linear
 from anychip.sizes import ceil_div, round_up
 
@@ -101,6 +102,8 @@ class Product:
         self.abreast = self._abreast(one_slab, columns)
         blocks, strip = ceil_div(self.outputs, columns), self.abreast * self.width
         sums = f.stack((TILE_ROWS if one_slab else block_rows * self.abreast) * pitch, self.panels.sums)
+        long = self.inputs > LONGEST_CHAIN and self.panels.sums == "f32" and not one_slab
+        highs = f.stack(block_rows * self.abreast * pitch) if long else None
         words = rows.depth * pitch // self.per_lane
         unpacks = self.panels.laborious and max(rows.heights()) > _SHORT
         unpacked = Matrix(f.stack(self.abreast * words, self.panels.sums), words) if unpacks else None
@@ -119,6 +122,9 @@ class Product:
                     fill(f, sums, round_up(height, TILE_ROWS) * (self.abreast * pitch), 0)
                 for slab in rows.slabs():
                     last = one_slab or f.value(slab.first + slab.extent).equals(self.inputs)
+                    if highs:
+                        count = round_up(height, TILE_ROWS) * (self.abreast * pitch)
+                        carry_before_slab(f, sums, highs, count, f.value(slab.first), slab.extent, self.inputs)
                     if unpacked:
                         with f.when(height > _SHORT):
                             for across in f.range(0, abreast):

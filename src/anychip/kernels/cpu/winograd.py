@@ -3,6 +3,9 @@
 A task takes a block of patches and a strip of outputs. For each slab of channels it transforms the patches, and
 multiplies them by the weights, a line of six points at a time. Weights are transformed on the way, since
 they would take four times the memory, and its bandwidth, if they were kept.
+
+A patch's pixels share their rounding error, and any NaN or overflow. So one that is far smaller than the sums that it
+came from is computed again, from its own window alone.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -27,6 +30,9 @@ _PATCHES = 24  # in a block
 _TILE = 4  # patches
 _DEPTH = 32  # channels in a slab
 _POINTS = 36
+_LEAST_NORMAL = 2.0**-126
+_MOST_CHANNELS = 4096  # which are added up in one chain
+_CONTRAST = 2.0**18  # of the squares of a patch's sums to those of a pixel. The usual one is about 2**9.
 
 
 def suits_winograd(site: Convolution) -> bool:
@@ -34,7 +40,7 @@ def suits_winograd(site: Convolution) -> bool:
     plain = all((slide.taps, slide.stride, slide.dilation) == (3, 1, 1) for slide in (site.down, site.across))
     wide = site.channels % PANEL == site.outputs % PANEL == 0 and min(site.channels, site.outputs) >= 32
     large = all((site.sizes[name].value or 7) >= 7 for name in ("out_height", "out_width"))
-    return plain and wide and large and site.groups == 1 and site.dtype != "bf16"
+    return plain and wide and large and site.channels <= _MOST_CHANNELS and site.groups == 1 and site.dtype != "bf16"
 
 
 def _of_pixels(d: Sequence[Value]) -> list[Value]:
@@ -223,15 +229,40 @@ class _Block:
         height, width = f.size("out_height"), f.size("out_width")
         pixels = f.stack(16 * self.width)
 
+        squares = [f.splat(0)] * 3  # several chains, to hide their latency
+
         def transform(column: Value) -> None:
-            def store(i: int, j: int, value: Value) -> None:
-                pixels.store((4 * i + j) * self.width + column, value)
+            def load(i: int, j: int) -> Value:
+                value = self.sums.row(6 * i + j).load(row * self.width + column)
+                squares[i % 3] = fma(value, value, squares[i % 3])
+                return value
 
-            _both_ways(_of_sums, 6, lambda i, j: self.sums.row(6 * i + j).load(row * self.width + column), store)
+            _both_ways(_of_sums, 6, load, lambda i, j, value: pixels.store((4 * i + j) * self.width + column, value))
 
-        for column in f.range(0, self.width, f.lanes):
+        for column in f.range(0, self.width, f.lanes, squares):
             transform(column)
+        least = (squares[0] + squares[1] + squares[2]).sum() * (1 / _CONTRAST)
         for i in f.range(0, at_most(height - top, 4)):
             for j in f.range(0, at_most(width - first, 4)):
-                total = pixels.by(self.width).load((4 * i + j) * self.width)
-                self.epilogue.store((image * height + top + i) * width + first + j, left, total)
+                pixel = pixels.by(self.width) + (4 * i + j) * self.width
+                total = pixel.load()
+                with f.when(~((total * total).sum() - least > -_LEAST_NORMAL)):  # also if either is a NaN
+                    pixel.store(0, self._directly(image, top + i, first + j, left))
+                self.epilogue.store((image * height + top + i) * width + first + j, left, pixel.load())
+
+    def _directly(self, image: Value, line: Value, column: Value, left: Value) -> Value:
+        """One pixel's sums for a strip of outputs."""
+        f, site, height, width = self.f, self.site, self.f.size("height"), self.f.size("width")
+        top, first, strip = line - site.down.padding, column - site.across.padding, f.stack(self.width)
+        for panel in f.range(0, self.width, PANEL):
+            totals = [f.splat(0, PANEL)]
+            for tap in f.range(0, 9, carry=totals):
+                down, across, sums = top + tap // 3, first + tap % 3, [f.splat(0, PANEL)]
+                inside = (down > -1) & (down < height) & (across > -1) & (across < width)
+                x = self.x + ((image * height + down) * width + across) * site.channels
+                weights = self._weights(left + panel, tap * site.channels).by(PANEL)
+                for channel in f.range(0, where(inside, f.value(site.channels), 0), carry=sums):
+                    sums[0] = fma(x[channel], weights.load(channel * PANEL), sums[0])
+                totals[0] += sums[0]
+            strip.store(panel, totals[0])
+        return strip.by(self.width).load()

@@ -146,6 +146,7 @@ def _plan(site: Attention, tiling: Tiling, chip: TritonChip) -> Plan:
             "WINDOW": site.window,
             "PRECISION": precision(site.tf32, chip),
             "ADDITIVE": site.mask not in (None, "bool"),
+            "FILL": float(site.fill),
             "KEY_MASK": sizes["mask_row"].value == 0,
             "EMPTY_IS_ZERO": site.empty_rows == "zero",
             "WHOLE_BLOCKS": sizes["keys"].divisible_by(tiling.n),

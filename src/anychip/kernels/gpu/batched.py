@@ -1,7 +1,8 @@
 """The plan for products of two computed matrices."""
 
+from anychip.kernels.gpu.matmul import segment
 from anychip.kernels.gpu.plan import Plan, check_extents, precision
-from anychip.kernels.launch import Declined
+from anychip.kernels.launch import Declined, is_long
 from anychip.kernels.sites import Batched
 from anychip.sizes import ceil_div
 from anychip.targets.target import TritonChip
@@ -15,7 +16,8 @@ def plans(site: Batched, chip: TritonChip) -> list[Plan] | Declined:
         return declined
     arithmetic = precision(site.tf32, chip)
     wide = site.dtype == "f32" and arithmetic == "ieee"
-    large = not wide and min(known["rows"] or 0, known["columns"] or 0) >= 1024
+    long = is_long(known["depth"], site.dtype)
+    large = not wide and not long and min(known["rows"] or 0, known["columns"] or 0) >= 1024
     side, depth = (128, 32) if large else (32, 16) if wide else (64, 32)
     return [
         Plan(
@@ -23,7 +25,8 @@ def plans(site: Batched, chip: TritonChip) -> list[Plan] | Declined:
             config=f"{side}x{side}x{depth}",
             buffers=dict.fromkeys(("x", "y", "out"), site.dtype),
             sizes={name: size for name, size in site.sizes.items() if name != "batch"},
-            constants={"TRANSPOSED": site.transposed, "PRECISION": arithmetic, "M": side, "N": side, "K": depth},
+            constants={"TRANSPOSED": site.transposed, "PRECISION": arithmetic, "M": side, "N": side, "K": depth}
+            | {"SEGMENT": segment(depth, site.dtype) if long else 0},
             warps=4,
             stages=2 if chip.backend == "hip" else 3,
             programs=lambda sizes: (

@@ -7,7 +7,7 @@ from typing import Any
 from anychip.kernels.gpu import matmul, tilings
 from anychip.kernels.gpu.plan import Constant, Plan, check_extents, power_of_two, precision
 from anychip.kernels.gpu.tilings import Product, Tiling
-from anychip.kernels.launch import Declined, Sizes
+from anychip.kernels.launch import Declined, Sizes, decline_long_window
 from anychip.kernels.sites import Band, Convolution, Pooling, Size, Slide
 from anychip.sizes import ceil_div
 from anychip.targets.target import TritonChip
@@ -25,6 +25,9 @@ def plans(site: Convolution | Pooling, chip: TritonChip) -> list[Plan] | Decline
         return declined
     if isinstance(site, Convolution) and site.packing:
         return Declined("there is no Triton kernel for quantized convolution")
+    terms = site.down.taps * site.across.taps * (site.channels // site.groups if isinstance(site, Convolution) else 1)
+    if declined := decline_long_window(terms):
+        return declined
     if isinstance(site, Pooling) or _is_depthwise(site):
         return [_windows(site)]
     product = _product(site := _in_patches(site), chip)

@@ -7,7 +7,7 @@ from typing import Any
 from anychip.kernels.gpu import tilings
 from anychip.kernels.gpu.plan import PROCESSORS, Constant, Plan, check_extents, is_hopper, precision
 from anychip.kernels.gpu.tilings import Product, Tiling
-from anychip.kernels.launch import Declined, Sizes
+from anychip.kernels.launch import Declined, Sizes, is_long
 from anychip.kernels.sites import Band, Convolution, Linear, Size
 from anychip.targets.target import TritonChip
 
@@ -21,7 +21,21 @@ def plans(site: Linear, chip: TritonChip) -> list[Plan] | Declined:
         return Declined("the kernel for fp8 products needs sm_90")
     product = _product(site, chip)
     plan = _unpacking if site.packing and not site.packing.rounds else _direct
-    return [plan(site, product, tiling, chip) for tiling in tilings.ranked(product, chip)]
+    ranked = tilings.ranked(product, chip)
+    if plan is _direct and _carries(site):
+        ranked = [tiling for tiling in ranked if not tiling.resident and not tiling.groups and tiling.n <= 128]
+    return [plan(site, product, tiling, chip) for tiling in ranked]
+
+
+def _carries(site: Linear) -> bool:
+    """Sums of integers are exact, and TF32 is as coarse as f16."""
+    integers = site.packing and site.packing.element == "int8"
+    return not integers and is_long(site.inputs, "f16" if site.tf32 else site.dtype)
+
+
+def segment(step: int, dtype: str) -> int:
+    """Steps of that many inputs between two carries of a long sum."""
+    return max((256 if dtype == "f32" else 4096) // step, 1)
 
 
 def bands(site: Linear, chip: TritonChip) -> list[Band]:
@@ -113,13 +127,14 @@ def _direct(site: Linear, product: Product, tiling: Tiling, chip: TritonChip) ->
         return specialised(site, tiling, site.inputs, "gated" if site.gated else None, site.transposed)
     element = {"int8": "i8", "fp8": "fp8"}[site.packing.element] if site.packing else site.dtype
     scales = "f32" if site.packing else None
+    steps = segment(tiling.k, site.dtype) if _carries(site) else 0
     return Plan(
         kernel="matmul",
         config=f"{site.packing.element} products, {tiling}" if site.packing else str(tiling),
         buffers={"x": element, "row_scales": scales, "weight": element, "scales": scales}
         | epilogue_buffers(site, tiling.split),
         sizes={"rows": site.sizes["rows"]},
-        **_shared(site, product, tiling, chip, TRANSPOSED=site.transposed, RESIDENT=tiling.resident),
+        **_shared(site, product, tiling, chip, TRANSPOSED=site.transposed, RESIDENT=tiling.resident, SEGMENT=steps),
     )
 
 

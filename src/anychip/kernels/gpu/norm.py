@@ -12,6 +12,8 @@ _SMALLEST = 2048  # elements in a block; narrow rows share one
 def plans(site: Norm) -> list[Plan] | Declined:
     if declined := check_extents(rows=site.sizes["rows"].value, width=site.width):
         return declined
+    if 0 < site.epsilon < 2**-126:
+        return Declined("its square root would read so small an epsilon as zero")
     columns = min(power_of_two(site.width), _WIDEST)
     rows = max(_SMALLEST // columns, 1)
     warps = 4 if columns <= _SMALLEST else 8

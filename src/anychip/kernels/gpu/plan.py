@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
 
-from anychip.kernels.launch import Declined, Sizes
+from anychip.kernels.launch import MAX_EXTENT, Declined, Sizes
 from anychip.kernels.sites import Size
 from anychip.targets.target import TritonChip
 from anychip.weights.layouts import Layout
@@ -55,11 +55,10 @@ def source(kernel: str) -> Any:
 
 
 def check_extents(**extents: int | None) -> Declined | None:
-    """Kernels index an axis with 32 bits, and step up to a block past its end."""
     for name, extent in extents.items():
         if extent == 0:
             return Declined(f"there is nothing to compute: {name} is 0")
-        if extent is not None and extent >= 2**31 - 2**16:
+        if extent is not None and extent > MAX_EXTENT:
             return Declined(f"{name} is {extent}, too many for a 32-bit index")
     return None
 

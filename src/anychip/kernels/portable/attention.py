@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from anychip.kernels.cpu.sums import carry_all
 from anychip.kernels.cpu.values import Index, Value, at_least, at_most, fma, where
 from anychip.kernels.launch import Launch, Steps
 from anychip.kernels.portable.activations import ACTIVATIONS, exp
@@ -17,6 +18,7 @@ from anychip.sizes import ceil_div
 
 LARGEST_VALUE = 256
 _BLOCK, _SIDE = 32, 8
+_SEGMENT = 16 * _BLOCK  # keys between two carries
 _STRIDES = ("offset", "batch", "head", "row")
 
 
@@ -92,7 +94,7 @@ def paged_attention(site: PagedAttention) -> Launch:
 
 
 def _steps_by_block(site: Attention) -> int:
-    return int(ceil_div(site.head_size, 4) + 2 * _BLOCK + 4)
+    return int(ceil_div(site.head_size, 4) + 2 * _BLOCK + 5)
 
 
 def _attend(f: Shader, site: Attention, head: _Head, top: Value) -> None:
@@ -110,13 +112,20 @@ def _attend(f: Shader, site: Attention, head: _Head, top: Value) -> None:
         if mask:
             row = start("mask", at_most(query, queries - 1))
             entry = mask.load(row + at_most(key, keys - 1) * f.size("mask_column"))
-            dot, visible = (dot, visible & ~entry.equals(0)) if site.mask == "bool" else (dot + entry, visible)
+            if site.mask == "bool":
+                dot = where(entry.equals(0), site.fill or -math.inf, dot)
+            else:
+                dot = where(entry.equals(-math.inf), site.fill, dot + entry) if site.fill else dot + entry
         return where(visible, dot, -math.inf)
 
-    # The peaks and the weights' sums of the four queries, and then each query's vectors of results.
-    state = [f.splat(-math.inf), *[f.splat(0.0)] * (1 + 4 * vectors)]
-    begin = at_least(top + head.lead + 1 - site.window, 0) if site.window else 0
-    for first in f.range(begin, at_most(keys, top + head.lead + _BLOCK) if site.causal else keys, _BLOCK, state):
+    def decayed(state: list[Value], peak: Value) -> tuple[Value, list[Value]]:
+        """What to subtract from scores now that they reach `peak`, and the sums on that scale."""
+        shift = where(peak.equals(-math.inf), 0.0, peak)  # until a key is visible, -inf - -inf would be NaN
+        decays = f.parts(decay := exp(state[0] - shift))
+        return shift, [state[1] * decay, *(total * decays[n // vectors] for n, total in enumerate(state[2:]))]
+
+    def add_block(first: Value, state: list[Value]) -> list[Value]:
+        """`state` is the peaks and the weights' sums of the four queries, and then each query's vectors of results."""
         theirs, dots = [first + tx * 4 + n for n in range(4)], [f.splat(0.0)] * 4
         q_rows = [start("q", at_most(query, queries - 1)) for query in mine]
         k_rows = [start("k", at_most(key, keys - 1)) for key in theirs]
@@ -133,9 +142,7 @@ def _attend(f: Shader, site: Attention, head: _Head, top: Value) -> None:
         count, peak = at_most(keys - first, _BLOCK), state[:1]
         for key in f.range(0, count, 1, peak):
             peak[0] = at_least(peak[0], shared.load(key * (_SIDE + 1) + ty))
-        shift = where(peak[0].equals(-math.inf), 0.0, peak[0])  # until a key is visible, -inf - -inf would be NaN
-        decays = f.parts(decay := exp(state[0] - shift))
-        sums = [state[1] * decay, *(total * decays[n // vectors] for n, total in enumerate(state[2:]))]
+        shift, sums = decayed(state, peak[0])
         for key in f.range(0, count, 1, sums):
             factors, row = (
                 f.parts(weights := exp(shared.load(key * (_SIDE + 1) + ty) - shift)),
@@ -144,11 +151,20 @@ def _attend(f: Shader, site: Attention, head: _Head, top: Value) -> None:
             values = [v.four(row, (tx + n * _SIDE) * 4, site.value_size) for n in range(vectors)]
             results = (fma(factors[n // vectors], values[n % vectors], total) for n, total in enumerate(sums[1:]))
             sums[:] = [sums[0] + weights, *results]
-        state[:] = [*peak, *sums]
         f.barrier()
+        return [*peak, *sums]
+
+    begin = at_least(top + head.lead + 1 - site.window, 0) if site.window else 0
+    end, cells = at_most(keys, top + head.lead + _BLOCK) if site.causal else keys, 1 + 4 * vectors
+    state = [f.splat(-math.inf), *[f.splat(0.0)] * (2 * cells)]  # the sums' high parts come before their low ones
+    for opening in f.range(begin, end, _SEGMENT, state):
+        lows = [state[0], *state[-cells:]]
+        for first in f.range(opening, at_most(opening + _SEGMENT, end), _BLOCK, lows):
+            lows[:] = add_block(first, lows)
+        state[:] = lows[0], *carry_all(f, decayed(state[:-cells], lows[0])[1], lows[1:])
 
     divisors = f.parts(where(state[1].equals(0.0), 1.0 if site.empty_rows == "zero" else math.nan, state[1]))
-    for n, total in enumerate(state[2:]):
+    for n, total in enumerate(state[2:-cells]):
         query, column = mine[n // vectors], (tx + n % vectors * _SIDE) * 4
         with f.when(query < queries):
             out.put_four(start("out", query), column, site.value_size, total / divisors[n // vectors])

@@ -1,7 +1,8 @@
 """A linear layer. A workgroup brings both sides into shared memory, and each thread sums a square of the results."""
 
+from anychip.kernels.cpu.sums import carry_all
 from anychip.kernels.cpu.values import Index, Value, at_most, fma
-from anychip.kernels.launch import Launch, Steps
+from anychip.kernels.launch import Launch, Steps, is_long
 from anychip.kernels.portable.activations import ACTIVATIONS
 from anychip.kernels.portable.shader import Memory, Shader
 from anychip.kernels.sites import Linear
@@ -9,6 +10,7 @@ from anychip.sizes import ceil_div
 
 FEW_ROWS = 512
 _UNROLLED = 16
+_SEGMENT = 512  # inputs between two carries of a long sum
 
 
 def matmul(site: Linear) -> Launch:
@@ -16,7 +18,7 @@ def matmul(site: Linear) -> Launch:
     # A thread has `side` vectors each way. They lie apart, so that neighbouring threads read neighbouring memory.
     down, across, side, depth = (8, 8, 1, 32) if few else (16, 8, 2, 16)
     height, width, whole = 4 * down * side, 4 * across * side, site.outputs % 4 == 0
-    f = Shader(site.sizes, down * across)
+    f, long = Shader(site.sizes, down * across), is_long(site.inputs, site.dtype)
     x = f.buffer("x", site.dtype, site.inputs % 4 == 0)
     weight = f.buffer("weight", site.dtype, whole if site.transposed else site.inputs % 4 == 0)
     bias, residual = (
@@ -33,8 +35,8 @@ def matmul(site: Linear) -> Launch:
             inputs = left_side.fetch(x, top, rows, first, site.inputs)
             return inputs + right_side.fetch(weight, left, site.outputs, first, site.inputs, site.transposed)
 
-        state = fetch(0) + [f.splat(0.0)] * (4 * side * side)
-        for first in f.range(0, site.inputs, depth, state):
+        def multiply(first: Value, state: list[Value]) -> list[Value]:
+            """`state` is the inputs from `first` on, and then the sums."""
             left_side.put(state[:4])
             right_side.put(state[4:8])
             f.barrier()
@@ -45,9 +47,21 @@ def matmul(site: Linear) -> Launch:
                     vectors = [right_side.read(step, tx + n * across) for n in range(side)]
                     sums[:] = [fma(factors[n // side], vectors[n % side], total) for n, total in enumerate(sums)]
             f.barrier()
-            state[:] = coming + sums
+            return coming + sums
 
-        for n, total in enumerate(state[8:]):
+        cells = 4 * side * side
+        state = fetch(0) + [f.splat(0.0)] * (cells * (1 + long))
+        if long:  # the sums' high parts come before their low ones
+            for start in f.range(0, site.inputs, _SEGMENT, state):
+                lows = state[:8] + state[-cells:]
+                for first in f.range(start, at_most(start + _SEGMENT, site.inputs), depth, lows):
+                    lows[:] = multiply(first, lows)
+                state[:] = lows[:8] + carry_all(f, state[8:-cells], lows[8:])
+        else:
+            for first in f.range(0, site.inputs, depth, state):
+                state[:] = multiply(first, state)
+
+        for n, total in enumerate(state[8 : 8 + cells]):
             row = top + (ty + n // side // 4 * down) * 4 + n // side % 4
             column = left + (tx + n % side * across) * 4
             with f.when(row < rows):
@@ -56,7 +70,8 @@ def matmul(site: Linear) -> Launch:
                 total = total + residual.four(row * site.outputs, column, site.outputs) if residual else total
                 out.put_four(row * site.outputs, column, site.outputs, total)
 
-    turns = Steps((ceil_div(site.inputs, depth) + 1) * (depth // _UNROLLED + 2))
+    segments = ceil_div(site.inputs, _SEGMENT) if long else 0
+    turns = Steps((ceil_div(site.inputs, depth) + 1 + segments) * (depth // _UNROLLED + 2) + segments)
     return f.finish("matmul", f"{height}x{width}x{depth}", lambda n: ceil_div(n["rows"], height) * columns, turns)
 
 

@@ -16,9 +16,12 @@ from anychip.kernels.launch import Launch, ShaderCode
 from anychip.lowering.loops.code import Code, Unsupported
 from anychip.lowering.loops.dispatch import Dispatch
 from anychip.lowering.loops.elements import reduced_loops
+from anychip.lowering.loops.limits import check_sizes, extent_check
 from anychip.lowering.loops.ordered import SCAN, SCATTER, Ordered
 from anychip.lowering.loops.reductions import is_product
-from anychip.lowering.loops.steps import count_steps, counter, shader_counter
+from anychip.lowering.loops.steps import call_before_dispatches, count_steps, counter, shader_counter
+from anychip.lowering.loops.sums import is_long_scan, long_sums, multiplies_matrices, terms
+from anychip.lowering.loops.widening import widen
 from anychip.progress import log
 from anychip.targets.target import Loops
 
@@ -26,18 +29,20 @@ PHASE = "executable-sources"
 _TO_GENERICS = "builtin.module(func.func({}))".format(
     "iree-codegen-decompose-softmax,convert-elementwise-to-linalg,linalg-generalize-named-ops,cse"
 )
+_LONGEST_TILED = 32768  # inner axis of a product of matrices that IREE's tiles add up on a GPU, as cuBLAS's do
 
 
 def rewrite_dispatches(module: Any, style: Loops, kernels: Mapping[str, Launch]) -> None:
     """`module` is at the end of IREE's phase `PHASE`."""
     counters: dict[str, str] = {}
+    checks: dict[str, str] = {}
     for executable in [op for op in _children(module.operation) if op.name == "hal.executable"]:
         name = executable.attributes["sym_name"].value
         if (kernel := kernels.get(name)) and isinstance(kernel.code, ShaderCode):
             counters[name] = shader_counter(kernel.code.steps, kernel.sizes)
             continue
         try:
-            text, steps = _as_loops(executable, style)
+            text, steps, check = _as_loops(executable, style)
             holder = ir.Module.parse(text)
         except Unsupported as reason:
             log.debug("IREE generates %s: %s", name, reason)
@@ -51,6 +56,10 @@ def rewrite_dispatches(module: Any, style: Loops, kernels: Mapping[str, Launch])
         replacement.move_before(executable)
         executable.erase()
         counters |= {name: steps} if steps else {}
+        checks |= {name: check} if check else {}
+    if style.threads > 1:
+        check_sizes(module, kernels, style.narrow)
+        call_before_dispatches(module, "check_extents", checks)
     if style.counted:
         count_steps(module, counters)
 
@@ -71,8 +80,23 @@ def _only_gathers(function: Any) -> bool:
     return gathers and not any(map(reduced_loops, generics))
 
 
-def _as_loops(executable: Any, style: Loops) -> tuple[str, str | None]:
-    """The new executable, and the function that counts its steps."""
+def _suits_tiles(generic: Any) -> bool:
+    if not is_product(generic):
+        return False
+    return not long_sums(generic) or (multiplies_matrices(generic) and terms(generic) <= _LONGEST_TILED)
+
+
+def _widen_sums(original: Any, scratch: Any, sums: list[tuple[Any, int]]) -> None:
+    """`scratch`, which holds them, takes the place of `original`."""
+    for generic, result in sums:
+        widen(generic, result)
+    passmanager.PassManager.parse("builtin.module(resolve-shaped-type-result-dims,canonicalize,cse)").run(scratch)
+    ir.InsertionPoint(original).insert(scratch)
+    original.erase()
+
+
+def _as_loops(executable: Any, style: Loops) -> tuple[str, str | None, str | None]:
+    """The new executable, the function that counts its steps, and the one that checks its extents."""
     (variant,) = (op for op in _children(executable) if op.name == "hal.executable.variant")
     parts = {op.name: op for op in _children(variant)}
     if "builtin.module" not in parts:
@@ -82,13 +106,20 @@ def _as_loops(executable: Any, style: Loops) -> tuple[str, str | None]:
     function, *others = _children(scratch)
     if others:
         raise Unsupported("several functions")
-    wanted = style.softmaxes and "linalg.softmax" in str(parts["builtin.module"])
-    if style.takes == "gathers" and not wanted and not _only_gathers(function):
-        raise Unsupported("no gather")
-    if style.takes != "all" and any(op.name == "linalg.generic" and is_product(op) for op in _children(function)):
+    generics = [op for op in _children(function) if op.name == "linalg.generic"]
+    sums = [(generic, result) for generic in generics for result in long_sums(generic)]
+    long_scan = any(op.name == SCAN and is_long_scan(op) for op in _children(function))
+    if style.takes == "gathers" and not long_scan and not _only_gathers(function):
+        # A softmax stays written out, so that its `exp` reaches the subnormal numbers as any other does.
+        if not sums and "linalg.softmax" not in str(parts["builtin.module"]):
+            raise Unsupported("no gather")
+        if not style.softmaxes and all(str(generic.results[n].type.element_type) == "f32" for generic, n in sums):
+            _widen_sums(parts["builtin.module"], scratch, sums)
+            raise Unsupported("its sums are in f64")
+    if style.takes == "all but contractions" and any(map(_suits_tiles, generics)):
         raise Unsupported("a product")
-    ordered = style.threads > 1 and any(op.name in (SCAN, SCATTER) for op in _children(function))
-    export, code = parts["hal.executable.export"], Code()
+    ordered = long_scan or (style.threads > 1 and any(op.name in (SCAN, SCATTER) for op in _children(function)))
+    export, code = parts["hal.executable.export"], Code(style.relaxed)
     try:
         dispatch = (Ordered if ordered else Dispatch)(function, style)
         count, body = dispatch.count(), dispatch.function(code)
@@ -99,8 +130,8 @@ def _as_loops(executable: Any, style: Loops) -> tuple[str, str | None]:
                 "Write that step with other PyTorch ops, or leave that target out."
             ) from None
         raise
-    constants = re.search(r"constants = (\d+)", str(export.attributes["layout"]))
-    steps = counter(code, int(constants[1]) if constants else 0) if style.counted else None
+    constants = int(found[1]) if (found := re.search(r"constants = (\d+)", str(export.attributes["layout"]))) else 0
+    steps = counter(code, constants) if style.counted else None
     workload = len(export.regions[0].blocks[0].arguments) - 1
     text = f"""hal.executable private @{executable.attributes["sym_name"]} {{
       hal.executable.variant public @{variant.attributes["sym_name"]} target({variant.attributes["target"]}) {{
@@ -111,4 +142,4 @@ def _as_loops(executable: Any, style: Loops) -> tuple[str, str | None]:
         builtin.module {{ {body} }}
       }}
     }}"""
-    return text, steps
+    return text, steps, extent_check(code, constants) if style.narrow else None

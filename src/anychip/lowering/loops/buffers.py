@@ -39,6 +39,7 @@ class Buffer:
         self._start = code.op("arith.divui", "index", byte_offset, width)
         self._type = f"memref<?x{self._stored}, #hal.descriptor_type<storage_buffer>>"
         length = code.add(self._start, code.multiply(*shape, self._parts))
+        code.extents += [code.multiply(*shape)] if width == 1 else []
         attributes = f"{{{binding}, operandSegmentSizes = array<i32: 1, 1>}}"
         self._memory = code.op("hal.interface.binding.subspan", self._type, 0, length, attributes=attributes)
 

@@ -41,9 +41,12 @@ Size = int | Scalar
 
 
 class Code:
-    def __init__(self) -> None:
+    def __init__(self, relaxed: bool = False) -> None:
+        """Code is `relaxed` if its compiler may reorder arithmetic on floats."""
+        self.relaxed = relaxed
         self.top = Scope()
         self.definitions: dict[str, tuple[str, Sequence[Scalar]]] = {}  # the op and the operands behind a name
+        self.extents: list[Size] = []  # counts of elements that could pass 2**31 though each buffer is under 4 GiB
         self._numbers = itertools.count()
 
     def name(self) -> str:
@@ -132,10 +135,12 @@ class Code:
         axes: frozenset[int] = frozenset(),
         uniform: bool = False,
         stride: int = 1,
+        turns: int | None = None,
     ) -> list[Scalar]:
         """`body` gets the counter and the carried values, and returns their next values. `axes` marks the results.
 
-        Where the step is not a number, `stride` is the least that it is in a loop of several turns.
+        Where the step is not a number, `stride` is the least that it is in a loop of several turns. A loop that starts
+        far from zero gives the most `turns` that it takes.
         """
         start, end, step = (self.index(bound).name for bound in bounds)
         scope = Scope(parent.depth + 1, uniform)
@@ -150,5 +155,6 @@ class Code:
             head = f"{', '.join(result.name for result in results)} = {head} iter_args({pairs}) -> ({types})"
             scope.lines.append(f"scf.yield {', '.join(value.name for value in following)} : {types}")
         parent.lines += [head + " {", *scope.lines, "}"]
-        parent.loops.append(Loop(bounds[1], bounds[2] if isinstance(bounds[2], int) else stride, scope.loops))
+        stride = bounds[2] if isinstance(bounds[2], int) else stride
+        parent.loops.append(Loop(turns or bounds[1], stride, scope.loops))
         return results

@@ -10,6 +10,7 @@ from anychip.lowering.loops.code import Code, Scalar, Size, Unsupported
 from anychip.lowering.loops.dispatch import Dispatch
 from anychip.lowering.loops.elements import LOAD, STORE, Elements, producer
 from anychip.lowering.loops.reductions import Reductions, thread_id
+from anychip.lowering.loops.sums import carry, is_long_scan
 from anychip.targets.target import Loops
 
 SCAN, SCATTER = "iree_linalg_ext.scan", "iree_linalg_ext.scatter"
@@ -60,25 +61,28 @@ class Ordered(Dispatch):
         group, groups = self._workgroup(code)
         scans = self._op.name == SCAN
         initial = [code.constant(0, str(self._op.results[0].type.element_type))] if scans else []
+        initial *= 2 if scans and is_long_scan(self._op) else 1
 
         def each_line(line: Scalar, _: list[Scalar]) -> list[Scalar]:
             def each_step(step: Scalar, carried: list[Scalar]) -> list[Scalar]:
                 shared, own = iter(code.split(line, apart)), iter(code.split(step, in_order))
                 at = [next(own if axis in self._in_order else shared) for axis in range(len(apart) + len(in_order))]
-                return self._scan(elements, step, at, carried[0]) if scans else self._scatter(elements, step, at)
+                return self._scan(elements, step, at, carried) if scans else self._scatter(elements, step, at)
 
             code.loop(line.scope, (0, code.multiply(*in_order), 1), initial, each_step)
             return []
 
-        first = code.add(code.multiply(group, threads), thread_id(code))
+        first = code.add(code.multiply(group, threads), thread_id(code) if threads > 1 else 0)
         bounds = first, code.multiply(*apart), code.multiply(groups, threads)
         code.loop(code.top, bounds, [], each_line, stride=_SOME_WORKGROUPS * threads)
 
-    def _scan(self, elements: Elements, step: Scalar, at: Sequence[Size], before: Scalar) -> list[Scalar]:
+    def _scan(self, elements: Elements, step: Scalar, at: Sequence[Size], before: list[Scalar]) -> list[Scalar]:
+        """A long sum is held in a high and a low part."""
         code, value = elements.code, elements.element(self._op.operands[0], at)
-        total = code.select(code.compare("eq", step, 0), value, elements.region(self._op, [before, value]))
-        elements.buffer(self._store).store(step.scope, total, self._locate(elements, at))
-        return [total]
+        low = code.select(code.compare("eq", step, 0), value, elements.region(self._op, [before[-1], value]))
+        parts = [*carry(code, before[0], low)] if len(before) == 2 else [low]
+        elements.buffer(self._store).store(step.scope, parts[0], self._locate(elements, at))
+        return parts
 
     def _scatter(self, elements: Elements, step: Scalar, at: Sequence[Size]) -> list[Scalar]:
         code, (updates, indices, _) = elements.code, self._op.operands

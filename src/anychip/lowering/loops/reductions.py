@@ -7,6 +7,7 @@ from typing import Any
 
 from anychip.lowering.loops.code import Code, Scalar, Scope, Size, Unsupported
 from anychip.lowering.loops.elements import Elements, is_by_product, loop_of, maps, producer, reduced_loops, segments
+from anychip.lowering.loops.sums import carry, long_sums, multiplies_matrices, pairwise
 
 # The value that a thread starts from. Where it is `None`, using the reduction's own start again does no harm.
 _COMBINERS: dict[str, int | None] = {
@@ -15,6 +16,8 @@ _COMBINERS: dict[str, int | None] = {
 }
 _LONGEST_ALONE = 8192  # steps; one thread is slow
 _FEW_RESULTS = 1024
+_SEGMENT = 256  # steps of a long product of matrices between two carries
+_MERGED = 8  # threads' results in one step
 _NESTED = frozenset({-1})  # marks what varies inside another reduction
 
 
@@ -91,7 +94,9 @@ class Reductions:
     def _alone(
         self, generic: Any, scope: Scope, places: Sequence[dict[int, Size]], initial: list[Scalar], axes: frozenset[int]
     ) -> list[Scalar]:
-        sizes, count = self.sizes(generic), len(generic.results)
+        code, sizes, count = self._code, self.sizes(generic), len(generic.results)
+        long = [first + result for first in range(0, len(initial), count) for result in long_sums(generic)]
+        segment = _SEGMENT if multiplies_matrices(generic) else 1
 
         def nest(scope: Scope, pending: Sequence[int], at: dict[int, Size], carried: list[Scalar]) -> list[Scalar]:
             if not pending:
@@ -101,9 +106,40 @@ class Reductions:
             def step(counter: Scalar, values: list[Scalar]) -> list[Scalar]:
                 return nest(counter.scope, pending[1:], at | {pending[0]: replace(counter, axes=_NESTED)}, values)
 
-            return self._code.loop(scope, (0, sizes[pending[0]], 1), carried, step, axes)
+            return code.loop(scope, (0, sizes[pending[0]], 1), carried, step, axes)
 
-        return nest(scope, list(sizes), {}, initial)
+        def carrying(scope: Scope, pending: Sequence[int], at: dict[int, Size], carried: list[Scalar]) -> list[Scalar]:
+            """As `nest`, with the high part of each long sum after the results."""
+            size, inner = sizes[pending[0]], [sizes[loop] for loop in pending[1:]]
+            run = int(segment // max(math.prod(n if isinstance(n, int) else math.inf for n in inner), 1))
+
+            def at_step(counter: Scalar) -> dict[int, Size]:
+                return at | {pending[0]: replace(counter, axes=_NESTED)}
+
+            def step(counter: Scalar, values: list[Scalar]) -> list[Scalar]:
+                return nest(counter.scope, pending[1:], at_step(counter), values)
+
+            def each_run(first: Scalar, values: list[Scalar]) -> list[Scalar]:
+                if not run:
+                    return carrying(first.scope, pending[1:], at_step(first), values)
+                lows, highs = values[: len(initial)], values[len(initial) :]
+                if run == 1:
+                    lows = step(first, lows)
+                else:
+                    end = code.op("arith.minui", "index", code.add(first, run), size)
+                    lows = code.loop(first.scope, (first, end, 1), lows, step, turns=run)
+                for number, result in enumerate(long):
+                    highs[number], lows[result] = carry(code, highs[number], lows[result])
+                return lows + highs
+
+            return code.loop(scope, (0, size, run or 1), carried, each_run, axes)
+
+        if not long:
+            return nest(scope, list(sizes), {}, initial)
+        totals = carrying(scope, list(sizes), {}, initial + [code.constant(0, initial[n].type) for n in long])
+        for result, high in zip(long, totals[len(initial) :], strict=True):
+            totals[result] = code.op("arith.addf", high.type, high, totals[result])
+        return totals[: len(initial)]
 
     def _loop_size(self, generic: Any, loop: int) -> Size:
         for operand, axes in zip(generic.operands, maps(generic), strict=True):
@@ -143,10 +179,15 @@ class Reductions:
 
         def step(counter: Scalar, carried: list[Scalar]) -> list[Scalar]:
             indices = code.split(replace(counter, axes=_NESTED), list(sizes.values()))
-            return self.elements.body(generic, loops | dict(zip(sizes, indices, strict=True)), carried)
+            (low,) = self.elements.body(generic, loops | dict(zip(sizes, indices, strict=True)), carried[-1:])
+            return [*carry(code, carried[0], low)] if long else [low]
 
         neutral = start if _COMBINERS[combiner] is None else code.constant(_COMBINERS[combiner] or 0, start.type)
-        (partial,) = code.loop(scope, (thread, code.multiply(*sizes.values()), self._threads), [neutral], step)
+        count = code.multiply(*sizes.values())
+        code.extents += [count] if len(sizes) > 1 or isinstance(count, int) else []
+        long = bool(long_sums(generic)) and not (isinstance(count, int) and count <= _MERGED * self._threads)
+        parts = code.loop(scope, (thread, count, self._threads), [neutral] * (1 + long), step)
+        partial = pairwise(code, combiner, parts)
         # Shared memory for narrow types needs features that not every driver has.
         narrow = {"i1": "i32", "i8": "i32", "i16": "i32", "f16": "f32", "bf16": "f32"}.get(start.type)
         widen, restore = ("arith.extf", "arith.truncf") if narrow == "f32" else ("arith.extui", "arith.trunci")
@@ -157,12 +198,14 @@ class Reductions:
         scope.lines += [f"memref.store {partial.name}, {shared.name}[{thread.name}] : {memory}", "gpu.barrier"]
 
         def merge(counter: Scalar, carried: list[Scalar]) -> list[Scalar]:
-            other = code.op("memref.load", partial.type, shared, counter)
-            return [code.op(combiner, start.type, carried[0], code.op(restore, start.type, other) if narrow else other)]
+            others = [code.op("memref.load", partial.type, shared, code.add(counter, n)) for n in range(_MERGED)]
+            others = [code.op(restore, start.type, other) if narrow else other for other in others]
+            low = code.op(combiner, start.type, carried[-1], pairwise(code, combiner, others))
+            return [*carry(code, carried[0], low)] if long else [low]
 
-        (total,) = code.loop(scope, (0, self._threads, 1), [start], merge, axes)
+        parts = code.loop(scope, (0, self._threads, _MERGED), [neutral] * long + [start], merge, axes)
         scope.lines.append("gpu.barrier")
-        return total
+        return pairwise(code, combiner, parts)
 
 
 def thread_id(code: Code) -> Scalar:

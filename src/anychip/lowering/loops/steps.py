@@ -25,26 +25,28 @@ _KEEPER = f"""
   }}"""
 
 
+def on_host(size: Size, code: Code, host: Code) -> Size:
+    """A size in a dispatch's `code`, as `host` computes it from the dispatch's constants %c0, %c1 and so on."""
+    if isinstance(size, int):
+        return size
+    text, operands = code.definitions[size.name]
+    if text.startswith('"hal.interface.constant.load"'):
+        ordinal = re.findall(r"\bordinal = (\d+)", text)[0]
+        return Scalar(f"%c{ordinal}", size.type, host.top)
+    if number := re.fullmatch(r'(?:arith.constant |"arith.constant"\(\) {value = )(\d+) : index.*', text):
+        return int(number[1])
+    names = {operand.name: host.index(on_host(operand, code, host)).name for operand in operands}
+    return host.emit(re.sub(r"%v\d+", lambda name: names[name[0]], text), [size.type], [])[0]
+
+
 def counter(code: Code, constants: int) -> str | None:
     """A function's signature and body, from the dispatch's constants. `None` if its loops are always short."""
     host = Code()
 
-    def on_host(size: Size) -> Size:
-        if isinstance(size, int):
-            return size
-        text, operands = code.definitions[size.name]
-        if text.startswith('"hal.interface.constant.load"'):
-            ordinal = re.findall(r"\bordinal = (\d+)", text)[0]
-            return Scalar(f"%c{ordinal}", size.type, host.top)
-        if number := re.fullmatch(r'(?:arith.constant |"arith.constant"\(\) {value = )(\d+) : index.*', text):
-            return int(number[1])
-        names = {operand.name: host.index(on_host(operand)).name for operand in operands}
-        return host.emit(re.sub(r"%v\d+", lambda name: names[name[0]], text), [size.type], [])[0]
-
     def steps(loops: list[Loop]) -> Size:
         total: Size = 0
         for loop in loops:
-            turns = host.divide_up(on_host(loop.end), loop.stride)
+            turns = host.divide_up(on_host(loop.end, code, host), loop.stride)
             # The turn that finds the end counts too, and runs the inner loops with no lane active.
             total = host.add(total, host.multiply(host.add(turns, 1), host.add(steps(loop.inner), 1)))
         return total
@@ -81,10 +83,14 @@ def _keeping_most(host: Code, total: Size, constants: int) -> str:
 
 
 def count_steps(module: Any, counters: Mapping[str, str]) -> None:
-    """`counters` are by executable. Each is called before the commands that dispatch it."""
-    names = {executable: f"count_steps_{number}" for number, executable in enumerate(counters)}
-    functions = [f"util.func private @{names[executable]}{body}" for executable, body in counters.items()]
-    holder = ir.Module.parse("\n".join([_KEEPER, *functions]))
+    call_before_dispatches(module, "count_steps", counters, _KEEPER)
+
+
+def call_before_dispatches(module: Any, prefix: str, bodies: Mapping[str, str], shared: str = "") -> None:
+    """`bodies` are functions of a dispatch's constants, by executable. `shared` has the other ops that they need."""
+    names = {executable: f"{prefix}_{number}" for number, executable in enumerate(bodies)}
+    functions = [f"util.func private @{names[executable]}{body}" for executable, body in bodies.items()]
+    holder = ir.Module.parse("\n".join([shared, *functions]))
     for op in list(holder.body.operations):
         module.body.append(op)
     for commands in find(module.operation, "stream.cmd.execute"):

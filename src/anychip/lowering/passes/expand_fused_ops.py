@@ -57,10 +57,12 @@ def _attention(op: Op, b: Builder, q: Value, k: Value, v: Value, mask: Value | N
     scores = elementwise(b, "mul.Scalar", tensors.batched_matmul(b, q, tensors.transposed(b, k)), op.attribute("scale"))
     if cap := op.attribute("softcap"):
         scores = elementwise(b, "mul.Scalar", elementwise(b, "tanh", elementwise(b, "div.Scalar", scores, cap)), cap)
+    fill = op.attribute("fill")
+    if mask is not None and mask.dtype != "bool":
+        scores = tensors.add(b, scores, mask)
+        mask = elementwise(b, "ne.Scalar", mask, -math.inf, dtype="bool") if fill else None
     if mask is not None:
-        scores = (
-            tensors.where(b, mask, scores, -math.inf, q.dtype) if mask.dtype == "bool" else tensors.add(b, scores, mask)
-        )
+        scores = tensors.where(b, mask, scores, fill or -math.inf, q.dtype)
     queries, keys = tensors.unsqueeze(b, tensors.arange(b, q.shape[2]), 1), tensors.arange(b, k.shape[2])
     if window := op.attribute("window"):
         near = elementwise(b, "gt.Tensor", elementwise(b, "add.Scalar", keys, window, 1), queries, dtype="bool")

@@ -1,14 +1,14 @@
 """A mask that hides the keys far behind each query becomes attention's `window`, so that kernels skip those blocks."""
 
 from anychip.lowering.ir import Op, Value
-from anychip.lowering.passes.simplify_mask import conjunction, inequality, joined
+from anychip.lowering.passes.simplify_mask import conjunction, hides, inequality, joined
 from anychip.lowering.rewriter import Builder, rewrites
 
 
 @rewrites("anychip.attention")
 def find_windows(op: Op, b: Builder) -> Value | None:
     q, k, v, mask = op.args
-    if mask is None or mask.dtype != "bool" or op.attribute("window"):
+    if mask is None or mask.dtype != "bool" or op.attribute("window") or not hides(op):
         return None
     terms = conjunction(mask, True)
     for term in terms:

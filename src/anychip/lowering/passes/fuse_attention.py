@@ -2,13 +2,12 @@
 
 Its operands are `q`, `k` and `v` as [batch, heads, length, size], and a mask or none. `k` and `v` may have fewer
 heads than `q`. The mask has four axes, which broadcast; a bool one keeps the scores where it is true, and a float
-one is added. `empty_rows` says what a query that sees no key gives: SDPA says zero, and a plain softmax NaN.
+one is added. A `fill` replaces each score where the mask is false or -inf, as `masked_fill` does. `empty_rows` says
+what a query that sees no key gives: SDPA says zero, and a plain softmax NaN.
 """
 
 import math
 from dataclasses import dataclass, field
-
-import numpy as np
 
 from anychip.dtypes import FLOATS
 from anychip.lowering import tensors
@@ -18,8 +17,6 @@ from anychip.lowering.rewriter import Builder, rewrites
 from anychip.lowering.shapes import Dim, Shape, product
 
 _MATMULS = ("aten.matmul", "aten.bmm", "aten.mm")
-# Replacing a score by this or less gives it no weight, unless the whole row is replaced, which then averages.
-_HIDING = -1e4
 
 
 @dataclass
@@ -64,15 +61,25 @@ def _from_matmuls(op: Op, b: Builder) -> Value | None:
     if weights.shape[-2:] != (scores.q.shape[-2], scores.k_transposed.shape[-1]):
         return None
     k = tensors.transposed(b, scores.k_transposed)
-    mask = _combine_masks(b, scores)
+    mask, fill = _combine_masks(b, scores)
     attributes = {"scale": scores.scale, "causal": False, "empty_rows": "zero" if guarded else "nan"}
-    return _attention(b, op.result.shape, scores.q, k, v, mask, False, **attributes)
+    result = _attention(b, op.result.shape, scores.q, k, v, mask, False, fill=fill, **attributes)
+    return _without_nan_weights(b, result, v) if guarded and readers == 1 else result
+
+
+def _without_nan_weights(b: Builder, result: Value, v: Value) -> Value:
+    """What `result` would be had its NaN weights been zero. A softmax with one NaN is NaN all along its row."""
+    zeros = tensors.elementwise(b, "sub.Tensor", v, v, 1)  # or NaN, where zero times the value is
+    kind = v.type.shaped(*v.shape[:-2], 1, v.shape[-1])
+    unweighted = b.aten("sum.dim_IntList", zeros, [v.rank - 2], True, None, result=kind)
+    is_nan = tensors.elementwise(b, "ne.Tensor", result, result, dtype="bool")
+    return tensors.where(b, is_nan, unweighted, result, result.dtype)
 
 
 def _guarded_softmax(weights: Value) -> tuple[Op, int] | None:
     """A softmax whose empty rows are made zero, as exporters write SDPA out, and how many ops read its scores.
 
-    ONNX's form finds those rows by their NaN. A NaN among the scores is still passed on, as it is by SDPA.
+    ONNX's form, whose scores one op reads, makes every NaN zero, and not only those of an empty row.
     """
     choice = sole_producer(weights, "aten.where.self")
     softmax = choice and uniform(choice.args[1]) == 0 and choice.operands[2].made_by("aten._softmax")
@@ -112,7 +119,7 @@ def _match_scores(value: Value, readers: int = 1) -> _Scores | None:
     if op.name == "aten.add.Tensor" and args[2] == 1:
         sides = args[:2]
     if op.name == "aten.where.self":
-        sides = [x for x, fill in (args[1:], args[:0:-1]) if (number := uniform(fill)) and number <= _HIDING]
+        sides = [x for x, fill in (args[1:], args[:0:-1]) if (number := uniform(fill)) and number < 0]
     for x in sides:
         scores = _match_scores(x)
         # A finite fill replaces what was added before it, and is changed by what is added after it.
@@ -127,19 +134,23 @@ def _finite_fill(op: Op) -> bool:
     return op.name == "aten.where.self" and -math.inf not in map(uniform, op.args[1:])
 
 
-def _combine_masks(b: Builder, scores: _Scores) -> Value | None:
-    combined = None
+def _combine_masks(b: Builder, scores: _Scores) -> tuple[Value | None, float | None]:
+    """The mask and its fill. One mask that hides by -inf needs none, since it will become a bool one."""
+    combined, fill = None, None
     for op, x in zip(scores.masks, scores.chain, strict=True):
         if op.name == "aten.add.Tensor":
             mask = op.operands[1] if op.operands[0] == x else op.operands[0]
             if len(scores.masks) > 1 or mask.dtype not in FLOATS:
                 mask = tensors.cast(b, mask, "f32")
-        else:
-            keep = op.operands[0] if op.operands[1] == x else tensors.elementwise(b, "logical_not", op.operands[0])
-            fill = float(np.finfo(np.float32).min) if _finite_fill(op) else -math.inf
-            mask = tensors.where(b, keep, 0.0, fill, "f32")
-        combined = mask if combined is None else tensors.add(b, combined, mask)
-    return combined
+            combined = mask if combined is None else tensors.add(b, combined, mask)
+            continue
+        kept_first = op.operands[1] == x
+        keep = op.operands[0] if kept_first else tensors.elementwise(b, "logical_not", op.operands[0])
+        if _finite_fill(op):
+            return keep, float(uniform(op.args[2 if kept_first else 1]) or 0)
+        combined = tensors.where(b, keep, 0.0 if combined is None else combined, -math.inf, "f32")
+        fill = -math.inf if len(scores.masks) > 1 else None
+    return combined, fill
 
 
 def _attention(

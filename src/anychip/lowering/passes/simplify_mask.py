@@ -41,11 +41,16 @@ def simplify_mask(op: Op, b: Builder) -> Value | None:
     def is_causal(term: tuple[Value, bool]) -> bool:
         return term[0].shape[-2:] == (q.shape[2], k.shape[2]) and inequality(*term) == _CAUSAL
 
-    causal = [term for term in terms if is_causal(term)]
+    causal = [term for term in terms if is_causal(term) and hides(op)]
     rest = [term for term in terms if term not in causal and not _always_holds(*term)]
     if mask.dtype == "bool" and len(rest) == len(terms) and _same_elements(core, mask):
         return None
     return b.amend(op, q, k, v, joined(b, rest), causal=bool(causal) or op.attribute("causal"))
+
+
+def hides(attention: Op) -> bool:
+    """Whether the keys that its mask leaves out have no weight at all."""
+    return attention.attribute("fill") in (None, -math.inf)
 
 
 def _without_idle_terms(b: Builder, choice: Op, fills: list[bool | int | float | None]) -> Value | None:

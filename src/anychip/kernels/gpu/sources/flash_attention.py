@@ -4,6 +4,8 @@
 import triton
 import triton.language as tl
 
+from anychip.kernels.gpu.sources.sums import KEYS, carry_attention
+
 LOG2_E = tl.constexpr(1.4426950408889634)
 HIDDEN = tl.constexpr(float("-inf"))
 
@@ -20,6 +22,7 @@ def flash_attention(
     HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     SCALE: tl.constexpr, CAUSAL: tl.constexpr, ADDITIVE: tl.constexpr, KEY_MASK: tl.constexpr,
     WINDOW: tl.constexpr, PRECISION: tl.constexpr, EMPTY_IS_ZERO: tl.constexpr, WHOLE_BLOCKS: tl.constexpr,
+    FILL: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, HEAD_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
     blocks = (queries + M - 1) // M
@@ -44,11 +47,12 @@ def flash_attention(
 
     # The peak is subtracted before the change to base 2, which would turn a mask of finfo.min into -inf.
     # A positive scale keeps the scores' order, so without an added mask it can wait until then too.
-    LATE_SCALE: tl.constexpr = SCALE > 1e-30 and not ADDITIVE
+    LATE_SCALE: tl.constexpr = SCALE > 1e-30 and not ADDITIVE and FILL == 0
     TO_BASE_2: tl.constexpr = SCALE * LOG2_E if LATE_SCALE else LOG2_E
     peak = tl.full((M,), HIDDEN, tl.float32)
     weight_sum = tl.zeros((M,), tl.float32)
     total = tl.zeros((M, VALUE_BLOCK), tl.float32)
+    scale, high_sum, high = weight_sum, weight_sum, total  # in f32, a long row's rounding would show
     end = tl.minimum(keys, top + M) if CAUSAL else keys
     seen_by_all = tl.minimum(keys, top + 1) if CAUSAL else keys
     begin = tl.maximum(top - WINDOW + 1, 0) // N * N if WINDOW > 0 else 0
@@ -67,7 +71,12 @@ def flash_attention(
                 entries = tl.load(mask + key.to(tl.int64) * mask_column, key < keys, 0)[None, :]
             else:
                 entries = tl.load(mask + key.to(tl.int64)[None, :] * mask_column, key[None, :] < keys, 0)
-            scores = scores + entries.to(tl.float32) if ADDITIVE else tl.where(entries != 0, scores, HIDDEN)
+            if not ADDITIVE:
+                scores = tl.where(entries != 0, scores, HIDDEN if FILL == 0 else FILL)
+            elif FILL == 0:
+                scores += entries.to(tl.float32)
+            else:
+                scores = tl.where(entries.to(tl.float32) == HIDDEN, FILL, scores + entries.to(tl.float32))
         if (CAUSAL or not WHOLE_BLOCKS) and start + N > seen_by_all:
             last = tl.minimum(query, keys - 1)[:, None] if CAUSAL else keys - 1
             scores = tl.where(key[None, :] <= last, scores, HIDDEN)
@@ -91,7 +100,13 @@ def flash_attention(
         else:
             v_block = _load_rows(v, start, keys, v_row, N, VALUE_SIZE, VALUE_BLOCK, WHOLE_BLOCKS)
         total = tl.dot(weights.to(v_block.dtype), v_block, total * decay[:, None], input_precision=PRECISION)
+        if v_block.dtype == tl.float32:
+            scale *= decay
+            if start % KEYS >= KEYS - N:
+                scale, high_sum, high, weight_sum, total = carry_attention(scale, high_sum, high, weight_sum, total)
 
+    if q_block.dtype == tl.float32:
+        weight_sum, total = high_sum * scale + weight_sum, high * scale[:, None] + total
     if EMPTY_IS_ZERO:
         weight_sum = tl.where(weight_sum == 0, 1.0, weight_sum)
     total *= (1 / weight_sum)[:, None]

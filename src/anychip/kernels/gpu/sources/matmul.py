@@ -1,13 +1,14 @@
 # mypy: ignore-errors
 """`x @ weight.T` and its epilogue, in tiles of M rows and N sums, K inputs at a time.
 
-With `scales`, both sides are codes of ELEMENT.
+With `scales`, both sides are codes of ELEMENT. With a SEGMENT, the sums carry after that many steps.
 """
 
 import triton
 import triton.language as tl
 
 from anychip.kernels.gpu.sources import machine
+from anychip.kernels.gpu.sources.sums import carry
 from anychip.kernels.gpu.sources.tiles import corner, finish, gather, halves, share, weight_rows, within
 
 
@@ -17,6 +18,7 @@ def matmul(
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, ORDER: tl.constexpr,
     TRANSPOSED: tl.constexpr, ELEMENT: tl.constexpr, PRECISION: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SPLIT: tl.constexpr, RESIDENT: tl.constexpr,
+    SEGMENT: tl.constexpr,
 ):  # fmt: skip
     if RESIDENT > 0:
         _persistent(
@@ -31,6 +33,7 @@ def matmul(
         x += row.to(tl.int64) * INPUTS
         weight += column[:, None].to(tl.int64) * (1 if TRANSPOSED else INPUTS)
         total = tl.zeros((M, N), tl.int32 if ELEMENT == "int8" else tl.float32)
+        high = total
         first, end = share((INPUTS + K - 1) // K, SPLIT)
         for step in range(first, end):
             depth = step * K + tl.arange(0, K)[None, :]
@@ -38,6 +41,11 @@ def matmul(
             place = weight + depth.to(tl.int64) * OUTPUTS if TRANSPOSED else weight + depth
             b = tl.load(place, exists[:, None] & within(depth, INPUTS, K), 0.0)
             total = _multiply(a, b.T, total, out, ELEMENT, PRECISION)
+            if SEGMENT > 0:  # noqa: SIM102, since this one is decided when the kernel is compiled
+                if step % SEGMENT == SEGMENT - 1:
+                    high, total = carry(high, total)
+        if SEGMENT > 0:
+            total += high
         sums, top = gather(total.to(tl.float32), parts, top, SPLIT)
         sums = _scale(sums, row_scales, scales, top, left, rows, OUTPUTS, N, GATED)
         finish(sums, bias, residual, out, top, left, rows, OUTPUTS, OUTPUTS, ACTIVATION, ORDER)

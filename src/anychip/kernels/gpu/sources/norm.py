@@ -4,6 +4,8 @@
 import triton
 import triton.language as tl
 
+from anychip.kernels.gpu.sources.sums import carry
+
 
 @triton.jit
 def norm(
@@ -16,19 +18,21 @@ def norm(
 
     mean = tl.zeros((ROWS, 1), tl.float32)
     if CENTERED:
+        low = mean
         for start in range(0, WIDTH, COLUMNS):
             column = start + tl.arange(0, COLUMNS)[None, :]
             values = _load(x, residual, first + column, (row < rows) & (column < WIDTH))
-            mean += tl.sum(values, 1, keep_dims=True)
+            mean, low = _add(mean, low, tl.sum(values, 1, keep_dims=True), WIDTH > COLUMNS)
         mean = tl.div_rn(mean, tl.full((ROWS, 1), WIDTH, tl.float32))  # exact, so that a constant row gives zeros
 
     # Subtracting the mean first keeps the variance of a row that lies far from zero.
     squares = tl.zeros((ROWS, 1), tl.float32)
+    rest = squares
     for start in range(0, WIDTH, COLUMNS):
         column = start + tl.arange(0, COLUMNS)[None, :]
         values = _load(x, residual, first + column, (row < rows) & (column < WIDTH))
         deviations = tl.where(column < WIDTH, values - mean, 0.0)
-        squares += tl.sum(deviations * deviations, 1, keep_dims=True)
+        squares, rest = _add(squares, rest, tl.sum(deviations * deviations, 1, keep_dims=True), WIDTH > COLUMNS)
     factor = tl.rsqrt(squares / WIDTH + EPSILON)
 
     for start in range(0, WIDTH, COLUMNS):
@@ -42,6 +46,15 @@ def norm(
         if bias is not None:
             values += tl.load(bias + column, column < WIDTH).to(tl.float32)
         tl.store(out + first + column, values.to(out.dtype.element_ty), (row < rows) & (column < WIDTH))
+
+
+@triton.jit
+def _add(high, low, term, LONG: tl.constexpr):
+    if LONG:
+        high, low = carry(high, low + term)
+    else:
+        high += term
+    return high, low
 
 
 @triton.jit

@@ -7,6 +7,7 @@ With `parts`, it has one token and a share of its keys, and `join_parts` adds up
 import triton
 import triton.language as tl
 
+from anychip.kernels.gpu.sources.sums import KEYS, carry_attention
 from anychip.kernels.gpu.sources.tiles import activate
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -49,6 +50,7 @@ def paged_attention(
 
         peak, weight_sum = tl.full((M,), HIDDEN, tl.float32), tl.zeros((M,), tl.float32)
         total = tl.zeros((M, BLOCK), tl.float32)
+        scale, high_sum, high = weight_sum, weight_sum, total  # in f32, a long row's rounding would show
         for start in range(begin, end, N):
             key = tl.multiple_of(start, N) + tl.arange(0, N)
             page = tl.load(table + key // PAGE, key < end, 0).to(tl.int64)
@@ -69,7 +71,13 @@ def paged_attention(
             peak, weight_sum = new_peak, weight_sum * decay + tl.sum(weights, 1)
             values = tl.load(rows + KV_HEADS * PAGE * SIZE, present, 0.0)
             total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
+            if values.dtype == tl.float32:
+                scale *= decay
+                if start % KEYS >= KEYS - N:
+                    scale, high_sum, high, weight_sum, total = carry_attention(scale, high_sum, high, weight_sum, total)
 
+        if q_block.dtype == tl.float32:
+            weight_sum, total = high_sum * scale + weight_sum, high * scale[:, None] + total
         if parts is None:
             results = out + (((first + token).to(tl.int64) * (KV_HEADS * GROUP) + head) * SIZE)[:, None] + column
             tl.store(results, (total * (1 / weight_sum)[:, None]).to(out.dtype.element_ty), inside)

@@ -1,0 +1,32 @@
+"""Long sums, large indices and extreme values on Vulkan."""
+
+import accuracy_cases
+import pytest
+import torch
+from harness import Lambda, dynamic
+from torch import randn
+
+import anychip
+
+QUICK = {"sums_of_many_columns", "norms_of_images", "dynamic_running_sums", "tiny_epsilons"}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.sweep) for name in accuracy_cases.CASES]
+)
+def test_case(name):
+    accuracy_cases.assert_accurate(name, "vulkan")
+
+
+def test_subnormal_factor_is_refused():
+    with pytest.raises(anychip.CompileError, match="would read the constant 1e-40 as zero"):
+        anychip.compile(Lambda(lambda x: x * 1e-40), (randn(3),), targets="vulkan")
+
+
+def test_sum_past_two_to_the_31_is_refused():
+    """The pairs are never in memory, so no limit on a buffer stops them."""
+    module = Lambda(lambda x, y: (x[:, None] - y).abs().sum())
+    model = anychip.load(anychip.compile(module, (randn(5), randn(6)), None, dynamic((0,), (0,)), "vulkan"), "vulkan")
+    with pytest.raises(anychip.DeviceError, match="32-bit indices"):
+        model(randn(65536), randn(65537))
+    assert float(model(torch.ones(3), torch.zeros(4))) == 12
