@@ -42,8 +42,9 @@ def build(entry: suites.Entry, dtype: str, targets: str, path: Path) -> bool:
     args, kwargs = case.example or (None, None)
     try:
         # "f32" leaves the case as it is, since some are about other types.
+        cast = None if dtype == "f32" else dtype
         artifact = anychip.compile(
-            case.module, args, kwargs, case.dynamic_shapes, targets, None if dtype == "f32" else dtype, generate=False
+            case.module, args, kwargs, case.dynamic_shapes, targets, cast, generate=False, strict=True
         )
     except anychip.AnychipError as error:
         print(f"{path.stem}: FAILED: {error}", flush=True)

@@ -95,16 +95,22 @@ def measure(job: Job, wait_for_turn: Callable[[], Any]) -> dict[str, Any]:
         call = moved(call, home, narrow)
         wide = moved(call, home, narrow and torch.float32)
         ours = moved(call, "cuda" if device.startswith("cuda") else "cpu", None)
-        actual, expected = flat(model(*ours[0], **ours[1])), flat(module(*wide[0], **wide[1]))
+        outputs = model(*ours[0], **ours[1])
+        actual, expected = flat(outputs), flat(module(*wide[0], **wide[1]))
         if device.startswith("cuda") and not model.signature.state:  # later calls of a shape are replayed
             copies = [moved(call, "cuda", None) for _ in range(4 if sum(x.nbytes for x in actual) < 1 << 26 else 1)]
             for again in [model(*args, **kwargs) for args, kwargs in copies]:
                 if [x.tobytes() for x in flat(again)] != [x.tobytes() for x in actual]:
                     row |= {"right": False, "detail": f"call {position} gives other results when it is repeated"}
+        if model.signature.mutated_inputs:  # they count as further outputs
+            actual, expected = actual + flat(ours), expected + flat(wide)
+        for line in entry.mismatches(outputs, module, wide[0]) if entry.mismatches else ():
+            row |= {"right": False, "detail": f"{row.get('detail', '')}\n  call {position}: {line}"}
         for number, (found, wanted) in enumerate(zip(actual, expected, strict=True)):
             gap = difference(found, wanted)
             row["error"] = max(row["error"], gap.relative)
-            if not gap.within(tolerance_for(found.dtype, model.artifact.manifest.program.precision)):
+            tolerance = tolerance_for(found.dtype, model.artifact.manifest.program.precision)
+            if not entry.mismatches and not gap.within(tolerance):
                 row |= {"right": False, "detail": row.get("detail", "") + explain(position, number, found, wanted)}
         if timed and position in case.timed:
             race = timing.Race(partial(model, *ours[0], **ours[1]), twin or case.module, call, peers)

@@ -34,6 +34,7 @@ class Entry:
     make: Callable[[], Case]
     dtypes: tuple[str, ...] = ("f32", "f16")
     large: bool = False  # compiled on "meta", and its PyTorch result is computed on the GPU
+    mismatches: Callable[..., list[str]] | None = None  # judges a call's outputs, in place of the usual tolerance
 
 
 class Function(nn.Module):
@@ -140,7 +141,8 @@ def _listed(make: Callable[[], Any]) -> Case:
 def entries(suite: str) -> dict[str, Entry]:
     """`suite` is "large", "race", "families", or a Python file whose `CASES` maps names to functions.
 
-    Each function returns an object with `module`, `args`, `dynamic_shapes`, `other_args` and perhaps `kwargs`.
+    Each function returns an object with `module`, `args`, `dynamic_shapes`, `other_args` and perhaps `kwargs`. The file
+    may also have `DTYPES`, and a function `mismatches(outputs, module, args)`.
     """
     if suite == "large":
         return _large()
@@ -151,7 +153,8 @@ def entries(suite: str) -> dict[str, Entry]:
     spec = importlib.util.spec_from_file_location(Path(suite).stem, suite)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    return {name: Entry(partial(_listed, make)) for name, make in module.CASES.items()}
+    dtypes, judge = getattr(module, "DTYPES", Entry.dtypes), getattr(module, "mismatches", None)
+    return {name: Entry(partial(_listed, make), dtypes, mismatches=judge) for name, make in module.CASES.items()}
 
 
 def make(entry: Entry) -> Case:
