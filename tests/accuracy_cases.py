@@ -8,6 +8,7 @@ import copy
 import math
 from functools import partial
 
+import numpy as np
 import operator_cases
 import torch
 import torch.nn.functional as F
@@ -177,6 +178,18 @@ def tiny_epsilons(x):
     norms = F.layer_norm(x[::2], (8,), eps=1e-40), F.rms_norm(x[::2], (8,), eps=1e-40)
     guarded = x + 2.0**-133
     return quotients, norms, guarded.log(), guarded.log2(), guarded.rsqrt(), guarded[0].sqrt(), guarded[0] ** -0.5
+
+
+def _late_peak(n):
+    x = torch.from_numpy(np.zeros(n, np.uint8))  # whose pages cost nothing until they are read
+    x[-2] = 9
+    return (x,)
+
+
+@case(inputs=_late_peak, axes=[(0,)], sizes=[(9,), (1_000_003,), (2**31 + 4096,)])
+def places_past_two_to_the_31(x):
+    """Vulkan refuses the last size."""
+    return x.argmax()
 
 
 def _raster(value):

@@ -95,7 +95,13 @@ def measure(job: Job, wait_for_turn: Callable[[], Any]) -> dict[str, Any]:
         call = moved(call, home, narrow)
         wide = moved(call, home, narrow and torch.float32)
         ours = moved(call, "cuda" if device.startswith("cuda") else "cpu", None)
-        outputs = model(*ours[0], **ours[1])
+        try:
+            outputs = model(*ours[0], **ours[1])
+        except anychip.DeviceError as error:
+            if "32-bit indices" not in str(error):
+                raise
+            row["refused"] = f"; call {position} is refused: {error}"
+            continue
         actual, expected = flat(outputs), flat(module(*wide[0], **wide[1]))
         if device.startswith("cuda") and not model.signature.state:  # later calls of a shape are replayed
             copies = [moved(call, "cuda", None) for _ in range(4 if sum(x.nbytes for x in actual) < 1 << 26 else 1)]
@@ -142,7 +148,7 @@ def receive(pipe: Any) -> dict[str, Any] | None:
 
 def finish(job: Job, row: dict[str, Any]) -> dict[str, Any]:
     row = {"suite": Path(job.suite).stem, "case": job.name, "dtype": job.dtype, "device": job.device, **row}
-    verdict = f"error {row['error']:.1e}" if row["right"] else f"WRONG: {row['detail']}"
+    verdict = f"error {row['error']:.1e}{row.get('refused', '')}" if row["right"] else f"WRONG: {row['detail']}"
     times = (f"\n  {timing.describe(each)}" for each in row.get("times", ()))
     print(f"{job.name} {job.dtype} {job.device}: {verdict}{''.join(times)}", flush=True)
     return row

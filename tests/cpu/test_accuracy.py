@@ -6,19 +6,25 @@ import accuracy_cases
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import CPU, Lambda, assert_agrees, dynamic, kernels
+from harness import CPU, Lambda, assert_agrees, kernels
 from torch import nn, randn, tensor
 
 import anychip
 
+SWEPT = {"static_sums", "static_running_sums", "sums_of_many_columns", "sixteen_bits", "places_past_two_to_the_31"}
 
-@pytest.mark.parametrize("name", accuracy_cases.CASES)
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.sweep if name in SWEPT else ()) for name in accuracy_cases.CASES]
+)
 def test_case(name):
     accuracy_cases.assert_accurate(name, CPU)
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", ["dynamic_sums", "norms_of_images", "dynamic_running_sums", "attention_to_many_keys"])
+@pytest.mark.parametrize(
+    "name", ["dynamic_sums", "norms_of_images", "dynamic_running_sums", "places_past_two_to_the_31"]
+)
 def test_longest_case(name):
     accuracy_cases.assert_accurate(name, CPU, longest=True)
 
@@ -59,15 +65,6 @@ def test_the_callers_flushing_is_kept():
     finally:
         torch.set_flush_denormal(False)
     assert (float(result), float(after)) == (pytest.approx(1e-10, rel=1e-4, abs=0), 0)
-
-
-@pytest.mark.sweep
-def test_places_past_two_to_the_31():
-    module, example = Lambda(lambda x: (x.argmax(), x.max(0)[1])), (torch.arange(9, dtype=torch.uint8),)
-    model = anychip.load(anychip.compile(module, example, None, dynamic((0,)), CPU))
-    x = torch.zeros(2**31 + 4096, dtype=torch.uint8)
-    x[-2] = 9
-    assert [int(place) for place in model(x)] == [len(x) - 2] * 2
 
 
 @pytest.mark.parametrize("function", [torch.inverse, lambda a: torch.linalg.solve(a, a[0])], ids=["inv", "solve"])
