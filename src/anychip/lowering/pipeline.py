@@ -6,7 +6,6 @@ from pathlib import Path
 
 from anychip.artifact.manifest import Binding, SiteChoice
 from anychip.errors import AnychipError, CompileError, RefusalError
-from anychip.kernels.gpu.custom import Operator
 from anychip.kernels.launch import CodeObject, Launch, Ptx, ShaderCode, VectorCode
 from anychip.kernels.table import Table
 from anychip.lowering import rewriter
@@ -48,6 +47,7 @@ from anychip.lowering.passes.unflatten_batches import unflatten_batches
 from anychip.lowering.passes.widen_narrow_floats import widen_narrow_floats
 from anychip.lowering.passes.widen_norms import widen_norms
 from anychip.lowering.rewriter import OP_VERSION, Pass
+from anychip.lowering.user_kernels import UserKernels
 from anychip.program import Origin, Program
 from anychip.targets import Target
 
@@ -146,7 +146,7 @@ def lower(
     target: Target,
     dump: Path | None = None,
     tuning: Table | None = None,
-    operators: Mapping[str, Operator] | None = None,
+    operators: UserKernels | None = None,
 ) -> Lowered:
     """The per-target stage. It loses nothing: it picks kernels and layouts, and legalises the rest."""
     module, selection, binder = (
@@ -156,7 +156,7 @@ def lower(
     )
     layouts = (simplify_views, sink_permutes) if (target.vectors or target.triton) and not target.plain else ()
     windows = (find_windows,) if not target.vectors and not target.plain else ()
-    custom = launch_operators(selection, operators or {})
+    custom = launch_operators(selection, operators or UserKernels())
     tiny = (scale_tiny_constants,) if target.loops.relaxed else ()
     _run(module, (custom, *windows, selection.as_pass(), *layouts, *LEGALISE, *tiny, binder.as_pass()), dump)
     if tiny:
