@@ -20,7 +20,7 @@ from anychip.quantization.simulation import SeededSimulation, Simulation
 
 class Checks:
     def __init__(self, subject: Subject, captured: Capture, dtype: str | None, keep_example: bool):
-        self._reference = Oracle(subject, captured, dtype, keep_example).consult(with_seeded=not subject.packed)
+        self._reference = Oracle(captured, dtype, keep_example).consult(with_seeded=not subject.packed)
         self._values, self.calls = captured.values, self._reference.calls
         self.exported = replace(captured.program, signatures={"main": self._reference.signature})
 

@@ -16,7 +16,6 @@ from anychip.frontend import origins, synthetic
 from anychip.frontend.answers import Answerer, Kind, Series
 from anychip.frontend.capture import Capture
 from anychip.frontend.isolation import on_cpu, private_copy
-from anychip.frontend.subject import Subject
 from anychip.frontend.workloads import Sizes, Workloads
 from anychip.numerics import SIXTEEN_BITS
 from anychip.program import Signature
@@ -41,7 +40,7 @@ class Reference:
 class Oracle:
     """`keep_example` lets a file store calls that hold the example's values."""
 
-    def __init__(self, subject: Subject, captured: Capture, dtype: str | None, keep_example: bool):
+    def __init__(self, captured: Capture, dtype: str | None, keep_example: bool):
         self._captured, self._dtype, self._keep_example = captured, dtype, keep_example
         program, example = captured.program, captured.example
         self._signature = signature = program.signature
