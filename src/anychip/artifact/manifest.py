@@ -8,7 +8,7 @@ from typing import Any
 from anychip.program import Program, TensorSpec
 from anychip.weights.layouts import Layout
 
-REVISION = 1  # of the code that we generate. It rises when older code turns out to be wrong, which `Module.flaw` tells.
+REVISION = 2  # of the code that we generate. It rises when older code turns out to be wrong, which `Module.flaw` tells.
 
 
 @dataclass(frozen=True)

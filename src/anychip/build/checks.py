@@ -8,10 +8,11 @@ import torch
 from anychip.artifact import Artifact
 from anychip.artifact.reference import Call
 from anychip.build import assembly, isolated
-from anychip.errors import CompileError
+from anychip.errors import CompileError, RefusalError
 from anychip.frontend.capture import Capture
 from anychip.frontend.oracle import Oracle
 from anychip.frontend.subject import Subject
+from anychip.models import is_transformers
 from anychip.program import Program
 from anychip.progress import log, step
 from anychip.quantization import checking, measuring
@@ -20,7 +21,12 @@ from anychip.quantization.simulation import SeededSimulation, Simulation
 
 class Checks:
     def __init__(self, subject: Subject, captured: Capture, dtype: str | None, keep_example: bool):
-        self._reference = Oracle(captured, dtype, keep_example).consult(with_seeded=not subject.packed)
+        longest = None
+        if is_transformers(subject.model):
+            from anychip.models import stepping
+
+            longest = None if stepping.refusal(subject) else stepping.longest(subject)
+        self._reference = Oracle(captured, dtype, keep_example).consult(not subject.packed, longest)
         self._values, self.calls = captured.values, self._reference.calls
         self.exported = replace(captured.program, signatures={"main": self._reference.signature})
 
@@ -44,6 +50,14 @@ class Checks:
         if not quantized:
             return calls
         return measuring.reanswered(SeededSimulation(program, self._values), {}, calls, bool(program.rounds))
+
+    def check_type(self, artifact: Artifact) -> None:
+        """Where no code ran here, PyTorch's own result in the compiled type stands for it."""
+        if self._reference.too_noisy and not any(module.checked_on for module in artifact.manifest.modules):
+            raise RefusalError(
+                f"In {self.exported.precision} the model is too far from its own exact results:"
+                f" {self._reference.too_noisy}.\nUse a wider dtype."
+            )
 
     def with_ops(self, artifact: Artifact, calls: Sequence[Call], seeded: Sequence[Call], strict: bool) -> Artifact:
         if not isolated.are_needed(artifact.manifest.program, calls, seeded):

@@ -60,6 +60,7 @@ class Answerer:
         self._wide = torch.float32 if self._narrow and "f64" not in given else torch.float64
         self._kept: dict[bool, Eager] = {}
         self.last_module = module  # the copy that ran last
+        self.too_noisy: str | None = None  # words for an answer that PyTorch itself misses in the compiled types
 
     def calls(self, series: Series, lazy: bool = False) -> list[Call]:
         """Raises what the model raises. With `lazy`, the noise is measured only if compiled code then disagrees."""
@@ -177,6 +178,7 @@ class Answerer:
                 return answer.sampled(0)
             if not self._narrow and not self._narrowed:  # in f64 the model computes something else
                 return Answer(name, own.shape, own, tolerance_for(own.dtype, precision))
+            self.too_noisy = self.too_noisy or f"{name} has {noise}, where {answer.tolerance:.2g} is allowed"
         disturbed = map(answer.sampled().measure, jittered)
         if not all(each.within(answer.tolerance * (4 if is_float(own.dtype) else 1)) for each in disturbed):
             return answer.sampled(0)  # a value is so near a threshold that either side is right

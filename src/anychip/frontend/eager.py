@@ -88,6 +88,8 @@ class _Widening(TorchDispatchMode):
         if func is aten.view.dtype:
             raise NotImplementedError("the bits of a wider value are other bits")
         args, kwargs = pytree.tree_map(widen, (args, kwargs or {}))
+        if func is aten._to_copy.default and kwargs.get("dtype") == args[0].dtype:
+            return args[0]  # no op of the graph writes to it, and a copy of every weight would double the memory
         return func(*args, **kwargs)
 
 

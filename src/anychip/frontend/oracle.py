@@ -35,6 +35,7 @@ class Reference:
     seeded: list[Call]  # with seeded weights
     unrounded: list[Array]  # the first call's inputs, in the types that the user gave
     workloads: Workloads
+    too_noisy: str | None  # as for `Answerer`
 
 
 class Oracle:
@@ -54,14 +55,15 @@ class Oracle:
             for position, (spec, array) in enumerate(zip(signature.inputs, self._example, strict=True))
         ]
         self._random, self._finite = np.random.default_rng(0x616E79), True
-        self._module = captured.original
         self._has_weights = program.sources.keys() <= captured.values.keys()
-        self._answerer = self._answerer_with({}) if self._has_weights else self._seeded_answerer()
+        own = Answerer(captured, captured.original, {}, dtype, self._workloads.has_jumps)
+        self._answerer = own if self._has_weights else self._seeded_answerer()
 
-    def consult(self, with_seeded: bool) -> Reference:
+    def consult(self, with_seeded: bool, longest: int | None) -> Reference:
+        """`longest` is the most tokens that the model generates with, if it does."""
         typical = self._workloads.typical()
         if self._has_weights:
-            calls = self._calls()
+            calls = self._calls(longest)
         else:
             self._exclude_misread_ones(typical)
             calls = self._made_up(typical, 2 if self._signature.state else 1) + self._at_least(typical)
@@ -75,9 +77,10 @@ class Oracle:
                 *(replace(call, stored=False) for call in calls),
                 Call(storable(self._synthetic(typical, 0)), None),
             ]
-        return Reference(self._signature, calls, seeded_calls, self._unrounded, self._workloads)
+        too_noisy = self._answerer.too_noisy if self._has_weights else None
+        return Reference(self._signature, calls, seeded_calls, self._unrounded, self._workloads, too_noisy)
 
-    def _calls(self) -> list[Call]:
+    def _calls(self, longest: int | None) -> list[Call]:
         workloads, (typical, first) = self._workloads, self._first()
         self._finite = _is_finite(first)
         calls = [first, *(self._with_state(typical, first) if self._signature.state else self._made_up(typical))]
@@ -95,7 +98,8 @@ class Oracle:
         modest = workloads.affordable(_MODEST, batches=True) or workloads.affordable(_CHEAP, batches=True)[:1]
         budget = max(_LARGE, _FOR_EACH_WEIGHT * self._weights, _TIMES_EXAMPLE * max(work, min(whole, _CHEAP)))
         far = [each for each in workloads.affordable(budget, batches=False) if each not in modest[-1:]]
-        large = [*self._largest(modest), *self._largest(far)]
+        usable = [each for each in far if not longest or max(each.values()) <= longest]
+        large = [*self._largest(modest), *self._largest(far), *(self._largest(usable) if usable != far else ())]
         for call in [call for call in large if call.stored][:-1]:
             call.stored = False
         return [*calls, *large]
@@ -180,7 +184,8 @@ class Oracle:
             return []
         large, found = kind is Kind.LARGE, list[Call]()
         work = self._workloads.work(values) if large else 0
-        lazy = self._lazy(values, narrow_too=large) and self._has_weights
+        costly = self._workloads.work(values) > 4 * _COSTLY
+        lazy = costly or (self._has_weights and self._lazy(values, narrow_too=large))
         for inputs, stored in self._candidates(values, count, large):
             try:
                 calls = [
@@ -227,16 +232,18 @@ class Oracle:
             return []
 
     def _seeded_answerer(self) -> Answerer:
-        values, sources = seeded.Sources(), self._captured.program.sources
-        by_name = {name: source for source in sources.values() if not source.constant for name in source.names}
-        return self._answerer_with({name: to_torch(values(source)) for name, source in by_name.items()})
-
-    def _answerer_with(self, tensors: Mapping[str, Tensor]) -> Answerer:
-        """`tensors` take the place of the model's own."""
-        module = self._module
-        if tensors:
-            module = private_copy(module, lambda name, tensor: tensors[name] if name in tensors else on_cpu(tensor))
-        return Answerer(self._captured, module, tensors, self._dtype, self._workloads.has_jumps)
+        """Seeded values fit every float type, so each side gets them in the one that it computes in, with no copy."""
+        captured, values = self._captured, seeded.Sources()
+        program, narrow = captured.program, captured.program.precision in SIXTEEN_BITS
+        eager, traced = dict[str, Tensor](), dict[str, Tensor]()
+        for name, source in program.sources.items():
+            if not source.constant:
+                wide = replace(source, dtype="f32") if narrow and source.dtype in SIXTEEN_BITS else source
+                eager |= dict.fromkeys(source.names, to_torch(values(wide)))
+                traced[name] = to_torch(values(replace(source, dtype=program.weights[name].dtype)))
+        module = private_copy(captured.original, lambda name, x: eager[name] if name in eager else on_cpu(x))
+        dtype = program.precision if narrow else self._dtype
+        return Answerer(captured, module, traced, dtype, self._workloads.has_jumps)
 
     def _exclude_misread_ones(self, typical: Sizes) -> None:
         """Export assumes that a dynamic size is not 1, which `squeeze()` or an `if` in the model may depend on."""
