@@ -21,8 +21,8 @@ def convert(array: Array, dtype: np.dtype[Any], is_mask: bool = False) -> Array:
     if dtype.kind in "biu":
         if (lost := converted != array).any():
             raise Unrepresentable(array[lost][0].item())
-    elif _narrows(array.dtype, dtype):
-        _check_range(array, converted, np, float(ml_dtypes.finfo(dtype).min) if is_mask else None)
+    elif _narrows(array.dtype, dtype) and not _is_within(array, dtype):
+        _check_range(array, converted, np, -_largest(dtype) if is_mask else None)
     return converted
 
 
@@ -35,10 +35,21 @@ def convert_on_device(tensor: Any, dtype: Any, is_mask: bool) -> Any:
 
 
 @functools.cache
+def _largest(dtype: np.dtype[Any]) -> float:
+    return float(ml_dtypes.finfo(dtype.newbyteorder("=")).max)
+
+
 def _narrows(old: np.dtype[Any], new: np.dtype[Any]) -> bool:
     if not is_float(old) and old.kind != "c":
         return new.type is np.float16  # the other floats reach past every integer
-    return float(ml_dtypes.finfo(new.newbyteorder("=")).max) < float(ml_dtypes.finfo(old.newbyteorder("=")).max)
+    return _largest(new) < _largest(old)
+
+
+def _is_within(array: Array, dtype: np.dtype[Any]) -> bool:
+    """A quick test that most arrays pass. NumPy is slow to find infinities in a 16-bit type."""
+    if array.dtype.kind not in "fiu" or not array.size:
+        return False
+    return bool(-_largest(dtype) <= float(array.min()) and float(array.max()) <= _largest(dtype))
 
 
 def _check_range(old: Any, new: Any, library: Any, lowest: float | None) -> None:
