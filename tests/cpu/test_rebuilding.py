@@ -14,6 +14,7 @@ import anychip
 from anychip import kernels, loading, sizes
 from anychip.artifact.artifact import MODULE, PROGRAM, STEP
 from anychip.artifact.manifest import Generation
+from anychip.artifact.reference import OPS
 from anychip.artifact.sections import Section
 from anychip.build.anonymizing import anonymized
 from anychip.kernels import sites, table
@@ -119,10 +120,10 @@ def test_paths_in_notes_and_in_older_files_are_taken_out(home, extended):
     manifest = replace(manifest, program=replace(manifest.program, signatures={"main": signature}), modules=(module,))
     program = Section.of(zlib.compress(extended.text(PROGRAM).replace('"m.py"', f'"{old}"').encode()))
     assert program.checksum != extended.sections[PROGRAM].checksum
-    programs = dict.fromkeys((prefix + PROGRAM for prefix in ("", STEP, "ops/")), program)
-    clean = anonymized(anychip.Artifact(replace(manifest, generation=Generation(manifest)), programs))
+    programs = dict.fromkeys((prefix + PROGRAM for prefix in ("", STEP, OPS)), program)
+    clean = anonymized(anychip.Artifact(replace(manifest, generation=Generation(manifest), ops=manifest), programs))
     assert {clean.text(name) for name in programs} == {extended.text(PROGRAM)}
-    for each in (clean.manifest, clean.manifest.generation.step):
+    for each in (clean.manifest, clean.manifest.generation.step, clean.manifest.ops):
         assert each.program.signature.faults == ("An index is wrong in layer (m.py:3)",)
         assert each.modules[0].notes == ("it failed: No such file: 'table.npy'",)
     assert without_folders(text := "the node /encoder/layer.0/MatMul, 1/2, or / alone") == text

@@ -147,6 +147,7 @@ class Compiled:
             targets=max(able, key=lambda target: target.rank).name,
             tuning=settings.tuning,
             extensions=settings.extensions,
+            keep_example=True,  # the artifact is never saved
         )
         signature = artifact.manifest.program.signature
         if self._thaw([n for n in self._frozen if name_of(n) in signature.state]):
