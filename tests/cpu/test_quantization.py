@@ -128,6 +128,35 @@ def test_a_budget_holds_on_data_that_was_not_fitted_and_says_something():
         anychip.compile(module, x, quantize=recipe, calibration=[torch.zeros(8, 256), torch.full((8, 256), torch.inf)])
 
 
+def with_an_outlier():
+    """The first layer has a large weight in each group, for an input that is always zero. int4 loses the others."""
+    module, x = nn.Sequential(nn.Linear(64, 64, bias=False), nn.Linear(64, 64, bias=False)), randn(9, 64)
+    module[0].weight.data[:, ::32], x[:, ::32] = 5, 0
+    return module, x
+
+
+@pytest.mark.falls_back
+def test_a_ruinous_quantization_is_widened(caplog):
+    module, x = with_an_outlier()
+    artifact = anychip.compile(module, x, targets=CPU, quantize="int4")
+    assert schemes(artifact) == {"0": "int8", "1": "int4"} and "1 of 2 layers are widened" in caplog.text
+    error = 10 ** (-decibels(anychip.load(artifact)(x), module(x).detach()) / 20)
+    assert error < 0.25 and artifact.manifest.quantization.errors["output"] == pytest.approx(error, rel=0.01)
+    with pytest.raises(anychip.CompileError, match="ruins the model"):
+        anychip.compile(module, x, targets=CPU, quantize="int4", strict=True)
+    allowed = anychip.compile(module, x, targets=CPU, quantize=Quantization("int4", max_error=2))
+    assert schemes(allowed) == {"0": "int4", "1": "int4"}
+
+
+@pytest.mark.falls_back
+def test_ruin_on_the_example_counts_though_the_calibration_data_is_served():
+    module, x = with_an_outlier()
+    module[0].weight.data[:, ::32] = 500
+    artifact = anychip.compile(module, x, targets=CPU, quantize="int8", calibration=[randn(9, 64)])
+    assert schemes(artifact) == {"1": "int8"}
+    assert decibels(anychip.load(artifact)(x), module(x).detach()) > 30
+
+
 def test_images_of_16_bits_keep_their_shades_in_a_folder_without_a_processor(tmp_path):
     Image.fromarray(np.array([[0, 32768], [16384, 65535]], np.uint16)).save(file := tmp_path / "deep.png")
     subject = SimpleNamespace(model=SimpleNamespace(name_or_path=tmp_path))

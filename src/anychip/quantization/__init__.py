@@ -60,7 +60,7 @@ class Quantizer:
                 self._samples = calibration.calls_from(given, subject, exported.signature, recipe.samples)
 
     @torch.no_grad()
-    def apply(self, program: Program, calls: Sequence[Call], dump: Path | None) -> Outcome:
+    def apply(self, program: Program, calls: Sequence[Call], dump: Path | None, strict: bool = False) -> Outcome:
         float_bytes, program = _bytes(program), optimise(program, [pad_channels(self._plan.schemes(program))])
         schemes, packed, recipe = self._plan.schemes(program), self._plan.taken_over(program), self._recipe
         if not schemes and not packed:
@@ -79,12 +79,17 @@ class Quantizer:
                 )
             if recipe and recipe.max_error:
                 budget.widen(simulation, recipe, schemes, packed, trial)
+            unquantized, example, widened = calls, calls[0], True
+            while widened:
+                with step("Measuring the quantized model"):
+                    calls = measuring.answered(simulation, packed, unquantized)
+                    errors, ratios = measuring.by_layer(simulation, packed, trial)
+                on_example = measuring.between(calls[0], example)
+                measured = (max(errors, default=0), trial), (max(on_example, default=0), example.inputs)
+                widened = budget.avert_ruin(simulation, recipe, schemes, packed, measured, strict)
             stored |= {name: _CALIBRATED for name, each in fitted.items() if packed.get(name) is each}
-            with step("Measuring the quantized model"):
-                example, calls = calls[0], measuring.answered(simulation, packed, calls)
-                errors, ratios = measuring.by_layer(simulation, packed, trial)
             if fitted:
-                measuring.warn_of_unlike_data(errors, calls[0], example)
+                measuring.warn_of_unlike_data(errors, on_example)
         packings = {name: recipe.packing(scheme) for name, scheme in schemes.items() if recipe}
         packings |= {name: each.packing for name, each in packed.items()}
         new = {

@@ -88,9 +88,15 @@ def errors(actual: Sequence[Array], expected: Sequence[Array]) -> list[float]:
     return [math.inf if each.misplaced else each.relative for each in found]
 
 
-def warn_of_unlike_data(calibrated: Sequence[float], quantized: Call, example: Call) -> None:
-    found = errors(*([answer.values for answer in call.answers or ()] for call in (quantized, example)))
-    for error, usual in zip(found, calibrated, strict=True):
+def between(quantized: Call, original: Call) -> list[float]:
+    """The relative error of each answer."""
+    pairs = zip(quantized.answers or (), original.answers or (), strict=True)
+    found = (None if new.is_void or old.is_void else old.measure(new.values) for new, old in pairs)
+    return [0.0 if each is None else math.inf if each.misplaced else each.relative for each in found]
+
+
+def warn_of_unlike_data(calibrated: Sequence[float], on_example: Sequence[float]) -> None:
+    for error, usual in zip(on_example, calibrated, strict=True):
         if error > max(_NOTABLE, _UNLIKE * usual):
             log.warning(
                 "Quantizing gives a relative error of %.2g on the example inputs, and %.2g on the calibration data."

@@ -68,6 +68,7 @@ def _of_sentences(folder: Path) -> dict[str, Any]:
         "prompts": {name: prompt for name, prompt in (whole.get("prompts") or {}).items() if prompt},
         "default_prompt_name": whole.get("default_prompt_name"),
         "max_seq_length": encoder.get("max_seq_length"),
+        "similarity_fn_name": whole.get("similarity_fn_name") or "cosine",
         "truncate_dim": whole.get("truncate_dim"),
     }
     return {f"sentence-transformers' {name}": value for name, value in found.items()}
