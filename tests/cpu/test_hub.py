@@ -64,7 +64,10 @@ def server(tmp_path, monkeypatch):
         language_models.tokenizer().save_pretrained(tmp_path / commit)
         add_pooling(tmp_path / commit, "cls_token" if revision == "old" else "max_tokens")
     address = f"http://127.0.0.1:{server.server_port}"
-    settings = {"ENDPOINT": address, "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}"}
+    settings = {
+        "ENDPOINT": address,
+        "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+    }
     settings |= {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}
     for name, value in settings.items():
         monkeypatch.setattr(huggingface_hub.constants, name, value)

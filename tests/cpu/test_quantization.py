@@ -215,6 +215,7 @@ def test_a_bad_calibration_is_refused(calibration, words):
         anychip.compile(nn.Linear(8, 8), randn(2, 8), None, ({0: DYNAMIC},), quantize="int4", calibration=calibration)
 
 
+@pytest.mark.falls_back
 def test_other_mistakes_are_refused(caplog):
     module, ids = nn.Sequential(nn.Embedding(5, 8), nn.Linear(8, 8)), torch.tensor([1, 2])
     with pytest.raises(anychip.CompileError, match="'lm_head' matches no layer"):

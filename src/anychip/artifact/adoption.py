@@ -86,7 +86,8 @@ def _generation(old: Generation, folder: Path, config: Mapping[str, Any]) -> Gen
 def _chat_templates(folder: Path) -> dict[str, str]:
     """By name. Those in files of their own replace those in the tokenizer's config, as in transformers."""
     files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
-    files |= {"default": path for path in folder.glob("chat_template.jinja")}
+    if (default := folder / "chat_template.jinja").exists():
+        files["default"] = default
     if files:
         return {name: path.read_text("utf-8") for name, path in files.items()}
     given = read_settings(folder / "tokenizer_config.json").get("chat_template") or {}

@@ -63,7 +63,10 @@ def _config(model: Any, home: Repository | None) -> Config:
     settings, saved = _flat(model.config.to_dict()), None
     if home and (written := home.json("config.json")):
         with suppress(Exception):  # a user's module may have been given another config since it was loaded
-            if hasattr(model, "loaded_from") or _flat(type(model.config).from_dict(json.loads(json.dumps(written))).to_dict()) == settings:
+            if (
+                hasattr(model, "loaded_from")
+                or _flat(type(model.config).from_dict(json.loads(json.dumps(written))).to_dict()) == settings
+            ):
                 saved = _flat(written)
     classes = {base for module in model.modules() for base in type(module).__mro__ if _is_the_models(base)}
     modules = {kind.__module__ for kind in (*classes, *(type(part) for _, part in _parts(model.config)))}
