@@ -38,6 +38,7 @@ def add_generation(
     try:
         with step("Exporting a step of generation"):
             captured = capture(stepping.as_step(subject, dtype), dtype)
+            stepping.check_sizes(captured.program.signature)
             program = shared(captured.program, dump=options.dump and options.dump / "step" / "shared")
         program = replace(program, precision=main.precision, rounds=main.rounds)
         if program.signature.state:

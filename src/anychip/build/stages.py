@@ -54,7 +54,7 @@ def create(
         outcome = Outcome(program, calls, {}, None)
         if quantizer:
             with step("Quantizing"):
-                outcome = quantizer.apply(program, calls, dump and dump / "quantized")
+                outcome = quantizer.apply(program, calls, dump and dump / "quantized", options.strict)
         program = outcome.program
         artifact, pack = assembly.begin(subject.name, program, captured.values, outcome.weights)
         seeded = checks.seeded_calls(program, outcome.cost is not None)

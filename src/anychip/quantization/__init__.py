@@ -60,7 +60,7 @@ class Quantizer:
                 self._samples = calibration.calls_from(given, subject, exported.signature, recipe.samples)
 
     @torch.no_grad()
-    def apply(self, program: Program, calls: Sequence[Call], dump: Path | None, strict: bool = False) -> Outcome:
+    def apply(self, program: Program, calls: Sequence[Call], dump: Path | None, strict: bool) -> Outcome:
         float_bytes, program = _bytes(program), optimise(program, [pad_channels(self._plan.schemes(program))])
         schemes, packed, recipe = self._plan.schemes(program), self._plan.taken_over(program), self._recipe
         if not schemes and not packed:
