@@ -39,7 +39,7 @@ def _in_8_bits(values: Array) -> Array:
     """
     least, most = values.min(), values.max()
     if values.dtype.kind == "f" and least >= 0 and most <= 1:
-        return np.rint(values * 255).astype(np.uint8)
+        return np.asarray(np.rint(values * 255), np.uint8)
     if least >= 0 and (most < 1 << 8 or 1 << 12 <= most < 1 << 16) and np.array_equal(values, np.rint(values)):
         return (values.astype(np.uint16) >> (8 if most > 255 else 0)).astype(np.uint8)
     raise ValueError(f"its values run from {least:g} to {most:g}, so white is not known. Convert it to 8 bits")

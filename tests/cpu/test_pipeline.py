@@ -11,6 +11,7 @@ from PIL import Image
 
 import anychip
 from anychip.cli import main
+from anychip.texts.tokenizer import Tokens
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "sky", "is", "blue", "##s", "cafe"]
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
@@ -79,6 +80,14 @@ def test_a_sentence_transformers_folder_keeps_its_pooling(tmp_path, capsys):
     for given in ([TEXT], ["skys is", "--prompt-name", "query"], ["is", "--prompt", "The skys "]):
         assert main(["run", path, "--json", "--text", *given]) == 0
         assert_same(torch.tensor(json.loads(capsys.readouterr().out)["embedding"]), expected / expected.norm())
+
+
+def test_a_strict_compile_stops_at_a_text_that_is_not_read_as_by_transformers(tmp_path, monkeypatch):
+    text_model(tmp_path, hf.BertModel)
+    right = Tokens.truncated
+    monkeypatch.setattr(Tokens, "truncated", lambda tokens, most, _: right(tokens, most, "left"))
+    with pytest.raises(anychip.CompileError, match="would take no texts: for a long"):
+        anychip.compile(tmp_path, targets=CPU, strict=True)
 
 
 def test_classifying_an_image(tmp_path):

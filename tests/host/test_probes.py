@@ -13,7 +13,7 @@ import pytest
 import torch
 import transformers as hf
 from PIL import Image
-from tokenizers import normalizers
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 import anychip
 from anychip import images
@@ -206,6 +206,16 @@ def test_a_model_that_cannot_be_padded_refuses_a_short_text(tmp_path):
     model = saved(tmp_path, hf.GPT2ForSequenceClassification, pad_token=None)
     with pytest.raises(anychip.InputError, match="no padding token"):
         answer(model, prepared(model, 30))
+
+
+def test_a_vocabulary_with_no_token_for_unknown_words_takes_the_words_that_it_has(tmp_path):
+    model, words = saved(tmp_path), Tokenizer(models.WordLevel({"pad": 0, "red": 1, "sky": 2}))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    hf.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="pad", model_max_length=9).save_pretrained(tmp_path)
+    inputs = Inputs(prepared(model, 3, strict=True))
+    assert inputs.of_text("red sky", None, "")[0]["input_ids"].tolist() == [[1, 2, 0]]
+    with pytest.raises(anychip.InputError, match="cannot read this text"):
+        inputs.of_text("blue sky", None, "")
 
 
 def test_the_next_token_follows_the_texts_end(tmp_path):

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from anychip.errors import InputError
 from anychip.frontend.isolation import private_copy
 from anychip.models import is_transformers
 from anychip.texts.tokenizer import TextSettings, Tokenizer, Tokens
@@ -23,8 +24,8 @@ def neutral(model: Any, tokenizer: Tokenizer, names: set[str], classifies: bool)
     """The tokenizer's settings, with another side or id only if its own change the answer. `names` are the inputs."""
     settings, configured = tokenizer.settings, getattr(getattr(model, "config", None), "pad_token_id", None)
     ids = [token for token in (settings.pad_id, configured) if isinstance(token, int) and token >= 0]
-    tokens, plain = tokenizer.tokens("a b"), None
-    if is_transformers(model) and not any(weight.is_meta for weight in model.parameters()):
+    tokens, plain = _sample(tokenizer), None
+    if tokens and is_transformers(model) and not any(weight.is_meta for weight in model.parameters()):
         model = private_copy(model)
         plain = _answer(model, settings, tokens, 0, names)
     if not plain:  # on the right, padding leaves the state of each token alone, whatever its id
@@ -36,6 +37,13 @@ def neutral(model: Any, tokenizer: Tokenizer, names: set[str], classifies: bool)
         if _agree(_answer(model, trial, tokens, _PADS, names), plain):
             return trial
     return replace(settings, padding_matters=True)
+
+
+def _sample(tokenizer: Tokenizer) -> Tokens:
+    try:
+        return tokenizer.tokens("a b")
+    except InputError:  # a vocabulary of whole words, which lacks these
+        return Tokens.of_ids([tokenizer.backend.get_vocab_size() // 2] * 2)
 
 
 def _answer(model: Any, settings: TextSettings, tokens: Tokens, pads: int, names: set[str]) -> dict[str, torch.Tensor]:

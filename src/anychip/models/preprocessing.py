@@ -109,7 +109,7 @@ def positions(model: Any) -> int | None:
     config = getattr(model, "config", None)
     count = _limit(getattr(getattr(config, "text_config", config), "max_position_embeddings", None))
     for module in model.modules() if count and hasattr(model, "modules") else ():
-        table = getattr(module, "position_embeddings", None)
+        table: Any = getattr(module, "position_embeddings", None)
         if getattr(table, "num_embeddings", None) == count and isinstance(getattr(table, "padding_idx", None), int):
             return int(table.num_embeddings - table.padding_idx - 1)
     return count

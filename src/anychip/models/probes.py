@@ -28,7 +28,7 @@ _TEXTS = {
 }
 _LONGEST = 8192  # tokens in a probe
 _RESIZED = 2.5  # levels. Pillow and torchvision round a resized pixel differently
-_LONG, _SHORT = " ".join(f"the {n} sky is" for n in range(12)), "Why blue?"
+_LONG, _SHORT = " ".join(f"the {n} sky{' is' * n}" for n in range(8)), "Why blue?"  # its two ends differ
 _ASK, _ANSWER = {"role": "user", "content": ' Why is <é> "blue"?\n'}, {"role": "assistant", "content": "It scatters "}
 _CLOCK = {"name": "clock", "description": "The <time> in Zürich.", "parameters": {"type": "object", "properties": {}}}
 _TOOLS = [{"type": "function", "function": _CLOCK}]
@@ -64,8 +64,8 @@ def length_difference(ours: Tokenizer, batcher: Batcher, theirs: Any, room: int)
     if not 0 < theirs.model_max_length <= min(room, _LONGEST):
         return None
     text = _LONG + " a" * int(theirs.model_max_length)
-    wanted = partial(theirs.encode, text, truncation=True)
-    return _compare("a text that is too long", lambda: batcher.truncated(ours.tokens(text)).ids, wanted)
+    wanted, side = partial(theirs.encode, text, truncation=True), ours.settings.truncation_side
+    return _compare("a text that is too long", lambda: ours.tokens(text).truncated(batcher.cut, side).ids, wanted)
 
 
 def pair_difference(ours: Tokenizer, theirs: Any) -> str | None:
@@ -138,15 +138,19 @@ def _images() -> Iterator[tuple[str, Any, float]]:
         yield "an image of one colour", Image.new("RGB", (64, 48), colour), 0.01
 
 
+def _outcome(function: Callable[[], Any]) -> Any:
+    try:
+        return function()
+    except Exception as error:
+        return error
+
+
 def _compare(name: str, ours: Callable[[], Any], theirs: Callable[[], Any]) -> str | None:
-    try:
-        wanted = theirs()
-    except Exception as error:
-        return f"transformers fails on {name} ({type(error).__name__})"
-    try:
-        found = ours()
-    except Exception as error:
-        return f"{name} fails here, but not in transformers ({error})"
+    found, wanted = _outcome(ours), _outcome(theirs)
+    if isinstance(wanted, Exception):  # both fail on a word that is unknown, if no token stands for those
+        return None if isinstance(found, Exception) else f"transformers fails on {name} ({type(wanted).__name__})"
+    if isinstance(found, Exception):
+        return f"{name} fails here, but not in transformers ({found})"
     if found == wanted:
         return None
     kind = "input_ids"

@@ -40,7 +40,7 @@ class Sentences:
         folder = next((path for kind, path in modules if kind == "Transformer"), "")
         configs = (_settings(home, folder, f"sentence_{name}_config.json") for name in _CONFIGS)
         whole = _settings(home, "", "config_sentence_transformers.json")
-        return Sentences(home, modules, next(filter(None, configs), None) or {}, whole or {})
+        return Sentences(home, modules, next((config for config in configs if config), {}), whole or {})
 
     def tokenizer_arguments(self) -> dict[str, Any]:
         given = dict(self.transformer.get("tokenizer_args") or self.transformer.get("processor_kwargs") or {})

@@ -45,7 +45,7 @@ class Pooler:
 
     def pool(self, outputs: Mapping[str, Array], row: int, text: Text) -> Array:
         if self._own:
-            return outputs[self._own][row].astype(np.float32).reshape(-1)[: self._width]
+            return np.array(outputs[self._own][row], np.float32).reshape(-1)[: self._width]
         first = 0 if self._include_prompt else self._prompt_length(text.prompt)
         if not len(states := outputs[STATES][row, text.places][first:].astype(np.float32)):
             raise InputError("The text has no tokens beside its prompt, which this model does not pool.")

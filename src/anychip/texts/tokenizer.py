@@ -1,6 +1,6 @@
 """A text as tokens. `Pipeline`, `LLM`, the server, calibration and the compile's check all come through here."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -117,7 +117,7 @@ class Tokenizer:
     def encode(self, text: str, special: bool = True) -> list[int]:
         """`special` adds what the model expects around a text, such as its start token."""
         self.settings.require("texts")
-        return list(self.backend.encode_batch_fast([check_text(text)], add_special_tokens=special)[0].ids)
+        return list(_encoded(self.backend.encode_batch_fast, check_text(text), special).ids)
 
     def tokens(self, text: str, pair: str | None = None, prompt: str = "") -> Tokens:
         """All of them, however many."""
@@ -126,7 +126,7 @@ class Tokenizer:
         if pair is not None and (check_text(pair) or self.settings.empty_pairs):
             self.settings.require("pairs")
             given = prompt + text, pair
-        (found,) = self.backend.encode_batch([given])  # which lets go of the GIL
+        found = _encoded(self.backend.encode_batch, given, True)
         rows = zip(found.special_tokens_mask, found.sequence_ids, strict=True)
         sources = [None if added else number or 0 for added, number in rows]
         return Tokens(found.ids, found.type_ids, found.tokens, found.offsets, sources)
@@ -136,7 +136,10 @@ class Tokenizer:
         count = 0
         for start in range(0, len(check_text(text)) if len(text) > _SLICE else 0, _SLICE):
             piece = text[start : start + _SLICE]
-            (found,) = self.backend.encode_batch([piece], add_special_tokens=False)
+            try:
+                found = _encoded(self.backend.encode_batch, piece, False)
+            except InputError:  # half a word may be unknown
+                return False
             count += sum(first >= _MARGIN and end <= len(piece) - _MARGIN for first, end in found.offsets)
             if count > most:
                 return True
@@ -151,6 +154,14 @@ class Tokenizer:
         if (room := most - len(shared)) < 1:
             raise InputError(f"The model takes {most} tokens, which leaves no room for a text.")
         return (whole.only(shared + own[start : start + room]) for start in range(0, len(own), room))
+
+
+def _encoded(encode_batch: Callable[..., Any], text: str | tuple[str, str], special: bool) -> Any:
+    """As a batch of one, which lets go of the GIL."""
+    try:
+        return encode_batch([text], add_special_tokens=special)[0]
+    except Exception as error:  # the library has no kind of its own
+        raise InputError(f"The model's tokenizer cannot read this text: {error}.") from error
 
 
 def check_text(text: str) -> str:
