@@ -88,6 +88,7 @@ def test_chat_uses_the_template(chat_model, llm):
 
 
 def test_closing_a_stream_frees_its_pages(chat_model):
+    before = set(threading.enumerate())
     with anychip.LLM(chat_model[1]) as llm:
         pieces = llm.stream(TEXTS[0], ignore_eos=True)
         assert [next(pieces).token_ids[0] for _ in range(5)] == llm.generate(TEXTS[0], max_tokens=5)[0].token_ids
@@ -98,7 +99,10 @@ def test_closing_a_stream_frees_its_pages(chat_model):
         next(unfinished := llm.stream(TEXTS[0], ignore_eos=True))
     with pytest.raises(anychip.AnychipError, match="closed"):
         list(unfinished)
-    assert not any(thread.name == "anychip-engine" and thread.join(5) for thread in threading.enumerate())
+    for thread in set(threading.enumerate()) - before:
+        if thread.name == "anychip-engine":
+            thread.join(5)
+            assert not thread.is_alive()
 
 
 @pytest.mark.parametrize(

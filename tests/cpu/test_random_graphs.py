@@ -10,6 +10,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from anychip.build import stages
 from anychip.lowering import pipeline
 
 WIDTH = 8
@@ -65,7 +66,9 @@ def test_the_passes_change_no_result(names, is_dynamic):
     torch.manual_seed(0)
     layers = nn.ModuleList(nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3)) for _ in names)
     shapes, others = (dynamic((0, 1)), [(torch.randn(1, 19, WIDTH),)]) if is_dynamic else (None, [])
+    fused = []
     for passes in (pipeline.SHARED, pipeline.PLAIN):
-        # Both are set, since a compile that fails its check would otherwise fall back on the plain passes.
-        with mock.patch.multiple(pipeline, SHARED=passes, PLAIN=passes):
-            assert_agrees(Lambda(chain, layers=layers), (torch.randn(2, 5, WIDTH),), None, shapes, others)
+        with mock.patch.object(stages, "SHARED", passes):
+            artifact = assert_agrees(Lambda(chain, layers=layers), (torch.randn(2, 5, WIDTH),), None, shapes, others)
+        fused.append("anychip.linear" in artifact.program().mlir)
+    assert fused == [True, False]
