@@ -12,7 +12,7 @@ from anychip.kernels.cpu.packed import inputs_per_word, operands
 from anychip.kernels.cpu.panels import PANEL, Slab
 from anychip.kernels.cpu.product import TILE_ROWS, Product, Rows, Tile, Tiling, even_depth
 from anychip.kernels.cpu.tiles import fill
-from anychip.kernels.cpu.values import Index, Value, at_most, where
+from anychip.kernels.cpu.values import Index, Value, at_least, at_most, where
 from anychip.kernels.launch import Launch
 from anychip.kernels.sites import Convolution
 from anychip.sizes import ceil_div, round_up
@@ -88,7 +88,7 @@ class _Lines(Rows):
 
 def _copy_between(f: Function, source: Buffer, target: Buffer, length: Index, low: Value, high: Value) -> None:
     """Whole vectors, with zeros outside `low` to `high`."""
-    before, end = (bound.cast("index_cast", "i32") for bound in (low - 1, at_most(high, length)))
+    before, end = (at_least(bound, -1).cast("index_cast", "i32") for bound in (low - 1, at_most(high, length)))
     for start in f.range(0, length, source.lanes):
         places = f.positions(start, source.lanes)
         target.store(start, source.load(start, (places > before) & (places < end)))

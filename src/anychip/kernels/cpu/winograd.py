@@ -32,7 +32,7 @@ _DEPTH = 32  # channels in a slab
 _POINTS = 36
 _LEAST_NORMAL = 2.0**-126
 _MOST_CHANNELS = 4096  # which are added up in one chain
-_CONTRAST = 2.0**18  # of the squares of a patch's sums to those of a pixel. The usual one is about 2**9.
+_CONTRAST = 2.0**18  # of the squares of a patch's sums to those of a pixel. The usual one is about 2**10.
 
 
 def suits_winograd(site: Convolution) -> bool:

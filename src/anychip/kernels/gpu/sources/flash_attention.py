@@ -102,7 +102,7 @@ def flash_attention(
         total = tl.dot(weights.to(v_block.dtype), v_block, total * decay[:, None], input_precision=PRECISION)
         if v_block.dtype == tl.float32:
             scale *= decay
-            if start % KEYS >= KEYS - N:
+            if (start + N) // KEYS > start // KEYS:
                 scale, high_sum, high, weight_sum, total = carry_attention(scale, high_sum, high, weight_sum, total)
 
     if q_block.dtype == tl.float32:

@@ -73,7 +73,7 @@ def paged_attention(
             total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
             if values.dtype == tl.float32:
                 scale *= decay
-                if start % KEYS >= KEYS - N:
+                if (start + N) // KEYS > start // KEYS:
                     scale, high_sum, high, weight_sum, total = carry_attention(scale, high_sum, high, weight_sum, total)
 
         if q_block.dtype == tl.float32:
