@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from anychip import __version__
@@ -20,6 +21,7 @@ from anychip.quantization.simulation import Run, SeededSimulation
 from anychip.sizes import evaluate
 from anychip.weights import seeded
 
+_LARGEST_F16 = 60_000
 _MOST_WORK, _MOST_ELEMENTS = 4e9, 1 << 23  # of the largest call, and of one result in it
 
 
@@ -45,8 +47,10 @@ def of(program: Program, workloads: Workloads) -> Artifact | None:
         inputs = [seeded.operand(s.name, s.dtype, shape) for s, shape in zip(ops.signature.inputs, shapes, strict=True)]
         with torch.no_grad():
             (outputs,) = simulation.results([Run(inputs)])
-        named = zip(ops.signature.result_names, outputs, strict=True)
-        answers = [Answer(name, value.shape, value, tolerance) for name, value in named]
+        answers = []
+        for spec, value in zip(ops.signature.outputs, outputs, strict=True):
+            overflows = spec.dtype == "f16" and np.abs(value).max() > _LARGEST_F16  # a very long product may
+            answers.append(Answer(spec.name, value.shape, value, tolerance).sampled(0 if overflows else value.size))
         calls.append(Call(inputs, answers, work=work))
     cases, sections = reference.store(ops.signature, calls, inputs=False)
     sections[PROGRAM] = Section.of(zlib.compress(ops.mlir.encode()))

@@ -58,14 +58,14 @@ def create(
         program = outcome.program
         artifact, pack = assembly.begin(subject.name, program, captured.values, outcome.weights)
         seeded = checks.seeded_calls(program, outcome.cost is not None)
-        artifact = checks.with_ops(
-            assembly.with_reference(artifact, outcome.calls, seeded), outcome.calls, seeded, options.strict
-        )
+        artifact = assembly.with_reference(artifact, outcome.calls, seeded)
+        artifact = checks.with_ops(artifact, outcome.calls, seeded, options.strict)
         artifact = assembly.noted(artifact, quantization=outcome.cost)
         artifact = add_preprocessing(artifact, subject, options.strict)
         artifact = assembly.noted(artifact, metadata=artifact.manifest.metadata | provenance.notes(subject, program))
         targets = parse_targets(names, *program.arithmetic)
         artifact = add_targets(artifact, targets, pack, outcome.calls if pack else seeded, options)
+        checks.check_type(artifact)
         artifact = assembly.with_reference(artifact, outcome.calls, seeded)  # the check may have measured their noise
         if not generate:
             return assembly.without_step(artifact, "it was compiled with --no-generate")
