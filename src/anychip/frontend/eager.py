@@ -20,8 +20,19 @@ aten = torch.ops.aten
 
 _NARROW = (torch.float16, torch.bfloat16)
 _PRODUCTS = {getattr(aten, name) for name in ("mm", "bmm", "addmm", "baddbmm", "convolution")}
-_ROUNDING = "sum mean cumsum div pow sqrt rsqrt exp log sin cos tanh sigmoid gelu silu _softmax _log_softmax"
-_INEXACT = _PRODUCTS | {getattr(aten, name) for name in _ROUNDING.split()}
+_SUMS = _PRODUCTS | {aten.sum, aten.mean, aten.cumsum, aten._softmax, aten._log_softmax}
+_FUNCTIONS = {
+    aten.div,
+    aten.pow,
+    aten.sqrt,
+    aten.rsqrt,
+    aten.exp,
+    aten.log,
+    aten.sin,
+    aten.cos,
+    aten.tanh,
+    aten.sigmoid,
+}
 _TOPK = (torch.topk, Tensor.topk, aten.topk.default)
 _JITTER = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 1e-5}  # a few times the rounding error
 
@@ -94,7 +105,7 @@ class _Widening(TorchDispatchMode):
 
 
 class _Jitter(QuickProducts):
-    """Moves each inexact result a little, as another order of operations would."""
+    """Moves results a little, as another order of a sum would, or a 16-bit rounding that fused code leaves out."""
 
     def __init__(self, seed: int):
         super().__init__()
@@ -102,7 +113,9 @@ class _Jitter(QuickProducts):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(func, types, args, kwargs)
-        if func.overloadpacket not in _INEXACT or not isinstance(result, Tensor) or result.dtype not in _JITTER:
+        if not isinstance(result, Tensor) or result.dtype not in _JITTER:
+            return result
+        if func.overloadpacket not in (_SUMS | _FUNCTIONS if result.dtype in _NARROW else _SUMS):
             return result
         factors = 1 + _JITTER[result.dtype] * (2 * torch.rand(result.shape, generator=self._random) - 1)
         return result.copy_(torch.where(result == result.round(), result, result * factors))

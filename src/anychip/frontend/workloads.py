@@ -29,7 +29,12 @@ class Workloads:
         self._terms = Counter[tuple[Dim, ...]]()  # for each product of sizes, its operations
         self._tensors: set[tuple[Dim, ...]] = set()
         self.has_jumps = False  # whether a small change to a float can change a result by much
+        self._noisy: set[fx.Node] = set()  # computed from float inputs or weights, and not from positions alone
         for node in graph.nodes:
+            value = node.meta.get("val")
+            given = node.op == "placeholder" and isinstance(value, Tensor) and value.is_floating_point()
+            if (given and not _is_small_constant(node)) or self._noisy.intersection(node.all_input_nodes):
+                self._noisy.add(node)
             if node.op == "call_function" and isinstance(result := node.meta.get("val"), Tensor):
                 self._count(node, result)
         for spec in (*signature.inputs, *signature.outputs):
@@ -53,7 +58,7 @@ class Workloads:
             self._terms[shape + self._shape(operands[1].shape[1:])] += 2
         elif name == "scaled_dot_product_attention":
             self._terms[shape + self._shape(operands[1].shape[-2:-1])] += 8
-        if name in _JUMPS and operands and operands[0].is_floating_point():
+        if name in _JUMPS and operands and operands[0].is_floating_point() and node in self._noisy:
             self.has_jumps |= name != "_to_copy" or not result.is_floating_point()
 
     def _shape(self, shape: Any) -> tuple[Dim, ...]:
@@ -111,6 +116,11 @@ class Workloads:
     def named(self, values: Mapping[str, int]) -> Sizes:
         """`values`, with the other sizes that the program's IR names."""
         return {**values, **{name: int(sizes.evaluate(dim, values)) for name, dim in self._symbols.atoms().items()}}
+
+
+def _is_small_constant(placeholder: fx.Node) -> bool:
+    """Such as rotary frequencies. Export names buffers and constants so."""
+    return placeholder.name.startswith(("b_", "c_")) and placeholder.meta["val"].ndim < 2
 
 
 def _elements(shape: tuple[Dim, ...], values: Mapping[str, int]) -> int:
