@@ -121,6 +121,20 @@ def _equal_targets(x, index):
     return results, F.pad(x, (1, 2)), F.pad(x * 2, (2, 1)), F.pad(index, (1, 2), value=5), F.pad(index, (2, 1), value=5)
 
 
+def _scatters_into_parts(a, b, c, d, e, rows, index):
+    a[0, index] = rows
+    b[1:, 1:].index_add_(1, index, rows[None])
+    c[1].T[index % 4, index] = rows[:, 0]
+    padded, joined = d * 2, e.clone()
+    padded[index % 2, index] += 1
+    joined[:, index] = rows
+    return a.sum((0, 1)), F.pad(padded, (2, 0)), torch.cat([joined, d], 1), F.pad(e.cumsum(1), (0, 0, 1, 0))
+
+
+def _parts():
+    return *(randn(2, 40, 4) for _ in range(5)), randn(3, 4), torch.randperm(39)[:3]
+
+
 def _mutated_inputs(a, b, c, d):
     old = a.clone()
     a.copy_(b)
@@ -159,4 +173,5 @@ class Histories(nn.Module):
 
 CASES["equal_targets"] = _case(lambda: Lambda(_equal_targets), lambda: (randn(2, 4), torch.randperm(9)[:4]))
 CASES["mutated_inputs"] = _case(lambda: Lambda(_mutated_inputs), lambda: tuple(randn(8, 400) for _ in range(4)))
+CASES["scatters_into_parts"] = _case(lambda: Lambda(_scatters_into_parts), _parts)
 CASES["histories"] = _case(Histories, lambda: (randn(8, 400),))

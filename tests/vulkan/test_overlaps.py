@@ -9,7 +9,7 @@ from overlap_cases import CASES
 import anychip
 from anychip.lowering import aliasing
 
-_QUICK = ("shifts_of_an_input", "scatters_of_an_input", "equal_targets", "mutated_inputs", "histories")
+_QUICK = ("shifts_of_an_input", "scatters_into_parts", "equal_targets", "mutated_inputs", "histories")
 
 
 @pytest.mark.parametrize("name", [n if n in _QUICK else pytest.param(n, marks=pytest.mark.sweep) for n in CASES])

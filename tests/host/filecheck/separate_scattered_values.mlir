@@ -23,3 +23,26 @@ func.func @into_another(%x: !x, %index: !i, %values: !x) -> !x {
   %y = torch.aten.index_put %x, %places, %values, %false : !x, !torch.list<vtensor>, !x, !torch.bool -> !x
   return %y : !x
 }
+
+// -----
+// CHECK-LABEL: @into_a_row_and_then_padded
+// CHECK: torch.aten.select.int
+// CHECK: util.optimization_barrier
+// CHECK: torch.aten.index_put
+// CHECK: util.optimization_barrier
+// CHECK: torch.aten.constant_pad_nd
+!x = !torch.vtensor<[2,4],f32>
+!row = !torch.vtensor<[4],f32>
+!y = !torch.vtensor<[6],f32>
+!i = !torch.vtensor<[4],si64>
+func.func @into_a_row_and_then_padded(%x: !x, %index: !i, %values: !row) -> !y {
+  %false = torch.constant.bool false
+  %0 = torch.constant.int 0
+  %1 = torch.constant.int 1
+  %row = torch.aten.select.int %x, %0, %1 : !x, !torch.int, !torch.int -> !row
+  %places = torch.prim.ListConstruct %index : (!i) -> !torch.list<vtensor>
+  %new = torch.aten.index_put %row, %places, %values, %false : !row, !torch.list<vtensor>, !row, !torch.bool -> !row
+  %sides = torch.prim.ListConstruct %1, %1 : (!torch.int, !torch.int) -> !torch.list<int>
+  %y = torch.aten.constant_pad_nd %new, %sides, %0 : !row, !torch.list<int>, !torch.int -> !y
+  return %y : !y
+}
