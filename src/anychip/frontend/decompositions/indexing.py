@@ -118,7 +118,10 @@ def index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = Fa
         return x
     split = max(axis for axis, index in enumerate(indices) if index is not None) + 1
     count, width = math.prod(x.shape[:split]), math.prod(x.shape[split:])
-    rows = aten.index.Tensor(torch.arange(count).reshape(x.shape[:split]), indices[:split])
+    if (first := indices[0]) is not None and split == 1:  # a list of all rows would take eight bytes for each
+        rows = torch.where(first < 0, first.long() + count, first.long())
+    else:
+        rows = aten.index.Tensor(torch.arange(count).reshape(x.shape[:split]), indices[:split])
     shape = [*rows.shape, *x.shape[split:]]
     values = values.to(x.dtype).reshape(values.shape[max(values.ndim - len(shape), 0) :]).expand(shape)
     operands = [x.reshape(count, width), values.reshape(rows.numel(), width)]
