@@ -113,7 +113,7 @@ class Template:
             role = "system"
         parts, probed = _is_text_parts(content), role if self._knows(role) else "user"
         if (parts or isinstance(content, str)) and not self._shows(probed, parts) and self._shows(probed, not parts):
-            texts = [part["text"] for part in message["content"]] if parts else [content]
+            texts = [part["text"] for part in message["content"]] if parts else [message["content"]]
             message = {**message, "content": _content("\n".join(texts), not parts)}
         return {**message, "role": role}
 
