@@ -68,6 +68,22 @@ def counters(self, x):
     return x * self.phase + (start + torch.arange(len(x)))[:, None]
 
 
+@part(offset=0, table=torch.randn(40, 4))
+def stream(self, x):
+    self.offset += len(x)
+    start = self.offset - len(x)
+    positions = torch.arange(start, self.offset, dtype=x.dtype)[:, None]
+    return x * positions + self.table[start : self.offset] + self.table.narrow(0, start, 1)
+
+
+@part(buffers={"ring": torch.zeros(3, 2, 4), "cache": torch.zeros(2, 40, 4)}, turn=0, end=0)
+def ring_and_cache(self, x):
+    self.ring[:, self.turn] = x
+    self.cache[0, self.end : self.end + 3] += x
+    self.turn, self.end = (self.turn + 1) % 2, self.end + 3
+    return self.ring[..., self.turn, :] + self.cache.sum((0, 1))
+
+
 @part(line=[torch.zeros(3, 4), torch.ones(3, 4)])
 def delay_line(self, x):
     self.line.append(x)
@@ -116,7 +132,7 @@ def closure_over_the_module():
 
 
 CARRIED = [attribute, in_place, none_for_zeros, counters, delay_line, containers, assigned_buffers, through_data]
-CARRIED += [closure, closure_over_the_module]
+CARRIED += [stream, ring_and_cache, closure, closure_over_the_module]
 
 
 def stateful():
@@ -176,7 +192,7 @@ def test_caches_and_notes_are_no_state():
 @part(offset=0, table=torch.randn(100, 4))
 def sliced_by_counter(self, x):
     self.offset += len(x)
-    return x + self.table[self.offset - len(x) : self.offset]
+    return x + self.table[: self.offset].sum(0)
 
 
 @part(calls=0)
@@ -263,6 +279,19 @@ def test_state_that_cannot_be_carried_is_named(make, name):
     with pytest.raises(anychip.CompileError, match=name):
         loaded(nn.Sequential(make()), torch.zeros(3, 4))
     assert CALLS == 0
+
+
+def test_a_stream_takes_chunks_of_any_length_until_its_table_ends():
+    def step(self, x):
+        self.offset += x.shape[0]
+        return x + self.table[self.offset - x.shape[0] : self.offset]
+
+    module = Part(step, offset=0, table=torch.randn(40, 4))
+    model = loaded(module, torch.randn(3, 4), dynamic_shapes=({0: DYNAMIC},))
+    for length in (7, 1, 30):
+        assert_same(model(x := torch.randn(length, 4)), module(x))
+    with pytest.raises(anychip.InputError, match="index < 40"):
+        model(torch.randn(5, 4))
 
 
 def test_state_cannot_follow_a_dynamic_size():

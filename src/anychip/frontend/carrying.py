@@ -10,9 +10,10 @@ from torch._subclasses import FakeTensor
 from torch.utils import _pytree as pytree
 
 from anychip.errors import RefusalError
+from anychip.frontend.counters import as_number
 from anychip.frontend.isolation import private_copy
 from anychip.frontend.snapshot import Snapshot
-from anychip.frontend.writes import as_number, fits
+from anychip.frontend.writes import fits
 
 
 def as_tensor(leaf: Any) -> Tensor:

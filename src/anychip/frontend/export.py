@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, P
 from anychip.errors import AnychipError, CompileError
 from anychip.frontend import custom_ops, origins
 from anychip.frontend.autocast import Autocast
+from anychip.frontend.counters import following
 from anychip.frontend.decompositions import decomposition_table
 from anychip.frontend.examples import Examples
 from anychip.frontend.idioms import Idioms
@@ -42,7 +43,7 @@ def export(module: nn.Module, examples: Examples, narrow: torch.dtype | None) ->
         modes.callback(before.restore)  # a closure's list would keep fake tensors
         for mode in (_explained(module), torch.no_grad(), fx.traceback.preserve_node_meta(), origins.LineRecorder()):
             modes.enter_context(mode)
-        with Idioms(), Autocast(narrow) if narrow else nullcontext(), writes.watching(module):
+        with Idioms(), following(module), Autocast(narrow) if narrow else nullcontext(), writes.watching(module):
             traced = torch.export.export(module, examples.args, examples.kwargs, dynamic_shapes=examples.dynamic_shapes)
     return traced, writes.hidden
 

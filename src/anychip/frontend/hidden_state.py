@@ -18,11 +18,12 @@ from torch.utils import _pytree as pytree
 from anychip.errors import AnychipError, CompileError, RefusalError
 from anychip.frontend import origins
 from anychip.frontend.carrying import as_tensor, carried
+from anychip.frontend.counters import as_number, following
 from anychip.frontend.examples import Examples
 from anychip.frontend.isolation import named_tensors, private_copy
 from anychip.frontend.snapshot import NUMBERS, Snapshot
 from anychip.frontend.taint import Taint
-from anychip.frontend.writes import Writes, as_number
+from anychip.frontend.writes import Writes
 
 _INPUT, _RESULT = "(an input)", "(a result)"
 _LOOKS = ("__len__", "__iter__", "__reversed__", "__getitem__", "__contains__", "__add__")
@@ -95,7 +96,7 @@ class _Probe:
         inputs = pytree.tree_leaves((args, kwargs))
         with torch.no_grad(), torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
             torch.default_generator.manual_seed(0)
-            with writes.watching(self.module), taint:
+            with following(self.module), writes.watching(self.module), taint:
                 results = pytree.tree_leaves(self.module(*args, **kwargs))
         after = Snapshot(self.module)
         changed = before.changes(after)

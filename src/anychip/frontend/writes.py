@@ -13,18 +13,7 @@ from torch.utils import _pytree as pytree
 from anychip.errors import RefusalError
 from anychip.frontend.snapshot import Snapshot
 
-_IN_PLACE = {
-    **{f"{name}_": name for name in ("add", "sub", "mul", "div", "floor_divide", "remainder", "pow")},
-    **{f"__i{name}__": f"__{name}__" for name in ("floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")},
-    **{f"__i{name}__": f"__{name}__" for name in ("add", "sub", "mul", "div")},
-}
 _DATA = vars(torch._C.TensorBase)["data"]
-
-
-def as_number(tensor: Tensor) -> Tensor:
-    """Marks a tensor that stands for a Python number, so that under `Writes` a `+=` makes a new one."""
-    tensor.stands_for_number = True  # type: ignore[attr-defined]
-    return tensor
 
 
 def fits(old: Any, new: Any) -> bool:
@@ -35,7 +24,7 @@ def fits(old: Any, new: Any) -> bool:
     return alike and statically_known_true(sym_eq(tuple(old.shape), tuple(new.shape)))
 
 
-def is_followed(name: str, before: Snapshot, after: Snapshot) -> bool:
+def _is_followed(name: str, before: Snapshot, after: Snapshot) -> bool:
     """Whether `Writes` makes the change to this slot a mutation in the graph."""
     old, new = before.slots.get(name), after.slots.get(name)
     return bool(old and new and old.is_registered and fits(old.value, new.value))
@@ -62,8 +51,6 @@ class Writes(TorchFunctionMode):
             args, kwargs = pytree.tree_map_only(Tensor, self._current, (args, kwargs))
         if on_data:
             return args[0].detach()
-        if name in _IN_PLACE and args and getattr(args[0], "stands_for_number", False):
-            return as_number(getattr(args[0], _IN_PLACE[name])(*args[1:]))
         return func(*args, **kwargs or {})
 
     @contextmanager
@@ -82,7 +69,7 @@ class Writes(TorchFunctionMode):
         before, after = self._before, Snapshot(module)
         assert before is not None
         changes = before.changes(after)
-        followed = [name for name in changes if is_followed(name, before, after)]
+        followed = [name for name in changes if _is_followed(name, before, after)]
         self.hidden = [name for name in changes if name not in followed]
         if not followed and not self._assigned:
             return result
