@@ -79,7 +79,7 @@ def stream(self, x):
 @part(buffers={"ring": torch.zeros(3, 2, 4), "cache": torch.zeros(2, 40, 4)}, turn=0, end=0)
 def ring_and_cache(self, x):
     self.ring[:, self.turn] = x
-    self.cache[0, self.end : self.end + 3] += x
+    self.cache[:, self.end : self.end + 3] = x
     self.turn, self.end = (self.turn + 1) % 2, self.end + 3
     return self.ring[..., self.turn, :] + self.cache.sum((0, 1))
 
@@ -259,6 +259,10 @@ def view_of_a_buffer():
     return module
 
 
+def tied_buffers():
+    return Part(lambda self, x: self.ring.add_(x) + self.twin, dict.fromkeys(("ring", "twin"), torch.zeros(3, 4)))
+
+
 @pytest.mark.parametrize(
     ("make", "name"),
     [
@@ -273,6 +277,7 @@ def view_of_a_buffer():
         (reshaped_data, "0.kept"),
         (global_counter, "CALLS"),
         (view_of_a_buffer, "0.head"),
+        (tied_buffers, "0.twin"),
     ],
 )
 def test_state_that_cannot_be_carried_is_named(make, name):

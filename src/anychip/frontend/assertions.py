@@ -40,9 +40,9 @@ def guard(graph: fx.Graph, faults: Faults) -> None:
             text = node.args[1].strip().rstrip(".") if len(node.args) > 1 else ""
             message = f"{text or 'An assertion fails'}, {origins.of_node(node)}"
             faults.add(message, edit, edit(aten.logical_not.default, node.args[0]))
-        elif node.target is aten._assert_scalar.default and _reads_values(node) and not _is_given(node.args[0]):
+        elif node.target is aten._assert_scalar.default and reads_values(node) and not _is_given(node.args[0]):
             message = f"A check on a tensor's values fails, {origins.of_node(node)}"
-            faults.add(message, edit, edit(aten.logical_not.default, _as_tensor(edit, node.args[0])))
+            faults.add(message, edit, edit(aten.logical_not.default, as_tensor(edit, node.args[0])))
         elif node.target is aten._linalg_check_errors.default:
             message = f"{node.args[1]} fails for its matrix, {origins.of_node(node)}"
             faults.add(message, edit, edit(aten.ne.Scalar, node.args[0], 0))
@@ -57,12 +57,12 @@ def drop(graph: fx.Graph, keep: Collection[fx.Node]) -> None:
             graph.erase_node(node)
 
 
-def _reads_values(node: fx.Node) -> bool:
+def reads_values(node: fx.Node) -> bool:
     if node.target is aten._local_scalar_dense.default:
         return True
     if node.target is aten.sym_size.int:
         return bool(free_unbacked_symbols(value_of(node)) or _mask_counted(node))
-    return any(_reads_values(each) for each in node.all_input_nodes if not isinstance(value_of(each), Tensor))
+    return any(reads_values(each) for each in node.all_input_nodes if not isinstance(value_of(each), Tensor))
 
 
 def _is_given(condition: Any) -> bool:
@@ -81,7 +81,7 @@ def _mask_counted(size: Any) -> Any:
     return None
 
 
-def _as_tensor(edit: Editor, number: Any) -> fx.Node:
+def as_tensor(edit: Editor, number: Any) -> fx.Node:
     """Python's arithmetic, done on the device, so that a check neither waits for it nor needs a dynamic shape."""
     target, value = getattr(number, "target", None), value_of(number)
     if target is aten._local_scalar_dense.default:
@@ -92,11 +92,11 @@ def _as_tensor(edit: Editor, number: Any) -> fx.Node:
     if target is aten.sym_size.int and (mask := _mask_counted(number)):
         return edit(aten.sum.dim_IntList, edit(aten.ne.Scalar, mask, 0), [])
     if target in _ON_TENSORS:
-        return edit(_ON_TENSORS[target], *(_as_tensor(edit, operand) for operand in number.args))
+        return edit(_ON_TENSORS[target], *(as_tensor(edit, operand) for operand in number.args))
     if target is operator.floordiv:
-        return edit(aten.div.Tensor_mode, *(_as_tensor(edit, x) for x in number.args), rounding_mode="floor")
+        return edit(aten.div.Tensor_mode, *(as_tensor(edit, x) for x in number.args), rounding_mode="floor")
     if target is torch.sym_float:
-        return edit(aten._to_copy.default, _as_tensor(edit, number.args[0]), dtype=torch.float32)
+        return edit(aten._to_copy.default, as_tensor(edit, number.args[0]), dtype=torch.float32)
     if isinstance(value, float) and abs(value) > torch.finfo(torch.float32).max:
         number = math.copysign(math.inf, value)
     return edit(aten.scalar_tensor.default, number, dtype=_dtype(value))

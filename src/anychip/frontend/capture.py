@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from anychip.dtypes import NUMPY, Array, short_name, to_numpy
 from anychip.errors import CompileError, RefusalError
-from anychip.frontend import assertions, bounds, carrying, examples, export, hidden_state, structure, widening
+from anychip.frontend import assertions, bounds, carrying, examples, export, hidden_state, lookups, structure, widening
 from anychip.frontend.decompositions import legalise
 from anychip.frontend.faults import Faults
 from anychip.frontend.importer import import_graph
@@ -48,6 +48,7 @@ def capture(subject: Subject, dtype: str | None = None) -> Capture:
     symbols = Symbols(exported, [node.meta["val"] for node in graph.inputs], example.axis_names)
     faults = Faults()
     if not subject.trusted:
+        lookups.rewrite(exported.graph, faults)
         assertions.guard(exported.graph, faults)
     assertions.drop(exported.graph, keep=faults.nodes())
     if wanted in _NARROW:

@@ -54,7 +54,7 @@ def prepare(subject: Subject, module: nn.Module, dtype: torch.dtype | None) -> E
         axes[id(tensor)] = dynamic
         return tensor
 
-    def finish(tensor: Tensor) -> Tensor:
+    def finish(tensor: Any) -> Any:
         dynamic, tensor = axes[id(tensor)], own_tensor(tensor, dtype)
         collection[tensor] = {axis: _for_export(dim) for axis, dim in dynamic.items()}
         names.append({axis: name for axis, dim in dynamic.items() if (name := _name(dim))})

@@ -72,7 +72,7 @@ class _ReadOnly(TorchDispatchMode):
     """Stops before an op writes to the memory of a module's parameters."""
 
     def __init__(self, module: nn.Module):
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._storages = {parameter.untyped_storage()._cdata for parameter in module.parameters()}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -19,7 +19,7 @@ class Taint(TorchDispatchMode):
     """A label spreads from a tensor's memory to whatever is computed from it."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.read_by_python: set[str] = set()  # as by `if` or `.item()`
         self._labels: dict[StorageWeakRef, frozenset[str]] = {}
         self._made: set[StorageWeakRef] = set()

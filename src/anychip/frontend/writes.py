@@ -1,5 +1,6 @@
 """Writes that torch.export drops: through `.data`, and by assigning to a submodule's buffer or to any attribute."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -38,6 +39,7 @@ class Writes(TorchFunctionMode):
         self.hidden: list[str] = []
         self._assigned: dict[int, tuple[Tensor, Tensor]] = {}  # a tensor, and its `.data` from now on
         self._before: Snapshot | None = None
+        self._tied: list[tuple[list[str], Tensor, int]] = []  # a buffer's names, itself and its version
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -63,9 +65,21 @@ class Writes(TorchFunctionMode):
         return self._assigned.get(id(tensor), (tensor, tensor))[1]
 
     def _enter(self, module: nn.Module, args: Any) -> None:
-        self._before = Snapshot(module)
+        self._before, names = Snapshot(module), defaultdict[Tensor, list[str]](list)
+        for name, tensor in module.named_buffers(remove_duplicate=False):
+            names[tensor].append(name)
+        self._tied = [(its, x, x._version) for x, its in names.items() if len(its) > 1 and not x.is_inference()]
 
     def _leave(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> Any:
+        result = self._commit(module, args, kwargs, result)
+        for names, tensor, version in self._tied:
+            if tensor._version != version:
+                raise RefusalError(
+                    f"The model changes {names[0]}, which is the same tensor as {names[1]}.\nRegister it once."
+                )
+        return result
+
+    def _commit(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> Any:
         before, after = self._before, Snapshot(module)
         assert before is not None
         changes = before.changes(after)
