@@ -26,6 +26,8 @@ from harness import CPU
 import anychip
 from anychip.cli import main
 from anychip.serving import Settings, create_app
+from anychip.serving.bodies import Completing
+from anychip.serving.refusals import Refusal
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # says the client of /v1/completions
 TALK = [{"role": "user", "content": "Why is the sky blue?"}]
@@ -237,6 +239,13 @@ def test_bodies_that_are_still_arriving_share_a_limit(server):
             client.shutdown(socket.SHUT_WR)
             until_closed(client)
     assert server.ask("/v1/completions", large)[0] == 200
+
+
+def test_countless_lists_are_refused_unparsed_but_brackets_in_a_text_are_not():
+    text = '\\"[{' * 100000 + "\\"
+    assert Completing.parse(bytearray(json.dumps({"user": "\\", "prompt": text}).encode())).prompt == text
+    with pytest.raises(Refusal, match="lists and objects"):
+        Completing.parse(bytearray(json.dumps({"user": '"\\', "prompt": [[]] * 200000, "model": ""}).encode()))
 
 
 def test_requests_that_never_arrive_are_dropped(impatient):

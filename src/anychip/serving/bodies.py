@@ -1,5 +1,6 @@
 """What a client may send. The ranges of the sampling options are checked where they are used."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -12,6 +13,7 @@ _HARMLESS |= {"parallel_tool_calls", "request_id"}
 _IDLE: dict[str, list[Any]] = {"response_format": [{"type": "text"}], "tool_choice": ["none", "auto"], "best_of": [1]}
 _IDLE |= {"modalities": [["text"]]}
 _ALWAYS_ON = {"skip_special_tokens", "add_generation_prompt"}  # for the others, false or empty is as good as unset
+_MAX_CONTAINERS = 1 << 17  # the parser holds the GIL while it makes them, and each takes 30 times its bytes
 _Tokens = Annotated[list[int], Field(fail_fast=True)]
 Texts = str | _Tokens | Annotated[list[str | _Tokens], Field(fail_fast=True)]
 
@@ -22,6 +24,8 @@ class Body(BaseModel):
 
     @classmethod
     def parse(cls, data: bytearray) -> Self:
+        if _brackets(data) > _MAX_CONTAINERS and _brackets(_without_strings(data)) > _MAX_CONTAINERS:
+            raise Refusal(413, f"The body has more than {_MAX_CONTAINERS} lists and objects.", "request_too_large")
         try:
             return cls.model_validate_json(data)
         except ValidationError as error:
@@ -34,6 +38,14 @@ class Body(BaseModel):
             idle = value in (True, None) if name in _ALWAYS_ON else not value or value in _IDLE.get(name, ())
             if not idle and name not in _HARMLESS:
                 raise Refusal(400, f"{name:.60} = {value!r:.60} is not supported.", "unsupported_parameter", name[:60])
+
+
+def _brackets(data: bytes | bytearray) -> int:
+    return data.count(b"[") + data.count(b"{")
+
+
+def _without_strings(data: bytearray) -> bytes:
+    return re.sub(rb'"[^"]*"', b"", data.replace(b"\\\\", b"").replace(b'\\"', b""))
 
 
 def listed(texts: Texts, param: str) -> list[str | list[int]]:
