@@ -65,7 +65,7 @@ def check_tensors(artifact: Artifact, checkpoint: Checkpoint, readers: Readers) 
     else:
         # A module may have merged its own adapter as it was compiled, and a checkpoint does not say if it has.
         extra -= {name for name in known.unread if not surplus.is_adapter(name)}
-        prefixed = bool(known.family) and any(name.startswith(f"{known.family.prefix}.") for name in readers)
+        prefixed = known.family is not None and any(name.startswith(f"{known.family.prefix}.") for name in readers)
         found = surplus.consequential(extra, lambda name: readers[name](), read, known.family, prefixed)
     if found:
         advice = "Compile the model that they are of, or leave them out if it does not use them."

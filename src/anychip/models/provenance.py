@@ -101,7 +101,7 @@ def _parts(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _defaults(config: Any) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for prefix, part in _parts(config):
         declared = {name: each.default for name, each in inspect.signature(type(part)).parameters.items()}
         declared |= {each.name: each.default for each in dataclasses.fields(part)}

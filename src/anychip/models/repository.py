@@ -133,9 +133,10 @@ def _cached_commit(name: str) -> str | None:
 def _listing(name: str, commit: str) -> frozenset[str] | None:
     """`None` offline, and from a mirror that lists nothing. Each file is then asked for."""
     import huggingface_hub as hub
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     with suppress(Exception):  # the hub's cache keeps this list, but its client hides why it could not get one
-        with hub.utils.disable_progress_bars():
+        with disable_progress_bars():
             hub.snapshot_download(name, revision=commit, allow_patterns="config.json")
         return frozenset(file.path for file in hub.get_cached_repo_tree(name, revision=commit))
     try:

@@ -37,7 +37,7 @@ class Config:
 
 def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Without the settings that cannot change an answer."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in config.items():
         if _IDLE.fullmatch(str(name)):
             continue

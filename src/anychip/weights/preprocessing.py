@@ -9,10 +9,10 @@ from anychip.weights.configs import flattened, has_path
 from anychip.weights.recipes import checksum
 
 TOKENIZER_DIGEST, MODULES = "tokenizer.json", "sentence-transformers' modules"
-SPLITTING = ("do_lower_case", "strip_accents", "add_prefix_space", "add_bos_token", "add_eos_token")
-SPLITTING += ("split_special_tokens", "sanitize_control_tokens")
+_CONTROL = ("split_special_tokens", "sanitize_control_tokens")
+SPLITTING = ("do_lower_case", "strip_accents", "add_prefix_space", "add_bos_token", "add_eos_token", *_CONTROL)
 SCORES = "the function of its scores"
-_UNLESS_GIVEN = {"truncation_side": "right", "split_special_tokens": False, "sanitize_control_tokens": False}
+_UNLESS_GIVEN = {"truncation_side": "right", **dict.fromkeys(_CONTROL, False)}
 _TIMM = ("mean", "std", "crop_pct", "crop_mode", "interpolation", "input_size")
 _FITTING = ("model_max_length", "padding_side", "truncation_side", "pad_token")
 
