@@ -85,3 +85,17 @@ def test_margin_losses():
     labels = tensor([1, 2, 0]), tensor([[1, -1, 0, 0], [2, 0, -1, 3], [3, 3, 1, 0]])
     infinite = tensor([[1, math.inf, 2, math.inf], [-math.inf, 1, 2, 3], [0.5, 1, -math.inf, 0]])
     assert_agrees(Lambda(losses), (randn(3, 4), *labels), other_args=[(infinite, *labels)])
+
+
+def test_attention_that_zeroes_its_nan_weights():
+    """As ONNX writes SDPA out."""
+
+    def attend(q, k, v):
+        weights = (q @ k.mT).softmax(-1)
+        return torch.where(weights.isnan(), 0, weights) @ v
+
+    q, k, v = randn(3, 1, 2, 20, 8)
+    poisoned = q.index_fill(2, tensor([3]), math.nan)
+    assert kernels(assert_agrees(Lambda(attend), (q, k, v), other_args=[(poisoned, k, v)])) == [
+        "vector.flash_attention"
+    ]
