@@ -23,7 +23,8 @@ def test_case(name):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(
-    "name", ["dynamic_sums", "norms_of_images", "dynamic_running_sums", "places_past_two_to_the_31"]
+    "name",
+    ["dynamic_sums", "norms_of_images", "dynamic_running_sums", "attention_to_many_keys", "places_past_two_to_the_31"],
 )
 def test_longest_case(name):
     accuracy_cases.assert_accurate(name, CPU, longest=True)

@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from anychip.kernels.gpu.sources.sums import KEYS, carry_attention
+from anychip.kernels.gpu.sources.sums import carry_attention
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 HIDDEN = tl.constexpr(float("-inf"))
@@ -101,9 +101,9 @@ def flash_attention(
             v_block = _load_rows(v, start, keys, v_row, N, VALUE_SIZE, VALUE_BLOCK, WHOLE_BLOCKS)
         total = tl.dot(weights.to(v_block.dtype), v_block, total * decay[:, None], input_precision=PRECISION)
         if v_block.dtype == tl.float32:
-            scale *= decay
-            if (start + N) // KEYS > start // KEYS:
-                scale, high_sum, high, weight_sum, total = carry_attention(scale, high_sum, high, weight_sum, total)
+            scale, high_sum, high, weight_sum, total = carry_attention(
+                start, N, scale * decay, high_sum, high, weight_sum, total
+            )
 
     if q_block.dtype == tl.float32:
         weight_sum, total = high_sum * scale + weight_sum, high * scale[:, None] + total

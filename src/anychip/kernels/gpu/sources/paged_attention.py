@@ -7,7 +7,7 @@ With `parts`, it has one token and a share of its keys, and `join_parts` adds up
 import triton
 import triton.language as tl
 
-from anychip.kernels.gpu.sources.sums import KEYS, carry_attention
+from anychip.kernels.gpu.sources.sums import carry_attention
 from anychip.kernels.gpu.sources.tiles import activate
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -72,9 +72,9 @@ def paged_attention(
             values = tl.load(rows + KV_HEADS * PAGE * SIZE, present, 0.0)
             total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
             if values.dtype == tl.float32:
-                scale *= decay
-                if (start + N) // KEYS > start // KEYS:
-                    scale, high_sum, high, weight_sum, total = carry_attention(scale, high_sum, high, weight_sum, total)
+                scale, high_sum, high, weight_sum, total = carry_attention(
+                    start, N, scale * decay, high_sum, high, weight_sum, total
+                )
 
         if q_block.dtype == tl.float32:
             weight_sum, total = high_sum * scale + weight_sum, high * scale[:, None] + total

@@ -16,8 +16,10 @@ def carry(high, low):
 
 
 @triton.jit
-def carry_attention(scale, high_sum, high, weight_sum, total):
-    """`scale` is how much the high parts have decayed since the last carry."""
-    high_sum, weight_sum = carry(high_sum * scale, weight_sum)
-    high, total = carry(high * scale[:, None], total)
-    return tl.full(scale.shape, 1.0, tl.float32), high_sum, high, weight_sum, total
+def carry_attention(start, N: tl.constexpr, scale, high_sum, high, weight_sum, total):
+    """After the `N` keys from `start` on. `scale` is how much the high parts have decayed since the last carry."""
+    if (start + N) // KEYS > start // KEYS:
+        high_sum, weight_sum = carry(high_sum * scale, weight_sum)
+        high, total = carry(high * scale[:, None], total)
+        scale = tl.full(scale.shape, 1.0, tl.float32)
+    return scale, high_sum, high, weight_sum, total
