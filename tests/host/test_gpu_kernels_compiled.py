@@ -31,6 +31,7 @@ SITES = {
     "largest attention": attention("bf16", 2, 2, 9, 9, 256, mask="f32", form="full", causal=True).site,
     "norm": NORM,
     "convolution": CASES["convolution"]("f16").site,
+    "pointwise convolution": CASES["convolution, pointwise"]("f16").site,
     "pooling": CASES["max pooling"]("f16").site,
 }
 

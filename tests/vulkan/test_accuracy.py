@@ -1,5 +1,7 @@
 """Long sums, large indices and extreme values on Vulkan."""
 
+import re
+
 import accuracy_cases
 import pytest
 import torch
@@ -16,6 +18,13 @@ QUICK = {"sums_of_many_columns", "norms_of_images", "dynamic_running_sums", "tin
 )
 def test_case(name):
     accuracy_cases.assert_accurate(name, "vulkan")
+
+
+def test_a_driver_may_not_simplify_a_sums_carry_away():
+    """lavapipe would not, so the decoration that stops NVIDIA's driver is looked for in the code."""
+    artifact = anychip.compile(Lambda(torch.sum), randn(100_003), targets="vulkan,metal")
+    assert len(re.findall(b"\x47\0\3\0....[\x2a]\0\0\0", artifact.read("module/vulkan").tobytes(), re.DOTALL)) >= 3
+    assert b"spvFSub" in artifact.read("module/metal").tobytes()
 
 
 def test_subnormal_factor_is_refused():

@@ -85,10 +85,11 @@ def _generate(lowered: Lowered, dump: Path | None) -> bytes:
         source = re.sub(r"\bmma = \[[^\]]*\]", "mma = []", source)
     if dump:
         (dump / "loops.mlir").write_text(source)
-    if not lowered.target.relaxed_floats:
+    if not lowered.target.shaders:
         return _run(lowered, source, f"--compile-from={PHASE}", *last)
     source = _run(lowered, source, f"--compile-from={PHASE}", f"--compile-to={spirv.PHASE}").decode()
-    return _run(lowered, spirv.preserve_special_values(source), f"--compile-from={spirv.PHASE}", *last)
+    source = spirv.preserve_special_values(source) if lowered.target.relaxed_floats else source
+    return _run(lowered, spirv.preserve_differences(source), f"--compile-from={spirv.PHASE}", *last)
 
 
 def _with_safe_writes(source: str, lowered: Lowered) -> str:

@@ -19,6 +19,7 @@ _FEATURES = {
 }
 _NEEDS = re.compile(r"(spirv\.module Logical \w+ requires #spirv\.vce<v[\d.]+, \[[^\]]*)\], \[([^\]]*)\]")
 _ENTRY = re.compile(r"spirv\.ExecutionMode (@\S+) \"LocalSize\"")
+_SUM = re.compile(r"(%\w+) = spirv\.F(Add|Sub) (%[\w.+-]+), %[\w.+-]+(?= : )")
 
 
 def features(code: bytes) -> frozenset[str]:
@@ -35,3 +36,16 @@ def preserve_special_values(source: str) -> str:
         )
 
     return _ENTRY.sub(r'spirv.ExecutionMode \1 "SignedZeroInfNanPreserve", 32\n\g<0>', _NEEDS.sub(extended, source))
+
+
+def preserve_differences(source: str) -> str:
+    """NVIDIA's driver treats floats as real numbers, and so finds that `(a + b) - a` is `b`, which undoes Kahan's sums.
+
+    `NoContraction` forbids that. It goes on each difference, and on each sum that something is subtracted from.
+    """
+
+    def in_function(text: str) -> str:
+        minuends = {match[3] for match in _SUM.finditer(text) if match[2] == "Sub"}
+        return _SUM.sub(lambda m: m[0] + " {no_contraction}" * (m[2] == "Sub" or m[1] in minuends), text)
+
+    return "spirv.func".join(map(in_function, source.split("spirv.func")))

@@ -138,7 +138,7 @@ class _Block:
             highs.row(rows + 1).store(lane, maximum)
             for row in f.range(0, rows + 1):
                 lows = self.results.row(where(row < rows, row, plan.value_pitch))
-                high, low = carry(f, where(first, 0.0, highs.row(row).load(lane) * decay), lows.load(lane))
+                high, low = carry(where(first, 0.0, highs.row(row).load(lane) * decay), lows.load(lane))
                 highs.row(row).store(lane, high)
                 lows.store(lane, where(last, high, low))
 

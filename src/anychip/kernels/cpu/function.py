@@ -82,10 +82,6 @@ class Function(Code):
     def splat(self, number: float, lanes: int = 0) -> Value:
         return self.constant(number, Type("f32", lanes or self.lanes))
 
-    def opaque(self, value: Value) -> Value:
-        """The same value, which the compiler may not merge with the arithmetic around it. LLVM never would."""
-        return value
-
     def positions(self, first: Index, lanes: int = 0) -> Value:
         """`first`, `first + 1` and so on, as a vector of i32."""
         lanes = lanes or self.lanes

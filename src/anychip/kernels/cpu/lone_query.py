@@ -45,7 +45,7 @@ def attend_alone(head: Head, query: Value) -> None:
         for first in f.range(start, at_most(start + SEGMENT, keys), KEYS, carry=lows):
             lows[:] = add_block(first, at_most(keys - first, KEYS), *lows)
         decay = _decay(f, state[0], lows[0])
-        state[:] = lows[0], *carry_all(f, [high * decay for high in state[1:3]], lows[1:])
+        state[:] = lows[0], *carry_all([high * decay for high in state[1:3]], lows[1:])
 
     totals, result = state[1:3]
     head.out.row(query).store(0, result * head.normaliser(totals.sum()), in_value)

@@ -57,5 +57,5 @@ def _moments(f: Function, row: Buffer, width: int, center: Value | None) -> tupl
         if center is not None:
             value = value - center if mask is None else where(mask, value - center, 0)
         lows = [sums[-2] + value, fma(value, value, sums[-1])]
-        sums[:] = carry_all(f, sums[:2], lows) if long else lows
+        sums[:] = carry_all(sums[:2], lows) if long else lows
     return sums[0].sum() / width, sums[1].sum() / width

@@ -14,14 +14,14 @@ from anychip.kernels.cpu.values import Index, Value, where
 SEGMENT = 4096  # terms between two carries, where they are added up in blocks
 
 
-def carry(f: Function, high: Value, low: Value) -> tuple[Value, Value]:
-    total = f.opaque(high + low)
-    return total, where(abs(total) < math.inf, low - f.opaque(total - high), 0.0)
+def carry(high: Value, low: Value) -> tuple[Value, Value]:
+    total = high + low
+    return total, where(abs(total) < math.inf, low - (total - high), 0.0)
 
 
-def carry_all(f: Function, highs: list[Value], lows: list[Value]) -> list[Value]:
+def carry_all(highs: list[Value], lows: list[Value]) -> list[Value]:
     """The new high parts, and then the new low ones."""
-    pairs = [carry(f, high, low) for high, low in zip(highs, lows, strict=True)]
+    pairs = [carry(high, low) for high, low in zip(highs, lows, strict=True)]
     return [high for high, _ in pairs] + [low for _, low in pairs]
 
 
@@ -39,6 +39,6 @@ def carry_before_slab(
             fill(f, highs, count, 0)
         with f.when(last | ends_segment(first, extent)):
             for place in f.range(0, count, f.lanes):
-                high, low = carry(f, highs.load(place), lows.load(place))
+                high, low = carry(highs.load(place), lows.load(place))
                 highs.store(place, high)
                 lows.store(place, where(last, high, low))

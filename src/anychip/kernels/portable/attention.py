@@ -161,7 +161,7 @@ def _attend(f: Shader, site: Attention, head: _Head, top: Value) -> None:
         lows = [state[0], *state[-cells:]]
         for first in f.range(opening, at_most(opening + _SEGMENT, end), _BLOCK, lows):
             lows[:] = add_block(first, lows)
-        state[:] = lows[0], *carry_all(f, decayed(state[:-cells], lows[0])[1], lows[1:])
+        state[:] = lows[0], *carry_all(decayed(state[:-cells], lows[0])[1], lows[1:])
 
     divisors = f.parts(where(state[1].equals(0.0), 1.0 if site.empty_rows == "zero" else math.nan, state[1]))
     for n, total in enumerate(state[2:-cells]):

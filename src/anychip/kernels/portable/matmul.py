@@ -56,7 +56,7 @@ def matmul(site: Linear) -> Launch:
                 lows = state[:8] + state[-cells:]
                 for first in f.range(start, at_most(start + _SEGMENT, site.inputs), depth, lows):
                     lows[:] = multiply(first, lows)
-                state[:] = lows[:8] + carry_all(f, state[8:-cells], lows[8:])
+                state[:] = lows[:8] + carry_all(state[8:-cells], lows[8:])
         else:
             for first in f.range(0, site.inputs, depth, state):
                 state[:] = multiply(first, state)

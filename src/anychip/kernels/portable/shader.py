@@ -89,11 +89,6 @@ class Shader(Function):
         with self.when((number := x + y * _ACROSS) < count):
             yield number
 
-    def opaque(self, value: Value) -> Value:
-        """A driver may treat floats as real numbers. It cannot know that the grid's third axis has one workgroup."""
-        zero = self.emit("hal.interface.workgroup.id[2] : index", INDEX).cast("index_castui", "i32")
-        return (value.cast("bitcast", "i32") | zero).cast("bitcast", "f32")
-
     def parts(self, vector: Value) -> list[Value]:
         return [self.emit(f"vector.extract {vector}[{n}] : f32 from {FOUR}", SCALAR) for n in range(4)]
 

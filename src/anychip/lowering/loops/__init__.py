@@ -119,7 +119,7 @@ def _as_loops(executable: Any, style: Loops) -> tuple[str, str | None, str | Non
     if style.takes == "all but contractions" and any(map(_suits_tiles, generics)):
         raise Unsupported("a product")
     ordered = long_scan or (style.threads > 1 and any(op.name in (SCAN, SCATTER) for op in _children(function)))
-    export, code = parts["hal.executable.export"], Code(style.relaxed)
+    export, code = parts["hal.executable.export"], Code()
     try:
         dispatch = (Ordered if ordered else Dispatch)(function, style)
         count, body = dispatch.count(), dispatch.function(code)

@@ -41,9 +41,7 @@ Size = int | Scalar
 
 
 class Code:
-    def __init__(self, relaxed: bool = False) -> None:
-        """Code is `relaxed` if its compiler may reorder arithmetic on floats."""
-        self.relaxed = relaxed
+    def __init__(self) -> None:
         self.top = Scope()
         self.definitions: dict[str, tuple[str, Sequence[Scalar]]] = {}  # the op and the operands behind a name
         self.extents: list[Size] = []  # counts of elements that could pass 2**31 though each buffer is under 4 GiB

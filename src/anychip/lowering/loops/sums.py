@@ -9,7 +9,6 @@ from anychip.lowering.loops.elements import is_by_product, maps, producer, reduc
 
 LONGEST_CHAIN = 128  # additions
 LONGEST_PRODUCT = 4096  # of two matrices, which PyTorch's libraries add up in long chains too
-_BITS = {"f32": "i32", "f64": "i64"}
 _INFINITY = {"f32": "0x7F800000", "f64": "0x7FF0000000000000"}
 
 
@@ -18,7 +17,7 @@ def addition(generic: Any, result: int) -> Any:
     block = generic.regions[0].blocks[0]
     *_, last = block.operations
     total, merge = list(block.arguments)[result - len(generic.results)], producer(last.operands[result])
-    if merge is None or merge.name != "arith.addf" or str(total.type) not in _BITS or total not in list(merge.operands):
+    if merge is None or merge.name != "arith.addf" or str(total.type) not in _INFINITY or total not in list(merge.operands):
         return None
     return merge if len(list(total.uses)) == len(list(merge.result.uses)) == 1 else None
 
@@ -58,14 +57,14 @@ def long_sums(generic: Any) -> list[int]:
 def is_long_scan(scan: Any) -> bool:
     kind, first = scan.operands[0].type, next(iter(scan.regions[0].blocks[0].operations)).operation
     size = kind.shape[scan.attributes["dimension"].value]
-    return first.name == "arith.addf" and str(kind.element_type) in _BITS and not 0 <= size <= LONGEST_CHAIN
+    return first.name == "arith.addf" and str(kind.element_type) in _INFINITY and not 0 <= size <= LONGEST_CHAIN
 
 
 def carry(code: Code, high: Scalar, low: Scalar) -> tuple[Scalar, Scalar]:
     """Kahan's summation: terms are added to `low`, and this moves into `high` as much of that as it can hold."""
     kind = high.type
-    total = _opaque(code, code.op("arith.addf", kind, high, low))
-    moved = _opaque(code, code.op("arith.subf", kind, total, high))
+    total = code.op("arith.addf", kind, high, low)
+    moved = code.op("arith.subf", kind, total, high)
     size, limit = code.op("math.absf", kind, total), code.emit(f"arith.constant {_INFINITY[kind]} : {kind}", [kind], [])
     (finite,) = code.emit(f"arith.cmpf olt, {size.name}, {limit[0].name} : {kind}", ["i1"], [size])
     return total, code.select(finite, code.op("arith.subf", kind, low, moved), code.constant(0, kind))
@@ -76,15 +75,3 @@ def pairwise(code: Code, combiner: str, values: Sequence[Scalar]) -> Scalar:
         return values[0]
     halves = values[: len(values) // 2], values[len(values) // 2 :]
     return code.op(combiner, values[0].type, *(pairwise(code, combiner, half) for half in halves))
-
-
-def _opaque(code: Code, value: Scalar) -> Scalar:
-    """The same value. A shader's compiler may treat floats as real numbers, and would find that nothing is left over.
-
-    It cannot know that the grid's third axis has only one workgroup.
-    """
-    if not code.relaxed:
-        return value
-    bits = _BITS[value.type]
-    zero = code.op("arith.index_castui", bits, code.emit("hal.interface.workgroup.id[2] : index", ["index"], [])[0])
-    return code.op("arith.bitcast", value.type, code.op("arith.ori", bits, code.op("arith.bitcast", bits, value), zero))

@@ -20,7 +20,7 @@ def convolution(
     if POINTWISE:
         matmul(
             x, None, weight, None, bias, residual, out, parts, rows,
-            CHANNELS, OUTPUTS, ACTIVATION, ORDER, False, None, PRECISION, M, N, K, SPLIT, RESIDENT,
+            CHANNELS, OUTPUTS, ACTIVATION, ORDER, False, None, PRECISION, M, N, K, SPLIT, RESIDENT, 0,
         )  # fmt: skip
     else:
         _gathering(
