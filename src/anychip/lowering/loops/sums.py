@@ -17,7 +17,12 @@ def addition(generic: Any, result: int) -> Any:
     block = generic.regions[0].blocks[0]
     *_, last = block.operations
     total, merge = list(block.arguments)[result - len(generic.results)], producer(last.operands[result])
-    if merge is None or merge.name != "arith.addf" or str(total.type) not in _INFINITY or total not in list(merge.operands):
+    if (
+        merge is None
+        or merge.name != "arith.addf"
+        or str(total.type) not in _INFINITY
+        or total not in [*merge.operands]
+    ):
         return None
     return merge if len(list(total.uses)) == len(list(merge.result.uses)) == 1 else None
 
