@@ -78,6 +78,14 @@ def test_writes_into_tensors_that_fold_to_one_constant():
     assert_agrees(module, (randn(2, 4), torch.randint(3, (2, 4)), randn(2, 3) > 0))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_fill_values_that_16_bits_cannot_hold(dtype):
+    def filled(x, y):
+        return [(torch.nn.functional.pad(each, (2, 1), value=0.3), torch.full_like(each, 0.7)) for each in (x, y)]
+
+    assert_agrees(Lambda(filled), (randn(3, 5, dtype=dtype), randn(4, 5, dtype=dtype)), None, dynamic((), (0,)))
+
+
 def test_sizes_that_an_op_ties_or_fixes():
     def tied(x, index, rows, y):
         return x.index_add(0, index, rows), torch.nn.functional.layer_norm(y, (2, 3))

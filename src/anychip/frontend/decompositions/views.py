@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from anychip.frontend.decompositions.axes import along, as_tensor, is_empty, is_static, positions, take
+from anychip.dtypes import NUMPY, short_name
+from anychip.frontend.decompositions.axes import NARROW, along, as_tensor, is_empty, is_static, positions, take
 from anychip.frontend.decompositions.registry import aten, family, rule
 
 
@@ -109,11 +110,21 @@ def slice_scatter(x: Tensor, source: Tensor, *args: Any, **kwargs: Any) -> Any:
     return NotImplemented if x.dtype == source.dtype else aten.slice_scatter(x, source.to(x.dtype), *args, **kwargs)
 
 
+def _rounded(value: Any, dtype: torch.dtype) -> Any:
+    """IREE 3.14 leaves the rounding of a fill value to the host, which has no 16-bit floats."""
+    if dtype not in NARROW or not isinstance(value, int | float) or not abs(value) <= torch.finfo(dtype).max:
+        return value
+    near = float(NUMPY[short_name(dtype)].type(value))
+    return value if near == value else near
+
+
 @rule(aten.constant_pad_nd.default)
 def constant_pad(x: Tensor, padding: Sequence[int], value: float = 0) -> Any:
     """torch-mlir 20261001 reads out of bounds for padding that is negative, as a dynamic amount may be."""
     if is_static(*padding) and min(padding, default=0) >= 0 and x.dtype not in (torch.uint8, torch.bool):
-        return NotImplemented if any(padding) else x
+        if not any(padding):
+            return x
+        return NotImplemented if (near := _rounded(value, x.dtype)) is value else aten.constant_pad_nd(x, padding, near)
     for axis, before, after in _padded_axes(x, padding):
         size = x.shape[axis]
         index = torch.arange(size + before + after) - before
