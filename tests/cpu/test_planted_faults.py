@@ -238,7 +238,7 @@ FAULTS = {
 def test_a_planted_fault_is_caught(name, monkeypatch):
     build, plant = FAULTS[name]
     plant(monkeypatch)
-    with pytest.raises(anychip.AnychipError, match="disagrees with|do not give its values"):
+    with pytest.raises(anychip.AnychipError, match=r"disagrees with|do not give its values"):
         build()
 
 

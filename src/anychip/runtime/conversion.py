@@ -36,7 +36,7 @@ def convert_on_device(tensor: Any, dtype: Any, is_mask: bool) -> Any:
 
 @functools.cache
 def _largest(dtype: np.dtype[Any]) -> float:
-    return float(ml_dtypes.finfo(dtype.newbyteorder("=")).max)
+    return float(ml_dtypes.finfo(dtype.newbyteorder("=")).max)  # type: ignore[no-untyped-call]
 
 
 def _narrows(old: np.dtype[Any], new: np.dtype[Any]) -> bool:

@@ -84,10 +84,10 @@ class Generating(Body):
         others = {"model", "n", "stream", "stream_options", "return_token_ids", "add_special_tokens"}
         options = {name: getattr(self, name) for name in Generating.model_fields if name not in others}
         try:
-            biases = self.logit_bias and {int(token): bias for token, bias in self.logit_bias.items()}
+            biases = {int(token): bias for token, bias in (self.logit_bias or {}).items()}
         except ValueError:
             raise Refusal(400, "The keys of logit_bias must be token ids.", None, "logit_bias") from None
-        return options | {"logit_bias": biases}
+        return options | {"logit_bias": None if self.logit_bias is None else biases}
 
 
 class Completing(Generating):

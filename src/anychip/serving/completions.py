@@ -97,7 +97,8 @@ class Completer:
     ) -> list[str]:
         """Returns each prompt's echo."""
         salt = hashlib.sha256(f"{tenant} {body.cache_salt or ''}".encode()).hexdigest()
-        copies, options = body.n or 1, body.options() | {"cache_salt": salt}
+        copies, options = body.n or 1, body.options()
+        options["cache_salt"] = salt
         prompts = [self._tokens(body, each, options["max_tokens"]) for each in given]
         jobs = [
             (prompts[index // copies], _for_copy(options, index % copies), partial(post.put, index))

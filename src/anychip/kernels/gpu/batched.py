@@ -19,14 +19,14 @@ def plans(site: Batched, chip: TritonChip) -> list[Plan] | Declined:
     long = is_long(known["depth"], site.dtype)
     large = not wide and not long and min(known["rows"] or 0, known["columns"] or 0) >= 1024
     side, depth = (128, 32) if large else (32, 16) if wide else (64, 32)
+    tile = {"M": side, "N": side, "K": depth, "SEGMENT": segment(depth, site.dtype) if long else 0}
     return [
         Plan(
             kernel="batched",
             config=f"{side}x{side}x{depth}",
             buffers=dict.fromkeys(("x", "y", "out"), site.dtype),
             sizes={name: size for name, size in site.sizes.items() if name != "batch"},
-            constants={"TRANSPOSED": site.transposed, "PRECISION": arithmetic, "M": side, "N": side, "K": depth}
-            | {"SEGMENT": segment(depth, site.dtype) if long else 0},
+            constants={"TRANSPOSED": site.transposed, "PRECISION": arithmetic, **tile},
             warps=4,
             stages=2 if chip.backend == "hip" else 3,
             programs=lambda sizes: (

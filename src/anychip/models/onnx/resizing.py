@@ -77,7 +77,7 @@ def _scaled(length: Any, scale: Any) -> Any:
 
 def _as_ratio(scale: Any) -> _Ratio:
     if isinstance(scale, torch.SymFloat):
-        return (torch.scalar_tensor(scale) * 2**32).long(), 2**32
+        return (torch.scalar_tensor(scale) * 2**32).long(), 2**32  # type: ignore[arg-type]
     return float(scale).as_integer_ratio()
 
 
@@ -94,9 +94,8 @@ def _sources(transformation: str, old: Any, new: Any, scale: _Ratio, exact: bool
         at = _divided(halves * power, 2 * significand, exact)
     else:
         at = halves.float() / (2 * _divided(*scale, exact))
-    if transformation == "asymmetric":
-        return at
-    return at - 0.5 if transformation == "half_pixel" else (at - 0.5) * (torch.scalar_tensor(new) > 1)
+    centred: Tensor = at if transformation == "asymmetric" else at - 0.5
+    return centred if transformation in ("asymmetric", "half_pixel") else centred * (torch.scalar_tensor(new) > 1)
 
 
 def _divided(a: Any, b: Any, exact: bool) -> Tensor:

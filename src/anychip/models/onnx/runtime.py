@@ -65,7 +65,7 @@ def _exact(path: Path, module: Any, inputs: _Inputs) -> _Outputs | None:
     model, ours = widened(path), _translated(copy.deepcopy(module).double(), wide)
     for run in (lambda: _onnx_runtime(model.SerializeToString(), wide), lambda: _reference(model, wide)):
         try:
-            theirs = run()
+            theirs = run()  # type: ignore[no-untyped-call]
         except Exception:  # ONNX Runtime has few ops in f64, and the reference has its gaps too
             continue
         pairs = ((ours[name], value) for name, value in theirs.items())
