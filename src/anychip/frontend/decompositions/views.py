@@ -114,7 +114,7 @@ def _rounded(value: Any, dtype: torch.dtype) -> Any:
     """IREE 3.14 leaves the rounding of a fill value to the host, which has no 16-bit floats."""
     if dtype not in NARROW or not isinstance(value, int | float) or not abs(value) <= torch.finfo(dtype).max:
         return value
-    near = float(NUMPY[short_name(dtype)].type(value))
+    near = float(NUMPY[str(short_name(dtype))].type(value))
     return value if near == value else near
 
 
