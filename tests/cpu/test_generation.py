@@ -225,15 +225,13 @@ def test_an_example_that_cannot_check_the_steps_says_so():
         assert "without example inputs" in stepping.refusal(subject)
 
 
-def test_longrope_generates_up_to_its_original_length(caplog):
+def test_longrope_generates_up_to_its_original_length():
     factors = {"short_factor": [1.5] * 8, "long_factor": [7.0] * 8, "original_max_position_embeddings": 48}
     rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
     sizes = language_models.SIZES | {"num_hidden_layers": 1, "original_max_position_embeddings": 48}
     model = hf.Phi3ForCausalLM(hf.Phi3Config(**sizes, rope_parameters=rope)).eval()
-    model.generation_config.min_p = 0.1
     llm = anychip.LLM(anychip.compile(model, targets=CPU))
     assert llm.generate([5, 6, 7])[0].token_ids == greedy(model, [5, 6, 7], 45)
-    assert "sets min_p, which anychip does not use" in caplog.text
 
 
 def test_a_program_ends_though_it_has_left_a_stream_open(chat_model):

@@ -1,5 +1,6 @@
 """A folder's generation config, end token and templates, through `LLM`."""
 
+import queue
 import re
 
 import language_models
@@ -61,6 +62,18 @@ def test_a_suppressed_token_is_never_drawn(made):
         for options in ({"temperature": 1e4}, {"temperature": 1e-4}, {"top_k": 299}, {"top_p": 0.9}):
             (answer,) = llm.generate(PROMPT, logit_bias={9: 100}, max_tokens=40, ignore_eos=True, seed=0, **options)
             assert len(answer.token_ids) == 40 and 9 not in answer.token_ids
+
+
+def test_min_p_holds_beside_a_request_that_is_greedy(made):
+    options, greedy = {"max_tokens": 12, "ignore_eos": True, "seed": 0, "logprobs": 1}, queue.SimpleQueue()
+    with opened(made, min_p=1.0) as llm:
+        llm.submit([([8, 7], options | {"max_tokens": 40}, greedy.put)])
+        (drawn,), (likeliest,) = (llm.generate(PROMPT, temperature=heat, **options) for heat in (5, 0))
+        assert drawn.token_ids == likeliest.token_ids
+        assert [each.logprob for each in drawn.logprobs] == pytest.approx(
+            [each.logprob for each in likeliest.logprobs], abs=1e-4
+        )
+        assert [greedy.get().token_ids[0] for _ in range(12)] == llm.generate([8, 7], **options)[0].token_ids
 
 
 def test_beams_are_refused_until_they_are_overridden(made, capsys):

@@ -13,7 +13,7 @@ import pytest
 import torch
 import transformers as hf
 from PIL import Image
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 import anychip
 from anychip import images
@@ -375,3 +375,15 @@ def test_an_image_that_cannot_be_read_is_an_input_error(tmp_path):
         for image in (path, half, Image.new("RGB", (0, 4)), *deep):
             with pytest.raises(anychip.InputError, match="as an image"):
                 images.read_image(image)
+
+
+@pytest.mark.parametrize("kind", ["unigram", "bpe"])
+def test_spaces_are_cleaned_up_where_transformers_does(tmp_path, kind):
+    model = saved(tmp_path, clean_up_tokenization_spaces=True)
+    if kind == "unigram":
+        core = Tokenizer(models.Unigram([("<unk>", 0), ("a", -1), (" ", -1), (".", -1)], 0))
+        core.decoder = decoders.Fuse()
+        hf.PreTrainedTokenizerFast(tokenizer_object=core, clean_up_tokenization_spaces=True).save_pretrained(tmp_path)
+    theirs = hf.AutoTokenizer.from_pretrained(tmp_path)
+    cleans = " ." not in theirs.decode(theirs.encode("a ."))
+    assert read_settings(prepared(model)).clean_up_spaces == cleans == (kind == "unigram")

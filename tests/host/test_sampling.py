@@ -34,6 +34,28 @@ def test_tokens_are_drawn_with_transformers_probabilities(temperature, top_k, to
     assert np.all(np.abs(found - draws * expected) <= 4 * np.sqrt(draws * expected) + 1)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"min_p": 0.1},
+        {"typical_p": 0.6},
+        {"epsilon_cutoff": 0.05},
+        {"epsilon_cutoff": 0.99},
+        {"eta_cutoff": 0.1},
+        {"min_p": 0.02, "typical_p": 0.9, "epsilon_cutoff": 0.03, "eta_cutoff": 0.2},
+    ],
+)
+def test_cutoffs_keep_the_tokens_that_transformers_does(settings):
+    kinds = {"min_p": hf.MinPLogitsWarper, "typical_p": hf.TypicalLogitsWarper}
+    kinds |= {"epsilon_cutoff": hf.EpsilonLogitsWarper, "eta_cutoff": hf.EtaLogitsWarper}
+    scores = hf.TopKLogitsWarper(15)(None, torch.randn(30, 20, dtype=torch.float64) * 2)
+    expected = hf.LogitsProcessorList(kinds[name](value) for name, value in settings.items())(None, scores)
+    cutoffs = options_of({"temperature": 1}, settings).cutoffs
+    for row, wanted in zip(scores.numpy(), expected.isfinite().numpy(), strict=True):
+        assert cutoffs.kept(row).tolist() == np.flatnonzero(wanted).tolist()
+    assert options_of({}, settings).cutoffs is None
+
+
 def test_presence_and_frequency_count_only_what_was_generated():
     given = {"presence_penalty": 0.5, "frequency_penalty": 0.25, "logit_bias": {7: 3, 9: -1}}
     edits = options_of(given, {}).choosing([1, 2, 7, 7, 4], 2, 3).edits
@@ -62,8 +84,9 @@ def test_a_config_that_samples_has_transformers_top_k():
 @pytest.mark.parametrize(
     ("settings", "affected", "spared"),
     [
-        ({"do_sample": True, "min_p": 0.1}, {}, {"temperature": 0}),
-        ({"typical_p": 0.5}, {"temperature": 1}, {}),
+        ({"do_sample": True, "top_h": 0.4}, {}, {"temperature": 0}),
+        ({"min_p": 2}, {}, None),
+        ({"top_h": 0.4}, {"temperature": 1}, {}),
         ({"penalty_alpha": 0.6}, {}, {"temperature": 1}),
         ({"max_length": 4}, {}, {"max_tokens": 3}),
         ({"sequence_bias": [[[3], 1.0]]}, {"repetition_penalty": 1.1}, {}),

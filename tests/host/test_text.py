@@ -1,5 +1,6 @@
 """Streamed text."""
 
+from copy import copy
 from types import SimpleNamespace
 
 import language_models
@@ -7,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
+from transformers import PreTrainedTokenizerBase
 
 from anychip.generation.text import TextStream, Vocabulary
 from anychip.texts import tokenizer
@@ -45,6 +47,16 @@ def test_pieces_are_whole_characters_and_end_before_a_stop(vocabulary, prompt, t
             break
     assert "".join(pieces) == text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
     assert stream.stopped == any(stop in text for stop in stops)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from([" ", " ", "'", *"ntsa.,", " n", "ve", "re"]), min_size=1).map("".join))
+def test_spaces_are_cleaned_up_as_in_transformers(vocabulary, text):
+    tidy = copy(vocabulary)
+    tidy.settings = tokenizer.TextSettings(clean_up_spaces=True)
+    stream, tokens = TextStream(tidy, tidy.encode("b"), ()), tidy.encode(text)
+    found = "".join(stream.add(token, number == len(tokens)) for number, token in enumerate(tokens, 1))
+    assert found == PreTrainedTokenizerBase.clean_up_tokenization(None, text)
 
 
 def test_an_unfinished_character_shows_only_at_the_end(vocabulary):

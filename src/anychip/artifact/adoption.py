@@ -26,8 +26,9 @@ def adopted(artifact: Artifact, checkpoint: Checkpoint | None) -> Artifact:
         return artifact
     manifest, config = artifact.manifest, read_settings(folder / "config.json")
     notes = {name: note for name, note in manifest.metadata.items() if name not in (_OTHER_TOKENIZER, _OTHER_STEPS)}
+    known = vetting.provenance(artifact)
     try:
-        theirs = preprocessing.settings(folder)
+        theirs = preprocessing.settings(folder, known.image_defaults if known else {})
         if config and "labels" in notes:
             notes |= _answers(config, theirs.get(preprocessing.SCORES) is not None)
         if generation := manifest.generation:
@@ -35,7 +36,7 @@ def adopted(artifact: Artifact, checkpoint: Checkpoint | None) -> Artifact:
             if templates := _chat_templates(folder):
                 generation = replace(generation, chat_template=templates.pop("default", None))
                 notes["chat_templates"] = json.dumps(templates)
-        notes |= _differences(artifact, folder, theirs)
+        notes |= _differences(artifact, folder, known.preprocessing if known else {}, theirs)
     except (OSError, ValueError, TypeError, AttributeError, KeyError) as error:
         raise WeightsError(f"Cannot read the settings in {folder}: {error!r:.200}") from error
     return replace(artifact, manifest=replace(manifest, metadata=notes, generation=generation))
@@ -96,18 +97,19 @@ def _chat_templates(folder: Path) -> dict[str, str]:
     return {"default": given} if isinstance(given, str) else dict(given)
 
 
-def _differences(artifact: Artifact, folder: Path, theirs: Mapping[str, Any]) -> dict[str, str]:
-    known = vetting.provenance(artifact)
-    ours = known.preprocessing if known else {}
+def _differences(
+    artifact: Artifact, folder: Path, ours: Mapping[str, Any], theirs: Mapping[str, Any]
+) -> dict[str, str]:
     differing = {name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name]}
     if ours and preprocessing.MODULES in theirs.keys() - ours.keys():
         differing.add(preprocessing.MODULES)
     found = {}
-    for name in sorted(differing - {preprocessing.TOKENIZER_DIGEST}):
+    for name in sorted(differing - {preprocessing.TOKENIZER_DIGEST, *preprocessing.SENTENCEPIECE}):
         note = _OTHER_TOKENIZER if name in preprocessing.SPLITTING else _OTHER_STEPS
         found[note] = f"{name} is {theirs[name]!r:.80}, and was {ours.get(name)!r:.80}"
     same_file = preprocessing.TOKENIZER_DIGEST in (ours.keys() & theirs.keys()) - differing
-    if TOKENIZER in artifact.sections and not same_file and not _splits_alike(artifact, folder):
+    other_pieces = preprocessing.TOKENIZER_DIGEST not in theirs and differing.intersection(preprocessing.SENTENCEPIECE)
+    if TOKENIZER in artifact.sections and not same_file and (other_pieces or not _splits_alike(artifact, folder)):
         found[_OTHER_TOKENIZER] = "its tokenizer gives other tokens"
     return found
 

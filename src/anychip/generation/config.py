@@ -8,6 +8,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from anychip.errors import InputError
+from anychip.generation.cutoffs import Cutoffs
 from anychip.generation.options import Options, check_number, check_options, check_tokens
 from anychip.generation.rules import CERTAIN, Rules
 
@@ -19,9 +20,9 @@ _AS_OPTIONS |= {"repetition_penalty": "repetition_penalty"}
 _SAMPLING = ("temperature", "top_k", "top_p")
 _FORCED, _SUPPRESSED = ("forced_bos_token_id", "forced_eos_token_id"), ("suppress_tokens", "begin_suppress_tokens")
 _HONOURED = {*_AS_OPTIONS, *_SAMPLING, *_FORCED, *_SUPPRESSED, "do_sample", "eos_token_id", "max_length", "min_length"}
-_HONOURED |= {"no_repeat_ngram_size", "bad_words_ids", "sequence_bias"}
+_HONOURED |= {"no_repeat_ngram_size", "bad_words_ids", "sequence_bias", *vars(Cutoffs())}
 # What is not supported, by the requests that it affects. Each has the value at which it changes nothing.
-_WHEN_SAMPLING = {"min_p": 0, "top_h": None, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
+_WHEN_SAMPLING = {"top_h": None}
 _WHEN_GREEDY = {"penalty_alpha": 0}
 _ALWAYS = {
     "num_beams": 1,
@@ -58,7 +59,7 @@ class GenerationConfig:
     def options(self, given: Mapping[str, Any], prompt: int, room: int) -> Options:
         """For a request that gave these checked options, with `prompt` tokens and `room` for so many more."""
         try:
-            values, rules = self._defaults(given, prompt), self._rules()
+            values, rules, cutoffs = self._defaults(given, prompt), self._rules(), self._cutoffs()
         except (InputError, TypeError, ValueError) as error:
             raise InputError(f"The model's generation config does not fit: {error} {_CHANGE}") from error
         options = Options(**{"max_tokens": room, "seed": secrets.randbits(64), **values, **given})
@@ -70,6 +71,7 @@ class GenerationConfig:
             top_p=max(options.top_p, 1e-9),
             stop_token_ids=options.stop_token_ids.union(() if options.ignore_eos else self.end_tokens),
             rules=None if rules == Rules() else rules,
+            cutoffs=cutoffs if options.temperature >= _COLD and cutoffs != Cutoffs() else None,
         )
         self._refuse_unsupported(options)
         return options
@@ -111,6 +113,10 @@ class GenerationConfig:
         }
         forced = {name: tokens(name, settings.get(name)) for name in _FORCED}
         return Rules(tuple((words, bias) for words, bias in biases.items() if words), size, **forced, **suppressed)
+
+    def _cutoffs(self) -> Cutoffs:
+        given = self.settings.keys() & vars(Cutoffs())
+        return Cutoffs(**{name: check_number(name, self.settings[name], Real, 0, 1) for name in given})
 
     def _refuse_unsupported(self, options: Options) -> None:
         idle = {**_ALWAYS, **(_WHEN_SAMPLING if options.temperature else _WHEN_GREEDY)}

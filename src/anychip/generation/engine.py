@@ -20,7 +20,7 @@ from anychip.generation.outputs import Completion, Logprob
 from anychip.generation.scheduler import Scheduler, Sequence
 from anychip.generation.text import TextStream
 from anychip.progress import log
-from anychip.runtime import forks
+from anychip.runtime import forks, sampling
 from anychip.runtime.stepper import Stepper, Ticket
 
 _THREAD = "anychip-engine"
@@ -34,6 +34,12 @@ class Request(Sequence):
         super().__init__(list(prompt), limit, options.cache_salt or "")
         self.prompt, self.options, self.text, self.listener = len(prompt), options, text, listener
         self.ended = False
+
+    def redrawn(self, logits: Array) -> Array:
+        """Its next choice, within its cutoffs."""
+        assert self.options.cutoffs is not None
+        batch = paging.batch_of([], [self.options.choosing(self.tokens, self.prompt, len(self.tokens) - self.prompt)])
+        return sampling.choose(logits[None], batch.settings, batch.edits, self.options.cutoffs.kept)
 
     def accept(self, token: int, choice: Array, logprob: float) -> Completion:
         self.tokens.append(token)
@@ -106,7 +112,8 @@ class Engine:
             try:
                 if self._closed or _is_exiting():
                     raise AnychipError("The model was closed.")
-                if flying and any(request.options.penalises for request in flying[0]):  # which needs their last tokens
+                # Their next step needs their last tokens on the host.
+                if flying and any(each.options.penalises or each.options.cutoffs for each in flying[0]):
                     self._hand_out(*flying)
                     flying = None
                 before, flying = flying, self._start()
@@ -140,6 +147,9 @@ class Engine:
 
     def _hand_out(self, requests: list[Request], ticket: Ticket) -> None:
         choices = ticket()
+        if rows := [row for row, request in enumerate(requests) if request.options.cutoffs and not request.ended]:
+            choices, logits = choices.copy(), self._stepper.logits()
+            choices[rows] = np.concatenate([requests[row].redrawn(logits[row]) for row in rows])
         tokens, logprobs = choices[:, 0].tolist(), choices.view(np.float32)[:, 1].tolist()
         for request, token, choice, logprob in zip(requests, tokens, choices, logprobs, strict=False):
             if request.ended:

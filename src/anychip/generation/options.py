@@ -12,6 +12,7 @@ import xxhash
 from anychip import paging
 from anychip.dtypes import Array
 from anychip.errors import InputError
+from anychip.generation.cutoffs import Cutoffs
 from anychip.generation.rules import CERTAIN, Rules
 
 _RANGES: dict[str, tuple[type, float, float]] = {
@@ -46,7 +47,9 @@ class Options:
     ignore_eos: bool = False
     logprobs: int | None = None
     cache_salt: str | None = None
-    rules: Rules | None = None  # from the generation config, and not a request's to give
+    # From the generation config, and not a request's to give.
+    rules: Rules | None = None
+    cutoffs: Cutoffs | None = None
 
     @property
     def penalises(self) -> bool:
@@ -77,7 +80,7 @@ class Options:
 
 def check_options(given: Mapping[str, Any], vocabulary: int) -> dict[str, Any]:
     """An option that is `None` counts as not given."""
-    names = [each.name for each in fields(Options) if each.name != "rules"]
+    names = [each.name for each in fields(Options) if each.name not in ("rules", "cutoffs")]
     if unknown := [name for name in given if name not in names]:
         raise InputError(f"There is no option {unknown[0]!r}. Use {', '.join(names)}.")
     return {name: _checked(name, value, vocabulary) for name, value in given.items() if value is not None}

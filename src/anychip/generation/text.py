@@ -14,6 +14,9 @@ from anychip.errors import InputError
 
 _BROKEN = "\ufffd"  # what a decoder gives for part of a character
 _MOST_CONTEXT = 8  # tokens
+# What transformers' clean_up_tokenization_spaces takes the spaces out of, in its order, and an end that may become one.
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+_UNDECIDED = re.compile(r"( [ 'nvr]*)?\Z")
 
 
 class Vocabulary:
@@ -76,13 +79,16 @@ class TextStream:
         self._special: Mapping[Any, str] = vocabulary.tokenizer.special_tokens if vocabulary.tokenizer else {}
         self._context, self._new, self._held = self._ending(list(prompt[-_MOST_CONTEXT:]), 1), list[int](), ""
         self._tail, self._shown = "", list[bool]()  # the end with its special tokens, and which of it is text
+        self._cleans_up, self._undecided = vocabulary.settings.clean_up_spaces, ""
         self.stopped = False
 
     def add(self, token: int | None, last: bool) -> str:
         """The text that can now be shown."""
         self._new += [] if token is None else [token]
         special = self._special.get(token, "")
-        new = self._characters(last or special in self._stops)
+        new = self._characters(final := last or special in self._stops)
+        if self._cleans_up:
+            new = self._cleaned_up(self._undecided + new, final)
         if not self._stops:
             return new
         text, tail = self._held + new, self._tail + new + special
@@ -96,6 +102,13 @@ class TextStream:
         end = len(text) if last else min(self._begun(text), len(text) - sum(self._shown))
         self._held = text[end:]
         return text[:end]
+
+    def _cleaned_up(self, text: str, last: bool) -> str:
+        end = len(text) if last else next(_UNDECIDED.finditer(text)).start()
+        text, self._undecided = text[:end], text[end:]
+        for spaced in _SPACED:
+            text = text.replace(spaced, spaced.strip())
+        return text
 
     def _found(self, text: str) -> list[int]:
         return [place for stop in self._stops if (place := text.find(stop)) >= 0]

@@ -91,12 +91,20 @@ def text_settings(subject: Subject, whole: Any, sentences: Sentences) -> TextSet
         mask_padding="attention_mask" in whole.model_input_names,
         token_types="token_type_ids" in whole.model_input_names,
         split_special_tokens=bool(whole.split_special_tokens),
+        clean_up_spaces=_cleans_up_spaces(whole),
         empty_pairs=sentences.activation(config) is not None,
         prompts=sentences.prompts,
         default_prompt_name=sentences.whole.get("default_prompt_name"),
         chat_templates={name: source for name, source in templates.items() if name != "default"},
         control_tokens=tuple(sorted({token for source in sanitized for token in whole._get_control_tokens(source)})),
     )
+
+
+def _cleans_up_spaces(whole: Any) -> bool:
+    """transformers leaves the text of a BPE tokenizer as it is, unless a second setting insists."""
+    insists = getattr(whole, "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output", False)
+    is_bpe = type(whole.backend_tokenizer.model).__name__ == "BPE"
+    return bool(whole.clean_up_tokenization_spaces and (insists or not is_bpe))
 
 
 def _limit(value: Any) -> int | None:

@@ -15,6 +15,7 @@ import torch
 from anychip.artifact import codec
 from anychip.frontend.subject import Subject
 from anychip.models import is_transformers, repository
+from anychip.models.preprocessing import UnsupportedError, image_processor
 from anychip.models.repository import Repository
 from anychip.program import Program
 from anychip.weights import configs, extra_state, preprocessing
@@ -32,6 +33,7 @@ _SELDOM_READ: dict[str, tuple[str, ...]] = {
     "max_position_embeddings": ("max_positions",),
 }
 _ROPES_OF_ANY_LENGTH = {"default", "linear", "llama3"}
+_IMAGE_SETTINGS = ("size", "resample", "crop_size", "crop_pct", "rescale_factor", "image_mean", "image_std")
 
 
 def notes(subject: Subject, program: Program) -> dict[str, str]:
@@ -48,7 +50,9 @@ def notes(subject: Subject, program: Program) -> dict[str, str]:
         home = repository.of(model)
         found = dataclasses.replace(found, family=family(model), config=_config(model, home), task=task_of(model))
         if home:
-            found = dataclasses.replace(found, commit=home.commit, preprocessing=preprocessing.settings(home.folder))
+            defaults = _image_defaults(subject) if "pixel_values" in subject.kwargs else {}
+            steps = preprocessing.settings(home.folder, defaults)
+            found = dataclasses.replace(found, commit=home.commit, preprocessing=steps, image_defaults=defaults)
     elif isinstance(settings := getattr(model, "config", None), Mapping) and hasattr(model, "config_name"):
         found = dataclasses.replace(found, config=_arguments(model, settings))
     return {KEY: codec.encode(found).decode()}
@@ -79,13 +83,24 @@ def _config(model: Any, home: Repository | None) -> Config:
     ropes = {value for path, value in settings.items() if path.endswith("rope_type")}
     if not ropes or ropes - _ROPES_OF_ANY_LENGTH:
         idle.discard("max_position_embeddings")
-    return Config(settings, _defaults(model.config), saved, tuple(sorted(consulted)), tuple(sorted(idle)))
+    config = Config(settings, _defaults(model.config), saved, tuple(sorted(consulted)), tuple(sorted(idle)))
+    return config.without_notes()
 
 
 def _arguments(model: Any, settings: Mapping[str, Any]) -> Config:
     """The config of a diffusers model holds the arguments of its class."""
     parameters = inspect.signature(type(model)).parameters
-    return Config(_flat(settings), _flat({name: parameter.default for name, parameter in parameters.items()}))
+    return Config(
+        _flat(settings), _flat({name: parameter.default for name, parameter in parameters.items()})
+    ).without_notes()
+
+
+def _image_defaults(subject: Subject) -> dict[str, Any]:
+    with suppress(UnsupportedError, TypeError):  # timm's has no defaults, and must be given all its settings
+        if hasattr(processor := image_processor(subject), "valid_kwargs"):
+            usual = dict.fromkeys(processor.valid_kwargs.__annotations__) | type(processor)().to_dict()
+            return {name: value for name, value in usual.items() if name.startswith("do_") or name in _IMAGE_SETTINGS}
+    return {}
 
 
 def _flat(settings: Mapping[str, Any]) -> dict[str, Any]:

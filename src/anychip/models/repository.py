@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from anychip.errors import RefusalError
+from anychip.weights.preprocessing import SENTENCEPIECE
 from anychip.weights.surplus import ADAPTER_ADVICE
 
-_VOCABULARIES = ("vocab.txt", "vocab.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model")
+_VOCABULARIES = ("vocab.txt", "vocab.json", *SENTENCEPIECE)
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 # Tokenizers name their other files as they like.
 _TOKENIZER_PATTERNS = ("*.txt", "*.model", "*.spm", "*.tiktoken", "*.codes", "*vocab*.json", "tekken.json", "*.jinja")

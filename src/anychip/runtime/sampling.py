@@ -1,26 +1,30 @@
 """The choice of a token, in NumPy. It defines what the kernels give, and stands in where a target has none."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from anychip import paging
 from anychip.dtypes import Array
 
+Narrowing = Callable[[Array], Array]  # from the scores that top-p leaves, the tokens that may still be drawn
 
-def choose(logits: Array, settings: Array, edits: Array) -> Array:
+
+def choose(logits: Array, settings: Array, edits: Array, narrow: Narrowing | None = None) -> Array:
     """Edits come first, then temperature, top-k and top-p. Log-probabilities are those of the unchanged logits."""
     choices = np.zeros((len(logits), paging.CHOICE), np.int32)
     for row, setting, choice in zip(logits.astype(np.float32), settings, choices, strict=True):
         with np.errstate(all="ignore"):
             count = setting[paging.RUNNERS_UP]
             likeliest = np.argsort(-row if count else row[:0], kind="stable")[:count]
-            tokens = np.array([np.argmax(final_scores(row, setting, edits)), *likeliest])
+            tokens = np.array([np.argmax(final_scores(row, setting, edits, narrow)), *likeliest])
             normaliser = row.max() + np.log(np.exp(row - row.max()).sum(dtype=np.float64))
         choice[: 2 * len(tokens) : 2] = tokens
         choice.view(np.float32)[1 : 2 * len(tokens) : 2] = row[tokens] - normaliser
     return choices
 
 
-def final_scores(row: Array, setting: Array, edits: Array) -> Array:
+def final_scores(row: Array, setting: Array, edits: Array, narrow: Narrowing | None = None) -> Array:
     """With noise, so that the greatest is a fair draw, and -inf for the tokens that are ruled out."""
     scores, mine = row.astype(np.float32), edits[setting[paging.FIRST_EDIT] :][: setting[paging.EDITS]]
     tokens, (_, divisors, addends) = mine[:, 0], mine.view(np.float32).T
@@ -35,6 +39,8 @@ def final_scores(row: Array, setting: Array, edits: Array) -> Array:
         falling = -np.sort(-scaled)
         mass = np.cumsum(np.exp(falling))
         scaled[scaled < falling[min(np.searchsorted(mass, top_p * mass[-1]), len(mass) - 1)]] = -np.inf
+    if narrow:
+        scaled[np.isin(np.arange(len(row)), narrow(scaled), invert=True)] = -np.inf
     noisy: Array = scaled - np.log(-np.log1p(-_uniform(len(row), setting[paging.KEY : paging.OTHER_KEY + 1])))
     return noisy
 

@@ -25,6 +25,7 @@ class TextSettings:
     padding_matters: bool = False  # the model's answer changes with padding, in spite of the mask
     token_types: bool = False
     split_special_tokens: bool = False
+    clean_up_spaces: bool = False  # a generated text loses its spaces before punctuation and in contractions
     empty_pairs: bool = False  # an empty second text is still a second text, as for a CrossEncoder
     prompts: dict[str, str] = field(default_factory=dict)
     default_prompt_name: str | None = None

@@ -3,18 +3,19 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 QUANTIZED, MODELOPT = ("quantization_config", "compression_config"), "hf_quant_config.json"
 # Notes, names for the outputs, and settings for training, for generating, and for how the same result is computed.
+# A token_dropout scales activations in eval mode too.
 _IDLE = re.compile(
     r"_.*|transformers_version|architectures|auto_map|(torch_)?dtype|use_bfloat16|torchscript|tf_legacy_loss|return_dict.*"
     r"|output_(attentions|hidden_states|past|scores|router_logits)|use_cache|attn_implementation|pretraining_tp"
     r"|chunk_size_feed_forward|tokenizer_class|transformers_weights|cache_implementation"
     r"|id2label|label2id|label_names|label_descriptions|num_labels|problem_type|sentence_transformers|sbert_ce_.*"
     r"|finetuning_task|task_specific_params|pretrained_cfg|gradient_checkpointing|init(ializer)?_.*|.*_init_(std|value)"
-    r"|.*dropout.*|.*pdrop|.*layerdrop|(.*_)?drop_(path_)?rate|(.*_)?loss_.*|.*_cost|mask_(time|feature)_.*"
+    r"|(?!.*token_dropout).*dropout.*|.*pdrop|.*layerdrop|(.*_)?drop_(path_)?rate|(.*_)?loss_.*|.*_cost|mask_(time|feature)_.*"
     r"|apply_spec_augment|(max|min)_(length|new_tokens)|do_sample|top_p|num_beams|.*_penalty"
     r"|early_stopping|no_repeat_ngram_size|forced_.*|.*suppress_tokens"
 )
@@ -28,11 +29,22 @@ _ABSENT = object()
 class Config:
     """A nested setting is named by its path, as `text_config.hidden_act`."""
 
-    settings: dict[str, Any]  # all that it has, as the installed transformers spells them
+    settings: dict[str, Any]  # as the installed transformers spells them
     defaults: dict[str, Any]  # what a setting is if a file leaves it out
     saved: dict[str, Any] | None = None  # as its own config.json spells them, if that gives these `settings`
     consulted: tuple[str, ...] = ()  # what its code looks for in a config, though its class may not declare it
     idle: tuple[str, ...] = ()  # what other models' answers depend on, and not this one's
+
+    def reads(self, path: str) -> bool:
+        return path in self.defaults or not {*path.split(".")}.isdisjoint(self.consulted)
+
+    def without_notes(self) -> "Config":
+        """A config holds whatever its author put there, such as a command line or a token for a hub."""
+
+        def read(settings: Mapping[str, Any]) -> dict[str, Any]:
+            return {path: value for path, value in settings.items() if self.reads(path)}
+
+        return replace(self, settings=read(self.settings), saved=self.saved and read(self.saved))
 
 
 def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -43,15 +55,15 @@ def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
             continue
         if isinstance(value, Mapping):
             flat |= flattened(value, f"{prefix}{name}.")
-        elif not has_path(value):
+        elif not _has_path(value):
             flat[f"{prefix}{name}"] = value
     return flat
 
 
-def has_path(value: Any) -> bool:
+def _has_path(value: Any) -> bool:
     """Where a file was is no part of a model."""
     if isinstance(value, Mapping | list | tuple):
-        return any(map(has_path, value.values() if isinstance(value, Mapping) else value))
+        return any(map(_has_path, value.values() if isinstance(value, Mapping) else value))
     return isinstance(value, str) and os.path.isabs(value)
 
 
@@ -75,7 +87,7 @@ def _differences(config: Config, ours: Mapping[str, Any], theirs: Mapping[str, A
     for path in sorted(ours.keys() | theirs.keys()):
         name = path.rpartition(".")[2]
         declared = path in config.defaults
-        if name in config.idle or not (declared or {*path.split(".")} & {*config.consulted}):
+        if name in config.idle or not config.reads(path):
             continue
         effective = config.settings.get(path)
         given = theirs.get(path, _ABSENT)

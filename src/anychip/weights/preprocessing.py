@@ -1,36 +1,38 @@
 """What a model's folder says of the steps around the model, as plain values that two folders can be compared by."""
 
+import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from anychip.weights.checkpoints import read_settings
-from anychip.weights.configs import flattened, has_path
+from anychip.weights.configs import flattened
 from anychip.weights.recipes import checksum
 
 TOKENIZER_DIGEST, MODULES = "tokenizer.json", "sentence-transformers' modules"
+SENTENCEPIECE = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model")
+_DIGESTED = (TOKENIZER_DIGEST, *SENTENCEPIECE)
 _CONTROL = ("split_special_tokens", "sanitize_control_tokens")
 SPLITTING = ("do_lower_case", "strip_accents", "add_prefix_space", "add_bos_token", "add_eos_token", *_CONTROL)
 SCORES = "the function of its scores"
 _UNLESS_GIVEN = {"truncation_side": "right", **dict.fromkeys(_CONTROL, False)}
 _TIMM = ("mean", "std", "crop_pct", "crop_mode", "interpolation", "input_size")
+_IMAGE_NOTES = re.compile(r"_.*|.*_(type|class)|do_convert_(rgb|annotations)")
 _FITTING = ("model_max_length", "padding_side", "truncation_side", "pad_token")
 
 
-def settings(folder: Path) -> dict[str, Any]:
+def settings(folder: Path, image_defaults: Mapping[str, Any]) -> dict[str, Any]:
     """By file and name. A folder with none of these files gives nothing."""
-    found: dict[str, Any] = {}
-    if (folder / "tokenizer.json").is_file():
-        found[TOKENIZER_DIGEST] = checksum((folder / "tokenizer.json").read_bytes())
+    found: dict[str, Any] = {
+        name: checksum(path.read_bytes()) for name in _DIGESTED if (path := folder / name).is_file()
+    }
     if tokenizer := read_settings(folder / "tokenizer_config.json"):
         tokenizer = _UNLESS_GIVEN | tokenizer
         found |= {name: token_text(tokenizer[name]) for name in (*SPLITTING, *_FITTING) if name in tokenizer}
     image = read_settings(folder / "processor_config.json").get("image_processor")
-    for name, value in (read_settings(folder / "preprocessor_config.json") or image or {}).items():
-        if isinstance(value, Mapping):  # a size, which older files give as one number
-            value = sides[0] if len({*(sides := [side for side in value.values() if side])}) == 1 else sides
-        if not name.endswith(("_type", "_class")) and not name.startswith("_") and not has_path(value):
-            found[f"the image processor's {name}"] = value
+    if image := read_settings(folder / "preprocessor_config.json") or image:
+        found |= _of_images(image, image_defaults)
     if config := read_settings(folder / "config.json"):
         found[SCORES] = _activation(folder, config)
     timm = config.get("pretrained_cfg") or {}
@@ -41,6 +43,24 @@ def settings(folder: Path) -> dict[str, Any]:
 def token_text(token: Any) -> Any:
     """Older files give a special token as an object."""
     return token.get("content") if isinstance(token, Mapping) else token
+
+
+def _of_images(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    found = {**defaults, **given}
+    for name, value in found.items():
+        if name.startswith("do_"):
+            found[name] = bool(value)
+        elif isinstance(value, Mapping):
+            found[name] = {side: size for side, size in value.items() if size}
+        elif isinstance(value, int) and isinstance(usual := defaults.get(name), Mapping):  # a size, in older files
+            found[name] = {side: given.get("max_size", usual[side]) if "longest" in side else value for side in usual}
+    if kind := given.get("image_processor_type") or given.get("feature_extractor_type"):
+        found["kind"] = re.sub("(ImageProcessor|FeatureExtractor).*", "", kind)
+    return {
+        f"the image processor's {name}": json.loads(text)[name]
+        for name, value in found.items()
+        if not _IMAGE_NOTES.fullmatch(name) and "/" not in (text := json.dumps({name: value}))
+    }
 
 
 def _activation(folder: Path, config: Mapping[str, Any]) -> str | None:

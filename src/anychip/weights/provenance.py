@@ -19,3 +19,4 @@ class Provenance:
     task: str | None = None
     commit: str | None = None
     preprocessing: dict[str, Any] = field(default_factory=dict)  # what its folder says of texts and images
+    image_defaults: dict[str, Any] = field(default_factory=dict)  # of its image processor's class
