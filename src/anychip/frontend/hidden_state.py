@@ -7,7 +7,8 @@ import warnings
 from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import count, pairwise
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,9 @@ from anychip.frontend.taint import Taint
 from anychip.frontend.writes import Writes
 
 _INPUT, _RESULT = "(an input)", "(a result)"
+_MOST_CALLS = 64
 _LOOKS = ("__len__", "__iter__", "__reversed__", "__getitem__", "__contains__", "__add__")
+_DICT_LOOKS = ("__len__", "__getitem__", "__contains__", "get", "keys", "values", "items")
 
 
 def refusal(names: Collection[str], reason: str) -> RefusalError:
@@ -39,29 +42,28 @@ def refusal(names: Collection[str], reason: str) -> RefusalError:
 def find(module: nn.Module, example: Examples, suspects: Collection[str]) -> dict[str, Any]:
     """The slots that have to be carried, and their first values. `suspects` are those that a trace changed."""
     with _probing(module, example) as probe:
-        try:
-            first = probe.call(suspects)
-        except AnychipError:
-            raise
-        except Exception as error:
-            raise CompileError(
-                f"The model fails in PyTorch on the example inputs {origins.of_error(error, probe.module)}: {error}"
-            ) from error
-        try:
-            second = probe.call(first.changed)
-        except Exception as error:
-            raise refusal(first.changed, f"a second call fails with {error!r:.100}") from error
-        changed = [*dict.fromkeys([*first.changed, *second.changed])]
-        moving = [name for name in changed if not _same(first.value(name), second.value(name))]
-        live = probe.live(changed, moving, second)
+        calls = probe.until_settled(suspects)
+        changed = _changed(calls)
+        moving = [name for name in changed if not all(_same(a.value(name), b.value(name)) for a, b in pairwise(calls))]
+        flows = probe.flows(changed, moving, calls)
+    live = _reached({_RESULT}, {(name, source) for source, name in flows})
+    varying = _reached({_INPUT, *moving}, flows)  # any other is a cache
     initial, state = {name: slot.value for name, slot in Snapshot(module).slots.items()}, {}
     for name in changed:
-        is_cache = name not in moving and not any(_INPUT in call.sources.get(name, ()) for call in (first, second))
-        if (name in live and not is_cache) or (name in first.written and name in initial):
-            state[name] = _first_value(name, initial, first.value(name), second.value(name), probe.has_weights)
-    if state or not _same(first.results, second.results):
-        _simulate(module, example, state, [first, second], changed)
+        if name in live & varying or (name in calls[0].written and name in initial):
+            state[name] = _first_value(name, initial, calls[-2].value(name), calls[-1].value(name), probe.has_weights)
+    if state or not all(_same(calls[0].results, call.results) for call in calls[1:]):
+        _simulate(module, example, state, calls, changed)
+    if any(initial[name] is None for name in state):
+        for factor in (-1, 100):
+            _simulate_scaled(module, example, state, factor)
     return state
+
+
+def _reached(start: set[str], edges: Collection[tuple[str, str]]) -> set[str]:
+    while more := {end for name, end in edges if name in start} - start:
+        start = start | more
+    return start
 
 
 @dataclass(frozen=True)
@@ -77,11 +79,36 @@ class _Call:
         return self.values.get(name)
 
 
+def _changed(calls: list[_Call]) -> list[str]:
+    return [*dict.fromkeys(name for call in calls for name in call.changed)]
+
+
 class _Probe:
     def __init__(self, module: nn.Module, example: Examples):
         self.has_weights = not any(tensor.is_meta for _, tensor in named_tensors(module))
         self.module = private_copy(module, lambda _, tensor: _stand_in(tensor))
         self.start, self.taint, self._example = Snapshot(self.module), Taint(), example.unrounded
+        self._written: list[Tensor] = []  # the buffers that the last call wrote to, which may hold earlier inputs
+
+    def until_settled(self, suspects: Collection[str]) -> list[_Call]:
+        """Two calls or more, until one changes no further slot. In a delay line, each call reaches one more."""
+        try:
+            calls = [self.call(suspects)]
+        except AnychipError:
+            raise
+        except Exception as error:
+            raise CompileError(
+                f"The model fails in PyTorch on the example inputs {origins.of_error(error, self.module)}: {error}"
+            ) from error
+        for _ in range(_MOST_CALLS):
+            changed = _changed(calls)
+            try:
+                calls.append(last := self.call(changed))
+            except Exception as error:
+                raise refusal(changed, f"a later call fails with {error!r:.100}") from error
+            if {*last.changed} <= {*changed, *last.added}:
+                return calls
+        raise refusal(changed, "each call changes a further part of it")
 
     def call(self, watched: Collection[str], spied: list[str] | None = None) -> _Call:
         before, writes, taint = Snapshot(self.module), Writes(), self.taint
@@ -90,7 +117,7 @@ class _Probe:
         registered = [slot.value for slot in before.slots.values() if slot.is_registered]
         versions = [_version(tensor) for tensor in registered]
         taint.forget()
-        taint.add((args, kwargs), [_INPUT])
+        taint.add((args, kwargs, self._written), [_INPUT])
         for name in before.slots.keys() & set(watched):
             taint.add(before.slots[name].value, [name])
         inputs = pytree.tree_leaves((args, kwargs))
@@ -104,43 +131,42 @@ class _Probe:
         kept = [name for name in changed if name in before.slots and name in after.slots]
         in_place = [name for name in kept if before.slots[name].value is after.slots[name].value]
         in_place = [name for name in in_place if isinstance(after.slots[name].value, Tensor | tuple)]
-        written = [x for x, old in zip(registered, versions, strict=True) if _version(x) != old]
+        self._written = written = [x for x, old in zip(registered, versions, strict=True) if _version(x) != old]
         values = {name: after.slots[name].value for name in {*watched, *changed} if name in after.slots}
         sources = {name: taint.of(value) for name, value in values.items() if isinstance(value, Tensor | tuple)}
         sources[_RESULT] = taint.of((results, inputs, written))
         values = {name: _copy(value) for name, value in values.items()}
         return _Call(_copy([*results, *inputs]), changed, added, in_place, values, sources)
 
-    def live(self, changed: list[str], moving: list[str], last: _Call) -> set[str]:
-        """The slots whose old values reach a result. Counters become tensors for a call, and growing lists spies."""
-        slots, read = Snapshot(self.module).slots, list[str]()
+    def flows(self, changed: list[str], moving: list[str], calls: list[_Call]) -> set[tuple[str, str]]:
+        """Each slot with one computed from it. Counters become tensors for a call, and growing containers spies."""
+        slots, read, last = Snapshot(self.module).slots, list[str](), calls[-1]
         counters = [name for name in moving if name in slots and type(slots[name].value) in NUMBERS]
         added = [slots[name].holder for name in last.added]
         growing = [
             name
             for name, slot in slots.items()
-            if type(slot.value) in (list, deque) and any(slot.value is holder for holder in added)
+            if type(slot.value) in (list, deque, dict) and any(slot.value is holder for holder in added)
         ]
         if arrays := [name for name in moving if isinstance(last.value(name), np.ndarray | np.generic)]:
             raise refusal(arrays, "NumPy changes it from call to call")
-        calls = [last]
+        if counts := [name for name in last.changed if isinstance(last.value(name), count)]:
+            raise refusal(counts, "Python counts with it")
+        seen = [{name: labels & {_INPUT} for name, labels in calls[0].sources.items()}, last.sources]
         if counters or growing:
             for name in counters:
                 slots[name].set(as_number(as_tensor(slots[name].value)))
             for name in growing:
                 slots[name].set(_spy(slots[name].value, name, read))
             try:
-                calls.append(self.call(changed))
+                seen.append(self.call(changed).sources)
             except Exception as error:
                 raise refusal([*counters, *growing], "Python computes with it, and it changes at each call") from error
         if read:
             raise refusal(dict.fromkeys(read), "it grows with each call")
         if decisive := [name for name in moving if name in self.taint.read_by_python]:
             raise refusal(decisive, "Python decides or slices by its value, which changes from call to call")
-        live = {_RESULT}
-        while more := {source for call in calls for name in live for source in call.sources.get(name, ())} - live:
-            live |= more
-        return live
+        return {(source, name) for sources in seen for name, labels in sources.items() for source in labels}
 
 
 @contextmanager
@@ -196,6 +222,21 @@ def _simulate(
                 raise refusal(forgotten or state or changed, "later calls do other steps than the first")
 
 
+def _simulate_scaled(module: nn.Module, example: Examples, state: dict[str, Any], factor: int) -> None:
+    """On the example, zeros can pass for `None` where they are not the same, as in a running maximum or a clamp."""
+
+    def scaled(x: Tensor) -> Tensor:
+        return factor * _telling(x, torch.Generator().manual_seed(0)) if x.is_floating_point() else x
+
+    example = replace(example, unrounded=pytree.tree_map_only(Tensor, scaled, example.unrounded))
+    with _probing(module, example) as probe:
+        try:
+            first = probe.call(())
+        except Exception:  # the model takes no such inputs
+            return
+    _simulate(module, example, state, [first], [])
+
+
 def _spy(container: Any, name: str, read: list[str]) -> Any:
     """A copy that adds `name` to `read` at each look at its length or its contents."""
     base = type(container)
@@ -207,7 +248,8 @@ def _spy(container: Any, name: str, read: list[str]) -> Any:
 
         return look
 
-    kind = type(base.__name__, (base,), {method: reporting(method) for method in _LOOKS})
+    looks = _DICT_LOOKS if base is dict else _LOOKS
+    kind = type(base.__name__, (base,), {method: reporting(method) for method in looks})
     return kind(container, container.maxlen) if base is deque else kind(container)
 
 

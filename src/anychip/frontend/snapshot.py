@@ -1,6 +1,8 @@
 """All that a model's Python code can remember between calls: attributes, containers, closures and globals."""
 
+import argparse
 import functools
+import itertools
 import sys
 import types
 from collections import deque
@@ -76,7 +78,7 @@ class Snapshot:
 
     def _mark(self, name: str, value: Any, is_registered: bool) -> Any:
         """Something that differs once `value` has changed. Other objects are compared by their own slots."""
-        if type(value) in _PLAIN:
+        if type(value) in (*_PLAIN, itertools.count):
             return repr(value)
         if isinstance(value, Tensor):
             return id(value), 0 if is_registered or value.is_inference() else value._version
@@ -113,7 +115,7 @@ class Snapshot:
     def _open(self, name: str, value: Any) -> None:
         if isinstance(value, dict):
             self._contents.append((value, dict(value)))
-            for key, item in value.items():
+            for key, item in dict.items(value):  # which runs no code of a subclass
                 self._add(f"{name}[{key!r}]" if type(key) in _PLAIN else f"{name}[{id(key)}]", Slot(value, key, item))
         elif isinstance(value, list | deque | set):
             self._contents.append((value, items := elements(value)))
@@ -136,7 +138,7 @@ class Snapshot:
                     self._mark(name, getattr(item, "__func__", item), False)
                 elif not key.startswith(("__", "_abc_")) and not hasattr(type(item), "__get__"):
                     self._add_shared(f"{value.__name__}.{key}", Slot(value, key, item))
-        elif isinstance(value, types.SimpleNamespace) or self._is_models(type(value).__module__):
+        elif isinstance(value, types.SimpleNamespace | argparse.Namespace) or self._is_models(type(value).__module__):
             self._fields(f"{name}.", value)
 
     def _fields(self, prefix: str, value: Any) -> None:
