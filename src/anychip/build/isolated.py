@@ -31,7 +31,12 @@ def are_needed(program: Program, calls: Sequence[Call], seeded_calls: Sequence[C
     answers = [answer for call in usual for answer in call.answers or ()]
     if not answers or (program.takes_other_weights and not seeded_calls):
         return True
-    return any(answer.is_void or is_wide(answer.tolerance, program.precision) for answer in answers)
+    return any(_tells_little(answer) or is_wide(answer.tolerance, program.precision) for answer in answers)
+
+
+def _tells_little(answer: Answer) -> bool:
+    """A seeded weight may be negative where the model takes its root, and the NaN then hides all that follows."""
+    return answer.is_void or 2 * np.count_nonzero(np.isnan(answer.values)) > answer.values.size
 
 
 def of(program: Program, workloads: Workloads) -> Artifact | None:

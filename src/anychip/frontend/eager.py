@@ -54,12 +54,18 @@ class _Arithmetic(TorchFunctionMode):
             func = _first_of_equals
         if (wide := self._wide) is None or (name == "__get__" and func.__self__ in (Tensor.shape, Tensor.device)):
             return func(*args, **kwargs)
+        if name == "view" and _splits_floats(args[0], args[-1], wide):
+            raise NotImplementedError("the bits of a wider value are other bits")
         in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__")) or name.startswith("__i")
         kept = args[:1] if in_place else ()
         rest, kwargs = pytree.tree_map_only(Tensor, lambda x: _widened(x, wide), (args[len(kept) :], kwargs))
         result = func(*kept, *rest, **kwargs)
         # A new tensor is widened at once. Otherwise a write through a view of it would go to a copy.
         return _widened(result, wide) if isinstance(result, Tensor) and not in_place else result
+
+
+def _splits_floats(x: Tensor, dtype: Any, wide: torch.dtype) -> bool:
+    return x.is_floating_point() and isinstance(dtype, torch.dtype) and dtype.itemsize < wide.itemsize
 
 
 def _first_of_equals(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:

@@ -89,12 +89,13 @@ class Maker:
             high = max(high, 2)
         elif attempt == 2 or self._constant:
             low, high = max(low, min(int(self._least), 1)), max(high, int(self._least > 0) + 1)
+            low = max(low, 0) if self._most >= 0 else low  # a negative one may be a mark, as -100 is among labels
         elif attempt == 3:
             low, high = int(self._least), int(self._most) + 1
         high, length = min(high, 2**62), shape[-1]
         if self._distinct and (attempt == 0 or high - low >= length):
-            rows = [random.choice(max(high - low, length), length, replace=False) for _ in range(math.prod(shape[:-1]))]
-            return np.reshape(rows, shape) + low
+            rising = np.sort(random.integers(0, max(high - low - length, 0) + 1, shape)) + np.arange(length)
+            return random.permuted(rising, axis=-1) + low
         return random.integers(min(low, high - 1), high, shape)
 
     def _real(self, shape: tuple[int, ...], random: np.random.Generator, attempt: int) -> Array:
