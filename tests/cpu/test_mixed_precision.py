@@ -98,6 +98,15 @@ def test_a_wide_input_that_overflows_on_its_way_to_a_layer_is_an_error():
         model(torch.full((2, 8), 1e5))
 
 
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_a_types_epsilon_stays_that_of_f32(dtype):
+    def unit(x):
+        return {"y": x / (x.abs().amax(-1, keepdim=True) + torch.finfo(x.dtype).eps)}
+
+    model = anychip.load(anychip.compile(Lambda(unit), torch.randn(2, 8) * 100, targets=CPU, dtype=dtype))
+    assert_close(model(small := torch.randn(2, 8) / 1000), unit(small), dtype)
+
+
 def written_out(x, keep, weight, speeds):
     centered = x - x.mean(-1, keepdim=True)
     x = weight * (centered / (centered.pow(2).mean(-1, keepdim=True) + 1e-12).sqrt())

@@ -1,6 +1,10 @@
 """Let a model that was written for f32 be traced with 16-bit weights."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -16,6 +20,22 @@ _PRODUCTS = op_names(
 )
 _NORMS = op_names("layer_norm group_norm batch_norm instance_norm")
 _WRITES = op_names("__setitem__ index_put index_add index_copy scatter scatter_add masked_scatter lerp")
+
+
+@contextmanager
+def fine_epsilons(narrow: torch.dtype) -> Iterator[None]:
+    """A model in f32 that asks for `torch.finfo(x.dtype).eps` means f32's. The range stays that of `narrow`."""
+    finfo = torch.finfo
+
+    def facts(*args: Any, **kwargs: Any) -> Any:
+        own, wide = finfo(*args, **kwargs), finfo(torch.float32)
+        if own != finfo(narrow):
+            return own
+        fine = {name: getattr(wide, name) for name in ("eps", "tiny", "smallest_normal", "resolution")}
+        return SimpleNamespace(min=own.min, max=own.max, bits=own.bits, dtype=own.dtype, **fine)
+
+    with mock.patch.object(torch, "finfo", facts):
+        yield
 
 
 class Autocast(TorchFunctionMode):

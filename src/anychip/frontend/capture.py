@@ -3,6 +3,7 @@
 import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,10 +16,11 @@ from torch.utils import _pytree as pytree
 from anychip.dtypes import NUMPY, Array, short_name, to_numpy
 from anychip.errors import CompileError, RefusalError
 from anychip.frontend import assertions, bounds, carrying, examples, export, hidden_state, lookups, structure, widening
+from anychip.frontend.autocast import fine_epsilons
 from anychip.frontend.decompositions import legalise
 from anychip.frontend.faults import Faults
 from anychip.frontend.importer import import_graph
-from anychip.frontend.isolation import on_cpu, private_copy
+from anychip.frontend.isolation import named_tensors, on_cpu, private_copy
 from anychip.frontend.sensitivity import Leaf
 from anychip.frontend.sources import Held, Holdings, dtype_name, refuse_shared_memory
 from anychip.frontend.subject import Subject
@@ -121,13 +123,20 @@ def _trace(
 
     module, narrow = private_copy(subject.model, convert), dtype if dtype in _NARROW else None
     example = examples.prepare(subject, module, dtype)
-    traced, changed = export.export(module, example, narrow)
+    given = [*dict(named_tensors(subject.model)).values(), *pytree.tree_leaves(example.unrounded)]
+    narrowed = narrow and all(getattr(each, "dtype", None) != narrow for each in given)
+
+    def trace(module: nn.Module) -> tuple[ExportedProgram, list[str]]:
+        with fine_epsilons(narrow) if narrow and narrowed else nullcontext():
+            return export.export(module, example, narrow)
+
+    traced, changed = trace(module)
     if not changed or not (state := hidden_state.find(subject.model, example, changed)):
         return subject, module, example, traced
     model = carrying.carried(subject.model, state)
     module = private_copy(model, convert)
     try:
-        return replace(subject, model=model), module, example, export.export(module, example, narrow)[0]
+        return replace(subject, model=model), module, example, trace(module)[0]
     except RefusalError:
         raise
     except CompileError as error:
