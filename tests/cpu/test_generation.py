@@ -164,7 +164,7 @@ def test_a_device_whose_steps_are_wrong_is_refused(chat_model, monkeypatch):
     step = replace(old.step, modules=tuple(replace(module, checked_on=()) for module in old.step.modules))
     unchecked = anychip.Artifact(replace(artifact.manifest, generation=replace(old, step=step)), artifact.sections)
     start = stepper.Stepper.start
-    with monkeypatch.context() as patch, pytest.raises(anychip.MismatchError, match="in steps, its logits"):
+    with monkeypatch.context() as patch, pytest.raises(anychip.MismatchError, match="in steps, the logits"):
         patch.setattr(stepper.Stepper, "start", lambda self, batch: start(self, batch._replace(table=batch.table * 0)))
         anychip.LLM(unchecked)
     assert anychip.LLM(unchecked).status == "checked against PyTorch's reference"
@@ -246,7 +246,7 @@ def test_a_model_whose_steps_differ_still_gives_logits(caplog):
     model.transformer.h[0].mlp.register_forward_hook(lambda _, __, y: y + y.cumsum(1))  # which no cache holds
     artifact = anychip.compile(model, targets=CPU)
     assert artifact.manifest.modules[0].checked_on and "cannot generate" in caplog.text
-    with pytest.raises(anychip.ArtifactError, match=r"cannot generate: .* in steps, its logits"):
+    with pytest.raises(anychip.ArtifactError, match=r"cannot generate: .* in steps, the logits"):
         anychip.LLM(artifact)
 
 
