@@ -14,6 +14,7 @@ from anychip.lowering.passes.launch_operators import launch_operators
 from anychip.lowering.passes.pad_channels import pad_channels
 from anychip.lowering.passes.quantize_weights import Replacement, quantize_weights
 from anychip.lowering.passes.select_kernels import Selection
+from anychip.lowering.user_kernels import UserKernels
 from anychip.program import Recipe
 from anychip.targets import TARGETS
 from anychip.weights.packing import Packing
@@ -21,7 +22,7 @@ from anychip.weights.packing import Packing
 NAMES = sorted(path.stem for path in Path(passes.__file__).parent.glob("[a-z]*.py"))
 WITH_STATE = {
     "bind_weights": lambda: Binder().as_pass(),
-    "launch_operators": lambda: launch_operators(Selection(TARGETS["cuda:sm_90"]), {}),
+    "launch_operators": lambda: launch_operators(Selection(TARGETS["cuda:sm_90"]), UserKernels()),
     "pad_channels": lambda: pad_channels({"w"}),
     "quantize_weights": lambda: quantize_weights({"w": replacement(Packing("int8", rounds=True), (3, 6))}),
     "select_kernels": lambda: Selection(TARGETS["cpu:x86-64-v3"]).as_pass(),

@@ -26,11 +26,15 @@ class Weights(ABC):
 
     def index(self, module: Module, device: Device | None = None) -> Any:
         """All that `module` reads, as IREE's `ParameterIndex`. Each weight must fit a buffer of the `device`."""
-        index = rt.ParameterIndex()
+        index, seen = rt.ParameterIndex(), set[int]()
         for binding in module.bindings:
             weight = self.get(binding.weight, binding.layout)
             if device:
                 device.check_size(weight.nbytes, f"The weight {binding.weight}")
+            # IREE 3.14 pins a weight for its upload, and crashes on CUDA if two of them have the same memory.
+            if device and device.backend != "cpu" and weight.ctypes.data in seen:
+                weight = PLAIN.pack(weight)
+            seen.add(weight.ctypes.data)
             index.add_buffer(binding.key, recipes.as_bytes(weight))
         return index
 
