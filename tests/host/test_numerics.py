@@ -50,3 +50,8 @@ def test_only_an_odd_call_may_be_very_noisy():
         tolerance_for(np.dtype("f4"), "bf16", noise, typical) for typical in (True, False) for noise in (0, 0.1, 9)
     ]
     assert found == pytest.approx([0.04, 0.16, 0.16, 0.04, 0.3, 0.6])
+
+
+def test_f32_allows_for_a_model_that_amplifies_its_rounding():
+    found = [tolerance_for(np.dtype("f4"), "f32", noise) for noise in (1e-6, 5e-4, 0.1)]
+    assert found == pytest.approx([1e-4, 8e-3, 0.31])

@@ -11,7 +11,9 @@ from torch import nn, randn
 import anychip
 from anychip.artifact.artifact import MODULE, REFERENCE
 from anychip.lowering.loops import dispatch
-from anychip.runtime import verification
+from anychip.runtime import devices, verification
+from anychip.runtime.parameters import SeededWeights
+from anychip.weights import recipes
 
 
 def layer(function):
@@ -104,3 +106,29 @@ def test_a_failure_in_our_loops_names_its_op(monkeypatch):
     monkeypatch.setattr(dispatch.Dispatch, "function", lambda *args: whole(*args).replace("math.exp", "llvm.fneg"))
     with pytest.raises(anychip.CompileError, match=r"aten.exp for vulkan, in 0 \(.*test_verification.py"):
         anychip.compile(nn.Sequential(Lambda(lambda x: x.exp())), randn(3), targets="vulkan")
+
+
+def test_seeded_layers_share_their_memory_only_on_a_cpu(monkeypatch):
+    layers = nn.ModuleDict({"layers": nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))})
+    artifact = anychip.compile(Lambda(lambda x, net: net.layers(x), net=layers), randn(3, 8), targets="vulkan")
+    places, as_bytes = [], recipes.as_bytes
+    monkeypatch.setattr(recipes, "as_bytes", lambda weight: places.append(weight.ctypes.data) or as_bytes(weight))
+    for backend, distinct in (("cpu", 2), ("vulkan", 4)):
+        places.clear()
+        SeededWeights(artifact).index(artifact.module("vulkan"), devices.find(backend)[0])
+        assert (len(places), len(set(places))) == (4, distinct)
+
+
+def test_wrong_code_is_refused_with_other_weights_and_no_cpu(wrong):
+    alone = anychip.Artifact(replace(wrong.manifest, modules=(wrong.module("vulkan"),)), wrong.sections)
+    with pytest.raises(anychip.MismatchError, match="wrong results on vulkan"):
+        anychip.load(alone.without_weights(), "vulkan", weights={"linear.weight": randn(8, 8), "linear.bias": randn(8)})
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_the_example_is_in_the_file_only_if_it_is_asked_for(tmp_path, keep):
+    values, ids = randn(3, 8), torch.tensor([31337, 4242, 27182])
+    artifact = anychip.compile(Lambda(lambda x, n: x * n[:, None]), (values, ids), targets=CPU, keep_example=keep)
+    artifact.save(tmp_path / "file")
+    stored = (tmp_path / "file").read_bytes()
+    assert [part.numpy().tobytes() in stored for part in (values[0, :2], ids[:1])] == [keep, keep]
