@@ -8,4 +8,4 @@ def test_the_values_are_those_that_files_were_made_with():
     names = {"a.weight": (70, 33), "a.bias": (70,), "norm.weight": (33,)}
     arrays = [seeded.Sources()(Source((name,), "f32", shape)) for name, shape in names.items()]
     arrays += [seeded.operand(name, "bf16", (2, 5, 9)) for name in ("0:", "1:rows", "2:images", "3:multipliers")]
-    assert recipes.fingerprint(map(recipes.checksum, arrays)) == ""
+    assert recipes.fingerprint(map(recipes.checksum, arrays)) == "a8b15d69ea2f62700c234e6e594a3c05"
