@@ -27,7 +27,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from program_generator import LINES, Program, generate
 from program_judge import Verdict, batches, judge, settle
 
-_PATIENCE = 600  # seconds for a batch
+_PATIENCE = 240  # seconds for a batch
 _ROUND = 600  # programs that are in memory at once
 
 

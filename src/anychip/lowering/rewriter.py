@@ -179,11 +179,13 @@ def editing(module: Module) -> Iterator[None]:
 def apply(module: Module, rewrite: Pass) -> bool:
     """Rewrite until nothing matches, in program order. Returns whether anything did."""
     with editing(module):
-        changed = False
+        changed, patience = False, len(module.block.operations) + 100
         while _sweep(module, rewrite):
-            changed = True
+            changed, patience = True, patience - 1
             if rewrite.once:
                 break
+            if not patience:
+                raise RuntimeError("it keeps rewriting its own results")
         if changed:
             module.function.verify()
         return changed

@@ -35,6 +35,9 @@ def sink_permutes(op: Op, b: Builder) -> Value | None:
     # A sequence that was only transposed looks the same, and must not cause the transposing of others.
     if rank != 4 and any(not _channels_last(x) and _varying(x.shape) > 1 for x in images):
         return None
+    # Its permutation is its own inverse, so among vectors alone it would pass back and forth for ever.
+    if rank != 4 and all(_varying(source.shape) <= 1 for source in sources):
+        return None
 
     def moved(x: Value) -> Value:
         return _channels_last(x) or tensors.channels_last(b, tensors.with_rank(b, x, rank)) if x.rank else x
