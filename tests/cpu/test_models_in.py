@@ -136,7 +136,7 @@ def test_a_softmax_that_iree_cannot_place_keeps_the_models_kernels(monkeypatch):
     tried, generate = [], compiler._generate
     monkeypatch.setattr(compiler, "_generate", lambda *args: tried.append(args[0].target) or generate(*args))
     model = hf.BloomModel(hf.BloomConfig(vocab_size=211, hidden_size=48, n_layer=1, n_head=6))
-    module = anychip.compile(model, targets=CPU, dtype="f16", cache=False).module(CPU)
+    module = anychip.compile(model.half(), targets=CPU, cache=False).module(CPU)
     assert module.checked_on and not module.notes
     assert tried[-1].loops.softmaxes, "IREE can now compile this, so `Loops.softmaxes` can go"
 

@@ -41,7 +41,7 @@ def generate(lowered: Lowered, dump: Path | None = None) -> tuple[bytes, bool]:
         return _generate(lowered, dump), lowered.workspace
     except CompileError as error:
         # On a CPU, IREE 3.14 cannot always place the row of a dynamic softmax. Our own loops are slower, but can.
-        if "stack allocations need to be hoisted" in str(error) and not (loops := lowered.target.loops).softmaxes:
+        if "stack allocations" in str(error) and not (loops := lowered.target.loops).softmaxes:
             return generate(
                 replace(lowered, target=replace(lowered.target, loops=replace(loops, softmaxes=True))), dump
             )
