@@ -36,7 +36,7 @@ def are_needed(program: Program, calls: Sequence[Call], seeded_calls: Sequence[C
 
 def _tells_little(answer: Answer) -> bool:
     """A seeded weight may be negative where the model takes its root, and the NaN then hides all that follows."""
-    return answer.is_void or 2 * np.count_nonzero(np.isnan(answer.values)) > answer.values.size
+    return answer.is_void or 2 * int(np.isnan(answer.values).sum()) > answer.values.size
 
 
 def of(program: Program, workloads: Workloads) -> Artifact | None:

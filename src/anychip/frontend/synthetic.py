@@ -95,7 +95,7 @@ class Maker:
         high, length = min(high, 2**62), shape[-1]
         if self._distinct and (attempt == 0 or high - low >= length):
             rising = np.sort(random.integers(0, max(high - low - length, 0) + 1, shape)) + np.arange(length)
-            return random.permuted(rising, axis=-1) + low
+            return np.asarray(random.permuted(rising, axis=-1) + low)
         return random.integers(min(low, high - 1), high, shape)
 
     def _real(self, shape: tuple[int, ...], random: np.random.Generator, attempt: int) -> Array:

@@ -25,7 +25,7 @@ class Cutoffs:
         if self.typical_p < 1:
             chances = _softmax(scores[tokens])
             order = np.argsort(distances := np.abs(np.log(chances) + _entropy(chances)))
-            last = order[min(np.searchsorted(np.cumsum(chances[order]), self.typical_p), len(order) - 1)]
+            last = order[min(int(np.searchsorted(np.cumsum(chances[order]), self.typical_p)), len(order) - 1)]
             tokens = tokens[distances <= distances[last]]
         tokens = tokens[_likely(_softmax(scores[tokens]), self.epsilon_cutoff)]
         chances, eta = _softmax(scores[tokens]), self.eta_cutoff
