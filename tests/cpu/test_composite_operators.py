@@ -90,3 +90,13 @@ def test_linear_systems():
 def test_refusals(function, words):
     with pytest.raises(CompileError, match=words):
         anychip.compile(Lambda(function), (torch.ones(3),), targets=CPU)
+
+
+def test_a_write_through_unfold_is_right_or_refused():
+    def doubled(x, step):
+        x.unfold(0, 2, step).mul_(2)
+        return x + 1
+
+    assert_agrees(Lambda(lambda x: doubled(x, 2)), (torch.randn(6, 3),))
+    with pytest.raises(anychip.CompileError, match="do not cover their axis"):
+        anychip.compile(Lambda(lambda x: doubled(x, 3)), torch.randn(6, 3), targets=CPU)

@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from anychip.dtypes import NUMPY, short_name
 from anychip.frontend.decompositions.axes import NARROW, along, as_tensor, is_empty, is_static, positions, take
-from anychip.frontend.decompositions.registry import aten, family, rule
+from anychip.frontend.decompositions.registry import Unsupported, aten, family, rule
 
 
 @rule(aten.squeeze.dims)
@@ -72,6 +72,17 @@ def flip(x: Tensor, axes: Sequence[int]) -> Tensor:
     for axis in axes if x.ndim else ():
         x = take(x, axis, x.shape[axis] - 1 - torch.arange(x.shape[axis]))
     return x
+
+
+@rule(aten.unfold_backward.default)
+def written_windows(windows: Tensor, shape: list[int], axis: int, size: int, step: int) -> Tensor:
+    """Export makes this of a write through `unfold`. It would zero what lies between windows, and add up overlaps."""
+    axis %= len(shape)
+    if size != step or windows.shape[axis] * size != shape[axis]:
+        raise Unsupported(
+            "is a write through windows of `unfold` that do not cover their axis exactly.\nWrite to slices instead."
+        )
+    return windows.movedim(-1, axis + 1).reshape(shape)
 
 
 @rule(aten.unfold.default)
