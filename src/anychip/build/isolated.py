@@ -1,18 +1,14 @@
 """Give a file a program of its heavy ops, one by one, where a check of the whole model could pass a wrong kernel."""
 
-import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 
-from anychip import __version__
 from anychip.artifact import Artifact, reference
-from anychip.artifact.artifact import PROGRAM
-from anychip.artifact.container import Section
-from anychip.artifact.manifest import Manifest
 from anychip.artifact.reference import Answer, Call
+from anychip.build import assembly
 from anychip.frontend.workloads import Sizes, Workloads
 from anychip.lowering.isolation import Isolated, isolate
 from anychip.numerics import OP_TOLERANCES, is_wide
@@ -58,8 +54,8 @@ def of(program: Program, workloads: Workloads) -> Artifact | None:
             answers.append(Answer(spec.name, value.shape, value, tolerance).sampled(0 if overflows else value.size))
         calls.append(Call(inputs, answers, work=work))
     cases, sections = reference.store(ops.signature, calls, inputs=False)
-    sections[PROGRAM] = Section.of(zlib.compress(ops.mlir.encode()))
-    return Artifact(Manifest("its isolated ops", __version__, replace(ops, mlir=""), (), {}, cases), sections)
+    bare, _ = assembly.begin("its isolated ops", ops, {}, {})
+    return Artifact(replace(bare.manifest, cases=cases), {**sections, **bare.sections})
 
 
 def _sizes(isolated: Isolated, workloads: Workloads) -> Iterator[tuple[Sizes, int]]:

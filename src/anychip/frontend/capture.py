@@ -18,6 +18,7 @@ from anychip.errors import CompileError, RefusalError
 from anychip.frontend import assertions, bounds, carrying, examples, export, hidden_state, lookups, structure, widening
 from anychip.frontend.autocast import fine_epsilons
 from anychip.frontend.decompositions import legalise
+from anychip.frontend.decompositions.axes import NARROW
 from anychip.frontend.faults import Faults
 from anychip.frontend.importer import import_graph
 from anychip.frontend.isolation import named_tensors, on_cpu, private_copy
@@ -26,8 +27,6 @@ from anychip.frontend.sources import Held, Holdings, dtype_name, refuse_shared_m
 from anychip.frontend.subject import Subject
 from anychip.frontend.symbols import Symbols
 from anychip.program import Program, Recipe, Signature, TensorSpec, Tree
-
-_NARROW = (torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ def capture(subject: Subject, dtype: str | None = None) -> Capture:
         lookups.rewrite(exported.graph, faults)
         assertions.guard(exported.graph, faults)
     assertions.drop(exported.graph, keep=faults.nodes())
-    if wanted in _NARROW:
+    if wanted in NARROW:
         widening.widen(exported.graph, wanted, graph.leaves(example), graph.mutated, faults)
         example = examples.retyped(example, [node.meta["val"].dtype for node in graph.inputs])
 
@@ -121,7 +120,7 @@ def _trace(
     def convert(_: str, tensor: Tensor) -> Tensor:
         return on_cpu(tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor)
 
-    module, narrow = private_copy(subject.model, convert), dtype if dtype in _NARROW else None
+    module, narrow = private_copy(subject.model, convert), dtype if dtype in NARROW else None
     example = examples.prepare(subject, module, dtype)
     given = [*dict(named_tensors(subject.model)).values(), *pytree.tree_leaves(example.unrounded)]
     narrowed = narrow and all(getattr(each, "dtype", None) != narrow for each in given)

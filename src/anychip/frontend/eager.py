@@ -12,13 +12,13 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from anychip.dtypes import Array, to_numpy, to_torch
+from anychip.frontend.decompositions.axes import NARROW
 from anychip.frontend.examples import Examples
 from anychip.frontend.isolation import named_tensors, on_cpu, private_copy
 from anychip.program import Signature
 
 aten = torch.ops.aten
 
-_NARROW = (torch.float16, torch.bfloat16)
 _PRODUCTS = {getattr(aten, name) for name in ("mm", "bmm", "addmm", "baddbmm", "convolution")}
 _SUMS = _PRODUCTS | {aten.sum, aten.mean, aten.cumsum, aten._softmax, aten._log_softmax}
 _FUNCTIONS = {
@@ -83,7 +83,7 @@ class QuickProducts(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.overloadpacket not in _PRODUCTS or args[0].dtype not in _NARROW:
+        if func.overloadpacket not in _PRODUCTS or args[0].dtype not in NARROW:
             return func(*args, **kwargs or {})
         wide = pytree.tree_map_only(Tensor, lambda x: _widened(x, torch.float32), args)
         return func(*wide, **kwargs or {}).to(args[0].dtype)
@@ -121,7 +121,7 @@ class _Jitter(QuickProducts):
         result = super().__torch_dispatch__(func, types, args, kwargs)
         if not isinstance(result, Tensor) or result.dtype not in _JITTER:
             return result
-        if func.overloadpacket not in (_SUMS | _FUNCTIONS if result.dtype in _NARROW else _SUMS):
+        if func.overloadpacket not in (_SUMS | _FUNCTIONS if result.dtype in NARROW else _SUMS):
             return result
         factors = 1 + _JITTER[result.dtype] * (2 * torch.rand(result.shape, generator=self._random) - 1)
         return result.copy_(torch.where(result == result.round(), result, result * factors))
@@ -171,7 +171,7 @@ class Eager:
         for name, tensor in named_tensors(self.module):
             if name in signature.state or not isinstance(tensor, nn.Parameter):
                 tensor.data = _widened(tensor.data, wide or tensor.dtype).clone()
-            self._narrow |= tensor.dtype in _NARROW and wide is None
+            self._narrow |= tensor.dtype in NARROW and wide is None
 
     def set_state(self, state: Sequence[Array]) -> None:
         held = dict(named_tensors(self.module))
@@ -190,7 +190,7 @@ class Eager:
             torch.backends.mha.set_fastpath_enabled(False)
             if self._jitter is not None:
                 modes.enter_context(_Jitter(self._jitter))
-            elif self._narrow or any(tensor.dtype in _NARROW for tensor in tensors):
+            elif self._narrow or any(tensor.dtype in NARROW for tensor in tensors):
                 modes.enter_context(QuickProducts())
             with torch.no_grad(), warnings.catch_warnings(action="ignore"), _Arithmetic(self._wide):
                 results = [x for x in pytree.tree_leaves(self.module(*args, **kwargs)) if isinstance(x, Tensor)]
