@@ -15,11 +15,11 @@ import numpy as np
 import torch
 
 import anychip
-from anychip import sizes
 from anychip.artifact.reference import stored_calls
-from anychip.dtypes import to_numpy, to_torch
-from anychip.models import hub
-from anychip.numerics import difference, tolerance_for
+from anychip.core import sizes
+from anychip.core.dtypes import to_numpy, to_torch
+from anychip.core.tolerances import difference, tolerance_for
+from anychip.models.huggingface import hub
 
 CHECKPOINTS = (
     "sentence-transformers/all-MiniLM-L6-v2",

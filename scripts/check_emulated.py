@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 import anychip
-from anychip.numerics import difference
+from anychip.core.tolerances import difference
 from anychip.profiling.recording import write_call
 from anychip.runtime.parameters import Parameters
 

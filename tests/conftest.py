@@ -7,8 +7,8 @@ import typing
 import pytest
 import torch
 
-from anychip import build
-from anychip.lowering import compiler
+from anychip import compiler
+from anychip.lowering.iree import driver
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before a test, or an exporter that it uses, loads ONNX Runtime
 os.environ.setdefault("GALLIVM_PERF", "nopt")  # lavapipe would spend longer optimising a shader than running it
@@ -36,7 +36,7 @@ def one_thread_for_each_compiler():
     """With a test on every core, the compiler's threads would only wait for each other."""
     with pytest.MonkeyPatch.context() as patch:
         if "PYTEST_XDIST_WORKER" in os.environ:
-            patch.setattr(compiler, "_FLAGS", (*compiler._FLAGS, "--mlir-disable-threading"))
+            patch.setattr(driver, "_FLAGS", (*driver._FLAGS, "--mlir-disable-threading"))
         yield
 
 
@@ -50,18 +50,18 @@ def isolated(tmp_path, monkeypatch):
 @pytest.fixture(scope="session", autouse=True)
 def strict_compiles():
     """A fallback gives right answers, and so would hide the failure of the code under test."""
-    lenient = build.compile
+    lenient = compiler.compile
 
     @functools.wraps(lenient)
     def strict(*args, **options):
         return lenient(*args, **options | {"strict": True})
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(build, "compile", strict)
+        patch.setattr(compiler, "compile", strict)
         yield lenient
 
 
 @pytest.fixture(autouse=True)
 def fallbacks(request, monkeypatch, strict_compiles):
     if request.node.get_closest_marker("falls_back"):
-        monkeypatch.setattr(build, "compile", strict_compiles)
+        monkeypatch.setattr(compiler, "compile", strict_compiles)

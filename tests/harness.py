@@ -10,7 +10,7 @@ import anychip
 from anychip.artifact import validation
 from anychip.artifact.artifact import CONSTANT
 from anychip.artifact.reference import stored_calls
-from anychip.dtypes import to_numpy
+from anychip.core.dtypes import to_numpy
 from anychip.runtime import hardware
 from anychip.targets import parse_targets
 

@@ -9,7 +9,7 @@ from harness import CPU
 from onnx import numpy_helper
 
 import anychip
-from anychip.dtypes import is_float, to_numpy, to_torch
+from anychip.core.dtypes import is_float, to_numpy, to_torch
 from anychip.models.onnx.network import network
 
 

@@ -13,10 +13,11 @@ from program_generator import CALLS, TOLERANCES, error
 from torch import nn
 
 import anychip
-from anychip.build import assembly
+from anychip.compiler import assembly
 from anychip.frontend.capture import capture
 from anychip.frontend.subject import Subject
-from anychip.lowering import compiler, pipeline
+from anychip.lowering import pipeline
+from anychip.lowering.iree import driver
 from anychip.targets import parse_targets
 
 _BATCH = 16
@@ -64,7 +65,7 @@ def _unchecked(module, example, shapes, target):
     captured = capture(Subject("random programs", module, example, {}, shapes))
     program = pipeline.optimise(captured.program, pipeline.SHARED)
     artifact, pack = assembly.begin("random programs", program, captured.values, {})
-    built = compiler.compile_module(pipeline.lower(program, parse_targets(target)[0]))
+    built = driver.compile_module(pipeline.lower(program, parse_targets(target)[0]))
     return assembly.with_code(artifact, [built], pack)
 
 

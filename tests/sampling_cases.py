@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from anychip.paging import Choosing, Run, batch_of, edits_of
+from anychip.core.paging import Choosing, Run, batch_of, edits_of
 
 
 def ways(vocabulary, count, seed=0):

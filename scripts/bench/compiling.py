@@ -18,7 +18,7 @@ import torch
 import transformers as hf
 
 import anychip
-from anychip.numerics import difference
+from anychip.core.tolerances import difference
 
 MODELS = {
     "4 layers": hf.BertConfig(num_hidden_layers=4),

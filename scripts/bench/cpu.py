@@ -17,7 +17,7 @@ from contenders import Call, Contenders, Fail
 from peak import peak
 from torch.utils.flop_counter import FlopCounterMode
 
-from anychip.numerics import TOLERANCES, difference
+from anychip.core.tolerances import TOLERANCES, difference
 
 _FUSED = ", transformer optimiser"
 _TURN = 0.15  # seconds

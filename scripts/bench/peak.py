@@ -6,9 +6,9 @@ import iree.runtime as rt
 import numpy as np
 from iree.compiler import compile_str
 
-from anychip.kernels.cpu.function import Function
-from anychip.kernels.cpu.values import fma
-from anychip.lowering.executables import declare, entry_point
+from anychip.kernels.dsl.function import Function
+from anychip.kernels.dsl.values import fma
+from anychip.lowering.iree.executables import declare, entry_point
 from anychip.runtime import devices, opening
 from anychip.targets import parse_targets
 

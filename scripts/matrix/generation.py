@@ -18,7 +18,7 @@ import torch
 import transformers as hf
 
 import anychip
-from anychip.dtypes import NUMPY
+from anychip.core.dtypes import NUMPY
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 import language_models

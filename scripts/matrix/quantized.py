@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 import anychip
-from anychip.numerics import difference
+from anychip.core.tolerances import difference
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 import quantized_cases

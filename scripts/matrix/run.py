@@ -27,8 +27,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 import anychip
-from anychip.dtypes import NUMPY, to_numpy
-from anychip.numerics import difference, tolerance_for
+from anychip.core.dtypes import NUMPY, to_numpy
+from anychip.core.tolerances import difference, tolerance_for
 from anychip.profiling import profile
 
 

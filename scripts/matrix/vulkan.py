@@ -15,7 +15,7 @@ import torch
 import transformers as hf
 
 import anychip
-from anychip.numerics import difference
+from anychip.core.tolerances import difference
 from anychip.targets import TARGETS
 
 SHAPE = (32, 128)
@@ -40,7 +40,7 @@ def build(folder: Path) -> None:
         model = bert()
     anychip.compile(model, targets="vulkan").save(folder / "anychip", weights=False)
     for name, target in STOCK.items():
-        with mock.patch.dict(TARGETS, vulkan=target), mock.patch("anychip.lowering.compiler.rewrite_dispatches"):
+        with mock.patch.dict(TARGETS, vulkan=target), mock.patch("anychip.lowering.iree.driver.rewrite_dispatches"):
             try:
                 inputs = {"input_ids": torch.zeros(SHAPE, dtype=torch.long)}
                 anychip.compile(model, (), inputs, {"input_ids": None}, "vulkan").save(folder / name, weights=False)

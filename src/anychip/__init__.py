@@ -15,12 +15,12 @@ from anychip.errors import (
 
 if TYPE_CHECKING:
     from anychip.artifact import Artifact
-    from anychip.build import compile
     from anychip.comparison import compare
+    from anychip.compiler import compile
     from anychip.generation import LLM, Completion
     from anychip.loading import load
+    from anychip.pipelines import Pipeline
     from anychip.runtime.model import Model
-    from anychip.tasks import Pipeline
     from anychip.tuning import tune
     from anychip.weights.schemes import Quantization
 
@@ -48,12 +48,12 @@ __all__ = [
 # Imported on first use, so that `anychip.kernels` works on a machine that has Triton and no IREE.
 _HOMES = {
     "Artifact": "artifact",
-    "compile": "build",
+    "compile": "compiler",
     "compare": "comparison",
     "Completion": "generation",
     "LLM": "generation",
     "Model": "runtime.model",
-    "Pipeline": "tasks",
+    "Pipeline": "pipelines",
     "Quantization": "weights.schemes",
     "load": "loading",
     "tune": "tuning",

@@ -7,9 +7,9 @@ from importlib.util import find_spec
 from anychip.artifact import Artifact
 from anychip.artifact.adoption import adopted
 from anychip.errors import ArtifactError, CompileError
-from anychip.progress import log
 from anychip.runtime import devices, model
 from anychip.runtime.executor import stale
+from anychip.support.progress import log
 from anychip.targets import TARGETS
 from anychip.weights.checkpoints import Checkpoint
 
@@ -39,7 +39,7 @@ def opened(source: str | os.PathLike[str] | Artifact) -> Artifact:
     usable = [module for module in known if any(device.runs(module) for device in devices.usable(module.backend))]
     if not usable or find_spec("iree.compiler") is None:
         return artifact
-    from anychip.build import rebuild
+    from anychip.compiler import rebuild
 
     built, name = f"{artifact} {usable[0].flaw or f'was built with IREE {usable[0].iree}'}", artifact.path or "FILE"
     log.warning("%s, so its code is being built again. To keep that, run `anychip compile %s -o FILE`.", built, name)

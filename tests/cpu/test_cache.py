@@ -13,9 +13,9 @@ from torch import nn
 
 import anychip
 from anychip.artifact import residency
-from anychip.build import cache
+from anychip.compiler import cache
 from anychip.frontend import capture
-from anychip.lowering import compiler
+from anychip.lowering.iree import driver
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def work(monkeypatch):
         monkeypatch.setattr(module, name, lambda *args: (done.append(name), real(*args))[1])
 
     watch(capture, "capture")
-    watch(compiler, "generate")
+    watch(driver, "generate")
     return done
 
 
@@ -92,7 +92,7 @@ def test_a_cache_that_cannot_be_written_costs_nothing(tmp_path):
 
 
 def test_two_processes_share_it():
-    program = """import sys; from anychip.build import cache
+    program = """import sys; from anychip.compiler import cache
 for n in range(150):
     cache.write("entry", sys.argv[1].encode() * 50_000)
     assert cache.read("entry") in (b"a" * 50_000, b"b" * 50_000)"""

@@ -11,7 +11,7 @@ from harness import CPU, DYNAMIC, Lambda, assert_agrees, assert_same, dynamic
 from torch import nn, randn
 
 import anychip
-from anychip.dtypes import NUMPY, to_numpy, torch_dtype
+from anychip.core.dtypes import NUMPY, to_numpy, torch_dtype
 from anychip.runtime.conversion import Unrepresentable, convert, convert_on_device
 from anychip.runtime.dlpack import Capsule
 

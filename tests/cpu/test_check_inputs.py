@@ -6,7 +6,7 @@ from harness import CPU, Lambda, assert_agrees, assert_same
 from torch import nn
 
 import anychip
-from anychip.frontend.synthetic import Maker
+from anychip.frontend.reference.synthetic import Maker
 
 
 def test_the_bits_of_a_16_bit_model_are_not_widened():

@@ -20,9 +20,9 @@ from harness import CPU
 from PIL import Image
 
 import anychip
-from anychip import build
-from anychip.build import stages
+from anychip import compiler
 from anychip.cli import main
+from anychip.compiler import stages
 from anychip.targets import TARGETS, parse_targets
 
 ROOT = Path(__file__).parents[2]
@@ -71,7 +71,7 @@ def test_examples(tmp_path, monkeypatch, capsys, pages, least):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     furnish()
-    for user in (build, stages):
+    for user in (compiler, stages):
         monkeypatch.setattr(user, "parse_targets", runnable)
     ran = 0
     for page in pages:

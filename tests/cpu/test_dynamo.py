@@ -6,15 +6,15 @@ from harness import assert_same
 from torch import nn, randn
 
 import anychip
-from anychip import build
-from anychip.dynamo import calling, watching
+from anychip import compiler
+from anychip.integrations.torch_compile import calling, watching
 
 
 @pytest.fixture(autouse=True)
 def builds(monkeypatch):
     torch._dynamo.reset()
-    made, real = [], build.compile
-    monkeypatch.setattr(build, "compile", lambda *a, **k: (made.append(real(*a, **k)), made[-1])[1])
+    made, real = [], compiler.compile
+    monkeypatch.setattr(compiler, "compile", lambda *a, **k: (made.append(real(*a, **k)), made[-1])[1])
     return made
 
 

@@ -13,7 +13,7 @@ from transformers.activations import ACT2FN
 
 import anychip
 from anychip.artifact.artifact import WEIGHT
-from anychip.numerics import TOLERANCES, difference
+from anychip.core.tolerances import TOLERANCES, difference
 from anychip.profiling import profile
 from anychip.targets import parse_targets
 

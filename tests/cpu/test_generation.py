@@ -19,7 +19,7 @@ from language_models import greedy
 import anychip
 from anychip import models
 from anychip.cli import main
-from anychip.models import stepping
+from anychip.models.huggingface import decoder
 from anychip.runtime import stepper
 from anychip.targets import TARGETS
 
@@ -212,9 +212,9 @@ SMALL = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_atten
 def test_a_model_that_cannot_be_paged_says_why(make, words):
     subject = models.resolve(make(), None, None, None, None, False)
     with pytest.raises(anychip.CompileError, match=words):
-        if reason := stepping.refusal(subject):
+        if reason := decoder.refusal(subject):
             raise anychip.CompileError(reason)
-        stepping.as_step(subject, None)
+        decoder.as_step(subject, None)
 
 
 def test_an_example_that_cannot_check_the_steps_says_so():
@@ -222,7 +222,7 @@ def test_an_example_that_cannot_check_the_steps_says_so():
     for mask in (ids.triu(2), torch.ones(2, 1, 8, 8, dtype=torch.bool)):
         example = {"input_ids": ids, "attention_mask": mask}
         subject = models.resolve(language_models.build("gpt2"), None, example, {}, None, False)
-        assert "without example inputs" in stepping.refusal(subject)
+        assert "without example inputs" in decoder.refusal(subject)
 
 
 def test_longrope_generates_up_to_its_original_length():

@@ -16,7 +16,7 @@ from harness import CPU, assert_same
 
 import anychip
 from anychip.cli import main
-from anychip.models import hub, repository
+from anychip.models.huggingface import hub, repository
 
 ID, COMMITS = "some/encoder", {"main": "a" * 40, "old": "b" * 40}
 

@@ -9,7 +9,7 @@ from language_models import SIZES
 import anychip
 from anychip import models
 from anychip.frontend.capture import capture
-from anychip.models import stepping, surveying
+from anychip.models.huggingface import attention_layers, decoder
 
 ONE_LAYER = SIZES | {"num_hidden_layers": 1}
 EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1}
@@ -30,7 +30,7 @@ def test_each_layer_has_the_window_of_its_mask():
     kinds = ["full_attention", "sliding_attention"]
     model = hf.Qwen2ForCausalLM(hf.Qwen2Config(**SIZES, use_sliding_window=True, sliding_window=200, layer_types=kinds))
     model.model.layers[0].self_attn.sliding_window, model.model.layers[1].self_attn.sliding_window = 100, None
-    assert [layer.window for layer in surveying.layers(model, 256)] == [0, 200]
+    assert [layer.window for layer in attention_layers.layers(model, 256)] == [0, 200]
 
 
 def llama(hook):
@@ -55,10 +55,10 @@ def in_chunks(monkeypatch):
 )
 def test_what_a_step_cannot_follow_is_refused(make, words, monkeypatch):
     with pytest.raises(anychip.CompileError, match=words):
-        stepping.as_step(models.resolve(make(monkeypatch), None, None, None, None, False), None)
+        decoder.as_step(models.resolve(make(monkeypatch), None, None, None, None, False), None)
 
 
 def test_code_that_branches_on_the_length_is_refused():
     subject = models.resolve(llama(lambda y: y * 2 if y.shape[1] > 150 else y), None, None, None, None, False)
     with pytest.raises(anychip.CompileError, match="depends on the length"):
-        stepping.check_sizes(capture(stepping.as_step(subject, None), None).program.signature)
+        decoder.check_sizes(capture(decoder.as_step(subject, None), None).program.signature)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 import anychip
-from anychip.numerics import TOLERANCES, difference
+from anychip.core.tolerances import TOLERANCES, difference
 
 LONG = 4099
 

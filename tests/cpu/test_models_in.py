@@ -13,8 +13,8 @@ from language_models import greedy
 from torch import nn, randn
 
 import anychip
-from anychip.lowering import compiler
-from anychip.models.inputs import invent
+from anychip.lowering.iree import driver
+from anychip.models.huggingface.inputs import invent
 
 
 def test_the_users_module_is_never_changed():
@@ -133,8 +133,8 @@ def test_a_layer_that_clamps_its_overflows_compiles_in_f16():
 
 
 def test_a_softmax_that_iree_cannot_place_keeps_the_models_kernels(monkeypatch):
-    tried, generate = [], compiler._generate
-    monkeypatch.setattr(compiler, "_generate", lambda *args: tried.append(args[0].target) or generate(*args))
+    tried, generate = [], driver._generate
+    monkeypatch.setattr(driver, "_generate", lambda *args: tried.append(args[0].target) or generate(*args))
     model = hf.BloomModel(hf.BloomConfig(vocab_size=211, hidden_size=48, n_layer=1, n_head=6))
     module = anychip.compile(model.half(), targets=CPU, cache=False).module(CPU)
     assert module.checked_on and not module.notes

@@ -11,7 +11,8 @@ from torch import randn, tensor
 import anychip
 from anychip.errors import CompileError, MismatchError
 from anychip.frontend.decompositions import registry, scalars
-from anychip.lowering import aliasing, compiler, loops, pipeline
+from anychip.lowering import codegen, pipeline
+from anychip.lowering.iree import aliasing, driver
 
 aten = torch.ops.aten
 
@@ -166,7 +167,7 @@ def test_the_workaround_is_still_needed(fault, monkeypatch):
         monkeypatch.setattr(pipeline, "LEGALISE", tuple(p for p in pipeline.LEGALISE if p.name != workaround))
     else:
         monkeypatch.setitem(registry.RULES, workaround, [])
-    monkeypatch.setattr(loops, "_only_gathers", lambda function: False)  # IREE gets those that our loops decline
+    monkeypatch.setattr(codegen, "_only_gathers", lambda function: False)  # IREE gets those that our loops decline
     shapes = {"shared_target": dynamic((0,)), "scattered_into_itself": dynamic((0, 1))}.get(fault)
     with pytest.raises((CompileError, MismatchError, AssertionError)):
         assert_agrees(Lambda(function), (tensor(values),), None, shapes)
@@ -181,6 +182,6 @@ def test_iree_still_never_ends_on_gathers_of_one_element(monkeypatch):
         return loss(x[0], i, weights[0], reduction="none"), loss(x[1], j, weights[1])
 
     monkeypatch.setitem(registry.RULES, aten.gather.default, [])
-    monkeypatch.setattr(compiler, "_PATIENCE", (8, 0))
+    monkeypatch.setattr(driver, "_PATIENCE", (8, 0))
     with pytest.raises(CompileError, match="had not ended"):
         anychip.compile(Lambda(losses), (randn(2, 3), tensor(1), torch.rand(2, 3), tensor(2)), targets=CPU)

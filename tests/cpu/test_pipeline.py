@@ -11,7 +11,7 @@ from PIL import Image
 
 import anychip
 from anychip.cli import main
-from anychip.texts.tokenizer import Tokens
+from anychip.preprocessing.tokenizer import Tokens
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "sky", "is", "blue", "##s", "cafe"]
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}

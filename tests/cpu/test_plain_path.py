@@ -8,10 +8,10 @@ from harness import CPU, Lambda, assert_same, kernels
 from torch import nn, randn
 
 import anychip
-from anychip.build import stages
-from anychip.kernels import cpu
+from anychip.compiler import stages
+from anychip.kernels import vector
 from anychip.lowering import pipeline
-from anychip.lowering.rewriter import rewrites
+from anychip.lowering.ir.rewriter import rewrites
 
 
 def compiled():
@@ -35,8 +35,8 @@ def garbled(launch, **parts):
 )
 @pytest.mark.falls_back
 def test_a_faulty_kernel(monkeypatch, caplog, fault, cause):
-    offer = cpu.offer
-    monkeypatch.setattr(cpu, "offer", lambda site, unit: fault(offer, site, unit))
+    offer = vector.offer
+    monkeypatch.setattr(vector, "offer", lambda site, unit: fault(offer, site, unit))
     artifact = compiled()
     (note,) = artifact.module(CPU).notes
     assert "plain path" in note and cause in note and "Trying the plain path" in caplog.text

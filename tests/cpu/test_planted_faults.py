@@ -12,14 +12,14 @@ from torch.nn import functional
 
 import anychip
 from anychip import quantization
-from anychip.build import stages
-from anychip.kernels import cpu, sites
-from anychip.kernels.cpu.epilogue import Epilogue
-from anychip.kernels.cpu.values import where
+from anychip.compiler import stages
+from anychip.kernels import sites, vector
+from anychip.kernels.dsl.values import where
+from anychip.kernels.vector.epilogue import Epilogue
 from anychip.lowering import pipeline
-from anychip.lowering.rewriter import Pass
+from anychip.lowering.ir.rewriter import Pass
 from anychip.runtime.executor import Executor
-from anychip.weights import packing, recipes
+from anychip.weights import derivations, packing
 
 
 def compiled(module, *args, **options):
@@ -92,8 +92,8 @@ def wrong_site(kind, change):
     """A kernel that computes what another site asks for."""
 
     def plant(patch):
-        offer = cpu.offer
-        patch.setattr(cpu, "offer", lambda site, unit: offer(change(site) if isinstance(site, kind) else site, unit))
+        offer = vector.offer
+        patch.setattr(vector, "offer", lambda site, unit: offer(change(site) if isinstance(site, kind) else site, unit))
 
     return plant
 
@@ -159,7 +159,7 @@ def wrong_quantized_program(patch):
 
 
 def wrong_fold(patch):
-    patch.setitem(recipes._STEPS, "rsqrt", lambda x: 1 / x)
+    patch.setitem(derivations._STEPS, "rsqrt", lambda x: 1 / x)
 
 
 def forgotten_state(patch):

@@ -18,14 +18,14 @@ import anychip
 from anychip import Quantization
 from anychip.cli import main
 from anychip.comparison.language import fluency
-from anychip.kernels.cpu import packed
-from anychip.kernels.cpu.values import Value
-from anychip.models.preprocessing import pixels
-from anychip.program import TensorSpec
+from anychip.core.program import TensorSpec
+from anychip.core.target import VectorUnit
+from anychip.kernels.dsl.values import Value
+from anychip.kernels.vector import packed
+from anychip.models.huggingface.preprocessing import pixels
 from anychip.runtime import hardware
 from anychip.runtime.parameters import Parameters
 from anychip.targets import TARGETS, parse_targets
-from anychip.targets.target import VectorUnit
 from anychip.weights.packing import Packing, nearest
 
 

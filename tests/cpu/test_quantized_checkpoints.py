@@ -11,7 +11,7 @@ from harness import CPU, assert_same
 from safetensors.torch import save_file
 
 import anychip
-from anychip.models import hub
+from anychip.models.huggingface import hub
 
 GROUP = 16
 

@@ -10,7 +10,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from anychip.build import stages
+from anychip.compiler import stages
 from anychip.lowering import pipeline
 
 WIDTH = 8

@@ -11,17 +11,18 @@ import torch
 from harness import CPU, assert_same
 
 import anychip
-from anychip import kernels, loading, sizes
+from anychip import kernels, loading
 from anychip.artifact.artifact import MODULE, PROGRAM, STEP
 from anychip.artifact.manifest import Generation
 from anychip.artifact.reference import OPS
 from anychip.artifact.sections import Section
-from anychip.build.anonymizing import anonymized
+from anychip.compiler.anonymizing import anonymized
+from anychip.core import sizes
 from anychip.kernels import sites, table
-from anychip.kernels.gpu.custom import Formula
+from anychip.kernels.triton.custom import Formula
 from anychip.lowering.customization import SECTION
-from anychip.paths import without_folders
 from anychip.runtime import devices
+from anychip.support.paths import without_folders
 from anychip.targets import TARGETS
 
 GPUS = ("cuda:sm_90", "rocm:gfx942")
@@ -56,7 +57,7 @@ def outdated(artifact):
 
 
 def test_users_kernels_are_kept_without_their_python(extended, monkeypatch):
-    monkeypatch.setattr("anychip.kernels.gpu.custom.offer", None)
+    monkeypatch.setattr("anychip.kernels.triton.custom.offer", None)
     rebuilt = anychip.compile(extended, targets=GPUS, cache=False)
     for name in GPUS:
         assert [site.kernel for site in rebuilt.module(name).sites] == ["triton.softcap_kernel"]
@@ -68,7 +69,7 @@ def test_a_kernel_that_the_file_has_not_kept_is_asked_for(extended, monkeypatch)
     bare = replace(extended, sections={name: part for name, part in extended.sections.items() if name != SECTION})
     card = devices.Device("cuda", 0, "a card", frozenset(extended.module(GPUS[0]).requires))
     monkeypatch.setattr(devices, "usable", lambda backend: (card,) if backend == "cuda" else ())
-    monkeypatch.setattr("anychip.build.targets._checked", lambda artifact, built, *_: built)
+    monkeypatch.setattr("anychip.compiler.targets._checked", lambda artifact, built, *_: built)
     with pytest.raises(anychip.ArtifactError, match="cuda:sm_90 would lose the kernel for example::softcap"):
         loading.opened(outdated(bare))
 

@@ -25,9 +25,9 @@ from harness import CPU
 
 import anychip
 from anychip.cli import main
-from anychip.serving import Settings, create_app
-from anychip.serving.bodies import Completing
-from anychip.serving.refusals import Refusal
+from anychip.integrations.server import Settings, create_app
+from anychip.integrations.server.bodies import Completing
+from anychip.integrations.server.refusals import Refusal
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # says the client of /v1/completions
 TALK = [{"role": "user", "content": "Why is the sky blue?"}]
@@ -360,8 +360,8 @@ def started(chat_model, tmp_path, monkeypatch):
     def start(*options, **changes):
         artifact, served = anychip.Artifact.open(chat_model[1]), []
         replace(artifact, manifest=replace(artifact.manifest, **changes)).save(path := tmp_path / "lm.anychip")
-        monkeypatch.setattr("anychip.serving.create_app", lambda model, settings: settings)
-        monkeypatch.setattr("anychip.serving.serve", lambda settings, *_, **__: served.append(settings))
+        monkeypatch.setattr("anychip.integrations.server.create_app", lambda model, settings: settings)
+        monkeypatch.setattr("anychip.integrations.server.serve", lambda settings, *_, **__: served.append(settings))
         return main(["serve", str(path), "--port", "0", "--max-model-len", "64", *options]), served
 
     return start

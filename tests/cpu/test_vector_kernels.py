@@ -25,14 +25,15 @@ from cpu.test_vector_kernels_cases import (
 )
 from iree.compiler import compile_str
 
-from anychip.dtypes import NUMPY, Array
-from anychip.kernels.cpu import elementary, offer
+from anychip.core.dtypes import NUMPY, Array
+from anychip.core.target import Target, VectorUnit
+from anychip.kernels.dsl import elementary
 from anychip.kernels.launch import Launch
 from anychip.kernels.sites import Attention, Linear, Norm, Size
-from anychip.lowering.executables import declare, entry_point
+from anychip.kernels.vector import offer
+from anychip.lowering.iree.executables import declare, entry_point
 from anychip.runtime.opening import WORKER_FLAGS
 from anychip.targets.cpu import TARGETS, architecture
-from anychip.targets.target import Target, VectorUnit
 from anychip.weights.layouts import ALIGNMENT, PLAIN
 
 CPUINFO = Path("/proc/cpuinfo")
@@ -275,7 +276,7 @@ def test_the_name_follows_the_code():
 
 
 def test_a_kernel_that_outgrows_the_stack_declines(monkeypatch):
-    monkeypatch.setattr("anychip.kernels.cpu.function.STACK_BYTES", 100)
+    monkeypatch.setattr("anychip.kernels.dsl.function.STACK_BYTES", 100)
     assert "bytes of stack" in offer(Linear("f32", {"rows": Size()}, 64, 64), VectorUnit(16, 32)).reason
 
 

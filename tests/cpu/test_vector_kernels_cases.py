@@ -8,12 +8,12 @@ from dataclasses import astuple, dataclass, replace
 import numpy as np
 import torch
 
-from anychip.dtypes import NUMPY, Array
-from anychip.kernels.cpu import offer
-from anychip.kernels.cpu.function import Function
+from anychip.core.dtypes import NUMPY, Array
+from anychip.core.target import VectorUnit
+from anychip.kernels.dsl.function import Function
 from anychip.kernels.launch import Declined, Launch
 from anychip.kernels.sites import Attention, Batched, Convolution, Linear, Norm, Pooling, Rotary, Size, Slide
-from anychip.targets.target import VectorUnit
+from anychip.kernels.vector import offer
 
 
 @dataclass

@@ -6,7 +6,7 @@ import language_models
 import pytest
 
 import anychip
-from anychip.texts.chat import Template, Templates
+from anychip.preprocessing.chat import Template, Templates
 
 THEIRS = language_models.tokenizer()
 OPENING = "{% if add_generation_prompt %}<s>assistant:{% endif %}"

@@ -7,8 +7,8 @@ from folders import add_pooling, add_tensors, edit, saved
 from safetensors.torch import load_file
 
 from anychip import CompileError, models
-from anychip.models import hub, tasks
-from anychip.models.repository import locate
+from anychip.models.huggingface import hub, tasks
+from anychip.models.huggingface.repository import locate
 from anychip.weights import configs
 
 LAYER = "model.layers.0.self_attn"

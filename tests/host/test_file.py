@@ -52,7 +52,7 @@ def test_code_with_a_known_flaw_is_rebuilt_or_refused(monkeypatch, caplog):
     card = devices.Device("cuda", 0, "a card", frozenset(module.requires))
     with monkeypatch.context() as patch:
         patch.setattr(devices, "usable", lambda backend: (card,))
-        patch.setattr("anychip.build.targets._checked", lambda artifact, built, *_: built)
+        patch.setattr("anychip.compiler.targets._checked", lambda artifact, built, *_: built)
         assert loading.opened(old).manifest.modules == (module,)
     assert "wrong results on large inputs, so its code is being built again" in caplog.text
     with pytest.raises(anychip.ArtifactError, match=r"wrong results on large inputs\. Where anychip's compiler is"):

@@ -19,7 +19,7 @@ from anychip.comparison import results
 from anychip.kernels.table import Table
 from anychip.runtime.arguments import Arguments
 from anychip.runtime.parameters import Parameters
-from anychip.weights.recipes import checksum
+from anychip.weights.derivations import checksum
 
 HERE = Path(__file__).parent
 ODD = [

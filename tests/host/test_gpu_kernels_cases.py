@@ -8,7 +8,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from anychip.dtypes import to_numpy, to_torch
+from anychip.core.dtypes import to_numpy, to_torch
 from anychip.kernels.sites import (
     Attention,
     Batched,

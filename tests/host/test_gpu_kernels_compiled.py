@@ -10,14 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from host.test_gpu_kernels_cases import CASES, PACKINGS, attention
 
-from anychip.kernels import gpu
-from anychip.kernels.gpu import compiler, ptx, shipped
-from anychip.kernels.gpu.plan import source
+from anychip.core.target import TritonChip
+from anychip.kernels import triton as gpu
 from anychip.kernels.launch import Declined, Launch
 from anychip.kernels.sites import Linear, Norm, Size, decode, serves
 from anychip.kernels.table import Table
+from anychip.kernels.triton import compiler, ptx, shipped
+from anychip.kernels.triton.plan import source
 from anychip.targets import TARGETS
-from anychip.targets.target import TritonChip
 
 AMPERE, HOPPER = (TARGETS[name].triton for name in ("cuda:sm_80", "cuda:sm_90"))
 ROWS = {"rows": Size()}

@@ -6,14 +6,14 @@ from itertools import product
 import pytest
 from host.test_gpu_kernels_cases import CASES
 
-from anychip.kernels import gpu
+from anychip.kernels import triton
 from anychip.kernels.launch import Declined
 from anychip.kernels.sites import Attention, Convolution, Linear, Size
 from anychip.targets import TARGETS
 
 
 def configurations(sites, chip):
-    offers = (gpu.plans(site, chip) for site in sites)
+    offers = (triton.plans(site, chip) for site in sites)
     return {(plan.kernel, plan.config) for plans in offers if not isinstance(plans, Declined) for plan in plans}
 
 

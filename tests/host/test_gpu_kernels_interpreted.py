@@ -13,8 +13,8 @@ import pytest
 import torch
 from host.test_gpu_kernels_step_cases import EVERY_CASE as CASES
 
-from anychip.kernels import gpu
-from anychip.kernels.gpu.plan import source
+from anychip.kernels import triton
+from anychip.kernels.triton.plan import source
 from anychip.targets.cuda import TARGETS
 
 CHIPS = {target.name: target.triton for target in TARGETS}
@@ -40,7 +40,7 @@ def is_swept(name: str, target: str, dtype: str) -> bool:
 
 def plans(case, target: str) -> list:
     """The interpreter cannot run Gluon."""
-    return [plan for plan in gpu.plans(case.site, CHIPS[target]) if not plan.in_gluon]
+    return [plan for plan in triton.plans(case.site, CHIPS[target]) if not plan.in_gluon]
 
 
 def interpret(name: str, target: str, dtype: str, choice: int = 0) -> float:
@@ -149,7 +149,7 @@ if __name__ == "__main__":
     if version("triton").startswith("3.6."):
         mend_loop_bounds()
     # The interpreter has no assembly. With so few processors, each persistent program takes many tiles.
-    machine = import_module("anychip.kernels.gpu.sources.machine")
+    machine = import_module("anychip.kernels.triton.sources.machine")
     machine.processors, machine.wait_for_cluster = lambda: 5, lambda: None
     machine.unpack_pair = unpack_pair
     for line in sys.stdin:

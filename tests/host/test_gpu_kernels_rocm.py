@@ -20,9 +20,9 @@ from packaging.version import Version
 
 import anychip
 from anychip.artifact.artifact import MODULE
-from anychip.kernels import gpu
-from anychip.kernels.gpu import hsaco
-from anychip.lowering.executables import declare
+from anychip.kernels import triton as gpu
+from anychip.kernels.triton import hsaco
+from anychip.lowering.iree.executables import declare
 from anychip.targets import TARGETS
 
 _WAVE_32 = 1 << 10  # among a kernel descriptor's code properties
@@ -90,7 +90,7 @@ def test_a_parameter_that_is_read_cannot_be_dropped():
 
 
 def test_a_kernel_from_tritons_cache_links_in_a_new_process():
-    code = """from anychip.kernels import gpu, sites; from anychip.targets import TARGETS
+    code = """from anychip.kernels import sites, triton as gpu; from anychip.targets import TARGETS
 print(gpu.offer(sites.Norm("f32", {"rows": sites.Size(3)}, 8, 1e-5), TARGETS["rocm:gfx942"].triton).name)"""
     first, second = (subprocess.check_output([sys.executable, "-c", code], text=True) for _ in range(2))
     assert first == second != ""

@@ -8,9 +8,9 @@ import torch
 from host.test_gpu_kernels_cases import CASES, Case, poison, random, windows_on
 from sampling_cases import logits_and_settings
 
-from anychip.kernels import gpu
+from anychip.core.paging import CHOICE, PAGE, Run, batch_of
+from anychip.kernels import triton
 from anychip.kernels.sites import PagedAttention, PageStore, Sampling, Size
-from anychip.paging import CHOICE, PAGE, Run, batch_of
 from anychip.runtime.step_check import wrong_choice
 from anychip.targets import TARGETS
 
@@ -79,7 +79,7 @@ def attention(dtype, stage, pieces, heads, kv_heads, size, **options) -> Case:
     if stage == "spans":
         return Case(site, sizes, buffers, lambda: expected.index_fill(0, firsts[lone], math.nan), None)
 
-    writer = gpu.plans(PagedAttention(**vars(site) | {"stage": "parts"}), TARGETS["cuda:sm_90"].triton)[0]
+    writer = triton.plans(PagedAttention(**vars(site) | {"stage": "parts"}), TARGETS["cuda:sm_90"].triton)[0]
     parts = poison("f32", writer.second_bytes(sizes) // 4).view(len(lone), heads, -1, writer.constants["BLOCK"] + 4)
     if stage == "parts":
         wanted = expected[firsts].masked_fill(~lone[:, None, None], math.nan)

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 import anychip
-from anychip.lowering import compiler
+from anychip.lowering.iree import driver
 
 FORMAT_1 = Path(__file__).parent / "format-1.anychip"
-COMMAND = """import sys; from anychip.lowering import compiler; from anychip.cli import main
+COMMAND = """import sys; from anychip.lowering.iree import driver; from anychip.cli import main
 compiler.find_tool = lambda name: sys.argv[1]
 sys.exit(main(sys.argv[2:]))"""
 
@@ -54,15 +54,15 @@ def test_stopping_a_compile(tmp_path, stop, status):
 
 def test_a_crash_of_the_compiler_is_an_error(tmp_path, monkeypatch):
     tool = stand_in(tmp_path, "kill -SEGV $$")
-    monkeypatch.setattr(compiler, "find_tool", lambda name: tool)
+    monkeypatch.setattr(driver, "find_tool", lambda name: tool)
     with pytest.raises(anychip.CompileError, match="iree-compile crashed with status -11"):
         anychip.compile(FORMAT_1, targets="vulkan")
 
 
 def test_a_compiler_that_never_ends_is_stopped(tmp_path, monkeypatch):
     tool = stand_in(tmp_path, "exec sleep 600")
-    monkeypatch.setattr(compiler, "find_tool", lambda name: tool)
-    monkeypatch.setattr(compiler, "_PATIENCE", (0.1, 0))
+    monkeypatch.setattr(driver, "find_tool", lambda name: tool)
+    monkeypatch.setattr(driver, "_PATIENCE", (0.1, 0))
     with pytest.raises(anychip.CompileError, match="iree-compile had not ended"):
         anychip.compile(FORMAT_1, targets="vulkan")
 

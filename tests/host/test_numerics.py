@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from anychip import sizes
 from anychip.artifact.reference import sample_positions
+from anychip.core import sizes
+from anychip.core.tolerances import difference, tolerance_for
 from anychip.errors import ArtifactError
-from anychip.numerics import difference, tolerance_for
 
 LOWEST = np.finfo(np.float32).min
 ONES = np.ones(1_000_000, np.float32)

@@ -13,11 +13,11 @@ from host.test_file import ANSWER, FORMAT_1, IDS
 from safetensors.numpy import save_file
 
 import anychip
-from anychip import files
 from anychip.artifact import container, residency, sections
 from anychip.cli import main
-from anychip.program import STORED
+from anychip.core.program import STORED
 from anychip.runtime.parameters import Parameters
+from anychip.support import files
 
 WEIGHTS = {
     "0.weight": np.arange(12, dtype=np.float32).reshape(4, 3),

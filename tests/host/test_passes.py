@@ -7,19 +7,21 @@ from pathlib import Path
 
 import pytest
 
-from anychip.lowering import passes, rewriter
-from anychip.lowering.ir import Module
-from anychip.lowering.passes.bind_weights import Binder
-from anychip.lowering.passes.launch_operators import launch_operators
-from anychip.lowering.passes.pad_channels import pad_channels
-from anychip.lowering.passes.quantize_weights import Replacement, quantize_weights
-from anychip.lowering.passes.select_kernels import Selection
+from anychip.core.program import Recipe
+from anychip.lowering import passes
+from anychip.lowering.ir import rewriter
+from anychip.lowering.ir.graph import Module
+from anychip.lowering.passes.legalize.bind_weights import Binder
+from anychip.lowering.passes.precision.pad_channels import pad_channels
+from anychip.lowering.passes.precision.quantize_weights import Replacement, quantize_weights
+from anychip.lowering.passes.select.launch_operators import launch_operators
+from anychip.lowering.passes.select.select_kernels import Selection
 from anychip.lowering.user_kernels import UserKernels
-from anychip.program import Recipe
 from anychip.targets import TARGETS
 from anychip.weights.packing import Packing
 
-NAMES = sorted(path.stem for path in Path(passes.__file__).parent.glob("[a-z]*.py"))
+FOLDERS = {path.stem: path.parent.name for path in Path(passes.__file__).parent.glob("*/[a-z]*.py")}
+NAMES = sorted(FOLDERS)
 WITH_STATE = {
     "bind_weights": lambda: Binder().as_pass(),
     "launch_operators": lambda: launch_operators(Selection(TARGETS["cuda:sm_90"]), UserKernels()),
@@ -38,7 +40,7 @@ def run_pass(name, text):
     for op in module.ops():
         if key := op.name == "anychip.weight" and op.attribute("key"):
             module.weights[key] = Recipe("source", op.result.dtype, op.result.shape, options={"name": key})
-    found = importlib.import_module(f"{passes.__name__}.{name}")
+    found = importlib.import_module(f"{passes.__name__}.{FOLDERS[name]}.{name}")
     changed = rewriter.apply(module, WITH_STATE[name]() if name in WITH_STATE else getattr(found, name))
     return changed, module.text(locations=False)
 

@@ -16,18 +16,17 @@ from PIL import Image
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 import anychip
-from anychip import images
 from anychip.artifact.manifest import Manifest
 from anychip.artifact.tokenizer import read_settings, read_tokenizer
-from anychip.build import assembly
-from anychip.build.preprocessing import add_preprocessing
+from anychip.compiler import assembly
+from anychip.compiler.preprocessing import add_preprocessing
+from anychip.core.program import Program, Signature, Symbol, TensorSpec, Tree
 from anychip.frontend.subject import Subject
-from anychip.models import describing, preprocessing
-from anychip.program import Program, Signature, Symbol, TensorSpec, Tree
-from anychip.tasks.answering import Answers
-from anychip.tasks.pooling import Pooler
-from anychip.tasks.preparing import Inputs
-from anychip.texts import chat, token_calls, tokenizer
+from anychip.models.huggingface import metadata, preprocessing
+from anychip.pipelines.inputs import Inputs
+from anychip.pipelines.pooling import Pooler
+from anychip.pipelines.postprocessing import Answers
+from anychip.preprocessing import chat, images, token_calls, tokenizer
 
 SIZES = {"vocab_size": 300, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 SIZES |= {"initializer_range": 0.3, "intermediate_size": 16}
@@ -122,7 +121,7 @@ def setting(**changes):
 
 
 def step(**changes):
-    return lambda patch: changing(patch, describing, "image_steps", **changes)
+    return lambda patch: changing(patch, metadata, "image_steps", **changes)
 
 
 FAULTS = {
@@ -336,7 +335,7 @@ def test_a_processor_is_kept_only_if_we_give_its_pixels(tmp_path, kind, settings
 
 def test_timms_crop_rounds_its_margin_as_torchvision_does():
     config = {"input_size": (3, 30, 30), "crop_pct": 1.0, "crop_mode": "center", "interpolation": "bicubic"}
-    steps = describing.image_steps(SimpleNamespace(data_config=config | {"mean": [0.5], "std": [0.25]}), "L")
+    steps = metadata.image_steps(SimpleNamespace(data_config=config | {"mean": [0.5], "std": [0.25]}), "L")
     for width, left in [(31, 0), (33, 2), (35, 2)]:
         expected = (GREY[:, left : left + 30] / 255 - 0.5) / 0.25
         assert np.allclose(steps.apply(Image.fromarray(GREY[:, :width]))[0], expected, atol=1e-6)

@@ -10,9 +10,9 @@ from folders import edit, saved
 from anychip import WeightsError
 from anychip.artifact import Artifact, adoption, vetting
 from anychip.artifact.manifest import Manifest
-from anychip.build import assembly
+from anychip.compiler import assembly
 from anychip.frontend.subject import Subject
-from anychip.models import hub, provenance
+from anychip.models.huggingface import hub, provenance
 
 PROCESSOR = "preprocessor_config.json"
 OLDER = {"feature_extractor_type": "BitFeatureExtractor", "size": 40, "crop_size": 32}

@@ -10,14 +10,14 @@ from quantized_cases import decibels
 
 import anychip
 from anychip import Quantization
-from anychip.dtypes import NUMPY
-from anychip.program import Recipe
-from anychip.quantization.compensation import compensated
+from anychip.core.dtypes import NUMPY
+from anychip.core.program import Recipe
+from anychip.preprocessing import read_text
+from anychip.quantization.gptq import compensated
 from anychip.quantization.layers import Layer
-from anychip.quantization.smoothing import smoothed
-from anychip.texts import read_text
+from anychip.quantization.smoothquant import smoothed
+from anychip.weights.derivations import Maker
 from anychip.weights.packing import Packed, Packing, nearest
-from anychip.weights.recipes import Maker
 
 INT4, W8A8, LINEAR = Packing("int4", 32, "bf16", zeros=True), Packing("int8", rounds=True), Layer("linear", "w", "")
 

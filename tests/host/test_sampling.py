@@ -8,9 +8,9 @@ import torch
 import transformers as hf
 
 import anychip
-from anychip import paging
+from anychip.core import paging
 from anychip.generation.config import GenerationConfig
-from anychip.generation.options import check_options
+from anychip.generation.sampling_params import check_options
 from anychip.runtime.sampling import choose
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from anychip.generation.pages import PageTable
+from anychip.generation.kv_cache import PageTable
 from anychip.generation.scheduler import Scheduler, Sequence
 
 SIZE = 4

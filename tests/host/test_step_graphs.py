@@ -7,8 +7,8 @@ import numpy as np
 from host.test_replay import in_a_process, watch, with_driver
 
 import anychip
-from anychip import paging
-from anychip.paging import Choosing, Run
+from anychip.core import paging
+from anychip.core.paging import Choosing, Run
 from anychip.runtime.step_graphs import padded_sizes
 
 

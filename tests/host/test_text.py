@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import PreTrainedTokenizerBase
 
-from anychip.generation.text import TextStream, Vocabulary
-from anychip.texts import tokenizer
+from anychip.generation.detokenizer import TextStream, Vocabulary
+from anychip.preprocessing import tokenizer
 
 
 def with_pieces():

@@ -19,7 +19,8 @@ from torch import nn
 import anychip
 from anychip.cli import main
 from anychip.comparison import add_traced_code
-from anychip.lowering import ir, pipeline, rewriter, tensors
+from anychip.lowering import pipeline
+from anychip.lowering.ir import graph, rewriter, tensors
 from anychip.runtime import devices
 
 AWKWARD = '<script>alert("&")</script>'
@@ -75,7 +76,7 @@ def fault(target, module):
 
     def lower(program, chosen, *rest):
         if chosen.name == target:
-            parsed = ir.Module(program.mlir, program.weights)
+            parsed = graph.Module(program.mlir, program.weights)
             roots = frozenset({"anychip.linear", "anychip.attention"})
             assert rewriter.apply(parsed, rewriter.Pass("spoil", roots, spoil, once=True))
             program = replace(program, mlir=parsed.text())

@@ -7,7 +7,7 @@ from harness import CPU
 from sampling_cases import ways
 
 import anychip
-from anychip import paging
+from anychip.core import paging
 from anychip.runtime import devices, step_check
 from anychip.runtime.parameters import Parameters
 from anychip.runtime.stepper import Stepper

@@ -9,8 +9,8 @@ from torch import nn, randn
 
 import anychip
 from anychip.artifact.artifact import MODULE
-from anychip.lowering import loops
-from anychip.lowering.loops.code import Unsupported
+from anychip.lowering import codegen
+from anychip.lowering.codegen.code import Unsupported
 from anychip.runtime import devices
 
 
@@ -48,7 +48,7 @@ def test_a_scan_is_never_left_to_iree(monkeypatch):
     def decline(*_):
         raise Unsupported("a new form")
 
-    monkeypatch.setattr(loops, "Ordered", decline)
+    monkeypatch.setattr(codegen, "Ordered", decline)
     with pytest.raises(anychip.CompileError, match="a new form"):
         anychip.compile(Lambda(lambda x: x.cumsum(0)), randn(5), targets="vulkan")
 

@@ -7,7 +7,7 @@ from harness import CPU, Lambda, assert_agrees
 from overlap_cases import CASES
 
 import anychip
-from anychip.lowering import aliasing
+from anychip.lowering.iree import aliasing
 
 _QUICK = ("shifts_of_an_input", "scatters_into_parts", "equal_targets", "mutated_inputs", "histories")
 

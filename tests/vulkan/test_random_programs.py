@@ -7,7 +7,7 @@ import torch
 from program_generator import generate
 from program_judge import Verdict, batches, judge, settle
 
-from anychip.lowering import aliasing
+from anychip.lowering.iree import aliasing
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # about lines that the generator goes on to drop
 

@@ -10,10 +10,10 @@ from torch import nn, randn
 
 import anychip
 from anychip.artifact.artifact import MODULE, REFERENCE
-from anychip.lowering.loops import dispatch
+from anychip.lowering.codegen import dispatch
 from anychip.runtime import devices, verification
 from anychip.runtime.parameters import SeededWeights
-from anychip.weights import recipes
+from anychip.weights import derivations
 
 
 def layer(function):
@@ -111,8 +111,8 @@ def test_a_failure_in_our_loops_names_its_op(monkeypatch):
 def test_seeded_layers_share_their_memory_only_on_a_cpu(monkeypatch):
     layers = nn.ModuleDict({"layers": nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))})
     artifact = anychip.compile(Lambda(lambda x, net: net.layers(x), net=layers), randn(3, 8), targets="vulkan")
-    places, as_bytes = [], recipes.as_bytes
-    monkeypatch.setattr(recipes, "as_bytes", lambda weight: places.append(weight.ctypes.data) or as_bytes(weight))
+    places, as_bytes = [], derivations.as_bytes
+    monkeypatch.setattr(derivations, "as_bytes", lambda weight: places.append(weight.ctypes.data) or as_bytes(weight))
     for backend, distinct in (("cpu", 2), ("vulkan", 4)):
         places.clear()
         SeededWeights(artifact).index(artifact.module("vulkan"), devices.find(backend)[0])

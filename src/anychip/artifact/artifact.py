@@ -7,15 +7,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from anychip.artifact import codec, container, residency
+from anychip.artifact import container, residency
 from anychip.artifact.container import Section
 from anychip.artifact.manifest import Manifest, Module
-from anychip.dtypes import NUMPY, Array
+from anychip.core.dtypes import NUMPY, Array
+from anychip.core.program import STORED, Program
 from anychip.errors import ArtifactError
-from anychip.overwrites import Location, check_kind, is_same_file
-from anychip.program import STORED, Program
-from anychip.progress import log
-from anychip.weights.recipes import checksum
+from anychip.support import codec
+from anychip.support.overwrites import Location, check_kind, is_same_file
+from anychip.support.progress import log
+from anychip.weights.derivations import checksum
 
 # Sections are named "<kind>/<name>".
 PROGRAM, MODULE, CONSTANT, REFERENCE = "program/mlir", "module/", "constant/", "reference/"

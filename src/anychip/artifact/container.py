@@ -4,15 +4,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from anychip.artifact import codec, validation
+from anychip.artifact import validation
 from anychip.artifact.header import Header
 from anychip.artifact.manifest import Manifest
 from anychip.artifact.sections import LazySection, OpenFile
 from anychip.artifact.sections import Section as Section
 from anychip.errors import ArtifactError
-from anychip.files import replacing
+from anychip.support import codec
+from anychip.support.files import replacing
+from anychip.weights.derivations import checksum
 from anychip.weights.layouts import ALIGNMENT
-from anychip.weights.recipes import checksum
 
 FORMAT = 1
 _AT_ONCE = 1 << 26  # bytes

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from anychip.program import Program, TensorSpec
+from anychip.core.program import Program, TensorSpec
 from anychip.weights.layouts import Layout
 
 REVISION = 2  # of the code that we generate. It rises when older code turns out to be wrong, which `Module.flaw` tells.

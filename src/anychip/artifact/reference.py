@@ -12,9 +12,9 @@ import numpy as np
 from anychip.artifact.artifact import REFERENCE, Artifact
 from anychip.artifact.container import Section
 from anychip.artifact.manifest import Case, Expected
-from anychip.dtypes import NUMPY, Array, short_name
-from anychip.numerics import Difference, difference, without_worst
-from anychip.program import Signature, TensorSpec
+from anychip.core.dtypes import NUMPY, Array, short_name
+from anychip.core.program import Signature, TensorSpec
+from anychip.core.tolerances import Difference, difference, without_worst
 from anychip.weights import seeded
 
 SEEDED, OPS = REFERENCE + "seeded/", "ops/"  # sections

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 import numpy as np
 
 from anychip.artifact.sections import Section
-from anychip.dtypes import Array
-from anychip.files import cache_folder
-from anychip.progress import log
+from anychip.core.dtypes import Array
+from anychip.support.files import cache_folder
+from anychip.support.progress import log
 from anychip.weights.layouts import ALIGNMENT
 
 LARGE = 1 << 28  # bytes

@@ -17,13 +17,13 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from anychip.dtypes import Array
+from anychip.core.dtypes import Array
 from anychip.errors import ArtifactError
-from anychip.files import cache_folder, stamp
-from anychip.system import usable_bytes
-from anychip.threads import map_in_threads
+from anychip.support.files import cache_folder, stamp
+from anychip.support.memory import usable_bytes
+from anychip.support.threads import map_in_threads
+from anychip.weights.derivations import as_bytes, checksum
 from anychip.weights.layouts import ALIGNMENT
-from anychip.weights.recipes import as_bytes, checksum
 
 _PIECE, _MOST_THREADS = 1 << 22, 4  # bytes for one read, and reads at a time
 

@@ -5,11 +5,11 @@ from dataclasses import fields
 
 import tokenizers
 
-from anychip.artifact import codec
 from anychip.artifact.artifact import TOKENIZER, Artifact
 from anychip.artifact.container import damaged
 from anychip.errors import ArtifactError
-from anychip.texts.tokenizer import TextSettings, Tokenizer
+from anychip.preprocessing.tokenizer import TextSettings, Tokenizer
+from anychip.support import codec
 
 
 def read_tokenizer(artifact: Artifact) -> Tokenizer:

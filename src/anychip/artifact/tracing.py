@@ -6,11 +6,12 @@ A file may carry it beside its ordinary code, so that a machine with no compiler
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from anychip.artifact import codec, container
+from anychip.artifact import container
 from anychip.artifact.artifact import MODULE, Artifact
 from anychip.artifact.container import Section
 from anychip.artifact.manifest import Module
-from anychip.program import Origin, Signature, TensorSpec
+from anychip.core.program import Origin, Signature, TensorSpec
+from anychip.support import codec
 
 TRACED, _TABLE = "traced/", "traced-table"
 

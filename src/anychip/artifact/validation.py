@@ -4,10 +4,10 @@ import keyword
 import math
 from collections.abc import Collection, Sequence
 
-from anychip import sizes
 from anychip.artifact.manifest import Case, Manifest, Module
-from anychip.dtypes import NUMPY
-from anychip.program import STORED, Dim, Program, Recipe, Signature, Tree
+from anychip.core import sizes
+from anychip.core.dtypes import NUMPY
+from anychip.core.program import STORED, Dim, Program, Recipe, Signature, Tree
 from anychip.weights.layouts import Layout
 
 _MOST_ELEMENTS, _MOST_AXES, _WIDEST_PANEL = 1 << 40, 32, 1 << 12

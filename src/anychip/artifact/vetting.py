@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from anychip.artifact import codec, container
+from anychip.artifact import container
 from anychip.artifact.artifact import CONSTANT, Artifact
 from anychip.errors import WeightsError
+from anychip.support import codec
 from anychip.weights import configs, extra_state, surplus
 from anychip.weights.checkpoints import Checkpoint, Readers, folder_of, read_settings
 from anychip.weights.provenance import KEY, Provenance

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 import anychip
-from anychip.progress import log
+from anychip.support.progress import log
 
 _COMMANDS = ("compile", "run", "compare", "inspect", "devices", "bench", "tune", "generate", "serve", "completion")
 _STATUSES = "Exit status: 0 good, 1 results differ, 2 the command could not be done."

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import anychip
 from anychip.cli.options import add_json, add_weights
-from anychip.files import replacing
-from anychip.overwrites import check_outputs
+from anychip.support.files import replacing
+from anychip.support.overwrites import check_outputs
 
 HELP = "run a file on several backends, and say whether they agree"
 EXAMPLES = (

@@ -7,7 +7,7 @@ from typing import Any
 import anychip
 from anychip.cli.choices import describe
 from anychip.cli.options import megabytes
-from anychip.overwrites import check_outputs
+from anychip.support.overwrites import check_outputs
 
 HELP = "Compile a model into one file, and check it against PyTorch."
 EXAMPLES = (

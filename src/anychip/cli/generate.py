@@ -32,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from anychip.progress import log
+    from anychip.support.progress import log
 
     text = sys.stdin.read() if options.prompt == "-" else options.prompt
     with shared.load_llm(options, max_num_seqs=1) as llm:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import anychip
 
 if TYPE_CHECKING:
-    from anychip.dtypes import Array
+    from anychip.core.dtypes import Array
 
 
 def add_weights(parser: argparse.ArgumentParser) -> None:
@@ -65,8 +65,8 @@ def load_llm(options: argparse.Namespace, **more: Any) -> "anychip.LLM":
 
 def load_model(options: argparse.Namespace) -> "tuple[anychip.Model, dict[str, Array]]":
     """The model and its inputs, from the options of `add_model`."""
-    from anychip.artifact import npz
     from anychip.artifact.reference import stored_calls
+    from anychip.support import npz
 
     inputs = npz.read(options.inputs) if options.inputs else None
     model = anychip.load(options.file, options.device, options.weights, options.threads, check=not options.no_check)

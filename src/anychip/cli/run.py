@@ -5,7 +5,7 @@ from typing import Any
 
 import anychip
 from anychip.cli import options as shared
-from anychip.overwrites import check_outputs
+from anychip.support.overwrites import check_outputs
 
 HELP = "Call a compiled model once."
 EXAMPLES = (
@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from anychip.artifact import npz
+    from anychip.support import npz
 
     given = {name: getattr(options, name) for name in ("text", "pair", "image", "prompt", "prompt_name")}
     natural = any(each is not None for each in given.values())
@@ -50,7 +50,7 @@ def _plain(array: Any) -> Any:
 
 
 def _lines(answer: dict[str, Any]) -> Iterator[str]:
-    from anychip.dtypes import short_name
+    from anychip.core.dtypes import short_name
 
     yield from (f"{each['score']:.4f}  {each['label']}" for each in answer.get("labels", ()))
     for token in answer.get("tokens", ()):

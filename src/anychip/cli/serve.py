@@ -39,8 +39,8 @@ def run(options: argparse.Namespace) -> int:
         raise anychip.AnychipError(
             f"Serving needs {', '.join(missing)}. In anychip's folder, run: pip install '.[serve]'"
         )
-    from anychip import serving
-    from anychip.progress import log
+    from anychip.integrations import server
+    from anychip.support.progress import log
 
     keys = options.api_key or [key for key in [os.environ.get("ANYCHIP_API_KEY")] if key]
     if not all(key.strip() for key in keys):
@@ -50,13 +50,13 @@ def run(options: argparse.Namespace) -> int:
     artifact = anychip.Artifact.open(options.file)
     names = options.served_model_name or _names(artifact.manifest.name, options.file)
     queued, seconds = options.max_num_queued_reqs, options.client_timeout
-    settings = serving.Settings(names, keys, queued, options.max_body_bytes, seconds)
-    with serving.listen(options.host, options.port) as bound, _load(artifact, options) as model:
+    settings = server.Settings(names, keys, queued, options.max_body_bytes, seconds)
+    with server.listen(options.host, options.port) as bound, _load(artifact, options) as model:
         if isinstance(model, anychip.LLM):
             _check_template(model)
-        served = model if isinstance(model, anychip.LLM) else serving.Embedder(model, options.pooling)
-        serving.serve(
-            serving.create_app(served, settings),
+        served = model if isinstance(model, anychip.LLM) else server.Embedder(model, options.pooling)
+        server.serve(
+            server.create_app(served, settings),
             bound,
             max_connections=options.max_num_seqs + queued + _SPARE_CONNECTIONS,
             client_timeout=seconds,
@@ -81,7 +81,7 @@ def _check_template(llm: "anychip.LLM") -> None:
 
 
 def _load(artifact: "anychip.Artifact", options: argparse.Namespace) -> "anychip.LLM | anychip.Model":
-    from anychip.serving import Embedder
+    from anychip.integrations.server import Embedder
 
     if Embedder.suits(artifact):
         return anychip.load(artifact, options.device, options.weights, options.threads, check=not options.no_check)

@@ -3,7 +3,7 @@ import re
 from pathlib import Path
 
 import anychip
-from anychip.overwrites import check_outputs
+from anychip.support.overwrites import check_outputs
 
 HELP = "Time the configurations of a file's kernels on this machine, for `anychip compile --tuning`."
 EXAMPLES = ("tune model.anychip -o tuning.json", "compile model.anychip --tuning tuning.json -o model.anychip")

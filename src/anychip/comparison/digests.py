@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from anychip.artifact.reference import sample_positions
-from anychip.dtypes import NUMPY, Array, short_name
-from anychip.numerics import Difference, difference
-from anychip.weights.recipes import as_bytes, checksum
+from anychip.core.dtypes import NUMPY, Array, short_name
+from anychip.core.tolerances import Difference, difference
+from anychip.weights.derivations import as_bytes, checksum
 
 _BUCKETS = 127  # a prime, so that a column of a matrix is spread over all of them
 _CHUNK = _BUCKETS << 13

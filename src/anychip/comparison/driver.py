@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from anychip.artifact import Artifact, npz
+from anychip.artifact import Artifact
 from anychip.comparison import exchange, language, locating, planning
 from anychip.comparison.judging import Judge, named
 from anychip.comparison.launcher import Launcher
@@ -19,9 +19,10 @@ from anychip.comparison.workload import Workload
 from anychip.errors import AnychipError, InputError
 from anychip.loading import load as load_model
 from anychip.loading import opened
-from anychip.overwrites import check_outputs
-from anychip.progress import step
 from anychip.runtime.parameters import Parameters
+from anychip.support import npz
+from anychip.support.overwrites import check_outputs
+from anychip.support.progress import step
 from anychip.weights.checkpoints import Checkpoint
 
 Location = str | os.PathLike[str]

@@ -11,7 +11,7 @@ from anychip.comparison import results
 from anychip.comparison.results import WITNESS, Results, Run
 from anychip.comparison.workload import Workload
 from anychip.errors import ArtifactError, InputError, WeightsError
-from anychip.paths import without_folders
+from anychip.support.paths import without_folders
 
 _MOST_ELEMENTS = 1 << 16  # of one output. It is part of the format: two machines must keep the same elements.
 

@@ -8,8 +8,8 @@ from anychip.artifact.manifest import Manifest
 from anychip.comparison.report import PYTORCH, Measure, Verdict
 from anychip.comparison.results import WITNESS, Run
 from anychip.comparison.workload import Workload
-from anychip.dtypes import NUMPY
-from anychip.numerics import TOLERANCES, rounding_noise, tolerance_for
+from anychip.core.dtypes import NUMPY
+from anychip.core.tolerances import TOLERANCES, rounding_noise, tolerance_for
 
 
 def named(runs: Sequence[Run]) -> dict[str, Run]:

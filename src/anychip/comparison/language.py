@@ -11,13 +11,13 @@ import numpy as np
 from anychip.artifact import Artifact
 from anychip.artifact.artifact import TOKENIZER
 from anychip.artifact.tokenizer import read_tokenizer
-from anychip.dtypes import Array
+from anychip.core.dtypes import Array
+from anychip.core.tolerances import difference
 from anychip.errors import AnychipError, InputError
 from anychip.loading import load
-from anychip.numerics import difference
-from anychip.progress import bar
+from anychip.preprocessing import read_text, token_calls
 from anychip.runtime.model import Model
-from anychip.texts import read_text, token_calls
+from anychip.support.progress import bar
 
 _Logits = Callable[[Array], Array]
 
@@ -58,7 +58,7 @@ def original(source: Any) -> _Logits:
     if isinstance(source, Artifact) or (isinstance(source, str | os.PathLike) and Path(source).suffix == ".anychip"):
         return compiled(load(source))
     try:
-        from anychip.models.hub import causal_logits
+        from anychip.models.huggingface.hub import causal_logits
     except ImportError:
         raise AnychipError("Running the float model needs anychip[compile], or its .anychip file as --float.") from None
     try:

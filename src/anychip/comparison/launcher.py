@@ -10,16 +10,17 @@ from itertools import chain
 from pathlib import Path
 from typing import Literal
 
-from anychip import errors, processes
-from anychip.artifact import Artifact, codec, container, npz
+from anychip import errors
+from anychip.artifact import Artifact, container
 from anychip.artifact.artifact import WEIGHT
 from anychip.artifact.container import Section
 from anychip.comparison import results, worker
 from anychip.comparison.results import Run
 from anychip.comparison.workload import Workload
-from anychip.files import stamp
-from anychip.progress import log
 from anychip.runtime.parameters import Parameters
+from anychip.support import codec, npz, processes
+from anychip.support.files import stamp
+from anychip.support.progress import log
 from anychip.weights.checkpoints import Checkpoint
 from anychip.weights.layouts import PLAIN
 

@@ -5,7 +5,7 @@ from html import escape
 
 from anychip.comparison import plot, text
 from anychip.comparison.report import Report, Verdict
-from anychip.paths import without_folders
+from anychip.support.paths import without_folders
 
 _HEAD = """<!doctype html>
 <html lang="en">

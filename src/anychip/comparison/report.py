@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from anychip.artifact.manifest import Cost, SiteChoice
 from anychip.comparison.language import Fluency
-from anychip.numerics import Difference
+from anychip.core.tolerances import Difference
 
 PYTORCH = "PyTorch"
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from anychip.artifact import codec
 from anychip.artifact.header import Header
 from anychip.artifact.tracing import Probe
 from anychip.comparison.digests import Output, Sketch
 from anychip.errors import ArtifactError
-from anychip.files import replacing
-from anychip.weights.recipes import checksum
+from anychip.support import codec
+from anychip.support.files import replacing
+from anychip.weights.derivations import checksum
 
 FORMAT = 1
 # The table's size, and the checksum of all that follows.

@@ -8,7 +8,7 @@ from anychip.artifact import Artifact
 from anychip.artifact.tracing import Tracing
 from anychip.comparison.results import WITNESS
 from anychip.errors import CompileError
-from anychip.progress import log, step
+from anychip.support.progress import log, step
 from anychip.targets import TARGETS, Target, parse_targets
 
 Builder = Callable[[Artifact, str], Artifact]
@@ -37,9 +37,9 @@ def missing(artifact: Artifact, targets: Iterable[str]) -> list[str]:
 def builder(source: Artifact) -> Builder:
     """A function that adds one target's traced code. Raises `CompileError` if the compiler is not installed."""
     try:
-        from anychip.lowering.compiler import compile_module
         from anychip.lowering.customization import Customization
-        from anychip.lowering.passes.select_kernels import Selection
+        from anychip.lowering.iree.driver import compile_module
+        from anychip.lowering.passes.select.select_kernels import Selection
         from anychip.lowering.pipeline import lower
         from anychip.lowering.probes import instrument
         from anychip.lowering.user_kernels import UserKernels

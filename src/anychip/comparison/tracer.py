@@ -11,7 +11,7 @@ from anychip.comparison.launcher import Launcher
 from anychip.comparison.locating import yardstick
 from anychip.comparison.results import WITNESS, Run, Trace
 from anychip.errors import CompileError, DeviceError
-from anychip.progress import log, step
+from anychip.support.progress import log, step
 
 
 class Tracer:

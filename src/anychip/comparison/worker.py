@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from anychip.artifact import Artifact, codec, npz
+from anychip.artifact import Artifact
 from anychip.artifact.tracing import Tracing
 from anychip.comparison import results
 from anychip.comparison.digests import Output, Sketch
@@ -16,6 +16,7 @@ from anychip.errors import AnychipError, DeviceError, InputError
 from anychip.runtime import devices
 from anychip.runtime.executor import Executor
 from anychip.runtime.parameters import Parameters
+from anychip.support import codec, npz
 
 
 @dataclass(frozen=True)

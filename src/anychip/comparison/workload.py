@@ -6,11 +6,11 @@ from typing import Any
 
 from anychip.artifact import Artifact
 from anychip.artifact.reference import Call, stored_calls
-from anychip.dtypes import Array
+from anychip.core.dtypes import Array
+from anychip.core.program import Signature
 from anychip.errors import InputError
-from anychip.program import Signature
 from anychip.runtime.arguments import Arguments
-from anychip.weights.recipes import checksum
+from anychip.weights.derivations import checksum
 
 
 @dataclass(frozen=True)

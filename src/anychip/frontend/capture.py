@@ -13,20 +13,23 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind, TensorArgument
 from torch.utils import _pytree as pytree
 
-from anychip.dtypes import NUMPY, Array, short_name, to_numpy
+from anychip.core.dtypes import NUMPY, Array, short_name, to_numpy
+from anychip.core.program import Program, Recipe, Signature, TensorSpec, Tree
 from anychip.errors import CompileError, RefusalError
-from anychip.frontend import assertions, bounds, carrying, examples, export, hidden_state, lookups, structure, widening
-from anychip.frontend.autocast import fine_epsilons
+from anychip.frontend import examples, export, structure
 from anychip.frontend.decompositions import legalise
 from anychip.frontend.decompositions.axes import NARROW
-from anychip.frontend.faults import Faults
+from anychip.frontend.guards import assertions, bounds, lookups
+from anychip.frontend.guards.faults import Faults
 from anychip.frontend.importer import import_graph
 from anychip.frontend.isolation import named_tensors, on_cpu, private_copy
-from anychip.frontend.sensitivity import Leaf
+from anychip.frontend.precision import widening
+from anychip.frontend.precision.autocast import fine_epsilons
+from anychip.frontend.precision.sensitivity import Leaf
 from anychip.frontend.sources import Held, Holdings, dtype_name, refuse_shared_memory
+from anychip.frontend.state import carrying, hidden_state
 from anychip.frontend.subject import Subject
 from anychip.frontend.symbols import Symbols
-from anychip.program import Program, Recipe, Signature, TensorSpec, Tree
 
 
 @dataclass(frozen=True)

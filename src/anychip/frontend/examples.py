@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.export import Dim
 from torch.utils import _pytree as pytree
 
-from anychip.dtypes import to_torch
+from anychip.core.dtypes import to_torch
 from anychip.errors import CompileError
 from anychip.frontend.subject import Axis, Subject
 

@@ -15,14 +15,14 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, P
 
 from anychip.errors import AnychipError, CompileError
 from anychip.frontend import custom_ops, origins
-from anychip.frontend.autocast import Autocast
-from anychip.frontend.counters import following
 from anychip.frontend.decompositions import decomposition_table
 from anychip.frontend.examples import Examples
 from anychip.frontend.idioms import Idioms
-from anychip.frontend.snapshot import Snapshot
-from anychip.frontend.writes import Writes
-from anychip.progress import log
+from anychip.frontend.precision.autocast import Autocast
+from anychip.frontend.state.counters import following
+from anychip.frontend.state.snapshot import Snapshot
+from anychip.frontend.state.writes import Writes
+from anychip.support.progress import log
 
 _BY_VALUES = (
     GuardOnDataDependentSymNode,

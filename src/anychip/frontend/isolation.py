@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from anychip.frontend.snapshot import is_filled
-from anychip.frontend.taint import written_by
+from anychip.frontend.state.snapshot import is_filled
+from anychip.frontend.state.taint import written_by
 
 _MODES = ("train", "eval")
 

@@ -13,8 +13,8 @@ from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
 import anychip
-from anychip.paths import source_name
-from anychip.program import Origin
+from anychip.core.program import Origin
+from anychip.support.paths import source_name
 
 _LIBRARIES = tuple(str(Path(package.__file__ or "").parent) + "/" for package in (torch, anychip))
 _EXPORT = str(Path(torch.export.__file__).parent)

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec
 
-from anychip.dtypes import short_name
+from anychip.core.dtypes import short_name
+from anychip.core.program import Source
 from anychip.errors import CompileError, RefusalError
 from anychip.frontend.isolation import named_tensors
 from anychip.frontend.subject import Subject
-from anychip.program import Source
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from anychip.paging import CHOICE
+from anychip.core.paging import CHOICE
 
 _INDICES = "Tensor positions, Tensor starts, Tensor table"
 torch.library.define("anychip::store_pages", f"(Tensor k, Tensor v, Tensor cache, {_INDICES}) -> Tensor")

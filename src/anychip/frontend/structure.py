@@ -9,9 +9,9 @@ from typing import Any
 
 from torch.utils._pytree import TreeSpec
 
+from anychip.core.program import Parameter, Tree
 from anychip.errors import CompileError
 from anychip.frontend.subject import Subject
-from anychip.program import Parameter, Tree
 
 _Kind = inspect.Parameter
 _PLAIN = (type(None), bool, int, float, str)

@@ -10,9 +10,9 @@ from torch.export import ExportedProgram
 from torch.utils._sympy.functions import Mod
 from torch.utils._sympy.printers import PythonPrinter
 
-from anychip import sizes
+from anychip.core import sizes
+from anychip.core.program import Dim, Symbol
 from anychip.errors import CompileError
-from anychip.program import Dim, Symbol
 
 
 class _Printer(PythonPrinter):

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from anychip.core.paging import PAGE
+from anychip.core.sizes import ceil_div
 from anychip.errors import InputError
-from anychip.paging import PAGE
 from anychip.runtime.devices import Device
-from anychip.sizes import ceil_div
 
 _MODEST, _FOR_ONE_SEQUENCE = 1 << 28, 1 << 30  # bytes, where memory is shared with everything else
 _SHARE, _RESERVE = 0.9, 1 << 29  # of a GPU's free memory; and the bytes of that which a step's own values get

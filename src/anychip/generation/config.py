@@ -8,9 +8,9 @@ from numbers import Integral, Real
 from typing import Any
 
 from anychip.errors import InputError
-from anychip.generation.cutoffs import Cutoffs
-from anychip.generation.options import Options, check_number, check_options, check_tokens
-from anychip.generation.rules import CERTAIN, Rules
+from anychip.generation.logits_processors import CERTAIN, Rules
+from anychip.generation.logits_warpers import Cutoffs
+from anychip.generation.sampling_params import Options, check_number, check_options, check_tokens
 
 _COLD = 1e-5  # a temperature below this is greedy
 _CHANGE = "To change it, load the model with override_generation_config."

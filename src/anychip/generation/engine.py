@@ -12,16 +12,16 @@ from typing import cast
 
 import numpy as np
 
-from anychip import paging
-from anychip.dtypes import Array
+from anychip.core import paging
+from anychip.core.dtypes import Array
 from anychip.errors import AnychipError, DeviceError
-from anychip.generation.options import Options
+from anychip.generation.detokenizer import TextStream
 from anychip.generation.outputs import Completion, Logprob
+from anychip.generation.sampling_params import Options
 from anychip.generation.scheduler import Scheduler, Sequence
-from anychip.generation.text import TextStream
-from anychip.progress import log
 from anychip.runtime import forks, sampling
 from anychip.runtime.stepper import Stepper, Ticket
+from anychip.support.progress import log
 
 _THREAD = "anychip-engine"
 Listener = Callable[[Completion | Exception], object]

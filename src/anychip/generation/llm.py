@@ -10,22 +10,22 @@ from typing import Any, Self
 from anychip.artifact import Artifact
 from anychip.artifact.adoption import adopted
 from anychip.artifact.manifest import Module
+from anychip.core.paging import MOST_ROWS, PAGE
 from anychip.errors import AnychipError, InputError
 from anychip.generation import capacity
 from anychip.generation.config import GenerationConfig
+from anychip.generation.detokenizer import TextStream, Vocabulary
 from anychip.generation.engine import Engine, Listener, Request, Stats
-from anychip.generation.options import check_number, check_options, check_tokens
+from anychip.generation.kv_cache import PageTable
 from anychip.generation.outputs import Completion
-from anychip.generation.pages import PageTable
+from anychip.generation.sampling_params import check_number, check_options, check_tokens
 from anychip.generation.scheduler import Scheduler
-from anychip.generation.text import TextStream, Vocabulary
 from anychip.loading import opened
-from anychip.paging import MOST_ROWS, PAGE
-from anychip.progress import log
+from anychip.preprocessing.chat import Templates
 from anychip.runtime import devices, verification
 from anychip.runtime.parameters import Parameters
 from anychip.runtime.stepper import Stepper
-from anychip.texts.chat import Templates
+from anychip.support.progress import log
 from anychip.weights.checkpoints import Checkpoint
 
 Prompt = str | Sequence[int]

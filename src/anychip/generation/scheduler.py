@@ -7,9 +7,9 @@ the oldest always advances, and none starves.
 from collections import deque
 from dataclasses import dataclass, field
 
-from anychip.generation.pages import Holding, PageTable
-from anychip.paging import Run
-from anychip.sizes import ceil_div
+from anychip.core.paging import Run
+from anychip.core.sizes import ceil_div
+from anychip.generation.kv_cache import Holding, PageTable
 
 
 @dataclass(eq=False)

@@ -1,6 +1,6 @@
 """Kernel sources, when each applies, and its configurations."""
 
-from anychip.kernels import cpu, gpu, portable
+from anychip.kernels import spirv, triton, vector
 from anychip.kernels.launch import Candidates, Declined, Launch
 from anychip.kernels.sites import Convolution, Linear, Norm, Site
 from anychip.targets import Target
@@ -20,10 +20,10 @@ def offer(site: Site, target: Target, choice: str | None = None) -> Launch | Dec
     if target.vectors and isinstance(site, Norm) and site.residual:
         return Declined("the CPU's kernel takes no residual")
     if target.vectors:
-        return cpu.offer(site, target.vectors)
+        return vector.offer(site, target.vectors)
     if target.triton:
-        return gpu.offer(site, target.triton)
-    return portable.offer(site) if target.shaders else Declined(f"there are no kernels for {target.name}")
+        return triton.offer(site, target.triton)
+    return spirv.offer(site) if target.shaders else Declined(f"there are no kernels for {target.name}")
 
 
 def _may_overflow(site: Site) -> bool:
@@ -42,11 +42,11 @@ def bands(site: Site, target: Target) -> list[Site]:
     """
     if target.plain or target.vectors:
         return [site]
-    return gpu.bands(site, target.triton) if target.triton else portable.bands(site)
+    return triton.bands(site, target.triton) if target.triton else spirv.bands(site)
 
 
 def candidates(site: Site, target: Target) -> Candidates:
     """The configurations that a tuner may try in place of the usual one."""
     if target.vectors:
-        return cpu.candidates(site, target.vectors)
-    return gpu.candidates(site, target.triton) if target.triton else {}
+        return vector.candidates(site, target.vectors)
+    return triton.candidates(site, target.triton) if target.triton else {}

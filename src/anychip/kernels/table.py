@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from anychip.errors import CompileError
-from anychip.files import replacing
 from anychip.kernels import sites
-from anychip.overwrites import check_kind
+from anychip.support.files import replacing
+from anychip.support.overwrites import check_kind
 from anychip.targets import Target
 
 FORMAT = 1
@@ -48,7 +48,7 @@ def _hash(folder: str) -> str:
 
 
 def source_hash(target: Target) -> str:
-    return _hash("gpu/sources" if target.triton else "cpu")
+    return _hash("triton/sources" if target.triton else "vector")
 
 
 def entry_for(site: sites.Site, target: Target, config: str = "") -> Entry:

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from anychip.artifact import Artifact, codec, container
+from anychip.artifact import Artifact, container
 from anychip.kernels.table import Entry, Table, source_hash
 from anychip.lowering.user_kernels import CompiledKernel
+from anychip.support import codec
 from anychip.targets import TARGETS
 
 SECTION = "customization/json"

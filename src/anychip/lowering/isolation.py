@@ -8,15 +8,15 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 
 from anychip.artifact.manifest import any_layer
-from anychip.lowering import rewriter, strides, tensors
-from anychip.lowering.ir import Module, Op, Value
-from anychip.lowering.matching import untransposed
+from anychip.core.program import Parameter, Program, Recipe, Signature, Source, Symbol, TensorSpec, Tree
+from anychip.lowering.ir import rewriter, strides, tensors
+from anychip.lowering.ir.graph import Module, Op, Value
+from anychip.lowering.ir.matching import untransposed
+from anychip.lowering.ir.rewriter import Builder
+from anychip.lowering.ir.shapes import Product, TensorType, parts
+from anychip.lowering.ir.sliding import POOLINGS
 from anychip.lowering.quantized import DEQUANTIZE, PARTS, ROUND, Quantized
 from anychip.lowering.requests import REQUESTS
-from anychip.lowering.rewriter import Builder
-from anychip.lowering.shapes import Product, TensorType, parts
-from anychip.lowering.sliding import POOLINGS
-from anychip.program import Parameter, Program, Recipe, Signature, Source, Symbol, TensorSpec, Tree
 
 _STRIDED = ("anychip.attention", "anychip.rotary", "aten.matmul", "aten.bmm", "aten.mm")
 _ON_IMAGES = ("anychip.convolution", *POOLINGS)

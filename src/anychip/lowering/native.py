@@ -8,10 +8,11 @@ from typing import Any
 
 from anychip.kernels import sites
 from anychip.kernels.launch import Launch, Sizes, VectorCode
-from anychip.lowering import executables, strides, tensors
-from anychip.lowering.ir import Value
-from anychip.lowering.rewriter import Builder, Text
-from anychip.lowering.shapes import Dim, Product, TensorType, product
+from anychip.lowering.ir import strides, tensors
+from anychip.lowering.ir.graph import Value
+from anychip.lowering.ir.rewriter import Builder, Text
+from anychip.lowering.ir.shapes import Dim, Product, TensorType, product
+from anychip.lowering.iree import executables
 
 
 @dataclass(frozen=True)

@@ -5,50 +5,50 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from anychip.artifact.manifest import Binding, SiteChoice
+from anychip.core.program import Origin, Program
 from anychip.errors import AnychipError, CompileError, RefusalError
 from anychip.kernels.launch import CodeObject, Launch, Ptx, ShaderCode, VectorCode
 from anychip.kernels.table import Table
-from anychip.lowering import rewriter
-from anychip.lowering.ir import Module
-from anychip.lowering.passes.bind_weights import Binder
-from anychip.lowering.passes.expand_activations import expand_activations
-from anychip.lowering.passes.expand_fused_ops import expand_fused_ops
-from anychip.lowering.passes.expand_pooling import expand_pooling
-from anychip.lowering.passes.expand_quantized_ops import expand_quantized_ops
-from anychip.lowering.passes.expand_step_ops import expand_step_ops
-from anychip.lowering.passes.find_windows import find_windows
-from anychip.lowering.passes.flatten_matmul import flatten_matmul
-from anychip.lowering.passes.fold_scales import fold_scales
-from anychip.lowering.passes.fold_score_scale import fold_score_scale
-from anychip.lowering.passes.fuse_attention import fuse_attention
-from anychip.lowering.passes.fuse_convolution import fuse_convolution
-from anychip.lowering.passes.fuse_epilogue import fuse_epilogue
-from anychip.lowering.passes.fuse_gates import fuse_gates
-from anychip.lowering.passes.fuse_linear import fuse_linear
-from anychip.lowering.passes.fuse_norm import fuse_norm
-from anychip.lowering.passes.fuse_rotary import fuse_rotary
-from anychip.lowering.passes.gather_from_panels import gather_from_panels
-from anychip.lowering.passes.group_heads import group_heads
-from anychip.lowering.passes.join_projections import join_projections
-from anychip.lowering.passes.launch_operators import launch_operators
-from anychip.lowering.passes.lower_bitcasts import lower_bitcasts
-from anychip.lowering.passes.lower_dynamic_views import lower_dynamic_views
-from anychip.lowering.passes.name_activations import name_activations
-from anychip.lowering.passes.pack_gather_sources import pack_gather_sources
-from anychip.lowering.passes.scale_tiny_constants import refuse_tiny_constants, scale_tiny_constants
-from anychip.lowering.passes.select_kernels import Selection
-from anychip.lowering.passes.separate_crossed_reads import separate_crossed_reads
-from anychip.lowering.passes.separate_scattered_values import separate_scattered_values
-from anychip.lowering.passes.shield_constants import shield_constants
-from anychip.lowering.passes.simplify_mask import simplify_mask
-from anychip.lowering.passes.simplify_views import simplify_views
-from anychip.lowering.passes.sink_permutes import sink_permutes
-from anychip.lowering.passes.unflatten_batches import unflatten_batches
-from anychip.lowering.passes.widen_narrow_floats import widen_narrow_floats
-from anychip.lowering.passes.widen_norms import widen_norms
-from anychip.lowering.rewriter import OP_VERSION, Pass
+from anychip.lowering.ir import rewriter
+from anychip.lowering.ir.graph import Module
+from anychip.lowering.ir.rewriter import OP_VERSION, Pass
+from anychip.lowering.passes.fuse.fuse_attention import fuse_attention
+from anychip.lowering.passes.fuse.fuse_convolution import fuse_convolution
+from anychip.lowering.passes.fuse.fuse_epilogue import fuse_epilogue
+from anychip.lowering.passes.fuse.fuse_gates import fuse_gates
+from anychip.lowering.passes.fuse.fuse_linear import fuse_linear
+from anychip.lowering.passes.fuse.fuse_norm import fuse_norm
+from anychip.lowering.passes.fuse.fuse_rotary import fuse_rotary
+from anychip.lowering.passes.fuse.join_projections import join_projections
+from anychip.lowering.passes.legalize.bind_weights import Binder
+from anychip.lowering.passes.legalize.expand_activations import expand_activations
+from anychip.lowering.passes.legalize.expand_fused_ops import expand_fused_ops
+from anychip.lowering.passes.legalize.expand_pooling import expand_pooling
+from anychip.lowering.passes.legalize.expand_quantized_ops import expand_quantized_ops
+from anychip.lowering.passes.legalize.expand_step_ops import expand_step_ops
+from anychip.lowering.passes.legalize.flatten_matmul import flatten_matmul
+from anychip.lowering.passes.legalize.gather_from_panels import gather_from_panels
+from anychip.lowering.passes.legalize.lower_bitcasts import lower_bitcasts
+from anychip.lowering.passes.legalize.lower_dynamic_views import lower_dynamic_views
+from anychip.lowering.passes.legalize.pack_gather_sources import pack_gather_sources
+from anychip.lowering.passes.legalize.scale_tiny_constants import refuse_tiny_constants, scale_tiny_constants
+from anychip.lowering.passes.legalize.separate_crossed_reads import separate_crossed_reads
+from anychip.lowering.passes.legalize.separate_scattered_values import separate_scattered_values
+from anychip.lowering.passes.legalize.shield_constants import shield_constants
+from anychip.lowering.passes.legalize.widen_narrow_floats import widen_narrow_floats
+from anychip.lowering.passes.precision.widen_norms import widen_norms
+from anychip.lowering.passes.select.launch_operators import launch_operators
+from anychip.lowering.passes.select.select_kernels import Selection
+from anychip.lowering.passes.simplify.find_windows import find_windows
+from anychip.lowering.passes.simplify.fold_scales import fold_scales
+from anychip.lowering.passes.simplify.fold_score_scale import fold_score_scale
+from anychip.lowering.passes.simplify.group_heads import group_heads
+from anychip.lowering.passes.simplify.name_activations import name_activations
+from anychip.lowering.passes.simplify.simplify_mask import simplify_mask
+from anychip.lowering.passes.simplify.simplify_views import simplify_views
+from anychip.lowering.passes.simplify.sink_permutes import sink_permutes
+from anychip.lowering.passes.simplify.unflatten_batches import unflatten_batches
 from anychip.lowering.user_kernels import UserKernels
-from anychip.program import Origin, Program
 from anychip.targets import Target
 
 SHARED = (

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from anychip.artifact.tracing import Probe, Site, with_probes
-from anychip.lowering import rewriter
-from anychip.lowering.ir import Module, Op, Value
+from anychip.core.program import Origin, Program
+from anychip.lowering.ir import rewriter
+from anychip.lowering.ir.graph import Module, Op, Value
 from anychip.lowering.quantized import DEQUANTIZE, ROUND
-from anychip.program import Origin, Program
 
 _DTYPES = frozenset({"bool", "i8", "i16", "i32", "i64", "u8", "f16", "bf16", "f32", "f64"})
 # They compute nothing on their own, and can be as large as the weights.

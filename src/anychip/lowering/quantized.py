@@ -9,7 +9,7 @@ says what shares a scale: a "row" of the last axis, a "pixel", or an "image".
 
 from dataclasses import dataclass
 
-from anychip.lowering.ir import Value
+from anychip.lowering.ir.graph import Value
 from anychip.weights.packing import Packing
 
 DEQUANTIZE, ROUND = "anychip.dequantize", "anychip.round"

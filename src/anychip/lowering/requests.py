@@ -6,13 +6,14 @@ from typing import Any
 
 from anychip.kernels import sites
 from anychip.kernels.launch import Declined
-from anychip.lowering import native, strides, tensors
-from anychip.lowering.ir import Op, Value
-from anychip.lowering.matching import untransposed
+from anychip.lowering import native
+from anychip.lowering.ir import strides, tensors
+from anychip.lowering.ir.graph import Op, Value
+from anychip.lowering.ir.matching import untransposed
+from anychip.lowering.ir.rewriter import Builder
+from anychip.lowering.ir.shapes import Dim, Product, TensorType, parts, product
+from anychip.lowering.ir.sliding import POOLINGS, Sliding
 from anychip.lowering.quantized import ROUND, Quantized
-from anychip.lowering.rewriter import Builder
-from anychip.lowering.shapes import Dim, Product, TensorType, parts, product
-from anychip.lowering.sliding import POOLINGS, Sliding
 
 _AXES = ("batch", "head", "row", "column")
 

@@ -1,9 +1,9 @@
 """The requests for the ops of a generation step."""
 
 from anychip.kernels import sites
-from anychip.lowering.ir import Op, Value
+from anychip.lowering.ir.graph import Op, Value
+from anychip.lowering.ir.rewriter import Builder
 from anychip.lowering.requests import Describer, Request, describe, in_place
-from anychip.lowering.rewriter import Builder
 
 
 def _fixed(x: Value, *axes: int) -> list[int]:

@@ -4,10 +4,10 @@ import base64
 from dataclasses import dataclass, field
 from typing import Any
 
-from anychip import sizes
-from anychip.kernels.gpu.custom import Formula, Operator
+from anychip.core import sizes
 from anychip.kernels.launch import CodeObject, Launch, Ptx, Sizes
-from anychip.lowering.shapes import Dim, parse_dim
+from anychip.kernels.triton.custom import Formula, Operator
+from anychip.lowering.ir.shapes import Dim, parse_dim
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from anychip.frontend.isolation import in_eval_mode
 from anychip.frontend.subject import Subject
 from anychip.models import onnx
 from anychip.models.reshaping import Shapes, reshape
-from anychip.scripts import running
+from anychip.support.scripts import running
 
 _KINDS = (
     "an nn.Module, an ExportedProgram, a Hugging Face id or folder, a .pt2, .onnx or .anychip file, or file.py:function"
@@ -60,9 +60,9 @@ def resolve(
         model = in_eval_mode(model)
     subject = Subject(name, model, args, dict(kwargs or {}), dynamic_shapes)
     if is_transformers(model):
-        from anychip.models import huggingface
+        from anychip.models.huggingface.subject import complete
 
-        return huggingface.complete(subject, shapes)
+        return complete(subject, shapes)
     return reshape(subject, shapes) if shapes else subject
 
 
@@ -95,7 +95,7 @@ def _open(name: str, remote_code: bool, revision: str | None, task: str | None) 
             raise CompileError(f"Cannot read {name} as a program saved by torch.export.save: {error}") from error
     if path.is_file() or path.suffix == ".py":
         raise CompileError(f"Cannot compile {name}. A model is {_KINDS}.")
-    from anychip.models import hub
+    from anychip.models.huggingface import hub
 
     try:
         return hub.load(name, remote_code, revision, task)

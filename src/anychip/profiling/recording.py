@@ -9,14 +9,14 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from anychip import processes
 from anychip.artifact.artifact import MODULE
-from anychip.dtypes import short_name
+from anychip.core.dtypes import short_name
 from anychip.errors import DeviceError
 from anychip.runtime import devices, hardware, opening
 from anychip.runtime.model import Inspection, Model
 from anychip.runtime.parameters import Parameters
-from anychip.weights.recipes import as_bytes
+from anychip.support import processes
+from anychip.weights.derivations import as_bytes
 
 
 @dataclass(frozen=True)

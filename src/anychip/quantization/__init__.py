@@ -9,22 +9,22 @@ import torch
 
 from anychip.artifact.manifest import Cost, LayerCost
 from anychip.artifact.reference import Call
-from anychip.dtypes import NUMPY, Array, is_float, short_name
+from anychip.core.dtypes import NUMPY, Array, is_float, short_name
+from anychip.core.program import STORED, Program, Recipe
+from anychip.core.tolerances import difference
 from anychip.errors import RefusalError, WeightsError
 from anychip.frontend.subject import Subject
-from anychip.lowering.passes.pad_channels import pad_channels
-from anychip.lowering.passes.quantize_weights import Replacement, part_name, quantize_weights
+from anychip.lowering.ir.rewriter import Pass
+from anychip.lowering.passes.precision.pad_channels import pad_channels
+from anychip.lowering.passes.precision.quantize_weights import Replacement, part_name, quantize_weights
 from anychip.lowering.pipeline import optimise
-from anychip.lowering.rewriter import Pass
-from anychip.numerics import difference
-from anychip.program import STORED, Program, Recipe
-from anychip.progress import bar, log, step
 from anychip.quantization import budget, calibration, checking, measuring
-from anychip.quantization.compensation import compensated
+from anychip.quantization.gptq import compensated
 from anychip.quantization.planning import Plan
 from anychip.quantization.simulation import Run, Simulation
-from anychip.quantization.smoothing import smoothed
-from anychip.weights import recipes
+from anychip.quantization.smoothquant import smoothed
+from anychip.support.progress import bar, log, step
+from anychip.weights import derivations
 from anychip.weights.packing import Packed, Packing, nearest
 from anychip.weights.schemes import Quantization
 
@@ -153,7 +153,7 @@ class Quantizer:
         ]
         for name in schemes:
             try:
-                recipes.require_finite(
+                derivations.require_finite(
                     weight := simulation.weight(name).numpy(), simulation.program.weights[name].source_names()
                 )
             except WeightsError as error:
@@ -175,7 +175,7 @@ class Quantizer:
 
 
 def _replacement(program: Program, name: str, packing: Packing, packed: Packed | None, why: str | None) -> Replacement:
-    source = recipes.in_f32(program.weights[name])
+    source = derivations.in_f32(program.weights[name])
     if why and packed:
         kinds = {part: (str(short_name(array.dtype)), array.shape) for part, array in packed.arrays.items()}
         return Replacement(

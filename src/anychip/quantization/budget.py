@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from anychip.dtypes import NUMPY, Array
+from anychip.core.dtypes import NUMPY, Array
 from anychip.errors import RefusalError
-from anychip.progress import bar, log
 from anychip.quantization.calibration import shrunk
 from anychip.quantization.measuring import errors
 from anychip.quantization.simulation import Run, Simulation
+from anychip.support.progress import bar, log
 from anychip.weights.packing import Packed, nearest
 from anychip.weights.schemes import FLOAT, WIDER, Quantization
 

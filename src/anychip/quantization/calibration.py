@@ -7,16 +7,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from anychip import sizes
-from anychip.artifact import npz
-from anychip.dtypes import Array, is_float, to_numpy
+from anychip.core import sizes
+from anychip.core.dtypes import Array, is_float, to_numpy
+from anychip.core.program import Signature
 from anychip.errors import CompileError, InputError
 from anychip.frontend.subject import Subject
-from anychip.models import preprocessing
-from anychip.program import Signature
-from anychip.progress import log
+from anychip.models.huggingface import preprocessing
+from anychip.preprocessing import clean, read_text, token_calls
 from anychip.runtime.arguments import Arguments
-from anychip.texts import clean, read_text, token_calls
+from anychip.support import npz
+from anychip.support.progress import log
 
 T = TypeVar("T")
 _IMAGES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")

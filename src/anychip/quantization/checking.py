@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from anychip.artifact.reference import Call
-from anychip.dtypes import Array, is_float
+from anychip.core.dtypes import Array, is_float
+from anychip.core.program import Program
+from anychip.core.tolerances import difference
 from anychip.errors import CompileError, MismatchError
-from anychip.numerics import difference
-from anychip.program import Program
 from anychip.quantization.simulation import Run, Simulation
 from anychip.weights.packing import Packed
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from anychip.lowering.ir import Op
-from anychip.lowering.passes.quantize_weights import READERS, rounds_over
-from anychip.lowering.sliding import Sliding
+from anychip.lowering.ir.graph import Op
+from anychip.lowering.ir.sliding import Sliding
+from anychip.lowering.passes.precision.quantize_weights import READERS, rounds_over
 from anychip.weights.packing import LARGEST, LEAST_PEAK, Packed
 
 _SHARING = {"row": (-1,), "pixel": (1,), "image": (1, 2, 3)}

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from anychip.artifact.reference import Call
-from anychip.dtypes import Array
+from anychip.core.dtypes import Array
+from anychip.core.tolerances import SIXTEEN_BITS, difference, tolerance_for
 from anychip.errors import MismatchError
-from anychip.numerics import SIXTEEN_BITS, difference, tolerance_for
-from anychip.progress import log
 from anychip.quantization.simulation import Run, Simulation
+from anychip.support.progress import log
 from anychip.weights.packing import Packed
 
 _FEW = 1000  # elements, whose error varies so much by chance that it is sampled several times

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from anychip.dtypes import NUMPY
+from anychip.core.dtypes import NUMPY
 from anychip.errors import CompileError
-from anychip.lowering.ir import Op
-from anychip.lowering.tensors import SCALAR_TYPES
+from anychip.lowering.ir.graph import Op
+from anychip.lowering.ir.tensors import SCALAR_TYPES
 
 _ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,

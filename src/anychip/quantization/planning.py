@@ -3,12 +3,12 @@
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 
+from anychip.core.program import Program, Recipe
 from anychip.errors import CompileError
-from anychip.lowering.ir import Module, Op
-from anychip.lowering.passes.quantize_weights import READERS
-from anychip.program import Program, Recipe
+from anychip.lowering.ir.graph import Module, Op
+from anychip.lowering.passes.precision.quantize_weights import READERS
+from anychip.weights.derivations import checksum
 from anychip.weights.packing import Packed
-from anychip.weights.recipes import checksum
 from anychip.weights.schemes import FLOAT, Quantization
 
 _FLOATS = ("f32", "f16", "bf16")

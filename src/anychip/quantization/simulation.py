@@ -13,15 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anychip.dtypes import NUMPY, Array, to_numpy
+from anychip.core.dtypes import NUMPY, Array, to_numpy
+from anychip.core.program import STORED, Origin, Program
 from anychip.errors import CompileError
-from anychip.lowering.ir import Module, Op
-from anychip.lowering.passes.quantize_weights import READERS
+from anychip.lowering.ir.graph import Module, Op
+from anychip.lowering.passes.precision.quantize_weights import READERS
 from anychip.lowering.quantized import DEQUANTIZE, ROUND, Quantized
-from anychip.program import STORED, Origin, Program
 from anychip.quantization.layers import Layer, rounded
 from anychip.quantization.operators import function_of
-from anychip.weights import recipes, seeded
+from anychip.weights import derivations, seeded
 from anychip.weights.packing import Packed, Packing
 
 _NARROW = {"f16": torch.float16, "bf16": torch.bfloat16}
@@ -85,7 +85,7 @@ class Simulation:
         recipe = self.program.weights[name]
         if recipe.step in ("quantize", STORED):
             return self._sources[name]
-        return recipes.Maker(self._sources.__getitem__)(recipes.in_f32(recipe))
+        return derivations.Maker(self._sources.__getitem__)(derivations.in_f32(recipe))
 
     def results(self, runs: Sequence[Run], positions: Iterable[int] | None = None) -> list[list[Array]]:
         """For each run, those results of the function: by default, all that the signature names."""

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from anychip import sizes
-from anychip.dtypes import FLOATS, NUMPY, Array, is_float, is_torch, short_name, to_numpy
+from anychip.core import sizes
+from anychip.core.dtypes import FLOATS, NUMPY, Array, is_float, is_torch, short_name, to_numpy
+from anychip.core.program import Signature, TensorSpec, Tree
 from anychip.errors import InputError
-from anychip.program import Signature, TensorSpec, Tree
 from anychip.runtime.conversion import Unrepresentable, convert
 
 _Shapes = tuple[tuple[int, ...] | None, ...]

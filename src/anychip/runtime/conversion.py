@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from anychip.dtypes import Array, is_float
+from anychip.core.dtypes import Array, is_float
 
 
 class Unrepresentable(ValueError):

@@ -7,7 +7,7 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
-from anychip.dtypes import Array
+from anychip.core.dtypes import Array
 
 PER_THREAD_STREAM = ctypes.c_void_p(2)
 _COMPUTE_CAPABILITY = (75, 76)  # the attributes for its two digits

@@ -13,8 +13,8 @@ from iree.runtime import _binding
 from anychip.artifact import Artifact
 from anychip.artifact.manifest import Module
 from anychip.errors import DeviceError, MismatchError
-from anychip.progress import log
 from anychip.runtime import cuda, forks, hardware, libraries
+from anychip.support.progress import log
 from anychip.targets import Target
 
 T = TypeVar("T")

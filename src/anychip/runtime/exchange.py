@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from anychip.dtypes import FLOATS, NUMPY, is_torch, to_torch, torch_dtype
+from anychip.core.dtypes import FLOATS, NUMPY, is_torch, to_torch, torch_dtype
+from anychip.core.program import TensorSpec
 from anychip.errors import InputError
-from anychip.program import TensorSpec
 from anychip.runtime.arguments import is_mask, on_host, overflow
 from anychip.runtime.buffers import Buffers
 from anychip.runtime.conversion import Unrepresentable, convert_on_device

@@ -11,7 +11,7 @@ from anychip.artifact import Artifact
 from anychip.artifact.artifact import MODULE
 from anychip.artifact.manifest import Module
 from anychip.artifact.reference import Call
-from anychip.dtypes import Array
+from anychip.core.dtypes import Array
 from anychip.errors import ArtifactError, DeviceError, InputError, MismatchError
 from anychip.runtime import exits, forks
 from anychip.runtime.buffers import Buffers

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from anychip.system import read_report
-from anychip.system import usable_bytes as usable_bytes
+from anychip.support.memory import read_report
+from anychip.support.memory import usable_bytes as usable_bytes
 from anychip.targets.cpu import architecture
 
 T = TypeVar("T")

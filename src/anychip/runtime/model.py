@@ -5,15 +5,15 @@ from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, Self
 
-from anychip import sizes
 from anychip.artifact import Artifact
+from anychip.core import sizes
 from anychip.errors import AnychipError, DeviceError
-from anychip.progress import log
 from anychip.runtime import arguments, devices, verification, write_back
 from anychip.runtime.exchange import Exchange, exchange_for
 from anychip.runtime.executor import Executor
 from anychip.runtime.parameters import Parameters
 from anychip.runtime.transfers import Transfer
+from anychip.support.progress import log
 from anychip.weights.checkpoints import Checkpoint
 
 

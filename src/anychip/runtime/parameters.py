@@ -10,11 +10,11 @@ import iree.runtime as rt
 from anychip.artifact import Artifact, vetting
 from anychip.artifact.artifact import CONSTANT, WEIGHT
 from anychip.artifact.manifest import Module
-from anychip.dtypes import Array
+from anychip.core.dtypes import Array
+from anychip.core.program import STORED
 from anychip.errors import WeightsError
-from anychip.program import STORED
 from anychip.runtime.devices import Device
-from anychip.weights import recipes, seeded
+from anychip.weights import derivations, seeded
 from anychip.weights.checkpoints import Checkpoint, source_reader, tensors
 from anychip.weights.layouts import PLAIN, Layout
 
@@ -35,7 +35,7 @@ class Weights(ABC):
             if device and device.backend != "cpu" and weight.ctypes.data in seen:
                 weight = PLAIN.pack(weight)
             seen.add(weight.ctypes.data)
-            index.add_buffer(binding.key, recipes.as_bytes(weight))
+            index.add_buffer(binding.key, derivations.as_bytes(weight))
         return index
 
 
@@ -60,7 +60,7 @@ class Parameters(Weights):
         if checkpoint is not None:
             for recipe in self._program.weights.values():
                 if recipe.step == STORED:
-                    raise recipes.unrepeatable(recipe)
+                    raise derivations.unrepeatable(recipe)
             needed = [source for source in self._program.sources.values() if not source.constant]
             if vet:
                 vetting.check_folder(artifact, checkpoint)
@@ -73,7 +73,7 @@ class Parameters(Weights):
                 f"{artifact} holds no weights. Give them with weights= (--weights): a safetensors file, a model folder,"
                 " or a state_dict()."
             )
-        self._make = recipes.Maker(partial(_source, artifact, self._read_checkpoint))
+        self._make = derivations.Maker(partial(_source, artifact, self._read_checkpoint))
 
     def get(self, name: str, layout: Layout = PLAIN) -> Array:
         """It is the file's own section where that has this layout."""
@@ -88,7 +88,7 @@ class Parameters(Weights):
         if self._read_checkpoint is None:
             return self._artifact.manifest.fingerprint
         weights = self._program.weights.values()
-        return recipes.fingerprint(recipes.checksum(self._make(recipe)) for recipe in weights)
+        return derivations.fingerprint(derivations.checksum(self._make(recipe)) for recipe in weights)
 
 
 def _source(artifact: Artifact, read_checkpoint: Callable[[str], Array] | None, name: str) -> Array:

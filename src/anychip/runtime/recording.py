@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import combinations
 
 from anychip.artifact.schedule import COPY, FILL, Place, Schedule, Step
+from anychip.core.sizes import ceil_div
 from anychip.runtime.executables import THREADS, WIDTHS
-from anychip.sizes import ceil_div
 
 
 @dataclass(frozen=True)

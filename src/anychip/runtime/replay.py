@@ -13,9 +13,8 @@ from typing import Any
 import iree.runtime as rt
 import numpy as np
 
-from anychip.artifact import codec
 from anychip.artifact.schedule import GLOBALS, KEY, NUMBERS, Schedule
-from anychip.dtypes import NUMPY
+from anychip.core.dtypes import NUMPY
 from anychip.runtime import cuda, executables
 from anychip.runtime.blocks import Block
 from anychip.runtime.buffers import Buffers
@@ -24,6 +23,7 @@ from anychip.runtime.recording import Recording, record
 from anychip.runtime.session import Session
 from anychip.runtime.transfers import Transfer
 from anychip.runtime.workspace import KEPT
+from anychip.support import codec
 
 _KEPT, _COUNTED = 256, 4096  # sets of shapes that have a graph, and that IREE's calls are counted for
 _TO_REPLACE = 16  # calls that a shape needs once the room is full. A graph costs as much to build as several save.

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from anychip import paging
-from anychip.dtypes import Array
+from anychip.core import paging
+from anychip.core.dtypes import Array
 
 Narrowing = Callable[[Array], Array]  # from the scores that top-p leaves, the tokens that may still be drawn
 

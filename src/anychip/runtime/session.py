@@ -6,8 +6,8 @@ from typing import Any
 
 import iree.runtime as rt
 
+from anychip.core.program import STEPS_FUNCTION
 from anychip.errors import DeviceError
-from anychip.program import STEPS_FUNCTION
 from anychip.runtime import exits, waiting
 from anychip.runtime.devices import Device
 from anychip.runtime.opening import open_device

@@ -6,7 +6,7 @@ from typing import Any
 import iree.runtime as rt
 import numpy as np
 
-from anychip.dtypes import Array
+from anychip.core.dtypes import Array
 
 _Memory, _Usage = rt.MemoryType, rt.BufferUsage
 DEVICE_LOCAL, STAGING = int(_Memory.DEVICE_LOCAL), int(_Memory.HOST_LOCAL | _Memory.DEVICE_VISIBLE)

@@ -6,14 +6,14 @@ from itertools import accumulate, cycle, islice, pairwise, zip_longest
 
 import numpy as np
 
-from anychip import paging
 from anychip.artifact.manifest import Manifest
 from anychip.artifact.reference import Call, sample_positions
-from anychip.dtypes import Array
-from anychip.paging import PAGE, Batch, Choosing, Run
+from anychip.core import paging
+from anychip.core.dtypes import Array
+from anychip.core.paging import PAGE, Batch, Choosing, Run
+from anychip.core.sizes import ceil_div
 from anychip.runtime import sampling
 from anychip.runtime.stepper import Stepper
-from anychip.sizes import ceil_div
 
 _MOST_PROMPTS, _PIECE = 3, 512  # tokens of a prompt in one step
 _ROWS, _ROWS_IF_LARGE = 64, 8  # of logits, for the last tokens of a piece

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from anychip import paging
-from anychip.dtypes import NUMPY, Array
-from anychip.paging import Batch
+from anychip.core import paging
+from anychip.core.dtypes import NUMPY, Array
+from anychip.core.paging import Batch
+from anychip.core.sizes import round_up
 from anychip.runtime import cuda
 from anychip.runtime.blocks import Block
 from anychip.runtime.cuda import PER_THREAD_STREAM, call
 from anychip.runtime.executor import Executor
 from anychip.runtime.recording import Recording
 from anychip.runtime.replay import Replay
-from anychip.sizes import round_up
 
 _KEPT = 256  # graphs
 _WORDS = 64  # that each array starts on a multiple of

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from anychip import paging
 from anychip.artifact import Artifact
 from anychip.artifact.manifest import Module
-from anychip.dtypes import NUMPY, Array
+from anychip.core import paging
+from anychip.core.dtypes import NUMPY, Array
+from anychip.core.paging import Batch
 from anychip.errors import DeviceError
-from anychip.paging import Batch
 from anychip.runtime import exits, sampling
 from anychip.runtime.devices import Device
 from anychip.runtime.executor import Executor

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from anychip.dtypes import NUMPY, Array, torch_dtype
+from anychip.core.dtypes import NUMPY, Array, torch_dtype
 from anychip.runtime import cuda
 from anychip.runtime.blocks import Block
 from anychip.runtime.recording import Output

@@ -9,17 +9,17 @@ from typing import TypeVar
 from anychip.artifact import Artifact, reference
 from anychip.artifact.manifest import Manifest, Module
 from anychip.artifact.reference import Answer, Call
+from anychip.core.tolerances import rounding_noise, tolerance_for
 from anychip.errors import DeviceError, InputError, MismatchError
-from anychip.files import cache_folder
-from anychip.numerics import rounding_noise, tolerance_for
-from anychip.progress import log, step
 from anychip.runtime import devices, step_check
 from anychip.runtime.devices import Device
 from anychip.runtime.executor import Executor
 from anychip.runtime.guard import Lost
 from anychip.runtime.parameters import Parameters, SeededWeights, Weights
 from anychip.runtime.stepper import Stepper
-from anychip.weights.recipes import checksum
+from anychip.support.files import cache_folder
+from anychip.support.progress import log, step
+from anychip.weights.derivations import checksum
 
 Runner = TypeVar("Runner", Executor, Stepper)
 _CHEAP_ELEMENTS = 500_000_000  # of weights, for which running the CPU module as well is a matter of seconds

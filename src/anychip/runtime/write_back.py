@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from anychip.dtypes import NUMPY, is_torch, short_name, to_numpy
+from anychip.core.dtypes import NUMPY, is_torch, short_name, to_numpy
+from anychip.core.program import Signature, TensorSpec
 from anychip.errors import InputError
-from anychip.program import Signature, TensorSpec
 from anychip.runtime.conversion import Unrepresentable, convert
 
 _OVERLAPPING = "a broadcast or overlapping view"

@@ -3,9 +3,9 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
+from anychip.core.target import Target
 from anychip.errors import CompileError
 from anychip.targets import cpu, cuda, portable, rocm
-from anychip.targets.target import Target
 
 __all__ = ["TARGETS", "Target", "parse_targets"]
 

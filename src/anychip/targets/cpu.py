@@ -4,7 +4,7 @@ import platform
 from dataclasses import replace
 from typing import Any
 
-from anychip.targets.target import Loops, Target, VectorUnit
+from anychip.core.target import Loops, Target, VectorUnit
 
 STACK_BYTES = 1 << 20  # that one dispatch may use
 

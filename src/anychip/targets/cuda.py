@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from anychip.targets.target import Loops, Target, TritonChip
+from anychip.core.target import Loops, Target, TritonChip
 
 _KB = 1024
 _ALIGNMENT = "--iree-stream-resource-min-offset-alignment=256"  # tensors start on a cache line, as cudaMalloc's do

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from anychip.targets.target import Loops, Target
+from anychip.core.target import Loops, Target
 
 _NARROW_INDICES = "--iree-stream-resource-index-bits=32"  # push constants hold only 128 bytes
 

@@ -1,6 +1,6 @@
 """AMD GPUs. A code object runs on exactly the chip that it was built for."""
 
-from anychip.targets.target import Loops, Target, TritonChip
+from anychip.core.target import Loops, Target, TritonChip
 
 _LOOPS = Loops.on_gpu("all but contractions", "pipeline", 128)
 _WAVES = {"gfx90a": 64, "gfx942": 64, "gfx950": 64, "gfx1100": 32, "gfx1201": 32}

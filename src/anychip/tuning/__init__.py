@@ -11,8 +11,8 @@ from anychip.artifact import Artifact
 from anychip.errors import DeviceError
 from anychip.kernels import sites
 from anychip.kernels.table import USUAL, Table, entry_for
-from anychip.progress import log
 from anychip.runtime import devices
+from anychip.support.progress import log
 from anychip.targets import TARGETS, Target
 from anychip.tuning import calls, isolation, warming
 from anychip.tuning.race import Job

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anychip import sizes
 from anychip.artifact import Artifact
 from anychip.artifact.manifest import Module
+from anychip.core import sizes
+from anychip.core.program import Symbol
 from anychip.errors import InputError
 from anychip.kernels import sites
-from anychip.program import Symbol
 
 _FACTORS = (2 / 3, 4 / 3, 1 / 2, 2, 1 / 4, 4, 1 / 8, 8, 1 / 16, 1 / 64)
 _REACH = 0.65, 1.35  # times the least and the most work that is asked for

@@ -10,8 +10,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-from anychip import processes
 from anychip.errors import AnychipError, DeviceError
+from anychip.support import processes
 from anychip.tuning import race as racing
 from anychip.tuning.race import Job, Result
 

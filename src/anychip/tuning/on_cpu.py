@@ -8,17 +8,17 @@ from typing import Any
 import iree.runtime as rt
 import numpy as np
 
-from anychip.dtypes import Array
+from anychip.core.dtypes import Array
+from anychip.core.sizes import ceil_div
 from anychip.errors import CompileError
 from anychip.kernels.launch import Launch
 from anychip.runtime.buffers import Buffers
 from anychip.runtime.devices import Device
 from anychip.runtime.session import Session
-from anychip.sizes import ceil_div
 from anychip.targets import Target
 from anychip.tuning.operands import RESULT
+from anychip.weights.derivations import as_bytes
 from anychip.weights.layouts import PLAIN
-from anychip.weights.recipes import as_bytes
 
 _COLD_BYTES = 1 << 24  # of copies of the weights that calls take turns with, since in a model they are not in cache
 _MOST_COPIES = 16
@@ -32,7 +32,7 @@ class Processor:
     def bind(self, launch: Launch, buffers: Mapping[str, Array], sizes: Mapping[str, int]) -> "_Run":
         if launch.name not in self._sessions:
             try:
-                from anychip.lowering.compiler import compile_alone
+                from anychip.lowering.iree.driver import compile_alone
             except ImportError as error:
                 raise CompileError("Tuning for a CPU needs the compiler: pip install '.[compile]'") from error
             code = compile_alone(launch, self._target)

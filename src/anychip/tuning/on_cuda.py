@@ -5,11 +5,11 @@ from ctypes import byref, c_size_t, c_uint64, c_void_p
 
 import numpy as np
 
-from anychip.dtypes import Array
+from anychip.core.dtypes import Array
+from anychip.core.sizes import ceil_div
 from anychip.kernels.launch import Launch, Ptx
 from anychip.runtime.cuda import call, context, release_with
 from anychip.runtime.graphs import Graph, Library, Node, elapsed
-from anychip.sizes import ceil_div
 from anychip.tuning.operands import RESULT
 from anychip.weights.layouts import PLAIN
 

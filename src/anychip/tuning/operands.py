@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from anychip.dtypes import NUMPY, Array
+from anychip.core.dtypes import NUMPY, Array
 from anychip.kernels.sites import Attention, Convolution, Linear, Site
 from anychip.weights.packing import Packing, nearest
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from anychip import kernels
-from anychip.dtypes import Array
+from anychip.core.dtypes import Array
+from anychip.core.tolerances import TOLERANCES, difference
 from anychip.kernels.launch import Declined, Launch
 from anychip.kernels.sites import Site
-from anychip.numerics import TOLERANCES, difference
 from anychip.runtime.devices import Device
 from anychip.targets import Target
 from anychip.tuning.operands import largest, operands

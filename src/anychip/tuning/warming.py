@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from anychip import kernels, processes
+from anychip import kernels
 from anychip.kernels.sites import Site
 from anychip.runtime import hardware
+from anychip.support import processes
 from anychip.targets import Target
 
 _COMMAND = "from anychip.tuning.warming import serve; serve()"

@@ -4,8 +4,8 @@ import io
 from collections.abc import Mapping, Set
 from typing import Any
 
-from anychip.dtypes import to_numpy
-from anychip.weights.recipes import checksum
+from anychip.core.dtypes import to_numpy
+from anychip.weights.derivations import checksum
 
 _DEEPEST = 16  # an object may refer to itself
 

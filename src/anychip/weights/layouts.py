@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from anychip.dtypes import Array
-from anychip.sizes import ceil_div
+from anychip.core.dtypes import Array
+from anychip.core.sizes import ceil_div
 
 ALIGNMENT = 64
 

@@ -9,8 +9,8 @@ from typing import Any, Literal
 import ml_dtypes
 import numpy as np
 
-from anychip.dtypes import NUMPY, Array
-from anychip.sizes import ceil_div, round_up
+from anychip.core.dtypes import NUMPY, Array
+from anychip.core.sizes import ceil_div, round_up
 
 Element = Literal["int4", "int8", "fp8"]
 PER_WORD = {"int4": 8, "int8": 4, "fp8": 4}

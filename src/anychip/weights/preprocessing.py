@@ -8,7 +8,7 @@ from typing import Any
 
 from anychip.weights.checkpoints import read_settings
 from anychip.weights.configs import flattened
-from anychip.weights.recipes import checksum
+from anychip.weights.derivations import checksum
 
 TOKENIZER_DIGEST, MODULES = "tokenizer.json", "sentence-transformers' modules"
 SENTENCEPIECE = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model")

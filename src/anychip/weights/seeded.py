@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from anychip.dtypes import FLOATS, NUMPY, Array
-from anychip.program import Program, Recipe, Source
-from anychip.weights import recipes
+from anychip.core.dtypes import FLOATS, NUMPY, Array
+from anychip.core.program import Program, Recipe, Source
+from anychip.weights import derivations
 from anychip.weights.packing import Packing, unpack
 
 _PERIOD = 65_521  # a prime, so that the rows of a matrix differ
@@ -94,7 +94,7 @@ class Weights:
 
     def __call__(self, recipe: Recipe) -> Array:
         if recipe.step != "quantize":
-            return recipes.Maker(self.source)(recipe)
+            return derivations.Maker(self.source)(recipe)
         options = dict(recipe.options)
         part, (matrix,) = options.pop("part"), recipe.inputs
         return _part(any_layer(matrix.source_names()[0]), part, Packing(**options), matrix.shape)

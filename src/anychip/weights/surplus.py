@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from anychip.dtypes import Array
+from anychip.core.dtypes import Array
 
 ADAPTER_ADVICE = "Merge the adapter into the weights first, as PEFT's merge_and_unload() does."
 _ADAPTER = re.compile(r"(^|[._])(lora|ia3|adapters?|modules_to_save|prompt_encoder|prompt_embeddings)([._]|$)")

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anychip.core.sizes import ceil_div
 from anychip.frontend.decompositions.axes import NARROW, along, as_tensor, extreme, is_static, per_axis, take, wide
 from anychip.frontend.decompositions.registry import aten, family, rule
-from anychip.sizes import ceil_div
 
 
 @dataclass(frozen=True)

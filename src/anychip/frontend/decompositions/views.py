@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from anychip.dtypes import NUMPY, short_name
+from anychip.core.dtypes import NUMPY, short_name
 from anychip.frontend.decompositions.axes import NARROW, along, as_tensor, is_empty, is_static, positions, take
 from anychip.frontend.decompositions.registry import Unsupported, aten, family, rule
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from anychip.frontend.subject import Subject
 from anychip.models.reshaping import Shapes, reshape
-from anychip.progress import step
+from anychip.support.progress import step
 
 # ONNX Runtime 1.32 sends telemetry unless this is set when it loads. Every compile imports this package first, so it
 # also holds for a user's script that imports it, or an exporter that does.

@@ -10,7 +10,7 @@ import numpy as np
 import sympy
 import torch
 
-from anychip.dtypes import NUMPY, Array
+from anychip.core.dtypes import NUMPY, Array
 from anychip.models.onnx.reading import check_type
 from anychip.models.onnx.registry import Value
 

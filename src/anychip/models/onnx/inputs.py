@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anychip.dtypes import torch_dtype
+from anychip.core.dtypes import torch_dtype
 from anychip.errors import CompileError
 from anychip.frontend.examples import own_tensor
 from anychip.frontend.subject import Axis

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from anychip.dtypes import Array, short_name
+from anychip.core.dtypes import Array, short_name
 from anychip.models.onnx.folding import known
 from anychip.models.onnx.registry import Context, Value, number, op, require, single
 

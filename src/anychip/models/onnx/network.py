@@ -12,7 +12,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from anychip.dtypes import Array, is_float, to_torch, torch_dtype
+from anychip.core.dtypes import Array, is_float, to_torch, torch_dtype
 from anychip.errors import AnychipError, CompileError
 from anychip.models.onnx import (
     elementwise,

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import external_data_helper, inliner, numpy_helper
 
-from anychip.dtypes import Array, short_name
+from anychip.core.dtypes import Array, short_name
 from anychip.errors import CompileError
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anychip.dtypes import Array, short_name, torch_dtype
+from anychip.core.dtypes import Array, short_name, torch_dtype
 from anychip.models.onnx.reading import check_type
 
 # An array is known while tracing. Its elements are numbers, or expressions in the inputs' sizes.

@@ -13,10 +13,10 @@ import numpy as np
 import onnxruntime
 import torch
 
-from anychip.dtypes import Array, is_float, short_name, to_numpy
+from anychip.core.dtypes import Array, is_float, short_name, to_numpy
+from anychip.core.tolerances import TOLERANCES, difference, tolerance_for
 from anychip.errors import CompileError
 from anychip.models.onnx.widening import widened
-from anychip.numerics import TOLERANCES, difference, tolerance_for
 
 _Inputs = Mapping[str, torch.Tensor]
 _Outputs = dict[str, Array]

@@ -1,0 +1,58 @@
+"""Take the paths of the machine that built it out of an artifact."""
+
+import re
+import zlib
+from dataclasses import replace
+from typing import Any
+
+from anychip.artifact import Artifact
+from anychip.artifact.artifact import PROGRAM
+from anychip.artifact.manifest import Manifest, Module
+from anychip.artifact.sections import Section
+from anychip.artifact.tracing import Tracing
+from anychip.support.paths import source_name, without_folders
+
+# The folder of a source line, as earlier releases wrote it in a message and in a program.
+_IN_MESSAGE = re.compile(r"(?<= \()/[^\n:]*/(?=[^/\n]+:\d+\))")
+_IN_PROGRAM = re.compile(r'(?<=")/[^"\n]*/(?=[^/"\n]+":\d+:\d+)')
+
+
+def anonymized(artifact: Artifact) -> Artifact:
+    """The same artifact, in which no program or message names a folder. That holds for nested artifacts too."""
+    sections = dict(artifact.sections)
+    for name in (name for name in artifact.sections if name.endswith(PROGRAM)):
+        text, count = _IN_PROGRAM.subn("", artifact.text(name))
+        if count:
+            sections[name] = Section.of(zlib.compress(text.encode()))
+    artifact = replace(artifact, manifest=_manifest(artifact.manifest), sections=sections)
+    tracing = Tracing.of(artifact)
+    if not any(probe.origin.file.startswith("/") for probe in tracing.probes):
+        return artifact
+    probes = [replace(x, origin=replace(x.origin, file=source_name(x.origin.file))) for x in tracing.probes]
+    return replace(tracing, probes=tuple(probes)).attach(artifact, {})
+
+
+def _manifest(manifest: Manifest) -> Manifest:
+    signatures = {
+        name: replace(signature, faults=tuple(map(_message, signature.faults)))
+        for name, signature in manifest.program.signatures.items()
+    }
+    generation = manifest.generation
+    nested: dict[str, Any] = {name: _manifest(x) for name, x in vars(manifest).items() if isinstance(x, Manifest)}
+    return replace(
+        manifest,
+        **nested,
+        name=without_folders(manifest.name),
+        program=replace(manifest.program, signatures=signatures),
+        modules=tuple(map(_module, manifest.modules)),
+        generation=generation and replace(generation, step=_manifest(generation.step)),
+        cannot_generate=_message(manifest.cannot_generate),
+    )
+
+
+def _module(module: Module) -> Module:
+    return replace(module, notes=tuple(map(_message, module.notes)))
+
+
+def _message(text: str) -> str:
+    return without_folders(_IN_MESSAGE.sub("", text))

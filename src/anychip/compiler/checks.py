@@ -1,0 +1,73 @@
+"""What one compile checks its steps against: PyTorch's answers, for the model's weights and for seeded ones."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from anychip.artifact import Artifact
+from anychip.artifact.reference import Call
+from anychip.compiler import assembly, isolated
+from anychip.core.program import Program
+from anychip.errors import CompileError, RefusalError
+from anychip.frontend.capture import Capture
+from anychip.frontend.reference.oracle import Oracle
+from anychip.frontend.subject import Subject
+from anychip.models import is_transformers
+from anychip.quantization import checking, measuring
+from anychip.quantization.simulation import SeededSimulation, Simulation
+from anychip.support.progress import log, step
+
+
+class Checks:
+    def __init__(self, subject: Subject, captured: Capture, dtype: str | None, keep_example: bool):
+        longest = None
+        if is_transformers(subject.model):
+            from anychip.models.huggingface import decoder
+
+            longest = None if decoder.refusal(subject) else decoder.longest(subject)
+        self._reference = Oracle(captured, dtype, keep_example).consult(not subject.packed, longest)
+        self._values, self.calls = captured.values, self._reference.calls
+        self.exported = replace(captured.program, signatures={"main": self._reference.signature})
+
+    def check_passes(self, optimised: Program, will_quantize: bool) -> None:
+        """Needed where compiled code is checked loosely, or against a simulation of `optimised` itself."""
+        exported, reference = self.exported, self._reference
+        has_weights = exported.sources.keys() <= self._values.keys()
+        if exported.precision in ("f32", "f64") and (has_weights or not will_quantize):
+            return
+        with step("Checking the optimised program"):
+            if has_weights:
+                checking.check_passes(Simulation, exported, optimised, self._values, self.calls[0], reference.unrounded)
+            for call in () if has_weights else reference.seeded[:1]:
+                checking.check_passes(SeededSimulation, exported, optimised, self._values, call, call.inputs)
+
+    @torch.no_grad()
+    def seeded_calls(self, program: Program, quantized: bool) -> list[Call]:
+        calls = self._reference.seeded
+        if not calls or not program.takes_other_weights:
+            return []
+        if not quantized:
+            return calls
+        return measuring.reanswered(SeededSimulation(program, self._values), {}, calls, bool(program.rounds))
+
+    def check_type(self, artifact: Artifact) -> None:
+        """Where no code ran here, PyTorch's own result in the compiled type stands for it."""
+        if self._reference.too_noisy and not any(module.checked_on for module in artifact.manifest.modules):
+            raise RefusalError(
+                f"In {self.exported.precision} the model is too far from its own exact results:"
+                f" {self._reference.too_noisy}.\nUse a wider dtype."
+            )
+
+    def with_ops(self, artifact: Artifact, calls: Sequence[Call], seeded: Sequence[Call], strict: bool) -> Artifact:
+        if not isolated.are_needed(artifact.manifest.program, calls, seeded):
+            return artifact
+        try:
+            with step("Isolating the heavy ops"):
+                ops = isolated.of(artifact.program(), self._reference.workloads)
+        except CompileError as error:  # an op that only compiled code has
+            if strict:
+                raise
+            log.warning("The model is checked only as a whole. %s", error)
+            return artifact
+        return assembly.with_ops(artifact, ops) if ops else artifact

@@ -1,0 +1,72 @@
+"""Give a file a program of its heavy ops, one by one, where a check of the whole model could pass a wrong kernel."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from anychip.artifact import Artifact, reference
+from anychip.artifact.reference import Answer, Call
+from anychip.compiler import assembly
+from anychip.core.program import Program
+from anychip.core.sizes import evaluate
+from anychip.core.tolerances import OP_TOLERANCES, is_wide
+from anychip.frontend.reference.workloads import Sizes, Workloads
+from anychip.lowering.isolation import Isolated, isolate
+from anychip.quantization.simulation import Run, SeededSimulation
+from anychip.weights import seeded
+
+_LARGEST_F16 = 60_000
+_MOST_WORK, _MOST_ELEMENTS = 4e9, 1 << 23  # of the largest call, and of one result in it
+
+
+def are_needed(program: Program, calls: Sequence[Call], seeded_calls: Sequence[Call]) -> bool:
+    """`calls` are the reference's."""
+    usual = [call for call in (*calls, *seeded_calls) if call.stored and not call.work]
+    answers = [answer for call in usual for answer in call.answers or ()]
+    if not answers or (program.takes_other_weights and not seeded_calls):
+        return True
+    return any(_tells_little(answer) or is_wide(answer.tolerance, program.precision) for answer in answers)
+
+
+def _tells_little(answer: Answer) -> bool:
+    """A seeded weight may be negative where the model takes its root, and the NaN then hides all that follows."""
+    return answer.is_void or 2 * int(np.isnan(answer.values).sum()) > answer.values.size
+
+
+def of(program: Program, workloads: Workloads) -> Artifact | None:
+    """With its reference, and no code yet. `None` if the program has no heavy op."""
+    typical = workloads.named(workloads.typical())
+    if (isolated := isolate(program, typical.keys())) is None:
+        return None
+    ops = isolated.program
+    simulation, calls = SeededSimulation(ops, {}), []
+    tolerance = max(OP_TOLERANCES[kind] for kind in program.arithmetic)
+    for values, work in _sizes(isolated, workloads):
+        shapes = [tuple(evaluate(size, values) for size in spec.shape) for spec in ops.signature.inputs]
+        inputs = [seeded.operand(s.name, s.dtype, shape) for s, shape in zip(ops.signature.inputs, shapes, strict=True)]
+        with torch.no_grad():
+            (outputs,) = simulation.results([Run(inputs)])
+        answers = []
+        for spec, value in zip(ops.signature.outputs, outputs, strict=True):
+            overflows = spec.dtype == "f16" and np.abs(value).max() > _LARGEST_F16  # a very long product may
+            answers.append(Answer(spec.name, value.shape, value, tolerance).sampled(0 if overflows else value.size))
+        calls.append(Call(inputs, answers, work=work))
+    cases, sections = reference.store(ops.signature, calls, inputs=False)
+    bare, _ = assembly.begin("its isolated ops", ops, {}, {})
+    return Artifact(replace(bare.manifest, cases=cases), {**sections, **bare.sections})
+
+
+def _sizes(isolated: Isolated, workloads: Workloads) -> Iterator[tuple[Sizes, int]]:
+    """A GPU has other kernels for few rows than for many. All but the first two have their work, as in a `Case`."""
+    typical, least = workloads.typical(), workloads.least()
+    small = [typical] + [least] * (least != typical and workloads.allows(least))
+    yield from ((workloads.named(values), 0) for values in small)
+    larger: list[tuple[Sizes, int]] = []
+    for values in map(workloads.named, workloads.growing(batches=True)):
+        work, elements = isolated.work(values)
+        if work > _MOST_WORK or elements > _MOST_ELEMENTS or len(larger) == 8:
+            break
+        larger.append((values, work))
+    yield from larger[-1:]

@@ -1,0 +1,96 @@
+"""Give a file what turns a text or an image into its inputs, and its outputs into an answer.
+
+What the file holds is then read back, and checked against transformers. A file refuses the kind of input that differs.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from anychip.artifact import Artifact
+from anychip.artifact.tokenizer import as_notes, read_tokenizer
+from anychip.compiler import assembly
+from anychip.core import sizes
+from anychip.core.program import Signature
+from anychip.errors import RefusalError
+from anychip.frontend.subject import Subject
+from anychip.models.huggingface import metadata, padding, preprocessing, probes, repository
+from anychip.models.huggingface.preprocessing import UnsupportedError
+from anychip.models.huggingface.sentence_transformers import Sentences
+from anychip.preprocessing.batches import Batcher
+from anychip.preprocessing.chat import Templates
+from anychip.preprocessing.images import ImageSteps
+from anychip.preprocessing.tokenizer import TextSettings, Tokenizer
+from anychip.support import codec
+from anychip.support.paths import without_folders
+from anychip.support.progress import log
+
+_POOLED = ("last_hidden_state", "sentence_embedding")
+
+
+def add_preprocessing(artifact: Artifact, subject: Subject, strict: bool = False) -> Artifact:
+    signature = artifact.manifest.program.signature
+    inputs = {spec.name: spec for spec in signature.inputs}
+    sentences = Sentences.read(repository.of(subject.model)) if "input_ids" in inputs else Sentences()
+    settings, tokenizer, refusals = TextSettings(), None, {}
+    try:
+        tokenizer = preprocessing.auto_tokenizer(subject, sentences) if "input_ids" in inputs else None
+    except UnsupportedError as cause:
+        refusals["texts"] = str(cause)
+    notes = metadata.for_answers(subject, tokenizer, sentences)
+    if "input_ids" in inputs:
+        settings = preprocessing.text_settings(subject, tokenizer, sentences)
+        notes |= sentences.pooling() if any(spec.name in _POOLED for spec in signature.outputs) else {}
+    if tokenizer is not None:
+        artifact = assembly.with_tokenizer(artifact, tokenizer.backend_tokenizer)
+        ours = read_tokenizer(assembly.noted(artifact, metadata=as_notes(settings)))
+        refusals |= _text_refusals(ours, tokenizer, sentences, subject, signature)
+        if not refusals.get("texts") and _pads(artifact):
+            settings = padding.neutral(subject.model, ours, {*inputs}, notes.get("task") == "classify")
+    if "pixel_values" in inputs:
+        try:
+            notes |= _image_notes(subject, "L" if inputs["pixel_values"].shape[1:2] == (1,) else "RGB")
+        except UnsupportedError as cause:
+            refusals["images"] = str(cause)
+    refusals = {kind: without_folders(reason) for kind, reason in refusals.items()}
+    for kind, reason in refusals.items():
+        if strict:
+            raise RefusalError(f"The file for {subject.name} would take no {kind}: {reason}.")
+        log.warning("The file will take no %s: %s.", kind, reason)
+    notes |= as_notes(replace(settings, refusals=refusals))
+    return assembly.noted(artifact, metadata=artifact.manifest.metadata | notes)
+
+
+def _text_refusals(
+    ours: Tokenizer, theirs: Any, sentences: Sentences, subject: Subject, signature: Signature
+) -> dict[str, str]:
+    room = Batcher(TextSettings(preprocessing.positions(subject.model)), signature).longest
+    cause = sentences.refusal() or probes.text_difference(ours, theirs)
+    if cause := cause or probes.length_difference(ours, Batcher(ours.settings, signature), theirs, room):
+        return {"texts": cause}
+    causes = {"pairs": probes.pair_difference(ours, theirs)}
+    if sources := preprocessing.chat_templates(theirs):
+        templates = Templates(sources, preprocessing.special_tokens(theirs), ours.settings.control_tokens)
+        causes["chats"] = probes.chat_difference(templates, ours, theirs)
+    return {kind: cause for kind, cause in causes.items() if cause}
+
+
+def _pads(artifact: Artifact) -> bool:
+    """Whether a text may be padded: to the file's least length, or to the others in a batch of embeddings."""
+    signature = artifact.manifest.program.signature
+    masks = [spec for spec in signature.inputs if spec.name == "attention_mask"]
+    least = {symbol.name: symbol.least for symbol in signature.symbols}
+    embeds = any(spec.name in _POOLED for spec in signature.outputs)
+    return any(embeds or sizes.evaluate(mask.shape[-1], least) > 1 for mask in masks)
+
+
+def _image_notes(subject: Subject, mode: str) -> dict[str, str]:
+    if (processor := preprocessing.image_processor(subject)) is None:
+        return {}
+    try:
+        note = codec.encode(metadata.image_steps(processor, mode))
+        difference = probes.image_difference(codec.decode(ImageSteps, note), processor)
+    except Exception as error:  # each processor has settings of its own
+        difference = preprocessing.first_sentence(error)
+    if difference:
+        raise UnsupportedError(f"its {type(processor).__name__} does more than resize, crop and scale ({difference})")
+    return {"image": note.decode()}

@@ -1,0 +1,1 @@
+"""PyTorch's own answers, which compiled code is checked against."""

@@ -1,0 +1,128 @@
+"""The sizes at which a model is checked, and what a call costs at each, so that the check stays within a budget."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, fx
+
+from anychip.core import sizes
+from anychip.core.program import Dim, Signature
+from anychip.frontend.symbols import Symbols, expression_of
+
+Sizes = dict[str, int]
+
+_LONGEST = 67  # past one tile of every kernel, with a tail
+_PER_ELEMENT, _PER_ARGUMENT = 50, 300  # multiply-adds that take as long as computing one, or as making and comparing it
+_LARGEST_TENSOR = 1 << 25
+_FREE = {"view", "permute", "expand", "slice", "select", "squeeze", "unsqueeze", "alias"}
+_COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne", "argmax", "argmin", "sort", "topk"}
+_JUMPS = _COMPARISONS | {"floor", "ceil", "round", "trunc", "sign", "remainder", "fmod", "_to_copy"}
+
+
+class Workloads:
+    def __init__(self, signature: Signature, example: Mapping[str, int], graph: fx.Graph, symbols: Symbols):
+        self.signature, self.example = signature, dict(example)
+        self._batches = {spec.shape[0] for spec in signature.inputs if spec.shape}
+        self._symbols, self._dims = symbols, dict[Any, Dim]()
+        self._terms = Counter[tuple[Dim, ...]]()  # for each product of sizes, its operations
+        self._tensors: set[tuple[Dim, ...]] = set()
+        self.has_jumps = False  # whether a small change to a float can change a result by much
+        self._noisy: set[fx.Node] = set()  # computed from float inputs or weights, and not from positions alone
+        for node in graph.nodes:
+            value = node.meta.get("val")
+            given = node.op == "placeholder" and isinstance(value, Tensor) and value.is_floating_point()
+            if (given and not _is_small_constant(node)) or self._noisy.intersection(node.all_input_nodes):
+                self._noisy.add(node)
+            if node.op == "call_function" and isinstance(result := node.meta.get("val"), Tensor):
+                self._count(node, result)
+        for spec in (*signature.inputs, *signature.outputs):
+            self._terms[spec.shape] += _PER_ARGUMENT
+
+    def _count(self, node: fx.Node, result: Tensor) -> None:
+        name = getattr(node.target, "__name__", "").partition(".")[0]
+        operands = [
+            value
+            for each in node.args
+            if isinstance(each, fx.Node) and isinstance(value := each.meta.get("val"), Tensor)
+        ]
+        if name in _FREE:
+            return
+        shape = self._shape(result.shape)
+        self._tensors.add(shape)
+        self._terms[shape] += _PER_ELEMENT
+        if name in ("linear", "mm", "bmm", "matmul"):
+            self._terms[shape + self._shape(operands[0].shape[-1:])] += 2
+        elif name == "convolution":
+            self._terms[shape + self._shape(operands[1].shape[1:])] += 2
+        elif name == "scaled_dot_product_attention":
+            self._terms[shape + self._shape(operands[1].shape[-2:-1])] += 8
+        if name in _JUMPS and operands and operands[0].is_floating_point() and node in self._noisy:
+            self.has_jumps |= name != "_to_copy" or not result.is_floating_point()
+
+    def _shape(self, shape: Any) -> tuple[Dim, ...]:
+        for size in shape:
+            if not isinstance(size, int) and expression_of(size) not in self._dims:
+                self._dims[expression_of(size)] = self._symbols.dim(size)
+        return tuple(size if isinstance(size, int) else self._dims[expression_of(size)] for size in shape)
+
+    def work(self, values: Mapping[str, int]) -> int:
+        """About how many floating-point operations a call is worth."""
+        return sum(count * _elements(shape, values) for shape, count in self._terms.items())
+
+    def allows(self, values: Mapping[str, int]) -> bool:
+        in_range = all(s.least <= values[s.name] <= (s.most or values[s.name]) for s in self.signature.symbols)
+        return in_range and all(sizes.holds(condition, values) for condition in self.signature.conditions)
+
+    def typical(self) -> Sizes:
+        """The example's, cut down where they are large."""
+        small = dict(self.example)
+        for symbol in self.signature.symbols:
+            trial = small | {symbol.name: min(small[symbol.name], 3 if symbol.name in self._batches else _LONGEST)}
+            small = trial if self.allows(trial) else small
+        return small
+
+    def least(self) -> Sizes:
+        return self.example | {symbol.name: symbol.least for symbol in self.signature.symbols}
+
+    def growing(self, batches: bool) -> Iterator[Sizes]:
+        """Ever larger ones. Without `batches`, only lengths and sides grow, if any of those is dynamic."""
+        start, symbols = self.typical(), self.signature.symbols
+        grown = [symbol for symbol in symbols if batches or symbol.name not in self._batches] or symbols
+        fewest = start | {symbol.name: symbol.least for symbol in symbols if symbol not in grown}
+        last = start = fewest if self.allows(fewest) else start
+        for factor in (round(2 ** (step / 2)) for step in range(2, 50)):
+            for more in (1, 0, *range(-1, -33, -1)):  # an odd size leaves a tail, where the model takes one
+                trial = start | {s.name: min(start[s.name] * factor, (s.most or 2**62) - 1) + more for s in grown}
+                if self.allows(trial):
+                    break
+            else:
+                continue
+            if any(_elements(shape, trial) > _LARGEST_TENSOR for shape in self._tensors):
+                return
+            if any(trial[name] > last[name] for name in trial):
+                yield (last := trial)
+
+    def affordable(self, budget: float, batches: bool) -> list[Sizes]:
+        """Those of `growing` whose work is within `budget`."""
+        found = []
+        for values in self.growing(batches):
+            if self.work(values) > budget:
+                break
+            found.append(values)
+        return found
+
+    def named(self, values: Mapping[str, int]) -> Sizes:
+        """`values`, with the other sizes that the program's IR names."""
+        return {**values, **{name: int(sizes.evaluate(dim, values)) for name, dim in self._symbols.atoms().items()}}
+
+
+def _is_small_constant(placeholder: fx.Node) -> bool:
+    """Such as rotary frequencies. Export names buffers and constants so."""
+    return placeholder.name.startswith(("b_", "c_")) and placeholder.meta["val"].ndim < 2
+
+
+def _elements(shape: tuple[Dim, ...], values: Mapping[str, int]) -> int:
+    unknown = max(values.values(), default=1)
+    return math.prod(unknown if size == "?" else int(sizes.evaluate(size, values)) for size in shape)

@@ -1,0 +1,1 @@
+"""State that torch.export does not see, found and moved into buffers."""

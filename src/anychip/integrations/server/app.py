@@ -1,0 +1,175 @@
+"""The routes."""
+
+import asyncio
+import time
+import traceback
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Message, Receive, Scope, Send
+
+from anychip.generation import LLM
+from anychip.integrations.server import bodies, refusals
+from anychip.integrations.server.admission import Intake, Quota
+from anychip.integrations.server.completions import Completer, Reply
+from anychip.integrations.server.embeddings import Embedder
+from anychip.integrations.server.metrics import Metrics
+from anychip.integrations.server.refusals import Refusal
+from anychip.integrations.server.sending import EVENT_HEADERS, event, send_json
+from anychip.integrations.server.threads import in_thread
+
+_T = TypeVar("_T")
+# From a body, the number of its API key, and what is undone once it is answered.
+_Start = Callable[[Any, int, ExitStack], Awaitable[Reply]]
+_MOST_INPUTS = 2048  # of one request for embeddings
+
+
+@dataclass(frozen=True)
+class Settings:
+    names: Sequence[str]  # that the model answers to. Its answers carry the first.
+    api_keys: Sequence[str] = ()
+    max_queued: int = 1024
+    max_body_bytes: int = 1 << 22
+    client_timeout: float = 30  # seconds
+
+
+def create_app(model: LLM | Embedder, settings: Settings) -> FastAPI:
+    app, name = FastAPI(title="anychip", openapi_url=None), settings.names[0]
+    metrics = Metrics(model.stats if isinstance(model, LLM) else None)
+    places = settings.max_queued + (model.max_num_seqs if isinstance(model, LLM) else 1)
+    queue, intake = (
+        Quota(places, "The server's queue is full"),
+        Intake(settings.max_body_bytes, settings.client_timeout),
+    )
+    card = {"object": "model", "created": int(time.time()), "owned_by": "anychip", "max_model_len": model.max_model_len}
+
+    async def embed(body: bodies.Embedding, tenant: int, until: ExitStack) -> Reply:
+        assert isinstance(model, Embedder)
+        if len(bodies.listed(body.input, "input")) > _MOST_INPUTS:
+            raise Refusal(400, f"A request may have up to {_MOST_INPUTS} inputs.", None, "input")
+        answer = await model.answer(body, name)
+        metrics.count(answer["usage"]["prompt_tokens"])
+        return partial(send_json, answer | {"data": iter(answer["data"])})
+
+    complete = Completer(model, name, queue, metrics).start if isinstance(model, LLM) else None
+    posts: dict[str, tuple[type[bodies.Body], _Start | None]] = {
+        "/v1/completions": (bodies.Completing, complete),
+        "/v1/chat/completions": (bodies.Chatting, complete),
+        "/v1/embeddings": (bodies.Embedding, None if complete else embed),
+    }
+    for path, (kind, start) in posts.items():
+        route = _Route(kind, start, settings, intake, queue, metrics)
+        app.add_route(path, route, ["POST"])  # type: ignore[arg-type]
+
+    @app.get("/v1/models")
+    async def models(request: Request) -> Response:
+        refusals.check_key(request, settings.api_keys)
+        return JSONResponse({"object": "list", "data": [{"id": name, **card}]})
+
+    @app.get("/v1/models/{wanted:path}")
+    async def one_model(request: Request, wanted: str) -> Response:
+        refusals.check_key(request, settings.api_keys)
+        _check_name(wanted, settings)
+        return JSONResponse({"id": wanted, **card})
+
+    @app.get("/health")
+    async def health() -> Response:
+        return JSONResponse({"status": "ok"})
+
+    @app.get("/metrics")
+    async def measures() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    for error in (Refusal, HTTPException):
+        app.add_exception_handler(error, lambda _, error: Refusal.of(error).response())
+    return app
+
+
+def _check_name(name: str | None, settings: Settings) -> None:
+    if name and name not in settings.names:
+        raise Refusal(404, f"There is no model {name!r:.100}. Use {settings.names[0]!r}.", "model_not_found", "model")
+
+
+@dataclass
+class _Route:
+    """Reads a body, and works on it until that is done or the client has gone."""
+
+    kind: type[bodies.Body]
+    start: _Start | None
+    settings: Settings
+    intake: Intake
+    queue: Quota
+    metrics: Metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        head: Message = {}
+        began = time.monotonic()
+
+        async def noting(message: Message) -> None:
+            if "status" in message:
+                head.update(message)
+            await send(message)
+
+        try:
+            await self._answer(Request(scope, receive), noting)
+        except asyncio.CancelledError:  # by the server, whose time for draining is up
+            refusal = Refusal(503, "The server is shutting down.", "shutting_down")
+        except Exception as error:
+            refusal = Refusal.of(error)
+            traceback.clear_frames(error.__traceback__)  # they hold the body, and may wait long for the collector
+        else:
+            self.metrics.requests.labels(scope["path"], 200).inc()
+            self.metrics.latency.observe(time.monotonic() - began)
+            return
+        self.metrics.requests.labels(scope["path"], refusal.status).inc()
+        with suppress(asyncio.CancelledError):  # the process is ending, and this client does not read
+            if not head:
+                await refusal.response()(scope, receive, send)
+            elif head["headers"] is EVENT_HEADERS:
+                await send(event(refusal.body, more=False))
+
+    async def _answer(self, request: Request, send: Send) -> None:
+        tenant = refusals.check_key(request, self.settings.api_keys)
+        with ExitStack() as until_answered:
+            with ExitStack() as until_started:
+                data = await self.intake.read(request, until_started)
+                self.queue.take(1, until_answered)
+                starting = partial(self._start, request.scope["path"], data, tenant, until_answered)
+                reply = await _unless_gone(starting, request.receive)
+            await _unless_gone(partial(reply, send), request.receive)
+
+    async def _start(self, path: str, data: bytearray, tenant: int, until: ExitStack) -> Reply:
+        async with self.intake.turn(data):
+            body = await in_thread(self._parse, path, data)
+            assert self.start
+            return await self.start(body, tenant, until)
+
+    def _parse(self, path: str, data: bytearray) -> bodies.Body:
+        body = self.kind.parse(data)
+        _check_name(body.model, self.settings)
+        if self.start is None:
+            raise Refusal(400, f"The model {self.settings.names[0]} does not serve {path}.", None, "model")
+        body.check_extras()
+        return body
+
+
+async def _unless_gone(work: Callable[[], Awaitable[_T]], receive: Receive) -> _T:
+    """Once the body has been read, all that can be received is the end of the connection."""
+    working, watching = asyncio.ensure_future(work()), asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        watching.cancel()
+        if working.cancel():
+            await asyncio.wait([working])
+    if working.cancelled():
+        raise ClientDisconnect
+    return working.result()

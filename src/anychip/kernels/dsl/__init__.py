@@ -1,0 +1,1 @@
+"""Python that writes MLIR. The CPU kernels and the shaders are written in it."""

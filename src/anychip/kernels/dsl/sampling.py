@@ -1,0 +1,161 @@
+"""Choose a token from a row of logits, in passes over the row, without sorting it. CPUs and shaders share this.
+
+The choice is the token whose score plus noise is greatest. If that one is outside top-p, so are all that score no
+higher, and the choice is made again among the rest. `runtime.sampling` defines the result.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+
+from anychip.core import paging
+from anychip.kernels.dsl.function import Function
+from anychip.kernels.dsl.values import Index, Type, Value, at_least, at_most, log, where
+
+MOST_DRAWS = 48  # each leaves, on average, half of the last one's chance of missing
+_I32, _F32, _LARGEST = Type("i32"), Type("f32"), 2**31 - 1
+Term = Callable[[Value, Value], Value]  # of some elements of the row, and their tokens
+
+
+class Team(ABC):
+    """The lanes of a vector or the threads of a workgroup, which share one row. All of them know each scalar."""
+
+    f: Function
+    lanes: int  # of the values that `sweep` gives, or 0 for scalars
+
+    @abstractmethod
+    def sweep(self, edited: bool, carry: list[Value]) -> Iterator[tuple[Value, Value]]:
+        """A loop over the logits or the edited scores, with their tokens. Past the row's end they are -inf."""
+
+    @abstractmethod
+    def fold(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value: ...
+
+    @abstractmethod
+    def at(self, edited: bool, token: Value) -> Value: ...
+
+    @abstractmethod
+    def edit(self, first: Value, count: Value) -> None:
+        """Make the scores: a copy of the logits, with these edits."""
+
+    @abstractmethod
+    def setting(self, column: int) -> Value: ...
+
+    @abstractmethod
+    def put(self, column: Index, bits: Value) -> None: ...
+
+    @abstractmethod
+    def exp(self, x: Value) -> Value: ...
+
+    def total(self, edited: bool, term: Term) -> Value:
+        sums = [self.f.constant(0, Type("f32", self.lanes))]
+        for scores, tokens in self.sweep(edited, sums):
+            sums[0] += term(scores, tokens)
+        return self.fold(sums[0], Value.__add__)
+
+    def best(self, edited: bool, term: Term = lambda scores, _: scores) -> tuple[Value, Value]:
+        """The greatest term, and the first token that has it. That is a token even if every term is NaN."""
+        state = [self.f.constant(-math.inf, Type("f32", self.lanes)), self.f.constant(0, Type("i32", self.lanes))]
+        for scores, tokens in self.sweep(edited, state):
+            better = (terms := term(scores, tokens)) > state[0]
+            state[:] = where(better, terms, state[0]), where(better, tokens, state[1])
+        peak = self.fold(state[0], at_least)
+        return peak, self.fold(where(state[0].equals(peak), state[1], _LARGEST), at_most)
+
+
+def edited(score: Value, divisor: Value, addend: Value) -> Value:
+    """From the bits of an edit."""
+    factor = _float(divisor)
+    return where(score < 0, score * factor, score / factor) + _float(addend)
+
+
+def choose(team: Team) -> None:
+    f, temperature = team.f, _float(team.setting(paging.TEMPERATURE))
+    peak, likeliest = team.best(False)
+    normaliser = peak + log(team.total(False, lambda logits, _: team.exp(logits - peak)))
+    edits, state = team.setting(paging.EDITS), [likeliest]
+    for _ in _if(f, (edits > 0) | (temperature > 0), state):
+        team.edit(_index(team.setting(paging.FIRST_EDIT)), _index(edits))
+        top, state[0] = team.best(True)
+        for _ in _if(f, temperature > 0, state):
+            state[0] = _draw(team, top, 1 / temperature, state[0])
+
+    def report(place: Index, token: Value) -> None:
+        team.put(2 * place, token)
+        team.put(2 * place + 1, (team.at(False, _index(token)) - normaliser).cast("bitcast", "i32"))
+
+    report(0, state[0])
+    last = [f.constant(math.inf, _F32), f.constant(-1, _I32)]
+
+    def after_last(logits: Value, tokens: Value) -> Value:
+        return where((logits < last[0]) | (logits.equals(last[0]) & (tokens > last[1])), logits, -math.inf)
+
+    for place in f.range(0, _index(team.setting(paging.RUNNERS_UP)), carry=last):
+        last[:] = team.best(False, after_last)
+        report(place + 1, last[1])
+
+
+def _draw(team: Team, top: Value, rate: Value, likeliest: Value) -> Value:
+    f, top_p, keys = team.f, _float(team.setting(paging.TOP_P)), [team.setting(paging.KEY + n) for n in range(2)]
+    floor = _below_top_k(team, team.setting(paging.TOP_K))
+
+    def mass_above(bound: Value) -> Value:
+        return team.total(True, lambda scores, _: where(scores > bound, team.exp((scores - top) * rate), 0.0))
+
+    def noisy(scores: Value, tokens: Value) -> Value:
+        return where(scores > state[0], (scores - top) * rate - log(_exponential(tokens, keys)), -math.inf)
+
+    nucleus = [f.constant(math.inf, _F32)]
+    for _ in _if(f, top_p < 1, nucleus):
+        nucleus[0] = mass_above(floor) * top_p
+    state = [floor, likeliest, f.constant(1, _I32)]  # the last says that no token has been accepted
+    for _ in f.range(0, MOST_DRAWS, carry=state):
+        for _ in _if(f, state[2] > 0, state):
+            token, above = team.best(True, noisy)[1], [f.constant(0, _F32)]
+            score = team.at(True, _index(token))
+            for _ in _if(f, top_p < 1, above):
+                above[0] = mass_above(score)
+            inside = above[0] < nucleus[0]
+            state[:] = score, where(inside, token, state[1]), where(inside, 0, state[2])
+    return state[1]
+
+
+def _below_top_k(team: Team, wanted: Value) -> Value:
+    """A number that exactly the `wanted` greatest scores are above, and those that tie with them. By bisection."""
+    f, count = team.f, wanted.cast("sitofp", "f32")
+    state = [_ordered(f.constant(x, _F32).cast("bitcast", "i32")) for x in (-math.inf, math.inf)]
+    for _ in f.range(0, _index(where(wanted > 0, 32, f.constant(0, _I32))), carry=state):
+        for _ in _if(f, state[0] + 1 < state[1], state):
+            middle = (state[0] & state[1]) + (state[0] ^ state[1]).signed_shift(1)
+            bound, one = _float(_ordered(middle)), f.constant(1, _F32)
+            above = team.total(True, lambda scores, _: where(scores > bound, one, 0.0))  # noqa: B023
+            state[:] = where(above < count, state[0], middle), where(above > count, state[1], middle)
+    return _float(_ordered(state[0]))
+
+
+def _exponential(tokens: Value, keys: list[Value]) -> Value:
+    """The small values decide, and a driver's logarithm is not accurate for those."""
+    bits = tokens
+    for key in keys:
+        bits = bits ^ key
+        for shift, multiplier in paging.MIXERS:
+            bits = (bits ^ bits >> shift) * multiplier
+    uniform = at_most(((bits >> 1).cast("sitofp", "f32") + 0.5) * 2.0**-31, 1 - 2.0**-24)
+    return where(uniform < 2.0**-6, uniform * (1 + uniform * (0.5 + uniform * (1 / 3))), -log(1 - uniform))
+
+
+def _ordered(bits: Value) -> Value:
+    """A float's bits as an integer of the same order, and back."""
+    return bits ^ bits.signed_shift(31) & _LARGEST
+
+
+def _float(bits: Value) -> Value:
+    return bits.cast("bitcast", "f32")
+
+
+def _index(number: Value) -> Value:
+    return number.cast("index_cast", "index")
+
+
+def _if(f: Function, condition: Value, carry: list[Value]) -> Iterator[Value]:
+    """A branch that can change `carry`."""
+    return f.range(0, where(condition, f.constant(1), 0), carry=carry)

@@ -1,0 +1,32 @@
+"""Activations for shaders. The CPU's round by adding a large number, which NVIDIA's driver optimises away."""
+
+import math
+from collections.abc import Callable
+
+from anychip.kernels.dsl.values import Value, at_least, at_most, where
+from anychip.kernels.sites import Activation
+
+
+def _function(name: str, x: Value) -> Value:
+    return x.code.emit(f"math.{name} {x} : {x.type}", x.type)
+
+
+def exp(x: Value) -> Value:
+    return _function("exp", x)
+
+
+def _times_sigmoid(x: Value, argument: Value) -> Value:
+    small = exp(-abs(argument))  # a driver's division is not accurate for large divisors
+    return x * where(argument < 0, small, 1.0) / (1 + small)
+
+
+ACTIVATIONS: dict[Activation, Callable[[Value], Value]] = {
+    "relu": lambda x: at_least(x, 0),
+    "gelu": lambda x: 0.5 * x * (1 + _function("erf", x * math.sqrt(0.5))),
+    "gelu_tanh": lambda x: _times_sigmoid(x, 2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)),
+    "quick_gelu": lambda x: _times_sigmoid(x, 1.702 * x),
+    "silu": lambda x: _times_sigmoid(x, x),
+    "tanh": lambda x: _function("tanh", at_most(at_least(x, -10), 10)),  # some drivers give NaN for a large one
+    "relu6": lambda x: at_most(at_least(x, 0), 6),
+    "hardswish": lambda x: x * at_most(at_least(x + 3, 0), 6) * (1 / 6),
+}

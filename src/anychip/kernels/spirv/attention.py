@@ -1,0 +1,170 @@
+"""Attention with an online softmax. Only the scores of 32 queries and 32 keys exist at a time, in shared memory.
+
+Eight threads share four queries. Each computes the scores of four keys, and then sums an eighth of the values' columns.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from anychip.core.paging import PAGE, SPAN
+from anychip.core.sizes import ceil_div
+from anychip.kernels.dsl.sums import carry_all
+from anychip.kernels.dsl.values import Index, Value, at_least, at_most, fma, where
+from anychip.kernels.launch import Launch, Steps
+from anychip.kernels.sites import Attention, PagedAttention, PageStore
+from anychip.kernels.spirv.activations import ACTIVATIONS, exp
+from anychip.kernels.spirv.shader import Memory, Shader
+
+LARGEST_VALUE = 256
+_BLOCK, _SIDE = 32, 8
+_SEGMENT = 16 * _BLOCK  # keys between two carries
+_STRIDES = ("offset", "batch", "head", "row")
+
+
+@dataclass(frozen=True)
+class _Head:
+    buffers: Mapping[str, Memory]
+    start: Callable[[str, Value], Value]  # of a row, in the buffer of that name
+    queries: Value
+    keys: Value
+    lead: Index = 0  # keys that come before the first query
+    softcap: float = 0.0
+
+
+def strided(f: Shader, site: Attention | PagedAttention | PageStore, name: str, width: int) -> Memory:
+    aligned = width % 4 == 0 and all(site.sizes[f"{name}_{stride}"].divisible_by(4) for stride in _STRIDES)
+    return f.buffer(name, site.dtype, aligned)
+
+
+def row_start(f: Shader, name: str, item: Index, head: Value, row: Value) -> Value:
+    offset, by_item, by_head, by_row = (f.size(f"{name}_{stride}") for stride in _STRIDES)
+    return head * by_head + row * by_row + item * by_item + offset
+
+
+def flash_attention(site: Attention) -> Launch:
+    f = Shader(site.sizes, _SIDE * _SIDE)
+    buffers = {name: strided(f, site, name, site.value_size if name == "v" else site.head_size) for name in "qkv"}
+    buffers |= {"mask": f.buffer("mask", site.mask, False)} if site.mask else {}
+    buffers["out"] = strided(f, site, "out", site.value_size)
+    queries, keys = f.value(f.size("queries")), f.value(f.size("keys"))
+    blocks = ceil_div(queries, _BLOCK)
+
+    with f.workgroup(blocks * site.heads * f.size("batch")) as tile:
+        top, head, item = tile % blocks * _BLOCK, tile // blocks % site.heads, tile // blocks // site.heads
+
+        def start(name: str, row: Value) -> Value:
+            return row_start(f, name, item, head // (site.heads // site.kv_heads) if name in ("k", "v") else head, row)
+
+        _attend(f, site, _Head(buffers, start, queries, keys), top)
+
+    by_block, known = _steps_by_block(site), site.sizes["keys"].value
+    steps = Steps(by_block * (ceil_div(known or 0, _BLOCK) + 2), None if known else "keys", by_block, _BLOCK)
+    return f.finish("attention", "32x32", lambda n: ceil_div(n["queries"], _BLOCK) * site.heads * n["batch"], steps)
+
+
+def paged_attention(site: PagedAttention) -> Launch:
+    f, width, blocks = Shader(site.sizes, _SIDE * _SIDE), site.head_size, SPAN // _BLOCK
+    q, cache = strided(f, site, "q", width), f.buffer("cache", site.dtype, width % 4 == 0)
+    positions, starts, table, spans = (
+        f.buffer(name, "i32", False) for name in ("positions", "starts", "table", "span_list")
+    )
+    buffers = {"q": q, "k": cache, "v": cache, "out": f.buffer("out", site.dtype, width % 4 == 0)}
+
+    with f.workgroup(f.value(f.size("spans")) * (blocks * site.heads)) as tile:
+        top, head, span = tile % blocks * _BLOCK, tile // blocks % site.heads, tile // blocks // site.heads
+        first, queries = spans.index(2 * span), spans.index(2 * span + 1)
+        lead, pages = positions.index(first), starts.index(first)
+
+        def start(name: str, row: Value) -> Value:
+            if name == "q":
+                return row_start(f, name, 0, head, first + row)
+            if name == "out":
+                return ((first + row) * site.heads + head) * width
+            half = table.index(pages + row // PAGE) * 2 + int(name == "v")
+            return ((half * site.kv_heads + head // (site.heads // site.kv_heads)) * PAGE + row % PAGE) * width
+
+        with f.when(top < queries):
+            _attend(f, site.unpaged(), _Head(buffers, start, queries, lead + queries, lead, site.softcap), top)
+
+    f.size("entries")  # which bound the keys
+    by_block = _steps_by_block(site.unpaged())
+    steps = Steps(2 * by_block, "entries", by_block, _BLOCK // PAGE)
+    return f.finish("paged_attention", "32x32", lambda n: n["spans"] * (blocks * site.heads), steps)
+
+
+def _steps_by_block(site: Attention) -> int:
+    return int(ceil_div(site.head_size, 4) + 2 * _BLOCK + 5)
+
+
+def _attend(f: Shader, site: Attention, head: _Head, top: Value) -> None:
+    q, k, v, out = (head.buffers[name] for name in ("q", "k", "v", "out"))
+    mask, start, queries, keys = head.buffers.get("mask"), head.start, head.queries, head.keys
+    shared, vectors = f.shared(_BLOCK * (_SIDE + 1)), ceil_div(site.value_size, 4 * _SIDE)
+    ty, tx = f.thread // _SIDE, f.thread % _SIDE
+    mine = [top + ty * 4 + n for n in range(4)]
+
+    def score(dot: Value, query: Value, key: Value) -> Value:
+        dot, visible = dot * site.scale, key < keys
+        dot = ACTIVATIONS["tanh"](dot * (1 / head.softcap)) * head.softcap if head.softcap else dot
+        visible = visible & ~(key > query + head.lead) if site.causal else visible
+        visible = visible & (key + site.window > query + head.lead) if site.window else visible
+        if mask:
+            row = start("mask", at_most(query, queries - 1))
+            entry = mask.load(row + at_most(key, keys - 1) * f.size("mask_column"))
+            if site.mask == "bool":
+                dot = where(entry.equals(0), site.fill or -math.inf, dot)
+            else:
+                dot = where(entry.equals(-math.inf), site.fill, dot + entry) if site.fill else dot + entry
+        return where(visible, dot, -math.inf)
+
+    def decayed(state: list[Value], peak: Value) -> tuple[Value, list[Value]]:
+        """What to subtract from scores now that they reach `peak`, and the sums on that scale."""
+        shift = where(peak.equals(-math.inf), 0.0, peak)  # until a key is visible, -inf - -inf would be NaN
+        decays = f.parts(decay := exp(state[0] - shift))
+        return shift, [state[1] * decay, *(total * decays[n // vectors] for n, total in enumerate(state[2:]))]
+
+    def add_block(first: Value, state: list[Value]) -> list[Value]:
+        """`state` is the peaks and the weights' sums of the four queries, and then each query's vectors of results."""
+        theirs, dots = [first + tx * 4 + n for n in range(4)], [f.splat(0.0)] * 4
+        q_rows = [start("q", at_most(query, queries - 1)) for query in mine]
+        k_rows = [start("k", at_most(key, keys - 1)) for key in theirs]
+        for depth in f.range(0, site.head_size, 4, dots):
+            columns = f.transposed([q.four(row, depth, site.head_size) for row in q_rows])
+            for n, row in enumerate(k_rows):
+                for factor, column in zip(f.parts(k.four(row, depth, site.head_size)), columns, strict=True):
+                    dots[n] = fma(factor, column, dots[n])
+        for n, key in enumerate(theirs):
+            scores = [score(dot, query, key) for dot, query in zip(f.parts(dots[n]), mine, strict=True)]
+            shared.store((tx * 4 + n) * (_SIDE + 1) + ty, f.vector(scores))
+        f.barrier()
+
+        count, peak = at_most(keys - first, _BLOCK), state[:1]
+        for key in f.range(0, count, 1, peak):
+            peak[0] = at_least(peak[0], shared.load(key * (_SIDE + 1) + ty))
+        shift, sums = decayed(state, peak[0])
+        for key in f.range(0, count, 1, sums):
+            factors, row = (
+                f.parts(weights := exp(shared.load(key * (_SIDE + 1) + ty) - shift)),
+                start("v", first + key),
+            )
+            values = [v.four(row, (tx + n * _SIDE) * 4, site.value_size) for n in range(vectors)]
+            results = (fma(factors[n // vectors], values[n % vectors], total) for n, total in enumerate(sums[1:]))
+            sums[:] = [sums[0] + weights, *results]
+        f.barrier()
+        return [*peak, *sums]
+
+    begin = at_least(top + head.lead + 1 - site.window, 0) if site.window else 0
+    end, cells = at_most(keys, top + head.lead + _BLOCK) if site.causal else keys, 1 + 4 * vectors
+    state = [f.splat(-math.inf), *[f.splat(0.0)] * (2 * cells)]  # the sums' high parts come before their low ones
+    for opening in f.range(begin, end, _SEGMENT, state):
+        lows = [state[0], *state[-cells:]]
+        for first in f.range(opening, at_most(opening + _SEGMENT, end), _BLOCK, lows):
+            lows[:] = add_block(first, lows)
+        state[:] = lows[0], *carry_all(decayed(state[:-cells], lows[0])[1], lows[1:])
+
+    divisors = f.parts(where(state[1].equals(0.0), 1.0 if site.empty_rows == "zero" else math.nan, state[1]))
+    for n, total in enumerate(state[2:-cells]):
+        query, column = mine[n // vectors], (tx + n % vectors * _SIDE) * 4
+        with f.when(query < queries):
+            out.put_four(start("out", query), column, site.value_size, total / divisors[n // vectors])

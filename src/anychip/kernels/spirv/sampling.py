@@ -1,0 +1,82 @@
+"""Sampling, with a workgroup for each row."""
+
+import math
+from collections.abc import Callable, Iterator
+
+from anychip.core.paging import CHOICE, MOST_RUNNERS_UP, SETTINGS
+from anychip.core.sizes import ceil_div
+from anychip.kernels.dsl.sampling import MOST_DRAWS, Team, choose, edited
+from anychip.kernels.dsl.values import Index, Value, at_most, where
+from anychip.kernels.launch import Launch, Steps
+from anychip.kernels.sites import Sampling
+from anychip.kernels.spirv.activations import exp
+from anychip.kernels.spirv.shader import Shader
+
+_THREADS, _UNROLLED = 128, 8
+
+
+def sampling(site: Sampling) -> Launch:
+    f = Shader(site.sizes, _THREADS)
+    with f.workgroup(f.size("rows")) as row:
+        choose(_Threads(f, site, row))
+    # Each branch and loop counts once more, with no lane active.
+    passes = 12 + 2 * (33 + 3 * MOST_DRAWS) + MOST_RUNNERS_UP
+    steps = Steps(passes * (ceil_div(site.vocabulary, _THREADS * _UNROLLED) + 4))
+    config = "a workgroup for each row"
+    return f.finish("sampling", config, lambda n: n["rows"], steps, lambda n: n["rows"] * (4 * site.vocabulary))
+
+
+class _Threads(Team):
+    f: Shader
+    lanes = 0
+
+    def __init__(self, f: Shader, site: Sampling, row: Value) -> None:
+        self.f, self._row, self._count, self._shared = f, row, site.vocabulary, f.shared(_THREADS, vectors=False)
+        logits = f.buffer("logits", site.dtype, False)
+        self._settings, self._edits, self._out = (f.buffer(name, "i32", False) for name in ("settings", "edits", "out"))
+        self._rows = logits, f.buffer("scores", "f32", False)
+
+    def _tokens(self, carry: list[Value]) -> Iterator[Value]:
+        for first in self.f.range(0, self._count, _THREADS * _UNROLLED, carry):
+            for step in range(0, min(_THREADS * _UNROLLED, self._count), _THREADS):
+                yield first + self.f.thread + step
+
+    def sweep(self, edited: bool, carry: list[Value]) -> Iterator[tuple[Value, Value]]:
+        for token in self._tokens(carry):
+            value = self.at(edited, at_most(token, self._count - 1))
+            yield where(token < self._count, value, -math.inf), token.cast("index_cast", "i32")
+
+    def fold(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """Tokens pass through shared memory as floats, which hold them exactly."""
+        f, whole = self.f, not value.type.is_float
+        value = at_most(value, 2**24).cast("sitofp", "f32") if whole else value
+        for reach in (64, 32, 16, 8, 4, 2, 1):
+            self._shared.store(f.thread, value)
+            f.barrier()
+            value = combine(self._shared.load(f.thread & ~reach), self._shared.load(f.thread | reach))
+            f.barrier()
+        return value.cast("fptosi", "i32") if whole else value
+
+    def at(self, edited: bool, token: Value) -> Value:
+        return self._rows[edited].load(self._row * self._count + token)
+
+    def edit(self, first: Value, count: Value) -> None:
+        f, scores = self.f, self._rows[1]
+        for token in self._tokens([]):
+            with f.when(token < self._count):
+                scores.store(self._row * self._count + token, self.at(False, token))
+        f.barrier(buffers=True)
+        for number in f.range(first + f.thread, first + count, _THREADS):
+            token, divisor, addend = self._edits.index(3 * number), *(self._edits.load(3 * number + n) for n in (1, 2))
+            scores.store(self._row * self._count + token, edited(self.at(True, token), divisor, addend))
+        f.barrier(buffers=True)
+
+    def setting(self, column: int) -> Value:
+        return self._settings.load(self._row * SETTINGS + column)
+
+    def put(self, column: Index, bits: Value) -> None:
+        with self.f.when(self.f.thread.equals(0)):
+            self._out.store(self._row * CHOICE + column, bits)
+
+    def exp(self, x: Value) -> Value:
+        return exp(x)

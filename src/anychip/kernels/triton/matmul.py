@@ -1,0 +1,168 @@
+"""Plans for linear layers, quantized ones too."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from anychip.core.target import TritonChip
+from anychip.kernels.launch import Declined, Sizes, is_long
+from anychip.kernels.sites import Band, Convolution, Linear, Size
+from anychip.kernels.triton import tilings
+from anychip.kernels.triton.plan import PROCESSORS, Constant, Plan, check_extents, is_hopper, precision
+from anychip.kernels.triton.tilings import Product, Tiling
+
+
+def plans(site: Linear, chip: TritonChip) -> list[Plan] | Declined:
+    if declined := check_extents(rows=site.sizes["rows"].value, inputs=site.inputs, outputs=site.outputs):
+        return declined
+    if site.gated and site.transposed:
+        return Declined("a gate's matrix must have a row for each output")
+    if site.packing and site.packing.rounds and site.packing.element == "fp8" and not is_hopper(chip):
+        return Declined("the kernel for fp8 products needs sm_90")
+    product = _product(site, chip)
+    plan = _unpacking if site.packing and not site.packing.rounds else _direct
+    ranked = tilings.ranked(product, chip)
+    if plan is _direct and _carries(site):
+        ranked = [tiling for tiling in ranked if not tiling.resident and not tiling.groups and tiling.n <= 128]
+    return [plan(site, product, tiling, chip) for tiling in ranked]
+
+
+def _carries(site: Linear) -> bool:
+    """Sums of integers are exact, and TF32 is as coarse as f16."""
+    integers = site.packing and site.packing.element == "int8"
+    return not integers and is_long(site.inputs, "f16" if site.tf32 else site.dtype)
+
+
+def segment(step: int, dtype: str) -> int:
+    """Steps of that many inputs between two carries of a long sum."""
+    return max((256 if dtype == "f32" else 4096) // step, 1)
+
+
+def bands(site: Linear, chip: TritonChip) -> list[Band]:
+    product = _product(site, chip)
+    rows = site.sizes["rows"]
+    return [] if rows.value else tilings.bands(product.sums, product.kind, chip, rows.multiple, product.nibbles)
+
+
+def kind(site: Linear | Convolution, chip: TritonChip) -> str:
+    if site.packing and site.packing.rounds:
+        return site.packing.element
+    if site.dtype == "f32":
+        return "tf32" if precision(site.tf32, chip) == "tf32" and not site.packing else "f32"
+    return "unpacked" if site.packing else "16 bits"
+
+
+def _product(site: Linear, chip: TritonChip) -> Product:
+    rows = site.sizes["rows"].value or tilings.typical(site.band, site.sizes["rows"].multiple)
+    step = 32 if kind(site, chip) == "unpacked" else 16 if site.packing else 8
+    aligned = site.inputs % step == 0 and not (site.transposed and site.outputs % step)
+    sums, plain_result = site.outputs * (1 + site.gated), site.outputs % 8 == 0 and not site.wide_result
+    nibbles = bool(site.packing and site.packing.element == "int4")
+    return Product(rows, site.inputs, sums, kind(site, chip), aligned, False, site.gated, plain_result, nibbles)
+
+
+def epilogue_buffers(site: Linear | Convolution, split: int = 1) -> dict[str, str | None]:
+    """The last of a product's buffers."""
+    return {
+        "bias": site.dtype if site.bias else None,
+        "residual": site.dtype if site.residual else None,
+        "out": "f32" if isinstance(site, Linear) and site.wide_result else site.dtype,
+        "parts": "f32" if split > 1 else None,
+    }
+
+
+def tiled(tiling: Tiling, programs: Callable[[Sizes], Any], **constants: Constant) -> dict[str, Any]:
+    """The fields of a plan that follow from its tiling."""
+    return {
+        "constants": {**constants, "M": tiling.m, "N": tiling.n, "K": tiling.k, "SPLIT": tiling.split},
+        "warps": tiling.warps,
+        "stages": tiling.stages,
+        "registers": tiling.registers,
+        "programs": programs,
+        "cluster": tiling.split,
+        "second_result": (lambda sizes: programs(sizes) * (4 * tiling.m * tiling.n)) if tiling.split > 1 else None,
+    }
+
+
+def _shared(site: Linear, product: Product, tiling: Tiling, chip: TritonChip, **constants: Constant) -> dict[str, Any]:
+    return tiled(
+        tiling,
+        lambda sizes: product.programs(tiling, sizes["rows"]),
+        INPUTS=site.inputs,
+        OUTPUTS=site.outputs,
+        ACTIVATION=site.activation,
+        ORDER="gated" if site.gated else None,
+        ELEMENT=site.packing.element if site.packing else None,
+        PRECISION=precision(product.kind == "tf32", chip),
+        **constants,
+    )
+
+
+def specialised(site: Linear | Convolution, tiling: Tiling, inputs: int, order: Constant, transposed: bool) -> Plan:
+    buffers = {"x": site.dtype, "weight": site.dtype, **epilogue_buffers(site)}
+    return Plan(
+        kernel="hopper_matmul",
+        config=str(tiling),
+        buffers={name: dtype for name, dtype in buffers.items() if name != "parts"},
+        sizes={name: site.sizes.get(name, Size(1)) for name in ("rows", "batch", "out_height", "out_width")},
+        constants={
+            "INPUTS": inputs,
+            "OUTPUTS": site.outputs,
+            "ACTIVATION": site.activation,
+            "ORDER": order,
+            "TRANSPOSED": transposed,
+            "M": tiling.m // tiling.groups,
+            "N": tiling.n,
+            "SHARING": tiling.groups,
+            "STAGES": tiling.stages,
+        },
+        warps=tiling.warps,
+        stages=1,
+        programs=lambda _: PROCESSORS,
+    )
+
+
+def _direct(site: Linear, product: Product, tiling: Tiling, chip: TritonChip) -> Plan:
+    if tiling.groups:
+        return specialised(site, tiling, site.inputs, "gated" if site.gated else None, site.transposed)
+    element = {"int8": "i8", "fp8": "fp8"}[site.packing.element] if site.packing else site.dtype
+    scales = "f32" if site.packing else None
+    steps = segment(tiling.k, site.dtype) if _carries(site) else 0
+    return Plan(
+        kernel="matmul",
+        config=f"{site.packing.element} products, {tiling}" if site.packing else str(tiling),
+        buffers={"x": element, "row_scales": scales, "weight": element, "scales": scales}
+        | epilogue_buffers(site, tiling.split),
+        sizes={"rows": site.sizes["rows"]},
+        **_shared(site, product, tiling, chip, TRANSPOSED=site.transposed, RESIDENT=tiling.resident, SEGMENT=steps),
+    )
+
+
+def _unpacking(site: Linear, product: Product, tiling: Tiling, chip: TritonChip) -> Plan:
+    packing = site.packing
+    assert packing is not None
+    run = math.gcd(packing.group, tiling.k)
+    together = 0
+    paired_types = ("f16", "bf16") if is_hopper(chip) else ("f16",) * (chip.backend == "cuda")
+    if packing.element == "int4" and site.dtype in paired_types and packing.scales in ("bf16", site.dtype):  # unrounded
+        together = 2 if is_hopper(chip) and tiling.wgmma else 8  # for wgmma a thread's bytes lie apart
+    parts = {"weight": "i8", "scales": packing.scales, "zeros": "i8" if packing.zeros else None}
+    return Plan(
+        kernel="packed_matmul",
+        config=f"{packing.element} weights, {tiling}",
+        buffers={"x": site.dtype, **parts, **epilogue_buffers(site, tiling.split)},
+        sizes={"rows": site.sizes["rows"]},
+        by_warp=tiling.by_warp,
+        keeps_card=product.nibbles and tiling.m <= tilings.FEW_ROWS,
+        **_shared(
+            site,
+            product,
+            tiling,
+            chip,
+            GROUP=packing.group,
+            RUN=run,
+            TOGETHER=together,
+            STAGES=tiling.stages,
+            TMA=tiling.tma,
+        ),
+    )

@@ -1,0 +1,78 @@
+"""One way to run a site, as plain values that Triton's compiler and its interpreter can both be given."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any
+
+from anychip.core.target import TritonChip
+from anychip.kernels.launch import MAX_EXTENT, Declined, Sizes
+from anychip.kernels.sites import Size
+from anychip.weights.layouts import Layout
+
+PROCESSORS = 132  # the most that a Hopper card has; near enough for the other large cards
+Constant = bool | int | float | str | tuple[int, ...] | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Between them, `buffers`, `sizes` and `constants` name every parameter of the kernel."""
+
+    kernel: str  # both a module of `sources` and the function in it
+    config: str
+    buffers: Mapping[str, str | None]  # element types, inputs before "out"; `None` for a buffer that the site lacks
+    sizes: Mapping[str, Size]
+    constants: Mapping[str, Constant]
+    warps: int
+    stages: int
+    programs: Callable[[Sizes], Any]  # grids are flat, because y and z stop at 65535
+    second_result: Callable[[Sizes], Any] | None = None  # its bytes. It is the last buffer, and the launch's scratch.
+    cluster: int = 1  # programs that run at the same time, and may wait for each other
+    registers: int | None = None  # the most for a thread, so that more programs fit on a processor
+    keeps_card: bool = False  # the next kernel is not launched until this one's main loop ends
+    by_warp: bool = False  # without wgmma
+    layouts: Mapping[str, Layout] = field(default_factory=dict)
+    function: Any = None  # a user's, in place of the one in `sources`
+
+    @property
+    def in_gluon(self) -> bool:
+        return self.kernel.startswith("hopper_")
+
+    def count_programs(self, sizes: Sizes) -> Any:
+        """The grid's length. `sizes` need hold only those that are passed at run time."""
+        return self.programs(self._with_known(sizes))
+
+    def second_bytes(self, sizes: Sizes) -> Any:
+        return self.second_result(self._with_known(sizes)) if self.second_result else 0
+
+    def _with_known(self, sizes: Sizes) -> Sizes:
+        return {**sizes, **{name: size.value for name, size in self.sizes.items() if size.value is not None}}
+
+
+def source(kernel: str) -> Any:
+    """The Triton function. Importing it imports Triton."""
+    return getattr(import_module(f"anychip.kernels.triton.sources.{kernel}"), kernel)
+
+
+def check_extents(**extents: int | None) -> Declined | None:
+    for name, extent in extents.items():
+        if extent == 0:
+            return Declined(f"there is nothing to compute: {name} is 0")
+        if extent is not None and extent > MAX_EXTENT:
+            return Declined(f"{name} is {extent}, too many for a 32-bit index")
+    return None
+
+
+def is_hopper(chip: TritonChip) -> bool:
+    """Whether the chip has wgmma and the tensor memory accelerator (TMA)."""
+    return chip.arch == 90
+
+
+def precision(tf32: bool, chip: TritonChip) -> str:
+    """For `tl.dot`. Few of AMD's chips have TF32."""
+    return "tf32" if tf32 and chip.backend == "cuda" else "ieee"
+
+
+def power_of_two(count: int) -> int:
+    """The smallest that is at least `count`: Triton's blocks come in no other sizes."""
+    return 1 << (count - 1).bit_length()

@@ -1,0 +1,29 @@
+"""The plan for rotary embedding."""
+
+from anychip.core.sizes import ceil_div
+from anychip.kernels.launch import Declined
+from anychip.kernels.sites import Rotary
+from anychip.kernels.triton.plan import Plan, check_extents, power_of_two
+
+_BLOCK = 1024  # pairs that a program turns
+
+
+def plans(site: Rotary) -> list[Plan] | Declined:
+    batch = site.sizes["batch"].value
+    if declined := check_extents(batch=batch, heads=site.heads, rows=site.sizes["rows"].value, width=site.width):
+        return declined
+    if (columns := power_of_two(site.width // 2)) > _BLOCK:
+        return Declined(f"heads of up to {2 * _BLOCK} elements are covered, not of {site.width}")
+    rows = _BLOCK // columns
+    return [
+        Plan(
+            kernel="rotary",
+            config=f"{rows}x{columns}",
+            buffers=dict.fromkeys(("x", "cos", "sin", "out"), site.dtype),
+            sizes={name: size for name, size in site.sizes.items() if name != "batch"},
+            constants={"HEADS": site.heads, "HALF": site.width // 2, "M": rows, "N": columns},
+            warps=4,
+            stages=1,
+            programs=lambda sizes: (batch or sizes["batch"]) * site.heads * ceil_div(sizes["rows"], rows),
+        )
+    ]

@@ -1,0 +1,34 @@
+"""The plan for rounding a layer's input to 8 bits."""
+
+from anychip.kernels.launch import Declined
+from anychip.kernels.sites import Rounding
+from anychip.kernels.triton.plan import Plan, check_extents, power_of_two
+from anychip.weights.packing import LARGEST, LEAST_PEAK
+
+_WIDEST_BLOCK = 4096
+
+
+def plans(site: Rounding) -> list[Plan] | Declined:
+    if site.stage != "rows":
+        return Declined("there is no Triton kernel for quantized convolution")
+    if declined := check_extents(rows=site.sizes["rows"].value, width=site.width):
+        return declined
+    block = min(power_of_two(site.width), _WIDEST_BLOCK)
+    plan = Plan(
+        kernel="rounding",
+        config=f"blocks of {block}",
+        buffers={"x": site.dtype, "multipliers": "f32" if site.multipliers else None, "out": "f32", "codes": "i8"},
+        sizes={},
+        constants={
+            "WIDTH": site.width,
+            "BLOCK": block,
+            "ELEMENT": site.element,
+            "LARGEST": LARGEST[site.element],
+            "LEAST_PEAK": LEAST_PEAK,
+        },
+        warps=4,
+        stages=1,
+        programs=lambda sizes: sizes["rows"],
+        second_result=lambda sizes: sizes["rows"] * site.width,
+    )
+    return [plan]

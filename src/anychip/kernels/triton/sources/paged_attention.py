@@ -1,0 +1,104 @@
+# mypy: ignore-errors
+"""Attention to a paged cache. A program's M rows are the query heads that share one key head, for some tokens.
+
+With `parts`, it has one token and a share of its keys, and `join_parts` adds up what it leaves there.
+"""
+
+import triton
+import triton.language as tl
+
+from anychip.kernels.triton.sources.sums import carry_attention
+from anychip.kernels.triton.sources.tiles import activate
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+HIDDEN = tl.constexpr(float("-inf"))
+
+
+@triton.jit
+def paged_attention(
+    q, cache, positions, starts, table, span_list, out, parts,
+    spans, q_offset, q_head, q_row,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SCALE: tl.constexpr, WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr, PAGE: tl.constexpr, SPAN: tl.constexpr, PROGRAMS: tl.constexpr, SPARE: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    TOKENS: tl.constexpr = M // GROUP if parts is None else 1
+    shares = (SPAN + TOKENS - 1) // TOKENS if parts is None else count_shares(spans, KV_HEADS, PROGRAMS, SPARE)
+    share, kv_head = tl.program_id(0) % shares, tl.program_id(0) // shares % KV_HEADS
+    span = spans - 1 - tl.program_id(0) // shares // KV_HEADS  # a prompt's last spans have the most work
+    first, count = tl.load(span_list + 2 * span), tl.load(span_list + 2 * span + 1)
+    lead = tl.load(positions + first)
+    if parts is None:
+        first, lead = first + share * TOKENS, lead + share * TOKENS
+        count = tl.where(count > 1, tl.minimum(count - share * TOKENS, TOKENS), 0)
+        begin, end = first_key(lead, WINDOW, N), lead + count
+        wanted = count > 0
+    else:
+        length = share_length(lead, shares, WINDOW, N)
+        begin = first_key(lead, WINDOW, N) + share * length
+        end = tl.minimum(begin + length, lead + 1)
+        wanted = (count == 1) & (begin < end)
+    if wanted:
+        token, head = tl.arange(0, M) // GROUP, kv_head * GROUP + tl.arange(0, M) % GROUP
+        column = tl.arange(0, BLOCK)[None, :]
+        in_row = (column < SIZE) | (SIZE == BLOCK)
+        inside = (token < count)[:, None] & in_row
+        places = (first + token).to(tl.int64) * q_row + head.to(tl.int64) * q_head
+        q_block = tl.load(q + q_offset + places[:, None] + column, inside, 0.0)
+        table += tl.load(starts + first)
+        own = (lead + token)[:, None]
+
+        peak, weight_sum = tl.full((M,), HIDDEN, tl.float32), tl.zeros((M,), tl.float32)
+        total = tl.zeros((M, BLOCK), tl.float32)
+        scale, high_sum, high = weight_sum, weight_sum, total  # in f32, a long row's rounding would show
+        for start in range(begin, end, N):
+            key = tl.multiple_of(start, N) + tl.arange(0, N)
+            page = tl.load(table + key // PAGE, key < end, 0).to(tl.int64)
+            rows = cache + (((page * (2 * KV_HEADS) + kv_head) * PAGE + key % PAGE) * SIZE)[:, None] + column
+            present = (key < end)[:, None] & in_row
+            scores = tl.dot(q_block, tl.load(rows, present, 0.0).T, input_precision="ieee")
+            if SOFTCAP > 0:
+                scores = activate(scores * (SCALE / SOFTCAP), "tanh", False) * (SOFTCAP * LOG2_E)
+            else:
+                scores *= SCALE * LOG2_E
+            visible = key[None, :] <= own
+            if WINDOW > 0:
+                visible &= key[None, :] > own - WINDOW
+            scores = tl.where(visible, scores, HIDDEN)
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            shift = tl.where(new_peak == HIDDEN, 0.0, new_peak)  # until a key is visible, -inf - -inf would be NaN
+            weights, decay = tl.exp2(scores - shift[:, None]), tl.exp2(peak - shift)
+            peak, weight_sum = new_peak, weight_sum * decay + tl.sum(weights, 1)
+            values = tl.load(rows + KV_HEADS * PAGE * SIZE, present, 0.0)
+            total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
+            if values.dtype == tl.float32:
+                scale, high_sum, high, weight_sum, total = carry_attention(
+                    start, N, scale * decay, high_sum, high, weight_sum, total
+                )
+
+        if q_block.dtype == tl.float32:
+            weight_sum, total = high_sum * scale + weight_sum, high * scale[:, None] + total
+        if parts is None:
+            results = out + (((first + token).to(tl.int64) * (KV_HEADS * GROUP) + head) * SIZE)[:, None] + column
+            tl.store(results, (total * (1 / weight_sum)[:, None]).to(out.dtype.element_ty), inside)
+        else:
+            mine = parts + ((span.to(tl.int64) * (KV_HEADS * GROUP) + head) * shares + share) * (BLOCK + 4)
+            tl.store(mine[:, None] + column, total, (token == 0)[:, None])
+            tl.store(mine + BLOCK, peak, token == 0)
+            tl.store(mine + BLOCK + 1, weight_sum, token == 0)
+
+
+@triton.jit
+def count_shares(spans, KV_HEADS: tl.constexpr, PROGRAMS: tl.constexpr, SPARE: tl.constexpr):
+    """Of one token's keys, so that there are about PROGRAMS in all."""
+    return (PROGRAMS - 1) // (spans * KV_HEADS + SPARE) + 1
+
+
+@triton.jit
+def first_key(position, WINDOW: tl.constexpr, N: tl.constexpr):
+    return tl.maximum(position + 1 - WINDOW, 0) // N * N if WINDOW > 0 else position * 0
+
+
+@triton.jit
+def share_length(position, shares, WINDOW: tl.constexpr, N: tl.constexpr):
+    return ((position - first_key(position, WINDOW, N)) // (shares * N) + 1) * N

@@ -1,0 +1,152 @@
+# mypy: ignore-errors
+"""Sampling, by the method of `kernels.choosing`. A program has one row, and `parts` gets its edited scores."""
+
+import triton
+import triton.language as tl
+
+from anychip.core import paging
+from anychip.kernels.dsl import sampling
+
+HIDDEN, LARGEST = tl.constexpr(float("-inf")), tl.constexpr(2**31 - 1)
+TEMPERATURE, TOP_P, TOP_K, KEY, OTHER_KEY, RUNNERS_UP, FIRST_EDIT, EDITS = map(tl.constexpr, range(paging.SETTINGS))
+SETTINGS, CHOICE, MOST_DRAWS = map(tl.constexpr, (paging.SETTINGS, paging.CHOICE, sampling.MOST_DRAWS))
+(SHIFT, MULTIPLIER), (NEXT_SHIFT, NEXT_MULTIPLIER) = (map(tl.constexpr, mixer) for mixer in paging.MIXERS)
+
+
+@triton.jit
+def sampling(logits, settings, edits, out, parts, COUNT: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    logits, scores = logits + row * COUNT, parts + row * COUNT
+    settings, out = settings + row * SETTINGS, out + row * CHOICE
+    temperature, edit_count = _float(tl.load(settings + TEMPERATURE)), tl.load(settings + EDITS)
+    peak, chosen = _best_after(logits, -HIDDEN, -1, COUNT, BLOCK)
+    normaliser = peak + tl.log(_mass_above(logits, HIDDEN, peak, 1.0, COUNT, BLOCK))
+
+    if (edit_count > 0) | (temperature > 0):
+        for first in range(0, COUNT, BLOCK):
+            values, tokens = _read(logits, first, COUNT, BLOCK)
+            tl.store(scores + tokens, values, tokens < COUNT)
+        tl.debug_barrier()
+        top = peak
+        if edit_count > 0:
+            _edit(scores, edits + 3 * tl.load(settings + FIRST_EDIT), edit_count)
+            tl.debug_barrier()
+            top, chosen = _best_after(scores, -HIDDEN, -1, COUNT, BLOCK)
+        if temperature > 0:
+            chosen = _draw(scores, settings, top, 1 / temperature, chosen, COUNT, BLOCK)
+
+    tl.store(out, chosen)
+    tl.store(out + 1, (tl.load(logits + chosen).to(tl.float32) - normaliser).to(tl.int32, bitcast=True))
+    last, token = tl.full((), -HIDDEN, tl.float32), tl.full((), -1, tl.int32)
+    for place in range(tl.load(settings + RUNNERS_UP)):
+        last, token = _best_after(logits, last, token, COUNT, BLOCK)
+        tl.store(out + 2 * place + 2, token)
+        tl.store(out + 2 * place + 3, (last - normaliser).to(tl.int32, bitcast=True))
+
+
+@triton.jit
+def _edit(scores, edits, count):
+    for first in range(0, count, 1024):
+        number = first + tl.arange(0, 1024)
+        places = scores + tl.load(edits + 3 * number, number < count, 0)
+        divisor = _float(tl.load(edits + 3 * number + 1, number < count, 0))
+        addend = _float(tl.load(edits + 3 * number + 2, number < count, 0))
+        score = tl.load(places, number < count, 0.0)
+        tl.store(places, tl.where(score < 0, score * divisor, tl.div_rn(score, divisor)) + addend, number < count)
+
+
+@triton.jit
+def _draw(scores, settings, top, rate, chosen, COUNT: tl.constexpr, BLOCK: tl.constexpr):
+    top_p, floor = _float(tl.load(settings + TOP_P)), _below_top_k(scores, tl.load(settings + TOP_K), COUNT, BLOCK)
+    nucleus = tl.full((), -HIDDEN, tl.float32)
+    if top_p < 1:
+        nucleus = _mass_above(scores, floor, top, rate, COUNT, BLOCK) * top_p
+    left = tl.full((), MOST_DRAWS, tl.int32)
+    while left > 0:
+        peaks, owners = tl.full((BLOCK,), HIDDEN, tl.float32), tl.zeros((BLOCK,), tl.int32)
+        for first in range(0, COUNT, BLOCK):
+            values, tokens = _read(scores, first, COUNT, BLOCK)
+            noisy = (values - top) * rate - tl.log(_exponential(tokens, settings))
+            better = (values > floor) & (noisy > peaks)
+            peaks, owners = tl.where(better, noisy, peaks), tl.where(better, tokens, owners)
+        _, token = _winner(peaks, owners)
+        floor, above = tl.load(scores + token), tl.zeros((), tl.float32)
+        if top_p < 1:
+            above = _mass_above(scores, floor, top, rate, COUNT, BLOCK)
+        chosen, left = tl.where(above < nucleus, token, chosen), tl.where(above < nucleus, 0, left - 1)
+    return chosen
+
+
+@triton.jit
+def _below_top_k(scores, wanted, COUNT: tl.constexpr, BLOCK: tl.constexpr):
+    low = _ordered(tl.full((), HIDDEN, tl.float32).to(tl.int32, bitcast=True))
+    high = tl.where(wanted > 0, -1 - low, low)
+    while low + 1 < high:
+        middle, counts = (low & high) + ((low ^ high) >> 1), tl.zeros((BLOCK,), tl.int32)
+        for first in range(0, COUNT, BLOCK):
+            values, _ = _read(scores, first, COUNT, BLOCK)
+            counts += (values > _float(_ordered(middle))).to(tl.int32)
+        above = tl.sum(counts)
+        low, high = tl.where(above < wanted, low, middle), tl.where(above > wanted, high, middle)
+    return _float(_ordered(low))
+
+
+@triton.jit
+def _best_after(row, last, last_token, COUNT: tl.constexpr, BLOCK: tl.constexpr):
+    """The greatest value that ranks below the last one, and its token."""
+    peaks, owners = tl.full((BLOCK,), HIDDEN, tl.float32), tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, COUNT, BLOCK):
+        values, tokens = _read(row, first, COUNT, BLOCK)
+        better = ((values < last) | ((values == last) & (tokens > last_token))) & (values > peaks)
+        peaks, owners = tl.where(better, values, peaks), tl.where(better, tokens, owners)
+    return _winner(peaks, owners)
+
+
+@triton.jit
+def _winner(peaks, owners):
+    peak = tl.max(peaks)
+    return peak, tl.min(tl.where(peaks == peak, owners, LARGEST))
+
+
+@triton.jit
+def _mass_above(row, bound, top, rate, COUNT: tl.constexpr, BLOCK: tl.constexpr):
+    """NaN if any value is."""
+    sums = tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, COUNT, BLOCK):
+        values, _ = _read(row, first, COUNT, BLOCK)
+        sums += tl.where(values <= bound, 0.0, tl.exp((values - top) * rate))
+    return tl.sum(sums)
+
+
+@triton.jit
+def _read(row, first, COUNT: tl.constexpr, BLOCK: tl.constexpr):
+    tokens = first + tl.arange(0, BLOCK)
+    return tl.load(row + tokens, tokens < COUNT, HIDDEN).to(tl.float32), tokens
+
+
+@triton.jit
+def _exponential(tokens, settings):
+    bits = _mixed(_mixed(tokens ^ tl.load(settings + KEY)) ^ tl.load(settings + OTHER_KEY))
+    uniform = tl.minimum((_shifted(bits, 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+    return tl.where(uniform < 2.0**-6, uniform * (1 + uniform * (0.5 + uniform * (1 / 3))), -tl.log(1 - uniform))
+
+
+@triton.jit
+def _mixed(bits):
+    bits = (bits ^ _shifted(bits, SHIFT)) * MULTIPLIER
+    return (bits ^ _shifted(bits, NEXT_SHIFT)) * NEXT_MULTIPLIER
+
+
+@triton.jit
+def _shifted(bits, BY: tl.constexpr):
+    return (bits.to(tl.uint32, bitcast=True) >> BY).to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def _ordered(bits):
+    return bits ^ ((bits >> 31) & LARGEST)
+
+
+@triton.jit
+def _float(bits):
+    return bits.to(tl.float32, bitcast=True)

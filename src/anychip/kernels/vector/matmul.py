@@ -1,0 +1,55 @@
+"""A linear layer, whose rows are read where they are."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from anychip.core.sizes import round_up
+from anychip.core.target import VectorUnit
+from anychip.kernels.dsl.buffers import Buffer, Matrix
+from anychip.kernels.dsl.function import Function
+from anychip.kernels.dsl.tiles import copy_rows
+from anychip.kernels.dsl.values import Index, Value, at_most
+from anychip.kernels.launch import Launch
+from anychip.kernels.sites import Linear
+from anychip.kernels.vector.packed import inputs_per_word, operands
+from anychip.kernels.vector.panels import Slab
+from anychip.kernels.vector.product import TILE_ROWS, Product, Rows, Tile, Tiling, even_depth
+
+
+def matmul(site: Linear, unit: VectorUnit, tiling: Tiling) -> Launch:
+    f = Function(unit, site.sizes)
+    inputs = site.inputs // (inputs_per_word(unit) if site.packing and site.packing.rounds else 1)
+    x, panels = operands(f, site, inputs, paired=inputs % 2 == 0)
+    product = Product(f, site, tiling, panels)
+    return product.launch("vector.matmul", DenseRows(f, x, product, ("rows",)))
+
+
+class DenseRows(Rows):
+    """There are as many as the product of the sizes `factors`."""
+
+    def __init__(self, f: Function, x: Buffer, product: Product, factors: tuple[str, ...]) -> None:
+        self.f, self.x, self.inputs, self.factors = f, x, product.inputs, factors
+        self.depth = round_up(even_depth(product.inputs, product.deepest), product.panels.step)
+        # Widening a tile's inputs a vector at a time is much cheaper than one by one in the inner loop.
+        self.widened = None if x.dtype == product.panels.operand else f.stack(TILE_ROWS * self.depth)
+
+    def count(self, size: Callable[[str], Any]) -> Any:
+        return math.prod(map(size, self.factors))
+
+    def begin(self, number: Value, tallest: int, group: Index) -> tuple[Value, Value]:
+        top, height = super().begin(number, tallest, group)
+        self.block = Matrix(self.x + top * self.inputs, self.inputs)
+        return top, height
+
+    def slabs(self) -> Iterator[Slab]:
+        for first in self.f.range(0, self.inputs, self.depth):
+            yield Slab(first, at_most(self.inputs - first, self.depth))
+
+    def tile(self, slab: Slab, row: Value, count: Value) -> Tile:
+        start = self.block.row(row) + slab.first
+        if (widened := self.widened) is None:
+            return lambda n, _: start + n * self.inputs
+        exact = self.inputs % self.f.lanes == 0
+        copy_rows(self.f, start, self.inputs, widened, self.depth, count, slab.depth, exact)
+        return lambda n, _: widened + n * self.depth

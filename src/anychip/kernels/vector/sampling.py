@@ -1,0 +1,59 @@
+"""Sampling, with a task for each row."""
+
+import math
+from collections.abc import Callable, Iterator
+
+from anychip.core.paging import CHOICE, SETTINGS
+from anychip.core.target import VectorUnit
+from anychip.kernels.dsl.elementary import LOG2_E, exp2_of_negative
+from anychip.kernels.dsl.function import Function
+from anychip.kernels.dsl.sampling import Team, choose, edited
+from anychip.kernels.dsl.tiles import copy_rows
+from anychip.kernels.dsl.values import Index, Value, where
+from anychip.kernels.launch import Launch
+from anychip.kernels.sites import Sampling
+
+
+def sampling(site: Sampling, unit: VectorUnit) -> Launch:
+    f = Function(unit, site.sizes)
+    with f.task() as (row, _):
+        choose(_Lanes(f, site, row))
+    return f.launch(
+        "vector.sampling", "a task for each row", lambda n: (n["rows"], 1), lambda n: n["rows"] * (4 * site.vocabulary)
+    )
+
+
+class _Lanes(Team):
+    def __init__(self, f: Function, site: Sampling, row: Value) -> None:
+        self.f, self.lanes, self._count = f, 2 * f.lanes, site.vocabulary
+        logits, self._settings = f.input("logits", site.dtype), f.input("settings", "i32") + row * SETTINGS
+        self._edits, self._out = f.input("edits", "i32"), f.result("i32") + row * CHOICE
+        self._rows = [buffer + row * site.vocabulary for buffer in (logits, f.scratch("f32"))]
+
+    def sweep(self, edited: bool, carry: list[Value]) -> Iterator[tuple[Value, Value]]:
+        for first, mask in self.f.vectors(self._count, self.lanes, carry):
+            values = self._rows[edited].by(self.lanes).load(first, mask)
+            yield values if mask is None else where(mask, values, -math.inf), self.f.positions(first, self.lanes)
+
+    def fold(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        return value.fold(combine)
+
+    def at(self, edited: bool, token: Value) -> Value:
+        return self._rows[edited][token]
+
+    def edit(self, first: Value, count: Value) -> None:
+        logits, scores = self._rows
+        copy_rows(self.f, logits, 0, scores, 0, 1, self._count)
+        for number in self.f.range(first, first + count):
+            token, divisor, addend = (self._edits[3 * number + n] for n in range(3))
+            place = token.cast("index_cast", "index")
+            scores.store(place, edited(scores[place], divisor, addend))
+
+    def setting(self, column: int) -> Value:
+        return self._settings[column]
+
+    def put(self, column: Index, bits: Value) -> None:
+        self._out.store(column, bits)
+
+    def exp(self, x: Value) -> Value:
+        return exp2_of_negative(x * LOG2_E)

@@ -1,0 +1,149 @@
+"""Depthwise convolution and pooling: each channel of the result comes from a window on that channel alone.
+
+A task makes a few lines of the result. It takes a line in tiles of neighbouring pixels, which share their loads.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from anychip.core.sizes import ceil_div
+from anychip.core.target import VectorUnit
+from anychip.kernels.dsl.buffers import Buffer
+from anychip.kernels.dsl.function import Function
+from anychip.kernels.dsl.values import Index, Value, at_least, at_most, fma, where
+from anychip.kernels.launch import Launch, Sizes
+from anychip.kernels.sites import Convolution, Pooling
+from anychip.kernels.vector.epilogue import Epilogue
+from anychip.weights.layouts import PANELS
+
+_TASK_PRODUCTS = 1 << 18
+_LONGEST_UNROLLED = 11  # taps across
+
+
+@dataclass(frozen=True)
+class _Reduction:
+    start: float
+    weight: Callable[[Index, Index], Value | None]  # for a tap's number and a vector of channels
+    step: Callable[[Value, Value, Any], Value]  # from the total so far, a pixel and its weight
+    finish: Callable[[Index, Index, Value, Value | None], None]  # gets the pixel, channel, total and mask
+
+
+def depthwise(site: Convolution, unit: VectorUnit) -> Launch:
+    f = Function(unit, site.sizes)
+    x, weights, epilogue = f.input("x", site.dtype), f.input("weight", site.dtype, PANELS), Epilogue(f, site)
+    taps, panel = site.down.taps * site.across.taps, PANELS.panel
+
+    def weight(tap: Index, channel: Index) -> Value:
+        return weights.load((channel // panel * taps + tap) * panel + channel % panel)
+
+    reduction = _Reduction(0, weight, lambda total, pixel, factor: fma(pixel, factor, total), epilogue.store)
+    return _Lines(f, site, x, reduction).launch("vector.depthwise")
+
+
+def pooling(site: Pooling, unit: VectorUnit) -> Launch:
+    f = Function(unit, site.sizes)
+    x, out, taps = f.input("x", site.dtype), f.result(site.dtype), site.down.taps * site.across.taps
+
+    def step(total: Value, pixel: Value, _: None) -> Value:
+        return total + pixel if site.kind == "mean" else where(pixel.equals(pixel), at_least(total, pixel), pixel)
+
+    def finish(pixel: Index, channel: Index, total: Value, mask: Value | None) -> None:
+        out.store(pixel * site.channels + channel, total / taps if site.kind == "mean" else total, mask)
+
+    reduction = _Reduction(0 if site.kind == "mean" else -math.inf, lambda *_: None, step, finish)
+    return _Lines(f, site, x, reduction).launch("vector.pooling")
+
+
+class _Lines:
+    def __init__(self, f: Function, site: Convolution | Pooling, x: Buffer, reduction: _Reduction) -> None:
+        self.f, self.site, self.x, self.reduction = f, site, x, reduction
+        self.tile = 7 if f.unit.registers >= 32 else 4  # pixels; the usual widths are multiples of 7
+
+    def launch(self, kernel: str) -> Launch:
+        f, site, slide = self.f, self.site, self.site.down
+        products = (site.sizes["out_width"].value or 32) * site.channels * slide.taps * site.across.taps
+        lines = max(min(_TASK_PRODUCTS // products, (site.sizes["out_height"].value or 32) // 4), 1)
+        with f.task() as (block, image):
+            for line in f.range(block * lines, at_most((block + 1) * lines, f.size("out_height"))):
+                self.top = line * slide.stride - slide.padding
+                self.taps_down = self._inside(self.top, f.size("height"), slide.dilation, slide.taps)
+                self.image = self.x + image * f.size("height") * f.size("width") * site.channels
+                self.pixel = (image * f.size("out_height") + line) * f.size("out_width")
+                self._line()
+
+        def tasks(sizes: Sizes) -> tuple[Any, Any]:
+            return ceil_div(sizes["out_height"], lines), sizes["batch"]
+
+        return f.launch(kernel, f"{lines} lines, {self.tile} pixels", tasks)
+
+    @staticmethod
+    def _inside(first: Value, size: Index, dilation: int, taps: int) -> tuple[Value, Value]:
+        """The range of taps that fall inside the image, for a window that starts at `first`."""
+        low, high = (ceil_div(at_least(edge - first, 0), dilation) for edge in (0, size))
+        return low, at_most(high, taps)
+
+    def _line(self) -> None:
+        f, slide, tile = self.f, self.site.across, self.tile
+        width, count = f.size("width"), f.size("out_width")
+        reach = (slide.taps - 1) * slide.dilation
+        if slide.taps > _LONGEST_UNROLLED:
+            for column in f.range(0, count):
+                self._alone(column)
+        elif isinstance(width, int) and isinstance(count, int):
+            starts = range(0, count, tile)
+            inner = [n for n in starts if n + tile <= count and self._covers(n, width)]
+            for start in (n for n in starts if n not in inner):
+                left = start * slide.stride - slide.padding
+                self._tile(start, min(tile, count - start), range(-left, width - left))
+            for column in f.range(inner[0], inner[-1] + 1, tile) if inner else ():
+                self._tile(column, tile, None)
+        else:
+            first = at_most(f.value(ceil_div(slide.padding, slide.stride)), count)
+            end = at_most(ceil_div(at_least(f.value(width + slide.padding - reach), 0), slide.stride), count)
+            end = first + at_least(end - first, 0) // tile * tile
+            for column in f.range(first, end, tile):
+                self._tile(column, tile, None)
+            for n in f.range(0, count - (end - first)):
+                self._alone(where(n < first, n, n + (end - first)))
+
+    def _covers(self, column: int, width: int) -> bool:
+        """Whether the tile at `column` needs no padding."""
+        slide = self.site.across
+        left = column * slide.stride - slide.padding
+        return left >= 0 and left + (self.tile - 1) * slide.stride + (slide.taps - 1) * slide.dilation < width
+
+    def _rows(self, column: Index, channel: Index, totals: list[Value]) -> Iterator[tuple[Value, Buffer]]:
+        """A loop over the lines of the window that are inside the image: each one's first tap, and its first pixel."""
+        site = self.site
+        for tap in self.f.range(*self.taps_down, carry=totals):
+            pixel = (self.top + tap * site.down.dilation) * self.f.size("width") + column * site.across.stride
+            yield tap * site.across.taps, self.image + ((pixel - site.across.padding) * site.channels + channel)
+
+    def _tile(self, column: Index, count: int, inside: range | None) -> None:
+        """`inside` has the places, counted from the first window's start, that are in the image. `None` for all."""
+        f, slide, reduction = self.f, self.site.across, self.reduction
+        for channel, mask in f.vectors(self.site.channels):
+            totals = [f.splat(reduction.start)] * count
+            for first, row in self._rows(column, channel, totals):
+                weights = [reduction.weight(first + tap, channel) for tap in range(slide.taps)]
+                uses = [(n * slide.stride + t * slide.dilation, n, t) for n in range(count) for t in range(slide.taps)]
+                pixels: dict[int, Value] = {}
+                for place, n, tap in sorted(use for use in uses if inside is None or use[0] in inside):
+                    if place not in pixels:
+                        pixels[place] = row.load(place * self.site.channels, mask)
+                    totals[n] = reduction.step(totals[n], pixels[place], weights[tap])
+            for n, total in enumerate(totals):
+                reduction.finish(self.pixel + column + n, channel, total, mask)
+
+    def _alone(self, column: Value) -> None:
+        f, slide, reduction = self.f, self.site.across, self.reduction
+        taps = self._inside(column * slide.stride - slide.padding, f.size("width"), slide.dilation, slide.taps)
+        for channel, mask in f.vectors(self.site.channels):
+            total = [f.splat(reduction.start)]
+            for first, row in self._rows(column, channel, total):
+                for tap in f.range(*taps, carry=total):
+                    pixel = row.load(tap * (slide.dilation * self.site.channels), mask)
+                    total[0] = reduction.step(total[0], pixel, reduction.weight(first + tap, channel))
+            reduction.finish(self.pixel + column, channel, total[0], mask)

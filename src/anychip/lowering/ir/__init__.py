@@ -1,0 +1,1 @@
+"""Read, match and edit torch-dialect IR."""

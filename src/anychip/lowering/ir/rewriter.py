@@ -1,0 +1,283 @@
+"""The one place that edits IR.
+
+MLIR's Python bindings crash on a handle to an erased op, or on erasing an op that is still used, and they keep dead
+torch ops alive. A pass sees none of that: it gets an op and a `Builder`, and returns the op's replacement or `None`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from iree.compiler import ir
+
+from anychip.core.program import Origin, Recipe
+from anychip.lowering.ir.graph import SHAPE, Module, Op, Value
+from anychip.lowering.ir.shapes import Dim, Product, TensorType, parts
+
+OP_VERSION = 1  # of the `anychip.*` ops. A stored program is only readable by a release that knows its version.
+
+Rule = Callable[[Op, "Builder"], Value | Sequence[Value] | None]
+
+
+@dataclass(frozen=True)
+class Pass:
+    name: str
+    roots: frozenset[str]
+    rule: Rule
+    once: bool = False  # each op is offered a single time, not until nothing matches
+
+
+def rewrites(*roots: str) -> Callable[[Rule], Pass]:
+    """Make a pass of a rule for the ops named `roots`: "aten.view", "anychip.linear"."""
+    return lambda rule: Pass(rule.__name__, frozenset(roots), rule)
+
+
+@dataclass(frozen=True)
+class Text:
+    """An attribute in MLIR's syntax."""
+
+    source: str
+
+
+class Builder:
+    """Creates ops just before the one being rewritten, with its location."""
+
+    def __init__(self, op: Op):
+        self.module, self._op = op.module, op
+        self.created: list[Any] = []
+        self.replaced: list[tuple[Op, Sequence[Value]]] = []
+        self.indices: dict[Product, Value] = {}  # sizes that a rule has computed, as values of MLIR's index type
+        self._sizes: dict[str, Value] = {}
+
+    def create(
+        self, name: str, operands: Sequence[Value], results: Sequence[TensorType | str], /, **attributes: Any
+    ) -> list[Value]:
+        types = [ir.Type.parse(result if isinstance(result, str) else result.torch()) for result in results]
+        converted = {key: _attribute(value) for key, value in attributes.items() if value is not None}
+        for position, result in enumerate(results):
+            if isinstance(result, TensorType) and not result.is_static:
+                names = ("?" if "?" in str(dim) else str(dim) for dim in result.shape)
+                converted[f"{SHAPE}{position or ''}"] = ir.StringAttr.get(", ".join(names))
+        raw = [operand.raw for operand in operands]
+        where = {"loc": self._op.raw.location, "ip": ir.InsertionPoint(self._op.raw)}
+        op = ir.Operation.create(name, types, raw, converted, **where).operation
+        self.created.append(op)
+        for value, result in zip(op.results, results, strict=True):
+            self.module.types[value] = result if isinstance(result, TensorType) else None
+        return [Value(self.module, value) for value in op.results]
+
+    def aten(self, name: str, *args: Any, result: TensorType | str) -> Value:
+        """Python constants, lists and sizes among `args` become torch values."""
+        return self.create(f"torch.aten.{name}", [self.operand(arg) for arg in args], [result])[0]
+
+    def anychip(self, name: str, *args: Any, result: TensorType, **attributes: Any) -> Value:
+        operands = [self.operand(arg) for arg in args]
+        attributes |= {"name": f"anychip.{name}", "version": OP_VERSION}
+        return self.create("torch.operator", operands, [result], **attributes)[0]
+
+    def amend(self, op: Op, *args: Any, result: TensorType | None = None, **changes: Any) -> Value:
+        """A copy of the `anychip` op `op` with other operands, and some other attributes."""
+        kept = {name: op.attribute(name) for name in op.raw.attributes if not name.startswith(SHAPE)}
+        operands = [self.operand(arg) for arg in args]
+        return self.credit(self.create("torch.operator", operands, [result or op.result.type], **kept | changes)[0], op)
+
+    def copy(self, op: Op, operands: Sequence[Value]) -> Value:
+        """A copy of `op`, which has one result, on other operands of the same types."""
+        twin = op.raw.clone(ip=ir.InsertionPoint(self._op.raw)).operation
+        for position, operand in enumerate(operands):
+            twin.operands[position] = operand.raw
+        self.created.append(twin)
+        return Value(self.module, twin.results[0])
+
+    def credit(self, value: Value, op: Op) -> Value:
+        """Give the new `value` the origin of `op`, whose work it does, so that reports name the right module."""
+        value.raw.owner.operation.location = op.raw.location
+        return value
+
+    def weight(self, name: str, recipe: Recipe) -> Value:
+        """A new weight, which the runtime can make again from another checkpoint."""
+        while self.module.weights.setdefault(name, recipe) != recipe:
+            name += "'"
+        return self.anychip("weight", result=TensorType(recipe.shape, recipe.dtype), key=name)
+
+    def declare(self, symbol: str, text: str) -> None:
+        """Add the module-level op `text`, unless `symbol` is there already."""
+        if symbol not in self.module.symbols:
+            self.module.symbols.add(symbol)
+            holder = ir.Module.parse(text)  # ops moved out of a module that nothing holds lose their bodies
+            for op in list(holder.body.operations):
+                op.move_before(self.module.function)
+
+    def replace(self, other: Op, value: Value) -> None:
+        """Also replace `other`, an op that comes later."""
+        self.replaced.append((other, [value]))
+
+    def operand(self, arg: Any) -> Value:
+        if isinstance(arg, Value):
+            return arg
+        if isinstance(arg, Product):
+            return self._size(arg)
+        if arg is None:
+            return self.create("torch.constant.none", [], ["!torch.none"])[0]
+        if isinstance(arg, list | tuple):
+            items = [self.operand(item) for item in arg]
+            kind = "vtensor" if items and items[0].is_tensor else "int"
+            return self.create("torch.prim.ListConstruct", items, [f"!torch.list<{kind}>"])[0]
+        kind = {bool: "bool", int: "int", float: "float", str: "str"}[type(arg)]
+        return self.create(f"torch.constant.{kind}", [], [f"!torch.{kind}"], value=arg)[0]
+
+    def _size(self, dim: Dim) -> Value:
+        factor, names = parts(dim)
+        factors = [self._named_size(name) for name in names] + [self.operand(factor)] * (factor != 1)
+        size = factors[0]
+        for other in factors[1:]:
+            size = self.aten("mul.int", size, other, result="!torch.int")
+        return size
+
+    def _named_size(self, name: str) -> Value:
+        if name not in self._sizes:
+            self._sizes[name] = self._find_size(name)
+        return self._sizes[name]
+
+    def _find_size(self, name: str) -> Value:
+        """Read the size off the nearest tensor that has it, an argument if possible."""
+        queue, seen = [*self.module.arguments, *self._op.operands], set()
+        for value in queue:
+            for axis, dim in enumerate(value.shape if value.is_tensor else ()):
+                factor, names = parts(dim)
+                if names == (name,):
+                    size = self.aten("size.int", value, axis, result="!torch.int")
+                    return size if factor == 1 else self.aten("floordiv.int", size, factor, result="!torch.int")
+            if (op := value.op) is not None and op not in seen:
+                seen.add(op)
+                queue += op.operands
+        raise UnknownSize(name)
+
+
+class UnknownSize(Exception):
+    """No earlier tensor has the size that a rule asked for. The rule is treated as not matching."""
+
+
+def _attribute(value: Any) -> Any:
+    if isinstance(value, Text):
+        return ir.Attribute.parse(value.source)
+    if isinstance(value, bool):
+        return ir.BoolAttr.get(value)
+    if isinstance(value, int):
+        return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
+    return ir.FloatAttr.get_f64(value) if isinstance(value, float) else ir.StringAttr.get(value)
+
+
+@contextmanager
+def editing(module: Module) -> Iterator[None]:
+    """What a `Builder` works inside."""
+    with module.context, ir.Location.unknown():
+        yield
+
+
+def apply(module: Module, rewrite: Pass) -> bool:
+    """Rewrite until nothing matches, in program order. Returns whether anything did."""
+    with editing(module):
+        changed, patience = False, len(module.block.operations) + 100
+        while _sweep(module, rewrite):
+            changed, patience = True, patience - 1
+            if rewrite.once:
+                break
+            if not patience:
+                raise RuntimeError("it keeps rewriting its own results")
+        if changed:
+            module.function.verify()
+        return changed
+
+
+def _sweep(module: Module, rewrite: Pass) -> bool:
+    pending = dict.fromkeys(op for op in reversed(list(module.ops())) if op.name in rewrite.roots)
+    changed = False
+    while pending:
+        op, _ = pending.popitem()
+        builder = Builder(op)
+        try:
+            replacement = rewrite.rule(op, builder)
+        except UnknownSize:
+            replacement = None
+        unused = list(builder.created)
+        if replacement is not None:
+            changed = True
+            for old, values in [
+                (op, [replacement] if isinstance(replacement, Value) else replacement),
+                *builder.replaced,
+            ]:
+                for result, value in zip(old.results, values, strict=True):
+                    assert result.raw.type == value.raw.type, (
+                        f"{rewrite.name}: {result.raw.type} became {value.raw.type}"
+                    )
+                    result.raw.replace_all_uses_with(value.raw)
+                unused.append(old.raw)
+        _erase_dead(module, unused, pending)
+    return changed
+
+
+def remove_dead_ops(module: Module) -> None:
+    _erase_dead(module, [op.raw for op in module.ops()], {})
+
+
+def _erase_dead(module: Module, suspects: list[Any], pending: dict[Op, None]) -> None:
+    """Our torch ops have no side effects, so one whose results are unused can go, and then perhaps its producers."""
+    queue = dict.fromkeys(suspects)
+    while queue:
+        op, _ = queue.popitem()
+        if not len(op.results) or any(True for result in op.results for _ in result.uses):
+            continue
+        queue |= dict.fromkeys(operand.owner.operation for operand in op.operands if isinstance(operand, ir.OpResult))
+        for result in op.results:
+            module.types.pop(result, None)  # its address may be used again
+        pending.pop(Op(module, op), None)
+        op.erase()
+
+
+def add_results(module: Module, position: int, values: Sequence[Value]) -> None:
+    """Make the function also return `values`, before its result number `position`."""
+    results = list(module.ops())[-1].operands
+    results[position:position] = values
+    with module.context:
+        _set_results(module, results)
+        module.function.verify()
+
+
+def add_argument(module: Module, kind: TensorType) -> Value:
+    """A new last argument. The function is not valid again until `set_interface`."""
+    raw = module.block.add_argument(ir.Type.parse(kind.torch()), ir.Location.unknown())
+    module.types[raw] = kind
+    return Value(module, raw)
+
+
+def set_interface(module: Module, arguments: Sequence[Value], results: Sequence[Value]) -> None:
+    """Make the function take only `arguments`, which are its last ones, and compute only `results`."""
+    _set_results(module, results)
+    remove_dead_ops(module)
+    shapes = [ir.DictAttr.get({SHAPE: ir.StringAttr.get(", ".join(map(str, each.shape)))}) for each in arguments]
+    for _ in range(len(module.block.arguments) - len(arguments)):
+        module.types.pop(module.block.arguments[0], None)
+        module.block.erase_argument(0)
+    module.function.attributes["arg_attrs"] = ir.ArrayAttr.get(shapes)
+    _set_results(module, results)
+    module.function.verify()
+
+
+def _set_results(module: Module, results: Sequence[Value]) -> None:
+    old, raw = module.block.operations[len(module.block.operations) - 1].operation, [value.raw for value in results]
+    ir.Operation.create("func.return", [], raw, loc=old.location, ip=ir.InsertionPoint(old))
+    old.erase()
+    types = [[value.type for value in side] for side in (module.block.arguments, raw)]
+    module.function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*types))
+
+
+def number_ops(module: Module, file: str) -> list[tuple[str, Origin]]:
+    """Move each op to its own line of the made-up `file`, so that a diagnostic names it. Returns them by line."""
+    table = []
+    with module.context:
+        for op in module.ops():
+            table.append((op.name, op.origin))
+            op.raw.location = ir.Location.file(file, len(table) - 1, 0)
+    return table

@@ -1,0 +1,161 @@
+"""Run iree-compile in a process of its own, and put its failures into a few lines."""
+
+import re
+import subprocess
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+
+from iree.compiler import ir
+from iree.compiler.tools.binaries import find_tool
+
+from anychip.artifact.manifest import REVISION, Module
+from anychip.errors import CompileError
+from anychip.kernels.launch import Launch, Ptx
+from anychip.lowering.codegen import PHASE, rewrite_dispatches
+from anychip.lowering.iree import aliasing, empty_ranges, executables, launch_plan, queueing, spirv, subnormals
+from anychip.lowering.pipeline import OPS_FILE, Lowered
+from anychip.support import processes
+from anychip.support.progress import log
+from anychip.targets import Target
+
+VERSION = metadata.version("iree-base-compiler")
+
+# The optimisation level stays at its default: in IREE 3.14, O3 silently miscompiles BERT in f16 for CUDA.
+_FLAGS = (
+    "--iree-input-type=torch",
+    "--iree-opt-const-eval=false",
+    "--iree-hal-memoization=false",  # kept commands go on using a freed buffer if a result depends on no input
+    "--iree-vm-bytecode-module-strip-source-map",
+    "--iree-llvmcpu-debug-symbols=false",
+    "--iree-hal-executable-debug-level=1",
+    "--mlir-print-op-on-diagnostic=false",
+    "--mlir-print-debuginfo",  # so that a failure in a later run still names its op
+)
+_PATIENCE = 900, 1e-3  # seconds for a run, and more for each character of its input
+
+
+def generate(lowered: Lowered, dump: Path | None = None) -> tuple[bytes, bool]:
+    """The code, and whether it takes a workspace."""
+    try:
+        return _generate(lowered, dump), lowered.workspace
+    except CompileError as error:
+        # On a CPU, IREE 3.14 cannot always place the row of a dynamic softmax. Our own loops are slower, but can.
+        if "stack allocations" in str(error) and not (loops := lowered.target.loops).softmaxes:
+            return generate(
+                replace(lowered, target=replace(lowered.target, loops=replace(loops, softmaxes=True))), dump
+            )
+        if not lowered.workspace or isinstance(error.__cause__, subprocess.TimeoutExpired):
+            raise
+    # IREE 3.14 cannot place every program in a workspace. Each call then allocates its own, and a step is not replayed.
+    scheduled = 0 if lowered.donated else lowered.scheduled_results
+    return _generate(replace(lowered, workspace=False, scheduled_results=scheduled), dump), False
+
+
+def depends_on(lowered: Lowered) -> list[object]:
+    """All that `generate` reads, as plain values."""
+    target, kernels = lowered.target, [(name, repr(each.code)) for name, each in lowered.launches.items()]
+    options = lowered.workspace, lowered.scheduled_results, lowered.donated
+    return [target.name, target.plain, target.flags, lowered.flags, options, lowered.mlir, kernels]
+
+
+def describe(lowered: Lowered, code: bytes, workspace: bool) -> Module:
+    target = lowered.target
+    requires = tuple(sorted(target.requires | spirv.features(code)))
+    module = Module(target.name, requires, target.rank, VERSION, lowered.bindings, lowered.sites, revision=REVISION)
+    return replace(module, plain=target.plain, workspace=workspace, kernel_sites=lowered.kernel_sites)
+
+
+def compile_module(lowered: Lowered, dump: Path | None = None) -> tuple[Module, bytes]:
+    code, workspace = generate(lowered, dump)
+    return describe(lowered, code, workspace), code
+
+
+def compile_alone(launch: Launch, target: Target) -> bytes:
+    """A module whose `main` is `executables.alone`."""
+    return _run(Lowered(target, executables.alone(launch), (), (), (), [], False, "[]"), executables.alone(launch))
+
+
+def _generate(lowered: Lowered, dump: Path | None) -> bytes:
+    last = [f"--iree-hal-dump-executable-intermediates-to={dump / 'iree'}"] if dump else []
+    source = _with_safe_writes(_run(lowered, lowered.mlir, f"--compile-to={aliasing.PHASE}").decode(), lowered)
+    source = _run(lowered, source, f"--compile-from={aliasing.PHASE}", f"--compile-to={PHASE}").decode()
+    source = _between_halves(source, lowered)
+    if not lowered.target.matrix_units:
+        source = re.sub(r"\bmma = \[[^\]]*\]", "mma = []", source)
+    if dump:
+        (dump / "loops.mlir").write_text(source)
+    if not lowered.target.shaders:
+        return _run(lowered, source, f"--compile-from={PHASE}", *last)
+    source = _run(lowered, source, f"--compile-from={PHASE}", f"--compile-to={spirv.PHASE}").decode()
+    source = spirv.preserve_special_values(source) if lowered.target.relaxed_floats else source
+    return _run(lowered, spirv.preserve_differences(source), f"--compile-from={spirv.PHASE}", *last)
+
+
+def _with_safe_writes(source: str, lowered: Lowered) -> str:
+    with ir.Context() as context, ir.Location.unknown():
+        context.enable_multithreading(False)
+        module = ir.Module.parse(source)
+        if not aliasing.separate_writes(module, range(lowered.inputs - lowered.donated, lowered.inputs)):
+            return source
+        return str(module.operation.get_asm(enable_debug_info=True))
+
+
+def _between_halves(source: str, lowered: Lowered) -> str:
+    target = lowered.target
+    with ir.Context() as context, ir.Location.unknown():
+        context.enable_multithreading(False)
+        module = ir.Module.parse(source)
+        rewrite_dispatches(module, target.loops, lowered.launches)
+        if not target.loops.relaxed:
+            subnormals.extend_functions(module)
+        executables.fill(module, lowered.launches)
+        if target.flushing:
+            subnormals.stop_flushing(module, target.flushing, lowered.launches)
+        if lowered.scheduled_results:
+            waiting = {
+                name for name, each in lowered.launches.items() if isinstance(each.code, Ptx) and each.code.waits
+            }
+            launch_plan.add_schedule(module, lowered.scheduled_results, lowered.donated, waiting)
+        if not target.queued_allocations:
+            queueing.allocate_at_once(module)
+        if not target.empty_bindings:
+            empty_ranges.widen(module)
+        if target.queue_waits:
+            return str(module.operation.get_asm(enable_debug_info=True))
+        queueing.wait_on_host(module)
+        return queueing.on_first_queue(module.operation.get_asm(enable_debug_info=True))
+
+
+def _run(lowered: Lowered, source: str, *flags: str) -> bytes:
+    command = [find_tool("iree-compile"), "-", *_FLAGS, *lowered.target.flags, *lowered.flags, *flags]
+    command += ["--iree-torch-externalize-transients"] if lowered.workspace else []
+    try:
+        process = processes.run(command, source.encode(), seconds=_PATIENCE[0] + _PATIENCE[1] * len(source))
+    except subprocess.TimeoutExpired as error:
+        raise CompileError(
+            f"Cannot compile for {lowered.target.name}: iree-compile had not ended after {error.timeout:.0f} s.\n"
+            "Leave that target out, or compile the model in parts."
+        ) from error
+    if process.returncode:
+        report = process.stderr.decode(errors="replace")
+        log.debug("%s", report[:20_000])
+        raise CompileError(_explain(lowered, report, process.returncode))
+    return process.stdout
+
+
+def _explain(lowered: Lowered, report: str, status: int) -> str:
+    target = lowered.target.name
+    first = re.search(r"error: (.*)", report)
+    cause = re.split(r": %| : \(", first[1])[0][:200] if first else f"iree-compile crashed with status {status}"
+    cause += ", as it does when memory runs out" * (status == -9)
+    line = re.search(rf"{OPS_FILE}:(\d+)", report)
+    if line is None:
+        return (
+            f"Cannot compile for {target}: {cause}\nLeave that target out, or run with --verbose for the full report."
+        )
+    name, origin = lowered.ops[int(line[1])]
+    way_out = "Write that step with other PyTorch ops, give it static shapes, or leave that target out."
+    if "'torch.operator'" in cause and not name.startswith(("aten.", "prims.", "anychip.")):
+        way_out = "Give an anychip.extend.Operator for it, with extensions= (--extension)."
+    return f"Cannot compile {name} for {target}, {origin}.\n{cause}\n{way_out}"

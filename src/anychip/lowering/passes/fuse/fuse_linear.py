@@ -1,0 +1,35 @@
+"""A product with one matrix becomes `anychip.linear(x, weight, bias, residual)`. The weight is [outputs, inputs]."""
+
+from anychip.core.dtypes import FLOATS
+from anychip.core.program import Recipe
+from anychip.lowering.ir import tensors
+from anychip.lowering.ir.graph import Op, Value
+from anychip.lowering.ir.matching import untransposed
+from anychip.lowering.ir.rewriter import Builder, rewrites
+
+
+@rewrites("aten.linear", "aten.matmul", "aten.mm", "aten.addmm", "aten.bmm")
+def fuse_linear(op: Op, b: Builder) -> Value | None:
+    if op.name == "aten.addmm":
+        bias, x, matrix, beta, alpha = op.args
+        if (beta, alpha) != (1, 1):
+            return None
+    else:
+        x, matrix, bias = [*op.args, None][:3]
+    if op.name == "aten.bmm" and (repeated := matrix.made_by("aten.expand")):
+        matrix = repeated.operands[0] if repeated.operands[0].shape == matrix.shape[1:] else matrix
+    if matrix.rank != 2 or x.dtype not in FLOATS:
+        return None
+    weight = matrix if op.name == "aten.linear" else _transposed(b, matrix)
+    if bias is None or bias.shape == weight.shape[:1]:
+        return b.anychip("linear", x, weight, bias, None, result=op.result.type)
+    return tensors.add(b, b.anychip("linear", x, weight, None, None, result=op.result.type), bias)
+
+
+def _transposed(b: Builder, matrix: Value) -> Value:
+    if original := untransposed(matrix):
+        return original
+    if matrix.weight is None:
+        return tensors.transposed(b, matrix)
+    recipe = b.module.weights[matrix.weight]
+    return b.weight(f"{matrix.weight}.T", Recipe("transpose", recipe.dtype, recipe.shape[::-1], (recipe,)))

@@ -1,0 +1,1 @@
+"""Passes that leave only what torch-mlir and IREE compile correctly."""

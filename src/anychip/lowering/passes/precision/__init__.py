@@ -1,0 +1,1 @@
+"""Passes that change the types in which values and weights are held."""

@@ -1,0 +1,1 @@
+"""Passes that replace an op by the launch of a kernel."""

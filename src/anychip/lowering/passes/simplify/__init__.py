@@ -1,0 +1,1 @@
+"""Passes that remove work, or bring it into the form that fusion matches."""

@@ -1,0 +1,1 @@
+"""Models of transformers, sentence-transformers and timm, from a folder or the Hub."""

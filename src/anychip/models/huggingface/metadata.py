@@ -1,0 +1,85 @@
+"""What a file needs to know about a Hugging Face model to take an image, and to put its outputs into words."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from anychip.frontend.subject import Subject
+from anychip.models import is_transformers
+from anychip.models.huggingface.sentence_transformers import Sentences
+from anychip.preprocessing.images import ImageSteps
+
+_TASKS = {
+    "ForSequenceClassification": "classify",
+    "ForImageClassification": "classify",
+    "ForImageClassificationWithTeacher": "classify",
+    "ForTokenClassification": "tag",
+    "ForMaskedLM": "fill",
+    "ForCausalLM": "continue",
+    "LMHeadModel": "continue",
+}
+
+
+def for_answers(subject: Subject, tokenizer: Any, sentences: Sentences) -> dict[str, str]:
+    """What its logits stand for."""
+    config = getattr(subject.model, "config", None)
+    kinds = [type(subject.model).__name__] if is_transformers(subject.model) else getattr(config, "architectures", None)
+    task = next((task for kind in kinds or () for ending, task in _TASKS.items() if str(kind).endswith(ending)), None)
+    if task == "fill":
+        return {"task": task, "mask": str(getattr(tokenizer, "mask_token", None) or "")}
+    if task not in ("classify", "tag"):
+        return {"task": task} if task else {}
+    names = {int(number): str(name) for number, name in (getattr(config, "id2label", None) or {}).items()}
+    problem = getattr(config, "problem_type", None)
+    scores = "raw" if problem == "regression" else "sigmoid" if problem == "multi_label_classification" else "softmax"
+    scores = (task == "classify" and sentences.activation(config)) or scores
+    return {"task": task, "scores": scores, "labels": json.dumps(names, ensure_ascii=False)}
+
+
+def image_steps(processor: Any, mode: str) -> ImageSteps:
+    """The usual settings of an image processor. Whether it does no more than that is for the probes to find."""
+    if hasattr(processor, "data_config"):
+        return _timm_steps(processor.data_config, mode)
+
+    def setting(name: str) -> Any:
+        return getattr(processor, name, None)
+
+    def sides(size: Any) -> tuple[int, ...]:
+        return tuple(size[key] for key in ("height", "width", "shortest_edge") if size.get(key))
+
+    steps = ImageSteps(
+        sides(setting("size")) if setting("do_resize") else None,
+        int(2 if setting("resample") is None else setting("resample")),
+        sides(setting("crop_size")) if setting("do_center_crop") else None,
+        float(setting("rescale_factor")) if setting("do_rescale") else 1.0,
+        longest_edge=(setting("size") or {}).get("longest_edge"),
+        mode=mode,
+    )
+    if setting("crop_pct") and steps.size and len(steps.size) == 1:  # ConvNeXt's, which ResNet shares
+        square = steps.size * 2
+        wider = (int(steps.size[0] / setting("crop_pct")),)
+        steps = replace(steps, size=wider, crop=square) if square[0] < 384 else replace(steps, size=square)
+    if not setting("do_normalize"):
+        return steps
+    mean, deviation = (tuple(np.atleast_1d(setting(name)).tolist()) for name in ("image_mean", "image_std"))
+    return replace(steps, mean=mean, deviation=deviation)
+
+
+def _timm_steps(config: Mapping[str, Any], mode: str) -> ImageSteps:
+    from PIL import Image
+
+    crop = tuple(config["input_size"][1:])
+    size = tuple(int(side / config["crop_pct"]) for side in crop)
+    return ImageSteps(
+        size if config["crop_mode"] == "squash" else size[:1],
+        int(Image.Resampling[config["interpolation"].upper()]),
+        crop,
+        1 / 255,
+        tuple(config["mean"]),
+        tuple(config["std"]),
+        mode=mode,
+        round_crop=True,
+    )

@@ -1,0 +1,110 @@
+"""What a transformers model needs beyond a plain module: inputs, dynamic sizes, and its checkpoint's names."""
+
+import inspect
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+
+from anychip.frontend.examples import bind
+from anychip.frontend.isolation import named_tensors, private_copy
+from anychip.frontend.subject import Subject
+from anychip.models.huggingface import inputs
+from anychip.models.huggingface.experts import use_every_expert
+from anychip.models.reshaping import Shapes, reshape
+
+_LEGACY_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
+
+
+def complete(subject: Subject, shapes: Shapes | None) -> Subject:
+    assert isinstance(subject.model, torch.nn.Module)
+    model: Any = private_copy(subject.model)
+    for part in model.modules():
+        if hasattr(getattr(part, "config", None), "use_cache"):
+            part.config.use_cache = False  # a cache object cannot be an output
+    _restore_constants(model)
+    use_every_expert(model)
+    given = _by_name(model, subject)
+    example = inputs.add_optional(model, given or inputs.invent(model))
+    axes = inputs.dynamic_axes(example) if subject.dynamic_shapes is None else subject.dynamic_shapes
+    if isinstance(axes, tuple | list):
+        axes = dict(zip(given, axes, strict=False))
+    if shapes:
+        followed = {name: sizes for name, sizes in inputs.with_followers(example, shapes).items() if sizes is not None}
+        resized = reshape(Subject(subject.name, model, (), example, axes), followed)
+        example, axes = dict(resized.kwargs), resized.dynamic_shapes
+    accepts = inspect.signature(model.forward).parameters
+    implied = {"use_cache": False, "return_dict": True, "output_attentions": False, "output_hidden_states": False}
+    implied = {name: getattr(model.config, name, default) for name, default in implied.items() if name not in example}
+    return replace(
+        subject,
+        model=model,
+        args=(),
+        kwargs={name: example[name] for name in sorted(example, key=lambda name: [*accepts, name].index(name))},
+        dynamic_shapes=inputs.extend_axes(example, axes),
+        fills=inputs.fills(model, example),
+        implied=implied,
+        aliases=_checkpoint_names(model),
+        absent=getattr(model, "absent_from_checkpoint", frozenset()),
+        packed=getattr(model, "packed_in_checkpoint", {}),
+    )
+
+
+def _by_name(model: Any, subject: Subject) -> dict[str, Any]:
+    bound = bind(model, subject.args, subject.kwargs) if subject.args else None
+    positional = dict(zip(bound.arguments, subject.args, strict=False)) if bound else {}
+    return {name: value for name, value in {**positional, **subject.kwargs}.items() if value is not None}
+
+
+def _restore_constants(model: Any) -> None:
+    """Compute the buffers that no checkpoint holds, such as rotary frequencies, where "meta" has left them empty."""
+    owners: dict[Any, Any] = {}
+    for owner in model.modules():  # outer models come first, so the innermost wins
+        if isinstance(owner, transformers.PreTrainedModel):
+            owners |= dict.fromkeys(owner.modules(), owner)
+    for module, owner in owners.items():
+        unsaved = {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
+        empty = {name: buffer for name, buffer in unsaved.items() if buffer is not None and buffer.is_meta}
+        if not empty:
+            continue
+        # Initialise from two different starts. A buffer that keeps them was not computed, and stays on "meta".
+        results = []
+        for start in (0, 1):
+            module._buffers |= {name: torch.full_like(buffer, start, device="cpu") for name, buffer in empty.items()}
+            with torch.no_grad():
+                owner._init_weights(module)
+            results.append(dict(module._buffers))
+        module._buffers |= {name: old for name, old in empty.items() if not results[0][name].equal(results[1][name])}
+
+
+def _checkpoint_names(model: Any) -> dict[str, tuple[str, ...]]:
+    """A checkpoint may add or lack the base model's prefix, and may use names that transformers has since changed."""
+    saved = _saved_names(model)
+    prefix = f"{model.base_model_prefix}."
+    aliases = {}
+    for name, _ in named_tensors(model):
+        spellings = [name, *saved.get(name, ())]
+        spellings += [
+            s.removesuffix(new) + old for s in spellings for new, old in _LEGACY_NAMES.items() if s.endswith(new)
+        ]
+        if model.base_model is model:
+            spellings += [prefix + spelling for spelling in spellings]
+        else:
+            spellings += [spelling.removeprefix(prefix) for spelling in spellings]
+        aliases[name] = spellings
+    # A name that another tensor has, or that two would share, is no alias.
+    claims: dict[str, set[int]] = {}
+    for name, tensor in named_tensors(model):
+        for spelling in aliases[name]:
+            claims.setdefault(spelling, set()).add(id(tensor))
+    return {name: tuple(s for s in dict.fromkeys(names) if len(claims[s]) == 1) for name, names in aliases.items()}
+
+
+def _saved_names(model: Any) -> dict[str, list[str]]:
+    from transformers.core_model_loading import revert_weight_conversion
+
+    markers = {name: torch.empty_like(tensor, device="meta") for name, tensor in model.state_dict().items()}
+    by_marker = {id(marker): name for name, marker in markers.items()}
+    reverted = revert_weight_conversion(model, dict(markers))
+    return {by_marker[id(marker)]: [saved] for saved, marker in reverted.items() if id(marker) in by_marker}

@@ -1,0 +1,86 @@
+"""A text or an image, as a model's inputs."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from anychip.artifact import Artifact
+from anychip.artifact.adoption import require_steps
+from anychip.artifact.artifact import TOKENIZER
+from anychip.artifact.tokenizer import read_settings, read_tokenizer
+from anychip.core import sizes
+from anychip.core.dtypes import Array
+from anychip.errors import InputError
+from anychip.pipelines.metadata import noted
+from anychip.preprocessing.batches import Batcher
+from anychip.preprocessing.images import ImageSteps
+from anychip.preprocessing.tokenizer import Tokenizer, Tokens
+from anychip.support.progress import log
+
+_NEEDS = "Compile it from a Hugging Face id or a folder that has one, or give arrays."
+
+
+@dataclass(frozen=True)
+class Text:
+    """One text of a call."""
+
+    tokens: Tokens
+    places: slice  # of the tokens, in its row
+    prompt: str = ""
+
+
+class Inputs:
+    def __init__(self, artifact: Artifact):
+        require_steps(artifact)
+        signature = artifact.manifest.program.signature
+        self._specs, self._notes = {spec.name: spec for spec in signature.inputs}, artifact.manifest.metadata
+        self._least = {symbol.name: symbol.least for symbol in signature.symbols}
+        self.settings, self._steps = read_settings(artifact), noted(artifact, "image", ImageSteps)
+        self._signature, reads = signature, TOKENIZER in artifact.sections and "input_ids" in self._specs
+        self._tokenizer = read_tokenizer(artifact) if reads else None
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        self.settings.require("texts")
+        if self._tokenizer is None:
+            raise InputError(f"This model has no tokenizer. {_NEEDS}")
+        return self._tokenizer
+
+    @cached_property
+    def batcher(self) -> Batcher:
+        return Batcher(self.settings, self._signature)
+
+    def of_text(self, text: str, pair: str | None, prompt: str) -> tuple[dict[str, Array], Text]:
+        whole = self.tokenizer.tokens(text, pair, prompt)
+        if len(tokens := self.batcher.truncated(whole)) < len(whole):
+            self._require_harmless_cut(whole, tokens)
+            log.warning("The text is cut to the %d tokens that the model takes.", len(tokens))
+        arrays, (places,) = self.batcher.arrays([tokens])
+        return arrays, Text(tokens, places, prompt)
+
+    def of_image(self, image: object) -> dict[str, Array]:
+        self.settings.require("images")
+        if self._steps is None or "pixel_values" not in self._specs:
+            raise InputError(f"This model has no image processor. {_NEEDS}")
+        spec, pixels = self._specs["pixel_values"], self._steps.apply(image)
+        if any(isinstance(a, int) and a != b for a, b in zip(spec.shape[1:], pixels.shape, strict=False)):
+            shape = "x".join(map(str, pixels.shape))
+            raise InputError(
+                f"This model takes {spec}, but its image processor gives {shape}."
+                f" Compile it with --shape pixel_values:1..x{shape}."
+            )
+        return {spec.name: np.stack([pixels] * max(sizes.evaluate(spec.shape[0], self._least), 1))}
+
+    def _require_harmless_cut(self, whole: Tokens, kept: Tokens) -> None:
+        """The answer must still be about what was asked: the token after the text, or each of its gaps."""
+        task, lost = self._notes.get("task"), None
+        if task == "continue" and self.settings.truncation_side == "right":
+            lost = "its end, which is what the next token follows"
+        if task == "fill":
+            mask = self.tokenizer.backend.token_to_id(self._notes.get("mask", ""))
+            lost = "a gap" if kept.ids.count(mask) < whole.ids.count(mask) else None
+        if lost:
+            raise InputError(
+                f"The text has {len(whole)} tokens, and a cut to {len(kept)} would lose {lost}. Shorten it."
+            )

@@ -1,0 +1,55 @@
+"""Texts as the input arrays of one compiled model."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from anychip.core import sizes
+from anychip.core.dtypes import Array
+from anychip.core.program import Signature
+from anychip.errors import InputError
+from anychip.preprocessing.tokenizer import TextSettings, Tokens
+
+_UNLIMITED = 1 << 30
+_CALL_TOKENS = 8192
+
+
+class Batcher:
+    """For a model that takes `input_ids`."""
+
+    def __init__(self, settings: TextSettings, signature: Signature):
+        self._settings = settings
+        self._names = {spec.name for spec in signature.inputs}
+        shape = next(spec.shape for spec in signature.inputs if spec.name == "input_ids")
+        least = {symbol.name: symbol.least for symbol in signature.symbols}
+        most = {symbol.name: symbol.most or _UNLIMITED for symbol in signature.symbols}
+        self._least_rows, self._most_rows = max(sizes.evaluate(shape[0], least), 1), sizes.evaluate(shape[0], most)
+        self.shortest = sizes.evaluate(shape[-1], least)
+        self.longest = min(sizes.evaluate(shape[-1], most), settings.longest or _UNLIMITED)  # that the model takes
+        self.cut = min(self.longest, settings.truncate or _UNLIMITED)  # where the folder's texts are cut
+
+    def truncated(self, tokens: Tokens) -> Tokens:
+        if not tokens:
+            raise InputError("The text has no tokens.")
+        return tokens.truncated(self.cut, self._settings.truncation_side)
+
+    def groups(self, texts: Sequence[Tokens]) -> Iterator[list[int]]:
+        """The texts that share each call, by their numbers. They are of like length."""
+        settings, order = self._settings, sorted(range(len(texts)), key=lambda n: -len(texts[n]))
+        masked = settings.mask_padding and "attention_mask" in self._names
+        pads = masked and settings.pad_id is not None and not settings.padding_matters
+        while order:
+            length = len(texts[order[0]])
+            group = order[: min(max(_CALL_TOKENS // length, 1), self._most_rows)]
+            group = [n for n in group if pads or len(texts[n]) == length]
+            yield group
+            order = order[len(group) :]
+
+    def arrays(self, texts: Sequence[Tokens]) -> tuple[dict[str, Array], list[slice]]:
+        """The inputs of one call, and where each text's tokens are in its row. Rows that are to spare repeat one."""
+        length = max(self.shortest, *map(len, texts))
+        if "attention_mask" not in self._names and (fewest := min(map(len, texts))) < length:
+            raise InputError(f"The file takes {length} tokens and no attention_mask, but the text has {fewest}.")
+        rows, places = zip(*(tokens.padded(length, self._settings) for tokens in texts), strict=True)
+        rows += rows[:1] * (self._least_rows - len(rows))
+        return {name: np.array([row[name] for row in rows]) for name in rows[0] if name in self._names}, list(places)

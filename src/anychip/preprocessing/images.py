@@ -1,0 +1,85 @@
+"""An image as a model's pixel values."""
+
+import os
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from anychip.core.dtypes import Array
+from anychip.errors import InputError
+
+
+def read_image(source: Any, mode: str = "RGB") -> Any:
+    """A path or a Pillow image, turned upright, in 8 bits. Transparency is dropped, as by transformers' pipelines."""
+    from PIL import Image, ImageOps
+
+    is_path = isinstance(source, str | os.PathLike)
+    if not is_path and not isinstance(source, Image.Image):
+        raise InputError(f"An image is a path or a Pillow image, not a {type(source).__name__}.")
+    try:
+        with Image.open(source) if is_path else nullcontext(source) as opened:
+            opened.load()
+            if not opened.width or not opened.height:
+                raise ValueError("it has no pixels")
+            upright: Any = ImageOps.exif_transpose(opened)
+            if upright.mode.startswith(("I", "F")):  # which `convert` would clip
+                upright = Image.fromarray(_in_8_bits(np.asarray(upright)))
+            return upright.convert(mode)
+    except Exception as error:  # Pillow's decoders have errors of many kinds
+        reason = getattr(error, "strerror", None) or str(error) or "it is closed or damaged"
+        raise InputError(f"Cannot read {source if is_path else 'the data'} as an image: {reason}.") from error
+
+
+def _in_8_bits(values: Array) -> Array:
+    """A deep image does not say which value is white. Fractions go up to 1, and whole numbers to 255 or 65,535.
+
+    One that stays within 12 bits would be all but black in 16, so it is refused.
+    """
+    least, most = values.min(), values.max()
+    if values.dtype.kind == "f" and least >= 0 and most <= 1:
+        return np.asarray(np.rint(values * 255), np.uint8)
+    if least >= 0 and (most < 1 << 8 or 1 << 12 <= most < 1 << 16) and np.array_equal(values, np.rint(values)):
+        return (values.astype(np.uint16) >> (8 if most > 255 else 0)).astype(np.uint8)
+    raise ValueError(f"its values run from {least:g} to {most:g}, so white is not known. Convert it to 8 bits")
+
+
+@dataclass(frozen=True)
+class ImageSteps:
+    """Files keep this as JSON: a field may be added, with a default, but not changed. Sizes are height and width."""
+
+    size: tuple[int, ...] | None = None  # to resize to. A single number is for the shorter side.
+    resample: int = 2  # Pillow's number for the filter
+    crop: tuple[int, ...] | None = None  # from the centre
+    scale: float = 1.0
+    mean: tuple[float, ...] = (0.0,)
+    deviation: tuple[float, ...] = (1.0,)
+    longest_edge: int | None = None  # which resizing by the shorter side must not pass
+    mode: str = "RGB"  # Pillow's
+    round_crop: bool = False  # an odd margin is halved to an even number, as by torchvision, and not downwards
+
+    def apply(self, source: Any) -> Array:
+        """A path or a Pillow image, as [channels, height, width]."""
+        from PIL import Image
+
+        image = read_image(source, self.mode)
+        if self.size:
+            wanted = self._scaled(image.size, self.size[0]) if len(self.size) == 1 else self.size[::-1]
+            if not 0 < wanted[0] * wanted[1] <= 1 << 27:
+                raise InputError(f"An image of {image.width}x{image.height} is too narrow to be resized. Crop it.")
+            image = image.resize(wanted, Image.Resampling(self.resample))
+        if self.crop:
+            margins = image.height - self.crop[0], image.width - self.crop[1]
+            top, left = (round(margin / 2) if self.round_crop else margin // 2 for margin in margins)
+            image = image.crop((left, top, left + self.crop[1], top + self.crop[0]))
+        planes = (np.atleast_3d(np.asarray(image)) * self.scale - self.mean) / self.deviation
+        return np.ascontiguousarray(np.moveaxis(planes, 2, 0), np.float32)
+
+    def _scaled(self, size: tuple[int, ...], side: float) -> tuple[int, ...]:
+        shorter, longer = sorted(size)
+        if self.longest_edge and longer / shorter * side > self.longest_edge:
+            side = self.longest_edge * shorter / longer
+        if round(side) == shorter:
+            return size
+        return tuple(round(side) if old == shorter else int(side * old / shorter) for old in size)

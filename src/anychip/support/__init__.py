@@ -1,0 +1,1 @@
+"""Files, processes, threads and progress. Nothing here knows about models."""
