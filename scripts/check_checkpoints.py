@@ -52,7 +52,7 @@ def compiled(name: str, targets: str, shapes: dict | None) -> tuple[anychip.Arti
 
 def other_inputs(artifact: anychip.Artifact) -> dict[str, torch.Tensor]:
     """The reference's inputs, in another order and with every dynamic size one larger."""
-    specs, arrays = artifact.manifest.program.signature.inputs, stored_calls(artifact)[0].inputs
+    specs, arrays = artifact.main.signature.inputs, stored_calls(artifact, artifact.main)[0].inputs
     values = sizes.solve([(spec.shape, array.shape) for spec, array in zip(specs, arrays, strict=True)])
     inputs = {}
     for spec, array in zip(specs, arrays, strict=True):
@@ -68,19 +68,19 @@ def check(name: str, targets: str, shapes: dict | None) -> bool:
     start = time.monotonic()
     artifact, module = compiled(name, targets, shapes)
     cells, right = [f"{time.monotonic() - start:.0f} s"], True
-    inputs, program = other_inputs(artifact), artifact.manifest.program
+    inputs, program = other_inputs(artifact), artifact.main.program
     expected = module(**{key: value.float() if value.is_floating_point() else value for key, value in inputs.items()})
     first = program.signature.outputs[0].name
     expected = to_numpy(expected if isinstance(expected, torch.Tensor) else expected[first])
-    for backend in dict.fromkeys(module.backend for module in artifact.manifest.modules if module.checked_on):
+    for backend in dict.fromkeys(module.backend for module in artifact.main.modules if module.checked_on):
         actual = to_numpy(anychip.load(artifact, backend).run(inputs)[first])
         gap = difference(actual, expected)
         right &= gap.within(
-            max(artifact.manifest.cases[0].outputs[0].tolerance, tolerance_for(actual.dtype, program.precision))
+            max(artifact.main.cases[0].outputs[0].tolerance, tolerance_for(actual.dtype, program.precision))
         )
         cells.append(f"{backend} {gap.relative:.0e}")
-    cells += [f"{module.target} {module.status}" for module in artifact.manifest.modules if not module.checked_on]
-    cells += [note for module in artifact.manifest.modules for note in module.notes]
+    cells += [f"{module.target} {module.status}" for module in artifact.main.modules if not module.checked_on]
+    cells += [note for module in artifact.main.modules for note in module.notes]
     print(f"{name} ({program.precision}, {first}): {'right' if right else 'WRONG'}; {'; '.join(cells)}", flush=True)
     return right
 

@@ -7,7 +7,6 @@ PYTHONPATH=src python scripts/check_triton_kernels.py --sanitize   # then again,
 """
 
 import argparse
-import dataclasses
 import multiprocessing
 import os
 import subprocess
@@ -18,6 +17,7 @@ from typing import NamedTuple
 import torch
 from triton_launcher import CHIPS, EVERY_CASE, bind, cases
 
+from anychip.core.records import replace
 from anychip.kernels import triton
 from anychip.kernels.launch import Declined
 from anychip.kernels.sites import Attention, Size
@@ -45,7 +45,7 @@ def far(case: cases.Case) -> cases.Case:
     site, sizes, buffers = case.site, dict(case.sizes), dict(case.buffers)
     if isinstance(site, Attention):
         offsets = [f"{name}_offset" for name in buffers]
-        site = dataclasses.replace(site, sizes={**site.sizes, **dict.fromkeys(offsets, Size(None, 16))})
+        site = replace(site, sizes={**site.sizes, **dict.fromkeys(offsets, Size(None, 16))})
         sizes |= {name: sizes[name] + 2**31 for name in offsets}
         padding = dict.fromkeys(buffers, 2**31)
     else:
@@ -54,7 +54,7 @@ def far(case: cases.Case) -> cases.Case:
         padding = {name: rows * buffers[name].shape[1] for name in ("x", "residual", "out") if name in buffers}
     for name, count in padding.items():
         buffers[name] = torch.nn.functional.pad(buffers[name].flatten(), (count, 0))
-    return dataclasses.replace(case, site=site, sizes=sizes, buffers=buffers)
+    return replace(case, site=site, sizes=sizes, buffers=buffers)
 
 
 def check(job: Job) -> str | None:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from anychip.core.records import replace
 
 DTYPES = {"f32": torch.float32, "f16": torch.half, "i64": torch.int64, "u8": torch.uint8, "bool": torch.bool}
 RANDOM = ("native_dropout", "rand", "randn", "randperm")

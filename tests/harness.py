@@ -8,7 +8,6 @@ from torch.utils import _pytree as pytree
 
 import anychip
 from anychip.artifact import validation
-from anychip.artifact.artifact import CONSTANT
 from anychip.artifact.reference import stored_calls
 from anychip.core.dtypes import to_numpy
 from anychip.runtime import hardware
@@ -71,16 +70,16 @@ def assert_agrees(module, args, kwargs=None, dynamic_shapes=None, other_args=(),
 
 def kernels(artifact, target=CPU):
     """The kernel at each heavy op, in order."""
-    return [site.kernel for module in artifact.manifest.modules if module.target == target for site in module.sites]
+    return [site.kernel for module in artifact.main.modules if module.target == target for site in module.sites]
 
 
 def assert_simulates(artifact, module):
     """The simulation that quantization relies on gives PyTorch's answers for this program."""
     from anychip.quantization.simulation import Run, Simulation  # a GPU machine has no compiler
 
-    program, held, call = artifact.program(), module.state_dict(), stored_calls(artifact)[0]
+    program, held, call = artifact.program(artifact.main), module.state_dict(), stored_calls(artifact, artifact.main)[0]
     sources = {
-        name: artifact.tensor(CONSTANT + name, source.dtype, source.shape) if source.constant else to_numpy(held[name])
+        name: artifact.constant(artifact.main, name) if source.constant else to_numpy(held[name])
         for name, source in program.sources.items()
     }
     assert call.mismatch(Simulation(program, sources).results([Run(call.inputs)])[0]) is None

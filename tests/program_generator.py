@@ -6,12 +6,14 @@ result in f64. So a compiled program that is far from that result is wrong, and 
 
 import math
 import random
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import program_steps
 import torch
 import torch.nn.functional as F
+
+from anychip.core.records import replace
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 CALLS, LINES = 3, 4

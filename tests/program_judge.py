@@ -13,6 +13,7 @@ from program_generator import CALLS, TOLERANCES, error
 from torch import nn
 
 import anychip
+from anychip.artifact.manifest import Entry
 from anychip.compiler import assembly
 from anychip.frontend.capture import capture
 from anychip.frontend.subject import Subject
@@ -64,9 +65,11 @@ def _unchecked(module, example, shapes, target):
     """The steps of `anychip.compile`, with neither a check nor a fallback."""
     captured = capture(Subject("random programs", module, example, {}, shapes))
     program = pipeline.optimise(captured.program, pipeline.SHARED)
-    artifact, pack = assembly.begin("random programs", program, captured.values, {})
+    artifact, pack = assembly.with_program(
+        assembly.empty("random programs"), Entry("forward", "method", program), captured.values, {}
+    )
     built = driver.compile_module(pipeline.lower(program, parse_targets(target)[0]))
-    return assembly.with_code(artifact, [built], pack)
+    return assembly.with_code(artifact, "forward", [built], pack)
 
 
 def _calls(programs, device):

@@ -50,7 +50,7 @@ def build(entry: suites.Entry, dtype: str, targets: str, path: Path) -> bool:
         print(f"{path.stem}: FAILED: {error}", flush=True)
         return False
     artifact.save(path, weights=False)
-    notes = [f"\n  {module.target}: {note}" for module in artifact.manifest.modules for note in module.notes]
+    notes = [f"\n  {module.target}: {note}" for module in artifact.main.modules for note in module.notes]
     print(f"{path.stem}: {time.monotonic() - start:.0f} s{''.join(notes)}", flush=True)
     return True
 

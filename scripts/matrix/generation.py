@@ -38,7 +38,7 @@ def llama() -> hf.LlamaForCausalLM:
 
 
 def save(artifact: anychip.Artifact, path: Path) -> None:
-    notes = [note for part in (artifact, artifact.step()) for module in part.manifest.modules for note in module.notes]
+    notes = [note for part in artifact.entries.values() for module in part.modules for note in module.notes]
     assert not notes, notes
     artifact.save(path, weights=False)
 
@@ -108,7 +108,7 @@ def round_to_int4(model: torch.nn.Module) -> None:
 
 
 def report(name: str, llm: anychip.LLM) -> None:
-    recipes = [recipe for key, recipe in llm.artifact.step().manifest.program.weights.items() if TABLE not in key]
+    recipes = [recipe for key, recipe in llm.artifact.step().program.weights.items() if TABLE not in key]
     size = sum(recipe.size * NUMPY[recipe.dtype].itemsize for recipe in recipes)
     bandwidth = 1e3 * timing.bandwidth(torch.device("cuda"))
     rate = statistics.median(255 / (end - first) for first, end in (timed(llm, 1, 32, 256) for _ in range(3)))

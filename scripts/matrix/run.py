@@ -115,7 +115,7 @@ def measure(job: Job, wait_for_turn: Callable[[], Any]) -> dict[str, Any]:
         for number, (found, wanted) in enumerate(zip(actual, expected, strict=True)):
             gap = difference(found, wanted)
             row["error"] = max(row["error"], gap.relative)
-            tolerance = tolerance_for(found.dtype, model.artifact.manifest.program.precision)
+            tolerance = tolerance_for(found.dtype, model.artifact.main.program.precision)
             if not entry.mismatches and not gap.within(tolerance):
                 row |= {"right": False, "detail": row.get("detail", "") + explain(position, number, found, wanted)}
         if timed and position in case.timed:
@@ -210,7 +210,7 @@ def main() -> int:
                 with torch.device("meta") if entry.large else nullcontext():
                     suites.make(entry)  # imports its model's code
             for dtype, path in built.items():
-                backends = {module.backend for module in anychip.Artifact.open(path).manifest.modules}
+                backends = {module.backend for module in anychip.Artifact.open(path).main.modules}
                 devices = [device for device in options.devices.split(",") if device.partition(":")[0] in backends]
                 jobs += [
                     Job(suite, name, entry, dtype, path, device, options.time, options.compile, options.profile)

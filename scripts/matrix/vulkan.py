@@ -5,7 +5,6 @@ python scripts/matrix/vulkan.py run DIR      # on the GPU machine
 """
 
 import sys
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -15,6 +14,7 @@ import torch
 import transformers as hf
 
 import anychip
+from anychip.core.records import replace
 from anychip.core.tolerances import difference
 from anychip.targets import TARGETS
 

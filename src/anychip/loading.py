@@ -1,11 +1,11 @@
 """`anychip.load`: open a file, rebuild code that is out of date, and start it on a device."""
 
 import os
-from dataclasses import replace
 from importlib.util import find_spec
 
 from anychip.artifact import Artifact
 from anychip.artifact.adoption import adopted
+from anychip.core.records import replace
 from anychip.errors import ArtifactError, CompileError
 from anychip.runtime import devices, model
 from anychip.runtime.executor import stale
@@ -41,7 +41,7 @@ def opened(source: str | os.PathLike[str] | Artifact) -> Artifact:
         return artifact
     from anychip.compiler import rebuild
 
-    built, name = f"{artifact} {usable[0].flaw or f'was built with IREE {usable[0].iree}'}", artifact.path or "FILE"
+    built, name = f"{artifact} was built with IREE {usable[0].iree}", artifact.path or "FILE"
     log.warning("%s, so its code is being built again. To keep that, run `anychip compile %s -o FILE`.", built, name)
     try:
         return replace(rebuild(artifact, usable), path=artifact.path)

@@ -264,7 +264,7 @@ def test_an_index_that_is_expanded_is_checked_without_leaving_the_kernels():
     artifact = assert_agrees(
         Lambda(rows), example, None, dynamic((0, 1), (0,)), [(torch.randn(2, 30), torch.tensor([1]))]
     )
-    assert artifact.module(CPU).notes == ()
+    assert artifact.main.module(CPU).notes == ()
     with pytest.raises(anychip.InputError, match="outside 0 <= index"):
         anychip.load(artifact)(torch.randn(2, 3), torch.tensor([0, 2]))
 

@@ -16,7 +16,7 @@ def test_the_bits_of_a_16_bit_model_are_not_widened():
 def test_ops_are_isolated_where_seeded_weights_give_only_nan():
     variance = nn.Parameter(torch.rand(1, 16) + 1)
     module = Lambda(lambda x, layer, variance: layer(x / variance.sqrt()), layer=nn.Linear(16, 8), variance=variance)
-    assert anychip.compile(module, (torch.randn(3, 16),), targets=CPU, strict=True).manifest.ops
+    assert "forward-ops" in anychip.compile(module, (torch.randn(3, 16),), targets=CPU, strict=True).entries
 
 
 def test_made_up_indices_are_distinct_where_the_examples_are():

@@ -41,7 +41,7 @@ def test_graph_breaks_and_changing_shapes(builds):
     for shape, sign in [((2, 5), 1), ((4, 9), 1), ((3, 70), -1), ((6, 2), 1)]:
         x = torch.rand(*shape, 8) * sign
         assert_same(model(x), module(x))
-    assert [[site.kernel for site in each.manifest.modules[0].sites] for each in builds] == [
+    assert [[site.kernel for site in each.main.modules[0].sites] for each in builds] == [
         ["vector.matmul", "vector.norm"],
         ["vector.matmul"],
     ]
@@ -57,7 +57,7 @@ def test_weights_are_followed_and_layers_share_a_build(builds):
         change()
         assert_same([call(layer, x) for layer in layers], [layer(x) for layer in layers])
         assert len(builds) == count
-    assert len(builds[1].manifest.program.signature.inputs) == 2  # it changed too often to be a weight
+    assert len(builds[1].main.signature.inputs) == 2  # it changed too often to be a weight
 
 
 @torch.no_grad()
@@ -139,7 +139,7 @@ def test_every_change_to_a_weight_is_seen(mode, builds, monkeypatch):
             table.weight.data[998, 1] += 1
             assert_same(call(table, layer, ids), layer(table(ids)))
     (built,) = builds
-    assert len(built.manifest.program.signature.inputs) == 2  # the table is read in place
+    assert len(built.main.signature.inputs) == 2  # the table is read in place
 
 
 @torch.no_grad()

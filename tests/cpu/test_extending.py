@@ -6,7 +6,6 @@ import os
 import runpy
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,6 +15,7 @@ from host.test_replay import in_a_process, with_driver
 
 import anychip
 from anychip.cli import main
+from anychip.core.records import replace
 from anychip.extend import Configuration, rewrites
 
 EXAMPLE = Path(__file__).parents[2] / "examples/extensions.py"
@@ -34,13 +34,15 @@ def test_from_the_command_line(tmp_path):
     targets, path = ",".join([CPU, *GPUS]), tmp_path / "capped.anychip"
     assert main(["compile", f"{EXAMPLE}:model", "--extension", str(EXAMPLE), "-t", targets, "-o", str(path)]) == 0
     artifact = anychip.Artifact.open(path)
-    assert artifact.module(CPU).checked_on and not any(module.notes for module in artifact.manifest.modules)
+    assert artifact.main.module(CPU).checked_on and not any(module.notes for module in artifact.main.modules)
     assert kernels(artifact) == [None, "vector.matmul"]
     assert all(kernels(artifact, name) == ["triton.softcap_kernel", "triton.matmul"] for name in GPUS)
-    assert "aten.rsqrt" in artifact.program().mlir and "aten.sqrt" not in artifact.program().mlir
+    assert (
+        "aten.rsqrt" in artifact.program(artifact.main).mlir and "aten.sqrt" not in artifact.program(artifact.main).mlir
+    )
     ((_, shape, buffers, sizes),) = json.loads(in_a_process(with_driver(tmp_path), "-c", LAUNCHES))
     assert (shape[:4], len(buffers), sizes) == ([5, 1, 1, 128], 2, [4800])
-    added = anychip.compile(artifact, targets="cuda:sm_80").module("cuda:sm_80")
+    added = anychip.compile(artifact, targets="cuda:sm_80").main.module("cuda:sm_80")
     assert (added.sites[0].kernel, added.sites[0].detail) == (None, "its kernel was not given")
 
 
@@ -59,7 +61,7 @@ def test_an_operator_needs_no_kernel_and_survives_quantization(example):
     (module, *inputs), operator = example
     x, bare = torch.randn(9, 64), replace(operator, kernel=None, configure=None)
     assert_same(anychip.load(anychip.compile(module, *inputs, CPU, extensions=[bare]))(x), module(x).detach())
-    assert anychip.compile(module, *inputs, CPU, quantize="int8", extensions=[operator]).module(CPU).checked_on
+    assert anychip.compile(module, *inputs, CPU, quantize="int8", extensions=[operator]).main.module(CPU).checked_on
 
 
 def test_an_op_that_was_defined_before():
@@ -68,7 +70,7 @@ def test_an_op_that_was_defined_before():
     second = runpy.run_path(str(EXAMPLE))
     module, *inputs = second["model"]()
     for _ in range(2):
-        assert anychip.compile(module, *inputs, CPU, extensions=second["EXTENSIONS"]).module(CPU).checked_on
+        assert anychip.compile(module, *inputs, CPU, extensions=second["EXTENSIONS"]).main.module(CPU).checked_on
         first.clear()
         gc.collect()
 

@@ -46,12 +46,12 @@ def blocks():
 def test_every_layer_has_a_kernel(blocks):
     names = ["convolution", "pooling", "winograd", "depthwise", "convolution", "convolution", "pooling"]
     assert kernels(blocks) == [f"vector.{name}" for name in names]
-    assert blocks.module(CPU).notes == ()
+    assert blocks.main.module(CPU).notes == ()
 
 
 def test_batch_norms_are_folded_again_for_other_weights(blocks):
     other, x = Blocks().eval(), torch.randn(1, 3, 20, 20)
-    assert not [name for name in blocks.manifest.program.weights if "running" in name]
+    assert not [name for name in blocks.main.program.weights if "running" in name]
     with torch.no_grad():
         assert_same(anychip.load(blocks, weights=other.state_dict())(x), other(x))
 
@@ -76,7 +76,7 @@ def test_bf16_is_stored_once_for_every_cpu():
     artifact = anychip.compile(module, dtype="bf16", generate=False)
     assert artifact.targets == [target.name for target in parse_targets("cpu", "bf16")]
     assert artifact.size(WEIGHT) < 1.05 * 2 * sum(weight.numel() for weight in module.parameters())
-    for code in artifact.manifest.modules:
+    for code in artifact.main.modules:
         assert [site.op for site in code.sites].count("linear") == 5  # the gate and its partner are one
         assert kernels(artifact, code.target).count("vector.rotary") == 2
         assert all(artifact.manifest.layouts[b.weight] == b.layout for b in code.bindings if b.layout.panel)
@@ -141,7 +141,7 @@ def test_norms_keep_their_digits_in_bf16():
     module[1].weight.data.uniform_(0.5, 2)
     x = torch.randn(3, 16).bfloat16()
     artifact = anychip.compile(module, x.float(), dtype="bf16")
-    assert [recipe.dtype for recipe in artifact.manifest.program.weights.values()] == ["bf16", "bf16", "f32", "f32"]
+    assert [recipe.dtype for recipe in artifact.main.program.weights.values()] == ["bf16", "bf16", "f32", "f32"]
     with torch.no_grad():
         torch.testing.assert_close(anychip.load(artifact)(x).float(), module(x.float()), rtol=2**-8, atol=1e-4)
 

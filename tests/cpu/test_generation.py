@@ -6,7 +6,6 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import language_models
 import numpy as np
@@ -19,6 +18,7 @@ from language_models import greedy
 import anychip
 from anychip import models
 from anychip.cli import main
+from anychip.core.records import replace
 from anychip.models.huggingface import decoder
 from anychip.runtime import stepper
 from anychip.targets import TARGETS
@@ -160,9 +160,8 @@ def test_other_weights_and_logits_that_are_not_finite(chat_model):
 
 def test_a_device_whose_steps_are_wrong_is_refused(chat_model, monkeypatch):
     artifact = anychip.Artifact.open(chat_model[1])
-    old = artifact.manifest.generation
-    step = replace(old.step, modules=tuple(replace(module, checked_on=()) for module in old.step.modules))
-    unchecked = anychip.Artifact(replace(artifact.manifest, generation=replace(old, step=step)), artifact.sections)
+    step = artifact.step()
+    unchecked = artifact.with_entry(replace(step, modules=tuple(replace(each, checked_on=()) for each in step.modules)))
     start = stepper.Stepper.start
     with monkeypatch.context() as patch, pytest.raises(anychip.MismatchError, match="in steps, the logits"):
         patch.setattr(stepper.Stepper, "start", lambda self, batch: start(self, batch._replace(table=batch.table * 0)))
@@ -176,16 +175,14 @@ def test_a_target_without_kernels_is_added_and_generates(monkeypatch):
     artifact = anychip.compile(model, targets="cpu:riscv64")
     monkeypatch.setitem(TARGETS, CPU, replace(TARGETS[CPU], vectors=None))
     artifact = anychip.compile(artifact, targets=CPU)
-    assert [(m.notes, {site.kernel for site in m.sites}) for m in artifact.step().manifest.modules] == [
-        ((), {None})
-    ] * 2
+    assert [(m.notes, {site.kernel for site in m.sites}) for m in artifact.step().modules] == [((), {None})] * 2
     language_models.assert_family(model, artifact, "cpu")
 
 
 def test_the_entry_points_share_quantized_weights():
     model = language_models.build("qwen2", num_hidden_layers=1, layer_types=["full_attention"])
     artifact = anychip.compile(model, targets=CPU, quantize="int4")
-    main, step = artifact.manifest, artifact.step().manifest
+    main, step = artifact.main, artifact.step()
     assert step.program.weights == main.program.weights
     assert {(b.weight, b.layout) for b in step.modules[0].bindings} == {
         (b.weight, b.layout) for b in main.modules[0].bindings
@@ -245,7 +242,7 @@ def test_a_model_whose_steps_differ_still_gives_logits(caplog):
     model = language_models.build("gpt2", n_layer=1)
     model.transformer.h[0].mlp.register_forward_hook(lambda _, __, y: y + y.cumsum(1))  # which no cache holds
     artifact = anychip.compile(model, targets=CPU)
-    assert artifact.manifest.modules[0].checked_on and "cannot generate" in caplog.text
+    assert artifact.main.modules[0].checked_on and "cannot generate" in caplog.text
     with pytest.raises(anychip.ArtifactError, match=r"cannot generate: .* in steps, the logits"):
         anychip.LLM(artifact)
 

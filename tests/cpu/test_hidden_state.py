@@ -182,7 +182,7 @@ def test_caches_and_notes_are_no_state():
     module = Parts({"a": rotary_cache(), "b": notes(), "c": scratch_list(), "d": nn.utils.weight_norm(nn.Linear(4, 4))})
     module["c"].register_forward_hook(lambda _, args, result: seen.append(result))
     artifact = anychip.compile(module, (torch.randn(3, 4),), None, ({0: DYNAMIC},), CPU, strict=True)
-    assert not artifact.manifest.program.signature.state
+    assert not artifact.main.signature.state
     assert module["b"].calls == 0 and all(type(each) is torch.Tensor for each in seen)
     model = anychip.load(artifact)
     for x in (torch.randn(9, 4), torch.randn(2, 4)):

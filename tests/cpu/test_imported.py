@@ -53,7 +53,7 @@ def test_kernels_and_results(tmp_path, name):
     export(module, path := tmp_path / name)
     artifact = anychip.compile(path, targets=CPU)
     assert kernels(artifact) == ["vector.norm", "vector.matmul", "vector.flash_attention", "vector.matmul"]
-    assert not artifact.module(CPU).notes and artifact.manifest.program.precision == "f32"
+    assert not artifact.main.module(CPU).notes and artifact.main.program.precision == "f32"
     model = anychip.load(artifact)
     for inputs in (example(5, 40), example(1, 2)):
         assert_same(model(*inputs), module(*inputs).detach())

@@ -81,4 +81,4 @@ def test_what_only_other_inputs_or_late_calls_show_is_refused(step, kept):
 
 def test_a_growing_dict_that_nothing_reads_is_no_state():
     artifact = anychip.compile(keeping(dict_of_notes, {}), (torch.rand(4),), targets=CPU, strict=True)
-    assert not artifact.manifest.program.signature.state
+    assert not artifact.main.signature.state

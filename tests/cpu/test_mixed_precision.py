@@ -56,7 +56,7 @@ def test_positions_and_timesteps_stay_wide(dtype):
     module, rest = Positions(), (torch.tensor([0, 1, 7]), torch.tensor([2999.5, 3001, 3003.25]))
     axes = ({0: DYNAMIC}, None, None)
     artifact = anychip.compile(module, (torch.randn(5, 8), *rest), None, axes, CPU, dtype=dtype, strict=True)
-    program, model = artifact.manifest.program, anychip.load(artifact)
+    program, model = artifact.main.program, anychip.load(artifact)
     assert [spec.dtype for spec in program.signature.inputs] == [dtype, "i64", "f32"]
     assert {spec.dtype for spec in program.signature.outputs} == {program.weights["layer.weight"].dtype} == {dtype}
     for x in torch.randn(2, LONG, 8):

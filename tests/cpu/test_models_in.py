@@ -58,7 +58,7 @@ def test_a_config_alone_compiles_and_takes_a_folder_of_weights(tmp_path):
     module.save_pretrained(tmp_path / "weights", max_shard_size="40KB")
     module.config.save_pretrained(tmp_path / "config")
     artifact = anychip.compile(tmp_path / "config", targets=[CPU])
-    assert not artifact.has_weights and artifact.manifest.modules[0].checked_on
+    assert not artifact.has_weights and artifact.main.modules[0].checked_on
     model, call = anychip.load(artifact, weights=tmp_path / "weights"), tokens(2, 33)
     assert model.status == "checked with other weights"
     assert_same(model(**call)["logits"], module(**call).logits.detach())
@@ -129,14 +129,14 @@ def test_bad_requests(model, options, message):
 def test_a_layer_that_clamps_its_overflows_compiles_in_f16():
     config = hf.BartConfig(**encoder_decoder_sizes(encoder_layers=1, vocab_size=9))
     artifact = anychip.compile(hf.BartModel(config).encoder, dtype="f16", targets=CPU)
-    assert artifact.module(CPU).checked_on
+    assert artifact.main.module(CPU).checked_on
 
 
 def test_a_softmax_that_iree_cannot_place_keeps_the_models_kernels(monkeypatch):
     tried, generate = [], driver._generate
     monkeypatch.setattr(driver, "_generate", lambda *args: tried.append(args[0].target) or generate(*args))
     model = hf.BloomModel(hf.BloomConfig(vocab_size=211, hidden_size=48, n_layer=1, n_head=6))
-    module = anychip.compile(model.half(), targets=CPU, cache=False).module(CPU)
+    module = anychip.compile(model.half(), targets=CPU, cache=False).main.module(CPU)
     assert module.checked_on and not module.notes
     assert tried[-1].loops.softmaxes, "IREE can now compile this, so `Loops.softmaxes` can go"
 
@@ -191,4 +191,4 @@ def test_a_checkpoint_may_lack_only_what_inference_does_not_read(tmp_path):
 
     with pytest.raises(anychip.CompileError, match="lacks decoder"):
         anychip.compile(saved("decoder"), targets=CPU)
-    assert anychip.compile(saved("mask_token"), targets=CPU).module(CPU).checked_on
+    assert anychip.compile(saved("mask_token"), targets=CPU).main.module(CPU).checked_on

@@ -1,7 +1,5 @@
 """`weights=` takes another checkpoint of the same model, with its folder's settings, and refuses any other."""
 
-from dataclasses import replace
-
 import language_models
 import pytest
 import torch
@@ -11,6 +9,7 @@ from harness import CPU, assert_same
 from torch import nn, randn
 
 import anychip
+from anychip.core.records import replace
 from anychip.weights.provenance import KEY
 
 IDS, LAYER = torch.arange(3, 40)[None], "model.layers.0.self_attn"

@@ -1,7 +1,5 @@
 """When the optimised build fails or is wrong, the plain one is used, and the file says so."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from harness import CPU, Lambda, assert_same, kernels
@@ -9,6 +7,7 @@ from torch import nn, randn
 
 import anychip
 from anychip.compiler import stages
+from anychip.core.records import replace
 from anychip.kernels import vector
 from anychip.lowering import pipeline
 from anychip.lowering.ir.rewriter import rewrites
@@ -38,9 +37,9 @@ def test_a_faulty_kernel(monkeypatch, caplog, fault, cause):
     offer = vector.offer
     monkeypatch.setattr(vector, "offer", lambda site, unit: fault(offer, site, unit))
     artifact = compiled()
-    (note,) = artifact.module(CPU).notes
+    (note,) = artifact.main.module(CPU).notes
     assert "plain path" in note and cause in note and "Trying the plain path" in caplog.text
-    assert kernels(artifact) == [None, None] and artifact.module(CPU).checked_on
+    assert kernels(artifact) == [None, None] and artifact.main.module(CPU).checked_on
 
 
 @rewrites("aten.relu")
@@ -51,7 +50,7 @@ def drop_relu(op, b):
 @pytest.mark.falls_back
 def test_a_faulty_optimisation(monkeypatch):
     monkeypatch.setattr(stages, "SHARED", (drop_relu, *pipeline.SHARED))
-    assert "without the passes that fuse ops" in compiled().module(CPU).notes[0]
+    assert "without the passes that fuse ops" in compiled().main.module(CPU).notes[0]
 
 
 @pytest.mark.falls_back

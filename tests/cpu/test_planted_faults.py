@@ -1,6 +1,5 @@
 """Faults are planted in kernels, passes, weights and the runtime, and the compile's check must catch each one."""
 
-from dataclasses import replace
 from functools import partial
 
 import language_models
@@ -13,6 +12,7 @@ from torch.nn import functional
 import anychip
 from anychip import quantization
 from anychip.compiler import stages
+from anychip.core.records import replace
 from anychip.kernels import sites, vector
 from anychip.kernels.dsl.values import where
 from anychip.kernels.vector.epilogue import Epilogue
@@ -245,4 +245,4 @@ def test_a_planted_fault_is_caught(name, monkeypatch):
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", {repr(build): name for name, (build, _) in FAULTS.items()}.values())
 def test_without_its_fault_each_model_passes(name):
-    assert FAULTS[name][0]().module(CPU).checked_on
+    assert FAULTS[name][0]().main.module(CPU).checked_on

@@ -1,7 +1,6 @@
 """Recipes, calibration and the reported cost, through the public calls."""
 
 import json
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,6 +18,7 @@ from anychip import Quantization
 from anychip.cli import main
 from anychip.comparison.language import fluency
 from anychip.core.program import TensorSpec
+from anychip.core.records import replace
 from anychip.core.target import VectorUnit
 from anychip.kernels.dsl.values import Value
 from anychip.kernels.vector import packed
@@ -84,7 +84,9 @@ def test_rounding_to_nearest_is_replayed_on_another_checkpoint():
     artifact = anychip.compile(empty, randn(3, 70), targets=CPU, dtype="bf16", quantize=Quantization("int4", 24))
     tuned, x = nn.Linear(70, 20), randn(3, 70).bfloat16()
     rounded = nearest(tuned.weight.detach().numpy(), Packing("int4", 24, "bf16", zeros=True))
-    assert np.array_equal(Parameters(artifact, tuned.state_dict()).get("weight:codes"), rounded.parts["codes"])
+    assert np.array_equal(
+        Parameters(artifact, tuned.state_dict()).get(artifact.main, "weight:codes"), rounded.parts["codes"]
+    )
     expected = x.float() @ torch.from_numpy(rounded.values((20, 70))).T + tuned.bias.detach()
     assert decibels(anychip.load(artifact, weights=tuned.state_dict())(x), expected) > 48
     tuned.weight.data[3, 3] = torch.nan
@@ -101,7 +103,7 @@ def test_int4_for_short_and_tall_tiles_on_each_vector_width(dtype, group, floor)
     for target in {CPU if dtype == "f32" else max(runnable, key=lambda name: TARGETS[name].rank), runnable[-1]}:
         options = {"targets": target, "dtype": dtype, "quantize": Quantization("int4", group)}
         artifact = anychip.compile(layer, randn(3, 1096), None, ({0: DYNAMIC},), **options)
-        assert not artifact.manifest.modules[0].notes
+        assert not artifact.main.modules[0].notes
         for rows in (1, 2, 8, 13):
             x = (randn(rows, 1096) + 1).bfloat16().float()
             assert decibels(anychip.load(artifact)(x).double(), x.double() @ exact.T) > floor
@@ -259,7 +261,7 @@ def test_integer_products_are_exact_at_the_largest_codes(unit, channels, monkeyp
     for tensor in (module.linear.weight.data.random_(-127, 128), module.conv.weight.data.random_(-127, 128), x, y):
         tensor.view(len(tensor), -1)[:, 0], tensor[0], tensor[1] = 127, 127, -127
     artifact = anychip.compile(module, (x, y), targets=[target.name], quantize="w8a8")
-    assert ["int8 dot products" in site.detail for site in artifact.module(target.name).sites] == [True] * 2
+    assert ["int8 dot products" in site.detail for site in artifact.main.module(target.name).sites] == [True] * 2
     model, exact = anychip.load(artifact), module.double()(x.double(), y.double())
     torch.testing.assert_close(model(x, y), tuple(result.float() for result in exact), rtol=0, atol=0)
     x[2, 9], x[3] = torch.nan, 0

@@ -116,8 +116,8 @@ def test_every_weight_is_read_exactly(tmp_path, variant, build):
 def test_the_codes_reach_the_kernels_unchanged(tmp_path):
     model, ids = llama(), torch.randint(40, (2, 9))
     artifact = anychip.compile(saved(tmp_path, model, *VARIANTS["gptq"]), targets=CPU)
-    assert artifact.step().manifest.modules[0].checked_on
-    assert sum("int4 weights" in site.detail for site in artifact.module(CPU).sites) == 4  # Q, K and V are joined
+    assert artifact.step().modules[0].checked_on
+    assert sum("int4 weights" in site.detail for site in artifact.main.module(CPU).sites) == 4  # Q, K and V are joined
     assert_same(anychip.load(artifact)(ids)["logits"], model(ids).logits.detach())
     with pytest.raises(anychip.WeightsError, match="quantized checkpoint"):
         anychip.load(artifact, weights=model.state_dict())

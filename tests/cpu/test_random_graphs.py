@@ -70,5 +70,5 @@ def test_the_passes_change_no_result(names, is_dynamic):
     for passes in (pipeline.SHARED, pipeline.PLAIN):
         with mock.patch.object(stages, "SHARED", passes):
             artifact = assert_agrees(Lambda(chain, layers=layers), (torch.randn(2, 5, WIDTH),), None, shapes, others)
-        fused.append("anychip.linear" in artifact.program().mlir)
+        fused.append("anychip.linear" in artifact.program(artifact.main).mlir)
     assert fused == [True, False]

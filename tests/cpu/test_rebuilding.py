@@ -3,7 +3,6 @@
 import json
 import zlib
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,12 +11,11 @@ from harness import CPU, assert_same
 
 import anychip
 from anychip import kernels, loading
-from anychip.artifact.artifact import MODULE, PROGRAM, STEP
-from anychip.artifact.manifest import Generation
-from anychip.artifact.reference import OPS
+from anychip.artifact.artifact import PROGRAM
 from anychip.artifact.sections import Section
 from anychip.compiler.anonymizing import anonymized
 from anychip.core import sizes
+from anychip.core.records import replace
 from anychip.kernels import sites, table
 from anychip.kernels.triton.custom import Formula
 from anychip.lowering.customization import SECTION
@@ -52,24 +50,24 @@ def extended(home):
 
 
 def outdated(artifact):
-    modules = tuple(replace(module, iree="1.2.3") for module in artifact.manifest.modules)
-    return replace(artifact, manifest=replace(artifact.manifest, modules=modules))
+    modules = tuple(replace(module, iree="1.2.3") for module in artifact.main.modules)
+    return artifact.with_entry(replace(artifact.main, modules=modules))
 
 
 def test_users_kernels_are_kept_without_their_python(extended, monkeypatch):
     monkeypatch.setattr("anychip.kernels.triton.custom.offer", None)
     rebuilt = anychip.compile(extended, targets=GPUS, cache=False)
     for name in GPUS:
-        assert [site.kernel for site in rebuilt.module(name).sites] == ["triton.softcap_kernel"]
-        assert rebuilt.sections[MODULE + name].checksum == extended.sections[MODULE + name].checksum
+        assert [site.kernel for site in rebuilt.main.module(name).sites] == ["triton.softcap_kernel"]
+        assert rebuilt.code(rebuilt.main, name).tobytes() == extended.code(extended.main, name).tobytes()
     assert rebuilt.text(SECTION) == extended.text(SECTION)
 
 
 def test_a_kernel_that_the_file_has_not_kept_is_asked_for(extended, monkeypatch):
     bare = replace(extended, sections={name: part for name, part in extended.sections.items() if name != SECTION})
-    card = devices.Device("cuda", 0, "a card", frozenset(extended.module(GPUS[0]).requires))
+    card = devices.Device("cuda", 0, "a card", frozenset(extended.main.module(GPUS[0]).requires))
     monkeypatch.setattr(devices, "usable", lambda backend: (card,) if backend == "cuda" else ())
-    monkeypatch.setattr("anychip.compiler.targets._checked", lambda artifact, built, *_: built)
+    monkeypatch.setattr("anychip.compiler.targets._checked", lambda artifact, entry, built, *_: built)
     with pytest.raises(anychip.ArtifactError, match="cuda:sm_90 would lose the kernel for example::softcap"):
         loading.opened(outdated(bare))
 
@@ -77,19 +75,19 @@ def test_a_kernel_that_the_file_has_not_kept_is_asked_for(extended, monkeypatch)
 def test_tuning_is_kept_or_asked_for(monkeypatch):
     layer, x, target, name = torch.nn.Linear(600, 200), torch.randn(40, 600), TARGETS[CPU], "slabs of 128"
     usual = anychip.compile(layer, x, targets=CPU)
-    site = sites.decode(json.loads(usual.module(CPU).kernel_sites)[0][0])
+    site = sites.decode(json.loads(usual.main.module(CPU).kernel_sites)[0][0])
     tuned = anychip.compile(usual, tuning=table.Table([table.entry_for(site, target, name)]))
-    assert tuned.module(CPU).sites != usual.module(CPU).sites
+    assert tuned.main.module(CPU).sites != usual.main.module(CPU).sites
     monkeypatch.setattr(table, "_hash", lambda folder: "a later release")
     for rebuilt in (
         anychip.compile(tuned, targets=CPU),
         anychip.compile(outdated(tuned)),
         loading.opened(outdated(tuned)),
     ):
-        assert rebuilt.module(CPU).sites == tuned.module(CPU).sites and SECTION in rebuilt.sections
+        assert rebuilt.main.module(CPU).sites == tuned.main.module(CPU).sites and SECTION in rebuilt.sections
     assert_same(anychip.load(rebuilt)(x), layer(x).detach())
     undone = anychip.compile(tuned, tuning=table.Table([table.entry_for(site, target, table.USUAL)]))
-    assert undone.module(CPU).sites == usual.module(CPU).sites
+    assert undone.main.module(CPU).sites == usual.main.module(CPU).sites
     monkeypatch.setattr(kernels, "candidates", lambda *_: {})
     with pytest.raises(anychip.CompileError, match=f"would lose the tuned configuration '{name}'"):
         anychip.compile(tuned, targets=CPU)
@@ -115,19 +113,22 @@ def test_nothing_that_is_written_holds_an_absolute_path(home, extended):
 
 
 def test_paths_in_notes_and_in_older_files_are_taken_out(home, extended):
-    manifest, old = extended.manifest, "/gone/secret project/m.py"
-    signature = replace(manifest.program.signature, faults=(f"An index is wrong in layer ({old}:3)",))
-    module = manifest.modules[0].noted(f"it failed: No such file: '{home}/table.npy'")
-    manifest = replace(manifest, program=replace(manifest.program, signatures={"main": signature}), modules=(module,))
-    program = Section.of(zlib.compress(extended.text(PROGRAM).replace('"m.py"', f'"{old}"').encode()))
-    assert program.checksum != extended.sections[PROGRAM].checksum
-    programs = dict.fromkeys((prefix + PROGRAM for prefix in ("", STEP, OPS)), program)
-    clean = anonymized(anychip.Artifact(replace(manifest, generation=Generation(manifest), ops=manifest), programs))
-    assert {clean.text(name) for name in programs} == {extended.text(PROGRAM)}
-    for each in (clean.manifest, clean.manifest.generation.step, clean.manifest.ops):
+    main, old = extended.main, "/gone/secret project/m.py"
+    signature = replace(main.signature, faults=(f"An index is wrong in layer ({old}:3)",))
+    module = main.modules[0].noted(f"it failed: No such file: '{home}/table.npy'")
+    entry, text = (
+        replace(main, program=replace(main.program, signature=signature), modules=(module,)),
+        extended.program(main).mlir,
+    )
+    assert '"m.py"' in text
+    program = {PROGRAM: Section.of(zlib.compress(text.replace('"m.py"', f'"{old}"').encode()))}
+    clean = anonymized(extended.with_entry(entry, program).with_entry(replace(entry, name="other"), program))
+    for each in (clean.main, clean.entries["other"]):
+        assert clean.program(each).mlir == text
         assert each.program.signature.faults == ("An index is wrong in layer (m.py:3)",)
         assert each.modules[0].notes == ("it failed: No such file: 'table.npy'",)
-    assert without_folders(text := "the node /encoder/layer.0/MatMul, 1/2, or / alone") == text
+    text = "the node /encoder/layer.0/MatMul, 1/2, or / alone"
+    assert without_folders(text) == text
 
 
 def test_a_grid_is_kept_as_arithmetic():

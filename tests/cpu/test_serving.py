@@ -13,7 +13,6 @@ import sys
 import threading
 import time
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
 
 import language_models
 import numpy as np
@@ -25,6 +24,7 @@ from harness import CPU
 
 import anychip
 from anychip.cli import main
+from anychip.core.records import replace
 from anychip.integrations.server import Settings, create_app
 from anychip.integrations.server.bodies import Completing
 from anychip.integrations.server.refusals import Refusal

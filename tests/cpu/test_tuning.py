@@ -2,7 +2,6 @@
 
 import json
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch import nn
 import anychip
 from anychip import kernels
 from anychip.cli import main
+from anychip.core.records import replace
 from anychip.kernels import sites
 from anychip.kernels.table import Table, entry_for
 from anychip.runtime import devices
@@ -78,13 +78,13 @@ def test_a_winner_must_not_lose_at_nearby_sizes(monkeypatch, nearby, chosen):
 def test_a_band_is_tuned_only_around_the_sizes_that_were_asked_for():
     rows, target = ({0: torch.export.Dim("rows", max=500)},), TARGETS["cuda:sm_90"]
     built = anychip.compile(LAYER, torch.ones(5, 600), None, rows, target.name, "f16")
-    (found,) = calls.of_sites(built, built.module(target.name), [{"rows": 200}, {"rows": 400}])
+    (found,) = calls.of_sites(built, built.main.module(target.name), [{"rows": 200}, {"rows": 400}])
     assert (found.site.band.above, found.reach) == (16, [130, 540])
     assert sorted(call["rows"] for call in found.nearby) == [134, 266, 267, 500]
 
     usual, other = list(kernels.candidates(found.site, target))[:2]
     table = Table([replace(entry_for(found.site, target, other), reach=found.reach)])
-    before, after = (each.module(target.name) for each in (built, anychip.compile(built, tuning=table)))
+    before, after = (each.main.module(target.name) for each in (built, anychip.compile(built, tuning=table)))
     assert f"; up to 129: {usual}; up to 540: {other}" in after.sites[0].detail
     assert after.sites[0].detail.replace(f"; up to 129: {usual}; up to 540: {other}", "") == before.sites[0].detail
     assert after.kernel_sites == before.kernel_sites  # so that the tuned file can be tuned again
@@ -108,7 +108,7 @@ def test_a_reach_must_be_a_range(tmp_path, reach):
 
 def test_sizes_are_given_as_people_have_them(artifact):
     for at in ({"rows": 7}, [{"rows": np.int64(7)}]):
-        assert json.dumps(calls.of_sites(artifact, artifact.module(CPU), at)[0].asked) == '[{"rows": 7}]'
+        assert json.dumps(calls.of_sites(artifact, artifact.main.module(CPU), at)[0].asked) == '[{"rows": 7}]'
     with pytest.raises(anychip.InputError, match="a list of sizes"):
         anychip.tune(artifact, at=[7])
     with pytest.raises(anychip.DeviceError, match="not on vulkan"):
@@ -173,10 +173,10 @@ def test_a_compile_uses_the_table_unless_it_is_stale(artifact, tmp_path, caplog)
     Table([entry]).save(path := tmp_path / "tuning.json")
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
     tuned, x = anychip.compile(artifact, tuning=path), torch.randn(9, 600)
-    assert "slabs of 128" in tuned.module(CPU).sites[0].detail
+    assert "slabs of 128" in tuned.main.module(CPU).sites[0].detail
     assert_same(anychip.load(tuned)(x), LAYER(x).detach())
     stale = anychip.compile(artifact, tuning=Table([replace(entry, source="older")]))
-    assert stale.module(CPU).sites == artifact.module(CPU).sites and "Tune again" in caplog.text
+    assert stale.main.module(CPU).sites == artifact.main.module(CPU).sites and "Tune again" in caplog.text
 
 
 def test_an_entry_without_a_band_serves_every_band():

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import mmap
-from dataclasses import replace
 from pathlib import Path
 
 import iree.runtime as rt
@@ -26,6 +25,7 @@ from cpu.test_vector_kernels_cases import (
 from iree.compiler import compile_str
 
 from anychip.core.dtypes import NUMPY, Array
+from anychip.core.records import replace
 from anychip.core.target import Target, VectorUnit
 from anychip.kernels.dsl import elementary
 from anychip.kernels.launch import Launch

@@ -3,12 +3,13 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass
 
 import numpy as np
 import torch
 
 from anychip.core.dtypes import NUMPY, Array
+from anychip.core.records import replace
 from anychip.core.target import VectorUnit
 from anychip.kernels.dsl.function import Function
 from anychip.kernels.launch import Declined, Launch

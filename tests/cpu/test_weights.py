@@ -40,15 +40,15 @@ def compiled():
 def test_weights_are_stored_once_and_read_in_place(compiled, tmp_path):
     module, artifact = compiled
     assert artifact.size(WEIGHT) == sum(parameter.nbytes for parameter in module.parameters())
-    assert {recipe.step for recipe in artifact.manifest.program.weights.values()} == {
+    assert {recipe.step for recipe in artifact.main.program.weights.values()} == {
         "source",
         "concatenate",
         "transpose",
     }
     artifact.save(tmp_path / "model.anychip")
     mapped = anychip.Artifact.open(tmp_path / "model.anychip")
-    for binding in mapped.module(CPU).bindings:
-        array = Parameters(mapped).get(binding.weight, binding.layout)
+    for binding in mapped.main.module(CPU).bindings:
+        array = Parameters(mapped).get(mapped.main, binding.weight, binding.layout)
         assert array.ctypes.data % 64 == 0
         assert binding.weight == "offset" or np.shares_memory(array, mapped.read(WEIGHT + binding.weight))
 
@@ -112,6 +112,6 @@ def test_a_target_is_added_without_the_model(compiled, tmp_path):
     anychip.compile(module, (IDS,), targets="rocm").save(path)
     anychip.compile(path, targets=[CPU]).save(path)
     artifact = anychip.Artifact.open(path)
-    assert artifact.targets == ["rocm:gfx942", CPU] and artifact.module(CPU).checked_on
+    assert artifact.targets == ["rocm:gfx942", CPU] and artifact.main.module(CPU).checked_on
     assert artifact.manifest.layouts == compiled[1].manifest.layouts
     assert_same(anychip.load(path)(IDS), module(IDS))

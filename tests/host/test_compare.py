@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +16,7 @@ from anychip.artifact.tracing import Tracing
 from anychip.cli import main
 from anychip.comparison import results, traced
 from anychip.comparison.digests import Output, Sketch
+from anychip.core.records import replace
 
 FOREIGN = "cpu:aarch64" if "x86" in CPU else "cpu:x86-64-v3"
 IDS = {"ids": np.arange(6).reshape(2, 3)}
@@ -180,7 +180,7 @@ def test_a_traced_file_is_still_the_model(artifact, tmp_path):
 def test_tracing_keeps_the_kernels_of_a_gpu():
     layer = nn.TransformerEncoderLayer(64, 2, 64, batch_first=True)
     artifact = anychip.compile(layer, (torch.randn(2, 8, 64),), targets=["cuda:sm_80"], dtype="f16")
-    (ordinary,) = artifact.manifest.modules
+    (ordinary,) = artifact.main.modules
     (rebuilt,) = Tracing.of(traced.builder(artifact)(artifact, ordinary.target)).modules
     for traced_site, site in zip(rebuilt.sites, ordinary.sites, strict=True):
         # A norm that adds a residual now also stores that sum.

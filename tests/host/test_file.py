@@ -3,19 +3,15 @@
 import os
 import random
 import struct
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import anychip
 from anychip import loading
-from anychip.artifact.manifest import Generation, SiteChoice
-from anychip.runtime import devices
-from anychip.runtime.executor import Executor, stale
-from anychip.runtime.parameters import Parameters
+from anychip.core.records import replace
+from anychip.runtime.executor import stale
 
 # Compiled by the first release from `nn.Sequential(nn.Embedding(4, 3), nn.Linear(3, 2))`, with a dynamic length,
 # where the table counts up from 0, the matrix is all ones and the bias is (0, 100). Never regenerate it.
@@ -30,40 +26,24 @@ def test_format_1_opens_and_its_program_still_compiles():
 
 def test_code_from_another_iree_is_rebuilt_or_refused(tmp_path, monkeypatch, caplog):
     artifact = anychip.Artifact.open(FORMAT_1)
-    modules = tuple(replace(module, iree="1.2.3") for module in artifact.manifest.modules)
-    replace(artifact, manifest=replace(artifact.manifest, modules=modules)).save(path := tmp_path / "old.anychip")
+    modules = tuple(replace(module, iree="1.2.3") for module in artifact.main.modules)
+    artifact.with_entry(replace(artifact.main, modules=modules)).save(path := tmp_path / "old.anychip")
     before = path.read_bytes()
     assert anychip.load(path)(IDS).tolist() == ANSWER
     assert "is being built again" in caplog.text and path.read_bytes() == before
     rebuilt = anychip.compile(path)
     newer = replace(modules[0], target="cuda:sm_999")
-    assert stale(anychip.compile(replace(rebuilt, manifest=replace(rebuilt.manifest, modules=(newer,))))) == [newer]
+    assert stale(anychip.compile(rebuilt.with_entry(replace(rebuilt.main, modules=(newer,))))) == [newer]
     monkeypatch.setattr(loading, "find_spec", lambda name: None)
     assert anychip.load(rebuilt)(IDS).tolist() == ANSWER
     with pytest.raises(anychip.ArtifactError, match=r"built with IREE 1\.2\.3.*3\.14.*anychip compile"):
         anychip.load(path)
 
 
-def test_code_with_a_known_flaw_is_rebuilt_or_refused(monkeypatch, caplog):
-    new = anychip.compile(torch.nn.Linear(64, 8), torch.ones(3, 64), targets="cuda:sm_90", quantize="int8")
-    (module,) = new.manifest.modules
-    old = replace(new, manifest=replace(new.manifest, modules=(replace(module, revision=0),)))
-    assert not module.flaw and anychip.compile(old).manifest.modules == (module,)
-    card = devices.Device("cuda", 0, "a card", frozenset(module.requires))
-    with monkeypatch.context() as patch:
-        patch.setattr(devices, "usable", lambda backend: (card,))
-        patch.setattr("anychip.compiler.targets._checked", lambda artifact, built, *_: built)
-        assert loading.opened(old).manifest.modules == (module,)
-    assert "wrong results on large inputs, so its code is being built again" in caplog.text
-    with pytest.raises(anychip.ArtifactError, match=r"wrong results on large inputs\. Where anychip's compiler is"):
-        Executor(old, card, old.manifest.modules[0], Parameters(old), None)
-
-
-def test_a_flaw_in_the_code_for_generating_counts_too():
-    manifest = anychip.Artifact.open(FORMAT_1).manifest
-    flawed = replace(manifest.modules[0], target="cuda:sm_90", sites=(SiteChoice("", "", "triton.packed_matmul", ""),))
-    manifest = replace(manifest, generation=Generation(replace(manifest, modules=(flawed,))))
-    assert stale(replace(anychip.Artifact.open(FORMAT_1), manifest=manifest)) == [flawed]
+def test_old_code_in_any_entry_counts():
+    artifact = anychip.Artifact.open(FORMAT_1)
+    old = replace(artifact.main.modules[0], iree="1.2.3")
+    assert stale(artifact.with_entry(replace(artifact.main, name="other", modules=(old,)))) == [old]
 
 
 def test_a_flipped_bit_is_caught_or_harmless(tmp_path):
@@ -94,7 +74,7 @@ def test_a_damaged_weight_is_caught(tmp_path):
         (lambda data: b"PK\3\4" + data, "not an anychip file"),
         (lambda data: data[:20], "cut short"),
         (lambda data: data[:-1], "bytes where"),
-        (lambda data: data[:8] + struct.pack("<Q", 2) + data[16:], "has format 2.*Upgrade anychip"),
+        (lambda data: data[:8] + struct.pack("<Q", 3) + data[16:], "has format 3.*Upgrade anychip"),
     ],
 )
 def test_foreign_short_and_newer_files(tmp_path, damage, message):

@@ -19,7 +19,7 @@ from anychip.comparison import results
 from anychip.kernels.table import Table
 from anychip.runtime.arguments import Arguments
 from anychip.runtime.parameters import Parameters
-from anychip.weights.derivations import checksum
+from anychip.support.checksums import checksum
 
 HERE = Path(__file__).parent
 ODD = [
@@ -78,8 +78,12 @@ def assert_some_refused(path, contents, read):
     assert outcomes == {"read", "refused"}
 
 
-def test_manifest(tmp_path, capsys):
-    data = (HERE / "format-1.anychip").read_bytes()
+@pytest.mark.parametrize("saved_again", [False, True], ids=["format 1", "format 2"])
+def test_manifest(tmp_path, capsys, saved_again):
+    path = HERE / "format-1.anychip"
+    if saved_again:
+        anychip.Artifact.open(path).save(path := tmp_path / "new.anychip")
+    data = path.read_bytes()
     (offset,) = struct.unpack_from("<Q", data, 16)
 
     def sealed(table):
@@ -90,11 +94,11 @@ def test_manifest(tmp_path, capsys):
         main(["inspect", str(path)])
         assert "bug in anychip" not in (printed := capsys.readouterr().err), printed
         with suppress(anychip.InputError):
-            Arguments(artifact.manifest.program.signature).sizes(((3,),))
-        for module in artifact.manifest.modules:
-            Parameters(artifact).index(module)
-        artifact.program()
-        stored_calls(artifact)
+            Arguments(artifact.main.signature).sizes(((3,),))
+        for module in artifact.main.modules:
+            Parameters(artifact).index(artifact.main, module)
+        artifact.program(artifact.main)
+        stored_calls(artifact, artifact.main)
 
     assert_some_refused(tmp_path / "a.anychip", map(sealed, mutations(json.loads(data[offset:]), 600)), read)
 

@@ -1,6 +1,5 @@
 """What the Triton kernels compile to. No GPU is needed."""
 
-import dataclasses
 import os
 import re
 import subprocess
@@ -10,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from host.test_gpu_kernels_cases import CASES, PACKINGS, attention
 
+from anychip.core.records import replace
 from anychip.core.target import TritonChip
 from anychip.kernels import triton as gpu
 from anychip.kernels.launch import Declined, Launch
@@ -37,7 +37,7 @@ SITES = {
 
 
 def resized(site, **sizes: Size):
-    return dataclasses.replace(site, sizes={**site.sizes, **sizes})
+    return replace(site, sizes={**site.sizes, **sizes})
 
 
 @pytest.mark.parametrize("chip", [AMPERE, HOPPER], ids=["sm_80", "sm_90"])
@@ -93,7 +93,7 @@ def test_a_split_product_runs_in_clusters():
 @pytest.mark.parametrize("chip", [AMPERE, HOPPER], ids=["sm_80", "sm_90"])
 @pytest.mark.parametrize("outputs", [2, 768, 128256])
 def test_exactly_one_band_serves_each_size(chip, outputs):
-    layers = [dataclasses.replace(MATMUL, outputs=outputs, packing=packing) for packing in (None, PACKINGS["int4"])]
+    layers = [replace(MATMUL, outputs=outputs, packing=packing) for packing in (None, PACKINGS["int4"])]
     for site in (*layers, ATTENTION):
         bands = gpu.bands(site, chip)
         edges = [1, 2**30, *(band.band.above + step for band in bands[1:] for step in (0, 1))]
@@ -104,8 +104,8 @@ def test_exactly_one_band_serves_each_size(chip, outputs):
 def test_every_shipped_entry_is_chosen():
     for entry in Table.read(shipped.TABLE).entries:
         site = decode(entry.site)
-        assert gpu.plans(dataclasses.replace(site, dtype="bf16"), HOPPER)[0].config == entry.config
-        assert site.band is None or site in gpu.bands(dataclasses.replace(site, band=None), HOPPER)
+        assert gpu.plans(replace(site, dtype="bf16"), HOPPER)[0].config == entry.config
+        assert site.band is None or site in gpu.bands(replace(site, band=None), HOPPER)
 
 
 def test_absent_buffers_are_not_passed():
@@ -132,7 +132,7 @@ def test_an_equal_site_is_compiled_once():
 
 
 def test_different_code_has_a_different_name():
-    assert gpu.offer(NORM, AMPERE).name != gpu.offer(dataclasses.replace(NORM, epsilon=1e-6), AMPERE).name
+    assert gpu.offer(NORM, AMPERE).name != gpu.offer(replace(NORM, epsilon=1e-6), AMPERE).name
 
 
 @pytest.mark.parametrize(("target", "binary"), [("cuda:sm_80", True), ("cuda:sm_90", False), ("rocm:gfx942", False)])
@@ -140,7 +140,7 @@ def test_triton_assembles_only_what_we_do_not(target, binary, monkeypatch, tmp_p
     import triton
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    gpu.offer(dataclasses.replace(NORM, epsilon=0.125), TARGETS[target].triton)
+    gpu.offer(replace(NORM, epsilon=0.125), TARGETS[target].triton)
     (theirs,) = [*tmp_path.glob("*/norm.cubin"), *tmp_path.glob("*/norm.hsaco")]
     assert bool(theirs.read_bytes()) == (binary or (target == "cuda:sm_90" and not ptx.can_assemble()))
     assert triton.knobs.runtime.add_stages_inspection_hook is None
@@ -152,8 +152,8 @@ def test_triton_keeps_every_stage_for(reason, target, monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("TRITON_DUMP_DIR", str(tmp_path / "dump"))
     monkeypatch.setenv("TRITON_KERNEL_DUMP", str(int(reason == "a dump")))
-    (plan,) = gpu.plans(dataclasses.replace(NORM, epsilon=0.25), chip := TARGETS[target].triton)
-    compiler.compile_plan(plan if reason == "a dump" else dataclasses.replace(plan, function=source("norm")), chip)
+    (plan,) = gpu.plans(replace(NORM, epsilon=0.25), chip := TARGETS[target].triton)
+    compiler.compile_plan(plan if reason == "a dump" else replace(plan, function=source("norm")), chip)
     (theirs,) = [*tmp_path.glob("cache/*/norm.cubin"), *tmp_path.glob("cache/*/norm.hsaco")]
     assert theirs.read_bytes().startswith(b"\x7fELF")
 
@@ -192,14 +192,14 @@ print(offer({NORM!r}, {AMPERE!r}).code.text, end="")
 @pytest.mark.parametrize(
     ("site", "chip", "reason"),
     [
-        (dataclasses.replace(MATMUL, dtype="f64"), HOPPER, "not f64"),
-        (dataclasses.replace(MATMUL, inputs=0), HOPPER, "inputs is 0"),
+        (replace(MATMUL, dtype="f64"), HOPPER, "not f64"),
+        (replace(MATMUL, inputs=0), HOPPER, "inputs is 0"),
         (resized(NORM, rows=Size(0)), HOPPER, "rows is 0"),
         (resized(NORM, rows=Size(2**31)), HOPPER, "32-bit index"),
         (resized(ATTENTION, keys=Size(0)), HOPPER, "keys is 0"),
-        (dataclasses.replace(ATTENTION, value_size=512), HOPPER, "not of 512"),
-        (dataclasses.replace(ATTENTION, heads=3), HOPPER, "do not divide"),
-        (dataclasses.replace(ATTENTION, mask="f64"), HOPPER, "not f64"),
+        (replace(ATTENTION, value_size=512), HOPPER, "not of 512"),
+        (replace(ATTENTION, heads=3), HOPPER, "do not divide"),
+        (replace(ATTENTION, mask="f64"), HOPPER, "not f64"),
         (MATMUL, TritonChip("cuda", 75, 32, 65536), "sm_80 or newer"),
         (NORM, TritonChip("cuda", 80, 32, 0), "shared memory"),
     ],

@@ -1,11 +1,11 @@
 """`scripts/check_triton_kernels.py` runs the configurations that the cases offer, so there must be no others."""
 
-from dataclasses import replace
 from itertools import product
 
 import pytest
 from host.test_gpu_kernels_cases import CASES
 
+from anychip.core.records import replace
 from anychip.kernels import triton
 from anychip.kernels.launch import Declined
 from anychip.kernels.sites import Attention, Convolution, Linear, Size

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import traceback
-from dataclasses import replace
 from importlib import import_module
 from importlib.metadata import version
 
@@ -13,6 +12,7 @@ import pytest
 import torch
 from host.test_gpu_kernels_step_cases import EVERY_CASE as CASES
 
+from anychip.core.records import replace
 from anychip.kernels import triton
 from anychip.kernels.triton.plan import source
 from anychip.targets.cuda import TARGETS

@@ -19,7 +19,6 @@ from host.test_gpu_kernels_compiled import SITES
 from packaging.version import Version
 
 import anychip
-from anychip.artifact.artifact import MODULE
 from anychip.kernels import triton as gpu
 from anychip.kernels.triton import hsaco
 from anychip.lowering.iree.executables import declare
@@ -77,7 +76,7 @@ def test_a_code_object_suits_the_driver(name, chip):
 def test_the_module_holds_the_code_object(tmp_path):
     layer, x = torch.nn.Linear(64, 64), torch.randn(3, 64)
     artifact = anychip.compile(layer, x, dtype="f16", targets="rocm:gfx942", dump=tmp_path)
-    (site,), code = artifact.module("rocm:gfx942").sites, artifact.read(MODULE + "rocm:gfx942").tobytes()
+    (site,), code = artifact.main.module("rocm:gfx942").sites, artifact.code(artifact.main, "rocm:gfx942").tobytes()
     assert read(code[code.index(b"\x7fELF") :])[1][".name"] == site.symbol
     assert "v_mfma" in (tmp_path / "rocm-gfx942" / "kernels" / f"{site.symbol}.s").read_text()
 

@@ -14,7 +14,7 @@ from anychip.lowering.iree import driver
 
 FORMAT_1 = Path(__file__).parent / "format-1.anychip"
 COMMAND = """import sys; from anychip.lowering.iree import driver; from anychip.cli import main
-compiler.find_tool = lambda name: sys.argv[1]
+driver.find_tool = lambda name: sys.argv[1]
 sys.exit(main(sys.argv[2:]))"""
 
 

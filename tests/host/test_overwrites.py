@@ -5,7 +5,6 @@ import pickle
 import shutil
 import stat
 import zipfile
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,6 +15,7 @@ import anychip
 from anychip.artifact import container, residency, sections
 from anychip.cli import main
 from anychip.core.program import STORED
+from anychip.core.records import replace
 from anychip.runtime.parameters import Parameters
 from anychip.support import files
 
@@ -117,13 +117,13 @@ def test_the_python_interface_refuses_too(folder):
 
 def test_only_weights_that_can_be_made_again_are_dropped(folder):
     artifact = anychip.Artifact.open(FORMAT_1)
-    program = artifact.manifest.program
+    program = artifact.main.program
     stored = {
         name: replace(recipe, step=STORED, inputs=(recipe,), options={"why": "were calibrated"})
         for name, recipe in program.weights.items()
     }
-    calibrated = anychip.Artifact(
-        replace(artifact.manifest, program=replace(program, weights=stored)), artifact.sections
+    calibrated = replace(
+        artifact.with_entry(replace(artifact.main, program=replace(program, weights=stored))), origin=None
     )
     calibrated.save("new")
     with pytest.raises(anychip.ArtifactError, match="only copy"):
@@ -193,4 +193,4 @@ def test_writing_over_a_checkpoint_changes_nothing(folder, how):
     spoil("bert/model.safetensors", how)
     assert model(IDS).tolist() == ANSWER
     with pytest.raises(anychip.WeightsError, match="written over"):
-        loading.fingerprint()
+        loading.fingerprint(model.artifact.main)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from anychip.core.program import Recipe
+from anychip.core.program import Derivation
 from anychip.lowering import passes
 from anychip.lowering.ir import rewriter
 from anychip.lowering.ir.graph import Module
@@ -32,14 +32,14 @@ WITH_STATE = {
 
 
 def replacement(packing, shape):
-    return Replacement(packing, {part: Recipe("stored", *kind) for part, kind in packing.parts(shape).items()})
+    return Replacement(packing, {part: Derivation("stored", *kind) for part, kind in packing.parts(shape).items()})
 
 
 def run_pass(name, text):
     module = Module(text)
     for op in module.ops():
         if key := op.name == "anychip.weight" and op.attribute("key"):
-            module.weights[key] = Recipe("source", op.result.dtype, op.result.shape, options={"name": key})
+            module.weights[key] = Derivation("source", op.result.dtype, op.result.shape, options={"name": key})
     found = importlib.import_module(f"{passes.__name__}.{FOLDERS[name]}.{name}")
     changed = rewriter.apply(module, WITH_STATE[name]() if name in WITH_STATE else getattr(found, name))
     return changed, module.text(locations=False)

@@ -4,7 +4,6 @@ No code is compiled: a file's preprocessing needs only its signature.
 """
 
 import json
-from dataclasses import replace
 from types import SimpleNamespace
 
 import language_models
@@ -16,11 +15,12 @@ from PIL import Image
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 import anychip
-from anychip.artifact.manifest import Manifest
+from anychip.artifact.manifest import Entry, Manifest
 from anychip.artifact.tokenizer import read_settings, read_tokenizer
 from anychip.compiler import assembly
 from anychip.compiler.preprocessing import add_preprocessing
 from anychip.core.program import Program, Signature, Symbol, TensorSpec, Tree
+from anychip.core.records import replace
 from anychip.frontend.subject import Subject
 from anychip.models.huggingface import metadata, preprocessing
 from anychip.pipelines.inputs import Inputs
@@ -62,8 +62,8 @@ def prepared(model, length="n", strict=False):
         inputs = [TensorSpec("pixel_values", "f32", (1, 3, "n", "n"))]
     output = TensorSpec("last_hidden_state" if type(model).__name__.endswith("Model") else "logits", "f32", ())
     signature = Signature((), Tree("tensor", 0), tuple(inputs), (output,), symbols=(Symbol("n"),))
-    program = Program("", {"main": signature}, {}, {})
-    bare = anychip.Artifact(Manifest("model", "0", program, (), {}), {})
+    program = Program("", signature, {}, {})
+    bare = anychip.Artifact(Manifest("model", "0", {"forward": Entry("forward", "method", program)}), {})
     return add_preprocessing(bare, Subject("model", model, (), {}), strict)
 
 
@@ -241,7 +241,7 @@ def test_prompts_and_case_are_as_in_sentence_transformers(tmp_path):
     with pytest.raises(anychip.InputError, match="It has query, passage, none"):
         answer(model, artifact, name="question")
     words = preprocessing.tokenizer(Subject("model", model, (), {}))
-    windows = token_calls("XYZ" * 5, words, artifact.manifest.program.signature)
+    windows = token_calls("XYZ" * 5, words, artifact.main.signature)
     assert [words.backend.decode(each["input_ids"][0]) for each in windows] == ["q: xyzxyz"] * 2 + ["q: xyz"]
 
 
@@ -314,7 +314,7 @@ def test_scores_are_by_the_folders_function(tmp_path, config, function):
 
 def test_a_file_without_the_newer_notes_still_reads_texts(tmp_path):
     notes = {"longest": "12", "truncate": "5", "pooling": "cls", "normalize": "true"}
-    artifact = assembly.noted(prepared(model := saved(tmp_path), 8), metadata=notes)
+    artifact = prepared(model := saved(tmp_path), 8).with_manifest(metadata=notes)
     expected = eager(model, keep=slice(5))[0]
     assert np.allclose(answer(model, artifact)["embedding"], expected / np.linalg.norm(expected), atol=1e-5)
     assert read_tokenizer(artifact).encode(TEXT) == language_models.tokenizer().encode(TEXT)

@@ -24,7 +24,7 @@ def remembered(folder):
     """A file with nothing but its provenance."""
     subject = Subject("model", hub.load(str(folder), False), (), {"pixel_values": None}, None)
     program = SimpleNamespace(sources={})
-    return Artifact(Manifest("model", "", program, (), {}, (), None, metadata=provenance.notes(subject, program)), {})
+    return Artifact(Manifest("model", "", metadata=provenance.notes(subject, program)), {})
 
 
 @pytest.fixture(scope="module")

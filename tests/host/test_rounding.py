@@ -11,7 +11,7 @@ from quantized_cases import decibels
 import anychip
 from anychip import Quantization
 from anychip.core.dtypes import NUMPY
-from anychip.core.program import Recipe
+from anychip.core.program import Derivation
 from anychip.preprocessing import read_text
 from anychip.quantization.gptq import compensated
 from anychip.quantization.layers import Layer
@@ -45,12 +45,12 @@ def score(packed, weight, x):
 def test_joined_weights_round_as_their_wide_copy_would():
     sizes = ("q", 5), ("k", 3)
     tensors = {name: np.random.default_rng(n).standard_normal((n, 64)).astype(NUMPY["bf16"]) for name, n in sizes}
-    sources = tuple(Recipe("source", "f32", (n, 64), (), {"name": name}) for name, n in sizes)
+    sources = tuple(Derivation("source", "f32", (n, 64), (), {"name": name}) for name, n in sizes)
     packing, maker = Packing("int4", 32, "bf16", zeros=True), Maker(tensors.__getitem__)
     whole = nearest(np.concatenate([*tensors.values()]).astype(np.float32), packing)
     for part, (dtype, shape) in packing.parts((8, 64)).items():
-        joined, options = Recipe("concatenate", "f32", (8, 64), sources), {**asdict(packing), "part": part}
-        assert np.array_equal(maker(Recipe("quantize", dtype, shape, (joined,), options)), whole.parts[part])
+        joined, options = Derivation("concatenate", "f32", (8, 64), sources), {**asdict(packing), "part": part}
+        assert np.array_equal(maker(Derivation("quantize", dtype, shape, (joined,), options)), whole.parts[part])
 
 
 def test_compensation_beats_rounding_on_inputs_that_it_has_not_seen():

@@ -17,7 +17,7 @@ def test_kernels_find_each_steps_arrays_and_the_last_ones_choices(tmp_path):
 
     model = language_models.build("llama", num_hidden_layers=1)
     artifact = anychip.compile(model, targets="cuda:sm_90,rocm:gfx942", dtype="bf16")
-    for module in artifact.step().manifest.modules:
+    for module in artifact.step().modules:
         assert all(site.kernel for site in module.sites) and not module.notes
     artifact.save(tmp_path / "model.anychip")
     assert json.loads(in_a_process(with_driver(tmp_path), __file__)) == [1, 2, 2, 1, 2]

@@ -1,12 +1,10 @@
-from dataclasses import replace
-
 import pytest
 import torch
 from harness import CPU, Lambda, dynamic, kernels
 from torch import nn, randn
 
 import anychip
-from anychip.artifact.artifact import MODULE
+from anychip.core.records import replace
 from anychip.runtime.devices import Device, brief
 from anychip.targets import TARGETS, parse_targets
 
@@ -24,12 +22,12 @@ def everywhere():
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_target_compiles_without_its_hardware(everywhere, target):
-    assert everywhere.module(target).notes == ()
+    assert everywhere.main.module(target).notes == ()
     with_kernels = bool(TARGETS[target].vectors) or (target.startswith(("cuda", "rocm")) and target != "cuda:sm_75")
     wanted = [with_kernels, with_kernels, with_kernels or TARGETS[target].shaders]  # a shader for the attention
     assert [kernel is not None for kernel in kernels(everywhere, target)] == wanted
     if target.startswith("cuda"):  # only Hopper's kernels are assembled beforehand
-        assert (b"\x7fELF" in everywhere.read(MODULE + target).tobytes()) == (target == "cuda:sm_90")
+        assert (b"\x7fELF" in everywhere.code(everywhere.main, target).tobytes()) == (target == "cuda:sm_90")
 
 
 def card(arch):
@@ -39,15 +37,15 @@ def card(arch):
 
 @pytest.mark.parametrize(("arch", "best"), [(75, None), (86, "cuda:sm_80"), (90, "cuda:sm_90"), (120, "cuda:sm_80")])
 def test_a_card_runs_the_best_code_that_is_valid_on_it(everywhere, arch, best):
-    modules = tuple(everywhere.module(target.name) for target in parse_targets("cuda"))
-    module = card(arch).best_module(replace(everywhere, manifest=replace(everywhere.manifest, modules=modules)))
+    modules = tuple(everywhere.main.module(target.name) for target in parse_targets("cuda"))
+    module = card(arch).best_module(replace(everywhere.main, modules=modules))
     assert (module and module.target) == best
 
 
 def test_a_cpu_with_only_avx2_gets_code_for_it(everywhere):
     haswell = Device("cpu", 0, "", TARGETS["cpu:x86-64-v3"].requires)
-    assert haswell.best_module(everywhere).target == "cpu:x86-64-v3"
-    assert replace(haswell, features=frozenset({"x86_64", "avx"})).best_module(everywhere) is None
+    assert haswell.best_module(everywhere.main).target == "cpu:x86-64-v3"
+    assert replace(haswell, features=frozenset({"x86_64", "avx"})).best_module(everywhere.main) is None
 
 
 def test_names_as_people_type_them():
@@ -68,7 +66,7 @@ def test_tf32_is_used_only_when_it_is_asked_for():
     for dtype in ("f32", "tf32"):
         artifact = anychip.compile(nn.Linear(32, 32), randn(64, 32), targets=["cuda:sm_80", CPU], dtype=dtype)
         assert (b".tf32" in artifact.read("module/cuda:sm_80").tobytes()) == (dtype == "tf32")
-        assert artifact.manifest.program.precision == dtype and artifact.module(CPU).checked_on
+        assert artifact.main.program.precision == dtype and artifact.main.module(CPU).checked_on
 
 
 @pytest.mark.parametrize(

@@ -7,18 +7,19 @@ import shutil
 import subprocess
 import sys
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import asdict, replace
 from html.parser import HTMLParser
 
 import numpy as np
 import pytest
 import torch
 from harness import CPU
+from msgspec import to_builtins
 from torch import nn
 
 import anychip
 from anychip.cli import main
 from anychip.comparison import add_traced_code
+from anychip.core.records import replace
 from anychip.lowering import pipeline
 from anychip.lowering.ir import graph, rewriter, tensors
 from anychip.runtime import devices
@@ -160,12 +161,12 @@ def test_sound_backends_agree_with_pytorch(sound_outcome):
 def test_a_fault_on_the_cpu_is_not_blamed_on_vulkan(traced_bad_cpu, cpu_fault_outcome):
     status, report, _ = cpu_fault_outcome
     assert status == 1 and report["baseline"] == "vulkan:0"
-    (site,) = (site for site in traced_bad_cpu.manifest.modules[0].sites if site.module == PROJECTION)
+    (site,) = (site for site in traced_bad_cpu.main.modules[0].sites if site.module == PROJECTION)
     cpu, vulkan = report["verdicts"]
     assert (cpu["status"], vulkan["status"]) == ("differs", "baseline")
     finding = cpu["finding"]
     assert finding["module"] == PROJECTION and finding["blamed"]
-    assert finding["sites"] == json.loads(json.dumps([asdict(site)])) and site.kernel in finding["text"]
+    assert finding["sites"] == json.loads(json.dumps([to_builtins(site)])) and site.kernel in finding["text"]
 
 
 def test_a_lone_backend_is_located_against_code_without_kernels(traced_bad_cpu):

@@ -15,9 +15,9 @@ def test_family(name):
     artifact = anychip.compile(
         family.module, None, family.example or None, family.dynamic_shapes, targets, generate=False
     )
-    assert [module.notes for module in artifact.manifest.modules] == [()] * 4
+    assert [module.notes for module in artifact.main.modules] == [()] * 4
     for target in (CPU, "cuda:sm_90"):
-        fused = [site for site in artifact.module(target).sites if site.op in ("linear", "attention", "norm")]
+        fused = [site for site in artifact.main.module(target).sites if site.op in ("linear", "attention", "norm")]
         declined = [site.detail for site in fused if not site.kernel]
         assert declined == (["the matrix has a dynamic size"] if name == "clip" else [])  # its texts times its images
     assert_simulates(artifact, family.module)

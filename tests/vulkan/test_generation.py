@@ -22,17 +22,18 @@ SWEPT = [pytest.param(name, True, marks=pytest.mark.sweep) for name in language_
 def test_family(name, on_vulkan):
     model = language_models.build(name, **{"num_hidden_layers": 1} if name in ONE_LAYER else {})
     artifact = anychip.compile(model, targets=[CPU, *["vulkan"] * on_vulkan])
-    for module in artifact.step().manifest.modules:
+    for module in artifact.step().modules:
         assert module.checked_on and not module.notes
         assert all(site.kernel for site in module.sites if site.op in ("cache", "attention", "sampling"))
     for device, count in [("cpu", 24), ("vulkan", 8)][: len(artifact.targets)]:  # enough to cross a page's end
         language_models.assert_family(model, artifact, device, count)
         if name == "llama":
-            assert_samples_in_place(artifact.step(), device)
+            assert_samples_in_place(artifact, device)
 
 
-def assert_samples_in_place(step, device):
-    stepper = Stepper(step, *devices.candidates(step, device)[0], Parameters(step), None)
+def assert_samples_in_place(artifact, device):
+    step = artifact.step()
+    stepper = Stepper(artifact, step, *devices.candidates(artifact, step, device)[0], Parameters(artifact), None)
     stepper.allocate(5)
     first = stepper._caches[0]
     batch = paging.batch_of([paging.Run(range(70), 0, range(1, 6), 70)], ways(stepper.vocabulary, 70))

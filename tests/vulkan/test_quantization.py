@@ -20,7 +20,7 @@ OTHERS = {
 def check(module, scheme, others=()):
     targets = [CPU, "vulkan", *others]
     artifact = anychip.compile(module, module.inputs(9), None, module.shapes, targets, quantize=scheme)
-    assert not any(built.notes for built in artifact.manifest.modules)
+    assert not any(built.notes for built in artifact.main.modules)
     cpu, vulkan = anychip.load(artifact, "cpu"), anychip.load(artifact, "vulkan")
     for count in (1, 2, 3) if isinstance(module, Convolutions) else (1, 2, 10, 141):
         inputs = module.inputs(count)
@@ -38,18 +38,18 @@ def test_layers(scheme):
     assert kernels(artifact) == ["vector.matmul"] * 4
     multiplies = "triton.matmul" if scheme in ("w8a8", "fp8") else "triton.packed_matmul"
     for target in parse_targets(OTHERS[scheme]):
-        details = [site.detail for site in artifact.module(target.name).sites]
+        details = [site.detail for site in artifact.main.module(target.name).sites]
         if target.triton and target.name != "cuda:sm_75":
             assert kernels(artifact, target.name) == ["triton.packed_matmul", *[multiplies] * 3]
         if scheme in ("w8a8", "fp8") and target.name != "metal":
             assert sum("products" in detail for detail in details) == 3  # the tied layer keeps its inputs
-    weights = artifact.manifest.program.weights
+    weights = artifact.main.program.weights
     assert not [name for name, recipe in weights.items() if recipe.dtype == "f32" and len(recipe.shape) > 1]
     assert sum(name.endswith(":codes") for name in weights) == 4
-    for module in artifact.manifest.modules:  # no weight is held in two layouts
+    for module in artifact.main.modules:  # no weight is held in two layouts
         assert len({binding.weight for binding in module.bindings}) == len(module.bindings)
 
 
 def test_convolutions():
     artifact = check(Convolutions(), "w8a8", ["cuda:sm_90"])
-    assert ["int8 dot products" in site.detail for site in artifact.module(CPU).sites] == [True, True, True, False]
+    assert ["int8 dot products" in site.detail for site in artifact.main.module(CPU).sites] == [True, True, True, False]

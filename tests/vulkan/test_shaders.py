@@ -31,7 +31,7 @@ class Window(nn.Module):
 def compiled(module, example, axes, targets, dtype=None):
     size = torch.export.Dim("size")
     artifact = anychip.compile(module, example, None, tuple({axis: size} for axis in axes), targets, dtype)
-    assert not any(module.notes for module in artifact.manifest.modules)
+    assert not any(module.notes for module in artifact.main.modules)
     return artifact
 
 
@@ -39,7 +39,7 @@ def compiled(module, example, axes, targets, dtype=None):
 def test_linear_layers(dtype):
     module = Layers()
     artifact = compiled(module, (torch.randn(5, 136),), [0], ["vulkan", "metal"][: 1 + (dtype == "f16")], dtype)
-    assert [site.kernel for site in artifact.module("vulkan").sites] == ["shader.matmul"] * 3
+    assert [site.kernel for site in artifact.main.module("vulkan").sites] == ["shader.matmul"] * 3
     model = anychip.load(artifact)
     for rows in (1, 37, 523):
         x = torch.randn(rows, 136)
@@ -53,7 +53,7 @@ def test_a_sliding_window_is_found_and_no_scores_are_kept():
         return q, k, v, (torch.rand(2, length) < 0.9) | (torch.arange(length) == 0)
 
     artifact = compiled(Window(), inputs(7), [2, 2, 2, 1], ["vulkan", "cuda:sm_80"])
-    for module in artifact.manifest.modules:
+    for module in artifact.main.modules:
         assert '"window":40' in module.kernel_sites and '"mask_row":"0"' in module.kernel_sites
     for call in map(inputs, (1, 33, 150)):
         assert_same(anychip.load(artifact)(*call), Window()(*call))

@@ -1,7 +1,6 @@
 """`load` replays the reference on a device that the compile did not check, and starts no code that a device lacks."""
 
 import gc
-from dataclasses import replace
 
 import pytest
 import torch
@@ -10,10 +9,10 @@ from torch import nn, randn
 
 import anychip
 from anychip.artifact.artifact import MODULE, REFERENCE
+from anychip.core.records import replace
 from anychip.lowering.codegen import dispatch
-from anychip.runtime import devices, verification
+from anychip.runtime import devices, parameters, verification
 from anychip.runtime.parameters import SeededWeights
-from anychip.weights import derivations
 
 
 def layer(function):
@@ -22,9 +21,8 @@ def layer(function):
 
 
 def changed(artifact, target, code=None, **fields):
-    modules = tuple(replace(m, **fields) if m.target == target else m for m in artifact.manifest.modules)
-    sections = {**artifact.sections, **({MODULE + target: code} if code else {})}
-    return anychip.Artifact(replace(artifact.manifest, modules=modules), sections)
+    entry = artifact.main.with_module(replace(artifact.main.module(target), **fields))
+    return artifact.with_entry(entry, {MODULE + target: code} if code else {})
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +34,7 @@ def good():
 def wrong(good):
     """As if built elsewhere, with Vulkan code that computes something else."""
     other = anychip.compile(layer(torch.cos), (randn(3, 8),), targets="vulkan")
-    return changed(good, "vulkan", other.sections[MODULE + "vulkan"], checked_on=())
+    return changed(good, "vulkan", other.sections[other.main.section(MODULE + "vulkan")], checked_on=())
 
 
 def test_an_unchecked_device_is_checked_once(good, monkeypatch):
@@ -72,15 +70,15 @@ def test_auto_passes_over_a_device_that_cannot_run_the_file(good):
 
 
 def test_vulkan_code_requires_the_features_that_it_uses(good):
-    assert "shaderFloat16" not in good.module("vulkan").requires
+    assert "shaderFloat16" not in good.main.module("vulkan").requires
     narrow = anychip.compile(Lambda(lambda x, n: (x * 2, n + 1)), (randn(4).half(), torch.arange(4)), targets="vulkan")
-    assert {"storageBuffer16BitAccess", "shaderInt64"} <= set(narrow.module("vulkan").requires)
-    assert narrow.module("vulkan").checked_on
+    assert {"storageBuffer16BitAccess", "shaderInt64"} <= set(narrow.main.module("vulkan").requires)
+    assert narrow.main.module("vulkan").checked_on
 
 
 def test_the_reference_stays_small_and_still_checks():
     artifact = anychip.compile(Lambda(lambda x, y: (x + y, x * 2)), (randn(900, 1000), randn(900, 1000)), targets=[CPU])
-    assert artifact.size(REFERENCE) <= 1_000_000
+    assert artifact.size(artifact.main.section(REFERENCE)) <= 1_000_000
     assert anychip.load(changed(artifact, CPU, checked_on=())).status == "checked against PyTorch's reference"
 
 
@@ -111,16 +109,16 @@ def test_a_failure_in_our_loops_names_its_op(monkeypatch):
 def test_seeded_layers_share_their_memory_only_on_a_cpu(monkeypatch):
     layers = nn.ModuleDict({"layers": nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))})
     artifact = anychip.compile(Lambda(lambda x, net: net.layers(x), net=layers), randn(3, 8), targets="vulkan")
-    places, as_bytes = [], derivations.as_bytes
-    monkeypatch.setattr(derivations, "as_bytes", lambda weight: places.append(weight.ctypes.data) or as_bytes(weight))
+    places, as_bytes = [], parameters.as_bytes
+    monkeypatch.setattr(parameters, "as_bytes", lambda weight: places.append(weight.ctypes.data) or as_bytes(weight))
     for backend, distinct in (("cpu", 2), ("vulkan", 4)):
         places.clear()
-        SeededWeights(artifact).index(artifact.module("vulkan"), devices.find(backend)[0])
+        SeededWeights(artifact).index(artifact.main, artifact.main.module("vulkan"), devices.find(backend)[0])
         assert (len(places), len(set(places))) == (4, distinct)
 
 
 def test_wrong_code_is_refused_with_other_weights_and_no_cpu(wrong):
-    alone = anychip.Artifact(replace(wrong.manifest, modules=(wrong.module("vulkan"),)), wrong.sections)
+    alone = wrong.with_entry(replace(wrong.main, modules=(wrong.main.module("vulkan"),)))
     with pytest.raises(anychip.MismatchError, match="wrong results on vulkan"):
         anychip.load(alone.without_weights(), "vulkan", weights={"linear.weight": randn(8, 8), "linear.bias": randn(8)})
 

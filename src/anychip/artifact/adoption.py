@@ -6,13 +6,13 @@ model still takes tensors, and what would use the file's own in its place is ref
 
 import json
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from anychip.artifact import vetting
 from anychip.artifact.artifact import TOKENIZER, Artifact
 from anychip.artifact.manifest import Generation
+from anychip.core.records import replace
 from anychip.errors import WeightsError
 from anychip.weights import preprocessing
 from anychip.weights.checkpoints import Checkpoint, folder_of, read_settings
@@ -39,7 +39,7 @@ def adopted(artifact: Artifact, checkpoint: Checkpoint | None) -> Artifact:
         notes |= _differences(artifact, folder, known.preprocessing if known else {}, theirs)
     except (OSError, ValueError, TypeError, AttributeError, KeyError) as error:
         raise WeightsError(f"Cannot read the settings in {folder}: {error!r:.200}") from error
-    return replace(artifact, manifest=replace(manifest, metadata=notes, generation=generation))
+    return artifact.with_manifest(metadata=notes, generation=generation)
 
 
 def require_tokenizer(artifact: Artifact) -> None:

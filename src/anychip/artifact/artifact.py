@@ -4,23 +4,24 @@ import math
 import os
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from anychip.artifact import container, residency
 from anychip.artifact.container import Section
-from anychip.artifact.manifest import Manifest, Module
+from anychip.artifact.manifest import Entry, Kind, Manifest
 from anychip.core.dtypes import NUMPY, Array
-from anychip.core.program import STORED, Program
+from anychip.core.program import STORED, Derivation, Program
+from anychip.core.records import replace
 from anychip.errors import ArtifactError
 from anychip.support import codec
+from anychip.support.checksums import checksum
 from anychip.support.overwrites import Location, check_kind, is_same_file
 from anychip.support.progress import log
-from anychip.weights.derivations import checksum
 
-# Sections are named "<kind>/<name>".
-PROGRAM, MODULE, CONSTANT, REFERENCE = "program/mlir", "module/", "constant/", "reference/"
-WEIGHT, TOKENIZER, STEP = container.WEIGHT, "tokenizer/json", "step/"
+PROGRAM, MODULE, CONSTANT, REFERENCE = "program/mlir", "module/", "constant/", "reference/"  # an entry's sections
+WEIGHT, TOKENIZER = container.WEIGHT, "tokenizer/json"  # the file's
 _LONGEST_TEXT = 1 << 30
 
 
@@ -69,40 +70,72 @@ class Artifact:
 
     @property
     def _is_calibrated(self) -> bool:
-        return any(recipe.step == STORED for recipe in self.manifest.program.weights.values())
+        return any(derivation.step == STORED for derivation in self.weights.values())
 
     def without_weights(self) -> "Artifact":
         kept = {name: section for name, section in self.sections.items() if not name.startswith(WEIGHT)}
         return Artifact(self.manifest, kept, origin=self.origin)
 
-    def step(self) -> "Artifact":
-        """The program for one step of generation and its code, as an artifact that shares this one's weights."""
-        if (generation := self.manifest.generation) is None:
-            reason = self.manifest.cannot_generate or "it was compiled by an earlier release. Compile the model again"
+    @property
+    def entries(self) -> Mapping[str, Entry]:
+        return self.manifest.entries
+
+    @property
+    def main(self) -> Entry:
+        """The first method, which is `forward` if the file has that."""
+        return next(iter(self.entries.values()))
+
+    @property
+    def methods(self) -> list[Entry]:
+        return [entry for entry in self.entries.values() if entry.kind == "method"]
+
+    def derived(self, method: Entry, kind: Kind) -> Entry | None:
+        """The entry of that kind that is made from `method`."""
+        return next((entry for entry in self.entries.values() if (entry.kind, entry.of) == (kind, method.name)), None)
+
+    def method_of(self, entry: Entry) -> Entry:
+        return entry if entry.of is None else self.entries[entry.of]
+
+    def step(self) -> Entry:
+        """The entry that takes one step of generation."""
+        if (step := self.derived(self.main, "step")) is None:
+            reason = self.manifest.cannot_generate or "it has no generation step. Compile the model again"
             raise ArtifactError(f"{self} cannot generate: {reason}.")
-        sections = {
-            name.removeprefix(STEP): part for name, part in self.sections.items() if name.startswith((STEP, WEIGHT))
-        }
-        return Artifact(replace(generation.step, layouts=self.manifest.layouts), sections, self.path)
+        return step
+
+    def with_manifest(self, **fields: Any) -> "Artifact":
+        return replace(self, manifest=replace(self.manifest, **fields))
+
+    def with_entry(self, entry: Entry, sections: Mapping[str, Section] | None = None) -> "Artifact":
+        """With `entry` in place of the one of its name, or else last. `sections` are added to the entry's own."""
+        own = {entry.section(name): section for name, section in (sections or {}).items()}
+        changed = self.with_manifest(entries={**self.entries, entry.name: entry})
+        return replace(changed, sections={**self.sections, **own})
+
+    def without_entry(self, entry: Entry) -> "Artifact":
+        kept = {name: section for name, section in self.sections.items() if not name.startswith(entry.section(""))}
+        others = {name: other for name, other in self.entries.items() if name != entry.name}
+        return replace(self.with_manifest(entries=others), sections=kept)
 
     @property
     def targets(self) -> list[str]:
-        return [module.target for module in self.manifest.modules]
+        return self.main.targets
 
-    def module(self, target: str) -> Module:
-        return next(module for module in self.manifest.modules if module.target == target)
+    @property
+    def weights(self) -> dict[str, Derivation]:
+        """How each of the file's weights is made from a checkpoint."""
+        return {name: each for entry in self.entries.values() for name, each in entry.file_weights.items()}
 
     @property
     def has_weights(self) -> bool:
         """Whether it runs without `weights=`."""
-        program = self.manifest.program
-        return all(program.is_constant(name) or WEIGHT + name in self.sections for name in program.weights)
+        return all(WEIGHT + name in self.sections for name in self.weights)
 
     @property
     def identity(self) -> str:
         """The same for two artifacts with the same code and reference, with or without their weights."""
         others = [section.checksum for name, section in self.sections.items() if not name.startswith(WEIGHT)]
-        return checksum(codec.encode([self.manifest.fingerprint, others]))
+        return checksum(codec.encode([[entry.fingerprint for entry in self.entries.values()], others]))
 
     def size(self, kind: str = "") -> int:
         return sum(section.size for name, section in self.sections.items() if name.startswith(kind))
@@ -139,8 +172,16 @@ class Artifact:
             raise container.damaged(self, f"{name} is not {dtype}{list(shape)}")
         return data.view(NUMPY[dtype]).reshape(shape)
 
-    def program(self) -> Program:
-        return replace(self.manifest.program, mlir=self.text(PROGRAM))
+    def program(self, entry: Entry) -> Program:
+        """With its MLIR."""
+        return replace(entry.program, mlir=self.text(entry.section(PROGRAM)))
+
+    def code(self, entry: Entry, target: str) -> Array:
+        return self.read(entry.section(MODULE + target))
+
+    def constant(self, entry: Entry, name: str) -> Array:
+        source = entry.program.sources[name]
+        return self.tensor(entry.section(CONSTANT + name), source.dtype, source.shape)
 
     def __str__(self) -> str:
         return str(self.path or f"the artifact of {self.manifest.name}")

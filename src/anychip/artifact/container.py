@@ -1,21 +1,22 @@
 """The bytes of a file: a header, sections aligned to 64 bytes, and a JSON table at the end."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
-from anychip.artifact import validation
+from msgspec import Struct, field
+
+from anychip.artifact import migrations, validation
 from anychip.artifact.header import Header
 from anychip.artifact.manifest import Manifest
 from anychip.artifact.sections import LazySection, OpenFile
 from anychip.artifact.sections import Section as Section
 from anychip.errors import ArtifactError
 from anychip.support import codec
+from anychip.support.checksums import checksum
 from anychip.support.files import replacing
-from anychip.weights.derivations import checksum
 from anychip.weights.layouts import ALIGNMENT
 
-FORMAT = 1
+FORMAT = 2
 _AT_ONCE = 1 << 26  # bytes
 LARGE = 1 << 28  # bytes of a file whose weights are not read until they are needed
 WEIGHT = "weight/"
@@ -24,26 +25,28 @@ _HEADER = Header("an anychip file", b"\x89ANYCHIP", FORMAT, "QQ32s", "anychip co
 damaged = _HEADER.damaged
 
 
-@dataclass(frozen=True)
-class _Extent:
-    offset: int
-    size: int
-    checksum: str
+class _Extent(Struct, frozen=True):
+    offset: int = field(name="offset")
+    size: int = field(name="size")
+    checksum: str = field(name="checksum")
 
 
-@dataclass(frozen=True)
-class _Table:
-    manifest: Manifest
-    sections: dict[str, _Extent]
+class _Table(Struct, frozen=True):
+    manifest: Manifest = field(name="manifest")
+    sections: dict[str, _Extent] = field(name="sections")
 
 
 def write(path: Path, manifest: Manifest, sections: Iterable[tuple[str, Section]]) -> None:
     with replacing(path) as file:
         file.write(bytes(_HEADER.size))
-        extents = {}
+        extents, written = {}, dict[str, _Extent]()
         for name, section in sections:
+            if not name.startswith(WEIGHT) and section.checksum in written:  # such as a table that two entries read
+                extents[name] = written[section.checksum]
+                continue
             file.write(bytes(-file.tell() % ALIGNMENT))
             extents[name] = _Extent(file.tell(), section.size, section.checksum)
+            written |= {} if name.startswith(WEIGHT) else {section.checksum: extents[name]}
             data = section.data
             for start in range(0, data.size, _AT_ONCE):
                 file.write(data[start : start + _AT_ONCE].data)
@@ -60,7 +63,7 @@ def read(path: Path) -> tuple[Manifest, Mapping[str, Section]]:
             raise ArtifactError(f"{path} is a pipe, which cannot be read out of order. Save it to a file first.")
         with path.open("rb") as stream:
             file = OpenFile(stream, path)
-            offset, size, expected = _HEADER.read(stream, path)
+            version, offset, size, expected = _HEADER.read(stream, path)
     except OSError as error:
         raise ArtifactError(f"Cannot read {path}: {error.strerror}.") from error
     if offset + size != file.size:
@@ -68,7 +71,7 @@ def read(path: Path) -> tuple[Manifest, Mapping[str, Section]]:
     if checksum(listing := file.read(offset, size)).encode() != expected:
         raise damaged(path, "its manifest fails its checksum")
     try:
-        table = codec.decode(_Table, listing.tobytes())
+        table = codec.convert(_Table, migrations.migrated(codec.parse(listing.tobytes()), version))
         validation.check(table.manifest)
     except ValueError as error:
         raise damaged(path, f"its manifest is malformed: {error}") from error

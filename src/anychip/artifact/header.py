@@ -29,7 +29,7 @@ class Header:
         return self._layout.pack(self.magic, self.format, *fields)
 
     def read(self, file: BinaryIO, path: Path) -> list[Any]:
-        """The fields, if this release can read what follows them."""
+        """The format and then the fields, if this release can read what follows them."""
         data = file.read(self.size)
         if not data.startswith(self.magic):
             raise ArtifactError(f"{path} is not {self.kind}. Make one with `{self.command}`.")
@@ -42,7 +42,7 @@ class Header:
             )
         if version < 1:
             raise self.damaged(path, "it names no format")
-        return fields
+        return [version, *fields]
 
     def damaged(self, path: object, how: str) -> ArtifactError:
         return ArtifactError(f"{path} is damaged: {how}. Copy it again, or {self.remedy}.")

@@ -1,26 +1,33 @@
-"""What a file says about its contents. A field may be added, with a default, but not changed."""
+"""What a file says about its contents.
+
+Each field has a wire name, which is fixed whatever it is called here. A field may be added, with a default.
+"""
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
-from anychip.core.program import Program, TensorSpec
+from msgspec import Struct, field
+
+from anychip.core.program import Derivation, Program, Signature, TensorSpec
+from anychip.core.records import replace
 from anychip.weights.layouts import Layout
 
-REVISION = 2  # of the code that we generate. It rises when older code turns out to be wrong, which `Module.flaw` tells.
+FORWARD, GENERATION_STEP = "forward", "generation-step"  # entries. Only a method's name is an identifier.
+
+# What an entry is for: to be called by its name, to take one step of generation, or to check each heavy op on its own.
+Kind = Literal["method", "step", "ops"]
 
 
-@dataclass(frozen=True)
-class SiteChoice:
+class SiteChoice(Struct, frozen=True):
     """What runs one heavy op."""
 
-    op: str
-    module: str  # its path in the PyTorch model
-    kernel: str | None  # `None` for IREE's own code
-    detail: str  # the kernel's configuration, or why there is no kernel
-    symbol: str = ""  # the kernel's, in the code
-    other_symbols: tuple[str, ...] = ()  # of the kernels for smaller calls
+    op: str = field(name="op")
+    module: str = field(name="module")  # its path in the PyTorch model
+    kernel: str | None = field(name="kernel")  # `None` for IREE's own code
+    detail: str = field(name="detail")  # the kernel's configuration, or why there is no kernel
+    symbol: str = field(name="symbol", default="")  # the kernel's, in the code
+    other_symbols: tuple[str, ...] = field(name="other_symbols", default=())  # of the kernels for smaller calls
 
 
 def any_layer(module: str) -> str:
@@ -28,31 +35,31 @@ def any_layer(module: str) -> str:
     return re.sub(r"(?<=\.)\d+\b", "*", module) or "(top)"
 
 
-@dataclass(frozen=True)
-class Binding:
+class Binding(Struct, frozen=True):
     """The parameter `key` of a module is `weight` in `layout`."""
 
-    key: str
-    weight: str
-    layout: Layout
+    key: str = field(name="key")
+    weight: str = field(name="weight")
+    layout: Layout = field(name="layout")
 
 
-@dataclass(frozen=True)
-class Module:
+class Module(Struct, frozen=True):
     """The code for one target."""
 
-    target: str
-    requires: tuple[str, ...]
-    rank: int
-    iree: str  # the release that built it
-    bindings: tuple[Binding, ...]
-    sites: tuple[SiteChoice, ...]
-    checked_on: tuple[str, ...] = ()  # the devices on which the compile saw it agree with PyTorch
-    notes: tuple[str, ...] = ()
-    plain: bool = False  # built on the plain path
-    workspace: bool = False  # `main` takes a buffer for its intermediate values, after its other arguments
-    kernel_sites: str = "[]"  # for tuning, as JSON: each distinct site that a kernel took, and formulas for its sizes
-    revision: int = 0  # the `REVISION` that built it
+    target: str = field(name="target")
+    requires: tuple[str, ...] = field(name="requires")
+    rank: int = field(name="rank")
+    iree: str = field(name="iree")  # the release that built it
+    bindings: tuple[Binding, ...] = field(name="bindings")
+    sites: tuple[SiteChoice, ...] = field(name="sites")
+    # The devices on which the compile saw it agree with PyTorch.
+    checked_on: tuple[str, ...] = field(name="checked_on", default=())
+    notes: tuple[str, ...] = field(name="notes", default=())
+    plain: bool = field(name="plain", default=False)  # built on the plain path
+    # `main` takes a buffer for its intermediate values, after its other arguments.
+    workspace: bool = field(name="workspace", default=False)
+    # For tuning, as JSON: each distinct site that a kernel took, and formulas for its sizes.
+    kernel_sites: str = field(name="kernel_sites", default="[]")
 
     def noted(self, note: str) -> "Module":
         return replace(self, notes=(*self.notes, note))
@@ -62,59 +69,50 @@ class Module:
         return self.target.partition(":")[0]
 
     @property
-    def flaw(self) -> str | None:
-        unpacks = any(site.kernel == "triton.packed_matmul" for site in self.sites)
-        if self.revision < 1 and self.target == "cuda:sm_90" and unpacks:
-            return "has older kernels for quantized weights on cuda:sm_90, which can give wrong results on large inputs"
-        return None
-
-    @property
     def status(self) -> str:
         return f"agrees with PyTorch on {', '.join(self.checked_on)}" if self.checked_on else "compiled, not run"
 
 
-@dataclass(frozen=True)
-class Expected:
+class Expected(Struct, frozen=True):
     """One output of PyTorch. Its section holds the elements at `reference.sample_positions`."""
 
-    spec: TensorSpec
-    samples: int
-    tolerance: float
-    outliers: float = 0.0  # the share of elements that may be off by any amount
+    spec: TensorSpec = field(name="spec")
+    samples: int = field(name="samples")
+    tolerance: float = field(name="tolerance")
+    outliers: float = field(name="outliers", default=0.0)  # the share of elements that may be off by any amount
 
 
-@dataclass(frozen=True)
-class Case:
+class Case(Struct, frozen=True):
     """One reference call. Each input's section holds a run of elements, which repeats to fill the input."""
 
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[Expected, ...] | None  # `None` if the compile had no weights
-    continues: bool = False  # it starts from the state that the last call left
-    work: int = 0  # for a call far larger than the example, about how many operations it takes
+    inputs: tuple[TensorSpec, ...] = field(name="inputs")
+    outputs: tuple[Expected, ...] | None = field(name="outputs")  # `None` if the compile had no weights
+    continues: bool = field(name="continues", default=False)  # it starts from the state that the last call left
+    # For a call far larger than the example, about how many operations it takes.
+    work: int = field(name="work", default=0)
 
 
-@dataclass(frozen=True)
-class LayerCost:
+class LayerCost(Struct, frozen=True):
     """One quantized weight. The signal-to-noise ratios, in decibels, are of its product."""
 
-    modules: tuple[str, ...]  # several, if they are joined
-    scheme: str
-    bytes: int
-    alone: float | None = None  # given the float model's input
-    so_far: float | None = None  # given the quantized model's
+    modules: tuple[str, ...] = field(name="modules")  # several, if they are joined
+    scheme: str = field(name="scheme")
+    bytes: int = field(name="bytes")
+    alone: float | None = field(name="alone", default=None)  # given the float model's input
+    so_far: float | None = field(name="so_far", default=None)  # given the quantized model's
 
 
-@dataclass(frozen=True)
-class Cost:
+class Cost(Struct, frozen=True):
     """What quantization saved and lost, as the compile measured it in PyTorch."""
 
-    scheme: str
-    calibrated: bool
-    float_bytes: int
-    bytes: int
-    measured_on: str
-    errors: dict[str, float]  # relative to the float model, by output. Empty if there were no weights.
-    layers: tuple[LayerCost, ...]
+    scheme: str = field(name="scheme")
+    calibrated: bool = field(name="calibrated")
+    float_bytes: int = field(name="float_bytes")
+    bytes: int = field(name="bytes")
+    measured_on: str = field(name="measured_on")
+    # Relative to the float model, by output. Empty if there were no weights.
+    errors: dict[str, float] = field(name="errors")
+    layers: tuple[LayerCost, ...] = field(name="layers")
 
     def __str__(self) -> str:
         counts = ", ".join(f"{n} in {scheme}" for scheme, n in Counter(layer.scheme for layer in self.layers).items())
@@ -126,29 +124,65 @@ class Cost:
         return f"{words}; relative error {self.errors[worst]:.2g} in {worst} against it, on {self.measured_on}"
 
 
-@dataclass(frozen=True)
-class Manifest:
-    name: str
-    anychip: str  # the release that wrote it
-    program: Program  # its MLIR is in a section
-    modules: tuple[Module, ...]
-    layouts: dict[str, Layout]  # how each weight is stored
-    cases: tuple[Case, ...] = ()
-    fingerprint: str | None = None  # of the weights that the cases were computed with
-    metadata: dict[str, str] = field(default_factory=dict)
-    quantization: Cost | None = None
-    generation: "Generation | None" = None
-    cannot_generate: str = ""  # why a file has no `generation`
-    seeded_cases: tuple[Case, ...] | None = None  # with the weights of `weights.seeded`. Older files have `None`.
-    ops: "Manifest | None" = None  # of the program of its isolated ops, whose weights and inputs are all seeded
+class Entry(Struct, frozen=True):
+    """A named function in a file, with its program, signature, code and reference.
+
+    Two entries that name the same weight read the same bytes. Only constants, and the made-up weights of an "ops"
+    entry, are an entry's own.
+    """
+
+    name: str = field(name="name")
+    kind: Kind = field(name="kind")
+    program: Program = field(name="program")  # its MLIR is in a section
+    modules: tuple[Module, ...] = field(name="modules", default=())
+    of: str | None = field(name="of", default=None)  # the method that it is made from, if it is not one
+    cases: tuple[Case, ...] = field(name="cases", default=())  # a step has none, and is checked against its method's
+    # Of the weights that the cases were computed with.
+    fingerprint: str | None = field(name="fingerprint", default=None)
+    # With the weights of `weights.seeded`. Format 1 has `None`.
+    seeded_cases: tuple[Case, ...] | None = field(name="seeded_cases", default=None)
+
+    @property
+    def signature(self) -> Signature:
+        return self.program.signature
+
+    @property
+    def targets(self) -> list[str]:
+        return [module.target for module in self.modules]
+
+    @property
+    def file_weights(self) -> dict[str, Derivation]:
+        """Those that it reads from the file's own, or from `weights=`."""
+        weights = {} if self.kind == "ops" else self.program.weights
+        return {name: derivation for name, derivation in weights.items() if not self.program.is_constant(name)}
+
+    def module(self, target: str) -> Module:
+        return next(module for module in self.modules if module.target == target)
+
+    def with_module(self, module: Module) -> "Entry":
+        """With `module` in place of its target's, or else last."""
+        return replace(self, modules=tuple({each.target: each for each in (*self.modules, module)}.values()))
+
+    def section(self, name: str) -> str:
+        """The file's name for one of this entry's own sections."""
+        return f"entry/{self.name}/{name}"
 
 
-@dataclass(frozen=True)
-class Generation:
-    """What a language model needs to generate."""
+class Generation(Struct, frozen=True):
+    """A language model's settings for generating."""
 
-    step: Manifest  # of the program for one step. It reads the file's weights, and has no reference of its own.
-    longest: int | None = None  # tokens
-    defaults: dict[str, Any] = field(default_factory=dict)  # from its generation config
-    chat_template: str | None = None
-    special_tokens: dict[str, str] = field(default_factory=dict)  # which the template may name
+    longest: int | None = field(name="longest", default=None)  # tokens
+    defaults: dict[str, Any] = field(name="defaults", default_factory=dict)  # from its generation config
+    chat_template: str | None = field(name="chat_template", default=None)
+    special_tokens: dict[str, str] = field(name="special_tokens", default_factory=dict)  # which the template may name
+
+
+class Manifest(Struct, frozen=True):
+    name: str = field(name="name")
+    anychip: str = field(name="anychip")  # the release that wrote it
+    entries: dict[str, Entry] = field(name="entries", default_factory=dict)  # by name. The first is a method.
+    layouts: dict[str, Layout] = field(name="layouts", default_factory=dict)  # how each weight is stored
+    metadata: dict[str, str] = field(name="metadata", default_factory=dict)
+    quantization: Cost | None = field(name="quantization", default=None)
+    generation: Generation | None = field(name="generation", default=None)  # if it has a step
+    cannot_generate: str = field(name="cannot_generate", default="")  # why it has none

@@ -1,23 +1,24 @@
 """The reference: a few calls, with a sample of what PyTorch answered. Those of a model take at most 1 MB.
 
-A file has up to three sets of them: for its own weights, for seeded weights, and for its isolated ops.
+An entry has up to two sets of them: for the file's own weights, and for seeded weights.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from anychip.artifact.artifact import REFERENCE, Artifact
 from anychip.artifact.container import Section
-from anychip.artifact.manifest import Case, Expected
+from anychip.artifact.manifest import Case, Entry, Expected
 from anychip.core.dtypes import NUMPY, Array, short_name
 from anychip.core.program import Signature, TensorSpec
+from anychip.core.records import replace
 from anychip.core.tolerances import Difference, difference, without_worst
 from anychip.weights import seeded
 
-SEEDED, OPS = REFERENCE + "seeded/", "ops/"  # sections
+SEEDED = REFERENCE + "seeded/"  # sections
 _COMPARED = 1 << 18  # elements of an output of a large call
 INPUT_BYTES = 80_000  # for each of up to seven calls
 _OUTPUT_BYTES, _SEEDED_BYTES, _OPS_BYTES = 380_000, 60_000, 200_000  # for the outputs of all the calls of a set
@@ -132,29 +133,21 @@ def store(
     return tuple(cases), sections
 
 
-def stored_calls(artifact: Artifact, large: bool = False) -> list[Call]:
+def stored_calls(artifact: Artifact, entry: Entry, large: bool = False) -> list[Call]:
     """For the file's own weights. The first is typical, and any that is `large` comes last."""
-    return _read(artifact, [case for case in artifact.manifest.cases if large or not case.work], REFERENCE)
+    return _read(artifact, [case for case in entry.cases if large or not case.work], entry.section(REFERENCE))
 
 
-def seeded_calls(artifact: Artifact) -> list[Call]:
-    return _read(artifact, artifact.manifest.seeded_cases or (), SEEDED)
+def seeded_calls(artifact: Artifact, entry: Entry) -> list[Call]:
+    return _read(artifact, entry.seeded_cases or (), entry.section(SEEDED))
 
 
-def isolated_ops(artifact: Artifact) -> Artifact | None:
-    """The program of its distinct heavy ops with its code, if it has one."""
-    if artifact.manifest.ops is None:
-        return None
-    sections = {name.removeprefix(OPS): part for name, part in artifact.sections.items() if name.startswith(OPS)}
-    return Artifact(artifact.manifest.ops, sections, artifact.path)
-
-
-def op_calls(ops: Artifact) -> list[Call]:
-    """`ops` is what `isolated_ops` gives."""
+def op_calls(artifact: Artifact, ops: Entry) -> list[Call]:
+    """For an entry of isolated ops, whose inputs are seeded and so not stored."""
     calls = []
-    for number, case in enumerate(ops.manifest.cases):
+    for number, case in enumerate(ops.cases):
         inputs = [seeded.operand(spec.name, spec.dtype, _shape(spec)) for spec in case.inputs]
-        calls.append(Call(inputs, _answers(ops, f"{REFERENCE}{number}/", case), work=case.work))
+        calls.append(Call(inputs, _answers(artifact, ops.section(f"{REFERENCE}{number}/"), case), work=case.work))
     return calls
 
 

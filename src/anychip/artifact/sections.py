@@ -17,12 +17,12 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from anychip.core.dtypes import Array
+from anychip.core.dtypes import Array, as_bytes
 from anychip.errors import ArtifactError
+from anychip.support.checksums import checksum
 from anychip.support.files import cache_folder, stamp
 from anychip.support.memory import usable_bytes
 from anychip.support.threads import map_in_threads
-from anychip.weights.derivations import as_bytes, checksum
 from anychip.weights.layouts import ALIGNMENT
 
 _PIECE, _MOST_THREADS = 1 << 22, 4  # bytes for one read, and reads at a time

@@ -4,13 +4,14 @@ A file may carry it beside its ordinary code, so that a machine with no compiler
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from anychip.artifact import container
 from anychip.artifact.artifact import MODULE, Artifact
 from anychip.artifact.container import Section
 from anychip.artifact.manifest import Module
 from anychip.core.program import Origin, Signature, TensorSpec
+from anychip.core.records import replace
 from anychip.support import codec
 
 TRACED, _TABLE = "traced/", "traced-table"
@@ -62,11 +63,10 @@ class Tracing:
 
     def runnable(self, artifact: Artifact) -> Artifact:
         """`artifact` with the traced code as its only code."""
-        program = artifact.manifest.program
-        program = replace(program, signatures={"main": with_probes(program.signature, self.probes)})
+        main = artifact.main
+        program = replace(main.program, signature=with_probes(main.signature, self.probes))
         code = {MODULE + module.target: Section.of(artifact.read(TRACED + module.target)) for module in self.modules}
-        manifest = replace(artifact.manifest, program=program, modules=self.modules)
-        return Artifact(manifest, {**artifact.sections, **code}, artifact.path)
+        return artifact.with_entry(replace(main, program=program, modules=self.modules), code)
 
 
 def with_probes(signature: Signature, probes: tuple[Probe, ...]) -> Signature:

@@ -2,12 +2,12 @@
 
 import keyword
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
-from anychip.artifact.manifest import Case, Manifest, Module
+from anychip.artifact.manifest import Case, Entry, Manifest
 from anychip.core import sizes
 from anychip.core.dtypes import NUMPY
-from anychip.core.program import STORED, Dim, Program, Recipe, Signature, Tree
+from anychip.core.program import STORED, Derivation, Dim, Program, Signature, Tree
 from anychip.weights.layouts import Layout
 
 _MOST_ELEMENTS, _MOST_AXES, _WIDEST_PANEL = 1 << 40, 32, 1 << 12
@@ -16,25 +16,34 @@ _MOST_REFERENCE = 1 << 32  # bytes of an input, which is made whole in memory
 
 def check(manifest: Manifest) -> None:
     """Raises `ValueError`."""
-    program = manifest.program
-    _require("main" in program.signatures, "it has no main function")
+    kinds = [entry.kind for entry in manifest.entries.values()]
+    _require(kinds[:1] == ["method"], "its first entry is not a method")
+    _require((manifest.generation is not None) == ("step" in kinds), "it has only a part of what generating needs")
+    weights: dict[str, Derivation] = {}
+    for name, entry in manifest.entries.items():
+        _require(entry.name == name and "/" not in name, f"the entry {name!r:.40} has an impossible name")
+        method = manifest.entries.get(entry.of or name)
+        _require(method and method.kind == "method", f"{name} is made from a missing method")
+        _entry(entry)
+        for weight, derivation in entry.file_weights.items():
+            _require(weights.setdefault(weight, derivation) == derivation, f"{weight} is made in two ways")
+    for name, layout in manifest.layouts.items():
+        _layout(name, layout, weights)
+    _require(manifest.quantization is None or manifest.quantization.float_bytes > 0, "its model has no bytes")
+
+
+def _entry(entry: Entry) -> None:
+    program = entry.program
     _signature(program.signature, program)
     for name, source in program.sources.items():
         _tensor(name, source.dtype, source.shape)
         _require(source.names[:1] == (name,), f"{name} has another name")
     for name, recipe in program.weights.items():
         _recipe(name, recipe, program)
-    for name, layout in manifest.layouts.items():
-        _layout(name, layout, program)
-    for module in manifest.modules:
-        _module(module, program)
-    for case in (*manifest.cases, *(manifest.seeded_cases or ())):
+    for binding in (binding for module in entry.modules for binding in module.bindings):
+        _layout(binding.weight, binding.layout, program.weights)
+    for case in (*entry.cases, *(entry.seeded_cases or ())):
         _case(case, program.signature)
-    _require(manifest.quantization is None or manifest.quantization.float_bytes > 0, "its model has no bytes")
-    if manifest.generation:
-        check(manifest.generation.step)
-    if manifest.ops:
-        check(manifest.ops)
 
 
 def _require(holds: object, otherwise: str) -> None:
@@ -85,7 +94,7 @@ def _leaves(tree: Tree, symbols: Collection[str]) -> list[int]:
     return [position for child in tree.children for position in _leaves(child, symbols)]
 
 
-def _recipe(name: str, recipe: Recipe, program: Program) -> None:
+def _recipe(name: str, recipe: Derivation, program: Program) -> None:
     _tensor(name, recipe.dtype, recipe.shape)
     if recipe.step == "source":
         source = recipe.options.get("name")
@@ -96,17 +105,12 @@ def _recipe(name: str, recipe: Recipe, program: Program) -> None:
         _recipe(name, part, program)
 
 
-def _layout(name: str, layout: Layout, program: Program) -> None:
-    _require(name in program.weights, f"{name} is not a weight")
-    shape = program.weights[name].shape
+def _layout(name: str, layout: Layout, weights: Mapping[str, Derivation]) -> None:
+    _require(name in weights, f"{name} is not a weight")
+    shape = weights[name].shape
     _require(0 <= layout.panel <= _WIDEST_PANEL and layout.group > 0, f"{name} has an impossible layout")
     fits = not layout.panel or (len(shape) > 1 and math.prod(shape[1:]) % layout.group == 0)
     _require(fits, f"{name} does not fit its layout")
-
-
-def _module(module: Module, program: Program) -> None:
-    for binding in module.bindings:
-        _layout(binding.weight, binding.layout, program)
 
 
 def _case(case: Case, signature: Signature) -> None:

@@ -1,12 +1,13 @@
 """Refuse weights that are of another model than the one that a file was compiled from."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from anychip.artifact import container
-from anychip.artifact.artifact import CONSTANT, Artifact
+from anychip.artifact.artifact import Artifact
 from anychip.errors import WeightsError
 from anychip.support import codec
 from anychip.weights import configs, extra_state, surplus
@@ -48,7 +49,10 @@ def check_folder(artifact: Artifact, checkpoint: Checkpoint) -> None:
 
 def check_tensors(artifact: Artifact, checkpoint: Checkpoint, readers: Readers) -> None:
     """Those that the program does not read."""
-    known, sources = provenance(artifact), artifact.manifest.program.sources.values()
+    known, sources = (
+        provenance(artifact),
+        [each for method in artifact.methods for each in method.program.sources.values()],
+    )
     states = set(filter(extra_state.is_extra_state, readers))
     for name in sorted(states):
         state = checkpoint[name] if isinstance(checkpoint, Mapping) else readers[name]()
@@ -58,9 +62,15 @@ def check_tensors(artifact: Artifact, checkpoint: Checkpoint, readers: Readers) 
                 " code. Load the weights into the module, and compile that."
             )
     read = {name for source in sources if not source.constant for name in source.names}
-    fixed = {name: source.names[0] for source in sources if source.constant for name in source.names}
+    fixed = {
+        name: partial(artifact.constant, method, first)
+        for method in artifact.methods
+        for first, source in method.program.sources.items()
+        if source.constant
+        for name in source.names
+    }
     extra = readers.keys() - read - states
-    extra -= {name for name in extra & fixed.keys() if _is_compiled_in(artifact, fixed[name], readers[name]())}
+    extra -= {name for name in extra & fixed.keys() if _is_compiled_in(fixed[name](), readers[name]())}
     if known is None:
         found = surplus.attached(extra, lambda name: readers[name](), read)
     else:
@@ -73,8 +83,6 @@ def check_tensors(artifact: Artifact, checkpoint: Checkpoint, readers: Readers) 
         raise WeightsError(f"The weights have {surplus.explain(found, advice)}")
 
 
-def _is_compiled_in(artifact: Artifact, name: str, value: np.ndarray) -> bool:
+def _is_compiled_in(ours: np.ndarray, value: np.ndarray) -> bool:
     """Whether a constant has this value, which may have been saved in 16 bits."""
-    source = artifact.manifest.program.sources[name]
-    ours = artifact.tensor(CONSTANT + name, source.dtype, source.shape)
     return ours.shape == value.shape and np.array_equal(ours.astype(value.dtype), value, equal_nan=True)

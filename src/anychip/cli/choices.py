@@ -4,7 +4,7 @@ from anychip.artifact import Artifact, vetting
 
 
 def describe(artifact: Artifact) -> list[str]:
-    lines, signature = [], artifact.manifest.program.signature
+    lines, signature = [], artifact.main.signature
     if (known := vetting.provenance(artifact)) and known.family:
         commit = f", at the commit {known.commit}" if known.commit else ""
         lines.append(f"task: {known.task or 'none'} ({known.architecture}{commit})")

@@ -1,12 +1,12 @@
 import argparse
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import anychip
 from anychip.cli.choices import describe
 from anychip.cli.options import megabytes
+from anychip.core.records import replace
 from anychip.support.overwrites import check_outputs
 
 HELP = "Compile a model into one file, and check it against PyTorch."
@@ -97,8 +97,8 @@ def run(options: argparse.Namespace) -> int:
         print(f"  {line}")
     if cost := artifact.manifest.quantization:
         print(f"  {cost}")
-    for module in artifact.manifest.modules:
+    for module in artifact.main.modules:
         print(f"  {module.target}: {module.status}")
-    for module in artifact.step().manifest.modules if artifact.manifest.generation else ():
+    for module in artifact.step().modules if artifact.manifest.generation else ():
         print(f"  generation on {module.target}: {module.status}")
     return 0

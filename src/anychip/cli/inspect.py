@@ -1,14 +1,15 @@
 import argparse
 import json
 from collections import Counter
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
+
+from msgspec import structs, to_builtins
 
 import anychip
 from anychip.cli.options import add_json, megabytes
 
 if TYPE_CHECKING:
-    from anychip.artifact.manifest import Generation
+    from anychip.artifact.manifest import Entry, Generation
 
 HELP = "Show a file's signature, its targets, which were checked, and what runs each heavy op."
 EXAMPLES = ("inspect model.anychip", "inspect model.anychip --json")
@@ -28,24 +29,25 @@ def run(options: argparse.Namespace) -> int:
 def _summary(artifact: "anychip.Artifact") -> dict[str, Any]:
     from anychip.artifact.artifact import REFERENCE, WEIGHT
 
-    manifest, signature = artifact.manifest, artifact.manifest.program.signature
+    manifest, signature = artifact.manifest, artifact.main.signature
     cost = manifest.quantization
     optional = {parameter.name for parameter in signature.parameters if not parameter.required}
     return {
         "name": manifest.name,
         "anychip": manifest.anychip,
-        "precision": manifest.program.precision,
-        "inputs": [asdict(spec) | {"optional": spec.name in optional} for spec in signature.inputs],
-        "outputs": [asdict(spec) for spec in signature.outputs],
-        "symbols": [asdict(symbol) for symbol in signature.symbols],
+        "precision": artifact.main.program.precision,
+        "inputs": [structs.asdict(spec) | {"optional": spec.name in optional} for spec in signature.inputs],
+        "outputs": [structs.asdict(spec) for spec in signature.outputs],
+        "symbols": [structs.asdict(symbol) for symbol in signature.symbols],
         "conditions": signature.conditions,
         "state": signature.state,
         "has_weights": artifact.has_weights,
         "weight_bytes": artifact.size(WEIGHT),
-        "reference_bytes": artifact.size(REFERENCE),
-        "quantization": cost and asdict(cost) | {"summary": str(cost)},
-        "targets": _targets(artifact),
-        "generation": manifest.generation and {"targets": _targets(artifact.step()), **_facts(manifest.generation)},
+        "reference_bytes": artifact.size(artifact.main.section(REFERENCE)),
+        "quantization": cost and to_builtins(cost) | {"summary": str(cost)},
+        "targets": _targets(artifact, artifact.main),
+        "generation": manifest.generation
+        and {"targets": _targets(artifact, artifact.step()), **_facts(manifest.generation)},
         "cannot_generate": manifest.cannot_generate or None,
     }
 
@@ -54,7 +56,7 @@ def _facts(generation: "Generation") -> dict[str, Any]:
     return {"longest": generation.longest, "defaults": generation.defaults, "chat": bool(generation.chat_template)}
 
 
-def _targets(artifact: "anychip.Artifact") -> list[dict[str, Any]]:
+def _targets(artifact: "anychip.Artifact", entry: "Entry") -> list[dict[str, Any]]:
     from anychip.artifact.artifact import MODULE
 
     return [
@@ -65,11 +67,11 @@ def _targets(artifact: "anychip.Artifact") -> list[dict[str, Any]]:
             "checked_on": module.checked_on,
             "requires": module.requires,
             "iree": module.iree,
-            "code_bytes": artifact.read(MODULE + module.target, verify=False).size,
+            "code_bytes": artifact.read(entry.section(MODULE + module.target), verify=False).size,
             "notes": module.notes,
-            "sites": [asdict(site) for site in module.sites],
+            "sites": [structs.asdict(site) for site in module.sites],
         }
-        for module in artifact.manifest.modules
+        for module in entry.modules
     ]
 
 

@@ -71,7 +71,7 @@ def load_model(options: argparse.Namespace) -> "tuple[anychip.Model, dict[str, A
     inputs = npz.read(options.inputs) if options.inputs else None
     model = anychip.load(options.file, options.device, options.weights, options.threads, check=not options.no_check)
     if inputs is None:
-        arrays = stored_calls(model.artifact)[0].inputs
+        arrays = stored_calls(model.artifact, model.artifact.main)[0].inputs
         inputs = {spec.name: array for spec, array in zip(model.signature.inputs, arrays, strict=True)}
     return model, inputs
 

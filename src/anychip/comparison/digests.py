@@ -1,14 +1,15 @@
 """Small stand-ins for tensors, which can be compared on another machine. Their fields are part of the result format."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from anychip.artifact.reference import sample_positions
-from anychip.core.dtypes import NUMPY, Array, short_name
+from anychip.core.dtypes import NUMPY, Array, as_bytes, short_name
+from anychip.core.records import replace
 from anychip.core.tolerances import Difference, difference
-from anychip.weights.derivations import as_bytes, checksum
+from anychip.support.checksums import checksum
 
 _BUCKETS = 127  # a prime, so that a column of a matrix is spread over all of them
 _CHUNK = _BUCKETS << 13

@@ -4,7 +4,6 @@ import math
 import os
 import tempfile
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +15,7 @@ from anychip.comparison.report import PYTORCH, Report
 from anychip.comparison.results import WITNESS, Run
 from anychip.comparison.tracer import Tracer
 from anychip.comparison.workload import Workload
+from anychip.core.records import replace
 from anychip.errors import AnychipError, InputError
 from anychip.loading import load as load_model
 from anychip.loading import opened
@@ -63,10 +63,10 @@ def compare(
     workload = Workload.of(artifact, npz.read(inputs) if isinstance(inputs, str | os.PathLike) else inputs)
     # Loaded results can be judged without the weights that gave them.
     weightless = bool(paths) and not names and weights is None and not artifact.has_weights
-    fingerprint = None if weightless else Parameters(artifact, weights).fingerprint()
+    fingerprint = None if weightless else Parameters(artifact, weights).fingerprint(artifact.main)
     loaded = exchange.load(paths, artifact, workload, exchange.question(artifact, workload, fingerprint))
-    own_weights = loaded.weights == artifact.manifest.fingerprint
-    judge = Judge(artifact.manifest, workload if own_weights else workload.without_answers())
+    own_weights = loaded.weights == artifact.main.fingerprint
+    judge = Judge(artifact.main, workload if own_weights else workload.without_answers())
 
     with tempfile.TemporaryDirectory(prefix="anychip-") as folder:
         launcher = Launcher(Path(folder), artifact, weights, workload, timeout)
@@ -93,7 +93,7 @@ def compare(
         verdicts = locating.locate(verdicts, runs, judge, tolerance)
     ran = {run.target for run in runs.values()}
     not_run = {target: reason for target, reason in reasons.items() if target not in ran}
-    why = _why(baseline, inputs is not None, artifact.manifest.fingerprint is not None)
+    why = _why(baseline, inputs is not None, artifact.main.fingerprint is not None)
     if baseline == PYTORCH and artifact.manifest.quantization:
         why += " They are for the quantized model, so a backend's error does not include quantization's."
     cost = artifact.manifest.quantization if own_weights else None

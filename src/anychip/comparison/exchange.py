@@ -1,7 +1,6 @@
 """Save results for another machine, and accept loaded ones only if they answer the same question."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from anychip import __version__
@@ -10,6 +9,7 @@ from anychip.artifact.artifact import MODULE, PROGRAM
 from anychip.comparison import results
 from anychip.comparison.results import WITNESS, Results, Run
 from anychip.comparison.workload import Workload
+from anychip.core.records import replace
 from anychip.errors import ArtifactError, InputError, WeightsError
 from anychip.support.paths import without_folders
 
@@ -18,18 +18,18 @@ _MOST_ELEMENTS = 1 << 16  # of one output. It is part of the format: two machine
 
 def question(artifact: Artifact, workload: Workload, weights: str | None) -> Results:
     """Results with no runs yet. `weights` is their fingerprint, or `None` if this machine has none."""
-    checksums = artifact.sections[PROGRAM].checksum, weights or "", workload.reference_checksum
+    checksums = artifact.sections[artifact.main.section(PROGRAM)].checksum, weights or "", workload.reference_checksum
     return Results(artifact.manifest.name, __version__, *checksums, workload.given_checksum)
 
 
 def code_checksum(artifact: Artifact, target: str) -> str:
-    section = artifact.sections.get(MODULE + target)
+    section = artifact.sections.get(artifact.main.section(MODULE + target))
     return section.checksum if section else ""
 
 
 def save(path: Path, artifact: Artifact, asked: Results, runs: Sequence[Run]) -> None:
     """A large output shrinks to a sample: the one that the file keeps of PyTorch's answer, if it keeps one."""
-    cases = [None] * (asked.inputs is not None) + [case.outputs for case in artifact.manifest.cases]
+    cases = [None] * (asked.inputs is not None) + [case.outputs for case in artifact.main.cases]
     small = []
     for run in runs:
         outputs = tuple(
@@ -79,7 +79,7 @@ def _check_run(path: Path, run: Run, artifact: Artifact, calls: int) -> None:
             " Copy one compiled file to both machines."
         )
     counts = [len(outputs) for outputs in run.outputs]
-    if run.failure is None and counts != [len(artifact.manifest.program.signature.result_names)] * calls:
+    if run.failure is None and counts != [len(artifact.main.signature.result_names)] * calls:
         raise results.damaged(path, f"the results of {run.device} are incomplete")
     trace = run.trace
     if trace and trace.failure is None and [len(row) for row in trace.sketches] != [len(trace.probes)] * calls:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from anychip.artifact.manifest import Manifest
+from anychip.artifact.manifest import Entry
 from anychip.comparison.report import PYTORCH, Measure, Verdict
 from anychip.comparison.results import WITNESS, Run
 from anychip.comparison.workload import Workload
@@ -28,7 +28,7 @@ def named(runs: Sequence[Run]) -> dict[str, Run]:
 
 @dataclass(frozen=True)
 class Judge:
-    manifest: Manifest
+    entry: Entry
     workload: Workload
 
     @property
@@ -37,7 +37,7 @@ class Judge:
 
     @property
     def layer_tolerance(self) -> float:
-        program = self.manifest.program
+        program = self.entry.program
         return TOLERANCES[program.precision] + rounding_noise(program.rounds)
 
     def verdicts(self, runs: Mapping[str, Run]) -> tuple[str | None, list[Verdict]]:
@@ -81,7 +81,7 @@ class Judge:
                 if call.answers is None or call.answers[position].values.shape != call.answers[position].shape:
                     # Both sides round, so they may be twice as far apart as either is from the exact result.
                     tolerance = 2 * self._tolerance(position, ours.dtype)
-                    output = self.manifest.program.signature.result_names[position]
+                    output = self.entry.program.signature.result_names[position]
                     sampled = not (ours.is_whole and theirs.is_whole)
                     yield Measure(name, output, peer_name, ours.against(theirs), tolerance, sampled)
 
@@ -95,5 +95,5 @@ class Judge:
     def _tolerance(self, position: int, dtype: str) -> float:
         """The stored tolerances allow for the rounding that PyTorch itself showed on this output."""
         stored = [call.answers[position].tolerance for call in self.workload.reference if call.answers]
-        program = self.manifest.program
+        program = self.entry.program
         return max(stored, default=tolerance_for(NUMPY[dtype], program.precision) + rounding_noise(program.rounds))

@@ -5,7 +5,6 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Mapping
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Literal
@@ -17,12 +16,12 @@ from anychip.artifact.container import Section
 from anychip.comparison import results, worker
 from anychip.comparison.results import Run
 from anychip.comparison.workload import Workload
+from anychip.core.records import replace
 from anychip.runtime.parameters import Parameters
 from anychip.support import codec, npz, processes
 from anychip.support.files import stamp
 from anychip.support.progress import log
 from anychip.weights.checkpoints import Checkpoint
-from anychip.weights.layouts import PLAIN
 
 # Not multiprocessing: it would run the user's script again, or fork a process that has threads and drivers.
 _COMMAND = "import sys; from anychip.comparison.worker import main; main(sys.argv[1])"
@@ -41,7 +40,7 @@ class Launcher:
         self._inputs = None
         if workload.given is not None:
             self._inputs = str(folder / "inputs.npz")
-            names = [spec.name for spec in artifact.manifest.program.signature.inputs]
+            names = [spec.name for spec in artifact.main.signature.inputs]
             npz.write(self._inputs, dict(zip(names, workload.given.inputs, strict=True)))
 
     def survey(self, device: str, target: str | None) -> list[Run]:
@@ -49,7 +48,7 @@ class Launcher:
         if device.partition(":")[0] == "cpu":  # it has no driver that could crash
             return worker.survey(self._artifact, device, target)
         backend = device.partition(":")[0]
-        stand_in = target or next(m.target for m in self._artifact.manifest.modules if m.backend == backend)
+        stand_in = target or next(m.target for m in self._artifact.main.modules if m.backend == backend)
         return self._start("survey", Run(device, "its driver did not start", stand_in), target)
 
     def run(self, planned: Run) -> Run:
@@ -105,10 +104,8 @@ class Launcher:
         artifact, path = self._artifact, self._folder / "model.anychip"
         in_memory = isinstance(self._weights, Mapping)
         sections = [item for item in artifact.sections.items() if self._weights is None or not _is_weight(item[0])]
-        program, layouts = artifact.manifest.program, artifact.manifest.layouts
-        names = [name for name in program.weights if not program.is_constant(name)] if in_memory else []
         parameters = Parameters(artifact, self._weights) if in_memory else None
-        made = ((WEIGHT + n, Section.of(parameters.get(n, layouts.get(n, PLAIN)))) for n in names if parameters)
+        made = ((WEIGHT + name, Section.of(parameters.stored(name))) for name in artifact.weights if parameters)
         container.write(path, artifact.manifest, chain(sections, made))
         return str(path)
 

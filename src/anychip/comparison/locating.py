@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
-from anychip.artifact.manifest import Manifest, SiteChoice
+from anychip.artifact.manifest import Entry, SiteChoice
 from anychip.artifact.tracing import Probe
 from anychip.comparison.judging import Judge
 from anychip.comparison.report import Finding, Layer, Verdict
 from anychip.comparison.results import WITNESS, Run, Trace
+from anychip.core.records import replace
 
 _SUDDEN = 4  # times the error of its inputs. Rounding, and error that is only passed on, grow more slowly.
 _ROUNDING = 1 / 30  # of the tolerance: about what one correct op adds
@@ -36,7 +36,7 @@ def locate(verdicts: Sequence[Verdict], runs: Mapping[str, Run], judge: Judge, t
         if ours and theirs and (layers := _layers(ours, theirs)):
             verdict = replace(verdict, layers=layers, layers_against=trusted)
         if verdict.status == "differs":
-            finding = _finding(verdict, runs, judge.manifest, tolerance)
+            finding = _finding(verdict, runs, judge.entry, tolerance)
             verdict = replace(verdict, finding=finding)
         located.append(verdict)
     return located
@@ -54,7 +54,7 @@ def _layers(ours: Trace, theirs: Trace) -> tuple[Layer, ...]:
     return tuple(layers)
 
 
-def _finding(verdict: Verdict, runs: Mapping[str, Run], manifest: Manifest, tolerance: float) -> Finding:
+def _finding(verdict: Verdict, runs: Mapping[str, Run], entry: Entry, tolerance: float) -> Finding:
     trace, other = runs[verdict.name].trace, verdict.layers_against
     if trace is None:
         return Finding("Not located: these results have no trace. Save them again with --locate.")
@@ -79,12 +79,12 @@ def _finding(verdict: Verdict, runs: Mapping[str, Run], manifest: Manifest, tole
     if growth[probe] < _SUDDEN:
         passes = f" It passes the tolerance {over[0].origin}." if over else ""
         return Finding(f"Not located: against {other}, the error grows suddenly in no layer.{passes}")
-    sites = _sites(probe, manifest, verdict.target)
+    sites = _sites(probe, entry, verdict.target)
     lines = [*_describe(probe, errors, tolerance, other), _kernels(verdict.name, probe, sites)]
     if verdict.wrong_by_pytorch:
         lines.append(f"PyTorch's stored answers show that {verdict.name} is the wrong side, not {other}.")
     else:
-        lines.append(_kernels(other, probe, _sites(probe, manifest, runs[other].target)))
+        lines.append(_kernels(other, probe, _sites(probe, entry, runs[other].target)))
         lines.append("Either side may be the wrong one: PyTorch's stored answers do not tell them apart.")
     if rebuilt or not trace.faithful:
         changed = "" if trace.faithful else " The traced code gives other outputs than the file's code."
@@ -111,9 +111,9 @@ def _describe(probe: Probe, errors: Mapping[str, float], tolerance: float, other
     ]
 
 
-def _sites(probe: Probe, manifest: Manifest, target: str) -> tuple[SiteChoice, ...]:
+def _sites(probe: Probe, entry: Entry, target: str) -> tuple[SiteChoice, ...]:
     """From the file's ordinary code, which is what gave the wrong answer."""
-    everyone = [site for module in manifest.modules if module.target == target for site in module.sites]
+    everyone = [site for module in entry.modules if module.target == target for site in module.sites]
     in_module = ([site for site in everyone if site.module == wanted.module][wanted.number :] for wanted in probe.sites)
     return tuple(sites[0] for sites in in_module if sites)
 

@@ -21,7 +21,7 @@ def requested(names: str | Iterable[str] | None) -> list[str] | None:
 
 def plan(artifact: Artifact, names: list[str] | None, launcher: Launcher) -> tuple[list[Run], dict[str, str]]:
     """The runs, and for each target that has none, the reason. Raises `DeviceError` if one of `names` is unusable."""
-    modules = artifact.manifest.modules
+    modules = artifact.main.modules
     backends = [backend for backend in devices.BACKENDS[::-1] if any(m.backend == backend for m in modules)]
     runs: dict[tuple[str, str], Run] = {}
     unusable = {}
@@ -54,6 +54,6 @@ def _parse(artifact: Artifact, name: str) -> tuple[str, str | None]:
             f"There is no device {name!r}. Use one of {', '.join(devices.BACKENDS)}, as in cuda:1, or one of this"
             f" file's targets: {', '.join(artifact.targets)}."
         )
-    if all(module.backend != backend for module in artifact.manifest.modules):
-        devices.candidates(artifact, name)  # raises, with the way out, before it touches a driver
+    if all(module.backend != backend for module in artifact.main.modules):
+        devices.candidates(artifact, artifact.main, name)  # raises, with the way out, before it touches a driver
     return name, None

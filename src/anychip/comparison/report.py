@@ -1,12 +1,13 @@
 """The outcome of a comparison, as plain values."""
 
-import math
-from dataclasses import asdict, dataclass
+import json
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from anychip.artifact.manifest import Cost, SiteChoice
 from anychip.comparison.language import Fluency
 from anychip.core.tolerances import Difference
+from anychip.support import codec
 
 PYTORCH = "PyTorch"
 
@@ -107,7 +108,7 @@ class Report:
 
     def as_dict(self) -> dict[str, Any]:
         """Valid JSON: an error that is not finite becomes `None`."""
-        plain = asdict(self, dict_factory=lambda items: {key: _finite(value) for key, value in items})
+        plain = json.loads(codec.encode(self), parse_constant=lambda _: None)  # JSON has no NaN or infinity
         for verdict, entry in zip(self.verdicts, plain["verdicts"], strict=True):
             for measure, row in zip(verdict.measures, entry["measures"], strict=True):
                 row.update(row.pop("difference"), ok=measure.ok)
@@ -123,7 +124,3 @@ class Report:
         from anychip.comparison.text import render
 
         return render(self)
-
-
-def _finite(value: Any) -> Any:
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from anychip.artifact.header import Header
 from anychip.artifact.tracing import Probe
 from anychip.comparison.digests import Output, Sketch
 from anychip.errors import ArtifactError
 from anychip.support import codec
+from anychip.support.checksums import checksum
 from anychip.support.files import replacing
-from anychip.weights.derivations import checksum
 
 FORMAT = 1
 # The table's size, and the checksum of all that follows.
@@ -69,13 +71,11 @@ class Results:
 def write(path: Path, results: Results) -> None:
     data = bytearray()
 
-    def plain(value: Any) -> Any:
-        if not isinstance(value, bytes):
-            return vars(value)
+    def place(value: bytes) -> dict[str, int]:
         data.extend(value)
         return {"offset": len(data) - len(value), "bytes": len(value)}
 
-    table = json.dumps(results, default=plain, separators=(",", ":")).encode()
+    table = json.dumps(msgspec.to_builtins(results, builtin_types=(bytes,)), default=place).encode()
     body = table + data
     with replacing(path) as file:
         file.write(_HEADER.pack(len(table), checksum(body).encode()))
@@ -85,7 +85,7 @@ def write(path: Path, results: Results) -> None:
 def read(path: Path) -> Results:
     try:
         with path.open("rb") as file:
-            size, expected = _HEADER.read(file, path)
+            _, size, expected = _HEADER.read(file, path)
             body = file.read()
     except OSError as error:
         raise ArtifactError(f"Cannot read {path}: {error.strerror}.") from error
@@ -98,6 +98,6 @@ def read(path: Path) -> Results:
         return body[size + item["offset"] : size + item["offset"] + item["bytes"]]
 
     try:
-        return codec.decode(Results, body[:size], resolve)
-    except ValueError as error:
+        return codec.convert(Results, codec.parse(body[:size], object_hook=resolve))
+    except (ValueError, TypeError) as error:
         raise damaged(path, f"its table is malformed: {error}") from error

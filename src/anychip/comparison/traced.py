@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 
 from anychip.artifact import Artifact
 from anychip.artifact.tracing import Tracing
 from anychip.comparison.results import WITNESS
+from anychip.core.records import replace
 from anychip.errors import CompileError
 from anychip.support.progress import log, step
 from anychip.targets import TARGETS, Target, parse_targets
@@ -29,7 +29,7 @@ def add_traced_code(source: str | os.PathLike[str] | Artifact) -> Artifact:
 
 def missing(artifact: Artifact, targets: Iterable[str]) -> list[str]:
     """Those of `targets` that have no traced code from the IREE release that built the file."""
-    releases = {module.iree for module in artifact.manifest.modules}
+    releases = {module.iree for module in artifact.main.modules}
     present = {module.target for module in Tracing.of(artifact).modules if module.iree in releases}
     return [target for target in targets if target not in present]
 
@@ -51,12 +51,12 @@ def builder(source: Artifact) -> Builder:
 
     def build(artifact: Artifact, name: str) -> Artifact:
         target = _target(name)
-        if name in artifact.targets and artifact.module(name).plain:
+        if name in artifact.targets and artifact.main.module(name).plain:
             target = target.as_plain()
         kept = Customization.of(artifact)
         tuning = kept.table([name])
         with step(f"Building traced code for {name}"):
-            program, probes = instrument(artifact.program(), Selection(target).as_pass().roots)
+            program, probes = instrument(artifact.program(artifact.main), Selection(target).as_pass().roots)
             module, code = compile_module(lower(program, target, None, tuning, UserKernels(compiled=kept.kernels)))
         old = Tracing.of(artifact)
         others = [other for other in old.modules if other.target != name and old.probes == probes]

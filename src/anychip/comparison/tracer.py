@@ -1,7 +1,6 @@
 """Run the traced code beside the ordinary code, building it first where the file has none."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from anychip.artifact import Artifact
 from anychip.artifact.tracing import Tracing
@@ -10,6 +9,7 @@ from anychip.comparison.judging import Judge, named
 from anychip.comparison.launcher import Launcher
 from anychip.comparison.locating import yardstick
 from anychip.comparison.results import WITNESS, Run, Trace
+from anychip.core.records import replace
 from anychip.errors import CompileError, DeviceError
 from anychip.support.progress import log, step
 
@@ -33,7 +33,7 @@ class Tracer:
         twin = self._run(replace(run, outputs=()))
         if twin.trace is None:
             return replace(run, trace=Trace(failure=twin.failure))
-        modules = (*self._artifact.manifest.modules, *Tracing.of(self._artifact).modules)
+        modules = (*self._artifact.main.modules, *Tracing.of(self._artifact).modules)
         ordinary, rebuilt = (module.sites for module in modules if module.target == run.target)
         faithful = self._judge.same_outputs(twin, run)
         return replace(run, trace=replace(twin.trace, faithful=faithful, same_kernels=ordinary == rebuilt))

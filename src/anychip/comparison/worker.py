@@ -2,16 +2,18 @@
 
 import os
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from anychip.artifact import Artifact
+from anychip.artifact.manifest import Entry
 from anychip.artifact.tracing import Tracing
 from anychip.comparison import results
 from anychip.comparison.digests import Output, Sketch
 from anychip.comparison.results import Results, Run, Trace
 from anychip.comparison.workload import Workload
+from anychip.core.records import replace
 from anychip.errors import AnychipError, DeviceError, InputError
 from anychip.runtime import devices
 from anychip.runtime.executor import Executor
@@ -40,13 +42,13 @@ class Refusal:
 
 def survey(artifact: Artifact, device: str, target: str | None) -> list[Run]:
     """The runs that `device` stands for here. Raises `DeviceError` if there are none."""
-    found = devices.candidates(_narrowed(artifact, target), device)
+    found = devices.candidates(artifact, _narrowed(artifact.main, target), device)
     return [Run(chosen.name, chosen.description, module.target) for chosen, module in found]
 
 
-def _narrowed(artifact: Artifact, target: str | None) -> Artifact:
-    modules = tuple(module for module in artifact.manifest.modules if target in (None, module.target))
-    return replace(artifact, manifest=replace(artifact.manifest, modules=modules))
+def _narrowed(entry: Entry, target: str | None) -> Entry:
+    modules = tuple(module for module in entry.modules if target in (None, module.target))
+    return replace(entry, modules=modules)
 
 
 def _perform(job: Job) -> list[Run]:
@@ -58,13 +60,13 @@ def _perform(job: Job) -> list[Run]:
     if job.traced is not None:
         artifact = replace(artifact, sections={**artifact.sections, **Artifact.open(job.traced).sections})
         tracing = Tracing.of(artifact)
-    first = len(artifact.manifest.program.signature.outputs)
+    first = len(artifact.main.signature.outputs)
     probes = slice(first, first + len(tracing.probes if tracing else ()))
     artifact = tracing.runnable(artifact) if tracing else artifact
-    device, module = devices.candidates(_narrowed(artifact, job.target), job.device)[0]
+    device, module = devices.candidates(artifact, _narrowed(artifact.main, job.target), job.device)[0]
     run, outputs, sketches, call = Run(device.name, device.description, module.target), [], [], None
     try:
-        executor = Executor(artifact, device, module, Parameters(artifact, job.weights), None)
+        executor = Executor(artifact, artifact.main, device, module, Parameters(artifact, job.weights), None)
         for call in workload.calls:
             values = executor.trial(call)
             sketches.append(tuple(map(Sketch.of, values[probes])))

@@ -1,16 +1,17 @@
 """The calls that every backend makes: the user's, if there is one, and then the file's reference."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from anychip.artifact import Artifact
 from anychip.artifact.reference import Call, stored_calls
 from anychip.core.dtypes import Array
 from anychip.core.program import Signature
+from anychip.core.records import replace
 from anychip.errors import InputError
 from anychip.runtime.arguments import Arguments
-from anychip.weights.derivations import checksum
+from anychip.support.checksums import checksum
 
 
 @dataclass(frozen=True)
@@ -20,8 +21,8 @@ class Workload:
 
     @staticmethod
     def of(artifact: Artifact, inputs: Mapping[str, Any] | None) -> "Workload":
-        given = None if inputs is None else Call(_checked(artifact.manifest.program.signature, inputs), None)
-        return Workload(given, stored_calls(artifact))
+        given = None if inputs is None else Call(_checked(artifact.main.signature, inputs), None)
+        return Workload(given, stored_calls(artifact, artifact.main))
 
     @property
     def calls(self) -> list[Call]:

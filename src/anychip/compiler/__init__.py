@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from anychip.artifact import Artifact
 from anychip.artifact.manifest import Module
 from anychip.compiler.anonymizing import anonymized
 from anychip.compiler.model_cache import recalled
+from anychip.core.records import replace
 from anychip.errors import CompileError
 from anychip.kernels.table import Table
 from anychip.runtime.executor import stale
@@ -89,7 +89,7 @@ def compile(
         old = Artifact.open(model)
         tuned = [name for name in old.targets if any(entry.chip == name for entry in table.entries)]
         names = [*(names or ()), *tuned]
-        added = parse_targets(names, *old.manifest.program.arithmetic) if names else ()
+        added = parse_targets(names, *old.main.program.arithmetic) if names else ()
         again = [TARGETS[module.target] for module in stale(old) if module.target in TARGETS]
         return anonymized(customization.extend(old, [*again, *added], options))
 

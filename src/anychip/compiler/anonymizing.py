@@ -2,14 +2,13 @@
 
 import re
 import zlib
-from dataclasses import replace
-from typing import Any
 
 from anychip.artifact import Artifact
 from anychip.artifact.artifact import PROGRAM
-from anychip.artifact.manifest import Manifest, Module
+from anychip.artifact.manifest import Entry, Manifest, Module
 from anychip.artifact.sections import Section
 from anychip.artifact.tracing import Tracing
+from anychip.core.records import replace
 from anychip.support.paths import source_name, without_folders
 
 # The folder of a source line, as earlier releases wrote it in a message and in a program.
@@ -18,7 +17,7 @@ _IN_PROGRAM = re.compile(r'(?<=")/[^"\n]*/(?=[^/"\n]+":\d+:\d+)')
 
 
 def anonymized(artifact: Artifact) -> Artifact:
-    """The same artifact, in which no program or message names a folder. That holds for nested artifacts too."""
+    """The same artifact, in which no program or message names a folder."""
     sections = dict(artifact.sections)
     for name in (name for name in artifact.sections if name.endswith(PROGRAM)):
         text, count = _IN_PROGRAM.subn("", artifact.text(name))
@@ -33,21 +32,18 @@ def anonymized(artifact: Artifact) -> Artifact:
 
 
 def _manifest(manifest: Manifest) -> Manifest:
-    signatures = {
-        name: replace(signature, faults=tuple(map(_message, signature.faults)))
-        for name, signature in manifest.program.signatures.items()
-    }
-    generation = manifest.generation
-    nested: dict[str, Any] = {name: _manifest(x) for name, x in vars(manifest).items() if isinstance(x, Manifest)}
     return replace(
         manifest,
-        **nested,
         name=without_folders(manifest.name),
-        program=replace(manifest.program, signatures=signatures),
-        modules=tuple(map(_module, manifest.modules)),
-        generation=generation and replace(generation, step=_manifest(generation.step)),
+        entries={name: _entry(entry) for name, entry in manifest.entries.items()},
         cannot_generate=_message(manifest.cannot_generate),
     )
+
+
+def _entry(entry: Entry) -> Entry:
+    signature = replace(entry.signature, faults=tuple(map(_message, entry.signature.faults)))
+    program = replace(entry.program, signature=signature)
+    return replace(entry, program=program, modules=tuple(map(_module, entry.modules)))
 
 
 def _module(module: Module) -> Module:

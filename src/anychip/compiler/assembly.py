@@ -2,18 +2,18 @@
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from anychip import __version__
 from anychip.artifact import Artifact, reference, residency
-from anychip.artifact.artifact import CONSTANT, MODULE, PROGRAM, STEP, TOKENIZER, WEIGHT
+from anychip.artifact.artifact import CONSTANT, MODULE, PROGRAM, TOKENIZER, WEIGHT
 from anychip.artifact.container import Section
-from anychip.artifact.manifest import Generation, Manifest, Module
+from anychip.artifact.manifest import Entry, Manifest, Module
 from anychip.artifact.reference import Call
 from anychip.core.dtypes import NUMPY, Array
-from anychip.core.program import Program
+from anychip.core.records import replace
+from anychip.support import checksums
 from anychip.weights import derivations
 from anychip.weights.layouts import PLAIN, Layout
 
@@ -21,46 +21,37 @@ from anychip.weights.layouts import PLAIN, Layout
 Packer = Callable[[str, Layout], Array] | None
 
 
-def begin(
-    name: str, program: Program, values: Mapping[str, Array], ready: Mapping[str, Array]
+def empty(name: str) -> Artifact:
+    return Artifact(Manifest(name, __version__), {})
+
+
+def with_program(
+    artifact: Artifact, entry: Entry, values: Mapping[str, Array], ready: Mapping[str, Array]
 ) -> tuple[Artifact, Packer]:
-    """An artifact with no reference, code or weights yet: how the weights are stored depends on the code.
+    """Adds `entry`, whose program has its MLIR. Its weights come with its code, which decides how they are stored.
 
     `values` are the sources', and `ready` has the weights that have been made already.
     """
-    make = derivations.Maker(values.__getitem__)
+    program, make = entry.program, derivations.Maker(values.__getitem__)
 
     def made(weight: str) -> Array:
         return ready[weight] if weight in ready else make(program.weights[weight])
 
     whole = program.sources.keys() <= values.keys()
-    fingerprint = (
-        derivations.fingerprint(derivations.checksum(made(weight)) for weight in program.weights) if whole else None
-    )
+    fingerprint = checksums.fingerprint(checksums.checksum(made(name)) for name in program.weights) if whole else None
     sections = {PROGRAM: Section.of(zlib.compress(program.mlir.encode()))}
     for key, source in program.sources.items():
         if source.constant:
             sections[CONSTANT + key] = Section.of(PLAIN.pack(values[key]))
-    manifest = Manifest(name, __version__, replace(program, mlir=""), (), {}, (), fingerprint)
-    return Artifact(manifest, sections), (lambda weight, layout: layout.pack(made(weight))) if whole else None
+    entry = replace(entry, program=replace(program, mlir=""), fingerprint=fingerprint)
+    return artifact.with_entry(entry, sections), (lambda weight, layout: layout.pack(made(weight))) if whole else None
 
 
-def with_reference(artifact: Artifact, calls: Sequence[Call], seeded: Sequence[Call]) -> Artifact:
-    signature = artifact.manifest.program.signature
-    cases, sections = reference.store(signature, calls)
-    seeded_cases, more = reference.store(signature, seeded, reference.SEEDED)
-    manifest = replace(artifact.manifest, cases=cases, seeded_cases=seeded_cases)
-    return Artifact(manifest, {**artifact.sections, **sections, **more})
-
-
-def with_ops(artifact: Artifact, ops: Artifact) -> Artifact:
-    """`ops` is as `reference.isolated_ops` gives it."""
-    own = {reference.OPS + name: section for name, section in ops.sections.items()}
-    return Artifact(replace(artifact.manifest, ops=ops.manifest), {**artifact.sections, **own})
-
-
-def noted(artifact: Artifact, **fields: Any) -> Artifact:
-    return Artifact(replace(artifact.manifest, **fields), artifact.sections)
+def with_reference(artifact: Artifact, name: str, calls: Sequence[Call], seeded: Sequence[Call]) -> Artifact:
+    entry = artifact.entries[name]
+    cases, sections = reference.store(entry.signature, calls)
+    seeded_cases, more = reference.store(entry.signature, seeded, reference.SEEDED)
+    return artifact.with_entry(replace(entry, cases=cases, seeded_cases=seeded_cases), sections | more)
 
 
 def with_tokenizer(artifact: Artifact, tokenizer: Any) -> Artifact:
@@ -68,35 +59,33 @@ def with_tokenizer(artifact: Artifact, tokenizer: Any) -> Artifact:
     return Artifact(artifact.manifest, {**artifact.sections, **text})
 
 
-def with_step(artifact: Artifact, generation: Generation, step: Artifact) -> Artifact:
-    own = {STEP + name: section for name, section in step.sections.items() if not name.startswith(WEIGHT)}
-    generation = replace(generation, step=replace(step.manifest, layouts={}))
-    return Artifact(replace(artifact.manifest, generation=generation), {**artifact.sections, **own})
+def with_code(artifact: Artifact, name: str, built: Sequence[tuple[Module, bytes]], pack: Packer) -> Artifact:
+    """Adds or replaces modules of the entry `name`. The result is no longer what any file holds."""
+    for module, code in built:
+        artifact = artifact.with_entry(
+            artifact.entries[name].with_module(module), {MODULE + module.target: Section.of(code)}
+        )
+    artifact = Artifact(replace(artifact.manifest, anychip=__version__), artifact.sections)
+    return _with_weights(artifact, artifact.entries[name], pack) if pack or not artifact.size(WEIGHT) else artifact
 
 
-def without_step(artifact: Artifact, reason: str) -> Artifact:
-    kept = {name: section for name, section in artifact.sections.items() if not name.startswith(STEP)}
-    return Artifact(replace(artifact.manifest, generation=None, cannot_generate=reason), kept)
-
-
-def with_code(artifact: Artifact, built: Sequence[tuple[Module, bytes]], pack: Packer) -> Artifact:
-    """Adds or replaces modules. Weights are stored as the CPU code reads them, in place; a GPU copies anyway."""
-    old, program = artifact.manifest, artifact.manifest.program
-    modules = {module.target: module for module in (*old.modules, *(module for module, _ in built))}.values()
-    stored = [name for name in program.weights if not program.is_constant(name)]
-    read = {b.weight: b.layout for m in modules if m.backend == "cpu" for b in m.bindings if b.layout != PLAIN}
-    layouts = (
-        {name: read[name] for name in stored if name in read} if pack or not artifact.size(WEIGHT) else old.layouts
-    )
-    sections = {**artifact.sections, **{MODULE + module.target: Section.of(code) for module, code in built}}
+def _with_weights(artifact: Artifact, entry: Entry, pack: Packer) -> Artifact:
+    """Weights are stored as the CPU code reads them, in place; a GPU copies anyway. The first entry has the say."""
+    old, weights = artifact.manifest.layouts, entry.file_weights
+    readers = [other for other in reversed([*artifact.entries.values()]) if other.kind != "ops"]
+    bindings = [
+        each for other in readers for module in other.modules if module.backend == "cpu" for each in module.bindings
+    ]
+    layouts = {name: layout for name, layout in old.items() if name not in weights}
+    layouts |= {each.weight: each.layout for each in bindings if each.weight in weights and each.layout != PLAIN}
+    sections = dict(artifact.sections)
     if pack:
-        due = [name for name in stored if WEIGHT + name not in sections or layouts.get(name) != old.layouts.get(name)]
-        size = sum(program.weights[name].size * NUMPY[program.weights[name].dtype].itemsize for name in due)
+        due = [name for name in weights if WEIGHT + name not in sections or layouts.get(name) != old.get(name)]
+        size = sum(weights[name].size * NUMPY[weights[name].dtype].itemsize for name in due)
         made = residency.sections([partial(pack, name, layouts.get(name, PLAIN)) for name in due], size)
         sections |= {WEIGHT + name: section for name, section in zip(due, made, strict=True)}
-    return Artifact(replace(old, anychip=__version__, modules=tuple(modules), layouts=layouts), sections)
+    return Artifact(replace(artifact.manifest, layouts=layouts), sections)
 
 
-def amended(artifact: Artifact, module: Module) -> Artifact:
-    modules = tuple(module if old.target == module.target else old for old in artifact.manifest.modules)
-    return Artifact(replace(artifact.manifest, modules=modules), artifact.sections)
+def with_module(artifact: Artifact, name: str, module: Module) -> Artifact:
+    return artifact.with_entry(artifact.entries[name].with_module(module))

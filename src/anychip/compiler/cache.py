@@ -11,9 +11,9 @@ from pathlib import Path
 import anychip
 from anychip.artifact import Artifact
 from anychip.errors import ArtifactError
+from anychip.support.checksums import checksum
 from anychip.support.files import cache_folder, replacing
 from anychip.support.progress import log
-from anychip.weights.derivations import checksum
 
 LIMIT = 8 << 30  # bytes, above which the entries that were used longest ago are deleted
 _PACKAGES = ("iree-base-compiler", "torch", "torch-mlir", "triton", "transformers", "tokenizers", "onnx", "numpy")

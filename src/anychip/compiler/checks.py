@@ -1,14 +1,15 @@
 """What one compile checks its steps against: PyTorch's answers, for the model's weights and for seeded ones."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 
 from anychip.artifact import Artifact
+from anychip.artifact.manifest import Entry
 from anychip.artifact.reference import Call
-from anychip.compiler import assembly, isolated
+from anychip.compiler import isolated
 from anychip.core.program import Program
+from anychip.core.records import replace
 from anychip.errors import CompileError, RefusalError
 from anychip.frontend.capture import Capture
 from anychip.frontend.reference.oracle import Oracle
@@ -28,7 +29,7 @@ class Checks:
             longest = None if decoder.refusal(subject) else decoder.longest(subject)
         self._reference = Oracle(captured, dtype, keep_example).consult(not subject.packed, longest)
         self._values, self.calls = captured.values, self._reference.calls
-        self.exported = replace(captured.program, signatures={"main": self._reference.signature})
+        self.exported = replace(captured.program, signature=self._reference.signature)
 
     def check_passes(self, optimised: Program, will_quantize: bool) -> None:
         """Needed where compiled code is checked loosely, or against a simulation of `optimised` itself."""
@@ -51,23 +52,24 @@ class Checks:
             return calls
         return measuring.reanswered(SeededSimulation(program, self._values), {}, calls, bool(program.rounds))
 
-    def check_type(self, artifact: Artifact) -> None:
+    def check_type(self, entry: Entry) -> None:
         """Where no code ran here, PyTorch's own result in the compiled type stands for it."""
-        if self._reference.too_noisy and not any(module.checked_on for module in artifact.manifest.modules):
+        if self._reference.too_noisy and not any(module.checked_on for module in entry.modules):
             raise RefusalError(
                 f"In {self.exported.precision} the model is too far from its own exact results:"
                 f" {self._reference.too_noisy}.\nUse a wider dtype."
             )
 
-    def with_ops(self, artifact: Artifact, calls: Sequence[Call], seeded: Sequence[Call], strict: bool) -> Artifact:
-        if not isolated.are_needed(artifact.manifest.program, calls, seeded):
+    def with_ops(
+        self, artifact: Artifact, name: str, calls: Sequence[Call], seeded: Sequence[Call], strict: bool
+    ) -> Artifact:
+        if not isolated.are_needed(artifact.entries[name].program, calls, seeded):
             return artifact
         try:
             with step("Isolating the heavy ops"):
-                ops = isolated.of(artifact.program(), self._reference.workloads)
+                return isolated.add_ops(artifact, artifact.entries[name], self._reference.workloads)
         except CompileError as error:  # an op that only compiled code has
             if strict:
                 raise
             log.warning("The model is checked only as a whole. %s", error)
             return artifact
-        return assembly.with_ops(artifact, ops) if ops else artifact

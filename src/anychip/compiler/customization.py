@@ -3,7 +3,6 @@
 import json
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from anychip import kernels
 from anychip.artifact import Artifact
@@ -11,6 +10,7 @@ from anychip.artifact.manifest import Module
 from anychip.artifact.sections import Section
 from anychip.compiler import stages
 from anychip.compiler.targets import Options
+from anychip.core.records import replace
 from anychip.errors import RefusalError
 from anychip.kernels import sites
 from anychip.kernels.table import USUAL, Entry, Table, source_hash
@@ -56,9 +56,7 @@ def extend(old: Artifact, targets: Sequence[Target], options: Options) -> Artifa
 
 
 def _modules(artifact: Artifact) -> Iterator[Module]:
-    yield from artifact.manifest.modules
-    if generation := artifact.manifest.generation:
-        yield from generation.step.modules
+    return (module for entry in artifact.entries.values() if entry.kind != "ops" for module in entry.modules)
 
 
 def _user_sites(artifact: Artifact) -> set[tuple[str, str, str]]:

@@ -1,12 +1,12 @@
 """Give a file a program of its heavy ops, one by one, where a check of the whole model could pass a wrong kernel."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
 
 from anychip.artifact import Artifact, reference
+from anychip.artifact.manifest import Entry
 from anychip.artifact.reference import Answer, Call
 from anychip.compiler import assembly
 from anychip.core.program import Program
@@ -35,11 +35,12 @@ def _tells_little(answer: Answer) -> bool:
     return answer.is_void or 2 * int(np.isnan(answer.values).sum()) > answer.values.size
 
 
-def of(program: Program, workloads: Workloads) -> Artifact | None:
-    """With its reference, and no code yet. `None` if the program has no heavy op."""
+def add_ops(artifact: Artifact, method: Entry, workloads: Workloads) -> Artifact:
+    """With an entry of the heavy ops of `method`, if it has any. That has its reference, and no code yet."""
+    program = artifact.program(method)
     typical = workloads.named(workloads.typical())
     if (isolated := isolate(program, typical.keys())) is None:
-        return None
+        return artifact
     ops = isolated.program
     simulation, calls = SeededSimulation(ops, {}), []
     tolerance = max(OP_TOLERANCES[kind] for kind in program.arithmetic)
@@ -54,8 +55,9 @@ def of(program: Program, workloads: Workloads) -> Artifact | None:
             answers.append(Answer(spec.name, value.shape, value, tolerance).sampled(0 if overflows else value.size))
         calls.append(Call(inputs, answers, work=work))
     cases, sections = reference.store(ops.signature, calls, inputs=False)
-    bare, _ = assembly.begin("its isolated ops", ops, {}, {})
-    return Artifact(replace(bare.manifest, cases=cases), {**sections, **bare.sections})
+    entry = Entry(f"{method.name}-ops", "ops", ops, of=method.name, cases=cases)
+    artifact, _ = assembly.with_program(artifact, entry, {}, {})
+    return artifact.with_entry(artifact.entries[entry.name], sections)
 
 
 def _sizes(isolated: Isolated, workloads: Workloads) -> Iterator[tuple[Sizes, int]]:

@@ -16,7 +16,6 @@ from anychip.runtime import devices
 from anychip.runtime.parameters import Parameters
 from anychip.support.progress import log, step
 from anychip.targets import Target
-from anychip.weights.layouts import PLAIN
 
 
 def recalled(
@@ -69,7 +68,7 @@ def _read(name: str, model: str, revision: str | None) -> Artifact | None:
     try:
         parameters = Parameters(bare, model if Path(model).exists() else _snapshot(model, revision)[0].parent)
         weights = [key.removeprefix(WEIGHT) for key in checksums]
-        makers = [partial(parameters.get, weight, bare.manifest.layouts.get(weight, PLAIN)) for weight in weights]
+        makers = [partial(parameters.stored, weight) for weight in weights]
         with step("Packing the weights"):
             made = dict(zip(checksums, residency.sections(makers, size), strict=True))
     except WeightsError:  # they were calibrated, or are not in safetensors

@@ -3,7 +3,6 @@
 What the file holds is then read back, and checked against transformers. A file refuses the kind of input that differs.
 """
 
-from dataclasses import replace
 from typing import Any
 
 from anychip.artifact import Artifact
@@ -11,6 +10,7 @@ from anychip.artifact.tokenizer import as_notes, read_tokenizer
 from anychip.compiler import assembly
 from anychip.core import sizes
 from anychip.core.program import Signature
+from anychip.core.records import replace
 from anychip.errors import RefusalError
 from anychip.frontend.subject import Subject
 from anychip.models.huggingface import metadata, padding, preprocessing, probes, repository
@@ -28,7 +28,7 @@ _POOLED = ("last_hidden_state", "sentence_embedding")
 
 
 def add_preprocessing(artifact: Artifact, subject: Subject, strict: bool = False) -> Artifact:
-    signature = artifact.manifest.program.signature
+    signature = artifact.main.signature
     inputs = {spec.name: spec for spec in signature.inputs}
     sentences = Sentences.read(repository.of(subject.model)) if "input_ids" in inputs else Sentences()
     settings, tokenizer, refusals = TextSettings(), None, {}
@@ -42,7 +42,7 @@ def add_preprocessing(artifact: Artifact, subject: Subject, strict: bool = False
         notes |= sentences.pooling() if any(spec.name in _POOLED for spec in signature.outputs) else {}
     if tokenizer is not None:
         artifact = assembly.with_tokenizer(artifact, tokenizer.backend_tokenizer)
-        ours = read_tokenizer(assembly.noted(artifact, metadata=as_notes(settings)))
+        ours = read_tokenizer(artifact.with_manifest(metadata=as_notes(settings)))
         refusals |= _text_refusals(ours, tokenizer, sentences, subject, signature)
         if not refusals.get("texts") and _pads(artifact):
             settings = padding.neutral(subject.model, ours, {*inputs}, notes.get("task") == "classify")
@@ -57,7 +57,7 @@ def add_preprocessing(artifact: Artifact, subject: Subject, strict: bool = False
             raise RefusalError(f"The file for {subject.name} would take no {kind}: {reason}.")
         log.warning("The file will take no %s: %s.", kind, reason)
     notes |= as_notes(replace(settings, refusals=refusals))
-    return assembly.noted(artifact, metadata=artifact.manifest.metadata | notes)
+    return artifact.with_manifest(metadata=artifact.manifest.metadata | notes)
 
 
 def _text_refusals(
@@ -76,7 +76,7 @@ def _text_refusals(
 
 def _pads(artifact: Artifact) -> bool:
     """Whether a text may be padded: to the file's least length, or to the others in a batch of embeddings."""
-    signature = artifact.manifest.program.signature
+    signature = artifact.main.signature
     masks = [spec for spec in signature.inputs if spec.name == "attention_mask"]
     least = {symbol.name: symbol.least for symbol in signature.symbols}
     embeds = any(spec.name in _POOLED for spec in signature.outputs)

@@ -1,15 +1,16 @@
 """The order of a compile's steps, and what is tried when they fail. Adding a target needs no PyTorch."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from anychip.artifact import Artifact
+from anychip.artifact.manifest import FORWARD, Entry
 from anychip.compiler import assembly
-from anychip.compiler.generation import add_generation, add_step_targets
+from anychip.compiler.generation import add_generation
 from anychip.compiler.targets import Options, add_targets, calls_to_check, summary
 from anychip.core.program import Program
+from anychip.core.records import replace
 from anychip.errors import CompileError, MismatchError, RefusalError, WeightsError
 from anychip.lowering.ir.rewriter import Pass
 from anychip.lowering.pipeline import LAYERS, PLAIN, SHARED, optimise
@@ -56,19 +57,23 @@ def create(
             with step("Quantizing"):
                 outcome = quantizer.apply(program, calls, dump and dump / "quantized", options.strict)
         program = outcome.program
-        artifact, pack = assembly.begin(subject.name, program, captured.values, outcome.weights)
+        artifact, pack = assembly.with_program(
+            assembly.empty(subject.name), Entry(FORWARD, "method", program), captured.values, outcome.weights
+        )
         seeded = checks.seeded_calls(program, outcome.cost is not None)
-        artifact = assembly.with_reference(artifact, outcome.calls, seeded)
-        artifact = checks.with_ops(artifact, outcome.calls, seeded, options.strict)
-        artifact = assembly.noted(artifact, quantization=outcome.cost)
+        artifact = assembly.with_reference(artifact, FORWARD, outcome.calls, seeded)
+        artifact = checks.with_ops(artifact, FORWARD, outcome.calls, seeded, options.strict)
+        artifact = artifact.with_manifest(quantization=outcome.cost)
         artifact = add_preprocessing(artifact, subject, options.strict)
-        artifact = assembly.noted(artifact, metadata=artifact.manifest.metadata | provenance.notes(subject, program))
+        artifact = artifact.with_manifest(metadata=artifact.manifest.metadata | provenance.notes(subject, program))
         targets = parse_targets(names, *program.arithmetic)
-        artifact = add_targets(artifact, targets, pack, outcome.calls if pack else seeded, options)
-        checks.check_type(artifact)
-        artifact = assembly.with_reference(artifact, outcome.calls, seeded)  # the check may have measured their noise
+        artifact = add_targets(artifact, FORWARD, targets, pack, outcome.calls if pack else seeded, options)
+        checks.check_type(artifact.entries[FORWARD])
+        artifact = assembly.with_reference(
+            artifact, FORWARD, outcome.calls, seeded
+        )  # the check may have measured their noise
         if not generate:
-            return assembly.without_step(artifact, "it was compiled with --no-generate")
+            return artifact.with_manifest(cannot_generate="it was compiled with --no-generate")
         shared = partial(optimise, passes=[*passes, *outcome.passes], kinds=kinds, frozen=frozen)
         return add_generation(artifact, subject, stored_dtype, shared, options)
 
@@ -89,13 +94,20 @@ def create(
         log.warning("%s\nTrying again without the passes that fuse ops.", summary(failure))
         note = f"built without the passes that fuse ops. {summary(failure)}"
     artifact = finish(plain, fewest)
-    for module in artifact.manifest.modules:
-        artifact = assembly.amended(artifact, module.noted(note))
+    for module in artifact.main.modules:
+        artifact = assembly.with_module(artifact, FORWARD, module.noted(note))
     return artifact
 
 
 def extend(old: Artifact, targets: Sequence[Target], options: Options) -> Artifact:
     old.verify()  # damage must not be copied into a new file
-    pack, targets = Parameters(old, verify=False).get if old.has_weights else None, list(dict.fromkeys(targets))
-    new = add_targets(old, targets, pack, calls_to_check(old), options)
-    return add_step_targets(new, targets, options) if new.manifest.generation else new
+    parameters = Parameters(old, verify=False) if old.has_weights else None
+    new, targets = old, list(dict.fromkeys(targets))
+    for name, entry in old.entries.items():
+        if entry.kind != "ops":  # those are built with their method
+            pack = partial(parameters.get, entry) if parameters and entry.kind == "method" else None
+            dump = options.dump and options.dump / (
+                "" if entry is old.main else "step" if entry.kind == "step" else name
+            )
+            new = add_targets(new, name, targets, pack, calls_to_check(old, entry), replace(options, dump=dump))
+    return new

@@ -1,25 +1,25 @@
 """Build a program for each target and check it, falling back to the plain path where either fails."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 
 from anychip.artifact import Artifact, reference, residency
-from anychip.artifact.manifest import Module
+from anychip.artifact.manifest import Entry, Module
 from anychip.artifact.reference import Call
 from anychip.compiler import assembly, cache
 from anychip.compiler.extensions import Extensions
 from anychip.core.program import Program
+from anychip.core.records import replace
 from anychip.errors import CompileError, DeviceError, MismatchError, RefusalError
 from anychip.kernels.table import Table, source_hash
 from anychip.lowering import pipeline
 from anychip.lowering.iree import driver
 from anychip.runtime import devices, hardware
-from anychip.runtime.executor import Executor
 from anychip.runtime.parameters import Parameters, SeededWeights, Weights
-from anychip.runtime.verification import first_mismatch, wrong_op
+from anychip.runtime.verification import replay, wrong_op
 from anychip.support import processes
 from anychip.support.progress import log, step
 from anychip.targets import Target
@@ -31,15 +31,12 @@ def checked_weights(artifact: Artifact) -> Weights:
     return Parameters(artifact, verify=False) if artifact.has_weights else SeededWeights(artifact)
 
 
-def calls_to_check(artifact: Artifact) -> list[Call]:
+def calls_to_check(artifact: Artifact, entry: Entry) -> list[Call]:
     """Those that the file has for its `checked_weights`."""
-    return reference.stored_calls(artifact, large=True) if artifact.has_weights else reference.seeded_calls(artifact)
-
-
-def _replay(artifact: Artifact, device: devices.Device, module: Module, calls: Sequence[Call]) -> str | None:
-    if mismatch := wrong_op(artifact, device, module.target):
-        return mismatch
-    return first_mismatch(Executor(artifact, device, module, checked_weights(artifact), None), artifact.manifest, calls)
+    method = artifact.method_of(entry)
+    if artifact.has_weights:
+        return reference.stored_calls(artifact, method, large=True)
+    return reference.seeded_calls(artifact, method)
 
 
 @dataclass(frozen=True)
@@ -49,8 +46,6 @@ class Options:
     cache: bool = True
     extensions: Extensions = field(default_factory=Extensions)
     strict: bool = False  # a failure is raised, in place of a fallback
-    # Runs some calls on a device, and gives words for the first mismatch.
-    check: Callable[[Artifact, devices.Device, Module, Sequence[Call]], str | None] = _replay
 
 
 Failure = CompileError | MismatchError
@@ -58,9 +53,15 @@ _Outcome = tuple[dict[Target, tuple[Module, bytes]], dict[Target, Failure]]
 
 
 def add_targets(
-    artifact: Artifact, targets: Sequence[Target], pack: assembly.Packer, calls: Sequence[Call], options: Options
+    artifact: Artifact,
+    name: str,
+    targets: Sequence[Target],
+    pack: assembly.Packer,
+    calls: Sequence[Call],
+    options: Options,
 ) -> Artifact:
-    artifact, failures = _attempt(artifact, targets, pack, calls, options)
+    """With code for the entry `name`, and for its isolated ops. `calls` are to check it with."""
+    artifact, failures = _attempt(artifact, name, targets, pack, calls, options)
     for target in targets:
         ours = [entry for entry in options.tuning.entries if entry.chip == target.name]
         if stale := sum(entry.source != source_hash(target) for entry in ours):
@@ -69,12 +70,12 @@ def add_targets(
         if options.strict or not target.has_plain_path:
             raise failure
         log.warning("%s\nTrying the plain path for %s, which is slower.", summary(failure), target.name)
-        artifact, again = _attempt(artifact, [target.as_plain()], pack, calls, options)
+        artifact, again = _attempt(artifact, name, [target.as_plain()], pack, calls, options)
         for final in again.values():
             raise final
-        module = artifact.module(target.name)
+        module = artifact.entries[name].module(target.name)
         note = f"built on the plain path, without kernels. {summary(failure)}"
-        artifact = assembly.amended(artifact, module.noted(note))
+        artifact = assembly.with_module(artifact, name, module.noted(note))
     return artifact
 
 
@@ -83,23 +84,28 @@ def summary(failure: Exception) -> str:
 
 
 def _attempt(
-    artifact: Artifact, targets: Sequence[Target], pack: assembly.Packer, calls: Sequence[Call], options: Options
+    artifact: Artifact,
+    name: str,
+    targets: Sequence[Target],
+    pack: assembly.Packer,
+    calls: Sequence[Call],
+    options: Options,
 ) -> tuple[Artifact, dict[Target, Failure]]:
-    ops = reference.isolated_ops(artifact)
-    (built, failures), *others = _generate([each.program() for each in (artifact, ops) if each], targets, options)
+    ops = artifact.derived(entry := artifact.entries[name], "ops")
+    (built, failures), *others = _generate([artifact.program(each) for each in (entry, ops) if each], targets, options)
     for ops_built, ops_failures in others:
         assert ops is not None
-        artifact = assembly.with_ops(artifact, assembly.with_code(ops, list(ops_built.values()), None))
+        artifact = assembly.with_code(artifact, ops.name, list(ops_built.values()), None)
         for target in built.keys() & ops_failures.keys():
             if options.strict:
                 raise ops_failures[target]
             note = f"checked only as a whole. {summary(ops_failures[target])}"
             built[target] = built[target][0].noted(note), built[target][1]
     with step("Packing the weights"):
-        artifact = assembly.with_code(artifact, list(built.values()), pack)
+        artifact = assembly.with_code(artifact, name, list(built.values()), pack)
     for target, (module, _) in built.items():
         try:
-            artifact = assembly.amended(artifact, _checked(artifact, module, calls, options))
+            artifact = assembly.with_module(artifact, name, _checked(artifact, artifact.entries[name], module, calls))
         except MismatchError as error:
             failures[target] = error
     return artifact, failures
@@ -141,20 +147,21 @@ def _code(lowered: pipeline.Lowered, dump: Path | None, cached: bool) -> tuple[M
     return module, code
 
 
-def _checked(artifact: Artifact, module: Module, calls: Sequence[Call], options: Options) -> Module:
+def _checked(artifact: Artifact, entry: Entry, module: Module, calls: Sequence[Call]) -> Module:
     """Run `module` on every kind of device here that can, and record where it agreed with PyTorch."""
     found = devices.usable(module.backend) if any(call.answers is not None for call in calls) else ()
     able = {device.description: device for device in found if device.runs(module)}
     for description, device in able.items():
         try:
             with step(f"Checking {module.target} on {device}"), residency.bounded(artifact.sections.values()):
-                mismatch = options.check(artifact, device, module, calls)
+                mismatch = wrong_op(artifact, entry, device, module.target)
+                mismatch = mismatch or replay(artifact, entry, device, module, checked_weights(artifact), calls)
         except DeviceError as error:  # it may only be too small for this model, and the file is for other machines too
             log.warning("%s", error)
             module = module.noted(f"not checked: {error}")
             continue
         if mismatch:
-            narrow = artifact.manifest.program.precision in ("f16", "bf16")
+            narrow = entry.program.precision in ("f16", "bf16")
             other = "use a wider dtype if the model's values need one" if narrow else "try static shapes"
             raise MismatchError(
                 f"The code for {module.target} disagrees with PyTorch on {device}: {mismatch}.\n"

@@ -66,3 +66,8 @@ def to_torch(array: Array) -> Any:
 @functools.cache
 def torch_dtype(dtype: str) -> Any:
     return getattr(sys.modules["torch"], NUMPY[dtype].name)
+
+
+def as_bytes(array: Array) -> Array:
+    """A flat byte view, or a copy if `array` is strided. Python's buffer protocol has no code for bf16."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

@@ -1,11 +1,12 @@
 """A model as plain values: MLIR without weights, how to make each weight, and how to call it.
 
-These classes are also the schema of the file's manifest, so a field may be added, with a default, but not changed.
+These classes are also part of a file's schema. Each field has a wire name, which is fixed whatever it is called here.
 """
 
 import math
-from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from msgspec import Struct, field
 
 # A size, or a Python expression over the signature's symbols, or "?" when only running the model tells.
 Dim = int | str
@@ -13,63 +14,57 @@ STORED = "stored"  # the step of a weight that only its file has. Its input is t
 STEPS_FUNCTION = "take_most_steps"  # in a module that counts them: the most loop steps of a thread since it last ran
 
 
-@dataclass(frozen=True)
-class Origin:
+class Origin(Struct, frozen=True):
     """Where an op comes from: the module's path in the model, and the line of the model's code."""
 
-    module: str = ""
-    file: str = ""
-    line: int = 0
+    module: str = field(name="module", default="")
+    file: str = field(name="file", default="")
+    line: int = field(name="line", default=0)
 
     def __str__(self) -> str:
         return f"in {self.module or 'the top module'}" + (f" ({self.file}:{self.line})" if self.line else "")
 
 
-@dataclass(frozen=True)
-class TensorSpec:
-    name: str
-    dtype: str
-    shape: tuple[Dim, ...]
+class TensorSpec(Struct, frozen=True):
+    name: str = field(name="name")
+    dtype: str = field(name="dtype")
+    shape: tuple[Dim, ...] = field(name="shape")
 
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
-@dataclass(frozen=True)
-class Tree:
+class Tree(Struct, frozen=True):
     """The nesting of an argument or a result.
 
     `value` is a tensor's position, a constant, an expression for a size, or a named tuple's name.
     """
 
-    kind: Literal["tensor", "constant", "size", "tuple", "list", "dict", "namedtuple"]
-    value: Any = None
-    children: tuple["Tree", ...] = ()
-    keys: tuple[str | int, ...] = ()
+    kind: Literal["tensor", "constant", "size", "tuple", "list", "dict", "namedtuple"] = field(name="kind")
+    value: Any = field(name="value", default=None)
+    children: tuple["Tree", ...] = field(name="children", default=())
+    keys: tuple[str | int, ...] = field(name="keys", default=())
 
 
-@dataclass(frozen=True)
-class Parameter:
+class Parameter(Struct, frozen=True):
     """One of `forward`'s parameters."""
 
-    name: str
-    tree: Tree
-    positional: bool = True
-    required: bool = True
-    fill: int | None = None  # an optional tensor that is left out is filled with this
+    name: str = field(name="name")
+    tree: Tree = field(name="tree")
+    positional: bool = field(name="positional", default=True)
+    required: bool = field(name="required", default=True)
+    fill: int | None = field(name="fill", default=None)  # an optional tensor that is left out is filled with this
 
 
-@dataclass(frozen=True)
-class Symbol:
+class Symbol(Struct, frozen=True):
     """A dynamic size and its range."""
 
-    name: str
-    least: int = 1
-    most: int | None = None
+    name: str = field(name="name")
+    least: int = field(name="min", default=1)
+    most: int | None = field(name="max", default=None)
 
 
-@dataclass(frozen=True)
-class Signature:
+class Signature(Struct, frozen=True):
     """The compiled function takes `inputs`, then `state`.
 
     It returns `outputs`, the new value of each of `mutated_inputs`, the new `state`, and then, if there are `faults`,
@@ -79,16 +74,17 @@ class Signature:
     The last `donated` inputs are not the caller's to keep: the last outputs are their new values, in the same memory.
     """
 
-    parameters: tuple[Parameter, ...]
-    result: Tree
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
-    symbols: tuple[Symbol, ...] = ()
-    conditions: tuple[str, ...] = ()  # Python expressions over the symbols, which must all hold
-    mutated_inputs: tuple[int, ...] = ()
-    state: tuple[str, ...] = ()  # the weights that hold each mutated buffer's first value
-    faults: tuple[str, ...] = ()
-    donated: int = 0
+    parameters: tuple[Parameter, ...] = field(name="parameters")
+    result: Tree = field(name="result")
+    inputs: tuple[TensorSpec, ...] = field(name="inputs")
+    outputs: tuple[TensorSpec, ...] = field(name="outputs")
+    symbols: tuple[Symbol, ...] = field(name="symbols", default=())
+    # Python expressions over the symbols, which must all hold.
+    conditions: tuple[str, ...] = field(name="conditions", default=())
+    mutated_inputs: tuple[int, ...] = field(name="mutated_inputs", default=())
+    state: tuple[str, ...] = field(name="state", default=())  # the weights that hold each mutated buffer's first value
+    faults: tuple[str, ...] = field(name="faults", default=())
+    donated: int = field(name="donated", default=0)
 
     @property
     def result_names(self) -> list[str]:
@@ -96,32 +92,32 @@ class Signature:
         return [*(spec.name for spec in self.outputs), *(self.inputs[n].name for n in self.mutated_inputs), *self.state]
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(Struct, frozen=True):
     """One of the module's own tensors."""
 
-    names: tuple[str, ...]  # a tied weight has several
-    dtype: str
-    shape: tuple[int, ...]
-    constant: bool = False  # `state_dict()` does not hold it, so the file always does
+    names: tuple[str, ...] = field(name="names")  # a tied weight has several
+    dtype: str = field(name="dtype")
+    shape: tuple[int, ...] = field(name="shape")
+    constant: bool = field(name="constant", default=False)  # `state_dict()` does not hold it, so the file always does
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """How a weight is made: a source by name, or a step applied to other recipes. `weights.recipes` has the steps."""
+class Derivation(Struct, frozen=True):
+    """How a weight is made: a source by name, or a step applied to others. `weights.derivations` has the steps."""
 
-    step: str
-    dtype: str
-    shape: tuple[int, ...]
-    inputs: tuple["Recipe", ...] = ()
-    options: dict[str, Any] = field(default_factory=dict)
+    step: str = field(name="step")
+    dtype: str = field(name="dtype")
+    shape: tuple[int, ...] = field(name="shape")
+    inputs: tuple["Derivation", ...] = field(name="inputs", default=())
+    options: dict[str, Any] = field(name="options", default_factory=dict)
 
     @staticmethod
-    def of(source: Source, dtype: str | None = None) -> "Recipe":
-        return Recipe("source", dtype or source.dtype, source.shape, options={"name": source.names[0]})
+    def of(source: Source, dtype: str | None = None) -> "Derivation":
+        return Derivation("source", dtype or source.dtype, source.shape, options={"name": source.names[0]})
 
-    def reshaped(self, *shape: int) -> "Recipe":
-        return self if shape == self.shape else Recipe("reshape", self.dtype, shape, (self,), {"shape": list(shape)})
+    def reshaped(self, *shape: int) -> "Derivation":
+        return (
+            self if shape == self.shape else Derivation("reshape", self.dtype, shape, (self,), {"shape": list(shape)})
+        )
 
     @property
     def size(self) -> int:
@@ -133,20 +129,16 @@ class Recipe:
         return [name for recipe in self.inputs for name in recipe.source_names()]
 
 
-@dataclass(frozen=True)
-class Program:
+class Program(Struct, frozen=True):
     """The function `main` in `mlir` refers to each of `weights` by name."""
 
-    mlir: str
-    signatures: dict[str, Signature]
-    weights: dict[str, Recipe]
-    sources: dict[str, Source]  # by first name
-    precision: str = "f32"  # the narrowest float type that it computes in
-    rounds: tuple[str, ...] = ()  # "int8" and "fp8", if some layers round their inputs to those
-
-    @property
-    def signature(self) -> Signature:
-        return self.signatures["main"]
+    mlir: str = field(name="mlir")
+    signature: Signature = field(name="signature")
+    weights: dict[str, Derivation] = field(name="weights")
+    sources: dict[str, Source] = field(name="sources")  # by first name
+    precision: str = field(name="precision", default="f32")  # the narrowest float type that it computes in
+    # "int8" and "fp8", if some layers round their inputs to those.
+    rounds: tuple[str, ...] = field(name="rounds", default=())
 
     @property
     def arithmetic(self) -> tuple[str, ...]:

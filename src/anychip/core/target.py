@@ -1,7 +1,9 @@
 """What the compiler and the runtime need to know about one kind of hardware."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
+
+from anychip.core.records import replace
 
 
 @dataclass(frozen=True)

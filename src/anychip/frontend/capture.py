@@ -4,7 +4,7 @@ import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,7 +14,8 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from anychip.core.dtypes import NUMPY, Array, short_name, to_numpy
-from anychip.core.program import Program, Recipe, Signature, TensorSpec, Tree
+from anychip.core.program import Derivation, Program, Signature, TensorSpec, Tree
+from anychip.core.records import replace
 from anychip.errors import CompileError, RefusalError
 from anychip.frontend import examples, export, structure
 from anychip.frontend.decompositions import legalise
@@ -97,8 +98,8 @@ def capture(subject: Subject, dtype: str | None = None) -> Capture:
         )
     program = Program(
         import_graph(exported.graph, [*graph.inputs, *graph.state], results, weights, literals, symbols),
-        {"main": signature},
-        {h.source.names[0]: Recipe.of(h.source, short_name(node.meta["val"].dtype)) for node, h in held.items()},
+        signature,
+        {h.source.names[0]: Derivation.of(h.source, short_name(node.meta["val"].dtype)) for node, h in held.items()},
         {h.source.names[0]: h.source for h in held.values()},
         _precision(exported.graph),
     )

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch.export import Dim
 from torch.utils import _pytree as pytree
 
 from anychip.core.dtypes import to_torch
+from anychip.core.records import replace
 from anychip.errors import CompileError
 from anychip.frontend.subject import Axis, Subject
 

@@ -3,10 +3,11 @@
 import math
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
+from anychip.core.records import replace
 from anychip.errors import InputError
 from anychip.generation.logits_processors import CERTAIN, Rules
 from anychip.generation.logits_warpers import Cutoffs

@@ -64,18 +64,18 @@ class LLM:
                 check_number(name, value, Integral, 1)
         check_number("max_num_seqs", max_num_seqs, Integral, 1, MOST_ROWS)
         self.artifact = artifact = adopted(opened(source), weights)
-        step, main = artifact.step(), Parameters(artifact, weights, False)
+        step, parameters = artifact.step(), Parameters(artifact, weights, verify_weights)
         assert artifact.manifest.generation is not None
         self._generation, self.vocabulary = artifact.manifest.generation, Vocabulary(artifact)
         self.chat_template, self._templates = self._chat_templates(chat_template)
         self._own_template = chat_template is None or self.chat_template != chat_template
         if chat_template is not None:
             self._templates.check()
-        options, parameters = devices.candidates(step, device), Parameters(step, weights, verify_weights)
+        options = devices.candidates(artifact, step, device)
 
         def start(chosen: devices.Device, module: Module) -> tuple[Stepper, str]:
-            make = partial(Stepper, step, chosen, module, parameters, threads)
-            return verification.started(artifact, chosen, module, main, make, check)
+            make = partial(Stepper, artifact, step, chosen, module, parameters, threads)
+            return verification.started(artifact, step, chosen, module, parameters, make, check)
 
         stepper, self.status = devices.first_that_works(options, device, start)
         self.device, self.target, self._size = stepper.device.name, stepper.module.target, stepper.vocabulary

@@ -6,10 +6,11 @@ import json
 import math
 import os
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from anychip.core.records import replace
 from anychip.errors import CompileError
 from anychip.kernels import sites
 from anychip.support.files import replacing

@@ -5,10 +5,11 @@ Each op keeps its types, its symbolic sizes and the views that it reads through,
 
 import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 
 from anychip.artifact.manifest import any_layer
-from anychip.core.program import Parameter, Program, Recipe, Signature, Source, Symbol, TensorSpec, Tree
+from anychip.core.program import Derivation, Parameter, Program, Signature, Source, Symbol, TensorSpec, Tree
+from anychip.core.records import replace
 from anychip.lowering.ir import rewriter, strides, tensors
 from anychip.lowering.ir.graph import Module, Op, Value
 from anychip.lowering.ir.matching import untransposed
@@ -72,7 +73,7 @@ def isolate(program: Program, known: Collection[str]) -> Isolated | None:
         outputs,
         tuple(Symbol(name) for name in copier.sizes),
     )
-    made = Program(module.text(), {"main": signature}, copier.weights, copier.sources)
+    made = Program(module.text(), signature, copier.weights, copier.sources)
     return Isolated(replace(made, precision=program.precision, rounds=program.rounds), costs)
 
 
@@ -149,7 +150,7 @@ class _Copier:
         self._module = module
         self.inputs: dict[str, Value] = {}
         self.sizes: dict[str, Value] = {}
-        self.weights: dict[str, Recipe] = {}
+        self.weights: dict[str, Derivation] = {}
         self.sources: dict[str, Source] = {}
 
     def copy(self, heavy: Op) -> Value:
@@ -186,7 +187,7 @@ class _Copier:
                 self._copies[value] = self._input(value.type, "multipliers")
             elif value.weight:
                 name = f"{len(self.weights)}.{'bias' if value.rank == 1 and value != user.operands[1] else 'weight'}"
-                self._copies[value] = self._weight(name, Recipe.of(self._source(name, value.type)))
+                self._copies[value] = self._weight(name, Derivation.of(self._source(name, value.type)))
             else:
                 self._copies[value] = self._activation(value, user)
         return self._copies[value]
@@ -213,18 +214,18 @@ class _Copier:
         self.sources[name] = Source((name,), kind.dtype, tuple(int(str(size)) for size in kind.shape))
         return self.sources[name]
 
-    def _weight(self, name: str, recipe: Recipe) -> Value:
+    def _weight(self, name: str, recipe: Derivation) -> Value:
         self.weights[name] = recipe
         return self._b.anychip("weight", result=TensorType(recipe.shape, recipe.dtype), key=name)
 
     def _quantized(self, op: Op) -> list[Value]:
         weight, name = Quantized.of(op.result), f"{len(self.weights)}.weight"
         assert weight is not None
-        matrix = Recipe.of(self._source(name, op.result.type.of("f32")))
+        matrix = Derivation.of(self._source(name, op.result.type.of("f32")))
         packing = replace(weight.packing, rounds="sums" in weight.parts)
         made = {
             part: self._weight(
-                f"{name}:{part}", Recipe("quantize", *kind, (matrix,), {"part": part, **asdict(packing)})
+                f"{name}:{part}", Derivation("quantize", *kind, (matrix,), {"part": part, **asdict(packing)})
             )
             for part, kind in packing.parts(matrix.shape).items()
         }

@@ -1,11 +1,12 @@
 """The two stages of lowering: one that all targets share, and one for each."""
 
 from collections.abc import Collection, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from anychip.artifact.manifest import Binding, SiteChoice
 from anychip.core.program import Origin, Program
+from anychip.core.records import replace
 from anychip.errors import AnychipError, CompileError, RefusalError
 from anychip.kernels.launch import CodeObject, Launch, Ptx, ShaderCode, VectorCode
 from anychip.kernels.table import Table

@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import replace
 
 from anychip.artifact.tracing import Probe, Site, with_probes
 from anychip.core.program import Origin, Program
+from anychip.core.records import replace
 from anychip.lowering.ir import rewriter
 from anychip.lowering.ir.graph import Module, Op, Value
 from anychip.lowering.quantized import DEQUANTIZE, ROUND
@@ -40,7 +40,7 @@ def instrument(program: Program, heavy: frozenset[str]) -> tuple[Program, tuple[
                 behind[result] = (probes[result].id,), ()
     rewriter.add_results(module, len(program.signature.outputs), list(probes))
     signature = with_probes(program.signature, tuple(probes.values()))
-    return replace(program, mlir=module.text(), signatures={"main": signature}), tuple(probes.values())
+    return replace(program, mlir=module.text(), signature=signature), tuple(probes.values())
 
 
 def _choose(module: Module, heavy: frozenset[str]) -> dict[Value, tuple[str, Origin]]:

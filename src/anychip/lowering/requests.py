@@ -1,9 +1,10 @@
 """Describe a heavy op as a site for the kernels, with the values that are its buffers and its sizes."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
+from anychip.core.records import replace
 from anychip.kernels import sites
 from anychip.kernels.launch import Declined
 from anychip.lowering import native

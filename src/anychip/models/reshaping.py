@@ -1,12 +1,12 @@
 """`--shape`: give example inputs other sizes, and say which of those are dynamic."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
+from anychip.core.records import replace
 from anychip.errors import CompileError
 from anychip.frontend.examples import bind, own_tensor
 from anychip.frontend.subject import Axis, Subject

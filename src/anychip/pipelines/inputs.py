@@ -33,7 +33,7 @@ class Text:
 class Inputs:
     def __init__(self, artifact: Artifact):
         require_steps(artifact)
-        signature = artifact.manifest.program.signature
+        signature = artifact.main.signature
         self._specs, self._notes = {spec.name: spec for spec in signature.inputs}, artifact.manifest.metadata
         self._least = {symbol.name: symbol.least for symbol in signature.symbols}
         self.settings, self._steps = read_settings(artifact), noted(artifact, "image", ImageSteps)

@@ -26,7 +26,7 @@ _POOLINGS: dict[str, Callable[[Array, Array], Array]] = {
 class Pooler:
     def __init__(self, artifact: Artifact, inputs: Inputs, pooling: str | None = None):
         """By default the model's own pooling, or the mean. The vectors of several modes are joined."""
-        outputs = {spec.name for spec in artifact.manifest.program.signature.outputs}
+        outputs = {spec.name for spec in artifact.main.signature.outputs}
         self._own = None if pooling else next((name for name in _OWN if name in outputs), None)
         pooling = pooling or artifact.manifest.metadata.get("pooling", "mean")
         self._inputs, self._modes = inputs, pooling.split(" and ")

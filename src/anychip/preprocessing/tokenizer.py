@@ -1,10 +1,11 @@
 """A text as tokens. `Pipeline`, `LLM`, the server, calibration and the compile's check all come through here."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, Self
 
+from anychip.core.records import replace
 from anychip.errors import InputError
 
 Side = Literal["left", "right"]

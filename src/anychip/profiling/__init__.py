@@ -39,7 +39,7 @@ def profile(
     """`weights` and `threads` are those that `model` was loaded with."""
     calls = record(model, Parameters(model.artifact, weights, verify=False), inputs, threads, seconds)
     typical = [Dispatch(runs[0].symbol, statistics.median(run.ms for run in runs)) for runs in zip(*calls, strict=True)]
-    kernels, modules = _attribute(typical, model.artifact.module(model.target).sites)
+    kernels, modules = _attribute(typical, model.artifact.main.module(model.target).sites)
     total = sum(dispatch.ms for dispatch in typical)
 
     def lines(names: Sequence[str]) -> list[Line]:

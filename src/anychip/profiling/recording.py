@@ -9,14 +9,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from anychip.artifact.artifact import MODULE
-from anychip.core.dtypes import short_name
+from anychip.core.dtypes import as_bytes, short_name
 from anychip.errors import DeviceError
 from anychip.runtime import devices, hardware, opening
 from anychip.runtime.model import Inspection, Model
 from anychip.runtime.parameters import Parameters
 from anychip.support import processes
-from anychip.weights.derivations import as_bytes
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ def record(
         workers = f"--task_topology_group_count={threads or hardware.usable_cores()}"
         flags = ["--device=local-task", workers, *opening.WORKER_FLAGS, f"--device_allocator={opening.CPU_CACHE}"]
     elif model.device.startswith("vulkan"):
-        device, _ = devices.candidates(model.artifact, model.device)[0]
+        device, _ = devices.candidates(model.artifact, model.artifact.main, model.device)[0]
         flags = [f"--device=vulkan://{devices.path(device)}"]
     else:
         raise DeviceError(f"Profiling works on the CPU, CUDA and Vulkan, not on {model.device}. Pass another --device.")
@@ -71,12 +69,15 @@ def _replayed(model: Model, inputs: Mapping[str, Any], seconds: float) -> list[l
 
 def write_call(model: Model, target: str, parameters: Parameters, inputs: Mapping[str, Any], folder: Path) -> list[str]:
     """The files for one call, and the arguments with which IREE's tools make it from within `folder`."""
-    module = model.artifact.module(target)
-    (folder / "code.vmfb").write_bytes(model.artifact.read(MODULE + module.target).data)
-    parameters.index(module).create_archive_file(str(folder / "weights.irpa"))
+    entry = model.artifact.main
+    module = entry.module(target)
+    (folder / "code.vmfb").write_bytes(model.artifact.code(entry, target).data)
+    parameters.index(entry, module).create_archive_file(str(folder / "weights.irpa"))
     arguments = ["--module=code.vmfb", "--parameters=model=weights.irpa", "--function=main"]
     call = Inspection(model, inputs)
-    for position, array in enumerate([*call.operands, *map(parameters.get, model.signature.state)]):
+    for position, array in enumerate(
+        [*call.operands, *(parameters.get(entry, name) for name in model.signature.state)]
+    ):
         (folder / f"{position}.bin").write_bytes(as_bytes(array).data)
         dtype = str(short_name(array.dtype))
         element = {"bool": "i1", "u8": "i8", "c64": "complex64"}.get(dtype, dtype)

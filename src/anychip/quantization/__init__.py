@@ -1,7 +1,7 @@
 """From an optimised float program to a quantized one, with its weights, its reference and its cost."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,8 @@ import torch
 from anychip.artifact.manifest import Cost, LayerCost
 from anychip.artifact.reference import Call
 from anychip.core.dtypes import NUMPY, Array, is_float, short_name
-from anychip.core.program import STORED, Program, Recipe
+from anychip.core.program import STORED, Derivation, Program
+from anychip.core.records import replace
 from anychip.core.tolerances import difference
 from anychip.errors import RefusalError, WeightsError
 from anychip.frontend.subject import Subject
@@ -179,11 +180,12 @@ def _replacement(program: Program, name: str, packing: Packing, packed: Packed |
     if why and packed:
         kinds = {part: (str(short_name(array.dtype)), array.shape) for part, array in packed.arrays.items()}
         return Replacement(
-            packing, {part: Recipe(STORED, *kind, (source,), {"why": why}) for part, kind in kinds.items()}
+            packing, {part: Derivation(STORED, *kind, (source,), {"why": why}) for part, kind in kinds.items()}
         )
     parts = packing.parts(source.shape).items()
     return Replacement(
-        packing, {part: Recipe("quantize", *kind, (source,), {"part": part, **asdict(packing)}) for part, kind in parts}
+        packing,
+        {part: Derivation("quantize", *kind, (source,), {"part": part, **asdict(packing)}) for part, kind in parts},
     )
 
 

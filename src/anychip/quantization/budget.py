@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 from anychip.core.dtypes import NUMPY, Array
+from anychip.core.records import replace
 from anychip.errors import RefusalError
 from anychip.quantization.calibration import shrunk
 from anychip.quantization.measuring import errors

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from anychip.artifact.reference import Call
 from anychip.core.dtypes import Array
+from anychip.core.records import replace
 from anychip.core.tolerances import SIXTEEN_BITS, difference, tolerance_for
 from anychip.errors import MismatchError
 from anychip.quantization.simulation import Run, Simulation

@@ -1,13 +1,14 @@
 """Which weights are quantized, and how."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from anychip.core.program import Program, Recipe
+from anychip.core.program import Derivation, Program
+from anychip.core.records import replace
 from anychip.errors import CompileError
 from anychip.lowering.ir.graph import Module, Op
 from anychip.lowering.passes.precision.quantize_weights import READERS
-from anychip.weights.derivations import checksum
+from anychip.support.checksums import checksum
 from anychip.weights.packing import Packed
 from anychip.weights.schemes import FLOAT, Quantization
 
@@ -65,7 +66,7 @@ class Plan:
         return taken
 
 
-def _stacked(recipe: Recipe) -> list[str]:
+def _stacked(recipe: Derivation) -> list[str]:
     """Codes have a row for each output whichever way their source is stored, and nothing is folded into them."""
     assert recipe.step in ("source", "transpose", "concatenate"), recipe.step
     return [name for part in recipe.inputs for name in _stacked(part)] or recipe.source_names()

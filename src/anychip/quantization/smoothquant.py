@@ -4,11 +4,11 @@ This is SmoothQuant (Xiao et al., 2022), with the strength chosen for each layer
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from anychip.core.records import replace
 from anychip.core.sizes import ceil_div
 from anychip.quantization.layers import Layer
 from anychip.weights.packing import Packed, Packing, nearest

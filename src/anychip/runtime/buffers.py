@@ -7,13 +7,12 @@ from typing import Any
 import iree.runtime as rt
 import numpy as np
 
-from anychip.core.dtypes import NUMPY, Array, is_torch
+from anychip.core.dtypes import NUMPY, Array, as_bytes, is_torch
 from anychip.runtime import cuda, exits, hardware
 from anychip.runtime.devices import Device
 from anychip.runtime.dlpack import DEVICE_TYPES, Capsule
 from anychip.runtime.opening import CACHING
 from anychip.runtime.staging import DEVICE_LOCAL, MAPPABLE, STAGING, Stager
-from anychip.weights.derivations import as_bytes
 
 _Type = rt.HalElementType
 _ELEMENTS = {

@@ -11,7 +11,7 @@ import iree.runtime as rt
 from iree.runtime import _binding
 
 from anychip.artifact import Artifact
-from anychip.artifact.manifest import Module
+from anychip.artifact.manifest import Entry, Module
 from anychip.errors import DeviceError, MismatchError
 from anychip.runtime import cuda, forks, hardware, libraries
 from anychip.support.progress import log
@@ -74,8 +74,8 @@ class Device:
     def runs(self, code: Module | Target) -> bool:
         return code.backend == self.backend and self.features.issuperset(code.requires)
 
-    def best_module(self, artifact: Artifact) -> Module | None:
-        runnable = filter(self.runs, artifact.manifest.modules)
+    def best_module(self, entry: Entry) -> Module | None:
+        runnable = filter(self.runs, entry.modules)
         return max(runnable, key=lambda module: module.rank, default=None)
 
 
@@ -135,19 +135,19 @@ def _describe(backend: str, ordinal: int, info: dict[str, Any], driver: Any) -> 
     return Device(backend, ordinal, info["name"], features, emulated="\ntype: cpu" in report)
 
 
-def candidates(artifact: Artifact, request: str) -> list[tuple[Device, Module]]:
-    """The devices that match `request` and have what the artifact's code needs, best first. Never empty."""
+def candidates(artifact: Artifact, entry: Entry, request: str) -> list[tuple[Device, Module]]:
+    """The devices that match `request` and have what the entry's code needs, best first. Never empty."""
     match = re.fullmatch(r"([a-z]+)(?::(\d+))?", str(request).strip().lower())
     if match is None or match[1] not in ("auto", *BACKENDS):
         raise DeviceError(f"There is no device {request!r}. Use auto, or one of {', '.join(BACKENDS)}, as in cuda:1.")
-    built = [backend for backend in BACKENDS if any(module.backend == backend for module in artifact.manifest.modules)]
+    built = [backend for backend in BACKENDS if any(module.backend == backend for module in entry.modules)]
     if match[1] not in ("auto", *built):
         raise DeviceError(
-            f"{artifact} has code for {', '.join(artifact.targets)}, but none for {match[1]}."
+            f"{artifact} has code for {', '.join(entry.targets)}, but none for {match[1]}."
             f" Add it with `anychip compile {artifact.path or 'FILE'} -t {match[1]} -o FILE`."
         )
     backends = built if match[1] == "auto" else [match[1]]
-    verdicts = [verdict for backend in backends for verdict in _consider(artifact, backend, match[2])]
+    verdicts = [verdict for backend in backends for verdict in _consider(entry, backend, match[2])]
     usable = [verdict for verdict in verdicts if not isinstance(verdict, str)]
     if not usable:
         raise DeviceError(f"No device here can run {artifact}.\n" + "\n".join(map(str, verdicts)))
@@ -165,7 +165,7 @@ def first_that_works(options: list[tuple[Device, Module]], request: str, start: 
     return start(*last)
 
 
-def _consider(artifact: Artifact, backend: str, ordinal: str | None) -> Iterator[tuple[Device, Module] | str]:
+def _consider(entry: Entry, backend: str, ordinal: str | None) -> Iterator[tuple[Device, Module] | str]:
     devices = find(backend)
     if isinstance(devices, str):
         yield f"{backend}: {devices}"
@@ -173,10 +173,10 @@ def _consider(artifact: Artifact, backend: str, ordinal: str | None) -> Iterator
     if ordinal is not None and int(ordinal) >= len(devices):
         yield f"{backend}:{ordinal}: there is only {', '.join(map(str, devices))}."
     for device in devices if ordinal is None else devices[int(ordinal) :][:1]:
-        if module := device.best_module(artifact):
+        if module := device.best_module(entry):
             yield device, module
             continue
-        modules = [module for module in artifact.manifest.modules if module.backend == backend]
+        modules = [module for module in entry.modules if module.backend == backend]
         needs = "; ".join(f"{m.target} needs {', '.join(sorted({*m.requires} - device.features))}" for m in modules)
         yield f"{device}: {needs}. Add a target for this device with `anychip compile FILE -t TARGET`."
 

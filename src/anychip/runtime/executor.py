@@ -8,8 +8,7 @@ from typing import Any, cast
 from iree.runtime import version
 
 from anychip.artifact import Artifact
-from anychip.artifact.artifact import MODULE
-from anychip.artifact.manifest import Module
+from anychip.artifact.manifest import Entry, Module
 from anychip.artifact.reference import Call
 from anychip.core.dtypes import Array
 from anychip.errors import ArtifactError, DeviceError, InputError, MismatchError
@@ -29,28 +28,26 @@ _IREE = version.VERSION.partition("rc")[0]  # a release keeps the name of the ca
 
 
 def stale(artifact: Artifact) -> list[Module]:
-    """The modules that another release of IREE built, or that have a known flaw. Those for generating count too."""
-    generation = artifact.manifest.generation
-    modules = (*artifact.manifest.modules, *(generation.step.modules if generation else ()))
-    return [module for module in modules if module.iree != _IREE or module.flaw]
+    """The modules, of every entry, that another release of IREE built."""
+    return [module for entry in artifact.entries.values() for module in entry.modules if module.iree != _IREE]
 
 
 class Executor:
     """`invoke`, `replay` and the use of `buffers` belong inside `guard`."""
 
-    def __init__(self, artifact: Artifact, device: Device, module: Module, parameters: Weights, threads: int | None):
+    def __init__(
+        self, artifact: Artifact, entry: Entry, device: Device, module: Module, parameters: Weights, threads: int | None
+    ):
         remedy = (
             f"Where anychip's compiler is installed, run `anychip compile {artifact.path or 'FILE'} -o FILE`;"
             " the original model is not needed."
         )
         if module.iree != _IREE:
             raise ArtifactError(f"{artifact} was built with IREE {module.iree}, and {_IREE} is installed. {remedy}")
-        if module.flaw:
-            raise ArtifactError(f"{artifact} {module.flaw}. {remedy}")
-        self.device, self.module = device, module
-        self.signature = signature = artifact.manifest.program.signature
-        weights = artifact.manifest.program.weights
-        self._first_state = [(parameters.get(name), weights[name].dtype) for name in signature.state]
+        self.entry, self.device, self.module = entry, device, module
+        self.signature = signature = entry.signature
+        weights = entry.program.weights
+        self._first_state = [(parameters.get(entry, name), weights[name].dtype) for name in signature.state]
         self.dtypes = [
             spec.dtype for spec in (*signature.outputs, *(signature.inputs[n] for n in signature.mutated_inputs))
         ]
@@ -58,8 +55,8 @@ class Executor:
         self.guard = guard_for(module.target, device)
         self._last: tuple[object, Recording, TorchTransfer, list[int]] | None = None
         self._lock = threading.Lock()  # a context is not safe to share
-        self._code = artifact.read(MODULE + module.target)
-        self._new_session = partial(Session, device, code=self._code, weights=parameters.index(module, device))
+        self._code = artifact.code(entry, module.target)
+        self._new_session = partial(Session, device, code=self._code, weights=parameters.index(entry, module, device))
         self._state: list[Any] = []
         self._threads, self.inherited = threads, False
         forks.watch(self)

@@ -22,12 +22,12 @@ def start(
 ) -> "Model":
     """The arguments are those of `anychip.load`."""
     devices.check_threads(threads)
-    options = devices.candidates(artifact, device)
+    options = devices.candidates(artifact, artifact.main, device)
     parameters = Parameters(artifact, weights, verify_weights)
 
     def start_on(chosen: devices.Device, module: Any) -> Model:
-        start = partial(Executor, artifact, chosen, module, parameters, threads)
-        executor, status = verification.started(artifact, chosen, module, parameters, start, check)
+        start = partial(Executor, artifact, artifact.main, chosen, module, parameters, threads)
+        executor, status = verification.started(artifact, artifact.main, chosen, module, parameters, start, check)
         log.info("Using %s with the code for %s: %s", chosen, module.target, status)
         return Model(artifact, executor, status)
 

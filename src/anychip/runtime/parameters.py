@@ -8,12 +8,13 @@ from typing import Any
 import iree.runtime as rt
 
 from anychip.artifact import Artifact, vetting
-from anychip.artifact.artifact import CONSTANT, WEIGHT
-from anychip.artifact.manifest import Module
-from anychip.core.dtypes import Array
+from anychip.artifact.artifact import WEIGHT
+from anychip.artifact.manifest import Entry, Module
+from anychip.core.dtypes import Array, as_bytes
 from anychip.core.program import STORED
 from anychip.errors import WeightsError
 from anychip.runtime.devices import Device
+from anychip.support import checksums
 from anychip.weights import derivations, seeded
 from anychip.weights.checkpoints import Checkpoint, source_reader, tensors
 from anychip.weights.layouts import PLAIN, Layout
@@ -21,21 +22,21 @@ from anychip.weights.layouts import PLAIN, Layout
 
 class Weights(ABC):
     @abstractmethod
-    def get(self, name: str, layout: Layout = PLAIN) -> Array:
+    def get(self, entry: Entry, name: str, layout: Layout = PLAIN) -> Array:
         """Aligned, and never the caller's memory."""
 
-    def index(self, module: Module, device: Device | None = None) -> Any:
+    def index(self, entry: Entry, module: Module, device: Device | None = None) -> Any:
         """All that `module` reads, as IREE's `ParameterIndex`. Each weight must fit a buffer of the `device`."""
         index, seen = rt.ParameterIndex(), set[int]()
         for binding in module.bindings:
-            weight = self.get(binding.weight, binding.layout)
+            weight = self.get(entry, binding.weight, binding.layout)
             if device:
                 device.check_size(weight.nbytes, f"The weight {binding.weight}")
             # IREE 3.14 pins a weight for its upload, and crashes on CUDA if two of them have the same memory.
             if device and device.backend != "cpu" and weight.ctypes.data in seen:
                 weight = PLAIN.pack(weight)
             seen.add(weight.ctypes.data)
-            index.add_buffer(binding.key, derivations.as_bytes(weight))
+            index.add_buffer(binding.key, as_bytes(weight))
         return index
 
 
@@ -43,25 +44,30 @@ class SeededWeights(Weights):
     """For checking code without the user's weights. The repeats of a layer share their memory."""
 
     def __init__(self, artifact: Artifact):
-        self._recipes, self._made = artifact.manifest.program.weights, dict[object, Array]()
-        self._seeded = seeded.Weights(artifact.manifest.program, partial(_source, artifact, None))
+        self._made: dict[object, Array] = {}
+        self._seeded = {
+            name: seeded.Weights(entry.program, partial(artifact.constant, entry))
+            for name, entry in artifact.entries.items()
+        }
 
-    def get(self, name: str, layout: Layout = PLAIN) -> Array:
-        if (key := (self._seeded.identity(self._recipes[name]), layout)) not in self._made:
-            self._made[key] = layout.pack(self._seeded(self._recipes[name]))
+    def get(self, entry: Entry, name: str, layout: Layout = PLAIN) -> Array:
+        make, derivation = self._seeded[entry.name], entry.program.weights[name]
+        if (key := (entry.name, make.identity(derivation), layout)) not in self._made:
+            self._made[key] = layout.pack(make(derivation))
         return self._made[key]
 
 
 class Parameters(Weights):
     def __init__(self, artifact: Artifact, checkpoint: Checkpoint | None = None, verify: bool = True, vet: bool = True):
         """`vet=False` is for a checkpoint that is already known to be of the file's model."""
-        self._artifact, self._program, self._verify = artifact, artifact.manifest.program, verify
+        self._artifact, self._verify = artifact, verify
         self._read_checkpoint = None
         if checkpoint is not None:
-            for recipe in self._program.weights.values():
+            for recipe in artifact.weights.values():
                 if recipe.step == STORED:
                     raise derivations.unrepeatable(recipe)
-            needed = [source for source in self._program.sources.values() if not source.constant]
+            sources = (source for method in artifact.methods for source in method.program.sources.values())
+            needed = list(dict.fromkeys(source for source in sources if not source.constant))
             if vet:
                 vetting.check_folder(artifact, checkpoint)
             readers = tensors(checkpoint)
@@ -73,26 +79,37 @@ class Parameters(Weights):
                 f"{artifact} holds no weights. Give them with weights= (--weights): a safetensors file, a model folder,"
                 " or a state_dict()."
             )
-        self._make = derivations.Maker(partial(_source, artifact, self._read_checkpoint))
+        self._makers = {
+            name: derivations.Maker(partial(_source, artifact, entry, self._read_checkpoint))
+            for name, entry in artifact.entries.items()
+        }
 
-    def get(self, name: str, layout: Layout = PLAIN) -> Array:
+    def get(self, entry: Entry, name: str, layout: Layout = PLAIN) -> Array:
         """It is the file's own section where that has this layout."""
-        recipe = self._program.weights[name]
-        if self._read_checkpoint or self._program.is_constant(name):
-            return layout.pack(self._make(recipe))
+        recipe = entry.program.weights[name]
+        if self._read_checkpoint or entry.program.is_constant(name):
+            return layout.pack(self._makers[entry.name](recipe))
         stored = self._artifact.manifest.layouts.get(name, PLAIN)
         data = self._artifact.tensor(WEIGHT + name, recipe.dtype, stored.shape(recipe.shape), self._verify)
         return data if layout == stored else layout.pack(stored.unpack(data, recipe.shape))
 
-    def fingerprint(self) -> str | None:
+    def stored(self, name: str) -> Array:
+        """One of the file's weights, as the file would store it."""
+        entry = next(
+            entry
+            for entry in self._artifact.entries.values()
+            if name in entry.program.weights and not entry.program.is_constant(name)
+        )
+        return self.get(entry, name, self._artifact.manifest.layouts.get(name, PLAIN))
+
+    def fingerprint(self, entry: Entry) -> str | None:
         if self._read_checkpoint is None:
-            return self._artifact.manifest.fingerprint
-        weights = self._program.weights.values()
-        return derivations.fingerprint(derivations.checksum(self._make(recipe)) for recipe in weights)
+            return entry.fingerprint
+        made = map(self._makers[entry.name], entry.program.weights.values())
+        return checksums.fingerprint(map(checksums.checksum, made))
 
 
-def _source(artifact: Artifact, read_checkpoint: Callable[[str], Array] | None, name: str) -> Array:
-    source = artifact.manifest.program.sources[name]
-    if source.constant or read_checkpoint is None:
-        return artifact.tensor(CONSTANT + name, source.dtype, source.shape)
+def _source(artifact: Artifact, entry: Entry, read_checkpoint: Callable[[str], Array] | None, name: str) -> Array:
+    if entry.program.sources[name].constant or read_checkpoint is None:
+        return artifact.constant(entry, name)
     return read_checkpoint(name)

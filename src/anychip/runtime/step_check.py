@@ -1,16 +1,16 @@
 """Check a device's steps: taken piece by piece, the reference's prompts must give the reference's logits."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import accumulate, cycle, islice, pairwise, zip_longest
 
 import numpy as np
 
-from anychip.artifact.manifest import Manifest
+from anychip.artifact import Artifact
 from anychip.artifact.reference import Call, sample_positions
 from anychip.core import paging
 from anychip.core.dtypes import Array
 from anychip.core.paging import PAGE, Batch, Choosing, Run
+from anychip.core.records import replace
 from anychip.core.sizes import ceil_div
 from anychip.runtime import sampling
 from anychip.runtime.stepper import Stepper
@@ -26,10 +26,10 @@ _WAYS = (
 )
 
 
-def first_mismatch(stepper: Stepper, manifest: Manifest, calls: Sequence[Call]) -> str | None:
-    """`manifest` and `calls` are those of the file's `main`. The stepper is left without caches."""
-    assert manifest.generation is not None
-    names, longest = [spec.name for spec in manifest.program.signature.inputs], manifest.generation.longest
+def first_mismatch(stepper: Stepper, artifact: Artifact, calls: Sequence[Call]) -> str | None:
+    """`calls` are those of the file's `forward`. The stepper is left without caches."""
+    assert artifact.manifest.generation is not None
+    names, longest = [spec.name for spec in artifact.main.signature.inputs], artifact.manifest.generation.longest
     for call in [calls[0], *(call for call in calls[1:] if call.work)]:
         given = dict(zip(names, call.inputs, strict=True))
         ids = given["input_ids"][:_MOST_PROMPTS]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from anychip.artifact import Artifact
-from anychip.artifact.manifest import Module
+from anychip.artifact.manifest import Entry, Module
 from anychip.core import paging
 from anychip.core.dtypes import NUMPY, Array
 from anychip.core.paging import Batch
@@ -26,9 +26,10 @@ Ticket = Callable[[], Array]  # waits for a step, and gives its choices. It is g
 class Stepper:
     """Not safe to share between threads."""
 
-    def __init__(self, step: Artifact, device: Device, module: Module, parameters: Weights, threads: int | None):
-        """`step` is what `Artifact.step` gives."""
-        self._executor = executor = Executor(step, device, module, parameters, threads)
+    def __init__(
+        self, artifact: Artifact, step: Entry, device: Device, module: Module, parameters: Weights, threads: int | None
+    ):
+        self._executor = executor = Executor(artifact, step, device, module, parameters, threads)
         self.device, self.module, signature = device, module, executor.signature
         self._specs = signature.inputs[len(signature.inputs) - signature.donated :]
         self.vocabulary = int(signature.outputs[0].shape[1])

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 from anychip.artifact import Artifact, reference
-from anychip.artifact.manifest import Manifest, Module
+from anychip.artifact.manifest import Entry, Module
 from anychip.artifact.reference import Answer, Call
+from anychip.core.records import replace
 from anychip.core.tolerances import rounding_noise, tolerance_for
 from anychip.errors import DeviceError, InputError, MismatchError
 from anychip.runtime import devices, step_check
@@ -17,21 +17,21 @@ from anychip.runtime.executor import Executor
 from anychip.runtime.guard import Lost
 from anychip.runtime.parameters import Parameters, SeededWeights, Weights
 from anychip.runtime.stepper import Stepper
+from anychip.support.checksums import checksum
 from anychip.support.files import cache_folder
 from anychip.support.progress import log, step
-from anychip.weights.derivations import checksum
 
 Runner = TypeVar("Runner", Executor, Stepper)
 _CHEAP_ELEMENTS = 500_000_000  # of weights, for which running the CPU module as well is a matter of seconds
 _EMULATED_WORK = 1e8  # the most that a large call may take on a GPU that a CPU stands in for
 
 
-def first_mismatch(runner: Executor | Stepper, manifest: Manifest, calls: Sequence[Call]) -> str | None:
-    """Words for the first of `calls` that `runner` gets wrong. For a `Stepper`, `manifest` is the whole file's."""
+def first_mismatch(runner: Executor | Stepper, artifact: Artifact, calls: Sequence[Call]) -> str | None:
+    """Words for the first of `calls` that `runner` gets wrong."""
     calls = [call for call in calls if call.answers is not None]
     calls = [call for call in calls if call.work <= _EMULATED_WORK or not runner.device.emulated]
     if isinstance(runner, Stepper):
-        return step_check.first_mismatch(runner, manifest, calls)
+        return step_check.first_mismatch(runner, artifact, calls)
     for call in calls * 2 if len(calls) == 1 else calls:  # code can be right only the first time
         try:
             found = call.mismatch(runner.trial(call))
@@ -48,59 +48,68 @@ def first_mismatch(runner: Executor | Stepper, manifest: Manifest, calls: Sequen
     return None
 
 
-def wrong_op(artifact: Artifact, device: Device, target: str) -> str | None:
-    """Words for the first of the file's isolated ops that is wrong, if it has those."""
-    if (ops := reference.isolated_ops(artifact)) is None or target not in ops.targets:
+def replay(
+    artifact: Artifact, entry: Entry, device: Device, module: Module, weights: Weights, calls: Sequence[Call]
+) -> str | None:
+    """`first_mismatch`, on a runner of its own."""
+    runner = (Stepper if entry.kind == "step" else Executor)(artifact, entry, device, module, weights, None)
+    return first_mismatch(runner, artifact, calls)
+
+
+def wrong_op(artifact: Artifact, entry: Entry, device: Device, target: str) -> str | None:
+    """Words for the first of the entry's isolated ops that is wrong, if it has those."""
+    if (ops := artifact.derived(entry, "ops")) is None or target not in ops.targets:
         return None
-    executor = Executor(ops, device, ops.module(target), SeededWeights(ops), None)
-    found = first_mismatch(executor, ops.manifest, reference.op_calls(ops))
+    calls = reference.op_calls(artifact, ops)
+    found = replay(artifact, ops, device, ops.module(target), SeededWeights(artifact), calls)
     return found and f"on seeded inputs, the {found.partition(', for inputs of shape')[0]}"
 
 
 def started(
     artifact: Artifact,
+    entry: Entry,
     device: Device,
     module: Module,
     parameters: Parameters,
     start: Callable[[], Runner],
     check: bool,
 ) -> tuple[Runner, str]:
-    """What `start` makes of `module`, and how that was checked. Raises `MismatchError`.
-
-    `parameters` are those of the file's `main`, and `module` may be its step's.
-    """
+    """What `start` makes of `module`, and how that was checked. Raises `MismatchError`."""
     if not check:
         return start(), "unchecked"
-    manifest, fingerprint = artifact.manifest, parameters.fingerprint()
-    own_weights = fingerprint is not None and fingerprint == manifest.fingerprint
+    method = artifact.method_of(entry)
+    fingerprint = parameters.fingerprint(method)
+    own_weights = fingerprint is not None and fingerprint == method.fingerprint
     if own_weights and device.description in module.checked_on:
         return start(), "checked when compiled"
-    checks = _Checks(artifact, device, module)
+    checks = _Checks(artifact, entry, device, module)
     if own_weights and checks.has_answers:
         checks.ops()
         runner = start()
-        checks.once(fingerprint, lambda: first_mismatch(runner, manifest, reference.stored_calls(artifact, large=True)))
+        checks.once(
+            fingerprint, lambda: first_mismatch(runner, artifact, reference.stored_calls(artifact, method, large=True))
+        )
         return runner, "checked against PyTorch's reference"
     status = "checked with other weights" if checks.with_other_weights() else "unchecked"
     runner = start()
-    if (cpu := _stand_in(artifact, device)) is None or not (checks.has_answers or manifest.fingerprint is None):
+    if (cpu := _stand_in(method, device)) is None or not (checks.has_answers or method.fingerprint is None):
         return runner, status
-    checks.once(fingerprint, lambda: first_mismatch(runner, manifest, _cpu_calls(artifact, parameters, *cpu)))
+    checks.once(fingerprint, lambda: first_mismatch(runner, artifact, _cpu_calls(artifact, method, parameters, *cpu)))
     return runner, "checked against the CPU"
 
 
 class _Checks:
     """Those that need no weights of the user's come first, so that the device never holds two sets."""
 
-    def __init__(self, artifact: Artifact, device: Device, module: Module):
-        self._artifact, self._device, self._module = artifact, device, module
-        self._is_step = not any(module is each for each in artifact.manifest.modules)
+    def __init__(self, artifact: Artifact, entry: Entry, device: Device, module: Module):
+        self._artifact, self._entry, self._device, self._module = artifact, entry, device, module
+        self._method = artifact.method_of(entry)
         self._compiled_here = device.description in module.checked_on
-        self.has_answers = any(case.outputs is not None for case in artifact.manifest.cases)
+        self.has_answers = any(case.outputs is not None for case in self._method.cases)
 
     def once(self, weights: str | None, check: Callable[[], str | None]) -> None:
         artifact, device, target = self._artifact, self._device, self._module.target
-        marker = checksum(repr([artifact.identity, weights, target, device.description, not self._is_step]).encode())
+        marker = checksum(repr([artifact.identity, weights, target, device.description, self._entry.name]).encode())
         with suppress(OSError):
             if (cache_folder("checked") / marker).exists():
                 return
@@ -116,27 +125,28 @@ class _Checks:
 
     def ops(self) -> bool:
         """Whether the file has isolated ops, which are then right."""
-        ops = self._artifact.manifest.ops
+        ops = self._artifact.derived(self._method, "ops")
         if not ops or all(module.target != self._module.target for module in ops.modules):
             return False
         if not self._compiled_here:
-            self.once("ops", partial(wrong_op, self._artifact, self._device, self._module.target))
+            self.once("ops", partial(wrong_op, self._artifact, self._method, self._device, self._module.target))
         return True
 
     def with_other_weights(self) -> bool:
         """Whether the file lets the code be checked without the user's weights. Only an older file may not."""
-        artifact, manifest = self._artifact, self._artifact.manifest
+        artifact, method = self._artifact, self._method
         checked = self.ops() or self._compiled_here
-        program = artifact.step() if self._is_step else artifact
-        if manifest.seeded_cases:
-            if not (self._compiled_here and manifest.fingerprint is None):  # the compile had these very weights
-                self.once("seeded", lambda: self._replay(SeededWeights(program), reference.seeded_calls(artifact)))
+        if method.seeded_cases:
+            if not (self._compiled_here and method.fingerprint is None):  # the compile had these very weights
+                self.once(
+                    "seeded", lambda: self._replay(SeededWeights(artifact), reference.seeded_calls(artifact, method))
+                )
             return True
         if self.has_answers and artifact.has_weights and not self._compiled_here:
-            calls = reference.stored_calls(artifact, large=True)
-            self.once(manifest.fingerprint, lambda: self._replay(Parameters(program), calls))
+            calls = reference.stored_calls(artifact, method, large=True)
+            self.once(method.fingerprint, lambda: self._replay(Parameters(artifact), calls))
             return True
-        if not checked and manifest.seeded_cases is not None:
+        if not checked and method.seeded_cases is not None:
             raise MismatchError(
                 f"{artifact} cannot be checked on {self._device}: its model refused every input that was made up for"
                 " that.\nCompile it with keep_example=True (--keep-example). check=False (--no-check) runs it anyway."
@@ -146,22 +156,21 @@ class _Checks:
         return checked
 
     def _replay(self, weights: Weights, calls: Sequence[Call]) -> str | None:
-        kind, program = (Stepper, self._artifact.step()) if self._is_step else (Executor, self._artifact)
-        return first_mismatch(kind(program, self._device, self._module, weights, None), self._artifact.manifest, calls)
+        return replay(self._artifact, self._entry, self._device, self._module, weights, calls)
 
 
-def _stand_in(artifact: Artifact, device: Device) -> tuple[Device, Module] | None:
+def _stand_in(entry: Entry, device: Device) -> tuple[Device, Module] | None:
     """The CPU and its code, if they can answer in PyTorch's place."""
     cpu = devices.find("cpu")[0]
     assert isinstance(cpu, Device)
-    module, elements = cpu.best_module(artifact), sum(each.size for each in artifact.manifest.program.weights.values())
+    module, elements = cpu.best_module(entry), sum(each.size for each in entry.program.weights.values())
     return None if device == cpu or module is None or elements > _CHEAP_ELEMENTS else (cpu, module)
 
 
-def _cpu_calls(artifact: Artifact, parameters: Parameters, cpu: Device, module: Module) -> list[Call]:
+def _cpu_calls(artifact: Artifact, entry: Entry, parameters: Parameters, cpu: Device, module: Module) -> list[Call]:
     """The reference's inputs, with the CPU's answers."""
-    program, executor, calls = artifact.manifest.program, Executor(artifact, cpu, module, parameters, None), []
-    for call in reference.stored_calls(artifact):
+    program, executor, calls = entry.program, Executor(artifact, entry, cpu, module, parameters, None), []
+    for call in reference.stored_calls(artifact, entry):
         answers = []
         for position, value in enumerate(executor.trial(call)):
             tolerance = tolerance_for(value.dtype, program.precision) + rounding_noise(program.rounds) / 2

@@ -1,9 +1,9 @@
 """CPUs, by instruction set. Feature names are those of /proc/cpuinfo."""
 
 import platform
-from dataclasses import replace
 from typing import Any
 
+from anychip.core.records import replace
 from anychip.core.target import Loops, Target, VectorUnit
 
 STACK_BYTES = 1 << 20  # that one dispatch may use

@@ -1,7 +1,6 @@
 """NVIDIA GPUs, by compute capability."""
 
-from dataclasses import replace
-
+from anychip.core.records import replace
 from anychip.core.target import Loops, Target, TritonChip
 
 _KB = 1024

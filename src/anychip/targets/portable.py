@@ -1,7 +1,6 @@
 """Vulkan and Metal: one build for the GPUs of every vendor."""
 
-from dataclasses import replace
-
+from anychip.core.records import replace
 from anychip.core.target import Loops, Target
 
 _NARROW_INDICES = "--iree-stream-resource-index-bits=32"  # push constants hold only 128 bytes

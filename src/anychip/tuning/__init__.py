@@ -4,10 +4,10 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
 
 from anychip import kernels
 from anychip.artifact import Artifact
+from anychip.core.records import replace
 from anychip.errors import DeviceError
 from anychip.kernels import sites
 from anychip.kernels.table import USUAL, Table, entry_for
@@ -38,7 +38,9 @@ def tune(
     devices.check_threads(threads)
     if (backend := str(device).strip().lower().partition(":")[0]) in {*devices.BACKENDS} - _BACKENDS:
         raise DeviceError(f"Tuning works on a CPU and on CUDA, and not on {backend}.")
-    options = [option for option in devices.candidates(artifact, device) if option[0].backend in _BACKENDS]
+    options = [
+        option for option in devices.candidates(artifact, artifact.main, device) if option[0].backend in _BACKENDS
+    ]
     if not options:
         raise DeviceError(
             f"Tuning works on a CPU and on CUDA, and {artifact} has no code for those that is usable here."

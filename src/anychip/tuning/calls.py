@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from anychip.artifact import Artifact
 from anychip.artifact.manifest import Module
 from anychip.core import sizes
 from anychip.core.program import Symbol
+from anychip.core.records import replace
 from anychip.errors import InputError
 from anychip.kernels import sites
 
@@ -42,7 +42,7 @@ class Calls(NamedTuple):
 def of_sites(artifact: Artifact, module: Module, at: Sequence[Mapping[str, int]]) -> list[Calls]:
     """A site is left out if its sizes are not products of the inputs', or if no point is in its band."""
     points, found = _points(artifact, at), dict[str, Calls]()
-    around = _around(points, artifact.manifest.program.signature.symbols)
+    around = _around(points, artifact.main.signature.symbols)
     for encoded, formulas in json.loads(module.kernel_sites):
         names = {name for formula in formulas.values() for name in formula.split("*") if not name.isdigit()}
         if names <= points[0].keys():
@@ -69,12 +69,12 @@ def _around(points: Sequence[Mapping[str, int]], symbols: Sequence[Symbol]) -> l
 
 def _points(artifact: Artifact, given: Sequence[Mapping[str, int]]) -> list[Mapping[str, int]]:
     """Without any, those of the reference's calls."""
-    signature, given = artifact.manifest.program.signature, [given] if isinstance(given, Mapping) else given
+    signature, given = artifact.main.signature, [given] if isinstance(given, Mapping) else given
     if not isinstance(given, Sequence) or not all(isinstance(point, Mapping) for point in given):
         raise InputError(f'at= is a list of sizes by name, such as [{{"batch": 8}}], and not {given!r}.')
     known = [
         sizes.solve([(spec.shape, stored.shape) for spec, stored in zip(signature.inputs, case.inputs, strict=True)])  # type: ignore[misc]
-        for case in artifact.manifest.cases
+        for case in artifact.main.cases
         if not case.work and not case.continues
     ]
     symbols = {symbol.name: symbol for symbol in signature.symbols}

@@ -8,7 +8,7 @@ from typing import Any
 import iree.runtime as rt
 import numpy as np
 
-from anychip.core.dtypes import Array
+from anychip.core.dtypes import Array, as_bytes
 from anychip.core.sizes import ceil_div
 from anychip.errors import CompileError
 from anychip.kernels.launch import Launch
@@ -17,7 +17,6 @@ from anychip.runtime.devices import Device
 from anychip.runtime.session import Session
 from anychip.targets import Target
 from anychip.tuning.operands import RESULT
-from anychip.weights.derivations import as_bytes
 from anychip.weights.layouts import PLAIN
 
 _COLD_BYTES = 1 << 24  # of copies of the weights that calls take turns with, since in a model they are not in cache

@@ -3,8 +3,10 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
+
+from anychip.core.records import replace
 
 QUANTIZED, MODELOPT = ("quantization_config", "compression_config"), "hf_quant_config.json"
 # Notes, names for the outputs, and settings for training, for generating, and for how the same result is computed.

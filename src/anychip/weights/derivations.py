@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
-import xxhash
 
 from anychip.core.dtypes import NUMPY, Array, is_float
-from anychip.core.program import STORED, Recipe
+from anychip.core.program import STORED, Derivation
+from anychip.core.records import replace
 from anychip.errors import ArtifactError, WeightsError
 from anychip.weights.packing import Packed, Packing, nearest
 
@@ -46,7 +45,7 @@ class Maker:
         self._source = source
         self._last: tuple[object, Packed] | None = None
 
-    def __call__(self, recipe: Recipe) -> Array:
+    def __call__(self, recipe: Derivation) -> Array:
         """The weight, row-major in meaning but possibly a strided view of its source."""
         if recipe.step == "source":
             return _convert(self._source(recipe.options["name"]), recipe)
@@ -65,7 +64,7 @@ class Maker:
             raise WeightsError(f"{name}, once scaled, is too small for {recipe.dtype}. Compile with bf16 or f32.")
         return converted
 
-    def _quantized(self, recipe: Recipe) -> Array:
+    def _quantized(self, recipe: Derivation) -> Array:
         packing = {name: value for name, value in recipe.options.items() if name != "part"}
         if (last := self._last) is None or last[0] != (recipe.inputs, packing):
             last = self._last = None  # so that two never coexist
@@ -79,7 +78,7 @@ class Maker:
             part = last[1].parts[recipe.options["part"]]
         return _convert(part, recipe)
 
-    def _rows(self, recipe: Recipe) -> list[Array]:
+    def _rows(self, recipe: Derivation) -> list[Array]:
         """The weight in blocks of rows. Rounding widens a few rows at a time, so no wide or joined copy is made."""
         if recipe.step == "concatenate" and all(part.dtype == recipe.dtype for part in recipe.inputs):
             return [block for part in recipe.inputs for block in self._rows(part)]
@@ -89,7 +88,7 @@ class Maker:
         return [tensor if np.can_cast(tensor.dtype, NUMPY[recipe.dtype]) else _convert(tensor, recipe)]
 
 
-def unrepeatable(recipe: Recipe) -> WeightsError:
+def unrepeatable(recipe: Derivation) -> WeightsError:
     return WeightsError(
         f"This file's weights {recipe.options['why']}, which cannot be repeated on a float checkpoint."
         " Leave out weights=, or compile the other model."
@@ -97,7 +96,7 @@ def unrepeatable(recipe: Recipe) -> WeightsError:
 
 
 @contextmanager
-def _trusting(recipe: Recipe) -> Iterator[None]:
+def _trusting(recipe: Derivation) -> Iterator[None]:
     """Around a step that takes the file's word for its inputs and options."""
     try:
         with np.errstate(all="ignore"):  # as in PyTorch, a NaN in the weights gives a NaN in the result
@@ -113,7 +112,7 @@ def require_finite(weight: Array, names: Iterable[str]) -> None:
         )
 
 
-def in_f32(recipe: Recipe) -> Recipe:
+def in_f32(recipe: Derivation) -> Derivation:
     """The same weight, without the rounding to 16 bits."""
     if recipe.dtype not in ("f16", "bf16", "f64"):
         return recipe
@@ -124,7 +123,7 @@ def in_f32(recipe: Recipe) -> Recipe:
     )
 
 
-def _convert(tensor: Array, recipe: Recipe) -> Array:
+def _convert(tensor: Array, recipe: Derivation) -> Array:
     dtype = NUMPY[recipe.dtype]
     if np.can_cast(tensor.dtype, dtype) and is_float(tensor.dtype) == is_float(dtype):
         return tensor.astype(dtype, copy=False)
@@ -137,17 +136,3 @@ def _convert(tensor: Array, recipe: Recipe) -> Array:
     elif (np.isinf(converted) & np.isfinite(tensor)).any():
         raise WeightsError(f"{name} has values too large for {recipe.dtype}. Compile with a wider dtype, such as f32.")
     return converted
-
-
-def checksum(data: Array | bytes) -> str:
-    return xxhash.xxh3_128_hexdigest(data if isinstance(data, bytes) else as_bytes(data).data)
-
-
-def fingerprint(checksums: Iterable[str]) -> str:
-    """One name for a whole set of weights, from the checksums of their row-major forms."""
-    return checksum("".join(checksums).encode())
-
-
-def as_bytes(array: Array) -> Array:
-    """A flat byte view, or a copy if `array` is strided. Python's buffer protocol has no code for bf16."""
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Set
 from typing import Any
 
 from anychip.core.dtypes import to_numpy
-from anychip.weights.derivations import checksum
+from anychip.support.checksums import checksum
 
 _DEEPEST = 16  # an object may refer to itself
 

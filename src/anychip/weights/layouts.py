@@ -1,9 +1,9 @@
 """How a weight's elements are ordered in memory. Changing a layout loses nothing."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct, field
 
 from anychip.core.dtypes import Array
 from anychip.core.sizes import ceil_div
@@ -11,8 +11,7 @@ from anychip.core.sizes import ceil_div
 ALIGNMENT = 64
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(Struct, frozen=True):
     """Row-major when `panel` is 0.
 
     Otherwise a matrix [rows, columns] becomes [ceil(rows / panel), columns, panel], padded with zeros, so that one
@@ -22,8 +21,8 @@ class Layout:
     A convolution's [outputs, channels, height, width] is the matrix whose columns run over height, width and channels.
     """
 
-    panel: int = 0
-    group: int = 1
+    panel: int = field(name="panel", default=0)
+    group: int = field(name="group", default=1)
 
     def shape(self, plain: tuple[int, ...]) -> tuple[int, ...]:
         if not self.panel:

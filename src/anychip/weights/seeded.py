@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from anychip.core.dtypes import FLOATS, NUMPY, Array
-from anychip.core.program import Program, Recipe, Source
+from anychip.core.program import Derivation, Program, Source
 from anychip.weights import derivations
 from anychip.weights.packing import Packing, unpack
 
@@ -92,14 +92,14 @@ class Weights:
         source = self._program.sources[name]
         return self._constant(name) if source.constant else self._sources(source)
 
-    def __call__(self, recipe: Recipe) -> Array:
+    def __call__(self, recipe: Derivation) -> Array:
         if recipe.step != "quantize":
             return derivations.Maker(self.source)(recipe)
         options = dict(recipe.options)
         part, (matrix,) = options.pop("part"), recipe.inputs
         return _part(any_layer(matrix.source_names()[0]), part, Packing(**options), matrix.shape)
 
-    def identity(self, recipe: Recipe) -> str:
+    def identity(self, recipe: Derivation) -> str:
         """Equal for recipes that give equal weights."""
         has_constants = any(self._program.sources[name].constant for name in recipe.source_names())
         return repr(recipe) if has_constants else any_layer(repr(recipe))

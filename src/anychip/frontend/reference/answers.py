@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from anychip.artifact.reference import Answer, Call
 from anychip.core.dtypes import Array, is_float, short_name
+from anychip.core.records import replace
 from anychip.core.tolerances import SIXTEEN_BITS, TOLERANCES, difference, tolerance_for
 from anychip.frontend.capture import Capture
 from anychip.frontend.isolation import named_tensors

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
@@ -12,6 +12,7 @@ from anychip.artifact.reference import Call, storable
 from anychip.core import sizes
 from anychip.core.dtypes import NUMPY, Array, is_float, to_numpy, to_torch
 from anychip.core.program import Signature
+from anychip.core.records import replace
 from anychip.core.tolerances import SIXTEEN_BITS
 from anychip.errors import CompileError, RefusalError
 from anychip.frontend import origins

@@ -7,7 +7,7 @@ import warnings
 from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count, pairwise
 from typing import Any
 
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from anychip.core.records import replace
 from anychip.errors import AnychipError, CompileError, RefusalError
 from anychip.frontend import origins
 from anychip.frontend.examples import Examples

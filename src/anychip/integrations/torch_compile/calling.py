@@ -149,7 +149,7 @@ class Compiled:
             extensions=settings.extensions,
             keep_example=True,  # the artifact is never saved
         )
-        signature = artifact.manifest.program.signature
+        signature = artifact.main.signature
         if self._thaw([n for n in self._frozen if name_of(n) in signature.state]):
             return
         self._results.check([torch_dtype(spec.dtype) for spec in signature.outputs])

@@ -1,7 +1,8 @@
 """Flat memory. Floats are f32 in registers, whatever type they are stored in."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+from anychip.core.records import replace
 from anychip.kernels.dsl.values import Code, Index, Type, Value, shuffle, where
 
 CACHE_LINE = 64

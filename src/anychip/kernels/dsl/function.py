@@ -13,9 +13,9 @@ A loop over `f.range` or `f.vectors` is a loop in the kernel. Any other Python l
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, Literal
 
+from anychip.core.records import replace
 from anychip.core.target import VectorUnit
 from anychip.kernels.dsl.buffers import BYTES, Buffer, stored_as
 from anychip.kernels.dsl.values import INDEX, Code, Index, Type, Value

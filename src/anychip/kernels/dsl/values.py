@@ -2,9 +2,11 @@
 
 import struct
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 from typing import TypeAlias
+
+from anychip.core.records import replace
 
 Operand: TypeAlias = "Value | float"
 Index: TypeAlias = "Value | int"

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
+from anychip.core.records import replace
 from anychip.kernels.launch import EMPTY, Declined, Launch, decline_attention
 from anychip.kernels.sites import Attention, Band, Linear, PagedAttention, PageStore, Sampling, Site
 from anychip.kernels.spirv.attention import LARGEST_VALUE, flash_attention, paged_attention

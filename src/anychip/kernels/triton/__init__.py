@@ -1,9 +1,9 @@
 """Triton kernels for NVIDIA and AMD GPUs, compiled ahead of time on a machine that needs no GPU."""
 
-from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 
+from anychip.core.records import replace
 from anychip.core.target import TritonChip
 from anychip.kernels.launch import Candidates, Declined, Launch
 from anychip.kernels.sites import (

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partialmethod
 from typing import Any
 
+from anychip.core.records import replace
 from anychip.core.target import TritonChip
 from anychip.errors import RefusalError
 from anychip.kernels.launch import Declined, Launch, Sizes

@@ -1,9 +1,10 @@
 """Plans for convolution and pooling."""
 
 import math
-from dataclasses import astuple, replace
+from dataclasses import astuple
 from typing import Any
 
+from anychip.core.records import replace
 from anychip.core.sizes import ceil_div
 from anychip.core.target import TritonChip
 from anychip.kernels.launch import Declined, Sizes, decline_long_window

@@ -2,9 +2,9 @@
 
 import functools
 import json
-from dataclasses import replace
 from pathlib import Path
 
+from anychip.core.records import replace
 from anychip.kernels import sites
 from anychip.kernels.table import Table
 

@@ -1,9 +1,9 @@
 """Plans for the ops of a generation step: the paged cache, and sampling."""
 
-from dataclasses import replace
 from typing import Any
 
 from anychip.core.paging import PAGE, SPAN
+from anychip.core.records import replace
 from anychip.core.sizes import ceil_div
 from anychip.core.target import TritonChip
 from anychip.kernels.launch import Declined, Sizes

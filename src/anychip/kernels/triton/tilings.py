@@ -1,10 +1,11 @@
 """The tilings of the products, and the estimate of their times that ranks them."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+from anychip.core.records import replace
 from anychip.core.sizes import ceil_div
 from anychip.core.target import TritonChip
 from anychip.kernels.sites import Band

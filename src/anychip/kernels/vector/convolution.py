@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
+from anychip.core.records import replace
 from anychip.core.sizes import ceil_div, round_up
 from anychip.core.target import VectorUnit
 from anychip.kernels.dsl.buffers import Buffer, Matrix

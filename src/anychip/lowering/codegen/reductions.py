@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
+from anychip.core.records import replace
 from anychip.lowering.codegen.code import Code, Scalar, Scope, Size, Unsupported
 from anychip.lowering.codegen.elements import Elements, is_by_product, loop_of, maps, producer, reduced_loops, segments
 from anychip.lowering.codegen.sums import carry, long_sums, multiplies_matrices, pairwise

@@ -7,7 +7,7 @@ from anychip.lowering.ir import tensors
 from anychip.lowering.ir.graph import Value
 from anychip.lowering.ir.rewriter import Builder
 from anychip.lowering.ir.shapes import TensorType
-from anychip.weights.derivations import checksum
+from anychip.support.checksums import checksum
 from anychip.weights.layouts import Layout
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from iree.compiler import ir
 
-from anychip.core.program import Origin, Recipe
+from anychip.core.program import Derivation, Origin
 from anychip.lowering.ir.shapes import Product, Shape, TensorType, parse_dim, parse_torch_type
 from anychip.weights.layouts import Layout
 
@@ -17,7 +17,7 @@ SHAPE = "anychip.shape"
 class Module:
     """One function, `main`, and the recipes of the weights that it names."""
 
-    def __init__(self, text: str, weights: dict[str, Recipe] | None = None):
+    def __init__(self, text: str, weights: dict[str, Derivation] | None = None):
         self.context = ir.Context()
         self.context.enable_multithreading(False)
         self.raw = ir.Module.parse(text, self.context)

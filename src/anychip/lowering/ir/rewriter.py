@@ -11,7 +11,7 @@ from typing import Any
 
 from iree.compiler import ir
 
-from anychip.core.program import Origin, Recipe
+from anychip.core.program import Derivation, Origin
 from anychip.lowering.ir.graph import SHAPE, Module, Op, Value
 from anychip.lowering.ir.shapes import Dim, Product, TensorType, parts
 
@@ -95,7 +95,7 @@ class Builder:
         value.raw.owner.operation.location = op.raw.location
         return value
 
-    def weight(self, name: str, recipe: Recipe) -> Value:
+    def weight(self, name: str, recipe: Derivation) -> Value:
         """A new weight, which the runtime can make again from another checkpoint."""
         while self.module.weights.setdefault(name, recipe) != recipe:
             name += "'"

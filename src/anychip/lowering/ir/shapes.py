@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from anychip.core.records import replace
 
 _TORCH_NAMES = {"bool": "i1", "u8": "ui8", "c64": "complex<f32>"} | {f"i{n}": f"si{n}" for n in (8, 16, 32, 64)}
 _OUR_NAMES = {theirs: ours for ours, theirs in _TORCH_NAMES.items()}

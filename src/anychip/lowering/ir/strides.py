@@ -1,8 +1,9 @@
 """See a value as a strided window on an earlier one, so that a kernel can read it without a copy."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from anychip.core.dtypes import NUMPY
+from anychip.core.records import replace
 from anychip.lowering.ir.graph import Op, Value
 from anychip.lowering.ir.shapes import Dim, Shape, parts, product, quotient, total
 

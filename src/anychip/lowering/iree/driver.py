@@ -2,14 +2,14 @@
 
 import re
 import subprocess
-from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
 from iree.compiler import ir
 from iree.compiler.tools.binaries import find_tool
 
-from anychip.artifact.manifest import REVISION, Module
+from anychip.artifact.manifest import Module
+from anychip.core.records import replace
 from anychip.errors import CompileError
 from anychip.kernels.launch import Launch, Ptx
 from anychip.lowering.codegen import PHASE, rewrite_dispatches
@@ -62,7 +62,7 @@ def depends_on(lowered: Lowered) -> list[object]:
 def describe(lowered: Lowered, code: bytes, workspace: bool) -> Module:
     target = lowered.target
     requires = tuple(sorted(target.requires | spirv.features(code)))
-    module = Module(target.name, requires, target.rank, VERSION, lowered.bindings, lowered.sites, revision=REVISION)
+    module = Module(target.name, requires, target.rank, VERSION, lowered.bindings, lowered.sites)
     return replace(module, plain=target.plain, workspace=workspace, kernel_sites=lowered.kernel_sites)
 
 

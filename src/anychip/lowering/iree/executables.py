@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from iree.compiler import ir, passmanager
 
+from anychip.core.records import replace
 from anychip.errors import CompileError
 from anychip.kernels.launch import Launch, Ptx, ShaderCode, VectorCode
 

@@ -1,7 +1,7 @@
 """A causal language model as one step of generation. Its own code runs, with our ops behind its attention interface."""
 
 import inspect
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from anychip.core import paging
 from anychip.core.dtypes import torch_dtype
 from anychip.core.program import Signature
+from anychip.core.records import replace
 from anychip.errors import CompileError
 from anychip.frontend import step_ops
 from anychip.frontend.isolation import private_copy

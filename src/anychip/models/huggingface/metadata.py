@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from anychip.core.records import replace
 from anychip.frontend.subject import Subject
 from anychip.models import is_transformers
 from anychip.models.huggingface.sentence_transformers import Sentences

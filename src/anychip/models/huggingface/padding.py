@@ -6,12 +6,12 @@ its padding on the right, and one that reads its last position on the left. So t
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from itertools import product
 from typing import Any
 
 import torch
 
+from anychip.core.records import replace
 from anychip.errors import InputError
 from anychip.frontend.isolation import private_copy
 from anychip.models import is_transformers

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from anychip.core.program import Program
+from anychip.core.records import replace
 from anychip.frontend.subject import Subject
 from anychip.models import is_transformers
 from anychip.models.huggingface import repository
@@ -49,13 +50,13 @@ def notes(subject: Subject, program: Program) -> dict[str, str]:
         from anychip.models.huggingface.tasks import task_of
 
         home = repository.of(model)
-        found = dataclasses.replace(found, family=family(model), config=_config(model, home), task=task_of(model))
+        found = replace(found, family=family(model), config=_config(model, home), task=task_of(model))
         if home:
             defaults = _image_defaults(subject) if "pixel_values" in subject.kwargs else {}
             steps = preprocessing.settings(home.folder, defaults)
-            found = dataclasses.replace(found, commit=home.commit, preprocessing=steps, image_defaults=defaults)
+            found = replace(found, commit=home.commit, preprocessing=steps, image_defaults=defaults)
     elif isinstance(settings := getattr(model, "config", None), Mapping) and hasattr(model, "config_name"):
-        found = dataclasses.replace(found, config=_arguments(model, settings))
+        found = replace(found, config=_arguments(model, settings))
     return {KEY: codec.encode(found).decode()}
 
 

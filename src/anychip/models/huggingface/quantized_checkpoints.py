@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from anychip.core.dtypes import Array, short_name, to_numpy
+from anychip.core.records import replace
 from anychip.core.sizes import ceil_div, round_up
 from anychip.errors import CompileError
 from anychip.weights import configs

@@ -1,12 +1,12 @@
 """What a transformers model needs beyond a plain module: inputs, dynamic sizes, and its checkpoint's names."""
 
 import inspect
-from dataclasses import replace
 from typing import Any
 
 import torch
 import transformers
 
+from anychip.core.records import replace
 from anychip.frontend.examples import bind
 from anychip.frontend.isolation import named_tensors, private_copy
 from anychip.frontend.subject import Subject

@@ -4,11 +4,11 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from anychip.core.records import replace
 from anychip.frontend.subject import Subject
 from anychip.models.reshaping import Shapes, reshape
 from anychip.support.progress import step

@@ -1,7 +1,7 @@
 """A product with one matrix becomes `anychip.linear(x, weight, bias, residual)`. The weight is [outputs, inputs]."""
 
 from anychip.core.dtypes import FLOATS
-from anychip.core.program import Recipe
+from anychip.core.program import Derivation
 from anychip.lowering.ir import tensors
 from anychip.lowering.ir.graph import Op, Value
 from anychip.lowering.ir.matching import untransposed
@@ -32,4 +32,4 @@ def _transposed(b: Builder, matrix: Value) -> Value:
     if matrix.weight is None:
         return tensors.transposed(b, matrix)
     recipe = b.module.weights[matrix.weight]
-    return b.weight(f"{matrix.weight}.T", Recipe("transpose", recipe.dtype, recipe.shape[::-1], (recipe,)))
+    return b.weight(f"{matrix.weight}.T", Derivation("transpose", recipe.dtype, recipe.shape[::-1], (recipe,)))

@@ -1,6 +1,6 @@
 """Linear layers that read the same input, such as Q, K and V, become one wider layer and slices of its result."""
 
-from anychip.core.program import Recipe
+from anychip.core.program import Derivation
 from anychip.lowering.ir import tensors
 from anychip.lowering.ir.graph import Op, Value
 from anychip.lowering.ir.rewriter import Builder, rewrites
@@ -53,7 +53,7 @@ def concatenated(b: Builder, values: list[Value], length: object = None) -> Valu
     names = [str(value.weight) for value in values]
     recipes = tuple(b.module.weights[name] for name in names)
     shape = (sum(recipe.shape[0] for recipe in recipes), *recipes[0].shape[1:])
-    recipe = Recipe("concatenate", recipes[0].dtype, shape, recipes)
+    recipe = Derivation("concatenate", recipes[0].dtype, shape, recipes)
     if isinstance(length, int) and length > shape[0]:
-        recipe = Recipe("pad", recipe.dtype, (length,), (recipe,), {"shape": (length,)})
+        recipe = Derivation("pad", recipe.dtype, (length,), (recipe,), {"shape": (length,)})
     return b.weight(f"{names[0]}+{len(names) - 1}", recipe)

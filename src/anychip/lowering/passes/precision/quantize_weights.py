@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from anychip.core.program import Recipe
+from anychip.core.program import Derivation
 from anychip.lowering.ir import tensors
 from anychip.lowering.ir.graph import Op, Value
 from anychip.lowering.ir.rewriter import Builder, Pass
@@ -17,7 +17,7 @@ READERS = {"anychip.linear": 1, "anychip.convolution": 1, "aten.embedding": 0}  
 @dataclass(frozen=True)
 class Replacement:
     packing: Packing
-    parts: Mapping[str, Recipe]  # with `multipliers` and `order`, if it has those
+    parts: Mapping[str, Derivation]  # with `multipliers` and `order`, if it has those
 
 
 def part_name(weight: str, part: str) -> str:

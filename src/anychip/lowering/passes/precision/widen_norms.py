@@ -4,8 +4,7 @@ Both are small beside those operands, so they stay in f32: the weights where the
 input where it is a linear layer's result that nothing else reads.
 """
 
-from dataclasses import replace
-
+from anychip.core.records import replace
 from anychip.lowering.ir.graph import Op, Value
 from anychip.lowering.ir.matching import sole_producer
 from anychip.lowering.ir.rewriter import Builder, rewrites

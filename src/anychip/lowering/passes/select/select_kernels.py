@@ -2,10 +2,11 @@
 
 import json
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from anychip import kernels
 from anychip.artifact.manifest import SiteChoice
+from anychip.core.records import replace
 from anychip.core.sizes import ceil_div
 from anychip.kernels import sites
 from anychip.kernels.launch import Declined, Launch

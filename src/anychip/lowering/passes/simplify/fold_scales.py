@@ -1,6 +1,6 @@
 """Scaling and shifting each output of a layer by weights, as a batch norm does, becomes part of the layer's own."""
 
-from anychip.core.program import Recipe
+from anychip.core.program import Derivation
 from anychip.lowering.ir.graph import Op, Value
 from anychip.lowering.ir.matching import CASTS
 from anychip.lowering.ir.rewriter import Builder, rewrites
@@ -28,14 +28,14 @@ def fold_scales(op: Op, b: Builder) -> Value | None:
     matrix = in_f32(b.module.weights[weight.weight])
     for step, vector in steps:
         if step == "multiply":
-            matrix = Recipe("scale_rows", "f32", matrix.shape, (matrix, vector))
+            matrix = Derivation("scale_rows", "f32", matrix.shape, (matrix, vector))
         if shift:
             shift = _apply(step, shift, vector)
         elif step != "multiply":
             shift = vector if step == "add" else _apply("multiply", vector, number=-1.0)
 
-    def stored(name: str, recipe: Recipe) -> Value:
-        narrowed = recipe if x.dtype == "f32" else Recipe("cast", x.dtype, recipe.shape, (recipe,))
+    def stored(name: str, recipe: Derivation) -> Value:
+        narrowed = recipe if x.dtype == "f32" else Derivation("cast", x.dtype, recipe.shape, (recipe,))
         return b.weight(f"{weight.weight}*{name}", narrowed)
 
     folded = b.amend(op, x, stored("scale", matrix), shift and stored("shift", shift), None)
@@ -43,12 +43,12 @@ def fold_scales(op: Op, b: Builder) -> Value | None:
     return folded
 
 
-def _chain(op: Op) -> tuple[list[tuple[str, Recipe]], Op | None]:
+def _chain(op: Op) -> tuple[list[tuple[str, Derivation]], Op | None]:
     """The steps after `op`, and the op that ends them. `None` unless one of them scales."""
     axis = 1 if op.name == "anychip.convolution" else op.result.rank - 1
     outputs, value = op.result.shape[axis], op.result
-    steps: list[tuple[str, Recipe]] = []
-    found: tuple[list[tuple[str, Recipe]], Op | None] = [], None
+    steps: list[tuple[str, Derivation]] = []
+    found: tuple[list[tuple[str, Derivation]], Op | None] = [], None
     while len(value.users) == 1 and (user := value.users[0]).name in (*_BINARY, *CASTS):
         if user.result.shape != value.shape or user.result.dtype not in _FLOATS:
             break
@@ -68,7 +68,7 @@ def _chain(op: Op) -> tuple[list[tuple[str, Recipe]], Op | None]:
     return found
 
 
-def _vector(value: Value, size: object) -> Recipe | None:
+def _vector(value: Value, size: object) -> Derivation | None:
     """How to make `value` from weights alone, flat and in f32, if it has `size` elements."""
     op = value.op
     if op is None or not value.is_tensor or value.dtype not in _FLOATS or product(value.shape) != size:
@@ -91,5 +91,5 @@ def _vector(value: Value, size: object) -> Recipe | None:
     return second and _apply(_BINARY[op.name], first, second)
 
 
-def _apply(step: str, *inputs: Recipe, **options: float) -> Recipe:
-    return Recipe(step, "f32", inputs[0].shape, inputs, options)
+def _apply(step: str, *inputs: Derivation, **options: float) -> Derivation:
+    return Derivation(step, "f32", inputs[0].shape, inputs, options)
