@@ -13,7 +13,7 @@ import transformers as hf
 import anychip
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-import language_models
+from cases import language_models
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
 STORY = "The lighthouse keeper rose before dawn, climbed the ninety steps and trimmed the lamp. " * 3

@@ -19,10 +19,10 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-import language_models
 import numpy as np
 import torch
 import transformers as hf
+from cases import language_models
 from packaging.requirements import Requirement
 from PIL import Image
 

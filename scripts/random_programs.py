@@ -24,8 +24,8 @@ from queue import SimpleQueue
 import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from program_generator import LINES, Program, generate
-from program_judge import Verdict, batches, judge, settle
+from cases.programs import LINES, Program, generate
+from helpers.program_judge import Verdict, batches, judge, settle
 
 _PATIENCE = 240  # seconds for a batch
 _ROUND = 600  # programs that are in memory at once

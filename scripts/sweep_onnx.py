@@ -14,7 +14,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-import onnx_cases
+from cases import onnx_nodes
 
 import anychip
 
@@ -24,12 +24,12 @@ def main() -> int:
     parser.add_argument("pattern", nargs="?", default="")
     parser.add_argument("--compile", action="store_true")
     options, counts = parser.parse_args(), Counter[str]()
-    for case in onnx_cases.cases():
+    for case in onnx_nodes.cases():
         if not re.search(options.pattern, case.name):
             continue
         with tempfile.TemporaryDirectory() as folder:
             try:
-                onnx_cases.check(case, Path(folder), options.compile)
+                onnx_nodes.check(case, Path(folder), options.compile)
                 outcome = "right"
             except anychip.AnychipError as error:
                 outcome = "refused"

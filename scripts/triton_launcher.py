@@ -13,8 +13,8 @@ from anychip.kernels.launch import Launch
 from anychip.targets.cuda import TARGETS
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from host import test_gpu_kernels_cases as cases
-from host.test_gpu_kernels_step_cases import EVERY_CASE
+from cases import triton_kernels as cases
+from cases.triton_step_kernels import EVERY_CASE
 
 __all__ = ["CHIPS", "EVERY_CASE", "bind", "cases"]
 

@@ -2,13 +2,17 @@ import functools
 import gc
 import logging
 import os
+import sys
 import typing
 
 import pytest
 import torch
+from helpers.harness import CPU
 
 from anychip import compiler
+from anychip.cli import main
 from anychip.lowering.iree import driver
+from anychip.runtime import devices, opening
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before a test, or an exporter that it uses, loads ONNX Runtime
 os.environ.setdefault("GALLIVM_PERF", "nopt")  # lavapipe would spend longer optimising a shader than running it
@@ -65,3 +69,37 @@ def strict_compiles():
 def fallbacks(request, monkeypatch, strict_compiles):
     if request.node.get_closest_marker("falls_back"):
         monkeypatch.setattr(compiler, "compile", strict_compiles)
+
+
+@pytest.fixture
+def vulkan(monkeypatch):
+    """A Vulkan driver. A missing one is a failure: skipping would leave a whole backend untested."""
+    found = devices.find("vulkan")
+    assert not isinstance(found, str), f"{found} scripts/setup installs one."
+    create = opening._create
+
+    def quietly(device, threads):
+        """Mesa 22 spins while IREE waits on a queue. Those two threads would take most of a small machine."""
+        if not (device.emulated and sys.platform == "linux"):
+            return create(device, threads)
+        before = set(os.listdir("/proc/self/task"))
+        made = create(device, threads)
+        for thread in sorted(map(int, set(os.listdir("/proc/self/task")) - before))[-2:]:
+            os.setpriority(os.PRIO_PROCESS, thread, max(os.getpriority(os.PRIO_PROCESS, 0), 12))
+        return made
+
+    monkeypatch.setattr(opening, "_create", quietly)
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """A small model with a tokenizer and a chat template, and its file."""
+    from cases import language_models
+
+    folder = tmp_path_factory.mktemp("lm") / "tiny"
+    model = language_models.build("llama", vocab_size=300, max_position_embeddings=65536, eos_token_id=1)
+    model.save_pretrained(folder)
+    language_models.tokenizer().save_pretrained(folder)
+    path = folder.with_suffix(".anychip")
+    assert main(["compile", str(folder), "-t", CPU, "-o", str(path)]) == 0
+    return model, path

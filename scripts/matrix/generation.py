@@ -21,7 +21,7 @@ import anychip
 from anychip.core.dtypes import NUMPY
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
-import language_models
+from cases import language_models
 
 SCHEMES = {"bf16": None, "int4": "int4"}
 TABLE = "model.embed_tokens"  # of which a step reads only a row

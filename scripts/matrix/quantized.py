@@ -13,7 +13,7 @@ import anychip
 from anychip.core.tolerances import difference
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
-import quantized_cases
+from cases import quantized as quantized_cases
 
 CASES = [(scheme, "Layers", dtype) for scheme in ("int8", "w8a8", "fp8", "int4") for dtype in ("f32", "f16")]
 CASES += [("w8a8", "Convolutions", "f32")]

@@ -15,7 +15,7 @@ from torch import nn
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
-import families
+from cases import families
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 

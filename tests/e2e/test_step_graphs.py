@@ -1,0 +1,90 @@
+"""What a step's graph hands to its kernels. The driver runs nothing, and its memory is the host's."""
+
+import ctypes
+import json
+
+import numpy as np
+from e2e.test_replay import in_a_process, watch, with_driver
+
+import anychip
+from anychip.core import paging
+from anychip.core.paging import Choosing, Run
+from anychip.runtime.step_graphs import padded_sizes
+
+
+def test_kernels_find_each_steps_arrays_and_the_last_ones_choices(tmp_path):
+    from cases import language_models
+
+    model = language_models.build("llama", num_hidden_layers=1)
+    artifact = anychip.compile(model, targets="cuda:sm_90,rocm:gfx942", dtype="bf16")
+    for module in artifact.step().modules:
+        assert all(site.kernel for site in module.sites) and not module.notes
+    artifact.save(tmp_path / "model.anychip")
+    assert json.loads(in_a_process(with_driver(tmp_path), __file__)) == [1, 2, 2, 1, 2]
+
+
+def test_padding_keeps_long_spans_apart_from_lone_tokens():
+    shapes = set()
+    for lone in range(1, 300, 7):
+        for long in (0, 2, 64, 65, 1000):
+            runs = [Run([0], 0, [1], 1)] * lone + [Run([0] * long, 0, [1], 0)] * bool(long)
+            shapes.add(sizes := padded_sizes(batch := paging.batch_of(runs, [Choosing()] * lone)))
+            assert np.all(np.array(sizes) >= [len(batch.tokens), len(batch.spans), lone])
+            assert (sizes[0] > sizes[1]) == bool(long)
+    assert len(shapes) < 80
+
+
+def words(address, count):
+    return np.frombuffer((ctypes.c_int32 * count).from_address(address), np.int32)
+
+
+def attention_launches() -> list:
+    from anychip.runtime import graphs
+
+    llm = anychip.LLM("model.anychip", "cuda", check=False)
+    assert 0.6 < llm.stats().pages * llm.page_bytes / 2**22 < 0.9  # of what the driver says is free
+    stepper, counts, caches = llm._engine._stepper, [], set()
+    seen, launch = watch(stepper._executor.replayer), graphs.Graph.launch
+
+    def addresses(kernel):
+        return [places for name, _, places, _ in seen if name.startswith(f"triton_{kernel}")]
+
+    def choosing(graph, stream):
+        launch(graph, stream)
+        words(addresses("sampling")[0][3], paging.CHOICE)[0] = 100 + len(counts)
+
+    graphs.Graph.launch = choosing
+    edited = Choosing(0.5, edits=paging.edits_of(range(2000), 2, 3))
+    lone, long = [Run([7], 20, [3, 4], 1), Run([-1], 0, [9], 1)], [Run(range(200), 0, range(10, 23), 1)]
+    for runs, rows in [
+        (lone, [Choosing()] * 2),
+        (long, [edited]),
+        (lone + long * 9, [edited] * 11),
+        (lone, [edited] * 2),
+        (long, [Choosing()]),
+    ]:
+        seen.clear()
+        ticket = stepper.start(batch := paging.batch_of(runs, rows))
+        (store,), (sample,), attentions = addresses("store_pages"), addresses("sampling"), addresses("paged_attention")
+        given = [*zip(store[2:5], (batch.positions, batch.starts, batch.table), strict=True)]
+        given += [
+            (attentions[0][5], batch.spans),
+            (sample[1], batch.settings),
+            *[(sample[2], batch.edits)] * (edited is rows[0]),
+        ]
+        for address, array in given:
+            assert np.array_equal(words(address, array.size), array.ravel())
+        assert not words(store[3], padded_sizes(batch)[0])[len(batch.tokens) :].any()  # padding goes to page 0
+        caches |= {store[5], attentions[0][1]}
+        assert ticket()[0, 0] == words(stepper._graphs._addresses[0], 1)[0] == 100 + len(counts)
+        counts.append(len(attentions))
+    assert caches == {stepper._graphs._addresses[1]}
+    llm.close()
+    with anychip.LLM("model.anychip", "cuda", check=False) as llm:
+        llm._engine._stepper._graphs = None  # as for a module that cannot be replayed: IREE launches, on another thread
+        assert len(llm.generate([5, 6, 7], max_tokens=3)[0].token_ids) == 3
+    return counts
+
+
+if __name__ == "__main__":
+    print(json.dumps(attention_launches()))

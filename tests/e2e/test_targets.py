@@ -1,0 +1,81 @@
+import pytest
+import torch
+from helpers.harness import CPU, Lambda, dynamic, kernels
+from torch import nn, randn
+
+import anychip
+from anychip.core.records import replace
+from anychip.runtime.devices import Device, brief
+from anychip.targets import TARGETS, parse_targets
+
+
+@pytest.fixture(scope="module")
+def everywhere():
+    def block(x, qkv, norm):
+        q, k, v = qkv(norm(x)).unflatten(-1, (3, 2, 32)).permute(2, 0, 3, 1, 4)
+        return nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True).flatten(1).argmax(-1)
+
+    with torch.device("meta"):
+        module = Lambda(block, qkv=nn.Linear(64, 192), norm=nn.LayerNorm(64))
+    return anychip.compile(module, (randn(2, 9, 64),), None, dynamic((0, 1)), list(TARGETS), "bf16")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_target_compiles_without_its_hardware(everywhere, target):
+    assert everywhere.main.module(target).notes == ()
+    with_kernels = bool(TARGETS[target].vectors) or (target.startswith(("cuda", "rocm")) and target != "cuda:sm_75")
+    wanted = [with_kernels, with_kernels, with_kernels or TARGETS[target].shaders]  # a shader for the attention
+    assert [kernel is not None for kernel in kernels(everywhere, target)] == wanted
+    if target.startswith("cuda"):  # only Hopper's kernels are assembled beforehand
+        assert (b"\x7fELF" in everywhere.code(everywhere.main, target).tobytes()) == (target == "cuda:sm_90")
+
+
+def card(arch):
+    older = {f"sm_{number}" for number in range(50, arch + 1)}
+    return Device("cuda", 0, "", frozenset({f"sm_{arch}a", "CUDA 12.0", "CUDA 12.8", *older}))
+
+
+@pytest.mark.parametrize(("arch", "best"), [(75, None), (86, "cuda:sm_80"), (90, "cuda:sm_90"), (120, "cuda:sm_80")])
+def test_a_card_runs_the_best_code_that_is_valid_on_it(everywhere, arch, best):
+    modules = tuple(everywhere.main.module(target.name) for target in parse_targets("cuda"))
+    module = card(arch).best_module(replace(everywhere.main, modules=modules))
+    assert (module and module.target) == best
+
+
+def test_a_cpu_with_only_avx2_gets_code_for_it(everywhere):
+    haswell = Device("cpu", 0, "", TARGETS["cpu:x86-64-v3"].requires)
+    assert haswell.best_module(everywhere.main).target == "cpu:x86-64-v3"
+    assert replace(haswell, features=frozenset({"x86_64", "avx"})).best_module(everywhere.main) is None
+
+
+def test_names_as_people_type_them():
+    assert [target.name for target in parse_targets([" CUDA:SM_90, vulkan,", "vulkan"])] == ["cuda:sm_90", "vulkan"]
+    with pytest.raises(anychip.CompileError, match=r"Did you mean vulkan\? Valid targets: .*rocm:gfx942"):
+        parse_targets("vulcan")
+
+
+def test_only_our_kernels_use_tensor_cores(monkeypatch):
+    """IREE 3.14's code for them gives wrong results on an H100."""
+    monkeypatch.setitem(TARGETS, "cuda:sm_80", replace(TARGETS["cuda:sm_80"], triton=None))
+    artifact = anychip.compile(torch.nn.Conv2d(16, 16, 1), torch.randn(2, 16, 8, 8), targets="cuda:sm_80", dtype="f16")
+    code = artifact.read("module/cuda:sm_80").tobytes()
+    assert b".entry" in code and b"mma.sync" not in code
+
+
+def test_tf32_is_used_only_when_it_is_asked_for():
+    for dtype in ("f32", "tf32"):
+        artifact = anychip.compile(nn.Linear(32, 32), randn(64, 32), targets=["cuda:sm_80", CPU], dtype=dtype)
+        assert (b".tf32" in artifact.read("module/cuda:sm_80").tobytes()) == (dtype == "tf32")
+        assert artifact.main.program.precision == dtype and artifact.main.module(CPU).checked_on
+
+
+@pytest.mark.parametrize(
+    ("message", "words"),
+    [
+        ("a/b.c:12: RESOURCE_EXHAUSTED; no room: ; while invoking native function f\nmore", "no room"),
+        ("Error invoking: a/b.c:12: INVALID_ARGUMENT; while calling import; more", "INVALID_ARGUMENT"),
+        ("x" * 400, "x" * 300 + "..."),
+    ],
+)
+def test_a_message_from_iree_is_cut_to_its_cause(message, words):
+    assert brief(RuntimeError(message)) == words

@@ -1,0 +1,110 @@
+"""What a repeated compile reuses, and what it must not."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+from helpers.harness import CPU, assert_same
+from torch import nn
+
+import anychip
+from anychip.artifact import residency
+from anychip.compiler import cache
+from anychip.frontend import capture
+from anychip.lowering.iree import driver
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """The steps that were really taken."""
+    done = []
+
+    def watch(module, name):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *args: (done.append(name), real(*args))[1])
+
+    watch(capture, "capture")
+    watch(driver, "generate")
+    return done
+
+
+def saved(path, value):
+    layer = nn.Linear(4, 2, bias=False)
+    layer.weight.data.fill_(value)
+    torch.export.save(torch.export.export(layer, (torch.ones(1, 4),)), path)
+    return path
+
+
+def answer(source, **options):
+    return anychip.load(anychip.compile(source, targets=CPU, **options))(np.ones((1, 4))).tolist()
+
+
+def test_only_what_changed_is_done_again(tmp_path, work):
+    path = saved(tmp_path / "model.pt2", 1)
+    assert answer(path) == answer(path) == [[4, 4]] and work == ["capture", "generate"]
+    work.clear()
+    assert answer(saved(path, 2)) == [[8, 8]] and work == ["capture"]  # the code holds no weights
+    for options in ({"quantize": "int8"}, {"cache": False}):
+        work.clear()
+        assert np.allclose(answer(path, **options), 8) and work == ["capture", "generate"]
+    work.clear()
+    for entry in (tmp_path / "cache/anychip/compiled").iterdir():
+        entry.write_bytes(b"\1" + entry.read_bytes()[1:-1] + b"\1")
+    assert answer(path) == answer(path) == [[8, 8]] and work == ["capture", "generate"]
+
+
+def test_large_weights_are_packed_again_and_not_kept(tmp_path, monkeypatch, work):
+    config = hf.BertConfig(hidden_size=64, num_hidden_layers=0, num_attention_heads=1)
+    hf.BertModel(config).save_pretrained(folder := tmp_path / "bert")
+    monkeypatch.setattr(cache, "LIMIT", 4 << 20)
+    first, second = (anychip.compile(folder, targets=CPU) for _ in range(2))
+    assert work == ["capture", "generate"] and first.size() > cache.LIMIT
+    assert {name: first.read(name).tobytes() for name in first.sections} == {
+        name: second.read(name).tobytes() for name in second.sections
+    }
+
+
+def test_the_key_follows_the_releases(monkeypatch):
+    before = cache.key("same")
+    assert cache.key("same") == before != cache.key("other")
+    monkeypatch.setattr(cache, "_releases", lambda: ["torch 9"])
+    assert cache.key("same") != before
+
+
+def test_the_entries_used_longest_ago_go_first(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "LIMIT", 2500)
+    for age, name in enumerate("ab"):
+        cache.write(name, bytes(1000))
+        os.utime(tmp_path / "cache/anychip/compiled" / name, (age, age))
+    assert cache.read("a") == bytes(1000)
+    cache.write("c", bytes(1000))
+    assert [cache.read(name) is not None for name in "abc"] == [True, False, True]
+
+
+def test_a_cache_that_cannot_be_written_costs_nothing(tmp_path):
+    (tmp_path / "cache").write_text("not a folder")
+    cache.write("a", b"data")
+    assert cache.read("a") is None
+
+
+def test_two_processes_share_it():
+    program = """import sys; from anychip.compiler import cache
+for n in range(150):
+    cache.write("entry", sys.argv[1].encode() * 50_000)
+    assert cache.read("entry") in (b"a" * 50_000, b"b" * 50_000)"""
+    both = [subprocess.Popen([sys.executable, "-c", program, letter]) for letter in "ab"]
+    assert [process.wait() for process in both] == [0, 0]
+
+
+def test_large_weights_wait_on_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(residency, "LARGE", 1)
+    module, x = nn.Linear(70, 50), torch.randn(3, 70)
+    artifact = anychip.compile(module, x, targets=CPU)
+    assert not artifact.sections["weight/weight"].data.flags.writeable
+    artifact.save(tmp_path / "model.anychip")
+    assert_same(anychip.load(tmp_path / "model.anychip")(x), module(x).detach())
+    assert not list((tmp_path / "cache/anychip/weights").iterdir())

@@ -1,0 +1,187 @@
+"""Which operators are refused, and whether each workaround is still needed."""
+
+import math
+from math import inf, nan
+
+import pytest
+import torch
+from helpers.harness import CPU, Lambda, assert_agrees, dynamic
+from torch import randn, tensor
+
+import anychip
+from anychip.errors import CompileError, MismatchError
+from anychip.frontend.decompositions import registry, scalars
+from anychip.lowering import codegen, pipeline
+from anychip.lowering.iree import aliasing, driver
+
+aten = torch.ops.aten
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda x: x.nonzero(), "aten.nonzero.*py:[0-9]+.*torch.where"),
+        (lambda x: x[x > 0], "aten.index.*depends on a tensor's values"),
+        (lambda x: torch.complex(x, x).sin().real, "aten.sin.*view_as_real"),
+        (
+            lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
+            "torch.cond decides .*test_operators.*torch.where",
+        ),
+        (torch.cov, "depends on a tensor's values"),
+        (lambda x: (torch.ops.aten._print("x"), x)[1], "aten._print.*test_operators.*outside the model"),
+    ],
+)
+def test_a_refusal_names_the_op_the_line_and_a_way_out(function, words):
+    with pytest.raises(CompileError, match=f"(?s){words}"):
+        anychip.compile(Lambda(function), (randn(3),), targets=CPU)
+
+
+def test_every_form_of_einsum():
+    equations = ["ij->ji", "ij,jk", "ij,ij->ij", "i,j->ij", "ij,jk,kl->il", "ii->i", "ii", "...j->...", "ij,j->ij"]
+
+    def each(x):
+        terms = (equation.partition("->")[0].split(",") for equation in equations)
+        return [
+            torch.einsum(e, *(x[0] if len(t) == 1 else x for t in its)) for e, its in zip(equations, terms, strict=True)
+        ]
+
+    assert_agrees(Lambda(each), (randn(4, 4),))
+
+
+def test_a_size_that_is_always_one_broadcasts_and_one_that_becomes_so_is_refused():
+    def add(x, one, two):
+        return x + one[max(0, 1 - x.shape[1]) :] + one[x.shape[1] // 200 :], x + two[max(0, 2 - x.shape[1]) :]
+
+    rest = randn(1, 1), randn(2, 1)
+    artifact = assert_agrees(Lambda(add), (randn(2, 7), *rest), None, dynamic((1,), (), ()), [(randn(2, 30), *rest)])
+    with pytest.raises(anychip.InputError, match="s0 = 1"):
+        anychip.load(artifact)(randn(2, 1), *rest)
+
+
+def test_sizes_computed_with_floats_are_pythons_or_refused():
+    def sized(x):
+        n = x.shape[0]
+        sizes = math.floor(n * 0.7), torch.sym_int(n * 1.7), math.ceil(n / 3 + 0.25), torch.sym_int(n**0.5)
+        return [torch.arange(size) * n**-0.5 for size in sizes], torch.isin(x, tensor([1.0, 5.0]))
+
+    others = [(torch.arange(float(n)),) for n in range(4, 90)]
+    artifact = assert_agrees(Lambda(sized), (randn(17),), None, dynamic((0,)), others)
+    with pytest.raises(anychip.InputError, match="s0 = 90"):  # where Python's product is just under 63
+        anychip.load(artifact)(randn(90))
+
+
+def test_a_number_is_read_from_a_tensor_that_a_rule_made():
+    assert_agrees(Lambda(lambda x: x * x.flip(0).amax().item()), (randn(5),))
+
+
+def test_writes_into_tensors_that_fold_to_one_constant():
+    module = Lambda(lambda x, i, m: [torch.where(m[n], 0.0, torch.zeros(3)).index_add(0, i[n], x[n]) for n in (0, 1)])
+    assert_agrees(module, (randn(2, 4), torch.randint(3, (2, 4)), randn(2, 3) > 0))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_fill_values_that_16_bits_cannot_hold(dtype):
+    def filled(x, y):
+        return [(torch.nn.functional.pad(each, (2, 1), value=0.3), torch.full_like(each, 0.7)) for each in (x, y)]
+
+    assert_agrees(Lambda(filled), (randn(3, 5, dtype=dtype), randn(4, 5, dtype=dtype)), None, dynamic((), (0,)))
+
+
+def test_sizes_that_an_op_ties_or_fixes():
+    def tied(x, index, rows, y):
+        return x.index_add(0, index, rows), torch.nn.functional.layer_norm(y, (2, 3))
+
+    def inputs(n):
+        return randn(5, n), torch.arange(n) % 5, randn(n, n), randn(n, 2, 3)
+
+    every = tuple(dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO) for x in inputs(4))
+    model = anychip.load(assert_agrees(Lambda(tied), inputs(4), None, (every,), [inputs(7)]))
+    with pytest.raises(anychip.InputError):
+        model(*inputs(4)[:2], *inputs(6)[2:])
+
+
+def test_integer_division_by_zero_is_an_error_and_not_a_crash():
+    model = anychip.load(anychip.compile(Lambda(lambda a, b: a // b), (tensor([7]), tensor([2])), targets=CPU))
+    with pytest.raises(anychip.AnychipError, match="zero"):
+        model(tensor([7]), tensor([0]))
+
+
+def test_functions_in_f64_keep_their_digits():
+    names = "sin tan acos atan tanh erf erfc exp2 expm1 log1p log2"
+    functions = [*(getattr(torch, name) for name in names.split()), lambda x: x.abs() ** 1.3, lambda x: x**2]
+    sizes = [torch.linspace(0, 30, 2401, dtype=torch.float64), torch.logspace(-300, 308, 3000, dtype=torch.float64)]
+    powers = 2.0 ** torch.arange(-1022, 1024, dtype=torch.float64)
+    sizes += [torch.arange(99, dtype=torch.float64) * (math.pi / 2), tensor([inf, nan], dtype=torch.float64), powers]
+    x = torch.cat([-torch.cat(sizes), *sizes])
+    module = Lambda(lambda x: [*(function(x) for function in functions), torch.nn.functional.gelu(x.clamp(-2, 99))])
+    found = anychip.load(anychip.compile(module, (x.nan_to_num(0, 0, 0).clamp(-1, 1),), targets=CPU))(x)
+    for number, (ours, theirs) in enumerate(zip(found, module(x), strict=True)):
+        torch.testing.assert_close(ours, theirs, rtol=1e-11, atol=1e-300, equal_nan=True, msg=f"{number}: {{}}".format)
+    assert found[0][0].signbit()  # sin(-0.0)
+    assert found[names.split().index("log2")][-len(powers) :].tolist() == list(range(-1022, 1024))
+
+
+def _three_writes(x):
+    first = torch.zeros_like(x).index_put([x], x.flip(0))
+    second = torch.zeros_like(x).index_put([first], x)
+    return torch.zeros_like(x).index_put([second], first)
+
+
+def _scatter_into_itself(x):
+    y = x * 2
+    return y.index_put([torch.arange(x.shape[0] - 1, -1, -1)], y)
+
+
+# What to switch off (an op's rules, or a pass by name), and a call that upstream then gets wrong or cannot compile.
+FAULTS = {
+    "squeeze": (aten.squeeze.dims, lambda x: x.squeeze((0,)), [[1.0, 2.0]]),
+    "stable_sort": (aten.sort.stable, lambda x: x.sort(stable=True), [2.0, 1.0]),
+    "negative_base": (aten.pow.Tensor_Tensor, lambda x: x**x, [-2.0, 2.0]),
+    "maximum_of_nan": (aten.maximum.default, lambda x: torch.maximum(x, x.flip(0)), [nan, 1.0]),
+    "fmod": (aten.fmod.Scalar, lambda x: x.fmod(3.0), [1e20, 2.0]),
+    "sine": (aten.sin.default, lambda x: x.sin() / x, [-1e-7, 1.0]),
+    "sinh": (aten.sinh.default, lambda x: x.sinh() / x, [1e-20, 1.0]),
+    "atan2": (aten.atan2.default, lambda x: x.atan2(x), [inf, 0.0]),
+    "log10": (aten.log10.default, lambda x: x.log10(), [2.0, 3.0]),
+    "crossed_reads": ("separate_crossed_reads", lambda x: x.sum(1)[:, None] * x.sum(1), [[1.0] * 48] * 3),
+    "shared_target": ("copies", _three_writes, [3, 0, 4, 1, 2]),
+    "overlapping_write": ("copies", lambda x: x.slice_scatter(x[:, :-1], 1, 1), [[1.0, 2.0, 3.0, 4.0, 5.0] * 8] * 4),
+    "scattered_into_itself": ("separate_scattered_values", _scatter_into_itself, [[1.0, 2.0, 3.0]] * 5),
+    "strided_gather": ("pack_gather_sources", lambda x: x[:, ::2].gather(1, x[:3, :16].long()), [[1.0, 2.0] * 10] * 4),
+    "constant_bytes": ("shield_constants", lambda x: torch.full((2,), 200, dtype=torch.uint8), [1.0]),
+    "constant_quotient": ("shield_constants", lambda x: torch.full((2,), 7, dtype=torch.int32) // -2, [1.0]),
+    "bits_of_a_scalar": ("lower_bitcasts", lambda x: x.view(torch.int32), 1.5),
+    "narrowed_constant": ("constants", lambda x: x == 0.1, [0.1, 0.2]),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_workaround_is_still_needed(fault, monkeypatch):
+    """When this fails after an upgrade, upstream has fixed the fault, and its workaround can go."""
+    workaround, function, values = FAULTS[fault]
+    if workaround == "constants":
+        monkeypatch.setattr(scalars, "_round_constants", lambda node: None)
+    elif workaround == "copies":
+        monkeypatch.setattr(aliasing, "separate_writes", lambda module, donated: 0)
+    elif isinstance(workaround, str):
+        monkeypatch.setattr(pipeline, "LEGALISE", tuple(p for p in pipeline.LEGALISE if p.name != workaround))
+    else:
+        monkeypatch.setitem(registry.RULES, workaround, [])
+    monkeypatch.setattr(codegen, "_only_gathers", lambda function: False)  # IREE gets those that our loops decline
+    shapes = {"shared_target": dynamic((0,)), "scattered_into_itself": dynamic((0, 1))}.get(fault)
+    with pytest.raises((CompileError, MismatchError, AssertionError)):
+        assert_agrees(Lambda(function), (tensor(values),), None, shapes)
+
+
+@pytest.mark.sweep
+def test_iree_still_never_ends_on_gathers_of_one_element(monkeypatch):
+    """When this fails after an upgrade, the rule for a gather of one element can go."""
+
+    def losses(x, i, weights, j):
+        loss = torch.nn.functional.nll_loss
+        return loss(x[0], i, weights[0], reduction="none"), loss(x[1], j, weights[1])
+
+    monkeypatch.setitem(registry.RULES, aten.gather.default, [])
+    monkeypatch.setattr(driver, "_PATIENCE", (8, 0))
+    with pytest.raises(CompileError, match="had not ended"):
+        anychip.compile(Lambda(losses), (randn(2, 3), tensor(1), torch.rand(2, 3), tensor(2)), targets=CPU)

@@ -1,0 +1,43 @@
+"""Long sums, large indices and extreme values on Vulkan."""
+
+import re
+
+import pytest
+import torch
+from cases import accuracy
+from helpers.harness import Lambda, dynamic
+from torch import randn
+
+import anychip
+
+pytestmark = pytest.mark.usefixtures("vulkan")
+
+QUICK = {"sums_of_many_columns", "norms_of_images", "dynamic_running_sums", "tiny_epsilons"}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.sweep) for name in accuracy.CASES]
+)
+def test_case(name):
+    accuracy.assert_accurate(name, "vulkan")
+
+
+def test_a_driver_may_not_simplify_a_sums_carry_away():
+    """lavapipe would not, so the decoration that stops NVIDIA's driver is looked for in the code."""
+    artifact = anychip.compile(Lambda(torch.sum), randn(100_003), targets="vulkan,metal")
+    assert len(re.findall(b"\x47\0\3\0....[\x2a]\0\0\0", artifact.read("module/vulkan").tobytes(), re.DOTALL)) >= 3
+    assert b"spvFSub" in artifact.read("module/metal").tobytes()
+
+
+def test_subnormal_factor_is_refused():
+    with pytest.raises(anychip.CompileError, match="would read the constant 1e-40 as zero"):
+        anychip.compile(Lambda(lambda x: x * 1e-40), (randn(3),), targets="vulkan")
+
+
+def test_sum_past_two_to_the_31_is_refused():
+    """The pairs are never in memory, so no limit on a buffer stops them."""
+    module = Lambda(lambda x, y: (x[:, None] - y).abs().sum())
+    model = anychip.load(anychip.compile(module, (randn(5), randn(6)), None, dynamic((0,), (0,)), "vulkan"), "vulkan")
+    with pytest.raises(anychip.DeviceError, match="32-bit indices"):
+        model(randn(65536), randn(65537))
+    assert float(model(torch.ones(3), torch.zeros(4))) == 12

@@ -1,0 +1,46 @@
+"""Each family generates transformers' greedy tokens. `scripts/matrix/generation.py` runs them all on any device."""
+
+import numpy as np
+import pytest
+from cases import language_models
+from cases.sampling import ways
+from helpers.harness import CPU
+
+import anychip
+from anychip.core import paging
+from anychip.runtime import devices, step_check
+from anychip.runtime.parameters import Parameters
+from anychip.runtime.stepper import Stepper
+
+pytestmark = pytest.mark.usefixtures("vulkan")
+
+ONE_LAYER = {"llama", "qwen3", "mistral", "gemma", "phi"}
+# Between them: grouped heads, a window, capped scores, partial rotation, and an odd head size. True is for Vulkan too.
+QUICK = {"llama": True, "gemma2": False, "gpt2": False, "phi": False, "qwen3": False}
+SWEPT = [pytest.param(name, True, marks=pytest.mark.sweep) for name in language_models.CONFIGS if not QUICK.get(name)]
+
+
+@pytest.mark.parametrize(("name", "on_vulkan"), [*QUICK.items(), *SWEPT])
+def test_family(name, on_vulkan):
+    model = language_models.build(name, **{"num_hidden_layers": 1} if name in ONE_LAYER else {})
+    artifact = anychip.compile(model, targets=[CPU, *["vulkan"] * on_vulkan])
+    for module in artifact.step().modules:
+        assert module.checked_on and not module.notes
+        assert all(site.kernel for site in module.sites if site.op in ("cache", "attention", "sampling"))
+    for device, count in [("cpu", 24), ("vulkan", 8)][: len(artifact.targets)]:  # enough to cross a page's end
+        language_models.assert_family(model, artifact, device, count)
+        if name == "llama":
+            assert_samples_in_place(artifact, device)
+
+
+def assert_samples_in_place(artifact, device):
+    step = artifact.step()
+    stepper = Stepper(artifact, step, *devices.candidates(artifact, step, device)[0], Parameters(artifact), None)
+    stepper.allocate(5)
+    first = stepper._caches[0]
+    batch = paging.batch_of([paging.Run(range(70), 0, range(1, 6), 70)], ways(stepper.vocabulary, 70))
+    choices = stepper.start(batch)()
+    assert step_check.wrong_choice(batch, stepper.logits(), choices) is None
+    assert len({*choices[:, 0]}) > 40
+    old, new = (stepper._executor.buffers.download(view, "f32")[1:5] for view in (first, stepper._caches[0]))
+    assert new.all() and np.array_equal(old, new)

@@ -1,0 +1,1 @@
+"""What the tests share: checks against PyTorch, Hugging Face folders, and stand-ins."""

@@ -1,0 +1,160 @@
+"""The kernels' arithmetic against PyTorch, in Triton's interpreter. It has no bf16 arithmetic, so a GPU checks that."""
+
+import json
+import os
+import subprocess
+import sys
+import traceback
+from importlib import import_module
+from importlib.metadata import version
+
+import pytest
+import torch
+from cases.triton_step_kernels import EVERY_CASE as CASES
+
+from anychip.core.records import replace
+from anychip.kernels import triton
+from anychip.kernels.triton.plan import source
+from anychip.targets.cuda import TARGETS
+
+CHIPS = {target.name: target.triton for target in TARGETS}
+CODES = {"fp8": torch.float8_e4m3fn}
+VARIANTS = [("cuda:sm_80", "f16"), ("cuda:sm_90", "f16"), ("cuda:sm_80", "f32")]
+# These are sized to reach the 16-bit tilings. In f32's small tiles they would take long and show nothing new.
+LARGE = {"linear, 700 rows", "linear, 700 known rows", "linear, 60 known rows", "linear, many rows", "attention, long"}
+# These are to give a Gluon program many tiles, or to keep every processor busy, where a race may show.
+FOR_A_CARD = {"linear, long", "attention, many heads, causal", "int4, long", "int8, long", "fp8, long"}
+_ERRORS: dict[str, float] = {}
+
+
+def applies(name: str, target: str, dtype: str) -> bool:
+    if name in FOR_A_CARD:
+        return False
+    return (name not in LARGE or dtype == "f16") and ("fp8 products" not in name or target == "cuda:sm_90")
+
+
+def is_swept(name: str, target: str, dtype: str) -> bool:
+    """Ampere's 16-bit kernels differ from Hopper's in little but their tiles, and deep sums are slow to interpret."""
+    return (target, dtype) == ("cuda:sm_80", "f16") or "deep" in name
+
+
+def plans(case, target: str) -> list:
+    """The interpreter cannot run Gluon."""
+    return [plan for plan in triton.plans(case.site, CHIPS[target]) if not plan.in_gluon]
+
+
+def interpret(name: str, target: str, dtype: str, choice: int = 0) -> float:
+    torch.manual_seed(0)
+    case = CASES[name](dtype)
+    plan = plans(case, target)[choice]
+    key = repr([name, dtype, plan.kernel, plan.config, plan.buffers, plan.sizes, plan.constants, plan.layouts])
+    if key not in _ERRORS:  # two chips often get one plan
+        _ERRORS[key] = error_of(case, plan)
+    return _ERRORS[key]
+
+
+def error_of(case, plan) -> float:
+    given = {"parts": torch.full((plan.second_bytes(case.sizes) // 2,), torch.nan)} | case.laid_out(plan.layouts)
+    buffers = {name: kind and given[name] for name, kind in plan.buffers.items()}
+    buffers |= {name: given[name].view(CODES[kind]) for name, kind in plan.buffers.items() if kind in CODES}
+    sizes = {name: case.sizes[name] if size.value is None else size.value for name, size in plan.sizes.items()}
+    for _ in range(1 + (plan.cluster > 1)):  # programs run one by one, so a second pass stands in for their waiting
+        source(plan.kernel)[(plan.count_programs(case.sizes),)](**buffers, **sizes, **plan.constants)
+    return case.error(case.buffers["out"])
+
+
+@pytest.fixture(scope="module")
+def interpreter():
+    """Triton chooses between interpreting and compiling as it is imported, hence a process of its own."""
+    environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-W", "ignore", __file__], env=environment, text=True, **pipes) as process:
+
+        def ask(*arguments: str) -> float | str:
+            print(json.dumps(arguments), file=process.stdin, flush=True)
+            return json.loads(process.stdout.readline())
+
+        yield ask
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "dtype"),
+    [
+        pytest.param(name, *variant, marks=[pytest.mark.sweep] * is_swept(name, *variant))
+        for name in CASES
+        for variant in VARIANTS
+        if applies(name, *variant)
+    ],
+)
+def test_matches_pytorch(interpreter, name, target, dtype):
+    error = interpreter(name, target, dtype)
+    assert isinstance(error, float), error
+    assert error <= 1
+
+
+def test_fp8_products_with_a_wide_result(interpreter):
+    assert interpreter("fp8 products, aligned", "cuda:sm_90", "f32") <= 1
+
+
+SWEPT = [pytest.param(name, marks=pytest.mark.sweep) for name in ("convolution, deep", "int4, deep")]
+
+
+@pytest.mark.parametrize("name", ["linear, gated", "linear, deep", "attention, causal, more keys", *SWEPT])
+def test_every_configuration(interpreter, name):
+    for choice, plan in enumerate(plans(CASES[name]("f16"), "cuda:sm_90")):
+        error = interpreter(name, "cuda:sm_90", "f16", choice)
+        assert isinstance(error, float) and error <= 1, (plan.config, error)
+
+
+def unpack_pair(byte, zero, scale, words):
+    return [(code - zero).to(scale.dtype) * scale for code in (byte << 4 >> 4, byte >> 4)]
+
+
+def mend_loop_bounds() -> None:
+    """Triton 3.6's interpreter calls `int` on an array of one element, which NumPy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    original = interpreter._patch_lang_tensor
+
+    def patch(tensor, scope):
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch
+
+
+def hasten() -> None:
+    """The interpreter patches the language again at every call of a helper, and works out overflows that it ignores."""
+    from triton.runtime import interpreter
+
+    builder, patched = interpreter.interpreter_builder, set()
+    builder.options = replace(builder.options, sanitize_overflow=False)
+    first_call, launch = interpreter.InterpretedFunction.__call__, interpreter.InterpretedFunction.run
+
+    def call(self, *args, **kwargs):
+        if self.fn in patched:
+            return self.rewrite()(*args, **kwargs)
+        patched.add(self.fn)
+        return first_call(self, *args, **kwargs)
+
+    def run(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    interpreter.InterpretedFunction.__call__, interpreter.InterpretedFunction.run = call, run
+
+
+if __name__ == "__main__":
+    hasten()
+    if version("triton").startswith("3.6."):
+        mend_loop_bounds()
+    # The interpreter has no assembly. With so few processors, each persistent program takes many tiles.
+    machine = import_module("anychip.kernels.triton.sources.machine")
+    machine.processors, machine.wait_for_cluster = lambda: 5, lambda: None
+    machine.unpack_pair = unpack_pair
+    for line in sys.stdin:
+        try:
+            answer = interpret(*json.loads(line))
+        except Exception:
+            answer = traceback.format_exc()
+        print(json.dumps(answer), flush=True)

@@ -1,0 +1,95 @@
+"""The code objects for AMD GPUs, against what IREE 3.14's HIP driver does with them. None of this runs them.
+
+That driver launches a kernel by name, with a pointer for each binding and then a 32-bit value for each constant, the
+export's workgroup size, and no dynamic shared memory. It refuses an export that asks for some.
+"""
+
+import io
+import re
+import struct
+import subprocess
+import sys
+from importlib.metadata import version
+
+import msgpack
+import pytest
+import torch
+from cases.triton_sites import SITES
+from elftools.elf.elffile import ELFFile
+from packaging.version import Version
+
+import anychip
+from anychip.kernels import triton as gpu
+from anychip.kernels.triton import hsaco
+from anychip.lowering.iree.executables import declare
+from anychip.targets import TARGETS
+
+_WAVE_32 = 1 << 10  # among a kernel descriptor's code properties
+_MACHINES = {"gfx942": 0x4C, "gfx1100": 0x41, "gfx1201": 0x4E}  # in the file's header
+_RELEASES = {"gfx942": "9.42", "gfx1100": "11.00", "gfx1201": "12.01"}  # as Triton 3.9 names them
+
+
+def read(data):
+    """The note that the loader reads, and the descriptor that the hardware does."""
+    file = ELFFile(io.BytesIO(data))
+    (note,) = file.get_section_by_name(".note").iter_notes()
+    metadata = msgpack.unpackb(note["n_descdata"])
+    (kernel,) = metadata["amdhsa.kernels"]
+    (symbol,) = file.get_section_by_name(".dynsym").get_symbol_by_name(kernel[".symbol"])
+    return metadata["amdhsa.target"], kernel, data[next(file.address_offsets(symbol["st_value"])) :][:64]
+
+
+@pytest.mark.parametrize(
+    ("name", "chip"), [*((name, "gfx942") for name in SITES), ("matmul", "gfx1100"), ("attention", "gfx1201")]
+)
+def test_a_code_object_suits_the_driver(name, chip):
+    triton = TARGETS[f"rocm:{chip}"].triton
+    launch = gpu.offer(SITES[name], triton)
+    target, kernel, descriptor = read(launch.code.data)
+    renamed = Version(version("triton")) >= Version("3.9")
+    assert target == (f"amdgpu{_RELEASES[chip]}-amd-amdhsa-unknown-{chip}" if renamed else f"amdgcn-amd-amdhsa--{chip}")
+    assert ELFFile(io.BytesIO(launch.code.data))["e_flags"] & 0xFF == _MACHINES[chip]
+    assert kernel[".name"] == launch.name
+
+    pointers = len(launch.inputs) + 1
+    expected = [("global_buffer", 8 * n, 8) for n in range(pointers)]
+    expected += [("by_value", 8 * pointers + 4 * n, 4) for n in range(len(launch.sizes))]
+    given = [(a[".value_kind"], a[".offset"], a[".size"]) for a in kernel[".args"]]
+    assert [argument for argument in given if not argument[0].startswith("hidden")] == expected
+    executable = declare(launch)
+    assert executable.count("#hal.pipeline.binding<") == pointers and f"constants = {len(launch.sizes)}," in executable
+
+    assert kernel[".wavefront_size"] == triton.warp_size
+    assert bool(struct.unpack_from("<H", descriptor, 56)[0] & _WAVE_32) == (triton.warp_size == 32)
+    assert kernel[".max_flat_workgroup_size"] == launch.code.threads
+    assert f"workgroup_size = [{launch.code.threads} : index" in executable
+
+    (shared,) = struct.unpack_from("<I", descriptor)
+    assert shared == kernel[".group_segment_fixed_size"] == launch.code.shared_memory <= triton.shared_memory
+    assert shared or name == "pooling"
+    assert "workgroup_local_memory = 0>" in executable
+    assert bool(re.search("v_mfma" if chip == "gfx942" else "v_wmma", launch.code.text)) == (
+        name not in ("norm", "pooling")
+    )
+
+
+def test_the_module_holds_the_code_object(tmp_path):
+    layer, x = torch.nn.Linear(64, 64), torch.randn(3, 64)
+    artifact = anychip.compile(layer, x, dtype="f16", targets="rocm:gfx942", dump=tmp_path)
+    (site,), code = artifact.main.module("rocm:gfx942").sites, artifact.code(artifact.main, "rocm:gfx942").tobytes()
+    assert read(code[code.index(b"\x7fELF") :])[1][".name"] == site.symbol
+    assert "v_mfma" in (tmp_path / "rocm-gfx942" / "kernels" / f"{site.symbol}.s").read_text()
+
+
+def test_a_parameter_that_is_read_cannot_be_dropped():
+    source = "define amdgpu_kernel void @f(ptr %0, i32 %1, ptr %2) {\n  store i32 %1, ptr %0\n  ret void\n}"
+    assert "@f(i32 %v1, ptr %v0)" in hsaco.edit(source, [1, 0], 0)
+    with pytest.raises(ValueError, match="i32 %1"):
+        hsaco.edit(source, [0], 0)
+
+
+def test_a_kernel_from_tritons_cache_links_in_a_new_process():
+    code = """from anychip.kernels import sites, triton as gpu; from anychip.targets import TARGETS
+print(gpu.offer(sites.Norm("f32", {"rows": sites.Size(3)}, 8, 1e-5), TARGETS["rocm:gfx942"].triton).name)"""
+    first, second = (subprocess.check_output([sys.executable, "-c", code], text=True) for _ in range(2))
+    assert first == second != ""
