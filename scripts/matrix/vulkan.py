@@ -20,7 +20,7 @@ from anychip.targets import TARGETS
 
 SHAPE = (32, 128)
 OURS = TARGETS["vulkan"]
-THEIRS = replace(OURS, shaders=False, loops=replace(OURS.loops, counted=False))
+THEIRS = replace(OURS, kernels=(), loops=replace(OURS.loops, counted=False))
 STOCK = {
     "IREE, for any device": replace(THEIRS, flags=tuple(flag.replace("v1.3", "v1.6") for flag in OURS.flags)),
     "IREE, for Ampere": replace(THEIRS, flags=("--iree-hal-target-device=gpu=vulkan", "--iree-vulkan-target=ampere")),

@@ -56,7 +56,7 @@ def test_names_as_people_type_them():
 
 def test_only_our_kernels_use_tensor_cores(monkeypatch):
     """IREE 3.14's code for them gives wrong results on an H100."""
-    monkeypatch.setitem(TARGETS, "cuda:sm_80", replace(TARGETS["cuda:sm_80"], triton=None))
+    monkeypatch.setitem(TARGETS, "cuda:sm_80", replace(TARGETS["cuda:sm_80"], kernels=()))
     artifact = anychip.compile(torch.nn.Conv2d(16, 16, 1), torch.randn(2, 16, 8, 8), targets="cuda:sm_80", dtype="f16")
     code = artifact.read("module/cuda:sm_80").tobytes()
     assert b".entry" in code and b"mma.sync" not in code

@@ -40,7 +40,7 @@ CPUINFO = Path("/proc/cpuinfo")
 FEATURES = {architecture(), *(CPUINFO.read_text().split() if CPUINFO.exists() else ())}
 RUNNABLE = [target for target in TARGETS if target.requires <= FEATURES]
 # Code shaped for NEON is ordinary vector code, so any processor can check its logic.
-NEON_SHAPED = replace(RUNNABLE[0], name="four lanes", vectors=VectorUnit(4, 32))
+NEON_SHAPED = replace(RUNNABLE[0], name="four lanes", kernels=(VectorUnit(4, 32),))
 on_each_target = pytest.mark.parametrize("target", [*RUNNABLE, NEON_SHAPED], ids=lambda target: target.name)
 
 rt.flags.parse_flags(*WORKER_FLAGS)

@@ -68,7 +68,7 @@ def builder(source: Artifact) -> Builder:
 def _target(name: str) -> Target:
     if name == WITNESS:
         widespread = min(parse_targets("cpu"), key=lambda target: target.rank)
-        return replace(widespread, name=WITNESS, vectors=None)
+        return replace(widespread, name=WITNESS, kernels=())
     if name not in TARGETS:
         raise CompileError(f"This release does not know the target {name}. Upgrade anychip.")
     return TARGETS[name]

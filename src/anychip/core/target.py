@@ -1,14 +1,26 @@
 """What the compiler and the runtime need to know about one kind of hardware."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 from anychip.core.records import replace
 
+STACK_BYTES = 1 << 20  # that one dispatch may use on a CPU
+
 
 @dataclass(frozen=True)
-class VectorUnit:
+class KernelFamily:
+    """A kind of kernel. A subclass's fields are what its kernels must know about the hardware."""
+
+    name: ClassVar[str]  # under which its kernels register
+    package: ClassVar[str]  # which is imported, with its modules, so that they do
+
+
+@dataclass(frozen=True)
+class VectorUnit(KernelFamily):
     """A CPU's vector registers."""
+
+    name, package = "vector", "anychip.kernels.vector"
 
     lanes: int  # f32 values in one register
     registers: int
@@ -17,13 +29,22 @@ class VectorUnit:
 
 
 @dataclass(frozen=True)
-class TritonChip:
+class TritonChip(KernelFamily):
     """A GPU as Triton names it."""
+
+    name, package = "triton", "anychip.kernels.triton"
 
     backend: str
     arch: int | str
     warp_size: int
     shared_memory: int  # bytes that one block may use, on every card that runs this target's code
+
+
+@dataclass(frozen=True)
+class Spirv(KernelFamily):
+    """Any device that runs shaders."""
+
+    name, package = "spirv", "anychip.kernels.spirv"
 
 
 @dataclass(frozen=True)
@@ -58,9 +79,7 @@ class Target:
     requires: frozenset[str]  # features that a device must report before this code is started on it
     loops: Loops
     rank: int = 0  # among the targets that a device can run, the highest wins
-    vectors: VectorUnit | None = None
-    triton: TritonChip | None = None
-    shaders: bool = False  # it takes the portable kernels
+    kernels: tuple[KernelFamily, ...] = ()  # the families that it takes, in order of preference
     lacks: frozenset[str] = frozenset()  # element types that the code generator has no arithmetic for
     relaxed_floats: bool = False  # its SPIR-V has to ask the driver to honour NaNs and infinities
     matrix_units: bool = True  # whether IREE's own code may use them
@@ -74,9 +93,21 @@ class Target:
     plain: bool = False  # no kernels, and only our own loops: slow, and the least likely to fail
 
     @property
+    def vectors(self) -> VectorUnit | None:
+        return next((family for family in self.kernels if isinstance(family, VectorUnit)), None)
+
+    @property
+    def triton(self) -> TritonChip | None:
+        return next((family for family in self.kernels if isinstance(family, TritonChip)), None)
+
+    @property
+    def shaders(self) -> bool:
+        return any(isinstance(family, Spirv) for family in self.kernels)
+
+    @property
     def has_plain_path(self) -> bool:
         """Whether that differs from its usual one."""
-        return bool(self.vectors or self.triton or self.shaders or self.loops.takes != "all")
+        return bool(self.kernels or self.loops.takes != "all")
 
     def as_plain(self) -> "Target":
         return replace(self, plain=True, workspace=False, replays=False, loops=replace(self.loops, takes="all"))

@@ -4,9 +4,7 @@ import platform
 from typing import Any
 
 from anychip.core.records import replace
-from anychip.core.target import Loops, Target, VectorUnit
-
-STACK_BYTES = 1 << 20  # that one dispatch may use
+from anychip.core.target import STACK_BYTES, Loops, Target, VectorUnit
 
 _V3 = frozenset({"x86_64", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "abm"})
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
@@ -25,7 +23,8 @@ def _cpu(
     if triple == "riscv64":
         flags += ("--iree-llvmcpu-target-abi=lp64d",)
     loops = Loops("gathers", threads=1, batch=2048)
-    target = Target(f"cpu:{chip}", flags, requires, loops, rank, vectors, workspace=True, queued_allocations=False)
+    kernels = (vectors,) if vectors else ()
+    target = Target(f"cpu:{chip}", flags, requires, loops, rank, kernels, workspace=True, queued_allocations=False)
     return replace(target, flushing="mxcsr" if triple == "x86_64" else "fpcr" if triple == "aarch64" else None)
 
 
@@ -37,7 +36,7 @@ def _extended(base: Target, name: str, flags: str, requires: set[str], rank: int
         flags=(*base.flags, f"--iree-llvmcpu-target-cpu-features={flags}"),
         requires=base.requires | requires,
         rank=rank,
-        vectors=replace(base.vectors, **unit),
+        kernels=(replace(base.vectors, **unit),),
         only_for=only_for,
     )
 

@@ -19,7 +19,7 @@ def _cuda(arch: int) -> Target:
         requires, chip = {f"sm_{arch}", "CUDA 12.0"}, TritonChip("cuda", min(arch, 80), 32, 99 * _KB)
     # IREE 3.14's own code for tensor cores is sometimes wrong: a small UNet's 1x1 convolutions in f16 are, on an H100.
     target = Target(f"cuda:sm_{arch}", flags, frozenset(requires), _LOOPS, arch)
-    return replace(target, triton=chip, matrix_units=False, workspace=True, replays=True)
+    return replace(target, kernels=(chip,), matrix_units=False, workspace=True, replays=True)
 
 
 TARGETS = tuple(map(_cuda, (75, 80, 86, 87, 89, 90, 100, 103, 110, 120)))

@@ -1,7 +1,7 @@
 """Vulkan and Metal: one build for the GPUs of every vendor."""
 
 from anychip.core.records import replace
-from anychip.core.target import Loops, Target
+from anychip.core.target import Loops, Spirv, Target
 
 _NARROW_INDICES = "--iree-stream-resource-index-bits=32"  # push constants hold only 128 bytes
 
@@ -27,7 +27,7 @@ def _vulkan(name: str, threads: int, requires: frozenset[str] = frozenset(), ran
         requires,
         replace(Loops.on_gpu("all", "spirv_pipeline", threads), block=4, counted=True),
         rank,
-        shaders=True,
+        kernels=(Spirv(),),
         lacks=frozenset({"bf16", "f64"}),
         relaxed_floats=True,
         workspace=True,
@@ -45,7 +45,7 @@ TARGETS = (
         ("--iree-hal-target-device=metal", "--iree-metal-compile-to-metallib=false", _NARROW_INDICES),
         frozenset(),
         Loops.on_gpu("all", "spirv_pipeline", 64),
-        shaders=True,
+        kernels=(Spirv(),),
         lacks=frozenset({"bf16", "f64"}),
     ),
 )

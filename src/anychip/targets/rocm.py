@@ -11,7 +11,7 @@ TARGETS = tuple(
         ("--iree-hal-target-device=hip", f"--iree-rocm-target={chip}"),
         frozenset({chip}),
         _LOOPS,
-        triton=TritonChip("hip", chip, wave, (160 if chip == "gfx950" else 64) * 1024),
+        kernels=(TritonChip("hip", chip, wave, (160 if chip == "gfx950" else 64) * 1024),),
     )
     for chip, wave in _WAVES.items()
 )

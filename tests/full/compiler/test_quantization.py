@@ -250,7 +250,7 @@ def test_integer_products_are_exact_at_the_largest_codes(unit, channels, monkeyp
         (t for t in TARGETS.values() if t.requires <= hardware.cpu()[1] and t.backend == "cpu"), key=lambda t: t.rank
     )
     if unit:
-        monkeypatch.setitem(TARGETS, target.name, replace(target, vectors=unit))
+        monkeypatch.setitem(TARGETS, target.name, replace(target, kernels=(unit,)))
         monkeypatch.setattr(packed, "dot_integers", spelled_out)
     module = Lambda(
         lambda x, y, linear, conv: (linear(x), conv(y)),

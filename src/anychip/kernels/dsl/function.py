@@ -16,12 +16,11 @@ from contextlib import contextmanager
 from typing import Any, Literal
 
 from anychip.core.records import replace
-from anychip.core.target import VectorUnit
+from anychip.core.target import STACK_BYTES, VectorUnit
 from anychip.kernels.dsl.buffers import BYTES, Buffer, stored_as
 from anychip.kernels.dsl.values import INDEX, Code, Index, Type, Value
 from anychip.kernels.launch import Launch, Sizes, VectorCode
 from anychip.kernels.sites import Size
-from anychip.targets.cpu import STACK_BYTES
 from anychip.weights.layouts import ALIGNMENT, PLAIN, Layout
 
 # IREE 3.14's workers claim eight workgroups at a time, so two threads would split 24 of them 16 to 8. Each of our tasks
