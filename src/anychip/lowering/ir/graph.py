@@ -1,4 +1,9 @@
-"""A read-only view of torch-dialect IR, for passes to match on. `rewriter` makes every edit."""
+"""A read-only view of torch-dialect IR, for passes to match on. `rewriter` makes every edit.
+
+An op may hold blocks, as a branch or a loop does, and their ops may read the values of the blocks around them.
+The names of dynamic sizes are local to a function. A function or a loop names those of its block's arguments in
+`arg_attrs`, and an op those of its results in `anychip.shape`, `anychip.shape1` and so on.
+"""
 
 import functools
 import itertools
@@ -8,21 +13,30 @@ from typing import Any
 from iree.compiler import ir
 
 from anychip.core.program import Derivation, Origin
+from anychip.errors import CompileError
 from anychip.lowering.ir.shapes import Product, Shape, TensorType, parse_dim, parse_torch_type
 from anychip.weights.layouts import Layout
 
 SHAPE = "anychip.shape"
+IF, LOOP, CALL = "prim.If", "prim.Loop", "func.call"
+_FLAT = ("aten.", "constant.")  # most ops. They hold no blocks, and asking MLIR would be slower.
 
 
 class Module:
-    """One function, `main`, and the recipes of the weights that it names."""
+    """A public function, the private ones that it calls, and the recipes of the weights that they name."""
 
     def __init__(self, text: str, weights: dict[str, Derivation] | None = None):
         self.context = ir.Context()
         self.context.enable_multithreading(False)
         self.raw = ir.Module.parse(text, self.context)
-        self.function = next(op for op in self.raw.body.operations if op.operation.name == "func.func").operation
-        self.block = self.function.regions[0].blocks[0]
+        functions = [op.operation for op in self.raw.body.operations if op.operation.name == "func.func"]
+        self.function = next(op for op in functions if not _is_private(op))
+        self.main = Block(self, self.function.regions[0].blocks[0])
+        self.private = {  # by symbol. Those that passes declare are in IREE's dialects, and are not among them.
+            op.attributes["sym_name"].value: Block(self, op.regions[0].blocks[0])
+            for op in functions
+            if _is_private(op) and len(op.regions[0].blocks)
+        }
         self.weights = dict(weights or {})
         self.kinds: Mapping[str, Hashable] = {}  # by source. Weights are joined only if they are of one kind,
         self.frozen: Collection[str] = ()  # and nothing is folded into these sources
@@ -32,7 +46,12 @@ class Module:
 
     @property
     def arguments(self) -> list["Value"]:
-        return [Value(self, argument) for argument in self.block.arguments]
+        return self.main.arguments
+
+    @property
+    def functions(self) -> list["Block"]:
+        """The body of each, with the public one last."""
+        return [*self.private.values(), self.main]
 
     @functools.cached_property
     def in_panels(self) -> dict[str, Layout]:
@@ -41,7 +60,8 @@ class Module:
         return {op.attribute("key"): Layout(op.attribute("panel"), op.attribute("group") or 1) for op in loads}
 
     def ops(self) -> Iterator["Op"]:
-        return (Op(self, op.operation) for op in self.block.operations)
+        """Every op of every function, nested ones included."""
+        return itertools.chain.from_iterable(body.walk() for body in self.functions)
 
     def text(self, locations: bool = True) -> str:
         return str(self.raw.operation.get_asm(enable_debug_info=locations))
@@ -49,6 +69,49 @@ class Module:
     def fresh_size(self) -> Product:
         """Equal to no other size, here or after the module is printed and parsed again."""
         return Product(1, (f"?{next(self._unnamed)}",))
+
+
+def _is_private(function: Any) -> bool:
+    return "sym_visibility" in function.attributes and function.attributes["sym_visibility"].value == "private"
+
+
+class Block:
+    """A straight line of ops: the body of a function or a loop, or one side of a branch."""
+
+    def __init__(self, module: Module, raw: Any):
+        self.module, self.raw = module, raw
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Block) and bool(self.raw == other.raw)
+
+    def __hash__(self) -> int:
+        return hash(self.raw)
+
+    @property
+    def arguments(self) -> list["Value"]:
+        return [Value(self.module, argument) for argument in self.raw.arguments]
+
+    @property
+    def owner(self) -> "Op":
+        """The function, the loop or the branch."""
+        return Op(self.module, self.raw.owner.operation)
+
+    @property
+    def terminator(self) -> "Op":
+        """Its last op, whose operands leave the block."""
+        operations = self.raw.operations
+        return Op(self.module, operations[len(operations) - 1].operation)
+
+    def ops(self) -> Iterator["Op"]:
+        """Its own ops, without those nested in them."""
+        return (Op(self.module, op.operation) for op in self.raw.operations)
+
+    def walk(self) -> Iterator["Op"]:
+        """Its ops in program order, each followed by those nested in it."""
+        for view in self.raw.operations:
+            yield (op := Op(self.module, view.operation))
+            if op.has_blocks:
+                yield from op.nested()
 
 
 class Value:
@@ -63,12 +126,23 @@ class Value:
 
     @property
     def op(self) -> "Op | None":
-        """`None` for an argument of the function."""
+        """`None` for an argument of a function or a loop."""
         return None if isinstance(self.raw, ir.BlockArgument) else Op(self.module, self.raw.owner.operation)
 
     def made_by(self, *names: str) -> "Op | None":
         op = self.op
         return op if op is not None and op.name in names else None
+
+    @property
+    def incoming(self) -> list["Value"]:
+        """The values that it may be, if it is the result of a branch or a loop, or is carried by a loop."""
+        op = Op(self.module, self.raw.owner.owner.operation) if (maker := self.op) is None else maker
+        if op.name not in (IF, LOOP):
+            return []
+        position = self.raw.result_number if maker else self.raw.arg_number - 1  # after the loop's counter
+        if op.name == IF:
+            return [block.terminator.operands[position] for block in op.blocks]
+        return [op.operands[position + 2], op.blocks[0].terminator.operands[position + 1]] if position >= 0 else []
 
     @property
     def users(self) -> list["Op"]:
@@ -118,7 +192,7 @@ class Value:
             return None
         sizes, dtype = parsed
         if isinstance(self.raw, ir.BlockArgument):
-            everyone = self.module.function.attributes
+            everyone = self.raw.owner.owner.attributes
             attributes, key = everyone["arg_attrs"][self.raw.arg_number] if "arg_attrs" in everyone else {}, SHAPE
         else:
             attributes, key = self.raw.owner.attributes, f"{SHAPE}{self.raw.result_number or ''}"
@@ -163,6 +237,52 @@ class Op:
     @property
     def result(self) -> Value:
         return Value(self.module, self.raw.results[0])
+
+    @property
+    def block(self) -> Block:
+        return Block(self.module, self.raw.block)
+
+    @property
+    def scopes(self) -> list[Block]:
+        """Its block, and the blocks around that. The last is its function's body."""
+        blocks = [self.block]
+        while (owner := blocks[-1].owner).name != "func.func":
+            blocks.append(owner.block)
+        return blocks
+
+    @property
+    def has_blocks(self) -> bool:
+        return not self.name.startswith(_FLAT) and len(self.raw.regions) > 0
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [Block(self.module, block) for region in self.raw.regions for block in region.blocks]
+
+    @property
+    def callee(self) -> Block | None:
+        """The body of the private function that it calls."""
+        return self.module.private.get(self.attribute("callee")) if self.name == CALL else None
+
+    def nested(self) -> Iterator["Op"]:
+        """The ops in its blocks, at any depth."""
+        return itertools.chain.from_iterable(block.walk() for block in self.blocks)
+
+    def reached(self, _callers: tuple[Block, ...] = ()) -> Iterator["Op"]:
+        """The ops that it may run: those nested in it, and those of a function once for each call of it."""
+        if (callee := self.callee) in _callers:
+            raise CompileError(f"The function called {self.origin} calls itself.\nWrite the recursion as a loop.")
+        for block in [callee] if callee else self.blocks:
+            for op in block.ops():
+                yield op
+                yield from op.reached((*_callers, callee) if callee else _callers)
+
+    def precedes(self, other: "Op") -> bool:
+        """Whether it has always run by the time that `other` starts, so that `other` may read its results."""
+        block = self.raw.block
+        while other.raw.block != block:
+            if (other := other.block.owner).name == "func.func":
+                return False
+        return bool(self.raw.is_before_in_block(other.raw))
 
     def attribute(self, name: str) -> Any:
         """A string, number or bool, or `None` if the op has no such attribute."""

@@ -32,8 +32,12 @@ _SAME_VALUE = (
 
 
 def sole_producer(value: Any, *names: str) -> Op | None:
-    """The op that made `value`, if it is one of `names` and nothing else reads its result."""
-    return value.made_by(*names) if isinstance(value, Value) and len(value.users) == 1 else None
+    """The op that made `value`, if it is one of `names` and its result has one reader, in the same block.
+
+    The reader may then do that op's work. From inside a loop it would repeat that work at every turn.
+    """
+    op = value.made_by(*names) if isinstance(value, Value) else None
+    return op if op and len(users := value.users) == 1 and users[0].block == op.block else None
 
 
 def uniform(value: Any) -> bool | int | float | None:
@@ -69,7 +73,7 @@ def is_constant(value: Value) -> bool:
     pending, seen = [value], {value}
     while pending:
         op = pending.pop().op
-        if op is None or not op.name.startswith(("aten.", "prim.", "constant.", "vtensor.")):
+        if op is None or op.has_blocks or not op.name.startswith(("aten.", "prim.", "constant.", "vtensor.")):
             return False
         if op.name != "aten.size.int":
             pending += set(op.operands) - seen

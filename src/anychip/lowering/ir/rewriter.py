@@ -2,8 +2,10 @@
 
 MLIR's Python bindings crash on a handle to an erased op, or on erasing an op that is still used, and they keep dead
 torch ops alive. A pass sees none of that: it gets an op and a `Builder`, and returns the op's replacement or `None`.
+An op with several results is replaced by as many values. Ops in branches, loops and functions are offered too.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,8 +14,8 @@ from typing import Any
 from iree.compiler import ir
 
 from anychip.core.program import Derivation, Origin
-from anychip.lowering.ir.graph import SHAPE, Module, Op, Value
-from anychip.lowering.ir.shapes import Dim, Product, TensorType, parts
+from anychip.lowering.ir.graph import CALL, SHAPE, Block, Module, Op, Value
+from anychip.lowering.ir.shapes import Dim, Product, TensorType, parts, product, quotient
 
 OP_VERSION = 1  # of the `anychip.*` ops. A stored program is only readable by a release that knows its version.
 
@@ -41,7 +43,10 @@ class Text:
 
 
 class Builder:
-    """Creates ops just before the one being rewritten, with its location."""
+    """Creates ops just before the one being rewritten, with its location.
+
+    It serves one rewrite, so whatever it remembers is in that op's block.
+    """
 
     def __init__(self, op: Op):
         self.module, self._op = op.module, op
@@ -57,8 +62,7 @@ class Builder:
         converted = {key: _attribute(value) for key, value in attributes.items() if value is not None}
         for position, result in enumerate(results):
             if isinstance(result, TensorType) and not result.is_static:
-                names = ("?" if "?" in str(dim) else str(dim) for dim in result.shape)
-                converted[f"{SHAPE}{position or ''}"] = ir.StringAttr.get(", ".join(names))
+                converted[f"{SHAPE}{position or ''}"] = _size_names(result)
         raw = [operand.raw for operand in operands]
         where = {"loc": self._op.raw.location, "ip": ir.InsertionPoint(self._op.raw)}
         op = ir.Operation.create(name, types, raw, converted, **where).operation
@@ -72,23 +76,52 @@ class Builder:
         return self.create(f"torch.aten.{name}", [self.operand(arg) for arg in args], [result])[0]
 
     def anychip(self, name: str, *args: Any, result: TensorType, **attributes: Any) -> Value:
-        operands = [self.operand(arg) for arg in args]
-        attributes |= {"name": f"anychip.{name}", "version": OP_VERSION}
-        return self.create("torch.operator", operands, [result], **attributes)[0]
+        return self.operator(name, args, [result], **attributes)[0]
+
+    def operator(
+        self, name: str, args: Sequence[Any], results: Sequence[TensorType], /, **attributes: Any
+    ) -> list[Value]:
+        """The op `anychip.<name>`, with any number of results."""
+        attributes |= {"name": f"anychip.{name}", "version": attributes.get("version", OP_VERSION)}
+        return self.create("torch.operator", [self.operand(arg) for arg in args], results, **attributes)
 
     def amend(self, op: Op, *args: Any, result: TensorType | None = None, **changes: Any) -> Value:
-        """A copy of the `anychip` op `op` with other operands, and some other attributes."""
+        """A copy of the `anychip` op `op` with other operands, and some other attributes.
+
+        `result` is the type of its first result, which is returned. Any others keep their types.
+        """
         kept = {name: op.attribute(name) for name in op.raw.attributes if not name.startswith(SHAPE)}
         operands = [self.operand(arg) for arg in args]
-        return self.credit(self.create("torch.operator", operands, [result or op.result.type], **kept | changes)[0], op)
+        first, *others = op.results
+        types = [result or first.type, *(other.type for other in others)]
+        return self.credit(self.create("torch.operator", operands, types, **kept | changes)[0], op)
 
     def copy(self, op: Op, operands: Sequence[Value]) -> Value:
-        """A copy of `op`, which has one result, on other operands of the same types."""
+        """The first result of a copy of `op`, on other operands of the same types."""
         twin = op.raw.clone(ip=ir.InsertionPoint(self._op.raw)).operation
         for position, operand in enumerate(operands):
             twin.operands[position] = operand.raw
         self.created.append(twin)
         return Value(self.module, twin.results[0])
+
+    def inline(self, body: Block, arguments: Sequence[Value], results: Sequence[TensorType | None] = ()) -> list[Value]:
+        """Copy a function's ops, on `arguments` of its own types, and give what it returns.
+
+        Its sizes take the names that they have in `arguments` and in `results`, the types that the caller expects.
+        """
+        *ops, last = body.ops()
+        given = [x.type if x.is_tensor else None for x in arguments]
+        renamer = _Renamer(self.module, [*body.arguments, *last.operands], [*given, *results])
+        copies = dict(zip(body.arguments, arguments, strict=True))
+        for op in ops:
+            twin = Op(self.module, op.raw.clone(ip=ir.InsertionPoint(self._op.raw)).operation)
+            self.created.append(twin.raw)
+            for old, new in [(op, twin), *zip(op.nested(), twin.nested(), strict=True)]:
+                for position, operand in enumerate(new.operands):
+                    new.raw.operands[position] = copies.get(operand, operand).raw
+                renamer.rename(old, new)
+            copies.update(zip(op.results, twin.results, strict=True))
+        return [copies[value] for value in last.operands]
 
     def credit(self, value: Value, op: Op) -> Value:
         """Give the new `value` the origin of `op`, whose work it does, so that reports name the right module."""
@@ -109,9 +142,9 @@ class Builder:
             for op in list(holder.body.operations):
                 op.move_before(self.module.function)
 
-    def replace(self, other: Op, value: Value) -> None:
-        """Also replace `other`, an op that comes later."""
-        self.replaced.append((other, [value]))
+    def replace(self, other: Op, *values: Value) -> None:
+        """Also replace `other`. The op being rewritten must precede all that still reads its results."""
+        self.replaced.append((other, values))
 
     def operand(self, arg: Any) -> Value:
         if isinstance(arg, Value):
@@ -142,7 +175,8 @@ class Builder:
 
     def _find_size(self, name: str) -> Value:
         """Read the size off the nearest tensor that has it, an argument if possible."""
-        queue, seen = [*self.module.arguments, *self._op.operands], set()
+        given = [argument for block in reversed(self._op.scopes) for argument in block.arguments]
+        queue, seen = [*given, *self._op.operands], set()
         for value in queue:
             for axis, dim in enumerate(value.shape if value.is_tensor else ()):
                 factor, names = parts(dim)
@@ -157,6 +191,41 @@ class Builder:
 
 class UnknownSize(Exception):
     """No earlier tensor has the size that a rule asked for. The rule is treated as not matching."""
+
+
+class _Renamer:
+    """Gives the copies of a function's ops the caller's names for their sizes."""
+
+    def __init__(self, module: Module, values: Sequence[Value], types: Sequence[TensorType | None]):
+        self._module = module
+        self._sizes: defaultdict[str, Dim] = defaultdict(module.fresh_size)
+        for value, kind in zip(values, types, strict=False):
+            for own, theirs in zip(value.shape, kind.shape, strict=True) if kind else ():
+                factor, names = parts(own)
+                if len(names) == 1 and (size := quotient(theirs, factor)) is not None:
+                    self._sizes.setdefault(names[0], size)
+
+    def rename(self, op: Op, twin: Op) -> None:
+        for position, (old, new) in enumerate(zip(op.results, twin.results, strict=True)):
+            if (kind := self._retype(old, new)) and not kind.is_static:
+                twin.raw.attributes[f"{SHAPE}{position or ''}"] = _size_names(kind)
+        for block, copy in zip(op.blocks, twin.blocks, strict=True):
+            if kinds := list(map(self._retype, block.arguments, copy.arguments)):
+                names = [ir.DictAttr.get({SHAPE: _size_names(kind)} if kind else {}) for kind in kinds]
+                twin.raw.attributes["arg_attrs"] = ir.ArrayAttr.get(names)
+
+    def _retype(self, old: Value, new: Value) -> TensorType | None:
+        kind = old.type.shaped(*map(self._size, old.shape)) if old.is_tensor else None
+        self._module.types[new.raw] = kind
+        return kind
+
+    def _size(self, dim: Dim) -> Dim:
+        factor, names = parts(dim)
+        return product([factor, *(self._sizes[name] for name in names)])
+
+
+def _size_names(kind: TensorType) -> Any:
+    return ir.StringAttr.get(", ".join("?" if "?" in str(dim) else str(dim) for dim in kind.shape))
 
 
 def _attribute(value: Any) -> Any:
@@ -179,20 +248,24 @@ def editing(module: Module) -> Iterator[None]:
 def apply(module: Module, rewrite: Pass) -> bool:
     """Rewrite until nothing matches, in program order. Returns whether anything did."""
     with editing(module):
-        changed, patience = False, len(module.block.operations) + 100
-        while _sweep(module, rewrite):
+        ops = list(module.ops())
+        changed, patience = False, len(ops) + 100
+        while _sweep(module, rewrite, ops):
             changed, patience = True, patience - 1
             if rewrite.once:
                 break
             if not patience:
                 raise RuntimeError("it keeps rewriting its own results")
+            ops = list(module.ops())
         if changed:
-            module.function.verify()
+            _remove_dead_functions(module)
+            for body in module.functions:
+                body.owner.raw.verify()  # which also finds a value that is read where it may not have been computed
         return changed
 
 
-def _sweep(module: Module, rewrite: Pass) -> bool:
-    pending = dict.fromkeys(op for op in reversed(list(module.ops())) if op.name in rewrite.roots)
+def _sweep(module: Module, rewrite: Pass, ops: Sequence[Op]) -> bool:
+    pending = dict.fromkeys(op for op in reversed(ops) if op.name in rewrite.roots)
     changed = False
     while pending:
         op, _ = pending.popitem()
@@ -220,25 +293,59 @@ def _sweep(module: Module, rewrite: Pass) -> bool:
 
 def remove_dead_ops(module: Module) -> None:
     _erase_dead(module, [op.raw for op in module.ops()], {})
+    _remove_dead_functions(module)
+
+
+def _remove_dead_functions(module: Module) -> None:
+    if not module.private:
+        return
+    called = {each.callee for op in module.main.ops() for each in (op, *op.reached())}
+    for symbol, body in list(module.private.items()):
+        if body not in called:
+            _forget(body.owner, {})
+            module.private.pop(symbol).owner.raw.erase()
 
 
 def _erase_dead(module: Module, suspects: list[Any], pending: dict[Op, None]) -> None:
-    """Our torch ops have no side effects, so one whose results are unused can go, and then perhaps its producers."""
+    """An op whose results are unused can go, and then perhaps its producers. Only one with no results has an effect."""
     queue = dict.fromkeys(suspects)
     while queue:
-        op, _ = queue.popitem()
-        if not len(op.results) or any(True for result in op.results for _ in result.uses):
+        raw, _ = queue.popitem()
+        results = raw.results
+        if not len(results) or any(True for result in results for _ in result.uses):
             continue
-        queue |= dict.fromkeys(operand.owner.operation for operand in op.operands if isinstance(operand, ir.OpResult))
-        for result in op.results:
-            module.types.pop(result, None)  # its address may be used again
-        pending.pop(Op(module, op), None)
-        op.erase()
+        op = Op(module, raw)
+        inside = list(op.nested()) if op.has_blocks else []
+        if (inside or op.name == CALL) and any(map(_has_effect, op.reached())):
+            continue
+        for each in (op, *inside):
+            queue |= dict.fromkeys(x.owner.operation for x in each.raw.operands if isinstance(x, ir.OpResult))
+        for each in inside:
+            queue.pop(each.raw, None)
+        _forget(op, pending)
+        raw.erase()
+
+
+def _has_effect(op: Op) -> bool:
+    """A branch, a loop or a call has only the effects of the ops that it reaches."""
+    return not (op.results or op.has_blocks or op.callee or op == op.block.terminator)
+
+
+def _forget(op: Op, pending: dict[Op, None]) -> None:
+    """Drop every handle to an op that is about to be erased, since its address may be used again."""
+    for result in op.raw.results:
+        op.module.types.pop(result, None)
+    pending.pop(op, None)
+    for block in op.blocks if op.has_blocks else ():
+        for argument in block.raw.arguments:
+            op.module.types.pop(argument, None)
+        for inner in block.ops():
+            _forget(inner, pending)
 
 
 def add_results(module: Module, position: int, values: Sequence[Value]) -> None:
     """Make the function also return `values`, before its result number `position`."""
-    results = list(module.ops())[-1].operands
+    results = module.main.terminator.operands
     results[position:position] = values
     with module.context:
         _set_results(module, results)
@@ -247,7 +354,7 @@ def add_results(module: Module, position: int, values: Sequence[Value]) -> None:
 
 def add_argument(module: Module, kind: TensorType) -> Value:
     """A new last argument. The function is not valid again until `set_interface`."""
-    raw = module.block.add_argument(ir.Type.parse(kind.torch()), ir.Location.unknown())
+    raw = module.main.raw.add_argument(ir.Type.parse(kind.torch()), ir.Location.unknown())
     module.types[raw] = kind
     return Value(module, raw)
 
@@ -257,19 +364,19 @@ def set_interface(module: Module, arguments: Sequence[Value], results: Sequence[
     _set_results(module, results)
     remove_dead_ops(module)
     shapes = [ir.DictAttr.get({SHAPE: ir.StringAttr.get(", ".join(map(str, each.shape)))}) for each in arguments]
-    for _ in range(len(module.block.arguments) - len(arguments)):
-        module.types.pop(module.block.arguments[0], None)
-        module.block.erase_argument(0)
+    for _ in range(len(module.arguments) - len(arguments)):
+        module.types.pop(module.main.raw.arguments[0], None)
+        module.main.raw.erase_argument(0)
     module.function.attributes["arg_attrs"] = ir.ArrayAttr.get(shapes)
     _set_results(module, results)
     module.function.verify()
 
 
 def _set_results(module: Module, results: Sequence[Value]) -> None:
-    old, raw = module.block.operations[len(module.block.operations) - 1].operation, [value.raw for value in results]
+    old, raw = module.main.terminator.raw, [value.raw for value in results]
     ir.Operation.create("func.return", [], raw, loc=old.location, ip=ir.InsertionPoint(old))
     old.erase()
-    types = [[value.type for value in side] for side in (module.block.arguments, raw)]
+    types = [[value.type for value in side] for side in (module.main.raw.arguments, raw)]
     module.function.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(*types))
 
 
