@@ -124,7 +124,7 @@ def _structure(heavy: Op, known: Collection[str]) -> Hashable:
     def of_op(op: Op) -> Hashable:
         if op.name == "aten.size.int":
             return of_type(op.operands[0].type.shaped(op.operands[0].shape[op.args[1]]).of("f32"))
-        if not op.result.is_tensor and any(operand.is_tensor for operand in op.operands):
+        if op.has_blocks or op.callee or (not op.result.is_tensor and any(x.is_tensor for x in op.operands)):
             raise _NotIsolable
         attributes = tuple((name, str(op.raw.attributes[name])) for name in op.raw.attributes)
         return op.name, attributes, tuple(of_value(operand, op) for operand in op.operands)
@@ -132,6 +132,8 @@ def _structure(heavy: Op, known: Collection[str]) -> Hashable:
     def of_value(value: Value, user: Op) -> Hashable:
         if op := _inner(value, user, heavy.name in _STRIDED):
             return of_op(op)
+        if not value.is_tensor:  # such as a loop's counter
+            raise _NotIsolable
         return (value.type if user.name == DEQUANTIZE else of_type(value.type)), bool(value.weight)
 
     def of_type(kind: TensorType) -> Hashable:
@@ -155,7 +157,7 @@ class _Copier:
 
     def copy(self, heavy: Op) -> Value:
         self._heavy, self._copies = heavy, dict[Value, Value]()
-        self._b = b = Builder(list(self._module.ops())[-1])
+        self._b = b = Builder(self._module.main.terminator)
         self._declare_sizes(heavy.result.type)
         result = self._op(heavy)
         if total := _kept_sum(heavy):

@@ -29,6 +29,7 @@ from anychip.lowering.passes.legalize.expand_quantized_ops import expand_quantiz
 from anychip.lowering.passes.legalize.expand_step_ops import expand_step_ops
 from anychip.lowering.passes.legalize.flatten_matmul import flatten_matmul
 from anychip.lowering.passes.legalize.gather_from_panels import gather_from_panels
+from anychip.lowering.passes.legalize.inline_calls import inline_calls
 from anychip.lowering.passes.legalize.lower_bitcasts import lower_bitcasts
 from anychip.lowering.passes.legalize.lower_dynamic_views import lower_dynamic_views
 from anychip.lowering.passes.legalize.pack_gather_sources import pack_gather_sources
@@ -100,6 +101,7 @@ LEGALISE = (
 _SUFFIXES = {VectorCode: "mlir", Ptx: "ptx", CodeObject: "s", ShaderCode: "mlir"}
 OPS_FILE = "anychip-ops"
 # After one of these a size may depend on a tensor's values, and the size of the workspace is not known in advance.
+# Nor is it with a branch or a loop.
 _READ_BACKS = ("aten.item", "aten._local_scalar_dense")
 
 
@@ -159,7 +161,8 @@ def lower(
     windows = (find_windows,) if not target.vectors and not target.plain else ()
     custom = launch_operators(selection, operators or UserKernels())
     tiny = (scale_tiny_constants,) if target.loops.relaxed else ()
-    _run(module, (custom, *windows, selection.as_pass(), *layouts, *LEGALISE, *tiny, binder.as_pass()), dump)
+    calls = (inline_calls,) if module.private else ()
+    _run(module, (*calls, custom, *windows, selection.as_pass(), *layouts, *LEGALISE, *tiny, binder.as_pass()), dump)
     if tiny:
         refuse_tiny_constants(module, target.name)
     for name, launch in selection.launches.items() if dump else ():
@@ -168,7 +171,7 @@ def lower(
     # IREE 3.14 cannot compile a bf16 constant that it has inlined, and our loops read no inlined table.
     if program.precision == "bf16" or target.loops.takes != "gathers":
         flags += ("--iree-flow-inline-constants-max-byte-length=0",)
-    workspace = target.workspace and not any(op.name in _READ_BACKS for op in module.ops())
+    workspace = target.workspace and not any(op.name in _READ_BACKS or op.has_blocks for op in module.ops())
     ops = rewriter.number_ops(module, OPS_FILE)
     bindings, sites = tuple(binder.bindings.values()), tuple(selection.choices)
     signature = program.signature

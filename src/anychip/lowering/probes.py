@@ -1,4 +1,7 @@
-"""Make a program also return the value that leaves each PyTorch module, without changing which kernels run."""
+"""Make a program also return the value that leaves each PyTorch module, without changing which kernels run.
+
+A value inside a branch, a loop or a called function cannot be returned. Their results stand for all that they run.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -21,17 +24,18 @@ def instrument(program: Program, heavy: frozenset[str]) -> tuple[Program, tuple[
     rewriter.remove_dead_ops(module)
     chosen = _choose(module, heavy)
     if program.signature.faults:  # their flags are ours, not the model's
-        chosen.pop(list(module.ops())[-1].operands[len(program.signature.result_names)], None)
+        chosen.pop(module.main.terminator.operands[len(program.signature.result_names)], None)
     probes: dict[Value, Probe] = {}
     behind: dict[Value, tuple[tuple[str, ...], tuple[Site, ...]]] = {}  # the nearest probes, and the sites since
     seen: Counter[str] = Counter()
-    for number, op in enumerate(module.ops()):
-        sources = [behind[operand] for operand in op.operands if operand in behind and op.name != "aten.size.int"]
+    for number, op in enumerate(module.main.ops()):
+        parts = [op, *op.reached()]
+        sources = [behind[x] for part in parts for x in part.operands if x in behind and part.name != "aten.size.int"]
         feeds = tuple(dict.fromkeys(feed for its_feeds, _ in sources for feed in its_feeds))
         sites = tuple(dict.fromkeys(site for _, its_sites in sources for site in its_sites))
-        if op.name in heavy:
-            sites += (Site(op.origin.module, seen[op.origin.module]),)
-            seen[op.origin.module] += 1
+        for place in (part.origin.module for part in parts if part.name in heavy):
+            sites += (Site(place, seen[place]),)
+            seen[place] += 1
         for position, result in enumerate(op.results):
             behind[result] = feeds, sites
             if result in chosen:
@@ -46,12 +50,14 @@ def instrument(program: Program, heavy: frozenset[str]) -> tuple[Program, tuple[
 def _choose(module: Module, heavy: frozenset[str]) -> dict[Value, tuple[str, Origin]]:
     """The values to return, each with the op and the place that it is reported under."""
     chosen: dict[Value, tuple[str, Origin]] = {}
-    for op in module.ops():
+    for op in module.main.ops():
         for result in op.results:
             if not result.is_tensor or result.dtype not in _DTYPES or op.name in _GIVEN or 0 in result.shape:
                 continue
             users = result.users
-            if op.name == "anychip.attention" and _all_are(users, "aten.permute"):
+            if any(user.block != module.main for user in users) or op.has_blocks or op.callee:
+                chosen.setdefault(result, (op.name, op.origin))
+            elif op.name == "anychip.attention" and _all_are(users, "aten.permute"):
                 # The kernel writes the permuted form, but only as long as nothing reads the other.
                 chosen |= {user.result: (op.name, op.origin) for user in users}
             elif _is_joined(op) and _all_are(users, "aten.slice.Tensor"):

@@ -104,9 +104,9 @@ def with_residual(op: Op, request: Request) -> Request | None:
     if not isinstance(request.site, sites.Norm) or add is None or add.args[2] != 1:
         return None
     (x, residual), others = add.operands[:2], [user for user in add.result.uses if user != op]
-    if not x.type == residual.type == add.result.type or not all(op.raw.is_before_in_block(o.raw) for o in others):
+    if not x.type == residual.type == add.result.type or not all(map(op.precedes, others)):
         return None
-    if add.result in op.operands[1:]:
+    if add.block != op.block or add.result in op.operands[1:]:
         return None
     site = replace(request.site, residual=True, keeps_sum=bool(others))
     return replace(request, site=site, buffers={**request.buffers, "x": x, "residual": residual})

@@ -287,7 +287,7 @@ def _sweep(module: Module, rewrite: Pass, ops: Sequence[Op]) -> bool:
                     )
                     result.raw.replace_all_uses_with(value.raw)
                 unused.append(old.raw)
-        _erase_dead(module, unused, pending)
+        _erase_dead(module, unused, pending, op if replacement is not None else None)
     return changed
 
 
@@ -306,17 +306,22 @@ def _remove_dead_functions(module: Module) -> None:
             module.private.pop(symbol).owner.raw.erase()
 
 
-def _erase_dead(module: Module, suspects: list[Any], pending: dict[Op, None]) -> None:
-    """An op whose results are unused can go, and then perhaps its producers. Only one with no results has an effect."""
+def _erase_dead(module: Module, suspects: list[Any], pending: dict[Op, None], replaced: Op | None = None) -> None:
+    """An op whose results are unused can go, and then perhaps its producers.
+
+    Only an op with no results has an effect. Those of `replaced` are now its replacement's.
+    """
     queue = dict.fromkeys(suspects)
     while queue:
         raw, _ = queue.popitem()
         results = raw.results
-        if not len(results) or any(True for result in results for _ in result.uses):
+        if any(True for result in results for _ in result.uses):
             continue
         op = Op(module, raw)
         inside = list(op.nested()) if op.has_blocks else []
-        if (inside or op.name == CALL) and any(map(_has_effect, op.reached())):
+        if op == replaced:
+            replaced = None  # its handle is about to be dead
+        elif not len(results) or ((inside or op.name == CALL) and any(map(_has_effect, op.reached()))):
             continue
         for each in (op, *inside):
             queue |= dict.fromkeys(x.owner.operation for x in each.raw.operands if isinstance(x, ir.OpResult))

@@ -83,11 +83,14 @@ _SLICES = ("aten.slice.Tensor", "aten.select.int")
 
 def may_be_misaligned(value: Value, alignment: int) -> bool:
     """IREE gives a kernel a slice that is dense as an address inside its source, whatever the offset."""
-    while op := value.made_by(*_STEPS, "aten.clone", "aten.alias", "aten.view.dtype"):
-        value = op.operands[0]
-        if op.name in _SLICES and op.args[2] not in (0, None):
-            stride, start = dense_strides(value.shape)[op.args[1]], op.args[2]
-            step = stride * start if isinstance(start, int) and start > 0 else stride
-            if parts(step)[0] * NUMPY[value.dtype].itemsize % alignment:
-                return True
+    values = [value]
+    for value in values:
+        while op := value.made_by(*_STEPS, "aten.clone", "aten.alias", "aten.view.dtype"):
+            value = op.operands[0]
+            if op.name in _SLICES and op.args[2] not in (0, None):
+                stride, start = dense_strides(value.shape)[op.args[1]], op.args[2]
+                step = stride * start if isinstance(start, int) and start > 0 else stride
+                if parts(step)[0] * NUMPY[value.dtype].itemsize % alignment:
+                    return True
+        values += [each for each in value.incoming if each not in values]  # an address passes through branches too
     return False

@@ -6,6 +6,8 @@ that it is computed from, and two writes come to share one buffer.
 
 The rule here is that a write keeps its target only if the function owns that memory, and the write's own operands are
 computed from every other use of it. No schedule can put such a use after the write. Any other write gets a copy.
+So does a write in a loop to a tensor from outside it, which the next turn reads again, and a write to what a branch,
+a loop or a call passes on, which may be any tensor.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,6 +24,7 @@ _LOAD, _STORE = "iree_tensor_ext.dispatch.tensor.load", "iree_tensor_ext.dispatc
 _TIE_SHAPE = "flow.dispatch.tie_shape"
 # The result of one of these may end up in the memory of its first operand.
 _VIEWS = (*(f"flow.tensor.{name}" for name in ("reshape", "bitcast", "tie_shape", "clone", "slice")), _BARRIER)
+_CONTROL_FLOW = ("scf.", "util.call", "arith.select")
 _FILLS = ("flow.tensor.empty", "flow.tensor.splat")
 _OWNED = (_DISPATCH, _UPDATE, "flow.tensor.alloca", *_FILLS)
 
@@ -111,7 +114,7 @@ def _uses(value: Any) -> Iterator[tuple[Any, int]]:
 def _to_copy(target: _Operand, donated: range) -> _Operand | None:
     write, chain = target.op, _views_back(target.value)
     maker = _maker(chain[-1])
-    if not _is_owned(maker, donated):
+    if not _is_owned(maker, donated) or _may_repeat(write, maker.block):
         return target
     others = [op for op, position in _uses(chain[-1]) if (op, position) != (write, target.position)]
     # IREE fills a tensor afresh for each write that it can see.
@@ -124,6 +127,14 @@ def _to_copy(target: _Operand, donated: range) -> _Operand | None:
     # IREE would move an update up into the dispatch that makes its source. A copy of the source, which is the smaller
     # tensor, keeps the update where it is.
     return _source(write) if _all_precede([op for op in others if op != write], write) else target
+
+
+def _may_repeat(op: Any, block: Any) -> bool:
+    """Whether `op` may run several times for one run of `block`, which has a value that it reads."""
+    while op.block != block:
+        if (op := op.parent).name != "scf.if":
+            return True
+    return False
 
 
 def _is_owned(maker: Any, donated: range) -> bool:
@@ -140,7 +151,8 @@ def _all_precede(readers: Sequence[Any], write: Any) -> bool:
     missing, seen, pending = {op.results[0] for op in readers}, set(), [write]
     while pending and missing:
         for op in (_maker(value) for value in pending.pop().operands if _is_tensor(value)):
-            if op is not None and op.results[0] not in seen:
+            # The result of a branch, a loop or a call need not be computed from all that it takes.
+            if op is not None and not op.name.startswith(_CONTROL_FLOW) and op.results[0] not in seen:
                 seen.add(op.results[0])
                 missing.discard(op.results[0])
                 pending.append(op)

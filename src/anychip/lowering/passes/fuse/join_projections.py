@@ -1,4 +1,7 @@
-"""Linear layers that read the same input, such as Q, K and V, become one wider layer and slices of its result."""
+"""Linear layers that read the same input, such as Q, K and V, become one wider layer and slices of its result.
+
+They must be in one block: a layer in a branch may never run, and one in a loop runs at every turn.
+"""
 
 from anychip.core.program import Derivation
 from anychip.lowering.ir import tensors
@@ -12,7 +15,7 @@ def join_projections(op: Op, b: Builder) -> Value | None:
         return None
     x = op.operands[0]
     readers = {user for user in x.users if user.name == op.name and user.operands[0] == x and _joinable(user)}
-    group = [other for other in b.module.ops() if other in readers] if len(readers) > 1 else []
+    group = [other for other in op.block.ops() if other in readers] if len(readers) > 1 else []
     group = [other for other in group if kind(other) == kind(op)]
     if len(group) < 2 or group[0] != op:
         return None

@@ -8,7 +8,7 @@ from typing import Any
 
 from anychip.errors import RefusalError
 from anychip.lowering.ir import tensors
-from anychip.lowering.ir.graph import Module, Op, Value
+from anychip.lowering.ir.graph import IF, LOOP, Module, Op, Value
 from anychip.lowering.ir.matching import CASTS, uniform
 from anychip.lowering.ir.rewriter import Builder, rewrites
 from anychip.lowering.ir.tensors import elementwise
@@ -47,9 +47,12 @@ def scale_tiny_constants(op: Op, b: Builder) -> Value | None:
 
 
 def refuse_tiny_constants(module: Module, target: str) -> None:
-    """Those that the pass has left in arithmetic. One that is only copied keeps its bits."""
+    """Those that the pass has left in arithmetic. One that is only copied keeps its bits.
+
+    The pass does not follow a value out of a branch or round a loop, so one that goes there is refused too.
+    """
     for op in module.ops():
-        if op.name.startswith(("aten.add.", "aten.sub.", "aten.mul.", "aten.div.", *_COMPARISONS)):
+        if op.name.startswith(("aten.add.", "aten.sub.", "aten.mul.", "aten.div.", IF, LOOP, *_COMPARISONS)):
             for number in filter(_is_tiny, map(uniform, op.args)):
                 raise RefusalError(
                     f"{target} would read the constant {number:.3g} as zero, {op.origin}.\n"

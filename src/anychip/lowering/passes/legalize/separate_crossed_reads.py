@@ -40,9 +40,10 @@ def _sources(value: Value) -> set[tuple[Value, _Axes]]:
     while pending:
         value, axes = pending.pop()
         op = value.op
-        if op is None or not op.name.startswith("aten.") or op.name in _FREE:
-            continue
-        steps = _operands(op, axes)
+        if op is None or not op.name.startswith("aten."):  # IREE may fold a branch or a loop away
+            steps: list[tuple[Value, _Axes]] | None = [(each, axes) for each in value.incoming]
+        else:
+            steps = [] if op.name in _FREE else _operands(op, axes)
         if steps is None:
             found.add((value, axes))
         pending += set(steps or ()) - seen

@@ -32,16 +32,16 @@ _LARGEST = 32  # values in an expression
 def name_activations(op: Op, b: Builder) -> Value | None:
     if op.result.dtype not in ("f32", "f16", "bf16"):  # f64 could tell the constants apart
         return None
-    expression = _Expression(op.result)
+    expression = _Expression(op)
     found = expression.read(op.result)
     name = next((name for name, form in _FORMS.items() if found and _equal(found, form)), None)
     return tensors.activate(b, name, expression.x) if name and expression.x else None
 
 
 class _Expression:
-    def __init__(self, result: Value):
+    def __init__(self, op: Op):
         self.x: Value | None = None
-        self._type, self._seen = result.type, 0
+        self._type, self._block, self._seen = op.result.type, op.block, 0
 
     def read(self, value: Any) -> _Sum | None:
         if (number := uniform(value)) is not None:
@@ -53,7 +53,7 @@ class _Expression:
         kind = op.name.split(".")[1] if op and op.name.startswith("aten.") else ""
         # The tensor itself is read several times, and everything made from it once.
         shared = len(value.users) > 1 and self._seen > 1
-        if op is None or shared or not (kind in _STEPS or op.name in _FUNCTIONS):
+        if op is None or shared or not (kind in _STEPS or op.name in _FUNCTIONS) or op.block != self._block:
             self.x = self.x or value
             return {(1, None): 1.0} if value == self.x else None
         parts = [self.read(arg) for arg in op.args]

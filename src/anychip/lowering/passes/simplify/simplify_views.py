@@ -13,7 +13,7 @@ _IDENTITY_IF_SAME_TYPE = ("aten.clone", "aten.alias", "aten.view", "aten.expand"
 def simplify_views(op: Op, b: Builder) -> Value | None:
     x = op.operands[0]
     if op.name == "aten.size.int":  # read off an input instead, so that `x` is not kept alive for its size alone
-        given = {dim for argument in b.module.arguments if argument.is_tensor for dim in argument.shape}
+        given = {dim for argument in op.scopes[-1].arguments if argument.is_tensor for dim in argument.shape}
         dim = x.shape[op.args[1]]
         return b.operand(dim) if x.op and all(Product(1, (name,)) in given for name in parts(dim)[1]) else None
     if op.name == "aten.permute":
