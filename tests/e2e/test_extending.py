@@ -20,10 +20,10 @@ from anychip.extend import Configuration, rewrites
 
 EXAMPLE = Path(__file__).parents[2] / "examples/extensions.py"
 GPUS = ("cuda:sm_90", "rocm:gfx942")
-LAUNCHES = """import anychip, json, numpy as np; from host.test_replay import watch
+LAUNCHES = """import anychip, json, numpy as np; from e2e.test_replay import watch
 model = anychip.load("capped.anychip", "cuda", check=False); seen = watch(model._executor.replayer)
 model(np.zeros((100, 64))); print(json.dumps([each for each in seen if each and "softcap" in each[0]]))"""
-INTERPRETED = """import runpy, sys, torch; from host.test_gpu_kernels_interpreted import mend_loop_bounds
+INTERPRETED = """import runpy, sys, torch; from helpers.triton_interpreter import mend_loop_bounds
 mend_loop_bounds(); example = runpy.run_path(sys.argv[1]); x = torch.randn(70, 48); out = torch.empty_like(x)
 chosen = example["configure"](x, 0.5)
 example["softcap_kernel"][chosen.grid(chosen.arguments)](x, out, limit=0.5, **chosen.arguments)
@@ -109,7 +109,8 @@ def test_a_wrong_extension_is_never_shipped(example, caplog):
     with pytest.raises(anychip.MismatchError):
         anychip.compile(*model, CPU, extensions=[replace(operator, fallback=lambda x, limit: x * limit)])
     wrong = rewrites("aten.sqrt")(lambda op, b: op.operands[0])
-    assert "aten.sqrt" in anychip.compile(*model, CPU, extensions=[operator, wrong]).program().mlir
+    artifact = anychip.compile(*model, CPU, extensions=[operator, wrong])
+    assert "aten.sqrt" in artifact.program(artifact.main).mlir
     assert "disagrees with PyTorch" in caplog.text
     with pytest.raises(anychip.CompileError, match="failed: ZeroDivisionError"):
         anychip.compile(*model, CPU, extensions=[operator, rewrites("aten.sqrt")(lambda op, b: 1 / 0)])

@@ -61,7 +61,7 @@ def test_kernels_get_aligned_addresses(folder):
 
     case = CASES["unaligned_slices"]()
     anychip.compile(case.module, case.args, None, case.dynamic_shapes, "cuda:sm_90").save(folder / "slices.anychip")
-    program = """import anychip; from host.test_replay import watch
+    program = """import anychip; from e2e.test_replay import watch
 model = anychip.load("slices.anychip", "cuda", check=False); seen = watch(model._executor.replayer)
 model([[0] * 33] * 6); print({at % 16 for each in seen if each and "triton" in each[0] for at in each[2]})"""
     assert in_a_process(folder, "-c", program) == "{0}\n"

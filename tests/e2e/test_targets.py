@@ -58,14 +58,14 @@ def test_only_our_kernels_use_tensor_cores(monkeypatch):
     """IREE 3.14's code for them gives wrong results on an H100."""
     monkeypatch.setitem(TARGETS, "cuda:sm_80", replace(TARGETS["cuda:sm_80"], kernels=()))
     artifact = anychip.compile(torch.nn.Conv2d(16, 16, 1), torch.randn(2, 16, 8, 8), targets="cuda:sm_80", dtype="f16")
-    code = artifact.read("module/cuda:sm_80").tobytes()
+    code = artifact.code(artifact.main, "cuda:sm_80").tobytes()
     assert b".entry" in code and b"mma.sync" not in code
 
 
 def test_tf32_is_used_only_when_it_is_asked_for():
     for dtype in ("f32", "tf32"):
         artifact = anychip.compile(nn.Linear(32, 32), randn(64, 32), targets=["cuda:sm_80", CPU], dtype=dtype)
-        assert (b".tf32" in artifact.read("module/cuda:sm_80").tobytes()) == (dtype == "tf32")
+        assert (b".tf32" in artifact.code(artifact.main, "cuda:sm_80").tobytes()) == (dtype == "tf32")
         assert artifact.main.program.precision == dtype and artifact.main.module(CPU).checked_on
 
 

@@ -165,9 +165,9 @@ def test_other_threads_keep_every_stage():
 def test_another_process_gives_the_same_code_and_imports_triton_late(tmp_path):
     script = f"""
 import sys
-from anychip.kernels.gpu import offer
+from anychip.kernels.triton import offer
 from anychip.kernels.sites import Norm, Size
-from anychip.targets.target import TritonChip
+from anychip.core.target import TritonChip
 assert "triton" not in sys.modules
 print(offer({NORM!r}, {AMPERE!r}).code.text, end="")
 """

@@ -128,7 +128,8 @@ def test_activations_that_are_written_out_join_their_layer():
     functions = [*(ACT2FN[name] for name in names), *near_misses]
     layers = nn.ModuleList(nn.Linear(8, 8) for _ in functions)
     module = Lambda(lambda x, layers: [f(layer(x)) for f, layer in zip(functions, layers, strict=True)], layers=layers)
-    program = assert_agrees(module, (3 * torch.randn(5, 8),)).program()
+    artifact = assert_agrees(module, (3 * torch.randn(5, 8),))
+    program = artifact.program(artifact.main)
     assert re.findall(r'activation = "(\w+)"', program.mlir) == list(names.values())
 
 

@@ -25,8 +25,9 @@ def test_case(name):
 def test_a_driver_may_not_simplify_a_sums_carry_away():
     """lavapipe would not, so the decoration that stops NVIDIA's driver is looked for in the code."""
     artifact = anychip.compile(Lambda(torch.sum), randn(100_003), targets="vulkan,metal")
-    assert len(re.findall(b"\x47\0\3\0....[\x2a]\0\0\0", artifact.read("module/vulkan").tobytes(), re.DOTALL)) >= 3
-    assert b"spvFSub" in artifact.read("module/metal").tobytes()
+    spirv, metal = (artifact.code(artifact.main, target).tobytes() for target in ("vulkan", "metal"))
+    assert len(re.findall(b"\x47\0\3\0....[\x2a]\0\0\0", spirv, re.DOTALL)) >= 3
+    assert b"spvFSub" in metal
 
 
 def test_subnormal_factor_is_refused():
