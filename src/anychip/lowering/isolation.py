@@ -10,11 +10,11 @@ from dataclasses import asdict, dataclass
 from anychip.artifact.manifest import any_layer
 from anychip.core.program import Derivation, Parameter, Program, Signature, Source, Symbol, TensorSpec, Tree
 from anychip.core.records import replace
+from anychip.core.shapes import Product, TensorType, parts
 from anychip.lowering.ir import rewriter, strides, tensors
 from anychip.lowering.ir.graph import Module, Op, Value
 from anychip.lowering.ir.matching import untransposed
 from anychip.lowering.ir.rewriter import Builder
-from anychip.lowering.ir.shapes import Product, TensorType, parts
 from anychip.lowering.ir.sliding import POOLINGS
 from anychip.lowering.quantized import DEQUANTIZE, PARTS, ROUND, Quantized
 from anychip.lowering.requests import REQUESTS

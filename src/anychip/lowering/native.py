@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from anychip.core.shapes import Dim, Product, TensorType, product
 from anychip.kernels import sites
 from anychip.kernels.launch import Launch, Sizes, VectorCode
 from anychip.lowering.ir import strides, tensors
 from anychip.lowering.ir.graph import Value
 from anychip.lowering.ir.rewriter import Builder, Text
-from anychip.lowering.ir.shapes import Dim, Product, TensorType, product
 from anychip.lowering.iree import executables
 
 

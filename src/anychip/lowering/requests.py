@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anychip.core.records import replace
+from anychip.core.shapes import Dim, Product, TensorType, parts, product
 from anychip.kernels import sites
 from anychip.kernels.launch import Declined
 from anychip.lowering import native
@@ -12,7 +13,6 @@ from anychip.lowering.ir import strides, tensors
 from anychip.lowering.ir.graph import Op, Value
 from anychip.lowering.ir.matching import untransposed
 from anychip.lowering.ir.rewriter import Builder
-from anychip.lowering.ir.shapes import Dim, Product, TensorType, parts, product
 from anychip.lowering.ir.sliding import POOLINGS, Sliding
 from anychip.lowering.quantized import ROUND, Quantized
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from anychip.core import sizes
+from anychip.core.shapes import Dim, parse_dim
 from anychip.kernels.launch import CodeObject, Launch, Ptx, Sizes
 from anychip.kernels.triton.custom import Formula, Operator
-from anychip.lowering.ir.shapes import Dim, parse_dim
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from typing import Any
 from iree.compiler import ir
 
 from anychip.core.program import Derivation, Origin
+from anychip.core.shapes import Product, Shape, TensorType, parse_dim, parse_torch_type
 from anychip.errors import CompileError
-from anychip.lowering.ir.shapes import Product, Shape, TensorType, parse_dim, parse_torch_type
 from anychip.weights.layouts import Layout
 
 SHAPE = "anychip.shape"

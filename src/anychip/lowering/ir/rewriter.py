@@ -14,8 +14,8 @@ from typing import Any
 from iree.compiler import ir
 
 from anychip.core.program import Derivation, Origin
+from anychip.core.shapes import Dim, Product, TensorType, parts, product, quotient
 from anychip.lowering.ir.graph import CALL, SHAPE, Block, Module, Op, Value
-from anychip.lowering.ir.shapes import Dim, Product, TensorType, parts, product, quotient
 
 OP_VERSION = 1  # of the `anychip.*` ops. A stored program is only readable by a release that knows its version.
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from anychip.core.dtypes import NUMPY
 from anychip.core.records import replace
+from anychip.core.shapes import Dim, Shape, parts, product, quotient, total
 from anychip.lowering.ir.graph import Op, Value
-from anychip.lowering.ir.shapes import Dim, Shape, parts, product, quotient, total
 
 
 @dataclass(frozen=True)

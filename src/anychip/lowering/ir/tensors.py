@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from anychip.core.shapes import Dim, TensorType, broadcast, product, quotient
 from anychip.lowering.ir.graph import Value
 from anychip.lowering.ir.rewriter import Builder, UnknownSize
-from anychip.lowering.ir.shapes import Dim, TensorType, broadcast, product, quotient
 
 SCALAR_TYPES = {"u8": 0, "i8": 1, "i16": 2, "i32": 3, "i64": 4, "f16": 5, "f32": 6, "f64": 7, "bool": 11, "bf16": 15}
 

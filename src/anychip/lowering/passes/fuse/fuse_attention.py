@@ -10,11 +10,11 @@ import math
 from dataclasses import dataclass, field
 
 from anychip.core.dtypes import FLOATS
+from anychip.core.shapes import Dim, Shape, product
 from anychip.lowering.ir import tensors
 from anychip.lowering.ir.graph import Op, Value
 from anychip.lowering.ir.matching import CASTS, is_last_axis, sole_producer, uniform
 from anychip.lowering.ir.rewriter import Builder, rewrites
-from anychip.lowering.ir.shapes import Dim, Shape, product
 
 _MATMULS = ("aten.matmul", "aten.bmm", "aten.mm")
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from anychip.core.dtypes import FLOATS
+from anychip.core.shapes import product
 from anychip.lowering.ir import tensors
 from anychip.lowering.ir.graph import Op, Value
 from anychip.lowering.ir.matching import CASTS, is_last_axis, sole_producer, uniform
 from anychip.lowering.ir.rewriter import Builder, rewrites
-from anychip.lowering.ir.shapes import product
 
 
 @rewrites("aten.layer_norm", "aten.rms_norm", "aten.mul.Tensor", "aten.add.Tensor")

@@ -1,10 +1,10 @@
 """The quantized ops that no kernel took. Codes are unpacked inside the loop that uses them, and so stay packed."""
 
+from anychip.core.shapes import TensorType, product
 from anychip.lowering.ir import tensors
 from anychip.lowering.ir.generics import Generic
 from anychip.lowering.ir.graph import Op, Value
 from anychip.lowering.ir.rewriter import Builder, rewrites
-from anychip.lowering.ir.shapes import TensorType, product
 from anychip.lowering.ir.sliding import Sliding
 from anychip.lowering.ir.tensors import elementwise
 from anychip.lowering.passes.legalize.expand_fused_ops import finish_layer

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from anychip.artifact.manifest import SiteChoice
+from anychip.core.shapes import Dim, Product
 from anychip.core.target import TritonChip
 from anychip.errors import RefusalError
 from anychip.kernels.launch import Declined, Launch
@@ -16,7 +17,6 @@ from anychip.kernels.triton import custom
 from anychip.lowering import native
 from anychip.lowering.ir.graph import Op, Value
 from anychip.lowering.ir.rewriter import Builder, Pass
-from anychip.lowering.ir.shapes import Dim, Product
 from anychip.lowering.iree import executables
 from anychip.lowering.passes.select.select_kernels import Selection
 from anychip.lowering.user_kernels import CompiledKernel, UserKernels

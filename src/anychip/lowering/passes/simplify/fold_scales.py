@@ -1,10 +1,10 @@
 """Scaling and shifting each output of a layer by weights, as a batch norm does, becomes part of the layer's own."""
 
 from anychip.core.program import Derivation
+from anychip.core.shapes import product
 from anychip.lowering.ir.graph import Op, Value
 from anychip.lowering.ir.matching import CASTS
 from anychip.lowering.ir.rewriter import Builder, rewrites
-from anychip.lowering.ir.shapes import product
 from anychip.weights.derivations import in_f32
 
 _BINARY = {"aten.add.Tensor": "add", "aten.sub.Tensor": "subtract", "aten.mul.Tensor": "multiply"}

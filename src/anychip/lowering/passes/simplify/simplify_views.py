@@ -1,10 +1,10 @@
 """Remove copies and views that change nothing, and merge chains of them, so that patterns are not hidden."""
 
+from anychip.core.shapes import Product, parts
 from anychip.lowering.ir import tensors
 from anychip.lowering.ir.graph import Op, Value
 from anychip.lowering.ir.matching import CASTS
 from anychip.lowering.ir.rewriter import Builder, rewrites
-from anychip.lowering.ir.shapes import Product, parts
 
 _IDENTITY_IF_SAME_TYPE = ("aten.clone", "aten.alias", "aten.view", "aten.expand", "aten.slice.Tensor", *CASTS)
 

@@ -4,11 +4,11 @@ Each kernel's result is permuted back to PyTorch's order. That permutation moves
 either order, until it meets the next kernel's own and the two cancel.
 """
 
+from anychip.core.shapes import Shape, TensorType
 from anychip.lowering.ir import tensors
 from anychip.lowering.ir.graph import Op, Value
 from anychip.lowering.ir.matching import ELEMENTWISE
 from anychip.lowering.ir.rewriter import Builder, rewrites
-from anychip.lowering.ir.shapes import Shape, TensorType
 
 _RESHAPES = ("aten.view", "aten.unsqueeze", "aten.select.int")
 _REDUCTIONS = ("aten.mean.dim", "aten.sum.dim_IntList", "aten.amax")

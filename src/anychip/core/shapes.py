@@ -23,6 +23,12 @@ class Product:
 
     __rmul__ = __mul__
 
+    def __floordiv__(self, divisor: "Dim") -> "Dim":
+        return _exact_quotient(self, divisor)
+
+    def __rfloordiv__(self, dividend: "Dim") -> "Dim":
+        return _exact_quotient(dividend, self)
+
     def __str__(self) -> str:
         return "*".join([str(self.factor)] * (self.factor != 1) + list(self.names))
 
@@ -57,6 +63,12 @@ def quotient(dim: Dim, divisor: Dim) -> Dim | None:
     if not by or factor % by or Counter(by_names) - Counter(names):
         return None
     return _dim(factor // by, (Counter(names) - Counter(by_names)).elements())
+
+
+def _exact_quotient(dim: Dim, divisor: Dim) -> Dim:
+    if (found := quotient(dim, divisor)) is None:
+        raise ArithmeticError(f"{dim} is not known to be a multiple of {divisor}")
+    return found
 
 
 def total(a: Dim, b: Dim) -> Dim | None:
