@@ -7,9 +7,9 @@ from helpers.folders import add_pooling, add_tensors, edit, saved
 from safetensors.torch import load_file
 
 from anychip import CompileError, models
+from anychip.checkpoints import configs
 from anychip.models.huggingface import hub, tasks
 from anychip.models.huggingface.repository import locate
-from anychip.weights import configs
 
 LAYER = "model.layers.0.self_attn"
 

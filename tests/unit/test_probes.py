@@ -15,8 +15,10 @@ from PIL import Image
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 import anychip
+from anychip.artifact import migrations
 from anychip.artifact.manifest import Entry, Manifest
-from anychip.artifact.tokenizer import read_settings, read_tokenizer
+from anychip.artifact.metadata import Head, Metadata
+from anychip.artifact.tokenizer import read_tokenizer
 from anychip.compiler import assembly
 from anychip.compiler.preprocessing import add_preprocessing
 from anychip.core.program import Program, Signature, Symbol, TensorSpec, Tree
@@ -27,6 +29,7 @@ from anychip.pipelines.inputs import Inputs
 from anychip.pipelines.pooling import Pooler
 from anychip.pipelines.postprocessing import Answers
 from anychip.preprocessing import chat, images, token_calls, tokenizer
+from anychip.support import codec
 
 SIZES = {"vocab_size": 300, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 SIZES |= {"initializer_range": 0.3, "intermediate_size": 16}
@@ -127,7 +130,7 @@ def step(**changes):
 FAULTS = {
     "split_special_tokens": ("texts", setting(split_special_tokens=True)),
     "normalizer": ("texts", wrong_normalizer),
-    "length": ("texts", setting(longest=63)),
+    "length": ("texts", setting(max_length=63)),
     "truncation_side": ("texts", setting(truncation_side="left")),
     "padding_side": ("texts", setting(padding_side="left")),
     "pad_id": ("texts", setting(pad_id=0)),
@@ -149,7 +152,7 @@ def test_a_planted_fault_is_caught(tmp_path, monkeypatch, fault):
     kind, plant = FAULTS[fault]
     template = language_models.TEMPLATE + "{{ tools | tojson }}"
     model = with_processor(tmp_path) if kind == "images" else saved(tmp_path, chat_template=template, **LIMIT)
-    assert not read_settings(prepared(model, strict=True)).refusals
+    assert not prepared(model, strict=True).manifest.metadata.text.refusals
     plant(monkeypatch)
     with pytest.raises(anychip.CompileError, match=f"would take no {kind}: .*transformers"):
         prepared(model, strict=True)
@@ -312,9 +315,21 @@ def test_scores_are_by_the_folders_function(tmp_path, config, function):
     assert scores == pytest.approx(sorted(function(torch.tensor(eager(model))).tolist(), reverse=True), abs=1e-5)
 
 
-def test_a_file_without_the_newer_notes_still_reads_texts(tmp_path):
+def migrated_metadata(notes):
+    return codec.convert(Metadata, migrations._metadata(notes))
+
+
+def test_the_labels_and_image_steps_of_format_1_are_kept():
+    image = '{"size":[8],"resample":3,"crop":[6,4],"scale":0.5,"mean":[0.25],"deviation":[2.0]}'
+    notes = {"task": "tag", "scores": "raw", "labels": '{"0": "é", "7": "b"}', "mask": "<m>", "token_types": "true"}
+    found = migrated_metadata(notes | {"image": image})
+    assert found.head == Head("tag", {0: "é", 7: "b"}, "raw", "<m>") and found.text.token_types
+    assert found.image == images.ImageSteps((8,), 3, (6, 4), 0.5, (0.25,), (2.0,))
+
+
+def test_the_metadata_of_format_1_still_reads_texts(tmp_path):
     notes = {"longest": "12", "truncate": "5", "pooling": "cls", "normalize": "true"}
-    artifact = prepared(model := saved(tmp_path), 8).with_manifest(metadata=notes)
+    artifact = prepared(model := saved(tmp_path), 8).with_manifest(metadata=migrated_metadata(notes))
     expected = eager(model, keep=slice(5))[0]
     assert np.allclose(answer(model, artifact)["embedding"], expected / np.linalg.norm(expected), atol=1e-5)
     assert read_tokenizer(artifact).encode(TEXT) == language_models.tokenizer().encode(TEXT)
@@ -330,7 +345,8 @@ def test_a_file_without_the_newer_notes_still_reads_texts(tmp_path):
 )
 def test_a_processor_is_kept_only_if_we_give_its_pixels(tmp_path, kind, settings, kept):
     artifact = prepared(with_processor(tmp_path, kind, **settings))
-    assert ("image" in artifact.manifest.metadata, "images" not in read_settings(artifact).refusals) == (kept, kept)
+    found = artifact.manifest.metadata
+    assert (found.image is not None, "images" not in found.text.refusals) == (kept, kept)
 
 
 def test_timms_crop_rounds_its_margin_as_torchvision_does():
@@ -385,4 +401,4 @@ def test_spaces_are_cleaned_up_where_transformers_does(tmp_path, kind):
         hf.PreTrainedTokenizerFast(tokenizer_object=core, clean_up_tokenization_spaces=True).save_pretrained(tmp_path)
     theirs = hf.AutoTokenizer.from_pretrained(tmp_path)
     cleans = " ." not in theirs.decode(theirs.encode("a ."))
-    assert read_settings(prepared(model)).clean_up_spaces == cleans == (kind == "unigram")
+    assert prepared(model).manifest.metadata.text.clean_up_spaces == cleans == (kind == "unigram")

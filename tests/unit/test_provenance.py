@@ -8,11 +8,13 @@ from cases import language_models
 from helpers.folders import edit, saved
 
 from anychip import WeightsError
-from anychip.artifact import Artifact, adoption, vetting
+from anychip.artifact import Artifact
 from anychip.artifact.manifest import Manifest
+from anychip.checkpoints import adoption, vetting
 from anychip.compiler import assembly
 from anychip.frontend.subject import Subject
 from anychip.models.huggingface import hub, provenance
+from anychip.support import codec
 
 PROCESSOR = "preprocessor_config.json"
 OLDER = {"feature_extractor_type": "BitFeatureExtractor", "size": 40, "crop_size": 32}
@@ -24,7 +26,7 @@ def remembered(folder):
     """A file with nothing but its provenance."""
     subject = Subject("model", hub.load(str(folder), False), (), {"pixel_values": None}, None)
     program = SimpleNamespace(sources={})
-    return Artifact(Manifest("model", "", metadata=provenance.notes(subject, program)), {})
+    return Artifact(Manifest("model", ""), {}).with_metadata(provenance=provenance.of(subject, program))
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +39,7 @@ def vit(tmp_path_factory):
 
 
 def test_notes_are_not_kept(vit):
-    (text,) = vit.manifest.metadata.values()
+    text = codec.encode(vit.manifest.metadata).decode()
     assert "hidden_act" in text and "/home/me" not in text and "secret" not in text
 
 

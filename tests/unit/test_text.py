@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import PreTrainedTokenizerBase
 
+from anychip.artifact.metadata import Metadata
 from anychip.generation.detokenizer import TextStream, Vocabulary
 from anychip.preprocessing import tokenizer
 
@@ -26,7 +27,7 @@ def with_pieces():
 
 @pytest.fixture(scope="module", params=["bytes", "pieces"])
 def vocabulary(request):
-    made = Vocabulary(SimpleNamespace(manifest=SimpleNamespace(metadata={}), sections={}))
+    made = Vocabulary(SimpleNamespace(manifest=SimpleNamespace(metadata=Metadata()), sections={}))
     backend = language_models.tokenizer().backend_tokenizer if request.param == "bytes" else with_pieces()
     backend.add_special_tokens(["<s>"])
     made.tokenizer = tokenizer.Tokenizer(backend, made.settings)

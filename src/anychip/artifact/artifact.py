@@ -106,6 +106,9 @@ class Artifact:
     def with_manifest(self, **fields: Any) -> "Artifact":
         return replace(self, manifest=replace(self.manifest, **fields))
 
+    def with_metadata(self, **fields: Any) -> "Artifact":
+        return self.with_manifest(metadata=replace(self.manifest.metadata, **fields))
+
     def with_entry(self, entry: Entry, sections: Mapping[str, Section] | None = None) -> "Artifact":
         """With `entry` in place of the one of its name, or else last. `sections` are added to the entry's own."""
         own = {entry.section(name): section for name, section in (sections or {}).items()}

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from anychip.artifact.metadata import Metadata
 from anychip.core.program import Derivation, Program, Signature, TensorSpec
 from anychip.core.records import replace
 from anychip.weights.layouts import Layout
@@ -171,7 +172,7 @@ class Entry(Struct, frozen=True):
 class Generation(Struct, frozen=True):
     """A language model's settings for generating."""
 
-    longest: int | None = field(name="longest", default=None)  # tokens
+    longest: int | None = field(name="max_length", default=None)  # tokens
     defaults: dict[str, Any] = field(name="defaults", default_factory=dict)  # from its generation config
     chat_template: str | None = field(name="chat_template", default=None)
     special_tokens: dict[str, str] = field(name="special_tokens", default_factory=dict)  # which the template may name
@@ -182,7 +183,7 @@ class Manifest(Struct, frozen=True):
     anychip: str = field(name="anychip")  # the release that wrote it
     entries: dict[str, Entry] = field(name="entries", default_factory=dict)  # by name. The first is a method.
     layouts: dict[str, Layout] = field(name="layouts", default_factory=dict)  # how each weight is stored
-    metadata: dict[str, str] = field(name="metadata", default_factory=dict)
+    metadata: Metadata = field(name="metadata", default_factory=Metadata)
     quantization: Cost | None = field(name="quantization", default=None)
     generation: Generation | None = field(name="generation", default=None)  # if it has a step
     cannot_generate: str = field(name="cannot_generate", default="")  # why it has none

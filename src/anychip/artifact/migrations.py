@@ -5,6 +5,8 @@ A migration takes and gives the table's plain JSON values. The bytes of the sect
 
 from typing import Any
 
+from anychip.support import codec
+
 Table = dict[str, Any]
 
 
@@ -23,8 +25,10 @@ def _from_format_1(table: Table) -> Table:
     if generation := old.get("generation"):
         step = _entry(generation["step"], name="generation-step", kind="step", of="forward")
         entries[step["name"]] = step
+        generation["max_length"] = generation.get("longest")
     sections = {_section_name(name): extent for name, extent in table["sections"].items()}
-    return {"manifest": old | {"entries": entries}, "sections": sections}
+    manifest = old | {"entries": entries, "metadata": _metadata(old.get("metadata", {}))}
+    return {"manifest": manifest, "sections": sections}
 
 
 def _entry(manifest: Table, **identity: str) -> Table:
@@ -35,6 +39,22 @@ def _entry(manifest: Table, **identity: str) -> Table:
         for symbol in signature.get("symbols", ())
     ]
     return manifest | identity | {"program": program | {"signature": signature | {"symbols": symbols}}}
+
+
+def _metadata(notes: Table) -> Table:
+    """Format 1 has strings, most of which hold JSON."""
+
+    def parsed(name: str, default: Any = None) -> Any:
+        return codec.parse(notes[name].encode()) if name in notes else default
+
+    head = {"task": notes.get("task"), "labels": parsed("labels", {})}
+    head |= {"activation": notes.get("scores", "softmax"), "mask_token": notes.get("mask", "")}
+    pooling = {"modes": notes.get("pooling", "mean").split(" and "), "normalize": parsed("normalize", False)}
+    text = {"max_length": parsed("longest"), "max_seq_length": parsed("truncate")}
+    text["token_types"] = parsed("token_types", False)
+    if image := parsed("image"):
+        image["std"] = image["deviation"]
+    return {"head": head, "pooling": pooling, "text": text, "image": image}
 
 
 def _section_name(name: str) -> str:

@@ -1,11 +1,11 @@
 """What a compile chose for a model, in words."""
 
-from anychip.artifact import Artifact, vetting
+from anychip.artifact import Artifact
 
 
 def describe(artifact: Artifact) -> list[str]:
     lines, signature = [], artifact.main.signature
-    if (known := vetting.provenance(artifact)) and known.family:
+    if (known := artifact.manifest.metadata.provenance) and known.family:
         commit = f", at the commit {known.commit}" if known.commit else ""
         lines.append(f"task: {known.task or 'none'} ({known.architecture}{commit})")
     lines += [f"input {spec.name}: {spec}" for spec in signature.inputs]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from anychip.artifact import Artifact
+from anychip.checkpoints.reading import Checkpoint
 from anychip.comparison import exchange, language, locating, planning
 from anychip.comparison.judging import Judge, named
 from anychip.comparison.launcher import Launcher
@@ -23,7 +24,6 @@ from anychip.runtime.parameters import Parameters
 from anychip.support import npz
 from anychip.support.overwrites import check_outputs
 from anychip.support.progress import step
-from anychip.weights.checkpoints import Checkpoint
 
 Location = str | os.PathLike[str]
 

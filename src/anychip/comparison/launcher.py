@@ -13,6 +13,7 @@ from anychip import errors
 from anychip.artifact import Artifact, container
 from anychip.artifact.artifact import WEIGHT
 from anychip.artifact.container import Section
+from anychip.checkpoints.reading import Checkpoint
 from anychip.comparison import results, worker
 from anychip.comparison.results import Run
 from anychip.comparison.workload import Workload
@@ -21,7 +22,6 @@ from anychip.runtime.parameters import Parameters
 from anychip.support import codec, npz, processes
 from anychip.support.files import stamp
 from anychip.support.progress import log
-from anychip.weights.checkpoints import Checkpoint
 
 # Not multiprocessing: it would run the user's script again, or fork a process that has threads and drivers.
 _COMMAND = "import sys; from anychip.comparison.worker import main; main(sys.argv[1])"

@@ -3,10 +3,11 @@
 What the file holds is then read back, and checked against transformers. A file refuses the kind of input that differs.
 """
 
-from typing import Any
+from typing import Any, TypeVar
 
 from anychip.artifact import Artifact
-from anychip.artifact.tokenizer import as_notes, read_tokenizer
+from anychip.artifact.metadata import Pooling
+from anychip.artifact.tokenizer import read_tokenizer
 from anychip.compiler import assembly
 from anychip.core import sizes
 from anychip.core.program import Signature
@@ -24,6 +25,7 @@ from anychip.support import codec
 from anychip.support.paths import without_folders
 from anychip.support.progress import log
 
+Settings = TypeVar("Settings", TextSettings, Pooling)
 _POOLED = ("last_hidden_state", "sentence_embedding")
 
 
@@ -36,19 +38,20 @@ def add_preprocessing(artifact: Artifact, subject: Subject, strict: bool = False
         tokenizer = preprocessing.auto_tokenizer(subject, sentences) if "input_ids" in inputs else None
     except UnsupportedError as cause:
         refusals["texts"] = str(cause)
-    notes = metadata.for_answers(subject, tokenizer, sentences)
+    head, pooling, image = metadata.head(subject, tokenizer, sentences), Pooling(), None
     if "input_ids" in inputs:
-        settings = preprocessing.text_settings(subject, tokenizer, sentences)
-        notes |= sentences.pooling() if any(spec.name in _POOLED for spec in signature.outputs) else {}
+        settings = _checked(preprocessing.text_settings(subject, tokenizer, sentences), subject)
+        if any(spec.name in _POOLED for spec in signature.outputs):
+            pooling = _checked(sentences.pooling(), subject)
     if tokenizer is not None:
         artifact = assembly.with_tokenizer(artifact, tokenizer.backend_tokenizer)
-        ours = read_tokenizer(artifact.with_manifest(metadata=as_notes(settings)))
+        ours = read_tokenizer(artifact.with_metadata(text=settings))
         refusals |= _text_refusals(ours, tokenizer, sentences, subject, signature)
         if not refusals.get("texts") and _pads(artifact):
-            settings = padding.neutral(subject.model, ours, {*inputs}, notes.get("task") == "classify")
+            settings = padding.neutral(subject.model, ours, {*inputs}, head.task == "classify")
     if "pixel_values" in inputs:
         try:
-            notes |= _image_notes(subject, "L" if inputs["pixel_values"].shape[1:2] == (1,) else "RGB")
+            image = _image_steps(subject, "L" if inputs["pixel_values"].shape[1:2] == (1,) else "RGB")
         except UnsupportedError as cause:
             refusals["images"] = str(cause)
     refusals = {kind: without_folders(reason) for kind, reason in refusals.items()}
@@ -56,8 +59,15 @@ def add_preprocessing(artifact: Artifact, subject: Subject, strict: bool = False
         if strict:
             raise RefusalError(f"The file for {subject.name} would take no {kind}: {reason}.")
         log.warning("The file will take no %s: %s.", kind, reason)
-    notes |= as_notes(replace(settings, refusals=refusals))
-    return artifact.with_manifest(metadata=artifact.manifest.metadata | notes)
+    return artifact.with_metadata(head=head, pooling=pooling, text=replace(settings, refusals=refusals), image=image)
+
+
+def _checked(settings: Settings, subject: Subject) -> Settings:
+    """As a file gives them back. A folder may hold any value, and a file with a wrong one would not open."""
+    try:
+        return codec.decode(type(settings), codec.encode(settings))
+    except (TypeError, ValueError) as error:
+        raise RefusalError(f"The folder of {subject.name} has an impossible setting: {error}.") from error
 
 
 def _text_refusals(
@@ -83,14 +93,14 @@ def _pads(artifact: Artifact) -> bool:
     return any(embeds or sizes.evaluate(mask.shape[-1], least) > 1 for mask in masks)
 
 
-def _image_notes(subject: Subject, mode: str) -> dict[str, str]:
+def _image_steps(subject: Subject, mode: str) -> ImageSteps | None:
     if (processor := preprocessing.image_processor(subject)) is None:
-        return {}
+        return None
     try:
-        note = codec.encode(metadata.image_steps(processor, mode))
-        difference = probes.image_difference(codec.decode(ImageSteps, note), processor)
+        steps = codec.decode(ImageSteps, codec.encode(metadata.image_steps(processor, mode)))
+        difference = probes.image_difference(steps, processor)
     except Exception as error:  # each processor has settings of its own
         difference = preprocessing.first_sentence(error)
     if difference:
         raise UnsupportedError(f"its {type(processor).__name__} does more than resize, crop and scale ({difference})")
-    return {"image": note.decode()}
+    return steps

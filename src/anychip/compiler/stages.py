@@ -65,7 +65,7 @@ def create(
         artifact = checks.with_ops(artifact, FORWARD, outcome.calls, seeded, options.strict)
         artifact = artifact.with_manifest(quantization=outcome.cost)
         artifact = add_preprocessing(artifact, subject, options.strict)
-        artifact = artifact.with_manifest(metadata=artifact.manifest.metadata | provenance.notes(subject, program))
+        artifact = artifact.with_metadata(provenance=provenance.of(subject, program))
         targets = parse_targets(names, *program.arithmetic)
         artifact = add_targets(artifact, FORWARD, targets, pack, outcome.calls if pack else seeded, options)
         checks.check_type(artifact.entries[FORWARD])

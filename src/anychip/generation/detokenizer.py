@@ -7,9 +7,9 @@ from itertools import takewhile
 from typing import Any
 
 from anychip.artifact import Artifact
-from anychip.artifact.adoption import require_tokenizer
 from anychip.artifact.artifact import TOKENIZER
-from anychip.artifact.tokenizer import read_settings, read_tokenizer
+from anychip.artifact.tokenizer import read_tokenizer
+from anychip.checkpoints.adoption import require_tokenizer
 from anychip.errors import InputError
 
 _BROKEN = "\ufffd"  # what a decoder gives for part of a character
@@ -24,7 +24,7 @@ class Vocabulary:
 
     def __init__(self, artifact: Artifact):
         require_tokenizer(artifact)
-        self.settings = read_settings(artifact)
+        self.settings = artifact.manifest.metadata.text
         self.tokenizer = read_tokenizer(artifact) if TOKENIZER in artifact.sections else None
 
     def encode(self, text: str, special: bool = True) -> list[int]:

@@ -8,8 +8,9 @@ from numbers import Integral
 from typing import Any, Self
 
 from anychip.artifact import Artifact
-from anychip.artifact.adoption import adopted
 from anychip.artifact.manifest import Module
+from anychip.checkpoints.adoption import adopted
+from anychip.checkpoints.reading import Checkpoint
 from anychip.core.paging import MOST_ROWS, PAGE
 from anychip.errors import AnychipError, InputError
 from anychip.generation import capacity
@@ -26,7 +27,6 @@ from anychip.runtime import devices, verification
 from anychip.runtime.parameters import Parameters
 from anychip.runtime.stepper import Stepper
 from anychip.support.progress import log
-from anychip.weights.checkpoints import Checkpoint
 
 Prompt = str | Sequence[int]
 

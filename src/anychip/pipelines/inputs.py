@@ -6,15 +6,13 @@ from functools import cached_property
 import numpy as np
 
 from anychip.artifact import Artifact
-from anychip.artifact.adoption import require_steps
 from anychip.artifact.artifact import TOKENIZER
-from anychip.artifact.tokenizer import read_settings, read_tokenizer
+from anychip.artifact.tokenizer import read_tokenizer
+from anychip.checkpoints.adoption import require_steps
 from anychip.core import sizes
 from anychip.core.dtypes import Array
 from anychip.errors import InputError
-from anychip.pipelines.metadata import noted
 from anychip.preprocessing.batches import Batcher
-from anychip.preprocessing.images import ImageSteps
 from anychip.preprocessing.tokenizer import Tokenizer, Tokens
 from anychip.support.progress import log
 
@@ -33,10 +31,10 @@ class Text:
 class Inputs:
     def __init__(self, artifact: Artifact):
         require_steps(artifact)
-        signature = artifact.main.signature
-        self._specs, self._notes = {spec.name: spec for spec in signature.inputs}, artifact.manifest.metadata
+        signature, metadata = artifact.main.signature, artifact.manifest.metadata
+        self._specs, self._head = {spec.name: spec for spec in signature.inputs}, metadata.head
         self._least = {symbol.name: symbol.least for symbol in signature.symbols}
-        self.settings, self._steps = read_settings(artifact), noted(artifact, "image", ImageSteps)
+        self.settings, self._steps = metadata.text, metadata.image
         self._signature, reads = signature, TOKENIZER in artifact.sections and "input_ids" in self._specs
         self._tokenizer = read_tokenizer(artifact) if reads else None
 
@@ -74,11 +72,11 @@ class Inputs:
 
     def _require_harmless_cut(self, whole: Tokens, kept: Tokens) -> None:
         """The answer must still be about what was asked: the token after the text, or each of its gaps."""
-        task, lost = self._notes.get("task"), None
+        task, lost = self._head.task, None
         if task == "continue" and self.settings.truncation_side == "right":
             lost = "its end, which is what the next token follows"
         if task == "fill":
-            mask = self.tokenizer.backend.token_to_id(self._notes.get("mask", ""))
+            mask = self.tokenizer.backend.token_to_id(self._head.mask_token)
             lost = "a gap" if kept.ids.count(mask) < whole.ids.count(mask) else None
         if lost:
             raise InputError(

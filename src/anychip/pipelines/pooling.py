@@ -8,7 +8,6 @@ from anychip.artifact import Artifact
 from anychip.core.dtypes import Array
 from anychip.errors import ArtifactError, InputError
 from anychip.pipelines.inputs import Inputs, Text
-from anychip.pipelines.metadata import noted
 
 STATES = "last_hidden_state"
 _OWN = ("sentence_embedding", "text_embeds")  # outputs that are pooled already
@@ -28,16 +27,13 @@ class Pooler:
         """By default the model's own pooling, or the mean. The vectors of several modes are joined."""
         outputs = {spec.name for spec in artifact.main.signature.outputs}
         self._own = None if pooling else next((name for name in _OWN if name in outputs), None)
-        pooling = pooling or artifact.manifest.metadata.get("pooling", "mean")
-        self._inputs, self._modes = inputs, pooling.split(" and ")
+        self._inputs, self._settings = inputs, artifact.manifest.metadata.pooling
+        self._modes = pooling.split(" and ") if pooling else self._settings.modes
         if not self._own and not _POOLINGS.keys() >= {*self._modes}:
             raise ArtifactError(
-                f"{artifact} pools by {pooling}, which is not supported. Pool its {STATES} yourself, or serve with"
-                " --pooling."
+                f"{artifact} pools by {' and '.join(self._modes)}, which is not supported. Pool its {STATES} yourself,"
+                " or serve with --pooling."
             )
-        self._include_prompt = noted(artifact, "include_prompt", bool) is not False
-        self._normalize, self._width = noted(artifact, "normalize", bool), noted(artifact, "truncate_dim", int)
-        self._by_cosine = "similarity" not in artifact.manifest.metadata
 
     @staticmethod
     def suits(outputs: Mapping[str, Array]) -> bool:
@@ -45,17 +41,17 @@ class Pooler:
 
     def pool(self, outputs: Mapping[str, Array], row: int, text: Text) -> Array:
         if self._own:
-            return np.array(outputs[self._own][row], np.float32).reshape(-1)[: self._width]
-        first = 0 if self._include_prompt else self._prompt_length(text.prompt)
+            return np.array(outputs[self._own][row], np.float32).reshape(-1)[: self._settings.truncate_dim]
+        first = 0 if self._settings.include_prompt else self._prompt_length(text.prompt)
         if not len(states := outputs[STATES][row, text.places][first:].astype(np.float32)):
             raise InputError("The text has no tokens beside its prompt, which this model does not pool.")
         positions = np.arange(first + 1, first + len(states) + 1, dtype=np.float32)
         vector = np.concatenate([_POOLINGS[mode](states, positions) for mode in self._modes])
-        return (unit_length(vector) if self._normalize else vector)[: self._width]
+        return (unit_length(vector) if self._settings.normalize else vector)[: self._settings.truncate_dim]
 
     def scaled(self, vector: Array) -> Array:
         """To length 1, unless the folder compares its vectors in a way that their lengths count for."""
-        return unit_length(vector) if self._by_cosine else vector
+        return unit_length(vector) if self._settings.similarity == "cosine" else vector
 
     def _prompt_length(self, prompt: str) -> int:
         """With the start token, but not with a special token at its end."""

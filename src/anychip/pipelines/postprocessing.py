@@ -10,7 +10,6 @@ from anychip.artifact import Artifact
 from anychip.core.dtypes import Array
 from anychip.errors import ArtifactError, InputError
 from anychip.pipelines.inputs import Inputs, Text
-from anychip.pipelines.metadata import noted
 from anychip.pipelines.pooling import Pooler
 
 _SCORES: dict[str, Callable[[Array], Array]] = {
@@ -23,12 +22,12 @@ _SCORES: dict[str, Callable[[Array], Array]] = {
 
 class Answers:
     def __init__(self, artifact: Artifact, inputs: Inputs, top: int):
-        self._artifact, self._inputs, self._top, self._notes = artifact, inputs, top, artifact.manifest.metadata
-        self._labels = noted(artifact, "labels", dict[str, str]) or {}
+        self._artifact, self._inputs, self._top = artifact, inputs, top
+        self._head = artifact.manifest.metadata.head
 
     def read(self, outputs: Mapping[str, Array], text: Text | None) -> dict[str, Any]:
         """Nothing, for a kind of model that we cannot put into words."""
-        task, outputs = self._notes.get("task"), {name: array for name, array in outputs.items() if array.ndim > 1}
+        task, outputs = self._head.task, {name: array for name, array in outputs.items() if array.ndim > 1}
         if "logits" not in outputs:
             return self._embedding(outputs, text)
         if task == "classify":
@@ -42,7 +41,7 @@ class Answers:
             places = [n for n, source in enumerate(tokens.sources) if source is not None]
             labels = [self._best(logits[n], self._label)[:1] for n in places]
         else:
-            mask = self._notes.get("mask", "")
+            mask = self._head.mask_token
             places = [n for n, token in enumerate(tokens.ids) if token == backend.token_to_id(mask)]
             labels = [self._best(logits[n], self._token) for n in places]
             if not places:
@@ -63,14 +62,14 @@ class Answers:
         return {"embedding": outputs[name][0].astype(np.float32).reshape(-1)} if name else {}
 
     def _best(self, logits: Array, name: Callable[[int], str]) -> list[dict[str, Any]]:
-        if (kind := self._notes.get("scores", "softmax")) not in _SCORES:
+        if (kind := self._head.activation) not in _SCORES:
             raise ArtifactError(f"{self._artifact} scores by {kind}, which is not supported. Call it for its logits.")
         scores = _SCORES["sigmoid" if kind == "softmax" and len(logits) == 1 else kind](logits.astype(np.float64))
         best = np.argsort(-scores, stable=True)[: self._top]
         return [{"label": name(int(n)), "score": float(scores[n])} for n in best]
 
     def _label(self, number: int) -> str:
-        return self._labels.get(str(number), f"LABEL_{number}")
+        return self._head.labels.get(number, f"LABEL_{number}")
 
     def _token(self, number: int) -> str:
         return str(self._inputs.tokenizer.backend.decode([number], skip_special_tokens=False))

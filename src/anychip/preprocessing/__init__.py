@@ -42,7 +42,7 @@ def token_calls(
     batch, length = specs["input_ids"].shape
     rows, shortest, longest = sizes.evaluate(batch, least), sizes.evaluate(length, least), sizes.evaluate(length, most)
     settings = tokenizer.settings
-    cut = max(min(longest, settings.truncate or longest), shortest)
+    cut = max(min(longest, settings.max_seq_length or longest), shortest)
     windows = [each.padded(len(each), settings)[0] for each in tokenizer.windows(text, cut) if len(each) >= shortest]
     calls = []
     for start in range(0, len(windows) - rows + 1, rows):

@@ -25,8 +25,8 @@ class Batcher:
         most = {symbol.name: symbol.most or _UNLIMITED for symbol in signature.symbols}
         self._least_rows, self._most_rows = max(sizes.evaluate(shape[0], least), 1), sizes.evaluate(shape[0], most)
         self.shortest = sizes.evaluate(shape[-1], least)
-        self.longest = min(sizes.evaluate(shape[-1], most), settings.longest or _UNLIMITED)  # that the model takes
-        self.cut = min(self.longest, settings.truncate or _UNLIMITED)  # where the folder's texts are cut
+        self.longest = min(sizes.evaluate(shape[-1], most), settings.max_length or _UNLIMITED)  # that the model takes
+        self.cut = min(self.longest, settings.max_seq_length or _UNLIMITED)  # where the folder's texts are cut
 
     def truncated(self, tokens: Tokens) -> Tokens:
         if not tokens:

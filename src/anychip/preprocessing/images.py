@@ -2,13 +2,15 @@
 
 import os
 from contextlib import nullcontext
-from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from msgspec import Meta, Struct, field
 
 from anychip.core.dtypes import Array
 from anychip.errors import InputError
+
+_Side = Annotated[int, Meta(gt=0)]
 
 
 def read_image(source: Any, mode: str = "RGB") -> Any:
@@ -45,19 +47,23 @@ def _in_8_bits(values: Array) -> Array:
     raise ValueError(f"its values run from {least:g} to {most:g}, so white is not known. Convert it to 8 bits")
 
 
-@dataclass(frozen=True)
-class ImageSteps:
-    """Files keep this as JSON: a field may be added, with a default, but not changed. Sizes are height and width."""
+class ImageSteps(Struct, frozen=True):
+    """What an image processor does: resize, crop, scale and normalise. Sizes are height and width."""
 
-    size: tuple[int, ...] | None = None  # to resize to. A single number is for the shorter side.
-    resample: int = 2  # Pillow's number for the filter
-    crop: tuple[int, ...] | None = None  # from the centre
-    scale: float = 1.0
-    mean: tuple[float, ...] = (0.0,)
-    deviation: tuple[float, ...] = (1.0,)
-    longest_edge: int | None = None  # which resizing by the shorter side must not pass
-    mode: str = "RGB"  # Pillow's
-    round_crop: bool = False  # an odd margin is halved to an even number, as by torchvision, and not downwards
+    # To resize to. A single number is for the shorter side.
+    size: Annotated[tuple[_Side, ...], Meta(max_length=2)] | None = field(name="size", default=None)
+    resample: Annotated[int, Meta(ge=0, le=5)] = field(name="resample", default=2)  # Pillow's number for the filter
+    crop: Annotated[tuple[_Side, ...], Meta(min_length=2, max_length=2)] | None = field(
+        name="crop", default=None
+    )  # from the centre
+    scale: float = field(name="scale", default=1.0)
+    mean: tuple[float, ...] = field(name="mean", default=(0.0,))
+    deviation: tuple[float, ...] = field(name="std", default=(1.0,))
+    # Which resizing by the shorter side must not pass.
+    longest_edge: _Side | None = field(name="longest_edge", default=None)
+    mode: str = field(name="mode", default="RGB")  # Pillow's
+    # An odd margin is halved to an even number, as by torchvision, and not downwards.
+    round_crop: bool = field(name="round_crop", default=False)
 
     def apply(self, source: Any) -> Array:
         """A path or a Pillow image, as [channels, height, width]."""

@@ -1,38 +1,47 @@
 """A text as tokens. `Pipeline`, `LLM`, the server, calibration and the compile's check all come through here."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
+
+from msgspec import Meta, Struct, field
 
 from anychip.core.records import replace
 from anychip.errors import InputError
 
 Side = Literal["left", "right"]
+_Length = Annotated[int, Meta(gt=0)]
 _SLICE, _MARGIN = 8192, 128  # characters: that are counted at a time, and that a cut may disturb
 
 
-@dataclass(frozen=True)
-class TextSettings:
-    """What a model's folder says about texts, beside its tokenizer.json. Each field is a key of a file's metadata."""
+class TextSettings(Struct, frozen=True):
+    """What a model's folder says about texts, beside its tokenizer.json."""
 
-    longest: int | None = None  # tokens that the model takes
-    truncate: int | None = None  # sentence-transformers' max_seq_length
-    truncation_side: Side = "right"
-    padding_side: Side = "right"
-    pad_id: int | None = 0  # `None` if a text cannot be padded
-    pad_type_id: int = 0
-    mask_padding: bool = True  # SigLIP's tokenizer gives no attention mask, so the model reads its padding
-    padding_matters: bool = False  # the model's answer changes with padding, in spite of the mask
-    token_types: bool = False
-    split_special_tokens: bool = False
-    clean_up_spaces: bool = False  # a generated text loses its spaces before punctuation and in contractions
-    empty_pairs: bool = False  # an empty second text is still a second text, as for a CrossEncoder
-    prompts: dict[str, str] = field(default_factory=dict)
-    default_prompt_name: str | None = None
-    chat_templates: dict[str, str] = field(default_factory=dict)  # by name, if the model has several
-    control_tokens: tuple[str, ...] = ()  # which the tokenizer's sanitize_control_tokens takes for plain text
-    refusals: dict[str, str] = field(default_factory=dict)  # why it takes no "texts", "pairs", "chats" or "images"
+    max_length: _Length | None = field(name="max_length", default=None)  # tokens that the model takes
+    max_seq_length: _Length | None = field(name="max_seq_length", default=None)  # where sentence-transformers cuts
+    truncation_side: Side = field(name="truncation_side", default="right")
+    padding_side: Side = field(name="padding_side", default="right")
+    pad_id: int | None = field(name="pad_id", default=0)  # `None` if a text cannot be padded
+    pad_type_id: int = field(name="pad_type_id", default=0)
+    # SigLIP's tokenizer gives no attention mask, so the model reads its padding.
+    mask_padding: bool = field(name="mask_padding", default=True)
+    # The model's answer changes with padding, in spite of the mask.
+    padding_matters: bool = field(name="padding_matters", default=False)
+    token_types: bool = field(name="token_types", default=False)
+    split_special_tokens: bool = field(name="split_special_tokens", default=False)
+    # A generated text loses its spaces before punctuation and in contractions.
+    clean_up_spaces: bool = field(name="clean_up_spaces", default=False)
+    # An empty second text is still a second text, as for a CrossEncoder.
+    empty_pairs: bool = field(name="empty_pairs", default=False)
+    prompts: dict[str, str] = field(name="prompts", default_factory=dict)
+    default_prompt_name: str | None = field(name="default_prompt_name", default=None)
+    # By name, if the model has several.
+    chat_templates: dict[str, str] = field(name="chat_templates", default_factory=dict)
+    # Which the tokenizer's sanitize_control_tokens takes for plain text.
+    control_tokens: tuple[str, ...] = field(name="control_tokens", default=())
+    # Why it takes no "texts", "pairs", "chats" or "images".
+    refusals: dict[str, str] = field(name="refusals", default_factory=dict)
 
     def require(self, kind: str) -> None:
         if cause := self.refusals.get(kind):

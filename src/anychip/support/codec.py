@@ -32,7 +32,7 @@ def parse(data: bytes, **options: Any) -> Any:
 def convert(kind: type[T], plain: Any) -> T:
     """The second half of `decode`."""
     try:
-        return msgspec.convert(plain, kind, builtin_types=(bytes,))
+        return msgspec.convert(plain, kind, builtin_types=(bytes,), str_keys=True)
     except (msgspec.ValidationError, RecursionError) as error:
         raise ValueError(str(error)) from error
 

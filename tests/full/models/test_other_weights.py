@@ -9,8 +9,6 @@ from helpers.harness import CPU, assert_same
 from torch import nn, randn
 
 import anychip
-from anychip.core.records import replace
-from anychip.weights.provenance import KEY
 
 IDS, LAYER = torch.arange(3, 40)[None], "model.layers.0.self_attn"
 
@@ -74,8 +72,7 @@ def test_what_changes_no_answer_is_passed_over(llama, tmp_path):
     ],
 )
 def test_a_tensor_that_would_go_unused_is_refused(llama, tmp_path, name, remembers):
-    notes = {key: note for key, note in llama.manifest.metadata.items() if remembers or key != KEY}
-    artifact = replace(llama, manifest=replace(llama.manifest, metadata=notes))
+    artifact = llama if remembers else llama.with_metadata(provenance=None)
     with pytest.raises(anychip.WeightsError, match=f"would change the answer.*{name}"):
         anychip.load(artifact, "cpu", saved(tmp_path).state_dict() | {name: torch.ones(32)})
 

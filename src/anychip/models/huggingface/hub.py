@@ -14,15 +14,15 @@ from huggingface_hub import list_repo_files, snapshot_download
 from safetensors import safe_open
 from safetensors.torch import load_file
 
+from anychip.checkpoints import configs, reading, surplus
+from anychip.checkpoints.extra_state import digest, is_extra_state
 from anychip.core.dtypes import Array, to_numpy
 from anychip.errors import AnychipError, CompileError
 from anychip.models.huggingface import provenance, quantized_checkpoints, repository, tasks
 from anychip.models.huggingface.awq import apply_activation_scales
 from anychip.models.huggingface.repository import Repository
 from anychip.support.progress import step
-from anychip.weights import checkpoints, configs, surplus
 from anychip.weights.derivations import require_finite
-from anychip.weights.extra_state import digest, is_extra_state
 
 # In the order in which transformers looks for them.
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -158,7 +158,7 @@ def _without_weights(config: Any, model_class: Any, options: dict[str, Any]) -> 
 
 def _load_quantized(home: Repository, settings: Mapping[str, Any], empty: Any) -> Any:
     """The float model that the codes stand for, which is what gets exported. The codes go with it."""
-    tensors = {key: tensor for file in checkpoints.files(home.folder) for key, tensor in load_file(file).items()}
+    tensors = {key: tensor for file in reading.files(home.folder) for key, tensor in load_file(file).items()}
     transposed = [key for key, module in empty.named_modules() if isinstance(module, transformers.Conv1D)]
     packed = {}
     for module, codes, inputs in quantized_checkpoints.layers(settings, tensors):

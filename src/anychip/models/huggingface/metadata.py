@@ -1,11 +1,12 @@
 """What a file needs to know about a Hugging Face model to take an image, and to put its outputs into words."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from anychip.artifact.metadata import Head
+from anychip.checkpoints import configs
 from anychip.core.records import replace
 from anychip.frontend.subject import Subject
 from anychip.models import is_transformers
@@ -23,20 +24,17 @@ _TASKS = {
 }
 
 
-def for_answers(subject: Subject, tokenizer: Any, sentences: Sentences) -> dict[str, str]:
-    """What its logits stand for."""
+def head(subject: Subject, tokenizer: Any, sentences: Sentences) -> Head:
     config = getattr(subject.model, "config", None)
     kinds = [type(subject.model).__name__] if is_transformers(subject.model) else getattr(config, "architectures", None)
     task = next((task for kind in kinds or () for ending, task in _TASKS.items() if str(kind).endswith(ending)), None)
     if task == "fill":
-        return {"task": task, "mask": str(getattr(tokenizer, "mask_token", None) or "")}
+        return Head(task, mask_token=str(getattr(tokenizer, "mask_token", None) or ""))
     if task not in ("classify", "tag"):
-        return {"task": task} if task else {}
+        return Head(task)
     names = {int(number): str(name) for number, name in (getattr(config, "id2label", None) or {}).items()}
-    problem = getattr(config, "problem_type", None)
-    scores = "raw" if problem == "regression" else "sigmoid" if problem == "multi_label_classification" else "softmax"
-    scores = (task == "classify" and sentences.activation(config)) or scores
-    return {"task": task, "scores": scores, "labels": json.dumps(names, ensure_ascii=False)}
+    own = sentences.activation(config) if task == "classify" else None
+    return Head(task, names, own or configs.activation(getattr(config, "problem_type", None)))
 
 
 def image_steps(processor: Any, mode: str) -> ImageSteps:

@@ -82,8 +82,8 @@ def text_settings(subject: Subject, whole: Any, sentences: Sentences) -> TextSet
     templates = chat_templates(whole)
     sanitized = templates.values() if getattr(whole, "sanitize_control_tokens", False) else ()
     return TextSettings(
-        longest=min(filter(None, (room, own)), default=None),
-        truncate=truncate,
+        max_length=min(filter(None, (room, own)), default=None),
+        max_seq_length=truncate,
         truncation_side=whole.truncation_side,
         padding_side=whole.padding_side,
         pad_id=whole.pad_token_id,

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from anychip.artifact.provenance import Config, Family, Provenance
+from anychip.checkpoints import configs, extra_state, preprocessing
 from anychip.core.program import Program
 from anychip.core.records import replace
 from anychip.frontend.subject import Subject
@@ -19,11 +21,6 @@ from anychip.models import is_transformers
 from anychip.models.huggingface import repository
 from anychip.models.huggingface.preprocessing import UnsupportedError, image_processor
 from anychip.models.huggingface.repository import Repository
-from anychip.support import codec
-from anychip.weights import configs, extra_state, preprocessing
-from anychip.weights.configs import Config
-from anychip.weights.provenance import KEY, Provenance
-from anychip.weights.surplus import Family
 
 _LOOKUP = re.compile(r"""config\.(\w+)|attr\([\w.]*config, ["'](\w+)|kwargs\.(?:pop|get)\(["'](\w+)""")
 _SHARED_CODE = ("transformers.masking_utils", "transformers.modeling_rope_utils")
@@ -38,8 +35,7 @@ _ROPES_OF_ANY_LENGTH = {"default", "linear", "llama3"}
 _IMAGE_SETTINGS = ("size", "resample", "crop_size", "crop_pct", "rescale_factor", "image_mean", "image_std")
 
 
-def notes(subject: Subject, program: Program) -> dict[str, str]:
-    """For the manifest's metadata."""
+def of(subject: Subject, program: Program) -> Provenance:
     model: Any = subject.model
     state = model.state_dict() if isinstance(model, torch.nn.Module) else model.state_dict
     extra = {name: extra_state.digest(value) for name, value in state.items() if extra_state.is_extra_state(name)}
@@ -57,7 +53,7 @@ def notes(subject: Subject, program: Program) -> dict[str, str]:
             found = replace(found, commit=home.commit, preprocessing=steps, image_defaults=defaults)
     elif isinstance(settings := getattr(model, "config", None), Mapping) and hasattr(model, "config_name"):
         found = replace(found, config=_arguments(model, settings))
-    return {KEY: codec.encode(found).decode()}
+    return found
 
 
 def family(model: Any) -> Family:

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from anychip.checkpoints import configs
 from anychip.core.dtypes import Array, short_name, to_numpy
 from anychip.core.records import replace
 from anychip.core.sizes import ceil_div, round_up
 from anychip.errors import CompileError
-from anychip.weights import configs
 from anychip.weights.packing import Element, Packed, Packing
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # in its word, of each of eight neighbouring outputs

@@ -8,9 +8,9 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from anychip.checkpoints.preprocessing import SENTENCEPIECE
+from anychip.checkpoints.surplus import ADAPTER_ADVICE
 from anychip.errors import RefusalError
-from anychip.weights.preprocessing import SENTENCEPIECE
-from anychip.weights.surplus import ADAPTER_ADVICE
 
 _VOCABULARIES = ("vocab.txt", "vocab.json", *SENTENCEPIECE)
 _TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")

@@ -4,6 +4,8 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from anychip.artifact.metadata import Pooling
+from anychip.core.records import replace
 from anychip.errors import RefusalError
 from anychip.models.huggingface.repository import Repository
 
@@ -69,24 +71,22 @@ class Sentences:
             return f"its modality_config reads a text by {json.dumps(text)}, which is not supported"
         return None
 
-    def pooling(self) -> dict[str, str]:
-        """A file's notes on how hidden states become an embedding. What is not supported is named as the pooling."""
-        notes = {"truncate_dim": str(int(width))} if (width := self.whole.get("truncate_dim")) else {}
-        if (similarity := self.whole.get("similarity_fn_name") or "cosine") != "cosine":
-            notes["similarity"] = str(similarity)
+    def pooling(self) -> Pooling:
+        width, similarity = self.whole.get("truncate_dim"), str(self.whole.get("similarity_fn_name") or "cosine")
+        found = Pooling(truncate_dim=int(width) if width else None, similarity=similarity)
         steps = [(kind, path) for kind, path in self.modules if kind not in ("Transformer", "Dropout")]
         for (kind, _), usual in zip(steps, ("Pooling", *["Normalize"] * len(steps)), strict=False):
             if kind != usual:
-                return notes | {"pooling": f"a {kind} module"}
+                return replace(found, modes=(f"a {kind} module",))
         if not steps or self.home is None:
-            return notes
+            return found
         if (config := _settings(self.home, steps[0][1], "config.json")) is None:
             raise RefusalError(f"{self.home.name} lists a Pooling module, but has no {steps[0][1]}/config.json.")
         on = [mode for mode, switch in zip(_POOLINGS, _SWITCHES, strict=True) if config.get(f"pooling_mode_{switch}")]
         modes = config.get("pooling_mode") or on or "mean"
-        notes["pooling"] = " and ".join(_POOLINGS.get(m, m) for m in ([modes] if isinstance(modes, str) else modes))
-        notes |= {} if config.get("include_prompt", True) else {"include_prompt": "false"}
-        return notes | {"normalize": "true"} if len(steps) > 1 else notes
+        ours = tuple(_POOLINGS.get(mode, mode) for mode in ([modes] if isinstance(modes, str) else modes))
+        include_prompt = bool(config.get("include_prompt", True))
+        return replace(found, modes=ours, include_prompt=include_prompt, normalize=len(steps) > 1)
 
     def activation(self, config: Any) -> str | None:
         """The function of a CrossEncoder's scores, or `None` for another model. What is not supported is named."""

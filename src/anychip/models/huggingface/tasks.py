@@ -5,9 +5,9 @@ from typing import Any
 import transformers
 from transformers.models.auto import modeling_auto
 
+from anychip.checkpoints.configs import other_head
 from anychip.errors import CompileError
 from anychip.models.huggingface.repository import Repository
-from anychip.weights.configs import other_head
 
 _FEATURES = "feature-extraction"
 # Each task's automatic classes, without "AutoModel". A class that serves several tasks is named for the first.

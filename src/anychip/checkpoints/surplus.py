@@ -5,8 +5,8 @@ A tensor counts as one that would, unless it is of a kind that is known not to.
 
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
 
+from anychip.artifact.provenance import Family
 from anychip.core.dtypes import Array
 
 ADAPTER_ADVICE = "Merge the adapter into the weights first, as PEFT's merge_and_unload() does."
@@ -25,15 +25,6 @@ _HEADS = re.compile(
     r"|predictions|generator_lm_head|mlm_layer|(pre_|sop_)?classifier|classification_head|score|qa_outputs"
     r"|multiple_choice_head|v_head|value_head|medusa_head|mtp\w*|quantizer|project_(q|hid))(\.|$)"
 )
-
-
-@dataclass(frozen=True)
-class Family:
-    """What a transformers class says of its checkpoints."""
-
-    prefix: str  # of the base model's names, in a model with a head
-    headless: bool
-    ignored: tuple[str, ...] = ()  # regular expressions for names that it has no use for
 
 
 def consequential(

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from anychip.checkpoints.surplus import ADAPTER_ADVICE, is_adapter, listed
 from anychip.core.dtypes import Array, is_float, to_numpy
 from anychip.core.program import Source
 from anychip.errors import WeightsError
 from anychip.support.files import stamp
-from anychip.weights.surplus import ADAPTER_ADVICE, is_adapter, listed
 
 Checkpoint = str | os.PathLike[str] | Mapping[str, Any]
 Readers = dict[str, Callable[[], Array]]

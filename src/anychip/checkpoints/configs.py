@@ -3,10 +3,9 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from anychip.core.records import replace
+from anychip.artifact.provenance import Config
 
 QUANTIZED, MODELOPT = ("quantization_config", "compression_config"), "hf_quant_config.json"
 # Notes, names for the outputs, and settings for training, for generating, and for how the same result is computed.
@@ -25,28 +24,6 @@ _IDLE = re.compile(
 _SHOWN_BY_SHAPES = ("head_dim", "num_key_value_heads")
 _CLASSIFIER = re.compile(r"For(SequenceClassification|TokenClassification|MultipleChoice)$")
 _ABSENT = object()
-
-
-@dataclass(frozen=True)
-class Config:
-    """A nested setting is named by its path, as `text_config.hidden_act`."""
-
-    settings: dict[str, Any]  # as the installed transformers spells them
-    defaults: dict[str, Any]  # what a setting is if a file leaves it out
-    saved: dict[str, Any] | None = None  # as its own config.json spells them, if that gives these `settings`
-    consulted: tuple[str, ...] = ()  # what its code looks for in a config, though its class may not declare it
-    idle: tuple[str, ...] = ()  # what other models' answers depend on, and not this one's
-
-    def reads(self, path: str) -> bool:
-        return path in self.defaults or not {*path.split(".")}.isdisjoint(self.consulted)
-
-    def without_notes(self) -> "Config":
-        """A config holds whatever its author put there, such as a command line or a token for a hub."""
-
-        def read(settings: Mapping[str, Any]) -> dict[str, Any]:
-            return {path: value for path, value in settings.items() if self.reads(path)}
-
-        return replace(self, settings=read(self.settings), saved=self.saved and read(self.saved))
 
 
 def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -76,6 +53,11 @@ def differences(config: Config, other: Mapping[str, Any]) -> list[str]:
     if found and config.saved is not None:
         return min(found, list(_differences(config, config.saved, theirs)), key=len)
     return found
+
+
+def activation(problem_type: str | None) -> str:
+    """The function from a classifier's logits to its scores."""
+    return {"regression": "raw", "multi_label_classification": "sigmoid"}.get(problem_type or "", "softmax")
 
 
 def other_head(compiled: str, architectures: Sequence[str] | None) -> bool:

@@ -4,73 +4,71 @@ A tokenizer, a pooling or an image processor is only compared, since only a comp
 model still takes tensors, and what would use the file's own in its place is refused.
 """
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from anychip.artifact import vetting
 from anychip.artifact.artifact import TOKENIZER, Artifact
 from anychip.artifact.manifest import Generation
+from anychip.artifact.metadata import Head
+from anychip.checkpoints import configs, preprocessing
+from anychip.checkpoints.reading import Checkpoint, folder_of, read_settings
 from anychip.core.records import replace
 from anychip.errors import WeightsError
-from anychip.weights import preprocessing
-from anychip.weights.checkpoints import Checkpoint, folder_of, read_settings
+from anychip.support import codec
 
-_OTHER_TOKENIZER, _OTHER_STEPS = "other_tokenizer", "other_steps"  # notes that say what differs
 _PROBES = ("The Quick brown fox's 1234 jumps, twice!", " Straße  café\n\tＡ 空は青い 🙂")  # noqa: RUF001 - a wide letter
 
 
 def adopted(artifact: Artifact, checkpoint: Checkpoint | None) -> Artifact:
     if (folder := folder_of(checkpoint)) is None:
         return artifact
-    manifest, config = artifact.manifest, read_settings(folder / "config.json")
-    notes = {name: note for name, note in manifest.metadata.items() if name not in (_OTHER_TOKENIZER, _OTHER_STEPS)}
-    known = vetting.provenance(artifact)
+    metadata, generation = artifact.manifest.metadata, artifact.manifest.generation
+    head, text, known = metadata.head, metadata.text, metadata.provenance
+    config = read_settings(folder / "config.json")
     try:
         theirs = preprocessing.settings(folder, known.image_defaults if known else {})
-        if config and "labels" in notes:
-            notes |= _answers(config, theirs.get(preprocessing.SCORES) is not None)
-        if generation := manifest.generation:
+        if config and head.task in ("classify", "tag"):
+            head = _head(head, config, theirs.get(preprocessing.SCORES) is not None)
+        if generation:
             generation = _generation(generation, folder, config)
-            if templates := _chat_templates(folder):
+            if templates := codec.convert(dict[str, str], _chat_templates(folder)):
                 generation = replace(generation, chat_template=templates.pop("default", None))
-                notes["chat_templates"] = json.dumps(templates)
-        notes |= _differences(artifact, folder, known.preprocessing if known else {}, theirs)
+                text = replace(text, chat_templates=templates)
+        tokenizer, steps = _differences(artifact, folder, known.preprocessing if known else {}, theirs)
     except (OSError, ValueError, TypeError, AttributeError, KeyError) as error:
         raise WeightsError(f"Cannot read the settings in {folder}: {error!r:.200}") from error
-    return artifact.with_manifest(metadata=notes, generation=generation)
+    metadata = replace(metadata, head=head, text=text, other_tokenizer=tokenizer, other_steps=steps)
+    return artifact.with_manifest(metadata=metadata, generation=generation)
 
 
 def require_tokenizer(artifact: Artifact) -> None:
     """Before the file's tokenizer is used."""
-    _require_same(artifact, _OTHER_TOKENIZER)
+    _refuse(artifact, artifact.manifest.metadata.other_tokenizer)
 
 
 def require_steps(artifact: Artifact) -> None:
     """Before a text or an image is made into inputs, or the outputs into an answer."""
-    _require_same(artifact, _OTHER_TOKENIZER)
-    _require_same(artifact, _OTHER_STEPS)
+    metadata = artifact.manifest.metadata
+    _refuse(artifact, metadata.other_tokenizer or metadata.other_steps)
 
 
-def _require_same(artifact: Artifact, note: str) -> None:
-    if difference := artifact.manifest.metadata.get(note):
+def _refuse(artifact: Artifact, difference: str) -> None:
+    if difference:
         raise WeightsError(
             f"The folder of these weights treats texts or images otherwise than {artifact} does: {difference}."
             " Compile that folder, or call the model with tensors."
         )
 
 
-def _answers(config: Mapping[str, Any], reranks: bool) -> dict[str, str]:
+def _head(old: Head, config: Mapping[str, Any], reranks: bool) -> Head:
     """The function of a reranker's scores is only compared."""
     names = config.get("id2label") or dict(enumerate(config.get("label_names") or ()))
     if not names and "pretrained_cfg" in config:  # timm names ImageNet's classes itself
-        return {}
+        return old
     names = names or {number: f"LABEL_{number}" for number in range(config.get("num_labels") or 2)}
-    labels = json.dumps({int(number): str(name) for number, name in names.items()}, ensure_ascii=False)
-    problem = config.get("problem_type")
-    scores = "raw" if problem == "regression" else "sigmoid" if problem == "multi_label_classification" else "softmax"
-    return {"labels": labels} if reranks else {"labels": labels, "scores": scores}
+    activation = old.activation if reranks else configs.activation(config.get("problem_type"))
+    return replace(old, labels={int(number): str(name) for number, name in names.items()}, activation=activation)
 
 
 def _generation(old: Generation, folder: Path, config: Mapping[str, Any]) -> Generation:
@@ -90,7 +88,7 @@ def _chat_templates(folder: Path) -> dict[str, str]:
     if (default := folder / "chat_template.jinja").exists():
         files["default"] = default
     if files:
-        return {name: path.read_text("utf-8") for name, path in files.items()}
+        return {name: path.read_text("utf-8-sig") for name, path in files.items()}
     given = read_settings(folder / "tokenizer_config.json").get("chat_template") or {}
     if isinstance(given, list):
         return {each["name"]: each["template"] for each in given}
@@ -99,19 +97,23 @@ def _chat_templates(folder: Path) -> dict[str, str]:
 
 def _differences(
     artifact: Artifact, folder: Path, ours: Mapping[str, Any], theirs: Mapping[str, Any]
-) -> dict[str, str]:
+) -> tuple[str, str]:
+    """Words for a difference in the tokenizer, and for one in another step. Either may be empty."""
     differing = {name for name in ours.keys() & theirs.keys() if ours[name] != theirs[name]}
     if ours and preprocessing.MODULES in theirs.keys() - ours.keys():
         differing.add(preprocessing.MODULES)
-    found = {}
+    tokenizer = steps = ""
     for name in sorted(differing - {preprocessing.TOKENIZER_DIGEST, *preprocessing.SENTENCEPIECE}):
-        note = _OTHER_TOKENIZER if name in preprocessing.SPLITTING else _OTHER_STEPS
-        found[note] = f"{name} is {theirs[name]!r:.80}, and was {ours.get(name)!r:.80}"
+        words = f"{name} is {theirs[name]!r:.80}, and was {ours.get(name)!r:.80}"
+        if name in preprocessing.SPLITTING:
+            tokenizer = words
+        else:
+            steps = words
     same_file = preprocessing.TOKENIZER_DIGEST in (ours.keys() & theirs.keys()) - differing
     other_pieces = preprocessing.TOKENIZER_DIGEST not in theirs and differing.intersection(preprocessing.SENTENCEPIECE)
     if TOKENIZER in artifact.sections and not same_file and (other_pieces or not _splits_alike(artifact, folder)):
-        found[_OTHER_TOKENIZER] = "its tokenizer gives other tokens"
-    return found
+        tokenizer = "its tokenizer gives other tokens"
+    return tokenizer, steps
 
 
 def _splits_alike(artifact: Artifact, folder: Path) -> bool:
@@ -132,6 +134,6 @@ def _splits_alike(artifact: Artifact, folder: Path) -> bool:
         return alike and added[1] <= added[0] and ours.get_vocab() == theirs.get_vocab()
     vocabulary = read_settings(folder / "vocab.json")
     if (folder / "vocab.txt").exists():
-        lines = (folder / "vocab.txt").read_text("utf-8").removesuffix("\n").split("\n")
+        lines = (folder / "vocab.txt").read_text("utf-8-sig").removesuffix("\n").split("\n")
         vocabulary = {token: number for number, token in enumerate(lines)}
     return bool(vocabulary.items() <= ours.get_vocab().items())

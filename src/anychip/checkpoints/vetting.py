@@ -6,23 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from anychip.artifact import container
 from anychip.artifact.artifact import Artifact
+from anychip.checkpoints import configs, extra_state, surplus
+from anychip.checkpoints.reading import Checkpoint, Readers, folder_of, read_settings
 from anychip.errors import WeightsError
-from anychip.support import codec
-from anychip.weights import configs, extra_state, surplus
-from anychip.weights.checkpoints import Checkpoint, Readers, folder_of, read_settings
-from anychip.weights.provenance import KEY, Provenance
-
-
-def provenance(artifact: Artifact) -> Provenance | None:
-    """`None` for a file of a release that kept none."""
-    if (text := artifact.manifest.metadata.get(KEY)) is None:
-        return None
-    try:
-        return codec.decode(Provenance, text.encode())
-    except ValueError as error:
-        raise container.damaged(artifact, f"its provenance cannot be read: {error}") from error
 
 
 def check_folder(artifact: Artifact, checkpoint: Checkpoint) -> None:
@@ -35,7 +22,7 @@ def check_folder(artifact: Artifact, checkpoint: Checkpoint) -> None:
     config = read_settings(folder / "config.json")
     if any(config.get(name) for name in configs.QUANTIZED) or (folder / configs.MODELOPT).exists():
         raise WeightsError(f"{folder} is quantized, and weights= takes a float checkpoint. Compile that folder.")
-    if not config or not (known := provenance(artifact)) or not known.config:
+    if not config or not (known := artifact.manifest.metadata.provenance) or not known.config:
         return
     found = configs.differences(known.config, config)
     if configs.other_head(known.architecture, config.get("architectures")):
@@ -49,10 +36,8 @@ def check_folder(artifact: Artifact, checkpoint: Checkpoint) -> None:
 
 def check_tensors(artifact: Artifact, checkpoint: Checkpoint, readers: Readers) -> None:
     """Those that the program does not read."""
-    known, sources = (
-        provenance(artifact),
-        [each for method in artifact.methods for each in method.program.sources.values()],
-    )
+    known = artifact.manifest.metadata.provenance
+    sources = [each for method in artifact.methods for each in method.program.sources.values()]
     states = set(filter(extra_state.is_extra_state, readers))
     for name in sorted(states):
         state = checkpoint[name] if isinstance(checkpoint, Mapping) else readers[name]()

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from anychip.checkpoints.configs import flattened
+from anychip.checkpoints.reading import read_settings
 from anychip.support.checksums import checksum
-from anychip.weights.checkpoints import read_settings
-from anychip.weights.configs import flattened
 
 TOKENIZER_DIGEST, MODULES = "tokenizer.json", "sentence-transformers' modules"
 SENTENCEPIECE = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model")
