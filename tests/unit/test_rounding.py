@@ -12,7 +12,7 @@ import anychip
 from anychip import Quantization
 from anychip.core.dtypes import NUMPY
 from anychip.core.program import Derivation
-from anychip.preprocessing import read_text
+from anychip.preprocessing import clean, read_text
 from anychip.quantization.gptq import compensated
 from anychip.quantization.layers import Layer
 from anychip.quantization.smoothquant import smoothed
@@ -77,10 +77,18 @@ def test_inputs_that_are_all_zero_do_no_harm(fit):
     assert score(fit(weight, torch.zeros(5, 40)), weight, torch.randn(9, 40)) > 18
 
 
+def test_a_text_reads_the_same_however_it_was_saved_or_names_its_encoding_as_the_cause(tmp_path):
+    path, text = tmp_path / "text", "\r\nfirst é\r\n \r\n\r\n  second \r\n\r\n"
+    path.write_bytes(text.encode("utf-8-sig"))
+    assert clean(read_text(path)) == "first é\n  second"
+    for encoding in ("utf-16", "cp1252"):
+        path.write_bytes(text.encode(encoding))
+        with pytest.raises(anychip.InputError, match="is not UTF-8 text"):
+            read_text(path)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_read_the_same_however_they_were_saved(tmp_path, encoding):
-    (tmp_path / "text").write_bytes("\r\nfirst é\r\n \r\n\r\n  second \r\n\r\n".encode(encoding))
-    assert read_text(tmp_path / "text") == "first é\n  second"
+def test_a_recipe_reads_the_same_however_it_was_saved(tmp_path, encoding):
     fields = {"scheme": "INT4", "group_size": 64, "skip": "head", "wider": {"*.v_proj": "int8"}}
     (tmp_path / "r.json").write_bytes(json.dumps(fields, indent=1).replace("\n", "\r\n").encode(encoding))
     assert Quantization.of(str(tmp_path / "r.json")) == Quantization("int4", 64, ["head"], {"*.v_proj": "int8"})
@@ -94,6 +102,9 @@ def test_files_read_the_same_however_they_were_saved(tmp_path, encoding):
         ({"scheme": "int4", "groups": 32}, "group_size"),
         ({"scheme": "int4", "wider": ["a"]}, "a scheme by pattern"),
         ({"scheme": "int4", "max_error": float("nan")}, "above 0"),
+        ({"scheme": "int4", "samples": True}, "samples must be a whole number"),
+        ({"scheme": "int4", "skip": [1]}, "patterns of module names"),
+        ({"group_size": 32}, "needs a scheme"),
         ("absent.json", "Cannot read"),
     ],
 )

@@ -119,3 +119,33 @@ def test_the_tokenizers_end_token_joins_the_configs():
     assert options_of({}, {"eos_token_id": [3, 900]}, end=5).stop_token_ids == {3, 5}
     assert options_of({}, {"eos_token_id": 3}, override={"eos_token_id": 4}, end=5).stop_token_ids == {4}
     assert options_of({"ignore_eos": True}, {"eos_token_id": 3}, end=5).stop_token_ids == set()
+
+
+def test_options_take_numpys_numbers_and_any_collection_of_tokens():
+    given = {"seed": np.uint64(2**64 - 1), "temperature": np.float32(0.5), "top_k": None, "stop": "end"}
+    given |= {"stop_token_ids": np.array([3, 3]), "logit_bias": {np.int64(2): np.float32(1)}}
+    expected = {"seed": 2**64 - 1, "temperature": 0.5, "stop": ("end",), "stop_token_ids": {3}, "logit_bias": {2: 1.0}}
+    assert check_options(given, 20) == expected
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"max_tokens": True}, "max_tokens must be a whole number of at least 1, not True"),
+        ({"max_tokens": 2.0}, "max_tokens must be a whole number"),
+        ({"temperature": float("nan")}, "temperature must be a number from 0 to 10000, not nan"),
+        ({"seed": 2**64}, "seed must be"),
+        ({"stop": [b"a"]}, "up to 32 strings"),
+        ({"stop": ["a"] * 33}, "up to 32 strings"),
+        ({"stop_token_ids": "12"}, "a list of token ids"),
+        ({"logit_bias": {20: 1}}, "from 0 to 19"),
+        ({"logit_bias": {2: 101}}, "from -100 to 100"),
+        ({"logit_bias": [2]}, "a mapping"),
+        ({"ignore_eos": 1}, "true or false"),
+        ({"cache_salt": ""}, "1 to 1024 characters"),
+        ({"rules": 1}, "no option 'rules'. The options are max_tokens"),
+    ],
+)
+def test_a_bad_option_is_named_with_what_it_takes(given, words):
+    with pytest.raises(anychip.InputError, match=words):
+        check_options(given, 20)

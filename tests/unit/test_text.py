@@ -1,5 +1,6 @@
 """Streamed text."""
 
+import re
 from copy import copy
 from types import SimpleNamespace
 
@@ -64,6 +65,14 @@ def test_an_unfinished_character_shows_only_at_the_end(vocabulary):
     first, second, *_ = vocabulary.encode("🦊")
     stream = TextStream(vocabulary, vocabulary.encode("a"), ())
     assert stream.add(first, False) == "" and {*stream.add(second, True)} == {"\ufffd"}
+
+
+def test_a_stray_byte_after_a_whole_character_does_not_end_the_stream(vocabulary):
+    """With byte fallback, `tokenizers.decoders.DecodeStream` raises "Invalid prefix" here, from 0.21 to 0.23."""
+    stream = TextStream(vocabulary, vocabulary.encode("a"), ())
+    tokens = vocabulary.encode("ß") + vocabulary.encode("🦊")[:1] + vocabulary.encode("ab")
+    text = "".join(stream.add(token, number == len(tokens)) for number, token in enumerate(tokens, 1))
+    assert re.fullmatch("ß\ufffd+ab", text)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,8 @@ from anychip.artifact.metadata import Head
 from anychip.checkpoints import configs, preprocessing
 from anychip.checkpoints.reading import Checkpoint, folder_of, read_settings
 from anychip.core.records import replace
-from anychip.errors import WeightsError
+from anychip.errors import InputError, WeightsError
+from anychip.preprocessing import read_text
 from anychip.support import codec
 
 _PROBES = ("The Quick brown fox's 1234 jumps, twice!", " Straße  café\n\tＡ 空は青い 🙂")  # noqa: RUF001 - a wide letter
@@ -36,6 +37,8 @@ def adopted(artifact: Artifact, checkpoint: Checkpoint | None) -> Artifact:
                 generation = replace(generation, chat_template=templates.pop("default", None))
                 text = replace(text, chat_templates=templates)
         tokenizer, steps = _differences(artifact, folder, known.preprocessing if known else {}, theirs)
+    except InputError as error:
+        raise WeightsError(str(error)) from error
     except (OSError, ValueError, TypeError, AttributeError, KeyError) as error:
         raise WeightsError(f"Cannot read the settings in {folder}: {error!r:.200}") from error
     metadata = replace(metadata, head=head, text=text, other_tokenizer=tokenizer, other_steps=steps)
@@ -88,7 +91,7 @@ def _chat_templates(folder: Path) -> dict[str, str]:
     if (default := folder / "chat_template.jinja").exists():
         files["default"] = default
     if files:
-        return {name: path.read_text("utf-8-sig") for name, path in files.items()}
+        return {name: read_text(path) for name, path in files.items()}
     given = read_settings(folder / "tokenizer_config.json").get("chat_template") or {}
     if isinstance(given, list):
         return {each["name"]: each["template"] for each in given}
@@ -134,6 +137,6 @@ def _splits_alike(artifact: Artifact, folder: Path) -> bool:
         return alike and added[1] <= added[0] and ours.get_vocab() == theirs.get_vocab()
     vocabulary = read_settings(folder / "vocab.json")
     if (folder / "vocab.txt").exists():
-        lines = (folder / "vocab.txt").read_text("utf-8-sig").removesuffix("\n").split("\n")
+        lines = read_text(folder / "vocab.txt").removesuffix("\n").split("\n")
         vocabulary = {token: number for number, token in enumerate(lines)}
     return bool(vocabulary.items() <= ours.get_vocab().items())

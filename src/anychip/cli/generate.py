@@ -1,8 +1,10 @@
 import argparse
+import io
 import sys
 import time
 
 from anychip.cli import options as shared
+from anychip.errors import InputError
 
 HELP = "Generate text with a language model."
 EXAMPLES = (
@@ -31,10 +33,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=text)
 
 
+def _standard_input() -> str:
+    try:
+        return io.TextIOWrapper(io.BytesIO(sys.stdin.buffer.read()), "utf-8-sig").read()
+    except UnicodeDecodeError as error:
+        raise InputError(f"The prompt is not UTF-8 text ({error.reason} at byte {error.start}).") from error
+
+
 def run(options: argparse.Namespace) -> int:
     from anychip.support.progress import log
 
-    text = sys.stdin.read() if options.prompt == "-" else options.prompt
+    text = _standard_input() if options.prompt == "-" else options.prompt
     with shared.load_llm(options, max_num_seqs=1) as llm:
         if options.max_tokens is None and not llm.generation_config.keys() & {"max_new_tokens", "max_length"}:
             options.max_tokens = 512

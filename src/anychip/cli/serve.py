@@ -82,12 +82,10 @@ def _check_template(llm: "anychip.LLM") -> None:
 
 def _load(artifact: "anychip.Artifact", options: argparse.Namespace) -> "anychip.LLM | anychip.Model":
     from anychip.integrations.server import Embedder
+    from anychip.preprocessing import read_text
 
     if Embedder.suits(artifact):
         return anychip.load(artifact, options.device, options.weights, options.threads, check=not options.no_check)
-    try:
-        template = options.chat_template and Path(options.chat_template).read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise anychip.InputError(f"Cannot read the chat template {options.chat_template}: {error}.") from error
+    template = options.chat_template and read_text(options.chat_template)
     names = "max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching"
     return shared.load_llm(options, chat_template=template, **{name: getattr(options, name) for name in names})

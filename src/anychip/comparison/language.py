@@ -15,7 +15,7 @@ from anychip.core.dtypes import Array
 from anychip.core.tolerances import difference
 from anychip.errors import AnychipError, InputError
 from anychip.loading import load
-from anychip.preprocessing import read_text, token_calls
+from anychip.preprocessing import clean, read_text, token_calls
 from anychip.runtime.model import Model
 from anychip.support.progress import bar
 
@@ -47,7 +47,7 @@ def windows(artifact: Artifact, text: str | os.PathLike[str]) -> list[Array]:
     if TOKENIZER not in artifact.sections or not logits or any("decoder" in spec.name for spec in signature.inputs):
         raise InputError("A text is for a quantized causal language model that was compiled with its tokenizer.")
     tokenizer = read_tokenizer(artifact)
-    found = [call["input_ids"] for call in token_calls(read_text(text), tokenizer, signature)]
+    found = [call["input_ids"] for call in token_calls(clean(read_text(text)), tokenizer, signature)]
     if not (found := [ids for ids in found if ids.shape[1] > 1]):
         raise InputError(f"{text} is too short: it has no token to predict.")
     return found

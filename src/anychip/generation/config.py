@@ -4,15 +4,19 @@ import math
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Integral, Real
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from anychip.core.records import replace
 from anychip.errors import InputError
 from anychip.generation.logits_processors import CERTAIN, Rules
 from anychip.generation.logits_warpers import Cutoffs
-from anychip.generation.sampling_params import Options, check_number, check_options, check_tokens
+from anychip.generation.sampling_params import Options, check_options, check_tokens
+from anychip.support.options import checked, real, whole
 
+_Size, _Share = Annotated[int, whole(0)], Annotated[float, real(0, 1)]
+_Bias = Annotated[float, Meta(description="a number")]
 _COLD = 1e-5  # a temperature below this is greedy
 _CHANGE = "To change it, load the model with override_generation_config."
 _TOP_K = 50  # transformers' for a config that samples and sets none
@@ -102,12 +106,14 @@ class GenerationConfig:
         settings = self.settings
         listed = settings.get("sequence_bias", ())
         biases = {
-            tokens("sequence_bias", words): min(check_number("A sequence_bias", bias, Real, -math.inf), CERTAIN)
+            tokens("sequence_bias", words): min(checked("A sequence_bias", bias, _Bias, InputError), CERTAIN)
             for words, bias in (listed.items() if isinstance(listed, Mapping) else listed)
         }
+        if any(map(math.isnan, biases.values())):
+            raise InputError("A sequence_bias must be a number, not nan.")
         bad = [tokens("bad_words_ids", words) for words in settings.get("bad_words_ids", ())]
         biases |= {words: -CERTAIN for words in bad if len(words) > 1 or not {*words} <= {*self.end_tokens}}
-        size = check_number("no_repeat_ngram_size", settings.get("no_repeat_ngram_size", 0), Integral, 0)
+        size = checked("no_repeat_ngram_size", settings.get("no_repeat_ngram_size", 0), _Size, InputError)
         suppressed = {  # transformers passes over the ids that the model does not have
             name: tuple(token for token in _listed(settings.get(name)) if token in range(self.vocabulary))
             for name in _SUPPRESSED
@@ -117,7 +123,7 @@ class GenerationConfig:
 
     def _cutoffs(self) -> Cutoffs:
         given = self.settings.keys() & vars(Cutoffs())
-        return Cutoffs(**{name: check_number(name, self.settings[name], Real, 0, 1) for name in given})
+        return Cutoffs(**{name: checked(name, self.settings[name], _Share, InputError) for name in given})
 
     def _refuse_unsupported(self, options: Options) -> None:
         idle = {**_ALWAYS, **(_WHEN_SAMPLING if options.temperature else _WHEN_GREEDY)}

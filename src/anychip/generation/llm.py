@@ -5,7 +5,7 @@ import queue
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from numbers import Integral
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from anychip.artifact import Artifact
 from anychip.artifact.manifest import Module
@@ -19,13 +19,14 @@ from anychip.generation.detokenizer import TextStream, Vocabulary
 from anychip.generation.engine import Engine, Listener, Request, Stats
 from anychip.generation.kv_cache import PageTable
 from anychip.generation.outputs import Completion
-from anychip.generation.sampling_params import check_number, check_options, check_tokens
+from anychip.generation.sampling_params import check_options, check_tokens
 from anychip.generation.scheduler import Scheduler
 from anychip.loading import opened
 from anychip.preprocessing.chat import Templates
 from anychip.runtime import devices, verification
 from anychip.runtime.parameters import Parameters
 from anychip.runtime.stepper import Stepper
+from anychip.support.options import checked, whole
 from anychip.support.progress import log
 
 Prompt = str | Sequence[int]
@@ -61,8 +62,8 @@ class LLM:
         limits = {"max_model_len": max_model_len, "kv_cache_bytes": kv_cache_bytes}
         for name, value in {**limits, "max_num_batched_tokens": max_num_batched_tokens}.items():
             if value is not None:
-                check_number(name, value, Integral, 1)
-        check_number("max_num_seqs", max_num_seqs, Integral, 1, MOST_ROWS)
+                checked(name, value, Annotated[int, whole(1)], InputError)
+        checked("max_num_seqs", max_num_seqs, Annotated[int, whole(1, MOST_ROWS)], InputError)
         self.artifact = artifact = adopted(opened(source), weights)
         step, parameters = artifact.step(), Parameters(artifact, weights, verify_weights)
         assert artifact.manifest.generation is not None
@@ -186,7 +187,7 @@ class LLM:
         )
 
     def _request(self, prompt: Prompt, given: Mapping[str, Any], listener: Listener) -> Request:
-        checked = check_options(given, self._size)
+        given = check_options(given, self._size)
         if isinstance(prompt, str):
             prompt = self._encode(prompt, special=True)
         tokens = check_tokens("the prompt", prompt, self._size)
@@ -194,7 +195,7 @@ class LLM:
             raise InputError("The prompt is empty, and this model has no token to start from.")
         if len(tokens) >= self.max_model_len:
             raise self._too_long(len(tokens))
-        options = self._config.options(checked, len(tokens), self.max_model_len - len(tokens))
+        options = self._config.options(given, len(tokens), self.max_model_len - len(tokens))
         if options.stop and self.vocabulary.tokenizer is None:
             raise InputError("This model has no tokenizer, so it cannot stop at a string. Use stop_token_ids.")
         limit = len(tokens) + options.max_tokens

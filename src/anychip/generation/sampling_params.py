@@ -1,52 +1,45 @@
 """What a request may ask for, and the checks of that."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
-from numbers import Integral, Real
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 import xxhash
+from msgspec import Meta
 
 from anychip.core import paging
 from anychip.core.dtypes import Array
 from anychip.errors import InputError
 from anychip.generation.logits_processors import CERTAIN, Rules
 from anychip.generation.logits_warpers import Cutoffs
+from anychip.support.options import Flag, checked, checked_fields, real, whole
 
-_RANGES: dict[str, tuple[type, float, float]] = {
-    "max_tokens": (Integral, 1, math.inf),
-    "min_tokens": (Integral, 0, math.inf),
-    "temperature": (Real, 0, 1e4),
-    "top_k": (Integral, -1, math.inf),
-    "top_p": (Real, 0, 1),
-    "presence_penalty": (Real, -2, 2),
-    "frequency_penalty": (Real, -2, 2),
-    "repetition_penalty": (Real, 1e-3, 1e3),
-    "seed": (Integral, -(2**63), 2**64 - 1),
-    "logprobs": (Integral, 0, paging.MOST_RUNNERS_UP),
-}
-_MOST_STOPS, _LONGEST_STOP, _LONGEST_SALT = 32, 1024, 1024
+_String = Annotated[str, Meta(max_length=1024)]
+_Stops = Annotated[tuple[_String, ...], Meta(max_length=32, description="up to 32 strings of up to 1024 characters")]
+_Salt = Annotated[str, Meta(min_length=1, max_length=1024, description="a string of 1 to 1024 characters")]
+_Bias = Annotated[float, real(-100, 100)]
 
 
 @dataclass(frozen=True)
 class Options:
-    max_tokens: int
-    min_tokens: int = 0
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: Mapping[int, float] | None = None
-    seed: int = 0
-    stop: tuple[str, ...] = ()
-    stop_token_ids: frozenset[int] = frozenset()
-    ignore_eos: bool = False
-    logprobs: int | None = None
-    cache_salt: str | None = None
+    """A request's sampling parameters."""
+
+    max_tokens: Annotated[int, whole(1)]
+    min_tokens: Annotated[int, whole(0)] = 0
+    temperature: Annotated[float, real(0, 10_000)] = 0.0
+    top_k: Annotated[int, whole(-1)] = 0
+    top_p: Annotated[float, real(0, 1)] = 1.0
+    presence_penalty: Annotated[float, real(-2, 2)] = 0.0
+    frequency_penalty: Annotated[float, real(-2, 2)] = 0.0
+    repetition_penalty: Annotated[float, real(0.001, 1000)] = 1.0
+    logit_bias: Annotated[Mapping[Any, Any], Meta(description="a mapping of token ids to numbers")] | None = None
+    seed: Annotated[int, Meta(description="a whole number")] = 0
+    stop: _Stops = ()
+    stop_token_ids: Annotated[frozenset[Any], Meta(description="a list of token ids")] = frozenset()
+    ignore_eos: Flag = False
+    logprobs: Annotated[int, whole(0, paging.MOST_RUNNERS_UP)] | None = None
+    cache_salt: _Salt | None = None
     # From the generation config, and not a request's to give.
     rules: Rules | None = None
     cutoffs: Cutoffs | None = None
@@ -80,48 +73,25 @@ class Options:
 
 def check_options(given: Mapping[str, Any], vocabulary: int) -> dict[str, Any]:
     """An option that is `None` counts as not given."""
-    names = [each.name for each in fields(Options) if each.name not in ("rules", "cutoffs")]
-    if unknown := [name for name in given if name not in names]:
-        raise InputError(f"There is no option {unknown[0]!r}. Use {', '.join(names)}.")
-    return {name: _checked(name, value, vocabulary) for name, value in given.items() if value is not None}
-
-
-def check_number(name: str, value: Any, kind: type, least: float, most: float = math.inf) -> Any:
-    if isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most:  # type: ignore[operator]
-        bounds = f"from {least} to {most}" if most < math.inf else f"of at least {least}"
-        raise InputError(f"{name} must be a {'whole ' * (kind is Integral)}number {bounds}, not {value!r:.60}.")
-    return int(value) if kind is Integral else float(value)  # type: ignore[call-overload, arg-type]
+    values = {name: value for name, value in given.items() if value is not None}
+    if isinstance(values.get("stop"), str):
+        values["stop"] = [values["stop"]]
+    if "stop_token_ids" in values:
+        values["stop_token_ids"] = check_tokens("stop_token_ids", values["stop_token_ids"], vocabulary)
+    values = checked_fields(Options, values, InputError)
+    if not -(2**63) <= values.get("seed", 0) < 2**64:  # msgspec's limits end at 2**63
+        raise InputError(f"seed must be a whole number from {-(2**63)} to {2**64 - 1}.")
+    if "stop" in values:
+        values["stop"] = tuple(filter(None, values["stop"]))
+    if bias := values.get("logit_bias"):
+        amounts = [checked("A logit_bias", amount, _Bias, InputError) for amount in bias.values()]
+        values["logit_bias"] = dict(zip(check_tokens("logit_bias", list(bias), vocabulary), amounts, strict=True))
+    return values
 
 
 def check_tokens(name: str, tokens: Any, vocabulary: int) -> list[int]:
-    tokens = tokens.tolist() if hasattr(tokens, "tolist") else tokens
-    if not isinstance(tokens, list | tuple | set | frozenset):
-        raise InputError(f"{name} must be a list of token ids, not {tokens!r:.60}.")
+    tokens = checked(name, tokens, Annotated[list[Any], Meta(description="a list of token ids")], InputError)
     if all(type(token) is int and 0 <= token < vocabulary for token in tokens):
         return list(tokens)
-    return [check_number(f"A token id in {name}", token, Integral, 0, vocabulary - 1) for token in tokens]
-
-
-def _checked(name: str, value: Any, vocabulary: int) -> Any:
-    if name in _RANGES:
-        return check_number(name, value, *_RANGES[name])
-    if name == "stop_token_ids":
-        return frozenset(check_tokens(name, value, vocabulary))
-    if name == "logit_bias":
-        if not isinstance(value, Mapping):
-            raise InputError(f"logit_bias must map token ids to numbers, not be {value!r:.60}.")
-        biases = (check_number("A logit_bias", bias, Real, -100, 100) for bias in value.values())
-        return dict(zip(check_tokens(name, list(value), vocabulary), biases, strict=True))
-    if name == "stop":
-        stops = [value] if isinstance(value, str) else value
-        fits = isinstance(stops, list | tuple) and len(stops) <= _MOST_STOPS
-        if not fits or not all(isinstance(stop, str) and len(stop) <= _LONGEST_STOP for stop in stops):
-            raise InputError(f"stop must be up to {_MOST_STOPS} strings of up to {_LONGEST_STOP} characters.")
-        return tuple(filter(None, stops))
-    if name == "cache_salt":
-        if not isinstance(value, str) or not 0 < len(value) <= _LONGEST_SALT:
-            raise InputError(f"cache_salt must be a string of 1 to {_LONGEST_SALT} characters.")
-        return value
-    if not isinstance(value, bool):
-        raise InputError(f"{name} must be true or false, not {value!r:.60}.")
-    return value
+    kind = Annotated[int, whole(0, vocabulary - 1)]
+    return [checked(f"A token id in {name}", token, kind, InputError) for token in tokens]

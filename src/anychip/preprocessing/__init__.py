@@ -1,6 +1,5 @@
 """A user's text, as calls of a model that reads tokens."""
 
-import codecs
 import os
 from pathlib import Path
 
@@ -16,13 +15,13 @@ WINDOW = 512  # tokens in a call, if the model takes so many
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
+    """A text file of the user's, in UTF-8, with any kind of line ending."""
     try:
-        data = Path(path).read_bytes()
-        return clean(data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8"))
+        return Path(path).read_text("utf-8-sig")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not text in UTF-8 ({error.reason} at byte {error.start}). Convert it.") from error
+        raise InputError(f"{path} is not UTF-8 text ({error.reason} at byte {error.start}). Convert it.") from error
 
 
 def clean(text: str) -> str:

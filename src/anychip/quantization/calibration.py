@@ -59,7 +59,7 @@ def _calls(given: Any, subject: Subject, signature: Signature, most: int) -> lis
         elif path.suffix.lower() == ".npz":
             given = npz.read(path)
         else:
-            return from_text(read_text(path))
+            return from_text(clean(read_text(path)))
     if isinstance(given, Mapping):
         return _spread(_batches(arguments.by_name(given), signature), most)
     if hasattr(given, "shape"):

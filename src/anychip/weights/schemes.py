@@ -1,20 +1,31 @@
 """What a user asks of quantization, as data."""
 
 import json
-import math
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from anychip.errors import CompileError
+from anychip.support.options import checked_fields, whole
 from anychip.weights.packing import Packing
 
 FLOAT = "float"
 SCHEMES = ("int8", "w8a8", "int4", "fp8")
 WIDER = {"int4": "int8", "w8a8": "int8", "fp8": "int8", "int8": FLOAT}
+
+_Scheme = Annotated[str, Meta(description='the name of a scheme, such as "int8" or "int4"')]
+_GroupSize = Annotated[
+    int, Meta(ge=8, le=2**20, multiple_of=8, description="a multiple of 8 up to 2**20, such as 32 or 128")
+]
+_Patterns = Annotated[str | Sequence[str], Meta(description='patterns of module names, such as ["lm_head"]')]
+_Schemes = Annotated[Mapping[str, str], Meta(description='a scheme by pattern, such as {"*.v_proj": "int8"}')]
+_Error = Annotated[float, Meta(gt=0, le=sys.float_info.max, description="a relative error above 0, such as 0.05")]
 
 
 @dataclass(frozen=True)
@@ -24,37 +35,21 @@ class Quantization:
     A pattern is a module's name, with `*` for any text: "*.down_proj". It also covers the modules inside that one.
     """
 
-    scheme: str
-    group_size: int = 32  # int4 weights that share a scale
-    skip: Sequence[str] = ()  # patterns of layers that stay in floating point
-    wider: Mapping[str, str] = field(default_factory=dict)  # another scheme, by pattern; the first match counts
-    embeddings: str = "int8"  # for tables, and the layers that are tied to them: "int8", "int4" or "float"
-    max_error: float | None = None  # layers are widened until the outputs' relative error is no more than this
-    samples: int = 64  # the most calibration calls that are used
+    scheme: _Scheme
+    group_size: _GroupSize = 32  # int4 weights that share a scale
+    skip: _Patterns = ()  # of layers that stay in floating point
+    wider: _Schemes = field(default_factory=dict)  # another scheme, by pattern; the first match counts
+    embeddings: _Scheme = "int8"  # for tables, and the layers that are tied to them: "int8", "int4" or "float"
+    max_error: _Error | None = None  # layers are widened until the outputs' relative error is no more than this
+    samples: Annotated[int, whole(1)] = 64  # the most calibration calls that are used
 
     def __post_init__(self) -> None:
-        skip = (self.skip,) if isinstance(self.skip, str) else self.skip
-        if not isinstance(skip, list | tuple | set) or not all(isinstance(pattern, str) for pattern in skip):
-            raise CompileError(f'skip takes patterns of module names, such as ["lm_head"], not {self.skip!r}.')
-        if not isinstance(self.wider, Mapping) or not all(isinstance(pattern, str) for pattern in self.wider):
-            raise CompileError(f'wider takes a scheme by pattern, such as {{"*.v_proj": "int8"}}, not {self.wider!r}.')
-        if type(self.group_size) is not int or not 8 <= self.group_size <= 2**20 or self.group_size % 8:
-            raise CompileError(
-                f"group_size must be a multiple of 8 up to 2**20, such as 32 or 128, not {self.group_size!r}."
-            )
-        if type(self.samples) is not int or self.samples < 1:
-            raise CompileError(f"samples must be a positive whole number, not {self.samples!r}.")
-        budget = self.max_error
-        if budget is True or not (budget is None or (isinstance(budget, int | float) and 0 < budget < math.inf)):
-            raise CompileError(f"max_error must be a relative error above 0, such as 0.05, not {budget!r}.")
-        normal = {
-            "scheme": _one_of(self.scheme, SCHEMES),
-            "skip": tuple(skip),
-            "wider": {pattern: _one_of(scheme, (*SCHEMES, FLOAT)) for pattern, scheme in self.wider.items()},
-            "embeddings": _one_of(self.embeddings, ("int8", "int4", FLOAT)),
-        }
-        for name, value in normal.items():
-            object.__setattr__(self, name, value)
+        values = checked_fields(Quantization, vars(self), CompileError)
+        values["scheme"] = _one_of(self.scheme, SCHEMES)
+        values["skip"] = (self.skip,) if isinstance(self.skip, str) else tuple(values["skip"])
+        values["wider"] = {pattern: _one_of(scheme, (*SCHEMES, FLOAT)) for pattern, scheme in self.wider.items()}
+        values["embeddings"] = _one_of(self.embeddings, ("int8", "int4", FLOAT))
+        vars(self).update(values)
 
     @staticmethod
     def of(given: Any) -> "Quantization":
@@ -65,10 +60,9 @@ class Quantization:
             given = _read(Path(given))
         if not isinstance(given, Mapping):
             return Quantization(given)
-        known = [each.name for each in fields(Quantization)]
-        if "scheme" not in given or any(name not in known for name in given):
-            raise CompileError(f"A recipe has a scheme, and may have {', '.join(known[1:])}; not {list(given)}.")
-        return Quantization(**given)
+        if "scheme" not in given:
+            raise CompileError(f'A recipe needs a scheme, as in {{"scheme": "int4"}}. This one has {list(given)}.')
+        return Quantization(**checked_fields(Quantization, given, CompileError))
 
     def named_scheme(self, weights: Iterable[str]) -> str | None:
         """What the patterns say of a weight with these names."""

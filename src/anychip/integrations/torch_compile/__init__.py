@@ -7,14 +7,12 @@ from torch import fx
 
 from anychip.errors import CompileError
 from anychip.integrations.torch_compile.calling import Compiled, Settings
+from anychip.support.options import checked_fields
 
 
 def backend(
     graph: fx.GraphModule, example: Any, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     """`mode` names Inductor's settings, and means nothing here."""
-    try:
-        settings = Settings(**options or {})
-    except TypeError:
-        raise CompileError(f"anychip's options are {', '.join(vars(Settings()))}, not {options}.") from None
+    settings = Settings(**checked_fields(Settings, options or {}, CompileError))
     return Compiled(graph, settings).__call__

@@ -5,10 +5,11 @@ import weakref
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
+from msgspec import Meta
 from torch import Tensor, fx
 
 from anychip import compiler, loading
@@ -21,6 +22,7 @@ from anychip.integrations.torch_compile.watching import Watch
 from anychip.runtime import devices
 from anychip.runtime.arguments import Arguments
 from anychip.runtime.model import Model
+from anychip.support.options import Flag, whole
 from anychip.support.progress import log
 from anychip.targets import TARGETS
 
@@ -29,11 +31,11 @@ _MOST_BUILDS, _MOST_CHANGES = 8, 2
 
 @dataclass(frozen=True)
 class Settings:
-    freeze: bool = True  # on a CPU, parameters and buffers are weights, and not inputs
-    fallback: bool = True  # what cannot be compiled runs in PyTorch, with a warning
-    threads: int | None = None
-    tuning: Any = None
-    extensions: Sequence[Any] = ()
+    freeze: Flag = True  # on a CPU, parameters and buffers are weights, and not inputs
+    fallback: Flag = True  # what cannot be compiled runs in PyTorch, with a warning
+    threads: Annotated[int, whole(1)] | None = None
+    tuning: Annotated[Any, Meta(description="as for anychip.compile")] = None
+    extensions: Annotated[Any, Meta(description="as for anychip.compile")] = ()
 
 
 @dataclass
