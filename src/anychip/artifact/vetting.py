@@ -1,0 +1,5 @@
+"""Moved to `anychip.checkpoints.vetting`."""
+
+from anychip.checkpoints.vetting import check_folder, check_tensors
+
+__all__ = ["check_folder", "check_tensors"]
