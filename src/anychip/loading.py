@@ -4,14 +4,14 @@ import os
 from importlib.util import find_spec
 
 from anychip.artifact import Artifact
-from anychip.artifact.adoption import adopted
+from anychip.checkpoints.adoption import adopted
+from anychip.checkpoints.reading import Checkpoint
 from anychip.core.records import replace
 from anychip.errors import ArtifactError, CompileError
 from anychip.runtime import devices, model
 from anychip.runtime.executor import stale
 from anychip.support.progress import log
 from anychip.targets import TARGETS
-from anychip.weights.checkpoints import Checkpoint
 
 
 def load(

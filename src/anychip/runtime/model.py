@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Self
 
 from anychip.artifact import Artifact
+from anychip.checkpoints.reading import Checkpoint
 from anychip.core import sizes
 from anychip.errors import AnychipError, DeviceError
 from anychip.runtime import arguments, devices, verification, write_back
@@ -14,7 +15,6 @@ from anychip.runtime.executor import Executor
 from anychip.runtime.parameters import Parameters
 from anychip.runtime.transfers import Transfer
 from anychip.support.progress import log
-from anychip.weights.checkpoints import Checkpoint
 
 
 def start(

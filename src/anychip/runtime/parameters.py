@@ -7,16 +7,17 @@ from typing import Any
 
 import iree.runtime as rt
 
-from anychip.artifact import Artifact, vetting
+from anychip.artifact import Artifact
 from anychip.artifact.artifact import WEIGHT
 from anychip.artifact.manifest import Entry, Module
+from anychip.checkpoints import vetting
+from anychip.checkpoints.reading import Checkpoint, source_reader, tensors
 from anychip.core.dtypes import Array, as_bytes
 from anychip.core.program import STORED
 from anychip.errors import WeightsError
 from anychip.runtime.devices import Device
 from anychip.support import checksums
 from anychip.weights import derivations, seeded
-from anychip.weights.checkpoints import Checkpoint, source_reader, tensors
 from anychip.weights.layouts import PLAIN, Layout
 
 
