@@ -58,7 +58,7 @@ class Loops:
     most_workgroups: int = 65535  # as Vulkan allows along one axis. Beyond it, each workgroup takes several turns.
     block: int = 1  # a thread computes a square of this side in a large product
     counted: bool = False  # the module reports how many steps its threads take, which some drivers limit
-    softmaxes: bool = False  # it takes those too, and long sums
+    softmaxes: bool = False  # it takes those too, long sums, and slices of computed values
     relaxed: bool = False  # the driver may reorder arithmetic on floats, and read subnormal ones as zero
     narrow: bool = False  # indices have 32 bits
 

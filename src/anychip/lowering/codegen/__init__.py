@@ -80,6 +80,11 @@ def _only_gathers(function: Any) -> bool:
     return gathers and not any(map(reduced_loops, generics))
 
 
+def _is_sliced(generic: Any) -> bool:
+    """IREE 3.14 moves a widening cast into the dispatch that reads slices of it, and puts all of it on the stack."""
+    return any(use.owner.name == "tensor.extract_slice" for result in generic.results for use in result.uses)
+
+
 def _suits_tiles(generic: Any) -> bool:
     if not is_product(generic):
         return False
@@ -109,7 +114,8 @@ def _as_loops(executable: Any, style: Loops) -> tuple[str, str | None, str | Non
     generics = [op for op in _children(function) if op.name == "linalg.generic"]
     sums = [(generic, result) for generic in generics for result in long_sums(generic)]
     long_scan = any(op.name == SCAN and is_long_scan(op) for op in _children(function))
-    if style.takes == "gathers" and not long_scan and not _only_gathers(function):
+    sliced = style.softmaxes and any(map(_is_sliced, generics))
+    if style.takes == "gathers" and not long_scan and not sliced and not _only_gathers(function):
         # A softmax stays written out, so that its `exp` reaches the subnormal numbers as any other does.
         if not sums and "linalg.softmax" not in str(parts["builtin.module"]):
             raise Unsupported("no gather")
