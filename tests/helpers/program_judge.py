@@ -64,9 +64,13 @@ def batches(programs):
 def _unchecked(module, example, shapes, target):
     """The steps of `anychip.compile`, with neither a check nor a fallback."""
     captured = capture(Subject("random programs", module, example, {}, shapes))
-    program = pipeline.optimise(captured.program, pipeline.SHARED)
+    return assemble(pipeline.optimise(captured.program, pipeline.SHARED), captured.values, target)
+
+
+def assemble(program, values, target):
+    """An artifact with code for `target`, and no reference."""
     artifact, pack = assembly.with_program(
-        assembly.empty("random programs"), Entry("forward", "method", program), captured.values, {}
+        assembly.empty("random programs"), Entry("forward", "method", program), values, {}
     )
     built = driver.compile_module(pipeline.lower(program, parse_targets(target)[0]))
     return assembly.with_code(artifact, "forward", [built], pack)
