@@ -136,6 +136,20 @@ def _parts():
     return *(randn(2, 40, 4) for _ in range(5)), randn(3, 4), torch.randperm(39)[:3]
 
 
+def _scatters_of_own_rows(a, b, c, d, e, index):
+    """The values are a slice of the target, or all of it, behind ops that the compiler folds or merges."""
+    a[index] = a[:3].clone()
+    b.index_add_(0, index, b[1:4].clone())
+    c[index] = c[:3] * 1
+    merged = (d * 2).index_put([index], (d * 2)[:3])
+    whole = e.half().index_add(1, index % 3, e.half()[:, :3])
+    return a.roll(1, 2), F.pad(b, (0, 0, 0, 1)), c.argmin(2), merged.flip(2), whole[None].expand(2, *e.shape) * 2
+
+
+def _own_rows(width):
+    return *(randn(6, 3, width) for _ in range(4)), torch.randint(9, (6, 3, width)).float(), torch.tensor([5, 0, 1])
+
+
 def _mutated_inputs(a, b, c, d):
     old = a.clone()
     a.copy_(b)
@@ -175,4 +189,8 @@ class Histories(nn.Module):
 CASES["equal_targets"] = _case(lambda: Lambda(_equal_targets), lambda: (randn(2, 4), torch.randperm(9)[:4]))
 CASES["mutated_inputs"] = _case(lambda: Lambda(_mutated_inputs), lambda: tuple(randn(8, 400) for _ in range(4)))
 CASES["scatters_into_parts"] = _case(lambda: Lambda(_scatters_into_parts), _parts)
+CASES["scatters_of_own_rows"] = _case(lambda: Lambda(_scatters_of_own_rows), lambda: _own_rows(40), calls=2)
+CASES["dynamic_scatters_of_own_rows"] = lambda: Case(
+    Lambda(_scatters_of_own_rows), _own_rows(5), dynamic(*[(2,)] * 5, ()), (_own_rows(300),)
+)
 CASES["histories"] = _case(Histories, lambda: (randn(8, 400),))

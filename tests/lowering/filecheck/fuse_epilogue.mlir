@@ -22,3 +22,26 @@ func.func @residual_then_activation(%x: !t, %w: !t) -> !t {
   %r = torch.aten.relu %y : !t -> !t
   return %r : !t
 }
+
+// -----
+// A layer does not move into the loop that reads it. The one that is inside takes its activation.
+// CHECK-LABEL: @around_a_loop
+// CHECK: %[[Y:.*]] = torch.operator "anychip.linear"(%arg0, %arg1, %none, %none) :
+// CHECK: torch.prim.Loop
+// CHECK: torch.aten.relu %[[Y]]
+// CHECK: torch.operator "anychip.linear"{{.*}} {activation = "tanh"}
+// CHECK-NEXT: torch.prim.Loop.condition
+!t = !torch.vtensor<[3,3],f32>
+func.func @around_a_loop(%x: !t, %w: !t, %turns: !torch.int) -> !t {
+  %none = torch.constant.none
+  %true = torch.constant.bool true
+  %y = torch.operator "anychip.linear"(%x, %w, %none, %none) : (!t, !t, !torch.none, !torch.none) -> !t
+  %last = torch.prim.Loop %turns, %true, init(%x) {
+  ^bb0(%turn: !torch.int, %carried: !t):
+    %r = torch.aten.relu %y : !t -> !t
+    %z = torch.operator "anychip.linear"(%carried, %r, %none, %none) : (!t, !t, !torch.none, !torch.none) -> !t
+    %next = torch.aten.tanh %z : !t -> !t
+    torch.prim.Loop.condition %true, iter(%next : !t)
+  } : (!torch.int, !torch.bool, !t) -> !t
+  return %last : !t
+}
