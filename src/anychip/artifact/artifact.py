@@ -20,7 +20,8 @@ from anychip.support.checksums import checksum
 from anychip.support.overwrites import Location, check_kind, is_same_file
 from anychip.support.progress import log
 
-PROGRAM, MODULE, CONSTANT, REFERENCE = "program/mlir", "module/", "constant/", "reference/"  # an entry's sections
+# An entry's sections
+PROGRAM, MODULE, PLAN, CONSTANT, REFERENCE = "program/mlir", "module/", "plan/", "constant/", "reference/"
 WEIGHT, TOKENIZER = container.WEIGHT, "tokenizer/json"  # the file's
 _LONGEST_TEXT = 1 << 30
 

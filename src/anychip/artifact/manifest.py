@@ -5,7 +5,7 @@ Each field has a wire name, which is fixed whatever it is called here. A field m
 
 import re
 from collections import Counter
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, field
 
@@ -61,6 +61,8 @@ class Module(Struct, frozen=True):
     workspace: bool = field(name="workspace", default=False)
     # For tuning, as JSON: each distinct site that a kernel took, and formulas for its sizes.
     kernel_sites: str = field(name="kernel_sites", default="[]")
+    plan_version: int | None = field(name="plan_version", default=None)  # of its launch plan, if it has one
+    no_plan: str = field(name="no_plan", default="its backend does not record calls")  # or else why not, for users
 
     def noted(self, note: str) -> "Module":
         return replace(self, notes=(*self.notes, note))
@@ -72,6 +74,14 @@ class Module(Struct, frozen=True):
     @property
     def status(self) -> str:
         return f"agrees with PyTorch on {', '.join(self.checked_on)}" if self.checked_on else "compiled, not run"
+
+
+class Built(NamedTuple):
+    """What building a program for a target gives: a module, and the bytes of its sections."""
+
+    module: Module
+    code: bytes
+    plan: bytes = b""
 
 
 class Expected(Struct, frozen=True):

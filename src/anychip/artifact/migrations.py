@@ -1,13 +1,20 @@
-"""Read the table of an older format as today's. Nothing else knows how an older file is laid out.
+"""Read an older format as today's. Nothing else knows how an older file is laid out.
 
-A migration takes and gives the table's plain JSON values. The bytes of the sections stay as they are.
+The table is migrated when the file is opened, as plain JSON values, and the bytes of the sections stay as they are.
+A launch plan is migrated when it is needed.
 """
 
 from typing import Any
 
+from anychip.artifact.iree_module import IreeModule
+from anychip.artifact.launch_plan import LaunchPlan
+from anychip.core.dtypes import Array
+from anychip.core.program import Signature
+from anychip.core.records import replace
 from anychip.support import codec
 
 Table = dict[str, Any]
+PLAN_IN_CODE = 0  # the `plan_version` of a module of format 1, whose code holds its launch plan if it has one
 
 
 def migrated(table: Table, version: int) -> Table:
@@ -38,7 +45,9 @@ def _entry(manifest: Table, **identity: str) -> Table:
         {"name": symbol["name"], "min": symbol.get("least", 1), "max": symbol.get("most")}
         for symbol in signature.get("symbols", ())
     ]
-    return manifest | identity | {"program": program | {"signature": signature | {"symbols": symbols}}}
+    program = program | {"signature": signature | {"symbols": symbols}}
+    modules = [module | {"plan_version": PLAN_IN_CODE} for module in manifest.get("modules", ())]
+    return manifest | identity | {"program": program, "modules": modules}
 
 
 def _metadata(notes: Table) -> Table:
@@ -62,3 +71,40 @@ def _section_name(name: str) -> str:
     if own.startswith(("program/", "module/", "constant/", "reference/")):
         return f"entry/{entry}/{own}"
     return name
+
+
+def launch_plan(code: Array, signature: Signature, plain: bool) -> LaunchPlan | str:
+    """The plan of a module of format 1, or why it has none. Raises `ValueError`.
+
+    It is JSON, in an attribute of the function that computes its numbers.
+    """
+    module = IreeModule(code)
+    if text := module.reflection("schedule$numbers").get("anychip.schedule"):
+        try:
+            return module.link(_plan(codec.parse(text.encode())))
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"it is not laid out as format 1 is: {error!r}") from error
+    if not module.kernels():
+        return "its backend does not record calls"
+    if plain:
+        return "it was built on the plain path"
+    why = "format 1 has none for a model with state" if signature.state else "format 1 does not say why"
+    return f"{why}. Rebuild its code with `anychip compile FILE -t TARGET`"
+
+
+def _plan(schedule: Table) -> LaunchPlan:
+    functions = {"numbers_function": "schedule$numbers", "globals_function": "schedule$globals"}
+    commands = list(map(_command, schedule["steps"]))
+    plan = codec.convert(LaunchPlan, schedule | functions | {"commands": commands, "numbers": 0, "globals": 0})
+    buffers = 1 + max((place.buffer for place in plan.places), default=0)
+    count = max(buffers - plan.arguments - len(plan.allocations), 0)
+    return replace(plan, numbers=1 + max(plan.used_numbers, default=-1), globals=count)
+
+
+def _command(step: Table) -> Table:
+    places, constants = step["places"], step["constants"]
+    if step["kernel"] == "copy":
+        return dict(zip(("op", "source", "target", "size"), ("copy", *places, *constants), strict=True))
+    if step["kernel"] == "fill":
+        return dict(zip(("op", "target", "size", "pattern"), ("fill", *places, *constants), strict=True))
+    return step | {"op": "launch", "buffers": places, "early": step.get("waits", False)}

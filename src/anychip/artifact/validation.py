@@ -17,19 +17,19 @@ _MOST_REFERENCE = 1 << 32  # bytes of an input, which is made whole in memory
 def check(manifest: Manifest) -> None:
     """Raises `ValueError`."""
     kinds = [entry.kind for entry in manifest.entries.values()]
-    _require(kinds[:1] == ["method"], "its first entry is not a method")
-    _require((manifest.generation is not None) == ("step" in kinds), "it has only a part of what generating needs")
+    require(kinds[:1] == ["method"], "its first entry is not a method")
+    require((manifest.generation is not None) == ("step" in kinds), "it has only a part of what generating needs")
     weights: dict[str, Derivation] = {}
     for name, entry in manifest.entries.items():
-        _require(entry.name == name and "/" not in name, f"the entry {name!r:.40} has an impossible name")
+        require(entry.name == name and "/" not in name, f"the entry {name!r:.40} has an impossible name")
         method = manifest.entries.get(entry.of or name)
-        _require(method and method.kind == "method", f"{name} is made from a missing method")
+        require(method and method.kind == "method", f"{name} is made from a missing method")
         _entry(entry)
         for weight, derivation in entry.file_weights.items():
-            _require(weights.setdefault(weight, derivation) == derivation, f"{weight} is made in two ways")
+            require(weights.setdefault(weight, derivation) == derivation, f"{weight} is made in two ways")
     for name, layout in manifest.layouts.items():
         _layout(name, layout, weights)
-    _require(manifest.quantization is None or manifest.quantization.float_bytes > 0, "its model has no bytes")
+    require(manifest.quantization is None or manifest.quantization.float_bytes > 0, "its model has no bytes")
 
 
 def _entry(entry: Entry) -> None:
@@ -37,7 +37,7 @@ def _entry(entry: Entry) -> None:
     _signature(program.signature, program)
     for name, source in program.sources.items():
         _tensor(name, source.dtype, source.shape)
-        _require(source.names[:1] == (name,), f"{name} has another name")
+        require(source.names[:1] == (name,), f"{name} has another name")
     for name, recipe in program.weights.items():
         _recipe(name, recipe, program)
     for binding in (binding for module in entry.modules for binding in module.bindings):
@@ -46,21 +46,21 @@ def _entry(entry: Entry) -> None:
         _case(case, program.signature)
 
 
-def _require(holds: object, otherwise: str) -> None:
+def require(holds: object, otherwise: str) -> None:
     if not holds:
         raise ValueError(otherwise)
 
 
 def _tensor(name: str, dtype: str, shape: Sequence[Dim], most: int = _MOST_ELEMENTS) -> None:
     known = [size for size in shape if isinstance(size, int)]
-    _require(dtype in NUMPY, f"{name} has the type {dtype!r:.20}")
+    require(dtype in NUMPY, f"{name} has the type {dtype!r:.20}")
     possible = len(shape) <= _MOST_AXES and min(known, default=0) >= 0 and math.prod(filter(None, known)) <= most
-    _require(possible, f"{name} has an impossible shape")
+    require(possible, f"{name} has an impossible shape")
 
 
 def _size(size: object, symbols: Collection[str]) -> None:
     formula = isinstance(size, str) and sizes.is_expression(size) and {*sizes.symbols_in(size)} <= {*symbols}
-    _require(formula or isinstance(size, int), f"{size!r:.40} is not a size")
+    require(formula or isinstance(size, int), f"{size!r:.40} is not a size")
 
 
 def _signature(signature: Signature, program: Program) -> None:
@@ -72,25 +72,25 @@ def _signature(signature: Signature, program: Program) -> None:
     for size in (size for spec in signature.outputs for size in spec.shape if size != "?"):
         _size(size, symbols)
     given = [position for parameter in signature.parameters for position in _leaves(parameter.tree, symbols)]
-    _require(sorted(given) == list(range(inputs)), "its parameters are not its inputs")
-    _require(all(each.fill is None or each.tree.kind == "tensor" for each in signature.parameters), "a fill is stray")
-    _require({*_leaves(signature.result, symbols)} <= {*range(len(signature.outputs))}, "it returns a missing output")
-    _require({*signature.mutated_inputs} <= {*range(inputs)}, "it changes a missing input")
-    _require({*signature.state} <= program.weights.keys(), "its state is not among its weights")
-    _require(0 <= signature.donated <= min(inputs, len(signature.outputs)), "it keeps more inputs than it has")
+    require(sorted(given) == list(range(inputs)), "its parameters are not its inputs")
+    require(all(each.fill is None or each.tree.kind == "tensor" for each in signature.parameters), "a fill is stray")
+    require({*_leaves(signature.result, symbols)} <= {*range(len(signature.outputs))}, "it returns a missing output")
+    require({*signature.mutated_inputs} <= {*range(inputs)}, "it changes a missing input")
+    require({*signature.state} <= program.weights.keys(), "its state is not among its weights")
+    require(0 <= signature.donated <= min(inputs, len(signature.outputs)), "it keeps more inputs than it has")
 
 
 def _leaves(tree: Tree, symbols: Collection[str]) -> list[int]:
     if tree.kind == "tensor":
-        _require(type(tree.value) is int, "a tensor has no position")
+        require(type(tree.value) is int, "a tensor has no position")
         return [tree.value]
     if tree.kind == "size":
         _size(tree.value, symbols)
     if tree.kind in ("dict", "namedtuple"):
-        _require(len({*tree.keys}) == len(tree.keys) == len(tree.children), f"a {tree.kind} lacks keys")
+        require(len({*tree.keys}) == len(tree.keys) == len(tree.children), f"a {tree.kind} lacks keys")
     if tree.kind == "namedtuple":
         names = tree.value, *tree.keys
-        _require(all(isinstance(n, str) and n.isidentifier() and not keyword.iskeyword(n) for n in names), "bad names")
+        require(all(isinstance(n, str) and n.isidentifier() and not keyword.iskeyword(n) for n in names), "bad names")
     return [position for child in tree.children for position in _leaves(child, symbols)]
 
 
@@ -98,30 +98,30 @@ def _recipe(name: str, recipe: Derivation, program: Program) -> None:
     _tensor(name, recipe.dtype, recipe.shape)
     if recipe.step == "source":
         source = recipe.options.get("name")
-        _require(isinstance(source, str) and source in program.sources, f"{name} is made from a missing tensor")
+        require(isinstance(source, str) and source in program.sources, f"{name} is made from a missing tensor")
     else:
-        _require(recipe.inputs and (recipe.step != STORED or "why" in recipe.options), f"{name} is made from nothing")
+        require(recipe.inputs and (recipe.step != STORED or "why" in recipe.options), f"{name} is made from nothing")
     for part in recipe.inputs:
         _recipe(name, part, program)
 
 
 def _layout(name: str, layout: Layout, weights: Mapping[str, Derivation]) -> None:
-    _require(name in weights, f"{name} is not a weight")
+    require(name in weights, f"{name} is not a weight")
     shape = weights[name].shape
-    _require(0 <= layout.panel <= _WIDEST_PANEL and layout.group > 0, f"{name} has an impossible layout")
+    require(0 <= layout.panel <= _WIDEST_PANEL and layout.group > 0, f"{name} has an impossible layout")
     fits = not layout.panel or (len(shape) > 1 and math.prod(shape[1:]) % layout.group == 0)
-    _require(fits, f"{name} does not fit its layout")
+    require(fits, f"{name} does not fit its layout")
 
 
 def _case(case: Case, signature: Signature) -> None:
-    _require(len(case.inputs) == len(signature.inputs), "its reference has other inputs")
+    require(len(case.inputs) == len(signature.inputs), "its reference has other inputs")
     for stored, spec in zip(case.inputs, signature.inputs, strict=True):
         _tensor(stored.name, stored.dtype, stored.shape, _MOST_REFERENCE // NUMPY[spec.dtype].itemsize)
         fixed = [isinstance(b, str) or a == b for a, b in zip(stored.shape, spec.shape, strict=True)]
         known = all(isinstance(size, int) for size in stored.shape)
-        _require(stored.dtype == spec.dtype and all(fixed) and known, f"its reference does not fit {spec.name}")
-    _require(case.outputs is None or len(case.outputs) == len(signature.result_names), "its reference lacks outputs")
+        require(stored.dtype == spec.dtype and all(fixed) and known, f"its reference does not fit {spec.name}")
+    require(case.outputs is None or len(case.outputs) == len(signature.result_names), "its reference lacks outputs")
     for output in case.outputs or ():
         _tensor(output.spec.name, output.spec.dtype, shape := output.spec.shape)
         known = all(isinstance(size, int) for size in shape) and 0 <= output.outliers < 1
-        _require(known and 0 <= output.samples <= math.prod(map(int, shape)), "its reference has impossible samples")
+        require(known and 0 <= output.samples <= math.prod(map(int, shape)), "its reference has impossible samples")

@@ -57,7 +57,7 @@ def builder(source: Artifact) -> Builder:
         tuning = kept.table([name])
         with step(f"Building traced code for {name}"):
             program, probes = instrument(artifact.program(artifact.main), Selection(target).as_pass().roots)
-            module, code = compile_module(lower(program, target, None, tuning, UserKernels(compiled=kept.kernels)))
+            module, code, _ = compile_module(lower(program, target, None, tuning, UserKernels(compiled=kept.kernels)))
         old = Tracing.of(artifact)
         others = [other for other in old.modules if other.target != name and old.probes == probes]
         return Tracing(probes, (*others, module)).attach(artifact, {name: code})

@@ -7,9 +7,9 @@ from typing import Any
 
 from anychip import __version__
 from anychip.artifact import Artifact, reference, residency
-from anychip.artifact.artifact import CONSTANT, MODULE, PROGRAM, TOKENIZER, WEIGHT
+from anychip.artifact.artifact import CONSTANT, MODULE, PLAN, PROGRAM, TOKENIZER, WEIGHT
 from anychip.artifact.container import Section
-from anychip.artifact.manifest import Entry, Manifest, Module
+from anychip.artifact.manifest import Built, Entry, Manifest, Module
 from anychip.artifact.reference import Call
 from anychip.core.dtypes import NUMPY, Array
 from anychip.core.records import replace
@@ -59,12 +59,13 @@ def with_tokenizer(artifact: Artifact, tokenizer: Any) -> Artifact:
     return Artifact(artifact.manifest, {**artifact.sections, **text})
 
 
-def with_code(artifact: Artifact, name: str, built: Sequence[tuple[Module, bytes]], pack: Packer) -> Artifact:
+def with_code(artifact: Artifact, name: str, built: Sequence[Built], pack: Packer) -> Artifact:
     """Adds or replaces modules of the entry `name`. The result is no longer what any file holds."""
-    for module, code in built:
-        artifact = artifact.with_entry(
-            artifact.entries[name].with_module(module), {MODULE + module.target: Section.of(code)}
-        )
+    for module, code, plan in built:
+        entry = artifact.entries[name].with_module(module)
+        kept = {key: each for key, each in artifact.sections.items() if key != entry.section(PLAN + module.target)}
+        new = {MODULE + module.target: Section.of(code)} | ({PLAN + module.target: Section.of(plan)} if plan else {})
+        artifact = Artifact(artifact.manifest, kept).with_entry(entry, new)
     artifact = Artifact(replace(artifact.manifest, anychip=__version__), artifact.sections)
     return _with_weights(artifact, artifact.entries[name], pack) if pack or not artifact.size(WEIGHT) else artifact
 

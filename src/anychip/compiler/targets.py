@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 
+from msgspec import msgpack
+
 from anychip.artifact import Artifact, reference, residency
-from anychip.artifact.manifest import Entry, Module
+from anychip.artifact.manifest import Built, Entry, Module
 from anychip.artifact.reference import Call
 from anychip.compiler import assembly, cache
 from anychip.compiler.extensions import Extensions
@@ -49,7 +51,7 @@ class Options:
 
 
 Failure = CompileError | MismatchError
-_Outcome = tuple[dict[Target, tuple[Module, bytes]], dict[Target, Failure]]
+_Outcome = tuple[dict[Target, Built], dict[Target, Failure]]
 
 
 def add_targets(
@@ -100,10 +102,10 @@ def _attempt(
             if options.strict:
                 raise ops_failures[target]
             note = f"checked only as a whole. {summary(ops_failures[target])}"
-            built[target] = built[target][0].noted(note), built[target][1]
+            built[target] = built[target]._replace(module=built[target].module.noted(note))
     with step("Packing the weights"):
         artifact = assembly.with_code(artifact, name, list(built.values()), pack)
-    for target, (module, _) in built.items():
+    for target, (module, *_) in built.items():
         try:
             artifact = assembly.with_module(artifact, name, _checked(artifact, artifact.entries[name], module, calls))
         except MismatchError as error:
@@ -113,7 +115,7 @@ def _attempt(
 
 def _generate(programs: Sequence[Program], targets: Sequence[Target], options: Options) -> list[_Outcome]:
     """A model's program, and perhaps that of its isolated ops. iree-compile runs while the passes run for the next."""
-    jobs: dict[tuple[int, Target], Future[tuple[Module, bytes]]] = {}
+    jobs: dict[tuple[int, Target], Future[Built]] = {}
     outcomes: list[_Outcome] = [({}, {}) for _ in programs]
     cores, memory = hardware.usable_cores(), hardware.usable_bytes()
     with processes.pool(cores if memory is None else max(min(cores, memory // _COMPILER_BYTES), 1)) as pool:
@@ -137,14 +139,14 @@ def _generate(programs: Sequence[Program], targets: Sequence[Target], options: O
     return outcomes
 
 
-def _code(lowered: pipeline.Lowered, dump: Path | None, cached: bool) -> tuple[Module, bytes]:
+def _code(lowered: pipeline.Lowered, dump: Path | None, cached: bool) -> Built:
     name = cache.key(driver.depends_on(lowered)) if cached else None
     if name and (found := cache.read(name)):
-        return driver.describe(lowered, found[1:], bool(found[0])), found[1:]
-    module, code = driver.compile_module(lowered, dump)
+        return msgpack.decode(found, type=Built)
+    built = driver.compile_module(lowered, dump)
     if name:
-        cache.write(name, bytes([module.workspace]) + code)
-    return module, code
+        cache.write(name, msgpack.encode(built))
+    return built
 
 
 def _checked(artifact: Artifact, entry: Entry, module: Module, calls: Sequence[Call]) -> Module:

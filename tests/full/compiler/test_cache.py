@@ -28,7 +28,7 @@ def work(monkeypatch):
         monkeypatch.setattr(module, name, lambda *args: (done.append(name), real(*args))[1])
 
     watch(capture, "capture")
-    watch(driver, "generate")
+    watch(driver, "compile_module")
     return done
 
 
@@ -45,16 +45,16 @@ def answer(source, **options):
 
 def test_only_what_changed_is_done_again(tmp_path, work):
     path = saved(tmp_path / "model.pt2", 1)
-    assert answer(path) == answer(path) == [[4, 4]] and work == ["capture", "generate"]
+    assert answer(path) == answer(path) == [[4, 4]] and work == ["capture", "compile_module"]
     work.clear()
     assert answer(saved(path, 2)) == [[8, 8]] and work == ["capture"]  # the code holds no weights
     for options in ({"quantize": "int8"}, {"cache": False}):
         work.clear()
-        assert np.allclose(answer(path, **options), 8) and work == ["capture", "generate"]
+        assert np.allclose(answer(path, **options), 8) and work == ["capture", "compile_module"]
     work.clear()
     for entry in (tmp_path / "cache/anychip/compiled").iterdir():
         entry.write_bytes(b"\1" + entry.read_bytes()[1:-1] + b"\1")
-    assert answer(path) == answer(path) == [[8, 8]] and work == ["capture", "generate"]
+    assert answer(path) == answer(path) == [[8, 8]] and work == ["capture", "compile_module"]
 
 
 def test_large_weights_are_packed_again_and_not_kept(tmp_path, monkeypatch, work):
@@ -62,7 +62,7 @@ def test_large_weights_are_packed_again_and_not_kept(tmp_path, monkeypatch, work
     hf.BertModel(config).save_pretrained(folder := tmp_path / "bert")
     monkeypatch.setattr(cache, "LIMIT", 4 << 20)
     first, second = (anychip.compile(folder, targets=CPU) for _ in range(2))
-    assert work == ["capture", "generate"] and first.size() > cache.LIMIT
+    assert work == ["capture", "compile_module"] and first.size() > cache.LIMIT
     assert {name: first.read(name).tobytes() for name in first.sections} == {
         name: second.read(name).tobytes() for name in second.sections
     }

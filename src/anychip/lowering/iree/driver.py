@@ -7,8 +7,9 @@ from pathlib import Path
 
 from iree.compiler import ir
 from iree.compiler.tools.binaries import find_tool
+from msgspec import to_builtins
 
-from anychip.artifact.manifest import Module
+from anychip.artifact.manifest import Built, Module
 from anychip.core.records import replace
 from anychip.errors import CompileError
 from anychip.kernels.launch import Launch, Ptx
@@ -35,40 +36,45 @@ _FLAGS = (
 _PATIENCE = 900, 1e-3  # seconds for a run, and more for each character of its input
 
 
-def generate(lowered: Lowered, dump: Path | None = None) -> tuple[bytes, bool]:
-    """The code, and whether it takes a workspace."""
+def compile_module(lowered: Lowered, dump: Path | None = None) -> Built:
     try:
-        return _generate(lowered, dump), lowered.workspace
+        return _built(lowered, dump)
     except CompileError as error:
-        # On a CPU, IREE 3.14 cannot always place the row of a dynamic softmax. Our own loops are slower, but can.
-        if "stack allocations" in str(error) and not (loops := lowered.target.loops).softmaxes:
-            return generate(
+        # On a CPU, IREE 3.14 cannot always place a softmax's row or a sliced value. Our own loops are slower, but can.
+        if "stack allocation" in str(error) and not (loops := lowered.target.loops).softmaxes:
+            return compile_module(
                 replace(lowered, target=replace(lowered.target, loops=replace(loops, softmaxes=True))), dump
             )
         if not lowered.workspace or isinstance(error.__cause__, subprocess.TimeoutExpired):
             raise
     # IREE 3.14 cannot place every program in a workspace. Each call then allocates its own, and a step is not replayed.
     scheduled = 0 if lowered.donated else lowered.scheduled_results
-    return _generate(replace(lowered, workspace=False, scheduled_results=scheduled), dump), False
+    return _built(replace(lowered, workspace=False, scheduled_results=scheduled), dump)
 
 
 def depends_on(lowered: Lowered) -> list[object]:
-    """All that `generate` reads, as plain values."""
+    """All that `compile_module` reads, as plain values."""
     target, kernels = lowered.target, [(name, repr(each.code)) for name, each in lowered.launches.items()]
     options = lowered.workspace, lowered.scheduled_results, lowered.donated
-    return [target.name, target.plain, target.flags, lowered.flags, options, lowered.mlir, kernels]
+    described = to_builtins((lowered.bindings, lowered.sites, lowered.kernel_sites))
+    return [target.name, target.plain, target.flags, lowered.flags, options, lowered.mlir, kernels, described]
 
 
-def describe(lowered: Lowered, code: bytes, workspace: bool) -> Module:
-    target = lowered.target
-    requires = tuple(sorted(target.requires | spirv.features(code)))
-    module = Module(target.name, requires, target.rank, VERSION, lowered.bindings, lowered.sites)
-    return replace(module, plain=target.plain, workspace=workspace, kernel_sites=lowered.kernel_sites)
-
-
-def compile_module(lowered: Lowered, dump: Path | None = None) -> tuple[Module, bytes]:
-    code, workspace = generate(lowered, dump)
-    return describe(lowered, code, workspace), code
+def _built(lowered: Lowered, dump: Path | None) -> Built:
+    target, code = lowered.target, _generate(lowered, dump)
+    module = Module(
+        target=target.name,
+        requires=tuple(sorted(target.requires | spirv.features(code))),
+        rank=target.rank,
+        iree=VERSION,
+        bindings=lowered.bindings,
+        sites=lowered.sites,
+        plain=target.plain,
+        workspace=lowered.workspace,
+        kernel_sites=lowered.kernel_sites,
+        plan_version=0,
+    )
+    return Built(module, code)
 
 
 def compile_alone(launch: Launch, target: Target) -> bytes:

@@ -1,0 +1,120 @@
+"""A reader of the module files that IREE 3.14 writes, for what its bindings do not tell: where the kernels are.
+
+A module is a ZIP archive without compression. Its first member is a FlatBuffer, which says where the others lie, and
+each of those is a FlatBuffer for one executable.
+"""
+
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+from anychip.artifact.launch_plan import Kernel, LaunchPlan
+from anychip.core.dtypes import Array
+from anychip.core.records import replace
+from anychip.core.sizes import round_up
+from anychip.support.checksums import checksum
+
+_ZIP_MEMBER = struct.Struct("<4s22xHH")  # its magic, and the sizes of the name and the extra field before its data
+_EXECUTABLE = struct.Struct("<4s60x")  # its format. The FlatBuffer follows.
+_SIZE, _BACK, _SHORT, _LONG, _TRIPLE = map(struct.Struct, ("<I", "<i", "<H", "<Q", "<3I"))
+_ALIGNMENT = 64  # of the first segment after the module's FlatBuffer
+
+# The position of each field that we read, by its table in bytecode_module_def.fbs
+_EXPORTED_FUNCTIONS, _FUNCTION_SIGNATURES, _RODATA_SEGMENTS = 7, 8, 9  # BytecodeModuleDef
+_LOCAL_NAME, _INTERNAL_ORDINAL = 0, 1  # ExportFunctionDef
+_ATTRS = 1  # FunctionSignatureDef
+_KEY, _VALUE = 0, 1  # AttrDef
+_EXTERNAL_DATA_OFFSET, _EXTERNAL_DATA_LENGTH = 3, 4  # RodataSegmentDef
+# and in the schema of the executable format CDA1.
+_EXPORTS, _MODULES = 0, 1  # ExecutableDef
+_IMAGE = 0  # ModuleDef
+_MODULE_ORDINAL, _KERNEL_NAME, _BLOCK_DIMS, _SHARED_MEMORY = 0, 1, 2, 3  # ExportDef
+
+
+class IreeModule:
+    """Raises `ValueError` where `code` is not laid out as it should be."""
+
+    def __init__(self, code: Array | bytes):
+        self._code, self._data = code, memoryview(code if isinstance(code, bytes) else code.data)
+        data = self._data
+        magic, name, extra = _read(_ZIP_MEMBER, data, 0)
+        if magic != b"PK\3\4":
+            raise ValueError("it is not an IREE module")
+        start = _ZIP_MEMBER.size + name + extra
+        self._root = _Table(data, start + _SIZE.size)
+        self._segments = round_up(start + _SIZE.size + _read(_SIZE, data, start)[0], _ALIGNMENT)
+
+    def reflection(self, function: str) -> dict[str, str]:
+        """An exported function's attributes. Empty if there is no such function."""
+        for export in self._root.tables(_EXPORTED_FUNCTIONS):
+            if export.text(_LOCAL_NAME) == function:
+                (ordinal,) = export.scalars(_INTERNAL_ORDINAL, _SIZE)
+                signatures = list(self._root.tables(_FUNCTION_SIGNATURES))[ordinal:][:1]
+                attributes = (each for table in signatures for each in table.tables(_ATTRS))
+                return {each.text(_KEY): each.text(_VALUE) for each in attributes}
+        return {}
+
+    def kernels(self) -> dict[str, Kernel]:
+        """Those of the executables whose format a launch plan can use."""
+        found = {}
+        for executable in self._executables(b"CDA1"):
+            images = [module.vector(_IMAGE) for module in executable.tables(_MODULES)]
+            for export in executable.tables(_EXPORTS):
+                (ordinal,) = export.scalars(_MODULE_ORDINAL, _SIZE)
+                if ordinal >= len(images):
+                    raise ValueError("a kernel has no image")
+                x, y, z = export.scalars(_BLOCK_DIMS, _TRIPLE)
+                (shared_memory,) = export.scalars(_SHARED_MEMORY, _SIZE)
+                found[export.text(_KERNEL_NAME)] = Kernel(*images[ordinal], (x, y, z), shared_memory)
+        return found
+
+    def link(self, plan: LaunchPlan) -> LaunchPlan:
+        """`plan`, with this module's kernels."""
+        return replace(plan, kernels=self.kernels(), code_checksum=checksum(self._code))
+
+    def _executables(self, identifier: bytes) -> Iterator["_Table"]:
+        for segment in self._root.tables(_RODATA_SEGMENTS):
+            if segment.scalars(_EXTERNAL_DATA_LENGTH, _LONG)[0] > _EXECUTABLE.size:
+                start = self._segments + segment.scalars(_EXTERNAL_DATA_OFFSET, _LONG)[0]
+                if _read(_EXECUTABLE, self._data, start) == (identifier,):
+                    yield _Table(self._data, start + _EXECUTABLE.size)
+
+
+class _Table:
+    """A table of a FlatBuffer. A field that it leaves out is zero, or empty."""
+
+    def __init__(self, data: memoryview, reference: int):
+        self._data, self._start = data, reference + _read(_SIZE, data, reference)[0]
+        self._vtable = self._start - _read(_BACK, data, self._start)[0]
+
+    def scalars(self, field: int, layout: struct.Struct) -> tuple[int, ...]:
+        at = self._position(field)
+        return _read(layout, self._data, at) if at else layout.unpack(bytes(layout.size))
+
+    def vector(self, field: int) -> tuple[int, int]:
+        """Where its elements start, and how many there are."""
+        if not (at := self._position(field)):
+            return 0, 0
+        start = at + _read(_SIZE, self._data, at)[0]
+        return start + _SIZE.size, _read(_SIZE, self._data, start)[0]
+
+    def text(self, field: int) -> str:
+        start, size = self.vector(field)
+        return str(self._data[start : start + size], "utf-8")
+
+    def tables(self, field: int) -> Iterator["_Table"]:
+        start, count = self.vector(field)
+        return (_Table(self._data, start + _SIZE.size * n) for n in range(count))
+
+    def _position(self, field: int) -> int:
+        slot = _SHORT.size * (2 + field)  # after the sizes of the vtable and of the table
+        if slot >= _read(_SHORT, self._data, self._vtable)[0]:
+            return 0
+        offset: int = _read(_SHORT, self._data, self._vtable + slot)[0]
+        return offset and self._start + offset
+
+
+def _read(layout: struct.Struct, data: memoryview, at: int) -> tuple[Any, ...]:
+    if not 0 <= at <= len(data) - layout.size:
+        raise ValueError("it points outside itself")
+    return layout.unpack_from(data, at)

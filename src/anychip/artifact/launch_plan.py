@@ -1,0 +1,100 @@
+"""The schema of a launch plan: all that one call of a module does on its device, so that a runtime can replay it.
+
+Every size, offset, grid and constant is a *number*: a position among the results of the module's `numbers_function`,
+which computes them from the arguments' sizes with the same arithmetic as the module's own call.
+
+Each field has a wire name, which is fixed whatever it is called here. A field may be added, with a default. A new kind
+of command, such as a collective or a read on the host, needs a new `VERSION`.
+"""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct, field
+
+VERSION = 1
+
+Count = Annotated[int, Meta(ge=0, lt=1 << 48)]
+Number = Count
+
+
+class Place(Struct, frozen=True):
+    """An address. Buffers are counted through the call's arguments, its allocations, and the module's globals."""
+
+    buffer: Count = field(name="buffer")
+    offsets: tuple[Number, ...] = field(name="offsets", default=())  # in bytes, to be added up
+
+
+class Launch(Struct, frozen=True, tag_field="op", tag="launch"):
+    """A kernel's launch. It is left out if its grid is empty."""
+
+    kernel: str = field(name="kernel")
+    grid: tuple[Number, Number, Number] = field(name="grid")
+    buffers: tuple[Place, ...] = field(name="buffers")
+    constants: tuple[Number, ...] = field(name="constants")  # of 32 bits, which the kernel takes after its buffers
+    # It may start before the previous kernel ends, since it waits for that itself.
+    early: bool = field(name="early", default=False)
+
+
+class Copy(Struct, frozen=True, tag_field="op", tag="copy"):
+    source: Place = field(name="source")
+    target: Place = field(name="target")
+    size: Number = field(name="size")
+
+
+class Fill(Struct, frozen=True, tag_field="op", tag="fill"):
+    target: Place = field(name="target")
+    size: Number = field(name="size")
+    pattern: Number = field(name="pattern")  # four bytes, which repeat
+
+
+Command = Launch | Copy | Fill
+
+
+class Result(Struct, frozen=True):
+    place: Place = field(name="place")
+    shape: tuple[Number, ...] | None = field(name="shape")  # `None` for an argument that is returned as it is
+
+
+class Kernel(Struct, frozen=True):
+    """A kernel's image is a range of the module's code, so the file holds it once. Several kernels may share one."""
+
+    image_offset: Count = field(name="image_offset")
+    image_size: Count = field(name="image_size")
+    threads: tuple[Count, Count, Count] = field(name="threads")
+    shared_memory: Count = field(name="shared_memory")  # bytes
+
+
+class LaunchPlan(Struct, frozen=True):
+    arguments: Count = field(name="arguments")  # the inputs, the state, and then the workspace if the module takes one
+    sizes: tuple[tuple[Count, Count], ...] = field(name="sizes")  # what `numbers_function` takes: arguments' axes
+    numbers_function: str = field(name="numbers_function")
+    numbers: Count = field(name="numbers")
+    globals_function: str = field(name="globals_function")  # it gives the buffer of each weight and constant
+    globals: Count = field(name="globals")
+    allocations: tuple[Number, ...] = field(name="allocations")  # their bytes
+    commands: tuple[Command, ...] = field(name="commands")
+    results: tuple[Result, ...] = field(name="results")  # as in the `Signature`, less the donated inputs' new values
+    kernels: dict[str, Kernel] = field(name="kernels", default_factory=dict)
+    code_checksum: str = field(name="code_checksum", default="")  # of the module that it belongs to
+
+    @property
+    def places(self) -> list[Place]:
+        found = [result.place for result in self.results]
+        for command in self.commands:
+            if isinstance(command, Launch):
+                found += command.buffers
+            else:
+                found += [command.source, command.target] if isinstance(command, Copy) else [command.target]
+        return found
+
+    @property
+    def used_numbers(self) -> set[Number]:
+        found = {*self.allocations, *(number for place in self.places for number in place.offsets)}
+        for result in self.results:
+            found.update(result.shape or ())
+        for command in self.commands:
+            if isinstance(command, Launch):
+                found.update(command.grid, command.constants)
+            else:
+                found.update([command.size, command.pattern] if isinstance(command, Fill) else [command.size])
+        return found
