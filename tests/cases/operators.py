@@ -156,6 +156,12 @@ def dynamic_pooling(x):
     return greatest, small, F.avg_pool2d(x, 3, 2, 1, count_include_pad=False), F.adaptive_avg_pool2d(x, (5, 4))
 
 
+@case(inputs=lambda *size: (randn(size).half(),), axes=[(1, 2)], sizes=[(2, 5, 6, 4), (2, 70, 9, 4)])
+def dynamic_slices_of_a_widened_tensor(x):
+    wide = x.flip(0).float()
+    return F.max_pool2d(x, 2), F.avg_pool2d(x * 2, 2), wide[..., ::2] * wide[..., 1::2]
+
+
 @case(**IMAGES)
 def dynamic_resizing(x):
     resized = [F.interpolate(x, scale_factor=2, mode=mode) for mode in ("nearest", "bilinear")]

@@ -129,6 +129,10 @@ class Value:
         """`None` for an argument of a function or a loop."""
         return None if isinstance(self.raw, ir.BlockArgument) else Op(self.module, self.raw.owner.operation)
 
+    @property
+    def block(self) -> Block:
+        return op.block if (op := self.op) else Block(self.module, self.raw.owner)
+
     def made_by(self, *names: str) -> "Op | None":
         op = self.op
         return op if op is not None and op.name in names else None
@@ -136,7 +140,7 @@ class Value:
     @property
     def incoming(self) -> list["Value"]:
         """The values that it may be, if it is the result of a branch or a loop, or is carried by a loop."""
-        op = Op(self.module, self.raw.owner.owner.operation) if (maker := self.op) is None else maker
+        op = (maker := self.op) or self.block.owner
         if op.name not in (IF, LOOP):
             return []
         position = self.raw.result_number if maker else self.raw.arg_number - 1  # after the loop's counter

@@ -260,13 +260,13 @@ def apply(module: Module, rewrite: Pass) -> bool:
         if changed:
             _remove_dead_functions(module)
             for body in module.functions:
-                body.owner.raw.verify()  # which also finds a value that is read where it may not have been computed
+                body.owner.raw.verify()
         return changed
 
 
 def _sweep(module: Module, rewrite: Pass, ops: Sequence[Op]) -> bool:
     pending = dict.fromkeys(op for op in reversed(ops) if op.name in rewrite.roots)
-    changed = False
+    changed, flat = False, not (pending and (module.private or any(op.has_blocks for op in ops)))
     while pending:
         op, _ = pending.popitem()
         builder = Builder(op)
@@ -277,10 +277,11 @@ def _sweep(module: Module, rewrite: Pass, ops: Sequence[Op]) -> bool:
         unused = list(builder.created)
         if replacement is not None:
             changed = True
-            for old, values in [
-                (op, [replacement] if isinstance(replacement, Value) else replacement),
-                *builder.replaced,
-            ]:
+            replaced = [(op, [replacement] if isinstance(replacement, Value) else replacement), *builder.replaced]
+            if not flat:
+                made = [Op(module, raw) for raw in builder.created]
+                _check_scopes([*replaced, *((each, each.operands) for each in made)])
+            for old, values in replaced:
                 for result, value in zip(old.results, values, strict=True):
                     assert result.raw.type == value.raw.type, (
                         f"{rewrite.name}: {result.raw.type} became {value.raw.type}"
@@ -289,6 +290,14 @@ def _sweep(module: Module, rewrite: Pass, ops: Sequence[Op]) -> bool:
                 unused.append(old.raw)
         _erase_dead(module, unused, pending, op if replacement is not None else None)
     return changed
+
+
+def _check_scopes(reads: Sequence[tuple[Op, Sequence[Value]]]) -> None:
+    """Each op must be inside the blocks of its values. Otherwise those could be erased while it reads them."""
+    for op, values in reads:
+        scopes = op.scopes
+        if any(value.block not in scopes for value in values):
+            raise RuntimeError(f"it gives {op.name} a value from another branch, loop or function")
 
 
 def remove_dead_ops(module: Module) -> None:
