@@ -12,7 +12,8 @@ from helpers.harness import CPU
 from anychip import compiler
 from anychip.cli import main
 from anychip.lowering.iree import driver
-from anychip.runtime import devices, opening
+from anychip.runtime.iree import opening
+from anychip.targets import devices
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before a test, or an exporter that it uses, loads ONNX Runtime
 os.environ.setdefault("GALLIVM_PERF", "nopt")  # lavapipe would spend longer optimising a shader than running it
@@ -78,12 +79,12 @@ def vulkan(monkeypatch):
     assert not isinstance(found, str), f"{found} scripts/setup installs one."
     create = opening._create
 
-    def quietly(device, threads):
+    def quietly(device, driver):
         """Mesa 22 spins while IREE waits on a queue. Those two threads would take most of a small machine."""
         if not (device.emulated and sys.platform == "linux"):
-            return create(device, threads)
+            return create(device, driver)
         before = set(os.listdir("/proc/self/task"))
-        made = create(device, threads)
+        made = create(device, driver)
         for thread in sorted(map(int, set(os.listdir("/proc/self/task")) - before))[-2:]:
             os.setpriority(os.PRIO_PROCESS, thread, max(os.getpriority(os.PRIO_PROCESS, 0), 12))
         return made

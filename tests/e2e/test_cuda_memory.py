@@ -53,7 +53,7 @@ def a_repeated_call_allocates_nothing():
 
 
 def large_blocks_are_given_up_for_a_new_shape():
-    from anychip.runtime import replay
+    from anychip.targets.cuda import replay
 
     model, replay.KEPT = load(), 1 << 20
     for rows in (40000, 40000):
@@ -77,11 +77,13 @@ def a_full_card_is_an_error_that_the_model_outlives():
 
 
 def irees_cache_still_frees_a_buffer_twice():
-    from anychip.runtime import opening
+    from anychip.core.records import replace
+    from anychip.targets.cuda.device import CudaDevice
+    from anychip.targets.rocm.device import RocmDevice
 
-    opening.CACHING["cuda"] = opening.CACHING["rocm"]
+    CudaDevice.driver = replace(CudaDevice.driver, allocators=RocmDevice.driver.allocators)
     (model := load())(np.zeros(9, int))
-    model._executor.buffers.trim()
+    model._executor.memory.trim()
     assert counter("second_frees").value
 
 

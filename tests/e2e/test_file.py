@@ -11,7 +11,7 @@ import pytest
 import anychip
 from anychip import loading
 from anychip.core.records import replace
-from anychip.runtime.executor import stale
+from anychip.targets.devices import stale
 
 # Compiled by the first release from `nn.Sequential(nn.Embedding(4, 3), nn.Linear(3, 2))`, with a dynamic length,
 # where the table counts up from 0, the matrix is all ones and the bias is (0, 100). Never regenerate it.
@@ -26,7 +26,7 @@ def test_format_1_opens_and_its_program_still_compiles():
 
 def test_code_from_another_iree_is_rebuilt_or_refused(tmp_path, monkeypatch, caplog):
     artifact = anychip.Artifact.open(FORMAT_1)
-    modules = tuple(replace(module, iree="1.2.3") for module in artifact.main.modules)
+    modules = tuple(replace(module, toolchain="IREE 1.2.3") for module in artifact.main.modules)
     artifact.with_entry(replace(artifact.main, modules=modules)).save(path := tmp_path / "old.anychip")
     before = path.read_bytes()
     assert anychip.load(path)(IDS).tolist() == ANSWER
@@ -42,7 +42,7 @@ def test_code_from_another_iree_is_rebuilt_or_refused(tmp_path, monkeypatch, cap
 
 def test_old_code_in_any_entry_counts():
     artifact = anychip.Artifact.open(FORMAT_1)
-    old = replace(artifact.main.modules[0], iree="1.2.3")
+    old = replace(artifact.main.modules[0], toolchain="IREE 1.2.3")
     assert stale(artifact.with_entry(replace(artifact.main, name="other", modules=(old,)))) == [old]
 
 

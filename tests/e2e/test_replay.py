@@ -62,7 +62,7 @@ def test_kernels_get_aligned_addresses(folder):
     case = CASES["unaligned_slices"]()
     anychip.compile(case.module, case.args, None, case.dynamic_shapes, "cuda:sm_90").save(folder / "slices.anychip")
     program = """import anychip; from e2e.test_replay import watch
-model = anychip.load("slices.anychip", "cuda", check=False); seen = watch(model._executor.replayer)
+model = anychip.load("slices.anychip", "cuda", check=False); seen = watch(model._executor.executable.replayer)
 model([[0] * 33] * 6); print({at % 16 for each in seen if each and "triton" in each[0] for at in each[2]})"""
     assert in_a_process(folder, "-c", program) == "{0}\n"
 
@@ -84,7 +84,7 @@ def test_the_tuner_times_just_the_band_that_it_is_given(folder):
 
 def watch(replayer) -> list:
     """A list that gets each launch of the model's kernels, by IREE or from a graph."""
-    from anychip.runtime import graphs
+    from anychip.targets.cuda import graphs
 
     seen, built, nodes = [], [], {}
     steps = {step.kernel: step for step in replayer._schedule.steps}
@@ -122,7 +122,7 @@ def watch(replayer) -> list:
 def launches() -> list:
     """For each size: IREE's launches, a replay's, and those of a replay whose buffers have moved."""
     model = anychip.load("model.anychip", "cuda", check=False)
-    replayer = model._executor.replayer
+    replayer = model._executor.executable.replayer
     seen, steps = watch(replayer), {step.kernel for step in replayer._schedule.steps}
 
     def once(rows):

@@ -9,7 +9,7 @@ from e2e.test_replay import in_a_process, watch, with_driver
 import anychip
 from anychip.core import paging
 from anychip.core.paging import Choosing, Run
-from anychip.runtime.step_graphs import padded_sizes
+from anychip.targets.cuda.step_graphs import padded_sizes
 
 
 def test_kernels_find_each_steps_arrays_and_the_last_ones_choices(tmp_path):
@@ -39,12 +39,12 @@ def words(address, count):
 
 
 def attention_launches() -> list:
-    from anychip.runtime import graphs
+    from anychip.targets.cuda import graphs
 
     llm = anychip.LLM("model.anychip", "cuda", check=False)
     assert 0.6 < llm.stats().pages * llm.page_bytes / 2**22 < 0.9  # of what the driver says is free
     stepper, counts, caches = llm._engine._stepper, [], set()
-    seen, launch = watch(stepper._executor.replayer), graphs.Graph.launch
+    seen, launch = watch(stepper._executor.executable.replayer), graphs.Graph.launch
 
     def addresses(kernel):
         return [places for name, _, places, _ in seen if name.startswith(f"triton_{kernel}")]

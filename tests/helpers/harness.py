@@ -10,12 +10,11 @@ import anychip
 from anychip.artifact import validation
 from anychip.artifact.reference import stored_calls
 from anychip.core.dtypes import to_numpy
-from anychip.runtime import hardware
-from anychip.targets import parse_targets
+from anychip.targets import devices, parse_targets
 
 DYNAMIC = torch.export.Dim.DYNAMIC
 # The best one that this machine runs. A plain "cpu" would build every variant.
-CPU = max((t for t in parse_targets("cpu") if t.requires <= hardware.cpu()[1]), key=lambda t: t.rank).name
+CPU = max((t for t in parse_targets("cpu") if devices.host().runs(t)), key=lambda t: t.rank).name
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.complex64: 1e-4, torch.half: 5e-3, torch.bfloat16: 3e-2}
 
 

@@ -15,7 +15,7 @@ from helpers.triton_interpreter import hasten, mend_loop_bounds
 
 from anychip.kernels import triton
 from anychip.kernels.triton.plan import source
-from anychip.targets.cuda import TARGETS
+from anychip.targets.cuda.targets import TARGETS
 
 CHIPS = {target.name: target.triton for target in TARGETS}
 CODES = {"fp8": torch.float8_e4m3fn}

@@ -32,8 +32,8 @@ from anychip.kernels.launch import Launch
 from anychip.kernels.sites import Attention, Linear, Norm, Size
 from anychip.kernels.vector import offer
 from anychip.lowering.iree.executables import declare, entry_point
-from anychip.runtime.opening import WORKER_FLAGS
-from anychip.targets.cpu import TARGETS, architecture
+from anychip.targets.cpu.device import WORKER_FLAGS
+from anychip.targets.cpu.targets import TARGETS, architecture
 from anychip.weights.layouts import ALIGNMENT, PLAIN
 
 CPUINFO = Path("/proc/cpuinfo")

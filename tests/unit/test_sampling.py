@@ -9,9 +9,9 @@ import transformers as hf
 
 import anychip
 from anychip.core import paging
+from anychip.core.sampling import choose
 from anychip.generation.config import GenerationConfig
 from anychip.generation.sampling_params import check_options
-from anychip.runtime.sampling import choose
 
 
 def options_of(given, defaults, prompt=4, override=None, end=None):

@@ -50,7 +50,7 @@ class Module(Struct, frozen=True):
     target: str = field(name="target")
     requires: tuple[str, ...] = field(name="requires")
     rank: int = field(name="rank")
-    iree: str = field(name="iree")  # the release that built it
+    toolchain: str = field(name="toolchain")  # the release that it is for, such as "IREE 3.14.0"
     bindings: tuple[Binding, ...] = field(name="bindings")
     sites: tuple[SiteChoice, ...] = field(name="sites")
     # The devices on which the compile saw it agree with PyTorch.

@@ -46,8 +46,15 @@ def _entry(manifest: Table, **identity: str) -> Table:
         for symbol in signature.get("symbols", ())
     ]
     program = program | {"signature": signature | {"symbols": symbols}}
-    modules = [module | {"plan_version": PLAN_IN_CODE} for module in manifest.get("modules", ())]
+    modules = list(map(module, manifest.get("modules", ())))
     return manifest | identity | {"program": program, "modules": modules}
+
+
+def module(table: Table) -> Table:
+    """A `Module`. In format 1, IREE built every one."""
+    if "iree" not in table:
+        return table
+    return table | {"toolchain": f"IREE {table['iree']}", "plan_version": PLAN_IN_CODE}
 
 
 def _metadata(notes: Table) -> Table:
@@ -78,13 +85,13 @@ def launch_plan(code: Array, signature: Signature, plain: bool) -> LaunchPlan | 
 
     It is JSON, in an attribute of the function that computes its numbers.
     """
-    module = IreeModule(code)
-    if text := module.reflection("schedule$numbers").get("anychip.schedule"):
+    built = IreeModule(code)
+    if text := built.reflection("schedule$numbers").get("anychip.schedule"):
         try:
-            return module.link(_plan(codec.parse(text.encode())))
+            return built.link(_plan(codec.parse(text.encode())))
         except (KeyError, TypeError) as error:
             raise ValueError(f"it is not laid out as format 1 is: {error!r}") from error
-    if not module.kernels():
+    if not built.kernels():
         return "its backend does not record calls"
     if plain:
         return "it was built on the plain path"

@@ -6,7 +6,7 @@ A file may carry it beside its ordinary code, so that a machine with no compiler
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from anychip.artifact import container
+from anychip.artifact import container, migrations
 from anychip.artifact.artifact import MODULE, Artifact
 from anychip.artifact.container import Section
 from anychip.artifact.manifest import Module
@@ -47,8 +47,9 @@ class Tracing:
         if _TABLE not in artifact.sections:
             return Tracing()
         try:
-            return codec.decode(Tracing, artifact.read(_TABLE).tobytes())
-        except ValueError as error:
+            table = codec.parse(artifact.read(_TABLE).tobytes())
+            return codec.convert(Tracing, table | {"modules": list(map(migrations.module, table["modules"]))})
+        except (ValueError, TypeError, KeyError) as error:
             raise container.damaged(artifact, f"its table of traced code is malformed: {error}") from error
 
     def module(self, target: str) -> Module | None:

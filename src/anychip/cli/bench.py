@@ -45,7 +45,7 @@ def run(options: argparse.Namespace) -> int:
     if options.profile:
         from anychip.profiling import profile
 
-        report["profile"] = asdict(profile(model, inputs, options.weights, options.threads, options.seconds))
+        report["profile"] = asdict(profile(model, inputs, options.seconds))
     if options.json:
         print(json.dumps(report))
         return 0

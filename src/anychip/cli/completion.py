@@ -26,13 +26,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     import shtab
 
-    from anychip.runtime.devices import BACKENDS
-    from anychip.targets import TARGETS
+    from anychip.targets import TARGETS, backend_names
     from anychip.weights.schemes import SCHEMES
 
     words = {
-        "targets": sorted({*BACKENDS, *TARGETS}),
-        "device": ["auto", *BACKENDS],
+        "targets": sorted({*backend_names(), *TARGETS}),
+        "device": ["auto", *backend_names()],
         "dtype": ["f32", "tf32", "f16", "bf16"],
         "quantize": list(SCHEMES),
     }

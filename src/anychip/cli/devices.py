@@ -13,11 +13,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from anychip.runtime import devices
-    from anychip.targets import TARGETS
+    from anychip.targets import TARGETS, backend_names, devices
 
     rows: list[dict[str, Any]] = []
-    for backend in devices.BACKENDS:
+    for backend in backend_names():
         found = devices.find(backend)
         if isinstance(found, str):
             rows.append({"backend": backend, "device": backend, "usable": False, "reason": found})

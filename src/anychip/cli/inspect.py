@@ -66,7 +66,7 @@ def _targets(artifact: "anychip.Artifact", entry: "Entry") -> list[dict[str, Any
             "checked": bool(module.checked_on),
             "checked_on": module.checked_on,
             "requires": module.requires,
-            "iree": module.iree,
+            "toolchain": module.toolchain,
             "code_bytes": artifact.read(entry.section(MODULE + module.target), verify=False).size,
             "notes": module.notes,
             "sites": [structs.asdict(site) for site in module.sites],

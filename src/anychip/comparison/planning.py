@@ -7,7 +7,8 @@ from anychip.artifact import Artifact
 from anychip.comparison.launcher import Launcher
 from anychip.comparison.results import Run
 from anychip.errors import DeviceError
-from anychip.runtime import devices
+from anychip.targets import backend_names, devices
+from anychip.targets.registry import NAME, by_priority, is_installed
 
 
 def requested(names: str | Iterable[str] | None) -> list[str] | None:
@@ -22,7 +23,7 @@ def requested(names: str | Iterable[str] | None) -> list[str] | None:
 def plan(artifact: Artifact, names: list[str] | None, launcher: Launcher) -> tuple[list[Run], dict[str, str]]:
     """The runs, and for each target that has none, the reason. Raises `DeviceError` if one of `names` is unusable."""
     modules = artifact.main.modules
-    backends = [backend for backend in devices.BACKENDS[::-1] if any(m.backend == backend for m in modules)]
+    backends = by_priority({module.backend for module in modules})[::-1]
     runs: dict[tuple[str, str], Run] = {}
     unusable = {}
     for name in backends if names is None else names:
@@ -49,9 +50,9 @@ def _parse(artifact: Artifact, name: str) -> tuple[str, str | None]:
     backend = name.partition(":")[0]
     if name in artifact.targets and name != backend:
         return backend, name
-    if backend not in devices.BACKENDS or not re.fullmatch(r"[a-z]+(:\d+)?", name):
+    if not is_installed(backend) or not re.fullmatch(rf"{NAME}(:\d+)?", name):
         raise DeviceError(
-            f"There is no device {name!r}. Use one of {', '.join(devices.BACKENDS)}, as in cuda:1, or one of this"
+            f"There is no device {name!r}. Use one of {', '.join(backend_names())}, as in cuda:1, or one of this"
             f" file's targets: {', '.join(artifact.targets)}."
         )
     if all(module.backend != backend for module in artifact.main.modules):

@@ -7,9 +7,11 @@ from anychip.artifact import Artifact
 from anychip.artifact.tracing import Tracing
 from anychip.comparison.results import WITNESS
 from anychip.core.records import replace
+from anychip.core.target import Target
 from anychip.errors import CompileError
 from anychip.support.progress import log, step
-from anychip.targets import TARGETS, Target, parse_targets
+from anychip.targets import HOST, TARGETS, backend, parse_targets
+from anychip.targets.backend import BuildOptions
 
 Builder = Callable[[Artifact, str], Artifact]
 
@@ -29,8 +31,8 @@ def add_traced_code(source: str | os.PathLike[str] | Artifact) -> Artifact:
 
 def missing(artifact: Artifact, targets: Iterable[str]) -> list[str]:
     """Those of `targets` that have no traced code from the IREE release that built the file."""
-    releases = {module.iree for module in artifact.main.modules}
-    present = {module.target for module in Tracing.of(artifact).modules if module.iree in releases}
+    releases = {module.toolchain for module in artifact.main.modules}
+    present = {module.target for module in Tracing.of(artifact).modules if module.toolchain in releases}
     return [target for target in targets if target not in present]
 
 
@@ -38,9 +40,7 @@ def builder(source: Artifact) -> Builder:
     """A function that adds one target's traced code. Raises `CompileError` if the compiler is not installed."""
     try:
         from anychip.lowering.customization import Customization
-        from anychip.lowering.iree.driver import compile_module
         from anychip.lowering.passes.select.select_kernels import Selection
-        from anychip.lowering.pipeline import lower
         from anychip.lowering.probes import instrument
         from anychip.lowering.user_kernels import UserKernels
     except ImportError as error:
@@ -57,7 +57,8 @@ def builder(source: Artifact) -> Builder:
         tuning = kept.table([name])
         with step(f"Building traced code for {name}"):
             program, probes = instrument(artifact.program(artifact.main), Selection(target).as_pass().roots)
-            module, code, _ = compile_module(lower(program, target, None, tuning, UserKernels(compiled=kept.kernels)))
+            options = BuildOptions(None, tuning, UserKernels(compiled=kept.kernels))
+            module, code, _ = backend(target.backend).build(program, target, options).generate()
         old = Tracing.of(artifact)
         others = [other for other in old.modules if other.target != name and old.probes == probes]
         return Tracing(probes, (*others, module)).attach(artifact, {name: code})
@@ -67,7 +68,7 @@ def builder(source: Artifact) -> Builder:
 
 def _target(name: str) -> Target:
     if name == WITNESS:
-        widespread = min(parse_targets("cpu"), key=lambda target: target.rank)
+        widespread = min(parse_targets(HOST), key=lambda target: target.rank)
         return replace(widespread, name=WITNESS, kernels=())
     if name not in TARGETS:
         raise CompileError(f"This release does not know the target {name}. Upgrade anychip.")

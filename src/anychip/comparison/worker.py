@@ -15,10 +15,10 @@ from anychip.comparison.results import Results, Run, Trace
 from anychip.comparison.workload import Workload
 from anychip.core.records import replace
 from anychip.errors import AnychipError, DeviceError, InputError
-from anychip.runtime import devices
 from anychip.runtime.executor import Executor
 from anychip.runtime.parameters import Parameters
 from anychip.support import codec, npz
+from anychip.targets import devices
 
 
 @dataclass(frozen=True)

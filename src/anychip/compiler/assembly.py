@@ -14,6 +14,7 @@ from anychip.artifact.reference import Call
 from anychip.core.dtypes import NUMPY, Array
 from anychip.core.records import replace
 from anychip.support import checksums
+from anychip.targets import find_backend
 from anychip.weights import derivations
 from anychip.weights.layouts import PLAIN, Layout
 
@@ -74,9 +75,7 @@ def _with_weights(artifact: Artifact, entry: Entry, pack: Packer) -> Artifact:
     """Weights are stored as the CPU code reads them, in place; a GPU copies anyway. The first entry has the say."""
     old, weights = artifact.manifest.layouts, entry.file_weights
     readers = [other for other in reversed([*artifact.entries.values()]) if other.kind != "ops"]
-    bindings = [
-        each for other in readers for module in other.modules if module.backend == "cpu" for each in module.bindings
-    ]
+    bindings = [each for other in readers for module in other.modules if _on_host(module) for each in module.bindings]
     layouts = {name: layout for name, layout in old.items() if name not in weights}
     layouts |= {each.weight: each.layout for each in bindings if each.weight in weights and each.layout != PLAIN}
     sections = dict(artifact.sections)
@@ -86,6 +85,10 @@ def _with_weights(artifact: Artifact, entry: Entry, pack: Packer) -> Artifact:
         made = residency.sections([partial(pack, name, layouts.get(name, PLAIN)) for name in due], size)
         sections |= {WEIGHT + name: section for name, section in zip(due, made, strict=True)}
     return Artifact(replace(artifact.manifest, layouts=layouts), sections)
+
+
+def _on_host(module: Module) -> bool:
+    return (backend := find_backend(module.backend)) is not None and backend.on_host
 
 
 def with_module(artifact: Artifact, name: str, module: Module) -> Artifact:

@@ -15,16 +15,17 @@ from anychip.compiler import assembly, cache
 from anychip.compiler.extensions import Extensions
 from anychip.core.program import Program
 from anychip.core.records import replace
+from anychip.core.target import Target
 from anychip.errors import CompileError, DeviceError, MismatchError, RefusalError
 from anychip.kernels.table import Table, source_hash
-from anychip.lowering import pipeline
-from anychip.lowering.iree import driver
-from anychip.runtime import devices, hardware
 from anychip.runtime.parameters import Parameters, SeededWeights, Weights
 from anychip.runtime.verification import replay, wrong_op
 from anychip.support import processes
+from anychip.support.memory import usable_bytes
 from anychip.support.progress import log, step
-from anychip.targets import Target
+from anychip.support.threads import usable_cores
+from anychip.targets import backend, devices
+from anychip.targets.backend import Build, BuildOptions
 
 _COMPILER_BYTES = 3 << 29  # that one iree-compile may need
 
@@ -117,14 +118,15 @@ def _generate(programs: Sequence[Program], targets: Sequence[Target], options: O
     """A model's program, and perhaps that of its isolated ops. iree-compile runs while the passes run for the next."""
     jobs: dict[tuple[int, Target], Future[Built]] = {}
     outcomes: list[_Outcome] = [({}, {}) for _ in programs]
-    cores, memory = hardware.usable_cores(), hardware.usable_bytes()
+    cores, memory = usable_cores(), usable_bytes()
     with processes.pool(cores if memory is None else max(min(cores, memory // _COMPILER_BYTES), 1)) as pool:
         for (number, program), target in product(enumerate(programs), targets):
             folder = options.dump and options.dump / ("ops" if number else "") / target.name.replace(":", "-")
             try:
                 with step(f"Lowering {'the isolated ops ' * number}for {target.name}"):
-                    lowered = pipeline.lower(program, target, folder, options.tuning, options.extensions.operators)
-                jobs[number, target] = pool.submit(_code, lowered, folder, options.cache and not folder)
+                    given = BuildOptions(folder, options.tuning, options.extensions.operators)
+                    build = backend(target.backend).build(program, target, given)
+                jobs[number, target] = pool.submit(_generated, build, options.cache and not folder)
             except RefusalError:
                 raise
             except CompileError as error:
@@ -139,11 +141,11 @@ def _generate(programs: Sequence[Program], targets: Sequence[Target], options: O
     return outcomes
 
 
-def _code(lowered: pipeline.Lowered, dump: Path | None, cached: bool) -> Built:
-    name = cache.key(driver.depends_on(lowered)) if cached else None
+def _generated(build: Build, cached: bool) -> Built:
+    name = cache.key(build.inputs) if cached and build.inputs is not None else None
     if name and (found := cache.read(name)):
         return msgpack.decode(found, type=Built)
-    built = driver.compile_module(lowered, dump)
+    built = build.generate()
     if name:
         cache.write(name, msgpack.encode(built))
     return built

@@ -1,7 +1,7 @@
 """What the compiler and the runtime need to know about one kind of hardware."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 from anychip.core.records import replace
 
@@ -72,25 +72,15 @@ class Loops:
 
 @dataclass(frozen=True)
 class Target:
-    """Passes and kernels ask for a capability, never for a backend's name."""
+    """One kind of hardware that a backend builds for. Passes and kernels ask it for capabilities, not for its name."""
 
     name: str  # as users write it: "cuda:sm_90"
-    flags: tuple[str, ...]  # for iree-compile
-    requires: frozenset[str]  # features that a device must report before this code is started on it
-    loops: Loops
+    requires: frozenset[str] = frozenset()  # features that a device must report before this code is started on it
     rank: int = 0  # among the targets that a device can run, the highest wins
     kernels: tuple[KernelFamily, ...] = ()  # the families that it takes, in order of preference
     lacks: frozenset[str] = frozenset()  # element types that the code generator has no arithmetic for
-    relaxed_floats: bool = False  # its SPIR-V has to ask the driver to honour NaNs and infinities
-    matrix_units: bool = True  # whether IREE's own code may use them
-    workspace: bool = False  # the runtime keeps the memory for intermediate values from call to call
-    replays: bool = False  # it makes a repeated call's launches itself, as one graph
-    queued_allocations: bool = True  # a call's buffers are allocated in the order of the device's queue
-    queue_waits: bool = True  # a submission may wait in the queue for an earlier one
-    empty_bindings: bool = True  # a dispatch may be given a buffer of no bytes
-    flushing: Literal["mxcsr", "fpcr"] | None = None  # the register in which IREE's runtime turns subnormal floats off
     only_for: str | None = None  # its backend's bare name includes it only for models that multiply in this type
-    plain: bool = False  # no kernels, and only our own loops: slow, and the least likely to fail
+    plain: bool = False  # on the plain path, which has no kernels: slow, and the least likely to fail
 
     @property
     def vectors(self) -> VectorUnit | None:
@@ -105,13 +95,36 @@ class Target:
         return any(isinstance(family, Spirv) for family in self.kernels)
 
     @property
-    def has_plain_path(self) -> bool:
-        """Whether that differs from its usual one."""
-        return bool(self.kernels or self.loops.takes != "all")
-
-    def as_plain(self) -> "Target":
-        return replace(self, plain=True, workspace=False, replays=False, loops=replace(self.loops, takes="all"))
-
-    @property
     def backend(self) -> str:
         return self.name.partition(":")[0]
+
+    @property
+    def has_plain_path(self) -> bool:
+        """Whether `as_plain` gives other code, which is tried when the usual code fails to build or is wrong."""
+        return bool(self.kernels)
+
+    def as_plain(self) -> Self:
+        return replace(self, plain=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class IreeTarget(Target):
+    """A target whose code IREE generates. On its plain path, all loops are our own."""
+
+    flags: tuple[str, ...]  # for iree-compile
+    loops: Loops
+    relaxed_floats: bool = False  # its SPIR-V has to ask the driver to honour NaNs and infinities
+    matrix_units: bool = True  # whether IREE's own code may use them
+    workspace: bool = False  # the runtime keeps the memory for intermediate values from call to call
+    replays: bool = False  # it makes a repeated call's launches itself, as one graph
+    queued_allocations: bool = True  # a call's buffers are allocated in the order of the device's queue
+    queue_waits: bool = True  # a submission may wait in the queue for an earlier one
+    empty_bindings: bool = True  # a dispatch may be given a buffer of no bytes
+    flushing: Literal["mxcsr", "fpcr"] | None = None  # the register in which IREE's runtime turns subnormal floats off
+
+    @property
+    def has_plain_path(self) -> bool:
+        return bool(self.kernels or self.loops.takes != "all")
+
+    def as_plain(self) -> Self:
+        return replace(self, plain=True, workspace=False, replays=False, loops=replace(self.loops, takes="all"))

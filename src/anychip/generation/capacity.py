@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from anychip.core.paging import PAGE
 from anychip.core.sizes import ceil_div
 from anychip.errors import InputError
-from anychip.runtime.devices import Device
+from anychip.runtime.device import Device
 
 _MODEST, _FOR_ONE_SEQUENCE = 1 << 28, 1 << 30  # bytes, where memory is shared with everything else
 _SHARE, _RESERVE = 0.9, 1 << 29  # of a GPU's free memory; and the bytes of that which a step's own values get
-_LARGEST_BUFFER = {"vulkan": 1 << 30, "metal": 1 << 30}  # their offsets have 32 bits
 _EMULATED_PAGES = 512  # lavapipe's buffers are small, and its loops short
 
 
@@ -33,8 +32,7 @@ def plan(
     else:
         pages = min(max(_MODEST // page_bytes, min(one, _FOR_ONE_SEQUENCE // page_bytes)), one * sequences)
         pages = max(min(pages, _EMULATED_PAGES) if device.emulated else pages, one if wanted else 1)
-    if most := _LARGEST_BUFFER.get(device.backend):
-        pages = min(pages, min(most, device.largest_buffer()) // max(layer_bytes) - 1)
+    pages = min(pages, min(device.max_cache_bytes, device.max_buffer_bytes()) // max(layer_bytes) - 1)
     if pages < (one if wanted else 1):
         raise InputError(
             f"A cache of {max(pages, 0) * PAGE} tokens cannot hold a sequence of {wanted or PAGE}, which takes"

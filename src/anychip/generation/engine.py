@@ -12,15 +12,15 @@ from typing import cast
 
 import numpy as np
 
-from anychip.core import paging
+from anychip.core import paging, sampling
 from anychip.core.dtypes import Array
 from anychip.errors import AnychipError, DeviceError
 from anychip.generation.detokenizer import TextStream
 from anychip.generation.outputs import Completion, Logprob
 from anychip.generation.sampling_params import Options
 from anychip.generation.scheduler import Scheduler, Sequence
-from anychip.runtime import forks, sampling
 from anychip.runtime.stepper import Stepper, Ticket
+from anychip.support import forks
 from anychip.support.progress import log
 
 _THREAD = "anychip-engine"

@@ -23,11 +23,13 @@ from anychip.generation.sampling_params import check_options, check_tokens
 from anychip.generation.scheduler import Scheduler
 from anychip.loading import opened
 from anychip.preprocessing.chat import Templates
-from anychip.runtime import devices, verification
+from anychip.runtime import verification
+from anychip.runtime.device import Device
 from anychip.runtime.parameters import Parameters
 from anychip.runtime.stepper import Stepper
 from anychip.support.options import checked, whole
 from anychip.support.progress import log
+from anychip.targets import devices
 
 Prompt = str | Sequence[int]
 
@@ -74,9 +76,9 @@ class LLM:
             self._templates.check()
         options = devices.candidates(artifact, step, device)
 
-        def start(chosen: devices.Device, module: Module) -> tuple[Stepper, str]:
+        def start(chosen: Device, module: Module) -> tuple[Stepper, str]:
             make = partial(Stepper, artifact, step, chosen, module, parameters, threads)
-            return verification.started(artifact, step, chosen, module, parameters, make, check)
+            return verification.started(artifact, step, chosen, module, parameters, make, check, devices.host)
 
         stepper, self.status = devices.first_that_works(options, device, start)
         self.device, self.target, self._size = stepper.device.name, stepper.module.target, stepper.vocabulary
@@ -87,7 +89,7 @@ class LLM:
         pages, self.max_model_len = capacity.plan(stepper.device, stepper.layer_bytes, *sizes)
         stepper.allocate(pages)
         self.max_num_seqs, self.page_bytes = max_num_seqs, sum(stepper.layer_bytes)
-        tokens = max_num_batched_tokens or (4096 if stepper.device.backend in ("cuda", "rocm") else 512)
+        tokens = max_num_batched_tokens or stepper.device.max_batched_tokens
         self._engine: Engine | None = Engine(
             stepper, lambda: Scheduler(PageTable(pages, PAGE, enable_prefix_caching), max_num_seqs, tokens)
         )

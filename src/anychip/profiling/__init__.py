@@ -6,14 +6,17 @@ import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from anychip.artifact.manifest import SiteChoice, any_layer
-from anychip.profiling.recording import Dispatch, record
-from anychip.runtime.model import Model
-from anychip.runtime.parameters import Parameters
+from anychip.runtime.model import Model, time_kernels
 
 __all__ = ["Line", "Profile", "profile"]
+
+
+class Dispatch(NamedTuple):
+    symbol: str
+    ms: float
 
 
 @dataclass(frozen=True)
@@ -33,12 +36,9 @@ class Profile:
     by_module: list[Line]
 
 
-def profile(
-    model: Model, inputs: Mapping[str, Any], weights: Any = None, threads: int | None = None, seconds: float = 1.0
-) -> Profile:
-    """`weights` and `threads` are those that `model` was loaded with."""
-    calls = record(model, Parameters(model.artifact, weights, verify=False), inputs, threads, seconds)
-    typical = [Dispatch(runs[0].symbol, statistics.median(run.ms for run in runs)) for runs in zip(*calls, strict=True)]
+def profile(model: Model, inputs: Mapping[str, Any], seconds: float = 1.0) -> Profile:
+    calls = time_kernels(model, inputs, seconds)
+    typical = [Dispatch(runs[0][0], statistics.median(ms for _, ms in runs)) for runs in zip(*calls, strict=True)]
     kernels, modules = _attribute(typical, model.artifact.main.module(model.target).sites)
     total = sum(dispatch.ms for dispatch in typical)
 

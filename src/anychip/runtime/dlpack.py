@@ -4,7 +4,9 @@ import ctypes
 import sys
 from typing import Any
 
-DEVICE_TYPES = {"cuda": 2, "rocm": 10}
+from anychip.weights.layouts import ALIGNMENT
+
+CUDA, ROCM = 2, 10  # of `DLDeviceType`
 _KINDS = {0: "i", 1: "u", 2: "f", 4: "bf", 5: "c", 6: "bool"}
 
 
@@ -64,3 +66,8 @@ class Capsule:
         if not hasattr(library, "from_dlpack") and hasattr(example, "__array_namespace__"):
             library = example.__array_namespace__()
         return library.from_dlpack(self) if library is not None and hasattr(library, "from_dlpack") else self
+
+
+def is_usable(tensor: Any) -> bool:
+    """Whether kernels can read a torch tensor's memory as it is."""
+    return tensor.is_contiguous() and not (tensor.data_ptr() % ALIGNMENT or tensor.is_conj() or tensor.is_neg())

@@ -12,10 +12,9 @@ from anychip.core.dtypes import FLOATS, NUMPY, is_torch, to_torch, torch_dtype
 from anychip.core.program import TensorSpec
 from anychip.errors import InputError
 from anychip.runtime.arguments import is_mask, on_host, overflow
-from anychip.runtime.buffers import Buffers
 from anychip.runtime.conversion import Unrepresentable, convert_on_device
-from anychip.runtime.dlpack import Capsule
-from anychip.runtime.transfers import TorchTransfer, Transfer, is_usable
+from anychip.runtime.device import Buffer, Memory
+from anychip.runtime.dlpack import Capsule, is_usable
 from anychip.weights.layouts import ALIGNMENT
 
 _WORTH_SHARING = 1 << 15  # bytes; fewer are copied sooner
@@ -24,10 +23,13 @@ _WORTH_SHARING = 1 << 15  # bytes; fewer are copied sooner
 class Exchange:
     """NumPy arrays, and anything else that has to pass through the host."""
 
-    def __init__(self, buffers: Buffers, lead: Any = None):
-        self._buffers, self._lead = buffers, lead
+    can_replay = True
+    on_device = False  # a replay's inputs and results are torch tensors on the device
+
+    def __init__(self, memory: Memory[Buffer], lead: Any = None):
+        self._memory, self._lead = memory, lead
         self._taken: list[tuple[int, int]] = []  # memory that a result must not share
-        self._lent: list[Any] = []  # views of the caller's own memory
+        self._lent: list[Buffer] = []  # views of the caller's own memory
 
     def conform(self, value: Any, spec: TensorSpec) -> Any:
         """Something with a `shape`, for `send`."""
@@ -36,42 +38,41 @@ class Exchange:
     def filled(self, shape: list[int], fill: int, dtype: str) -> Any:
         return _full(tuple(shape), fill, dtype)
 
-    def send(self, inputs: Sequence[Any], specs: Sequence[TensorSpec]) -> list[Any]:
+    def send(self, inputs: Sequence[Any], specs: Sequence[TensorSpec]) -> list[Buffer]:
         return [self._send(array, spec.dtype) for array, spec in zip(inputs, specs, strict=True)]
-
-    def transfer(self, given: Sequence[Any], inputs: Sequence[Any], count: int) -> Transfer | None:
-        """In place of `send` and `receive`, for a replay that has `count` results for the caller."""
-        return Transfer(inputs)
 
     def replayed(self, results: list[Any]) -> list[Any]:
         return results if self._lead is None else [to_torch(array).to(self._lead.device) for array in results]
 
-    def _send(self, array: Any, dtype: str) -> Any:
-        if array.nbytes >= _WORTH_SHARING and self._buffers.on_host and array.flags.writeable:
+    def _send(self, array: Any, dtype: str) -> Buffer:
+        if array.nbytes >= _WORTH_SHARING and self._memory.mapped and array.flags.writeable:
             start = _address(array)
             if start % ALIGNMENT == 0:
                 self._taken.append((start, start + array.nbytes))
-                return self._lend(self._buffers.share(array, dtype))
-        return self._buffers.upload(array, dtype)
+                return self._lend(self._memory.share(array, dtype))
+        return self._memory.upload(array, dtype)
 
-    def _lend(self, view: Any) -> Any:
+    def _lend(self, view: Buffer) -> Buffer:
         self._lent.append(view)
         return view
 
-    def owned(self, views: list[Any]) -> list[Any]:
+    def owned(self, views: list[Buffer], specs: Sequence[TensorSpec]) -> list[Buffer]:
         """With copies of those that are the caller's memory."""
-        return [self._buffers.duplicate(view) if any(view is lent for lent in self._lent) else view for view in views]
+        return [
+            self._memory.duplicate(view, spec.dtype) if any(view is lent for lent in self._lent) else view
+            for view, spec in zip(views, specs, strict=True)
+        ]
 
-    def wrap(self, dtypes: Sequence[str], views: list[Any]) -> list[Any]:
+    def wrap(self, dtypes: Sequence[str], views: list[Buffer]) -> list[Any]:
         """What can be done for `receive` before the results have their values."""
         return views
 
     def receive(self, pending: list[Any], dtypes: Sequence[str], copy: bool) -> list[Any]:
         return [self._receive(view, dtype, copy) for view, dtype in zip(pending, dtypes, strict=True)]
 
-    def _receive(self, view: Any, dtype: str, copy: bool) -> Any:
-        array = self._buffers.download(view, dtype)
-        if self._buffers.on_host and ((array.size and self._is_shared(_address(array), array.nbytes)) or copy):
+    def _receive(self, view: Buffer, dtype: str, copy: bool) -> Any:
+        array = self._memory.download(view, dtype)
+        if self._memory.mapped and ((array.size and self._is_shared(_address(array), array.nbytes)) or copy):
             array = array.copy()
         return array if self._lead is None else to_torch(array).to(self._lead.device)
 
@@ -97,6 +98,8 @@ def _full(shape: tuple[int, ...], fill: int, dtype: str) -> Any:
 
 
 class _TorchOnDevice(Exchange):
+    on_device = True
+
     def conform(self, value: Any, spec: TensorSpec) -> Any:
         if not is_torch(value) or value.get_device() != self._lead.get_device() or not value.numel():
             return on_host(value, spec)
@@ -116,34 +119,31 @@ class _TorchOnDevice(Exchange):
     def filled(self, shape: list[int], fill: int, dtype: str) -> Any:
         return self._lead.new_full(shape, fill, dtype=torch_dtype(dtype))
 
-    def send(self, inputs: Sequence[Any], specs: Sequence[TensorSpec]) -> list[Any]:
+    def send(self, inputs: Sequence[Any], specs: Sequence[TensorSpec]) -> list[Buffer]:
         torch, views = sys.modules["torch"], []
         self._borrowed: list[Any] = []
         for value, spec in zip(inputs, specs, strict=True):
             if isinstance(value, np.ndarray):
-                views.append(self._buffers.upload(value, spec.dtype))
+                views.append(self._memory.upload(value, spec.dtype))
                 continue
             self._borrowed.append(value)
-            views.append(self._lend(self._buffers.borrow(torch.utils.dlpack.to_dlpack(value))))
+            views.append(self._lend(self._memory.borrow(torch.utils.dlpack.to_dlpack(value))))
         # IREE has a stream of its own, which does not wait for torch's.
         torch.accelerator.current_stream(self._lead.get_device()).synchronize()
         return views
 
-    def transfer(self, given: Sequence[Any], inputs: Sequence[Any], count: int) -> Transfer:
-        return TorchTransfer(self._buffers.device.ordinal, given, inputs, count)
-
     def replayed(self, results: list[Any]) -> list[Any]:
         return results
 
-    def wrap(self, dtypes: Sequence[str], views: list[Any]) -> list[Any]:
+    def wrap(self, dtypes: Sequence[str], views: list[Buffer]) -> list[Any]:
         self._taken += [(x.data_ptr(), x.data_ptr() + x.nbytes) for x in self._borrowed]
         tensors = [self._as_tensor(view, dtype) for view, dtype in zip(views, dtypes, strict=True)]
         return [(tensor, self._is_shared(tensor.data_ptr(), tensor.nbytes)) for tensor in tensors]
 
-    def _as_tensor(self, view: Any, dtype: str) -> Any:
-        if not view.byte_length:
+    def _as_tensor(self, view: Buffer, dtype: str) -> Any:
+        if 0 in view.shape:
             return self._lead.new_empty(view.shape, dtype=torch_dtype(dtype))
-        return sys.modules["torch"].from_dlpack(self._buffers.lend(view, dtype))
+        return sys.modules["torch"].from_dlpack(self._memory.lend(view, dtype))
 
     def receive(self, pending: list[Any], dtypes: Sequence[str], copy: bool) -> list[Any]:
         return [tensor.clone() if shared or copy else tensor for tensor, shared in pending]
@@ -152,8 +152,10 @@ class _TorchOnDevice(Exchange):
 class _OtherOnDevice(Exchange):
     """CuPy, JAX and the like. Their memory is used as it is, since only its owner could convert it."""
 
+    can_replay = False
+
     def conform(self, value: Any, spec: TensorSpec) -> Any:
-        if not self._buffers.holds(value):
+        if not self._memory.holds(value):
             return on_host(value, spec)
         tensor = Capsule(value.__dlpack__())
         if tensor.dtype != spec.dtype:
@@ -162,34 +164,29 @@ class _OtherOnDevice(Exchange):
             raise InputError(f"{spec.name} is not dense and aligned to {ALIGNMENT} bytes. Pass a contiguous copy.")
         return tensor
 
-    def send(self, inputs: Sequence[Any], specs: Sequence[TensorSpec]) -> list[Any]:
-        self._buffers.synchronize()  # a DLPack producer does not say which stream it used
+    def send(self, inputs: Sequence[Any], specs: Sequence[TensorSpec]) -> list[Buffer]:
+        self._memory.synchronize()  # a DLPack producer does not say which stream it used
         self._taken += [(x.address, x.address + x.nbytes) for x in inputs if isinstance(x, Capsule)]
         return [
-            self._lend(self._buffers.borrow(x.capsule))
-            if isinstance(x, Capsule)
-            else self._buffers.upload(x, spec.dtype)
+            self._lend(self._memory.borrow(x.capsule)) if isinstance(x, Capsule) else self._memory.upload(x, spec.dtype)
             for x, spec in zip(inputs, specs, strict=True)
         ]
 
-    def transfer(self, given: Sequence[Any], inputs: Sequence[Any], count: int) -> None:
-        return None
-
-    def _receive(self, view: Any, dtype: str, copy: bool) -> Any:
-        tensor = Capsule(self._buffers.lend(view, dtype))
+    def _receive(self, view: Buffer, dtype: str, copy: bool) -> Any:
+        tensor = Capsule(self._memory.lend(view, dtype))
         if self._is_shared(tensor.address, tensor.nbytes) or copy:
-            tensor = Capsule(self._buffers.lend(self._buffers.duplicate(view), dtype))
+            tensor = Capsule(self._memory.lend(self._memory.duplicate(view, dtype), dtype))
         return tensor.like(self._lead)
 
 
-def exchange_for(buffers: Buffers, given: Sequence[Any]) -> Exchange:
+def exchange_for(memory: Memory[Buffer], given: Sequence[Any]) -> Exchange:
     """Results go where the first input on a GPU came from, or else to torch if any input is torch's."""
     lead = None
     for value in given:
         if is_torch(value):
             if not value.is_cpu:
-                return _TorchOnDevice(buffers, value) if buffers.holds(value) else Exchange(buffers, value)
+                return _TorchOnDevice(memory, value) if memory.holds(value) else Exchange(memory, value)
             lead = value
-        elif not buffers.on_host and buffers.holds(value):
-            return _OtherOnDevice(buffers, value)
-    return Exchange(buffers, lead)
+        elif not memory.mapped and memory.holds(value):
+            return _OtherOnDevice(memory, value)
+    return Exchange(memory, lead)

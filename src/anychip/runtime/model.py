@@ -6,32 +6,12 @@ from functools import partial
 from typing import Any, Self
 
 from anychip.artifact import Artifact
-from anychip.checkpoints.reading import Checkpoint
 from anychip.core import sizes
 from anychip.errors import AnychipError, DeviceError
-from anychip.runtime import arguments, devices, verification, write_back
+from anychip.runtime import arguments, write_back
+from anychip.runtime.device import Timings
 from anychip.runtime.exchange import Exchange, exchange_for
 from anychip.runtime.executor import Executor
-from anychip.runtime.parameters import Parameters
-from anychip.runtime.transfers import Transfer
-from anychip.support.progress import log
-
-
-def start(
-    artifact: Artifact, device: str, weights: Checkpoint | None, threads: int | None, check: bool, verify_weights: bool
-) -> "Model":
-    """The arguments are those of `anychip.load`."""
-    devices.check_threads(threads)
-    options = devices.candidates(artifact, artifact.main, device)
-    parameters = Parameters(artifact, weights, verify_weights)
-
-    def start_on(chosen: devices.Device, module: Any) -> Model:
-        start = partial(Executor, artifact, artifact.main, chosen, module, parameters, threads)
-        executor, status = verification.started(artifact, artifact.main, chosen, module, parameters, start, check)
-        log.info("Using %s with the code for %s: %s", chosen, module.target, status)
-        return Model(artifact, executor, status)
-
-    return devices.first_that_works(options, device, start_on)
 
 
 class Model:
@@ -99,19 +79,19 @@ class Model:
         executor, signature = self._open(), self.signature
         if executor.replays and not signature.mutated_inputs and (repeated := executor.repeat(given)):
             return repeated[0], self._arguments.sizes(repeated[1])
-        exchange, specs = exchange_for(executor.buffers, given), signature.inputs
+        exchange, specs = exchange_for(executor.memory, given), signature.inputs
         inputs, shapes, values = self._conform(exchange, given)
         if signature.mutated_inputs:
             self._arguments.check_apart(given)
             write_back.check(signature, given)
         with executor.guard:
-            transfer = executor.replays and exchange.transfer(given, inputs, len(executor.dtypes))
-            if transfer and (results := executor.replay(inputs, shapes, transfer)):
+            replays = executor.replays and exchange.can_replay
+            if replays and (results := executor.replay(inputs, shapes, given if exchange.on_device else None)):
                 results = exchange.replayed(results)
             else:
                 # The new state may be an input's own buffer, and a result may be the state's, which a call changes.
                 views, copy = exchange.send(inputs, specs), bool(signature.state)
-                views = exchange.owned(views) if copy else views
+                views = exchange.owned(views, specs) if copy else views
                 pending = executor.invoke(views, shapes, partial(exchange.wrap, executor.dtypes))
                 results = exchange.receive(pending, executor.dtypes, copy)
                 del views, pending  # while the guard holds
@@ -121,18 +101,9 @@ class Model:
         return results, values
 
 
-class Inspection:
-    """One call of `model`, as a profiler needs it."""
-
-    def __init__(self, model: Model, inputs: Mapping[str, Any]):
-        model.run(inputs)  # which sizes the workspace
-        self._executor = model._open()
-        given = model._arguments.by_name(inputs)
-        self.operands, self._shapes, _ = model._conform(Exchange(self._executor.buffers), given)
-        self.workspace_bytes = max(self._executor.workspace.size if self._executor.workspace else 0, 64)
-
-    def timed_launches(self) -> list[tuple[str, float]] | None:
-        """Each kernel and its milliseconds, if the call can be replayed."""
-        executor, times = self._executor, list[tuple[str, float]]()
-        with executor.guard:
-            return executor.replay(self.operands, self._shapes, Transfer(self.operands), times) and times
+def time_kernels(model: Model, inputs: Mapping[str, Any], seconds: float) -> list[Timings]:
+    """The kernels' times in several calls of `model` with `inputs`, which take about `seconds`."""
+    model.run(inputs)
+    executor = model._open()
+    operands, shapes, _ = model._conform(Exchange(executor.memory), model._arguments.by_name(inputs))
+    return executor.profile(operands, shapes, seconds)

@@ -3,19 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from typing import Any
-
-import iree.runtime as rt
 
 from anychip.artifact import Artifact
 from anychip.artifact.artifact import WEIGHT
 from anychip.artifact.manifest import Entry, Module
 from anychip.checkpoints import vetting
 from anychip.checkpoints.reading import Checkpoint, source_reader, tensors
-from anychip.core.dtypes import Array, as_bytes
+from anychip.core.dtypes import Array
 from anychip.core.program import STORED
 from anychip.errors import WeightsError
-from anychip.runtime.devices import Device
+from anychip.runtime.device import Device
 from anychip.support import checksums
 from anychip.weights import derivations, seeded
 from anychip.weights.layouts import PLAIN, Layout
@@ -26,19 +23,14 @@ class Weights(ABC):
     def get(self, entry: Entry, name: str, layout: Layout = PLAIN) -> Array:
         """Aligned, and never the caller's memory."""
 
-    def index(self, entry: Entry, module: Module, device: Device | None = None) -> Any:
-        """All that `module` reads, as IREE's `ParameterIndex`. Each weight must fit a buffer of the `device`."""
-        index, seen = rt.ParameterIndex(), set[int]()
+    def bound(self, entry: Entry, module: Module, device: Device | None = None) -> dict[str, Array]:
+        """All that `module` reads, by its bindings' keys. Each weight must fit a buffer of the `device`."""
+        weights = {}
         for binding in module.bindings:
-            weight = self.get(entry, binding.weight, binding.layout)
+            weights[binding.key] = weight = self.get(entry, binding.weight, binding.layout)
             if device:
                 device.check_size(weight.nbytes, f"The weight {binding.weight}")
-            # IREE 3.14 pins a weight for its upload, and crashes on CUDA if two of them have the same memory.
-            if device and device.backend != "cpu" and weight.ctypes.data in seen:
-                weight = PLAIN.pack(weight)
-            seen.add(weight.ctypes.data)
-            index.add_buffer(binding.key, as_bytes(weight))
-        return index
+        return weights
 
 
 class SeededWeights(Weights):

@@ -7,12 +7,11 @@ import numpy as np
 
 from anychip.artifact import Artifact
 from anychip.artifact.reference import Call, sample_positions
-from anychip.core import paging
+from anychip.core import paging, sampling
 from anychip.core.dtypes import Array
 from anychip.core.paging import PAGE, Batch, Choosing, Run
 from anychip.core.records import replace
 from anychip.core.sizes import ceil_div
-from anychip.runtime import sampling
 from anychip.runtime.stepper import Stepper
 
 _MOST_PROMPTS, _PIECE = 3, 512  # tokens of a prompt in one step

@@ -10,15 +10,13 @@ import numpy as np
 
 from anychip.artifact import Artifact
 from anychip.artifact.manifest import Entry, Module
-from anychip.core import paging
+from anychip.core import paging, sampling
 from anychip.core.dtypes import NUMPY, Array
 from anychip.core.paging import Batch
 from anychip.errors import DeviceError
-from anychip.runtime import exits, sampling
-from anychip.runtime.devices import Device
+from anychip.runtime.device import Buffer, Device
 from anychip.runtime.executor import Executor
 from anychip.runtime.parameters import Weights
-from anychip.runtime.step_graphs import StepGraphs
 
 Ticket = Callable[[], Array]  # waits for a step, and gives its choices. It is good until the step after next starts.
 
@@ -37,11 +35,11 @@ class Stepper:
         plain = {site.op for site in module.sites if site.kernel is None}
         self._on_host, self._reads_unwritten = "sampling" in plain, "attention" in plain
         with executor.guard:
-            self._graphs = StepGraphs(executor) if executor.replayer and not plain & {"sampling", "attention"} else None
-        self._caches: list[Any] = []
+            self._queue = None if plain & {"sampling", "attention"} else executor.executable.step_queue()
+        self._caches: list[Buffer] = []
         self._last: Ticket = _no_choices
         self._logits: Any = None
-        exits.empty_first(self, device.backend)
+        device.track(self)
 
     @property
     def inherited(self) -> bool:
@@ -52,21 +50,21 @@ class Stepper:
         """New caches. Page 0 is for padding, so there is one more."""
         self.settle()
         with self._executor.guard:
-            buffers, self._caches = self._executor.buffers, []
-            if self._graphs:
-                self._graphs.use([])
-            buffers.trim()
+            memory, self._caches = self._executor.memory, []
+            if self._queue:
+                self._queue.use([])
+            memory.trim()
             for spec in self._specs if pages else ():
                 shape = [pages + 1, *map(int, spec.shape[1:])]
                 # On a CPU, writing to the memory claims it now, and not under load.
-                self._caches.append(buffers.lasting(shape, spec.dtype, self._reads_unwritten or buffers.on_host))
-            if self._graphs:
-                self._graphs.use(self._caches)
+                self._caches.append(memory.lasting(shape, spec.dtype, self._reads_unwritten or memory.mapped))
+            if self._queue:
+                self._queue.use(self._caches)
 
     def start(self, batch: Batch) -> Ticket:
         guard = self._executor.guard
         with guard:
-            wait = self._graphs.start(batch) if self._graphs else self._invoke(batch, self._last())
+            wait = self._queue.start(batch) if self._queue else self._invoke(batch, self._last())
 
         def ticket() -> Array:
             with guard:
@@ -85,25 +83,22 @@ class Stepper:
         """Of the last step."""
         rows, executor = len(self._last()), self._executor
         with executor.guard:
-            logits = (
-                self._graphs.logits() if self._graphs else executor.buffers.download(self._logits, executor.dtypes[0])
-            )
+            logits = self._queue.logits() if self._queue else executor.memory.download(self._logits, executor.dtypes[0])
         return logits[:rows]
 
     def _invoke(self, batch: Batch, previous: Array) -> Ticket:
-        executor, buffers = self._executor, self._executor.buffers
-        operands = [*(buffers.upload(array, "i32") for array in (*batch, previous)), *self._caches]
-        if executor.workspace:
-            operands.append(executor.workspace.for_call(operands, tuple(map(len, (*batch, previous)))))
-        session, dtype, on_host = executor.session, executor.dtypes[0], self._on_host
-        logits, choices, *self._caches = session.begin(operands, 2 + len(self._caches))
+        executor, memory = self._executor, self._executor.memory
+        operands = [*(memory.upload(array, "i32") for array in (*batch, previous)), *self._caches]
+        executable, dtype, on_host = executor.executable, executor.dtypes[0], self._on_host
+        results = executable.launch(operands, tuple(map(len, (*batch, previous))))
+        logits, choices, *self._caches = results[: 2 + len(self._caches)]
         self._logits = logits
 
         def wait() -> Array:
-            session.finish()
+            executable.wait()
             if on_host:
-                return sampling.choose(buffers.download(logits, dtype), batch.settings, batch.edits)
-            return buffers.download(choices, "i32").copy()  # on a CPU it shares its memory with the logits
+                return sampling.choose(memory.download(logits, dtype), batch.settings, batch.edits)
+            return memory.download(choices, "i32").copy()  # on a CPU it shares its memory with the logits
 
         return wait
 

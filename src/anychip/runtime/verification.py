@@ -11,10 +11,9 @@ from anychip.artifact.reference import Answer, Call
 from anychip.core.records import replace
 from anychip.core.tolerances import rounding_noise, tolerance_for
 from anychip.errors import DeviceError, InputError, MismatchError
-from anychip.runtime import devices, step_check
-from anychip.runtime.devices import Device
+from anychip.runtime import step_check
+from anychip.runtime.device import Device, DeviceLost
 from anychip.runtime.executor import Executor
-from anychip.runtime.guard import Lost
 from anychip.runtime.parameters import Parameters, SeededWeights, Weights
 from anychip.runtime.stepper import Stepper
 from anychip.support.checksums import checksum
@@ -38,7 +37,7 @@ def first_mismatch(runner: Executor | Stepper, artifact: Artifact, calls: Sequen
         except InputError as error:
             found = f"it reports a fault where PyTorch has none ({error})"
         except DeviceError as error:
-            if not call.work or isinstance(error, Lost):
+            if not call.work or isinstance(error, DeviceLost):
                 raise
             continue  # the device refuses a call of that size, as it will the user's
         if found:
@@ -73,8 +72,12 @@ def started(
     parameters: Parameters,
     start: Callable[[], Runner],
     check: bool,
+    host: Callable[[], Device],
 ) -> tuple[Runner, str]:
-    """What `start` makes of `module`, and how that was checked. Raises `MismatchError`."""
+    """What `start` makes of `module`, and how that was checked. Raises `MismatchError`.
+
+    `host` finds the CPU, whose answers stand in for PyTorch's with other weights.
+    """
     if not check:
         return start(), "unchecked"
     method = artifact.method_of(entry)
@@ -92,7 +95,7 @@ def started(
         return runner, "checked against PyTorch's reference"
     status = "checked with other weights" if checks.with_other_weights() else "unchecked"
     runner = start()
-    if (cpu := _stand_in(method, device)) is None or not (checks.has_answers or method.fingerprint is None):
+    if (cpu := _stand_in(method, device, host())) is None or not (checks.has_answers or method.fingerprint is None):
         return runner, status
     checks.once(fingerprint, lambda: first_mismatch(runner, artifact, _cpu_calls(artifact, method, parameters, *cpu)))
     return runner, "checked against the CPU"
@@ -159,10 +162,8 @@ class _Checks:
         return replay(self._artifact, self._entry, self._device, self._module, weights, calls)
 
 
-def _stand_in(entry: Entry, device: Device) -> tuple[Device, Module] | None:
+def _stand_in(entry: Entry, device: Device, cpu: Device) -> tuple[Device, Module] | None:
     """The CPU and its code, if they can answer in PyTorch's place."""
-    cpu = devices.find("cpu")[0]
-    assert isinstance(cpu, Device)
     module, elements = cpu.best_module(entry), sum(each.size for each in entry.program.weights.values())
     return None if device == cpu or module is None or elements > _CHEAP_ELEMENTS else (cpu, module)
 

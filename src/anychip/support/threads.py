@@ -1,8 +1,13 @@
-"""Share work that releases the GIL among threads that end with it."""
+"""The host's threads: how many can run, how large a stack they have, and work shared among them."""
 
+import ctypes
+import math
+import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
+
+from anychip.support.memory import read_report
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -31,3 +36,26 @@ def map_in_threads(function: Callable[[T], R], items: Sequence[T], threads: int)
     if failures:
         raise failures[0]
     return results
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, capped by its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = read_report("/sys/fs/cgroup/cpu.max").split()
+    quota = quota or [read_report(f"/sys/fs/cgroup/cpu/cpu.cfs_{part}_us").strip() for part in ("quota", "period")]
+    if all(part.isdigit() for part in quota):
+        cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
+    return cores
+
+
+def stack_bytes() -> int:
+    """Of the calling thread, or 0 where we cannot tell."""
+    system = ctypes.CDLL(None) if os.name == "posix" else None
+    if system is None or not hasattr(system, "pthread_getattr_np"):
+        return 0
+    system.pthread_self.restype = ctypes.c_void_p
+    attributes, size = ctypes.create_string_buffer(256), ctypes.c_size_t()
+    if not system.pthread_getattr_np(ctypes.c_void_p(system.pthread_self()), attributes):
+        system.pthread_attr_getstacksize(attributes, ctypes.byref(size))
+        system.pthread_attr_destroy(attributes)
+    return size.value

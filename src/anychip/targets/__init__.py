@@ -1,24 +1,26 @@
-"""Every target, and the names that users may give them."""
+"""The backends, each in a folder; the registry that finds them; and the names that users give targets.
+
+Nothing outside this package tests a backend's name. It asks the `Backend`, the `Target` or the `Device`.
+"""
 
 import difflib
 from collections.abc import Iterable, Sequence
 
 from anychip.core.target import Target
 from anychip.errors import CompileError
-from anychip.targets import cpu, cuda, portable, rocm
+from anychip.targets.registry import (
+    TARGETS,
+    BackendError,
+    backend,
+    backend_names,
+    backends,
+    find_backend,
+    is_installed,
+)
 
-__all__ = ["TARGETS", "Target", "parse_targets"]
+__all__ = ["HOST", "TARGETS", "Target", "backend", "backend_names", "backends", "find_backend", "parse_targets"]
 
-TARGETS = {target.name: target for target in (*cpu.TARGETS, *cuda.TARGETS, *rocm.TARGETS, *portable.TARGETS)}
-
-
-def _groups(arithmetic: Sequence[str]) -> dict[str, list[str]]:
-    native = [target for target in cpu.TARGETS if cpu.architecture() in target.requires]
-    return {
-        "cpu": [target.name for target in native if target.only_for in (None, *arithmetic)],
-        "cuda": ["cuda:sm_80", "cuda:sm_90"],
-        "rocm": ["rocm:gfx942"],
-    }
+HOST = "cpu"  # the backend that every machine has, and the default target
 
 
 def parse_targets(names: str | Iterable[str], *arithmetic: str) -> tuple[Target, ...]:
@@ -26,17 +28,26 @@ def parse_targets(names: str | Iterable[str], *arithmetic: str) -> tuple[Target,
 
     `arithmetic` has the types that the model multiplies in, for which some chips have instructions.
     """
-    groups = _groups(arithmetic)
     chosen: dict[str, Target] = {}
     for written in ",".join([names] if isinstance(names, str) else map(str, names)).split(","):
-        name = written.strip().lower()
-        if not name:
-            continue
-        if not groups.get(name) and name not in TARGETS:
-            valid = [*groups, *TARGETS]
-            guess = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, valid, 1))
-            raise CompileError(f"There is no target {written.strip()!r}.{guess} Valid targets: {', '.join(valid)}.")
-        chosen |= {member: TARGETS[member] for member in groups.get(name, [name])}
+        if written.strip():
+            chosen |= {target.name: target for target in _named(written.strip(), arithmetic)}
     if not chosen:
-        raise CompileError('No target was given. Name at least one, such as "cpu".')
+        raise CompileError(f'No target was given. Name at least one, such as "{HOST}".')
     return tuple(chosen.values())
+
+
+def _named(written: str, arithmetic: Sequence[str]) -> Sequence[Target]:
+    name = written.lower()
+    if is_installed(family := name.partition(":")[0]):
+        try:
+            found = backend(family)
+        except BackendError as error:
+            raise CompileError(str(error)) from None
+        if name == found.name and (usual := found.default_targets(arithmetic)):
+            return usual
+        if name in TARGETS:
+            return [TARGETS[name]]
+    valid = list(dict.fromkeys([*sorted(each.name for each in backends()), *TARGETS]))
+    guess = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, valid, 1))
+    raise CompileError(f"There is no target {written!r}.{guess} Valid targets: {', '.join(valid)}.")

@@ -5,17 +5,16 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-import iree.runtime as rt
 import numpy as np
 
 from anychip.core.dtypes import Array, as_bytes
 from anychip.core.sizes import ceil_div
+from anychip.core.target import IreeTarget, Target
 from anychip.errors import CompileError
 from anychip.kernels.launch import Launch
-from anychip.runtime.buffers import Buffers
-from anychip.runtime.devices import Device
-from anychip.runtime.session import Session
-from anychip.targets import Target
+from anychip.runtime.device import Device
+from anychip.runtime.iree.memory import IreeMemory
+from anychip.runtime.iree.session import Session
 from anychip.tuning.operands import RESULT
 from anychip.weights.layouts import PLAIN
 
@@ -25,7 +24,9 @@ _MOST_COPIES = 16
 
 class Processor:
     def __init__(self, device: Device, target: Target, threads: int | None):
-        self._device, self._target, self._threads = device, target, threads
+        memory = device.open(threads)
+        assert isinstance(memory, IreeMemory) and isinstance(target, IreeTarget)
+        self._memory, self._target = memory, target
         self._sessions: dict[str, Session] = {}
 
     def bind(self, launch: Launch, buffers: Mapping[str, Array], sizes: Mapping[str, int]) -> "_Run":
@@ -35,14 +36,19 @@ class Processor:
             except ImportError as error:
                 raise CompileError("Tuning for a CPU needs the compiler: pip install '.[compile]'") from error
             code = compile_alone(launch, self._target)
-            self._sessions[launch.name] = Session(self._device, self._threads, code, rt.ParameterIndex())
+            self._sessions[launch.name] = Session(self._memory.opened, code, {})
         session = self._sessions[launch.name]
-        return _Run(session, Buffers(self._device, session.opened.hal), launch, buffers, sizes)
+        return _Run(session, self._memory, launch, buffers, sizes)
 
 
 class _Run:
     def __init__(
-        self, session: Session, memory: Buffers, launch: Launch, buffers: Mapping[str, Array], sizes: Mapping[str, int]
+        self,
+        session: Session,
+        memory: IreeMemory,
+        launch: Launch,
+        buffers: Mapping[str, Array],
+        sizes: Mapping[str, int],
     ):
         self._session, self._memory, self._like = session, memory, buffers[RESULT]
 

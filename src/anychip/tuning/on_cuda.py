@@ -8,8 +8,8 @@ import numpy as np
 from anychip.core.dtypes import Array
 from anychip.core.sizes import ceil_div
 from anychip.kernels.launch import Launch, Ptx
-from anychip.runtime.cuda import call, context, release_with
-from anychip.runtime.graphs import Graph, Library, Node, elapsed
+from anychip.targets.cuda.driver import call, context, release_with
+from anychip.targets.cuda.graphs import Graph, Library, Node, elapsed
 from anychip.tuning.operands import RESULT
 from anychip.weights.layouts import PLAIN
 

@@ -12,7 +12,7 @@ from anychip.core.dtypes import Array
 from anychip.core.tolerances import TOLERANCES, difference
 from anychip.kernels.launch import Declined, Launch
 from anychip.kernels.sites import Site
-from anychip.runtime.devices import Device
+from anychip.runtime.device import Device
 from anychip.targets import Target
 from anychip.tuning.operands import largest, operands
 

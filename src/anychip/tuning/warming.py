@@ -9,8 +9,8 @@ from typing import Any
 
 from anychip import kernels
 from anychip.kernels.sites import Site
-from anychip.runtime import hardware
 from anychip.support import processes
+from anychip.support.threads import usable_cores
 from anychip.targets import Target
 
 _COMMAND = "from anychip.tuning.warming import serve; serve()"
@@ -20,7 +20,7 @@ _MOST = 32  # processes
 @contextmanager
 def compiling(sites: Sequence[Site], target: Target) -> Iterator[None]:
     """Only for a GPU: on a CPU the race needs every core to itself."""
-    count = min(hardware.usable_cores() - 1, _MOST) if target.triton else 0
+    count = min(usable_cores() - 1, _MOST) if target.triton else 0
     work = [(site, name) for site in sites for name in kernels.candidates(site, target)] if count else []
     inputs: list[Any] = []
     with ExitStack() as stack:

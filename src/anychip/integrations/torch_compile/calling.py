@@ -19,12 +19,12 @@ from anychip.errors import AnychipError, CompileError, DeviceError, InputError
 from anychip.integrations.torch_compile.graphs import Graph, name_of
 from anychip.integrations.torch_compile.results import Results, storage_of
 from anychip.integrations.torch_compile.watching import Watch
-from anychip.runtime import devices
 from anychip.runtime.arguments import Arguments
+from anychip.runtime.device import Device
 from anychip.runtime.model import Model
 from anychip.support.options import Flag, whole
 from anychip.support.progress import log
-from anychip.targets import TARGETS
+from anychip.targets import backend, devices
 
 _MOST_BUILDS, _MOST_CHANGES = 8, 2
 
@@ -126,12 +126,11 @@ class Compiled:
         self._frozen, self._builds = [n for n in self._frozen if n not in positions], []
         return True
 
-    def _device(self) -> devices.Device:
+    def _device(self) -> Device:
         wanted = self._graph.device
-        found = devices.find("rocm" if wanted.type == "cuda" and torch.version.hip else wanted.type)
-        if isinstance(found, str):
-            raise DeviceError(found)
-        return found[wanted.index or 0]
+        if (found := devices.of_torch(wanted.type, wanted.index or 0, bool(torch.version.hip))) is None:
+            raise DeviceError(f"No backend runs PyTorch's {wanted.type} tensors.")
+        return found
 
     def _build(self, arguments: Sequence[Any], inputs: list[Tensor]) -> None:
         if len(self._builds) >= _MOST_BUILDS:
@@ -139,7 +138,7 @@ class Compiled:
         device, graph, settings = self._device(), self._graph, self._settings
         if torch.is_autocast_enabled(graph.device.type):
             raise CompileError("It runs under autocast. Convert the model with .to(dtype) instead.")
-        able = list(filter(device.runs, TARGETS.values()))
+        able = list(filter(device.runs, backend(device.backend).targets))
         if not able:
             raise DeviceError(f"No target runs on {device}.")
         artifact = compiler.compile(

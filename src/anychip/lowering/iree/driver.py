@@ -11,6 +11,7 @@ from msgspec import to_builtins
 
 from anychip.artifact.manifest import Built, Module
 from anychip.core.records import replace
+from anychip.core.target import IreeTarget
 from anychip.errors import CompileError
 from anychip.kernels.launch import Launch, Ptx
 from anychip.lowering.codegen import PHASE, rewrite_dispatches
@@ -18,7 +19,6 @@ from anychip.lowering.iree import aliasing, empty_ranges, executables, launch_pl
 from anychip.lowering.pipeline import OPS_FILE, Lowered
 from anychip.support import processes
 from anychip.support.progress import log
-from anychip.targets import Target
 
 VERSION = metadata.version("iree-base-compiler")
 
@@ -66,7 +66,7 @@ def _built(lowered: Lowered, dump: Path | None) -> Built:
         target=target.name,
         requires=tuple(sorted(target.requires | spirv.features(code))),
         rank=target.rank,
-        iree=VERSION,
+        toolchain=f"IREE {VERSION}",
         bindings=lowered.bindings,
         sites=lowered.sites,
         plain=target.plain,
@@ -77,7 +77,7 @@ def _built(lowered: Lowered, dump: Path | None) -> Built:
     return Built(module, code)
 
 
-def compile_alone(launch: Launch, target: Target) -> bytes:
+def compile_alone(launch: Launch, target: IreeTarget) -> bytes:
     """A module whose `main` is `executables.alone`."""
     return _run(Lowered(target, executables.alone(launch), (), (), (), [], False, "[]"), executables.alone(launch))
 

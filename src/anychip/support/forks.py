@@ -1,0 +1,36 @@
+"""Tell objects that the process has forked.
+
+A child inherits devices without their threads. To use one hangs, and so does freeing it, even at exit.
+"""
+
+import ctypes
+import os
+import weakref
+from collections.abc import Callable
+from typing import Protocol
+
+
+class Heir(Protocol):
+    def forked(self) -> None:
+        """Called in the child, while that has one thread."""
+
+
+_heirs: weakref.WeakSet[Heir] = weakref.WeakSet()
+watch = _heirs.add
+
+
+def leak(thing: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
+def in_child(action: Callable[[], object]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=action)
+
+
+def _tell_heirs() -> None:
+    for heir in list(_heirs):
+        heir.forked()
+
+
+in_child(_tell_heirs)

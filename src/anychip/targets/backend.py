@@ -1,0 +1,64 @@
+"""What a backend is: the one object through which anychip compiles for a kind of hardware, and finds its devices."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
+
+from anychip.artifact.manifest import Built
+from anychip.core.program import Program
+from anychip.core.target import Target
+from anychip.runtime.device import Device
+
+if TYPE_CHECKING:
+    from anychip.kernels.table import Table
+    from anychip.lowering.user_kernels import UserKernels
+
+
+@dataclass(frozen=True)
+class Build:
+    """The slow part of a build, which may run on any thread."""
+
+    generate: Callable[[], Built]
+    inputs: list[object] | None = None  # all that `generate` reads, as JSON values, if its result may be cached
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    dump: Path | None = None  # a folder for what the build makes on its way
+    tuning: "Table | None" = None
+    operators: "UserKernels | None" = None
+
+
+class Backend(ABC):
+    """An entry point of the group `anychip.backends` names a subclass, under the backend's `name`.
+
+    Its module is imported whenever a file names one of its targets, so `build` and `discover` import what they need.
+    """
+
+    name: ClassVar[str]  # each of its targets is called so, or so and ":chip"
+    targets: ClassVar[Sequence[Target]]
+    priority: ClassVar[int] = 0  # `device="auto"` tries the highest first. The CPU has 10, and CUDA 50.
+    on_host: ClassVar[bool] = False  # its code runs on the host's processor, with no driver, and reads weights in place
+
+    @property
+    def toolchain(self) -> str:
+        """The installed release of what runs its code. Code that has another `Module.toolchain` is built again."""
+        return ""
+
+    def default_targets(self, arithmetic: Sequence[str]) -> Sequence[Target]:
+        """What its bare name stands for, given the types that the model multiplies in."""
+        return [target for target in self.targets if target.name == self.name] or self.targets
+
+    @abstractmethod
+    def build(self, program: Program, target: Target, options: BuildOptions) -> Build:
+        """Lower `program`, and say how its code is then generated. Either step may raise `CompileError`."""
+
+    @abstractmethod
+    def discover(self) -> Sequence[Device]:
+        """This machine's devices, by ordinal. If there are none, it raises `DeviceError` with the cause."""
+
+    def serves_torch(self, device_type: str, hip: bool) -> bool:
+        """Whether its devices are PyTorch's of that type. `hip` says that PyTorch was built for ROCm."""
+        return False

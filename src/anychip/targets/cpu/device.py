@@ -1,0 +1,92 @@
+"""The host's processor, as a device."""
+
+import functools
+import platform
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from anychip.artifact.manifest import Entry, Module
+from anychip.core.dtypes import NUMPY, Array, as_bytes
+from anychip.core.target import STACK_BYTES
+from anychip.runtime.device import Timings
+from anychip.runtime.iree import api
+from anychip.runtime.iree.api import HalBufferView
+from anychip.runtime.iree.device import IreeDevice
+from anychip.runtime.iree.executable import IreeExecutable
+from anychip.runtime.iree.memory import IreeMemory
+from anychip.runtime.iree.opening import Driver, open_device
+from anychip.runtime.iree.session import Session
+from anychip.support.memory import read_report
+from anychip.support.threads import usable_cores
+from anychip.targets.cpu.inlining import Chooser
+from anychip.targets.cpu.targets import architecture
+
+T = TypeVar("T")
+WORKER_FLAGS = (f"--task_worker_stack_size={2 * STACK_BYTES}",)
+_CACHE = f"caching:*=*;{1 << 28};16"  # the bytes and the buffers that are kept for reuse
+
+
+def _driver(threads: int) -> Driver:
+    flags = (f"--task_topology_group_count={threads}", *WORKER_FLAGS)
+    return Driver("local-task" if threads > 1 else "local-sync", flags, allocators=(_CACHE,), has_workers=threads > 1)
+
+
+class _Memory(IreeMemory):
+    mapped = True
+
+    def share(self, array: Array, dtype: str) -> HalBufferView:
+        buffer = self._allocator.import_host_allocation(as_bytes(array), api.STAGING, api.MAPPABLE)
+        return api.new_view(buffer, array.shape, api.ELEMENT_TYPES[dtype])
+
+    def _copy_out(self, view: HalBufferView, shape: list[int], dtype: str) -> Array:
+        return np.ndarray(shape, NUMPY[dtype], view.get_buffer().map())
+
+
+class _Executable(IreeExecutable):
+    def __init__(self, memory: IreeMemory, entry: Entry, module: Module, code: Array, weights: Mapping[str, Array]):
+        super().__init__(memory, entry, module, code, weights)
+
+        def alone() -> Session:
+            return Session(open_device(memory.device, _driver(1)), code, weights)
+
+        self._chooser = Chooser(self.session, alone) if memory.opened.driver.has_workers else None
+
+    def call(
+        self, operands: Sequence[HalBufferView], shapes: object, meanwhile: Callable[[list[HalBufferView]], T]
+    ) -> tuple[list[HalBufferView], T]:
+        call = self._with_workspace(operands, shapes), self._results, meanwhile
+        return self._chooser.call(shapes, *call) if self._chooser else self.session.call(*call)
+
+    def profile(self, operands: Sequence[Array], shapes: object, seconds: float) -> list[Timings]:
+        from anychip.runtime.iree import profiler
+
+        flags = ["--device=local-task", *self.memory.opened.driver.flags, f"--device_allocator={_CACHE}"]
+        return profiler.profile(self, operands, seconds, flags, "host-execution")
+
+
+class CpuDevice(IreeDevice):
+    driver = _driver(1)
+    executable_type = _Executable
+    survives_forks = True
+
+    @property
+    def name(self) -> str:
+        return self.backend
+
+    def open(self, threads: int | None) -> IreeMemory:
+        return _Memory(open_device(self, _driver(threads or usable_cores())))
+
+
+@functools.cache
+def processor() -> CpuDevice:
+    info = read_report("/proc/cpuinfo").partition("\n\n")[0]
+    name, flags = (re.search(rf"^(?:{key})\s*: (.*)", info, re.M) for key in ("model name", "flags|Features"))
+    # NumPy has asked the processor itself, which is right under an emulator too, and on any operating system.
+    asked = {name.lower(): present for name, present in np._core._multiarray_umath.__cpu_features__.items()}  # type: ignore[attr-defined]
+    features = set(flags[1].split()) if flags else {*asked, "fma", "bmi1", "bmi2", "movbe", "abm"}
+    features -= {name for name, present in asked.items() if not present}
+    description = name[1] if name else platform.processor() or architecture()
+    return CpuDevice("cpu", 0, description, frozenset({architecture(), *features}))

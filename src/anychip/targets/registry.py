@@ -1,0 +1,142 @@
+"""Find backends by name: anychip's own folders first, and then the entry points of installed packages.
+
+The installed packages are searched only for a name that is not one of ours, or for a list of every backend.
+"""
+
+import functools
+import re
+from collections.abc import Iterator, Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from anychip.core.target import Target
+from anychip.errors import AnychipError
+from anychip.targets.backend import Backend
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+GROUP = "anychip.backends"
+NAME = r"[a-z][a-z0-9_]*"
+_RESERVED = ("auto", "all", "none")  # which options use in place of a device
+
+
+class BackendError(AnychipError):
+    """A backend is not installed, or cannot be used as it is installed."""
+
+
+@functools.cache
+def _own() -> dict[str, str]:
+    """Our folders' entry points. They are read off the folders, so that a source tree needs no installing."""
+    folders = sorted(path.parent.name for path in Path(__file__).parent.glob("*/__init__.py"))
+    return {name: f"{__package__}.{name}:{name.capitalize()}Backend" for name in folders}
+
+
+@functools.cache
+def _plugins() -> dict[str, list["EntryPoint"]]:
+    from importlib.metadata import entry_points
+
+    found: dict[str, list[EntryPoint]] = {}
+    for point in entry_points(group=GROUP):
+        if point.value != _own().get(point.name):
+            found.setdefault(point.name, []).append(point)
+    return found
+
+
+def _origin(point: "EntryPoint") -> str:
+    return point.dist.name if point.dist else point.value
+
+
+@functools.cache
+def _loaded(name: str) -> Backend | str:
+    """The backend, or why it cannot be used."""
+    if name in _own():
+        module, _, kind = _own()[name].partition(":")
+        return _checked(name, getattr(import_module(module), kind))
+    if not (points := _plugins().get(name)):
+        return f"No backend {name!r} is installed. Install the package that provides it."
+    if len(points) > 1:
+        return f"The packages {' and '.join(sorted(map(_origin, points)))} each have a backend {name}. Uninstall one."
+    try:
+        return _checked(name, points[0].load())
+    except Exception as error:  # a plug-in may fail in any way, and the others must still work
+        cause = f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".")
+        return f"The backend {name} is broken: {cause}. Upgrade or uninstall {_origin(points[0])}."
+
+
+def _checked(name: str, kind: object) -> Backend:
+    if not re.fullmatch(NAME, name) or name in _RESERVED:
+        raise ValueError(f"a name has only lower-case letters, digits and _, and is none of {', '.join(_RESERVED)}")
+    if not (isinstance(kind, type) and issubclass(kind, Backend)):
+        raise TypeError(f"its entry point names {kind!r}, which is no subclass of anychip.extend.Backend")
+    made = kind()
+    if made.name != name:
+        raise ValueError(f"it calls itself {made.name!r}")
+    for target in made.targets:
+        if not re.fullmatch(rf"{name}(:[a-z0-9_.+-]+)?", target.name):
+            raise ValueError(f"its target {target.name!r} is not called {name} or {name}:chip, in lower case")
+    return made
+
+
+def find_backend(name: str) -> Backend | None:
+    return found if isinstance(found := _loaded(name), Backend) else None
+
+
+def backend(name: str) -> Backend:
+    """Raises `BackendError`."""
+    if isinstance(found := _loaded(name), str):
+        raise BackendError(found)
+    return found
+
+
+def is_installed(name: str) -> bool:
+    """Whether something claims the name, even if it is broken."""
+    return name in _own() or name in _plugins()
+
+
+def backend_names() -> list[str]:
+    """Of all that are installed, in the order that "auto" tries them, and then those that are broken."""
+    return by_priority({*_own(), *_plugins()})
+
+
+def by_priority(names: set[str]) -> list[str]:
+    def place(name: str) -> tuple[float, str]:
+        return -found.priority if (found := find_backend(name)) else float("inf"), name
+
+    return sorted(names, key=place)
+
+
+def backends() -> list[Backend]:
+    """All that work, in the order that "auto" tries them."""
+    return [found for name in backend_names() if (found := find_backend(name))]
+
+
+def ignored_plugins() -> list[str]:
+    """A sentence for each plug-in that claims the name of one of anychip's own backends."""
+    return [
+        f"{_origin(point)} has a backend {name}, which is ignored because anychip has its own. Uninstall that package."
+        for name, points in _plugins().items()
+        if name in _own()
+        for point in points
+    ]
+
+
+class _Targets(Mapping[str, Target]):
+    """Every target, by name. Looking one up imports only its own backend."""
+
+    def __getitem__(self, name: str) -> Target:
+        found = find_backend(name.partition(":")[0])
+        for target in found.targets if found else ():
+            if target.name == name:
+                return target
+        raise KeyError(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return (target.name for each in sorted(backends(), key=lambda each: each.name) for target in each.targets)
+
+    def __len__(self) -> int:
+        return sum(len(each.targets) for each in backends())
+
+
+TARGETS: Mapping[str, Target] = _Targets()
