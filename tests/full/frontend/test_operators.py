@@ -132,6 +132,11 @@ def _scatter_into_itself(x):
     return y.index_put([torch.arange(x.shape[0] - 1, -1, -1)], y)
 
 
+def _scatter_of_own_rows(x):
+    y = x.index_put([x[0, 0, :2].long()], x[:2])
+    return y, y.roll(1, 2)
+
+
 # What to switch off (an op's rules, or a pass by name), and a call that upstream then gets wrong or cannot compile.
 FAULTS = {
     "squeeze": (aten.squeeze.dims, lambda x: x.squeeze((0,)), [[1.0, 2.0]]),
@@ -147,7 +152,7 @@ FAULTS = {
     "shared_target": ("copies", _three_writes, [3, 0, 4, 1, 2]),
     "overlapping_write": ("copies", lambda x: x.slice_scatter(x[:, :-1], 1, 1), [[1.0, 2.0, 3.0, 4.0, 5.0] * 8] * 4),
     "scattered_into_itself": ("separate_scattered_values", _scatter_into_itself, [[1.0, 2.0, 3.0]] * 5),
-    "scattered_slice": ("separate_scattered_values", lambda x: x.index_put([x[0, :2]], x[:2]), [[2, 0, 1]] * 5),
+    "scattered_slice": ("separate_scattered_values", _scatter_of_own_rows, [[[2.0, 0.0, 1.0]] * 3] * 5),
     "strided_gather": ("pack_gather_sources", lambda x: x[:, ::2].gather(1, x[:3, :16].long()), [[1.0, 2.0] * 10] * 4),
     "constant_bytes": ("shield_constants", lambda x: torch.full((2,), 200, dtype=torch.uint8), [1.0]),
     "constant_quotient": ("shield_constants", lambda x: torch.full((2,), 7, dtype=torch.int32) // -2, [1.0]),
