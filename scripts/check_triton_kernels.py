@@ -18,9 +18,9 @@ import torch
 from triton_launcher import CHIPS, EVERY_CASE, bind, cases
 
 from anychip.core.records import replace
-from anychip.kernels import triton
 from anychip.kernels.launch import Declined
 from anychip.kernels.sites import Attention, Size
+from anychip.kernels.triton import planner
 from anychip.kernels.triton.compiler import compile_plan
 
 # These are also run 2**31 elements into their buffers.
@@ -64,7 +64,7 @@ def check(job: Job) -> str | None:
     torch.manual_seed(0)
     near = EVERY_CASE[job.name](job.dtype)
     case = far(near) if job.distant else near
-    plan = triton.plans(case.site, CHIPS[job.arch])[job.choice]
+    plan = planner.plans(case.site, CHIPS[job.arch])[job.choice]
     label = f"{job.name}{' (far)' * job.distant}, {job.dtype}, sm_{job.arch}, {plan.config}"
     try:
         if not (launch := compile_plan(plan, CHIPS[job.arch])):
@@ -85,7 +85,7 @@ def jobs(archs: list[int]) -> list[Job]:
         for dtype in cases.DTYPES:
             site = make(dtype).site
             for arch in archs:
-                plans = triton.plans(site, CHIPS[arch])
+                plans = planner.plans(site, CHIPS[arch])
                 for choice, plan in enumerate([] if isinstance(plans, Declined) else plans):
                     key = (plan.kernel, plan.config, dtype, arch)
                     thorough = name in BUSY or (plan.in_gluon and name in THOROUGH)

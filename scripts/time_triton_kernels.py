@@ -13,9 +13,10 @@ from functools import partial
 import torch
 from triton_launcher import CHIPS, bind, cases
 
+from anychip import kernels
 from anychip.core.dtypes import to_torch
-from anychip.kernels import triton
 from anychip.kernels.sites import Linear, Size, serves
+from anychip.kernels.triton import planner
 from anychip.kernels.triton.compiler import compile_plan
 from anychip.kernels.triton.tilings import FEW_ROWS
 from anychip.tuning.operands import operands
@@ -27,7 +28,7 @@ CHIP = CHIPS[90]
 def product(rows: int, inputs: int, outputs: int, packing: Packing | None = None) -> cases.Case:
     """Its peer is cuBLAS in f16. Few rows get the kernel that a model with dynamic sizes has for them."""
     site = Linear("f16", {"rows": Size(rows if rows > FEW_ROWS else None)}, inputs, outputs, packing=packing)
-    site = next(each for each in triton.bands(site, CHIP) if serves(each, {"rows": rows}))
+    site = next(each for each in kernels.bands(site, CHIP) if serves(each, {"rows": rows}))
     buffers = {name: to_torch(array) for name, array in operands(site, {"rows": rows}).items()}
     x, weight = (torch.randn(count, inputs, dtype=torch.half) for count in (rows, outputs))
     return cases.Case(site, {"rows": rows}, buffers | {"out": buffers["result"]}, None, partial(torch.mm, x, weight.T))
@@ -73,7 +74,7 @@ def microseconds(*contenders: Callable, calls: int = 5, rounds: int = 7) -> list
 
 
 def build(site, choice: int):
-    return compile_plan(triton.plans(site, CHIP)[choice], CHIP)
+    return compile_plan(planner.plans(site, CHIP)[choice], CHIP)
 
 
 def launch_of(site, choice: int) -> tuple:
@@ -92,11 +93,11 @@ def main() -> None:
         for name in (name for name in BENCHMARKS if any(part in name for part in options.names)):
             case = BENCHMARKS[name]()
             if options.every_configuration:
-                choices = [(case.site, choice) for choice in range(len(triton.plans(case.site, CHIP)) - 1)]
+                choices = [(case.site, choice) for choice in range(len(planner.plans(case.site, CHIP)) - 1)]
                 pool.starmap(launch_of, choices, 1)  # which fills Triton's cache
                 launches = [launch for choice in choices if (launch := build(*choice))]
             else:
-                launches = [triton.offer(case.site, CHIP)]
+                launches = [kernels.offer(case.site, CHIP)]
             case.buffers = {name: buffer.cuda() for name, buffer in case.buffers.items()}
             theirs, *ours = microseconds(case.pytorch, *(bind(launch, case, margin=256)[0] for launch in launches))
             for us, config in sorted(zip(ours, (launch.config for launch in launches), strict=True)):

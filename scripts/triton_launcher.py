@@ -10,7 +10,7 @@ import torch
 from cuda.bindings import driver
 
 from anychip.kernels.launch import Launch
-from anychip.targets.cuda import TARGETS
+from anychip.targets.cuda.targets import TARGETS
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from cases import triton_kernels as cases
@@ -35,7 +35,7 @@ def bind(launch: Launch, case: cases.Case, margin: int) -> tuple[Callable, Calla
     The sanitizer sees only what lies outside an allocation, so under it there are none.
     """
     margin, buffers = 0 if "EXACT_BUFFERS" in os.environ else margin, case.laid_out(launch.layouts)
-    lengths = [buffers[name].nbytes for name in (*launch.inputs, "out")]
+    lengths = [buffers[name].nbytes for name in (*launch.inputs, *("out", "sums")[: launch.results])]
     lengths += [launch.scratch(case.sizes)] if launch.scratch else []
     blocks = [torch.full((length + 2 * margin,), 255, dtype=torch.uint8, device="cuda") for length in lengths]
     insides = [block[margin : len(block) - margin] for block in blocks]
@@ -56,9 +56,8 @@ def bind(launch: Launch, case: cases.Case, margin: int) -> tuple[Callable, Calla
     def result() -> torch.Tensor:
         if margin and not all((block[:margin] == 255).all() and (block[-margin:] == 255).all() for block in blocks):
             raise RuntimeError("the kernel wrote outside a buffer")
-        for second in (
-            case.buffers[name] for name in ("codes", "sums", "parts") if name in case.buffers and launch.scratch
-        ):
+        more = launch.scratch or launch.results > 1
+        for second in (case.buffers[name] for name in ("codes", "sums", "parts") if name in case.buffers and more):
             if second.nbytes == len(insides[-1]):
                 second.view(-1).copy_(insides[-1].view(second.dtype))
         out = case.buffers["out"]

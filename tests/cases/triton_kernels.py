@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 import torch.nn.functional as F
+from msgspec.structs import astuple
 
 from anychip.core.dtypes import to_numpy, to_torch
 from anychip.kernels.sites import (

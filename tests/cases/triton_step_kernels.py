@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from anychip.core.paging import CHOICE, PAGE, Run, batch_of
-from anychip.kernels import triton
+from anychip.core.records import replace
 from anychip.kernels.sites import PagedAttention, PageStore, Sampling, Size
+from anychip.kernels.triton import planner
 from anychip.runtime.step_check import wrong_choice
 from anychip.targets import TARGETS
 from cases.sampling import logits_and_settings
@@ -79,7 +80,7 @@ def attention(dtype, stage, pieces, heads, kv_heads, size, **options) -> Case:
     if stage == "spans":
         return Case(site, sizes, buffers, lambda: expected.index_fill(0, firsts[lone], math.nan), None)
 
-    writer = triton.plans(PagedAttention(**vars(site) | {"stage": "parts"}), TARGETS["cuda:sm_90"].triton)[0]
+    writer = planner.plans(replace(site, stage="parts"), TARGETS["cuda:sm_90"].triton)[0]
     parts = poison("f32", writer.second_bytes(sizes) // 4).view(len(lone), heads, -1, writer.constants["BLOCK"] + 4)
     if stage == "parts":
         wanted = expected[firsts].masked_fill(~lone[:, None, None], math.nan)

@@ -3,18 +3,19 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 import numpy as np
 import torch
+from msgspec.structs import astuple
 
 from anychip.core.dtypes import NUMPY, Array
 from anychip.core.records import replace
 from anychip.core.target import VectorUnit
+from anychip.kernels import offer
 from anychip.kernels.dsl.function import Function
 from anychip.kernels.launch import Declined, Launch
 from anychip.kernels.sites import Attention, Batched, Convolution, Linear, Norm, Pooling, Rotary, Size, Slide
-from anychip.kernels.vector import offer
 
 
 @dataclass

@@ -56,7 +56,7 @@ def test_a_sliding_window_is_found_and_no_scores_are_kept():
 
     artifact = compiled(Window(), inputs(7), [2, 2, 2, 1], ["vulkan", "cuda:sm_80"])
     for module in artifact.main.modules:
-        assert '"window":40' in module.kernel_sites and '"mask_row":"0"' in module.kernel_sites
+        assert any(each.site.get("window") == 40 and each.sizes["mask_row"] == "0" for each in module.kernel_sites)
     for call in map(inputs, (1, 33, 150)):
         assert_same(anychip.load(artifact)(*call), Window()(*call))
 

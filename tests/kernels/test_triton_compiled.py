@@ -10,13 +10,13 @@ import pytest
 from cases.triton_kernels import PACKINGS, attention
 from cases.triton_sites import ATTENTION, MATMUL, NORM, SITES
 
+from anychip import kernels
 from anychip.core.records import replace
 from anychip.core.target import TritonChip
-from anychip.kernels import triton as gpu
 from anychip.kernels.launch import Declined, Launch
-from anychip.kernels.sites import Linear, Size, decode, serves
+from anychip.kernels.sites import Linear, Size, serves
 from anychip.kernels.table import Table
-from anychip.kernels.triton import compiler, ptx, shipped
+from anychip.kernels.triton import compiler, planner, ptx, shipped
 from anychip.kernels.triton.plan import source
 from anychip.targets import TARGETS
 
@@ -31,7 +31,7 @@ def resized(site, **sizes: Size):
 @pytest.mark.parametrize("name", SITES)
 def test_the_code_is_what_the_launch_describes(name, chip):
     site = SITES[name]
-    launch = gpu.offer(site, chip)
+    launch = kernels.offer(site, chip)
     assert isinstance(launch, Launch)
     text = launch.code.text
     assert re.findall(r"\.entry (\w+)", text) == [launch.name]
@@ -42,7 +42,7 @@ def test_the_code_is_what_the_launch_describes(name, chip):
     assert launch.code.waits == ("griddepcontrol.wait" in text) == (chip == HOPPER)
     assert not re.search(r"\.file|\.loc\s|\.py\b", text)
 
-    pointers = len(launch.inputs) + 1 + (launch.scratch is not None)
+    pointers = len(launch.inputs) + launch.results + (launch.scratch is not None)
     assert [declaration.split()[1] for declaration in ptx.parameters(text)] == [".u64"] * pointers + [".u32"] * len(
         launch.sizes
     )
@@ -53,26 +53,26 @@ def test_the_code_is_what_the_launch_describes(name, chip):
 
 @pytest.mark.parametrize("site", [MATMUL, ATTENTION], ids=["matmul", "attention"])
 def test_a_specialised_kernel_has_its_loading_warps(site):
-    launch = gpu.offer(site, HOPPER)
+    launch = kernels.offer(site, HOPPER)
     assert launch.code.threads == 12 * 32 and "setmaxnreg" in launch.code.text
 
 
 def test_few_rows_of_int4_let_the_next_kernel_in_after_their_loop():
     site = Linear("bf16", {"rows": Size(1)}, 4096, 4096, packing=PACKINGS["int4"])
-    order = re.findall(r"griddepcontrol\.\w+|ld\.param|mma\.sync|st\.global", gpu.offer(site, HOPPER).code.text)
+    order = re.findall(r"griddepcontrol\.\w+|ld\.param|mma\.sync|st\.global", kernels.offer(site, HOPPER).code.text)
     assert list(dict.fromkeys(order)) == [
         "griddepcontrol.wait", "ld.param", "mma.sync", "griddepcontrol.launch_dependents", "st.global"
     ]  # fmt: skip
 
 
 def test_a_tiling_by_warp_has_no_wgmma_and_leaves_it_to_others():
-    ways = gpu.candidates(Linear("bf16", {"rows": Size(16)}, 512, 64, packing=PACKINGS["int4"]), HOPPER)
+    ways = kernels.candidates(Linear("bf16", {"rows": Size(16)}, 512, 64, packing=PACKINGS["int4"]), HOPPER)
     name = "int4 weights, 16x64x256, 4 warps, 3 stages"
     assert ["wgmma" in ways[config]().code.text for config in (f"{name}, by warp", name)] == [False, True]
 
 
 def test_a_split_product_runs_in_clusters():
-    launch = gpu.offer(Linear("f16", {"rows": Size(64)}, 8192, 256), HOPPER)
+    launch = kernels.offer(Linear("f16", {"rows": Size(64)}, 8192, 256), HOPPER)
     split = int(re.search(r"split (\d)", launch.config)[1])
     assert f".reqnctapercluster {split}, 1, 1" in launch.code.text and launch.grid({})[0] % split == 0
 
@@ -82,44 +82,44 @@ def test_a_split_product_runs_in_clusters():
 def test_exactly_one_band_serves_each_size(chip, outputs):
     layers = [replace(MATMUL, outputs=outputs, packing=packing) for packing in (None, PACKINGS["int4"])]
     for site in (*layers, ATTENTION):
-        bands = gpu.bands(site, chip)
+        bands = kernels.bands(site, chip)
         edges = [1, 2**30, *(band.band.above + step for band in bands[1:] for step in (0, 1))]
         for size in edges:
             assert sum(serves(band, {"rows": size, "queries": size}) for band in bands) == 1
 
 
 def test_every_shipped_entry_is_chosen():
-    for entry in Table.read(shipped.TABLE).entries:
-        site = decode(entry.site)
-        assert gpu.plans(replace(site, dtype="bf16"), HOPPER)[0].config == entry.config
-        assert site.band is None or site in gpu.bands(replace(site, band=None), HOPPER)
+    for record in Table.read(shipped.TABLE).records:
+        site = record.site
+        assert planner.plans(replace(site, dtype="bf16"), HOPPER)[0].config == record.config
+        assert site.band is None or site in kernels.bands(replace(site, band=None), HOPPER)
 
 
 def test_absent_buffers_are_not_passed():
-    assert gpu.offer(MATMUL, AMPERE).inputs == ("x", "weight")
-    assert gpu.offer(SITES["fused matmul"], AMPERE).inputs == ("x", "weight", "bias", "residual")
-    assert gpu.offer(SITES["largest attention"], AMPERE).inputs == ("q", "k", "v", "mask")
+    assert kernels.offer(MATMUL, AMPERE).inputs == ("x", "weight")
+    assert kernels.offer(SITES["fused matmul"], AMPERE).inputs == ("x", "weight", "bias", "residual")
+    assert kernels.offer(SITES["largest attention"], AMPERE).inputs == ("q", "k", "v", "mask")
 
 
 @pytest.mark.parametrize(
     "sizes", [{"k_batch": Size(None, 4)}, {"v_offset": Size(4)}, {"k_row": Size(0)}, {"v_row": Size(None, 8)}]
 )
 def test_tma_needs_aligned_and_distinct_rows(sizes):
-    assert gpu.plans(ATTENTION, HOPPER)[0].in_gluon
-    assert not any(plan.in_gluon or "TMA" in plan.config for plan in gpu.plans(resized(ATTENTION, **sizes), HOPPER))
+    assert planner.plans(ATTENTION, HOPPER)[0].in_gluon
+    assert not any(plan.in_gluon or "TMA" in plan.config for plan in planner.plans(resized(ATTENTION, **sizes), HOPPER))
 
 
 def test_f32_is_never_rounded_to_tf32():
     for site in (Linear("f32", {"rows": Size(8)}, 32, 32), attention("f32", 1, 1, 9, 9, 16).site):
-        assert not re.search(r"tf32|mma", gpu.offer(site, HOPPER).code.text)
+        assert not re.search(r"tf32|mma", kernels.offer(site, HOPPER).code.text)
 
 
 def test_an_equal_site_is_compiled_once():
-    assert gpu.offer(NORM, AMPERE).code is gpu.offer(resized(NORM), AMPERE).code
+    assert kernels.offer(NORM, AMPERE).code is kernels.offer(resized(NORM), AMPERE).code
 
 
 def test_different_code_has_a_different_name():
-    assert gpu.offer(NORM, AMPERE).name != gpu.offer(replace(NORM, epsilon=1e-6), AMPERE).name
+    assert kernels.offer(NORM, AMPERE).name != kernels.offer(replace(NORM, epsilon=1e-6), AMPERE).name
 
 
 @pytest.mark.parametrize(("target", "binary"), [("cuda:sm_80", True), ("cuda:sm_90", False), ("rocm:gfx942", False)])
@@ -127,7 +127,7 @@ def test_triton_assembles_only_what_we_do_not(target, binary, monkeypatch, tmp_p
     import triton
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    gpu.offer(replace(NORM, epsilon=0.125), TARGETS[target].triton)
+    kernels.offer(replace(NORM, epsilon=0.125), TARGETS[target].triton)
     (theirs,) = [*tmp_path.glob("*/norm.cubin"), *tmp_path.glob("*/norm.hsaco")]
     assert bool(theirs.read_bytes()) == (binary or (target == "cuda:sm_90" and not ptx.can_assemble()))
     assert triton.knobs.runtime.add_stages_inspection_hook is None
@@ -139,7 +139,7 @@ def test_triton_keeps_every_stage_for(reason, target, monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("TRITON_DUMP_DIR", str(tmp_path / "dump"))
     monkeypatch.setenv("TRITON_KERNEL_DUMP", str(int(reason == "a dump")))
-    (plan,) = gpu.plans(replace(NORM, epsilon=0.25), chip := TARGETS[target].triton)
+    (plan,) = planner.plans(replace(NORM, epsilon=0.25), chip := TARGETS[target].triton)
     compiler.compile_plan(plan if reason == "a dump" else replace(plan, function=source("norm")), chip)
     (theirs,) = [*tmp_path.glob("cache/*/norm.cubin"), *tmp_path.glob("cache/*/norm.hsaco")]
     assert theirs.read_bytes().startswith(b"\x7fELF")
@@ -148,7 +148,7 @@ def test_triton_keeps_every_stage_for(reason, target, monkeypatch, tmp_path):
 def test_the_assemblers_complaint_is_passed_on(monkeypatch):
     monkeypatch.setattr(ptx, "can_assemble", lambda: True)
     with pytest.raises(ValueError, match="aprox"):
-        ptx.assemble(gpu.offer(NORM, HOPPER).code.text.replace("ret;", "ret.aprox;"))
+        ptx.assemble(kernels.offer(NORM, HOPPER).code.text.replace("ret;", "ret.aprox;"))
 
 
 def test_other_threads_keep_every_stage():
@@ -165,7 +165,7 @@ def test_other_threads_keep_every_stage():
 def test_another_process_gives_the_same_code_and_imports_triton_late(tmp_path):
     script = f"""
 import sys
-from anychip.kernels.triton import offer
+from anychip.kernels import offer
 from anychip.kernels.sites import Norm, Size
 from anychip.core.target import TritonChip
 assert "triton" not in sys.modules
@@ -173,33 +173,33 @@ print(offer({NORM!r}, {AMPERE!r}).code.text, end="")
 """
     environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}
     output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
-    assert output == gpu.offer(NORM, AMPERE).code.text
+    assert output == kernels.offer(NORM, AMPERE).code.text
 
 
 @pytest.mark.parametrize(
     ("site", "chip", "reason"),
     [
-        (replace(MATMUL, dtype="f64"), HOPPER, "not f64"),
+        (replace(MATMUL, dtype="f64"), HOPPER, "=f64"),
         (replace(MATMUL, inputs=0), HOPPER, "inputs is 0"),
         (resized(NORM, rows=Size(0)), HOPPER, "rows is 0"),
         (resized(NORM, rows=Size(2**31)), HOPPER, "32-bit index"),
         (resized(ATTENTION, keys=Size(0)), HOPPER, "keys is 0"),
         (replace(ATTENTION, value_size=512), HOPPER, "not of 512"),
         (replace(ATTENTION, heads=3), HOPPER, "do not divide"),
-        (replace(ATTENTION, mask="f64"), HOPPER, "not f64"),
+        (replace(ATTENTION, mask="f64"), HOPPER, "=f64"),
         (MATMUL, TritonChip("cuda", 75, 32, 65536), "sm_80 or newer"),
         (NORM, TritonChip("cuda", 80, 32, 0), "shared memory"),
     ],
 )
 def test_declines(site, chip, reason):
-    answer = gpu.offer(site, chip)
+    answer = kernels.offer(site, chip)
     assert isinstance(answer, Declined)
     assert reason in answer.reason
 
 
 def test_declines_without_triton(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    assert gpu.offer(NORM, AMPERE) == Declined("Triton is not installed")
+    assert kernels.offer(NORM, AMPERE) == Declined("Triton is not installed")
 
 
 def test_a_parameter_that_is_read_cannot_be_dropped():
@@ -215,14 +215,16 @@ def test_a_triton_whose_gluon_has_changed_still_gives_a_kernel(monkeypatch, capl
             raise AttributeError("renamed")
         return compile_plan(plan, chip)
 
-    compile_plan = gpu.compile_plan
-    assert gpu.offer(MATMUL, HOPPER).kernel == "triton.hopper_matmul"
-    monkeypatch.setattr(gpu, "compile_plan", without_gluon)
-    assert gpu.offer(MATMUL, HOPPER).kernel == "triton.matmul"
+    compile_plan = planner.compile_plan
+    assert kernels.offer(MATMUL, HOPPER).kernel == "triton.hopper_matmul"
+    monkeypatch.setattr(planner, "compile_plan", without_gluon)
+    assert kernels.offer(MATMUL, HOPPER).kernel == "triton.matmul"
     assert "cannot compile hopper_matmul" in caplog.text
 
 
 @pytest.mark.parametrize("chip", [AMPERE, HOPPER], ids=["sm_80", "sm_90"])
 def test_f32_tiles_follow_the_size(chip):
-    configs = [gpu.plans(Linear("f32", {"rows": Size(rows)}, 768, 768), chip)[0].config for rows in (16, 4096, 16384)]
+    configs = [
+        planner.plans(Linear("f32", {"rows": Size(rows)}, 768, 768), chip)[0].config for rows in (16, 4096, 16384)
+    ]
     assert [config.partition(",")[0] for config in configs] == ["32x32x32", "128x64x16", "128x64x16"]

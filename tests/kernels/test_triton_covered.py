@@ -6,14 +6,14 @@ import pytest
 from cases.triton_kernels import CASES
 
 from anychip.core.records import replace
-from anychip.kernels import triton
 from anychip.kernels.launch import Declined
 from anychip.kernels.sites import Attention, Convolution, Linear, Size
+from anychip.kernels.triton import planner
 from anychip.targets import TARGETS
 
 
 def configurations(sites, chip):
-    offers = (triton.plans(site, chip) for site in sites)
+    offers = (planner.plans(site, chip) for site in sites)
     return {(plan.kernel, plan.config) for plans in offers if not isinstance(plans, Declined) for plan in plans}
 
 

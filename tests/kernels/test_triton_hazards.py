@@ -8,7 +8,7 @@ import pytest
 from cases.triton_kernels import PACKINGS, attention
 from triton import knobs
 
-from anychip.kernels import triton
+from anychip import kernels
 from anychip.kernels.sites import Linear, Size
 from anychip.kernels.triton import compiler, ptx
 from anychip.targets import TARGETS
@@ -63,7 +63,7 @@ def hazards(lines):
 
 @pytest.mark.parametrize("name", SITES)
 def test_no_operand_is_overwritten_while_it_is_read(name, tmp_path):
-    lines = instructions(triton.offer(SITES[name], HOPPER).code.text, tmp_path)
+    lines = instructions(kernels.offer(SITES[name], HOPPER).code.text, tmp_path)
     assert any(re.search(r"GMMA\S* R\d+, R", line) for line in lines)
     assert not hazards(lines)
 
@@ -71,5 +71,5 @@ def test_no_operand_is_overwritten_while_it_is_read(name, tmp_path):
 def test_triton_3_6_needs_the_edit(monkeypatch, tmp_path):
     monkeypatch.setattr(ptx, "drain_products", lambda text: text)
     monkeypatch.setattr(compiler, "_compile", compiler._compile.__wrapped__)
-    found = hazards(instructions(triton.offer(SITES["int4"], HOPPER).code.text, tmp_path))
+    found = hazards(instructions(kernels.offer(SITES["int4"], HOPPER).code.text, tmp_path))
     assert found or not version("triton").startswith("3.6.")

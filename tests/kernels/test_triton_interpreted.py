@@ -13,7 +13,7 @@ import torch
 from cases.triton_step_kernels import EVERY_CASE as CASES
 from helpers.triton_interpreter import hasten, mend_loop_bounds
 
-from anychip.kernels import triton
+from anychip.kernels.triton import planner
 from anychip.kernels.triton.plan import source
 from anychip.targets.cuda.targets import TARGETS
 
@@ -40,7 +40,7 @@ def is_swept(name: str, target: str, dtype: str) -> bool:
 
 def plans(case, target: str) -> list:
     """The interpreter cannot run Gluon."""
-    return [plan for plan in triton.plans(case.site, CHIPS[target]) if not plan.in_gluon]
+    return [plan for plan in planner.plans(case.site, CHIPS[target]) if not plan.in_gluon]
 
 
 def interpret(name: str, target: str, dtype: str, choice: int = 0) -> float:

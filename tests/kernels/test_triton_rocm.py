@@ -19,7 +19,7 @@ from elftools.elf.elffile import ELFFile
 from packaging.version import Version
 
 import anychip
-from anychip.kernels import triton as gpu
+from anychip import kernels
 from anychip.kernels.triton import hsaco
 from anychip.lowering.iree.executables import declare
 from anychip.targets import TARGETS
@@ -44,7 +44,7 @@ def read(data):
 )
 def test_a_code_object_suits_the_driver(name, chip):
     triton = TARGETS[f"rocm:{chip}"].triton
-    launch = gpu.offer(SITES[name], triton)
+    launch = kernels.offer(SITES[name], triton)
     target, kernel, descriptor = read(launch.code.data)
     renamed = Version(version("triton")) >= Version("3.9")
     assert target == (f"amdgpu{_RELEASES[chip]}-amd-amdhsa-unknown-{chip}" if renamed else f"amdgcn-amd-amdhsa--{chip}")
@@ -89,7 +89,7 @@ def test_a_parameter_that_is_read_cannot_be_dropped():
 
 
 def test_a_kernel_from_tritons_cache_links_in_a_new_process():
-    code = """from anychip.kernels import sites, triton as gpu; from anychip.targets import TARGETS
-print(gpu.offer(sites.Norm("f32", {"rows": sites.Size(3)}, 8, 1e-5), TARGETS["rocm:gfx942"].triton).name)"""
+    code = """from anychip import kernels; from anychip.kernels import sites; from anychip.targets import TARGETS
+print(kernels.offer(sites.Norm("f32", {"rows": sites.Size(3)}, 8, 1e-5), TARGETS["rocm:gfx942"].triton).name)"""
     first, second = (subprocess.check_output([sys.executable, "-c", code], text=True) for _ in range(2))
     assert first == second != ""

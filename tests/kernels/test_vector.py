@@ -27,10 +27,10 @@ from iree.compiler import compile_str
 from anychip.core.dtypes import NUMPY, Array
 from anychip.core.records import replace
 from anychip.core.target import Target, VectorUnit
+from anychip.kernels import offer
 from anychip.kernels.dsl import elementary
 from anychip.kernels.launch import Launch
 from anychip.kernels.sites import Attention, Linear, Norm, Size
-from anychip.kernels.vector import offer
 from anychip.lowering.iree.executables import declare, entry_point
 from anychip.targets.cpu.device import WORKER_FLAGS
 from anychip.targets.cpu.targets import TARGETS, architecture
@@ -289,13 +289,13 @@ def test_only_unknown_sizes_are_passed():
 @pytest.mark.parametrize(
     ("site", "reason"),
     [
-        (Linear("f64", {"rows": Size()}, 4, 4), "not f64"),
-        (Linear("f32", {"rows": Size(0)}, 4, 4), "zero"),
+        (Linear("f64", {"rows": Size()}, 4, 4), "=f64"),
+        (Linear("f32", {"rows": Size(0)}, 4, 4), "rows is 0"),
         (Linear("f32", {"rows": Size()}, 0, 4), "zero"),
         (Norm("f32", {"rows": Size()}, 0, 1e-5), "zero"),
         (Attention("f32", {}, 1, 1, 512, 64, 1.0), "not of 512"),
         (Attention("f32", {}, 3, 2, 64, 64, 1.0), "do not divide"),
-        (Attention("f32", {}, 1, 1, 64, 64, 1.0, mask="f64"), "not f64"),
+        (Attention("f32", {}, 1, 1, 64, 64, 1.0, mask="f64"), "=f64"),
     ],
 )
 def test_declines_with_a_reason(site, reason):

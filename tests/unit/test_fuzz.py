@@ -116,7 +116,7 @@ def test_results(tmp_path):
 
 TUNING = (FORMAT_1 / "first.tuning.json").read_text()
 RECIPE = json.dumps({"scheme": "int4", "group_size": 64, "skip": ["head"], "max_error": 0.1}, indent=1)
-READERS = {"tuning": (TUNING, lambda path: Table.read(path).entries), "recipe": (RECIPE, anychip.Quantization.of)}
+READERS = {"tuning": (TUNING, lambda path: Table.read(path).records), "recipe": (RECIPE, anychip.Quantization.of)}
 
 
 @pytest.mark.parametrize("kind", READERS)

@@ -1,12 +1,12 @@
 """Codes, the ways of choosing them, and recipes. Nothing is compiled."""
 
 import json
-from dataclasses import asdict
 
 import numpy as np
 import pytest
 import torch
 from cases.quantized import decibels
+from msgspec.structs import asdict
 
 import anychip
 from anychip import Quantization

@@ -44,6 +44,13 @@ class Binding(Struct, frozen=True):
     layout: Layout = field(name="layout")
 
 
+class KernelSite(Struct, frozen=True):
+    """One distinct site that a kernel took, for tuning."""
+
+    site: dict[str, Any] = field(name="site")  # `kernels.sites` has its schema, which loading does not need
+    sizes: dict[str, str] = field(name="sizes")  # each of the site's sizes, as a product of the program's
+
+
 class Module(Struct, frozen=True):
     """The code for one target."""
 
@@ -59,8 +66,7 @@ class Module(Struct, frozen=True):
     plain: bool = field(name="plain", default=False)  # built on the plain path
     # `main` takes a buffer for its intermediate values, after its other arguments.
     workspace: bool = field(name="workspace", default=False)
-    # For tuning, as JSON: each distinct site that a kernel took, and formulas for its sizes.
-    kernel_sites: str = field(name="kernel_sites", default="[]")
+    kernel_sites: tuple[KernelSite, ...] = field(name="kernel_sites", default=())
     plan_version: int | None = field(name="plan_version", default=None)  # of its launch plan, if it has one
     no_plan: str = field(name="no_plan", default="its backend does not record calls")  # or else why not, for users
 

@@ -51,10 +51,11 @@ def _entry(manifest: Table, **identity: str) -> Table:
 
 
 def module(table: Table) -> Table:
-    """A `Module`. In format 1, IREE built every one."""
+    """A `Module`. In format 1, IREE built every one, and its kernels' sites are JSON inside a string."""
     if "iree" not in table:
         return table
-    return table | {"toolchain": f"IREE {table['iree']}", "plan_version": PLAN_IN_CODE}
+    sites = [{"site": site, "sizes": sizes} for site, sizes in codec.parse(table.get("kernel_sites", "[]").encode())]
+    return table | {"toolchain": f"IREE {table['iree']}", "plan_version": PLAN_IN_CODE, "kernel_sites": sites}
 
 
 def _metadata(notes: Table) -> Table:

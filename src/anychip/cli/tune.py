@@ -36,9 +36,9 @@ def run(options: argparse.Namespace) -> int:
     from anychip.kernels.table import USUAL, Table
 
     check_outputs([options.file], (output := Path(options.output), ".json"))
-    earlier = Table.read(output).entries if output.exists() else []
+    earlier = Table.read(output).records if output.exists() else []
     found = anychip.tune(options.file, options.device, at=options.at, seconds=options.seconds, threads=options.threads)
-    Table([*earlier, *found.entries]).save(output)
-    quicker = sum(entry.config != USUAL for entry in found.entries)
-    print(f"{output}: {quicker} of {len(found.entries)} sites have a quicker configuration")
+    Table([*earlier, *found.records]).save(output)
+    quicker = sum(record.config != USUAL for record in found.records)
+    print(f"{output}: {quicker} of {len(found.records)} sites have a quicker configuration")
     return 0

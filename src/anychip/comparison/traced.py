@@ -54,7 +54,7 @@ def builder(source: Artifact) -> Builder:
         if name in artifact.targets and artifact.main.module(name).plain:
             target = target.as_plain()
         kept = Customization.of(artifact)
-        tuning = kept.table([name])
+        tuning = kept.table([target])
         with step(f"Building traced code for {name}"):
             program, probes = instrument(artifact.program(artifact.main), Selection(target).as_pass().roots)
             options = BuildOptions(None, tuning, UserKernels(compiled=kept.kernels))

@@ -87,7 +87,7 @@ def compile(
                 "A file has its model, inputs, dtype and quantization fixed. To change them, compile the original."
             )
         old = Artifact.open(model)
-        tuned = [name for name in old.targets if any(entry.chip == name for entry in table.entries)]
+        tuned = [name for name in old.targets if any(record.target == name for record in table.records)]
         names = [*(names or ()), *tuned]
         added = parse_targets(names, *old.main.program.arithmetic) if names else ()
         again = [TARGETS[module.target] for module in stale(old) if module.target in TARGETS]
@@ -108,7 +108,7 @@ def compile(
     in_python = trust_remote_code or extensions or any(each is not None for each in (args, kwargs, dynamic_shapes))
     if not cache or folder or in_python:
         return make()
-    plain = short, names, repr(shapes), repr(recipe), repr(table.entries), generate, strict, keep_example, repr(task)
+    plain = short, names, repr(shapes), repr(recipe), repr(table.records), generate, strict, keep_example, repr(task)
     return recalled(model, calibration, parse_targets(names), plain, make, revision)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from anychip.errors import CompileError
-from anychip.kernels.triton.custom import Operator
+from anychip.kernels.triton.custom import Operator, triton_kernel
 from anychip.lowering.ir.rewriter import Pass
 from anychip.lowering.user_kernels import UserKernels
 from anychip.support.scripts import running
@@ -17,6 +17,7 @@ from anychip.support.scripts import running
 class Extensions:
     passes: list[Pass] = field(default_factory=list)
     operators: UserKernels = field(default_factory=UserKernels)
+    definitions: dict[str, Operator] = field(default_factory=dict)
 
     @staticmethod
     def of(given: Any) -> "Extensions":
@@ -31,7 +32,8 @@ class Extensions:
             elif isinstance(each, Pass):
                 found.passes.append(each)
             elif isinstance(each, Operator):
-                found.operators.given[_overload(each).name()] = each
+                found.definitions[name := _overload(each).name()] = each
+                found.operators.given[name] = (triton_kernel(each.kernel, each.configure),) if each.configure else ()
             else:
                 raise CompileError(f"An extension is a Pass, an Operator or a .py file, not a {type(each).__name__}.")
         return found
@@ -39,7 +41,7 @@ class Extensions:
     def decompositions(self) -> dict[str, Callable[..., Any]]:
         from anychip.frontend.custom_ops import expansion, named
 
-        operators = self.operators.given.items()
+        operators = self.definitions.items()
         return {name: expansion(named(name), each.fallback, each.kernel is not None) for name, each in operators}
 
 
@@ -50,8 +52,6 @@ def _overload(operator: Operator) -> Any:
         raise CompileError(f"{op!r} is not a torch.library op. Name it as torch.ops.namespace.name.")
     if (operator.kernel is None) != (operator.configure is None):
         raise CompileError(f"The Operator for {op} needs both a kernel and a configure function, or neither.")
-    if operator.kernel is not None and type(operator.kernel).__name__ != "JITFunction":
-        raise CompileError(f"The kernel for {op} must be a plain triton.jit function, without autotune or heuristics.")
     one_result = [str(result.type) for result in op._schema.returns] == ["Tensor"]
     if op._schema.is_mutable or (operator.kernel and not one_result):
         raise CompileError(f"{op} must change no argument and, to have a kernel, return one tensor.")

@@ -17,7 +17,7 @@ from anychip.core.program import Program
 from anychip.core.records import replace
 from anychip.core.target import Target
 from anychip.errors import CompileError, DeviceError, MismatchError, RefusalError
-from anychip.kernels.table import Table, source_hash
+from anychip.kernels.table import Table
 from anychip.runtime.parameters import Parameters, SeededWeights, Weights
 from anychip.runtime.verification import replay, wrong_op
 from anychip.support import processes
@@ -66,8 +66,7 @@ def add_targets(
     """With code for the entry `name`, and for its isolated ops. `calls` are to check it with."""
     artifact, failures = _attempt(artifact, name, targets, pack, calls, options)
     for target in targets:
-        ours = [entry for entry in options.tuning.entries if entry.chip == target.name]
-        if stale := sum(entry.source != source_hash(target) for entry in ours):
+        if stale := len(options.tuning.outdated(target)):
             log.warning("%d tuned sites for %s are for other kernels, and are ignored. Tune again.", stale, target.name)
     for target, failure in failures.items():
         if options.strict or not target.has_plain_path:

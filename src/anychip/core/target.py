@@ -39,6 +39,11 @@ class TritonChip(KernelFamily):
     warp_size: int
     shared_memory: int  # bytes that one block may use, on every card that runs this target's code
 
+    @property
+    def is_amd(self) -> bool:
+        """Any other is NVIDIA's."""
+        return self.backend == "hip"
+
 
 @dataclass(frozen=True)
 class Spirv(KernelFamily):

@@ -1,88 +1,97 @@
-"""What a kernel answers when it is offered a site."""
+"""What a kernel answers when it is offered a site. A file keeps users' kernels, so code has wire names."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct, field
 
 from anychip.kernels.sites import Attention
 from anychip.weights.layouts import Layout
+from anychip.weights.packing import Packing
 
 # A formula gets the site's sizes by name, as integers or as symbols, and may use only +, -, * and //.
 Sizes = Mapping[str, Any]
 
 
-@dataclass(frozen=True)
-class VectorCode:
+class VectorCode(Struct, frozen=True, tag="vector"):
     """An MLIR function in parts. It takes a `!stream.binding` for each buffer, then an `index` per size."""
 
-    arguments: str
-    head: str  # all the ops of the stream dialect
-    given: tuple[tuple[str, str], ...]  # the name and type of each value that the body takes from those two
-    body: str
+    arguments: str = field(name="arguments")
+    head: str = field(name="head")  # all the ops of the stream dialect
+    # The name and type of each value that the body takes from those two.
+    given: tuple[tuple[str, str], ...] = field(name="given")
+    body: str = field(name="body")
 
     @property
     def text(self) -> str:
         return f"({self.arguments}) {{\n{self.head}\n{self.body}\nreturn\n}}"
 
 
-@dataclass(frozen=True)
-class Ptx:
+class Ptx(Struct, frozen=True, tag="ptx"):
     """One PTX entry, named like its launch: a pointer for each buffer, then a 32-bit integer per size."""
 
-    text: str
-    threads: int
-    shared_memory: int
-    cubin: bytes = b""  # where just one chip runs it, the driver is spared the seconds that assembling takes
-    waits: bool = False  # it may start before the previous kernel ends, since it waits for that itself
+    text: str = field(name="text")
+    threads: int = field(name="threads")
+    shared_memory: int = field(name="shared_memory")
+    # Where just one chip runs it, the driver is spared the seconds that assembling takes.
+    cubin: bytes = field(name="cubin", default=b"")
+    # It may start before the previous kernel ends, since it waits for that itself.
+    waits: bool = field(name="waits", default=False)
 
     @property
     def image(self) -> bytes:
         return self.cubin or self.text.encode()
 
 
-@dataclass(frozen=True)
-class CodeObject:
+class CodeObject(Struct, frozen=True, tag="hsaco"):
     """One kernel for an AMD GPU, with the parameters of a `Ptx`. Its shared memory is static."""
 
-    text: str  # its assembly
-    threads: int
-    shared_memory: int
-    data: bytes
+    text: str = field(name="text")  # its assembly
+    threads: int = field(name="threads")
+    shared_memory: int = field(name="shared_memory")
+    data: bytes = field(name="data")
 
 
-@dataclass(frozen=True)
-class Steps:
+class Steps(Struct, frozen=True):
     """The most turns that a thread's loops take: `fixed`, and `more` for `every` so many of a size that is passed."""
 
-    fixed: int
-    size: str | None = None
-    more: int = 0
-    every: int = 1
+    fixed: int = field(name="fixed")
+    size: str | None = field(name="size", default=None)
+    more: int = field(name="more", default=0)
+    every: int = field(name="every", default=1)
 
 
-@dataclass(frozen=True)
-class ShaderCode:
+class ShaderCode(Struct, frozen=True, tag="shader"):
     """The body of an MLIR function, which reads its buffers and sizes through IREE's `hal.interface` ops."""
 
-    text: str
-    layout: str
-    threads: int
-    steps: Steps
+    text: str = field(name="text")
+    layout: str = field(name="layout")
+    threads: int = field(name="threads")
+    steps: Steps = field(name="steps")
+
+
+KernelCode = VectorCode | Ptx | CodeObject | ShaderCode
 
 
 @dataclass(frozen=True)
 class Launch:
-    """Code for one site. Its buffers are `inputs`, then the result, then the scratch buffer if it asks for one."""
+    """Code for one site. Its buffers are `inputs`, then the results, then the scratch buffer if it asks for one."""
 
     kernel: str  # what `anychip inspect` shows: "triton.matmul"
     config: str  # and beside it: "128x256x64, 8 warps, 3 stages"
     name: str  # the symbol; launches with the same name have the same code
-    code: VectorCode | Ptx | CodeObject | ShaderCode
+    code: KernelCode
     inputs: tuple[str, ...]
     sizes: tuple[str, ...]  # passed at run time
     grid: Callable[[Sizes], tuple[Any, Any, Any]]
     scratch: Callable[[Sizes], Any] | None = None  # bytes, uninitialised; a later launch may read them
-    layouts: Mapping[str, Layout] = field(default_factory=dict)  # for inputs that must be weights, repacked
+    layouts: Mapping[str, Layout] = dataclasses.field(default_factory=dict)  # for inputs that must be weights, repacked
+    results: int = 1
+    dims: Mapping[str, Any] = dataclasses.field(
+        default_factory=dict
+    )  # sizes that a user's kernel names, from its shapes
 
 
 @dataclass(frozen=True)
@@ -92,9 +101,14 @@ class Declined:
     reason: str
 
 
+class DeclinedError(Exception):
+    """Declines from deep inside a kernel's generator."""
+
+
 EMPTY = Declined("one of its dimensions is zero")
 MAX_EXTENT = 2**31 - 2**16 - 1  # a GPU indexes an axis with 32 bits, and steps up to a block past its end
 LONGEST_CHAIN = 32768  # products that a kernel may add up one after another, as cuBLAS and cuDNN do
+_MAX_CODES = 1 << 17  # the products of so many pairs of int8 values cannot overflow 32 bits
 
 
 def is_long(terms: int | None, dtype: str) -> bool:
@@ -106,6 +120,11 @@ def decline_long_window(terms: int) -> Declined | None:
     return Declined(f"a sum of {terms} products would round too much") if terms > LONGEST_CHAIN else None
 
 
+def decline_overflow(packing: Packing | None, terms: int) -> Declined | None:
+    integers = packing is not None and packing.rounds and packing.element == "int8"
+    return Declined("its sums of integers could overflow") if integers and terms > _MAX_CODES else None
+
+
 def decline_attention(site: Attention, widest: float, widest_value: float) -> Declined | None:
     """What no attention kernel takes, and heads wider than this one's."""
     if 0 in (site.heads, site.kv_heads, site.head_size, site.value_size):
@@ -115,8 +134,6 @@ def decline_attention(site: Attention, widest: float, widest_value: float) -> De
     for width, limit in ((site.head_size, widest), (site.value_size, widest_value)):
         if width > limit:
             return Declined(f"heads of up to {limit} elements are covered, not of {width}")
-    if site.mask not in (None, "bool", "f16", "bf16", "f32"):
-        return Declined(f"the mask may be bool, f16, bf16 or f32, not {site.mask}")
     return None
 
 

@@ -2,34 +2,42 @@
 
 Buffers are flat, row-major and aligned to 64 bytes. They are not padded: a kernel reads and writes nothing outside
 them. Arithmetic accumulates in f32 whatever the element type.
+
+Tuning files and `.anychip` files hold sites, so each class and field has a wire name that is fixed whatever its name
+here. A field may be added, with a default. It is then a feature, which kernels decline until they list it.
 """
 
+import functools
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import Any, Literal, get_args
+from dataclasses import dataclass
+from typing import Any, Literal
 
+import msgspec
+from msgspec import Struct, field
+
+from anychip.core.records import replace
+from anychip.core.shapes import TensorType
 from anychip.weights.packing import Element, Packing
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "quick_gelu", "silu", "tanh", "relu6", "hardswish"]
+STRIDES = ("_offset", "_batch", "_head", "_row", "_column")  # the endings of the sizes that are not counts
 
 
-@dataclass(frozen=True)
-class Size:
+class Size(Struct, frozen=True, forbid_unknown_fields=True):
     """A count, stride or offset, in elements. A kernel may bake in a known one, or ask for any one at run time."""
 
-    value: int | None = None
-    multiple: int = 1  # when `value` is unknown, it is still a multiple of this
+    value: int | None = field(name="value", default=None)
+    multiple: int = field(name="multiple", default=1)  # when `value` is unknown, it is still a multiple of this
 
     def divisible_by(self, divisor: int) -> bool:
         return (self.multiple if self.value is None else self.value) % divisor == 0
 
 
-@dataclass(frozen=True)
-class Band:
+class Band(Struct, frozen=True, forbid_unknown_fields=True):
     """The calls that one launch of a site serves, by their `work`. Other launches serve the others."""
 
-    above: int = 0
-    most: int | None = None
+    above: int = field(name="above", default=0)
+    most: int | None = field(name="most", default=None)
 
     def holds(self, work: Any) -> Any:
         """1 or 0. Like a formula, it takes a symbol too."""
@@ -41,8 +49,23 @@ class Band:
         return Band(above, most) if most is None or above < most else None
 
 
-@dataclass(frozen=True)
-class Linear:
+class Site(Struct, frozen=True, tag_field="op", forbid_unknown_fields=True):
+    """One use of an op. Each op has a subclass."""
+
+    dtype: str = field(name="dtype")
+    sizes: Mapping[str, Size] = field(name="sizes")
+
+    @property
+    def op(self) -> str:
+        return str(self.__struct_config__.tag)
+
+    @property
+    def empty_size(self) -> str | None:
+        """The name of a count that is known to be zero."""
+        return next((name for name, size in self.sizes.items() if size.value == 0 and not name.endswith(STRIDES)), None)
+
+
+class Linear(Site, frozen=True, tag="Linear"):
     """`activation(x @ weight.T + bias) + residual`.
 
     Buffers: `x` [rows, inputs], `weight` [outputs, inputs], `bias` [outputs], `residual` and the result
@@ -52,24 +75,22 @@ class Linear:
     `row_scales` are what a `Rounding` made.
     """
 
-    dtype: str
-    sizes: Mapping[str, Size]
-    inputs: int
-    outputs: int
-    bias: bool = False
-    activation: Activation | None = None
-    residual: bool = False
-    transposed: bool = False  # `weight` is [inputs, outputs], unless the kernel asks for a layout
+    inputs: int = field(name="inputs")
+    outputs: int = field(name="outputs")
+    bias: bool = field(name="bias", default=False)
+    activation: Activation | None = field(name="activation", default=None)
+    residual: bool = field(name="residual", default=False)
+    # `weight` is [inputs, outputs], unless the kernel asks for a layout.
+    transposed: bool = field(name="transposed", default=False)
     # `weight` and `bias` have twice the outputs. The activation of the first half is multiplied by the second half.
-    gated: bool = False
-    wide_result: bool = False  # it is f32
-    packing: Packing | None = None
-    tf32: bool = False  # f32 may be multiplied with 10 bits after the point
-    band: Band | None = None
+    gated: bool = field(name="gated", default=False)
+    wide_result: bool = field(name="wide_result", default=False)  # it is f32
+    packing: Packing | None = field(name="packing", default=None)
+    tf32: bool = field(name="tf32", default=False)  # f32 may be multiplied with 10 bits after the point
+    band: Band | None = field(name="band", default=None)
 
 
-@dataclass(frozen=True)
-class Rounding:
+class Rounding(Site, frozen=True, tag="Rounding"):
     """Round `x * multipliers` to `element`, with a scale for each row or each image that makes its peak the largest.
 
     Buffers: `x` [images, rows, width], and `multipliers` [width] in f32. The result is the scales, in f32, and the
@@ -79,30 +100,24 @@ class Rounding:
     scale for each row, and what is in it is between those two kernels.
     """
 
-    dtype: str
-    sizes: Mapping[str, Size]
-    width: int
-    element: Element
-    multipliers: bool = False
-    stage: Literal["rows", "scales", "images"] = "rows"
+    width: int = field(name="width")
+    element: Element = field(name="element")
+    multipliers: bool = field(name="multipliers", default=False)
+    stage: Literal["rows", "scales", "images"] = field(name="stage", default="rows")
 
 
-@dataclass(frozen=True)
-class Batched:
+class Batched(Site, frozen=True, tag="Batched"):
     """`x @ y`, for each batch item and head.
 
     Buffers: the result [batch, heads, rows, columns], and `x` [.., rows, depth] and `y` [.., depth, columns], which are
     read through strides as attention's are. Sizes: those five, and `_offset`, `_batch`, `_head` and `_row` for both.
     """
 
-    dtype: str
-    sizes: Mapping[str, Size]
-    transposed: bool = False  # `y` is [.., columns, depth]
-    tf32: bool = False
+    transposed: bool = field(name="transposed", default=False)  # `y` is [.., columns, depth]
+    tf32: bool = field(name="tf32", default=False)
 
 
-@dataclass(frozen=True)
-class Attention:
+class Attention(Site, frozen=True, tag="Attention"):
     """`softmax(q @ k.T * scale + mask) @ v`, for each batch item and head.
 
     Buffers: `q`, `k`, `v`, `mask` and the result, `out`. Each is read through strides, so that a transposed,
@@ -114,125 +129,110 @@ class Attention:
     `out`. With a mask, the same four for `mask`, and `mask_column`. Any stride but `out`'s may be zero.
     """
 
-    dtype: str
-    sizes: Mapping[str, Size]
-    heads: int
-    kv_heads: int
-    head_size: int
-    value_size: int
-    scale: float
-    causal: bool = False  # query i sees keys 0..i
-    mask: str | None = None  # "bool": a byte for each score, zero hides it. A float type: added to the scores.
-    empty_rows: Literal["zero", "nan"] = "zero"  # the result for a query whose scores are all -inf
-    window: int = 0  # if there is one, query i sees no key before i - window + 1
-    fill: float = 0.0  # if there is one, it replaces each score where the mask is false or -inf
-    tf32: bool = False
-    band: Band | None = None
+    heads: int = field(name="heads")
+    kv_heads: int = field(name="kv_heads")
+    head_size: int = field(name="head_size")
+    value_size: int = field(name="value_size")
+    scale: float = field(name="scale")
+    causal: bool = field(name="causal", default=False)  # query i sees keys 0..i
+    # "bool": a byte for each score, zero hides it. A float type: added to the scores.
+    mask: str | None = field(name="mask", default=None)
+    # The result for a query whose scores are all -inf.
+    empty_rows: Literal["zero", "nan"] = field(name="empty_rows", default="zero")
+    window: int = field(name="window", default=0)  # if there is one, query i sees no key before i - window + 1
+    # If there is one, it replaces each score where the mask is false or -inf.
+    fill: float = field(name="fill", default=0.0)
+    tf32: bool = field(name="tf32", default=False)
+    band: Band | None = field(name="band", default=None)
 
 
-@dataclass(frozen=True)
-class Norm:
+class Norm(Site, frozen=True, tag="Norm"):
     """Layer norm over the last axis, or RMS norm when `centered` is false.
 
     Buffers: `x` and the result [rows, width], `weight` and `bias` [width]. Sizes: `rows`.
 
-    A `residual` is added to `x` first. With `keeps_sum`, the scratch buffer gets that sum.
+    A `residual` is added to `x` first. With `keeps_sum`, that sum is a second result.
     """
 
-    dtype: str
-    sizes: Mapping[str, Size]
-    width: int
-    epsilon: float
-    centered: bool = True
-    weight: bool = True
-    bias: bool = True
-    wide_input: bool = False  # `x` is f32
-    wide_weights: bool = False  # `weight` and `bias` are f32
-    residual: bool = False
-    keeps_sum: bool = False
+    width: int = field(name="width")
+    epsilon: float = field(name="epsilon")
+    centered: bool = field(name="centered", default=True)
+    weight: bool = field(name="weight", default=True)
+    bias: bool = field(name="bias", default=True)
+    wide_input: bool = field(name="wide_input", default=False)  # `x` is f32
+    wide_weights: bool = field(name="wide_weights", default=False)  # `weight` and `bias` are f32
+    residual: bool = field(name="residual", default=False)
+    keeps_sum: bool = field(name="keeps_sum", default=False)
 
 
-@dataclass(frozen=True)
-class Slide:
+class Slide(Struct, frozen=True, forbid_unknown_fields=True):
     """How a window moves along one axis of an image. The padding after the image follows from the result's size."""
 
-    taps: int
-    stride: int = 1
-    dilation: int = 1
-    padding: int = 0
+    taps: int = field(name="taps")
+    stride: int = field(name="stride", default=1)
+    dilation: int = field(name="dilation", default=1)
+    padding: int = field(name="padding", default=0)
 
 
-@dataclass(frozen=True)
-class Convolution:
+class Convolution(Site, frozen=True, tag="Convolution"):
     """`activation(convolution(x, weight) + bias) + residual`, on images with their channels last.
 
     Buffers: `x` [batch, height, width, channels], `weight` [outputs, channels / groups, down.taps, across.taps], `bias`
     [outputs], `residual` and the result [batch, out_height, out_width, outputs]. Sizes: those five.
     """
 
-    dtype: str
-    sizes: Mapping[str, Size]
-    channels: int
-    outputs: int
-    down: Slide
-    across: Slide
-    groups: int = 1
-    bias: bool = False
-    activation: Activation | None = None
-    residual: bool = False
-    residual_first: bool = False  # it is added before the activation
-    unpadded: bool = False  # every window is known to be inside the image
-    packing: Packing | None = None  # as for `Linear`. Inputs are rounded by image, unless it is `pointwise`.
-    tf32: bool = False
-    band: Band | None = None
+    channels: int = field(name="channels")
+    outputs: int = field(name="outputs")
+    down: Slide = field(name="down")
+    across: Slide = field(name="across")
+    groups: int = field(name="groups", default=1)
+    bias: bool = field(name="bias", default=False)
+    activation: Activation | None = field(name="activation", default=None)
+    residual: bool = field(name="residual", default=False)
+    residual_first: bool = field(name="residual_first", default=False)  # it is added before the activation
+    unpadded: bool = field(name="unpadded", default=False)  # every window is known to be inside the image
+    # As for `Linear`. Inputs are rounded by image, unless it is `pointwise`.
+    packing: Packing | None = field(name="packing", default=None)
+    tf32: bool = field(name="tf32", default=False)
+    band: Band | None = field(name="band", default=None)
 
     @property
     def pointwise(self) -> bool:
         return self.groups == 1 and self.down == self.across == Slide(1) and self.unpadded
 
 
-@dataclass(frozen=True)
-class Pooling:
+class Pooling(Site, frozen=True, tag="Pooling"):
     """The greatest value in each window, or the mean with the padding counted. Buffers and sizes as for convolution."""
 
-    dtype: str
-    sizes: Mapping[str, Size]
-    channels: int
-    down: Slide
-    across: Slide
-    kind: Literal["max", "mean"]
+    channels: int = field(name="channels")
+    down: Slide = field(name="down")
+    across: Slide = field(name="across")
+    kind: Literal["max", "mean"] = field(name="kind")
 
 
-@dataclass(frozen=True)
-class Rotary:
+class Rotary(Site, frozen=True, tag="Rotary"):
     """`x * cos + cat(-second half of x, first half) * sin`, along the last axis.
 
     Buffers: the result [batch, heads, rows, width], and `x`, `cos` and `sin`, which are read through strides as
     attention's are. Sizes: `batch`, `rows`, and `_offset`, `_batch`, `_head` and `_row` for each of the three.
     """
 
-    dtype: str
-    sizes: Mapping[str, Size]
-    heads: int
-    width: int
+    heads: int = field(name="heads")
+    width: int = field(name="width")
 
 
-@dataclass(frozen=True)
-class PageStore:
+class PageStore(Site, frozen=True, tag="PageStore"):
     """Put each token's keys and values into its page. `paging` has the layouts.
 
     Buffers: `k` and `v`, which are read through strides as attention's are, `positions`, `starts`, `table`, and the
     result, which is the cache itself. Sizes: `tokens`, and the strides.
     """
 
-    dtype: str
-    sizes: Mapping[str, Size]
-    heads: int
-    width: int
+    heads: int = field(name="heads")
+    width: int = field(name="width")
 
 
-@dataclass(frozen=True)
-class PagedAttention:
+class PagedAttention(Site, frozen=True, tag="PagedAttention"):
     """Causal attention to the keys and values in a cache.
 
     Buffers: `q`, through strides, `cache`, `positions`, `starts`, `table`, `span_list`, and the result
@@ -242,15 +242,14 @@ class PagedAttention:
     buffer, which "join" reads as `partials`. "spans" does the longer spans.
     """
 
-    dtype: str
-    sizes: Mapping[str, Size]
-    heads: int
-    kv_heads: int
-    head_size: int
-    scale: float
-    window: int = 0  # as for `Attention`
-    softcap: float = 0.0  # if there is one, a score becomes `softcap * tanh(score / softcap)`
-    stage: Literal["all", "parts", "join", "spans"] = "all"
+    heads: int = field(name="heads")
+    kv_heads: int = field(name="kv_heads")
+    head_size: int = field(name="head_size")
+    scale: float = field(name="scale")
+    window: int = field(name="window", default=0)  # as for `Attention`
+    # If there is one, a score becomes `softcap * tanh(score / softcap)`.
+    softcap: float = field(name="softcap", default=0.0)
+    stage: Literal["all", "parts", "join", "spans"] = field(name="stage", default="all")
 
     def unpaged(self) -> Attention:
         """For one span."""
@@ -258,24 +257,35 @@ class PagedAttention:
         return Attention(self.dtype, {"queries": Size()}, *shape, self.scale, causal=True, window=self.window)
 
 
-@dataclass(frozen=True)
-class Sampling:
+class Sampling(Site, frozen=True, tag="Sampling"):
     """Choose a token from each row of logits, as `runtime.sampling` defines it.
 
     Buffers: `logits` [rows, vocabulary], `settings`, `edits`, and the result, which is the choices. Sizes: `rows`.
     """
 
-    dtype: str
-    sizes: Mapping[str, Size]
-    vocabulary: int
+    vocabulary: int = field(name="vocabulary")
 
 
-Stepping = PageStore | PagedAttention | Sampling
-Site = Linear | Batched | Attention | Norm | Convolution | Pooling | Rotary | Rounding | Stepping
 Banded = Linear | Convolution | Attention
-# Tuning files of format 1 name a site without these, so they are written only where they are set.
-_OPTIONAL = frozenset({"tf32", "band", "window", "keeps_sum", "packing", "fill"})
-_NESTED = {"down": Slide, "across": Slide, "band": Band, "packing": Packing}
+
+
+@dataclass(frozen=True)
+class Call:
+    """One use of a user's op. Its tensors are dense."""
+
+    name: str
+    inputs: Mapping[str, TensorType]
+    results: tuple[TensorType, ...]
+    attributes: Mapping[str, Any]  # its other arguments
+    optional: tuple[str, ...] = ()  # the arguments, of either kind, that differ from their defaults
+
+    @property
+    def op(self) -> str:
+        return self.name
+
+    @property
+    def empty_size(self) -> str | None:
+        return "the size of every result" if all(0 in result.shape for result in self.results) else None
 
 
 def work(site: Banded, sizes: Mapping[str, Any]) -> Any:
@@ -290,15 +300,31 @@ def serves(site: Site | None, sizes: Mapping[str, Any]) -> Any:
     return site.band.holds(work(site, sizes)) if isinstance(site, Banded) and site.band else 1
 
 
+def unbanded(site: Site | None) -> Site | None:
+    return replace(site, band=None) if isinstance(site, Banded) else site
+
+
+@functools.cache
+def fields_of(kind: type[Struct]) -> tuple[msgspec.structs.FieldInfo, ...]:
+    return msgspec.structs.fields(kind)
+
+
 def encode(site: Site) -> dict[str, Any]:
-    """As plain values, for JSON."""
-    fields = {name: value for name, value in asdict(site).items() if value or name not in _OPTIONAL}
-    return {"op": type(site).__name__, **fields}
+    """As plain values. Defaults are left out, so that a field that is added changes no other site's form."""
+    return {"op": site.op, **_plain(site)}
 
 
-def decode(encoded: Mapping[str, Any]) -> Site:
-    kind = next(kind for kind in get_args(Site) if kind.__name__ == encoded["op"])
-    fields = {name: _NESTED[name](**value) if name in _NESTED else value for name, value in encoded.items()}
-    fields["sizes"] = {name: Size(**size) for name, size in encoded["sizes"].items()}
-    site: Site = kind(**{name: value for name, value in fields.items() if name != "op"})
-    return site
+def _plain(value: Any) -> Any:
+    if isinstance(value, Struct):
+        pairs = ((each, getattr(value, each.name)) for each in fields_of(type(value)))
+        return {each.encode_name: _plain(found) for each, found in pairs if found != each.default}
+    return {name: _plain(each) for name, each in value.items()} if isinstance(value, Mapping) else value
+
+
+def decode(encoded: Mapping[str, Any]) -> Site | None:
+    """`None` if it is no site that this release knows."""
+    kind = next((kind for kind in Site.__subclasses__() if kind.__struct_config__.tag == encoded.get("op")), None)
+    try:
+        return msgspec.convert(encoded, kind) if kind else None
+    except msgspec.ValidationError:
+        return None

@@ -1,47 +1,41 @@
 """The section in which a file keeps its tuning and its users' kernels, so that its program can be lowered alike."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
+import msgspec
+from msgspec import Struct, field
+
+from anychip import kernels
 from anychip.artifact import Artifact, container
-from anychip.kernels.table import Entry, Table, source_hash
+from anychip.core.records import replace
+from anychip.core.target import Target
+from anychip.kernels.table import Table, TuningRecord
 from anychip.lowering.user_kernels import CompiledKernel
 from anychip.support import codec
-from anychip.targets import TARGETS
 
 SECTION = "customization/json"
 
 
-@dataclass(frozen=True)
-class Choice:
-    """What a file keeps of an `Entry`."""
+class Customization(Struct, frozen=True):
+    """The section's schema. A field may be added, with a default."""
 
-    chip: str
-    site: dict[str, Any]
-    config: str
-    reach: tuple[int, ...] = ()
-
-    def entry(self) -> Entry:
-        """For today's kernels, whose configurations keep their names."""
-        return Entry(self.chip, source_hash(TARGETS[self.chip]), self.site, self.config, reach=list(self.reach) or None)
-
-
-@dataclass(frozen=True)
-class Customization:
-    """The section's schema. A field may be added, with a default, but not changed."""
-
-    tuning: tuple[Choice, ...] = ()
-    kernels: dict[str, CompiledKernel] = field(default_factory=dict)
+    tuning: tuple[TuningRecord, ...] = field(name="tuning", default=())
+    kernels: dict[str, CompiledKernel] = field(name="kernels", default_factory=dict)
 
     @staticmethod
     def of(artifact: Artifact) -> "Customization":
         if SECTION not in artifact.sections:
             return Customization()
         try:
-            return codec.decode(Customization, artifact.text(SECTION).encode())
+            return msgspec.convert(codec.parse(artifact.text(SECTION).encode()), Customization)
         except ValueError as error:
             raise container.damaged(artifact, f"{SECTION} is malformed: {error}") from error
 
-    def table(self, chips: Sequence[str]) -> Table:
-        return Table(choice.entry() for choice in self.tuning if choice.chip in chips)
+    def table(self, targets: Sequence[Target]) -> Table:
+        """For today's kernels, whatever their versions: a rebuild keeps a configuration for as long as it exists."""
+        return Table(
+            replace(record, version=kernels.version(site, target)) if (site := record.site) else record
+            for target in targets
+            for record in self.tuning
+            if record.target == target.name
+        )

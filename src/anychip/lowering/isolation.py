@@ -5,7 +5,9 @@ Each op keeps its types, its symbolic sizes and the views that it reads through,
 
 import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+
+import msgspec
 
 from anychip.artifact.manifest import any_layer
 from anychip.core.program import Derivation, Parameter, Program, Signature, Source, Symbol, TensorSpec, Tree
@@ -227,7 +229,8 @@ class _Copier:
         packing = replace(weight.packing, rounds="sums" in weight.parts)
         made = {
             part: self._weight(
-                f"{name}:{part}", Derivation("quantize", *kind, (matrix,), {"part": part, **asdict(packing)})
+                f"{name}:{part}",
+                Derivation("quantize", *kind, (matrix,), {"part": part, **msgspec.to_builtins(packing)}),
             )
             for part, kind in packing.parts(matrix.shape).items()
         }

@@ -125,36 +125,33 @@ class Scratch:
     size: Value
 
 
-def as_tensor(b: Builder, scratch: Scratch, kind: TensorType) -> Value:
-    groups = ([scratch.value], [scratch.size], dynamic_sizes(b, kind))
-    operands = [value for group in groups for value in group]
-    (cast,) = b.create("flow.tensor.bitcast", operands, [kind.builtin()], operandSegmentSizes=_segments(*groups))
-    return from_builtin(b, cast, kind)
-
-
 def launch(
     b: Builder,
     kernels: Sequence[tuple[sites.Site | None, Launch]],
     buffers: Mapping[str, Value | Scratch],
     sizes: Mapping[str, Dim],
-    kind: TensorType,
+    kinds: Sequence[TensorType],
     into: Value | None = None,
-) -> tuple[Value, Scratch | None]:
-    """Several kernels are for the bands or the stages of one site. Each gets the result in turn.
+) -> tuple[list[Value], Scratch | None]:
+    """Several kernels are for the bands or the stages of one site. Each gets the results, of `kinds`, in turn.
 
-    All bands but one get an empty grid. A stage may read the last one's scratch buffer as `partials`.
+    All bands but one get an empty grid. A stage may read the last one's scratch buffer as `partials`. The first result
+    is `into`, changed in place, if that is given.
     """
     if not isinstance(kernels[0][1].code, VectorCode):
         read = {name for _, kernel in kernels for name in kernel.inputs}
         buffers = {name: _aligned(b, x) if isinstance(x, Value) and name in read else x for name, x in buffers.items()}
+    sizes = {**sizes, **kernels[0][1].dims}
     known = {name: dim if isinstance(dim, int) else Index(b, index(b, dim)) for name, dim in sizes.items()}
-    # The result is written into a tensor of its own. IREE would otherwise place it inside a concatenation that follows,
+    # A result is written into a tensor of its own. IREE would otherwise place it inside a concatenation that follows,
     # at any offset, and kernels rely on their buffers' alignment.
-    (result,) = [builtin(b, into)] if into else b.create("flow.tensor.alloca", dynamic_sizes(b, kind), [kind.builtin()])
+    results = [builtin(b, into)] if into else []
+    for kind in kinds[len(results) :]:
+        results += b.create("flow.tensor.alloca", dynamic_sizes(b, kind), [kind.builtin()])
     for site, kernel in kernels:
-        result, scratch = _dispatch(b, kernel, buffers, known, sites.serves(site, known), result, kind)
+        results, scratch = _dispatch(b, kernel, buffers, known, sites.serves(site, known), results, kinds)
         buffers = {**buffers, "partials": scratch} if scratch else buffers
-    return from_builtin(b, result, kind), scratch
+    return [from_builtin(b, result, kind) for result, kind in zip(results, kinds, strict=True)], scratch
 
 
 def _aligned(b: Builder, x: Value) -> Value:
@@ -179,15 +176,17 @@ def _dispatch(
     buffers: Mapping[str, Value | Scratch],
     known: Sizes,
     runs: int | Index,
-    result: Value,
-    kind: TensorType,
-) -> tuple[Value, Scratch | None]:
+    tied: Sequence[Value],
+    kinds: Sequence[TensorType],
+) -> tuple[list[Value], Scratch | None]:
     scalars = [index(b, known[name]) for name in kernel.sizes]
     if not isinstance(kernel.code, VectorCode):
         scalars = [b.create("arith.index_cast", [scalar], ["i32"])[0] for scalar in scalars]
     inputs = [buffers[name] for name in kernel.inputs]
-    results, result_sizes = [kind.builtin()], dynamic_sizes(b, kind)
-    arguments = [*(x.value if isinstance(x, Scratch) else builtin(b, x) for x in inputs), result]
+    results = [kind.builtin() for kind in kinds]
+    result_sizes = [size for kind in kinds for size in dynamic_sizes(b, kind)]
+    ties = [*range(len(inputs), len(inputs) + len(tied)), *[-1] * bool(kernel.scratch)]
+    arguments = [*(x.value if isinstance(x, Scratch) else builtin(b, x) for x in inputs), *tied]
     argument_sizes = [n for x in inputs for n in ([x.size] if isinstance(x, Scratch) else dynamic_sizes(b, x.type))]
     argument_sizes += result_sizes
     if kernel.scratch:
@@ -202,6 +201,6 @@ def _dispatch(
         results,
         entry_points=Text(f"[{executables.entry_point(kernel)}]"),
         operandSegmentSizes=_segments(*groups),
-        tied_operands=Text(f"[{len(inputs)} : index{', -1 : index' if kernel.scratch else ''}]"),
+        tied_operands=Text(f"[{', '.join(f'{place} : index' for place in ties)}]"),
     )
-    return outputs[0], Scratch(outputs[1], result_sizes[-1]) if kernel.scratch else None
+    return list(outputs[: len(tied)]), Scratch(outputs[-1], result_sizes[-1]) if kernel.scratch else None

@@ -4,9 +4,10 @@ from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from anychip.artifact.manifest import Binding, SiteChoice
+from anychip.artifact.manifest import Binding, KernelSite, SiteChoice
 from anychip.core.program import Origin, Program
 from anychip.core.records import replace
+from anychip.core.target import IreeTarget
 from anychip.errors import AnychipError, CompileError, RefusalError
 from anychip.kernels.launch import CodeObject, Launch, Ptx, ShaderCode, VectorCode
 from anychip.kernels.table import Table
@@ -51,7 +52,6 @@ from anychip.lowering.passes.simplify.simplify_views import simplify_views
 from anychip.lowering.passes.simplify.sink_permutes import sink_permutes
 from anychip.lowering.passes.simplify.unflatten_batches import unflatten_batches
 from anychip.lowering.user_kernels import UserKernels
-from anychip.targets import Target
 
 SHARED = (
     simplify_views,
@@ -109,14 +109,14 @@ _READ_BACKS = ("aten.item", "aten._local_scalar_dense")
 class Lowered:
     """IR that iree-compile takes."""
 
-    target: Target
+    target: IreeTarget
     mlir: str
     flags: tuple[str, ...]
     bindings: tuple[Binding, ...]
     sites: tuple[SiteChoice, ...]
     ops: list[tuple[str, Origin]]  # by line of OPS_FILE
     workspace: bool
-    kernel_sites: str
+    kernel_sites: tuple[KernelSite, ...]
     launches: Mapping[str, Launch] = field(default_factory=dict)  # by name
     scheduled_results: int = 0  # if the module is to have a `Schedule`, how many results the runtime reads
     donated: int = 0  # as in the signature
@@ -146,7 +146,7 @@ def optimise(
 
 def lower(
     program: Program,
-    target: Target,
+    target: IreeTarget,
     dump: Path | None = None,
     tuning: Table | None = None,
     operators: UserKernels | None = None,
@@ -181,7 +181,7 @@ def lower(
     return Lowered(target, module.text(), flags, bindings, sites, ops, workspace, *kernels, *calling)
 
 
-def _needs_doubles(module: Module, target: Target) -> bool:
+def _needs_doubles(module: Module, target: IreeTarget) -> bool:
     """Python's floats are f64 too, but without f64 tensors they only ever meet narrower ones, and may be narrowed."""
     for op in module.ops():
         if any(value.is_tensor and value.dtype == "f64" for value in op.operands):

@@ -1,10 +1,11 @@
 """From an optimised float program to a quantized one, with its weights, its reference and its cost."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 
 from anychip.artifact.manifest import Cost, LayerCost
@@ -185,7 +186,10 @@ def _replacement(program: Program, name: str, packing: Packing, packed: Packed |
     parts = packing.parts(source.shape).items()
     return Replacement(
         packing,
-        {part: Derivation("quantize", *kind, (source,), {"part": part, **asdict(packing)}) for part, kind in parts},
+        {
+            part: Derivation("quantize", *kind, (source,), {"part": part, **msgspec.to_builtins(packing)})
+            for part, kind in parts
+        },
     )
 
 

@@ -10,7 +10,7 @@ from anychip.artifact import Artifact
 from anychip.core.records import replace
 from anychip.errors import DeviceError
 from anychip.kernels import sites
-from anychip.kernels.table import USUAL, Table, entry_for
+from anychip.kernels.table import USUAL, Table, TuningRecord
 from anychip.runtime import devices
 from anychip.support.progress import log
 from anychip.targets import TARGETS, Target
@@ -58,7 +58,9 @@ def tune(
             times = {"us": result.us, "usual_us": result.usual_us, "tried": result.tried}
             measured = {"on": chosen.description, "sizes": asked, **times}
             reach = work[done].reach if result.config else None
-            entries.append(replace(entry_for(site, target, result.config or USUAL), measured=measured, reach=reach))
+            entries.append(
+                replace(TuningRecord.of(site, target, result.config or USUAL), measured=measured, reach=reach)
+            )
     return Table(entries)
 
 

@@ -1,6 +1,5 @@
 """The sizes at which each site is timed."""
 
-import json
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -25,12 +24,12 @@ class Calls(NamedTuple):
     nearby: list[dict[str, int]]  # other sizes that the same configuration would serve
 
     @property
-    def reach(self) -> list[int] | None:
+    def reach(self) -> tuple[int, int] | None:
         """A band keeps its usual kernel further off, since small differences in a race can turn around in a model."""
         if not (isinstance(self.site, sites.Banded) and self.site.band):
             return None
         work = [sites.work(self.site, call) for call in self.asked]
-        return [max(int(_REACH[0] * min(work)), 1), min(math.ceil(_REACH[1] * max(work)), 2**31 - 1)]
+        return max(int(_REACH[0] * min(work)), 1), min(math.ceil(_REACH[1] * max(work)), 2**31 - 1)
 
     def within_reach(self) -> "Calls":
         if not (isinstance(self.site, sites.Banded) and (reach := self.reach)):
@@ -43,10 +42,11 @@ def of_sites(artifact: Artifact, module: Module, at: Sequence[Mapping[str, int]]
     """A site is left out if its sizes are not products of the inputs', or if no point is in its band."""
     points, found = _points(artifact, at), dict[str, Calls]()
     around = _around(points, artifact.main.signature.symbols)
-    for encoded, formulas in json.loads(module.kernel_sites):
+    for taken in module.kernel_sites:
+        decoded, formulas = sites.decode(taken.site), taken.sizes
         names = {name for formula in formulas.values() for name in formula.split("*") if not name.isdigit()}
-        if names <= points[0].keys():
-            site, asked, nearby = found.setdefault(json.dumps(encoded), Calls(sites.decode(encoded), [], []))
+        if decoded and names <= points[0].keys():
+            site, asked, nearby = found.setdefault(repr(decoded), Calls(decoded, [], []))
             for calls, group in ((asked, points), (nearby, around)):
                 for point in group:
                     call = {name: sizes.evaluate(formula, point) for name, formula in formulas.items()}

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import ml_dtypes
 import numpy as np
+from msgspec import Struct, field
 
 from anychip.core.dtypes import NUMPY, Array
 from anychip.core.sizes import ceil_div, round_up
@@ -19,8 +20,7 @@ LEAST_PEAK = 1e-30  # stands in for a smaller one, so that a scale always has an
 _CHUNK, _MOST_THREADS = 1 << 21, 8  # elements that a thread works on at a time
 
 
-@dataclass(frozen=True)
-class Packing:
+class Packing(Struct, frozen=True, forbid_unknown_fields=True):
     """A weight is `(code - zero) * scale`. Integer codes are signed, and fp8 is e4m3. A word's first code is lowest.
 
     The parts are `codes`, i32 [outputs, words], with each row padded to whole words; `scales` and perhaps `zeros`, i8,
@@ -28,11 +28,12 @@ class Packing:
     A convolution's row runs over height, width and channels.
     """
 
-    element: Element
-    group: int = 0  # inputs that share a scale: a multiple of 8. The last group may be short.
-    scales: str = "f32"
-    zeros: bool = False
-    rounds: bool = False  # the layer's inputs are rounded to `element` too
+    element: Element = field(name="element")
+    # Inputs that share a scale: a multiple of 8. The last group may be short.
+    group: int = field(name="group", default=0)
+    scales: str = field(name="scales", default="f32")
+    zeros: bool = field(name="zeros", default=False)
+    rounds: bool = field(name="rounds", default=False)  # the layer's inputs are rounded to `element` too
 
     @property
     def per_word(self) -> int:

@@ -8,7 +8,7 @@ from torch import nn, randn
 import anychip
 from anychip.compiler import stages
 from anychip.core.records import replace
-from anychip.kernels import vector
+from anychip.kernels import offer
 from anychip.lowering import pipeline
 from anychip.lowering.ir.rewriter import rewrites
 
@@ -27,15 +27,17 @@ def garbled(launch, **parts):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        (lambda offer, site, unit: offer(replace(site, bias=False), unit), "disagrees with PyTorch"),
-        (lambda offer, site, unit: garbled(offer(site, unit), head="nonsense"), "select_kernels failed"),
-        (lambda offer, site, unit: garbled(offer(site, unit), body="nonsense"), "is not valid"),
+        (lambda offer, site, target: offer(replace(site, bias=False), target), "disagrees with PyTorch"),
+        (lambda offer, site, target: garbled(offer(site, target), head="nonsense"), "select_kernels failed"),
+        (lambda offer, site, target: garbled(offer(site, target), body="nonsense"), "is not valid"),
     ],
 )
 @pytest.mark.falls_back
 def test_a_faulty_kernel(monkeypatch, caplog, fault, cause):
-    offer = vector.offer
-    monkeypatch.setattr(vector, "offer", lambda site, unit: fault(offer, site, unit))
+    def faulty(site, target, choice=None):
+        return offer(site, target) if target.plain else fault(offer, site, target)
+
+    monkeypatch.setattr("anychip.kernels.offer", faulty)
     artifact = compiled()
     (note,) = artifact.main.module(CPU).notes
     assert "plain path" in note and cause in note and "Trying the plain path" in caplog.text

@@ -13,7 +13,7 @@ import anychip
 from anychip import quantization
 from anychip.compiler import stages
 from anychip.core.records import replace
-from anychip.kernels import sites, vector
+from anychip.kernels import sites
 from anychip.kernels.dsl.values import where
 from anychip.kernels.vector.epilogue import Epilogue
 from anychip.lowering import pipeline
@@ -92,8 +92,10 @@ def wrong_site(kind, change):
     """A kernel that computes what another site asks for."""
 
     def plant(patch):
-        offer = vector.offer
-        patch.setattr(vector, "offer", lambda site, unit: offer(change(site) if isinstance(site, kind) else site, unit))
+        offer = anychip.kernels.offer
+        patch.setattr(
+            "anychip.kernels.offer", lambda site, *rest: offer(change(site) if isinstance(site, kind) else site, *rest)
+        )
 
     return plant
 

@@ -1,6 +1,5 @@
 """A rebuild keeps a file's tuning and its users' kernels, and no file names a folder of the machine that built it."""
 
-import json
 import zlib
 from contextlib import suppress
 from pathlib import Path
@@ -16,8 +15,8 @@ from anychip.artifact.sections import Section
 from anychip.compiler.anonymizing import anonymized
 from anychip.core import sizes
 from anychip.core.records import replace
-from anychip.kernels import sites, table
-from anychip.kernels.triton.custom import Formula
+from anychip.kernels import registry, sites, table
+from anychip.kernels.formulas import Formula
 from anychip.lowering.customization import SECTION
 from anychip.runtime import devices
 from anychip.support.paths import without_folders
@@ -55,7 +54,7 @@ def outdated(artifact):
 
 
 def test_users_kernels_are_kept_without_their_python(extended, monkeypatch):
-    monkeypatch.setattr("anychip.kernels.triton.custom.offer", None)
+    monkeypatch.setattr("anychip.kernels.triton.custom.compile_plan", None)
     rebuilt = anychip.compile(extended, targets=GPUS, cache=False)
     for name in GPUS:
         assert [site.kernel for site in rebuilt.main.module(name).sites] == ["triton.softcap_kernel"]
@@ -75,10 +74,10 @@ def test_a_kernel_that_the_file_has_not_kept_is_asked_for(extended, monkeypatch)
 def test_tuning_is_kept_or_asked_for(monkeypatch):
     layer, x, target, name = torch.nn.Linear(600, 200), torch.randn(40, 600), TARGETS[CPU], "slabs of 128"
     usual = anychip.compile(layer, x, targets=CPU)
-    site = sites.decode(json.loads(usual.main.module(CPU).kernel_sites)[0][0])
-    tuned = anychip.compile(usual, tuning=table.Table([table.entry_for(site, target, name)]))
+    site = sites.decode(usual.main.module(CPU).kernel_sites[0].site)
+    tuned = anychip.compile(usual, tuning=table.Table([table.TuningRecord.of(site, target, name)]))
     assert tuned.main.module(CPU).sites != usual.main.module(CPU).sites
-    monkeypatch.setattr(table, "_hash", lambda folder: "a later release")
+    monkeypatch.setitem(registry._KERNELS, key := ("Linear", "vector"), replace(registry._KERNELS[key], version=2))
     for rebuilt in (
         anychip.compile(tuned, targets=CPU),
         anychip.compile(outdated(tuned)),
@@ -86,7 +85,7 @@ def test_tuning_is_kept_or_asked_for(monkeypatch):
     ):
         assert rebuilt.main.module(CPU).sites == tuned.main.module(CPU).sites and SECTION in rebuilt.sections
     assert_same(anychip.load(rebuilt)(x), layer(x).detach())
-    undone = anychip.compile(tuned, tuning=table.Table([table.entry_for(site, target, table.USUAL)]))
+    undone = anychip.compile(tuned, tuning=table.Table([table.TuningRecord.of(site, target, table.USUAL)]))
     assert undone.main.module(CPU).sites == usual.main.module(CPU).sites
     monkeypatch.setattr(kernels, "candidates", lambda *_: {})
     with pytest.raises(anychip.CompileError, match=f"would lose the tuned configuration '{name}'"):

@@ -15,7 +15,7 @@ from anychip import kernels
 from anychip.cli import main
 from anychip.core.records import replace
 from anychip.kernels import sites
-from anychip.kernels.table import Table, entry_for
+from anychip.kernels.table import Table, TuningRecord
 from anychip.runtime import devices
 from anychip.targets import TARGETS
 from anychip.tuning import calls, isolation, race
@@ -83,7 +83,7 @@ def test_a_band_is_tuned_only_around_the_sizes_that_were_asked_for():
     assert sorted(call["rows"] for call in found.nearby) == [134, 266, 267, 500]
 
     usual, other = list(kernels.candidates(found.site, target))[:2]
-    table = Table([replace(entry_for(found.site, target, other), reach=found.reach)])
+    table = Table([replace(TuningRecord.of(found.site, target, other), reach=found.reach)])
     before, after = (each.main.module(target.name) for each in (built, anychip.compile(built, tuning=table)))
     assert f"; up to 129: {usual}; up to 540: {other}" in after.sites[0].detail
     assert after.sites[0].detail.replace(f"; up to 129: {usual}; up to 540: {other}", "") == before.sites[0].detail
@@ -93,7 +93,7 @@ def test_a_band_is_tuned_only_around_the_sizes_that_were_asked_for():
 @pytest.mark.parametrize("reach", [[1, 5], [1, 99], [20, 30], [17, 40], [30, 99], [50, 99], [17, 17]])
 def test_each_size_of_a_band_is_served_once(reach):
     site, target = replace(LINEAR, band=sites.Band(16, 40)), TARGETS["cuda:sm_90"]
-    parts = Table([replace(entry_for(site, target, "tuned"), reach=reach)]).choices(site, target)
+    parts = Table([replace(TuningRecord.of(site, target, "tuned"), reach=reach)]).choices(site, target)
     for rows in range(1, 60):
         expected = ["tuned" if reach[0] <= rows <= reach[1] else None] * (16 < rows <= 40)
         assert [config for part, config in parts if sites.serves(part, {"rows": rows})] == expected
@@ -101,7 +101,7 @@ def test_each_size_of_a_band_is_served_once(reach):
 
 @pytest.mark.parametrize("reach", [[0, 5], [5, 4], [1], 7, [1.5, 3], "ab", [1, 2**40]])
 def test_a_reach_must_be_a_range(tmp_path, reach):
-    Table([replace(entry_for(LINEAR, TARGETS[CPU]), reach=reach)]).save(path := tmp_path / "tuning.json")
+    Table([replace(TuningRecord.of(LINEAR, TARGETS[CPU], "usual"), reach=reach)]).save(path := tmp_path / "tuning.json")
     with pytest.raises(anychip.CompileError, match="is not a tuning file"):
         Table.read(path)
 
@@ -159,17 +159,21 @@ isolation.serve()
 
 def test_the_command_keeps_other_entries(artifact, tmp_path, capsys):
     artifact.save(file := tmp_path / "model.anychip", weights=False)
-    other = entry_for(LINEAR, TARGETS["cuda:sm_90"], "any")
+    other = TuningRecord.of(LINEAR, TARGETS["cuda:sm_90"], "any")
     Table([other]).save(output := tmp_path / "tuning.json")
     assert main(["tune", str(file), "-o", str(output), "--at", "rows=7", "--seconds", "0.5"]) == 0
-    kept, new = Table.read(output).entries
-    assert kept == other and new.key == entry_for(LINEAR, TARGETS[CPU]).key and new.measured["sizes"] == [{"rows": 7}]
+    kept, new = Table.read(output).records
+    assert (
+        kept == other
+        and new.key == TuningRecord.of(LINEAR, TARGETS[CPU], "usual").key
+        and new.measured["sizes"] == [{"rows": 7}]
+    )
     assert main(["tune", str(file), "-o", str(output), "--at", "batch=7"]) == 2
     assert "It has: rows" in capsys.readouterr().err
 
 
 def test_a_compile_uses_the_table_unless_it_is_stale(artifact, tmp_path, caplog):
-    entry = entry_for(LINEAR, TARGETS[CPU], "slabs of 128")
+    entry = TuningRecord.of(LINEAR, TARGETS[CPU], "slabs of 128")
     Table([entry]).save(path := tmp_path / "tuning.json")
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
     tuned, x = anychip.compile(artifact, tuning=path), torch.randn(9, 600)
@@ -182,20 +186,22 @@ def test_a_compile_uses_the_table_unless_it_is_stale(artifact, tmp_path, caplog)
 def test_an_entry_without_a_band_serves_every_band():
     target = TARGETS["cuda:sm_90"]
     few, many = kernels.bands(LINEAR, target)
-    table = Table([entry_for(LINEAR, target, "any"), entry_for(few, target, "own")])
+    table = Table([TuningRecord.of(LINEAR, target, "any"), TuningRecord.of(few, target, "own")])
     assert [table.choices(site, target) for site in (few, many)] == [[(few, "own")], [(many, "any")]]
 
 
 def test_an_entry_for_sixteen_rows_of_int4_serves_the_bands_within_it():
     target, whole = TARGETS["cuda:sm_90"], replace(LINEAR, dtype="f16", packing=Packing("int4", 32, "bf16"))
-    table = Table([entry_for(replace(whole, band=sites.Band(0, 16)), target, "few")])
+    table = Table([TuningRecord.of(replace(whole, band=sites.Band(0, 16)), target, "few")])
     chosen = {site.band.most: table.choices(site, target)[0][1] for site in kernels.bands(whole, target)}
     assert {most: config for most, config in chosen.items() if config} == {8: "few", 16: "few"}
 
 
 def test_the_innermost_band_around_a_site_serves_it():
     target, bands = TARGETS["cuda:sm_90"], {"wide": (0, 99), "narrow": (16, 64), "open": (16, None), "part": (20, 30)}
-    table = Table(entry_for(replace(LINEAR, band=sites.Band(*ends)), target, name) for name, ends in bands.items())
+    table = Table(
+        TuningRecord.of(replace(LINEAR, band=sites.Band(*ends)), target, name) for name, ends in bands.items()
+    )
     expected = {(16, 40): "narrow", (8, 40): "wide", (64, 128): "open", (8, 128): None}
     assert {ends: table.choices(replace(LINEAR, band=sites.Band(*ends)), target)[0][1] for ends in expected} == expected
 
@@ -207,7 +213,7 @@ def test_the_same_inputs_give_the_same_file(artifact, tmp_path):
 
 
 def test_a_file_of_format_1_opens():
-    (entry,) = Table.read(Path(__file__).parents[2] / "format1/first.tuning.json").entries
+    (entry,) = Table.read(Path(__file__).parents[2] / "format1/first.tuning.json").records
     assert (sites.decode(entry.site), entry.config, entry.measured["us"]) == (LINEAR, "slabs of 128", [9.0])
 
 

@@ -11,6 +11,7 @@ A loop over `f.range` or `f.vectors` is a loop in the kernel. Any other Python l
 """
 
 import hashlib
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Literal
@@ -19,7 +20,7 @@ from anychip.core.records import replace
 from anychip.core.target import STACK_BYTES, VectorUnit
 from anychip.kernels.dsl.buffers import BYTES, Buffer, stored_as
 from anychip.kernels.dsl.values import INDEX, Code, Index, Type, Value
-from anychip.kernels.launch import Launch, Sizes, VectorCode
+from anychip.kernels.launch import DeclinedError, Launch, Sizes, VectorCode
 from anychip.kernels.sites import Size
 from anychip.weights.layouts import ALIGNMENT, PLAIN, Layout
 
@@ -30,15 +31,20 @@ _CLAIM = 8
 _UNBOUNDED = 2**40  # a binding must state a length, which nothing checks
 
 
-class StackError(ValueError):
+class StackError(DeclinedError):
     """A kernel does not fit on a worker's stack."""
 
 
 class Function(Code):
-    def __init__(self, unit: VectorUnit, sizes: Mapping[str, Size]) -> None:
+    """A CPU kernel. `sizes` are a site's, or for a user's op, numbers and dynamic sizes from its shapes."""
+
+    def __init__(self, unit: VectorUnit, sizes: Mapping[str, Any]) -> None:
         super().__init__(unit.bf16_dot)
         self.unit, self.lanes = unit, unit.lanes
         self._sizes = sizes
+        self._dims = {name: size for name, size in sizes.items() if not isinstance(size, Size)}
+        self._symbols = {f"%{name}" for name in ("zero", "unbounded", "id0", "id1", "id2", "mark", "all")}
+        self._bound: dict[str, list[str]] = {"inputs": [], "results": [], "scratch": []}
         self._passed: dict[str, Value] = {}
         self._inputs: dict[str, Layout] = {}
         self._stack_bytes = 0
@@ -48,14 +54,15 @@ class Function(Code):
 
     def input(self, name: str, dtype: str, layout: Layout = PLAIN, blank: int = 0) -> Buffer:
         self._inputs[name] = layout
-        return replace(self._bind(name, dtype), blank=blank)
+        return replace(self._bind("inputs", name, dtype), blank=blank)
 
     def result(self, dtype: str) -> Buffer:
-        return self._bind("result", dtype)
+        """The next of the results."""
+        return self._bind("results", "result", dtype)
 
     def scratch(self, dtype: str) -> Buffer:
-        """A second result, whose bytes are given to `launch`."""
-        return self._bind("scratch", dtype)
+        """A buffer after the results, whose bytes are given to `launch`."""
+        return self._bind("scratch", "scratch", dtype)
 
     def stack(self, elements: int, dtype: str = "f32") -> Buffer:
         """Uninitialised memory that belongs to one workgroup."""
@@ -68,8 +75,13 @@ class Function(Code):
 
     def size(self, name: str) -> Index:
         """One of the site's sizes: an integer if it is known, and otherwise an argument of the kernel."""
-        known = self._sizes[name].value
-        return self._passed.setdefault(name, Value(self, f"%{name}", INDEX)) if known is None else known
+        size = self._sizes[name]
+        known = size.value if isinstance(size, Size) else size
+        if isinstance(known, int):
+            return known
+        if name not in self._passed:
+            self._passed[name] = Value(self, self._symbol(name), INDEX)
+        return self._passed[name]
 
     @contextmanager
     def task(self) -> Iterator[tuple[Value, Value]]:
@@ -77,6 +89,9 @@ class Function(Code):
         filler, inner, outer = (Value(self, f"%id{axis}", INDEX) for axis in range(3))
         with self.when(filler.equals(0)):
             yield inner, outer
+
+    def scalar(self, number: float) -> Value:
+        return self.constant(number, Type("f32"))
 
     def splat(self, number: float, lanes: int = 0) -> Value:
         return self.constant(number, Type("f32", lanes or self.lanes))
@@ -145,20 +160,39 @@ class Function(Code):
         def grid(sizes: Sizes) -> tuple[Any, Any, Any]:
             return _CLAIM, *tasks(sizes)
 
-        arguments = [
-            f"%{name}_binding: !stream.binding" for name in (*self._inputs, "result", *["scratch"] * bool(scratch))
-        ]
+        arguments = [f"{symbol}_binding: !stream.binding" for group in self._bound.values() for symbol in group]
         arguments += [f"{size}: index" for size in self._passed.values()]
         given = (*self._given, *((size.name, "index") for size in self._passed.values()))
         code = VectorCode(", ".join(arguments), "\n".join(self._head), given, "\n".join([*self.prologue, *self.lines]))
-        name = f"{kernel.replace('.', '_')}_{hashlib.sha256(code.text.encode()).hexdigest()[:12]}"
         layouts = {input: layout for input, layout in self._inputs.items() if layout != PLAIN}
-        return Launch(kernel, config, name, code, tuple(self._inputs), tuple(self._passed), grid, scratch, layouts)
-
-    def _bind(self, name: str, dtype: str) -> Buffer:
-        memref = f"memref<?x{stored_as(dtype)}>"
-        self._head.append(
-            f"%{name} = stream.binding.subspan %{name}_binding[%zero] : !stream.binding -> {memref}{{%unbounded}}"
+        operands = tuple(self._inputs), tuple(self._passed)
+        results = len(self._bound["results"])
+        return Launch(
+            kernel, config, symbol_of(kernel, code.text), code, *operands, grid, scratch, layouts, results, self._dims
         )
-        self._given.append((f"%{name}", memref))
-        return Buffer(self, f"%{name}", memref, dtype, self.lanes)
+
+    def _symbol(self, name: str) -> str:
+        """An MLIR name that is not yet taken."""
+        symbol = f"%{_identifier(name)}"
+        while symbol in self._symbols:
+            symbol += "_"
+        self._symbols.add(symbol)
+        return symbol
+
+    def _bind(self, group: str, name: str, dtype: str) -> Buffer:
+        symbol, memref = self._symbol(name), f"memref<?x{stored_as(dtype)}>"
+        self._head.append(
+            f"{symbol} = stream.binding.subspan {symbol}_binding[%zero] : !stream.binding -> {memref}{{%unbounded}}"
+        )
+        self._bound[group].append(symbol)
+        self._given.append((symbol, memref))
+        return Buffer(self, symbol, memref, dtype, self.lanes)
+
+
+def _identifier(name: str) -> str:
+    return re.sub(r"\W|^(?=\d)", "_", name, flags=re.ASCII)
+
+
+def symbol_of(kernel: str, text: str) -> str:
+    """A launch's name, which follows its code."""
+    return f"{_identifier(kernel)}_{hashlib.sha256(text.encode()).hexdigest()[:12]}"

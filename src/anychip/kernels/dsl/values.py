@@ -257,12 +257,17 @@ def dot_integers(kind: str | None, a: Value, b: Value, c: Value) -> Value:
     return c.code.emit(f"llvm.inline_asm {code} {c}, {a}, {b} : ({c.type}, {c.type}, {c.type}) -> {c.type}", c.type)
 
 
+def intrinsic(name: str, value: Value) -> Value:
+    """A function of MLIR's math dialect."""
+    return _apply(f"math.{name}", value)
+
+
 def sqrt(value: Value) -> Value:
-    return _apply("math.sqrt", value)
+    return intrinsic("sqrt", value)
 
 
 def log(value: Value) -> Value:
-    return _apply("math.log", value)
+    return intrinsic("log", value)
 
 
 def copysign(magnitude: Value, sign: Value) -> Value:

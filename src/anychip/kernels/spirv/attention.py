@@ -7,23 +7,30 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from anychip.core.paging import PAGE, SPAN
 from anychip.core.sizes import ceil_div
+from anychip.core.target import Spirv
+from anychip.kernels.dsl.native import ACTIVATIONS, exp
+from anychip.kernels.dsl.shader import Memory, Shader
 from anychip.kernels.dsl.sums import carry_all
 from anychip.kernels.dsl.values import Index, Value, at_least, at_most, fma, where
-from anychip.kernels.launch import Launch, Steps
+from anychip.kernels.features import FLOATS, MASKS
+from anychip.kernels.launch import (
+    Declined,
+    Launch,
+    Steps,
+    decline_attention,
+)
+from anychip.kernels.registry import register
 from anychip.kernels.sites import Attention, PagedAttention, PageStore
-from anychip.kernels.spirv.activations import ACTIVATIONS, exp
-from anychip.kernels.spirv.shader import Memory, Shader
 
 LARGEST_VALUE = 256
-_BLOCK, _SIDE = 32, 8
-_SEGMENT = 16 * _BLOCK  # keys between two carries
+BLOCK, SIDE = 32, 8
+_SEGMENT = 16 * BLOCK  # keys between two carries
 _STRIDES = ("offset", "batch", "head", "row")
 
 
 @dataclass(frozen=True)
-class _Head:
+class Head:
     buffers: Mapping[str, Memory]
     start: Callable[[str, Value], Value]  # of a row, in the buffer of that name
     queries: Value
@@ -42,66 +49,39 @@ def row_start(f: Shader, name: str, item: Index, head: Value, row: Value) -> Val
     return head * by_head + row * by_row + item * by_item + offset
 
 
-def flash_attention(site: Attention) -> Launch:
-    f = Shader(site.sizes, _SIDE * _SIDE)
+@register(Attention, "spirv", supports=[FLOATS, MASKS, "causal", "empty_rows=nan", "window", "fill"])
+def flash_attention(site: Attention, _: Spirv) -> Launch | Declined:
+    if declined := decline_attention(site, math.inf, LARGEST_VALUE):
+        return declined
+    f = Shader(site.sizes, SIDE * SIDE)
     buffers = {name: strided(f, site, name, site.value_size if name == "v" else site.head_size) for name in "qkv"}
     buffers |= {"mask": f.buffer("mask", site.mask, False)} if site.mask else {}
     buffers["out"] = strided(f, site, "out", site.value_size)
     queries, keys = f.value(f.size("queries")), f.value(f.size("keys"))
-    blocks = ceil_div(queries, _BLOCK)
+    blocks = ceil_div(queries, BLOCK)
 
     with f.workgroup(blocks * site.heads * f.size("batch")) as tile:
-        top, head, item = tile % blocks * _BLOCK, tile // blocks % site.heads, tile // blocks // site.heads
+        top, head, item = tile % blocks * BLOCK, tile // blocks % site.heads, tile // blocks // site.heads
 
         def start(name: str, row: Value) -> Value:
             return row_start(f, name, item, head // (site.heads // site.kv_heads) if name in ("k", "v") else head, row)
 
-        _attend(f, site, _Head(buffers, start, queries, keys), top)
+        attend(f, site, Head(buffers, start, queries, keys), top)
 
-    by_block, known = _steps_by_block(site), site.sizes["keys"].value
-    steps = Steps(by_block * (ceil_div(known or 0, _BLOCK) + 2), None if known else "keys", by_block, _BLOCK)
-    return f.finish("attention", "32x32", lambda n: ceil_div(n["queries"], _BLOCK) * site.heads * n["batch"], steps)
-
-
-def paged_attention(site: PagedAttention) -> Launch:
-    f, width, blocks = Shader(site.sizes, _SIDE * _SIDE), site.head_size, SPAN // _BLOCK
-    q, cache = strided(f, site, "q", width), f.buffer("cache", site.dtype, width % 4 == 0)
-    positions, starts, table, spans = (
-        f.buffer(name, "i32", False) for name in ("positions", "starts", "table", "span_list")
-    )
-    buffers = {"q": q, "k": cache, "v": cache, "out": f.buffer("out", site.dtype, width % 4 == 0)}
-
-    with f.workgroup(f.value(f.size("spans")) * (blocks * site.heads)) as tile:
-        top, head, span = tile % blocks * _BLOCK, tile // blocks % site.heads, tile // blocks // site.heads
-        first, queries = spans.index(2 * span), spans.index(2 * span + 1)
-        lead, pages = positions.index(first), starts.index(first)
-
-        def start(name: str, row: Value) -> Value:
-            if name == "q":
-                return row_start(f, name, 0, head, first + row)
-            if name == "out":
-                return ((first + row) * site.heads + head) * width
-            half = table.index(pages + row // PAGE) * 2 + int(name == "v")
-            return ((half * site.kv_heads + head // (site.heads // site.kv_heads)) * PAGE + row % PAGE) * width
-
-        with f.when(top < queries):
-            _attend(f, site.unpaged(), _Head(buffers, start, queries, lead + queries, lead, site.softcap), top)
-
-    f.size("entries")  # which bound the keys
-    by_block = _steps_by_block(site.unpaged())
-    steps = Steps(2 * by_block, "entries", by_block, _BLOCK // PAGE)
-    return f.finish("paged_attention", "32x32", lambda n: n["spans"] * (blocks * site.heads), steps)
+    by_block, known = steps_by_block(site), site.sizes["keys"].value
+    steps = Steps(by_block * (ceil_div(known or 0, BLOCK) + 2), None if known else "keys", by_block, BLOCK)
+    return f.finish("attention", "32x32", lambda n: ceil_div(n["queries"], BLOCK) * site.heads * n["batch"], steps)
 
 
-def _steps_by_block(site: Attention) -> int:
-    return int(ceil_div(site.head_size, 4) + 2 * _BLOCK + 5)
+def steps_by_block(site: Attention) -> int:
+    return int(ceil_div(site.head_size, 4) + 2 * BLOCK + 5)
 
 
-def _attend(f: Shader, site: Attention, head: _Head, top: Value) -> None:
+def attend(f: Shader, site: Attention, head: Head, top: Value) -> None:
     q, k, v, out = (head.buffers[name] for name in ("q", "k", "v", "out"))
     mask, start, queries, keys = head.buffers.get("mask"), head.start, head.queries, head.keys
-    shared, vectors = f.shared(_BLOCK * (_SIDE + 1)), ceil_div(site.value_size, 4 * _SIDE)
-    ty, tx = f.thread // _SIDE, f.thread % _SIDE
+    shared, vectors = f.shared(BLOCK * (SIDE + 1)), ceil_div(site.value_size, 4 * SIDE)
+    ty, tx = f.thread // SIDE, f.thread % SIDE
     mine = [top + ty * 4 + n for n in range(4)]
 
     def score(dot: Value, query: Value, key: Value) -> Value:
@@ -136,35 +116,35 @@ def _attend(f: Shader, site: Attention, head: _Head, top: Value) -> None:
                     dots[n] = fma(factor, column, dots[n])
         for n, key in enumerate(theirs):
             scores = [score(dot, query, key) for dot, query in zip(f.parts(dots[n]), mine, strict=True)]
-            shared.store((tx * 4 + n) * (_SIDE + 1) + ty, f.vector(scores))
+            shared.store((tx * 4 + n) * (SIDE + 1) + ty, f.vector(scores))
         f.barrier()
 
-        count, peak = at_most(keys - first, _BLOCK), state[:1]
+        count, peak = at_most(keys - first, BLOCK), state[:1]
         for key in f.range(0, count, 1, peak):
-            peak[0] = at_least(peak[0], shared.load(key * (_SIDE + 1) + ty))
+            peak[0] = at_least(peak[0], shared.load(key * (SIDE + 1) + ty))
         shift, sums = decayed(state, peak[0])
         for key in f.range(0, count, 1, sums):
             factors, row = (
-                f.parts(weights := exp(shared.load(key * (_SIDE + 1) + ty) - shift)),
+                f.parts(weights := exp(shared.load(key * (SIDE + 1) + ty) - shift)),
                 start("v", first + key),
             )
-            values = [v.four(row, (tx + n * _SIDE) * 4, site.value_size) for n in range(vectors)]
+            values = [v.four(row, (tx + n * SIDE) * 4, site.value_size) for n in range(vectors)]
             results = (fma(factors[n // vectors], values[n % vectors], total) for n, total in enumerate(sums[1:]))
             sums[:] = [sums[0] + weights, *results]
         f.barrier()
         return [*peak, *sums]
 
     begin = at_least(top + head.lead + 1 - site.window, 0) if site.window else 0
-    end, cells = at_most(keys, top + head.lead + _BLOCK) if site.causal else keys, 1 + 4 * vectors
+    end, cells = at_most(keys, top + head.lead + BLOCK) if site.causal else keys, 1 + 4 * vectors
     state = [f.splat(-math.inf), *[f.splat(0.0)] * (2 * cells)]  # the sums' high parts come before their low ones
     for opening in f.range(begin, end, _SEGMENT, state):
         lows = [state[0], *state[-cells:]]
-        for first in f.range(opening, at_most(opening + _SEGMENT, end), _BLOCK, lows):
+        for first in f.range(opening, at_most(opening + _SEGMENT, end), BLOCK, lows):
             lows[:] = add_block(first, lows)
         state[:] = lows[0], *carry_all(decayed(state[:-cells], lows[0])[1], lows[1:])
 
     divisors = f.parts(where(state[1].equals(0.0), 1.0 if site.empty_rows == "zero" else math.nan, state[1]))
     for n, total in enumerate(state[2:-cells]):
-        query, column = mine[n // vectors], (tx + n % vectors * _SIDE) * 4
+        query, column = mine[n // vectors], (tx + n % vectors * SIDE) * 4
         with f.when(query < queries):
             out.put_four(start("out", query), column, site.value_size, total / divisors[n // vectors])

@@ -1,19 +1,39 @@
 """A linear layer. A workgroup brings both sides into shared memory, and each thread sums a square of the results."""
 
+from anychip.core.records import replace
 from anychip.core.sizes import ceil_div
+from anychip.core.target import Spirv
+from anychip.kernels.dsl.native import ACTIVATIONS
+from anychip.kernels.dsl.shader import Memory, Shader
 from anychip.kernels.dsl.sums import carry_all
 from anychip.kernels.dsl.values import Index, Value, at_most, fma
-from anychip.kernels.launch import Launch, Steps, is_long
-from anychip.kernels.sites import Linear
-from anychip.kernels.spirv.activations import ACTIVATIONS
-from anychip.kernels.spirv.shader import Memory, Shader
+from anychip.kernels.features import FLOATS, one_of
+from anychip.kernels.launch import (
+    Declined,
+    Launch,
+    Steps,
+    is_long,
+)
+from anychip.kernels.registry import register
+from anychip.kernels.sites import Band, Linear
 
 FEW_ROWS = 512
 _UNROLLED = 16
 _SEGMENT = 512  # inputs between two carries of a long sum
+_MIN_WEIGHTS = 128 * 128
+_FEATURES = (FLOATS, "bias", one_of("activation", ACTIVATIONS), "residual", "transposed", "wide_result")
 
 
-def matmul(site: Linear) -> Launch:
+def _bands(site: Linear, _: Spirv) -> list[Linear]:
+    if site.sizes["rows"].value or site.inputs * site.outputs < _MIN_WEIGHTS:
+        return []
+    return [replace(site, band=band) for band in (Band(0, FEW_ROWS), Band(FEW_ROWS))]
+
+
+@register(Linear, "spirv", supports=_FEATURES, split=_bands)
+def matmul(site: Linear, _: Spirv) -> Launch | Declined:
+    if site.inputs * site.outputs < _MIN_WEIGHTS:
+        return Declined("the matrix is too small")
     few = (site.sizes["rows"].value or (site.band and site.band.most) or FEW_ROWS + 1) <= FEW_ROWS
     # A thread has `side` vectors each way. They lie apart, so that neighbouring threads read neighbouring memory.
     down, across, side, depth = (8, 8, 1, 32) if few else (16, 8, 2, 16)

@@ -2,15 +2,22 @@
 
 from anychip.core.paging import PAGE
 from anychip.core.sizes import ceil_div
-from anychip.kernels.launch import Launch, Steps
+from anychip.core.target import Spirv
+from anychip.kernels.dsl.shader import Shader
+from anychip.kernels.features import FLOATS
+from anychip.kernels.launch import (
+    Launch,
+    Steps,
+)
+from anychip.kernels.registry import register
 from anychip.kernels.sites import PageStore
 from anychip.kernels.spirv.attention import row_start, strided
-from anychip.kernels.spirv.shader import Shader
 
 _THREADS = 64
 
 
-def store_pages(site: PageStore) -> Launch:
+@register(PageStore, "spirv", supports=[FLOATS])
+def store_pages(site: PageStore, _: Spirv) -> Launch:
     f, vectors = Shader(site.sizes, _THREADS), ceil_div(site.width, 4)
     given = {name: strided(f, site, name, site.width) for name in "kv"}
     positions, starts, table = (f.buffer(name, "i32", False) for name in ("positions", "starts", "table"))

@@ -5,17 +5,24 @@ from collections.abc import Callable, Iterator
 
 from anychip.core.paging import CHOICE, MOST_RUNNERS_UP, SETTINGS
 from anychip.core.sizes import ceil_div
+from anychip.core.target import Spirv
+from anychip.kernels.dsl.native import exp
 from anychip.kernels.dsl.sampling import MOST_DRAWS, Team, choose, edited
+from anychip.kernels.dsl.shader import Shader
 from anychip.kernels.dsl.values import Index, Value, at_most, where
-from anychip.kernels.launch import Launch, Steps
+from anychip.kernels.features import FLOATS
+from anychip.kernels.launch import (
+    Launch,
+    Steps,
+)
+from anychip.kernels.registry import register
 from anychip.kernels.sites import Sampling
-from anychip.kernels.spirv.activations import exp
-from anychip.kernels.spirv.shader import Shader
 
 _THREADS, _UNROLLED = 128, 8
 
 
-def sampling(site: Sampling) -> Launch:
+@register(Sampling, "spirv", supports=[FLOATS])
+def sampling(site: Sampling, _: Spirv) -> Launch:
     f = Shader(site.sizes, _THREADS)
     with f.workgroup(f.size("rows")) as row:
         choose(_Threads(f, site, row))

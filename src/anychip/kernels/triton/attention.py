@@ -4,14 +4,17 @@ from dataclasses import dataclass
 
 from anychip.core.sizes import ceil_div
 from anychip.core.target import TritonChip
+from anychip.kernels.features import FLOATS, MASKS
 from anychip.kernels.launch import Declined, decline_attention
-from anychip.kernels.sites import Attention, Band, Size
+from anychip.kernels.sites import Attention, Band, Site, Size
 from anychip.kernels.triton.plan import PROCESSORS, Plan, check_extents, is_hopper, power_of_two, precision
+from anychip.kernels.triton.planner import in_bands, register_plans
 
 _STRIDES = ("offset", "batch", "head", "row")
 _SIZES = ("queries", "keys", *(f"{buffer}_{stride}" for buffer in ("q", "k", "v", "out") for stride in _STRIDES))
 _LARGEST_HEAD = 256
 _FEW_QUERIES, _LONG = 16, 1024
+_FEATURES = (FLOATS, MASKS, "causal", "empty_rows=nan", "window", "fill")
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,15 @@ _WIDE_OTHERS = (Tiling(64, 32, 8, 2), Tiling(16, 32, 4, 2))
 SMALLEST = Tiling(16, 16, 4, 1)  # always fits
 
 
+def _bands(site: Attention, chip: TritonChip) -> list[Site]:
+    if site.sizes["queries"].value or site.dtype == "f32":
+        return []
+    if is_hopper(chip):
+        return in_bands(site, [Band(0, _FEW_QUERIES), Band(_FEW_QUERIES, _LONG - 1), Band(_LONG - 1)])
+    return in_bands(site, [Band(0, _FEW_QUERIES), Band(_FEW_QUERIES)])
+
+
+@register_plans(Attention, supports=_FEATURES, split=_bands, tunable=True)
 def plans(site: Attention, chip: TritonChip) -> list[Plan] | Declined:
     counts = {name: site.sizes[name].value for name in ("batch", "queries", "keys")}
     if declined := check_extents(**counts, heads=site.heads) or decline_attention(site, _LARGEST_HEAD, _LARGEST_HEAD):
@@ -58,14 +70,6 @@ def plans(site: Attention, chip: TritonChip) -> list[Plan] | Declined:
     if _suits_gluon(site, chip):
         found.insert(0 if _is_long(site) else -1, _gluon_plan(site))
     return found
-
-
-def bands(site: Attention, chip: TritonChip) -> list[Band]:
-    if site.sizes["queries"].value or site.dtype == "f32":
-        return []
-    if is_hopper(chip):
-        return [Band(0, _FEW_QUERIES), Band(_FEW_QUERIES, _LONG - 1), Band(_LONG - 1)]
-    return [Band(0, _FEW_QUERIES), Band(_FEW_QUERIES)]
 
 
 def _most_queries(site: Attention) -> int:

@@ -2,14 +2,17 @@
 
 from anychip.core.sizes import ceil_div
 from anychip.core.target import TritonChip
+from anychip.kernels.features import FLOATS
 from anychip.kernels.launch import Declined, is_long
 from anychip.kernels.sites import Batched
 from anychip.kernels.triton.matmul import segment
 from anychip.kernels.triton.plan import Plan, check_extents, precision
+from anychip.kernels.triton.planner import register_plans
 
 _COUNTS = ("batch", "heads", "rows", "columns", "depth")
 
 
+@register_plans(Batched, supports=[FLOATS, "transposed"])
 def plans(site: Batched, chip: TritonChip) -> list[Plan] | Declined:
     known = {name: site.sizes[name].value for name in _COUNTS}
     if declined := check_extents(**known):
@@ -28,7 +31,7 @@ def plans(site: Batched, chip: TritonChip) -> list[Plan] | Declined:
             sizes={name: size for name, size in site.sizes.items() if name != "batch"},
             constants={"TRANSPOSED": site.transposed, "PRECISION": arithmetic, **tile},
             warps=4,
-            stages=2 if chip.backend == "hip" else 3,
+            stages=2 if chip.is_amd else 3,
             programs=lambda sizes: (
                 (known["batch"] or sizes["batch"])
                 * sizes["heads"]

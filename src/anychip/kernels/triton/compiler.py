@@ -11,6 +11,7 @@ from typing import Any
 
 from anychip.core.target import TritonChip
 from anychip.kernels.launch import CodeObject, Launch, Ptx, Sizes
+from anychip.kernels.sites import STRIDES
 from anychip.kernels.triton import hsaco, ptx
 from anychip.kernels.triton.plan import Constant, Plan, is_hopper, source
 
@@ -27,7 +28,6 @@ POINTERS = {
     "f64": "*fp64",
     "fp8": "*fp8e4nv",
 }
-_STRIDES = ("_offset", "_batch", "_head", "_row", "_column")  # need all 32 bits; a count is signed, like an index
 _KNOBS = threading.Lock()  # Triton's settings are global
 
 
@@ -52,7 +52,8 @@ def compile_plan(plan: Plan, chip: TritonChip) -> Launch | None:
     parameters = [_Parameter(name, POINTERS[dtype], 16) for name, dtype in buffers.items()]
     for name, size in passed.items():
         multiple = next(step for step in (16, 8, 4, 2, 1) if size.divisible_by(step))
-        parameters.append(_Parameter(name, "u32" if name.endswith(_STRIDES) and not plan.function else "i32", multiple))
+        unsigned = name.endswith(STRIDES) and not plan.function  # those need all 32 bits; a count is like an index
+        parameters.append(_Parameter(name, "u32" if unsigned else "i32", multiple))
     constants = {
         **{name: None for name in plan.buffers if name not in buffers},
         **{name: size.value for name, size in plan.sizes.items() if name not in passed},
@@ -71,11 +72,12 @@ def compile_plan(plan: Plan, chip: TritonChip) -> Launch | None:
         config=plan.config,
         name=compiled.name,
         code=compiled.code,
-        inputs=tuple(buffers)[: list(buffers).index("out")],
+        inputs=tuple(buffers)[: list(buffers).index(plan.results[0])],
         sizes=tuple(passed),
         grid=lambda sizes: (plan.count_programs(sizes), 1, 1),
         scratch=scratch if compiled.scratch else plan.second_bytes if plan.second_result else None,
         layouts=plan.layouts,
+        results=len(plan.results),
     )
 
 
@@ -93,7 +95,7 @@ def _without_wgmma() -> Iterator[None]:
 
 def _unused_stages(chip: TritonChip) -> tuple[str, ...]:
     """The code has yet to be edited, so what Triton assembles is not used. Where we assemble none, it is a check."""
-    return ("amdgcn", "hsaco") if chip.backend == "hip" else ("cubin",) * (is_hopper(chip) and ptx.can_assemble())
+    return ("amdgcn", "hsaco") if chip.is_amd else ("cubin",) * (is_hopper(chip) and ptx.can_assemble())
 
 
 @contextmanager
@@ -148,7 +150,7 @@ def _compile(
     options: dict[str, object] = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
     options |= {"maxnreg": registers} if registers else {}
     # Triton's own assembly is at most a check, so it is not optimised.
-    options |= {"ptx_version": ptx.version(chip), "ptx_options": "-O0"} if chip.backend == "cuda" else {}
+    options |= {"ptx_version": ptx.version(chip), "ptx_options": "-O0"} if not chip.is_amd else {}
     language = GluonASTSource if function.is_gluon() else ASTSource
     # A user may also launch their own kernel through Triton, which would find our empty stages in its cache.
     unused = _unused_stages(chip) if isinstance(kernel, str) and not triton.knobs.compilation.dump_ir else ()
@@ -173,7 +175,7 @@ def _compile(
         digest = hashlib.sha256(f"{threads} {metadata.shared} {text}".encode()).hexdigest()
         return f"triton_{function.__name__}_{digest[:12]}"
 
-    if chip.backend == "hip":
+    if chip.is_amd:
         name = named(text := hsaco.edit(result.asm["llir"], order, metadata.shared))
         return _Compiled(
             name, hsaco.assemble(text, name, make_backend(target).parse_options(options), metadata.shared), 0

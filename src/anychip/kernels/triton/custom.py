@@ -3,14 +3,16 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partialmethod
+from functools import partial
 from typing import Any
 
 from anychip.core.records import replace
+from anychip.core.shapes import Product
 from anychip.core.target import TritonChip
-from anychip.errors import RefusalError
+from anychip.errors import CompileError, RefusalError
 from anychip.kernels.launch import Declined, Launch, Sizes
-from anychip.kernels.sites import Size
+from anychip.kernels.registry import Kernel
+from anychip.kernels.sites import Call, Size
 from anychip.kernels.triton.compiler import POINTERS, compile_plan
 from anychip.kernels.triton.plan import Plan
 
@@ -36,64 +38,68 @@ class Operator:
     configure: Callable[..., Configuration | None] | None = None
 
 
-class Formula:
-    """Stands for a dynamic size in a grid, and writes down the arithmetic that is done on it."""
+def triton_kernel(function: Any, configure: Callable[..., Configuration | None]) -> Kernel:
+    """A `triton.jit` function as the kernel for a user's op.
 
-    def __init__(self, text: str):
-        self._text = text
-
-    def __str__(self) -> str:
-        return self._text
-
-    def _with(self, other: object, template: str) -> "Formula":
-        return Formula(template.format(self, other)) if isinstance(other, int | Formula) else NotImplemented
-
-    def _refuse(self, *_: object) -> Any:
-        raise TypeError("a dynamic size cannot be compared")
-
-    __add__ = __radd__ = partialmethod(_with, template="({0} + {1})")
-    __mul__ = __rmul__ = partialmethod(_with, template="({0} * {1})")
-    __sub__ = partialmethod(_with, template="({0} - {1})")
-    __rsub__ = partialmethod(_with, template="({1} - {0})")
-    __floordiv__ = partialmethod(_with, template="({0} // {1})")
-    __rfloordiv__ = partialmethod(_with, template="({1} // {0})")
-    __bool__ = __eq__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    It takes the op's arguments by their names, and its result as `out`, or several as `out0`, `out1` and so on.
+    `configure` gets the op's arguments, with a `TensorType` for each tensor, and returns `None` to decline.
+    """
+    if type(function).__name__ != "JITFunction":
+        raise CompileError("A Triton kernel must be a plain triton.jit function, without autotune or heuristics.")
+    return Kernel("triton", partial(_offer, function, configure), supports=None)
 
 
-def offer(
-    operator: Operator, buffers: Mapping[str, str], sizes: Mapping[str, Size], constants: Mapping[str, Any],
-    chosen: Configuration, chip: TritonChip,
-) -> Launch | Declined:  # fmt: skip
-    """`buffers` and `constants` may have names that the kernel does not take."""
-    kernel, names = operator.kernel, operator.kernel.arg_names
-    buffers = {name: dtype for name, dtype in buffers.items() if name in names}
-    constants = {name: tuple(x) if isinstance(x, list) else x for name, x in constants.items() if name in names}
+def _offer(function: Any, configure: Callable[..., Any], site: Call, chip: TritonChip) -> Launch | Declined:
+    try:
+        chosen = configure(**site.inputs, **site.attributes)
+        if not isinstance(chosen, Configuration | None):
+            raise TypeError(f"it returns a {type(chosen).__name__}, not a Configuration")
+    except Exception as error:
+        raise RefusalError(f"The configure function of {site.name} failed: {error!r}") from error
+    if chosen is None:
+        return Declined("its configure function declined")
+
+    names = function.arg_names
+    results = ("out",) if len(site.results) == 1 else tuple(f"out{n}" for n in range(len(site.results)))
+    tensors = {**site.inputs, **dict(zip(results, site.results, strict=True))}
+    buffers = {name: tensor.dtype for name, tensor in tensors.items() if name in names}
+    dims = {name: size for name, size in chosen.arguments.items() if isinstance(size, Product)}
+    constants = {
+        name: tuple(value) if isinstance(value, list) else value
+        for name, value in {**site.attributes, **chosen.arguments}.items()
+        if name in names and name not in dims
+    }
     if lacking := {*buffers.values()} - {*POINTERS}:
         return Declined(f"Triton has no {min(lacking)}")
-    if missing := {*names, "out"} - {*buffers, *sizes, *constants} or {*chosen.arguments} - {*names}:
+    if missing := {*names, *results} - {*buffers, *dims, *constants} or {*chosen.arguments} - {*names}:
         raise RefusalError(
-            f"{kernel.__name__}({', '.join(names)}) does not fit {operator.op}: {', '.join(sorted(missing))} is on one"
-            " side only. A kernel takes `out`, the op's arguments by their names, and those of its Configuration."
+            f"{function.__name__}({', '.join(names)}) does not fit {site.name}: {', '.join(sorted(missing))} is on one"
+            f" side only. A kernel takes {', '.join(results)}, the op's arguments by their names, and those of its"
+            " Configuration."
         )
 
     def grid(known: Sizes) -> Any:
-        return (*chosen.grid({**constants, **known}), 1, 1)[:3]
+        counts = chosen.grid({**constants, **known})
+        if not isinstance(counts, Sequence) or not 1 <= len(counts) <= 3:
+            raise TypeError(f"it returns {counts!r}, where a grid returns a tuple of up to three counts")
+        return (*counts, 1, 1)[:3]
 
-    try:
-        counts = chosen.grid({**constants, **{name: Formula(name) for name in sizes}})
-        if not 1 <= len(counts) <= 3 or not all(isinstance(count, int | Formula) for count in counts):
-            raise TypeError(f"it returns {counts!r}")
-    except Exception as error:
-        raise RefusalError(
-            f"The grid for {operator.op} failed: {error!r}\nIt is a function of the arguments that returns a tuple of"
-            " up to three counts, made with +, -, * and //."
-        ) from error
-    options = chosen.num_warps, chosen.num_stages, lambda known: math.prod(grid(known))
-    plan = Plan(kernel.__name__, f"{chosen.num_warps} warps", buffers, sizes, constants, *options, function=kernel)
+    plan = Plan(
+        kernel=function.__name__,
+        config=f"{chosen.num_warps} warps",
+        buffers=buffers,
+        sizes={name: Size(None, size.factor) for name, size in dims.items()},
+        constants=constants,
+        warps=chosen.num_warps,
+        stages=chosen.num_stages,
+        programs=lambda known: math.prod(grid(known)),
+        function=function,
+        results=results,
+    )
     try:
         launch = compile_plan(plan, chip)
     except Exception as error:
-        raise RefusalError(f"Triton cannot compile {kernel.__name__} for {operator.op}:\n{error}") from error
+        raise RefusalError(f"Triton cannot compile {function.__name__} for {site.name}:\n{error}") from error
     if launch is None:
         return Declined(f"it does not fit in {chip.shared_memory} bytes of shared memory")
-    return replace(launch, grid=grid)
+    return replace(launch, grid=grid, dims=dims)

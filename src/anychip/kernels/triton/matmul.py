@@ -5,15 +5,35 @@ from collections.abc import Callable
 from typing import Any
 
 from anychip.core.target import TritonChip
-from anychip.kernels.launch import Declined, Sizes, is_long
-from anychip.kernels.sites import Band, Convolution, Linear, Size
+from anychip.kernels.features import FLOATS
+from anychip.kernels.launch import Declined, Sizes, decline_overflow, is_long
+from anychip.kernels.sites import Convolution, Linear, Site, Size
 from anychip.kernels.triton import tilings
 from anychip.kernels.triton.plan import PROCESSORS, Constant, Plan, check_extents, is_hopper, precision
+from anychip.kernels.triton.planner import in_bands, register_plans
 from anychip.kernels.triton.tilings import Product, Tiling
 
+EPILOGUES = ("bias", "activation=relu|relu6|hardswish|gelu|gelu_tanh|quick_gelu|silu|tanh", "residual")
+_FEATURES = (
+    FLOATS,
+    *EPILOGUES,
+    *("transposed", "gated", "wide_result", "packing", "packing.element=int4|int8|fp8"),
+    *("packing.group", "packing.scales=f16|bf16", "packing.zeros", "packing.rounds"),
+)
 
+
+def _bands(site: Linear, chip: TritonChip) -> list[Site]:
+    product, rows = _product(site, chip), site.sizes["rows"]
+    if rows.value:
+        return []
+    return in_bands(site, tilings.bands(product.sums, product.kind, chip, rows.multiple, product.nibbles))
+
+
+@register_plans(Linear, supports=_FEATURES, split=_bands, tunable=True)
 def plans(site: Linear, chip: TritonChip) -> list[Plan] | Declined:
     if declined := check_extents(rows=site.sizes["rows"].value, inputs=site.inputs, outputs=site.outputs):
+        return declined
+    if declined := decline_overflow(site.packing, site.inputs):
         return declined
     if site.gated and site.transposed:
         return Declined("a gate's matrix must have a row for each output")
@@ -36,12 +56,6 @@ def _carries(site: Linear) -> bool:
 def segment(step: int, dtype: str) -> int:
     """Steps of that many inputs between two carries of a long sum."""
     return max((256 if dtype == "f32" else 4096) // step, 1)
-
-
-def bands(site: Linear, chip: TritonChip) -> list[Band]:
-    product = _product(site, chip)
-    rows = site.sizes["rows"]
-    return [] if rows.value else tilings.bands(product.sums, product.kind, chip, rows.multiple, product.nibbles)
 
 
 def kind(site: Linear | Convolution, chip: TritonChip) -> str:
@@ -143,7 +157,7 @@ def _unpacking(site: Linear, product: Product, tiling: Tiling, chip: TritonChip)
     assert packing is not None
     run = math.gcd(packing.group, tiling.k)
     together = 0
-    paired_types = ("f16", "bf16") if is_hopper(chip) else ("f16",) * (chip.backend == "cuda")
+    paired_types = ("f16", "bf16") if is_hopper(chip) else ("f16",) * (not chip.is_amd)
     if packing.element == "int4" and site.dtype in paired_types and packing.scales in ("bf16", site.dtype):  # unrounded
         together = 2 if is_hopper(chip) and tiling.wgmma else 8  # for wgmma a thread's bytes lie apart
     parts = {"weight": "i8", "scales": packing.scales, "zeros": "i8" if packing.zeros else None}

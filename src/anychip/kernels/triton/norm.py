@@ -1,15 +1,29 @@
 """How the norm kernel divides its work."""
 
 from anychip.core.sizes import ceil_div
+from anychip.core.target import TritonChip
+from anychip.kernels.features import FLOATS
 from anychip.kernels.launch import Declined
 from anychip.kernels.sites import Norm
 from anychip.kernels.triton.plan import Plan, check_extents, power_of_two
+from anychip.kernels.triton.planner import register_plans
 
 _WIDEST = 8192  # columns that are held in registers; a wider row is read three times
 _SMALLEST = 2048  # elements in a block; narrow rows share one
+_FEATURES = (
+    FLOATS,
+    "centered=False",
+    "weight=False",
+    "bias=False",
+    "wide_input",
+    "wide_weights",
+    "residual",
+    "keeps_sum",
+)
 
 
-def plans(site: Norm) -> list[Plan] | Declined:
+@register_plans(Norm, supports=_FEATURES)
+def plans(site: Norm, _: TritonChip) -> list[Plan] | Declined:
     if declined := check_extents(rows=site.sizes["rows"].value, width=site.width):
         return declined
     if 0 < site.epsilon < 2**-126:
@@ -18,7 +32,6 @@ def plans(site: Norm) -> list[Plan] | Declined:
     rows = max(_SMALLEST // columns, 1)
     warps = 4 if columns <= _SMALLEST else 8
     given, weights = ("f32" if wide else site.dtype for wide in (site.wide_input, site.wide_weights))
-    row_bytes = site.width * (4 if given == "f32" else 2)
     plan = Plan(
         kernel="norm",
         config=f"{rows}x{columns}, {warps} warps",
@@ -41,6 +54,6 @@ def plans(site: Norm) -> list[Plan] | Declined:
         warps=warps,
         stages=1,
         programs=lambda sizes: ceil_div(sizes["rows"], rows),
-        second_result=(lambda sizes: sizes["rows"] * row_bytes) if site.keeps_sum else None,
+        results=("out", "sums") if site.keeps_sum else ("out",),
     )
     return [plan]

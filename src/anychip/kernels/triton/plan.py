@@ -20,7 +20,7 @@ class Plan:
 
     kernel: str  # both a module of `sources` and the function in it
     config: str
-    buffers: Mapping[str, str | None]  # element types, inputs before "out"; `None` for a buffer that the site lacks
+    buffers: Mapping[str, str | None]  # element types, inputs before results; `None` for a buffer that the site lacks
     sizes: Mapping[str, Size]
     constants: Mapping[str, Constant]
     warps: int
@@ -33,6 +33,7 @@ class Plan:
     by_warp: bool = False  # without wgmma
     layouts: Mapping[str, Layout] = field(default_factory=dict)
     function: Any = None  # a user's, in place of the one in `sources`
+    results: tuple[str, ...] = ("out",)  # among the buffers
 
     @property
     def in_gluon(self) -> bool:
@@ -70,7 +71,7 @@ def is_hopper(chip: TritonChip) -> bool:
 
 def precision(tf32: bool, chip: TritonChip) -> str:
     """For `tl.dot`. Few of AMD's chips have TF32."""
-    return "tf32" if tf32 and chip.backend == "cuda" else "ieee"
+    return "tf32" if tf32 and not chip.is_amd else "ieee"
 
 
 def power_of_two(count: int) -> int:

@@ -1,14 +1,18 @@
 """The plan for rotary embedding."""
 
 from anychip.core.sizes import ceil_div
+from anychip.core.target import TritonChip
+from anychip.kernels.features import FLOATS
 from anychip.kernels.launch import Declined
 from anychip.kernels.sites import Rotary
 from anychip.kernels.triton.plan import Plan, check_extents, power_of_two
+from anychip.kernels.triton.planner import register_plans
 
 _BLOCK = 1024  # pairs that a program turns
 
 
-def plans(site: Rotary) -> list[Plan] | Declined:
+@register_plans(Rotary, supports=[FLOATS])
+def plans(site: Rotary, _: TritonChip) -> list[Plan] | Declined:
     batch = site.sizes["batch"].value
     if declined := check_extents(batch=batch, heads=site.heads, rows=site.sizes["rows"].value, width=site.width):
         return declined

@@ -1,16 +1,18 @@
 """The plan for rounding a layer's input to 8 bits."""
 
+from anychip.core.target import TritonChip
+from anychip.kernels.features import FLOATS
 from anychip.kernels.launch import Declined
 from anychip.kernels.sites import Rounding
 from anychip.kernels.triton.plan import Plan, check_extents, power_of_two
+from anychip.kernels.triton.planner import register_plans
 from anychip.weights.packing import LARGEST, LEAST_PEAK
 
 _WIDEST_BLOCK = 4096
 
 
-def plans(site: Rounding) -> list[Plan] | Declined:
-    if site.stage != "rows":
-        return Declined("there is no Triton kernel for quantized convolution")
+@register_plans(Rounding, supports=[FLOATS, "element=int8|fp8", "multipliers"])
+def plans(site: Rounding, _: TritonChip) -> list[Plan] | Declined:
     if declined := check_extents(rows=site.sizes["rows"].value, width=site.width):
         return declined
     block = min(power_of_two(site.width), _WIDEST_BLOCK)

@@ -17,11 +17,11 @@ def choice(site: sites.Site) -> str | None:
 
 @functools.cache
 def _choices() -> dict[str, str]:
-    """Unlike a user's, these entries outlive a change to the kernels, since they are released together."""
-    return {_key(sites.decode(entry.site)): entry.config for entry in Table.read(TABLE).entries}
+    """Unlike a user's, these records outlive a change to the kernels, since they are released together."""
+    return {_key(site): record.config for record in Table.read(TABLE).records if (site := record.site)}
 
 
 def _key(site: sites.Site) -> str:
-    """An entry serves both 16-bit types, and whatever a dynamic size is a multiple of."""
+    """A record serves both 16-bit types, and whatever a dynamic size is a multiple of."""
     sizes = {name: sites.Size(size.value) for name, size in site.sizes.items()}
     return json.dumps(sites.encode(replace(site, dtype=site.dtype.replace("bf16", "f16"), sizes=sizes)), sort_keys=True)

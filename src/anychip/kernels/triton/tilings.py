@@ -153,7 +153,7 @@ def _family(product: Product, chip: TritonChip) -> tuple[Tiling, ...]:
         return _UNPACKING + _UNPACKING_ON_HOPPER * (is_hopper(chip) and product.aligned)
     if not product.aligned:
         return _UNALIGNED
-    family: tuple[Tiling, ...] = _HOPPER if is_hopper(chip) else _AMD if chip.backend == "hip" else _AMPERE
+    family: tuple[Tiling, ...] = _HOPPER if is_hopper(chip) else _AMD if chip.is_amd else _AMPERE
     family += _SPECIALISED * (is_hopper(chip) and product.kind == "16 bits" and product.plain_result)
     return tuple(replace(tiling, k=2 * tiling.k // _BYTES[product.kind]) for tiling in family)  # the same bytes
 

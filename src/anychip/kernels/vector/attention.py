@@ -15,11 +15,16 @@ from anychip.kernels.dsl.function import Function
 from anychip.kernels.dsl.sums import SEGMENT, carry, ends_segment
 from anychip.kernels.dsl.tiles import add_outer_product, copy_rows, fill, transpose
 from anychip.kernels.dsl.values import Index, Value, at_least, at_most, dot_pairs, fma, paired, where
-from anychip.kernels.launch import Launch
-from anychip.kernels.sites import Attention, PagedAttention, Size
+from anychip.kernels.features import FLOATS, MASKS
+from anychip.kernels.launch import (
+    Declined,
+    Launch,
+    decline_attention,
+)
+from anychip.kernels.registry import register
+from anychip.kernels.sites import Attention, Size
 from anychip.kernels.vector.heads import LOWEST, Head, exp_below
 from anychip.kernels.vector.lone_query import attend_alone
-from anychip.kernels.vector.pages import PagedHead
 
 LARGEST_HEAD = 256
 BLOCKS = ((64, 64), (64, 32), (32, 64), (32, 32), (16, 32), (16, 16))  # queries and keys, fastest first
@@ -28,7 +33,7 @@ _SMALL_BUFFERS = 2048  # bytes of stack, for those with one number per query or 
 
 
 @dataclass(frozen=True)
-class _Plan:
+class Blocking:
     queries: int  # in a block
     keys: int
     tile_queries: int  # a tile of sums fills half of the registers
@@ -38,13 +43,15 @@ class _Plan:
     pack: int  # elements in a word of the staged operands: 2 where bf16 is multiplied as it is
 
     @staticmethod
-    def of(site: Attention, unit: VectorUnit) -> "_Plan":
+    def of(site: Attention, unit: VectorUnit) -> "Blocking":
         pack = 2 if unit.bf16_dot and site.dtype == "bf16" else 1
         head, value = (round_up(n, max(unit.lanes, 8)) for n in (ceil_div(site.head_size, pack), site.value_size))
         wanted = round_up(site.sizes["queries"].value or 64, 16)
         for queries, keys in BLOCKS:
             vectors = min(queries // unit.lanes, unit.registers // 8)
-            plan = _Plan(queries, keys, vectors * unit.lanes, min(8, unit.registers // 2 // vectors), head, value, pack)
+            plan = Blocking(
+                queries, keys, vectors * unit.lanes, min(8, unit.registers // 2 // vectors), head, value, pack
+            )
             elements = queries * (head + value + keys) + plan.staged_elements
             if queries < 2 * wanted and 4 * elements + _SMALL_BUFFERS <= _CACHE_BYTES:
                 break
@@ -58,13 +65,16 @@ class _Plan:
         return self.keys * max(self.head_pitch, self.value_pitch, 16)  # 16: a vector of queries' masks
 
 
-def flash_attention(site: Attention, unit: VectorUnit) -> Launch:
-    plan, f = _Plan.of(site, unit), Function(unit, site.sizes)
+@register(Attention, "vector", supports=[FLOATS, MASKS, "causal", "empty_rows=nan", "window", "fill"])
+def flash_attention(site: Attention, unit: VectorUnit) -> Launch | Declined:
+    if declined := decline_attention(site, LARGEST_HEAD, LARGEST_HEAD):
+        return declined
+    plan, f = Blocking.of(site, unit), Function(unit, site.sizes)
     with f.task() as (number, item):
         head = Head(f, site, item)
         # Last block first: under a causal mask it has the most work, and should not be left to the end.
         top = (ceil_div(f.size("queries"), plan.queries) - 1 - number) * plan.queries
-        _attend(head, plan, top, at_most(f.size("queries") - top, plan.queries))
+        attend(head, plan, top, at_most(f.size("queries") - top, plan.queries))
 
     return f.launch(
         "vector.flash_attention",
@@ -73,16 +83,7 @@ def flash_attention(site: Attention, unit: VectorUnit) -> Launch:
     )
 
 
-def paged_attention(site: PagedAttention, unit: VectorUnit) -> Launch:
-    plan, f = _Plan.of(site.unpaged(), unit), Function(unit, site.sizes)
-    with f.task() as (number, span):
-        head = PagedHead(f, site, number, f.value(f.size("spans")) - 1 - span)
-        for top in f.range(0, head.queries, plan.queries):
-            _attend(head, plan, top, at_most(head.queries - top, plan.queries))
-    return f.launch("vector.paged_attention", str(plan), lambda sizes: (site.heads, sizes["spans"]))
-
-
-def _attend(head: Head, plan: _Plan, top: Value, height: Value) -> None:
+def attend(head: Head, plan: Blocking, top: Value, height: Value) -> None:
     f, known = head.f, head.site.sizes["queries"].value
     few = f.lanes // 2  # up to here, one query at a time is faster
     if known is None or 0 < known % plan.queries <= few:
@@ -97,7 +98,7 @@ def _attend(head: Head, plan: _Plan, top: Value, height: Value) -> None:
 class _Block:
     """Queries `top` to `top + height`. Lanes past the last query hold rubbish that is never stored."""
 
-    def __init__(self, head: Head, plan: _Plan, top: Value, height: Value) -> None:
+    def __init__(self, head: Head, plan: Blocking, top: Value, height: Value) -> None:
         f, site = head.f, head.site
         self.f, self.site, self.head, self.plan, self.top, self.height = f, site, head, plan, top, height
         self.begin, self.keys = head.seen_by(top, height)

@@ -9,7 +9,14 @@ from anychip.kernels.dsl.function import Function
 from anychip.kernels.dsl.sums import carry_before_slab
 from anychip.kernels.dsl.tiles import add_outer_product, copy_rows, fill, transpose
 from anychip.kernels.dsl.values import Value, at_most
-from anychip.kernels.launch import Launch, Sizes, is_long
+from anychip.kernels.features import FLOATS
+from anychip.kernels.launch import (
+    Declined,
+    Launch,
+    Sizes,
+    is_long,
+)
+from anychip.kernels.registry import register
 from anychip.kernels.sites import Batched
 from anychip.kernels.vector.product import TILE_ROWS, store_sums, tile_heights
 
@@ -17,7 +24,11 @@ _ROWS = 22 * TILE_ROWS  # in a block
 _DEPTH = 128  # of a slab
 
 
-def batched(site: Batched, unit: VectorUnit) -> Launch:
+@register(Batched, "vector", supports=[FLOATS, "transposed"])
+def batched(site: Batched, unit: VectorUnit) -> Launch | Declined:
+    m, n, k = (site.sizes[name].value or 64 for name in ("rows", "columns", "depth"))
+    if min(n, k) < 8 or m * n * k < 4096:
+        return Declined("the matrices are too small")
     f = Function(unit, site.sizes)
     operands, out = {name: f.input(name, site.dtype) for name in "xy"}, f.result(site.dtype)
     vectors = min(4 if unit.registers >= 32 else 2, ceil_div(site.sizes["columns"].value or 64, f.lanes))

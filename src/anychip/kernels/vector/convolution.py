@@ -1,7 +1,11 @@
-"""A convolution as a product with a row for each pixel of the result. Only one tile's rows exist at a time."""
+"""Convolution: depthwise, by Winograd's method, or else as a product with a row for each pixel of the result.
+
+Only one tile's rows of that product exist at a time.
+"""
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from anychip.core.records import replace
@@ -11,19 +15,55 @@ from anychip.kernels.dsl.buffers import Buffer, Matrix
 from anychip.kernels.dsl.function import Function
 from anychip.kernels.dsl.tiles import fill
 from anychip.kernels.dsl.values import Index, Value, at_least, at_most, where
-from anychip.kernels.launch import Launch
+from anychip.kernels.features import FLOATS, SLIDES
+from anychip.kernels.launch import (
+    EMPTY,
+    Candidates,
+    Declined,
+    Launch,
+    decline_long_window,
+)
+from anychip.kernels.registry import register
 from anychip.kernels.sites import Convolution
+from anychip.kernels.vector.epilogue import EPILOGUES
 from anychip.kernels.vector.matmul import DenseRows
-from anychip.kernels.vector.packed import inputs_per_word, operands
+from anychip.kernels.vector.packed import PACKINGS, decline_rounded, inputs_per_word, operands
 from anychip.kernels.vector.panels import PANEL, Slab
-from anychip.kernels.vector.product import TILE_ROWS, Product, Rows, Tile, Tiling, even_depth
+from anychip.kernels.vector.product import TILE_ROWS, Product, Rows, Tile, Tiling, even_depth, tiled_configs
+from anychip.kernels.vector.windows import depthwise
+from anychip.kernels.vector.winograd import suits_winograd, winograd
 
 _PIXELS = ("batch", "out_height", "out_width")
 _MOST_TAPS = 128  # that are read in place: each has an offset on the stack, for every row of a block
 _LINE = 1024  # elements, at most, of a line that is staged
+_FEATURES = (FLOATS, *SLIDES, *EPILOGUES, *PACKINGS, "groups", "residual_first", "unpadded")
 
 
-def convolution(site: Convolution, unit: VectorUnit, tiling: Tiling) -> Launch:
+def _is_depthwise(site: Convolution) -> bool:
+    return site.channels == site.outputs == site.groups and not site.packing
+
+
+def _decline(site: Convolution, unit: VectorUnit) -> Declined | None:
+    if not site.channels or not site.outputs:
+        return EMPTY
+    terms = site.channels // site.groups * site.down.taps * site.across.taps
+    return decline_long_window(terms) if _is_depthwise(site) else decline_rounded(site.packing, terms, unit)
+
+
+def _configs(site: Convolution, unit: VectorUnit) -> Candidates:
+    return {} if _decline(site, unit) or _is_depthwise(site) else tiled_configs(partial(_as_product, site, unit))
+
+
+@register(Convolution, "vector", supports=_FEATURES, configs=_configs)
+def convolution(site: Convolution, unit: VectorUnit) -> Launch | Declined:
+    if declined := _decline(site, unit):
+        return declined
+    if _is_depthwise(site):
+        return depthwise(site, unit)
+    return winograd(site, unit) if suits_winograd(site) and not site.packing else _as_product(site, unit, Tiling())
+
+
+def _as_product(site: Convolution, unit: VectorUnit, tiling: Tiling) -> Launch:
     if site.groups > 1 and (lanes := math.gcd(site.outputs // site.groups, PANEL)) < unit.lanes:
         unit = VectorUnit(lanes, unit.registers)  # a vector of sums must not span two groups
     if site.packing and site.packing.rounds:

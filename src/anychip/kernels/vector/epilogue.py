@@ -3,7 +3,10 @@
 from anychip.kernels.dsl.elementary import ACTIVATIONS
 from anychip.kernels.dsl.function import Function
 from anychip.kernels.dsl.values import Index, Value
+from anychip.kernels.features import one_of
 from anychip.kernels.sites import Convolution, Linear
+
+EPILOGUES = ("bias", one_of("activation", ACTIVATIONS), "residual")
 
 
 class Epilogue:

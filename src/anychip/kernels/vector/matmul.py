@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from anychip.core.sizes import round_up
@@ -10,14 +11,41 @@ from anychip.kernels.dsl.buffers import Buffer, Matrix
 from anychip.kernels.dsl.function import Function
 from anychip.kernels.dsl.tiles import copy_rows
 from anychip.kernels.dsl.values import Index, Value, at_most
-from anychip.kernels.launch import Launch
+from anychip.kernels.features import FLOATS
+from anychip.kernels.launch import (
+    EMPTY,
+    Candidates,
+    Declined,
+    Launch,
+)
+from anychip.kernels.registry import register
 from anychip.kernels.sites import Linear
-from anychip.kernels.vector.packed import inputs_per_word, operands
-from anychip.kernels.vector.panels import Slab
-from anychip.kernels.vector.product import TILE_ROWS, Product, Rows, Tile, Tiling, even_depth
+from anychip.kernels.vector.epilogue import EPILOGUES
+from anychip.kernels.vector.packed import PACKINGS, decline_rounded, inputs_per_word, operands
+from anychip.kernels.vector.panels import PANEL, Slab
+from anychip.kernels.vector.product import TILE_ROWS, Product, Rows, Tile, Tiling, even_depth, tiled_configs
+
+_FEATURES = (FLOATS, *EPILOGUES, *PACKINGS, "transposed", "gated", "wide_result")
 
 
-def matmul(site: Linear, unit: VectorUnit, tiling: Tiling) -> Launch:
+def _decline(site: Linear, unit: VectorUnit) -> Declined | None:
+    if not site.inputs or not site.outputs:
+        return EMPTY
+    if site.gated and site.outputs % PANEL:
+        return Declined(f"a gate needs a multiple of {PANEL} outputs")
+    return decline_rounded(site.packing, site.inputs, unit)
+
+
+def _configs(site: Linear, unit: VectorUnit) -> Candidates:
+    return {} if _decline(site, unit) else tiled_configs(partial(_tiled, site, unit))
+
+
+@register(Linear, "vector", supports=_FEATURES, configs=_configs)
+def matmul(site: Linear, unit: VectorUnit) -> Launch | Declined:
+    return _decline(site, unit) or _tiled(site, unit, Tiling())
+
+
+def _tiled(site: Linear, unit: VectorUnit, tiling: Tiling) -> Launch:
     f = Function(unit, site.sizes)
     inputs = site.inputs // (inputs_per_word(unit) if site.packing and site.packing.rounds else 1)
     x, panels = operands(f, site, inputs, paired=inputs % 2 == 0)

@@ -6,7 +6,13 @@ from anychip.kernels.dsl.buffers import Buffer
 from anychip.kernels.dsl.function import Function
 from anychip.kernels.dsl.sums import carry_all
 from anychip.kernels.dsl.values import Value, at_least, at_most, fma, sqrt, where
-from anychip.kernels.launch import Launch
+from anychip.kernels.features import FLOATS
+from anychip.kernels.launch import (
+    EMPTY,
+    Declined,
+    Launch,
+)
+from anychip.kernels.registry import register
 from anychip.kernels.sites import Norm
 
 BLOCK_ELEMENTS = 16384  # enough work to be worth handing to a thread
@@ -14,7 +20,12 @@ CHAINS = 4  # of additions, side by side, to hide their latency
 _LONGEST_CHAIN = 256
 
 
-def norm(site: Norm, unit: VectorUnit) -> Launch:
+@register(
+    Norm, "vector", supports=[FLOATS, "centered=False", "weight=False", "bias=False", "wide_input", "wide_weights"]
+)
+def norm(site: Norm, unit: VectorUnit) -> Launch | Declined:
+    if not site.width:
+        return EMPTY
     f = Function(unit, site.sizes)
     x = f.input("x", "f32" if site.wide_input else site.dtype)
     weights = "f32" if site.wide_weights else site.dtype

@@ -9,12 +9,27 @@ from anychip.kernels.dsl.buffers import Buffer
 from anychip.kernels.dsl.function import Function
 from anychip.kernels.dsl.tiles import add_outer_product
 from anychip.kernels.dsl.values import Index, Value, at_most, dot_integers, fma
+from anychip.kernels.launch import Declined, decline_overflow
 from anychip.kernels.sites import Convolution, Linear
 from anychip.kernels.vector.panels import PANEL, FloatPanels, Panels, Slab, Step
 from anychip.weights.layouts import PANELS
 from anychip.weights.packing import Packing
 
 _OFFSET = 128  # VNNI wants one side unsigned
+PACKINGS = (
+    "packing",
+    "packing.element=int4|int8|fp8",
+    "packing.group",
+    "packing.scales=f16|bf16",
+    "packing.zeros",
+    "packing.rounds",
+)
+
+
+def decline_rounded(packing: Packing | None, terms: int, unit: VectorUnit) -> Declined | None:
+    if packing and packing.rounds and (packing.element != "int8" or not unit.integer_dot):
+        return Declined(f"this processor has no {packing.element} dot products")
+    return decline_overflow(packing, terms)
 
 
 def inputs_per_word(unit: VectorUnit) -> int:

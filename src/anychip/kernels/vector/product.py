@@ -9,16 +9,21 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from anychip.core.sizes import ceil_div, round_up
 from anychip.kernels.dsl.buffers import BYTES, CACHE_LINE, Buffer, Matrix
-from anychip.kernels.dsl.function import Function
+from anychip.kernels.dsl.function import Function, StackError
 from anychip.kernels.dsl.sums import carry_before_slab
 from anychip.kernels.dsl.tiles import fill
 from anychip.kernels.dsl.values import Index, Type, Value, at_most, paired, where
-from anychip.kernels.launch import LONGEST_CHAIN, Launch, Sizes
+from anychip.kernels.launch import (
+    LONGEST_CHAIN,
+    Candidates,
+    Launch,
+    Sizes,
+)
 from anychip.kernels.sites import Convolution, Linear
 from anychip.kernels.vector import nibbles
 from anychip.kernels.vector.epilogue import Epilogue
@@ -48,6 +53,25 @@ class Tiling:
     tiles: int = 0  # in a block's column
     depth: int = _SLAB_DEPTH
     products: int = _TASK_PRODUCTS
+
+
+_TILINGS = {
+    "direct": Tiling(),  # in place of Winograd's method
+    **{f"blocks of {tiles} tiles": Tiling(tiles=tiles) for tiles in (44, 22, 8)},
+    **{f"slabs of {depth}": Tiling(depth=depth) for depth in (128, 512)},
+    "large tasks": Tiling(products=1 << 22),
+    **{f"{vectors} vectors": Tiling(vectors=vectors) for vectors in (4, 3, 2)},
+}
+
+
+def tiled_configs(build: Callable[[Tiling], Launch]) -> Candidates:
+    def attempt(tiling: Tiling) -> Launch | None:
+        try:
+            return build(tiling)
+        except StackError:
+            return None
+
+    return {name: partial(attempt, tiling) for name, tiling in _TILINGS.items()}
 
 
 class Rows(ABC):

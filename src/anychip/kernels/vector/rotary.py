@@ -4,13 +4,22 @@ from anychip.core.sizes import ceil_div
 from anychip.core.target import VectorUnit
 from anychip.kernels.dsl.function import Function
 from anychip.kernels.dsl.values import at_most, fma
-from anychip.kernels.launch import Launch
+from anychip.kernels.features import FLOATS
+from anychip.kernels.launch import (
+    EMPTY,
+    Declined,
+    Launch,
+)
+from anychip.kernels.registry import register
 from anychip.kernels.sites import Rotary
 
 _TASK_ELEMENTS = 16384
 
 
-def rotary(site: Rotary, unit: VectorUnit) -> Launch:
+@register(Rotary, "vector", supports=[FLOATS])
+def rotary(site: Rotary, unit: VectorUnit) -> Launch | Declined:
+    if not site.heads or not site.width:
+        return EMPTY
     f = Function(unit, site.sizes)
     inputs, out = {name: f.input(name, site.dtype) for name in ("x", "cos", "sin")}, f.result(site.dtype)
     half, block = site.width // 2, ceil_div(_TASK_ELEMENTS, site.heads * site.width)

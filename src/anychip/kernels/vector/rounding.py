@@ -8,7 +8,13 @@ from anychip.core.target import VectorUnit
 from anychip.kernels.dsl.buffers import Buffer
 from anychip.kernels.dsl.function import Function
 from anychip.kernels.dsl.values import Index, Type, Value, at_least, at_most, fma, shuffle
-from anychip.kernels.launch import Launch, Sizes
+from anychip.kernels.features import FLOATS
+from anychip.kernels.launch import (
+    Declined,
+    Launch,
+    Sizes,
+)
+from anychip.kernels.registry import register
 from anychip.kernels.sites import Rounding
 from anychip.kernels.vector.packed import input_offset, inputs_per_word
 from anychip.weights.packing import LARGEST, LEAST_PEAK
@@ -17,7 +23,10 @@ _TASK_ELEMENTS = 1 << 14
 _MAGIC = 1.5 * 2**23  # adding this rounds a small number, and leaves it in the lowest bits
 
 
-def rounding(site: Rounding, unit: VectorUnit) -> Launch:
+@register(Rounding, "vector", supports=[FLOATS, "element=int8", "multipliers", "stage=scales|images"])
+def rounding(site: Rounding, unit: VectorUnit) -> Launch | Declined:
+    if not unit.integer_dot:
+        return Declined("this processor has no int8 dot products")
     f, wide = Function(unit, site.sizes), inputs_per_word(unit) == 2
     by_row, lanes = site.stage == "rows", 2 * unit.lanes
     block = ceil_div(_TASK_ELEMENTS * (1 if by_row else 2), site.width)

@@ -10,10 +10,15 @@ from anychip.kernels.dsl.function import Function
 from anychip.kernels.dsl.sampling import Team, choose, edited
 from anychip.kernels.dsl.tiles import copy_rows
 from anychip.kernels.dsl.values import Index, Value, where
-from anychip.kernels.launch import Launch
+from anychip.kernels.features import FLOATS
+from anychip.kernels.launch import (
+    Launch,
+)
+from anychip.kernels.registry import register
 from anychip.kernels.sites import Sampling
 
 
+@register(Sampling, "vector", supports=[FLOATS])
 def sampling(site: Sampling, unit: VectorUnit) -> Launch:
     f = Function(unit, site.sizes)
     with f.task() as (row, _):

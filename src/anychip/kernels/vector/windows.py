@@ -3,7 +3,6 @@
 A task makes a few lines of the result. It takes a line in tiles of neighbouring pixels, which share their loads.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +22,7 @@ _LONGEST_UNROLLED = 11  # taps across
 
 
 @dataclass(frozen=True)
-class _Reduction:
+class Reduction:
     start: float
     weight: Callable[[Index, Index], Value | None]  # for a tap's number and a vector of channels
     step: Callable[[Value, Value, Any], Value]  # from the total so far, a pixel and its weight
@@ -38,26 +37,12 @@ def depthwise(site: Convolution, unit: VectorUnit) -> Launch:
     def weight(tap: Index, channel: Index) -> Value:
         return weights.load((channel // panel * taps + tap) * panel + channel % panel)
 
-    reduction = _Reduction(0, weight, lambda total, pixel, factor: fma(pixel, factor, total), epilogue.store)
-    return _Lines(f, site, x, reduction).launch("vector.depthwise")
+    reduction = Reduction(0, weight, lambda total, pixel, factor: fma(pixel, factor, total), epilogue.store)
+    return Lines(f, site, x, reduction).launch("vector.depthwise")
 
 
-def pooling(site: Pooling, unit: VectorUnit) -> Launch:
-    f = Function(unit, site.sizes)
-    x, out, taps = f.input("x", site.dtype), f.result(site.dtype), site.down.taps * site.across.taps
-
-    def step(total: Value, pixel: Value, _: None) -> Value:
-        return total + pixel if site.kind == "mean" else where(pixel.equals(pixel), at_least(total, pixel), pixel)
-
-    def finish(pixel: Index, channel: Index, total: Value, mask: Value | None) -> None:
-        out.store(pixel * site.channels + channel, total / taps if site.kind == "mean" else total, mask)
-
-    reduction = _Reduction(0 if site.kind == "mean" else -math.inf, lambda *_: None, step, finish)
-    return _Lines(f, site, x, reduction).launch("vector.pooling")
-
-
-class _Lines:
-    def __init__(self, f: Function, site: Convolution | Pooling, x: Buffer, reduction: _Reduction) -> None:
+class Lines:
+    def __init__(self, f: Function, site: Convolution | Pooling, x: Buffer, reduction: Reduction) -> None:
         self.f, self.site, self.x, self.reduction = f, site, x, reduction
         self.tile = 7 if f.unit.registers >= 32 else 4  # pixels; the usual widths are multiples of 7
 

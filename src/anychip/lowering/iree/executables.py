@@ -47,7 +47,7 @@ def declare(launch: Launch, hollow: bool = False, translation: str = "") -> str:
           builtin.module {{ func.func @{name}() attributes {{translation_info = {info}}} {{ {code.text}\nreturn }} }}
         }}"""
     bindings = ["#hal.pipeline.binding<storage_buffer, ReadOnly>"] * len(launch.inputs)
-    bindings += ["#hal.pipeline.binding<storage_buffer>"] * (2 if launch.scratch else 1)
+    bindings += ["#hal.pipeline.binding<storage_buffer>"] * (launch.results + bool(launch.scratch))
     if isinstance(code, Ptx):
         target, binary, dynamic_memory = '"cuda", "cuda-nvptx-fb"', code.image, code.shared_memory
     else:

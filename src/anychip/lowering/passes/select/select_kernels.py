@@ -1,13 +1,14 @@
 """Offer each heavy op to the target's kernels, and record what runs it."""
 
-import json
 import math
 from dataclasses import dataclass, field
 
 from anychip import kernels
-from anychip.artifact.manifest import SiteChoice
+from anychip.artifact.manifest import KernelSite, SiteChoice
 from anychip.core.records import replace
+from anychip.core.shapes import TensorType
 from anychip.core.sizes import ceil_div
+from anychip.core.target import IreeTarget
 from anychip.kernels import sites
 from anychip.kernels.launch import Declined, Launch
 from anychip.kernels.table import Table
@@ -21,7 +22,6 @@ from anychip.lowering.native import Scratch
 from anychip.lowering.passes.legalize.expand_fused_ops import gate
 from anychip.lowering.requests import REQUESTS, Request, roundings, with_residual
 from anychip.lowering.step_requests import STEP_REQUESTS
-from anychip.targets import Target
 from anychip.weights.layouts import Layout
 
 _REQUESTS = REQUESTS | STEP_REQUESTS
@@ -34,16 +34,16 @@ _Kernels = list[tuple[sites.Site, Launch]]  # for each band of a site
 class Selection:
     """The pass for one target, and what it chose."""
 
-    target: Target
+    target: IreeTarget
     tuning: Table = field(default_factory=Table)
     tf32: bool = False
     choices: list[SiteChoice] = field(default_factory=list)
     launches: dict[str, Launch] = field(default_factory=dict)
-    _taken: dict[str, None] = field(default_factory=dict)
+    _taken: dict[str, KernelSite] = field(default_factory=dict)
 
     @property
-    def kernel_sites(self) -> str:
-        return f"[{','.join(self._taken)}]"
+    def kernel_sites(self) -> tuple[KernelSite, ...]:
+        return tuple(self._taken.values())
 
     def as_pass(self) -> Pass:
         return Pass("select_kernels", frozenset(_REQUESTS), self._select, once=True)
@@ -66,13 +66,15 @@ class Selection:
             self.choices.append(SiteChoice(kind, op.origin.module, None, answer.reason))
             return None
         assert isinstance(request, Request)
-        result, scratch = self._launch(b, answer, request, before)
-        if scratch and isinstance(request.site, sites.Norm) and (add := op.operands[0].op):
-            b.replace(add, native.as_tensor(b, scratch, add.result.type))
+        add = op.operands[0].op if isinstance(request.site, sites.Norm) and request.site.keeps_sum else None
+        (result, *total), _ = self._launch(b, answer, request, before, *([add.result.type] if add else []))
+        if add:
+            b.replace(add, total[0])
         self.choices.append(_choice(kind, op.origin.module, answer))
         formulas = {name: str(dim) for name, dim in request.sizes.items()}
         for site in self._bands(request.site):
-            self._taken[json.dumps([sites.encode(site), formulas], separators=(",", ":"))] = None
+            taken = KernelSite(sites.encode(site), formulas)
+            self._taken[repr(taken)] = taken
         return request.finish(result)
 
     def _rounded(self, op: Op, b: Builder, request: Request) -> tuple[Request, _Kernels, _Buffers] | None:
@@ -86,11 +88,13 @@ class Selection:
             return None
         made: _Buffers = {}
         for answer, step in zip(answers, steps, strict=True):
-            scales, codes = self._launch(b, answer, step, made)
+            (scales,), codes = self._launch(b, answer, step, made)
             made = {"row_scales": scales, **({"x": codes} if codes else {})}
         return rounded, product, made
 
-    def _launch(self, b: Builder, chosen: _Kernels, request: Request, made: _Buffers) -> tuple[Value, Scratch | None]:
+    def _launch(
+        self, b: Builder, chosen: _Kernels, request: Request, made: _Buffers, *others: TensorType
+    ) -> tuple[list[Value], Scratch | None]:
         buffers = dict(request.buffers)
         for name, layout in chosen[0][1].layouts.items():
             transposed = isinstance(request.site, sites.Linear) and request.site.transposed
@@ -98,7 +102,7 @@ class Selection:
         for _, kernel in chosen:
             self.launches[kernel.name] = kernel
             b.declare(kernel.name, executables.declare(kernel, True, self.target.loops.translation))
-        return native.launch(b, chosen, {**buffers, **made}, request.sizes, request.result, request.into)
+        return native.launch(b, chosen, {**buffers, **made}, request.sizes, [request.result, *others], request.into)
 
     def _offer(self, whole: sites.Site) -> _Kernels | Declined:
         chosen = []

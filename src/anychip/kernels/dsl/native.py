@@ -1,18 +1,25 @@
-"""Activations for shaders. The CPU's round by adding a large number, which NVIDIA's driver optimises away."""
+"""Functions and activations for shaders, made of the driver's own.
+
+Those in `elementary` round by adding a large number, which NVIDIA's driver optimises away.
+"""
 
 import math
 from collections.abc import Callable
 
-from anychip.kernels.dsl.values import Value, at_least, at_most, where
+from anychip.kernels.dsl.values import Value, at_least, at_most, intrinsic, where
 from anychip.kernels.sites import Activation
 
 
-def _function(name: str, x: Value) -> Value:
-    return x.code.emit(f"math.{name} {x} : {x.type}", x.type)
-
-
 def exp(x: Value) -> Value:
-    return _function("exp", x)
+    return intrinsic("exp", x)
+
+
+def erf(x: Value) -> Value:
+    return intrinsic("erf", x)
+
+
+def tanh(x: Value) -> Value:
+    return intrinsic("tanh", at_most(at_least(x, -10), 10))  # some drivers give NaN for a large one
 
 
 def _times_sigmoid(x: Value, argument: Value) -> Value:
@@ -22,11 +29,11 @@ def _times_sigmoid(x: Value, argument: Value) -> Value:
 
 ACTIVATIONS: dict[Activation, Callable[[Value], Value]] = {
     "relu": lambda x: at_least(x, 0),
-    "gelu": lambda x: 0.5 * x * (1 + _function("erf", x * math.sqrt(0.5))),
+    "gelu": lambda x: 0.5 * x * (1 + erf(x * math.sqrt(0.5))),
     "gelu_tanh": lambda x: _times_sigmoid(x, 2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)),
     "quick_gelu": lambda x: _times_sigmoid(x, 1.702 * x),
     "silu": lambda x: _times_sigmoid(x, x),
-    "tanh": lambda x: _function("tanh", at_most(at_least(x, -10), 10)),  # some drivers give NaN for a large one
+    "tanh": tanh,
     "relu6": lambda x: at_most(at_least(x, 0), 6),
     "hardswish": lambda x: x * at_most(at_least(x + 3, 0), 6) * (1 / 6),
 }

@@ -1,6 +1,5 @@
 """A shader under construction. It is written like a CPU kernel, in vectors of four f32 values."""
 
-import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,10 +7,9 @@ from typing import Any
 
 from anychip.core.sizes import ceil_div
 from anychip.core.target import VectorUnit
-from anychip.kernels.dsl.function import Function
+from anychip.kernels.dsl.function import Function, symbol_of
 from anychip.kernels.dsl.values import INDEX, Index, Type, Value, at_most, where
 from anychip.kernels.launch import Launch, ShaderCode, Sizes, Steps
-from anychip.kernels.sites import Size
 
 FOUR, SCALAR = Type("f32", 4), Type("f32")
 _ACROSS = 256  # workgroups along the first axis. No axis may have more than 65,535.
@@ -61,15 +59,15 @@ class Memory:
 
 
 class Shader(Function):
-    def __init__(self, sizes: Mapping[str, Size], threads: int) -> None:
+    def __init__(self, sizes: Mapping[str, Any], threads: int) -> None:
         super().__init__(VectorUnit(lanes=4, registers=0), sizes)
         self.threads, self._buffers = threads, dict[str, Memory]()
         self.thread = self.emit("gpu.thread_id x", INDEX)
 
-    def buffer(self, name: str, dtype: str, aligned: bool) -> Memory:
-        """The inputs, the result, and then any scratch buffer. IREE 3.14 cannot widen a vector of bf16."""
+    def buffer(self, name: str, dtype: str, aligned: bool = False) -> Memory:
+        """The inputs, the results, and then any scratch buffer. IREE 3.14 cannot widen a vector of bf16."""
         element = "i8" if dtype == "bool" else dtype
-        self._buffers[name] = Memory(self, f"%{name}", element, aligned and dtype in ("f32", "f16"))
+        self._buffers[name] = Memory(self, self._symbol(name), element, aligned and dtype in ("f32", "f16"))
         return self._buffers[name]
 
     def shared(self, count: int, vectors: bool = True) -> Memory:
@@ -107,10 +105,13 @@ class Shader(Function):
         kernel: str,
         config: str,
         count: Callable[[Sizes], Any],
-        steps: Steps,
+        steps: Steps | int,
         scratch: Callable[[Sizes], Any] | None = None,
+        results: int = 1,
     ) -> Launch:
-        inputs = tuple(self._buffers)[: -2 if scratch else -1]
+        """`count` gives the number of workgroups. `steps` bounds the turns of a thread's loops, which drivers limit."""
+        inputs = tuple(self._buffers)[: -results - bool(scratch)]
+        steps = Steps(steps) if isinstance(steps, int) else steps
         bindings = [f"#hal.pipeline.binding<storage_buffer{', ReadOnly' * (name in inputs)}>" for name in self._buffers]
         layout = f"layout(#hal.pipeline.layout<constants = {len(self._passed)}, bindings = [{', '.join(bindings)}]>)"
         head = ["%zero = arith.constant 0 : index", f"%unbounded = arith.constant {2**31 - 1} : index"]
@@ -121,9 +122,11 @@ class Shader(Function):
             subspan = f"hal.interface.binding.subspan {layout} binding({n}) alignment(64) offset(%zero)"
             head.append(f"{memory.name} = {subspan} : {memory}{{%unbounded}}")
         code = ShaderCode("\n".join([*head, *self.prologue, *self.lines]), layout, self.threads, steps)
-        name = f"shader_{kernel}_{hashlib.sha256(code.text.encode()).hexdigest()[:12]}"
+        name = symbol_of(f"shader.{kernel}", code.text)
 
         def grid(sizes: Sizes) -> tuple[Any, Any, Any]:
             return _ACROSS, ceil_div(count(sizes), _ACROSS), 1
 
-        return Launch(f"shader.{kernel}", config, name, code, inputs, tuple(self._passed), grid, scratch)
+        return Launch(
+            f"shader.{kernel}", config, name, code, inputs, tuple(self._passed), grid, scratch, {}, results, self._dims
+        )

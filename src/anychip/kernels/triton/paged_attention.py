@@ -1,4 +1,4 @@
-"""Plans for the ops of a generation step: the paged cache, and sampling."""
+"""Plans for attention to a paged KV cache."""
 
 from typing import Any
 
@@ -6,47 +6,29 @@ from anychip.core.paging import PAGE, SPAN
 from anychip.core.records import replace
 from anychip.core.sizes import ceil_div
 from anychip.core.target import TritonChip
+from anychip.kernels.features import FLOATS
 from anychip.kernels.launch import Declined, Sizes
-from anychip.kernels.sites import PagedAttention, PageStore, Sampling, Stepping
+from anychip.kernels.sites import PagedAttention
 from anychip.kernels.triton.attention import SMALLEST, Tiling
+from anychip.kernels.triton.pages import INDICES
 from anychip.kernels.triton.plan import Constant, Plan, power_of_two
+from anychip.kernels.triton.planner import register_plans
 
 _LARGEST_HEAD = 256
 _PROGRAMS, _SPARE = 512, 8  # lone tokens' keys are shared among about so many programs, and no more than 64 ways
-_INDICES = dict.fromkeys(("positions", "starts", "table"), "i32")
 
 
-def stages(site: PagedAttention) -> list[PagedAttention]:
+def _stages(site: PagedAttention, _: TritonChip) -> list[PagedAttention]:
     return [replace(site, stage=stage) for stage in ("parts", "join", "spans")]
 
 
-def plans(site: Stepping, chip: TritonChip) -> list[Plan] | Declined:
-    if isinstance(site, PageStore):
-        return [_store(site)]
-    if isinstance(site, Sampling):
-        return [_sampling(site, chip)]
+@register_plans(PagedAttention, supports=[FLOATS, "window", "softcap", "stage=parts|join|spans"], split=_stages)
+def plans(site: PagedAttention, _: TritonChip) -> list[Plan] | Declined:
     if site.head_size > _LARGEST_HEAD:
         return Declined(f"heads of up to {_LARGEST_HEAD} elements are covered, not of {site.head_size}")
     if site.stage == "join":
         return [_join(site)]
     return [_attention(site, tiling) for tiling in _tilings(site)]
-
-
-def _store(site: PageStore) -> Plan:
-    block = power_of_two(site.width)
-    heads = min(power_of_two(site.heads), max(1024 // block, 1))
-    return Plan(
-        kernel="store_pages",
-        config=f"{heads}x{block}",
-        buffers={"k": site.dtype, "v": site.dtype, **_INDICES, "out": site.dtype},
-        sizes={
-            f"{name}_{stride}": site.sizes[f"{name}_{stride}"] for name in "kv" for stride in ("offset", "head", "row")
-        },
-        constants={"HEADS": site.heads, "WIDTH": site.width, "PAGE": PAGE, "HEADS_BLOCK": heads, "BLOCK": block},
-        warps=4,
-        stages=1,
-        programs=lambda sizes: sizes["tokens"] * ceil_div(site.heads, heads),
-    )
 
 
 def _block(site: PagedAttention) -> int:
@@ -83,7 +65,7 @@ def _attention(site: PagedAttention, tiling: Tiling) -> Plan:
     def parts(sizes: Sizes) -> Any:
         return sizes["spans"] * shares(sizes) * (site.heads * (_block(site) + 4) * 4)
 
-    buffers = {"q": site.dtype, "cache": site.dtype, **_INDICES, "span_list": "i32", "out": site.dtype}
+    buffers = {"q": site.dtype, "cache": site.dtype, **INDICES, "span_list": "i32", "out": site.dtype}
     scores = {"SCALE": float(site.scale), "SOFTCAP": float(site.softcap)}
     return Plan(
         kernel="paged_attention",
@@ -108,20 +90,4 @@ def _join(site: PagedAttention) -> Plan:
         warps=4,
         stages=1,
         programs=lambda sizes: sizes["spans"] * site.heads,
-    )
-
-
-def _sampling(site: Sampling, chip: TritonChip) -> Plan:
-    block = min(power_of_two(site.vocabulary), 8192)
-    warps = max(block // 8 // chip.warp_size, 1)
-    return Plan(
-        kernel="sampling",
-        config=f"{block} tokens at a time, {warps} warps",
-        buffers={"logits": site.dtype, "settings": "i32", "edits": "i32", "out": "i32", "parts": "f32"},
-        sizes={},
-        constants={"COUNT": site.vocabulary, "BLOCK": block},
-        warps=warps,
-        stages=1,
-        programs=lambda sizes: sizes["rows"],
-        second_result=lambda sizes: sizes["rows"] * (4 * site.vocabulary),
     )

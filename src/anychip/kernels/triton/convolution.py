@@ -1,0 +1,89 @@
+"""Plans for convolution."""
+
+from anychip.core.records import replace
+from anychip.core.target import TritonChip
+from anychip.kernels.features import FLOATS, SLIDES
+from anychip.kernels.launch import Declined
+from anychip.kernels.sites import Convolution, Site, Size, Slide
+from anychip.kernels.triton import matmul, tilings
+from anychip.kernels.triton.plan import Plan, check_extents, precision
+from anychip.kernels.triton.planner import in_bands, register_plans
+from anychip.kernels.triton.tilings import Product, Tiling
+from anychip.kernels.triton.windows import (
+    PIXELS,
+    count_pixels,
+    decline_window,
+    min_pixels,
+    window_constants,
+    window_plan,
+)
+from anychip.weights.layouts import Layout
+
+_BY_TAP = {"weight": Layout(panel=1)}  # [outputs, height, width, channels]
+_FEATURES = (FLOATS, *SLIDES, *matmul.EPILOGUES, "groups", "residual_first", "unpadded")
+
+
+def _bands(site: Convolution, chip: TritonChip) -> list[Site]:
+    if _is_static(site) or _is_depthwise(site):
+        return []
+    found = tilings.bands(site.outputs, matmul.kind(site, chip), chip, max(min_pixels(site), tilings.FEW_ROWS + 1))
+    return in_bands(site, found) if len(found) > 1 else []
+
+
+@register_plans(Convolution, supports=_FEATURES, split=_bands, tunable=True)
+def plans(site: Convolution, chip: TritonChip) -> list[Plan] | Declined:
+    if declined := check_extents(outputs=site.outputs) or decline_window(site, site.channels // site.groups):
+        return declined
+    if _is_depthwise(site):
+        return [window_plan(site)]
+    product = _product(site := _in_patches(site), chip)
+    return [_convolution(site, product, tiling, chip) for tiling in tilings.ranked(product, chip)]
+
+
+def _is_depthwise(site: Convolution) -> bool:
+    return site.channels == site.outputs == site.groups
+
+
+def _in_patches(site: Convolution) -> Convolution:
+    """Where windows lie side by side, each line of one is read as a single pixel with more channels."""
+    taps, width = site.across.taps, site.sizes["width"].value
+    if site.groups > 1 or site.across != Slide(taps, taps) or not site.unpadded or not width or width % taps:
+        return site
+    sizes = {**site.sizes, "width": Size(width // taps)}
+    return replace(site, sizes=sizes, channels=site.channels * taps, across=Slide(1))
+
+
+def _is_static(site: Convolution) -> bool:
+    return all(site.sizes[name].value for name in PIXELS)
+
+
+def _product(site: Convolution, chip: TritonChip) -> Product:
+    rows = min_pixels(site) if _is_static(site) else tilings.typical(site.band, max(min_pixels(site), 49))
+    channels, taps = site.channels // site.groups, site.down.taps * site.across.taps
+    shape = rows, taps * channels, site.outputs // site.groups, matmul.kind(site, chip)
+    return Product(*shape, channels % 8 == 0, not site.pointwise, plain_result=site.outputs % 8 == 0)
+
+
+def _convolution(site: Convolution, product: Product, tiling: Tiling, chip: TritonChip) -> Plan:
+    if tiling.groups:
+        return replace(
+            matmul.specialised(site, tiling, site.channels, window_constants(site)["ORDER"], False), layouts=_BY_TAP
+        )
+    return Plan(
+        kernel="convolution",
+        config=str(tiling),
+        buffers={"x": site.dtype, "weight": site.dtype, **matmul.epilogue_buffers(site, tiling.split)},
+        sizes=site.sizes,
+        layouts=_BY_TAP,
+        **matmul.tiled(
+            tiling,
+            lambda sizes: product.programs(tiling, count_pixels(sizes)) * site.groups,
+            **window_constants(site),
+            CHANNELS=site.channels // site.groups,
+            OUTPUTS=product.sums,
+            GROUPS=site.groups,
+            POINTWISE=site.pointwise,
+            PRECISION=precision(site.tf32, chip),
+            RESIDENT=tiling.resident,
+        ),
+    )

@@ -1,0 +1,47 @@
+"""Attention to a paged KV cache, with a task for each head of a span."""
+
+from anychip.core.target import VectorUnit
+from anychip.kernels.dsl.buffers import Matrix
+from anychip.kernels.dsl.function import Function
+from anychip.kernels.dsl.values import Value, at_most
+from anychip.kernels.features import FLOATS
+from anychip.kernels.launch import (
+    Declined,
+    Launch,
+    decline_attention,
+)
+from anychip.kernels.registry import register
+from anychip.kernels.sites import PagedAttention
+from anychip.kernels.vector.attention import LARGEST_HEAD, Blocking, attend
+from anychip.kernels.vector.heads import Head
+from anychip.kernels.vector.pages import head_pages, head_rows, index_at
+
+
+@register(PagedAttention, "vector", supports=[FLOATS, "window", "softcap"])
+def paged_attention(site: PagedAttention, unit: VectorUnit) -> Launch | Declined:
+    if declined := decline_attention(site.unpaged(), LARGEST_HEAD, LARGEST_HEAD):
+        return declined
+    plan, f = Blocking.of(site.unpaged(), unit), Function(unit, site.sizes)
+    with f.task() as (number, span):
+        head = _PagedHead(f, site, number, f.value(f.size("spans")) - 1 - span)
+        for top in f.range(0, head.queries, plan.queries):
+            attend(head, plan, top, at_most(head.queries - top, plan.queries))
+    return f.launch("vector.paged_attention", str(plan), lambda sizes: (site.heads, sizes["spans"]))
+
+
+class _PagedHead(Head):
+    """Of one span."""
+
+    def __init__(self, f: Function, site: PagedAttention, head: Value, span: Value) -> None:
+        self.f, self.site, self.softcap, self.mask = f, site.unpaged(), site.softcap, None
+        q, cache = head_rows(f, "q", f.input("q", site.dtype), head), f.input("cache", site.dtype)
+        positions, starts, table, spans = (
+            f.input(name, "i32") for name in ("positions", "starts", "table", "span_list")
+        )
+        first, self.queries = index_at(spans, 2 * span), index_at(spans, 2 * span + 1)
+        self.lead = index_at(positions, first)
+        self.keys = keys = self.lead + self.queries
+        self.q, width = Matrix(q.row(first), q.pitch), site.head_size
+        its_head, its_table = head // (site.heads // site.kv_heads), table + index_at(starts, first)
+        self.k, self.v = head_pages(cache, its_table, site.kv_heads, width, its_head, keys - 1)
+        self.out = Matrix(f.result(site.dtype) + (first * site.heads + head) * width, site.heads * width)
