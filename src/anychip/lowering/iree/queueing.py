@@ -14,17 +14,37 @@ def allocate_at_once(module: Any) -> None:
     """On a CPU this saves a round trip to a worker. A buffer is freed once the queue drops its reference."""
     for op in find(module.operation, "stream.resource.alloca", "stream.resource.dealloca"):
         with ir.InsertionPoint(op), op.location:
-            *buffers, ready = op.results
+            *buffers, _ = op.results
             for buffer, size in zip(buffers, op.operands, strict=False):
                 attributes = {name: op.attributes[name] for name in ("affinity",) if name in op.attributes}
                 attributes["uninitialized"] = ir.UnitAttr.get()
                 made = ir.Operation.create("stream.resource.alloc", [buffer.type], [size], attributes)
                 buffer.replace_all_uses_with(made.result)
-            awaited = [value for value in op.operands if value.type == ready.type]
-            ready.replace_all_uses_with(
-                awaited[0] if awaited else ir.Operation.create("stream.timepoint.immediate", [ready.type]).result
-            )
-        op.erase()
+        _skip(op)
+
+
+def keep_passed_buffers(module: Any) -> None:
+    """IREE 3.14 frees what a branch or a loop passes on, though that may be the caller's input.
+
+    Such a buffer is left to its last reference instead.
+    """
+    for function in (op.operation for op in module.body.operations):
+        if function.name != "util.func" or len(function.regions[0].blocks) < 2:
+            continue
+        for op in find(function, "stream.resource.dealloca"):
+            if "prefer_origin" in op.attributes:  # IREE does not know where the buffer was allocated
+                _skip(op)
+
+
+def _skip(op: Any) -> None:
+    """Erase an op in the queue. What waited for it waits for what it waited for."""
+    ready = op.results[len(op.results) - 1]
+    awaited = [value for value in op.operands if value.type == ready.type]
+    with ir.InsertionPoint(op), op.location:
+        ready.replace_all_uses_with(
+            awaited[0] if awaited else ir.Operation.create("stream.timepoint.immediate", [ready.type]).result
+        )
+    op.erase()
 
 
 def wait_on_host(module: Any) -> None:
