@@ -13,18 +13,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from anychip.targets import TARGETS, backend_names, devices
+    from anychip.targets import devices, registry
 
     rows: list[dict[str, Any]] = []
-    for backend in backend_names():
-        found = devices.find(backend)
+    for name in registry.backend_names():
+        found = devices.find(name)
         if isinstance(found, str):
-            rows.append({"backend": backend, "device": backend, "usable": False, "reason": found})
+            rows.append(_unusable(name, found))
             continue
         for device in found:
-            targets = [name for name, target in TARGETS.items() if device.runs(target)]
+            targets = [target.name for target in registry.backend(name).targets if device.runs(target)]
             details = {"description": device.description, "emulated": device.emulated, "targets": targets}
-            rows.append({"backend": backend, "device": device.name, "usable": True, **details})
+            rows.append({"backend": name, "device": device.name, "usable": True, **details})
+    rows += [_unusable(name, reason) for name, reason in registry.ignored_plugins()]
     if options.json:
         print(json.dumps(rows, indent=2))
         return 0
@@ -35,3 +36,7 @@ def run(options: argparse.Namespace) -> int:
         else:
             print(f"{row['device']:9} unusable: {row['reason']}")
     return 0
+
+
+def _unusable(backend: str, reason: str) -> dict[str, Any]:
+    return {"backend": backend, "device": backend, "usable": False, "reason": reason}

@@ -1,15 +1,16 @@
 """What a backend is: the one object through which anychip compiles for a kind of hardware, and finds its devices."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
-from anychip.artifact.manifest import Built
+from anychip.artifact.manifest import Binding, Built, Module, SiteChoice
 from anychip.core.program import Program
 from anychip.core.target import Target
 from anychip.runtime.device import Device
+from anychip.weights.layouts import PLAIN
 
 if TYPE_CHECKING:
     from anychip.kernels.table import Table
@@ -54,6 +55,13 @@ class Backend(ABC):
     @abstractmethod
     def build(self, program: Program, target: Target, options: BuildOptions) -> Build:
         """Lower `program`, and say how its code is then generated. Either step may raise `CompileError`."""
+
+    def built(self, target: Target, code: bytes, weights: Iterable[str], sites: Iterable[SiteChoice] = ()) -> Built:
+        """The result of a build whose code reads `weights`, as dense arrays by their names."""
+        bindings = tuple(Binding(name, name, PLAIN) for name in dict.fromkeys(weights))
+        requires = tuple(sorted(target.requires))
+        module = Module(target.name, requires, target.rank, self.toolchain, bindings, tuple(sites), plain=target.plain)
+        return Built(module, code)
 
     @abstractmethod
     def discover(self) -> Sequence[Device]:

@@ -1,5 +1,7 @@
 """Find the devices of this machine, and choose one for an entry."""
 
+import sys
+from anychip.targets.backend import Backend
 import functools
 import re
 from collections.abc import Callable, Iterator
@@ -33,7 +35,7 @@ def usable(backend: str) -> tuple[Device, ...]:
     return () if isinstance(found := find(backend), str) else found
 
 
-def _first(backend: str, ordinal: int) -> Device:
+def _nth(backend: str, ordinal: int) -> Device:
     if isinstance(found := find(backend), str):
         raise DeviceError(found)
     return found[ordinal]
@@ -41,13 +43,19 @@ def _first(backend: str, ordinal: int) -> Device:
 
 def host() -> Device:
     """This machine's processor."""
-    return _first(HOST, 0)
+    return _nth(HOST, 0)
 
 
-def of_torch(device_type: str, ordinal: int, hip: bool) -> Device | None:
-    """The device that PyTorch calls so, if a backend serves its type. `hip` is as in `Backend.serves_torch`."""
-    owner = next((each for each in registry.backends() if each.serves_torch(device_type, hip)), None)
-    return None if owner is None else _first(owner.name, ordinal)
+def torch_backend(device_type: str) -> Backend | None:
+    """The backend whose devices are PyTorch's of that type. PyTorch has been imported."""
+    hip = bool(sys.modules["torch"].version.hip)
+    return next((each for each in registry.backends() if each.serves_torch(device_type, hip)), None)
+
+
+def of_torch(device_type: str, ordinal: int) -> Device:
+    if (owner := torch_backend(device_type)) is None:
+        raise DeviceError(f"No backend runs PyTorch's {device_type} tensors.")
+    return _nth(owner.name, ordinal)
 
 
 def stale(artifact: Artifact) -> list[Module]:

@@ -5,6 +5,7 @@ The installed packages are searched only for a name that is not one of ours, or 
 
 import functools
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from importlib import import_module
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from anychip.core.target import Target
 from anychip.errors import AnychipError
+from anychip.support.checksums import checksum
 from anychip.targets.backend import Backend
 
 if TYPE_CHECKING:
@@ -112,10 +114,21 @@ def backends() -> list[Backend]:
     return [found for name in backend_names() if (found := find_backend(name))]
 
 
-def ignored_plugins() -> list[str]:
-    """A sentence for each plug-in that claims the name of one of anychip's own backends."""
+def identity(name: str) -> str:
+    """A value for caches, which changes with the backend's toolchain and with a plug-in's source."""
+    found = backend(name)
+    if name in _own():  # our own source is in every key
+        return found.toolchain
+    module = sys.modules[type(found).__module__]
+    home = Path(module.__file__ or "")
+    files = sorted(home.parent.rglob("*.py")) if module.__package__ else [home]
+    return f"{found.toolchain} {checksum(b''.join(file.read_bytes() for file in files))}"
+
+
+def ignored_plugins() -> list[tuple[str, str]]:
+    """Each of our own backends' names that a plug-in claims too, with a sentence that says so."""
     return [
-        f"{_origin(point)} has a backend {name}, which is ignored because anychip has its own. Uninstall that package."
+        (name, f"{_origin(point)} has a backend {name}, which is ignored because anychip has its own. Uninstall it.")
         for name, points in _plugins().items()
         if name in _own()
         for point in points

@@ -127,10 +127,7 @@ class Compiled:
         return True
 
     def _device(self) -> Device:
-        wanted = self._graph.device
-        if (found := devices.of_torch(wanted.type, wanted.index or 0, bool(torch.version.hip))) is None:
-            raise DeviceError(f"No backend runs PyTorch's {wanted.type} tensors.")
-        return found
+        return devices.of_torch(self._graph.device.type, self._graph.device.index or 0)
 
     def _build(self, arguments: Sequence[Any], inputs: list[Tensor]) -> None:
         if len(self._builds) >= _MOST_BUILDS:

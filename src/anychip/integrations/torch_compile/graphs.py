@@ -1,5 +1,6 @@
 """One of Dynamo's graphs, as a module that `anychip.compile` takes."""
 
+from anychip.targets import devices
 import functools
 import operator
 from collections.abc import Collection, Sequence
@@ -68,7 +69,7 @@ class Graph:
     def device(self) -> torch.device:
         values = [described(node) for node in self.module.graph.nodes]
         found = {value.device for value in values if isinstance(value, Tensor) and (value.ndim or not value.is_cpu)}
-        if len(found) > 1 or any(device.type not in ("cpu", "cuda") for device in found):
+        if len(found) > 1 or not all(devices.torch_backend(device.type) for device in found):
             raise CompileError(f"Its tensors are on {', '.join(sorted(map(str, found)))}, not on one CPU or GPU.")
         return found.pop() if found else torch.device("cpu")
 
@@ -153,5 +154,6 @@ def _memory_order(tensor: Any) -> list[int] | None:
 
 
 def _on_cpu(value: Any) -> Any:
-    names_gpu = isinstance(value, torch.device) or (isinstance(value, str) and value.partition(":")[0] == "cuda")
+    backend = devices.torch_backend(value.partition(":")[0]) if isinstance(value, str) else None
+    names_gpu = isinstance(value, torch.device) or (backend is not None and not backend.on_host)
     return torch.device("cpu") if names_gpu else value
