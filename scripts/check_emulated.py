@@ -15,8 +15,11 @@ import torch
 
 import anychip
 from anychip.core.tolerances import difference
-from anychip.profiling.recording import write_call
+from anychip.runtime.iree.profiler import write_call
 from anychip.runtime.parameters import Parameters
+
+
+_WORKSPACE = 1 << 24  # bytes, far more than the layer needs
 
 
 def on_haswell(artifact: anychip.Artifact, x: np.ndarray, folder: Path) -> np.ndarray:
@@ -35,7 +38,9 @@ def on_arm(artifact: anychip.Artifact, x: np.ndarray, folder: Path) -> np.ndarra
     subprocess.run([sys.executable, "-m", "pip", "download", *options, wheel], check=True)
     runner = Path(zipfile.ZipFile(next(folder.glob("*.whl"))).extract("iree/_runtime_libs/iree-run-module", folder))
     runner.chmod(0o755)
-    arguments = write_call(anychip.load(artifact), artifact.targets[-1], Parameters(artifact), {"src": x}, folder)
+    entry, module = artifact.main, artifact.main.modules[-1]
+    code, weights = artifact.code(entry, module.target), Parameters(artifact).bound(entry, module)
+    arguments = write_call(folder, code, weights, [x], _WORKSPACE if module.workspace else None)
     files = ["--device=local-sync", "--output=@y.npy", "--output="]
     subprocess.run(["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", runner, *arguments, *files], cwd=folder, check=True)
     return np.load(folder / "y.npy")

@@ -9,15 +9,14 @@ from iree.compiler import compile_str
 from anychip.kernels.dsl.function import Function
 from anychip.kernels.dsl.values import fma
 from anychip.lowering.iree.executables import declare, entry_point
-from anychip.runtime import devices, opening
-from anychip.targets import parse_targets
+from anychip.targets import devices, parse_targets
 
 _CHAINS, _STEPS, _TASKS = 12, 1 << 18, 64
 
 
 def peak(threads: int) -> float:
     """In f32 operations, two for each multiply-add."""
-    (cpu,) = devices.find("cpu")
+    cpu = devices.host()
     target = max((t for t in parse_targets("cpu") if t.requires <= cpu.features), key=lambda t: t.rank)
     f = Function(target.vectors, {})
     x, out = f.input("x", "f32"), f.result("f32")
@@ -34,7 +33,7 @@ def peak(threads: int) -> float:
       %out = flow.dispatch {entry_point(launch)}[%g0, %g1, %g2](%x) : (tensor<64xf32>) -> tensor<64xf32>
       return %out : tensor<64xf32>
     }}"""
-    context = rt.SystemContext(config=rt.Config(device=opening.open_device(cpu, threads).hal))
+    context = rt.SystemContext(config=rt.Config(device=cpu.open(threads).opened.hal))
     context.add_vm_module(rt.VmModule.copy_buffer(context.instance, compile_str(source, extra_args=list(target.flags))))
     times = []
     for _ in range(30):

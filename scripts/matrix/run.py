@@ -127,7 +127,7 @@ def measure(job: Job, wait_for_turn: Callable[[], Any]) -> dict[str, Any]:
         row["times"].append(race.run())
         if profiled and inputs:
             arrays = {name: to_numpy(value) for name, value in inputs.items()}
-            row["times"][-1]["profile"] = asdict(profile(model, arrays, case.module.state_dict(), seconds=0))
+            row["times"][-1]["profile"] = asdict(profile(model, arrays, seconds=0))
     return row
 
 

@@ -16,7 +16,7 @@ import transformers as hf
 import anychip
 from anychip.core.records import replace
 from anychip.core.tolerances import difference
-from anychip.targets import TARGETS
+from anychip.targets import TARGETS, backend
 
 SHAPE = (32, 128)
 OURS = TARGETS["vulkan"]
@@ -40,7 +40,10 @@ def build(folder: Path) -> None:
         model = bert()
     anychip.compile(model, targets="vulkan").save(folder / "anychip", weights=False)
     for name, target in STOCK.items():
-        with mock.patch.dict(TARGETS, vulkan=target), mock.patch("anychip.lowering.iree.driver.rewrite_dispatches"):
+        with (
+            mock.patch.object(backend("vulkan"), "targets", [target]),
+            mock.patch("anychip.lowering.iree.driver.rewrite_dispatches"),
+        ):
             try:
                 inputs = {"input_ids": torch.zeros(SHAPE, dtype=torch.long)}
                 anychip.compile(model, (), inputs, {"input_ids": None}, "vulkan").save(folder / name, weights=False)

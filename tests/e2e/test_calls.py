@@ -274,9 +274,9 @@ def test_closing_frees_the_intermediate_values():
         Lambda(lambda x: (x[:, None] + x).cumsum(1)[:, -1] + 0), (torch.randn(9),), None, dynamic((0,)), CPU
     )
     with anychip.load(artifact, threads=1) as model:
-        allocator = model._executor.session.opened.hal.allocator
+        allocator = model._executor.memory.opened.hal.allocator
         model(np.ones(2000))
-        size, freed = model._executor.workspace.size, allocator.statistics["device_bytes_freed"]
+        size, freed = model._executor.executable.workspace.size, allocator.statistics["device_bytes_freed"]
     assert allocator.statistics["device_bytes_freed"] - freed >= size > 16e6
 
 

@@ -1,5 +1,6 @@
 """`anychip.LLM` and `anychip generate`."""
 
+from helpers.plugins import substitute
 import copy
 import os
 import subprocess
@@ -173,7 +174,7 @@ def test_a_device_whose_steps_are_wrong_is_refused(chat_model, monkeypatch):
 def test_a_target_without_kernels_is_added_and_generates(monkeypatch):
     model = language_models.build("gemma2")
     artifact = anychip.compile(model, targets="cpu:riscv64")
-    monkeypatch.setitem(TARGETS, CPU, replace(TARGETS[CPU], kernels=()))
+    substitute(monkeypatch, replace(TARGETS[CPU], kernels=()))
     artifact = anychip.compile(artifact, targets=CPU)
     assert [(m.notes, {site.kernel for site in m.sites}) for m in artifact.step().modules] == [((), {None})] * 2
     language_models.assert_family(model, artifact, "cpu")

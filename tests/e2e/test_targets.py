@@ -5,7 +5,10 @@ from torch import nn, randn
 
 import anychip
 from anychip.core.records import replace
-from anychip.runtime.devices import Device, brief
+from anychip.runtime.iree.guard import brief
+from anychip.targets.cpu.device import CpuDevice
+from anychip.targets.cuda.device import CudaDevice
+from helpers.plugins import substitute
 from anychip.targets import TARGETS, parse_targets
 
 
@@ -32,7 +35,7 @@ def test_every_target_compiles_without_its_hardware(everywhere, target):
 
 def card(arch):
     older = {f"sm_{number}" for number in range(50, arch + 1)}
-    return Device("cuda", 0, "", frozenset({f"sm_{arch}a", "CUDA 12.0", "CUDA 12.8", *older}))
+    return CudaDevice("cuda", 0, "", frozenset({f"sm_{arch}a", "CUDA 12.0", "CUDA 12.8", *older}))
 
 
 @pytest.mark.parametrize(("arch", "best"), [(75, None), (86, "cuda:sm_80"), (90, "cuda:sm_90"), (120, "cuda:sm_80")])
@@ -43,7 +46,7 @@ def test_a_card_runs_the_best_code_that_is_valid_on_it(everywhere, arch, best):
 
 
 def test_a_cpu_with_only_avx2_gets_code_for_it(everywhere):
-    haswell = Device("cpu", 0, "", TARGETS["cpu:x86-64-v3"].requires)
+    haswell = CpuDevice("cpu", 0, "", TARGETS["cpu:x86-64-v3"].requires)
     assert haswell.best_module(everywhere.main).target == "cpu:x86-64-v3"
     assert replace(haswell, features=frozenset({"x86_64", "avx"})).best_module(everywhere.main) is None
 
@@ -56,7 +59,7 @@ def test_names_as_people_type_them():
 
 def test_only_our_kernels_use_tensor_cores(monkeypatch):
     """IREE 3.14's code for them gives wrong results on an H100."""
-    monkeypatch.setitem(TARGETS, "cuda:sm_80", replace(TARGETS["cuda:sm_80"], kernels=()))
+    substitute(monkeypatch, replace(TARGETS["cuda:sm_80"], kernels=()))
     artifact = anychip.compile(torch.nn.Conv2d(16, 16, 1), torch.randn(2, 16, 8, 8), targets="cuda:sm_80", dtype="f16")
     code = artifact.code(artifact.main, "cuda:sm_80").tobytes()
     assert b".entry" in code and b"mma.sync" not in code

@@ -1,4 +1,4 @@
-"""Install backends as pip would, but into a folder of the test's own."""
+"""Change a backend's targets, and install backends as pip would, but into a folder of the test's own."""
 
 import sys
 import tomllib
@@ -10,6 +10,12 @@ import pytest
 from anychip.targets import devices, registry
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "numpy_backend"
+
+
+def substitute(monkeypatch, target):
+    """Put `target` in place of the one that has its name."""
+    owner = registry.backend(target.backend)
+    monkeypatch.setattr(owner, "targets", [target if old.name == target.name else old for old in owner.targets])
 
 
 def distribute(folder, name, backends):

@@ -96,7 +96,7 @@ def test_manifest(tmp_path, capsys, saved_again):
         with suppress(anychip.InputError):
             Arguments(artifact.main.signature).sizes(((3,),))
         for module in artifact.main.modules:
-            Parameters(artifact).index(artifact.main, module)
+            Parameters(artifact).bound(artifact.main, module)
         artifact.program(artifact.main)
         stored_calls(artifact, artifact.main)
 

@@ -99,10 +99,9 @@ def _attempt(
         assert ops is not None
         artifact = assembly.with_code(artifact, ops.name, list(ops_built.values()), None)
         for target in built.keys() & ops_failures.keys():
-            if options.strict:
-                raise ops_failures[target]
-            note = f"checked only as a whole. {summary(ops_failures[target])}"
-            built[target] = built[target]._replace(module=built[target].module.noted(note))
+            cause = ops_failures[target]
+            failures[target] = CompileError(f"The isolated ops, which check the model's kernels, do not build. {cause}")
+            del built[target]
     with step("Packing the weights"):
         artifact = assembly.with_code(artifact, name, list(built.values()), pack)
     for target, (module, *_) in built.items():

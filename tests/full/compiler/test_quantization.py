@@ -23,7 +23,8 @@ from anychip.core.target import VectorUnit
 from anychip.kernels.dsl.values import Value
 from anychip.kernels.vector import packed
 from anychip.models.huggingface.preprocessing import pixels
-from anychip.runtime import hardware
+from anychip.targets import devices
+from helpers.plugins import substitute
 from anychip.runtime.parameters import Parameters
 from anychip.targets import TARGETS, parse_targets
 from anychip.weights.packing import Packing, nearest
@@ -99,7 +100,7 @@ def test_int4_for_short_and_tall_tiles_on_each_vector_width(dtype, group, floor)
     """The last group is short, and there are several slabs."""
     layer, packing = nn.Linear(1096, 70, bias=False), Packing("int4", group, "bf16", zeros=True)
     exact = torch.from_numpy(nearest(layer.weight.detach().numpy(), packing).values((70, 1096))).double()
-    runnable = [target.name for target in parse_targets("cpu", dtype) if target.requires <= hardware.cpu()[1]]
+    runnable = [target.name for target in parse_targets("cpu", dtype) if devices.host().runs(target)]
     for target in {CPU if dtype == "f32" else max(runnable, key=lambda name: TARGETS[name].rank), runnable[-1]}:
         options = {"targets": target, "dtype": dtype, "quantize": Quantization("int4", group)}
         artifact = anychip.compile(layer, randn(3, 1096), None, ({0: DYNAMIC},), **options)
@@ -247,10 +248,10 @@ def spelled_out(kind, a, b, total):
 def test_integer_products_are_exact_at_the_largest_codes(unit, channels, monkeypatch):
     """With this machine's best instructions, and in the shapes that VNNI and NEON have."""
     target = max(
-        (t for t in TARGETS.values() if t.requires <= hardware.cpu()[1] and t.backend == "cpu"), key=lambda t: t.rank
+        (t for t in TARGETS.values() if devices.host().runs(t)), key=lambda t: t.rank
     )
     if unit:
-        monkeypatch.setitem(TARGETS, target.name, replace(target, kernels=(unit,)))
+        substitute(monkeypatch, replace(target, kernels=(unit,)))
         monkeypatch.setattr(packed, "dot_integers", spelled_out)
     module = Lambda(
         lambda x, y, linear, conv: (linear(x), conv(y)),

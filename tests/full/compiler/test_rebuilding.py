@@ -18,7 +18,8 @@ from anychip.core.records import replace
 from anychip.kernels import registry, sites, table
 from anychip.kernels.formulas import Formula
 from anychip.lowering.customization import SECTION
-from anychip.runtime import devices
+from anychip.targets import devices
+from anychip.targets.cuda.device import CudaDevice
 from anychip.support.paths import without_folders
 from anychip.targets import TARGETS
 
@@ -49,7 +50,7 @@ def extended(home):
 
 
 def outdated(artifact):
-    modules = tuple(replace(module, iree="1.2.3") for module in artifact.main.modules)
+    modules = tuple(replace(module, toolchain="IREE 1.2.3") for module in artifact.main.modules)
     return artifact.with_entry(replace(artifact.main, modules=modules))
 
 
@@ -64,7 +65,7 @@ def test_users_kernels_are_kept_without_their_python(extended, monkeypatch):
 
 def test_a_kernel_that_the_file_has_not_kept_is_asked_for(extended, monkeypatch):
     bare = replace(extended, sections={name: part for name, part in extended.sections.items() if name != SECTION})
-    card = devices.Device("cuda", 0, "a card", frozenset(extended.main.module(GPUS[0]).requires))
+    card = CudaDevice("cuda", 0, "a card", frozenset(extended.main.module(GPUS[0]).requires))
     monkeypatch.setattr(devices, "usable", lambda backend: (card,) if backend == "cuda" else ())
     monkeypatch.setattr("anychip.compiler.targets._checked", lambda artifact, entry, built, *_: built)
     with pytest.raises(anychip.ArtifactError, match="cuda:sm_90 would lose the kernel for example::softcap"):

@@ -8,7 +8,8 @@ from helpers.harness import CPU
 
 import anychip
 from anychip.core import paging
-from anychip.runtime import devices, step_check
+from anychip.targets import devices
+from anychip.runtime import step_check
 from anychip.runtime.parameters import Parameters
 from anychip.runtime.stepper import Stepper
 
@@ -42,5 +43,5 @@ def assert_samples_in_place(artifact, device):
     choices = stepper.start(batch)()
     assert step_check.wrong_choice(batch, stepper.logits(), choices) is None
     assert len({*choices[:, 0]}) > 40
-    old, new = (stepper._executor.buffers.download(view, "f32")[1:5] for view in (first, stepper._caches[0]))
+    old, new = (stepper._executor.memory.download(view, "f32")[1:5] for view in (first, stepper._caches[0]))
     assert new.all() and np.array_equal(old, new)

@@ -11,7 +11,7 @@ import anychip
 from anychip.artifact.artifact import MODULE
 from anychip.lowering import codegen
 from anychip.lowering.codegen.code import Unsupported
-from anychip.runtime import devices
+from anychip.targets import devices
 
 pytestmark = pytest.mark.usefixtures("vulkan")
 
@@ -38,10 +38,10 @@ def test_blocked_products_with_tails(target):
 def test_loops_that_the_driver_would_cut_short_are_refused(function, fits):
     model = anychip.load(anychip.compile(Lambda(function), (torch.ones(9),), None, dynamic((0,)), "vulkan"))
     long = torch.ones(fits + fits // 5)
-    if devices.find("vulkan")[0].most_steps:
+    if "llvmpipe" in devices.find("vulkan")[0].description:
         with pytest.raises(anychip.DeviceError, match="after 65,535 steps"):
             model(long)
-        model._executor.session._steps = None  # once this gives the right answer, the driver no longer needs the check
+        model._executor.executable._steps = None  # once this gives the right answer, the driver needs no check
         assert not torch.equal(model(long), function(long))
     assert torch.equal(model(long[:fits]), function(long[:fits]))
 
@@ -85,5 +85,5 @@ def test_a_lost_device_is_opened_anew(staged, monkeypatch):
     with pytest.raises(anychip.DeviceError, match="Load the model again"):
         first(randn(5))
     second = anychip.load(staged)
-    assert second._executor.session.opened is not first._executor.session.opened
+    assert second._executor.memory.opened is not first._executor.memory.opened
     assert second(torch.ones(5))[0].tolist() == pytest.approx([1] * 5)

@@ -11,7 +11,9 @@ from helpers.harness import Lambda, dynamic
 from torch import nn
 
 import anychip
-from anychip.runtime import devices, hardware
+from anychip.targets import devices
+from anychip.targets.vulkan import loader, structs
+from anychip.targets.vulkan.device import VulkanDevice
 
 pytestmark = pytest.mark.usefixtures("vulkan")
 
@@ -22,10 +24,10 @@ def test_nothing_is_bound_that_a_shader_could_not_reach(monkeypatch):
 
     module, shapes = Lambda(outer, linear=nn.Linear(64, 64)), dynamic((0,), (0,))
     artifact = anychip.compile(module, (torch.randn(5), torch.randn(3, 64)), None, shapes, "vulkan")
-    monkeypatch.setattr(devices.Device, "largest_buffer", lambda _: 10_000)
+    monkeypatch.setattr(VulkanDevice, "max_buffer_bytes", lambda _: 10_000)
     with pytest.raises(anychip.DeviceError, match=r"The weight .*linear.* would take 16,384 bytes"):
         anychip.load(artifact)
-    monkeypatch.setattr(devices.Device, "largest_buffer", lambda _: 100_000)
+    monkeypatch.setattr(VulkanDevice, "max_buffer_bytes", lambda _: 100_000)
     model = anychip.load(artifact)
     for rows, columns, what in (30_000, 2, "An input"), (3000, 30, "The intermediate values"), (2, 140, "A result"):
         with pytest.raises(anychip.DeviceError, match=f"{what} would take .* at most 100,000"):
@@ -34,9 +36,9 @@ def test_nothing_is_bound_that_a_shader_could_not_reach(monkeypatch):
 
 
 def test_the_limit_is_read_from_the_driver():
-    size = hardware.vulkan_largest_buffer(devices.usable("vulkan")[0].description)
+    size = loader.max_buffer_bytes(devices.usable("vulkan")[0].description)
     assert size >= 1 << 27 and bin(size).strip("0b1") == ""  # Vulkan's least, and a power of two or one less
-    assert hardware.vulkan_largest_buffer("no such device") == 1 << 27
+    assert loader.max_buffer_bytes("no such device") == 1 << 27
 
 
 @pytest.mark.parametrize(
@@ -45,11 +47,22 @@ def test_the_limit_is_read_from_the_driver():
     ids=["resizable BAR", "small BAR", "no BAR", "shared memory"],
 )
 def test_free_memory_is_that_of_the_heap_in_use(monkeypatch, types, free):
-    def describe(_, memory):
+    def describe(_, reference):
+        """It writes at the offsets of vulkan_core.h, and so also checks the declared structures."""
+        memory = (ctypes.c_uint64 * 67).from_buffer(reference._obj)
         struct.pack_into(f"{1 + 2 * len(types)}I", memory, 16, len(types), *(n for pair in types for n in pair))
         budgets = (ctypes.c_uint64 * 34).from_address(memory[1])
         budgets[2:5], budgets[18:21] = (8100, 32000, 256), (100, 0, 6)
 
-    loader = SimpleNamespace(vkGetPhysicalDeviceMemoryProperties2=describe)
-    monkeypatch.setattr(hardware, "_on_vulkan_device", lambda name, ask, default: ask(loader, None, None))
-    assert hardware.vulkan_free_bytes("card") == free
+    monkeypatch.setattr(loader, "_library", lambda: SimpleNamespace(vkGetPhysicalDeviceMemoryProperties2=describe))
+    monkeypatch.setattr(loader, "_on_device", lambda name, ask, default: ask(None, None))
+    assert loader.free_bytes("card") == free
+
+
+def test_the_structures_are_laid_out_as_vulkans():
+    """The driver writes each one whole."""
+    sizes = {"Limits": 504, "Properties": 824, "Properties2": 840, "Features": 220, "FloatControlsProperties": 88}
+    sizes |= {"MemoryProperties2": 536, "MemoryBudgetProperties": 272, "ApplicationInfo": 48, "InstanceCreateInfo": 64}
+    assert {name: ctypes.sizeof(getattr(structs, name)) for name in sizes} == sizes
+    assert (structs.Properties.limits.offset, structs.Limits.maxComputeWorkGroupInvocations.offset) == (296, 232)
+    assert {"workgroupsOf256", "shaderInt64", "shaderInt16"} <= devices.usable("vulkan")[0].features

@@ -13,7 +13,7 @@ from helpers.harness import CPU, Lambda, dynamic
 from torch import nn
 
 import anychip
-from anychip.runtime import inlining
+from anychip.targets.cpu import inlining
 
 
 class Timed:

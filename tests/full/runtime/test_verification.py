@@ -11,7 +11,9 @@ import anychip
 from anychip.artifact.artifact import MODULE, REFERENCE
 from anychip.core.records import replace
 from anychip.lowering.codegen import dispatch
-from anychip.runtime import devices, parameters, verification
+from anychip.targets import devices
+from anychip.runtime import parameters, verification
+from anychip.runtime.executor import Executor
 from anychip.runtime.parameters import SeededWeights
 
 pytestmark = pytest.mark.usefixtures("vulkan")
@@ -108,15 +110,13 @@ def test_a_failure_in_our_loops_names_its_op(monkeypatch):
         anychip.compile(nn.Sequential(Lambda(lambda x: x.exp())), randn(3), targets="vulkan")
 
 
-def test_seeded_layers_share_their_memory_only_on_a_cpu(monkeypatch):
+def test_seeded_layers_share_their_memory_only_on_a_cpu():
     layers = nn.ModuleDict({"layers": nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))})
-    artifact = anychip.compile(Lambda(lambda x, net: net.layers(x), net=layers), randn(3, 8), targets="vulkan")
-    places, as_bytes = [], parameters.as_bytes
-    monkeypatch.setattr(parameters, "as_bytes", lambda weight: places.append(weight.ctypes.data) or as_bytes(weight))
+    artifact = anychip.compile(Lambda(lambda x, net: net.layers(x), net=layers), randn(3, 8), targets=[CPU, "vulkan"])
     for backend, distinct in (("cpu", 2), ("vulkan", 4)):
-        places.clear()
-        SeededWeights(artifact).index(artifact.main, artifact.main.module("vulkan"), devices.find(backend)[0])
-        assert (len(places), len(set(places))) == (4, distinct)
+        ((device, module),) = devices.candidates(artifact, artifact.main, backend)
+        weights = Executor(artifact, artifact.main, device, module, SeededWeights(artifact), 1).executable.weights
+        assert (len(weights), len({weight.ctypes.data for weight in weights.values()})) == (4, distinct)
 
 
 def test_wrong_code_is_refused_with_other_weights_and_no_cpu(wrong):

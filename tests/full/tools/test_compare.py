@@ -22,7 +22,7 @@ from anychip.comparison import add_traced_code
 from anychip.core.records import replace
 from anychip.lowering import pipeline
 from anychip.lowering.ir import graph, rewriter, tensors
-from anychip.runtime import devices
+from anychip.targets import devices
 
 pytestmark = pytest.mark.usefixtures("vulkan")
 
@@ -219,10 +219,10 @@ def test_a_machine_without_vulkan_says_so_and_judges_loaded_results(sound, sound
     assert joined.returncode == 0 and "vulkan:0 from both.results: agrees" in joined.stdout
 
 
-@pytest.mark.parametrize("where", ["devices._describe", "executor.Executor.trial"])
+@pytest.mark.parametrize("where", ["devices.find", "executor.Executor.trial"])
 def test_a_crash_in_one_backend_is_reported(sound, tmp_path, monkeypatch, where):
     (tmp_path / "sitecustomize.py").write_text(
-        "import os, signal\nfrom anychip.runtime import devices, executor\n"
+        "import os, signal\nfrom anychip.runtime import executor\nfrom anychip.targets import devices\n"
         f"works = {where}\n"
         "def crash(first, *rest):\n"
         "    if 'vulkan' in str(getattr(first, 'device', first)):\n"

@@ -15,7 +15,7 @@ class CpuBackend(IreeBackend):
     on_host = True
 
     def default_targets(self, arithmetic: Sequence[str]) -> Sequence[Target]:
-        native = [target for target in TARGETS if architecture() in target.requires]
+        native = [target for target in self.targets if architecture() in target.requires]
         return [target for target in native if target.only_for in (None, *arithmetic)]
 
     def serves_torch(self, device_type: str, hip: bool) -> bool:

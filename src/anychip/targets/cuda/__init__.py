@@ -14,7 +14,7 @@ class CudaBackend(IreeBackend):
     priority = 50
 
     def default_targets(self, arithmetic: Sequence[str]) -> Sequence[Target]:
-        return [target for target in TARGETS if target.name in ("cuda:sm_80", "cuda:sm_90")]
+        return [target for target in self.targets if target.name in ("cuda:sm_80", "cuda:sm_90")]
 
     def serves_torch(self, device_type: str, hip: bool) -> bool:
         return device_type == "cuda" and not hip

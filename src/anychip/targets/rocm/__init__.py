@@ -14,7 +14,7 @@ class RocmBackend(IreeBackend):
     priority = 40
 
     def default_targets(self, arithmetic: Sequence[str]) -> Sequence[Target]:
-        return [target for target in TARGETS if target.name == "rocm:gfx942"]
+        return [target for target in self.targets if target.name == "rocm:gfx942"]
 
     def serves_torch(self, device_type: str, hip: bool) -> bool:
         return device_type == "cuda" and hip
