@@ -18,7 +18,6 @@ from anychip.core.tolerances import difference
 from anychip.runtime.iree.profiler import write_call
 from anychip.runtime.parameters import Parameters
 
-
 _WORKSPACE = 1 << 24  # bytes, far more than the layer needs
 
 

@@ -1,23 +1,71 @@
-"""What a pass or an operator from outside the package is written with. See docs/extending.md."""
+"""What a pass, an operator or a backend from outside the package is written with. See docs/extending.md.
 
-from anychip.core.shapes import TensorType, product
-from anychip.kernels.triton.custom import Configuration, Operator
-from anychip.lowering.ir import tensors
-from anychip.lowering.ir.graph import Op, Value
-from anychip.lowering.ir.matching import sole_producer, uniform
-from anychip.lowering.ir.rewriter import Builder, Pass, rewrites
+Each name is imported on first use, since a backend also loads on machines that have no compiler.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from anychip.artifact.manifest import SiteChoice
+    from anychip.core.program import Program
+    from anychip.core.shapes import TensorType, product
+    from anychip.core.target import Target
+    from anychip.kernels.triton.custom import Configuration, Operator
+    from anychip.lowering.ir import tensors
+    from anychip.lowering.ir.graph import Op, Value
+    from anychip.lowering.ir.matching import sole_producer, uniform
+    from anychip.lowering.ir.rewriter import Builder, Pass, rewrites
+    from anychip.lowering.pipeline import expand
+    from anychip.runtime.device import Device, Executable, Memory
+    from anychip.targets.backend import Backend, Build, BuildOptions
 
 __all__ = [
+    "Backend",
+    "Build",
+    "BuildOptions",
     "Builder",
     "Configuration",
+    "Device",
+    "Executable",
+    "Memory",
     "Op",
     "Operator",
     "Pass",
+    "Program",
+    "SiteChoice",
+    "Target",
     "TensorType",
     "Value",
+    "expand",
     "product",
     "rewrites",
     "sole_producer",
     "tensors",
     "uniform",
 ]
+
+_HOMES = {
+    "artifact.manifest": ("SiteChoice",),
+    "core.program": ("Program",),
+    "core.shapes": ("TensorType", "product"),
+    "core.target": ("Target",),
+    "kernels.triton.custom": ("Configuration", "Operator"),
+    "lowering.ir": ("tensors",),
+    "lowering.ir.graph": ("Op", "Value"),
+    "lowering.ir.matching": ("sole_producer", "uniform"),
+    "lowering.ir.rewriter": ("Builder", "Pass", "rewrites"),
+    "lowering.pipeline": ("expand",),
+    "runtime.device": ("Device", "Executable", "Memory"),
+    "targets.backend": ("Backend", "Build", "BuildOptions"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if (home := next((home for home, names in _HOMES.items() if name in names), None)) is None:
+        raise AttributeError(f"module 'anychip.extend' has no attribute {name!r}")
+    return getattr(import_module(f"anychip.{home}"), name, None) or import_module(f"anychip.{home}.{name}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,6 +1,5 @@
 """`anychip.LLM` and `anychip generate`."""
 
-from helpers.plugins import substitute
 import copy
 import os
 import subprocess
@@ -15,6 +14,7 @@ import transformers as hf
 from cases import language_models
 from cases.language_models import greedy
 from helpers.harness import CPU
+from helpers.plugins import substitute
 
 import anychip
 from anychip import models

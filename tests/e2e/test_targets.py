@@ -1,15 +1,15 @@
 import pytest
 import torch
 from helpers.harness import CPU, Lambda, dynamic, kernels
+from helpers.plugins import substitute
 from torch import nn, randn
 
 import anychip
 from anychip.core.records import replace
 from anychip.runtime.iree.guard import brief
+from anychip.targets import TARGETS, parse_targets
 from anychip.targets.cpu.device import CpuDevice
 from anychip.targets.cuda.device import CudaDevice
-from helpers.plugins import substitute
-from anychip.targets import TARGETS, parse_targets
 
 
 @pytest.fixture(scope="module")

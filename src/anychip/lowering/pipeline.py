@@ -81,13 +81,10 @@ PLAIN = (
     replace(fuse_norm, roots=frozenset({"aten.layer_norm", "aten.rms_norm"})),
 )
 LAYERS = (fuse_linear, fuse_convolution)  # which quantization needs, on the plain path too
+EXPAND = (expand_quantized_ops, expand_step_ops, expand_fused_ops, expand_pooling, expand_activations)
 LEGALISE = (
     gather_from_panels,
-    expand_quantized_ops,
-    expand_step_ops,
-    expand_fused_ops,
-    expand_pooling,
-    expand_activations,
+    *EXPAND,
     flatten_matmul,
     widen_narrow_floats,
     simplify_views,
@@ -179,6 +176,18 @@ def lower(
     kernels = selection.kernel_sites, selection.launches
     calling = results, signature.donated, len(signature.inputs)
     return Lowered(target, module.text(), flags, bindings, sites, ops, workspace, *kernels, *calling)
+
+
+def expand(program: Program, passes: Iterable[Pass] = (), dump: Path | None = None) -> Module:
+    """The program as one function of PyTorch's ops and `anychip.weight`, for a backend with its own code generator.
+
+    `passes` are the backend's. They see the fused ops, and may replace those that it has a better way to run.
+    """
+    module = _parse(program)
+    calls = (inline_calls,) if module.private else ()
+    fallbacks = Pass("take_fallbacks", frozenset({"anychip.custom"}), lambda op, _: op.operands[0])
+    _run(module, (*calls, *passes, fallbacks, *EXPAND), dump)
+    return module
 
 
 def _needs_doubles(module: Module, target: IreeTarget) -> bool:

@@ -1,9 +1,8 @@
 """Find the devices of this machine, and choose one for an entry."""
 
-import sys
-from anychip.targets.backend import Backend
 import functools
 import re
+import sys
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -14,6 +13,7 @@ from anychip.errors import AnychipError, DeviceError, MismatchError
 from anychip.runtime.device import Device
 from anychip.support.progress import log
 from anychip.targets import HOST, registry
+from anychip.targets.backend import Backend
 
 T = TypeVar("T")
 

@@ -10,6 +10,7 @@ import torch
 import transformers as hf
 from cases.quantized import decibels
 from helpers.harness import CPU, DYNAMIC, Lambda
+from helpers.plugins import substitute
 from PIL import Image
 from torch import nn, randn
 
@@ -23,10 +24,8 @@ from anychip.core.target import VectorUnit
 from anychip.kernels.dsl.values import Value
 from anychip.kernels.vector import packed
 from anychip.models.huggingface.preprocessing import pixels
-from anychip.targets import devices
-from helpers.plugins import substitute
 from anychip.runtime.parameters import Parameters
-from anychip.targets import TARGETS, parse_targets
+from anychip.targets import TARGETS, devices, parse_targets
 from anychip.weights.packing import Packing, nearest
 
 
@@ -247,9 +246,7 @@ def spelled_out(kind, a, b, total):
 )
 def test_integer_products_are_exact_at_the_largest_codes(unit, channels, monkeypatch):
     """With this machine's best instructions, and in the shapes that VNNI and NEON have."""
-    target = max(
-        (t for t in TARGETS.values() if devices.host().runs(t)), key=lambda t: t.rank
-    )
+    target = max((t for t in TARGETS.values() if devices.host().runs(t)), key=lambda t: t.rank)
     if unit:
         substitute(monkeypatch, replace(target, kernels=(unit,)))
         monkeypatch.setattr(packed, "dot_integers", spelled_out)

@@ -18,10 +18,9 @@ from anychip.core.records import replace
 from anychip.kernels import registry, sites, table
 from anychip.kernels.formulas import Formula
 from anychip.lowering.customization import SECTION
-from anychip.targets import devices
-from anychip.targets.cuda.device import CudaDevice
 from anychip.support.paths import without_folders
-from anychip.targets import TARGETS
+from anychip.targets import TARGETS, devices
+from anychip.targets.cuda.device import CudaDevice
 
 GPUS = ("cuda:sm_90", "rocm:gfx942")
 INDEXED = """

@@ -8,10 +8,10 @@ from helpers.harness import CPU
 
 import anychip
 from anychip.core import paging
-from anychip.targets import devices
 from anychip.runtime import step_check
 from anychip.runtime.parameters import Parameters
 from anychip.runtime.stepper import Stepper
+from anychip.targets import devices
 
 pytestmark = pytest.mark.usefixtures("vulkan")
 

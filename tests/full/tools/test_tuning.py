@@ -16,8 +16,7 @@ from anychip.cli import main
 from anychip.core.records import replace
 from anychip.kernels import sites
 from anychip.kernels.table import Table, TuningRecord
-from anychip.targets import devices
-from anychip.targets import TARGETS
+from anychip.targets import TARGETS, devices
 from anychip.tuning import calls, isolation, race
 from anychip.tuning.on_cpu import Processor
 from anychip.tuning.operands import operands

@@ -1,6 +1,5 @@
 """One of Dynamo's graphs, as a module that `anychip.compile` takes."""
 
-from anychip.targets import devices
 import functools
 import operator
 from collections.abc import Collection, Sequence
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from anychip.errors import CompileError
+from anychip.targets import devices
 
 _BY_LAYOUT = ("as_strided", "as_strided_", "as_strided_scatter", "stride", "storage_offset")
 _STATIC = "_dynamo_static_input_type"  # marks parameters and buffers
