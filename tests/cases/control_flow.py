@@ -36,7 +36,8 @@ _CONSTANTS = """
   %dropout = torch.constant.float 0.0
   %axes = torch.prim.ListConstruct %width : (!torch.int) -> !torch.list<int>"""
 
-# The function is called with two sizes. Each turn of the loop writes a row of a table from outside it.
+# The function is called with two sizes. Rows are written into tensors that are read again: one from outside a loop,
+# one from outside a branch, and one that a loop carries, which ends by its condition or by its limit.
 MLIR = f"""
 !x = !torch.vtensor<[1,1,?,128],f32>
 !w = !torch.vtensor<[128,128],f32>
@@ -75,7 +76,30 @@ func.func @main(%x: !x {_ROWS % "s0"}, %y: !x {_ROWS % "s1"}, %table: !w, %count
   }} {{anychip.shape = "1, 1, s0, 128", arg_attrs = [{{}}, {_ROWS % "s0"}, {{}}]}}
       : (!torch.int, !torch.bool, !x, !w) -> (!x, !w)
   %other = func.call @block(%y) {_ROWS % "s1"} : (!x) -> !x
-  return %last#0, %other, %last#1, %x, %y, %table, %count : !x, !x, !w, !x, !x, !w, !number
+  %counted = torch.prim.ListConstruct %count : (!number) -> !torch.list<optional<vtensor>>
+  %doubled = torch.aten.add.Tensor %last#1, %last#1, %one : !w, !w, !torch.int -> !w
+  %start = torch.prim.If %many -> (!w) {{
+    %changed = torch.aten.index_put %doubled, %counted, %row, %false
+        : !w, !torch.list<optional<vtensor>>, !row, !torch.bool -> !w
+    torch.prim.If.yield %changed : !w
+  }} else {{
+    torch.prim.If.yield %table : !w
+  }}
+  %four = torch.constant.int 4
+  %six = torch.constant.int 6
+  %end:2 = torch.prim.Loop %four, %true, init(%start, %count) {{
+  ^bb0(%step: !torch.int, %old: !w, %at: !number):
+    %here = torch.prim.ListConstruct %at : (!number) -> !torch.list<optional<vtensor>>
+    %added = torch.aten.index_put %old, %here, %row, %true
+        : !w, !torch.list<optional<vtensor>>, !row, !torch.bool -> !w
+    %new = torch.aten.add.Tensor %added, %old, %step : !w, !w, !torch.int -> !w
+    %next = torch.aten.add.Scalar %at, %one, %one : !number, !torch.int, !torch.int -> !number
+    %read = torch.aten.item %next : !number -> !torch.int
+    %more = torch.aten.lt.int %read, %six : !torch.int, !torch.int -> !torch.bool
+    torch.prim.Loop.condition %more, iter(%new, %next : !w, !number)
+  }} : (!torch.int, !torch.bool, !w, !number) -> (!w, !number)
+  %both = torch.aten.add.Tensor %end#0, %doubled, %one : !w, !w, !torch.int -> !w
+  return %last#0, %other, %both, %x, %y, %table, %count : !x, !x, !w, !x, !x, !w, !number
 }}"""
 
 
@@ -102,4 +126,7 @@ def eager(weights, x, y, table, count):
     x, total = layer("then" if count > 1 else "else", layer("function", x)), table
     for turn in range(int(count)):
         x, total = layer("loop", x), total + torch.index_put(table.tanh(), [count + turn], table[:1])
-    return x, layer("function", y), total
+    old = torch.index_put(total * 2, [count], table[:1]) if count > 1 else table
+    for step, at in enumerate(range(int(count), 6)[:4]):
+        old = torch.index_put(old, [torch.tensor([at])], table[:1], True) + old * step
+    return x, layer("function", y), old + total * 2

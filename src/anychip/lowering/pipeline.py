@@ -33,6 +33,7 @@ from anychip.lowering.passes.legalize.gather_from_panels import gather_from_pane
 from anychip.lowering.passes.legalize.inline_calls import inline_calls
 from anychip.lowering.passes.legalize.lower_bitcasts import lower_bitcasts
 from anychip.lowering.passes.legalize.lower_dynamic_views import lower_dynamic_views
+from anychip.lowering.passes.legalize.lower_while_loops import lower_while_loops
 from anychip.lowering.passes.legalize.pack_gather_sources import pack_gather_sources
 from anychip.lowering.passes.legalize.scale_tiny_constants import refuse_tiny_constants, scale_tiny_constants
 from anychip.lowering.passes.legalize.separate_crossed_reads import separate_crossed_reads
@@ -94,6 +95,7 @@ LEGALISE = (
     shield_constants,
     lower_bitcasts,
     lower_dynamic_views,
+    lower_while_loops,
 )
 _SUFFIXES = {VectorCode: "mlir", Ptx: "ptx", CodeObject: "s", ShaderCode: "mlir"}
 OPS_FILE = "anychip-ops"
