@@ -10,14 +10,15 @@ from typing import Any, Literal, NamedTuple
 from msgspec import Struct, field
 
 from anychip.artifact.metadata import Metadata
-from anychip.core.program import Derivation, Program, Signature, TensorSpec
+from anychip.core.program import Derivation, Origin, Program, Signature, TensorSpec
 from anychip.core.records import replace
 from anychip.weights.layouts import Layout
 
 FORWARD, GENERATION_STEP = "forward", "generation-step"  # entries. Only a method's name is an identifier.
 
-# What an entry is for: to be called by its name, to take one step of generation, or to check each heavy op on its own.
-Kind = Literal["method", "step", "ops"]
+# What an entry is for: to be called by its name, to take one step of generation, to check each heavy op on its own, or
+# to return the value that leaves each PyTorch module.
+Kind = Literal["method", "step", "ops", "traced"]
 
 
 class SiteChoice(Struct, frozen=True):
@@ -76,6 +77,11 @@ class Module(Struct, frozen=True):
     @property
     def backend(self) -> str:
         return self.target.partition(":")[0]
+
+    @property
+    def compiler(self) -> str:
+        """The name of what generated the code that no kernel covers, such as "IREE"."""
+        return self.toolchain.partition(" ")[0] or self.backend
 
     @property
     def status(self) -> str:
@@ -141,6 +147,24 @@ class Cost(Struct, frozen=True):
         return f"{words}; relative error {self.errors[worst]:.2g} in {worst} against it, on {self.measured_on}"
 
 
+class SiteIndex(Struct, frozen=True):
+    """The `number`th of the `Module.sites` that are in `module`."""
+
+    module: str = field(name="module")
+    number: int = field(name="number")
+
+
+class Probe(Struct, frozen=True):
+    """One value that traced code returns. `id` is its place in the program, so it is the same on every machine."""
+
+    id: str = field(name="id")
+    op: str = field(name="op")
+    origin: Origin = field(name="origin")
+    dtype: str = field(name="dtype")
+    feeds: tuple[str, ...] = field(name="feeds", default=())  # the nearest probes that it is computed from
+    sites: tuple[SiteIndex, ...] = field(name="sites", default=())  # the heavy ops between those and this one
+
+
 class Entry(Struct, frozen=True):
     """A named function in a file, with its program, signature, code and reference.
 
@@ -152,12 +176,13 @@ class Entry(Struct, frozen=True):
     kind: Kind = field(name="kind")
     program: Program = field(name="program")  # its MLIR is in a section
     modules: tuple[Module, ...] = field(name="modules", default=())
-    of: str | None = field(name="of", default=None)  # the method that it is made from, if it is not one
+    of: str | None = field(name="of", default=None)  # the entry that it is made from, unless it is a method
     cases: tuple[Case, ...] = field(name="cases", default=())  # a step has none, and is checked against its method's
     # Of the weights that the cases were computed with.
     fingerprint: str | None = field(name="fingerprint", default=None)
     # With the weights of `weights.seeded`. Format 1 has `None`.
     seeded_cases: tuple[Case, ...] | None = field(name="seeded_cases", default=None)
+    probes: tuple[Probe, ...] = field(name="probes", default=())  # what traced code also returns
 
     @property
     def signature(self) -> Signature:
