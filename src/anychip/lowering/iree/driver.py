@@ -125,6 +125,8 @@ def _between_halves(source: str, lowered: Lowered) -> str:
             launch_plan.add_schedule(module, lowered.scheduled_results, lowered.donated, waiting)
         if not target.queued_allocations:
             queueing.allocate_at_once(module)
+        else:
+            queueing.keep_passed_buffers(module)
         if not target.empty_bindings:
             empty_ranges.widen(module)
         if target.queue_waits:
