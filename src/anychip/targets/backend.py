@@ -14,6 +14,7 @@ from anychip.weights.layouts import PLAIN
 
 if TYPE_CHECKING:
     from anychip.kernels.table import Table
+    from anychip.kernels.timing import KernelTimer
     from anychip.lowering.user_kernels import UserKernels
 
 
@@ -42,6 +43,7 @@ class Backend(ABC):
     targets: ClassVar[Sequence[Target]]
     priority: ClassVar[int] = 0  # `device="auto"` tries the highest first. The CPU has 10, and CUDA 50.
     on_host: ClassVar[bool] = False  # its code runs on the host's processor, with no driver, and reads weights in place
+    can_tune: ClassVar[bool] = False  # it has a `kernel_timer`
 
     @property
     def toolchain(self) -> str:
@@ -66,6 +68,10 @@ class Backend(ABC):
     @abstractmethod
     def discover(self) -> Sequence[Device]:
         """This machine's devices, by ordinal. If there are none, it raises `DeviceError` with the cause."""
+
+    def kernel_timer(self, device: Device, target: Target, threads: int | None) -> "KernelTimer":
+        """Opens `device` for `anychip.tune`, in a process of the tuner's own."""
+        raise NotImplementedError
 
     def serves_torch(self, device_type: str, hip: bool) -> bool:
         """Whether its devices are PyTorch's of that type. `hip` says that PyTorch was built for ROCm."""
