@@ -140,8 +140,8 @@ def test_code_for_another_release_of_it_is_built_again(file, plugin, monkeypatch
 
 
 def test_an_op_that_it_lacks_is_named(plugin):
-    with pytest.raises(anychip.CompileError, match=r"Cannot compile aten\.cos for numpy"):
-        anychip.compile(Lambda(torch.cos), torch.randn(3), targets="numpy")
+    with pytest.raises(anychip.CompileError, match=r"Cannot compile aten\.abs for numpy"):
+        anychip.compile(Lambda(torch.abs), torch.randn(3), targets="numpy")
 
 
 @pytest.mark.falls_back

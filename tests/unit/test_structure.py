@@ -38,7 +38,7 @@ def for_torch(node):
     return [*node.args, *(word.value for word in node.keywords)] * (callee.startswith("torch.") or callee[-3:] == ".to")
 
 
-def tested_by(node):
+def compared_by(node):
     """The expressions that a node compares with, or looks up by."""
     match node:
         case ast.Compare():
@@ -59,7 +59,7 @@ def name_tests(tree):
     nodes = list(ast.walk(tree))
     excused = {argument for node in nodes for argument in for_torch(node)}
     spelt = [node for node in nodes if is_name(node) and node not in excused]
-    return sorted(node.lineno for node in (*spelt, *(x for node in nodes for x in tested_by(node) if is_host(x))))
+    return sorted(node.lineno for node in (*spelt, *(x for node in nodes for x in compared_by(node) if is_host(x))))
 
 
 def test_no_backend_is_named_outside_targets(trees):

@@ -29,6 +29,7 @@ FUNCTIONS = {
     "aten.to.dtype": lambda x, *_: x,  # every result is given its declared type
     "aten.mm": np.matmul,
     "aten.matmul": np.matmul,
+    "aten.linear": lambda x, weight, bias: x @ weight.T + (0 if bias is None else bias),
     "aten.relu": lambda x: np.maximum(x, 0),
     "aten.gelu": gelu,
     "aten.tanh": np.tanh,
@@ -36,7 +37,7 @@ FUNCTIONS = {
     "aten.neg": np.negative,
     "aten.rsqrt": lambda x: 1 / np.sqrt(x),
     "aten.sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "aten.softmax.int": softmax,
+    "aten._softmax": softmax,
     "aten.sum.dim_IntList": lambda x, axes, keep, _: x.sum(tuple(axes) if axes else None, keepdims=keep),
     "aten.mean.dim": lambda x, axes, keep, _: x.mean(tuple(axes) if axes else None, keepdims=keep),
 }
