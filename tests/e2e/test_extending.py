@@ -21,7 +21,7 @@ from anychip.extend import Configuration, rewrites
 EXAMPLE = Path(__file__).parents[2] / "examples/extensions.py"
 GPUS = ("cuda:sm_90", "rocm:gfx942")
 LAUNCHES = """import anychip, json, numpy as np; from e2e.test_replay import watch
-model = anychip.load("capped.anychip", "cuda", check=False); seen = watch(model._executor.replayer)
+model = anychip.load("capped.anychip", "cuda", check=False); seen = watch(model._executor.executable.replayer)
 model(np.zeros((100, 64))); print(json.dumps([each for each in seen if each and "softcap" in each[0]]))"""
 INTERPRETED = """import runpy, sys, torch; from helpers.triton_interpreter import mend_loop_bounds
 mend_loop_bounds(); example = runpy.run_path(sys.argv[1]); x = torch.randn(70, 48); out = torch.empty_like(x)

@@ -14,9 +14,7 @@ from anychip.lowering.ir.graph import Module
 from anychip.lowering.passes.legalize.bind_weights import Binder
 from anychip.lowering.passes.precision.pad_channels import pad_channels
 from anychip.lowering.passes.precision.quantize_weights import Replacement, quantize_weights
-from anychip.lowering.passes.select.launch_operators import launch_operators
 from anychip.lowering.passes.select.select_kernels import Selection
-from anychip.lowering.user_kernels import UserKernels
 from anychip.targets import TARGETS
 from anychip.weights.packing import Packing
 
@@ -24,7 +22,6 @@ FOLDERS = {path.stem: path.parent.name for path in Path(passes.__file__).parent.
 NAMES = sorted(FOLDERS)
 WITH_STATE = {
     "bind_weights": lambda: Binder().as_pass(),
-    "launch_operators": lambda: launch_operators(Selection(TARGETS["cuda:sm_90"]), UserKernels()),
     "pad_channels": lambda: pad_channels({"w"}),
     "quantize_weights": lambda: quantize_weights({"w": replacement(Packing("int8", rounds=True), (3, 6))}),
     "select_kernels": lambda: Selection(TARGETS["cpu:x86-64-v3"]).as_pass(),

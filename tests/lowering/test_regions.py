@@ -15,6 +15,9 @@ from anychip.lowering.passes.legalize.scale_tiny_constants import refuse_tiny_co
 from anychip.lowering.passes.legalize.separate_crossed_reads import separate_crossed_reads
 from anychip.lowering.passes.select.select_kernels import Selection
 from anychip.lowering.passes.simplify.name_activations import name_activations
+from anychip.ops.base.operator import Operator
+from anychip.ops.base.pytorch import Tensor
+from anychip.ops.base.registry import operators
 from anychip.targets import TARGETS
 
 CPU = TARGETS["cpu:x86-64-v3"]
@@ -74,7 +77,15 @@ def test_a_branch_can_be_replaced_while_its_ops_wait_their_turn():
     assert (offered, names(module)) == (["prim.If"], ["func.return"])
 
 
-def test_a_rule_makes_an_op_with_several_results():
+def test_a_rule_makes_an_op_with_several_results(monkeypatch):
+    def split(x: Tensor, *, marked: bool = False):
+        return x.frexp()
+
+    class Split(Operator):
+        types = "T[*shape] -> T[*shape], T[*shape]"
+
+    monkeypatch.setitem(operators(), "anychip.split", Split("anychip.split", split))
+
     @rewrites("aten.frexp.Tensor")
     def ours(op, b):
         return b.operator("split", op.args, [result.type for result in op.results])

@@ -10,7 +10,7 @@ from anychip.artifact.reference import Call
 from anychip.compiler import isolated
 from anychip.core.program import Program
 from anychip.core.records import replace
-from anychip.errors import CompileError, RefusalError
+from anychip.errors import RefusalError
 from anychip.frontend.capture import Capture
 from anychip.frontend.reference.oracle import Oracle
 from anychip.frontend.subject import Subject
@@ -65,11 +65,10 @@ class Checks:
     ) -> Artifact:
         if not isolated.are_needed(artifact.entries[name].program, calls, seeded):
             return artifact
-        try:
-            with step("Isolating the heavy ops"):
-                return isolated.add_ops(artifact, artifact.entries[name], self._reference.workloads)
-        except CompileError as error:  # an op that only compiled code has
-            if strict:
-                raise
-            log.warning("The model is checked only as a whole. %s", error)
-            return artifact
+        with step("Isolating the heavy ops"):
+            artifact, failures = isolated.add_ops(artifact, artifact.entries[name], self._reference.workloads)
+        for failure in failures:
+            if strict or not isolated.checks_every_output([*calls, *seeded]):
+                raise RefusalError(f"An op's code cannot be checked on its own. {failure}")
+            log.warning("An op is checked only through the model's outputs. %s", failure)
+        return artifact

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from anychip.errors import CompileError
-from anychip.kernels.triton.custom import Operator, triton_kernel
+from anychip.kernels.registry import Kernel
+from anychip.kernels.triton.custom import triton_kernel
 from anychip.lowering.ir.rewriter import Pass
 from anychip.lowering.user_kernels import UserKernels
+from anychip.ops.base.operator import Operator
 from anychip.support.scripts import running
 
 
@@ -17,7 +19,7 @@ from anychip.support.scripts import running
 class Extensions:
     passes: list[Pass] = field(default_factory=list)
     operators: UserKernels = field(default_factory=UserKernels)
-    definitions: dict[str, Operator] = field(default_factory=dict)
+    definitions: dict[str, Callable[..., Any]] = field(default_factory=dict)
 
     @staticmethod
     def of(given: Any) -> "Extensions":
@@ -32,8 +34,8 @@ class Extensions:
             elif isinstance(each, Pass):
                 found.passes.append(each)
             elif isinstance(each, Operator):
-                found.definitions[name := _overload(each).name()] = each
-                found.operators.given[name] = (triton_kernel(each.kernel, each.configure),) if each.configure else ()
+                found.operators.given[each.name] = _kernels(each)
+                found.definitions[each.name] = each.fallback
             else:
                 raise CompileError(f"An extension is a Pass, an Operator or a .py file, not a {type(each).__name__}.")
         return found
@@ -41,18 +43,21 @@ class Extensions:
     def decompositions(self) -> dict[str, Callable[..., Any]]:
         from anychip.frontend.custom_ops import expansion, named
 
-        operators = self.definitions.items()
-        return {name: expansion(named(name), each.fallback, each.kernel is not None) for name, each in operators}
+        definitions, kernels = self.definitions.items(), self.operators.given
+        return {name: expansion(named(name), definition, bool(kernels[name])) for name, definition in definitions}
 
 
-def _overload(operator: Operator) -> Any:
-    """From what `torch.library.custom_op` returns, or from `torch.ops`."""
-    op = getattr(operator.op, "_opoverload", None) or getattr(operator.op, "default", operator.op)
-    if not hasattr(op, "_schema"):
-        raise CompileError(f"{op!r} is not a torch.library op. Name it as torch.ops.namespace.name.")
+def _kernels(operator: Operator) -> tuple[Kernel, ...]:
+    """Those of a user's operator, which is checked first."""
+    name = operator.name
+    if "::" not in name:
+        raise CompileError(f'The name of an Operator has a namespace, as in "mine::swish", and {name!r} has none.')
     if (operator.kernel is None) != (operator.configure is None):
-        raise CompileError(f"The Operator for {op} needs both a kernel and a configure function, or neither.")
-    one_result = [str(result.type) for result in op._schema.returns] == ["Tensor"]
-    if op._schema.is_mutable or (operator.kernel and not one_result):
-        raise CompileError(f"{op} must change no argument and, to have a kernel, return one tensor.")
-    return op
+        raise CompileError(f"The Operator for {name} needs both a kernel and a configure function, or neither.")
+    if not isinstance(operator.kernels, list | tuple) or not all(isinstance(x, Kernel) for x in operator.kernels):
+        raise CompileError(f"The kernels of {name} are a list of what `kernel` and `triton_kernel` give.")
+    kernels = (*operator.kernels, *([triton_kernel(operator.kernel, operator.configure)] if operator.configure else []))
+    schema = operator.torch_op._schema
+    if schema.is_mutable or (kernels and {str(result.type) for result in schema.returns} != {"Tensor"}):
+        raise CompileError(f"{name} must change no argument and, to have a kernel, return a tensor or a tuple of them.")
+    return kernels

@@ -12,6 +12,7 @@ from anychip.compiler import assembly
 from anychip.core.program import Program
 from anychip.core.sizes import evaluate
 from anychip.core.tolerances import OP_TOLERANCES, is_wide
+from anychip.errors import CompileError
 from anychip.frontend.reference.workloads import Sizes, Workloads
 from anychip.lowering.isolation import Isolated, isolate
 from anychip.quantization.simulation import Run, SeededSimulation
@@ -23,11 +24,20 @@ _MOST_WORK, _MOST_ELEMENTS = 4e9, 1 << 23  # of the largest call, and of one res
 
 def are_needed(program: Program, calls: Sequence[Call], seeded_calls: Sequence[Call]) -> bool:
     """`calls` are the reference's."""
-    usual = [call for call in (*calls, *seeded_calls) if call.stored and not call.work]
-    answers = [answer for call in usual for answer in call.answers or ()]
+    answers = _usual_answers([*calls, *seeded_calls])
     if not answers or (program.takes_other_weights and not seeded_calls):
         return True
     return any(_tells_little(answer) or is_wide(answer.tolerance, program.precision) for answer in answers)
+
+
+def _usual_answers(calls: Sequence[Call]) -> list[Answer]:
+    return [answer for call in calls if call.stored and not call.work for answer in call.answers or ()]
+
+
+def checks_every_output(calls: Sequence[Call]) -> bool:
+    """Whether these calls of the whole model would show a grossly wrong op, whichever output it feeds."""
+    answers = _usual_answers(calls)
+    return bool(answers) and {x.name for x in answers} == {x.name for x in answers if not _tells_little(x)}
 
 
 def _tells_little(answer: Answer) -> bool:
@@ -35,15 +45,35 @@ def _tells_little(answer: Answer) -> bool:
     return answer.is_void or 2 * int(np.isnan(answer.values).sum()) > answer.values.size
 
 
-def add_ops(artifact: Artifact, method: Entry, workloads: Workloads) -> Artifact:
-    """With an entry of the heavy ops of `method`, if it has any. That has its reference, and no code yet."""
+def add_ops(artifact: Artifact, method: Entry, workloads: Workloads) -> tuple[Artifact, list[CompileError]]:
+    """With an entry of the heavy ops of `method`, if it has any. That has its reference, and no code yet.
+
+    An op that cannot be simulated is left out, and its failure is returned.
+    """
     program = artifact.program(method)
-    typical = workloads.named(workloads.typical())
-    if (isolated := isolate(program, typical.keys())) is None:
-        return artifact
+    known = workloads.named(workloads.typical()).keys()
+    if (isolated := isolate(program, known)) is None:
+        return artifact, []
+    try:
+        return _with_entry(artifact, method, isolated, _calls(isolated, workloads)), []
+    except CompileError:
+        failures = {}
+    for number in isolated.ops:
+        try:
+            alone = isolate(program, known, {number})
+            assert alone is not None
+            _calls(alone, workloads)
+        except CompileError as error:
+            failures[number] = error
+    if others := isolate(program, known, {*isolated.ops} - {*failures}):
+        artifact = _with_entry(artifact, method, others, _calls(others, workloads))
+    return artifact, list(failures.values())
+
+
+def _calls(isolated: Isolated, workloads: Workloads) -> list[Call]:
     ops = isolated.program
     simulation, calls = SeededSimulation(ops, {}), []
-    tolerance = max(OP_TOLERANCES[kind] for kind in program.arithmetic)
+    tolerance = max(OP_TOLERANCES[kind] for kind in ops.arithmetic)
     for values, work in _sizes(isolated, workloads):
         shapes = [tuple(evaluate(size, values) for size in spec.shape) for spec in ops.signature.inputs]
         inputs = [seeded.operand(s.name, s.dtype, shape) for s, shape in zip(ops.signature.inputs, shapes, strict=True)]
@@ -54,6 +84,11 @@ def add_ops(artifact: Artifact, method: Entry, workloads: Workloads) -> Artifact
             overflows = spec.dtype == "f16" and np.abs(value).max() > _LARGEST_F16  # a very long product may
             answers.append(Answer(spec.name, value.shape, value, tolerance).sampled(0 if overflows else value.size))
         calls.append(Call(inputs, answers, work=work))
+    return calls
+
+
+def _with_entry(artifact: Artifact, method: Entry, isolated: Isolated, calls: Sequence[Call]) -> Artifact:
+    ops = isolated.program
     cases, sections = reference.store(ops.signature, calls, inputs=False)
     entry = Entry(f"{method.name}-ops", "ops", ops, of=method.name, cases=cases)
     artifact, _ = assembly.with_program(artifact, entry, {}, {})

@@ -79,6 +79,10 @@ def total(a: Dim, b: Dim) -> Dim | None:
     return a if first else b
 
 
+def dense_strides(shape: Shape) -> Shape:
+    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 def broadcast(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes))
     columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)

@@ -18,6 +18,7 @@ from torch_mlir.extras.fx_importer import ContextCache, FxImporter, GraphNodeImp
 from anychip.errors import CompileError
 from anychip.frontend import origins
 from anychip.frontend.symbols import Symbols
+from anychip.ops.base.registry import operators
 
 
 class _Cache(ContextCache):  # type: ignore[misc]
@@ -77,10 +78,22 @@ def _import_node(nodes: Any, node: fx.Node, symbols: Symbols) -> None:
             f"{getattr(node.target, '__name__', node.target)} is not supported {origins.of_node(node)}:"
             f" {str(error)[:160]}\nWrite that step with other PyTorch ops."
         ) from error
+    if getattr(node.target, "namespace", None) == "anychip":
+        _describe_operator(nodes.resolve_node_value(node).owner, node, symbols)
     if shape := _shape(node.meta.get("val"), symbols):
         value = nodes.resolve_node_value(node)
         if isinstance(value, ir.OpResult):
             value.owner.attributes[f"anychip.shape{value.result_number or ''}"] = shape["anychip.shape"]
+
+
+def _describe_operator(op: Any, node: Any, symbols: Symbols) -> None:
+    """One of our ops is stored under its `Operator`'s name and version, with the sizes of unused results too."""
+    operator = operators()[f"anychip.{node.target.overloadpacket.__name__}"]
+    op.attributes["name"] = ir.StringAttr.get(operator.name)
+    op.attributes["version"] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), operator.version)
+    for position, result in enumerate(node.meta["val"] if len(op.results) > 1 else ()):
+        for key, names in _shape(result, symbols).items():
+            op.attributes[f"{key}{position or ''}"] = names
 
 
 def _is_random(node: Any) -> bool:

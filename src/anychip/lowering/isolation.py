@@ -15,20 +15,17 @@ from anychip.core.records import replace
 from anychip.core.shapes import Product, TensorType, parts
 from anychip.lowering.ir import rewriter, strides, tensors
 from anychip.lowering.ir.graph import Module, Op, Value
-from anychip.lowering.ir.matching import untransposed
 from anychip.lowering.ir.rewriter import Builder
-from anychip.lowering.ir.sliding import POOLINGS
-from anychip.lowering.quantized import DEQUANTIZE, PARTS, ROUND, Quantized
-from anychip.lowering.requests import REQUESTS
-
-_STRIDED = ("anychip.attention", "anychip.rotary", "aten.matmul", "aten.bmm", "aten.mm")
-_ON_IMAGES = ("anychip.convolution", *POOLINGS)
+from anychip.ops.base.registry import heavy_ops, operators
+from anychip.ops.dequantize import DEQUANTIZE, PARTS, Quantized
+from anychip.ops.round import ROUND
 
 
 @dataclass(frozen=True)
 class Isolated:
     program: Program
-    costs: Sequence[tuple[TensorType, Product | int]]  # each op's result, and the operations for one of its elements
+    costs: Sequence[tuple[TensorType, Product | int]]  # each result, and the operations for one of its elements
+    ops: Sequence[int]  # the numbers of its ops among the model's distinct ones
 
     def work(self, sizes: Mapping[str, int]) -> tuple[int, int]:
         """The operations of a call, and the elements of its largest result."""
@@ -46,25 +43,30 @@ class _NotIsolable(Exception):
     """An operand has a size that only running the model tells, or holds integers, which cannot be made up."""
 
 
-def isolate(program: Program, known: Collection[str]) -> Isolated | None:
-    """`known` names the dynamic sizes that the caller has values for. `None` if there is no heavy op."""
+def isolate(program: Program, known: Collection[str], only: Collection[int] | None = None) -> Isolated | None:
+    """`known` names the dynamic sizes that the caller has values for. `None` if there is no heavy op.
+
+    `only` has numbers from the `ops` of an earlier result.
+    """
     module = Module(program.mlir, program.weights)
     distinct: dict[Hashable, Op] = {}
     for op in module.ops():
-        if op.name in REQUESTS:
+        if op.name in heavy_ops():
             try:
                 distinct.setdefault(_structure(op, known), op)
             except _NotIsolable:
                 continue
-    if not distinct:
+    chosen = {n: op for n, op in enumerate(distinct.values(), 1) if only is None or n in only}
+    if not chosen:
         return None
     copier = _Copier(module)
     with rewriter.editing(module):
-        results = {
-            f"{op.name.partition('.')[2]} in {_place(op)}, {n}": copier.copy(op)
-            for n, op in enumerate(distinct.values(), 1)
-        }
-        costs = [(op.result.type, _cost(op)) for op in distinct.values()]
+        results, costs = {}, []
+        for n, op in chosen.items():
+            for position, value in enumerate(copier.copy(op)):
+                place = f"{op.name.partition('.')[2]} in {any_layer(op.origin.module)}, {n}"
+                results[f"{place}, result {position + 1}" if position else place] = value
+                costs.append((value.type, 1 if position else operators()[op.name].cost(op)))
         inputs = tuple(_spec(name, value) for name, value in copier.inputs.items())
         outputs = tuple(_spec(name, value) for name, value in results.items())
         rewriter.set_interface(module, list(copier.inputs.values()), [*results.values(), *copier.inputs.values()])
@@ -76,50 +78,27 @@ def isolate(program: Program, known: Collection[str]) -> Isolated | None:
         tuple(Symbol(name) for name in copier.sizes),
     )
     made = Program(module.text(), signature, copier.weights, copier.sources)
-    return Isolated(replace(made, precision=program.precision, rounds=program.rounds), costs)
-
-
-def _place(op: Op) -> str:
-    return any_layer(op.origin.module)
+    return Isolated(replace(made, precision=program.precision, rounds=program.rounds), costs, tuple(chosen))
 
 
 def _spec(name: str, value: Value) -> TensorSpec:
     return TensorSpec(name, value.dtype, tuple(dim if isinstance(dim, int) else str(dim) for dim in value.shape))
 
 
-def _cost(op: Op) -> Product | int:
-    if op.name == "anychip.attention":
-        return 4 * op.operands[1].shape[2]
-    if op.name in _STRIDED[2:]:
-        return 2 * op.operands[0].shape[-1]
-    if op.name in ("anychip.linear", "anychip.convolution", "aten.convolution"):
-        return math.prod(op.operands[1].shape[1:], start=2)
-    return 10
-
-
-def _inner(value: Value, user: Op, strided: bool) -> Op | None:
+def _inner(value: Value, heavy: Op) -> Op | None:
     """The op that made `value`, if a kernel for the heavy op does its work too."""
     op = value.op
-    if op is None or op.name == "anychip.weight":
+    if op is None or value.weight:
         return None
-    if not value.is_tensor or op.name in (DEQUANTIZE, ROUND) or (strided and op.name in strides.VIEWS):
+    reader, maker = operators()[heavy.name], operators().get(op.name)
+    if not value.is_tensor or (maker and maker.fused_into_reader) or (reader.strided and op.name in strides.VIEWS):
         return op
-    if user.name == "anychip.linear" and value == user.operands[1] and untransposed(value):
-        return op
-    adds = user.name == "anychip.norm" and value == user.operands[0] and op.name == "aten.add.Tensor"
-    return op if adds and all(side.is_tensor and side.type == value.type for side in op.operands[:2]) else None
+    return op if value in reader.absorbs(heavy) else None
 
 
-def _moved(op: Op) -> bool:
-    """Whether an attention kernel writes its heads inside its rows."""
-    users = op.result.users
-    return op.name == "anychip.attention" and all(u.name == "aten.permute" and u.args[1] == [0, 2, 1, 3] for u in users)
-
-
-def _kept_sum(op: Op) -> Value | None:
-    """What a norm's kernel adds up and also writes, since later ops read it."""
-    x = op.operands[0]
-    return x if op.name == "anychip.norm" and _inner(x, op, False) and len(x.uses) > 1 else None
+def _also_written(heavy: Op) -> list[Value]:
+    """What its kernel computes on the way and later ops read, such as the sum before a norm."""
+    return [value for value in operators()[heavy.name].absorbs(heavy) if len(value.uses) > 1]
 
 
 def _structure(heavy: Op, known: Collection[str]) -> Hashable:
@@ -132,11 +111,11 @@ def _structure(heavy: Op, known: Collection[str]) -> Hashable:
         return op.name, attributes, tuple(of_value(operand, op) for operand in op.operands)
 
     def of_value(value: Value, user: Op) -> Hashable:
-        if op := _inner(value, user, heavy.name in _STRIDED):
+        if op := _inner(value, heavy):
             return of_op(op)
         if not value.is_tensor:  # such as a loop's counter
             raise _NotIsolable
-        return (value.type if user.name == DEQUANTIZE else of_type(value.type)), bool(value.weight)
+        return (value.type if user.name == DEQUANTIZE.name else of_type(value.type)), bool(value.weight)
 
     def of_type(kind: TensorType) -> Hashable:
         names = {name for dim in kind.shape for name in parts(dim)[1]}
@@ -144,7 +123,8 @@ def _structure(heavy: Op, known: Collection[str]) -> Hashable:
             raise _NotIsolable
         return kind
 
-    return of_op(heavy), of_type(heavy.result.type), _moved(heavy), bool(_kept_sum(heavy))
+    types = tuple(of_type(result.type) for result in heavy.results)
+    return of_op(heavy), types, operators()[heavy.name].layout(heavy), len(_also_written(heavy))
 
 
 class _Copier:
@@ -157,16 +137,16 @@ class _Copier:
         self.weights: dict[str, Derivation] = {}
         self.sources: dict[str, Source] = {}
 
-    def copy(self, heavy: Op) -> Value:
+    def copy(self, heavy: Op) -> list[Value]:
+        """Its results, as its kernel writes them."""
         self._heavy, self._copies = heavy, dict[Value, Value]()
         self._b = b = Builder(self._module.main.terminator)
-        self._declare_sizes(heavy.result.type)
-        result = self._op(heavy)
-        if total := _kept_sum(heavy):
-            return tensors.add(b, tensors.cast(b, result, "f32"), tensors.cast(b, self._copies[total], "f32"))
-        if _moved(heavy):
-            return tensors.permute(b, result, 0, 2, 1, 3)
-        return tensors.channels_last(b, result) if heavy.name in _ON_IMAGES else result
+        for result in heavy.results:
+            self._declare_sizes(result.type)
+        twin = self._op(heavy).op
+        assert twin is not None
+        first = tensors.permute(b, twin.result, *operators()[heavy.name].layout(heavy))
+        return [first, *twin.results[1:], *(self._copies[value] for value in _also_written(heavy))]
 
     def _op(self, op: Op) -> Value:
         if op.name == "aten.size.int":
@@ -179,15 +159,15 @@ class _Copier:
                 named = self._b.aten("size.int", self.sizes[name], 0, result="!torch.int")
                 size = self._b.aten("mul.int", size, named, result="!torch.int")
             return size
-        if op.name == DEQUANTIZE:
+        if op.name == DEQUANTIZE.name:
             return self._b.copy(op, self._quantized(op))
         return self._b.copy(op, [self._value(operand, op) for operand in op.operands])
 
     def _value(self, value: Value, user: Op) -> Value:
         if value not in self._copies:
-            if op := _inner(value, user, self._heavy.name in _STRIDED):
+            if op := _inner(value, self._heavy):
                 self._copies[value] = self._op(op)
-            elif user.name == ROUND and value == user.operands[1]:
+            elif user.name == ROUND.name and value == user.operands[1]:
                 self._copies[value] = self._input(value.type, "multipliers")
             elif value.weight:
                 name = f"{len(self.weights)}.{'bias' if value.rank == 1 and value != user.operands[1] else 'weight'}"
@@ -197,8 +177,8 @@ class _Copier:
         return self._copies[value]
 
     def _activation(self, value: Value, user: Op) -> Value:
-        role = "" if user.name != ROUND else "images" if user.attribute("over") == "image" else "rows"
-        if self._heavy.name in _ON_IMAGES and value.rank == 4 and value != self._heavy.operands[1]:
+        role = "" if user.name != ROUND.name else "images" if user.attribute("over") == "image" else "rows"
+        if operators()[self._heavy.name].channels_last and value.rank == 4 and value != self._heavy.operands[1]:
             batch, channels, *image = value.shape  # as it passes from one kernel to the next
             return tensors.channels_first(self._b, self._input(value.type.shaped(batch, *image, channels), role))
         return self._input(value.type, role)

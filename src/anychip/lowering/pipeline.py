@@ -13,7 +13,7 @@ from anychip.kernels.launch import CodeObject, Launch, Ptx, ShaderCode, VectorCo
 from anychip.kernels.table import Table
 from anychip.lowering.ir import rewriter
 from anychip.lowering.ir.graph import Module
-from anychip.lowering.ir.rewriter import OP_VERSION, Pass
+from anychip.lowering.ir.rewriter import Pass
 from anychip.lowering.passes.fuse.fuse_attention import fuse_attention
 from anychip.lowering.passes.fuse.fuse_convolution import fuse_convolution
 from anychip.lowering.passes.fuse.fuse_epilogue import fuse_epilogue
@@ -24,11 +24,9 @@ from anychip.lowering.passes.fuse.fuse_rotary import fuse_rotary
 from anychip.lowering.passes.fuse.join_projections import join_projections
 from anychip.lowering.passes.legalize.bind_weights import Binder
 from anychip.lowering.passes.legalize.expand_activations import expand_activations
-from anychip.lowering.passes.legalize.expand_fused_ops import expand_fused_ops
-from anychip.lowering.passes.legalize.expand_pooling import expand_pooling
-from anychip.lowering.passes.legalize.expand_quantized_ops import expand_quantized_ops
-from anychip.lowering.passes.legalize.expand_step_ops import expand_step_ops
+from anychip.lowering.passes.legalize.expand_ops import expand_ops
 from anychip.lowering.passes.legalize.flatten_matmul import flatten_matmul
+from anychip.lowering.passes.legalize.gather_from_codes import gather_from_codes
 from anychip.lowering.passes.legalize.gather_from_panels import gather_from_panels
 from anychip.lowering.passes.legalize.inline_calls import inline_calls
 from anychip.lowering.passes.legalize.lower_bitcasts import lower_bitcasts
@@ -41,7 +39,6 @@ from anychip.lowering.passes.legalize.separate_scattered_values import separate_
 from anychip.lowering.passes.legalize.shield_constants import shield_constants
 from anychip.lowering.passes.legalize.widen_narrow_floats import widen_narrow_floats
 from anychip.lowering.passes.precision.widen_norms import widen_norms
-from anychip.lowering.passes.select.launch_operators import launch_operators
 from anychip.lowering.passes.select.select_kernels import Selection
 from anychip.lowering.passes.simplify.find_windows import find_windows
 from anychip.lowering.passes.simplify.fold_scales import fold_scales
@@ -53,6 +50,8 @@ from anychip.lowering.passes.simplify.simplify_views import simplify_views
 from anychip.lowering.passes.simplify.sink_permutes import sink_permutes
 from anychip.lowering.passes.simplify.unflatten_batches import unflatten_batches
 from anychip.lowering.user_kernels import UserKernels
+from anychip.ops.base import registry
+from anychip.ops.custom import CUSTOM
 
 SHARED = (
     simplify_views,
@@ -82,7 +81,7 @@ PLAIN = (
     replace(fuse_norm, roots=frozenset({"aten.layer_norm", "aten.rms_norm"})),
 )
 LAYERS = (fuse_linear, fuse_convolution)  # which quantization needs, on the plain path too
-EXPAND = (expand_quantized_ops, expand_step_ops, expand_fused_ops, expand_pooling, expand_activations)
+EXPAND = (gather_from_codes, expand_ops, expand_activations)
 LEGALISE = (
     gather_from_panels,
     *EXPAND,
@@ -153,15 +152,15 @@ def lower(
     """The per-target stage. It loses nothing: it picks kernels and layouts, and legalises the rest."""
     module, selection, binder = (
         _parse(program),
-        Selection(target, tuning or Table(), program.precision == "tf32"),
+        Selection(target, tuning or Table(), program.precision == "tf32", operators or UserKernels()),
         Binder(),
     )
     layouts = (simplify_views, sink_permutes) if (target.vectors or target.triton) and not target.plain else ()
     windows = (find_windows,) if not target.vectors and not target.plain else ()
-    custom = launch_operators(selection, operators or UserKernels())
+    custom = selection.for_users_ops(), replace(expand_ops, roots=frozenset({CUSTOM.name}))
     tiny = (scale_tiny_constants,) if target.loops.relaxed else ()
     calls = (inline_calls,) if module.private else ()
-    _run(module, (*calls, custom, *windows, selection.as_pass(), *layouts, *LEGALISE, *tiny, binder.as_pass()), dump)
+    _run(module, (*calls, *custom, *windows, selection.as_pass(), *layouts, *LEGALISE, *tiny, binder.as_pass()), dump)
     if tiny:
         refuse_tiny_constants(module, target.name)
     for name, launch in selection.launches.items() if dump else ():
@@ -187,8 +186,7 @@ def expand(program: Program, passes: Iterable[Pass] = (), dump: Path | None = No
     """
     module = _parse(program)
     calls = (inline_calls,) if module.private else ()
-    fallbacks = Pass("take_fallbacks", frozenset({"anychip.custom"}), lambda op, _: op.operands[0])
-    _run(module, (*calls, *passes, fallbacks, *EXPAND), dump)
+    _run(module, (*calls, *passes, *EXPAND), dump)
     return module
 
 
@@ -207,8 +205,8 @@ def _needs_doubles(module: Module, target: IreeTarget) -> bool:
 
 def _parse(program: Program) -> Module:
     module = Module(program.mlir, program.weights)
-    if any(op.name.startswith("anychip.") and (op.attribute("version") or 1) > OP_VERSION for op in module.ops()):
-        raise CompileError("This file's program has ops from a newer release. Upgrade anychip.")
+    for op in module.ops():
+        registry.verify(op)
     rewriter.remove_dead_ops(module)
     return module
 

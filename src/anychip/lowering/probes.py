@@ -11,11 +11,13 @@ from anychip.core.program import Origin, Program
 from anychip.core.records import replace
 from anychip.lowering.ir import rewriter
 from anychip.lowering.ir.graph import Module, Op, Value
-from anychip.lowering.quantized import DEQUANTIZE, ROUND
+from anychip.ops.base.registry import operators
+from anychip.ops.dequantize import DEQUANTIZE
 
 _DTYPES = frozenset({"bool", "i8", "i16", "i32", "i64", "u8", "f16", "bf16", "f32", "f64"})
 # They compute nothing on their own, and can be as large as the weights.
-_GIVEN = frozenset({"anychip.weight", "vtensor.literal", "aten.full", "aten.expand", DEQUANTIZE, ROUND})
+_GIVEN = frozenset({"anychip.weight", "vtensor.literal", "aten.full", "aten.expand"})
+_GIVEN |= {name for name, operator in operators().items() if operator.fused_into_reader}
 
 
 def instrument(program: Program, heavy: frozenset[str]) -> tuple[Program, tuple[Probe, ...]]:
@@ -57,7 +59,7 @@ def _choose(module: Module, heavy: frozenset[str]) -> dict[Value, tuple[str, Ori
             users = result.users
             if any(user.block != module.main for user in users) or op.has_blocks or op.callee:
                 chosen.setdefault(result, (op.name, op.origin))
-            elif op.name == "anychip.attention" and _all_are(users, "aten.permute"):
+            elif op.name in heavy and _are_written(users, operators()[op.name].layout(op)):
                 # The kernel writes the permuted form, but only as long as nothing reads the other.
                 chosen |= {user.result: (op.name, op.origin) for user in users}
             elif _is_joined(op) and _all_are(users, "aten.slice.Tensor"):
@@ -72,10 +74,14 @@ def _all_are(ops: Iterable[Op], name: str) -> bool:
     return all(op.name == name for op in ops)
 
 
+def _are_written(users: Iterable[Op], layout: tuple[int, ...]) -> bool:
+    return all(user.name == "aten.permute" and tuple(user.args[1]) == layout for user in users)
+
+
 def _is_joined(op: Op) -> bool:
     if op.name != "anychip.linear":
         return False
-    packed = op.operands[1].made_by(DEQUANTIZE)
+    packed = op.operands[1].made_by(DEQUANTIZE.name)
     recipe = op.module.weights.get((packed.operands[0] if packed else op.operands[1]).weight or "")
     return recipe is not None and (recipe.inputs[0] if packed else recipe).step == "concatenate"
 

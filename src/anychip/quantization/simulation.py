@@ -6,23 +6,24 @@ however deep the model is.
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from anychip.core.dtypes import NUMPY, Array, to_numpy
 from anychip.core.program import STORED, Origin, Program
 from anychip.errors import CompileError
-from anychip.lowering.ir.graph import Module, Op
+from anychip.lowering.ir.graph import Module
 from anychip.lowering.passes.precision.quantize_weights import READERS
-from anychip.lowering.quantized import DEQUANTIZE, ROUND, Quantized
-from anychip.quantization.layers import Layer, rounded
-from anychip.quantization.operators import function_of
+from anychip.ops.dequantize import DEQUANTIZE
+from anychip.ops.round import ROUND
+from anychip.quantization.functions import function_of
+from anychip.quantization.layers import Layer
 from anychip.weights import derivations, seeded
-from anychip.weights.packing import Packed, Packing
+from anychip.weights.packing import Packed
 
 _NARROW = {"f16": torch.float16, "bf16": torch.bfloat16}
 
@@ -52,23 +53,25 @@ class Simulation:
     def __init__(self, program: Program, sources: Mapping[str, Array]):
         """For a quantized program, `sources` also has the weights that quantization made."""
         self.program, self._sources = program, sources
-        self._quantized: dict[str, tuple[Packing, dict[str, str], tuple[int, ...]]] = {}  # by the name of its codes
+        self._quantized: dict[str, tuple[Callable[..., Tensor], list[str | None]]] = {}  # by the name of its codes
         module, self._steps, self._weights = Module(program.mlir), list[_Step](), dict[int, str]()
         numbers = {value: number for number, value in enumerate(module.arguments)}
-        *ops, last = module.ops()
+        *ops, last = module.main.ops()
         for op in ops:
             results = [numbers.setdefault(value, len(numbers)) for value in op.results]
             operands, layer = [numbers[x] for x in op.operands], Layer.of(op) if op.name in READERS else None
             if op.name == "anychip.weight":
                 self._weights[results[0]] = op.attribute("key")
-            elif op.name == DEQUANTIZE and (weight := Quantized.of(op.result)):
-                names = {part: str(value.weight) for part, value in weight.parts.items()}
-                self._weights[results[0]] = names["codes"]
-                self._quantized[names["codes"]] = weight.packing, names, tuple(map(int, map(str, op.result.shape)))
+            elif op.name == DEQUANTIZE.name:  # it is made when a layer reads it, as other weights are
+                names = [part and part.weight for part in op.args]
+                self._weights[results[0]] = names[0]
+                self._quantized[names[0]] = function_of(op), names
             elif results:
-                operands[:2] = operands[1::-1] if op.name == "aten.embedding" else operands[:2]  # the weight second
+                function = function_of(op)
+                if op.name == "aten.embedding":  # every layer has its weight second
+                    function, operands = functional.embedding, operands[1::-1]
                 narrow = _NARROW.get(op.result.dtype) if len(results) == 1 and op.result.is_tensor else None
-                self._steps.append(_Step(_function(op), operands, results, op.origin, layer, narrow, op.name == ROUND))
+                self._steps.append(_Step(function, operands, results, op.origin, layer, narrow, op.name == ROUND.name))
         self._results = [numbers[value] for value in last.operands]
 
     @property
@@ -78,8 +81,8 @@ class Simulation:
     def weight(self, name: str) -> Tensor:
         if name not in self._quantized:
             return _tensor(self._array(name))
-        packing, names, shape = self._quantized[name]
-        return _tensor(Packed(packing, {part: self._array(its) for part, its in names.items()}).values(shape))
+        dequantize, parts = self._quantized[name]
+        return dequantize(*(part and _tensor(self._array(part)) for part in parts))
 
     def _array(self, name: str) -> Array:
         recipe = self.program.weights[name]
@@ -118,7 +121,7 @@ class Simulation:
                     made = self._compute(step, run, cache)
                 except (RuntimeError, IndexError) as error:
                     cause = str(error).partition("\n")[0][:200]
-                    raise CompileError(f"The model fails {step.origin} while being quantized: {cause}") from error
+                    raise CompileError(f"The model fails {step.origin} while being simulated: {cause}") from error
                 made = (made / run.narrow).to(step.narrow).float() * run.narrow if run.narrow and step.narrow else made
                 run.values.update(zip(step.results, made if len(step.results) > 1 else [made], strict=True))
                 for number in dying:
@@ -140,10 +143,10 @@ class Simulation:
         x, *others = (self._get(run, number, cache) for number in (step.operands[0], *step.operands[2:]))
         packed = run.packed.get(step.layer.weight or "")
         if packed is None:
-            return step.function(step.layer.product(x, self._get(run, step.operands[1], cache)), *others)
+            return step.function(x, self._get(run, step.operands[1], cache), *others)
         if packed not in cache:
             cache[packed] = torch.from_numpy(packed.values(self.program.weights[str(step.layer.weight)].shape))
-        return step.function(step.layer.product(step.layer.inputs(x, packed, run.slack), cache[packed]), *others)
+        return step.function(step.layer.inputs(x, packed, run.slack), cache[packed], *others)
 
     def _get(self, run: Run, number: int, cache: dict[object, Tensor]) -> Any:
         if number in self._weights and number not in cache:
@@ -165,12 +168,6 @@ class SeededSimulation(Simulation):
 
     def _array(self, name: str) -> Array:
         return self._seeded(self.program.weights[name])
-
-
-def _function(op: Op) -> Callable[..., Any]:
-    if op.name == ROUND:
-        return partial(rounded, element=op.attribute("element"), over=op.attribute("over"))
-    return function_of(op)
 
 
 def _tensor(array: Array) -> Tensor:

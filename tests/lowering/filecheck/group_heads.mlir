@@ -9,7 +9,7 @@ func.func @repeated_for_each_group(%q: !q, %k: !k, %sizes: !torch.list<int>) -> 
   %false = torch.constant.bool false
   %wide = torch.aten.expand %k, %sizes, %false : !k, !torch.list<int>, !torch.bool -> !wide
   %all = torch.aten.view %wide, %sizes : !wide, !torch.list<int> -> !q
-  %r = torch.operator "anychip.attention"(%q, %all, %all, %none) : (!q, !q, !q, !torch.none) -> !q
+  %r = torch.operator "anychip.attention"(%q, %all, %all, %none) {scale = 1.0} : (!q, !q, !q, !torch.none) -> !q
   return %r : !q
 }
 
@@ -25,6 +25,6 @@ func.func @tiled(%q: !q, %k: !k, %sizes: !torch.list<int>) -> !q {
   %false = torch.constant.bool false
   %wide = torch.aten.expand %k, %sizes, %false : !k, !torch.list<int>, !torch.bool -> !wide
   %all = torch.aten.view %wide, %sizes : !wide, !torch.list<int> -> !q
-  %r = torch.operator "anychip.attention"(%q, %all, %all, %none) : (!q, !q, !q, !torch.none) -> !q
+  %r = torch.operator "anychip.attention"(%q, %all, %all, %none) {scale = 1.0} : (!q, !q, !q, !torch.none) -> !q
   return %r : !q
 }

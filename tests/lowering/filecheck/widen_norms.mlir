@@ -8,7 +8,7 @@ func.func @after_a_layer(%x: !t, %w: !t) -> !t {
   %none = torch.constant.none
   %gain = torch.operator "anychip.weight"() {key = "gain"} : () -> !w
   %y = torch.operator "anychip.linear"(%x, %w, %none, %x) : (!t, !t, !torch.none, !t) -> !t
-  %n = torch.operator "anychip.norm"(%y, %gain, %none) : (!t, !w, !torch.none) -> !t
+  %n = torch.operator "anychip.norm"(%y, %gain, %none) {centered = true, epsilon = 1.0e-5} : (!t, !w, !torch.none) -> !t
   return %n : !t
 }
 
@@ -21,6 +21,6 @@ func.func @read_twice_with_a_given_gain(%x: !t, %w: !t, %gain: !w) -> (!t, !t) {
   %none = torch.constant.none
   %bias = torch.operator "anychip.weight"() {key = "bias"} : () -> !w
   %y = torch.operator "anychip.linear"(%x, %w, %none, %x) : (!t, !t, !torch.none, !t) -> !t
-  %n = torch.operator "anychip.norm"(%y, %gain, %bias) : (!t, !w, !w) -> !t
+  %n = torch.operator "anychip.norm"(%y, %gain, %bias) {centered = true, epsilon = 1.0e-5} : (!t, !w, !w) -> !t
   return %n, %y : !t, !t
 }

@@ -27,17 +27,6 @@ class Configuration:
     num_stages: int = 2
 
 
-@dataclass(frozen=True)
-class Operator:
-    """How to compile `op`, such as `torch.ops.mine.swish.default`."""
-
-    op: Any
-    fallback: Callable[..., Any]  # the same in other PyTorch ops, for where there is no kernel
-    kernel: Any = None  # a `triton.jit` function. It takes the op's arguments by their names, and the result as `out`.
-    # Gets the op's arguments, with a `TensorType` for each tensor. `None` declines.
-    configure: Callable[..., Configuration | None] | None = None
-
-
 def triton_kernel(function: Any, configure: Callable[..., Configuration | None]) -> Kernel:
     """A `triton.jit` function as the kernel for a user's op.
 

@@ -293,6 +293,12 @@ class Op:
         return self.raw.attributes[name].value if name in self.raw.attributes else None
 
     @property
+    def attributes(self) -> dict[str, Any]:
+        """Those that one of our ops has besides its name, its version and the names of its sizes."""
+        names = (name for name in self.raw.attributes if name not in ("name", "version") and not name.startswith(SHAPE))
+        return {name: self.attribute(name) for name in names}
+
+    @property
     def origin(self) -> Origin:
         location = self.raw.location
         if not isinstance(location, ir.NameLoc):

@@ -16,8 +16,7 @@ from iree.compiler import ir
 from anychip.core.program import Derivation, Origin
 from anychip.core.shapes import Dim, Product, TensorType, parts, product, quotient
 from anychip.lowering.ir.graph import CALL, SHAPE, Block, Module, Op, Value
-
-OP_VERSION = 1  # of the `anychip.*` ops. A stored program is only readable by a release that knows its version.
+from anychip.ops.base import registry
 
 Rule = Callable[[Op, "Builder"], Value | Sequence[Value] | None]
 
@@ -81,9 +80,15 @@ class Builder:
     def operator(
         self, name: str, args: Sequence[Any], results: Sequence[TensorType], /, **attributes: Any
     ) -> list[Value]:
-        """The op `anychip.<name>`, with any number of results."""
-        attributes |= {"name": f"anychip.{name}", "version": attributes.get("version", OP_VERSION)}
-        return self.create("torch.operator", [self.operand(arg) for arg in args], results, **attributes)
+        """The op `anychip.<name>`, with any number of results. It is verified against its `Operator`."""
+        operator = registry.operators().get(f"anychip.{name}")
+        attributes |= {"name": f"anychip.{name}", "version": operator.version if operator else 1}
+        return self._verified(args, results, attributes)
+
+    def _verified(self, args: Sequence[Any], results: Sequence[TensorType], attributes: dict[str, Any]) -> list[Value]:
+        values = self.create("torch.operator", [self.operand(arg) for arg in args], results, **attributes)
+        registry.verify(Op(self.module, self.created[-1]))
+        return values
 
     def amend(self, op: Op, *args: Any, result: TensorType | None = None, **changes: Any) -> Value:
         """A copy of the `anychip` op `op` with other operands, and some other attributes.
@@ -91,10 +96,9 @@ class Builder:
         `result` is the type of its first result, which is returned. Any others keep their types.
         """
         kept = {name: op.attribute(name) for name in op.raw.attributes if not name.startswith(SHAPE)}
-        operands = [self.operand(arg) for arg in args]
         first, *others = op.results
         types = [result or first.type, *(other.type for other in others)]
-        return self.credit(self.create("torch.operator", operands, types, **kept | changes)[0], op)
+        return self.credit(self._verified(args, types, kept | changes)[0], op)
 
     def copy(self, op: Op, operands: Sequence[Value]) -> Value:
         """The first result of a copy of `op`, on other operands of the same types."""
@@ -122,6 +126,21 @@ class Builder:
                 renamer.rename(old, new)
             copies.update(zip(op.results, twin.results, strict=True))
         return [copies[value] for value in last.operands]
+
+    def retyped(self, value: Value, kind: TensorType) -> Value:
+        """`value` as `kind`, which may know its sizes better."""
+        if value.type.torch() != kind.torch():
+            return self.create("torch.tensor_static_info_cast", [value], [kind])[0]
+        if value.type != kind and (op := value.op) and op.raw in self.created:
+            op.raw.attributes[f"{SHAPE}{value.raw.result_number or ''}"] = _size_names(kind)
+            self.module.types[value.raw] = kind
+        return value
+
+    def computed_size(self, size: Value) -> Product:
+        """A name for `size`, which is a torch integer."""
+        dim = self.module.fresh_size()
+        self._sizes[dim.names[0]] = size
+        return dim
 
     def credit(self, value: Value, op: Op) -> Value:
         """Give the new `value` the origin of `op`, whose work it does, so that reports name the right module."""
@@ -176,7 +195,8 @@ class Builder:
     def _find_size(self, name: str) -> Value:
         """Read the size off the nearest tensor that has it, an argument if possible."""
         given = [argument for block in reversed(self._op.scopes) for argument in block.arguments]
-        queue, seen = [*given, *self._op.operands], set()
+        made = [Value(self.module, x) for op in self.created for x in op.results] if name.startswith("?") else []
+        queue, seen = [*given, *self._op.operands, *made], set()
         for value in queue:
             for axis, dim in enumerate(value.shape if value.is_tensor else ()):
                 factor, names = parts(dim)
@@ -231,6 +251,8 @@ def _size_names(kind: TensorType) -> Any:
 def _attribute(value: Any) -> Any:
     if isinstance(value, Text):
         return ir.Attribute.parse(value.source)
+    if isinstance(value, tuple):
+        return ir.StringAttr.get(",".join(map(str, value)))
     if isinstance(value, bool):
         return ir.BoolAttr.get(value)
     if isinstance(value, int):

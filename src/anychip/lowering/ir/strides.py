@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from anychip.core.dtypes import NUMPY
 from anychip.core.records import replace
-from anychip.core.shapes import Dim, Shape, parts, product, quotient, total
+from anychip.core.shapes import Dim, Shape, dense_strides, parts, quotient, total
 from anychip.lowering.ir.graph import Op, Value
 
 
@@ -17,10 +17,6 @@ class Window:
 
 def dense(value: Value) -> Window:
     return Window(value, 0, dense_strides(value.shape))
-
-
-def dense_strides(shape: Shape) -> Shape:
-    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def window(value: Value) -> Window:

@@ -106,12 +106,6 @@ def where(b: Builder, condition: Value, x: Value | float, y: Value | float, dtyp
     return elementwise(b, "where.self", condition, *sides, dtype=dtype)
 
 
-def reduce_last(b: Builder, name: str, x: Value) -> Value:
-    """`name` is "amax" or "sum.dim_IntList". The axis is kept."""
-    dtype = [None] if name.startswith("sum") else []
-    return b.aten(name, x, [x.rank - 1], True, *dtype, result=x.type.shaped(*x.shape[:-1], 1))
-
-
 def batched_matmul(b: Builder, x: Value, y: Value) -> Value:
     """Both have at least two axes; the leading ones broadcast."""
     if y.rank == 2:

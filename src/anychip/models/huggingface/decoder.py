@@ -14,13 +14,16 @@ from anychip.core.dtypes import torch_dtype
 from anychip.core.program import Signature
 from anychip.core.records import replace
 from anychip.errors import CompileError
-from anychip.frontend import step_ops
 from anychip.frontend.isolation import private_copy
 from anychip.frontend.subject import Axis, Subject
 from anychip.models.huggingface import attention_layers
+from anychip.ops.paged_attention import PAGED_ATTENTION
+from anychip.ops.sample import SAMPLE
+from anychip.ops.store_pages import STORE_PAGES
 
 _NAME = "anychip_paged"
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
+_store_pages, _paged_attention, _sample = STORE_PAGES.torch_op, PAGED_ATTENTION.torch_op, SAMPLE.torch_op
 
 
 def refusal(subject: Subject) -> str | None:
@@ -84,7 +87,7 @@ def as_step(subject: Subject, dtype: str | None) -> Subject:
         ids = torch.where(tokens < 0, carried, tokens)
         pages = _Pages(caches, layers, (positions, starts, table), spans, capped)
         logits = _logits(kind, self, ids.long(), positions.long(), rows.long(), pages)
-        return {"logits": logits, "choices": step_ops.sample(logits, settings, edits), "caches": pages.updated}
+        return {"logits": logits, "choices": _sample(logits, settings, edits), "caches": pages.updated}
 
     model.__class__ = type(kind.__name__, (kind,), {"forward": forward, "__module__": kind.__module__})
     sizes = {"tokens": (11,), "positions": (11,), "starts": (11,), "spans": (3, 2), "rows": (5,)}
@@ -135,9 +138,9 @@ class _Pages:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, softcap: float) -> Tensor:
         cache, window = self.caches[len(self.updated)], self.layers[len(self.updated)].window
-        self.updated.append(cache := step_ops.store_pages(k.to(cache.dtype), v.to(cache.dtype), cache, *self.indices))
+        self.updated.append(cache := _store_pages(k.to(cache.dtype), v.to(cache.dtype), cache, *self.indices))
         options = scale, window, softcap if self.capped else 0.0
-        result: Tensor = step_ops.paged_attention(q.to(cache.dtype), cache, *self.indices, self.spans, *options)
+        result: Tensor = _paged_attention(q.to(cache.dtype), cache, *self.indices, self.spans, *options)
         return result
 
 

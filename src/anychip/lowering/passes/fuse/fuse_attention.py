@@ -1,10 +1,4 @@
-"""SDPA, and `softmax(q @ k.T * scale + mask) @ v` written out, become `anychip.attention`.
-
-Its operands are `q`, `k` and `v` as [batch, heads, length, size], and a mask or none. `k` and `v` may have fewer
-heads than `q`. The mask has four axes, which broadcast; a bool one keeps the scores where it is true, and a float
-one is added. A `fill` replaces each score where the mask is false or -inf, as `masked_fill` does. `empty_rows` says
-what a query that sees no key gives: SDPA says zero, and a plain softmax NaN.
-"""
+"""SDPA, and `softmax(q @ k.T * scale + mask) @ v` written out, become `anychip.attention`."""
 
 import math
 from dataclasses import dataclass, field

@@ -1,13 +1,9 @@
-"""A convolution, with any zero padding before it, becomes `anychip.convolution(x, weight, bias, residual)`.
-
-Operands keep PyTorch's order of axes. The attributes are those of `Sliding`, and `groups`.
-"""
+"""A convolution, with any zero padding before it, becomes `anychip.convolution`."""
 
 from anychip.core.dtypes import FLOATS
 from anychip.lowering.ir.graph import Op, Value
 from anychip.lowering.ir.matching import sole_producer
 from anychip.lowering.ir.rewriter import Builder, rewrites
-from anychip.lowering.ir.sliding import Sliding
 
 
 @rewrites("aten.convolution")
@@ -25,5 +21,5 @@ def fuse_convolution(op: Op, b: Builder) -> Value | None:
     if pad and pad.args[2] == 0 and len(pad.args[1]) <= 4 and all(isinstance(n, int) and n >= 0 for n in pad.args[1]):
         x, (left, right, top, bottom) = pad.operands[0], [*pad.args[1], 0, 0][:4]
         before, after = (padding[0] + top, padding[1] + left), (padding[0] + bottom, padding[1] + right)
-    attributes = Sliding(weight.shape[2:], tuple(stride), tuple(dilation), before, after).attributes()
+    attributes = {"stride": tuple(stride), "dilation": tuple(dilation), "before": before, "after": after}
     return b.anychip("convolution", x, weight, bias, None, result=op.result.type, groups=groups, **attributes)

@@ -8,7 +8,7 @@ from anychip.lowering.ir.rewriter import Builder, rewrites
 from anychip.lowering.ir.tensors import elementwise
 
 
-@rewrites("aten.hardtanh", "aten.hardswish", "aten.gelu", "anychip.quick_gelu")
+@rewrites("aten.hardtanh", "aten.hardswish", "aten.gelu")
 def expand_activations(op: Op, b: Builder) -> Value | None:
     if op.args[1:] == ["none"]:
         return None
@@ -17,8 +17,6 @@ def expand_activations(op: Op, b: Builder) -> Value | None:
         return tensors.cast(b, _clamp(b, x, *op.args[1:]), op.result.dtype)
     if op.name == "aten.hardswish":
         share = elementwise(b, "div.Scalar", _clamp(b, elementwise(b, "add.Scalar", x, 3.0, 1), 0, 6), 6.0)
-    elif op.name == "anychip.quick_gelu":
-        share = elementwise(b, "sigmoid", elementwise(b, "mul.Scalar", x, 1.702))
     else:  # (1 + tanh(u)) / 2 is sigmoid(2u)
         slope = 2 * math.sqrt(2 / math.pi)
         square = elementwise(b, "mul.Scalar", elementwise(b, "mul.Tensor", x, x), 0.044715 * slope)

@@ -1,4 +1,4 @@
-"""Layers read their weights' codes, and round their inputs where the packing says so. `quantized` has the ops."""
+"""Layers read their weights' codes, and round their inputs where the packing says so."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,8 +7,9 @@ from anychip.core.program import Derivation
 from anychip.lowering.ir import tensors
 from anychip.lowering.ir.graph import Op, Value
 from anychip.lowering.ir.rewriter import Builder, Pass
-from anychip.lowering.ir.sliding import Sliding
-from anychip.lowering.quantized import PARTS
+from anychip.ops.convolution import CONVOLUTION, Sliding
+from anychip.ops.dequantize import PARTS
+from anychip.ops.round import Over
 from anychip.weights.packing import Packing
 
 READERS = {"anychip.linear": 1, "anychip.convolution": 1, "aten.embedding": 0}  # and which operand is the weight
@@ -24,10 +25,10 @@ def part_name(weight: str, part: str) -> str:
     return f"{weight}:{part}"
 
 
-def rounds_over(op: Op) -> str:
+def rounds_over(op: Op) -> Over:
     if op.name == "anychip.linear":
         return "row"
-    return "pixel" if Sliding.of(op) == Sliding((1, 1), (1, 1), (1, 1), (0, 0), (0, 0)) else "image"
+    return "pixel" if CONVOLUTION.sliding(op) == Sliding((1, 1)) else "image"
 
 
 def quantize_weights(replacements: Mapping[str, Replacement]) -> Pass:

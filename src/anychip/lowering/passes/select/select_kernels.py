@@ -1,12 +1,14 @@
-"""Offer each heavy op to the target's kernels, and record what runs it."""
+"""Offer each heavy op to the target's kernels, and record what runs it. The op's `Operator` says what to ask for."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from anychip import kernels
 from anychip.artifact.manifest import KernelSite, SiteChoice
 from anychip.core.records import replace
-from anychip.core.shapes import TensorType
+from anychip.core.shapes import Product, TensorType
 from anychip.core.sizes import ceil_div
 from anychip.core.target import IreeTarget
 from anychip.kernels import sites
@@ -17,26 +19,28 @@ from anychip.lowering.ir import tensors
 from anychip.lowering.ir.generics import packed_weight
 from anychip.lowering.ir.graph import Op, Value
 from anychip.lowering.ir.rewriter import Builder, Pass
+from anychip.lowering.ir.tracing import tracing, unwrap, wrap
 from anychip.lowering.iree import executables
 from anychip.lowering.native import Scratch
-from anychip.lowering.passes.legalize.expand_fused_ops import gate
-from anychip.lowering.requests import REQUESTS, Request, roundings, with_residual
-from anychip.lowering.step_requests import STEP_REQUESTS
+from anychip.lowering.user_kernels import UserKernels
+from anychip.ops.base.operator import Operator
+from anychip.ops.base.registry import heavy_ops, operators
+from anychip.ops.base.request import Request
+from anychip.ops.custom import CUSTOM
 from anychip.weights.layouts import Layout
 
-_REQUESTS = REQUESTS | STEP_REQUESTS
-_PRODUCTS = sites.Banded | sites.Batched
-_Buffers = dict[str, Value | Scratch]
-_Kernels = list[tuple[sites.Site, Launch]]  # for each band of a site
+_Buffers = Mapping[str, Value | Scratch]
+_Kernels = list[tuple[sites.Site | None, Launch]]  # for each band of a site
 
 
 @dataclass
 class Selection:
-    """The pass for one target, and what it chose."""
+    """The passes for one target, and what they chose."""
 
     target: IreeTarget
     tuning: Table = field(default_factory=Table)
     tf32: bool = False
+    user_kernels: UserKernels = field(default_factory=UserKernels)
     choices: list[SiteChoice] = field(default_factory=list)
     launches: dict[str, Launch] = field(default_factory=dict)
     _taken: dict[str, KernelSite] = field(default_factory=dict)
@@ -46,66 +50,55 @@ class Selection:
         return tuple(self._taken.values())
 
     def as_pass(self) -> Pass:
-        return Pass("select_kernels", frozenset(_REQUESTS), self._select, once=True)
+        return Pass("select_kernels", heavy_ops(), self._select, once=True)
 
-    def _select(self, op: Op, b: Builder) -> Value | None:
-        kind, describe = _REQUESTS[op.name]
-        request = describe(op, b)
-        before: _Buffers = {}
-        if isinstance(request, Declined):
-            answer: _Kernels | Declined = request
-        elif rounded := self._rounded(op, b, request):
-            request, answer, before = rounded
-        elif (fused := with_residual(op, request)) and not isinstance(answer := self._offer(fused.site), Declined):
-            request = fused
-        else:
-            answer = self._offer(request.site)
-        if isinstance(answer, Declined) and op.attribute("gated"):
-            return self._without_gate(op, b)
-        if isinstance(answer, Declined):
-            self.choices.append(SiteChoice(kind, op.origin.module, None, answer.reason))
-            return None
-        assert isinstance(request, Request)
-        add = op.operands[0].op if isinstance(request.site, sites.Norm) and request.site.keeps_sum else None
-        (result, *total), _ = self._launch(b, answer, request, before, *([add.result.type] if add else []))
-        if add:
-            b.replace(add, total[0])
-        self.choices.append(_choice(kind, op.origin.module, answer))
-        formulas = {name: str(dim) for name, dim in request.sizes.items()}
-        for site in self._bands(request.site):
-            taken = KernelSite(sites.encode(site), formulas)
-            self._taken[repr(taken)] = taken
-        return request.finish(result)
+    def for_users_ops(self) -> Pass:
+        """It comes first, since a user's kernel makes the heavy ops of its fallback unnecessary."""
+        return Pass("select_user_kernels", frozenset({CUSTOM.name}), self._select, once=True)
 
-    def _rounded(self, op: Op, b: Builder, request: Request) -> tuple[Request, _Kernels, _Buffers] | None:
-        """The request on the codes of its input, its kernels and those codes, if the target can multiply them."""
-        site, steps = request.site, roundings(op, b)
-        if not steps or not isinstance(site, sites.Linear | sites.Convolution) or site.packing is None:
-            return None
-        rounded = replace(request, site=replace(site, packing=replace(site.packing, rounds=True)))
-        answers = [answer for step in steps if not isinstance(answer := self._offer(step.site), Declined)]
-        if len(answers) < len(steps) or isinstance(product := self._offer(rounded.site), Declined):
-            return None
-        made: _Buffers = {}
-        for answer, step in zip(answers, steps, strict=True):
-            (scales,), codes = self._launch(b, answer, step, made)
-            made = {"row_scales": scales, **({"x": codes} if codes else {})}
-        return rounded, product, made
+    def _select(self, op: Op, b: Builder) -> list[Value] | None:
+        operator = operators()[op.name]
+        operands, attributes, label = wrap(b, op.args), operator.attributes(op), operator.label
 
-    def _launch(
-        self, b: Builder, chosen: _Kernels, request: Request, made: _Buffers, *others: TensorType
-    ) -> tuple[list[Value], Scratch | None]:
-        buffers = dict(request.buffers)
-        for name, layout in chosen[0][1].layouts.items():
-            transposed = isinstance(request.site, sites.Linear) and request.site.transposed
-            buffers[name] = _packed(b, tensors.transposed(b, buffers[name]) if transposed else buffers[name], layout)
-        for _, kernel in chosen:
-            self.launches[kernel.name] = kernel
-            b.declare(kernel.name, executables.declare(kernel, True, self.target.loops.translation))
-        return native.launch(b, chosen, {**buffers, **made}, request.sizes, [request.result, *others], request.into)
+        def offer(*args: Any, result: TensorType, **changes: Any) -> Any:
+            simpler = b.amend(op, *unwrap(args), result=result, **changes)
+            assert simpler.op is not None
+            return wrap(b, (self._select(simpler.op, b) or [simpler])[0])
 
-    def _offer(self, whole: sites.Site) -> _Kernels | Declined:
-        chosen = []
+        with tracing(b):
+            for request in operator.requests(op, *operands, **attributes):
+                if isinstance(request, Declined):
+                    declined = request
+                    continue
+                label = label or request.site.op
+                answers = self._answers(request, operator)
+                if not isinstance(answers, Declined):
+                    results = self._replace(op, b, request, answers)
+                    self.choices.append(_choice(label, op.origin.module, answers[-1]))
+                    return results
+                declined = answers
+            if (result := operator.split(op, offer, *operands, **attributes)) is not None:
+                return [result.value]
+        self.choices.append(SiteChoice(str(label), op.origin.module, None, declined.reason))
+        return None
+
+    def _answers(self, request: Request, operator: Operator) -> list[_Kernels] | Declined:
+        """For the stages that come before it, and then for itself."""
+        answers = []
+        for each in (*(stage.request for stage in request.before), request):
+            if isinstance(answer := self._offer(each.site, operator), Declined):
+                return answer
+            answers.append(answer)
+        return answers
+
+    def _offer(self, whole: sites.Site | sites.Call, operator: Operator) -> _Kernels | Declined:
+        if isinstance(whole, sites.Call):
+            if operator is CUSTOM:
+                answer = self.user_kernels.offer(whole, self.target)
+            else:
+                answer = kernels.offer(whole, self.target, given=operator.kernels)
+            return answer if isinstance(answer, Declined) else [(None, answer)]
+        chosen: _Kernels = []
         for site in self._bands(whole):
             for part, choice in self.tuning.choices(site, self.target):
                 if isinstance(answer := kernels.offer(site, self.target, choice), Declined):
@@ -114,18 +107,40 @@ class Selection:
         return chosen
 
     def _bands(self, whole: sites.Site) -> list[sites.Site]:
-        if self.tf32 and self.target.triton and whole.dtype == "f32" and isinstance(whole, _PRODUCTS):
-            whole = replace(whole, tf32=True)
+        if self.tf32 and self.target.triton and whole.dtype == "f32" and "tf32" in whole.__struct_fields__:
+            whole = replace(whole, tf32=True)  # type: ignore[call-arg]
         return kernels.bands(whole, self.target)
 
-    def _without_gate(self, op: Op, b: Builder) -> Value:
-        x, weight, bias, _ = op.args
-        both = b.amend(op, x, weight, bias, None, result=x.type.shaped(*x.shape[:-1], weight.shape[0]), **_UNGATED)
-        assert both.op is not None
-        return gate(b, op.attribute("activation"), self._select(both.op, b) or both)
+    def _replace(self, op: Op, b: Builder, request: Request, answers: Sequence[_Kernels]) -> list[Value]:
+        """The op's results, from launches of the kernels that answered."""
+        made: _Buffers = {}
+        for stage, answer in zip(request.before, answers, strict=False):
+            (result,), scratch = self._launch(b, answer, stage.request, [stage.result], made)
+            made = {name: each for name, each in zip(stage.provides, (result, scratch), strict=True) if each}
+        order, others = operators()[op.name].layout(op), [*op.results[1:], *(other.result for other in request.also)]
+        types = [op.result.type.shaped(*(op.result.shape[axis] for axis in order)), *(value.type for value in others)]
+        (first, *rest), _ = self._launch(b, answers[-1], request, types, made)
+        for other, value in zip(request.also, rest[len(op.results) - 1 :], strict=True):
+            b.replace(other, value)
+        formulas = {name: str(dim) for name, dim in request.sizes.items()}
+        for site in () if isinstance(request.site, sites.Call) else self._bands(request.site):
+            taken = KernelSite(sites.encode(site), formulas)
+            self._taken[repr(taken)] = taken
+        return [tensors.permute(b, first, *map(order.index, range(len(order)))), *rest[: len(op.results) - 1]]
 
-
-_UNGATED = dict.fromkeys(("gated", "activation"))
+    def _launch(
+        self, b: Builder, chosen: _Kernels, request: Request, types: Sequence[TensorType], made: _Buffers
+    ) -> tuple[list[Value], Scratch | None]:
+        buffers = {name: x.value for name, x in request.buffers.items() if x is not None}
+        for name, layout in chosen[0][1].layouts.items():
+            buffers[name] = _packed(b, unwrap(request.repacked.get(name, buffers[name])), layout)
+        for name, (source, formula) in request.formulas.items():
+            if isinstance(size := request.sizes[name], Product) and size != request.sizes[source]:
+                b.indices[size] = formula(native.Index(b, native.index(b, request.sizes[source]))).value
+        for _, kernel in chosen:
+            self.launches[kernel.name] = kernel
+            b.declare(kernel.name, executables.declare(kernel, True, self.target.loops.translation))
+        return native.launch(b, chosen, {**buffers, **made}, request.sizes, types, unwrap(request.into))
 
 
 def _choice(kind: str, module: str, chosen: _Kernels) -> SiteChoice:

@@ -1,0 +1,56 @@
+"""A user's op, as a program holds it: `anychip.custom(*results, tensors, call)`.
+
+The `results` are those of its traced definition, so a file can be lowered again without the user's Python. `call` is
+JSON: the op's name, the names of the `tensors`, its other arguments, and the names of any that differ from a default.
+"""
+
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import msgspec
+
+from anychip.ops.base.operator import Operator
+from anychip.ops.base.request import Request
+from anychip.ops.base.schema import SchemaError
+
+if TYPE_CHECKING:
+    from anychip.lowering.ir.graph import Op
+
+
+class Call(NamedTuple):
+    name: str
+    tensors: list[str]
+    constants: dict[str, Any]
+    optional: tuple[str, ...] = ()
+
+    @staticmethod
+    def of(op: "Op") -> "Call":
+        return msgspec.convert(json.loads(op.args[-1]), Call)  # Python's JSON has infinities
+
+
+def custom(*operands: Any) -> Any:
+    return operands[:-2] if len(operands) > 3 else operands[0]
+
+
+class Custom(Operator):
+    def attributes(self, op: "Op") -> dict[str, Any]:
+        return {}
+
+    def verify(self, op: "Op") -> None:
+        try:
+            names, tensors = Call.of(op).tensors, op.args[-2]
+        except (ValueError, TypeError, IndexError) as error:
+            raise SchemaError(f"its call cannot be read: {error}") from None
+        if not isinstance(tensors, list) or len(tensors) != len(names):
+            raise SchemaError(f"it does not have the tensors {', '.join(names)}")
+        if [x.raw.type for x in op.operands[:-2]] != [x.raw.type for x in op.results]:
+            raise SchemaError("its results are not those of its definition")
+
+    def requests(self, op: "Op", *operands: Any) -> Iterator[Request]:
+        call = Call.of(op)
+        tensors = dict(zip(call.tensors, operands[-2], strict=True))
+        yield self.call_request(op, call.name, tensors, call.constants, call.optional)
+
+
+CUSTOM = Custom("anychip.custom", custom)

@@ -1,0 +1,64 @@
+"""The greatest value or the mean of each window of an image.
+
+These are PyTorch's own ops, which the frontend keeps whole only if they round sizes down and count the padding. They
+are defined by shifted slices, since torch-mlir's own lowering drops NaNs.
+"""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from anychip.kernels import sites
+from anychip.kernels.launch import Declined
+from anychip.ops.base.operator import Operator
+from anychip.ops.base.pytorch import Tensor, torch
+from anychip.ops.base.request import Operand, Request
+from anychip.ops.convolution import Sliding, padded
+
+if TYPE_CHECKING:
+    from anychip.lowering.ir.graph import Op
+
+_Numbers = Sequence[int]  # one for both axes, or one for each
+
+
+def max_pool(x: Tensor, taps: _Numbers, stride: _Numbers, padding: _Numbers, dilation: _Numbers, *_: Any) -> Tensor:
+    return functools.reduce(torch.maximum, _shifted(x, _sliding(taps, stride, padding, dilation), -math.inf))
+
+
+def mean_pool(x: Tensor, taps: _Numbers, stride: _Numbers, padding: _Numbers, *_: Any) -> Tensor:
+    sliding = _sliding(taps, stride, padding)
+    total: Tensor = functools.reduce(operator.add, _shifted(x, sliding, 0.0))
+    return total / float(math.prod(sliding.taps))
+
+
+def _sliding(taps: _Numbers, stride: _Numbers, padding: _Numbers, dilation: _Numbers = (1,)) -> Sliding:
+    return Sliding(*((each[0], each[-1]) for each in (taps, stride or taps, dilation, padding, padding)))
+
+
+def _shifted(x: Tensor, sliding: Sliding, fill: float) -> Iterator[Tensor]:
+    """For each tap, the element under it in every window."""
+    x = padded(x, sliding.before, sliding.after, fill)
+    axes = [
+        [slice(tap * dilation, (tap + 1 - taps) * dilation or None, stride) for tap in range(taps)]
+        for taps, stride, dilation in zip(sliding.taps, sliding.stride, sliding.dilation, strict=True)
+    ]
+    return (x[:, :, down, across] for down, across in itertools.product(*axes))
+
+
+class Pooling(Operator):
+    label, widens, channels_last = "pooling", True, True
+
+    def requests(self, op: "Op", x: Operand, *settings: Any) -> Iterator[Request | Declined]:
+        if not isinstance(channels := x.shape[1], int):
+            yield Declined("the number of channels is dynamic")
+            return
+        kind: Literal["max", "mean"] = "max" if self.fallback is max_pool else "mean"
+        sliding = _sliding(*settings[: 4 if kind == "max" else 3])
+        down, across = sliding.slides
+        yield sliding.request(op, lambda sizes: sites.Pooling(x.dtype, sizes, channels, down, across, kind), x)
+
+
+MAX_POOL, MEAN_POOL = Pooling("aten.max_pool2d", max_pool), Pooling("aten.avg_pool2d", mean_pool)

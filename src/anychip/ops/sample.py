@@ -1,0 +1,37 @@
+"""Sample the next token from each row of logits. `core.paging` describes the operands."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from anychip.core import sampling
+from anychip.core.dtypes import to_numpy
+from anychip.core.paging import CHOICE, SETTINGS
+from anychip.kernels import sites
+from anychip.ops.base.operator import Operator
+from anychip.ops.base.pytorch import Tensor, torch
+from anychip.ops.base.request import Operand, Request, describe
+
+if TYPE_CHECKING:
+    from anychip.lowering.ir.graph import Op
+
+
+def sample(logits: Tensor, settings: Tensor, edits: Tensor) -> Tensor:
+    """It is written in NumPy, since the runtime runs the same code where a target has no kernel."""
+    choices = sampling.choose(to_numpy(logits), to_numpy(settings), to_numpy(edits))
+    return torch.from_numpy(choices).to(logits.device)
+
+
+class Sample(Operator):
+    types = f"float[rows, _], i32[rows, {SETTINGS}], i32[_, 3] -> i32[rows, {CHOICE}]"
+    label = "sampling"
+
+    def requests(self, op: "Op", logits: Operand, settings: Operand, edits: Operand) -> Iterator[Request]:
+        sizes, buffers = {"rows": logits.shape[0]}, {"logits": logits, "settings": settings, "edits": edits}
+        yield Request(sites.Sampling(logits.dtype, describe(sizes), logits.shape[1]), buffers, sizes)
+
+    def expand(self, op: "Op", logits: Operand, settings: Operand, edits: Operand) -> Operand:
+        """A placeholder: the runtime samples on the host."""
+        return settings.new_zeros(logits.shape[0], CHOICE)
+
+
+SAMPLE = Sample("anychip.sample", sample)
