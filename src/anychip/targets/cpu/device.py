@@ -35,14 +35,23 @@ def _driver(threads: int) -> Driver:
 
 
 class _Memory(IreeMemory):
+    """It has its own `upload` and `download`, since every Python call here is part of each call's fixed cost."""
+
     mapped = True
+
+    def upload(self, array: Array, dtype: str) -> HalBufferView:
+        data = np.ascontiguousarray(array) if array.size else np.zeros(4, np.uint8)
+        buffer = self._allocator.allocate_buffer_copy(api.DEVICE_LOCAL, api.MAPPABLE, self._hal, data)
+        return api.new_view(buffer, array.shape, api.ELEMENT_TYPES[dtype])
 
     def share(self, array: Array, dtype: str) -> HalBufferView:
         buffer = self._allocator.import_host_allocation(as_bytes(array), api.STAGING, api.MAPPABLE)
         return api.new_view(buffer, array.shape, api.ELEMENT_TYPES[dtype])
 
-    def _copy_out(self, view: HalBufferView, shape: list[int], dtype: str) -> Array:
-        return np.ndarray(shape, NUMPY[dtype], view.get_buffer().map())
+    def download(self, buffer: HalBufferView, dtype: str) -> Array:
+        if 0 in (shape := buffer.shape):
+            return np.empty(shape, NUMPY[dtype])
+        return np.ndarray(shape, NUMPY[dtype], buffer.get_buffer().map())
 
 
 class _Executable(IreeExecutable):
