@@ -1,22 +1,29 @@
+import fcntl
 import functools
 import gc
 import logging
 import os
 import sys
 import typing
+from importlib.util import find_spec
 
 import pytest
 import torch
+from helpers.compiler_runs import CompilerRuns
 from helpers.harness import CPU
 
 from anychip import compiler
 from anychip.cli import main
-from anychip.lowering.iree import driver
 from anychip.runtime.iree import opening
 from anychip.targets import devices
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before a test, or an exporter that it uses, loads ONNX Runtime
 os.environ.setdefault("GALLIVM_PERF", "nopt")  # lavapipe would spend longer optimising a shader than running it
+
+
+def pytest_configure(config):
+    if find_spec("iree.compiler") and not hasattr(config, "workerinput"):  # a machine for tests/gpu has no compiler
+        config.pluginmanager.register(CompilerRuns())
 
 
 def pytest_collection_finish():
@@ -33,15 +40,6 @@ def no_real_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("MESA_SHADER_CACHE_DIR", str(tmp_path_factory.mktemp("shaders")))  # tests share many
-        yield
-
-
-@pytest.fixture(scope="session", autouse=True)
-def one_thread_for_each_compiler():
-    """With a test on every core, the compiler's threads would only wait for each other."""
-    with pytest.MonkeyPatch.context() as patch:
-        if "PYTEST_XDIST_WORKER" in os.environ:
-            patch.setattr(driver, "_FLAGS", (*driver._FLAGS, "--mlir-disable-threading"))
         yield
 
 
@@ -93,14 +91,34 @@ def vulkan(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def chat_model(tmp_path_factory):
+def built_once(tmp_path_factory):
+    """`built_once(name, build)` gives a folder that `build(folder)` has filled, once for all of a run's workers."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+    def get(name, build):
+        folder, done = shared / f"shared-{name}", shared / f"shared-{name}.done"
+        with open(shared / f"shared-{name}.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not done.exists():
+                folder.mkdir(exist_ok=True)
+                build(folder)
+                done.touch()
+        return folder
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def chat_model(built_once):
     """A small model with a tokenizer and a chat template, and its file."""
     from cases import language_models
 
-    folder = tmp_path_factory.mktemp("lm") / "tiny"
     model = language_models.build("llama", vocab_size=300, max_position_embeddings=65536, eos_token_id=1)
-    model.save_pretrained(folder)
-    language_models.tokenizer().save_pretrained(folder)
-    path = folder.with_suffix(".anychip")
-    assert main(["compile", str(folder), "-t", CPU, "-o", str(path)]) == 0
-    return model, path
+
+    def build(folder):
+        for part in (model, language_models.tokenizer()):
+            part.save_pretrained(folder / "tiny")
+        assert main(["compile", str(folder / "tiny"), "-t", CPU, "-o", str(folder / "tiny.anychip")]) == 0
+
+    return model, built_once("chat", build) / "tiny.anychip"

@@ -1,6 +1,7 @@
 """What the tests share: small modules, and the comparison with eager PyTorch."""
 
 import copy
+from unittest import mock
 
 import torch
 from torch import nn
@@ -65,6 +66,12 @@ def assert_agrees(module, args, kwargs=None, dynamic_shapes=None, other_args=(),
                 assert_same(model(*ours[0], **ours[1]), eager(*theirs[0], **theirs[1]))
             assert_same(*([x for x in pytree.tree_leaves(each) if torch.is_tensor(x)] for each in (ours, theirs)))
     return artifact
+
+
+def without_code(module, *args, **options):
+    """A compile that ends at the shared IR. Its artifact has the program and PyTorch's answers, and no target."""
+    with mock.patch("anychip.compiler.stages.parse_targets", return_value=[]):
+        return anychip.compile(module, *args, cache=False, **options)
 
 
 def kernels(artifact, target=CPU):

@@ -1,25 +1,13 @@
-"""`torch.compile(backend="anychip")`, found by its entry point."""
+"""`torch.compile(backend="anychip")`, with graph breaks, mutation and what it cannot compile."""
 
 import pytest
 import torch
+from e2e.test_dynamo import builds, compiled  # noqa: F401
 from helpers.harness import assert_same
 from torch import nn, randn
 
 import anychip
-from anychip import compiler
 from anychip.integrations.torch_compile import calling, watching
-
-
-@pytest.fixture(autouse=True)
-def builds(monkeypatch):
-    torch._dynamo.reset()
-    made, real = [], compiler.compile
-    monkeypatch.setattr(compiler, "compile", lambda *a, **k: (made.append(real(*a, **k)), made[-1])[1])
-    return made
-
-
-def compiled(model, dynamic=None, **options):
-    return torch.compile(model, backend="anychip", dynamic=dynamic, options={"fallback": False} | options)
 
 
 class Branching(nn.Module):
@@ -35,7 +23,7 @@ class Branching(nn.Module):
 
 
 @torch.no_grad()
-def test_graph_breaks_and_changing_shapes(builds):
+def test_graph_breaks_and_changing_shapes(builds):  # noqa: F811
     module = Branching()
     model = compiled(module, dynamic=True)
     for shape, sign in [((2, 5), 1), ((4, 9), 1), ((3, 70), -1), ((6, 2), 1)]:
@@ -45,19 +33,6 @@ def test_graph_breaks_and_changing_shapes(builds):
         ["vector.matmul", "vector.norm"],
         ["vector.matmul"],
     ]
-
-
-@torch.no_grad()
-def test_weights_are_followed_and_layers_share_a_build(builds):
-    layers, x = [nn.Linear(8, 4) for _ in range(2)], randn(3, 8)
-    call = compiled(lambda layer, x: layer(x))
-    weight = layers[0].weight
-    changes = [lambda: None, lambda: weight[1, 1].add_(1), lambda: weight.data.mul_(2), lambda: weight.normal_()]
-    for change, count in zip(changes, (1, 1, 1, 2), strict=True):
-        change()
-        assert_same([call(layer, x) for layer in layers], [layer(x) for layer in layers])
-        assert len(builds) == count
-    assert len(builds[1].main.signature.inputs) == 2  # it changed too often to be a weight
 
 
 @torch.no_grad()
@@ -124,7 +99,7 @@ CHANGES = [
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_every_change_to_a_weight_is_seen(mode, builds, monkeypatch):
+def test_every_change_to_a_weight_is_seen(mode, builds, monkeypatch):  # noqa: F811
     monkeypatch.setattr(calling, "_MOST_CHANGES", len(CHANGES))
     monkeypatch.setattr(watching, "_PIECE", 1000)
     monkeypatch.setattr(watching, "_WORTH_A_THREAD", 1000)

@@ -2,43 +2,19 @@
 
 import copy
 import types
-from collections import deque
 
-import numpy as np
 import pytest
 import torch
 from helpers.harness import CPU, DYNAMIC, assert_same
+from lowering.test_hidden_state import Part, loaded, none_for_zeros, part
 from torch import nn
 
 import anychip
 
 
-class Part(nn.Module):
-    """`step(self, x)` as a module."""
-
-    def __init__(self, step, buffers=None, **attributes):
-        super().__init__()
-        self.step, self.layer = step, nn.Linear(4, 4)
-        for name, value in (buffers or {}).items():
-            self.register_buffer(name, value)
-        for name, value in attributes.items():
-            setattr(self, name, value)
-
-    def forward(self, x):
-        return self.step(self, x)
-
-
 class Parts(nn.ModuleDict):
     def forward(self, x):
         return {name: part(x) for name, part in self.items()}
-
-
-def part(**attributes):
-    return lambda step: lambda: Part(step, **copy.deepcopy(attributes))
-
-
-def loaded(module, *args, **options):
-    return anychip.load(anychip.compile(module, args, targets=CPU, strict=True, **options))
 
 
 @part(hidden=torch.ones(3, 4))
@@ -52,12 +28,6 @@ def in_place(self, x):
     self.total[1:] += x[0, 1:]
     self.unread += x[1]
     return x + self.total
-
-
-@part(cell=nn.LSTMCell(4, 4), memory=None)
-def none_for_zeros(self, x):
-    self.memory = self.cell(x, self.memory)
-    return self.memory[0]
 
 
 @part(offset=5, phase=0.5)
@@ -189,103 +159,6 @@ def test_caches_and_notes_are_no_state():
         assert_same(model(x), {name: y.detach() for name, y in module(x).items()})
 
 
-@part(offset=0, table=torch.randn(100, 4))
-def sliced_by_counter(self, x):
-    self.offset += len(x)
-    return x + self.table[: self.offset].sum(0)
-
-
-@part(calls=0)
-def late_threshold(self, x):
-    self.calls += 1
-    return x * 2 if self.calls > 1000 else x
-
-
-@part(history=[])
-def growing_list(self, x):
-    self.history.append(x)
-    return torch.stack(self.history).mean(0)
-
-
-@part(recent=deque(maxlen=50))
-def late_read(self, x):
-    self.recent.append(x)
-    return self.recent[0] if len(self.recent) == 50 else x
-
-
-@part(buffers={"keys": torch.zeros(1, 4)})
-def growing_buffer(self, x):
-    self.keys = torch.cat([self.keys, x])
-    return self.keys.sum(0)
-
-
-@part(average=None)
-def starts_as_the_input(self, x):
-    self.average = x if self.average is None else 0.9 * self.average + 0.1 * x
-    return self.average
-
-
-@part(started=False)
-def first_call_flag(self, x):
-    started, self.started = self.started, True
-    return x * 2 if started else x
-
-
-@part(clock=np.zeros(1))
-def numpy_counter(self, x):
-    self.clock += 1
-    return x * float(self.clock[0] > 1000)
-
-
-@part(buffers={"kept": torch.zeros(4)})
-def reshaped_data(self, x):
-    self.kept.data = x + self.kept.sum()
-    return self.kept
-
-
-CALLS = 0
-
-
-@part()
-def global_counter(self, x):
-    global CALLS
-    CALLS += 1
-    return x if CALLS < 1000 else -x
-
-
-def view_of_a_buffer():
-    module = Part(lambda self, x: (self.ring.add_(x), x * self.head)[1], {"ring": torch.zeros(3, 4)})
-    module.head = module.ring[0]
-    return module
-
-
-def tied_buffers():
-    return Part(lambda self, x: self.ring.add_(x) + self.twin, dict.fromkeys(("ring", "twin"), torch.zeros(3, 4)))
-
-
-@pytest.mark.parametrize(
-    ("make", "name"),
-    [
-        (sliced_by_counter, "0.offset"),
-        (late_threshold, "0.calls"),
-        (growing_list, "0.history"),
-        (late_read, "0.recent"),
-        (growing_buffer, "0.keys"),
-        (starts_as_the_input, "0.average"),
-        (first_call_flag, "0.started"),
-        (numpy_counter, "0.clock"),
-        (reshaped_data, "0.kept"),
-        (global_counter, "CALLS"),
-        (view_of_a_buffer, "0.head"),
-        (tied_buffers, "0.twin"),
-    ],
-)
-def test_state_that_cannot_be_carried_is_named(make, name):
-    with pytest.raises(anychip.CompileError, match=name):
-        loaded(nn.Sequential(make()), torch.zeros(3, 4))
-    assert CALLS == 0
-
-
 def test_a_stream_takes_chunks_of_any_length_until_its_table_ends():
     def step(self, x):
         self.offset += x.shape[0]
@@ -297,11 +170,6 @@ def test_a_stream_takes_chunks_of_any_length_until_its_table_ends():
         assert_same(model(x := torch.randn(length, 4)), module(x))
     with pytest.raises(anychip.InputError, match="index < 40"):
         model(torch.randn(5, 4))
-
-
-def test_state_cannot_follow_a_dynamic_size():
-    with pytest.raises(anychip.CompileError, match="state in memory"):
-        loaded(none_for_zeros(), torch.randn(3, 4), dynamic_shapes=({0: DYNAMIC},))
 
 
 class Adapted(nn.Linear):
@@ -332,23 +200,6 @@ def test_an_overridden_train_is_run_on_a_copy():
     model = loaded(nn.Sequential(WithTrainingLoop(), layer), x)
     assert layer.training and layer.weight.equal(weight)
     assert_same(model(x), layer.eval()(x).detach())
-
-
-class AlwaysDropping(nn.Dropout):
-    def train(self, mode=True):
-        return self
-
-
-def left_on():
-    module = nn.Sequential(nn.Linear(4, 4), nn.Dropout()).eval()
-    module[1].train()
-    return module
-
-
-@pytest.mark.parametrize("make", [left_on, lambda: nn.Sequential(nn.Linear(4, 4), AlwaysDropping())])
-def test_a_dropout_that_is_left_on_is_refused(make):
-    with pytest.raises(anychip.CompileError, match="random numbers in 1"):
-        loaded(make(), torch.randn(3, 4))
 
 
 def test_a_batch_norm_that_is_left_on_is_followed():

@@ -17,25 +17,6 @@ from anychip.lowering.iree import aliasing, driver
 aten = torch.ops.aten
 
 
-@pytest.mark.parametrize(
-    ("function", "words"),
-    [
-        (lambda x: x.nonzero(), "aten.nonzero.*py:[0-9]+.*torch.where"),
-        (lambda x: x[x > 0], "aten.index.*depends on a tensor's values"),
-        (lambda x: torch.complex(x, x).sin().real, "aten.sin.*view_as_real"),
-        (
-            lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
-            "torch.cond decides .*test_operators.*torch.where",
-        ),
-        (torch.cov, "depends on a tensor's values"),
-        (lambda x: (torch.ops.aten._print("x"), x)[1], "aten._print.*test_operators.*outside the model"),
-    ],
-)
-def test_a_refusal_names_the_op_the_line_and_a_way_out(function, words):
-    with pytest.raises(CompileError, match=f"(?s){words}"):
-        anychip.compile(Lambda(function), (randn(3),), targets=CPU)
-
-
 def test_every_form_of_einsum():
     equations = ["ij->ji", "ij,jk", "ij,ij->ij", "i,j->ij", "ij,jk,kl->il", "ii->i", "ii", "...j->...", "ij,j->ij"]
 
@@ -179,7 +160,6 @@ def test_the_workaround_is_still_needed(fault, monkeypatch):
         assert_agrees(Lambda(function), (tensor(values),), None, shapes)
 
 
-@pytest.mark.sweep
 def test_iree_still_never_ends_on_gathers_of_one_element(monkeypatch):
     """When this fails after an upgrade, the rule for a gather of one element can go."""
 

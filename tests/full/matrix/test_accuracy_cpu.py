@@ -11,17 +11,12 @@ from torch import nn, randn, tensor
 
 import anychip
 
-SWEPT = {"static_sums", "static_running_sums", "sums_of_many_columns", "sixteen_bits", "places_past_two_to_the_31"}
 
-
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.sweep if name in SWEPT else ()) for name in accuracy.CASES]
-)
+@pytest.mark.parametrize("name", accuracy.CASES)
 def test_case(name):
     accuracy.assert_accurate(name, CPU)
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize(
     "name",
     ["dynamic_sums", "norms_of_images", "dynamic_running_sums", "attention_to_many_keys", "places_past_two_to_the_31"],

@@ -12,12 +12,8 @@ import anychip
 
 pytestmark = pytest.mark.usefixtures("vulkan")
 
-QUICK = {"sums_of_many_columns", "norms_of_images", "dynamic_running_sums", "tiny_epsilons"}
 
-
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.sweep) for name in accuracy.CASES]
-)
+@pytest.mark.parametrize("name", accuracy.CASES)
 def test_case(name):
     accuracy.assert_accurate(name, "vulkan")
 

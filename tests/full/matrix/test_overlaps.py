@@ -11,10 +11,8 @@ from anychip.lowering.iree import aliasing
 
 pytestmark = pytest.mark.usefixtures("vulkan")
 
-_QUICK = ("shifts_of_an_input", "scatters_into_parts", "equal_targets", "mutated_inputs", "histories")
 
-
-@pytest.mark.parametrize("name", [n if n in _QUICK else pytest.param(n, marks=pytest.mark.sweep) for n in CASES])
+@pytest.mark.parametrize("name", CASES)
 def test_case(name):
     case = CASES[name]()
     assert_agrees(case.module, case.args, None, case.dynamic_shapes, case.other_args, (CPU, "vulkan"))

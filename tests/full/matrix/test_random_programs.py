@@ -27,8 +27,8 @@ def failures(numbers, device):
     [
         ("cpu", range(16)),
         ("vulkan", range(16, 24)),
-        pytest.param("cpu", range(24, 90), marks=pytest.mark.sweep),
-        pytest.param("vulkan", range(90, 120), marks=pytest.mark.sweep),
+        ("cpu", range(24, 90)),
+        ("vulkan", range(90, 120)),
     ],
 )
 def test_programs_are_right(device, numbers):

@@ -14,7 +14,6 @@ from torch import nn, randn
 
 import anychip
 from anychip.lowering.iree import driver
-from anychip.models.huggingface.inputs import invent
 
 
 def test_the_users_module_is_never_changed():
@@ -66,29 +65,6 @@ def test_a_config_alone_compiles_and_takes_a_folder_of_weights(tmp_path):
     assert answer.token_ids == greedy(module, [5, 6], 9)
 
 
-def test_remote_code_needs_the_flag(tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "own", "auto_map": {"AutoConfig": "code.Config"}}')
-    (tmp_path / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    with pytest.raises(anychip.CompileError, match="--trust-remote-code"):
-        anychip.compile(tmp_path)
-    assert not (tmp_path / "ran").exists()
-
-
-class Branching(nn.Module):
-    def forward(self, x):
-        if x.sum() > 0:
-            return x
-        return -x
-
-
-def test_data_dependent_control_flow_names_the_module_and_the_line():
-    with pytest.raises(anychip.CompileError) as caught:
-        anychip.compile(nn.Sequential(nn.ReLU(), Branching()), (randn(3),), targets=[CPU])
-    line = Branching.forward.__code__.co_firstlineno + 1
-    assert f"in 1 ({__file__}:{line})" in str(caught.value) and "torch.where" in str(caught.value)
-    assert len(str(caught.value).splitlines()) <= 3
-
-
 @torch.library.custom_op("tests::unlowered", mutates_args=())
 def unlowered(x: torch.Tensor) -> torch.Tensor:
     return x + 1
@@ -104,26 +80,6 @@ def test_an_op_that_cannot_be_compiled_is_named_in_a_few_lines():
     ) as caught:
         anychip.compile(module, (randn(3),), targets=[CPU])
     assert len(str(caught.value)) < 600
-
-
-@pytest.mark.parametrize(
-    ("model", "options", "message"),
-    [
-        (nn.ReLU(), {}, "do not fit ReLU.forward"),
-        (nn.ReLU(), {"args": (randn(2),), "dtype": "f8"}, "Use f32, tf32, f16 or bf16"),
-        (nn.ReLU(), {"args": (randn(2),), "dynamic_shapes": {"x": {0: DYNAMIC}}}, "the inputs there are input"),
-        (nn.ReLU(), {"args": (randn(2),), "dynamic_shapes": ({3: DYNAMIC},)}, r"has shape \[2\]"),
-        (nn.Linear(3, 3), {"args": (randn(2),)}, "torch.export failed"),
-        (Lambda(lambda x: x + torch.rand_like(x)), {"args": (randn(2),)}, "random"),
-        (Lambda(lambda x: x * 2), {"args": (randn(2).double(),), "targets": "vulkan"}, "no f64 arithmetic"),
-        (len, {}, "Cannot compile a builtin_function_or_method"),
-        ("missing.py:make", {}, "There is no file missing.py"),
-        ("./no/such/folder", {}, "as a Hugging Face id or folder"),
-    ],
-)
-def test_bad_requests(model, options, message):
-    with pytest.raises(anychip.CompileError, match=message):
-        anychip.compile(model, **{"targets": [CPU], **options})
 
 
 def test_a_layer_that_clamps_its_overflows_compiles_in_f16():
@@ -156,19 +112,6 @@ def test_a_mixture_of_experts():
     (answer,) = anychip.LLM(artifact, max_model_len=32).generate([5, 6], max_tokens=8, temperature=0, ignore_eos=True)
     assert answer.token_ids == greedy(model, [5, 6], 8)
     assert model.config._experts_implementation == before
-
-
-@pytest.mark.parametrize(
-    ("make", "shape"),
-    [
-        (lambda: hf.XLNetModel(hf.XLNetConfig(vocab_size=9, d_model=8, n_layer=1, n_head=2, d_inner=8)), (2, 19)),
-        (lambda: hf.VideoMAEModel(hf.VideoMAEConfig(**sizes(image_size=16, num_frames=4))), (2, 4, 3, 16, 16)),
-        (lambda: hf.ASTModel(hf.ASTConfig(**sizes(max_length=40, num_mel_bins=32))), (2, 40, 32)),
-    ],
-)
-def test_inputs_are_inferred_for_unlimited_text_video_and_spectrograms(make, shape):
-    (example,) = invent(model := make()).values()
-    assert example.shape == shape and model(example).last_hidden_state.isfinite().all()
 
 
 def test_a_classifier_reads_the_last_end_token():

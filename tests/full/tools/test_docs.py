@@ -18,16 +18,13 @@ from e2e.test_pipeline import text_model
 from e2e.test_serving import serving
 from helpers.harness import CPU
 from PIL import Image
+from unit.test_docs import PAGES, ROOT
 
 import anychip
 from anychip import compiler
 from anychip.cli import main
 from anychip.compiler import stages
 from anychip.targets import TARGETS, parse_targets
-
-ROOT = Path(__file__).parents[3]
-FIRST = ["README.md", "docs/importing.md", "docs/cli.md"]  # the others use files that these make
-PAGES = [ROOT / name for name in dict.fromkeys([*FIRST, *sorted(f"docs/{p.name}" for p in ROOT.glob("docs/*.md"))])]
 
 
 class Features(torch.nn.Linear):
@@ -62,19 +59,14 @@ def runnable(names, *arithmetic):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    ("pages", "least"),
-    [(PAGES[: len(FIRST)], 12), pytest.param(PAGES, 31, marks=pytest.mark.sweep)],
-    ids=["first", "all"],
-)
-def test_examples(tmp_path, monkeypatch, capsys, pages, least):
+def test_examples(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     furnish()
     for user in (compiler, stages):
         monkeypatch.setattr(user, "parse_targets", runnable)
     ran = 0
-    for page in pages:
+    for page in PAGES:
         names, port = {"anychip": anychip}, 0
         if page.name == "compare.md":
             shutil.copy("both.anychip", "model.anychip")
@@ -90,12 +82,4 @@ def test_examples(tmp_path, monkeypatch, capsys, pages, least):
                         options += ["--seconds", "0.1"] * (command in ("tune", "bench"))
                         assert main([command, *options]) == 0, f"{page.name}: {line}\n{capsys.readouterr().err}"
                     ran += 1
-    assert ran >= least
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links(page):
-    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / name if name else page).read_text()
-        titles = re.findall(r"^#+ (.*)", text, re.M)
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+    assert ran >= 31
