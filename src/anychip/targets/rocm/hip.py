@@ -2,8 +2,18 @@
 
 import ctypes
 import functools
-import re
 import sys
+
+
+class _Properties(ctypes.Structure):
+    """`hipDeviceProp_tR0600`, which is fixed from ROCm 6 on."""
+
+    _fields_ = (
+        ("name", ctypes.c_char * 256),
+        ("limitsAndFeatures", ctypes.c_uint64 * 113),  # from uuid to hipReserved
+        ("gcnArchName", ctypes.c_char * 256),
+        ("rest", ctypes.c_uint64 * 7),
+    )
 
 
 @functools.cache
@@ -12,13 +22,12 @@ def _library() -> ctypes.CDLL:
 
 
 def chip(ordinal: int) -> str:
-    properties = ctypes.create_string_buffer(8192)
-    status = _library().hipGetDeviceProperties(properties, ordinal)
-    # The structure's layout changes between releases, but it holds just one such string.
-    found = re.search(rb"gfx[0-9a-f]+", properties.raw)
-    if status or found is None:
+    """Such as "gfx942", without the features that HIP lists after it."""
+    if (ask := getattr(_library(), "hipGetDevicePropertiesR0600", None)) is None:
+        raise OSError("HIP is older than ROCm 6")
+    if status := ask(ctypes.byref(properties := _Properties()), ordinal):
         raise OSError(f"HIP did not name the chip (status {status})")
-    return found[0].decode()
+    return str(properties.gcnArchName.decode().partition(":")[0])
 
 
 def version() -> int:
