@@ -47,7 +47,7 @@ class Tree(Struct, frozen=True):
 
 
 class Parameter(Struct, frozen=True):
-    """One of `forward`'s parameters."""
+    """One of a method's parameters."""
 
     name: str = field(name="name")
     tree: Tree = field(name="tree")
@@ -71,6 +71,9 @@ class Signature(Struct, frozen=True):
     a vector with an i32 for each, which is not zero if it happened. Last it returns its inputs, and the old state if
     there are faults: that is free, and keeps IREE from reusing their memory, which is the caller's.
 
+    `state` is what this function uses of the file's state. It returns each of `read_only` unchanged. It may write into
+    each of `in_place`, which a fault leaves unchanged too, and does not return the old value of those.
+
     The last `donated` inputs are not the caller's to keep: the last outputs are their new values, in the same memory.
     """
 
@@ -85,6 +88,14 @@ class Signature(Struct, frozen=True):
     state: tuple[str, ...] = field(name="state", default=())  # the weights that hold each mutated buffer's first value
     faults: tuple[str, ...] = field(name="faults", default=())
     donated: int = field(name="donated", default=0)
+    read_only: tuple[str, ...] = field(name="read_only_state", default=())
+    in_place: tuple[str, ...] = field(name="in_place_state", default=())
+
+    @property
+    def overwritten(self) -> tuple[int, ...]:
+        """The positions of the arguments that the function may write into."""
+        count = len(self.inputs)
+        return *range(count - self.donated, count), *(count + self.state.index(name) for name in self.in_place)
 
     @property
     def result_names(self) -> list[str]:
@@ -99,6 +110,7 @@ class Source(Struct, frozen=True):
     dtype: str = field(name="dtype")
     shape: tuple[int, ...] = field(name="shape")
     constant: bool = field(name="constant", default=False)  # `state_dict()` does not hold it, so the file always does
+    attribute: str = field(name="attribute", default="")  # the module's name for state that it keeps in no buffer
 
 
 class Derivation(Struct, frozen=True):

@@ -1,9 +1,8 @@
-"""The frontend's entry point: from a `Subject` to a `Program`."""
+"""The frontend's entry point: from the `Subject` of each method to its `Program`."""
 
 import inspect
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,21 +13,20 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from anychip.core.dtypes import NUMPY, Array, short_name, to_numpy
+from anychip.core.methods import in_method
 from anychip.core.program import Derivation, Program, Signature, TensorSpec, Tree
 from anychip.core.records import replace
-from anychip.errors import CompileError, RefusalError
-from anychip.frontend import examples, export, structure
+from anychip.errors import CompileError
+from anychip.frontend import examples, export, structure, tracing
 from anychip.frontend.decompositions import legalise
 from anychip.frontend.decompositions.axes import NARROW
 from anychip.frontend.guards import assertions, bounds, lookups
 from anychip.frontend.guards.faults import Faults
 from anychip.frontend.importer import import_graph
-from anychip.frontend.isolation import named_tensors, on_cpu, private_copy
 from anychip.frontend.precision import widening
-from anychip.frontend.precision.autocast import fine_epsilons
 from anychip.frontend.precision.sensitivity import Leaf
 from anychip.frontend.sources import Held, Holdings, dtype_name, refuse_shared_memory
-from anychip.frontend.state import carrying, hidden_state
+from anychip.frontend.state.in_place import unaliased, write_in_place
 from anychip.frontend.subject import Subject
 from anychip.frontend.symbols import Symbols
 
@@ -42,22 +40,61 @@ class Capture:
     replay: Callable[..., Sequence[Tensor]]  # runs `graph` in PyTorch, on the inputs and optionally the state
     graph: fx.Graph  # as it was imported
     symbols: Symbols
-    original: nn.Module  # the user's model, with a buffer for all of the program's state
+    original: nn.Module  # the user's model, whose call runs the method, with a buffer for all of the state
+
+    @property
+    def has_weights(self) -> bool:
+        return self.program.sources.keys() <= self.values.keys()
 
 
 def capture(subject: Subject, dtype: str | None = None) -> Capture:
+    return capture_methods([subject], dtype)[0]
+
+
+def capture_methods(subjects: Sequence[Subject], dtype: str | None = None) -> list[Capture]:
+    """Of one model. What any of them changes is state in all that use it, with one name and one type."""
     wanted = getattr(torch, NUMPY[dtype].name) if dtype else None
-    subject, module, example, traced = _trace(subject, wanted)
-    exported = export.decompose(traced, subject.decompositions)
-    graph = _Graph(subject, exported)
-    symbols = Symbols(exported, [node.meta["val"] for node in graph.inputs], example.axis_names)
-    faults = Faults()
-    if not subject.trusted:
-        lookups.rewrite(exported.graph, faults)
-        assertions.guard(exported.graph, faults)
-    assertions.drop(exported.graph, keep=faults.nodes())
+    graphs = []
+    for traced in tracing.trace(subjects, wanted):
+        with in_method(traced.subject.method):
+            graphs.append(_Graph(traced))
+    written = {graph.name(node): graph.held[node] for graph in graphs for node in graph.state}
+    for graph in graphs:
+        graph.state = [
+            node for node in graph.held if node in graph.state or (node.users and graph.name(node) in written)
+        ]
+    wide = _wide_state(graphs, wanted) if wanted in NARROW and len(graphs) > 1 and written else set()
+    captures = []
+    for graph in graphs:
+        with in_method(graph.traced.subject.method):
+            captures.append(_captured(graph, wanted, wide, written))
+    if len(captures) > 1 and not all(each.has_weights for each in captures):  # a file has all of its weights, or none
+        return [replace(each, values=_constants(each)) for each in captures]
+    return captures
+
+
+def _constants(captured: Capture) -> dict[str, Array]:
+    return {name: value for name, value in captured.values.items() if captured.program.sources[name].constant}
+
+
+def _wide_state(graphs: Sequence["_Graph"], narrow: torch.dtype) -> set[str]:
+    """The state that some method needs in f32."""
+    wide: set[str] = set()
+    while True:
+        before = len(wide)
+        for graph in graphs:
+            found = widening.sensitivity(graph.exported.graph, narrow, graph.leaves(wide), graph.mutated)
+            wide |= {graph.name(node) for node in graph.state if node in found.wide}
+        if len(wide) == before:
+            return wide
+
+
+def _captured(graph: "_Graph", wanted: Any, wide: Collection[str], written: Mapping[str, Held]) -> Capture:
+    """`written` is the state of all methods."""
+    subject, module, example, _ = graph.traced
+    exported, faults, symbols = graph.exported, graph.faults, graph.symbols
     if wanted in NARROW:
-        widening.widen(exported.graph, wanted, graph.leaves(example), graph.mutated, faults)
+        widening.widen(exported.graph, wanted, graph.leaves(wide), graph.mutated, faults)
         example = examples.retyped(example, [node.meta["val"].dtype for node in graph.inputs])
 
     call = structure.nest(exported.call_spec.in_spec, iter(graph.argument_leaves))
@@ -74,8 +111,12 @@ def capture(subject: Subject, dtype: str | None = None) -> Capture:
         tensors = [(names[position], node.meta["val"]) for position, node in enumerate(nodes)]
         return tuple(TensorSpec(name, dtype_name(t, name), tuple(map(symbols.dim, t.shape))) for name, t in tensors)
 
-    results = [*outputs, *graph.updates(), *([flags] if flags else [])]
-    results += [*graph.inputs[: len(graph.inputs) - subject.donated], *(graph.state if flags else [])]
+    updates = graph.updates()
+    changed = {node: updates[node] for node in graph.state if updates[node] is not node}
+    in_place = write_in_place(exported.graph, changed, flags)
+    results = [*outputs, *updates.values(), *([flags] if flags else [])]
+    results += graph.inputs[: len(graph.inputs) - subject.donated]
+    results += [node for node in graph.state if flags and node not in in_place]
     results = legalise(exported.graph, results, symbols)
     weights, literals = graph.weights_and_literals()
     signature = Signature(
@@ -85,12 +126,14 @@ def capture(subject: Subject, dtype: str | None = None) -> Capture:
         specs(outputs, output_names),
         *symbols.finish(),
         mutated_inputs=tuple(graph.mutated_inputs),
-        state=tuple(graph.held[node].source.names[0] for node in graph.state),
+        state=tuple(map(graph.name, graph.state)),
         faults=faults.messages(),
         donated=subject.donated,
+        read_only=tuple(graph.name(node) for node in graph.state if node not in changed),
+        in_place=tuple(map(graph.name, in_place)),
     )
     held = {node: graph.held[node] for node in [*weights, *graph.state]}
-    refuse_shared_memory([held[node] for node in graph.state], held.values())
+    refuse_shared_memory(written.values(), held.values())
     if missing := sorted(subject.absent & {name for h in held.values() for name in h.source.names}):
         raise CompileError(
             f"The checkpoint of {subject.name} lacks {', '.join(missing[:4])}, which would be left random."
@@ -106,44 +149,6 @@ def capture(subject: Subject, dtype: str | None = None) -> Capture:
     values = {h.source.names[0]: to_numpy(h.value) for h in held.values() if h.value is not None}
     original = subject.model if isinstance(subject.model, nn.Module) else module
     return Capture(program, values, module, example, graph.replay, exported.graph, symbols, original)
-
-
-def _trace(
-    subject: Subject, dtype: torch.dtype | None
-) -> tuple[Subject, nn.Module, examples.Examples, ExportedProgram]:
-    """The subject's model is replaced if it keeps state outside its buffers."""
-    if isinstance(subject.model, ExportedProgram):
-        if dtype or subject.dynamic_shapes is not None:
-            raise CompileError(
-                "An ExportedProgram has its dtypes and shapes fixed. Pass the module, or export it again."
-            )
-        args, kwargs = pytree.tree_map(lambda x: examples.own_tensor(x, None), (subject.args, dict(subject.kwargs)))
-        module = private_copy(subject.model.module(check_guards=False), lambda _, tensor: on_cpu(tensor))
-        return subject, module, examples.Examples(args, kwargs, None, [], (args, kwargs)), subject.model
-
-    def convert(_: str, tensor: Tensor) -> Tensor:
-        return on_cpu(tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor)
-
-    module, narrow = private_copy(subject.model, convert), dtype if dtype in NARROW else None
-    example = examples.prepare(subject, module, dtype)
-    given = [*dict(named_tensors(subject.model)).values(), *pytree.tree_leaves(example.unrounded)]
-    narrowed = narrow and all(getattr(each, "dtype", None) != narrow for each in given)
-
-    def trace(module: nn.Module) -> tuple[ExportedProgram, list[str]]:
-        with fine_epsilons(narrow) if narrow and narrowed else nullcontext():
-            return export.export(module, example, narrow)
-
-    traced, changed = trace(module)
-    if not changed or not (state := hidden_state.find(subject.model, example, changed)):
-        return subject, module, example, traced
-    model = carrying.carried(subject.model, state)
-    module = private_copy(model, convert)
-    try:
-        return replace(subject, model=model), module, example, trace(module)[0]
-    except RefusalError:
-        raise
-    except CompileError as error:
-        raise hidden_state.refusal(state, f"as a buffer, {str(error).splitlines()[0].rstrip('.')}") from error
 
 
 def _forward(subject: Subject, module: nn.Module) -> inspect.Signature:
@@ -172,8 +177,9 @@ class _Dense(fx.Interpreter):
 class _Graph:
     """An exported graph's placeholders and outputs, sorted by what they are to us."""
 
-    def __init__(self, subject: Subject, exported: ExportedProgram):
-        self._exported = exported
+    def __init__(self, traced: tracing.Trace):
+        self.traced, subject = traced, traced.subject
+        self.exported = exported = export.decompose(traced.program, subject.decompositions)
         self.inputs: list[fx.Node] = []
         self.argument_leaves: list[Tree] = []
         self.held: dict[fx.Node, Held] = {}
@@ -196,21 +202,33 @@ class _Graph:
         self.mutated = {position: by_target[spec.target] for position, spec in enumerate(specs) if spec.target}
         self.state = [node for node in self.held if node in self.mutated.values()]
         self.mutated_inputs = [position for position, node in enumerate(self.inputs) if node in self.mutated.values()]
+        self.symbols = Symbols(exported, [node.meta["val"] for node in self.inputs], traced.example.axis_names)
+        self.faults = Faults()
+        if not subject.trusted:
+            lookups.rewrite(exported.graph, self.faults)
+            assertions.guard(exported.graph, self.faults)
+        assertions.drop(exported.graph, keep=self.faults.nodes())
+
+    def name(self, node: fx.Node) -> str:
+        """Of the tensor that a placeholder stands for."""
+        return self.held[node].source.names[0]
 
     def _outputs(self) -> Any:
-        return self._exported.graph.output_node().args[0]
+        return self.exported.graph.output_node().args[0]
 
-    def leaves(self, example: examples.Examples) -> dict[fx.Node, Leaf]:
-        given = [leaf for leaf in pytree.tree_leaves(example.unrounded) if isinstance(leaf, Tensor)]
+    def leaves(self, wide: Collection[str]) -> dict[fx.Node, Leaf]:
+        """`wide` names the state that stays in f32."""
+        given = [leaf for leaf in pytree.tree_leaves(self.traced.example.unrounded) if isinstance(leaf, Tensor)]
         found = {node: Leaf(True, False, x.itemsize > 2) for node, x in zip(self.inputs, given, strict=True)}
         for node, held in self.held.items():
-            found[node] = Leaf(False, held.is_parameter, NUMPY[held.source.dtype].itemsize > 2, held.value)
+            is_wide = NUMPY[held.source.dtype].itemsize > 2
+            found[node] = Leaf(False, held.is_parameter, is_wide, held.value, self.name(node) in wide)
         return found
 
     def results(self, symbols: Symbols) -> tuple[list[fx.Node], Tree]:
         tensors: list[fx.Node] = []
         leaves, positions = [], itertools.count()
-        for spec, node in zip(self._exported.graph_signature.output_specs, self._outputs(), strict=True):
+        for spec, node in zip(self.exported.graph_signature.output_specs, self._outputs(), strict=True):
             if spec.kind is not OutputKind.USER_OUTPUT:
                 continue
             value = self._fixed.get(node, node.meta.get("val")) if isinstance(node, fx.Node) else node
@@ -223,7 +241,7 @@ class _Graph:
                 raise CompileError("The model returns a Python number taken from a tensor. Return the tensor instead.")
             else:
                 leaves.append(structure.constant(value))
-        return tensors, structure.nest(self._exported.call_spec.out_spec, iter(leaves))
+        return tensors, structure.nest(self.exported.call_spec.out_spec, iter(leaves))
 
     def replay(
         self,
@@ -237,14 +255,16 @@ class _Graph:
             if (value := (sources or {}).get(held.source.names[0], held.value)) is not None:
                 values[node] = value.to("cpu", node.meta["val"].dtype)
         values |= dict(zip(self.state, state, strict=True)) if state is not None else {}
-        results: Sequence[Tensor] = _Dense(self._exported.graph_module).run(
+        results: Sequence[Tensor] = _Dense(self.exported.graph_module).run(
             initial_env=values, enable_io_processing=False
         )
         return results
 
-    def updates(self) -> list[fx.Node]:
+    def updates(self) -> dict[fx.Node, fx.Node]:
+        """The new value of each mutated input, and then of the state. Unchanged state is its own new value."""
         writes = {node: self._outputs()[position] for position, node in self.mutated.items()}
-        return [writes[node] for node in [*(self.inputs[k] for k in self.mutated_inputs), *self.state]]
+        state = {node: node if unaliased(new := writes.get(node, node)) is node else new for node in self.state}
+        return {self.inputs[k]: writes[self.inputs[k]] for k in self.mutated_inputs} | state
 
     def constants(self) -> dict[fx.Node, Tensor]:
         """The tensors whose values can never change."""
@@ -258,4 +278,4 @@ class _Graph:
             if node.users and value.ndim == 0 and not value.is_complex():
                 literals[node] = value.cpu().to(node.meta["val"].dtype)
         used = [node for node in self.held if node.users and node not in literals and node not in self.state]
-        return {node: self.held[node].source.names[0] for node in used}, literals
+        return {node: self.name(node) for node in used}, literals

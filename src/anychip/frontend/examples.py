@@ -12,8 +12,10 @@ from torch.export import Dim
 from torch.utils import _pytree as pytree
 
 from anychip.core.dtypes import to_torch
+from anychip.core.methods import FORWARD
 from anychip.core.records import replace
 from anychip.errors import CompileError
+from anychip.frontend.methods import function_of
 from anychip.frontend.subject import Axis, Subject
 
 
@@ -26,14 +28,16 @@ class Examples:
     unrounded: tuple[tuple[Any, ...], dict[str, Any]]  # `args` and `kwargs` in the types that the user gave
 
 
-def bind(module: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
-    signature = inspect.signature(module.forward)
+def bind(subject: Subject) -> inspect.BoundArguments:
+    assert isinstance(subject.model, nn.Module)
+    signature, name = inspect.signature(function_of(subject.model, subject.method)), subject.method
     try:
-        return signature.bind(*args, **kwargs)
+        return signature.bind(*subject.args, **subject.kwargs)
     except TypeError as error:
+        way = "anychip.compile(model, args, kwargs)" if name == FORWARD else f"methods={{{name!r}: (args, kwargs)}}"
         raise CompileError(
-            f"The example inputs do not fit {type(module).__name__}.forward({', '.join(signature.parameters)}):"
-            f" {error}. Pass them as anychip.compile(model, args, kwargs)."
+            f"The example inputs do not fit {type(subject.model).__name__}.{name}({', '.join(signature.parameters)}):"
+            f" {error}. Pass them as {way}."
         ) from error
 
 
@@ -42,7 +46,7 @@ def prepare(subject: Subject, module: nn.Module, dtype: torch.dtype | None) -> E
     shapes = subject.dynamic_shapes
     if hasattr(shapes, "dynamic_shapes"):  # a ShapesCollection, which knows tensors by identity, or AdditionalInputs
         shapes = shapes.dynamic_shapes(module, subject.args, dict(subject.kwargs))
-    axes = _axes_by_tensor(bind(module, args, kwargs), shapes)
+    axes = _axes_by_tensor(bind(replace(subject, args=args, kwargs=kwargs)), shapes)
 
     collection, names = torch.export.ShapesCollection(), []
 

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from anychip.frontend.state.snapshot import is_filled
 from anychip.frontend.state.taint import written_by
 
+OWN_CALL = "_own_call"  # the attribute in which a copy that runs another method keeps its `forward` and its hooks
 _MODES = ("train", "eval")
 
 
@@ -101,9 +102,9 @@ def _rebind_closures(module: nn.Module, memo: dict[int, Any]) -> list[tuple[type
     """A hook or a lambda that refers to a part of the module gets a copy, whose cells are to hold that part's copy."""
     values = [value for child in module.modules() for value in vars(child).values()]
     parts = {*memo, *(id(value) for value in values if isinstance(value, list | dict))}
-    values += [
-        hook for child in module.modules() for hook in {**child._forward_pre_hooks, **child._forward_hooks}.values()
-    ]
+    tables = [table for child in module.modules() for table in (child._forward_pre_hooks, child._forward_hooks)]
+    tables += [each if isinstance(each, dict) else {0: each} for each in vars(module).get(OWN_CALL, {}).values()]
+    values += [hook for table in tables for hook in table.values()]
     cells = []
 
     def rebound(cell: types.CellType) -> types.CellType:

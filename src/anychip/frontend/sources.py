@@ -13,6 +13,7 @@ from anychip.core.dtypes import short_name
 from anychip.core.program import Source
 from anychip.errors import CompileError, RefusalError
 from anychip.frontend.isolation import named_tensors
+from anychip.frontend.state import carrying
 from anychip.frontend.subject import Subject
 
 
@@ -33,7 +34,7 @@ def dtype_name(tensor: Tensor, what: str) -> str:
 def refuse_shared_memory(written: Iterable[Held], read: Iterable[Held]) -> None:
     """A compiled model has each tensor apart, so a view would not follow the tensor that is written to."""
     for one, other in itertools.product(written, read):
-        if one is not other and _overlap(one.value, other.value):
+        if one.source.names[0] != other.source.names[0] and _overlap(one.value, other.value):
             raise RefusalError(
                 f"The model changes {one.source.names[0]}, which shares its memory with {other.source.names[0]}.\n"
                 "Keep one tensor, and take the view in forward."
@@ -57,6 +58,7 @@ class Holdings:
         self._exported, self._aliases = exported, subject.aliases
         model = subject.model
         self._tensors = dict(named_tensors(model)) if isinstance(model, nn.Module) else dict(model.state_dict)
+        self._attributes = carrying.attributes(model) if isinstance(model, nn.Module) else {}
         self._names = defaultdict(list)
         for name, tensor in self._tensors.items():
             self._names[id(tensor)].append(name)
@@ -66,10 +68,11 @@ class Holdings:
         tensor = self._tensors.get(target)
         names = [target] if tensor is None else self._names[id(tensor)]
         if tensor is None:
-            constant = self._exported.constants.get(target)
-            tensor = constant if isinstance(constant, Tensor) else self._exported.state_dict[target]
+            lifted = self._exported.constants.get(target)
+            tensor = lifted if isinstance(lifted, Tensor) else self._exported.state_dict[target]
         names = list(dict.fromkeys([*names, *(alias for name in names for alias in self._aliases.get(name, ()))]))
         saved = spec.kind is InputKind.PARAMETER or (spec.kind is InputKind.BUFFER and bool(spec.persistent))
         # A constant on the meta device has no value for the file to keep, so `weights=` must bring it.
-        source = Source(tuple(names), dtype_name(tensor, target), tuple(tensor.shape), not (saved or tensor.is_meta))
+        constant, attribute = not (saved or tensor.is_meta), self._attributes.get(target, "")
+        source = Source(tuple(names), dtype_name(tensor, target), tuple(tensor.shape), constant, attribute)
         return Held(source, None if tensor.is_meta else tensor.detach(), spec.kind is InputKind.PARAMETER)

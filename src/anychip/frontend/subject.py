@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from anychip.core.methods import FORWARD
 from anychip.weights.packing import Packed
 
 
@@ -20,6 +21,8 @@ class Axis:
 
 @dataclass(frozen=True)
 class Subject:
+    """One method of a model, with its example inputs. The subjects of one compile have the same `model`."""
+
     name: str
     model: torch.nn.Module | torch.export.ExportedProgram
     args: tuple[Any, ...]
@@ -33,3 +36,4 @@ class Subject:
     decompositions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # for the user's ops, by name
     donated: int = 0  # as in the signature
     trusted: bool = False  # its caller gives only indices that are in range
+    method: str = FORWARD

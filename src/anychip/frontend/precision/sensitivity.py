@@ -72,6 +72,7 @@ class Leaf:
     is_parameter: bool
     is_wide: bool  # in the user's model
     value: Tensor | None = None
+    stays_wide: bool = False  # it is state that another method needs in f32
 
 
 def op_name(node: Any) -> str:
@@ -131,7 +132,7 @@ class Sensitivity:
         self._nodes = [node for node in graph.nodes if node.op != "output"]
         self._kinds = self._classify()
         self._followed: dict[tuple[fx.Node, _Hazard, int], bool] = {}
-        self.wide: set[fx.Node] = set()
+        self.wide = {node for node, leaf in leaves.items() if leaf.stays_wide}
         self.unrounded: set[tuple[fx.Node, fx.Node]] = set()
         for node in self._nodes:
             if self._is_constant_arithmetic(node):

@@ -14,13 +14,19 @@ from anychip.frontend.precision.sensitivity import Leaf, Sensitivity, op_name, v
 aten = torch.ops.aten
 
 
+def sensitivity(
+    graph: fx.Graph, narrow: torch.dtype, leaves: Mapping[fx.Node, Leaf], mutated: Mapping[int, fx.Node]
+) -> Sensitivity:
+    """`mutated` has the placeholder that a result is the new value of, by that result's position."""
+    results: Any = graph.output_node().args[0]
+    return Sensitivity(graph, narrow, leaves, {old: results[position] for position, old in mutated.items()})
+
+
 def widen(
     graph: fx.Graph, narrow: torch.dtype, leaves: Mapping[fx.Node, Leaf], mutated: Mapping[int, fx.Node], faults: Faults
 ) -> None:
-    """`mutated` has the placeholder that a result is the new value of, by that result's position."""
     output: Any = graph.output_node()
-    updates = {old: output.args[0][position] for position, old in mutated.items()}
-    found = Sensitivity(graph, narrow, leaves, updates)
+    found = sensitivity(graph, narrow, leaves, mutated)
     nodes, casts = list(graph.nodes), _Casts(leaves, faults)
     widened = {node for node in found.wide if _retype(node, narrow)}
 

@@ -29,17 +29,24 @@ def carried(module: nn.Module, initial: Mapping[str, Any], symbolic: bool = Fals
     """
     twin, carrier = private_copy(module), _Carrier(symbolic)
     for name, value in initial.items():
-        leaves, buffers = pytree.tree_leaves(value), dict[str, bool]()
-        for leaf in leaves:
+        buffers = dict[str, bool]()
+        for path, leaf in pytree.tree_leaves_with_path(value):
             buffer = re.sub(r"\W+", "_", f"{name}_state", flags=re.ASCII)
             while hasattr(twin, buffer):
                 buffer += "_"
             twin.register_buffer(buffer, as_tensor(leaf), persistent=False)
             buffers[buffer] = not isinstance(leaf, Tensor)
+            carrier.attributes[buffer] = name + pytree.keystr(path)
         carrier.slots[name] = pytree.tree_map(lambda _: 0, value), buffers
     twin.register_forward_pre_hook(carrier.enter, prepend=True)
     twin.register_forward_hook(carrier.leave)
     return twin
+
+
+def attributes(module: nn.Module) -> dict[str, str]:
+    """For each buffer that `carried` added, what the model's code calls its value, such as `cell.hidden[0]`."""
+    owners = (getattr(hook, "__self__", None) for hook in module._forward_hooks.values())
+    return next((owner.attributes for owner in owners if isinstance(owner, _Carrier)), {})
 
 
 class _Carrier:
@@ -47,6 +54,7 @@ class _Carrier:
 
     def __init__(self, symbolic: bool):
         self.slots: dict[str, tuple[Any, dict[str, bool]]] = {}  # its nesting, and whether each buffer is a number
+        self.attributes: dict[str, str] = {}
         self._symbolic = symbolic
         self._outside: dict[str, Any] = {}
 
@@ -60,9 +68,10 @@ class _Carrier:
     def leave(self, module: nn.Module, args: Any, result: Any) -> None:
         slots = Snapshot(module).slots
         for name, (_, buffers) in self.slots.items():
-            for buffer, leaf in zip(
-                map(module.get_buffer, buffers), pytree.tree_leaves(slots[name].value), strict=True
-            ):
+            held = [module.get_buffer(buffer) for buffer in buffers]
+            value = slots[name].value  # `None` stands for zeros, as it does at first
+            leaves = [torch.zeros_like(buffer) for buffer in held] if value is None else pytree.tree_leaves(value)
+            for buffer, leaf in zip(held, leaves, strict=True):
                 new = leaf if isinstance(leaf, Tensor) else torch.scalar_tensor(leaf, dtype=buffer.dtype)
                 if not fits(buffer, new):
                     raise RefusalError(

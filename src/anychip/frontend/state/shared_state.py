@@ -1,0 +1,93 @@
+"""Find the state that a model keeps in Python, also where one method sets it and only another reads it.
+
+The methods are called in turn in eager PyTorch: as they are, and with what they change forgotten after each call.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from torch import nn
+
+from anychip.core.methods import alternations, in_method
+from anychip.frontend.examples import Examples
+from anychip.frontend.methods import calling
+from anychip.frontend.state import hidden_state
+from anychip.frontend.state.carrying import carried
+from anychip.frontend.state.probes import INPUT, RESULT, Observed, changed_in, probing, refusal, same_values
+from anychip.frontend.state.snapshot import Snapshot
+
+
+def find(module: nn.Module, examples: Mapping[str, Examples], suspects: Mapping[str, list[str]]) -> dict[str, Any]:
+    """The slots that have to be carried, and their first values. `suspects` are those that each trace changed."""
+    several, state = len(examples) > 1, dict[str, Any]()
+    for name, changed in suspects.items():
+        if changed:
+            with in_method(name):
+                state |= hidden_state.find(calling(module, name) if several else module, examples[name], changed)
+    if not several or not any(suspects.values()):
+        return state
+    turns = _Turns(module, examples, [slot for its in suspects.values() for slot in its])
+    initial = {name: slot.value for name, slot in Snapshot(module).slots.items()}
+    for name in turns.needed(state):
+        values = [value for call in turns.calls if name in call.changed and (value := call.value(name)) is not None]
+        first, last = (values[0], values[-1]) if values else (initial.get(name),) * 2
+        state[name] = hidden_state.first_value(name, initial, first, last, turns.has_weights)
+    if state and not turns.repeated_by(carried(module, state, symbolic=True), kept=()):
+        raise refusal(state, "as a buffer, it gives other results when the methods are called in turn")
+    for name, example in examples.items() if any(initial[slot] is None for slot in state) else ():
+        for factor in (-1, 100):
+            with in_method(name):
+                hidden_state.simulate_scaled(calling(module, name), example, state, factor)
+    return state
+
+
+class _Turns:
+    """What the model itself does in a few series of calls. A series ends where the model refuses a call."""
+
+    def __init__(self, module: nn.Module, examples: Mapping[str, Examples], watched: Collection[str]):
+        self._module, self._examples = module, examples
+        self._series: list[list[tuple[str, Observed]]] = []
+        for names in alternations(list(examples)):
+            self._series.append(series := [])
+            with probing(module, examples[names[0]]) as probe, suppress(Exception):
+                self.has_weights = probe.has_weights
+                for name in names:
+                    probe.turn_to(name, examples[name])
+                    series.append((name, probe.call(watched)))
+        self.calls = [call for series in self._series for _, call in series]
+
+    def needed(self, known: Collection[str]) -> list[str]:
+        """The other slots that a later call depends on."""
+        others = [name for name in changed_in(self.calls) if name not in known]
+        read = {name for call in self.calls for name in call.sources[RESULT]}
+        # The examples may happen to give such a one the value that it had.
+        sure = [name for name in others if name in read and any(self._is_fed(call, name) for call in self.calls)]
+        if self.repeated_by(self._module, [*known, *sure]):
+            return sure
+        while spare := self._spare(known, others, sure):
+            others.remove(spare)
+        return others
+
+    def _spare(self, known: Collection[str], others: Sequence[str], sure: Collection[str]) -> str | None:
+        doubtful = (name for name in others if name not in sure)
+        return next((name for name in doubtful if self.repeated_by(self._module, {*known, *others} - {name})), None)
+
+    @staticmethod
+    def _is_fed(call: Observed, name: str) -> bool:
+        return name in call.changed and INPUT in call.sources.get(name, ())
+
+    def repeated_by(self, module: nn.Module, kept: Collection[str]) -> bool:
+        """Whether `module` gives the same results if it remembers only its buffers and the slots that are `kept`."""
+        for series in filter(None, self._series):
+            with probing(module, self._examples[series[0][0]]) as probe:
+                for name, expected in series:
+                    probe.turn_to(name, self._examples[name])
+                    try:
+                        results = probe.call(()).results
+                        probe.forget(kept)
+                    except Exception:
+                        return False
+                    if not same_values(results, expected.results):
+                        return False
+        return True
