@@ -12,6 +12,7 @@ from anychip.artifact import container, residency
 from anychip.artifact.container import Section
 from anychip.artifact.manifest import Entry, Kind, Manifest
 from anychip.core.dtypes import NUMPY, Array
+from anychip.core.methods import FORWARD
 from anychip.core.program import STORED, Derivation, Program
 from anychip.core.records import replace
 from anychip.errors import ArtifactError
@@ -90,6 +91,13 @@ class Artifact:
     def methods(self) -> list[Entry]:
         return [entry for entry in self.entries.values() if entry.kind == "method"]
 
+    def forward(self) -> Entry:
+        """The entry that a call of the model runs."""
+        if FORWARD not in self.entries:
+            names = ", ".join(method.name for method in self.methods)
+            raise ArtifactError(f"{self} has no forward, only {names}. Compile it with forward among its methods.")
+        return self.entries[FORWARD]
+
     def derived(self, method: Entry, kind: Kind) -> Entry | None:
         """The entry of that kind that is made from `method`."""
         return next((entry for entry in self.entries.values() if (entry.kind, entry.of) == (kind, method.name)), None)
@@ -124,6 +132,16 @@ class Artifact:
     @property
     def targets(self) -> list[str]:
         return self.main.targets
+
+    @property
+    def arithmetic(self) -> list[str]:
+        """The narrowest types that its methods multiply in."""
+        return [kind for method in self.methods for kind in method.program.arithmetic]
+
+    @property
+    def state(self) -> dict[str, Entry]:
+        """The tensors that calls change, each with a method that has it."""
+        return {name: method for method in self.methods for name in method.signature.state}
 
     @property
     def weights(self) -> dict[str, Derivation]:

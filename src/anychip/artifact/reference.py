@@ -6,6 +6,7 @@ An entry has up to two sets of them: for the file's own weights, and for seeded 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -77,6 +78,13 @@ class Call:
             if not (found := (answer.sampled() if self.work else answer).measure(actual)).within(answer.tolerance):
                 return f"{answer.name} has {found}, where {answer.tolerance:.2g} is allowed"
         return None
+
+
+class Turn(NamedTuple):
+    """A call of one entry, in a series that passes the file's state from entry to entry."""
+
+    entry: str
+    call: Call
 
 
 def sample_positions(size: int, samples: int) -> Array:

@@ -1,113 +1,167 @@
 """The order of a compile's steps, and what is tried when they fail. Adding a target needs no PyTorch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from anychip.artifact import Artifact
-from anychip.artifact.manifest import FORWARD, Entry
+from anychip.artifact.manifest import Entry
 from anychip.compiler import assembly
 from anychip.compiler.generation import add_generation
-from anychip.compiler.targets import Options, add_targets, calls_to_check, summary
-from anychip.core.program import Program
+from anychip.compiler.options import Options
+from anychip.compiler.sharing import Programs, SharedStage, dump_folder
+from anychip.compiler.targets import add_targets, calls_to_check, summary
+from anychip.core.methods import FORWARD, failed_method, in_method
 from anychip.core.records import replace
 from anychip.errors import CompileError, MismatchError, RefusalError, WeightsError
 from anychip.lowering.ir.rewriter import Pass
-from anychip.lowering.pipeline import LAYERS, PLAIN, SHARED, optimise
+from anychip.lowering.pipeline import LAYERS, PLAIN, SHARED
 from anychip.runtime.parameters import Parameters
 from anychip.support.progress import log, step
 from anychip.targets import Target, parse_targets
-from anychip.weights.schemes import Quantization
+from anychip.weights.layouts import PLAIN as ROW_MAJOR
 
 if TYPE_CHECKING:
     from anychip.frontend.subject import Subject
+    from anychip.quantization import Outcome
 
 
-def create(
-    subject: "Subject",
-    dtype: str | None,
-    names: Sequence[str],
-    options: Options,
-    recipe: Quantization | None,
-    calibration: Any,
-    generate: bool,
-    keep_example: bool,
-) -> Artifact:
-    from anychip.compiler.checks import Checks
-    from anychip.compiler.preprocessing import add_preprocessing
-    from anychip.frontend.capture import capture
-    from anychip.models.huggingface import provenance
-    from anychip.quantization import Outcome, Quantizer
-
-    dump, stored_dtype = options.dump, "f32" if dtype == "tf32" else dtype
-    with step("Exporting"):
-        captured = capture(subject, stored_dtype)
-        if dtype == "tf32" and captured.program.precision == "f32":
-            captured = replace(captured, program=replace(captured.program, precision=dtype))
-    with step("Running PyTorch for the reference"):
-        checks = Checks(subject, captured, stored_dtype, keep_example)
-    exported, calls = checks.exported, checks.calls
-    quantizer = Quantizer(recipe, calibration, subject, exported, captured.values) if recipe or subject.packed else None
-    kinds, frozen = (quantizer.kinds, quantizer.frozen) if quantizer else (None, frozenset())
-
-    def finish(program: Program, passes: Sequence[Pass]) -> Artifact:
-        checks.check_passes(program, bool(quantizer))
-        outcome = Outcome(program, calls, {}, None)
-        if quantizer:
-            with step("Quantizing"):
-                outcome = quantizer.apply(program, calls, dump and dump / "quantized", options.strict)
-        program = outcome.program
-        artifact, pack = assembly.with_program(
-            assembly.empty(subject.name), Entry(FORWARD, "method", program), captured.values, outcome.weights
-        )
-        seeded = checks.seeded_calls(program, outcome.cost is not None)
-        artifact = assembly.with_reference(artifact, FORWARD, outcome.calls, seeded)
-        artifact = checks.with_ops(artifact, FORWARD, outcome.calls, seeded, options.strict)
-        artifact = artifact.with_manifest(quantization=outcome.cost)
-        artifact = add_preprocessing(artifact, subject, options.strict)
-        artifact = artifact.with_metadata(provenance=provenance.of(subject, program))
-        targets = parse_targets(names, *program.arithmetic)
-        artifact = add_targets(artifact, FORWARD, targets, pack, outcome.calls if pack else seeded, options)
-        checks.check_type(artifact.entries[FORWARD])
-        artifact = assembly.with_reference(
-            artifact, FORWARD, outcome.calls, seeded
-        )  # the check may have measured their noise
-        if not generate:
-            return artifact.with_manifest(cannot_generate="it was compiled with --no-generate")
-        shared = partial(optimise, passes=[*passes, *outcome.passes], kinds=kinds, frozen=frozen)
-        return add_generation(artifact, subject, stored_dtype, shared, options)
-
-    optimised, passes = None, (*options.extensions.passes, *SHARED)
-    try:
-        with step("Optimising"):
-            optimised = optimise(exported, passes, dump and dump / "shared", kinds, frozen)
-        return finish(optimised, passes)
-    except RefusalError:
-        raise
-    except (CompileError, MismatchError, WeightsError) as failure:
-        if options.strict:
+def create(subjects: Sequence["Subject"], options: Options, keep_example: bool) -> Artifact:
+    """A method that fails is tried again without the passes that fuse ops. The others keep those."""
+    compilation = _Compilation(subjects, options, keep_example)
+    passes: dict[str, Sequence[Pass]] = {each.method: (*options.extensions.passes, *SHARED) for each in subjects}
+    notes, programs = dict[str, str](), None
+    while True:
+        try:
+            if programs is None:
+                with step("Optimising"):
+                    programs = compilation.shared.of_methods(passes, options.dump, "shared")
+            artifact = compilation.finish(programs, passes)
+            break
+        except RefusalError:
             raise
-        fewest = PLAIN + LAYERS * bool(quantizer)
-        plain = optimise(exported, fewest, dump and dump / "shared-plain", kinds, frozen)
-        if plain == optimised:
-            raise
-        log.warning("%s\nTrying again without the passes that fuse ops.", summary(failure))
-        note = f"built without the passes that fuse ops. {summary(failure)}"
-    artifact = finish(plain, fewest)
-    for module in artifact.main.modules:
-        artifact = assembly.with_module(artifact, FORWARD, module.noted(note))
+        except (CompileError, MismatchError, WeightsError) as failure:
+            due = [name for name in passes if failed_method(failure) in (name, None) and name not in notes]
+            if options.strict or not due:
+                raise
+            passes |= dict.fromkeys(due, PLAIN + LAYERS * bool(compilation.quantizer))
+            tried, programs = programs, compilation.shared.of_methods(passes, options.dump, "shared-plain")
+            if programs == tried:
+                raise
+            log.warning("%s\nTrying again without the passes that fuse ops.", summary(failure))
+            notes |= dict.fromkeys(due, f"built without the passes that fuse ops. {summary(failure)}")
+    for name, note in notes.items():
+        for module in artifact.entries[name].modules:
+            artifact = assembly.with_module(artifact, name, module.noted(note))
     return artifact
+
+
+class _Compilation:
+    """Making one takes the steps that no fallback repeats: the export, and PyTorch's answers."""
+
+    def __init__(self, subjects: Sequence["Subject"], options: Options, keep_example: bool):
+        from anychip.compiler.checks import Checks
+        from anychip.frontend.capture import capture_methods
+        from anychip.frontend.reference.turns import Turns
+        from anychip.quantization import Quantizer
+
+        self._subject, self._options, dtype = subjects[0], options, options.stored_dtype
+        with step("Exporting"):
+            captures = dict(zip((each.method for each in subjects), capture_methods(subjects, dtype), strict=True))
+        for name, captured in captures.items():
+            if options.dtype == "tf32" and captured.program.precision == "f32":
+                captures[name] = replace(captured, program=replace(captured.program, precision="tf32"))
+        self._values, self._checks, self._turns = {name: each.values for name, each in captures.items()}, {}, None
+        with step("Running PyTorch for the reference"):
+            for subject in subjects:
+                with in_method(subject.method):
+                    self._checks[subject.method] = Checks(subject, captures[subject.method], dtype, keep_example)
+            if len(captures) > 1 and any(each.program.signature.state for each in captures.values()):
+                self._turns = Turns(captures, {name: each.reference for name, each in self._checks.items()})
+        exported = {name: each.exported for name, each in self._checks.items()}
+        self.quantizer = None
+        if options.quantize or self._subject.packed:
+            self.quantizer = Quantizer(options.quantize, options.calibration, subjects, exported, self._values)
+        kinds, frozen = (self.quantizer.kinds, self.quantizer.frozen) if self.quantizer else ({}, frozenset[str]())
+        self.shared = SharedStage(exported, self._values, kinds, frozen)
+
+    def finish(self, programs: Programs, passes: Mapping[str, Sequence[Pass]]) -> Artifact:
+        """From what the shared stage made with `passes`."""
+        from anychip.compiler.turns import check_turns
+        from anychip.quantization import Outcome
+
+        options, subject = self._options, self._subject
+        for name, checks in self._checks.items():
+            with in_method(name):
+                checks.check_passes(programs[name], bool(self.quantizer))
+        outcome = Outcome(programs, {name: checks.calls for name, checks in self._checks.items()})
+        if self.quantizer:
+            with step("Quantizing"):
+                dumps = {name: (folder := dump_folder(options.dump, name)) and folder / "quantized" for name in programs}
+                outcome = self.quantizer.apply(programs, outcome.calls, dumps, options.strict)
+        targets = parse_targets(options.targets, *(kind for each in outcome.programs.values() for kind in each.arithmetic))
+        artifact = assembly.empty(subject.name).with_manifest(quantization=outcome.cost)
+        for name in programs:
+            with in_method(name):
+                artifact = self._with_method(artifact, name, outcome, targets)
+        artifact = _in_one_layout(artifact, options)
+        if self._turns:
+            check_turns(artifact, self._turns, outcome, self._values)
+        shared = partial(self.shared.optimise, passes=[*passes[subject.method], *outcome.passes])
+        return add_generation(artifact, subject, shared, options)
+
+    def _with_method(self, artifact: Artifact, name: str, outcome: "Outcome", targets: Sequence[Target]) -> Artifact:
+        from anychip.compiler.preprocessing import add_preprocessing
+        from anychip.models.huggingface import provenance
+
+        program, calls, checks, options = outcome.programs[name], outcome.calls[name], self._checks[name], self._options
+        entry = Entry(name, "method", program)
+        artifact, pack = assembly.with_program(artifact, entry, self._values[name], outcome.weights)
+        seeded = checks.seeded_calls(program, name in outcome.quantized)
+        artifact = assembly.with_reference(artifact, name, calls, seeded)
+        artifact = checks.with_ops(artifact, name, calls, seeded, options.strict)
+        if name == FORWARD:
+            artifact = add_preprocessing(artifact, self._subject, options.strict)
+        if name == self._subject.method:
+            artifact = artifact.with_metadata(provenance=provenance.of(self._subject, *outcome.programs.values()))
+        artifact = add_targets(artifact, name, targets, pack, calls if pack else seeded, _for_entry(options, entry))
+        checks.check_type(artifact.entries[name])
+        return assembly.with_reference(artifact, name, calls, seeded)  # the check may have measured their noise
 
 
 def extend(old: Artifact, targets: Sequence[Target], options: Options) -> Artifact:
     old.verify()  # damage must not be copied into a new file
-    parameters = Parameters(old, verify=False) if old.has_weights else None
     new, targets = old, list(dict.fromkeys(targets))
-    for name, entry in old.entries.items():
-        if entry.kind != "ops":  # those are built with their method
-            pack = partial(parameters.get, entry) if parameters and entry.kind == "method" else None
-            dump = options.dump and options.dump / (
-                "" if entry is old.main else "step" if entry.kind == "step" else name
-            )
-            new = add_targets(new, name, targets, pack, calls_to_check(old, entry), replace(options, dump=dump))
-    return new
+    for entry in old.entries.values():
+        if entry.kind in ("method", "step"):  # the others are built with these
+            new = _built_again(new, entry, targets, options)
+    return _in_one_layout(new, options, targets)
+
+
+def _built_again(artifact: Artifact, entry: Entry, targets: Sequence[Target], options: Options) -> Artifact:
+    packs = artifact.has_weights and entry.kind == "method"
+    pack = partial(Parameters(artifact, verify=False).get, entry) if packs else None
+    with in_method(artifact.method_of(entry).name):
+        return add_targets(
+            artifact, entry.name, targets, pack, calls_to_check(artifact, entry), _for_entry(options, entry)
+        )
+
+
+def _in_one_layout(artifact: Artifact, options: Options, targets: Sequence[Target] | None = None) -> Artifact:
+    """A method that only looks up rows of a table is built again if a later method's kernel reads that in panels."""
+    for position, entry in enumerate(artifact.methods[:-1]):
+        later, due = artifact.methods[position + 1 :], []
+        for target in parse_targets(artifact.targets) if targets is None else targets:
+            module = entry.module(target.name)
+            bindings = (binding for other in later for binding in other.module(target.name).bindings)
+            packed = {binding.weight for binding in bindings if binding.layout != ROW_MAJOR}
+            packed -= {binding.weight for binding in module.bindings if binding.layout != ROW_MAJOR}
+            if not module.plain and any(binding.weight in packed for binding in module.bindings):
+                due.append(target)
+        if due and "aten.embedding" in artifact.program(entry).mlir:
+            artifact = _built_again(artifact, entry, due, options)
+    return artifact
+
+
+def _for_entry(options: Options, entry: Entry) -> Options:
+    return replace(options, dump=dump_folder(options.dump, "step" if entry.kind == "step" else entry.name))

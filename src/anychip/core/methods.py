@@ -29,19 +29,19 @@ class Example(NamedTuple):
         return any(part is not None for part in self)
 
 
-def parse_methods(methods: Any) -> dict[str, Example]:
+def parse_methods(methods: Any, forward: Example) -> dict[str, Example]:
     """From `compile`'s `methods=`. A name alone is for a method with no inputs, or with inputs that are inferred."""
-    if methods is None:
-        return {}
-    if isinstance(methods, str):
-        methods = [methods]
+    methods = {} if methods is None else [methods] if isinstance(methods, str) else methods
     if isinstance(methods, list | tuple) and all(isinstance(name, str) for name in methods):
         methods = dict.fromkeys(methods)
     if not isinstance(methods, Mapping):
         raise CompileError(
             f'methods takes a dict such as {{"encode": ((x,),)}}, or a list of names, not a {type(methods).__name__}.'
         )
-    return {_checked_name(name): _example(name, given) for name, given in methods.items()}
+    examples = {_checked_name(name): _example(name, given) for name, given in methods.items()}
+    if forward.is_given and examples.get(FORWARD, Example()).is_given:
+        raise CompileError("forward has example inputs in args and in methods. Give them once.")
+    return examples | {FORWARD: forward} if forward.is_given else examples
 
 
 def _checked_name(name: Any) -> str:
@@ -71,9 +71,14 @@ def in_method(name: str) -> Iterator[None]:
     try:
         yield
     except AnychipError as error:
-        if name != FORWARD and not str(error).startswith(prefix := f"In {name}: "):
-            error.args = (f"{prefix}{error}",)
+        if failed_method(error) is None:
+            vars(error)["method"] = name
+            error.args = error.args if name == FORWARD else (f"In {name}: {error}",)
         raise
+
+
+def failed_method(error: AnychipError) -> str | None:
+    return vars(error).get("method")
 
 
 def alternations(names: Sequence[str]) -> list[list[str]]:

@@ -1,5 +1,6 @@
 """Whatever a user calls a model, as a module with example inputs and dynamic dimensions."""
 
+import inspect
 import os
 import re
 import sys
@@ -11,8 +12,10 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
+from anychip.core.methods import FORWARD, Example, parse_methods
 from anychip.errors import CompileError
 from anychip.frontend.isolation import in_eval_mode
+from anychip.frontend.methods import function_of
 from anychip.frontend.subject import Subject
 from anychip.models import onnx
 from anychip.models.reshaping import Shapes, reshape
@@ -21,49 +24,69 @@ from anychip.support.scripts import running
 _KINDS = (
     "an nn.Module, an ExportedProgram, a Hugging Face id or folder, a .pt2, .onnx or .anychip file, or file.py:function"
 )
+_FACTORY_KEYS = ("model", *Example._fields, "methods")
 
 
 def resolve(
     model: Any,
-    args: Any,
-    kwargs: Mapping[str, Any] | None,
-    dynamic_shapes: Any,
-    shapes: Shapes | None,
-    remote_code: bool,
+    methods: Mapping[str, Example] | None = None,
+    shapes: Shapes | None = None,
+    remote_code: bool = False,
     revision: str | None = None,
     task: str | None = None,
-) -> Subject:
+) -> list[Subject]:
+    """One for each of `methods`, or else for `forward`. They add to those that a factory gives, and amend them."""
     check_choices(model, revision, task)
-    name = type(model).__name__
+    name, methods = type(model).__name__, dict(methods or {})
     if isinstance(model, str | os.PathLike):
         name = os.fspath(model)
         if script := re.fullmatch(r"(.+\.py):(\w+)", name):
-            model, *example = _call_factory(Path(script[1]), script[2])
-            given = (args, kwargs, dynamic_shapes)
-            args, kwargs, dynamic_shapes = (
-                ours if ours is not None else its for ours, its in zip(given, example, strict=True)
-            )
+            model, its = _call_factory(Path(script[1]), script[2])
+            methods = its | {method: _amended(its.get(method, Example()), ours) for method, ours in methods.items()}
         else:
             model = _open(name, remote_code, revision, task)
         name = Path(name).name if Path(name.partition(".py:")[0]).exists() or script else name
     if not isinstance(model, nn.Module | ExportedProgram | Path):
         raise CompileError(f"Cannot compile a {type(model).__name__}. A model is {_KINDS}.")
+    examples = {method: _normal(methods[method]) for method in sorted(methods, key=lambda each: each != FORWARD)}
+    examples = examples or {FORWARD: _normal(Example())}
+    if isinstance(model, nn.Module):
+        return _of_module(name, in_eval_mode(model), examples, shapes or {})
+    if others := [method for method in examples if method != FORWARD]:
+        raise CompileError(f"{name} is a graph, which has no method {others[0]}. Compile the nn.Module.")
+    args, kwargs, dynamic_shapes = examples[FORWARD]
+    if isinstance(model, Path):
+        return [onnx.subject(model, name, args, kwargs, dynamic_shapes, shapes)]
+    if shapes:
+        raise CompileError("An ExportedProgram has its shapes fixed. Export it again with other dynamic_shapes.")
+    # Its own example has the structure, and the order of keywords, that it was traced with.
+    args, kwargs = model.example_inputs or (args, kwargs)
+    return [Subject(name, model, args, dict(kwargs or {}), dynamic_shapes)]
+
+
+def _amended(example: Example, changes: Example) -> Example:
+    return Example._make(old if new is None else new for old, new in zip(example, changes, strict=True))
+
+
+def _normal(example: Example) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+    args, kwargs, dynamic_shapes = example
     if isinstance(args, Mapping) and kwargs is None:
         args, kwargs = (), args
     args = () if args is None else tuple(args) if isinstance(args, tuple | list) else (args,)
-    if isinstance(model, Path):
-        return onnx.subject(model, name, args, kwargs or {}, dynamic_shapes, shapes)
-    if isinstance(model, ExportedProgram):
-        # Its own example has the structure, and the order of keywords, that it was traced with.
-        args, kwargs = model.example_inputs or (args, kwargs)
-    else:
-        model = in_eval_mode(model)
-    subject = Subject(name, model, args, dict(kwargs or {}), dynamic_shapes)
+    return args, dict(kwargs or {}), dynamic_shapes
+
+
+def _of_module(name: str, model: nn.Module, examples: Mapping[str, Any], shapes: Shapes) -> list[Subject]:
+    """A shape is for every method that has an input of its name."""
+    parameters = {method: inspect.signature(function_of(model, method)).parameters for method in examples}
+    subjects = [Subject(name, model, *example, method=method) for method, example in examples.items()]
+    own = [{key: shapes[key] for key in shapes if key in {*parameters[s.method], *s.kwargs}} for s in subjects]
+    own[0] |= {key: shapes[key] for key in shapes if all(key not in its for its in own)}  # which `reshape` refuses
     if is_transformers(model):
         from anychip.models.huggingface.subject import complete
 
-        return complete(subject, shapes)
-    return reshape(subject, shapes) if shapes else subject
+        return complete(subjects, own)
+    return [reshape(subject, its) if its else subject for subject, its in zip(subjects, own, strict=True)]
 
 
 def check_choices(model: Any, revision: str | None, task: str | None) -> None:
@@ -105,12 +128,15 @@ def _open(name: str, remote_code: bool, revision: str | None, task: str | None) 
         raise
 
 
-def _call_factory(path: Path, function: str) -> tuple[Any, Any, Any, Any]:
-    """The function returns `(module, args)`, which `kwargs` and `dynamic_shapes` may follow."""
+def _call_factory(path: Path, function: str) -> tuple[Any, dict[str, Example]]:
+    """The function returns `(module, args)`, which `kwargs` and `dynamic_shapes` may follow, or those by name."""
     with running(path, f"{path}:{function}") as script:
         made = getattr(script, function)()
     parts = list(made) if isinstance(made, tuple | list) else [made]
-    if not 1 <= len(parts) <= 4:
-        raise CompileError(f"{path}:{function} must return (module, args), which kwargs and dynamic_shapes may follow.")
-    module, args, kwargs, dynamic_shapes = [*parts, None, None, None][:4]
-    return module, args, kwargs, dynamic_shapes
+    given = dict(made) if isinstance(made, Mapping) else dict(zip(_FACTORY_KEYS, parts, strict=False))
+    if len(parts) > 4 or "model" not in given or given.keys() - _FACTORY_KEYS:
+        raise CompileError(
+            f"{path}:{function} must return (module, args), which kwargs and dynamic_shapes may follow, or a dict of"
+            f" {', '.join(_FACTORY_KEYS)}."
+        )
+    return given["model"], parse_methods(given.get("methods"), Example._make(map(given.get, Example._fields)))

@@ -16,9 +16,7 @@ Shapes = Mapping[str, Sequence[int | tuple[int, int | None]]]
 
 
 def reshape(subject: Subject, shapes: Shapes) -> Subject:
-    if not isinstance(subject.model, nn.Module):
-        raise CompileError("An ExportedProgram has its shapes fixed. Export it again with other dynamic_shapes.")
-    names = list(bind(subject.model, subject.args, subject.kwargs).arguments) if subject.args else []
+    names = list(bind(subject).arguments) if subject.args else []
     example = {**dict(zip(names, subject.args, strict=False)), **subject.kwargs}
     given = subject.dynamic_shapes or {}
     axes = dict(given) if isinstance(given, Mapping) else dict(zip(example, given, strict=False))

@@ -16,6 +16,7 @@ from anychip.core.program import Signature
 from anychip.frontend.decompositions.axes import NARROW
 from anychip.frontend.examples import Examples
 from anychip.frontend.isolation import named_tensors, on_cpu, private_copy
+from anychip.frontend.methods import turn_to
 
 aten = torch.ops.aten
 
@@ -172,6 +173,12 @@ class Eager:
             if name in signature.state or not isinstance(tensor, nn.Parameter):
                 tensor.data = _widened(tensor.data, wide or tensor.dtype).clone()
             self._narrow |= tensor.dtype in NARROW and wide is None
+
+    def turn_to(self, method: str, example: Examples, signature: Signature) -> None:
+        """Later calls run that method."""
+        turn_to(self.module, method)
+        self._signature = signature
+        self._leaves, self._spec = pytree.tree_flatten((example.args, example.kwargs))
 
     def set_state(self, state: Sequence[Array]) -> None:
         held = dict(named_tensors(self.module))

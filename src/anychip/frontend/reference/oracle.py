@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from anychip.artifact.reference import Call, storable
@@ -57,7 +57,7 @@ class Oracle:
             for position, (spec, array) in enumerate(zip(signature.inputs, self._example, strict=True))
         ]
         self._random, self._finite = np.random.default_rng(0x616E79), True
-        self._has_weights = program.sources.keys() <= captured.values.keys()
+        self._has_weights = captured.has_weights
         own = Answerer(captured, captured.original, {}, dtype, self._workloads.has_jumps)
         self._answerer = own if self._has_weights else self._seeded_answerer()
 
@@ -234,17 +234,9 @@ class Oracle:
             return []
 
     def _seeded_answerer(self) -> Answerer:
-        """Seeded values fit every float type, so each side gets them in the one that it computes in, with no copy."""
-        captured, values = self._captured, seeded.Sources()
-        program, narrow = captured.program, captured.program.precision in SIXTEEN_BITS
-        eager, traced = dict[str, Tensor](), dict[str, Tensor]()
-        for name, source in program.sources.items():
-            if not source.constant:
-                wide = replace(source, dtype="f32") if narrow and source.dtype in SIXTEEN_BITS else source
-                eager |= dict.fromkeys(source.names, to_torch(values(wide)))
-                traced[name] = to_torch(values(replace(source, dtype=program.weights[name].dtype)))
-        module = private_copy(captured.original, lambda name, x: eager[name] if name in eager else on_cpu(x))
-        dtype = program.precision if narrow else self._dtype
+        captured = self._captured
+        module, (traced,) = with_seeded_weights([captured])
+        dtype = captured.program.precision if captured.program.precision in SIXTEEN_BITS else self._dtype
         return Answerer(captured, module, traced, dtype, self._workloads.has_jumps)
 
     def _exclude_misread_ones(self, typical: Sizes) -> None:
@@ -268,6 +260,22 @@ class Oracle:
             if is_float(array.dtype) and array.size > 1 and (array == array.flat[0]).all():
                 inputs[position] = self._makers[position](array.shape, self._random, 0)
         return self._answerer.trace_holds(inputs)
+
+
+def with_seeded_weights(captures: Sequence[Capture]) -> tuple[nn.Module, list[dict[str, Tensor]]]:
+    """A copy of the model that these are methods of, and the sources of each one's graph.
+
+    Seeded values fit every float type, so each side gets them in the one that it computes in, with no copy.
+    """
+    values, eager, traced = seeded.Sources(), dict[str, Tensor](), [dict[str, Tensor]() for _ in captures]
+    narrow = any(captured.program.precision in SIXTEEN_BITS for captured in captures)
+    for captured, sources in zip(captures, traced, strict=True):
+        for name, source in captured.program.sources.items():
+            if not source.constant:
+                wide = replace(source, dtype="f32") if narrow and source.dtype in SIXTEEN_BITS else source
+                eager |= dict.fromkeys(source.names, to_torch(values(wide)))
+                sources[name] = to_torch(values(replace(source, dtype=captured.program.weights[name].dtype)))
+    return private_copy(captures[0].original, lambda name, x: eager[name] if name in eager else on_cpu(x)), traced
 
 
 def _tensors(arguments: object) -> list[Array]:

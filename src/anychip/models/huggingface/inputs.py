@@ -1,7 +1,7 @@
-"""Example inputs for a transformers model, from its config and the names of `forward`'s parameters."""
+"""Example inputs for a transformers model, from its config and the names of a method's parameters, `accepted`."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -28,13 +28,9 @@ _OPTIONAL = {
 }
 
 
-def _accepted(model: Any) -> Mapping[str, Any]:
-    return inspect.signature(model.forward).parameters
-
-
-def invent(model: Any) -> dict[str, Tensor]:
+def invent(model: Any, accepted: Collection[str]) -> dict[str, Tensor]:
     random = torch.Generator().manual_seed(0)
-    config, accepted = model.config, _accepted(model)
+    config = model.config
     text, vision = getattr(config, "text_config", config), getattr(config, "vision_config", config)
     example = {}
 
@@ -76,25 +72,25 @@ def invent(model: Any) -> dict[str, Tensor]:
     return example
 
 
-def _optional(model: Any, example: Mapping[str, Any]) -> dict[str, tuple[str, int]]:
-    found = {name: rule for name, rule in _OPTIONAL.items() if name in _accepted(model) and rule[0] in example}
+def _optional(model: Any, accepted: Collection[str], example: Mapping[str, Any]) -> dict[str, tuple[str, int]]:
+    found = {name: rule for name, rule in _OPTIONAL.items() if name in accepted and rule[0] in example}
     if not getattr(model.config, "type_vocab_size", 0):
         found.pop("token_type_ids", None)  # GPT-2 takes them too, but there zeros are not the same as none
     return found
 
 
-def add_optional(model: Any, example: Mapping[str, Any]) -> dict[str, Any]:
+def add_optional(model: Any, accepted: Collection[str], example: Mapping[str, Any]) -> dict[str, Any]:
     """The added inputs are not left at their defaults, so that the check sees whether they are honoured."""
     added = {}
-    for name, (like, fill) in _optional(model, example).items():
+    for name, (like, fill) in _optional(model, accepted, example).items():
         added[name] = torch.full(tuple(example[like].shape), fill)
         if fill or model.config.type_vocab_size > 1:
             added[name][-1, max(1, added[name].shape[-1] * 2 // 3) :] = 1 - fill
     return {**added, **example}
 
 
-def fills(model: Any, example: Mapping[str, Any]) -> dict[str, int]:
-    optional = _optional(model, example).items()
+def fills(model: Any, accepted: Collection[str], example: Mapping[str, Any]) -> dict[str, int]:
+    optional = _optional(model, accepted, example).items()
     return {name: fill for name, (like, fill) in optional if example[name].shape == example[like].shape}
 
 

@@ -35,12 +35,12 @@ _ROPES_OF_ANY_LENGTH = {"default", "linear", "llama3"}
 _IMAGE_SETTINGS = ("size", "resample", "crop_size", "crop_pct", "rescale_factor", "image_mean", "image_std")
 
 
-def of(subject: Subject, program: Program) -> Provenance:
+def of(subject: Subject, *programs: Program) -> Provenance:
     model: Any = subject.model
     state = model.state_dict() if isinstance(model, torch.nn.Module) else model.state_dict
     extra = {name: extra_state.digest(value) for name, value in state.items() if extra_state.is_extra_state(name)}
     names = {spelling for name in state.keys() - extra for spelling in (name, *subject.aliases.get(name, ()))}
-    unread = names.difference(*(source.names for source in program.sources.values()))
+    unread = names.difference(*(source.names for program in programs for source in program.sources.values()))
     found = Provenance(type(model).__name__, tuple(sorted(unread)), extra)
     if is_transformers(model):
         from anychip.models.huggingface.tasks import task_of

@@ -1,5 +1,8 @@
 """What a transformers model needs beyond a plain module: inputs, dynamic sizes, and its checkpoint's names."""
 
+from collections.abc import Sequence
+from anychip.core.methods import in_method
+from anychip.frontend.methods import function_of
 import inspect
 from typing import Any
 
@@ -17,16 +20,32 @@ from anychip.models.reshaping import Shapes, reshape
 _LEGACY_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
 
 
-def complete(subject: Subject, shapes: Shapes | None) -> Subject:
-    assert isinstance(subject.model, torch.nn.Module)
-    model: Any = private_copy(subject.model)
+def complete(subjects: Sequence[Subject], shapes: Sequence[Shapes]) -> list[Subject]:
+    """The methods of one model, each with its own `shapes`."""
+    assert isinstance(subjects[0].model, torch.nn.Module)
+    model: Any = private_copy(subjects[0].model)
     for part in model.modules():
         if hasattr(getattr(part, "config", None), "use_cache"):
             part.config.use_cache = False  # a cache object cannot be an output
     _restore_constants(model)
     use_every_expert(model)
-    given = _by_name(model, subject)
-    example = inputs.add_optional(model, given or inputs.invent(model))
+    shared = {
+        "model": model,
+        "aliases": _checkpoint_names(model),
+        "absent": getattr(model, "absent_from_checkpoint", frozenset()),
+        "packed": getattr(model, "packed_in_checkpoint", {}),
+    }
+    completed = []
+    for subject, its_shapes in zip(subjects, shapes, strict=True):
+        with in_method(subject.method):
+            completed.append(_with_inputs(replace(subject, **shared), its_shapes))
+    return completed
+
+
+def _with_inputs(subject: Subject, shapes: Shapes) -> Subject:
+    model: Any = subject.model
+    given, accepted = _by_name(subject), inspect.signature(function_of(model, subject.method)).parameters
+    example = inputs.add_optional(model, accepted, given or (inputs.invent(model, accepted) if accepted else {}))
     axes = inputs.dynamic_axes(example) if subject.dynamic_shapes is None else subject.dynamic_shapes
     if isinstance(axes, tuple | list):
         axes = dict(zip(given, axes, strict=False))
@@ -34,26 +53,20 @@ def complete(subject: Subject, shapes: Shapes | None) -> Subject:
         followed = {name: sizes for name, sizes in inputs.with_followers(example, shapes).items() if sizes is not None}
         resized = reshape(Subject(subject.name, model, (), example, axes), followed)
         example, axes = dict(resized.kwargs), resized.dynamic_shapes
-    accepts = inspect.signature(model.forward).parameters
     implied = {"use_cache": False, "return_dict": True, "output_attentions": False, "output_hidden_states": False}
     implied = {name: getattr(model.config, name, default) for name, default in implied.items() if name not in example}
     return replace(
         subject,
-        model=model,
         args=(),
-        kwargs={name: example[name] for name in sorted(example, key=lambda name: [*accepts, name].index(name))},
+        kwargs={name: example[name] for name in sorted(example, key=lambda name: [*accepted, name].index(name))},
         dynamic_shapes=inputs.extend_axes(example, axes),
-        fills=inputs.fills(model, example),
+        fills=inputs.fills(model, accepted, example),
         implied=implied,
-        aliases=_checkpoint_names(model),
-        absent=getattr(model, "absent_from_checkpoint", frozenset()),
-        packed=getattr(model, "packed_in_checkpoint", {}),
     )
 
 
-def _by_name(model: Any, subject: Subject) -> dict[str, Any]:
-    bound = bind(model, subject.args, subject.kwargs) if subject.args else None
-    positional = dict(zip(bound.arguments, subject.args, strict=False)) if bound else {}
+def _by_name(subject: Subject) -> dict[str, Any]:
+    positional = dict(zip(bind(subject).arguments, subject.args, strict=False)) if subject.args else {}
     return {name: value for name, value in {**positional, **subject.kwargs}.items() if value is not None}
 
 
