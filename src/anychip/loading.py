@@ -1,27 +1,32 @@
 """`anychip.load`: open a file, rebuild code that is out of date, and start it on a device."""
 
+import itertools
 import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from functools import partial
 from importlib.util import find_spec
 
 from anychip.artifact import Artifact
-from anychip.artifact.manifest import Module
+from anychip.artifact.manifest import Entry, Module
 from anychip.checkpoints.adoption import adopted
 from anychip.checkpoints.reading import Checkpoint
 from anychip.core.records import replace
 from anychip.errors import ArtifactError, CompileError
 from anychip.runtime import verification
 from anychip.runtime.device import Device
-from anychip.runtime.executor import Executor
+from anychip.runtime.executor import Executor, again_if_lost
+from anychip.runtime.method import Method
 from anychip.runtime.model import Model
 from anychip.runtime.parameters import Parameters
+from anychip.runtime.state import StateStore
 from anychip.support.progress import log
 from anychip.targets import TARGETS, devices
 
 
 def load(
     source: str | os.PathLike[str] | Artifact,
-    device: str = "auto",
+    device: str | Mapping[str, str] = "auto",
     weights: Checkpoint | None = None,
     threads: int | None = None,
     *,
@@ -30,22 +35,61 @@ def load(
 ) -> Model:
     """Load a compiled model on `device`: "auto", "cpu", "cuda", "cuda:1", "rocm", "vulkan" or "metal".
 
+    `device` may also be a dict by method, in which "auto" stands for those that are left out.
     `weights` replaces the file's own: a safetensors file, a model folder, or a mapping such as a `state_dict()`.
     `check=False` skips the replay of the reference on a device that has not been checked yet, and
     `verify_weights=False` skips the weights' checksums.
     """
     devices.check_threads(threads)
     artifact = adopted(opened(source), weights)
-    entry, options = artifact.main, devices.candidates(artifact, artifact.main, device)
-    parameters = Parameters(artifact, weights, verify_weights)
+    groups = _placed(artifact, device)
+    parameters, methods = Parameters(artifact, weights, verify_weights), dict[str, Method]()
 
-    def start_on(chosen: Device, module: Module) -> Model:
-        start = partial(Executor, artifact, entry, chosen, module, parameters, threads)
-        executor, status = verification.started(artifact, entry, chosen, module, parameters, start, check, devices.host)
-        log.info("Using %s with the code for %s: %s", chosen, module.target, status)
-        return Model(artifact, executor, status)
+    def start_on(entries: Sequence[Entry], chosen: Device, _: Module) -> dict[str, Method]:
+        pairs = [(entry, module) for entry in entries if (module := chosen.best_module(entry))]
+        checks = [verification.begun(artifact, x, chosen, its, parameters, check, devices.host) for x, its in pairs]
 
-    return devices.first_that_works(options, device, start_on)
+        def start() -> list[Executor]:
+            with chosen.guard(pairs[0][1].target):
+                state = StateStore(entries, chosen, parameters, threads)
+            return [Executor(artifact, entry, chosen, module, parameters, threads, state) for entry, module in pairs]
+
+        started = [Method(each, finish(each)) for each, finish in zip(again_if_lost(start), checks, strict=True)]
+        for target, status in dict.fromkeys((method.target, method.status) for method in started):
+            log.info("Using %s with the code for %s: %s", chosen, target, status)
+        return {method.entry.name: method for method in started}
+
+    for request, entries in groups:
+        methods |= devices.first_that_works(_candidates(artifact, entries, request), request, partial(start_on, entries))
+    return Model(artifact, [methods[entry.name] for entry in artifact.methods])
+
+
+def _placed(artifact: Artifact, device: str | Mapping[str, str]) -> list[tuple[str, list[Entry]]]:
+    """The methods that are started together, with the device that they ask for. Those that share state always are."""
+    names = [entry.name for entry in artifact.methods]
+    requests = device if isinstance(device, Mapping) else dict.fromkeys(names, device)
+    if unknown := [name for name in requests if name not in names]:
+        raise DeviceError(f"A device is given for {unknown[0]!r}, but the methods are {', '.join(names)}.")
+    sharing: list[list[Entry]] = []
+    for entry in artifact.methods:
+        state = set(entry.signature.state)
+        linked = [group for group in sharing if any(state.intersection(other.signature.state) for other in group)]
+        sharing = [*(group for group in sharing if group not in linked), [*itertools.chain(*linked), entry]]
+    groups = defaultdict[tuple[str, Device], list[Entry]](list)
+    for group in sharing:
+        request, *others = dict.fromkeys(str(requests[x.name]) for x in group if x.name in requests) or ["auto"]
+        if others:
+            raise DeviceError(f"{' and '.join(x.name for x in group)} share state, so they must have one device.")
+        groups[request, _candidates(artifact, group, request)[0][0]] += group
+    return [(request, entries) for (request, _), entries in groups.items()]
+
+
+def _candidates(artifact: Artifact, entries: Sequence[Entry], request: str) -> list[tuple[Device, Module]]:
+    """The devices that have code for all of `entries`, each with the first one's."""
+    first, *others = (dict(devices.candidates(artifact, entry, request)) for entry in entries)
+    if found := [(device, module) for device, module in first.items() if all(device in its for its in others)]:
+        return found
+    raise DeviceError(f"{' and '.join(x.name for x in entries)} share state, and no device here has code for them all.")
 
 
 def opened(source: str | os.PathLike[str] | Artifact) -> Artifact:

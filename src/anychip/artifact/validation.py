@@ -20,6 +20,7 @@ def check(manifest: Manifest) -> None:
     require(kinds[:1] == ["method"], "its first entry is not a method")
     require((manifest.generation is not None) == ("step" in kinds), "it has only a part of what generating needs")
     weights: dict[str, Derivation] = {}
+    state: dict[str, Derivation] = {}
     for name, entry in manifest.entries.items():
         require(entry.name == name and "/" not in name, f"the entry {name!r:.40} has an impossible name")
         method = manifest.entries.get(entry.of or name)
@@ -27,6 +28,9 @@ def check(manifest: Manifest) -> None:
         _entry(entry)
         for weight, derivation in entry.file_weights.items():
             require(weights.setdefault(weight, derivation) == derivation, f"{weight} is made in two ways")
+        for key in entry.signature.state:
+            first = entry.program.weights[key]
+            require(state.setdefault(key, first) == first, f"the state {key} has two types")
     for name, layout in manifest.layouts.items():
         _layout(name, layout, weights)
     require(manifest.quantization is None or manifest.quantization.float_bytes > 0, "its model has no bytes")
@@ -77,6 +81,7 @@ def _signature(signature: Signature, program: Program) -> None:
     require({*_leaves(signature.result, symbols)} <= {*range(len(signature.outputs))}, "it returns a missing output")
     require({*signature.mutated_inputs} <= {*range(inputs)}, "it changes a missing input")
     require({*signature.state} <= program.weights.keys(), "its state is not among its weights")
+    require({*signature.read_only, *signature.in_place} <= {*signature.state}, "it uses state that it does not have")
     require(0 <= signature.donated <= min(inputs, len(signature.outputs)), "it keeps more inputs than it has")
 
 

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 from anychip.artifact import Artifact
 from anychip.artifact.manifest import GENERATION_STEP, Entry, Generation
 from anychip.compiler import assembly
-from anychip.compiler.targets import Options, add_targets, calls_to_check, summary
+from anychip.compiler.options import Options
+from anychip.compiler.targets import add_targets, calls_to_check, summary
+from anychip.core.methods import FORWARD
 from anychip.core.program import Program
 from anychip.core.records import replace
 from anychip.errors import CompileError
@@ -18,11 +20,15 @@ if TYPE_CHECKING:
 
 
 def add_generation(
-    artifact: Artifact, subject: "Subject", dtype: str | None, shared: Callable[..., Program], options: Options
+    artifact: Artifact, subject: "Subject", shared: Callable[..., Program], options: Options
 ) -> Artifact:
-    """`shared` is the stage that the file's program went through. A model that cannot generate gets the reason."""
+    """`shared` is the stage that `subject` went through. A model that cannot generate gets the reason."""
     from anychip.models import is_transformers
 
+    if not options.generate:
+        return artifact.with_manifest(cannot_generate="it was compiled with --no-generate")
+    if subject.method != FORWARD:
+        return artifact.with_manifest(cannot_generate="it was compiled without forward")
     if not is_transformers(subject.model):
         return artifact.with_manifest(cannot_generate="it is not a transformers model")
     from anychip.frontend.capture import capture
@@ -30,20 +36,20 @@ def add_generation(
 
     if reason := decoder.refusal(subject):
         return artifact.with_manifest(cannot_generate=reason)
-    main = artifact.main.program
+    main, dtype = artifact.forward().program, options.stored_dtype
     try:
         with step("Exporting a step of generation"):
             captured = capture(decoder.as_step(subject, dtype), dtype)
             decoder.check_sizes(captured.program.signature)
             program = shared(captured.program, dump=options.dump and options.dump / "step" / "shared")
         program = replace(program, precision=main.precision, rounds=main.rounds)
-        if program.signature.state:
-            raise CompileError(f"it changes {program.signature.state[0]}, which all sequences would share")
+        if state := [*program.signature.state, *(name for name in program.sources if name in artifact.state)]:
+            raise CompileError(f"calls change {state[0]}, which all sequences would share")
         for name, recipe in program.weights.items():
             if not program.is_constant(name) and main.weights.get(name) != recipe:
                 raise CompileError(f"its steps would need a second copy of {name}")
         constants = {name: captured.values[name] for name, source in program.sources.items() if source.constant}
-        entry = Entry(GENERATION_STEP, "step", program, of=artifact.main.name)
+        entry = Entry(GENERATION_STEP, "step", program, of=FORWARD)
         whole, _ = assembly.with_program(artifact, entry, constants, {})
         whole = whole.with_manifest(
             generation=Generation(decoder.longest(subject), **preprocessing.for_generation(subject))

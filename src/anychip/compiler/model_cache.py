@@ -11,28 +11,24 @@ from typing import Any
 from anychip.artifact import Artifact, residency
 from anychip.artifact.artifact import WEIGHT
 from anychip.compiler import cache
+from anychip.compiler.options import Options
 from anychip.errors import WeightsError
 from anychip.runtime import devices
 from anychip.runtime.parameters import Parameters
 from anychip.support.progress import log, step
-from anychip.targets import Target
+from anychip.targets import parse_targets
 
 
-def recalled(
-    model: Any,
-    calibration: Any,
-    targets: Sequence[Target],
-    options: object,
-    make: Callable[[], Artifact],
-    revision: str | None = None,
-) -> Artifact:
-    """`options` are the other plain values that `make` depends on."""
-    if (before := _sources(model, revision, calibration)) is None:
+def recalled(model: Any, options: Options, make: Callable[[], Artifact]) -> Artifact:
+    """What `make` makes of `model` with `options`."""
+    revision, calibration, key = options.revision, options.calibration, options.cache_key()
+    if key is None or (before := _sources(model, revision, calibration)) is None:
         return make()
+    targets = parse_targets(options.targets)
     # Another device would be checked by the compile.
     backends = sorted({target.backend for target in targets})
     checkers = [device.description for backend in backends for device in devices.usable(backend)]
-    name = cache.key(os.fspath(model), before, [target.name for target in targets], checkers, options, revision)
+    name = cache.key(os.fspath(model), before, [target.name for target in targets], checkers, key)
     if found := _read(name, os.fspath(model), revision):
         log.info("Nothing has changed, so this is the result of an earlier compile.")
         return found

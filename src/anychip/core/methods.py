@@ -13,7 +13,7 @@ MODEL_ATTRIBUTES = frozenset(
     {"artifact", "close", "device", "load_state_dict", "methods", "reset", "run", "signature", "state_dict", "status"}
     | {"target"}
 )
-METHOD_ATTRIBUTES = frozenset({"entry", "run", "signature"})
+METHOD_ATTRIBUTES = frozenset({"device", "entry", "run", "signature", "status", "target"})
 _FORMS = "(args,), (args, kwargs) or (args, kwargs, dynamic_shapes)"
 
 

@@ -12,9 +12,9 @@ A step has tokens of several sequences, one after another. All its arrays are i3
 | `edits` | [edits, 3] | A token, what to divide its logit by (or multiply, if that is negative), and what to add |
 | `table` | [entries] | Pages |
 | `previous` | [any, CHOICE] | The previous step's choices |
+| `caches.N` | [pages, 2, heads, PAGE, size] | The KV cache of layer N |
 
-Then comes a cache for each layer, [pages, 2, heads, PAGE, size], with keys and values. The results are the logits, the
-choices, and the caches, which are updated in place.
+The results are `logits`, `choices`, and each `caches.N`, which is updated in place. All are found by their names.
 """
 
 import struct
@@ -37,6 +37,18 @@ CHOICE = 2 * (1 + MOST_RUNNERS_UP)
 # A token's noise comes from two rounds of: xor with a key, and these multipliers, each after a shift and an xor.
 # They are those of Chris Wellons's lowbias32.
 MIXERS = ((16, 0x7FEB352D), (15, 0x846CA68B - 2**32))
+
+# For each input but the caches, the name of its first size, and its other sizes.
+INPUTS: dict[str, tuple[str, tuple[int, ...]]] = {
+    **dict.fromkeys(("tokens", "positions", "starts"), ("tokens", ())),
+    "spans": ("spans", (2,)),
+    "rows": ("rows", ()),
+    "settings": ("rows", (SETTINGS,)),
+    "edits": ("edits", (3,)),
+    "table": ("entries", ()),
+    "previous": ("previous", (CHOICE,)),
+}
+CACHES, LOGITS, CHOICES = "caches", "logits", "choices"
 
 
 class Batch(NamedTuple):

@@ -11,6 +11,7 @@ from msgspec import Struct, field
 # A size, or a Python expression over the signature's symbols, or "?" when only running the model tells.
 Dim = int | str
 STORED = "stored"  # the step of a weight that only its file has. Its input is the weight that it stands for.
+KEPT_WEIGHTS = "anychip.kept_weights"  # in the reflection of `main`: the keys of the weights that calls read
 STEPS_FUNCTION = "take_most_steps"  # in a module that counts them: the most loop steps of a thread since it last ran
 
 
@@ -161,6 +162,10 @@ class Program(Struct, frozen=True):
     def takes_other_weights(self) -> bool:
         steps = {recipe.step for recipe in self.weights.values()}
         return STORED not in steps and not all(map(self.is_constant, self.weights))
+
+    def reads_constants(self, weight: str) -> bool:
+        """Whether a constant has a part in `weight`. Those are an entry's own."""
+        return any(self.sources[name].constant for name in self.weights[weight].source_names())
 
     def is_constant(self, weight: str) -> bool:
         """Whether `weight` can be made without a checkpoint."""

@@ -1,7 +1,8 @@
 """Whatever was given as `calibration=`, as calls of the model."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from anychip.core import sizes
 from anychip.core.dtypes import Array, is_float, to_numpy
+from anychip.core.methods import FORWARD, in_method
 from anychip.core.program import Signature
 from anychip.errors import CompileError, InputError
 from anychip.frontend.subject import Subject
@@ -21,6 +23,31 @@ from anychip.support.progress import log
 T = TypeVar("T")
 _IMAGES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp")
 _WAYS = "a text file, a folder of images, an .npz file, a list of texts, or a list of example inputs"
+
+
+def by_method(
+    given: Any, subjects: Sequence[Subject], signatures: Mapping[str, Signature], most: int
+) -> dict[str, list[list[Array]]]:
+    """`given` is a dict by method, or else for `forward`, or else for the one method that it fits."""
+    named = {subject.method: subject for subject in subjects}
+    inputs = {spec.name for signature in signatures.values() for spec in signature.inputs}
+    if not (isinstance(given, Mapping) and given.keys() & named.keys() - inputs):
+        given = {FORWARD: given} if FORWARD in named else dict.fromkeys(named, list(given) if isinstance(given, Iterator) else given)
+        guessing = len(given) > 1
+    elif unknown := given.keys() - named.keys():
+        raise CompileError(f"The calibration names {unknown.pop()!r}, but the methods are {', '.join(named)}.")
+    else:
+        guessing = False
+    calls = {}
+    for name, data in given.items():
+        with suppress(CompileError) if guessing else in_method(name):
+            calls[name] = calls_from(data, named[name], signatures[name], most)
+    if guessing and len(calls) != 1:
+        raise CompileError(
+            f"The calibration fits {' and '.join(calls) or 'none of ' + ', '.join(named)}."
+            f" Give it by method, as in {{{next(iter(named))!r}: data}}."
+        )
+    return calls
 
 
 def calls_from(given: Any, subject: Subject, signature: Signature, most: int) -> list[list[Array]]:

@@ -1,6 +1,6 @@
 """Which weights are quantized, and how."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
 
 from anychip.core.program import Derivation, Program
@@ -13,6 +13,14 @@ from anychip.weights.packing import Packed
 from anychip.weights.schemes import FLOAT, Quantization
 
 _FLOATS = ("f32", "f16", "bf16")
+Programs = Collection[Program]  # the methods of one model, which are quantized alike
+
+
+def joined(programs: Programs) -> Program:
+    """The first, with the weights and the sources of all."""
+    weights = {name: each for program in programs for name, each in program.weights.items()}
+    sources = {name: each for program in programs for name, each in program.sources.items()}
+    return replace(next(iter(programs)), weights=weights, sources=sources)
 
 
 @dataclass(frozen=True)
@@ -21,23 +29,22 @@ class Plan:
     given: Mapping[str, Packed]  # a checkpoint's own codes, by source
 
     @staticmethod
-    def of(recipe: Quantization | None, exported: Program, packed: Mapping[str, Packed]) -> "Plan":
-        sources = exported.sources.items()
+    def of(recipe: Quantization | None, exported: Programs, packed: Mapping[str, Packed]) -> "Plan":
+        sources = joined(exported).sources.items()
         if recipe:
             recipe.check_patterns([name for _, source in sources if len(source.shape) > 1 for name in source.names])
         return Plan(recipe, {key: packed[name] for key, source in sources for name in source.names if name in packed})
 
-    def kinds(self, exported: Program) -> dict[str, Hashable]:
+    def kinds(self, exported: Programs) -> dict[str, Hashable]:
         """Sources of different kinds must not be joined."""
-        named = {
-            key: self.recipe and self.recipe.named_scheme(source.names) for key, source in exported.sources.items()
-        }
+        sources = joined(exported).sources.items()
+        named = {key: self.recipe and self.recipe.named_scheme(source.names) for key, source in sources}
         return named | {key: (p.packing, p.order is not None and checksum(p.order)) for key, p in self.given.items()}
 
-    def schemes(self, program: Program) -> dict[str, str]:
+    def schemes(self, programs: Programs) -> dict[str, str]:
         """For each weight that is to be quantized here, in the order of their first use."""
-        schemes = {}
-        for name, layers in _layers(program).items() if self.recipe else ():
+        schemes, program = {}, joined(programs)
+        for name, layers in _layers(programs).items() if self.recipe else ():
             source = program.weights[name].source_names()[0]
             if source not in self.given and (scheme := self._scheme(layers, program.sources[source].names)) != FLOAT:
                 schemes[name] = scheme
@@ -54,10 +61,10 @@ class Plan:
         wanted = named in ("w8a8", "int8") or (named is None and self.recipe.scheme == "w8a8")
         return (named or "w8a8") if dense and wanted else FLOAT
 
-    def taken_over(self, program: Program) -> dict[str, Packed]:
+    def taken_over(self, programs: Programs) -> dict[str, Packed]:
         """The checkpoint's codes, by weight."""
-        layers, taken = _layers(program), {}
-        for name, recipe in program.weights.items():
+        layers, taken = _layers(programs), {}
+        for name, recipe in joined(programs).weights.items():
             if not self.given.keys().isdisjoint(recipe.source_names()):
                 if name not in layers:
                     raise CompileError(f"{name} is quantized in the checkpoint, but not only linear layers read it.")
@@ -72,10 +79,10 @@ def _stacked(recipe: Derivation) -> list[str]:
     return [name for part in recipe.inputs for name in _stacked(part)] or recipe.source_names()
 
 
-def _layers(program: Program) -> dict[str, list[Op]]:
+def _layers(programs: Programs) -> dict[str, list[Op]]:
     """The float weights that are read only as the weight of a layer, and those layers."""
-    layers, others = dict[str, list[Op]](), set(program.signature.state)
-    for op in Module(program.mlir).ops():
+    layers, others = dict[str, list[Op]](), {name for each in programs for name in each.signature.state}
+    for op in (op for program in programs for op in Module(program.mlir).ops()):
         for position, operand in enumerate(op.operands):
             if name := operand.weight:
                 fits = READERS.get(op.name) == position and operand.dtype in _FLOATS and 0 not in operand.shape

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from anychip.artifact import Artifact
 from anychip.artifact.manifest import Entry, Module
@@ -11,21 +11,36 @@ from anychip.core.dtypes import Array
 from anychip.errors import ArtifactError, DeviceError, InputError, MismatchError
 from anychip.runtime.device import Buffer, Device, DeviceLost, Executable, Memory, Timings
 from anychip.runtime.parameters import Weights
+from anychip.runtime.state import StateStore
 from anychip.support import forks
 
 
-def stale(artifact: Artifact) -> list[Module]:
-    """Moved to `anychip.targets.devices`."""
-    from anychip.targets import devices
+T = TypeVar("T")
 
-    return devices.stale(artifact)
+
+def again_if_lost(start: Callable[[], T]) -> T:
+    """IREE 3.14 can lose a Vulkan device in a race between its uploads."""
+    try:
+        return start()
+    except DeviceLost:
+        return start()
 
 
 class Executor:
-    """`invoke`, `replay` and the use of `memory` belong inside `guard`."""
+    """`invoke`, `replay` and the use of `memory` and `state` belong inside `guard`.
+
+    Entries that share state are given one `state`. Without it, the entry has a store of its own.
+    """
 
     def __init__(
-        self, artifact: Artifact, entry: Entry, device: Device, module: Module, parameters: Weights, threads: int | None
+        self,
+        artifact: Artifact,
+        entry: Entry,
+        device: Device,
+        module: Module,
+        parameters: Weights,
+        threads: int | None,
+        state: StateStore | None = None,
     ):
         if module.toolchain != device.toolchain:
             raise ArtifactError(
@@ -35,36 +50,32 @@ class Executor:
             )
         self.entry, self.device, self.module = entry, device, module
         self.signature = signature = entry.signature
-        weights = entry.program.weights
-        self._first_state = [(parameters.get(entry, name), weights[name].dtype) for name in signature.state]
         self.dtypes = [
             spec.dtype for spec in (*signature.outputs, *(signature.inputs[n] for n in signature.mutated_inputs))
         ]
         self.guard = device.guard(module.target)
-        self._lock = threading.Lock()  # an executable is not safe to share
         self._code, self._weights = artifact.code(entry, module.target), parameters.bound(entry, module, device)
-        self._state: list[Buffer] = []
-        self._threads, self.inherited = threads, False
+        self._adopting, self.inherited = threading.Lock(), False
         forks.watch(self)
         device.track(self)
-        try:
-            self._start()
-            self.reset()
-        except DeviceLost:  # IREE 3.14 can lose a Vulkan device in a race between its uploads
-            self._start()
-            self.reset()
 
-    def _start(self) -> None:
-        with self.guard:
-            self.memory: Memory[Buffer] = self.device.open(self._threads)
-            self.executable: Executable[Buffer] = self.device.load(
-                self.memory, self.entry, self.module, self._code, self._weights
-            )
-            self.replays = self.executable.replays
+        def start() -> None:
+            with self.guard:
+                self._start(state or StateStore([entry], device, parameters, threads))
+
+        start() if state else again_if_lost(start)
+
+    def _start(self, state: StateStore) -> None:
+        self.state, self.memory = state, state.memory
+        self.lock = state.lock if self.signature.state else threading.RLock()  # an executable is not safe to share
+        self.executable: Executable[Buffer] = self.device.load(
+            self.memory, self.entry, self.module, self._code, self._weights
+        )
+        self.replays = self.executable.replays
 
     def forked(self) -> None:
         forks.leak(dict(vars(self)))
-        self._lock, self.inherited = threading.Lock(), True
+        self._adopting, self.inherited = threading.Lock(), True
 
     def adopt(self) -> None:
         """Make an `inherited` executor this process's own. Its weights stay shared with the parent."""
@@ -73,18 +84,16 @@ class Executor:
                 f"This model was loaded on {self.device.name} before the process forked. Load models after the fork,"
                 ' or start processes with "spawn".'
             )
-        with self._lock, self.guard:
+        with self._adopting, self.guard:
             if self.inherited:
-                dtypes = [dtype for _, dtype in self._first_state]
-                state = list(map(self.memory.download, self._state, dtypes))
-                self._start()
-                self._state, self.inherited = list(map(self.memory.upload, state, dtypes)), False
+                self.state.adopt()
+                self._start(self.state)
+                self.inherited = False
 
     def reset(self, state: Sequence[Array] | None = None) -> None:
-        """To `state`, or else to the first one."""
-        values = [value for value, _ in self._first_state] if state is None else state
-        with self._lock, self.guard:
-            self._state = list(map(self.memory.upload, values, [dtype for _, dtype in self._first_state]))
+        """All of its store to the first values, but for this entry's own `state`."""
+        with self.guard:
+            self.state.write(self.state.first | dict(zip(self.signature.state, state or (), strict=False)))
 
     def invoke(
         self, views: Sequence[Buffer], shapes: object, wrap: Callable[[list[Buffer]], list[Any]] = list
@@ -93,17 +102,19 @@ class Executor:
 
         `wrap` gets them while a GPU is still working, so it must not touch their elements.
         """
-        with self._lock:
-            count = len(self.dtypes)
-            results, outputs = self.executable.call([*views, *self._state], shapes, lambda found: wrap(found[:count]))
-            if self.signature.faults:
+        with self.lock:
+            count, signature = len(self.dtypes), self.signature
+            operands = [*views, *self.state.take(signature)] if signature.state else views
+            results, outputs = self.executable.call(operands, shapes, lambda found: wrap(found[:count]))
+            if signature.faults:
                 self._raise_faults(self.memory.download(results.pop(), "i32"))
-            self._state = results[count:]
+            if signature.state:
+                self.state.put(signature, results[count:])
         return outputs
 
     def replay(self, inputs: Sequence[Any], shapes: object, given: Sequence[Any] | None = None) -> list[Any] | None:
         """As `Executable.replay`. After `None`, `invoke` has to make this call."""
-        with self._lock:
+        with self.lock:
             results = self.executable.replay(inputs, shapes, given)
         if results and self.signature.faults:
             self._raise_faults(results.pop())
@@ -111,7 +122,7 @@ class Executor:
 
     def repeat(self, given: Sequence[Any]) -> tuple[list[Any], Any] | None:
         """As `Executable.repeat`."""
-        with self._lock:
+        with self.lock:
             repeated = self.executable.repeat(given)
         if repeated and self.signature.faults:
             self._raise_faults(repeated[0].pop())
@@ -119,11 +130,12 @@ class Executor:
 
     def profile(self, inputs: Sequence[Array], shapes: object, seconds: float) -> list[Timings]:
         """As `Executable.profile`, from the first state."""
-        with self._lock, self.guard:
-            return self.executable.profile([*inputs, *(value for value, _ in self._first_state)], shapes, seconds)
+        with self.lock, self.guard:
+            return self.executable.profile([*inputs, *map(self.state.first.__getitem__, self.signature.state)], shapes, seconds)
 
     def _raise_faults(self, found: Array) -> None:
         if any(flags := found.ravel().tolist()):
+            self.state.keep(self.signature)
             raise InputError(f"{self.signature.faults[flags.index(max(flags))]}.")
 
     def trial(self, call: Call) -> list[Array]:
@@ -138,6 +150,6 @@ class Executor:
             again = self.replay(inputs, shapes) or arrays
             if again is not arrays and [x.tobytes() for x in again] != [x.tobytes() for x in arrays]:
                 raise MismatchError(f"{self.module.target} gives other results on {self.device} when a call repeats.")
-            # On a CPU a download is a view, and the next call may change the state in place.
-            state = map(self.memory.download, self._state, [dtype for _, dtype in self._first_state])
-            return [*arrays, *(value.copy() for value in state)]
+            if self.signature.state:  # on a CPU a download is a view, perhaps of state that the next call changes
+                return [*(array.copy() for array in arrays), *self.state.read(self.signature.state)]
+            return arrays

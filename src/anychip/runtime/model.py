@@ -1,52 +1,89 @@
 """The model that `load` returns."""
 
-from collections.abc import Mapping
-from contextlib import nullcontext, suppress
-from functools import partial
-from typing import Any, Self
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType, SimpleNamespace
+from typing import TYPE_CHECKING, Any, Self
 
 from anychip.artifact import Artifact
-from anychip.core import sizes
-from anychip.errors import AnychipError, DeviceError
-from anychip.runtime import arguments, write_back
-from anychip.runtime.device import Timings
-from anychip.runtime.exchange import Exchange, exchange_for
+from anychip.core.dtypes import Array
+from anychip.core.methods import FORWARD
+from anychip.core.program import Signature, TensorSpec
+from anychip.errors import InputError
+from anychip.runtime import arguments
 from anychip.runtime.executor import Executor
+from anychip.runtime.method import Method
+from anychip.runtime.verification import STATUSES
 
 
 class Model:
-    """Called like the PyTorch module. NumPy in gives NumPy out; torch in gives torch out, on the same device.
+    """Called like the PyTorch module, whose compiled methods it has too.
 
-    It may be called from several threads, whose calls take turns.
+    NumPy in gives NumPy out; torch in gives torch out, on the same device. It may be called from several threads. The
+    calls of one method take turns, and so do those of all methods that have state.
     """
 
-    def __init__(self, artifact: Artifact, executor: Executor, status: str):
+    def __init__(self, artifact: Artifact, methods: Sequence[Method]):
         self.artifact = artifact
-        self.signature = executor.signature
-        self.device = executor.device.name
-        self.target = executor.module.target
-        self.status = status  # how this device was checked, or "unchecked"
-        self._executor: Executor | None = executor
-        self._arguments = arguments.Arguments(self.signature)
+        self.methods: Mapping[str, Method] = MappingProxyType({method.entry.name: method for method in methods})
+        self.device, self.target = methods[0].device, methods[0].target
+        self.status = min((method.status for method in methods), key=STATUSES.index)  # how the device was checked
+        self._forward = self.methods.get(FORWARD)
+        for name in sorted(self.methods):
+            _attach(self, name.split("."), self.methods[name])
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        outputs, values = self._run(self._arguments.flatten(args, kwargs))
-        return arguments.rebuild(self.signature.result, outputs, values)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        method = self._forward or self._required_forward()
+        outputs, values = method._run(method._arguments.flatten(args, kwargs))  # as `Method.__call__`, a call sooner
+        return arguments.rebuild(method.signature.result, outputs, values)
+
+    @property
+    def signature(self) -> Signature:
+        return self._required_forward().signature
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """A call with the flat names of `signature.inputs` and `signature.outputs`, as in .npz files."""
-        outputs, _ = self._run(self._arguments.by_name(inputs))
-        return {spec.name: output for spec, output in zip(self.signature.outputs, outputs, strict=True)}
+        return self._required_forward().run(inputs)
 
     def reset(self) -> None:
-        """Put the buffers that the model mutates back to their first values."""
-        self._open().reset()
+        """Put the state back to its first values."""
+        for executor, _ in self._stores():
+            executor.reset()
+
+    def state_dict(self) -> dict[str, Array]:
+        """A copy of each tensor that calls change, by the module's name for it, in the type that was compiled."""
+        found: dict[str, Array] = {}
+        for executor, specs in self._stores():
+            with executor.guard:
+                found |= zip((spec.name for spec in specs.values()), executor.state.read(list(specs)), strict=True)
+        return found
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        """Set the state, from arrays or tensors. With `strict=False`, names may be missing or unknown.
+
+        If a value does not fit, nothing changes.
+        """
+        if not isinstance(state_dict, Mapping):
+            raise InputError(f"Expected the state in a dict, not a {type(state_dict).__name__}.")
+        stores = list(self._stores())
+        names = [spec.name for _, specs in stores for spec in specs.values()]
+        causes = [f"lacks {name}" for name in names if name not in state_dict]
+        causes += [f"has {name!r}, which is no state" for name in state_dict if name not in names]
+        if strict and causes:
+            raise InputError(
+                f"The dict {causes[0]}. The state is {', '.join(names) or 'empty'}. strict=False sets a part of it."
+            )
+        due = [
+            {key: _fitted(state_dict[spec.name], spec) for key, spec in specs.items() if spec.name in state_dict}
+            for _, specs in stores
+        ]
+        for (executor, _), values in zip(stores, due, strict=True):
+            with executor.guard:
+                executor.state.write(values)
 
     def close(self) -> None:
-        """Release the weights. Results stay valid."""
-        with suppress(DeviceError), self._executor.guard if self._executor else nullcontext():
-            self._executor = None
-        self._executor = None  # also where the device cannot be reached, as after a fork
+        """Release the weights and the state. Results stay valid."""
+        for method in self.methods.values():
+            method._close()
 
     def __enter__(self) -> Self:
         return self
@@ -55,55 +92,44 @@ class Model:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<anychip.Model {self.artifact.manifest.name}{self._arguments} on {self.device}, {self.status}>"
+        calls = "".join(f"{f' .{name}' * (name != FORWARD)}{each._arguments}" for name, each in self.methods.items())
+        return f"<anychip.Model {self.artifact.manifest.name}{calls} on {self.device}, {self.status}>"
 
-    def _open(self) -> Executor:
-        if (executor := self._executor) is None:
-            raise AnychipError("This model is closed. Load it again.")
-        if executor.inherited:
-            executor.adopt()
-        return executor
+    if TYPE_CHECKING:
 
-    def _conform(self, exchange: Exchange, given: list[Any]) -> tuple[list[Any], object, Mapping[str, int]]:
-        specs = self.signature.inputs
-        inputs = [None if x is None else exchange.conform(x, spec) for x, spec in zip(given, specs, strict=True)]
-        shapes = tuple([None if x is None else x.shape for x in inputs])
-        values = self._arguments.sizes(shapes)
-        for position, fill in self._arguments.fills.items():
-            if inputs[position] is None:
-                shape = [sizes.evaluate(size, values) for size in specs[position].shape]
-                inputs[position] = exchange.filled(shape, fill, specs[position].dtype)
-        return inputs, shapes, values
+        def __getattr__(self, name: str) -> Any: ...
 
-    def _run(self, given: list[Any]) -> tuple[list[Any], Mapping[str, int]]:
-        executor, signature = self._open(), self.signature
-        if executor.replays and not signature.mutated_inputs and (repeated := executor.repeat(given)):
-            return repeated[0], self._arguments.sizes(repeated[1])
-        exchange, specs = exchange_for(executor.memory, given), signature.inputs
-        inputs, shapes, values = self._conform(exchange, given)
-        if signature.mutated_inputs:
-            self._arguments.check_apart(given)
-            write_back.check(signature, given)
-        with executor.guard:
-            replays = executor.replays and exchange.can_replay
-            if replays and (results := executor.replay(inputs, shapes, given if exchange.on_device else None)):
-                results = exchange.replayed(results)
-            else:
-                # The new state may be an input's own buffer, and a result may be the state's, which a call changes.
-                views, copy = exchange.send(inputs, specs), bool(signature.state)
-                views = exchange.owned(views, specs) if copy else views
-                pending = executor.invoke(views, shapes, partial(exchange.wrap, executor.dtypes))
-                results = exchange.receive(pending, executor.dtypes, copy)
-                del views, pending  # while the guard holds
-        if signature.mutated_inputs:
-            results, updates = results[: len(signature.outputs)], results[len(signature.outputs) :]
-            write_back.apply(signature, given, updates)
-        return results, values
+    @property
+    def _executor(self) -> Executor:
+        """The first method's."""
+        return next(iter(self.methods.values()))._open()
+
+    def _required_forward(self) -> Method:
+        if self._forward is None:
+            raise InputError(f"This model was compiled without forward. Call its methods: {', '.join(self.methods)}.")
+        return self._forward
+
+    def _stores(self) -> Iterator[tuple[Executor, dict[str, TensorSpec]]]:
+        """An executor for each state store, with what that holds: by the file's names, with the module's."""
+        executors, owners = (method._open() for method in self.methods.values()), self.artifact.state
+        for executor in {each.state: each for each in executors}.values():
+            specs = {}
+            for key in executor.state.first:
+                source, first = owners[key].program.sources[key], owners[key].program.weights[key]
+                specs[key] = TensorSpec(source.attribute or key, first.dtype, first.shape)
+            yield executor, specs
 
 
-def time_kernels(model: Model, inputs: Mapping[str, Any], seconds: float) -> list[Timings]:
-    """The kernels' times in several calls of `model` with `inputs`, which take about `seconds`."""
-    model.run(inputs)
-    executor = model._open()
-    operands, shapes, _ = model._conform(Exchange(executor.memory), model._arguments.by_name(inputs))
-    return executor.profile(operands, shapes, seconds)
+def _attach(owner: object, path: Sequence[str], method: Method) -> None:
+    """As an attribute, or as one of an attribute. None that is there already is replaced."""
+    name, *others = path
+    if name not in dir(owner):
+        setattr(owner, name, SimpleNamespace() if others else method)
+    if others and isinstance(inner := vars(owner).get(name), SimpleNamespace | Method):
+        _attach(inner, others, method)
+
+
+def _fitted(value: Any, spec: TensorSpec) -> Array:
+    if (array := arguments.on_host(value, spec)).shape != spec.shape:
+        raise InputError(f"{spec.name}: the state is {spec}, and the value has shape {list(array.shape)}.")
+    return array

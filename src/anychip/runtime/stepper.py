@@ -13,7 +13,7 @@ from anychip.artifact.manifest import Entry, Module
 from anychip.core import paging, sampling
 from anychip.core.dtypes import NUMPY, Array
 from anychip.core.paging import Batch
-from anychip.errors import DeviceError
+from anychip.errors import ArtifactError, DeviceError
 from anychip.runtime.device import Buffer, Device
 from anychip.runtime.executor import Executor
 from anychip.runtime.parameters import Weights
@@ -27,10 +27,16 @@ class Stepper:
     def __init__(
         self, artifact: Artifact, step: Entry, device: Device, module: Module, parameters: Weights, threads: int | None
     ):
+        signature = step.signature
+        self._specs = [spec for spec in signature.inputs if spec.name.startswith(f"{paging.CACHES}.")]
+        self._inputs, caches = [spec.name for spec in signature.inputs], [spec.name for spec in self._specs]
+        self._results = {spec.name: position for position, spec in enumerate(signature.outputs)}
+        unknown = [name for name in self._inputs if name not in (*paging.INPUTS, *caches)]
+        if odd := unknown + [name for name in (paging.LOGITS, paging.CHOICES, *caches) if name not in self._results]:
+            raise ArtifactError(f"The generation step of {artifact} differs in {odd[0]}, so it needs a newer anychip.")
         self._executor = executor = Executor(artifact, step, device, module, parameters, threads)
-        self.device, self.module, signature = device, module, executor.signature
-        self._specs = signature.inputs[len(signature.inputs) - signature.donated :]
-        self.vocabulary = int(signature.outputs[0].shape[1])
+        self.device, self.module, logits = device, module, signature.outputs[self._results[paging.LOGITS]]
+        self.vocabulary, self._dtype = int(logits.shape[1]), logits.dtype
         self.layer_bytes = [math.prod(map(int, spec.shape[1:])) * NUMPY[spec.dtype].itemsize for spec in self._specs]
         plain = {site.op for site in module.sites if site.kernel is None}
         self._on_host, self._reads_unwritten = "sampling" in plain, "attention" in plain
@@ -83,16 +89,18 @@ class Stepper:
         """Of the last step."""
         rows, executor = len(self._last()), self._executor
         with executor.guard:
-            logits = self._queue.logits() if self._queue else executor.memory.download(self._logits, executor.dtypes[0])
+            logits = self._queue.logits() if self._queue else executor.memory.download(self._logits, self._dtype)
         return logits[:rows]
 
     def _invoke(self, batch: Batch, previous: Array) -> Ticket:
         executor, memory = self._executor, self._executor.memory
-        operands = [*(memory.upload(array, "i32") for array in (*batch, previous)), *self._caches]
-        executable, dtype, on_host = executor.executable, executor.dtypes[0], self._on_host
-        results = executable.launch(operands, tuple(map(len, (*batch, previous))))
-        logits, choices, *self._caches = results[: 2 + len(self._caches)]
-        self._logits = logits
+        arrays = {**batch._asdict(), "previous": previous}
+        caches = {spec.name: cache for spec, cache in zip(self._specs, self._caches, strict=True)}
+        operands = [caches[name] if name in caches else memory.upload(arrays[name], "i32") for name in self._inputs]
+        executable, dtype, on_host, at = executor.executable, self._dtype, self._on_host, self._results
+        results = executable.launch(operands, tuple(map(len, arrays.values())))
+        logits, choices = results[at[paging.LOGITS]], results[at[paging.CHOICES]]
+        self._logits, self._caches = logits, [results[at[name]] for name in caches]
 
         def wait() -> Array:
             executable.wait()

@@ -7,20 +7,29 @@ from typing import TypeVar
 
 from anychip.artifact import Artifact, reference
 from anychip.artifact.manifest import Entry, Module
-from anychip.artifact.reference import Answer, Call
+from anychip.artifact.reference import Answer, Call, Turn
 from anychip.core.records import replace
 from anychip.core.tolerances import rounding_noise, tolerance_for
 from anychip.errors import DeviceError, InputError, MismatchError
 from anychip.runtime import step_check
 from anychip.runtime.device import Device, DeviceLost
-from anychip.runtime.executor import Executor
+from anychip.runtime.executor import Executor, again_if_lost
 from anychip.runtime.parameters import Parameters, SeededWeights, Weights
+from anychip.runtime.state import StateStore
 from anychip.runtime.stepper import Stepper
 from anychip.support.checksums import checksum
 from anychip.support.files import cache_folder
 from anychip.support.progress import log, step
 
 Runner = TypeVar("Runner", Executor, Stepper)
+STATUSES = (  # from the weakest
+    "unchecked",
+    "checked with other weights",
+    "checked against the CPU",
+    "checked against PyTorch's reference",
+    "checked when compiled",
+)
+UNCHECKED, _OTHER_WEIGHTS, _AGAINST_CPU, _AGAINST_REFERENCE, _WHEN_COMPILED = STATUSES
 _CHEAP_ELEMENTS = 500_000_000  # of weights, for which running the CPU module as well is a matter of seconds
 _EMULATED_WORK = 1e8  # the most that a large call may take on a GPU that a CPU stands in for
 
@@ -55,6 +64,27 @@ def replay(
     return first_mismatch(runner, artifact, calls)
 
 
+def mismatch_in_turn(
+    artifact: Artifact, device: Device, target: str, weights: Weights, turns: Sequence[Turn]
+) -> str | None:
+    """Words for the first of `turns` that the file's methods get wrong, when they run on one state store."""
+
+    def start() -> dict[str, Executor]:
+        with device.guard(target):
+            state = StateStore(artifact.methods, device, weights, None)
+        return {x.name: Executor(artifact, x, device, x.module(target), weights, None, state) for x in artifact.methods}
+
+    executors = again_if_lost(start)
+    for number, (name, call) in enumerate(turns):
+        try:
+            found = call.mismatch(executors[name].trial(call))
+        except InputError as error:
+            found = f"it reports a fault where PyTorch has none ({error})"
+        if found:
+            return f"in {name}{f', called after {turns[number - 1].entry}' * call.continues}, {found}"
+    return None
+
+
 def wrong_op(artifact: Artifact, entry: Entry, device: Device, target: str) -> str | None:
     """Words for the first of the entry's isolated ops that is wrong, if it has those."""
     if (ops := artifact.derived(entry, "ops")) is None or target not in ops.targets:
@@ -74,31 +104,44 @@ def started(
     check: bool,
     host: Callable[[], Device],
 ) -> tuple[Runner, str]:
-    """What `start` makes of `module`, and how that was checked. Raises `MismatchError`.
+    """What `start` makes of `module`, and how that was checked. Raises `MismatchError`."""
+    finish = begun(artifact, entry, device, module, parameters, check, host)
+    return (runner := start()), finish(runner)
+
+
+def begun(
+    artifact: Artifact,
+    entry: Entry,
+    device: Device,
+    module: Module,
+    parameters: Parameters,
+    check: bool,
+    host: Callable[[], Device],
+) -> Callable[[Executor | Stepper], str]:
+    """Makes the checks that come before the weights are loaded. The function makes the others, and gives the status.
 
     `host` finds the CPU, whose answers stand in for PyTorch's with other weights.
     """
     if not check:
-        return start(), "unchecked"
+        return lambda _: UNCHECKED
     method = artifact.method_of(entry)
     fingerprint = parameters.fingerprint(method)
     own_weights = fingerprint is not None and fingerprint == method.fingerprint
     if own_weights and device.description in module.checked_on:
-        return start(), "checked when compiled"
+        return lambda _: _WHEN_COMPILED
     checks = _Checks(artifact, entry, device, module)
+
+    def finish(status: str, calls: Callable[[], Sequence[Call]], runner: Executor | Stepper) -> str:
+        checks.once(fingerprint, lambda: first_mismatch(runner, artifact, calls()))
+        return status
+
     if own_weights and checks.has_answers:
         checks.ops()
-        runner = start()
-        checks.once(
-            fingerprint, lambda: first_mismatch(runner, artifact, reference.stored_calls(artifact, method, large=True))
-        )
-        return runner, "checked against PyTorch's reference"
-    status = "checked with other weights" if checks.with_other_weights() else "unchecked"
-    runner = start()
+        return partial(finish, _AGAINST_REFERENCE, partial(reference.stored_calls, artifact, method, large=True))
+    status = _OTHER_WEIGHTS if checks.with_other_weights() else UNCHECKED
     if (cpu := _stand_in(method, device, host())) is None or not (checks.has_answers or method.fingerprint is None):
-        return runner, status
-    checks.once(fingerprint, lambda: first_mismatch(runner, artifact, _cpu_calls(artifact, method, parameters, *cpu)))
-    return runner, "checked against the CPU"
+        return lambda _: status
+    return partial(finish, _AGAINST_CPU, partial(_cpu_calls, artifact, method, parameters, *cpu))
 
 
 class _Checks:

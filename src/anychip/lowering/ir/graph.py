@@ -40,6 +40,7 @@ class Module:
         self.weights = dict(weights or {})
         self.kinds: Mapping[str, Hashable] = {}  # by source. Weights are joined only if they are of one kind,
         self.frozen: Collection[str] = ()  # and nothing is folded into these sources
+        self.verbatim: Collection[str] = ()  # these are not even transposed
         self.types: dict[Any, TensorType | None] = {}
         self.symbols: set[str] = set()  # of the module-level ops that passes added
         self._unnamed = itertools.count()

@@ -22,6 +22,7 @@ from anychip.ops.sample import SAMPLE
 from anychip.ops.store_pages import STORE_PAGES
 
 _NAME = "anychip_paged"
+_EXAMPLE_SIZES = {"tokens": 11, "spans": 3, "rows": 5, "edits": 7, "entries": 13, "previous": 6}
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _store_pages, _paged_attention, _sample = STORE_PAGES.torch_op, PAGED_ATTENTION.torch_op, SAMPLE.torch_op
 
@@ -87,19 +88,20 @@ def as_step(subject: Subject, dtype: str | None) -> Subject:
         ids = torch.where(tokens < 0, carried, tokens)
         pages = _Pages(caches, layers, (positions, starts, table), spans, capped)
         logits = _logits(kind, self, ids.long(), positions.long(), rows.long(), pages)
-        return {"logits": logits, "choices": _sample(logits, settings, edits), "caches": pages.updated}
+        choices = _sample(logits, settings, edits)
+        return {paging.LOGITS: logits, paging.CHOICES: choices, paging.CACHES: pages.updated}
 
     model.__class__ = type(kind.__name__, (kind,), {"forward": forward, "__module__": kind.__module__})
-    sizes = {"tokens": (11,), "positions": (11,), "starts": (11,), "spans": (3, 2), "rows": (5,)}
-    sizes |= {"settings": (5, paging.SETTINGS), "edits": (7, 3), "table": (13,), "previous": (6, paging.CHOICE)}
-    names = {"positions": "tokens", "starts": "tokens", "settings": "rows", "table": "entries"}
-    example: dict[str, Any] = {name: torch.zeros(shape, dtype=torch.int32) for name, shape in sizes.items()}
-    axes: dict[str, Any] = {name: {0: Axis(names.get(name, name))} for name in sizes}
-    example["caches"] = [
+    example: dict[str, Any] = {
+        name: torch.zeros(_EXAMPLE_SIZES[first], *others, dtype=torch.int32)
+        for name, (first, others) in paging.INPUTS.items()
+    }
+    axes: dict[str, Any] = {name: {0: Axis(first)} for name, (first, _) in paging.INPUTS.items()}
+    example[paging.CACHES] = [
         torch.zeros(9, 2, layer.heads, paging.PAGE, layer.head_size, dtype=torch_dtype(dtype) if dtype else layer.dtype)
         for layer in layers
     ]
-    axes["caches"] = [{0: Axis("pages")} for _ in layers]
+    axes[paging.CACHES] = [{0: Axis("pages")} for _ in layers]
     return replace(
         subject,
         model=model,

@@ -38,8 +38,14 @@ class HalFence(Protocol):
     def wait(self) -> None: ...
 
 
+class VmRef(Protocol):
+    """A reference to any of the VM's objects, or to none."""
+
+    def deref(self, kind: Callable[..., T], optional: bool = False) -> T: ...
+
+
 Timepoint = tuple[HalSemaphore, int]
-Reference = HalBuffer | HalBufferView | HalFence
+Reference = HalBuffer | HalBufferView | HalFence | VmRef
 
 
 class HalAllocator(Protocol):
@@ -75,10 +81,13 @@ class VmModule(Protocol):
 
 
 class VmVariantList(Protocol):
+    ref: VmRef
+
     def __len__(self) -> int: ...
     def push_ref(self, reference: Reference, /) -> None: ...
     def push_int(self, number: int, /) -> None: ...
     def get_variant(self, position: int, /) -> int: ...
+    def get_as_list(self, position: int, /) -> "VmVariantList": ...
     def get_as_object(self, position: int, kind: Callable[..., T], /) -> T: ...
 
 
@@ -88,6 +97,11 @@ class VmContext(Protocol):
 
 class VmInstance(Protocol):
     pass
+
+
+class PyModuleInterface(Protocol):
+    def export(self, name: str, convention: str, function: Callable[..., object], /) -> None: ...
+    def create(self) -> VmModule: ...
 
 
 class ParameterIndex(Protocol):
@@ -107,6 +121,7 @@ new_driver: Callable[[str], HalDriver] = _binding.create_hal_driver
 bytecode_module: Callable[[VmInstance, Array | bytes], VmModule] = rt.VmModule.copy_buffer
 hal_module: Callable[[VmInstance, HalDevice], VmModule] = rt.create_hal_module
 parameters_module: Callable[[VmInstance, object], VmModule] = rt.create_io_parameters_module
+python_module: Callable[[str, Callable[[PyModuleInterface], object]], PyModuleInterface] = rt.PyModuleInterface
 driver_names: Callable[[], list[str]] = rt.HalDriver.query
 parse_flags: Callable[..., None] = rt.flags.parse_flags
 
@@ -125,6 +140,40 @@ ELEMENT_TYPES: dict[str, int] = {
     **{f"i{bits}": getattr(_Type, f"SINT_{bits}") for bits in (8, 16, 32, 64)},
     **{f"f{bits}": getattr(_Type, f"FLOAT_{bits}") for bits in (16, 32, 64)},
 }
+
+
+def list_of(values: Sequence[Reference | int]) -> VmVariantList:
+    made = new_list(len(values))
+    for value in values:
+        if isinstance(value, int):
+            made.push_int(value)
+        else:
+            made.push_ref(value)
+    return made
+
+
+def buffer_at(values: VmVariantList, position: int) -> HalBuffer:
+    buffer: HalBuffer = values.get_as_object(position, rt.HalBuffer)
+    return buffer
+
+
+def bytes_of(reference: VmRef) -> bytes:
+    """The contents of one of the VM's own buffers."""
+    return bytes(memoryview(reference.deref(rt.VmBuffer)))
+
+
+def buffer_of(data: bytes) -> VmRef:
+    memoryview(buffer := rt.VmBuffer(len(data), 8))[:] = data
+    reference: VmRef = buffer.ref
+    return reference
+
+
+def pass_on(wait: VmRef, signal: VmRef) -> None:
+    """Signal one fence once another has been. Either may be none."""
+    if (before := wait.deref(rt.HalFence, True)) is not None:
+        before.wait()
+    if (after := signal.deref(rt.HalFence, True)) is not None:
+        after.signal()
 
 
 def tool(name: str) -> Path:

@@ -5,6 +5,7 @@ import threading
 import weakref
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 from anychip.runtime.device import Device
 from anychip.runtime.iree import api, exits, libraries
@@ -43,6 +44,7 @@ class Opened:
 
     def __init__(self, device: Device, driver: Driver):
         self.device, self.driver = device, driver
+        self.weights: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by their arrays' ids
         self.waiter = Waiter() if driver.spins else None
         with self.waiter.adopting_new_threads() if self.waiter else nullcontext():
             self.hal = _create(device, driver)

@@ -11,7 +11,7 @@ from anychip.errors import DeviceError
 from anychip.runtime.device import Timings
 from anychip.runtime.iree import api
 from anychip.runtime.iree.executable import IreeExecutable
-from anychip.runtime.iree.session import parameter_index
+from anychip.runtime.iree.weights import parameter_index
 from anychip.support import processes
 
 

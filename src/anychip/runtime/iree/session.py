@@ -9,26 +9,20 @@ from anychip.runtime.iree import api, waiting
 from anychip.runtime.iree.api import HalBufferView, Reference, VmFunction, VmVariantList, new_list, new_view
 from anychip.runtime.iree.opening import Opened
 from anychip.runtime.iree.staging import Timeline
+from anychip.runtime.iree.weights import started
 
 T = TypeVar("T")
 _instance = functools.cache(api.new_instance)
 
 
-def parameter_index(weights: Mapping[str, Array]) -> api.ParameterIndex:
-    index = api.new_index()
-    for key, weight in weights.items():
-        index.add_buffer(key, as_bytes(weight))
-    return index
-
-
 class Session:
     """IREE's context for one module. It is not safe to share between threads."""
 
-    def __init__(self, opened: Opened, code: Array | bytes, weights: Mapping[str, Array]):
+    def __init__(self, opened: Opened, code: Array | bytes, weights: Mapping[str, Array], uploads: bool = False):
+        """`uploads` says that the device has to copy the weights. It then shares them with other sessions."""
         self.opened, instance = opened, _instance()
         self.program = api.bytecode_module(instance, code)
-        provider = api.parameters_module(instance, parameter_index(weights).create_provider(scope="model"))
-        self.context = api.new_context(instance, [provider, api.hal_module(instance, opened.hal), self.program])
+        self.context, self._residents = started(instance, opened, self.program, weights, uploads)
         self._timeline, self._queued = Timeline(opened.hal), opened.driver.queued
         main, async_main = map(self.program.lookup_function, ("main", "main$async"))
         if main is None:
@@ -71,13 +65,7 @@ class Session:
 
     def query(self, function: VmFunction, arguments: Sequence[Reference | int] = ()) -> VmVariantList:
         """The results of one of the module's other functions, which runs on the host."""
-        given, returned = new_list(len(arguments)), new_list(1)
-        for argument in arguments:
-            if isinstance(argument, int):
-                given.push_int(argument)
-            else:
-                given.push_ref(argument)
-        self.context.invoke(function, given, returned)
+        self.context.invoke(function, api.list_of(arguments), returned := new_list(1))
         return returned
 
 

@@ -29,7 +29,7 @@ def fuse_linear(op: Op, b: Builder) -> Value | None:
 def _transposed(b: Builder, matrix: Value) -> Value:
     if original := untransposed(matrix):
         return original
-    if matrix.weight is None:
+    if matrix.weight is None or matrix.weight in b.module.verbatim:
         return tensors.transposed(b, matrix)
     recipe = b.module.weights[matrix.weight]
     return b.weight(f"{matrix.weight}.T", Derivation("transpose", recipe.dtype, recipe.shape[::-1], (recipe,)))
