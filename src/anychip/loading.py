@@ -60,7 +60,9 @@ def load(
         return {method.entry.name: method for method in started}
 
     for request, entries in groups:
-        methods |= devices.first_that_works(_candidates(artifact, entries, request), request, partial(start_on, entries))
+        methods |= devices.first_that_works(
+            _candidates(artifact, entries, request), request, partial(start_on, entries)
+        )
     return Model(artifact, [methods[entry.name] for entry in artifact.methods])
 
 

@@ -8,7 +8,7 @@ from anychip.artifact import Artifact
 from anychip.artifact.manifest import Module
 from anychip.artifact.sections import Section
 from anychip.compiler import stages
-from anychip.compiler.targets import Options
+from anychip.compiler.options import Options
 from anychip.core.records import replace
 from anychip.core.target import Target
 from anychip.errors import RefusalError

@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,9 @@ from anychip.artifact.artifact import WEIGHT
 from anychip.compiler import cache
 from anychip.compiler.options import Options
 from anychip.errors import WeightsError
-from anychip.runtime import devices
 from anychip.runtime.parameters import Parameters
 from anychip.support.progress import log, step
-from anychip.targets import parse_targets
+from anychip.targets import devices, parse_targets, registry
 
 
 def recalled(model: Any, options: Options, make: Callable[[], Artifact]) -> Artifact:
@@ -28,6 +27,7 @@ def recalled(model: Any, options: Options, make: Callable[[], Artifact]) -> Arti
     # Another device would be checked by the compile.
     backends = sorted({target.backend for target in targets})
     checkers = [device.description for backend in backends for device in devices.usable(backend)]
+    checkers += map(registry.identity, backends)
     name = cache.key(os.fspath(model), before, [target.name for target in targets], checkers, key)
     if found := _read(name, os.fspath(model), revision):
         log.info("Nothing has changed, so this is the result of an earlier compile.")

@@ -103,4 +103,8 @@ def _renamed(program: Program, names: Mapping[str, str]) -> Program:
         b.module.weights[names[old]] = program.weights[old]
         return b.anychip("weight", result=op.result.type, key=names[old])
 
-    return optimise(program, [Pass("rename_weights", frozenset({"anychip.weight"}), rule, once=True)]) if names else program
+    return (
+        optimise(program, [Pass("rename_weights", frozenset({"anychip.weight"}), rule, once=True)])
+        if names
+        else program
+    )

@@ -10,16 +10,16 @@ from anychip.compiler import assembly
 from anychip.compiler.generation import add_generation
 from anychip.compiler.options import Options
 from anychip.compiler.sharing import Programs, SharedStage, dump_folder
-from anychip.compiler.targets import add_targets, calls_to_check, summary
+from anychip.compiler.targets import add_targets, calls_to_check, packed_layouts, summary
 from anychip.core.methods import FORWARD, failed_method, in_method
 from anychip.core.records import replace
+from anychip.core.target import Target
 from anychip.errors import CompileError, MismatchError, RefusalError, WeightsError
 from anychip.lowering.ir.rewriter import Pass
 from anychip.lowering.pipeline import LAYERS, PLAIN, SHARED
 from anychip.runtime.parameters import Parameters
 from anychip.support.progress import log, step
-from anychip.targets import Target, parse_targets
-from anychip.weights.layouts import PLAIN as ROW_MAJOR
+from anychip.targets import parse_targets
 
 if TYPE_CHECKING:
     from anychip.frontend.subject import Subject
@@ -97,14 +97,18 @@ class _Compilation:
         outcome = Outcome(programs, {name: checks.calls for name, checks in self._checks.items()})
         if self.quantizer:
             with step("Quantizing"):
-                dumps = {name: (folder := dump_folder(options.dump, name)) and folder / "quantized" for name in programs}
+                dumps = {
+                    name: (folder := dump_folder(options.dump, name)) and folder / "quantized" for name in programs
+                }
                 outcome = self.quantizer.apply(programs, outcome.calls, dumps, options.strict)
-        targets = parse_targets(options.targets, *(kind for each in outcome.programs.values() for kind in each.arithmetic))
+        targets = parse_targets(
+            options.targets, *(kind for each in outcome.programs.values() for kind in each.arithmetic)
+        )
         artifact = assembly.empty(subject.name).with_manifest(quantization=outcome.cost)
         for name in programs:
             with in_method(name):
                 artifact = self._with_method(artifact, name, outcome, targets)
-        artifact = _in_one_layout(artifact, options)
+        artifact = _in_one_layout(artifact, targets, options)
         if self._turns:
             check_turns(artifact, self._turns, outcome, self._values)
         shared = partial(self.shared.optimise, passes=[*passes[subject.method], *outcome.passes])
@@ -119,7 +123,7 @@ class _Compilation:
         artifact, pack = assembly.with_program(artifact, entry, self._values[name], outcome.weights)
         seeded = checks.seeded_calls(program, name in outcome.quantized)
         artifact = assembly.with_reference(artifact, name, calls, seeded)
-        artifact = checks.with_ops(artifact, name, calls, seeded, options.strict)
+        artifact = checks.with_ops(artifact, name, calls, seeded)
         if name == FORWARD:
             artifact = add_preprocessing(artifact, self._subject, options.strict)
         if name == self._subject.method:
@@ -135,7 +139,7 @@ def extend(old: Artifact, targets: Sequence[Target], options: Options) -> Artifa
     for entry in old.entries.values():
         if entry.kind in ("method", "step"):  # the others are built with these
             new = _built_again(new, entry, targets, options)
-    return _in_one_layout(new, options, targets)
+    return _in_one_layout(new, targets, options)
 
 
 def _built_again(artifact: Artifact, entry: Entry, targets: Sequence[Target], options: Options) -> Artifact:
@@ -147,16 +151,16 @@ def _built_again(artifact: Artifact, entry: Entry, targets: Sequence[Target], op
         )
 
 
-def _in_one_layout(artifact: Artifact, options: Options, targets: Sequence[Target] | None = None) -> Artifact:
+def _in_one_layout(artifact: Artifact, targets: Sequence[Target], options: Options) -> Artifact:
     """A method that only looks up rows of a table is built again if a later method's kernel reads that in panels."""
-    for position, entry in enumerate(artifact.methods[:-1]):
-        later, due = artifact.methods[position + 1 :], []
-        for target in parse_targets(artifact.targets) if targets is None else targets:
+    for entry in artifact.methods[:-1]:
+        due = []
+        for target in targets:
             module = entry.module(target.name)
-            bindings = (binding for other in later for binding in other.module(target.name).bindings)
-            packed = {binding.weight for binding in bindings if binding.layout != ROW_MAJOR}
-            packed -= {binding.weight for binding in module.bindings if binding.layout != ROW_MAJOR}
-            if not module.plain and any(binding.weight in packed for binding in module.bindings):
+            row_major = {each.weight for each in module.bindings} - {
+                x.weight for x in module.bindings if x.layout.panel
+            }
+            if not module.plain and row_major.intersection(packed_layouts(artifact, entry, target)):
                 due.append(target)
         if due and "aten.embedding" in artifact.program(entry).mlir:
             artifact = _built_again(artifact, entry, due, options)

@@ -1,10 +1,9 @@
 """Build a program for each target and check it, falling back to the plain path where either fails."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
-from pathlib import Path
 
 from msgspec import msgpack
 
@@ -12,12 +11,11 @@ from anychip.artifact import Artifact, reference, residency
 from anychip.artifact.manifest import Built, Entry, Module
 from anychip.artifact.reference import Call
 from anychip.compiler import assembly, cache
-from anychip.compiler.extensions import Extensions
+from anychip.compiler.options import Options
 from anychip.core.program import Program
 from anychip.core.records import replace
 from anychip.core.target import Target
 from anychip.errors import CompileError, DeviceError, MismatchError, RefusalError
-from anychip.kernels.table import Table
 from anychip.runtime.parameters import Parameters, SeededWeights, Weights
 from anychip.runtime.verification import replay, wrong_op
 from anychip.support import processes
@@ -26,6 +24,7 @@ from anychip.support.progress import log, step
 from anychip.support.threads import usable_cores
 from anychip.targets import backend, devices
 from anychip.targets.backend import Build, BuildOptions
+from anychip.weights.layouts import Layout
 
 _COMPILER_BYTES = 3 << 29  # that one iree-compile may need
 
@@ -40,15 +39,6 @@ def calls_to_check(artifact: Artifact, entry: Entry) -> list[Call]:
     if artifact.has_weights:
         return reference.stored_calls(artifact, method, large=True)
     return reference.seeded_calls(artifact, method)
-
-
-@dataclass(frozen=True)
-class Options:
-    dump: Path | None
-    tuning: Table
-    cache: bool = True
-    extensions: Extensions = field(default_factory=Extensions)
-    strict: bool = False  # a failure is raised, in place of a fallback
 
 
 Failure = CompileError | MismatchError
@@ -81,6 +71,13 @@ def add_targets(
     return artifact
 
 
+def packed_layouts(artifact: Artifact, entry: Entry, target: Target) -> dict[str, Layout]:
+    """For a method, the weights that the other methods' code for `target` reads in panels."""
+    others = [other for other in artifact.methods if entry.kind == "method" and other.name != entry.name]
+    modules = (module for other in others for module in other.modules if module.target == target.name)
+    return {each.weight: each.layout for module in modules for each in module.bindings if each.layout.panel}
+
+
 def summary(failure: Exception) -> str:
     return str(failure).partition("\n")[0]
 
@@ -94,7 +91,8 @@ def _attempt(
     options: Options,
 ) -> tuple[Artifact, dict[Target, Failure]]:
     ops = artifact.derived(entry := artifact.entries[name], "ops")
-    (built, failures), *others = _generate([artifact.program(each) for each in (entry, ops) if each], targets, options)
+    programs = [artifact.program(each) for each in (entry, ops) if each]
+    (built, failures), *others = _generate(programs, targets, options, partial(packed_layouts, artifact, entry))
     for ops_built, ops_failures in others:
         assert ops is not None
         artifact = assembly.with_code(artifact, ops.name, list(ops_built.values()), None)
@@ -112,7 +110,12 @@ def _attempt(
     return artifact, failures
 
 
-def _generate(programs: Sequence[Program], targets: Sequence[Target], options: Options) -> list[_Outcome]:
+def _generate(
+    programs: Sequence[Program],
+    targets: Sequence[Target],
+    options: Options,
+    layouts: Callable[[Target], Mapping[str, Layout]],
+) -> list[_Outcome]:
     """A model's program, and perhaps that of its isolated ops. iree-compile runs while the passes run for the next."""
     jobs: dict[tuple[int, Target], Future[Built]] = {}
     outcomes: list[_Outcome] = [({}, {}) for _ in programs]
@@ -122,7 +125,9 @@ def _generate(programs: Sequence[Program], targets: Sequence[Target], options: O
             folder = options.dump and options.dump / ("ops" if number else "") / target.name.replace(":", "-")
             try:
                 with step(f"Lowering {'the isolated ops ' * number}for {target.name}"):
-                    given = BuildOptions(folder, options.tuning, options.extensions.operators)
+                    given = BuildOptions(
+                        folder, options.tuning, options.extensions.operators, {} if number else layouts(target)
+                    )
                     build = backend(target.backend).build(program, target, given)
                 jobs[number, target] = pool.submit(_generated, build, options.cache and not folder)
             except RefusalError:

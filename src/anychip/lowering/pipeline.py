@@ -52,6 +52,7 @@ from anychip.lowering.passes.simplify.unflatten_batches import unflatten_batches
 from anychip.lowering.user_kernels import UserKernels
 from anychip.ops.base import registry
 from anychip.ops.custom import CUSTOM
+from anychip.weights.layouts import Layout
 
 SHARED = (
     simplify_views,
@@ -118,7 +119,7 @@ class Lowered:
     launches: Mapping[str, Launch] = field(default_factory=dict)  # by name
     scheduled_results: int = 0  # if the module is to have a `Schedule`, how many results the runtime reads
     donated: int = 0  # as in the signature
-    inputs: int = 0  # how many the signature has
+    overwritten: tuple[int, ...] = ()  # as in the signature
 
 
 def optimise(
@@ -127,13 +128,14 @@ def optimise(
     dump: Path | None = None,
     kinds: Mapping[str, Hashable] | None = None,
     frozen: Collection[str] = (),
+    verbatim: Collection[str] = (),
 ) -> Program:
     """The shared stage. It may change weights, and its result is the program that the file keeps.
 
-    `kinds` and `frozen` are as in `Module`.
+    `kinds`, `frozen` and `verbatim` are as in `Module`.
     """
     module = _parse(program)
-    module.kinds, module.frozen = kinds or {}, frozen
+    module.kinds, module.frozen, module.verbatim = kinds or {}, frozen, verbatim
     _run(module, passes, dump)
     used = {op.attribute("key") for op in module.ops() if op.name == "anychip.weight"} | {*program.signature.state}
     weights = {name: recipe for name, recipe in module.weights.items() if name in used}
@@ -148,13 +150,18 @@ def lower(
     dump: Path | None = None,
     tuning: Table | None = None,
     operators: UserKernels | None = None,
+    stored: Mapping[str, Layout] | None = None,
 ) -> Lowered:
-    """The per-target stage. It loses nothing: it picks kernels and layouts, and legalises the rest."""
+    """The per-target stage. It loses nothing: it picks kernels and layouts, and legalises the rest.
+
+    `stored` has the layouts in which other entries read some of the weights.
+    """
     module, selection, binder = (
         _parse(program),
         Selection(target, tuning or Table(), program.precision == "tf32", operators or UserKernels()),
         Binder(),
     )
+    module.stored = stored or {}
     layouts = (simplify_views, sink_permutes) if (target.vectors or target.triton) and not target.plain else ()
     windows = (find_windows,) if not target.vectors and not target.plain else ()
     custom = selection.for_users_ops(), replace(expand_ops, roots=frozenset({CUSTOM.name}))
@@ -175,7 +182,7 @@ def lower(
     signature = program.signature
     results = len(signature.result_names) + bool(signature.faults) if target.replays and not signature.state else 0
     kernels = selection.kernel_sites, selection.launches
-    calling = results, signature.donated, len(signature.inputs)
+    calling = results, signature.donated, signature.overwritten
     return Lowered(target, module.text(), flags, bindings, sites, ops, workspace, *kernels, *calling)
 
 

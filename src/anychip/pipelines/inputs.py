@@ -31,7 +31,7 @@ class Text:
 class Inputs:
     def __init__(self, artifact: Artifact):
         require_steps(artifact)
-        signature, metadata = artifact.main.signature, artifact.manifest.metadata
+        signature, metadata = artifact.forward().signature, artifact.manifest.metadata
         self._specs, self._head = {spec.name: spec for spec in signature.inputs}, metadata.head
         self._least = {symbol.name: symbol.least for symbol in signature.symbols}
         self.settings, self._steps = metadata.text, metadata.image

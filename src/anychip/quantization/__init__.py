@@ -1,9 +1,11 @@
 """From an optimised float program to a quantized one, with its weights, its reference and its cost."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections import ChainMap
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import torch
@@ -11,6 +13,7 @@ import torch
 from anychip.artifact.manifest import Cost, LayerCost
 from anychip.artifact.reference import Call
 from anychip.core.dtypes import NUMPY, Array, is_float, short_name
+from anychip.core.methods import FORWARD, in_method
 from anychip.core.program import STORED, Derivation, Program
 from anychip.core.records import replace
 from anychip.core.tolerances import difference
@@ -22,7 +25,7 @@ from anychip.lowering.passes.precision.quantize_weights import Replacement, part
 from anychip.lowering.pipeline import optimise
 from anychip.quantization import budget, calibration, checking, measuring
 from anychip.quantization.gptq import compensated
-from anychip.quantization.planning import Plan
+from anychip.quantization.planning import Plan, joined
 from anychip.quantization.simulation import Run, Simulation
 from anychip.quantization.smoothquant import smoothed
 from anychip.support.progress import bar, log, step
@@ -30,6 +33,7 @@ from anychip.weights import derivations
 from anychip.weights.packing import Packed, Packing, nearest
 from anychip.weights.schemes import Quantization
 
+T = TypeVar("T")
 _ENOUGH_TO_SPARE_ONE = 8  # calibration calls
 _HELD_OUT, _SEEN, _REFERENCE = "calibration data that was held out", "the calibration data", "the reference inputs"
 _CALIBRATED, _GIVEN = "were rounded with calibration", "come from a quantized checkpoint"
@@ -37,82 +41,164 @@ _CALIBRATED, _GIVEN = "were rounded with calibration", "come from a quantized ch
 
 @dataclass(frozen=True)
 class Outcome:
-    program: Program
-    calls: Sequence[Call]
-    weights: Mapping[str, Array]  # those that have been made already
-    cost: Cost | None
+    """`programs` and `calls` are by method."""
+
+    programs: Mapping[str, Program]
+    calls: Mapping[str, Sequence[Call]]
+    weights: Mapping[str, Array] = field(default_factory=dict)  # those that have been made already
+    cost: Cost | None = None
     passes: Sequence[Pass] = ()  # which quantize another program that reads the same weights
+    quantized: Collection[str] = ()  # the methods that read a quantized weight
+
+
+@dataclass
+class _Method:
+    """What has been measured of one method."""
+
+    simulation: Simulation
+    trial: list[Array]  # the inputs that its error is measured on
+    measured_on: str
+    calls: Sequence[Call]  # with the quantized model's answers
+    errors: Sequence[float] = ()  # of each result, on `trial`
+    on_example: Sequence[float] = ()
+    ratios: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+
+    def own(self, by_weight: Mapping[str, T]) -> dict[str, T]:
+        return {name: each for name, each in by_weight.items() if name in self.simulation.program.weights}
+
+    @contextmanager
+    def changing(self, schemes: dict[str, str], packed: dict[str, Packed]) -> Iterator[tuple[Any, Any]]:
+        """Its own part of each, whose changes then count for all methods."""
+        yield (parts := (self.own(schemes), self.own(packed)))
+        for whole, part in zip((schemes, packed), parts, strict=True):
+            for name in self.own(whole).keys() - part.keys():
+                del whole[name]
+            whole.update(part)
 
 
 class Quantizer:
-    """Making one finds the mistakes in what the user gave."""
+    """A weight is quantized once, for all the methods that read it. Making one finds the mistakes in what the user gave.
+
+    `exported` and `values` have each method's program and its sources.
+    """
 
     def __init__(
-        self, recipe: Quantization | None, given: Any, subject: Subject, exported: Program, values: Mapping[str, Array]
+        self,
+        recipe: Quantization | None,
+        given: Any,
+        subjects: Sequence[Subject],
+        exported: Mapping[str, Program],
+        values: Mapping[str, Mapping[str, Array]],
     ):
-        self._plan, self._recipe, self._values = Plan.of(recipe, exported, subject.packed), recipe, values
-        self.kinds: Mapping[str, Hashable] = self._plan.kinds(exported)
+        self._plan, self._recipe, self._values = Plan.of(recipe, exported.values(), subjects[0].packed), recipe, values
+        self.kinds: Mapping[str, Hashable] = self._plan.kinds(exported.values())
         self.frozen = frozenset(self._plan.given)
-        self._has_weights = exported.sources.keys() <= values.keys()
+        self._has_weights = all(each.sources.keys() <= values[name].keys() for name, each in exported.items())
         if not self._has_weights and (given is not None or (recipe and recipe.max_error)):
             raise RefusalError("Calibration and max_error need the model's weights, and it has none. Leave them out.")
-        self._samples = []
+        self._samples: dict[str, list[list[Array]]] = {}
         if recipe and given is not None:
             with step("Reading the calibration"):
-                self._samples = calibration.calls_from(given, subject, exported.signature, recipe.samples)
+                signatures = {name: program.signature for name, program in exported.items()}
+                self._samples = calibration.by_method(given, subjects, signatures, recipe.samples)
 
     @torch.no_grad()
-    def apply(self, program: Program, calls: Sequence[Call], dump: Path | None, strict: bool) -> Outcome:
-        float_bytes, program = _bytes(program), optimise(program, [pad_channels(self._plan.schemes(program))])
-        schemes, packed, recipe = self._plan.schemes(program), self._plan.taken_over(program), self._recipe
+    def apply(
+        self,
+        programs: Mapping[str, Program],
+        calls: Mapping[str, Sequence[Call]],
+        dumps: Mapping[str, Path | None],
+        strict: bool,
+    ) -> Outcome:
+        plan, recipe, float_bytes = self._plan, self._recipe, _bytes(joined(programs.values()))
+        padding = pad_channels(plan.schemes(programs.values()))
+        programs = {name: optimise(program, [padding]) for name, program in programs.items()}
+        # A weight is fitted to the data of the first method that has any.
+        ordered = {name: programs[name] for name in sorted(programs, key=lambda name: name not in self._samples)}
+        schemes, packed = plan.schemes(ordered.values()), plan.taken_over(ordered.values())
         if not schemes and not packed:
             log.warning("Nothing was quantized: the model has no layer that the recipe covers.")
-            return Outcome(program, calls, {}, None)
-        stored, errors, ratios = dict.fromkeys(packed, _GIVEN), list[float](), dict[str, tuple[float, float]]()
-        measured_on = _REFERENCE
+            return Outcome(programs, calls)
+        readers = {name: each for name, each in ordered.items() if each.weights.keys() & {*schemes, *packed}}
+        stored, methods = dict.fromkeys(packed, _GIVEN), dict[str, _Method]()
         if self._has_weights:
-            simulation, samples = Simulation(program, self._values), list(self._samples)
-            self._check_samples(simulation)
-            trial, measured_on = self._trial(simulation, samples, calls)
-            fitted = self._round(simulation, schemes, packed, samples)
-            if fitted and measured_on == _SEEN:
-                log.warning(
-                    "Measured on data that the weights were fitted to, the error looks too low. Give more data."
-                )
-            if recipe and recipe.max_error:
-                budget.widen(simulation, recipe, schemes, packed, trial)
-            unquantized, example, widened = calls, calls[0], True
-            while widened:
-                with step("Measuring the quantized model"):
-                    calls = measuring.answered(simulation, packed, unquantized)
-                    errors, ratios = measuring.by_layer(simulation, packed, trial)
-                on_example = measuring.between(calls[0], example)
-                measured = (max(errors, default=0), trial), (max(on_example, default=0), example.inputs)
-                widened = budget.avert_ruin(simulation, recipe, schemes, packed, measured, strict)
+            methods, fitted = self._fit(readers, calls, schemes, packed, strict)
             stored |= {name: _CALIBRATED for name, each in fitted.items() if packed.get(name) is each}
-            if fitted:
-                measuring.warn_of_unlike_data(errors, on_example)
+        whole = joined(ordered.values())
         packings = {name: recipe.packing(scheme) for name, scheme in schemes.items() if recipe}
         packings |= {name: each.packing for name, each in packed.items()}
         new = {
-            name: _replacement(program, name, how, packed.get(name), stored.get(name)) for name, how in packings.items()
+            name: _replacement(whole, name, how, packed.get(name), stored.get(name)) for name, how in packings.items()
         }
-        rounds = {how.element for how in packings.values() if how.rounds}
-        quantized = replace(optimise(program, passes := [quantize_weights(new)], dump), rounds=tuple(sorted(rounds)))
-        layers = [_layer_cost(program, name, packings[name], ratios.get(name)) for name in ratios or packings]
+        made = {part_name(name, part): array for name, each in packed.items() for part, array in each.arrays.items()}
+        quantized, passes = dict(programs), [quantize_weights(new)]
+        for name, program in readers.items():
+            rounds = {how.element for weight, how in packings.items() if how.rounds and weight in program.weights}
+            with in_method(name):
+                quantized[name] = replace(optimise(program, passes, dumps[name]), rounds=tuple(sorted(rounds)))
+                if rounds and (method := methods.get(name)):
+                    weights = {**self._values[name], **made}
+                    checking.check_program(method.simulation, packed, quantized[name], weights, method.calls[0])
+        ratios = ChainMap(*(dict(method.ratios) for method in reversed(methods.values())))
         cost = Cost(
             recipe.scheme if recipe else "as in the checkpoint",
             _CALIBRATED in stored.values(),
             float_bytes,
-            _bytes(quantized),
-            measured_on,
-            {name: min(error, 1e30) for name, error in zip(program.signature.result_names, errors, strict=False)},
-            tuple(layers),
+            _bytes(joined(quantized.values())),
+            " and ".join(dict.fromkeys(method.measured_on for method in methods.values())) or _REFERENCE,
+            {
+                result if name == FORWARD else f"{name}.{result}": min(error, 1e30)
+                for name, method in methods.items()
+                for result, error in zip(programs[name].signature.result_names, method.errors, strict=False)
+            },
+            tuple(_layer_cost(whole, name, packings[name], ratios.get(name)) for name in ratios or packings),
         )
-        made = {part_name(name, part): array for name, each in packed.items() for part, array in each.arrays.items()}
-        if self._has_weights and rounds:
-            checking.check_program(simulation, packed, quantized, {**self._values, **made}, calls[0])
-        return Outcome(quantized, calls, made, cost, passes)
+        answered = {**calls, **{name: method.calls for name, method in methods.items()}}
+        return Outcome(quantized, answered, made, cost, passes, set(readers))
+
+    def _fit(
+        self,
+        programs: Mapping[str, Program],
+        calls: Mapping[str, Sequence[Call]],
+        schemes: dict[str, str],
+        packed: dict[str, Packed],
+        strict: bool,
+    ) -> tuple[dict[str, _Method], dict[str, Packed]]:
+        """Fills `packed`, and widens `schemes` where it must. Also returns the weights that were fitted to data."""
+        recipe, methods, fitted = self._recipe, dict[str, _Method](), dict[str, Packed]()
+        for name, program in programs.items():
+            with in_method(name):
+                simulation, samples = Simulation(program, self._values[name]), list(self._samples.get(name, ()))
+                _check_samples(simulation, samples)
+                method = methods[name] = _Method(simulation, *self._trial(simulation, samples, calls[name]), ())
+                due = {weight: scheme for weight, scheme in method.own(schemes).items() if weight not in packed}
+                fitted |= (its := self._round(simulation, due, packed, samples))
+            if its and method.measured_on == _SEEN:
+                log.warning(
+                    "Measured on data that the weights were fitted to, the error looks too low. Give more data."
+                )
+        for name, method in methods.items():
+            if recipe and recipe.max_error:
+                with in_method(name), method.changing(schemes, packed) as own:
+                    budget.widen(method.simulation, recipe, *own, method.trial)
+        pending = list(methods)
+        while pending:
+            method, example = methods[name := pending.pop(0)], calls[name][0]
+            with in_method(name), method.changing(schemes, packed) as own:
+                with step("Measuring the quantized model"):
+                    method.calls = measuring.answered(method.simulation, own[1], calls[name])
+                    method.errors, method.ratios = measuring.by_layer(method.simulation, own[1], method.trial)
+                method.on_example = measuring.between(method.calls[0], example)
+                worst = (
+                    (max(method.errors, default=0), method.trial),
+                    (max(method.on_example, default=0), example.inputs),
+                )
+                if budget.avert_ruin(method.simulation, recipe, *own, worst, strict):
+                    pending = list(methods)
+        for name, method in methods.items():
+            if name in self._samples and method.own(fitted):
+                measuring.warn_of_unlike_data(method.errors, method.on_example)
+        return methods, fitted
 
     def _trial(
         self, simulation: Simulation, samples: list[list[Array]], calls: Sequence[Call]
@@ -133,15 +219,6 @@ class Quantizer:
         if len(samples) >= (2 if budgeted else _ENOUGH_TO_SPARE_ONE):
             return samples.pop(n), _HELD_OUT
         return options[n], _SEEN if samples else _REFERENCE
-
-    def _check_samples(self, simulation: Simulation) -> None:
-        signature = simulation.program.signature
-        if signature.faults and self._samples:
-            for (flags,) in simulation.results(list(map(Run, self._samples)), [len(signature.result_names)]):
-                if flags.any():
-                    raise RefusalError(
-                        f"The calibration does not fit the model. {signature.faults[flags.nonzero()[0][0]]}"
-                    )
 
     def _round(
         self, simulation: Simulation, schemes: Mapping[str, str], packed: dict[str, Packed], samples: list[list[Array]]
@@ -174,6 +251,14 @@ class Quantizer:
             else:
                 packed[name] = compensated(matrix, [layer.rows(x) for x in batches], packing)
         return {name: packed[name] for name in to_fit}
+
+
+def _check_samples(simulation: Simulation, samples: Sequence[Sequence[Array]]) -> None:
+    signature = simulation.program.signature
+    if signature.faults and samples:
+        for (flags,) in simulation.results(list(map(Run, samples)), [len(signature.result_names)]):
+            if flags.any():
+                raise RefusalError(f"The calibration does not fit the model. {signature.faults[flags.nonzero()[0][0]]}")
 
 
 def _replacement(program: Program, name: str, packing: Packing, packed: Packed | None, why: str | None) -> Replacement:

@@ -32,7 +32,11 @@ def by_method(
     named = {subject.method: subject for subject in subjects}
     inputs = {spec.name for signature in signatures.values() for spec in signature.inputs}
     if not (isinstance(given, Mapping) and given.keys() & named.keys() - inputs):
-        given = {FORWARD: given} if FORWARD in named else dict.fromkeys(named, list(given) if isinstance(given, Iterator) else given)
+        given = (
+            {FORWARD: given}
+            if FORWARD in named
+            else dict.fromkeys(named, list(given) if isinstance(given, Iterator) else given)
+        )
         guessing = len(given) > 1
     elif unknown := given.keys() - named.keys():
         raise CompileError(f"The calibration names {unknown.pop()!r}, but the methods are {', '.join(named)}.")

@@ -9,11 +9,10 @@ from anychip.artifact.manifest import Entry, Module
 from anychip.artifact.reference import Call
 from anychip.core.dtypes import Array
 from anychip.errors import ArtifactError, DeviceError, InputError, MismatchError
-from anychip.runtime.device import Buffer, Device, DeviceLost, Executable, Memory, Timings
+from anychip.runtime.device import Buffer, Device, DeviceLost, Executable, Timings
 from anychip.runtime.parameters import Weights
 from anychip.runtime.state import StateStore
 from anychip.support import forks
-
 
 T = TypeVar("T")
 
@@ -106,10 +105,11 @@ class Executor:
             count, signature = len(self.dtypes), self.signature
             operands = [*views, *self.state.take(signature)] if signature.state else views
             results, outputs = self.executable.call(operands, shapes, lambda found: wrap(found[:count]))
+            end = count + len(signature.state)
             if signature.faults:
-                self._raise_faults(self.memory.download(results.pop(), "i32"))
+                self._raise_faults(self.memory.download(results[end], "i32"))
             if signature.state:
-                self.state.put(signature, results[count:])
+                self.state.put(signature, results[count:end])
         return outputs
 
     def replay(self, inputs: Sequence[Any], shapes: object, given: Sequence[Any] | None = None) -> list[Any] | None:
@@ -131,7 +131,9 @@ class Executor:
     def profile(self, inputs: Sequence[Array], shapes: object, seconds: float) -> list[Timings]:
         """As `Executable.profile`, from the first state."""
         with self.lock, self.guard:
-            return self.executable.profile([*inputs, *map(self.state.first.__getitem__, self.signature.state)], shapes, seconds)
+            return self.executable.profile(
+                [*inputs, *map(self.state.first.__getitem__, self.signature.state)], shapes, seconds
+            )
 
     def _raise_faults(self, found: Array) -> None:
         if any(flags := found.ravel().tolist()):

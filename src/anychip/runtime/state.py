@@ -44,7 +44,9 @@ class StateStore:
 
     def put(self, signature: Signature, new: Sequence[Buffer]) -> None:
         """The state that a call has returned."""
-        changed = {name: each for name, each in zip(signature.state, new, strict=True) if name not in signature.read_only}
+        changed = {
+            name: each for name, each in zip(signature.state, new, strict=True) if name not in signature.read_only
+        }
         if len(changed) > len(signature.in_place):  # a new value may be a weight's buffer, or that of other state
             self._own -= {*signature.state} - {*signature.in_place}
         self._buffers |= changed

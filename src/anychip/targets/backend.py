@@ -1,7 +1,7 @@
 """What a backend is: the one object through which anychip compiles for a kind of hardware, and finds its devices."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
@@ -10,7 +10,7 @@ from anychip.artifact.manifest import Binding, Built, Module, SiteChoice
 from anychip.core.program import Program
 from anychip.core.target import Target
 from anychip.runtime.device import Device
-from anychip.weights.layouts import PLAIN
+from anychip.weights.layouts import PLAIN, Layout
 
 if TYPE_CHECKING:
     from anychip.kernels.table import Table
@@ -31,6 +31,7 @@ class BuildOptions:
     dump: Path | None = None  # a folder for what the build makes on its way
     tuning: "Table | None" = None
     operators: "UserKernels | None" = None
+    layouts: Mapping[str, Layout] | None = None  # in which other methods read weights. Reading the same saves a copy.
 
 
 class Backend(ABC):

@@ -21,5 +21,5 @@ class IreeBackend(Backend):
         from anychip.lowering.iree import driver
 
         assert isinstance(target, IreeTarget)
-        lowered = pipeline.lower(program, target, options.dump, options.tuning, options.operators)
+        lowered = pipeline.lower(program, target, options.dump, options.tuning, options.operators, options.layouts)
         return Build(functools.partial(driver.compile_module, lowered, options.dump), driver.depends_on(lowered))

@@ -54,14 +54,18 @@ class Turns:
         if not self.has_weights:
             module, sources = with_seeded_weights(list(captures.values()))
         self._sources, held = dict(zip(captures, sources, strict=True)), dict(named_tensors(module))
-        dtypes = {key: each.program.weights[key].dtype for each in captures.values() for key in each.program.signature.state}
+        dtypes = {
+            key: each.program.weights[key].dtype for each in captures.values() for key in each.program.signature.state
+        }
         self.first = {key: to_numpy(held[key]).astype(NUMPY[dtype]) for key, dtype in dtypes.items()}
         self._wide = torch.float64 if any(x.dtype == torch.float64 for x in held.values()) else torch.float32
         precisions = [each.program.precision for each in captures.values()]
         self._precision = next((each for each in (*SIXTEEN_BITS[::-1], "tf32", "f32") if each in precisions), "f64")
         turns, expected = [], []
         for names in alternations(list(captures)):
-            for number, made in enumerate(self._eagerly(module, names, self._wide) or self._eagerly(module, names, None)):
+            for number, made in enumerate(
+                self._eagerly(module, names, self._wide) or self._eagerly(module, names, None)
+            ):
                 turns.append(Turn(made.method, Call(made.inputs, None, continues=number > 0, stored=False)))
                 expected.append(made.results)
         jitters = (None, 1, 2) if any(each.workloads.has_jumps for each in references.values()) else (None,)

@@ -18,7 +18,7 @@ from anychip.runtime.model import Model
 class Embedder:
     @staticmethod
     def suits(artifact: Artifact) -> bool:
-        signature = artifact.main.signature
+        signature = artifact.forward().signature
         inputs, required = (
             {spec.name for spec in signature.inputs},
             {p.name for p in signature.parameters if p.required},

@@ -1,6 +1,5 @@
 """Example inputs for a transformers model, from its config and the names of a method's parameters, `accepted`."""
 
-import inspect
 from collections.abc import Collection, Mapping
 from typing import Any
 

@@ -1,17 +1,17 @@
 """What a transformers model needs beyond a plain module: inputs, dynamic sizes, and its checkpoint's names."""
 
-from collections.abc import Sequence
-from anychip.core.methods import in_method
-from anychip.frontend.methods import function_of
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import transformers
 
+from anychip.core.methods import in_method
 from anychip.core.records import replace
 from anychip.frontend.examples import bind
 from anychip.frontend.isolation import named_tensors, private_copy
+from anychip.frontend.methods import function_of
 from anychip.frontend.subject import Subject
 from anychip.models.huggingface import inputs
 from anychip.models.huggingface.experts import use_every_expert

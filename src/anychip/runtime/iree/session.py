@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
-from anychip.core.dtypes import Array, as_bytes
+from anychip.core.dtypes import Array
 from anychip.runtime.iree import api, waiting
 from anychip.runtime.iree.api import HalBufferView, Reference, VmFunction, VmVariantList, new_list, new_view
 from anychip.runtime.iree.opening import Opened

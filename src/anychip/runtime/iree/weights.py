@@ -77,7 +77,9 @@ class _Loader:
         text, rows = api.bytes_of(names), list(_KEY.iter_unpack(api.bytes_of(table)))
         extents = list(_SPAN.iter_unpack(api.bytes_of(spans)))
         arrays = [self._kept.get(text[start : start + length].decode()) for start, length in rows]
-        arrays = [x if x is not None and each == (0, 0, x.nbytes) else None for x, each in zip(arrays, extents, strict=True)]
+        arrays = [
+            x if x is not None and each == (0, 0, x.nbytes) else None for x, each in zip(arrays, extents, strict=True)
+        ]
         found = [None if array is None else self._there.get(id(array)) for array in arrays]
         missing = [position for position, resident in enumerate(found) if resident is None]
         loaded = iter(())
