@@ -12,7 +12,7 @@ from anychip.artifact.manifest import Entry, Module
 from anychip.checkpoints.adoption import adopted
 from anychip.checkpoints.reading import Checkpoint
 from anychip.core.records import replace
-from anychip.errors import ArtifactError, CompileError
+from anychip.errors import ArtifactError, CompileError, DeviceError
 from anychip.runtime import verification
 from anychip.runtime.device import Device
 from anychip.runtime.executor import Executor, again_if_lost

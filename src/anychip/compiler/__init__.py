@@ -13,7 +13,6 @@ from anychip.core.records import replace
 from anychip.errors import CompileError
 from anychip.kernels.table import Table
 from anychip.targets import HOST, TARGETS, devices, parse_targets
-from anychip.weights.schemes import Quantization
 
 
 def compile(

@@ -19,7 +19,7 @@ class IreeExecutable(Executable[HalBufferView]):
     def __init__(self, memory: IreeMemory, entry: Entry, module: Module, code: Array, weights: Mapping[str, Array]):
         self.memory, self.code = memory, code
         self.weights = weights if memory.mapped else _apart(weights)
-        self.session = Session(memory.opened, code, self.weights)
+        self.session = Session(memory.opened, code, self.weights, uploads=not memory.mapped)
         self.workspace = Workspace(memory, self.session) if module.workspace else None
         self._results = len(entry.signature.result_names) + bool(entry.signature.faults)
         memory.device.track(self)
