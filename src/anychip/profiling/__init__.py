@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from anychip.artifact.manifest import SiteChoice, any_layer
-from anychip.runtime.model import Model, time_kernels
+from anychip.runtime.method import time_kernels
+from anychip.runtime.model import Model
 
 __all__ = ["Line", "Profile", "profile"]
 
@@ -37,7 +38,7 @@ class Profile:
 
 
 def profile(model: Model, inputs: Mapping[str, Any], seconds: float = 1.0) -> Profile:
-    calls = time_kernels(model, inputs, seconds)
+    calls = time_kernels(model.methods[model.artifact.main.name], inputs, seconds)
     typical = [Dispatch(runs[0][0], statistics.median(ms for _, ms in runs)) for runs in zip(*calls, strict=True)]
     kernels, modules = _attribute(typical, model.artifact.main.module(model.target).sites)
     total = sum(dispatch.ms for dispatch in typical)

@@ -10,7 +10,7 @@ So does a write in a loop to a tensor from outside it, which the next turn reads
 a loop or a call passes on, which may be any tensor.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,7 +42,7 @@ class _Operand:
         return self.op.operands[self.position]
 
 
-def separate_writes(module: Any, donated: range) -> int:
+def separate_writes(module: Any, donated: Collection[int]) -> int:
     """Returns how many copies that took. `donated` has the positions of the arguments that may be overwritten."""
     _bind_reads_apart(module)
     copied, copiers = 0, set[str]()
@@ -111,7 +111,7 @@ def _uses(value: Any) -> Iterator[tuple[Any, int]]:
             yield op, use.operand_number
 
 
-def _to_copy(target: _Operand, donated: range) -> _Operand | None:
+def _to_copy(target: _Operand, donated: Collection[int]) -> _Operand | None:
     write, chain = target.op, _views_back(target.value)
     maker = _maker(chain[-1])
     if not _is_owned(maker, donated) or _may_repeat(write, maker.block):
@@ -137,8 +137,8 @@ def _may_repeat(op: Any, block: Any) -> bool:
     return False
 
 
-def _is_owned(maker: Any, donated: range) -> bool:
-    """State is not, since it may share a buffer with a weight or with other state."""
+def _is_owned(maker: Any, donated: Collection[int]) -> bool:
+    """Most state is not, since it may share a buffer with a weight or with other state."""
     if maker is not None and maker.name == "hal.tensor.import":
         return isinstance(given := maker.operands[0], ir.BlockArgument) and given.arg_number in donated
     return maker is not None and maker.name in _OWNED

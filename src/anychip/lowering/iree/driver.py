@@ -1,5 +1,6 @@
 """Run iree-compile in a process of its own, and put its failures into a few lines."""
 
+from anychip.lowering.iree import weights
 import re
 import subprocess
 from importlib import metadata
@@ -55,7 +56,7 @@ def compile_module(lowered: Lowered, dump: Path | None = None) -> Built:
 def depends_on(lowered: Lowered) -> list[object]:
     """All that `compile_module` reads, as plain values."""
     target, kernels = lowered.target, [(name, repr(each.code)) for name, each in lowered.launches.items()]
-    options = lowered.workspace, lowered.scheduled_results, lowered.donated
+    options = lowered.workspace, lowered.scheduled_results, lowered.donated, lowered.overwritten
     described = to_builtins((lowered.bindings, lowered.sites, lowered.kernel_sites))
     return [target.name, target.plain, target.flags, lowered.flags, options, lowered.mlir, kernels, described]
 
@@ -102,7 +103,7 @@ def _with_safe_writes(source: str, lowered: Lowered) -> str:
     with ir.Context() as context, ir.Location.unknown():
         context.enable_multithreading(False)
         module = ir.Module.parse(source)
-        if not aliasing.separate_writes(module, range(lowered.inputs - lowered.donated, lowered.inputs)):
+        if not aliasing.separate_writes(module, lowered.overwritten):
             return source
         return str(module.operation.get_asm(enable_debug_info=True))
 
@@ -116,6 +117,7 @@ def _between_halves(source: str, lowered: Lowered) -> str:
         if not target.loops.relaxed:
             subnormals.extend_functions(module)
         executables.fill(module, lowered.launches)
+        weights.list_kept(module)
         if target.flushing:
             subnormals.stop_flushing(module, target.flushing, lowered.launches)
         if lowered.scheduled_results:
