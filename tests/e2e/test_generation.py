@@ -19,6 +19,7 @@ from helpers.plugins import substitute
 import anychip
 from anychip import models
 from anychip.cli import main
+from anychip.core.methods import Example
 from anychip.core.records import replace
 from anychip.models.huggingface import decoder
 from anychip.runtime import stepper
@@ -208,7 +209,7 @@ SMALL = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_atten
     ],
 )
 def test_a_model_that_cannot_be_paged_says_why(make, words):
-    subject = models.resolve(make(), None, None, None, None, False)
+    subject = models.resolve(make())[0]
     with pytest.raises(anychip.CompileError, match=words):
         if reason := decoder.refusal(subject):
             raise anychip.CompileError(reason)
@@ -219,7 +220,7 @@ def test_an_example_that_cannot_check_the_steps_says_so():
     ids = torch.ones(2, 8, dtype=torch.long)
     for mask in (ids.triu(2), torch.ones(2, 1, 8, 8, dtype=torch.bool)):
         example = {"input_ids": ids, "attention_mask": mask}
-        subject = models.resolve(language_models.build("gpt2"), None, example, {}, None, False)
+        subject = models.resolve(language_models.build("gpt2"), {"forward": Example(None, example, {})})[0]
         assert "without example inputs" in decoder.refusal(subject)
 
 

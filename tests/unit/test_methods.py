@@ -5,7 +5,7 @@ import inspect
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional as F  # noqa: N812
+from torch.nn import functional as F
 
 import anychip
 from anychip import models
@@ -123,8 +123,8 @@ class Streaming(nn.Module):
 def test_attributes_that_one_method_sets_and_another_reads_are_state():
     captures = captured(Streaming(torch.zeros(2, 8)), prime=(X,), step=(X,), clear=())
     written = {
-        name: {each.program.sources[key].attribute for key in {*(s := each.program.signature).state} - {*s.read_only}}
-        for name, each in captures.items()
+        name: {program.sources[key].attribute for key in {*program.signature.state} - {*program.signature.read_only}}
+        for name, program in ((name, each.program) for name, each in captures.items())
     }
     assert written == {"prime": {"memory", "gain"}, "step": {"hidden"}, "clear": {"hidden"}}
     assert len(turns(captures).turns) == 15
@@ -151,7 +151,9 @@ def test_only_a_large_buffer_that_nothing_else_may_alias_is_written_in_place():
         self.copy.copy_(self.copied)
 
     buffers = {f"_{name}": torch.zeros(4096, 8) for name in ("large", "copied", "copy")}
-    (each,) = captured(module({"write": write}, **buffers, _small=torch.zeros(9, 8)), write=(X, torch.arange(2))).values()
+    (each,) = captured(
+        module({"write": write}, **buffers, _small=torch.zeros(9, 8)), write=(X, torch.arange(2))
+    ).values()
     assert each.program.signature.in_place == ("large",)
     for at, changes in (([1, 2], True), ([1, 5000], False)):
         assert bool(each.replay([X, torch.tensor(at)])[0].any()) == changes

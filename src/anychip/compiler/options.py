@@ -63,7 +63,7 @@ class Options(Struct, frozen=True, kw_only=True):
         return "f32" if self.dtype == "tf32" else self.dtype
 
     def cache_key(self) -> object:
-        """Every field as plain values. `None` if the result depends on Python code or objects, or is not to be cached."""
+        """Every field as plain values. `None` if the result depends on Python objects, or is not to be cached."""
         given = any(example.is_given for example in self.methods.values())
         if not self.cache or self.dump or self.trust_remote_code or given or self.extensions != Extensions():
             return None

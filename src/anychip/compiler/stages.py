@@ -123,7 +123,7 @@ class _Compilation:
         artifact, pack = assembly.with_program(artifact, entry, self._values[name], outcome.weights)
         seeded = checks.seeded_calls(program, name in outcome.quantized)
         artifact = assembly.with_reference(artifact, name, calls, seeded)
-        artifact = checks.with_ops(artifact, name, calls, seeded)
+        artifact = checks.with_ops(artifact, name, calls, seeded, options.strict)
         if name == FORWARD:
             artifact = add_preprocessing(artifact, self._subject, options.strict)
         if name == self._subject.method:

@@ -77,9 +77,9 @@ class _Method:
 
 
 class Quantizer:
-    """A weight is quantized once, for all the methods that read it. Making one finds the mistakes in what the user gave.
+    """A weight is quantized once, for all the methods that read it.
 
-    `exported` and `values` have each method's program and its sources.
+    Making one finds the mistakes in what the user gave. `exported` and `values` have each method's program and its sources.
     """
 
     def __init__(

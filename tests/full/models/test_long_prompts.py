@@ -55,10 +55,10 @@ def in_chunks(monkeypatch):
 )
 def test_what_a_step_cannot_follow_is_refused(make, words, monkeypatch):
     with pytest.raises(anychip.CompileError, match=words):
-        decoder.as_step(models.resolve(make(monkeypatch), None, None, None, None, False), None)
+        decoder.as_step(models.resolve(make(monkeypatch))[0], None)
 
 
 def test_code_that_branches_on_the_length_is_refused():
-    subject = models.resolve(llama(lambda y: y * 2 if y.shape[1] > 150 else y), None, None, None, None, False)
+    subject = models.resolve(llama(lambda y: y * 2 if y.shape[1] > 150 else y))[0]
     with pytest.raises(anychip.CompileError, match="depends on the length"):
         decoder.check_sizes(capture(decoder.as_step(subject, None), None).program.signature)

@@ -41,6 +41,7 @@ class Module:
         self.kinds: Mapping[str, Hashable] = {}  # by source. Weights are joined only if they are of one kind,
         self.frozen: Collection[str] = ()  # and nothing is folded into these sources
         self.verbatim: Collection[str] = ()  # these are not even transposed
+        self.stored: Mapping[str, Layout] = {}  # the weights that other entries' kernels read in panels
         self.types: dict[Any, TensorType | None] = {}
         self.symbols: set[str] = set()  # of the module-level ops that passes added
         self._unnamed = itertools.count()
@@ -58,7 +59,8 @@ class Module:
     def in_panels(self) -> dict[str, Layout]:
         """The weights that kernels read in panels. Ask only once the kernels have been chosen."""
         loads = (op for op in self.ops() if op.name == "anychip.weight" and op.attribute("panel"))
-        return {op.attribute("key"): Layout(op.attribute("panel"), op.attribute("group") or 1) for op in loads}
+        own = {op.attribute("key"): Layout(op.attribute("panel"), op.attribute("group") or 1) for op in loads}
+        return {**self.stored, **own}
 
     def ops(self) -> Iterator["Op"]:
         """Every op of every function, nested ones included."""

@@ -1,6 +1,5 @@
 """Run iree-compile in a process of its own, and put its failures into a few lines."""
 
-from anychip.lowering.iree import weights
 import re
 import subprocess
 from importlib import metadata
@@ -16,7 +15,7 @@ from anychip.core.target import IreeTarget
 from anychip.errors import CompileError
 from anychip.kernels.launch import Launch, Ptx
 from anychip.lowering.codegen import PHASE, rewrite_dispatches
-from anychip.lowering.iree import aliasing, empty_ranges, executables, launch_plan, queueing, spirv, subnormals
+from anychip.lowering.iree import aliasing, empty_ranges, executables, launch_plan, queueing, spirv, subnormals, weights
 from anychip.lowering.pipeline import OPS_FILE, Lowered
 from anychip.support import processes
 from anychip.support.progress import log

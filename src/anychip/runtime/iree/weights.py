@@ -36,7 +36,7 @@ def parameter_index(weights: Mapping[str, Array]) -> api.ParameterIndex:
 def started(
     instance: VmInstance, opened: Opened, program: VmModule, weights: Mapping[str, Array], uploads: bool
 ) -> tuple[VmContext, list[Resident]]:
-    """The program's context, and the weights that it shares. Without `uploads`, the device reads the arrays in place."""
+    """The program's context, and the weights that it shares. Without `uploads`, it reads the arrays in place."""
     provider = api.parameters_module(instance, parameter_index(weights).create_provider(scope="model"))
     hal, main = api.hal_module(instance, opened.hal), program.lookup_function("main")
     # A weight that only the initializer reads is freed after that. Format 1 lists none.
