@@ -182,8 +182,8 @@ def lower(
     signature = program.signature
     results = len(signature.result_names) + bool(signature.faults) if target.replays and not signature.state else 0
     kernels = selection.kernel_sites, selection.launches
-    calling = results, signature.donated, signature.overwritten
-    return Lowered(target, module.text(), flags, bindings, sites, ops, workspace, *kernels, *calling)
+    lowered = Lowered(target, module.text(), flags, bindings, sites, ops, workspace, *kernels)
+    return replace(lowered, scheduled_results=results, donated=signature.donated, overwritten=signature.overwritten)
 
 
 def expand(program: Program, passes: Iterable[Pass] = (), dump: Path | None = None) -> Module:

@@ -13,6 +13,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from anychip.core.methods import FORWARD, Example, parse_methods
+from anychip.core.records import replace
 from anychip.errors import CompileError
 from anychip.frontend.isolation import in_eval_mode
 from anychip.frontend.methods import function_of
@@ -71,7 +72,7 @@ def _amended(example: Example, changes: Example) -> Example:
 def _normal(example: Example) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
     args, kwargs, dynamic_shapes = example
     if isinstance(args, Mapping) and kwargs is None:
-        args, kwargs = (), args
+        return (), dict(args), dynamic_shapes
     args = () if args is None else tuple(args) if isinstance(args, tuple | list) else (args,)
     return args, dict(kwargs or {}), dynamic_shapes
 
@@ -79,7 +80,7 @@ def _normal(example: Example) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
 def _of_module(name: str, model: nn.Module, examples: Mapping[str, Any], shapes: Shapes) -> list[Subject]:
     """A shape is for every method that has an input of its name."""
     parameters = {method: inspect.signature(function_of(model, method)).parameters for method in examples}
-    subjects = [Subject(name, model, *example, method=method) for method, example in examples.items()]
+    subjects = [replace(Subject(name, model, *example), method=method) for method, example in examples.items()]
     own = [{key: shapes[key] for key in shapes if key in {*parameters[s.method], *s.kwargs}} for s in subjects]
     own[0] |= {key: shapes[key] for key in shapes if all(key not in its for its in own)}  # which `reshape` refuses
     if is_transformers(model):

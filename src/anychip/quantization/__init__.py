@@ -70,16 +70,16 @@ class _Method:
     def changing(self, schemes: dict[str, str], packed: dict[str, Packed]) -> Iterator[tuple[Any, Any]]:
         """Its own part of each, whose changes then count for all methods."""
         yield (parts := (self.own(schemes), self.own(packed)))
-        for whole, part in zip((schemes, packed), parts, strict=True):
-            for name in self.own(whole).keys() - part.keys():
-                del whole[name]
-            whole.update(part)
+        for name in self.own(schemes).keys() - parts[0].keys():  # it stays in floating point
+            del schemes[name], packed[name]
+        schemes |= parts[0]
+        packed |= parts[1]
 
 
 class Quantizer:
     """A weight is quantized once, for all the methods that read it.
 
-    Making one finds the mistakes in what the user gave. `exported` and `values` have each method's program and its sources.
+    Making one finds the mistakes in what the user gave. `exported` and `values` are by method.
     """
 
     def __init__(

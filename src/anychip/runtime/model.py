@@ -31,7 +31,7 @@ class Model:
         for name in sorted(self.methods):
             _attach(self, name.split("."), self.methods[name])
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         method = self._forward or self._required_forward()
         outputs, values = method._run(method._arguments.flatten(args, kwargs))  # as `Method.__call__`, a call sooner
         return arguments.rebuild(method.signature.result, outputs, values)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from anychip.artifact.reference import Answer, Call, Turn
 from anychip.core.dtypes import NUMPY, Array, to_numpy
@@ -50,7 +50,7 @@ class Turns:
         self._captures, self._references = captures, references
         self._signatures = signatures = {name: each.signature for name, each in references.items()}
         self.has_weights = all(each.has_weights for each in captures.values())
-        module, sources = next(iter(captures.values())).original, [{}] * len(captures)
+        module, sources = next(iter(captures.values())).original, [dict[str, Tensor]()] * len(captures)
         if not self.has_weights:
             module, sources = with_seeded_weights(list(captures.values()))
         self._sources, held = dict(zip(captures, sources, strict=True)), dict(named_tensors(module))

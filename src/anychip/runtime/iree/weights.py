@@ -5,7 +5,7 @@ IREE's own: it answers with a buffer that is on the device already, and passes o
 """
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from anychip.core.dtypes import Array, as_bytes
@@ -82,7 +82,7 @@ class _Loader:
         ]
         found = [None if array is None else self._there.get(id(array)) for array in arrays]
         missing = [position for position, resident in enumerate(found) if resident is None]
-        loaded = iter(())
+        loaded: Iterator[HalBuffer] = iter(())
         if missing:
             table = api.buffer_of(b"".join(_KEY.pack(*rows[position]) for position in missing))
             spans = api.buffer_of(b"".join(_SPAN.pack(*extents[position]) for position in missing))
