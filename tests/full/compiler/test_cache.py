@@ -23,7 +23,7 @@ def work(monkeypatch):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args: (done.append(name), real(*args))[1])
 
-    watch(capture, "capture")
+    watch(capture, "capture_methods")
     watch(driver, "compile_module")
     return done
 
@@ -41,16 +41,16 @@ def answer(source, **options):
 
 def test_only_what_changed_is_done_again(tmp_path, work):
     path = saved(tmp_path / "model.pt2", 1)
-    assert answer(path) == answer(path) == [[4, 4]] and work == ["capture", "compile_module"]
+    assert answer(path) == answer(path) == [[4, 4]] and work == ["capture_methods", "compile_module"]
     work.clear()
-    assert answer(saved(path, 2)) == [[8, 8]] and work == ["capture"]  # the code holds no weights
+    assert answer(saved(path, 2)) == [[8, 8]] and work == ["capture_methods"]  # the code holds no weights
     for options in ({"quantize": "int8"}, {"cache": False}):
         work.clear()
-        assert np.allclose(answer(path, **options), 8) and work == ["capture", "compile_module"]
+        assert np.allclose(answer(path, **options), 8) and work == ["capture_methods", "compile_module"]
     work.clear()
     for entry in (tmp_path / "cache/anychip/compiled").iterdir():
         entry.write_bytes(b"\1" + entry.read_bytes()[1:-1] + b"\1")
-    assert answer(path) == answer(path) == [[8, 8]] and work == ["capture", "compile_module"]
+    assert answer(path) == answer(path) == [[8, 8]] and work == ["capture_methods", "compile_module"]
 
 
 def test_large_weights_are_packed_again_and_not_kept(tmp_path, monkeypatch, work):
@@ -58,7 +58,7 @@ def test_large_weights_are_packed_again_and_not_kept(tmp_path, monkeypatch, work
     hf.BertModel(config).save_pretrained(folder := tmp_path / "bert")
     monkeypatch.setattr(cache, "LIMIT", 4 << 20)
     first, second = (anychip.compile(folder, targets=CPU) for _ in range(2))
-    assert work == ["capture", "compile_module"] and first.size() > cache.LIMIT
+    assert work == ["capture_methods", "compile_module"] and first.size() > cache.LIMIT
     assert {name: first.read(name).tobytes() for name in first.sections} == {
         name: second.read(name).tobytes() for name in second.sections
     }

@@ -168,7 +168,7 @@ def forgotten_state(patch):
     invoke = Executor.invoke
 
     def faulty(self, *args):
-        self._state = [self.buffers.upload(*first) for first in self._first_state]
+        self.reset()
         return invoke(self, *args)
 
     patch.setattr(Executor, "invoke", faulty)

@@ -42,7 +42,7 @@ ENDINGS = (
     "",
     "threading.Thread(target=lambda held: threading.Event().wait(), args=[model], daemon=True).start()",
     "os.register_at_fork(after_in_child=lambda: None)",  # which keeps the script's globals to the very end
-    "os.register_at_fork(after_in_child=lambda: None); stray = {'a': tuple(model._executor._state)}",
+    "os.register_at_fork(after_in_child=lambda: None); stray = {'a': tuple(model._executor.state._buffers.values())}",
 )
 
 

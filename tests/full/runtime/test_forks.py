@@ -30,7 +30,7 @@ def count(model):
     assert np.allclose(result, first[0], atol=1e-5)
     return int(calls[0])
 
-with models[1]._executor._lock:  # as if another thread were in a call
+with models[1]._executor.lock:  # as if another thread were in a call
     if not (child := os.fork()):
         signal.alarm(120)
         print("child", [count(model) for model in models * 2], count(anychip.load(path, "cpu", threads=2)))
