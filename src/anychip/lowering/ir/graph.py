@@ -78,17 +78,21 @@ def _is_private(function: Any) -> bool:
     return "sym_visibility" in function.attributes and function.attributes["sym_visibility"].value == "private"
 
 
-class Block:
-    """A straight line of ops: the body of a function or a loop, or one side of a branch."""
+class _Handle:
+    """A wrapper of one of MLIR's objects, equal to any other of the same object."""
 
     def __init__(self, module: Module, raw: Any):
         self.module, self.raw = module, raw
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Block) and bool(self.raw == other.raw)
+        return isinstance(other, type(self)) and bool(self.raw == other.raw)
 
     def __hash__(self) -> int:
         return hash(self.raw)
+
+
+class Block(_Handle):
+    """A straight line of ops: the body of a function or a loop, or one side of a branch."""
 
     @property
     def arguments(self) -> list["Value"]:
@@ -117,16 +121,7 @@ class Block:
                 yield from op.nested()
 
 
-class Value:
-    def __init__(self, module: Module, raw: Any):
-        self.module, self.raw = module, raw
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Value) and bool(self.raw == other.raw)
-
-    def __hash__(self) -> int:
-        return hash(self.raw)
-
+class Value(_Handle):
     @property
     def op(self) -> "Op | None":
         """`None` for an argument of a function or a loop."""
