@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import get_args
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from msgspec.structs import astuple
 
 from anychip.core.dtypes import to_numpy, to_torch
 from anychip.kernels.sites import (
+    Activation,
     Attention,
     Batched,
     Convolution,
@@ -23,22 +25,13 @@ from anychip.kernels.sites import (
     Size,
     Slide,
 )
+from anychip.ops.attention import ATTENTION
+from anychip.ops.linear import activate
 from anychip.weights.packing import LARGEST, Packing, nearest
 
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
 # Of the largest error, over the element's size plus the result's typical size. For 16 bits it is two roundings' worth.
 TOLERANCES = {"f16": 2**-9, "bf16": 2**-6, "f32": 2e-5, "tf32": 2**-7}
-ACTIVATIONS = {
-    None: lambda x: x,
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
-    "silu": F.silu,
-    "tanh": torch.tanh,
-    "relu6": F.relu6,
-    "hardswish": F.hardswish,
-}
 
 
 @dataclass
@@ -75,7 +68,7 @@ def poison(dtype: str, *shape: int) -> torch.Tensor:
 
 
 def epilogue(site, sums: torch.Tensor, residual: torch.Tensor | None) -> torch.Tensor:
-    activation = ACTIVATIONS[site.activation]
+    activation = partial(activate, site.activation)
     if getattr(site, "gated", False):
         return activation(sums[:, : site.outputs]) * sums[:, site.outputs :]
     if residual is None:
@@ -323,23 +316,11 @@ def attention(
     site = Attention(dtype, known, heads, kv_heads, size, value_size, scale, **options)
 
     def expected():
+        options = {name: getattr(site, name) for name in ATTENTION.schema.attributes if hasattr(site, name)}
         items = []
-        for item in range(batch):
-            q, k, v = (views[name][item].double() for name in "qkv")
-            k, v = (part.repeat_interleave(heads // kv_heads, 0) for part in (k, v))
-            scores = q @ k.mT * scale
-            if site.mask:
-                mask = views["mask"][item]
-                scores = scores.masked_fill(~mask, -math.inf) if site.mask == "bool" else scores + mask
-            if site.causal:
-                scores = scores.masked_fill(torch.ones(queries, keys, dtype=torch.bool).triu(1), -math.inf)
-            if site.window:
-                before = torch.ones(queries, keys, dtype=torch.bool).tril(-site.window)
-                scores = scores.masked_fill(before, -math.inf)
-            weights = scores.softmax(-1)
-            if site.empty_rows == "zero":
-                weights = weights.masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
-            items.append(weights @ v)
+        for item in range(batch):  # the scores of a whole batch may not fit in memory
+            q, k, v, mask = (views[name][item, None] if name in views else None for name in ("q", "k", "v", "mask"))
+            items.append(ATTENTION(q.double(), k, v, mask, **options)[0])
         return torch.stack(items) if layout == "heads" else torch.stack(items).transpose(1, 2)
 
     def pytorch():
@@ -381,8 +362,7 @@ CASES: dict[str, Callable[[str], Case]] = {
         f"linear, {name}": partial(
             linear, rows=33, inputs=40, outputs=72, gain=4, nan=True, bias=True, residual=True, activation=name
         )
-        for name in ACTIVATIONS
-        if name
+        for name in get_args(Activation)
     },
     "linear, gated": lambda t: linear(t, 150, 200, 136, bias=True, activation="silu", gated=True),
     "linear, long": lambda t: linear(t, 9100, 200, 1032, bias=True, residual=True, activation="gelu"),

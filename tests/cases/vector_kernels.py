@@ -1,4 +1,4 @@
-"""Sites for the CPU kernels, with inputs and what float64 makes of them."""
+"""Sites for the CPU kernels, with inputs and what each op's definition makes of them in float64."""
 
 import functools
 import math
@@ -16,6 +16,11 @@ from anychip.kernels import offer
 from anychip.kernels.dsl.function import Function
 from anychip.kernels.launch import Declined, Launch
 from anychip.kernels.sites import Attention, Batched, Convolution, Linear, Norm, Pooling, Rotary, Size, Slide
+from anychip.ops.attention import ATTENTION
+from anychip.ops.convolution import CONVOLUTION
+from anychip.ops.linear import LINEAR
+from anychip.ops.norm import NORM
+from anychip.ops.rotary import ROTARY
 
 
 @dataclass
@@ -43,6 +48,15 @@ def exact(array: Array) -> torch.Tensor:
         return torch.from_numpy(array.astype(np.float64))
 
 
+def operands(site, *required: Array, **optional: Array) -> list:
+    """The optional ones are named as the site's features."""
+    return [*map(exact, required), *(exact(x) if getattr(site, name) else None for name, x in optional.items())]
+
+
+def attributes(site, operator) -> dict:
+    return {name: getattr(site, name) for name in operator.schema.attributes if hasattr(site, name)}
+
+
 ACTIVATIONS = {
     None: lambda x: x,
     "relu": torch.relu,
@@ -63,9 +77,7 @@ def linear(dtype, inputs, outputs, rows, known=False, **options) -> Case:
 
     def call(count: int) -> Call:
         x, residual = random(2, dtype, count, inputs), random(3, dtype, count, outputs)
-        both = exact(x) @ exact(weight).T + exact(bias) * site.bias
-        result = ACTIVATIONS[site.activation](both[:, :outputs]) * (both[:, outputs:] if site.gated else 1)
-        result += exact(residual) * site.residual
+        result = LINEAR(*operands(site, x, weight, bias=bias, residual=residual), **attributes(site, LINEAR))
         return Call({"rows": count}, {"x": x, "weight": weight, "bias": bias, "residual": residual}, result.numpy())
 
     return Case(functools.partial(offer, site), dtype, [call(count) for count in rows])
@@ -117,13 +129,11 @@ def convolution(dtype, channels, outputs, down, images, across=None, known=False
     weight, bias = random(0, dtype, *shape, scale=math.prod(shape[1:]) ** -0.5), random(1, dtype, outputs)
 
     def compute(x):
-        y = torch.conv2d(x, exact(weight), exact(bias) * site.bias, stride, 0, dilation, site.groups).permute(
-            0, 2, 3, 1
-        )
-        residual, activation = random(3, dtype, *y.shape), ACTIVATIONS[site.activation]
-        added = exact(residual) * site.residual
-        result = activation(y + added) if site.residual_first else activation(y) + added
-        return {"weight": weight, "bias": bias, "residual": residual}, result
+        options = attributes(site, CONVOLUTION) | {"stride": stride, "dilation": dilation}
+        layer = functools.partial(CONVOLUTION, x, *operands(site, weight, bias=bias), **options)
+        residual = random(3, dtype, *layer().permute(0, 2, 3, 1).shape)
+        result = layer(exact(residual).permute(0, 3, 1, 2) if site.residual else None)
+        return {"weight": weight, "bias": bias, "residual": residual}, result.permute(0, 2, 3, 1)
 
     return on_images(site, images, known, compute)
 
@@ -149,9 +159,7 @@ def norm(dtype, width, rows, mean=0.0, spread=1.0, **options) -> Case:
 
     def call(count: int) -> Call:
         x = (random(2, "f64", count, width, scale=spread) + mean).astype(NUMPY[dtype])
-        function = torch.nn.functional.layer_norm if site.centered else torch.nn.functional.rms_norm
-        result = function(exact(x), (width,), exact(weight) if site.weight else None, eps=site.epsilon)
-        result += exact(bias) * site.bias
+        result = NORM(*operands(site, x, weight=weight, bias=bias), **attributes(site, NORM))
         return Call({"rows": count}, {"x": x, "weight": weight, "bias": bias}, result.numpy())
 
     return Case(functools.partial(offer, site), dtype, [call(count) for count in rows])
@@ -164,8 +172,7 @@ def rotary(dtype, width, rows) -> Case:
     sizes |= {"batch": batch, "rows": rows, "cos_row": width, "sin_row": width}
     sizes |= {"x_batch": rows * heads * width, "x_head": width, "x_row": heads * width}
     x, cos, sin = random(0, dtype, batch, rows, heads, width), *(random(n, dtype, rows, width) for n in (1, 2))
-    first, second = (whole := exact(x).transpose(1, 2)).chunk(2, -1)
-    result = whole * exact(cos) + torch.cat([-second, first], -1) * exact(sin)
+    result = ROTARY(exact(x).transpose(1, 2), exact(cos), exact(sin))
     site = Rotary(dtype, {name: Size(None if name == "rows" else n) for name, n in sizes.items()}, heads, width)
     return Case(functools.partial(offer, site), dtype, [Call(sizes, {"x": x, "cos": cos, "sin": sin}, result.numpy())])
 
@@ -204,21 +211,16 @@ def attention(dtype, head_size, lengths, value_size=None, mask_form="keys", know
         views = {"q": (q, joined), "k": (k, joined), "v": (v, joined), "out": (out.transpose(0, 2, 1, 3), out)}
         sizes = {"batch": batch, "queries": queries, "keys": keys}
 
-        scores = exact(q) @ exact(k).repeat_interleave(heads // kv_heads, 1).mT * site.scale
+        given = None
         if site.mask:
             shape = (batch, 1, 1, keys) if mask_form == "keys" else (batch, heads, queries, keys)
             mask = make_mask(site.mask, shape)
             stored = np.ascontiguousarray(mask.mT if mask_form == "transposed" else mask)
-            view = np.broadcast_to(stored.mT if mask_form == "transposed" else stored, scores.shape)
+            view = np.broadcast_to(stored.mT if mask_form == "transposed" else stored, (batch, heads, queries, keys))
             views["mask"] = view, stored
             sizes["mask_column"] = queries if mask_form == "transposed" else 1
-            scores += exact(view).log() if site.mask == "bool" else exact(view)
-        if site.causal:
-            scores.masked_fill_(torch.ones(queries, keys, dtype=torch.bool).triu(1), -math.inf)
-        weights = scores.softmax(-1)
-        if site.empty_rows == "zero":
-            weights[scores.isneginf().all(-1)] = 0
-        views["out"][0][...] = weights @ exact(v).repeat_interleave(heads // kv_heads, 1)
+            given = exact(view).bool() if site.mask == "bool" else exact(view)
+        views["out"][0][...] = ATTENTION(*operands(site, q, k, v), given, **attributes(site, ATTENTION))
 
         for name, (view, base) in views.items():
             in_bytes = (view.ctypes.data - base.ctypes.data, *view.strides[:3])

@@ -17,7 +17,7 @@ from anychip.support.scripts import running
 from anychip.targets import TARGETS
 
 EXAMPLE = Path(__file__).parents[2] / "examples/add_rms_norm/op.py"
-INTERPRETED = """import torch, triton_kernel as theirs, anychip.extend as extend
+INTERPRETED = """import torch, triton_kernel as theirs
 from op import add_rms_norm
 x, residual, weight = torch.randn(3, 7, 100), torch.randn(3, 7, 100), torch.randn(100)
 outs, chosen = (torch.empty_like(x), torch.empty_like(x)), theirs.configure(x, residual, weight, 0.1)
@@ -58,7 +58,7 @@ def test_the_triton_kernel_equals_the_definition():
 
 
 def test_without_the_extension_the_definition_stands_in(compiled):
-    lowered = lower(compiled[1].program(), TARGETS[CPU])
+    lowered = lower(compiled[1].program(compiled[1].main), TARGETS[CPU])
     assert (lowered.sites[0].op, lowered.sites[0].kernel) == ("demo::add_rms_norm", None)
     assert "aten.rsqrt" in lowered.mlir and "torch.operator" not in lowered.mlir
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers.harness import CPU, Lambda, assert_same, dynamic, kernels
+from helpers.plugins import substitute
 from torch import nn
 
 import anychip
@@ -22,7 +23,7 @@ def test_fallbacks_on_images_of_any_size(options, monkeypatch):
     layers = nn.Sequential(
         nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(4, 8, 3, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1), nn.Conv2d(8, 4, 3, 1, 1)
     )
-    monkeypatch.setitem(TARGETS, CPU, TARGETS[CPU].as_plain())
+    substitute(monkeypatch, TARGETS[CPU].as_plain())
     artifact = anychip.compile(layers, (torch.randn(2, 4, 33, 40),), None, dynamic((0, 2, 3))[0], CPU, **options)
     assert kernels(artifact) == [None] * 3
     x = torch.randn(3, 4, 50, 37)
@@ -51,7 +52,7 @@ def test_an_op_that_cannot_be_simulated_leaves_the_others_checked(monkeypatch, c
     outputs = artifact.derived(artifact.main, "ops").program.signature.outputs
     assert [spec.name for spec in outputs] == ["linear in 0, 1", "linear in 2, 3"]
     assert "checked only through the model's outputs" in caplog.text
-    with pytest.raises(anychip.CompileError, match="cannot be checked on its own.*no such function"):
+    with pytest.raises(anychip.CompileError, match=r"cannot be checked on its own.*no such function"):
         anychip.compile(module, args, targets=CPU, strict=True)
     monkeypatch.setattr(isolated, "_tells_little", lambda answer: True)
     with pytest.raises(anychip.CompileError, match="cannot be checked on its own"):

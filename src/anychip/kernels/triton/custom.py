@@ -33,7 +33,7 @@ def triton_kernel(function: Any, configure: Callable[..., Configuration | None])
     It takes the op's arguments by their names, and its result as `out`, or several as `out0`, `out1` and so on.
     `configure` gets the op's arguments, with a `TensorType` for each tensor, and returns `None` to decline.
     """
-    if type(function).__name__ != "JITFunction":
+    if type(function).__name__ not in ("JITFunction", "InterpretedFunction"):
         raise CompileError("A Triton kernel must be a plain triton.jit function, without autotune or heuristics.")
     return Kernel("triton", partial(_offer, function, configure), supports=None)
 
