@@ -33,9 +33,12 @@ def applies(name: str, target: str, dtype: str) -> bool:
     return (name not in LARGE or dtype == "f16") and ("fp8 products" not in name or target == "cuda:sm_90")
 
 
-def is_swept(name: str, target: str, dtype: str) -> bool:
-    """Ampere's 16-bit kernels differ from Hopper's in little but their tiles, and deep sums are slow to interpret."""
-    return (target, dtype) == ("cuda:sm_80", "f16") or "deep" in name
+def is_quick(name: str, target: str, dtype: str) -> bool:
+    """The other variants differ in little but their tiles, and large cases are slow. full/kernels has those."""
+    return (target, dtype) == ("cuda:sm_90", "f16") and "deep" not in name and name not in LARGE
+
+
+EVERY_VARIANT = [(name, *variant) for name in CASES for variant in VARIANTS if applies(name, *variant)]
 
 
 def plans(case, target: str) -> list:
@@ -77,33 +80,19 @@ def interpreter():
         yield ask
 
 
-@pytest.mark.parametrize(
-    ("name", "target", "dtype"),
-    [
-        pytest.param(name, *variant, marks=[pytest.mark.sweep] * is_swept(name, *variant))
-        for name in CASES
-        for variant in VARIANTS
-        if applies(name, *variant)
-    ],
-)
-def test_matches_pytorch(interpreter, name, target, dtype):
+def assert_matches_pytorch(interpreter, name, target, dtype):
     error = interpreter(name, target, dtype)
     assert isinstance(error, float), error
     assert error <= 1
 
 
+@pytest.mark.parametrize(("name", "target", "dtype"), [each for each in EVERY_VARIANT if is_quick(*each)])
+def test_matches_pytorch(interpreter, name, target, dtype):
+    assert_matches_pytorch(interpreter, name, target, dtype)
+
+
 def test_fp8_products_with_a_wide_result(interpreter):
     assert interpreter("fp8 products, aligned", "cuda:sm_90", "f32") <= 1
-
-
-SWEPT = [pytest.param(name, marks=pytest.mark.sweep) for name in ("convolution, deep", "int4, deep")]
-
-
-@pytest.mark.parametrize("name", ["linear, gated", "linear, deep", "attention, causal, more keys", *SWEPT])
-def test_every_configuration(interpreter, name):
-    for choice, plan in enumerate(plans(CASES[name]("f16"), "cuda:sm_90")):
-        error = interpreter(name, "cuda:sm_90", "f16", choice)
-        assert isinstance(error, float) and error <= 1, (plan.config, error)
 
 
 def unpack_pair(byte, zero, scale, words):

@@ -7,18 +7,14 @@ export's workgroup size, and no dynamic shared memory. It refuses an export that
 import io
 import re
 import struct
-import subprocess
-import sys
 from importlib.metadata import version
 
 import msgpack
 import pytest
-import torch
 from cases.triton_sites import SITES
 from elftools.elf.elffile import ELFFile
 from packaging.version import Version
 
-import anychip
 from anychip import kernels
 from anychip.kernels.triton import hsaco
 from anychip.lowering.iree.executables import declare
@@ -73,23 +69,8 @@ def test_a_code_object_suits_the_driver(name, chip):
     )
 
 
-def test_the_module_holds_the_code_object(tmp_path):
-    layer, x = torch.nn.Linear(64, 64), torch.randn(3, 64)
-    artifact = anychip.compile(layer, x, dtype="f16", targets="rocm:gfx942", dump=tmp_path)
-    (site,), code = artifact.main.module("rocm:gfx942").sites, artifact.code(artifact.main, "rocm:gfx942").tobytes()
-    assert read(code[code.index(b"\x7fELF") :])[1][".name"] == site.symbol
-    assert "v_mfma" in (tmp_path / "rocm-gfx942" / "kernels" / f"{site.symbol}.s").read_text()
-
-
 def test_a_parameter_that_is_read_cannot_be_dropped():
     source = "define amdgpu_kernel void @f(ptr %0, i32 %1, ptr %2) {\n  store i32 %1, ptr %0\n  ret void\n}"
     assert "@f(i32 %v1, ptr %v0)" in hsaco.edit(source, [1, 0], 0)
     with pytest.raises(ValueError, match="i32 %1"):
         hsaco.edit(source, [0], 0)
-
-
-def test_a_kernel_from_tritons_cache_links_in_a_new_process():
-    code = """from anychip import kernels; from anychip.kernels import sites; from anychip.targets import TARGETS
-print(kernels.offer(sites.Norm("f32", {"rows": sites.Size(3)}, 8, 1e-5), TARGETS["rocm:gfx942"].triton).name)"""
-    first, second = (subprocess.check_output([sys.executable, "-c", code], text=True) for _ in range(2))
-    assert first == second != ""

@@ -1,4 +1,4 @@
-"""The CPU kernels against float64 references, on every instruction set that this machine runs."""
+"""The CPU kernels against float64 references, on this machine's main instruction set. full/kernels has the rest."""
 
 import ctypes
 import functools
@@ -41,7 +41,7 @@ FEATURES = {architecture(), *(CPUINFO.read_text().split() if CPUINFO.exists() el
 RUNNABLE = [target for target in TARGETS if target.requires <= FEATURES]
 # Code shaped for NEON is ordinary vector code, so any processor can check its logic.
 NEON_SHAPED = replace(RUNNABLE[0], name="four lanes", kernels=(VectorUnit(4, 32),))
-on_each_target = pytest.mark.parametrize("target", [*RUNNABLE, NEON_SHAPED], ids=lambda target: target.name)
+MAIN = next(target for target in RUNNABLE if not target.only_for)
 
 rt.flags.parse_flags(*WORKER_FLAGS)
 CONFIG = rt.Config(device=rt._binding.create_hal_driver("local-task").create_default_device())
@@ -196,7 +196,11 @@ def run(target: Target, name: str, call: Call) -> Array:
     return result[:length].view(dtype).astype(np.float64).reshape(call.expected.shape)
 
 
-@on_each_target
+@pytest.fixture
+def target():
+    return MAIN
+
+
 @pytest.mark.parametrize("name", KERNELS)
 def test_kernel_matches_float64(target, name):
     if name not in cases_for(target):
@@ -212,7 +216,6 @@ def test_kernel_matches_float64(target, name):
         np.testing.assert_allclose(result, call.expected, rounding, slack, err_msg=str(call.sizes))
 
 
-@on_each_target
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_function_is_within_three_ulp(target, name):
     (call,) = FUNCTIONS[name].calls
@@ -220,14 +223,12 @@ def test_function_is_within_three_ulp(target, name):
     np.testing.assert_allclose(run(target, name, call), expected, rtol=3 * 2.0**-23, atol=2e-38)
 
 
-@on_each_target
 @pytest.mark.parametrize("name", ACTIVATED)
 def test_activation_over_the_whole_range(target, name):
     (call,) = ACTIVATED[name].calls
     np.testing.assert_allclose(run(target, name, call), call.expected, rtol=3 * 2.0**-23, atol=2.0**-23)
 
 
-@on_each_target
 @pytest.mark.parametrize("dtype", STORED)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_stores_round_to_nearest_even(target, dtype):
@@ -235,14 +236,6 @@ def test_stores_round_to_nearest_even(target, dtype):
     np.testing.assert_array_equal(run(target, dtype, call), call.buffers["x"].astype(NUMPY[dtype]).astype(np.float64))
 
 
-@pytest.mark.parametrize("target", [t for t in TARGETS if t.vectors and t not in RUNNABLE], ids=lambda t: t.name)
-def test_compiles_for_other_processors(target):
-    names = ("linear f16", "linear bf16", "attention padding", "attention f16", "attention largest", "layer norm")
-    names += ("linear paired", "convolution stem", "depthwise", "winograd", "pooling max")
-    assert build(target, [KERNELS[name] for name in names])
-
-
-@on_each_target
 def test_buffers_may_start_inside_an_allocation(target):
     """IREE packs intermediate results into one allocation, and gives each dispatch its offsets."""
     site = Linear("f32", {"rows": Size()}, 16, 16, residual=True)

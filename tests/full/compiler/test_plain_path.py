@@ -1,23 +1,14 @@
 """When the optimised build fails or is wrong, the plain one is used, and the file says so."""
 
 import pytest
-import torch
-from helpers.harness import CPU, Lambda, assert_same, kernels
+from e2e.test_checking import compiled, drop_relu
+from helpers.harness import CPU, kernels
 from torch import nn, randn
 
 import anychip
-from anychip.compiler import stages
 from anychip.core.records import replace
 from anychip.kernels import offer
 from anychip.lowering import pipeline
-from anychip.lowering.ir.rewriter import rewrites
-
-
-def compiled():
-    module, x = nn.Sequential(nn.Linear(8, 70), nn.ReLU(), nn.LayerNorm(70), nn.Softmax(-1)), randn(3, 8)
-    artifact = anychip.compile(module, (x,), targets=[CPU])
-    assert_same(anychip.load(artifact)(x), module(x).detach())
-    return artifact
 
 
 def garbled(launch, **parts):
@@ -44,25 +35,8 @@ def test_a_faulty_kernel(monkeypatch, caplog, fault, cause):
     assert kernels(artifact) == [None, None] and artifact.main.module(CPU).checked_on
 
 
-@rewrites("aten.relu")
-def drop_relu(op, b):
-    return op.operands[0]
-
-
-@pytest.mark.falls_back
-def test_a_faulty_optimisation(monkeypatch):
-    monkeypatch.setattr(stages, "SHARED", (drop_relu, *pipeline.SHARED))
-    assert "without the passes that fuse ops" in compiled().main.module(CPU).notes[0]
-
-
 @pytest.mark.falls_back
 def test_a_fault_on_every_path_is_an_error(monkeypatch):
     monkeypatch.setattr(pipeline, "LEGALISE", (drop_relu, *pipeline.LEGALISE))
     with pytest.raises(anychip.MismatchError, match=f"The code for {CPU} disagrees with PyTorch"):
         anychip.compile(nn.ReLU(), (-randn(9).abs(),), targets=[CPU])
-
-
-def test_an_example_of_zeros_still_checks_something(monkeypatch):
-    monkeypatch.setattr(pipeline, "LEGALISE", (replace(drop_relu, roots={"aten.sqrt"}), *pipeline.LEGALISE))
-    with pytest.raises(anychip.MismatchError):
-        anychip.compile(Lambda(torch.sqrt), (torch.zeros(9),), targets=[CPU])

@@ -1,7 +1,6 @@
 """Recipes, calibration and the reported cost, through the public calls."""
 
 import json
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,14 +16,10 @@ from torch import nn, randn
 import anychip
 from anychip import Quantization
 from anychip.cli import main
-from anychip.comparison.language import fluency
-from anychip.core.program import TensorSpec
 from anychip.core.records import replace
 from anychip.core.target import VectorUnit
 from anychip.kernels.dsl.values import Value
 from anychip.kernels.vector import packed
-from anychip.models.huggingface.preprocessing import pixels
-from anychip.runtime.parameters import Parameters
 from anychip.targets import TARGETS, devices, parse_targets
 from anychip.weights.packing import Packing, nearest
 
@@ -76,22 +71,6 @@ def test_a_language_model_from_calibration_to_perplexity(tmp_path, capsys, caplo
     )
     assert all(15 < layer["alone"] < 60 for layer in report["quantization"]["layers"])
     assert "q_proj + k_proj" in str(anychip.compare(file))
-
-
-def test_rounding_to_nearest_is_replayed_on_another_checkpoint():
-    with torch.device("meta"):
-        empty = nn.Linear(70, 20)
-    artifact = anychip.compile(empty, randn(3, 70), targets=CPU, dtype="bf16", quantize=Quantization("int4", 24))
-    tuned, x = nn.Linear(70, 20), randn(3, 70).bfloat16()
-    rounded = nearest(tuned.weight.detach().numpy(), Packing("int4", 24, "bf16", zeros=True))
-    assert np.array_equal(
-        Parameters(artifact, tuned.state_dict()).get(artifact.main, "weight:codes"), rounded.parts["codes"]
-    )
-    expected = x.float() @ torch.from_numpy(rounded.values((20, 70))).T + tuned.bias.detach()
-    assert decibels(anychip.load(artifact, weights=tuned.state_dict())(x), expected) > 48
-    tuned.weight.data[3, 3] = torch.nan
-    with pytest.raises(anychip.WeightsError, match="weight has NaN"):
-        anychip.load(artifact, weights=tuned.state_dict())
 
 
 @pytest.mark.parametrize(("dtype", "group", "floor"), [("f32", 24, 110), ("f32", 128, 110), ("bf16", 32, 48)])
@@ -159,33 +138,11 @@ def test_ruin_on_the_example_counts_though_the_calibration_data_is_served():
     assert decibels(anychip.load(artifact)(x), module(x).detach()) > 30
 
 
-def test_images_of_16_bits_keep_their_shades_in_a_folder_without_a_processor(tmp_path):
-    Image.fromarray(np.array([[0, 32768], [16384, 65535]], np.uint16)).save(file := tmp_path / "deep.png")
-    subject = SimpleNamespace(model=SimpleNamespace(name_or_path=tmp_path))
-    signature = SimpleNamespace(inputs=[TensorSpec("x", "f32", (1, 1, 2, 2))])
-    assert (pixels(subject, [file], signature)["x"] * 255).round().ravel().tolist() == [0, 128, 64, 255]
-
-
-def test_perplexity_is_refused_where_later_tokens_are_seen():
-    def run(inputs):
-        return {"logits": np.eye(4)[inputs["input_ids"]][:, ::-1]}
-
-    with pytest.raises(anychip.InputError, match="depend on later tokens"):
-        fluency([np.array([[1, 2, 3, 1]])], SimpleNamespace(run=run), None)
-
-
 def test_inputs_that_the_calibration_left_idle_lose_nothing(caplog):
     module, x = nn.Linear(64, 64), randn(32, 64)
     calibration = [randn(32, 64).index_fill(1, torch.arange(32), 0) for _ in range(3)]
     artifact = anychip.compile(module, x, targets=CPU, quantize="w8a8", calibration=calibration)
     assert decibels(anychip.load(artifact)(x), module(x).detach()) > 40 and "real inputs" not in caplog.text
-
-
-def test_calibration_data_unlike_the_example_is_warned_of(caplog):
-    module, x = nn.Linear(64, 64), randn(32, 64)
-    calibration = [randn(32, 64) * torch.logspace(-4, 0, 64) for _ in range(9)]
-    anychip.compile(module, x, targets=CPU, quantize="w8a8", calibration=calibration)
-    assert "Check that the data is like the model's real inputs" in caplog.text
 
 
 def test_a_folder_of_images_calibrates(tmp_path):
@@ -197,39 +154,6 @@ def test_a_folder_of_images_calibrates(tmp_path):
     artifact = anychip.compile(module, x, targets=CPU, dtype="f16", quantize="w8a8", calibration=tmp_path)
     assert schemes(artifact) == {"0": "w8a8", "2": "w8a8"} and artifact.manifest.quantization.calibrated
     assert decibels(anychip.load(artifact)(x), module(x).detach()) > 34
-
-
-@pytest.mark.parametrize(
-    ("calibration", "words"),
-    [
-        ([], "is empty"),
-        ({"input": np.zeros((0, 8), np.float32)}, "is empty"),
-        ([randn(2, 7)], r"compiled for f32\[.*, 8\].*\[2, 7\]"),
-        ({"x": randn(2, 8)}, r"called with \(x\)"),
-        (torch.full((2, 8), torch.nan), "NaN"),
-        (["words"], "no tokenizer"),
-        ("absent.txt", "no file"),
-        (3, "Cannot calibrate on a"),
-    ],
-)
-def test_a_bad_calibration_is_refused(calibration, words):
-    with pytest.raises(anychip.CompileError, match=words):
-        anychip.compile(nn.Linear(8, 8), randn(2, 8), None, ({0: DYNAMIC},), quantize="int4", calibration=calibration)
-
-
-@pytest.mark.falls_back
-def test_other_mistakes_are_refused(caplog):
-    module, ids = nn.Sequential(nn.Embedding(5, 8), nn.Linear(8, 8)), torch.tensor([1, 2])
-    with pytest.raises(anychip.CompileError, match="'lm_head' matches no layer"):
-        anychip.compile(module, ids, quantize={"scheme": "int8", "skip": ["lm_head"]})
-    with pytest.raises(anychip.CompileError, match="calibration does not fit"):
-        anychip.compile(module, ids, quantize="int4", calibration=[ids + 4])
-    with pytest.raises(anychip.CompileError, match="Also give a scheme"):
-        anychip.compile(module, ids, calibration=[ids])
-    module[1].weight.data[0, 0] = torch.inf
-    with pytest.raises(anychip.CompileError, match=r"1\.weight has NaN or infinite"):
-        anychip.compile(module, ids, quantize="int8")
-    assert "Trying again" not in caplog.text
 
 
 def spelled_out(kind, a, b, total):

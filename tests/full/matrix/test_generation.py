@@ -16,19 +16,16 @@ from anychip.targets import devices
 pytestmark = pytest.mark.usefixtures("vulkan")
 
 ONE_LAYER = {"llama", "qwen3", "mistral", "gemma", "phi"}
-# Between them: grouped heads, a window, capped scores, partial rotation, and an odd head size. True is for Vulkan too.
-QUICK = {"llama": True, "gemma2": False, "gpt2": False, "phi": False, "qwen3": False}
-SWEPT = [pytest.param(name, True, marks=pytest.mark.sweep) for name in language_models.CONFIGS if not QUICK.get(name)]
 
 
-@pytest.mark.parametrize(("name", "on_vulkan"), [*QUICK.items(), *SWEPT])
-def test_family(name, on_vulkan):
+@pytest.mark.parametrize("name", language_models.CONFIGS)
+def test_family(name):
     model = language_models.build(name, **{"num_hidden_layers": 1} if name in ONE_LAYER else {})
-    artifact = anychip.compile(model, targets=[CPU, *["vulkan"] * on_vulkan])
+    artifact = anychip.compile(model, targets=[CPU, "vulkan"])
     for module in artifact.step().modules:
         assert module.checked_on and not module.notes
         assert all(site.kernel for site in module.sites if site.op in ("cache", "attention", "sampling"))
-    for device, count in [("cpu", 24), ("vulkan", 8)][: len(artifact.targets)]:  # enough to cross a page's end
+    for device, count in [("cpu", 24), ("vulkan", 8)]:  # enough to cross a page's end
         language_models.assert_family(model, artifact, device, count)
         if name == "llama":
             assert_samples_in_place(artifact, device)

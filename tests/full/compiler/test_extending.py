@@ -18,7 +18,7 @@ from anychip.cli import main
 from anychip.core.records import replace
 from anychip.extend import Configuration, rewrites
 
-EXAMPLE = Path(__file__).parents[2] / "examples/extensions.py"
+EXAMPLE = Path(__file__).parents[3] / "examples/extensions.py"
 GPUS = ("cuda:sm_90", "rocm:gfx942")
 LAUNCHES = """import anychip, json, numpy as np; from e2e.test_replay import watch
 model = anychip.load("capped.anychip", "cuda", check=False); seen = watch(model._executor.executable.replayer)

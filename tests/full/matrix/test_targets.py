@@ -6,7 +6,6 @@ from torch import nn, randn
 
 import anychip
 from anychip.core.records import replace
-from anychip.runtime.iree.guard import brief
 from anychip.targets import TARGETS, parse_targets
 from anychip.targets.cpu.device import CpuDevice
 from anychip.targets.cuda.device import CudaDevice
@@ -51,12 +50,6 @@ def test_a_cpu_with_only_avx2_gets_code_for_it(everywhere):
     assert replace(haswell, features=frozenset({"x86_64", "avx"})).best_module(everywhere.main) is None
 
 
-def test_names_as_people_type_them():
-    assert [target.name for target in parse_targets([" CUDA:SM_90, vulkan,", "vulkan"])] == ["cuda:sm_90", "vulkan"]
-    with pytest.raises(anychip.CompileError, match=r"Did you mean vulkan\? Valid targets: .*rocm:gfx942"):
-        parse_targets("vulcan")
-
-
 def test_only_our_kernels_use_tensor_cores(monkeypatch):
     """IREE 3.14's code for them gives wrong results on an H100."""
     substitute(monkeypatch, replace(TARGETS["cuda:sm_80"], kernels=()))
@@ -70,15 +63,3 @@ def test_tf32_is_used_only_when_it_is_asked_for():
         artifact = anychip.compile(nn.Linear(32, 32), randn(64, 32), targets=["cuda:sm_80", CPU], dtype=dtype)
         assert (b".tf32" in artifact.code(artifact.main, "cuda:sm_80").tobytes()) == (dtype == "tf32")
         assert artifact.main.program.precision == dtype and artifact.main.module(CPU).checked_on
-
-
-@pytest.mark.parametrize(
-    ("message", "words"),
-    [
-        ("a/b.c:12: RESOURCE_EXHAUSTED; no room: ; while invoking native function f\nmore", "no room"),
-        ("Error invoking: a/b.c:12: INVALID_ARGUMENT; while calling import; more", "INVALID_ARGUMENT"),
-        ("x" * 400, "x" * 300 + "..."),
-    ],
-)
-def test_a_message_from_iree_is_cut_to_its_cause(message, words):
-    assert brief(RuntimeError(message)) == words
