@@ -20,6 +20,7 @@ from anychip.runtime.method import Method
 from anychip.runtime.model import Model
 from anychip.runtime.parameters import Parameters
 from anychip.runtime.state import StateStore
+from anychip.runtime.stepper import Stepper
 from anychip.support.progress import log
 from anychip.targets import TARGETS, devices
 
@@ -92,6 +93,20 @@ def _candidates(artifact: Artifact, entries: Sequence[Entry], request: str) -> l
     if found := [(device, module) for device, module in first.items() if all(device in its for its in others)]:
         return found
     raise DeviceError(f"{' and '.join(x.name for x in entries)} share state, and no device here has code for them all.")
+
+
+def load_step(
+    artifact: Artifact, device: str, parameters: Parameters, threads: int | None, check: bool
+) -> tuple[Stepper, str]:
+    """The generation step of an `opened` file on `device`, and how that was checked."""
+    devices.check_threads(threads)
+    step = artifact.step()
+
+    def start_on(chosen: Device, module: Module) -> tuple[Stepper, str]:
+        start = partial(Stepper, artifact, step, chosen, module, parameters, threads)
+        return verification.started(artifact, step, chosen, module, parameters, start, check, devices.host)
+
+    return devices.first_that_works(devices.candidates(artifact, step, device), device, start_on)
 
 
 def opened(source: str | os.PathLike[str] | Artifact) -> Artifact:

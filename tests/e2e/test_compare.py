@@ -12,7 +12,6 @@ from helpers.harness import CPU, DYNAMIC
 from torch import nn
 
 import anychip
-from anychip.artifact.tracing import Tracing
 from anychip.cli import main
 from anychip.comparison import results, traced
 from anychip.comparison.digests import Output, Sketch
@@ -120,7 +119,10 @@ def test_results_of_another_question_are_refused(artifact, model, saved, tmp_pat
     with pytest.raises(anychip.WeightsError, match="other weights"):
         anychip.compare(artifact, weights={name: x + 1 for name, x in model.state_dict().items()}, load=saved)
     found = results.read(saved)
-    for other in (replace(found, program="0"), replace(found, runs=(replace(found.runs[0], code="0"),))):
+    (run,), asked = found.runs, found.entries["forward"]
+    other_code = run.with_outcome("forward", replace(run.entries["forward"], code="0"))
+    questions = [{"forward": replace(asked, program="0")}, {"forward": asked, "encode": asked}]
+    for other in (*(replace(found, entries=each) for each in questions), replace(found, runs=(other_code,))):
         results.write(tmp_path / "other", other)
         with pytest.raises(anychip.ArtifactError, match="another file"):
             anychip.compare(artifact, load=tmp_path / "other")
@@ -146,8 +148,9 @@ def test_the_first_format_stays_readable():
     tensor = np.arange(300, dtype=np.float32).reshape(3, 100)
     tensor[1, 1] = -np.inf
     (run,) = results.read(Path(__file__).parents[1] / "format1/first.results").runs
-    assert run.target == "cuda:sm_90" and run.outputs == ((Output.of(tensor).shrunk(16),),)
-    assert run.trace.sketches == ((Sketch.of(tensor),),) and run.trace.probes[0].origin.module == "head"
+    outcome = run.entries["forward"]
+    assert run.target == "cuda:sm_90" and outcome.outputs == ((Output.of(tensor).shrunk(16),),)
+    assert outcome.trace.sketches == ((Sketch.of(tensor),),) and outcome.trace.probes[0].origin.module == "head"
 
 
 def test_a_sketch_estimates_the_relative_error():
@@ -181,7 +184,7 @@ def test_tracing_keeps_the_kernels_of_a_gpu():
     layer = nn.TransformerEncoderLayer(64, 2, 64, batch_first=True)
     artifact = anychip.compile(layer, (torch.randn(2, 8, 64),), targets=["cuda:sm_80"], dtype="f16")
     (ordinary,) = artifact.main.modules
-    (rebuilt,) = Tracing.of(traced.builder(artifact)(artifact, ordinary.target)).modules
+    (rebuilt,) = traced.builder(artifact)(artifact, artifact.main, ordinary.target).entries["forward-traced"].modules
     for traced_site, site in zip(rebuilt.sites, ordinary.sites, strict=True):
         # A norm that adds a residual now also stores that sum.
         assert site == (replace(traced_site, symbol=site.symbol) if site.op == "norm" else traced_site)

@@ -262,7 +262,7 @@ def test_the_command_needs_neither_torch_nor_a_compiler(chat_model, llm):
 
 def test_inspect_shows_the_steps_kernels(chat_model, capsys):
     assert main(["inspect", str(chat_model[1])]) == 0
-    steps = capsys.readouterr().out.partition(f"generation on {CPU}: agrees with PyTorch")[2]
+    steps = capsys.readouterr().out.partition("generation-step")[2].partition(f"{CPU}: agrees with PyTorch")[2]
     assert "vector.paged_attention" in steps and "vector.sampling" in steps
 
 

@@ -70,8 +70,18 @@ def read(path: Path) -> tuple[Manifest, Mapping[str, Section]]:
         raise damaged(path, f"it has {file.size} bytes where {offset + size} are expected")
     if checksum(listing := file.read(offset, size)).encode() != expected:
         raise damaged(path, "its manifest fails its checksum")
+
+    def section(extent: migrations.Table) -> bytes:
+        start, length = extent["offset"], extent["size"]
+        if (
+            not 0 <= start <= start + length <= offset
+            or checksum(data := file.read(start, length)) != extent["checksum"]
+        ):
+            raise damaged(path, "a section fails its checksum")
+        return data.tobytes()
+
     try:
-        table = codec.convert(_Table, migrations.migrated(codec.parse(listing.tobytes()), version))
+        table = codec.convert(_Table, migrations.migrated(codec.parse(listing.tobytes()), version, section))
         validation.check(table.manifest)
     except ValueError as error:
         raise damaged(path, f"its manifest is malformed: {error}") from error

@@ -4,6 +4,7 @@ The table is migrated when the file is opened, as plain JSON values, and the byt
 A launch plan is migrated when it is needed.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from anychip.artifact.iree_module import IreeModule
@@ -14,18 +15,20 @@ from anychip.core.records import replace
 from anychip.support import codec
 
 Table = dict[str, Any]
+Reader = Callable[[Table], bytes]  # gives the section at an extent
+_TRACED = "forward-traced"
 PLAN_IN_CODE = 0  # the `plan_version` of a module of format 1, whose code holds its launch plan if it has one
 
 
-def migrated(table: Table, version: int) -> Table:
+def migrated(table: Table, version: int, read: Reader) -> Table:
     """Raises `ValueError` if `table` is not one of that format."""
     try:
-        return _from_format_1(table) if version == 1 else table
+        return _from_format_1(table, read) if version == 1 else table
     except (AttributeError, KeyError, TypeError) as error:
         raise ValueError(f"it is not laid out as format 1 is: {error!r}") from error
 
 
-def _from_format_1(table: Table) -> Table:
+def _from_format_1(table: Table, read: Reader) -> Table:
     """Format 1 has one function at the top of its manifest, and a second manifest inside that for generation."""
     old = table["manifest"]
     entries = {"forward": _entry(old, name="forward", kind="method")}
@@ -34,6 +37,10 @@ def _from_format_1(table: Table) -> Table:
         entries[step["name"]] = step
         generation["max_length"] = generation.get("longest")
     sections = {_section_name(name): extent for name, extent in table["sections"].items()}
+    if extent := sections.pop("traced-table", None):
+        entries[_TRACED] = _traced(entries["forward"], codec.parse(read(extent)))
+        constants = [name.removeprefix("constant/") for name in table["sections"] if name.startswith("constant/")]
+        sections |= {f"entry/{_TRACED}/constant/{name}": table["sections"][f"constant/{name}"] for name in constants}
     manifest = old | {"entries": entries, "metadata": _metadata(old.get("metadata", {}))}
     return {"manifest": manifest, "sections": sections}
 
@@ -46,16 +53,24 @@ def _entry(manifest: Table, **identity: str) -> Table:
         for symbol in signature.get("symbols", ())
     ]
     program = program | {"signature": signature | {"symbols": symbols}}
-    modules = list(map(module, manifest.get("modules", ())))
+    modules = list(map(_module, manifest.get("modules", ())))
     return manifest | identity | {"program": program, "modules": modules}
 
 
-def module(table: Table) -> Table:
+def _module(table: Table) -> Table:
     """A `Module`. In format 1, IREE built every one, and its kernels' sites are JSON inside a string."""
-    if "iree" not in table:
-        return table
     sites = [{"site": site, "sizes": sizes} for site, sizes in codec.parse(table.get("kernel_sites", "[]").encode())]
     return table | {"toolchain": f"IREE {table['iree']}", "plan_version": PLAN_IN_CODE, "kernel_sites": sites}
+
+
+def _traced(forward: Table, side_table: Table) -> Table:
+    """Format 1 keeps the probes and the modules of traced code in a section."""
+    probes, program = side_table["probes"], forward["program"]
+    outputs = [{"name": probe["id"], "dtype": probe["dtype"], "shape": []} for probe in probes]
+    signature = program["signature"] | {"outputs": program["signature"]["outputs"] + outputs}
+    modules = list(map(_module, side_table["modules"]))
+    identity = {"name": _TRACED, "kind": "traced", "of": "forward"}
+    return identity | {"program": program | {"signature": signature}, "modules": modules, "probes": probes}
 
 
 def _metadata(notes: Table) -> Table:
@@ -75,6 +90,8 @@ def _metadata(notes: Table) -> Table:
 
 
 def _section_name(name: str) -> str:
+    if name.startswith("traced/"):
+        return f"entry/{_TRACED}/module/{name.removeprefix('traced/')}"
     entry, own = ("generation-step", name.removeprefix("step/")) if name.startswith("step/") else ("forward", name)
     if own.startswith(("program/", "module/", "constant/", "reference/")):
         return f"entry/{entry}/{own}"

@@ -23,8 +23,10 @@ def check(manifest: Manifest) -> None:
     state: dict[str, Derivation] = {}
     for name, entry in manifest.entries.items():
         require(entry.name == name and "/" not in name, f"the entry {name!r:.40} has an impossible name")
-        method = manifest.entries.get(entry.of or name)
-        require(method and method.kind == "method", f"{name} is made from a missing method")
+        source, sources = manifest.entries.get(entry.of or name), ["method", *["step"] * (entry.kind == "traced")]
+        require(source and source.kind in sources, f"{name} is made from a missing method")
+        outputs = {spec.name: spec.dtype for spec in entry.signature.outputs}
+        require(all(outputs.get(probe.id) == probe.dtype for probe in entry.probes), f"{name} lacks a probe")
         _entry(entry)
         for weight, derivation in entry.file_weights.items():
             require(weights.setdefault(weight, derivation) == derivation, f"{weight} is made in two ways")

@@ -1,61 +1,150 @@
+"""`anychip bench`."""
+
 import argparse
 import json
-import statistics
-import time
+import math
+from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import anychip
 from anychip.cli import options as shared
+from anychip.support.progress import log, printable
+
+if TYPE_CHECKING:
+    from anychip.artifact import Artifact
+    from anychip.artifact.manifest import Entry
+    from anychip.profiling.timing import Timing
 
 _LINES = 20  # of each table
-HELP = "Time calls of a compiled model, with NumPy in and out."
-EXAMPLES = ("bench model.anychip --device cuda --inputs in.npz", "bench model.anychip --profile")
+HELP = "Time each entry of a compiled model: a method with NumPy in and out, and generation in tokens a second."
+EXAMPLES = (
+    "bench model.anychip --device cuda --inputs in.npz",
+    "bench model.anychip --profile",
+    "bench chat.anychip --entry generation-step --prompt-tokens 1024 --batch-size 8",
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     shared.add_model(parser)
-    parser.add_argument("--seconds", type=float, default=2.0, metavar="S", help="how long to measure (default: 2)")
+    shared.add_entry(parser)
+    parser.add_argument("--seconds", type=float, default=2.0, metavar="S", help="for each measurement (default: 2)")
     parser.add_argument("--profile", action="store_true", help="also show the time by kernel and by PyTorch module")
+    parser.add_argument("--prompt-tokens", type=int, metavar="N", help="for generation (default: 512, if they fit)")
+    parser.add_argument("--batch-size", type=int, default=1, metavar="N", help="sequences in decode (default: 1)")
     shared.add_json(parser)
 
 
 def run(options: argparse.Namespace) -> int:
-    model, inputs = shared.load_model(options)
-    for _ in range(2):
-        model.run(inputs)
-    times: list[float] = []
-    end = time.perf_counter() + options.seconds
-    while len(times) < 5 or time.perf_counter() < end:
-        start = time.perf_counter()
-        model.run(inputs)
-        times.append(1e3 * (time.perf_counter() - start))
-    shapes = {name: list(array.shape) for name, array in inputs.items()}
-    figures = {
-        "median_ms": statistics.median(times),
-        "min_ms": min(times),
-        "p90_ms": statistics.quantiles(times, n=10)[-1],
-    }
-    report: dict[str, Any] = {
-        "device": model.device,
-        "target": model.target,
-        "inputs": shapes,
-        "calls": len(times),
-        **figures,
-    }
-    if options.profile:
-        from anychip.profiling import profile
+    from anychip.artifact.selection import selected
+    from anychip.loading import opened
 
-        report["profile"] = asdict(profile(model, inputs, options.seconds))
-    if options.json:
-        print(json.dumps(report))
-        return 0
-    print(f"{model.target} on {model.device}, {', '.join(f'{name} {shape}' for name, shape in shapes.items())}")
-    print(", ".join(f"{key[:-3]} {value:.3f} ms" for key, value in figures.items()), f"({len(times)} calls)")
-    for title in ("kernel", "module") if options.profile else ():
-        lines = report["profile"][f"by_{title}"]
-        print(f"\n{'ms':>9} {'share':>6} {'calls':>6}  {title}")
-        for line in lines[:_LINES]:
-            print(f"{line['ms']:9.3f} {line['share']:6.1%} {line['calls']:6}  {line['name']}")
-        if rest := lines[_LINES:]:
-            print(f"{sum(line['ms'] for line in rest):9.3f} {'':13}  {len(rest)} more, which --json lists")
+    _check(options)
+    artifact = opened(options.file)
+    entries, reports = selected(artifact, options.entry), {}
+    for name, report in _reports(artifact, entries, options):
+        reports[name] = report
+        if not options.json:
+            lines = [""] * (len(reports) > 1) + [*_lines(name, report)]
+            print("\n".join(map(printable, lines)), flush=True)
+    if options.json:  # the first entry's keys are also at the top
+        print(json.dumps(next(iter(reports.values())) | {"entries": reports}))
     return 0
+
+
+def _check(options: argparse.Namespace) -> None:
+    from anychip.core.paging import MOST_ROWS
+
+    if not math.isfinite(options.seconds):
+        raise anychip.InputError(f"--seconds must be a finite number, not {options.seconds}.")
+    if options.prompt_tokens is not None and not 1 <= options.prompt_tokens <= 1 << 20:
+        raise anychip.InputError(f"--prompt-tokens must be from 1 to {1 << 20}, not {options.prompt_tokens}.")
+    if not 1 <= options.batch_size <= MOST_ROWS:
+        raise anychip.InputError(f"--batch-size must be from 1 to {MOST_ROWS}, not {options.batch_size}.")
+
+
+def _reports(
+    artifact: "Artifact", entries: "list[Entry]", options: argparse.Namespace
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The methods are closed before the step is loaded, on the same device."""
+    from anychip.artifact import selection
+    from anychip.support import npz
+
+    device, methods = options.device, [entry for entry in entries if entry.kind == "method"]
+    given = {selection.method(artifact, options.entry).name: npz.read(options.inputs)} if options.inputs else {}
+    if methods:
+        with shared.load_model(artifact, options) as model:
+            device = model.device
+            for entry in methods:
+                if len(methods) > 1 and not entry.cases and entry.name not in given:
+                    log.warning("%s has no reference inputs. Time it with --entry and --inputs.", entry.name)
+                    continue
+                inputs = given[entry.name] if entry.name in given else shared.reference_inputs(artifact, entry)
+                yield entry.name, _method(model, entry, inputs, options)
+    for entry in (entry for entry in entries if entry.kind == "step"):
+        try:
+            yield entry.name, _step(artifact, device, options)
+        except anychip.DeviceError as error:
+            if not methods:
+                raise
+            log.warning("%s is left out. %s", entry.name, error)
+
+
+def _method(model: "anychip.Model", entry: "Entry", inputs: Any, options: argparse.Namespace) -> dict[str, Any]:
+    from anychip.profiling import profile
+    from anychip.profiling.timing import Budget, time_method
+
+    method = model.methods[entry.name]
+    timing = time_method("inputs", method, inputs, Budget(options.seconds), model.reset)
+    shapes = {name: list(array.shape) for name, array in inputs.items()}
+    report = {"device": method.device, "target": method.target, "inputs": shapes, **_figures(timing)}
+    if options.profile:
+        model.reset()
+        report["profile"] = asdict(profile(model, inputs, options.seconds, entry.name))
+    return report
+
+
+def _step(artifact: "Artifact", device: str, options: argparse.Namespace) -> dict[str, Any]:
+    from anychip.loading import load_step
+    from anychip.profiling import Profile
+    from anychip.profiling.timing import Budget, Steps
+    from anychip.runtime.parameters import Parameters
+
+    stepper, _ = load_step(
+        artifact, device, Parameters(artifact, options.weights), options.threads, not options.no_check
+    )
+    steps = Steps(stepper, artifact, options.prompt_tokens, options.batch_size)
+    report: dict[str, Any] = {"device": stepper.device.name, "target": stepper.module.target}
+    report |= {"prompt_tokens": steps.prompt_tokens, "batch_size": steps.sequences}
+    for timing in steps.timings(Budget(options.seconds)):
+        report[timing.call] = {"tokens_per_second": timing.tokens_per_second, **_figures(timing)}
+    for phase, batch in {"prefill": steps.prefill[0], "decode": steps.decode}.items() if options.profile else ():
+        report[phase]["profile"] = asdict(Profile.of(stepper.profile(batch, options.seconds), stepper.module))
+    return report
+
+
+def _figures(timing: "Timing") -> dict[str, Any]:
+    return {name: getattr(timing, name) for name in ("calls", "median_ms", "min_ms", "p90_ms")}
+
+
+def _lines(name: str, report: dict[str, Any]) -> Iterator[str]:
+    heading = f"{name}: {report['target']} on {report['device']}"
+    if "inputs" in report:
+        yield ", ".join([heading, *(f"{each} {shape}" for each, shape in report["inputs"].items())])
+        yield from _measured("", report)
+        return
+    yield f"{heading}, prompts of {report['prompt_tokens']} tokens, decode in batches of {report['batch_size']}"
+    for phase in ("prefill", "decode"):
+        yield from _measured(f"{phase} {report[phase]['tokens_per_second']:.1f} tokens/s: ", report[phase])
+
+
+def _measured(start: str, report: dict[str, Any]) -> Iterator[str]:
+    figures = ", ".join(f"{key} {report[f'{key}_ms']:.3f} ms" for key in ("median", "min", "p90"))
+    yield f"  {start}{figures} ({report['calls']} calls)"
+    for title in ("kernel", "module") if "profile" in report else ():
+        lines = report["profile"][f"by_{title}"]
+        yield from ("", f"{'ms':>9} {'share':>6} {'calls':>6}  {title}")
+        yield from (f"{x['ms']:9.3f} {x['share']:6.1%} {x['calls']:6}  {x['name']}" for x in lines[:_LINES])
+        if rest := lines[_LINES:]:
+            yield f"{sum(line['ms'] for line in rest):9.3f} {'':13}  {len(rest)} more, which --json lists"
+    yield from [""] * (bool(start) and "profile" in report)

@@ -5,11 +5,11 @@ import json
 from pathlib import Path
 
 import anychip
-from anychip.cli.options import add_json, add_weights
+from anychip.cli.options import add_entry, add_inputs, add_json, add_weights
 from anychip.support.files import replacing
 from anychip.support.overwrites import check_outputs
 
-HELP = "run a file on several backends, and say whether they agree"
+HELP = "Run each entry of a file on several backends, and say whether they agree and how long they take."
 EXAMPLES = (
     "compare model.anychip --devices cpu,vulkan --html report.html",
     "compare model.anychip --save here.results",
@@ -22,13 +22,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--devices", metavar="D,...", help="devices or targets, or none (default: every one that can run the file)"
     )
-    parser.add_argument(
-        "--inputs", metavar="in.npz", help="arrays named like forward's parameters (default: the reference)"
-    )
+    add_entry(parser)
+    add_inputs(parser)
     add_weights(parser)
     parser.add_argument("--save", metavar="R", help="write the results, for --load on another machine")
     parser.add_argument("--load", metavar="R", nargs="+", action="extend", default=[], help="add saved results")
-    parser.add_argument("--timeout", metavar="S", type=float, default=600, help="seconds for each backend (600)")
+    parser.add_argument(
+        "--timeout", metavar="S", type=float, default=600, help="seconds for one entry on a backend (600)"
+    )
     parser.add_argument("--locate", action="store_true", help="name the first module that diverges, and its kernel")
     parser.add_argument(
         "--trace", metavar="OUT", help="only write a copy of FILE on which --locate works without the compiler"
@@ -58,6 +59,7 @@ def run(options: argparse.Namespace) -> int:
         timeout=options.timeout,
         text=options.text,
         float_model=options.float,
+        entry=options.entry,
     )
     print(json.dumps(report.as_dict(), indent=2) if options.json else report)
     if options.html is not None:
@@ -76,6 +78,6 @@ def _write_traced(options: argparse.Namespace) -> int:
     if given := [f"--{name}" for name in others if getattr(options, name)]:
         raise anychip.AnychipError(f"--trace only writes a file. Give {', '.join(given)} when you compare that file.")
     check_outputs([options.file], (options.trace, ".anychip"))
-    add_traced_code(options.file).save(options.trace)
+    add_traced_code(options.file, options.entry).save(options.trace)
     print(f"Wrote {options.trace}. On the other machine, run: anychip compare {options.trace} --locate")
     return 0

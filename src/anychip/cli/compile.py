@@ -1,13 +1,14 @@
 import argparse
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import anychip
-from anychip.cli.choices import describe
-from anychip.cli.options import megabytes
+from anychip.cli.wording import megabytes, signature_lines
 from anychip.core.records import replace
 from anychip.support.overwrites import check_outputs
+from anychip.support.progress import printable
 
 HELP = "Compile a model into one file, and check it against PyTorch."
 EXAMPLES = (
@@ -26,6 +27,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "-t", "--targets", action="append", metavar="T", help="such as cpu,cuda:sm_90,vulkan (default: cpu)"
     )
     parser.add_argument("--task", metavar="T", help="a Hugging Face model's task, such as fill-mask (default: its own)")
+    parser.add_argument(
+        "--method", action="append", metavar="NAME", help="a method or submodule to compile (default: forward)"
+    )
     parser.add_argument("--revision", metavar="R", help="a branch, tag or commit of a Hugging Face model")
     parser.add_argument("--dtype", metavar="D", help="f32, tf32, f16 or bf16 (default: the model's own)")
     parser.add_argument("--quantize", metavar="Q", help="int8, w8a8, int4, fp8, or a recipe in a .json file")
@@ -89,16 +93,25 @@ def run(options: argparse.Namespace) -> int:
         strict=options.strict,
         keep_example=options.keep_example,
         task=options.task,
+        methods=options.method,
         revision=options.revision,
     )
     artifact.save(output, weights=not options.no_weights)
     print(f"{output}: {megabytes(output.stat().st_size)}")
-    for line in describe(artifact):
-        print(f"  {line}")
-    if cost := artifact.manifest.quantization:
-        print(f"  {cost}")
-    for module in artifact.main.modules:
-        print(f"  {module.target}: {module.status}")
-    for module in artifact.step().modules if artifact.manifest.generation else ():
-        print(f"  generation on {module.target}: {module.status}")
+    for line in _lines(artifact):
+        print(f"  {printable(line)}")
     return 0
+
+
+def _lines(artifact: "anychip.Artifact") -> Iterator[str]:
+    from anychip.artifact.selection import selected
+
+    if (known := artifact.manifest.metadata.provenance) and known.family:
+        commit = f", at the commit {known.commit}" if known.commit else ""
+        yield f"task: {known.task or 'none'} ({known.architecture}{commit})"
+    if cost := artifact.manifest.quantization:
+        yield str(cost)
+    for entry in selected(artifact):
+        yield entry.name
+        yield from (f"  {line}" for line in signature_lines(entry.signature) if entry.kind == "method")
+        yield from (f"  {module.target}: {module.status}" for module in entry.modules)

@@ -1,111 +1,188 @@
+"""`anychip inspect`."""
+
 import argparse
 import json
+import math
 from collections import Counter
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from msgspec import structs, to_builtins
 
 import anychip
-from anychip.cli.options import add_json, megabytes
+from anychip.cli.options import add_entry, add_json
+from anychip.cli.wording import megabytes, signature_lines
+from anychip.support.progress import printable
 
 if TYPE_CHECKING:
-    from anychip.artifact.manifest import Entry, Generation
+    from anychip.artifact import Artifact
+    from anychip.artifact.manifest import Entry, Module
 
-HELP = "Show a file's signature, its targets, which were checked, and what runs each heavy op."
-EXAMPLES = ("inspect model.anychip", "inspect model.anychip --json")
+HELP = "Show each entry of a file: its signature, its targets, which were checked, and what runs each heavy op."
+EXAMPLES = ("inspect model.anychip", "inspect model.anychip --entry generation-step --json")
+_DERIVED = {"ops": "its isolated ops", "traced": "traced code"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE")
+    add_entry(parser)
     add_json(parser)
 
 
 def run(options: argparse.Namespace) -> int:
-    summary = _summary(anychip.Artifact.open(options.file))
-    print(json.dumps(summary, indent=2) if options.json else "\n".join(_lines(summary)))
+    from anychip.artifact.selection import selected
+
+    artifact = anychip.Artifact.open(options.file)
+    entries = selected(artifact, options.entry)
+    if options.json:
+        print(json.dumps(_summary(artifact, entries), indent=2))
+    else:
+        print("\n".join(map(printable, _lines(artifact, entries))))
     return 0
 
 
-def _summary(artifact: "anychip.Artifact") -> dict[str, Any]:
-    from anychip.artifact.artifact import REFERENCE, WEIGHT
+def _summary(artifact: "Artifact", entries: "list[Entry]") -> dict[str, Any]:
+    """The first entry's keys are also at the top, and the step's under "generation"."""
+    from anychip.artifact.artifact import WEIGHT
 
-    manifest, signature = artifact.manifest, artifact.main.signature
-    cost = manifest.quantization
-    optional = {parameter.name for parameter in signature.parameters if not parameter.required}
+    manifest, described = artifact.manifest, {entry.name: _entry(artifact, entry) for entry in entries}
+    cost, step = manifest.quantization, next((entry for entry in entries if entry.kind == "step"), None)
     return {
         "name": manifest.name,
         "anychip": manifest.anychip,
-        "precision": artifact.main.program.precision,
-        "inputs": [structs.asdict(spec) | {"optional": spec.name in optional} for spec in signature.inputs],
-        "outputs": [structs.asdict(spec) for spec in signature.outputs],
-        "symbols": [structs.asdict(symbol) for symbol in signature.symbols],
-        "conditions": signature.conditions,
-        "state": signature.state,
+        **{key: value for key, value in described[entries[0].name].items() if key not in ("kind", "of", "derived")},
         "has_weights": artifact.has_weights,
         "weight_bytes": artifact.size(WEIGHT),
-        "reference_bytes": artifact.size(artifact.main.section(REFERENCE)),
+        "shared_weight_bytes": _shared_bytes(artifact),
+        "buffers": _buffers(artifact),
         "quantization": cost and to_builtins(cost) | {"summary": str(cost)},
-        "targets": _targets(artifact, artifact.main),
-        "generation": manifest.generation
-        and {"targets": _targets(artifact, artifact.step()), **_facts(manifest.generation)},
+        "generation": step and {"targets": described[step.name]["targets"], **_generation(artifact, step)},
         "cannot_generate": manifest.cannot_generate or None,
+        "entries": described,
     }
 
 
-def _facts(generation: "Generation") -> dict[str, Any]:
-    return {"longest": generation.longest, "defaults": generation.defaults, "chat": bool(generation.chat_template)}
+def _shared_bytes(artifact: "Artifact") -> int:
+    """Of the weights in the file that more than one entry reads."""
+    from anychip.artifact.artifact import WEIGHT
+    from anychip.artifact.selection import selected
+
+    readers = Counter(WEIGHT + name for entry in selected(artifact) for name in entry.file_weights)
+    return sum(section.size for name, section in artifact.sections.items() if readers[name] > 1)
 
 
-def _targets(artifact: "anychip.Artifact", entry: "Entry") -> list[dict[str, Any]]:
+def _buffers(artifact: "Artifact") -> dict[str, dict[str, Any]]:
+    """The state, by name, each with the methods that use it."""
+    found: dict[str, dict[str, Any]] = {}
+    for method in artifact.methods:
+        for name in method.signature.state:
+            first = method.program.weights[name]
+            found.setdefault(name, {"dtype": first.dtype, "shape": list(first.shape), "entries": []})
+            found[name]["entries"].append(method.name)
+    return found
+
+
+def _generation(artifact: "Artifact", step: "Entry") -> dict[str, Any]:
+    from anychip.core.dtypes import NUMPY
+    from anychip.core.paging import CACHES, PAGE
+
+    settings, inputs = artifact.manifest.generation, step.signature.inputs
+    assert settings is not None
+    caches = [spec for spec in inputs if spec.name.startswith(f"{CACHES}.")]
+    page = sum(math.prod(map(int, spec.shape[1:])) * NUMPY[spec.dtype].itemsize for spec in caches)
+    facts = {"longest": settings.longest, "defaults": settings.defaults, "chat": bool(settings.chat_template)}
+    return facts | {"kv_cache_bytes_per_token": page // PAGE}
+
+
+def _entry(artifact: "Artifact", entry: "Entry") -> dict[str, Any]:
+    from anychip.artifact.artifact import REFERENCE
+
+    signature = entry.signature
+    optional = {parameter.name for parameter in signature.parameters if not parameter.required}
+    return {
+        "kind": entry.kind,
+        "of": entry.of,
+        "precision": entry.program.precision,
+        "inputs": [structs.asdict(spec) | {"optional": spec.name in optional} for spec in signature.inputs],
+        "outputs": [structs.asdict(spec) for spec in signature.outputs],
+        "symbols": [{"name": each.name, "least": each.least, "most": each.most} for each in signature.symbols],
+        "conditions": signature.conditions,
+        "state": signature.state,
+        "reference_bytes": artifact.size(entry.section(REFERENCE)),
+        "targets": [_module(artifact, entry, module) for module in entry.modules],
+        "derived": _derived(artifact, entry),
+    }
+
+
+def _derived(artifact: "Artifact", entry: "Entry") -> dict[str, list[str]]:
+    """The targets of each kind of entry that only checks this one."""
+    return {x.kind: x.targets for x in artifact.entries.values() if x.of == entry.name and x.kind in _DERIVED}
+
+
+def _module(artifact: "Artifact", entry: "Entry", module: "Module") -> dict[str, Any]:
+    from anychip.artifact import plans
     from anychip.artifact.artifact import MODULE
 
-    return [
-        {
-            "target": module.target,
-            "status": module.status,
-            "checked": bool(module.checked_on),
-            "checked_on": module.checked_on,
-            "requires": module.requires,
-            "toolchain": module.toolchain,
-            "code_bytes": artifact.read(entry.section(MODULE + module.target), verify=False).size,
-            "notes": module.notes,
-            "sites": [structs.asdict(site) for site in module.sites],
-        }
-        for module in entry.modules
-    ]
+    has_plan, words = plans.describe(artifact, entry, module)
+    return {
+        "target": module.target,
+        "status": module.status,
+        "checked": bool(module.checked_on),
+        "checked_on": module.checked_on,
+        "requires": module.requires,
+        "toolchain": module.toolchain,
+        "iree": module.toolchain.partition("IREE ")[2] or None,
+        "code_bytes": artifact.read(entry.section(MODULE + module.target), verify=False).size,
+        "launch_plan": words if has_plan else None,
+        "no_launch_plan": None if has_plan else words,
+        "notes": module.notes,
+        "sites": [structs.asdict(site) for site in module.sites],
+    }
 
 
-def _lines(summary: dict[str, Any]) -> list[str]:
+def _lines(artifact: "Artifact", entries: "list[Entry]") -> Iterator[str]:
+    from anychip.artifact.artifact import WEIGHT
+
+    manifest = artifact.manifest
+    weights = f"{megabytes(artifact.size(WEIGHT))} of weights" if artifact.has_weights else "no weights"
+    if shared := _shared_bytes(artifact):
+        weights += f" ({megabytes(shared)} shared by several entries)"
+    yield f"{manifest.name}: {artifact.main.program.precision}, {weights}, written by anychip {manifest.anychip}"
+    if manifest.quantization:
+        yield str(manifest.quantization)
+    for name, buffer in _buffers(artifact).items():
+        yield f"state {name}: {buffer['dtype']}{buffer['shape']}, used by {', '.join(buffer['entries'])}"
+    if manifest.cannot_generate and any(spec.name == "input_ids" for spec in artifact.main.signature.inputs):
+        yield f"cannot generate: {manifest.cannot_generate}"
+    for entry in entries:
+        yield from ("", entry.name)
+        yield from (f"  {line}" for line in _entry_lines(artifact, entry))
+
+
+def _entry_lines(artifact: "Artifact", entry: "Entry") -> Iterator[str]:
+    if entry.kind == "step":
+        facts = _generation(artifact, entry)
+        yield f"KV cache: {facts['kv_cache_bytes_per_token']:,} bytes a token"
+        yield f"longest sequence: {facts['longest'] or 'any'}; chat template: {'yes' if facts['chat'] else 'no'}"
+    else:
+        yield from signature_lines(entry.signature)
+    for kind, targets in _derived(artifact, entry).items():
+        yield f"with {_DERIVED[kind]} for {', '.join(targets)}"
+    for module in entry.modules:
+        facts = _module(artifact, entry, module)
+        yield f"{module.target}: {module.status}; {megabytes(facts['code_bytes'])} of code"
+        plan = facts["launch_plan"]
+        yield f"  launch plan: {plan}" if plan else f"  no launch plan: {facts['no_launch_plan']}"
+        yield from (f"  note: {note}" for note in module.notes)
+        yield from _site_lines(module)
+
+
+def _site_lines(module: "Module") -> Iterator[str]:
+    """The layers of a model repeat, so sites that differ only in a layer's number share a line."""
     from anychip.artifact.manifest import any_layer
 
-    weights = megabytes(summary["weight_bytes"]) + " of weights" if summary["has_weights"] else "no weights"
-    lines = [f"{summary['name']}: {summary['precision']}, {weights}, written by anychip {summary['anychip']}"]
-    lines += [summary["quantization"]["summary"]] if summary["quantization"] else []
-    for title in ("inputs", "outputs"):
-        lines.append(f"{title}:")
-        for spec in summary[title]:
-            optional = ", optional" if spec.get("optional") else ""
-            lines.append(f"  {spec['name']}: {spec['dtype']}[{', '.join(map(str, spec['shape']))}]{optional}")
-    ranges = [f"{symbol['name']} in {symbol['least']}..{symbol['most'] or ''}" for symbol in summary["symbols"]]
-    for title, items in {"sizes": [*ranges, *summary["conditions"]], "state": summary["state"]}.items():
-        lines += [f"{title}: {', '.join(items)}"] if items else []
-    if summary["cannot_generate"] and any(spec["name"] == "input_ids" for spec in summary["inputs"]):
-        lines.append(f"cannot generate: {summary['cannot_generate']}")
-    steps = summary["generation"]["targets"] if summary["generation"] else []
-    for target in [*summary["targets"], *(step | {"target": f"generation on {step['target']}"} for step in steps)]:
-        lines += ["", f"{target['target']}: {target['status']}; {megabytes(target['code_bytes'])} of code"]
-        lines += [f"  note: {note}" for note in target["notes"]]
-        # The layers of a model repeat, so sites that differ only in a layer's number share a line.
-        sites = Counter(
-            (
-                site["op"],
-                any_layer(site["module"]),
-                site["kernel"] or "IREE's code",
-                site["detail"],
-            )
-            for site in target["sites"]
-        )
-        width = max((len(module) for _, module, _, _ in sites), default=0)
-        for (op, module, kernel, detail), count in sites.items():
-            lines.append(f"  {count:3} x {op:11} {module:{width}}  {kernel} ({detail})")
-    return lines
+    own = f"{module.compiler}'s code"
+    sites = Counter((site.op, any_layer(site.module), site.kernel or own, site.detail) for site in module.sites)
+    width = max((len(path) for _, path, _, _ in sites), default=0)
+    for (op, path, kernel, detail), count in sites.items():
+        yield f"  {count:3} x {op:11} {path:{width}}  {kernel} ({detail})"

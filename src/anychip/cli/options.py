@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import anychip
 
 if TYPE_CHECKING:
+    from anychip.artifact.manifest import Entry
     from anychip.core.dtypes import Array
 
 
@@ -19,9 +20,19 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
+def add_entry(parser: argparse.ArgumentParser, default: str = "every one") -> None:
+    parser.add_argument("--entry", metavar="NAME", help=f"an entry, as `inspect` names them (default: {default})")
+
+
+def add_inputs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--inputs", metavar="in.npz", help="arrays named like the method's parameters (default: the reference)"
+    )
+
+
 def _add_loading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE")
-    parser.add_argument("--device", default="auto", help="auto (default), cpu, cuda, cuda:1, rocm, vulkan or metal")
+    parser.add_argument("--device", default="auto", help="auto (default), or one of `anychip devices`, such as cuda:1")
     parser.add_argument("--threads", type=int, metavar="N", help="CPU threads (default: every core that may be used)")
     parser.add_argument("--no-check", action="store_true", help="do not replay the reference on an unchecked device")
     add_weights(parser)
@@ -30,9 +41,7 @@ def _add_loading(parser: argparse.ArgumentParser) -> None:
 def add_model(parser: argparse.ArgumentParser) -> None:
     """For the commands that load a file and call it."""
     _add_loading(parser)
-    parser.add_argument(
-        "--inputs", metavar="in.npz", help="arrays named like forward's parameters (default: the reference)"
-    )
+    add_inputs(parser)
 
 
 def add_llm(parser: argparse.ArgumentParser) -> None:
@@ -63,18 +72,15 @@ def load_llm(options: argparse.Namespace, **more: Any) -> "anychip.LLM":
     )
 
 
-def load_model(options: argparse.Namespace) -> "tuple[anychip.Model, dict[str, Array]]":
-    """The model and its inputs, from the options of `add_model`."""
+def load_model(artifact: "anychip.Artifact", options: argparse.Namespace) -> "anychip.Model":
+    """From the options of `add_model`."""
+    return anychip.load(artifact, options.device, options.weights, options.threads, check=not options.no_check)
+
+
+def reference_inputs(artifact: "anychip.Artifact", method: "Entry") -> "dict[str, Array]":
+    """Those of the method's first reference call."""
     from anychip.artifact.reference import stored_calls
-    from anychip.support import npz
 
-    inputs = npz.read(options.inputs) if options.inputs else None
-    model = anychip.load(options.file, options.device, options.weights, options.threads, check=not options.no_check)
-    if inputs is None:
-        arrays = stored_calls(model.artifact, model.artifact.main)[0].inputs
-        inputs = {spec.name: array for spec, array in zip(model.signature.inputs, arrays, strict=True)}
-    return model, inputs
-
-
-def megabytes(size: int) -> str:
-    return f"{size / 1e6:.1f} MB"
+    if not (calls := stored_calls(artifact, method)):
+        raise anychip.InputError(f"{artifact} has no reference inputs for {method.name}. Give --inputs.")
+    return {spec.name: array for spec, array in zip(method.signature.inputs, calls[0].inputs, strict=True)}

@@ -17,6 +17,7 @@ EXAMPLES = (
 
 def configure(parser: argparse.ArgumentParser) -> None:
     shared.add_model(parser)
+    shared.add_entry(parser, "forward")
     parser.add_argument("--text", help="for a model that has its tokenizer")
     parser.add_argument("--pair", metavar="TEXT", help="a second text, as for a reranker")
     parser.add_argument("--prompt", metavar="TEXT", help="put before the text, in place of the model's default prompt")
@@ -28,6 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from anychip.artifact import selection
     from anychip.support import npz
 
     given = {name: getattr(options, name) for name in ("text", "pair", "image", "prompt", "prompt_name")}
@@ -35,9 +37,16 @@ def run(options: argparse.Namespace) -> int:
     if natural and options.inputs:
         raise anychip.InputError("--inputs takes the place of --text and --image. Give one kind.")
     check_outputs([options.file, options.weights, options.inputs, options.image], (options.outputs or None, ".npz"))
-    model, inputs = shared.load_model(options)
-    answer = anychip.Pipeline(model, options.top)(**given) if natural else {}
-    outputs = answer.pop("outputs") if natural else model.run(inputs)
+    artifact = anychip.Artifact.open(options.file)
+    method = selection.method(artifact, options.entry)
+    if natural and method is not artifact.forward():
+        raise anychip.InputError(f"--text and --image are for forward. Give {method.name} its --inputs.")
+    if natural:
+        answer = anychip.Pipeline(shared.load_model(artifact, options), options.top)(**given)
+    else:
+        inputs = npz.read(options.inputs) if options.inputs else shared.reference_inputs(artifact, method)
+        answer = {"outputs": shared.load_model(artifact, options).methods[method.name].run(inputs)}
+    outputs = answer.pop("outputs")
     if options.outputs:
         npz.write(options.outputs, outputs | {name: answer[name] for name in answer.keys() & {"embedding"}})
     answer = answer or {"outputs": outputs}

@@ -1,9 +1,9 @@
 """Small stand-ins for tensors, which can be compared on another machine. Their fields are part of the result format."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct, field
 
 from anychip.artifact.reference import sample_positions
 from anychip.core.dtypes import NUMPY, Array, as_bytes, short_name
@@ -13,19 +13,19 @@ from anychip.support.checksums import checksum
 
 _BUCKETS = 127  # a prime, so that a column of a matrix is spread over all of them
 _CHUNK = _BUCKETS << 13
-_MOST_ROWS = 4096
+_MAX_ROWS = 4096
 
 
-@dataclass(frozen=True)
-class Sketch:
+class Sketch(Struct, frozen=True):
     """Every element, under a fixed pseudo-random sign, added into one of a few sums.
 
     The distance between two sketches estimates that between their tensors. Unlike a sample, it misses no element.
     """
 
-    shape: tuple[int, ...]
-    sums: bytes
-    marks: str  # a checksum of where the NaNs, infinities and masked values are, which the sums leave out
+    shape: tuple[int, ...] = field(name="shape")
+    sums: bytes = field(name="sums")
+    # A checksum of where the NaNs, infinities and masked values are, which the sums leave out.
+    marks: str = field(name="marks")
 
     def __post_init__(self) -> None:
         if len(self.sums) != 8 * _BUCKETS:
@@ -72,17 +72,16 @@ def _signs(start: int, count: int) -> Array:
     return signs
 
 
-@dataclass(frozen=True)
-class Output:
+class Output(Struct, frozen=True):
     """A result: whole, or the elements at `sample_positions`. The other fields always describe all of it."""
 
-    dtype: str
-    values: bytes
-    sketch: Sketch
-    scale: float  # the largest ordinary magnitude
-    nans: int
-    infinities: int
-    peaks: bytes  # where the largest value is, in a sample of the rows
+    dtype: str = field(name="dtype")
+    values: bytes = field(name="values")
+    sketch: Sketch = field(name="sketch")
+    scale: float = field(name="scale")  # the largest ordinary magnitude
+    nans: int = field(name="nans")
+    infinities: int = field(name="infinities")
+    peaks: bytes = field(name="peaks")  # where the largest value is, in a sample of the rows
 
     def __post_init__(self) -> None:
         if self.dtype not in NUMPY or len(self.values) % NUMPY[self.dtype].itemsize or len(self.peaks) % 8:
@@ -93,7 +92,7 @@ class Output:
         real, peaks = tensor.dtype.kind not in "biuc", b""
         if real and tensor.size and tensor.ndim > 1 and tensor.shape[-1] > 1:
             places = tensor.argmax(-1).reshape(-1)
-            peaks = places[sample_positions(places.size, min(places.size, _MOST_ROWS))].astype("<i8").tobytes()
+            peaks = places[sample_positions(places.size, min(places.size, _MAX_ROWS))].astype("<i8").tobytes()
         sizes = np.abs(tensor if tensor.dtype in (np.float64, np.complex64) else tensor.astype(np.float32))
         scale = float(np.max(sizes, where=sizes < _huge(tensor), initial=0))
         facts = scale, int(np.isnan(sizes).sum()), int(np.isinf(sizes).sum())

@@ -1,86 +1,116 @@
 """Save results for another machine, and accept loaded ones only if they answer the same question."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from anychip import __version__
 from anychip.artifact import Artifact
 from anychip.artifact.artifact import MODULE, PROGRAM
+from anychip.artifact.manifest import Entry
 from anychip.comparison import results
-from anychip.comparison.results import WITNESS, Results, Run
+from anychip.comparison.results import WITNESS, Outcome, Question, Results, Run
 from anychip.comparison.workload import Workload
 from anychip.core.records import replace
 from anychip.errors import ArtifactError, InputError, WeightsError
+from anychip.runtime.parameters import Parameters
 from anychip.support.paths import without_folders
 
-_MOST_ELEMENTS = 1 << 16  # of one output. It is part of the format: two machines must keep the same elements.
+_MAX_ELEMENTS = 1 << 16  # of one output. It is part of the format: two machines must keep the same elements.
+_COPY = "Copy one compiled file to both machines."
 
 
-def question(artifact: Artifact, workload: Workload, weights: str | None) -> Results:
-    """Results with no runs yet. `weights` is their fingerprint, or `None` if this machine has none."""
-    checksums = artifact.sections[artifact.main.section(PROGRAM)].checksum, weights or "", workload.reference_checksum
-    return Results(artifact.manifest.name, __version__, *checksums, workload.given_checksum)
+def questions(
+    artifact: Artifact, workloads: Mapping[str, Workload], parameters: Parameters | None
+) -> dict[str, Question]:
+    """By entry. `parameters` is `None` if this machine has no weights."""
+    methods = {artifact.method_of(workload.entry).name for workload in workloads.values()}
+    weights = {name: parameters.fingerprint(artifact.entries[name]) if parameters else None for name in methods}
+    found = {}
+    for name, workload in workloads.items():
+        program, fingerprint = artifact.sections[workload.entry.section(PROGRAM)], weights[workload.entry.of or name]
+        found[name] = Question(
+            program.checksum, fingerprint or "", workload.reference_checksum, workload.given_checksum
+        )
+    return found
 
 
-def code_checksum(artifact: Artifact, target: str) -> str:
-    section = artifact.sections.get(artifact.main.section(MODULE + target))
+def code_checksum(artifact: Artifact, entry: Entry, target: str) -> str:
+    section = artifact.sections.get(entry.section(MODULE + target))
     return section.checksum if section else ""
 
 
-def save(path: Path, artifact: Artifact, asked: Results, runs: Sequence[Run]) -> None:
-    """A large output shrinks to a sample: the one that the file keeps of PyTorch's answer, if it keeps one."""
-    cases = [None] * (asked.inputs is not None) + [case.outputs for case in artifact.main.cases]
-    small = []
-    for run in runs:
-        outputs = tuple(
-            tuple(
-                output.shrunk(stored[position].samples if stored else _MOST_ELEMENTS)
-                for position, output in enumerate(call)
-            )
-            for stored, call in zip(cases, run.outputs, strict=False)
-        )
-        trace = run.trace and replace(run.trace, failure=run.trace.failure and without_folders(run.trace.failure))
-        failure = run.failure and without_folders(run.failure)
-        small.append(replace(run, outputs=outputs, failure=failure, trace=trace, source=""))
+def save(path: Path, workloads: Mapping[str, Workload], asked: Results, runs: Sequence[Run]) -> None:
+    small = [
+        replace(run, entries={name: _shrunk(each, workloads[name]) for name, each in run.entries.items()}, source="")
+        for run in runs
+    ]
     results.write(path, replace(asked, runs=tuple(small)))
 
 
-def load(paths: Sequence[Path], artifact: Artifact, workload: Workload, asked: Results) -> Results:
-    """`asked` with the runs in `paths`, and with their weights' fingerprint if it had none."""
+def _shrunk(outcome: Outcome, workload: Workload) -> Outcome:
+    """A large output shrinks to a sample: the one that the file keeps of PyTorch's answer, if it keeps one."""
+    outputs = []
+    for call, its_outputs in zip(workload.calls, outcome.outputs, strict=False):
+        counts = {position: answer.values.size for position, answer in enumerate(call.answers or ())}
+        outputs.append(tuple(output.shrunk(counts.get(n, _MAX_ELEMENTS)) for n, output in enumerate(its_outputs)))
+    trace, failure = outcome.trace, outcome.failure
+    trace = trace and replace(trace, failure=trace.failure and without_folders(trace.failure))
+    return replace(outcome, outputs=tuple(outputs), failure=failure and without_folders(failure), trace=trace)
+
+
+def load(
+    paths: Sequence[Path], artifact: Artifact, workloads: Mapping[str, Workload], asked: Mapping[str, Question]
+) -> Results:
+    """The runs in `paths`, with the entries that are `asked`. A question with no weights gets those of the runs."""
+    questions, runs = dict(asked), list[Run]()
     for path in {path.resolve(): path for path in paths}.values():  # results would agree with themselves
         found = results.read(path)
-        asked = replace(asked, weights=asked.weights or found.weights)
-        _check_question(path, found, artifact, asked)
+        if not found.entries.keys() <= artifact.entries.keys():
+            raise _of_another_file(path, found, artifact)
+        if not (shared := [name for name in asked if name in found.entries]):
+            raise InputError(f"{path} holds results for {', '.join(found.entries)}, and none for {', '.join(asked)}.")
+        for name in shared:
+            questions[name] = replace(asked[name], weights=questions[name].weights or found.entries[name].weights)
+            _check_question(path, found, name, artifact, questions[name])
         for run in found.runs:
-            _check_run(path, run, artifact, len(workload.calls))
-        asked = replace(asked, runs=(*asked.runs, *(replace(run, source=str(path)) for run in found.runs)))
-    return asked
+            entries = {name: run.entries[name] for name in shared if name in run.entries}
+            for name in entries:
+                _check_outcome(path, run, artifact, workloads[name])
+            runs += [replace(run, entries=entries, source=str(path))] if entries else []
+    return Results(artifact.manifest.name, __version__, questions, tuple(runs))
 
 
-def _check_question(path: Path, found: Results, artifact: Artifact, asked: Results) -> None:
-    if (found.program, found.reference) != (asked.program, asked.reference):
-        raise ArtifactError(
-            f"{path} holds results of another file ({found.name}), not of {artifact}."
-            " Copy one compiled file to both machines."
-        )
-    if found.weights != asked.weights:
+def _of_another_file(path: Path, found: Results, artifact: Artifact) -> ArtifactError:
+    return ArtifactError(f"{path} holds results of another file ({found.name}), not of {artifact}. {_COPY}")
+
+
+def _check_question(path: Path, found: Results, entry: str, artifact: Artifact, asked: Question) -> None:
+    answered = found.entries[entry]
+    if (answered.program, answered.reference) != (asked.program, asked.reference):
+        raise _of_another_file(path, found, artifact)
+    if answered.weights != asked.weights:
         raise WeightsError(
             f"{path} holds results for other weights. Use the same file, and the same --weights, on both machines."
         )
-    if found.inputs != asked.inputs:
-        way_out = "Leave out --inputs here" if found.inputs is None else "Give the same --inputs here"
+    if answered.inputs != asked.inputs:
+        way_out = "Leave out --inputs here" if answered.inputs is None else "Give the same --inputs here"
         raise InputError(f"{path} holds results for other inputs. {way_out}, or save the results again.")
 
 
-def _check_run(path: Path, run: Run, artifact: Artifact, calls: int) -> None:
-    if run.target != WITNESS and run.code != code_checksum(artifact, run.target):
+def _check_outcome(path: Path, run: Run, artifact: Artifact, workload: Workload) -> None:
+    outcome = run.entries[workload.entry.name]
+    if run.target != WITNESS and outcome.code != code_checksum(artifact, workload.entry, run.target):
         raise ArtifactError(
             f"{path} holds results of another file: {artifact} does not have the code for {run.target} that gave them."
-            " Copy one compiled file to both machines."
+            f" {_COPY}"
         )
-    counts = [len(outputs) for outputs in run.outputs]
-    if run.failure is None and counts != [len(artifact.main.signature.result_names)] * calls:
+
+    def is_whole(rows: Sequence[Sequence[object]], width: int) -> bool:
+        fits = (len(row) == width or (call.work and not row) for row, call in zip(rows, workload.calls, strict=True))
+        return len(rows) == len(workload.calls) and all(fits)
+
+    if outcome.failure is None and not is_whole(outcome.outputs, len(workload.result_names)):
         raise results.damaged(path, f"the results of {run.device} are incomplete")
-    trace = run.trace
-    if trace and trace.failure is None and [len(row) for row in trace.sketches] != [len(trace.probes)] * calls:
+    trace = outcome.trace
+    if trace and trace.failure is None and not is_whole(trace.sketches, len(trace.probes)):
         raise results.damaged(path, f"the trace of {run.device} is incomplete")

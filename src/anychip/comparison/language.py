@@ -42,7 +42,7 @@ class Fluency:
 
 def windows(artifact: Artifact, text: str | os.PathLike[str]) -> list[Array]:
     """The ids for each call."""
-    signature = artifact.main.signature
+    signature = artifact.forward().signature
     logits = [spec for spec in signature.outputs if spec.name == "logits" and len(spec.shape) == 3]
     if TOKENIZER not in artifact.sections or not logits or any("decoder" in spec.name for spec in signature.inputs):
         raise InputError("A text is for a quantized causal language model that was compiled with its tokenizer.")

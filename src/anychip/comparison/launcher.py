@@ -7,21 +7,22 @@ import tempfile
 from collections.abc import Mapping
 from itertools import chain
 from pathlib import Path
-from typing import Literal
 
 from anychip import errors
 from anychip.artifact import Artifact, container
 from anychip.artifact.artifact import WEIGHT
 from anychip.artifact.container import Section
+from anychip.artifact.manifest import Entry
 from anychip.checkpoints.reading import Checkpoint
 from anychip.comparison import results, worker
-from anychip.comparison.results import Run
+from anychip.comparison.results import Outcome, Run, is_host
 from anychip.comparison.workload import Workload
 from anychip.core.records import replace
 from anychip.runtime.parameters import Parameters
 from anychip.support import codec, npz, processes
 from anychip.support.files import stamp
 from anychip.support.progress import log
+from anychip.targets import find_backend
 
 # Not multiprocessing: it would run the user's script again, or fork a process that has threads and drivers.
 _COMMAND = "import sys; from anychip.comparison.worker import main; main(sys.argv[1])"
@@ -30,52 +31,54 @@ _COMMAND = "import sys; from anychip.comparison.worker import main; main(sys.arg
 class Launcher:
     """Workers read files, so whatever is only in memory is written to `folder`."""
 
-    def __init__(
-        self, folder: Path, artifact: Artifact, weights: Checkpoint | None, workload: Workload, timeout: float
-    ):
+    def __init__(self, folder: Path, artifact: Artifact, weights: Checkpoint | None, timeout: float):
         self._folder, self._timeout, self._weights = folder, timeout, weights
         self._artifact = artifact
         self._file: str | None = None
         self._stamp = artifact.path and stamp(artifact.path)
-        self._inputs = None
-        if workload.given is not None:
-            self._inputs = str(folder / "inputs.npz")
-            names = [spec.name for spec in artifact.main.signature.inputs]
-            npz.write(self._inputs, dict(zip(names, workload.given.inputs, strict=True)))
 
-    def survey(self, device: str, target: str | None) -> list[Run]:
-        """The runs that `device` stands for here. Raises `DeviceError` if there are none."""
-        if device.partition(":")[0] == "cpu":  # it has no driver that could crash
-            return worker.survey(self._artifact, device, target)
+    def survey(self, entry: Entry, device: str, target: str | None) -> list[Run]:
+        """The runs that `device` stands for here. Raises `DeviceError` if there are none.
+
+        If its driver crashes, there is one run, in which `entry` has failed.
+        """
         backend = device.partition(":")[0]
-        stand_in = target or next(m.target for m in self._artifact.main.modules if m.backend == backend)
-        return self._start("survey", Run(device, "its driver did not start", stand_in), target)
+        if is_host(backend) or not find_backend(backend):  # there is no driver that could crash
+            return worker.survey(self._artifact, entry, device, target)
+        stand_in = target or next(module.target for module in entry.modules if module.backend == backend)
+        job = worker.Job("survey", "", entry.name, device, target)
+        return self._start(job, Run(device, "its driver did not start", stand_in))
 
-    def run(self, planned: Run) -> Run:
-        return self._start("run", planned, planned.target)[0]
+    def run(self, workload: Workload, planned: Run, traced: Artifact | None = None) -> Outcome:
+        """Of the entry's code, or of its traced code in `traced`. Jobs take turns, so none disturbs another's times."""
+        entry = workload.entry
+        job = worker.Job("run", "", entry.name, planned.device, planned.target)
+        if workload.given is not None:
+            names, path = [spec.name for spec in entry.signature.inputs], str(self._folder / "inputs.npz")
+            npz.write(path, dict(zip(names, workload.given.inputs, strict=True)))
+            job = replace(job, inputs=path)
+        if traced is not None:
+            traced.without_weights().save(path := str(self._folder / "traced.anychip"))
+            job = replace(job, traced=path)
+        return self._start(job, planned)[0].entries[entry.name]
 
-    def run_traced(self, planned: Run, traced: Artifact) -> Run:
-        path = self._folder / "traced.anychip"
-        traced.without_weights().save(path)
-        return self._start("run", planned, planned.target, str(path))[0]
-
-    def _start(
-        self, task: Literal["survey", "run"], planned: Run, target: str | None, traced: str | None = None
-    ) -> list[Run]:
+    def _start(self, job: worker.Job, planned: Run) -> list[Run]:
         self._file = self._file or self._written()
         weights = None if self._weights is None or isinstance(self._weights, Mapping) else os.fspath(self._weights)
-        job = worker.Job(task, self._file, planned.device, target, weights, self._inputs, traced)
+        job = replace(job, file=self._file, weights=weights)
         with tempfile.TemporaryDirectory(dir=self._folder) as name:
             folder = Path(name)
             (folder / "job").write_bytes(codec.encode(job))
             failure = self._wait(folder)
             if self._file == str(self._artifact.path) and stamp(Path(self._file)) != self._stamp:
                 self._file = self._copied()  # the worker may have read another version
-                return self._start(task, planned, target, traced)
+                return self._start(job, planned)
             if (folder / "refusal").exists():
                 refusal = codec.decode(worker.Refusal, (folder / "refusal").read_bytes())
                 raise getattr(errors, refusal.kind)(refusal.message.replace(self._file, str(self._artifact)))
-            return [replace(planned, failure=failure)] if failure else list(results.read(folder / "results").runs)
+            if failure:
+                return [planned.with_outcome(job.entry, Outcome(failure=failure))]
+            return list(results.read(folder / "results").runs)
 
     def _wait(self, folder: Path) -> str | None:
         """Returns how the worker failed, if it did."""

@@ -1,12 +1,11 @@
 """From the traces of two backends to the first module where they part, and the kernel behind it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from anychip.artifact.manifest import Entry, SiteChoice
-from anychip.artifact.tracing import Probe
+from anychip.artifact.manifest import Module, Probe, SiteChoice
 from anychip.comparison.judging import Judge
-from anychip.comparison.report import Finding, Layer, Verdict
+from anychip.comparison.report import EntryVerdict, Finding, Layer
 from anychip.comparison.results import WITNESS, Run, Trace
 from anychip.core.records import replace
 
@@ -14,48 +13,46 @@ _SUDDEN = 4  # times the error of its inputs. Rounding, and error that is only p
 _ROUNDING = 1 / 30  # of the tolerance: about what one correct op adds
 
 
-def yardstick(verdicts: Sequence[Verdict], runs: Mapping[str, Run], judge: Judge) -> str | None:
+def yardstick(verdicts: Mapping[str, EntryVerdict], runs: Mapping[str, Run], judge: Judge) -> str | None:
     """The first run that is right, as far as anything shows, and whose trace stands for it."""
-    statuses = {verdict.name: verdict.status for verdict in verdicts}
-    for name, run in runs.items():
-        traced = run.trace and run.trace.failure is None and run.trace.faithful
-        if traced and statuses.get(name) != "differs" and all(measure.ok for measure in judge.against_pytorch(run)):
+    for name, outcome in judge.outcomes(runs).items():
+        traced = outcome.trace and outcome.trace.failure is None and outcome.trace.faithful
+        differs = name in verdicts and verdicts[name].status == "differs"
+        if traced and not differs and all(measure.ok for measure in judge.against_pytorch(outcome)):
             return name
     return None
 
 
-def locate(verdicts: Sequence[Verdict], runs: Mapping[str, Run], judge: Judge, tolerance: float) -> list[Verdict]:
+def locate(verdicts: Mapping[str, EntryVerdict], runs: Mapping[str, Run], judge: Judge) -> dict[str, EntryVerdict]:
     """`verdicts` with their errors by layer, and a finding for each that differs."""
-    located = []
-    for verdict in verdicts:
-        run = runs[verdict.name]
-        trusted = yardstick(verdicts, runs, judge)
-        if trusted == verdict.name:  # it has a curve of its own only against the witness
-            trusted = yardstick((), {name: other for name, other in runs.items() if other.target == WITNESS}, judge)
-        ours, theirs = run.trace, runs[trusted].trace if trusted else None
-        if ours and theirs and (layers := _layers(ours, theirs)):
+    located, outcomes, first = {}, judge.outcomes(runs), yardstick(verdicts, runs, judge)
+    witness = yardstick({}, {name: run for name, run in runs.items() if run.target == WITNESS}, judge)
+    for name, verdict in verdicts.items():
+        trusted = witness if name == first else first
+        ours, theirs = outcomes[name].trace, outcomes[trusted].trace if trusted else None
+        if ours and theirs and (layers := _layers(judge.name, ours, theirs)):
             verdict = replace(verdict, layers=layers, layers_against=trusted)
-        if verdict.status == "differs":
-            finding = _finding(verdict, runs, judge.entry, tolerance)
-            verdict = replace(verdict, finding=finding)
-        located.append(verdict)
+        if verdict.status == "differs" and not all(measure.ok for measure in verdict.measures):
+            verdict = replace(verdict, finding=_finding(name, verdict, runs, judge))
+        located[name] = verdict
     return located
 
 
-def _layers(ours: Trace, theirs: Trace) -> tuple[Layer, ...]:
-    """Each probe's worst error over the calls. Another release may have chosen other probes."""
+def _layers(entry: str, ours: Trace, theirs: Trace) -> tuple[Layer, ...]:
+    """Each probe's worst error over the calls that both made. Another release may have chosen other probes."""
     places = {probe.id: place for place, probe in enumerate(theirs.probes)}
+    calls = [(mine, other) for mine, other in zip(ours.sketches, theirs.sketches, strict=False) if mine and other]
     layers = []
     for place, probe in enumerate(ours.probes):
-        if probe.id in places:
-            calls = zip(ours.sketches, theirs.sketches, strict=True)
+        if probe.id in places and calls:
             error = max(mine[place].error(other[places[probe.id]]) for mine, other in calls)
-            layers.append(Layer(probe.id, probe.origin.module, _plain(probe.op), error))
+            layers.append(Layer(entry, probe.id, probe.origin.module, _plain(probe.op), error))
     return tuple(layers)
 
 
-def _finding(verdict: Verdict, runs: Mapping[str, Run], entry: Entry, tolerance: float) -> Finding:
-    trace, other = runs[verdict.name].trace, verdict.layers_against
+def _finding(name: str, verdict: EntryVerdict, runs: Mapping[str, Run], judge: Judge) -> Finding:
+    entry, tolerance = judge.workload.entry, judge.layer_tolerance
+    trace, other = runs[name].entries[entry.name].trace, verdict.layers_against
     if trace is None:
         return Finding("Not located: these results have no trace. Save them again with --locate.")
     if trace.failure is not None:
@@ -79,17 +76,17 @@ def _finding(verdict: Verdict, runs: Mapping[str, Run], entry: Entry, tolerance:
     if growth[probe] < _SUDDEN:
         passes = f" It passes the tolerance {over[0].origin}." if over else ""
         return Finding(f"Not located: against {other}, the error grows suddenly in no layer.{passes}")
-    sites = _sites(probe, entry, verdict.target)
-    lines = [*_describe(probe, errors, tolerance, other), _kernels(verdict.name, probe, sites)]
+    module = entry.module(runs[name].target)
+    lines = [*_describe(probe, errors, tolerance, other), _kernels(name, probe, module)]
     if verdict.wrong_by_pytorch:
-        lines.append(f"PyTorch's stored answers show that {verdict.name} is the wrong side, not {other}.")
+        lines.append(f"PyTorch's stored answers show that {name} is the wrong side, not {other}.")
     else:
-        lines.append(_kernels(other, probe, _sites(probe, entry, runs[other].target)))
+        lines.append(_kernels(other, probe, next((x for x in entry.modules if x.target == runs[other].target), None)))
         lines.append("Either side may be the wrong one: PyTorch's stored answers do not tell them apart.")
     if rebuilt or not trace.faithful:
         changed = "" if trace.faithful else " The traced code gives other outputs than the file's code."
         lines.append(f"This may not be the only fault.{changed}{rebuilt}")
-    return Finding("\n".join(lines), probe.origin.module, probe.id, sites, verdict.wrong_by_pytorch)
+    return Finding("\n".join(lines), probe.origin.module, probe.id, _sites(probe, module), verdict.wrong_by_pytorch)
 
 
 def _inherited(probe: Probe, errors: Mapping[str, float]) -> float:
@@ -111,17 +108,20 @@ def _describe(probe: Probe, errors: Mapping[str, float], tolerance: float, other
     ]
 
 
-def _sites(probe: Probe, entry: Entry, target: str) -> tuple[SiteChoice, ...]:
+def _sites(probe: Probe, module: Module) -> tuple[SiteChoice, ...]:
     """From the file's ordinary code, which is what gave the wrong answer."""
-    everyone = [site for module in entry.modules if module.target == target for site in module.sites]
-    in_module = ([site for site in everyone if site.module == wanted.module][wanted.number :] for wanted in probe.sites)
+    in_module = (
+        [site for site in module.sites if site.module == wanted.module][wanted.number :] for wanted in probe.sites
+    )
     return tuple(sites[0] for sites in in_module if sites)
 
 
-def _kernels(name: str, probe: Probe, sites: Sequence[SiteChoice]) -> str:
-    words = [f"{site.kernel} ({site.detail})" if site.kernel else f"IREE's own code for {site.op}" for site in sites]
-    own = f"IREE's own code for {_plain(probe.op)} and the ops that lead to it"
-    return f"Kernel on {name}: {', '.join(words) or own}."
+def _kernels(name: str, probe: Probe, module: Module | None) -> str:
+    """The witness has no `module` among the file's ordinary code."""
+    own = f"{module.compiler if module else 'the compiler'}'s own code for"
+    sites = _sites(probe, module) if module else ()
+    words = [f"{site.kernel} ({site.detail})" if site.kernel else f"{own} {site.op}" for site in sites]
+    return f"Kernel on {name}: {', '.join(words) or f'{own} {_plain(probe.op)} and the ops that lead to it'}."
 
 
 def _plain(op: str) -> str:

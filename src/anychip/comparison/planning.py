@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 from anychip.artifact import Artifact
+from anychip.artifact.manifest import Entry
 from anychip.comparison.launcher import Launcher
 from anychip.comparison.results import Run
 from anychip.errors import DeviceError
@@ -20,15 +21,17 @@ def requested(names: str | Iterable[str] | None) -> list[str] | None:
     return None if parts in (["all"], ["auto"]) else [] if parts == ["none"] else parts
 
 
-def plan(artifact: Artifact, names: list[str] | None, launcher: Launcher) -> tuple[list[Run], dict[str, str]]:
+def plan(
+    artifact: Artifact, entry: Entry, names: list[str] | None, launcher: Launcher
+) -> tuple[list[Run], dict[str, str]]:
     """The runs, and for each target that has none, the reason. Raises `DeviceError` if one of `names` is unusable."""
-    modules = artifact.main.modules
+    modules = entry.modules
     backends = by_priority({module.backend for module in modules})[::-1]
     runs: dict[tuple[str, str], Run] = {}
     unusable = {}
     for name in backends if names is None else names:
         try:
-            runs |= {(run.device, run.target): run for run in launcher.survey(*_parse(artifact, name))}
+            runs |= {(run.device, run.target): run for run in launcher.survey(entry, *_parse(artifact, entry, name))}
         except DeviceError as error:
             if names is not None:
                 raise
@@ -45,16 +48,17 @@ def plan(artifact: Artifact, names: list[str] | None, launcher: Launcher) -> tup
     return list(runs.values()), reasons
 
 
-def _parse(artifact: Artifact, name: str) -> tuple[str, str | None]:
+def _parse(artifact: Artifact, entry: Entry, name: str) -> tuple[str, str | None]:
     """A device, and the target if `name` is one."""
     backend = name.partition(":")[0]
-    if name in artifact.targets and name != backend:
+    if name in entry.targets and name != backend:
         return backend, name
-    if not is_installed(backend) or not re.fullmatch(rf"{NAME}(:\d+)?", name):
+    built = any(module.backend == backend for module in entry.modules)
+    if not (built or is_installed(backend)) or not re.fullmatch(rf"{NAME}(:\d+)?", name):
         raise DeviceError(
             f"There is no device {name!r}. Use one of {', '.join(backend_names())}, as in cuda:1, or one of this"
-            f" file's targets: {', '.join(artifact.targets)}."
+            f" file's targets: {', '.join(entry.targets)}."
         )
-    if all(module.backend != backend for module in artifact.main.modules):
-        devices.candidates(artifact, artifact.main, name)  # raises, with the way out, before it touches a driver
+    if not built:
+        devices.candidates(artifact, entry, name)  # raises, with the way out, before it touches a driver
     return name, None

@@ -1,29 +1,34 @@
 """Error by layer, as inline SVG."""
 
-import math
-from collections.abc import Iterator, Sequence
-from html import escape
+from __future__ import annotations
 
-from anychip.comparison.report import Layer, Verdict
+import math
+from collections.abc import Iterator, Mapping
+from html import escape
+from typing import TYPE_CHECKING
+
 from anychip.support.paths import without_folders
+
+if TYPE_CHECKING:
+    from anychip.comparison.report import EntryVerdict, Layer
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _WIDTH, _HEIGHT = 960, 470
 _LEFT, _RIGHT, _TOP, _BOTTOM = 150, 940, 30, 290
 _LOWEST, _HIGHEST = -9, 2  # powers of ten. The ends of the axis also stand for "equal" and "not finite".
-_MOST_LABELS, _LONGEST_LABEL = 24, 34
+_MAX_LABELS, _LONGEST_LABEL = 24, 34
 
 
-def render(verdicts: Sequence[Verdict], tolerance: float) -> str:
+def render(verdicts: Mapping[str, EntryVerdict], tolerance: float) -> str:
     """One curve for each of `verdicts`, in the order of `COLOURS`."""
-    layers = {layer.id: layer for verdict in verdicts for layer in verdict.layers}
+    layers = {layer.id: layer for verdict in verdicts.values() for layer in verdict.layers}
     order = sorted(layers, key=lambda name: (len(name.partition(".")[0]), name))
     xs = {name: _LEFT + (_RIGHT - _LEFT) * (place + 0.5) / len(order) for place, name in enumerate(order)}
     shapes = [*_axis(tolerance)]
-    shapes += [_label(layers[name], xs[name]) for name in order[:: math.ceil(len(order) / _MOST_LABELS)]]
-    for number, verdict in enumerate(verdicts):
-        shapes += _curve(verdict, xs, COLOURS[number % len(COLOURS)])
+    shapes += [_label(layers[name], xs[name]) for name in order[:: math.ceil(len(order) / _MAX_LABELS)]]
+    for number, (name, verdict) in enumerate(verdicts.items()):
+        shapes += _curve(name, verdict, xs, COLOURS[number % len(COLOURS)])
     return (
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="Relative error by layer" font-size="11"'
         ' font-family="sans-serif">\n' + "\n".join(shapes) + "\n</svg>"
@@ -52,12 +57,12 @@ def _label(layer: Layer, x: float) -> str:
     return f'<text transform="{place}" text-anchor="end" fill="#555">{escape(name)}</text>'
 
 
-def _curve(verdict: Verdict, xs: dict[str, float], colour: str) -> Iterator[str]:
+def _curve(name: str, verdict: EntryVerdict, xs: dict[str, float], colour: str) -> Iterator[str]:
     points = " ".join(f"{xs[layer.id]:.1f},{_y(layer.error):.1f}" for layer in verdict.layers)
     yield f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="1.5"/>'
     for layer in verdict.layers:
         x, y = xs[layer.id], _y(layer.error)
-        tip = escape(f"{without_folders(verdict.name)}: {_name(layer)}, {layer.op}, {layer.error:.1e}")
+        tip = escape(f"{without_folders(name)}: {_name(layer)}, {layer.op}, {layer.error:.1e}")
         yield f'<circle cx="{x:.1f}" cy="{y:.1f}" r="2.5" fill="{colour}"><title>{tip}</title></circle>'
         if verdict.finding and verdict.finding.layer == layer.id:
             anchor = "end" if x > (_LEFT + _RIGHT) / 2 else "start"

@@ -2,20 +2,27 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
+
+from msgspec import structs
 
 from anychip.artifact.manifest import Cost, SiteChoice
+from anychip.comparison import page, text
 from anychip.comparison.language import Fluency
 from anychip.core.tolerances import Difference
+from anychip.profiling.timing import Timing
 from anychip.support import codec
 
 PYTORCH = "PyTorch"
+# A backend's status is the first of these that one of its entries has.
+Status = Literal["failed", "differs", "baseline", "not compared", "agrees"]
 
 
 @dataclass(frozen=True)
 class Measure:
     """One output of one call, on one backend."""
 
+    entry: str
     call: str
     output: str
     against: str
@@ -32,6 +39,7 @@ class Measure:
 class Layer:
     """The relative error of one value that leaves a PyTorch module."""
 
+    entry: str
     id: str
     module: str
     op: str
@@ -50,24 +58,26 @@ class Finding:
 
     @property
     def kernels(self) -> list[str | None]:
-        """`None` stands for IREE's own code."""
+        """`None` stands for the compiler's own code."""
         return [site.kernel for site in self.sites]
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """One backend."""
+class EntryVerdict:
+    """One entry on one backend."""
 
-    name: str  # unique in its report
-    device: str
-    description: str
-    target: str
-    status: Literal["agrees", "differs", "failed", "baseline", "not compared"]
+    status: Status
     measures: tuple[Measure, ...] = ()
-    failure: str | None = None
+    failure: str | None = None  # why it gave no outputs, or what is wrong beside them
+    timings: tuple[Timing, ...] = ()
     layers: tuple[Layer, ...] = ()
     layers_against: str | None = None
     finding: Finding | None = None
+
+    @property
+    def error(self) -> float | None:
+        """The largest relative error of an output."""
+        return max((measure.difference.relative for measure in self.measures), default=None)
 
     @property
     def wrong_by_pytorch(self) -> bool:
@@ -75,12 +85,49 @@ class Verdict:
 
 
 @dataclass(frozen=True)
+class Verdict:
+    """One backend. Its properties sum up its entries: they list those of all, or give that of the first to have one."""
+
+    name: str  # unique in its report
+    device: str
+    description: str
+    target: str
+    entries: dict[str, EntryVerdict]
+
+    @property
+    def status(self) -> Status:
+        found = {entry.status for entry in self.entries.values()}
+        return min(found, key=get_args(Status).index, default="not compared")
+
+    @property
+    def measures(self) -> tuple[Measure, ...]:
+        return tuple(measure for entry in self.entries.values() for measure in entry.measures)
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        return tuple(layer for entry in self.entries.values() for layer in entry.layers)
+
+    @property
+    def failure(self) -> str | None:
+        return next(filter(None, (entry.failure for entry in self.entries.values())), None)
+
+    @property
+    def layers_against(self) -> str | None:
+        return next(filter(None, (entry.layers_against for entry in self.entries.values())), None)
+
+    @property
+    def finding(self) -> Finding | None:
+        return next(filter(None, (entry.finding for entry in self.entries.values())), None)
+
+
+@dataclass(frozen=True)
 class Report:
     model: str
+    entries: tuple[str, ...]  # that were compared
     baseline: str | None  # "PyTorch" or a verdict's name
     why: str  # why that is the baseline
     verdicts: tuple[Verdict, ...]
-    not_run: dict[str, str]  # the reason, by target
+    not_run: dict[str, str]  # the reason, by target or by entry
     layer_tolerance: float
     quantization: Cost | None = None
     fluency: Fluency | None = None
@@ -108,19 +155,30 @@ class Report:
 
     def as_dict(self) -> dict[str, Any]:
         """Valid JSON: an error that is not finite becomes `None`."""
-        plain = json.loads(codec.encode(self), parse_constant=lambda _: None)  # JSON has no NaN or infinity
-        for verdict, entry in zip(self.verdicts, plain["verdicts"], strict=True):
-            for measure, row in zip(verdict.measures, entry["measures"], strict=True):
-                row.update(row.pop("difference"), ok=measure.ok)
-        return {"ok": self.ok, **plain}
+        whole = {"ok": self.ok, **vars(self), "verdicts": list(map(_plain, self.verdicts))}
+        return dict(json.loads(codec.encode(whole), parse_constant=lambda _: None))  # JSON has no NaN or infinity
 
     def html(self) -> str:
         """One page that needs nothing else."""
-        from anychip.comparison.page import render
-
-        return render(self)
+        return page.render(self)
 
     def __str__(self) -> str:
-        from anychip.comparison.text import render
+        return text.render(self)
 
-        return render(self)
+
+def _plain(verdict: Verdict) -> dict[str, Any]:
+    plain = _fields(verdict, "name device description target status failure layers layers_against finding")
+    plain["measures"] = [
+        _fields(measure, "entry call output against tolerance sampled ok") | vars(measure.difference)
+        for measure in verdict.measures
+    ]
+    plain["entries"] = {
+        name: _fields(entry, "status error failure layers_against finding")
+        | {"timings": [structs.asdict(each) | _fields(each, "tokens_per_second") for each in entry.timings]}
+        for name, entry in verdict.entries.items()
+    }
+    return plain
+
+
+def _fields(record: object, names: str) -> dict[str, Any]:
+    return {name: getattr(record, name) for name in names.split()}

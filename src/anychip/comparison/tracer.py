@@ -3,60 +3,80 @@
 from collections.abc import Sequence
 
 from anychip.artifact import Artifact
-from anychip.artifact.tracing import Tracing
+from anychip.artifact.manifest import Entry
 from anychip.comparison import traced, worker
 from anychip.comparison.judging import Judge, named
 from anychip.comparison.launcher import Launcher
 from anychip.comparison.locating import yardstick
-from anychip.comparison.results import WITNESS, Run, Trace
+from anychip.comparison.results import WITNESS, Outcome, Run, Trace
 from anychip.core.records import replace
 from anychip.errors import CompileError, DeviceError
 from anychip.support.progress import log, step
+from anychip.targets import HOST
 
 
 class Tracer:
-    def __init__(self, artifact: Artifact, launcher: Launcher, judge: Judge):
-        self._artifact, self._launcher, self._judge = artifact, launcher, judge
+    def __init__(self, artifact: Artifact, launcher: Launcher, judges: Sequence[Judge]):
+        self._artifact, self._launcher, self._judges = artifact, launcher, judges
 
     def require(self, planned: Sequence[Run]) -> None:
-        """Raises `CompileError` now, not after the runs, if their traced code can be neither found nor built."""
-        if traced.missing(self._artifact, (run.target for run in planned)):
+        """Raises `CompileError` now, not after the runs, if there is no compiler and the first entry is not traced.
+
+        For a later entry the finding says so, since a traced file of format 1 has no traced step.
+        """
+        if any(traced.find(self._artifact, self._judges[0].workload.entry, run.target) is None for run in planned):
             traced.builder(self._artifact)
 
     def traced(self, run: Run) -> Run:
-        if run.failure is not None:
-            return run
-        try:
-            self._build(run.target)
-        except CompileError as error:
-            return replace(run, trace=Trace(failure=str(error)))
-        twin = self._run(replace(run, outputs=()))
-        if twin.trace is None:
-            return replace(run, trace=Trace(failure=twin.failure))
-        modules = (*self._artifact.main.modules, *Tracing.of(self._artifact).modules)
-        ordinary, rebuilt = (module.sites for module in modules if module.target == run.target)
-        faithful = self._judge.same_outputs(twin, run)
-        return replace(run, trace=replace(twin.trace, faithful=faithful, same_kernels=ordinary == rebuilt))
+        """With a trace for each entry that answered."""
+        for judge in self._judges:
+            if (outcome := run.entries.get(judge.name)) and outcome.failure is None:
+                run = run.with_outcome(judge.name, replace(outcome, trace=self._trace(judge, run)))
+        return run
 
     def witness(self, runs: Sequence[Run]) -> list[Run]:
-        """A run of the CPU code without kernels, if the traces among `runs` have no other to be measured against."""
-        traces = [run for run in runs if run.trace and run.trace.failure is None]
-        backends = named([run for run in runs if run.target != WITNESS])
-        trusted = yardstick(self._judge.verdicts(backends)[1], backends, self._judge)
-        if not traces or any(run.target == WITNESS for run in runs) or (trusted and len(traces) > 1):
-            return []
+        """A run of the CPU code without kernels, for the entries whose traces have no other to be measured against."""
+        witness: Run | None = None
+        for judge in (judge for judge in self._judges if _needs_witness(judge, runs)):
+            try:
+                code = self._build(judge.workload.entry, WITNESS)
+                witness = witness or worker.survey(self._artifact, code, HOST, WITNESS)[0]
+            except (CompileError, DeviceError) as error:
+                log.info("There is no second opinion on %s from the CPU code without kernels. %s", judge.name, error)
+                continue
+            witness = witness.with_outcome(judge.name, self._run(judge, witness))
+        return [witness] if witness else []
+
+    def _trace(self, judge: Judge, run: Run) -> Trace:
+        entry = judge.workload.entry
         try:
-            self._build(WITNESS)
-            (planned,) = worker.survey(Tracing.of(self._artifact).runnable(self._artifact), "cpu", WITNESS)
-        except (CompileError, DeviceError) as error:
-            log.info("There is no second opinion from the CPU code without kernels. %s", error)
-            return []
-        return [self._run(planned)]
+            code = self._build(entry, run.target)
+        except CompileError as error:
+            return Trace(failure=str(error))
+        twin = self._run(judge, run)
+        if twin.trace is None:
+            return Trace(failure=twin.failure)
+        same_kernels = code.module(run.target).sites == entry.module(run.target).sites
+        return replace(
+            twin.trace, faithful=judge.same_outputs(twin, run.entries[entry.name]), same_kernels=same_kernels
+        )
 
-    def _build(self, target: str) -> None:
-        if traced.missing(self._artifact, [target]):
-            self._artifact = traced.builder(self._artifact)(self._artifact, target)
+    def _build(self, entry: Entry, target: str) -> Entry:
+        if (found := traced.find(self._artifact, entry, target)) is None:
+            self._artifact = traced.builder(self._artifact)(self._artifact, entry, target)
+            found = self._artifact.derived(entry, "traced")
+        assert found is not None
+        return found
 
-    def _run(self, planned: Run) -> Run:
-        with step(f"Tracing {planned.target} on {planned.device}"):
-            return self._launcher.run_traced(planned, self._artifact)
+    def _run(self, judge: Judge, run: Run) -> Outcome:
+        with step(f"Tracing {judge.name} for {run.target} on {run.device}"):
+            return self._launcher.run(judge.workload, run, self._artifact)
+
+
+def _needs_witness(judge: Judge, runs: Sequence[Run]) -> bool:
+    by_name = named(runs)
+    outcomes = judge.outcomes(by_name)
+    traces = [outcome for outcome in outcomes.values() if outcome.trace and outcome.trace.failure is None]
+    if not traces or any(by_name[name].target == WITNESS for name in outcomes):
+        return False
+    return len(traces) == 1 or yardstick(judge.verdicts(by_name)[1], by_name, judge) is None

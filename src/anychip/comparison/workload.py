@@ -1,28 +1,40 @@
-"""The calls that every backend makes: the user's, if there is one, and then the file's reference."""
+"""The calls that every backend makes of one entry: the user's, if there is one, and then the file's reference."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from anychip.artifact import Artifact
+from anychip.artifact.manifest import Entry
 from anychip.artifact.reference import Call, stored_calls
 from anychip.core.dtypes import Array
 from anychip.core.program import Signature
 from anychip.core.records import replace
 from anychip.errors import InputError
+from anychip.runtime import step_check
 from anychip.runtime.arguments import Arguments
+from anychip.runtime.step_check import Prompts
 from anychip.support.checksums import checksum
 
 
 @dataclass(frozen=True)
 class Workload:
+    entry: Entry
     given: Call | None
     reference: list[Call]
+    result_names: list[str]  # a call's answers are for the first of these
+    prompts: tuple[Prompts, ...] = ()  # of a step, for each call
 
     @staticmethod
-    def of(artifact: Artifact, inputs: Mapping[str, Any] | None) -> "Workload":
-        given = None if inputs is None else Call(_checked(artifact.main.signature, inputs), None)
-        return Workload(given, stored_calls(artifact, artifact.main))
+    def of(artifact: Artifact, entry: Entry, inputs: Mapping[str, Any] | None = None) -> "Workload":
+        if entry.kind == "method":
+            given = None if inputs is None else Call(_checked(entry.signature, inputs), None)
+            return Workload(entry, given, stored_calls(artifact, entry), entry.signature.result_names)
+        method = artifact.method_of(entry)
+        prompts = step_check.prompts(artifact, method, stored_calls(artifact, method, large=True))
+        calls = [replace(each.call, answers=[each.answer] if each.answer else None) for each in prompts]
+        sampled = ["logits"] if any(each.answer for each in prompts) else []
+        return Workload(entry, None, calls, [*sampled, "prefill logits", "decode logits"], tuple(prompts))
 
     @property
     def calls(self) -> list[Call]:
@@ -42,7 +54,7 @@ class Workload:
 
     def without_answers(self) -> "Workload":
         """For other weights than those that PyTorch answered with."""
-        return Workload(self.given, [replace(call, answers=None) for call in self.reference])
+        return replace(self, reference=[replace(call, answers=None) for call in self.reference])
 
 
 def _checksum(arrays: Iterable[Array]) -> str:

@@ -5,9 +5,8 @@ import zlib
 
 from anychip.artifact import Artifact
 from anychip.artifact.artifact import PROGRAM
-from anychip.artifact.manifest import Entry, Manifest, Module
+from anychip.artifact.manifest import Entry, Manifest, Module, Probe
 from anychip.artifact.sections import Section
-from anychip.artifact.tracing import Tracing
 from anychip.core.records import replace
 from anychip.support.paths import source_name, without_folders
 
@@ -23,12 +22,7 @@ def anonymized(artifact: Artifact) -> Artifact:
         text, count = _IN_PROGRAM.subn("", artifact.text(name))
         if count:
             sections[name] = Section.of(zlib.compress(text.encode()))
-    artifact = replace(artifact, manifest=_manifest(artifact.manifest), sections=sections)
-    tracing = Tracing.of(artifact)
-    if not any(probe.origin.file.startswith("/") for probe in tracing.probes):
-        return artifact
-    probes = [replace(x, origin=replace(x.origin, file=source_name(x.origin.file))) for x in tracing.probes]
-    return replace(tracing, probes=tuple(probes)).attach(artifact, {})
+    return replace(artifact, manifest=_manifest(artifact.manifest), sections=sections)
 
 
 def _manifest(manifest: Manifest) -> Manifest:
@@ -43,7 +37,14 @@ def _manifest(manifest: Manifest) -> Manifest:
 def _entry(entry: Entry) -> Entry:
     signature = replace(entry.signature, faults=tuple(map(_message, entry.signature.faults)))
     program = replace(entry.program, signature=signature)
-    return replace(entry, program=program, modules=tuple(map(_module, entry.modules)))
+    return replace(
+        entry, program=program, modules=tuple(map(_module, entry.modules)), probes=tuple(map(_probe, entry.probes))
+    )
+
+
+def _probe(probe: Probe) -> Probe:
+    origin = probe.origin
+    return replace(probe, origin=replace(origin, file=source_name(origin.file))) if origin.file[:1] == "/" else probe
 
 
 def _module(module: Module) -> Module:

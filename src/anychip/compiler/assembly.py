@@ -74,7 +74,7 @@ def with_code(artifact: Artifact, name: str, built: Sequence[Built], pack: Packe
 def _with_weights(artifact: Artifact, entry: Entry, pack: Packer) -> Artifact:
     """Weights are stored as the CPU code reads them, in place; a GPU copies anyway. The first entry has the say."""
     old, weights = artifact.manifest.layouts, entry.file_weights
-    readers = [other for other in reversed([*artifact.entries.values()]) if other.kind != "ops"]
+    readers = [other for other in [*artifact.entries.values()][::-1] if other.kind in ("method", "step")]
     bindings = [each for other in readers for module in other.modules if _on_host(module) for each in module.bindings]
     layouts = {name: layout for name, layout in old.items() if name not in weights}
     layouts |= {each.weight: each.layout for each in bindings if each.weight in weights and each.layout != PLAIN}

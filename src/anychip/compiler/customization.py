@@ -7,6 +7,7 @@ from anychip import kernels
 from anychip.artifact import Artifact
 from anychip.artifact.manifest import Module
 from anychip.artifact.sections import Section
+from anychip.artifact.selection import selected
 from anychip.compiler import stages
 from anychip.compiler.options import Options
 from anychip.core.records import replace
@@ -59,7 +60,7 @@ def extend(old: Artifact, targets: Sequence[Target], options: Options) -> Artifa
 
 
 def _modules(artifact: Artifact) -> Iterator[Module]:
-    return (module for entry in artifact.entries.values() if entry.kind != "ops" for module in entry.modules)
+    return (module for entry in selected(artifact) for module in entry.modules)
 
 
 def _user_sites(artifact: Artifact) -> set[tuple[str, str, str]]:

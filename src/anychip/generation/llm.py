@@ -8,7 +8,6 @@ from numbers import Integral
 from typing import Annotated, Any, Self
 
 from anychip.artifact import Artifact
-from anychip.artifact.manifest import Module
 from anychip.checkpoints.adoption import adopted
 from anychip.checkpoints.reading import Checkpoint
 from anychip.core.paging import MOST_ROWS, PAGE
@@ -21,12 +20,9 @@ from anychip.generation.kv_cache import PageTable
 from anychip.generation.outputs import Completion
 from anychip.generation.sampling_params import check_options, check_tokens
 from anychip.generation.scheduler import Scheduler
-from anychip.loading import opened
+from anychip.loading import load_step, opened
 from anychip.preprocessing.chat import Templates
-from anychip.runtime import verification
-from anychip.runtime.device import Device
 from anychip.runtime.parameters import Parameters
-from anychip.runtime.stepper import Stepper
 from anychip.support.options import checked, whole
 from anychip.support.progress import log
 from anychip.targets import devices
@@ -67,20 +63,15 @@ class LLM:
                 checked(name, value, Annotated[int, whole(1)], InputError)
         checked("max_num_seqs", max_num_seqs, Annotated[int, whole(1, MOST_ROWS)], InputError)
         self.artifact = artifact = adopted(opened(source), weights)
-        step, parameters = artifact.step(), Parameters(artifact, weights, verify_weights)
+        artifact.step()  # which says why a file cannot generate
+        parameters = Parameters(artifact, weights, verify_weights)
         assert artifact.manifest.generation is not None
         self._generation, self.vocabulary = artifact.manifest.generation, Vocabulary(artifact)
         self.chat_template, self._templates = self._chat_templates(chat_template)
         self._own_template = chat_template is None or self.chat_template != chat_template
         if chat_template is not None:
             self._templates.check()
-        options = devices.candidates(artifact, step, device)
-
-        def start(chosen: Device, module: Module) -> tuple[Stepper, str]:
-            make = partial(Stepper, artifact, step, chosen, module, parameters, threads)
-            return verification.started(artifact, step, chosen, module, parameters, make, check, devices.host)
-
-        stepper, self.status = devices.first_that_works(options, device, start)
+        stepper, self.status = load_step(artifact, device, parameters, threads, check)
         self.device, self.target, self._size = stepper.device.name, stepper.module.target, stepper.vocabulary
         end = self.vocabulary.id_of(self._generation.special_tokens.get("eos_token", ""))
         self._config = GenerationConfig.of(self._generation.defaults, override_generation_config, end, self._size)

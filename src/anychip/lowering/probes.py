@@ -6,7 +6,8 @@ A value inside a branch, a loop or a called function cannot be returned. Their r
 from collections import Counter
 from collections.abc import Iterable
 
-from anychip.artifact.tracing import Probe, Site, with_probes
+from anychip.artifact.manifest import Probe, SiteIndex
+from anychip.artifact.tracing import with_probes
 from anychip.core.program import Origin, Program
 from anychip.core.records import replace
 from anychip.lowering.ir import rewriter
@@ -27,8 +28,11 @@ def instrument(program: Program, heavy: frozenset[str]) -> tuple[Program, tuple[
     chosen = _choose(module, heavy)
     if program.signature.faults:  # their flags are ours, not the model's
         chosen.pop(module.main.terminator.operands[len(program.signature.result_names)], None)
+    first = len(program.signature.outputs) - program.signature.donated
+    for cache in list(module.ops())[-1].operands[first : len(program.signature.outputs)]:  # a step updates it in place
+        chosen.pop(cache, None)
     probes: dict[Value, Probe] = {}
-    behind: dict[Value, tuple[tuple[str, ...], tuple[Site, ...]]] = {}  # the nearest probes, and the sites since
+    behind: dict[Value, tuple[tuple[str, ...], tuple[SiteIndex, ...]]] = {}  # the nearest probes, and the sites since
     seen: Counter[str] = Counter()
     for number, op in enumerate(module.main.ops()):
         parts = [op, *op.reached()]
@@ -36,7 +40,7 @@ def instrument(program: Program, heavy: frozenset[str]) -> tuple[Program, tuple[
         feeds = tuple(dict.fromkeys(feed for its_feeds, _ in sources for feed in its_feeds))
         sites = tuple(dict.fromkeys(site for _, its_sites in sources for site in its_sites))
         for place in (part.origin.module for part in parts if part.name in heavy):
-            sites += (Site(place, seen[place]),)
+            sites += (SiteIndex(place, seen[place]),)
             seen[place] += 1
         for position, result in enumerate(op.results):
             behind[result] = feeds, sites
@@ -44,7 +48,7 @@ def instrument(program: Program, heavy: frozenset[str]) -> tuple[Program, tuple[
                 name, origin = chosen[result]
                 probes[result] = Probe(f"{number}.{position}", name, origin, result.dtype, feeds, sites)
                 behind[result] = (probes[result].id,), ()
-    rewriter.add_results(module, len(program.signature.outputs), list(probes))
+    rewriter.add_results(module, first, list(probes))
     signature = with_probes(program.signature, tuple(probes.values()))
     return replace(program, mlir=module.text(), signature=signature), tuple(probes.values())
 

@@ -25,7 +25,7 @@ _POOLINGS: dict[str, Callable[[Array, Array], Array]] = {
 class Pooler:
     def __init__(self, artifact: Artifact, inputs: Inputs, pooling: str | None = None):
         """By default the model's own pooling, or the mean. The vectors of several modes are joined."""
-        outputs = {spec.name for spec in artifact.main.signature.outputs}
+        outputs = {spec.name for spec in artifact.forward().signature.outputs}
         self._own = None if pooling else next((name for name in _OWN if name in outputs), None)
         self._inputs, self._settings = inputs, artifact.manifest.metadata.pooling
         self._modes = pooling.split(" and ") if pooling else self._settings.modes

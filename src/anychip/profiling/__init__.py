@@ -8,7 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from anychip.artifact.manifest import SiteChoice, any_layer
+from anychip.artifact import selection
+from anychip.artifact.manifest import Module, SiteChoice, any_layer
+from anychip.runtime.device import Timings
 from anychip.runtime.method import time_kernels
 from anychip.runtime.model import Model
 
@@ -36,26 +38,32 @@ class Profile:
     by_kernel: list[Line]
     by_module: list[Line]
 
+    @staticmethod
+    def of(calls: Sequence[Timings], module: Module) -> "Profile":
+        """From the kernels' times in several like calls of `module`."""
+        typical = [Dispatch(runs[0][0], statistics.median(ms for _, ms in runs)) for runs in zip(*calls, strict=True)]
+        kernels, paths = _attribute(typical, module)
+        total = sum(dispatch.ms for dispatch in typical)
 
-def profile(model: Model, inputs: Mapping[str, Any], seconds: float = 1.0) -> Profile:
-    calls = time_kernels(model.methods[model.artifact.main.name], inputs, seconds)
-    typical = [Dispatch(runs[0][0], statistics.median(ms for _, ms in runs)) for runs in zip(*calls, strict=True)]
-    kernels, modules = _attribute(typical, model.artifact.main.module(model.target).sites)
-    total = sum(dispatch.ms for dispatch in typical)
+        def lines(names: Sequence[str]) -> list[Line]:
+            times = defaultdict(list)
+            for name, dispatch in zip(names, typical, strict=True):
+                times[name].append(dispatch.ms)
+            found = (Line(name, len(each), sum(each), sum(each) / (total or 1)) for name, each in times.items())
+            return sorted(found, key=lambda line: -line.ms)
 
-    def lines(names: Sequence[str]) -> list[Line]:
-        times = defaultdict(list)
-        for name, dispatch in zip(names, typical, strict=True):
-            times[name].append(dispatch.ms)
-        found = (Line(name, len(each), sum(each), sum(each) / (total or 1)) for name, each in times.items())
-        return sorted(found, key=lambda line: -line.ms)
-
-    return Profile(total, lines(kernels), lines([any_layer(path) for path in modules]))
+        return Profile(total, lines(kernels), lines([any_layer(path) for path in paths]))
 
 
-def _attribute(dispatches: Sequence[Dispatch], sites: Sequence[SiteChoice]) -> tuple[list[str], list[str]]:
-    """IREE's own dispatches count towards the smallest module that holds the kernels on both sides of them."""
-    waiting = list(sites)
+def profile(model: Model, inputs: Mapping[str, Any], seconds: float = 1.0, entry: str | None = None) -> Profile:
+    """Of the method `entry`, or else of `forward`."""
+    method = model.methods[selection.method(model.artifact, entry).name]
+    return Profile.of(time_kernels(method, inputs, seconds), method.entry.module(method.target))
+
+
+def _attribute(dispatches: Sequence[Dispatch], module: Module) -> tuple[list[str], list[str]]:
+    """The compiler's own dispatches count towards the smallest module that holds the kernels on both sides of them."""
+    waiting = list(module.sites)
 
     def claim(symbol: str) -> SiteChoice | None:
         found = (n for n, site in enumerate(waiting) if symbol in (site.symbol, *site.other_symbols))
@@ -69,7 +77,6 @@ def _attribute(dispatches: Sequence[Dispatch], sites: Sequence[SiteChoice]) -> t
         modules.append(".".join(name for name, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], parts)))
         own_name = re.sub(r"^.*?dispatch_\d+_?", "", dispatch.symbol)
         helper = re.fullmatch(r"(vector|triton)_(\w+)_[0-9a-f]{12}", dispatch.symbol)  # for another kernel's input
-        kernels.append(
-            str(found.kernel) if found else ".".join(helper.groups()) if helper else f"IREE's {own_name or 'code'}"
-        )
+        own = ".".join(helper.groups()) if helper else f"{module.compiler}'s {own_name or 'code'}"
+        kernels.append(str(found.kernel) if found else own)
     return kernels, modules

@@ -1,12 +1,17 @@
 """Check a device's steps: taken piece by piece, the reference's prompts must give the reference's logits."""
 
+import math
 from collections.abc import Sequence
-from itertools import accumulate, cycle, islice, pairwise, zip_longest
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, cycle, islice, pairwise, zip_longest
+from typing import NamedTuple
 
 import numpy as np
 
 from anychip.artifact import Artifact
-from anychip.artifact.reference import Call, sample_positions
+from anychip.artifact.manifest import Entry
+from anychip.artifact.reference import Answer, Call, sample_positions
 from anychip.core import paging, sampling
 from anychip.core.dtypes import Array
 from anychip.core.paging import PAGE, Batch, Choosing, Run
@@ -14,7 +19,7 @@ from anychip.core.records import replace
 from anychip.core.sizes import ceil_div
 from anychip.runtime.stepper import Stepper
 
-_MOST_PROMPTS, _PIECE = 3, 512  # tokens of a prompt in one step
+_MAX_PROMPTS, _PIECE = 3, 512  # tokens of a prompt in one step
 _ROWS, _ROWS_IF_LARGE = 64, 8  # of logits, for the last tokens of a piece
 _WAYS = (
     Choosing(runners_up=2),
@@ -25,68 +30,124 @@ _WAYS = (
 )
 
 
-def first_mismatch(stepper: Stepper, artifact: Artifact, calls: Sequence[Call]) -> str | None:
-    """`calls` are those of the file's `forward`. The stepper is left without caches."""
+class Piece(NamedTuple):
+    """One prompt's part in a step. Its last `rows` tokens get logits."""
+
+    prompt: int
+    start: int
+    end: int
+    rows: int
+
+
+class Taken(NamedTuple):
+    """What the steps for some `Prompts` gave."""
+
+    logits: Array  # [rows, vocabulary], in the order of the steps
+    mismatch: str | None  # words for a token that was not sampled as it should be
+    probes: list[list[Array]]  # of traced code, by step
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """The prompts of one reference call. Each is prefilled in pieces, and its last tokens are decoded one by one."""
+
+    call: Call
+    tokens: list[list[int]]
+
+    @cached_property
+    def steps(self) -> list[list[Piece]]:
+        max_rows = _ROWS_IF_LARGE if self.call.work else _ROWS
+        return [
+            [Piece(n, span[0], span[1], min(span[1] - span[0], max_rows)) for n, span in enumerate(spans) if span]
+            for spans in zip_longest(*(_pieces(len(prompt)) for prompt in self.tokens))
+        ]
+
+    @property
+    def decoded(self) -> Array:
+        """For each row of logits, whether it comes from decode and not from prefill."""
+        pieces = list(chain(*self.steps))
+        return np.repeat([0 < each.start == each.end - 1 for each in pieces], [each.rows for each in pieces])
+
+    @property
+    def answer(self) -> Answer | None:
+        """Those of PyTorch's stored logits that the steps compute too."""
+        return None if self.call.answers is None else self._sampled[0]
+
+    def sample(self, logits: Array) -> Array:
+        """The elements of `Taken.logits` that `answer` has."""
+        return logits[self._sampled[1]]
+
+    @cached_property
+    def _sampled(self) -> tuple[Answer, tuple[Array, Array]]:
+        answer = next(answer for answer in self.call.answers or () if answer.name == "logits").sampled()
+        places = [(each.prompt, at) for each in chain(*self.steps) for at in range(each.end - each.rows, each.end)]
+        row_at = np.full(answer.shape[:2], -1)
+        row_at[tuple(zip(*places, strict=True))] = np.arange(len(places))
+        expected = answer.values.ravel()
+        prompt, position, token = np.unravel_index(
+            sample_positions(math.prod(answer.shape), expected.size), answer.shape
+        )
+        taken = (rows := row_at[prompt, position]) >= 0
+        return replace(answer, shape=(int(taken.sum()),), values=expected[taken]), (rows[taken], token[taken])
+
+    def run(self, stepper: Stepper) -> Taken:
+        """The stepper is left without a KV cache."""
+        count = len(self.tokens)
+        page_count = count * ceil_div(max(map(len, self.tokens)) + 1, PAGE)
+        stepper.allocate(page_count)
+        try:
+            return self._run(stepper, [range(page_count - n, 0, -count) for n in range(count)])
+        finally:
+            stepper.allocate(0)
+
+    def _run(self, stepper: Stepper, pages: Sequence[range]) -> Taken:
+        logits, mismatch, probes = [], None, []
+        for turn, pieces in enumerate(self.steps):
+            runs = [Run(self.tokens[n][start:end], start, pages[n], rows) for n, start, end, rows in pieces]
+            ways = list(islice(cycle(_WAYS), turn, turn + sum(run.wanted for run in runs)))
+            choices, rows = stepper.start(batch := paging.batch_of(runs, ways))(), stepper.logits()
+            mismatch = mismatch or wrong_choice(batch, rows, choices)
+            logits.append(rows.copy())
+            probes.append(stepper.probes())
+
+        def again(token: int) -> bytes:
+            """In place of the last token."""
+            stepper.start(paging.batch_of([runs[-1]._replace(tokens=[token])], [Choosing()]))
+            return stepper.logits().tobytes()
+
+        if again(-len(choices)) != again(int(choices[-1, 0])):
+            mismatch = "a step does not get the token that the last one chose"
+        return Taken(np.concatenate(logits), mismatch, probes)
+
+
+def prompts(artifact: Artifact, method: Entry, calls: Sequence[Call]) -> list[Prompts]:
+    """From the first of a method's `calls` and its large ones, less those that have no prompt for a step."""
     assert artifact.manifest.generation is not None
-    names, longest = [spec.name for spec in artifact.main.signature.inputs], artifact.manifest.generation.longest
-    for call in [calls[0], *(call for call in calls[1:] if call.work)]:
+    names, longest, found = [spec.name for spec in method.signature.inputs], artifact.manifest.generation.longest, []
+    for call in [*calls[:1], *(call for call in calls[1:] if call.work)]:
         given = dict(zip(names, call.inputs, strict=True))
-        ids = given["input_ids"][:_MOST_PROMPTS]
+        ids = given["input_ids"][:_MAX_PROMPTS]
         lengths = given.get("attention_mask", np.ones_like(ids))[: len(ids)].astype(bool).cumprod(1).sum(1)
-        if not lengths.any() and not call.work:
-            return "the example inputs all start with padding, so they cannot check it"
-        if not lengths.any() or (call.work and longest and ids.shape[1] > longest):
-            continue
-        prompts = [row[: min(length, longest or length)].tolist() for row, length in zip(ids, lengths, strict=True)]
-        if mismatch := _mismatch(stepper, prompts, call):
-            return mismatch
+        if lengths.any() and not (call.work and longest and ids.shape[1] > longest):
+            rows = zip(ids, lengths, strict=True)
+            found.append(Prompts(call, [row[: min(length, longest or length)].tolist() for row, length in rows]))
+    return found
+
+
+def first_mismatch(stepper: Stepper, artifact: Artifact, calls: Sequence[Call]) -> str | None:
+    """`calls` are those of the step's method, and have answers."""
+    usable = prompts(artifact, artifact.method_of(artifact.step()), calls)
+    if not calls[0].work and all(each.call is not calls[0] for each in usable):
+        return "the example inputs all start with padding, so they cannot check it"
+    for each in usable:
+        taken, answer = each.run(stepper), each.answer
+        assert answer is not None
+        if not (gap := answer.measure(each.sample(taken.logits).astype(np.float32))).within(answer.tolerance):
+            length = max(map(len, each.tokens))
+            return f"in steps, the logits of {length} tokens have {gap}, where {answer.tolerance:.2g} is allowed"
+        if taken.mismatch:
+            return taken.mismatch
     return None
-
-
-def _mismatch(stepper: Stepper, prompts: list[list[int]], call: Call) -> str | None:
-    answer = next(answer for answer in call.answers or () if answer.name == "logits").sampled()
-    pages = len(prompts) * ceil_div(max(map(len, prompts)) + 1, PAGE)
-    stepper.allocate(pages)
-    try:
-        logits, fault = _in_pieces(stepper, prompts, pages, _ROWS_IF_LARGE if call.work else _ROWS)
-    finally:
-        stepper.allocate(0)
-    size, expected = int(np.prod(answer.shape)), answer.values.ravel()
-    prompt, position, token = np.unravel_index(sample_positions(size, expected.size), answer.shape)
-    actual, taken = np.zeros(expected.size, np.float32), np.zeros(expected.size, bool)
-    for (its_prompt, its_position), row in logits.items():
-        here = (prompt == its_prompt) & (position == its_position)
-        actual[here], taken = row[token[here]], taken | here
-    part = replace(answer, shape=(int(taken.sum()),), values=expected[taken])
-    if not (gap := part.measure(actual[taken])).within(answer.tolerance):
-        length = max(map(len, prompts))
-        return f"in steps, the logits of {length} tokens have {gap}, where {answer.tolerance:.2g} is allowed"
-    return fault
-
-
-def _in_pieces(
-    stepper: Stepper, prompts: list[list[int]], page_count: int, most_rows: int
-) -> tuple[dict[tuple[int, int], Array], str | None]:
-    """Each prompt in long pieces, and then token by token. The logits are by prompt and position."""
-    pages = [range(page_count - n, 0, -len(prompts)) for n in range(len(prompts))]
-    logits, fault = dict[tuple[int, int], Array](), None
-    for turn, spans in enumerate(zip_longest(*(_pieces(len(prompt)) for prompt in prompts))):
-        pieces = [(n, *span) for n, span in enumerate(spans) if span]
-        runs = [Run(prompts[n][start:end], start, pages[n], min(end - start, most_rows)) for n, start, end in pieces]
-        ways = list(islice(cycle(_WAYS), turn, turn + sum(run.wanted for run in runs)))
-        choices, rows = stepper.start(batch := paging.batch_of(runs, ways))(), stepper.logits()
-        fault = fault or wrong_choice(batch, rows, choices)
-        for (n, _, end), run, last in zip(pieces, runs, accumulate(run.wanted for run in runs), strict=True):
-            logits |= {(n, end - back): rows[last - back].astype(np.float32) for back in range(1, run.wanted + 1)}
-
-    def again(token: int) -> bytes:
-        """In place of the last token."""
-        stepper.start(paging.batch_of([runs[-1]._replace(tokens=[token])], [Choosing()]))
-        return stepper.logits().tobytes()
-
-    if again(-len(choices)) != again(int(choices[-1, 0])):
-        return logits, "a step does not get the token that the last one chose"
-    return logits, fault
 
 
 def _pieces(length: int) -> list[tuple[int, int]]:

@@ -14,7 +14,7 @@ from anychip.core import paging, sampling
 from anychip.core.dtypes import NUMPY, Array
 from anychip.core.paging import Batch
 from anychip.errors import ArtifactError, DeviceError
-from anychip.runtime.device import Buffer, Device
+from anychip.runtime.device import Buffer, Device, Timings
 from anychip.runtime.executor import Executor
 from anychip.runtime.parameters import Weights
 
@@ -41,10 +41,12 @@ class Stepper:
         plain = {site.op for site in module.sites if site.kernel is None}
         self._on_host, self._reads_unwritten = "sampling" in plain, "attention" in plain
         with executor.guard:
-            self._queue = None if plain & {"sampling", "attention"} else executor.executable.step_queue()
+            self._queue = None if plain & {"sampling", "attention"} or step.probes else executor.executable.step_queue()
         self._caches: list[Buffer] = []
         self._last: Ticket = _no_choices
         self._logits: Any = None
+        self._probes: list[Buffer] = []
+        self._pages = 0
         device.track(self)
 
     @property
@@ -56,7 +58,7 @@ class Stepper:
         """New caches. Page 0 is for padding, so there is one more."""
         self.settle()
         with self._executor.guard:
-            memory, self._caches = self._executor.memory, []
+            memory, self._caches, self._pages = self._executor.memory, [], pages
             if self._queue:
                 self._queue.use([])
             memory.trim()
@@ -92,6 +94,24 @@ class Stepper:
             logits = self._queue.logits() if self._queue else executor.memory.download(self._logits, self._dtype)
         return logits[:rows]
 
+    def probes(self) -> list[Array]:
+        """What else the last step returned, if this is traced code."""
+        self._last()
+        executor = self._executor
+        with executor.guard:
+            pairs = zip(self._probes, executor.entry.probes, strict=True)
+            return [executor.memory.download(buffer, probe.dtype).copy() for buffer, probe in pairs]
+
+    def profile(self, batch: Batch, seconds: float) -> list[Timings]:
+        """The kernels' times in several steps like `batch`, which take about `seconds`."""
+        self.settle()
+        self.start(batch)()
+        arrays = {**batch._asdict(), "previous": _no_choices()}
+        shapes = tuple(map(len, arrays.values()))
+        for spec in self._specs:
+            arrays[spec.name] = np.zeros([self._pages + 1, *map(int, spec.shape[1:])], NUMPY[spec.dtype])
+        return self._executor.profile([arrays[name] for name in self._inputs], shapes, seconds)
+
     def _invoke(self, batch: Batch, previous: Array) -> Ticket:
         executor, memory = self._executor, self._executor.memory
         arrays = {**batch._asdict(), "previous": previous}
@@ -101,6 +121,7 @@ class Stepper:
         results = executable.launch(operands, tuple(map(len, arrays.values())))
         logits, choices = results[at[paging.LOGITS]], results[at[paging.CHOICES]]
         self._logits, self._caches = logits, [results[at[name]] for name in caches]
+        self._probes = [results[at[probe.id]] for probe in executor.entry.probes]
 
         def wait() -> Array:
             executable.wait()

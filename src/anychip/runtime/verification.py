@@ -34,10 +34,14 @@ _CHEAP_ELEMENTS = 500_000_000  # of weights, for which running the CPU module as
 _EMULATED_WORK = 1e8  # the most that a large call may take on a GPU that a CPU stands in for
 
 
+def can_afford(device: Device, call: Call) -> bool:
+    return call.work <= _EMULATED_WORK or not device.emulated
+
+
 def first_mismatch(runner: Executor | Stepper, artifact: Artifact, calls: Sequence[Call]) -> str | None:
     """Words for the first of `calls` that `runner` gets wrong."""
     calls = [call for call in calls if call.answers is not None]
-    calls = [call for call in calls if call.work <= _EMULATED_WORK or not runner.device.emulated]
+    calls = [call for call in calls if can_afford(runner.device, call)]
     if isinstance(runner, Stepper):
         return step_check.first_mismatch(runner, artifact, calls)
     for call in calls * 2 if len(calls) == 1 else calls:  # code can be right only the first time

@@ -34,3 +34,8 @@ def bar(items: Sequence[T], what: str) -> Iterator[T]:
             if done % -(-len(items) // 10) == 0:
                 log.info("%s: %d of %d ...", what, done + 1, len(items))
             yield item
+
+
+def printable(line: str) -> str:
+    """For a line with names from a model or a file, which must not control the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)

@@ -59,8 +59,8 @@ def of_torch(device_type: str, ordinal: int) -> Device:
 
 
 def stale(artifact: Artifact) -> list[Module]:
-    """The modules, of every entry, that were built for another release of an installed backend's toolchain."""
-    modules = (module for entry in artifact.entries.values() for module in entry.modules)
+    """The modules that were built for another release of an installed backend's toolchain, traced code aside."""
+    modules = (module for entry in artifact.entries.values() if entry.kind != "traced" for module in entry.modules)
     return [each for each in modules if _toolchain(each.backend) not in (None, each.toolchain)]
 
 
