@@ -139,6 +139,26 @@ def test_code_for_another_release_of_it_is_built_again(file, plugin, monkeypatch
     assert built.module("numpy").toolchain == "anychip-numpy 2" and built.module("numpy").checked_on
 
 
+def test_a_model_spans_two_devices(plugin):
+    class Autoencoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Parameter(torch.randn(8, 3), requires_grad=False)
+
+        def encode(self, x):
+            return (x @ self.table).tanh()
+
+        def decode(self, z):
+            return z @ self.table.T
+
+    eager, x = Autoencoder(), torch.randn(2, 8)
+    artifact = anychip.compile(eager, methods={"encode": (x,), "decode": (eager.encode(x),)}, targets=["numpy", CPU])
+    without_cpu = artifact.with_entry(replace(encode := artifact.entries["encode"], modules=(encode.module("numpy"),)))
+    for model in (anychip.load(artifact, {"encode": "numpy", "decode": "cpu"}), anychip.load(without_cpu)):
+        assert (model.encode.device, model.decode.device) == ("numpy:0", "cpu")
+        torch.testing.assert_close(model.decode(model.encode(x)), eager.decode(eager.encode(x)))
+
+
 def test_an_op_that_it_lacks_is_named(plugin):
     with pytest.raises(anychip.CompileError, match=r"Cannot compile aten\.abs for numpy"):
         anychip.compile(Lambda(torch.abs), torch.randn(3), targets="numpy")
