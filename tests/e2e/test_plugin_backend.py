@@ -173,7 +173,7 @@ class TestIsolatedOpsThatFailToBuild:
         build = backend("numpy").build
 
         def failing(program, target, options):
-            if len(program.signature.outputs) > 1 and not target.plain:
+            if not program.signature.state and not target.plain:  # the model itself has state
                 raise anychip.CompileError("Planted.")
             return build(program, target, options)
 

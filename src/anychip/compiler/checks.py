@@ -15,7 +15,7 @@ from anychip.errors import RefusalError
 from anychip.frontend.capture import Capture
 from anychip.frontend.reference.oracle import Oracle
 from anychip.frontend.subject import Subject
-from anychip.models import is_transformers
+from anychip.models.huggingface import is_transformers
 from anychip.quantization import checking, measuring
 from anychip.quantization.simulation import SeededSimulation, Simulation
 from anychip.support.progress import log, step

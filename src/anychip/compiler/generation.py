@@ -23,7 +23,7 @@ def add_generation(
     artifact: Artifact, subject: "Subject", shared: Callable[..., Program], options: Options
 ) -> Artifact:
     """`shared` is the stage that `subject` went through. A model that cannot generate gets the reason."""
-    from anychip.models import is_transformers
+    from anychip.models.huggingface import is_transformers
 
     if not options.generate:
         return artifact.with_manifest(cannot_generate="it was compiled with --no-generate")

@@ -19,6 +19,7 @@ from anychip.frontend.isolation import in_eval_mode
 from anychip.frontend.methods import function_of
 from anychip.frontend.subject import Subject
 from anychip.models import onnx
+from anychip.models.huggingface import is_transformers
 from anychip.models.reshaping import Shapes, reshape
 from anychip.support.scripts import running
 
@@ -100,11 +101,6 @@ def check_choices(model: Any, revision: str | None, task: str | None) -> None:
         raise CompileError("A revision is for a Hugging Face id, not for a folder, a file or a module. Leave it out.")
     if task is not None and not on_hub and not (name and Path(name).is_dir()):
         raise CompileError("A task is for a Hugging Face id or folder, not for a file or a module. Leave it out.")
-
-
-def is_transformers(model: Any) -> bool:
-    transformers = sys.modules.get("transformers")
-    return transformers is not None and isinstance(model, transformers.PreTrainedModel)
 
 
 def _open(name: str, remote_code: bool, revision: str | None, task: str | None) -> Any:

@@ -9,7 +9,7 @@ from anychip.artifact.metadata import Head
 from anychip.checkpoints import configs
 from anychip.core.records import replace
 from anychip.frontend.subject import Subject
-from anychip.models import is_transformers
+from anychip.models.huggingface import is_transformers
 from anychip.models.huggingface.sentence_transformers import Sentences
 from anychip.preprocessing.images import ImageSteps
 

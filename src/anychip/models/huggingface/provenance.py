@@ -17,8 +17,7 @@ from anychip.checkpoints import configs, extra_state, preprocessing
 from anychip.core.program import Program
 from anychip.core.records import replace
 from anychip.frontend.subject import Subject
-from anychip.models import is_transformers
-from anychip.models.huggingface import repository
+from anychip.models.huggingface import is_transformers, repository
 from anychip.models.huggingface.preprocessing import UnsupportedError, image_processor
 from anychip.models.huggingface.repository import Repository
 

@@ -45,7 +45,7 @@ class Opened:
     def __init__(self, device: Device, driver: Driver):
         self.device, self.driver = device, driver
         self.weights: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by their arrays' ids
-        self.waiter = Waiter() if driver.spins else None
+        self.waiter = Waiter(driver.name) if driver.spins else None
         with self.waiter.adopting_new_threads() if self.waiter else nullcontext():
             self.hal = _create(device, driver)
         device.track(self)

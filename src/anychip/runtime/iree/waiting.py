@@ -48,7 +48,9 @@ def politely(wait: Callable[..., None]) -> Callable[..., None]:
 
 
 class Waiter:
-    def __init__(self) -> None:
+    def __init__(self, vendor: str):
+        """`vendor` starts the names of the threads that the vendor's own library makes."""
+        self._vendor = vendor
         self._helpers: list[int] = []
         self._core = -1
 
@@ -58,7 +60,7 @@ class Waiter:
         before = _thread_names()
         yield
         others = {*before, *(thread.native_id for thread in threading.enumerate())}
-        new = sorted(n for n, name in _thread_names().items() if n not in others and not name.startswith("cuda"))
+        new = sorted(n for n, name in _thread_names().items() if n not in others and not name.startswith(self._vendor))
         self._helpers = new[:1] + new[2:]  # the second spins until the GPU is done, which would keep the caller waiting
 
     def gather(self) -> None:
