@@ -4,7 +4,9 @@ A name may be added, with a default, and then gets its place in wire_names.txt. 
 """
 
 import ast
+import functools
 import inspect
+import operator
 from pathlib import Path
 
 import pytest
@@ -14,9 +16,12 @@ from msgspec import inspect as schema
 from anychip.artifact import container
 from anychip.artifact.launch_plan import LaunchPlan
 from anychip.comparison.results import Results
+from anychip.kernels import sites, table
 from anychip.lowering.customization import Customization
 
 ROOTS = {"table": container._Table, "plan": LaunchPlan, "customization": Customization, "results": Results}
+ROOTS |= {"tuning": table._File}
+ROOTS["site"] = functools.reduce(operator.or_, sites.Site.__subclasses__())
 
 
 def records(kind, path, above=()):
@@ -59,7 +64,9 @@ def unnamed(kind):
         if isinstance(line, ast.AnnAssign) and isinstance(line.value, ast.Call)
         if any(each.arg == "name" and isinstance(each.value, ast.Constant) for each in line.value.keywords)
     }
-    return [each.name for each in schema.type_info(kind).fields if each.name not in named]
+    return [
+        each.name for each in schema.type_info(kind).fields if each.name in inspect.get_annotations(kind).keys() - named
+    ]
 
 
 def test_every_wire_name_is_as_pinned():
@@ -67,7 +74,9 @@ def test_every_wire_name_is_as_pinned():
 
 
 @pytest.mark.parametrize(
-    "kind", dict.fromkeys(kind.cls for _, kind in everything() if hasattr(kind, "cls")), ids=lambda kind: kind.__name__
+    "kind",
+    dict.fromkeys([sites.Site, *(kind.cls for _, kind in everything() if hasattr(kind, "cls"))]),
+    ids=lambda kind: kind.__name__,
 )
 def test_every_field_has_an_explicit_wire_name(kind):
     assert issubclass(kind, Struct) and not unnamed(kind)

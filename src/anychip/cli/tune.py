@@ -3,6 +3,7 @@ import re
 from pathlib import Path
 
 import anychip
+from anychip.cli.options import add_entry
 from anychip.support.overwrites import check_outputs
 
 HELP = "Time the configurations of a file's kernels on this machine, for `anychip compile --tuning`."
@@ -19,8 +20,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=_point,
         metavar="SIZES",
-        help="dynamic sizes to tune for, such as batch=8,sequence=128; may be repeated (default: the reference's)",
+        help="dynamic sizes to tune for, such as batch=8,sequence=128; may be repeated"
+        " (default: those of the reference, and of a decode and a prefill)",
     )
+    add_entry(parser)
     parser.add_argument("--seconds", type=float, default=300.0, metavar="S", help="the time budget (default: 300)")
     parser.add_argument("--threads", type=int, metavar="N", help="CPU threads (default: every core that may be used)")
 
@@ -37,7 +40,14 @@ def run(options: argparse.Namespace) -> int:
 
     check_outputs([options.file], (output := Path(options.output), ".json"))
     earlier = Table.read(output).records if output.exists() else []
-    found = anychip.tune(options.file, options.device, at=options.at, seconds=options.seconds, threads=options.threads)
+    found = anychip.tune(
+        options.file,
+        options.device,
+        at=options.at,
+        seconds=options.seconds,
+        threads=options.threads,
+        entry=options.entry,
+    )
     Table([*earlier, *found.records]).save(output)
     quicker = sum(record.config != USUAL for record in found.records)
     print(f"{output}: {quicker} of {len(found.records)} sites have a quicker configuration")

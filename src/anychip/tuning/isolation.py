@@ -12,6 +12,7 @@ from typing import Any
 
 from anychip.errors import AnychipError, DeviceError
 from anychip.support import processes
+from anychip.targets import backend
 from anychip.tuning import race as racing
 from anychip.tuning.race import Job, Result
 
@@ -77,19 +78,10 @@ def serve() -> None:
     while sys.stdin.buffer.peek():  # type: ignore[union-attr]
         job, skipped = pickle.load(sys.stdin.buffer)
         try:
-            answer: object = racing.race(job, _binder(job), skipped, lambda name: pickle.dump(("starting", name), pipe))
+            timer = backend(job.device.backend).kernel_timer(job.device, job.target, job.threads)
+            answer: object = racing.race(job, timer, skipped, lambda name: pickle.dump(("starting", name), pipe))
         except AnychipError as error:
             answer = error
         except Exception as error:
             answer = f"failed with {type(error).__name__}: {str(error).strip()[:100]}"
         pickle.dump(("end", answer), pipe)
-
-
-def _binder(job: Job) -> racing.Binder:
-    if job.device.backend == "cuda":
-        from anychip.tuning.on_cuda import Card
-
-        return Card(job.device.ordinal).bind
-    from anychip.tuning.on_cpu import Processor
-
-    return Processor(job.device, job.target, job.threads).bind

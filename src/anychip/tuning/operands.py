@@ -7,11 +7,15 @@ import numpy as np
 
 from anychip.core.dtypes import NUMPY, Array
 from anychip.kernels.sites import Attention, Convolution, Linear, Site
+from anychip.kernels.timing import RESULT
 from anychip.weights.packing import Packing, nearest
 
-RESULT = "result"
 _WEIGHTS = ("weight", "codes", "scales", "zeros", "sums")
 _BLOCK = 1_000_003  # random numbers, which repeat to fill a larger buffer
+
+
+def can_make(site: Site) -> bool:
+    return isinstance(site, Linear | Attention) or (isinstance(site, Convolution) and not site.packing)
 
 
 def operands(site: Site, sizes: Mapping[str, int], like: Mapping[str, Array] | None = None) -> dict[str, Array]:
@@ -63,7 +67,7 @@ def _shapes(site: Site, sizes: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
         rows, sums = sizes["rows"], site.outputs * (1 + site.gated)
         shapes: dict[str, tuple[int, ...]] = {"x": (rows, site.inputs), "weight": (sums, site.inputs)}
     else:
-        assert isinstance(site, Convolution), "no other kernel has several configurations"
+        assert isinstance(site, Convolution)
         rows, sums = sizes["batch"] * sizes["out_height"] * sizes["out_width"], site.outputs
         shapes = {
             "x": (sizes["batch"], sizes["height"], sizes["width"], site.channels),

@@ -5,34 +5,20 @@ import statistics
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from anychip import kernels
 from anychip.core.dtypes import Array
+from anychip.core.target import Target
 from anychip.core.tolerances import TOLERANCES, difference
 from anychip.kernels.launch import Declined, Launch
 from anychip.kernels.sites import Site
+from anychip.kernels.timing import BoundKernel, KernelTimer
 from anychip.runtime.device import Device
-from anychip.targets import Target
 from anychip.tuning.operands import largest, operands
 
 _GAIN = 0.96  # of the usual time, on average: a smaller gain may be noise
 _NOISE = 1.02  # of the usual time, which a winner may take at a size that it was not tuned for
-_MOST_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 26}  # in a buffer at such a size, unless a tuned one has more
-_TURN = 0.05  # seconds
 _ROUNDS = 5
-
-
-class Run(Protocol):
-    """A launch that is bound to its buffers on a device."""
-
-    def result(self) -> Array: ...
-
-    def seconds(self) -> float:
-        """That one more call takes."""
-
-
-Binder = Callable[[Launch, Mapping[str, Array], Mapping[str, int]], Run]
 
 
 @dataclass(frozen=True)
@@ -59,15 +45,16 @@ class Result:
         return f"{verdict} ({len(self.tried)} tried)" + "".join(f"; {name} {why}" for name, why in self.dropped.items())
 
 
-def race(job: Job, bind: Binder, skipped: Collection[str], starting: Callable[[str], None]) -> Result:
+def race(job: Job, timer: KernelTimer, skipped: Collection[str], starting: Callable[[str], None]) -> Result:
     """`starting` is told each configuration's name before it runs."""
     deadline, result = time.monotonic() + job.seconds, Result()
     usual = kernels.offer(job.site, job.target)
     if isinstance(usual, Declined):
         return result
+    bind, turn = timer.bind, timer.turn_seconds
     data = [operands(job.site, sizes) for sizes in job.calls]
 
-    def bound(launch: Launch) -> list[Run]:
+    def bound(launch: Launch) -> list[BoundKernel]:
         return [bind(launch, buffers, sizes) for buffers, sizes in zip(data, job.calls, strict=True)]
 
     @functools.cache
@@ -78,11 +65,10 @@ def race(job: Job, bind: Binder, skipped: Collection[str], starting: Callable[[s
         ours, theirs = ([bind(each, elsewhere(number), job.nearby[number])] for each in (launch, usual))
         return all(_share(*_times(ours, theirs, turn / 2)) > _NOISE for _ in range(2))
 
-    most = max(_MOST_ELEMENTS[job.device.backend], *(largest(job.site, sizes) for sizes in job.calls))
+    most = max(timer.max_elements, *(largest(job.site, sizes) for sizes in job.calls))
     nearby = [number for number, sizes in enumerate(job.nearby) if largest(job.site, sizes) <= most]
     baseline, seen = bound(usual), {usual.name}
     expected, best = [run.result() for run in baseline], _GAIN
-    turn = _TURN / 5 if job.target.triton else _TURN  # a GPU's times vary less
     for name, build in kernels.candidates(job.site, job.target).items():
         if name in skipped or (len(seen) > 1 and time.monotonic() > deadline):
             continue
@@ -110,7 +96,7 @@ def race(job: Job, bind: Binder, skipped: Collection[str], starting: Callable[[s
     return result
 
 
-def _times(ours: Sequence[Run], usual: Sequence[Run], turn: float) -> tuple[list[float], list[float]]:
+def _times(ours: Sequence[BoundKernel], usual: Sequence[BoundKernel], turn: float) -> tuple[list[float], list[float]]:
     """Medians for each call, taking turns."""
     medians = []
     for pair in zip(ours, usual, strict=True):

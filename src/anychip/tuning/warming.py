@@ -8,10 +8,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from anychip import kernels
+from anychip.core.target import Target
 from anychip.kernels.sites import Site
 from anychip.support import processes
 from anychip.support.threads import usable_cores
-from anychip.targets import Target
 
 _COMMAND = "from anychip.tuning.warming import serve; serve()"
 _MOST = 32  # processes

@@ -3,22 +3,25 @@
 import json
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from cases import format1
 from helpers.harness import CPU, assert_same
 from torch import nn
 
 import anychip
 from anychip import kernels
+from anychip.artifact.selection import selected
 from anychip.cli import main
 from anychip.core.records import replace
 from anychip.kernels import sites
 from anychip.kernels.table import Table, TuningRecord
 from anychip.targets import TARGETS, devices
-from anychip.tuning import calls, isolation, race
-from anychip.tuning.on_cpu import Processor
+from anychip.targets.cpu.kernel_timer import CpuKernelTimer
+from anychip.tuning import calls, isolation, points, race
 from anychip.tuning.operands import operands
 from anychip.weights.packing import Packing
 
@@ -36,6 +39,15 @@ def artifact():
     return compiled()
 
 
+def timer(bind):
+    return SimpleNamespace(bind=bind, max_elements=1 << 22, turn_seconds=0)
+
+
+def calls_of(artifact, target, at):
+    chosen = points.by_entry(artifact, selected(artifact), at, JOB.device)
+    return calls.of_sites(selected(artifact), target, chosen, artifact.entries)
+
+
 class Scripted:
     def __init__(self, value, seconds):
         self.result, self.seconds = lambda: np.full(3, value, np.float32), lambda: seconds
@@ -50,35 +62,33 @@ class Scripted:
         ({"slabs of 128": (1, [0.1, 1.01])}, None, {}),
     ],
 )
-def test_only_what_is_right_and_never_slower_wins(monkeypatch, script, chosen, dropped):
+def test_only_what_is_right_and_never_slower_wins(script, chosen, dropped):
     by_code = {kernels.candidates(LINEAR, JOB.target)[name]().name: found for name, found in script.items()}
 
     def bind(launch, buffers, sizes):
         value, seconds = by_code.get(launch.name, (1, [1, 1]))
         return Scripted(value, seconds[JOB.calls.index(sizes)])
 
-    monkeypatch.setattr(race, "_TURN", 0)
-    result = race.race(JOB, bind, (), len)
+    result = race.race(JOB, timer(bind), (), len)
     assert (result.config, set(result.dropped)) == (chosen, set(dropped))
 
 
 @pytest.mark.parametrize(("nearby", "chosen"), [(1.01, "slabs of 128"), (1.1, None)])
-def test_a_winner_must_not_lose_at_nearby_sizes(monkeypatch, nearby, chosen):
+def test_a_winner_must_not_lose_at_nearby_sizes(nearby, chosen):
     quicker = kernels.candidates(LINEAR, JOB.target)["slabs of 128"]().name
 
     def bind(launch, buffers, sizes):
         assert buffers["x"].shape == (sizes["rows"], 600)
         return Scripted(1, 1 if launch.name != quicker else 0.5 if sizes in JOB.calls else nearby)
 
-    monkeypatch.setattr(race, "_TURN", 0)
-    assert race.race(replace(JOB, nearby=[{"rows": 10**9}, {"rows": 75}]), bind, (), len).config == chosen
+    assert race.race(replace(JOB, nearby=[{"rows": 10**9}, {"rows": 75}]), timer(bind), (), len).config == chosen
 
 
 def test_a_band_is_tuned_only_around_the_sizes_that_were_asked_for():
     rows, target = ({0: torch.export.Dim("rows", max=500)},), TARGETS["cuda:sm_90"]
     built = anychip.compile(LAYER, torch.ones(5, 600), None, rows, target.name, "f16")
-    (found,) = calls.of_sites(built, built.main.module(target.name), [{"rows": 200}, {"rows": 400}])
-    assert (found.site.band.above, found.reach) == (16, [130, 540])
+    (found,) = calls_of(built, target.name, [{"rows": 200}, {"rows": 400}])
+    assert (found.site.band.above, found.reach) == (16, (130, 540))
     assert sorted(call["rows"] for call in found.nearby) == [134, 266, 267, 500]
 
     usual, other = list(kernels.candidates(found.site, target))[:2]
@@ -107,7 +117,7 @@ def test_a_reach_must_be_a_range(tmp_path, reach):
 
 def test_sizes_are_given_as_people_have_them(artifact):
     for at in ({"rows": 7}, [{"rows": np.int64(7)}]):
-        assert json.dumps(calls.of_sites(artifact, artifact.main.module(CPU), at)[0].asked) == '[{"rows": 7}]'
+        assert json.dumps(calls_of(artifact, CPU, at)[0].asked) == '[{"rows": 7}]'
     with pytest.raises(anychip.InputError, match="a list of sizes"):
         anychip.tune(artifact, at=[7])
     with pytest.raises(anychip.DeviceError, match="not on vulkan"):
@@ -129,7 +139,7 @@ def test_a_large_file_of_another_kind_gets_a_short_error(tmp_path):
 
 
 def test_every_configuration_is_right():
-    processor, sizes = Processor(JOB.device, JOB.target, 1), JOB.calls[1]
+    processor, sizes = CpuKernelTimer(JOB.device, JOB.target, 1), JOB.calls[1]
     data = operands(LINEAR, sizes)
     expected = data["x"].astype(float) @ data["weight"].T + data["bias"]
     for name, build in kernels.candidates(LINEAR, JOB.target).items():
@@ -140,7 +150,7 @@ def test_a_configuration_that_crashes_or_hangs_is_dropped(monkeypatch):
     fake = """
 import os, time
 from anychip.tuning import isolation, race
-def troubled(job, bind, skipped, starting):
+def troubled(job, timer, skipped, starting):
     for name, trouble in (("a", lambda: os._exit(1)), ("b", lambda: time.sleep(600)), ("c", lambda: 1 / 0)):
         if name not in skipped:
             starting(name), print("noise", flush=True), trouble()
@@ -162,11 +172,7 @@ def test_the_command_keeps_other_entries(artifact, tmp_path, capsys):
     Table([other]).save(output := tmp_path / "tuning.json")
     assert main(["tune", str(file), "-o", str(output), "--at", "rows=7", "--seconds", "0.5"]) == 0
     kept, new = Table.read(output).records
-    assert (
-        kept == other
-        and new.key == TuningRecord.of(LINEAR, TARGETS[CPU], "usual").key
-        and new.measured["sizes"] == [{"rows": 7}]
-    )
+    assert kept == other and (new.target, new.site) == (CPU, LINEAR) and new.measured["sizes"] == [{"rows": 7}]
     assert main(["tune", str(file), "-o", str(output), "--at", "batch=7"]) == 2
     assert "It has: rows" in capsys.readouterr().err
 
@@ -178,7 +184,7 @@ def test_a_compile_uses_the_table_unless_it_is_stale(artifact, tmp_path, caplog)
     tuned, x = anychip.compile(artifact, tuning=path), torch.randn(9, 600)
     assert "slabs of 128" in tuned.main.module(CPU).sites[0].detail
     assert_same(anychip.load(tuned)(x), LAYER(x).detach())
-    stale = anychip.compile(artifact, tuning=Table([replace(entry, source="older")]))
+    stale = anychip.compile(artifact, tuning=Table([replace(entry, version=0)]))
     assert stale.main.module(CPU).sites == artifact.main.module(CPU).sites and "Tune again" in caplog.text
 
 
@@ -213,7 +219,7 @@ def test_the_same_inputs_give_the_same_file(artifact, tmp_path):
 
 def test_a_file_of_format_1_opens():
     (entry,) = Table.read(Path(__file__).parents[2] / "format1/first.tuning.json").records
-    assert (sites.decode(entry.site), entry.config, entry.measured["us"]) == (LINEAR, "slabs of 128", [9.0])
+    assert (entry.site, entry.config, entry.measured["us"]) == (LINEAR, "slabs of 128", [9.0])
 
 
 @pytest.mark.parametrize(
@@ -222,7 +228,7 @@ def test_a_file_of_format_1_opens():
         ("", "not a tuning file"),
         ("[]", "not a tuning file"),
         (json.dumps({"format": 1, "entries": [{"chip": 3}]}), "not a tuning file"),
-        (json.dumps({"format": 2}), "Upgrade anychip"),
+        (json.dumps({"format": 3}), "Upgrade anychip"),
         (None, "Cannot read"),
     ],
 )
@@ -231,3 +237,26 @@ def test_a_bad_file_is_refused_before_any_work(tmp_path, content, message):
         (tmp_path / "tuning.json").write_text(content)
     with pytest.raises(anychip.CompileError, match=message):
         anychip.compile("no such model", tuning=tmp_path / "tuning.json")
+
+
+def test_tuning_covers_and_changes_every_entry():
+    """A language model's file of format 1, whose step has kernels of its own."""
+    old = anychip.Artifact.open(format1.path("chat"))
+    found = anychip.tune(old, "cpu", entry="generation-step", at=[{"tokens": 3}], seconds=1).records
+    assert found and all(
+        (each.measured["entries"], each.measured["sizes"]) == (["generation-step"], [{"rows": 3}]) for each in found
+    )
+
+    target = TARGETS[found[0].target]
+    work = [each for each in calls_of(old, target.name, []) if isinstance(each.site, sites.Linear)]
+    tuned = anychip.compile(
+        old, tuning=Table(TuningRecord.of(each.site, target, "blocks of 44 tiles") for each in work)
+    )
+    for entry in selected(tuned):
+        symbols = {site.symbol for site in entry.module(target.name).sites if site.op == "linear"}
+        used = [
+            sites.decode(each.site) for each in entry.module(target.name).kernel_sites if each.site["op"] == "Linear"
+        ]
+        assert symbols == {kernels.offer(site, target, "blocks of 44 tiles").name for site in used}
+        assert symbols != {kernels.offer(site, target).name for site in used}
+    format1.assert_answers("chat", "cpu", tuned)

@@ -51,7 +51,8 @@ def _decline(site: Convolution, unit: VectorUnit) -> Declined | None:
 
 
 def _configs(site: Convolution, unit: VectorUnit) -> Candidates:
-    return {} if _decline(site, unit) or _is_depthwise(site) else tiled_configs(partial(_as_product, site, unit))
+    fixed = site.packing or _is_depthwise(site) or _decline(site, unit)
+    return {} if fixed else tiled_configs(partial(_as_product, site, unit))
 
 
 @register(Convolution, "vector", supports=_FEATURES, configs=_configs)

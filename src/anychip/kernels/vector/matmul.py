@@ -37,7 +37,8 @@ def _decline(site: Linear, unit: VectorUnit) -> Declined | None:
 
 
 def _configs(site: Linear, unit: VectorUnit) -> Candidates:
-    return {} if _decline(site, unit) else tiled_configs(partial(_tiled, site, unit))
+    """Quantized layers have none, since a tuner would have to make their operands in this processor's own forms."""
+    return {} if site.packing or _decline(site, unit) else tiled_configs(partial(_tiled, site, unit))
 
 
 @register(Linear, "vector", supports=_FEATURES, configs=_configs)

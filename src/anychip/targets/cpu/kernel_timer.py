@@ -1,4 +1,4 @@
-"""Run one CPU kernel through IREE. Its code is MLIR, so this needs the compiler."""
+"""Time one CPU kernel through IREE. Its code is MLIR, so this needs the compiler."""
 
 import itertools
 import time
@@ -12,17 +12,20 @@ from anychip.core.sizes import ceil_div
 from anychip.core.target import IreeTarget, Target
 from anychip.errors import CompileError
 from anychip.kernels.launch import Launch
+from anychip.kernels.timing import RESULT
 from anychip.runtime.device import Device
 from anychip.runtime.iree.memory import IreeMemory
 from anychip.runtime.iree.session import Session
-from anychip.tuning.operands import RESULT
 from anychip.weights.layouts import PLAIN
 
 _COLD_BYTES = 1 << 24  # of copies of the weights that calls take turns with, since in a model they are not in cache
-_MOST_COPIES = 16
+_MAX_COPIES = 16
 
 
-class Processor:
+class CpuKernelTimer:
+    max_elements = 1 << 22
+    turn_seconds = 0.05
+
     def __init__(self, device: Device, target: Target, threads: int | None):
         memory = device.open(threads)
         assert isinstance(memory, IreeMemory) and isinstance(target, IreeTarget)
@@ -57,7 +60,7 @@ class _Run:
 
         numbers = np.array([*launch.grid(sizes), self._like.nbytes, *(sizes[name] for name in launch.sizes)])
         shared = {name: upload(name) for name in launch.inputs} | {"numbers": memory.upload(numbers, "i64")}
-        copies = min(ceil_div(_COLD_BYTES, buffers["weight"].nbytes), _MOST_COPIES)
+        copies = min(ceil_div(_COLD_BYTES, buffers["weight"].nbytes), _MAX_COPIES)
         self._turns = itertools.cycle([[*(shared | {"weight": upload("weight")}).values()] for _ in range(copies)])
 
     def _call(self) -> Any:
