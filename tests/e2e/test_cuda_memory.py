@@ -1,19 +1,15 @@
 """Threads and memory on CUDA, through IREE's own driver. NVIDIA's is a stand-in, which counts what is held."""
 
-import ctypes
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 import pytest
-from e2e.test_replay import folder, in_a_process  # noqa: F401
+from e2e.test_replay import folder  # noqa: F401
+from helpers.fake_cuda import counter, in_a_process
 
 import anychip
-
-
-def counter(name):
-    return ctypes.c_size_t.in_dll(ctypes.CDLL("libcuda.so.1"), name)
 
 
 def load():
@@ -53,9 +49,9 @@ def a_repeated_call_allocates_nothing():
 
 
 def large_blocks_are_given_up_for_a_new_shape():
-    from anychip.targets.cuda import replay
+    from anychip.runtime import sizing
 
-    model, replay.KEPT = load(), 1 << 20
+    model, sizing.KEPT = load(), 1 << 20
     for rows in (40000, 40000):
         model(np.zeros(rows, int))
     held = counter("bytes_held").value

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 from cases import format1
-from e2e.test_replay import in_a_process, with_driver
+from helpers.fake_cuda import in_a_process, with_driver
 from helpers.harness import kernels
 
 import anychip

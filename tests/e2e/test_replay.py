@@ -2,22 +2,13 @@
 
 import ctypes
 import json
-import os
-import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers.fake_cuda import allocation_of, in_a_process, watch, with_driver
 
 import anychip
-from anychip.artifact.schedule import COPY, FILL
-
-
-def with_driver(folder):
-    source = Path(__file__).parents[1] / "helpers/fake_cuda.c"
-    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", folder / "libcuda.so.1", "-ldl"], check=True)
-    return folder  # without libcuda.so, like a container
 
 
 @pytest.fixture(scope="module")
@@ -41,13 +32,8 @@ def folder(tmp_path_factory):
     return folder
 
 
-def in_a_process(folder, *command):
-    environment = os.environ | {"LD_LIBRARY_PATH": str(folder), "PYTHONPATH": os.pathsep.join(sys.path)}
-    return subprocess.check_output([sys.executable, *command], env=environment, cwd=folder, text=True)
-
-
 def test_a_replay_launches_what_iree_does(folder):
-    calls = json.loads(in_a_process(folder, __file__))
+    calls = json.loads(in_a_process(folder, __file__, "launches"))
     products = set()
     for by_iree, replayed, moved in calls:
         assert by_iree == replayed == moved
@@ -56,14 +42,38 @@ def test_a_replay_launches_what_iree_does(folder):
     assert len(products) == len(calls)  # each size is in another band
 
 
+def test_state_and_mutated_inputs_are_replayed(folder):
+    import torch
+    from torch import nn
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding(10, 64)
+            self.register_buffer("total", torch.zeros(64))
+            self.register_buffer("last", torch.full((64,), 7.0))
+
+        def forward(self, ids, counts):
+            before = self.last.clone()
+            self.total += self.table(ids).sum(0)
+            self.last.copy_(counts)
+            counts.add_(1)
+            return self.total, before
+
+    shapes = ({0: torch.export.Dim("rows")}, None)
+    artifact = anychip.compile(Model(), (torch.arange(5), torch.ones(64)), None, shapes, "cuda:sm_90")
+    artifact.save(folder / "state.anychip")
+    assert in_a_process(folder, __file__, "stateful_calls") == "true\n"
+
+
 def test_kernels_get_aligned_addresses(folder):
     from cases.operators import CASES
 
     case = CASES["unaligned_slices"]()
     anychip.compile(case.module, case.args, None, case.dynamic_shapes, "cuda:sm_90").save(folder / "slices.anychip")
-    program = """import anychip; from e2e.test_replay import watch
-model = anychip.load("slices.anychip", "cuda", check=False); seen = watch(model._executor.executable.replayer)
-model([[0] * 33] * 6); print({at % 16 for each in seen if each and "triton" in each[0] for at in each[2]})"""
+    program = """import anychip; from helpers.fake_cuda import watch
+model = anychip.load("slices.anychip", "cuda", check=False); seen = watch(model.artifact)
+model([[0] * 33] * 6); print({at % 16 for each in seen if "triton" in each.kernel for at in each.addresses})"""
     assert in_a_process(folder, "-c", program) == "{0}\n"
 
 
@@ -82,64 +92,78 @@ def test_the_tuner_times_just_the_band_that_it_is_given(folder):
     assert (entry["site"]["band"], entry["config"]) == ({"above": 0, "most": 16}, "usual")
 
 
-def watch(replayer) -> list:
-    """A list that gets each launch of the model's kernels, by IREE or from a graph."""
-    from anychip.targets.cuda import graphs
-
-    seen, built, nodes = [], [], {}
-    steps = {step.kernel: step for step in replayer._schedule.steps}
-
-    def note(name, shape, arguments):
-        if step := steps.get(name.decode()):
-            widths = [ctypes.c_uint64] * len(step.places) + [ctypes.c_uint32] * len(step.constants)
-            values = [width.from_address(arguments[n]).value for n, width in enumerate(widths)]
-            return step.kernel, shape[:7], values[: len(step.places)], values[len(step.places) :]
-        assert name.decode().startswith((COPY, FILL))
-
-    def call(name, *arguments, driver=graphs.call):
-        driver(name, *arguments)
-        if name == "cuGraphCreate":
-            built.clear()
-        elif name == "cuGraphInstantiateWithFlags":
-            nodes[arguments[0]._obj.value] = dict(built)
-        elif name in ("cuGraphAddKernelNode_v2", "cuGraphExecKernelNodeSetParams_v2"):
-            handle, given = arguments[0]._obj if "Add" in name else arguments[1], arguments[-1]._obj
-            pointers = ctypes.cast(given.arguments, ctypes.POINTER(ctypes.c_void_p))
-            node = note(ctypes.string_at(given.function), given.shape, pointers)
-            built.append((handle.value, node)) if "Add" in name else nodes[arguments[0].value].update(
-                {handle.value: node}
-            )
-        elif name == "cuGraphLaunch":
-            seen.extend(filter(None, nodes[arguments[0].value].values()))
-
-    types = None, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint32), ctypes.POINTER(ctypes.c_void_p)
-    hook = ctypes.CFUNCTYPE(*types)(lambda *launch: seen.append(note(*launch)))
-    ctypes.c_void_p.in_dll(ctypes.CDLL("libcuda.so.1"), "on_launch").value = ctypes.cast(hook, ctypes.c_void_p).value
-    graphs.call, call.hook = call, hook
-    return seen
+def relative(launches) -> list:
+    """With each address as an offset in its allocation, and the allocations numbered by their first use."""
+    numbers, found = {}, []
+    for kernel, shape, addresses, constants, _ in launches:
+        starts = [allocation_of(address)[0] for address in addresses]
+        places = [(numbers.setdefault(n, len(numbers)), at - n) for n, at in zip(starts, addresses, strict=True)]
+        found.append((kernel, shape, places, constants))
+        assert all(starts)
+    return found
 
 
 def launches() -> list:
     """For each size: IREE's launches, a replay's, and those of a replay whose buffers have moved."""
     model = anychip.load("model.anychip", "cuda", check=False)
-    replayer = model._executor.executable.replayer
-    seen, steps = watch(replayer), {step.kernel for step in replayer._schedule.steps}
+    found = []
+    seen = watch(model.artifact, work=lambda launch: found.append(relative(seen)))
 
-    def once(rows):
-        """With each address as an offset from the first use of its buffer, unless that lasts from call to call."""
+    def once(rows, turn):
         seen.clear()
         assert [x.shape for x in model(np.zeros(rows, int))] == [(rows, 64), (2 * rows + 3, 64)]
-        recording, firsts, found = replayer.recording(((rows,),), [np.zeros(rows)]), {}, []
-        commands = [command for command in recording.commands if command.kernel in steps]
-        for (name, shape, addresses, constants), command in zip(seen, commands, strict=True):
-            own = [b if b in (0, 2) else None for b, _ in command.arguments]  # the input and the results
-            places = [at - (b is not None and firsts.setdefault(b, at)) for at, b in zip(addresses, own, strict=False)]
-            found.append((name, shape, places, constants))
-        replayer._room.clear()
-        return found
+        assert {each.replayed for each in seen} == {turn > 0}
+        for block in model._executor._replayer._blocks.values():
+            block.release()
+        return found[-1]
 
-    return [[once(rows) for _ in range(3)] for rows in (3, 100, 40000)]
+    return [[once(rows, turn) for turn in range(3)] for rows in (3, 100, 40000)]
+
+
+def stateful_calls() -> bool:
+    """In place of the kernels, the check of the indices fills the results with one byte, and may report a fault."""
+    model, found, read = anychip.load("state.anychip", "cuda", check=False), [], []
+
+    def work(launch):
+        found[:] = relative(seen)
+        if "reduction_D" in launch.kernel:
+            ctypes.memset(results := launch.addresses[-1], mark, allocation_of(results)[1])
+            ctypes.c_int32.from_address(results).value = fault  # the flags come first
+        if "reduction_64xD" in launch.kernel:  # whose last input is the old total
+            read.append(ctypes.string_at(launch.addresses[-2], 256)[-1])
+
+    seen, launched = watch(model.artifact, work=work), []
+    last, total = 7, 0
+    for mark, (rows, fault, replayed, resets) in enumerate(
+        [
+            (3, 0, 0, 1),
+            (3, 0, 1, 1),
+            (3, 0, 1, 0),
+            (3, 1, 1, 0),
+            (3, 0, 1, 0),
+            (9, 0, 0, 0),
+            (3, 0, 1, 0),
+            (9, 0, 1, 0),
+        ],
+        1,
+    ):
+        if resets:
+            model.reset()
+            last, total = 7, 0
+        seen.clear()
+        counts = np.full(64, 100 + mark, np.float32)
+        if fault:
+            with pytest.raises(anychip.InputError):
+                model(np.zeros(rows, int), counts)
+            assert np.all(counts == 100 + mark)
+        else:
+            new_total, before = model(np.zeros(rows, int), counts)
+            assert np.all(before == last) and {*new_total.tobytes()} == {*counts.tobytes()} == {mark}
+        assert read[-1] == total and {each.replayed for each in seen} == {replayed}
+        last, total = (last, total) if fault else (100 + mark, mark)
+        launched.append(found.copy())
+    return launched[0] == launched[1]
 
 
 if __name__ == "__main__":
-    print(json.dumps(launches()))
+    print(json.dumps(globals()[sys.argv[1]]()))

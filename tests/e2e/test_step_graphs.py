@@ -4,12 +4,12 @@ import ctypes
 import json
 
 import numpy as np
-from e2e.test_replay import in_a_process, watch, with_driver
+from helpers.fake_cuda import in_a_process, watch, with_driver
 
 import anychip
 from anychip.core import paging
 from anychip.core.paging import Choosing, Run
-from anychip.targets.cuda.step_graphs import padded_sizes
+from anychip.runtime.replay.steps import padded_sizes
 
 
 def test_kernels_find_each_steps_arrays_and_the_last_ones_choices(tmp_path):
@@ -39,21 +39,18 @@ def words(address, count):
 
 
 def attention_launches() -> list:
-    from anychip.targets.cuda import graphs
-
     llm = anychip.LLM("model.anychip", "cuda", check=False)
     assert 0.6 < llm.stats().pages * llm.page_bytes / 2**22 < 0.9  # of what the driver says is free
     stepper, counts, caches = llm._engine._stepper, [], set()
-    seen, launch = watch(stepper._executor.executable.replayer), graphs.Graph.launch
 
     def addresses(kernel):
-        return [places for name, _, places, _ in seen if name.startswith(f"triton_{kernel}")]
+        return [places for name, _, places, *_ in seen if name.startswith(f"triton_{kernel}")]
 
-    def choosing(graph, stream):
-        launch(graph, stream)
-        words(addresses("sampling")[0][3], paging.CHOICE)[0] = 100 + len(counts)
+    def choose(launch):
+        if launch.kernel.startswith("triton_sampling"):
+            words(launch.addresses[3], paging.CHOICE)[0] = 100 + len(counts)
 
-    graphs.Graph.launch = choosing
+    seen = watch(llm.artifact, llm.artifact.step(), choose)
     edited = Choosing(0.5, edits=paging.edits_of(range(2000), 2, 3))
     lone, long = [Run([7], 20, [3, 4], 1), Run([-1], 0, [9], 1)], [Run(range(200), 0, range(10, 23), 1)]
     for runs, rows in [
@@ -76,12 +73,14 @@ def attention_launches() -> list:
             assert np.array_equal(words(address, array.size), array.ravel())
         assert not words(store[3], padded_sizes(batch)[0])[len(batch.tokens) :].any()  # padding goes to page 0
         caches |= {store[5], attentions[0][1]}
-        assert ticket()[0, 0] == words(stepper._graphs._addresses[0], 1)[0] == 100 + len(counts)
+        assert ticket()[0, 0] == words(stepper._replayer._previous_address, 1)[0] == 100 + len(counts)
         counts.append(len(attentions))
-    assert caches == {stepper._graphs._addresses[1]}
+    assert caches == {stepper._replayer._lasting["caches.0"]}
     llm.close()
     with anychip.LLM("model.anychip", "cuda", check=False) as llm:
-        llm._engine._stepper._graphs = None  # as for a module that cannot be replayed: IREE launches, on another thread
+        llm._engine._stepper._replayer = (
+            None  # as for a module that cannot be replayed: IREE launches, on another thread
+        )
         assert len(llm.generate([5, 6, 7], max_tokens=3)[0].token_ids) == 3
     return counts
 

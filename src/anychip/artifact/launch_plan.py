@@ -4,14 +4,16 @@ Every size, offset, grid and constant is a *number*: a position among the result
 which computes them from the arguments' sizes with the same arithmetic as the module's own call.
 
 Each field has a wire name, which is fixed whatever it is called here. A field may be added, with a default. A new kind
-of command, such as a collective or a read on the host, needs a new `VERSION`.
+of command, such as a collective or a read on the host, needs a new `PLAN_VERSION`.
 """
 
 from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
-VERSION = 1
+PLAN_VERSION = 1
+# Two of the reasons for a module to have no plan.
+NO_RECORDER, PLAIN_PATH = "its backend does not record calls", "it was built on the plain path"
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 48)]
 Number = Count

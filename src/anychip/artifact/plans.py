@@ -6,7 +6,7 @@ import msgspec
 
 from anychip.artifact import container, migrations
 from anychip.artifact.artifact import MODULE, PLAN, Artifact
-from anychip.artifact.launch_plan import VERSION, Launch, LaunchPlan
+from anychip.artifact.launch_plan import PLAN_VERSION, Launch, LaunchPlan
 from anychip.artifact.manifest import Entry, Module
 from anychip.artifact.validation import require
 
@@ -19,8 +19,10 @@ def read(artifact: Artifact, entry: Entry, module: Module) -> LaunchPlan | str:
     """The module's plan, or why it has none that this release can use. Raises `ArtifactError` if it is damaged."""
     if module.plan_version is None:
         return module.no_plan
-    if module.plan_version > VERSION:
-        return f"its plan has version {module.plan_version}, and this release reads up to {VERSION}. Upgrade anychip"
+    if module.plan_version > PLAN_VERSION:
+        return (
+            f"its plan has version {module.plan_version}, and this release reads up to {PLAN_VERSION}. Upgrade anychip"
+        )
     try:
         if module.plan_version == migrations.PLAN_IN_CODE:
             plan = migrations.launch_plan(artifact.code(entry, module.target), entry.signature, module.plain)

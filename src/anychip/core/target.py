@@ -121,7 +121,7 @@ class IreeTarget(Target):
     relaxed_floats: bool = False  # its SPIR-V has to ask the driver to honour NaNs and infinities
     matrix_units: bool = True  # whether IREE's own code may use them
     workspace: bool = False  # the runtime keeps the memory for intermediate values from call to call
-    replays: bool = False  # it makes a repeated call's launches itself, as one graph
+    replays: bool = False  # its backend has a `Recorder`, so its modules get launch plans
     queued_allocations: bool = True  # a call's buffers are allocated in the order of the device's queue
     queue_waits: bool = True  # a submission may wait in the queue for an earlier one
     empty_bindings: bool = True  # a dispatch may be given a buffer of no bytes
@@ -132,4 +132,4 @@ class IreeTarget(Target):
         return bool(self.kernels or self.loops.takes != "all")
 
     def as_plain(self) -> Self:
-        return replace(self, plain=True, workspace=False, replays=False, loops=replace(self.loops, takes="all"))
+        return replace(self, plain=True, workspace=False, loops=replace(self.loops, takes="all"))

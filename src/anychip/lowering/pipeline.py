@@ -117,7 +117,7 @@ class Lowered:
     workspace: bool
     kernel_sites: tuple[KernelSite, ...]
     launches: Mapping[str, Launch] = field(default_factory=dict)  # by name
-    scheduled_results: int = 0  # if the module is to have a `Schedule`, how many results the runtime reads
+    results: int = 0  # how many the runtime reads
     donated: int = 0  # as in the signature
     overwritten: tuple[int, ...] = ()  # as in the signature
 
@@ -180,10 +180,10 @@ def lower(
     ops = rewriter.number_ops(module, OPS_FILE)
     bindings, sites = tuple(binder.bindings.values()), tuple(selection.choices)
     signature = program.signature
-    results = len(signature.result_names) + bool(signature.faults) if target.replays and not signature.state else 0
+    results = len(signature.result_names) + bool(signature.faults)
     kernels = selection.kernel_sites, selection.launches
     lowered = Lowered(target, module.text(), flags, bindings, sites, ops, workspace, *kernels)
-    return replace(lowered, scheduled_results=results, donated=signature.donated, overwritten=signature.overwritten)
+    return replace(lowered, results=results, donated=signature.donated, overwritten=signature.overwritten)
 
 
 def expand(program: Program, passes: Iterable[Pass] = (), dump: Path | None = None) -> Module:

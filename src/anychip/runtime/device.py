@@ -8,11 +8,12 @@ from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
 
+from anychip.artifact.launch_plan import LaunchPlan
 from anychip.artifact.manifest import Entry, Module
 from anychip.core.dtypes import NUMPY, Array
-from anychip.core.paging import Batch
 from anychip.core.target import Target
 from anychip.errors import DeviceError
+from anychip.runtime.replay.recorder import Recorder
 
 
 class Buffer(Protocol):
@@ -102,17 +103,6 @@ class ArrayMemory(Memory[Array]):
         return np.array(buffer, NUMPY[dtype], order="C")
 
 
-class StepQueue(Protocol[B]):
-    """Runs generation steps back to back, so that a step's tokens reach the next one without the host."""
-
-    def use(self, caches: list[B]) -> None: ...
-
-    def start(self, batch: Batch) -> Callable[[], Array]:
-        """Queue a step. The function waits for it, and gives its choices."""
-
-    def logits(self) -> Array: ...
-
-
 class Executable(ABC, Generic[B]):
     """One module's code, loaded on a device with its weights. It is used by one thread at a time, inside the guard.
 
@@ -121,7 +111,7 @@ class Executable(ABC, Generic[B]):
     `shapes` is a key that is equal for calls whose operands have equal shapes.
     """
 
-    replays = False  # whether `replay` and `repeat` are worth asking
+    records = False  # whether it has a `recorder`
 
     @abstractmethod
     def launch(self, operands: Sequence[B], shapes: object) -> list[B]:
@@ -138,20 +128,9 @@ class Executable(ABC, Generic[B]):
         finally:
             self.wait()
 
-    def replay(self, inputs: Sequence[Any], shapes: object, given: Sequence[Any] | None = None) -> list[Any] | None:
-        """A call from a recording of an earlier one, from arrays to arrays, or `None` if there is no recording.
-
-        With `given`, the caller's own arguments, the inputs and the results are torch tensors on this device.
-        """
-        return None
-
-    def repeat(self, given: Sequence[Any]) -> tuple[list[Any], object] | None:
-        """The last replay again, with its `shapes`, if these unchecked arguments are like its. It needs no guard."""
-        return None
-
-    def step_queue(self) -> StepQueue[B] | None:
-        """For a generation step, a quicker way than `launch`, if there is one."""
-        return None
+    def recorder(self, plan: LaunchPlan) -> Recorder:
+        """What the runner needs to replay this module's launch plan."""
+        raise NotImplementedError
 
     def profile(self, operands: Sequence[Array], shapes: object, seconds: float) -> list[Timings]:
         """The kernels' times in several calls, which take about `seconds`. A call of these shapes has been made."""

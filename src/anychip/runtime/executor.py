@@ -2,15 +2,18 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
-from anychip.artifact import Artifact
+from anychip.artifact import Artifact, plans
 from anychip.artifact.manifest import Entry, Module
 from anychip.artifact.reference import Call
 from anychip.core.dtypes import Array
 from anychip.errors import ArtifactError, DeviceError, InputError, MismatchError
 from anychip.runtime.device import Buffer, Device, DeviceLost, Executable, Timings
 from anychip.runtime.parameters import Weights
+from anychip.runtime.replay.methods import MethodReplayer
+from anychip.runtime.replay.runner import Runner, repeatedly
 from anychip.runtime.state import StateStore
 from anychip.support import forks
 
@@ -54,6 +57,7 @@ class Executor:
         ]
         self.guard = device.guard(module.target)
         self._code, self._weights = artifact.code(entry, module.target), parameters.bound(entry, module, device)
+        self._read_plan = partial(plans.read, artifact, entry, module)
         self._adopting, self.inherited = threading.Lock(), False
         forks.watch(self)
         device.track(self)
@@ -70,7 +74,14 @@ class Executor:
         self.executable: Executable[Buffer] = self.device.load(
             self.memory, self.entry, self.module, self._code, self._weights
         )
-        self.replays = self.executable.replays
+        self.runner, self._replayer, self._no_plan = None, None, ""
+        if self.executable.records:
+            if isinstance(plan := self._read_plan(), str):
+                self._no_plan = plan
+            else:
+                self.runner = Runner(plan, self.entry, self.module, self.executable.recorder(plan))
+                self._replayer = MethodReplayer(self.runner, state, self.guard)
+        self.replays = self._replayer is not None
 
     def forked(self) -> None:
         forks.leak(dict(vars(self)))
@@ -103,6 +114,8 @@ class Executor:
         """
         with self.lock:
             count, signature = len(self.dtypes), self.signature
+            if self._replayer:
+                self._replayer.make_room()
             operands = [*views, *self.state.take(signature)] if signature.state else views
             results, outputs = self.executable.call(operands, shapes, lambda found: wrap(found[:count]))
             end = count + len(signature.state)
@@ -110,30 +123,35 @@ class Executor:
                 self._raise_faults(self.memory.download(results[end], "i32"))
             if signature.state:
                 self.state.put(signature, results[count:end])
+            if self._replayer:
+                self._replayer.count(shapes)
         return outputs
 
     def replay(self, inputs: Sequence[Any], shapes: object, given: Sequence[Any] | None = None) -> list[Any] | None:
-        """As `Executable.replay`. After `None`, `invoke` has to make this call."""
+        """As `MethodReplayer.replay`. After `None`, `invoke` has to make this call."""
         with self.lock:
-            results = self.executable.replay(inputs, shapes, given)
-        if results and self.signature.faults:
-            self._raise_faults(results.pop())
+            results = self._replayer.replay(inputs, shapes, given) if self._replayer else None
+            if results and self.signature.faults:
+                self._raise_faults(results.pop())
         return results
 
     def repeat(self, given: Sequence[Any]) -> tuple[list[Any], Any] | None:
-        """As `Executable.repeat`."""
+        """As `MethodReplayer.repeat`."""
         with self.lock:
-            repeated = self.executable.repeat(given)
-        if repeated and self.signature.faults:
-            self._raise_faults(repeated[0].pop())
+            repeated = self._replayer.repeat(given) if self._replayer else None
+            if repeated and self.signature.faults:
+                self._raise_faults(repeated[0].pop())
         return repeated
 
     def profile(self, inputs: Sequence[Array], shapes: object, seconds: float) -> list[Timings]:
         """As `Executable.profile`, from the first state."""
+        if self._no_plan:
+            raise DeviceError(f"{self.device.name} cannot profile a module without a launch plan: {self._no_plan}.")
+        operands = [*inputs, *map(self.state.first.__getitem__, self.signature.state)]
         with self.lock, self.guard:
-            return self.executable.profile(
-                [*inputs, *map(self.state.first.__getitem__, self.signature.state)], shapes, seconds
-            )
+            if self._replayer is None:
+                return self.executable.profile(operands, shapes, seconds)
+            return repeatedly(partial(self._replayer.time_kernels, operands, shapes), seconds)
 
     def _raise_faults(self, found: Array) -> None:
         if any(flags := found.ravel().tolist()):
@@ -146,12 +164,19 @@ class Executor:
             self.reset(call.state)
         inputs = call.inputs
         with self.guard:
+            names = self.signature.state
+            before = self.state.read(names) if self.replays else []
             views = [self.memory.upload(x, spec.dtype) for x, spec in zip(inputs, self.signature.inputs, strict=True)]
             outputs = self.invoke(views, shapes := tuple(x.shape for x in inputs))
             arrays = list(map(self.memory.download, outputs, self.dtypes))
-            again = self.replay(inputs, shapes) or arrays
-            if again is not arrays and [x.tobytes() for x in again] != [x.tobytes() for x in arrays]:
-                raise MismatchError(f"{self.module.target} gives other results on {self.device} when a call repeats.")
-            if self.signature.state:  # on a CPU a download is a view, perhaps of state that the next call changes
-                return [*(array.copy() for array in arrays), *self.state.read(self.signature.state)]
+            if names:  # on a CPU a download is a view, perhaps of state that the next call changes
+                arrays = [*(array.copy() for array in arrays), *self.state.read(names)]
+            if self.replays:
+                self.state.write(dict(zip(names, before, strict=True)))
+                if (again := self.replay(inputs, shapes)) is None:
+                    self.state.write(dict(zip(names, arrays[len(outputs) :], strict=True)))
+                elif [x.tobytes() for x in (*again, *self.state.read(names))] != [x.tobytes() for x in arrays]:
+                    raise MismatchError(
+                        f"{self.module.target} gives other results on {self.device} when it is replayed."
+                    )
             return arrays

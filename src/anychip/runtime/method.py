@@ -70,7 +70,8 @@ class Method:
             write_back.check(signature, given)
         with executor.guard:
             replays = executor.replays and exchange.can_replay
-            if replays and (results := executor.replay(inputs, shapes, given if exchange.on_device else None)):
+            results = executor.replay(inputs, shapes, given if exchange.on_device else None) if replays else None
+            if results is not None:
                 results = exchange.replayed(results)
             else:
                 views, wrap = exchange.send(inputs, specs), partial(exchange.wrap, executor.dtypes)

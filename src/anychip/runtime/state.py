@@ -1,7 +1,7 @@
 """The state store: the tensors that calls change, by name, on one device."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from anychip.artifact.manifest import Entry
 from anychip.core.dtypes import Array
@@ -26,6 +26,7 @@ class StateStore:
         self.lock, self._inherited = threading.RLock(), False
         self.memory: Memory[Buffer] = device.open(threads)
         self._buffers: dict[str, Buffer] = {}
+        self._addresses: dict[str, int] = {}  # of those that a replay has used
         self._own: set[str] = set()  # those whose memory nothing else has, so that a call may write into it
         self._unsure: set[str] = set()  # those that a call has begun to write into, and has not finished
         forks.watch(self)
@@ -34,13 +35,27 @@ class StateStore:
 
     def take(self, signature: Signature) -> list[Buffer]:
         """A call's state. `put` or `keep` must follow, unless the call fails."""
+        self._begin(signature, signature.in_place)
+        return [self._buffers[name] for name in signature.state]
+
+    def addresses(self, signature: Signature, locate: Callable[[Buffer], int]) -> list[int]:
+        """In place of `take`, for a replay, which writes the new state over the old. `keep` must follow."""
+        self._begin(signature, [name for name in signature.state if name not in signature.read_only])
+        known = self._addresses
+        return [known.get(name) or known.setdefault(name, locate(self._buffers[name])) for name in signature.state]
+
+    def _begin(self, signature: Signature, written: Iterable[str]) -> None:
         self._require_sure(signature.state)
-        for name in signature.in_place:
+        for name in written:
             if name not in self._own:
-                self._buffers[name] = self.memory.duplicate(self._buffers[name], self._dtypes[name])
+                self._replace({name: self.memory.duplicate(self._buffers[name], self._dtypes[name])})
                 self._own.add(name)
         self._unsure.update(signature.in_place)
-        return [self._buffers[name] for name in signature.state]
+
+    def _replace(self, buffers: Mapping[str, Buffer]) -> None:
+        for name in buffers if self._addresses else ():
+            self._addresses.pop(name, None)
+        self._buffers |= buffers
 
     def put(self, signature: Signature, new: Sequence[Buffer]) -> None:
         """The state that a call has returned."""
@@ -49,11 +64,11 @@ class StateStore:
         }
         if len(changed) > len(signature.in_place):  # a new value may be a weight's buffer, or that of other state
             self._own -= {*signature.state} - {*signature.in_place}
-        self._buffers |= changed
+        self._replace(changed)
         self.keep(signature)
 
     def keep(self, signature: Signature) -> None:
-        """In place of `put`, for a call that has raised a fault, and so has changed nothing."""
+        """In place of `put`, for a call that has replaced no buffer: a replay, or one that has raised a fault."""
         self._unsure.difference_update(signature.in_place)
 
     def read(self, names: Sequence[str]) -> list[Array]:
@@ -65,7 +80,7 @@ class StateStore:
     def write(self, values: Mapping[str, Array]) -> None:
         """All of them, or none if the device fails."""
         with self.lock:
-            self._buffers |= {name: self.memory.upload(value, self._dtypes[name]) for name, value in values.items()}
+            self._replace({name: self.memory.upload(value, self._dtypes[name]) for name, value in values.items()})
             self._own |= values.keys()
             self._unsure -= values.keys()
 
@@ -79,7 +94,7 @@ class StateStore:
             if self._inherited:
                 values = {name: self.memory.download(each, self._dtypes[name]) for name, each in self._buffers.items()}
                 self.memory = self._device.open(self._threads)
-                self._buffers = {name: self.memory.upload(each, self._dtypes[name]) for name, each in values.items()}
+                self._replace({name: self.memory.upload(each, self._dtypes[name]) for name, each in values.items()})
                 self._own, self._inherited = set(values), False
 
     def _require_sure(self, names: Sequence[str]) -> None:

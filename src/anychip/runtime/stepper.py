@@ -17,6 +17,7 @@ from anychip.errors import ArtifactError, DeviceError
 from anychip.runtime.device import Buffer, Device, Timings
 from anychip.runtime.executor import Executor
 from anychip.runtime.parameters import Weights
+from anychip.runtime.replay.steps import StepReplayer
 
 Ticket = Callable[[], Array]  # waits for a step, and gives its choices. It is good until the step after next starts.
 
@@ -41,7 +42,8 @@ class Stepper:
         plain = {site.op for site in module.sites if site.kernel is None}
         self._on_host, self._reads_unwritten = "sampling" in plain, "attention" in plain
         with executor.guard:
-            self._queue = None if plain & {"sampling", "attention"} or step.probes else executor.executable.step_queue()
+            runner = None if plain & {"sampling", "attention"} or step.probes else executor.runner
+            self._replayer = StepReplayer(runner) if runner else None
         self._caches: list[Buffer] = []
         self._last: Ticket = _no_choices
         self._logits: Any = None
@@ -59,20 +61,20 @@ class Stepper:
         self.settle()
         with self._executor.guard:
             memory, self._caches, self._pages = self._executor.memory, [], pages
-            if self._queue:
-                self._queue.use([])
+            if self._replayer:
+                self._replayer.use({})
             memory.trim()
             for spec in self._specs if pages else ():
                 shape = [pages + 1, *map(int, spec.shape[1:])]
                 # On a CPU, writing to the memory claims it now, and not under load.
                 self._caches.append(memory.lasting(shape, spec.dtype, self._reads_unwritten or memory.mapped))
-            if self._queue:
-                self._queue.use(self._caches)
+            if self._replayer:
+                self._replayer.use({spec.name: each for spec, each in zip(self._specs, self._caches, strict=False)})
 
     def start(self, batch: Batch) -> Ticket:
         guard = self._executor.guard
         with guard:
-            wait = self._queue.start(batch) if self._queue else self._invoke(batch, self._last())
+            wait = self._replayer.start(batch) if self._replayer else self._invoke(batch, self._last())
 
         def ticket() -> Array:
             with guard:
@@ -91,7 +93,7 @@ class Stepper:
         """Of the last step."""
         rows, executor = len(self._last()), self._executor
         with executor.guard:
-            logits = self._queue.logits() if self._queue else executor.memory.download(self._logits, self._dtype)
+            logits = self._replayer.logits() if self._replayer else executor.memory.download(self._logits, self._dtype)
         return logits[:rows]
 
     def probes(self) -> list[Array]:
@@ -105,6 +107,9 @@ class Stepper:
     def profile(self, batch: Batch, seconds: float) -> list[Timings]:
         """The kernels' times in several steps like `batch`, which take about `seconds`."""
         self.settle()
+        if self._replayer:
+            with self._executor.guard:
+                return self._replayer.profile(batch, seconds)
         self.start(batch)()
         arrays = {**batch._asdict(), "previous": _no_choices()}
         shapes = tuple(map(len, arrays.values()))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from e2e.test_replay import in_a_process, with_driver
+from helpers.fake_cuda import in_a_process, with_driver
 from helpers.harness import CPU, assert_same, kernels
 
 import anychip
@@ -20,9 +20,9 @@ from anychip.extend import Configuration, rewrites
 
 EXAMPLE = Path(__file__).parents[3] / "examples/extensions.py"
 GPUS = ("cuda:sm_90", "rocm:gfx942")
-LAUNCHES = """import anychip, json, numpy as np; from e2e.test_replay import watch
-model = anychip.load("capped.anychip", "cuda", check=False); seen = watch(model._executor.executable.replayer)
-model(np.zeros((100, 64))); print(json.dumps([each for each in seen if each and "softcap" in each[0]]))"""
+LAUNCHES = """import anychip, json, numpy as np; from helpers.fake_cuda import watch
+model = anychip.load("capped.anychip", "cuda", check=False); seen = watch(model.artifact)
+model(np.zeros((100, 64))); print(json.dumps([each[:4] for each in seen if "softcap" in each.kernel]))"""
 INTERPRETED = """import runpy, sys, torch; from helpers.triton_interpreter import mend_loop_bounds
 mend_loop_bounds(); example = runpy.run_path(sys.argv[1]); x = torch.randn(70, 48); out = torch.empty_like(x)
 chosen = example["configure"](x, 0.5)

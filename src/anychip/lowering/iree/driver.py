@@ -4,11 +4,15 @@ import re
 import subprocess
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.tools.binaries import find_tool
 from msgspec import to_builtins
 
+from anychip.artifact import plans
+from anychip.artifact.iree_module import IreeModule
+from anychip.artifact.launch_plan import NO_RECORDER, PLAIN_PATH, PLAN_VERSION, LaunchPlan
 from anychip.artifact.manifest import Built, Module
 from anychip.core.records import replace
 from anychip.core.target import IreeTarget
@@ -47,21 +51,20 @@ def compile_module(lowered: Lowered, dump: Path | None = None) -> Built:
             )
         if not lowered.workspace or isinstance(error.__cause__, subprocess.TimeoutExpired):
             raise
-    # IREE 3.14 cannot place every program in a workspace. Each call then allocates its own, and a step is not replayed.
-    scheduled = 0 if lowered.donated else lowered.scheduled_results
-    return _built(replace(lowered, workspace=False, scheduled_results=scheduled), dump)
+    # IREE 3.14 cannot place every program in a workspace. Each call then allocates its own.
+    return _built(replace(lowered, workspace=False), dump)
 
 
 def depends_on(lowered: Lowered) -> list[object]:
     """All that `compile_module` reads, as plain values."""
     target, kernels = lowered.target, [(name, repr(each.code)) for name, each in lowered.launches.items()]
-    options = lowered.workspace, lowered.scheduled_results, lowered.donated, lowered.overwritten
+    options = lowered.workspace, lowered.results, lowered.donated, lowered.overwritten
     described = to_builtins((lowered.bindings, lowered.sites, lowered.kernel_sites))
     return [target.name, target.plain, target.flags, lowered.flags, options, lowered.mlir, kernels, described]
 
 
 def _built(lowered: Lowered, dump: Path | None) -> Built:
-    target, code = lowered.target, _generate(lowered, dump)
+    target, (code, plan) = lowered.target, _generate(lowered, dump)
     module = Module(
         target=target.name,
         requires=tuple(sorted(target.requires | spirv.features(code))),
@@ -72,30 +75,34 @@ def _built(lowered: Lowered, dump: Path | None) -> Built:
         plain=target.plain,
         workspace=lowered.workspace,
         kernel_sites=lowered.kernel_sites,
-        plan_version=0,
     )
-    return Built(module, code)
+    if isinstance(plan, str):
+        return Built(replace(module, no_plan=plan), code)
+    return Built(
+        replace(module, plan_version=PLAN_VERSION, no_plan=""), code, plans.encode(IreeModule(code).link(plan))
+    )
 
 
 def compile_alone(launch: Launch, target: IreeTarget) -> bytes:
     """A module whose `main` is `executables.alone`."""
-    return _run(Lowered(target, executables.alone(launch), (), (), (), [], False, "[]"), executables.alone(launch))
+    return _run(Lowered(target, executables.alone(launch), (), (), (), [], False, ()), executables.alone(launch))
 
 
-def _generate(lowered: Lowered, dump: Path | None) -> bytes:
+def _generate(lowered: Lowered, dump: Path | None) -> tuple[bytes, LaunchPlan | str]:
+    """The code, and its launch plan or why it has none."""
     last = [f"--iree-hal-dump-executable-intermediates-to={dump / 'iree'}"] if dump else []
     source = _with_safe_writes(_run(lowered, lowered.mlir, f"--compile-to={aliasing.PHASE}").decode(), lowered)
     source = _run(lowered, source, f"--compile-from={aliasing.PHASE}", f"--compile-to={PHASE}").decode()
-    source = _between_halves(source, lowered)
+    source, plan = _between_halves(source, lowered)
     if not lowered.target.matrix_units:
         source = re.sub(r"\bmma = \[[^\]]*\]", "mma = []", source)
     if dump:
         (dump / "loops.mlir").write_text(source)
     if not lowered.target.shaders:
-        return _run(lowered, source, f"--compile-from={PHASE}", *last)
+        return _run(lowered, source, f"--compile-from={PHASE}", *last), plan
     source = _run(lowered, source, f"--compile-from={PHASE}", f"--compile-to={spirv.PHASE}").decode()
     source = spirv.preserve_special_values(source) if lowered.target.relaxed_floats else source
-    return _run(lowered, spirv.preserve_differences(source), f"--compile-from={spirv.PHASE}", *last)
+    return _run(lowered, spirv.preserve_differences(source), f"--compile-from={spirv.PHASE}", *last), plan
 
 
 def _with_safe_writes(source: str, lowered: Lowered) -> str:
@@ -107,7 +114,7 @@ def _with_safe_writes(source: str, lowered: Lowered) -> str:
         return str(module.operation.get_asm(enable_debug_info=True))
 
 
-def _between_halves(source: str, lowered: Lowered) -> str:
+def _between_halves(source: str, lowered: Lowered) -> tuple[str, LaunchPlan | str]:
     target = lowered.target
     with ir.Context() as context, ir.Location.unknown():
         context.enable_multithreading(False)
@@ -119,11 +126,7 @@ def _between_halves(source: str, lowered: Lowered) -> str:
         weights.list_kept(module)
         if target.flushing:
             subnormals.stop_flushing(module, target.flushing, lowered.launches)
-        if lowered.scheduled_results:
-            waiting = {
-                name for name, each in lowered.launches.items() if isinstance(each.code, Ptx) and each.code.waits
-            }
-            launch_plan.add_schedule(module, lowered.scheduled_results, lowered.donated, waiting)
+        plan = _plan(module, lowered)
         if not target.queued_allocations:
             queueing.allocate_at_once(module)
         else:
@@ -131,9 +134,20 @@ def _between_halves(source: str, lowered: Lowered) -> str:
         if not target.empty_bindings:
             empty_ranges.widen(module)
         if target.queue_waits:
-            return str(module.operation.get_asm(enable_debug_info=True))
+            return str(module.operation.get_asm(enable_debug_info=True)), plan
         queueing.wait_on_host(module)
-        return queueing.on_first_queue(module.operation.get_asm(enable_debug_info=True))
+        return queueing.on_first_queue(module.operation.get_asm(enable_debug_info=True)), plan
+
+
+def _plan(module: Any, lowered: Lowered) -> LaunchPlan | str:
+    if not lowered.target.replays:
+        return NO_RECORDER
+    if lowered.target.plain:
+        return PLAIN_PATH
+    if lowered.donated and not lowered.workspace:
+        return "IREE could not place the step's intermediate values in a workspace"
+    early = {name for name, each in lowered.launches.items() if isinstance(each.code, Ptx) and each.code.waits}
+    return launch_plan.add_plan(module, lowered.results, lowered.donated, early)
 
 
 def _run(lowered: Lowered, source: str, *flags: str) -> bytes:

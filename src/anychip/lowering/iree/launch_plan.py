@@ -1,6 +1,7 @@
-"""Write down the `Schedule` of a module that is at IREE's stream level.
+"""Write the launch plan of a module that is at IREE's stream level.
 
-Only a straight line of commands has one. A program that reads a value back, or has IREE choose a grid, has not.
+Only a straight line of commands has one. Two functions are added to the module: one repeats the call's arithmetic on
+sizes, and one gives the buffers of its globals.
 """
 
 import itertools
@@ -10,11 +11,10 @@ from typing import Any
 
 from iree.compiler import ir
 
-from anychip.artifact.schedule import COPY, FILL, GLOBALS, KEY, NUMBERS, Place, Result, Schedule, Step
-from anychip.lowering.codegen.code import Code, Scalar, Unsupported
-from anychip.support import codec
-from anychip.support.progress import log
+from anychip.artifact.launch_plan import Command, Copy, Fill, Launch, LaunchPlan, Place, Result
+from anychip.lowering.codegen.code import Code, Scalar
 
+_NUMBERS, _GLOBALS = "plan$numbers", "plan$globals"
 _ARITHMETIC = ("arith.", "affine.", "math.", "util.align", "util.global.load")
 _SAME = ("util.assume.int", "util.optimization_barrier", "stream.timepoint.await", "stream.resource.dealloca")
 # A call is replayed only after IREE has made it once, so its assertions hold.
@@ -23,21 +23,31 @@ _HARMLESS = (*_ARITHMETIC, *_SAME, *_CHECKS, "stream.timepoint.", "stream.tensor
 _ALLOCATIONS = ("stream.resource.alloca", "stream.resource.alloc")
 
 
-def add_schedule(module: Any, results: int, donated: int, waiting: Collection[str]) -> None:
-    """`results` is how many the runtime reads, and `donated` is as in the signature.
+class _NoPlan(Exception):
+    """Its text is the reason, for users."""
 
-    `waiting` names the kernels that wait for the previous one.
+
+def add_plan(module: Any, results: int, donated: int, early: Collection[str]) -> LaunchPlan | str:
+    """The plan, still without its kernels, or why there is none.
+
+    `results` is how many the runtime reads, `donated` is as in the signature, and `early` names the kernels that wait
+    for the previous one themselves.
     """
     symbols = ir.SymbolTable(module.operation)
     try:
-        text = _Reader(symbols, symbols["main$async"].operation, waiting).functions(results, donated)
-    except Unsupported as reason:
-        log.debug("No schedule, because of %s", reason)
-        return
-    holder = ir.Module.parse(text)
+        reader = _Reader(symbols, symbols["main$async"].operation, early)
+        plan = reader.plan(results, donated)
+    except _NoPlan as reason:
+        return str(reason)
+    holder = ir.Module.parse("\n".join(reader.functions()))
     for op in list(holder.body.operations):
         if op.operation.name == "util.func":
             module.body.append(op)
+    return plan
+
+
+def _unknown(op: str) -> _NoPlan:
+    return _NoPlan(f"it uses {op}, which a plan cannot hold")
 
 
 def _inside(op: Any) -> Iterator[Any]:
@@ -50,10 +60,12 @@ def _groups(op: Any) -> list[list[Any]]:
 
 
 class _Reader:
-    def __init__(self, symbols: Any, function: Any, waiting: Collection[str]):
-        if len(function.regions[0].blocks) > 1:
-            raise Unsupported("branches")
-        self._symbols, self._waiting, self._ops = symbols, waiting, list(_inside(function))
+    def __init__(self, symbols: Any, function: Any, early: Collection[str]):
+        self._symbols, self._early, self._ops = symbols, early, list(_inside(function))
+        if len(function.regions[0].blocks) > 1 or any(op.name.startswith("scf.") for op in self._ops):
+            raise _NoPlan("it has a branch or a loop")
+        if any(op.name == "stream.resource.load" for op in self._ops):
+            raise _NoPlan("it reads a tensor's value on the host, as `.item()` does")
         self._arguments = [value for value in function.regions[0].blocks[0].arguments if "fence" not in str(value.type)]
         self._allocations = [op for op in self._ops if op.name in _ALLOCATIONS]
         self._code, self._scalars, self._captured = Code(), dict[Any, Scalar](), dict[Any, Any]()
@@ -61,43 +73,52 @@ class _Reader:
         self._sizes: dict[tuple[int, int], None] = {}
         self._globals: dict[str, str] = {}  # their types
 
-    def functions(self, count: int, donated: int) -> str:
-        steps: list[Step] = []
+    def plan(self, count: int, donated: int) -> LaunchPlan:
+        commands: list[Command] = []
         for op in self._ops[:-1]:
             if op.name == "stream.cmd.execute":
                 self._captured |= dict(zip(op.regions[0].blocks[0].arguments, op.operands, strict=False))
-                steps += self._commands(op)
+                commands += self._commands(op)
             elif not op.name.startswith((*_HARMLESS, *_ALLOCATIONS)):
-                raise Unsupported(op.name)
+                raise _unknown(op.name)
         views = list(self._ops[-1].operands)[:count]
-        results, tensors = tuple(map(self._result, views[: count - donated])), self._arguments[:-1]
+        results = tuple(map(self._result, views[: count - donated]))
+        tensors = [value for value in self._arguments if str(value.type) == "!hal.buffer_view"]
         for view, given in zip(views[count - donated :], tensors[len(tensors) - donated :], strict=True):
-            if view != given and self._place(view.owner.operands[0]) != Place(self._arguments.index(given), ()):
-                raise Unsupported("an update that is not in place")
+            if view != given and self._place(view.owner.operands[0]) != Place(self._arguments.index(given)):
+                raise _NoPlan("it does not update its KV cache in place")
         allocations = tuple(self._number(op.operands[0]) for op in self._allocations)
-        schedule = Schedule(len(self._arguments), tuple(self._sizes), allocations, tuple(steps), results)
-        types = ", ".join(["i64"] * len(self._numbers))
-        reflection = f'iree.reflection = {{"{KEY}" = {ir.StringAttr.get(codec.encode(schedule))}}}'
-        return "\n".join([
-            f"util.func public @{NUMBERS}({', '.join(f'%size{n}_{axis}: index' for n, axis in self._sizes)})",
-            f"-> ({types}) attributes {{{reflection}}} {{",
-            *self._code.top.lines,
-            f"util.return {', '.join(self._numbers)} : {types} }}",
-            *self._views_of_globals(),
-        ])  # fmt: skip
+        return LaunchPlan(
+            arguments=len(self._arguments),
+            sizes=tuple(self._sizes),
+            numbers_function=_NUMBERS,
+            numbers=len(self._numbers),
+            globals_function=_GLOBALS,
+            globals=len(self._globals),
+            allocations=allocations,
+            commands=tuple(commands),
+            results=results,
+        )
 
-    def _views_of_globals(self) -> Iterator[str]:
+    def functions(self) -> Iterator[str]:
+        """The lines of the functions that the `plan` names. It has only those that give something."""
+        if self._numbers:
+            types = ", ".join(["i64"] * len(self._numbers))
+            sizes = ", ".join(f"%size{n}_{axis}: index" for n, axis in self._sizes)
+            yield f"util.func public @{_NUMBERS}({sizes}) -> ({types}) {{"
+            yield from self._code.top.lines
+            yield f"util.return {', '.join(self._numbers)} : {types} }}"
         if not self._globals:
             return
         types = ", ".join(["!hal.buffer_view"] * len(self._globals))
         yield from (f"util.global private {name} : {kind}" for name, kind in self._globals.items())
-        yield f"util.func public @{GLOBALS}() -> ({types}) {{\n%one = arith.constant 1 : index"
+        yield f"util.func public @{_GLOBALS}() -> ({types}) {{\n%one = arith.constant 1 : index"
         for n, (name, kind) in enumerate(self._globals.items()):
             yield f"%g{n} = util.global.load immutable {name} : {kind}"
             yield f"%v{n} = stream.tensor.export %g{n} : tensor<1xi8> in {kind}{{%one}} -> !hal.buffer_view"
         yield f"util.return {', '.join(f'%v{n}' for n in range(len(self._globals)))} : {types} }}"
 
-    def _commands(self, parent: Any) -> Iterator[Step]:
+    def _commands(self, parent: Any) -> Iterator[Command]:
         for op in _inside(parent):
             operands = list(op.operands)
             if op.name in ("stream.cmd.concurrent", "stream.cmd.serial"):
@@ -106,39 +127,40 @@ class _Reader:
                 yield self._dispatch(op)
             elif op.name == "stream.cmd.copy":
                 source, _, start, target, _, end, length = operands
-                yield Step(COPY, (self._place(source, start), self._place(target, end)), (self._number(length),))
+                yield Copy(self._place(source, start), self._place(target, end), self._number(length))
             elif op.name == "stream.cmd.fill":
                 target, _, start, length, value = operands
-                yield Step(FILL, (self._place(target, start),), (self._number(length), self._pattern(value)))
+                yield Fill(self._place(target, start), self._number(length), self._pattern(value))
             elif op.name != "stream.yield":
-                raise Unsupported(op.name)
+                raise _unknown(op.name)
 
-    def _dispatch(self, op: Any) -> Step:
+    def _dispatch(self, op: Any) -> Launch:
         workload, constants, resources, _, offsets, _ = _groups(op)
         executable, _, name = op.attributes["entry_points"][0].value
         (variant,) = (part for part in _inside(self._symbols[executable].operation) if part.name.endswith("variant"))
         (export,) = (part for part in _inside(variant) if part.name.endswith("export"))
-        given = zip(list(export.regions[0].blocks[0].arguments)[1:], map(self._scalar, workload), strict=True)
-        known = dict(given)
-        grid = [self._scalar(value, known) for value in list(_inside(export))[-1].operands]
-        return Step(
-            re.sub(r"\W", "_", name),  # as IREE names it in PTX
-            tuple(map(self._place, resources, offsets)),
-            tuple(map(self._number, constants)),
-            tuple(map(self._position, grid)),
-            name in self._waiting,
+        if not export.regions[0].blocks or not all(
+            part.name.startswith((*_ARITHMETIC, *_SAME, "hal.return")) for part in _inside(export)
+        ):
+            raise _NoPlan(f"no kernel of ours took one of its products, and IREE chooses the grid for that ({name})")
+        known = dict(zip(list(export.regions[0].blocks[0].arguments)[1:], map(self._scalar, workload), strict=True))
+        x, y, z = (self._position(self._scalar(value, known)) for value in list(_inside(export))[-1].operands)
+        return Launch(
+            kernel=re.sub(r"\W", "_", name),  # as IREE names it in the image
+            grid=(x, y, z),
+            buffers=tuple(map(self._place, resources, offsets)),
+            constants=tuple(map(self._number, constants)),
+            early=name in self._early,
         )
 
     def _result(self, view: Any) -> Result:
-        export = getattr(view.owner, "name", None) == "stream.tensor.export" and view.owner
-        if not export:
-            raise Unsupported("a result that is an argument")
+        if view in self._arguments:
+            return Result(Place(self._arguments.index(view)), None)
+        if (export := view.owner).name != "stream.tensor.export":
+            raise _unknown(export.name)
         kind, (resource, *dynamic, _) = export.attributes["source_encoding"].value, export.operands
         shape = [self._scalar(dynamic.pop(0)) if size < 0 else self._code.index(size) for size in kind.shape]
-        place = self._place(resource)
-        if not 0 <= place.buffer - len(self._arguments) < len(self._allocations):
-            raise Unsupported("a result that is not new")
-        return Result(place, tuple(map(self._position, shape)))
+        return Result(self._place(resource), tuple(map(self._position, shape)))
 
     def _place(self, resource: Any, *offsets: Any) -> Place:
         op = (resource := self._captured.get(resource, resource)).owner
@@ -155,13 +177,13 @@ class _Reader:
             self._globals[symbol := str(op.attributes["global"])] = str(resource.type)
             buffer = len(self._arguments) + len(self._allocations) + list(self._globals).index(symbol)
         else:
-            raise Unsupported(name)
+            raise _unknown(name)
         return Place(buffer, tuple(map(self._number, offsets)))
 
     def _pattern(self, value: Any) -> int:
         repeats = {"i8": 0x01010101, "i16": 0x00010001, "i32": 1}.get(kind := str(value.type))
         if repeats is None:
-            raise Unsupported(f"a fill with {kind}")
+            raise _unknown(f"a fill with {kind}")
         wide = self._code.op("arith.extui", "i64", self._scalar(value))
         return self._position(self._code.op("arith.muli", "i64", wide, self._code.constant(repeats, "i64")))
 
@@ -189,5 +211,5 @@ class _Reader:
                 operands = [self._scalar(operand, known) for operand in op.operands]
                 known[value] = self._code.op(name, str(value.type), *operands, attributes=f"{{{attributes}}}")
             else:
-                raise Unsupported(name)
+                raise _unknown(name)
         return known[value]

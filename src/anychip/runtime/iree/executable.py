@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 class IreeExecutable(Executable[HalBufferView]):
     def __init__(self, memory: IreeMemory, entry: Entry, module: Module, code: Array, weights: Mapping[str, Array]):
-        self.memory, self.code = memory, code
+        self.memory, self.entry, self.code = memory, entry, code
         self.weights = weights if memory.mapped else _apart(weights)
         self.session = Session(memory.opened, code, self.weights, uploads=not memory.mapped)
         self.workspace = Workspace(memory, self.session) if module.workspace else None

@@ -48,13 +48,10 @@ class IreeMemory(Memory[HalBufferView]):
         """A buffer outside the device's cache of buffers, whose limit counts those in use too."""
         return self._allocator.allocate_buffer(DEVICE_LOCAL, self._lasting_usage, size)
 
-    def blank(self, shape: list[int], dtype: str) -> HalBufferView:
-        return new_view(self.allocate(math.prod(shape) * NUMPY[dtype].itemsize), shape, ELEMENT_TYPES[dtype])
-
     def lasting(self, shape: list[int], dtype: str, zeros: bool) -> HalBufferView:
         size = math.prod(shape) * NUMPY[dtype].itemsize
         if not zeros:
-            buffer = self.allocate_lasting(size)
+            buffer = self.allocate_lasting(size or 4)  # a GPU has no empty buffers
         elif self.opened.driver.allocators:
             data = np.zeros(size, np.uint8)
             buffer = self._allocator.allocate_buffer_copy(DEVICE_LOCAL, self._lasting_usage, self._hal, data)
@@ -70,11 +67,8 @@ class IreeMemory(Memory[HalBufferView]):
     def trim(self) -> None:
         self._allocator.trim()
 
-    def address(self, buffer: HalBuffer) -> int:
-        """Where a buffer starts, on a device that has a `dlpack_type`."""
-        return self.view_address(new_view(buffer, [1], ELEMENT_TYPES["i8"]))
-
-    def view_address(self, view: HalBufferView) -> int:
+    def address(self, view: HalBufferView) -> int:
+        """Where a tensor starts, on a device that has a `dlpack_type`."""
         return dlpack.Capsule(self._hal.create_dlpack_capsule(view, *self._dlpack_device)).address
 
     def holds(self, tensor: Any) -> bool:

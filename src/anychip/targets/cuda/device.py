@@ -5,16 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from anychip.artifact.launch_plan import LaunchPlan
 from anychip.core.dtypes import NUMPY, Array
 from anychip.runtime import dlpack
 from anychip.runtime.device import Device, Guard
 from anychip.runtime.iree.api import HalBufferView
 from anychip.runtime.iree.device import IreeDevice, discover
+from anychip.runtime.iree.executable import IreeExecutable
 from anychip.runtime.iree.guard import IreeGuard
 from anychip.runtime.iree.memory import IreeMemory
 from anychip.runtime.iree.opening import Driver
 from anychip.targets.cuda import driver as cuda
-from anychip.targets.cuda.executable import CudaExecutable
+from anychip.targets.cuda.recorder import CudaRecorder
 
 
 class _Entered(threading.local):
@@ -54,6 +56,13 @@ class _Memory(IreeMemory):
         cuda.synchronize(self.device.ordinal)
 
 
+class _Executable(IreeExecutable):
+    records = True
+
+    def recorder(self, plan: LaunchPlan) -> CudaRecorder:
+        return CudaRecorder(self, plan)
+
+
 class CudaDevice(IreeDevice):
     # Stream-ordered allocations cannot be exported through DLPack. There is no cache of buffers: here IREE 3.14's frees
     # a buffer twice, and in between, another thread may have been given its address.
@@ -66,7 +75,7 @@ class CudaDevice(IreeDevice):
         spins=True,
     )
     memory_type = _Memory
-    executable_type = CudaExecutable
+    executable_type = _Executable
     max_batched_tokens = 4096
 
     def guard(self, target: str) -> Guard:

@@ -1,0 +1,118 @@
+"""The one runner of launch plans. It keeps a recording for each set of shapes, and launches it."""
+
+import functools
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
+
+from msgspec import Struct, field
+
+from anychip.artifact.launch_plan import LaunchPlan
+from anychip.artifact.manifest import Entry, Module
+from anychip.runtime.device import Buffer, Timings
+from anychip.runtime.replay.recorder import Graph, Recorder
+from anychip.runtime.replay.resolve import ResolvedCall, Resolver
+from anychip.runtime.sizing import is_oversized, with_room
+
+MAX_RECORDINGS = 256
+
+# What one graph does. A call is split where the host has to decide: today, only on whether there was a fault.
+Part = Literal["call", "timed call", "commit"]
+
+
+def repeatedly(timed_call: Callable[[], Timings], seconds: float) -> list[Timings]:
+    """The kernels' times in at least three calls, which take about `seconds`."""
+    calls, end = list[Timings](), time.monotonic() + seconds
+    while len(calls) < 3 or time.monotonic() < end:
+        calls.append(timed_call())
+    return calls
+
+
+class Block:
+    """Device memory for graphs to use again. It grows as needed, and if it `shrinks`, follows a far smaller need."""
+
+    def __init__(self, recorder: Recorder, shrinks: bool):
+        self._recorder, self._shrinks = recorder, shrinks
+        self._buffer, self.size, self._address = None, 0, 0
+
+    def address(self, size: int = 0) -> int:
+        if size > self.size or not self.size or (self._shrinks and is_oversized(self.size, size)):
+            self.release()
+            self._buffer = self._recorder.allocate([room := with_room(size)], "u8")
+            self.size, self._address = room, self._recorder.address(self._buffer)
+        return self._address
+
+    def release(self) -> None:
+        self._recorder.synchronize()  # a graph may be using it
+        self._buffer, self.size = None, 0
+
+
+class Recording(Struct):
+    """The call of one set of shapes. Each part's graph is recorded when it is first launched."""
+
+    call: ResolvedCall
+    workspace_size: int
+    graphs: dict[Part, Graph] = field(default_factory=dict)
+
+
+class Runner:
+    """Not safe to share between threads. Its use belongs inside the device's guard."""
+
+    def __init__(self, plan: LaunchPlan, entry: Entry, module: Module, recorder: Recorder):
+        self.entry, self.recorder, self.resolver = entry, recorder, Resolver(plan, entry)
+        self._sizes, self._takes_workspace = plan.sizes, module.workspace
+        self._shrinks = entry.kind != "step"  # steps of very different sizes take turns
+        self._splits = bool(entry.signature.faults)
+        self._recordings: OrderedDict[object, Recording] = OrderedDict()
+        self.scratch = self.block()
+
+    def block(self) -> Block:
+        return Block(self.recorder, self._shrinks)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._recordings) == MAX_RECORDINGS
+
+    def find(self, key: object) -> Recording | None:
+        if found := self._recordings.get(key):
+            self._recordings.move_to_end(key)
+        return found
+
+    def add(self, key: object, inputs: Sequence[Sequence[int]], buffers: Mapping[int, Buffer]) -> Recording:
+        """The recording for inputs of these shapes. If the runner is full, the least recently used one goes.
+
+        `buffers` has the inputs that outlive the call, by position.
+        """
+        shapes = self.resolver.shapes(inputs)
+        call = self.resolver.resolve(shapes, self.recorder.numbers([shapes[n][axis] for n, axis in self._sizes]))
+        recording = Recording(call, self.recorder.workspace_size(key, shapes, buffers) if self._takes_workspace else 0)
+        if self.is_full:
+            self._recordings.popitem(last=False)
+        self._recordings[key] = recording
+        return recording
+
+    def clear(self) -> None:
+        self._recordings.clear()
+
+    def addresses(self, recording: Recording, operands: list[int], results: int) -> list[int]:
+        """The addresses of a call's own buffers, given those of its inputs and its state, and of its results buffer."""
+        scratch = self.scratch.address(size) if (size := recording.call.scratch_size) else 0
+        if self._takes_workspace:
+            return [*operands, self.recorder.workspace(recording.workspace_size, self._shrinks), scratch, results]
+        return [*operands, scratch, results]
+
+    def launch(self, recording: Recording, addresses: list[int], stream: int, part: Part = "call") -> Graph:
+        """Queue one part. A call that can have no fault also commits its state."""
+        if (graph := recording.graphs.get(part)) is None:
+            call = recording.call
+            commands = call.commit if part == "commit" else call.commands + ([] if self._splits else call.commit)
+            graph = self.recorder.record(commands, [*addresses, *self._globals], timed=part == "timed call")
+            recording.graphs[part] = graph
+        graph.bind(addresses)
+        graph.launch(stream)
+        return graph
+
+    @functools.cached_property
+    def _globals(self) -> list[int]:
+        return self.recorder.globals()
