@@ -1,5 +1,6 @@
 """examples/numpy_backend: a backend from outside the package, found by its entry point, that uses no IREE."""
 
+from anychip.extend import Build
 import json
 import os
 import subprocess
@@ -162,6 +163,20 @@ def test_a_model_spans_two_devices(plugin):
 def test_an_op_that_it_lacks_is_named(plugin):
     with pytest.raises(anychip.CompileError, match=r"Cannot compile aten\.abs for numpy"):
         anychip.compile(Lambda(torch.abs), torch.randn(3), targets="numpy")
+
+
+@pytest.mark.parametrize("build", [lambda *_: {}["tile"], lambda *_: Build(lambda: {}["tile"])])
+def test_its_own_exception_is_laid_at_its_door(file, plugin, monkeypatch, build):
+    monkeypatch.setattr(backend("numpy"), "build", build)
+    with pytest.raises(anychip.CompileError, match=r"failed with KeyError: 'tile'.\nThis is a bug in anychip-numpy"):
+        anychip.compile(file, targets="numpy")
+
+
+def test_auto_passes_over_it_if_it_cannot_load(file, plugin, monkeypatch, caplog):
+    monkeypatch.setattr(backend("numpy"), "priority", 99)
+    assert anychip.load(file).device == "numpy:0"
+    monkeypatch.setattr("anychip_numpy.NumpyDevice.load", lambda *_: {}["tile"])
+    assert anychip.load(file).device == "cpu" and "numpy failed on numpy:0" in caplog.text
 
 
 @pytest.mark.falls_back

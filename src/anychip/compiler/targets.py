@@ -22,7 +22,7 @@ from anychip.support import processes
 from anychip.support.memory import usable_bytes
 from anychip.support.progress import log, step
 from anychip.support.threads import usable_cores
-from anychip.targets import backend, devices
+from anychip.targets import backend, devices, registry
 from anychip.targets.backend import Build, BuildOptions
 from anychip.weights.layouts import Layout
 
@@ -124,12 +124,12 @@ def _generate(
         for (number, program), target in product(enumerate(programs), targets):
             folder = options.dump and options.dump / ("ops" if number else "") / target.name.replace(":", "-")
             try:
-                with step(f"Lowering {'the isolated ops ' * number}for {target.name}"):
+                with step(f"Lowering {'the isolated ops ' * number}for {target.name}"), registry.building(target.backend):
                     given = BuildOptions(
                         folder, options.tuning, options.extensions.operators, {} if number else layouts(target)
                     )
                     build = backend(target.backend).build(program, target, given)
-                jobs[number, target] = pool.submit(_generated, build, options.cache and not folder)
+                jobs[number, target] = pool.submit(_generated, build, target, options.cache and not folder)
             except RefusalError:
                 raise
             except CompileError as error:
@@ -144,11 +144,12 @@ def _generate(
     return outcomes
 
 
-def _generated(build: Build, cached: bool) -> Built:
-    name = cache.key(build.inputs) if cached and build.inputs is not None else None
+def _generated(build: Build, target: Target, cached: bool) -> Built:
+    name = cache.key(registry.identity(target.backend), build.inputs) if cached and build.inputs is not None else None
     if name and (found := cache.read(name)):
         return msgpack.decode(found, type=Built)
-    built = build.generate()
+    with registry.building(target.backend):
+        built = build.generate()
     if name:
         cache.write(name, msgpack.encode(built))
     return built

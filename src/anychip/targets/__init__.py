@@ -18,7 +18,7 @@ from anychip.targets.registry import (
     is_installed,
 )
 
-__all__ = ["HOST", "TARGETS", "Target", "backend", "backend_names", "backends", "find_backend", "parse_targets"]
+__all__ = ["HOST", "TARGETS", "backend", "backend_names", "backends", "find_backend", "parse_targets"]
 
 HOST = "cpu"  # the backend that every machine has, and the default target
 

@@ -28,7 +28,7 @@ def find(backend: str) -> tuple[Device, ...] | str:
         return str(error)
     except Exception as error:  # a plug-in may fail in any way, and the others must still work
         log.debug("Cannot find the devices of %s", backend, exc_info=True)
-        return f"Looking for its devices failed with {type(error).__name__}: {error}".splitlines()[0]
+        return f"Looking for its devices failed with {registry.summary(error)}."
 
 
 def usable(backend: str) -> tuple[Device, ...]:

@@ -3,6 +3,7 @@
 The installed packages are searched only for a name that is not one of ours, or for a list of every backend.
 """
 
+from contextlib import contextmanager
 import functools
 import re
 import sys
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from anychip.core.target import Target
-from anychip.errors import AnychipError
+from anychip.errors import AnychipError, CompileError
 from anychip.support.checksums import checksum
 from anychip.targets.backend import Backend
 
@@ -63,8 +64,25 @@ def _loaded(name: str) -> Backend | str:
     try:
         return _checked(name, points[0].load())
     except Exception as error:  # a plug-in may fail in any way, and the others must still work
-        cause = f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".")
-        return f"The backend {name} is broken: {cause}. Upgrade or uninstall {_origin(points[0])}."
+        return f"The backend {name} is broken: {summary(error)}. Upgrade or uninstall {_origin(points[0])}."
+
+
+def summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0].rstrip(".")
+
+
+@contextmanager
+def building(name: str) -> Iterator[None]:
+    """Around a backend's build. A plug-in's own exception becomes a `CompileError` that names its package."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, AnychipError) or name in _own():
+            raise
+        package = _origin(_plugins()[name][0])
+        raise CompileError(
+            f"The backend {name} failed with {summary(error)}.\nThis is a bug in {package}. Leave that target out."
+        ) from error
 
 
 def _checked(name: str, kind: object) -> Backend:
