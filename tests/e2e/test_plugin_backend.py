@@ -1,6 +1,5 @@
 """examples/numpy_backend: a backend from outside the package, found by its entry point, that uses no IREE."""
 
-from anychip.extend import Build
 import json
 import os
 import subprocess
@@ -17,6 +16,7 @@ import anychip
 from anychip.cli import main
 from anychip.compiler import isolated
 from anychip.core.records import replace
+from anychip.extend import Build
 from anychip.targets import backend, registry
 
 ROWS = ({0: torch.export.Dim("rows")},)

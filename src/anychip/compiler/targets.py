@@ -124,7 +124,10 @@ def _generate(
         for (number, program), target in product(enumerate(programs), targets):
             folder = options.dump and options.dump / ("ops" if number else "") / target.name.replace(":", "-")
             try:
-                with step(f"Lowering {'the isolated ops ' * number}for {target.name}"), registry.building(target.backend):
+                with (
+                    step(f"Lowering {'the isolated ops ' * number}for {target.name}"),
+                    registry.building(target.backend),
+                ):
                     given = BuildOptions(
                         folder, options.tuning, options.extensions.operators, {} if number else layouts(target)
                     )

@@ -12,9 +12,9 @@ from anychip.errors import DeviceError, MismatchError
 from anychip.frontend.reference.turns import Turns, in_turn
 from anychip.quantization import Outcome
 from anychip.quantization.simulation import Run, SeededSimulation, Simulation
-from anychip.targets import devices
 from anychip.runtime.verification import mismatch_in_turn
 from anychip.support.progress import log, step
+from anychip.targets import devices
 
 
 def check_turns(

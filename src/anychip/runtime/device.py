@@ -12,7 +12,7 @@ from anychip.artifact.launch_plan import LaunchPlan
 from anychip.artifact.manifest import Entry, Module
 from anychip.core.dtypes import NUMPY, Array
 from anychip.core.target import Target
-from anychip.errors import DeviceError
+from anychip.errors import AnychipError, DeviceError
 from anychip.runtime.replay.recorder import Recorder
 
 
@@ -45,8 +45,8 @@ class Guard:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, RuntimeError | ValueError | IndexError | MemoryError | OSError):
-            raise DeviceError(f"{self._where}: {str(error).strip().rstrip('.')}.") from error
+        if isinstance(error, Exception) and not isinstance(error, AnychipError):
+            raise DeviceError(f"{self._where}: {type(error).__name__}: {str(error).strip().rstrip('.')}.") from error
 
 
 class Memory(ABC, Generic[B]):
@@ -107,7 +107,7 @@ class Executable(ABC, Generic[B]):
     """One module's code, loaded on a device with its weights. It is used by one thread at a time, inside the guard.
 
     A call's operands are the entry's inputs and then its state. Its results are the outputs, the mutated inputs, the
-    new state, and, if the signature lists faults, an i32 tensor with a flag for each.
+    new state, and, if the signature lists faults, an i32 tensor with a flag for each. Any more are ignored.
     `shapes` is a key that is equal for calls whose operands have equal shapes.
     """
 

@@ -3,11 +3,11 @@
 The installed packages are searched only for a name that is not one of ours, or for a list of every backend.
 """
 
-from contextlib import contextmanager
 import functools
 import re
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
