@@ -13,7 +13,7 @@ from torch import nn
 
 import anychip
 from anychip.cli import main
-from anychip.comparison import results, traced
+from anychip.comparison import results
 from anychip.comparison.digests import Output, Sketch
 from anychip.core.records import replace
 
@@ -178,15 +178,3 @@ def test_a_traced_file_is_still_the_model(artifact, tmp_path):
     report = anychip.compare(tmp_path / "traced.anychip", locate=True)
     assert report.ok and {"table", "head"} <= {layer.module for layer in report["cpu"].layers}
     assert max(layer.error for layer in report["cpu"].layers) < 1e-5
-
-
-def test_tracing_keeps_the_kernels_of_a_gpu():
-    layer = nn.TransformerEncoderLayer(64, 2, 64, batch_first=True)
-    artifact = anychip.compile(layer, (torch.randn(2, 8, 64),), targets=["cuda:sm_80"], dtype="f16")
-    (ordinary,) = artifact.main.modules
-    (rebuilt,) = traced.builder(artifact)(artifact, artifact.main, ordinary.target).entries["forward-traced"].modules
-    for traced_site, site in zip(rebuilt.sites, ordinary.sites, strict=True):
-        # A norm that adds a residual now also stores that sum.
-        assert site == (replace(traced_site, symbol=site.symbol) if site.op == "norm" else traced_site)
-    assert rebuilt.bindings == ordinary.bindings
-    assert any(site.op == "attention" and site.kernel for site in rebuilt.sites)

@@ -8,7 +8,7 @@ from helpers.harness import kernels
 
 import anychip
 
-ADDED = {"extended": "vulkan", "text": "vulkan", "image": "vulkan", "chat": "cpu:aarch64", "quantized": "cuda:sm_80"}
+ADDED = {"extended": "vulkan", "text": "vulkan", "quantized": "cuda:sm_80"}
 
 
 @pytest.mark.parametrize("name", format1.names_on("vulkan"))

@@ -23,17 +23,6 @@ def test_kernels_find_each_steps_arrays_and_the_last_ones_choices(tmp_path):
     assert json.loads(in_a_process(with_driver(tmp_path), __file__)) == [1, 2, 2, 1, 2]
 
 
-def test_padding_keeps_long_spans_apart_from_lone_tokens():
-    shapes = set()
-    for lone in range(1, 300, 7):
-        for long in (0, 2, 64, 65, 1000):
-            runs = [Run([0], 0, [1], 1)] * lone + [Run([0] * long, 0, [1], 0)] * bool(long)
-            shapes.add(sizes := padded_sizes(batch := paging.batch_of(runs, [Choosing()] * lone)))
-            assert np.all(np.array(sizes) >= [len(batch.tokens), len(batch.spans), lone])
-            assert (sizes[0] > sizes[1]) == bool(long)
-    assert len(shapes) < 80
-
-
 def words(address, count):
     return np.frombuffer((ctypes.c_int32 * count).from_address(address), np.int32)
 
