@@ -11,6 +11,7 @@ import pytest
 import torch
 from helpers.compiler_runs import CompilerRuns
 from helpers.harness import CPU
+from helpers.on_demand import pytest_addoption  # noqa: F401
 
 from anychip import compiler
 from anychip.cli import main

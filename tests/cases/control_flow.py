@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+from helpers.harness import assert_same
 
 from anychip.core.program import Derivation, Parameter, Program, Signature, Source, Symbol, TensorSpec, Tree
 
@@ -130,3 +131,25 @@ def eager(weights, x, y, table, count):
     for step, at in enumerate(range(int(count), 6)[:4]):
         old = torch.index_put(old, [torch.tensor([at])], table[:1], True) + old * step
     return x, layer("function", y), old + total * 2
+
+
+def weights():
+    return {place: torch.randn(WIDTH, WIDTH) / 11 for place in PLACES}
+
+
+def build(weights, target):
+    from helpers.program_judge import assemble  # a GPU machine has no compiler
+
+    from anychip.lowering import pipeline
+
+    values = {name: weight.numpy() for name, weight in weights.items()}
+    return assemble(pipeline.optimise(program(), pipeline.SHARED), values, target)
+
+
+def assert_agrees(model, weights):
+    """On each side of the branch, and with any number of turns."""
+    for count, rows, other_rows in [(0, 5, 9), (1, 40, 3), (4, 17, 17), (2, 1, 70)]:
+        x, y = torch.randn(1, 1, rows, WIDTH), torch.randn(1, 1, other_rows, WIDTH)
+        inputs = x, y, torch.randn(WIDTH, WIDTH), torch.tensor([count])
+        expected = eager(weights, *inputs)
+        assert_same(model(*inputs), expected)

@@ -5,6 +5,8 @@ from helpers.harness import DYNAMIC
 from torch import nn
 from torch.nn import functional
 
+FLOORS = {"int8": 40, "w8a8": 36, "fp8": 24, "int4": 18}  # decibels
+
 
 class Layers(nn.Module):
     """Each result comes from one quantized layer, so that no rounding feeds another."""

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cases.quantized import Convolutions, Layers, decibels
+from cases.quantized import FLOORS, Convolutions, Layers, decibels
 from helpers.harness import CPU, kernels
 
 import anychip
@@ -10,7 +10,6 @@ from anychip.targets import parse_targets
 
 pytestmark = pytest.mark.usefixtures("vulkan")
 
-FLOORS = {"int8": 40, "w8a8": 36, "fp8": 24, "int4": 18}  # decibels
 OTHERS = {
     "int8": ["rocm:gfx942", "cpu:riscv64"],
     "w8a8": ["cuda:sm_80", "cpu:x86-64-v4-vnni", "cpu:aarch64-dotprod"],
