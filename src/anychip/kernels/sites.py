@@ -258,7 +258,7 @@ class PagedAttention(Site, frozen=True, tag="PagedAttention"):
 
 
 class Sampling(Site, frozen=True, tag="Sampling"):
-    """Choose a token from each row of logits, as `runtime.sampling` defines it.
+    """Choose a token from each row of logits, as `core.sampling` defines it.
 
     Buffers: `logits` [rows, vocabulary], `settings`, `edits`, and the result, which is the choices. Sizes: `rows`.
     """

@@ -1,7 +1,7 @@
 """Choose a token from a row of logits, in passes over the row, without sorting it. CPUs and shaders share this.
 
 The choice is the token whose score plus noise is greatest. If that one is outside top-p, so are all that score no
-higher, and the choice is made again among the rest. `runtime.sampling` defines the result.
+higher, and the choice is made again among the rest. `core.sampling` defines the result.
 """
 
 import math
