@@ -123,3 +123,10 @@ def test_each_entry_takes_the_sizes_that_it_has(chat):
 def test_tuning_one_entry_guards_the_sizes_of_the_others(chat):
     found = rows_of(chat, chat.targets[0], [{"batch": 3, "sequence": 7}], "forward")
     assert found and all(asked == {21} and {1, 32} <= near and names == ["forward"] for asked, near, names in found)
+
+
+@pytest.mark.parametrize("name", ["plain", "quantized", "text", "image", "chat"])
+def test_every_site_of_a_format_1_file_still_has_its_kernel(name):
+    modules = [module for entry in selected(anychip.Artifact.open(format1.path(name))) for module in entry.modules]
+    taken = [(sites.decode(each.site), TARGETS[module.target]) for module in modules for each in module.kernel_sites]
+    assert taken and all(site and kernels.version(site, target) for site, target in taken)

@@ -32,7 +32,7 @@ def by_entry(
             known = ", ".join(dict.fromkeys(symbol.name for symbol in symbols))
             raise InputError(f"{artifact} has no dynamic size {name!r}. It has: {known or 'none'}.")
         namesakes = [symbol for symbol in symbols if symbol.name == name]
-        if not isinstance(value, int | np.integer) or not any(_allows(symbol, value) for symbol in namesakes):
+        if not isinstance(value, int | np.integer) or not any(_allows(symbol, int(value)) for symbol in namesakes):
             raise InputError(f"{name} is in {namesakes[0].least}..{namesakes[0].most or ''}, so not {value!r}.")
     found = {}
     for entry in entries:
@@ -54,12 +54,10 @@ def _part_of(point: Point, symbols: Sequence[Symbol]) -> Point:
 
 def _of_method(given: Sequence[Point], entry: Entry) -> list[Point]:
     """The usual points are those of the reference's calls. The first fills in what a given one leaves out."""
+    cases, declared = [case for case in entry.cases if not case.work and not case.continues], entry.signature.inputs
     known: list[Point] = [
-        sizes.solve(
-            [(spec.shape, stored.shape) for spec, stored in zip(entry.signature.inputs, case.inputs, strict=True)]
-        )  # type: ignore[misc]
-        for case in entry.cases
-        if not case.work and not case.continues
+        sizes.solve([(spec.shape, tuple(map(int, x.shape))) for spec, x in zip(declared, case.inputs, strict=True)])
+        for case in cases
     ] or [{}]
     return [{**known[0], **point} for point in given] or known
 
