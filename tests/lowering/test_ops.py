@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from cases import format1
 
+import anychip
+from anychip.artifact import migrations
 from anychip.core import paging, sampling
 from anychip.core.dtypes import short_name, to_numpy, to_torch
 from anychip.core.program import Program, Signature, Tree
@@ -34,6 +36,7 @@ from anychip.ops.round import ROUND
 from anychip.ops.sample import SAMPLE
 from anychip.ops.store_pages import STORE_PAGES
 from anychip.quantization.simulation import Run, Simulation
+from anychip.targets import TARGETS
 from anychip.weights.packing import Packing, nearest
 
 DYNAMIC = (7, 9, 11)  # these sizes are dynamic in the traced programs
@@ -282,3 +285,24 @@ def test_stored_programs_are_lowered_without_pytorch():
     paths = [format1.path(name) for name in ("quantized", "extended", "image", "chat")]
     done = subprocess.run([sys.executable, "-c", _LOWER, *paths], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_step_without_kernels_says_what_it_needs_from_the_runtime():
+    artifact = anychip.Artifact.open(format1.path("chat"))
+    program, target = artifact.program(artifact.step()), TARGETS["cpu:x86-64-v3"].as_plain()
+    needs = {(site.op, site.needs) for site in pipeline.lower(program, target).sites if site.needs}
+    assert needs == {("attention", (paging.ZEROED_CACHE,)), ("sampling", (paging.HOST_SAMPLING,))}
+
+
+def test_a_step_of_format_1_without_kernels_says_so_too(monkeypatch):
+    convert = migrations._from_format_1
+
+    def without_kernels(table, read):
+        for site in table["manifest"]["generation"]["step"]["modules"][0]["sites"]:
+            site["kernel"] = None
+        return convert(table, read)
+
+    monkeypatch.setattr(migrations, "_from_format_1", without_kernels)
+    plain, usual, *_ = anychip.Artifact.open(format1.path("chat")).step().modules
+    assert {need for site in plain.sites for need in site.needs} == {paging.ZEROED_CACHE, paging.HOST_SAMPLING}
+    assert not any(site.needs for site in usual.sites)

@@ -30,6 +30,7 @@ class SiteChoice(Struct, frozen=True):
     detail: str = field(name="detail")  # the kernel's configuration, or why there is no kernel
     symbol: str = field(name="symbol", default="")  # the kernel's, in the code
     other_symbols: tuple[str, ...] = field(name="other_symbols", default=())  # of the kernels for smaller calls
+    needs: tuple[str, ...] = field(name="needs", default=())  # from the runtime, since it has no kernel
 
 
 def any_layer(module: str) -> str:

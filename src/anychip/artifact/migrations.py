@@ -10,6 +10,7 @@ from typing import Any
 from anychip.artifact.iree_module import IreeModule
 from anychip.artifact.launch_plan import LaunchPlan
 from anychip.core.dtypes import Array
+from anychip.core.paging import HOST_SAMPLING, ZEROED_CACHE
 from anychip.core.program import Signature
 from anychip.core.records import replace
 from anychip.support import codec
@@ -34,6 +35,8 @@ def _from_format_1(table: Table, read: Reader) -> Table:
     entries = {"forward": _entry(old, name="forward", kind="method")}
     if generation := old.get("generation"):
         step = _entry(generation["step"], name="generation-step", kind="step", of="forward")
+        for site in (site for module in step["modules"] for site in module["sites"] if site["kernel"] is None):
+            site["needs"] = {"sampling": [HOST_SAMPLING], "attention": [ZEROED_CACHE]}.get(site["op"], [])
         entries[step["name"]] = step
         generation["max_length"] = generation.get("longest")
     sections = {_section_name(name): extent for name, extent in table["sections"].items()}

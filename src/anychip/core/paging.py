@@ -29,6 +29,9 @@ from anychip.core.dtypes import Array
 PAGE, SPAN = 16, 64  # tokens
 MOST_ROWS, MOST_RUNNERS_UP = 4096, 20
 
+# What the fallback of an op may need from the runtime, as a `SiteChoice` lists it.
+HOST_SAMPLING, ZEROED_CACHE = "host-sampling", "zeroed-cache"
+
 # A row of `settings`. Temperature 0 takes the likeliest token, and top-k 0 is none. The keys seed the noise.
 TEMPERATURE, TOP_P, TOP_K, KEY, OTHER_KEY, RUNNERS_UP, FIRST_EDIT, EDITS = range(SETTINGS := 8)
 _SETTINGS = struct.Struct("=ffiIIiii")

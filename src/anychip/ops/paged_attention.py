@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from anychip.core.paging import PAGE
+from anychip.core.paging import PAGE, ZEROED_CACHE
 from anychip.kernels import sites
 from anychip.ops.attention import ATTENTION
 from anychip.ops.base.operator import Operator
@@ -35,6 +35,7 @@ def paged_attention(
 class PagedAttention(Operator):
     types = f"T[1, heads, tokens, size], {CACHE}, {INDICES}, i32[_, 2] -> T[1, tokens, heads, size]"
     label, strided = "attention", True
+    fallback_needs = (ZEROED_CACHE,)  # it reads the rows that no token has written, and zero times NaN is NaN
 
     def requests(
         self, op: "Op", q: Operand, cache: Operand, positions: Operand, starts: Operand, table: Operand, spans: Operand,

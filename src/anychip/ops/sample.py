@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from anychip.core import sampling
 from anychip.core.dtypes import to_numpy
-from anychip.core.paging import CHOICE, SETTINGS
+from anychip.core.paging import CHOICE, HOST_SAMPLING, SETTINGS
 from anychip.kernels import sites
 from anychip.ops.base.operator import Operator
 from anychip.ops.base.pytorch import Tensor, torch
@@ -23,7 +23,7 @@ def sample(logits: Tensor, settings: Tensor, edits: Tensor) -> Tensor:
 
 class Sample(Operator):
     types = f"float[rows, _], i32[rows, {SETTINGS}], i32[_, 3] -> i32[rows, {CHOICE}]"
-    label = "sampling"
+    label, fallback_needs = "sampling", (HOST_SAMPLING,)
 
     def requests(self, op: "Op", logits: Operand, settings: Operand, edits: Operand) -> Iterator[Request]:
         sizes, buffers = {"rows": logits.shape[0]}, {"logits": logits, "settings": settings, "edits": edits}

@@ -39,10 +39,10 @@ class Stepper:
         self.device, self.module, logits = device, module, signature.outputs[self._results[paging.LOGITS]]
         self.vocabulary, self._dtype = int(logits.shape[1]), logits.dtype
         self.layer_bytes = [math.prod(map(int, spec.shape[1:])) * NUMPY[spec.dtype].itemsize for spec in self._specs]
-        plain = {site.op for site in module.sites if site.kernel is None}
-        self._on_host, self._reads_unwritten = "sampling" in plain, "attention" in plain
+        needs = {need for site in module.sites for need in site.needs}
+        self._on_host, self._reads_unwritten = paging.HOST_SAMPLING in needs, paging.ZEROED_CACHE in needs
         with executor.guard:
-            runner = None if plain & {"sampling", "attention"} or step.probes else executor.runner
+            runner = None if needs or step.probes else executor.runner
             self._replayer = StepReplayer(runner) if runner else None
         self._caches: list[Buffer] = []
         self._last: Ticket = _no_choices

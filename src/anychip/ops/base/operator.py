@@ -42,6 +42,7 @@ class Operator:
     strided: ClassVar[bool] = False  # its kernels read operands through views, without a copy
     channels_last: ClassVar[bool] = False  # its kernels read and write images that way
     fused_into_reader: ClassVar[bool] = False  # the kernel of the op that reads its result does its work
+    fallback_needs: ClassVar[tuple[str, ...]] = ()  # what the runtime must do where no kernel took it
 
     def __post_init__(self) -> None:
         if isinstance(self.op, str) and "::" in self.op:

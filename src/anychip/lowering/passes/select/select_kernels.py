@@ -79,7 +79,9 @@ class Selection:
                 declined = answers
             if (result := operator.split(op, offer, *operands, **attributes)) is not None:
                 return [result.value]
-        self.choices.append(SiteChoice(str(label), op.origin.module, None, declined.reason))
+        self.choices.append(
+            SiteChoice(str(label), op.origin.module, None, declined.reason, needs=operator.fallback_needs)
+        )
         return None
 
     def _answers(self, request: Request, operator: Operator) -> list[_Kernels] | Declined:
