@@ -13,6 +13,6 @@ PAGES = [ROOT / name for name in dict.fromkeys([*FIRST, *sorted(f"docs/{p.name}"
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        text = (page.parent / name if name else page).read_text()
-        titles = re.findall(r"^#+ (.*)", text, re.M)
+        target = page.parent / name if name else page
+        titles = [] if target.is_dir() else re.findall(r"^#+ (.*)", target.read_text(), re.M)
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]

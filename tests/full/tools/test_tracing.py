@@ -1,7 +1,6 @@
 """Traced code has the kernels of the ordinary code."""
 
 import torch
-from e2e.test_compare import artifact  # noqa: F401
 from torch import nn
 
 import anychip
