@@ -20,6 +20,7 @@ from anychip.artifact.manifest import Entry, Manifest
 from anychip.artifact.metadata import Head, Metadata
 from anychip.artifact.tokenizer import read_tokenizer
 from anychip.compiler import assembly
+from anychip.compiler import preprocessing as preparing
 from anychip.compiler.preprocessing import add_preprocessing
 from anychip.core.program import Program, Signature, Symbol, TensorSpec, Tree
 from anychip.core.records import replace
@@ -313,6 +314,11 @@ def test_scores_are_by_the_folders_function(tmp_path, config, function):
     model = saved(tmp_path, hf.BertForSequenceClassification, config)
     scores = [each["score"] for each in answer(model, prepared(model))["labels"]]
     assert scores == pytest.approx(sorted(function(torch.tensor(eager(model))).tolist(), reverse=True), abs=1e-5)
+
+
+def test_a_setting_that_no_file_could_hold_is_refused_by_the_compile():
+    with pytest.raises(anychip.CompileError, match=r"impossible setting.*max_length"):
+        preparing._checked(tokenizer.TextSettings(max_length=-1), Subject("model", None, (), {}))
 
 
 def migrated_metadata(notes):

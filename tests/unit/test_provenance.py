@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import transformers as hf
-from cases import language_models
+from cases import format1, language_models
 from helpers.folders import edit, saved
 
 from anychip import WeightsError
@@ -12,6 +12,8 @@ from anychip.artifact import Artifact
 from anychip.artifact.manifest import Manifest
 from anychip.checkpoints import adoption, vetting
 from anychip.compiler import assembly
+from anychip.core.records import replace
+from anychip.errors import ArtifactError
 from anychip.frontend.subject import Subject
 from anychip.models.huggingface import hub, provenance
 from anychip.support import codec
@@ -84,3 +86,30 @@ def test_another_sentencepiece_model_is_another_tokenizer(tmp_path):
     (tmp_path / "tokenizer.model").write_bytes(b"other pieces")
     with pytest.raises(WeightsError, match="gives other tokens"):
         adoption.require_tokenizer(adoption.adopted(artifact, tmp_path))
+
+
+def test_a_tokenizer_saved_with_a_byte_order_mark_is_the_same_tokenizer(tmp_path):
+    saved(tmp_path)
+    backend = language_models.tokenizer().backend_tokenizer
+    artifact = assembly.with_tokenizer(remembered(tmp_path), backend)
+    (tmp_path / "tokenizer.json").write_text(backend.to_str(pretty=True), "utf-8-sig", newline="\r\n")
+    adoption.require_tokenizer(adoption.adopted(artifact, tmp_path))
+    (tmp_path / "tokenizer.json").write_text(backend.to_str(), "utf-16")
+    with pytest.raises(WeightsError, match=r"tokenizer\.json is not UTF-8"):
+        adoption.adopted(artifact, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("part", "changes"),
+    [
+        ("text", {"padding_side": "up"}),
+        ("text", {"max_length": 0}),
+        ("pooling", {"modes": ()}),
+        ("head", {"labels": 1}),
+    ],
+)
+def test_impossible_metadata_is_found_when_the_file_is_opened(tmp_path, part, changes):
+    artifact = Artifact.open(format1.path("text"))
+    artifact.with_metadata(**{part: replace(getattr(artifact.manifest.metadata, part), **changes)}).save(tmp_path / "a")
+    with pytest.raises(ArtifactError, match=rf"is damaged.*metadata\.{part}\.{next(iter(changes))}"):
+        Artifact.open(tmp_path / "a")

@@ -125,8 +125,9 @@ def _splits_alike(artifact: Artifact, folder: Path) -> bool:
 
     ours = Tokenizer.from_str(artifact.text(TOKENIZER))
     if (folder / "tokenizer.json").exists():
+        text = read_text(folder / "tokenizer.json")
         try:
-            theirs = Tokenizer.from_file(str(folder / "tokenizer.json"))
+            theirs = Tokenizer.from_str(text)
         except Exception:  # the library has no kind of its own
             return False
         for tokenizer in (ours, theirs):

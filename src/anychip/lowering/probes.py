@@ -26,11 +26,12 @@ def instrument(program: Program, heavy: frozenset[str]) -> tuple[Program, tuple[
     module = Module(program.mlir, program.weights)
     rewriter.remove_dead_ops(module)
     chosen = _choose(module, heavy)
-    if program.signature.faults:  # their flags are ours, not the model's
-        chosen.pop(module.main.terminator.operands[len(program.signature.result_names)], None)
-    first = len(program.signature.outputs) - program.signature.donated
-    for cache in list(module.ops())[-1].operands[first : len(program.signature.outputs)]:  # a step updates it in place
-        chosen.pop(cache, None)
+    signature, results = program.signature, module.main.terminator.operands
+    first, count = len(signature.outputs) - signature.donated, len(signature.result_names)
+    state = dict(zip(signature.state, results[count - len(signature.state) : count], strict=True))
+    in_place = [*results[first : len(signature.outputs)], *(state[name] for name in signature.in_place)]
+    for value in (*in_place, *results[count : count + bool(signature.faults)]):  # the flags are ours, not the model's
+        chosen.pop(value, None)
     probes: dict[Value, Probe] = {}
     behind: dict[Value, tuple[tuple[str, ...], tuple[SiteIndex, ...]]] = {}  # the nearest probes, and the sites since
     seen: Counter[str] = Counter()
@@ -49,7 +50,7 @@ def instrument(program: Program, heavy: frozenset[str]) -> tuple[Program, tuple[
                 probes[result] = Probe(f"{number}.{position}", name, origin, result.dtype, feeds, sites)
                 behind[result] = (probes[result].id,), ()
     rewriter.add_results(module, first, list(probes))
-    signature = with_probes(program.signature, tuple(probes.values()))
+    signature = with_probes(signature, tuple(probes.values()))
     return replace(program, mlir=module.text(), signature=signature), tuple(probes.values())
 
 

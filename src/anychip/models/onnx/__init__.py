@@ -1,17 +1,17 @@
 """An ONNX file as a PyTorch module, so that it goes through the same export and passes as any other."""
 
-import json
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from anychip.checkpoints.reading import read_settings
 from anychip.core.records import replace
+from anychip.errors import WeightsError
 from anychip.frontend.subject import Subject
 from anychip.models.reshaping import Shapes, reshape
-from anychip.support.progress import step
+from anychip.support.progress import log, step
 
 # ONNX Runtime 1.32 sends telemetry unless this is set when it loads. Every compile imports this package first, so it
 # also holds for a user's script that imports it, or an exporter that does.
@@ -40,8 +40,11 @@ def subject(
 
 
 def _adopt_folder(module: Any, folders: list[Path]) -> None:
-    for folder in folders:
-        with suppress(OSError, ValueError, TypeError):
-            module.config = SimpleNamespace(**json.loads((folder / "config.json").read_bytes()))
-            module.name_or_path = str(folder)
-            return
+    """The first that has a config.json. Another program's file of that name must not stop the compile."""
+    for path in (folder / "config.json" for folder in folders):
+        try:
+            if config := read_settings(path):
+                module.config, module.name_or_path = SimpleNamespace(**config), str(path.parent)
+                return
+        except WeightsError as error:
+            log.warning("%s\nThe file will have no labels or tokenizer from that folder.", error)
