@@ -19,10 +19,12 @@ from torch import nn
 import anychip
 from anychip.cli import main
 from anychip.comparison import add_traced_code
+from anychip.compiler import assembly
 from anychip.core.records import replace
 from anychip.lowering import pipeline
 from anychip.lowering.ir import graph, rewriter, tensors
-from anychip.targets import devices
+from anychip.targets import TARGETS, backend, devices
+from anychip.targets.backend import BuildOptions
 
 pytestmark = pytest.mark.usefixtures("vulkan")
 
@@ -255,3 +257,33 @@ def test_the_page_stands_alone_and_keeps_names_as_text(cpu_fault_outcome):
     assert {"svg", "polyline", "table"} <= set(page.tags) and "script" not in page.tags
     assert not page.attributes & {"src", "href"}
     assert AWKWARD in page.words and PROJECTION in page.words
+
+
+class Journal(nn.Module):
+    """Its buffer is large, so `write` changes it in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.encode, self.decode = nn.Linear(16, 256), nn.Linear(256, 4)
+        self.register_buffer("rows", torch.ones(2048, 256))
+
+    def write(self, x):
+        self.rows[:2] = self.encode(x)
+
+    def read(self, y):
+        return self.decode(self.rows[:2] + y)
+
+
+def test_a_fault_is_located_in_the_one_method_that_has_it():
+    methods = {"write": (torch.randn(2, 16),), "read": (torch.randn(2, 256),)}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(devices, "find", lambda backend: "There is none.")
+        sound = anychip.compile(Journal(), methods=methods, targets=CPU)
+        assert sound.entries["write"].signature.in_place
+        read, target = sound.entries["read"], TARGETS[CPU]
+    with fault(CPU, "decode"):
+        built = backend(target.backend).build(sound.program(read), target, BuildOptions()).generate()
+        traced = add_traced_code(assembly.with_code(sound, "read", [built], None), "read")
+    write, read = anychip.compare(traced, locate=True)["cpu"].entries.values()
+    assert write.status == "agrees" and "encode" in {layer.module for layer in write.layers}
+    assert read.status == "differs" and read.finding.module == "decode" and read.finding.kernels == ["vector.matmul"]
