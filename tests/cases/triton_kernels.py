@@ -1,4 +1,4 @@
-"""Sites with data and PyTorch's answer. Triton's interpreter runs them in the tests, and a script does on a GPU."""
+"""Sites with data and PyTorch's answer. Triton's interpreter runs them in the tests, and tests/gpu does on a card."""
 
 import math
 from collections.abc import Callable
@@ -101,9 +101,10 @@ def as_codes(levels: torch.Tensor, element: str) -> torch.Tensor:
     return levels.round().to(torch.int8) if element == "int8" else levels.to(torch.float8_e4m3fn)
 
 
-def packed(dtype, rows, inputs, outputs, packing, *, dynamic=True, gated=False) -> Case:
+def packed(dtype, rows, inputs, outputs, packing, *, dynamic=True, gated=False, fused=True) -> Case:
     sizes, sums = {"rows": Size(None if dynamic else rows)}, outputs * (1 + gated)
-    site = Linear(dtype, sizes, inputs, outputs, True, "gelu", not gated, gated=gated, packing=packing)
+    extras = (True, "gelu", not gated) if fused else ()  # a bias, an activation and a residual
+    site = Linear(dtype, sizes, inputs, outputs, *extras, gated=gated, packing=packing)
     weight = nearest(random("f32", sums, inputs, scale=inputs**-0.5).numpy(force=True), packing)
     others = {
         "x": random(dtype, rows, inputs),
@@ -123,7 +124,8 @@ def packed(dtype, rows, inputs, outputs, packing, *, dynamic=True, gated=False) 
 
     def compute(precision):
         b = {name: buffer.to(precision) for name, buffer in plain.items()}
-        return epilogue(site, F.linear(b["x"], b["weight"], b["bias"]), b["residual"])
+        bias, residual = (b["bias"], b["residual"]) if fused else (None, None)
+        return epilogue(site, F.linear(b["x"], b["weight"], bias), residual)
 
     buffers["out"] = poison(dtype, rows, outputs)
     return Case(site, {"rows": rows}, buffers, partial(compute, torch.float64), partial(compute, DTYPES[dtype]))

@@ -4,6 +4,8 @@ import pytest
 from cases import format1
 
 
-@pytest.mark.parametrize("name", format1.names_on("cuda"))
-def test_answers_on_cuda(name):
-    format1.assert_answers(name, "cuda")
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.backends(*backends)) for name, backends in format1.DEVICES.items()]
+)
+def test_answers(name, device):
+    format1.assert_answers(name, device)

@@ -1,4 +1,4 @@
-"""`scripts/check_triton_kernels.py` runs the configurations that the cases offer, so there must be no others."""
+"""tests/gpu/test_triton.py runs the configurations that the cases offer, so there must be no others."""
 
 from itertools import product
 

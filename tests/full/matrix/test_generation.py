@@ -1,4 +1,4 @@
-"""Each family generates transformers' greedy tokens. `scripts/matrix/generation.py` runs them all on any device."""
+"""Each family generates transformers' greedy tokens. tests/gpu runs them all on any device."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Random programs agree with eager PyTorch. `scripts/random_programs.py` runs more of them."""
+"""Random programs agree with eager PyTorch. tests/upstream runs more of them."""
 
 from functools import partial
 

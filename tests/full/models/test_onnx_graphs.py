@@ -98,7 +98,7 @@ sys.meta_path.insert(0, Watcher())
     [
         "import anychip; anychip.compile('graph.onnx')",
         "import anychip; anychip.compile('model.py:make')",
-        "sys.path.insert(0, '{root}/scripts/bench'); import contenders",
+        "sys.path.insert(0, '{root}'); import benchmarks.cpu_peers",
         "runpy.run_path('{root}/tests/conftest.py'); import onnxruntime",
     ],
     ids=["a file", "a user's script", "the benchmarks", "the tests"],

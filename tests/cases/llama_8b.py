@@ -1,0 +1,61 @@
+"""Llama-3.1-8B's shape with seeded weights, and how far an answer is from PyTorch's. Uses only the public API."""
+
+import torch
+import transformers as hf
+
+import anychip
+
+SCHEMES = {"bf16": None, "int4": "int4"}
+PROMPT = list(range(1000, 1032))
+PROBE = {"max_tokens": 16, "temperature": 0, "logprobs": 20, "ignore_eos": True}
+MAX_GAP = 1  # an unrelated model's is about 8
+
+
+def make(device):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_key_value_heads": 8}
+    config = hf.LlamaConfig(vocab_size=128256, max_position_embeddings=131072, **sizes)
+    with torch.device(device):
+        return hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def build(name, targets):
+    return anychip.compile(make("meta"), targets=targets, quantize=SCHEMES[name])
+
+
+def load(path, device, kv_cache_bytes):
+    weights = make("cuda").cpu().state_dict()
+    torch.cuda.empty_cache()
+    return anychip.LLM(path, device, weights, max_model_len=4096, kv_cache_bytes=kv_cache_bytes, check=False)
+
+
+def probe(llm):
+    """The tokens after PROMPT, and for each the log-probabilities of the likeliest."""
+    (answer,) = llm.generate(PROMPT, **PROBE)
+    return answer.token_ids, [step.top for step in answer.logprobs]
+
+
+@torch.no_grad()
+def _round_to_int4(model):
+    """As the scheme does: linear layers in groups of 32 with a zero point, and the table to int8."""
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            groups = layer.weight.float().unflatten(1, (-1, 32))
+            low, high = groups.amin(2, True).clamp(max=0), groups.amax(2, True).clamp(min=0)
+            step = (high / 15 - low / 15).bfloat16().float()
+            least = (low / step).round().clamp(min=-15)
+            layer.weight.copy_(((groups / step).round().clamp(least, least + 15) * step).flatten(1))
+        elif isinstance(layer, torch.nn.Embedding):
+            step = layer.weight.float().abs().amax(1, True) / 127
+            layer.weight.copy_((layer.weight / step).round() * step)
+
+
+@torch.no_grad()
+def gap(name, tokens, likeliest):
+    """The largest difference of a `probe` from PyTorch with the same weights."""
+    model = make("cuda")
+    if SCHEMES[name]:
+        _round_to_int4(model)
+    logits = model(torch.tensor([PROMPT + tokens], device="cuda")).logits[0, len(PROMPT) - 1 : -1]
+    steps = zip(likeliest, logits.float().log_softmax(-1).cpu(), strict=True)
+    return max(abs(logprob - float(theirs[token])) for ours, theirs in steps for token, logprob in ours.items())

@@ -1,0 +1,28 @@
+"""Real checkpoints in f32 generate transformers' greedy tokens, and its texts."""
+
+import pytest
+import torch
+import transformers as hf
+from cases import language_models
+from helpers.on_demand import targets_for
+
+import anychip
+
+STORY = "The lighthouse keeper rose before dawn, climbed the ninety steps and trimmed the lamp. " * 3
+STORY += "That morning the sea lay flat and grey, and a small boat with no sail was drifting towards the rocks. "
+PROMPTS = [STORY * 2 + "He", STORY + "Nobody", "The capital of France is", "def fibonacci(n):"]
+PROMPTS += ["Ein Bär, 熊 and 🐻", "1"]
+COUNT = 48
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
+def test_greedy_tokens(name, device, pytestconfig):
+    artifact = anychip.compile(name, targets=targets_for(pytestconfig, [device]), dtype="f32")
+    model = hf.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = hf.AutoTokenizer.from_pretrained(name)
+    prompts = [tokenizer.encode(prompt) for prompt in PROMPTS]
+    expected = [language_models.greedy(model, prompt, COUNT) for prompt in prompts]
+    language_models.assert_greedy(artifact, device, prompts, expected, COUNT)
+    with anychip.LLM(artifact, device) as llm:
+        texts = [each.text for each in llm.generate(PROMPTS, max_tokens=COUNT, temperature=0)]
+    assert texts == tokenizer.batch_decode(expected, skip_special_tokens=True)

@@ -1,0 +1,30 @@
+"""Model families, operators, long sums, overlapping writes and large models agree with PyTorch, in each type."""
+
+from functools import partial
+
+import pytest
+from cases import accuracy, attention, operators, overlaps, suites
+from helpers import matrix
+
+SUITES = {name: suites.recipes(name) for name in ("families", "large", "race")}
+SUITES |= {each.__name__.split(".")[-1]: suites.of_module(each) for each in (operators, attention, accuracy, overlaps)}
+# PyTorch has no f16 form of these.
+ONLY_F32 = {"pooling", "resampling", "fourier_transforms", "complex_arithmetic", "masked_rows"}
+
+
+def cases():
+    for suite, recipes in SUITES.items():
+        for name, recipe in recipes.items():
+            for dtype in ["f32"] if name in ONLY_F32 else recipe.dtypes:
+                marks = [pytest.mark.large] * recipe.large + [pytest.mark.backends("cuda")] * (suite == "race")
+                yield pytest.param(suite, name, dtype, marks=marks)
+
+
+@pytest.mark.parametrize(("suite", "name", "dtype"), list(cases()))
+def test_case(suite, name, dtype, device, built):
+    recipe = SUITES[suite][name]
+    path = built(f"{suite}.{name}.{dtype}", partial(matrix.build, recipe, dtype))
+    case, model = matrix.load(recipe, path, device)
+    print(verdict := matrix.judge(recipe, case, model, dtype))
+    assert not verdict.faults, "\n".join(verdict.faults)
+    assert len(verdict.refusals) < len(case.calls)

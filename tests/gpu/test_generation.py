@@ -1,0 +1,27 @@
+"""Each family generates transformers' greedy tokens, and a model of 8 billion weights has PyTorch's probabilities."""
+
+from functools import partial
+
+import pytest
+from cases import language_models, llama_8b
+
+import anychip
+
+
+@pytest.mark.parametrize("name", language_models.CONFIGS)
+def test_family(name, device, built):
+    model = language_models.build(name)
+    # If another PyTorch seeds other weights, `LLM` checks the device against the CPU's code.
+    path = built(f"generation.{name}", lambda targets: anychip.compile(model, targets=["cpu:x86-64-v3", *targets]))
+    with anychip.LLM(path, device, model.state_dict(), max_model_len=64) as llm:
+        assert llm.status != "unchecked"  # that check covers random sampling
+    language_models.assert_family(model, path, device, weights=model.state_dict())
+
+
+@pytest.mark.large
+@pytest.mark.backends("cuda")
+@pytest.mark.parametrize("name", llama_8b.SCHEMES)
+def test_llama_8b(name, device, built):
+    with llama_8b.load(built(f"llama-8b.{name}", partial(llama_8b.build, name)), device, 1 << 30) as llm:
+        answer = llama_8b.probe(llm)
+    assert llama_8b.gap(name, *answer) < llama_8b.MAX_GAP

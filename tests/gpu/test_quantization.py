@@ -1,0 +1,30 @@
+"""Each scheme is near the float model, and gives the CPU's results."""
+
+import pytest
+import torch
+from cases.quantized import FLOORS, Convolutions, Layers, decibels
+
+import anychip
+from anychip.core.tolerances import OP_TOLERANCES, TOLERANCES, difference
+
+CASES = [(scheme, Layers, dtype) for scheme in FLOORS for dtype in ("f32", "f16")] + [("w8a8", Convolutions, "f32")]
+
+
+@pytest.mark.parametrize(("scheme", "kind", "dtype"), CASES)
+@torch.no_grad()
+def test_scheme(scheme, kind, dtype, device, built):
+    module = kind()
+
+    def compile(targets):
+        options = {"targets": ["cpu:x86-64-v3", *targets], "dtype": dtype, "quantize": scheme}
+        return anychip.compile(module, module.inputs(9), None, module.shapes, **options)
+
+    path = built(f"{scheme}.{kind.__name__}.{dtype}", compile)
+    model, cpu = (anychip.load(path, each, module.state_dict()) for each in (device, "cpu"))
+    assert model.status.startswith("checked")
+    tolerance = max(TOLERANCES[dtype], OP_TOLERANCES.get(scheme, 0))
+    for count in (1, 10, 141, 3000) if kind is Layers else (3,):
+        found, on_cpu, exact = (each(*inputs) for inputs in [module.inputs(count)] for each in (model, cpu, module))
+        for name in exact:
+            assert difference(found[name].numpy(), on_cpu[name].numpy()).relative <= tolerance, (count, name)
+            assert decibels(found[name], exact[name]) > FLOORS[scheme], (count, name)
