@@ -1,9 +1,11 @@
 """Each op's one definition, as PyTorch's answer, as a simulation, as a gradient and as the traced fallback."""
 
 import math
+import runpy
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,13 +18,17 @@ from anychip.artifact import migrations
 from anychip.core import paging, sampling
 from anychip.core.dtypes import short_name, to_numpy, to_torch
 from anychip.core.program import Program, Signature, Tree
+from anychip.core.records import replace
 from anychip.core.shapes import Product, TensorType
 from anychip.errors import CompileError
 from anychip.lowering import pipeline
 from anychip.lowering.ir import rewriter
 from anychip.lowering.ir.graph import Module
 from anychip.lowering.passes.legalize.expand_ops import expand_ops
+from anychip.lowering.passes.select.select_kernels import Selection
 from anychip.ops.attention import ATTENTION
+from anychip.ops.base.operator import Operator
+from anychip.ops.base.pytorch import Tensor
 from anychip.ops.base.registry import operators
 from anychip.ops.convolution import CONVOLUTION
 from anychip.ops.dequantize import DEQUANTIZE, PARTS
@@ -306,3 +312,24 @@ def test_a_step_of_format_1_without_kernels_says_so_too(monkeypatch):
     plain, usual, *_ = anychip.Artifact.open(format1.path("chat")).step().modules
     assert {need for site in plain.sites for need in site.needs} == {paging.ZEROED_CACHE, paging.HOST_SAMPLING}
     assert not any(site.needs for site in usual.sites)
+
+
+def test_a_new_op_needs_only_its_definition_and_its_kernels(monkeypatch):
+    def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, *, eps: float):
+        total = x + residual
+        return NORM(total, weight, epsilon=eps, centered=False), total
+
+    class AddRmsNorm(Operator):
+        types = "T[*rows, width], T[*rows, width], T[width] -> T[*rows, width], T[*rows, width]"
+        label, widens = "norm", True
+
+    kernel = runpy.run_path(str(Path(__file__).parents[2] / "examples/add_rms_norm/cpu_kernel.py"))["KERNEL"]
+    operator = AddRmsNorm("anychip.add_rms_norm", add_rms_norm, kernels=[kernel])
+    monkeypatch.setitem(operators(), operator.name, operator)
+    case = Case(operator, (X, X.cos(), W[0]), F.rms_norm(X + X.cos(), (8,), W[0], 0.1))
+    chosen, expanded = (module_of(operator.name, case.operands, [type_of(X)] * 2, eps=0.1) for _ in range(2))
+    selection = Selection(TARGETS["cpu:x86-64-v3"])
+    assert rewriter.apply(chosen, replace(selection.as_pass(), roots={operator.name}))
+    assert [(site.op, site.kernel) for site in selection.choices] == [("norm", "vector.add_rms_norm")]
+    assert rewriter.apply(expanded, replace(expand_ops, roots={operator.name}))
+    assert_close(simulated(expanded, case), case.expected)
