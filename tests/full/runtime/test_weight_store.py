@@ -1,0 +1,94 @@
+"""A GPU holds a weight once, whichever entries and models read it. CUDA's driver is a stand-in, which counts bytes."""
+
+import ctypes
+
+import numpy as np
+import pytest
+
+import anychip
+
+MEGABYTE = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    import torch
+    from e2e.test_replay import with_driver
+    from torch import nn
+
+    class Model(nn.Module):
+        """Each method reads one megabyte that the other reads too. Calls read only a sum of `summed`."""
+
+        def __init__(self):
+            super().__init__()
+            self.layer, self.summed = nn.Linear(512, 512, bias=False), nn.Parameter(torch.randn(512, 512))
+
+        def forward(self, x):
+            return self.layer(x) + self.summed.sum(0)
+
+        def other(self, x):
+            return self.layer(x).relu()
+
+    folder, x = with_driver(tmp_path_factory.mktemp("driver")), torch.randn(1, 512)
+    anychip.compile(Model(), x, methods={"other": (x,)}, targets="vulkan,cuda:sm_90").save(folder / "model.anychip")
+    return folder
+
+
+def held_once(path, device, held):
+    """`held` gives the device's bytes."""
+    start, models = held(), []
+    for verify in (True, True, False):
+        models.append(anychip.load(path, device, verify_weights=verify))
+        assert MEGABYTE <= held() - start < 1.2 * MEGABYTE
+    x = np.ones((1, 512), np.float32)
+    before = models[0].other(x)
+    for model in models[:-1]:
+        model.close()
+    assert device == "cuda" or np.array_equal(models[-1].other(x), before)
+    models[-1].close()
+    assert held() - start < 0.1 * MEGABYTE
+
+
+def test_on_vulkan(folder, vulkan):
+    from anychip.targets import devices
+
+    memory = devices.usable("vulkan")[0].open(None)
+
+    def held():
+        counts = memory.opened.hal.allocator.statistics
+        return sum(counts[f"{heap}_bytes_allocated"] - counts[f"{heap}_bytes_freed"] for heap in ("device", "host"))
+
+    held_once(folder / "model.anychip", "vulkan", held)
+
+
+def test_on_cuda(folder):
+    from e2e.test_replay import in_a_process
+
+    assert in_a_process(folder, __file__) == "holds\n"
+
+
+def test_a_model_and_an_llm_share_their_weights(vulkan):
+    from cases import language_models
+
+    artifact = anychip.compile(language_models.build("llama", num_hidden_layers=1), targets="vulkan")
+    with anychip.load(artifact, "vulkan") as model:
+        there = model._executor.memory.opened.weights
+        count = len(there)
+        with anychip.LLM(artifact, "vulkan", kv_cache_bytes=1 << 16) as llm:
+            assert (
+                0 < count <= len(there) <= count + len(artifact.step().program.weights.keys() - artifact.weights.keys())
+            )
+            (answer,) = llm.generate([3, 1, 4], max_tokens=1, temperature=0)
+        assert answer.token_ids == [model(np.array([[3, 1, 4]]))["logits"][0, -1].argmax()]
+    assert not there
+
+
+if __name__ == "__main__":
+    anychip.load("model.anychip", "cuda", check=False).close()
+    counter, load = ctypes.c_size_t.in_dll(ctypes.CDLL("libcuda.so.1"), "bytes_held"), anychip.load
+    anychip.load = lambda *args, **options: load(*args, **options, check=False)  # its kernels do nothing
+    held_once("model.anychip", "cuda", lambda: counter.value)
+    ctypes.c_size_t.in_dll(ctypes.CDLL("libcuda.so.1"), "bytes_there").value = counter.value + MEGABYTE // 2
+    with pytest.raises(anychip.DeviceError, match=r"^cuda:sm_90 failed.{,200}free memory there"):
+        anychip.load("model.anychip", "cuda")
+    print("holds")
