@@ -254,6 +254,8 @@ class _Graph:
         for node, held in self.held.items():
             if (value := (sources or {}).get(held.source.names[0], held.value)) is not None:
                 values[node] = value.to("cpu", node.meta["val"].dtype)
+            elif not node.users:  # on the meta device, and another method's
+                values[node] = None
         values |= dict(zip(self.state, state, strict=True)) if state is not None else {}
         results: Sequence[Tensor] = _Dense(self.exported.graph_module).run(
             initial_env=values, enable_io_processing=False

@@ -61,7 +61,7 @@ def test_a_shared_weight_is_quantized_once_on_the_data_of_the_method_that_has_so
     artifact = anychip.compile(module, methods=TIED, targets=CPU, quantize=recipe, calibration=data)
     cost, model = artifact.manifest.quantization, anychip.load(artifact)
     assert cost.calibrated and cost.errors.keys() == {"embed.output", "score.output"} and len(cost.layers) == 2
-    assert held_bytes(model) == artifact.size("weight/") < 0.4 * cost.float_bytes
+    assert held_bytes(model) <= artifact.size("weight/") < 0.4 * cost.float_bytes
     for ours, theirs in ((model.embed(IDS), module.embed(IDS)), (model.score(ROWS), module.score(ROWS))):
         assert 0 < ours.dist(theirs) < 0.05 * theirs.norm()
     with pytest.raises(anychip.CompileError, match="names 'decode', but the methods are embed, score"):

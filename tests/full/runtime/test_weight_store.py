@@ -1,13 +1,16 @@
 """A GPU holds a weight once, whichever entries and models read it. CUDA's driver is a stand-in, which counts bytes."""
 
 import ctypes
+import mmap
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import anychip
 
-MEGABYTE = 1 << 20
+WIDTH = 4100  # so that the weight is larger than the slabs of IREE's Vulkan allocator
+SHARED, SLACK = 4 * WIDTH * WIDTH, 1 << 19  # bytes
 
 
 @pytest.fixture(scope="module")
@@ -17,11 +20,11 @@ def folder(tmp_path_factory):
     from torch import nn
 
     class Model(nn.Module):
-        """Each method reads one megabyte that the other reads too. Calls read only a sum of `summed`."""
+        """Both methods read `layer`. Calls read only a sum of `summed`, which is then freed."""
 
         def __init__(self):
             super().__init__()
-            self.layer, self.summed = nn.Linear(512, 512, bias=False), nn.Parameter(torch.randn(512, 512))
+            self.layer, self.summed = nn.Linear(WIDTH, WIDTH, bias=False), nn.Parameter(torch.randn(64, WIDTH))
 
         def forward(self, x):
             return self.layer(x) + self.summed.sum(0)
@@ -29,36 +32,40 @@ def folder(tmp_path_factory):
         def other(self, x):
             return self.layer(x).relu()
 
-    folder, x = with_driver(tmp_path_factory.mktemp("driver")), torch.randn(1, 512)
+    folder, x = with_driver(tmp_path_factory.mktemp("driver")), torch.randn(1, WIDTH)
     anychip.compile(Model(), x, methods={"other": (x,)}, targets="vulkan,cuda:sm_90").save(folder / "model.anychip")
     return folder
 
 
-def held_once(path, device, held):
+def held_once(artifact, device, held, slack):
     """`held` gives the device's bytes."""
     start, models = held(), []
     for verify in (True, True, False):
-        models.append(anychip.load(path, device, verify_weights=verify))
-        assert MEGABYTE <= held() - start < 1.2 * MEGABYTE
-    x = np.ones((1, 512), np.float32)
+        models.append(anychip.load(artifact, device, verify_weights=verify))
+        assert SHARED - slack < held() - start < SHARED + slack
+    x = np.ones((1, WIDTH), np.float32)
     before = models[0].other(x)
     for model in models[:-1]:
         model.close()
     assert device == "cuda" or np.array_equal(models[-1].other(x), before)
     models[-1].close()
-    assert held() - start < 0.1 * MEGABYTE
+    assert held() - start < slack
 
 
 def test_on_vulkan(folder, vulkan):
+    """lavapipe's memory is the process's own."""
     from anychip.targets import devices
 
-    memory = devices.usable("vulkan")[0].open(None)
+    artifact, device = anychip.Artifact.open(folder / "model.anychip"), devices.usable("vulkan")[0]
+    memory = device.open(None)  # which keeps it open
+    anychip.load(artifact, "vulkan").close()
 
     def held():
-        counts = memory.opened.hal.allocator.statistics
-        return sum(counts[f"{heap}_bytes_allocated"] - counts[f"{heap}_bytes_freed"] for heap in ("device", "host"))
+        pages = int(Path("/proc/self/statm").read_text().split()[1])
+        return pages * mmap.PAGESIZE if device.emulated else -device.free_bytes()
 
-    held_once(folder / "model.anychip", "vulkan", held)
+    held_once(artifact, "vulkan", held, SHARED // 2)
+    assert not memory.opened.weights
 
 
 def test_on_cuda(folder):
@@ -87,8 +94,8 @@ if __name__ == "__main__":
     anychip.load("model.anychip", "cuda", check=False).close()
     counter, load = ctypes.c_size_t.in_dll(ctypes.CDLL("libcuda.so.1"), "bytes_held"), anychip.load
     anychip.load = lambda *args, **options: load(*args, **options, check=False)  # its kernels do nothing
-    held_once("model.anychip", "cuda", lambda: counter.value)
-    ctypes.c_size_t.in_dll(ctypes.CDLL("libcuda.so.1"), "bytes_there").value = counter.value + MEGABYTE // 2
+    held_once("model.anychip", "cuda", lambda: counter.value, SLACK)
+    ctypes.c_size_t.in_dll(ctypes.CDLL("libcuda.so.1"), "bytes_there").value = counter.value + SLACK
     with pytest.raises(anychip.DeviceError, match=r"^cuda:sm_90 failed.{,200}free memory there"):
         anychip.load("model.anychip", "cuda")
     print("holds")

@@ -21,6 +21,7 @@ from anychip.lowering.iree.queueing import find
 PHASE = "flow"
 _DISPATCH, _UPDATE, _BARRIER = "flow.dispatch", "flow.tensor.update", "util.optimization_barrier"
 _LOAD, _STORE = "iree_tensor_ext.dispatch.tensor.load", "iree_tensor_ext.dispatch.tensor.store"
+_IMPORT, _RESHAPE = "hal.tensor.import", "flow.tensor.reshape"
 _TIE_SHAPE = "flow.dispatch.tie_shape"
 # The result of one of these may end up in the memory of its first operand.
 _VIEWS = (*(f"flow.tensor.{name}" for name in ("reshape", "bitcast", "tie_shape", "clone", "slice")), _BARRIER)
@@ -43,15 +44,38 @@ class _Operand:
 
 
 def separate_writes(module: Any, donated: Collection[int]) -> int:
-    """Returns how many copies that took. `donated` has the positions of the arguments that may be overwritten."""
+    """Returns how many edits that took. `donated` has the positions of the arguments that may be overwritten."""
     _bind_reads_apart(module)
-    copied, copiers = 0, set[str]()
+    edits, copiers = 0, set[str]()
     for write in find(module.operation, _DISPATCH, _UPDATE):
         for target in _targets(write):
             if operand := _to_copy(target, donated):
                 _copy(operand, module, copiers)
-                copied += 1
-    return copied
+                edits += 1
+            else:
+                edits += _import_apart(target)
+    return edits
+
+
+def _import_apart(target: _Operand) -> bool:
+    """IREE copies an argument that has other uses before it writes into it, even if those have all ended by then.
+
+    So the write imports the argument anew, behind a barrier that keeps the two imports from being merged.
+    """
+    *views, given = _views_back(target.value)
+    maker, kind = _maker(given), target.value.type
+    if maker.name != _IMPORT or len(list(_uses(given))) == 1 or _dynamic_axes(given) or _dynamic_axes(target.value):
+        return False
+    if any(_maker(view).name != _RESHAPE for view in views):
+        return False
+    with ir.InsertionPoint(target.op), target.op.location:
+        view, *others = maker.operands
+        hidden = ir.Operation.create(_BARRIER, [view.type], [view]).result
+        attributes = {name: maker.attributes[name] for name in maker.attributes}
+        again = ir.Operation.create(_IMPORT, [given.type], [hidden, *others], attributes).result
+        segments = {"operandSegmentSizes": ir.DenseI32ArrayAttr.get([1, 0, 0])}
+        target.op.operands[target.position] = ir.Operation.create(_RESHAPE, [kind], [again], segments).result
+    return True
 
 
 def _groups(op: Any) -> list[list[Any]]:
@@ -139,7 +163,7 @@ def _may_repeat(op: Any, block: Any) -> bool:
 
 def _is_owned(maker: Any, donated: Collection[int]) -> bool:
     """Most state is not, since it may share a buffer with a weight or with other state."""
-    if maker is not None and maker.name == "hal.tensor.import":
+    if maker is not None and maker.name == _IMPORT:
         return isinstance(given := maker.operands[0], ir.BlockArgument) and given.arg_number in donated
     return maker is not None and maker.name in _OWNED
 
