@@ -14,7 +14,7 @@ from anychip.core.program import Derivation, Origin, Program, Signature, TensorS
 from anychip.core.records import replace
 from anychip.weights.layouts import Layout
 
-FORWARD, GENERATION_STEP = "forward", "generation-step"  # entries. Only a method's name is an identifier.
+GENERATION_STEP = "generation-step"  # an entry. No method's name has a hyphen.
 
 # What an entry is for: to be called by its name, to take one step of generation, to check each heavy op on its own, or
 # to return the value that leaves each PyTorch module.

@@ -1,7 +1,8 @@
 """Which of a file's entries a tool works on, given the user's `entry=` (`--entry`)."""
 
 from anychip.artifact.artifact import Artifact
-from anychip.artifact.manifest import FORWARD, Entry
+from anychip.artifact.manifest import Entry
+from anychip.core.methods import FORWARD
 from anychip.errors import InputError
 
 

@@ -11,8 +11,9 @@ import msgspec
 from msgspec import Struct, field
 
 from anychip.artifact.header import Header
-from anychip.artifact.manifest import FORWARD, Probe
+from anychip.artifact.manifest import Probe
 from anychip.comparison.digests import Output, Sketch
+from anychip.core.methods import FORWARD
 from anychip.core.records import replace
 from anychip.errors import ArtifactError
 from anychip.profiling.timing import Timing

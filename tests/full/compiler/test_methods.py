@@ -118,10 +118,12 @@ class Cached(nn.Module):
 def test_a_kv_cache_is_written_in_place_and_a_fault_leaves_it_alone(device, request, monkeypatch):
     request.getfixturevalue("vulkan") if device == "vulkan" else None
     module, at = Cached().requires_grad_(False), torch.arange(5)
+    targets = [CPU, "cuda:sm_90"] if device == "cpu" else [device]
     with torch.device("meta"):
         empty = Cached()
     given = {name: torch.zeros_like(buffer) for name, buffer in module.named_buffers()} | module.state_dict()
-    artifact = anychip.compile(empty, (ROWS, at), methods=["clear"], targets=CPU if device == "cpu" else device)
+    artifact = anychip.compile(empty, (ROWS, at), methods=["clear"], targets=targets)
+    assert all(each.plan_version for entry in artifact.methods for each in entry.modules if each.backend == "cuda")
     assert artifact.forward().signature.in_place == ("keys", "values")
     model = anychip.load(artifact, device, given)
 

@@ -59,6 +59,11 @@ def _groups(op: Any) -> list[list[Any]]:
     return [list(op.operands)[start:end] for start, end in itertools.pairwise(ends)]
 
 
+def _unhidden(view: Any) -> Any:
+    """State that is written in place is imported from behind a barrier."""
+    return view.owner.operands[0] if getattr(view.owner, "name", None) == "util.optimization_barrier" else view
+
+
 class _Reader:
     def __init__(self, symbols: Any, function: Any, early: Collection[str]):
         self._symbols, self._early, self._ops = symbols, early, list(_inside(function))
@@ -154,7 +159,7 @@ class _Reader:
         )
 
     def _result(self, view: Any) -> Result:
-        if view in self._arguments:
+        if (view := _unhidden(view)) in self._arguments:
             return Result(Place(self._arguments.index(view)), None)
         if (export := view.owner).name != "stream.tensor.export":
             raise _unknown(export.name)
@@ -169,8 +174,8 @@ class _Reader:
             return self._place(op.operands[0], op.operands[2], *offsets)
         if name in _SAME:
             return self._place(op.operands[resource.result_number], *offsets)
-        if name == "stream.tensor.import" and op.operands[0] in self._arguments:
-            buffer = self._arguments.index(op.operands[0])
+        if name == "stream.tensor.import" and (view := _unhidden(op.operands[0])) in self._arguments:
+            buffer = self._arguments.index(view)
         elif name in _ALLOCATIONS:
             buffer = len(self._arguments) + self._allocations.index(op.operation)
         elif name == "util.global.load" and "is_immutable" in op.attributes:
