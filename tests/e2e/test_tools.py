@@ -1,5 +1,6 @@
 """`inspect`, `compare`, `bench` and `run` cover every entry of a file."""
 
+import copy
 import json
 
 import numpy as np
@@ -10,6 +11,7 @@ from helpers.harness import CPU
 from torch import nn
 
 import anychip
+from anychip.artifact.reference import stored_calls
 from anychip.cli import main
 from anychip.comparison import results
 from anychip.core import sampling
@@ -105,6 +107,18 @@ def test_compare_runs_each_method_and_gives_inputs_to_one(tally):
     assert alone.entries == ("read",) and alone["cpu"].status == "not compared" and not alone.ok
     with pytest.raises(anychip.InputError, match="Choose one of add, read"):
         anychip.compare(path, inputs=path.with_name("in.npz"))
+
+
+def test_a_method_is_also_compared_on_the_state_that_another_left(tally, tmp_path):
+    module, artifact = copy.deepcopy(tally[0]), anychip.Artifact.open(tally[1])
+    report = anychip.compare(artifact, entry="read", save=tmp_path / "r")
+    _, loaded = anychip.compare(artifact, entry="read", load=tmp_path / "r").verdicts
+    assert report.ok and ("after add", "output", "cpu") in {(x.call, x.output, x.against) for x in loaded.measures}
+    x, y = (torch.tensor(stored_calls(artifact, artifact.entries[name])[0].inputs[0]) for name in ("add", "read"))
+    with torch.no_grad():
+        module.add(x)
+        output = results.read(tmp_path / "r").runs[0].entries["read"].outputs[-1][0]
+        assert np.allclose(output.sample(output.count), module.read(y), atol=1e-5)
 
 
 def test_compare_takes_real_steps_and_shows_times_beside_errors(compared_chat):

@@ -106,8 +106,9 @@ def _check_outcome(path: Path, run: Run, artifact: Artifact, workload: Workload)
         )
 
     def is_whole(rows: Sequence[Sequence[object]], width: int) -> bool:
-        fits = (len(row) == width or (call.work and not row) for row, call in zip(rows, workload.calls, strict=True))
-        return len(rows) == len(workload.calls) and all(fits)
+        optional = [bool(call.work) for call in workload.own_calls] + [True] * bool(workload.writers)
+        fits = (len(row) == width or (may_lack and not row) for row, may_lack in zip(rows, optional, strict=True))
+        return len(rows) == len(optional) and all(fits)
 
     if outcome.failure is None and not is_whole(outcome.outputs, len(workload.result_names)):
         raise results.damaged(path, f"the results of {run.device} are incomplete")
