@@ -3,16 +3,25 @@
 import ctypes
 import json
 import sys
+import zlib
 
 import numpy as np
 import pytest
 from helpers.fake_cuda import allocation_of, in_a_process, watch, with_driver
 
 import anychip
+from anychip.artifact.artifact import PLAN
+from anychip.artifact.container import Section
+from anychip.artifact.launch_plan import PLAN_VERSION
+from anychip.core.records import replace
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(built_once):
+    return built_once("cuda", build)
+
+
+def build(folder):
     import torch
     from torch import nn
 
@@ -26,10 +35,9 @@ def folder(tmp_path_factory):
             total = x + x.flip(0)
             return self.norm(total) * total, torch.cat([x, x.new_full((3, 64), 2), x]).softmax(0)
 
-    folder = with_driver(tmp_path_factory.mktemp("driver"))
+    with_driver(folder)
     shapes = ({0: torch.export.Dim("rows")},)
     anychip.compile(Model(), torch.arange(5), None, shapes, "cuda:sm_90", "f16").save(folder / "model.anychip")
-    return folder
 
 
 def test_a_replay_launches_what_iree_does(folder):
@@ -66,6 +74,10 @@ def test_state_and_mutated_inputs_are_replayed(folder):
     assert in_a_process(folder, __file__, "stateful_calls") == "true\n"
 
 
+def test_a_damaged_plan_is_an_error_and_a_newer_one_is_not_used(folder):
+    assert json.loads(in_a_process(folder, __file__, "other_plans")) == [False, False, False]
+
+
 def test_kernels_get_aligned_addresses(folder):
     from cases.operators import CASES
 
@@ -89,7 +101,7 @@ def test_a_profile_has_each_launch(folder):
 def test_the_tuner_times_just_the_band_that_it_is_given(folder):
     in_a_process(folder, "-m", "anychip", "tune", "model.anychip", "-o", "t.json", "--at", "rows=7", "--seconds", "1")
     (entry,) = json.loads((folder / "t.json").read_text())["entries"]
-    assert (entry["site"]["band"], entry["config"]) == ({"above": 0, "most": 16}, "usual")
+    assert (entry["site"]["band"], entry["config"]) == ({"most": 16}, "usual")
 
 
 def relative(launches) -> list:
@@ -163,6 +175,20 @@ def stateful_calls() -> bool:
         last, total = (last, total) if fault else (100 + mark, mark)
         launched.append(found.copy())
     return launched[0] == launched[1]
+
+
+def other_plans() -> list:
+    """Whether each call of a module with a newer plan is replayed."""
+    artifact = anychip.Artifact.open("model.anychip")
+    damaged = artifact.with_entry(artifact.main, {PLAN + "cuda:sm_90": Section.of(zlib.compress(b"{}"))})
+    with pytest.raises(anychip.ArtifactError, match="is damaged: the launch plan for cuda:sm_90"):
+        anychip.load(damaged, "cuda", check=False)
+    newer = replace(artifact.main.module("cuda:sm_90"), plan_version=PLAN_VERSION + 1)
+    model, seen = (
+        anychip.load(damaged.with_entry(artifact.main.with_module(newer)), "cuda", check=False),
+        watch(artifact),
+    )
+    return [model(np.zeros(3, int)) and seen[-1].replayed for _ in range(3)]
 
 
 if __name__ == "__main__":

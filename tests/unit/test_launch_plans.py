@@ -18,6 +18,7 @@ from anychip.artifact.iree_module import IreeModule
 from anychip.artifact.launch_plan import PLAN_VERSION, Copy, Fill, Launch, LaunchPlan, Place, Result
 from anychip.artifact.manifest import Entry, Module
 from anychip.core.dtypes import NUMPY
+from anychip.core.paging import HOST_SAMPLING
 from anychip.core.program import Derivation, Program, Signature, TensorSpec, Tree
 from anychip.core.records import replace
 from anychip.runtime.replay import runner
@@ -56,6 +57,10 @@ def test_a_module_without_a_plan_says_why(old):
     assert "does not record" in read(old, format1.CPU)
     assert "model with state" in read(anychip.Artifact.open(format1.path("state")))
     assert "Upgrade anychip" in read(with_plan(old, b"anything", PLAN_VERSION + 1))
+    chat = anychip.Artifact.open(format1.path("chat"))
+    step, module = chat.step(), chat.step().module(CUDA)
+    on_host = replace(module, sites=(replace(module.sites[-1], kernel=None, needs=(HOST_SAMPLING,)),))
+    assert plans.describe(chat, step, module)[0] and "took its sampling" in plans.read(chat, step, on_host)
 
 
 def first_launch(**changes):

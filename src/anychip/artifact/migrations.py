@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from anychip.artifact.iree_module import IreeModule
-from anychip.artifact.launch_plan import LaunchPlan
+from anychip.artifact.launch_plan import NO_RECORDER, PLAIN_PATH, LaunchPlan
 from anychip.core.dtypes import Array
 from anychip.core.paging import HOST_SAMPLING, ZEROED_CACHE
 from anychip.core.program import Signature
@@ -113,9 +113,9 @@ def launch_plan(code: Array, signature: Signature, plain: bool) -> LaunchPlan | 
         except (KeyError, TypeError) as error:
             raise ValueError(f"it is not laid out as format 1 is: {error!r}") from error
     if not built.kernels():
-        return "its backend does not record calls"
+        return NO_RECORDER
     if plain:
-        return "it was built on the plain path"
+        return PLAIN_PATH
     why = "format 1 has none for a model with state" if signature.state else "format 1 does not say why"
     return f"{why}. Rebuild its code with `anychip compile FILE -t TARGET`"
 

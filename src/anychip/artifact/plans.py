@@ -32,6 +32,8 @@ def read(artifact: Artifact, entry: Entry, module: Module) -> LaunchPlan | str:
             _check(plan, entry, module, artifact.sections.get(entry.section(MODULE + module.target)))
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise container.damaged(artifact, f"the launch plan for {module.target} is malformed: {error}") from error
+    if not isinstance(plan, str) and (needy := [site.op for site in module.sites if site.needs]):
+        return f"no kernel of ours took its {needy[0]}, so the host has a part in each step"
     return plan
 
 

@@ -16,6 +16,7 @@ from anychip.runtime.replay.methods import MethodReplayer
 from anychip.runtime.replay.runner import Runner, repeatedly
 from anychip.runtime.state import StateStore
 from anychip.support import forks
+from anychip.support.progress import log
 
 T = TypeVar("T")
 
@@ -78,6 +79,7 @@ class Executor:
         if self.executable.records:
             if isinstance(plan := self._read_plan(), str):
                 self._no_plan = plan
+                log.debug("%s is not replayed: %s.", self.entry.name, plan)
             else:
                 self.runner = Runner(plan, self.entry, self.module, self.executable.recorder(plan))
                 self._replayer = MethodReplayer(self.runner, state, self.guard)

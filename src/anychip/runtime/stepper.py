@@ -42,7 +42,7 @@ class Stepper:
         needs = {need for site in module.sites for need in site.needs}
         self._on_host, self._reads_unwritten = paging.HOST_SAMPLING in needs, paging.ZEROED_CACHE in needs
         with executor.guard:
-            runner = None if needs or step.probes else executor.runner
+            runner = None if step.probes else executor.runner
             self._replayer = StepReplayer(runner) if runner else None
         self._caches: list[Buffer] = []
         self._last: Ticket = _no_choices

@@ -78,9 +78,8 @@ def _built(lowered: Lowered, dump: Path | None) -> Built:
     )
     if isinstance(plan, str):
         return Built(replace(module, no_plan=plan), code)
-    return Built(
-        replace(module, plan_version=PLAN_VERSION, no_plan=""), code, plans.encode(IreeModule(code).link(plan))
-    )
+    section = plans.encode(IreeModule(code).link(plan))
+    return Built(replace(module, plan_version=PLAN_VERSION, no_plan=""), code, section)
 
 
 def compile_alone(launch: Launch, target: IreeTarget) -> bytes:

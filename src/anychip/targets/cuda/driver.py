@@ -1,7 +1,7 @@
 """The few calls that we make to NVIDIA's driver ourselves. Handles and addresses are integers.
 
-They go through ctypes and not cuda-bindings, which takes longer to import than it would save in thousands of calls,
-and whose releases each need a newer driver than our code does.
+They go through ctypes. cuda-bindings would save under a microsecond of a call, but adds 20 ms to start-up and 30 MB
+to an install. Its release 13, which PyTorch requires, also needs driver 580, and our code runs with CUDA 12.0's.
 """
 
 import ctypes
