@@ -50,9 +50,10 @@ class Counting(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.register_buffer("total", torch.zeros(2))
+        self.scale = torch.nn.Parameter(torch.full((2,), 2.0))
 
     def forward(self, x):
-        return self.total.add_(x).cumsum(0) * 2
+        return self.total.add_(x).cumsum(0) * self.scale
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
