@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, field
 
+from anychip.artifact.launch_plan import NO_RECORDER
 from anychip.artifact.metadata import Metadata
 from anychip.core.program import Derivation, Origin, Program, Signature, TensorSpec
 from anychip.core.records import replace
@@ -70,7 +71,7 @@ class Module(Struct, frozen=True):
     workspace: bool = field(name="workspace", default=False)
     kernel_sites: tuple[KernelSite, ...] = field(name="kernel_sites", default=())
     plan_version: int | None = field(name="plan_version", default=None)  # of its launch plan, if it has one
-    no_plan: str = field(name="no_plan", default="its backend does not record calls")  # or else why not, for users
+    no_plan: str = field(name="no_plan", default=NO_RECORDER)  # or else why not, for users
 
     def noted(self, note: str) -> "Module":
         return replace(self, notes=(*self.notes, note))
