@@ -197,3 +197,16 @@ def test_an_encoder_beside_the_whole_model():
     assert_same(model(IDS, decoder_input_ids=IDS)["logits"], module(IDS, decoder_input_ids=IDS).logits)
     assert artifact.entries["encoder"].file_weights.items() <= artifact.forward().file_weights.items()
     assert held_bytes(model) == artifact.size("weight/")
+
+
+def test_a_language_model_with_another_method_still_generates():
+    from cases import language_models
+
+    module = language_models.build("llama", num_hidden_layers=1, tie_word_embeddings=True).requires_grad_(False)
+    artifact = anychip.compile(module, methods={"model.embed_tokens": (IDS,), "forward": None}, targets=CPU)
+    model = anychip.load(artifact)
+    assert_same(model.model.embed_tokens(IDS), module.model.embed_tokens(IDS))
+    assert len({each.layout for x in artifact.methods for each in x.modules[0].bindings if "embed" in each.weight}) == 1
+    with anychip.LLM(artifact, kv_cache_bytes=1 << 16) as llm:
+        (answer,) = llm.generate(IDS[0], max_tokens=1, temperature=0)
+    assert answer.token_ids == [module(IDS).logits[0, -1].argmax()]
