@@ -36,7 +36,7 @@ def test_a_tuned_file_is_right_at_and_around_its_sizes(device, built):
     def compile(targets):
         artifact, records = untuned(module, targets), []
         for code in artifact.main.modules:
-            for each in calls.of_sites(artifact, code, AT):
+            for each in calls.of_sites([artifact.main], code.target, {"forward": AT}, ["forward"]):
                 config = list(kernels.candidates(each.site, TARGETS[code.target]))[1]
                 records.append(replace(TuningRecord.of(each.site, TARGETS[code.target], config), reach=each.reach))
         tuned = anychip.compile(artifact, tuning=Table(records))
