@@ -84,7 +84,8 @@ def run_benchmark(name: str, cases: list[str], given: argparse.Namespace, checko
         result |= results.setting(benchmark, options) | {"sources": {who: x.digest for who, x in checkouts.items()}}
         (folder := options.output or options.files).mkdir(parents=True, exist_ok=True)
         (folder / f"{name}.json").write_text(json.dumps(result, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
-        print(f"\n{results.table(benchmark, result)}", flush=True)
+        if result["rows"]:  # most figures are ratios to a peer
+            print(f"\n{results.table(benchmark, result)}", flush=True)
     return result
 
 

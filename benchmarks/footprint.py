@@ -22,12 +22,12 @@ given = dict(input_ids=ids, attention_mask=np.ones_like(ids))"""
 _OURS = "import anychip; out = anychip.load({0!r}, {1!r}, threads={2})(**given)['last_hidden_state']"
 _THEIRS = """import onnxruntime as ort; options = ort.SessionOptions(); options.intra_op_num_threads = {1}
 out = ort.InferenceSession({0!r}, options).run(None, given)[0]"""
-_MEMORY = """import re, anychip; anychip.load
+_MEMORY = """import re, anychip, iree.runtime; anychip.load
 def status(key): return 1024 * int(re.search(key + r':\\s*(\\d+)', open('/proc/self/status').read())[1])
 {0}
 before = status('VmRSS')
 {1}
-print(status('VmHWM') - before)"""
+print(before, status('VmHWM'))"""
 
 
 class Negation(torch.nn.Module):
@@ -101,9 +101,11 @@ def first_result(case: str, run: Run, paths: dict[str, Path]) -> Rows:
 
 
 def added_bytes(label: str, run: Run, scripts: dict[str, tuple[str, str]]) -> float:
-    """The most resident memory that each checkout's second piece of code adds to its first."""
-    added = {who: int(python(_MEMORY.format(*code), run.checkouts[who].environment)) for who, code in scripts.items()}
-    return run.ours(label, added)
+    """The most resident memory that our second piece of code adds to the first. Checkouts are compared by totals."""
+    found = {
+        who: python(_MEMORY.format(*code), run.checkouts[who].environment).split() for who, code in scripts.items()
+    }
+    return run.ours(label, {who: int(peak) for who, (_, peak) in found.items()}) - int(found[OURS][0])
 
 
 def resident(case: str, run: Run, paths: dict[str, Path]) -> Rows:

@@ -6,6 +6,7 @@ Neither CUDA nor OpenMP's threads survive a fork, so the parent must start neith
 import multiprocessing
 import os
 import traceback
+import warnings
 
 import torch
 
@@ -34,7 +35,8 @@ def forked(function, timeout):
     """What `function()` returns in a child process."""
     reader, writer = multiprocessing.Pipe(duplex=False)
     process = multiprocessing.get_context("fork").Process(target=_answer, args=(writer, function))
-    process.start()
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # xdist has a thread for its pipe
+        process.start()
     writer.close()
     try:
         if not reader.poll(timeout):

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 import torch
 from cases import triton_kernels as cases
-from cuda.bindings import driver
 
 from anychip.kernels.launch import Launch
 from anychip.targets.cuda.targets import TARGETS
@@ -16,7 +15,7 @@ CHIPS = {target.triton.arch: target.triton for target in TARGETS}
 
 def call(function, *arguments):
     status, *results = function(*arguments)
-    if status != driver.CUresult.CUDA_SUCCESS:
+    if status.name != "CUDA_SUCCESS":
         raise RuntimeError(f"{function.__name__}: {status.name}")
     return results[0] if results else None
 
@@ -27,6 +26,8 @@ def bind(launch: Launch, case: cases.Case, margin: int) -> tuple[Callable, Calla
     Each buffer has `margin` bytes on either side, which also set its alignment. They read as NaN, as does the result.
     The sanitizer sees only what lies outside an allocation, so under it there are none.
     """
+    from cuda.bindings import driver  # only a machine with a card needs it
+
     margin, buffers = 0 if "EXACT_BUFFERS" in os.environ else margin, case.laid_out(launch.layouts)
     lengths = [buffers[name].nbytes for name in (*launch.inputs, *("out", "sums")[: launch.results])]
     lengths += [launch.scratch(case.sizes)] if launch.scratch else []

@@ -26,7 +26,6 @@ def test_the_tier_runs_without_a_compiler_and_a_missing_file_fails(tmp_path):
     assert "1 failed, 1 passed" in done.stdout and "has no awkward.anychip" in done.stdout, done.stdout + done.stderr
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize(
     ("function", "timeout", "kind", "message"),
     [
