@@ -29,13 +29,13 @@ def files(scheme: str, options: argparse.Namespace) -> dict[str, File]:
 
 def costs(model: anychip.Model, texts: Mapping[str, Path], source: str = calls.SMOLLM) -> dict[str, float]:
     """Of a model that was loaded from a file, and compiled from `source`."""
-    from anychip.comparison import language
+    from anychip.comparison import perplexity
 
-    artifact, original = model.artifact, language.original(source)
+    artifact, original = model.artifact, perplexity.original(source)
     row = {"size": artifact.path.stat().st_size / artifact.manifest.quantization.float_bytes}
     for name, text in texts.items():
-        windows = language.windows(artifact, text)
-        found = language.fluency(windows[:: max(len(windows) // WINDOWS, 1)][:WINDOWS], model, original)
+        windows = perplexity.windows(artifact, text)
+        found = perplexity.fluency(windows[:: max(len(windows) // WINDOWS, 1)][:WINDOWS], model, original)
         row[f"{name}_rise"] = found.perplexity / found.float_perplexity - 1
         row |= {f"{name}_divergence": found.divergence, f"{name}_top1": found.top1}
     return row

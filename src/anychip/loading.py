@@ -9,18 +9,18 @@ from importlib.util import find_spec
 
 from anychip.artifact import Artifact
 from anychip.artifact.manifest import Entry, Module
-from anychip.checkpoints.adoption import adopted
+from anychip.checkpoints.folder_settings import adopted
 from anychip.checkpoints.reading import Checkpoint
 from anychip.core.records import replace
 from anychip.errors import ArtifactError, CompileError, DeviceError
-from anychip.runtime import verification
+from anychip.runtime.checking import verification
 from anychip.runtime.device import Device
 from anychip.runtime.executor import Executor, again_if_lost
 from anychip.runtime.method import Method
 from anychip.runtime.model import Model
-from anychip.runtime.parameters import Parameters
-from anychip.runtime.state import StateStore
+from anychip.runtime.state_store import StateStore
 from anychip.runtime.stepper import Stepper
+from anychip.runtime.weight_store import WeightStore
 from anychip.support.progress import log
 from anychip.targets import TARGETS, devices
 
@@ -44,7 +44,7 @@ def load(
     devices.check_threads(threads)
     artifact = adopted(opened(source), weights)
     groups = _placed(artifact, device)
-    parameters, methods = Parameters(artifact, weights, verify_weights), dict[str, Method]()
+    parameters, methods = WeightStore(artifact, weights, verify_weights), dict[str, Method]()
 
     def start_on(entries: Sequence[Entry], chosen: Device, _: Module) -> dict[str, Method]:
         pairs = [(entry, module) for entry in entries if (module := chosen.best_module(entry))]
@@ -96,7 +96,7 @@ def _candidates(artifact: Artifact, entries: Sequence[Entry], request: str) -> l
 
 
 def load_step(
-    artifact: Artifact, device: str, parameters: Parameters, threads: int | None, check: bool
+    artifact: Artifact, device: str, parameters: WeightStore, threads: int | None, check: bool
 ) -> tuple[Stepper, str]:
     """The generation step of an `opened` file on `device`, and how that was checked."""
     devices.check_threads(threads)

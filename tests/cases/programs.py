@@ -18,7 +18,7 @@ from cases import program_steps
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 CALLS, LINES = 3, 4
 _KINDS = {"VIEWS": 4, "MOVES": 3, "ARITHMETIC": 3, "REDUCTIONS": 2, "LAYERS": 3, "WRITES": 5}  # and how often
-_MOST_ELEMENTS, _LARGEST = 100_000, 1e4
+_MAX_ELEMENTS, _LARGEST = 100_000, 1e4
 
 
 @lru_cache(64)
@@ -226,7 +226,7 @@ def _begin(number, choices):
     if not dynamic:
         axis, size = choices.randrange(rank), choices.choice((6, 33, 70, 300))
         shapes = [[*example[:axis], size, *example[axis + 1 :]]] * CALLS
-    while max(map(math.prod, shapes)) > _MOST_ELEMENTS // 2:
+    while max(map(math.prod, shapes)) > _MAX_ELEMENTS // 2:
         axis = max(set(range(rank)) - set(dynamic), key=shapes[0].__getitem__)
         shapes = [[*shape[:axis], shape[axis] // 2, *shape[axis + 1 :]] for shape in shapes]
     inputs = {name: [_normal(shape, dtype, choices) for shape in shapes] for name in "xy"[: choices.choice((1, 1, 2))]}
@@ -251,7 +251,7 @@ def _variables(program, names):
         # Export takes a size of 1 for a constant.
         if first.ndim > 5 or any(shape[axis] < 2 for shape in shapes for axis in _varying(shapes)):
             return None
-        if not all(0 < x.numel() <= _MOST_ELEMENTS and x.double().abs().max() < _LARGEST for x in theirs):
+        if not all(0 < x.numel() <= _MAX_ELEMENTS and x.double().abs().max() < _LARGEST for x in theirs):
             return None
         worst = max(map(error, ours, theirs))
         if theirs[0].dtype == torch.float32 or worst > TOLERANCES[program.dtype] / 4:
@@ -278,9 +278,9 @@ def _extended(program, variables, kind, operand, choices):
     return (grown := _variables(longer, names)) and (longer, grown, fields.read)
 
 
-def generate(number, most_lines=LINES):
+def generate(number, max_lines=LINES):
     choices = random.Random(number)
-    program, length = _begin(number, choices), choices.randint(max(most_lines // 2, 1), most_lines)
+    program, length = _begin(number, choices), choices.randint(max(max_lines // 2, 1), max_lines)
     variables = _variables(program, [*program.inputs, *program.state])
     given, results = list(program.inputs), dict.fromkeys(program.state)
     update = choices.randrange(length) if program.state else None  # the line that writes the state

@@ -6,11 +6,11 @@ from functools import partial
 import numpy as np
 import torch
 
-from anychip.core.paging import CHOICE, PAGE, Run, batch_of
+from anychip.core.paging import CHOICE, PAGE, SequenceChunk, make_batch
 from anychip.core.records import replace
 from anychip.kernels.sites import PagedAttention, PageStore, Sampling, Size
 from anychip.kernels.triton import planner
-from anychip.runtime.step_check import wrong_choice
+from anychip.runtime.checking.step_check import wrong_choice
 from anychip.targets import TARGETS
 from cases.sampling import logits_and_settings
 from cases.triton_kernels import CASES, Case, poison, random, windows_on
@@ -20,7 +20,9 @@ def scattered(pieces):
     """A batch for some (first position, count) pairs, with its pages shuffled, and the number of pages."""
     needs = [math.ceil((first + count) / PAGE) for first, count in pieces]
     pages = (torch.randperm(sum(needs)) + 1).split(needs)
-    batch = batch_of([Run([0] * n, first, its.tolist(), 0) for (first, n), its in zip(pieces, pages, strict=True)], [])
+    batch = make_batch(
+        [SequenceChunk([0] * n, first, its.tolist(), 0) for (first, n), its in zip(pieces, pages, strict=True)], []
+    )
     arrays = {"positions": batch.positions, "starts": batch.starts, "table": batch.table, "span_list": batch.spans}
     return {name: torch.tensor(array) for name, array in arrays.items()}, sum(needs) + 1
 

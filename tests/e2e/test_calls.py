@@ -11,8 +11,8 @@ from torch import nn, randn
 
 import anychip
 from anychip.core.dtypes import NUMPY, to_numpy, torch_dtype
-from anychip.runtime.conversion import Unrepresentable, convert, convert_on_device
-from anychip.runtime.dlpack import Capsule
+from anychip.runtime.interop.conversion import UnrepresentableError, convert, convert_on_device
+from anychip.runtime.interop.dlpack import Capsule
 
 Pair = collections.namedtuple("Pair", "low high")
 
@@ -185,7 +185,7 @@ def test_only_a_mask_may_exceed_the_compiled_type(old, new, on_device):
     assert converted(0.5, lowest, -np.inf) == [0.5, new_lowest, -np.inf]
     assert np.array_equal(converted(1, np.inf, np.nan, is_mask=False), [1, np.inf, np.nan], equal_nan=True)
     for value, is_mask in [(lowest, False), (-lowest, False), (-lowest, True)]:
-        with pytest.raises(Unrepresentable):
+        with pytest.raises(UnrepresentableError):
             converted(0, value, is_mask=is_mask)
 
 

@@ -49,9 +49,9 @@ def a_repeated_call_allocates_nothing():
 
 
 def large_blocks_are_given_up_for_a_new_shape():
-    from anychip.runtime import sizing
+    from anychip.runtime import buffer_growth
 
-    model, sizing.KEPT = load(), 1 << 20
+    model, buffer_growth.KEPT = load(), 1 << 20
     for rows in (40000, 40000):
         model(np.zeros(rows, int))
     held = counter("bytes_held").value

@@ -20,7 +20,7 @@ from anychip import models
 from anychip.cli import main
 from anychip.core.methods import Example
 from anychip.core.records import replace
-from anychip.models.huggingface import decoder
+from anychip.models.huggingface import causal_lm
 from anychip.runtime import stepper
 
 TEXTS = ["the sky is", "once upon a time, 空は", "die Straße"]
@@ -185,9 +185,9 @@ SMALL = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_atten
 def test_a_model_that_cannot_be_paged_says_why(make, words):
     subject = models.resolve(make())[0]
     with pytest.raises(anychip.CompileError, match=words):
-        if reason := decoder.refusal(subject):
+        if reason := causal_lm.refusal(subject):
             raise anychip.CompileError(reason)
-        decoder.as_step(subject, None)
+        causal_lm.as_step(subject, None)
 
 
 def test_an_example_that_cannot_check_the_steps_says_so():
@@ -195,7 +195,7 @@ def test_an_example_that_cannot_check_the_steps_says_so():
     for mask in (ids.triu(2), torch.ones(2, 1, 8, 8, dtype=torch.bool)):
         example = {"input_ids": ids, "attention_mask": mask}
         subject = models.resolve(language_models.build("gpt2"), {"forward": Example(None, example, {})})[0]
-        assert "without example inputs" in decoder.refusal(subject)
+        assert "without example inputs" in causal_lm.refusal(subject)
 
 
 def test_a_program_ends_though_it_has_left_a_stream_open(chat_model):

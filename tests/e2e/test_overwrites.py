@@ -12,11 +12,11 @@ from e2e.test_file import ANSWER, FORMAT_1, IDS
 from safetensors.numpy import save_file
 
 import anychip
-from anychip.artifact import container, residency, sections
+from anychip.artifact.storage import container, sections, spilling
 from anychip.cli import main
 from anychip.core.program import STORED
 from anychip.core.records import replace
-from anychip.runtime.parameters import Parameters
+from anychip.runtime.weight_store import WeightStore
 from anychip.support import files
 
 WEIGHTS = {
@@ -119,8 +119,8 @@ def test_only_weights_that_can_be_made_again_are_dropped(folder):
     artifact = anychip.Artifact.open(FORMAT_1)
     program = artifact.main.program
     stored = {
-        name: replace(recipe, step=STORED, inputs=(recipe,), options={"why": "were calibrated"})
-        for name, recipe in program.weights.items()
+        name: replace(derivation, transform=STORED, inputs=(derivation,), options={"why": "were calibrated"})
+        for name, derivation in program.weights.items()
     }
     calibrated = replace(
         artifact.with_entry(replace(artifact.main, program=replace(program, weights=stored))), origin=None
@@ -157,7 +157,7 @@ def spoil(path, how):
 def size(request, monkeypatch):
     if request.param != "small":
         monkeypatch.setattr(container, "LARGE", 1)
-        monkeypatch.setattr(residency, "LARGE", 1)
+        monkeypatch.setattr(spilling, "LARGE", 1)
         monkeypatch.setattr(sections, "_PIECE", 16)
     if request.param == "larger than memory":
         monkeypatch.setattr(sections, "usable_bytes", lambda: 100)
@@ -189,7 +189,7 @@ def test_an_opened_file_may_be_touched_or_replaced(folder, size):
 @pytest.mark.parametrize("how", ["truncated", "overwritten"])
 def test_writing_over_a_checkpoint_changes_nothing(folder, how):
     model = anychip.load("m.anychip", weights="bert/model.safetensors")
-    loading = Parameters(model.artifact, "bert/model.safetensors")
+    loading = WeightStore(model.artifact, "bert/model.safetensors")
     spoil("bert/model.safetensors", how)
     assert model(IDS).tolist() == ANSWER
     with pytest.raises(anychip.WeightsError, match="written over"):

@@ -14,7 +14,7 @@ from torch import nn
 
 import anychip
 from anychip.cli import main
-from anychip.compiler import isolated
+from anychip.compiler.checking import isolated_ops
 from anychip.core.records import replace
 from anychip.extend import Build
 from anychip.targets import backend, registry
@@ -192,7 +192,7 @@ class TestIsolatedOpsThatFailToBuild:
                 raise anychip.CompileError("Planted.")
             return build(program, target, options)
 
-        monkeypatch.setattr(isolated, "are_needed", lambda *_: True)
+        monkeypatch.setattr(isolated_ops, "are_needed", lambda *_: True)
         monkeypatch.setattr(backend("numpy"), "build", failing)
 
     def test_the_plain_path_is_taken_and_checked(self, monkeypatch):

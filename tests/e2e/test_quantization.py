@@ -9,7 +9,7 @@ from torch import nn, randn
 
 import anychip
 from anychip import Quantization
-from anychip.runtime.parameters import Parameters
+from anychip.runtime.weight_store import WeightStore
 from anychip.weights.packing import Packing, nearest
 
 
@@ -20,7 +20,7 @@ def test_rounding_to_nearest_is_replayed_on_another_checkpoint():
     tuned, x = nn.Linear(70, 20), randn(3, 70).bfloat16()
     rounded = nearest(tuned.weight.detach().numpy(), Packing("int4", 24, "bf16", zeros=True))
     assert np.array_equal(
-        Parameters(artifact, tuned.state_dict()).get(artifact.main, "weight:codes"), rounded.parts["codes"]
+        WeightStore(artifact, tuned.state_dict()).get(artifact.main, "weight:codes"), rounded.parts["codes"]
     )
     expected = x.float() @ torch.from_numpy(rounded.values((20, 70))).T + tuned.bias.detach()
     assert decibels(anychip.load(artifact, weights=tuned.state_dict())(x), expected) > 48

@@ -11,8 +11,8 @@ from helpers.fake_cuda import allocation_of, in_a_process, watch, with_driver
 
 import anychip
 from anychip.artifact.artifact import PLAN
-from anychip.artifact.container import Section
 from anychip.artifact.launch_plan import PLAN_VERSION
+from anychip.artifact.storage.container import Section
 from anychip.core.records import replace
 
 

@@ -24,8 +24,8 @@ import anychip
 from anychip.cli import main
 from anychip.core.records import replace
 from anychip.integrations.server import Settings, create_app
-from anychip.integrations.server.bodies import Completing
-from anychip.integrations.server.refusals import Refusal
+from anychip.integrations.server.http_errors import HttpError
+from anychip.integrations.server.protocol import CompletionRequest
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # says the client of /v1/completions
 TALK = [{"role": "user", "content": "Why is the sky blue?"}]
@@ -235,9 +235,9 @@ def test_bodies_that_are_still_arriving_share_a_limit(server):
 
 def test_countless_lists_are_refused_unparsed_but_brackets_in_a_text_are_not():
     text = '\\"[{' * 100000 + "\\"
-    assert Completing.parse(bytearray(json.dumps({"user": "\\", "prompt": text}).encode())).prompt == text
-    with pytest.raises(Refusal, match="lists and objects"):
-        Completing.parse(bytearray(json.dumps({"user": '"\\', "prompt": [[]] * 200000, "model": ""}).encode()))
+    assert CompletionRequest.parse(bytearray(json.dumps({"user": "\\", "prompt": text}).encode())).prompt == text
+    with pytest.raises(HttpError, match="lists and objects"):
+        CompletionRequest.parse(bytearray(json.dumps({"user": '"\\', "prompt": [[]] * 200000, "model": ""}).encode()))
 
 
 async def call(app, body, gone=None):

@@ -16,7 +16,7 @@ import torch
 import anychip
 from anychip.core.tolerances import difference
 from anychip.runtime.iree.profiler import write_call
-from anychip.runtime.parameters import Parameters
+from anychip.runtime.weight_store import WeightStore
 
 _WORKSPACE = 1 << 24  # bytes, far more than the layer needs
 
@@ -38,7 +38,7 @@ def on_arm(artifact: anychip.Artifact, x: np.ndarray, folder: Path) -> np.ndarra
     runner = Path(zipfile.ZipFile(next(folder.glob("*.whl"))).extract("iree/_runtime_libs/iree-run-module", folder))
     runner.chmod(0o755)
     entry, module = artifact.main, artifact.main.modules[-1]
-    code, weights = artifact.code(entry, module.target), Parameters(artifact).bound(entry, module)
+    code, weights = artifact.code(entry, module.target), WeightStore(artifact).bound(entry, module)
     arguments = write_call(folder, code, weights, [x], _WORKSPACE if module.workspace else None)
     files = ["--device=local-sync", "--output=@y.npy", "--output="]
     subprocess.run(["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", runner, *arguments, *files], cwd=folder, check=True)

@@ -7,7 +7,7 @@ from helpers.harness import assert_same
 import anychip
 from anychip import kernels
 from anychip.core.records import replace
-from anychip.kernels.table import Table, TuningRecord
+from anychip.kernels.tuning_table import TuningRecord, TuningTable
 from anychip.targets import TARGETS
 from anychip.tuning import calls
 
@@ -39,7 +39,7 @@ def test_a_tuned_file_is_right_at_and_around_its_sizes(device, built):
             for each in calls.of_sites([artifact.main], code.target, {"forward": AT}, ["forward"]):
                 config = list(kernels.candidates(each.site, TARGETS[code.target]))[1]
                 records.append(replace(TuningRecord.of(each.site, TARGETS[code.target], config), reach=each.reach))
-        tuned = anychip.compile(artifact, tuning=Table(records))
+        tuned = anychip.compile(artifact, tuning=TuningTable(records))
         assert all(new.sites != artifact.main.module(new.target).sites for new in tuned.main.modules)
         return tuned
 

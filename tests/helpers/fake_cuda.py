@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from anychip.artifact import plans
+from anychip.artifact import plan_section
 from anychip.artifact.launch_plan import Launch
 
 _WORDS, _POINTERS = ctypes.POINTER(ctypes.c_uint32), ctypes.POINTER(ctypes.c_void_p)
@@ -49,7 +49,7 @@ def allocation_of(address):
 def watch(artifact, entry=None, work=None):
     """A list that gets each launch of an entry's kernels, by IREE or from a graph. `work` does it in their place."""
     entry, seen = entry or artifact.main, []
-    plan = plans.read(artifact, entry, entry.module("cuda:sm_90"))
+    plan = plan_section.read(artifact, entry, entry.module("cuda:sm_90"))
     launches = {each.kernel.encode(): each for each in plan.commands if isinstance(each, Launch)}
 
     def note(name, shape, arguments, replayed):

@@ -81,11 +81,11 @@ def kernels(artifact, target=CPU):
 
 def assert_simulates(artifact, module):
     """The simulation that quantization relies on gives PyTorch's answers for this program."""
-    from anychip.quantization.simulation import Run, Simulation  # a GPU machine has no compiler
+    from anychip.quantization.simulation import SimulatedCall, Simulation  # a GPU machine has no compiler
 
     program, held, call = artifact.program(artifact.main), module.state_dict(), stored_calls(artifact, artifact.main)[0]
     sources = {
         name: artifact.constant(artifact.main, name) if source.constant else to_numpy(held[name])
         for name, source in program.sources.items()
     }
-    assert call.mismatch(Simulation(program, sources).results([Run(call.inputs)])[0]) is None
+    assert call.mismatch(Simulation(program, sources).results([SimulatedCall(call.inputs)])[0]) is None

@@ -13,8 +13,8 @@ from anychip.core.records import replace
 from anychip.core.target import TritonChip
 from anychip.kernels.launch import Declined, Launch
 from anychip.kernels.sites import Linear, Size, serves
-from anychip.kernels.table import Table
 from anychip.kernels.triton import compiler, planner, ptx, shipped
+from anychip.kernels.tuning_table import TuningTable
 from anychip.targets import TARGETS
 
 AMPERE, HOPPER = (TARGETS[name].triton for name in ("cuda:sm_80", "cuda:sm_90"))
@@ -86,7 +86,7 @@ def test_exactly_one_band_serves_each_size(chip, outputs):
 
 
 def test_every_shipped_entry_is_chosen():
-    for record in Table.read(shipped.TABLE).records:
+    for record in TuningTable.read(shipped.TABLE).records:
         site = record.site
         assert planner.plans(replace(site, dtype="bf16"), HOPPER)[0].config == record.config
         assert site.band is None or site in kernels.bands(replace(site, band=None), HOPPER)

@@ -41,7 +41,7 @@ from anychip.ops.rotary import ROTARY
 from anychip.ops.round import ROUND
 from anychip.ops.sample import SAMPLE
 from anychip.ops.store_pages import STORE_PAGES
-from anychip.quantization.simulation import Run, Simulation
+from anychip.quantization.simulation import SimulatedCall, Simulation
 from anychip.targets import TARGETS
 from anychip.weights.packing import Packing, nearest
 
@@ -119,8 +119,8 @@ def attentions():
 
 def steps():
     """A sequence with 17 earlier tokens gets 3 more, and another gets its first 4."""
-    runs = [paging.Run([0] * 3, 17, [4, 2], 1), paging.Run([0] * 4, 0, [1], 1)]
-    batch = paging.batch_of(runs, [])
+    runs = [paging.SequenceChunk([0] * 3, 17, [4, 2], 1), paging.SequenceChunk([0] * 4, 0, [1], 1)]
+    batch = paging.make_batch(runs, [])
     indices = [torch.tensor(each) for each in (batch.positions, batch.starts, batch.table)]
     q, k, v, cache = randn(1, 4, 7, 8), randn(1, 2, 7, 8), randn(1, 2, 7, 8), randn(9, 2, 2, 16, 8)
     stored, both = cache.clone(), torch.cat([k, v])
@@ -183,7 +183,7 @@ def module_for(case):
 
 def simulated(module, case):
     inputs = [to_numpy(x) for x in case.operands if torch.is_tensor(x)]
-    ((result,),) = Simulation(Program(module.text(), _SIGNATURE, {}, {}), {}).results([Run(inputs)], [0])
+    ((result,),) = Simulation(Program(module.text(), _SIGNATURE, {}, {}), {}).results([SimulatedCall(inputs)], [0])
     return torch.from_numpy(result)
 
 
@@ -234,10 +234,10 @@ def test_dequantize_reads_what_was_packed(packing, shape):
 
 
 def test_sample_runs_in_pytorch():
-    batch, logits = paging.batch_of([paging.Run([0], 0, [1], 1)], []), randn(1, 50).bfloat16()
+    batch, logits = paging.make_batch([paging.SequenceChunk([0], 0, [1], 1)], []), randn(1, 50).bfloat16()
     choices = SAMPLE.torch_op(logits, torch.tensor(batch.settings), torch.tensor(batch.edits))
     assert choices[0, 0] == logits.argmax()
-    assert np.array_equal(choices, sampling.choose(to_numpy(logits), batch.settings, batch.edits))
+    assert np.array_equal(choices, sampling.sample_tokens(to_numpy(logits), batch.settings, batch.edits))
 
 
 X, W, Y = randn(7, 8), randn(6, 8), [TensorType((Product(1, ("s7",)), 6), "f32")]

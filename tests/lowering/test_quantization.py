@@ -10,7 +10,7 @@ from PIL import Image
 from torch import nn, randn
 
 import anychip
-from anychip.comparison.language import fluency
+from anychip.comparison.perplexity import fluency
 from anychip.core.program import TensorSpec
 from anychip.models.huggingface.preprocessing import pixels
 

@@ -6,7 +6,8 @@ import pytest
 from cases import control_flow
 
 from anychip.errors import CompileError, RefusalError
-from anychip.lowering import isolation, pipeline, probes
+from anychip.lowering import pipeline
+from anychip.lowering.instrumentation import isolated_ops, probes
 from anychip.lowering.ir import rewriter, strides
 from anychip.lowering.ir.graph import Module
 from anychip.lowering.ir.rewriter import rewrites
@@ -210,6 +211,6 @@ def test_a_probe_after_a_region_stands_for_the_sites_in_it(program):
 
 
 def test_nested_ops_are_isolated_for_the_check(program):
-    module = Module(isolation.isolate(program, {"s0"}).program.mlir)
+    module = Module(isolated_ops.isolate(program, {"s0"}).program.mlir)
     assert not module.private and "prim.If" not in names(module)
     assert {"anychip.linear", "anychip.norm", "anychip.attention"} <= set(names(module))

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from anychip.compiler import cache
+from anychip.compiler.caching import cache
 
 
 def test_the_key_follows_the_releases(monkeypatch):
@@ -31,7 +31,7 @@ def test_a_cache_that_cannot_be_written_costs_nothing(tmp_path):
 
 
 def test_two_processes_share_it():
-    program = """import sys; from anychip.compiler import cache
+    program = """import sys; from anychip.compiler.caching import cache
 for n in range(150):
     cache.write("entry", sys.argv[1].encode() * 50_000)
     assert cache.read("entry") in (b"a" * 50_000, b"b" * 50_000)"""

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from anychip.runtime.dlpack import Capsule
+from anychip.runtime.interop.dlpack import Capsule
 
 
 @pytest.mark.parametrize(

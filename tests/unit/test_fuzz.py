@@ -16,9 +16,9 @@ import anychip
 from anychip.artifact.reference import stored_calls
 from anychip.cli import main
 from anychip.comparison import results
-from anychip.kernels.table import Table
-from anychip.runtime.arguments import Arguments
-from anychip.runtime.parameters import Parameters
+from anychip.kernels.tuning_table import TuningTable
+from anychip.runtime.interop.arguments import Arguments
+from anychip.runtime.weight_store import WeightStore
 from anychip.support.checksums import checksum
 
 FORMAT_1 = Path(__file__).parents[1] / "format1"
@@ -96,7 +96,7 @@ def test_manifest(tmp_path, capsys, saved_again):
         with suppress(anychip.InputError):
             Arguments(artifact.main.signature).sizes(((3,),))
         for module in artifact.main.modules:
-            Parameters(artifact).bound(artifact.main, module)
+            WeightStore(artifact).bound(artifact.main, module)
         artifact.program(artifact.main)
         stored_calls(artifact, artifact.main)
 
@@ -116,7 +116,7 @@ def test_results(tmp_path):
 
 TUNING = (FORMAT_1 / "first.tuning.json").read_text()
 RECIPE = json.dumps({"scheme": "int4", "group_size": 64, "skip": ["head"], "max_error": 0.1}, indent=1)
-READERS = {"tuning": (TUNING, lambda path: Table.read(path).records), "recipe": (RECIPE, anychip.Quantization.of)}
+READERS = {"tuning": (TUNING, lambda path: TuningTable.read(path).records), "recipe": (RECIPE, anychip.Quantization.of)}
 
 
 @pytest.mark.parametrize("kind", READERS)

@@ -11,12 +11,12 @@ import pytest
 from cases import format1
 
 import anychip
-from anychip.artifact import plans
+from anychip.artifact import plan_section
 from anychip.artifact.artifact import MODULE, PLAN
-from anychip.artifact.container import Section
 from anychip.artifact.iree_module import IreeModule
 from anychip.artifact.launch_plan import PLAN_VERSION, Copy, Fill, Launch, LaunchPlan, Place, Result
 from anychip.artifact.manifest import Entry, Module
+from anychip.artifact.storage.container import Section
 from anychip.core.dtypes import NUMPY
 from anychip.core.paging import HOST_SAMPLING
 from anychip.core.program import Derivation, Program, Signature, TensorSpec, Tree
@@ -24,13 +24,13 @@ from anychip.core.records import replace
 from anychip.runtime.replay import runner
 from anychip.runtime.replay.methods import MethodReplayer
 from anychip.runtime.replay.recorder import Recorder
-from anychip.runtime.state import StateStore
+from anychip.runtime.state_store import StateStore
 
 CUDA = "cuda:sm_90"
 
 
 def read(artifact, target=CUDA):
-    return plans.read(artifact, artifact.main, artifact.main.module(target))
+    return plan_section.read(artifact, artifact.main, artifact.main.module(target))
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +49,7 @@ def test_a_plan_of_format_1_is_one_of_todays(old, tmp_path):
         image = code[kernel.image_offset :][: kernel.image_size].tobytes()
         assert name.encode() in image and (image.startswith(b"\x7fELF") or b".entry" in image)
         assert kernel.threads[0] % 32 == 0
-    with_plan(old, plans.encode(plan)).save(tmp_path / "new.anychip")
+    with_plan(old, plan_section.encode(plan)).save(tmp_path / "new.anychip")
     assert len(plan.kernels) > 3 and read(anychip.Artifact.open(tmp_path / "new.anychip")) == plan
 
 
@@ -60,7 +60,9 @@ def test_a_module_without_a_plan_says_why(old):
     chat = anychip.Artifact.open(format1.path("chat"))
     step, module = chat.step(), chat.step().module(CUDA)
     on_host = replace(module, sites=(replace(module.sites[-1], kernel=None, needs=(HOST_SAMPLING,)),))
-    assert plans.describe(chat, step, module)[0] and "took its sampling" in plans.read(chat, step, on_host)
+    assert plan_section.describe(chat, step, module)[0] and "took its sampling" in plan_section.read(
+        chat, step, on_host
+    )
 
 
 def first_launch(**changes):

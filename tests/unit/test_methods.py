@@ -10,11 +10,11 @@ from torch.nn import functional as F
 import anychip
 from anychip import models
 from anychip.compiler.options import Options
-from anychip.compiler.sharing import SharedStage
+from anychip.compiler.shared_stage import SharedStage
 from anychip.core.methods import METHOD_ATTRIBUTES, MODEL_ATTRIBUTES, Example, parse_methods
 from anychip.frontend import capture
 from anychip.frontend.reference.oracle import Oracle
-from anychip.frontend.reference.turns import Turns
+from anychip.frontend.reference.turns import TurnReference
 from anychip.lowering.pipeline import SHARED
 
 X = torch.randn(2, 8)
@@ -39,7 +39,9 @@ def weights(model, **methods):
 
 
 def turns(captures):
-    return Turns(captures, {name: Oracle(each, None, False).consult(False, None) for name, each in captures.items()})
+    return TurnReference(
+        captures, {name: Oracle(each, None, False).consult(False, None) for name, each in captures.items()}
+    )
 
 
 @pytest.mark.parametrize(
@@ -89,7 +91,7 @@ def test_a_method_may_call_forward_and_only_that_runs_its_hooks():
     model = module({"forward": lambda _, x: x + 1, "twice": lambda self, x: self(self(x)), "bare": lambda _, x: -x})
     model.register_forward_hook(lambda _, args, result: 10 * result)
     for name, each in captured(model, forward=(X,), twice=(X,), bare=(X,)).items():
-        torch.testing.assert_close(each.replay([X])[0], (model if name == "forward" else getattr(model, name))(X))
+        torch.testing.assert_close(each.run_graph([X])[0], (model if name == "forward" else getattr(model, name))(X))
 
 
 def test_a_buffer_that_another_method_writes_is_state_and_not_a_weight(monkeypatch):
@@ -156,7 +158,7 @@ def test_only_a_large_buffer_that_nothing_else_may_alias_is_written_in_place():
     ).values()
     assert each.program.signature.in_place == ("large",)
     for at, changes in (([1, 2], True), ([1, 5000], False)):
-        assert bool(each.replay([X, torch.tensor(at)])[0].any()) == changes
+        assert bool(each.run_graph([X, torch.tensor(at)])[0].any()) == changes
 
 
 def test_layers_are_joined_where_both_methods_can_join_them():
@@ -170,7 +172,7 @@ def test_layers_are_joined_where_both_methods_can_join_them():
     methods["whole"] = lambda self, x: (self.q(x), self.k(x), self.v(x))
     methods["part"] = lambda self, x: (self.k(x), self.v(x))
     whole, part = weights(module(methods, **layers), whole=(X,), part=(X,))
-    assert part.items() <= whole.items() and [each.step for each in part.values()] == ["concatenate"]
+    assert part.items() <= whole.items() and [each.transform for each in part.values()] == ["concatenate"]
 
 
 def test_a_matrix_that_only_one_method_would_fold_or_transpose_stays_as_it_is():

@@ -28,7 +28,7 @@ from anychip.frontend.subject import Subject
 from anychip.models.huggingface import metadata, preprocessing
 from anychip.pipelines.inputs import Inputs
 from anychip.pipelines.pooling import Pooler
-from anychip.pipelines.postprocessing import Answers
+from anychip.pipelines.postprocessing import Postprocessor
 from anychip.preprocessing import chat, images, token_calls, tokenizer
 from anychip.support import codec
 
@@ -78,7 +78,7 @@ def answer(model, artifact, text=TEXT, **prompt):
     arrays, read = inputs.of_text(text, None, inputs.settings.prompt(**prompt))
     outputs = model(**{name: torch.from_numpy(array) for name, array in arrays.items()})
     outputs = {name: value.numpy() for name, value in outputs.items() if torch.is_tensor(value)}
-    return Answers(artifact, inputs, 9).read(outputs, read) | outputs
+    return Postprocessor(artifact, inputs, 9).read(outputs, read) | outputs
 
 
 @torch.no_grad()
@@ -330,7 +330,7 @@ def test_the_labels_and_image_steps_of_format_1_are_kept():
     notes = {"task": "tag", "scores": "raw", "labels": '{"0": "é", "7": "b"}', "mask": "<m>", "token_types": "true"}
     found = migrated_metadata(notes | {"image": image})
     assert found.head == Head("tag", {0: "é", 7: "b"}, "raw", "<m>") and found.text.token_types
-    assert found.image == images.ImageSteps((8,), 3, (6, 4), 0.5, (0.25,), (2.0,))
+    assert found.image == images.ImageTransform((8,), 3, (6, 4), 0.5, (0.25,), (2.0,))
 
 
 def test_the_metadata_of_format_1_still_reads_texts(tmp_path):

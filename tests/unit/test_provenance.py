@@ -10,7 +10,7 @@ from helpers.folders import edit, saved
 from anychip import WeightsError
 from anychip.artifact import Artifact
 from anychip.artifact.manifest import Manifest
-from anychip.checkpoints import adoption, vetting
+from anychip.checkpoints import folder_settings, vetting
 from anychip.compiler import assembly
 from anychip.core.records import replace
 from anychip.errors import ArtifactError
@@ -48,7 +48,7 @@ def test_notes_are_not_kept(vit):
 @pytest.mark.parametrize("settings", [OLDER, NEWER])
 def test_an_image_processor_may_be_spelled_otherwise(vit, tmp_path, settings):
     edit(tmp_path / PROCESSOR, **settings)
-    adoption.require_steps(adoption.adopted(vit, tmp_path))
+    folder_settings.require_steps(folder_settings.adopted(vit, tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_an_image_processor_may_be_spelled_otherwise(vit, tmp_path, settings):
 def test_another_image_processor_is_told_even_by_what_one_side_leaves_out(vit, tmp_path, changes, words):
     edit(tmp_path / PROCESSOR, **NEWER | changes)
     with pytest.raises(WeightsError, match=words):
-        adoption.require_steps(adoption.adopted(vit, tmp_path))
+        folder_settings.require_steps(folder_settings.adopted(vit, tmp_path))
 
 
 def test_a_dropout_that_works_in_eval_mode_is_compared(tmp_path):
@@ -82,10 +82,10 @@ def test_another_sentencepiece_model_is_another_tokenizer(tmp_path):
     saved(tmp_path)
     (tmp_path / "tokenizer.model").write_bytes(b"some pieces")
     artifact = assembly.with_tokenizer(remembered(tmp_path), language_models.tokenizer().backend_tokenizer)
-    adoption.require_tokenizer(adoption.adopted(artifact, tmp_path))
+    folder_settings.require_tokenizer(folder_settings.adopted(artifact, tmp_path))
     (tmp_path / "tokenizer.model").write_bytes(b"other pieces")
     with pytest.raises(WeightsError, match="gives other tokens"):
-        adoption.require_tokenizer(adoption.adopted(artifact, tmp_path))
+        folder_settings.require_tokenizer(folder_settings.adopted(artifact, tmp_path))
 
 
 def test_a_tokenizer_saved_with_a_byte_order_mark_is_the_same_tokenizer(tmp_path):
@@ -93,10 +93,10 @@ def test_a_tokenizer_saved_with_a_byte_order_mark_is_the_same_tokenizer(tmp_path
     backend = language_models.tokenizer().backend_tokenizer
     artifact = assembly.with_tokenizer(remembered(tmp_path), backend)
     (tmp_path / "tokenizer.json").write_text(backend.to_str(pretty=True), "utf-8-sig", newline="\r\n")
-    adoption.require_tokenizer(adoption.adopted(artifact, tmp_path))
+    folder_settings.require_tokenizer(folder_settings.adopted(artifact, tmp_path))
     (tmp_path / "tokenizer.json").write_text(backend.to_str(), "utf-16")
     with pytest.raises(WeightsError, match=r"tokenizer\.json is not UTF-8"):
-        adoption.adopted(artifact, tmp_path)
+        folder_settings.adopted(artifact, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -13,18 +13,20 @@ from anychip import Quantization
 from anychip.core.dtypes import NUMPY
 from anychip.core.program import Derivation
 from anychip.preprocessing import clean, read_text
-from anychip.quantization.gptq import compensated
+from anychip.quantization.gptq import gptq_quantize
 from anychip.quantization.layers import Layer
-from anychip.quantization.smoothquant import smoothed
-from anychip.weights.derivations import Maker
-from anychip.weights.packing import Packed, Packing, nearest
+from anychip.quantization.smoothquant import smoothquant_quantize
+from anychip.weights.derivations import WeightBuilder
+from anychip.weights.packing import PackedWeight, Packing, nearest
 
 INT4, W8A8, LINEAR = Packing("int4", 32, "bf16", zeros=True), Packing("int8", rounds=True), Layer("linear", "w", "")
 
 
 def test_the_stored_order_of_codes():
     codes = np.array([[1, 2, 3, 4, 5, 6, 7, -8, -1]], np.int8)
-    words = {element: Packed.of(Packing(element), codes, np.ones(1)).parts["codes"] for element in ("int4", "int8")}
+    words = {
+        element: PackedWeight.of(Packing(element), codes, np.ones(1)).parts["codes"] for element in ("int4", "int8")
+    }
     assert words["int4"].view(np.uint32).tolist() == [[0x87654321, 0xF]]
     assert words["int8"].view(np.uint32).tolist() == [[0x04030201, 0xF8070605, 0xFF]]
 
@@ -46,7 +48,7 @@ def test_joined_weights_round_as_their_wide_copy_would():
     sizes = ("q", 5), ("k", 3)
     tensors = {name: np.random.default_rng(n).standard_normal((n, 64)).astype(NUMPY["bf16"]) for name, n in sizes}
     sources = tuple(Derivation("source", "f32", (n, 64), (), {"name": name}) for name, n in sizes)
-    packing, maker = Packing("int4", 32, "bf16", zeros=True), Maker(tensors.__getitem__)
+    packing, maker = Packing("int4", 32, "bf16", zeros=True), WeightBuilder(tensors.__getitem__)
     whole = nearest(np.concatenate([*tensors.values()]).astype(np.float32), packing)
     for part, (dtype, shape) in packing.parts((8, 64)).items():
         joined, options = Derivation("concatenate", "f32", (8, 64), sources), {**asdict(packing), "part": part}
@@ -57,7 +59,7 @@ def test_compensation_beats_rounding_on_inputs_that_it_has_not_seen():
     weight, mixing = torch.randn(24, 150), torch.randn(20, 150)
     seen, unseen = (torch.randn(600, 20) @ mixing + 0.1 * torch.randn(600, 150) for _ in range(2))
     seen[:, 3], weight[2] = 0, 0
-    fitted = compensated(weight, seen.split(100), INT4)
+    fitted = gptq_quantize(weight, seen.split(100), INT4)
     assert score(fitted, weight, unseen) > score(nearest(weight.numpy(), INT4), weight, unseen) + 5
     assert not fitted.values(weight.shape)[2].any()
 
@@ -67,11 +69,13 @@ def test_smoothing_tames_an_outlier():
     weight[:, 0] /= 200
     seen, unseen = torch.randn(2, 300, 64) * sizes
     seen[:, 3] = 0
-    fitted = smoothed(LINEAR, weight, seen.split(100), W8A8)
+    fitted = smoothquant_quantize(LINEAR, weight, seen.split(100), W8A8)
     assert score(fitted, weight, unseen) > score(nearest(weight.numpy(), W8A8), weight, unseen) + 15
 
 
-@pytest.mark.parametrize("fit", [lambda w, x: compensated(w, [x], INT4), lambda w, x: smoothed(LINEAR, w, [x], W8A8)])
+@pytest.mark.parametrize(
+    "fit", [lambda w, x: gptq_quantize(w, [x], INT4), lambda w, x: smoothquant_quantize(LINEAR, w, [x], W8A8)]
+)
 def test_inputs_that_are_all_zero_do_no_harm(fit):
     weight = torch.randn(8, 40)
     assert score(fit(weight, torch.zeros(5, 40)), weight, torch.randn(9, 40)) > 18

@@ -9,7 +9,7 @@ import transformers as hf
 
 import anychip
 from anychip.core import paging
-from anychip.core.sampling import choose
+from anychip.core.sampling import sample_tokens
 from anychip.generation.config import GenerationConfig
 from anychip.generation.sampling_params import check_options
 
@@ -27,9 +27,9 @@ def test_tokens_are_drawn_with_transformers_probabilities(temperature, top_k, to
     steps += [hf.TopKLogitsWarper(top_k or 20), hf.TopPLogitsWarper(top_p)]
     expected = hf.LogitsProcessorList(steps)(torch.tensor([history]), logits.clone()).softmax(-1)[0].numpy()
     given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "repetition_penalty": 1.3}
-    rows = [options_of(given | {"seed": n // 60}, {}).choosing(history, 4, n % 60) for n in range(draws)]
-    batch = paging.batch_of([], rows)
-    found = np.bincount(choose(logits.numpy().repeat(draws, 0), batch.settings, batch.edits)[:, 0], minlength=20)
+    rows = [options_of(given | {"seed": n // 60}, {}).sampling_row(history, 4, n % 60) for n in range(draws)]
+    batch = paging.make_batch([], rows)
+    found = np.bincount(sample_tokens(logits.numpy().repeat(draws, 0), batch.settings, batch.edits)[:, 0], minlength=20)
     assert not found[expected == 0].any()
     assert np.all(np.abs(found - draws * expected) <= 4 * np.sqrt(draws * expected) + 1)
 
@@ -58,7 +58,7 @@ def test_cutoffs_keep_the_tokens_that_transformers_does(settings):
 
 def test_presence_and_frequency_count_only_what_was_generated():
     given = {"presence_penalty": 0.5, "frequency_penalty": 0.25, "logit_bias": {7: 3, 9: -1}}
-    edits = options_of(given, {}).choosing([1, 2, 7, 7, 4], 2, 3).edits
+    edits = options_of(given, {}).sampling_row([1, 2, 7, 7, 4], 2, 3).edits
     assert dict(zip(edits[:, 0], edits.view(np.float32)[:, 2], strict=True)) == {7: 2.0, 9: -1.0, 4: -0.75}
 
 

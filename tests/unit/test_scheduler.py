@@ -5,7 +5,7 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from anychip.generation.kv_cache import PageTable
+from anychip.generation.kv_cache import BlockManager
 from anychip.generation.scheduler import Scheduler, Sequence
 
 SIZE = 4
@@ -37,9 +37,9 @@ class Device:
 
 
 def assert_accounted(scheduler):
-    table, held = scheduler.pages, Counter(page for each in scheduler.running for page in each.holding.pages)
-    assert table._holders == held and sorted([*held, *table._free]) == list(range(1, table.count + 1))
-    assert not any(each.holding.pages for each in scheduler.waiting)
+    table, held = scheduler.pages, Counter(page for each in scheduler.running for page in each.block_table.pages)
+    assert table._ref_counts == held and sorted([*held, *table._free]) == list(range(1, table.count + 1))
+    assert not any(each.block_table.pages for each in scheduler.waiting)
 
 
 REQUESTS = st.tuples(
@@ -58,8 +58,10 @@ REQUESTS = st.tuples(
     st.integers(1, 20),
     st.booleans(),
 )
-def test_every_request_is_answered_rightly_and_in_its_turn(requests, pages, most_sequences, most_tokens, shares):
-    scheduler, device = Scheduler(PageTable(pages, SIZE, shares), most_sequences, most_tokens), Device()
+def test_every_request_is_answered_rightly_and_in_its_turn(
+    requests, pages, max_num_seqs, max_num_batched_tokens, shares
+):
+    scheduler, device = Scheduler(BlockManager(pages, SIZE, shares), max_num_seqs, max_num_batched_tokens), Device()
     sequences = [Sequence(list(prompt), len(prompt) + count) for _, prompt, count, _ in requests]
     live, flying, turn = [], [], 0
     while live or turn <= 12:
@@ -71,11 +73,13 @@ def test_every_request_is_answered_rightly_and_in_its_turn(requests, pages, most
                 scheduler.remove(sequence)
                 live.remove(sequence)
         oldest = live and live[0].length < live[0].limit and live[0]
-        before = oldest and oldest.written
-        step = scheduler.plan()
-        assert not oldest or oldest.written > before  # so none starves
-        assert sum(len(run.tokens) for run in step.runs) <= most_tokens and len(step.runs) <= most_sequences
-        landed, flying = flying, list(zip(step.choosers, device.step(step.runs), strict=True))
+        before = oldest and oldest.num_computed_tokens
+        step = scheduler.schedule()
+        assert not oldest or oldest.num_computed_tokens > before  # so none starves
+        assert (
+            sum(len(run.tokens) for run in step.chunks) <= max_num_batched_tokens and len(step.chunks) <= max_num_seqs
+        )
+        landed, flying = flying, list(zip(step.sampled, device.step(step.chunks), strict=True))
         for sequence, token in landed:
             if sequence in live:
                 assert token == following(sequence.tokens)
@@ -89,14 +93,14 @@ def test_every_request_is_answered_rightly_and_in_its_turn(requests, pages, most
 
 
 def test_a_prefix_is_reused_within_a_step_and_outlives_its_sequence():
-    scheduler = Scheduler(PageTable(6, SIZE), 4, 100)
+    scheduler = Scheduler(BlockManager(6, SIZE), 4, 100)
     first, second, other, third = (Sequence([start, *range(8)], 20) for start in (0, 0, 1, 0))
     scheduler.add(first)
     scheduler.add(second)
-    assert [(run.first, list(run.pages)) for run in scheduler.plan().runs] == [(0, [1, 2, 3]), (8, [1, 2, 4])]
+    assert [(run.first, list(run.pages)) for run in scheduler.schedule().chunks] == [(0, [1, 2, 3]), (8, [1, 2, 4])]
     for leaving, arriving in (([first, second], other), ([other], third)):
         for sequence in leaving:
             scheduler.remove(sequence)
         scheduler.add(arriving)
-        scheduler.plan()
-    assert (other.reused, third.reused) == (0, 8)
+        scheduler.schedule()
+    assert (other.num_cached_tokens, third.num_cached_tokens) == (0, 8)

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import PreTrainedTokenizerBase
 
 from anychip.artifact.metadata import Metadata
-from anychip.generation.detokenizer import TextStream, Vocabulary
+from anychip.generation.detokenizer import IncrementalDetokenizer, Vocabulary
 from anychip.preprocessing import tokenizer
 
 
@@ -41,7 +41,11 @@ TEXTS = st.text("ab \nß空🙂", min_size=1)
 @settings(max_examples=300, derandomize=True, deadline=None)
 @given(TEXTS, TEXTS, st.lists(TEXTS, max_size=2))
 def test_pieces_are_whole_characters_and_end_before_a_stop(vocabulary, prompt, text, stops):
-    stream, tokens, pieces = TextStream(vocabulary, vocabulary.encode(prompt), stops), vocabulary.encode(text), []
+    stream, tokens, pieces = (
+        IncrementalDetokenizer(vocabulary, vocabulary.encode(prompt), stops),
+        vocabulary.encode(text),
+        [],
+    )
     for number, token in enumerate(tokens, 1):
         pieces.append(stream.add(token, number == len(tokens)))
         if stream.stopped:
@@ -56,20 +60,20 @@ def test_pieces_are_whole_characters_and_end_before_a_stop(vocabulary, prompt, t
 def test_spaces_are_cleaned_up_as_in_transformers(vocabulary, text):
     tidy = copy(vocabulary)
     tidy.settings = tokenizer.TextSettings(clean_up_spaces=True)
-    stream, tokens = TextStream(tidy, tidy.encode("b"), ()), tidy.encode(text)
+    stream, tokens = IncrementalDetokenizer(tidy, tidy.encode("b"), ()), tidy.encode(text)
     found = "".join(stream.add(token, number == len(tokens)) for number, token in enumerate(tokens, 1))
     assert found == PreTrainedTokenizerBase.clean_up_tokenization(None, text)
 
 
 def test_an_unfinished_character_shows_only_at_the_end(vocabulary):
     first, second, *_ = vocabulary.encode("🦊")
-    stream = TextStream(vocabulary, vocabulary.encode("a"), ())
+    stream = IncrementalDetokenizer(vocabulary, vocabulary.encode("a"), ())
     assert stream.add(first, False) == "" and {*stream.add(second, True)} == {"\ufffd"}
 
 
 def test_a_stray_byte_after_a_whole_character_does_not_end_the_stream(vocabulary):
     """With byte fallback, `tokenizers.decoders.DecodeStream` raises "Invalid prefix" here, from 0.21 to 0.23."""
-    stream = TextStream(vocabulary, vocabulary.encode("a"), ())
+    stream = IncrementalDetokenizer(vocabulary, vocabulary.encode("a"), ())
     tokens = vocabulary.encode("ß") + vocabulary.encode("🦊")[:1] + vocabulary.encode("ab")
     text = "".join(stream.add(token, number == len(tokens)) for number, token in enumerate(tokens, 1))
     assert re.fullmatch("ß\ufffd+ab", text)
@@ -80,7 +84,11 @@ def test_a_stray_byte_after_a_whole_character_does_not_end_the_stream(vocabulary
     [("<s>", "ab", True), ("b<s>a", "a", True), ("<s>aa", "ab", True), ("ba", "a", True), ("b<s>b", "abaab", False)],
 )
 def test_a_stop_string_may_hold_a_special_token(vocabulary, stop, shown, stopped):
-    stream, tokens, text = TextStream(vocabulary, vocabulary.encode("b"), [stop]), vocabulary.encode("ab<s>aab"), ""
+    stream, tokens, text = (
+        IncrementalDetokenizer(vocabulary, vocabulary.encode("b"), [stop]),
+        vocabulary.encode("ab<s>aab"),
+        "",
+    )
     for number, token in enumerate(tokens, 1):
         text += "" if stream.stopped else stream.add(token, number == len(tokens))
     assert (text, stream.stopped) == (shown, stopped)

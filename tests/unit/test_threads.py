@@ -27,13 +27,13 @@ class Timed:
 )
 def test_each_shape_goes_where_it_is_quickest(monkeypatch, pooled, alone, expected):
     monkeypatch.setattr(inlining, "perf_counter", lambda: Timed.now)
-    chooser = inlining.Chooser(Timed("P"), lambda: Timed("A"))
+    chooser = inlining.InlinePolicy(Timed("P"), lambda: Timed("A"))
     assert "".join(chooser.call("small", {"P": pooled, "A": alone}) for _ in expected) == expected
     assert chooser.call("other", {"P": pooled}) == "P"
 
 
 def test_a_thread_with_a_small_stack_keeps_to_the_workers():
-    chooser, seconds = inlining.Chooser(Timed("P"), lambda: Timed("A")), {"P": 0, "A": 0}
+    chooser, seconds = inlining.InlinePolicy(Timed("P"), lambda: Timed("A")), {"P": 0, "A": 0}
     usual = threading.stack_size(256 << 10)
     try:
         with ThreadPoolExecutor(1) as pool:

@@ -12,7 +12,7 @@ import anychip
 from anychip import kernels
 from anychip.core.records import replace
 from anychip.kernels import sites
-from anychip.kernels.table import Table, TuningRecord
+from anychip.kernels.tuning_table import TuningRecord, TuningTable
 from anychip.targets import TARGETS, devices
 from anychip.tuning import race
 from anychip.tuning.operands import operands
@@ -65,7 +65,7 @@ def test_a_winner_must_not_lose_at_nearby_sizes(nearby, chosen):
 @pytest.mark.parametrize("reach", [[1, 5], [1, 99], [20, 30], [17, 40], [30, 99], [50, 99], [17, 17]])
 def test_each_size_of_a_band_is_served_once(reach):
     site, target = replace(LINEAR, band=sites.Band(16, 40)), TARGETS["cuda:sm_90"]
-    parts = Table([replace(TuningRecord.of(site, target, "tuned"), reach=reach)]).choices(site, target)
+    parts = TuningTable([replace(TuningRecord.of(site, target, "tuned"), reach=reach)]).choices(site, target)
     for rows in range(1, 60):
         expected = ["tuned" if reach[0] <= rows <= reach[1] else None] * (16 < rows <= 40)
         assert [config for part, config in parts if sites.serves(part, {"rows": rows})] == expected
@@ -73,9 +73,11 @@ def test_each_size_of_a_band_is_served_once(reach):
 
 @pytest.mark.parametrize("reach", [[0, 5], [5, 4], [1], 7, [1.5, 3], "ab", [1, 2**40]])
 def test_a_reach_must_be_a_range(tmp_path, reach):
-    Table([replace(TuningRecord.of(LINEAR, TARGETS[CPU], "usual"), reach=reach)]).save(path := tmp_path / "tuning.json")
+    TuningTable([replace(TuningRecord.of(LINEAR, TARGETS[CPU], "usual"), reach=reach)]).save(
+        path := tmp_path / "tuning.json"
+    )
     with pytest.raises(anychip.CompileError, match="is not a tuning file"):
-        Table.read(path)
+        TuningTable.read(path)
 
 
 def test_other_sizes_share_the_weights():
@@ -89,26 +91,26 @@ def test_other_sizes_share_the_weights():
 def test_a_large_file_of_another_kind_gets_a_short_error(tmp_path):
     (path := tmp_path / "model").write_bytes(b"\x89" * 100_000)
     with pytest.raises(anychip.CompileError, match=r"is not a tuning file .{,200}$"):
-        Table.read(path)
+        TuningTable.read(path)
 
 
 def test_an_entry_without_a_band_serves_every_band():
     target = TARGETS["cuda:sm_90"]
     few, many = kernels.bands(LINEAR, target)
-    table = Table([TuningRecord.of(LINEAR, target, "any"), TuningRecord.of(few, target, "own")])
+    table = TuningTable([TuningRecord.of(LINEAR, target, "any"), TuningRecord.of(few, target, "own")])
     assert [table.choices(site, target) for site in (few, many)] == [[(few, "own")], [(many, "any")]]
 
 
 def test_an_entry_for_sixteen_rows_of_int4_serves_the_bands_within_it():
     target, whole = TARGETS["cuda:sm_90"], replace(LINEAR, dtype="f16", packing=Packing("int4", 32, "bf16"))
-    table = Table([TuningRecord.of(replace(whole, band=sites.Band(0, 16)), target, "few")])
-    chosen = {site.band.most: table.choices(site, target)[0][1] for site in kernels.bands(whole, target)}
+    table = TuningTable([TuningRecord.of(replace(whole, band=sites.Band(0, 16)), target, "few")])
+    chosen = {site.band.max_work: table.choices(site, target)[0][1] for site in kernels.bands(whole, target)}
     assert {most: config for most, config in chosen.items() if config} == {8: "few", 16: "few"}
 
 
 def test_the_innermost_band_around_a_site_serves_it():
     target, bands = TARGETS["cuda:sm_90"], {"wide": (0, 99), "narrow": (16, 64), "open": (16, None), "part": (20, 30)}
-    table = Table(
+    table = TuningTable(
         TuningRecord.of(replace(LINEAR, band=sites.Band(*ends)), target, name) for name, ends in bands.items()
     )
     expected = {(16, 40): "narrow", (8, 40): "wide", (64, 128): "open", (8, 128): None}
@@ -116,7 +118,7 @@ def test_the_innermost_band_around_a_site_serves_it():
 
 
 def test_a_file_of_format_1_opens():
-    (entry,) = Table.read(Path(__file__).parents[1] / "format1/first.tuning.json").records
+    (entry,) = TuningTable.read(Path(__file__).parents[1] / "format1/first.tuning.json").records
     assert (entry.site, entry.config, entry.measured["us"]) == (LINEAR, "slabs of 128", [9.0])
 
 

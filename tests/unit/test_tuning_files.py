@@ -17,7 +17,7 @@ from anychip import kernels
 from anychip.artifact.selection import selected
 from anychip.core.records import replace
 from anychip.kernels import sites
-from anychip.kernels.table import Table, TuningRecord
+from anychip.kernels.tuning_table import TuningRecord, TuningTable
 from anychip.targets import TARGETS
 from anychip.tuning import calls, points
 from anychip.weights.packing import Packing
@@ -47,7 +47,7 @@ def test_a_site_has_one_form():
 
 
 def test_tuning_outlasts_renaming_moving_and_comments(tmp_path):
-    Table([TuningRecord.of(LINEAR, CPU, "slabs of 128")]).save(path := tmp_path / "tuning.json")
+    TuningTable([TuningRecord.of(LINEAR, CPU, "slabs of 128")]).save(path := tmp_path / "tuning.json")
     copy = shutil.copytree(Path(anychip.__file__).parent, tmp_path / "anychip")
     (copy / "kernels/vector/matmul.py").rename(copy / "kernels/vector/dense.py")
     for file in (copy / "kernels").rglob("*.py"):
@@ -59,10 +59,10 @@ def test_tuning_outlasts_renaming_moving_and_comments(tmp_path):
         file.write_text(f"{text}\n# A comment.\n")
     script = f"""
 from anychip import kernels
-from anychip.kernels import sites, table
+from anychip.kernels import sites, tuning_table
 from anychip.targets import TARGETS
 site, target = sites.Dense("f32", {{"rows": sites.Size()}}, 600, out_features=200, bias=True), TARGETS["{CPU.name}"]
-((_, config),) = table.Table.read({str(path)!r}).choices(site, target)
+((_, config),) = tuning_table.TuningTable.read({str(path)!r}).choices(site, target)
 print(kernels.offer(site, target, config).name)
 """
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
@@ -73,18 +73,18 @@ print(kernels.offer(site, target, config).name)
 def test_a_record_for_another_version_or_a_later_feature_is_kept_but_not_used(tmp_path):
     current = TuningRecord.of(LINEAR, CPU, "slabs of 128")
     later = replace(current, encoded_site=current.encoded_site | {"sparse": True})
-    Table([replace(current, version=0), later]).save(path := tmp_path / "tuning.json")
-    table = Table.read(path)
+    TuningTable([replace(current, version=0), later]).save(path := tmp_path / "tuning.json")
+    table = TuningTable.read(path)
     assert table.choices(LINEAR, CPU) == [(LINEAR, None)]
     assert table.outdated(CPU) == table.records == [replace(current, version=0), later]
-    assert Table([*table.records, current]).outdated(CPU) == [later]
+    assert TuningTable([*table.records, current]).outdated(CPU) == [later]
 
 
 def test_every_record_of_format_1_applies(tmp_path):
     old = json.loads(FORMAT_1.read_text())["entries"]
-    Table.read(FORMAT_1).save(path := tmp_path / "tuning.json")
+    TuningTable.read(FORMAT_1).save(path := tmp_path / "tuning.json")
     assert old and json.loads(path.read_text())["format"] == 2
-    for table in (Table.read(FORMAT_1), Table.read(path)):
+    for table in (TuningTable.read(FORMAT_1), TuningTable.read(path)):
         for record in old:
             choices = table.choices(sites.decode(record["site"]), TARGETS[record["chip"]])
             assert record["config"] in [config for _, config in choices]

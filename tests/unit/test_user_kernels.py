@@ -7,8 +7,8 @@ import anychip
 from anychip.core.shapes import Product, TensorType
 from anychip.extend import Declined, Function, Shader, ceil_div, kernel
 from anychip.kernels.sites import Call
-from anychip.lowering.customization import Customization
-from anychip.lowering.user_kernels import UserKernels
+from anychip.lowering.custom.customization import Customization
+from anychip.lowering.custom.user_kernels import UserKernels
 from anychip.support import codec
 from anychip.targets import TARGETS
 

@@ -13,14 +13,14 @@ import pytest
 from msgspec import Struct, field
 from msgspec import inspect as schema
 
-from anychip.artifact import container
 from anychip.artifact.launch_plan import LaunchPlan
+from anychip.artifact.storage import container
 from anychip.comparison.results import Results
-from anychip.kernels import sites, table
-from anychip.lowering.customization import Customization
+from anychip.kernels import sites, tuning_table
+from anychip.lowering.custom.customization import Customization
 
 ROOTS = {"table": container._Table, "plan": LaunchPlan, "customization": Customization, "results": Results}
-ROOTS |= {"tuning": table._File}
+ROOTS |= {"tuning": tuning_table._File}
 ROOTS["site"] = functools.reduce(operator.or_, sites.Site.__subclasses__())
 
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from anychip.artifact import container, residency
-from anychip.artifact.container import Section
 from anychip.artifact.manifest import Entry, Kind, Manifest
+from anychip.artifact.storage import container, spilling
+from anychip.artifact.storage.container import Section
 from anychip.core.dtypes import NUMPY, Array
 from anychip.core.methods import FORWARD
 from anychip.core.program import STORED, Derivation, Program
@@ -24,7 +24,7 @@ from anychip.support.progress import log
 # An entry's sections
 PROGRAM, MODULE, PLAN, CONSTANT, REFERENCE = "program/mlir", "module/", "plan/", "constant/", "reference/"
 WEIGHT, TOKENIZER = container.WEIGHT, "tokenizer/json"  # the file's
-_LONGEST_TEXT = 1 << 30
+_MAX_TEXT_BYTES = 1 << 30
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -54,7 +54,7 @@ class Artifact:
             self._protect_weights(path)
         if not weights and self._is_calibrated:
             log.warning("%s will not run: its quantized weights cannot be made again from a float checkpoint.", path)
-        with residency.bounded(self.sections.values()):
+        with spilling.bounded(self.sections.values()):
             container.write(Path(path), self.manifest, saved.sections.items())
 
     def _protect_weights(self, path: Location) -> None:
@@ -72,7 +72,7 @@ class Artifact:
 
     @property
     def _is_calibrated(self) -> bool:
-        return any(derivation.step == STORED for derivation in self.weights.values())
+        return any(derivation.transform == STORED for derivation in self.weights.values())
 
     def without_weights(self) -> "Artifact":
         kept = {name: section for name, section in self.sections.items() if not name.startswith(WEIGHT)}
@@ -173,7 +173,7 @@ class Artifact:
         return data
 
     def verify(self) -> None:
-        with residency.bounded(self.sections.values()):
+        with spilling.bounded(self.sections.values()):
             for name in self.sections:
                 self.read(name)
 
@@ -181,7 +181,7 @@ class Artifact:
         """A section that is compressed with zlib."""
         stream = zlib.decompressobj()
         try:
-            text = stream.decompress(self.read(name).data, _LONGEST_TEXT).decode()
+            text = stream.decompress(self.read(name).data, _MAX_TEXT_BYTES).decode()
         except (zlib.error, UnicodeError) as error:
             raise container.damaged(self, f"{name} cannot be unpacked: {error}") from error
         if not stream.eof:

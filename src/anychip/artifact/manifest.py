@@ -90,7 +90,7 @@ class Module(Struct, frozen=True):
         return f"agrees with PyTorch on {', '.join(self.checked_on)}" if self.checked_on else "compiled, not run"
 
 
-class Built(NamedTuple):
+class BuiltModule(NamedTuple):
     """What building a program for a target gives: a module, and the bytes of its sections."""
 
     module: Module
@@ -98,7 +98,7 @@ class Built(NamedTuple):
     plan: bytes = b""
 
 
-class Expected(Struct, frozen=True):
+class ExpectedOutput(Struct, frozen=True):
     """One output of PyTorch. Its section holds the elements at `reference.sample_positions`."""
 
     spec: TensorSpec = field(name="spec")
@@ -111,7 +111,7 @@ class Case(Struct, frozen=True):
     """One reference call. Each input's section holds a run of elements, which repeats to fill the input."""
 
     inputs: tuple[TensorSpec, ...] = field(name="inputs")
-    outputs: tuple[Expected, ...] | None = field(name="outputs")  # `None` if the compile had no weights
+    outputs: tuple[ExpectedOutput, ...] | None = field(name="outputs")  # `None` if the compile had no weights
     continues: bool = field(name="continues", default=False)  # it starts from the state that the last call left
     # For a call far larger than the example, about how many operations it takes.
     work: int = field(name="work", default=0)
@@ -127,7 +127,7 @@ class LayerCost(Struct, frozen=True):
     so_far: float | None = field(name="so_far", default=None)  # given the quantized model's
 
 
-class Cost(Struct, frozen=True):
+class QuantizationCost(Struct, frozen=True):
     """What quantization saved and lost, as the compile measured it in PyTorch."""
 
     scheme: str = field(name="scheme")
@@ -212,10 +212,10 @@ class Entry(Struct, frozen=True):
         return f"entry/{self.name}/{name}"
 
 
-class Generation(Struct, frozen=True):
+class GenerationSettings(Struct, frozen=True):
     """A language model's settings for generating."""
 
-    longest: int | None = field(name="max_length", default=None)  # tokens
+    max_length: int | None = field(name="max_length", default=None)  # tokens
     defaults: dict[str, Any] = field(name="defaults", default_factory=dict)  # from its generation config
     chat_template: str | None = field(name="chat_template", default=None)
     special_tokens: dict[str, str] = field(name="special_tokens", default_factory=dict)  # which the template may name
@@ -227,6 +227,6 @@ class Manifest(Struct, frozen=True):
     entries: dict[str, Entry] = field(name="entries", default_factory=dict)  # by name. The first is a method.
     layouts: dict[str, Layout] = field(name="layouts", default_factory=dict)  # how each weight is stored
     metadata: Metadata = field(name="metadata", default_factory=Metadata)
-    quantization: Cost | None = field(name="quantization", default=None)
-    generation: Generation | None = field(name="generation", default=None)  # if it has a step
+    quantization: QuantizationCost | None = field(name="quantization", default=None)
+    generation: GenerationSettings | None = field(name="generation", default=None)  # if it has a step
     cannot_generate: str = field(name="cannot_generate", default="")  # why it has none

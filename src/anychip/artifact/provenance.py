@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from anychip.core.records import replace
 
 
-class Family(Struct, frozen=True):
+class ModelFamily(Struct, frozen=True):
     """What a transformers class says of its checkpoints."""
 
     prefix: str = field(name="prefix")  # of the base model's names, in a model with a head
@@ -43,7 +43,7 @@ class Provenance(Struct, frozen=True):
     architecture: str = field(name="architecture")  # the module's class
     unread: tuple[str, ...] = field(name="unread", default=())  # names in its `state_dict()` that no program reads
     extra_state: dict[str, str] = field(name="extra_state", default_factory=dict)  # digests, by name
-    family: Family | None = field(name="family", default=None)
+    family: ModelFamily | None = field(name="family", default=None)
     config: Config | None = field(name="config", default=None)
     task: str | None = field(name="task", default=None)
     commit: str | None = field(name="commit", default=None)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from anychip.artifact.artifact import REFERENCE, Artifact
-from anychip.artifact.container import Section
-from anychip.artifact.manifest import Case, Entry, Expected
+from anychip.artifact.manifest import Case, Entry, ExpectedOutput
+from anychip.artifact.storage.container import Section
 from anychip.core.dtypes import NUMPY, Array, short_name
 from anychip.core.program import Signature, TensorSpec
 from anychip.core.records import replace
@@ -33,7 +33,7 @@ class Answer:
     shape: tuple[int, ...]
     values: Array
     tolerance: float
-    outliers: float = 0.0  # as in `Expected`
+    outliers: float = 0.0  # as in `ExpectedOutput`
 
     @property
     def is_void(self) -> bool:
@@ -55,7 +55,7 @@ class Answer:
 
 
 @dataclass
-class Call:
+class ReferenceCall:
     inputs: list[Array]
     answers: list[Answer] | None
     continues: bool = False  # as in `Case`
@@ -84,7 +84,7 @@ class Turn(NamedTuple):
     """A call of one entry, in a series that passes the file's state from entry to entry."""
 
     entry: str
-    call: Call
+    call: ReferenceCall
 
 
 def sample_positions(size: int, samples: int) -> Array:
@@ -119,7 +119,7 @@ def _share(budget: int, arrays: Sequence[Array]) -> list[int]:
 
 
 def store(
-    signature: Signature, calls: Sequence[Call], prefix: str = REFERENCE, inputs: bool = True
+    signature: Signature, calls: Sequence[ReferenceCall], prefix: str = REFERENCE, inputs: bool = True
 ) -> tuple[tuple[Case, ...], dict[str, Section]]:
     """Those of `calls` that may be stored. Their inputs must be whole and `storable`, or else seeded and left out."""
     calls = [call for call in calls if call.stored]
@@ -134,37 +134,39 @@ def store(
             sample = answer.sampled(next(counts)).values
             sections[f"{prefix}{number}/output/{position}"] = Section.of(sample.copy())
             spec = TensorSpec(answer.name, str(short_name(sample.dtype)), answer.shape)
-            outputs.append(Expected(spec, sample.size, answer.tolerance, answer.outliers))
+            outputs.append(ExpectedOutput(spec, sample.size, answer.tolerance, answer.outliers))
         given = zip(signature.inputs, call.inputs, strict=True)
         specs = tuple(TensorSpec(spec.name, spec.dtype, array.shape) for spec, array in given)
         cases.append(Case(specs, None if call.answers is None else tuple(outputs), call.continues, call.work))
     return tuple(cases), sections
 
 
-def stored_calls(artifact: Artifact, entry: Entry, large: bool = False) -> list[Call]:
+def stored_calls(artifact: Artifact, entry: Entry, large: bool = False) -> list[ReferenceCall]:
     """For the file's own weights. The first is typical, and any that is `large` comes last."""
     return _read(artifact, [case for case in entry.cases if large or not case.work], entry.section(REFERENCE))
 
 
-def seeded_calls(artifact: Artifact, entry: Entry) -> list[Call]:
+def seeded_calls(artifact: Artifact, entry: Entry) -> list[ReferenceCall]:
     return _read(artifact, entry.seeded_cases or (), entry.section(SEEDED))
 
 
-def op_calls(artifact: Artifact, ops: Entry) -> list[Call]:
+def op_calls(artifact: Artifact, ops: Entry) -> list[ReferenceCall]:
     """For an entry of isolated ops, whose inputs are seeded and so not stored."""
     calls = []
     for number, case in enumerate(ops.cases):
         inputs = [seeded.operand(spec.name, spec.dtype, _shape(spec)) for spec in case.inputs]
-        calls.append(Call(inputs, _answers(artifact, ops.section(f"{REFERENCE}{number}/"), case), work=case.work))
+        calls.append(
+            ReferenceCall(inputs, _answers(artifact, ops.section(f"{REFERENCE}{number}/"), case), work=case.work)
+        )
     return calls
 
 
-def _read(artifact: Artifact, cases: Sequence[Case], prefix: str) -> list[Call]:
+def _read(artifact: Artifact, cases: Sequence[Case], prefix: str) -> list[ReferenceCall]:
     calls = []
     for number, case in enumerate(cases):
         start = f"{prefix}{number}/"
         inputs = [_repeated(artifact, f"{start}input/{position}", spec) for position, spec in enumerate(case.inputs)]
-        calls.append(Call(inputs, _answers(artifact, start, case), case.continues, case.work))
+        calls.append(ReferenceCall(inputs, _answers(artifact, start, case), case.continues, case.work))
     return calls
 
 

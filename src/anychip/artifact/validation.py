@@ -10,8 +10,8 @@ from anychip.core.dtypes import NUMPY
 from anychip.core.program import STORED, Derivation, Dim, Program, Signature, Tree
 from anychip.weights.layouts import Layout
 
-_MOST_ELEMENTS, _MOST_AXES, _WIDEST_PANEL = 1 << 40, 32, 1 << 12
-_MOST_REFERENCE = 1 << 32  # bytes of an input, which is made whole in memory
+_MAX_ELEMENTS, _MAX_AXES, _MAX_PANEL = 1 << 40, 32, 1 << 12
+_MAX_REFERENCE = 1 << 32  # bytes of an input, which is made whole in memory
 
 
 def check(manifest: Manifest) -> None:
@@ -44,8 +44,8 @@ def _entry(entry: Entry) -> None:
     for name, source in program.sources.items():
         _tensor(name, source.dtype, source.shape)
         require(source.names[:1] == (name,), f"{name} has another name")
-    for name, recipe in program.weights.items():
-        _recipe(name, recipe, program)
+    for name, derivation in program.weights.items():
+        _derivation(name, derivation, program)
     for binding in (binding for module in entry.modules for binding in module.bindings):
         _layout(binding.weight, binding.layout, program.weights)
     for case in (*entry.cases, *(entry.seeded_cases or ())):
@@ -57,10 +57,10 @@ def require(holds: object, otherwise: str) -> None:
         raise ValueError(otherwise)
 
 
-def _tensor(name: str, dtype: str, shape: Sequence[Dim], most: int = _MOST_ELEMENTS) -> None:
+def _tensor(name: str, dtype: str, shape: Sequence[Dim], maximum: int = _MAX_ELEMENTS) -> None:
     known = [size for size in shape if isinstance(size, int)]
     require(dtype in NUMPY, f"{name} has the type {dtype!r:.20}")
-    possible = len(shape) <= _MOST_AXES and min(known, default=0) >= 0 and math.prod(filter(None, known)) <= most
+    possible = len(shape) <= _MAX_AXES and min(known, default=0) >= 0 and math.prod(filter(None, known)) <= maximum
     require(possible, f"{name} has an impossible shape")
 
 
@@ -101,21 +101,24 @@ def _leaves(tree: Tree, symbols: Collection[str]) -> list[int]:
     return [position for child in tree.children for position in _leaves(child, symbols)]
 
 
-def _recipe(name: str, recipe: Derivation, program: Program) -> None:
-    _tensor(name, recipe.dtype, recipe.shape)
-    if recipe.step == "source":
-        source = recipe.options.get("name")
+def _derivation(name: str, derivation: Derivation, program: Program) -> None:
+    _tensor(name, derivation.dtype, derivation.shape)
+    if derivation.transform == "source":
+        source = derivation.options.get("name")
         require(isinstance(source, str) and source in program.sources, f"{name} is made from a missing tensor")
     else:
-        require(recipe.inputs and (recipe.step != STORED or "why" in recipe.options), f"{name} is made from nothing")
-    for part in recipe.inputs:
-        _recipe(name, part, program)
+        require(
+            derivation.inputs and (derivation.transform != STORED or "why" in derivation.options),
+            f"{name} is made from nothing",
+        )
+    for part in derivation.inputs:
+        _derivation(name, part, program)
 
 
 def _layout(name: str, layout: Layout, weights: Mapping[str, Derivation]) -> None:
     require(name in weights, f"{name} is not a weight")
     shape = weights[name].shape
-    require(0 <= layout.panel <= _WIDEST_PANEL and layout.group > 0, f"{name} has an impossible layout")
+    require(0 <= layout.panel <= _MAX_PANEL and layout.group > 0, f"{name} has an impossible layout")
     fits = not layout.panel or (len(shape) > 1 and math.prod(shape[1:]) % layout.group == 0)
     require(fits, f"{name} does not fit its layout")
 
@@ -123,7 +126,7 @@ def _layout(name: str, layout: Layout, weights: Mapping[str, Derivation]) -> Non
 def _case(case: Case, signature: Signature) -> None:
     require(len(case.inputs) == len(signature.inputs), "its reference has other inputs")
     for stored, spec in zip(case.inputs, signature.inputs, strict=True):
-        _tensor(stored.name, stored.dtype, stored.shape, _MOST_REFERENCE // NUMPY[spec.dtype].itemsize)
+        _tensor(stored.name, stored.dtype, stored.shape, _MAX_REFERENCE // NUMPY[spec.dtype].itemsize)
         fixed = [isinstance(b, str) or a == b for a, b in zip(stored.shape, spec.shape, strict=True)]
         known = all(isinstance(size, int) for size in stored.shape)
         require(stored.dtype == spec.dtype and all(fixed) and known, f"its reference does not fit {spec.name}")

@@ -7,7 +7,7 @@ from typing import Any
 from anychip.core.dtypes import to_numpy
 from anychip.support.checksums import checksum
 
-_DEEPEST = 16  # an object may refer to itself
+_MAX_DEPTH = 16  # an object may refer to itself
 
 
 def is_extra_state(name: str) -> bool:
@@ -16,7 +16,7 @@ def is_extra_state(name: str) -> bool:
 
 def digest(state: Any) -> str:
     """The same for equal states, whether their tensors are PyTorch's or NumPy's. Empty for one that holds nothing."""
-    plain = _plain(state, _DEEPEST)
+    plain = _plain(state, _MAX_DEPTH)
     return "" if plain is None or plain == [] else checksum(repr(plain).encode())
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from anychip.checkpoints.surplus import ADAPTER_ADVICE, is_adapter, listed
+from anychip.checkpoints.unexpected_keys import ADAPTER_ADVICE, is_adapter, listed
 from anychip.core.dtypes import Array, is_float, to_numpy
 from anychip.core.program import Source
 from anychip.errors import WeightsError

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from anychip.artifact.artifact import Artifact
-from anychip.checkpoints import configs, extra_state, surplus
+from anychip.checkpoints import configs, extra_state, unexpected_keys
 from anychip.checkpoints.reading import Checkpoint, Readers, folder_of, read_settings
 from anychip.errors import WeightsError
 
@@ -18,7 +18,7 @@ def check_folder(artifact: Artifact, checkpoint: Checkpoint) -> None:
         return
     is_whole = not isinstance(checkpoint, Mapping) and Path(checkpoint).is_dir()
     if is_whole and ((folder / "adapter_config.json").exists() or any(folder.glob("adapter_model.*"))):
-        raise WeightsError(f"{folder} has an adapter, which would be left out. {surplus.ADAPTER_ADVICE}")
+        raise WeightsError(f"{folder} has an adapter, which would be left out. {unexpected_keys.ADAPTER_ADVICE}")
     config = read_settings(folder / "config.json")
     if any(config.get(name) for name in configs.QUANTIZED) or (folder / configs.MODELOPT).exists():
         raise WeightsError(f"{folder} is quantized, and weights= takes a float checkpoint. Compile that folder.")
@@ -57,15 +57,15 @@ def check_tensors(artifact: Artifact, checkpoint: Checkpoint, readers: Readers) 
     extra = readers.keys() - read - states
     extra -= {name for name in extra & fixed.keys() if _is_compiled_in(fixed[name](), readers[name]())}
     if known is None:
-        found = surplus.attached(extra, lambda name: readers[name](), read)
+        found = unexpected_keys.attached(extra, lambda name: readers[name](), read)
     else:
         # A module may have merged its own adapter as it was compiled, and a checkpoint does not say if it has.
-        extra -= {name for name in known.unread if not surplus.is_adapter(name)}
+        extra -= {name for name in known.unread if not unexpected_keys.is_adapter(name)}
         prefixed = known.family is not None and any(name.startswith(f"{known.family.prefix}.") for name in readers)
-        found = surplus.consequential(extra, lambda name: readers[name](), read, known.family, prefixed)
+        found = unexpected_keys.consequential(extra, lambda name: readers[name](), read, known.family, prefixed)
     if found:
         advice = "Compile the model that they are of, or leave them out if it does not use them."
-        raise WeightsError(f"The weights have {surplus.explain(found, advice)}")
+        raise WeightsError(f"The weights have {unexpected_keys.explain(found, advice)}")
 
 
 def _is_compiled_in(ours: np.ndarray, value: np.ndarray) -> bool:

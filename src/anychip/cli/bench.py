@@ -53,14 +53,14 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _check(options: argparse.Namespace) -> None:
-    from anychip.core.paging import MOST_ROWS
+    from anychip.core.paging import MAX_ROWS
 
     if not math.isfinite(options.seconds):
         raise anychip.InputError(f"--seconds must be a finite number, not {options.seconds}.")
     if options.prompt_tokens is not None and not 1 <= options.prompt_tokens <= 1 << 20:
         raise anychip.InputError(f"--prompt-tokens must be from 1 to {1 << 20}, not {options.prompt_tokens}.")
-    if not 1 <= options.batch_size <= MOST_ROWS:
-        raise anychip.InputError(f"--batch-size must be from 1 to {MOST_ROWS}, not {options.batch_size}.")
+    if not 1 <= options.batch_size <= MAX_ROWS:
+        raise anychip.InputError(f"--batch-size must be from 1 to {MAX_ROWS}, not {options.batch_size}.")
 
 
 def _reports(
@@ -107,13 +107,13 @@ def _method(model: "anychip.Model", entry: "Entry", inputs: Any, options: argpar
 def _step(artifact: "Artifact", device: str, options: argparse.Namespace) -> dict[str, Any]:
     from anychip.loading import load_step
     from anychip.profiling import Profile
-    from anychip.profiling.timing import Budget, Steps
-    from anychip.runtime.parameters import Parameters
+    from anychip.profiling.timing import Budget, SyntheticSteps
+    from anychip.runtime.weight_store import WeightStore
 
     stepper, _ = load_step(
-        artifact, device, Parameters(artifact, options.weights), options.threads, not options.no_check
+        artifact, device, WeightStore(artifact, options.weights), options.threads, not options.no_check
     )
-    steps = Steps(stepper, artifact, options.prompt_tokens, options.batch_size)
+    steps = SyntheticSteps(stepper, artifact, options.prompt_tokens, options.batch_size)
     report: dict[str, Any] = {"device": stepper.device.name, "target": stepper.module.target}
     report |= {"prompt_tokens": steps.prompt_tokens, "batch_size": steps.sequences}
     for timing in steps.timings(Budget(options.seconds)):

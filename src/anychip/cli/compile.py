@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import anychip
-from anychip.cli.wording import megabytes, signature_lines
+from anychip.cli.formatting import megabytes, signature_lines
 from anychip.core.records import replace
 from anychip.support.overwrites import check_outputs
 from anychip.support.progress import printable
@@ -65,7 +65,9 @@ def _shape(text: str) -> tuple[str, list[Any]]:
     if match is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as pixel_values:1..32x3x224x224")
     sizes = re.findall(r"(\d+)(\.\.)?(\d*)", match[2])
-    return match[1], [(int(least), int(most) if most else None) if dots else int(least) for least, dots, most in sizes]
+    return match[1], [
+        (int(minimum), int(maximum) if maximum else None) if dots else int(minimum) for minimum, dots, maximum in sizes
+    ]
 
 
 def run(options: argparse.Namespace) -> int:

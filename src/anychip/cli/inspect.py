@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 from msgspec import structs, to_builtins
 
 import anychip
+from anychip.cli.formatting import megabytes, signature_lines
 from anychip.cli.options import add_entry, add_json
-from anychip.cli.wording import megabytes, signature_lines
 from anychip.support.progress import printable
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ def _generation(artifact: "Artifact", step: "Entry") -> dict[str, Any]:
     assert settings is not None
     caches = [spec for spec in inputs if spec.name.startswith(f"{CACHES}.")]
     page = sum(math.prod(map(int, spec.shape[1:])) * NUMPY[spec.dtype].itemsize for spec in caches)
-    facts = {"longest": settings.longest, "defaults": settings.defaults, "chat": bool(settings.chat_template)}
+    facts = {"longest": settings.max_length, "defaults": settings.defaults, "chat": bool(settings.chat_template)}
     return facts | {"kv_cache_bytes_per_token": page // PAGE}
 
 
@@ -105,7 +105,7 @@ def _entry(artifact: "Artifact", entry: "Entry") -> dict[str, Any]:
         "precision": entry.program.precision,
         "inputs": [structs.asdict(spec) | {"optional": spec.name in optional} for spec in signature.inputs],
         "outputs": [structs.asdict(spec) for spec in signature.outputs],
-        "symbols": [{"name": each.name, "least": each.least, "most": each.most} for each in signature.symbols],
+        "symbols": [{"name": each.name, "least": each.min_size, "most": each.max_size} for each in signature.symbols],
         "conditions": signature.conditions,
         "state": signature.state,
         "reference_bytes": artifact.size(entry.section(REFERENCE)),
@@ -120,10 +120,10 @@ def _derived(artifact: "Artifact", entry: "Entry") -> dict[str, list[str]]:
 
 
 def _module(artifact: "Artifact", entry: "Entry", module: "Module") -> dict[str, Any]:
-    from anychip.artifact import plans
+    from anychip.artifact import plan_section
     from anychip.artifact.artifact import MODULE
 
-    has_plan, words = plans.describe(artifact, entry, module)
+    has_plan, words = plan_section.describe(artifact, entry, module)
     return {
         "target": module.target,
         "status": module.status,

@@ -54,7 +54,7 @@ def run(options: argparse.Namespace) -> int:
     with server.listen(options.host, options.port) as bound, _load(artifact, options) as model:
         if isinstance(model, anychip.LLM):
             _check_template(model)
-        served = model if isinstance(model, anychip.LLM) else server.Embedder(model, options.pooling)
+        served = model if isinstance(model, anychip.LLM) else server.EmbeddingHandler(model, options.pooling)
         server.serve(
             server.create_app(served, settings),
             bound,
@@ -81,10 +81,10 @@ def _check_template(llm: "anychip.LLM") -> None:
 
 
 def _load(artifact: "anychip.Artifact", options: argparse.Namespace) -> "anychip.LLM | anychip.Model":
-    from anychip.integrations.server import Embedder
+    from anychip.integrations.server import EmbeddingHandler
     from anychip.preprocessing import read_text
 
-    if Embedder.suits(artifact):
+    if EmbeddingHandler.suits(artifact):
         return anychip.load(artifact, options.device, options.weights, options.threads, check=not options.no_check)
     template = options.chat_template and read_text(options.chat_template)
     names = "max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching"

@@ -36,10 +36,10 @@ def _point(text: str) -> dict[str, int]:
 
 
 def run(options: argparse.Namespace) -> int:
-    from anychip.kernels.table import USUAL, Table
+    from anychip.kernels.tuning_table import USUAL, TuningTable
 
     check_outputs([options.file], (output := Path(options.output), ".json"))
-    earlier = Table.read(output).records if output.exists() else []
+    earlier = TuningTable.read(output).records if output.exists() else []
     found = anychip.tune(
         options.file,
         options.device,
@@ -48,7 +48,7 @@ def run(options: argparse.Namespace) -> int:
         threads=options.threads,
         entry=options.entry,
     )
-    Table([*earlier, *found.records]).save(output)
+    TuningTable([*earlier, *found.records]).save(output)
     quicker = sum(record.config != USUAL for record in found.records)
     print(f"{output}: {quicker} of {len(found.records)} sites have a quicker configuration")
     return 0

@@ -2,6 +2,6 @@
 
 from anychip.comparison.driver import compare
 from anychip.comparison.report import EntryVerdict, Finding, Measure, Report, Verdict
-from anychip.comparison.traced import add_traced_code
+from anychip.comparison.traced_code import add_traced_code
 
 __all__ = ["EntryVerdict", "Finding", "Measure", "Report", "Verdict", "add_traced_code", "compare"]

@@ -9,21 +9,21 @@ from typing import Any, Literal
 
 from anychip.artifact import Artifact, selection
 from anychip.checkpoints.reading import Checkpoint
-from anychip.comparison import exchange, language, locating, planning
+from anychip.comparison import first_divergence, perplexity, placement, saved_results
 from anychip.comparison.judging import Judge, named
 from anychip.comparison.launcher import Launcher
 from anychip.comparison.report import PYTORCH, Report, Verdict
 from anychip.comparison.results import WITNESS, Run
-from anychip.comparison.tracer import Tracer
+from anychip.comparison.trace_collector import TraceCollector
 from anychip.comparison.workload import Workload
 from anychip.core.records import replace
 from anychip.errors import AnychipError, InputError
 from anychip.loading import load as load_model
 from anychip.loading import opened
-from anychip.runtime.parameters import Parameters
+from anychip.runtime.weight_store import WeightStore
 from anychip.support import npz
 from anychip.support.overwrites import check_outputs
-from anychip.support.progress import step
+from anychip.support.progress import announce
 
 Location = str | os.PathLike[str]
 
@@ -55,19 +55,19 @@ def compare(
     """
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise AnychipError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-    artifact, names = opened(source), planning.requested(devices)
+    artifact, names = opened(source), placement.requested(devices)
     if text is None and float_model is not None:
         raise InputError("The float model is for measuring on a text. Also give text= (--text).")
-    windows = None if text is None else language.windows(artifact, text)
-    original = None if text is None else language.original(float_model or artifact.manifest.name)
+    windows = None if text is None else perplexity.windows(artifact, text)
+    original = None if text is None else perplexity.original(float_model or artifact.manifest.name)
     paths = [Path(load)] if isinstance(load, str | os.PathLike) else list(map(Path, load))
     check_outputs([artifact.origin, inputs, weights, text, float_model, *paths], (save, ".results"))
     given = npz.read(inputs) if isinstance(inputs, str | os.PathLike) else inputs
     workloads, not_run = _workloads(artifact, entry, given)
     # Loaded results can be judged without the weights that gave them.
     weightless = bool(paths) and not names and weights is None and not artifact.has_weights
-    parameters = None if weightless else Parameters(artifact, weights)
-    loaded = exchange.load(paths, artifact, workloads, exchange.questions(artifact, workloads, parameters))
+    parameters = None if weightless else WeightStore(artifact, weights)
+    loaded = saved_results.load(paths, artifact, workloads, saved_results.questions(artifact, workloads, parameters))
     judges, own_weights = [], True
     for name, workload in workloads.items():
         answered = loaded.entries[name].weights == artifact.method_of(workload.entry).fingerprint
@@ -80,7 +80,7 @@ def compare(
             launcher = Launcher(Path(folder), artifact, weights, timeout)
             local, reasons = _run_here(artifact, judges, names, launcher, loaded.runs, locate)
     if save is not None and (local or loaded.runs):
-        exchange.save(Path(save), workloads, loaded, [*local, *loaded.runs])
+        saved_results.save(Path(save), workloads, loaded, [*local, *loaded.runs])
 
     runs = named([*local, *loaded.runs])
     ran = {run.target for run in runs.values()}
@@ -91,7 +91,7 @@ def compare(
     ran_here = [run for run in local if run.target != WITNESS and not any(x.failure for x in run.entries.values())]
     if windows and original and ran_here:
         with load_model(artifact, ran_here[0].device, weights, check=False) as model:
-            return replace(report, fluency=language.fluency(windows, model, original))
+            return replace(report, fluency=perplexity.fluency(windows, model, original))
     return report
 
 
@@ -118,8 +118,8 @@ def _run_here(
     locate: bool | Literal["if possible"],
 ) -> tuple[list[Run], dict[str, str]]:
     """This machine's runs, and for each target that has none, the reason."""
-    planned, reasons = planning.plan(artifact, judges[0].workload.entry, names, launcher)
-    tracer = Tracer(artifact, launcher, judges)
+    planned, reasons = placement.plan(artifact, judges[0].workload.entry, names, launcher)
+    tracer = TraceCollector(artifact, launcher, judges)
     if locate is True:
         tracer.require(planned)
     runs = planned
@@ -140,9 +140,9 @@ def _run(artifact: Artifact, launcher: Launcher, workload: Workload, planned: Ru
     if run.target not in entry.targets:
         return run
     if (outcome := next(iter(planned.entries.values()), None)) is None:
-        with step(f"Running {entry.name} for {run.target} on {run.device} ({run.description})"):
+        with announce(f"Running {entry.name} for {run.target} on {run.device} ({run.description})"):
             outcome = launcher.run(workload, planned)
-    return run.with_outcome(entry.name, replace(outcome, code=exchange.code_checksum(artifact, entry, run.target)))
+    return run.with_outcome(entry.name, replace(outcome, code=saved_results.code_checksum(artifact, entry, run.target)))
 
 
 def _report(
@@ -151,7 +151,7 @@ def _report(
     baselines, by_entry = {}, {}
     for judge in judges:
         baselines[judge.name], found = judge.verdicts(runs)
-        by_entry[judge.name] = locating.locate(found, runs, judge) if locate else found
+        by_entry[judge.name] = first_divergence.locate(found, runs, judge) if locate else found
     verdicts = tuple(
         Verdict(
             name, run.device, run.description, run.target, {x: by_entry[x][name] for x in by_entry if x in run.entries}

@@ -9,16 +9,17 @@ from itertools import chain
 from pathlib import Path
 
 from anychip import errors
-from anychip.artifact import Artifact, container
+from anychip.artifact import Artifact
 from anychip.artifact.artifact import WEIGHT
-from anychip.artifact.container import Section
 from anychip.artifact.manifest import Entry
+from anychip.artifact.storage import container
+from anychip.artifact.storage.container import Section
 from anychip.checkpoints.reading import Checkpoint
 from anychip.comparison import results, worker
 from anychip.comparison.results import Outcome, Run, is_host
 from anychip.comparison.workload import Workload
 from anychip.core.records import replace
-from anychip.runtime.parameters import Parameters
+from anychip.runtime.weight_store import WeightStore
 from anychip.support import codec, npz, processes
 from anychip.support.files import stamp
 from anychip.support.progress import log
@@ -74,7 +75,7 @@ class Launcher:
                 self._file = self._copied()  # the worker may have read another version
                 return self._start(job, planned)
             if (folder / "refusal").exists():
-                refusal = codec.decode(worker.Refusal, (folder / "refusal").read_bytes())
+                refusal = codec.decode(worker.WorkerError, (folder / "refusal").read_bytes())
                 raise getattr(errors, refusal.kind)(refusal.message.replace(self._file, str(self._artifact)))
             if failure:
                 return [planned.with_outcome(job.entry, Outcome(failure=failure))]
@@ -107,7 +108,7 @@ class Launcher:
         artifact, path = self._artifact, self._folder / "model.anychip"
         in_memory = isinstance(self._weights, Mapping)
         sections = [item for item in artifact.sections.items() if self._weights is None or not _is_weight(item[0])]
-        parameters = Parameters(artifact, self._weights) if in_memory else None
+        parameters = WeightStore(artifact, self._weights) if in_memory else None
         made = ((WEIGHT + name, Section.of(parameters.stored(name))) for name in artifact.weights if parameters)
         container.write(path, artifact.manifest, chain(sections, made))
         return str(path)

@@ -17,7 +17,7 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _WIDTH, _HEIGHT = 960, 470
 _LEFT, _RIGHT, _TOP, _BOTTOM = 150, 940, 30, 290
 _LOWEST, _HIGHEST = -9, 2  # powers of ten. The ends of the axis also stand for "equal" and "not finite".
-_MAX_LABELS, _LONGEST_LABEL = 24, 34
+_MAX_LABELS, _MAX_LABEL = 24, 34
 
 
 def render(verdicts: Mapping[str, EntryVerdict], tolerance: float) -> str:
@@ -52,7 +52,7 @@ def _axis(tolerance: float) -> Iterator[str]:
 
 def _label(layer: Layer, x: float) -> str:
     name = _name(layer)
-    name = name if len(name) <= _LONGEST_LABEL else "…" + name[1 - _LONGEST_LABEL :]
+    name = name if len(name) <= _MAX_LABEL else "…" + name[1 - _MAX_LABEL :]
     place = f"translate({x + 3:.1f} {_BOTTOM + 14}) rotate(-45)"
     return f'<text transform="{place}" text-anchor="end" fill="#555">{escape(name)}</text>'
 

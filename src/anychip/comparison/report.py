@@ -6,9 +6,9 @@ from typing import Any, Literal, get_args
 
 from msgspec import structs
 
-from anychip.artifact.manifest import Cost, SiteChoice
+from anychip.artifact.manifest import QuantizationCost, SiteChoice
 from anychip.comparison import page, text
-from anychip.comparison.language import Fluency
+from anychip.comparison.perplexity import PerplexityReport
 from anychip.core.tolerances import Difference
 from anychip.profiling.timing import Timing
 from anychip.support import codec
@@ -129,8 +129,8 @@ class Report:
     verdicts: tuple[Verdict, ...]
     not_run: dict[str, str]  # the reason, by target or by entry
     layer_tolerance: float
-    quantization: Cost | None = None
-    fluency: Fluency | None = None
+    quantization: QuantizationCost | None = None
+    fluency: PerplexityReport | None = None
 
     @property
     def differs(self) -> bool:

@@ -10,8 +10,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
-from anychip.artifact.header import Header
 from anychip.artifact.manifest import Probe
+from anychip.artifact.storage.header import Header
 from anychip.comparison.digests import Output, Sketch
 from anychip.core.methods import FORWARD
 from anychip.core.records import replace
@@ -74,7 +74,7 @@ class Run(Struct, frozen=True):
         return replace(self, entries={**self.entries, entry: outcome})
 
 
-class Question(Struct, frozen=True):
+class RunChecksums(Struct, frozen=True):
     """Checksums of what an entry was run on."""
 
     program: str = field(name="program")
@@ -86,7 +86,7 @@ class Question(Struct, frozen=True):
 class Results(Struct, frozen=True):
     name: str = field(name="name")
     anychip: str = field(name="anychip")  # the release that wrote it
-    entries: dict[str, Question] = field(name="entries")
+    entries: dict[str, RunChecksums] = field(name="entries")
     runs: tuple[Run, ...] = field(name="runs", default=())
 
 

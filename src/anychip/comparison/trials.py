@@ -7,27 +7,27 @@ import numpy as np
 
 from anychip.artifact import Artifact
 from anychip.artifact.manifest import Entry, Module
-from anychip.artifact.reference import Call, stored_calls
+from anychip.artifact.reference import ReferenceCall, stored_calls
 from anychip.comparison.digests import Output, Sketch
 from anychip.comparison.results import Outcome, Trace
 from anychip.comparison.workload import Workload
 from anychip.core.dtypes import Array
 from anychip.core.records import replace
 from anychip.errors import DeviceError, InputError, MismatchError
-from anychip.profiling.timing import Budget, Steps, Timing, time_method
+from anychip.profiling.timing import Budget, SyntheticSteps, Timing, time_method
+from anychip.runtime.checking.verification import can_afford
 from anychip.runtime.device import Device
 from anychip.runtime.executor import Executor
 from anychip.runtime.method import Method
-from anychip.runtime.parameters import Parameters
 from anychip.runtime.stepper import Stepper
-from anychip.runtime.verification import can_afford
+from anychip.runtime.weight_store import WeightStore
 
 _BUDGET = Budget(seconds=0.2, min_calls=3, patience=1.0)
 _PROMPT_TOKENS = 32
 
 
 def run(
-    artifact: Artifact, entry: Entry, device: Device, module: Module, parameters: Parameters, workload: Workload
+    artifact: Artifact, entry: Entry, device: Device, module: Module, parameters: WeightStore, workload: Workload
 ) -> Outcome:
     """`entry` is the workload's, or that one's traced code, which is not timed."""
     answers = _Answers(entry)
@@ -58,7 +58,7 @@ class _Answers:
 
 
 def _written(
-    artifact: Artifact, workload: Workload, device: Device, target: str, parameters: Parameters
+    artifact: Artifact, workload: Workload, device: Device, target: str, parameters: WeightStore
 ) -> dict[str, Array]:
     """The state after the first reference call of each of the workload's `writers`, less those that refuse it."""
     state: dict[str, Array] = {}
@@ -71,7 +71,7 @@ def _written(
     return state
 
 
-def _from_state(executor: Executor, call: Call, state: Mapping[str, Array]) -> list[Array]:
+def _from_state(executor: Executor, call: ReferenceCall, state: Mapping[str, Array]) -> list[Array]:
     values = [state.get(name, executor.state.first[name]) for name in executor.signature.state]
     return executor.trial(replace(call, state=values))
 
@@ -109,4 +109,4 @@ def _steps(stepper: Stepper, artifact: Artifact, workload: Workload, answers: _A
         mismatch = mismatch or (wrong and f"Its sampling is wrong: {wrong}.")
     if answers.is_traced:
         return answers.outcome()
-    return answers.outcome(Steps(stepper, artifact, None, default=_PROMPT_TOKENS).timings(_BUDGET), mismatch)
+    return answers.outcome(SyntheticSteps(stepper, artifact, None, default=_PROMPT_TOKENS).timings(_BUDGET), mismatch)

@@ -13,7 +13,7 @@ from anychip.comparison.results import Results, Run
 from anychip.comparison.workload import Workload
 from anychip.core.records import replace
 from anychip.errors import AnychipError
-from anychip.runtime.parameters import Parameters
+from anychip.runtime.weight_store import WeightStore
 from anychip.support import codec, npz
 from anychip.targets import devices
 
@@ -31,7 +31,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Refusal:
+class WorkerError:
     """An `AnychipError`, on its way to the parent."""
 
     kind: str
@@ -59,7 +59,7 @@ def _perform(job: Job) -> list[Run]:
         artifact = replace(artifact, manifest=copy.manifest, sections={**artifact.sections, **copy.sections})
         entry = artifact.derived(entry, "traced") or entry
     device, module = devices.candidates(artifact, _narrowed(entry, job.target), job.device)[0]
-    outcome = trials.run(artifact, entry, device, module, Parameters(artifact, job.weights), workload)
+    outcome = trials.run(artifact, entry, device, module, WeightStore(artifact, job.weights), workload)
     return [Run(device.name, device.description, module.target, {job.entry: outcome})]
 
 
@@ -68,6 +68,6 @@ def main(folder: str) -> None:
         runs = _perform(codec.decode(Job, Path(folder, "job").read_bytes()))
         results.write(Path(folder, "results"), Results("", "", {}, tuple(runs)))
     except AnychipError as error:
-        Path(folder, "refusal").write_bytes(codec.encode(Refusal(type(error).__name__, str(error))))
+        Path(folder, "refusal").write_bytes(codec.encode(WorkerError(type(error).__name__, str(error))))
     sys.stderr.flush()
     os._exit(0)  # some drivers crash or hang as they are torn down, which says nothing about the results

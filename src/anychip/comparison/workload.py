@@ -6,22 +6,22 @@ from typing import Any
 
 from anychip.artifact import Artifact
 from anychip.artifact.manifest import Entry
-from anychip.artifact.reference import Call, stored_calls
+from anychip.artifact.reference import ReferenceCall, stored_calls
 from anychip.core.dtypes import Array
 from anychip.core.program import Signature
 from anychip.core.records import replace
 from anychip.errors import InputError
-from anychip.runtime import step_check
-from anychip.runtime.arguments import Arguments
-from anychip.runtime.step_check import Prompts
+from anychip.runtime.checking import step_check
+from anychip.runtime.checking.step_check import Prompts
+from anychip.runtime.interop.arguments import Arguments
 from anychip.support.checksums import checksum
 
 
 @dataclass(frozen=True)
 class Workload:
     entry: Entry
-    given: Call | None
-    reference: list[Call]
+    given: ReferenceCall | None
+    reference: list[ReferenceCall]
     result_names: list[str]  # a call's answers are for the first of these
     prompts: tuple[Prompts, ...] = ()  # of a step, for each call
     # The other methods that change its state. One more call follows one of each, since the first state may hide a
@@ -31,7 +31,7 @@ class Workload:
     @staticmethod
     def of(artifact: Artifact, entry: Entry, inputs: Mapping[str, Any] | None = None) -> "Workload":
         if entry.kind == "method":
-            given = None if inputs is None else Call(_checked(entry.signature, inputs), None)
+            given = None if inputs is None else ReferenceCall(_checked(entry.signature, inputs), None)
             reference, state = stored_calls(artifact, entry), set(entry.signature.state)
             others = (method for method in artifact.methods if method.name != entry.name and method.cases and reference)
             writers = tuple(
@@ -45,12 +45,12 @@ class Workload:
         return Workload(entry, None, calls, [*sampled, "prefill logits", "decode logits"], tuple(prompts))
 
     @property
-    def own_calls(self) -> list[Call]:
+    def own_calls(self) -> list[ReferenceCall]:
         return self.reference if self.given is None else [self.given, *self.reference]
 
     @property
-    def calls(self) -> list[Call]:
-        return [*self.own_calls, Call(self.reference[0].inputs, None)] if self.writers else self.own_calls
+    def calls(self) -> list[ReferenceCall]:
+        return [*self.own_calls, ReferenceCall(self.reference[0].inputs, None)] if self.writers else self.own_calls
 
     @property
     def names(self) -> list[str]:

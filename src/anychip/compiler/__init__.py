@@ -11,7 +11,7 @@ from anychip.artifact.manifest import Module
 from anychip.compiler.anonymizing import anonymized
 from anychip.core.records import replace
 from anychip.errors import CompileError
-from anychip.kernels.table import Table
+from anychip.kernels.tuning_table import TuningTable
 from anychip.targets import HOST, TARGETS, devices, parse_targets
 
 
@@ -29,7 +29,7 @@ def compile(
     shapes: Mapping[str, Sequence[int | tuple[int, int | None]]] | None = None,
     trust_remote_code: bool = False,
     dump: str | os.PathLike[str] | None = None,
-    tuning: str | os.PathLike[str] | Table | None = None,
+    tuning: str | os.PathLike[str] | TuningTable | None = None,
     generate: bool = True,
     cache: bool = True,
     extensions: Sequence[Any] = (),
@@ -59,7 +59,7 @@ def compile(
     given = {name: value for name, value in locals().items() if name != "model"}
     _require("iree.compiler")
     from anychip.compiler import customization, stages
-    from anychip.compiler.model_cache import recalled
+    from anychip.compiler.caching.model_cache import recalled
     from anychip.compiler.options import Options
 
     options = Options.of(**given)

@@ -6,7 +6,7 @@ import zlib
 from anychip.artifact import Artifact
 from anychip.artifact.artifact import PROGRAM
 from anychip.artifact.manifest import Entry, Manifest, Module, Probe
-from anychip.artifact.sections import Section
+from anychip.artifact.storage.sections import Section
 from anychip.core.records import replace
 from anychip.support.paths import source_name, without_folders
 

@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any
 
 from anychip import __version__
-from anychip.artifact import Artifact, reference, residency
+from anychip.artifact import Artifact, reference
 from anychip.artifact.artifact import CONSTANT, MODULE, PLAN, PROGRAM, TOKENIZER, WEIGHT
-from anychip.artifact.container import Section
-from anychip.artifact.manifest import Built, Entry, Manifest, Module
-from anychip.artifact.reference import Call
+from anychip.artifact.manifest import BuiltModule, Entry, Manifest, Module
+from anychip.artifact.reference import ReferenceCall
+from anychip.artifact.storage import spilling
+from anychip.artifact.storage.container import Section
 from anychip.core.dtypes import NUMPY, Array
 from anychip.core.records import replace
 from anychip.support import checksums
@@ -33,7 +34,7 @@ def with_program(
 
     `values` are the sources', and `ready` has the weights that have been made already.
     """
-    program, make = entry.program, derivations.Maker(values.__getitem__)
+    program, make = entry.program, derivations.WeightBuilder(values.__getitem__)
 
     def made(weight: str) -> Array:
         return ready[weight] if weight in ready else make(program.weights[weight])
@@ -48,7 +49,9 @@ def with_program(
     return artifact.with_entry(entry, sections), (lambda weight, layout: layout.pack(made(weight))) if whole else None
 
 
-def with_reference(artifact: Artifact, name: str, calls: Sequence[Call], seeded: Sequence[Call]) -> Artifact:
+def with_reference(
+    artifact: Artifact, name: str, calls: Sequence[ReferenceCall], seeded: Sequence[ReferenceCall]
+) -> Artifact:
     entry = artifact.entries[name]
     cases, sections = reference.store(entry.signature, calls)
     seeded_cases, more = reference.store(entry.signature, seeded, reference.SEEDED)
@@ -60,7 +63,7 @@ def with_tokenizer(artifact: Artifact, tokenizer: Any) -> Artifact:
     return Artifact(artifact.manifest, {**artifact.sections, **text})
 
 
-def with_code(artifact: Artifact, name: str, built: Sequence[Built], pack: Packer) -> Artifact:
+def with_code(artifact: Artifact, name: str, built: Sequence[BuiltModule], pack: Packer) -> Artifact:
     """Adds or replaces modules of the entry `name`. The result is no longer what any file holds."""
     for module, code, plan in built:
         entry = artifact.entries[name].with_module(module)
@@ -82,7 +85,7 @@ def _with_weights(artifact: Artifact, entry: Entry, pack: Packer) -> Artifact:
     if pack:
         due = [name for name in weights if WEIGHT + name not in sections or layouts.get(name) != old.get(name)]
         size = sum(weights[name].size * NUMPY[weights[name].dtype].itemsize for name in due)
-        made = residency.sections([partial(pack, name, layouts.get(name, PLAIN)) for name in due], size)
+        made = spilling.sections([partial(pack, name, layouts.get(name, PLAIN)) for name in due], size)
         sections |= {WEIGHT + name: section for name, section in zip(due, made, strict=True)}
     return Artifact(replace(artifact.manifest, layouts=layouts), sections)
 

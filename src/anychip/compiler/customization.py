@@ -6,17 +6,17 @@ from collections.abc import Iterator, Sequence
 from anychip import kernels
 from anychip.artifact import Artifact
 from anychip.artifact.manifest import Module
-from anychip.artifact.sections import Section
 from anychip.artifact.selection import selected
+from anychip.artifact.storage.sections import Section
 from anychip.compiler import stages
 from anychip.compiler.options import Options
 from anychip.core.records import replace
 from anychip.core.target import Target
 from anychip.errors import RefusalError
 from anychip.kernels import sites
-from anychip.kernels.table import USUAL, Table, TuningRecord
-from anychip.lowering.customization import SECTION, Customization
-from anychip.lowering.user_kernels import UserKernels
+from anychip.kernels.tuning_table import USUAL, TuningRecord, TuningTable
+from anychip.lowering.custom.customization import SECTION, Customization
+from anychip.lowering.custom.user_kernels import UserKernels
 from anychip.support import codec
 from anychip.targets import TARGETS
 
@@ -38,7 +38,7 @@ def extend(old: Artifact, targets: Sequence[Target], options: Options) -> Artifa
     kept, names = Customization.of(old), [target.name for target in targets]
     earlier, given = kept.table(targets).records, options.tuning.records
     current = [record for record in given if any(map(record.is_current, targets))]
-    tuning = Table([*given, *earlier, *current])  # an outdated record is warned about, but displaces nothing
+    tuning = TuningTable([*given, *earlier, *current])  # an outdated record is warned about, but displaces nothing
     operators = UserKernels(options.extensions.operators.given, dict(kept.kernels))
     options = replace(options, tuning=tuning, extensions=replace(options.extensions, operators=operators))
     new = stages.extend(old, targets, options)
@@ -55,7 +55,7 @@ def extend(old: Artifact, targets: Sequence[Target], options: Options) -> Artifa
                 f"The new code for {target} would lose the kernel for {op}.\nCompile the file with its --extension."
             )
     others = [record for record in kept.tuning if record.target not in names]
-    options = replace(options, tuning=Table(record for record in tuning.records if record.target in names))
+    options = replace(options, tuning=TuningTable(record for record in tuning.records if record.target in names))
     return replace(recorded(new, options, others), origin=old.origin)
 
 

@@ -9,8 +9,8 @@ from typing import Any
 from anychip.errors import CompileError
 from anychip.kernels.registry import Kernel
 from anychip.kernels.triton.custom import triton_kernel
+from anychip.lowering.custom.user_kernels import UserKernels
 from anychip.lowering.ir.rewriter import Pass
-from anychip.lowering.user_kernels import UserKernels
 from anychip.ops.base.operator import Operator
 from anychip.support.scripts import running
 
@@ -41,7 +41,7 @@ class Extensions:
         return found
 
     def decompositions(self) -> dict[str, Callable[..., Any]]:
-        from anychip.frontend.custom_ops import expansion, named
+        from anychip.frontend.exporting.custom_ops import expansion, named
 
         definitions, kernels = self.definitions.items(), self.operators.given
         return {name: expansion(named(name), definition, bool(kernels[name])) for name, definition in definitions}

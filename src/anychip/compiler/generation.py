@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from anychip.artifact import Artifact
-from anychip.artifact.manifest import GENERATION_STEP, Entry, Generation
+from anychip.artifact.manifest import GENERATION_STEP, Entry, GenerationSettings
 from anychip.compiler import assembly
 from anychip.compiler.options import Options
 from anychip.compiler.targets import add_targets, calls_to_check, summary
@@ -12,7 +12,7 @@ from anychip.core.methods import FORWARD
 from anychip.core.program import Program
 from anychip.core.records import replace
 from anychip.errors import CompileError
-from anychip.support.progress import log, step
+from anychip.support.progress import announce, log
 from anychip.targets import TARGETS
 
 if TYPE_CHECKING:
@@ -32,27 +32,27 @@ def add_generation(
     if not is_transformers(subject.model):
         return artifact.with_manifest(cannot_generate="it is not a transformers model")
     from anychip.frontend.capture import capture
-    from anychip.models.huggingface import decoder, preprocessing
+    from anychip.models.huggingface import causal_lm, preprocessing
 
-    if reason := decoder.refusal(subject):
+    if reason := causal_lm.refusal(subject):
         return artifact.with_manifest(cannot_generate=reason)
     main, dtype = artifact.forward().program, options.stored_dtype
     try:
-        with step("Exporting a step of generation"):
-            captured = capture(decoder.as_step(subject, dtype), dtype)
-            decoder.check_sizes(captured.program.signature)
+        with announce("Exporting a step of generation"):
+            captured = capture(causal_lm.as_step(subject, dtype), dtype)
+            causal_lm.check_sizes(captured.program.signature)
             program = shared(captured.program, dump=options.dump and options.dump / "step" / "shared")
         program = replace(program, precision=main.precision, rounds=main.rounds)
         if state := [*program.signature.state, *(name for name in program.sources if name in artifact.state)]:
             raise CompileError(f"calls change {state[0]}, which all sequences would share")
-        for name, recipe in program.weights.items():
-            if not program.is_constant(name) and main.weights.get(name) != recipe:
+        for name, derivation in program.weights.items():
+            if not program.is_constant(name) and main.weights.get(name) != derivation:
                 raise CompileError(f"its steps would need a second copy of {name}")
         constants = {name: captured.values[name] for name, source in program.sources.items() if source.constant}
         entry = Entry(GENERATION_STEP, "step", program, of=FORWARD)
         whole, _ = assembly.with_program(artifact, entry, constants, {})
         whole = whole.with_manifest(
-            generation=Generation(decoder.longest(subject), **preprocessing.for_generation(subject))
+            generation=GenerationSettings(causal_lm.max_model_len(subject), **preprocessing.for_generation(subject))
         )
         targets, dump = [TARGETS[name] for name in artifact.targets], options.dump and options.dump / "step"
         return add_targets(whole, entry.name, targets, None, calls_to_check(whole, entry), replace(options, dump=dump))

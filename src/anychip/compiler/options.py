@@ -11,7 +11,7 @@ from msgspec import Struct, field
 from anychip.compiler.extensions import Extensions
 from anychip.core.methods import Example, parse_methods
 from anychip.errors import CompileError
-from anychip.kernels.table import Table
+from anychip.kernels.tuning_table import TuningTable
 from anychip.targets import parse_targets
 from anychip.weights.schemes import Quantization
 
@@ -35,7 +35,7 @@ class Options(Struct, frozen=True, kw_only=True):
     shapes: Shapes | None = None
     trust_remote_code: bool = False
     dump: Path | None = None
-    tuning: Table = field(default_factory=Table)
+    tuning: TuningTable = field(default_factory=TuningTable)
     generate: bool = True
     cache: bool = True
     extensions: Extensions = field(default_factory=Extensions)
@@ -74,7 +74,7 @@ class Options(Struct, frozen=True, kw_only=True):
 
 
 def _plain(value: object) -> object:
-    if isinstance(value, Table):
+    if isinstance(value, TuningTable):
         return value.records
     if isinstance(value, os.PathLike):
         return os.fspath(value)
@@ -118,7 +118,7 @@ _READERS: dict[str, Any] = {
     "quantize": Quantization.of,
     "shapes": _shapes,
     "dump": _folder,
-    "tuning": lambda given: given if isinstance(given, Table) else Table.read(given),
+    "tuning": lambda given: given if isinstance(given, TuningTable) else TuningTable.read(given),
     "extensions": Extensions.of,
     **{each.name: bool for each in msgspec.structs.fields(Options) if each.type is bool},
 }

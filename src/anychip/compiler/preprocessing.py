@@ -14,12 +14,12 @@ from anychip.core.program import Signature
 from anychip.core.records import replace
 from anychip.errors import RefusalError
 from anychip.frontend.subject import Subject
-from anychip.models.huggingface import metadata, padding, preprocessing, probes, repository
+from anychip.models.huggingface import metadata, padding, parity, preprocessing, repository
 from anychip.models.huggingface.preprocessing import UnsupportedError
-from anychip.models.huggingface.sentence_transformers import Sentences
+from anychip.models.huggingface.sentence_transformers import SentenceTransformerConfig
 from anychip.preprocessing.batches import Batcher
 from anychip.preprocessing.chat import Templates
-from anychip.preprocessing.images import ImageSteps
+from anychip.preprocessing.images import ImageTransform
 from anychip.preprocessing.tokenizer import TextSettings, Tokenizer
 from anychip.support import codec
 from anychip.support.paths import without_folders
@@ -32,7 +32,11 @@ _POOLED = ("last_hidden_state", "sentence_embedding")
 def add_preprocessing(artifact: Artifact, subject: Subject, strict: bool = False) -> Artifact:
     signature = artifact.main.signature
     inputs = {spec.name: spec for spec in signature.inputs}
-    sentences = Sentences.read(repository.of(subject.model)) if "input_ids" in inputs else Sentences()
+    sentences = (
+        SentenceTransformerConfig.read(repository.of(subject.model))
+        if "input_ids" in inputs
+        else SentenceTransformerConfig()
+    )
     settings, tokenizer, refusals = TextSettings(), None, {}
     try:
         tokenizer = preprocessing.auto_tokenizer(subject, sentences) if "input_ids" in inputs else None
@@ -71,16 +75,16 @@ def _checked(settings: Settings, subject: Subject) -> Settings:
 
 
 def _text_refusals(
-    ours: Tokenizer, theirs: Any, sentences: Sentences, subject: Subject, signature: Signature
+    ours: Tokenizer, theirs: Any, sentences: SentenceTransformerConfig, subject: Subject, signature: Signature
 ) -> dict[str, str]:
-    room = Batcher(TextSettings(preprocessing.positions(subject.model)), signature).longest
-    cause = sentences.refusal() or probes.text_difference(ours, theirs)
-    if cause := cause or probes.length_difference(ours, Batcher(ours.settings, signature), theirs, room):
+    room = Batcher(TextSettings(preprocessing.positions(subject.model)), signature).max_length
+    cause = sentences.refusal() or parity.text_difference(ours, theirs)
+    if cause := cause or parity.length_difference(ours, Batcher(ours.settings, signature), theirs, room):
         return {"texts": cause}
-    causes = {"pairs": probes.pair_difference(ours, theirs)}
+    causes = {"pairs": parity.pair_difference(ours, theirs)}
     if sources := preprocessing.chat_templates(theirs):
         templates = Templates(sources, preprocessing.special_tokens(theirs), ours.settings.control_tokens)
-        causes["chats"] = probes.chat_difference(templates, ours, theirs)
+        causes["chats"] = parity.chat_difference(templates, ours, theirs)
     return {kind: cause for kind, cause in causes.items() if cause}
 
 
@@ -88,17 +92,17 @@ def _pads(artifact: Artifact) -> bool:
     """Whether a text may be padded: to the file's least length, or to the others in a batch of embeddings."""
     signature = artifact.main.signature
     masks = [spec for spec in signature.inputs if spec.name == "attention_mask"]
-    least = {symbol.name: symbol.least for symbol in signature.symbols}
+    minimum = {symbol.name: symbol.min_size for symbol in signature.symbols}
     embeds = any(spec.name in _POOLED for spec in signature.outputs)
-    return any(embeds or sizes.evaluate(mask.shape[-1], least) > 1 for mask in masks)
+    return any(embeds or sizes.evaluate(mask.shape[-1], minimum) > 1 for mask in masks)
 
 
-def _image_steps(subject: Subject, mode: str) -> ImageSteps | None:
+def _image_steps(subject: Subject, mode: str) -> ImageTransform | None:
     if (processor := preprocessing.image_processor(subject)) is None:
         return None
     try:
-        steps = codec.decode(ImageSteps, codec.encode(metadata.image_steps(processor, mode)))
-        difference = probes.image_difference(steps, processor)
+        steps = codec.decode(ImageTransform, codec.encode(metadata.image_steps(processor, mode)))
+        difference = parity.image_difference(steps, processor)
     except Exception as error:  # each processor has settings of its own
         difference = preprocessing.first_sentence(error)
     if difference:

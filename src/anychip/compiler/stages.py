@@ -9,7 +9,7 @@ from anychip.artifact.manifest import Entry
 from anychip.compiler import assembly
 from anychip.compiler.generation import add_generation
 from anychip.compiler.options import Options
-from anychip.compiler.sharing import Programs, SharedStage, dump_folder
+from anychip.compiler.shared_stage import Programs, SharedStage, dump_folder
 from anychip.compiler.targets import add_targets, calls_to_check, packed_layouts, summary
 from anychip.core.methods import FORWARD, failed_method, in_method
 from anychip.core.records import replace
@@ -17,13 +17,13 @@ from anychip.core.target import Target
 from anychip.errors import CompileError, MismatchError, RefusalError, WeightsError
 from anychip.lowering.ir.rewriter import Pass
 from anychip.lowering.pipeline import LAYERS, PLAIN, SHARED
-from anychip.runtime.parameters import Parameters
-from anychip.support.progress import log, step
+from anychip.runtime.weight_store import WeightStore
+from anychip.support.progress import announce, log
 from anychip.targets import parse_targets
 
 if TYPE_CHECKING:
     from anychip.frontend.subject import Subject
-    from anychip.quantization import Outcome
+    from anychip.quantization import QuantizedModel
 
 
 def create(subjects: Sequence["Subject"], options: Options, keep_example: bool) -> Artifact:
@@ -34,7 +34,7 @@ def create(subjects: Sequence["Subject"], options: Options, keep_example: bool) 
     while True:
         try:
             if programs is None:
-                with step("Optimising"):
+                with announce("Optimising"):
                     programs = compilation.shared.of_methods(passes, options.dump, "shared")
             artifact = compilation.finish(programs, passes)
             break
@@ -60,24 +60,24 @@ class _Compilation:
     """Making one takes the steps that no fallback repeats: the export, and PyTorch's answers."""
 
     def __init__(self, subjects: Sequence["Subject"], options: Options, keep_example: bool):
-        from anychip.compiler.checks import Checks
+        from anychip.compiler.checking.checks import Checks
         from anychip.frontend.capture import capture_methods
-        from anychip.frontend.reference.turns import Turns
+        from anychip.frontend.reference.turns import TurnReference
         from anychip.quantization import Quantizer
 
         self._subject, self._options, dtype = subjects[0], options, options.stored_dtype
-        with step("Exporting"):
+        with announce("Exporting"):
             captures = dict(zip((each.method for each in subjects), capture_methods(subjects, dtype), strict=True))
         for name, captured in captures.items():
             if options.dtype == "tf32" and captured.program.precision == "f32":
                 captures[name] = replace(captured, program=replace(captured.program, precision="tf32"))
         self._values, self._checks, self._turns = {name: each.values for name, each in captures.items()}, {}, None
-        with step("Running PyTorch for the reference"):
+        with announce("Running PyTorch for the reference"):
             for subject in subjects:
                 with in_method(subject.method):
                     self._checks[subject.method] = Checks(subject, captures[subject.method], dtype, keep_example)
             if len(captures) > 1 and any(each.program.signature.state for each in captures.values()):
-                self._turns = Turns(captures, {name: each.reference for name, each in self._checks.items()})
+                self._turns = TurnReference(captures, {name: each.reference for name, each in self._checks.items()})
         exported = {name: each.exported for name, each in self._checks.items()}
         self.quantizer = None
         if options.quantize or self._subject.packed:
@@ -87,16 +87,16 @@ class _Compilation:
 
     def finish(self, programs: Programs, passes: Mapping[str, Sequence[Pass]]) -> Artifact:
         """From what the shared stage made with `passes`."""
-        from anychip.compiler.turns import check_turns
-        from anychip.quantization import Outcome
+        from anychip.compiler.checking.turns import check_turns
+        from anychip.quantization import QuantizedModel
 
         options, subject = self._options, self._subject
         for name, checks in self._checks.items():
             with in_method(name):
                 checks.check_passes(programs[name], bool(self.quantizer))
-        outcome = Outcome(programs, {name: checks.calls for name, checks in self._checks.items()})
+        outcome = QuantizedModel(programs, {name: checks.calls for name, checks in self._checks.items()})
         if self.quantizer:
-            with step("Quantizing"):
+            with announce("Quantizing"):
                 dumps = {
                     name: (folder := dump_folder(options.dump, name)) and folder / "quantized" for name in programs
                 }
@@ -114,7 +114,9 @@ class _Compilation:
         shared = partial(self.shared.optimise, passes=[*passes[subject.method], *outcome.passes])
         return add_generation(artifact, subject, shared, options)
 
-    def _with_method(self, artifact: Artifact, name: str, outcome: "Outcome", targets: Sequence[Target]) -> Artifact:
+    def _with_method(
+        self, artifact: Artifact, name: str, outcome: "QuantizedModel", targets: Sequence[Target]
+    ) -> Artifact:
         from anychip.compiler.preprocessing import add_preprocessing
         from anychip.models.huggingface import provenance
 
@@ -144,7 +146,7 @@ def extend(old: Artifact, targets: Sequence[Target], options: Options) -> Artifa
 
 def _built_again(artifact: Artifact, entry: Entry, targets: Sequence[Target], options: Options) -> Artifact:
     packs = artifact.has_weights and entry.kind == "method"
-    pack = partial(Parameters(artifact, verify=False).get, entry) if packs else None
+    pack = partial(WeightStore(artifact, verify=False).get, entry) if packs else None
     with in_method(artifact.method_of(entry).name):
         return add_targets(
             artifact, entry.name, targets, pack, calls_to_check(artifact, entry), _for_entry(options, entry)

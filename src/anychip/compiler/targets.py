@@ -7,20 +7,22 @@ from itertools import product
 
 from msgspec import msgpack
 
-from anychip.artifact import Artifact, reference, residency
-from anychip.artifact.manifest import Built, Entry, Module
-from anychip.artifact.reference import Call
-from anychip.compiler import assembly, cache
+from anychip.artifact import Artifact, reference
+from anychip.artifact.manifest import BuiltModule, Entry, Module
+from anychip.artifact.reference import ReferenceCall
+from anychip.artifact.storage import spilling
+from anychip.compiler import assembly
+from anychip.compiler.caching import cache
 from anychip.compiler.options import Options
 from anychip.core.program import Program
 from anychip.core.records import replace
 from anychip.core.target import Target
 from anychip.errors import CompileError, DeviceError, MismatchError, RefusalError
-from anychip.runtime.parameters import Parameters, SeededWeights, Weights
-from anychip.runtime.verification import replay, wrong_op
+from anychip.runtime.checking.verification import check_calls, wrong_op
+from anychip.runtime.weight_store import SeededWeights, Weights, WeightStore
 from anychip.support import processes
 from anychip.support.memory import usable_bytes
-from anychip.support.progress import log, step
+from anychip.support.progress import announce, log
 from anychip.support.threads import usable_cores
 from anychip.targets import backend, devices, registry
 from anychip.targets.backend import Build, BuildOptions
@@ -30,10 +32,10 @@ _COMPILER_BYTES = 3 << 29  # that one iree-compile may need
 
 
 def checked_weights(artifact: Artifact) -> Weights:
-    return Parameters(artifact, verify=False) if artifact.has_weights else SeededWeights(artifact)
+    return WeightStore(artifact, verify=False) if artifact.has_weights else SeededWeights(artifact)
 
 
-def calls_to_check(artifact: Artifact, entry: Entry) -> list[Call]:
+def calls_to_check(artifact: Artifact, entry: Entry) -> list[ReferenceCall]:
     """Those that the file has for its `checked_weights`."""
     method = artifact.method_of(entry)
     if artifact.has_weights:
@@ -42,7 +44,7 @@ def calls_to_check(artifact: Artifact, entry: Entry) -> list[Call]:
 
 
 Failure = CompileError | MismatchError
-_Outcome = tuple[dict[Target, Built], dict[Target, Failure]]
+_Outcome = tuple[dict[Target, BuiltModule], dict[Target, Failure]]
 
 
 def add_targets(
@@ -50,7 +52,7 @@ def add_targets(
     name: str,
     targets: Sequence[Target],
     pack: assembly.Packer,
-    calls: Sequence[Call],
+    calls: Sequence[ReferenceCall],
     options: Options,
 ) -> Artifact:
     """With code for the entry `name`, and for its isolated ops. `calls` are to check it with."""
@@ -87,7 +89,7 @@ def _attempt(
     name: str,
     targets: Sequence[Target],
     pack: assembly.Packer,
-    calls: Sequence[Call],
+    calls: Sequence[ReferenceCall],
     options: Options,
 ) -> tuple[Artifact, dict[Target, Failure]]:
     ops = artifact.derived(entry := artifact.entries[name], "ops")
@@ -100,7 +102,7 @@ def _attempt(
             cause = ops_failures[target]
             failures[target] = CompileError(f"The isolated ops, which check the model's kernels, do not build. {cause}")
             del built[target]
-    with step("Packing the weights"):
+    with announce("Packing the weights"):
         artifact = assembly.with_code(artifact, name, list(built.values()), pack)
     for target, (module, *_) in built.items():
         try:
@@ -117,7 +119,7 @@ def _generate(
     layouts: Callable[[Target], Mapping[str, Layout]],
 ) -> list[_Outcome]:
     """A model's program, and perhaps that of its isolated ops. iree-compile runs while the passes run for the next."""
-    jobs: dict[tuple[int, Target], Future[Built]] = {}
+    jobs: dict[tuple[int, Target], Future[BuiltModule]] = {}
     outcomes: list[_Outcome] = [({}, {}) for _ in programs]
     cores, memory = usable_cores(), usable_bytes()
     with processes.pool(cores if memory is None else max(min(cores, memory // _COMPILER_BYTES), 1)) as pool:
@@ -125,7 +127,7 @@ def _generate(
             folder = options.dump and options.dump / ("ops" if number else "") / target.name.replace(":", "-")
             try:
                 with (
-                    step(f"Lowering {'the isolated ops ' * number}for {target.name}"),
+                    announce(f"Lowering {'the isolated ops ' * number}for {target.name}"),
                     registry.building(target.backend),
                 ):
                     given = BuildOptions(
@@ -140,17 +142,17 @@ def _generate(
         for (number, target), job in jobs.items():
             built, failures = outcomes[number]
             try:
-                with step(f"Generating {'their ' * number}code for {target.name}"):
+                with announce(f"Generating {'their ' * number}code for {target.name}"):
                     built[target] = job.result()
             except CompileError as error:
                 failures[target] = error
     return outcomes
 
 
-def _generated(build: Build, target: Target, cached: bool) -> Built:
+def _generated(build: Build, target: Target, cached: bool) -> BuiltModule:
     name = cache.key(registry.identity(target.backend), build.inputs) if cached and build.inputs is not None else None
     if name and (found := cache.read(name)):
-        return msgpack.decode(found, type=Built)
+        return msgpack.decode(found, type=BuiltModule)
     with registry.building(target.backend):
         built = build.generate()
     if name:
@@ -158,15 +160,15 @@ def _generated(build: Build, target: Target, cached: bool) -> Built:
     return built
 
 
-def _checked(artifact: Artifact, entry: Entry, module: Module, calls: Sequence[Call]) -> Module:
+def _checked(artifact: Artifact, entry: Entry, module: Module, calls: Sequence[ReferenceCall]) -> Module:
     """Run `module` on every kind of device here that can, and record where it agreed with PyTorch."""
     found = devices.usable(module.backend) if any(call.answers is not None for call in calls) else ()
     able = {device.description: device for device in found if device.runs(module)}
     for description, device in able.items():
         try:
-            with step(f"Checking {module.target} on {device}"), residency.bounded(artifact.sections.values()):
+            with announce(f"Checking {module.target} on {device}"), spilling.bounded(artifact.sections.values()):
                 mismatch = wrong_op(artifact, entry, device, module.target)
-                mismatch = mismatch or replay(artifact, entry, device, module, checked_weights(artifact), calls)
+                mismatch = mismatch or check_calls(artifact, entry, device, module, checked_weights(artifact), calls)
         except DeviceError as error:  # it may only be too small for this model, and the file is for other machines too
             log.warning("%s", error)
             module = module.noted(f"not checked: {error}")

@@ -27,16 +27,16 @@ import numpy as np
 from anychip.core.dtypes import Array
 
 PAGE, SPAN = 16, 64  # tokens
-MOST_ROWS, MOST_RUNNERS_UP = 4096, 20
+MAX_ROWS, MAX_TOP_LOGPROBS = 4096, 20
 
 # What the fallback of an op may need from the runtime, as a `SiteChoice` lists it.
 HOST_SAMPLING, ZEROED_CACHE = "host-sampling", "zeroed-cache"
 
 # A row of `settings`. Temperature 0 takes the likeliest token, and top-k 0 is none. The keys seed the noise.
-TEMPERATURE, TOP_P, TOP_K, KEY, OTHER_KEY, RUNNERS_UP, FIRST_EDIT, EDITS = range(SETTINGS := 8)
+TEMPERATURE, TOP_P, TOP_K, KEY, OTHER_KEY, TOP_LOGPROBS, FIRST_EDIT, EDITS = range(SETTINGS := 8)
 _SETTINGS = struct.Struct("=ffiIIiii")
 # A row of choices has pairs of a token and its log-probability: the chosen one, and then the likeliest ones.
-CHOICE = 2 * (1 + MOST_RUNNERS_UP)
+CHOICE = 2 * (1 + MAX_TOP_LOGPROBS)
 # A token's noise comes from two rounds of: xor with a key, and these multipliers, each after a shift and an xor.
 # They are those of Chris Wellons's lowbias32.
 MIXERS = ((16, 0x7FEB352D), (15, 0x846CA68B - 2**32))
@@ -65,7 +65,7 @@ class Batch(NamedTuple):
     table: Array
 
 
-class Run(NamedTuple):
+class SequenceChunk(NamedTuple):
     """One sequence's part in a step."""
 
     tokens: Sequence[int]
@@ -74,34 +74,34 @@ class Run(NamedTuple):
     wanted: int  # how many of its last tokens get a row
 
 
-class Choosing(NamedTuple):
+class SamplingRow(NamedTuple):
     """How one row's token is chosen."""
 
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
     key: int = 0  # 64 bits
-    runners_up: int = 0
+    top_logprobs: int = 0
     edits: Array | None = None
 
 
-def batch_of(runs: Sequence[Run], rows: Sequence[Choosing]) -> Batch:
+def make_batch(chunks: Sequence[SequenceChunk], rows: Sequence[SamplingRow]) -> Batch:
     """No array is empty. The table starts with page 0, which belongs to no sequence."""
     tokens, positions, starts, spans, wanted, table = (array("i") for _ in range(6))
     table.append(0)
-    for run in runs:
-        first, count = len(tokens), len(run.tokens)
+    for chunk in chunks:
+        first, count = len(tokens), len(chunk.tokens)
         for done in range(0, count, SPAN):
             spans.extend((first + done, min(count - done, SPAN)))
-        tokens.extend(run.tokens)
-        positions.extend(range(run.first, run.first + count))
+        tokens.extend(chunk.tokens)
+        positions.extend(range(chunk.first, chunk.first + count))
         starts.extend([len(table)] * count)
-        wanted.extend(range(first + count - run.wanted, first + count))
-        table.extend(run.pages)
+        wanted.extend(range(first + count - chunk.wanted, first + count))
+        table.extend(chunk.pages)
     settings, edits, edited = bytearray(), [np.zeros((1, 3), np.int32)], 1
-    for row in rows or [Choosing()]:
+    for row in rows or [SamplingRow()]:
         count = 0 if row.edits is None else len(row.edits)
-        settings += _SETTINGS.pack(*row[:3], row.key & 0xFFFFFFFF, row.key >> 32, row.runners_up, edited, count)
+        settings += _SETTINGS.pack(*row[:3], row.key & 0xFFFFFFFF, row.key >> 32, row.top_logprobs, edited, count)
         edits += [] if row.edits is None else [row.edits]
         edited += count
     flat = [np.frombuffer(each, np.int32) for each in (tokens, positions, starts, spans, wanted or bytes(4), settings)]
@@ -109,7 +109,7 @@ def batch_of(runs: Sequence[Run], rows: Sequence[Choosing]) -> Batch:
     return Batch._make([*shaped, np.concatenate(edits), np.frombuffer(table, np.int32)])
 
 
-def edits_of(tokens: Any, divisors: Any, addends: Any) -> Array:
+def logit_edits(tokens: Any, divisors: Any, addends: Any) -> Array:
     """The tokens must all differ."""
     edits = np.empty((len(tokens), 3), np.int32)
     edits[:, 0], edits.view(np.float32)[:, 1], edits.view(np.float32)[:, 2] = tokens, divisors, addends

@@ -12,7 +12,9 @@ from msgspec import Struct, field
 Dim = int | str
 STORED = "stored"  # the step of a weight that only its file has. Its input is the weight that it stands for.
 KEPT_WEIGHTS = "anychip.kept_weights"  # in the reflection of `main`: the keys of the weights that calls read
-STEPS_FUNCTION = "take_most_steps"  # in a module that counts them: the most loop steps of a thread since it last ran
+TRIP_COUNT_FUNCTION = (
+    "take_most_steps"  # in a module that counts them: the most loop steps of a thread since it last ran
+)
 
 
 class Origin(Struct, frozen=True):
@@ -61,8 +63,8 @@ class Symbol(Struct, frozen=True):
     """A dynamic size and its range."""
 
     name: str = field(name="name")
-    least: int = field(name="min", default=1)
-    most: int | None = field(name="max", default=None)
+    min_size: int = field(name="min", default=1)
+    max_size: int | None = field(name="max", default=None)
 
 
 class Signature(Struct, frozen=True):
@@ -117,7 +119,7 @@ class Source(Struct, frozen=True):
 class Derivation(Struct, frozen=True):
     """How a weight is made: a source by name, or a step applied to others. `weights.derivations` has the steps."""
 
-    step: str = field(name="step")
+    transform: str = field(name="step")
     dtype: str = field(name="dtype")
     shape: tuple[int, ...] = field(name="shape")
     inputs: tuple["Derivation", ...] = field(name="inputs", default=())
@@ -137,9 +139,9 @@ class Derivation(Struct, frozen=True):
         return math.prod(self.shape)
 
     def source_names(self) -> list[str]:
-        if self.step == "source":
+        if self.transform == "source":
             return [self.options["name"]]
-        return [name for recipe in self.inputs for name in recipe.source_names()]
+        return [name for derivation in self.inputs for name in derivation.source_names()]
 
 
 class Program(Struct, frozen=True):
@@ -160,7 +162,7 @@ class Program(Struct, frozen=True):
 
     @property
     def takes_other_weights(self) -> bool:
-        steps = {recipe.step for recipe in self.weights.values()}
+        steps = {derivation.transform for derivation in self.weights.values()}
         return STORED not in steps and not all(map(self.is_constant, self.weights))
 
     def reads_constants(self, weight: str) -> bool:
@@ -169,5 +171,5 @@ class Program(Struct, frozen=True):
 
     def is_constant(self, weight: str) -> bool:
         """Whether `weight` can be made without a checkpoint."""
-        recipe = self.weights[weight]
-        return recipe.step != STORED and all(self.sources[name].constant for name in recipe.source_names())
+        derivation = self.weights[weight]
+        return derivation.transform != STORED and all(self.sources[name].constant for name in derivation.source_names())

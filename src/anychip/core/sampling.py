@@ -7,15 +7,15 @@ import numpy as np
 from anychip.core import paging
 from anychip.core.dtypes import Array
 
-Narrowing = Callable[[Array], Array]  # from the scores that top-p leaves, the tokens that may still be drawn
+LogitsWarper = Callable[[Array], Array]  # from the scores that top-p leaves, the tokens that may still be drawn
 
 
-def choose(logits: Array, settings: Array, edits: Array, narrow: Narrowing | None = None) -> Array:
+def sample_tokens(logits: Array, settings: Array, edits: Array, narrow: LogitsWarper | None = None) -> Array:
     """Edits come first, then temperature, top-k and top-p. Log-probabilities are those of the unchanged logits."""
     choices = np.zeros((len(logits), paging.CHOICE), np.int32)
     for row, setting, choice in zip(logits.astype(np.float32), settings, choices, strict=True):
         with np.errstate(all="ignore"):
-            count = setting[paging.RUNNERS_UP]
+            count = setting[paging.TOP_LOGPROBS]
             likeliest = np.argsort(-row if count else row[:0], kind="stable")[:count]
             tokens = np.array([np.argmax(final_scores(row, setting, edits, narrow)), *likeliest])
             normaliser = row.max() + np.log(np.exp(row - row.max()).sum(dtype=np.float64))
@@ -24,7 +24,7 @@ def choose(logits: Array, settings: Array, edits: Array, narrow: Narrowing | Non
     return choices
 
 
-def final_scores(row: Array, setting: Array, edits: Array, narrow: Narrowing | None = None) -> Array:
+def final_scores(row: Array, setting: Array, edits: Array, narrow: LogitsWarper | None = None) -> Array:
     """With noise, so that the greatest is a fair draw, and -inf for the tokens that are ruled out."""
     scores, mine = row.astype(np.float32), edits[setting[paging.FIRST_EDIT] :][: setting[paging.EDITS]]
     tokens, (_, divisors, addends) = mine[:, 0], mine.view(np.float32).T

@@ -60,7 +60,7 @@ class Loops:
     threads: int  # in a workgroup
     batch: int  # elements for a workgroup at a time
     translation: str = ""  # tells IREE to lower the code as it stands
-    most_workgroups: int = 65535  # as Vulkan allows along one axis. Beyond it, each workgroup takes several turns.
+    max_workgroups: int = 65535  # as Vulkan allows along one axis. Beyond it, each workgroup takes several turns.
     block: int = 1  # a thread computes a square of this side in a large product
     counted: bool = False  # the module reports how many steps its threads take, which some drivers limit
     softmaxes: bool = False  # it takes those too, long sums, and slices of computed values

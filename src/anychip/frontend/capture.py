@@ -17,27 +17,28 @@ from anychip.core.methods import in_method
 from anychip.core.program import Derivation, Program, Signature, TensorSpec, Tree
 from anychip.core.records import replace
 from anychip.errors import CompileError
-from anychip.frontend import examples, export, structure, tracing
 from anychip.frontend.decompositions import legalise
 from anychip.frontend.decompositions.axes import NARROW
+from anychip.frontend.exporting import examples, export, stateful
+from anychip.frontend.fx.importer import import_graph
+from anychip.frontend.fx.symbols import Symbols
 from anychip.frontend.guards import assertions, bounds, lookups
 from anychip.frontend.guards.faults import Faults
-from anychip.frontend.importer import import_graph
+from anychip.frontend.module import pytrees
+from anychip.frontend.module.sources import SourceLookup, SourceTensor, dtype_name, refuse_shared_memory
 from anychip.frontend.precision import widening
 from anychip.frontend.precision.sensitivity import Leaf
-from anychip.frontend.sources import Held, Holdings, dtype_name, refuse_shared_memory
 from anychip.frontend.state.in_place import unaliased, write_in_place
 from anychip.frontend.subject import Subject
-from anychip.frontend.symbols import Symbols
 
 
 @dataclass(frozen=True)
 class Capture:
     program: Program
     values: dict[str, Array]  # of the sources that have one
-    module: nn.Module  # our copy, as it was traced. In a 16-bit `dtype`, only `replay` computes as the program does
+    module: nn.Module  # our copy, as it was traced. In a 16-bit `dtype`, only `run_graph` computes as the program does
     example: examples.Examples
-    replay: Callable[..., Sequence[Tensor]]  # runs `graph` in PyTorch, on the inputs and optionally the state
+    run_graph: Callable[..., Sequence[Tensor]]  # runs `graph` in PyTorch, on the inputs and optionally the state
     graph: fx.Graph  # as it was imported
     symbols: Symbols
     original: nn.Module  # the user's model, whose call runs the method, with a buffer for all of the state
@@ -55,7 +56,7 @@ def capture_methods(subjects: Sequence[Subject], dtype: str | None = None) -> li
     """Of one model. What any of them changes is state in all that use it, with one name and one type."""
     wanted = getattr(torch, NUMPY[dtype].name) if dtype else None
     graphs = []
-    for traced in tracing.trace(subjects, wanted):
+    for traced in stateful.export_methods(subjects, wanted):
         with in_method(traced.subject.method):
             graphs.append(_Graph(traced))
     written = {graph.name(node): graph.held[node] for graph in graphs for node in graph.state}
@@ -89,7 +90,7 @@ def _wide_state(graphs: Sequence["_Graph"], narrow: torch.dtype) -> set[str]:
             return wide
 
 
-def _captured(graph: "_Graph", wanted: Any, wide: Collection[str], written: Mapping[str, Held]) -> Capture:
+def _captured(graph: "_Graph", wanted: Any, wide: Collection[str], written: Mapping[str, SourceTensor]) -> Capture:
     """`written` is the state of all methods."""
     subject, module, example, _ = graph.traced
     exported, faults, symbols = graph.exported, graph.faults, graph.symbols
@@ -97,11 +98,11 @@ def _captured(graph: "_Graph", wanted: Any, wide: Collection[str], written: Mapp
         widening.widen(exported.graph, wanted, graph.leaves(wide), graph.mutated, faults)
         example = examples.retyped(example, [node.meta["val"].dtype for node in graph.inputs])
 
-    call = structure.nest(exported.call_spec.in_spec, iter(graph.argument_leaves))
-    parameters = structure.parameters(call, _forward(subject, module), subject)
-    input_names = {k: name for p in parameters for k, name in structure.tensor_names(p.tree, p.name).items()}
+    call = pytrees.nest(exported.call_spec.in_spec, iter(graph.argument_leaves))
+    parameters = pytrees.parameters(call, _forward(subject, module), subject)
+    input_names = {k: name for p in parameters for k, name in pytrees.tensor_names(p.tree, p.name).items()}
     outputs, result = graph.results(symbols)
-    output_names = structure.tensor_names(result, "")
+    output_names = pytrees.tensor_names(result, "")
     named_inputs = {node: input_names[position] for position, node in enumerate(graph.inputs)}
     if not subject.trusted:
         bounds.guard_indices(exported.graph, symbols, graph.constants(), named_inputs, faults)
@@ -148,7 +149,7 @@ def _captured(graph: "_Graph", wanted: Any, wide: Collection[str], written: Mapp
     )
     values = {h.source.names[0]: to_numpy(h.value) for h in held.values() if h.value is not None}
     original = subject.model if isinstance(subject.model, nn.Module) else module
-    return Capture(program, values, module, example, graph.replay, exported.graph, symbols, original)
+    return Capture(program, values, module, example, graph.run_graph, exported.graph, symbols, original)
 
 
 def _forward(subject: Subject, module: nn.Module) -> inspect.Signature:
@@ -177,19 +178,19 @@ class _Dense(fx.Interpreter):
 class _Graph:
     """An exported graph's placeholders and outputs, sorted by what they are to us."""
 
-    def __init__(self, traced: tracing.Trace):
+    def __init__(self, traced: stateful.ExportedMethod):
         self.traced, subject = traced, traced.subject
         self.exported = exported = export.decompose(traced.program, subject.decompositions)
         self.inputs: list[fx.Node] = []
         self.argument_leaves: list[Tree] = []
-        self.held: dict[fx.Node, Held] = {}
+        self.held: dict[fx.Node, SourceTensor] = {}
         self._fixed: dict[fx.Node, Any] = {}
-        holdings, by_target = Holdings(subject, exported), {}
+        holdings, by_target = SourceLookup(subject, exported), {}
         placeholders = exported.graph.find_nodes(op="placeholder")
         for node, spec in zip(placeholders, exported.graph_signature.input_specs, strict=True):
             by_target[spec.target or node.name] = node
             if isinstance(spec.arg, ConstantArgument):
-                self.argument_leaves.append(structure.constant(spec.arg.value))
+                self.argument_leaves.append(pytrees.constant(spec.arg.value))
                 self._fixed[node] = spec.arg.value
             elif not isinstance(spec.arg, TensorArgument):
                 raise CompileError(f"The input {node.name} is neither a tensor nor a constant. Pass it as a tensor.")
@@ -240,10 +241,10 @@ class _Graph:
             elif isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
                 raise CompileError("The model returns a Python number taken from a tensor. Return the tensor instead.")
             else:
-                leaves.append(structure.constant(value))
-        return tensors, structure.nest(self.exported.call_spec.out_spec, iter(leaves))
+                leaves.append(pytrees.constant(value))
+        return tensors, pytrees.nest(self.exported.call_spec.out_spec, iter(leaves))
 
-    def replay(
+    def run_graph(
         self,
         inputs: Sequence[Tensor],
         state: Sequence[Tensor] | None = None,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from anychip.core.methods import FORWARD
-from anychip.weights.packing import Packed
+from anychip.weights.packing import PackedWeight
 
 
 @dataclass(frozen=True)
@@ -15,8 +15,8 @@ class Axis:
     """May stand for a `torch.export.Dim`. The model may narrow its range, and axes with one name are one size."""
 
     name: str | None = None
-    least: int | None = None
-    most: int | None = None
+    min_size: int | None = None
+    max_size: int | None = None
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,9 @@ class Subject:
     implied: Mapping[str, Any] = field(default_factory=dict)  # arguments that a call may repeat, or leave out
     aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # other names of a weight, in checkpoints
     absent: frozenset[str] = frozenset()  # tensors that the checkpoint lacked, so that their values are random
-    packed: Mapping[str, Packed] = field(default_factory=dict)  # the codes that a quantized checkpoint has for a tensor
+    packed: Mapping[str, PackedWeight] = field(
+        default_factory=dict
+    )  # the codes that a quantized checkpoint has for a tensor
     decompositions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # for the user's ops, by name
     donated: int = 0  # as in the signature
     trusted: bool = False  # its caller gives only indices that are in range

@@ -10,9 +10,9 @@ from msgspec import Meta
 
 from anychip.core.records import replace
 from anychip.errors import InputError
-from anychip.generation.logits_processors import CERTAIN, Rules
-from anychip.generation.logits_warpers import Cutoffs
-from anychip.generation.sampling_params import Options, check_options, check_tokens
+from anychip.generation.logits_processors import CERTAIN, LogitsProcessors
+from anychip.generation.logits_warpers import LogitsWarpers
+from anychip.generation.sampling_params import SamplingParams, check_options, check_tokens
 from anychip.support.options import checked, real, whole
 
 _Size, _Share = Annotated[int, whole(0)], Annotated[float, real(0, 1)]
@@ -25,7 +25,7 @@ _AS_OPTIONS |= {"repetition_penalty": "repetition_penalty"}
 _SAMPLING = ("temperature", "top_k", "top_p")
 _FORCED, _SUPPRESSED = ("forced_bos_token_id", "forced_eos_token_id"), ("suppress_tokens", "begin_suppress_tokens")
 _HONOURED = {*_AS_OPTIONS, *_SAMPLING, *_FORCED, *_SUPPRESSED, "do_sample", "eos_token_id", "max_length", "min_length"}
-_HONOURED |= {"no_repeat_ngram_size", "bad_words_ids", "sequence_bias", *vars(Cutoffs())}
+_HONOURED |= {"no_repeat_ngram_size", "bad_words_ids", "sequence_bias", *vars(LogitsWarpers())}
 # What is not supported, by the requests that it affects. Each has the value at which it changes nothing.
 _WHEN_SAMPLING = {"top_h": None}
 _WHEN_GREEDY = {"penalty_alpha": 0}
@@ -61,13 +61,13 @@ class GenerationConfig:
             ends = [token for token in _listed(own.get("eos_token_id")) + _listed(end) if token in range(vocabulary)]
         return GenerationConfig(settings, tuple(dict.fromkeys(ends)), vocabulary)
 
-    def options(self, given: Mapping[str, Any], prompt: int, room: int) -> Options:
+    def options(self, given: Mapping[str, Any], prompt: int, room: int) -> SamplingParams:
         """For a request that gave these checked options, with `prompt` tokens and `room` for so many more."""
         try:
             values, rules, cutoffs = self._defaults(given, prompt), self._rules(), self._cutoffs()
         except (InputError, TypeError, ValueError) as error:
             raise InputError(f"The model's generation config does not fit: {error} {_CHANGE}") from error
-        options = Options(**{"max_tokens": room, "seed": secrets.randbits(64), **values, **given})
+        options = SamplingParams(**{"max_tokens": room, "seed": secrets.randbits(64), **values, **given})
         options = replace(
             options,
             max_tokens=min(options.max_tokens, room),
@@ -75,8 +75,8 @@ class GenerationConfig:
             top_k=options.top_k if 0 < options.top_k < self.vocabulary else 0,
             top_p=max(options.top_p, 1e-9),
             stop_token_ids=options.stop_token_ids.union(() if options.ignore_eos else self.end_tokens),
-            rules=None if rules == Rules() else rules,
-            cutoffs=cutoffs if options.temperature >= _COLD and cutoffs != Cutoffs() else None,
+            rules=None if rules == LogitsProcessors() else rules,
+            cutoffs=cutoffs if options.temperature >= _COLD and cutoffs != LogitsWarpers() else None,
         )
         self._refuse_unsupported(options)
         return options
@@ -99,7 +99,7 @@ class GenerationConfig:
             values["temperature"] = 1.0
         return check_options({name: value for name, value in values.items() if name not in given}, self.vocabulary)
 
-    def _rules(self) -> Rules:
+    def _rules(self) -> LogitsProcessors:
         def tokens(name: str, value: Any) -> tuple[int, ...]:
             return tuple(check_tokens(name, _listed(value), self.vocabulary))
 
@@ -119,13 +119,15 @@ class GenerationConfig:
             for name in _SUPPRESSED
         }
         forced = {name: tokens(name, settings.get(name)) for name in _FORCED}
-        return Rules(tuple((words, bias) for words, bias in biases.items() if words), size, **forced, **suppressed)
+        return LogitsProcessors(
+            tuple((words, bias) for words, bias in biases.items() if words), size, **forced, **suppressed
+        )
 
-    def _cutoffs(self) -> Cutoffs:
-        given = self.settings.keys() & vars(Cutoffs())
-        return Cutoffs(**{name: checked(name, self.settings[name], _Share, InputError) for name in given})
+    def _cutoffs(self) -> LogitsWarpers:
+        given = self.settings.keys() & vars(LogitsWarpers())
+        return LogitsWarpers(**{name: checked(name, self.settings[name], _Share, InputError) for name in given})
 
-    def _refuse_unsupported(self, options: Options) -> None:
+    def _refuse_unsupported(self, options: SamplingParams) -> None:
         idle = {**_ALWAYS, **(_WHEN_SAMPLING if options.temperature else _WHEN_GREEDY)}
         for name, value in idle.items():
             if self.settings.get(name, value) != value:

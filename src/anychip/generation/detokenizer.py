@@ -9,11 +9,11 @@ from typing import Any
 from anychip.artifact import Artifact
 from anychip.artifact.artifact import TOKENIZER
 from anychip.artifact.tokenizer import read_tokenizer
-from anychip.checkpoints.adoption import require_tokenizer
+from anychip.checkpoints.folder_settings import require_tokenizer
 from anychip.errors import InputError
 
 _BROKEN = "\ufffd"  # what a decoder gives for part of a character
-_MOST_CONTEXT = 8  # tokens
+_MAX_CONTEXT = 8  # tokens
 # What transformers' clean_up_tokenization_spaces takes the spaces out of, in its order, and an end that may become one.
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 _UNDECIDED = re.compile(r"( [ 'nvr]*)?\Z")
@@ -34,9 +34,9 @@ class Vocabulary:
             raise InputError("This model has no tokenizer. Give token ids, or compile a folder that has one.")
         return self.tokenizer.encode(text, special)
 
-    def exceeds(self, text: str, most: int) -> bool:
-        """Whether a text is surely longer than `most` tokens. That costs little, however long it is."""
-        return self.tokenizer is not None and self.tokenizer.exceeds(text, most)
+    def exceeds(self, text: str, maximum: int) -> bool:
+        """Whether a text is surely longer than `maximum` tokens. That costs little, however long it is."""
+        return self.tokenizer is not None and self.tokenizer.exceeds(text, maximum)
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Without the special ones."""
@@ -45,7 +45,7 @@ class Vocabulary:
     def id_of(self, token: str) -> int | None:
         return self.tokenizer.backend.token_to_id(token) if self.tokenizer else None
 
-    def longest_token(self) -> int:
+    def max_token_chars(self) -> int:
         """In characters, at most."""
         return max(map(len, self.tokenizer.backend.get_vocab())) if self.tokenizer else 0
 
@@ -68,7 +68,7 @@ def _bytes_by_letter() -> dict[str, int]:
     return {chr(256 + others.index(byte) if byte in others else byte): byte for byte in range(256)}
 
 
-class TextStream:
+class IncrementalDetokenizer:
     """Text is held back while it ends in part of a character, or of a stop string.
 
     Special tokens are not shown, but a stop string may have them in it.
@@ -77,7 +77,7 @@ class TextStream:
     def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], stops: Sequence[str]):
         self._decode, self._stops = vocabulary.decode, stops
         self._special: Mapping[Any, str] = vocabulary.tokenizer.special_tokens if vocabulary.tokenizer else {}
-        self._context, self._new, self._held = self._ending(list(prompt[-_MOST_CONTEXT:]), 1), list[int](), ""
+        self._context, self._new, self._held = self._ending(list(prompt[-_MAX_CONTEXT:]), 1), list[int](), ""
         self._tail, self._shown = "", list[bool]()  # the end with its special tokens, and which of it is text
         self._cleans_up, self._undecided = vocabulary.settings.clean_up_spaces, ""
         self.stopped = False
@@ -127,7 +127,7 @@ class TextStream:
 
     def _ending(self, tokens: list[int], fallback: int) -> list[int]:
         """Enough of them to read the next token after: it may start with a space, or go on with their bytes."""
-        for count in range(1, min(len(tokens), _MOST_CONTEXT) + 1):
+        for count in range(1, min(len(tokens), _MAX_CONTEXT) + 1):
             if (text := self._decode(tokens[-count:])) and _BROKEN not in text:
                 return tokens[-count:]
         return tokens[-fallback:]

@@ -15,9 +15,9 @@ import numpy as np
 from anychip.core import paging, sampling
 from anychip.core.dtypes import Array
 from anychip.errors import AnychipError, DeviceError
-from anychip.generation.detokenizer import TextStream
+from anychip.generation.detokenizer import IncrementalDetokenizer
 from anychip.generation.outputs import Completion, Logprob
-from anychip.generation.sampling_params import Options
+from anychip.generation.sampling_params import SamplingParams
 from anychip.generation.scheduler import Scheduler, Sequence
 from anychip.runtime.stepper import Stepper, Ticket
 from anychip.support import forks
@@ -30,16 +30,20 @@ Listener = Callable[[Completion | Exception], object]
 class Request(Sequence):
     """Its listener is called on the engine's thread, with each piece or with what went wrong."""
 
-    def __init__(self, prompt: list[int], limit: int, options: Options, text: TextStream, listener: Listener):
+    def __init__(
+        self, prompt: list[int], limit: int, options: SamplingParams, text: IncrementalDetokenizer, listener: Listener
+    ):
         super().__init__(list(prompt), limit, options.cache_salt or "")
         self.prompt, self.options, self.text, self.listener = len(prompt), options, text, listener
         self.ended = False
 
-    def redrawn(self, logits: Array) -> Array:
+    def resample(self, logits: Array) -> Array:
         """Its next choice, within its cutoffs."""
         assert self.options.cutoffs is not None
-        batch = paging.batch_of([], [self.options.choosing(self.tokens, self.prompt, len(self.tokens) - self.prompt)])
-        return sampling.choose(logits[None], batch.settings, batch.edits, self.options.cutoffs.kept)
+        batch = paging.make_batch(
+            [], [self.options.sampling_row(self.tokens, self.prompt, len(self.tokens) - self.prompt)]
+        )
+        return sampling.sample_tokens(logits[None], batch.settings, batch.edits, self.options.cutoffs.kept)
 
     def accept(self, token: int, choice: Array, logprob: float) -> Completion:
         self.tokens.append(token)
@@ -51,7 +55,7 @@ class Request(Sequence):
             pairs = zip(top[::2].tolist(), top[1::2].view(np.float32).tolist(), strict=True)
             logprobs = [Logprob(token, logprob, dict(pairs))]
         reason = "stop" if ends or self.text.stopped else "length" if full else None
-        return Completion(text, [token], reason, logprobs, self.prompt, self.reused or 0)  # type: ignore[arg-type]
+        return Completion(text, [token], reason, logprobs, self.prompt, self.num_cached_tokens or 0)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -107,73 +111,73 @@ class Engine:
         return Stats(*counts, scheduler.pages.count, scheduler.pages.free, scheduler.preemptions, self._steps)
 
     def _work(self) -> None:
-        flying: tuple[list[Request], Ticket] | None = None
-        while self._take_post(busy=flying is not None):
+        in_flight: tuple[list[Request], Ticket] | None = None
+        while self._drain_queues(busy=in_flight is not None):
             try:
                 if self._closed or _is_exiting():
                     raise AnychipError("The model was closed.")
                 # Their next step needs their last tokens on the host.
-                if flying and any(each.options.penalises or each.options.cutoffs for each in flying[0]):
-                    self._hand_out(*flying)
-                    flying = None
-                before, flying = flying, self._start()
+                if in_flight and any(each.options.penalises or each.options.cutoffs for each in in_flight[0]):
+                    self._process_outputs(*in_flight)
+                    in_flight = None
+                before, in_flight = in_flight, self._start()
                 if before:
-                    self._hand_out(*before)
+                    self._process_outputs(*before)
             except Exception as error:
-                flying = None
-                self._abandon(error)
+                in_flight = None
+                self._abort_all(error)
 
-    def _take_post(self, busy: bool) -> bool:
+    def _drain_queues(self, busy: bool) -> bool:
         """Whether there is still work."""
         with self._lock:
             scheduler = self._scheduler
             for request in self._arriving:
                 scheduler.add(request)
             for request in self._leaving:
-                self._end(request)
+                self._finish(request)
             self._arriving, self._leaving = [], []
             if not (busy or scheduler.running or scheduler.waiting):
                 self._thread = None
             return self._thread is not None
 
     def _start(self) -> tuple[list[Request], Ticket] | None:
-        step = self._scheduler.plan()
-        if not step.runs:
+        step = self._scheduler.schedule()
+        if not step.chunks:
             return None
-        requests = cast(list[Request], step.choosers)
-        rows = [each.options.choosing(each.tokens, each.prompt, each.length - 1 - each.prompt) for each in requests]
+        requests = cast(list[Request], step.sampled)
+        rows = [each.options.sampling_row(each.tokens, each.prompt, each.length - 1 - each.prompt) for each in requests]
         self._steps += 1
-        return requests, self._stepper.start(paging.batch_of(step.runs, rows))
+        return requests, self._stepper.start(paging.make_batch(step.chunks, rows))
 
-    def _hand_out(self, requests: list[Request], ticket: Ticket) -> None:
+    def _process_outputs(self, requests: list[Request], ticket: Ticket) -> None:
         choices = ticket()
         if rows := [row for row, request in enumerate(requests) if request.options.cutoffs and not request.ended]:
             choices, logits = choices.copy(), self._stepper.logits()
-            choices[rows] = np.concatenate([requests[row].redrawn(logits[row]) for row in rows])
+            choices[rows] = np.concatenate([requests[row].resample(logits[row]) for row in rows])
         tokens, logprobs = choices[:, 0].tolist(), choices.view(np.float32)[:, 1].tolist()
         for request, token, choice, logprob in zip(requests, tokens, choices, logprobs, strict=False):
             if request.ended:
                 continue
             if math.isnan(logprob):
-                self._tell(request, DeviceError("The model's logits are not finite. Compile it with a wider dtype."))
+                self._notify(request, DeviceError("The model's logits are not finite. Compile it with a wider dtype."))
             else:
-                self._tell(request, request.accept(token, choice, logprob))
+                self._notify(request, request.accept(token, choice, logprob))
 
-    def _tell(self, request: Request, news: Completion | Exception) -> None:
-        if isinstance(news, Exception) or news.finish_reason:
-            self._end(request)
+    def _notify(self, request: Request, output: Completion | Exception) -> None:
+        if isinstance(output, Exception) or output.finish_reason:
+            self._finish(request)
         try:
-            request.listener(news)
+            request.listener(output)
         except Exception:
             log.debug("A request's listener failed", exc_info=True)
-            self._end(request)
+            self._finish(request)
 
-    def _end(self, request: Request) -> None:
+    def _finish(self, request: Request) -> None:
         if not request.ended:
             request.ended = True
             self._scheduler.remove(request)
 
-    def _abandon(self, error: Exception) -> None:
+    def _abort_all(self, error: Exception) -> None:
         """What the failed step left in the cache is unknown, so nothing there is used again."""
         self._stepper.settle()
         old, self._scheduler = self._scheduler, self._new_scheduler()

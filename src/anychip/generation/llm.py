@@ -8,21 +8,21 @@ from numbers import Integral
 from typing import Annotated, Any, Self
 
 from anychip.artifact import Artifact
-from anychip.checkpoints.adoption import adopted
+from anychip.checkpoints.folder_settings import adopted
 from anychip.checkpoints.reading import Checkpoint
-from anychip.core.paging import MOST_ROWS, PAGE
+from anychip.core.paging import MAX_ROWS, PAGE
 from anychip.errors import AnychipError, InputError
-from anychip.generation import capacity
+from anychip.generation import kv_cache_size
 from anychip.generation.config import GenerationConfig
-from anychip.generation.detokenizer import TextStream, Vocabulary
+from anychip.generation.detokenizer import IncrementalDetokenizer, Vocabulary
 from anychip.generation.engine import Engine, Listener, Request, Stats
-from anychip.generation.kv_cache import PageTable
+from anychip.generation.kv_cache import BlockManager
 from anychip.generation.outputs import Completion
 from anychip.generation.sampling_params import check_options, check_tokens
 from anychip.generation.scheduler import Scheduler
 from anychip.loading import load_step, opened
 from anychip.preprocessing.chat import Templates
-from anychip.runtime.parameters import Parameters
+from anychip.runtime.weight_store import WeightStore
 from anychip.support.options import checked, whole
 from anychip.support.progress import log
 from anychip.targets import devices
@@ -61,10 +61,10 @@ class LLM:
         for name, value in {**limits, "max_num_batched_tokens": max_num_batched_tokens}.items():
             if value is not None:
                 checked(name, value, Annotated[int, whole(1)], InputError)
-        checked("max_num_seqs", max_num_seqs, Annotated[int, whole(1, MOST_ROWS)], InputError)
+        checked("max_num_seqs", max_num_seqs, Annotated[int, whole(1, MAX_ROWS)], InputError)
         self.artifact = artifact = adopted(opened(source), weights)
         artifact.step()  # which says why a file cannot generate
-        parameters = Parameters(artifact, weights, verify_weights)
+        parameters = WeightStore(artifact, weights, verify_weights)
         assert artifact.manifest.generation is not None
         self._generation, self.vocabulary = artifact.manifest.generation, Vocabulary(artifact)
         self.chat_template, self._templates = self._chat_templates(chat_template)
@@ -76,13 +76,13 @@ class LLM:
         end = self.vocabulary.id_of(self._generation.special_tokens.get("eos_token", ""))
         self._config = GenerationConfig.of(self._generation.defaults, override_generation_config, end, self._size)
         self.generation_config = self._config.settings
-        sizes = self._generation.longest, max_model_len, kv_cache_bytes, max_num_seqs
-        pages, self.max_model_len = capacity.plan(stepper.device, stepper.layer_bytes, *sizes)
+        sizes = self._generation.max_length, max_model_len, kv_cache_bytes, max_num_seqs
+        pages, self.max_model_len = kv_cache_size.size_kv_cache(stepper.device, stepper.layer_bytes, *sizes)
         stepper.allocate(pages)
         self.max_num_seqs, self.page_bytes = max_num_seqs, sum(stepper.layer_bytes)
         tokens = max_num_batched_tokens or stepper.device.max_batched_tokens
         self._engine: Engine | None = Engine(
-            stepper, lambda: Scheduler(PageTable(pages, PAGE, enable_prefix_caching), max_num_seqs, tokens)
+            stepper, lambda: Scheduler(BlockManager(pages, PAGE, enable_prefix_caching), max_num_seqs, tokens)
         )
         log.info("Using %s with the code for %s: %s", stepper.device, self.target, self.status)
         log.info("The cache holds %d tokens, and a sequence up to %d", pages * PAGE, self.max_model_len)
@@ -192,7 +192,7 @@ class LLM:
         if options.stop and self.vocabulary.tokenizer is None:
             raise InputError("This model has no tokenizer, so it cannot stop at a string. Use stop_token_ids.")
         limit = len(tokens) + options.max_tokens
-        return Request(tokens, limit, options, TextStream(self.vocabulary, tokens, options.stop), listener)
+        return Request(tokens, limit, options, IncrementalDetokenizer(self.vocabulary, tokens, options.stop), listener)
 
     def _pieces(
         self, prompts: Sequence[Prompt], options: Mapping[str, Any], streaming: bool

@@ -7,7 +7,7 @@ CERTAIN = 1e30  # outweighs any logit, and is still finite after the coldest tem
 
 
 @dataclass(frozen=True)
-class Rules:
+class LogitsProcessors:
     """Each is as in transformers."""
 
     sequence_bias: tuple[tuple[tuple[int, ...], float], ...] = ()  # for the last token, after the others

@@ -8,7 +8,7 @@ from anychip.core.dtypes import Array
 
 
 @dataclass(frozen=True)
-class Cutoffs:
+class LogitsWarpers:
     """As in transformers: in this order after top-p, and each on the probabilities that the others have left."""
 
     min_p: float = 0.0
@@ -40,6 +40,6 @@ def _entropy(chances: Array) -> float:
     return float(-np.nansum(chances * np.log(chances)))
 
 
-def _likely(chances: Array, least: float) -> Array:
+def _likely(chances: Array, minimum: float) -> Array:
     """The likeliest token always is."""
-    return np.asarray(chances >= min(least, chances.max()))
+    return np.asarray(chances >= min(minimum, chances.max()))

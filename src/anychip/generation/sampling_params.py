@@ -11,8 +11,8 @@ from msgspec import Meta
 from anychip.core import paging
 from anychip.core.dtypes import Array
 from anychip.errors import InputError
-from anychip.generation.logits_processors import CERTAIN, Rules
-from anychip.generation.logits_warpers import Cutoffs
+from anychip.generation.logits_processors import CERTAIN, LogitsProcessors
+from anychip.generation.logits_warpers import LogitsWarpers
 from anychip.support.options import Flag, checked, checked_fields, real, whole
 
 _String = Annotated[str, Meta(max_length=1024)]
@@ -22,7 +22,7 @@ _Bias = Annotated[float, real(-100, 100)]
 
 
 @dataclass(frozen=True)
-class Options:
+class SamplingParams:
     """A request's sampling parameters."""
 
     max_tokens: Annotated[int, whole(1)]
@@ -38,11 +38,11 @@ class Options:
     stop: _Stops = ()
     stop_token_ids: Annotated[frozenset[Any], Meta(description="a list of token ids")] = frozenset()
     ignore_eos: Flag = False
-    logprobs: Annotated[int, whole(0, paging.MOST_RUNNERS_UP)] | None = None
+    logprobs: Annotated[int, whole(0, paging.MAX_TOP_LOGPROBS)] | None = None
     cache_salt: _Salt | None = None
     # From the generation config, and not a request's to give.
-    rules: Rules | None = None
-    cutoffs: Cutoffs | None = None
+    rules: LogitsProcessors | None = None
+    cutoffs: LogitsWarpers | None = None
 
     @property
     def penalises(self) -> bool:
@@ -50,12 +50,12 @@ class Options:
         penalties = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
         return bool(penalties or (self.rules and self.rules.read_tokens))
 
-    def choosing(self, tokens: Sequence[int], prompt: int, number: int) -> paging.Choosing:
+    def sampling_row(self, tokens: Sequence[int], prompt: int, number: int) -> paging.SamplingRow:
         """For the token that is generated after `number` others. The first `prompt` of `tokens` were given."""
         key = xxhash.xxh3_64_intdigest(number.to_bytes(8, "little"), self.seed % 2**64) if self.temperature else 0
         edited = self.penalises or self.logit_bias or self.rules or number < self.min_tokens
         edits = self._edits(tokens, prompt, number) if edited else None
-        return paging.Choosing(self.temperature, self.top_p, self.top_k, key, self.logprobs or 0, edits)
+        return paging.SamplingRow(self.temperature, self.top_p, self.top_k, key, self.logprobs or 0, edits)
 
     def _edits(self, tokens: Sequence[int], prompt: int, number: int) -> Array:
         """The repetition penalty counts the prompt, as in transformers. The other two do not, as in OpenAI's API."""
@@ -68,7 +68,7 @@ class Options:
         if self.rules:
             self.rules.apply(addends, tokens, prompt, number, number + 1 == self.max_tokens)
         divisors = [self.repetition_penalty if token in seen else 1.0 for token in addends]
-        return paging.edits_of(list(addends), divisors, list(addends.values()))
+        return paging.logit_edits(list(addends), divisors, list(addends.values()))
 
 
 def check_options(given: Mapping[str, Any], vocabulary: int) -> dict[str, Any]:
@@ -78,7 +78,7 @@ def check_options(given: Mapping[str, Any], vocabulary: int) -> dict[str, Any]:
         values["stop"] = [values["stop"]]
     if "stop_token_ids" in values:
         values["stop_token_ids"] = check_tokens("stop_token_ids", values["stop_token_ids"], vocabulary)
-    values = checked_fields(Options, values, InputError)
+    values = checked_fields(SamplingParams, values, InputError)
     if not -(2**63) <= values.get("seed", 0) < 2**64:  # msgspec's limits end at 2**63
         raise InputError(f"seed must be a whole number from {-(2**63)} to {2**64 - 1}.")
     if "stop" in values:

@@ -7,9 +7,9 @@ the oldest always advances, and none starves.
 from collections import deque
 from dataclasses import dataclass, field
 
-from anychip.core.paging import Run
+from anychip.core.paging import SequenceChunk
 from anychip.core.sizes import ceil_div
-from anychip.generation.kv_cache import Holding, PageTable
+from anychip.generation.kv_cache import BlockManager, BlockTable
 
 
 @dataclass(eq=False)
@@ -18,22 +18,22 @@ class Sequence:
     limit: int  # on their number
     salt: str = ""  # it shares pages only with sequences of the same salt
     length: int = 0  # with those that planned steps will choose
-    written: int = 0  # tokens that planned steps put into its pages
+    num_computed_tokens: int = 0  # tokens that planned steps put into its pages
     row: int = 0  # of its latest choice, in that step
-    holding: Holding = field(default_factory=Holding)
-    reused: int | None = None  # tokens of the prompt that were found in the cache
+    block_table: BlockTable = field(default_factory=BlockTable)
+    num_cached_tokens: int | None = None  # tokens of the prompt that were found in the cache
 
 
 @dataclass
-class Step:
-    runs: list[Run] = field(default_factory=list)
-    choosers: list[Sequence] = field(default_factory=list)  # by row
+class SchedulerOutput:
+    chunks: list[SequenceChunk] = field(default_factory=list)
+    sampled: list[Sequence] = field(default_factory=list)  # by row
 
 
 class Scheduler:
-    def __init__(self, pages: PageTable, most_sequences: int, most_tokens: int):
+    def __init__(self, pages: BlockManager, max_num_seqs: int, max_num_batched_tokens: int):
         """The limits are for one step."""
-        self.pages, self._most_sequences, self._most_tokens = pages, most_sequences, most_tokens
+        self.pages, self._max_num_seqs, self._max_num_batched_tokens = pages, max_num_seqs, max_num_batched_tokens
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.preemptions = 0
@@ -45,53 +45,57 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         """Also if it is in a step that is running, since a later step cannot touch its pages any sooner."""
-        self.pages.name(sequence.holding, sequence.tokens, sequence.written)
-        self._evict(sequence)
+        self.pages.cache_full_pages(sequence.block_table, sequence.tokens, sequence.num_computed_tokens)
+        self._free(sequence)
         if sequence in self.waiting:
             self.waiting.remove(sequence)
 
-    def plan(self) -> Step:
+    def schedule(self) -> SchedulerOutput:
         """The tokens of every step but the last one must have been appended to their sequences."""
-        step, room, preemptions = Step(), self._most_tokens, self.preemptions
+        step, room, preemptions = SchedulerOutput(), self._max_num_batched_tokens, self.preemptions
         for sequence in self.running:  # which only loses sequences that it has not reached
             if room and sequence.length < sequence.limit and self._make_room(sequence):
-                room -= self._take(sequence, room, step)
-        while self.waiting and room and len(self.running) < self._most_sequences and preemptions == self.preemptions:
+                room -= self._schedule_chunk(sequence, room, step)
+        while self.waiting and room and len(self.running) < self._max_num_seqs and preemptions == self.preemptions:
             sequence = self.waiting[0]
             if sequence.length == sequence.limit:
                 break
-            if not (holding := self.pages.admit(sequence.tokens, sequence.length, sequence.salt)):
+            if not (block_table := self.pages.allocate(sequence.tokens, sequence.length, sequence.salt)):
                 break
-            sequence.holding, sequence.written = holding, holding.named * self.pages.size
-            sequence.reused = sequence.written if sequence.reused is None else sequence.reused
+            sequence.block_table, sequence.num_computed_tokens = block_table, block_table.cached * self.pages.size
+            sequence.num_cached_tokens = (
+                sequence.num_computed_tokens if sequence.num_cached_tokens is None else sequence.num_cached_tokens
+            )
             self.running.append(self.waiting.popleft())
-            room -= self._take(sequence, room, step)
+            room -= self._schedule_chunk(sequence, room, step)
         return step
 
     def _make_room(self, sequence: Sequence) -> bool:
-        while not self.pages.grow(sequence.holding, sequence.length):
-            self._evict(youngest := self.running[-1])
+        while not self.pages.grow(sequence.block_table, sequence.length):
+            self._free(youngest := self.running[-1])
             self.waiting.appendleft(youngest)
             self.preemptions += 1
             if youngest is sequence:
                 return False
         return True
 
-    def _evict(self, sequence: Sequence) -> None:
+    def _free(self, sequence: Sequence) -> None:
         if sequence in self.running:
             self.running.remove(sequence)
-            self.pages.release(sequence.holding)
-            sequence.written = 0
+            self.pages.release(sequence.block_table)
+            sequence.num_computed_tokens = 0
 
-    def _take(self, sequence: Sequence, room: int, step: Step) -> int:
-        first, end = sequence.written, min(sequence.length, sequence.written + room)
+    def _schedule_chunk(self, sequence: Sequence, room: int, step: SchedulerOutput) -> int:
+        first, end = sequence.num_computed_tokens, min(sequence.length, sequence.num_computed_tokens + room)
         tokens = sequence.tokens[first:end] + [-1 - sequence.row] * (end > len(sequence.tokens))
-        step.runs.append(
-            Run(tokens, first, sequence.holding.pages[: ceil_div(end, self.pages.size)], end == sequence.length)
+        step.chunks.append(
+            SequenceChunk(
+                tokens, first, sequence.block_table.pages[: ceil_div(end, self.pages.size)], end == sequence.length
+            )
         )
-        sequence.written = end
-        self.pages.name(sequence.holding, sequence.tokens, end)
+        sequence.num_computed_tokens = end
+        self.pages.cache_full_pages(sequence.block_table, sequence.tokens, end)
         if end == sequence.length:
-            sequence.length, sequence.row = end + 1, len(step.choosers)
-            step.choosers.append(sequence)
+            sequence.length, sequence.row = end + 1, len(step.sampled)
+            step.sampled.append(sequence)
         return end - first

@@ -54,7 +54,7 @@ class CodeObject(Struct, frozen=True, tag="hsaco"):
     data: bytes = field(name="data")
 
 
-class Steps(Struct, frozen=True):
+class TripCount(Struct, frozen=True):
     """The most turns that a thread's loops take: `fixed`, and `more` for `every` so many of a size that is passed."""
 
     fixed: int = field(name="fixed")
@@ -69,7 +69,7 @@ class ShaderCode(Struct, frozen=True, tag="shader"):
     text: str = field(name="text")
     layout: str = field(name="layout")
     threads: int = field(name="threads")
-    steps: Steps = field(name="steps")
+    steps: TripCount = field(name="steps")
 
 
 KernelCode = VectorCode | Ptx | CodeObject | ShaderCode
@@ -107,17 +107,17 @@ class DeclinedError(Exception):
 
 EMPTY = Declined("one of its dimensions is zero")
 MAX_EXTENT = 2**31 - 2**16 - 1  # a GPU indexes an axis with 32 bits, and steps up to a block past its end
-LONGEST_CHAIN = 32768  # products that a kernel may add up one after another, as cuBLAS and cuDNN do
+MAX_CHAIN = 32768  # products that a kernel may add up one after another, as cuBLAS and cuDNN do
 _MAX_CODES = 1 << 17  # the products of so many pairs of int8 values cannot overflow 32 bits
 
 
 def is_long(terms: int | None, dtype: str) -> bool:
     """Whether the rounding in one chain of that many products could show in the result. `None` is any number."""
-    return terms is None or terms > (LONGEST_CHAIN // 8 if dtype == "f32" else LONGEST_CHAIN)
+    return terms is None or terms > (MAX_CHAIN // 8 if dtype == "f32" else MAX_CHAIN)
 
 
 def decline_long_window(terms: int) -> Declined | None:
-    return Declined(f"a sum of {terms} products would round too much") if terms > LONGEST_CHAIN else None
+    return Declined(f"a sum of {terms} products would round too much") if terms > MAX_CHAIN else None
 
 
 def decline_overflow(packing: Packing | None, terms: int) -> Declined | None:
@@ -125,13 +125,13 @@ def decline_overflow(packing: Packing | None, terms: int) -> Declined | None:
     return Declined("its sums of integers could overflow") if integers and terms > _MAX_CODES else None
 
 
-def decline_attention(site: Attention, widest: float, widest_value: float) -> Declined | None:
+def decline_attention(site: Attention, max_head_size: float, max_value_size: float) -> Declined | None:
     """What no attention kernel takes, and heads wider than this one's."""
     if 0 in (site.heads, site.kv_heads, site.head_size, site.value_size):
         return EMPTY
     if site.heads % site.kv_heads:
         return Declined(f"{site.heads} query heads do not divide among {site.kv_heads} key and value heads")
-    for width, limit in ((site.head_size, widest), (site.value_size, widest_value)):
+    for width, limit in ((site.head_size, max_head_size), (site.value_size, max_value_size)):
         if width > limit:
             return Declined(f"heads of up to {limit} elements are covered, not of {width}")
     return None

@@ -37,16 +37,16 @@ class Band(Struct, frozen=True, forbid_unknown_fields=True):
     """The calls that one launch of a site serves, by their `work`. Other launches serve the others."""
 
     above: int = field(name="above", default=0)
-    most: int | None = field(name="most", default=None)
+    max_work: int | None = field(name="most", default=None)
 
     def holds(self, work: Any) -> Any:
         """1 or 0. Like a formula, it takes a symbol too."""
-        return (work > self.above) * (1 if self.most is None else 1 - (work > self.most))
+        return (work > self.above) * (1 if self.max_work is None else 1 - (work > self.max_work))
 
     def shared_with(self, other: "Band") -> "Band | None":
         above = max(self.above, other.above)
-        most = min((band.most for band in (self, other) if band.most is not None), default=None)
-        return Band(above, most) if most is None or above < most else None
+        maximum = min((band.max_work for band in (self, other) if band.max_work is not None), default=None)
+        return Band(above, maximum) if maximum is None or above < maximum else None
 
 
 class Site(Struct, frozen=True, tag_field="op", forbid_unknown_fields=True):

@@ -10,7 +10,8 @@ from anychip.core.records import replace
 from anychip.core.target import IreeTarget
 from anychip.errors import AnychipError, CompileError, RefusalError
 from anychip.kernels.launch import CodeObject, Launch, Ptx, ShaderCode, VectorCode
-from anychip.kernels.table import Table
+from anychip.kernels.tuning_table import TuningTable
+from anychip.lowering.custom.user_kernels import UserKernels
 from anychip.lowering.ir import rewriter
 from anychip.lowering.ir.graph import Module
 from anychip.lowering.ir.rewriter import Pass
@@ -49,7 +50,6 @@ from anychip.lowering.passes.simplify.simplify_mask import simplify_mask
 from anychip.lowering.passes.simplify.simplify_views import simplify_views
 from anychip.lowering.passes.simplify.sink_permutes import sink_permutes
 from anychip.lowering.passes.simplify.unflatten_batches import unflatten_batches
-from anychip.lowering.user_kernels import UserKernels
 from anychip.ops.base import registry
 from anychip.ops.custom import CUSTOM
 from anychip.weights.layouts import Layout
@@ -105,7 +105,7 @@ _READ_BACKS = ("aten.item", "aten._local_scalar_dense")
 
 
 @dataclass(frozen=True)
-class Lowered:
+class LoweredProgram:
     """IR that iree-compile takes."""
 
     target: IreeTarget
@@ -138,8 +138,8 @@ def optimise(
     module.kinds, module.frozen, module.verbatim = kinds or {}, frozen, verbatim
     _run(module, passes, dump)
     used = {op.attribute("key") for op in module.ops() if op.name == "anychip.weight"} | {*program.signature.state}
-    weights = {name: recipe for name, recipe in module.weights.items() if name in used}
-    needed = {name for recipe in weights.values() for name in recipe.source_names()}
+    weights = {name: derivation for name, derivation in module.weights.items() if name in used}
+    needed = {name for derivation in weights.values() for name in derivation.source_names()}
     sources = {name: source for name, source in program.sources.items() if name in needed}
     return replace(program, mlir=module.text(), weights=weights, sources=sources)
 
@@ -148,17 +148,17 @@ def lower(
     program: Program,
     target: IreeTarget,
     dump: Path | None = None,
-    tuning: Table | None = None,
+    tuning: TuningTable | None = None,
     operators: UserKernels | None = None,
     stored: Mapping[str, Layout] | None = None,
-) -> Lowered:
+) -> LoweredProgram:
     """The per-target stage. It loses nothing: it picks kernels and layouts, and legalises the rest.
 
     `stored` has the layouts in which other entries read some of the weights.
     """
     module, selection, binder = (
         _parse(program),
-        Selection(target, tuning or Table(), program.precision == "tf32", operators or UserKernels()),
+        Selection(target, tuning or TuningTable(), program.precision == "tf32", operators or UserKernels()),
         Binder(),
     )
     module.stored = stored or {}
@@ -182,7 +182,7 @@ def lower(
     signature = program.signature
     results = len(signature.result_names) + bool(signature.faults)
     kernels = selection.kernel_sites, selection.launches
-    lowered = Lowered(target, module.text(), flags, bindings, sites, ops, workspace, *kernels)
+    lowered = LoweredProgram(target, module.text(), flags, bindings, sites, ops, workspace, *kernels)
     return replace(lowered, results=results, donated=signature.donated, overwritten=signature.overwritten)
 
 

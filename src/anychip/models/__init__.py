@@ -14,8 +14,8 @@ from torch.export import ExportedProgram
 from anychip.core.methods import FORWARD, Example, parse_methods
 from anychip.core.records import replace
 from anychip.errors import CompileError
-from anychip.frontend.isolation import in_eval_mode
-from anychip.frontend.methods import function_of
+from anychip.frontend.module.copying import in_eval_mode
+from anychip.frontend.module.methods import function_of
 from anychip.frontend.subject import Subject
 from anychip.models import onnx
 from anychip.models.huggingface import is_transformers

@@ -7,7 +7,7 @@ import torch
 
 from anychip.core.records import replace
 from anychip.errors import CompileError
-from anychip.frontend.examples import bind, own_tensor
+from anychip.frontend.exporting.examples import bind, own_tensor
 from anychip.frontend.subject import Axis, Subject
 
 # For each input, its sizes: a number, or the least and the greatest, which may be `None`.
@@ -29,13 +29,15 @@ def reshape(subject: Subject, shapes: Shapes) -> Subject:
             )
         axes[name] = {}
         for axis, size in enumerate(sizes):
-            least, most = (size, size) if isinstance(size, int) else size
-            if least < 1 or (most is not None and most < least):
-                raise CompileError(f"{name} cannot have the size {least}..{most}. Sizes start at 1, and ranges go up.")
-            length = min(max(tensor.shape[axis], least), most or 1 << 62)
+            minimum, maximum = (size, size) if isinstance(size, int) else size
+            if minimum < 1 or (maximum is not None and maximum < minimum):
+                raise CompileError(
+                    f"{name} cannot have the size {minimum}..{maximum}. Sizes start at 1, and ranges go up."
+                )
+            length = min(max(tensor.shape[axis], minimum), maximum or 1 << 62)
             tensor = tensor.index_select(axis, torch.arange(length) % tensor.shape[axis])
-            if least != most:
-                axes[name][axis] = Axis(None, least, most)
+            if minimum != maximum:
+                axes[name][axis] = Axis(None, minimum, maximum)
         example[name] = tensor
     args: tuple[Any, ...] = tuple(example.pop(name) for name in names[: len(subject.args)])
     return replace(subject, args=args + subject.args[len(args) :], kwargs=example, dynamic_shapes=axes)

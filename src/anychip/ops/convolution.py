@@ -39,7 +39,7 @@ def padded(x: Tensor, before: Pair, after: Pair, fill: float) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Sliding:
+class SlidingWindow:
     """How the window of a convolution or a pooling moves."""
 
     taps: Pair
@@ -69,10 +69,10 @@ class Convolution(Operator):
     types = "T[batch, _, _, _], T[n, _, _, _], T[n], T[batch, n, height, width] -> T[batch, n, height, width]"
     label, widens, channels_last = "convolution", True, True
 
-    def sliding(self, op: "Op") -> Sliding:
+    def sliding(self, op: "Op") -> SlidingWindow:
         attributes = self.attributes(op)
         taps: Any = op.operands[1].shape[2:]
-        return Sliding(taps, *(attributes[name] for name in ("stride", "dilation", "before", "after")))
+        return SlidingWindow(taps, *(attributes[name] for name in ("stride", "dilation", "before", "after")))
 
     def requests(
         self, op: "Op", x: Operand, weight: Operand, bias: Operand, residual: Operand,
@@ -104,7 +104,7 @@ class Convolution(Operator):
         return 2 * product(op.operands[1].shape[1:])
 
 
-class Unfused(Convolution):
+class UnfusedConvolution(Convolution):
     """PyTorch's op, where it did not become ours. IREE compiles it."""
 
     channels_last = False
@@ -117,4 +117,4 @@ class Unfused(Convolution):
 
 
 CONVOLUTION = Convolution("anychip.convolution", convolution)
-UNFUSED = Unfused("aten.convolution", lambda *operands: torch.convolution(*operands))
+UNFUSED = UnfusedConvolution("aten.convolution", lambda *operands: torch.convolution(*operands))

@@ -18,15 +18,15 @@ if TYPE_CHECKING:
     from anychip.lowering.ir.graph import Op
 
 
-class Call(NamedTuple):
+class CustomCall(NamedTuple):
     name: str
     tensors: list[str]
     constants: dict[str, Any]
     optional: tuple[str, ...] = ()
 
     @staticmethod
-    def of(op: "Op") -> "Call":
-        return msgspec.convert(json.loads(op.args[-1]), Call)  # Python's JSON has infinities
+    def of(op: "Op") -> "CustomCall":
+        return msgspec.convert(json.loads(op.args[-1]), CustomCall)  # Python's JSON has infinities
 
 
 def custom(*operands: Any) -> Any:
@@ -39,7 +39,7 @@ class Custom(Operator):
 
     def verify(self, op: "Op") -> None:
         try:
-            names, tensors = Call.of(op).tensors, op.args[-2]
+            names, tensors = CustomCall.of(op).tensors, op.args[-2]
         except (ValueError, TypeError, IndexError) as error:
             raise SchemaError(f"its call cannot be read: {error}") from None
         if not isinstance(tensors, list) or len(tensors) != len(names):
@@ -48,7 +48,7 @@ class Custom(Operator):
             raise SchemaError("its results are not those of its definition")
 
     def requests(self, op: "Op", *operands: Any) -> Iterator[Request]:
-        call = Call.of(op)
+        call = CustomCall.of(op)
         tensors = dict(zip(call.tensors, operands[-2], strict=True))
         yield self.call_request(op, call.name, tensors, call.constants, call.optional)
 

@@ -51,17 +51,17 @@ DEQUANTIZE = Dequantize("anychip.dequantize", dequantize)
 
 
 @dataclass(frozen=True)
-class Quantized:
+class QuantizedWeight:
     """A weight of a program that is made by this op."""
 
     packing: Packing  # it never `rounds`: that is a property of the layer's input
     parts: dict[str, "Value"]
 
     @staticmethod
-    def of(weight: "Value") -> "Quantized | None":
+    def of(weight: "Value") -> "QuantizedWeight | None":
         op = weight.made_by(DEQUANTIZE.name)
         if op is None:
             return None
         parts = {name: value for name, value in zip(PARTS, op.args, strict=True) if value is not None}
         packing = Packing(op.attribute("element"), op.attribute("group"), parts["scales"].dtype, "zeros" in parts)
-        return Quantized(packing, parts)
+        return QuantizedWeight(packing, parts)

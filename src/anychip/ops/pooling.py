@@ -16,7 +16,7 @@ from anychip.kernels.launch import Declined
 from anychip.ops.base.operator import Operator
 from anychip.ops.base.pytorch import Tensor, torch
 from anychip.ops.base.request import Operand, Request
-from anychip.ops.convolution import Sliding, padded
+from anychip.ops.convolution import SlidingWindow, padded
 
 if TYPE_CHECKING:
     from anychip.lowering.ir.graph import Op
@@ -34,11 +34,11 @@ def mean_pool(x: Tensor, taps: _Numbers, stride: _Numbers, padding: _Numbers, *_
     return total / float(math.prod(sliding.taps))
 
 
-def _sliding(taps: _Numbers, stride: _Numbers, padding: _Numbers, dilation: _Numbers = (1,)) -> Sliding:
-    return Sliding(*((each[0], each[-1]) for each in (taps, stride or taps, dilation, padding, padding)))
+def _sliding(taps: _Numbers, stride: _Numbers, padding: _Numbers, dilation: _Numbers = (1,)) -> SlidingWindow:
+    return SlidingWindow(*((each[0], each[-1]) for each in (taps, stride or taps, dilation, padding, padding)))
 
 
-def _shifted(x: Tensor, sliding: Sliding, fill: float) -> Iterator[Tensor]:
+def _shifted(x: Tensor, sliding: SlidingWindow, fill: float) -> Iterator[Tensor]:
     """For each tap, the element under it in every window."""
     x = padded(x, sliding.before, sliding.after, fill)
     axes = [

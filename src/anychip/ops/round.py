@@ -9,8 +9,8 @@ from anychip.kernels import sites
 from anychip.ops.base.operator import Operator
 from anychip.ops.base.pytorch import Tensor, torch
 from anychip.ops.base.request import Operand, Request, Stage, describe
-from anychip.ops.dequantize import Quantized
-from anychip.weights.packing import LARGEST, LEAST_PEAK
+from anychip.ops.dequantize import QuantizedWeight
+from anychip.weights.packing import LARGEST, MIN_PEAK
 
 Over = Literal["row", "pixel", "image"]  # what shares a scale. A row is the last axis.
 _SHARING = {"row": (-1,), "pixel": (1,), "image": (1, 2, 3)}
@@ -32,7 +32,7 @@ def rounded(
         x = x * (multipliers if over == "row" else multipliers.reshape(x.shape[1], 1, 1))
     if slack is None or 0 in x.shape:
         return x
-    scale = x.abs().amax(_SHARING[over], keepdim=True).clamp(min=LEAST_PEAK) / LARGEST[element]
+    scale = x.abs().amax(_SHARING[over], keepdim=True).clamp(min=MIN_PEAK) / LARGEST[element]
     scale = scale * (1 + slack) if slack else scale
     levels = x / scale
     return (levels.to(torch.float8_e4m3fn).float() if element == "fp8" else levels.round()) * scale
@@ -51,7 +51,7 @@ def on_codes(request: Request, x: Operand, weight: Operand) -> Iterator[Request]
 
     A quantized weight is given as its parts. If the input is rounded, a kernel may multiply the codes of both.
     """
-    quantized = Quantized.of(weight.value)
+    quantized = QuantizedWeight.of(weight.value)
     if quantized is None:
         yield request
         return

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def sample(logits: Tensor, settings: Tensor, edits: Tensor) -> Tensor:
     """It is written in NumPy, since the runtime runs the same code where a target has no kernel."""
-    choices = sampling.choose(to_numpy(logits), to_numpy(settings), to_numpy(edits))
+    choices = sampling.sample_tokens(to_numpy(logits), to_numpy(settings), to_numpy(edits))
     return torch.from_numpy(choices).to(logits.device)
 
 

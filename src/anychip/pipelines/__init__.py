@@ -7,7 +7,7 @@ import numpy as np
 from anychip.core.dtypes import Array
 from anychip.errors import InputError
 from anychip.pipelines.inputs import Inputs
-from anychip.pipelines.postprocessing import Answers
+from anychip.pipelines.postprocessing import Postprocessor
 from anychip.runtime.model import Model
 
 
@@ -20,7 +20,7 @@ class Pipeline:
         if not isinstance(top, int) or top < 1:
             raise InputError(f"top must be a whole number from 1, not {top!r}.")
         self.model, self._inputs = model, Inputs(model.artifact)
-        self._answers = Answers(model.artifact, self._inputs, top)
+        self._answers = Postprocessor(model.artifact, self._inputs, top)
 
     def __call__(
         self,

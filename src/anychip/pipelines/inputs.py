@@ -8,7 +8,7 @@ import numpy as np
 from anychip.artifact import Artifact
 from anychip.artifact.artifact import TOKENIZER
 from anychip.artifact.tokenizer import read_tokenizer
-from anychip.checkpoints.adoption import require_steps
+from anychip.checkpoints.folder_settings import require_steps
 from anychip.core import sizes
 from anychip.core.dtypes import Array
 from anychip.errors import InputError
@@ -33,7 +33,7 @@ class Inputs:
         require_steps(artifact)
         signature, metadata = artifact.forward().signature, artifact.manifest.metadata
         self._specs, self._head = {spec.name: spec for spec in signature.inputs}, metadata.head
-        self._least = {symbol.name: symbol.least for symbol in signature.symbols}
+        self._min = {symbol.name: symbol.min_size for symbol in signature.symbols}
         self.settings, self._steps = metadata.text, metadata.image
         self._signature, reads = signature, TOKENIZER in artifact.sections and "input_ids" in self._specs
         self._tokenizer = read_tokenizer(artifact) if reads else None
@@ -68,7 +68,7 @@ class Inputs:
                 f"This model takes {spec}, but its image processor gives {shape}."
                 f" Compile it with --shape pixel_values:1..x{shape}."
             )
-        return {spec.name: np.stack([pixels] * max(sizes.evaluate(spec.shape[0], self._least), 1))}
+        return {spec.name: np.stack([pixels] * max(sizes.evaluate(spec.shape[0], self._min), 1))}
 
     def _require_harmless_cut(self, whole: Tokens, kept: Tokens) -> None:
         """The answer must still be about what was asked: the token after the text, or each of its gaps."""

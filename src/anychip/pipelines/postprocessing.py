@@ -20,7 +20,7 @@ _SCORES: dict[str, Callable[[Array], Array]] = {
 }
 
 
-class Answers:
+class Postprocessor:
     def __init__(self, artifact: Artifact, inputs: Inputs, top: int):
         self._artifact, self._inputs, self._top = artifact, inputs, top
         self._head = artifact.manifest.metadata.head

@@ -36,12 +36,18 @@ def token_calls(
     specs = {spec.name: spec for spec in signature.inputs}
     if "input_ids" not in specs or len(specs["input_ids"].shape) != 2:
         raise InputError(f"A text is for a model that takes input_ids, but this one takes {', '.join(specs)}.")
-    least = {symbol.name: symbol.least for symbol in signature.symbols}
-    most = {symbol.name: max(min(symbol.most or WINDOW, WINDOW), symbol.least) for symbol in signature.symbols}
+    minimum = {symbol.name: symbol.min_size for symbol in signature.symbols}
+    maximum = {
+        symbol.name: max(min(symbol.max_size or WINDOW, WINDOW), symbol.min_size) for symbol in signature.symbols
+    }
     batch, length = specs["input_ids"].shape
-    rows, shortest, longest = sizes.evaluate(batch, least), sizes.evaluate(length, least), sizes.evaluate(length, most)
+    rows, shortest, max_length = (
+        sizes.evaluate(batch, minimum),
+        sizes.evaluate(length, minimum),
+        sizes.evaluate(length, maximum),
+    )
     settings = tokenizer.settings
-    cut = max(min(longest, settings.max_seq_length or longest), shortest)
+    cut = max(min(max_length, settings.max_seq_length or max_length), shortest)
     windows = [each.padded(len(each), settings)[0] for each in tokenizer.windows(text, cut) if len(each) >= shortest]
     calls = []
     for start in range(0, len(windows) - rows + 1, rows):
@@ -50,5 +56,5 @@ def token_calls(
             calls.append({name: np.array([window[name] for window in group]) for name in group[0] if name in specs})
     for call in calls if "decoder_input_ids" in specs else ():
         shifted = np.pad(call["input_ids"], [(0, 0), (1, 0)], constant_values=decoder_start or 0)
-        call["decoder_input_ids"] = shifted[:, : sizes.evaluate(specs["decoder_input_ids"].shape[1], most)]
+        call["decoder_input_ids"] = shifted[:, : sizes.evaluate(specs["decoder_input_ids"].shape[1], maximum)]
     return calls

@@ -21,12 +21,14 @@ class Batcher:
         self._settings = settings
         self._names = {spec.name for spec in signature.inputs}
         shape = next(spec.shape for spec in signature.inputs if spec.name == "input_ids")
-        least = {symbol.name: symbol.least for symbol in signature.symbols}
-        most = {symbol.name: symbol.most or _UNLIMITED for symbol in signature.symbols}
-        self._least_rows, self._most_rows = max(sizes.evaluate(shape[0], least), 1), sizes.evaluate(shape[0], most)
-        self.shortest = sizes.evaluate(shape[-1], least)
-        self.longest = min(sizes.evaluate(shape[-1], most), settings.max_length or _UNLIMITED)  # that the model takes
-        self.cut = min(self.longest, settings.max_seq_length or _UNLIMITED)  # where the folder's texts are cut
+        minimum = {symbol.name: symbol.min_size for symbol in signature.symbols}
+        maximum = {symbol.name: symbol.max_size or _UNLIMITED for symbol in signature.symbols}
+        self._min_rows, self._max_rows = max(sizes.evaluate(shape[0], minimum), 1), sizes.evaluate(shape[0], maximum)
+        self.shortest = sizes.evaluate(shape[-1], minimum)
+        self.max_length = min(
+            sizes.evaluate(shape[-1], maximum), settings.max_length or _UNLIMITED
+        )  # that the model takes
+        self.cut = min(self.max_length, settings.max_seq_length or _UNLIMITED)  # where the folder's texts are cut
 
     def truncated(self, tokens: Tokens) -> Tokens:
         if not tokens:
@@ -40,7 +42,7 @@ class Batcher:
         pads = masked and settings.pad_id is not None and not settings.padding_matters
         while order:
             length = len(texts[order[0]])
-            group = order[: min(max(_CALL_TOKENS // length, 1), self._most_rows)]
+            group = order[: min(max(_CALL_TOKENS // length, 1), self._max_rows)]
             group = [n for n in group if pads or len(texts[n]) == length]
             yield group
             order = order[len(group) :]
@@ -51,5 +53,5 @@ class Batcher:
         if "attention_mask" not in self._names and (fewest := min(map(len, texts))) < length:
             raise InputError(f"The file takes {length} tokens and no attention_mask, but the text has {fewest}.")
         rows, places = zip(*(tokens.padded(length, self._settings) for tokens in texts), strict=True)
-        rows += rows[:1] * (self._least_rows - len(rows))
+        rows += rows[:1] * (self._min_rows - len(rows))
         return {name: np.array([row[name] for row in rows]) for name in rows[0] if name in self._names}, list(places)

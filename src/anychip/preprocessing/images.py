@@ -39,15 +39,15 @@ def _in_8_bits(values: Array) -> Array:
 
     One that stays within 12 bits would be all but black in 16, so it is refused.
     """
-    least, most = values.min(), values.max()
-    if values.dtype.kind == "f" and least >= 0 and most <= 1:
+    minimum, maximum = values.min(), values.max()
+    if values.dtype.kind == "f" and minimum >= 0 and maximum <= 1:
         return np.asarray(np.rint(values * 255), np.uint8)
-    if least >= 0 and (most < 1 << 8 or 1 << 12 <= most < 1 << 16) and np.array_equal(values, np.rint(values)):
-        return (values.astype(np.uint16) >> (8 if most > 255 else 0)).astype(np.uint8)
-    raise ValueError(f"its values run from {least:g} to {most:g}, so white is not known. Convert it to 8 bits")
+    if minimum >= 0 and (maximum < 1 << 8 or 1 << 12 <= maximum < 1 << 16) and np.array_equal(values, np.rint(values)):
+        return (values.astype(np.uint16) >> (8 if maximum > 255 else 0)).astype(np.uint8)
+    raise ValueError(f"its values run from {minimum:g} to {maximum:g}, so white is not known. Convert it to 8 bits")
 
 
-class ImageSteps(Struct, frozen=True):
+class ImageTransform(Struct, frozen=True):
     """What an image processor does: resize, crop, scale and normalise. Sizes are height and width."""
 
     # To resize to. A single number is for the shorter side.

@@ -82,13 +82,13 @@ class Tokens:
         kept = sorted(places)
         return replace(self, **{name: [values[place] for place in kept] for name, values in vars(self).items()})
 
-    def truncated(self, most: int, side: Side) -> Self:
+    def truncated(self, maximum: int, side: Side) -> Self:
         """The longer text of a pair loses tokens first, as with transformers' `truncation=True`."""
-        if len(self) <= most:
+        if len(self) <= maximum:
             return self
         added, (shorter, longer) = self.places(None), sorted((self.places(0), self.places(1)), key=len)
-        if (room := most - len(added)) < 1:
-            raise InputError(f"The model takes {most} tokens, which leaves no room for a text.")
+        if (room := maximum - len(added)) < 1:
+            raise InputError(f"The model takes {maximum} tokens, which leaves no room for a text.")
         short = min(len(shorter), room // 2)
         for places, count in ((shorter, short), (longer, room - short)):
             added += places[:count] if side == "right" else places[len(places) - count :]
@@ -142,8 +142,8 @@ class Tokenizer:
         sources = [None if added else number or 0 for added, number in rows]
         return Tokens(found.ids, found.type_ids, found.tokens, found.offsets, sources)
 
-    def exceeds(self, text: str, most: int) -> bool:
-        """Whether a long text has more than `most` tokens, from as little of it as shows that. It may miss a few."""
+    def exceeds(self, text: str, maximum: int) -> bool:
+        """Whether a long text has more than `maximum` tokens, from as little of it as shows that. It may miss a few."""
         count = 0
         for start in range(0, len(check_text(text)) if len(text) > _SLICE else 0, _SLICE):
             piece = text[start : start + _SLICE]
@@ -152,18 +152,18 @@ class Tokenizer:
             except InputError:  # half a word may be unknown
                 return False
             count += sum(first >= _MARGIN and end <= len(piece) - _MARGIN for first, end in found.offsets)
-            if count > most:
+            if count > maximum:
                 return True
         return False
 
-    def windows(self, text: str, most: int) -> Iterator[Tokens]:
+    def windows(self, text: str, maximum: int) -> Iterator[Tokens]:
         """Consecutive parts of a text. Each has the default prompt and the added tokens, as a text of its own would."""
         prompt = self.settings.prompt()
         whole = self.tokens(text, prompt=prompt)
         own = [place for place in whole.places(0) if not prompt or whole.offsets[place][1] > len(prompt)]
         shared = sorted({*range(len(whole))} - {*own})
-        if (room := most - len(shared)) < 1:
-            raise InputError(f"The model takes {most} tokens, which leaves no room for a text.")
+        if (room := maximum - len(shared)) < 1:
+            raise InputError(f"The model takes {maximum} tokens, which leaves no room for a text.")
         return (whole.only(shared + own[start : start + room]) for start in range(0, len(own), room))
 
 

@@ -87,7 +87,7 @@ def time_method(
     return measure(name, lambda: method.run(given), budget, prepare)
 
 
-class Steps:
+class SyntheticSteps:
     """Made-up steps: the prefill of one prompt, and the decode of one more token for each of `sequences` such prompts.
 
     A prompt has `prompt_tokens`, or else as near `default` as the model takes. Sampling is greedy. `stepper` gets a
@@ -97,7 +97,7 @@ class Steps:
     def __init__(
         self, stepper: Stepper, artifact: Artifact, prompt_tokens: int | None, sequences: int = 1, default: int = 512
     ):
-        max_length = artifact.manifest.generation.longest if artifact.manifest.generation else None
+        max_length = artifact.manifest.generation.max_length if artifact.manifest.generation else None
         prompt_tokens = prompt_tokens or min(default, max_length - 1 if max_length else default)
         if max_length and prompt_tokens >= max_length:
             raise InputError(f"The model takes {max_length} tokens, so a prompt may have at most {max_length - 1}.")
@@ -108,12 +108,14 @@ class Steps:
         prompts = np.random.default_rng(0).integers(stepper.vocabulary, size=(sequences, prompt_tokens)).tolist()
         for prompt, its_pages in zip(prompts, pages, strict=True):
             self.prefill = [
-                _batch([paging.Run(prompt[start : start + _MAX_STEP_TOKENS], start, its_pages, 1)])
+                _batch([paging.SequenceChunk(prompt[start : start + _MAX_STEP_TOKENS], start, its_pages, 1)])
                 for start in range(0, prompt_tokens, _MAX_STEP_TOKENS)
             ]
             self._prefill()
-        self.decode = _batch([paging.Run(prompts[n][:1], prompt_tokens, pages[n], 1) for n in range(sequences)])
-        self._chained = _batch([paging.Run([-1 - n], prompt_tokens, pages[n], 1) for n in range(sequences)])
+        self.decode = _batch(
+            [paging.SequenceChunk(prompts[n][:1], prompt_tokens, pages[n], 1) for n in range(sequences)]
+        )
+        self._chained = _batch([paging.SequenceChunk([-1 - n], prompt_tokens, pages[n], 1) for n in range(sequences)])
 
     def timings(self, budget: Budget) -> tuple[Timing, Timing]:
         prefill = measure(PREFILL, self._prefill, budget, tokens=self.prompt_tokens)
@@ -134,5 +136,5 @@ class Steps:
             self.stepper.start(batch)()
 
 
-def _batch(runs: list[paging.Run]) -> paging.Batch:
-    return paging.batch_of(runs, [paging.Choosing()] * len(runs))
+def _batch(runs: list[paging.SequenceChunk]) -> paging.Batch:
+    return paging.make_batch(runs, [paging.SamplingRow()] * len(runs))

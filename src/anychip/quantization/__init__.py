@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import msgspec
 import torch
 
-from anychip.artifact.manifest import Cost, LayerCost
-from anychip.artifact.reference import Call
+from anychip.artifact.manifest import LayerCost, QuantizationCost
+from anychip.artifact.reference import ReferenceCall
 from anychip.core.dtypes import NUMPY, Array, is_float, short_name
 from anychip.core.methods import FORWARD, in_method
 from anychip.core.program import STORED, Derivation, Program
@@ -23,14 +23,14 @@ from anychip.lowering.ir.rewriter import Pass
 from anychip.lowering.passes.precision.pad_channels import pad_channels
 from anychip.lowering.passes.precision.quantize_weights import Replacement, part_name, quantize_weights
 from anychip.lowering.pipeline import optimise
-from anychip.quantization import budget, calibration, checking, measuring
-from anychip.quantization.gptq import compensated
-from anychip.quantization.planning import Plan, joined
-from anychip.quantization.simulation import Run, Simulation
-from anychip.quantization.smoothquant import smoothed
-from anychip.support.progress import bar, log, step
+from anychip.quantization import calibration, error_budget, error_metrics, self_checks
+from anychip.quantization.gptq import gptq_quantize
+from anychip.quantization.planning import QuantizationPlan, joined
+from anychip.quantization.simulation import SimulatedCall, Simulation
+from anychip.quantization.smoothquant import smoothquant_quantize
+from anychip.support.progress import announce, bar, log
 from anychip.weights import derivations
-from anychip.weights.packing import Packed, Packing, nearest
+from anychip.weights.packing import PackedWeight, Packing, nearest
 from anychip.weights.schemes import Quantization
 
 T = TypeVar("T")
@@ -40,13 +40,13 @@ _CALIBRATED, _GIVEN = "were rounded with calibration", "come from a quantized ch
 
 
 @dataclass(frozen=True)
-class Outcome:
+class QuantizedModel:
     """`programs` and `calls` are by method."""
 
     programs: Mapping[str, Program]
-    calls: Mapping[str, Sequence[Call]]
+    calls: Mapping[str, Sequence[ReferenceCall]]
     weights: Mapping[str, Array] = field(default_factory=dict)  # those that have been made already
-    cost: Cost | None = None
+    cost: QuantizationCost | None = None
     passes: Sequence[Pass] = ()  # which quantize another program that reads the same weights
     quantized: Collection[str] = ()  # the methods that read a quantized weight
 
@@ -58,7 +58,7 @@ class _Method:
     simulation: Simulation
     trial: list[Array]  # the inputs that its error is measured on
     measured_on: str
-    calls: Sequence[Call]  # with the quantized model's answers
+    calls: Sequence[ReferenceCall]  # with the quantized model's answers
     errors: Sequence[float] = ()  # of each result, on `trial`
     on_example: Sequence[float] = ()
     ratios: Mapping[str, tuple[float, float]] = field(default_factory=dict)
@@ -67,7 +67,7 @@ class _Method:
         return {name: each for name, each in by_weight.items() if name in self.simulation.program.weights}
 
     @contextmanager
-    def changing(self, schemes: dict[str, str], packed: dict[str, Packed]) -> Iterator[tuple[Any, Any]]:
+    def changing(self, schemes: dict[str, str], packed: dict[str, PackedWeight]) -> Iterator[tuple[Any, Any]]:
         """Its own part of each, whose changes then count for all methods."""
         yield (parts := (self.own(schemes), self.own(packed)))
         for name in self.own(schemes).keys() - parts[0].keys():  # it stays in floating point
@@ -90,7 +90,11 @@ class Quantizer:
         exported: Mapping[str, Program],
         values: Mapping[str, Mapping[str, Array]],
     ):
-        self._plan, self._recipe, self._values = Plan.of(recipe, exported.values(), subjects[0].packed), recipe, values
+        self._plan, self._recipe, self._values = (
+            QuantizationPlan.of(recipe, exported.values(), subjects[0].packed),
+            recipe,
+            values,
+        )
         self.kinds: Mapping[str, Hashable] = self._plan.kinds(exported.values())
         self.frozen = frozenset(self._plan.given)
         self._has_weights = all(each.sources.keys() <= values[name].keys() for name, each in exported.items())
@@ -98,7 +102,7 @@ class Quantizer:
             raise RefusalError("Calibration and max_error need the model's weights, and it has none. Leave them out.")
         self._samples: dict[str, list[list[Array]]] = {}
         if recipe and given is not None:
-            with step("Reading the calibration"):
+            with announce("Reading the calibration"):
                 signatures = {name: program.signature for name, program in exported.items()}
                 self._samples = calibration.by_method(given, subjects, signatures, recipe.samples)
 
@@ -106,10 +110,10 @@ class Quantizer:
     def apply(
         self,
         programs: Mapping[str, Program],
-        calls: Mapping[str, Sequence[Call]],
+        calls: Mapping[str, Sequence[ReferenceCall]],
         dumps: Mapping[str, Path | None],
         strict: bool,
-    ) -> Outcome:
+    ) -> QuantizedModel:
         plan, recipe, float_bytes = self._plan, self._recipe, _bytes(joined(programs.values()))
         padding = pad_channels(plan.schemes(programs.values()))
         programs = {name: optimise(program, [padding]) for name, program in programs.items()}
@@ -118,7 +122,7 @@ class Quantizer:
         schemes, packed = plan.schemes(ordered.values()), plan.taken_over(ordered.values())
         if not schemes and not packed:
             log.warning("Nothing was quantized: the model has no layer that the recipe covers.")
-            return Outcome(programs, calls)
+            return QuantizedModel(programs, calls)
         readers = {name: each for name, each in ordered.items() if each.weights.keys() & {*schemes, *packed}}
         stored, methods = dict.fromkeys(packed, _GIVEN), dict[str, _Method]()
         if self._has_weights:
@@ -138,9 +142,9 @@ class Quantizer:
                 quantized[name] = replace(optimise(program, passes, dumps[name]), rounds=tuple(sorted(rounds)))
                 if rounds and (method := methods.get(name)):
                     weights = {**self._values[name], **made}
-                    checking.check_program(method.simulation, packed, quantized[name], weights, method.calls[0])
+                    self_checks.check_program(method.simulation, packed, quantized[name], weights, method.calls[0])
         ratios = ChainMap(*(dict(method.ratios) for method in reversed(methods.values())))
-        cost = Cost(
+        cost = QuantizationCost(
             recipe.scheme if recipe else "as in the checkpoint",
             _CALIBRATED in stored.values(),
             float_bytes,
@@ -154,18 +158,18 @@ class Quantizer:
             tuple(_layer_cost(whole, name, packings[name], ratios.get(name)) for name in ratios or packings),
         )
         answered = {**calls, **{name: method.calls for name, method in methods.items()}}
-        return Outcome(quantized, answered, made, cost, passes, set(readers))
+        return QuantizedModel(quantized, answered, made, cost, passes, set(readers))
 
     def _fit(
         self,
         programs: Mapping[str, Program],
-        calls: Mapping[str, Sequence[Call]],
+        calls: Mapping[str, Sequence[ReferenceCall]],
         schemes: dict[str, str],
-        packed: dict[str, Packed],
+        packed: dict[str, PackedWeight],
         strict: bool,
-    ) -> tuple[dict[str, _Method], dict[str, Packed]]:
+    ) -> tuple[dict[str, _Method], dict[str, PackedWeight]]:
         """Fills `packed`, and widens `schemes` where it must. Also returns the weights that were fitted to data."""
-        recipe, methods, fitted = self._recipe, dict[str, _Method](), dict[str, Packed]()
+        recipe, methods, fitted = self._recipe, dict[str, _Method](), dict[str, PackedWeight]()
         for name, program in programs.items():
             with in_method(name):
                 simulation, samples = Simulation(program, self._values[name]), list(self._samples.get(name, ()))
@@ -180,28 +184,28 @@ class Quantizer:
         for name, method in methods.items():
             if recipe and recipe.max_error:
                 with in_method(name), method.changing(schemes, packed) as own:
-                    budget.widen(method.simulation, recipe, *own, method.trial)
+                    error_budget.widen(method.simulation, recipe, *own, method.trial)
         pending = list(methods)
         while pending:
             method, example = methods[name := pending.pop(0)], calls[name][0]
             with in_method(name), method.changing(schemes, packed) as own:
-                with step("Measuring the quantized model"):
-                    method.calls = measuring.answered(method.simulation, own[1], calls[name])
-                    method.errors, method.ratios = measuring.by_layer(method.simulation, own[1], method.trial)
-                method.on_example = measuring.between(method.calls[0], example)
+                with announce("Measuring the quantized model"):
+                    method.calls = error_metrics.answered(method.simulation, own[1], calls[name])
+                    method.errors, method.ratios = error_metrics.by_layer(method.simulation, own[1], method.trial)
+                method.on_example = error_metrics.between(method.calls[0], example)
                 worst = (
                     (max(method.errors, default=0), method.trial),
                     (max(method.on_example, default=0), example.inputs),
                 )
-                if budget.avert_ruin(method.simulation, recipe, *own, worst, strict):
+                if error_budget.avert_ruin(method.simulation, recipe, *own, worst, strict):
                     pending = list(methods)
         for name, method in methods.items():
             if name in self._samples and method.own(fitted):
-                measuring.warn_of_unlike_data(method.errors, method.on_example)
+                error_metrics.warn_of_unlike_data(method.errors, method.on_example)
         return methods, fitted
 
     def _trial(
-        self, simulation: Simulation, samples: list[list[Array]], calls: Sequence[Call]
+        self, simulation: Simulation, samples: list[list[Array]], calls: Sequence[ReferenceCall]
     ) -> tuple[list[Array], str]:
         """The call that measures the error, and words for it. It is taken out of `samples`, if it can be spared."""
         budgeted, options = (
@@ -210,7 +214,7 @@ class Quantizer:
         )
         middle = len(samples) // 2
         for n in (*range(middle, len(options)), *range(middle)):
-            (outputs,) = simulation.results([Run(options[n])])
+            (outputs,) = simulation.results([SimulatedCall(options[n])])
             if any(difference(output, output).scale or not is_float(output.dtype) for output in outputs):
                 break
         else:
@@ -221,8 +225,12 @@ class Quantizer:
         return options[n], _SEEN if samples else _REFERENCE
 
     def _round(
-        self, simulation: Simulation, schemes: Mapping[str, str], packed: dict[str, Packed], samples: list[list[Array]]
-    ) -> dict[str, Packed]:
+        self,
+        simulation: Simulation,
+        schemes: Mapping[str, str],
+        packed: dict[str, PackedWeight],
+        samples: list[list[Array]],
+    ) -> dict[str, PackedWeight]:
         """Fills `packed`, and returns what was fitted to `samples`. A layer sees what the quantized ones give it."""
         if self._recipe is None:
             return {}
@@ -239,29 +247,31 @@ class Quantizer:
                 raise RefusalError(str(error)) from None
             if name not in to_fit:
                 packed[name] = nearest(weight, self._recipe.packing(schemes[name]))
-                checking.check_rounding(name, weight, packed[name])
-        layers = simulation.layers([Run(inputs, packed) for inputs in samples])
+                self_checks.check_rounding(name, weight, packed[name])
+        layers = simulation.layers([SimulatedCall(inputs, packed) for inputs in samples])
         for name in bar(to_fit, "Calibrating"):
             layer, batches = next(found for found in layers if found[0].weight == name)
             if not all(x.isfinite().all() for x in batches):
                 raise RefusalError(f"On the calibration data, the input of {layer.module} has NaN or infinite values.")
             matrix, packing = simulation.weight(name), self._recipe.packing(schemes[name])
             if packing.rounds:
-                packed[name] = smoothed(layer, matrix, batches, packing)
+                packed[name] = smoothquant_quantize(layer, matrix, batches, packing)
             else:
-                packed[name] = compensated(matrix, [layer.rows(x) for x in batches], packing)
+                packed[name] = gptq_quantize(matrix, [layer.rows(x) for x in batches], packing)
         return {name: packed[name] for name in to_fit}
 
 
 def _check_samples(simulation: Simulation, samples: Sequence[Sequence[Array]]) -> None:
     signature = simulation.program.signature
     if signature.faults and samples:
-        for (flags,) in simulation.results(list(map(Run, samples)), [len(signature.result_names)]):
+        for (flags,) in simulation.results(list(map(SimulatedCall, samples)), [len(signature.result_names)]):
             if flags.any():
                 raise RefusalError(f"The calibration does not fit the model. {signature.faults[flags.nonzero()[0][0]]}")
 
 
-def _replacement(program: Program, name: str, packing: Packing, packed: Packed | None, why: str | None) -> Replacement:
+def _replacement(
+    program: Program, name: str, packing: Packing, packed: PackedWeight | None, why: str | None
+) -> Replacement:
     source = derivations.in_f32(program.weights[name])
     if why and packed:
         kinds = {part: (str(short_name(array.dtype)), array.shape) for part, array in packed.arrays.items()}
@@ -279,12 +289,12 @@ def _replacement(program: Program, name: str, packing: Packing, packed: Packed |
 
 
 def _layer_cost(program: Program, name: str, packing: Packing, ratios: tuple[float, float] | None) -> LayerCost:
-    recipe = program.weights[name]
-    matrices = (source for source in recipe.source_names() if len(program.sources[source].shape) > 1)
+    derivation = program.weights[name]
+    matrices = (source for source in derivation.source_names() if len(program.sources[source].shape) > 1)
     modules = tuple(source.removesuffix(".weight") for source in matrices)
     scheme = "w8a8" if packing.rounds and packing.element == "int8" else packing.element
-    return LayerCost(modules, scheme, packing.size(recipe.shape), *ratios or ())
+    return LayerCost(modules, scheme, packing.size(derivation.shape), *ratios or ())
 
 
 def _bytes(program: Program) -> int:
-    return sum(NUMPY[recipe.dtype].itemsize * recipe.size for recipe in program.weights.values())
+    return sum(NUMPY[derivation.dtype].itemsize * derivation.size for derivation in program.weights.values())

@@ -16,7 +16,7 @@ from anychip.errors import CompileError, InputError
 from anychip.frontend.subject import Subject
 from anychip.models.huggingface import preprocessing
 from anychip.preprocessing import clean, read_text, token_calls
-from anychip.runtime.arguments import Arguments
+from anychip.runtime.interop.arguments import Arguments
 from anychip.support import npz
 from anychip.support.progress import log
 
@@ -26,7 +26,7 @@ _WAYS = "a text file, a folder of images, an .npz file, a list of texts, or a li
 
 
 def by_method(
-    given: Any, subjects: Sequence[Subject], signatures: Mapping[str, Signature], most: int
+    given: Any, subjects: Sequence[Subject], signatures: Mapping[str, Signature], maximum: int
 ) -> dict[str, list[list[Array]]]:
     """`given` is a dict by method, or else for `forward`, or else for the one method that it fits."""
     named = {subject.method: subject for subject in subjects}
@@ -45,7 +45,7 @@ def by_method(
     calls = {}
     for name, data in given.items():
         with suppress(CompileError) if guessing else in_method(name):
-            calls[name] = calls_from(data, named[name], signatures[name], most)
+            calls[name] = calls_from(data, named[name], signatures[name], maximum)
     if guessing and len(calls) != 1:
         raise CompileError(
             f"The calibration fits {' and '.join(calls) or 'none of ' + ', '.join(named)}."
@@ -54,11 +54,11 @@ def by_method(
     return calls
 
 
-def calls_from(given: Any, subject: Subject, signature: Signature, most: int) -> list[list[Array]]:
-    """At most `most` of them, spread evenly over what was given."""
+def calls_from(given: Any, subject: Subject, signature: Signature, maximum: int) -> list[list[Array]]:
+    """At most `maximum` of them, spread evenly over what was given."""
     arguments = Arguments(signature)
     try:
-        calls = [arguments.complete(call) for call in _calls(given, subject, signature, most)]
+        calls = [arguments.complete(call) for call in _calls(given, subject, signature, maximum)]
     except InputError as error:
         raise CompileError(f"The calibration does not fit the model. {error}") from error
     calls = [call for call in calls if any(array.size for array in call)]
@@ -71,7 +71,7 @@ def calls_from(given: Any, subject: Subject, signature: Signature, most: int) ->
     return calls
 
 
-def _calls(given: Any, subject: Subject, signature: Signature, most: int) -> list[list[Any]]:
+def _calls(given: Any, subject: Subject, signature: Signature, maximum: int) -> list[list[Any]]:
     arguments = Arguments(signature)
 
     def from_text(text: str) -> list[list[Any]]:
@@ -79,28 +79,28 @@ def _calls(given: Any, subject: Subject, signature: Signature, most: int) -> lis
         if tokenizer is None:
             raise CompileError(f"{subject.name} has no tokenizer to read a text with. Calibrate on example inputs.")
         start = getattr(getattr(subject.model, "config", None), "decoder_start_token_id", None)
-        return [arguments.by_name(call) for call in _spread(token_calls(text, tokenizer, signature, start), most)]
+        return [arguments.by_name(call) for call in _spread(token_calls(text, tokenizer, signature, start), maximum)]
 
     if isinstance(given, str | os.PathLike):
         path = Path(given)
         if not os.path.exists(path):
             raise CompileError(f"There is no file {str(given)[:80]!r} to calibrate on. Give {_WAYS}.")
         if path.is_dir():
-            given = preprocessing.pixels(subject, _spread(_images(path), most), signature)
+            given = preprocessing.pixels(subject, _spread(_images(path), maximum), signature)
         elif path.suffix.lower() == ".npz":
             given = npz.read(path)
         else:
             return from_text(clean(read_text(path)))
     if isinstance(given, Mapping):
-        return _spread(_batches(arguments.by_name(given), signature), most)
+        return _spread(_batches(arguments.by_name(given), signature), maximum)
     if hasattr(given, "shape"):
-        return _spread(_batches(arguments.flatten((given,), {}), signature), most)
+        return _spread(_batches(arguments.flatten((given,), {}), signature), maximum)
     if not isinstance(given, Iterable):
         raise CompileError(f"Cannot calibrate on a {type(given).__name__}. Give {_WAYS}.")
     examples = list(given)
     if examples and all(isinstance(example, str) for example in examples):
         return from_text(clean("\n".join(examples)))
-    return [_example(arguments, example) for example in _spread(examples, most)]
+    return [_example(arguments, example) for example in _spread(examples, maximum)]
 
 
 def _example(arguments: Arguments, example: Any) -> list[Any]:
@@ -124,27 +124,27 @@ def _batches(given: Sequence[Any], signature: Signature) -> list[list[Any]]:
     if len(counts) != 1 or len(firsts) != 1 or () in counts | firsts:
         return [arrays]
     ((count,),), ((first,),) = counts, firsts
-    least = sizes.evaluate(first, {symbol.name: symbol.least for symbol in signature.symbols})
+    minimum = sizes.evaluate(first, {symbol.name: symbol.min_size for symbol in signature.symbols})
     if isinstance(first, str) and max((array.ndim for array in arrays if array is not None), default=0) < 3:
-        greatest = sizes.evaluate(first, {symbol.name: symbol.most or count for symbol in signature.symbols})
-        least = max(least, min(greatest, count // 64, 64))  # such samples are small, so a call has several
-    if count <= least:
+        greatest = sizes.evaluate(first, {symbol.name: symbol.max_size or count for symbol in signature.symbols})
+        minimum = max(minimum, min(greatest, count // 64, 64))  # such samples are small, so a call has several
+    if count <= minimum:
         return [arrays] if count else []
-    starts = [min(start, count - least) for start in range(0, count, least)]
-    return [[None if array is None else array[start : start + least] for array in arrays] for start in starts]
+    starts = [min(start, count - minimum) for start in range(0, count, minimum)]
+    return [[None if array is None else array[start : start + minimum] for array in arrays] for start in starts]
 
 
-def _spread(items: Sequence[T], most: int) -> list[T]:
-    if len(items) <= most:
+def _spread(items: Sequence[T], maximum: int) -> list[T]:
+    if len(items) <= maximum:
         return list(items)
-    log.info("Calibrating on %d of the %d samples; the recipe's `samples` sets how many", most, len(items))
-    return [items[n * len(items) // most] for n in range(most)]
+    log.info("Calibrating on %d of the %d samples; the recipe's `samples` sets how many", maximum, len(items))
+    return [items[n * len(items) // maximum] for n in range(maximum)]
 
 
-def shrunk(call: Sequence[Array], signature: Signature, longest: int = 128) -> list[Array]:
+def shrunk(call: Sequence[Array], signature: Signature, max_length: int = 128) -> list[Array]:
     """The start of `call` along each dynamic axis, if the model takes that."""
     arguments = Arguments(signature)
-    values = {name: min(size, longest) for name, size in arguments.sizes(tuple(x.shape for x in call)).items()}
+    values = {name: min(size, max_length) for name, size in arguments.sizes(tuple(x.shape for x in call)).items()}
     starts = [tuple(slice(sizes.evaluate(size, values)) for size in spec.shape) for spec in signature.inputs]
     try:
         return arguments.complete([x[start] for x, start in zip(call, starts, strict=True)])

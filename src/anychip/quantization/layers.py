@@ -9,10 +9,10 @@ from torch.nn import functional
 
 from anychip.lowering.ir.graph import Op
 from anychip.lowering.passes.precision.quantize_weights import READERS, rounds_over
-from anychip.ops.convolution import CONVOLUTION, Sliding, convolution
+from anychip.ops.convolution import CONVOLUTION, SlidingWindow, convolution
 from anychip.ops.linear import linear
 from anychip.ops.round import Over, rounded
-from anychip.weights.packing import Packed
+from anychip.weights.packing import PackedWeight
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Layer:
     weight: str | None  # its name, unless it is computed
     module: str
     over: Over = "row"
-    sliding: Sliding | None = None
+    sliding: SlidingWindow | None = None
     groups: int = 1
 
     @staticmethod
@@ -49,7 +49,7 @@ class Layer:
         """With a column for each input or channel."""
         return (x.movedim(1, -1) if self.sliding else x).reshape(-1, x.shape[1 if self.sliding else -1])
 
-    def inputs(self, x: Tensor, packed: Packed, slack: float | None = 0.0) -> Tensor:
+    def inputs(self, x: Tensor, packed: PackedWeight, slack: float | None = 0.0) -> Tensor:
         """What the packed weight is multiplied by. `slack` stretches the grid, which changes every rounding."""
         if packed.order is not None:
             x = x[..., torch.from_numpy(packed.order).long()]

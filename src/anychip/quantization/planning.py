@@ -9,7 +9,7 @@ from anychip.errors import CompileError
 from anychip.lowering.ir.graph import Module, Op
 from anychip.lowering.passes.precision.quantize_weights import READERS
 from anychip.support.checksums import checksum
-from anychip.weights.packing import Packed
+from anychip.weights.packing import PackedWeight
 from anychip.weights.schemes import FLOAT, Quantization
 
 _FLOATS = ("f32", "f16", "bf16")
@@ -24,16 +24,18 @@ def joined(programs: Programs) -> Program:
 
 
 @dataclass(frozen=True)
-class Plan:
+class QuantizationPlan:
     recipe: Quantization | None
-    given: Mapping[str, Packed]  # a checkpoint's own codes, by source
+    given: Mapping[str, PackedWeight]  # a checkpoint's own codes, by source
 
     @staticmethod
-    def of(recipe: Quantization | None, exported: Programs, packed: Mapping[str, Packed]) -> "Plan":
+    def of(recipe: Quantization | None, exported: Programs, packed: Mapping[str, PackedWeight]) -> "QuantizationPlan":
         sources = joined(exported).sources.items()
         if recipe:
             recipe.check_patterns([name for _, source in sources if len(source.shape) > 1 for name in source.names])
-        return Plan(recipe, {key: packed[name] for key, source in sources for name in source.names if name in packed})
+        return QuantizationPlan(
+            recipe, {key: packed[name] for key, source in sources for name in source.names if name in packed}
+        )
 
     def kinds(self, exported: Programs) -> dict[str, Hashable]:
         """Sources of different kinds must not be joined."""
@@ -61,22 +63,22 @@ class Plan:
         wanted = named in ("w8a8", "int8") or (named is None and self.recipe.scheme == "w8a8")
         return (named or "w8a8") if dense and wanted else FLOAT
 
-    def taken_over(self, programs: Programs) -> dict[str, Packed]:
+    def taken_over(self, programs: Programs) -> dict[str, PackedWeight]:
         """The checkpoint's codes, by weight."""
         layers, taken = _layers(programs), {}
-        for name, recipe in joined(programs).weights.items():
-            if not self.given.keys().isdisjoint(recipe.source_names()):
+        for name, derivation in joined(programs).weights.items():
+            if not self.given.keys().isdisjoint(derivation.source_names()):
                 if name not in layers:
                     raise CompileError(f"{name} is quantized in the checkpoint, but not only linear layers read it.")
-                pieces = [self.given[source] for source in _stacked(recipe)]
-                taken[name] = replace(Packed.joined(pieces), order=pieces[0].order) if pieces[1:] else pieces[0]
+                pieces = [self.given[source] for source in _stacked(derivation)]
+                taken[name] = replace(PackedWeight.joined(pieces), order=pieces[0].order) if pieces[1:] else pieces[0]
         return taken
 
 
-def _stacked(recipe: Derivation) -> list[str]:
+def _stacked(derivation: Derivation) -> list[str]:
     """Codes have a row for each output whichever way their source is stored, and nothing is folded into them."""
-    assert recipe.step in ("source", "transpose", "concatenate"), recipe.step
-    return [name for part in recipe.inputs for name in _stacked(part)] or recipe.source_names()
+    assert derivation.transform in ("source", "transpose", "concatenate"), derivation.transform
+    return [name for part in derivation.inputs for name in _stacked(part)] or derivation.source_names()
 
 
 def _layers(programs: Programs) -> dict[str, list[Op]]:

@@ -20,18 +20,18 @@ from anychip.lowering.ir.graph import Module
 from anychip.lowering.passes.precision.quantize_weights import READERS
 from anychip.ops.dequantize import DEQUANTIZE
 from anychip.ops.round import ROUND
-from anychip.quantization.functions import function_of
 from anychip.quantization.layers import Layer
+from anychip.quantization.torch_ops import function_of
 from anychip.weights import derivations, seeded
-from anychip.weights.packing import Packed
+from anychip.weights.packing import PackedWeight
 
 _NARROW = {"f16": torch.float16, "bf16": torch.bfloat16}
 
 
 @dataclass
-class Run:
+class SimulatedCall:
     inputs: Sequence[Array]
-    packed: Mapping[str, Packed] = field(default_factory=dict)  # by weight. It may be filled as the run goes on.
+    packed: Mapping[str, PackedWeight] = field(default_factory=dict)  # by weight. It may be filled as the run goes on.
     slack: float | None = 0.0  # as for `Layer.inputs`
     narrow: float = 0.0  # if given, 16-bit results are rounded as a backend might, on a grid that is stretched by this
     values: dict[int, Any] = field(default_factory=dict)
@@ -39,7 +39,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Instruction:
     function: Callable[..., Any]
     operands: list[int]
     results: list[int]
@@ -54,7 +54,7 @@ class Simulation:
         """For a quantized program, `sources` also has the weights that quantization made."""
         self.program, self._sources = program, sources
         self._quantized: dict[str, tuple[Callable[..., Tensor], list[str | None]]] = {}  # by the name of its codes
-        module, self._steps, self._weights = Module(program.mlir), list[_Step](), dict[int, str]()
+        module, self._steps, self._weights = Module(program.mlir), list[_Instruction](), dict[int, str]()
         numbers = {value: number for number, value in enumerate(module.arguments)}
         *ops, last = module.main.ops()
         for op in ops:
@@ -71,7 +71,9 @@ class Simulation:
                 if op.name == "aten.embedding":  # every layer has its weight second
                     function, operands = functional.embedding, operands[1::-1]
                 narrow = _NARROW.get(op.result.dtype) if len(results) == 1 and op.result.is_tensor else None
-                self._steps.append(_Step(function, operands, results, op.origin, layer, narrow, op.name == ROUND.name))
+                self._steps.append(
+                    _Instruction(function, operands, results, op.origin, layer, narrow, op.name == ROUND.name)
+                )
         self._results = [numbers[value] for value in last.operands]
 
     @property
@@ -85,28 +87,28 @@ class Simulation:
         return dequantize(*(part and _tensor(self._array(part)) for part in parts))
 
     def _array(self, name: str) -> Array:
-        recipe = self.program.weights[name]
-        if recipe.step in ("quantize", STORED):
+        derivation = self.program.weights[name]
+        if derivation.transform in ("quantize", STORED):
             return self._sources[name]
-        return derivations.Maker(self._sources.__getitem__)(derivations.in_f32(recipe))
+        return derivations.WeightBuilder(self._sources.__getitem__)(derivations.in_f32(derivation))
 
-    def results(self, runs: Sequence[Run], positions: Iterable[int] | None = None) -> list[list[Array]]:
+    def results(self, runs: Sequence[SimulatedCall], positions: Iterable[int] | None = None) -> list[list[Array]]:
         """For each run, those results of the function: by default, all that the signature names."""
         wanted = [self._results[n] for n in positions or range(len(self.program.signature.result_names))]
         for _ in self._walk(runs, wanted):
             pass
         return self.collect(runs, wanted)
 
-    def collect(self, runs: Sequence[Run], wanted: Sequence[int] | None = None) -> list[list[Array]]:
+    def collect(self, runs: Sequence[SimulatedCall], wanted: Sequence[int] | None = None) -> list[list[Array]]:
         """The results, once `layers` has ended."""
         wanted = self._results[: len(self.program.signature.result_names)] if wanted is None else wanted
         return [[to_numpy(self._get(run, number, {})) for number in wanted] for run in runs]
 
-    def layers(self, runs: Sequence[Run]) -> Iterator[tuple[Layer, list[Tensor]]]:
+    def layers(self, runs: Sequence[SimulatedCall]) -> Iterator[tuple[Layer, list[Tensor]]]:
         """Stops before each layer, with its input in each run."""
         return self._walk(runs, self._results[: len(self.program.signature.result_names)])
 
-    def _walk(self, runs: Sequence[Run], wanted: Sequence[int]) -> Iterator[tuple[Layer, list[Tensor]]]:
+    def _walk(self, runs: Sequence[SimulatedCall], wanted: Sequence[int]) -> Iterator[tuple[Layer, list[Tensor]]]:
         state = [self.weight(name) for name in self.program.signature.state]
         for run in runs:
             run.values = dict(
@@ -127,7 +129,7 @@ class Simulation:
                 for number in dying:
                     run.values.pop(number, None)
 
-    def _needed(self, wanted: Sequence[int]) -> list[tuple[_Step, set[int]]]:
+    def _needed(self, wanted: Sequence[int]) -> list[tuple[_Instruction, set[int]]]:
         """The steps behind `wanted`, each with the values that it is the last to read."""
         live, steps = set(wanted), []
         for step in reversed(self._steps):
@@ -136,7 +138,7 @@ class Simulation:
                 live.update(step.operands)
         return steps[::-1]
 
-    def _compute(self, step: _Step, run: Run, cache: dict[object, Tensor]) -> Any:
+    def _compute(self, step: _Instruction, run: SimulatedCall, cache: dict[object, Tensor]) -> Any:
         if step.layer is None:
             operands = (self._get(run, number, cache) for number in step.operands)
             return step.function(*operands, slack=run.slack) if step.rounds else step.function(*operands)
@@ -148,7 +150,7 @@ class Simulation:
             cache[packed] = torch.from_numpy(packed.values(self.program.weights[str(step.layer.weight)].shape))
         return step.function(step.layer.inputs(x, packed, run.slack), cache[packed], *others)
 
-    def _get(self, run: Run, number: int, cache: dict[object, Tensor]) -> Any:
+    def _get(self, run: SimulatedCall, number: int, cache: dict[object, Tensor]) -> Any:
         if number in self._weights and number not in cache:
             cache[number] = self.weight(self._weights[number])
         return cache[number] if number in self._weights else run.values[number]

@@ -11,14 +11,14 @@ from torch import Tensor
 from anychip.core.records import replace
 from anychip.core.sizes import ceil_div
 from anychip.quantization.layers import Layer
-from anychip.weights.packing import Packed, Packing, nearest
+from anychip.weights.packing import PackedWeight, Packing, nearest
 
 _STRENGTHS = (0.35, 0.5, 0.65, 0.8)
 _TRIAL_ROWS = 512
 _FLOOR = 1e-2  # of the mean peak. An input that the calibration left quiet must not swamp the others when it is not.
 
 
-def smoothed(layer: Layer, weight: Tensor, batches: Sequence[Tensor], packing: Packing) -> Packed:
+def smoothquant_quantize(layer: Layer, weight: Tensor, batches: Sequence[Tensor], packing: Packing) -> PackedWeight:
     peaks = torch.stack([layer.rows(x).abs().amax(0) for x in batches]).amax(0)
     peaks = peaks.where(peaks > 0, peaks[peaks > 0].median().nan_to_num())  # nothing is known of an idle one
     reach = layer.rows(weight).abs().amax(0)
@@ -26,7 +26,7 @@ def smoothed(layer: Layer, weight: Tensor, batches: Sequence[Tensor], packing: P
     trial = _trial(layer, batches)
     expected = layer.product(trial, weight)
 
-    def packed(strength: float | None) -> Packed:
+    def packed(strength: float | None) -> PackedWeight:
         if strength is None:
             return nearest(weight.numpy(), packing)
         multipliers = reach ** (1 - strength) / peaks**strength
@@ -34,7 +34,7 @@ def smoothed(layer: Layer, weight: Tensor, batches: Sequence[Tensor], packing: P
         grown = weight / multipliers.view(-1, *[1] * (weight.ndim - 2))
         return replace(nearest(grown.numpy(), packing), multipliers=multipliers.numpy())
 
-    def error(option: Packed) -> float:
+    def error(option: PackedWeight) -> float:
         actual = layer.product(layer.inputs(trial, option), torch.from_numpy(option.values(weight.shape)))
         return float(actual.dist(expected))
 

@@ -5,16 +5,16 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from anychip.artifact import Artifact, plans
+from anychip.artifact import Artifact, plan_section
 from anychip.artifact.manifest import Entry, Module
-from anychip.artifact.reference import Call
+from anychip.artifact.reference import ReferenceCall
 from anychip.core.dtypes import Array
 from anychip.errors import ArtifactError, DeviceError, InputError, MismatchError
 from anychip.runtime.device import Buffer, Device, DeviceLost, Executable, Timings
-from anychip.runtime.parameters import Weights
 from anychip.runtime.replay.methods import MethodReplayer
 from anychip.runtime.replay.runner import Runner, repeatedly
-from anychip.runtime.state import StateStore
+from anychip.runtime.state_store import StateStore
+from anychip.runtime.weight_store import Weights
 from anychip.support import forks
 from anychip.support.progress import log
 
@@ -58,7 +58,7 @@ class Executor:
         ]
         self.guard = device.guard(module.target)
         self._code, self._weights = artifact.code(entry, module.target), parameters.bound(entry, module, device)
-        self._read_plan = partial(plans.read, artifact, entry, module)
+        self._read_plan = partial(plan_section.read, artifact, entry, module)
         self._adopting, self.inherited = threading.Lock(), False
         forks.watch(self)
         device.track(self)
@@ -160,7 +160,7 @@ class Executor:
             self.state.keep(self.signature)
             raise InputError(f"{self.signature.faults[flags.index(max(flags))]}.")
 
-    def trial(self, call: Call) -> list[Array]:
+    def trial(self, call: ReferenceCall) -> list[Array]:
         """The outputs, the mutated inputs and the state after a call of the reference. `reset` forgets it."""
         if not call.continues:
             self.reset(call.state)

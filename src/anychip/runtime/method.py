@@ -7,10 +7,10 @@ from typing import Any
 
 from anychip.core import sizes
 from anychip.errors import AnychipError, DeviceError
-from anychip.runtime import arguments, write_back
 from anychip.runtime.device import Timings
-from anychip.runtime.exchange import Exchange, exchange_for
 from anychip.runtime.executor import Executor
+from anychip.runtime.interop import arguments, write_back
+from anychip.runtime.interop.exchange import Exchange, exchange_for
 
 
 class Method:

@@ -9,10 +9,10 @@ from anychip.core.dtypes import Array
 from anychip.core.methods import FORWARD
 from anychip.core.program import Signature, TensorSpec
 from anychip.errors import InputError
-from anychip.runtime import arguments
+from anychip.runtime.checking.verification import STATUSES
 from anychip.runtime.executor import Executor
+from anychip.runtime.interop import arguments
 from anychip.runtime.method import Method
-from anychip.runtime.verification import STATUSES
 
 
 class Model:

@@ -16,8 +16,8 @@ from anychip.core.paging import Batch
 from anychip.errors import ArtifactError, DeviceError
 from anychip.runtime.device import Buffer, Device, Timings
 from anychip.runtime.executor import Executor
-from anychip.runtime.parameters import Weights
 from anychip.runtime.replay.steps import StepReplayer
+from anychip.runtime.weight_store import Weights
 
 Ticket = Callable[[], Array]  # waits for a step, and gives its choices. It is good until the step after next starts.
 
@@ -131,7 +131,7 @@ class Stepper:
         def wait() -> Array:
             executable.wait()
             if on_host:
-                return sampling.choose(memory.download(logits, dtype), batch.settings, batch.edits)
+                return sampling.sample_tokens(memory.download(logits, dtype), batch.settings, batch.edits)
             return memory.download(choices, "i32").copy()  # on a CPU it shares its memory with the logits
 
         return wait

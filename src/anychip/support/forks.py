@@ -10,12 +10,12 @@ from collections.abc import Callable
 from typing import Protocol
 
 
-class Heir(Protocol):
+class ForkAware(Protocol):
     def forked(self) -> None:
         """Called in the child, while that has one thread."""
 
 
-_heirs: weakref.WeakSet[Heir] = weakref.WeakSet()
+_heirs: weakref.WeakSet[ForkAware] = weakref.WeakSet()
 watch = _heirs.add
 
 

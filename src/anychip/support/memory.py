@@ -16,7 +16,7 @@ def usable_bytes() -> int | None:
     """The memory that this process could still take, capped by its container's limit."""
     free = [int(kilobytes) << 10 for kilobytes in re.findall(r"MemAvailable:\s*(\d+)", read_report("/proc/meminfo"))]
     for limit, report in (("memory.max", "memory.stat"), ("memory/memory.limit_in_bytes", "memory/memory.stat")):
-        most = read_report(f"/sys/fs/cgroup/{limit}").strip()
+        maximum = read_report(f"/sys/fs/cgroup/{limit}").strip()
         used = re.search(r"^(?:anon|total_rss) (\d+)", read_report(f"/sys/fs/cgroup/{report}"), re.M)
-        free += [int(most) - int(used[1])] if most.isdigit() and used else []
+        free += [int(maximum) - int(used[1])] if maximum.isdigit() and used else []
     return min(free, default=None)

@@ -5,7 +5,7 @@ import re
 from pathlib import Path, PureWindowsPath
 
 _START = re.compile(r"(?<![\w./~-])/(?=[^\s/])")  # of an absolute path
-_LONGEST = 4096  # characters in a path
+_MAX_LENGTH = 4096  # characters in a path
 
 
 def source_name(file: str) -> str:
@@ -27,7 +27,7 @@ def without_folders(text: str) -> str:
     kept, position = [], 0
     while found := _START.search(text, position):
         start = end = found.start()
-        while (slash := text.find("/", end + 1, start + _LONGEST)) > 0 and os.path.isdir(text[start:slash]):
+        while (slash := text.find("/", end + 1, start + _MAX_LENGTH)) > 0 and os.path.isdir(text[start:slash]):
             end = slash
         kept.append(text[position:start] if end > start else text[position : start + 1])
         position = end + 1

@@ -13,7 +13,7 @@ log = logging.getLogger("anychip")
 
 
 @contextmanager
-def step(what: str) -> Iterator[None]:
+def announce(what: str) -> Iterator[None]:
     """Announce a long step before it starts."""
     log.info("%s ...", what)
     start = time.monotonic()

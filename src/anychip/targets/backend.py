@@ -6,30 +6,30 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
-from anychip.artifact.manifest import Binding, Built, Module, SiteChoice
+from anychip.artifact.manifest import Binding, BuiltModule, Module, SiteChoice
 from anychip.core.program import Program
 from anychip.core.target import Target
 from anychip.runtime.device import Device
 from anychip.weights.layouts import PLAIN, Layout
 
 if TYPE_CHECKING:
-    from anychip.kernels.table import Table
     from anychip.kernels.timing import KernelTimer
-    from anychip.lowering.user_kernels import UserKernels
+    from anychip.kernels.tuning_table import TuningTable
+    from anychip.lowering.custom.user_kernels import UserKernels
 
 
 @dataclass(frozen=True)
 class Build:
     """The slow part of a build, which may run on any thread."""
 
-    generate: Callable[[], Built]
+    generate: Callable[[], BuiltModule]
     inputs: list[object] | None = None  # all that `generate` reads, as JSON values, if its result may be cached
 
 
 @dataclass(frozen=True)
 class BuildOptions:
     dump: Path | None = None  # a folder for what the build makes on its way
-    tuning: "Table | None" = None
+    tuning: "TuningTable | None" = None
     operators: "UserKernels | None" = None
     layouts: Mapping[str, Layout] | None = None  # in which other methods read weights. Reading the same saves a copy.
 
@@ -59,12 +59,14 @@ class Backend(ABC):
     def build(self, program: Program, target: Target, options: BuildOptions) -> Build:
         """Lower `program`, and say how its code is then generated. Either step may raise `CompileError`."""
 
-    def built(self, target: Target, code: bytes, weights: Iterable[str], sites: Iterable[SiteChoice] = ()) -> Built:
+    def built(
+        self, target: Target, code: bytes, weights: Iterable[str], sites: Iterable[SiteChoice] = ()
+    ) -> BuiltModule:
         """The result of a build whose code reads `weights`, as dense arrays by their names."""
         bindings = tuple(Binding(name, name, PLAIN) for name in dict.fromkeys(weights))
         requires = tuple(sorted(target.requires))
         module = Module(target.name, requires, target.rank, self.toolchain, bindings, tuple(sites), plain=target.plain)
-        return Built(module, code)
+        return BuiltModule(module, code)
 
     @abstractmethod
     def discover(self) -> Sequence[Device]:

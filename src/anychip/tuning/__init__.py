@@ -11,11 +11,11 @@ from anychip.artifact.manifest import Entry, Module
 from anychip.artifact.selection import selected
 from anychip.core.records import replace
 from anychip.errors import DeviceError
-from anychip.kernels.table import USUAL, Table, TuningRecord
+from anychip.kernels.tuning_table import USUAL, TuningRecord, TuningTable
 from anychip.runtime.device import Device
 from anychip.support.progress import log
 from anychip.targets import TARGETS, backend, backends, devices
-from anychip.tuning import calls, isolation, operands, points, warming
+from anychip.tuning import calls, operands, points, precompile, worker
 from anychip.tuning.race import Job
 
 __all__ = ["tune"]
@@ -29,7 +29,7 @@ def tune(
     seconds: float = 300,
     threads: int | None = None,
     entry: str | None = None,
-) -> Table:
+) -> TuningTable:
     """A table for `anychip.compile(..., tuning=)`, which its `save` writes. The file needs no weights.
 
     It covers every method and the generation step, or only `entry`. Each item of `at` gives values to dynamic sizes,
@@ -45,7 +45,7 @@ def tune(
     found = calls.of_sites(entries, target.name, points.by_entry(artifact, entries, at, chosen), wanted)
     work = [each for each in found if operands.can_make(each.site) and kernels.candidates(each.site, target)]
     records = []
-    with warming.compiling([each.site for each in work], target), closing(isolation.Racer()) as racer:
+    with precompile.compiling([each.site for each in work], target), closing(worker.Racer()) as racer:
         for done, (site, asked, nearby, names) in enumerate(work):
             if (left := deadline - time.monotonic()) <= 0:
                 log.warning("The time ran out with %d of %d sites tuned", done, len(work))
@@ -56,7 +56,7 @@ def tune(
             measured = {"on": chosen.description, "entries": names, "sizes": asked, **times}
             record = TuningRecord.of(site, target, result.config or USUAL)
             records.append(replace(record, measured=measured, reach=work[done].reach if result.config else None))
-    return Table(records)
+    return TuningTable(records)
 
 
 def _choose_device(artifact: Artifact, entry: Entry, request: str) -> tuple[Device, Module]:

@@ -33,7 +33,7 @@ def by_entry(
             raise InputError(f"{artifact} has no dynamic size {name!r}. It has: {known or 'none'}.")
         namesakes = [symbol for symbol in symbols if symbol.name == name]
         if not isinstance(value, int | np.integer) or not any(_allows(symbol, int(value)) for symbol in namesakes):
-            raise InputError(f"{name} is in {namesakes[0].least}..{namesakes[0].most or ''}, so not {value!r}.")
+            raise InputError(f"{name} is in {namesakes[0].min_size}..{namesakes[0].max_size or ''}, so not {value!r}.")
     found = {}
     for entry in entries:
         own = [part for point in given if (part := _part_of(point, entry.signature.symbols))]
@@ -42,7 +42,7 @@ def by_entry(
 
 
 def _allows(symbol: Symbol, value: int) -> bool:
-    return symbol.least <= value <= (symbol.most or value)
+    return symbol.min_size <= value <= (symbol.max_size or value)
 
 
 def _part_of(point: Point, symbols: Sequence[Symbol]) -> Point:
@@ -77,7 +77,7 @@ def _of_step(given: Sequence[Point], device: Device) -> list[Point]:
 def around(points: Sequence[Point], symbols: Sequence[Symbol]) -> list[Point]:
     """With one size scaled, within its range."""
     return [
-        {**point, symbol.name: max(min(value, symbol.most or value), symbol.least, 1)}
+        {**point, symbol.name: max(min(value, symbol.max_size or value), symbol.min_size, 1)}
         for factor in _FACTORS
         for point in points
         for symbol in symbols

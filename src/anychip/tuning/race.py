@@ -65,8 +65,8 @@ def race(job: Job, timer: KernelTimer, skipped: Collection[str], starting: Calla
         ours, theirs = ([bind(each, elsewhere(number), job.nearby[number])] for each in (launch, usual))
         return all(_share(*_times(ours, theirs, turn / 2)) > _NOISE for _ in range(2))
 
-    most = max(timer.max_elements, *(largest(job.site, sizes) for sizes in job.calls))
-    nearby = [number for number, sizes in enumerate(job.nearby) if largest(job.site, sizes) <= most]
+    maximum = max(timer.max_elements, *(largest(job.site, sizes) for sizes in job.calls))
+    nearby = [number for number, sizes in enumerate(job.nearby) if largest(job.site, sizes) <= maximum]
     baseline, seen = bound(usual), {usual.name}
     expected, best = [run.result() for run in baseline], _GAIN
     for name, build in kernels.candidates(job.site, job.target).items():

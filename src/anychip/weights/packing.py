@@ -16,8 +16,8 @@ from anychip.core.sizes import ceil_div, round_up
 Element = Literal["int4", "int8", "fp8"]
 PER_WORD = {"int4": 8, "int8": 4, "fp8": 4}
 LARGEST = {"int8": 127.0, "fp8": 448.0}
-LEAST_PEAK = 1e-30  # stands in for a smaller one, so that a scale always has an inverse
-_CHUNK, _MOST_THREADS = 1 << 21, 8  # elements that a thread works on at a time
+MIN_PEAK = 1e-30  # stands in for a smaller one, so that a scale always has an inverse
+_CHUNK, _MAX_THREADS = 1 << 21, 8  # elements that a thread works on at a time
 
 
 class Packing(Struct, frozen=True, forbid_unknown_fields=True):
@@ -58,7 +58,7 @@ class Packing(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 @dataclass(frozen=True, eq=False)
-class Packed:
+class PackedWeight:
     packing: Packing
     parts: dict[str, Array]
     multipliers: Array | None = None  # for the inputs, before they are rounded. The weight is divided by them.
@@ -70,19 +70,19 @@ class Packed:
         return self.parts | {name: array for name, array in others.items() if array is not None}
 
     @staticmethod
-    def of(packing: Packing, codes: Array, scales: Array, zeros: Array | None = None) -> "Packed":
+    def of(packing: Packing, codes: Array, scales: Array, zeros: Array | None = None) -> "PackedWeight":
         """`codes` is a matrix of i8."""
         parts = {"codes": pack(codes, packing), "scales": scales.astype(NUMPY[packing.scales])}
         parts |= {} if zeros is None else {"zeros": zeros.astype(np.int8)}
         if "sums" in packing.parts(codes.shape):
             parts["sums"] = codes.sum(1, dtype=np.int32)
-        return Packed(packing, parts)
+        return PackedWeight(packing, parts)
 
     @staticmethod
-    def joined(pieces: "list[Packed]") -> "Packed":
+    def joined(pieces: "list[PackedWeight]") -> "PackedWeight":
         """One below the other."""
         parts = {name: np.concatenate([piece.parts[name] for piece in pieces]) for name in pieces[0].parts}
-        return Packed(pieces[0].packing, parts)
+        return PackedWeight(pieces[0].packing, parts)
 
     def values(self, shape: tuple[int, ...]) -> Array:
         """What the codes stand for, in f32, with the axes in PyTorch's order."""
@@ -116,28 +116,30 @@ def unpack(words: Array, packing: Packing) -> Array:
     return octets.astype(np.float32)
 
 
-def nearest(weight: Array, packing: Packing) -> Packed:
+def nearest(weight: Array, packing: Packing) -> PackedWeight:
     """Every step is exact or correctly rounded, so that each machine makes the same codes."""
     step = max(_CHUNK // math.prod(weight.shape[1:]), 1)
     if len(weight) <= step:
         return _nearest(weight, packing)
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
         pieces = pool.map(lambda top: _nearest(weight[top : top + step], packing), range(0, len(weight), step))
-        return Packed.joined(list(pieces))
+        return PackedWeight.joined(list(pieces))
 
 
 @np.errstate(all="ignore")
-def _nearest(weight: Array, packing: Packing) -> Packed:
+def _nearest(weight: Array, packing: Packing) -> PackedWeight:
     matrix = np.moveaxis(weight, 1, -1).reshape(len(weight), -1).astype(np.float32)
     if not packing.group:
-        scales = np.maximum(np.abs(matrix).max(1), np.float32(LEAST_PEAK)) / np.float32(LARGEST[packing.element])
+        scales = np.maximum(np.abs(matrix).max(1), np.float32(MIN_PEAK)) / np.float32(LARGEST[packing.element])
         kind: Any = ml_dtypes.float8_e4m3fn if packing.element == "fp8" else np.int8
         levels = matrix / scales[:, None]
-        return Packed.of(packing, (np.rint(levels) if kind is np.int8 else levels).astype(kind).view(np.int8), scales)
+        return PackedWeight.of(
+            packing, (np.rint(levels) if kind is np.int8 else levels).astype(kind).view(np.int8), scales
+        )
     starts, inputs = np.arange(0, matrix.shape[1], packing.group), matrix.shape[1]
     scales, zeros = grid(np.minimum.reduceat(matrix, starts, 1), np.maximum.reduceat(matrix, starts, 1), packing)
     codes = np.rint(matrix / _spread(scales, packing, inputs)) + _spread(zeros, packing, inputs)
-    return Packed.of(packing, codes.clip(*code_range(packing)).astype(np.int8), scales, zeros)
+    return PackedWeight.of(packing, codes.clip(*code_range(packing)).astype(np.int8), scales, zeros)
 
 
 def code_range(packing: Packing) -> tuple[int, int]:
@@ -147,7 +149,7 @@ def code_range(packing: Packing) -> tuple[int, int]:
 
 def grid(low: Array, high: Array, packing: Packing) -> tuple[Array, Array]:
     """Scales and zeros, in f32, whose codes reach from `low` to `high`. Zero is always on the grid."""
-    (least, most), low, high = code_range(packing), np.minimum(low, 0), np.maximum(high, 0)
-    steps = np.maximum(high / np.float32(most - least) - low / np.float32(most - least), np.float32(LEAST_PEAK))
+    (minimum, maximum), low, high = code_range(packing), np.minimum(low, 0), np.maximum(high, 0)
+    steps = np.maximum(high / np.float32(maximum - minimum) - low / np.float32(maximum - minimum), np.float32(MIN_PEAK))
     scales = steps.astype(NUMPY[packing.scales]).astype(np.float32)
-    return scales, (least - np.rint(low / scales)).clip(least, most)
+    return scales, (minimum - np.rint(low / scales)).clip(minimum, maximum)

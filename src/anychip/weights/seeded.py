@@ -54,7 +54,7 @@ def _power_of_two(number: float) -> float:
     return math.ldexp(1.0, math.frexp(number * 0.75)[1])
 
 
-def any_layer(text: str) -> str:
+def shared_by_layers(text: str) -> str:
     """The same for the repeats of a layer, which share their seeded values, and so their memory."""
     return re.sub(r"(?<=\.)\d+(?=\.)", "*", text)
 
@@ -66,7 +66,7 @@ class Sources:
         self._buffers: dict[object, Array] = {}
 
     def __call__(self, source: Source) -> Array:
-        name, shape = any_layer(source.names[0]), source.shape
+        name, shape = shared_by_layers(source.names[0]), source.shape
         if source.dtype not in FLOATS:  # zero is an index of every table, and a mask of ones hides nothing
             return np.full(shape, source.dtype in ("bool", "c64"), NUMPY[source.dtype])
         if name.endswith(("bias", "mean")):
@@ -92,17 +92,17 @@ class Weights:
         source = self._program.sources[name]
         return self._constant(name) if source.constant else self._sources(source)
 
-    def __call__(self, recipe: Derivation) -> Array:
-        if recipe.step != "quantize":
-            return derivations.Maker(self.source)(recipe)
-        options = dict(recipe.options)
-        part, (matrix,) = options.pop("part"), recipe.inputs
-        return _part(any_layer(matrix.source_names()[0]), part, Packing(**options), matrix.shape)
+    def __call__(self, derivation: Derivation) -> Array:
+        if derivation.transform != "quantize":
+            return derivations.WeightBuilder(self.source)(derivation)
+        options = dict(derivation.options)
+        part, (matrix,) = options.pop("part"), derivation.inputs
+        return _part(shared_by_layers(matrix.source_names()[0]), part, Packing(**options), matrix.shape)
 
-    def identity(self, recipe: Derivation) -> str:
+    def identity(self, derivation: Derivation) -> str:
         """Equal for recipes that give equal weights."""
-        has_constants = any(self._program.sources[name].constant for name in recipe.source_names())
-        return repr(recipe) if has_constants else any_layer(repr(recipe))
+        has_constants = any(self._program.sources[name].constant for name in derivation.source_names())
+        return repr(derivation) if has_constants else shared_by_layers(repr(derivation))
 
 
 def _part(name: str, part: str, packing: Packing, matrix: tuple[int, ...]) -> Array:

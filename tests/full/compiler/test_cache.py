@@ -8,8 +8,8 @@ from helpers.harness import CPU, assert_same
 from torch import nn
 
 import anychip
-from anychip.artifact import residency
-from anychip.compiler import cache
+from anychip.artifact.storage import spilling
+from anychip.compiler.caching import cache
 from anychip.frontend import capture
 from anychip.lowering.iree import driver
 
@@ -65,7 +65,7 @@ def test_large_weights_are_packed_again_and_not_kept(tmp_path, monkeypatch, work
 
 
 def test_large_weights_wait_on_disk(tmp_path, monkeypatch):
-    monkeypatch.setattr(residency, "LARGE", 1)
+    monkeypatch.setattr(spilling, "LARGE", 1)
     module, x = nn.Linear(70, 50), torch.randn(3, 70)
     artifact = anychip.compile(module, x, targets=CPU)
     assert not artifact.sections["weight/weight"].data.flags.writeable

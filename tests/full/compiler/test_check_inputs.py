@@ -6,7 +6,7 @@ from helpers.harness import CPU, Lambda, assert_agrees, assert_same
 from torch import nn
 
 import anychip
-from anychip.frontend.reference.synthetic import Maker
+from anychip.frontend.reference.synthetic import InputGenerator
 
 
 def test_the_bits_of_a_16_bit_model_are_not_widened():
@@ -20,7 +20,7 @@ def test_ops_are_isolated_where_seeded_weights_give_only_nan():
 
 
 def test_made_up_indices_are_distinct_where_the_examples_are():
-    make, random = Maker("pairs", np.array([[0, 7], [5, 2]])), np.random.default_rng(0)
+    make, random = InputGenerator("pairs", np.array([[0, 7], [5, 2]])), np.random.default_rng(0)
     pairs = make((1000, 2), random, 0)
     assert (pairs[:, 0] != pairs[:, 1]).all() and set(pairs[:, 0]) == set(range(8))
     assert sorted(make((1, 20), random, 0)[0]) == list(range(20))

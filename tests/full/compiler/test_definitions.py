@@ -9,7 +9,7 @@ from helpers.plugins import substitute
 from torch import nn
 
 import anychip
-from anychip.compiler import isolated
+from anychip.compiler.checking import isolated_ops
 from anychip.ops.norm import Norm
 from anychip.support.scripts import running
 from anychip.targets import TARGETS
@@ -46,7 +46,7 @@ def test_an_op_that_cannot_be_simulated_leaves_the_others_checked(monkeypatch, c
         raise RuntimeError("no such function")
 
     monkeypatch.setattr(Norm, "simulate", fail)
-    monkeypatch.setattr(isolated, "are_needed", lambda *_: True)
+    monkeypatch.setattr(isolated_ops, "are_needed", lambda *_: True)
     module, args = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.Linear(16, 4)), (torch.randn(3, 8),)
     artifact = anychip.compile(module, args, targets=CPU)
     outputs = artifact.derived(artifact.main, "ops").program.signature.outputs
@@ -54,6 +54,6 @@ def test_an_op_that_cannot_be_simulated_leaves_the_others_checked(monkeypatch, c
     assert "checked only through the model's outputs" in caplog.text
     with pytest.raises(anychip.CompileError, match=r"cannot be checked on its own.*no such function"):
         anychip.compile(module, args, targets=CPU, strict=True)
-    monkeypatch.setattr(isolated, "_tells_little", lambda answer: True)
+    monkeypatch.setattr(isolated_ops, "_tells_little", lambda answer: True)
     with pytest.raises(anychip.CompileError, match="cannot be checked on its own"):
         anychip.compile(module, args, targets=CPU)

@@ -142,7 +142,7 @@ def test_norms_keep_their_digits_in_bf16():
     module[1].weight.data.uniform_(0.5, 2)
     x = torch.randn(3, 16).bfloat16()
     artifact = anychip.compile(module, x.float(), dtype="bf16")
-    assert [recipe.dtype for recipe in artifact.main.program.weights.values()] == ["bf16", "bf16", "f32", "f32"]
+    assert [derivation.dtype for derivation in artifact.main.program.weights.values()] == ["bf16", "bf16", "f32", "f32"]
     with torch.no_grad():
         torch.testing.assert_close(anychip.load(artifact)(x).float(), module(x.float()), rtol=2**-8, atol=1e-4)
 

@@ -14,7 +14,7 @@ import anychip
 from anychip.compiler import stages
 from anychip.lowering import pipeline
 from anychip.lowering.ir.rewriter import rewrites
-from anychip.runtime.state import StateStore
+from anychip.runtime.state_store import StateStore
 
 IDS, ROWS = torch.tensor([[3, 1, 4, 1, 5]]), torch.linspace(-1, 1, 5 * 32).reshape(1, 5, 32).sin()
 

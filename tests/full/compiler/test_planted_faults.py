@@ -161,7 +161,7 @@ def wrong_quantized_program(patch):
 
 
 def wrong_fold(patch):
-    patch.setitem(derivations._STEPS, "rsqrt", lambda x: 1 / x)
+    patch.setitem(derivations._TRANSFORMS, "rsqrt", lambda x: 1 / x)
 
 
 def forgotten_state(patch):

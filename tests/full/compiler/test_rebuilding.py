@@ -11,13 +11,13 @@ from helpers.harness import CPU, assert_same
 import anychip
 from anychip import kernels, loading
 from anychip.artifact.artifact import PROGRAM
-from anychip.artifact.sections import Section
+from anychip.artifact.storage.sections import Section
 from anychip.compiler.anonymizing import anonymized
 from anychip.core import sizes
 from anychip.core.records import replace
-from anychip.kernels import registry, sites, table
+from anychip.kernels import registry, sites, tuning_table
 from anychip.kernels.formulas import Formula
-from anychip.lowering.customization import SECTION
+from anychip.lowering.custom.customization import SECTION
 from anychip.support.paths import without_folders
 from anychip.targets import TARGETS, devices
 from anychip.targets.cuda.device import CudaDevice
@@ -75,7 +75,7 @@ def test_tuning_is_kept_or_asked_for(monkeypatch):
     layer, x, target, name = torch.nn.Linear(600, 200), torch.randn(40, 600), TARGETS[CPU], "slabs of 128"
     usual = anychip.compile(layer, x, targets=CPU)
     site = sites.decode(usual.main.module(CPU).kernel_sites[0].site)
-    tuned = anychip.compile(usual, tuning=table.Table([table.TuningRecord.of(site, target, name)]))
+    tuned = anychip.compile(usual, tuning=tuning_table.TuningTable([tuning_table.TuningRecord.of(site, target, name)]))
     assert tuned.main.module(CPU).sites != usual.main.module(CPU).sites
     monkeypatch.setitem(registry._KERNELS, key := ("Linear", "vector"), replace(registry._KERNELS[key], version=2))
     for rebuilt in (
@@ -85,7 +85,9 @@ def test_tuning_is_kept_or_asked_for(monkeypatch):
     ):
         assert rebuilt.main.module(CPU).sites == tuned.main.module(CPU).sites and SECTION in rebuilt.sections
     assert_same(anychip.load(rebuilt)(x), layer(x).detach())
-    undone = anychip.compile(tuned, tuning=table.Table([table.TuningRecord.of(site, target, table.USUAL)]))
+    undone = anychip.compile(
+        tuned, tuning=tuning_table.TuningTable([tuning_table.TuningRecord.of(site, target, tuning_table.USUAL)])
+    )
     assert undone.main.module(CPU).sites == usual.main.module(CPU).sites
     monkeypatch.setattr(kernels, "candidates", lambda *_: {})
     with pytest.raises(anychip.CompileError, match=f"would lose the tuned configuration '{name}'"):

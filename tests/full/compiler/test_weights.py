@@ -11,7 +11,7 @@ from torch import nn, randn
 
 import anychip
 from anychip.artifact.artifact import WEIGHT
-from anychip.runtime.parameters import Parameters
+from anychip.runtime.weight_store import WeightStore
 
 IDS = torch.tensor([[1, 5, 47, 0]])
 
@@ -40,7 +40,7 @@ def compiled():
 def test_weights_are_stored_once_and_read_in_place(compiled, tmp_path):
     module, artifact = compiled
     assert artifact.size(WEIGHT) == sum(parameter.nbytes for parameter in module.parameters())
-    assert {recipe.step for recipe in artifact.main.program.weights.values()} == {
+    assert {derivation.transform for derivation in artifact.main.program.weights.values()} == {
         "source",
         "concatenate",
         "transpose",
@@ -48,7 +48,7 @@ def test_weights_are_stored_once_and_read_in_place(compiled, tmp_path):
     artifact.save(tmp_path / "model.anychip")
     mapped = anychip.Artifact.open(tmp_path / "model.anychip")
     for binding in mapped.main.module(CPU).bindings:
-        array = Parameters(mapped).get(mapped.main, binding.weight, binding.layout)
+        array = WeightStore(mapped).get(mapped.main, binding.weight, binding.layout)
         assert array.ctypes.data % 64 == 0
         assert binding.weight == "offset" or np.shares_memory(array, mapped.read(WEIGHT + binding.weight))
 

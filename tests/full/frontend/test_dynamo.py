@@ -7,7 +7,7 @@ from helpers.harness import assert_same
 from torch import nn, randn
 
 import anychip
-from anychip.integrations.torch_compile import calling, watching
+from anychip.integrations.torch_compile import compiled_graph, weight_watch
 
 
 class Branching(nn.Module):
@@ -100,9 +100,9 @@ CHANGES = [
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_every_change_to_a_weight_is_seen(mode, builds, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(calling, "_MOST_CHANGES", len(CHANGES))
-    monkeypatch.setattr(watching, "_PIECE", 1000)
-    monkeypatch.setattr(watching, "_WORTH_A_THREAD", 1000)
+    monkeypatch.setattr(compiled_graph, "_MAX_CHANGES", len(CHANGES))
+    monkeypatch.setattr(weight_watch, "_PIECE", 1000)
+    monkeypatch.setattr(weight_watch, "_WORTH_A_THREAD", 1000)
     call, ids = compiled(lambda table, layer, ids: layer(table(ids)), threads=2), torch.tensor([998, 3])
     with mode():
         table = nn.Embedding(1000, 16)

@@ -8,9 +8,9 @@ from helpers.harness import CPU
 
 import anychip
 from anychip.core import paging
-from anychip.runtime import step_check
-from anychip.runtime.parameters import Parameters
+from anychip.runtime.checking import step_check
 from anychip.runtime.stepper import Stepper
+from anychip.runtime.weight_store import WeightStore
 from anychip.targets import devices
 
 pytestmark = pytest.mark.usefixtures("vulkan")
@@ -33,10 +33,10 @@ def test_family(name):
 
 def assert_samples_in_place(artifact, device):
     step = artifact.step()
-    stepper = Stepper(artifact, step, *devices.candidates(artifact, step, device)[0], Parameters(artifact), None)
+    stepper = Stepper(artifact, step, *devices.candidates(artifact, step, device)[0], WeightStore(artifact), None)
     stepper.allocate(5)
     first = stepper._caches[0]
-    batch = paging.batch_of([paging.Run(range(70), 0, range(1, 6), 70)], ways(stepper.vocabulary, 70))
+    batch = paging.make_batch([paging.SequenceChunk(range(70), 0, range(1, 6), 70)], ways(stepper.vocabulary, 70))
     choices = stepper.start(batch)()
     assert step_check.wrong_choice(batch, stepper.logits(), choices) is None
     assert len({*choices[:, 0]}) > 40

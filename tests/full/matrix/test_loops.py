@@ -50,7 +50,7 @@ def test_a_scan_is_never_left_to_iree(monkeypatch):
     def decline(*_):
         raise Unsupported("a new form")
 
-    monkeypatch.setattr(codegen, "Ordered", decline)
+    monkeypatch.setattr(codegen, "ScanScatter", decline)
     with pytest.raises(anychip.CompileError, match="a new form"):
         anychip.compile(Lambda(lambda x: x.cumsum(0)), randn(5), targets="vulkan")
 

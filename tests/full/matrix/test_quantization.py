@@ -45,7 +45,7 @@ def test_layers(scheme):
         if scheme in ("w8a8", "fp8") and target.name != "metal":
             assert sum("products" in detail for detail in details) == 3  # the tied layer keeps its inputs
     weights = artifact.main.program.weights
-    assert not [name for name, recipe in weights.items() if recipe.dtype == "f32" and len(recipe.shape) > 1]
+    assert not [name for name, derivation in weights.items() if derivation.dtype == "f32" and len(derivation.shape) > 1]
     assert sum(name.endswith(":codes") for name in weights) == 4
     for module in artifact.main.modules:  # no weight is held in two layouts
         assert len({binding.weight for binding in module.bindings}) == len(module.bindings)

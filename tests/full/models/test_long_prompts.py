@@ -9,7 +9,7 @@ from helpers.harness import CPU
 import anychip
 from anychip import models
 from anychip.frontend.capture import capture
-from anychip.models.huggingface import attention_layers, decoder
+from anychip.models.huggingface import attention_layers, causal_lm
 
 ONE_LAYER = SIZES | {"num_hidden_layers": 1}
 EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1}
@@ -55,10 +55,10 @@ def in_chunks(monkeypatch):
 )
 def test_what_a_step_cannot_follow_is_refused(make, words, monkeypatch):
     with pytest.raises(anychip.CompileError, match=words):
-        decoder.as_step(models.resolve(make(monkeypatch))[0], None)
+        causal_lm.as_step(models.resolve(make(monkeypatch))[0], None)
 
 
 def test_code_that_branches_on_the_length_is_refused():
     subject = models.resolve(llama(lambda y: y * 2 if y.shape[1] > 150 else y))[0]
     with pytest.raises(anychip.CompileError, match="depends on the length"):
-        decoder.check_sizes(capture(decoder.as_step(subject, None), None).program.signature)
+        causal_lm.check_sizes(capture(causal_lm.as_step(subject, None), None).program.signature)

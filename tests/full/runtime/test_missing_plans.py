@@ -6,7 +6,7 @@ from cases import control_flow
 from helpers.harness import CPU, Lambda, dynamic, without_code
 
 import anychip
-from anychip.artifact import plans
+from anychip.artifact import plan_section
 from anychip.cli import main
 from anychip.lowering import pipeline
 from anychip.lowering.iree import driver
@@ -16,7 +16,7 @@ CUDA = "cuda:sm_90"
 
 
 def reason(artifact):
-    has_plan, words = plans.describe(artifact, artifact.main, artifact.main.modules[0])
+    has_plan, words = plan_section.describe(artifact, artifact.main, artifact.main.modules[0])
     assert not has_plan and not artifact.size(artifact.main.section("plan/"))
     return words
 

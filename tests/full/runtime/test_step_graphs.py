@@ -8,7 +8,7 @@ from helpers.fake_cuda import in_a_process, watch, with_driver
 
 import anychip
 from anychip.core import paging
-from anychip.core.paging import Choosing, Run
+from anychip.core.paging import SamplingRow, SequenceChunk
 from anychip.runtime.replay.steps import padded_sizes
 
 
@@ -40,17 +40,20 @@ def attention_launches() -> list:
             words(launch.addresses[3], paging.CHOICE)[0] = 100 + len(counts)
 
     seen = watch(llm.artifact, llm.artifact.step(), choose)
-    edited = Choosing(0.5, edits=paging.edits_of(range(2000), 2, 3))
-    lone, long = [Run([7], 20, [3, 4], 1), Run([-1], 0, [9], 1)], [Run(range(200), 0, range(10, 23), 1)]
+    edited = SamplingRow(0.5, edits=paging.logit_edits(range(2000), 2, 3))
+    lone, long = (
+        [SequenceChunk([7], 20, [3, 4], 1), SequenceChunk([-1], 0, [9], 1)],
+        [SequenceChunk(range(200), 0, range(10, 23), 1)],
+    )
     for runs, rows in [
-        (lone, [Choosing()] * 2),
+        (lone, [SamplingRow()] * 2),
         (long, [edited]),
         (lone + long * 9, [edited] * 11),
         (lone, [edited] * 2),
-        (long, [Choosing()]),
+        (long, [SamplingRow()]),
     ]:
         seen.clear()
-        ticket = stepper.start(batch := paging.batch_of(runs, rows))
+        ticket = stepper.start(batch := paging.make_batch(runs, rows))
         (store,), (sample,), attentions = addresses("store_pages"), addresses("sampling"), addresses("paged_attention")
         given = [*zip(store[2:5], (batch.positions, batch.starts, batch.table), strict=True)]
         given += [

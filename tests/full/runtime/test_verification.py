@@ -11,9 +11,9 @@ import anychip
 from anychip.artifact.artifact import MODULE, REFERENCE
 from anychip.core.records import replace
 from anychip.lowering.codegen import dispatch
-from anychip.runtime import verification
+from anychip.runtime.checking import verification
 from anychip.runtime.executor import Executor
-from anychip.runtime.parameters import SeededWeights
+from anychip.runtime.weight_store import SeededWeights
 from anychip.targets import devices
 
 pytestmark = pytest.mark.usefixtures("vulkan")

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import anychip
-from anychip.comparison import traced
+from anychip.comparison import traced_code
 from anychip.core.records import replace
 
 
@@ -12,7 +12,9 @@ def test_tracing_keeps_the_kernels_of_a_gpu():
     layer = nn.TransformerEncoderLayer(64, 2, 64, batch_first=True)
     artifact = anychip.compile(layer, (torch.randn(2, 8, 64),), targets=["cuda:sm_80"], dtype="f16")
     (ordinary,) = artifact.main.modules
-    (rebuilt,) = traced.builder(artifact)(artifact, artifact.main, ordinary.target).entries["forward-traced"].modules
+    (rebuilt,) = (
+        traced_code.builder(artifact)(artifact, artifact.main, ordinary.target).entries["forward-traced"].modules
+    )
     for traced_site, site in zip(rebuilt.sites, ordinary.sites, strict=True):
         # A norm that adds a residual now also stores that sum.
         assert site == (replace(traced_site, symbol=site.symbol) if site.op == "norm" else traced_site)

@@ -17,10 +17,10 @@ from anychip.artifact.selection import selected
 from anychip.cli import main
 from anychip.core.records import replace
 from anychip.kernels import sites
-from anychip.kernels.table import Table, TuningRecord
+from anychip.kernels.tuning_table import TuningRecord, TuningTable
 from anychip.targets import TARGETS
 from anychip.targets.cpu.kernel_timer import CpuKernelTimer
-from anychip.tuning import calls, isolation, points
+from anychip.tuning import calls, points, worker
 from anychip.tuning.operands import operands
 
 LAYER = nn.Linear(600, 200)
@@ -48,7 +48,7 @@ def test_a_band_is_tuned_only_around_the_sizes_that_were_asked_for():
     assert sorted(call["rows"] for call in found.nearby) == [134, 266, 267, 500]
 
     usual, other = list(kernels.candidates(found.site, target))[:2]
-    table = Table([replace(TuningRecord.of(found.site, target, other), reach=found.reach)])
+    table = TuningTable([replace(TuningRecord.of(found.site, target, other), reach=found.reach)])
     before, after = (each.main.module(target.name) for each in (built, anychip.compile(built, tuning=table)))
     assert f"; up to 129: {usual}; up to 540: {other}" in after.sites[0].detail
     assert after.sites[0].detail.replace(f"; up to 129: {usual}; up to 540: {other}", "") == before.sites[0].detail
@@ -75,18 +75,18 @@ def test_every_configuration_is_right():
 def test_a_configuration_that_crashes_or_hangs_is_dropped(monkeypatch):
     fake = """
 import os, time
-from anychip.tuning import isolation, race
+from anychip.tuning import race, worker
 def troubled(job, timer, skipped, starting):
     for name, trouble in (("a", lambda: os._exit(1)), ("b", lambda: time.sleep(600)), ("c", lambda: 1 / 0)):
         if name not in skipped:
             starting(name), print("noise", flush=True), trouble()
     return race.Result("d")
 race.race = troubled
-isolation.serve()
+worker.serve()
 """
-    monkeypatch.setattr(isolation, "_COMMAND", fake)
-    monkeypatch.setattr(isolation, "_PATIENCE", 3)
-    with closing(isolation.Racer()) as racer:
+    monkeypatch.setattr(worker, "_COMMAND", fake)
+    monkeypatch.setattr(worker, "_PATIENCE", 3)
+    with closing(worker.Racer()) as racer:
         result = racer.race(JOB)
     assert result.config == "d"
     assert [why.split()[0] for why in result.dropped.values()] == ["crashed", "hung", "failed"]
@@ -95,9 +95,9 @@ isolation.serve()
 def test_the_command_keeps_other_entries(artifact, tmp_path, capsys):
     artifact.save(file := tmp_path / "model.anychip", weights=False)
     other = TuningRecord.of(LINEAR, TARGETS["cuda:sm_90"], "any")
-    Table([other]).save(output := tmp_path / "tuning.json")
+    TuningTable([other]).save(output := tmp_path / "tuning.json")
     assert main(["tune", str(file), "-o", str(output), "--at", "rows=7", "--seconds", "0.5"]) == 0
-    kept, new = Table.read(output).records
+    kept, new = TuningTable.read(output).records
     assert kept == other and (new.target, new.site) == (CPU, LINEAR) and new.measured["sizes"] == [{"rows": 7}]
     assert main(["tune", str(file), "-o", str(output), "--at", "batch=7"]) == 2
     assert "It has: rows" in capsys.readouterr().err
@@ -105,12 +105,12 @@ def test_the_command_keeps_other_entries(artifact, tmp_path, capsys):
 
 def test_a_compile_uses_the_table_unless_it_is_stale(artifact, tmp_path, caplog):
     entry = TuningRecord.of(LINEAR, TARGETS[CPU], "slabs of 128")
-    Table([entry]).save(path := tmp_path / "tuning.json")
+    TuningTable([entry]).save(path := tmp_path / "tuning.json")
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
     tuned, x = anychip.compile(artifact, tuning=path), torch.randn(9, 600)
     assert "slabs of 128" in tuned.main.module(CPU).sites[0].detail
     assert_same(anychip.load(tuned)(x), LAYER(x).detach())
-    stale = anychip.compile(artifact, tuning=Table([replace(entry, version=0)]))
+    stale = anychip.compile(artifact, tuning=TuningTable([replace(entry, version=0)]))
     assert stale.main.module(CPU).sites == artifact.main.module(CPU).sites and "Tune again" in caplog.text
 
 
@@ -131,7 +131,7 @@ def test_tuning_covers_and_changes_every_entry():
     target = TARGETS[found[0].target]
     work = [each for each in calls_of(old, target.name, []) if isinstance(each.site, sites.Linear)]
     tuned = anychip.compile(
-        old, tuning=Table(TuningRecord.of(each.site, target, "blocks of 44 tiles") for each in work)
+        old, tuning=TuningTable(TuningRecord.of(each.site, target, "blocks of 44 tiles") for each in work)
     )
     for entry in selected(tuned):
         symbols = {site.symbol for site in entry.module(target.name).sites if site.op == "linear"}

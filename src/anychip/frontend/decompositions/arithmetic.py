@@ -176,9 +176,9 @@ def clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
 
 
 @rule(aten.hardtanh)
-def hardtanh(x: Tensor, least: float = -1, most: float = 1) -> Any:
+def hardtanh(x: Tensor, minimum: float = -1, maximum: float = 1) -> Any:
     """ReLU6 is kept for the pass that fuses activations, and so is `hardswish`."""
-    return NotImplemented if x.is_floating_point() and (least, most) == (0, 6) else clamp(x, least, most)
+    return NotImplemented if x.is_floating_point() and (minimum, maximum) == (0, 6) else clamp(x, minimum, maximum)
 
 
 rule(aten.hardswish.default)(lambda x: NotImplemented)

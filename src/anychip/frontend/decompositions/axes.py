@@ -52,9 +52,9 @@ def positions(x: Tensor, axis: int, dtype: torch.dtype = torch.int64) -> Tensor:
     return along(torch.arange(x.shape[axis], dtype=dtype), axis, x.ndim)
 
 
-def counting_type(most: int) -> torch.dtype:
-    """The quickest type that holds every count and position up to `most`."""
-    return torch.int32 if statically_known_true(most < 2**31) else torch.int64
+def counting_type(maximum: int) -> torch.dtype:
+    """The quickest type that holds every count and position up to `maximum`."""
+    return torch.int32 if statically_known_true(maximum < 2**31) else torch.int64
 
 
 def take(x: Tensor, axis: int, index: Tensor) -> Tensor:

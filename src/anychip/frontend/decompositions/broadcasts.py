@@ -6,7 +6,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
 
-from anychip.frontend.symbols import Symbols, expression_of
+from anychip.frontend.fx.symbols import Symbols, expression_of
 
 
 def settle(graph: fx.Graph, symbols: Symbols) -> None:

@@ -78,10 +78,12 @@ def embedding_bag(
 
 
 @at_export(aten.embedding_renorm.default)
-def limit_rows(weight: Tensor, indices: Tensor, most: float, order: float) -> Tensor:
+def limit_rows(weight: Tensor, indices: Tensor, maximum: float, order: float) -> Tensor:
     rows = weight.index_select(0, indices.reshape(-1))
     norms = torch.linalg.vector_norm(rows, order, 1, keepdim=True)
-    return weight.index_put([indices.reshape(-1)], torch.where(norms > most, rows * (most / (norms + 1e-7)), rows))
+    return weight.index_put(
+        [indices.reshape(-1)], torch.where(norms > maximum, rows * (maximum / (norms + 1e-7)), rows)
+    )
 
 
 @at_export(aten.isin.Tensor_Tensor)

@@ -17,16 +17,16 @@ def _tally(places: Tensor, size: int) -> Tensor:
 
 
 @rule(aten.histc.default)
-def histogram(x: Tensor, bins: int = 100, least: Any = 0, most: Any = 0) -> Tensor:
+def histogram(x: Tensor, bins: int = 100, minimum: Any = 0, maximum: Any = 0) -> Tensor:
     x = wide(x).reshape(-1) if x.is_floating_point() else x.reshape(-1).float()
-    if least == most:
-        least, most = x.amin(), x.amax()
-        margin = (least == most).to(x.dtype)
-        least, most = least - margin, most + margin
-    scaled, width = (x - least) * bins, as_tensor(most, x.dtype) - least
+    if minimum == maximum:
+        minimum, maximum = x.amin(), x.amax()
+        margin = (minimum == maximum).to(x.dtype)
+        minimum, maximum = minimum - margin, maximum + margin
+    scaled, width = (x - minimum) * bins, as_tensor(maximum, x.dtype) - minimum
     # A GPU's quotient may fall just short of a whole number, and so a token's expert into the bin before its own.
     scaled = torch.where((width == width.floor()) & (scaled < 2**20), scaled.floor() + 0.5, scaled)
-    return _tally(torch.where((x >= least) & (x <= most), (scaled / width).clamp(max=bins - 1), -1).long(), bins)
+    return _tally(torch.where((x >= minimum) & (x <= maximum), (scaled / width).clamp(max=bins - 1), -1).long(), bins)
 
 
 @rule(aten.repeat_interleave.Tensor)

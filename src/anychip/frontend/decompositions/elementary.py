@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anychip.frontend.decompositions.angles import quadrant_and_rest
 from anychip.frontend.decompositions.axes import wide
+from anychip.frontend.decompositions.range_reduction import quadrant_and_rest
 from anychip.frontend.decompositions.registry import aten, family, rule
 
 _LOG_2 = math.log(2)

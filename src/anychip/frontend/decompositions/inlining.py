@@ -16,7 +16,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 from anychip.errors import CompileError
-from anychip.frontend import origins
 from anychip.frontend.decompositions import broadcasts, degenerate, strided
 from anychip.frontend.decompositions.registry import (
     RETYPED,
@@ -28,7 +27,8 @@ from anychip.frontend.decompositions.registry import (
     core_decompositions,
 )
 from anychip.frontend.decompositions.scalars import legalise_scalars
-from anychip.frontend.symbols import Symbols
+from anychip.frontend.fx import origins
+from anychip.frontend.fx.symbols import Symbols
 
 
 class _Expander:
@@ -118,14 +118,14 @@ def _trace(expander: _Expander, node: Any, leaves: list[Any], spec: pytree.TreeS
         if result is NotImplemented:
             result = expander.expand(node.target, RULES.get(node.target, []), *args, **kwargs)
         if result is NotImplemented:
-            raise _Kept
+            raise _NoRuleError
         pairs = zip(pytree.tree_leaves(result), pytree.tree_leaves(node.meta["val"]), strict=False)
         return [ours.to(theirs.dtype) if isinstance(ours, Tensor) else ours for ours, theirs in pairs]
 
     values = [_stand_in(leaf) for leaf in leaves if isinstance(leaf, fx.Node)]
     try:
         graph: fx.Graph = make_fx(run, expander.table)(*values).graph
-    except _Kept:
+    except _NoRuleError:
         return None
     except Unsupported as error:
         raise CompileError(f"Cannot compile {node.target} {origins.of_node(node)}: it {error}") from error
@@ -137,7 +137,7 @@ def _trace(expander: _Expander, node: Any, leaves: list[Any], spec: pytree.TreeS
     return graph
 
 
-class _Kept(Exception):
+class _NoRuleError(Exception):
     """No rule applies. Raising this saves building a graph."""
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from anychip.frontend.decompositions.registry import aten
-from anychip.frontend.symbols import Symbols, expression_of
+from anychip.frontend.fx.symbols import Symbols, expression_of
 
 _Emit = Callable[..., fx.Node]
 _WHOLE = {torch.sym_min: torch.ops.prim.min.int, torch.sym_max: torch.ops.prim.max.int}

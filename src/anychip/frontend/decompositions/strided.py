@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from anychip.errors import CompileError
-from anychip.frontend import origins
 from anychip.frontend.decompositions.axes import along, take
 from anychip.frontend.decompositions.registry import aten, rule
+from anychip.frontend.fx import origins
 
 
 def rebase(node: Any) -> None:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from anychip.frontend import origins
-from anychip.frontend.editing import Editor, value_of
+from anychip.frontend.fx import origins
+from anychip.frontend.fx.editing import Editor, value_of
 from anychip.frontend.guards.faults import Faults
 
 aten = torch.ops.aten

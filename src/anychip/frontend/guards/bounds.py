@@ -12,10 +12,10 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from anychip.frontend import origins
-from anychip.frontend.editing import Editor, value_of
+from anychip.frontend.fx import origins
+from anychip.frontend.fx.editing import Editor, value_of
+from anychip.frontend.fx.symbols import Symbols, expression_of
 from anychip.frontend.guards.faults import Faults
-from anychip.frontend.symbols import Symbols, expression_of
 
 aten = torch.ops.aten
 

@@ -3,7 +3,7 @@
 import torch
 from torch import fx
 
-from anychip.frontend.editing import Editor, value_of
+from anychip.frontend.fx.editing import Editor, value_of
 
 aten = torch.ops.aten
 

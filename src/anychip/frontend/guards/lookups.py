@@ -10,12 +10,12 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from anychip.errors import CompileError
-from anychip.frontend import origins
 from anychip.frontend.decompositions.registry import at_export, core_decompositions
-from anychip.frontend.editing import Editor, value_of
+from anychip.frontend.fx import origins
+from anychip.frontend.fx.editing import Editor, value_of
+from anychip.frontend.fx.symbols import expression_of
 from anychip.frontend.guards.assertions import as_tensor, reads_values
 from anychip.frontend.guards.faults import Faults
-from anychip.frontend.symbols import expression_of
 
 aten = torch.ops.aten
 

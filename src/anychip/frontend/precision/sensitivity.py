@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from anychip.frontend.editing import value_of
+from anychip.frontend.fx.editing import value_of
 
 
 def op_names(text: str) -> frozenset[str]:

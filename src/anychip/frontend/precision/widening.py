@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils import _pytree as pytree
 
-from anychip.frontend.editing import Editor, fake_mode, value_of
+from anychip.frontend.fx.editing import Editor, fake_mode, value_of
 from anychip.frontend.guards.faults import Faults
 from anychip.frontend.precision.sensitivity import Leaf, Sensitivity, op_name, viewed
 

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from anychip.artifact.reference import Answer, Call
+from anychip.artifact.reference import Answer, ReferenceCall
 from anychip.core.dtypes import Array, is_float, short_name
 from anychip.core.records import replace
 from anychip.core.tolerances import SIXTEEN_BITS, TOLERANCES, difference, tolerance_for
 from anychip.frontend.capture import Capture
-from anychip.frontend.isolation import named_tensors
-from anychip.frontend.reference.eager import Eager, Traced
+from anychip.frontend.module.copying import named_tensors
+from anychip.frontend.reference.eager import EagerRunner, GraphRunner
 
 _MANY = 256  # elements, whose error is not large by chance
 _UNMEASURED = {"f32": 10, "f16": 3, "bf16": 3}  # times the tolerance, for a made-up call whose noise is not known
@@ -41,7 +41,7 @@ class Series:
     unrounded: list[Array] | None = None  # the first call's inputs, as the user gave them
 
 
-class Answerer:
+class ReferenceRunner:
     """`module` is the user's model, and `sources` are those of its tensors that were not captured.
 
     `dtype` is the type that the compile was asked for.
@@ -52,24 +52,24 @@ class Answerer:
     ):
         program, self._module, self._has_jumps = captured.program, module, has_jumps
         self._example, self._signature, self._precision = captured.example, program.signature, program.precision
-        self._replay = functools.partial(captured.replay, sources=sources)
+        self._run_graph = functools.partial(captured.run_graph, sources=sources)
         tensors = [*dict(named_tensors(module)).values(), *pytree.tree_leaves(captured.example.unrounded)]
         given = {short_name(x.dtype) for x in tensors if isinstance(x, Tensor) and x.is_floating_point()}
         self._narrow, converted = self._precision in SIXTEEN_BITS, bool(dtype and given - {dtype})
         self._narrowed = (converted and "f64" in given) or (dtype in SIXTEEN_BITS and given != {dtype})
         self._plain = torch.float32 if converted and not self._narrowed else None
         self._wide = torch.float32 if self._narrow and "f64" not in given else torch.float64
-        self._kept: dict[bool, Eager] = {}
+        self._kept: dict[bool, EagerRunner] = {}
         self.last_module = module  # the copy that ran last
         self.too_noisy: str | None = None  # words for an answer that PyTorch itself misses in the compiled types
 
-    def calls(self, series: Series, lazy: bool = False) -> list[Call]:
+    def calls(self, series: Series, lazy: bool = False) -> list[ReferenceCall]:
         """Raises what the model raises. With `lazy`, the noise is measured only if compiled code then disagrees."""
         first, wide = self.first(series)
         measured = functools.cache(lambda: self._measured(series, first, wide))
         calls = []
         for number, inputs in enumerate(series.inputs):
-            call = Call(inputs, None, number > 0 and bool(self._signature.state), series.work)
+            call = ReferenceCall(inputs, None, number > 0 and bool(self._signature.state), series.work)
             call.state = series.state if number == 0 else None
             call.answers = self._unmeasured(series, first[number]) if lazy else measured()[number]
             call.refine = functools.partial(lambda n: measured()[n], number) if lazy else None
@@ -103,20 +103,24 @@ class Answerer:
     def _traced(self, series: Series, wide: bool = False, jitter: int | None = None) -> list[_Outputs]:
         if wide:
             with suppress(NotImplementedError):
-                return self._run(Traced(self._replay, self._signature, self._wide), series.state, series.inputs)
-        return self._run(Traced(self._replay, self._signature, None, jitter), series.state, series.inputs)
+                return self._run(GraphRunner(self._run_graph, self._signature, self._wide), series.state, series.inputs)
+        return self._run(GraphRunner(self._run_graph, self._signature, None, jitter), series.state, series.inputs)
 
     def _eager(self, series: Series, wide: bool, jitter: int | None = None) -> list[_Outputs]:
         """A model without state is not copied again. So if it does keep something, its later answers show that."""
         if jitter is not None or self._signature.state or not (eager := self._kept.get(wide)):
-            eager = Eager(self._module, self._example, self._signature, self._wide if wide else self._plain, jitter)
+            eager = EagerRunner(
+                self._module, self._example, self._signature, self._wide if wide else self._plain, jitter
+            )
             self._kept |= {wide: eager} if jitter is None else {}
         self.last_module = eager.module
         first = series.unrounded if wide and series.unrounded else series.inputs[0]
         return self._run(eager, series.state, [first, *series.inputs[1:]])
 
     @staticmethod
-    def _run(model: Eager | Traced, state: list[Array] | None, inputs: Sequence[list[Array]]) -> list[_Outputs]:
+    def _run(
+        model: EagerRunner | GraphRunner, state: list[Array] | None, inputs: Sequence[list[Array]]
+    ) -> list[_Outputs]:
         if state:
             model.set_state(state)
         return list(map(model, inputs))

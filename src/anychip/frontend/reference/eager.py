@@ -14,9 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from anychip.core.dtypes import Array, to_numpy, to_torch
 from anychip.core.program import Signature
 from anychip.frontend.decompositions.axes import NARROW
-from anychip.frontend.examples import Examples
-from anychip.frontend.isolation import named_tensors, on_cpu, private_copy
-from anychip.frontend.methods import turn_to
+from anychip.frontend.exporting.examples import Examples
+from anychip.frontend.module.copying import named_tensors, on_cpu, private_copy
+from anychip.frontend.module.methods import turn_to
 
 aten = torch.ops.aten
 
@@ -77,7 +77,7 @@ def _first_of_equals(input: Tensor, k: int, dim: int = -1, largest: bool = True,
     return type(picked)((values, indices))
 
 
-class QuickProducts(TorchDispatchMode):
+class FastMatmulMode(TorchDispatchMode):
     """PyTorch's 16-bit products take minutes on most CPUs. A rounded f32 product is what a GPU gives."""
 
     def __init__(self) -> None:
@@ -111,7 +111,7 @@ class _Widening(TorchDispatchMode):
         return func(*args, **kwargs)
 
 
-class _Jitter(QuickProducts):
+class _Jitter(FastMatmulMode):
     """Moves results a little, as another order of a sum would, or a 16-bit rounding that fused code leaves out."""
 
     def __init__(self, seed: int):
@@ -128,33 +128,33 @@ class _Jitter(QuickProducts):
         return result.copy_(torch.where(result == result.round(), result, result * factors))
 
 
-class Traced:
+class GraphRunner:
     """Runs the exported graph, in the types that were compiled or a wider one. It keeps its state between calls."""
 
     def __init__(
         self,
-        replay: Callable[..., Sequence[Tensor]],
+        run_graph: Callable[..., Sequence[Tensor]],
         signature: Signature,
         wide: torch.dtype | None = None,
         jitter: int | None = None,
     ):
-        self._replay, self._signature = replay, signature
-        self._mode = _Widening(wide) if wide else QuickProducts() if jitter is None else _Jitter(jitter)
+        self._run_graph, self._signature = run_graph, signature
+        self._mode = _Widening(wide) if wide else FastMatmulMode() if jitter is None else _Jitter(jitter)
         self._state: list[Tensor] | None = None
 
     def set_state(self, state: Sequence[Array]) -> None:
         self._state = [to_torch(value.copy()) for value in state]
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        """As for `Eager`."""
+        """As for `EagerRunner`."""
         with torch.no_grad(), self._mode:
-            results = self._replay([to_torch(array.copy()) for array in inputs], self._state)
+            results = self._run_graph([to_torch(array.copy()) for array in inputs], self._state)
         results = results[: len(self._signature.result_names)]
         self._state = list(results[len(results) - len(self._signature.state) :])
         return [to_numpy(result).copy() for result in results]
 
 
-class Eager:
+class EagerRunner:
     """A copy of a module. Like the user's own, it keeps whatever its calls change."""
 
     def __init__(
@@ -198,7 +198,7 @@ class Eager:
             if self._jitter is not None:
                 modes.enter_context(_Jitter(self._jitter))
             elif self._narrow or any(tensor.dtype in NARROW for tensor in tensors):
-                modes.enter_context(QuickProducts())
+                modes.enter_context(FastMatmulMode())
             with torch.no_grad(), warnings.catch_warnings(action="ignore"), _Arithmetic(self._wide):
                 results = [x for x in pytree.tree_leaves(self.module(*args, **kwargs)) if isinstance(x, Tensor)]
         held = dict(named_tensors(self.module)) if self._signature.state else {}

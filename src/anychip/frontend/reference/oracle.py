@@ -8,18 +8,18 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from anychip.artifact.reference import Call, storable
+from anychip.artifact.reference import ReferenceCall, storable
 from anychip.core import sizes
 from anychip.core.dtypes import NUMPY, Array, is_float, to_numpy, to_torch
 from anychip.core.program import Signature
 from anychip.core.records import replace
 from anychip.core.tolerances import SIXTEEN_BITS
 from anychip.errors import CompileError, RefusalError
-from anychip.frontend import origins
 from anychip.frontend.capture import Capture
-from anychip.frontend.isolation import on_cpu, private_copy
+from anychip.frontend.fx import origins
+from anychip.frontend.module.copying import on_cpu, private_copy
 from anychip.frontend.reference import synthetic
-from anychip.frontend.reference.answers import Answerer, Kind, Series
+from anychip.frontend.reference.answers import Kind, ReferenceRunner, Series
 from anychip.frontend.reference.workloads import Sizes, Workloads
 from anychip.weights import seeded
 
@@ -33,11 +33,11 @@ _LARGE, _FOR_EACH_WEIGHT, _TIMES_EXAMPLE = 1e9, 300, 3.6  # the large call may t
 @dataclass(frozen=True)
 class Reference:
     signature: Signature  # narrowed, if the trace is wrong at size 1
-    calls: list[Call]  # the first is the example's. They have no answers if the model has no weights.
-    seeded: list[Call]  # with seeded weights
+    calls: list[ReferenceCall]  # the first is the example's. They have no answers if the model has no weights.
+    seeded: list[ReferenceCall]  # with seeded weights
     unrounded: list[Array]  # the first call's inputs, in the types that the user gave
     workloads: Workloads
-    too_noisy: str | None  # as for `Answerer`
+    too_noisy: str | None  # as for `ReferenceRunner`
 
 
 class Oracle:
@@ -50,22 +50,22 @@ class Oracle:
         self._example, self._unrounded = _tensors((example.args, example.kwargs)), _tensors(example.unrounded)
         given = sizes.solve([(spec.shape, x.shape) for spec, x in zip(signature.inputs, self._example, strict=True)])
         self._workloads = Workloads(signature, given, captured.graph, captured.symbols)
-        self._weights = sum(recipe.size for recipe in program.weights.values())
+        self._weights = sum(derivation.size for derivation in program.weights.values())
         fills = {each.tree.value: each.fill for each in signature.parameters if each.fill is not None}
         self._makers = [
-            synthetic.Maker(spec.name, array, fills.get(position))
+            synthetic.InputGenerator(spec.name, array, fills.get(position))
             for position, (spec, array) in enumerate(zip(signature.inputs, self._example, strict=True))
         ]
         self._random, self._finite = np.random.default_rng(0x616E79), True
         self._has_weights = captured.has_weights
-        own = Answerer(captured, captured.original, {}, dtype, self._workloads.has_jumps)
+        own = ReferenceRunner(captured, captured.original, {}, dtype, self._workloads.has_jumps)
         self._answerer = own if self._has_weights else self._seeded_answerer()
 
-    def consult(self, with_seeded: bool, longest: int | None) -> Reference:
-        """`longest` is the most tokens that the model generates with, if it does."""
+    def consult(self, with_seeded: bool, max_length: int | None) -> Reference:
+        """`max_length` is the most tokens that the model generates with, if it does."""
         typical = self._workloads.typical()
         if self._has_weights:
-            calls = self._calls(longest)
+            calls = self._calls(max_length)
         else:
             self._exclude_misread_ones(typical)
             calls = self._made_up(typical, 2 if self._signature.state else 1) + self._at_least(typical)
@@ -73,16 +73,16 @@ class Oracle:
         stored = [call for call in calls if call.stored and not call.work]
         seeded_calls = stored[:2] if not self._has_weights else self._seeded_calls(stored) if with_seeded else []
         if not self._has_weights:
-            calls = [Call(call.inputs, None, call.continues) for call in calls]
+            calls = [ReferenceCall(call.inputs, None, call.continues) for call in calls]
         if not stored:  # the model refuses whatever was made up, so the file can only show its inputs' shapes
             calls = [
                 *(replace(call, stored=False) for call in calls),
-                Call(storable(self._synthetic(typical, 0)), None),
+                ReferenceCall(storable(self._synthetic(typical, 0)), None),
             ]
         too_noisy = self._answerer.too_noisy if self._has_weights else None
         return Reference(self._signature, calls, seeded_calls, self._unrounded, self._workloads, too_noisy)
 
-    def _calls(self, longest: int | None) -> list[Call]:
+    def _calls(self, max_length: int | None) -> list[ReferenceCall]:
         workloads, (typical, first) = self._workloads, self._first()
         self._finite = _is_finite(first)
         calls = [first, *(self._with_state(typical, first) if self._signature.state else self._made_up(typical))]
@@ -100,7 +100,7 @@ class Oracle:
         modest = workloads.affordable(_MODEST, batches=True) or workloads.affordable(_CHEAP, batches=True)[:1]
         budget = max(_LARGE, _FOR_EACH_WEIGHT * self._weights, _TIMES_EXAMPLE * max(work, min(whole, _CHEAP)))
         far = [each for each in workloads.affordable(budget, batches=False) if each not in modest[-1:]]
-        usable = [each for each in far if not longest or max(each.values()) <= longest]
+        usable = [each for each in far if not max_length or max(each.values()) <= max_length]
         large = [*self._largest(modest), *self._largest(far), *(self._largest(usable) if usable != far else ())]
         for call in [call for call in large if call.stored][:-1]:
             call.stored = False
@@ -111,7 +111,7 @@ class Oracle:
         floats = [array for array in self._example if is_float(array.dtype)]
         return any(array.size > 1 and (array == array.flat[0]).all() for array in floats or self._example[:1])
 
-    def _first(self) -> tuple[Sizes, Call]:
+    def _first(self) -> tuple[Sizes, ReferenceCall]:
         """The example, cut down to a typical size if the model takes that."""
         for values in (self._workloads.typical(), self._workloads.example):
             inputs, unrounded = self._resized(self._example, values), self._resized(self._unrounded, values)
@@ -127,15 +127,15 @@ class Oracle:
         where = origins.of_error(failure, self._answerer.last_module)
         raise CompileError(f"The model fails in PyTorch on the example inputs {where}: {failure}") from failure
 
-    def _at_least(self, typical: Sizes) -> list[Call]:
-        return self._made_up(least) if (least := self._workloads.least()) != typical else []
+    def _at_least(self, typical: Sizes) -> list[ReferenceCall]:
+        return self._made_up(minimum) if (minimum := self._workloads.min_size()) != typical else []
 
     def _lazy(self, values: Mapping[str, int], narrow_too: bool) -> bool:
         """Noise in 16 bits is often beyond the usual tolerance, and so is not left unmeasured in a small call."""
         narrow = self._captured.program.precision in SIXTEEN_BITS
         return self._workloads.work(values) + 20 * self._weights > _CHEAP and (narrow_too or not narrow)
 
-    def _with_state(self, values: Sizes, first: Call) -> list[Call]:
+    def _with_state(self, values: Sizes, first: ReferenceCall) -> list[ReferenceCall]:
         """A second and a third call after the example, three with made-up inputs, and one from another state."""
         later, lazy = [], self._lazy(values, narrow_too=False)
         for count in (3, 2):  # the state may have no room for more
@@ -157,7 +157,7 @@ class Oracle:
         noise = self._random.random(value.shape, np.float32) if is_float(value.dtype) else False
         return np.asarray(value + noise).astype(NUMPY[self._captured.program.weights[name].dtype])
 
-    def _call_again(self, first: Call, values: Sizes) -> None:
+    def _call_again(self, first: ReferenceCall, values: Sizes) -> None:
         """The same copy of the model has made the other calls in between."""
         work = self._workloads.work(values)
         for _ in range((work < _CHEAP) + (work < _COSTLY)):
@@ -173,18 +173,18 @@ class Oracle:
                     " state with register_buffer."
                 )
 
-    def _largest(self, choices: Sequence[Sizes]) -> list[Call]:
+    def _largest(self, choices: Sequence[Sizes]) -> list[ReferenceCall]:
         """PyTorch may refuse sizes that export did not rule out."""
         for count in dict.fromkeys(len(choices) >> halvings for halvings in range(3)):
             if count and (found := self._made_up(choices[count - 1], kind=Kind.LARGE)):
                 return found
         return []
 
-    def _made_up(self, values: Sizes, count: int = 1, kind: Kind = Kind.ODD) -> list[Call]:
+    def _made_up(self, values: Sizes, count: int = 1, kind: Kind = Kind.ODD) -> list[ReferenceCall]:
         """`count` calls in a row, or none if PyTorch refuses. Finite answers that rounding cannot change are best."""
         if not self._workloads.allows(values):
             return []
-        large, found = kind is Kind.LARGE, list[Call]()
+        large, found = kind is Kind.LARGE, list[ReferenceCall]()
         work = self._workloads.work(values) if large else 0
         costly = self._workloads.work(values) > 4 * _COSTLY
         lazy = costly or (self._has_weights and self._lazy(values, narrow_too=large))
@@ -224,7 +224,7 @@ class Oracle:
             inputs.append(array)
         return inputs
 
-    def _seeded_calls(self, stored: Sequence[Call]) -> list[Call]:
+    def _seeded_calls(self, stored: Sequence[ReferenceCall]) -> list[ReferenceCall]:
         if not stored or all(source.constant for source in self._captured.program.sources.values()):
             return []
         series = Series([stored[0].inputs] + [call.inputs for call in stored[1:2] if call.continues])
@@ -233,22 +233,22 @@ class Oracle:
         except Exception:  # it checks its weights' values
             return []
 
-    def _seeded_answerer(self) -> Answerer:
+    def _seeded_answerer(self) -> ReferenceRunner:
         captured = self._captured
         module, (traced,) = with_seeded_weights([captured])
         dtype = captured.program.precision if captured.program.precision in SIXTEEN_BITS else self._dtype
-        return Answerer(captured, module, traced, dtype, self._workloads.has_jumps)
+        return ReferenceRunner(captured, module, traced, dtype, self._workloads.has_jumps)
 
     def _exclude_misread_ones(self, typical: Sizes) -> None:
         """Export assumes that a dynamic size is not 1, which `squeeze()` or an `if` in the model may depend on."""
-        suspects = [symbol for symbol in self._signature.symbols if symbol.least == 1]
+        suspects = [symbol for symbol in self._signature.symbols if symbol.min_size == 1]
         if not suspects or (at_ones := self._trace_holds(typical | {symbol.name: 1 for symbol in suspects})):
             return
         wrong = [symbol for symbol in suspects if not self._trace_holds(typical | {symbol.name: 1})]
         if not wrong and at_ones is not None:  # unless PyTorch itself refuses them, as an instance norm does
             wrong = suspects
         if self._trace_holds(typical):  # otherwise size 1 is not the cause, and the check will say what is
-            narrowed = tuple(replace(each, least=2) if each in wrong else each for each in self._signature.symbols)
+            narrowed = tuple(replace(each, min_size=2) if each in wrong else each for each in self._signature.symbols)
             self._signature = self._workloads.signature = replace(self._signature, symbols=narrowed)
 
     def _trace_holds(self, values: Sizes) -> bool | None:
@@ -286,6 +286,6 @@ def _same(a: Array, b: Array) -> bool:
     return a.tobytes() == b.tobytes()
 
 
-def _is_finite(call: Call) -> bool:
+def _is_finite(call: ReferenceCall) -> bool:
     floats = (answer.values for answer in call.answers or () if is_float(answer.values.dtype))
     return all(np.isfinite(values).all() for values in floats)

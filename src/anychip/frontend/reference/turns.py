@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from anychip.artifact.reference import Answer, Call, Turn
+from anychip.artifact.reference import Answer, ReferenceCall, Turn
 from anychip.core.dtypes import NUMPY, Array, to_numpy
 from anychip.core.methods import alternations
 from anychip.core.program import Signature
@@ -17,15 +17,15 @@ from anychip.core.records import replace
 from anychip.core.tolerances import SIXTEEN_BITS, difference, tolerance_for
 from anychip.errors import RefusalError
 from anychip.frontend.capture import Capture
-from anychip.frontend.isolation import named_tensors
-from anychip.frontend.reference.eager import Eager, Traced
+from anychip.frontend.module.copying import named_tensors
+from anychip.frontend.reference.eager import EagerRunner, GraphRunner
 from anychip.frontend.reference.oracle import Reference, with_seeded_weights
 
 # Makes one call of a method, from its inputs and its state. It gives all that `Signature.result_names` names.
 Caller = Callable[[str, list[Array], list[Array]], list[Array]]
 
 
-class _Eagerly(NamedTuple):
+class _EagerTurn(NamedTuple):
     method: str
     inputs: list[Array]
     results: list[Array]
@@ -43,7 +43,7 @@ def in_turn(
     return results
 
 
-class Turns:
+class TurnReference:
     """`turns` has the calls, with eager PyTorch's answers. Making it checks that the exported graphs give those."""
 
     def __init__(self, captures: Mapping[str, Capture], references: Mapping[str, Reference]):
@@ -66,7 +66,7 @@ class Turns:
             for number, made in enumerate(
                 self._eagerly(module, names, self._wide) or self._eagerly(module, names, None)
             ):
-                turns.append(Turn(made.method, Call(made.inputs, None, continues=number > 0, stored=False)))
+                turns.append(Turn(made.method, ReferenceCall(made.inputs, None, continues=number > 0, stored=False)))
                 expected.append(made.results)
         jitters = (None, 1, 2) if any(each.workloads.has_jumps for each in references.values()) else (None,)
         graphs = [in_turn(turns, signatures, self.first, partial(self._traced, None, jitter)) for jitter in jitters]
@@ -77,10 +77,10 @@ class Turns:
         self._require_alike(turns, exact, expected)
         self.turns = [self._answered(*each) for each in zip(turns, expected, *graphs, strict=True)]
 
-    def _eagerly(self, module: nn.Module, names: Sequence[str], wide: torch.dtype | None) -> list[_Eagerly]:
+    def _eagerly(self, module: nn.Module, names: Sequence[str], wide: torch.dtype | None) -> list[_EagerTurn]:
         """The series ends where the model refuses a call, as when its cache is full."""
         everything = replace(self._signatures[names[0]], state=tuple(self.first))
-        eager, made = Eager(module, self._captures[names[0]].example, everything, wide), []
+        eager, made = EagerRunner(module, self._captures[names[0]].example, everything, wide), []
         inputs = {
             name: itertools.cycle([call.inputs for call in each.calls if not call.work])
             for name, each in self._references.items()
@@ -88,14 +88,14 @@ class Turns:
         with suppress(Exception):
             for name in names:
                 eager.turn_to(name, self._captures[name].example, self._signatures[name])
-                made.append(_Eagerly(name, given := next(inputs[name]), eager(given)))
+                made.append(_EagerTurn(name, given := next(inputs[name]), eager(given)))
         return made
 
     def _traced(
         self, wide: torch.dtype | None, jitter: int | None, name: str, inputs: list[Array], state: list[Array]
     ) -> list[Array]:
-        replay = partial(self._captures[name].replay, sources=self._sources[name])
-        (traced := Traced(replay, self._signatures[name], wide, jitter)).set_state(state)
+        run_graph = partial(self._captures[name].run_graph, sources=self._sources[name])
+        (traced := GraphRunner(run_graph, self._signatures[name], wide, jitter)).set_state(state)
         return traced(inputs)
 
     def _require_alike(self, turns: Sequence[Turn], traced: list[list[Array]], expected: list[list[Array]]) -> None:

@@ -9,13 +9,13 @@ from torch import Tensor, fx
 
 from anychip.core import sizes
 from anychip.core.program import Dim, Signature
-from anychip.frontend.symbols import Symbols, expression_of
+from anychip.frontend.fx.symbols import Symbols, expression_of
 
 Sizes = dict[str, int]
 
-_LONGEST = 67  # past one tile of every kernel, with a tail
+_MAX_LENGTH = 67  # past one tile of every kernel, with a tail
 _PER_ELEMENT, _PER_ARGUMENT = 50, 300  # multiply-adds that take as long as computing one, or as making and comparing it
-_LARGEST_TENSOR = 1 << 25
+_MAX_ELEMENTS = 1 << 25
 _FREE = {"view", "permute", "expand", "slice", "select", "squeeze", "unsqueeze", "alias"}
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne", "argmax", "argmin", "sort", "topk"}
 _JUMPS = _COMPARISONS | {"floor", "ceil", "round", "trunc", "sign", "remainder", "fmod", "_to_copy"}
@@ -72,34 +72,34 @@ class Workloads:
         return sum(count * _elements(shape, values) for shape, count in self._terms.items())
 
     def allows(self, values: Mapping[str, int]) -> bool:
-        in_range = all(s.least <= values[s.name] <= (s.most or values[s.name]) for s in self.signature.symbols)
+        in_range = all(s.min_size <= values[s.name] <= (s.max_size or values[s.name]) for s in self.signature.symbols)
         return in_range and all(sizes.holds(condition, values) for condition in self.signature.conditions)
 
     def typical(self) -> Sizes:
         """The example's, cut down where they are large."""
         small = dict(self.example)
         for symbol in self.signature.symbols:
-            trial = small | {symbol.name: min(small[symbol.name], 3 if symbol.name in self._batches else _LONGEST)}
+            trial = small | {symbol.name: min(small[symbol.name], 3 if symbol.name in self._batches else _MAX_LENGTH)}
             small = trial if self.allows(trial) else small
         return small
 
-    def least(self) -> Sizes:
-        return self.example | {symbol.name: symbol.least for symbol in self.signature.symbols}
+    def min_size(self) -> Sizes:
+        return self.example | {symbol.name: symbol.min_size for symbol in self.signature.symbols}
 
     def growing(self, batches: bool) -> Iterator[Sizes]:
         """Ever larger ones. Without `batches`, only lengths and sides grow, if any of those is dynamic."""
         start, symbols = self.typical(), self.signature.symbols
         grown = [symbol for symbol in symbols if batches or symbol.name not in self._batches] or symbols
-        fewest = start | {symbol.name: symbol.least for symbol in symbols if symbol not in grown}
+        fewest = start | {symbol.name: symbol.min_size for symbol in symbols if symbol not in grown}
         last = start = fewest if self.allows(fewest) else start
         for factor in (round(2 ** (step / 2)) for step in range(2, 50)):
             for more in (1, 0, *range(-1, -33, -1)):  # an odd size leaves a tail, where the model takes one
-                trial = start | {s.name: min(start[s.name] * factor, (s.most or 2**62) - 1) + more for s in grown}
+                trial = start | {s.name: min(start[s.name] * factor, (s.max_size or 2**62) - 1) + more for s in grown}
                 if self.allows(trial):
                     break
             else:
                 continue
-            if any(_elements(shape, trial) > _LARGEST_TENSOR for shape in self._tensors):
+            if any(_elements(shape, trial) > _MAX_ELEMENTS for shape in self._tensors):
                 return
             if any(trial[name] > last[name] for name in trial):
                 yield (last := trial)

@@ -24,7 +24,7 @@ class _Number:
 
 
 def as_number(tensor: Tensor, number: _Number | None = None) -> Tensor:
-    """Marks a tensor without axes, so that `Counters` knows it."""
+    """Marks a tensor without axes, so that `CounterMode` knows it."""
     vars(tensor)["number"] = number or _Number(object())
     return tensor
 
@@ -34,7 +34,7 @@ def _number(value: Any) -> _Number | None:
     return found if isinstance(found, _Number) else None
 
 
-class Counters(TorchFunctionMode):
+class CounterMode(TorchFunctionMode):
     """`+=` makes a new number. An index, or a range of known length, becomes a lookup, and so is not read by Python."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -61,11 +61,11 @@ class Counters(TorchFunctionMode):
 
 @contextmanager
 def following(module: nn.Module) -> Iterator[None]:
-    """`Counters` is entered within the call, since export's own mode would turn an index into `.item()` first."""
+    """`CounterMode` is entered within the call, since export's own mode would turn an index into `.item()` first."""
     with ExitStack() as entered:
 
         def enter(*_: Any) -> None:
-            entered.enter_context(Counters())
+            entered.enter_context(CounterMode())
 
         entry = module.register_forward_pre_hook(enter)
         with entry, module.register_forward_hook(lambda *_: entered.close(), always_call=True):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from anychip.frontend.editing import Editor, value_of
+from anychip.frontend.fx.editing import Editor, value_of
 from anychip.frontend.precision.sensitivity import op_name, op_names
 
 aten = torch.ops.aten

@@ -10,11 +10,11 @@ from typing import Any
 from torch import nn
 
 from anychip.core.methods import alternations, in_method
-from anychip.frontend.examples import Examples
-from anychip.frontend.methods import calling
-from anychip.frontend.state import hidden_state
-from anychip.frontend.state.carrying import carried
-from anychip.frontend.state.probes import INPUT, RESULT, Observed, changed_in, probing, refusal, same_values
+from anychip.frontend.exporting.examples import Examples
+from anychip.frontend.module.methods import calling
+from anychip.frontend.state import python_state
+from anychip.frontend.state.dry_run import INPUT, RESULT, CallEffects, changed_in, dry_running, refusal, same_values
+from anychip.frontend.state.lifting import lifted
 from anychip.frontend.state.snapshot import Snapshot
 
 
@@ -24,7 +24,7 @@ def find(module: nn.Module, examples: Mapping[str, Examples], suspects: Mapping[
     for name, changed in suspects.items():
         if changed:
             with in_method(name):
-                state |= hidden_state.find(calling(module, name) if several else module, examples[name], changed)
+                state |= python_state.find(calling(module, name) if several else module, examples[name], changed)
     if not several or not any(suspects.values()):
         return state
     turns = _Turns(module, examples, [slot for its in suspects.values() for slot in its])
@@ -32,13 +32,13 @@ def find(module: nn.Module, examples: Mapping[str, Examples], suspects: Mapping[
     for name in turns.needed(state):
         values = [value for call in turns.calls if name in call.changed and (value := call.value(name)) is not None]
         first, last = (values[0], values[-1]) if values else (initial.get(name),) * 2
-        state[name] = hidden_state.first_value(name, initial, first, last, turns.has_weights)
-    if state and not turns.repeated_by(carried(module, state, symbolic=True), kept=()):
+        state[name] = python_state.first_value(name, initial, first, last, turns.has_weights)
+    if state and not turns.repeated_by(lifted(module, state, symbolic=True), kept=()):
         raise refusal(state, "as a buffer, it gives other results when the methods are called in turn")
     for name, example in examples.items() if any(initial[slot] is None for slot in state) else ():
         for factor in (-1, 100):
             with in_method(name):
-                hidden_state.simulate_scaled(calling(module, name), example, state, factor)
+                python_state.simulate_scaled(calling(module, name), example, state, factor)
     return state
 
 
@@ -47,14 +47,14 @@ class _Turns:
 
     def __init__(self, module: nn.Module, examples: Mapping[str, Examples], watched: Collection[str]):
         self._module, self._examples = module, examples
-        self._series: list[list[tuple[str, Observed]]] = []
+        self._series: list[list[tuple[str, CallEffects]]] = []
         for names in alternations(list(examples)):
             self._series.append(series := [])
-            with probing(module, examples[names[0]]) as probe, suppress(Exception):
-                self.has_weights = probe.has_weights
+            with dry_running(module, examples[names[0]]) as dry, suppress(Exception):
+                self.has_weights = dry.has_weights
                 for name in names:
-                    probe.turn_to(name, examples[name])
-                    series.append((name, probe.call(watched)))
+                    dry.turn_to(name, examples[name])
+                    series.append((name, dry.call(watched)))
         self.calls = [call for series in self._series for _, call in series]
 
     def needed(self, known: Collection[str]) -> list[str]:
@@ -74,18 +74,18 @@ class _Turns:
         return next((name for name in doubtful if self.repeated_by(self._module, {*known, *others} - {name})), None)
 
     @staticmethod
-    def _is_fed(call: Observed, name: str) -> bool:
+    def _is_fed(call: CallEffects, name: str) -> bool:
         return name in call.changed and INPUT in call.sources.get(name, ())
 
     def repeated_by(self, module: nn.Module, kept: Collection[str]) -> bool:
         """Whether `module` gives the same results if it remembers only its buffers and the slots that are `kept`."""
         for series in filter(None, self._series):
-            with probing(module, self._examples[series[0][0]]) as probe:
+            with dry_running(module, self._examples[series[0][0]]) as dry:
                 for name, expected in series:
-                    probe.turn_to(name, self._examples[name])
+                    dry.turn_to(name, self._examples[name])
                     try:
-                        results = probe.call(()).results
-                        probe.forget(kept)
+                        results = dry.call(()).results
+                        dry.forget(kept)
                     except Exception:
                         return False
                     if not same_values(results, expected.results):

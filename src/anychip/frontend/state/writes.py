@@ -26,12 +26,12 @@ def fits(old: Any, new: Any) -> bool:
 
 
 def _is_followed(name: str, before: Snapshot, after: Snapshot) -> bool:
-    """Whether `Writes` makes the change to this slot a mutation in the graph."""
+    """Whether `WriteTracker` makes the change to this slot a mutation in the graph."""
     old, new = before.slots.get(name), after.slots.get(name)
     return bool(old and new and old.is_registered and fits(old.value, new.value))
 
 
-class Writes(TorchFunctionMode):
+class WriteTracker(TorchFunctionMode):
     """Makes them writes in place where that means the same. `hidden` names the slots whose change is another."""
 
     def __init__(self) -> None:

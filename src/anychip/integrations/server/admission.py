@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from fastapi import Request
 
-from anychip.integrations.server.refusals import Refusal
+from anychip.integrations.server.http_errors import HttpError
 
 _SMALL = 1 << 15  # bytes of a body that is never turned away, or kept waiting, for the sake of large ones
 _BODIES = 16  # of the largest size, that may be held at once
@@ -19,7 +19,7 @@ class Quota:
 
     def take(self, count: int, until: ExitStack) -> None:
         if self._taken + count > self.size:
-            raise Refusal(429, f"{self._when_full}. Try again shortly.", "queue_full")
+            raise HttpError(429, f"{self._when_full}. Try again shortly.", "queue_full")
         self._taken += count
         until.callback(self._give_back, count)
 
@@ -27,7 +27,7 @@ class Quota:
         self._taken -= count
 
 
-class Intake:
+class BodyLimiter:
     """A body is kept as bytes until its turn, since parsing and tokenizing take up to a hundred times the memory."""
 
     def __init__(self, max_body_bytes: int, seconds: float):
@@ -47,7 +47,7 @@ class Intake:
                         self._bytes.take(size - max(len(body), _SMALL), until)
                     body += chunk
         except TimeoutError:
-            raise Refusal(408, f"The body did not arrive in {self._seconds:g} seconds.", "request_timeout") from None
+            raise HttpError(408, f"The body did not arrive in {self._seconds:g} seconds.", "request_timeout") from None
         return body
 
     def turn(self, body: bytearray) -> asyncio.Semaphore:
@@ -55,4 +55,4 @@ class Intake:
 
     def _check_size(self, size: int) -> None:
         if size > self._max_body_bytes:
-            raise Refusal(413, f"The body has more than {self._max_body_bytes} bytes.", "request_too_large")
+            raise HttpError(413, f"The body has more than {self._max_body_bytes} bytes.", "request_too_large")

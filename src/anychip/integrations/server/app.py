@@ -17,19 +17,19 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
 from anychip.generation import LLM
-from anychip.integrations.server import bodies, refusals
-from anychip.integrations.server.admission import Intake, Quota
-from anychip.integrations.server.completions import Completer, Reply
-from anychip.integrations.server.embeddings import Embedder
+from anychip.integrations.server import http_errors, protocol
+from anychip.integrations.server.admission import BodyLimiter, Quota
+from anychip.integrations.server.completions import CompletionHandler, Reply
+from anychip.integrations.server.embeddings import EmbeddingHandler
+from anychip.integrations.server.http_errors import HttpError
 from anychip.integrations.server.metrics import Metrics
-from anychip.integrations.server.refusals import Refusal
-from anychip.integrations.server.sending import EVENT_HEADERS, event, send_json
+from anychip.integrations.server.streaming import EVENT_HEADERS, event, send_json
 from anychip.integrations.server.threads import in_thread
 
 _T = TypeVar("_T")
 # From a body, the number of its API key, and what is undone once it is answered.
 _Start = Callable[[Any, int, ExitStack], Awaitable[Reply]]
-_MOST_INPUTS = 2048  # of one request for embeddings
+_MAX_INPUTS = 2048  # of one request for embeddings
 
 
 @dataclass(frozen=True)
@@ -41,29 +41,29 @@ class Settings:
     client_timeout: float = 30  # seconds
 
 
-def create_app(model: LLM | Embedder, settings: Settings) -> FastAPI:
+def create_app(model: LLM | EmbeddingHandler, settings: Settings) -> FastAPI:
     app, name = FastAPI(title="anychip", openapi_url=None), settings.names[0]
     metrics = Metrics(model.stats if isinstance(model, LLM) else None)
     places = settings.max_queued + (model.max_num_seqs if isinstance(model, LLM) else 1)
     queue, intake = (
         Quota(places, "The server's queue is full"),
-        Intake(settings.max_body_bytes, settings.client_timeout),
+        BodyLimiter(settings.max_body_bytes, settings.client_timeout),
     )
     card = {"object": "model", "created": int(time.time()), "owned_by": "anychip", "max_model_len": model.max_model_len}
 
-    async def embed(body: bodies.Embedding, tenant: int, until: ExitStack) -> Reply:
-        assert isinstance(model, Embedder)
-        if len(bodies.listed(body.input, "input")) > _MOST_INPUTS:
-            raise Refusal(400, f"A request may have up to {_MOST_INPUTS} inputs.", None, "input")
+    async def embed(body: protocol.EmbeddingRequest, tenant: int, until: ExitStack) -> Reply:
+        assert isinstance(model, EmbeddingHandler)
+        if len(protocol.listed(body.input, "input")) > _MAX_INPUTS:
+            raise HttpError(400, f"A request may have up to {_MAX_INPUTS} inputs.", None, "input")
         answer = await model.answer(body, name)
         metrics.count(answer["usage"]["prompt_tokens"])
         return partial(send_json, answer | {"data": iter(answer["data"])})
 
-    complete = Completer(model, name, queue, metrics).start if isinstance(model, LLM) else None
-    posts: dict[str, tuple[type[bodies.Body], _Start | None]] = {
-        "/v1/completions": (bodies.Completing, complete),
-        "/v1/chat/completions": (bodies.Chatting, complete),
-        "/v1/embeddings": (bodies.Embedding, None if complete else embed),
+    complete = CompletionHandler(model, name, queue, metrics).start if isinstance(model, LLM) else None
+    posts: dict[str, tuple[type[protocol.RequestBody], _Start | None]] = {
+        "/v1/completions": (protocol.CompletionRequest, complete),
+        "/v1/chat/completions": (protocol.ChatCompletionRequest, complete),
+        "/v1/embeddings": (protocol.EmbeddingRequest, None if complete else embed),
     }
     for path, (kind, start) in posts.items():
         route = _Route(kind, start, settings, intake, queue, metrics)
@@ -71,12 +71,12 @@ def create_app(model: LLM | Embedder, settings: Settings) -> FastAPI:
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
-        refusals.check_key(request, settings.api_keys)
+        http_errors.check_key(request, settings.api_keys)
         return JSONResponse({"object": "list", "data": [{"id": name, **card}]})
 
     @app.get("/v1/models/{wanted:path}")
     async def one_model(request: Request, wanted: str) -> Response:
-        refusals.check_key(request, settings.api_keys)
+        http_errors.check_key(request, settings.api_keys)
         _check_name(wanted, settings)
         return JSONResponse({"id": wanted, **card})
 
@@ -88,24 +88,24 @@ def create_app(model: LLM | Embedder, settings: Settings) -> FastAPI:
     async def measures() -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    for error in (Refusal, HTTPException):
-        app.add_exception_handler(error, lambda _, error: Refusal.of(error).response())
+    for error in (HttpError, HTTPException):
+        app.add_exception_handler(error, lambda _, error: HttpError.of(error).response())
     return app
 
 
 def _check_name(name: str | None, settings: Settings) -> None:
     if name and name not in settings.names:
-        raise Refusal(404, f"There is no model {name!r:.100}. Use {settings.names[0]!r}.", "model_not_found", "model")
+        raise HttpError(404, f"There is no model {name!r:.100}. Use {settings.names[0]!r}.", "model_not_found", "model")
 
 
 @dataclass
 class _Route:
     """Reads a body, and works on it until that is done or the client has gone."""
 
-    kind: type[bodies.Body]
+    kind: type[protocol.RequestBody]
     start: _Start | None
     settings: Settings
-    intake: Intake
+    intake: BodyLimiter
     queue: Quota
     metrics: Metrics
 
@@ -121,9 +121,9 @@ class _Route:
         try:
             await self._answer(Request(scope, receive), noting)
         except asyncio.CancelledError:  # by the server, whose time for draining is up
-            refusal = Refusal(503, "The server is shutting down.", "shutting_down")
+            refusal = HttpError(503, "The server is shutting down.", "shutting_down")
         except Exception as error:
-            refusal = Refusal.of(error)
+            refusal = HttpError.of(error)
             traceback.clear_frames(error.__traceback__)  # they hold the body, and may wait long for the collector
         else:
             self.metrics.requests.labels(scope["path"], 200).inc()
@@ -137,7 +137,7 @@ class _Route:
                 await send(event(refusal.body, more=False))
 
     async def _answer(self, request: Request, send: Send) -> None:
-        tenant = refusals.check_key(request, self.settings.api_keys)
+        tenant = http_errors.check_key(request, self.settings.api_keys)
         with ExitStack() as until_answered:
             with ExitStack() as until_started:
                 data = await self.intake.read(request, until_started)
@@ -152,11 +152,11 @@ class _Route:
             assert self.start
             return await self.start(body, tenant, until)
 
-    def _parse(self, path: str, data: bytearray) -> bodies.Body:
+    def _parse(self, path: str, data: bytearray) -> protocol.RequestBody:
         body = self.kind.parse(data)
         _check_name(body.model, self.settings)
         if self.start is None:
-            raise Refusal(400, f"The model {self.settings.names[0]} does not serve {path}.", None, "model")
+            raise HttpError(400, f"The model {self.settings.names[0]} does not serve {path}.", None, "model")
         body.check_extras()
         return body
 

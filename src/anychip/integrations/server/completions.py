@@ -13,11 +13,11 @@ from starlette.types import Send
 
 from anychip.generation import LLM, Completion
 from anychip.integrations.server.admission import Quota
-from anychip.integrations.server.answers import Answer
-from anychip.integrations.server.bodies import Chatting, Completing, listed
+from anychip.integrations.server.http_errors import HttpError, too_long
 from anychip.integrations.server.metrics import Metrics
-from anychip.integrations.server.refusals import Refusal, too_long
-from anychip.integrations.server.sending import EVENT_HEADERS, event, send_json
+from anychip.integrations.server.protocol import ChatCompletionRequest, CompletionRequest, listed
+from anychip.integrations.server.responses import ResponseBuilder
+from anychip.integrations.server.streaming import EVENT_HEADERS, event, send_json
 from anychip.integrations.server.threads import in_thread
 
 Reply = Callable[[Send], Awaitable[None]]
@@ -26,7 +26,7 @@ _BATCH = 64  # pieces that one request handles before the others have a turn
 _MAX_LISTED_IDS = 1 << 18  # over all of a request's sequences, since each has a copy, and every step reads the biases
 
 
-class _Post:
+class _Mailbox:
     """Pieces on their way from the engine's thread. Those that arrive while the client is slow are taken together."""
 
     def __init__(self, streaming: bool, metrics: Metrics):
@@ -65,27 +65,29 @@ class _Post:
                 self._loop.call_soon(self._arrived.set)
 
 
-class Completer:
+class CompletionHandler:
     def __init__(self, llm: LLM, name: str, queue: Quota, metrics: Metrics):
         self._llm, self._name, self._queue, self._metrics = llm, name, queue, metrics
-        self._max_characters = llm.max_model_len * llm.vocabulary.longest_token()
+        self._max_characters = llm.max_model_len * llm.vocabulary.max_token_chars()
         self._spelling = cache(llm.vocabulary.spelling)
 
-    async def start(self, body: Completing | Chatting, tenant: int, until: ExitStack) -> Reply:
+    async def start(self, body: CompletionRequest | ChatCompletionRequest, tenant: int, until: ExitStack) -> Reply:
         """The request has one place in the queue already. The reply keeps no reference to `body`."""
-        given: list[Any] = [body.messages] if isinstance(body, Chatting) else listed(body.prompt, "prompt")
+        given: list[Any] = [body.messages] if isinstance(body, ChatCompletionRequest) else listed(body.prompt, "prompt")
         count = len(given) * (body.n or 1)
         if count > self._queue.size:
-            raise Refusal(
+            raise HttpError(
                 400, f"The request has {count} sequences, and this server takes {self._queue.size} at a time."
             )
         for param in ("logit_bias", "stop_token_ids"):
             if len(getattr(body, param) or ()) > (limit := _MAX_LISTED_IDS // count):
-                raise Refusal(400, f"For {count} sequences, {param} may have up to {limit} token ids.", None, param)
+                raise HttpError(400, f"For {count} sequences, {param} may have up to {limit} token ids.", None, param)
         self._queue.take(count - 1, until)
-        post = _Post(bool(body.stream), self._metrics)
+        post = _Mailbox(bool(body.stream), self._metrics)
         echoes = await in_thread(self._submit, body, given, tenant, post, until)
-        answer = Answer(body, self._name, self._spelling, [text for text in echoes for _ in range(body.n or 1)])
+        answer = ResponseBuilder(
+            body, self._name, self._spelling, [text for text in echoes for _ in range(body.n or 1)]
+        )
         until.callback(lambda: self._metrics.count(**answer.usage))
         if not body.stream:
             return partial(_whole, answer, post.pieces(count))
@@ -93,7 +95,12 @@ class Completer:
         return partial(_stream, answer, post.pieces(count), usage)
 
     def _submit(
-        self, body: Completing | Chatting, given: list[Any], tenant: int, post: _Post, until: ExitStack
+        self,
+        body: CompletionRequest | ChatCompletionRequest,
+        given: list[Any],
+        tenant: int,
+        post: _Mailbox,
+        until: ExitStack,
     ) -> list[str]:
         """Returns each prompt's echo."""
         salt = hashlib.sha256(f"{tenant} {body.cache_salt or ''}".encode()).hexdigest()
@@ -108,25 +115,25 @@ class Completer:
         until.callback(cancel)
         return [self._echo(body, each) for each in given]
 
-    def _echo(self, body: Completing | Chatting, prompt: Any) -> str:
-        if not isinstance(body, Completing) or not body.echo:
+    def _echo(self, body: CompletionRequest | ChatCompletionRequest, prompt: Any) -> str:
+        if not isinstance(body, CompletionRequest) or not body.echo:
             return ""
         return prompt if isinstance(prompt, str) else self._llm.vocabulary.decode(prompt)
 
-    def _tokens(self, body: Completing | Chatting, given: Any, max_tokens: int | None) -> list[int]:
+    def _tokens(self, body: CompletionRequest | ChatCompletionRequest, given: Any, max_tokens: int | None) -> list[int]:
         """What is plainly too long is refused before it is rendered or tokenized."""
-        llm, chat, longest = self._llm, isinstance(body, Chatting), self._llm.max_model_len
+        llm, chat, max_length = self._llm, isinstance(body, ChatCompletionRequest), self._llm.max_model_len
         param = "messages" if chat else "prompt"
-        if chat and len(given) > longest:
-            raise too_long(f"{len(given)} messages", longest, param)
-        prompt = llm.chat_text(given, body.chat_template_kwargs) if isinstance(body, Chatting) else given
+        if chat and len(given) > max_length:
+            raise too_long(f"{len(given)} messages", max_length, param)
+        prompt = llm.chat_text(given, body.chat_template_kwargs) if isinstance(body, ChatCompletionRequest) else given
         if isinstance(prompt, str):
-            if len(prompt) > self._max_characters > 0 or llm.vocabulary.exceeds(prompt, longest):
-                raise too_long(f"more in its {param}, of {len(prompt)} characters", longest, param)
+            if len(prompt) > self._max_characters > 0 or llm.vocabulary.exceeds(prompt, max_length):
+                raise too_long(f"more in its {param}, of {len(prompt)} characters", max_length, param)
             special = not chat if body.add_special_tokens is None else body.add_special_tokens
             prompt = llm.vocabulary.encode(prompt, special)
-        if len(prompt) + (max_tokens or 1) > longest:
-            raise too_long(f"{len(prompt)} in its {param} and {max_tokens or 1} for the answer", longest, param)
+        if len(prompt) + (max_tokens or 1) > max_length:
+            raise too_long(f"{len(prompt)} in its {param} and {max_tokens or 1} for the answer", max_length, param)
         return prompt
 
 
@@ -134,12 +141,12 @@ def _for_copy(options: dict[str, Any], number: int) -> dict[str, Any]:
     return options if options["seed"] is None or not number else options | {"seed": (options["seed"] + number) % 2**64}
 
 
-async def _whole(answer: Answer, pieces: _Pieces, send: Send) -> None:
+async def _whole(answer: ResponseBuilder, pieces: _Pieces, send: Send) -> None:
     choices = {index: answer.choice(index, piece) async for index, piece in pieces}
     await send_json(answer.wrapped(map(choices.pop, sorted(choices)), True), send)
 
 
-async def _stream(answer: Answer, pieces: _Pieces, usage: bool, send: Send) -> None:
+async def _stream(answer: ResponseBuilder, pieces: _Pieces, usage: bool, send: Send) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
     for opening in answer.openings():
         await send(event(answer.wrapped([opening], False)))
@@ -149,5 +156,5 @@ async def _stream(answer: Answer, pieces: _Pieces, usage: bool, send: Send) -> N
         if usage:
             await send(event(answer.wrapped([], True)))
     except Exception as error:  # the status has been sent
-        await send(event(Refusal.of(error).body))
+        await send(event(HttpError.of(error).body))
     await send(event("[DONE]", more=False))

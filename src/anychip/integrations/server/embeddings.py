@@ -6,8 +6,8 @@ from typing import Any
 
 from anychip.artifact import Artifact
 from anychip.errors import InputError
-from anychip.integrations.server.bodies import Embedding, listed
-from anychip.integrations.server.refusals import too_long
+from anychip.integrations.server.http_errors import too_long
+from anychip.integrations.server.protocol import EmbeddingRequest, listed
 from anychip.integrations.server.threads import in_thread
 from anychip.pipelines.inputs import Inputs, Text
 from anychip.pipelines.pooling import STATES, Pooler
@@ -15,7 +15,7 @@ from anychip.preprocessing.tokenizer import Tokens
 from anychip.runtime.model import Model
 
 
-class Embedder:
+class EmbeddingHandler:
     @staticmethod
     def suits(artifact: Artifact) -> bool:
         signature = artifact.forward().signature
@@ -30,10 +30,10 @@ class Embedder:
         inputs = Inputs(model.artifact)
         self.model, self._inputs, self._pooler = model, inputs, Pooler(model.artifact, inputs, pooling)
         self._batcher = inputs.batcher
-        self.max_model_len = self._batcher.longest
+        self.max_model_len = self._batcher.max_length
         self._turn = asyncio.Lock()  # so that waiting requests hold no thread, and can be cancelled
 
-    async def answer(self, body: Embedding, name: str) -> dict[str, Any]:
+    async def answer(self, body: EmbeddingRequest, name: str) -> dict[str, Any]:
         given, prompt = listed(body.input, "input"), self._inputs.settings.prompt(name=body.prompt_name)
         if body.prompt_name is not None and not all(isinstance(text, str) for text in given):
             raise InputError("prompt_name is for texts. Token ids are read as they are given.")

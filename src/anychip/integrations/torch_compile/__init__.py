@@ -6,7 +6,7 @@ from typing import Any
 from torch import fx
 
 from anychip.errors import CompileError
-from anychip.integrations.torch_compile.calling import Compiled, Settings
+from anychip.integrations.torch_compile.compiled_graph import CompiledGraph, Settings
 from anychip.support.options import checked_fields
 
 
@@ -15,4 +15,4 @@ def backend(
 ) -> Callable[..., Any]:
     """`mode` names Inductor's settings, and means nothing here."""
     settings = Settings(**checked_fields(Settings, options or {}, CompileError))
-    return Compiled(graph, settings).__call__
+    return CompiledGraph(graph, settings).__call__

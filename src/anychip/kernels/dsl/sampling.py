@@ -12,12 +12,12 @@ from anychip.core import paging
 from anychip.kernels.dsl.function import Function
 from anychip.kernels.dsl.values import Index, Type, Value, at_least, at_most, log, where
 
-MOST_DRAWS = 48  # each leaves, on average, half of the last one's chance of missing
+MAX_DRAWS = 48  # each leaves, on average, half of the last one's chance of missing
 _I32, _F32, _LARGEST = Type("i32"), Type("f32"), 2**31 - 1
 Term = Callable[[Value, Value], Value]  # of some elements of the row, and their tokens
 
 
-class Team(ABC):
+class RowWorkers(ABC):
     """The lanes of a vector or the threads of a workgroup, which share one row. All of them know each scalar."""
 
     f: Function
@@ -68,7 +68,7 @@ def edited(score: Value, divisor: Value, addend: Value) -> Value:
     return where(score < 0, score * factor, score / factor) + _float(addend)
 
 
-def choose(team: Team) -> None:
+def sample_row(team: RowWorkers) -> None:
     f, temperature = team.f, _float(team.setting(paging.TEMPERATURE))
     peak, likeliest = team.best(False)
     normaliser = peak + log(team.total(False, lambda logits, _: team.exp(logits - peak)))
@@ -89,12 +89,12 @@ def choose(team: Team) -> None:
     def after_last(logits: Value, tokens: Value) -> Value:
         return where((logits < last[0]) | (logits.equals(last[0]) & (tokens > last[1])), logits, -math.inf)
 
-    for place in f.range(0, _index(team.setting(paging.RUNNERS_UP)), carry=last):
+    for place in f.range(0, _index(team.setting(paging.TOP_LOGPROBS)), carry=last):
         last[:] = team.best(False, after_last)
         report(place + 1, last[1])
 
 
-def _draw(team: Team, top: Value, rate: Value, likeliest: Value) -> Value:
+def _draw(team: RowWorkers, top: Value, rate: Value, likeliest: Value) -> Value:
     f, top_p, keys = team.f, _float(team.setting(paging.TOP_P)), [team.setting(paging.KEY + n) for n in range(2)]
     floor = _below_top_k(team, team.setting(paging.TOP_K))
 
@@ -108,7 +108,7 @@ def _draw(team: Team, top: Value, rate: Value, likeliest: Value) -> Value:
     for _ in _if(f, top_p < 1, nucleus):
         nucleus[0] = mass_above(floor) * top_p
     state = [floor, likeliest, f.constant(1, _I32)]  # the last says that no token has been accepted
-    for _ in f.range(0, MOST_DRAWS, carry=state):
+    for _ in f.range(0, MAX_DRAWS, carry=state):
         for _ in _if(f, state[2] > 0, state):
             token, above = team.best(True, noisy)[1], [f.constant(0, _F32)]
             score = team.at(True, _index(token))
@@ -119,7 +119,7 @@ def _draw(team: Team, top: Value, rate: Value, likeliest: Value) -> Value:
     return state[1]
 
 
-def _below_top_k(team: Team, wanted: Value) -> Value:
+def _below_top_k(team: RowWorkers, wanted: Value) -> Value:
     """A number that exactly the `wanted` greatest scores are above, and those that tie with them. By bisection."""
     f, count = team.f, wanted.cast("sitofp", "f32")
     state = [_ordered(f.constant(x, _F32).cast("bitcast", "i32")) for x in (-math.inf, math.inf)]

@@ -9,7 +9,7 @@ from anychip.core.sizes import ceil_div
 from anychip.core.target import VectorUnit
 from anychip.kernels.dsl.function import Function, symbol_of
 from anychip.kernels.dsl.values import INDEX, Index, Type, Value, at_most, where
-from anychip.kernels.launch import Launch, ShaderCode, Sizes, Steps
+from anychip.kernels.launch import Launch, ShaderCode, Sizes, TripCount
 
 FOUR, SCALAR = Type("f32", 4), Type("f32")
 _ACROSS = 256  # workgroups along the first axis. No axis may have more than 65,535.
@@ -105,13 +105,13 @@ class Shader(Function):
         kernel: str,
         config: str,
         count: Callable[[Sizes], Any],
-        steps: Steps | int,
+        steps: TripCount | int,
         scratch: Callable[[Sizes], Any] | None = None,
         results: int = 1,
     ) -> Launch:
         """`count` gives the number of workgroups. `steps` bounds the turns of a thread's loops, which drivers limit."""
         inputs = tuple(self._buffers)[: -results - bool(scratch)]
-        steps = Steps(steps) if isinstance(steps, int) else steps
+        steps = TripCount(steps) if isinstance(steps, int) else steps
         bindings = [f"#hal.pipeline.binding<storage_buffer{', ReadOnly' * (name in inputs)}>" for name in self._buffers]
         layout = f"layout(#hal.pipeline.layout<constants = {len(self._passed)}, bindings = [{', '.join(bindings)}]>)"
         head = ["%zero = arith.constant 0 : index", f"%unbounded = arith.constant {2**31 - 1} : index"]

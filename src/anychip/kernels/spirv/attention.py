@@ -9,21 +9,21 @@ from dataclasses import dataclass
 
 from anychip.core.sizes import ceil_div
 from anychip.core.target import Spirv
+from anychip.kernels.dsl.kahan import carry_all
 from anychip.kernels.dsl.native import ACTIVATIONS, exp
 from anychip.kernels.dsl.shader import Memory, Shader
-from anychip.kernels.dsl.sums import carry_all
 from anychip.kernels.dsl.values import Index, Value, at_least, at_most, fma, where
 from anychip.kernels.features import FLOATS, MASKS
 from anychip.kernels.launch import (
     Declined,
     Launch,
-    Steps,
+    TripCount,
     decline_attention,
 )
 from anychip.kernels.registry import register
 from anychip.kernels.sites import Attention, PagedAttention, PageStore
 
-LARGEST_VALUE = 256
+MAX_VALUE_SIZE = 256
 BLOCK, SIDE = 32, 8
 _SEGMENT = 16 * BLOCK  # keys between two carries
 _STRIDES = ("offset", "batch", "head", "row")
@@ -51,7 +51,7 @@ def row_start(f: Shader, name: str, item: Index, head: Value, row: Value) -> Val
 
 @register(Attention, "spirv", supports=[FLOATS, MASKS, "causal", "empty_rows=nan", "window", "fill"])
 def flash_attention(site: Attention, _: Spirv) -> Launch | Declined:
-    if declined := decline_attention(site, math.inf, LARGEST_VALUE):
+    if declined := decline_attention(site, math.inf, MAX_VALUE_SIZE):
         return declined
     f = Shader(site.sizes, SIDE * SIDE)
     buffers = {name: strided(f, site, name, site.value_size if name == "v" else site.head_size) for name in "qkv"}
@@ -69,7 +69,7 @@ def flash_attention(site: Attention, _: Spirv) -> Launch | Declined:
         attend(f, site, Head(buffers, start, queries, keys), top)
 
     by_block, known = steps_by_block(site), site.sizes["keys"].value
-    steps = Steps(by_block * (ceil_div(known or 0, BLOCK) + 2), None if known else "keys", by_block, BLOCK)
+    steps = TripCount(by_block * (ceil_div(known or 0, BLOCK) + 2), None if known else "keys", by_block, BLOCK)
     return f.finish("attention", "32x32", lambda n: ceil_div(n["queries"], BLOCK) * site.heads * n["batch"], steps)
 
 

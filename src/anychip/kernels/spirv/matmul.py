@@ -3,15 +3,15 @@
 from anychip.core.records import replace
 from anychip.core.sizes import ceil_div
 from anychip.core.target import Spirv
+from anychip.kernels.dsl.kahan import carry_all
 from anychip.kernels.dsl.native import ACTIVATIONS
 from anychip.kernels.dsl.shader import Memory, Shader
-from anychip.kernels.dsl.sums import carry_all
 from anychip.kernels.dsl.values import Index, Value, at_most, fma
 from anychip.kernels.features import FLOATS, one_of
 from anychip.kernels.launch import (
     Declined,
     Launch,
-    Steps,
+    TripCount,
     is_long,
 )
 from anychip.kernels.registry import register
@@ -34,7 +34,7 @@ def _bands(site: Linear, _: Spirv) -> list[Linear]:
 def matmul(site: Linear, _: Spirv) -> Launch | Declined:
     if site.inputs * site.outputs < _MIN_WEIGHTS:
         return Declined("the matrix is too small")
-    few = (site.sizes["rows"].value or (site.band and site.band.most) or FEW_ROWS + 1) <= FEW_ROWS
+    few = (site.sizes["rows"].value or (site.band and site.band.max_work) or FEW_ROWS + 1) <= FEW_ROWS
     # A thread has `side` vectors each way. They lie apart, so that neighbouring threads read neighbouring memory.
     down, across, side, depth = (8, 8, 1, 32) if few else (16, 8, 2, 16)
     height, width, whole = 4 * down * side, 4 * across * side, site.outputs % 4 == 0
@@ -91,7 +91,7 @@ def matmul(site: Linear, _: Spirv) -> Launch | Declined:
                 out.put_four(row * site.outputs, column, site.outputs, total)
 
     segments = ceil_div(site.inputs, _SEGMENT) if long else 0
-    turns = Steps((ceil_div(site.inputs, depth) + 1 + segments) * (depth // _UNROLLED + 2) + segments)
+    turns = TripCount((ceil_div(site.inputs, depth) + 1 + segments) * (depth // _UNROLLED + 2) + segments)
     return f.finish("matmul", f"{height}x{width}x{depth}", lambda n: ceil_div(n["rows"], height) * columns, turns)
 
 

@@ -10,17 +10,26 @@ from anychip.kernels.features import FLOATS
 from anychip.kernels.launch import (
     Declined,
     Launch,
-    Steps,
+    TripCount,
     decline_attention,
 )
 from anychip.kernels.registry import register
 from anychip.kernels.sites import PagedAttention
-from anychip.kernels.spirv.attention import BLOCK, LARGEST_VALUE, SIDE, Head, attend, row_start, steps_by_block, strided
+from anychip.kernels.spirv.attention import (
+    BLOCK,
+    MAX_VALUE_SIZE,
+    SIDE,
+    Head,
+    attend,
+    row_start,
+    steps_by_block,
+    strided,
+)
 
 
 @register(PagedAttention, "spirv", supports=[FLOATS, "window", "softcap"])
 def paged_attention(site: PagedAttention, _: Spirv) -> Launch | Declined:
-    if declined := decline_attention(site.unpaged(), math.inf, LARGEST_VALUE):
+    if declined := decline_attention(site.unpaged(), math.inf, MAX_VALUE_SIZE):
         return declined
     f, width, blocks = Shader(site.sizes, SIDE * SIDE), site.head_size, SPAN // BLOCK
     q, cache = strided(f, site, "q", width), f.buffer("cache", site.dtype, width % 4 == 0)
@@ -47,5 +56,5 @@ def paged_attention(site: PagedAttention, _: Spirv) -> Launch | Declined:
 
     f.size("entries")  # which bound the keys
     by_block = steps_by_block(site.unpaged())
-    steps = Steps(2 * by_block, "entries", by_block, BLOCK // PAGE)
+    steps = TripCount(2 * by_block, "entries", by_block, BLOCK // PAGE)
     return f.finish("paged_attention", "32x32", lambda n: n["spans"] * (blocks * site.heads), steps)

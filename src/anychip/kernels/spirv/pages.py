@@ -7,7 +7,7 @@ from anychip.kernels.dsl.shader import Shader
 from anychip.kernels.features import FLOATS
 from anychip.kernels.launch import (
     Launch,
-    Steps,
+    TripCount,
 )
 from anychip.kernels.registry import register
 from anychip.kernels.sites import PageStore
@@ -37,4 +37,6 @@ def store_pages(site: PageStore, _: Spirv) -> Launch:
             )
 
     config = f"{_THREADS} threads"
-    return f.finish("store_pages", config, lambda n: ceil_div(n["tokens"] * (site.heads * vectors), _THREADS), Steps(1))
+    return f.finish(
+        "store_pages", config, lambda n: ceil_div(n["tokens"] * (site.heads * vectors), _THREADS), TripCount(1)
+    )

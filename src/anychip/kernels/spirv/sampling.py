@@ -3,17 +3,17 @@
 import math
 from collections.abc import Callable, Iterator
 
-from anychip.core.paging import CHOICE, MOST_RUNNERS_UP, SETTINGS
+from anychip.core.paging import CHOICE, MAX_TOP_LOGPROBS, SETTINGS
 from anychip.core.sizes import ceil_div
 from anychip.core.target import Spirv
 from anychip.kernels.dsl.native import exp
-from anychip.kernels.dsl.sampling import MOST_DRAWS, Team, choose, edited
+from anychip.kernels.dsl.sampling import MAX_DRAWS, RowWorkers, edited, sample_row
 from anychip.kernels.dsl.shader import Shader
 from anychip.kernels.dsl.values import Index, Value, at_most, where
 from anychip.kernels.features import FLOATS
 from anychip.kernels.launch import (
     Launch,
-    Steps,
+    TripCount,
 )
 from anychip.kernels.registry import register
 from anychip.kernels.sites import Sampling
@@ -25,15 +25,15 @@ _THREADS, _UNROLLED = 128, 8
 def sampling(site: Sampling, _: Spirv) -> Launch:
     f = Shader(site.sizes, _THREADS)
     with f.workgroup(f.size("rows")) as row:
-        choose(_Threads(f, site, row))
+        sample_row(_Threads(f, site, row))
     # Each branch and loop counts once more, with no lane active.
-    passes = 12 + 2 * (33 + 3 * MOST_DRAWS) + MOST_RUNNERS_UP
-    steps = Steps(passes * (ceil_div(site.vocabulary, _THREADS * _UNROLLED) + 4))
+    passes = 12 + 2 * (33 + 3 * MAX_DRAWS) + MAX_TOP_LOGPROBS
+    steps = TripCount(passes * (ceil_div(site.vocabulary, _THREADS * _UNROLLED) + 4))
     config = "a workgroup for each row"
     return f.finish("sampling", config, lambda n: n["rows"], steps, lambda n: n["rows"] * (4 * site.vocabulary))
 
 
-class _Threads(Team):
+class _Threads(RowWorkers):
     f: Shader
     lanes = 0
 

@@ -7,12 +7,12 @@ from anychip.core.target import TritonChip
 from anychip.kernels.features import FLOATS, MASKS
 from anychip.kernels.launch import Declined, decline_attention
 from anychip.kernels.sites import Attention, Band, Site, Size
-from anychip.kernels.triton.plan import PROCESSORS, Plan, check_extents, is_hopper, power_of_two, precision
+from anychip.kernels.triton.plan import PROCESSORS, KernelPlan, check_extents, is_hopper, power_of_two, precision
 from anychip.kernels.triton.planner import in_bands, register_plans
 
 _STRIDES = ("offset", "batch", "head", "row")
 _SIZES = ("queries", "keys", *(f"{buffer}_{stride}" for buffer in ("q", "k", "v", "out") for stride in _STRIDES))
-_LARGEST_HEAD = 256
+_MAX_HEAD_SIZE = 256
 _FEW_QUERIES, _LONG = 16, 1024
 _FEATURES = (FLOATS, MASKS, "causal", "empty_rows=nan", "window", "fill")
 
@@ -61,9 +61,9 @@ def _bands(site: Attention, chip: TritonChip) -> list[Site]:
 
 
 @register_plans(Attention, supports=_FEATURES, split=_bands, tunable=True)
-def plans(site: Attention, chip: TritonChip) -> list[Plan] | Declined:
+def plans(site: Attention, chip: TritonChip) -> list[KernelPlan] | Declined:
     counts = {name: site.sizes[name].value for name in ("batch", "queries", "keys")}
-    if declined := check_extents(**counts, heads=site.heads) or decline_attention(site, _LARGEST_HEAD, _LARGEST_HEAD):
+    if declined := check_extents(**counts, heads=site.heads) or decline_attention(site, _MAX_HEAD_SIZE, _MAX_HEAD_SIZE):
         return declined
     width = max(site.head_size, site.value_size)
     found = [_plan(site, tiling, chip) for tiling in dict.fromkeys([*_tilings(site, chip, width), SMALLEST])]
@@ -72,22 +72,22 @@ def plans(site: Attention, chip: TritonChip) -> list[Plan] | Declined:
     return found
 
 
-def _most_queries(site: Attention) -> int:
-    return site.sizes["queries"].value or (site.band and site.band.most) or _LONG
+def _max_queries(site: Attention) -> int:
+    return site.sizes["queries"].value or (site.band and site.band.max_work) or _LONG
 
 
 def _is_long(site: Attention) -> bool:
     """Enough to repay the building of TMA descriptors."""
-    return _most_queries(site) >= _LONG and (site.sizes["keys"].value or _LONG) >= _LONG // 2
+    return _max_queries(site) >= _LONG and (site.sizes["keys"].value or _LONG) >= _LONG // 2
 
 
 def _tilings(site: Attention, chip: TritonChip, width: int) -> list[Tiling]:
     def pick(table: dict[int, Tiling]) -> Tiling:
-        return next(tiling for widest, tiling in table.items() if width <= widest)
+        return next(tiling for max_head_size, tiling in table.items() if width <= max_head_size)
 
     if site.dtype == "f32":
         return [pick(IEEE if precision(site.tf32, chip) == "ieee" else TF32), *_WIDE_OTHERS]
-    if _most_queries(site) <= _FEW_QUERIES:
+    if _max_queries(site) <= _FEW_QUERIES:
         return [pick(FEW_QUERIES), *FEW_QUERIES.values()]
     with_tma = is_hopper(chip) and _suits_tma(site, "k", "v")
     long, others = with_tma and 64 < width <= 128 and _is_long(site), [*_OTHERS, *_TMA_OTHERS * with_tma]
@@ -98,12 +98,12 @@ def _tilings(site: Attention, chip: TritonChip, width: int) -> list[Tiling]:
 
 def _suits_gluon(site: Attention, chip: TritonChip) -> bool:
     plain = not site.mask and not site.window and site.scale > 1e-30 and site.dtype != "f32"
-    sized = site.head_size == site.value_size and site.head_size in (64, 128) and _most_queries(site) > _FEW_QUERIES
+    sized = site.head_size == site.value_size and site.head_size in (64, 128) and _max_queries(site) > _FEW_QUERIES
     return is_hopper(chip) and plain and sized and _suits_tma(site, "q", "k", "v", "out")
 
 
-def _gluon_plan(site: Attention) -> Plan:
-    return Plan(
+def _gluon_plan(site: Attention) -> KernelPlan:
+    return KernelPlan(
         kernel="hopper_attention",
         config="128x128, specialised warps, 2 stages",
         buffers=dict.fromkeys(("q", "k", "v", "out"), site.dtype),
@@ -130,12 +130,12 @@ def _suits_tma(site: Attention, *buffers: str) -> bool:
     return aligned and all(n % 8 == 0 and (site.sizes[f"{name}_row"].value or 0) >= n for name, n in widths.items())
 
 
-def _plan(site: Attention, tiling: Tiling, chip: TritonChip) -> Plan:
+def _plan(site: Attention, tiling: Tiling, chip: TritonChip) -> KernelPlan:
     sizes = {name: site.sizes[name] for name in _SIZES}
     for stride in (*_STRIDES, "column"):
         sizes[f"mask_{stride}"] = site.sizes[f"mask_{stride}"] if site.mask else Size(0)
     batch = site.sizes["batch"].value  # only the grid needs it
-    return Plan(
+    return KernelPlan(
         kernel="flash_attention",
         config=str(tiling),
         buffers={"q": site.dtype, "k": site.dtype, "v": site.dtype, "mask": site.mask, "out": site.dtype},

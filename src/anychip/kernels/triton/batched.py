@@ -6,14 +6,14 @@ from anychip.kernels.features import FLOATS
 from anychip.kernels.launch import Declined, is_long
 from anychip.kernels.sites import Batched
 from anychip.kernels.triton.matmul import segment
-from anychip.kernels.triton.plan import Plan, check_extents, precision
+from anychip.kernels.triton.plan import KernelPlan, check_extents, precision
 from anychip.kernels.triton.planner import register_plans
 
 _COUNTS = ("batch", "heads", "rows", "columns", "depth")
 
 
 @register_plans(Batched, supports=[FLOATS, "transposed"])
-def plans(site: Batched, chip: TritonChip) -> list[Plan] | Declined:
+def plans(site: Batched, chip: TritonChip) -> list[KernelPlan] | Declined:
     known = {name: site.sizes[name].value for name in _COUNTS}
     if declined := check_extents(**known):
         return declined
@@ -24,7 +24,7 @@ def plans(site: Batched, chip: TritonChip) -> list[Plan] | Declined:
     side, depth = (128, 32) if large else (32, 16) if wide else (64, 32)
     tile = {"M": side, "N": side, "K": depth, "SEGMENT": segment(depth, site.dtype) if long else 0}
     return [
-        Plan(
+        KernelPlan(
             kernel="batched",
             config=f"{side}x{side}x{depth}",
             buffers=dict.fromkeys(("x", "y", "out"), site.dtype),

@@ -13,7 +13,7 @@ from anychip.core.target import TritonChip
 from anychip.kernels.launch import CodeObject, Launch, Ptx, Sizes
 from anychip.kernels.sites import STRIDES
 from anychip.kernels.triton import hsaco, ptx
-from anychip.kernels.triton.plan import Constant, Plan, is_hopper, source
+from anychip.kernels.triton.plan import Constant, KernelPlan, is_hopper, source
 
 POINTERS = {
     "f16": "*fp16",
@@ -45,7 +45,7 @@ class _Compiled:
     scratch: int  # bytes for each program
 
 
-def compile_plan(plan: Plan, chip: TritonChip) -> Launch | None:
+def compile_plan(plan: KernelPlan, chip: TritonChip) -> Launch | None:
     """`None` if the code needs more shared memory than `chip` has."""
     buffers = {name: dtype for name, dtype in plan.buffers.items() if dtype}
     passed = {name: size for name, size in plan.sizes.items() if size.value is None}

@@ -6,9 +6,9 @@ from anychip.kernels.features import FLOATS, SLIDES
 from anychip.kernels.launch import Declined
 from anychip.kernels.sites import Convolution, Site, Size, Slide
 from anychip.kernels.triton import matmul, tilings
-from anychip.kernels.triton.plan import Plan, check_extents, precision
+from anychip.kernels.triton.plan import KernelPlan, check_extents, precision
 from anychip.kernels.triton.planner import in_bands, register_plans
-from anychip.kernels.triton.tilings import Product, Tiling
+from anychip.kernels.triton.tilings import GemmShape, Tiling
 from anychip.kernels.triton.windows import (
     PIXELS,
     count_pixels,
@@ -31,7 +31,7 @@ def _bands(site: Convolution, chip: TritonChip) -> list[Site]:
 
 
 @register_plans(Convolution, supports=_FEATURES, split=_bands, tunable=True)
-def plans(site: Convolution, chip: TritonChip) -> list[Plan] | Declined:
+def plans(site: Convolution, chip: TritonChip) -> list[KernelPlan] | Declined:
     if declined := check_extents(outputs=site.outputs) or decline_window(site, site.channels // site.groups):
         return declined
     if _is_depthwise(site):
@@ -57,19 +57,19 @@ def _is_static(site: Convolution) -> bool:
     return all(site.sizes[name].value for name in PIXELS)
 
 
-def _product(site: Convolution, chip: TritonChip) -> Product:
+def _product(site: Convolution, chip: TritonChip) -> GemmShape:
     rows = min_pixels(site) if _is_static(site) else tilings.typical(site.band, max(min_pixels(site), 49))
     channels, taps = site.channels // site.groups, site.down.taps * site.across.taps
     shape = rows, taps * channels, site.outputs // site.groups, matmul.kind(site, chip)
-    return Product(*shape, channels % 8 == 0, not site.pointwise, plain_result=site.outputs % 8 == 0)
+    return GemmShape(*shape, channels % 8 == 0, not site.pointwise, plain_result=site.outputs % 8 == 0)
 
 
-def _convolution(site: Convolution, product: Product, tiling: Tiling, chip: TritonChip) -> Plan:
+def _convolution(site: Convolution, product: GemmShape, tiling: Tiling, chip: TritonChip) -> KernelPlan:
     if tiling.groups:
         return replace(
             matmul.specialised(site, tiling, site.channels, window_constants(site)["ORDER"], False), layouts=_BY_TAP
         )
-    return Plan(
+    return KernelPlan(
         kernel="convolution",
         config=str(tiling),
         buffers={"x": site.dtype, "weight": site.dtype, **matmul.epilogue_buffers(site, tiling.split)},

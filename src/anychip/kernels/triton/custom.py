@@ -14,7 +14,7 @@ from anychip.kernels.launch import Declined, Launch, Sizes
 from anychip.kernels.registry import Kernel
 from anychip.kernels.sites import Call, Size
 from anychip.kernels.triton.compiler import POINTERS, compile_plan
-from anychip.kernels.triton.plan import Plan
+from anychip.kernels.triton.plan import KernelPlan
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def _offer(function: Any, configure: Callable[..., Any], site: Call, chip: Trito
             raise TypeError(f"it returns {counts!r}, where a grid returns a tuple of up to three counts")
         return (*counts, 1, 1)[:3]
 
-    plan = Plan(
+    plan = KernelPlan(
         kernel=function.__name__,
         config=f"{chosen.num_warps} warps",
         buffers=buffers,

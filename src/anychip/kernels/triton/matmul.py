@@ -9,9 +9,9 @@ from anychip.kernels.features import FLOATS
 from anychip.kernels.launch import Declined, Sizes, decline_overflow, is_long
 from anychip.kernels.sites import Convolution, Linear, Site, Size
 from anychip.kernels.triton import tilings
-from anychip.kernels.triton.plan import PROCESSORS, Constant, Plan, check_extents, is_hopper, precision
+from anychip.kernels.triton.plan import PROCESSORS, Constant, KernelPlan, check_extents, is_hopper, precision
 from anychip.kernels.triton.planner import in_bands, register_plans
-from anychip.kernels.triton.tilings import Product, Tiling
+from anychip.kernels.triton.tilings import GemmShape, Tiling
 
 EPILOGUES = ("bias", "activation=relu|relu6|hardswish|gelu|gelu_tanh|quick_gelu|silu|tanh", "residual")
 _FEATURES = (
@@ -30,7 +30,7 @@ def _bands(site: Linear, chip: TritonChip) -> list[Site]:
 
 
 @register_plans(Linear, supports=_FEATURES, split=_bands, tunable=True)
-def plans(site: Linear, chip: TritonChip) -> list[Plan] | Declined:
+def plans(site: Linear, chip: TritonChip) -> list[KernelPlan] | Declined:
     if declined := check_extents(rows=site.sizes["rows"].value, inputs=site.inputs, outputs=site.outputs):
         return declined
     if declined := decline_overflow(site.packing, site.inputs):
@@ -66,13 +66,13 @@ def kind(site: Linear | Convolution, chip: TritonChip) -> str:
     return "unpacked" if site.packing else "16 bits"
 
 
-def _product(site: Linear, chip: TritonChip) -> Product:
+def _product(site: Linear, chip: TritonChip) -> GemmShape:
     rows = site.sizes["rows"].value or tilings.typical(site.band, site.sizes["rows"].multiple)
     step = 32 if kind(site, chip) == "unpacked" else 16 if site.packing else 8
     aligned = site.inputs % step == 0 and not (site.transposed and site.outputs % step)
     sums, plain_result = site.outputs * (1 + site.gated), site.outputs % 8 == 0 and not site.wide_result
     nibbles = bool(site.packing and site.packing.element == "int4")
-    return Product(rows, site.inputs, sums, kind(site, chip), aligned, False, site.gated, plain_result, nibbles)
+    return GemmShape(rows, site.inputs, sums, kind(site, chip), aligned, False, site.gated, plain_result, nibbles)
 
 
 def epilogue_buffers(site: Linear | Convolution, split: int = 1) -> dict[str, str | None]:
@@ -98,7 +98,9 @@ def tiled(tiling: Tiling, programs: Callable[[Sizes], Any], **constants: Constan
     }
 
 
-def _shared(site: Linear, product: Product, tiling: Tiling, chip: TritonChip, **constants: Constant) -> dict[str, Any]:
+def _shared(
+    site: Linear, product: GemmShape, tiling: Tiling, chip: TritonChip, **constants: Constant
+) -> dict[str, Any]:
     return tiled(
         tiling,
         lambda sizes: product.programs(tiling, sizes["rows"]),
@@ -112,9 +114,11 @@ def _shared(site: Linear, product: Product, tiling: Tiling, chip: TritonChip, **
     )
 
 
-def specialised(site: Linear | Convolution, tiling: Tiling, inputs: int, order: Constant, transposed: bool) -> Plan:
+def specialised(
+    site: Linear | Convolution, tiling: Tiling, inputs: int, order: Constant, transposed: bool
+) -> KernelPlan:
     buffers = {"x": site.dtype, "weight": site.dtype, **epilogue_buffers(site)}
-    return Plan(
+    return KernelPlan(
         kernel="hopper_matmul",
         config=str(tiling),
         buffers={name: dtype for name, dtype in buffers.items() if name != "parts"},
@@ -136,13 +140,13 @@ def specialised(site: Linear | Convolution, tiling: Tiling, inputs: int, order: 
     )
 
 
-def _direct(site: Linear, product: Product, tiling: Tiling, chip: TritonChip) -> Plan:
+def _direct(site: Linear, product: GemmShape, tiling: Tiling, chip: TritonChip) -> KernelPlan:
     if tiling.groups:
         return specialised(site, tiling, site.inputs, "gated" if site.gated else None, site.transposed)
     element = {"int8": "i8", "fp8": "fp8"}[site.packing.element] if site.packing else site.dtype
     scales = "f32" if site.packing else None
     steps = segment(tiling.k, site.dtype) if _carries(site) else 0
-    return Plan(
+    return KernelPlan(
         kernel="matmul",
         config=f"{site.packing.element} products, {tiling}" if site.packing else str(tiling),
         buffers={"x": element, "row_scales": scales, "weight": element, "scales": scales}
@@ -152,7 +156,7 @@ def _direct(site: Linear, product: Product, tiling: Tiling, chip: TritonChip) ->
     )
 
 
-def _unpacking(site: Linear, product: Product, tiling: Tiling, chip: TritonChip) -> Plan:
+def _unpacking(site: Linear, product: GemmShape, tiling: Tiling, chip: TritonChip) -> KernelPlan:
     packing = site.packing
     assert packing is not None
     run = math.gcd(packing.group, tiling.k)
@@ -161,7 +165,7 @@ def _unpacking(site: Linear, product: Product, tiling: Tiling, chip: TritonChip)
     if packing.element == "int4" and site.dtype in paired_types and packing.scales in ("bf16", site.dtype):  # unrounded
         together = 2 if is_hopper(chip) and tiling.wgmma else 8  # for wgmma a thread's bytes lie apart
     parts = {"weight": "i8", "scales": packing.scales, "zeros": "i8" if packing.zeros else None}
-    return Plan(
+    return KernelPlan(
         kernel="packed_matmul",
         config=f"{packing.element} weights, {tiling}",
         buffers={"x": site.dtype, **parts, **epilogue_buffers(site, tiling.split)},

@@ -5,10 +5,10 @@ from anychip.core.target import TritonChip
 from anychip.kernels.features import FLOATS
 from anychip.kernels.launch import Declined
 from anychip.kernels.sites import Norm
-from anychip.kernels.triton.plan import Plan, check_extents, power_of_two
+from anychip.kernels.triton.plan import KernelPlan, check_extents, power_of_two
 from anychip.kernels.triton.planner import register_plans
 
-_WIDEST = 8192  # columns that are held in registers; a wider row is read three times
+_MAX_WIDTH = 8192  # columns that are held in registers; a wider row is read three times
 _SMALLEST = 2048  # elements in a block; narrow rows share one
 _FEATURES = (
     FLOATS,
@@ -23,16 +23,16 @@ _FEATURES = (
 
 
 @register_plans(Norm, supports=_FEATURES)
-def plans(site: Norm, _: TritonChip) -> list[Plan] | Declined:
+def plans(site: Norm, _: TritonChip) -> list[KernelPlan] | Declined:
     if declined := check_extents(rows=site.sizes["rows"].value, width=site.width):
         return declined
     if 0 < site.epsilon < 2**-126:
         return Declined("its square root would read so small an epsilon as zero")
-    columns = min(power_of_two(site.width), _WIDEST)
+    columns = min(power_of_two(site.width), _MAX_WIDTH)
     rows = max(_SMALLEST // columns, 1)
     warps = 4 if columns <= _SMALLEST else 8
     given, weights = ("f32" if wide else site.dtype for wide in (site.wide_input, site.wide_weights))
-    plan = Plan(
+    plan = KernelPlan(
         kernel="norm",
         config=f"{rows}x{columns}, {warps} warps",
         buffers={

@@ -11,10 +11,10 @@ from anychip.kernels.launch import Declined, Sizes
 from anychip.kernels.sites import PagedAttention
 from anychip.kernels.triton.attention import SMALLEST, Tiling
 from anychip.kernels.triton.pages import INDICES
-from anychip.kernels.triton.plan import Constant, Plan, power_of_two
+from anychip.kernels.triton.plan import Constant, KernelPlan, power_of_two
 from anychip.kernels.triton.planner import register_plans
 
-_LARGEST_HEAD = 256
+_MAX_HEAD_SIZE = 256
 _PROGRAMS, _SPARE = 512, 8  # lone tokens' keys are shared among about so many programs, and no more than 64 ways
 
 
@@ -23,9 +23,9 @@ def _stages(site: PagedAttention, _: TritonChip) -> list[PagedAttention]:
 
 
 @register_plans(PagedAttention, supports=[FLOATS, "window", "softcap", "stage=parts|join|spans"], split=_stages)
-def plans(site: PagedAttention, _: TritonChip) -> list[Plan] | Declined:
-    if site.head_size > _LARGEST_HEAD:
-        return Declined(f"heads of up to {_LARGEST_HEAD} elements are covered, not of {site.head_size}")
+def plans(site: PagedAttention, _: TritonChip) -> list[KernelPlan] | Declined:
+    if site.head_size > _MAX_HEAD_SIZE:
+        return Declined(f"heads of up to {_MAX_HEAD_SIZE} elements are covered, not of {site.head_size}")
     if site.stage == "join":
         return [_join(site)]
     return [_attention(site, tiling) for tiling in _tilings(site)]
@@ -41,12 +41,12 @@ def _keys(site: PagedAttention) -> int:
 
 
 def _tilings(site: PagedAttention) -> list[Tiling]:
-    least = max(power_of_two(site.heads // site.kv_heads), 16)
+    minimum = max(power_of_two(site.heads // site.kv_heads), 16)
     if site.stage == "parts":
-        return [Tiling(least, _keys(site), 4, stages) for stages in (3, 2, 1)]
+        return [Tiling(minimum, _keys(site), 4, stages) for stages in (3, 2, 1)]
     narrow = site.dtype != "f32" and site.head_size <= 128
     tilings = [Tiling(128, 64, 8, 3), Tiling(64, 32, 4, 2)] if narrow else [Tiling(32, 32, 4, 2)]
-    return [replace(tiling, m=max(tiling.m, least)) for tiling in (*tilings, SMALLEST)]
+    return [replace(tiling, m=max(tiling.m, minimum)) for tiling in (*tilings, SMALLEST)]
 
 
 def _shared(site: PagedAttention) -> dict[str, Constant]:
@@ -54,7 +54,7 @@ def _shared(site: PagedAttention) -> dict[str, Constant]:
     return {**heads, "WINDOW": site.window, "PROGRAMS": _PROGRAMS, "SPARE": _SPARE, "BLOCK": _block(site)}
 
 
-def _attention(site: PagedAttention, tiling: Tiling) -> Plan:
+def _attention(site: PagedAttention, tiling: Tiling) -> KernelPlan:
     lone = site.stage == "parts"
 
     def shares(sizes: Sizes) -> Any:
@@ -67,7 +67,7 @@ def _attention(site: PagedAttention, tiling: Tiling) -> Plan:
 
     buffers = {"q": site.dtype, "cache": site.dtype, **INDICES, "span_list": "i32", "out": site.dtype}
     scores = {"SCALE": float(site.scale), "SOFTCAP": float(site.softcap)}
-    return Plan(
+    return KernelPlan(
         kernel="paged_attention",
         config=f"{tiling}{', keys shared out' * lone}",
         buffers={**buffers, "parts": "f32" if lone else None},
@@ -80,8 +80,8 @@ def _attention(site: PagedAttention, tiling: Tiling) -> Plan:
     )
 
 
-def _join(site: PagedAttention) -> Plan:
-    return Plan(
+def _join(site: PagedAttention) -> KernelPlan:
+    return KernelPlan(
         kernel="join_parts",
         config="a program for each head",
         buffers={"partials": "f32", "positions": "i32", "span_list": "i32", "out": site.dtype},

@@ -5,17 +5,17 @@ from anychip.core.sizes import ceil_div
 from anychip.core.target import TritonChip
 from anychip.kernels.features import FLOATS
 from anychip.kernels.sites import PageStore
-from anychip.kernels.triton.plan import Plan, power_of_two
+from anychip.kernels.triton.plan import KernelPlan, power_of_two
 from anychip.kernels.triton.planner import register_plans
 
 INDICES = dict.fromkeys(("positions", "starts", "table"), "i32")
 
 
 @register_plans(PageStore, supports=[FLOATS])
-def plans(site: PageStore, _: TritonChip) -> list[Plan]:
+def plans(site: PageStore, _: TritonChip) -> list[KernelPlan]:
     block = power_of_two(site.width)
     heads = min(power_of_two(site.heads), max(1024 // block, 1))
-    plan = Plan(
+    plan = KernelPlan(
         kernel="store_pages",
         config=f"{heads}x{block}",
         buffers={"k": site.dtype, "v": site.dtype, **INDICES, "out": site.dtype},

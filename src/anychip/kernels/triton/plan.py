@@ -15,7 +15,7 @@ Constant = bool | int | float | str | tuple[int, ...] | None
 
 
 @dataclass(frozen=True)
-class Plan:
+class KernelPlan:
     """Between them, `buffers`, `sizes` and `constants` name every parameter of the kernel."""
 
     kernel: str  # both a module of `sources` and the function in it

@@ -13,10 +13,10 @@ from anychip.kernels.launch import Candidates, Declined, Launch
 from anychip.kernels.sites import Band, Site
 from anychip.kernels.triton import shipped
 from anychip.kernels.triton.compiler import compile_plan
-from anychip.kernels.triton.plan import Plan, is_hopper
+from anychip.kernels.triton.plan import KernelPlan, is_hopper
 from anychip.support.progress import log
 
-Estimate = Callable[[Any, TritonChip], list[Plan] | Declined]
+Estimate = Callable[[Any, TritonChip], list[KernelPlan] | Declined]
 _E = TypeVar("_E", bound=Estimate)
 
 
@@ -25,7 +25,7 @@ class Planner:
     estimate: Estimate  # the ways to run a site, the likely quickest first
     parts: registry.Split | None
 
-    def plans(self, site: Site, chip: TritonChip) -> list[Plan] | Declined:
+    def plans(self, site: Site, chip: TritonChip) -> list[KernelPlan] | Declined:
         """As estimated, but with one that was measured to be quicker first."""
         if not chip.is_amd and int(chip.arch) < 80:
             return Declined(f"the Triton kernels need sm_80 or newer, not sm_{chip.arch}")
@@ -90,7 +90,7 @@ def in_bands(site: Any, bands: Iterable[Band]) -> list[Site]:
     return [replace(site, band=band) for band in bands]
 
 
-def plans(site: Site, chip: TritonChip) -> list[Plan] | Declined:
+def plans(site: Site, chip: TritonChip) -> list[KernelPlan] | Declined:
     """The registered kernel's plans, for Triton's interpreter and for checks on a GPU."""
     found = registry.find(site, chip)
     if isinstance(found, Declined):

@@ -5,14 +5,14 @@ from anychip.core.target import TritonChip
 from anychip.kernels.features import FLOATS
 from anychip.kernels.launch import Declined
 from anychip.kernels.sites import Rotary
-from anychip.kernels.triton.plan import Plan, check_extents, power_of_two
+from anychip.kernels.triton.plan import KernelPlan, check_extents, power_of_two
 from anychip.kernels.triton.planner import register_plans
 
 _BLOCK = 1024  # pairs that a program turns
 
 
 @register_plans(Rotary, supports=[FLOATS])
-def plans(site: Rotary, _: TritonChip) -> list[Plan] | Declined:
+def plans(site: Rotary, _: TritonChip) -> list[KernelPlan] | Declined:
     batch = site.sizes["batch"].value
     if declined := check_extents(batch=batch, heads=site.heads, rows=site.sizes["rows"].value, width=site.width):
         return declined
@@ -20,7 +20,7 @@ def plans(site: Rotary, _: TritonChip) -> list[Plan] | Declined:
         return Declined(f"heads of up to {2 * _BLOCK} elements are covered, not of {site.width}")
     rows = _BLOCK // columns
     return [
-        Plan(
+        KernelPlan(
             kernel="rotary",
             config=f"{rows}x{columns}",
             buffers=dict.fromkeys(("x", "cos", "sin", "out"), site.dtype),

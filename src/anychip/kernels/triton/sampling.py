@@ -3,15 +3,15 @@
 from anychip.core.target import TritonChip
 from anychip.kernels.features import FLOATS
 from anychip.kernels.sites import Sampling
-from anychip.kernels.triton.plan import Plan, power_of_two
+from anychip.kernels.triton.plan import KernelPlan, power_of_two
 from anychip.kernels.triton.planner import register_plans
 
 
 @register_plans(Sampling, supports=[FLOATS])
-def plans(site: Sampling, chip: TritonChip) -> list[Plan]:
+def plans(site: Sampling, chip: TritonChip) -> list[KernelPlan]:
     block = min(power_of_two(site.vocabulary), 8192)
     warps = max(block // 8 // chip.warp_size, 1)
-    plan = Plan(
+    plan = KernelPlan(
         kernel="sampling",
         config=f"{block} tokens at a time, {warps} warps",
         buffers={"logits": site.dtype, "settings": "i32", "edits": "i32", "out": "i32", "parts": "f32"},

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from anychip.core.records import replace
 from anychip.kernels import sites
-from anychip.kernels.table import Table
+from anychip.kernels.tuning_table import TuningTable
 
 TABLE = Path(__file__).with_name("h100.json")
 
@@ -18,7 +18,7 @@ def choice(site: sites.Site) -> str | None:
 @functools.cache
 def _choices() -> dict[str, str]:
     """Unlike a user's, these records outlive a change to the kernels, since they are released together."""
-    return {_key(site): record.config for record in Table.read(TABLE).records if (site := record.site)}
+    return {_key(site): record.config for record in TuningTable.read(TABLE).records if (site := record.site)}
 
 
 def _key(site: sites.Site) -> str:

@@ -46,7 +46,7 @@ class Tiling:
 
 
 @dataclass(frozen=True)
-class Product:
+class GemmShape:
     """What the choice of a tiling depends on."""
 
     rows: int  # a typical number, where it is dynamic
@@ -117,22 +117,24 @@ _UNPACKING_PACES = {
 SMALLEST = Tiling(32, 32, 32, 4, 2)  # always fits
 
 
-def bands(sums: int, kind: str, chip: TritonChip, least: int = 1, nibbles: bool = False) -> list[Band]:
-    """Of the rows, of which there are at least `least`."""
+def bands(sums: int, kind: str, chip: TritonChip, minimum: int = 1, nibbles: bool = False) -> list[Band]:
+    """Of the rows, of which there are at least `minimum`."""
     fine = is_hopper(chip) and kind != "f32"
     ends = [max(size // sums // 64 * 64, FEW_ROWS) for size in ((_SMALL, _MIDDLING) if fine else (_SMALL,))]
     ends += [FEW_ROWS] * (fine or kind == "unpacked") + [FEWEST_ROWS] * (fine and nibbles)
-    return [Band(above or 0, most) for above, most in pairwise([0, *sorted({n for n in ends if n >= least}), None])]
+    return [
+        Band(above or 0, maximum) for above, maximum in pairwise([0, *sorted({n for n in ends if n >= minimum}), None])
+    ]
 
 
-def typical(band: Band | None, least: int) -> int:
+def typical(band: Band | None, minimum: int) -> int:
     """Rows, for a band or for all sizes."""
-    if band is None or band.most is None:
-        return max(8 * band.above if band else 16384, least)
-    return least if band.above < least else round(math.sqrt(2 * band.above * band.most))
+    if band is None or band.max_work is None:
+        return max(8 * band.above if band else 16384, minimum)
+    return minimum if band.above < minimum else round(math.sqrt(2 * band.above * band.max_work))
 
 
-def ranked(product: Product, chip: TritonChip) -> list[Tiling]:
+def ranked(product: GemmShape, chip: TritonChip) -> list[Tiling]:
     """Those that make sense for `product`, the likely quickest first."""
     tilings = [tiling for tiling in _family(product, chip) if _suits(tiling, product)]
     if is_hopper(chip) and product.aligned:
@@ -146,7 +148,7 @@ def ranked(product: Product, chip: TritonChip) -> list[Tiling]:
     return list(dict.fromkeys([*tilings, SMALLEST]))
 
 
-def _family(product: Product, chip: TritonChip) -> tuple[Tiling, ...]:
+def _family(product: GemmShape, chip: TritonChip) -> tuple[Tiling, ...]:
     if product.kind == "f32":
         return _IEEE
     if product.kind == "unpacked":
@@ -158,7 +160,7 @@ def _family(product: Product, chip: TritonChip) -> tuple[Tiling, ...]:
     return tuple(replace(tiling, k=2 * tiling.k // _BYTES[product.kind]) for tiling in family)  # the same bytes
 
 
-def _suits(tiling: Tiling, product: Product) -> bool:
+def _suits(tiling: Tiling, product: GemmShape) -> bool:
     """Whether its tiles are not mostly padding."""
     if tiling.groups and (tiling.n, tiling.stages) == (256, 4) and not product.gated:
         return False
@@ -172,13 +174,13 @@ def _suits(tiling: Tiling, product: Product) -> bool:
     return fits and not (tiling.resident and product.gathered)
 
 
-def _worth_splitting(tiling: Tiling, product: Product) -> bool:
-    most = (8 if tiling.m <= FEW_ROWS else 2) * PROCESSORS
+def _worth_splitting(tiling: Tiling, product: GemmShape) -> bool:
+    maximum = (8 if tiling.m <= FEW_ROWS else 2) * PROCESSORS
     deep = product.inputs >= 2 * tiling.k * tiling.split
-    return deep and not tiling.resident and tiling.n <= 128 and product.programs(tiling, product.rows) <= most
+    return deep and not tiling.resident and tiling.n <= 128 and product.programs(tiling, product.rows) <= maximum
 
 
-def _microseconds(tiling: Tiling, product: Product) -> float:
+def _microseconds(tiling: Tiling, product: GemmShape) -> float:
     """Fitted to 91 layers on an H100, where its choice takes 6% longer than the best, on average.
 
     A processor is limited by how fast it can load, so large tiles win for as long as there are enough of them.
@@ -195,7 +197,7 @@ def _microseconds(tiling: Tiling, product: Product) -> float:
     return float(start + steps * max(turns * step, 0.26) + end)
 
 
-def _unpacking_microseconds(tiling: Tiling, product: Product) -> float:
+def _unpacking_microseconds(tiling: Tiling, product: GemmShape) -> float:
     """Unpacking sets the pace, and not loading."""
     alone, sharing = _UNPACKING_PACES.get((tiling.m, tiling.n, tiling.k, tiling.stages), (math.inf, math.inf))
     turns = ceil_div(product.programs(tiling, product.rows), PROCESSORS if tiling.split < 4 else 120)
@@ -203,7 +205,7 @@ def _unpacking_microseconds(tiling: Tiling, product: Product) -> float:
     return start + product.inputs / (64 * tiling.split) * max(alone, turns * sharing)
 
 
-def _for_streaming(tiling: Tiling, product: Product) -> tuple[float, ...]:
+def _for_streaming(tiling: Tiling, product: GemmShape) -> tuple[float, ...]:
     """A rank for few rows of quantized weights, which take as long as reading and unpacking them.
 
     Two programs on a processor hide each other's waits, so the least split that gives about that many is best. Where
@@ -220,7 +222,7 @@ def _for_streaming(tiling: Tiling, product: Product) -> tuple[float, ...]:
     return tiling.m, missing, short_steps, time, tiling.split, -tiling.n, tiling.tma, tiling.warps
 
 
-def _busiest_microseconds(tiling: Tiling, product: Product) -> float:
+def _busiest_microseconds(tiling: Tiling, product: GemmShape) -> float:
     """16 rows of int4 wait for whichever of a processor's four schedulers gets most warps. Fitted on an H100."""
     if tiling.wgmma:
         return math.inf

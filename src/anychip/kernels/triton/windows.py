@@ -9,7 +9,7 @@ from anychip.core.sizes import ceil_div
 from anychip.kernels.launch import Declined, Sizes, decline_long_window
 from anychip.kernels.sites import Convolution, Pooling
 from anychip.kernels.triton import matmul
-from anychip.kernels.triton.plan import Constant, Plan, check_extents, power_of_two
+from anychip.kernels.triton.plan import Constant, KernelPlan, check_extents, power_of_two
 from anychip.weights.layouts import Layout
 
 PIXELS = ("batch", "out_height", "out_width")
@@ -38,14 +38,14 @@ def window_constants(site: Convolution | Pooling) -> dict[str, Constant]:
     return slides | {"ACTIVATION": site.activation, "ORDER": "residual first" if site.residual_first else None}
 
 
-def window_plan(site: Convolution | Pooling) -> Plan:
+def window_plan(site: Convolution | Pooling) -> KernelPlan:
     channels = min(power_of_two(site.channels), 64)
     buffers: dict[str, str | None] = {"x": site.dtype, "weight": None, "bias": None, "residual": None}
     if isinstance(site, Convolution):
         buffers |= {"weight": site.dtype, **matmul.epilogue_buffers(site)}
         del buffers["parts"]
     kind, pixels = site.kind if isinstance(site, Pooling) else "depthwise", _BLOCK // channels
-    return Plan(
+    return KernelPlan(
         kernel="windows",
         config=f"{kind}, {pixels}x{channels}",
         buffers=buffers | {"out": site.dtype},

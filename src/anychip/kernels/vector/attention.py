@@ -12,7 +12,7 @@ from anychip.core.sizes import ceil_div, round_up
 from anychip.core.target import VectorUnit
 from anychip.kernels.dsl.buffers import BYTES, CACHE_LINE, Buffer, Matrix
 from anychip.kernels.dsl.function import Function
-from anychip.kernels.dsl.sums import SEGMENT, carry, ends_segment
+from anychip.kernels.dsl.kahan import SEGMENT, carry, ends_segment
 from anychip.kernels.dsl.tiles import add_outer_product, copy_rows, fill, transpose
 from anychip.kernels.dsl.values import Index, Value, at_least, at_most, dot_pairs, fma, paired, where
 from anychip.kernels.features import FLOATS, MASKS
@@ -23,10 +23,10 @@ from anychip.kernels.launch import (
 )
 from anychip.kernels.registry import register
 from anychip.kernels.sites import Attention, Size
+from anychip.kernels.vector.decode_attention import attend_one_query
 from anychip.kernels.vector.heads import LOWEST, Head, exp_below
-from anychip.kernels.vector.lone_query import attend_alone
 
-LARGEST_HEAD = 256
+MAX_HEAD_SIZE = 256
 BLOCKS = ((64, 64), (64, 32), (32, 64), (32, 32), (16, 32), (16, 16))  # queries and keys, fastest first
 _CACHE_BYTES = 56 * 1024  # for all of a block, which is about what the first-level cache holds
 _SMALL_BUFFERS = 2048  # bytes of stack, for those with one number per query or key
@@ -67,7 +67,7 @@ class Blocking:
 
 @register(Attention, "vector", supports=[FLOATS, MASKS, "causal", "empty_rows=nan", "window", "fill"])
 def flash_attention(site: Attention, unit: VectorUnit) -> Launch | Declined:
-    if declined := decline_attention(site, LARGEST_HEAD, LARGEST_HEAD):
+    if declined := decline_attention(site, MAX_HEAD_SIZE, MAX_HEAD_SIZE):
         return declined
     plan, f = Blocking.of(site, unit), Function(unit, site.sizes)
     with f.task() as (number, item):
@@ -89,7 +89,7 @@ def attend(head: Head, plan: Blocking, top: Value, height: Value) -> None:
     if known is None or 0 < known % plan.queries <= few:
         with f.when(height < few + 1):
             for query in f.range(top, top + height):
-                attend_alone(head, query)
+                attend_one_query(head, query)
     if known is None or known > few:
         with f.when(height > few):
             _Block(head, plan, top, height).attend()

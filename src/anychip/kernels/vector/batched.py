@@ -6,7 +6,7 @@ from anychip.core.sizes import ceil_div
 from anychip.core.target import VectorUnit
 from anychip.kernels.dsl.buffers import Matrix
 from anychip.kernels.dsl.function import Function
-from anychip.kernels.dsl.sums import carry_before_slab
+from anychip.kernels.dsl.kahan import carry_before_slab
 from anychip.kernels.dsl.tiles import add_outer_product, copy_rows, fill, transpose
 from anychip.kernels.dsl.values import Value, at_most
 from anychip.kernels.features import FLOATS
@@ -18,7 +18,7 @@ from anychip.kernels.launch import (
 )
 from anychip.kernels.registry import register
 from anychip.kernels.sites import Batched
-from anychip.kernels.vector.product import TILE_ROWS, store_sums, tile_heights
+from anychip.kernels.vector.gemm import TILE_ROWS, store_sums, tile_heights
 
 _ROWS = 22 * TILE_ROWS  # in a block
 _DEPTH = 128  # of a slab

@@ -26,15 +26,15 @@ from anychip.kernels.launch import (
 from anychip.kernels.registry import register
 from anychip.kernels.sites import Convolution
 from anychip.kernels.vector.epilogue import EPILOGUES
+from anychip.kernels.vector.gemm import TILE_ROWS, Gemm, Rows, Tile, Tiling, even_depth, tiled_configs
 from anychip.kernels.vector.matmul import DenseRows
 from anychip.kernels.vector.packed import PACKINGS, decline_rounded, inputs_per_word, operands
 from anychip.kernels.vector.panels import PANEL, Slab
-from anychip.kernels.vector.product import TILE_ROWS, Product, Rows, Tile, Tiling, even_depth, tiled_configs
 from anychip.kernels.vector.windows import depthwise
 from anychip.kernels.vector.winograd import suits_winograd, winograd
 
 _PIXELS = ("batch", "out_height", "out_width")
-_MOST_TAPS = 128  # that are read in place: each has an offset on the stack, for every row of a block
+_MAX_TAPS = 128  # that are read in place: each has an offset on the stack, for every row of a block
 _LINE = 1024  # elements, at most, of a line that is staged
 _FEATURES = (FLOATS, *SLIDES, *EPILOGUES, *PACKINGS, "groups", "residual_first", "unpadded")
 
@@ -74,13 +74,13 @@ def _as_product(site: Convolution, unit: VectorUnit, tiling: Tiling) -> Launch:
     run_taps = site.across.taps if site.groups == 1 and site.across.dilation == 1 else 1
     inputs = (taps := site.down.taps * site.across.taps) * channels
     x, panels = operands(f, site, inputs, paired=run_taps * channels % 2 == 0)
-    product = Product(f, site, tiling, panels, site.groups)
+    product = Gemm(f, site, tiling, panels, site.groups)
     whole_lines = run_taps == site.across.taps and site.groups == 1
     if site.pointwise:
         rows: Rows = DenseRows(f, x, product, _PIXELS)
-    elif whole_lines and inputs <= product.deepest and channels < PANEL:
+    elif whole_lines and inputs <= product.max_depth and channels < PANEL:
         rows = _Lines(f, site, x, product)
-    elif x.dtype == panels.operand and channels >= PANEL and taps <= _MOST_TAPS and channels % panels.step == 0:
+    elif x.dtype == panels.operand and channels >= PANEL and taps <= _MAX_TAPS and channels % panels.step == 0:
         rows = _Taps(f, site, x, product)
     else:
         rows = _Windows(f, site, x, product, run_taps)
@@ -90,7 +90,7 @@ def _as_product(site: Convolution, unit: VectorUnit, tiling: Tiling) -> Launch:
 class _Lines(Rows):
     """For the few channels of a first layer. A block is part of a line, and its windows are read in a padded copy."""
 
-    def __init__(self, f: Function, site: Convolution, x: Buffer, product: Product) -> None:
+    def __init__(self, f: Function, site: Convolution, x: Buffer, product: Gemm) -> None:
         self.f, self.site, self.depth = f, site, product.inputs
         self.lanes, self.step = product.per_lane * f.lanes, site.across.stride * site.channels
         self.run = site.across.taps * site.channels
@@ -153,11 +153,11 @@ def _slabs(f: Function, inputs: int, run: int, part: int) -> Iterator[Slab]:
 class _Taps(Rows):
     """Each tap's channels are read where they are. A tap outside the image reads zeros on the stack."""
 
-    def __init__(self, f: Function, site: Convolution, x: Buffer, product: Product) -> None:
+    def __init__(self, f: Function, site: Convolution, x: Buffer, product: Gemm) -> None:
         self.f, self.site, self.x, self.inputs = f, site, x, product.inputs
         self.channels, self.taps = site.channels // site.groups, site.down.taps * site.across.taps
-        self.part = min(even_depth(self.channels, product.deepest), self.channels)
-        self.runs = ceil_div(self.taps, ceil_div(self.taps, max(product.deepest // self.channels, 1)))
+        self.part = min(even_depth(self.channels, product.max_depth), self.channels)
+        self.runs = ceil_div(self.taps, ceil_div(self.taps, max(product.max_depth // self.channels, 1)))
         self.depth = self.runs * self.part
         self.zeros = f.stack(round_up(self.channels, f.lanes), x.dtype)
 
@@ -200,12 +200,12 @@ class _Taps(Rows):
 class _Windows(Rows):
     """A tile's windows are copied, and perhaps widened. A slab is several whole runs, or a part of one."""
 
-    def __init__(self, f: Function, site: Convolution, x: Buffer, product: Product, run_taps: int) -> None:
+    def __init__(self, f: Function, site: Convolution, x: Buffer, product: Gemm, run_taps: int) -> None:
         self.f, self.site, self.run_taps, self.inputs = f, site, run_taps, product.inputs
         self.channels = site.channels // site.groups
         self.run = run_taps * self.channels
-        self.part = min(even_depth(self.run, product.deepest), self.run)
-        self.runs = min(max(product.deepest // self.run, 1), self.inputs // self.run)
+        self.part = min(even_depth(self.run, product.max_depth), self.run)
+        self.runs = min(max(product.max_depth // self.run, 1), self.inputs // self.run)
         self.depth = self.runs * self.part
         self.lanes = product.per_lane * f.lanes
         pitch = round_up(self.depth + self.lanes, self.lanes)  # the last vector of a run may overhang it

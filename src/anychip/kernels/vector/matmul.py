@@ -21,9 +21,9 @@ from anychip.kernels.launch import (
 from anychip.kernels.registry import register
 from anychip.kernels.sites import Linear
 from anychip.kernels.vector.epilogue import EPILOGUES
+from anychip.kernels.vector.gemm import TILE_ROWS, Gemm, Rows, Tile, Tiling, even_depth, tiled_configs
 from anychip.kernels.vector.packed import PACKINGS, decline_rounded, inputs_per_word, operands
 from anychip.kernels.vector.panels import PANEL, Slab
-from anychip.kernels.vector.product import TILE_ROWS, Product, Rows, Tile, Tiling, even_depth, tiled_configs
 
 _FEATURES = (FLOATS, *EPILOGUES, *PACKINGS, "transposed", "gated", "wide_result")
 
@@ -50,16 +50,16 @@ def _tiled(site: Linear, unit: VectorUnit, tiling: Tiling) -> Launch:
     f = Function(unit, site.sizes)
     inputs = site.inputs // (inputs_per_word(unit) if site.packing and site.packing.rounds else 1)
     x, panels = operands(f, site, inputs, paired=inputs % 2 == 0)
-    product = Product(f, site, tiling, panels)
+    product = Gemm(f, site, tiling, panels)
     return product.launch("vector.matmul", DenseRows(f, x, product, ("rows",)))
 
 
 class DenseRows(Rows):
     """There are as many as the product of the sizes `factors`."""
 
-    def __init__(self, f: Function, x: Buffer, product: Product, factors: tuple[str, ...]) -> None:
+    def __init__(self, f: Function, x: Buffer, product: Gemm, factors: tuple[str, ...]) -> None:
         self.f, self.x, self.inputs, self.factors = f, x, product.inputs, factors
-        self.depth = round_up(even_depth(product.inputs, product.deepest), product.panels.step)
+        self.depth = round_up(even_depth(product.inputs, product.max_depth), product.panels.step)
         # Widening a tile's inputs a vector at a time is much cheaper than one by one in the inner loop.
         self.widened = None if x.dtype == product.panels.operand else f.stack(TILE_ROWS * self.depth)
 

@@ -4,7 +4,7 @@ from anychip.core.sizes import ceil_div
 from anychip.core.target import VectorUnit
 from anychip.kernels.dsl.buffers import Buffer
 from anychip.kernels.dsl.function import Function
-from anychip.kernels.dsl.sums import carry_all
+from anychip.kernels.dsl.kahan import carry_all
 from anychip.kernels.dsl.values import Value, at_least, at_most, fma, sqrt, where
 from anychip.kernels.features import FLOATS
 from anychip.kernels.launch import (
@@ -17,7 +17,7 @@ from anychip.kernels.sites import Norm
 
 BLOCK_ELEMENTS = 16384  # enough work to be worth handing to a thread
 CHAINS = 4  # of additions, side by side, to hide their latency
-_LONGEST_CHAIN = 256
+_MAX_CHAIN = 256
 
 
 @register(
@@ -61,7 +61,7 @@ def norm(site: Norm, unit: VectorUnit) -> Launch | Declined:
 def _moments(f: Function, row: Buffer, width: int, center: Value | None) -> tuple[Value, Value]:
     """The mean and the mean square of `row - center`. The compiler drops whichever is not used."""
     lanes = f.lanes * (CHAINS if width >= f.lanes * CHAINS else 1)
-    long = width > _LONGEST_CHAIN * lanes
+    long = width > _MAX_CHAIN * lanes
     sums = [f.splat(0, lanes)] * (4 if long else 2)  # in a long row, the high parts come first
     for column, mask in f.vectors(width, lanes, sums):
         value = row.by(lanes).load(column, mask)

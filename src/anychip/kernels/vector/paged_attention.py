@@ -12,14 +12,14 @@ from anychip.kernels.launch import (
 )
 from anychip.kernels.registry import register
 from anychip.kernels.sites import PagedAttention
-from anychip.kernels.vector.attention import LARGEST_HEAD, Blocking, attend
+from anychip.kernels.vector.attention import MAX_HEAD_SIZE, Blocking, attend
 from anychip.kernels.vector.heads import Head
 from anychip.kernels.vector.pages import head_pages, head_rows, index_at
 
 
 @register(PagedAttention, "vector", supports=[FLOATS, "window", "softcap"])
 def paged_attention(site: PagedAttention, unit: VectorUnit) -> Launch | Declined:
-    if declined := decline_attention(site.unpaged(), LARGEST_HEAD, LARGEST_HEAD):
+    if declined := decline_attention(site.unpaged(), MAX_HEAD_SIZE, MAX_HEAD_SIZE):
         return declined
     plan, f = Blocking.of(site.unpaged(), unit), Function(unit, site.sizes)
     with f.task() as (number, span):

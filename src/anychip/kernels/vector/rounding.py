@@ -17,7 +17,7 @@ from anychip.kernels.launch import (
 from anychip.kernels.registry import register
 from anychip.kernels.sites import Rounding
 from anychip.kernels.vector.packed import input_offset, inputs_per_word
-from anychip.weights.packing import LARGEST, LEAST_PEAK
+from anychip.weights.packing import LARGEST, MIN_PEAK
 
 _TASK_ELEMENTS = 1 << 14
 _MAGIC = 1.5 * 2**23  # adding this rounds a small number, and leaves it in the lowest bits
@@ -54,7 +54,7 @@ def rounding(site: Rounding, unit: VectorUnit) -> Launch | Declined:
         peak = [f.constant(0, Type("i32", lanes))]
         for _, values, _ in read(top, count, peak):
             peak[0] = _greater(peak[0], abs(values))
-        return at_least(_greatest(peak[0]), LEAST_PEAK) / LARGEST["int8"]
+        return at_least(_greatest(peak[0]), MIN_PEAK) / LARGEST["int8"]
 
     def write(target: Buffer, top: Value, count: Index, inverse: Value) -> None:
         for place, values, mask in read(top, count, []):

@@ -7,7 +7,7 @@ from anychip.core.paging import CHOICE, SETTINGS
 from anychip.core.target import VectorUnit
 from anychip.kernels.dsl.elementary import LOG2_E, exp2_of_negative
 from anychip.kernels.dsl.function import Function
-from anychip.kernels.dsl.sampling import Team, choose, edited
+from anychip.kernels.dsl.sampling import RowWorkers, edited, sample_row
 from anychip.kernels.dsl.tiles import copy_rows
 from anychip.kernels.dsl.values import Index, Value, where
 from anychip.kernels.features import FLOATS
@@ -22,13 +22,13 @@ from anychip.kernels.sites import Sampling
 def sampling(site: Sampling, unit: VectorUnit) -> Launch:
     f = Function(unit, site.sizes)
     with f.task() as (row, _):
-        choose(_Lanes(f, site, row))
+        sample_row(_Lanes(f, site, row))
     return f.launch(
         "vector.sampling", "a task for each row", lambda n: (n["rows"], 1), lambda n: n["rows"] * (4 * site.vocabulary)
     )
 
 
-class _Lanes(Team):
+class _Lanes(RowWorkers):
     def __init__(self, f: Function, site: Sampling, row: Value) -> None:
         self.f, self.lanes, self._count = f, 2 * f.lanes, site.vocabulary
         logits, self._settings = f.input("logits", site.dtype), f.input("settings", "i32") + row * SETTINGS

@@ -18,7 +18,7 @@ from anychip.kernels.vector.epilogue import Epilogue
 from anychip.weights.layouts import PANELS
 
 _TASK_PRODUCTS = 1 << 18
-_LONGEST_UNROLLED = 11  # taps across
+_MAX_UNROLLED = 11  # taps across
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Lines:
         f, slide, tile = self.f, self.site.across, self.tile
         width, count = f.size("width"), f.size("out_width")
         reach = (slide.taps - 1) * slide.dilation
-        if slide.taps > _LONGEST_UNROLLED:
+        if slide.taps > _MAX_UNROLLED:
             for column in f.range(0, count):
                 self._alone(column)
         elif isinstance(width, int) and isinstance(count, int):

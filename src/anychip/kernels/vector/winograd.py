@@ -30,8 +30,8 @@ _PATCHES = 24  # in a block
 _TILE = 4  # patches
 _DEPTH = 32  # channels in a slab
 _POINTS = 36
-_LEAST_NORMAL = 2.0**-126
-_MOST_CHANNELS = 4096  # which are added up in one chain
+_MIN_NORMAL = 2.0**-126
+_MAX_CHANNELS = 4096  # which are added up in one chain
 _CONTRAST = 2.0**18  # of the squares of a patch's sums to those of a pixel. The usual one is about 2**10.
 
 
@@ -40,7 +40,7 @@ def suits_winograd(site: Convolution) -> bool:
     plain = all((slide.taps, slide.stride, slide.dilation) == (3, 1, 1) for slide in (site.down, site.across))
     wide = site.channels % PANEL == site.outputs % PANEL == 0 and min(site.channels, site.outputs) >= 32
     large = all((site.sizes[name].value or 7) >= 7 for name in ("out_height", "out_width"))
-    return plain and wide and large and site.channels <= _MOST_CHANNELS and site.groups == 1 and site.dtype != "bf16"
+    return plain and wide and large and site.channels <= _MAX_CHANNELS and site.groups == 1 and site.dtype != "bf16"
 
 
 def _of_pixels(d: Sequence[Value]) -> list[Value]:
@@ -241,12 +241,12 @@ class _Block:
 
         for column in f.range(0, self.width, f.lanes, squares):
             transform(column)
-        least = (squares[0] + squares[1] + squares[2]).sum() * (1 / _CONTRAST)
+        minimum = (squares[0] + squares[1] + squares[2]).sum() * (1 / _CONTRAST)
         for i in f.range(0, at_most(height - top, 4)):
             for j in f.range(0, at_most(width - first, 4)):
                 pixel = pixels.by(self.width) + (4 * i + j) * self.width
                 total = pixel.load()
-                with f.when(~((total * total).sum() - least > -_LEAST_NORMAL)):  # also if either is a NaN
+                with f.when(~((total * total).sum() - minimum > -_MIN_NORMAL)):  # also if either is a NaN
                     pixel.store(0, self._directly(image, top + i, first + j, left))
                 self.epilogue.store((image * height + top + i) * width + first + j, left, pixel.load())
 

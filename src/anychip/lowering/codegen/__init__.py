@@ -17,11 +17,11 @@ from anychip.kernels.launch import Launch, ShaderCode
 from anychip.lowering.codegen.code import Code, Unsupported
 from anychip.lowering.codegen.dispatch import Dispatch
 from anychip.lowering.codegen.elements import reduced_loops
-from anychip.lowering.codegen.limits import check_sizes, extent_check
-from anychip.lowering.codegen.ordered import SCAN, SCATTER, Ordered
+from anychip.lowering.codegen.index_limits import check_sizes, extent_check
 from anychip.lowering.codegen.reductions import is_product
-from anychip.lowering.codegen.steps import call_before_dispatches, count_steps, counter, shader_counter
+from anychip.lowering.codegen.scan_scatter import SCAN, SCATTER, ScanScatter
 from anychip.lowering.codegen.sums import is_long_scan, long_sums, multiplies_matrices, terms
+from anychip.lowering.codegen.trip_counts import call_before_dispatches, count_trips, counter, shader_counter
 from anychip.lowering.codegen.widening import widen
 from anychip.support.progress import log
 
@@ -29,7 +29,7 @@ PHASE = "executable-sources"
 _TO_GENERICS = "builtin.module(func.func({}))".format(
     "iree-codegen-decompose-softmax,convert-elementwise-to-linalg,linalg-generalize-named-ops,cse"
 )
-_LONGEST_TILED = 32768  # inner axis of a product of matrices that IREE's tiles add up on a GPU, as cuBLAS's do
+_MAX_TILED = 32768  # inner axis of a product of matrices that IREE's tiles add up on a GPU, as cuBLAS's do
 
 
 def rewrite_dispatches(module: Any, style: Loops, kernels: Mapping[str, Launch]) -> None:
@@ -61,7 +61,7 @@ def rewrite_dispatches(module: Any, style: Loops, kernels: Mapping[str, Launch])
         check_sizes(module, kernels, style.narrow)
         call_before_dispatches(module, "check_extents", checks)
     if style.counted:
-        count_steps(module, counters)
+        count_trips(module, counters)
 
 
 def _children(op: Any) -> Iterator[Any]:
@@ -88,7 +88,7 @@ def _is_sliced(generic: Any) -> bool:
 def _suits_tiles(generic: Any) -> bool:
     if not is_product(generic):
         return False
-    return not long_sums(generic) or (multiplies_matrices(generic) and terms(generic) <= _LONGEST_TILED)
+    return not long_sums(generic) or (multiplies_matrices(generic) and terms(generic) <= _MAX_TILED)
 
 
 def _widen_sums(original: Any, scratch: Any, sums: list[tuple[Any, int]]) -> None:
@@ -127,7 +127,7 @@ def _as_loops(executable: Any, style: Loops) -> tuple[str, str | None, str | Non
     ordered = long_scan or (style.threads > 1 and any(op.name in (SCAN, SCATTER) for op in _children(function)))
     export, code = parts["hal.executable.export"], Code()
     try:
-        dispatch = (Ordered if ordered else Dispatch)(function, style)
+        dispatch = (ScanScatter if ordered else Dispatch)(function, style)
         count, body = dispatch.count(), dispatch.function(code)
     except Unsupported as reason:
         if ordered and style.takes == "all":

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from anychip.core.target import Loops
-from anychip.lowering.codegen.blocks import block, blocked_axes
 from anychip.lowering.codegen.code import Code, Scalar, Scope, Size, Unsupported
 from anychip.lowering.codegen.elements import LOAD, ORDINAL, STORE, Elements
 from anychip.lowering.codegen.reductions import Reductions, thread_id
+from anychip.lowering.codegen.register_blocking import block, blocked_axes
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Dispatch:
             given[op.result] = given[op.operands[0]] = Scalar(f"%w{op.attributes['ordinal'].value}", "index", code.top)
         wanted = self._workgroups(self._start(code, given)[0])
         # With no work, all three axes are 0, and IREE then skips the dispatch.
-        count, one = (code.op("arith.minui", "index", wanted, most) for most in (self._style.most_workgroups, 1))
+        count, one = (code.op("arith.minui", "index", wanted, maximum) for maximum in (self._style.max_workgroups, 1))
         return "\n".join([*code.top.lines, f"hal.return {count.name}, {one.name}, {one.name} : index, index, index"])
 
     def _workgroups(self, elements: Elements) -> Size:
@@ -139,12 +139,12 @@ class Dispatch:
             lines = code.op("arith.divui", "index", first, width), code.op("arith.ceildivui", "index", end, width), 1
             return code.loop(first.scope, lines, [], each_line)
 
-        most = self._style.most_workgroups
+        maximum = self._style.max_workgroups
         first, step = code.multiply(group, batch), code.multiply(groups, batch)
         if row_axes is not None:
-            code.loop(code.top, (group, row_count, groups), [], each_row, uniform=True, stride=most)
+            code.loop(code.top, (group, row_count, groups), [], each_row, uniform=True, stride=maximum)
         elif threads > 1 or not shape:
             bounds = code.add(first, thread), column_count, step
-            code.loop(code.top, bounds, [], lambda column, _: store_all(column, {}), stride=most * batch)
+            code.loop(code.top, bounds, [], lambda column, _: store_all(column, {}), stride=maximum * batch)
         else:
             code.loop(code.top, (first, column_count, step), [], each_batch)

@@ -14,7 +14,7 @@ _COMBINERS: dict[str, int | None] = {
     **{"arith.addf": 0, "arith.addi": 0, "arith.mulf": 1, "arith.muli": 1, "arith.andi": None, "arith.ori": None},
     **{f"arith.{end}{kind}": None for end in ("max", "min") for kind in ("imumf", "numf", "si", "ui")},
 }
-_LONGEST_ALONE = 8192  # steps; one thread is slow
+_MAX_PER_THREAD = 8192  # steps; one thread is slow
 _FEW_RESULTS = 1024
 _SEGMENT = 256  # steps of a long product of matrices between two carries
 _MERGED = 8  # threads' results in one step
@@ -163,7 +163,7 @@ class Reductions:
         along_rows = len(generic.attributes["iterator_types"]) - 1 in reduced_loops(generic) and not is_contraction(
             generic
         )
-        worthwhile = steps > _LONGEST_ALONE or ((dynamic or steps >= self._threads) and (few or along_rows))
+        worthwhile = steps > _MAX_PER_THREAD or ((dynamic or steps >= self._threads) and (few or along_rows))
         return merge.name if worthwhile else None
 
     def _together(

@@ -7,8 +7,8 @@ from typing import Any
 from anychip.lowering.codegen.code import Code, Scalar
 from anychip.lowering.codegen.elements import is_by_product, maps, producer, reduced_loops
 
-LONGEST_CHAIN = 128  # additions
-LONGEST_PRODUCT = 4096  # of two matrices, which PyTorch's libraries add up in long chains too
+MAX_CHAIN = 128  # additions
+MAX_MATMUL_CHAIN = 4096  # of two matrices, which PyTorch's libraries add up in long chains too
 _INFINITY = {"f32": "0x7F800000", "f64": "0x7FF0000000000000"}
 
 
@@ -54,7 +54,7 @@ def long_sums(generic: Any) -> list[int]:
     """The results that need more than one chain."""
     if not reduced_loops(generic):
         return []
-    if not terms(generic) > (LONGEST_PRODUCT if multiplies_matrices(generic) else LONGEST_CHAIN):
+    if not terms(generic) > (MAX_MATMUL_CHAIN if multiplies_matrices(generic) else MAX_CHAIN):
         return []
     return [n for n in range(len(generic.results)) if addition(generic, n) and not is_by_product(generic, n)]
 
@@ -62,7 +62,7 @@ def long_sums(generic: Any) -> list[int]:
 def is_long_scan(scan: Any) -> bool:
     kind, first = scan.operands[0].type, next(iter(scan.regions[0].blocks[0].operations)).operation
     size = kind.shape[scan.attributes["dimension"].value]
-    return first.name == "arith.addf" and str(kind.element_type) in _INFINITY and not 0 <= size <= LONGEST_CHAIN
+    return first.name == "arith.addf" and str(kind.element_type) in _INFINITY and not 0 <= size <= MAX_CHAIN
 
 
 def carry(code: Code, high: Scalar, low: Scalar) -> tuple[Scalar, Scalar]:

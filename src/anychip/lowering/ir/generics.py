@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 from anychip.core.shapes import TensorType
-from anychip.lowering import native
 from anychip.lowering.ir import tensors
 from anychip.lowering.ir.graph import Value
 from anychip.lowering.ir.rewriter import Builder
+from anychip.lowering.iree import native
 from anychip.support.checksums import checksum
 from anychip.weights.layouts import Layout
 

@@ -8,11 +8,11 @@ from anychip.lowering.ir import tensors
 from anychip.lowering.ir.generics import Generic
 from anychip.lowering.ir.graph import Value
 from anychip.lowering.ir.rewriter import Builder
-from anychip.ops.convolution import Sliding
-from anychip.ops.dequantize import Quantized
+from anychip.ops.convolution import SlidingWindow
+from anychip.ops.dequantize import QuantizedWeight
 
 
-def linear(b: Builder, x: Value, weight: Quantized) -> Value:
+def linear(b: Builder, x: Value, weight: QuantizedWeight) -> Value:
     codes, per_word = weight.parts["codes"], weight.packing.per_word
     rows, g = tensors.view(b, x, product(x.shape[:-1]), x.shape[-1]), Generic(b, ["row", "output"], ["word"])
     inputs = {"codes": (codes, "output, word")}
@@ -21,7 +21,7 @@ def linear(b: Builder, x: Value, weight: Quantized) -> Value:
     return _scaled(b, tensors.view(b, y, *x.shape[:-1], codes.shape[0]), weight)
 
 
-def convolution(b: Builder, x: Value, weight: Quantized, sliding: Sliding, result: TensorType) -> Value:
+def convolution(b: Builder, x: Value, weight: QuantizedWeight, sliding: SlidingWindow, result: TensorType) -> Value:
     codes, per_word = weight.parts["codes"], weight.packing.per_word
     g = Generic(b, ["image", "output", "line", "column"], ["down", "across", "word"])
     if any(sliding.before + sliding.after):
@@ -34,7 +34,7 @@ def convolution(b: Builder, x: Value, weight: Quantized, sliding: Sliding, resul
     return _scaled(b, g.finish("packed_convolution", inputs, result.of("f32"), _dot(g, weight, x.dtype)), weight, 1, 1)
 
 
-def embedding(b: Builder, ids: Value, weight: Quantized, result: TensorType) -> Value:
+def embedding(b: Builder, ids: Value, weight: QuantizedWeight, result: TensorType) -> Value:
     per_word = weight.packing.per_word
     axes = [f"d{axis}" for axis in range(ids.rank)]
     g = Generic(b, [*axes, "column"])
@@ -46,7 +46,7 @@ def embedding(b: Builder, ids: Value, weight: Quantized, result: TensorType) -> 
     return g.finish("packed_gather", {"id": (ids, ", ".join(axes))}, result.of("f32"), value)
 
 
-def _scaled(b: Builder, sums: Value, weight: Quantized, *later_axes: int) -> Value:
+def _scaled(b: Builder, sums: Value, weight: QuantizedWeight, *later_axes: int) -> Value:
     """A weight without groups has one scale for each output, which multiplies the whole sum."""
     if weight.packing.group:
         return sums
@@ -54,7 +54,7 @@ def _scaled(b: Builder, sums: Value, weight: Quantized, *later_axes: int) -> Val
     return tensors.elementwise(b, "mul.Tensor", sums, tensors.view(b, scales, *scales.shape, *later_axes))
 
 
-def _number(g: Generic, weight: Quantized, word: str, position: str | int) -> str:
+def _number(g: Generic, weight: QuantizedWeight, word: str, position: str | int) -> str:
     """Of the code at `position` in `word`."""
     bits = 32 // weight.packing.per_word
     top = g.apply("shli", "i32", word, g.apply("subi", "i32", 32 - bits, g.apply("muli", "i32", position, bits)))
@@ -68,7 +68,7 @@ def _number(g: Generic, weight: Quantized, word: str, position: str | int) -> st
     return g.select(g.apply("cmpi slt,", "i32", top, 0), "f32", g.apply("negf", "f32", size), size)
 
 
-def _on_grid(g: Generic, weight: Quantized, numbers: list[str], row: str, word: str) -> list[str]:
+def _on_grid(g: Generic, weight: QuantizedWeight, numbers: list[str], row: str, word: str) -> list[str]:
     """Grouped codes' values. `word` is its place in the row."""
     packing, parts = weight.packing, weight.parts
     if not packing.group:
@@ -81,7 +81,7 @@ def _on_grid(g: Generic, weight: Quantized, numbers: list[str], row: str, word: 
     return [g.apply("mulf", "f32", number, scale) for number in numbers]
 
 
-def _dot(g: Generic, weight: Quantized, dtype: str) -> str:
+def _dot(g: Generic, weight: QuantizedWeight, dtype: str) -> str:
     """The codes of `%codes`, which is word `%word` of row `%output`, times the inputs `%x0`, `%x1` and so on."""
     numbers = [_number(g, weight, "%codes", position) for position in range(weight.packing.per_word)]
     values = enumerate(_on_grid(g, weight, numbers, "%output", "%word"))

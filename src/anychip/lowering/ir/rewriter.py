@@ -147,11 +147,11 @@ class Builder:
         value.raw.owner.operation.location = op.raw.location
         return value
 
-    def weight(self, name: str, recipe: Derivation) -> Value:
+    def weight(self, name: str, derivation: Derivation) -> Value:
         """A new weight, which the runtime can make again from another checkpoint."""
-        while self.module.weights.setdefault(name, recipe) != recipe:
+        while self.module.weights.setdefault(name, derivation) != derivation:
             name += "'"
-        return self.anychip("weight", result=TensorType(recipe.shape, recipe.dtype), key=name)
+        return self.anychip("weight", result=TensorType(derivation.shape, derivation.dtype), key=name)
 
     def declare(self, symbol: str, text: str) -> None:
         """Add the module-level op `text`, unless `symbol` is there already."""

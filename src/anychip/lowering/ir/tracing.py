@@ -15,14 +15,14 @@ from anychip.lowering.ir import packed, strides, tensors
 from anychip.lowering.ir.graph import Value
 from anychip.lowering.ir.rewriter import Builder
 from anychip.ops.base.pytorch import TRACER
-from anychip.ops.convolution import Pair, Sliding
-from anychip.ops.dequantize import Quantized
+from anychip.ops.convolution import Pair, SlidingWindow
+from anychip.ops.dequantize import QuantizedWeight
 
 _END = 2**63 - 1
 _TESTS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
-class Traced:
+class TracedTensor:
     """Stands for a `torch.Tensor`. Its `dtype` is a short name, such as "f32"."""
 
     device = None
@@ -36,22 +36,22 @@ class Traced:
         """Another argument of an op of the program, with its tensors traced."""
         return wrap(self._b, arg)
 
-    def window(self) -> tuple["Traced", Dim, Shape]:
+    def window(self) -> tuple["TracedTensor", Dim, Shape]:
         """The dense tensor that this is a view of, and its offset and its strides in that."""
         found = strides.window(self.value)
         return self.of(found.base), found.offset, found.strides
 
-    def _make(self, helper: Any, *args: Any) -> "Traced":
-        return Traced(self._b, helper(self._b, self.value, *args))
+    def _make(self, helper: Any, *args: Any) -> "TracedTensor":
+        return TracedTensor(self._b, helper(self._b, self.value, *args))
 
-    def aten(self, name: str, *args: Any, result: TensorType) -> "Traced":
-        return Traced(self._b, self._b.aten(name, self.value, *unwrap(args), result=result))
+    def aten(self, name: str, *args: Any, result: TensorType) -> "TracedTensor":
+        return TracedTensor(self._b, self._b.aten(name, self.value, *unwrap(args), result=result))
 
-    def elementwise(self, name: str, *args: Any, dtype: str | None = None) -> "Traced":
-        return Traced(self._b, tensors.elementwise(self._b, name, self.value, *unwrap(args), dtype=dtype))
+    def elementwise(self, name: str, *args: Any, dtype: str | None = None) -> "TracedTensor":
+        return TracedTensor(self._b, tensors.elementwise(self._b, name, self.value, *unwrap(args), dtype=dtype))
 
-    def _binary(self, name: str, other: Any) -> "Traced":
-        is_tensor = isinstance(other, Traced)
+    def _binary(self, name: str, other: Any) -> "TracedTensor":
+        is_tensor = isinstance(other, TracedTensor)
         makes_floats = name == "div" or isinstance(other, float)
         if (is_tensor and other.dtype != self.dtype) or (makes_floats and self.dtype not in FLOATS):
             raise TypeError(f"{name} would promote {self.dtype}: convert its operands first")
@@ -69,28 +69,28 @@ class Traced:
     def __bool__(self) -> bool:
         raise TypeError("a definition cannot branch on a tensor's values")
 
-    def __matmul__(self, other: "Traced") -> "Traced":
+    def __matmul__(self, other: "TracedTensor") -> "TracedTensor":
         return self._make(tensors.batched_matmul, other.value)
 
-    def div(self, divisor: int, *, rounding_mode: str) -> "Traced":
+    def div(self, divisor: int, *, rounding_mode: str) -> "TracedTensor":
         return self.elementwise("div.Scalar_mode", divisor, rounding_mode)
 
-    def clamp(self, *, min: float) -> "Traced":
-        return Tracer(self._b).where(self < min, min, self)
+    def clamp(self, *, min: float) -> "TracedTensor":
+        return TorchProxy(self._b).where(self < min, min, self)
 
-    def to(self, dtype: str) -> "Traced":
-        if dtype != Tracer.float8_e4m3fn:
-            return Traced(self._b, tensors.cast(self._b, self.value, dtype), self.value)
+    def to(self, dtype: str) -> "TracedTensor":
+        if dtype != TorchProxy.float8_e4m3fn:
+            return TracedTensor(self._b, tensors.cast(self._b, self.value, dtype), self.value)
         # It stays in f32, which must be in range. The step is an eighth of the power of two below the number.
-        exponent = Traced(self._b, tensors.full(self._b, TensorType((), "i32"), 0xFF << 23))
+        exponent = TracedTensor(self._b, tensors.full(self._b, TensorType((), "i32"), 0xFF << 23))
         power = self._bitcast("i32")._binary("bitwise_and", exponent)._bitcast("f32")
         step = power.clamp(min=2.0**-6) * 0.125
         return (self / step).round() * step  # type: ignore[no-any-return]
 
-    def _bitcast(self, dtype: str) -> "Traced":
+    def _bitcast(self, dtype: str) -> "TracedTensor":
         return self.elementwise("view.dtype", tensors.SCALAR_TYPES[dtype], dtype=dtype)
 
-    def _reduced(self, name: str, axes: int | Sequence[int], *, keepdim: bool) -> "Traced":
+    def _reduced(self, name: str, axes: int | Sequence[int], *, keepdim: bool) -> "TracedTensor":
         axes = [axis % self.ndim for axis in ([axes] if isinstance(axes, int) else axes)]
         shape = [1 if axis in axes else size for axis, size in enumerate(self.shape) if keepdim or axis not in axes]
         dtype = [None] * name.startswith("sum")
@@ -98,37 +98,37 @@ class Traced:
 
     amax, sum = partialmethod(_reduced, "amax"), partialmethod(_reduced, "sum.dim_IntList")
 
-    def mean(self, axis: int, *, keepdim: bool) -> "Traced":
+    def mean(self, axis: int, *, keepdim: bool) -> "TracedTensor":
         return self.sum(axis, keepdim=keepdim)._binary("div", self.shape[axis])
 
-    def reshape(self, *shape: Dim) -> "Traced":
+    def reshape(self, *shape: Dim) -> "TracedTensor":
         return self._make(tensors.view, *shape)
 
-    def expand(self, *shape: Dim) -> "Traced":
+    def expand(self, *shape: Dim) -> "TracedTensor":
         return self._make(tensors.expand, *shape)
 
-    def permute(self, *order: int) -> "Traced":
+    def permute(self, *order: int) -> "TracedTensor":
         return self._make(tensors.permute, *order)
 
-    def unsqueeze(self, axis: int) -> "Traced":
+    def unsqueeze(self, axis: int) -> "TracedTensor":
         return self._make(tensors.unsqueeze, axis % (self.ndim + 1))
 
     @property
-    def mT(self) -> "Traced":
+    def mT(self) -> "TracedTensor":
         return self._make(tensors.transposed)
 
-    def chunk(self, count: int, axis: int) -> list["Traced"]:
+    def chunk(self, count: int, axis: int) -> list["TracedTensor"]:
         size = self.shape[axis]
         if not isinstance(size, int) or size % count:
             raise ValueError(f"{size} elements do not make {count} equal chunks")
         return [self._make(tensors.narrow, axis % self.ndim, n * size // count, size // count) for n in range(count)]
 
-    def repeat_interleave(self, repeats: Dim, axis: int) -> "Traced":
+    def repeat_interleave(self, repeats: Dim, axis: int) -> "TracedTensor":
         before, size, after = self.shape[: axis % self.ndim], self.shape[axis], self.shape[axis % self.ndim + 1 :]
         repeated = self.unsqueeze(len(before) + 1).expand(*before, size, repeats, *after)
         return repeated.reshape(*before, size * repeats, *after)
 
-    def __getitem__(self, slices: tuple[slice, ...]) -> "Traced":
+    def __getitem__(self, slices: tuple[slice, ...]) -> "TracedTensor":
         x = self
         for axis, part in enumerate(slices):
             start, end, step = part.start or 0, _END if part.stop is None else part.stop, part.step or 1
@@ -139,75 +139,84 @@ class Traced:
                 x = x.aten("slice.Tensor", axis, start, end, step, result=kind)
         return x
 
-    def index_select(self, axis: int, indices: "Traced") -> "Traced":
+    def index_select(self, axis: int, indices: "TracedTensor") -> "TracedTensor":
         shape = list(self.shape)
         (shape[axis],) = indices.shape
         return self.aten("index_select", axis, indices, result=self.value.type.shaped(*shape))
 
-    def index_put(self, indices: Sequence["Traced"], values: "Traced") -> "Traced":
+    def index_put(self, indices: Sequence["TracedTensor"], values: "TracedTensor") -> "TracedTensor":
         return self.aten("index_put", indices, values, False, result=self.value.type)
 
-    def new_zeros(self, *shape: Dim) -> "Traced":
-        return Traced(self._b, tensors.full(self._b, self.value.type.shaped(*shape), 0))
+    def new_zeros(self, *shape: Dim) -> "TracedTensor":
+        return TracedTensor(self._b, tensors.full(self._b, self.value.type.shaped(*shape), 0))
 
     float, long = partialmethod(to, "f32"), partialmethod(to, "i64")
 
 
-class Tracer:
+class TorchProxy:
     """Stands for the modules `torch` and `torch.nn.functional`."""
 
     def __init__(self, b: Builder):
         self._b = b
 
-    def arange(self, length: Dim, device: None = None) -> Traced:
-        return Traced(self._b, tensors.arange(self._b, length))
+    def arange(self, length: Dim, device: None = None) -> TracedTensor:
+        return TracedTensor(self._b, tensors.arange(self._b, length))
 
-    def where(self, condition: Traced, x: Traced | float, y: Traced | float) -> Traced:
-        (dtype,) = {side.dtype for side in (x, y) if isinstance(side, Traced)}
-        return Traced(self._b, tensors.where(self._b, condition.value, unwrap(x), unwrap(y), dtype))
+    def where(self, condition: TracedTensor, x: TracedTensor | float, y: TracedTensor | float) -> TracedTensor:
+        (dtype,) = {side.dtype for side in (x, y) if isinstance(side, TracedTensor)}
+        return TracedTensor(self._b, tensors.where(self._b, condition.value, unwrap(x), unwrap(y), dtype))
 
-    def maximum(self, x: Traced, y: Traced) -> Traced:
+    def maximum(self, x: TracedTensor, y: TracedTensor) -> TracedTensor:
         """torch-mlir's own drops a NaN."""
         return self.where((y > x) | (y != y), y, x) if x.dtype in FLOATS else x.elementwise("maximum", y)
 
-    def cat(self, parts: Sequence[Traced], axis: int) -> Traced:
+    def cat(self, parts: Sequence[TracedTensor], axis: int) -> TracedTensor:
         shape = list(parts[0].shape)
         for part in parts[1:]:
             length = total(shape[axis], part.shape[axis])
             shape[axis] = self._b.module.fresh_size() if length is None else length
-        return Traced(self._b, self._b.aten("cat", unwrap(parts), axis, result=parts[0].value.type.shaped(*shape)))
+        return TracedTensor(
+            self._b, self._b.aten("cat", unwrap(parts), axis, result=parts[0].value.type.shaped(*shape))
+        )
 
-    def pad(self, x: Traced, margins: Sequence[int], *, value: float) -> Traced:
+    def pad(self, x: TracedTensor, margins: Sequence[int], *, value: float) -> TracedTensor:
         pairs = list(zip(margins[::2], margins[1::2], strict=True))
-        return Traced(self._b, tensors.pad(self._b, x.value, pairs[::-1], value))
+        return TracedTensor(self._b, tensors.pad(self._b, x.value, pairs[::-1], value))
 
-    def linear(self, x: Traced, weight: Traced) -> Traced:
-        if quantized := Quantized.of(weight.uncast):
-            return Traced(self._b, packed.linear(self._b, x.uncast, quantized))
+    def linear(self, x: TracedTensor, weight: TracedTensor) -> TracedTensor:
+        if quantized := QuantizedWeight.of(weight.uncast):
+            return TracedTensor(self._b, packed.linear(self._b, x.uncast, quantized))
         return x @ weight.mT
 
     def conv2d(
-        self, x: Traced, weight: Traced, bias: Traced | None, stride: Pair, padding: Pair, dilation: Pair, groups: int
-    ) -> Traced:
+        self,
+        x: TracedTensor,
+        weight: TracedTensor,
+        bias: TracedTensor | None,
+        stride: Pair,
+        padding: Pair,
+        dilation: Pair,
+        groups: int,
+    ) -> TracedTensor:
         outputs, _, *taps = weight.shape
-        sliding = Sliding(tuple(taps), stride, dilation, padding, padding)  # type: ignore[arg-type]
+        sliding = SlidingWindow(tuple(taps), stride, dilation, padding, padding)  # type: ignore[arg-type]
         image = (self._places(sliding, axis, size) for axis, size in enumerate(x.shape[2:]))
         kind = x.value.type.shaped(x.shape[0], outputs, *image)
-        if quantized := Quantized.of(weight.uncast):
-            y = Traced(self._b, packed.convolution(self._b, x.uncast, quantized, sliding, kind))
+        if quantized := QuantizedWeight.of(weight.uncast):
+            y = TracedTensor(self._b, packed.convolution(self._b, x.uncast, quantized, sliding, kind))
             return y if bias is None else y + bias.reshape(outputs, 1, 1)
         return x.aten("convolution", weight, bias, stride, padding, dilation, False, (0, 0), groups, result=kind)
 
-    def _places(self, sliding: Sliding, axis: int, size: Dim) -> Dim:
+    def _places(self, sliding: SlidingWindow, axis: int, size: Dim) -> Dim:
         if isinstance(size, int):
             return int(sliding.places(axis, size))
         return self._b.computed_size(sliding.places(axis, _Integer(self._b, self._b.operand(size))).value)
 
-    def gelu(self, x: Traced, approximate: str = "none") -> Traced:
+    def gelu(self, x: TracedTensor, approximate: str = "none") -> TracedTensor:
         return x.elementwise("gelu", approximate)
 
-    def _activate(self, name: str, x: Traced) -> Traced:
-        return Traced(self._b, tensors.activate(self._b, name, x.value))
+    def _activate(self, name: str, x: TracedTensor) -> TracedTensor:
+        return TracedTensor(self._b, tensors.activate(self._b, name, x.value))
 
     relu, relu6, silu, hardswish = map(partialmethod, [_activate] * 4, ("relu", "relu6", "silu", "hardswish"))
     bool, float32, float64, float8_e4m3fn = "bool", "f32", "f64", "fp8"
@@ -226,22 +235,22 @@ class _Integer:
 
 
 def wrap(b: Builder, arg: Any) -> Any:
-    """`arg` with a `Traced` for each tensor."""
+    """`arg` with a `TracedTensor` for each tensor."""
     if isinstance(arg, list):
         return [wrap(b, item) for item in arg]
-    return Traced(b, arg) if isinstance(arg, Value) and arg.is_tensor else arg
+    return TracedTensor(b, arg) if isinstance(arg, Value) and arg.is_tensor else arg
 
 
 def unwrap(arg: Any) -> Any:
     if isinstance(arg, list | tuple):
         return [unwrap(item) for item in arg]
-    return arg.value if isinstance(arg, Traced) else arg
+    return arg.value if isinstance(arg, TracedTensor) else arg
 
 
 @contextmanager
 def tracing(b: Builder) -> Iterator[None]:
     """Inside, the `torch` and `functional` of definitions add ops through `b`."""
-    token = TRACER.set(Tracer(b))
+    token = TRACER.set(TorchProxy(b))
     try:
         yield
     finally:

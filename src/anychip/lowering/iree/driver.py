@@ -10,17 +10,17 @@ from iree.compiler import ir
 from iree.compiler.tools.binaries import find_tool
 from msgspec import to_builtins
 
-from anychip.artifact import plans
+from anychip.artifact import plan_section
 from anychip.artifact.iree_module import IreeModule
 from anychip.artifact.launch_plan import NO_RECORDER, PLAIN_PATH, PLAN_VERSION, LaunchPlan
-from anychip.artifact.manifest import Built, Module
+from anychip.artifact.manifest import BuiltModule, Module
 from anychip.core.records import replace
 from anychip.core.target import IreeTarget
 from anychip.errors import CompileError
 from anychip.kernels.launch import Launch, Ptx
 from anychip.lowering.codegen import PHASE, rewrite_dispatches
 from anychip.lowering.iree import aliasing, empty_ranges, executables, launch_plan, queueing, spirv, subnormals, weights
-from anychip.lowering.pipeline import OPS_FILE, Lowered
+from anychip.lowering.pipeline import OPS_FILE, LoweredProgram
 from anychip.support import processes
 from anychip.support.progress import log
 
@@ -40,7 +40,7 @@ _FLAGS = (
 _PATIENCE = 900, 1e-3  # seconds for a run, and more for each character of its input
 
 
-def compile_module(lowered: Lowered, dump: Path | None = None) -> Built:
+def compile_module(lowered: LoweredProgram, dump: Path | None = None) -> BuiltModule:
     try:
         return _built(lowered, dump)
     except CompileError as error:
@@ -55,7 +55,7 @@ def compile_module(lowered: Lowered, dump: Path | None = None) -> Built:
     return _built(replace(lowered, workspace=False), dump)
 
 
-def depends_on(lowered: Lowered) -> list[object]:
+def depends_on(lowered: LoweredProgram) -> list[object]:
     """All that `compile_module` reads, as plain values."""
     target, kernels = lowered.target, [(name, repr(each.code)) for name, each in lowered.launches.items()]
     options = lowered.workspace, lowered.results, lowered.donated, lowered.overwritten
@@ -63,7 +63,7 @@ def depends_on(lowered: Lowered) -> list[object]:
     return [target.name, target.plain, target.flags, lowered.flags, options, lowered.mlir, kernels, described]
 
 
-def _built(lowered: Lowered, dump: Path | None) -> Built:
+def _built(lowered: LoweredProgram, dump: Path | None) -> BuiltModule:
     target, (code, plan) = lowered.target, _generate(lowered, dump)
     module = Module(
         target=target.name,
@@ -77,17 +77,17 @@ def _built(lowered: Lowered, dump: Path | None) -> Built:
         kernel_sites=lowered.kernel_sites,
     )
     if isinstance(plan, str):
-        return Built(replace(module, no_plan=plan), code)
-    section = plans.encode(IreeModule(code).link(plan))
-    return Built(replace(module, plan_version=PLAN_VERSION, no_plan=""), code, section)
+        return BuiltModule(replace(module, no_plan=plan), code)
+    section = plan_section.encode(IreeModule(code).link(plan))
+    return BuiltModule(replace(module, plan_version=PLAN_VERSION, no_plan=""), code, section)
 
 
 def compile_alone(launch: Launch, target: IreeTarget) -> bytes:
     """A module whose `main` is `executables.alone`."""
-    return _run(Lowered(target, executables.alone(launch), (), (), (), [], False, ()), executables.alone(launch))
+    return _run(LoweredProgram(target, executables.alone(launch), (), (), (), [], False, ()), executables.alone(launch))
 
 
-def _generate(lowered: Lowered, dump: Path | None) -> tuple[bytes, LaunchPlan | str]:
+def _generate(lowered: LoweredProgram, dump: Path | None) -> tuple[bytes, LaunchPlan | str]:
     """The code, and its launch plan or why it has none."""
     last = [f"--iree-hal-dump-executable-intermediates-to={dump / 'iree'}"] if dump else []
     source = _with_safe_writes(_run(lowered, lowered.mlir, f"--compile-to={aliasing.PHASE}").decode(), lowered)
@@ -104,7 +104,7 @@ def _generate(lowered: Lowered, dump: Path | None) -> tuple[bytes, LaunchPlan | 
     return _run(lowered, spirv.preserve_differences(source), f"--compile-from={spirv.PHASE}", *last), plan
 
 
-def _with_safe_writes(source: str, lowered: Lowered) -> str:
+def _with_safe_writes(source: str, lowered: LoweredProgram) -> str:
     with ir.Context() as context, ir.Location.unknown():
         context.enable_multithreading(False)
         module = ir.Module.parse(source)
@@ -113,7 +113,7 @@ def _with_safe_writes(source: str, lowered: Lowered) -> str:
         return str(module.operation.get_asm(enable_debug_info=True))
 
 
-def _between_halves(source: str, lowered: Lowered) -> tuple[str, LaunchPlan | str]:
+def _between_halves(source: str, lowered: LoweredProgram) -> tuple[str, LaunchPlan | str]:
     target = lowered.target
     with ir.Context() as context, ir.Location.unknown():
         context.enable_multithreading(False)
@@ -138,7 +138,7 @@ def _between_halves(source: str, lowered: Lowered) -> tuple[str, LaunchPlan | st
         return queueing.on_first_queue(module.operation.get_asm(enable_debug_info=True)), plan
 
 
-def _plan(module: Any, lowered: Lowered) -> LaunchPlan | str:
+def _plan(module: Any, lowered: LoweredProgram) -> LaunchPlan | str:
     if not lowered.target.replays:
         return NO_RECORDER
     if lowered.target.plain:
@@ -149,7 +149,7 @@ def _plan(module: Any, lowered: Lowered) -> LaunchPlan | str:
     return launch_plan.add_plan(module, lowered.results, lowered.donated, early)
 
 
-def _run(lowered: Lowered, source: str, *flags: str) -> bytes:
+def _run(lowered: LoweredProgram, source: str, *flags: str) -> bytes:
     command = [find_tool("iree-compile"), "-", *_FLAGS, *lowered.target.flags, *lowered.flags, *flags]
     command += ["--iree-torch-externalize-transients"] if lowered.workspace else []
     try:
@@ -166,7 +166,7 @@ def _run(lowered: Lowered, source: str, *flags: str) -> bytes:
     return process.stdout
 
 
-def _explain(lowered: Lowered, report: str, status: int) -> str:
+def _explain(lowered: LoweredProgram, report: str, status: int) -> str:
     target = lowered.target.name
     first = re.search(r"error: (.*)", report)
     cause = re.split(r": %| : \(", first[1])[0][:200] if first else f"iree-compile crashed with status {status}"

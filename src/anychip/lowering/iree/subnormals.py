@@ -20,11 +20,11 @@ _CODE = {
     ),
     "fpcr": ("i64", r"mrs $0, fpcr\0Abic x9, $0, #0x1000000\0Amsr fpcr, x9", "msr fpcr, $0", "~{x9}"),
 }
-_LEAST_NORMAL = 2.0**-126
+_MIN_NORMAL = 2.0**-126
 # Below the first number, the argument and then the result are each changed by an op and an operand.
 _SHIFTS = {
-    "math.log": (_LEAST_NORMAL, ("mulf", 2.0**32), ("subf", 32 * math.log(2))),
-    "math.log2": (_LEAST_NORMAL, ("mulf", 2.0**32), ("subf", 32.0)),
+    "math.log": (_MIN_NORMAL, ("mulf", 2.0**32), ("subf", 32 * math.log(2))),
+    "math.log2": (_MIN_NORMAL, ("mulf", 2.0**32), ("subf", 32.0)),
     "math.exp": (-80.0, ("addf", 32.0), ("mulf", math.exp(-32))),
 }
 

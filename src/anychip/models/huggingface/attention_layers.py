@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from anychip.errors import CompileError
-from anychip.frontend.isolation import private_copy
+from anychip.frontend.module.copying import private_copy
 
 _NAME = "anychip_survey"
 _FAR = 2**20  # tokens, past any window
@@ -32,9 +32,9 @@ class Layer:
     window: int  # 0 for none
 
 
-def layers(model: Any, longest: int | None) -> list[Layer]:
+def layers(model: Any, max_length: int | None) -> list[Layer]:
     """In the order of their calls. Raises `CompileError` with the reason if a step could not do as they do."""
-    length = min(longest or _FAR, _FAR) - 1 | 1  # odd, unlike the sizes of a model's own tables
+    length = min(max_length or _FAR, _FAR) - 1 | 1  # odd, unlike the sizes of a model's own tables
     calls: list[tuple[Tensor, Any]] = []
     with torch.no_grad(), torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
         hollow: Any = private_copy(model, lambda _, tensor: torch.empty(tensor.shape, dtype=tensor.dtype))

@@ -14,14 +14,14 @@ from huggingface_hub import list_repo_files, snapshot_download
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from anychip.checkpoints import configs, reading, surplus
+from anychip.checkpoints import configs, reading, unexpected_keys
 from anychip.checkpoints.extra_state import digest, is_extra_state
 from anychip.core.dtypes import Array, to_numpy
 from anychip.errors import AnychipError, CompileError
 from anychip.models.huggingface import provenance, quantized_checkpoints, repository, tasks
 from anychip.models.huggingface.awq import apply_activation_scales
 from anychip.models.huggingface.repository import Repository
-from anychip.support.progress import step
+from anychip.support.progress import announce
 from anychip.weights.derivations import require_finite
 
 # In the order in which transformers looks for them.
@@ -33,7 +33,7 @@ def load(name: str, remote_code: bool, revision: str | None = None, task: str | 
     """In its checkpoint's dtype. A folder with only a config gives a model whose parameters are on "meta"."""
     if task is not None:
         tasks.check(task)
-    with step(f"Loading {name}"), _explained(name), _quiet():
+    with announce(f"Loading {name}"), _explained(name), _quiet():
         home = repository.locate(name, revision)
         _check_files(home)
         # Code in a repository is found by its id, since it may import files that have not been fetched.
@@ -85,7 +85,7 @@ def causal_logits(model: Any) -> Callable[[Array], Array]:
 
 def _check_files(home: Repository) -> None:
     if home.file("adapter_config.json") or home.matching("adapter_model.*"):
-        raise CompileError(f"{home.name} has an adapter, which would be left out. {surplus.ADAPTER_ADVICE}")
+        raise CompileError(f"{home.name} has an adapter, which would be left out. {unexpected_keys.ADAPTER_ADVICE}")
     if not home.file("config.json"):
         raise CompileError(f"The folder {home.name} has no config.json, so it is not a Hugging Face model.")
     # It need not be asked for where the hub gives no list: the scales among the tensors are refused too.
@@ -131,8 +131,10 @@ def _account(model: Any, report: Mapping[str, Any], name: str, saved: Mapping[st
     family = provenance.family(model)
     has_head = any(key.startswith(f"{family.prefix}.") for key in saved)
     extra = [key for key in report["unexpected_keys"] if not is_extra_state(key) or digest(value(key))]
-    if lost := surplus.consequential(extra, lambda key: to_numpy(value(key)), model.state_dict(), family, has_head):
-        raise CompileError(f"The checkpoint of {name} has {surplus.explain(lost, advice)}")
+    if lost := unexpected_keys.consequential(
+        extra, lambda key: to_numpy(value(key)), model.state_dict(), family, has_head
+    ):
+        raise CompileError(f"The checkpoint of {name} has {unexpected_keys.explain(lost, advice)}")
     absent = frozenset(report["missing_keys"])  # which is fine for those that only training reads
     optional = "add_pooling_layer" in inspect.signature(type(model)).parameters
     if optional and model.base_model is model and any(key.startswith("pooler.") for key in absent):

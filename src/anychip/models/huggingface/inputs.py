@@ -126,7 +126,7 @@ def _named(name: str, axes: Any) -> Any:
     for axis, usual in enumerate(_AXES.get(name, ()) if not name.startswith("pixel") else ()):
         dim = named.get(axis)
         if isinstance(dim, Axis):
-            named[axis] = Axis(dim.name or usual, dim.least, dim.most)
+            named[axis] = Axis(dim.name or usual, dim.min_size, dim.max_size)
         elif isinstance(dim, type(torch.export.Dim.DYNAMIC)) and dim is not torch.export.Dim.STATIC:
             named[axis] = Axis(usual, dim.min, dim.max)
     return named

@@ -10,8 +10,8 @@ from anychip.checkpoints import configs
 from anychip.core.records import replace
 from anychip.frontend.subject import Subject
 from anychip.models.huggingface import is_transformers
-from anychip.models.huggingface.sentence_transformers import Sentences
-from anychip.preprocessing.images import ImageSteps
+from anychip.models.huggingface.sentence_transformers import SentenceTransformerConfig
+from anychip.preprocessing.images import ImageTransform
 
 _TASKS = {
     "ForSequenceClassification": "classify",
@@ -24,7 +24,7 @@ _TASKS = {
 }
 
 
-def head(subject: Subject, tokenizer: Any, sentences: Sentences) -> Head:
+def head(subject: Subject, tokenizer: Any, sentences: SentenceTransformerConfig) -> Head:
     config = getattr(subject.model, "config", None)
     kinds = [type(subject.model).__name__] if is_transformers(subject.model) else getattr(config, "architectures", None)
     task = next((task for kind in kinds or () for ending, task in _TASKS.items() if str(kind).endswith(ending)), None)
@@ -37,7 +37,7 @@ def head(subject: Subject, tokenizer: Any, sentences: Sentences) -> Head:
     return Head(task, names, own or configs.activation(getattr(config, "problem_type", None)))
 
 
-def image_steps(processor: Any, mode: str) -> ImageSteps:
+def image_steps(processor: Any, mode: str) -> ImageTransform:
     """The usual settings of an image processor. Whether it does no more than that is for the probes to find."""
     if hasattr(processor, "data_config"):
         return _timm_steps(processor.data_config, mode)
@@ -48,7 +48,7 @@ def image_steps(processor: Any, mode: str) -> ImageSteps:
     def sides(size: Any) -> tuple[int, ...]:
         return tuple(size[key] for key in ("height", "width", "shortest_edge") if size.get(key))
 
-    steps = ImageSteps(
+    steps = ImageTransform(
         sides(setting("size")) if setting("do_resize") else None,
         int(2 if setting("resample") is None else setting("resample")),
         sides(setting("crop_size")) if setting("do_center_crop") else None,
@@ -66,12 +66,12 @@ def image_steps(processor: Any, mode: str) -> ImageSteps:
     return replace(steps, mean=mean, deviation=deviation)
 
 
-def _timm_steps(config: Mapping[str, Any], mode: str) -> ImageSteps:
+def _timm_steps(config: Mapping[str, Any], mode: str) -> ImageTransform:
     from PIL import Image
 
     crop = tuple(config["input_size"][1:])
     size = tuple(int(side / config["crop_pct"]) for side in crop)
-    return ImageSteps(
+    return ImageTransform(
         size if config["crop_mode"] == "squash" else size[:1],
         int(Image.Resampling[config["interpolation"].upper()]),
         crop,

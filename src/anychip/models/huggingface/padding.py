@@ -13,7 +13,7 @@ import torch
 
 from anychip.core.records import replace
 from anychip.errors import InputError
-from anychip.frontend.isolation import private_copy
+from anychip.frontend.module.copying import private_copy
 from anychip.models.huggingface import is_transformers
 from anychip.preprocessing.tokenizer import TextSettings, Tokenizer, Tokens
 

@@ -14,7 +14,7 @@ from anychip.core.program import Signature
 from anychip.errors import CompileError, InputError, RefusalError
 from anychip.frontend.subject import Subject
 from anychip.models.huggingface import repository
-from anychip.models.huggingface.sentence_transformers import Sentences
+from anychip.models.huggingface.sentence_transformers import SentenceTransformerConfig
 from anychip.preprocessing.images import read_image
 from anychip.preprocessing.tokenizer import TextSettings, Tokenizer
 
@@ -25,7 +25,7 @@ class UnsupportedError(CompileError):
     """A tokenizer or an image processor is whole, but a file cannot hold it. The message names no path."""
 
 
-def auto_tokenizer(subject: Subject, sentences: Sentences) -> Any:
+def auto_tokenizer(subject: Subject, sentences: SentenceTransformerConfig) -> Any:
     """transformers' tokenizer, as sentence-transformers would set it up, or `None` if the model came without one."""
     home = repository.of(subject.model)
     if home is None or (folder := home.tokenizer_folder()) is None:
@@ -61,7 +61,7 @@ def _lower_case(backend: Any) -> None:
 
 def tokenizer(subject: Subject) -> Tokenizer | None:
     """The one that the file will hold, or `None` if the model came without one."""
-    sentences = Sentences.read(repository.of(subject.model))
+    sentences = SentenceTransformerConfig.read(repository.of(subject.model))
     try:
         whole = auto_tokenizer(subject, sentences)
         if cause := sentences.refusal():
@@ -71,7 +71,7 @@ def tokenizer(subject: Subject) -> Tokenizer | None:
     return None if whole is None else Tokenizer(whole.backend_tokenizer, text_settings(subject, whole, sentences))
 
 
-def text_settings(subject: Subject, whole: Any, sentences: Sentences) -> TextSettings:
+def text_settings(subject: Subject, whole: Any, sentences: SentenceTransformerConfig) -> TextSettings:
     """`whole` is transformers' tokenizer, or `None`."""
     config, room = getattr(subject.model, "config", None), positions(subject.model)
     if whole is None:
@@ -140,7 +140,7 @@ def for_generation(subject: Subject) -> dict[str, Any]:
 
     whole, config = None, getattr(subject.model, "generation_config", None)
     with suppress(UnsupportedError):  # which the file notes already
-        whole = auto_tokenizer(subject, Sentences())
+        whole = auto_tokenizer(subject, SentenceTransformerConfig())
     names = [name for name in vars(transformers.GenerationConfig()) if not name.startswith(_BOOKKEEPING)]
     defaults = {name: value for name in names if (value := getattr(config, name, None)) is not None}
     if isinstance(defaults.get("sequence_bias"), dict):

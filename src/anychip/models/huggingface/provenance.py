@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from anychip.artifact.provenance import Config, Family, Provenance
+from anychip.artifact.provenance import Config, ModelFamily, Provenance
 from anychip.checkpoints import configs, extra_state, preprocessing
 from anychip.core.program import Program
 from anychip.core.records import replace
@@ -55,9 +55,9 @@ def of(subject: Subject, *programs: Program) -> Provenance:
     return found
 
 
-def family(model: Any) -> Family:
+def family(model: Any) -> ModelFamily:
     ignored = sorted(model._keys_to_ignore_on_load_unexpected or ())
-    return Family(model.base_model_prefix, model.base_model is model, tuple(ignored))
+    return ModelFamily(model.base_model_prefix, model.base_model is model, tuple(ignored))
 
 
 def _config(model: Any, home: Repository | None) -> Config:

@@ -13,7 +13,7 @@ from anychip.core.dtypes import Array, short_name, to_numpy
 from anychip.core.records import replace
 from anychip.core.sizes import ceil_div, round_up
 from anychip.errors import CompileError
-from anychip.weights.packing import Element, Packed, Packing
+from anychip.weights.packing import Element, PackedWeight, Packing
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # in its word, of each of eight neighbouring outputs
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense")
@@ -104,7 +104,7 @@ def _element(arguments: Mapping[str, Any]) -> str:
     return f"{'fp' if arguments.get('type') == 'float' else 'int'}{arguments.get('num_bits', 8)}"
 
 
-def layers(settings: Mapping[str, Any], tensors: dict[str, Tensor]) -> Iterator[tuple[str, Packed, int]]:
+def layers(settings: Mapping[str, Any], tensors: dict[str, Tensor]) -> Iterator[tuple[str, PackedWeight, int]]:
     """Each quantized module's name, its codes, and how many inputs it has. Their tensors are taken out of `tensors`."""
     method = str(settings["quant_method"]).lower()
     marker = ".weight_scale" if method == "compressed-tensors" else ".qweight"
@@ -127,7 +127,7 @@ def _signed(numbers: Array, bits: int) -> Array:
     return (numbers - np.uint8(1 << bits - 1)).view(np.int8)
 
 
-def _gptq(settings: Mapping[str, Any], parts: Mapping[str, Tensor]) -> tuple[Packed, int]:
+def _gptq(settings: Mapping[str, Any], parts: Mapping[str, Tensor]) -> tuple[PackedWeight, int]:
     bits, words = settings.get("bits", 4), to_numpy(parts["qzeros"])
     zeros = _split(words, bits)
     if _gptq_format(settings) == "gptq":  # it stores each zero less one
@@ -137,7 +137,7 @@ def _gptq(settings: Mapping[str, Any], parts: Mapping[str, Tensor]) -> tuple[Pac
     return _packed(f"int{bits}", codes, parts["scales"].T, zeros, settings.get("group_size", -1), parts.get("g_idx"))
 
 
-def _awq(settings: Mapping[str, Any], parts: Mapping[str, Tensor]) -> tuple[Packed, int]:
+def _awq(settings: Mapping[str, Any], parts: Mapping[str, Tensor]) -> tuple[PackedWeight, int]:
     def by_output(words: Tensor) -> Array:
         return _signed(_split(words, 4).reshape(len(words), -1, 8)[..., _AWQ_PLACES].reshape(len(words), -1), 4).T
 
@@ -145,7 +145,7 @@ def _awq(settings: Mapping[str, Any], parts: Mapping[str, Tensor]) -> tuple[Pack
     return _packed("int4", by_output(parts["qweight"]), parts["scales"].T, by_output(parts["qzeros"]), group)
 
 
-def _compressed(settings: Mapping[str, Any], parts: Mapping[str, Tensor]) -> tuple[Packed, int]:
+def _compressed(settings: Mapping[str, Any], parts: Mapping[str, Tensor]) -> tuple[PackedWeight, int]:
     scales, zeros = parts["weight_scale"], None
     if "weight_packed" in parts:
         outputs, inputs = parts["weight_shape"].tolist()
@@ -186,7 +186,7 @@ def _packed(
     group: int,
     owners: Tensor | None = None,
     rounds: bool = False,
-) -> tuple[Packed, int]:
+) -> tuple[PackedWeight, int]:
     """`owners` has each input's group. Where those are out of order, the inputs are sorted."""
     (outputs, inputs), order = codes.shape, None
     zeros = zeros if zeros is not None and zeros.any() else None
@@ -202,8 +202,8 @@ def _packed(
         codes = codes[:, order]
     kind: Element = element  # type: ignore[assignment]
     if scales.shape[1] == 1 and zeros is None:
-        packed = Packed.of(Packing(kind, rounds=rounds), codes, to_numpy(scales[:, 0]))
+        packed = PackedWeight.of(Packing(kind, rounds=rounds), codes, to_numpy(scales[:, 0]))
     else:
         packing = Packing(kind, group, str(short_name(scales.dtype)), zeros is not None)
-        packed = Packed.of(packing, codes, to_numpy(scales), zeros)
+        packed = PackedWeight.of(packing, codes, to_numpy(scales), zeros)
     return replace(packed, order=order), inputs

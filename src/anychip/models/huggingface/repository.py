@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from anychip.checkpoints.preprocessing import SENTENCEPIECE
-from anychip.checkpoints.surplus import ADAPTER_ADVICE
+from anychip.checkpoints.unexpected_keys import ADAPTER_ADVICE
 from anychip.errors import RefusalError
 
 _VOCABULARIES = ("vocab.txt", "vocab.json", *SENTENCEPIECE)

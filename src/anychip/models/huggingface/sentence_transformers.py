@@ -21,7 +21,7 @@ _ACTIVATIONS = {"Identity": "raw", "Sigmoid": "sigmoid", "Softmax": "softmax", "
 
 
 @dataclass(frozen=True)
-class Sentences:
+class SentenceTransformerConfig:
     """A folder of another kind has the defaults."""
 
     home: Repository | None = None
@@ -30,9 +30,9 @@ class Sentences:
     whole: dict[str, Any] = field(default_factory=dict)  # config_sentence_transformers.json
 
     @staticmethod
-    def read(home: Repository | None) -> "Sentences":
+    def read(home: Repository | None) -> "SentenceTransformerConfig":
         if home is None or (listed := home.json("modules.json")) is None:
-            return Sentences()
+            return SentenceTransformerConfig()
         try:
             modules = tuple((_kind(step["type"]), str(step["path"])) for step in listed)
         except (TypeError, KeyError, AttributeError) as error:
@@ -42,7 +42,7 @@ class Sentences:
         folder = next((path for kind, path in modules if kind == "Transformer"), "")
         configs = (_settings(home, folder, f"sentence_{name}_config.json") for name in _CONFIGS)
         whole = _settings(home, "", "config_sentence_transformers.json")
-        return Sentences(home, modules, next((config for config in configs if config), {}), whole or {})
+        return SentenceTransformerConfig(home, modules, next((config for config in configs if config), {}), whole or {})
 
     def tokenizer_arguments(self) -> dict[str, Any]:
         given = dict(self.transformer.get("tokenizer_args") or self.transformer.get("processor_kwargs") or {})

@@ -9,12 +9,12 @@ import transformers
 
 from anychip.core.methods import in_method
 from anychip.core.records import replace
-from anychip.frontend.examples import bind
-from anychip.frontend.isolation import named_tensors, private_copy
-from anychip.frontend.methods import function_of
+from anychip.frontend.exporting.examples import bind
+from anychip.frontend.module.copying import named_tensors, private_copy
+from anychip.frontend.module.methods import function_of
 from anychip.frontend.subject import Subject
 from anychip.models.huggingface import inputs
-from anychip.models.huggingface.experts import use_every_expert
+from anychip.models.huggingface.moe import use_every_expert
 from anychip.models.reshaping import Shapes, reshape
 
 _LEGACY_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}

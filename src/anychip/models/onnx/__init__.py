@@ -11,7 +11,7 @@ from anychip.core.records import replace
 from anychip.errors import WeightsError
 from anychip.frontend.subject import Subject
 from anychip.models.reshaping import Shapes, reshape
-from anychip.support.progress import log, step
+from anychip.support.progress import announce, log
 
 # ONNX Runtime 1.32 sends telemetry unless this is set when it loads. Every compile imports this package first, so it
 # also holds for a user's script that imports it, or an exporter that does.
@@ -21,10 +21,10 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 def subject(
     path: Path, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any], axes: Any, shapes: Shapes | None
 ) -> Subject:
-    from anychip.models.onnx import inputs, reading, runtime
+    from anychip.models.onnx import inputs, ort_check, reading
     from anychip.models.onnx.network import network
 
-    with step(f"Loading {name}"):
+    with announce(f"Loading {name}"):
         model = reading.read(path)
         module = network(model, path.parent)
     declared = inputs.declared(model.graph)
@@ -33,8 +33,8 @@ def subject(
         axes = dict(zip(example, axes, strict=False))
     found = Subject(name, module, (), example, inputs.dynamic_axes(declared) if axes is None else axes)
     found = reshape(found, inputs.with_followers(declared, shapes)) if shapes else found
-    with step("Checking the translation against ONNX Runtime"):
-        runtime.compare(path, module, {each.name: found.kwargs[key] for key, each in declared.items()})
+    with announce("Checking the translation against ONNX Runtime"):
+        ort_check.compare(path, module, {each.name: found.kwargs[key] for key, each in declared.items()})
     _adopt_folder(module, reading.homes(path))
     return replace(found, fills=inputs.fills(declared))
 

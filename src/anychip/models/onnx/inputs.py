@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anychip.core.dtypes import torch_dtype
 from anychip.errors import CompileError
-from anychip.frontend.examples import own_tensor
+from anychip.frontend.exporting.examples import own_tensor
 from anychip.frontend.subject import Axis
 from anychip.models.onnx.reading import check_type
 from anychip.models.reshaping import Shapes

@@ -15,20 +15,28 @@ from torch import Tensor, nn
 from anychip.core.dtypes import Array, is_float, to_torch, torch_dtype
 from anychip.errors import AnychipError, CompileError
 from anychip.models.onnx import (
+    conv_pool,
+    data_movement,
     elementwise,
-    folding,
     inputs,
     layers,
-    moves,
     reading,
     recurrent,
     reductions,
     resizing,
-    windows,
+    shape_folding,
 )
 from anychip.models.onnx.registry import OPS, Context, Value
 
-_FAMILIES = elementwise, layers, moves, recurrent, reductions, resizing, windows  # importing one registers its ops
+_FAMILIES = (
+    elementwise,
+    layers,
+    data_movement,
+    recurrent,
+    reductions,
+    resizing,
+    conv_pool,
+)  # importing one registers its ops
 _FOLDED, _FEW = 4096, 8  # the most integers, and floats, in a tensor that size arithmetic may read
 _QUANTIZED = re.compile("Quantize|quantize|Integer|QLinear|NBits")
 
@@ -41,7 +49,7 @@ class _Node(nn.Module):
 
     def forward(self, given: list[Value | None], types: dict[str, torch.dtype]) -> list[Value]:
         try:
-            made = folding.fold(self.kind, given, self.attributes)
+            made = shape_folding.fold(self.kind, given, self.attributes)
             if made is None:
                 made = OPS[self.kind](given, self.attributes, Context(self.opset, self.writes, types))
             results = list(made) if isinstance(made, tuple | list) else [made]

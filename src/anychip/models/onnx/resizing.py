@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from anychip.models.onnx.registry import Context, op, require
 
 _BITS = 24  # of an f32's significand
-_LONGEST = 18  # bits of the lengths whose scaling is exactly f32's. A longer one may differ by a pixel.
+_MAX_LENGTH = 18  # bits of the lengths whose scaling is exactly f32's. A longer one may differ by a pixel.
 _TIE = 1e-6  # a position that is so near the middle of two pixels is in the middle, as in ONNX Runtime
 _Ratio = tuple[Any, Any]  # a whole numerator and denominator
 
@@ -63,14 +63,14 @@ def _scaled(length: Any, scale: Any) -> Any:
         return math.floor(length * scale)
     if isinstance(length, int):
         return int(np.float32(length) * np.float32(scale))
-    lengths = np.arange(1, 1 << _LONGEST)
+    lengths = np.arange(1, 1 << _MAX_LENGTH)
     simple = Fraction(scale).limit_denominator(1000)
     wanted = (lengths.astype(np.float32) * np.float32(scale)).astype(np.int64)
     if np.array_equal(lengths * simple.numerator // simple.denominator, wanted):
         return length * simple.numerator // simple.denominator
     # Rounding adds half of the last place, which doubles each time that the product reaches a power of two.
     numerator, denominator = scale.as_integer_ratio()
-    powers = [1 << bits for bits in range(_BITS, numerator.bit_length() + _LONGEST)]
+    powers = [1 << bits for bits in range(_BITS, numerator.bit_length() + _MAX_LENGTH)]
     place = 1 + sum((power >> _BITS) * torch.sym_min(length // -(-power // numerator), 1) for power in powers)
     return (2 * numerator * length + place) // (2 * denominator)
 

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from anychip.core.dtypes import NUMPY, Array, is_torch
-from anychip.runtime import dlpack
 from anychip.runtime.device import Memory
+from anychip.runtime.interop import dlpack
 from anychip.runtime.iree import api
 from anychip.runtime.iree.api import DEVICE_LOCAL, ELEMENT_TYPES, HalBuffer, HalBufferView, new_view
-from anychip.runtime.iree.opening import Opened
+from anychip.runtime.iree.opening import OpenDevice
 from anychip.runtime.iree.staging import Stager
 
 
 class IreeMemory(Memory[HalBufferView]):
-    def __init__(self, opened: Opened):
+    def __init__(self, opened: OpenDevice):
         self.opened, self.device = opened, opened.device
         self._hal, self._allocator, self._stager = opened.hal, opened.hal.allocator, Stager(opened.hal)
         self._usage = api.MAPPABLE if self.mapped else api.DEFAULT_USAGE

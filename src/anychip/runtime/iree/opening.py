@@ -39,7 +39,7 @@ def hal_driver(driver: Driver) -> api.HalDriver:
     return made
 
 
-class Opened:
+class OpenDevice:
     """IREE's device. Models share it, and with it its worker threads and its cache of buffers."""
 
     def __init__(self, device: Device, driver: Driver):
@@ -51,17 +51,17 @@ class Opened:
         device.track(self)
 
 
-_open: weakref.WeakValueDictionary[tuple[Device, Driver], Opened] = weakref.WeakValueDictionary()
-_pinned: dict[tuple[Device, Driver], Opened] = {}
+_open: weakref.WeakValueDictionary[tuple[Device, Driver], OpenDevice] = weakref.WeakValueDictionary()
+_pinned: dict[tuple[Device, Driver], OpenDevice] = {}
 _opening = threading.Lock()
 
 
-def open_device(device: Device, driver: Driver) -> Opened:
+def open_device(device: Device, driver: Driver) -> OpenDevice:
     key = device, driver
     with _opening:
         opened = _open.get(key)
         if opened is None:
-            opened = _open[key] = Opened(device, driver)
+            opened = _open[key] = OpenDevice(device, driver)
             # A device stays open, since results may point into its memory, and a card takes most of a second to open.
             # lavapipe's is closed with its last model, because it keeps two cores busy.
             if not device.emulated:

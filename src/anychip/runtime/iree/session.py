@@ -7,7 +7,7 @@ from typing import TypeVar
 from anychip.core.dtypes import Array
 from anychip.runtime.iree import api, waiting
 from anychip.runtime.iree.api import HalBufferView, Reference, VmFunction, VmVariantList, new_list, new_view
-from anychip.runtime.iree.opening import Opened
+from anychip.runtime.iree.opening import OpenDevice
 from anychip.runtime.iree.staging import Timeline
 from anychip.runtime.iree.weights import started
 
@@ -18,7 +18,7 @@ _instance = functools.cache(api.new_instance)
 class Session:
     """IREE's context for one module. It is not safe to share between threads."""
 
-    def __init__(self, opened: Opened, code: Array | bytes, weights: Mapping[str, Array], uploads: bool = False):
+    def __init__(self, opened: OpenDevice, code: Array | bytes, weights: Mapping[str, Array], uploads: bool = False):
         """`uploads` says that the device has to copy the weights. It then shares them with other sessions."""
         self.opened, instance = opened, _instance()
         self.program = api.bytecode_module(instance, code)

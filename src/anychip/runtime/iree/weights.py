@@ -12,14 +12,14 @@ from anychip.core.dtypes import Array, as_bytes
 from anychip.core.program import KEPT_WEIGHTS
 from anychip.runtime.iree import api
 from anychip.runtime.iree.api import HalBuffer, VmContext, VmInstance, VmModule, VmRef, VmVariantList
-from anychip.runtime.iree.opening import Opened
+from anychip.runtime.iree.opening import OpenDevice
 
 _LOAD = "0rIrrrIiirrr_r"  # the calling convention of `io_parameters.load`
 _KEY, _SPAN = struct.Struct("<II"), struct.Struct("<QQQ")  # rows of its two tables
 
 
 @dataclass(eq=False)
-class Resident:
+class ResidentWeight:
     """A weight on a device. It stays there while some session holds this."""
 
     array: Array  # whose `id` it is known by
@@ -34,8 +34,8 @@ def parameter_index(weights: Mapping[str, Array]) -> api.ParameterIndex:
 
 
 def started(
-    instance: VmInstance, opened: Opened, program: VmModule, weights: Mapping[str, Array], uploads: bool
-) -> tuple[VmContext, list[Resident]]:
+    instance: VmInstance, opened: OpenDevice, program: VmModule, weights: Mapping[str, Array], uploads: bool
+) -> tuple[VmContext, list[ResidentWeight]]:
     """The program's context, and the weights that it shares. Without `uploads`, it reads the arrays in place."""
     provider = api.parameters_module(instance, parameter_index(weights).create_provider(scope="model"))
     hal, main = api.hal_module(instance, opened.hal), program.lookup_function("main")
@@ -59,10 +59,10 @@ def started(
 
 
 class _Loader:
-    def __init__(self, instance: VmInstance, provider: VmModule, opened: Opened, kept: Mapping[str, Array]):
+    def __init__(self, instance: VmInstance, provider: VmModule, opened: OpenDevice, kept: Mapping[str, Array]):
         self._context, self._load = api.new_context(instance, [provider]), provider.lookup_function("load")
         self._there, self._kept = opened.weights, kept
-        self.residents: list[Resident] = []
+        self.residents: list[ResidentWeight] = []
         self.failure: BaseException | None = None
 
     def load(self, *arguments: VmRef | int) -> VmRef:
@@ -93,7 +93,7 @@ class _Loader:
         for array, resident in zip(arrays, found, strict=True):
             buffers.push_ref(buffer := resident.buffer if resident else next(loaded))
             if array is not None:
-                self.residents.append(resident or Resident(array, buffer))
+                self.residents.append(resident or ResidentWeight(array, buffer))
         return buffers
 
     def _uploaded(self, *arguments: VmRef | int) -> list[HalBuffer]:

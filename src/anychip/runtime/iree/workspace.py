@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from anychip.runtime.buffer_growth import is_oversized, with_room
 from anychip.runtime.iree.api import ELEMENT_TYPES, HalBuffer, HalBufferView, new_fence, new_view
 from anychip.runtime.iree.memory import IreeMemory
 from anychip.runtime.iree.session import Session
-from anychip.runtime.sizing import is_oversized, with_room
 
 _REMEMBERED = 1024  # sets of shapes
 

@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from anychip.core.dtypes import Array
-from anychip.runtime import sizing
+from anychip.runtime import buffer_growth
 from anychip.runtime.device import Guard, Timings
 from anychip.runtime.replay.runner import Block, Recording, Runner
 from anychip.runtime.replay.transfers import TorchTransfer, Transfer
-from anychip.runtime.state import StateStore
+from anychip.runtime.state_store import StateStore
 
 _MAX_COUNTED = 4096  # sets of shapes whose ordinary calls are counted
 _TO_REPLACE = 16  # ordinary calls that a shape needs once the runner is full
@@ -38,7 +38,7 @@ class MethodReplayer:
     def make_room(self) -> None:
         """Call this before an ordinary call, which allocates its own inputs and results."""
         self._last, blocks = None, [*self._blocks.values(), self._runner.scratch]
-        if sum(block.size for block in blocks) > sizing.KEPT:
+        if sum(block.size for block in blocks) > buffer_growth.KEPT:
             for block in blocks:
                 block.release()
 

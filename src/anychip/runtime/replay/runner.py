@@ -10,10 +10,10 @@ from msgspec import Struct, field
 
 from anychip.artifact.launch_plan import LaunchPlan
 from anychip.artifact.manifest import Entry, Module
+from anychip.runtime.buffer_growth import is_oversized, with_room
 from anychip.runtime.device import Buffer, Timings
 from anychip.runtime.replay.recorder import Graph, Recorder
 from anychip.runtime.replay.resolve import ResolvedCall, Resolver
-from anychip.runtime.sizing import is_oversized, with_room
 
 MAX_RECORDINGS = 256
 

@@ -34,7 +34,7 @@ def padded_sizes(batch: Batch) -> tuple[int, int, int]:
 
 def _shapes(tokens: int, spans: int, rows: int) -> dict[str, list[int]]:
     """The inputs' shapes, by name. No launch depends on the number of edits, or on the table's length."""
-    first = {"tokens": tokens, "spans": spans, "rows": rows, "edits": 1, "entries": 1, "previous": paging.MOST_ROWS}
+    first = {"tokens": tokens, "spans": spans, "rows": rows, "edits": 1, "entries": 1, "previous": paging.MAX_ROWS}
     return {name: [first[size], *others] for name, (size, others) in paging.INPUTS.items()}
 
 
@@ -68,7 +68,7 @@ class StepReplayer:
         outputs = [spec.name for spec in signature.outputs]
         self._logits_at, self._choices_at = outputs.index(paging.LOGITS), outputs.index(paging.CHOICES)
         self._inputs, self._edits, self._results = (runner.block() for _ in range(3))
-        self._previous = recorder.allocate(shape := [paging.MOST_ROWS, paging.CHOICE], "i32")
+        self._previous = recorder.allocate(shape := [paging.MAX_ROWS, paging.CHOICE], "i32")
         self._previous_address = recorder.address(self._previous)
         recorder.upload(self._previous_address, np.zeros(shape, np.int32), recorder.stream)
         self._turns = [_Turn(recorder) for _ in range(2)]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from anychip.core.dtypes import NUMPY, Array, torch_dtype
-from anychip.runtime.dlpack import is_usable
+from anychip.runtime.interop.dlpack import is_usable
 from anychip.runtime.replay.recorder import Recorder
 from anychip.runtime.replay.resolve import Output
 from anychip.runtime.replay.runner import Block

@@ -21,7 +21,7 @@ from anychip.runtime.iree.opening import Driver, open_device
 from anychip.runtime.iree.session import Session
 from anychip.support.memory import read_report
 from anychip.support.threads import usable_cores
-from anychip.targets.cpu.inlining import Chooser
+from anychip.targets.cpu.inlining import InlinePolicy
 from anychip.targets.cpu.targets import architecture
 
 T = TypeVar("T")
@@ -61,7 +61,7 @@ class _Executable(IreeExecutable):
         def alone() -> Session:
             return Session(open_device(memory.device, _driver(1)), code, weights)
 
-        self._chooser = Chooser(self.session, alone) if memory.opened.driver.has_workers else None
+        self._chooser = InlinePolicy(self.session, alone) if memory.opened.driver.has_workers else None
 
     def call(
         self, operands: Sequence[HalBufferView], shapes: object, meanwhile: Callable[[list[HalBufferView]], T]

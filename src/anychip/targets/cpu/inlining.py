@@ -24,7 +24,7 @@ class _Caller(threading.local):
         self.has_room = stack_bytes() >= 2 * STACK_BYTES
 
 
-class Chooser:
+class InlinePolicy:
     def __init__(self, pooled: Session, alone: Callable[[], Session]):
         self._pooled, self._alone = pooled, functools.cache(alone)
         self._caller = _Caller()

@@ -32,7 +32,7 @@ class CpuKernelTimer:
         self._memory, self._target = memory, target
         self._sessions: dict[str, Session] = {}
 
-    def bind(self, launch: Launch, buffers: Mapping[str, Array], sizes: Mapping[str, int]) -> "_Run":
+    def bind(self, launch: Launch, buffers: Mapping[str, Array], sizes: Mapping[str, int]) -> "_CpuKernel":
         if launch.name not in self._sessions:
             try:
                 from anychip.lowering.iree.driver import compile_alone
@@ -41,10 +41,10 @@ class CpuKernelTimer:
             code = compile_alone(launch, self._target)
             self._sessions[launch.name] = Session(self._memory.opened, code, {})
         session = self._sessions[launch.name]
-        return _Run(session, self._memory, launch, buffers, sizes)
+        return _CpuKernel(session, self._memory, launch, buffers, sizes)
 
 
-class _Run:
+class _CpuKernel:
     def __init__(
         self,
         session: Session,

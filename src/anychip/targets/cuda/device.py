@@ -7,8 +7,8 @@ import numpy as np
 
 from anychip.artifact.launch_plan import LaunchPlan
 from anychip.core.dtypes import NUMPY, Array
-from anychip.runtime import dlpack
 from anychip.runtime.device import Device, Guard
+from anychip.runtime.interop import dlpack
 from anychip.runtime.iree.api import HalBufferView
 from anychip.runtime.iree.device import IreeDevice, discover
 from anychip.runtime.iree.executable import IreeExecutable
@@ -21,7 +21,7 @@ from anychip.targets.cuda.recorder import CudaRecorder
 
 class _Entered(threading.local):
     def __init__(self) -> None:
-        self.contexts: list[cuda.Current] = []
+        self.contexts: list[cuda.CurrentContext] = []
 
 
 _entered = _Entered()
@@ -33,7 +33,7 @@ class _Guard(IreeGuard):
     def __enter__(self) -> None:
         super().__enter__()
         try:
-            (context := cuda.Current(self._device.ordinal)).__enter__()
+            (context := cuda.CurrentContext(self._device.ordinal)).__enter__()
         except RuntimeError as error:
             super().__exit__(None, error, None)
         _entered.contexts.append(context)

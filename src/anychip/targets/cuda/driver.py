@@ -135,7 +135,7 @@ def context(ordinal: int) -> int:
     return create("cuDevicePrimaryCtxRetain", _integer("cuDeviceGet", ordinal))
 
 
-class Current:
+class CurrentContext:
     """Makes a device's context the thread's current one.
 
     A thread that had none keeps it, to free buffers with, unless that would change a library's default device there.
@@ -173,7 +173,7 @@ class Event:
 
 
 def _call_on(ordinal: int, name: str, *arguments: Any) -> None:
-    with Current(ordinal):
+    with CurrentContext(ordinal):
         call(name, *arguments)
 
 

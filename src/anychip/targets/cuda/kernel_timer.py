@@ -28,7 +28,7 @@ class CudaKernelTimer:
         self._ordinal = device.ordinal
         self._copies: dict[int, list[_Memory]] = {}  # by the identity of the array, which outlives the race
 
-    def bind(self, launch: Launch, buffers: Mapping[str, Array], sizes: Mapping[str, int]) -> "_Run":
+    def bind(self, launch: Launch, buffers: Mapping[str, Array], sizes: Mapping[str, int]) -> "_CudaKernel":
         for name in (*launch.inputs, RESULT):
             if id(array := buffers[name]) not in self._copies:
                 count = min(ceil_div(_COLD_BYTES, array.nbytes), _MAX_LAUNCHES) if name == "weight" else 1
@@ -37,7 +37,7 @@ class CudaKernelTimer:
                 for copy in copies if name != RESULT else ():
                     call("cuMemcpyHtoD_v2", copy.address, data.ctypes.data, data.nbytes)
         memory = [self._copies[id(buffers[name])] for name in (*launch.inputs, RESULT)]
-        return _Run(self._ordinal, launch, memory, buffers[RESULT], sizes)
+        return _CudaKernel(self._ordinal, launch, memory, buffers[RESULT], sizes)
 
 
 class _Memory:
@@ -46,7 +46,7 @@ class _Memory:
         release_with(self, ordinal, "cuMemFree_v2", self.address)
 
 
-class _Run:
+class _CudaKernel:
     def __init__(
         self, ordinal: int, launch: Launch, memory: list[list[_Memory]], like: Array, sizes: Mapping[str, int]
     ):

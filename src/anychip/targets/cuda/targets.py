@@ -6,7 +6,7 @@ from anychip.core.target import IreeTarget, Loops, TritonChip
 _KB = 1024
 _ALIGNMENT = "--iree-stream-resource-min-offset-alignment=256"  # tensors start on a cache line, as cudaMalloc's do
 # A large card holds this many workgroups at once. Starting more costs more than their work.
-_LOOPS = replace(Loops.on_gpu("all but contractions", "pipeline", 128), most_workgroups=2112)
+_LOOPS = replace(Loops.on_gpu("all but contractions", "pipeline", 128), max_workgroups=2112)
 
 
 def _cuda(arch: int) -> IreeTarget:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from anychip.runtime import dlpack
 from anychip.runtime.device import Device
+from anychip.runtime.interop import dlpack
 from anychip.runtime.iree.device import IreeDevice, discover
 from anychip.runtime.iree.memory import IreeMemory
 from anychip.runtime.iree.opening import Driver

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from anychip.artifact.manifest import Entry, Module
 from anychip.core.dtypes import Array
-from anychip.core.program import STEPS_FUNCTION
+from anychip.core.program import TRIP_COUNT_FUNCTION
 from anychip.errors import DeviceError
 from anychip.runtime.device import Device, Guard, Timings
 from anychip.runtime.iree.api import HalBuffer, HalBufferView
@@ -33,7 +33,7 @@ class _Executable(IreeExecutable):
     def __init__(self, memory: IreeMemory, entry: Entry, module: Module, code: Array, weights: Mapping[str, Array]):
         super().__init__(memory, entry, module, code, weights)
         limited = "llvmpipe" in memory.device.description
-        self._steps = self.session.program.lookup_function(STEPS_FUNCTION) if limited else None
+        self._steps = self.session.program.lookup_function(TRIP_COUNT_FUNCTION) if limited else None
         self._check_steps()
 
     def wait(self) -> None:

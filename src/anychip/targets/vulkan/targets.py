@@ -11,14 +11,14 @@ def _vulkan(name: str, threads: int, requires: frozenset[str] = frozenset(), ran
 
     Ours have them, and use no subgroup operations, whose size differs by vendor.
     """
-    most = max(threads, 128)
+    maximum = max(threads, 128)
     description = (
         '#hal.device.target<"vulkan", [#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", '
         "{iree_codegen.target_info = "
         '#iree_gpu.target<arch = "portable", features = "spirv:v1.3,cap:Shader", wgp = <'
         "compute = fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8, subgroup = none, "
-        f"subgroup_size_choices = [64], max_workgroup_sizes = [{most}, 128, 64], "
-        f"max_thread_count_per_workgroup = {most}, "
+        f"subgroup_size_choices = [64], max_workgroup_sizes = [{maximum}, 128, 64], "
+        f"max_thread_count_per_workgroup = {maximum}, "
         "max_workgroup_memory_bytes = 16384, max_workgroup_counts = [65535, 65535, 65535]>>}>]>"
     )
     return IreeTarget(

@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""Sampling, by the method of `kernels.choosing`. A program has one row, and `parts` gets its edited scores."""
+"""Sampling, by the method of `kernels.dsl.sampling`. A program has one row, and `parts` gets its edited scores."""
 
 import triton
 import triton.language as tl
@@ -9,7 +9,7 @@ from anychip.kernels.dsl import sampling
 
 HIDDEN, LARGEST = tl.constexpr(float("-inf")), tl.constexpr(2**31 - 1)
 TEMPERATURE, TOP_P, TOP_K, KEY, OTHER_KEY, RUNNERS_UP, FIRST_EDIT, EDITS = map(tl.constexpr, range(paging.SETTINGS))
-SETTINGS, CHOICE, MOST_DRAWS = map(tl.constexpr, (paging.SETTINGS, paging.CHOICE, sampling.MOST_DRAWS))
+SETTINGS, CHOICE, MAX_DRAWS = map(tl.constexpr, (paging.SETTINGS, paging.CHOICE, sampling.MAX_DRAWS))
 (SHIFT, MULTIPLIER), (NEXT_SHIFT, NEXT_MULTIPLIER) = (map(tl.constexpr, mixer) for mixer in paging.MIXERS)
 
 
@@ -61,7 +61,7 @@ def _draw(scores, settings, top, rate, chosen, COUNT: tl.constexpr, BLOCK: tl.co
     nucleus = tl.full((), -HIDDEN, tl.float32)
     if top_p < 1:
         nucleus = _mass_above(scores, floor, top, rate, COUNT, BLOCK) * top_p
-    left = tl.full((), MOST_DRAWS, tl.int32)
+    left = tl.full((), MAX_DRAWS, tl.int32)
     while left > 0:
         peaks, owners = tl.full((BLOCK,), HIDDEN, tl.float32), tl.zeros((BLOCK,), tl.int32)
         for first in range(0, COUNT, BLOCK):

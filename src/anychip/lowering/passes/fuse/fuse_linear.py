@@ -31,5 +31,7 @@ def _transposed(b: Builder, matrix: Value) -> Value:
         return original
     if matrix.weight is None or matrix.weight in b.module.verbatim:
         return tensors.transposed(b, matrix)
-    recipe = b.module.weights[matrix.weight]
-    return b.weight(f"{matrix.weight}.T", Derivation("transpose", recipe.dtype, recipe.shape[::-1], (recipe,)))
+    derivation = b.module.weights[matrix.weight]
+    return b.weight(
+        f"{matrix.weight}.T", Derivation("transpose", derivation.dtype, derivation.shape[::-1], (derivation,))
+    )

@@ -54,9 +54,9 @@ def owns_weights(op: Op) -> bool:
 def concatenated(b: Builder, values: list[Value], length: object = None) -> Value:
     """With zeros after them, up to `length`."""
     names = [str(value.weight) for value in values]
-    recipes = tuple(b.module.weights[name] for name in names)
-    shape = (sum(recipe.shape[0] for recipe in recipes), *recipes[0].shape[1:])
-    recipe = Derivation("concatenate", recipes[0].dtype, shape, recipes)
+    derivations = tuple(b.module.weights[name] for name in names)
+    shape = (sum(derivation.shape[0] for derivation in derivations), *derivations[0].shape[1:])
+    derivation = Derivation("concatenate", derivations[0].dtype, shape, derivations)
     if isinstance(length, int) and length > shape[0]:
-        recipe = Derivation("pad", recipe.dtype, (length,), (recipe,), {"shape": (length,)})
-    return b.weight(f"{names[0]}+{len(names) - 1}", recipe)
+        derivation = Derivation("pad", derivation.dtype, (length,), (derivation,), {"shape": (length,)})
+    return b.weight(f"{names[0]}+{len(names) - 1}", derivation)

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 
 from anychip.artifact.manifest import Binding
-from anychip.lowering import native
 from anychip.lowering.ir import tensors
 from anychip.lowering.ir.graph import Op, Value
 from anychip.lowering.ir.rewriter import Builder, Pass, Text
+from anychip.lowering.iree import native
 from anychip.weights.layouts import Layout
 
 

@@ -26,7 +26,7 @@ def expand_activations(op: Op, b: Builder) -> Value | None:
     return tensors.cast(b, elementwise(b, "mul.Tensor", x, share), op.result.dtype)
 
 
-def _clamp(b: Builder, x: Value, least: float, most: float) -> Value:
-    for beyond, limit in (("lt.Scalar", float(least)), ("gt.Scalar", float(most))):
+def _clamp(b: Builder, x: Value, minimum: float, maximum: float) -> Value:
+    for beyond, limit in (("lt.Scalar", float(minimum)), ("gt.Scalar", float(maximum))):
         x = tensors.where(b, elementwise(b, beyond, x, limit, dtype="bool"), limit, x, x.dtype)
     return x

@@ -4,9 +4,9 @@ IREE 3.14's own lowering stops fusion, and crashes on a tensor of rank 0.
 """
 
 from anychip.core.dtypes import NUMPY
-from anychip.lowering import native
 from anychip.lowering.ir.graph import Op, Value
 from anychip.lowering.ir.rewriter import Builder, rewrites
+from anychip.lowering.iree import native
 
 
 @rewrites("aten.view.dtype")

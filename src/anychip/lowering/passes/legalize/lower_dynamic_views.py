@@ -3,9 +3,9 @@
 torch-mlir has to guess which axes a view splits or merges, and with several dynamic ones it fails or guesses wrong.
 """
 
-from anychip.lowering import native
 from anychip.lowering.ir.graph import Op, Value
 from anychip.lowering.ir.rewriter import Builder, rewrites
+from anychip.lowering.iree import native
 
 
 @rewrites("aten.view")

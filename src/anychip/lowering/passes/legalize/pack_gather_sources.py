@@ -1,8 +1,8 @@
 """A gather's source is copied first if its last axis has gaps, as in `x[:, ::2]`, which IREE 3.14 cannot compile."""
 
-from anychip.lowering import native
 from anychip.lowering.ir.graph import Op, Value
 from anychip.lowering.ir.rewriter import Builder, rewrites
+from anychip.lowering.iree import native
 
 _CUTS = ("aten.slice.Tensor", "aten.select.int")
 

@@ -25,7 +25,7 @@ _OPERANDS = {
     **dict.fromkeys(("aten.permute", "aten.select.int", "aten.slice.Tensor", "aten.squeeze.dim", "aten.clone"), (0,)),
     "aten.where.self": (0, 1, 2),
 }
-_DEEPEST = 8  # ops between the constant and its reader
+_MAX_DEPTH = 8  # ops between the constant and its reader
 
 
 @rewrites(*_POWERS, *_LOGARITHMS)
@@ -64,7 +64,7 @@ def _is_tiny(number: float | None) -> bool:
     return number is not None and 2.0**-150 < abs(number) < 2.0**-126
 
 
-def _holds_tiny(value: Any, depth: int = _DEEPEST) -> bool:
+def _holds_tiny(value: Any, depth: int = _MAX_DEPTH) -> bool:
     if (number := uniform(value)) is not None:
         return _is_tiny(number)
     op = value.op

@@ -8,7 +8,7 @@ from collections import defaultdict
 from anychip.lowering.ir.graph import Op, Value
 from anychip.lowering.ir.matching import ELEMENTWISE, JOINING
 from anychip.lowering.ir.rewriter import Builder, rewrites
-from anychip.lowering.native import barrier
+from anychip.lowering.iree.native import barrier
 
 _RESHAPES = ("aten.view", "aten.unsqueeze")
 _FREE = ("aten.arange", "aten.arange.start_step", "aten.full")  # computed again at each use

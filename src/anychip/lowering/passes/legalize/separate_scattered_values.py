@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from anychip.lowering.ir.graph import Op, Value
 from anychip.lowering.ir.matching import ELEMENTWISE
 from anychip.lowering.ir.rewriter import Builder, rewrites
-from anychip.lowering.native import barrier
+from anychip.lowering.iree.native import barrier
 
 # IREE may fold these away.
 _VIEWS = tuple(f"aten.{name}" for name in ("view", "expand", "unsqueeze", "permute", "clone", "alias"))

@@ -3,10 +3,10 @@
 It makes a literal of the wrong signedness for a cast to uint8, and divides integers as if they were unsigned.
 """
 
-from anychip.lowering import native
 from anychip.lowering.ir.graph import Op, Value
 from anychip.lowering.ir.matching import CASTS, is_constant
 from anychip.lowering.ir.rewriter import Builder, rewrites
+from anychip.lowering.iree import native
 
 
 @rewrites(*CASTS, "aten.div.Tensor_mode")

@@ -7,7 +7,7 @@ from anychip.core.program import Derivation
 from anychip.lowering.ir import tensors
 from anychip.lowering.ir.graph import Op, Value
 from anychip.lowering.ir.rewriter import Builder, Pass
-from anychip.ops.convolution import CONVOLUTION, Sliding
+from anychip.ops.convolution import CONVOLUTION, SlidingWindow
 from anychip.ops.dequantize import PARTS
 from anychip.ops.round import Over
 from anychip.weights.packing import Packing
@@ -28,7 +28,7 @@ def part_name(weight: str, part: str) -> str:
 def rounds_over(op: Op) -> Over:
     if op.name == "anychip.linear":
         return "row"
-    return "pixel" if CONVOLUTION.sliding(op) == Sliding((1, 1)) else "image"
+    return "pixel" if CONVOLUTION.sliding(op) == SlidingWindow((1, 1)) else "image"
 
 
 def quantize_weights(replacements: Mapping[str, Replacement]) -> Pass:
@@ -37,7 +37,9 @@ def quantize_weights(replacements: Mapping[str, Replacement]) -> Pass:
         if (new := replacements.get(weight.weight or "")) is None:
             return None
         packing, kind = new.packing, weight.type
-        parts = {part: b.weight(part_name(str(weight.weight), part), recipe) for part, recipe in new.parts.items()}
+        parts = {
+            part: b.weight(part_name(str(weight.weight), part), derivation) for part, derivation in new.parts.items()
+        }
         x, inputs = op.operands[0], kind.shape[1]
         assert isinstance(inputs, int)
         if "order" in parts:

@@ -18,10 +18,10 @@ def widen_norms(op: Op, b: Builder) -> Value | None:
     layer = sole_producer(x, "anychip.linear")
     if layer and x.dtype == "bf16" and not layer.attribute("gated"):
         return b.amend(op, b.amend(layer, *layer.args, result=x.type.of("f32")), *weights)
-    recipes = {value: b.module.weights.get(value.weight) for value in weights if value}
+    derivations = {value: b.module.weights.get(value.weight) for value in weights if value}
     wide = {
-        value: b.weight(f"{value.weight}.f32", replace(recipe, dtype="f32"))
-        for value, recipe in recipes.items()
-        if recipe and recipe.step == "source" and recipe.dtype == "bf16"
+        value: b.weight(f"{value.weight}.f32", replace(derivation, dtype="f32"))
+        for value, derivation in derivations.items()
+        if derivation and derivation.transform == "source" and derivation.dtype == "bf16"
     }
-    return b.amend(op, x, *map(wide.get, weights)) if wide and len(wide) == len(recipes) else None
+    return b.amend(op, x, *map(wide.get, weights)) if wide and len(wide) == len(derivations) else None

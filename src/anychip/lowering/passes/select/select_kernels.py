@@ -13,16 +13,15 @@ from anychip.core.sizes import ceil_div
 from anychip.core.target import IreeTarget
 from anychip.kernels import sites
 from anychip.kernels.launch import Declined, Launch
-from anychip.kernels.table import Table
-from anychip.lowering import native
+from anychip.kernels.tuning_table import TuningTable
+from anychip.lowering.custom.user_kernels import UserKernels
 from anychip.lowering.ir import tensors
 from anychip.lowering.ir.generics import packed_weight
 from anychip.lowering.ir.graph import Op, Value
 from anychip.lowering.ir.rewriter import Builder, Pass
 from anychip.lowering.ir.tracing import tracing, unwrap, wrap
-from anychip.lowering.iree import executables
-from anychip.lowering.native import Scratch
-from anychip.lowering.user_kernels import UserKernels
+from anychip.lowering.iree import executables, native
+from anychip.lowering.iree.native import Scratch
 from anychip.ops.base.operator import Operator
 from anychip.ops.base.registry import heavy_ops, operators
 from anychip.ops.base.request import Request
@@ -38,7 +37,7 @@ class Selection:
     """The passes for one target, and what they chose."""
 
     target: IreeTarget
-    tuning: Table = field(default_factory=Table)
+    tuning: TuningTable = field(default_factory=TuningTable)
     tf32: bool = False
     user_kernels: UserKernels = field(default_factory=UserKernels)
     choices: list[SiteChoice] = field(default_factory=list)
@@ -148,7 +147,7 @@ class Selection:
 def _choice(kind: str, module: str, chosen: _Kernels) -> SiteChoice:
     *smaller, (_, last) = chosen
     details = [
-        f"up to {site.band.most}: {kernel.config}"
+        f"up to {site.band.max_work}: {kernel.config}"
         for site, kernel in smaller
         if isinstance(site, sites.Banded) and site.band
     ]

@@ -34,8 +34,8 @@ def fold_scales(op: Op, b: Builder) -> Value | None:
         elif step != "multiply":
             shift = vector if step == "add" else _apply("multiply", vector, number=-1.0)
 
-    def stored(name: str, recipe: Derivation) -> Value:
-        narrowed = recipe if x.dtype == "f32" else Derivation("cast", x.dtype, recipe.shape, (recipe,))
+    def stored(name: str, derivation: Derivation) -> Value:
+        narrowed = derivation if x.dtype == "f32" else Derivation("cast", x.dtype, derivation.shape, (derivation,))
         return b.weight(f"{weight.weight}*{name}", narrowed)
 
     folded = b.amend(op, x, stored("scale", matrix), shift and stored("shift", shift), None)
@@ -74,8 +74,8 @@ def _vector(value: Value, size: object) -> Derivation | None:
     if op is None or not value.is_tensor or value.dtype not in _FLOATS or product(value.shape) != size:
         return None
     if value.weight:
-        recipe = in_f32(op.module.weights[value.weight])
-        return recipe.reshaped(recipe.size)
+        derivation = in_f32(op.module.weights[value.weight])
+        return derivation.reshaped(derivation.size)
     known = (*_UNCHANGED, *_BINARY, "aten.add.Scalar", "aten.rsqrt")
     if op.name not in known or (first := _vector(op.operands[0], size)) is None:
         return None

@@ -1,0 +1,1 @@
+"""The bytes of a file: its header, its sections, and their place in memory."""

@@ -1,0 +1,1 @@
+"""The compile cache: generated code by module, and whole artifacts by model."""

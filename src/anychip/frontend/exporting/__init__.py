@@ -1,0 +1,1 @@
+"""Run `torch.export`: prepare its example inputs, and trace what it cannot take as written."""

@@ -1,0 +1,108 @@
+"""Run torch.export and our decompositions, and put their failures into a few lines."""
+
+import io
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound
+
+from anychip.errors import AnychipError, CompileError
+from anychip.frontend.decompositions import decomposition_table
+from anychip.frontend.exporting import custom_ops
+from anychip.frontend.exporting.examples import Examples
+from anychip.frontend.exporting.idioms import IdiomMode
+from anychip.frontend.fx import origins
+from anychip.frontend.precision.autocast import Autocast
+from anychip.frontend.state.counters import following
+from anychip.frontend.state.snapshot import Snapshot
+from anychip.frontend.state.writes import WriteTracker
+from anychip.support.progress import log
+
+_BY_VALUES = (
+    GuardOnDataDependentSymNode,
+    PendingUnbackedSymbolNotFound,
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+)
+_BOTH_SIDES = (
+    "One compiled graph cannot follow that. Compute both sides and choose with torch.where, or make the decision"
+    " outside the model."
+)
+
+
+def export(module: nn.Module, examples: Examples, narrow: torch.dtype | None) -> tuple[ExportedProgram, list[str]]:
+    """The program, and the slots that the call changed without the program doing so."""
+    before, writes = Snapshot(module), WriteTracker()
+    with ExitStack() as modes:
+        modes.callback(before.restore)  # a closure's list would keep fake tensors
+        for mode in (_explained(module), torch.no_grad(), fx.traceback.preserve_node_meta(), origins.LineRecorder()):
+            modes.enter_context(mode)
+        with IdiomMode(), following(module), Autocast(narrow) if narrow else nullcontext(), writes.watching(module):
+            traced = torch.export.export(module, examples.args, examples.kwargs, dynamic_shapes=examples.dynamic_shapes)
+    return traced, writes.hidden
+
+
+def decompose(exported: ExportedProgram, more: Mapping[str, Callable[..., Any]]) -> ExportedProgram:
+    """A new program, free of mutation, in the ops that lower correctly. `more` has rules for ops by their names."""
+    ops = {custom_ops.named(name) for name in more}
+    while True:
+        with _explained(exported.graph_module):
+            table = decomposition_table() | {op: more[op.name()] for op in ops}
+            decomposed: ExportedProgram = exported.run_decompositions(table)
+        # Once an op has been defined twice, PyTorch may trace it as another object than `torch.ops` gives.
+        missed = {op for op in custom_ops.called(decomposed) if op.name() in more} - ops
+        if not missed:
+            _refuse_beyond_one_graph(decomposed.graph)
+            return decomposed
+        ops |= missed
+
+
+def _refuse_beyond_one_graph(graph: torch.fx.Graph) -> None:
+    for node in graph.nodes:
+        kind = node.target.name() if isinstance(node.target, torch._ops.HigherOrderOperator) else None
+        if kind in ("cond", "while_loop"):
+            raise CompileError(f"torch.{kind} decides by a tensor's values {origins.of_node(node)}.\n{_BOTH_SIDES}")
+        if kind == "with_effects":
+            raise CompileError(
+                f"Cannot compile {node.args[1]} {origins.of_node(node)}: it prints, or raises errors by a"
+                " tensor's values.\nDo that step outside the model."
+            )
+
+
+@contextmanager
+def _explained(module: nn.Module) -> Iterator[None]:
+    chatter = io.StringIO()  # a failed export prints its whole partial graph
+    logger = logging.getLogger("torch")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        with redirect_stderr(chatter), warnings.catch_warnings(action="ignore"):
+            yield
+    except AnychipError:
+        raise
+    except _BY_VALUES as error:
+        raise CompileError(
+            f"The model's control flow, or a shape, depends on a tensor's values {origins.of_error(error, module)}.\n"
+            + _BOTH_SIDES
+        ) from error
+    except Exception as error:
+        lines = [line.strip()[:300] for line in str(error).splitlines() if line.strip()]
+        about_shapes = "onstraint" in str(error) or "dynamic_shapes" in str(error)
+        way_out = (
+            "Give dynamic_shapes or --shape to match." if about_shapes else "Check that the model runs on these inputs."
+        )
+        raise CompileError(
+            f"torch.export failed {origins.of_error(error, module)}: {type(error).__name__}: "
+            + "\n".join([*lines[: 4 if about_shapes else 2], way_out])
+        ) from error
+    finally:
+        logger.setLevel(level)
+        if chatter.getvalue():
+            log.debug("%s", chatter.getvalue())

@@ -1,0 +1,71 @@
+"""Lines that torch.export cannot take as written, mostly those of transformers that decide by a tensor's values."""
+
+import linecache
+import sys
+import traceback
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from anychip.frontend.decompositions.margin_losses import multi_margin_loss
+
+
+class IdiomMode(TorchFunctionMode):
+    """Traces an equivalent of each."""
+
+    _clamps_overflow = False  # the next `clamp` is such a layer's
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # for torch.cond, and it cannot follow us up the stack
+            return func(*args, **kwargs or {})
+        name = getattr(func, "__name__", "")
+        line, following = _calling_lines() if name in ("__bool__", "__getitem__", "unique_consecutive") else ("", "")
+        # A layer clamps its result only if it has overflowed, so only its infinities are clamped here.
+        if name == "__bool__" and following.startswith("clamp_value = torch.finfo"):
+            self._clamps_overflow = "not torch.isfinite(" in line or "torch.isinf(" in line
+            if self._clamps_overflow:
+                return "torch.isinf(" in line
+        if name == "clamp" and self._clamps_overflow:
+            self._clamps_overflow = False
+            return torch.where(args[0].isinf(), func(*args, **kwargs or {}), args[0])
+        # A classifier selects every end-of-sequence token, and keeps the last of each row.
+        if name == "unique_consecutive" and "eos_mask.sum(1)" in line:
+            return args[0][:1]
+        if name == "__getitem__" and "[eos_mask, :]" in line and _is_mask(args[1]):
+            return _at_last(args[0], args[1][0])
+        if name == "_assert" and args and isinstance(args[0], Tensor):  # it would branch on the tensor
+            return torch._assert_async(args[0], str(args[1] if len(args) > 1 else kwargs["message"]))
+        if name == "_assert_async" and len(args) == 1 and not kwargs:  # export drops one that has no message
+            return func(args[0], "")
+        if func is torch.nn.functional.multi_margin_loss:
+            return multi_margin_loss(*args, **kwargs)
+        if name == "_is_all_true":  # in torch._check_tensor_all, and it has no decomposition
+            return args[0].all()
+        # torch.export loses track of its results if two buffers end up as one tensor.
+        if name == "copy_" and len(args) > 1 and isinstance(args[1], Tensor):
+            args = args[0], args[1].clone(), *args[2:]
+        return func(*args, **kwargs or {})
+
+
+def _is_mask(index: Any) -> bool:
+    return isinstance(index, tuple) and isinstance(index[0], Tensor) and index[0].dtype == torch.bool
+
+
+def _at_last(states: Tensor, mask: Tensor) -> Tensor:
+    """A row with no such token gets the index -1, which is reported as out of range."""
+    last = torch.where(mask, torch.arange(mask.shape[1]), -1).amax(1)
+    return states.gather(1, last[:, None, None].expand(-1, 1, states.shape[2]))[:, 0]
+
+
+def _calling_lines() -> tuple[str, str]:
+    """The model's line and the next, if the model is one of transformers'."""
+    for frame, number in traceback.walk_stack(sys._getframe()):
+        package = str(frame.f_globals.get("__name__", "")).partition(".")[0]
+        if package == "transformers":
+            line, following = (linecache.getline(frame.f_code.co_filename, number + n).strip() for n in (0, 1))
+            return line, following
+        if package not in ("torch", "anychip"):
+            break
+    return "", ""

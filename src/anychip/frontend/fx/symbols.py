@@ -1,0 +1,168 @@
+"""Name the dynamic sizes of an exported program, and write down what it assumes about them."""
+
+import keyword
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.utils._sympy.functions import Mod
+from torch.utils._sympy.printers import PythonPrinter
+
+from anychip.core import sizes
+from anychip.core.program import Dim, Symbol
+from anychip.errors import CompileError
+
+
+class _Printer(PythonPrinter):
+    def _print_Pow(self, expression: Any) -> str:
+        base, exponent = expression.args
+        if exponent.is_Integer and exponent > 0:
+            return "(" + "*".join([f"({self._print(base)})"] * int(exponent)) + ")"
+        return f"{base}**{exponent}"
+
+    def _print_FloatPow(self, expression: Any) -> str:
+        base, exponent = expression.args
+        return f"sqrt({self._print(base)})" if exponent == 0.5 else str(super()._print_FloatPow(expression))
+
+
+def expression_of(size: int | torch.SymInt | torch.SymBool) -> Any:
+    return sympy.sympify(size) if isinstance(size, int) else size.node.expr
+
+
+class Symbols:
+    def __init__(self, exported: ExportedProgram, inputs: Sequence[torch.Tensor], names: Sequence[Mapping[int, str]]):
+        self._renamed: dict[Any, Any] = {}
+        self._atoms: dict[Any, str] = {}
+        self._conditions: list[Any] = []
+        self._ranges: dict[str, Symbol] = {}
+        axes = [
+            (expression_of(size), names[position].get(axis) if names else None)
+            for position, tensor in enumerate(inputs)
+            for axis, size in enumerate(tensor.shape)
+        ]
+        for expression, name in axes:
+            if expression.is_Symbol and name and not keyword.iskeyword(name) and sizes.symbols_in(name):
+                self._name(expression, name, exported)
+        for expression, _ in axes:
+            for symbol in sorted(expression.free_symbols - self._renamed.keys(), key=str):
+                self._name(symbol, next(f"s{n}" for n in range(1 << 20) if f"s{n}" not in self._ranges), exported)
+        every: list[Any] = [size for tensor in inputs for size in tensor.shape]
+        environment = next((size.node.shape_env for size in every if isinstance(size, torch.SymInt)), None)
+        self._replacements = environment.replacements if environment else {}
+        self._replace = environment.replace if environment else sympy.sympify
+        if environment is not None:
+            deferred = [check for checks in environment.deferred_runtime_asserts.values() for check in checks]
+            self._conditions += [environment.replace(guard.expr) for guard in [*environment.guards, *deferred]]
+        # Loading a saved program adds these, for its strides. The oracle finds out whether a size may be 1.
+        self._conditions = [condition for condition in self._conditions if _not_one(condition) not in self._renamed]
+
+    def _name(self, symbol: Any, name: str, exported: ExportedProgram) -> None:
+        new = sympy.Symbol(name, integer=True, positive=True)
+        if self._renamed.setdefault(symbol, new) != new:  # the model ties two axes that were named apart
+            return
+        bounds = exported.range_constraints.get(symbol)
+        minimum = int(bounds.lower) if bounds and bounds.lower > 2 else 1  # export reports 2 for "any size"
+        limits = [int(bounds.upper)] if bounds and bounds.upper < 2**62 else []
+        if earlier := self._ranges.get(name):
+            minimum, limits = max(minimum, earlier.min_size), limits + ([earlier.max_size] if earlier.max_size else [])
+        self._ranges[name] = Symbol(name, minimum, min(limits, default=None))
+
+    def knows(self, expression: Any) -> bool:
+        """Whether the inputs' shapes decide `expression`."""
+        return bool(expression.free_symbols <= self._renamed.keys())
+
+    def lost(self) -> str | None:
+        """The name of a size that tracing has since fixed at the example's."""
+        fixed = (name for symbol, name in self._renamed.items() if self._replacements.get(symbol, symbol).is_Integer)
+        return next(map(str, fixed), None)
+
+    def require(self, condition: Any) -> None:
+        self._conditions.append(condition)
+
+    def text(self, expression: Any) -> str:
+        return (
+            str(_Printer().doprint(expression.xreplace(self._renamed))).replace("math.", "").replace("torch.sym_", "")
+        )
+
+    def dim(self, size: int | torch.SymInt) -> Dim:
+        """For the signature."""
+        expression = expression_of(size)
+        if expression.is_Integer:
+            return int(expression)
+        return text if self.knows(expression) and sizes.is_expression(text := self.text(expression)) else "?"
+
+    def product(self, size: int | torch.SymInt) -> str:
+        """For the IR: a product of names and a number, in which equal sizes read the same."""
+        expression = sympy.factor(expression_of(size).xreplace(self._renamed))
+        factors = []
+        for factor in sympy.Mul.make_args(expression):
+            base, count = factor.as_base_exp()
+            if (factor.is_Rational and not (factor.is_Integer and factor >= 0)) or not (count.is_Integer and count > 0):
+                return self._atom(expression)
+            factors += [str(factor)] if factor.is_Integer else [self._atom(base)] * int(count)
+        return "*".join(factors)
+
+    def _atom(self, expression: Any) -> str:
+        if expression in self._renamed.values():
+            return str(expression)
+        return self._atoms.setdefault(expression, f"_{len(self._atoms)}")
+
+    def atoms(self) -> dict[str, str]:
+        """The names that `product` gave to sizes that are no products, with their formulas, where those are known."""
+        known = (pair for pair in self._atoms.items() if pair[0].free_symbols <= {*self._renamed.values()})
+        return {name: text for expression, name in known if sizes.is_expression(text := self.text(expression))}
+
+    def finish(self) -> tuple[tuple[Symbol, ...], tuple[str, ...]]:
+        """The symbols, and the conditions that their ranges do not already state."""
+        ranges, conditions = dict(self._ranges), []
+        tied = [symbol for symbol in self._replacements if symbol in self._renamed]
+        wanted = list(self._conditions)
+        for symbol in tied:  # to another size, by one of our rules
+            old = self._ranges[(name := self._renamed[symbol]).name]
+            wanted += [symbol >= old.min_size, symbol <= (old.max_size or 2**62)]
+            if all(other in tied or its != name for other, its in self._renamed.items()):
+                ranges.pop(name.name, None)
+        wanted = [self._replace(condition) for condition in wanted] if tied else wanted
+        for condition in _unique(c.xreplace(self._renamed) for c in wanted if self.knows(c)):
+            if condition is sympy.true or _narrow(ranges, condition):
+                continue
+            if not sizes.is_expression(text := self.text(condition)):
+                raise CompileError(
+                    f"The model assumes {condition} of its sizes, which cannot be checked. Make them static."
+                )
+            conditions.append(text)
+        return tuple(ranges.values()), tuple(conditions)
+
+
+def _not_one(condition: Any) -> Any:
+    """The size, if all that `condition` says is that it is not 1. A view may put that as `n % (size * n) != 0`."""
+    if not isinstance(condition, sympy.Ne):
+        return None
+    if condition.rhs == 0 and isinstance(condition.lhs, Mod):
+        return sympy.cancel(condition.lhs.args[1] / condition.lhs.args[0])
+    return condition.lhs if condition.rhs == 1 else None
+
+
+def _unique(items: Iterable[Any]) -> list[Any]:
+    return list(dict.fromkeys(items))
+
+
+def _narrow(ranges: dict[str, Symbol], condition: Any) -> bool:
+    """Fold a linear bound on one symbol into its range, which makes for a clearer error."""
+    if not isinstance(condition, sympy.Le | sympy.Lt | sympy.Ge | sympy.Gt) or len(condition.free_symbols) != 1:
+        return False
+    (symbol,) = condition.free_symbols
+    slack = condition.gts - condition.lts - int(isinstance(condition, sympy.Lt | sympy.Gt))  # must not be negative
+    offset, term = slack.as_coeff_Add()
+    slope, rest = term.as_coeff_Mul()
+    if rest != symbol:
+        return False
+    old = ranges[symbol.name]
+    if slope > 0:
+        minimum = int(sympy.ceiling(-offset / slope))
+        ranges[old.name] = Symbol(old.name, max(old.min_size, minimum if minimum > 2 else 1), old.max_size)
+    elif (maximum := int(sympy.floor(-offset / slope))) < 2**62:
+        ranges[old.name] = Symbol(old.name, old.min_size, min(old.max_size or maximum, maximum))
+    return True

@@ -1,0 +1,97 @@
+"""The compile checks against the translated module, so the translation is checked against ONNX Runtime.
+
+Where the two differ, rounding may be the cause. Then both the module and the graph are run again in f64.
+"""
+
+import copy
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+
+from anychip.core.dtypes import Array, is_float, short_name, to_numpy
+from anychip.core.tolerances import TOLERANCES, difference, tolerance_for
+from anychip.errors import CompileError
+from anychip.models.onnx.widening import widened
+
+_Inputs = Mapping[str, torch.Tensor]
+_Outputs = dict[str, Array]
+_MAX_NOISE = 0.1  # the relative error that is put down to rounding
+_NOISIER = 16  # how many times ONNX Runtime's noise the module may have. On a few values, that ratio is luck.
+
+
+def compare(path: Path, module: Any, inputs: _Inputs) -> None:
+    """`inputs` go by the graph's names, in its order."""
+    types = {short_name(weight.dtype) for weight in (*module.parameters(), *inputs.values())}
+    precision = next((name for name in ("bf16", "f16") if name in types), "f32")
+    ours = _translated(module, inputs)
+    try:
+        theirs = _onnx_runtime(path, inputs)
+    except Exception as error:  # it has kinds of its own
+        if _exact(path, module, inputs) is None:
+            reason = str(error).strip().partition("\n")[0][:200].rstrip(".")
+            raise CompileError(
+                f"ONNX Runtime cannot run {path}, and onnx's reference does not confirm its translation to PyTorch:"
+                f" {reason}.\nCompile the model that it was exported from."
+            ) from error
+        return
+    allowed = {name: 2 * tolerance_for(value.dtype, precision) for name, value in theirs.items()}
+    doubtful = [name for name in ours if not difference(ours[name], theirs[name]).within(allowed[name])]
+    exact = _exact(path, module, inputs) if doubtful else None
+    for name in doubtful:
+        if exact is None or not _is_noise(ours[name], theirs[name], exact[name], allowed[name]):
+            found = difference(ours[name], theirs[name]) if ours[name].shape == theirs[name].shape else "another shape"
+            raise CompileError(
+                f"Translated to PyTorch, {path} disagrees with ONNX Runtime: {name} has {found}.\n"
+                "Compile the model that it was exported from."
+            )
+
+
+def _is_noise(ours: Array, theirs: Array, exact: Array, tolerance: float) -> bool:
+    if not is_float(exact.dtype):  # such as an argmax, where ONNX Runtime may break a near tie wrongly
+        return ours.shape == theirs.shape and np.array_equal(ours, exact)
+    noise = difference(theirs, exact)
+    allowed = max(tolerance, min(_NOISIER * noise.relative, _MAX_NOISE))
+    return noise.within(_MAX_NOISE) and difference(ours, exact).within(allowed)
+
+
+def _exact(path: Path, module: Any, inputs: _Inputs) -> _Outputs | None:
+    """The graph's results in f64, if the module gives them too."""
+    wide = {name: value.double() if value.is_floating_point() else value for name, value in inputs.items()}
+    model, ours = widened(path), _translated(copy.deepcopy(module).double(), wide)
+    for run in (lambda: _onnx_runtime(model.SerializeToString(), wide), lambda: _reference(model, wide)):
+        try:
+            theirs = run()  # type: ignore[no-untyped-call]
+        except Exception:  # ONNX Runtime has few ops in f64, and the reference has its gaps too
+            continue
+        pairs = ((ours[name], value) for name, value in theirs.items())
+        agree = all(difference(a, b).within(TOLERANCES["f32"] if is_float(b.dtype) else 0) for a, b in pairs)
+        return theirs if agree else None
+    return None
+
+
+def _translated(module: Any, inputs: _Inputs) -> _Outputs:
+    with torch.no_grad():
+        return {name: to_numpy(value) for name, value in module(*inputs.values()).items()}
+
+
+def _onnx_runtime(model: Path | bytes, inputs: _Inputs) -> _Outputs:
+    onnxruntime.disable_telemetry_events()  # in case the caller's program loaded it before anychip
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    results = session.run(None, {name: to_numpy(value) for name, value in inputs.items()})
+    return {output.name: result for output, result in zip(session.get_outputs(), results, strict=True)}
+
+
+def _reference(model: Any, inputs: _Inputs) -> _Outputs:
+    from onnx.reference import ReferenceEvaluator
+
+    with warnings.catch_warnings(action="ignore"):  # NumPy's, of values that the graph masks
+        results = ReferenceEvaluator(model).run(None, {name: to_numpy(value) for name, value in inputs.items()})
+    return {output.name: np.asarray(result) for output, result in zip(model.graph.output, results, strict=True)}

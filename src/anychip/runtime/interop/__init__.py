@@ -1,0 +1,1 @@
+"""A call's arguments and results: checks, conversions, and exchange with NumPy, torch and DLPack."""
