@@ -25,6 +25,7 @@ from cases import families
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 NARROW = {"f16": torch.float16, "bf16": torch.bfloat16}
+_LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_key_value_heads": 8, "use_cache": False}
 
 
 @dataclass
@@ -69,14 +70,7 @@ def _kernel(module: nn.Module, *shapes: tuple[int, ...], dynamic: tuple[int, ...
 
 def _large() -> dict[str, Recipe]:
     minilm = hf.BertConfig(hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
-    llama = hf.LlamaConfig(
-        vocab_size=32000,
-        hidden_size=2048,
-        intermediate_size=8192,
-        num_hidden_layers=4,
-        num_key_value_heads=8,
-        use_cache=False,
-    )
+    llama = hf.LlamaConfig(vocab_size=32000, num_hidden_layers=4, **_LLAMA_1B)
     sizes = [(32, 128), (1, 128), (5, 77), (1, 1), (3, 512)]
     qkv, square = [(4, 16, 4096, 128)] * 3, (4096, 4096)
     half = {
@@ -109,15 +103,7 @@ def _prompt(make: Callable[[], Any], length: int) -> Case:
 
 def _race() -> dict[str, Recipe]:
     """Against torch.compile, cuBLAS and SDPA. The heavy ops alone have the shapes that their peers are given."""
-    llama = hf.LlamaConfig(
-        vocab_size=128256,
-        hidden_size=2048,
-        intermediate_size=8192,
-        num_hidden_layers=16,
-        num_key_value_heads=8,
-        tie_word_embeddings=True,
-        use_cache=False,
-    )
+    llama = hf.LlamaConfig(vocab_size=128256, num_hidden_layers=16, tie_word_embeddings=True, **_LLAMA_1B)
     whisper = hf.WhisperConfig(d_model=768, encoder_layers=12, encoder_attention_heads=12, encoder_ffn_dim=3072)
     image, qkv = ("pixel_values", (3, 224, 224)), [(4, 16, 4096, 128)] * 3
     makers = {

@@ -1,6 +1,6 @@
 """Many random programs, compiled with the check off, agree with eager PyTorch or are refused.
 
-scripts/test tests/upstream/test_random_programs.py --programs 3000 --device cpu,vulkan -n 2
+scripts/test tests/upstream/test_random_programs.py --programs 3000 --device cpu,vulkan -n 2 --dist worksteal
 scripts/test tests/upstream/test_random_programs.py --programs 1 --first-program 417
 """
 
