@@ -38,7 +38,7 @@ def load(
 
     `device` may also be a dict by method, in which "auto" stands for those that are left out.
     `weights` replaces the file's own: a safetensors file, a model folder, or a mapping such as a `state_dict()`.
-    `check=False` skips the replay of the reference on a device that has not been checked yet, and
+    `check=False` skips the run of the reference on a device that has not been checked yet, and
     `verify_weights=False` skips the weights' checksums.
     """
     devices.check_threads(threads)
@@ -110,7 +110,10 @@ def load_step(
 
 
 def opened(source: str | os.PathLike[str] | Artifact) -> Artifact:
-    """With its stale code built again for the devices here, if the compiler is there. No file is changed."""
+    """The artifact, with its stale code built again for the devices here, if the compiler is there.
+
+    No file is changed.
+    """
     artifact = Artifact.open(source)
     known = [module for module in devices.stale(artifact) if module.target in TARGETS]
     usable = [module for module in known if any(device.runs(module) for device in devices.usable(module.backend))]

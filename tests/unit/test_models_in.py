@@ -1,5 +1,7 @@
 """The inputs that `compile` infers, and the models that it refuses before it builds any code."""
 
+import inspect
+
 import pytest
 import torch
 import transformers as hf
@@ -63,5 +65,6 @@ def test_bad_requests(model, options, message):
     ],
 )
 def test_inputs_are_inferred_for_unlimited_text_video_and_spectrograms(make, shape):
-    (example,) = invent(model := make()).values()
+    model = make()
+    (example,) = invent(model, inspect.signature(model.forward).parameters).values()
     assert example.shape == shape and model(example).last_hidden_state.isfinite().all()

@@ -29,7 +29,7 @@ _MAX_TEXT_BYTES = 1 << 30
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Artifact:
-    """What `anychip.compile` returns and `anychip.load` takes."""
+    """A compiled model: its manifest and its sections. `anychip.compile` returns one, and `anychip.load` takes one."""
 
     manifest: Manifest
     sections: Mapping[str, Section]
@@ -58,7 +58,10 @@ class Artifact:
             container.write(Path(path), self.manifest, saved.sections.items())
 
     def _protect_weights(self, path: Location) -> None:
-        """A file loses its weights only to an artifact that got them elsewhere, and only if they can be made again."""
+        """Refuse to overwrite what may be the only copy of a model's weights.
+
+        A file loses its weights only to an artifact that got them elsewhere, and only if they can be made again.
+        """
         try:
             old = Artifact.open(path)
         except ArtifactError:
@@ -119,7 +122,10 @@ class Artifact:
         return self.with_manifest(metadata=replace(self.manifest.metadata, **fields))
 
     def with_entry(self, entry: Entry, sections: Mapping[str, Section] | None = None) -> "Artifact":
-        """With `entry` in place of the one of its name, or else last. `sections` are added to the entry's own."""
+        """A copy with `entry` in place of the one of its name, or else last.
+
+        `sections` are added to the entry's own.
+        """
         own = {entry.section(name): section for name, section in (sections or {}).items()}
         changed = self.with_manifest(entries={**self.entries, entry.name: entry})
         return replace(changed, sections={**self.sections, **own})
@@ -195,7 +201,7 @@ class Artifact:
         return data.view(NUMPY[dtype]).reshape(shape)
 
     def program(self, entry: Entry) -> Program:
-        """With its MLIR."""
+        """The entry's program, with its MLIR."""
         return replace(entry.program, mlir=self.text(entry.section(PROGRAM)))
 
     def code(self, entry: Entry, target: str) -> Array:

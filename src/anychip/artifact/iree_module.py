@@ -32,7 +32,7 @@ _MODULE_ORDINAL, _KERNEL_NAME, _BLOCK_DIMS, _SHARED_MEMORY = 0, 1, 2, 3  # Expor
 
 
 class IreeModule:
-    """Raises `ValueError` where `code` is not laid out as it should be."""
+    """A parsed IREE bytecode module. Raises `ValueError` where `code` is not laid out as it should be."""
 
     def __init__(self, code: Array | bytes):
         self._code, self._data = code, memoryview(code if isinstance(code, bytes) else code.data)
@@ -55,7 +55,7 @@ class IreeModule:
         return {}
 
     def kernels(self) -> dict[str, Kernel]:
-        """Those of the executables whose format a launch plan can use."""
+        """The kernels of the executables whose format a launch plan can use."""
         found = {}
         for executable in self._executables(b"CDA1"):
             images = [module.vector(_IMAGE) for module in executable.tables(_MODULES)]

@@ -38,12 +38,16 @@ class Launch(Struct, frozen=True, tag_field="op", tag="launch"):
 
 
 class Copy(Struct, frozen=True, tag_field="op", tag="copy"):
+    """A copy of bytes within the device."""
+
     source: Place = field(name="source")
     target: Place = field(name="target")
     size: Number = field(name="size")
 
 
 class Fill(Struct, frozen=True, tag_field="op", tag="fill"):
+    """A fill of device memory with a repeated pattern."""
+
     target: Place = field(name="target")
     size: Number = field(name="size")
     pattern: Number = field(name="pattern")  # four bytes, which repeat
@@ -53,12 +57,17 @@ Command = Launch | Copy | Fill
 
 
 class Result(Struct, frozen=True):
+    """The place and the shape of one of a call's results."""
+
     place: Place = field(name="place")
     shape: tuple[Number, ...] | None = field(name="shape")  # `None` for an argument that is returned as it is
 
 
 class Kernel(Struct, frozen=True):
-    """A kernel's image is a range of the module's code, so the file holds it once. Several kernels may share one."""
+    """A kernel that a plan launches.
+
+    A kernel's image is a range of the module's code, so the file holds it once. Several kernels may share one.
+    """
 
     image_offset: Count = field(name="image_offset")
     image_size: Count = field(name="image_size")
@@ -67,6 +76,8 @@ class Kernel(Struct, frozen=True):
 
 
 class LaunchPlan(Struct, frozen=True):
+    """The allocations, commands and results of one call of a module."""
+
     arguments: Count = field(name="arguments")  # the inputs, the state, and then the workspace if the module takes one
     sizes: tuple[tuple[Count, Count], ...] = field(name="sizes")  # what `numbers_function` takes: arguments' axes
     numbers_function: str = field(name="numbers_function")

@@ -10,7 +10,7 @@ from anychip.preprocessing.tokenizer import TextSettings
 
 
 class Head(Struct, frozen=True):
-    """What a model's logits stand for."""
+    """A model's task and labels, which say what its logits stand for."""
 
     task: str | None = field(name="task", default=None)  # "classify", "tag", "fill" or "continue"
     labels: dict[int, str] = field(name="labels", default_factory=dict)
@@ -31,6 +31,8 @@ class Pooling(Struct, frozen=True):
 
 
 class Metadata(Struct, frozen=True):
+    """A model's preprocessing, postprocessing and provenance."""
+
     head: Head = field(name="head", default_factory=Head)
     pooling: Pooling = field(name="pooling", default_factory=Pooling)
     text: TextSettings = field(name="text", default_factory=TextSettings)

@@ -22,7 +22,7 @@ PLAN_IN_CODE = 0  # the `plan_version` of a module of format 1, whose code holds
 
 
 def migrated(table: Table, version: int, read: Reader) -> Table:
-    """Raises `ValueError` if `table` is not one of that format."""
+    """A file's table in the current format. Raises `ValueError` if `table` is not one of that format."""
     try:
         return _from_format_1(table, read) if version == 1 else table
     except (AttributeError, KeyError, TypeError) as error:
@@ -30,7 +30,10 @@ def migrated(table: Table, version: int, read: Reader) -> Table:
 
 
 def _from_format_1(table: Table, read: Reader) -> Table:
-    """Format 1 has one function at the top of its manifest, and a second manifest inside that for generation."""
+    """Convert a table.
+
+    Format 1 has one function at the top of its manifest, and a second manifest inside that for generation.
+    """
     old = table["manifest"]
     entries = {"forward": _entry(old, name="forward", kind="method")}
     if generation := old.get("generation"):
@@ -67,7 +70,7 @@ def _module(table: Table) -> Table:
 
 
 def _traced(forward: Table, side_table: Table) -> Table:
-    """Format 1 keeps the probes and the modules of traced code in a section."""
+    """The traced entry of a file of format 1. Format 1 keeps the probes and the modules of traced code in a section."""
     probes, program = side_table["probes"], forward["program"]
     outputs = [{"name": probe["id"], "dtype": probe["dtype"], "shape": []} for probe in probes]
     signature = program["signature"] | {"outputs": program["signature"]["outputs"] + outputs}
@@ -77,7 +80,7 @@ def _traced(forward: Table, side_table: Table) -> Table:
 
 
 def _metadata(notes: Table) -> Table:
-    """Format 1 has strings, most of which hold JSON."""
+    """Convert the metadata. Format 1 has strings, most of which hold JSON."""
 
     def parsed(name: str, default: Any = None) -> Any:
         return codec.parse(notes[name].encode()) if name in notes else default

@@ -9,7 +9,7 @@ from anychip.core.records import replace
 
 
 class ModelFamily(Struct, frozen=True):
-    """What a transformers class says of its checkpoints."""
+    """The naming rules of a transformers class's checkpoints."""
 
     prefix: str = field(name="prefix")  # of the base model's names, in a model with a head
     headless: bool = field(name="headless")
@@ -31,7 +31,10 @@ class Config(Struct, frozen=True):
         return path in self.defaults or not {*path.split(".")}.isdisjoint(self.consulted)
 
     def without_notes(self) -> "Config":
-        """A config holds whatever its author put there, such as a command line or a token for a hub."""
+        """A copy with only the settings that the model reads.
+
+        A config holds whatever its author put there, such as a command line or a token for a hub.
+        """
 
         def read(settings: Mapping[str, Any]) -> dict[str, Any]:
             return {path: value for path, value in settings.items() if self.reads(path)}
@@ -40,6 +43,8 @@ class Config(Struct, frozen=True):
 
 
 class Provenance(Struct, frozen=True):
+    """The architecture, config and preprocessing of the model that a file was compiled from."""
+
     architecture: str = field(name="architecture")  # the module's class
     unread: tuple[str, ...] = field(name="unread", default=())  # names in its `state_dict()` that no program reads
     extra_state: dict[str, str] = field(name="extra_state", default_factory=dict)  # digests, by name

@@ -12,14 +12,17 @@ from anychip.core.records import replace
 
 
 def with_probes(signature: Signature, probes: tuple[Probe, ...]) -> Signature:
-    """The probes follow the outputs, but precede the new values of donated inputs. Nothing reads their shapes."""
+    """The signature of traced code.
+
+    The probes follow the outputs, but precede the new values of donated inputs. Nothing reads their shapes.
+    """
     outputs, first = signature.outputs, len(signature.outputs) - signature.donated
     specs = (TensorSpec(probe.id, probe.dtype, ()) for probe in probes)
     return replace(signature, outputs=(*outputs[:first], *specs, *outputs[first:]))
 
 
 def with_traced(artifact: Artifact, entry: Entry, probes: tuple[Probe, ...], module: Module, code: bytes) -> Artifact:
-    """With traced code of `entry` for one more target. Code that has other probes is dropped."""
+    """A copy with traced code of `entry` for one more target. Code that has other probes is dropped."""
     traced = artifact.derived(entry, "traced")
     if traced is None or traced.probes != probes:
         artifact = artifact.without_entry(traced) if traced else artifact

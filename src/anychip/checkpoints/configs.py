@@ -27,7 +27,7 @@ _ABSENT = object()
 
 
 def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Without the settings that cannot change an answer."""
+    """The settings by their paths, without those that cannot change an answer."""
     flat: dict[str, Any] = {}
     for name, value in config.items():
         if _IDLE.fullmatch(str(name)):
@@ -40,7 +40,7 @@ def flattened(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _has_path(value: Any) -> bool:
-    """Where a file was is no part of a model."""
+    """Whether a setting holds an absolute path. Where a file was is no part of a model."""
     if isinstance(value, Mapping | list | tuple):
         return any(map(_has_path, value.values() if isinstance(value, Mapping) else value))
     return isinstance(value, str) and os.path.isabs(value)
@@ -61,7 +61,7 @@ def activation(problem_type: str | None) -> str:
 
 
 def other_head(compiled: str, architectures: Sequence[str] | None) -> bool:
-    """Heads that have the same tensors, and mean different things."""
+    """Whether a checkpoint is of another head, where two have the same tensors, and mean different things."""
     ours = _CLASSIFIER.search(compiled)
     theirs = [found[1] for name in architectures or () if (found := _CLASSIFIER.search(str(name)))]
     return bool(ours and theirs and ours[1] not in theirs)
@@ -88,7 +88,7 @@ def _differences(config: Config, ours: Mapping[str, Any], theirs: Mapping[str, A
 
 
 def _respelled(flat: Mapping[str, Any], config: Config) -> dict[str, Any]:
-    """With the settings that transformers 4 spelled otherwise."""
+    """The settings, with those of transformers 4 under today's names."""
     respelled = {}
     for path, value in flat.items():
         new = re.sub(r"(^|\.)rope_scaling(?=\.|$)", r"\1rope_parameters", path)

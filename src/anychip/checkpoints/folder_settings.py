@@ -46,12 +46,12 @@ def adopted(artifact: Artifact, checkpoint: Checkpoint | None) -> Artifact:
 
 
 def require_tokenizer(artifact: Artifact) -> None:
-    """Before the file's tokenizer is used."""
+    """Refuse to use the file's tokenizer if the weights' folder has another."""
     _refuse(artifact, artifact.manifest.metadata.other_tokenizer)
 
 
 def require_steps(artifact: Artifact) -> None:
-    """Before a text or an image is made into inputs, or the outputs into an answer."""
+    """Refuse to preprocess or postprocess if the weights' folder does that differently."""
     metadata = artifact.manifest.metadata
     _refuse(artifact, metadata.other_tokenizer or metadata.other_steps)
 
@@ -65,7 +65,7 @@ def _refuse(artifact: Artifact, difference: str) -> None:
 
 
 def _head(old: Head, config: Mapping[str, Any], reranks: bool) -> Head:
-    """The function of a reranker's scores is only compared."""
+    """The head with the folder's labels. The function of a reranker's scores is only compared."""
     names = config.get("id2label") or dict(enumerate(config.get("label_names") or ()))
     if not names and "pretrained_cfg" in config:  # timm names ImageNet's classes itself
         return old
@@ -86,7 +86,10 @@ def _generation(old: GenerationSettings, folder: Path, config: Mapping[str, Any]
 
 
 def _chat_templates(folder: Path) -> dict[str, str]:
-    """By name. Those in files of their own replace those in the tokenizer's config, as in transformers."""
+    """The folder's chat templates, by name.
+
+    Those in files of their own replace those in the tokenizer's config, as in transformers.
+    """
     files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
     if (default := folder / "chat_template.jinja").exists():
         files["default"] = default
@@ -120,7 +123,7 @@ def _differences(
 
 
 def _splits_alike(artifact: Artifact, folder: Path) -> bool:
-    """A folder with no tokenizer has the file's."""
+    """Whether the folder's tokenizer is the file's. A folder with no tokenizer has the file's."""
     from tokenizers import Tokenizer
 
     ours = Tokenizer.from_str(artifact.text(TOKENIZER))

@@ -23,7 +23,7 @@ _FITTING = ("model_max_length", "padding_side", "truncation_side", "pad_token")
 
 
 def settings(folder: Path, image_defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """By file and name. A folder with none of these files gives nothing."""
+    """A folder's preprocessing settings, by file and name. A folder with none of these files gives nothing."""
     found: dict[str, Any] = {
         name: checksum(path.read_bytes()) for name in _DIGESTED if (path := folder / name).is_file()
     }
@@ -41,7 +41,7 @@ def settings(folder: Path, image_defaults: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def token_text(token: Any) -> Any:
-    """Older files give a special token as an object."""
+    """A special token's text. Older files give a special token as an object."""
     return token.get("content") if isinstance(token, Mapping) else token
 
 

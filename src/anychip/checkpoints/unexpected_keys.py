@@ -34,7 +34,10 @@ def consequential(
     family: ModelFamily | None,
     prefixed: bool = False,
 ) -> list[str]:
-    """`known` are the model's own names. `prefixed` says that the checkpoint is of a model with a head."""
+    """The unexpected keys that would change the answer.
+
+    `known` are the model's own names. `prefixed` says that the checkpoint is of a model with a head.
+    """
     modules, roots = {_module(name) for name in known}, {name.partition(".")[0] for name in known}
 
     def is_idle(name: str) -> bool:
@@ -56,7 +59,10 @@ def consequential(
 
 
 def attached(names: Iterable[str], value: Callable[[str], Array], read: Collection[str]) -> list[str]:
-    """For a model whose unread names are not known: those that extend a layer which it reads, or repeat one."""
+    """The unexpected keys that extend or repeat a layer of the model.
+
+    It serves where its unread names are not known.
+    """
     modules = {_module(name) for name in read} - {""}
     layers = {name[: index.end()] for name in read for index in re.finditer(r"(^|\.)\d+(?=\.)", name)}
     patterns = {re.sub(r"\d+", "#", name) for name in read}

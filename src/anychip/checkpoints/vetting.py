@@ -13,7 +13,7 @@ from anychip.errors import WeightsError
 
 
 def check_folder(artifact: Artifact, checkpoint: Checkpoint) -> None:
-    """What the files beside the weights say of them."""
+    """Refuse weights whose config or other files are of another model."""
     if (folder := folder_of(checkpoint)) is None:
         return
     is_whole = not isinstance(checkpoint, Mapping) and Path(checkpoint).is_dir()
@@ -35,7 +35,7 @@ def check_folder(artifact: Artifact, checkpoint: Checkpoint) -> None:
 
 
 def check_tensors(artifact: Artifact, checkpoint: Checkpoint, readers: Readers) -> None:
-    """Those that the program does not read."""
+    """Refuse a checkpoint with tensors that matter and that the program does not read."""
     known = artifact.manifest.metadata.provenance
     sources = [each for method in artifact.methods for each in method.program.sources.values()]
     states = set(filter(extra_state.is_extra_state, readers))

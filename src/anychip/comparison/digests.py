@@ -60,12 +60,12 @@ class Sketch(Struct, frozen=True):
 
 
 def _huge(tensor: Array) -> float:
-    """Values below the negative of this stand for "masked"."""
+    """The threshold for masked values. Values below the negative of this stand for "masked"."""
     return float(np.finfo(np.float16 if tensor.dtype == np.float16 else np.float32).max) / 4
 
 
 def _signs(start: int, count: int) -> Array:
-    """From a hash of our own, since NumPy's generators may change between releases."""
+    """Pseudo-random signs. They come from a hash of our own, since NumPy's generators may change between releases."""
     bits = np.arange(start, start + count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
     signs: Array = 1.0 - 2.0 * (bits >> np.uint64(63))
@@ -122,7 +122,7 @@ class Output(Struct, frozen=True):
         return self if kept is None else replace(self, values=as_bytes(kept).tobytes())
 
     def against_answer(self, shape: tuple[int, ...], values: Array) -> Difference:
-        """`values` is whole, or a sample of a tensor of `shape`."""
+        """The difference from PyTorch's answer. `values` is whole, or a sample of a tensor of `shape`."""
         ours = self.sample(values.size) if shape == self.shape else None
         found = Difference(math.inf, math.inf, 0.0) if ours is None else difference(ours, values)
         return replace(found, nans=self.nans, infinities=self.infinities)

@@ -98,7 +98,7 @@ def compare(
 def _workloads(
     artifact: Artifact, name: str | None, inputs: Mapping[str, Any] | None
 ) -> tuple[dict[str, Workload], dict[str, str]]:
-    """By entry: its calls, or else why it has none."""
+    """Each entry's calls, or else why it has none."""
     taker = None if inputs is None else selection.method(artifact, name)
     found = [
         Workload.of(artifact, entry, inputs if entry is taker else None) for entry in selection.selected(artifact, name)

@@ -109,7 +109,7 @@ def _describe(probe: Probe, errors: Mapping[str, float], tolerance: float, other
 
 
 def _sites(probe: Probe, module: Module) -> tuple[SiteChoice, ...]:
-    """From the file's ordinary code, which is what gave the wrong answer."""
+    """The sites behind a probe, in the file's ordinary code, which is what gave the wrong answer."""
     in_module = (
         [site for site in module.sites if site.module == wanted.module][wanted.number :] for wanted in probe.sites
     )
@@ -117,7 +117,7 @@ def _sites(probe: Probe, module: Module) -> tuple[SiteChoice, ...]:
 
 
 def _kernels(name: str, probe: Probe, module: Module | None) -> str:
-    """The witness has no `module` among the file's ordinary code."""
+    """Words for the kernels behind a probe. The witness has no `module` among the file's ordinary code."""
     own = f"{module.compiler if module else 'the compiler'}'s own code for"
     sites = _sites(probe, module) if module else ()
     words = [f"{site.kernel} ({site.detail})" if site.kernel else f"{own} {site.op}" for site in sites]

@@ -30,7 +30,7 @@ _COMMAND = "import sys; from anychip.comparison.worker import main; main(sys.arg
 
 
 class Launcher:
-    """Workers read files, so whatever is only in memory is written to `folder`."""
+    """The starter of worker processes. Workers read files, so whatever is only in memory is written to `folder`."""
 
     def __init__(self, folder: Path, artifact: Artifact, weights: Checkpoint | None, timeout: float):
         self._folder, self._timeout, self._weights = folder, timeout, weights
@@ -51,7 +51,7 @@ class Launcher:
         return self._start(job, Run(device, "its driver did not start", stand_in))
 
     def run(self, workload: Workload, planned: Run, traced: Artifact | None = None) -> Outcome:
-        """Of the entry's code, or of its traced code in `traced`. Jobs take turns, so none disturbs another's times."""
+        """Run the entry's code, or its traced code in `traced`. Jobs take turns, so none disturbs another's times."""
         entry = workload.entry
         job = worker.Job("run", "", entry.name, planned.device, planned.target)
         if workload.given is not None:
@@ -82,7 +82,7 @@ class Launcher:
             return list(results.read(folder / "results").runs)
 
     def _wait(self, folder: Path) -> str | None:
-        """Returns how the worker failed, if it did."""
+        """Run a worker to its end. Returns how the worker failed, if it did."""
         command = processes.python(_COMMAND, folder)
         with (folder / "log").open("wb") as output:
             try:
@@ -119,7 +119,10 @@ def _is_weight(section: str) -> bool:
 
 
 def _is_on_disk(artifact: Artifact) -> bool:
-    """Its file may have been replaced or deleted since it was opened."""
+    """Whether a worker can open the artifact by its path.
+
+    Its file may have been replaced or deleted since it was opened.
+    """
     try:
         stored = Artifact.open(artifact.path) if artifact.path else None
     except errors.ArtifactError:

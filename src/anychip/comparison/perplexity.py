@@ -1,4 +1,4 @@
-"""How well a language model predicts a text, beside the float model that it was made from."""
+"""Perplexity, KL divergence and top-1 agreement of a quantized language model against its float original."""
 
 import os
 from collections.abc import Callable
@@ -24,6 +24,8 @@ _Logits = Callable[[Array], Array]
 
 @dataclass(frozen=True)
 class PerplexityReport:
+    """The perplexity of a model and of its float original on one text, and how far their predictions differ."""
+
     tokens: int  # that were predicted
     device: str
     perplexity: float
@@ -54,7 +56,7 @@ def windows(artifact: Artifact, text: str | os.PathLike[str]) -> list[Array]:
 
 
 def original(source: Any) -> _Logits:
-    """From a compiled float model, a module, or a Hugging Face id or folder."""
+    """The float model's logits, from a compiled float model, a module, or a Hugging Face id or folder."""
     if isinstance(source, Artifact) or (isinstance(source, str | os.PathLike) and Path(source).suffix == ".anychip"):
         return compiled(load(source))
     try:

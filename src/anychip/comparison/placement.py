@@ -13,7 +13,7 @@ from anychip.targets.registry import NAME, by_priority, is_installed
 
 
 def requested(names: str | Iterable[str] | None) -> list[str] | None:
-    """`None` stands for every usable device, and the empty list for none."""
+    """The names of the devices to run on. `None` stands for every usable device, and the empty list for none."""
     if names is None:
         return None
     written = ",".join([names] if isinstance(names, str) else map(str, names))

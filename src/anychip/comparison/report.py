@@ -48,7 +48,10 @@ class Layer:
 
 @dataclass(frozen=True)
 class Finding:
-    """Where a backend starts to differ. `module` is `None` if that could not be found, and "" for the top module."""
+    """The place where a backend starts to differ.
+
+    `module` is `None` if that could not be found, and "" for the top module.
+    """
 
     text: str
     module: str | None = None
@@ -58,7 +61,7 @@ class Finding:
 
     @property
     def kernels(self) -> list[str | None]:
-        """`None` stands for the compiler's own code."""
+        """The kernel at each site. `None` stands for the compiler's own code."""
         return [site.kernel for site in self.sites]
 
 
@@ -122,6 +125,8 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Report:
+    """The result of `anychip.compare`: a verdict on each backend."""
+
     model: str
     entries: tuple[str, ...]  # that were compared
     baseline: str | None  # "PyTorch" or a verdict's name
@@ -139,14 +144,14 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Something was compared, and everything that ran agrees."""
+        """Whether something was compared, and everything that ran agrees."""
         return not self.differs and any(verdict.status == "agrees" for verdict in self.verdicts)
 
     def __bool__(self) -> bool:
         return self.ok
 
     def __getitem__(self, name: str) -> Verdict:
-        """By its name, or else the first with that device, target or backend."""
+        """The verdict of that name, or else the first with that device, target or backend."""
         exact = [verdict for verdict in self.verdicts if verdict.name == name]
         loose = [v for v in self.verdicts if name in (v.device, v.target, v.target.partition(":")[0])]
         if not exact and not loose:
@@ -154,7 +159,7 @@ class Report:
         return (exact or loose)[0]
 
     def as_dict(self) -> dict[str, Any]:
-        """Valid JSON: an error that is not finite becomes `None`."""
+        """The report as valid JSON: an error that is not finite becomes `None`."""
         whole = {"ok": self.ok, **vars(self), "verdicts": list(map(_plain, self.verdicts))}
         return dict(json.loads(codec.encode(whole), parse_constant=lambda _: None))  # JSON has no NaN or infinity
 

@@ -38,7 +38,7 @@ def is_host(target: str) -> bool:
 
 
 class Trace(Struct, frozen=True):
-    """What an entry's traced code answered."""
+    """The probes' values that an entry's traced code returned."""
 
     probes: tuple[Probe, ...] = field(name="probes", default=())
     sketches: tuple[tuple[Sketch, ...], ...] = field(name="sketches", default=())  # by call, then by probe
@@ -48,7 +48,7 @@ class Trace(Struct, frozen=True):
 
 
 class Outcome(Struct, frozen=True):
-    """What one entry answered on one device."""
+    """The outputs and times of one entry on one device."""
 
     code: str = field(name="code", default="")  # the checksum of the code that ran
     # By call, then by `Workload.result_names`. A large call that was left out has none.
@@ -84,6 +84,8 @@ class RunChecksums(Struct, frozen=True):
 
 
 class Results(Struct, frozen=True):
+    """The contents of a result file."""
+
     name: str = field(name="name")
     anychip: str = field(name="anychip")  # the release that wrote it
     entries: dict[str, RunChecksums] = field(name="entries")
@@ -128,6 +130,9 @@ def read(path: Path) -> Results:
 
 
 def _from_format_1(table: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 is about `forward` alone: its table is also that entry's question, and each run is also its outcome."""
+    """Convert a table.
+
+    Format 1 is about `forward` alone: its table is also that entry's question, and each run is also its outcome.
+    """
     runs = [run | {"entries": {FORWARD: run}} for run in table.get("runs", ())]
     return table | {"entries": {FORWARD: table}, "runs": runs}

@@ -81,7 +81,7 @@ def render(report: Report) -> str:
 
 
 def quantization(report: Report) -> list[str]:
-    """What it costs, which no backend is to blame for."""
+    """The lines on quantization's error, which no backend is to blame for."""
     cost, lines = report.quantization, [str(report.fluency)] if report.fluency else []
     if cost is None:
         return lines

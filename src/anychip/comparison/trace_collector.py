@@ -16,6 +16,8 @@ from anychip.targets import HOST
 
 
 class TraceCollector:
+    """The collector of traces, which adds one to each outcome of a run."""
+
     def __init__(self, artifact: Artifact, launcher: Launcher, judges: Sequence[Judge]):
         self._artifact, self._launcher, self._judges = artifact, launcher, judges
 
@@ -28,7 +30,7 @@ class TraceCollector:
             traced_code.builder(self._artifact)
 
     def traced(self, run: Run) -> Run:
-        """With a trace for each entry that answered."""
+        """`run` with a trace for each entry that answered."""
         for judge in self._judges:
             if (outcome := run.entries.get(judge.name)) and outcome.failure is None:
                 run = run.with_outcome(judge.name, replace(outcome, trace=self._trace(judge, run)))

@@ -20,6 +20,8 @@ from anychip.targets import devices
 
 @dataclass(frozen=True)
 class Job:
+    """The task of one worker process."""
+
     task: Literal["survey", "run"]
     file: str
     entry: str

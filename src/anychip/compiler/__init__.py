@@ -93,7 +93,10 @@ def compile(
 
 
 def _brings_example(model: Any) -> bool:
-    """A factory or an exported program does. For any other model, one that is not given is made up."""
+    """Whether the model has its own example, as a factory or an exported program does.
+
+    For any other model, one that is not given is made up.
+    """
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else ""
     return ".py:" in name or name.endswith(".pt2") or hasattr(model, "example_inputs")
 

@@ -75,7 +75,10 @@ def with_code(artifact: Artifact, name: str, built: Sequence[BuiltModule], pack:
 
 
 def _with_weights(artifact: Artifact, entry: Entry, pack: Packer) -> Artifact:
-    """Weights are stored as the CPU code reads them, in place; a GPU copies anyway. The first entry has the say."""
+    """Add the entry's weights.
+
+    Weights are stored as the CPU code reads them, in place; a GPU copies anyway. The first entry has the say.
+    """
     old, weights = artifact.manifest.layouts, entry.file_weights
     readers = [other for other in [*artifact.entries.values()][::-1] if other.kind in ("method", "step")]
     bindings = [each for other in readers for module in other.modules if _on_host(module) for each in module.bindings]

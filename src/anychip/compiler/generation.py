@@ -22,7 +22,10 @@ if TYPE_CHECKING:
 def add_generation(
     artifact: Artifact, subject: "Subject", shared: Callable[..., Program], options: Options
 ) -> Artifact:
-    """`shared` is the stage that `subject` went through. A model that cannot generate gets the reason."""
+    """Add the generation step.
+
+    `shared` is the stage that `subject` went through. A model that cannot generate gets the reason.
+    """
     from anychip.models.huggingface import is_transformers
 
     if not options.generate:

@@ -46,7 +46,7 @@ class Options(Struct, frozen=True, kw_only=True):
 
     @staticmethod
     def of(args: Any, kwargs: Any, dynamic_shapes: Any, methods: Any, **given: Any) -> "Options":
-        """From what the user gave. Mistakes are found here, before the export."""
+        """Check what the user gave. Mistakes are found here, before the export."""
         checked = {name: _READERS.get(name, _as_given)(value) for name, value in given.items() if value is not None}
         options = Options(methods=parse_methods(methods, Example(args, kwargs, dynamic_shapes)), **checked)
         if options.quantize is None and options.calibration is not None:

@@ -67,7 +67,10 @@ def add_preprocessing(artifact: Artifact, subject: Subject, strict: bool = False
 
 
 def _checked(settings: Settings, subject: Subject) -> Settings:
-    """As a file gives them back. A folder may hold any value, and a file with a wrong one would not open."""
+    """The settings as a file gives them back.
+
+    A folder may hold any value, and a file with a wrong one would not open.
+    """
     try:
         return codec.decode(type(settings), codec.encode(settings))
     except (TypeError, ValueError) as error:

@@ -16,12 +16,14 @@ Programs = Mapping[str, Program]  # by method
 
 
 def dump_folder(dump: Path | None, entry: str) -> Path | None:
-    """Where the IR of one entry goes."""
+    """The folder for one entry's IR."""
     return dump and dump / ("" if entry == FORWARD else entry)
 
 
 class SharedStage:
-    """`kinds` and `frozen` are as in `Module`. `values` has each method's sources.
+    """The target-independent passes, run on all the methods of a model.
+
+    `kinds` and `frozen` are as in `Module`. `values` has each method's sources.
 
     Layers are joined only if the same methods read them. Where the methods still make different weights of a matrix,
     it is first kept from being joined or folded, and then from being transposed.
@@ -44,12 +46,12 @@ class SharedStage:
         self._verbatim: set[str] = set()
 
     def optimise(self, program: Program, passes: Sequence[Pass], dump: Path | None) -> Program:
-        """For any program on these weights, under the rules that `of_methods` has come to."""
+        """Run the passes on any program on these weights, under the rules that `of_methods` has come to."""
         kinds = self._kinds | {source: source for source in self._apart}
         return optimise(program, passes, dump, kinds, self._fixed | self._apart, self._verbatim)
 
     def of_methods(self, passes: Mapping[str, Sequence[Pass]], dump: Path | None, stage: str) -> dict[str, Program]:
-        """`stage` names the folder of their IR."""
+        """Run the passes on every method. `stage` names the folder of their IR."""
         self._apart, self._verbatim = set(), set()
         programs, due = dict[str, Program](), list(self._exported)
         while due:
@@ -64,7 +66,10 @@ class SharedStage:
         return self._named_alike(programs) if len(programs) > 1 else programs
 
     def _named_alike(self, programs: Programs) -> dict[str, Program]:
-        """Weights of two methods get one name if they have the same values, and only then."""
+        """Rename the programs' weights.
+
+        Weights of two methods get one name if they have the same values, and only then.
+        """
         names, result = dict[str, str](), {}  # by what a weight is made of
         for method, program in programs.items():
             renames = {}

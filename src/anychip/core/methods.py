@@ -30,7 +30,10 @@ class Example(NamedTuple):
 
 
 def parse_methods(methods: Any, forward: Example) -> dict[str, Example]:
-    """From `compile`'s `methods=`. A name alone is for a method with no inputs, or with inputs that are inferred."""
+    """Each method's example, from `compile`'s `methods=`.
+
+    A name alone is for a method with no inputs, or with inputs that are inferred.
+    """
     methods = {} if methods is None else [methods] if isinstance(methods, str) else methods
     if isinstance(methods, list | tuple) and all(isinstance(name, str) for name in methods):
         methods = dict.fromkeys(methods)

@@ -10,7 +10,7 @@ A step has tokens of several sequences, one after another. All its arrays are i3
 | `rows` | [rows] | The tokens that get logits, and a choice of the next token |
 | `settings` | [rows, SETTINGS] | How to choose |
 | `edits` | [edits, 3] | A token, what to divide its logit by (or multiply, if that is negative), and what to add |
-| `table` | [entries] | Pages |
+| `table` | [entries] | The block tables of all its sequences, one after another |
 | `previous` | [any, CHOICE] | The previous step's choices |
 | `caches.N` | [pages, 2, heads, PAGE, size] | The KV cache of layer N |
 
@@ -55,6 +55,8 @@ CACHES, LOGITS, CHOICES = "caches", "logits", "choices"
 
 
 class Batch(NamedTuple):
+    """The input arrays of one step, as the table above describes them."""
+
     tokens: Array
     positions: Array
     starts: Array
@@ -66,7 +68,7 @@ class Batch(NamedTuple):
 
 
 class SequenceChunk(NamedTuple):
-    """One sequence's part in a step."""
+    """The tokens that one sequence adds in a step: a chunk of its prefill, or one token of decode."""
 
     tokens: Sequence[int]
     first: int  # position
@@ -75,7 +77,7 @@ class SequenceChunk(NamedTuple):
 
 
 class SamplingRow(NamedTuple):
-    """How one row's token is chosen."""
+    """The sampling settings of one row of logits."""
 
     temperature: float = 0.0
     top_p: float = 1.0
@@ -86,7 +88,7 @@ class SamplingRow(NamedTuple):
 
 
 def make_batch(chunks: Sequence[SequenceChunk], rows: Sequence[SamplingRow]) -> Batch:
-    """No array is empty. The table starts with page 0, which belongs to no sequence."""
+    """The inputs of a step. No array is empty, and the block table starts with page 0, which belongs to no sequence."""
     tokens, positions, starts, spans, wanted, table = (array("i") for _ in range(6))
     table.append(0)
     for chunk in chunks:
@@ -110,7 +112,7 @@ def make_batch(chunks: Sequence[SequenceChunk], rows: Sequence[SamplingRow]) -> 
 
 
 def logit_edits(tokens: Any, divisors: Any, addends: Any) -> Array:
-    """The tokens must all differ."""
+    """The `edits` of one row, for penalties and logit bias. The tokens must all differ."""
     edits = np.empty((len(tokens), 3), np.int32)
     edits[:, 0], edits.view(np.float32)[:, 1], edits.view(np.float32)[:, 2] = tokens, divisors, addends
     return edits

@@ -10,7 +10,7 @@ from msgspec import Struct, field
 
 # A size, or a Python expression over the signature's symbols, or "?" when only running the model tells.
 Dim = int | str
-STORED = "stored"  # the step of a weight that only its file has. Its input is the weight that it stands for.
+STORED = "stored"  # the transform of a weight that only its file has. Its input is the weight that it stands for.
 KEPT_WEIGHTS = "anychip.kept_weights"  # in the reflection of `main`: the keys of the weights that calls read
 TRIP_COUNT_FUNCTION = (
     "take_most_steps"  # in a module that counts them: the most loop steps of a thread since it last ran
@@ -18,7 +18,7 @@ TRIP_COUNT_FUNCTION = (
 
 
 class Origin(Struct, frozen=True):
-    """Where an op comes from: the module's path in the model, and the line of the model's code."""
+    """The source of an op: the module's path in the model, and the line of the model's code."""
 
     module: str = field(name="module", default="")
     file: str = field(name="file", default="")
@@ -29,6 +29,8 @@ class Origin(Struct, frozen=True):
 
 
 class TensorSpec(Struct, frozen=True):
+    """The name, type and shape of an input or an output."""
+
     name: str = field(name="name")
     dtype: str = field(name="dtype")
     shape: tuple[Dim, ...] = field(name="shape")
@@ -68,7 +70,7 @@ class Symbol(Struct, frozen=True):
 
 
 class Signature(Struct, frozen=True):
-    """The compiled function takes `inputs`, then `state`.
+    """How a program is called. The compiled function takes `inputs`, then `state`.
 
     It returns `outputs`, the new value of each of `mutated_inputs`, the new `state`, and then, if there are `faults`,
     a vector with an i32 for each, which is not zero if it happened. Last it returns its inputs, and the old state if
@@ -102,7 +104,7 @@ class Signature(Struct, frozen=True):
 
     @property
     def result_names(self) -> list[str]:
-        """Of the outputs, the mutated inputs and the state."""
+        """The names of the outputs, the mutated inputs and the state."""
         return [*(spec.name for spec in self.outputs), *(self.inputs[n].name for n in self.mutated_inputs), *self.state]
 
 
@@ -117,7 +119,7 @@ class Source(Struct, frozen=True):
 
 
 class Derivation(Struct, frozen=True):
-    """How a weight is made: a source by name, or a step applied to others. `weights.derivations` has the steps."""
+    """How a weight is made: a source by name, or one of the transforms in `weights.derivations`, applied to others."""
 
     transform: str = field(name="step")
     dtype: str = field(name="dtype")
@@ -145,7 +147,10 @@ class Derivation(Struct, frozen=True):
 
 
 class Program(Struct, frozen=True):
-    """The function `main` in `mlir` refers to each of `weights` by name."""
+    """A model's computation, apart from its weights.
+
+    The function `main` in `mlir` refers to each of `weights` by name.
+    """
 
     mlir: str = field(name="mlir")
     signature: Signature = field(name="signature")
@@ -162,8 +167,8 @@ class Program(Struct, frozen=True):
 
     @property
     def takes_other_weights(self) -> bool:
-        steps = {derivation.transform for derivation in self.weights.values()}
-        return STORED not in steps and not all(map(self.is_constant, self.weights))
+        transforms = {derivation.transform for derivation in self.weights.values()}
+        return STORED not in transforms and not all(map(self.is_constant, self.weights))
 
     def reads_constants(self, weight: str) -> bool:
         """Whether a constant has a part in `weight`. Those are an entry's own."""

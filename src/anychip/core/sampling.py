@@ -1,4 +1,4 @@
-"""The choice of a token, in NumPy. It defines what the kernels give, and stands in where a target has none."""
+"""Sampling in NumPy. It defines what the kernels give, and stands in where a target has none."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,10 @@ LogitsWarper = Callable[[Array], Array]  # from the scores that top-p leaves, th
 
 
 def sample_tokens(logits: Array, settings: Array, edits: Array, narrow: LogitsWarper | None = None) -> Array:
-    """Edits come first, then temperature, top-k and top-p. Log-probabilities are those of the unchanged logits."""
+    """Sample a token from each row, with its logprobs.
+
+    Edits come first, then temperature, top-k and top-p. Logprobs are those of the unchanged logits.
+    """
     choices = np.zeros((len(logits), paging.CHOICE), np.int32)
     for row, setting, choice in zip(logits.astype(np.float32), settings, choices, strict=True):
         with np.errstate(all="ignore"):
@@ -25,7 +28,7 @@ def sample_tokens(logits: Array, settings: Array, edits: Array, narrow: LogitsWa
 
 
 def final_scores(row: Array, setting: Array, edits: Array, narrow: LogitsWarper | None = None) -> Array:
-    """With noise, so that the greatest is a fair draw, and -inf for the tokens that are ruled out."""
+    """One row's scores with Gumbel noise, so that the greatest is a fair draw. Tokens that are ruled out get -inf."""
     scores, mine = row.astype(np.float32), edits[setting[paging.FIRST_EDIT] :][: setting[paging.EDITS]]
     tokens, (_, divisors, addends) = mine[:, 0], mine.view(np.float32).T
     scores[tokens] = np.where(scores[tokens] < 0, scores[tokens] * divisors, scores[tokens] / divisors) + addends

@@ -58,7 +58,7 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 
 def quotient(dim: Dim, divisor: Dim) -> Dim | None:
-    """`None` unless the division is known to be exact."""
+    """`dim / divisor`, or `None` unless the division is known to be exact."""
     (factor, names), (by, by_names) = parts(dim), parts(divisor)
     if not by or factor % by or Counter(by_names) - Counter(names):
         return None
@@ -72,7 +72,7 @@ def _exact_quotient(dim: Dim, divisor: Dim) -> Dim:
 
 
 def total(a: Dim, b: Dim) -> Dim | None:
-    """`None` unless the sum is itself a product."""
+    """`a + b`, or `None` unless the sum is itself a product."""
     (first, names), (second, other_names) = parts(a), parts(b)
     if first and second:
         return _dim(first + second, names) if names == other_names else None
@@ -91,6 +91,8 @@ def broadcast(*shapes: Shape) -> Shape:
 
 @dataclass(frozen=True)
 class TensorType:
+    """A tensor's shape and element type."""
+
     shape: Shape
     dtype: str
 

@@ -21,7 +21,7 @@ _SYNTAX = (
 
 
 def ceil_div(size: _Size, step: int) -> _Size:
-    """`size` may be a symbol, such as a kernel's value, that has + and //."""
+    """Divide, rounding up. `size` may be a symbol, such as a kernel's value, that has + and //."""
     return cast(_Size, (cast(Any, size) + (step - 1)) // step)
 
 

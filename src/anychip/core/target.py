@@ -41,7 +41,7 @@ class TritonChip(KernelFamily):
 
     @property
     def is_amd(self) -> bool:
-        """Any other is NVIDIA's."""
+        """Whether the chip is AMD's. Any other is NVIDIA's."""
         return self.backend == "hip"
 
 

@@ -23,7 +23,10 @@ _HUGE = 0.25
 
 @dataclass(frozen=True)
 class Difference:
-    """For integers and bools, `relative` is the share of elements that differ."""
+    """The measures of how far one tensor is from another.
+
+    For integers and bools, `relative` is the share of elements that differ.
+    """
 
     largest: float
     relative: float
@@ -44,7 +47,9 @@ class Difference:
 
 
 def tolerance_for(dtype: np.dtype[np.generic], precision: str, noise: float = 0.0, typical: bool = True) -> float:
-    """`noise` is PyTorch's own rounding error on the same output, where it was measured.
+    """The relative error that an output may have.
+
+    `noise` is PyTorch's own rounding error on the same output, where it was measured.
 
     Much noise on a `typical` call means that the type is too narrow. An odd call can have it in a sound model: a
     language model's logits for a lone token move by a fifth in bf16.
@@ -67,7 +72,7 @@ def is_wide(tolerance: float, precision: str) -> bool:
 
 
 def rounding_noise(rounds: Iterable[str]) -> float:
-    """What to add to a tolerance if layers round their inputs to these types, where the compile did not measure it."""
+    """The extra tolerance for layers that round their inputs to these types, where the compile did not measure it."""
     return max((_ROUNDING_NOISE[element] for element in rounds), default=0.0)
 
 

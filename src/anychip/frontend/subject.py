@@ -12,7 +12,10 @@ from anychip.weights.packing import PackedWeight
 
 @dataclass(frozen=True)
 class Axis:
-    """May stand for a `torch.export.Dim`. The model may narrow its range, and axes with one name are one size."""
+    """A dynamic axis, which may stand for a `torch.export.Dim`.
+
+    The model may narrow its range, and axes with one name are one size.
+    """
 
     name: str | None = None
     min_size: int | None = None

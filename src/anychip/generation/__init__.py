@@ -1,4 +1,4 @@
-"""`anychip.LLM`: generate text from a language model's file, many requests at a time."""
+"""`anychip.LLM`: text generation with continuous batching, on a paged KV cache."""
 
 from anychip.generation.llm import LLM
 from anychip.generation.outputs import Completion, Logprob

@@ -42,13 +42,18 @@ _ALWAYS = {
 
 @dataclass(frozen=True)
 class GenerationConfig:
+    """A model's generation config, which gives the defaults of `SamplingParams`."""
+
     settings: Mapping[str, Any]  # by transformers' names
     end_tokens: tuple[int, ...]
     vocabulary: int
 
     @staticmethod
     def of(own: Mapping[str, Any], override: Any, end: int | None, vocabulary: int) -> "GenerationConfig":
-        """`end` is the tokenizer's end token. It ends an answer too, unless `override` names the end tokens."""
+        """The model's config, with the user's overrides.
+
+        `end` is the tokenizer's end token. It ends an answer too, unless `override` names the end tokens.
+        """
         if not isinstance(override := {} if override is None else override, Mapping):
             raise InputError(f"override_generation_config must be a dict, not {override!r:.60}.")
         known = {*_HONOURED, *_WHEN_SAMPLING, *_WHEN_GREEDY, *_ALWAYS}
@@ -62,7 +67,10 @@ class GenerationConfig:
         return GenerationConfig(settings, tuple(dict.fromkeys(ends)), vocabulary)
 
     def options(self, given: Mapping[str, Any], prompt: int, room: int) -> SamplingParams:
-        """For a request that gave these checked options, with `prompt` tokens and `room` for so many more."""
+        """The parameters of a request.
+
+        It gave these checked options, and has `prompt` tokens and `room` for so many more.
+        """
         try:
             values, rules, cutoffs = self._defaults(given, prompt), self._rules(), self._cutoffs()
         except (InputError, TypeError, ValueError) as error:

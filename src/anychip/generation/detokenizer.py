@@ -1,4 +1,4 @@
-"""Between text and tokens."""
+"""Tokenization of prompts, and incremental detokenization with stop strings."""
 
 import functools
 import re
@@ -20,7 +20,7 @@ _UNDECIDED = re.compile(r"( [ 'nvr]*)?\Z")
 
 
 class Vocabulary:
-    """A file without a tokenizer takes and gives token ids alone."""
+    """A file's tokenizer, as generation uses it. A file without a tokenizer takes and gives token ids alone."""
 
     def __init__(self, artifact: Artifact):
         require_tokenizer(artifact)
@@ -28,7 +28,7 @@ class Vocabulary:
         self.tokenizer = read_tokenizer(artifact) if TOKENIZER in artifact.sections else None
 
     def encode(self, text: str, special: bool = True) -> list[int]:
-        """`special` adds what the model expects around a text, such as its start token."""
+        """A text's token ids. `special` adds what the model expects around a text, such as its start token."""
         self.settings.require("texts")
         if self.tokenizer is None:
             raise InputError("This model has no tokenizer. Give token ids, or compile a folder that has one.")
@@ -39,14 +39,14 @@ class Vocabulary:
         return self.tokenizer is not None and self.tokenizer.exceeds(text, maximum)
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """Without the special ones."""
+        """The text of `tokens`, without the special ones."""
         return self.tokenizer.backend.decode(tokens) if self.tokenizer else ""
 
     def id_of(self, token: str) -> int | None:
         return self.tokenizer.backend.token_to_id(token) if self.tokenizer else None
 
     def max_token_chars(self) -> int:
-        """In characters, at most."""
+        """An upper bound on a token's length, in characters."""
         return max(map(len, self.tokenizer.backend.get_vocab())) if self.tokenizer else 0
 
     def spelling(self, token: int) -> bytes:
@@ -63,13 +63,18 @@ class Vocabulary:
 
 @functools.cache
 def _bytes_by_letter() -> dict[str, int]:
-    """A byte-level vocabulary writes a printable byte as itself, and the others as the letters from U+0100 on."""
+    """The byte that each letter of a byte-level BPE stands for.
+
+    A byte-level vocabulary writes a printable byte as itself, and the others as the letters from U+0100 on.
+    """
     others = [byte for byte in range(256) if not chr(byte).isprintable() or byte == 32]
     return {chr(256 + others.index(byte) if byte in others else byte): byte for byte in range(256)}
 
 
 class IncrementalDetokenizer:
-    """Text is held back while it ends in part of a character, or of a stop string.
+    """The text of one request, decoded token by token.
+
+    Text is held back while it ends in part of a character, or of a stop string.
 
     Special tokens are not shown, but a stop string may have them in it.
     """
@@ -126,7 +131,7 @@ class IncrementalDetokenizer:
         return text
 
     def _ending(self, tokens: list[int], fallback: int) -> list[int]:
-        """Enough of them to read the next token after: it may start with a space, or go on with their bytes."""
+        """The context for decoding the next token, which may start with a space or continue their bytes."""
         for count in range(1, min(len(tokens), _MAX_CONTEXT) + 1):
             if (text := self._decode(tokens[-count:])) and _BROKEN not in text:
                 return tokens[-count:]

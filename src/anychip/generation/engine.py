@@ -1,6 +1,6 @@
-"""The loop that takes steps. It has a thread of its own for as long as there are requests.
+"""The continuous batching loop. It has a thread of its own for as long as there are requests.
 
-Each turn plans a step and starts it, and then hands out the results of the one before while the device works.
+Each turn schedules a step and starts it, and then hands out the results of the one before while the device works.
 """
 
 import math
@@ -28,7 +28,10 @@ Listener = Callable[[Completion | Exception], object]
 
 
 class Request(Sequence):
-    """Its listener is called on the engine's thread, with each piece or with what went wrong."""
+    """A sequence with its sampling parameters and its text.
+
+    Its listener is called on the engine's thread, with each piece or with what went wrong.
+    """
 
     def __init__(
         self, prompt: list[int], limit: int, options: SamplingParams, text: IncrementalDetokenizer, listener: Listener
@@ -38,7 +41,7 @@ class Request(Sequence):
         self.ended = False
 
     def resample(self, logits: Array) -> Array:
-        """Its next choice, within its cutoffs."""
+        """Sample its next token on the host, through its logits warpers."""
         assert self.options.cutoffs is not None
         batch = paging.make_batch(
             [], [self.options.sampling_row(self.tokens, self.prompt, len(self.tokens) - self.prompt)]
@@ -60,6 +63,8 @@ class Request(Sequence):
 
 @dataclass(frozen=True)
 class Stats:
+    """A snapshot of the engine's queues and of its KV cache."""
+
     running: int
     waiting: int
     pages: int
@@ -69,6 +74,8 @@ class Stats:
 
 
 class Engine:
+    """The engine that runs the steps of all requests, and streams their tokens."""
+
     def __init__(self, stepper: Stepper, scheduler: Callable[[], Scheduler]):
         self._stepper, self._new_scheduler, self._scheduler = stepper, scheduler, scheduler()
         self._lock, self._steps = threading.Lock(), 0
@@ -178,7 +185,7 @@ class Engine:
             self._scheduler.remove(request)
 
     def _abort_all(self, error: Exception) -> None:
-        """What the failed step left in the cache is unknown, so nothing there is used again."""
+        """Fail every request. What the failed step left in the cache is unknown, so nothing there is used again."""
         self._stepper.settle()
         old, self._scheduler = self._scheduler, self._new_scheduler()
         self._scheduler.preemptions = old.preemptions

@@ -1,4 +1,6 @@
-"""Who has which page of the cache. A full page is known by the tokens up to its end, so others can share it.
+"""The block manager of the paged KV cache, with prefix caching. A page is what vLLM calls a block.
+
+A full page is known by the tokens up to its end, so other sequences with that prefix can share it.
 
 A salt comes before the first token, so sequences with different salts share nothing.
 """
@@ -23,6 +25,8 @@ class BlockTable:
 
 
 class BlockManager:
+    """The allocator of the KV cache's pages. It counts references, and evicts the least recently used prefix."""
+
     def __init__(self, count: int, size: int, shares: bool = True):
         """Pages are numbered from 1, and hold `size` tokens."""
         self.count, self.size, self._shares = count, size, shares
@@ -37,7 +41,10 @@ class BlockManager:
         return len(self._free)
 
     def allocate(self, tokens: Sequence[int], length: int, salt: str = "") -> BlockTable | None:
-        """Pages for `length` tokens, if there are enough. Its `cached` ones are ready, and leave at least one token."""
+        """A block table for `length` tokens, if there are enough pages.
+
+        Its `cached` pages are ready, and leave at least one token to compute.
+        """
         block_table = BlockTable(prefix=salt)
         while (block_table.cached + 1) * self.size < length and (
             found := self._known.get(self._key(block_table, tokens))
@@ -53,7 +60,7 @@ class BlockManager:
         return block_table
 
     def grow(self, block_table: BlockTable, length: int) -> bool:
-        """To `length` tokens, if there are enough pages."""
+        """Grow a block table to `length` tokens, if there are enough pages."""
         if (missing := self._missing(block_table, length)) > self.free:
             return False
         for _ in range(missing):
@@ -65,7 +72,10 @@ class BlockManager:
         return True
 
     def cache_full_pages(self, block_table: BlockTable, tokens: Sequence[int], written: int) -> None:
-        """The first `written` tokens will be in their pages by the time that a later reader looks."""
+        """Add a sequence's full pages to the prefix cache.
+
+        The first `written` tokens will be in their pages by the time that a later reader looks.
+        """
         while self._shares and (block_table.cached + 1) * self.size <= min(written, len(tokens)):
             key, page = self._key(block_table, tokens), block_table.pages[block_table.cached]
             if key not in self._known:

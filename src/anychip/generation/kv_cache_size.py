@@ -1,4 +1,4 @@
-"""How many pages the cache has, and so how long a sequence can be."""
+"""The size of the KV cache in pages, and so the longest sequence that it can hold."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,10 @@ def size_kv_cache(
     given: int | None,
     sequences: int,
 ) -> tuple[int, int]:
-    """Pages and tokens. `max_length` is the model's limit, and `wanted` and `given` the user's length and bytes."""
+    """The KV cache's pages, and the longest sequence in tokens.
+
+    `max_length` is the model's limit, and `wanted` and `given` are the user's length and bytes.
+    """
     if wanted and max_length and wanted > max_length:
         raise InputError(f"max_model_len is {wanted}, but the model has positions for only {max_length} tokens.")
     page_bytes, length = sum(layer_bytes), wanted or max_length or 1 << 17

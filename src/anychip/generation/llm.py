@@ -125,7 +125,10 @@ class LLM:
         return self._encode(self.chat_text(messages, chat_template_kwargs), special=False)
 
     def check_chat_template(self) -> None:
-        """Raises `InputError` if the model has a template that is broken. It can still continue texts."""
+        """Check the chat template.
+
+        Raises `InputError` if the model has a template that is broken. It can still continue texts.
+        """
         self._templates.check()
 
     def submit(self, jobs: Sequence[tuple[Prompt, Mapping[str, Any], Listener]]) -> Callable[[], None]:
@@ -197,7 +200,10 @@ class LLM:
     def _pieces(
         self, prompts: Sequence[Prompt], options: Mapping[str, Any], streaming: bool
     ) -> Iterator[tuple[int, Completion]]:
-        """Unless it is `streaming`, this thread sleeps until an answer is whole."""
+        """Each piece, with its prompt's number.
+
+        Unless it is `streaming`, this thread sleeps until an answer is whole.
+        """
         post: queue.SimpleQueue[tuple[int, list[Completion | Exception]]] = queue.SimpleQueue()
 
         def listen(number: int, kept: list[Completion | Exception], news: Completion | Exception) -> None:

@@ -8,7 +8,7 @@ CERTAIN = 1e30  # outweighs any logit, and is still finite after the coldest tem
 
 @dataclass(frozen=True)
 class LogitsProcessors:
-    """Each is as in transformers."""
+    """The logits processors of a request. Each is as in transformers."""
 
     sequence_bias: tuple[tuple[tuple[int, ...], float], ...] = ()  # for the last token, after the others
     no_repeat_ngram_size: int = 0
@@ -22,7 +22,10 @@ class LogitsProcessors:
         return bool(self.no_repeat_ngram_size) or any(len(words) > 1 for words, _ in self.sequence_bias)
 
     def apply(self, addends: dict[int, float], tokens: Sequence[int], prompt: int, number: int, last: bool) -> None:
-        """For the token that is generated after `number` others. Without `read_tokens`, `tokens` may be one behind."""
+        """Add to `addends` for the token that is generated after `number` others.
+
+        Without `read_tokens`, `tokens` may be one behind.
+        """
         for (*before, token), bias in self.sequence_bias:
             if not before or (len(before) <= len(tokens) and list(tokens[-len(before) :]) == before):
                 addends[token] = max(addends.get(token, 0.0) + bias, -CERTAIN)

@@ -9,7 +9,10 @@ from anychip.core.dtypes import Array
 
 @dataclass(frozen=True)
 class LogitsWarpers:
-    """As in transformers: in this order after top-p, and each on the probabilities that the others have left."""
+    """Min-p, typical, epsilon and eta sampling.
+
+    As in transformers, they follow top-p in this order, each on the probabilities that the others have left.
+    """
 
     min_p: float = 0.0
     typical_p: float = 1.0
@@ -41,5 +44,5 @@ def _entropy(chances: Array) -> float:
 
 
 def _likely(chances: Array, minimum: float) -> Array:
-    """The likeliest token always is."""
+    """Which tokens are likely enough. The likeliest token always is."""
     return np.asarray(chances >= min(minimum, chances.max()))

@@ -7,7 +7,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Logprob:
-    """Of a chosen token, before any penalty or temperature."""
+    """The log-probability of a chosen token, before any penalty or temperature."""
 
     token_id: int
     logprob: float

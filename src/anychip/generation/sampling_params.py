@@ -51,14 +51,20 @@ class SamplingParams:
         return bool(penalties or (self.rules and self.rules.read_tokens))
 
     def sampling_row(self, tokens: Sequence[int], prompt: int, number: int) -> paging.SamplingRow:
-        """For the token that is generated after `number` others. The first `prompt` of `tokens` were given."""
+        """The kernel's settings for the token that is generated after `number` others.
+
+        The first `prompt` of `tokens` were given.
+        """
         key = xxhash.xxh3_64_intdigest(number.to_bytes(8, "little"), self.seed % 2**64) if self.temperature else 0
         edited = self.penalises or self.logit_bias or self.rules or number < self.min_tokens
         edits = self._edits(tokens, prompt, number) if edited else None
         return paging.SamplingRow(self.temperature, self.top_p, self.top_k, key, self.logprobs or 0, edits)
 
     def _edits(self, tokens: Sequence[int], prompt: int, number: int) -> Array:
-        """The repetition penalty counts the prompt, as in transformers. The other two do not, as in OpenAI's API."""
+        """The penalties and the logit bias.
+
+        The repetition penalty counts the prompt, as in transformers. The other two do not, as in OpenAI's API.
+        """
         seen = set(tokens) if self.repetition_penalty != 1 else set()
         addends = dict.fromkeys(seen, 0.0) | dict(self.logit_bias or {})
         for token, count in Counter(tokens[prompt:] if self.presence_penalty or self.frequency_penalty else ()).items():

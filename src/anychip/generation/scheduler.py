@@ -1,6 +1,8 @@
-"""Which tokens of which sequences the next step takes. It is planned while the last step may still be running.
+"""The scheduler for continuous batching, with chunked prefill and preemption.
 
-Sequences are served in the order of their arrival, and the youngest gives up its pages when an older one needs them. So
+It picks the tokens of the next step while the last step may still be running.
+
+Sequences are served in the order of their arrival, and the youngest is preempted when an older one needs its pages. So
 the oldest always advances, and none starves.
 """
 
@@ -14,6 +16,8 @@ from anychip.generation.kv_cache import BlockManager, BlockTable
 
 @dataclass(eq=False)
 class Sequence:
+    """The scheduler's state of one request."""
+
     tokens: list[int]  # the prompt, and then those that have come back from the device
     limit: int  # on their number
     salt: str = ""  # it shares pages only with sequences of the same salt
@@ -26,11 +30,15 @@ class Sequence:
 
 @dataclass
 class SchedulerOutput:
+    """The chunks that one step computes, and the sequences that it samples a token for."""
+
     chunks: list[SequenceChunk] = field(default_factory=list)
     sampled: list[Sequence] = field(default_factory=list)  # by row
 
 
 class Scheduler:
+    """A first-come, first-served scheduler that mixes prefill and decode in one step."""
+
     def __init__(self, pages: BlockManager, max_num_seqs: int, max_num_batched_tokens: int):
         """The limits are for one step."""
         self.pages, self._max_num_seqs, self._max_num_batched_tokens = pages, max_num_seqs, max_num_batched_tokens
@@ -39,19 +47,22 @@ class Scheduler:
         self.preemptions = 0
 
     def add(self, sequence: Sequence) -> None:
-        """It must fit in the cache when it is alone."""
+        """Queue a sequence. It must fit in the cache when it is alone."""
         sequence.length = len(sequence.tokens)
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        """Also if it is in a step that is running, since a later step cannot touch its pages any sooner."""
+        """Drop a sequence, even from a running step: a later step cannot touch its pages any sooner."""
         self.pages.cache_full_pages(sequence.block_table, sequence.tokens, sequence.num_computed_tokens)
         self._free(sequence)
         if sequence in self.waiting:
             self.waiting.remove(sequence)
 
     def schedule(self) -> SchedulerOutput:
-        """The tokens of every step but the last one must have been appended to their sequences."""
+        """Choose the next step's tokens.
+
+        The tokens of every step but the last one must have been appended to their sequences.
+        """
         step, room, preemptions = SchedulerOutput(), self._max_num_batched_tokens, self.preemptions
         for sequence in self.running:  # which only loses sequences that it has not reached
             if room and sequence.length < sequence.limit and self._make_room(sequence):
@@ -71,6 +82,7 @@ class Scheduler:
         return step
 
     def _make_room(self, sequence: Sequence) -> bool:
+        """Find pages for a sequence, preempting the youngest ones. Returns whether it is still running."""
         while not self.pages.grow(sequence.block_table, sequence.length):
             self._free(youngest := self.running[-1])
             self.waiting.appendleft(youngest)

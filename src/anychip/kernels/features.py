@@ -26,7 +26,7 @@ def one_of(name: str, values: Iterable[str]) -> str:
 
 
 def expanded(listed: Iterable[str]) -> frozenset[str]:
-    """With `dtype=f32|f16` as two features."""
+    """The features one by one, with `dtype=f32|f16` as two features."""
     parts = (feature.rpartition("=") for feature in listed)
     return frozenset(name + equals + value for name, equals, values in parts for value in values.split("|"))
 

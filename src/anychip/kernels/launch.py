@@ -1,4 +1,4 @@
-"""What a kernel answers when it is offered a site. A file keeps users' kernels, so code has wire names."""
+"""A kernel's answer to a site: a `Launch`, or `Declined`. A file keeps users' kernels, so code has wire names."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -126,7 +126,7 @@ def decline_overflow(packing: Packing | None, terms: int) -> Declined | None:
 
 
 def decline_attention(site: Attention, max_head_size: float, max_value_size: float) -> Declined | None:
-    """What no attention kernel takes, and heads wider than this one's."""
+    """Decline what no attention kernel takes, and heads wider than this one's."""
     if 0 in (site.heads, site.kv_heads, site.head_size, site.value_size):
         return EMPTY
     if site.heads % site.kv_heads:

@@ -39,7 +39,7 @@ class Kernel:
     configs: Configs | None = None  # gives the configurations that a tuner may try
 
     def decline(self, site: Site | Call) -> Declined | None:
-        """What is known without building anything."""
+        """A reason to decline that is known without building anything."""
         if self.supports is not None and (unlisted := features.decline_unlisted(site, self.family, self.supports)):
             return unlisted
         return Declined(f"there is nothing to compute: {name} is 0") if (name := site.empty_size) else None

@@ -40,7 +40,7 @@ class Band(Struct, frozen=True, forbid_unknown_fields=True):
     max_work: int | None = field(name="most", default=None)
 
     def holds(self, work: Any) -> Any:
-        """1 or 0. Like a formula, it takes a symbol too."""
+        """1 if the band includes `work`, and otherwise 0. Like a formula, it takes a symbol too."""
         return (work > self.above) * (1 if self.max_work is None else 1 - (work > self.max_work))
 
     def shared_with(self, other: "Band") -> "Band | None":
@@ -252,7 +252,7 @@ class PagedAttention(Site, frozen=True, tag="PagedAttention"):
     stage: Literal["all", "parts", "join", "spans"] = field(name="stage", default="all")
 
     def unpaged(self) -> Attention:
-        """For one span."""
+        """The plain attention site of one span."""
         shape = self.heads, self.kv_heads, self.head_size, self.head_size
         return Attention(self.dtype, {"queries": Size()}, *shape, self.scale, causal=True, window=self.window)
 
@@ -310,7 +310,7 @@ def fields_of(kind: type[Struct]) -> tuple[msgspec.structs.FieldInfo, ...]:
 
 
 def encode(site: Site) -> dict[str, Any]:
-    """As plain values. Defaults are left out, so that a field that is added changes no other site's form."""
+    """A site as plain values. Defaults are left out, so that a field that is added changes no other site's form."""
     return {"op": site.op, **_plain(site)}
 
 
@@ -322,7 +322,7 @@ def _plain(value: Any) -> Any:
 
 
 def decode(encoded: Mapping[str, Any]) -> Site | None:
-    """`None` if it is no site that this release knows."""
+    """The site that `encode` wrote, or `None` if it is no site that this release knows."""
     kind = next((kind for kind in Site.__subclasses__() if kind.__struct_config__.tag == encoded.get("op")), None)
     try:
         return msgspec.convert(encoded, kind) if kind else None

@@ -1,4 +1,4 @@
-"""What a backend provides so that its kernels can be tuned: a way to run and time one launch."""
+"""The protocol that a backend implements so that its kernels can be tuned: a way to run and time one launch."""
 
 from collections.abc import Mapping
 from typing import Protocol
@@ -16,7 +16,7 @@ class BoundKernel(Protocol):
         """Run it, and fetch its result, or the same sample of that each time."""
 
     def seconds(self) -> float:
-        """That one more call takes."""
+        """The time of one more call."""
 
 
 class KernelTimer(Protocol):
@@ -26,4 +26,7 @@ class KernelTimer(Protocol):
     turn_seconds: float  # of calls that give a steady median
 
     def bind(self, launch: Launch, buffers: Mapping[str, Array], sizes: Mapping[str, int]) -> BoundKernel:
-        """`buffers` has the inputs in their plain layouts, and an array like the result."""
+        """Bind a launch to its buffers.
+
+        `buffers` has the inputs in their plain layouts, and an array like the result.
+        """

@@ -40,7 +40,7 @@ class TuningRecord(Struct, frozen=True):
 
     @property
     def site(self) -> sites.Site | None:
-        """`None` if it has an op or a feature that this release lacks."""
+        """The decoded site, or `None` if it has an op or a feature that this release lacks."""
         return sites.decode(self.encoded_site)
 
     def is_current(self, target: Target) -> bool:
@@ -57,7 +57,10 @@ class _File(_Header):
 
 
 def _from_format_1(found: Any) -> Any:
-    """Format 1 has a hash of the kernels' text in place of a version. Those kernels are now version 1 of each."""
+    """Convert a file.
+
+    Format 1 has a hash of the kernels' text in place of a version. Those kernels are now version 1 of each.
+    """
     return found | {"entries": [record | {"version": 1} for record in found["entries"]]}
 
 
@@ -83,7 +86,7 @@ class TuningTable:
         return list(self._records.values())
 
     def outdated(self, target: Target) -> list[TuningRecord]:
-        """Those that are for `target`, but for other kernels than this release has."""
+        """The records that are for `target`, but for other kernels than this release has."""
         return [record for record in self.records if record.target == target.name and not record.is_current(target)]
 
     def choices(self, site: sites.Site, target: Target) -> list[tuple[sites.Site, str | None]]:
@@ -100,7 +103,10 @@ class TuningTable:
         return [(replace(site, band=band), config) for cut, config in cuts if (band := site.band.shared_with(cut))]
 
     def _record(self, site: sites.Site, target: Target) -> TuningRecord | None:
-        """A record serves the bands within its own, so a file outlasts a finer division. One without serves all."""
+        """The record for a site.
+
+        A record serves the bands within its own, so a file outlasts a finer division. One without serves all.
+        """
         forms = [site]
         if isinstance(site, sites.Banded) and site.band:
             around = [band for band in self._bands if band.shared_with(site.band) == site.band]
@@ -127,7 +133,7 @@ class TuningTable:
             ) from error
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Atomically, with a line for each record."""
+        """Write the file atomically, with a line for each record."""
         check_kind(path, ".json")
         lines = b",\n".join(map(codec.encode, self.records))
         with replacing(Path(path), CompileError) as file:

@@ -106,7 +106,7 @@ _READ_BACKS = ("aten.item", "aten._local_scalar_dense")
 
 @dataclass(frozen=True)
 class LoweredProgram:
-    """IR that iree-compile takes."""
+    """A program that has been lowered for one target: the IR that iree-compile takes, and its kernels."""
 
     target: IreeTarget
     mlir: str
@@ -198,7 +198,10 @@ def expand(program: Program, passes: Iterable[Pass] = (), dump: Path | None = No
 
 
 def _needs_doubles(module: Module, target: IreeTarget) -> bool:
-    """Python's floats are f64 too, but without f64 tensors they only ever meet narrower ones, and may be narrowed."""
+    """Whether the module has f64 tensors.
+
+    Python's floats are f64 too, but without f64 tensors they only ever meet narrower ones, and may be narrowed.
+    """
     for op in module.ops():
         if any(value.is_tensor and value.dtype == "f64" for value in op.operands):
             if "f64" in target.lacks:

@@ -1,4 +1,4 @@
-"""Whatever a user calls a model, as a module with example inputs and dynamic dimensions."""
+"""Turn whatever a user calls a model into a module with example inputs and dynamic dimensions."""
 
 import inspect
 import os
@@ -36,7 +36,10 @@ def resolve(
     revision: str | None = None,
     task: str | None = None,
 ) -> list[Subject]:
-    """One for each of `methods`, or else for `forward`. They add to those that a factory gives, and amend them."""
+    """A `Subject` for each of `methods`, or else for `forward`.
+
+    They add to those that a factory gives, and amend them.
+    """
     check_choices(model, revision, task)
     name, methods = type(model).__name__, dict(methods or {})
     if isinstance(model, str | os.PathLike):
@@ -78,7 +81,7 @@ def _normal(example: Example) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
 
 
 def _of_module(name: str, model: nn.Module, examples: Mapping[str, Any], shapes: Shapes) -> list[Subject]:
-    """A shape is for every method that has an input of its name."""
+    """The subjects of a module. A shape is for every method that has an input of its name."""
     parameters = {method: inspect.signature(function_of(model, method)).parameters for method in examples}
     subjects = [replace(Subject(name, model, *example), method=method) for method, example in examples.items()]
     own = [{key: shapes[key] for key in shapes if key in {*parameters[s.method], *s.kwargs}} for s in subjects]
@@ -91,7 +94,7 @@ def _of_module(name: str, model: nn.Module, examples: Mapping[str, Any], shapes:
 
 
 def check_choices(model: Any, revision: str | None, task: str | None) -> None:
-    """They choose among what a Hugging Face id or folder holds."""
+    """Check `revision` and `task`, which choose among what a Hugging Face id or folder holds."""
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
     on_hub = name is not None and not Path(name.partition(".py:")[0]).exists() and ".py:" not in name
     if revision is not None and not (isinstance(revision, str) and revision.strip()):

@@ -20,7 +20,9 @@ def attention(
     *, scale: float, causal: bool = False, window: int = 0, softcap: float = 0.0, fill: float = 0.0,
     empty_rows: Literal["zero", "nan"] = "zero",
 ) -> Tensor:  # fmt: skip
-    """`k` and `v` may have fewer heads than `q`. A `window`, `softcap` or `fill` of zero is none.
+    """`softmax(q @ k.T * scale + mask) @ v`.
+
+    `k` and `v` may have fewer heads than `q`. A `window`, `softcap` or `fill` of zero is none.
 
     The mask broadcasts. A bool one keeps the scores where it is true, and a float one is added. A `fill` replaces each
     score where the mask is false or -inf, as `masked_fill` does. `empty_rows` is what a query that sees no key gives:
@@ -49,11 +51,13 @@ def attention(
 
 
 class Attention(Operator):
+    """The operator `anychip.attention`."""
+
     types = "T[b, h, queries, d], T[b, kv, keys, d], T[b, kv, keys, dv], any[_, _, _, _] -> T[b, h, queries, dv]"
     label, widens, strided = "attention", True, True
 
     def simulate(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
-        """With PyTorch's kernel where that applies, since it never holds all the scores of a long prompt."""
+        """Run PyTorch's SDPA where that applies, since it never holds all the scores of a long prompt."""
         if options["window"] or options["softcap"] or (mask is not None and options["fill"]):
             return attention(q, k, v, mask, **options)
         if mask is not None and mask.dtype == torch.bool:
@@ -89,7 +93,10 @@ class Attention(Operator):
         yield Request(site, buffers, sizes)
 
     def layout(self, op: "Op") -> tuple[int, ...]:
-        """Nearly every model moves the heads inside the rows next, so the kernel writes them there."""
+        """The result's layout.
+
+        Nearly every model moves the heads inside the rows next, so the kernel writes them there.
+        """
         moved = all(user.name == "aten.permute" and user.args[1] == [0, 2, 1, 3] for user in op.result.users)
         return (0, 2, 1, 3) if moved else (0, 1, 2, 3)
 

@@ -26,7 +26,10 @@ def convolution(
     *, stride: Pair = (1, 1), dilation: Pair = (1, 1), before: Pair = (0, 0), after: Pair = (0, 0), groups: int = 1,
     activation: Activation | None = None, residual_first: bool = False,
 ) -> Tensor:  # fmt: skip
-    """`before` and `after` are the padding. With `residual_first`, the activation follows the residual."""
+    """A 2D convolution with its epilogue.
+
+    `before` and `after` are the padding. With `residual_first`, the activation follows the residual.
+    """
     x, padding = (x, before) if before == after else (padded(x, before, after, 0.0), (0, 0))
     y = functional.conv2d(x, weight, bias, stride, padding, dilation, groups)
     if residual is None:
@@ -58,7 +61,7 @@ class SlidingWindow:
         return (size + margin) // self.stride[axis] + 1
 
     def request(self, op: "Op", site: Callable[..., sites.Site], x: Operand, **others: Operand) -> Request:
-        """`site` makes the site from its sizes."""
+        """The request for an op with this window. `site` makes the site from its sizes."""
         (batch, _, height, width), (out_height, out_width) = x.shape, op.result.shape[2:]
         sizes = {"batch": batch, "height": height, "width": width, "out_height": out_height, "out_width": out_width}
         formulas = {"out_height": ("height", partial(self.places, 0)), "out_width": ("width", partial(self.places, 1))}
@@ -66,6 +69,8 @@ class SlidingWindow:
 
 
 class Convolution(Operator):
+    """The operator `anychip.convolution`."""
+
     types = "T[batch, _, _, _], T[n, _, _, _], T[n], T[batch, n, height, width] -> T[batch, n, height, width]"
     label, widens, channels_last = "convolution", True, True
 

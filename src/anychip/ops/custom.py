@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 
 class CustomCall(NamedTuple):
+    """The name and the arguments of one call of a user's op."""
+
     name: str
     tensors: list[str]
     constants: dict[str, Any]
@@ -34,6 +36,8 @@ def custom(*operands: Any) -> Any:
 
 
 class Custom(Operator):
+    """The operator `anychip.custom`."""
+
     def attributes(self, op: "Op") -> dict[str, Any]:
         return {}
 

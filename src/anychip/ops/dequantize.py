@@ -37,6 +37,8 @@ def dequantize(
 
 
 class Dequantize(Operator):
+    """The operator `anychip.dequantize`."""
+
     types = "i32[outputs, _], float[outputs, *_], i8[outputs, *_], i32[outputs] -> float[outputs, *_]"
     fused_into_reader = True
 

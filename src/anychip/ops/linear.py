@@ -21,7 +21,10 @@ def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, residual: Tensor | None = None,
     *, activation: Activation | None = None, gated: bool = False,
 ) -> Tensor:  # fmt: skip
-    """If it is `gated`, the weight and the bias have twice the outputs, and there is no residual."""
+    """A GEMM with its epilogue.
+
+    If it is `gated`, the weight and the bias have twice the outputs, and there is no residual.
+    """
     y = functional.linear(x, weight)
     y = y if bias is None else y + bias
     if gated:
@@ -49,6 +52,8 @@ def _gate(activation: Activation | None, both: Tensor) -> Tensor:
 
 
 class Linear(Operator):
+    """The operator `anychip.linear`."""
+
     types = "T[*rows, inputs], T[sums, inputs], T[sums], T[*rows, outputs] -> float[*rows, outputs]"
     label, widens = "linear", True
 

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class Matmul(Operator):
+    """The operator for PyTorch's batched matmuls."""
+
     label, strided = "matmul", True
 
     def requests(self, op: "Op", x: Operand, y: Operand) -> Iterator[Request | Declined]:

@@ -26,6 +26,8 @@ def norm(
 
 
 class Norm(Operator):
+    """The operator `anychip.norm`."""
+
     types = "float[*rows, width], float[width], float[width] -> float[*rows, width]"
     label, widens = "norm", True
 

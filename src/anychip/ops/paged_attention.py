@@ -19,7 +19,10 @@ def paged_attention(
     q: Tensor, cache: Tensor, positions: Tensor, starts: Tensor, table: Tensor, spans: Tensor,
     scale: float, window: int, softcap: float,
 ) -> Tensor:  # fmt: skip
-    """Every token attends to all the pages in the table, with a mask for its own. Only kernels need the `spans`."""
+    """Attention through the block table.
+
+    Every token attends to all the pages in the table, with a mask for its own. Only kernels need the `spans`.
+    """
     heads, size, count = cache.shape[2], cache.shape[4], table.shape[0] * PAGE
     pages = cache.index_select(0, table.long())
     k, v = (half.permute(1, 2, 0, 3, 4).reshape(1, heads, count, size) for half in pages.chunk(2, 1))
@@ -33,6 +36,8 @@ def paged_attention(
 
 
 class PagedAttention(Operator):
+    """The operator `anychip.paged_attention`."""
+
     types = f"T[1, heads, tokens, size], {CACHE}, {INDICES}, i32[_, 2] -> T[1, tokens, heads, size]"
     label, strided = "attention", True
     fallback_needs = (ZEROED_CACHE,)  # it reads the rows that no token has written, and zero times NaN is NaN

@@ -49,6 +49,8 @@ def _shifted(x: Tensor, sliding: SlidingWindow, fill: float) -> Iterator[Tensor]
 
 
 class Pooling(Operator):
+    """The operator for max or average pooling."""
+
     label, widens, channels_last = "pooling", True, True
 
     def requests(self, op: "Op", x: Operand, *settings: Any) -> Iterator[Request | Declined]:

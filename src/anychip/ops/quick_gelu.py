@@ -9,6 +9,8 @@ def quick_gelu(x: Tensor) -> Tensor:
 
 
 class QuickGelu(Operator):
+    """The operator `anychip.quick_gelu`."""
+
     types = "T[*shape] -> T[*shape]"
     widens = True
 

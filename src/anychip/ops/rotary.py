@@ -1,4 +1,4 @@
-"""Rotary position embedding, on [batch, heads, length, size], with the halves of the last axis as the pairs."""
+"""Rotary embedding (RoPE), on [batch, heads, length, size], with the halves of the last axis as the pairs."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -20,6 +20,8 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 class Rotary(Operator):
+    """The operator `anychip.rotary`."""
+
     types = "T[*shape, size], T[_, _, _, size], T[_, _, _, size] -> T[*shape, size]"
     label, widens, strided = "rotary", True, True
 

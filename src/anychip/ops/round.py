@@ -39,6 +39,8 @@ def rounded(
 
 
 class Round(Operator):
+    """The operator `anychip.round`."""
+
     types = "T[*shape], float[_] -> T[*shape]"
     widens, fused_into_reader = True, True
 

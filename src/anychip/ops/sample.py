@@ -16,12 +16,17 @@ if TYPE_CHECKING:
 
 
 def sample(logits: Tensor, settings: Tensor, edits: Tensor) -> Tensor:
-    """It is written in NumPy, since the runtime runs the same code where a target has no kernel."""
+    """The sampled tokens and their logprobs.
+
+    It is written in NumPy, since the runtime runs the same code where a target has no kernel.
+    """
     choices = sampling.sample_tokens(to_numpy(logits), to_numpy(settings), to_numpy(edits))
     return torch.from_numpy(choices).to(logits.device)
 
 
 class Sample(Operator):
+    """The operator `anychip.sample`."""
+
     types = f"float[rows, _], i32[rows, {SETTINGS}], i32[_, 3] -> i32[rows, {CHOICE}]"
     label, fallback_needs = "sampling", (HOST_SAMPLING,)
 

@@ -29,12 +29,14 @@ def store_pages(k: Tensor, v: Tensor, cache: Tensor, positions: Tensor, starts: 
 
 
 def places(positions: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
-    """Of each token's sequence and of the token itself, among the rows of all the table's pages."""
+    """The first slot of each token's sequence, and the token's own, among the rows of all the table's pages."""
     first = starts.long() * PAGE
     return first, first + positions.long()
 
 
 class StorePages(Operator):
+    """The operator `anychip.store_pages`."""
+
     types = f"T[1, kv, tokens, size], T[1, kv, tokens, size], {CACHE}, {INDICES} -> {CACHE}"
     label, strided = "cache", True
 

@@ -12,7 +12,7 @@ from anychip.runtime.model import Model
 
 
 class Pipeline:
-    """For a model that was compiled from a Hugging Face id or folder."""
+    """Preprocessing and postprocessing around a model that was compiled from a Hugging Face id or folder."""
 
     def __init__(self, model: Model, top: int = 5):
         if not isinstance(model, Model):
@@ -31,7 +31,9 @@ class Pipeline:
         prompt: str | None = None,
         prompt_name: str | None = None,
     ) -> dict[str, Any]:
-        """`image` is a path or a Pillow image. `pair` is a second text, as for a reranker.
+        """Run the model on a text or an image.
+
+        `image` is a path or a Pillow image. `pair` is a second text, as for a reranker.
 
         `prompt`, or the folder's prompt of `prompt_name`, goes before the text, in place of the folder's default.
         Gives "labels", "tokens" or "embedding", and always the model's own "outputs" for a batch of one.

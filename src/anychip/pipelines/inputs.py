@@ -29,6 +29,8 @@ class Text:
 
 
 class Inputs:
+    """The preprocessor, which makes a model's inputs."""
+
     def __init__(self, artifact: Artifact):
         require_steps(artifact)
         signature, metadata = artifact.forward().signature, artifact.manifest.metadata
@@ -71,7 +73,10 @@ class Inputs:
         return {spec.name: np.stack([pixels] * max(sizes.evaluate(spec.shape[0], self._min), 1))}
 
     def _require_harmless_cut(self, whole: Tokens, kept: Tokens) -> None:
-        """The answer must still be about what was asked: the token after the text, or each of its gaps."""
+        """Refuse a truncation that changes the question.
+
+        The answer must still be about what was asked: the token after the text, or each of its gaps.
+        """
         task, lost = self._head.task, None
         if task == "continue" and self.settings.truncation_side == "right":
             lost = "its end, which is what the next token follows"

@@ -23,6 +23,8 @@ _POOLINGS: dict[str, Callable[[Array, Array], Array]] = {
 
 
 class Pooler:
+    """The pooling of one model."""
+
     def __init__(self, artifact: Artifact, inputs: Inputs, pooling: str | None = None):
         """By default the model's own pooling, or the mean. The vectors of several modes are joined."""
         outputs = {spec.name for spec in artifact.forward().signature.outputs}
@@ -50,11 +52,11 @@ class Pooler:
         return (unit_length(vector) if self._settings.normalize else vector)[: self._settings.truncate_dim]
 
     def scaled(self, vector: Array) -> Array:
-        """To length 1, unless the folder compares its vectors in a way that their lengths count for."""
+        """Normalise to length 1, unless the folder compares its vectors in a way that their lengths count for."""
         return unit_length(vector) if self._settings.similarity == "cosine" else vector
 
     def _prompt_length(self, prompt: str) -> int:
-        """With the start token, but not with a special token at its end."""
+        """The prompt's tokens, with the start token, but not with a special token at its end."""
         tokenizer = self._inputs.tokenizer
         if not prompt or not (ids := tokenizer.encode(prompt)):
             return 0

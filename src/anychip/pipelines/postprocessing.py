@@ -21,12 +21,14 @@ _SCORES: dict[str, Callable[[Array], Array]] = {
 
 
 class Postprocessor:
+    """The postprocessor of one model."""
+
     def __init__(self, artifact: Artifact, inputs: Inputs, top: int):
         self._artifact, self._inputs, self._top = artifact, inputs, top
         self._head = artifact.manifest.metadata.head
 
     def read(self, outputs: Mapping[str, Array], text: Text | None) -> dict[str, Any]:
-        """Nothing, for a kind of model that we cannot put into words."""
+        """The labels or the embedding. There are none for a kind of model that we cannot put into words."""
         task, outputs = self._head.task, {name: array for name, array in outputs.items() if array.ndim > 1}
         if "logits" not in outputs:
             return self._embedding(outputs, text)

@@ -25,7 +25,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 
 def clean(text: str) -> str:
-    """Without byte-order marks, blank lines and spaces at the ends of lines, and with one kind of line ending."""
+    """The text without byte-order marks, blank lines and trailing spaces, and with one kind of line ending."""
     return "\n".join(line.rstrip() for line in text.replace("\ufeff", "").splitlines() if line.strip())
 
 

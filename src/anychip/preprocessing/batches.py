@@ -15,7 +15,7 @@ _CALL_TOKENS = 8192
 
 
 class Batcher:
-    """For a model that takes `input_ids`."""
+    """The batching and padding of texts, for a model that takes `input_ids`."""
 
     def __init__(self, settings: TextSettings, signature: Signature):
         self._settings = settings

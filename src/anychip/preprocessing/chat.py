@@ -84,7 +84,7 @@ class Template:
         raise InputError(f"The chat template is broken: {problems[0]}.")
 
     def render(self, messages: Any, variables: Mapping[str, Any]) -> str:
-        """Up to the start of the assistant's answer, or with `continue_final_message` to the end of the last text."""
+        """The prompt, up to the assistant's answer, or with `continue_final_message` to the end of the last text."""
         if not isinstance(messages, list | tuple) or not messages:
             raise InputError('messages must be a list such as [{"role": "user", "content": "Hello"}].')
         talk, given = [self._readable(_message(each)) for each in _plain(messages)], _plain(variables)
@@ -213,7 +213,7 @@ def _plain(value: Any, depth: int = 0) -> Any:
 
 
 def _message(given: Any) -> Message:
-    """Without the fields that are `None`, and with its reasoning under the names that templates read."""
+    """The message without fields that are `None`, and with its reasoning under the names that templates read."""
     if not isinstance(given, dict) or not isinstance(given.get("role"), str):
         raise InputError(f"A message must have a role and a content, and not be {given!r:.60}.")
     message = {name: value for name, value in given.items() if value is not None}

@@ -35,7 +35,9 @@ def read_image(source: Any, mode: str = "RGB") -> Any:
 
 
 def _in_8_bits(values: Array) -> Array:
-    """A deep image does not say which value is white. Fractions go up to 1, and whole numbers to 255 or 65,535.
+    """Convert an image to 8 bits.
+
+    A deep image does not say which value is white. Fractions go up to 1, and whole numbers to 255 or 65,535.
 
     One that stays within 12 bits would be all but black in 16, so it is refused.
     """
@@ -48,7 +50,7 @@ def _in_8_bits(values: Array) -> Array:
 
 
 class ImageTransform(Struct, frozen=True):
-    """What an image processor does: resize, crop, scale and normalise. Sizes are height and width."""
+    """An image processor's transform: resize, crop, scale and normalise. Sizes are height and width."""
 
     # To resize to. A single number is for the shorter side.
     size: Annotated[tuple[_Side, ...], Meta(max_length=2)] | None = field(name="size", default=None)

@@ -16,7 +16,7 @@ _SLICE, _MARGIN = 8192, 128  # characters: that are counted at a time, and that 
 
 
 class TextSettings(Struct, frozen=True):
-    """What a model's folder says about texts, beside its tokenizer.json."""
+    """The settings for texts in a model's folder, beside its tokenizer.json."""
 
     max_length: _Length | None = field(name="max_length", default=None)  # tokens that the model takes
     max_seq_length: _Length | None = field(name="max_seq_length", default=None)  # where sentence-transformers cuts
@@ -48,7 +48,7 @@ class TextSettings(Struct, frozen=True):
             raise InputError(f"This model takes no {kind}: {cause}. Prepare its inputs yourself, and give arrays.")
 
     def prompt(self, prompt: str | None = None, name: str | None = None) -> str:
-        """What goes before a text: `prompt`, or the folder's of that name, or its default."""
+        """The prefix of a text: `prompt`, or the folder's of that name, or its default."""
         if prompt is not None and name is not None:
             raise InputError("Give a prompt or a prompt_name, but not both.")
         if prompt is not None:
@@ -83,7 +83,10 @@ class Tokens:
         return replace(self, **{name: [values[place] for place in kept] for name, values in vars(self).items()})
 
     def truncated(self, maximum: int, side: Side) -> Self:
-        """The longer text of a pair loses tokens first, as with transformers' `truncation=True`."""
+        """Truncate to `maximum` tokens.
+
+        The longer text of a pair loses tokens first, as with transformers' `truncation=True`.
+        """
         if len(self) <= maximum:
             return self
         added, (shorter, longer) = self.places(None), sorted((self.places(0), self.places(1)), key=len)
@@ -112,7 +115,7 @@ class Tokens:
 
 
 class Tokenizer:
-    """It changes no state, so threads may share it."""
+    """A tokenizer with its folder's settings. It changes no state, so threads may share it."""
 
     def __init__(self, backend: Any, settings: TextSettings):
         """`backend` is a `tokenizers.Tokenizer`, which becomes this one's own."""
@@ -126,7 +129,7 @@ class Tokenizer:
         return {n: token.content for n, token in self.backend.get_added_tokens_decoder().items() if token.special}
 
     def encode(self, text: str, special: bool = True) -> list[int]:
-        """`special` adds what the model expects around a text, such as its start token."""
+        """A text's token ids. `special` adds what the model expects around a text, such as its start token."""
         self.settings.require("texts")
         return list(_encoded(self.backend.encode_batch_fast, check_text(text), special).ids)
 
@@ -168,7 +171,7 @@ class Tokenizer:
 
 
 def _encoded(encode_batch: Callable[..., Any], text: str | tuple[str, str], special: bool) -> Any:
-    """As a batch of one, which lets go of the GIL."""
+    """Encode as a batch of one, which lets go of the GIL."""
     try:
         return encode_batch([text], add_special_tokens=special)[0]
     except Exception as error:  # the library has no kind of its own

@@ -18,12 +18,16 @@ __all__ = ["Line", "Profile", "profile"]
 
 
 class Dispatch(NamedTuple):
+    """One kernel launch and its time."""
+
     symbol: str
     ms: float
 
 
 @dataclass(frozen=True)
 class Line:
+    """One row of a profile."""
+
     name: str
     calls: int  # dispatches in one call of the model
     ms: float
@@ -32,7 +36,10 @@ class Line:
 
 @dataclass(frozen=True)
 class Profile:
-    """Each list has the slowest first. The layers of a model, which differ only in a number, share a line."""
+    """A call's time by kernel and by module.
+
+    Each list has the slowest first. The layers of a model, which differ only in a number, share a line.
+    """
 
     total_ms: float
     by_kernel: list[Line]
@@ -40,7 +47,7 @@ class Profile:
 
     @staticmethod
     def of(calls: Sequence[Timings], module: Module) -> "Profile":
-        """From the kernels' times in several like calls of `module`."""
+        """The profile from the kernels' times in several like calls of `module`."""
         typical = [Dispatch(runs[0][0], statistics.median(ms for _, ms in runs)) for runs in zip(*calls, strict=True)]
         kernels, paths = _attribute(typical, module)
         total = sum(dispatch.ms for dispatch in typical)
@@ -56,13 +63,16 @@ class Profile:
 
 
 def profile(model: Model, inputs: Mapping[str, Any], seconds: float = 1.0, entry: str | None = None) -> Profile:
-    """Of the method `entry`, or else of `forward`."""
+    """Profile the method `entry`, or else of `forward`."""
     method = model.methods[selection.method(model.artifact, entry).name]
     return Profile.of(time_kernels(method, inputs, seconds), method.entry.module(method.target))
 
 
 def _attribute(dispatches: Sequence[Dispatch], module: Module) -> tuple[list[str], list[str]]:
-    """The compiler's own dispatches count towards the smallest module that holds the kernels on both sides of them."""
+    """The kernel and the module of each dispatch.
+
+    The compiler's own dispatches count towards the smallest module that holds the kernels on both sides of them.
+    """
     waiting = list(module.sites)
 
     def claim(symbol: str) -> SiteChoice | None:

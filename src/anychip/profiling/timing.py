@@ -53,7 +53,7 @@ class Budget:
 def measure(
     name: str, call: Callable[[], object], budget: Budget, prepare: Callable[[], object] | None = None, tokens: int = 0
 ) -> Timing:
-    """`prepare` runs before each call, and is not timed."""
+    """Time a call repeatedly. `prepare` runs before each call, and is not timed."""
 
     def once() -> float:
         if prepare:
@@ -75,7 +75,10 @@ def measure(
 def time_method(
     name: str, method: Method, inputs: Mapping[str, Array], budget: Budget, reset: Callable[[], object]
 ) -> Timing:
-    """Whole calls, with NumPy in and out. Each starts from the same inputs, and after a `reset` if there is state."""
+    """Time whole calls, with NumPy in and out.
+
+    Each starts from the same inputs, and after a `reset` if there is state.
+    """
     signature, given = method.signature, dict(inputs)
     mutated = given.keys() & {signature.inputs[position].name for position in signature.mutated_inputs}
 

@@ -41,7 +41,7 @@ _CALIBRATED, _GIVEN = "were rounded with calibration", "come from a quantized ch
 
 @dataclass(frozen=True)
 class QuantizedModel:
-    """`programs` and `calls` are by method."""
+    """A model after quantization, with its reference and its cost. `programs` and `calls` are by method."""
 
     programs: Mapping[str, Program]
     calls: Mapping[str, Sequence[ReferenceCall]]
@@ -53,7 +53,7 @@ class QuantizedModel:
 
 @dataclass
 class _Method:
-    """What has been measured of one method."""
+    """The measurements of one method."""
 
     simulation: Simulation
     trial: list[Array]  # the inputs that its error is measured on
@@ -77,7 +77,7 @@ class _Method:
 
 
 class Quantizer:
-    """A weight is quantized once, for all the methods that read it.
+    """The quantization of one model. A weight is quantized once, for all the methods that read it.
 
     Making one finds the mistakes in what the user gave. `exported` and `values` are by method.
     """

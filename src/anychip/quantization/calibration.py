@@ -1,4 +1,4 @@
-"""Whatever was given as `calibration=`, as calls of the model."""
+"""Turn whatever was given as `calibration=` into calls of the model."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -28,7 +28,10 @@ _WAYS = "a text file, a folder of images, an .npz file, a list of texts, or a li
 def by_method(
     given: Any, subjects: Sequence[Subject], signatures: Mapping[str, Signature], maximum: int
 ) -> dict[str, list[list[Array]]]:
-    """`given` is a dict by method, or else for `forward`, or else for the one method that it fits."""
+    """The calibration calls of each method.
+
+    `given` is a dict by method, or else for `forward`, or else for the one method that it fits.
+    """
     named = {subject.method: subject for subject in subjects}
     inputs = {spec.name for signature in signatures.values() for spec in signature.inputs}
     if not (isinstance(given, Mapping) and given.keys() & named.keys() - inputs):
@@ -55,7 +58,7 @@ def by_method(
 
 
 def calls_from(given: Any, subject: Subject, signature: Signature, maximum: int) -> list[list[Array]]:
-    """At most `maximum` of them, spread evenly over what was given."""
+    """At most `maximum` calibration calls, spread evenly over what was given."""
     arguments = Arguments(signature)
     try:
         calls = [arguments.complete(call) for call in _calls(given, subject, signature, maximum)]

@@ -26,7 +26,10 @@ def avert_ruin(
     measured: Iterable[tuple[float, Sequence[Array]]],
     strict: bool,
 ) -> bool:
-    """`measured` has errors, each with its inputs. Returns whether `schemes` and `packed` were changed."""
+    """Widen layers if quantization has ruined the model.
+
+    `measured` has errors, each with its inputs. Returns whether `schemes` and `packed` were changed.
+    """
     error, inputs = max(measured, key=lambda each: each[0])
     if error <= max(_RUINOUS, (recipe and recipe.max_error) or 0):
         return False
@@ -48,7 +51,7 @@ def widen(
     packed: dict[str, PackedWeight],
     inputs: Sequence[Array],
 ) -> None:
-    """Changes `schemes` and `packed`."""
+    """Widen layers until the error is within `max_error`. Changes `schemes` and `packed`."""
     assert recipe.max_error is not None
     weights, probe = simulation.program.weights, shrunk(inputs, simulation.program.signature)
     expected, expected_on_probe = simulation.results([SimulatedCall(inputs), SimulatedCall(probe)])

@@ -1,4 +1,4 @@
-"""What quantization costs, and what the quantized model should answer."""
+"""Measure quantization's error, and make the quantized model's reference."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -34,7 +34,7 @@ def answered(
 def reanswered(
     simulation: Simulation, packed: Mapping[str, PackedWeight], calls: Sequence[ReferenceCall], rounds: bool
 ) -> list[ReferenceCall]:
-    """`rounds` says that some layers round their inputs.
+    """`calls` with new answers from the simulation. `rounds` says that some layers round their inputs.
 
     Then a difference in the last bit turns some roundings the other way, and that spreads from layer to layer. So the
     tolerance grows by how far apart simulations are that round everything differently. Rounding to 16 bits may also
@@ -73,7 +73,10 @@ def reanswered(
 
 
 def _results(simulation: Simulation, jobs: Sequence[tuple[ReferenceCall, SimulatedCall]]) -> list[list[Array]]:
-    """Of each call, made in the way of its run. All go together, but for those that wait for the last one's state."""
+    """The results of each call, made in the way of its run.
+
+    All go together, but for those that wait for the last one's state.
+    """
     results: dict[int, list[Array]] = {}
     count = len(simulation.program.signature.state)
     while due := [

@@ -1,4 +1,4 @@
-"""Round a layer's weights so that each error is made up for by those that are still to be rounded.
+"""GPTQ: round a layer's weights so that each error is made up for by those that are still to be rounded.
 
 This is GPTQ (Frantar et al., 2022). The inputs with the most energy go first, and each group's grid is fixed first,
 so that the groups stay in their places.

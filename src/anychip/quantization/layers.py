@@ -17,6 +17,8 @@ from anychip.weights.packing import PackedWeight
 
 @dataclass(frozen=True)
 class Layer:
+    """A linear layer, a convolution or an embedding of a program."""
+
     kind: str  # "linear", "convolution" or "embedding"
     weight: str | None  # its name, unless it is computed
     module: str
@@ -32,7 +34,7 @@ class Layer:
         return Layer(*facts)
 
     def product(self, x: Tensor, weight: Tensor) -> Tensor:
-        """Without the bias and all that follows it."""
+        """The layer's result without the bias and all that follows it."""
         if (window := self.sliding) is None:
             return (functional.embedding if self.kind == "embedding" else linear)(x, weight)
         return convolution(
@@ -46,11 +48,11 @@ class Layer:
         )
 
     def rows(self, x: Tensor) -> Tensor:
-        """With a column for each input or channel."""
+        """The input as a matrix, with a column for each input or channel."""
         return (x.movedim(1, -1) if self.sliding else x).reshape(-1, x.shape[1 if self.sliding else -1])
 
     def inputs(self, x: Tensor, packed: PackedWeight, slack: float | None = 0.0) -> Tensor:
-        """What the packed weight is multiplied by. `slack` stretches the grid, which changes every rounding."""
+        """The input as the packed weight meets it. `slack` stretches the grid, which changes every rounding."""
         if packed.order is not None:
             x = x[..., torch.from_numpy(packed.order).long()]
         if not packed.packing.rounds:

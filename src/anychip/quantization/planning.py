@@ -25,6 +25,8 @@ def joined(programs: Programs) -> Program:
 
 @dataclass(frozen=True)
 class QuantizationPlan:
+    """A recipe and a checkpoint's own codes, which decide each weight's scheme."""
+
     recipe: Quantization | None
     given: Mapping[str, PackedWeight]  # a checkpoint's own codes, by source
 
@@ -38,13 +40,13 @@ class QuantizationPlan:
         )
 
     def kinds(self, exported: Programs) -> dict[str, Hashable]:
-        """Sources of different kinds must not be joined."""
+        """Each source's kind. Sources of different kinds must not be joined."""
         sources = joined(exported).sources.items()
         named = {key: self.recipe and self.recipe.named_scheme(source.names) for key, source in sources}
         return named | {key: (p.packing, p.order is not None and checksum(p.order)) for key, p in self.given.items()}
 
     def schemes(self, programs: Programs) -> dict[str, str]:
-        """For each weight that is to be quantized here, in the order of their first use."""
+        """The scheme of each weight that is to be quantized here, in the order of their first use."""
         schemes, program = {}, joined(programs)
         for name, layers in _layers(programs).items() if self.recipe else ():
             source = program.weights[name].source_names()[0]
@@ -76,7 +78,10 @@ class QuantizationPlan:
 
 
 def _stacked(derivation: Derivation) -> list[str]:
-    """Codes have a row for each output whichever way their source is stored, and nothing is folded into them."""
+    """The sources whose rows make up a weight.
+
+    Codes have a row for each output whichever way their source is stored, and nothing is folded into them.
+    """
     assert derivation.transform in ("source", "transpose", "concatenate"), derivation.transform
     return [name for part in derivation.inputs for name in _stacked(part)] or derivation.source_names()
 

@@ -29,7 +29,10 @@ def check_passes(
     call: ReferenceCall,
     inputs: Sequence[Array],
 ) -> None:
-    """`call` has PyTorch's answers to `inputs`. Raises `MismatchError` if `after` is much further from them."""
+    """Check the optimised program against the exported one.
+
+    `call` has PyTorch's answers to `inputs`. Raises `MismatchError` if `after` is much further from them.
+    """
     try:
         if max(errors := _errors(kind(after, sources), call, inputs), default=0) <= _TIGHT:
             return
@@ -50,7 +53,10 @@ def _errors(simulation: Simulation, call: ReferenceCall, inputs: Sequence[Array]
 
 
 def check_rounding(name: str, weight: Array, packed: PackedWeight) -> None:
-    """Codes that were rounded to nearest must be within half a step of the weight. Some rows stand for all."""
+    """Check round-to-nearest.
+
+    Codes that were rounded to nearest must be within half a step of the weight. Some rows stand for all.
+    """
     rows = np.unique(np.linspace(0, len(weight) - 1, _ROWS).astype(int))
     some = PackedWeight(packed.packing, {part: array[rows] for part, array in packed.parts.items()})
     matrix = weight[rows].reshape(len(rows), -1)
@@ -66,7 +72,10 @@ def check_program(
     weights: Mapping[str, Array],
     call: ReferenceCall,
 ) -> None:
-    """With no input rounded, the `quantized` program must equal the float one with `packed` in place of its weights."""
+    """Check the quantizing pass.
+
+    With no input rounded, the `quantized` program must equal the float one with `packed` in place of its weights.
+    """
     (expected,) = simulation.results([SimulatedCall(call.inputs, packed, slack=None)])
     (actual,) = Simulation(quantized, weights).results([SimulatedCall(call.inputs, slack=None)])
     for name, ours, theirs in zip(quantized.signature.result_names, actual, expected, strict=True):

@@ -30,6 +30,8 @@ _NARROW = {"f16": torch.float16, "bf16": torch.bfloat16}
 
 @dataclass
 class SimulatedCall:
+    """The inputs and the options of one simulated call."""
+
     inputs: Sequence[Array]
     packed: Mapping[str, PackedWeight] = field(default_factory=dict)  # by weight. It may be filled as the run goes on.
     slack: float | None = 0.0  # as for `Layer.inputs`
@@ -50,6 +52,8 @@ class _Instruction:
 
 
 class Simulation:
+    """An interpreter of a program, in PyTorch."""
+
     def __init__(self, program: Program, sources: Mapping[str, Array]):
         """For a quantized program, `sources` also has the weights that quantization made."""
         self.program, self._sources = program, sources
@@ -157,7 +161,7 @@ class Simulation:
 
 
 class SeededSimulation(Simulation):
-    """On seeded weights. The repeats of a layer share theirs, which are made once."""
+    """A simulation on seeded weights. The repeats of a layer share theirs, which are made once."""
 
     def __init__(self, program: Program, constants: Mapping[str, Array]):
         super().__init__(program, {})

@@ -1,4 +1,4 @@
-"""Shrink a layer's largest inputs and grow their weights to match, so that both round well.
+"""SmoothQuant: shrink a layer's largest inputs and grow their weights to match, so that both round well.
 
 This is SmoothQuant (Xiao et al., 2022), with the strength chosen for each layer by the error that it leaves.
 """

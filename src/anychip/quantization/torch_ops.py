@@ -16,7 +16,7 @@ _WIDENED = {SCALAR_TYPES[narrow]: SCALAR_TYPES["f32"] for narrow in ("f16", "bf1
 
 
 def function_of(op: Op) -> Callable[..., Any]:
-    """It takes the op's operands."""
+    """The PyTorch function for an op, which takes its operands."""
     name = op.name
     if name.startswith("anychip."):
         return partial(operators()[name].simulate, **operators()[name].attributes(op))

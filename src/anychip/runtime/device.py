@@ -29,7 +29,7 @@ Timings = list[tuple[str, float]]  # each kernel of one call, in the program's o
 
 
 class DeviceLost(DeviceError):
-    """The device must be opened anew."""
+    """The driver has lost the device, which must be opened anew."""
 
 
 class Guard:
@@ -129,7 +129,7 @@ class Executable(ABC, Generic[B]):
             self.wait()
 
     def recorder(self, plan: LaunchPlan) -> Recorder:
-        """What the runner needs to replay this module's launch plan."""
+        """The `Recorder` that replays this module's launch plan."""
         raise NotImplementedError
 
     def profile(self, operands: Sequence[Array], shapes: object, seconds: float) -> list[Timings]:
@@ -153,14 +153,17 @@ class Device(ABC):
     max_cache_bytes: ClassVar[int] = sys.maxsize  # of one layer's KV cache, as far as its kernels can index
 
     def open(self, threads: int | None) -> Memory[Any]:
-        """`threads` is the user's limit on the host's threads."""
+        """Open the device, and give its memory. `threads` is the user's limit on the host's threads."""
         return ArrayMemory()
 
     @abstractmethod
     def load(
         self, memory: Memory[Any], entry: Entry, module: Module, code: Array, weights: Mapping[str, Array]
     ) -> Executable[Any]:
-        """`code` is the module's bytes. `weights` has a read-only array for the key of each of its bindings."""
+        """Load a module.
+
+        `code` is the module's bytes. `weights` has a read-only array for the key of each of its bindings.
+        """
 
     def guard(self, target: str) -> Guard:
         return Guard(self, target)
@@ -177,7 +180,7 @@ class Device(ABC):
 
     @property
     def name(self) -> str:
-        """As users write it."""
+        """The name that users write, such as "cuda:0"."""
         return f"{self.backend}:{self.ordinal}"
 
     def __str__(self) -> str:

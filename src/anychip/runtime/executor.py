@@ -22,7 +22,10 @@ T = TypeVar("T")
 
 
 def again_if_lost(start: Callable[[], T]) -> T:
-    """IREE 3.14 can lose a Vulkan device in a race between its uploads."""
+    """Call `start` once more if the device was lost.
+
+    IREE 3.14 can lose a Vulkan device in a race between its uploads.
+    """
     try:
         return start()
     except DeviceLost:
@@ -30,7 +33,9 @@ def again_if_lost(start: Callable[[], T]) -> T:
 
 
 class Executor:
-    """`invoke`, `replay` and the use of `memory` and `state` belong inside `guard`.
+    """One entry's module, loaded on a device.
+
+    `invoke`, `replay` and the use of `memory` and `state` belong inside `guard`.
 
     Entries that share state are given one `state`. Without it, the entry has a store of its own.
     """

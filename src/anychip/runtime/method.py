@@ -14,7 +14,10 @@ from anychip.runtime.interop.exchange import Exchange, exchange_for
 
 
 class Method:
-    """Called like the module's method. NumPy in gives NumPy out; torch in gives torch out, on the same device."""
+    """A compiled method, which is called like the module's method.
+
+    NumPy in gives NumPy out; torch in gives torch out, on the same device.
+    """
 
     def __init__(self, executor: Executor, status: str = "unchecked"):
         self.entry, self.signature = executor.entry, executor.signature

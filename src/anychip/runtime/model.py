@@ -16,7 +16,7 @@ from anychip.runtime.method import Method
 
 
 class Model:
-    """Called like the PyTorch module, whose compiled methods it has too.
+    """A loaded model. It is called like the PyTorch module, whose compiled methods it has too.
 
     NumPy in gives NumPy out; torch in gives torch out, on the same device. It may be called from several threads. The
     calls of one method take turns, and so do those of all methods that have state.
@@ -121,7 +121,7 @@ class Model:
 
 
 def _attach(owner: object, path: Sequence[str], method: Method) -> None:
-    """As an attribute, or as one of an attribute. None that is there already is replaced."""
+    """Set a method as an attribute, by its path. None that is there already is replaced."""
     name, *others = path
     if name not in dir(owner):
         setattr(owner, name, SimpleNamespace() if others else method)

@@ -39,7 +39,10 @@ class StateStore:
         return [self._buffers[name] for name in signature.state]
 
     def addresses(self, signature: Signature, locate: Callable[[Buffer], int]) -> list[int]:
-        """In place of `take`, for a replay, which writes the new state over the old. `keep` must follow."""
+        """The state's addresses.
+
+        In place of `take`, for a replay, which writes the new state over the old. `keep` must follow.
+        """
         self._begin(signature, [name for name in signature.state if name not in signature.read_only])
         known = self._addresses
         return [known.get(name) or known.setdefault(name, locate(self._buffers[name])) for name in signature.state]
@@ -68,17 +71,20 @@ class StateStore:
         self.keep(signature)
 
     def keep(self, signature: Signature) -> None:
-        """In place of `put`, for a call that has replaced no buffer: a replay, or one that has raised a fault."""
+        """End a call that has left the state in its buffers.
+
+        In place of `put`, for a call that has replaced no buffer: a replay, or one that has raised a fault.
+        """
         self._unsure.difference_update(signature.in_place)
 
     def read(self, names: Sequence[str]) -> list[Array]:
-        """Copies."""
+        """Copies of the state with these names."""
         with self.lock:
             self._require_sure(names)
             return [self.memory.download(self._buffers[name], self._dtypes[name]).copy() for name in names]
 
     def write(self, values: Mapping[str, Array]) -> None:
-        """All of them, or none if the device fails."""
+        """Write all of the values, or none if the device fails."""
         with self.lock:
             self._replace({name: self.memory.upload(value, self._dtypes[name]) for name, value in values.items()})
             self._own |= values.keys()

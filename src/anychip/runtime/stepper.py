@@ -1,4 +1,4 @@
-"""Run the steps of generation on one device, which holds their caches. A step runs while its caller goes on."""
+"""Run the steps of generation on one device, which holds their KV caches. A step runs while its caller goes on."""
 
 import functools
 import math
@@ -23,7 +23,7 @@ Ticket = Callable[[], Array]  # waits for a step, and gives its choices. It is g
 
 
 class Stepper:
-    """Not safe to share between threads."""
+    """The runner of a file's generation step, and the owner of its KV cache. Not safe to share between threads."""
 
     def __init__(
         self, artifact: Artifact, step: Entry, device: Device, module: Module, parameters: Weights, threads: int | None
@@ -57,7 +57,7 @@ class Stepper:
         return self._executor.inherited
 
     def allocate(self, pages: int) -> None:
-        """New caches. Page 0 is for padding, so there is one more."""
+        """Allocate a new KV cache. Page 0 is for padding, so there is one more."""
         self.settle()
         with self._executor.guard:
             memory, self._caches, self._pages = self._executor.memory, [], pages
@@ -90,14 +90,14 @@ class Stepper:
             last()
 
     def logits(self) -> Array:
-        """Of the last step."""
+        """The last step's logits."""
         rows, executor = len(self._last()), self._executor
         with executor.guard:
             logits = self._replayer.logits() if self._replayer else executor.memory.download(self._logits, self._dtype)
         return logits[:rows]
 
     def probes(self) -> list[Array]:
-        """What else the last step returned, if this is traced code."""
+        """The last step's probes, if this is traced code."""
         self._last()
         executor = self._executor
         with executor.guard:

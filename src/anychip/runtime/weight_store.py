@@ -1,4 +1,4 @@
-"""The weights that a model runs with: the file's own, or made by its recipes from a checkpoint or from seeds."""
+"""The weight store: the file's own weights, or those that its derivations make from a checkpoint or from seeds."""
 
 import functools
 import weakref
@@ -25,9 +25,11 @@ _in_use: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDiction
 
 
 class Weights(ABC):
+    """A source of the weights that modules read."""
+
     @abstractmethod
     def get(self, entry: Entry, name: str, layout: Layout = PLAIN) -> Array:
-        """Aligned, and never the caller's memory."""
+        """One weight, aligned, and never the caller's memory."""
 
     def shared(self, entry: Entry, name: str, layout: Layout) -> Array:
         """As `get`, but the same array for as long as any entry of any model holds it."""
@@ -44,7 +46,7 @@ class Weights(ABC):
 
 
 class SeededWeights(Weights):
-    """For checking code without the user's weights. The repeats of a layer share their memory."""
+    """Seeded weights, for checking code without the user's weights. The repeats of a layer share their memory."""
 
     def __init__(self, artifact: Artifact):
         self._made: dict[object, Array] = {}
@@ -62,6 +64,8 @@ class SeededWeights(Weights):
 
 
 class WeightStore(Weights):
+    """A model's real weights, from its file or from a checkpoint."""
+
     def __init__(self, artifact: Artifact, checkpoint: Checkpoint | None = None, verify: bool = True, vet: bool = True):
         """`vet=False` is for a checkpoint that is already known to be of the file's model."""
         self._artifact, self._verify = artifact, verify
@@ -91,7 +95,7 @@ class WeightStore(Weights):
         }
 
     def get(self, entry: Entry, name: str, layout: Layout = PLAIN) -> Array:
-        """It is the file's own section where that has this layout."""
+        """One weight. It is the file's own section where that has this layout."""
         if self._is_made(entry, name):
             return layout.pack(self._makers[entry.name](entry.program.weights[name]))
         return self._in_layout(entry, name, self._section(entry, name), layout)

@@ -17,7 +17,7 @@ def encode(value: Any) -> bytes:
 
 
 def decode(kind: type[T], data: bytes) -> T:
-    """Raises `ValueError` if `data` is not a `kind`. Fields that `kind` does not have are ignored."""
+    """Decode JSON. Raises `ValueError` if `data` is not a `kind`. Fields that `kind` does not have are ignored."""
     return convert(kind, parse(data))
 
 
@@ -38,7 +38,7 @@ def convert(kind: type[T], plain: Any) -> T:
 
 
 def _plain(value: Any) -> Any:
-    """Subclasses of the built-in types, and NumPy's numbers."""
+    """Convert subclasses of the built-in types, and NumPy's numbers."""
     if isinstance(value, np.generic):
         return value.item()
     for kind in (str, int, float):

@@ -13,7 +13,10 @@ _ACL = "system.posix_acl_access"
 
 
 def cache_folder(part: str) -> Path:
-    """Raises `OSError`. Only its owner may enter it, since it holds native code and weights."""
+    """The folder for one kind of cache.
+
+    Raises `OSError`. Only its owner may enter it, since it holds native code and weights.
+    """
     root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "anychip")
     root.mkdir(0o700, parents=True, exist_ok=True)
     (root / part).mkdir(0o700, exist_ok=True)

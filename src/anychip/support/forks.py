@@ -11,6 +11,8 @@ from typing import Protocol
 
 
 class ForkAware(Protocol):
+    """An object that is told when the process forks."""
+
     def forked(self) -> None:
         """Called in the child, while that has one thread."""
 

@@ -55,7 +55,7 @@ def check_kind(output: Location, suffix: str) -> None:
 
 
 def is_same_file(first: Location, second: Location) -> bool:
-    """Neither has to exist."""
+    """Whether two paths name one file. Neither has to exist."""
     try:
         return os.path.samefile(first, second)
     except FileNotFoundError:

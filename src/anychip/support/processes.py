@@ -60,7 +60,10 @@ def run(
 
 @contextmanager
 def pool(workers: int) -> Iterator[ThreadPoolExecutor]:
-    """Leaving the block, by Ctrl-C for one, ends whatever its jobs still `run`."""
+    """A thread pool for jobs that start processes.
+
+    Leaving the block, by Ctrl-C for one, ends whatever its jobs still `run`.
+    """
     children = _Children()
     executor = ThreadPoolExecutor(workers, initializer=setattr, initargs=(_thread, "children", children))
     try:

@@ -22,7 +22,7 @@ def announce(what: str) -> Iterator[None]:
 
 
 def bar(items: Sequence[T], what: str) -> Iterator[T]:
-    """On a terminal, a progress bar. Elsewhere, a line for each tenth."""
+    """Iterate with progress. On a terminal, a progress bar. Elsewhere, a line for each tenth."""
     if not items or not log.isEnabledFor(logging.INFO):
         yield from items
     elif sys.stderr.isatty():
@@ -37,5 +37,5 @@ def bar(items: Sequence[T], what: str) -> Iterator[T]:
 
 
 def printable(line: str) -> str:
-    """For a line with names from a model or a file, which must not control the terminal."""
+    """Escape a line with names from a model or a file, which must not control the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)

@@ -12,7 +12,10 @@ from anychip.errors import CompileError
 
 @contextmanager
 def running(path: Path, name: str) -> Iterator[Any]:
-    """Its module, which may import its neighbours. A failure in the file or in the block is reported under `name`."""
+    """Run a file and give its module, which may import its neighbours.
+
+    A failure in the file or in the block is reported under `name`.
+    """
     spec = importlib.util.spec_from_file_location(f"anychip_script_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise CompileError(f"There is no file {path}.")

@@ -14,7 +14,10 @@ R = TypeVar("R")
 
 
 def map_in_threads(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
-    """The caller's thread is one of them. Unlike an executor, it still works once the main thread has ended."""
+    """A parallel `map`.
+
+    The caller's thread is one of them. Unlike an executor, it still works once the main thread has ended.
+    """
     if threads < 2:
         return list(map(function, items))
     results: list[Any] = [None] * len(items)
@@ -49,7 +52,7 @@ def usable_cores() -> int:
 
 
 def stack_bytes() -> int:
-    """Of the calling thread, or 0 where we cannot tell."""
+    """The stack size of the calling thread, or 0 where we cannot tell."""
     system = ctypes.CDLL(None) if os.name == "posix" else None
     if system is None or not hasattr(system, "pthread_getattr_np"):
         return 0

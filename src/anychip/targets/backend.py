@@ -1,4 +1,4 @@
-"""What a backend is: the one object through which anychip compiles for a kind of hardware, and finds its devices."""
+"""The `Backend`: the one object through which anychip compiles for a kind of hardware, and finds its devices."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -28,6 +28,8 @@ class Build:
 
 @dataclass(frozen=True)
 class BuildOptions:
+    """The user's choices for one build."""
+
     dump: Path | None = None  # a folder for what the build makes on its way
     tuning: "TuningTable | None" = None
     operators: "UserKernels | None" = None
@@ -35,7 +37,9 @@ class BuildOptions:
 
 
 class Backend(ABC):
-    """An entry point of the group `anychip.backends` names a subclass, under the backend's `name`.
+    """A kind of hardware: its targets, its compiler and its devices.
+
+    An entry point of the group `anychip.backends` names a subclass, under the backend's `name`.
 
     Its module is imported whenever a file names one of its targets, so `build` and `discover` import what they need.
     """
@@ -52,7 +56,7 @@ class Backend(ABC):
         return ""
 
     def default_targets(self, arithmetic: Sequence[str]) -> Sequence[Target]:
-        """What its bare name stands for, given the types that the model multiplies in."""
+        """The targets that its bare name stands for, given the types that the model multiplies in."""
         return [target for target in self.targets if target.name == self.name] or self.targets
 
     @abstractmethod

@@ -8,7 +8,10 @@ from anychip.targets.backend import Backend, Build, BuildOptions
 
 
 class IreeBackend(Backend):
-    """Its targets are `IreeTarget`s, whose flags and capabilities choose the passes and the linking."""
+    """A backend that IREE compiles for.
+
+    Its targets are `IreeTarget`s, whose flags and capabilities choose the passes and the linking.
+    """
 
     @functools.cached_property
     def toolchain(self) -> str:

@@ -73,7 +73,7 @@ def summary(error: Exception) -> str:
 
 @contextmanager
 def building(name: str) -> Iterator[None]:
-    """Around a backend's build. A plug-in's own exception becomes a `CompileError` that names its package."""
+    """The context of a backend's build. A plug-in's own exception becomes a `CompileError` that names its package."""
     try:
         yield
     except Exception as error:
@@ -104,7 +104,7 @@ def find_backend(name: str) -> Backend | None:
 
 
 def backend(name: str) -> Backend:
-    """Raises `BackendError`."""
+    """The backend of that name. Raises `BackendError`."""
     if isinstance(found := _loaded(name), str):
         raise BackendError(found)
     return found
@@ -116,7 +116,7 @@ def is_installed(name: str) -> bool:
 
 
 def backend_names() -> list[str]:
-    """Of all that are installed, in the order that "auto" tries them, and then those that are broken."""
+    """The names of all that are installed, in the order that "auto" tries them, and then those that are broken."""
     return by_priority({*_own(), *_plugins()})
 
 

@@ -14,6 +14,8 @@ _REACH = 0.65, 1.35  # times the least and the most work that is asked for
 
 
 class Calls(NamedTuple):
+    """A site, with the sizes that it is timed at."""
+
     site: sites.Site
     asked: list[dict[str, int]]
     nearby: list[dict[str, int]]  # other sizes that the same configuration would serve
@@ -21,7 +23,10 @@ class Calls(NamedTuple):
 
     @property
     def reach(self) -> tuple[int, int] | None:
-        """A band keeps its usual kernel further off, since small differences in a race can turn around in a model."""
+        """The range of work that a record serves.
+
+        A band keeps its usual kernel further off, since small differences in a race can turn around in a model.
+        """
         if not (isinstance(self.site, sites.Banded) and self.site.band):
             return None
         work = [sites.work(self.site, call) for call in self.asked]

@@ -22,7 +22,10 @@ _MAX_DECODED = 256  # a step of more tokens is taken for a prefill, which has lo
 def by_entry(
     artifact: Artifact, entries: Sequence[Entry], at: Sequence[Point], device: Device
 ) -> dict[str, list[Point]]:
-    """An entry takes from each item of `at` the sizes that it has. If that gives it none, it gets its usual points."""
+    """The points of each entry.
+
+    An entry takes from each item of `at` the sizes that it has. If that gives it none, it gets its usual points.
+    """
     given = [at] if isinstance(at, Mapping) else at
     if not isinstance(given, Sequence) or not all(isinstance(point, Mapping) for point in given):
         raise InputError(f'at= is a list of sizes by name, such as [{{"batch": 8}}], and not {at!r}.')
@@ -75,7 +78,7 @@ def _of_step(given: Sequence[Point], device: Device) -> list[Point]:
 
 
 def around(points: Sequence[Point], symbols: Sequence[Symbol]) -> list[Point]:
-    """With one size scaled, within its range."""
+    """The points with one size scaled, within its range."""
     return [
         {**point, symbol.name: max(min(value, symbol.max_size or value), symbol.min_size, 1)}
         for factor in _FACTORS

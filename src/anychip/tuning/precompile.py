@@ -19,7 +19,7 @@ _MAX_WORKERS = 32  # processes
 
 @contextmanager
 def compiling(sites: Sequence[Site], target: Target) -> Iterator[None]:
-    """Only for a GPU: on a CPU the race needs every core to itself."""
+    """Compile candidates in the background, but only for a GPU: on a CPU the race needs every core to itself."""
     count = min(usable_cores() - 1, _MAX_WORKERS) if target.triton else 0
     work = [(site, name) for site in sites for name in kernels.candidates(site, target)] if count else []
     inputs: list[Any] = []

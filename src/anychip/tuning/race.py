@@ -23,6 +23,8 @@ _ROUNDS = 5
 
 @dataclass(frozen=True)
 class Job:
+    """The site, the device and the time for one race."""
+
     site: Site
     calls: Sequence[Mapping[str, int]]  # the site's sizes
     target: Target
@@ -34,6 +36,8 @@ class Job:
 
 @dataclass
 class Result:
+    """The winner of a race, with the times."""
+
     config: str | None = None  # `None` if the usual one stays
     us: list[float] = field(default_factory=list)  # for each call
     usual_us: list[float] = field(default_factory=list)
@@ -46,7 +50,7 @@ class Result:
 
 
 def race(job: Job, timer: KernelTimer, skipped: Collection[str], starting: Callable[[str], None]) -> Result:
-    """`starting` is told each configuration's name before it runs."""
+    """Find a site's quickest configuration. `starting` is told each configuration's name before it runs."""
     deadline, result = time.monotonic() + job.seconds, Result()
     usual = kernels.offer(job.site, job.target)
     if isinstance(usual, Declined):
@@ -108,6 +112,6 @@ def _times(ours: Sequence[BoundKernel], usual: Sequence[BoundKernel], turn: floa
 
 
 def _share(ours: Sequence[float], usual: Sequence[float]) -> float:
-    """Of the usual time. One that is slower in any call has no chance."""
+    """A configuration's share of the usual time. One that is slower in any call has no chance."""
     shares = [mine / theirs for mine, theirs in zip(ours, usual, strict=True)]
     return statistics.mean(shares) if max(shares) <= 1 else max(shares)

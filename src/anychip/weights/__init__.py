@@ -1,1 +1,1 @@
-"""Weight recipes, layouts and their replay, in NumPy alone."""
+"""Weights in NumPy alone: their derivations from a checkpoint, their layouts and their quantized forms."""

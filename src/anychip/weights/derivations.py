@@ -1,4 +1,4 @@
-"""Replay a recipe on a checkpoint's tensors."""
+"""Make a weight from a checkpoint's tensors, by its derivation."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ def _concatenate(*parts: Array) -> Array:
 
 
 def _arithmetic(function: np.ufunc) -> Callable[..., Array]:
-    """On two inputs, or on one and the option `number`."""
+    """A transform on two inputs, or on one and the option `number`."""
     return lambda x, y=None, number=None: function(x, x.dtype.type(number) if y is None else y)
 
 
@@ -99,7 +99,7 @@ def unrepeatable(derivation: Derivation) -> WeightsError:
 
 @contextmanager
 def _trusting(derivation: Derivation) -> Iterator[None]:
-    """Around a step that takes the file's word for its inputs and options."""
+    """The context of a transform that takes the file's word for its inputs and options."""
     try:
         with np.errstate(all="ignore"):  # as in PyTorch, a NaN in the weights gives a NaN in the result
             yield

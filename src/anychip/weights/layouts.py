@@ -12,7 +12,7 @@ ALIGNMENT = 64
 
 
 class Layout(Struct, frozen=True):
-    """Row-major when `panel` is 0.
+    """A weight's order in memory, which is row-major when `panel` is 0.
 
     Otherwise a matrix [rows, columns] becomes [ceil(rows / panel), columns, panel], padded with zeros, so that one
     vector load brings the same column of neighbouring rows. With `group` above 1, that many neighbouring columns stay
@@ -60,7 +60,10 @@ PAIRED_PANELS = Layout(panel=16, group=2)
 
 
 def aligned_empty(shape: tuple[int, ...], like: Array) -> Array:
-    """IREE uses a buffer in place only if it is aligned to 64 bytes; NumPy promises 16."""
+    """An uninitialised, aligned array.
+
+    IREE uses a buffer in place only if it is aligned to 64 bytes; NumPy promises 16.
+    """
     size = int(np.prod(shape, dtype=np.int64)) * like.itemsize
     raw = np.empty(size + ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % ALIGNMENT

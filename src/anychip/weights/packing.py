@@ -21,7 +21,9 @@ _CHUNK, _MAX_THREADS = 1 << 21, 8  # elements that a thread works on at a time
 
 
 class Packing(Struct, frozen=True, forbid_unknown_fields=True):
-    """A weight is `(code - zero) * scale`. Integer codes are signed, and fp8 is e4m3. A word's first code is lowest.
+    """The format of a quantized weight.
+
+    A weight is `(code - zero) * scale`. Integer codes are signed, and fp8 is e4m3. A word's first code is lowest.
 
     The parts are `codes`, i32 [outputs, words], with each row padded to whole words; `scales` and perhaps `zeros`, i8,
     both [outputs, groups], or [outputs] if `group` is 0; and for rounded int8 inputs `sums`, i32, of each row's codes.
@@ -59,6 +61,8 @@ class Packing(Struct, frozen=True, forbid_unknown_fields=True):
 
 @dataclass(frozen=True, eq=False)
 class PackedWeight:
+    """A quantized weight: its codes, scales and zero points."""
+
     packing: Packing
     parts: dict[str, Array]
     multipliers: Array | None = None  # for the inputs, before they are rounded. The weight is divided by them.
@@ -71,7 +75,7 @@ class PackedWeight:
 
     @staticmethod
     def of(packing: Packing, codes: Array, scales: Array, zeros: Array | None = None) -> "PackedWeight":
-        """`codes` is a matrix of i8."""
+        """Pack codes. `codes` is a matrix of i8."""
         parts = {"codes": pack(codes, packing), "scales": scales.astype(NUMPY[packing.scales])}
         parts |= {} if zeros is None else {"zeros": zeros.astype(np.int8)}
         if "sums" in packing.parts(codes.shape):
@@ -85,7 +89,7 @@ class PackedWeight:
         return PackedWeight(pieces[0].packing, parts)
 
     def values(self, shape: tuple[int, ...]) -> Array:
-        """What the codes stand for, in f32, with the axes in PyTorch's order."""
+        """The dequantized weight, in f32, with the axes in PyTorch's order."""
         inputs, values = math.prod(shape[1:]), unpack(self.parts["codes"], self.packing)
         values = values[:, :inputs]
         if self.packing.zeros:
@@ -117,7 +121,7 @@ def unpack(words: Array, packing: Packing) -> Array:
 
 
 def nearest(weight: Array, packing: Packing) -> PackedWeight:
-    """Every step is exact or correctly rounded, so that each machine makes the same codes."""
+    """Round to nearest (RTN). Every step is exact or correctly rounded, so that each machine makes the same codes."""
     step = max(_CHUNK // math.prod(weight.shape[1:]), 1)
     if len(weight) <= step:
         return _nearest(weight, packing)

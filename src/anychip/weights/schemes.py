@@ -1,4 +1,4 @@
-"""What a user asks of quantization, as data."""
+"""The quantization recipe, as data."""
 
 import json
 import os
@@ -53,7 +53,7 @@ class Quantization:
 
     @staticmethod
     def of(given: Any) -> "Quantization":
-        """From a scheme's name, a dict of the fields, or a JSON file of them."""
+        """A recipe from a scheme's name, a dict of the fields, or a JSON file of them."""
         if isinstance(given, Quantization):
             return given
         if isinstance(given, os.PathLike) or (isinstance(given, str) and given.lower().endswith(".json")):
@@ -65,7 +65,7 @@ class Quantization:
         return Quantization(**checked_fields(Quantization, given, CompileError))
 
     def named_scheme(self, weights: Iterable[str]) -> str | None:
-        """What the patterns say of a weight with these names."""
+        """The scheme that the patterns give a weight with these names."""
         names = list(weights)
         rules = [*((pattern, FLOAT) for pattern in self.skip), *self.wider.items()]
         return next((scheme for pattern, scheme in rules if any(_covers(pattern, name) for name in names)), None)

@@ -41,7 +41,7 @@ def _repeated(period: Array, name: str, shape: tuple[int, ...]) -> Array:
 
 
 def _uniform() -> Array:
-    """From -1 to 1, in steps that f16 and bf16 both hold."""
+    """Values from -1 to 1, in steps that f16 and bf16 both hold."""
     return np.asarray((_bits() % 255 - 127) / 128)
 
 
@@ -50,12 +50,12 @@ def _near_one() -> Array:
 
 
 def _power_of_two(number: float) -> float:
-    """Within a factor of 1.5. `frexp` is exact, where a logarithm may differ between machines."""
+    """A power of two within a factor of 1.5. `frexp` is exact, where a logarithm may differ between machines."""
     return math.ldexp(1.0, math.frexp(number * 0.75)[1])
 
 
 def shared_by_layers(text: str) -> str:
-    """The same for the repeats of a layer, which share their seeded values, and so their memory."""
+    """A name that is the same for the repeats of a layer, which share their seeded values, and so their memory."""
     return re.sub(r"(?<=\.)\d+(?=\.)", "*", text)
 
 
@@ -100,13 +100,16 @@ class Weights:
         return _part(shared_by_layers(matrix.source_names()[0]), part, Packing(**options), matrix.shape)
 
     def identity(self, derivation: Derivation) -> str:
-        """Equal for recipes that give equal weights."""
+        """A key that is equal for derivations that give equal weights."""
         has_constants = any(self._program.sources[name].constant for name in derivation.source_names())
         return repr(derivation) if has_constants else shared_by_layers(repr(derivation))
 
 
 def _part(name: str, part: str, packing: Packing, matrix: tuple[int, ...]) -> Array:
-    """The codes are seeded directly. Rounding a seeded matrix is slow, and would give every row the same scale."""
+    """One part of a seeded quantized weight.
+
+    The codes are seeded directly. Rounding a seeded matrix is slow, and would give every row the same scale.
+    """
     dtype, shape = packing.parts(matrix)[part]
     if part == "codes":
         octets = _bits() & (0xFE if packing.element == "fp8" else 0xFF)  # which leaves out fp8's NaN
@@ -121,7 +124,10 @@ def _part(name: str, part: str, packing: Packing, matrix: tuple[int, ...]) -> Ar
 
 
 def _for_rounding(axes: Callable[[int], int]) -> Callable[[str, str, tuple[int, ...]], Array]:
-    """The first `axes(rank)` axes count the rows or images that have a scale each. Neighbours differ in size."""
+    """A maker of inputs that are to be rounded.
+
+    The first `axes(rank)` axes count the rows or images that have a scale each. Neighbours differ in size.
+    """
 
     def make(name: str, dtype: str, shape: tuple[int, ...]) -> Array:
         sizes = np.take(_PRIMES, _bits() % len(_PRIMES)) / 4.0 ** (_bits() // 64 % 3) / 128

@@ -57,7 +57,7 @@ def write(path: Path, manifest: Manifest, sections: Iterable[tuple[str, Section]
 
 
 def read(path: Path) -> tuple[Manifest, Mapping[str, Section]]:
-    """Only the table is checked here."""
+    """Open a file, and return its manifest and its sections. Only the table is checked here."""
     try:
         if path.is_fifo():  # opening it would wait for a writer
             raise ArtifactError(f"{path} is a pipe, which cannot be read out of order. Save it to a file first.")

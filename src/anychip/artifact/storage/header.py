@@ -10,6 +10,8 @@ from anychip.errors import ArtifactError
 
 @dataclass(frozen=True)
 class Header:
+    """The header of one kind of file: its magic bytes, its format and the layout of its fields."""
+
     kind: str  # "an anychip file"
     magic: bytes  # eight of them
     format: int

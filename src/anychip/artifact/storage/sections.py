@@ -67,7 +67,7 @@ class OpenFile:
         return stamp(self._descriptor) == self._stamp
 
     def read(self, offset: int, size: int) -> Array:
-        """Aligned and read-only."""
+        """Read bytes into an aligned, read-only array."""
         data = _aligned(np.empty(size + ALIGNMENT, np.uint8), size)
 
         def fill(start: int) -> int:

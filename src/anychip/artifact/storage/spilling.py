@@ -18,7 +18,7 @@ LARGE = 1 << 28  # bytes
 
 
 def sections(makers: Sequence[Callable[[], Array]], size: int) -> list[Section]:
-    """Of what `makers` give, which is about `size` bytes."""
+    """Sections for the arrays that `makers` give, about `size` bytes in all. Large ones are spilled to disk."""
     if size >= LARGE:
         try:
             return _spilled(makers)
@@ -42,7 +42,10 @@ def _spilled(makers: Sequence[Callable[[], Array]]) -> list[Section]:
 
 @contextmanager
 def bounded(held: Iterable[Section]) -> Iterator[None]:
-    """For one pass over spilled sections: pages are handed back as it goes, and are mapped again if they are needed."""
+    """Bound the memory of one pass over spilled sections.
+
+    Pages are handed back as it goes, and are mapped again if they are needed.
+    """
     maps = {id(each): each for section in held if (each := section.mapping) and len(each) >= LARGE}.values()
     if not maps or not hasattr(mmap, "MADV_DONTNEED"):
         yield

@@ -21,7 +21,7 @@ _CHECKSUM = len(checksum(b""))
 
 
 def key(*parts: object) -> str:
-    """For plain values, together with the releases of everything that compiles."""
+    """The cache key of plain values, together with the releases of everything that compiles."""
     return checksum(json.dumps([_releases(), *parts]).encode())
 
 
@@ -56,7 +56,10 @@ def write_artifact(name: str, artifact: Artifact) -> None:
 
 @functools.cache
 def _releases() -> list[str]:
-    """Our own is the source itself, which an editable install changes without a new version."""
+    """The releases of everything that compiles.
+
+    Our own is the source itself, which an editable install changes without a new version.
+    """
     root = Path(anychip.__file__).parent
     ours = b"".join(file.read_bytes() for kind in ("*.py", "*.json") for file in sorted(root.rglob(kind)))
     found = [checksum(ours)]
@@ -88,7 +91,7 @@ def _trim() -> None:
 
 @contextmanager
 def _optional() -> Iterator[None]:
-    """A full disk or a read-only home costs time, and nothing else."""
+    """Ignore a failure of the cache. A full disk or a read-only home costs time, and nothing else."""
     try:
         yield
     except (OSError, ArtifactError) as error:

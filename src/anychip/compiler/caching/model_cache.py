@@ -20,7 +20,7 @@ from anychip.targets import devices, parse_targets, registry
 
 
 def recalled(model: Any, options: Options, make: Callable[[], Artifact]) -> Artifact:
-    """What `make` makes of `model` with `options`."""
+    """The cached artifact for `model` and `options`, or else the result of `make`."""
     revision, calibration, key = options.revision, options.calibration, options.cache_key()
     if key is None or (before := _sources(model, revision, calibration)) is None:
         return make()
@@ -46,7 +46,7 @@ def recalled(model: Any, options: Options, make: Callable[[], Artifact]) -> Arti
 
 
 def _write(name: str, artifact: Artifact) -> None:
-    """Large weights are left out, and their checksums kept."""
+    """Cache an artifact. Large weights are left out, and their checksums kept."""
     if artifact.size() <= cache.LIMIT // 4:
         cache.write_artifact(name, artifact)
         return
@@ -83,7 +83,7 @@ class _Warnings(logging.Filter):
 
 
 def _sources(model: Any, revision: str | None, calibration: Any) -> object:
-    """What changes whenever the files do, or `None` if there is no such thing."""
+    """A value that changes whenever the model's files do, or `None` if there is no such thing."""
     if not isinstance(model, str | os.PathLike) or not isinstance(calibration, str | os.PathLike | None):
         return None
     try:

@@ -23,7 +23,7 @@ _MAX_WORK, _MAX_ELEMENTS = 4e9, 1 << 23  # of the largest call, and of one resul
 
 
 def are_needed(program: Program, calls: Sequence[ReferenceCall], seeded_calls: Sequence[ReferenceCall]) -> bool:
-    """`calls` are the reference's."""
+    """Whether the heavy ops have to be checked one by one. `calls` are the reference's."""
     answers = _usual_answers([*calls, *seeded_calls])
     if not answers or (program.takes_other_weights and not seeded_calls):
         return True
@@ -41,12 +41,15 @@ def checks_every_output(calls: Sequence[ReferenceCall]) -> bool:
 
 
 def _tells_little(answer: Answer) -> bool:
-    """A seeded weight may be negative where the model takes its root, and the NaN then hides all that follows."""
+    """Whether an answer is void or mostly NaN.
+
+    A seeded weight may be negative where the model takes its root, and the NaN then hides all that follows.
+    """
     return answer.is_void or 2 * int(np.isnan(answer.values).sum()) > answer.values.size
 
 
 def add_ops(artifact: Artifact, method: Entry, workloads: Workloads) -> tuple[Artifact, list[CompileError]]:
-    """With an entry of the heavy ops of `method`, if it has any. That has its reference, and no code yet.
+    """Add an entry of the heavy ops of `method`, if it has any. That has its reference, and no code yet.
 
     An op that cannot be simulated is left out, and its failure is returned.
     """
@@ -96,7 +99,10 @@ def _with_entry(artifact: Artifact, method: Entry, isolated: IsolatedOps, calls:
 
 
 def _sizes(isolated: IsolatedOps, workloads: Workloads) -> Iterator[tuple[Sizes, int]]:
-    """A GPU has other kernels for few rows than for many. All but the first two have their work, as in a `Case`."""
+    """The sizes to check the ops at.
+
+    A GPU has other kernels for few rows than for many. All but the first two have their work, as in a `Case`.
+    """
     typical, minimum = workloads.typical(), workloads.min_size()
     small = [typical] + [minimum] * (minimum != typical and workloads.allows(minimum))
     yield from ((workloads.named(values), 0) for values in small)

@@ -21,7 +21,10 @@ from anychip.targets import devices
 def check_turns(
     artifact: Artifact, expected: TurnReference, outcome: QuantizedModel, values: Mapping[str, Mapping[str, Array]]
 ) -> None:
-    """On each device that has checked every method by itself. `values` has each method's sources."""
+    """Call the methods in turn on each device that has checked every method by itself.
+
+    `values` has each method's sources.
+    """
     turns = _quantized(expected, outcome, values) if outcome.cost else expected.turns
     for target in artifact.targets:
         modules = [method.module(target) for method in artifact.methods]

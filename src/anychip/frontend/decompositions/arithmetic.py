@@ -42,7 +42,7 @@ def _truncated(x: Tensor, y: Tensor) -> Tensor:
 
 @rule(aten.div.Tensor_mode, aten.div.Scalar_mode)
 def divide(x: Any, y: Any, *, rounding_mode: str | None) -> Any:
-    """torch-mlir 20261001 floors an integer quotient by way of floats, and a float one after rounding it."""
+    """Division. torch-mlir 20261001 floors an integer quotient by way of floats, and a float one after rounding it."""
     if rounding_mode is None:
         return x / y
     if rounding_mode == "trunc" and not x.is_floating_point() and isinstance(y, Tensor):
@@ -64,7 +64,10 @@ def _crosses_zero(rest: Tensor, y: Tensor) -> Tensor:
 
 @rule(aten.fmod)
 def fmod(x: Any, y: Any) -> Any:
-    """torch-mlir 20261001 and GPUs subtract a rounded product, which loses every digit when the quotient is large."""
+    """The remainder with the dividend's sign.
+
+    torch-mlir 20261001 and GPUs subtract a rounded product, which loses every digit when the quotient is large.
+    """
     x, y, dtype = _both(x, y)
     if not dtype.is_floating_point:
         return x - _truncated(x, y) * y
@@ -100,7 +103,7 @@ def remainder(x: Any, y: Any) -> Any:
 
 @rule(aten.pow)
 def power(x: Any, y: Any) -> Any:
-    """IREE 3.14 computes exp(y * log(x)), which is NaN for a negative base and for 0 ** 0."""
+    """`x ** y`. IREE 3.14 computes exp(y * log(x)), which is NaN for a negative base and for 0 ** 0."""
     if isinstance(y, int | float) and x.is_floating_point():
         if y == 2:
             return NotImplemented  # the form that a written-out RMS norm has
@@ -139,7 +142,7 @@ def _integer_power(x: Tensor, y: Tensor) -> Tensor:
 
 @family(aten.bitwise_left_shift, aten.bitwise_right_shift, aten.__lshift__, aten.__rshift__)
 def shift(op: Any, x: Any, count: Any) -> Any:
-    """A count that is negative or too large is undefined in MLIR. In PyTorch it shifts every bit out."""
+    """A bit shift. A count that is negative or too large is undefined in MLIR. In PyTorch it shifts every bit out."""
     left = "left" in op.name() or "lshift" in op.name()
     primitive = aten.bitwise_left_shift.Tensor if left else aten.bitwise_right_shift.Tensor
     last = torch.iinfo((x if isinstance(x, Tensor) else count).dtype).bits - 1
@@ -162,7 +165,7 @@ def bitwise(op: Any, x: Any, y: Any) -> Any:
 
 @family(aten.maximum, aten.minimum, aten.fmax, aten.fmin)
 def extremum(op: Any, x: Tensor, y: Tensor) -> Tensor:
-    """torch-mlir 20261001 drops a NaN in the second operand."""
+    """The elementwise maximum or minimum. torch-mlir 20261001 drops a NaN in the second operand."""
     first = x > y if "max" in op.name() else x < y
     if x.is_floating_point():
         first = first | (y if "::f" in op.name() else x).isnan()
@@ -177,7 +180,7 @@ def clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
 
 @rule(aten.hardtanh)
 def hardtanh(x: Tensor, minimum: float = -1, maximum: float = 1) -> Any:
-    """ReLU6 is kept for the pass that fuses activations, and so is `hardswish`."""
+    """A clamp. ReLU6 is kept for the pass that fuses activations, and so is `hardswish`."""
     return NotImplemented if x.is_floating_point() and (minimum, maximum) == (0, 6) else clamp(x, minimum, maximum)
 
 
@@ -217,7 +220,7 @@ def trunc(x: Tensor) -> Tensor:
 
 @rule(aten.eq.Tensor)
 def equal(x: Tensor, y: Any) -> Any:
-    """torch-mlir 20261001 takes `x == x` for true, and with it a NaN for finite."""
+    """`x == y`. torch-mlir 20261001 takes `x == x` for true, and with it a NaN for finite."""
     may_be_one = isinstance(y, Tensor) and x.is_floating_point() and x.ndim == y.ndim
     return ~(x != y) if may_be_one else NotImplemented
 

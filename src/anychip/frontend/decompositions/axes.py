@@ -21,7 +21,7 @@ def is_empty(x: Tensor) -> bool:
 
 
 def wide(x: Tensor) -> Tensor:
-    """In a type that can be summed and compared: f32 for 16-bit floats, and a signed one for bools and bytes."""
+    """`x` in a type that can be summed and compared: f32 for 16-bit floats, and a signed one for bools and bytes."""
     return x.float() if x.dtype in NARROW else x.int() if x.dtype in (torch.bool, torch.uint8) else x
 
 
@@ -69,6 +69,6 @@ def pad_end(x: Tensor, count: int, value: float = 0) -> Tensor:
 
 
 def per_axis(values: int | Sequence[int], count: int) -> list[int]:
-    """PyTorch lets one number stand for all axes."""
+    """A number for each axis. PyTorch lets one number stand for all axes."""
     values = [values] if isinstance(values, int) else list(values)
     return values * count if len(values) == 1 else values

@@ -25,7 +25,10 @@ def einsum(equation: str, operands: Sequence[Tensor], **options: Any) -> Any:
 
 
 def _labels(term: str, rank: int) -> list[str]:
-    """The axes under an ellipsis are numbered from its end, as broadcasting aligns them."""
+    """The labels of an einsum term's axes.
+
+    The axes under an ellipsis are numbered from its end, as broadcasting aligns them.
+    """
     before, dots, after = term.partition("...")
     return [*before, *(str(n) for n in range(rank - len(before + after) if dots else 0)[::-1]), *after]
 
@@ -66,7 +69,7 @@ def embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int = -1,
 ) -> tuple[Tensor, ...]:
-    """Only gradients read the other three results."""
+    """A gather, and a reduction by bag. Only gradients read the other three results."""
     bags, rows = offsets.shape[0] - include_last_offset, aten.embedding(weight, indices)
     rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
     rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
@@ -88,6 +91,6 @@ def limit_rows(weight: Tensor, indices: Tensor, maximum: float, order: float) ->
 
 @at_export(aten.isin.Tensor_Tensor)
 def is_in(x: Tensor, wanted: Tensor, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
-    """PyTorch's decomposition chooses its method by the sizes, which may be dynamic."""
+    """`isin` by comparing all pairs. PyTorch's decomposition chooses its method by the sizes, which may be dynamic."""
     found = (x.unsqueeze(-1) == wanted.flatten()).any(-1)
     return ~found if invert else found

@@ -31,7 +31,10 @@ def histogram(x: Tensor, bins: int = 100, minimum: Any = 0, maximum: Any = 0) ->
 
 @rule(aten.repeat_interleave.Tensor)
 def repeated_places(counts: Tensor, *, output_size: int | None = None) -> Tensor:
-    """Counts that do not fit `output_size` give a place out of range, which the read that follows reports."""
+    """The indices of `repeat_interleave`.
+
+    Counts that do not fit `output_size` give a place out of range, which the read that follows reports.
+    """
     if output_size is None:
         raise Unsupported(f"{DEPENDS_ON_VALUES} Or pass output_size.")
     fits = (counts.sum() == output_size) & (counts.amin() >= 0)

@@ -26,14 +26,14 @@ def tanh(x: Tensor) -> Tensor:
 
 @_in_doubles(aten.log2)
 def log2(x: Tensor) -> Tensor:
-    """Exact for powers of two."""
+    """`log2` in f64, exact for powers of two."""
     whole = torch.where((x > 0) & (x < math.inf), x.log() / math.log(2), 0).round()
     return whole + times_power_of_two(x, -whole).log() / math.log(2)
 
 
 @_in_doubles(aten.erf)
 def erf(x: Tensor) -> Tensor:
-    """Near zero, by the series whose terms are all positive."""
+    """`erf` in f64. Near zero it uses the series whose terms are all positive."""
     terms = [2**n / math.prod(range(1, 2 * n + 2, 2)) for n in range(40)]
     near = x * polynomial(x * x, terms) * (-x * x).exp() * (2 / math.sqrt(math.pi))
     return torch.where(x.abs() > 2.5, odd(x, 1 - far_erfc(x.abs())), near)

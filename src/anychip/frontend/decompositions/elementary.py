@@ -26,7 +26,7 @@ def in_floats(op: Any) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor
 
 
 def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
-    """From the constant term up."""
+    """Horner's method, with `coefficients` from the constant term up."""
     *lower, second, top = coefficients
     return functools.reduce(lambda total, c: total * x + c, lower[::-1], x * top + second)
 
@@ -36,7 +36,7 @@ def odd(x: Tensor, size: Tensor) -> Tensor:
 
 
 def sine_and_cosine(quadrant: Tensor, rest: Tensor) -> tuple[Tensor, Tensor]:
-    """Of `quadrant` right angles plus `rest`, which is at most half of one."""
+    """The sine and the cosine of `quadrant` right angles plus `rest`, which is at most half of one."""
     terms = range(9 if rest.dtype == torch.float64 else 5)
     sin = rest * polynomial(rest * rest, [(-1) ** n / math.factorial(2 * n + 1) for n in terms])
     cos = polynomial(rest * rest, [(-1) ** n / math.factorial(2 * n) for n in terms])
@@ -46,7 +46,10 @@ def sine_and_cosine(quadrant: Tensor, rest: Tensor) -> tuple[Tensor, Tensor]:
 
 @family(aten.sin, aten.cos, aten.tan)
 def circular(op: Any, x: Tensor) -> Tensor:
-    """IREE reduces the angle in f32. That loses small ones, and a digit for every tenfold of a rotary position."""
+    """`sin`, `cos` and `tan`.
+
+    IREE reduces the angle in f32. That loses small ones, and a digit for every tenfold of a rotary position.
+    """
     quadrant, rest = quadrant_and_rest(wide(x).abs())
     sin, cos = sine_and_cosine(quadrant, rest)
     return (cos if op is aten.cos.default else odd(x, sin if op is aten.sin.default else sin / cos)).to(x.dtype)
@@ -54,7 +57,10 @@ def circular(op: Any, x: Tensor) -> Tensor:
 
 @rule(aten.atan)
 def atan(x: Tensor) -> Tensor:
-    """Vulkan lets the inverse circular functions be off by 4,096 units in the last place, and undefined past 1."""
+    """`atan` by a series.
+
+    Vulkan lets the inverse circular functions be off by 4,096 units in the last place, and undefined past 1.
+    """
     size, terms = wide(x).abs(), range(21 if x.dtype == torch.float64 else 9)
     near, far = size < math.tan(math.pi / 8), size > math.tan(3 * math.pi / 8)
     rest = torch.where(near, size, torch.where(far, -1 / size, (size - 1) / (size + 1)))
@@ -95,7 +101,10 @@ def log10(x: Tensor) -> Tensor:
 
 @in_floats(aten.log1p)
 def log1p(x: Tensor) -> Tensor:
-    """IREE's own formula, and that for `expm1`, rest on a rounding error, which a Vulkan driver may optimise away."""
+    """`log1p` by a series near zero.
+
+    IREE's own formula, and that for `expm1`, rest on a rounding error, which a Vulkan driver may optimise away.
+    """
     ratio, terms = x / (2 + x), range(14 if x.dtype == torch.float64 else 7)
     series = ratio * polynomial(ratio * ratio, [2 / (2 * n + 1) for n in terms])
     return torch.where(x.abs() < 0.4, series, (1 + x).log())
@@ -109,7 +118,7 @@ def expm1(x: Tensor) -> Tensor:
 
 @in_floats(aten.exp2)
 def exp2(x: Tensor) -> Tensor:
-    """Exact for whole numbers."""
+    """`2 ** x`, exact for whole numbers."""
     limit = 2000 if x.dtype == torch.float64 else 250
     x = x.clamp(-limit, limit)
     whole = torch.where(x.isnan(), 0, x).round()
@@ -117,7 +126,7 @@ def exp2(x: Tensor) -> Tensor:
 
 
 def times_power_of_two(x: Tensor, whole: Tensor) -> Tensor:
-    """The power is made in two halves, so that the product can overflow."""
+    """`ldexp`. The power is made in two halves, so that the product can overflow."""
     count, bias, digits = (whole.long(), 1023, 52) if x.dtype == torch.float64 else (whole.int(), 127, 23)
     low, high = (((n + bias) << digits).view(x.dtype) for n in (count >> 1, (count + 1) >> 1))
     return x * low * high
@@ -153,7 +162,7 @@ def atanh(x: Tensor) -> Tensor:
 
 @in_floats(aten.erfc)
 def erfc(x: Tensor) -> Tensor:
-    """Far out, 1 - erf(x) has no digits left."""
+    """The complementary error function. Far out, 1 - erf(x) has no digits left."""
     return torch.where(x > (2.5 if x.dtype == torch.float64 else 1.75), far_erfc(x), 1 - x.erf())
 
 

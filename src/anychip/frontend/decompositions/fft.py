@@ -1,4 +1,4 @@
-"""Fourier transforms as matrix products on real and imaginary parts. IREE 3.14's own takes only powers of two."""
+"""FFTs as matrix products on real and imaginary parts. IREE 3.14's own takes only powers of two."""
 
 import math
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ def _roots(rows: int, columns: int, size: int, sign: int, dtype: torch.dtype) ->
 
 
 def _transform(real: Tensor, imaginary: Tensor | None, sign: int) -> Pair:
-    """Along the last axis."""
+    """The DFT along the last axis."""
     size = real.shape[-1]
     factors = [n for n in range(2, math.isqrt(size) + 1) if size % n == 0] if is_static(size) and size > _DIRECT else []
     if not factors:

@@ -31,7 +31,7 @@ def _is_mask(index: Tensor | None) -> bool:
 
 @at_export(aten.index_put.default)
 def put_where(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = False) -> Any:
-    """A write through one mask needs no list of the places where it is true."""
+    """`index_put` as a `where`. A write through one mask needs no list of the places where it is true."""
     used = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     if len(used) != 1 or not _is_mask(used[0][1]):
         return NotImplemented
@@ -80,7 +80,10 @@ def index(x: Tensor, indices: Indices) -> Any:
 
 
 def _through_one_index(x: Tensor, used: dict[int, Tensor]) -> Tensor:
-    """torch-mlir 20261001 cannot tell that two indices with a dynamic size have the same one."""
+    """Gather by one flat index.
+
+    torch-mlir 20261001 cannot tell that two indices with a dynamic size have the same one.
+    """
     places: Any = 0
     for axis, index in used.items():
         places = places * x.shape[axis] + torch.where(index < 0, index + x.shape[axis], index).long()

@@ -55,7 +55,7 @@ class _Expander:
 
 
 def legalise(graph: Any, results: Sequence[fx.Node], symbols: Symbols) -> list[fx.Node]:
-    """Returns the nodes that now hold `results`."""
+    """Apply the rules to every node. Returns the nodes that now hold `results`."""
     graph.output_node().args = (tuple(results),)
     mode = detect_fake_mode([node.meta.get("val") for node in graph.nodes]) or FakeTensorMode()
     traces: dict[str, fx.Graph | None] = {}
@@ -88,7 +88,10 @@ def legalise(graph: Any, results: Sequence[fx.Node], symbols: Symbols) -> list[f
 
 @contextmanager
 def _assumptions_required(sizes: Any, symbols: Symbols) -> Iterator[None]:
-    """Tracing asks whether sizes differ only to work out strides, which mean nothing to the compiled code."""
+    """Add the guards that tracing makes on sizes to the signature.
+
+    Tracing asks whether sizes differ only to work out strides, which mean nothing to the compiled code.
+    """
     known = len(sizes.guards) if sizes else 0
     # Choosing among these backends would limit the batch size.
     with torch.backends.nnpack.flags(enabled=False), torch.backends.mkldnn.flags(False, None, None, None):
@@ -172,7 +175,10 @@ def _cancel_complex_views(graph: Any) -> None:
 
 
 def _merge_repeats(graph: fx.Graph) -> None:
-    """IREE will merge them anyway, and the passes that work around its faults have to see the graph that it sees."""
+    """Common subexpression elimination.
+
+    IREE will merge them anyway, and the passes that work around its faults have to see the graph that it sees.
+    """
     first: dict[str, fx.Node] = {}
     for node in list(graph.nodes):
         if isinstance(node.target, torch._ops.OpOverload):

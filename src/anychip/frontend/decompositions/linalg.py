@@ -20,7 +20,7 @@ def _rows(matrix: Tensor) -> Tensor:
 
 
 def _eliminate(matrix: Tensor, sides: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Gauss and Jordan's method. Gives the solution, and the factors of the determinant along the last axis."""
+    """Gauss-Jordan elimination. Gives the solution, and the factors of the determinant along the last axis."""
     rows, factors = _rows(matrix), []
     left = matrix if sides is None else torch.cat([matrix, sides], -1)  # the columns that are yet to be cleared
     for step in range(matrix.shape[-1]):

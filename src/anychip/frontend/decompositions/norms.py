@@ -49,7 +49,7 @@ rule(aten._native_batch_norm_legit_functional.default)(
 def group_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, batch: int, channels: int, area: int, groups: int, eps: float
 ) -> tuple[Tensor, ...]:
-    """By way of each channel's means, which suits images that have their channels last."""
+    """Group norm by way of each channel's means, which suits images that have their channels last."""
     x, image = wide(x), list(range(2, x.ndim))
 
     def by_group(values: Tensor) -> Tensor:
@@ -79,7 +79,7 @@ def layer_norm(
 
 @rule(aten._softmax.default)
 def softmax(x: Tensor, axis: int, half_to_float: bool) -> Any:
-    """Otherwise it is kept for the attention pass, and expanded after it."""
+    """Softmax of a scalar, or into a wider type. Any other is kept for the attention pass, and expanded after it."""
     if not x.ndim:
         return torch.where(x.isfinite(), torch.ones_like(x), torch.nan)
     return aten._softmax(x.float(), axis, False) if half_to_float else NotImplemented

@@ -17,7 +17,7 @@ from anychip.frontend.decompositions.registry import aten, family, rule
 
 @dataclass(frozen=True)
 class _Windows:
-    """Along one axis. Both tensors are [windows, taps]."""
+    """The pooling windows along one axis. Both tensors are [windows, taps]."""
 
     places: Tensor
     inside: Tensor
@@ -62,7 +62,7 @@ def _average(x: Tensor, windows: list[_Windows], divisors: list[Any]) -> Tensor:
 
 
 def _greatest(x: Tensor, windows: list[_Windows]) -> tuple[Tensor, Tensor]:
-    """With its place in the flattened image: that of the first of equal values, or of the last NaN."""
+    """Each window's maximum, and its flat index: that of the first of equal values, or of the last NaN."""
     rank, places, inside = len(windows), as_tensor(0, torch.int64), as_tensor(True, torch.bool)
     for axis, window in enumerate(windows):
         shape = [1] * 2 * rank
@@ -85,7 +85,10 @@ def max_pool(
 
 
 def _suits_kernels(x: Tensor, ceil_mode: bool, kernel: Any, *others: Any) -> bool:
-    """Such a pooling is kept whole, for a kernel or else for the pass that expands it."""
+    """Whether kernels cover a pooling.
+
+    Such a pooling is kept whole, for a kernel or else for the pass that expands it.
+    """
     numbers = [n for values in (kernel, *others) for n in per_axis(values, 2)]
     usual = x.ndim == 4 and x.dtype in (torch.float32, *NARROW) and not ceil_mode and is_static(*numbers)
     return usual and math.prod(per_axis(kernel, 2)) <= 25

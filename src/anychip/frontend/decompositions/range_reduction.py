@@ -1,4 +1,4 @@
-"""Payne and Hanek's reduction of an angle: its mantissa times the digits of 1 / (2 pi) that matter at its exponent."""
+"""Payne-Hanek range reduction of an angle: its mantissa times the digits of 1 / (2 pi) that matter at its exponent."""
 
 import functools
 import math
@@ -21,7 +21,7 @@ def quadrant_and_rest(size: Tensor) -> tuple[Tensor, Tensor]:
 
 @functools.cache
 def _digits(width: int, count: int) -> list[int]:
-    """Of 1 / (2 pi), `width` bits each."""
+    """The digits of 1 / (2 pi), `width` bits each."""
     whole = int((2 ** (width * count) / (2 * sympy.pi)).evalf(width * count))
     return [whole >> width * n & (1 << width) - 1 for n in reversed(range(count))]
 

@@ -60,7 +60,7 @@ def mean(x: Tensor, axes: Axes = None, keepdim: bool = False, *, dtype: torch.dt
 
 @family(aten.amax, aten.amin, aten.max.default, aten.min.default)
 def extremum(op: Any, x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
-    """torch-mlir 20261001 takes one axis at a time, and finds each one's argmax as well."""
+    """`amax` or `amin`. torch-mlir 20261001 takes one axis at a time, and finds each one's argmax as well."""
     reduce = torch.amax if "max" in op.name() else torch.amin
     return reduce(wide(x), _listed(x, axes), keepdim).to(x.dtype) if x.ndim else x
 
@@ -95,7 +95,7 @@ def place_of_extremum(op: Any, x: Tensor, axis: int | None = None, keepdim: bool
 def variance_and_mean(
     x: Tensor, axes: Axes = None, *, correction: float | None = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """torch-mlir 20261001 computes a variance in f64."""
+    """`var_mean` in two passes. torch-mlir 20261001 computes a variance in f64."""
     values, axes = wide(x), _listed(x, axes)
     deviation = values - values.mean(axes, keepdim=True)
     deviation = deviation - deviation.mean(axes, keepdim=True)  # what rounding took from a mean that is far from zero
@@ -171,7 +171,7 @@ def running_product(x: Tensor, axis: int, *, dtype: torch.dtype | None = None) -
 
 @rule(aten.logcumsumexp.default)
 def running_log_sum(x: Tensor, axis: int) -> Tensor:
-    """torch-mlir 20261001 gives infinities. Each sum is held as its greatest exponent and a factor."""
+    """`logcumsumexp`. torch-mlir 20261001 gives infinities. Each sum is held as its greatest exponent and a factor."""
     peak, total = wide(x), torch.ones_like(wide(x))
     for partner, exists in _doubling_steps(x, axis) if x.ndim else ():
         other, its_total = take(peak, axis, partner), torch.where(exists, take(total, axis, partner), 0)
@@ -205,7 +205,7 @@ def addmm(bias: Tensor, x: Tensor, y: Tensor, *, beta: float = 1, alpha: float =
 
 @rule(aten.bilinear.default)
 def bilinear(x: Tensor, y: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """torch-mlir 20261001 has this for static sizes only."""
+    """A bilinear layer as a matmul and a sum. torch-mlir 20261001 has this for static sizes only."""
     halfway = (y @ weight.flatten(0, 1).T).unflatten(-1, weight.shape[:2])
     result: Tensor = (wide(halfway) * wide(x).unsqueeze(-2)).sum(-1)
     return result if bias is None else result + bias

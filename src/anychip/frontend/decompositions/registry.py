@@ -26,7 +26,10 @@ class Unsupported(Exception):
 
 
 def overloads(*ops: Any) -> list[Any]:
-    """`aten.x` stands for each of its functional overloads that takes or gives tensors."""
+    """The overloads that `ops` stand for.
+
+    `aten.x` stands for each of its functional overloads that takes or gives tensors.
+    """
     found = []
     for op in ops:
         if isinstance(op, torch._ops.OpOverload):
@@ -58,7 +61,10 @@ def family(*ops: Any) -> Callable[[_R], _R]:
 
 
 def at_export(*ops: Any) -> Callable[[_R], _R]:
-    """For a rule whose result our passes should match, or whose indices come from the user and must be guarded."""
+    """Register a rule that export applies.
+
+    Use it if our passes should match the result, or if the indices come from the user and must be guarded.
+    """
 
     def register(function: _R) -> _R:
         AT_EXPORT.update(dict.fromkeys(overloads(*ops), function))

@@ -29,7 +29,10 @@ def _scale(size: int, count: int, factor: float | None, align_corners: bool, dty
 
 @family(aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d, aten.upsample_bicubic2d)
 def interpolate(op: Any, x: Tensor, sizes: Sequence[int] | None, align_corners: bool, *factors: Any) -> Tensor:
-    """PyTorch's decomposition subtracts neighbours, which turns an infinity into NaN."""
+    """Linear and cubic interpolation.
+
+    PyTorch's decomposition subtracts neighbours, which turns an infinity into NaN.
+    """
     if op._overloadname == "vec":
         sizes, factors = upsample_compute_output_size(x.shape, sizes, factors[0]), tuple(factors[0] or ())
     x, every = _pixels(x), zip(range(2, x.ndim), sizes or (), (*factors, None, None, None), strict=False)
@@ -62,7 +65,7 @@ def nearest(op: Any, x: Tensor, sizes: Sequence[int] | None, *factors: Any) -> A
 
 @family(aten._upsample_bilinear2d_aa.default, aten._upsample_bicubic2d_aa.default)
 def antialiased(op: Any, x: Tensor, sizes: Sequence[int], align_corners: bool, *factors: float | None) -> Tensor:
-    """When shrinking, the filter is stretched to cover every input pixel."""
+    """Antialiased interpolation. When shrinking, the filter is stretched to cover every input pixel."""
     radius, x = 2 if "bicubic" in op.name() else 1, _pixels(x)
     for axis, count, factor in zip((-2, -1), sizes, (*factors, None, None), strict=False):
         size = x.shape[axis]
@@ -88,7 +91,10 @@ def _cubic(x: Tensor, a: float) -> Tensor:
 
 @rule(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
 def grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
-    """PyTorch's decomposition gives a pixel outside the image a weight of zero, through which a NaN still leaks."""
+    """`grid_sample` as a gather.
+
+    PyTorch's decomposition gives a pixel outside the image a weight of zero, through which a NaN still leaks.
+    """
     rank, points = x.ndim - 2, wide(grid).flatten(1, -2)
     places, inside, weights = as_tensor(0, torch.int64), as_tensor(True, torch.bool), as_tensor(1, points.dtype)
     for axis, size in enumerate(x.shape[2:]):

@@ -56,7 +56,7 @@ def _replacement(emit: _Emit, node: Any) -> Any:
 
 
 def _rounded(emit: _Emit, how: Any, x: fx.Node) -> Any:
-    """In integers where that can be done, since the compiled code may hold a Python float in f32."""
+    """Round a Python number, in integers if possible, since compiled code may hold a Python float in f32."""
 
     def apply(target: Any, *args: Any) -> Any:
         value = target(*fx.map_arg(args, lambda node: node.meta["val"]))
@@ -95,7 +95,10 @@ def _ratio(apply: _Emit, x: Any) -> tuple[Any, Any] | None:
 
 
 def _round_constants(node: fx.Node) -> None:
-    """IREE 3.14 narrows an f64 constant towards zero, after which `x == 0.1` never holds."""
+    """Round a node's Python floats to f32.
+
+    IREE 3.14 narrows an f64 constant towards zero, after which `x == 0.1` never holds.
+    """
     values = [other.meta.get("val") for other in (node, *node.all_input_nodes)]
     types = {value.dtype for value in values if isinstance(value, torch.Tensor)}
     if types and torch.float64 not in types:

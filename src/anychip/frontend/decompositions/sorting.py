@@ -49,7 +49,7 @@ def _order_by_pairs(keys: Tensor, count: int) -> Tensor:
 
 
 def _order_by_groups(keys: Tensor, count: int) -> Tensor:
-    """The least keys all lie in the `count` groups whose own least keys are least."""
+    """Top-k in two rounds. The least keys all lie in the `count` groups whose own least keys are least."""
     padded = pad_end(keys, -keys.shape[-1] % _GROUP, torch.iinfo(keys.dtype).max)
     groups = _order(padded.unflatten(-1, (-1, _GROUP)).amin(-1), count)
     groups = groups.gather(
@@ -123,7 +123,7 @@ def median(x: Tensor) -> Tensor:
 def searchsorted(
     edges: Tensor, x: Tensor, *, right: bool = False, side: str | None = None, sorter: Tensor | None = None, **_: Any
 ) -> Tensor:
-    """Counting needs no order, so `sorter` is of no use."""
+    """A search by counting. Counting needs no order, so `sorter` is of no use."""
     edges, x = edges.unsqueeze(-2) if edges.ndim > 1 else edges, x.unsqueeze(-1)
     return (~(edges > x if right or side == "right" else edges >= x)).sum(-1)
 

@@ -19,7 +19,7 @@ _ROOT_PI = math.sqrt(math.pi)
 
 @functools.cache
 def _zeta_less_one(power: int) -> float:
-    """With the tail by Euler and Maclaurin's formula."""
+    """Riemann's zeta less one, with the tail by the Euler-Maclaurin formula."""
     last = 1000.0
     tail = (last / (power - 1) + 1 / 2 + power / (12 * last)) * math.pow(last, -power)
     return math.fsum(n**-power for n in range(2, int(last))) + tail
@@ -27,7 +27,7 @@ def _zeta_less_one(power: int) -> float:
 
 @in_floats(aten.lgamma)
 def log_gamma(x: Tensor) -> Tensor:
-    """A small argument is moved next to 2, where a series keeps the digits of a result near zero."""
+    """`lgamma`. A small argument is moved next to 2, where a series keeps the digits of a result near zero."""
     size, powers = x.abs(), range(2, 27 if x.dtype == torch.float64 else 12)
     whole = size.round()
     rest = size - whole
@@ -84,7 +84,7 @@ def normal_quantile(p: Tensor) -> Tensor:
 
 @in_floats(aten.special_i0e)
 def scaled_bessel(x: Tensor) -> Tensor:
-    """Both series are nested, since their coefficients are beyond the range of f32."""
+    """`i0e`. Both series are nested, since their coefficients are beyond the range of f32."""
     limit, near_terms, far_terms = (25, 45, 16) if x.dtype == torch.float64 else (10, 18, 8)
     size = x.abs()
     near = far = torch.ones_like(x)

@@ -16,7 +16,7 @@ from anychip.frontend.decompositions.registry import Unsupported, aten, family, 
 
 @rule(aten.squeeze.dims)
 def squeeze(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """torch-mlir 20261001 has no `squeeze.dims`."""
+    """`squeeze` as a reshape. torch-mlir 20261001 has no `squeeze.dims`."""
     chosen = {axis % max(x.ndim, 1) for axis in axes}
     return x.reshape([n for axis, n in enumerate(x.shape) if not (axis in chosen and is_static(n) and n == 1)])
 
@@ -34,7 +34,7 @@ def unbind(x: Tensor, axis: int = 0) -> list[Tensor]:
 
 @rule(aten.slice.Tensor)
 def slice_(x: Tensor, axis: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Any:
-    """Bounds that are known are brought into range, so that a pass can take them as they are."""
+    """Normalise a slice. Bounds that are known are brought into range, so that a pass can take them as they are."""
     size = x.shape[axis]
     if not is_static(size, 0 if start is None else start, 0 if end is None else end, step):
         return NotImplemented
@@ -76,7 +76,10 @@ def flip(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 @rule(aten.unfold_backward.default)
 def written_windows(windows: Tensor, shape: list[int], axis: int, size: int, step: int) -> Tensor:
-    """Export makes this of a write through `unfold`. It would zero what lies between windows, and add up overlaps."""
+    """`unfold_backward`, for windows that tile the axis.
+
+    Export makes this of a write through `unfold`. It would zero what lies between windows, and add up overlaps.
+    """
     axis %= len(shape)
     if size != step or windows.shape[axis] * size != shape[axis]:
         raise Unsupported(
@@ -122,7 +125,10 @@ def slice_scatter(x: Tensor, source: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _rounded(value: Any, dtype: torch.dtype) -> Any:
-    """IREE 3.14 leaves the rounding of a fill value to the host, which has no 16-bit floats."""
+    """A fill value, rounded to `dtype`.
+
+    IREE 3.14 leaves the rounding of a fill value to the host, which has no 16-bit floats.
+    """
     if dtype not in NARROW or not isinstance(value, int | float) or not abs(value) <= torch.finfo(dtype).max:
         return value
     near = float(NUMPY[str(short_name(dtype))].type(value))
@@ -131,7 +137,10 @@ def _rounded(value: Any, dtype: torch.dtype) -> Any:
 
 @rule(aten.constant_pad_nd.default)
 def constant_pad(x: Tensor, padding: Sequence[int], value: float = 0) -> Any:
-    """torch-mlir 20261001 reads out of bounds for padding that is negative, as a dynamic amount may be."""
+    """Constant padding.
+
+    torch-mlir 20261001 reads out of bounds for padding that is negative, as a dynamic amount may be.
+    """
     if is_static(*padding) and min(padding, default=0) >= 0 and x.dtype not in (torch.uint8, torch.bool):
         if not any(padding):
             return x
@@ -161,7 +170,7 @@ def _padded_axes(x: Tensor, padding: Sequence[int]) -> list[tuple[int, int, int]
 
 @family(aten.tril.default, aten.triu.default)
 def triangle(op: Any, x: Tensor, offset: int = 0) -> Tensor:
-    """A bool result is a conjunction, in which the attention passes can find the causal term."""
+    """`tril` and `triu`. A bool result is a conjunction, in which the attention passes can find the causal term."""
     distance = positions(x, -1) - positions(x, -2)
     keep = distance <= offset if op is aten.tril.default else distance >= offset
     return keep & x if x.dtype == torch.bool else torch.where(keep, x, as_tensor(0, x.dtype))
@@ -179,7 +188,10 @@ def full_like(x: Tensor, value: Any, *, dtype: torch.dtype | None = None, **opti
 
 @rule(aten.full.default)
 def full(sizes: Sequence[int], value: Any, *, dtype: torch.dtype | None = None, **options: Any) -> Any:
-    """torch-mlir 20261001 keeps only the lowest bit for a bool, and folds bytes into a constant of the wrong type."""
+    """`full` for bools and integers.
+
+    torch-mlir 20261001 keeps only the lowest bit for a bool, and folds bytes into a constant of the wrong type.
+    """
     if dtype == torch.uint8:
         return torch.full(sizes, value, dtype=torch.int32).to(dtype)
     if dtype == torch.bool and isinstance(value, int | float):
@@ -191,7 +203,10 @@ def full(sizes: Sequence[int], value: Any, *, dtype: torch.dtype | None = None, 
 
 @rule(aten.arange.start_step)
 def arange(start: Any, end: Any, step: Any = 1, *, dtype: torch.dtype | None = None, **options: Any) -> Any:
-    """torch-mlir 20261001 computes the length and each value in the result's own type, which may be too narrow."""
+    """`arange` in a wide type.
+
+    torch-mlir 20261001 computes the length and each value in the result's own type, which may be too narrow.
+    """
     whole = all(isinstance(value, int | torch.SymInt) for value in (start, end, step))
     dtype = dtype or (torch.int64 if whole else torch.get_default_dtype())
     if whole:

@@ -21,6 +21,8 @@ from anychip.frontend.subject import Axis, Subject
 
 @dataclass(frozen=True)
 class Examples:
+    """A method's example inputs and dynamic shapes, ready for export."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     dynamic_shapes: Any
@@ -71,7 +73,7 @@ def prepare(subject: Subject, module: nn.Module, dtype: torch.dtype | None) -> E
 
 
 def retyped(example: Examples, dtypes: Sequence[torch.dtype]) -> Examples:
-    """With its tensors in these types, each rounded from what the user gave."""
+    """The example with its tensors in these types, each rounded from what the user gave."""
     wanted = iter(dtypes)
     args, kwargs = pytree.tree_map_only(Tensor, lambda tensor: own_tensor(tensor, next(wanted)), example.unrounded)
     return replace(example, args=args, kwargs=kwargs)

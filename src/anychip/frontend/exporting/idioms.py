@@ -13,7 +13,7 @@ from anychip.frontend.decompositions.margin_losses import multi_margin_loss
 
 
 class IdiomMode(TorchFunctionMode):
-    """Traces an equivalent of each."""
+    """A function mode that traces an equivalent of each idiom."""
 
     _clamps_overflow = False  # the next `clamp` is such a layer's
 
@@ -54,7 +54,10 @@ def _is_mask(index: Any) -> bool:
 
 
 def _at_last(states: Tensor, mask: Tensor) -> Tensor:
-    """A row with no such token gets the index -1, which is reported as out of range."""
+    """Each row's state at its last token in `mask`.
+
+    A row with no such token gets the index -1, which is reported as out of range.
+    """
     last = torch.where(mask, torch.arange(mask.shape[1]), -1).amax(1)
     return states.gather(1, last[:, None, None].expand(-1, 1, states.shape[2]))[:, 0]
 

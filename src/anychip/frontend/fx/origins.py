@@ -23,7 +23,10 @@ _source_name = functools.lru_cache(1024)(source_name)
 
 
 class LineRecorder(TorchFunctionMode):
-    """Export records only the lines of `forward` methods, and not those of the functions that they call."""
+    """A function mode that records the source line of each op.
+
+    Export records only the lines of `forward` methods, and not those of the functions that they call.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # for torch.cond, and it cannot follow us up the stack
@@ -35,12 +38,12 @@ class LineRecorder(TorchFunctionMode):
 
 
 def meta_of(node: fx.Node) -> dict[str, Any]:
-    """What a node that is made for `node` needs, to have the same origin."""
+    """The metadata that a node that is made for `node` needs, to have the same origin."""
     return {key: node.meta.get(key) for key in ("nn_module_stack", "stack_trace", "custom")}
 
 
 def of_node(node: fx.Node) -> Origin:
-    """The file's name has no absolute path, since a compiled model keeps it."""
+    """A node's origin. The file's name has no absolute path, since a compiled model keeps it."""
     stack = list((node.meta.get("nn_module_stack") or {}).values())
     frames = [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
     frames.append((node.meta.get("custom") or {}).get("line", ("", 0)))

@@ -32,6 +32,8 @@ def expression_of(size: int | torch.SymInt | torch.SymBool) -> Any:
 
 
 class Symbols:
+    """The dynamic sizes of one exported program, with their names and their guards."""
+
     def __init__(self, exported: ExportedProgram, inputs: Sequence[torch.Tensor], names: Sequence[Mapping[int, str]]):
         self._renamed: dict[Any, Any] = {}
         self._atoms: dict[Any, str] = {}
@@ -87,14 +89,14 @@ class Symbols:
         )
 
     def dim(self, size: int | torch.SymInt) -> Dim:
-        """For the signature."""
+        """A size as the signature has it."""
         expression = expression_of(size)
         if expression.is_Integer:
             return int(expression)
         return text if self.knows(expression) and sizes.is_expression(text := self.text(expression)) else "?"
 
     def product(self, size: int | torch.SymInt) -> str:
-        """For the IR: a product of names and a number, in which equal sizes read the same."""
+        """A size as the IR has it: a product of names and a number, in which equal sizes read the same."""
         expression = sympy.factor(expression_of(size).xreplace(self._renamed))
         factors = []
         for factor in sympy.Mul.make_args(expression):

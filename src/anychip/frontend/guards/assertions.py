@@ -49,7 +49,7 @@ def guard(graph: fx.Graph, faults: Faults) -> None:
 
 
 def drop(graph: fx.Graph, keep: Collection[fx.Node]) -> None:
-    """Also removes whatever else nothing reads."""
+    """Remove the assertions, and whatever else nothing reads."""
     for node in reversed(graph.nodes):
         name = node.target.name() if isinstance(node.target, torch._ops.OpOverload) else ""
         unread = node.op == "call_function" and not node.users and node not in keep

@@ -113,7 +113,10 @@ def _through_views(node: Any) -> Any:
 
 
 def _range(node: Any, constants: Mapping[fx.Node, Tensor]) -> _Range | None:
-    """Exact when it depends on symbols, since it then decides which calls are refused."""
+    """The bounds of an index tensor.
+
+    They are exact when it depends on symbols, since it then decides which calls are refused.
+    """
     if node in constants:
         return sympy.Integer(int(constants[node].min())), sympy.Integer(int(constants[node].max()))
     if node.target in _SAME_VALUES:

@@ -9,6 +9,8 @@ aten = torch.ops.aten
 
 
 class Faults:
+    """The run-time checks of one graph, each a flag and a message."""
+
     def __init__(self) -> None:
         self._flags: dict[str, fx.Node] = {}
 

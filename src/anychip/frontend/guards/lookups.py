@@ -22,7 +22,7 @@ aten = torch.ops.aten
 
 @at_export(aten.select_scatter.default)
 def _select_scatter(x: Tensor, source: Tensor, axis: int, index: Any) -> Any:
-    """PyTorch's decomposition writes nothing if the index is out of range."""
+    """`select_scatter` with a guarded index. PyTorch's decomposition writes nothing if the index is out of range."""
     if isinstance(index, torch.SymInt) and free_unbacked_symbols(index):
         torch._check(index < x.shape[axis])
         torch._check(index >= -x.shape[axis])

@@ -66,7 +66,7 @@ def _evaluate(module: nn.Module) -> None:
 
 
 class _WriteDetected(BaseException):
-    """It passes the model's own `except` clauses."""
+    """A write to a parameter was about to happen. It passes the model's own `except` clauses."""
 
 
 class _ReadOnly(TorchDispatchMode):
@@ -134,5 +134,5 @@ def _copy(value: Any, memo: dict[int, Any]) -> Any:
 
 
 def on_cpu(tensor: Tensor) -> Tensor:
-    """Export reads no values, so a meta tensor becomes memory that is never touched."""
+    """The tensor on the CPU. Export reads no values, so a meta tensor becomes memory that is never touched."""
     return torch.empty(tensor.shape, dtype=tensor.dtype) if tensor.is_meta else tensor.cpu()

@@ -44,7 +44,7 @@ def nest(spec: TreeSpec, leaves: Iterator[Tree]) -> Tree:
 
 
 def tensor_names(tree: Tree, prefix: str) -> dict[int, str]:
-    """By position: `x` for a tensor itself, `x.0` or `x.key` for one inside."""
+    """The tensors' names, by position: `x` for a tensor itself, `x.0` or `x.key` for one inside."""
     if tree.kind == "tensor":
         return {tree.value: prefix or "output"}
     names: dict[int, str] = {}
@@ -55,7 +55,10 @@ def tensor_names(tree: Tree, prefix: str) -> dict[int, str]:
 
 
 def parameters(call: Tree, forward: inspect.Signature, subject: Subject) -> tuple[Parameter, ...]:
-    """`call` is the example's `(args, kwargs)`. Positions follow `forward`, however the example was passed."""
+    """A method's parameters.
+
+    `call` is the example's `(args, kwargs)`. Positions follow `forward`, however the example was passed.
+    """
     args, kwargs = (
         list(call.children[0].children),
         dict(zip(call.children[1].keys, call.children[1].children, strict=True)),

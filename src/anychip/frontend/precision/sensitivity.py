@@ -66,7 +66,10 @@ class _Hazard(Enum):
 
 @dataclass(frozen=True)
 class Leaf:
-    """What a placeholder stands for. An input has no `value`, nor has a weight on the meta device."""
+    """The input or weight that a placeholder stands for.
+
+    An input has no `value`, nor has a weight on the meta device.
+    """
 
     is_input: bool
     is_parameter: bool
@@ -76,7 +79,7 @@ class Leaf:
 
 
 def op_name(node: Any) -> str:
-    """Empty for a placeholder, and for any op whose types we cannot change."""
+    """A node's op. It is empty for a placeholder, and for any op whose types we cannot change."""
     if node.target is operator.getitem:
         return "getitem" if op_name(node.args[0]) else ""
     if not isinstance(node.target, torch._ops.OpOverload) or node.target.namespace != "aten":
@@ -123,7 +126,10 @@ def viewed(node: Any) -> Any:
 
 
 class Sensitivity:
-    """`wide` has the nodes to compute in f32. `unrounded` has the edges from those to other nodes that take f32."""
+    """The analysis of which nodes need f32.
+
+    `wide` has the nodes to compute in f32. `unrounded` has the edges from those to other nodes that take f32.
+    """
 
     def __init__(
         self, graph: fx.Graph, narrow: torch.dtype, leaves: Mapping[fx.Node, Leaf], updates: Mapping[fx.Node, fx.Node]
@@ -151,7 +157,7 @@ class Sensitivity:
         self.wide -= {node for node, leaf in leaves.items() if not leaf.is_wide}
 
     def _classify(self) -> dict[fx.Node, _Kind]:
-        """State is a constant, as a clock is, unless its next value is not."""
+        """The kind of each node. State is a constant, as a clock is, unless its next value is not."""
         kinds = {node: self._kind_of_leaf(node) for node in self._nodes if node.op == "placeholder"}
         while True:
             for node in self._nodes:
@@ -235,7 +241,7 @@ class Sensitivity:
                     yield node, _Hazard(hazard)
 
     def _numbers(self, node: Any) -> list[float]:
-        """Those in an op's arguments, or the extremes of a constant."""
+        """The numbers in an op's arguments, or the extremes of a constant."""
         if leaf := self._leaves.get(node):
             value = leaf.value
             if value is None or not value.is_floating_point() or self._kinds[node] is not _Kind.CONSTANT:

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 def sensitivity(
     graph: fx.Graph, narrow: torch.dtype, leaves: Mapping[fx.Node, Leaf], mutated: Mapping[int, fx.Node]
 ) -> Sensitivity:
-    """`mutated` has the placeholder that a result is the new value of, by that result's position."""
+    """Analyse a graph. `mutated` has the placeholder that a result is the new value of, by that result's position."""
     results: Any = graph.output_node().args[0]
     return Sensitivity(graph, narrow, leaves, {old: results[position] for position, old in mutated.items()})
 
@@ -55,7 +55,7 @@ def widen(
 
 
 def _retype(node: fx.Node, narrow: torch.dtype) -> bool:
-    """Returns whether its result was narrow."""
+    """Make a node's result f32. Returns whether its result was narrow."""
     if not any(isinstance(x, Tensor) and x.dtype == narrow for x in pytree.tree_leaves(value_of(node))):
         return False
     with fake_mode(node.graph):

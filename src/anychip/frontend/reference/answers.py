@@ -25,6 +25,8 @@ _Outputs = list[Array]
 
 
 class Kind(Enum):
+    """The role of a series in the reference."""
+
     EXAMPLE = auto()  # it must be right
     ODD = auto()  # made up, so that a sound model may be noisy on it
     LARGE = auto()
@@ -42,7 +44,9 @@ class Series:
 
 
 class ReferenceRunner:
-    """`module` is the user's model, and `sources` are those of its tensors that were not captured.
+    """The runner of a method in PyTorch, which gives answers with their tolerances.
+
+    `module` is the user's model, and `sources` are those of its tensors that were not captured.
 
     `dtype` is the type that the compile was asked for.
     """
@@ -64,7 +68,10 @@ class ReferenceRunner:
         self.too_noisy: str | None = None  # words for an answer that PyTorch itself misses in the compiled types
 
     def calls(self, series: Series, lazy: bool = False) -> list[ReferenceCall]:
-        """Raises what the model raises. With `lazy`, the noise is measured only if compiled code then disagrees."""
+        """The reference calls for a series.
+
+        Raises what the model raises. With `lazy`, the noise is measured only if compiled code then disagrees.
+        """
         first, wide = self.first(series)
         measured = functools.cache(lambda: self._measured(series, first, wide))
         calls = []
@@ -77,7 +84,7 @@ class ReferenceRunner:
         return calls
 
     def first(self, series: Series) -> tuple[list[_Outputs], bool]:
-        """What the user's model answers, and whether that was computed in a wider type than was compiled."""
+        """The model's answers, and whether they were computed in a wider type than was compiled."""
         if self._narrowed:
             return self._eager(series, wide=True), True
         if self._narrow:
@@ -107,7 +114,10 @@ class ReferenceRunner:
         return self._run(GraphRunner(self._run_graph, self._signature, None, jitter), series.state, series.inputs)
 
     def _eager(self, series: Series, wide: bool, jitter: int | None = None) -> list[_Outputs]:
-        """A model without state is not copied again. So if it does keep something, its later answers show that."""
+        """The eager model's outputs.
+
+        A model without state is not copied again. So if it does keep something, its later answers show that.
+        """
         if jitter is not None or self._signature.state or not (eager := self._kept.get(wide)):
             eager = EagerRunner(
                 self._module, self._example, self._signature, self._wide if wide else self._plain, jitter
@@ -126,7 +136,7 @@ class ReferenceRunner:
         return list(map(model, inputs))
 
     def _own(self, series: Series, jitter: int | None = None) -> list[_Outputs]:
-        """In the types that were compiled."""
+        """The outputs in the types that were compiled."""
         return self._traced(series, False, jitter) if self._narrowed else self._eager(series, False, jitter)
 
     def _measured(self, series: Series, first: list[_Outputs], is_wide: bool) -> list[list[Answer]]:
@@ -160,13 +170,19 @@ class ReferenceRunner:
         return answers
 
     def _outliers(self, series: Series, value: Array) -> float:
-        """Among very many elements, rounding takes some across a threshold, such as a `floor`'s or an `argmax`'s."""
+        """The share of elements that may be far off.
+
+        Among very many elements, rounding takes some across a threshold, such as a `floor`'s or an `argmax`'s.
+        """
         if series.kind is not Kind.LARGE or not self._has_jumps:
             return 0.0
         return min(max(5 * TOLERANCES[self._precision], 1e-3), 0.02)
 
     def _answer(self, series: Series, name: str, exact: Array, own: Array, *jittered: Array) -> Answer:
-        """`own` was computed in the compiled types, and so is as noisy as compiled code. `exact` is the yardstick."""
+        """One output with its tolerance.
+
+        `own` was computed in the compiled types, and so is as noisy as compiled code. `exact` is the yardstick.
+        """
         precision = self._precision
         with np.errstate(over="ignore"):
             exact = exact.astype(np.float32 if own.itemsize == 2 and is_float(own.dtype) else own.dtype)

@@ -78,7 +78,10 @@ def _first_of_equals(input: Tensor, k: int, dim: int = -1, largest: bool = True,
 
 
 class FastMatmulMode(TorchDispatchMode):
-    """PyTorch's 16-bit products take minutes on most CPUs. A rounded f32 product is what a GPU gives."""
+    """A dispatch mode that computes 16-bit matmuls in f32.
+
+    PyTorch's 16-bit products take minutes on most CPUs. A rounded f32 product is what a GPU gives.
+    """
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -91,7 +94,7 @@ class FastMatmulMode(TorchDispatchMode):
 
 
 class _Widening(TorchDispatchMode):
-    """For a graph, whose ops name their types."""
+    """A dispatch mode that widens a graph, whose ops name their types."""
 
     def __init__(self, wide: torch.dtype):
         super().__init__()  # type: ignore[no-untyped-call]
@@ -146,7 +149,7 @@ class GraphRunner:
         self._state = [to_torch(value.copy()) for value in state]
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        """As for `EagerRunner`."""
+        """The outputs, then the mutated inputs, then the state."""
         with torch.no_grad(), self._mode:
             results = self._run_graph([to_torch(array.copy()) for array in inputs], self._state)
         results = results[: len(self._signature.result_names)]

@@ -15,7 +15,7 @@ _HIDDEN = -1e4  # or less, in a mask that is added to scores
 
 
 class InputGenerator:
-    """For one input. `fill` is the value that stands for leaving it out, if it is optional."""
+    """The generator of values for one input. `fill` is the value that stands for leaving it out, if it is optional."""
 
     def __init__(self, name: str, example: Array, fill: int | None = None):
         self._dtype, self._integers = example.dtype, example.dtype.kind in "biu"
@@ -73,7 +73,7 @@ class InputGenerator:
     def _mask(
         self, levels: tuple[float, float], shape: tuple[int, ...], random: np.random.Generator, attempt: int
     ) -> Array:
-        """Padded on the right, as a batch of texts is. The first of several rows is not padded."""
+        """A mask that is padded on the right, as a batch of texts is. The first of several rows is not padded."""
         rows, length = math.prod(shape[:-1]), shape[-1]
         if self._constant and attempt:
             return np.full(shape, self._max)
@@ -111,5 +111,8 @@ class InputGenerator:
 
 
 def _round_down(number: float, minimum: float = 1) -> float:
-    """To a power of two, which tells next to nothing of the example. It is 0 for a number below `minimum`."""
+    """Round down to a power of two, which tells next to nothing of the example.
+
+    It is 0 for a number below `minimum`.
+    """
     return math.ldexp(0.5, math.frexp(number)[1]) if number >= minimum and number > 0 else 0.0

@@ -22,6 +22,8 @@ _JUMPS = _COMPARISONS | {"floor", "ceil", "round", "trunc", "sign", "remainder",
 
 
 class Workloads:
+    """The cost model of a method, and the sizes to check it at."""
+
     def __init__(self, signature: Signature, example: Mapping[str, int], graph: fx.Graph, symbols: Symbols):
         self.signature, self.example = signature, dict(example)
         self._batches = {spec.shape[0] for spec in signature.inputs if spec.shape}
@@ -87,7 +89,7 @@ class Workloads:
         return self.example | {symbol.name: symbol.min_size for symbol in self.signature.symbols}
 
     def growing(self, batches: bool) -> Iterator[Sizes]:
-        """Ever larger ones. Without `batches`, only lengths and sides grow, if any of those is dynamic."""
+        """Ever larger sizes. Without `batches`, only lengths and sides grow, if any of those is dynamic."""
         start, symbols = self.typical(), self.signature.symbols
         grown = [symbol for symbol in symbols if batches or symbol.name not in self._batches] or symbols
         fewest = start | {symbol.name: symbol.min_size for symbol in symbols if symbol not in grown}
@@ -105,7 +107,7 @@ class Workloads:
                 yield (last := trial)
 
     def affordable(self, budget: float, batches: bool) -> list[Sizes]:
-        """Those of `growing` whose work is within `budget`."""
+        """The sizes of `growing` whose work is within `budget`."""
         found = []
         for values in self.growing(batches):
             if self.work(values) > budget:
@@ -119,7 +121,7 @@ class Workloads:
 
 
 def _is_small_constant(placeholder: fx.Node) -> bool:
-    """Such as rotary frequencies. Export names buffers and constants so."""
+    """Whether it is a constant vector, such as rotary frequencies. Export names buffers and constants so."""
     return placeholder.name.startswith(("b_", "c_")) and placeholder.meta["val"].ndim < 2
 
 

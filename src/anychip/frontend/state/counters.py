@@ -17,7 +17,7 @@ _SIGNS = {"add": 1, "__add__": 1, "__radd__": 1, "sub": -1, "__sub__": -1}
 
 @dataclass(frozen=True)
 class _Number:
-    """Two with one `base` are a known distance apart."""
+    """A counter's value, as a base and an offset. Two with one `base` are a known distance apart."""
 
     base: object
     offset: Any = 0
@@ -35,7 +35,10 @@ def _number(value: Any) -> _Number | None:
 
 
 class CounterMode(TorchFunctionMode):
-    """`+=` makes a new number. An index, or a range of known length, becomes a lookup, and so is not read by Python."""
+    """A function mode that makes marked tensors act as Python numbers.
+
+    `+=` makes a new number. An index, or a range of known length, becomes a lookup, and so is not read by Python.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
@@ -61,7 +64,10 @@ class CounterMode(TorchFunctionMode):
 
 @contextmanager
 def following(module: nn.Module) -> Iterator[None]:
-    """`CounterMode` is entered within the call, since export's own mode would turn an index into `.item()` first."""
+    """Follow counters during the module's calls.
+
+    `CounterMode` is entered within the call, since export's own mode would turn an index into `.item()` first.
+    """
     with ExitStack() as entered:
 
         def enter(*_: Any) -> None:

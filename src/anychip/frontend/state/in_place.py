@@ -56,7 +56,7 @@ def _type(node: fx.Node) -> tuple[Any, str]:
 
 
 def _writes(old: fx.Node, new: Any) -> list[fx.Node]:
-    """Those that make `new` of `old`, or none if anything else has a part in that."""
+    """The writes that make `new` of `old`, or none if anything else has a part in that."""
     found = []
     while (new := unaliased(new)).target in _WRITES:
         accumulates = new.target is aten.index_put.default and (any(new.args[3:]) or new.kwargs)

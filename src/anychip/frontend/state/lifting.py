@@ -1,4 +1,4 @@
-"""Keep in buffers the state that a model keeps in Python, so that export sees it."""
+"""Lift into buffers the state that a model keeps in Python, so that export sees it."""
 
 import re
 from collections.abc import Mapping

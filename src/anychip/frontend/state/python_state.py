@@ -59,7 +59,7 @@ def _reached(start: set[str], edges: Collection[tuple[str, str]]) -> set[str]:
 
 
 def first_value(name: str, initial: dict[str, Any], first: Any, second: Any, has_weights: bool) -> Any:
-    """`None` mostly stands for zeros, which `_simulate` tests."""
+    """The initial value of a slot's buffer. `None` mostly stands for zeros, which `_simulate` tests."""
     if name not in initial:
         raise refusal([name], "a call adds it, and later calls read it")
     value = initial[name]
@@ -101,7 +101,10 @@ def _simulate(
 
 
 def simulate_scaled(module: nn.Module, example: Examples, state: dict[str, Any], factor: int) -> None:
-    """On the example, zeros can pass for `None` where they are not the same, as in a running maximum or a clamp."""
+    """Repeat the check on scaled inputs.
+
+    On the example, zeros can pass for `None` where they are not the same, as in a running maximum or a clamp.
+    """
 
     def scaled(x: Tensor) -> Tensor:
         return factor * nonzero_copy(x, torch.Generator().manual_seed(0)) if x.is_floating_point() else x

@@ -43,7 +43,7 @@ def find(module: nn.Module, examples: Mapping[str, Examples], suspects: Mapping[
 
 
 class _Turns:
-    """What the model itself does in a few series of calls. A series ends where the model refuses a call."""
+    """The model's own behaviour in a few series of calls. A series ends where the model refuses a call."""
 
     def __init__(self, module: nn.Module, examples: Mapping[str, Examples], watched: Collection[str]):
         self._module, self._examples = module, examples

@@ -42,7 +42,10 @@ class Slot:
 
 
 class Snapshot:
-    """`slots` are named as the model's code would name them, such as `cell.hidden` or `history[0]`."""
+    """The values of a model's Python state at one moment.
+
+    `slots` are named as the model's code would name them, such as `cell.hidden` or `history[0]`.
+    """
 
     def __init__(self, module: nn.Module):
         self.slots: dict[str, Slot] = {}
@@ -179,7 +182,10 @@ class Snapshot:
         return _package(module) in self._packages or not _is_library(_package(module))
 
     def _is_models_code(self, module: str) -> bool:
-        """transformers' globals are registries, which fill as they are used."""
+        """Whether a module's globals are the model's state.
+
+        transformers' globals are registries, which fill as they are used.
+        """
         return self._is_models(module) and _package(module) != "transformers"
 
 

@@ -16,7 +16,7 @@ def _storages(values: Any) -> list[StorageWeakRef]:
 
 
 class Taint(TorchDispatchMode):
-    """A label spreads from a tensor's memory to whatever is computed from it."""
+    """A dispatch mode for taint tracking. A label spreads from a tensor's memory to whatever is computed from it."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -36,7 +36,7 @@ class Taint(TorchDispatchMode):
         return frozenset().union(*(self._labels.get(storage, ()) for storage in _storages(values)))
 
     def undo_writes(self) -> None:
-        """To the tensors that were there before, which may share memory with the user's."""
+        """Undo the writes to the tensors that were there before, which may share memory with the user's."""
         while self._overwritten:
             tensor, old = self._overwritten.pop()
             tensor.detach().copy_(old)

@@ -12,7 +12,7 @@ _BODIES = 16  # of the largest size, that may be held at once
 
 
 class Quota:
-    """Something that requests hold a share of."""
+    """A limited resource that requests hold shares of."""
 
     def __init__(self, size: int, when_full: str):
         self.size, self._when_full, self._taken = size, when_full, 0
@@ -28,7 +28,10 @@ class Quota:
 
 
 class BodyLimiter:
-    """A body is kept as bytes until its turn, since parsing and tokenizing take up to a hundred times the memory."""
+    """The limits on the request bodies that are held and parsed at one time.
+
+    A body is kept as bytes until its turn, since parsing and tokenizing take up to a hundred times the memory.
+    """
 
     def __init__(self, max_body_bytes: int, seconds: float):
         self._max_body_bytes, self._seconds = max_body_bytes, seconds

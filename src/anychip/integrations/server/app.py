@@ -34,6 +34,8 @@ _MAX_INPUTS = 2048  # of one request for embeddings
 
 @dataclass(frozen=True)
 class Settings:
+    """The server's model names, API keys and limits."""
+
     names: Sequence[str]  # that the model answers to. Its answers carry the first.
     api_keys: Sequence[str] = ()
     max_queued: int = 1024

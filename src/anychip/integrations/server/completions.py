@@ -66,6 +66,8 @@ class _Mailbox:
 
 
 class CompletionHandler:
+    """The handler of completion and chat requests."""
+
     def __init__(self, llm: LLM, name: str, queue: Quota, metrics: Metrics):
         self._llm, self._name, self._queue, self._metrics = llm, name, queue, metrics
         self._max_characters = llm.max_model_len * llm.vocabulary.max_token_chars()
@@ -102,7 +104,7 @@ class CompletionHandler:
         post: _Mailbox,
         until: ExitStack,
     ) -> list[str]:
-        """Returns each prompt's echo."""
+        """Submit the prompts to the engine. Returns each prompt's echo."""
         salt = hashlib.sha256(f"{tenant} {body.cache_salt or ''}".encode()).hexdigest()
         copies, options = body.n or 1, body.options()
         options["cache_salt"] = salt
@@ -121,7 +123,7 @@ class CompletionHandler:
         return prompt if isinstance(prompt, str) else self._llm.vocabulary.decode(prompt)
 
     def _tokens(self, body: CompletionRequest | ChatCompletionRequest, given: Any, max_tokens: int | None) -> list[int]:
-        """What is plainly too long is refused before it is rendered or tokenized."""
+        """A prompt's token ids. What is plainly too long is refused before it is rendered or tokenized."""
         llm, chat, max_length = self._llm, isinstance(body, ChatCompletionRequest), self._llm.max_model_len
         param = "messages" if chat else "prompt"
         if chat and len(given) > max_length:

@@ -7,7 +7,9 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 
 class Connection(H11Protocol):
-    """A client has `seconds` to send a request's headers, and as long to take each part of an answer.
+    """An HTTP connection with timeouts.
+
+    A client has `seconds` to send a request's headers, and as long to take each part of an answer.
 
     Beyond `max_connections`, a new connection replaces the one that has waited longest for a whole request.
     """
@@ -54,6 +56,6 @@ class Connection(H11Protocol):
         return (self._is_idle or self.cycle.more_body) and not self.transport.is_closing()
 
     def _close_if_idle(self) -> None:
-        """That includes a client that goes on sending a body which has been refused."""
+        """Close an idle connection. That includes a client that goes on sending a body which has been refused."""
         if self._is_idle:
             self.transport.close()

@@ -16,6 +16,8 @@ from anychip.runtime.model import Model
 
 
 class EmbeddingHandler:
+    """The handler of embedding requests."""
+
     @staticmethod
     def suits(artifact: Artifact) -> bool:
         signature = artifact.forward().signature
@@ -50,7 +52,10 @@ class EmbeddingHandler:
         return {"object": "list", "data": data, "model": name, "usage": {"prompt_tokens": count, "total_tokens": count}}
 
     def _tokens(self, text: str | list[int], prompt: str) -> Tokens:
-        """A text is cut where its folder says, as by `Pipeline`. What the model itself cannot take is refused."""
+        """An input's tokens.
+
+        A text is cut where its folder says, as by `Pipeline`. What the model itself cannot take is refused.
+        """
         if not text:
             raise InputError("An input must not be empty.")
         if isinstance(text, str) and self._inputs.tokenizer.exceeds(text, self.max_model_len):

@@ -18,6 +18,8 @@ _GONE = 499  # the status of a request whose client left
 
 
 class HttpError(Exception):
+    """An error that becomes an HTTP response."""
+
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None):
         super().__init__(message)
         self.status = status
@@ -47,7 +49,7 @@ def too_long(tokens: str, maximum: int, param: str) -> HttpError:
 
 
 def check_key(request: Request, keys: Sequence[str]) -> int:
-    """Returns which of them the request has, or 0 if none is needed."""
+    """Check the API key. Returns which of `keys` the request has, or 0 if none is needed."""
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
     matches = [secrets.compare_digest(given.strip().encode("latin-1"), key.encode()) for key in keys]
     if keys and not (scheme.lower() == "bearer" and any(matches)):

@@ -1,4 +1,4 @@
-"""What /metrics shows."""
+"""The Prometheus metrics at /metrics."""
 
 from collections.abc import Callable, Iterator
 
@@ -12,6 +12,8 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300
 
 
 class Metrics:
+    """The server's counters and histograms."""
+
     def __init__(self, stats: Callable[[], Stats] | None):
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)

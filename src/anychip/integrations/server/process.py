@@ -18,7 +18,7 @@ _OWN_FILES = 256  # descriptors that are not for connections
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Bound, but refusing connections until it is served. So a port that is taken shows before the model is loaded."""
+    """A bound socket, which refuses connections until it is served. So a taken port shows before the model loads."""
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         bound = socket.socket(family, kind, protocol)
@@ -38,7 +38,7 @@ def serve(
     drain_seconds: int | None,
     access_log: bool,
 ) -> None:
-    """Until SIGTERM or Ctrl-C, and then until the requests that have begun are answered."""
+    """Serve until SIGTERM or Ctrl-C, and then until the requests that have begun are answered."""
     level = "info" if access_log else "warning"
     http: Any = partial(Connection, seconds=client_timeout, max_connections=_allow_connections(max_connections))
     config = uvicorn.Config(app, http=http, ws="none", log_level=level, timeout_graceful_shutdown=drain_seconds)

@@ -1,4 +1,4 @@
-"""What a client may send. The ranges of the sampling options are checked where they are used."""
+"""The request bodies of OpenAI's API. The ranges of the sampling options are checked where they are used."""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -19,6 +19,8 @@ Texts = str | _Tokens | Annotated[list[str | _Tokens], Field(fail_fast=True)]
 
 
 class RequestBody(BaseModel):
+    """The fields that every request has."""
+
     model_config = ConfigDict(extra="allow", strict=True, allow_inf_nan=False)
     model: str | None = None
 
@@ -61,6 +63,8 @@ class _StreamOptions(BaseModel):
 
 
 class GenerationRequest(RequestBody):
+    """The sampling fields that both kinds of completion request have."""
+
     max_tokens: int | None = None
     min_tokens: int | None = None
     temperature: float | None = None
@@ -82,7 +86,7 @@ class GenerationRequest(RequestBody):
     cache_salt: str | None = None
 
     def options(self) -> dict[str, Any]:
-        """For `LLM`."""
+        """The sampling options, as `LLM` takes them."""
         others = {"model", "n", "stream", "stream_options", "return_token_ids", "add_special_tokens"}
         options = {name: getattr(self, name) for name in GenerationRequest.model_fields if name not in others}
         try:
@@ -93,6 +97,8 @@ class GenerationRequest(RequestBody):
 
 
 class CompletionRequest(GenerationRequest):
+    """The body of /v1/completions."""
+
     prompt: Texts
     max_tokens: int | None = 16
     logprobs: int | None = None
@@ -107,6 +113,8 @@ class CompletionRequest(GenerationRequest):
 
 
 class ChatCompletionRequest(GenerationRequest):
+    """The body of /v1/chat/completions."""
+
     messages: Annotated[list[dict[str, Any]], Field(fail_fast=True)]
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
@@ -124,6 +132,8 @@ class ChatCompletionRequest(GenerationRequest):
 
 
 class EmbeddingRequest(RequestBody):
+    """The body of /v1/embeddings."""
+
     input: Texts
     prompt_name: str | None = None
     encoding_format: Literal["float", "base64"] | None = None

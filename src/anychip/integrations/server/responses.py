@@ -12,7 +12,10 @@ _MIN_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class ResponseBuilder:
-    """For one request. Each of its choices is given whole, or piece by piece. Logprobs are made as they are sent."""
+    """The response to one request.
+
+    Each of its choices is given whole, or piece by piece. Logprobs are made as they are sent.
+    """
 
     def __init__(self, body: GenerationRequest, model: str, spelling: Callable[[int], bytes], echoes: Sequence[str]):
         """Each choice's text starts with its echo."""

@@ -39,7 +39,7 @@ def _part(body: bytes, more: bool) -> Message:
 
 
 def _next_chunk(fragments: Iterator[str]) -> tuple[bytes, bool]:
-    """With whether more may follow."""
+    """The next bytes to send, and whether more may follow."""
     taken, size = [], 0
     while size < _CHUNK and (fragment := next(fragments, None)) is not None:
         taken.append(fragment)

@@ -13,6 +13,6 @@ from anychip.support.options import checked_fields
 def backend(
     graph: fx.GraphModule, example: Any, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """`mode` names Inductor's settings, and means nothing here."""
+    """The Dynamo backend. `mode` names Inductor's settings, and means nothing here."""
     settings = Settings(**checked_fields(Settings, options or {}, CompileError))
     return CompiledGraph(graph, settings).__call__

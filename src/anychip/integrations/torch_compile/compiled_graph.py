@@ -31,6 +31,8 @@ _MAX_BUILDS, _MAX_CHANGES = 8, 2
 
 @dataclass(frozen=True)
 class Settings:
+    """The `options` of `torch.compile`."""
+
     freeze: Flag = True  # on a CPU, parameters and buffers are weights, and not inputs
     fallback: Flag = True  # what cannot be compiled runs in PyTorch, with a warning
     threads: Annotated[int, whole(1)] | None = None
@@ -57,6 +59,8 @@ class _Build:
 
 
 class CompiledGraph:
+    """The callable that replaces one of Dynamo's graphs."""
+
     def __init__(self, module: fx.GraphModule, settings: Settings):
         self._graph, self._settings = Graph(module), settings
         self._results, self._grad_mode = Results(self._graph), self._graph.grad_mode()
@@ -83,7 +87,7 @@ class CompiledGraph:
         return results
 
     def _run(self, model: Model, inputs: list[Tensor], arguments: Sequence[Any]) -> list[Any] | None:
-        """`None` leaves this call to PyTorch."""
+        """Run the compiled model. `None` leaves this call to PyTorch."""
         # The trace saw a dense tensor, for which `contiguous()` is no copy, and so may change what PyTorch would not.
         mutated = [inputs[n] for n in model.signature.mutated_inputs]
         if not all(tensor.is_contiguous() for tensor in mutated):
@@ -118,7 +122,7 @@ class CompiledGraph:
         return model, inputs
 
     def _thaw(self, positions: list[int]) -> bool:
-        """Weights that keep changing become inputs."""
+        """Stop freezing some weights. Weights that keep changing become inputs."""
         if not positions:
             return False
         for each in self._builds:

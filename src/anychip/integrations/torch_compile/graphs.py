@@ -21,7 +21,7 @@ def described(node: Any) -> Any:
 
 
 class Graph:
-    """Dynamo passes everything as an argument. These are their positions, by what they are to us."""
+    """One of Dynamo's graphs, with the positions of its inputs, weights and numbers, which are all arguments."""
 
     def __init__(self, module: fx.GraphModule):
         module, self.attributes = _lift_attributes(module)  # which are its last arguments
@@ -47,7 +47,7 @@ class Graph:
                     self.numbers.append(position)
 
     def worth_freezing(self) -> list[int]:
-        """Every call reads the whole of a frozen weight, to see whether it has changed.
+        """The weights to compile in. Every call reads the whole of a frozen weight, to see whether it has changed.
 
         That is wasted on a table of which it needs a few rows, and on a GPU, whose kernels read weights as they lie.
         """
@@ -81,7 +81,10 @@ class Graph:
         return found
 
     def as_module(self, arguments: Sequence[Any], frozen: Collection[int]) -> nn.Module:
-        """On the CPU. It takes the tensors that are not `frozen`, and holds the others under their positions."""
+        """The graph as a module on the CPU.
+
+        It takes the tensors that are not `frozen`, and holds the others under their positions.
+        """
         graph, holder = fx.Graph(), nn.Module()
         made: dict[fx.Node, Any] = {
             self.nodes[n]: graph.placeholder(self.nodes[n].name) for n in self.tensors if n not in frozen
@@ -113,7 +116,7 @@ class Graph:
         return made_module
 
     def grad_mode(self) -> bool | None:
-        """What the graph leaves it as, if it sets it."""
+        """The grad mode that the graph leaves, if it sets one."""
         sets = [node.args[0] for node in self.module.graph.nodes if node.target is torch._C._set_grad_enabled]
         return bool(sets[-1]) if sets else None
 
@@ -143,7 +146,7 @@ def name_of(position: int) -> str:
 
 
 def _memory_order(tensor: Any) -> list[int] | None:
-    """`None` if it is the usual one."""
+    """The order of the axes in memory, or `None` for the usual one."""
     sizes, strides = (
         [n if isinstance(n, int) else n.node.hint or 0 for n in its] for its in (tensor.shape, tensor.stride())
     )

@@ -19,6 +19,8 @@ def storage_of(tensor: Tensor) -> StorageWeakRef:
 
 
 class Results:
+    """The strides and the aliasing of a graph's results."""
+
     def __init__(self, graph: Graph):
         self._inputs = [described(node) for node in graph.nodes]
         self._outputs = [described(node) for node in graph.outputs]
@@ -81,7 +83,10 @@ def _share(results: list[Any], positions: list[int], layouts: dict[int, tuple[tu
 
 
 class _NoGradient(torch.autograd.Function):
-    """Without this, a model would seem to train while its compiled layers learned nothing."""
+    """A backward pass that raises an error.
+
+    Without this, a model would seem to train while its compiled layers learned nothing.
+    """
 
     @staticmethod
     def forward(context: Any, anchor: Tensor, result: list[Tensor]) -> Tensor:

@@ -53,6 +53,6 @@ def _place(weight: Tensor) -> tuple[int, tuple[int, ...]]:
 
 
 def _memory(weight: Tensor) -> memoryview:
-    """From its first element to its last."""
+    """A weight's bytes, from its first element to its last."""
     span = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
     return weight.detach().as_strided([span if weight.numel() else 0], [1]).view(torch.uint8).numpy().data

@@ -117,6 +117,8 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Matrix:
+    """A row-major matrix in memory."""
+
     start: Buffer
     pitch: Index
 

@@ -47,7 +47,7 @@ def exp2_of_negative(x: Value) -> Value:
 
 
 def exp(x: Value) -> Value:
-    """Results under about 2e-38 are 0."""
+    """`e ** x`. Results under about 2e-38 are 0."""
     x = at_most(at_least(x, -87.5), 89)
     rounded = fma(x, LOG2_E, _ROUNDER - 1)  # one power short: 2^128 does not exist, though 0.9 * 2^128 does
     power = rounded - (_ROUNDER - 1)

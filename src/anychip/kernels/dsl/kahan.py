@@ -32,7 +32,10 @@ def ends_segment(first: Value, count: Index) -> Value:
 def carry_before_slab(
     f: Function, lows: Buffer, highs: Buffer, count: Index, first: Value, extent: Index, depth: Index
 ) -> None:
-    """For `count` sums of `depth` terms, which are about to get `extent` more. The last slab finds them whole."""
+    """Make the carry for `count` sums of `depth` terms, which are about to get `extent` more.
+
+    The last slab finds them whole.
+    """
     last = (first + extent).equals(depth)
     with f.when(f.value(depth) > SEGMENT):
         with f.when(first.equals(0)):

@@ -1,4 +1,4 @@
-"""Choose a token from a row of logits, in passes over the row, without sorting it. CPUs and shaders share this.
+"""Top-k and top-p sampling in passes over the row, without sorting it. CPUs and shaders share this.
 
 The choice is the token whose score plus noise is greatest. If that one is outside top-p, so are all that score no
 higher, and the choice is made again among the rest. `core.sampling` defines the result.
@@ -63,7 +63,7 @@ class RowWorkers(ABC):
 
 
 def edited(score: Value, divisor: Value, addend: Value) -> Value:
-    """From the bits of an edit."""
+    """A score after its penalty and its bias, which come as bits."""
     factor = _float(divisor)
     return where(score < 0, score * factor, score / factor) + _float(addend)
 
@@ -133,7 +133,7 @@ def _below_top_k(team: RowWorkers, wanted: Value) -> Value:
 
 
 def _exponential(tokens: Value, keys: list[Value]) -> Value:
-    """The small values decide, and a driver's logarithm is not accurate for those."""
+    """Exponential noise for each token. The small values decide, and a driver's logarithm is not accurate for those."""
     bits = tokens
     for key in keys:
         bits = bits ^ key

@@ -17,7 +17,10 @@ _ACROSS = 256  # workgroups along the first axis. No axis may have more than 65,
 
 @dataclass(frozen=True)
 class Memory:
-    """If it is `aligned`, it is read and written four elements at a time, at multiples of four."""
+    """A storage buffer, or shared memory.
+
+    If it is `aligned`, it is read and written four elements at a time, at multiples of four.
+    """
 
     f: "Shader"
     name: str
@@ -46,7 +49,7 @@ class Memory:
         return self.load(item).cast("index_cast", "index")
 
     def four(self, start: Index, first: Value, count: int) -> Value:
-        """From element `first` of the `count` at `start`, with zeros past those."""
+        """Four elements from number `first` of the `count` at `start`, with zeros past those."""
         if self.aligned:
             return self.f.or_zeros(first < count, self.load((at_most(first, count - 4) + start) // 4))
         places = [first + n for n in range(4)]
@@ -59,6 +62,8 @@ class Memory:
 
 
 class Shader(Function):
+    """A SPIR-V compute shader under construction."""
+
     def __init__(self, sizes: Mapping[str, Any], threads: int) -> None:
         super().__init__(VectorUnit(lanes=4, registers=0), sizes)
         self.threads, self._buffers = threads, dict[str, Memory]()
@@ -76,7 +81,7 @@ class Shader(Function):
         return memory
 
     def barrier(self, buffers: bool = False) -> None:
-        """For shared memory, and perhaps for what this workgroup has written to `buffers`."""
+        """A barrier for shared memory, and perhaps for what this workgroup has written to `buffers`."""
         self.lines += ["spirv.MemoryBarrier <Workgroup>, <AcquireRelease|UniformMemory>"] * buffers
         self.lines.append("gpu.barrier")
 
@@ -94,7 +99,7 @@ class Shader(Function):
         return self.emit(f"vector.from_elements {', '.join(map(str, parts))} : {FOUR}", FOUR)
 
     def or_zeros(self, condition: Value, vector: Value) -> Value:
-        """SPIR-V 1.3 cannot choose between vectors by one condition."""
+        """`vector`, or zeros unless `condition` holds. SPIR-V 1.3 cannot choose between vectors by one condition."""
         return self.vector([where(condition, part, 0.0) for part in self.parts(vector)])
 
     def transposed(self, vectors: Sequence[Value]) -> list[Value]:
@@ -109,7 +114,10 @@ class Shader(Function):
         scratch: Callable[[Sizes], Any] | None = None,
         results: int = 1,
     ) -> Launch:
-        """`count` gives the number of workgroups. `steps` bounds the turns of a thread's loops, which drivers limit."""
+        """The shader's launch.
+
+        `count` gives the number of workgroups. `steps` bounds the turns of a thread's loops, which drivers limit.
+        """
         inputs = tuple(self._buffers)[: -results - bool(scratch)]
         steps = TripCount(steps) if isinstance(steps, int) else steps
         bindings = [f"#hal.pipeline.binding<storage_buffer{', ReadOnly' * (name in inputs)}>" for name in self._buffers]

@@ -10,7 +10,10 @@ from anychip.kernels.dsl.values import Index, Type, Value, fma, shuffle
 def add_outer_product(
     sums: list[Value], scalars: Iterable[Value], vectors: Sequence[Value], multiply: Callable[..., Value] = fma
 ) -> None:
-    """`sums` is row-major, with a row for each scalar. Pass `scalars` lazily, so that only one needs a register."""
+    """Add an outer product to a tile of sums.
+
+    `sums` is row-major, with a row for each scalar. Pass `scalars` lazily, so that only one needs a register.
+    """
     for row, scalar in enumerate(scalars):
         for column, vector in enumerate(vectors):
             cell = row * len(vectors) + column
@@ -18,7 +21,7 @@ def add_outer_product(
 
 
 def fill(f: Function, target: Buffer, count: Index, number: float) -> None:
-    """`count` is a whole number of vectors."""
+    """Fill memory with a number. `count` is a whole number of vectors."""
     for start in f.range(0, count, f.lanes):
         target.store(start, f.constant(number, Type("i32", f.lanes)) if target.dtype == "i32" else f.splat(number))
 

@@ -14,6 +14,8 @@ Index: TypeAlias = "Value | int"
 
 @dataclass(frozen=True)
 class Type:
+    """The type of a scalar or a vector."""
+
     element: str
     lanes: int = 0  # 0 for a scalar
 
@@ -87,7 +89,7 @@ def _literal(number: float, type: Type) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """Integers compare as signed; `//`, `%` and `>>` are for those that are not negative."""
+    """An SSA value. Integers compare as signed; `//`, `%` and `>>` are for those that are not negative."""
 
     code: Code
     name: str
@@ -139,7 +141,7 @@ class Value:
         return _apply("arith.xori", self, other)
 
     def __invert__(self) -> "Value":
-        """Of a condition."""
+        """The negation of a condition."""
         return _apply("arith.xori", self, 1)
 
     def __lshift__(self, bits: int) -> "Value":
@@ -149,7 +151,7 @@ class Value:
         return _apply("arith.shrui", self, bits)
 
     def signed_shift(self, bits: int) -> "Value":
-        """To the right."""
+        """An arithmetic shift to the right."""
         return _apply("arith.shrsi", self, bits)
 
     def __neg__(self) -> "Value":
@@ -168,7 +170,7 @@ class Value:
         return _compare("oeq", "eq", self, other)
 
     def cast(self, how: str, element: str) -> "Value":
-        """`how` is an op of the arith dialect: "extf", "trunci", "bitcast"."""
+        """Convert to another element type. `how` is an op of the arith dialect: "extf", "trunci", "bitcast"."""
         type = self.type.of(element)
         return self.code.emit(f"arith.{how} {self} : {self.type} to {type}", type)
 

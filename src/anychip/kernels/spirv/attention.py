@@ -31,6 +31,8 @@ _STRIDES = ("offset", "batch", "head", "row")
 
 @dataclass(frozen=True)
 class Head:
+    """The operands of one attention head."""
+
     buffers: Mapping[str, Memory]
     start: Callable[[str, Value], Value]  # of a row, in the buffer of that name
     queries: Value

@@ -1,4 +1,4 @@
-"""A linear layer. A workgroup brings both sides into shared memory, and each thread sums a square of the results."""
+"""A tiled GEMM for linear layers. A workgroup brings both sides into shared memory, and each thread sums a square."""
 
 from anychip.core.records import replace
 from anychip.core.sizes import ceil_div
@@ -106,7 +106,7 @@ class _Stage:
     def fetch(
         self, source: Memory, top: Value, rows: Index, first: Index, inputs: int, turned: bool = False
     ) -> list[Value]:
-        """A `turned` source has a row for each input."""
+        """Load a thread's square. A `turned` source has a row for each input."""
         f, row, depth = self._f, top + self._vector * 4, self._step + first
         if not turned:
             return f.transposed([source.four(at_most(row + n, rows - 1) * inputs, depth, inputs) for n in range(4)])

@@ -1,4 +1,4 @@
-"""Write to a paged cache, with a thread for four elements of a key and four of a value."""
+"""Write to a paged KV cache, with a thread for four elements of a key and four of a value."""
 
 from anychip.core.paging import PAGE
 from anychip.core.sizes import ceil_div

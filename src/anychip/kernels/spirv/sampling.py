@@ -54,7 +54,7 @@ class _Threads(RowWorkers):
             yield where(token < self._count, value, -math.inf), token.cast("index_cast", "i32")
 
     def fold(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
-        """Tokens pass through shared memory as floats, which hold them exactly."""
+        """Reduce across the workgroup. Tokens pass through shared memory as floats, which hold them exactly."""
         f, whole = self.f, not value.type.is_float
         value = at_most(value, 2**24).cast("sitofp", "f32") if whole else value
         for reach in (64, 32, 16, 8, 4, 2, 1):

@@ -19,6 +19,8 @@ _FEATURES = (FLOATS, MASKS, "causal", "empty_rows=nan", "window", "fill")
 
 @dataclass(frozen=True)
 class Tiling:
+    """The block sizes, warps and pipeline stages of one configuration."""
+
     m: int  # queries
     n: int  # keys
     warps: int
@@ -77,7 +79,7 @@ def _max_queries(site: Attention) -> int:
 
 
 def _is_long(site: Attention) -> bool:
-    """Enough to repay the building of TMA descriptors."""
+    """Whether the sequences are long enough to repay the building of TMA descriptors."""
     return _max_queries(site) >= _LONG and (site.sizes["keys"].value or _LONG) >= _LONG // 2
 
 
@@ -124,7 +126,7 @@ def _gluon_plan(site: Attention) -> KernelPlan:
 
 
 def _suits_tma(site: Attention, *buffers: str) -> bool:
-    """TMA needs every row to start on 16 bytes, and rows that do not overlap."""
+    """Whether TMA can load these buffers. TMA needs every row to start on 16 bytes, and rows that do not overlap."""
     widths = {name: site.head_size if name in ("q", "k") else site.value_size for name in buffers}
     aligned = all(site.sizes[f"{name}_{stride}"].divisible_by(8) for name in buffers for stride in _STRIDES)
     return aligned and all(n % 8 == 0 and (site.sizes[f"{name}_row"].value or 0) >= n for name, n in widths.items())

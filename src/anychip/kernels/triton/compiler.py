@@ -46,7 +46,7 @@ class _Compiled:
 
 
 def compile_plan(plan: KernelPlan, chip: TritonChip) -> Launch | None:
-    """`None` if the code needs more shared memory than `chip` has."""
+    """The plan's launch, or `None` if the code needs more shared memory than `chip` has."""
     buffers = {name: dtype for name, dtype in plan.buffers.items() if dtype}
     passed = {name: size for name, size in plan.sizes.items() if size.value is None}
     parameters = [_Parameter(name, POINTERS[dtype], 16) for name, dtype in buffers.items()]
@@ -83,7 +83,7 @@ def compile_plan(plan: KernelPlan, chip: TritonChip) -> Launch | None:
 
 @contextmanager
 def _without_wgmma() -> Iterator[None]:
-    """Triton takes this setting from the environment alone."""
+    """Compile without wgmma. Triton takes this setting from the environment alone."""
     name = "DISABLE_MMA_V3"
     before, os.environ[name] = os.environ.get(name), "1"
     try:
@@ -94,13 +94,16 @@ def _without_wgmma() -> Iterator[None]:
 
 
 def _unused_stages(chip: TritonChip) -> tuple[str, ...]:
-    """The code has yet to be edited, so what Triton assembles is not used. Where we assemble none, it is a check."""
+    """The stages of Triton's compile to skip.
+
+    The code has yet to be edited, so what Triton assembles is not used. Where we assemble none, it is a check.
+    """
     return ("amdgcn", "hsaco") if chip.is_amd else ("cubin",) * (is_hopper(chip) and ptx.can_assemble())
 
 
 @contextmanager
 def _leaving_out(unused: tuple[str, ...]) -> Iterator[None]:
-    """Those stages give nothing. Kernels that other threads compile meanwhile get them all."""
+    """Skip those stages. Kernels that other threads compile meanwhile get them all."""
     from triton import knobs
 
     thread, theirs = threading.get_ident(), knobs.runtime.add_stages_inspection_hook

@@ -1,4 +1,4 @@
-"""Plans for convolution."""
+"""Plans for convolution, as an implicit GEMM (im2col while loading) or depthwise."""
 
 from anychip.core.records import replace
 from anychip.core.target import TritonChip

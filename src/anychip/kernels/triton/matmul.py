@@ -1,4 +1,4 @@
-"""Plans for linear layers, quantized ones too."""
+"""Plans for the GEMMs of linear layers, quantized ones too."""
 
 import math
 from collections.abc import Callable
@@ -48,7 +48,7 @@ def plans(site: Linear, chip: TritonChip) -> list[KernelPlan] | Declined:
 
 
 def _carries(site: Linear) -> bool:
-    """Sums of integers are exact, and TF32 is as coarse as f16."""
+    """Whether the sums need Kahan's summation. Sums of integers are exact, and TF32 is as coarse as f16."""
     integers = site.packing and site.packing.element == "int8"
     return not integers and is_long(site.inputs, "f16" if site.tf32 else site.dtype)
 

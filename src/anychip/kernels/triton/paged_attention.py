@@ -36,7 +36,7 @@ def _block(site: PagedAttention) -> int:
 
 
 def _keys(site: PagedAttention) -> int:
-    """That a lone token's program visits at a time. "parts" and "join" must agree on it."""
+    """The keys that a split-KV decode program visits at a time. "parts" and "join" must agree on it."""
     return 32 if site.dtype == "f32" or site.head_size > 128 else 64
 
 

@@ -16,7 +16,10 @@ Constant = bool | int | float | str | tuple[int, ...] | None
 
 @dataclass(frozen=True)
 class KernelPlan:
-    """Between them, `buffers`, `sizes` and `constants` name every parameter of the kernel."""
+    """One configuration of a Triton kernel for one site.
+
+    Between them, `buffers`, `sizes` and `constants` name every parameter of the kernel.
+    """
 
     kernel: str  # both a module of `sources` and the function in it
     config: str
@@ -70,7 +73,7 @@ def is_hopper(chip: TritonChip) -> bool:
 
 
 def precision(tf32: bool, chip: TritonChip) -> str:
-    """For `tl.dot`. Few of AMD's chips have TF32."""
+    """The `input_precision` of `tl.dot`. Few of AMD's chips have TF32."""
     return "tf32" if tf32 and not chip.is_amd else "ieee"
 
 

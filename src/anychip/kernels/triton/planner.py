@@ -22,11 +22,13 @@ _E = TypeVar("_E", bound=Estimate)
 
 @dataclass(frozen=True)
 class Planner:
+    """The registered kernel that is made of a function which lists plans."""
+
     estimate: Estimate  # the ways to run a site, the likely quickest first
     parts: registry.Split | None
 
     def plans(self, site: Site, chip: TritonChip) -> list[KernelPlan] | Declined:
-        """As estimated, but with one that was measured to be quicker first."""
+        """The plans as estimated, but with one that was measured to be quicker first."""
         if not chip.is_amd and int(chip.arch) < 80:
             return Declined(f"the Triton kernels need sm_80 or newer, not sm_{chip.arch}")
         ways = self.estimate(site, chip)

@@ -85,7 +85,7 @@ def drain_products(text: str) -> str:
 
 
 def can_assemble() -> bool:
-    """Not if Triton's assembler is too new for the drivers that our target names."""
+    """Whether we can make cubins. We cannot if Triton's assembler is too new for the drivers that our target names."""
     from triton import knobs
 
     return bool(knobs.nvidia.ptxas.version.startswith("12."))

@@ -17,7 +17,10 @@ def choice(site: sites.Site) -> str | None:
 
 @functools.cache
 def _choices() -> dict[str, str]:
-    """Unlike a user's, these records outlive a change to the kernels, since they are released together."""
+    """The measured configuration of each site.
+
+    Unlike a user's, these records outlive a change to the kernels, since they are released together.
+    """
     return {_key(site): record.config for record in TuningTable.read(TABLE).records if (site := record.site)}
 
 

@@ -1,4 +1,4 @@
-"""The tilings of the products, and the estimate of their times that ranks them."""
+"""The tilings of the GEMMs, and the estimate of their times that ranks them."""
 
 import math
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ _SMALL, _MIDDLING = 1 << 19, 5 << 19  # sums in a product's result
 
 @dataclass(frozen=True)
 class Tiling:
+    """The tile sizes, warps, pipeline stages and split-K factor of one GEMM configuration."""
+
     m: int  # rows
     n: int  # sums in a row
     k: int  # inputs
@@ -47,7 +49,7 @@ class Tiling:
 
 @dataclass(frozen=True)
 class GemmShape:
-    """What the choice of a tiling depends on."""
+    """The shape and the operands of a GEMM, on which the choice of a tiling depends."""
 
     rows: int  # a typical number, where it is dynamic
     inputs: int
@@ -118,7 +120,7 @@ SMALLEST = Tiling(32, 32, 32, 4, 2)  # always fits
 
 
 def bands(sums: int, kind: str, chip: TritonChip, minimum: int = 1, nibbles: bool = False) -> list[Band]:
-    """Of the rows, of which there are at least `minimum`."""
+    """The bands of the rows, of which there are at least `minimum`."""
     fine = is_hopper(chip) and kind != "f32"
     ends = [max(size // sums // 64 * 64, FEW_ROWS) for size in ((_SMALL, _MIDDLING) if fine else (_SMALL,))]
     ends += [FEW_ROWS] * (fine or kind == "unpacked") + [FEWEST_ROWS] * (fine and nibbles)
@@ -128,14 +130,14 @@ def bands(sums: int, kind: str, chip: TritonChip, minimum: int = 1, nibbles: boo
 
 
 def typical(band: Band | None, minimum: int) -> int:
-    """Rows, for a band or for all sizes."""
+    """A typical number of rows, for a band or for all sizes."""
     if band is None or band.max_work is None:
         return max(8 * band.above if band else 16384, minimum)
     return minimum if band.above < minimum else round(math.sqrt(2 * band.above * band.max_work))
 
 
 def ranked(product: GemmShape, chip: TritonChip) -> list[Tiling]:
-    """Those that make sense for `product`, the likely quickest first."""
+    """The tilings that make sense for `product`, the likely quickest first."""
     tilings = [tiling for tiling in _family(product, chip) if _suits(tiling, product)]
     if is_hopper(chip) and product.aligned:
         splits = (replace(tiling, split=split) for tiling in tilings for split in (2, 4, 8))
@@ -181,7 +183,9 @@ def _worth_splitting(tiling: Tiling, product: GemmShape) -> bool:
 
 
 def _microseconds(tiling: Tiling, product: GemmShape) -> float:
-    """Fitted to 91 layers on an H100, where its choice takes 6% longer than the best, on average.
+    """A tiling's estimated time.
+
+    Fitted to 91 layers on an H100, where its choice takes 6% longer than the best, on average.
 
     A processor is limited by how fast it can load, so large tiles win for as long as there are enough of them.
     """
@@ -198,7 +202,7 @@ def _microseconds(tiling: Tiling, product: GemmShape) -> float:
 
 
 def _unpacking_microseconds(tiling: Tiling, product: GemmShape) -> float:
-    """Unpacking sets the pace, and not loading."""
+    """The estimated time on quantized weights. Unpacking sets the pace, and not loading."""
     alone, sharing = _UNPACKING_PACES.get((tiling.m, tiling.n, tiling.k, tiling.stages), (math.inf, math.inf))
     turns = ceil_div(product.programs(tiling, product.rows), PROCESSORS if tiling.split < 4 else 120)
     start = (tiling.split > 1) * (1.1 + tiling.m * tiling.n / 2500)
@@ -223,7 +227,10 @@ def _for_streaming(tiling: Tiling, product: GemmShape) -> tuple[float, ...]:
 
 
 def _busiest_microseconds(tiling: Tiling, product: GemmShape) -> float:
-    """16 rows of int4 wait for whichever of a processor's four schedulers gets most warps. Fitted on an H100."""
+    """The estimated time of the busiest warp scheduler.
+
+    16 rows of int4 wait for whichever of a processor's four schedulers gets most warps. Fitted on an H100.
+    """
     if tiling.wgmma:
         return math.inf
     warps = ceil_div(ceil_div(product.programs(tiling, product.rows), PROCESSORS) * tiling.warps, 4)

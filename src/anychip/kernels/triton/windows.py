@@ -17,7 +17,7 @@ _BLOCK = 2048  # elements that a program of `windows` has
 
 
 def decline_window(site: Convolution | Pooling, channels: int) -> Declined | None:
-    """`channels` of each pixel go into one result."""
+    """Decline a window that is too large. `channels` of each pixel go into one result."""
     counts = {name: size.value for name, size in site.sizes.items()}
     declined = check_extents(**counts, pixels=min_pixels(site), channels=site.channels)
     return declined or decline_long_window(site.down.taps * site.across.taps * channels)

@@ -34,6 +34,8 @@ _SMALL_BUFFERS = 2048  # bytes of stack, for those with one number per query or 
 
 @dataclass(frozen=True)
 class Blocking:
+    """The sizes of attention's blocks and register tiles."""
+
     queries: int  # in a block
     keys: int
     tile_queries: int  # a tile of sums fills half of the registers
@@ -130,7 +132,10 @@ class _Block:
         self._finish()
 
     def _carry(self, first: Value, last: Value) -> None:
-        """The high parts are relative to the maxima at the carry before. After the `last`, the low ones are whole."""
+        """Kahan's carry.
+
+        The high parts are relative to the maxima at the carry before. After the `last`, the low ones are whole.
+        """
         f, plan, rows = self.f, self.plan, self.site.value_size
         highs = Matrix(f.stack((rows + 2) * plan.queries), plan.queries)  # of the results, the totals, and the maxima
         for lane, _ in self._groups():
@@ -154,7 +159,7 @@ class _Block:
         fill(f, self.results.start, plan.value_pitch * plan.queries, 0)
 
     def _stage(self, operand: Matrix, first: Value, count: Value) -> None:
-        """Rows of `q` or `k`."""
+        """Copy to the stack some rows of `q` or `k`."""
         f, pitch, width = self.f, self.plan.head_pitch, self.site.head_size
         if self.plan.pack == 1:
             for row in f.range(0, count):
@@ -165,7 +170,7 @@ class _Block:
                 self.staged.store(row * pitch + start // 2, operand.row(first + row).pairs(start, mask))
 
     def _stage_values(self, first: Value, count: Value) -> None:
-        """Where they are packed, each even row also holds the next."""
+        """Copy rows of `v` to the stack. Where they are packed, each even row also holds the next."""
         f, v, pitch, width = self.f, self.head.v, self.plan.value_pitch, self.site.value_size
         if self.plan.pack == 1:
             for row in f.range(0, count):
@@ -178,7 +183,10 @@ class _Block:
                 self.staged.store(row * pitch + start, paired(even.load(start, mask), second))
 
     def _read_mask(self, first: Value, count: Value) -> Value:
-        """Into `key_mask` if all queries share it, and otherwise into `scores`. Returns whether any key has weight."""
+        """Read the mask into `key_mask` if all queries share it, and otherwise into `scores`.
+
+        Returns whether any key has weight.
+        """
         f, plan, seen = self.f, self.plan, [self.f.splat(-math.inf < self.site.fill < 0)]
 
         def read(query: Index, target: Buffer) -> None:
@@ -197,7 +205,10 @@ class _Block:
         return seen[0].sum() > 0
 
     def _score(self, first: Value, count: Value) -> None:
-        """Scaled and masked. The last tile may score keys past `count`, which the later steps do not read."""
+        """Compute a block's scores, scaled and masked.
+
+        The last tile may score keys past `count`, which the later steps do not read.
+        """
         f, plan, k = self.f, self.plan, self.head.k
         self._stage(k, first, count)
         for lane in self._tiles():
@@ -217,7 +228,7 @@ class _Block:
                         scores.store(query, self.head.scaled(total))
 
     def _weigh(self, first: Value, count: Value) -> None:
-        """Turn scores into weights, relative to each query's largest score so far."""
+        """The online softmax: turn scores into weights, relative to each query's largest score so far."""
         f, site, lanes, pack = self.f, self.site, self.plan.tile_queries, self.plan.pack
         for lane in self._tiles():
             scores = Matrix(self.scores.start.by(lanes) + lane, self.scores.pitch)
@@ -276,7 +287,7 @@ class _Block:
                     self.head.out.row(self.top + lane + row).store(start, result, mask)
 
     def _prefetch(self, operand: Matrix, row: Value, width: int) -> None:
-        """Rows are usually too far apart for the processor to see the pattern."""
+        """Prefetch a row. Rows are usually too far apart for the processor to see the pattern."""
         for column in range(0, width, CACHE_LINE // BYTES[self.site.dtype]):
             operand.row(row).prefetch(column)
 

@@ -78,7 +78,7 @@ def batched(site: Batched, unit: VectorUnit) -> Launch | Declined:
 
 
 def _pack_transposed(f: Function, source: Matrix, panel: Matrix, columns: Value, depth: Value) -> None:
-    """What lies past the edges is left as it was. It only reaches sums that are dropped."""
+    """Pack a transposed panel. What lies past the edges is left as it was. It only reaches sums that are dropped."""
     assert isinstance(panel.pitch, int)
     staged = f.stack(f.lanes * _DEPTH)
     for column in f.range(0, columns, f.lanes):

@@ -1,4 +1,4 @@
-"""Convolution: depthwise, by Winograd's method, or else as a product with a row for each pixel of the result.
+"""Convolution: depthwise, by Winograd's method, or else as an implicit GEMM (im2col), with a row for each pixel.
 
 Only one tile's rows of that product exist at a time.
 """
@@ -88,7 +88,10 @@ def _as_product(site: Convolution, unit: VectorUnit, tiling: Tiling) -> Launch:
 
 
 class _Lines(Rows):
-    """For the few channels of a first layer. A block is part of a line, and its windows are read in a padded copy."""
+    """The GEMM's rows for the few channels of a first layer.
+
+    A block is part of a line, and its windows are read in a padded copy.
+    """
 
     def __init__(self, f: Function, site: Convolution, x: Buffer, product: Gemm) -> None:
         self.f, self.site, self.depth = f, site, product.inputs
@@ -128,7 +131,7 @@ class _Lines(Rows):
 
 
 def _copy_between(f: Function, source: Buffer, target: Buffer, length: Index, low: Value, high: Value) -> None:
-    """Whole vectors, with zeros outside `low` to `high`."""
+    """Copy whole vectors, with zeros outside `low` to `high`."""
     before, end = (at_least(bound, -1).cast("index_cast", "i32") for bound in (low - 1, at_most(high, length)))
     for start in f.range(0, length, source.lanes):
         places = f.positions(start, source.lanes)
@@ -151,7 +154,10 @@ def _slabs(f: Function, inputs: int, run: int, part: int) -> Iterator[Slab]:
 
 
 class _Taps(Rows):
-    """Each tap's channels are read where they are. A tap outside the image reads zeros on the stack."""
+    """The GEMM's rows without a copy.
+
+    Each tap's channels are read where they are. A tap outside the image reads zeros on the stack.
+    """
 
     def __init__(self, f: Function, site: Convolution, x: Buffer, product: Gemm) -> None:
         self.f, self.site, self.x, self.inputs = f, site, x, product.inputs
@@ -198,7 +204,10 @@ class _Taps(Rows):
 
 
 class _Windows(Rows):
-    """A tile's windows are copied, and perhaps widened. A slab is several whole runs, or a part of one."""
+    """The GEMM's rows by im2col.
+
+    A tile's windows are copied, and perhaps widened. A slab is several whole runs, or a part of one.
+    """
 
     def __init__(self, f: Function, site: Convolution, x: Buffer, product: Gemm, run_taps: int) -> None:
         self.f, self.site, self.run_taps, self.inputs = f, site, run_taps, product.inputs
@@ -252,7 +261,7 @@ class _Windows(Rows):
         return lambda n, _: self.staged.row(n)
 
     def _copy(self, source: Buffer, target: Buffer, length: Index, low: Value, high: Value) -> None:
-        """With zeros outside `low` to `high`."""
+        """Copy a run, with zeros outside `low` to `high`."""
         f, source = self.f, source.by(self.lanes)
         inside = (low < 1) & (high > length - 1)
         with f.when(inside):

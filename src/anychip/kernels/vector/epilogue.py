@@ -1,4 +1,4 @@
-"""What happens to a sum on its way to memory: bias, activation, gate and residual."""
+"""The epilogue of a GEMM: bias, activation, gate and residual."""
 
 from anychip.kernels.dsl.elementary import ACTIVATIONS
 from anychip.kernels.dsl.function import Function
@@ -10,7 +10,10 @@ EPILOGUES = ("bias", one_of("activation", ACTIVATIONS), "residual")
 
 
 class Epilogue:
-    """It binds the last of a kernel's buffers. The result is a matrix with a column for each output."""
+    """The bias, activation, gate and residual of one kernel.
+
+    It binds the last of a kernel's buffers. The result is a matrix with a column for each output.
+    """
 
     def __init__(self, f: Function, site: Linear | Convolution) -> None:
         self.site = site
@@ -21,7 +24,10 @@ class Epilogue:
     def store(
         self, row: Index, column: Index, total: Value, mask: Value | None = None, partner: Value | None = None
     ) -> None:
-        """`total` is a vector of any width. For a gated layer, `partner` has the sums of the second half."""
+        """Finish a sum and store it.
+
+        `total` is a vector of any width. For a gated layer, `partner` has the sums of the second half.
+        """
         site, lanes = self.site, total.type.lanes
         place, first = row * site.outputs + column, isinstance(site, Convolution) and site.residual_first
         if self.bias:

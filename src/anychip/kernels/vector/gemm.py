@@ -1,4 +1,4 @@
-"""Rows times weights that are stored in panels: the heart of linear layers and convolutions.
+"""A blocked GEMM on weights that are stored in panels: the heart of linear layers and convolutions.
 
 A task makes one block of the result, a strip of columns at a time. It takes the strip's weights in slabs small enough
 to stay in cache while every tile of rows passes over them. A tile's sums are in registers, and between slabs they wait
@@ -47,7 +47,7 @@ Tile = Callable[[int, Value], Buffer]  # the inputs of one of its rows, in one o
 
 @dataclass(frozen=True)
 class Tiling:
-    """What a tuner may vary. A field that is 0 follows from the site."""
+    """The block sizes that a tuner may vary. A field that is 0 follows from the site."""
 
     vectors: int = 0  # in a tile's row
     tiles: int = 0  # in a block's column
@@ -105,6 +105,8 @@ class Rows(ABC):
 
 
 class Gemm:
+    """The generator of a GEMM's cache blocks and register tiles."""
+
     def __init__(
         self, f: Function, site: Linear | Convolution, tiling: Tiling, panels: Panels, groups: int = 1
     ) -> None:
@@ -180,7 +182,10 @@ class Gemm:
         return f.launch(kernel, config, tasks)
 
     def _block(self, one_slab: bool) -> tuple[int, int]:
-        """Tall blocks read the weights less often, but a small layer needs short ones to have work for many threads."""
+        """A task's rows and columns.
+
+        Tall blocks read the weights less often, but a small layer needs short ones to have work for many threads.
+        """
         pitch, sums = self.vectors * self.f.lanes, self.site.outputs * (1 + self.gated)
         rows = TILE_ROWS * (
             self.tiling.tiles or (4 if sums * self.inputs <= _CACHED_WEIGHTS else 8 if sums < 512 else 22)
@@ -259,7 +264,10 @@ class Gemm:
         return at_most(output, round_up(outputs * (1 + self.gated), PANEL) - self.f.lanes)
 
     def _ahead(self, slab: Slab, edge: Value, turn: Value, across: Value) -> Buffer:
-        """The rows of tiles take turns to fetch a panel of the next slab, so that memory is busy meanwhile."""
+        """The address to prefetch.
+
+        The rows of tiles take turns to fetch a panel of the next slab, so that memory is busy meanwhile.
+        """
         extent, strip = slab.extent, self.abreast * self.width
         following = self.f.value(slab.first + extent)
         wraps, panels = following.equals(self.inputs), ceil_div(strip, PANEL)
@@ -296,7 +304,7 @@ class Gemm:
 
 
 def tile_heights(rows: Index) -> list[int]:
-    """Those that occur when `rows` rows are cut into tiles."""
+    """The heights that occur when `rows` rows are cut into tiles."""
     if isinstance(rows, Value):
         return list(range(TILE_ROWS, 0, -1))
     return [height for height in dict.fromkeys((min(rows, TILE_ROWS), rows % TILE_ROWS)) if height]

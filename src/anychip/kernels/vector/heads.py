@@ -13,7 +13,7 @@ LOWEST = -3.4028234663852886e38
 
 
 class Head:
-    """Number `item` among the heads of the whole batch."""
+    """The operands of head number `item` among the heads of the whole batch."""
 
     lead: Index = 0  # keys that come before the first query
     softcap = 0.0
@@ -34,7 +34,7 @@ class Head:
         self.out = matrix("out", f.result(site.dtype), head)
 
     def seen_by(self, first: Value, count: Index) -> tuple[Index, Index]:
-        """Where the keys that any of these queries can see begin and end."""
+        """The range of the keys that any of these queries can see."""
         begin = at_least(first + self.lead + 1 - self.site.window, 0) if self.site.window else 0
         return begin, at_most(first + self.lead + count, self.keys) if self.site.causal else self.keys
 
@@ -63,10 +63,13 @@ class Head:
         return score
 
     def normaliser(self, total: Value) -> Value:
-        """What to multiply a query's result by. The total of its weights is zero only if every key was hidden."""
+        """The factor for a query's result. The total of its weights is zero only if every key was hidden."""
         return where(total.equals(0), 0 if self.site.empty_rows == "zero" else math.nan, 1 / total)
 
 
 def exp_below(score: Value, maximum: Value) -> Value:
-    """Subtracting first matters: a score near the lowest float would overflow if it were scaled."""
+    """`exp(score - maximum)`.
+
+    Subtracting first matters: a score near the lowest float would overflow if it were scaled.
+    """
     return exp2_of_negative((score - maximum) * LOG2_E)

@@ -1,4 +1,4 @@
-"""One or two rows times int4 weights, where unpacking is most of the work.
+"""GEMV for decode: one or two rows times int4 weights, where unpacking is most of the work.
 
 A code is only masked, and so counts 16 times too much for each place in its word. The inputs make up for that. Scales
 and zeros are applied once for each group, to its sum.
@@ -19,7 +19,10 @@ _CHAINS = 8  # independent sums that keep the multipliers busy
 def add_products(
     panels: DecodedPanels, totals: list[Value], rows: Sequence[Buffer], slab: Slab, outputs: Sequence[Value], ahead: int
 ) -> None:
-    """`totals` has a vector for each row and output. Meanwhile the weights `ahead` outputs further on are fetched."""
+    """Add one slab's products to `totals`.
+
+    `totals` has a vector for each row and output. Meanwhile the weights `ahead` outputs further on are fetched.
+    """
     f, step, cells = panels.f, panels.step, len(totals)
     staged, copies = f.stack(len(rows) * step), max(min(_CHAINS, f.unit.registers // 4) // cells, 1)
     factors = f.constant([16.0 ** -_PLACES[n % 8] for n in range(step)], Type("f32", step))

@@ -37,7 +37,10 @@ def _decline(site: Linear, unit: VectorUnit) -> Declined | None:
 
 
 def _configs(site: Linear, unit: VectorUnit) -> Candidates:
-    """Quantized layers have none, since a tuner would have to make their operands in this processor's own forms."""
+    """The configurations to tune.
+
+    Quantized layers have none, since a tuner would have to make their operands in this processor's own forms.
+    """
     return {} if site.packing or _decline(site, unit) else tiled_configs(partial(_tiled, site, unit))
 
 
@@ -55,7 +58,7 @@ def _tiled(site: Linear, unit: VectorUnit, tiling: Tiling) -> Launch:
 
 
 class DenseRows(Rows):
-    """There are as many as the product of the sizes `factors`."""
+    """The rows of a dense matrix. There are as many as the product of the sizes `factors`."""
 
     def __init__(self, f: Function, x: Buffer, product: Gemm, factors: tuple[str, ...]) -> None:
         self.f, self.x, self.inputs, self.factors = f, x, product.inputs, factors

@@ -33,7 +33,10 @@ def decline_rounded(packing: Packing | None, terms: int, unit: VectorUnit) -> De
 
 
 def inputs_per_word(unit: VectorUnit) -> int:
-    """Of rounded inputs. Without an instruction for bytes they are 16 bits wide, since `vpmaddubsw` saturates."""
+    """How many rounded inputs a word holds.
+
+    Without an instruction for bytes they are 16 bits wide, since `vpmaddubsw` saturates.
+    """
     return 2 if unit.integer_dot == "pairs" else 4
 
 
@@ -59,7 +62,10 @@ def _in_panels(matrix: Buffer, width: int, output: Value, column: Index) -> Buff
 
 
 class DecodedPanels(Panels):
-    """Codes become f32 for the usual multiply-adds. Tall tiles may take them `in_pairs` of bf16."""
+    """Quantized weights that are dequantized in registers.
+
+    Codes become f32 for the usual multiply-adds. Tall tiles may take them `in_pairs` of bf16.
+    """
 
     laborious = True
 
@@ -89,12 +95,12 @@ class DecodedPanels(Panels):
                     yield first, n, [fma(number, *grid) if grid else number for number, grid in numbers]
 
     def _grid(self, output: Value, group: Value) -> tuple[Value, Value]:
-        """What to multiply a code by, and then add."""
+        """The factor and then the addend that dequantize a code."""
         scale, zero = self.scale_and_zero(output, group)
         return scale, -zero * scale
 
     def scale_and_zero(self, output: Value, group: Value, ahead: int = 0) -> tuple[Value, Value]:
-        """Those that are `ahead` outputs further on are prefetched."""
+        """A group's scales and zero points. Those that are `ahead` outputs further on are prefetched."""
         groups = self.packing.groups(self.inputs)
         places = [_in_panels(part, groups, output, group) for part in (self.scales, self.zeros) if part]
         for place in places if ahead else ():
@@ -116,7 +122,7 @@ class DecodedPanels(Panels):
 
 
 class IntegerPanels(Panels):
-    """For rows from the rounding kernel, whose scales are by row, or by image."""
+    """Weights for integer dot products with rows from the rounding kernel, whose scales are by row, or by image."""
 
     operand = sums = "i32"
 

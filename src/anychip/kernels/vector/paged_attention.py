@@ -30,7 +30,7 @@ def paged_attention(site: PagedAttention, unit: VectorUnit) -> Launch | Declined
 
 
 class _PagedHead(Head):
-    """Of one span."""
+    """One head of one span, whose keys and values are found through the block table."""
 
     def __init__(self, f: Function, site: PagedAttention, head: Value, span: Value) -> None:
         self.f, self.site, self.softcap, self.mask = f, site.unpaged(), site.softcap, None

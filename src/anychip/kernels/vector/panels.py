@@ -1,4 +1,4 @@
-"""The right side of a product: weights in panels, which are widened or unpacked in registers."""
+"""The right side of a GEMM: weights in panels, which are widened or unpacked in registers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -16,6 +16,8 @@ Step = tuple[Value, int, list[Value]]  # an input, as the loop's counter and a c
 
 @dataclass(frozen=True)
 class Slab:
+    """A block of a GEMM's reduction axis."""
+
     first: Index  # of its inputs
     depth: Index
     runs: Index = 1  # a row's inputs are this many runs of `depth`, each in a place of its own
@@ -30,7 +32,10 @@ def add_pairs(totals: list[Value], inputs: Sequence[Buffer], weights: Sequence[V
 
 
 class Panels(ABC):
-    """A vector of weights is named by its first output. Each output sums over `inputs` elements of a row."""
+    """The right side of a GEMM.
+
+    A vector of weights is named by its first output. Each output sums over `inputs` elements of a row.
+    """
 
     f: Function
     inputs: int
@@ -61,6 +66,8 @@ class Panels(ABC):
 
 
 class FloatPanels(Panels):
+    """Float weights in panels."""
+
     def __init__(self, f: Function, dtype: str, inputs: int, paired: bool) -> None:
         """With `paired`, every slab is even."""
         self.f, self.inputs = f, inputs

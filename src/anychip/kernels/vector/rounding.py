@@ -91,7 +91,10 @@ def rounding(site: Rounding, unit: VectorUnit) -> Launch | Declined:
 
 
 def _greater(bits: Value, sizes: Value) -> Value:
-    """Floats that are not negative are in the order of their bits, with NaN on top, so that it is not lost."""
+    """The maximum, on bits.
+
+    Floats that are not negative are in the order of their bits, with NaN on top, so that it is not lost.
+    """
     return at_least(bits, sizes.cast("bitcast", "i32"))
 
 

@@ -23,6 +23,8 @@ _MAX_UNROLLED = 11  # taps across
 
 @dataclass(frozen=True)
 class Reduction:
+    """The arithmetic that reduces one window."""
+
     start: float
     weight: Callable[[Index, Index], Value | None]  # for a tap's number and a vector of channels
     step: Callable[[Value, Value, Any], Value]  # from the total so far, a pixel and its weight
@@ -42,6 +44,8 @@ def depthwise(site: Convolution, unit: VectorUnit) -> Launch:
 
 
 class Lines:
+    """The generator of a depthwise kernel, which works on lines of the result."""
+
     def __init__(self, f: Function, site: Convolution | Pooling, x: Buffer, reduction: Reduction) -> None:
         self.f, self.site, self.x, self.reduction = f, site, x, reduction
         self.tile = 7 if f.unit.registers >= 32 else 4  # pixels; the usual widths are multiples of 7
@@ -107,7 +111,10 @@ class Lines:
             yield tap * site.across.taps, self.image + ((pixel - site.across.padding) * site.channels + channel)
 
     def _tile(self, column: Index, count: int, inside: range | None) -> None:
-        """`inside` has the places, counted from the first window's start, that are in the image. `None` for all."""
+        """Compute `count` neighbouring pixels.
+
+        `inside` has the places, counted from the first window's start, that are in the image. `None` for all.
+        """
         f, slide, reduction = self.f, self.site.across, self.reduction
         for channel, mask in f.vectors(self.site.channels):
             totals = [f.splat(reduction.start)] * count

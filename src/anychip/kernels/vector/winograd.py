@@ -36,7 +36,10 @@ _CONTRAST = 2.0**18  # of the squares of a patch's sums to those of a pixel. The
 
 
 def suits_winograd(site: Convolution) -> bool:
-    """bf16 has dot products that do as well, and narrow or tiny images do not repay the transforms."""
+    """Whether Winograd's method pays.
+
+    bf16 has dot products that do as well, and narrow or tiny images do not repay the transforms.
+    """
     plain = all((slide.taps, slide.stride, slide.dilation) == (3, 1, 1) for slide in (site.down, site.across))
     wide = site.channels % PANEL == site.outputs % PANEL == 0 and min(site.channels, site.outputs) >= 32
     large = all((site.sizes[name].value or 7) >= 7 for name in ("out_height", "out_width"))
@@ -53,7 +56,7 @@ def _of_pixels(d: Sequence[Value]) -> list[Value]:
 
 
 def _of_weights(g: Sequence[Value]) -> list[Value]:
-    """Without the constant factors, which `_of_sums` applies once for all channels."""
+    """The weight transform, without the constant factors, which `_of_sums` applies once for all channels."""
     points = []
     for point in (_A, _B):
         even = fma(g[2], point**2, g[0])

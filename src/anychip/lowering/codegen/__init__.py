@@ -33,7 +33,7 @@ _MAX_TILED = 32768  # inner axis of a product of matrices that IREE's tiles add 
 
 
 def rewrite_dispatches(module: Any, style: Loops, kernels: Mapping[str, Launch]) -> None:
-    """`module` is at the end of IREE's phase `PHASE`."""
+    """Replace the dispatches that our own loops take. `module` is at the end of IREE's phase `PHASE`."""
     counters: dict[str, str] = {}
     checks: dict[str, str] = {}
     for executable in [op for op in _children(module.operation) if op.name == "hal.executable"]:
@@ -74,14 +74,20 @@ def _locate(op: Any, location: Any) -> Any:
 
 
 def _only_gathers(function: Any) -> bool:
-    """IREE's code for a CPU works out every element's address anew, even where whole lines are moved."""
+    """Whether a dispatch gathers and does not reduce.
+
+    IREE's code for a CPU works out every element's address anew, even where whole lines are moved.
+    """
     generics = [op for op in _children(function) if op.name == "linalg.generic"]
     gathers = any(op.name == "tensor.extract" for generic in generics for op in _children(generic))
     return gathers and not any(map(reduced_loops, generics))
 
 
 def _is_sliced(generic: Any) -> bool:
-    """IREE 3.14 moves a widening cast into the dispatch that reads slices of it, and puts all of it on the stack."""
+    """Whether slices of its result are read.
+
+    IREE 3.14 moves a widening cast into the dispatch that reads slices of it, and puts all of it on the stack.
+    """
     return any(use.owner.name == "tensor.extract_slice" for result in generic.results for use in result.uses)
 
 
@@ -92,7 +98,7 @@ def _suits_tiles(generic: Any) -> bool:
 
 
 def _widen_sums(original: Any, scratch: Any, sums: list[tuple[Any, int]]) -> None:
-    """`scratch`, which holds them, takes the place of `original`."""
+    """Accumulate `sums` in f64. `scratch`, which holds them, takes the place of `original`."""
     for generic, result in sums:
         widen(generic, result)
     passmanager.PassManager.parse("builtin.module(resolve-shaped-type-result-dims,canonicalize,cse)").run(scratch)

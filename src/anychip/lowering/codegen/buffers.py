@@ -9,6 +9,8 @@ from anychip.lowering.codegen.code import Code, Scalar, Scope, Size, Unsupported
 
 @dataclass(frozen=True)
 class Slice:
+    """The part of a buffer that a load or a store covers."""
+
     offsets: list[Size]
     sizes: list[Size]
     strides: list[Size]
@@ -25,7 +27,7 @@ class Slice:
 
 
 class Buffer:
-    """A bool is a byte in memory, and a complex number is two reals."""
+    """One binding of a dispatch, as flat memory. A bool is a byte in memory, and a complex number is two reals."""
 
     def __init__(self, code: Code, binding: str, byte_offset: Size, shape: Sequence[Size], element: str):
         """`binding` is the attributes of IREE's own subspan."""

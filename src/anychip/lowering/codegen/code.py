@@ -8,12 +8,12 @@ from anychip.core.sizes import ceil_div
 
 
 class Unsupported(Exception):
-    """The dispatch stays with IREE's code generator."""
+    """Our generator does not cover a dispatch. The dispatch stays with IREE's code generator."""
 
 
 @dataclass(frozen=True)
 class Loop:
-    """A thread takes at most `end / stride` turns."""
+    """The bounds of a loop, for counting trips. A thread takes at most `end / stride` turns."""
 
     end: "Size"
     stride: int
@@ -22,6 +22,8 @@ class Loop:
 
 @dataclass(eq=False)
 class Scope:
+    """The body of a function or a loop, with the values that it has computed."""
+
     depth: int = 0
     uniform: bool = True  # all threads of a workgroup are here together, so they may wait for each other
     lines: list[str] = field(default_factory=list)
@@ -31,6 +33,8 @@ class Scope:
 
 @dataclass(frozen=True)
 class Scalar:
+    """An SSA value, with the scope that defines it."""
+
     name: str
     type: str
     scope: Scope
@@ -41,6 +45,8 @@ Size = int | Scalar
 
 
 class Code:
+    """A function under construction."""
+
     def __init__(self) -> None:
         self.top = Scope()
         self.definitions: dict[str, tuple[str, Sequence[Scalar]]] = {}  # the op and the operands behind a name
@@ -55,7 +61,7 @@ class Code:
         return max(scopes, key=lambda scope: scope.depth, default=self.top)
 
     def emit(self, text: str, types: Sequence[str], operands: Sequence[Scalar]) -> list[Scalar]:
-        """`text` is an op without side effects, less its result names."""
+        """Add an op, unless the same one is there. `text` is an op without side effects, less its result names."""
         scope = self.innermost(operands)
         if text not in scope.known:
             axes = frozenset(axis for operand in operands for axis in operand.axes)
@@ -135,7 +141,9 @@ class Code:
         stride: int = 1,
         turns: int | None = None,
     ) -> list[Scalar]:
-        """`body` gets the counter and the carried values, and returns their next values. `axes` marks the results.
+        """Add a loop.
+
+        `body` gets the counter and the carried values, and returns their next values. `axes` marks the results.
 
         Where the step is not a number, `stride` is the least that it is in a loop of several turns. A loop that starts
         far from zero gives the most `turns` that it takes.

@@ -21,6 +21,8 @@ class _Group:
 
 
 class Dispatch:
+    """The generator of one dispatch's loops."""
+
     def __init__(self, function: Any, style: Loops):
         self._read(function, style)
         by_shape: dict[tuple[Size, ...], list[Any]] = {}

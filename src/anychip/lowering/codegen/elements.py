@@ -51,6 +51,8 @@ def is_by_product(generic: Any, result: int) -> bool:
 
 
 class Elements:
+    """The generator of the code for single elements."""
+
     def __init__(self, code: Code, reducer: Reducer, workload: Mapping[Any, Scalar] | None = None):
         """With `workload`, the code is for the host, where only those values are known."""
         self.code, self._reducer = code, reducer
@@ -216,7 +218,7 @@ class Elements:
         return self._yielded(block, values, loops)
 
     def region(self, op: Any, arguments: Sequence[Scalar]) -> Scalar:
-        """What the region of a scan or a scatter makes of `arguments`."""
+        """The result of a scan's or a scatter's region for `arguments`."""
         block = op.regions[0].blocks[0]
         return self._yielded(block, dict(zip(block.arguments, arguments, strict=True)), {})[0]
 

@@ -29,7 +29,7 @@ def extent_check(code: Code, constants: int) -> str | None:
 
 
 def check_sizes(module: Any, kernels: Collection[str], narrow: bool) -> None:
-    """Those that are passed to a kernel, and if all indices are `narrow`, those of the other dispatches too."""
+    """Check the sizes that are passed to kernels, and if all indices are `narrow`, those of other dispatches too."""
     for commands in find(module.operation, "stream.cmd.execute"):
         sizes = []
         for dispatch in find(commands, "stream.cmd.dispatch"):

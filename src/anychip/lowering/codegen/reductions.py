@@ -43,6 +43,8 @@ class _Reached(Exception):
 
 
 class Reductions:
+    """The generator of a dispatch's reductions."""
+
     def __init__(self, code: Code, threads: int):
         self._code, self._threads = code, threads
         self.elements: Elements

@@ -1,4 +1,4 @@
-"""Give each thread a block of a large product's results, so that every value that it loads is used several times."""
+"""Register blocking: give each thread a block of a large GEMM's results, so that it reuses each value it loads."""
 
 import itertools
 import math

@@ -18,6 +18,8 @@ _SOME_WORKGROUPS = 1024  # where the host cannot tell how many are useful
 
 
 class ScanScatter(Dispatch):
+    """The generator of a scan's or a scatter's loops."""
+
     def __init__(self, function: Any, style: Loops):
         self._read(function, style)
         self._store, *others = (op for op in self._ops if op.name == STORE)
@@ -77,7 +79,7 @@ class ScanScatter(Dispatch):
         code.loop(code.top, bounds, [], each_line, stride=_SOME_WORKGROUPS * threads)
 
     def _scan(self, elements: Elements, step: Scalar, at: Sequence[Size], before: list[Scalar]) -> list[Scalar]:
-        """A long sum is held in a high and a low part."""
+        """One turn of a scan. A long sum is held in a high and a low part."""
         code, value = elements.code, elements.element(self._op.operands[0], at)
         low = code.select(code.compare("eq", step, 0), value, elements.region(self._op, [before[-1], value]))
         parts = [*carry(code, before[0], low)] if len(before) == 2 else [low]

@@ -7,7 +7,7 @@ from iree.compiler import ir
 
 
 def insert(text: str, operands: Sequence[Any], kind: Any, before: Any) -> Any:
-    """`text` makes `%result`, of the type `kind`, from `%x0`, `%x1` and so on."""
+    """Insert ops from their text. `text` makes `%result`, of the type `kind`, from `%x0`, `%x1` and so on."""
     arguments = ", ".join(f"%x{n}: {operand.type}" for n, operand in enumerate(operands))
     holder = ir.Module.parse(f"func.func @holder({arguments}) -> {kind} {{ {text}\nreturn %result : {kind} }}")
     block = holder.body.operations[0].regions[0].blocks[0]

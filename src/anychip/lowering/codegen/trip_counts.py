@@ -1,4 +1,4 @@
-"""Have the host work out how many loop steps a thread takes, since lavapipe silently ends loops after 65,535.
+"""Have the host work out the trip count of a thread's loops, since lavapipe silently ends loops after 65,535.
 
 The module keeps the largest count, and the runtime asks for it on such a driver.
 """
@@ -87,7 +87,10 @@ def count_trips(module: Any, counters: Mapping[str, str]) -> None:
 
 
 def call_before_dispatches(module: Any, prefix: str, bodies: Mapping[str, str], shared: str = "") -> None:
-    """`bodies` are functions of a dispatch's constants, by executable. `shared` has the other ops that they need."""
+    """Have the host call a function before each dispatch.
+
+    `bodies` are functions of a dispatch's constants, by executable. `shared` has the other ops that they need.
+    """
     names = {executable: f"{prefix}_{number}" for number, executable in enumerate(bodies)}
     functions = [f"util.func private @{names[executable]}{body}" for executable, body in bodies.items()]
     holder = ir.Module.parse("\n".join([shared, *functions]))

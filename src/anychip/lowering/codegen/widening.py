@@ -10,7 +10,10 @@ from anychip.lowering.codegen.templates import insert
 
 
 def widen(generic: Any, result: int) -> None:
-    """The sum starts from zero in f64. It is rounded once, and only then added to what it used to start from."""
+    """Accumulate a sum in f64.
+
+    The sum starts from zero in f64. It is rounded once, and only then added to what it used to start from.
+    """
     merge, wide = addition(generic, result), ir.F64Type.get()
     position = len(segments(generic)[0]) + result
     total, start = generic.regions[0].blocks[0].arguments[position], generic.operands[position]
@@ -50,7 +53,7 @@ def widen(generic: Any, result: int) -> None:
 
 
 def _is_zero(tensor: Any) -> bool:
-    """Of a `linalg.fill` that has become a `linalg.generic`."""
+    """Whether it is zeros, from a `linalg.fill` that has become a `linalg.generic`."""
     fill = producer(tensor)
     if fill.name != "linalg.generic" or len(fill.operands) != 2 or len(fill.regions[0].blocks[0].operations) != 1:
         return False

@@ -33,7 +33,7 @@ class Customization(Struct, frozen=True):
             raise container.damaged(artifact, f"{SECTION} is malformed: {error}") from error
 
     def table(self, targets: Sequence[Target]) -> TuningTable:
-        """For today's kernels, whatever their versions: a rebuild keeps a configuration for as long as it exists."""
+        """The tuning for today's kernels, of any version: a rebuild keeps a configuration while it exists."""
         return TuningTable(
             replace(record, version=kernels.version(site, target)) if (site := record.site) else record
             for target in targets

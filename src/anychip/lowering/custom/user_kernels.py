@@ -34,7 +34,7 @@ class CompiledKernel(Struct, frozen=True):
 
     @staticmethod
     def of(launch: Launch) -> "CompiledKernel":
-        """Raises whatever the launch's formulas do, if they are more than arithmetic."""
+        """Write a launch down. Raises whatever the launch's formulas do, if they are more than arithmetic."""
         dims = launch.dims.items()
         symbols = {name: dim if isinstance(dim, int) else Formula(f"n{n}") for n, (name, dim) in enumerate(dims)}
         counts = launch.grid(symbols)
@@ -79,6 +79,8 @@ class CompiledKernel(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class UserKernels:
+    """The users' kernels that a build may use."""
+
     given: dict[str, tuple[Kernel, ...]] = dataclasses.field(default_factory=dict)  # by the op's name
     # By the target and the use of an op. Lowering adds what it compiles, and uses these for an op that was not given.
     compiled: dict[str, CompiledKernel] = dataclasses.field(default_factory=dict)

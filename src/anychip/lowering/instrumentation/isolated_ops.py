@@ -23,6 +23,8 @@ from anychip.ops.round import ROUND
 
 @dataclass(frozen=True)
 class IsolatedOps:
+    """A program of isolated ops, with the cost of each."""
+
     program: Program
     costs: Sequence[tuple[TensorType, Product | int]]  # each result, and the operations for one of its elements
     ops: Sequence[int]  # the numbers of its ops among the model's distinct ones
@@ -44,7 +46,9 @@ class _NotIsolable(Exception):
 
 
 def isolate(program: Program, known: Collection[str], only: Collection[int] | None = None) -> IsolatedOps | None:
-    """`known` names the dynamic sizes that the caller has values for. `None` if there is no heavy op.
+    """The program of a model's distinct heavy ops.
+
+    `known` names the dynamic sizes that the caller has values for. `None` if there is no heavy op.
 
     `only` has numbers from the `ops` of an earlier result.
     """
@@ -97,7 +101,7 @@ def _inner(value: Value, heavy: Op) -> Op | None:
 
 
 def _also_written(heavy: Op) -> list[Value]:
-    """What its kernel computes on the way and later ops read, such as the sum before a norm."""
+    """The values that its kernel computes on the way and later ops read, such as the sum before a norm."""
     return [value for value in operators()[heavy.name].absorbs(heavy) if len(value.uses) > 1]
 
 
@@ -138,7 +142,7 @@ class _Copier:
         self.sources: dict[str, Source] = {}
 
     def copy(self, heavy: Op) -> list[Value]:
-        """Its results, as its kernel writes them."""
+        """Copy a heavy op, and give its results as its kernel writes them."""
         self._heavy, self._copies = heavy, dict[Value, Value]()
         self._b = b = Builder(self._module.main.terminator)
         for result in heavy.results:
@@ -189,7 +193,10 @@ class _Copier:
         return value
 
     def _declare_sizes(self, kind: TensorType) -> None:
-        """Each dynamic size is the length of an input of its own, since it may otherwise occur only in products."""
+        """Add the inputs that carry dynamic sizes.
+
+        Each dynamic size is the length of an input of its own, since it may otherwise occur only in products.
+        """
         for name in (name for dim in kind.shape for name in parts(dim)[1] if name not in self.sizes):
             carrier = TensorType((Product(1, (name,)),), "f32")
             self.sizes[name] = self.inputs[f"{len(self.inputs)}:"] = rewriter.add_argument(self._module, carrier)

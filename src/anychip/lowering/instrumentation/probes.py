@@ -22,7 +22,10 @@ _GIVEN |= {name for name, operator in operators().items() if operator.fused_into
 
 
 def instrument(program: Program, heavy: frozenset[str]) -> tuple[Program, tuple[Probe, ...]]:
-    """`heavy` names the ops that are offered to kernels. The probes are in the order in which they are computed."""
+    """The program with its probes as further results.
+
+    `heavy` names the ops that are offered to kernels. The probes are in the order in which they are computed.
+    """
     module = Module(program.mlir, program.weights)
     rewriter.remove_dead_ops(module)
     chosen = _choose(module, heavy)

@@ -12,7 +12,10 @@ from anychip.weights.layouts import Layout
 
 
 class Generic:
-    """Its loops are named. In the body, `%name` is a loop's counter, or the element of an input."""
+    """A `linalg.generic` under construction.
+
+    Its loops are named. In the body, `%name` is a loop's counter, or the element of an input.
+    """
 
     def __init__(self, b: Builder, parallel: Sequence[str], reduced: Sequence[str] = ()):
         self.b, self.parallel, self.reduced = b, list(parallel), list(reduced)
@@ -41,7 +44,10 @@ class Generic:
         return operand if isinstance(operand, str) else self.op(f"arith.constant {operand} : {kind}")
 
     def finish(self, name: str, inputs: Mapping[str, tuple[Value, str]], result: TensorType, element: str) -> Value:
-        """Each input comes with the expressions that index it. With reduced loops, `element` is summed."""
+        """Create the op.
+
+        Each input comes with the expressions that index it. With reduced loops, `element` is summed.
+        """
         if self.reduced:
             element = self.apply("addf", result.dtype, "%sum", element)
         operands = {**inputs, "sum": (tensors.full(self.b, result, 0), ", ".join(self.parallel))}

@@ -23,7 +23,7 @@ _FLAT = ("aten.", "constant.")  # most ops. They hold no blocks, and asking MLIR
 
 
 class Module:
-    """A public function, the private ones that it calls, and the recipes of the weights that they name."""
+    """A public function, the private ones that it calls, and the derivations of the weights that they name."""
 
     def __init__(self, text: str, weights: dict[str, Derivation] | None = None):
         self.context = ir.Context()
@@ -70,7 +70,7 @@ class Module:
         return str(self.raw.operation.get_asm(enable_debug_info=locations))
 
     def fresh_size(self) -> Product:
-        """Equal to no other size, here or after the module is printed and parsed again."""
+        """A size that equals no other size, here or after the module is printed and parsed again."""
         return Product(1, (f"?{next(self._unnamed)}",))
 
 
@@ -122,9 +122,11 @@ class Block(_Handle):
 
 
 class Value(_Handle):
+    """An SSA value: a tensor, a number or a list."""
+
     @property
     def op(self) -> "Op | None":
-        """`None` for an argument of a function or a loop."""
+        """The op that made it, or `None` for an argument of a function or a loop."""
         return None if isinstance(self.raw, ir.BlockArgument) else Op(self.module, self.raw.owner.operation)
 
     @property
@@ -211,6 +213,8 @@ class Value(_Handle):
 
 
 class Op:
+    """One operation of a program."""
+
     def __init__(self, module: Module, raw: Any):
         self.module, self.raw = module, raw
         name = raw.name
@@ -292,7 +296,7 @@ class Op:
 
     @property
     def attributes(self) -> dict[str, Any]:
-        """Those that one of our ops has besides its name, its version and the names of its sizes."""
+        """The attributes that one of our ops has besides its name, its version and the names of its sizes."""
         names = (name for name in self.raw.attributes if name not in ("name", "version") and not name.startswith(SHAPE))
         return {name: self.attribute(name) for name in names}
 

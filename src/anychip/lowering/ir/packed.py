@@ -47,7 +47,7 @@ def embedding(b: Builder, ids: Value, weight: QuantizedWeight, result: TensorTyp
 
 
 def _scaled(b: Builder, sums: Value, weight: QuantizedWeight, *later_axes: int) -> Value:
-    """A weight without groups has one scale for each output, which multiplies the whole sum."""
+    """Scale the sums. A weight without groups has one scale for each output, which multiplies the whole sum."""
     if weight.packing.group:
         return sums
     scales = tensors.cast(b, weight.parts["scales"], "f32")
@@ -55,7 +55,7 @@ def _scaled(b: Builder, sums: Value, weight: QuantizedWeight, *later_axes: int) 
 
 
 def _number(g: Generic, weight: QuantizedWeight, word: str, position: str | int) -> str:
-    """Of the code at `position` in `word`."""
+    """The value of the code at `position` in `word`."""
     bits = 32 // weight.packing.per_word
     top = g.apply("shli", "i32", word, g.apply("subi", "i32", 32 - bits, g.apply("muli", "i32", position, bits)))
     if weight.packing.element != "fp8":

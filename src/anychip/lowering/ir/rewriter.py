@@ -23,6 +23,8 @@ Rule = Callable[[Op, "Builder"], Value | Sequence[Value] | None]
 
 @dataclass(frozen=True)
 class Pass:
+    """A rewrite rule, with the names of the ops that it is tried on."""
+
     name: str
     roots: frozenset[str]
     rule: Rule
@@ -71,7 +73,7 @@ class Builder:
         return [Value(self.module, value) for value in op.results]
 
     def aten(self, name: str, *args: Any, result: TensorType | str) -> Value:
-        """Python constants, lists and sizes among `args` become torch values."""
+        """Create the op `aten.<name>`. Python constants, lists and sizes among `args` become torch values."""
         return self.create(f"torch.aten.{name}", [self.operand(arg) for arg in args], [result])[0]
 
     def anychip(self, name: str, *args: Any, result: TensorType, **attributes: Any) -> Value:
@@ -262,7 +264,7 @@ def _attribute(value: Any) -> Any:
 
 @contextmanager
 def editing(module: Module) -> Iterator[None]:
-    """What a `Builder` works inside."""
+    """The MLIR context that a `Builder` works inside."""
     with module.context, ir.Location.unknown():
         yield
 
@@ -315,7 +317,10 @@ def _sweep(module: Module, rewrite: Pass, ops: Sequence[Op]) -> bool:
 
 
 def _check_scopes(reads: Sequence[tuple[Op, Sequence[Value]]]) -> None:
-    """Each op must be inside the blocks of its values. Otherwise those could be erased while it reads them."""
+    """Check dominance.
+
+    Each op must be inside the blocks of its values. Otherwise those could be erased while it reads them.
+    """
     for op, values in reads:
         scopes = op.scopes
         if any(value.block not in scopes for value in values):

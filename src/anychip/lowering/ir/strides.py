@@ -10,6 +10,8 @@ from anychip.lowering.ir.graph import Op, Value
 
 @dataclass(frozen=True)
 class Window:
+    """A strided view of a dense tensor."""
+
     base: Value
     offset: Dim
     strides: Shape
@@ -48,7 +50,7 @@ def _slice(op: Op, inner: Window) -> Window | None:
 
 
 def _reshape(op: Op, inner: Window) -> Window | None:
-    """Possible when no new axis spans two old ones that are not adjacent in memory."""
+    """A reshaped window, if no new axis spans two old ones that are not adjacent in memory."""
     runs: list[tuple[Dim, Dim]] = []  # sizes and strides, innermost first
     for size, stride in zip(op.operands[0].shape[::-1], inner.strides[::-1], strict=True):
         if runs and size != 1 and stride == runs[-1][0] * runs[-1][1]:
@@ -78,7 +80,10 @@ _SLICES = ("aten.slice.Tensor", "aten.select.int")
 
 
 def may_be_misaligned(value: Value, alignment: int) -> bool:
-    """IREE gives a kernel a slice that is dense as an address inside its source, whatever the offset."""
+    """Whether a value may start at an unaligned address.
+
+    IREE gives a kernel a slice that is dense as an address inside its source, whatever the offset.
+    """
     values = [value]
     for value in values:
         while op := value.made_by(*_STEPS, "aten.clone", "aten.alias", "aten.view.dtype"):

@@ -57,7 +57,7 @@ def channels_first(b: Builder, x: Value) -> Value:
 
 
 def pad(b: Builder, x: Value, margins: Sequence[tuple[int, int]], fill: float) -> Value:
-    """`margins` are before and after each of the last axes."""
+    """Pad with a constant. `margins` are before and after each of the last axes."""
     shape = list(x.shape)
     for axis, margin in enumerate(margins, -len(margins)):
         if any(margin):
@@ -80,7 +80,7 @@ def arange(b: Builder, length: Dim) -> Value:
 
 
 def elementwise(b: Builder, name: str, *args: Any, dtype: str | None = None) -> Value:
-    """The result has the first tensor's dtype unless `dtype` is given."""
+    """An aten op that broadcasts. The result has the first tensor's dtype unless `dtype` is given."""
     tensors = [arg for arg in args if isinstance(arg, Value) and arg.is_tensor]
     shape = broadcast(*(tensor.shape for tensor in tensors))
     return b.aten(name, *args, result=TensorType(shape, dtype or tensors[0].dtype))
@@ -91,7 +91,7 @@ def add(b: Builder, x: Value, y: Value) -> Value:
 
 
 def activate(b: Builder, activation: str | None, x: Value) -> Value:
-    """`activation` is named as in a fused layer."""
+    """Apply an activation. `activation` is named as in a fused layer."""
     if activation in ("gelu", "gelu_tanh"):
         return elementwise(b, "gelu", x, "none" if activation == "gelu" else "tanh")
     if activation == "relu6":
@@ -107,7 +107,7 @@ def where(b: Builder, condition: Value, x: Value | float, y: Value | float, dtyp
 
 
 def batched_matmul(b: Builder, x: Value, y: Value) -> Value:
-    """Both have at least two axes; the leading ones broadcast."""
+    """`x @ y`. Both have at least two axes; the leading ones broadcast."""
     if y.rank == 2:
         rows = view(b, x, product(x.shape[:-1]), x.shape[-1])
         result = b.aten("mm", rows, y, result=x.type.shaped(rows.shape[0], y.shape[1]))
@@ -121,7 +121,7 @@ def batched_matmul(b: Builder, x: Value, y: Value) -> Value:
 
 
 def repeat_heads(b: Builder, x: Value, heads: Dim) -> Value:
-    """[batch, fewer heads, length, size] to `heads` heads, each repeated for its group."""
+    """Expand [batch, fewer heads, length, size] to `heads` heads, each repeated for its group."""
     batch, own, *tail = x.shape
     if own == heads:
         return x

@@ -23,7 +23,7 @@ _TESTS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 class TracedTensor:
-    """Stands for a `torch.Tensor`. Its `dtype` is a short name, such as "f32"."""
+    """A stand-in for a `torch.Tensor`. Its `dtype` is a short name, such as "f32"."""
 
     device = None
 
@@ -154,7 +154,7 @@ class TracedTensor:
 
 
 class TorchProxy:
-    """Stands for the modules `torch` and `torch.nn.functional`."""
+    """A stand-in for the modules `torch` and `torch.nn.functional`."""
 
     def __init__(self, b: Builder):
         self._b = b
@@ -167,7 +167,7 @@ class TorchProxy:
         return TracedTensor(self._b, tensors.where(self._b, condition.value, unwrap(x), unwrap(y), dtype))
 
     def maximum(self, x: TracedTensor, y: TracedTensor) -> TracedTensor:
-        """torch-mlir's own drops a NaN."""
+        """A maximum that keeps NaN. torch-mlir's own drops a NaN."""
         return self.where((y > x) | (y != y), y, x) if x.dtype in FLOATS else x.elementwise("maximum", y)
 
     def cat(self, parts: Sequence[TracedTensor], axis: int) -> TracedTensor:

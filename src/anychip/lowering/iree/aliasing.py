@@ -44,7 +44,10 @@ class _Operand:
 
 
 def separate_writes(module: Any, donated: Collection[int]) -> int:
-    """Returns how many edits that took. `donated` has the positions of the arguments that may be overwritten."""
+    """Give each in-place write memory that nothing else still reads, and return how many edits that took.
+
+    `donated` has the positions of the arguments that may be overwritten.
+    """
     _bind_reads_apart(module)
     edits, copiers = 0, set[str]()
     for write in find(module.operation, _DISPATCH, _UPDATE):
@@ -58,7 +61,9 @@ def separate_writes(module: Any, donated: Collection[int]) -> int:
 
 
 def _import_apart(target: _Operand) -> bool:
-    """IREE copies an argument that has other uses before it writes into it, even if those have all ended by then.
+    """Avoid a copy of an argument.
+
+    IREE copies an argument that has other uses before it writes into it, even if those have all ended by then.
 
     So the write imports the argument anew, behind a barrier that keeps the two imports from being merged.
     """
@@ -162,7 +167,10 @@ def _may_repeat(op: Any, block: Any) -> bool:
 
 
 def _is_owned(maker: Any, donated: Collection[int]) -> bool:
-    """Most state is not, since it may share a buffer with a weight or with other state."""
+    """Whether the call may overwrite the tensor.
+
+    Most state is not, since it may share a buffer with a weight or with other state.
+    """
     if maker is not None and maker.name == _IMPORT:
         return isinstance(given := maker.operands[0], ir.BlockArgument) and given.arg_number in donated
     return maker is not None and maker.name in _OWNED
@@ -184,7 +192,10 @@ def _all_precede(readers: Sequence[Any], write: Any) -> bool:
 
 
 def _copy(operand: _Operand, module: Any, copiers: set[str]) -> None:
-    """IREE would drop a clone, and merge two equal dispatches. It keeps a dispatch into a buffer of its own."""
+    """Give an operand a copy of its own.
+
+    IREE would drop a clone, and merge two equal dispatches. It keeps a dispatch into a buffer of its own.
+    """
     kind, sizes, index = operand.value.type, list(operand.sizes), ir.IndexType.get()
     name = "copy_" + "".join(filter(str.isalnum, str(kind).removeprefix("tensor").replace("?", "D")))
     if name not in copiers:
@@ -298,7 +309,7 @@ def _region(access: Any) -> object:
 
 
 def _is_destination(use: Any) -> bool:
-    """Such an op reads only the elements that it replaces."""
+    """Whether the use is a structured op's output. Such an op reads only the elements that it replaces."""
     op = use.owner
     structured = op.name.startswith(("linalg.", "iree_linalg_ext."))
     return bool(structured and use.operand_number >= len(op.operands) - len(op.results))

@@ -1,4 +1,4 @@
-"""Vulkan refuses to bind no bytes, as a sum over a tensor that is empty at some sizes would.
+"""Widen empty bindings, since Vulkan refuses to bind no bytes, as a sum over an empty tensor would.
 
 So at IREE's stream level, an empty range of a buffer becomes its first byte, which no shader then touches.
 """
@@ -23,7 +23,7 @@ def widen(module: Any) -> None:
 
 
 def _widen(op: Any, before: Any, offset: int | None, length: int) -> None:
-    """`offset` and `length` are places among the operands of `op`."""
+    """Widen one binding. `offset` and `length` are places among the operands of `op`."""
     size, index = op.operands[length], ir.IndexType.get()
     if getattr(size.owner, "name", None) == "arith.constant" and size.owner.attributes["value"].value:
         return

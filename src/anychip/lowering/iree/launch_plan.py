@@ -24,7 +24,7 @@ _ALLOCATIONS = ("stream.resource.alloca", "stream.resource.alloc")
 
 
 class _NoPlan(Exception):
-    """Its text is the reason, for users."""
+    """The module can have no launch plan. Its text is the reason, for users."""
 
 
 def add_plan(module: Any, results: int, donated: int, early: Collection[str]) -> LaunchPlan | str:
@@ -60,7 +60,7 @@ def _groups(op: Any) -> list[list[Any]]:
 
 
 def _unhidden(view: Any) -> Any:
-    """State that is written in place is imported from behind a barrier."""
+    """The value behind a barrier. State that is written in place is imported from behind a barrier."""
     return view.owner.operands[0] if getattr(view.owner, "name", None) == "util.optimization_barrier" else view
 
 

@@ -44,7 +44,7 @@ class Index:
         return self._with("floordivsi", other, self)
 
     def __gt__(self, other: Any) -> "Index":
-        """1 or 0."""
+        """1 if it is greater, and otherwise 0."""
         return self._with("minsi", self._with("maxsi", self - other, 0), 1)
 
     __radd__, __rmul__ = __add__, __mul__
@@ -77,7 +77,7 @@ def _segments(*groups: Sequence[Value]) -> Text:
 
 
 def reshape(b: Builder, x: Value, kind: TensorType, sizes: Sequence[Any]) -> Value:
-    """`sizes` are the view's own arguments, of which one may be -1."""
+    """IREE's reshape. `sizes` are the view's own arguments, of which one may be -1."""
     old = [
         index(b, b.aten("size.int", x, axis, result="!torch.int"))
         for axis, dim in enumerate(x.shape)
@@ -133,7 +133,9 @@ def launch(
     kinds: Sequence[TensorType],
     into: Value | None = None,
 ) -> tuple[list[Value], Scratch | None]:
-    """Several kernels are for the bands or the stages of one site. Each gets the results, of `kinds`, in turn.
+    """Dispatch the kernels of one site.
+
+    Several kernels are for the bands or the stages of one site. Each gets the results, of `kinds`, in turn.
 
     All bands but one get an empty grid. A stage may read the last one's scratch buffer as `partials`. The first result
     is `into`, changed in place, if that is given.
@@ -163,7 +165,10 @@ def _aligned(b: Builder, x: Value) -> Value:
 
 
 def _all_or_none(counts: Sequence[Any]) -> list[Any]:
-    """CUDA refuses a grid with an empty axis, and IREE 3.14 skips one only if all three are."""
+    """The grid, with all axes zero if one is.
+
+    CUDA refuses a grid with an empty axis, and IREE 3.14 skips one only if all three are.
+    """
     if any(isinstance(count, int) and count <= 0 for count in counts):
         return [0, 0, 0]
     filled = [count > 0 for count in counts if not isinstance(count, int)]

@@ -11,7 +11,10 @@ from iree.compiler import ir
 
 
 def allocate_at_once(module: Any) -> None:
-    """On a CPU this saves a round trip to a worker. A buffer is freed once the queue drops its reference."""
+    """Allocate on the host, and not in the queue.
+
+    On a CPU this saves a round trip to a worker. A buffer is freed once the queue drops its reference.
+    """
     for op in find(module.operation, "stream.resource.alloca", "stream.resource.dealloca"):
         with ir.InsertionPoint(op), op.location:
             *buffers, _ = op.results
@@ -24,7 +27,9 @@ def allocate_at_once(module: Any) -> None:
 
 
 def keep_passed_buffers(module: Any) -> None:
-    """IREE 3.14 frees what a branch or a loop passes on, though that may be the caller's input.
+    """Drop the frees after control flow.
+
+    IREE 3.14 frees what a branch or a loop passes on, though that may be the caller's input.
 
     Such a buffer is left to its last reference instead.
     """
@@ -48,7 +53,7 @@ def _skip(op: Any) -> None:
 
 
 def wait_on_host(module: Any) -> None:
-    """The host waits for each batch of commands, unless all that follows is the end of the call."""
+    """Make the host wait for each batch of commands, unless all that follows is the end of the call."""
     status = ir.IntegerType.get_signless(32)
     for commands in find(module.operation, "stream.cmd.execute"):
         done = commands.result
@@ -77,7 +82,10 @@ def _has_passed(timepoint: Any) -> bool:
 
 
 def on_first_queue(source: str) -> str:
-    """The weights' uploads still wait for each other. On one queue, one thread sees those waits end."""
+    """Put all work on one queue.
+
+    The weights' uploads still wait for each other. On one queue, one thread sees those waits end.
+    """
     return re.sub(r"(#hal\.device\.affinity<@\w+)>", r"\1, [0]>", source)
 
 

@@ -1,4 +1,4 @@
-"""What a module's shaders ask of a Vulkan driver."""
+"""The features and the float semantics that a module's shaders ask of a Vulkan driver."""
 
 import re
 import struct
@@ -28,7 +28,10 @@ def features(code: bytes) -> frozenset[str]:
 
 
 def preserve_special_values(source: str) -> str:
-    """Unless it is told otherwise, a driver may assume that there are no NaNs or infinities."""
+    """Declare `SignedZeroInfNanPreserve`.
+
+    Unless it is told otherwise, a driver may assume that there are no NaNs or infinities.
+    """
 
     def extended(match: re.Match[str]) -> str:
         return (
@@ -39,7 +42,9 @@ def preserve_special_values(source: str) -> str:
 
 
 def preserve_differences(source: str) -> str:
-    """NVIDIA's driver treats floats as real numbers, and so finds that `(a + b) - a` is `b`, which undoes Kahan's sums.
+    """Forbid reassociation.
+
+    NVIDIA's driver treats floats as real numbers, and so finds that `(a + b) - a` is `b`, which undoes Kahan's sums.
 
     `NoContraction` forbids that. It goes on each difference, and on each sum that something is subtracted from.
     """

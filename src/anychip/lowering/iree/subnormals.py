@@ -30,7 +30,10 @@ _SHIFTS = {
 
 
 def extend_functions(module: Any) -> None:
-    """IREE 3.14's polynomials for f32 stop at the least normal number, so their arguments are moved into range."""
+    """Make elementary functions right for subnormals.
+
+    IREE 3.14's polynomials for f32 stop at the least normal number, so their arguments are moved into range.
+    """
     found = []
 
     def visit(op: Any) -> Any:
@@ -55,7 +58,7 @@ def extend_functions(module: Any) -> None:
 
 
 def stop_flushing(module: Any, register: str, kernels: Collection[str]) -> None:
-    """IREE 3.14's runtime has a CPU read them as zero. Each dispatch turns that off while it runs."""
+    """Make each dispatch turn off flush-to-zero, which IREE 3.14's runtime sets on a CPU."""
     kind, enter, leave, clobbered = _CODE[register]
     holder = ir.Module.parse(f"""func.func @holder() {{
       %mode = llvm.inline_asm has_side_effects "{enter}", "=r,~{{memory}},{clobbered}" : () -> {kind}

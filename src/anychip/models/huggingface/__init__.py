@@ -4,6 +4,6 @@ import sys
 
 
 def is_transformers(model: object) -> bool:
-    """It does not import transformers, which is slow."""
+    """Whether it is a `PreTrainedModel`. It does not import transformers, which is slow."""
     transformers = sys.modules.get("transformers")
     return transformers is not None and isinstance(model, transformers.PreTrainedModel)

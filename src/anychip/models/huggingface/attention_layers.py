@@ -1,4 +1,4 @@
-"""What each attention layer of a causal language model does, found by a call on fake tensors.
+"""The KV heads and the sliding window of each attention layer of a causal LM, found by a call on fake tensors.
 
 The steps are checked on short prompts, so what changes only late in a sequence has to be found here.
 """
@@ -26,6 +26,8 @@ _INDEXING = ("aten::index", "aten::gather", "aten::scatter", "aten::take")
 
 @dataclass(frozen=True)
 class Layer:
+    """The shape of one layer's KV cache, and its sliding window."""
+
     heads: int  # of keys and values
     head_size: int
     dtype: torch.dtype
@@ -33,7 +35,10 @@ class Layer:
 
 
 def layers(model: Any, max_length: int | None) -> list[Layer]:
-    """In the order of their calls. Raises `CompileError` with the reason if a step could not do as they do."""
+    """The attention layers, in the order of their calls.
+
+    Raises `CompileError` with the reason if a step could not do as they do.
+    """
     length = min(max_length or _FAR, _FAR) - 1 | 1  # odd, unlike the sizes of a model's own tables
     calls: list[tuple[Tensor, Any]] = []
     with torch.no_grad(), torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
@@ -63,7 +68,10 @@ def use_attention(model: Any, name: str) -> None:
 
 
 def _window(mask: Callable[..., Tensor] | None) -> int:
-    """The mask decides. Only FlashAttention reads a layer's `sliding_window`, and some models set it to no effect."""
+    """A layer's sliding window, which its mask decides.
+
+    Only FlashAttention reads a layer's `sliding_window`, and some models set it to no effect.
+    """
     if mask is None:
         return 0
     keys, queries = torch.arange(_FAR), torch.tensor([[_FAR - 1], [_FAR - 2], [_FAR // 3], [0]])
@@ -98,7 +106,10 @@ class _Numbering(TorchDispatchMode):
 
 
 def _mask(q_length: int, kv_length: int, mask_function: Callable[..., Tensor], **_: Any) -> Tensor:
-    """Code that edits this tensor makes another, which has no `function`."""
+    """A stand-in mask that remembers its function.
+
+    Code that edits this tensor makes another, which has no `function`.
+    """
     mask: Any = torch.empty(1, 1, q_length, kv_length, dtype=torch.bool)
     mask.function = mask_function
     return mask  # type: ignore[no-any-return]

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 
 class ScaledActivation(nn.Module):
+    """An activation whose result is divided by AWQ's scales."""
+
     def __init__(self, activation: nn.Module, scales: Tensor):
         super().__init__()
         self.activation, self.scales = activation, nn.Parameter(scales, requires_grad=False)
@@ -17,7 +19,10 @@ class ScaledActivation(nn.Module):
 
 
 def apply_activation_scales(model: Any, tensors: Mapping[str, Tensor]) -> set[str]:
-    """Returns the names of the `tensors` that were such scales. They may have or lack the base model's prefix."""
+    """Wrap the activations that have scales.
+
+    Returns the names of the `tensors` that were such scales. They may have or lack the base model's prefix.
+    """
     modules, prefix, applied = dict(model.named_modules()), f"{model.base_model_prefix}.", set()
     for name, scales in tensors.items():
         saved, _, part = name.rpartition(".")

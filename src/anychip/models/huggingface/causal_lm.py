@@ -48,7 +48,10 @@ def refusal(subject: Subject) -> str | None:
 
 
 def max_model_len(subject: Subject) -> int | None:
-    """In tokens. Past its original length LongRoPE changes every position's angles, which a cache cannot follow."""
+    """The longest sequence, in tokens.
+
+    Past its original length LongRoPE changes every position's angles, which a cache cannot follow.
+    """
     config: Any = getattr(subject.model, "config", None)
     ropes = getattr(config, "rope_parameters", None) or {}
     ropes = [
@@ -69,7 +72,10 @@ def _fixed(rope_type: Any) -> Any:
 
 
 def as_step(subject: Subject, dtype: str | None) -> Subject:
-    """Its weights keep their names. Raises `CompileError` with the reason if its attention cannot be paged."""
+    """The model as a step on a paged KV cache.
+
+    Its weights keep their names. Raises `CompileError` with the reason if its attention cannot be paged.
+    """
     assert isinstance(subject.model, torch.nn.Module)
     model: Any = private_copy(subject.model)
     # transformers caps the scores only in its eager attention, and the two entry points must agree.
@@ -115,7 +121,10 @@ def as_step(subject: Subject, dtype: str | None) -> Subject:
 
 
 def check_sizes(step: Signature) -> None:
-    """Export bounds a size that the model branches on. A step's size is not the length of any sequence."""
+    """Refuse a step whose token count is bounded.
+
+    Export bounds a size that the model branches on. A step's size is not the length of any sequence.
+    """
     (tokens,) = (symbol for symbol in step.symbols if symbol.name == "tokens")
     if tokens.min_size > 1 or tokens.max_size is not None:
         raise CompileError("what it computes depends on the length of its input")

@@ -30,7 +30,10 @@ _REPORTED = {"output_loading_info": True, "ignore_mismatched_sizes": True}  # `_
 
 
 def load(name: str, remote_code: bool, revision: str | None = None, task: str | None = None) -> Any:
-    """In its checkpoint's dtype. A folder with only a config gives a model whose parameters are on "meta"."""
+    """Load a model in its checkpoint's dtype.
+
+    A folder with only a config gives a model whose parameters are on "meta".
+    """
     if task is not None:
         tasks.check(task)
     with announce(f"Loading {name}"), _explained(name), _quiet():
@@ -55,7 +58,7 @@ def load(name: str, remote_code: bool, revision: str | None = None, task: str | 
 
 
 def onnx_file(name: str, revision: str | None = None) -> Path | None:
-    """For an id that has an ONNX export and no weights for PyTorch."""
+    """The ONNX export of an id that has no weights for PyTorch."""
     try:
         files = list_repo_files(name, revision=revision)
     except Exception:  # the error of loading it says more
@@ -95,7 +98,7 @@ def _check_files(home: Repository) -> None:
 
 
 def _weight_files(home: Repository, config: Any) -> list[Path]:
-    """All of them are fetched."""
+    """Fetch all of the checkpoint's files."""
     named = getattr(config, "transformers_weights", None)
     for name in [named] if named else _WEIGHTS:
         if home.file(name):
@@ -143,7 +146,7 @@ def _account(model: Any, report: Mapping[str, Any], name: str, saved: Mapping[st
 
 
 def _read_generation_config(model: Any, home: Repository) -> None:
-    """Older checkpoints have these settings in config.json."""
+    """Give the model its generation config. Older checkpoints have these settings in config.json."""
     if model.can_generate():
         read = transformers.GenerationConfig.from_pretrained
         if home.file("generation_config.json"):

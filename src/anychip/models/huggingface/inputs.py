@@ -79,7 +79,10 @@ def _optional(model: Any, accepted: Collection[str], example: Mapping[str, Any])
 
 
 def add_optional(model: Any, accepted: Collection[str], example: Mapping[str, Any]) -> dict[str, Any]:
-    """The added inputs are not left at their defaults, so that the check sees whether they are honoured."""
+    """Add the optional inputs to an example.
+
+    The added inputs are not left at their defaults, so that the check sees whether they are honoured.
+    """
     added = {}
     for name, (like, fill) in _optional(model, accepted, example).items():
         added[name] = torch.full(tuple(example[like].shape), fill)
@@ -119,7 +122,10 @@ def with_followers(example: Mapping[str, Any], by_input: Mapping[str, Any]) -> d
 
 
 def _named(name: str, axes: Any) -> Any:
-    """Sizes that the model takes to be equal are only checked to be so if they share a name."""
+    """The axes with their usual names.
+
+    Sizes that the model takes to be equal are only checked to be so if they share a name.
+    """
     if not isinstance(axes, Mapping | tuple | list):
         return axes
     named = dict(axes) if isinstance(axes, Mapping) else dict(enumerate(axes))

@@ -10,7 +10,10 @@ _NAME = "anychip"
 
 
 def use_every_expert(model: Any) -> None:
-    """transformers' own ways sort tokens into groups of any size, or copy an expert's weights for each token."""
+    """Make the MoE layers dense.
+
+    transformers' own ways sort tokens into groups of any size, or copy an expert's weights for each token.
+    """
     ExpertsInterface.register(_NAME, _forward)
     for part in model.modules():
         if hasattr(part, "_apply_gate") and hasattr(part, "is_transposed"):

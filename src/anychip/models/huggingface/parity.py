@@ -1,4 +1,4 @@
-"""Awkward texts, pairs, chats and images, which our path must turn into the same inputs as transformers does.
+"""Parity checks: our preprocessing must give transformers' inputs for awkward texts, pairs, chats and images.
 
 Each function gives words for the first difference, or `None`.
 """
@@ -60,7 +60,7 @@ def text_difference(ours: Tokenizer, theirs: Any) -> str | None:
 
 
 def length_difference(ours: Tokenizer, batcher: Batcher, theirs: Any, room: int) -> str | None:
-    """Where a text is cut, if that is for the tokenizer to say: its limit is within the `room` that the model has."""
+    """Words for a difference in truncation, if the tokenizer's limit is within the `room` that the model has."""
     if not 0 < theirs.model_max_length <= min(room, _MAX_LENGTH):
         return None
     text = _LONG + " a" * int(theirs.model_max_length)
@@ -74,7 +74,7 @@ def pair_difference(ours: Tokenizer, theirs: Any) -> str | None:
 
 
 def _row_difference(name: str, ours: Tokenizer, theirs: Any, text: str, pair: str | None) -> str | None:
-    """Cut or padded to one length, as for a model with fixed shapes."""
+    """Words for a difference in a text that is cut or padded to one length, as for a model with fixed shapes."""
     length, pads = 24 + theirs.num_special_tokens_to_add(pair is not None), theirs.pad_token_id is not None
 
     def found() -> dict[str, list[int]]:

@@ -72,7 +72,7 @@ def tokenizer(subject: Subject) -> Tokenizer | None:
 
 
 def text_settings(subject: Subject, whole: Any, sentences: SentenceTransformerConfig) -> TextSettings:
-    """`whole` is transformers' tokenizer, or `None`."""
+    """The model's settings for texts. `whole` is transformers' tokenizer, or `None`."""
     config, room = getattr(subject.model, "config", None), positions(subject.model)
     if whole is None:
         return TextSettings(room)
@@ -101,14 +101,17 @@ def text_settings(subject: Subject, whole: Any, sentences: SentenceTransformerCo
 
 
 def _cleans_up_spaces(whole: Any) -> bool:
-    """transformers leaves the text of a BPE tokenizer as it is, unless a second setting insists."""
+    """Whether decoding cleans up spaces.
+
+    transformers leaves the text of a BPE tokenizer as it is, unless a second setting insists.
+    """
     insists = getattr(whole, "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output", False)
     is_bpe = type(whole.backend_tokenizer.model).__name__ == "BPE"
     return bool(whole.clean_up_tokenization_spaces and (insists or not is_bpe))
 
 
 def _limit(value: Any) -> int | None:
-    """No limit may be written as -1, or as a huge number."""
+    """A length limit, or `None`. No limit may be written as -1, or as a huge number."""
     return int(value) if isinstance(value, int | float) and 0 < value < 2**31 else None
 
 
@@ -124,13 +127,13 @@ def positions(model: Any) -> int | None:
 
 
 def chat_templates(whole: Any) -> dict[str, str]:
-    """By name. A model with one template calls it "default"."""
+    """The chat templates, by name. A model with one template calls it "default"."""
     template = getattr(whole, "chat_template", None)
     return dict(template) if isinstance(template, dict) else {"default": template} if template else {}
 
 
 def special_tokens(whole: Any) -> dict[str, str]:
-    """Those that a chat template may name."""
+    """The special tokens that a chat template may name."""
     return {name: token for name, token in getattr(whole, "special_tokens_map", {}).items() if isinstance(token, str)}
 
 
@@ -182,7 +185,7 @@ def pixels(subject: Subject, files: Sequence[Path], signature: Signature) -> dic
 
 
 def image_processor(subject: Subject) -> Any:
-    """transformers' own, or `None` if the model came without one."""
+    """transformers' image processor, or `None` if the model came without one."""
     if (home := repository.of(subject.model)) is None:
         return None
     in_config = getattr(getattr(subject.model, "config", None), "model_type", None) == "timm_wrapper"

@@ -101,7 +101,7 @@ def _image_defaults(subject: Subject) -> dict[str, Any]:
 
 
 def _flat(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """As JSON has them."""
+    """The settings by path, as JSON has them."""
     return configs.flattened(json.loads(json.dumps(dict(settings), default=str, skipkeys=True)))
 
 

@@ -47,7 +47,7 @@ def is_for_the_cache(name: str, settings: Mapping[str, Any]) -> bool:
 
 
 def check(settings: Mapping[str, Any]) -> None:
-    """`settings` is the config's `quantization_config`."""
+    """Refuse a quantization that is not supported. `settings` is the config's `quantization_config`."""
     method, bits = str(settings.get("quant_method")).lower(), settings.get("bits", settings.get("w_bit", 4))
     if method == "gptq":
         if _gptq_format(settings) not in ("gptq", "gptq_v2") or settings.get("is_marlin_format"):
@@ -118,7 +118,7 @@ def layers(settings: Mapping[str, Any], tensors: dict[str, Tensor]) -> Iterator[
 
 
 def _split(words: Tensor | Array, bits: int) -> Array:
-    """Along the last axis, lowest bits first, as unsigned numbers."""
+    """Unpack words along the last axis, lowest bits first, as unsigned numbers."""
     octets = np.ascontiguousarray(to_numpy(words)).view(np.uint8)
     return octets if bits == 8 else np.stack([octets & 15, octets >> 4], -1).reshape(len(octets), -1)
 
@@ -187,7 +187,10 @@ def _packed(
     owners: Tensor | None = None,
     rounds: bool = False,
 ) -> tuple[PackedWeight, int]:
-    """`owners` has each input's group. Where those are out of order, the inputs are sorted."""
+    """A layer's codes in our packing.
+
+    `owners` has each input's group. Where those are out of order, the inputs are sorted.
+    """
     (outputs, inputs), order = codes.shape, None
     zeros = zeros if zeros is not None and zeros.any() else None
     group = group if 0 < group < inputs else round_up(inputs, 8)

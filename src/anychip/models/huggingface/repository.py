@@ -22,13 +22,15 @@ _ADVICE = "Try again, or give a folder with all its files."
 
 @dataclass(frozen=True)
 class Repository:
+    """A model's folder, or its snapshot on the Hub."""
+
     name: str  # as the user gave it
     folder: Path  # for an id, its snapshot in Hugging Face's cache, which has only what has been fetched
     commit: str | None = None  # `None` for a folder
     listing: frozenset[str] | None = None  # all the files of that commit, if the hub has listed them
 
     def file(self, name: str) -> Path | None:
-        """Fetched if need be. `None` only if the model has no such file."""
+        """A file's path, fetched if need be. `None` only if the model has no such file."""
         path = self.folder / name
         if path.is_file():
             return path
@@ -50,7 +52,7 @@ class Repository:
             raise RefusalError(f"Cannot fetch {name} of {self.name}: {_reason(error)}\n{_ADVICE}") from error
 
     def json(self, name: str) -> Any:
-        """`None` only if the model has no such file."""
+        """A JSON file's contents. `None` only if the model has no such file."""
         if (path := self.file(name)) is None:
             return None
         try:
@@ -82,7 +84,10 @@ class Repository:
 
 
 def locate(name: str, revision: str | None = None) -> Repository:
-    """`revision` is a branch, a tag or a commit. With no network, an id is at the commit that was last fetched."""
+    """Find a folder or an id.
+
+    `revision` is a branch, a tag or a commit. With no network, an id is at the commit that was last fetched.
+    """
     if Path(name).is_dir():
         return Repository(name, Path(name))
     import huggingface_hub as hub
@@ -98,7 +103,7 @@ def locate(name: str, revision: str | None = None) -> Repository:
 
 
 def of(model: Any) -> Repository | None:
-    """Where a module was loaded from, or `None` if it was built in memory or its folder is gone."""
+    """The repository that a module was loaded from, or `None` if it was built in memory or its folder is gone."""
     if isinstance(known := getattr(model, "loaded_from", None), Repository):
         return known
     name = str(getattr(model, "name_or_path", ""))
@@ -119,7 +124,7 @@ def of(model: Any) -> Repository | None:
 
 
 def _cached_commit(name: str) -> str | None:
-    """That of a module which transformers loaded. The branch may have moved since, or never have been fetched."""
+    """The commit of a module which transformers loaded. The branch may have moved since, or never have been fetched."""
     import huggingface_hub as hub
 
     if isinstance(cached := hub.try_to_load_from_cache(name, "config.json"), str):
@@ -132,7 +137,7 @@ def _cached_commit(name: str) -> str | None:
 
 
 def _listing(name: str, commit: str) -> frozenset[str] | None:
-    """`None` offline, and from a mirror that lists nothing. Each file is then asked for."""
+    """The names of an id's files. `None` offline, and from a mirror that lists nothing. Each file is then asked for."""
     import huggingface_hub as hub
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -160,7 +165,10 @@ def _is_adapter(name: str, revision: str | None) -> bool:
 
 
 def _reason(error: BaseException) -> str:
-    """The hub's client wraps a timeout or a status in an error that speaks only of its cache."""
+    """The cause of a failed request.
+
+    The hub's client wraps a timeout or a status in an error that speaks only of its cache.
+    """
     if isinstance(error, FileNotFoundError) and error.__cause__:
         error = error.__cause__
     return " ".join(str(error).split())[:300] or type(error).__name__

@@ -1,4 +1,4 @@
-"""What a sentence-transformers folder puts around its model."""
+"""The pooling, the prompts and the activation that a sentence-transformers folder puts around its model."""
 
 import json
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ _ACTIVATIONS = {"Identity": "raw", "Sigmoid": "sigmoid", "Softmax": "softmax", "
 
 @dataclass(frozen=True)
 class SentenceTransformerConfig:
-    """A folder of another kind has the defaults."""
+    """The modules and the settings of a sentence-transformers folder. A folder of another kind has the defaults."""
 
     home: Repository | None = None
     modules: tuple[tuple[str, str], ...] = ()  # the kind and the folder of each
@@ -102,7 +102,10 @@ class SentenceTransformerConfig:
 
 
 def _kind(path: str) -> str:
-    """A module of the folder's own code keeps its whole name, since it is none of those that we know."""
+    """A module's class name.
+
+    A module of the folder's own code keeps its whole name, since it is none of those that we know.
+    """
     return path.rpartition(".")[2] if path.startswith("sentence_transformers.") else path
 
 

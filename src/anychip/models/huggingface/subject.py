@@ -92,7 +92,10 @@ def _restore_constants(model: Any) -> None:
 
 
 def _checkpoint_names(model: Any) -> dict[str, tuple[str, ...]]:
-    """A checkpoint may add or lack the base model's prefix, and may use names that transformers has since changed."""
+    """The names that a checkpoint may have for each tensor.
+
+    A checkpoint may add or lack the base model's prefix, and may use names that transformers has since changed.
+    """
     saved = _saved_names(model)
     prefix = f"{model.base_model_prefix}."
     aliases = {}

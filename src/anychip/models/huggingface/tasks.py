@@ -47,7 +47,10 @@ def check(task: object) -> None:
 
 
 def model_class(config: Any, home: Repository, task: str | None, remote_code: bool) -> Any:
-    """Without a `task`, the class that the checkpoint was saved from, unless its other files say otherwise."""
+    """The class to load.
+
+    Without a `task`, the class that the checkpoint was saved from, unless its other files say otherwise.
+    """
     code = getattr(config, "auto_map", {}) if remote_code else {}
     task = _ALIASES.get(task or "", task)
     if _pools(home) and task in (None, _FEATURES):
@@ -76,7 +79,7 @@ def model_class(config: Any, home: Repository, task: str | None, remote_code: bo
 
 
 def task_of(model: Any) -> str | None:
-    """`None` for a class that no task has, such as one for pre-training."""
+    """A model's task, or `None` for a class that no task has, such as one for pre-training."""
     classes = {base.__name__ for base in type(model).__mro__}
     for task, endings in _TASKS.items():
         if any(classes & _class_names(model.config, ending) for ending in endings):

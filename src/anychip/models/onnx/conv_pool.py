@@ -57,7 +57,7 @@ class _Window:
         return self.is_even and all(2 * p <= n for p, n in zip(self.before, self.size, strict=True))
 
     def rounding_up(self) -> "_Window":
-        """With the padding that `ceil_mode` adds. No window starts in the padding after the input."""
+        """The window with the padding that `ceil_mode` adds. No window starts in the padding after the input."""
         axes = zip(self.spans, self.strides, self.after, strict=True)
         return replace(self, after=[max(min(end + step - 1, span - 1), end) for span, step, end in axes])
 
@@ -111,7 +111,7 @@ def _transposed(
 
 
 def _rounds_up(ceil_mode: int, geometry: dict[str, Any]) -> bool:
-    """SAME padding decides the number of windows by itself."""
+    """Whether `ceil_mode` applies. SAME padding decides the number of windows by itself."""
     return bool(ceil_mode) and not geometry.get("auto_pad", "").startswith("SAME")
 
 

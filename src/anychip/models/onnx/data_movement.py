@@ -24,7 +24,7 @@ op("Trilu", known=("k",))(lambda x, k=None, *, upper=1: (x.triu if upper else x.
 
 
 def _is(size: Any, value: int) -> bool:
-    """Without deciding anything about a symbol."""
+    """Whether `size` is `value`, without deciding anything about a symbol."""
     return isinstance(size, int) and size == value
 
 

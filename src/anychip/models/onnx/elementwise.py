@@ -30,7 +30,7 @@ _BINARY: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def _operands(a: Value, b: Value, context: Context) -> tuple[Any, Any]:
-    """A lone constant becomes a Python number, which the passes can read."""
+    """The operands of a binary op. A lone constant becomes a Python number, which the passes can read."""
 
     def beside(x: Value, other: Value) -> Any:
         lone = not isinstance(x, Tensor) and x.size == 1 and x.dtype != bool and x.ndim <= other.ndim

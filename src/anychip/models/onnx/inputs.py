@@ -22,6 +22,8 @@ _FILLS = {"attention_mask": 1, "token_type_ids": 0}
 
 @dataclass(frozen=True)
 class Input:
+    """An input that the graph declares."""
+
     name: str
     dtype: str
     shape: tuple[int | str | None, ...] | None
@@ -33,7 +35,7 @@ def identifier(name: str) -> str:
 
 
 def declared(graph: Any) -> dict[str, Input]:
-    """By the name of `forward`'s parameter."""
+    """The graph's inputs, by the name of `forward`'s parameter."""
     found: dict[str, Input] = {}
     weights = {tensor.name for tensor in graph.initializer}
     for value in (value for value in graph.input if value.name not in weights):
@@ -84,7 +86,7 @@ def fills(inputs: Mapping[str, Input]) -> dict[str, int]:
 def example(
     graph: Any, inputs: Mapping[str, Input], args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> dict[str, Tensor]:
-    """What was given, and made-up values for the rest."""
+    """The example: what was given, and made-up values for the rest."""
     keys = {each.name: key for key, each in inputs.items()}
     given = dict(zip(inputs, args, strict=False)) | {keys.get(name, name): value for name, value in kwargs.items()}
     if len(args) > len(inputs) or given.keys() - inputs.keys():

@@ -117,7 +117,7 @@ class _Graph:
 
 
 def network(model: Any, folder: Path) -> nn.Module:
-    """Called with the graph's inputs, it returns a dict of its outputs."""
+    """The graph as a module. Called with the graph's inputs, it returns a dict of its outputs."""
     _check_ops(model.graph)
     declared = inputs.declared(model.graph)
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD

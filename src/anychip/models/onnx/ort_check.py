@@ -1,4 +1,4 @@
-"""The compile checks against the translated module, so the translation is checked against ONNX Runtime.
+"""Check the translated module against ONNX Runtime, since the compile checks only against that module.
 
 Where the two differ, rounding may be the cause. Then both the module and the graph are run again in f64.
 """
@@ -25,7 +25,7 @@ _NOISIER = 16  # how many times ONNX Runtime's noise the module may have. On a f
 
 
 def compare(path: Path, module: Any, inputs: _Inputs) -> None:
-    """`inputs` go by the graph's names, in its order."""
+    """Check the module against ONNX Runtime. `inputs` go by the graph's names, in its order."""
     types = {short_name(weight.dtype) for weight in (*module.parameters(), *inputs.values())}
     precision = next((name for name in ("bf16", "f16") if name in types), "f32")
     ours = _translated(module, inputs)

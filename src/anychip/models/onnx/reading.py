@@ -14,7 +14,7 @@ from anychip.errors import CompileError
 
 
 def read(path: Path) -> Any:
-    """Without its external data, which `array` reads one tensor at a time."""
+    """Read a model without its external data, which `array` reads one tensor at a time."""
     try:
         model = onnx.load_model(path, "protobuf", load_external_data=False)
         if not model.graph.output:
@@ -25,7 +25,7 @@ def read(path: Path) -> Any:
 
 
 def nodes(graph: Any) -> Iterator[Any]:
-    """With those of its branches."""
+    """A graph's nodes, with those of its branches."""
     for node in graph.node:
         yield node
         yield from (inner for each in node.attribute if each.HasField("g") for inner in nodes(each.g))
@@ -48,7 +48,7 @@ def external_files(path: Path) -> list[Path]:
 
 
 def array(tensor: Any, folder: Path) -> Array:
-    """Empties `tensor`, so that the model is not held twice."""
+    """A tensor's values. Empties `tensor`, so that the model is not held twice."""
     check_type(tensor.data_type, tensor.name)
     try:
         if external_data_helper.uses_external_data(tensor):
@@ -63,7 +63,7 @@ def array(tensor: Any, folder: Path) -> Array:
 
 
 def _external(tensor: Any, folder: Path) -> Array:
-    """ONNX's own reader refuses links, and each file in Hugging Face's cache is one."""
+    """Read external data. ONNX's own reader refuses links, and each file in Hugging Face's cache is one."""
     info = external_data_helper.ExternalDataInfo(tensor)
     if Path(info.location).is_absolute() or ".." in Path(info.location).parts:
         raise ValueError(f"{info.location} is outside the model's folder")

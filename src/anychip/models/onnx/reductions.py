@@ -84,5 +84,5 @@ def _running_sum(x: Tensor, axis: Any, *, exclusive: int = 0, reverse: int = 0) 
 
 @op("TopK", known=("k",))
 def _top(x: Tensor, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Tensor]:
-    """Of equal values, ONNX takes the first."""
+    """TopK. Of equal values, ONNX takes the first."""
     return [part.narrow(axis, 0, single(k)) for part in x.sort(dim=axis, descending=bool(largest), stable=True)]

@@ -20,6 +20,8 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Context:
+    """The opset and the declared outputs of the node that is being translated."""
+
     opset: int
     outputs: Sequence[str]
     types: Mapping[str, torch.dtype]  # what each float type has become
@@ -55,7 +57,9 @@ OPS: dict[str, Callable[[Sequence[Value | None], Mapping[str, Any], Context], An
 
 
 def op(*names: str, known: Sequence[str] = (), raw: bool = False) -> Callable[[_F], _F]:
-    """The inputs in `known` come as lists or numbers, and the others as tensors, unless the op takes them `raw`.
+    """Register an op's translation.
+
+    The inputs in `known` come as lists or numbers, and the others as tensors, unless the op takes them `raw`.
 
     An attribute that the function lacks is an error. A parameter named `context` gets the `Context`.
     """

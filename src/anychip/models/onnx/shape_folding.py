@@ -1,4 +1,4 @@
-"""ONNX computes sizes with ordinary ops. Here they run while tracing, so that sizes stay symbols."""
+"""Constant folding of ONNX's shape arithmetic. It runs while tracing, so that sizes stay symbols."""
 
 import functools
 import math
@@ -26,7 +26,7 @@ def known(items: Sequence[Any]) -> Array:
 
 
 def fold(kind: str, given: Sequence[Value | None], attributes: Mapping[str, Any]) -> Array | None:
-    """`None` if the op has to work on tensors."""
+    """The op's folded result, or `None` if the op has to work on tensors."""
     arrays: Any = given
     if any(isinstance(value, torch.Tensor) for value in given):
         return None
@@ -46,7 +46,7 @@ def _shape(arrays: Sequence[Array]) -> tuple[int, ...]:
 
 
 def _settled(array: Array, dtype: Any) -> Array:
-    """With an ordinary dtype, if no element is a symbol."""
+    """The array with an ordinary dtype, if no element is a symbol."""
     if array.dtype != object or any(isinstance(item, _SYMBOLS) for item in array.flat):
         return array
     return array.astype(dtype or (np.float32 if any(isinstance(item, float) for item in array.flat) else np.int64))
@@ -86,7 +86,7 @@ def _nudged(x: Any, direction: int) -> Any:
 
 
 def _test(function: Callable[..., Any]) -> Callable[..., bool]:
-    """Deciding on a symbol adds a condition to the signature."""
+    """A comparison that gives a bool. Deciding on a symbol adds a condition to the signature."""
     return lambda *items: bool(function(*items))
 
 

@@ -18,7 +18,7 @@ def widened(path: Path) -> Any:
 
 
 def _widen_graph(graph: Any, folder: Path, kept: set[str]) -> None:
-    """The tensors in `kept` stay as they are, since their ops take f32 alone."""
+    """Make a graph f64. The tensors in `kept` stay as they are, since their ops take f32 alone."""
     graph.ClearField("value_info")
     for value in (*graph.input, *graph.output):
         if value.type.tensor_type.elem_type in _NARROW and value.name not in kept:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @functools.cache
 def operators() -> Mapping[str, Operator]:
-    """By their ops' names in a program: "anychip.linear", "aten.bmm"."""
+    """The operators, by their ops' names in a program: "anychip.linear", "aten.bmm"."""
     files = pkgutil.iter_modules([str(Path(__file__).parents[1])], "anychip.ops.")
     values = (value for file in files for value in vars(importlib.import_module(file.name)).values())
     return {value.name: value for value in values if isinstance(value, Operator)}
@@ -30,7 +30,7 @@ def heavy_ops() -> frozenset[str]:
 
 
 def verify(op: "Op") -> None:
-    """Raises `CompileError` unless `op`, if it is one of ours, fits the schema of its `Operator`."""
+    """Check an op. Raises `CompileError` unless `op`, if it is one of ours, fits the schema of its `Operator`."""
     if not op.name.startswith("anychip.") or op.name == "anychip.weight":
         return
     operator = operators().get(op.name)

@@ -1,4 +1,4 @@
-"""What an op asks of a kernel: a site, with the tensors that are its buffers and the values of its sizes."""
+"""An op's request to a kernel: a site, with the tensors that are its buffers and the values of its sizes."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -17,6 +17,8 @@ AXES = ("batch", "head", "row", "column")
 
 @dataclass(frozen=True)
 class Request:
+    """One way in which a kernel could do an op."""
+
     site: sites.Site | sites.Call
     buffers: Mapping[str, Operand | None]
     sizes: Mapping[str, Dim]
@@ -38,7 +40,7 @@ class Stage:
 
 
 def describe(sizes: Mapping[str, Dim]) -> dict[str, sites.Size]:
-    """What a kernel may know of each size at compile time."""
+    """Each size as a kernel may know it at compile time."""
     return {
         name: sites.Size(dim) if isinstance(dim, int) else sites.Size(None, parts(dim)[0])
         for name, dim in sizes.items()

@@ -65,6 +65,8 @@ class Pattern:
 
 
 class Schema:
+    """The operands, the attributes and the results of an op."""
+
     def __init__(self, definition: Callable[..., Any], types: str):
         parameters = inspect.signature(definition).parameters.values()
         self.operands = [each for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
@@ -90,7 +92,7 @@ class Schema:
         return values
 
     def check(self, operands: Sequence[Any], results: Sequence[TensorType]) -> None:
-        """`operands` has a `TensorType` for each tensor."""
+        """Check the types. `operands` has a `TensorType` for each tensor."""
         for what, found, declared in (("operands", operands, self.operands), ("results", results, self.results)):
             if len(found) != len(declared):
                 raise SchemaError(f"it has {len(found)} {what}, not {len(declared)}")
@@ -110,7 +112,7 @@ class Schema:
                 raise SchemaError(f"{name} is {actual}, which with the other tensors does not fit {pattern}")
 
     def torch_schema(self) -> str:
-        """As `torch.library` writes it. Only operands can pass through an export."""
+        """The schema as `torch.library` writes it. Only operands can pass through an export."""
         operands = ", ".join(f"{each.annotation.__name__} {each.name}" for each in self.operands)
         return f"({operands}) -> ({', '.join(['Tensor'] * len(self.results))})"
 

@@ -40,7 +40,7 @@ class PromptChunk(NamedTuple):
 
 
 class StepResults(NamedTuple):
-    """What the steps for some `Prompts` gave."""
+    """The results of the steps for some `Prompts`."""
 
     logits: Array  # [rows, vocabulary], in the order of the steps
     mismatch: str | None  # words for a token that was not sampled as it should be
@@ -70,7 +70,7 @@ class Prompts:
 
     @property
     def answer(self) -> Answer | None:
-        """Those of PyTorch's stored logits that the steps compute too."""
+        """The part of PyTorch's stored logits that the steps compute too."""
         return None if self.call.answers is None else self._sampled[0]
 
     def sample(self, logits: Array) -> Array:
@@ -91,7 +91,7 @@ class Prompts:
         return replace(answer, shape=(int(taken.sum()),), values=expected[taken]), (rows[taken], token[taken])
 
     def run(self, stepper: Stepper) -> StepResults:
-        """The stepper is left without a KV cache."""
+        """Take the steps. The stepper is left without a KV cache."""
         count = len(self.tokens)
         page_count = count * ceil_div(max(map(len, self.tokens)) + 1, PAGE)
         stepper.allocate(page_count)
@@ -139,7 +139,10 @@ def prompts(artifact: Artifact, method: Entry, calls: Sequence[ReferenceCall]) -
 
 
 def first_mismatch(stepper: Stepper, artifact: Artifact, calls: Sequence[ReferenceCall]) -> str | None:
-    """`calls` are those of the step's method, and have answers."""
+    """Words for the first prompt that the stepper gets wrong.
+
+    `calls` are those of the step's method, and have answers.
+    """
     usable = prompts(artifact, artifact.method_of(artifact.step()), calls)
     if not calls[0].work and all(each.call is not calls[0] for each in usable):
         return "the example inputs all start with padding, so they cannot check it"

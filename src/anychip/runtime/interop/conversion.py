@@ -15,7 +15,10 @@ class UnrepresentableError(ValueError):
 
 
 def convert(array: Array, dtype: np.dtype[Any], is_mask: bool = False) -> Array:
-    """Raises `UnrepresentableError`. In an additive mask, values below the range of `dtype` become its lowest."""
+    """Convert an array.
+
+    Raises `UnrepresentableError`. In an additive mask, values below the range of `dtype` become its lowest.
+    """
     with np.errstate(over="ignore", invalid="ignore"):
         converted = array.astype(dtype)
     if dtype.kind in "biu":

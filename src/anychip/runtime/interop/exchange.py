@@ -21,7 +21,7 @@ _WORTH_SHARING = 1 << 15  # bytes; fewer are copied sooner
 
 
 class Exchange:
-    """NumPy arrays, and anything else that has to pass through the host."""
+    """The exchange for NumPy arrays, and anything else that has to pass through the host."""
 
     can_replay = True
     on_device = False  # a replay's inputs and results are torch tensors on the device
@@ -32,7 +32,7 @@ class Exchange:
         self._lent: list[Buffer] = []  # views of the caller's own memory
 
     def conform(self, value: Any, spec: TensorSpec) -> Any:
-        """Something with a `shape`, for `send`."""
+        """The checked argument: something with a `shape`, for `send`."""
         return on_host(value, spec)
 
     def filled(self, shape: list[int], fill: int, dtype: str) -> Any:
@@ -57,14 +57,14 @@ class Exchange:
         return view
 
     def owned(self, views: list[Buffer], specs: Sequence[TensorSpec]) -> list[Buffer]:
-        """With copies of those that are the caller's memory."""
+        """The buffers, with copies of those that are the caller's memory."""
         return [
             self._memory.duplicate(view, spec.dtype) if any(view is lent for lent in self._lent) else view
             for view, spec in zip(views, specs, strict=True)
         ]
 
     def wrap(self, dtypes: Sequence[str], views: list[Buffer]) -> list[Any]:
-        """What can be done for `receive` before the results have their values."""
+        """Do the part of `receive` that can be done before the results have their values."""
         return views
 
     def receive(self, pending: list[Any], dtypes: Sequence[str], copy: bool) -> list[Any]:
@@ -77,7 +77,10 @@ class Exchange:
         return array if self._lead is None else to_torch(array).to(self._lead.device)
 
     def _is_shared(self, start: int, size: int) -> bool:
-        """IREE returns one buffer for results that are equal, and an input's own where it can."""
+        """Whether a result overlaps another tensor of the call.
+
+        IREE returns one buffer for results that are equal, and an input's own where it can.
+        """
         for other, end in self._taken:
             if start < end and other < start + size:
                 return True
@@ -86,7 +89,7 @@ class Exchange:
 
 
 def _address(array: Any) -> int:
-    """Of a writable array. NumPy's own ways to tell take several times as long."""
+    """The address of a writable array. NumPy's own ways to tell take several times as long."""
     return ctypes.addressof(ctypes.c_char.from_buffer(array)) if array.dtype.kind != "V" else array.ctypes.data
 
 
@@ -150,7 +153,7 @@ class _TorchOnDevice(Exchange):
 
 
 class _OtherOnDevice(Exchange):
-    """CuPy, JAX and the like. Their memory is used as it is, since only its owner could convert it."""
+    """The exchange for CuPy, JAX and the like. Their memory is used as it is, since only its owner could convert it."""
 
     can_replay = False
 
@@ -180,7 +183,10 @@ class _OtherOnDevice(Exchange):
 
 
 def exchange_for(memory: Memory[Buffer], given: Sequence[Any]) -> Exchange:
-    """Results go where the first input on a GPU came from, or else to torch if any input is torch's."""
+    """The exchange for these arguments.
+
+    Results go where the first input on a GPU came from, or else to torch if any input is torch's.
+    """
     lead = None
     for value in given:
         if is_torch(value):

@@ -15,7 +15,10 @@ _OVERLAPPING = "a broadcast or overlapping view"
 
 
 def check(signature: Signature, given: Sequence[Any]) -> None:
-    """Raises `InputError` if one cannot be written. It comes before the call, which may change the model's state."""
+    """Check that the mutated inputs can be written.
+
+    Raises `InputError` if one cannot be written. It comes before the call, which may change the model's state.
+    """
     for position in signature.mutated_inputs:
         target, spec = given[position], signature.inputs[position]
         if target is None:

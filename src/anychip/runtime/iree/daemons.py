@@ -22,7 +22,10 @@ def leave() -> None:
 
 
 class _Gate:
-    """`atexit` drops its arguments when every handler has run, and those may still need a daemon's help."""
+    """An object that shuts daemon threads out when it is freed.
+
+    `atexit` drops its arguments when every handler has run, and those may still need a daemon's help.
+    """
 
     def __del__(self) -> None:
         _ending.append(get_ident())

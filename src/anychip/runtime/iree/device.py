@@ -15,6 +15,8 @@ from anychip.runtime.iree.opening import Driver, hal_driver, open_device
 
 
 class IreeDevice(Device):
+    """A device that one of IREE's HAL drivers runs."""
+
     driver: ClassVar[Driver]
     memory_type: ClassVar[type[IreeMemory]] = IreeMemory
     executable_type: ClassVar[type[IreeExecutable]] = IreeExecutable

@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 
 class IreeExecutable(Executable[HalBufferView]):
+    """A loaded IREE module, with its workspace."""
+
     def __init__(self, memory: IreeMemory, entry: Entry, module: Module, code: Array, weights: Mapping[str, Array]):
         self.memory, self.entry, self.code = memory, entry, code
         self.weights = weights if memory.mapped else _apart(weights)
@@ -40,7 +42,10 @@ class IreeExecutable(Executable[HalBufferView]):
 
 
 def _apart(weights: Mapping[str, Array]) -> dict[str, Array]:
-    """IREE 3.14 pins a weight for its upload, and crashes on CUDA if two of them have the same memory."""
+    """The weights, each in memory of its own.
+
+    IREE 3.14 pins a weight for its upload, and crashes on CUDA if two of them have the same memory.
+    """
     apart, seen = {}, set[int]()
     for key, weight in weights.items():
         apart[key] = PLAIN.pack(weight) if weight.ctypes.data in seen else weight

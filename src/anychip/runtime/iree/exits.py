@@ -22,13 +22,19 @@ def close_last(hal: api.HalDevice) -> None:
 
 
 def empty_first(holder: object) -> None:
-    """`holder` keeps a device open, and a daemon thread may keep it for ever."""
+    """Have `holder` emptied before the devices close.
+
+    `holder` keeps a device open, and a daemon thread may keep it for ever.
+    """
     key, holders = id(holder), _holders
     holders[key] = weakref.ref(holder, lambda _: holders.pop(key, None))
 
 
 class _Closer:
-    """Codecs' error handlers are freed after every module, so this poses as one. By then it can use no global name."""
+    """An object that closes the devices when it is freed.
+
+    Codecs' error handlers are freed after every module, so this poses as one. By then it can use no global name.
+    """
 
     def __init__(self) -> None:
         self._devices, self._holders = _devices, _holders

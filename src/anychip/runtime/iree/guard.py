@@ -17,7 +17,7 @@ def brief(error: Exception) -> str:
 
 
 class IreeGuard(Guard):
-    """It also keeps daemon threads out of IREE once the interpreter ends."""
+    """The guard of an IREE device. It also keeps daemon threads out of IREE once the interpreter ends."""
 
     def __init__(self, device: Device, driver: Driver, target: str, when_full: str = ""):
         """`when_full` is more advice for a device that is out of memory."""

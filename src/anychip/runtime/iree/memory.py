@@ -16,6 +16,8 @@ from anychip.runtime.iree.staging import Stager
 
 
 class IreeMemory(Memory[HalBufferView]):
+    """The memory of an IREE device."""
+
     def __init__(self, opened: OpenDevice):
         self.opened, self.device = opened, opened.device
         self._hal, self._allocator, self._stager = opened.hal, opened.hal.allocator, Stager(opened.hal)
@@ -68,7 +70,7 @@ class IreeMemory(Memory[HalBufferView]):
         self._allocator.trim()
 
     def address(self, view: HalBufferView) -> int:
-        """Where a tensor starts, on a device that has a `dlpack_type`."""
+        """A tensor's address, on a device that has a `dlpack_type`."""
         return dlpack.Capsule(self._hal.create_dlpack_capsule(view, *self._dlpack_device)).address
 
     def holds(self, tensor: Any) -> bool:

@@ -72,7 +72,7 @@ def open_device(device: Device, driver: Driver) -> OpenDevice:
 
 
 def forget(device: Device, driver: Driver) -> None:
-    """A lost device stays lost, so models that are loaded from now on open it anew."""
+    """Drop a lost device. A lost device stays lost, so models that are loaded from now on open it anew."""
     with _opening:
         _open.pop((device, driver), None)
         if (lost := _pinned.pop((device, driver), None)) and not driver.closes_at_exit:

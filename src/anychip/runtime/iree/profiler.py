@@ -71,7 +71,10 @@ def _calls(rows: Sequence[dict[str, Any]]) -> list[Timings]:
 
 
 def _timed(events: Sequence[dict[str, Any]]) -> Timings:
-    """Each gets the time since the last one ended, so that waits count, and work done side by side counts once."""
+    """The dispatches' times.
+
+    Each gets the time since the last one ended, so that waits count, and work done side by side counts once.
+    """
     clock, dispatches = events[0]["start_host_time_ns"], []
     for event in events:
         end = max(event["end_host_time_ns"], clock)

@@ -9,6 +9,8 @@ from anychip.runtime.replay.recorder import Recorder
 
 
 class IreeRecorder(Recorder):
+    """The base of the recorders of IREE's modules."""
+
     def __init__(self, executable: IreeExecutable, plan: LaunchPlan):
         self._plan, self._session, self._memory = plan, executable.session, executable.memory
         self._workspace, entry = executable.workspace, executable.entry

@@ -30,6 +30,8 @@ class Timeline:
 
 
 class Stager:
+    """Uploads and downloads through a staging buffer."""
+
     def __init__(self, hal: HalDevice):
         self._hal, self._timeline, self._lock = hal, Timeline(hal), threading.RLock()
         self._landing: HalBuffer | None = None

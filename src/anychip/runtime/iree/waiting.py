@@ -23,7 +23,7 @@ _current_core = ctypes.PyDLL(None).sched_getcpu if _LINUX else None
 
 
 def politely(wait: Callable[..., None]) -> Callable[..., None]:
-    """For a function that sleeps until a CPU worker wakes it.
+    """Wrap a function that sleeps until a CPU worker wakes it.
 
     In IREE 3.14 the woken thread spins until the worker has taken one more step. Linux may give it the worker's own
     core at once, and it then spins for a whole time slice. A batch thread takes no core from another as it wakes.
@@ -48,6 +48,8 @@ def politely(wait: Callable[..., None]) -> Callable[..., None]:
 
 
 class Waiter:
+    """The placement of a driver's threads, and a spinning wait for them."""
+
     def __init__(self, vendor: str):
         """`vendor` starts the names of the threads that the vendor's own library makes."""
         self._vendor = vendor
@@ -56,7 +58,7 @@ class Waiter:
 
     @contextmanager
     def adopting_new_threads(self) -> Iterator[None]:
-        """Around the creation of a device. IREE gives no other way to find its threads."""
+        """Note the threads that the creation of a device starts. IREE gives no other way to find its threads."""
         before = _thread_names()
         yield
         others = {*before, *(thread.native_id for thread in threading.enumerate())}
@@ -64,7 +66,7 @@ class Waiter:
         self._helpers = new[:1] + new[2:]  # the second spins until the GPU is done, which would keep the caller waiting
 
     def gather(self) -> None:
-        """Before a call."""
+        """Move the driver's threads to the caller's core, before a call."""
         if _current_core is not None and (core := _current_core()) != self._core:
             self._core = core
             for helper in self._helpers:
@@ -72,12 +74,12 @@ class Waiter:
                     os.sched_setaffinity(helper, {core})
 
     def give_way(self) -> None:
-        """After a call is queued, so that it is launched before the caller goes on."""
+        """Yield the core after a call is queued, so that it is launched before the caller goes on."""
         if _LINUX:
             os.sched_yield()
 
     def spin(self, semaphore: HalSemaphore, value: int) -> None:
-        """Until the semaphore has the value, or waiting for it asleep no longer matters."""
+        """Spin until the semaphore has the value, or waiting for it asleep no longer matters."""
         deadline = time.perf_counter() + _SPIN_SECONDS
         while _LINUX and semaphore.query() < value and time.perf_counter() < deadline:
             os.sched_yield()

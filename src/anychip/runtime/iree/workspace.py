@@ -11,6 +11,8 @@ _REMEMBERED = 1024  # sets of shapes
 
 
 class Workspace:
+    """One module's buffer for intermediate values."""
+
     def __init__(self, memory: IreeMemory, session: Session):
         self._memory, self._session = memory, session
         self._query = session.program.lookup_function("main$async_transients_size")
@@ -20,7 +22,7 @@ class Workspace:
         memory.device.track(self)
 
     def for_call(self, views: Sequence[HalBufferView], shapes: object) -> HalBuffer:
-        """`shapes` is equal for calls whose `views` have equal shapes."""
+        """A buffer that is large enough for this call. `shapes` is equal for calls whose `views` have equal shapes."""
         need = self.needs.get(shapes)
         if need is None:
             if len(self.needs) >= _REMEMBERED:

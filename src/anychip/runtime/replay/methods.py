@@ -21,7 +21,9 @@ _TO_REPLACE = 16  # ordinary calls that a shape needs once the runner is full
 
 
 class MethodReplayer:
-    """A replay gives the outputs, the mutated inputs' new values and, if the signature lists faults, their flags.
+    """The replayer of one method's launch plan.
+
+    A replay gives the outputs, the mutated inputs' new values and, if the signature lists faults, their flags.
 
     It changes the state unless there is a fault. It is used under the state's lock, and `shapes` is as in `Executable`.
     """
@@ -36,14 +38,14 @@ class MethodReplayer:
         self._last: tuple[object, Recording, TorchTransfer] | None = None
 
     def make_room(self) -> None:
-        """Call this before an ordinary call, which allocates its own inputs and results."""
+        """Free the replays' memory. Call this before an ordinary call, which allocates its own inputs and results."""
         self._last, blocks = None, [*self._blocks.values(), self._runner.scratch]
         if sum(block.size for block in blocks) > buffer_growth.KEPT:
             for block in blocks:
                 block.release()
 
     def count(self, shapes: object) -> None:
-        """Call this after an ordinary call."""
+        """Count a call of these shapes. Call this after an ordinary call."""
         if len(self._calls) >= _MAX_COUNTED:
             self._calls.clear()
         self._calls[shapes] += 1

@@ -1,4 +1,7 @@
-"""What a backend provides so that its modules' calls are replayed. Addresses and streams are integers."""
+"""The protocols that a backend implements so that its modules' calls are replayed.
+
+Addresses and streams are integers.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -62,7 +65,10 @@ class Recorder(ABC):
 
     @abstractmethod
     def record(self, commands: Sequence[Command], addresses: list[int], timed: bool) -> Graph:
-        """`commands` have values in place of numbers, and none is empty. `addresses` are their buffers'."""
+        """Record a graph.
+
+        `commands` have values in place of numbers, and none is empty. `addresses` are their buffers'.
+        """
 
     @abstractmethod
     def upload(self, target: int, array: Array, stream: int) -> None:

@@ -27,7 +27,7 @@ class Output(Struct, frozen=True):
 
 
 class ResolvedCall(Struct, frozen=True):
-    """Its commands have values in place of numbers, and one offset to a place."""
+    """A launch plan for one set of shapes. Its commands have values in place of numbers, and one offset to a place."""
 
     commands: list[Command]
     commit: list[Command]  # these follow if there was no fault, and write the new state over the old
@@ -37,6 +37,8 @@ class ResolvedCall(Struct, frozen=True):
 
 
 class Resolver:
+    """The evaluator of a launch plan's sizes and offsets."""
+
     def __init__(self, plan: LaunchPlan, entry: Entry):
         signature = entry.signature
         specs = [*signature.outputs, *(signature.inputs[n] for n in signature.mutated_inputs)]
@@ -119,7 +121,7 @@ class _Buffers:
 
 
 def _resolved(command: Command, numbers: Sequence[int], buffers: _Buffers) -> Command | None:
-    """`None` if it does nothing at these sizes."""
+    """The command with its values, or `None` if it does nothing at these sizes."""
     if isinstance(command, Launch):
         x, y, z = command.grid
         if not all(grid := (numbers[x], numbers[y], numbers[z])):

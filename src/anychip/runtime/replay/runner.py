@@ -57,7 +57,10 @@ class Recording(Struct):
 
 
 class Runner:
-    """Not safe to share between threads. Its use belongs inside the device's guard."""
+    """The cache of a module's recordings, by shapes.
+
+    Not safe to share between threads. Its use belongs inside the device's guard.
+    """
 
     def __init__(self, plan: LaunchPlan, entry: Entry, module: Module, recorder: Recorder):
         self.entry, self.recorder, self.resolver = entry, recorder, Resolver(plan, entry)

@@ -51,7 +51,7 @@ class _Pinned:
 
 
 class _Turn:
-    """What one of the two steps in flight has to itself."""
+    """The buffers that one of the two steps in flight has to itself."""
 
     def __init__(self, recorder: Recorder):
         self.inputs, self.edits, self.choices = (_Pinned(recorder) for _ in range(3))
@@ -59,7 +59,7 @@ class _Turn:
 
 
 class StepReplayer:
-    """Its use belongs inside the device's guard."""
+    """The replayer of the generation step's launch plan. Its use belongs inside the device's guard."""
 
     def __init__(self, runner: Runner):
         self._runner, self._recorder = runner, (recorder := runner.recorder)

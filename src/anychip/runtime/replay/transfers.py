@@ -16,7 +16,7 @@ _MAX_SPARE = 1 << 26  # bytes
 
 
 class Transfer:
-    """From and to NumPy arrays."""
+    """A call's copies from and to NumPy arrays."""
 
     def __init__(self, recorder: Recorder, inputs: Sequence[Any], blocks: Iterator[Block]):
         """`blocks` are the call's until it ends."""
@@ -65,7 +65,7 @@ class Transfer:
 
 
 class TorchTransfer(Transfer):
-    """On torch's current stream, with torch's memory. The outputs stay on the device.
+    """A call's transfers on torch's current stream, with torch's memory. The outputs stay on the device.
 
     It can serve the next call too, if that is like this one, and then has little left to do before the launch.
     """

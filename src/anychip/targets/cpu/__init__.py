@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class CpuBackend(IreeBackend):
+    """The backend "cpu"."""
+
     name = "cpu"
     targets = TARGETS
     priority = 10

@@ -35,7 +35,10 @@ def _driver(threads: int) -> Driver:
 
 
 class _Memory(IreeMemory):
-    """It has its own `upload` and `download`, since every Python call here is part of each call's fixed cost."""
+    """The host's memory.
+
+    It has its own `upload` and `download`, since every Python call here is part of each call's fixed cost.
+    """
 
     mapped = True
 
@@ -77,6 +80,8 @@ class _Executable(IreeExecutable):
 
 
 class CpuDevice(IreeDevice):
+    """The host's processor."""
+
     driver = _driver(1)
     executable_type = _Executable
     survives_forks = True

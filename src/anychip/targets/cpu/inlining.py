@@ -25,6 +25,8 @@ class _Caller(threading.local):
 
 
 class InlinePolicy:
+    """The choice, by timing, between the caller's thread and the workers."""
+
     def __init__(self, pooled: Session, alone: Callable[[], Session]):
         self._pooled, self._alone = pooled, functools.cache(alone)
         self._caller = _Caller()

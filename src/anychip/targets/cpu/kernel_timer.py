@@ -23,6 +23,8 @@ _MAX_COPIES = 16
 
 
 class CpuKernelTimer:
+    """The `KernelTimer` for CPUs."""
+
     max_elements = 1 << 22
     turn_seconds = 0.05
 

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class CudaBackend(IreeBackend):
+    """The backend "cuda"."""
+
     name = "cuda"
     targets = TARGETS
     priority = 50

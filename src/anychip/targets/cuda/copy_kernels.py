@@ -5,7 +5,7 @@ WIDTHS = {16: "v4.b32", 4: "b32", 1: "b8"}  # bytes that a thread moves, widest 
 
 
 def _kernel(name: str, width: int) -> str:
-    """It takes a target, a source or four bytes, and a length. Each thread moves one piece."""
+    """One kernel's PTX. It takes a target, a source or four bytes, and a length. Each thread moves one piece."""
     piece = "{%r1, %r2, %r3, %r4}" if width == 16 else "%r1"
     read = f"add.u64 %source, %source, %at; ld.global.{WIDTHS[width]} {piece}, [%source];"
     repeat = "cvt.u32.u64 %r1, %source; mov.b32 %r2, %r1; mov.b32 %r3, %r1; mov.b32 %r4, %r1;"

@@ -28,7 +28,10 @@ _entered = _Entered()
 
 
 class _Guard(IreeGuard):
-    """IREE 3.14 allocates and loads code in the calling thread's context, and sets only the opening thread's."""
+    """A guard that makes the card's context current.
+
+    IREE 3.14 allocates and loads code in the calling thread's context, and sets only the opening thread's.
+    """
 
     def __enter__(self) -> None:
         super().__enter__()
@@ -64,6 +67,8 @@ class _Executable(IreeExecutable):
 
 
 class CudaDevice(IreeDevice):
+    """One NVIDIA GPU."""
+
     # Stream-ordered allocations cannot be exported through DLPack. There is no cache of buffers: here IREE 3.14's frees
     # a buffer twice, and in between, another thread may have been given its address.
     driver = Driver(

@@ -96,7 +96,7 @@ def _library() -> ctypes.CDLL:
 
 @functools.cache
 def _function(name: str) -> Any:
-    """Each is looked up when it is first needed, since an older driver lacks some."""
+    """A function of the driver. Each is looked up when it is first needed, since an older driver lacks some."""
     function = _library()[name]
     function.argtypes = _PARAMETERS[name]
     return function
@@ -157,6 +157,8 @@ class CurrentContext:
 
 
 class Event:
+    """A CUDA event."""
+
     def __init__(self, ordinal: int, timed: bool = False):
         self.handle = create("cuEventCreate", 0 if timed else _EVENT_DISABLE_TIMING)
         release_with(self, ordinal, "cuEventDestroy_v2", self.handle)

@@ -26,6 +26,8 @@ class Library:
 
 
 class Kernel(NamedTuple):
+    """A loaded kernel, with its block size."""
+
     library: Library
     function: int
     threads: tuple[int, ...]
@@ -33,6 +35,8 @@ class Kernel(NamedTuple):
 
 
 class Node(NamedTuple):
+    """One kernel launch in a graph."""
+
     kernel: Kernel
     grid: Sequence[int]
     arguments: Sequence[int]
@@ -40,6 +44,8 @@ class Node(NamedTuple):
 
 
 class Graph:
+    """An instantiated CUDA graph."""
+
     def __init__(self, ordinal: int, nodes: Sequence[Node], timed: bool = False):
         """A `timed` graph has an event between its kernels, which keeps them apart."""
         graph = create("cuGraphCreate", 0)
@@ -69,7 +75,7 @@ class Graph:
         release_with(self, ordinal, "cuGraphExecDestroy", self._runnable)
 
     def change(self, changes: Iterable[tuple[int, int, int]]) -> None:
-        """Each is a node, one of its arguments, and the new value."""
+        """Update arguments. Each change is a node, one of its arguments, and the new value."""
         changed = set()
         for node, argument, value in changes:
             self._values[node][argument] = value

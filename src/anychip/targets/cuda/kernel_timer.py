@@ -20,6 +20,8 @@ _PIECES, _PIECE = 64, 1 << 12  # of a large result that are compared, and the el
 
 
 class CudaKernelTimer:
+    """The `KernelTimer` for NVIDIA's GPUs."""
+
     max_elements, turn_seconds = 1 << 26, 0.01
 
     def __init__(self, device: Device):

@@ -19,6 +19,8 @@ from anychip.targets.cuda.graphs import Graph, Kernel, Library, Node
 
 
 class CudaRecorder(IreeRecorder):
+    """The `Recorder` that makes CUDA graphs."""
+
     stream = driver.PER_THREAD_STREAM
 
     def __init__(self, executable: IreeExecutable, plan: LaunchPlan):

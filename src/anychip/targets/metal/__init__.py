@@ -8,6 +8,8 @@ from anychip.targets.metal.targets import TARGETS
 
 
 class MetalBackend(IreeBackend):
+    """The backend "metal"."""
+
     name = "metal"
     targets = TARGETS
     priority = 30

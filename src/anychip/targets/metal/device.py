@@ -6,6 +6,8 @@ from anychip.runtime.iree.opening import Driver
 
 
 class MetalDevice(IreeDevice):
+    """One Apple GPU."""
+
     driver = Driver("metal")
     max_cache_bytes = 1 << 30  # the kernels' offsets have 32 bits
 

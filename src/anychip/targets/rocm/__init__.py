@@ -9,6 +9,8 @@ from anychip.targets.rocm.targets import TARGETS
 
 
 class RocmBackend(IreeBackend):
+    """The backend "rocm"."""
+
     name = "rocm"
     targets = TARGETS
     priority = 40

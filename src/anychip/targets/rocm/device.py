@@ -16,6 +16,8 @@ class _Memory(IreeMemory):
 
 
 class RocmDevice(IreeDevice):
+    """One AMD GPU."""
+
     driver = Driver(
         "hip",
         library=("libamdhip64.so", *(f"{at}libamdhip64.so.{n}" for at in ("", "/opt/rocm/lib/") for n in (7, 6))),

@@ -22,7 +22,7 @@ def _library() -> ctypes.CDLL:
 
 
 def chip(ordinal: int) -> str:
-    """Such as "gfx942", without the features that HIP lists after it."""
+    """A card's chip, such as "gfx942", without the features that HIP lists after it."""
     if (ask := getattr(_library(), "hipGetDevicePropertiesR0600", None)) is None:
         raise OSError("HIP is older than ROCm 6")
     if status := ask(ctypes.byref(properties := _Properties()), ordinal):

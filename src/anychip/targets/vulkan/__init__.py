@@ -8,6 +8,8 @@ from anychip.targets.vulkan.targets import TARGETS
 
 
 class VulkanBackend(IreeBackend):
+    """The backend "vulkan"."""
+
     name = "vulkan"
     targets = TARGETS
     priority = 20

@@ -28,7 +28,7 @@ class _Memory(IreeMemory):
 
 
 class _Executable(IreeExecutable):
-    """It refuses a call in which lavapipe has cut a loop short."""
+    """An executable that refuses a call in which lavapipe has cut a loop short."""
 
     def __init__(self, memory: IreeMemory, entry: Entry, module: Module, code: Array, weights: Mapping[str, Array]):
         super().__init__(memory, entry, module, code, weights)
@@ -48,7 +48,7 @@ class _Executable(IreeExecutable):
         return answer
 
     def _check_steps(self) -> None:
-        """Of the code that has run since the last check."""
+        """Check the trip counts of the code that has run since the last check."""
         if self._steps is not None and (steps := self.session.query(self._steps).get_variant(0)) > _LAVAPIPE_STEPS:
             raise DeviceError(
                 f"{self.memory.device} ends a thread's loops after {_LAVAPIPE_STEPS:,} steps, and this model needs"
@@ -63,6 +63,8 @@ class _Executable(IreeExecutable):
 
 
 class VulkanDevice(IreeDevice):
+    """One Vulkan physical device."""
+
     driver = _DRIVER
     memory_type = _Memory
     executable_type = _Executable
@@ -76,7 +78,10 @@ class VulkanDevice(IreeDevice):
         return 0 if self.emulated else loader.free_bytes(self.description)
 
     def max_buffer_bytes(self) -> int:
-        """Past it, a shader reads zeros or wraps around. lavapipe states too little, and refuses what is too much."""
+        """The size of the largest buffer.
+
+        Past it, a shader reads zeros or wraps around. lavapipe states too little, and refuses what is too much.
+        """
         return (1 << 32) - 1 if self.emulated else loader.max_buffer_bytes(self.description)
 
 

@@ -20,7 +20,7 @@ def _library() -> ctypes.CDLL:
 
 
 def _on_device(description: str, ask: Callable[[c_void_p, structs.Limits], T], default: T) -> T:
-    """`ask` gets the device whose name starts the `description`, and its limits."""
+    """Query one physical device. `ask` gets the device whose name starts the `description`, and its limits."""
     vulkan, instance, found = _library(), c_void_p(), default
     application = structs.ApplicationInfo(apiVersion=_API_VERSION)
     request = structs.InstanceCreateInfo(pApplicationInfo=addressof(application))
@@ -57,7 +57,7 @@ def max_buffer_bytes(description: str) -> int:
 
 
 def free_bytes(description: str) -> int:
-    """In the heap of the device's own that IREE uses, or 0 if the driver does not tell."""
+    """The free bytes in the heap of the device's own that IREE uses, or 0 if the driver does not tell."""
 
     def ask(handle: c_void_p, _: structs.Limits) -> int:
         budgets = structs.MemoryBudgetProperties()

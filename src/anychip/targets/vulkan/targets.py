@@ -7,7 +7,9 @@ _NARROW_INDICES = "--iree-stream-resource-index-bits=32"  # push constants hold 
 
 
 def _vulkan(name: str, threads: int, requires: frozenset[str] = frozenset(), rank: int = 0) -> IreeTarget:
-    """IREE's default target has no 8, 16 or 64-bit types, and silently miscompiles data of those types.
+    """A Vulkan target.
+
+    IREE's default target has no 8, 16 or 64-bit types, and silently miscompiles data of those types.
 
     Ours have them, and use no subgroup operations, whose size differs by vendor.
     """

@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""Convolution as a product whose left side is gathered as it is read. A row is a pixel of the result."""
+"""Convolution as an implicit GEMM, which does im2col as it loads. A row is a pixel of the result."""
 
 import triton
 import triton.language as tl

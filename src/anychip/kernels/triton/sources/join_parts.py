@@ -1,5 +1,8 @@
 # mypy: ignore-errors
-"""Add up the shares of a lone token's attention. A program has one head."""
+"""The reduction of split-KV decode (flash-decoding): add up the shares of one token's attention.
+
+A program has a head.
+"""
 
 import triton
 import triton.language as tl

@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""`x @ weight.T` and its epilogue, in tiles of M rows and N sums, K inputs at a time.
+"""The GEMM `x @ weight.T` with its epilogue and split-K, in tiles of M rows and N sums, K inputs at a time.
 
 With `scales`, both sides are codes of ELEMENT. With a SEGMENT, the sums carry after that many steps.
 """

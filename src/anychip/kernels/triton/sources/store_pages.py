@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""Write to a paged cache. A program has HEADS_BLOCK heads of one token."""
+"""Write to a paged KV cache. A program has HEADS_BLOCK heads of one token."""
 
 import triton
 import triton.language as tl

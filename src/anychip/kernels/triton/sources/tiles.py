@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""What the products share: which tile a program takes, and what becomes of its sums."""
+"""What the GEMM kernels share: the order of tiles, split-K, and the epilogue."""
 
 import triton
 import triton.language as tl

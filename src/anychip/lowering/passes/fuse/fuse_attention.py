@@ -62,7 +62,7 @@ def _from_matmuls(op: Op, b: Builder) -> Value | None:
 
 
 def _without_nan_weights(b: Builder, result: Value, v: Value) -> Value:
-    """What `result` would be had its NaN weights been zero. A softmax with one NaN is NaN all along its row."""
+    """`result` as if its NaN weights had been zero. A softmax with one NaN is NaN all along its row."""
     zeros = tensors.elementwise(b, "sub.Tensor", v, v, 1)  # or NaN, where zero times the value is
     kind = v.type.shaped(*v.shape[:-2], 1, v.shape[-1])
     unweighted = b.aten("sum.dim_IntList", zeros, [v.rank - 2], True, None, result=kind)

@@ -41,7 +41,7 @@ def _joinable(op: Op) -> bool:
 
 
 def kind(op: Op) -> object:
-    """Layers of one kind can be joined: they are to be quantized alike."""
+    """A layer's kind. Layers of one kind can be joined: they are to be quantized alike."""
     source = op.module.weights[str(op.operands[1].weight)].source_names()[0]
     return op.module.kinds.get(source)
 
@@ -52,7 +52,7 @@ def owns_weights(op: Op) -> bool:
 
 
 def concatenated(b: Builder, values: list[Value], length: object = None) -> Value:
-    """With zeros after them, up to `length`."""
+    """One weight of several, with zeros after them, up to `length`."""
     names = [str(value.weight) for value in values]
     derivations = tuple(b.module.weights[name] for name in names)
     shape = (sum(derivation.shape[0] for derivation in derivations), *derivations[0].shape[1:])

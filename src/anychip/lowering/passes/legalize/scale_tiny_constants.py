@@ -47,7 +47,7 @@ def scale_tiny_constants(op: Op, b: Builder) -> Value | None:
 
 
 def refuse_tiny_constants(module: Module, target: str) -> None:
-    """Those that the pass has left in arithmetic. One that is only copied keeps its bits.
+    """Refuse the subnormal constants that the pass has left in arithmetic. One that is only copied keeps its bits.
 
     The pass does not follow a value out of a branch or round a loop, so one that goes there is refused too.
     """

@@ -17,6 +17,8 @@ READERS = {"anychip.linear": 1, "anychip.convolution": 1, "aten.embedding": 0}  
 
 @dataclass(frozen=True)
 class Replacement:
+    """The packing and the parts that replace a float weight."""
+
     packing: Packing
     parts: Mapping[str, Derivation]  # with `multipliers` and `order`, if it has those
 

@@ -1,4 +1,6 @@
-"""In bf16, rounding a norm's input and weights costs as much accuracy as rounding all the products' operands.
+"""Keep a norm's operands in f32.
+
+In bf16, rounding a norm's input and weights costs as much accuracy as rounding all the products' operands.
 
 Both are small beside those operands, so they stay in f32: the weights where they are the checkpoint's own, and the
 input where it is a linear layer's result that nothing else reads.

@@ -52,7 +52,10 @@ class Selection:
         return Pass("select_kernels", heavy_ops(), self._select, once=True)
 
     def for_users_ops(self) -> Pass:
-        """It comes first, since a user's kernel makes the heavy ops of its fallback unnecessary."""
+        """The pass for users' ops.
+
+        It comes first, since a user's kernel makes the heavy ops of its fallback unnecessary.
+        """
         return Pass("select_user_kernels", frozenset({CUSTOM.name}), self._select, once=True)
 
     def _select(self, op: Op, b: Builder) -> list[Value] | None:
@@ -84,7 +87,7 @@ class Selection:
         return None
 
     def _answers(self, request: Request, operator: Operator) -> list[_Kernels] | Declined:
-        """For the stages that come before it, and then for itself."""
+        """The kernels for the stages before a request, and then for the request itself."""
         answers = []
         for each in (*(stage.request for stage in request.before), request):
             if isinstance(answer := self._offer(each.site, operator), Declined):

@@ -54,7 +54,10 @@ def hides(attention: Op) -> bool:
 
 
 def _without_idle_terms(b: Builder, choice: Op, fills: list[bool | int | float | None]) -> Value | None:
-    """A finite fill is not a bool mask, since a row of it averages. Its condition may still lose an axis."""
+    """Drop the terms of a mask that always hold.
+
+    A finite fill is not a bool mask, since a row of it averages. Its condition may still lose an axis.
+    """
     terms = conjunction(choice.operands[0], True)
     rest = [term for term in terms if not _always_holds(*term)]
     kept, hidden = fills

@@ -51,7 +51,7 @@ def sink_permutes(op: Op, b: Builder) -> Value | None:
 
 
 def _take(op: Op, b: Builder, source: Value) -> Value | None:
-    """Lines or columns of an image, as in resizing."""
+    """Sink a permute below a gather of lines or columns of an image, as in resizing."""
     if op.result.rank != 4 or [axis for axis, index in enumerate(op.args[1]) if index] not in ([2], [3]):
         return None
     indices = op.operands[1].op
@@ -61,7 +61,7 @@ def _take(op: Op, b: Builder, source: Value) -> Value | None:
 
 
 def _reduce(op: Op, b: Builder, source: Value) -> Value | None:
-    """Over the whole image, or over the channels with their axis kept."""
+    """Sink a permute below a reduction over the whole image, or over the channels with their axis kept."""
     axes, keeps, rank = op.args[1], op.args[2], source.rank
     if not axes or not (keeps or sorted(axis % rank for axis in axes) == list(range(2, rank))):
         return None
