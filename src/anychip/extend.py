@@ -1,4 +1,4 @@
-"""What a pass, an operator or a backend from outside the package is written with. See docs/extending.md.
+"""The API for passes, operators and backends from outside the package. See docs/extending.md.
 
 Each name is imported on first use, since a backend also loads on machines that have no compiler.
 """

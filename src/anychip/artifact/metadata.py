@@ -1,4 +1,4 @@
-"""What a file knows of the steps around its model: texts and images going in, and labels or an embedding coming out."""
+"""A file's settings for preprocessing texts and images, and for turning outputs into labels or an embedding."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""What a file remembers of the model that it was compiled from, to tell whether other weights are that model's."""
+"""A file's record of the model that it was compiled from, to tell whether other weights are that model's."""
 
 from collections.abc import Mapping
 from typing import Any

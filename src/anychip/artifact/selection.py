@@ -1,4 +1,4 @@
-"""Which of a file's entries a tool works on, given the user's `entry=` (`--entry`)."""
+"""Select the entries that a tool works on, given the user's `entry=` (`--entry`)."""
 
 from anychip.artifact.artifact import Artifact
 from anychip.artifact.manifest import Entry

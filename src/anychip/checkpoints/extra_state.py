@@ -1,4 +1,4 @@
-"""What a module's `get_extra_state` puts in its `state_dict()`. It is compiled in, so it can only be compared."""
+"""Digests of the values from a module's `get_extra_state`. They are compiled in, so they can only be compared."""
 
 import io
 from collections.abc import Mapping, Set

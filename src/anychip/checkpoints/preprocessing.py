@@ -1,4 +1,4 @@
-"""What a model's folder says of the steps around the model, as plain values that two folders can be compared by."""
+"""A model folder's preprocessing and pooling settings, as plain values that two folders can be compared by."""
 
 import json
 import re

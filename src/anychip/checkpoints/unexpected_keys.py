@@ -1,4 +1,4 @@
-"""Which of a checkpoint's tensors would change the answer, among those that the model does not read.
+"""Find the unexpected keys that matter: tensors that the model does not read, and that would change its answer.
 
 A tensor counts as one that would, unless it is of a kind that is known not to.
 """

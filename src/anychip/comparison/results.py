@@ -1,4 +1,4 @@
-"""What the backends answered, and the file that carries it between processes and machines.
+"""The backends' results, and the file that carries them between processes and machines.
 
 These classes are the file's schema. Each field has a wire name, which is fixed whatever it is called here.
 """

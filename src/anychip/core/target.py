@@ -1,4 +1,4 @@
-"""What the compiler and the runtime need to know about one kind of hardware."""
+"""The `Target`: the capabilities of one kind of hardware, for the compiler and the runtime."""
 
 from dataclasses import dataclass
 from typing import ClassVar, Literal, Self

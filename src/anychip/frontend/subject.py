@@ -1,4 +1,4 @@
-"""What the frontend is asked to compile."""
+"""The frontend's input: one method of a model, with its example inputs and its dynamic axes."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""What a request gives back."""
+"""The outputs of a request: its completion and its logprobs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What a request may ask for, and the checks of that."""
+"""A request's sampling parameters, and their validation."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence

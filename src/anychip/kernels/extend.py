@@ -1,4 +1,4 @@
-"""What a user's kernel is written with. `anychip.extend` exports these names, and docs/extending.md describes them."""
+"""The API for users' kernels. `anychip.extend` exports these names, and docs/extending.md describes them."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""Where a call's time goes, by kernel and by PyTorch module."""
+"""The profile of a call: its time by kernel and by PyTorch module."""
 
 import itertools
 import re

@@ -1,4 +1,4 @@
-"""Which weights are quantized, and how."""
+"""Decide which weights are quantized, and by which scheme."""
 
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass

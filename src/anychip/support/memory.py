@@ -1,4 +1,4 @@
-"""What the operating system reports about this process's memory."""
+"""This process's usable memory, as the operating system reports it."""
 
 import re
 from pathlib import Path

@@ -1,4 +1,6 @@
-"""What an output may replace: an earlier output of its own kind, and never an input of the same work.
+"""Guard against overwrites.
+
+An output may replace an earlier output of its own kind, but never an input of the same work.
 
 The kind matters because inputs cannot all be known. A model's folder, its external data and its Python lead to others.
 """

@@ -1,4 +1,4 @@
-"""Where rules are registered. A rule takes its op's arguments, and returns the result or `NotImplemented`.
+"""The registry of decomposition rules. A rule takes its op's arguments, and returns the result or `NotImplemented`.
 
 A rule may use any op, its own included: it is not applied again inside itself. It must not mutate a tensor, make one
 from Python data, or branch on a dynamic size.

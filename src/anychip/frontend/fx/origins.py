@@ -1,4 +1,4 @@
-"""Where in the user's model a node or an exception comes from."""
+"""The module and the source line in the user's model that a node or an exception comes from."""
 
 import functools
 import itertools

@@ -1,4 +1,4 @@
-"""What convolution and pooling share, and the plan for a window on each channel alone."""
+"""The sliding windows of convolution and pooling, and the plan for a window on each channel alone."""
 
 import math
 from typing import Any

@@ -1,1 +1,1 @@
-"""What users add to lowering, as a file keeps it: their kernels and their tuning."""
+"""Users' kernels and tuning, as a file keeps them for a rebuild."""

@@ -1,4 +1,4 @@
-"""What a file needs to know about a Hugging Face model to take an image, and to put its outputs into words."""
+"""The task, the labels and the image transform of a Hugging Face model, as a file keeps them."""
 
 from collections.abc import Mapping
 from typing import Any

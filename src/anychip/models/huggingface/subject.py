@@ -1,4 +1,4 @@
-"""What a transformers model needs beyond a plain module: inputs, dynamic sizes, and its checkpoint's names."""
+"""Complete a transformers model's `Subject` with inputs, dynamic sizes, and its checkpoint's names."""
 
 import inspect
 from collections.abc import Sequence

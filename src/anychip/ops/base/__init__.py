@@ -1,1 +1,1 @@
-"""What ops are written with: the `Operator` class, its schema, its requests to kernels, and PyTorch's names."""
+"""The basis of every op: the `Operator` class, its schema, its requests to kernels, and PyTorch's names."""

@@ -1,4 +1,4 @@
-"""What the devices that IREE drives have in common. A backend's own subclass says where it differs."""
+"""The base class of the devices that IREE drives. A backend's own subclass says where it differs."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar

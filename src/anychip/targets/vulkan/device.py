@@ -1,4 +1,4 @@
-"""Whatever has a Vulkan driver, as devices."""
+"""The devices that have a Vulkan driver."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
