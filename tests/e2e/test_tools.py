@@ -14,6 +14,7 @@ import anychip
 from anychip.artifact.reference import stored_calls
 from anychip.cli import main
 from anychip.comparison import results
+from anychip.comparison.judging import PYTORCH
 from anychip.core import sampling
 from anychip.core.records import replace
 
@@ -112,13 +113,13 @@ def test_compare_runs_each_method_and_gives_inputs_to_one(tally):
 def test_a_method_is_also_compared_on_the_state_that_another_left(tally, tmp_path):
     module, artifact = copy.deepcopy(tally[0]), anychip.Artifact.open(tally[1])
     report = anychip.compare(artifact, entry="read", save=tmp_path / "r")
-    _, loaded = anychip.compare(artifact, entry="read", load=tmp_path / "r").verdicts
-    assert report.ok and ("after add", "output", "cpu") in {(x.call, x.output, x.against) for x in loaded.measures}
-    x, y = (torch.tensor(stored_calls(artifact, artifact.entries[name])[0].inputs[0]) for name in ("add", "read"))
+    *_, call = calls = stored_calls(artifact, artifact.entries["read"])
+    measured = {(x.call, x.output, x.against) for x in report["cpu"].measures}
+    assert report.ok and (f"reference {len(calls)}", "output", PYTORCH) in measured and call.state[0].all()
     with torch.no_grad():
-        module.add(x)
+        module.total.copy_(torch.tensor(call.state[0]))
         output = results.read(tmp_path / "r").runs[0].entries["read"].outputs[-1][0]
-        assert np.allclose(output.sample(output.count), module.read(y), atol=1e-5)
+        assert np.allclose(output.sample(output.count), module.read(torch.tensor(call.inputs[0])), atol=1e-5)
 
 
 def test_compare_takes_real_steps_and_shows_times_beside_errors(compared_chat):

@@ -1,14 +1,17 @@
 """`methods=` up to the shared IR: what is refused, what is state, and which weights the methods share."""
 
 import inspect
+from contextlib import nullcontext
 
 import pytest
 import torch
+from helpers.harness import without_code
 from torch import nn
 from torch.nn import functional as F
 
 import anychip
 from anychip import models
+from anychip.artifact.reference import seeded_calls, stored_calls
 from anychip.compiler.options import Options
 from anychip.compiler.shared_stage import SharedStage
 from anychip.core.methods import METHOD_ATTRIBUTES, MODEL_ATTRIBUTES, Example, parse_methods
@@ -103,6 +106,85 @@ def test_a_buffer_that_another_method_writes_is_state_and_not_a_weight(monkeypat
     apart = captured(model, store=(X,)) | captured(model, apply_=(X,))
     with pytest.raises(anychip.CompileError, match="After a call of store, the exported apply_ disagrees"):
         turns(apart)
+
+
+class Delay(nn.Module):
+    """It assigns its buffers, from each other and from its input."""
+
+    def __init__(self):
+        super().__init__()
+        for number, name in enumerate(("first", "second", "third")):
+            self.register_buffer(name, X + number)
+
+    def forward(self, x):
+        self.third, self.second, self.first = self.second, self.first, x
+        return self.third * 2
+
+    def swap(self):
+        self.first, self.second = self.second[:], self.first.detach()
+
+
+def test_a_buffer_that_is_assigned_another_gets_the_value_that_it_had_then():
+    captures = captured(Delay(), forward=(X,), swap=())
+    torch.testing.assert_close(list(captures["forward"].run_graph([-X])[:4]), [2 * (X + 1), -X, X, X + 1])
+    torch.testing.assert_close(list(captures["swap"].run_graph([])[:2]), [X + 1, X])
+    assert len(turns(captures).turns) == 6
+
+
+@pytest.mark.parametrize("prefix", ["_", ""], ids=["buffers", "attributes"])
+@pytest.mark.parametrize("copies", [False, True])
+def test_a_write_that_would_reach_a_second_tensor_is_refused(prefix, copies):
+    def step(self, x):
+        self.now = self.now + x
+
+    def save(self):
+        self.saved = self.now.clone() if copies else self.now
+
+    def clear(self):
+        self.now.zero_()
+
+    methods = {"read": lambda self: self.saved * 2, "step": step, "save": save, "clear": clear}
+    model = module(methods, **{prefix + name: torch.zeros(2, 8) for name in ("now", "saved")})
+    words = "clear changes now in place, and so also saved"
+    with nullcontext() if copies else pytest.raises(anychip.CompileError, match=words):
+        assert len(turns(captured(model, read=(), clear=(), save=(), step=(X,))).turns) == 28
+
+
+class Log(nn.Module):
+    """Until it is written to, `read` gives zeros whatever its code does."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(8, 8, bias=False)
+        self.register_buffer("rows", torch.zeros(4096, 8), persistent=False)
+        self.register_buffer("count", torch.tensor(0), persistent=False)
+
+    def read(self):
+        return self.layer(self.rows[:4] * (torch.arange(4) < self.count)[:, None])
+
+    def write(self, x):
+        self.rows[self.count[None]] = x[:1]
+        self.count += 1
+
+    def clear(self):
+        self.count.zero_()
+
+
+@pytest.mark.parametrize("kind", ["plain", "quantized", "meta"])
+def test_a_file_has_an_answer_on_the_state_that_other_methods_leave(kind, tmp_path):
+    with torch.device("meta" if kind == "meta" else "cpu"):
+        model = Log()
+    example, options = torch.full((2, 8), 1234.5), {"quantize": "int8"} if kind == "quantized" else {}
+    artifact = without_code(model, methods={"read": (), "write": (example,), "clear": ()}, **options)
+    read = artifact.entries["read"]
+    own, seeded = (calls(artifact, read)[-1] for calls in (stored_calls, seeded_calls))
+    rows, count = own.state
+    assert count > 0 and rows[:1].all() and (abs(rows[0] - 1235) > 0.5).any() and seeded.answers[0].values.any()
+    assert artifact.size(read.section("reference/")) < 1e6
+    if kind != "meta":
+        model.rows, model.count = map(torch.tensor, own.state)
+        error = 0.05 if options else 1e-4
+        torch.testing.assert_close(torch.tensor(own.answers[0].values), model.read(), atol=error, rtol=error)
 
 
 class Streaming(nn.Module):

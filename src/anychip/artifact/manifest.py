@@ -115,6 +115,8 @@ class Case(Struct, frozen=True):
     continues: bool = field(name="continues", default=False)  # it starts from the state that the last call left
     # For a call far larger than the example, about how many operations it takes.
     work: int = field(name="work", default=0)
+    # The state that it starts from, if not the model's first. It is stored as the inputs are.
+    state: tuple[TensorSpec, ...] = field(name="state", default=())
 
 
 class LayerCost(Struct, frozen=True):

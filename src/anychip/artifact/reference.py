@@ -22,6 +22,7 @@ from anychip.weights import seeded
 SEEDED = REFERENCE + "seeded/"  # sections
 _COMPARED = 1 << 18  # elements of an output of a large call
 INPUT_BYTES = 80_000  # for each of up to seven calls
+STATE_BYTES = 16_000  # for the one call of a set that brings its own state
 _OUTPUT_BYTES, _SEEDED_BYTES, _OPS_BYTES = 380_000, 60_000, 200_000  # for the outputs of all the calls of a set
 
 
@@ -94,13 +95,13 @@ def sample_positions(size: int, samples: int) -> Array:
     return positions - (samples - 1 - index) * 2654435761 % 4294967291 % max(size // max(samples, 1), 1)
 
 
-def storable(inputs: Sequence[Array]) -> list[Array]:
+def storable(inputs: Sequence[Array], budget: int = INPUT_BYTES) -> list[Array]:
     """`inputs`, with those that are too large to store replaced by a repetition of their first elements."""
-    return [np.resize(run, array.shape) for run, array in zip(_runs(inputs), inputs, strict=True)]
+    return [np.resize(run, array.shape) for run, array in zip(_runs(inputs, budget), inputs, strict=True)]
 
 
-def _runs(inputs: Sequence[Array]) -> list[Array]:
-    lengths = _share(INPUT_BYTES, inputs)
+def _runs(inputs: Sequence[Array], budget: int = INPUT_BYTES) -> list[Array]:
+    lengths = _share(budget, inputs)
     # A length with no small factor keeps the rows of a repeated input different from each other.
     for position, array in enumerate(inputs):
         while 1 < lengths[position] < array.size and math.gcd(lengths[position], 2 * 3 * 5 * 7 * array.size) > 1:
@@ -129,6 +130,8 @@ def store(
     for number, call in enumerate(calls):
         for position, run in enumerate(_runs(call.inputs) if inputs else ()):
             sections[f"{prefix}{number}/input/{position}"] = Section.of(run.copy())
+        for position, run in enumerate(_runs(call.state or (), STATE_BYTES)):
+            sections[f"{prefix}{number}/state/{position}"] = Section.of(run.copy())
         outputs = []
         for position, answer in enumerate(call.answers or ()):
             sample = answer.sampled(next(counts)).values
@@ -137,7 +140,9 @@ def store(
             outputs.append(ExpectedOutput(spec, sample.size, answer.tolerance, answer.outliers))
         given = zip(signature.inputs, call.inputs, strict=True)
         specs = tuple(TensorSpec(spec.name, spec.dtype, array.shape) for spec, array in given)
-        cases.append(Case(specs, None if call.answers is None else tuple(outputs), call.continues, call.work))
+        named = zip(signature.state, call.state or (), strict=False)
+        state = tuple(TensorSpec(name, str(short_name(array.dtype)), array.shape) for name, array in named)
+        cases.append(Case(specs, None if call.answers is None else tuple(outputs), call.continues, call.work, state))
     return tuple(cases), sections
 
 
@@ -166,7 +171,8 @@ def _read(artifact: Artifact, cases: Sequence[Case], prefix: str) -> list[Refere
     for number, case in enumerate(cases):
         start = f"{prefix}{number}/"
         inputs = [_repeated(artifact, f"{start}input/{position}", spec) for position, spec in enumerate(case.inputs)]
-        calls.append(ReferenceCall(inputs, _answers(artifact, start, case), case.continues, case.work))
+        state = [_repeated(artifact, f"{start}state/{position}", spec) for position, spec in enumerate(case.state)]
+        calls.append(ReferenceCall(inputs, _answers(artifact, start, case), case.continues, case.work, state or None))
     return calls
 
 

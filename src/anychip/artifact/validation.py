@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from anychip.artifact.manifest import Case, Entry, Manifest
 from anychip.core import sizes
 from anychip.core.dtypes import NUMPY
-from anychip.core.program import STORED, Derivation, Dim, Program, Signature, Tree
+from anychip.core.program import STORED, Derivation, Dim, Program, Signature, TensorSpec, Tree
 from anychip.weights.layouts import Layout
 
 _MAX_ELEMENTS, _MAX_AXES, _MAX_PANEL = 1 << 40, 32, 1 << 12
@@ -49,7 +49,7 @@ def _entry(entry: Entry) -> None:
     for binding in (binding for module in entry.modules for binding in module.bindings):
         _layout(binding.weight, binding.layout, program.weights)
     for case in (*entry.cases, *(entry.seeded_cases or ())):
-        _case(case, program.signature)
+        _case(case, program)
 
 
 def require(holds: object, otherwise: str) -> None:
@@ -123,7 +123,10 @@ def _layout(name: str, layout: Layout, weights: Mapping[str, Derivation]) -> Non
     require(fits, f"{name} does not fit its layout")
 
 
-def _case(case: Case, signature: Signature) -> None:
+def _case(case: Case, program: Program) -> None:
+    signature, weights = program.signature, program.weights
+    state = tuple(TensorSpec(name, weights[name].dtype, weights[name].shape) for name in signature.state)
+    require(case.state in ((), state), "its reference has other state")
     require(len(case.inputs) == len(signature.inputs), "its reference has other inputs")
     for stored, spec in zip(case.inputs, signature.inputs, strict=True):
         _tensor(stored.name, stored.dtype, stored.shape, _MAX_REFERENCE // NUMPY[spec.dtype].itemsize)

@@ -35,7 +35,7 @@ class Judge:
 
     @property
     def pytorch_suffices(self) -> bool:
-        return all(call.answers is not None for call in self.workload.own_calls)
+        return all(call.answers is not None for call in self.workload.calls)
 
     @property
     def layer_tolerance(self) -> float:

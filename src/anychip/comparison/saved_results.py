@@ -106,7 +106,7 @@ def _check_outcome(path: Path, run: Run, artifact: Artifact, workload: Workload)
         )
 
     def is_whole(rows: Sequence[Sequence[object]], width: int) -> bool:
-        optional = [bool(call.work) for call in workload.own_calls] + [True] * bool(workload.writers)
+        optional = [bool(call.work) for call in workload.calls]
         fits = (len(row) == width or (may_lack and not row) for row, may_lack in zip(rows, optional, strict=True))
         return len(rows) == len(optional) and all(fits)
 

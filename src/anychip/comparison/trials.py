@@ -1,18 +1,15 @@
 """Make a workload's calls on one device, keep what they answer, and time them."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 
 import numpy as np
 
 from anychip.artifact import Artifact
 from anychip.artifact.manifest import Entry, Module
-from anychip.artifact.reference import ReferenceCall, stored_calls
 from anychip.comparison.digests import Output, Sketch
 from anychip.comparison.results import Outcome, Trace
 from anychip.comparison.workload import Workload
 from anychip.core.dtypes import Array
-from anychip.core.records import replace
 from anychip.errors import DeviceError, InputError, MismatchError
 from anychip.profiling.timing import Budget, SyntheticSteps, Timing, time_method
 from anychip.runtime.checking.verification import can_afford
@@ -34,8 +31,7 @@ def run(
     try:
         if workload.entry.kind == "step":
             return _steps(Stepper(artifact, entry, device, module, parameters, None), artifact, workload, answers)
-        state = _written(artifact, workload, device, module.target, parameters)
-        return _calls(Executor(artifact, entry, device, module, parameters, None), workload, state, answers)
+        return _calls(Executor(artifact, entry, device, module, parameters, None), workload, answers)
     except (DeviceError, InputError, MismatchError) as error:
         rejected = isinstance(error, InputError) and workload.given is not None and not answers.outputs
         return Outcome(failure=str(error), rejected=rejected)
@@ -57,39 +53,11 @@ class _Answers:
         return Outcome(outputs=tuple(self.outputs), mismatch=mismatch, timings=timings, trace=trace)
 
 
-def _written(
-    artifact: Artifact, workload: Workload, device: Device, target: str, parameters: WeightStore
-) -> dict[str, Array]:
-    """The state after the first reference call of each of the workload's `writers`, less those that refuse it."""
-    state: dict[str, Array] = {}
-    for writer in workload.writers:
-        if module := writer.module(target) if target in writer.targets else device.best_module(writer):
-            executor, names = Executor(artifact, writer, device, module, parameters, None), writer.signature.state
-            with suppress(InputError):
-                values = _from_state(executor, stored_calls(artifact, writer)[0], state)
-                state |= zip(names, values[len(values) - len(names) :], strict=True)
-    return state
-
-
-def _from_state(executor: Executor, call: ReferenceCall, state: Mapping[str, Array]) -> list[Array]:
-    values = [state.get(name, executor.state.first[name]) for name in executor.signature.state]
-    return executor.trial(replace(call, state=values))
-
-
-def _calls(executor: Executor, workload: Workload, written: Mapping[str, Array], answers: _Answers) -> Outcome:
+def _calls(executor: Executor, workload: Workload, answers: _Answers) -> Outcome:
     signature = workload.entry.signature
     first, end = len(signature.outputs), len(signature.outputs) + len(answers.probes)
-
-    def keep(values: list[Array]) -> None:
+    for values in map(executor.trial, workload.calls):
         answers.add([*values[:first], *values[end:]], values[first:end])
-
-    for call in workload.own_calls:
-        keep(executor.trial(call))
-    if workload.writers:
-        try:
-            keep(_from_state(executor, workload.calls[-1], written))
-        except InputError:  # the model may refuse that state, as when its cache is full
-            keep([])
     if answers.is_traced:
         return answers.outcome()
     inputs = {spec.name: array for spec, array in zip(signature.inputs, workload.calls[0].inputs, strict=True)}

@@ -24,20 +24,12 @@ class Workload:
     reference: list[ReferenceCall]
     result_names: list[str]  # a call's answers are for the first of these
     prompts: tuple[Prompts, ...] = ()  # of a step, for each call
-    # The other methods that change its state. One more call follows one of each, since the first state may hide a
-    # fault, as zeros do. Only another backend can judge that call.
-    writers: tuple[Entry, ...] = ()
 
     @staticmethod
     def of(artifact: Artifact, entry: Entry, inputs: Mapping[str, Any] | None = None) -> "Workload":
         if entry.kind == "method":
             given = None if inputs is None else ReferenceCall(_checked(entry.signature, inputs), None)
-            reference, state = stored_calls(artifact, entry), set(entry.signature.state)
-            others = (method for method in artifact.methods if method.name != entry.name and method.cases and reference)
-            writers = tuple(
-                x for x in others if state.intersection(x.signature.state).difference(x.signature.read_only)
-            )
-            return Workload(entry, given, reference, entry.signature.result_names, writers=writers)
+            return Workload(entry, given, stored_calls(artifact, entry), entry.signature.result_names)
         method = artifact.method_of(entry)
         prompts = step_check.prompts(artifact, method, stored_calls(artifact, method, large=True))
         calls = [replace(each.call, answers=[each.answer] if each.answer else None) for each in prompts]
@@ -45,17 +37,12 @@ class Workload:
         return Workload(entry, None, calls, [*sampled, "prefill logits", "decode logits"], tuple(prompts))
 
     @property
-    def own_calls(self) -> list[ReferenceCall]:
+    def calls(self) -> list[ReferenceCall]:
         return self.reference if self.given is None else [self.given, *self.reference]
 
     @property
-    def calls(self) -> list[ReferenceCall]:
-        return [*self.own_calls, ReferenceCall(self.reference[0].inputs, None)] if self.writers else self.own_calls
-
-    @property
     def names(self) -> list[str]:
-        own = ["inputs"] * (self.given is not None) + [f"reference {n + 1}" for n in range(len(self.reference))]
-        return [*own, f"after {', '.join(writer.name for writer in self.writers)}"] if self.writers else own
+        return ["inputs"] * (self.given is not None) + [f"reference {n + 1}" for n in range(len(self.reference))]
 
     @property
     def given_checksum(self) -> str | None:
@@ -63,7 +50,7 @@ class Workload:
 
     @property
     def reference_checksum(self) -> str:
-        return _checksum(array for call in self.reference for array in call.inputs)
+        return _checksum(array for call in self.reference for array in (*call.inputs, *(call.state or ())))
 
     def without_answers(self) -> "Workload":
         """For other weights than those that PyTorch answered with."""

@@ -78,6 +78,8 @@ class _Compilation:
                     self._checks[subject.method] = Checks(subject, captures[subject.method], dtype, keep_example)
             if len(captures) > 1 and any(each.program.signature.state for each in captures.values()):
                 self._turns = TurnReference(captures, {name: each.reference for name, each in self._checks.items()})
+                for name, checks in self._checks.items():
+                    checks.add_call_from(self._turns.states(name))
         exported = {name: each.exported for name, each in self._checks.items()}
         self.quantizer = None
         if options.quantize or self._subject.packed:

@@ -28,6 +28,7 @@ from anychip.frontend.module import pytrees
 from anychip.frontend.module.sources import SourceLookup, SourceTensor, dtype_name, refuse_shared_memory
 from anychip.frontend.precision import widening
 from anychip.frontend.precision.sensitivity import Leaf
+from anychip.frontend.state.aliases import refuse_aliased_writes
 from anychip.frontend.state.in_place import unaliased, write_in_place
 from anychip.frontend.subject import Subject
 
@@ -69,9 +70,23 @@ def capture_methods(subjects: Sequence[Subject], dtype: str | None = None) -> li
     for graph in graphs:
         with in_method(graph.traced.subject.method):
             captures.append(_captured(graph, wanted, wide, written))
+    if len(captures) > 1 and written:
+        _refuse_aliased_writes(subjects, captures)
     if len(captures) > 1 and not all(each.has_weights for each in captures):  # a file has all of its weights, or none
         return [replace(each, values=_constants(each)) for each in captures]
     return captures
+
+
+def _refuse_aliased_writes(subjects: Sequence[Subject], captures: Sequence[Capture]) -> None:
+    by_method = {subject.method: each for subject, each in zip(subjects, captures, strict=True)}
+    names = {key: source.attribute or key for each in captures for key, source in each.program.sources.items()}
+    changed = {
+        method: [names[key] for key in each.program.signature.state if key not in each.program.signature.read_only]
+        for method, each in by_method.items()
+    }
+    module, given = subjects[0].model, {method: each.example for method, each in by_method.items()}
+    assert isinstance(module, nn.Module)
+    refuse_aliased_writes(module, given, set(names.values()), changed)
 
 
 def _constants(captured: Capture) -> dict[str, Array]:

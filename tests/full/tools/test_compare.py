@@ -287,3 +287,37 @@ def test_a_fault_is_located_in_the_one_method_that_has_it():
     write, read = anychip.compare(traced, locate=True)["cpu"].entries.values()
     assert write.status == "agrees" and "encode" in {layer.module for layer in write.layers}
     assert read.status == "differs" and read.finding.module == "decode" and read.finding.kernels == ["vector.matmul"]
+
+
+class Recall(nn.Module):
+    """Until `write` has run, `read` gives zeros whatever its kernel does."""
+
+    def __init__(self):
+        super().__init__()
+        self.decode = nn.Linear(16, 4, bias=False)
+        self.register_buffer("rows", torch.zeros(4, 16), persistent=False)
+        self.register_buffer("count", torch.tensor(0), persistent=False)
+
+    def write(self, x):
+        self.rows[self.count[None]] = x
+        self.count += 1
+
+    def read(self):
+        return self.decode(self.rows * (torch.arange(4) < self.count)[:, None])
+
+
+def test_a_fault_that_the_first_state_hides_is_caught_at_load_and_by_one_backend():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(devices, "find", lambda backend: "There is none.")
+        sound = anychip.compile(Recall(), methods={"read": (), "write": (torch.randn(1, 16),)}, targets=CPU)
+    with fault(CPU, "decode"):
+        program, target = sound.program(sound.entries["read"]), TARGETS[CPU]
+        built = backend(target.backend).build(program, target, BuildOptions()).generate()
+    artifact = assembly.with_code(sound, "read", [built], None)
+    for weights in (None, Recall().state_dict()):
+        with pytest.raises(anychip.MismatchError, match="on another state"):
+            anychip.load(artifact, "cpu", weights)
+    assert {name: x.status for name, x in anychip.compare(artifact)["cpu"].entries.items()} == {
+        "read": "differs",
+        "write": "agrees",
+    }

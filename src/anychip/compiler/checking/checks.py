@@ -1,6 +1,7 @@
 """What one compile checks its steps against: PyTorch's answers, for the model's weights and for seeded ones."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -8,6 +9,7 @@ from anychip.artifact import Artifact
 from anychip.artifact.manifest import Entry
 from anychip.artifact.reference import ReferenceCall
 from anychip.compiler.checking import isolated_ops
+from anychip.core.dtypes import Array
 from anychip.core.methods import FORWARD
 from anychip.core.program import Program
 from anychip.core.records import replace
@@ -30,9 +32,16 @@ class Checks:
             from anychip.models.huggingface import causal_lm
 
             max_length = None if causal_lm.refusal(subject) else causal_lm.max_model_len(subject)
-        self.reference = Oracle(captured, dtype, keep_example).consult(not subject.packed, max_length)
+        self._oracle = partial(Oracle, captured, dtype, keep_example)  # made when needed: it holds copies of the model
+        self.reference = self._oracle().consult(not subject.packed, max_length)
         self._values, self.calls = captured.values, self.reference.calls
         self.exported = replace(captured.program, signature=self.reference.signature)
+
+    def add_call_from(self, states: Sequence[list[Array]]) -> None:
+        """`states` are what calls of the other methods leave behind."""
+        if states:
+            self.reference = self._oracle().with_call_from(self.reference, states)
+            self.calls = self.reference.calls
 
     def check_passes(self, optimised: Program, will_quantize: bool) -> None:
         """Needed where compiled code is checked loosely, or against a simulation of `optimised` itself."""

@@ -14,6 +14,7 @@ from anychip.core.program import Source
 from anychip.errors import CompileError, RefusalError
 from anychip.frontend.module.copying import named_tensors
 from anychip.frontend.state import lifting
+from anychip.frontend.state.aliases import overlap
 from anychip.frontend.subject import Subject
 
 
@@ -34,21 +35,11 @@ def dtype_name(tensor: Tensor, what: str) -> str:
 def refuse_shared_memory(written: Iterable[SourceTensor], read: Iterable[SourceTensor]) -> None:
     """A compiled model has each tensor apart, so a view would not follow the tensor that is written to."""
     for one, other in itertools.product(written, read):
-        if one.source.names[0] != other.source.names[0] and _overlap(one.value, other.value):
+        if one.source.names[0] != other.source.names[0] and overlap(one.value, other.value):
             raise RefusalError(
                 f"The model changes {one.source.names[0]}, which shares its memory with {other.source.names[0]}.\n"
                 "Keep one tensor, and take the view in forward."
             )
-
-
-def _overlap(*pair: Tensor | None) -> bool:
-    spans = []
-    for x in pair:
-        if x is None or not x.numel():
-            return False
-        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-        spans.append((x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize))
-    return max(start for start, _ in spans) < min(end for _, end in spans)
 
 
 class SourceLookup:

@@ -1,5 +1,6 @@
 """Ask PyTorch what the compiled model should answer: to the example, to later calls, and to other values and sizes."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from anychip.artifact.reference import ReferenceCall, storable
+from anychip.artifact.reference import STATE_BYTES, ReferenceCall, storable
 from anychip.core import sizes
 from anychip.core.dtypes import NUMPY, Array, is_float, to_numpy, to_torch
 from anychip.core.program import Signature
@@ -81,6 +82,33 @@ class Oracle:
             ]
         too_noisy = self._answerer.too_noisy if self._has_weights else None
         return Reference(self._signature, calls, seeded_calls, self._unrounded, self._workloads, too_noisy)
+
+    def with_call_from(self, reference: Reference, states: Sequence[list[Array]]) -> Reference:
+        """With one more stored call, from the first of `states` that the model takes. No state may hold the example.
+
+        A file cannot call one method after another, and the model's first state may hide a wrong kernel, as zeros do.
+        """
+        inputs, found = next(call.inputs for call in reference.calls if call.stored), None
+        noisy = (list(map(self._other_state, state, self._signature.state)) for state in states)
+        lazy = self._has_weights and self._lazy(self._workloads.typical(), narrow_too=False)
+        for state in itertools.chain(noisy, states):
+            series = Series([inputs], state=storable(state, STATE_BYTES))
+            with suppress(Exception):
+                (call,) = self._answerer.calls(series, lazy)
+                telling = _is_finite(call) and not any(answer.is_void for answer in call.answers or ())
+                found = (series, call) if telling or found is None else found
+                if telling:
+                    break
+        if found is None:
+            return reference
+        (series, call), seeded_calls = found, reference.seeded
+        if not self._has_weights:
+            call, seeded_calls = replace(call, answers=None), [*seeded_calls, call]
+        elif seeded_calls:
+            with suppress(Exception):
+                seeded_calls = [*seeded_calls, *self._seeded_answerer().calls(series)]
+        calls = sorted([*reference.calls, call], key=lambda each: bool(each.work))
+        return replace(reference, calls=calls, seeded=seeded_calls)
 
     def _calls(self, max_length: int | None) -> list[ReferenceCall]:
         workloads, (typical, first) = self._workloads, self._first()

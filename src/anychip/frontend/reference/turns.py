@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -23,6 +24,7 @@ from anychip.frontend.reference.oracle import Reference, with_seeded_weights
 
 # Makes one call of a method, from its inputs and its state. It gives all that `Signature.result_names` names.
 Caller = Callable[[str, list[Array], list[Array]], list[Array]]
+_MAX_STATES = 3  # that a method is offered
 
 
 class _EagerTurn(NamedTuple):
@@ -76,6 +78,30 @@ class TurnReference:
             exact = in_turn(turns, signatures, first, partial(self._traced, self._wide, None))
         self._require_alike(turns, exact, expected)
         self.turns = [self._answered(*each) for each in zip(turns, expected, *graphs, strict=True)]
+        self._states = self._left_behind(module, self._wide) or self._left_behind(module, None)
+
+    def states(self, method: str) -> list[list[Array]]:
+        """A few values that the methods leave in this one's state. Those least like its first values come first."""
+        names = self._signatures[method].state
+
+        def changes(state: Mapping[str, Array]) -> int:
+            return sum(state[name].tobytes() != self.first[name].tobytes() for name in names)
+
+        ranked = sorted(self._states, key=changes, reverse=True)[:_MAX_STATES] if names else []
+        return [[state[name] for name in names] for state in ranked]
+
+    def _left_behind(self, module: nn.Module, wide: torch.dtype | None) -> list[dict[str, Array]]:
+        """All of the state after each call of two rounds, on inputs that a file may store."""
+        signatures = {name: replace(each, state=tuple(self.first)) for name, each in self._signatures.items()}
+        first, states = next(iter(signatures)), []
+        eager = EagerRunner(module, self._captures[first].example, signatures[first], wide)
+        for name in [*signatures] * 2:
+            with suppress(Exception), np.errstate(over="ignore"):
+                eager.turn_to(name, self._captures[name].example, signatures[name])
+                results = eager(next(call.inputs for call in self._references[name].calls if call.stored))
+                values = zip(self.first.items(), results[-len(self.first) :], strict=True)
+                states.append({key: new.astype(old.dtype) for (key, old), new in values})
+        return states
 
     def _eagerly(self, module: nn.Module, names: Sequence[str], wide: torch.dtype | None) -> list[_EagerTurn]:
         """The series ends where the model refuses a call, as when its cache is full."""

@@ -3,7 +3,7 @@
 import warnings
 from collections import deque
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -120,6 +120,12 @@ class DryRun:
         sources[RESULT] = taint.of((results, inputs, written))
         values = {name: _copy(value) for name, value in values.items()}
         return CallEffects(_copy([*results, *inputs]), changed, added, in_place, values, sources)
+
+    def call_within(self, mode: AbstractContextManager[Any]) -> None:
+        """A call as PyTorch makes it, in which an assignment copies nothing."""
+        args, kwargs = pytree.tree_map_only(Tensor, torch.clone, self._example)
+        with torch.no_grad(), torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"), self.taint, mode:
+            self.module(*args, **kwargs)
 
     def flows(self, changed: list[str], moving: list[str], calls: list[CallEffects]) -> set[tuple[str, str]]:
         """Each slot with one computed from it. Counters become tensors for a call, and growing containers spies."""

@@ -106,6 +106,11 @@ class WriteTracker(TorchFunctionMode):
                     self.hidden.append(name)
         for old, new in due:
             old.detach().copy_(new)
-        for name in followed:
-            after.slots[name].set(before.slots[name].value)
+        for name, (old, new) in zip(followed, due, strict=False):
+            slot = after.slots[name]
+            if slot.holder is module._buffers:
+                # Export ends the graph by copying into such a buffer what was last assigned to it. That must not be
+                # an input or another buffer, which may have changed by then.
+                setattr(module, slot.key, new)
+            slot.set(old)
         return result

@@ -55,7 +55,8 @@ def first_mismatch(runner: Executor | Stepper, artifact: Artifact, calls: Sequen
             continue  # the device refuses a call of that size, as it will the user's
         if found:
             shapes = ", ".join(str(list(array.shape)) for array in call.inputs)
-            return f"{found}, for inputs of shape {shapes}{' after an earlier call' * call.continues}"
+            when = " after an earlier call" if call.continues else " on another state" if call.state else ""
+            return f"{found}, for inputs of shape {shapes}{when}"
     runner.reset()
     return None
 
