@@ -28,9 +28,13 @@ EXAMPLES = (
 def configure(parser: argparse.ArgumentParser) -> None:
     shared.add_model(parser)
     shared.add_entry(parser)
-    parser.add_argument("--seconds", type=float, default=2.0, metavar="S", help="for each measurement (default: 2)")
+    parser.add_argument(
+        "--seconds", type=float, default=2.0, metavar="S", help="the length of each measurement (default: 2)"
+    )
     parser.add_argument("--profile", action="store_true", help="also show the time by kernel and by PyTorch module")
-    parser.add_argument("--prompt-tokens", type=int, metavar="N", help="for generation (default: 512, if they fit)")
+    parser.add_argument(
+        "--prompt-tokens", type=int, metavar="N", help="the prompt's length for prefill (default: 512, if that fits)"
+    )
     parser.add_argument("--batch-size", type=int, default=1, metavar="N", help="sequences in decode (default: 1)")
     shared.add_json(parser)
 

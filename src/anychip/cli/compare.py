@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--save", metavar="R", help="write the results, for --load on another machine")
     parser.add_argument("--load", metavar="R", nargs="+", action="extend", default=[], help="add saved results")
     parser.add_argument(
-        "--timeout", metavar="S", type=float, default=600, help="seconds for one entry on a backend (600)"
+        "--timeout", metavar="S", type=float, default=600, help="seconds for one entry on a backend (default: 600)"
     )
     parser.add_argument("--locate", action="store_true", help="name the first module that diverges, and its kernel")
     parser.add_argument(

@@ -22,9 +22,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", metavar="MODEL", help="a Hugging Face id or folder, file.py:function, .pt2, .onnx or .anychip"
     )
-    parser.add_argument("-o", "--output", metavar="FILE", required=True)
+    parser.add_argument("-o", "--output", metavar="FILE", required=True, help="the .anychip file to write")
     parser.add_argument(
-        "-t", "--targets", action="append", metavar="T", help="such as cpu,cuda:sm_90,vulkan (default: cpu)"
+        "-t", "--targets", action="append", metavar="T", help="targets, such as cpu,cuda:sm_90,vulkan (default: cpu)"
     )
     parser.add_argument("--task", metavar="T", help="a Hugging Face model's task, such as fill-mask (default: its own)")
     parser.add_argument(
@@ -45,18 +45,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="NAME:SHAPE",
         help="an input's sizes, each a number or a range: pixel_values:1..32x3x224x224",
     )
-    parser.add_argument("--no-weights", action="store_true", help="leave out what state_dict() holds")
-    parser.add_argument("--no-generate", action="store_true", help="leave out a language model's code for generating")
+    parser.add_argument("--no-weights", action="store_true", help="leave the weights out of the file")
+    parser.add_argument("--no-generate", action="store_true", help="leave out a language model's generation step")
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="run the Python code in the model's repository"
     )
-    parser.add_argument("--strict", action="store_true", help="fail where the compile would fall back to slower code")
-    parser.add_argument("--keep-example", action="store_true", help="let the file hold the example inputs' values")
-    parser.add_argument("--tuning", metavar="FILE", help="what `anychip tune` wrote")
+    parser.add_argument("--strict", action="store_true", help="fail instead of falling back to slower code")
+    parser.add_argument("--keep-example", action="store_true", help="store the example inputs' values in the file")
+    parser.add_argument("--tuning", metavar="FILE", help="a tuning file from `anychip tune`")
     parser.add_argument(
         "--extension", action="append", default=[], metavar="FILE", help="a .py file with your passes or operators"
     )
-    parser.add_argument("--no-cache", action="store_true", help="neither read nor write the results of other compiles")
+    parser.add_argument("--no-cache", action="store_true", help="neither read nor write the compile cache")
     parser.add_argument("--dump", metavar="DIR", help="write the IR after each pass, and each kernel's PTX or assembly")
 
 

@@ -12,14 +12,14 @@ EXAMPLES = (
     'generate lm.anychip "Tell a story." --max-tokens 200 --temperature 0.8',
 )
 _OPTIONS = {
-    "max_tokens": (int, "at most so many (default: the model's own, or 512)"),
-    "temperature": (float, "0 takes the likeliest token (default: the model's own)"),
-    "top_k": (int, "draw among so many tokens"),
-    "top_p": (float, "draw among the tokens that have this much of the probability"),
+    "max_tokens": (int, "the limit on generated tokens (default: the model's own, or 512)"),
+    "temperature": (float, "the sampling temperature; 0 is greedy (default: the model's own)"),
+    "top_k": (int, "sample from the N likeliest tokens"),
+    "top_p": (float, "sample from the likeliest tokens whose probabilities add up to N"),
     "repetition_penalty": (float, "above 1, tokens that have occurred are less likely"),
-    "presence_penalty": (float, "taken from the logit of each token that has been generated"),
-    "frequency_penalty": (float, "the same, for each time"),
-    "seed": (int, "to draw the same text again"),
+    "presence_penalty": (float, "subtracted once from the logit of each generated token"),
+    "frequency_penalty": (float, "subtracted from a token's logit each time that it is generated"),
+    "seed": (int, "the random seed, for repeatable sampling"),
 }
 
 

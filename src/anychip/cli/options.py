@@ -13,20 +13,20 @@ if TYPE_CHECKING:
 
 
 def add_weights(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--weights", metavar="PATH", help="a safetensors file or model folder, in place of the file's")
+    parser.add_argument("--weights", metavar="PATH", help="take the weights from this safetensors file or model folder")
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
-def add_entry(parser: argparse.ArgumentParser, default: str = "every one") -> None:
+def add_entry(parser: argparse.ArgumentParser, default: str = "all") -> None:
     parser.add_argument("--entry", metavar="NAME", help=f"an entry, as `inspect` names them (default: {default})")
 
 
 def add_inputs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--inputs", metavar="in.npz", help="arrays named like the method's parameters (default: the reference)"
+        "--inputs", metavar="in.npz", help="arrays named like the method's parameters (default: the stored inputs)"
     )
 
 
@@ -34,7 +34,7 @@ def _add_loading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE")
     parser.add_argument("--device", default="auto", help="auto (default), or one of `anychip devices`, such as cuda:1")
     parser.add_argument("--threads", type=int, metavar="N", help="CPU threads (default: every core that may be used)")
-    parser.add_argument("--no-check", action="store_true", help="do not replay the reference on an unchecked device")
+    parser.add_argument("--no-check", action="store_true", help="do not check a new device against PyTorch's outputs")
     add_weights(parser)
 
 
@@ -46,12 +46,15 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 def add_llm(parser: argparse.ArgumentParser) -> None:
     _add_loading(parser)
-    parser.add_argument("--max-model-len", type=amount, metavar="N", help="tokens in a prompt with its answer")
+    parser.add_argument("--max-model-len", type=amount, metavar="N", help="the limit on a prompt plus its completion")
     parser.add_argument(
-        "--kv-cache-memory-bytes", "--kv-cache-bytes", type=amount, metavar="N", help="the cache's size, such as 2G"
+        "--kv-cache-memory-bytes", "--kv-cache-bytes", type=amount, metavar="N", help="the KV cache's size, such as 2G"
     )
     parser.add_argument(
-        "--override-generation-config", type=json.loads, metavar="JSON", help='such as {"num_beams": null}'
+        "--override-generation-config",
+        type=json.loads,
+        metavar="JSON",
+        help='change or unset settings, as in {"num_beams": null}',
     )
 
 

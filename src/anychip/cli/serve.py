@@ -17,18 +17,50 @@ _SPARE_CONNECTIONS = 1024  # beyond one for each place in the queue
 def configure(parser: argparse.ArgumentParser) -> None:
     shared.add_llm(parser)
     add, amount = parser.add_argument, shared.amount
-    add("--host", default="127.0.0.1", help="default: 127.0.0.1, which only this machine reaches")
-    add("--port", type=int, default=8000, help="default: 8000. 0 takes any free one")
-    add("--api-key", nargs="+", metavar="KEY", help="require one of these (default: $ANYCHIP_API_KEY, or none)")
-    add("--served-model-name", nargs="+", metavar="NAME", help="default: the model's name, and the file's")
-    add("--max-num-seqs", type=amount, default=256, metavar="N", help="sequences in one step (default: 256)")
-    add("--max-num-batched-tokens", type=amount, metavar="N", help="tokens in one step")
-    add("--max-num-queued-reqs", type=amount, default=1024, metavar="N", help="waiting beyond those (default: 1024)")
-    add("--max-body-bytes", type=amount, default=1 << 22, metavar="N", help="of a request (default: 4M)")
-    add("--client-timeout", type=float, default=30, metavar="S", help="for a client that stalls (default: 30)")
-    add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True, help="on by default")
+    add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    add("--port", type=int, default=8000, help="the port, or 0 for any free one (default: 8000)")
+    add("--api-key", nargs="+", metavar="KEY", help="require one of these keys (default: $ANYCHIP_API_KEY, or none)")
+    add("--served-model-name", nargs="+", metavar="NAME", help="names for the model (default: its own, and the file's)")
+    add("--max-num-seqs", type=amount, default=256, metavar="N", help="the limit on sequences in a step (default: 256)")
+    add(
+        "--max-num-batched-tokens",
+        type=amount,
+        metavar="N",
+        help="the limit on tokens in a step; longer prompts are prefilled in chunks",
+    )
+    add(
+        "--max-num-queued-reqs",
+        type=amount,
+        default=1024,
+        metavar="N",
+        help="the limit on waiting sequences (default: 1024)",
+    )
+    add(
+        "--max-body-bytes",
+        type=amount,
+        default=1 << 22,
+        metavar="N",
+        help="the limit on a request's size (default: 4M)",
+    )
+    add(
+        "--client-timeout",
+        type=float,
+        default=30,
+        metavar="S",
+        help="seconds before a stalled client is dropped (default: 30)",
+    )
+    add(
+        "--enable-prefix-caching",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="share the KV cache of common prefixes (default: on)",
+    )
     add("--chat-template", metavar="FILE", help="a Jinja file, in place of the model's own")
-    add("--pooling", choices=["mean", "cls", "last", "max"], help="for embeddings (default: the model's own, or mean)")
+    add(
+        "--pooling",
+        choices=["mean", "cls", "last", "max"],
+        help="the pooling for embeddings (default: the model's own, or mean)",
+    )
     add(
         "--shutdown-timeout", type=int, metavar="S", help="seconds to finish requests after SIGTERM (default: no limit)"
     )

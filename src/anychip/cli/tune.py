@@ -12,7 +12,9 @@ EXAMPLES = ("tune model.anychip -o tuning.json", "compile model.anychip --tuning
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE")
-    parser.add_argument("-o", "--output", metavar="tuning.json", required=True, help="its other entries are kept")
+    parser.add_argument(
+        "-o", "--output", metavar="tuning.json", required=True, help="the tuning file to write or update"
+    )
     parser.add_argument("--device", default="auto", help="auto (default), cpu, cuda or cuda:1")
     parser.add_argument(
         "--at",

@@ -1,6 +1,7 @@
 """The manual's examples run as they are written.
 
 Each model id is a folder here with a tiny model of its kind, and of the targets only this machine's CPU is built.
+Blocks marked `python` are executed, and so are the `anychip` commands in blocks without a language.
 """
 
 import re
