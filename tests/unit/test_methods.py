@@ -150,6 +150,19 @@ def test_a_write_that_would_reach_a_second_tensor_is_refused(prefix, copies):
         assert len(turns(captured(model, read=(), clear=(), save=(), step=(X,))).turns) == 28
 
 
+@pytest.mark.parametrize("copies", [False, True])
+def test_a_write_that_would_reach_a_parameter_is_refused_and_leaves_it_alone(copies):
+    def forward(self, x):
+        result = self.hidden.add_(x[0]) * 2
+        self.hidden = self.start.clone()[None] if copies else self.start.detach()[None]
+        return result
+
+    model = module({"forward": forward}, start=nn.Parameter(torch.ones(8)), _hidden=torch.zeros(1, 8))
+    with nullcontext() if copies else pytest.raises(anychip.CompileError, match="hidden in place, and so also start"):
+        without_code(model, (X,))
+    assert model.start.tolist() == [1] * 8
+
+
 class Log(nn.Module):
     """Until it is written to, `read` gives zeros whatever its code does."""
 

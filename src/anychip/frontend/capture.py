@@ -28,7 +28,7 @@ from anychip.frontend.module import pytrees
 from anychip.frontend.module.sources import SourceLookup, SourceTensor, dtype_name, refuse_shared_memory
 from anychip.frontend.precision import widening
 from anychip.frontend.precision.sensitivity import Leaf
-from anychip.frontend.state.aliases import refuse_aliased_writes
+from anychip.frontend.state.aliases import refuse_aliased_writes, viewed
 from anychip.frontend.state.in_place import unaliased, write_in_place
 from anychip.frontend.subject import Subject
 
@@ -66,11 +66,13 @@ def capture_methods(subjects: Sequence[Subject], dtype: str | None = None) -> li
             node for node in graph.held if node in graph.state or (node.users and graph.name(node) in written)
         ]
     wide = _wide_state(graphs, wanted) if wanted in NARROW and len(graphs) > 1 and written else set()
+    # With one method, the check of its values finds the other aliases. This one may be of the user's own parameter.
+    may_alias = bool(written) and (len(graphs) > 1 or graphs[0].assigns_view())
     captures = []
     for graph in graphs:
         with in_method(graph.traced.subject.method):
             captures.append(_captured(graph, wanted, wide, written))
-    if len(captures) > 1 and written:
+    if may_alias and isinstance(subjects[0].model, nn.Module):
         _refuse_aliased_writes(subjects, captures)
     if len(captures) > 1 and not all(each.has_weights for each in captures):  # a file has all of its weights, or none
         return [replace(each, values=_constants(each)) for each in captures]
@@ -283,6 +285,11 @@ class _Graph:
         writes = {node: self._outputs()[position] for position, node in self.mutated.items()}
         state = {node: node if unaliased(new := writes.get(node, node)) is node else new for node in self.state}
         return {self.inputs[k]: writes[self.inputs[k]] for k in self.mutated_inputs} | state
+
+    def assigns_view(self) -> bool:
+        """Whether a call may leave some state as a view of a tensor that is no state."""
+        bases = map(viewed, self.updates().values())
+        return any(base in self.held and base not in self.state for base in bases)
 
     def constants(self) -> dict[fx.Node, Tensor]:
         """The tensors whose values can never change."""

@@ -3,12 +3,13 @@
 A compiled model keeps each tensor apart. Comparing values would miss this where the write stores what was there.
 """
 
+import operator
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -18,6 +19,10 @@ from anychip.frontend.exporting.examples import Examples
 from anychip.frontend.state.dry_run import dry_running
 from anychip.frontend.state.snapshot import Snapshot
 from anychip.frontend.state.taint import written_by
+
+aten = torch.ops.aten
+
+_COPIES = (aten.copy.default, aten.clone.default, aten._to_copy.default, operator.getitem)
 
 
 def overlap(*pair: Tensor | None) -> bool:
@@ -31,13 +36,22 @@ def overlap(*pair: Tensor | None) -> bool:
     return max(start for start, _ in spans) < min(end for _, end in spans)
 
 
+def viewed(node: fx.Node) -> fx.Node:
+    """The node that `node` is a view or a copy of. A graph does not tell the two apart."""
+    while node.target in _COPIES or getattr(node.target, "is_view", False):
+        if not isinstance(source := node.args[node.target is aten.copy.default], fx.Node):
+            break
+        node = source
+    return node
+
+
 def refuse_aliased_writes(
     module: nn.Module, examples: Mapping[str, Examples], used: Collection[str], changed: Mapping[str, Collection[str]]
 ) -> None:
     """`used` names the tensors of all the methods' graphs, and `changed` those that each graph changes."""
     for names in alternations(list(examples)):
         with dry_running(module, examples[names[0]]) as dry:
-            for method in names:
+            for method in names if len(names) > 1 else names * 2:
                 dry.turn_to(method, examples[method])
                 before, writes = _tensors(dry.module, used), _WriteLog()
                 with suppress(Exception):  # the model may refuse a call, as when its cache is full
