@@ -49,7 +49,7 @@ class Answer:
         return difference(actual, self.values)
 
     def sampled(self, count: int = _COMPARED) -> "Answer":
-        """A sample stays as it is."""
+        """A copy with at most `count` elements. A sample stays as it is."""
         if count >= self.values.size or self.values.shape != self.shape:
             return self
         return replace(self, values=self.values.reshape(-1)[sample_positions(self.values.size, count)])
@@ -57,6 +57,8 @@ class Answer:
 
 @dataclass
 class ReferenceCall:
+    """One reference call: its inputs, and PyTorch's answers to them."""
+
     inputs: list[Array]
     answers: list[Answer] | None
     continues: bool = False  # as in `Case`
@@ -89,7 +91,11 @@ class Turn(NamedTuple):
 
 
 def sample_positions(size: int, samples: int) -> Array:
-    """Spread over the whole tensor, its last element included, with a jitter so as not to fall in step with a row."""
+    """The flat positions that a sample keeps.
+
+    They are spread over the whole tensor, its last element included, with a jitter so as not to fall in step with a
+    row.
+    """
     index = np.arange(samples, dtype=np.int64)
     positions: Array = (index + 1) * size // max(samples, 1) - 1
     return positions - (samples - 1 - index) * 2654435761 % 4294967291 % max(size // max(samples, 1), 1)
@@ -122,7 +128,10 @@ def _share(budget: int, arrays: Sequence[Array]) -> list[int]:
 def store(
     signature: Signature, calls: Sequence[ReferenceCall], prefix: str = REFERENCE, inputs: bool = True
 ) -> tuple[tuple[Case, ...], dict[str, Section]]:
-    """Those of `calls` that may be stored. Their inputs must be whole and `storable`, or else seeded and left out."""
+    """The cases and sections for the calls that may be stored.
+
+    Their inputs must be whole and `storable`, or else seeded and left out.
+    """
     calls = [call for call in calls if call.stored]
     budget = _SEEDED_BYTES if prefix == SEEDED else _OUTPUT_BYTES if inputs else _OPS_BYTES
     counts = iter(_share(budget, [answer.values for call in calls for answer in call.answers or ()]))
@@ -147,7 +156,7 @@ def store(
 
 
 def stored_calls(artifact: Artifact, entry: Entry, large: bool = False) -> list[ReferenceCall]:
-    """For the file's own weights. The first is typical, and any that is `large` comes last."""
+    """The reference calls for the file's own weights. The first is typical, and any that is `large` comes last."""
     return _read(artifact, [case for case in entry.cases if large or not case.work], entry.section(REFERENCE))
 
 
@@ -156,7 +165,7 @@ def seeded_calls(artifact: Artifact, entry: Entry) -> list[ReferenceCall]:
 
 
 def op_calls(artifact: Artifact, ops: Entry) -> list[ReferenceCall]:
-    """For an entry of isolated ops, whose inputs are seeded and so not stored."""
+    """The reference calls of an entry of isolated ops, whose inputs are seeded and so not stored."""
     calls = []
     for number, case in enumerate(ops.cases):
         inputs = [seeded.operand(spec.name, spec.dtype, _shape(spec)) for spec in case.inputs]

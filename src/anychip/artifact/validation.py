@@ -15,7 +15,7 @@ _MAX_REFERENCE = 1 << 32  # bytes of an input, which is made whole in memory
 
 
 def check(manifest: Manifest) -> None:
-    """Raises `ValueError`."""
+    """Check that the manifest is consistent. Raises `ValueError`."""
     kinds = [entry.kind for entry in manifest.entries.values()]
     require(kinds[:1] == ["method"], "its first entry is not a method")
     require((manifest.generation is not None) == ("step" in kinds), "it has only a part of what generating needs")

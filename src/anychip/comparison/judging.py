@@ -27,6 +27,8 @@ def named(runs: Sequence[Run]) -> dict[str, Run]:
 
 @dataclass(frozen=True)
 class Judge:
+    """The judge of one entry, which compares its outcomes with PyTorch's answers and with each other."""
+
     workload: Workload
 
     @property
@@ -43,7 +45,7 @@ class Judge:
         return TOLERANCES[program.precision] + rounding_noise(program.rounds)
 
     def outcomes(self, runs: Mapping[str, Run]) -> dict[str, Outcome]:
-        """Of those runs that have this entry."""
+        """This entry's outcome in each run that has one."""
         return {name: run.entries[self.name] for name, run in runs.items() if self.name in run.entries}
 
     def verdicts(self, runs: Mapping[str, Run]) -> tuple[str | None, dict[str, EntryVerdict]]:
@@ -82,7 +84,7 @@ class Judge:
                 yield Measure(self.name, name, answer.name, PYTORCH, found, answer.tolerance, sampled)
 
     def _against_peer(self, outcome: Outcome, peer_name: str, peer: Outcome) -> Iterator[Measure]:
-        """What PyTorch has no answer for, and what the file keeps only a sample of."""
+        """Compare with another backend what PyTorch has no answer for, and what the file keeps only a sample of."""
         calls = zip(self.workload.names, self.workload.calls, outcome.outputs, peer.outputs, strict=True)
         for name, call, outputs, expected in calls:
             whole = {n for n, answer in enumerate(call.answers or ()) if answer.values.shape == answer.shape}

@@ -22,7 +22,7 @@ _COPY = "Copy one compiled file to both machines."
 def questions(
     artifact: Artifact, workloads: Mapping[str, Workload], parameters: WeightStore | None
 ) -> dict[str, RunChecksums]:
-    """By entry. `parameters` is `None` if this machine has no weights."""
+    """The checksums of what each entry is run on. `parameters` is `None` if this machine has no weights."""
     methods = {artifact.method_of(workload.entry).name for workload in workloads.values()}
     weights = {name: parameters.fingerprint(artifact.entries[name]) if parameters else None for name in methods}
     found = {}
@@ -48,7 +48,10 @@ def save(path: Path, workloads: Mapping[str, Workload], asked: Results, runs: Se
 
 
 def _shrunk(outcome: Outcome, workload: Workload) -> Outcome:
-    """A large output shrinks to a sample: the one that the file keeps of PyTorch's answer, if it keeps one."""
+    """An outcome that is small enough to save.
+
+    A large output shrinks to a sample: the one that the file keeps of PyTorch's answer, if it keeps one.
+    """
     outputs = []
     for call, its_outputs in zip(workload.calls, outcome.outputs, strict=False):
         counts = {position: answer.values.size for position, answer in enumerate(call.answers or ())}

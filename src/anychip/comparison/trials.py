@@ -26,7 +26,10 @@ _PROMPT_TOKENS = 32
 def run(
     artifact: Artifact, entry: Entry, device: Device, module: Module, parameters: WeightStore, workload: Workload
 ) -> Outcome:
-    """`entry` is the workload's, or that one's traced code, which is not timed."""
+    """Make the workload's calls on one device.
+
+    `entry` is the workload's, or that one's traced code, which is not timed.
+    """
     answers = _Answers(entry)
     try:
         if workload.entry.kind == "step":

@@ -19,6 +19,8 @@ from anychip.support.checksums import checksum
 
 @dataclass(frozen=True)
 class Workload:
+    """The calls that every backend makes of one entry."""
+
     entry: Entry
     given: ReferenceCall | None
     reference: list[ReferenceCall]
@@ -53,7 +55,7 @@ class Workload:
         return _checksum(array for call in self.reference for array in (*call.inputs, *(call.state or ())))
 
     def without_answers(self) -> "Workload":
-        """For other weights than those that PyTorch answered with."""
+        """The same calls, for other weights than those that PyTorch answered with."""
         return replace(self, reference=[replace(call, answers=None) for call in self.reference])
 
 

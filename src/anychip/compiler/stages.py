@@ -57,7 +57,10 @@ def create(subjects: Sequence["Subject"], options: Options, keep_example: bool) 
 
 
 class _Compilation:
-    """Making one takes the steps that no fallback repeats: the export, and PyTorch's answers."""
+    """One compile in progress.
+
+    Making one takes the steps that no fallback repeats: the export, and PyTorch's answers.
+    """
 
     def __init__(self, subjects: Sequence["Subject"], options: Options, keep_example: bool):
         from anychip.compiler.checking.checks import Checks
@@ -88,7 +91,7 @@ class _Compilation:
         self.shared = SharedStage(exported, self._values, kinds, frozen)
 
     def finish(self, programs: Programs, passes: Mapping[str, Sequence[Pass]]) -> Artifact:
-        """From what the shared stage made with `passes`."""
+        """Quantize, build and check what the shared stage made with `passes`."""
         from anychip.compiler.checking.turns import check_turns
         from anychip.quantization import QuantizedModel
 

@@ -35,6 +35,8 @@ from anychip.frontend.subject import Subject
 
 @dataclass(frozen=True)
 class Capture:
+    """One method as a `Program`, with its tensors' values and the means to run it in PyTorch."""
+
     program: Program
     values: dict[str, Array]  # of the sources that have one
     module: nn.Module  # our copy, as it was traced. In a 16-bit `dtype`, only `run_graph` computes as the program does
@@ -54,7 +56,10 @@ def capture(subject: Subject, dtype: str | None = None) -> Capture:
 
 
 def capture_methods(subjects: Sequence[Subject], dtype: str | None = None) -> list[Capture]:
-    """Of one model. What any of them changes is state in all that use it, with one name and one type."""
+    """Capture the methods of one model.
+
+    What any of them changes is state in all that use it, with one name and one type.
+    """
     wanted = getattr(torch, NUMPY[dtype].name) if dtype else None
     graphs = []
     for traced in stateful.export_methods(subjects, wanted):
@@ -108,7 +113,7 @@ def _wide_state(graphs: Sequence["_Graph"], narrow: torch.dtype) -> set[str]:
 
 
 def _captured(graph: "_Graph", wanted: Any, wide: Collection[str], written: Mapping[str, SourceTensor]) -> Capture:
-    """`written` is the state of all methods."""
+    """Turn one exported graph into a program. `written` is the state of all methods."""
     subject, module, example, _ = graph.traced
     exported, faults, symbols = graph.exported, graph.faults, graph.symbols
     if wanted in NARROW:
@@ -185,7 +190,7 @@ def _precision(graph: fx.Graph) -> str:
 
 
 class _Dense(fx.Interpreter):
-    """Our graphs take no account of strides."""
+    """An interpreter that makes every tensor contiguous. Our graphs take no account of strides."""
 
     def run_node(self, node: fx.Node) -> Any:
         value = super().run_node(node)
@@ -228,14 +233,14 @@ class _Graph:
         assertions.drop(exported.graph, keep=self.faults.nodes())
 
     def name(self, node: fx.Node) -> str:
-        """Of the tensor that a placeholder stands for."""
+        """The name of the tensor that a placeholder stands for."""
         return self.held[node].source.names[0]
 
     def _outputs(self) -> Any:
         return self.exported.graph.output_node().args[0]
 
     def leaves(self, wide: Collection[str]) -> dict[fx.Node, Leaf]:
-        """`wide` names the state that stays in f32."""
+        """What each placeholder stands for. `wide` names the state that stays in f32."""
         given = [leaf for leaf in pytree.tree_leaves(self.traced.example.unrounded) if isinstance(leaf, Tensor)]
         found = {node: Leaf(True, False, x.itemsize > 2) for node, x in zip(self.inputs, given, strict=True)}
         for node, held in self.held.items():
@@ -297,7 +302,10 @@ class _Graph:
         return {node: held.value for node, held in fixed.items() if held.value is not None}
 
     def weights_and_literals(self) -> tuple[dict[fx.Node, str], dict[fx.Node, Any]]:
-        """Scalar constants go into the IR, where passes can read them."""
+        """The placeholders that become weights, and those that become literals.
+
+        Scalar constants go into the IR, where passes can read them.
+        """
         literals = {node: value for node, value in self._fixed.items() if node.users}
         for node, value in self.constants().items():
             if node.users and value.ndim == 0 and not value.is_complex():

@@ -1,4 +1,4 @@
-"""What one compile checks its steps against: PyTorch's answers, for the model's weights and for seeded ones."""
+"""The reference that one compile is checked against: PyTorch's answers, for the model's weights and for seeded ones."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -24,7 +24,7 @@ from anychip.support.progress import announce, log
 
 
 class Checks:
-    """Of one method."""
+    """The reference of one method, and the checks that use it."""
 
     def __init__(self, subject: Subject, captured: Capture, dtype: str | None, keep_example: bool):
         max_length = None
@@ -44,7 +44,10 @@ class Checks:
             self.calls = self.reference.calls
 
     def check_passes(self, optimised: Program, will_quantize: bool) -> None:
-        """Needed where compiled code is checked loosely, or against a simulation of `optimised` itself."""
+        """Check the passes in f32.
+
+        That is needed where compiled code is checked loosely, or against a simulation of `optimised` itself.
+        """
         exported, reference = self.exported, self.reference
         has_weights = exported.sources.keys() <= self._values.keys()
         if exported.precision in ("f32", "f64") and (has_weights or not will_quantize):
@@ -67,7 +70,10 @@ class Checks:
         return error_metrics.reanswered(SeededSimulation(program, self._values), {}, calls, bool(program.rounds))
 
     def check_type(self, entry: Entry) -> None:
-        """Where no code ran here, PyTorch's own result in the compiled type stands for it."""
+        """Refuse a dtype that is too narrow for the model.
+
+        Where no code ran here, PyTorch's own result in the compiled type stands for it.
+        """
         if self.reference.too_noisy and not any(module.checked_on for module in entry.modules):
             raise RefusalError(
                 f"In {self.exported.precision} the model is too far from its own exact results:"

@@ -20,6 +20,8 @@ from anychip.frontend.subject import Subject
 
 @dataclass(frozen=True)
 class SourceTensor:
+    """One of the module's tensors, with its value if it has one."""
+
     source: Source
     value: Tensor | None  # in the user's dtype; `None` on the meta device
     is_parameter: bool
@@ -33,7 +35,10 @@ def dtype_name(tensor: Tensor, what: str) -> str:
 
 
 def refuse_shared_memory(written: Iterable[SourceTensor], read: Iterable[SourceTensor]) -> None:
-    """A compiled model has each tensor apart, so a view would not follow the tensor that is written to."""
+    """Refuse state that shares memory with another tensor.
+
+    A compiled model has each tensor apart, so a view would not follow the tensor that is written to.
+    """
     for one, other in itertools.product(written, read):
         if one.source.names[0] != other.source.names[0] and overlap(one.value, other.value):
             raise RefusalError(

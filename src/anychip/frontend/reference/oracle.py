@@ -33,6 +33,8 @@ _LARGE, _FOR_EACH_WEIGHT, _TIMES_EXAMPLE = 1e9, 300, 3.6  # the large call may t
 
 @dataclass(frozen=True)
 class Reference:
+    """A method's reference calls, for its own weights and for seeded ones."""
+
     signature: Signature  # narrowed, if the trace is wrong at size 1
     calls: list[ReferenceCall]  # the first is the example's. They have no answers if the model has no weights.
     seeded: list[ReferenceCall]  # with seeded weights
@@ -42,7 +44,7 @@ class Reference:
 
 
 class Oracle:
-    """`keep_example` lets a file store calls that hold the example's values."""
+    """The maker of one method's reference. `keep_example` lets a file store calls that hold the example's values."""
 
     def __init__(self, captured: Capture, dtype: str | None, keep_example: bool):
         self._captured, self._dtype, self._keep_example = captured, dtype, keep_example
@@ -63,7 +65,7 @@ class Oracle:
         self._answerer = own if self._has_weights else self._seeded_answerer()
 
     def consult(self, with_seeded: bool, max_length: int | None) -> Reference:
-        """`max_length` is the most tokens that the model generates with, if it does."""
+        """Make the reference. `max_length` is the most tokens that the model generates with, if it does."""
         typical = self._workloads.typical()
         if self._has_weights:
             calls = self._calls(max_length)
@@ -135,7 +137,7 @@ class Oracle:
         return [*calls, *large]
 
     def _is_constant(self) -> bool:
-        """An example of zeros or ones would let most faults through."""
+        """Whether an example input has only one value. An example of zeros or ones would let most faults through."""
         floats = [array for array in self._example if is_float(array.dtype)]
         return any(array.size > 1 and (array == array.flat[0]).all() for array in floats or self._example[:1])
 
@@ -159,7 +161,10 @@ class Oracle:
         return self._made_up(minimum) if (minimum := self._workloads.min_size()) != typical else []
 
     def _lazy(self, values: Mapping[str, int], narrow_too: bool) -> bool:
-        """Noise in 16 bits is often beyond the usual tolerance, and so is not left unmeasured in a small call."""
+        """Whether to measure the noise only on a mismatch.
+
+        Noise in 16 bits is often beyond the usual tolerance, and so is not left unmeasured in a small call.
+        """
         narrow = self._captured.program.precision in SIXTEEN_BITS
         return self._workloads.work(values) + 20 * self._weights > _CHEAP and (narrow_too or not narrow)
 
@@ -181,12 +186,18 @@ class Oracle:
         return [*later, *made_up, *other]
 
     def _other_state(self, value: Array, name: str) -> Array:
-        """Integers stay as a call left them, since they are mostly positions, which must be valid."""
+        """A disturbed copy of some state.
+
+        Integers stay as a call left them, since they are mostly positions, which must be valid.
+        """
         noise = self._random.random(value.shape, np.float32) if is_float(value.dtype) else False
         return np.asarray(value + noise).astype(NUMPY[self._captured.program.weights[name].dtype])
 
     def _call_again(self, first: ReferenceCall, values: Sizes) -> None:
-        """The same copy of the model has made the other calls in between."""
+        """Refuse a model whose answer to the first call has changed.
+
+        The same copy of the model has made the other calls in between.
+        """
         work = self._workloads.work(values)
         for _ in range((work < _CHEAP) + (work < _COSTLY)):
             try:
@@ -202,7 +213,7 @@ class Oracle:
                 )
 
     def _largest(self, choices: Sequence[Sizes]) -> list[ReferenceCall]:
-        """PyTorch may refuse sizes that export did not rule out."""
+        """A call at the largest of `choices` that works. PyTorch may refuse sizes that export did not rule out."""
         for count in dict.fromkeys(len(choices) >> halvings for halvings in range(3)):
             if count and (found := self._made_up(choices[count - 1], kind=Kind.LARGE)):
                 return found
@@ -268,7 +279,10 @@ class Oracle:
         return ReferenceRunner(captured, module, traced, dtype, self._workloads.has_jumps)
 
     def _exclude_misread_ones(self, typical: Sizes) -> None:
-        """Export assumes that a dynamic size is not 1, which `squeeze()` or an `if` in the model may depend on."""
+        """Rule out a size of 1 where the graph is wrong for it.
+
+        Export assumes that a dynamic size is not 1, which `squeeze()` or an `if` in the model may depend on.
+        """
         suspects = [symbol for symbol in self._signature.symbols if symbol.min_size == 1]
         if not suspects or (at_ones := self._trace_holds(typical | {symbol.name: 1 for symbol in suspects})):
             return
@@ -280,7 +294,7 @@ class Oracle:
             self._signature = self._workloads.signature = replace(self._signature, symbols=narrowed)
 
     def _trace_holds(self, values: Sizes) -> bool | None:
-        """`None` if PyTorch refuses these sizes."""
+        """Whether the graph matches the model. `None` if PyTorch refuses these sizes."""
         if not self._workloads.allows(values):
             return True
         inputs = self._resized(self._example, values)

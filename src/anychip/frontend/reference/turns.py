@@ -46,7 +46,10 @@ def in_turn(
 
 
 class TurnReference:
-    """`turns` has the calls, with eager PyTorch's answers. Making it checks that the exported graphs give those."""
+    """The reference for methods that are called in turn.
+
+    `turns` has the calls, with eager PyTorch's answers. Making it checks that the exported graphs give those.
+    """
 
     def __init__(self, captures: Mapping[str, Capture], references: Mapping[str, Reference]):
         self._captures, self._references = captures, references
@@ -104,7 +107,10 @@ class TurnReference:
         return states
 
     def _eagerly(self, module: nn.Module, names: Sequence[str], wide: torch.dtype | None) -> list[_EagerTurn]:
-        """The series ends where the model refuses a call, as when its cache is full."""
+        """Call the methods `names` in eager PyTorch.
+
+        The series ends where the model refuses a call, as when its cache is full.
+        """
         everything = replace(self._signatures[names[0]], state=tuple(self.first))
         eager, made = EagerRunner(module, self._captures[names[0]].example, everything, wide), []
         inputs = {
@@ -135,7 +141,10 @@ class TurnReference:
                     )
 
     def _answered(self, turn: Turn, expected: list[Array], *noisy: list[Array]) -> Turn:
-        """`noisy` was computed in the compiled types. Where that is too far off, only the shape is compared."""
+        """A turn with its answers.
+
+        `noisy` was computed in the compiled types. Where that is too far off, only the shape is compared.
+        """
         answers = []
         for name, exact, *others in zip(self._signatures[turn.entry].result_names, expected, *noisy, strict=True):
             found = [difference(other, exact) for other in others]

@@ -1,4 +1,4 @@
-"""Call a copy of a model in eager PyTorch, and watch what each call changes in Python and what that flows into."""
+"""Dry runs: call a copy of a model eagerly, and watch what each call changes in Python and where that flows."""
 
 import warnings
 from collections import deque
@@ -39,6 +39,8 @@ def refusal(names: Collection[str], reason: str) -> RefusalError:
 
 @dataclass(frozen=True)
 class CallEffects:
+    """The results of one call, and the slots that it changed."""
+
     results: Any
     changed: list[str]
     added: list[str]
@@ -55,6 +57,8 @@ def changed_in(calls: list[CallEffects]) -> list[str]:
 
 
 class DryRun:
+    """A copy of a model, whose calls are watched for changes to Python state."""
+
     def __init__(self, module: nn.Module, example: Examples):
         self.has_weights = not any(tensor.is_meta for _, tensor in named_tensors(module))
         self.module = private_copy(module, lambda _, tensor: _stand_in(tensor))
@@ -74,7 +78,7 @@ class DryRun:
             slots[name].set(slots[name].value)
 
     def until_settled(self, suspects: Collection[str]) -> list[CallEffects]:
-        """Two calls or more, until one changes no further slot. In a delay line, each call reaches one more."""
+        """Make two calls or more, until one changes no further slot. In a delay line, each call reaches one more."""
         try:
             calls = [self.call(suspects)]
         except AnychipError:
@@ -160,7 +164,7 @@ class DryRun:
 
 @contextmanager
 def dry_running(module: nn.Module, example: Examples) -> Iterator[DryRun]:
-    """Closures and globals are the user's own, and so is the memory of the parameters."""
+    """A `DryRun` that is undone afterwards, since closures, globals and the parameters' memory are the user's."""
     dry = DryRun(module, example)
     try:
         yield dry
@@ -186,7 +190,7 @@ def _spy(container: Any, name: str, read: list[str]) -> Any:
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
-    """A meta tensor becomes one number, repeated."""
+    """The tensor on the CPU. A meta tensor becomes one number, repeated."""
     return torch.full((), 0.01).to(tensor.dtype).expand(tensor.shape) if tensor.is_meta else tensor.cpu()
 
 
@@ -210,7 +214,10 @@ def _copy(value: Any) -> Any:
 
 
 def same_values(first: Any, second: Any) -> bool:
-    """Other objects than tensors, arrays, numbers and strings are compared by their own slots."""
+    """Whether two values are equal.
+
+    Other objects than tensors, arrays, numbers and strings are compared by their own slots.
+    """
 
     def same(a: Any, b: Any) -> bool:
         if isinstance(a, Tensor) and isinstance(b, Tensor):

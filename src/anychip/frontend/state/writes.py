@@ -32,7 +32,10 @@ def _is_followed(name: str, before: Snapshot, after: Snapshot) -> bool:
 
 
 class WriteTracker(TorchFunctionMode):
-    """Makes them writes in place where that means the same. `hidden` names the slots whose change is another."""
+    """A function mode that makes them writes in place where that means the same.
+
+    `hidden` names the slots whose change is another.
+    """
 
     def __init__(self) -> None:
         super().__init__()

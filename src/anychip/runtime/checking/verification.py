@@ -109,7 +109,7 @@ def started(
     check: bool,
     host: Callable[[], Device],
 ) -> tuple[Runner, str]:
-    """What `start` makes of `module`, and how that was checked. Raises `MismatchError`."""
+    """The runner that `start` makes of `module`, and how it was checked. Raises `MismatchError`."""
     finish = begun(artifact, entry, device, module, parameters, check, host)
     return (runner := start()), finish(runner)
 
@@ -150,7 +150,10 @@ def begun(
 
 
 class _Checks:
-    """Those that need no weights of the user's come first, so that the device never holds two sets."""
+    """The checks of one module on one device.
+
+    Those that need no weights of the user's come first, so that the device never holds two sets.
+    """
 
     def __init__(self, artifact: Artifact, entry: Entry, device: Device, module: Module):
         self._artifact, self._entry, self._device, self._module = artifact, entry, device, module
