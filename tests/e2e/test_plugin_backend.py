@@ -204,3 +204,10 @@ class TestIsolatedOpsThatFailToBuild:
     def test_without_one_the_compile_refuses(self):
         with pytest.raises(anychip.CompileError, match=r"isolated ops.* Planted"):
             compiled("numpy")
+
+
+def test_a_nan_that_was_compiled_in_can_be_passed(plugin):
+    model = anychip.load(anychip.compile(Lambda(lambda x, _: -x), (torch.ones(2), float("nan")), targets="numpy"))
+    assert model(torch.ones(2), float("nan")).tolist() == [-1, -1]
+    with pytest.raises(anychip.InputError, match="compiled for the constant nan, called with 1.0"):
+        model(torch.ones(2), 1.0)

@@ -50,7 +50,11 @@ def _summary(artifact: "Artifact", entries: "list[Entry]") -> dict[str, Any]:
     return {
         "name": manifest.name,
         "anychip": manifest.anychip,
-        **{key: value for key, value in described[entries[0].name].items() if key not in ("kind", "of", "derived")},
+        **{
+            key: value
+            for key, value in described[entries[0].name].items()
+            if key not in ("kind", "of", "unbuilt", "derived")
+        },
         "has_weights": artifact.has_weights,
         "weight_bytes": artifact.size(WEIGHT),
         "shared_weight_bytes": _shared_bytes(artifact),
@@ -110,6 +114,7 @@ def _entry(artifact: "Artifact", entry: "Entry") -> dict[str, Any]:
         "state": signature.state,
         "reference_bytes": artifact.size(entry.section(REFERENCE)),
         "targets": [_module(artifact, entry, module) for module in entry.modules],
+        "unbuilt": entry.unbuilt,
         "derived": _derived(artifact, entry),
     }
 
@@ -175,6 +180,7 @@ def _entry_lines(artifact: "Artifact", entry: "Entry") -> Iterator[str]:
         yield f"  launch plan: {plan}" if plan else f"  no launch plan: {facts['no_launch_plan']}"
         yield from (f"  note: {note}" for note in module.notes)
         yield from _site_lines(module)
+    yield from (f"{target}: not built. {reason}" for target, reason in entry.unbuilt.items())
 
 
 def _site_lines(module: "Module") -> Iterator[str]:

@@ -37,6 +37,7 @@ def _manifest(manifest: Manifest) -> Manifest:
 def _entry(entry: Entry) -> Entry:
     signature = replace(entry.signature, faults=tuple(map(_message, entry.signature.faults)))
     program = replace(entry.program, signature=signature)
+    entry = replace(entry, unbuilt={target: _message(reason) for target, reason in entry.unbuilt.items()})
     return replace(
         entry, program=program, modules=tuple(map(_module, entry.modules)), probes=tuple(map(_probe, entry.probes))
     )

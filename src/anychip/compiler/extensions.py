@@ -35,6 +35,8 @@ class Extensions:
                 found.passes.append(each)
             elif isinstance(each, Operator):
                 found.operators.given[each.name] = _kernels(each)
+                if _code(found.definitions.get(each.name, each.fallback)) != _code(each.fallback):
+                    raise CompileError(f"Two Operators with different definitions are called {each.name}. Rename one.")
                 found.definitions[each.name] = each.fallback
             else:
                 raise CompileError(f"An extension is a Pass, an Operator or a .py file, not a {type(each).__name__}.")
@@ -45,6 +47,11 @@ class Extensions:
 
         definitions, kernels = self.definitions.items(), self.operators.given
         return {name: expansion(named(name), definition, bool(kernels[name])) for name, definition in definitions}
+
+
+def _code(definition: Callable[..., Any]) -> object:
+    """What is equal for the functions that two runs of one file make."""
+    return getattr(definition, "__code__", type(definition).__qualname__)
 
 
 def _kernels(operator: Operator) -> tuple[Kernel, ...]:

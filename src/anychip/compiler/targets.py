@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from itertools import product
 
@@ -55,7 +56,40 @@ def add_targets(
     calls: Sequence[ReferenceCall],
     options: Options,
 ) -> Artifact:
-    """With code for the entry `name`, and for its isolated ops. `calls` are to check it with."""
+    """With code for the entry `name`, and for its isolated ops. `calls` are to check it with.
+
+    A target that cannot build the generation step is left without it, unless it had that, or no target can.
+    """
+    if (old := artifact.entries[name]).kind != "step" or options.strict:
+        return _add_all(artifact, name, targets, pack, calls, options)
+    if len(targets) > 1:
+        with suppress(CompileError, MismatchError):
+            return _add_all(artifact, name, targets, pack, calls, options)
+    failures: dict[str, Failure] = {}
+    for target in targets:
+        try:
+            artifact = _add_all(artifact, name, [target], pack, calls, options)
+        except (CompileError, MismatchError) as error:
+            if target.name in old.targets:
+                raise
+            failures[target.name] = error
+    entry = artifact.entries[name]
+    for failed, failure in failures.items():
+        if not entry.modules:
+            raise failure
+        log.warning("The code for %s gives logits, but cannot generate: %s", failed, summary(failure))
+    reasons = {failed: summary(failure) for failed, failure in failures.items()}
+    return artifact.with_entry(replace(entry, unbuilt=entry.unbuilt | reasons))
+
+
+def _add_all(
+    artifact: Artifact,
+    name: str,
+    targets: Sequence[Target],
+    pack: assembly.Packer,
+    calls: Sequence[ReferenceCall],
+    options: Options,
+) -> Artifact:
     artifact, failures = _attempt(artifact, name, targets, pack, calls, options)
     for target in targets:
         if stale := len(options.tuning.outdated(target)):
@@ -176,9 +210,10 @@ def _checked(artifact: Artifact, entry: Entry, module: Module, calls: Sequence[R
         if mismatch:
             narrow = entry.program.precision in ("f16", "bf16")
             other = "use a wider dtype if the model's values need one" if narrow else "try static shapes"
+            users = sorted({site.op for site in module.sites if site.kernel and "::" in site.op})
+            advice = f"Check the kernel for {' and '.join(users)}" if users else f"Leave that target out, or {other}"
             raise MismatchError(
-                f"The code for {module.target} disagrees with PyTorch on {device}: {mismatch}.\n"
-                f"Leave that target out, or {other}."
+                f"The code for {module.target} disagrees with PyTorch on {device}: {mismatch}.\n{advice}."
             )
         module = replace(module, checked_on=(*module.checked_on, description))
     return module

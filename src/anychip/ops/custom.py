@@ -51,6 +51,10 @@ class Custom(Operator):
         if [x.raw.type for x in op.operands[:-2]] != [x.raw.type for x in op.results]:
             raise SchemaError("its results are not those of its definition")
 
+    def cost(self, op: "Op") -> int:
+        """It may sum over any axis."""
+        return max((2 * size for x in op.args[-2] for size in x.shape if isinstance(size, int)), default=10)
+
     def requests(self, op: "Op", *operands: Any) -> Iterator[Request]:
         call = CustomCall.of(op)
         tensors = dict(zip(call.tensors, operands[-2], strict=True))

@@ -78,6 +78,13 @@ def candidates(artifact: Artifact, entry: Entry, request: str) -> list[tuple[Dev
     if match is None or not (match[1] in ("auto", *built) or registry.is_installed(match[1])):
         names = ", ".join(registry.backend_names())
         raise DeviceError(f"There is no device {request!r}. Use auto, or one of {names}, as in cuda:1.")
+    unbuilt = [
+        f"{entry.name} could not be built for {target}: {reason}"
+        for target, reason in entry.unbuilt.items()
+        if match[1] in ("auto", target.partition(":")[0])
+    ]
+    if match[1] not in ("auto", *built) and unbuilt:
+        raise DeviceError("\n".join([*unbuilt, f"{artifact} has it for {', '.join(entry.targets)}."]))
     if match[1] not in ("auto", *built):
         raise DeviceError(
             f"{artifact} has code for {', '.join(entry.targets)}, but none for {match[1]}."
@@ -87,7 +94,7 @@ def candidates(artifact: Artifact, entry: Entry, request: str) -> list[tuple[Dev
     verdicts = [verdict for backend in backends for verdict in _consider(entry, backend, match[2])]
     usable = [verdict for verdict in verdicts if not isinstance(verdict, str)]
     if not usable:
-        raise DeviceError(f"No device here can run {artifact}.\n" + "\n".join(map(str, verdicts)))
+        raise DeviceError(f"No device here can run {artifact}.\n" + "\n".join(map(str, [*verdicts, *unbuilt])))
     return sorted(usable, key=lambda pair: pair[0].emulated)
 
 

@@ -9,7 +9,9 @@ from anychip.artifact import Artifact, reference
 from anychip.artifact.manifest import Entry
 from anychip.artifact.reference import Answer, ReferenceCall
 from anychip.compiler import assembly
+from anychip.core.dtypes import Array
 from anychip.core.program import Program
+from anychip.core.records import replace
 from anychip.core.sizes import evaluate
 from anychip.core.tolerances import OP_TOLERANCES, is_wide
 from anychip.errors import CompileError
@@ -19,6 +21,7 @@ from anychip.quantization.simulation import SeededSimulation, SimulatedCall
 from anychip.weights import seeded
 
 _LARGEST_F16 = 60_000
+_JUMPS = 1e-3  # the share of a user's op's elements that a rounding may decide
 _MAX_WORK, _MAX_ELEMENTS = 4e9, 1 << 23  # of the largest call, and of one result in it
 
 
@@ -77,17 +80,30 @@ def _calls(isolated: IsolatedOps, workloads: Workloads) -> list[ReferenceCall]:
     ops = isolated.program
     simulation, calls = SeededSimulation(ops, {}), []
     tolerance = max(OP_TOLERANCES[kind] for kind in ops.arithmetic)
+    of_users = [position for position, spec in enumerate(ops.signature.outputs) if spec.name in isolated.of_users]
     for values, work in _sizes(isolated, workloads):
         shapes = [tuple(evaluate(size, values) for size in spec.shape) for spec in ops.signature.inputs]
         inputs = [seeded.operand(s.name, s.dtype, shape) for s, shape in zip(ops.signature.inputs, shapes, strict=True)]
         with torch.no_grad():
             (outputs,) = simulation.results([SimulatedCall(inputs)])
+            rounded = simulation.results([SimulatedCall(inputs, narrow=1.0)], of_users)[0] if of_users else []
         answers = []
         for spec, value in zip(ops.signature.outputs, outputs, strict=True):
             overflows = spec.dtype == "f16" and np.abs(value).max() > _LARGEST_F16  # a very long product may
             answers.append(Answer(spec.name, value.shape, value, tolerance).sampled(0 if overflows else value.size))
+        for position, value in zip(of_users, rounded, strict=True):
+            answers[position] = _for_users_op(answers[position], value)
         calls.append(ReferenceCall(inputs, answers, work=work))
     return calls
+
+
+def _for_users_op(exact: Answer, rounded: Array) -> Answer:
+    """Its definition may round at every step, may jump, and may not be defined for seeded inputs."""
+    if exact.is_void or not np.isfinite(exact.values).all():
+        return exact.sampled(0)
+    noise = exact.measure(rounded)
+    answer = replace(exact, tolerance=max(exact.tolerance, 3 * noise.relative), outliers=_JUMPS)
+    return answer if noise.within(min(answer.tolerance, 4 * exact.tolerance) / 2) else exact.sampled(0)
 
 
 def _with_entry(artifact: Artifact, method: Entry, isolated: IsolatedOps, calls: Sequence[ReferenceCall]) -> Artifact:

@@ -2,13 +2,16 @@
 
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
 
+from anychip.errors import RefusalError
 from anychip.ops.custom import CustomCall
 
 
@@ -37,6 +40,32 @@ def named(name: str) -> Any:
 def called(exported: ExportedProgram) -> set[Any]:
     graphs = [each.graph for each in exported.graph_module.modules() if isinstance(each, fx.GraphModule)]
     return {node.target for graph in graphs for node in graph.nodes if isinstance(node.target, torch._ops.OpOverload)}
+
+
+class ExpansionMode(TorchFunctionMode):
+    """Export traces a definition as it does the model, so one may have in-place steps and constants.
+
+    An op that this does not see, such as one in an `ExportedProgram`, is expanded with the decompositions.
+    """
+
+    def __init__(self, expansions: Mapping[str, Callable[..., Any]]):
+        super().__init__()
+        self._expansions = expansions
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **kwargs or {})
+        op = func.default if isinstance(func, torch._ops.OpOverloadPacket) and func.overloads() == ["default"] else func
+        if not isinstance(op, torch._ops.OpOverload) or op.name() not in self._expansions:
+            return func(*args, **kwargs or {})
+        tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor) and not x.is_inference()]
+        versions = [x._version for x in tensors]
+        with self:  # it may call another op
+            results = self._expansions[op.name()](*args, **kwargs or {})
+        if versions != [x._version for x in tensors]:
+            raise RefusalError(f"The definition of {op.name()} changes an argument. Clone that argument first.")
+        # As an op's, they are dense and share no memory with its arguments.
+        return pytree.tree_map_only(Tensor, lambda x: x.clone(memory_format=torch.contiguous_format), results)
 
 
 def expansion(op: Any, definition: Callable[..., Any], marked: bool) -> Callable[..., Any]:

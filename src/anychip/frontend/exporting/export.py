@@ -37,14 +37,22 @@ _BOTH_SIDES = (
 )
 
 
-def export(module: nn.Module, examples: Examples, narrow: torch.dtype | None) -> tuple[ExportedProgram, list[str]]:
-    """The program, and the slots that the call changed without the program doing so."""
+def export(
+    module: nn.Module, examples: Examples, narrow: torch.dtype | None, more: Mapping[str, Callable[..., Any]]
+) -> tuple[ExportedProgram, list[str]]:
+    """The program, and the slots that the call changed without the program doing so. `more` is as for `decompose`."""
     before, writes = Snapshot(module), WriteTracker()
     with ExitStack() as modes:
         modes.callback(before.restore)  # a closure's list would keep fake tensors
         for mode in (_explained(module), torch.no_grad(), fx.traceback.preserve_node_meta(), origins.LineRecorder()):
             modes.enter_context(mode)
-        with IdiomMode(), following(module), Autocast(narrow) if narrow else nullcontext(), writes.watching(module):
+        with (
+            IdiomMode(),
+            following(module),
+            Autocast(narrow) if narrow else nullcontext(),
+            writes.watching(module),
+            custom_ops.ExpansionMode(more) if more else nullcontext(),
+        ):
             traced = torch.export.export(module, examples.args, examples.kwargs, dynamic_shapes=examples.dynamic_shapes)
     return traced, writes.hidden
 

@@ -82,5 +82,5 @@ def _traced(
     given = [*dict(named_tensors(model)).values(), *pytree.tree_leaves(example.unrounded)]
     narrowed = narrow and all(getattr(each, "dtype", None) != narrow for each in given)
     with fine_epsilons(narrow) if narrow and narrowed else nullcontext():
-        program, changed = export.export(module, example, narrow)
+        program, changed = export.export(module, example, narrow, subject.decompositions)
     return ExportedMethod(replace(subject, model=model), module, example, program), changed

@@ -1,10 +1,11 @@
 """A program of a model's distinct heavy ops, each on inputs of its own, so that no op passes its rounding to the next.
 
 Each op keeps its types, its symbolic sizes and the views that it reads through, so it gets the model's own kernels.
+A user's op that has kernels is among them, with the ops of its definition.
 """
 
 import math
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -17,6 +18,7 @@ from anychip.lowering.ir import rewriter, strides, tensors
 from anychip.lowering.ir.graph import Module, Op, Value
 from anychip.lowering.ir.rewriter import Builder
 from anychip.ops.base.registry import heavy_ops, operators
+from anychip.ops.custom import CUSTOM, CustomCall
 from anychip.ops.dequantize import DEQUANTIZE, PARTS, QuantizedWeight
 from anychip.ops.round import ROUND
 
@@ -28,6 +30,7 @@ class IsolatedOps:
     program: Program
     costs: Sequence[tuple[TensorType, Product | int]]  # each result, and the operations for one of its elements
     ops: Sequence[int]  # the numbers of its ops among the model's distinct ones
+    of_users: Collection[str]  # the outputs of users' ops
 
     def work(self, sizes: Mapping[str, int]) -> tuple[int, int]:
         """The operations of a call, and the elements of its largest result."""
@@ -55,7 +58,7 @@ def isolate(program: Program, known: Collection[str], only: Collection[int] | No
     module = Module(program.mlir, program.weights)
     distinct: dict[Hashable, Op] = {}
     for op in module.ops():
-        if op.name in heavy_ops():
+        if op.name in heavy_ops() or op.name == CUSTOM.name:
             try:
                 distinct.setdefault(_structure(op, known), op)
             except _NotIsolable:
@@ -65,11 +68,13 @@ def isolate(program: Program, known: Collection[str], only: Collection[int] | No
         return None
     copier = _Copier(module)
     with rewriter.editing(module):
-        results, costs = {}, []
+        results, costs, of_users = {}, [], []
         for n, op in chosen.items():
+            label = CustomCall.of(op).name if op.name == CUSTOM.name else op.name.partition(".")[2]
             for position, value in enumerate(copier.copy(op)):
-                place = f"{op.name.partition('.')[2]} in {any_layer(op.origin.module)}, {n}"
-                results[f"{place}, result {position + 1}" if position else place] = value
+                place = f"{label} in {any_layer(op.origin.module)}, {n}"
+                results[name := f"{place}, result {position + 1}" if position else place] = value
+                of_users += [name] * (op.name == CUSTOM.name)
                 costs.append((value.type, 1 if position else operators()[op.name].cost(op)))
         inputs = tuple(_spec(name, value) for name, value in copier.inputs.items())
         outputs = tuple(_spec(name, value) for name, value in results.items())
@@ -82,7 +87,9 @@ def isolate(program: Program, known: Collection[str], only: Collection[int] | No
         tuple(Symbol(name) for name in copier.sizes),
     )
     made = Program(module.text(), signature, copier.weights, copier.sources)
-    return IsolatedOps(replace(made, precision=program.precision, rounds=program.rounds), costs, tuple(chosen))
+    return IsolatedOps(
+        replace(made, precision=program.precision, rounds=program.rounds), costs, tuple(chosen), of_users
+    )
 
 
 def _spec(name: str, value: Value) -> TensorSpec:
@@ -94,6 +101,8 @@ def _inner(value: Value, heavy: Op) -> Op | None:
     op = value.op
     if op is None or value.weight:
         return None
+    if heavy.name == CUSTOM.name:
+        return None if value in heavy.args[-2] else op
     reader, maker = operators()[heavy.name], operators().get(op.name)
     if not value.is_tensor or (maker and maker.fused_into_reader) or (reader.strided and op.name in strides.VIEWS):
         return op
@@ -103,6 +112,31 @@ def _inner(value: Value, heavy: Op) -> Op | None:
 def _also_written(heavy: Op) -> list[Value]:
     """The values that its kernel computes on the way and later ops read, such as the sum before a norm."""
     return [value for value in operators()[heavy.name].absorbs(heavy) if len(value.uses) > 1]
+
+
+def _behind(values: Sequence[Value], ends: Collection[Value] = ()) -> Iterator[Value]:
+    """`values` and those that they are computed from, as far as `ends`. A size is computed from nothing."""
+    seen, pending = set[Value](), list(values)
+    while pending:
+        if (value := pending.pop()) not in seen:
+            seen.add(value)
+            yield value
+            if value.op and value not in ends and value.op.name != "aten.size.int":
+                pending += value.op.operands
+
+
+def _check_definition(custom: Op, known: Collection[str]) -> None:
+    """A pass may have made the definition read around the op's tensors, which then cannot be replaced."""
+    given = set(custom.args[-2])
+    read = set(_behind(custom.operands[:-2], given))
+    if not given <= read or not all(any(x.op is None or x.weight for x in _behind([each])) for each in given):
+        raise _NotIsolable
+    for value in read - given:
+        if (op := value.op) is None or value.weight or op.has_blocks or op.callee or len(op.results) > 1:
+            raise _NotIsolable
+        shapes = (x.shape for x in (value, *op.operands) if x.is_tensor)
+        if not {name for shape in shapes for dim in shape for name in parts(dim)[1]} <= {*known}:
+            raise _NotIsolable
 
 
 def _structure(heavy: Op, known: Collection[str]) -> Hashable:
@@ -128,6 +162,10 @@ def _structure(heavy: Op, known: Collection[str]) -> Hashable:
         return kind
 
     types = tuple(of_type(result.type) for result in heavy.results)
+    if heavy.name == CUSTOM.name:
+        _check_definition(heavy, known)
+        given = heavy.args[-2]
+        return heavy.args[-1], types, tuple((of_value(x, heavy), given.index(x)) for x in given)
     return of_op(heavy), types, operators()[heavy.name].layout(heavy), len(_also_written(heavy))
 
 
@@ -174,7 +212,9 @@ class _Copier:
             elif user.name == ROUND.name and value == user.operands[1]:
                 self._copies[value] = self._input(value.type, "multipliers")
             elif value.weight:
-                name = f"{len(self.weights)}.{'bias' if value.rank == 1 and value != user.operands[1] else 'weight'}"
+                name = (
+                    f"{len(self.weights)}.{'bias' if value.rank == 1 and value not in user.operands[1:2] else 'weight'}"
+                )
                 self._copies[value] = self._weight(name, Derivation.of(self._source(name, value.type)))
             else:
                 self._copies[value] = self._activation(value, user)

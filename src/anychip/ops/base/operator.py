@@ -67,7 +67,7 @@ class Operator:
 
     def _define(self) -> Any:
         def run(*args: Any, **kwargs: Any) -> Any:  # PyTorch refuses a result that shares an operand's memory
-            return _each(lambda x: x.clone(memory_format=torch.contiguous_format), self.compute(*args, **kwargs))
+            return _each(lambda x: x.clone(memory_format=torch.contiguous_format), self._eager(*args, **kwargs))
 
         library, own = importlib.import_module("torch.library"), "::" not in self.op
         try:
@@ -82,7 +82,12 @@ class Operator:
         """Its results for these tensors. In a model that is being exported, a user's op stays one op."""
         if "::" in self.name and torch.compiler.is_exporting():
             return self.torch_op(*args, **kwargs)
-        return self.compute(*args, **kwargs)
+        return self._eager(*args, **kwargs)
+
+    @property
+    def _eager(self) -> Callable[..., Any]:
+        """A user's definition gets every argument, whatever its name."""
+        return self.fallback if "::" in str(self.op) or not isinstance(self.op, str) else self.compute
 
     def compute(self, *operands: Any, result_dtype: Any = None, **attributes: Any) -> Any:
         """Run or trace the definition. If it `widens`, the result is in `result_dtype`, or else the first operand's."""
@@ -150,4 +155,6 @@ class Operator:
 
 
 def _each(function: Callable[[Any], Any], results: Any) -> Any:
+    if isinstance(results, list):
+        return list(map(function, results))
     return tuple(map(function, results)) if isinstance(results, tuple) else function(results)

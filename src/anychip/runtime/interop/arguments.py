@@ -123,6 +123,11 @@ def _assignments(values: Mapping[str, int]) -> str:
     return ", ".join(f"{name} = {value}" for name, value in values.items())
 
 
+def _is_same(given: object, constant: object) -> bool:
+    """A NaN is the same as another."""
+    return given == constant or (given != given and constant != constant)
+
+
 def _gather(tree: Tree, value: Any, path: str, tensors: list[Any]) -> None:
     if tree.kind == "tensor":
         if value is None:
@@ -130,7 +135,7 @@ def _gather(tree: Tree, value: Any, path: str, tensors: list[Any]) -> None:
         tensors[tree.value] = value
     elif tree.kind == "constant":
         scalar = value.item() if isinstance(value, np.generic) else value
-        if not isinstance(scalar, int | float | str | None) or scalar != tree.value:
+        if not isinstance(scalar, int | float | str | None) or not _is_same(scalar, tree.value):
             called = repr(value) if isinstance(scalar, int | float | str | None) else f"a {type(value).__name__}"
             raise InputError(
                 f"{path}: compiled for the constant {tree.value!r}, called with {called}. Compile with that."
