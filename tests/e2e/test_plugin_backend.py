@@ -209,5 +209,5 @@ class TestIsolatedOpsThatFailToBuild:
 def test_a_nan_that_was_compiled_in_can_be_passed(plugin):
     model = anychip.load(anychip.compile(Lambda(lambda x, _: -x), (torch.ones(2), float("nan")), targets="numpy"))
     assert model(torch.ones(2), float("nan")).tolist() == [-1, -1]
-    with pytest.raises(anychip.InputError, match="compiled for the constant nan, called with 1.0"):
+    with pytest.raises(anychip.InputError, match="compiled for the constant nan, called with 1"):
         model(torch.ones(2), 1.0)

@@ -37,7 +37,7 @@ def test_in_place_steps_constants_lists_and_other_ops():
     listed = Operator("definitions::constants", constants)
     module = Lambda(lambda x: (torch.ops.definitions.in_place(x), *listed(x)))
     artifact = without_code(module, torch.randn(3, 4), extensions=[IN_PLACE, listed])
-    assert artifact.program(artifact.main).mlir.count('"torch.anychip.custom"') == 2
+    assert artifact.program(artifact.main).mlir.count("definitions::in_place") == 2
     assert_simulates(artifact, module)
 
 

@@ -187,6 +187,8 @@ class Entry(Struct, frozen=True):
     # With the weights of `weights.seeded`. Format 1 has `None`.
     seeded_cases: tuple[Case, ...] | None = field(name="seeded_cases", default=None)
     probes: tuple[Probe, ...] = field(name="probes", default=())  # what traced code also returns
+    # For each of the file's targets that could not build a step, the reason.
+    unbuilt: dict[str, str] = field(name="unbuilt", default_factory=dict)
 
     @property
     def signature(self) -> Signature:
@@ -207,7 +209,9 @@ class Entry(Struct, frozen=True):
 
     def with_module(self, module: Module) -> "Entry":
         """With `module` in place of its target's, or else last."""
-        return replace(self, modules=tuple({each.target: each for each in (*self.modules, module)}.values()))
+        modules = {each.target: each for each in (*self.modules, module)}
+        unbuilt = {target: reason for target, reason in self.unbuilt.items() if target not in modules}
+        return replace(self, modules=tuple(modules.values()), unbuilt=unbuilt)
 
     def section(self, name: str) -> str:
         """The file's name for one of this entry's own sections."""

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 import torch
 from helpers.harness import CPU, Lambda, assert_same, dynamic
 
@@ -75,3 +76,22 @@ def test_the_functions_of_the_dsl_and_names_that_it_uses_itself(vulkan):
     assert (chosen(built, CPU), chosen(built, "vulkan")) == (["curves"], ["shader.curves"])
     for device in ("cpu", "vulkan"):
         assert_same(anychip.load(built, device)(x), definition(x))
+
+
+def test_a_wrong_kernel_is_caught_where_the_models_tolerance_would_hide_it():
+    def definition(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    @kernel("vector", supports=["dtype=bf16"])
+    def triples(site, unit):
+        f = Function(unit, {"count": product(site.inputs["x"].shape)})
+        x, out = f.input("x", "bf16"), f.result("bf16")
+        with f.task():
+            for first, mask in f.vectors(f.size("count")):
+                out.store(first, x.load(first, mask) * 3.0, mask)
+        return f.launch("triples", "", lambda _: (1, 1))
+
+    double = Operator("users::double", definition, kernels=[triples])
+    model, options = Lambda(lambda x: x + double(x) / 100), {"targets": CPU, "dtype": "bf16", "strict": True}
+    with pytest.raises(anychip.MismatchError, match=r"(?s)relative error 0\.5.*Check the kernel for users::double"):
+        anychip.compile(model, torch.randn(5, 64), extensions=[double], **options)
