@@ -60,7 +60,7 @@ def test_the_triton_kernel_equals_the_definition():
 def test_without_the_extension_the_definition_stands_in(compiled):
     lowered = lower(compiled[1].program(compiled[1].main), TARGETS[CPU])
     assert (lowered.sites[0].op, lowered.sites[0].kernel) == ("demo::add_rms_norm", None)
-    assert "aten.rsqrt" in lowered.mlir and "torch.operator" not in lowered.mlir
+    assert lowered.sites[-1].op == "norm" and "torch.operator" not in lowered.mlir
 
 
 def test_the_definition_gives_the_gradient(example):
