@@ -56,55 +56,53 @@ def add_targets(
     calls: Sequence[ReferenceCall],
     options: Options,
 ) -> Artifact:
-    """With code for the entry `name`, and for its isolated ops. `calls` are to check it with.
+    """With code for the entry `name`, and for its isolated ops. `calls` are to check it with."""
 
-    A target that cannot build the generation step is left without it, unless it had that, or no target can.
-    """
-    if (old := artifact.entries[name]).kind != "step" or options.strict:
-        return _add_all(artifact, name, targets, pack, calls, options)
+    def add(artifact: Artifact, targets: Sequence[Target]) -> Artifact:
+        artifact, failures = _attempt(artifact, name, targets, pack, calls, options)
+        for target in targets:
+            if stale := len(options.tuning.outdated(target)):
+                log.warning(
+                    "%d tuned sites for %s are for other kernels, and are ignored. Tune again.", stale, target.name
+                )
+        for target, failure in failures.items():
+            if options.strict or not target.has_plain_path:
+                raise failure
+            log.warning("%s\nTrying the plain path for %s, which is slower.", summary(failure), target.name)
+            artifact, again = _attempt(artifact, name, [target.as_plain()], pack, calls, options)
+            for final in again.values():
+                raise final
+            module = artifact.entries[name].module(target.name)
+            note = f"built on the plain path, without kernels. {summary(failure)}"
+            artifact = assembly.with_module(artifact, name, module.noted(note))
+        return artifact
+
+    is_optional = artifact.entries[name].kind == "step" and not options.strict
+    return _add_step(artifact, targets, add) if is_optional else add(artifact, targets)
+
+
+def _add_step(
+    artifact: Artifact, targets: Sequence[Target], add: Callable[[Artifact, Sequence[Target]], Artifact]
+) -> Artifact:
+    """A target that cannot build the generation step is left without it, unless it had one, or no target has."""
     if len(targets) > 1:
         with suppress(CompileError, MismatchError):
-            return _add_all(artifact, name, targets, pack, calls, options)
+            return add(artifact, targets)
     failures: dict[str, Failure] = {}
     for target in targets:
         try:
-            artifact = _add_all(artifact, name, [target], pack, calls, options)
+            artifact = add(artifact, [target])
         except (CompileError, MismatchError) as error:
-            if target.name in old.targets:
+            if target.name in artifact.step().targets:
                 raise
             failures[target.name] = error
-    entry = artifact.entries[name]
+    entry = artifact.step()
     for failed, failure in failures.items():
         if not entry.modules:
             raise failure
         log.warning("The code for %s gives logits, but cannot generate: %s", failed, summary(failure))
     reasons = {failed: summary(failure) for failed, failure in failures.items()}
     return artifact.with_entry(replace(entry, unbuilt=entry.unbuilt | reasons))
-
-
-def _add_all(
-    artifact: Artifact,
-    name: str,
-    targets: Sequence[Target],
-    pack: assembly.Packer,
-    calls: Sequence[ReferenceCall],
-    options: Options,
-) -> Artifact:
-    artifact, failures = _attempt(artifact, name, targets, pack, calls, options)
-    for target in targets:
-        if stale := len(options.tuning.outdated(target)):
-            log.warning("%d tuned sites for %s are for other kernels, and are ignored. Tune again.", stale, target.name)
-    for target, failure in failures.items():
-        if options.strict or not target.has_plain_path:
-            raise failure
-        log.warning("%s\nTrying the plain path for %s, which is slower.", summary(failure), target.name)
-        artifact, again = _attempt(artifact, name, [target.as_plain()], pack, calls, options)
-        for final in again.values():
-            raise final
-        module = artifact.entries[name].module(target.name)
-        note = f"built on the plain path, without kernels. {summary(failure)}"
-        artifact = assembly.with_module(artifact, name, module.noted(note))
-    return artifact
 
 
 def packed_layouts(artifact: Artifact, entry: Entry, target: Target) -> dict[str, Layout]:
