@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from helpers.harness import CPU, assert_same, kernels
 
 import anychip
+from anychip.core.records import replace
 from anychip.extend import Operator
-from anychip.lowering.pipeline import lower
+from anychip.lowering.custom.customization import SECTION
 from anychip.support.scripts import running
-from anychip.targets import TARGETS
 
 EXAMPLE = Path(__file__).parents[2] / "examples/add_rms_norm/op.py"
 INTERPRETED = """import torch, triton_kernel as theirs
@@ -58,9 +58,13 @@ def test_the_triton_kernel_equals_the_definition():
 
 
 def test_without_the_extension_the_definition_stands_in(compiled):
-    lowered = lower(compiled[1].program(compiled[1].main), TARGETS[CPU])
-    assert (lowered.sites[0].op, lowered.sites[0].kernel) == ("demo::add_rms_norm", None)
-    assert lowered.sites[-1].op == "norm" and "torch.operator" not in lowered.mlir
+    module, artifact = compiled
+    kept = {name: section for name, section in artifact.sections.items() if name != SECTION}
+    bare = replace(artifact.with_entry(replace(artifact.main, modules=())), sections=kept)
+    rebuilt, x = anychip.compile(bare, targets=CPU), torch.randn(9, 100)
+    sites = {site.op: site.kernel for site in rebuilt.main.module(CPU).sites}
+    assert sites == {"demo::add_rms_norm": None, "linear": "vector.matmul", "norm": "vector.norm"}
+    assert_same(anychip.load(rebuilt)(x), tuple(each.detach() for each in module(x)))
 
 
 def test_the_definition_gives_the_gradient(example):

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 # One entry for one target takes 3 runs, or 4 for Vulkan, and its isolated ops may take as many again.
-BUDGETS = {"unit": 0, "lowering": 0, "kernels": 30, "e2e": 200}
+BUDGETS = {"unit": 0, "lowering": 0, "kernels": 20, "e2e": 165}
 # With a test on every core, the compiler's threads would only wait for each other.
 _SCRIPT = """#!/bin/sh
 printf '%s\\n' "$PYTEST_CURRENT_TEST" >> {log}
