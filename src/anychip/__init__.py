@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from anychip.tuning import tune
     from anychip.weights.schemes import Quantization
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 __all__ = [
     "LLM",
     "AnychipError",

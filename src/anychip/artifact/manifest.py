@@ -1,4 +1,4 @@
-"""What a file says about its contents.
+"""The manifest: the schema of a file's table of contents.
 
 Each field has a wire name, which is fixed whatever it is called here. A field may be added, with a default.
 """
@@ -23,7 +23,7 @@ Kind = Literal["method", "step", "ops", "traced"]
 
 
 class SiteChoice(Struct, frozen=True):
-    """What runs one heavy op."""
+    """The kernel, or the fallback, that runs one heavy op."""
 
     op: str = field(name="op")
     module: str = field(name="module")  # its path in the PyTorch model
@@ -91,7 +91,7 @@ class Module(Struct, frozen=True):
 
 
 class BuiltModule(NamedTuple):
-    """What building a program for a target gives: a module, and the bytes of its sections."""
+    """The result of building a program for a target: a module, and the bytes of its sections."""
 
     module: Module
     code: bytes
@@ -130,7 +130,7 @@ class LayerCost(Struct, frozen=True):
 
 
 class QuantizationCost(Struct, frozen=True):
-    """What quantization saved and lost, as the compile measured it in PyTorch."""
+    """The bytes that quantization saved and the accuracy that it lost, as the compile measured it in PyTorch."""
 
     scheme: str = field(name="scheme")
     calibrated: bool = field(name="calibrated")
@@ -200,7 +200,7 @@ class Entry(Struct, frozen=True):
 
     @property
     def file_weights(self) -> dict[str, Derivation]:
-        """Those that it reads from the file's own, or from `weights=`."""
+        """The weights that it reads from the file's own, or from `weights=`."""
         weights = {} if self.kind == "ops" else self.program.weights
         return {name: derivation for name, derivation in weights.items() if not self.program.is_constant(name)}
 
@@ -208,7 +208,7 @@ class Entry(Struct, frozen=True):
         return next(module for module in self.modules if module.target == target)
 
     def with_module(self, module: Module) -> "Entry":
-        """With `module` in place of its target's, or else last."""
+        """A copy with `module` in place of its target's, or else last."""
         modules = {each.target: each for each in (*self.modules, module)}
         unbuilt = {target: reason for target, reason in self.unbuilt.items() if target not in modules}
         return replace(self, modules=tuple(modules.values()), unbuilt=unbuilt)
@@ -228,6 +228,8 @@ class GenerationSettings(Struct, frozen=True):
 
 
 class Manifest(Struct, frozen=True):
+    """The table of contents of a file: its entries, and the facts that they share."""
+
     name: str = field(name="name")
     anychip: str = field(name="anychip")  # the release that wrote it
     entries: dict[str, Entry] = field(name="entries", default_factory=dict)  # by name. The first is a method.

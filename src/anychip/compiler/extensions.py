@@ -17,6 +17,8 @@ from anychip.support.scripts import running
 
 @dataclass(frozen=True)
 class Extensions:
+    """The user's passes, kernels and op definitions."""
+
     passes: list[Pass] = field(default_factory=list)
     operators: UserKernels = field(default_factory=UserKernels)
     definitions: dict[str, Callable[..., Any]] = field(default_factory=dict)
@@ -55,7 +57,7 @@ def _code(definition: Callable[..., Any]) -> object:
 
 
 def _kernels(operator: Operator) -> tuple[Kernel, ...]:
-    """Those of a user's operator, which is checked first."""
+    """The kernels of a user's operator, which is checked first."""
     name = operator.name
     if "::" not in name:
         raise CompileError(f'The name of an Operator has a namespace, as in "mine::swish", and {name!r} has none.')

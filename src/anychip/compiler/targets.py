@@ -37,7 +37,7 @@ def checked_weights(artifact: Artifact) -> Weights:
 
 
 def calls_to_check(artifact: Artifact, entry: Entry) -> list[ReferenceCall]:
-    """Those that the file has for its `checked_weights`."""
+    """The reference calls that the file has for its `checked_weights`."""
     method = artifact.method_of(entry)
     if artifact.has_weights:
         return reference.stored_calls(artifact, method, large=True)
@@ -56,7 +56,7 @@ def add_targets(
     calls: Sequence[ReferenceCall],
     options: Options,
 ) -> Artifact:
-    """With code for the entry `name`, and for its isolated ops. `calls` are to check it with."""
+    """Add code for the entry `name`, and for its isolated ops. `calls` are to check it with."""
 
     def add(artifact: Artifact, targets: Sequence[Target]) -> Artifact:
         artifact, failures = _attempt(artifact, name, targets, pack, calls, options)

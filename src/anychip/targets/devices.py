@@ -99,7 +99,7 @@ def candidates(artifact: Artifact, entry: Entry, request: str) -> list[tuple[Dev
 
 
 def first_that_works(options: list[tuple[Device, Module]], request: str, start: Callable[[Device, Module], T]) -> T:
-    """Only "auto" goes on to the next of the `candidates`."""
+    """Start on the first device that works. Only "auto" goes on to the next of the `candidates`."""
     *others, last = options if str(request).strip().lower() == "auto" else options[:1]
     for option in others:
         try:

@@ -24,6 +24,8 @@ from anychip.frontend.subject import Subject
 
 
 class ExportedMethod(NamedTuple):
+    """One method's exported program, with the module and the example that it came from."""
+
     subject: Subject  # a call of its model runs the method, and all of its state is in buffers
     module: nn.Module  # the copy that was traced
     example: Examples
@@ -71,7 +73,10 @@ def _as_exported(subject: Subject, program: ExportedProgram, dtype: torch.dtype 
 def _traced(
     subject: Subject, model: nn.Module, dtype: torch.dtype | None, turns: bool
 ) -> tuple[ExportedMethod, list[str]]:
-    """Also the slots that the call changed in Python. `turns` says that `model` may be running another method."""
+    """Export one method, and also give the slots that the call changed in Python.
+
+    `turns` says that `model` may be running another method.
+    """
 
     def convert(_: str, tensor: Tensor) -> Tensor:
         return on_cpu(tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor)

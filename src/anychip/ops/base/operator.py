@@ -105,11 +105,11 @@ class Operator:
     # The rest is about one use of the op in a program. A method that takes operands also takes the attributes.
 
     def attributes(self, op: "Op") -> dict[str, Any]:
-        """What the definition takes by keyword."""
+        """The op's attributes, which the definition takes by keyword."""
         return self.schema.read(op.attributes) if self.name.startswith("anychip.") else {}
 
     def verify(self, op: "Op") -> None:
-        """Raises `SchemaError` unless `op` fits the schema."""
+        """Check an op. Raises `SchemaError` unless `op` fits the schema."""
         self.attributes(op)
         operands = [x.type if getattr(x, "is_tensor", False) else x for x in op.args]
         if not all(result.is_tensor for result in op.results):
@@ -117,7 +117,7 @@ class Operator:
         self.schema.check(operands, [result.type for result in op.results])
 
     def expand(self, op: "Op", *operands: Any, **attributes: Any) -> Any:
-        """What replaces an op that no kernel took. `None` leaves it as it is."""
+        """The replacement for an op that no kernel took. `None` leaves it as it is."""
         return self.compute(*operands, result_dtype=op.result.dtype, **attributes)
 
     def requests(self, op: "Op", *operands: Any, **attributes: Any) -> Iterator[Request | Declined]:

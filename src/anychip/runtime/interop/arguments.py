@@ -17,6 +17,8 @@ _Shapes = tuple[tuple[int, ...] | None, ...]
 
 
 class Arguments:
+    """The checker of calls against one signature."""
+
     def __init__(self, signature: Signature):
         self._signature = signature
         self._parameters = {parameter.name: parameter for parameter in signature.parameters}
@@ -54,7 +56,7 @@ class Arguments:
         return [named.get(spec.name) for spec in specs]
 
     def complete(self, given: Sequence[Any]) -> list[Array]:
-        """What `flatten` or `by_name` returned, checked and converted on the host, with the optional ones filled."""
+        """The tensors from `flatten` or `by_name`, checked and converted on the host, with optional ones filled."""
         specs = self._signature.inputs
         arrays = [None if x is None and n in self.fills else on_host(x, specs[n]) for n, x in enumerate(given)]
         values = self.sizes(tuple(None if array is None else array.shape for array in arrays))
