@@ -35,12 +35,13 @@ def test_calls_of_varying_shape(device, built):
 
 def test_attention_holds_no_scores(device, built):
     model = load("attention-dynamic", device, built)
-    before = held(device)
     for tokens in (4096, 16384, 65536):
         q, k, v = torch.randn(3, 1, 16, tokens, 128, dtype=torch.half, device="cuda")
+        before = held(device)  # with the kernels and the workspace of the last reference
         result = model(q, k, v)
         grown = held(device) - before
-        print(f"{tokens} tokens: {grown / 1e6:.0f} MB, where the tensors have {4 * q.nbytes / 1e6:.0f}")
-        assert grown <= 4 * q.nbytes + SLACK
+        print(f"{tokens} tokens: {grown / 1e6:.0f} MB, where the result has {result.nbytes / 1e6:.0f}")
+        assert grown <= result.nbytes + SLACK
         expected = torch.nn.functional.scaled_dot_product_attention(q[:, :, -64:].float(), k.float(), v.float())
         assert (result[:, :, -64:] - expected).norm() <= TOLERANCES["f16"] * expected.norm()
+        del result

@@ -69,6 +69,28 @@ class TwoMethods(nn.Module):
         return self.table(ids) * self.total
 
 
+class Cached(nn.Module):
+    """Its caches are large enough to be written in place, and another method changes them whole."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.table = nn.Embedding(10, WIDTH)
+        self.register_buffer("keys", torch.zeros(256, WIDTH))
+        self.register_buffer("values", torch.zeros(256, WIDTH))
+        self.register_buffer("count", torch.zeros(1, dtype=torch.int64))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        x = self.table(ids)
+        self.keys.index_copy_(0, self.count % 256, x[:1])
+        self.values[self.count % 256] = x[-1:]
+        self.count += 1
+        return (x @ self.keys.T).softmax(-1) @ self.values
+
+    def fade(self, ids: Tensor) -> Tensor:
+        self.values.copy_(self.keys * 0.5)
+        return self.table(ids) + self.values.sum(0)
+
+
 def floats(rows):
     return [torch.randn(rows, WIDTH)]
 
@@ -125,6 +147,17 @@ def test_state(device, built):
     module = Stateful()
     path = built("stateful", lambda to: anychip.compile(module, tuple(ids_and_tally(5)), None, (ROWS, None), to))
     assert_agrees(anychip.load(path, device, module.state_dict()), module, ids_and_tally)
+
+
+def test_state_that_is_written_in_place(device, built):
+    def tokens(rows):
+        return ids_and_tally(rows)[:1]
+
+    module, methods = Cached(), {"fade": (tuple(tokens(5)), {}, (ROWS,))}
+    path = built("cached", lambda to: anychip.compile(module, *tokens(5), None, (ROWS,), to, methods=methods))
+    model = anychip.load(path, device, module.state_dict())
+    assert model.signature.in_place == ("keys", "values")
+    assert_agrees(model, module, tokens)
 
 
 def test_two_methods_share_weights_and_state(device, built):

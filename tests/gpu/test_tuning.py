@@ -26,7 +26,7 @@ def untuned(module, targets):
 def test_tuning_times_each_site(device, built):
     table = anychip.tune(built("untuned", lambda targets: untuned(layers(), targets)), device, at=AT, seconds=20)
     assert len(table.records) == 2
-    assert all(record.measured["tried"] > 1 for record in table.records)
+    assert all(len(record.measured["tried"]) > 1 for record in table.records)
 
 
 @torch.no_grad()
