@@ -81,7 +81,7 @@ def test_attention_that_makes_nan_weights_zero(tmp_path):
 
 
 WATCHER = """
-import os, runpy, sys
+import os, sys
 
 class Watcher:
     def find_spec(self, name, *_):
@@ -99,7 +99,7 @@ sys.meta_path.insert(0, Watcher())
         "import anychip; anychip.compile('graph.onnx')",
         "import anychip; anychip.compile('model.py:make')",
         "sys.path.insert(0, '{root}'); import benchmarks.cpu_peers",
-        "runpy.run_path('{root}/tests/conftest.py'); import onnxruntime",
+        "sys.path.insert(0, '{root}/tests'); import conftest, onnxruntime",
     ],
     ids=["a file", "a user's script", "the benchmarks", "the tests"],
 )
