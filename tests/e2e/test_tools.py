@@ -161,8 +161,8 @@ def test_a_wrongly_sampled_token_differs(tmp_path, monkeypatch):
     """The worker's definition of sampling is changed, so that the kernel no longer agrees with it."""
     (tmp_path / "sitecustomize.py").write_text(
         f"import {sampling.__name__} as sampling\n"
-        "right = sampling.choose\n"
-        "sampling.choose = lambda logits, *rest: right(logits * 2, *rest)\n"
+        "right = sampling.sample_tokens\n"
+        "sampling.sample_tokens = lambda logits, *rest: right(logits * 2, *rest)\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     verdict = anychip.compare(CHAT, "cpu", entry=STEP)["cpu"]

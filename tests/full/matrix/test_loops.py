@@ -8,7 +8,6 @@ from helpers.harness import Lambda, assert_agrees, dynamic
 from torch import nn, randn
 
 import anychip
-from anychip.artifact.artifact import MODULE
 from anychip.lowering import codegen
 from anychip.lowering.codegen.code import Unsupported
 from anychip.targets import devices
@@ -66,7 +65,8 @@ def staged():
 
 def test_nothing_waits_in_the_queue(staged, tmp_path):
     """In IREE 3.14 that loses the device, about once in fifty calls on a busy machine."""
-    code = anychip.compile(staged, targets="vulkan", dump=tmp_path).read(MODULE + "vulkan").tobytes()
+    built = anychip.compile(staged, targets="vulkan", dump=tmp_path)
+    code = built.code(built.main, "vulkan").tobytes()
     assert b"allocator.allocate" in code and b"queue.alloca" not in code
     source = (tmp_path / "vulkan" / "loops.mlir").read_text().partition("@main$async(")[2]
     batches = re.findall(r"(%\w+) = stream.cmd.execute", source)
