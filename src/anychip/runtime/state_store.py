@@ -35,8 +35,9 @@ class StateStore:
 
     def take(self, signature: Signature) -> list[Buffer]:
         """A call's state. `put` or `keep` must follow, unless the call fails."""
-        self._begin(signature, signature.in_place)
-        return [self._buffers[name] for name in signature.state]
+        if signature.in_place or self._unsure:
+            self._begin(signature, signature.in_place)
+        return list(map(self._buffers.__getitem__, signature.state))
 
     def addresses(self, signature: Signature, locate: Callable[[Buffer], int]) -> list[int]:
         """The state's addresses.
@@ -62,13 +63,15 @@ class StateStore:
 
     def put(self, signature: Signature, new: Sequence[Buffer]) -> None:
         """The state that a call has returned."""
-        changed = {
-            name: each for name, each in zip(signature.state, new, strict=True) if name not in signature.read_only
-        }
-        if len(changed) > len(signature.in_place):  # a new value may be a weight's buffer, or that of other state
+        changed = dict(zip(signature.state, new, strict=True))
+        for name in signature.read_only:
+            del changed[name]
+        # A new value may be a weight's buffer, or that of other state.
+        if self._own and len(changed) > len(signature.in_place):
             self._own -= {*signature.state} - {*signature.in_place}
         self._replace(changed)
-        self.keep(signature)
+        if self._unsure:
+            self.keep(signature)
 
     def keep(self, signature: Signature) -> None:
         """End a call that has left the state in its buffers.
