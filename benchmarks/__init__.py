@@ -14,3 +14,4 @@ sys.path.append(str(ROOT / "tests"))  # for `cases`
 # No peer may send usage reports, here or in a child process. Each decides when it is imported.
 os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "NNCF_CI": "1"}
 sys.modules["openvino_telemetry"] = None
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or else importing a model would start CUDA, before --jobs forks

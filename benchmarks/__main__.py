@@ -9,14 +9,18 @@ import argparse
 import json
 import sys
 import tempfile
-import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 
 import anychip
 from benchmarks import ROOT, results
-from benchmarks.catalog import BENCHMARKS
+from benchmarks.catalog import BENCHMARKS, run_case
 from benchmarks.checkout import Checkout
-from benchmarks.run import BASELINE, OURS, Run
+from benchmarks.run import BASELINE, OURS
 
 
 def selection(text: str) -> tuple[str, list[str]]:
@@ -53,6 +57,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--device", help="by default, each benchmark's own")
     add("--targets", help="by default, the device's backend")
     add("--threads", type=positive, default=2)
+    add("--jobs", type=positive, default=1, help="cases that are built or prepared at once; for the wide benchmarks")
     add("--rounds", type=positive, help="by default, each benchmark's own")
     add("--files", type=Path, default=ROOT / "build/benchmarks", metavar="DIR", help="keeps what is slow to build")
     add("--build", action="store_true", help="only build anychip's files")
@@ -63,23 +68,31 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     return parser.parse_args(arguments)
 
 
+def in_waves(function: Callable[[str], dict], cases: list[str], jobs: int) -> Iterator[dict]:
+    """No case starts until the last wave has ended, since it would hold up those that wait to be timed."""
+    if jobs == 1:
+        yield from map(function, cases)
+        return
+    for wave in (cases[first : first + jobs] for first in range(0, len(cases), jobs)):
+        with ExitStack() as stack:
+            pools = [stack.enter_context(ProcessPoolExecutor(1, get_context("fork"))) for _ in wave]
+            futures = [pool.submit(function, case) for pool, case in zip(pools, wave, strict=True)]
+            yield from ({} if future.exception() else future.result() for future in futures)
+
+
 def run_benchmark(name: str, cases: list[str], given: argparse.Namespace, checkouts: dict[str, Checkout]) -> dict:
     """A case that fails is printed and listed, and the others go on."""
     benchmark, options = BENCHMARKS[name], argparse.Namespace(**vars(given))
     options.device = given.device or benchmark.device
     options.targets = given.targets or options.device.partition(":")[0]
     result = {"benchmark": name, "rows": {}, "medians_ms": {}, "against_baseline": {}, "failed": []}
-    for case in cases:
-        try:
-            with Run(options, checkouts, benchmark.files(case, options)) as run:
-                result["rows"] |= {} if options.build else benchmark.measure(case, run)
-        except Exception:
-            traceback.print_exc()
-            result["failed"].append(case)
-        else:
-            result["medians_ms"] |= run.medians
-            result["against_baseline"] |= run.against_baseline
+    jobs = options.jobs if options.build or benchmark.worst_first else 1
+    for case, outcome in zip(cases, in_waves(partial(run_case, name, options, checkouts), cases, jobs), strict=True):
+        result["failed"] += [] if outcome else [case]
+        for key, figures in outcome.items():
+            result[key] |= figures
     if not options.build:
+        result["rows"] = dict(sorted(result["rows"].items(), key=lambda row: row[1].get(benchmark.worst_first, 0)))
         result["rows"] |= results.means(result["rows"]) if benchmark.mean else {}
         result |= results.setting(benchmark, options) | {"sources": {who: x.digest for who, x in checkouts.items()}}
         (folder := options.output or options.files).mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,8 @@
 """Every benchmark, by the name of its command, its results and its table."""
 
+import argparse
+import traceback
+
 from benchmarks import (
     compiling,
     cpu,
@@ -13,9 +16,15 @@ from benchmarks import (
     triton_kernels,
     tuning,
     vulkan,
+    wide,
 )
+from benchmarks.checkout import Checkout
+from benchmarks.run import Run
 
 BENCHMARKS = {
+    "wide-gpu": wide.GPU,
+    "wide-gpu-f32": wide.GPU_F32,
+    "wide-cpu": wide.CPU,
     "cpu": cpu.FLOAT,
     "cpu-int8": cpu.INT8,
     "footprint": footprint.BENCHMARK,
@@ -31,3 +40,14 @@ BENCHMARKS = {
     "gpu-generation": gpu_generation.BENCHMARK,
     "vulkan": vulkan.BENCHMARK,
 }
+
+
+def run_case(name: str, options: argparse.Namespace, checkouts: dict[str, Checkout], case: str) -> dict[str, dict]:
+    """Its part of the benchmark's result, or nothing if it fails."""
+    try:
+        with Run(options, checkouts, BENCHMARKS[name].files(case, options)) as run:
+            rows = {} if options.build else BENCHMARKS[name].measure(case, run)
+    except Exception:
+        traceback.print_exc()
+        return {}
+    return {"rows": rows, "medians_ms": run.medians, "against_baseline": run.against_baseline}

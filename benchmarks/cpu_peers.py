@@ -23,9 +23,9 @@ Call = Callable[[], np.ndarray]
 class Peers:
     """They get the exact shape, which suits them best. What is slow to build is kept in a folder."""
 
-    def __init__(self, workload: Workload, folder: Path, threads: int):
+    def __init__(self, workload: Workload, folder: Path, threads: int, plain: torch.nn.Module | None = None):
         self.workload, self.folder, self.threads = workload, folder, threads
-        self.plain, self.tensors = Plain(workload).eval(), tuple(workload.inputs.values())
+        self.plain, self.tensors = plain or Plain(workload).eval(), tuple(workload.inputs.values())
         self.arrays = workload.arrays
         folder.mkdir(parents=True, exist_ok=True)
 

@@ -35,7 +35,11 @@ def setting(benchmark: Benchmark, options: argparse.Namespace) -> dict[str, Any]
 
 def means(rows: Rows) -> Rows:
     figures = list(rows.values())
-    shared = [name for name in figures[0] if all(name in row for row in figures)] if len(rows) > 1 else []
+    shared = (
+        [name for name in figures[0] if all(isinstance(row.get(name), float) for row in figures)]
+        if len(rows) > 1
+        else []
+    )
     found = {name: statistics.geometric_mean(row[name] for row in figures) for name in shared}
     return {"geometric mean": found} if found else {}
 

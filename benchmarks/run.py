@@ -1,9 +1,10 @@
 """What a benchmark is, and what it is given while it runs."""
 
 import argparse
-from collections.abc import Callable, Collection, Mapping
+import fcntl
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ class Benchmark:
     device: str = "cpu"  # unless --device names another
     packages: tuple[str, ...] = ()  # whose versions matter, beside anychip's and IREE's
     mean: bool = False  # whether a last row has the geometric means
+    worst_first: str = ""  # the figure that orders the rows
 
 
 class Run(ExitStack):
@@ -40,6 +42,9 @@ class Run(ExitStack):
         self.medians: dict[str, dict[str, float]] = {}  # by race, each contender's milliseconds
         self.against_baseline: dict[str, list[float]] = {}  # by race, the quartiles of our time over the baseline's
         self.paths: dict[str, dict[str, Path]] = {}  # by file and checkout
+        options.files.mkdir(parents=True, exist_ok=True)
+        self._lock = self.enter_context((options.files / "lock").open("w"))
+        fcntl.flock(self._lock, fcntl.LOCK_SH)
         for name, file in files.items():
             builders = checkouts if file.baseline else [OURS]
             self.paths[name] = _side_by_side(lambda who, n=name, f=file: checkouts[who].built(n, f), builders)
@@ -54,6 +59,13 @@ class Run(ExitStack):
     def worker(self, who: str) -> Worker:
         self.callback((worker := Worker(self.checkouts[who].environment)).close)
         return worker
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Cases may be prepared side by side. This waits until the others are ready or done, and holds them off."""
+        fcntl.flock(self._lock, fcntl.LOCK_UN)
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        yield
 
     def race(self, label: str, contenders: Mapping[str, Contender], pace: Pace) -> dict[str, float]:
         """Each contender's median, in milliseconds. "baseline int8" is the baseline of "anychip int8"."""

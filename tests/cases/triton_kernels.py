@@ -52,7 +52,7 @@ class Case:
         expected = self.expected()
         if not torch.equal(result.isnan(), expected.isnan()):
             return math.inf
-        expected, result = expected.nan_to_num(), result.double().nan_to_num()
+        expected, result = (x.double().nan_to_num(0, 1, -1) for x in (expected, result))
         scale = expected.abs() + expected.square().mean(-1, keepdim=True).sqrt() + 1e-30
         return ((result - expected).abs() / scale).max().item() / TOLERANCES[
             "tf32" if getattr(self.site, "tf32", False) else self.site.dtype
@@ -95,6 +95,19 @@ def linear(dtype, rows, inputs, outputs, *, dynamic=True, gain=1.0, nan=False, *
     if site.transposed:
         all_buffers["weight"] = buffers["weight"].T.contiguous()
     return Case(site, {"rows": rows}, all_buffers, partial(compute, torch.float64), partial(compute, DTYPES[dtype]))
+
+
+class ExtremesCase(Case):
+    def error(self, result: torch.Tensor) -> float:
+        return super().error(result) if result.isinf().equal(self.expected().isinf()) else math.inf
+
+
+def extremes(dtype, inputs) -> Case:
+    """Infinities on either side, and the greatest finite number, which rounding it to fewer bits would make one."""
+    case = linear(dtype, 20, inputs, 24, dynamic=False, gain=0.5)
+    x, weight = case.buffers["x"], case.buffers["weight"]
+    x[1, 2], x[2, 3], weight[4, 5], weight[5, 2] = -math.inf, torch.finfo(x.dtype).max, math.inf, 0.25
+    return ExtremesCase(case.site, case.sizes, case.buffers, case.expected, case.pytorch)
 
 
 def as_codes(levels: torch.Tensor, element: str) -> torch.Tensor:
@@ -160,7 +173,7 @@ class SumCase(Case):
         return super().error(result) if right else math.inf
 
 
-def images(dtype, shape, down, across, outputs=None, *, kind=None, dynamic=True, **options) -> Case:
+def images(dtype, shape, down, across, outputs=None, *, kind=None, dynamic=True, nan=False, **options) -> Case:
     """A convolution, or without `outputs` a pooling. `shape` is [batch, height, width, channels]."""
     (batch, *image, channels), slides = shape, (down, across)
     made = [
@@ -178,6 +191,7 @@ def images(dtype, shape, down, across, outputs=None, *, kind=None, dynamic=True,
         buffers |= {"residual": random(dtype, batch, *made, outputs)} if site.residual else {}
     else:
         site = Pooling(dtype, known, channels, down, across, kind)
+    if nan or not outputs:
         buffers["x"][0, 1, 1, 0] = math.nan
 
     def compute(precision):
@@ -372,6 +386,7 @@ CASES: dict[str, Callable[[str], Case]] = {
     "linear, few rows, gated": lambda t: linear(t, 3, 4104, 40, dynamic=False, activation="gelu", gated=True),
     "linear, tf32": lambda t: linear(t, 150, 200, 264, tf32=t == "f32"),
     "linear, tf32, odd inputs": lambda t: linear(t, 70, 67, 72, tf32=t == "f32"),
+    **{f"linear, extremes, {n} inputs": partial(extremes, inputs=n) for n in (40, 264)},
     "linear, carried": lambda t: linear(t, 20, 4200, 24, dynamic=False),
     "linear, tf32, deep": lambda t: linear(t, 70, 1064, 72, dynamic=False, tf32=t == "f32"),
     "linear, tf32, few rows": lambda t: linear(t, 3, 2056, 40, dynamic=False, tf32=t == "f32"),
@@ -390,6 +405,8 @@ CASES: dict[str, Callable[[str], Case]] = {
         residual=True,
         activation="hardswish",
     ),
+    "convolution, small groups": lambda t: images(t, (2, 9, 8, 64), THREE, THREE, 64, groups=16, nan=True, bias=True),
+    "convolution, odd groups": lambda t: images(t, (1, 9, 8, 15), THREE, Slide(2, 2), 30, groups=15, nan=True),
     "convolution, patches": lambda t: images(t, (2, 17, 24, 3), Slide(8, 8), Slide(8, 8), 40, dynamic=False),
     "convolution, few pixels": lambda t: images(t, (1, 3, 4, 456), THREE, THREE, 40, dynamic=False),
     **{
@@ -400,6 +417,13 @@ CASES: dict[str, Callable[[str], Case]] = {
     },
     "depthwise": lambda t: images(
         t, (2, 9, 11, 72), Slide(3, 2, 1, 1), Slide(5, 1, 2, 3), 72, groups=72, **RESIDUAL_FIRST
+    ),
+    "depthwise, several lines": lambda t: images(t, (1, 9, 14, 600), Slide(5, 1, 1, 2), THREE, 600, groups=600),
+    "depthwise, strided lines": lambda t: images(t, (1, 17, 5, 600), Slide(3, 2, 1, 1), THREE, 600, groups=600),
+    "depthwise, dilated lines": lambda t: images(t, (1, 9, 5, 600), Slide(3, 1, 2, 2), THREE, 600, groups=600),
+    "depthwise, tall": lambda t: images(t, (1, 40, 3, 6), Slide(35, 1, 1, 3), THREE, 6, groups=6, bias=True),
+    "depthwise, one line": lambda t: images(
+        t, (2, 1, 30, 58), Slide(1), Slide(4, 1, 1, 3), 58, groups=58, dynamic=False, bias=True, residual=True
     ),
     "max pooling": lambda t: images(t, (2, 9, 11, 72), Slide(3, 2, 1, 1), Slide(3, 2, 1, 1), kind="max"),
     "mean pooling": lambda t: images(t, (2, 9, 11, 5), Slide(2, 2), THREE, kind="mean", dynamic=False),

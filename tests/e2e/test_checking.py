@@ -31,6 +31,6 @@ def test_a_faulty_optimisation(monkeypatch):
 
 
 def test_an_example_of_zeros_still_checks_something(monkeypatch):
-    monkeypatch.setattr(pipeline, "LEGALISE", (replace(drop_relu, roots={"aten.sqrt"}), *pipeline.LEGALISE))
+    monkeypatch.setattr(pipeline, "BEFORE_FUSION", (replace(drop_relu, roots={"aten.sqrt"}), *pipeline.BEFORE_FUSION))
     with pytest.raises(anychip.MismatchError):
         anychip.compile(Lambda(torch.sqrt), (torch.zeros(9),), targets=[CPU])

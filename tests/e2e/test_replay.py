@@ -138,11 +138,12 @@ def stateful_calls() -> bool:
 
     def work(launch):
         found[:] = relative(seen)
-        if "reduction_D" in launch.kernel:
-            ctypes.memset(results := launch.addresses[-1], mark, allocation_of(results)[1])
-            ctypes.c_int32.from_address(results).value = fault  # the flags come first
-        if "reduction_64xD" in launch.kernel:  # whose last input is the old total
-            read.append(ctypes.string_at(launch.addresses[-2], 256)[-1])
+        if (len(launch.addresses), len(launch.constants)) == (2, 1):  # from partial flags to the flag
+            start, size = allocation_of(launch.addresses[-1])
+            ctypes.memset(start, mark, size)
+            ctypes.c_int32.from_address(launch.addresses[-1]).value = fault
+        if (len(launch.addresses), len(launch.constants)) == (3, 1):  # from the old total and partial sums
+            read.append(ctypes.string_at(launch.addresses[0], 256)[-1])
 
     seen, launched = watch(model.artifact, work=work), []
     last, total = 7, 0

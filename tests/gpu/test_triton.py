@@ -91,6 +91,21 @@ def test_configurations(name, dtype, archs, choices):
     assert not [(label, share) for label, share in errors if not share <= 1]
 
 
+@pytest.mark.parametrize("positive", [False, True])
+@pytest.mark.parametrize("inputs", [8, 32, 128, 192, 256, 1024, 16384])
+def test_split_products_are_as_accurate_as_cublas(inputs, positive, archs):
+    """Tensor cores truncate as they add, which shows most in a sum of positive terms."""
+    torch.set_default_device("cuda")
+    case, chip = cases.linear("f32", 4096, inputs, 1024), CHIPS[archs[-1]]
+    for name in ("x", "weight") if positive else ():
+        case.buffers[name].abs_()
+    start, result = bind(compile_plan(planner.plans(case.site, chip)[0], chip), case, margin=64)
+    start()
+    ours, theirs = ((x - case.expected()).norm() / case.expected().norm() for x in (result(), case.pytorch()))
+    print(f"{ours:.2e} against {theirs:.2e}")
+    assert ours <= 1.1 * theirs
+
+
 @pytest.mark.parametrize("name", FAR)
 def test_past_32_bit_indices(name, archs):
     torch.set_default_device("cuda")

@@ -74,6 +74,11 @@ def without_code(module, *args, **options):
         return anychip.compile(module, *args, cache=False, **options)
 
 
+def without_fusion(monkeypatch):
+    """IREE then gets every op, as it gets those that fusion leaves."""
+    monkeypatch.setattr("anychip.kernels.loops.generators.find", lambda target: None)
+
+
 def kernels(artifact, target=CPU):
     """The kernel at each heavy op, in order."""
     return [site.kernel for module in artifact.main.modules if module.target == target for site in module.sites]

@@ -11,7 +11,7 @@ from importlib.metadata import version
 import pytest
 import torch
 from cases.triton_step_kernels import EVERY_CASE as CASES
-from helpers.triton_interpreter import hasten, mend_loop_bounds
+from helpers.triton_interpreter import hasten, mend_loop_bounds, narrow_products
 
 from anychip.kernels.triton import planner
 from anychip.kernels.triton.plan import source
@@ -19,7 +19,7 @@ from anychip.targets.cuda.targets import TARGETS
 
 CHIPS = {target.name: target.triton for target in TARGETS}
 CODES = {"fp8": torch.float8_e4m3fn}
-VARIANTS = [("cuda:sm_80", "f16"), ("cuda:sm_90", "f16"), ("cuda:sm_80", "f32")]
+VARIANTS = [("cuda:sm_80", "f16"), ("cuda:sm_90", "f16"), ("cuda:sm_80", "f32"), ("cuda:sm_90", "f32")]
 # These are sized to reach the 16-bit tilings. In f32's small tiles they would take long and show nothing new.
 LARGE = {"linear, 700 rows", "linear, 700 known rows", "linear, 60 known rows", "linear, many rows", "attention, long"}
 # These are to give a Gluon program many tiles, or to keep every processor busy, where a race may show.
@@ -101,6 +101,7 @@ def unpack_pair(byte, zero, scale, words):
 
 if __name__ == "__main__":
     hasten()
+    narrow_products()
     if version("triton").startswith("3.6."):
         mend_loop_bounds()
     # The interpreter has no assembly. With so few processors, each persistent program takes many tiles.

@@ -6,7 +6,7 @@ from collections import deque
 import numpy as np
 import pytest
 import torch
-from helpers.harness import CPU, DYNAMIC
+from helpers.harness import CPU, DYNAMIC, without_code
 from torch import nn
 
 import anychip
@@ -158,3 +158,17 @@ def left_on():
 def test_a_dropout_that_is_left_on_is_refused(make):
     with pytest.raises(anychip.CompileError, match="random numbers in 1"):
         loaded(make(), torch.randn(3, 4))
+
+
+@pytest.mark.parametrize("source", [lambda x: x > 0, lambda x: (x * 9).long(), lambda x: x[0], lambda x: x[:1].half()])
+def test_a_copy_into_a_buffer_keeps_its_type_and_shape(source):
+    class Keeps(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("last", torch.zeros(3, 4))
+
+        def forward(self, x):
+            return self.last.copy_(source(x)), self.last + self.last
+
+    outputs = without_code(Keeps(), (torch.randn(3, 4),)).main.signature.outputs
+    assert [(spec.dtype, spec.shape) for spec in outputs] == [("f32", (3, 4))] * 2

@@ -54,6 +54,15 @@ class KernelSite(Struct, frozen=True):
     sizes: dict[str, str] = field(name="sizes")  # each of the site's sizes, as a product of the program's
 
 
+class KernelCost(Struct, frozen=True):
+    """The least that one launch must do, in terms of the program's sizes."""
+
+    symbols: tuple[str, ...] = field(name="symbols")  # of its kernel, or of one for each band
+    bytes: str = field(name="bytes")  # read and written
+    operations: str = field(name="operations", default="0")  # of its products, which count two each
+    arithmetic: str = field(name="arithmetic", default="")  # the type that those are multiplied in
+
+
 class Module(Struct, frozen=True):
     """The code for one target."""
 
@@ -70,6 +79,7 @@ class Module(Struct, frozen=True):
     # `main` takes a buffer for its intermediate values, after its other arguments.
     workspace: bool = field(name="workspace", default=False)
     kernel_sites: tuple[KernelSite, ...] = field(name="kernel_sites", default=())
+    costs: tuple[KernelCost, ...] = field(name="costs", default=())
     plan_version: int | None = field(name="plan_version", default=None)  # of its launch plan, if it has one
     no_plan: str = field(name="no_plan", default=NO_RECORDER)  # or else why not, for users
 

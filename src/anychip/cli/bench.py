@@ -147,8 +147,10 @@ def _measured(start: str, report: dict[str, Any]) -> Iterator[str]:
     yield f"  {start}{figures} ({report['calls']} calls)"
     for title in ("kernel", "module") if "profile" in report else ():
         lines = report["profile"][f"by_{title}"]
-        yield from ("", f"{'ms':>9} {'share':>6} {'calls':>6}  {title}")
-        yield from (f"{x['ms']:9.3f} {x['share']:6.1%} {x['calls']:6}  {x['name']}" for x in lines[:_LINES])
+        yield from ("", f"{'ms':>9} {'share':>6} {'calls':>6} {'of its limit':>15}  {title}")
+        for x in lines[:_LINES]:
+            limit = f"{x['of_limit']:.0%} {x['limit']:10}" if x["limit"] else ""
+            yield f"{x['ms']:9.3f} {x['share']:6.1%} {x['calls']:6} {limit:>15}  {x['name']}"
         if rest := lines[_LINES:]:
-            yield f"{sum(line['ms'] for line in rest):9.3f} {'':13}  {len(rest)} more, which --json lists"
+            yield f"{sum(line['ms'] for line in rest):9.3f} {'':29}  {len(rest)} more, which --json lists"
     yield from [""] * (bool(start) and "profile" in report)

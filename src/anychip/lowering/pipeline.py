@@ -1,17 +1,19 @@
 """The two stages of lowering: one that all targets share, and one for each."""
 
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from anychip.artifact.manifest import Binding, KernelSite, SiteChoice
+from anychip.artifact.manifest import Binding, KernelCost, KernelSite, SiteChoice
 from anychip.core.program import Origin, Program
 from anychip.core.records import replace
 from anychip.core.target import IreeTarget
 from anychip.errors import AnychipError, CompileError, RefusalError
 from anychip.kernels.launch import CodeObject, Launch, Ptx, ShaderCode, VectorCode
+from anychip.kernels.loops import generators
 from anychip.kernels.tuning_table import TuningTable
 from anychip.lowering.custom.user_kernels import UserKernels
+from anychip.lowering.fusion import Fusion
 from anychip.lowering.ir import rewriter
 from anychip.lowering.ir.graph import Module
 from anychip.lowering.ir.rewriter import Pass
@@ -41,6 +43,7 @@ from anychip.lowering.passes.legalize.shield_constants import shield_constants
 from anychip.lowering.passes.legalize.widen_narrow_floats import widen_narrow_floats
 from anychip.lowering.passes.precision.widen_norms import widen_norms
 from anychip.lowering.passes.select.select_kernels import Selection
+from anychip.lowering.passes.simplify.align_inputs import align_inputs
 from anychip.lowering.passes.simplify.find_windows import find_windows
 from anychip.lowering.passes.simplify.fold_scales import fold_scales
 from anychip.lowering.passes.simplify.fold_score_scale import fold_score_scale
@@ -48,7 +51,6 @@ from anychip.lowering.passes.simplify.group_heads import group_heads
 from anychip.lowering.passes.simplify.name_activations import name_activations
 from anychip.lowering.passes.simplify.simplify_mask import simplify_mask
 from anychip.lowering.passes.simplify.simplify_views import simplify_views
-from anychip.lowering.passes.simplify.sink_permutes import sink_permutes
 from anychip.lowering.passes.simplify.unflatten_batches import unflatten_batches
 from anychip.ops.base import registry
 from anychip.ops.custom import CUSTOM
@@ -83,10 +85,8 @@ PLAIN = (
 )
 LAYERS = (fuse_linear, fuse_convolution)  # which quantization needs, on the plain path too
 EXPAND = (gather_from_codes, expand_ops, expand_activations)
+BEFORE_FUSION = (gather_from_panels, *EXPAND, flatten_matmul)
 LEGALISE = (
-    gather_from_panels,
-    *EXPAND,
-    flatten_matmul,
     widen_narrow_floats,
     simplify_views,
     separate_crossed_reads,
@@ -120,6 +120,7 @@ class LoweredProgram:
     results: int = 0  # how many the runtime reads
     donated: int = 0  # as in the signature
     overwritten: tuple[int, ...] = ()  # as in the signature
+    costs: tuple[KernelCost, ...] = ()
 
 
 def optimise(
@@ -162,15 +163,18 @@ def lower(
         Binder(),
     )
     module.stored = stored or {}
-    layouts = (simplify_views, sink_permutes) if (target.vectors or target.triton) and not target.plain else ()
+    fusion = Fusion(*found, target.loops.translation) if (found := generators.find(target)) else None
     windows = (find_windows,) if not target.vectors and not target.plain else ()
+    aligning = (align_inputs,) if target.triton and fusion else ()
     custom = selection.for_users_ops(), replace(expand_ops, roots=frozenset({CUSTOM.name}))
     tiny = (scale_tiny_constants,) if target.loops.relaxed else ()
     calls = (inline_calls,) if module.private else ()
-    _run(module, (*calls, *custom, *windows, selection.as_pass(), *layouts, *LEGALISE, *tiny, binder.as_pass()), dump)
+    early = (*calls, *custom, *windows, *aligning, selection.as_pass(), *BEFORE_FUSION)
+    _run(module, (*early, *([fusion.fuse_loops] if fusion else ()), *LEGALISE, *tiny, binder.as_pass()), dump)
+    launches = selection.launches | (fusion.launches if fusion else {})
     if tiny:
         refuse_tiny_constants(module, target.name)
-    for name, launch in selection.launches.items() if dump else ():
+    for name, launch in launches.items() if dump else ():
         _write(dump, f"kernels/{name}.{_SUFFIXES[type(launch.code)]}", launch.code.text)
     flags: tuple[str, ...] = (f"--iree-input-demote-f64-to-f32={str(not _needs_doubles(module, target)).lower()}",)
     # IREE 3.14 cannot compile a bf16 constant that it has inlined, and our loops read no inlined table.
@@ -181,9 +185,10 @@ def lower(
     bindings, sites = tuple(binder.bindings.values()), tuple(selection.choices)
     signature = program.signature
     results = len(signature.result_names) + bool(signature.faults)
-    kernels = selection.kernel_sites, selection.launches
+    kernels = selection.kernel_sites, launches
     lowered = LoweredProgram(target, module.text(), flags, bindings, sites, ops, workspace, *kernels)
-    return replace(lowered, results=results, donated=signature.donated, overwritten=signature.overwritten)
+    costs = (*selection.costs, *(fusion.costs if fusion else ()))
+    return replace(lowered, results=results, donated=signature.donated, overwritten=signature.overwritten, costs=costs)
 
 
 def expand(program: Program, passes: Iterable[Pass] = (), dump: Path | None = None) -> Module:
@@ -221,21 +226,23 @@ def _parse(program: Program) -> Module:
     return module
 
 
-def _run(module: Module, passes: Iterable[Pass], dump: Path | None) -> None:
+def _run(module: Module, passes: Iterable[Pass | Callable[[Module], None]], dump: Path | None) -> None:
+    """A pass that is a function edits the module as a whole."""
     if dump:
         _write(dump, "00-input.mlir", module.text(locations=False))
     for number, rewrite in enumerate(passes, 1):
+        name, code = (rewrite.name, rewrite.rule) if isinstance(rewrite, Pass) else (rewrite.__name__, rewrite)
         try:
-            rewriter.apply(module, rewrite)
+            rewriter.apply(module, rewrite) if isinstance(rewrite, Pass) else rewrite(module)
         except AnychipError:
             raise
         except Exception as error:  # a bug of ours, which the plain path may get round
             cause = f"{type(error).__name__}: {error}".splitlines()[0][:200]
-            if not rewrite.rule.__module__.startswith("anychip."):
-                raise RefusalError(f"The pass {rewrite.name} failed: {cause}\n--verbose shows where.") from error
-            raise CompileError(f"The pass {rewrite.name} failed: {cause}\nThis is a bug in anychip.") from error
+            if not code.__module__.startswith("anychip."):
+                raise RefusalError(f"The pass {name} failed: {cause}\n--verbose shows where.") from error
+            raise CompileError(f"The pass {name} failed: {cause}\nThis is a bug in anychip.") from error
         if dump:
-            _write(dump, f"{number:02}-{rewrite.name}.mlir", module.text(locations=False))
+            _write(dump, f"{number:02}-{name}.mlir", module.text(locations=False))
 
 
 def _write(folder: Path | None, name: str, text: str) -> None:

@@ -32,6 +32,14 @@ class DeviceLost(DeviceError):
     """The driver has lost the device, which must be opened anew."""
 
 
+@dataclass(frozen=True)
+class Limits:
+    """The most that a device does in a second."""
+
+    bandwidth: float  # bytes that a copy reads and writes
+    rates: Mapping[str, float]  # operations, by the type that is multiplied
+
+
 class Guard:
     """The context for all work on a device, on any thread. It turns the driver's exceptions into `DeviceError`.
 
@@ -155,6 +163,10 @@ class Device(ABC):
     def open(self, threads: int | None) -> Memory[Any]:
         """Open the device, and give its memory. `threads` is the user's limit on the host's threads."""
         return ArrayMemory()
+
+    def limits(self, threads: int | None) -> Limits | None:
+        """Measure them for a profile, if the backend can. The device is open."""
+        return None
 
     @abstractmethod
     def load(

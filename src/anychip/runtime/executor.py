@@ -50,6 +50,7 @@ class Executor:
         threads: int | None,
         state: StateStore | None = None,
     ):
+        self.threads = threads
         if module.toolchain != device.toolchain:
             raise ArtifactError(
                 f"{artifact} was built with {module.toolchain}, and {device.toolchain} is installed. Where anychip's"

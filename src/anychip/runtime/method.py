@@ -7,7 +7,7 @@ from typing import Any
 
 from anychip.core import sizes
 from anychip.errors import AnychipError, DeviceError
-from anychip.runtime.device import Timings
+from anychip.runtime.device import Limits, Timings
 from anychip.runtime.executor import Executor
 from anychip.runtime.interop import arguments, write_back
 from anychip.runtime.interop.exchange import Exchange, exchange_for
@@ -89,6 +89,17 @@ class Method:
             results, updates = results[: len(signature.outputs)], results[len(signature.outputs) :]
             write_back.apply(signature, given, updates)
         return results, values
+
+
+def sizes_of(method: Method, inputs: Mapping[str, Any]) -> Mapping[str, int]:
+    """The values that `inputs` give the dynamic sizes."""
+    return method._conform(Exchange(method._open().memory), method._arguments.by_name(inputs))[2]
+
+
+def limits_of(method: Method) -> Limits | None:
+    executor = method._open()
+    with executor.guard:
+        return executor.device.limits(executor.threads)
 
 
 def time_kernels(method: Method, inputs: Mapping[str, Any], seconds: float) -> list[Timings]:

@@ -56,11 +56,15 @@ def test_batch_norms_are_folded_again_for_other_weights(blocks):
         assert_same(anychip.load(blocks, weights=other.state_dict())(x), other(x))
 
 
+def transposed(module, x, folder):
+    """The shapes of the tensors that a kernel transposes."""
+    anychip.compile(module, x, targets=CPU, dump=folder)
+    last = max(next(folder.glob("cpu*")).glob("[0-9]*.mlir")).read_text()
+    return re.findall(r"flow.dispatch @vector_fused_transpose.*? : \(tensor<(\w+)xf32>", last)
+
+
 def test_only_the_input_is_transposed(tmp_path):
-    anychip.compile(Blocks().eval(), torch.randn(1, 3, 32, 32), targets=CPU, dump=tmp_path)
-    last = max(next(tmp_path.glob("cpu*")).glob("[0-9]*.mlir")).read_text()
-    moved = re.findall(r"aten.permute .*? : !torch.vtensor<\[(.*?)\]", last)
-    assert [shape for shape in moved if not shape.endswith(",1,1")] == ["1,3,32,32"]
+    assert transposed(Blocks().eval(), torch.randn(1, 3, 32, 32), tmp_path) == ["1x3x32x32"]
 
 
 def test_a_profile_names_kernels_and_modules(blocks):
@@ -68,6 +72,7 @@ def test_a_profile_names_kernels_and_modules(blocks):
     assert {line.name: line.calls for line in found.by_kernel}["vector.convolution"] == 3
     assert {"stem.*", "wide.*", "excite"} <= {line.name for line in found.by_module}
     assert sum(line.share for line in found.by_module) == pytest.approx(1)
+    assert 2 * 2 * 3 * 16 * 16 * 4 in {line.bytes for line in found.by_symbol}  # putting the channels last
 
 
 def test_bf16_is_stored_once_for_every_cpu():
@@ -102,10 +107,8 @@ def test_resizing_and_group_norm_keep_the_channels_last(tmp_path):
 
     steps = [nn.GroupNorm(2, 8), Lambda(lambda x: resize(x, "bilinear")), Lambda(lambda x: resize(x, "nearest"))]
     module = nn.Sequential(*(part for step in steps for part in (nn.Conv2d(8, 8, 1), step)), nn.Conv2d(8, 4, 1))
-    anychip.compile(assert_agrees(module, (torch.randn(2, 8, 5, 7),)), targets=CPU, dump=tmp_path)
-    last = max(next(tmp_path.glob("cpu*")).glob("[0-9]*.mlir")).read_text()
-    moved = re.findall(r"aten.permute .*? : !torch.vtensor<\[(.*?)\]", last)
-    assert [shape for shape in moved if "1" not in shape.split(",")] == ["2,8,5,7", "2,20,28,4"]
+    assert_agrees(module, (x := torch.randn(2, 8, 5, 7),))
+    assert transposed(module, x, tmp_path) == ["2x8x5x7", "2x20x28x4"]
 
 
 def test_fractional_factors_and_windows_larger_than_the_image():

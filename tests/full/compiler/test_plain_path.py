@@ -37,6 +37,6 @@ def test_a_faulty_kernel(monkeypatch, caplog, fault, cause):
 
 @pytest.mark.falls_back
 def test_a_fault_on_every_path_is_an_error(monkeypatch):
-    monkeypatch.setattr(pipeline, "LEGALISE", (drop_relu, *pipeline.LEGALISE))
+    monkeypatch.setattr(pipeline, "BEFORE_FUSION", (drop_relu, *pipeline.BEFORE_FUSION))
     with pytest.raises(anychip.MismatchError, match=f"The code for {CPU} disagrees with PyTorch"):
         anychip.compile(nn.ReLU(), (-randn(9).abs(),), targets=[CPU])

@@ -120,7 +120,7 @@ def wrong_pass(stage, root, rule):
         if stage == "shared":
             patch.setattr(stages, "SHARED", (*pipeline.SHARED, faulty))
         else:
-            patch.setattr(pipeline, "LEGALISE", (faulty, *pipeline.LEGALISE))
+            patch.setattr(pipeline, "BEFORE_FUSION", (faulty, *pipeline.BEFORE_FUSION))
 
     return plant
 

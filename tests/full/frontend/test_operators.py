@@ -5,7 +5,7 @@ from math import inf, nan
 
 import pytest
 import torch
-from helpers.harness import CPU, Lambda, assert_agrees, dynamic
+from helpers.harness import CPU, Lambda, assert_agrees, dynamic, without_fusion
 from torch import randn, tensor
 
 import anychip
@@ -154,6 +154,7 @@ def test_the_workaround_is_still_needed(fault, monkeypatch):
         monkeypatch.setattr(pipeline, "LEGALISE", tuple(p for p in pipeline.LEGALISE if p.name != workaround))
     else:
         monkeypatch.setitem(registry.RULES, workaround, [])
+    without_fusion(monkeypatch)
     monkeypatch.setattr(codegen, "_only_gathers", lambda function: False)  # IREE gets those that our loops decline
     shapes = {"shared_target": dynamic((0,)), "scattered_into_itself": dynamic((0, 1))}.get(fault)
     with pytest.raises((CompileError, MismatchError, AssertionError)):
@@ -167,6 +168,7 @@ def test_iree_still_never_ends_on_gathers_of_one_element(monkeypatch):
         loss = torch.nn.functional.nll_loss
         return loss(x[0], i, weights[0], reduction="none"), loss(x[1], j, weights[1])
 
+    without_fusion(monkeypatch)
     monkeypatch.setitem(registry.RULES, aten.gather.default, [])
     monkeypatch.setattr(driver, "_PATIENCE", (8, 0))
     with pytest.raises(CompileError, match="had not ended"):

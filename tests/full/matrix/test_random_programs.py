@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 from cases.programs import generate
+from helpers.harness import without_fusion
 from helpers.program_judge import Verdict, batches, judge, settle
 
 from anychip.lowering.iree import aliasing
@@ -36,6 +37,7 @@ def test_programs_are_right(device, numbers):
 
 
 def test_the_programs_find_a_write_that_overlaps(monkeypatch):
+    without_fusion(monkeypatch)
     monkeypatch.setattr(aliasing, "separate_writes", lambda module, donated: 0)
     shifts = [each for each in map(generate, range(24)) if "state[:, 1:] = state[:, :-1].clone()" in each.lines]
     assert "wrong" in [verdict.outcome for verdict in judge(shifts, "cpu")]

@@ -9,7 +9,7 @@ import torch
 import transformers as hf
 from cases.families import encoder_decoder_sizes, sizes, text_sizes, tokens
 from cases.language_models import greedy
-from helpers.harness import CPU, DYNAMIC, Lambda, assert_same, kernels
+from helpers.harness import CPU, DYNAMIC, Lambda, assert_same, kernels, without_fusion
 from torch import nn, randn
 
 import anychip
@@ -89,6 +89,7 @@ def test_a_layer_that_clamps_its_overflows_compiles_in_f16():
 
 
 def test_a_softmax_that_iree_cannot_place_keeps_the_models_kernels(monkeypatch):
+    without_fusion(monkeypatch)
     tried, generate = [], driver._generate
     monkeypatch.setattr(driver, "_generate", lambda *args: tried.append(args[0].target) or generate(*args))
     model = hf.BloomModel(hf.BloomConfig(vocab_size=211, hidden_size=48, n_layer=1, n_head=6))

@@ -2,7 +2,7 @@
 
 import pytest
 from cases import format1
-from helpers.harness import CPU
+from cases.format1 import CPU
 
 import anychip
 from anychip.comparison import add_traced_code

@@ -49,21 +49,17 @@ rule(aten._native_batch_norm_legit_functional.default)(
 def group_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, batch: int, channels: int, area: int, groups: int, eps: float
 ) -> tuple[Tensor, ...]:
-    """Group norm by way of each channel's means, which suits images that have their channels last."""
-    x, image = wide(x), list(range(2, x.ndim))
-
-    def by_group(values: Tensor) -> Tensor:
-        return (values.mean(image) if image else values).reshape(batch, groups, channels // groups).mean(2)
+    """Group norm by way of each channel's moments, which one pass finds whether channels come first or last."""
+    x, image, grouped = wide(x), range(2, x.ndim), (batch, groups, channels // groups)
 
     def spread(values: Tensor) -> Tensor:
-        """As a sum, since IREE would carry a reshape into the image's loops, and leave a group as the innermost."""
-        member = torch.arange(channels)[:, None] // (channels // groups) == torch.arange(groups)
-        return torch.where(member, values[:, None], 0).sum(2).reshape(batch, channels, *[1] * len(image))
+        return values.expand(grouped).reshape(batch, channels, *[1] * len(image))
 
-    mean = by_group(x)
-    centered = x - spread(mean)
-    scale = (by_group(centered * centered) + eps).rsqrt()
-    return _by_channel(centered * spread(scale), weight, bias), mean, scale
+    means, variances = _moments(x, image) if image else (x, torch.zeros_like(x))
+    mean, between = _moments(means.reshape(grouped), [2])
+    scale = (between + variances.reshape(grouped).mean(2, keepdim=True) + eps).rsqrt()
+    y = _by_channel((x - spread(mean)) * _by_channel(spread(scale), weight, None), None, bias)
+    return y, mean.squeeze(2), scale.squeeze(2)
 
 
 @rule(aten.native_layer_norm.default)

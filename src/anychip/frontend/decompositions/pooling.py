@@ -85,22 +85,35 @@ def max_pool(
 
 
 def _suits_kernels(x: Tensor, ceil_mode: bool, kernel: Any, *others: Any) -> bool:
-    """Whether kernels cover a pooling.
+    """Whether kernels cover a pooling, with some padding if it rounds sizes up.
 
     Such a pooling is kept whole, for a kernel or else for the pass that expands it.
     """
     numbers = [n for values in (kernel, *others) for n in per_axis(values, 2)]
-    usual = x.ndim == 4 and x.dtype in (torch.float32, *NARROW) and not ceil_mode and is_static(*numbers)
+    usual = x.ndim == 4 and x.dtype in (torch.float32, *NARROW) and is_static(*numbers, *x.shape[2:] * ceil_mode)
     return usual and math.prod(per_axis(kernel, 2)) <= 25
+
+
+def _lengthened(x: Tensor, windows: list[_Windows], fill: float, kernel: Any, stride: Any, *others: Any) -> Tensor:
+    """`x` with so much more at its ends that rounding down gives as many windows as rounding up did."""
+    settings = [per_axis(values, 2) for values in (kernel, stride or kernel, *others)]
+    missing = [
+        max((len(window.places) - 1) * step + dilation * (taps - 1) + 1 - size - 2 * padding, 0)
+        for window, size, taps, step, padding, dilation in zip(windows, x.shape[2:], *settings, strict=True)
+    ]
+    return aten.constant_pad_nd(x, [0, missing[1], 0, missing[0]], fill) if any(missing) else x
 
 
 @rule(aten.max_pool2d.default)
 def max_pool_alone(
     x: Tensor, kernel: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
 ) -> Any:
-    if _suits_kernels(x, ceil_mode, kernel, stride, padding, dilation):
+    settings = kernel, stride, padding, dilation
+    if not _suits_kernels(x, ceil_mode, *settings):
+        return aten.max_pool2d_with_indices(x, *settings, ceil_mode)[0]
+    if not ceil_mode:
         return NotImplemented
-    return aten.max_pool2d_with_indices(x, kernel, stride, padding, dilation, ceil_mode)[0]
+    return aten.max_pool2d(_lengthened(x, _all_sliding(x, 2, True, *settings), -math.inf, *settings), *settings)
 
 
 @family(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
@@ -119,12 +132,17 @@ def average_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Any:
-    rank, by_taps = _rank(op), not divisor_override and (count_include_pad or not any(per_axis(padding, 2)))
-    if rank == 2 and by_taps and _suits_kernels(x, ceil_mode, kernel, stride, padding):
+    rank, by_taps = _rank(op), count_include_pad or not any(per_axis(padding, 2))
+    covered = rank == 2 and not divisor_override and _suits_kernels(x, ceil_mode, kernel, stride, padding)
+    if covered and by_taps and not ceil_mode:
         return NotImplemented
     windows = _all_sliding(x, rank, ceil_mode, kernel, stride, padding, 1)
     axes = zip(windows, x.shape[-rank:], per_axis(padding, rank), strict=True)
     counts = [(w.places < size + margin if count_include_pad else w.inside).sum(1) for w, size, margin in axes]
+    if covered:
+        longer = _lengthened(x, windows, 0.0, kernel, stride, padding, 1) if ceil_mode else x
+        gains = math.prod(per_axis(kernel, 2)) / (counts[0][:, None] * counts[1]).float()
+        return wide(aten.avg_pool2d(longer, kernel, stride, padding)) * gains
     return _average(x, windows, [divisor_override] if divisor_override else counts)
 
 

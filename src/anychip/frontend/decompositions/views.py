@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from anychip.core.dtypes import NUMPY, short_name
 from anychip.frontend.decompositions.axes import NARROW, along, as_tensor, is_empty, is_static, positions, take
-from anychip.frontend.decompositions.registry import Unsupported, aten, family, rule
+from anychip.frontend.decompositions.registry import Unsupported, at_export, aten, family, rule
 
 
 @rule(aten.squeeze.dims)
@@ -50,6 +50,16 @@ def cat(tensors: Sequence[Tensor], axis: int = 0) -> Any:
     if not any(is_empty(x) or x.dtype != dtype for x in tensors):
         return NotImplemented
     return torch.cat([x.to(dtype) for x in tensors if not is_empty(x)] or [tensors[0]], axis)
+
+
+@at_export(aten.copy.default)
+def conforming_copy(x: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+    """Export replaces a copy into a buffer by its source, and so would lose a cast or a broadcast."""
+    sizes = zip(x.shape, source.shape, strict=False)
+    if (x.dtype, x.ndim) == (source.dtype, source.ndim) and all(statically_known_true(a == b) for a, b in sizes):
+        return NotImplemented
+    fitted = source.to(x.dtype).reshape(source.shape[max(source.ndim - x.ndim, 0) :]).expand(x.shape)
+    return aten.copy(x, fitted.clone())
 
 
 @rule(aten.copy.default)

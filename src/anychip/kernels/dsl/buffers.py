@@ -10,11 +10,18 @@ FLOATS = ("f32", "f16", "bf16")
 BYTES = {"f32": 4, "f16": 2, "bf16": 2, "bool": 1, "i8": 1, "i16": 2, "i32": 4, "index": 8}
 
 # bf16 is handled as bits, so that no processor needs an instruction or a library call for it.
-_STORED_AS = {"bf16": "i16", "bool": "i8", "index": "i64"}
+_STORED_AS = {"bf16": "i16", "bool": "i8", "u8": "i8", "index": "i64"}
 
 
 def stored_as(dtype: str) -> str:
     return _STORED_AS.get(dtype, dtype)
+
+
+def bf16_bits(value: Value) -> Value:
+    """The nearest bf16, in the low half of an i32."""
+    bits = value.cast("bitcast", "i32")
+    nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return where(value.equals(value), nearest_even, 0x7FC0)  # rounding can undo a NaN
 
 
 @dataclass(frozen=True)
@@ -84,6 +91,21 @@ class Buffer:
             types = f"{self.memref}, {mask.type}, {stored.type}"
             self.code.lines.append(f"vector.maskedstore {at}, {mask}, {stored} : {types}")
 
+    def gather(self, offsets: Value, mask: Value | None = None) -> Value:
+        """One element for each lane of `offsets`. Lanes outside `mask` are zero."""
+        type = self._stored(offsets.type.lanes)
+        mask, zero = self._all_unless(mask, type.lanes), self.code.constant(self.blank, type)
+        types = f"{self.memref}, {offsets.type}, {mask.type}, {type} into {type}"
+        return self._widen(self.code.emit(f"vector.gather {self._at(0)}[{offsets}], {mask}, {zero} : {types}", type))
+
+    def scatter(self, offsets: Value, value: Value, mask: Value | None = None) -> None:
+        stored, mask = self._narrow(value), self._all_unless(mask, value.type.lanes)
+        types = f"{self.memref}, {offsets.type}, {mask.type}, {stored.type}"
+        self.code.lines.append(f"vector.scatter {self._at(0)}[{offsets}], {mask}, {stored} : {types}")
+
+    def _all_unless(self, mask: Value | None, lanes: int) -> Value:
+        return self.code.constant(True, Type("i1", lanes)) if mask is None else mask
+
     def prefetch(self, index: Index) -> None:
         """Start bringing a cache line to the second level."""
         self.code.lines.append(f"memref.prefetch {self._at(index)}, read, locality<2>, data : {self.memref}")
@@ -109,9 +131,7 @@ class Buffer:
             operation = f'llvm.inline_asm "vcvtneps2bf16 $1, $0", "=v,v" {value} : ({value.type}) -> {halves}'
             return self.code.emit(operation, halves)
         if self.dtype == "bf16":
-            bits = value.cast("bitcast", "i32")
-            nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-            return where(value.equals(value), nearest_even, 0x7FC0).cast("trunci", "i16")  # rounding can undo a NaN
+            return bf16_bits(value).cast("trunci", "i16")
         return value.cast("index_cast", "i64") if self.dtype == "index" else value
 
 

@@ -150,6 +150,16 @@ class Function(Code):
         yield
         self.lines.append("}")
 
+    def either(self, condition: Value, yes: Callable[[], Value], no: Callable[[], Value]) -> Value:
+        """The value of one branch. The other is not run."""
+        start = len(self.lines)
+        for branch, end in ((yes, "} else {"), (no, "}")):
+            value = branch()
+            self.lines += [f"scf.yield {value} : {value.type}", end]
+        result = self.fresh(value.type)
+        self.lines.insert(start, f"{result} = scf.if {condition} -> ({value.type}) {{")
+        return result
+
     def launch(
         self,
         kernel: str,

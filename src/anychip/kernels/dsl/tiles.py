@@ -45,11 +45,14 @@ def copy_rows(
 
 def transpose(f: Function, source: Buffer, source_pitch: int, target: Buffer, target_pitch: int) -> None:
     """One square of `lanes` by `lanes`, in registers."""
-    rows = [source.load(row * source_pitch) for row in range(f.lanes)]
-    half = f.lanes // 2
-    low = [lane + side for lane in range(half) for side in (0, f.lanes)]
+    for row, vector in enumerate(transposed([source.load(row * source_pitch) for row in range(f.lanes)])):
+        target.store(row * target_pitch, vector)
+
+
+def transposed(rows: Sequence[Value]) -> Sequence[Value]:
+    half = len(rows) // 2
+    low = [lane + side for lane in range(half) for side in (0, len(rows))]
     high = [lane + half for lane in low]
     for _ in range(half.bit_length()):  # each round of interleaving moves one bit from the row to the column
         rows = [shuffle(rows[row], rows[row + half], picks) for row in range(half) for picks in (low, high)]
-    for row, vector in enumerate(rows):
-        target.store(row * target_pitch, vector)
+    return rows

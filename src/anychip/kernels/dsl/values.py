@@ -117,48 +117,48 @@ class Value:
     __rmul__ = __mul__
 
     def __truediv__(self, other: Operand) -> "Value":
-        return _apply("arith.divf", self, other)
+        return apply("arith.divf", self, other)
 
     def __rtruediv__(self, other: float) -> "Value":
-        return _apply("arith.divf", other, self)
+        return apply("arith.divf", other, self)
 
     def __floordiv__(self, other: Index) -> "Value":
-        return _apply("arith.divui", self, other)
+        return apply("arith.divui", self, other)
 
     def __rfloordiv__(self, other: int) -> "Value":
-        return _apply("arith.divui", other, self)
+        return apply("arith.divui", other, self)
 
     def __mod__(self, other: Index) -> "Value":
-        return _apply("arith.remui", self, other)
+        return apply("arith.remui", self, other)
 
     def __and__(self, other: Index) -> "Value":
-        return _apply("arith.andi", self, other)
+        return apply("arith.andi", self, other)
 
     def __or__(self, other: Index) -> "Value":
-        return _apply("arith.ori", self, other)
+        return apply("arith.ori", self, other)
 
     def __xor__(self, other: Index) -> "Value":
-        return _apply("arith.xori", self, other)
+        return apply("arith.xori", self, other)
 
     def __invert__(self) -> "Value":
         """The negation of a condition."""
-        return _apply("arith.xori", self, 1)
+        return apply("arith.xori", self, 1)
 
     def __lshift__(self, bits: int) -> "Value":
-        return _apply("arith.shli", self, bits)
+        return apply("arith.shli", self, bits)
 
     def __rshift__(self, bits: int) -> "Value":
-        return _apply("arith.shrui", self, bits)
+        return apply("arith.shrui", self, bits)
 
     def signed_shift(self, bits: int) -> "Value":
         """An arithmetic shift to the right."""
-        return _apply("arith.shrsi", self, bits)
+        return apply("arith.shrsi", self, bits)
 
     def __neg__(self) -> "Value":
-        return _apply("arith.negf", self)
+        return apply("arith.negf", self)
 
     def __abs__(self) -> "Value":
-        return _apply("math.absf", self)
+        return apply("math.absf", self)
 
     def __lt__(self, other: Operand) -> "Value":
         return _compare("olt", "slt", self, other)
@@ -179,11 +179,16 @@ class Value:
         type = Type(element, self.type.lanes * int(self.type.element[1:]) // int(element[1:]))
         return self.code.emit(f"vector.bitcast {self} : {self.type} to {type}", type)
 
+    def lane(self, number: int) -> "Value":
+        return self.code.emit(
+            f"vector.extract {self}[{number}] : {self.type.scalar} from {self.type}", self.type.scalar
+        )
+
     def fold(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
         """All the lanes into one scalar, as a tree: left to itself, LLVM may take them one after another."""
         lanes = self.type.lanes
         if lanes == 1:
-            return self.code.emit(f"vector.extract {self}[0] : {self.type.scalar} from {self.type}", self.type.scalar)
+            return self.lane(0)
         parts = max(2, lanes // (lanes & -lanes))  # any odd factor first, which keeps the pieces in whole registers
         width = lanes // parts
         pieces = (shuffle(self, self, range(start, start + width)) for start in range(0, lanes, width))
@@ -198,14 +203,14 @@ def _unify(*operands: Operand, lanes: int = 0) -> list[Value]:
     return [widest.code.value(each, Type(widest.type.element, lanes or widest.type.lanes)) for each in operands]
 
 
-def _apply(operation: str, *operands: Operand) -> Value:
+def apply(operation: str, *operands: Operand) -> Value:
     values = _unify(*operands)
     return values[0].code.emit(f"{operation} {', '.join(map(str, values))} : {values[0].type}", values[0].type)
 
 
 def _binary(for_floats: str, for_integers: str, left: Operand, right: Operand) -> Value:
     a, b = _unify(left, right)
-    return _apply(f"arith.{for_floats if a.type.is_float else for_integers}", a, b)
+    return apply(f"arith.{for_floats if a.type.is_float else for_integers}", a, b)
 
 
 def _compare(for_floats: str, for_integers: str, left: Value, right: Operand) -> Value:
@@ -230,7 +235,7 @@ def at_most(value: Value, ceiling: Operand) -> Value:
 
 def fma(a: Operand, b: Operand, c: Operand) -> Value:
     """`a * b + c` on vectors, rounded once."""
-    return _apply("vector.fma", a, b, c)
+    return apply("vector.fma", a, b, c)
 
 
 def paired(low: Value, high: Value, rounding: int = 0) -> Value:
@@ -261,7 +266,7 @@ def dot_integers(kind: str | None, a: Value, b: Value, c: Value) -> Value:
 
 def intrinsic(name: str, value: Value) -> Value:
     """A function of MLIR's math dialect."""
-    return _apply(f"math.{name}", value)
+    return apply(f"math.{name}", value)
 
 
 def sqrt(value: Value) -> Value:
@@ -273,7 +278,7 @@ def log(value: Value) -> Value:
 
 
 def copysign(magnitude: Value, sign: Value) -> Value:
-    return _apply("math.copysign", magnitude, sign)
+    return apply("math.copysign", magnitude, sign)
 
 
 def shuffle(a: Value, b: Value, picks: Sequence[int]) -> Value:

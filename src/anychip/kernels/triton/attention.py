@@ -36,6 +36,7 @@ HOPPER = {128: Tiling(64, 64, 4, 3), 256: Tiling(128, 64, 8, 2)}
 AMPERE = {64: Tiling(64, 64, 4, 2), 128: Tiling(128, 32, 4, 3), 256: Tiling(64, 32, 4, 2)}
 IEEE = {128: Tiling(32, 32, 4, 2), 256: Tiling(16, 16, 4, 1)}  # no tensor cores
 TF32 = {128: Tiling(64, 32, 4, 2), 256: Tiling(32, 16, 4, 2)}
+SPLIT = {64: Tiling(64, 64, 4, 2), 128: Tiling(64, 32, 4, 2)}
 FULL_MASK = {128: Tiling(64, 64, 4, 2), 256: Tiling(64, 32, 4, 2)}  # the mask's blocks take shared memory too
 FEW_QUERIES = {64: Tiling(16, 128, 4, 3), 128: Tiling(16, 64, 4, 3), 256: Tiling(16, 32, 4, 3)}
 # For Hopper, heads of 65 to 128, and enough keys to repay the building of TMA descriptors.
@@ -88,7 +89,7 @@ def _tilings(site: Attention, chip: TritonChip, width: int) -> list[Tiling]:
         return next(tiling for max_head_size, tiling in table.items() if width <= max_head_size)
 
     if site.dtype == "f32":
-        return [pick(IEEE if precision(site.tf32, chip) == "ieee" else TF32), *_WIDE_OTHERS]
+        return [pick({"ieee": IEEE, "tf32": TF32}.get(_precision(site, chip), SPLIT)), pick(IEEE), *_WIDE_OTHERS]
     if _max_queries(site) <= _FEW_QUERIES:
         return [pick(FEW_QUERIES), *FEW_QUERIES.values()]
     with_tma = is_hopper(chip) and _suits_tma(site, "k", "v")
@@ -96,6 +97,12 @@ def _tilings(site: Attention, chip: TritonChip, width: int) -> list[Tiling]:
     if site.mask and site.sizes["mask_row"].value != 0:
         return [*[LONG_FULL_MASK] * long, pick(FULL_MASK), *others]
     return [*[LONG_CAUSAL if site.causal else LONG] * long, pick(HOPPER if is_hopper(chip) else AMPERE), *others]
+
+
+def _precision(site: Attention, chip: TritonChip) -> str:
+    """The pieces of a wide head's factors would not fit in registers."""
+    found = precision(site.dtype, site.tf32, None, chip)
+    return "ieee" if found != "tf32" and max(site.head_size, site.value_size) > max(SPLIT) else found
 
 
 def _suits_gluon(site: Attention, chip: TritonChip) -> bool:
@@ -150,7 +157,7 @@ def _plan(site: Attention, tiling: Tiling, chip: TritonChip) -> KernelPlan:
             "SCALE": float(site.scale),
             "CAUSAL": site.causal,
             "WINDOW": site.window,
-            "PRECISION": precision(site.tf32, chip),
+            "PRECISION": _precision(site, chip),
             "ADDITIVE": site.mask not in (None, "bool"),
             "FILL": float(site.fill),
             "KEY_MASK": sizes["mask_row"].value == 0,

@@ -17,10 +17,14 @@ def plans(site: Batched, chip: TritonChip) -> list[KernelPlan] | Declined:
     known = {name: site.sizes[name].value for name in _COUNTS}
     if declined := check_extents(**known):
         return declined
-    arithmetic = precision(site.tf32, chip)
+    arithmetic = precision(site.dtype, site.tf32, known["depth"], chip)
     wide = site.dtype == "f32" and arithmetic == "ieee"
     long = is_long(known["depth"], site.dtype)
-    large = not wide and not long and min(known["rows"] or 0, known["columns"] or 0) >= 1024
+    large = (
+        (site.dtype != "f32" or arithmetic == "tf32")
+        and not long
+        and min(known["rows"] or 0, known["columns"] or 0) >= 1024
+    )
     side, depth = (128, 32) if large else (32, 16) if wide else (64, 32)
     tile = {"M": side, "N": side, "K": depth, "SEGMENT": segment(depth, site.dtype) if long else 0}
     return [

@@ -59,7 +59,7 @@ def compile_plan(plan: KernelPlan, chip: TritonChip) -> Launch | None:
         **{name: size.value for name, size in plan.sizes.items() if name not in passed},
         **plan.constants,
     }
-    options = plan.warps, plan.stages, plan.cluster, plan.registers, plan.keeps_card, plan.by_warp
+    options = plan.warps, plan.stages, plan.cluster, plan.registers, plan.keeps_card, plan.by_warp, plan.generated
     compiled = _compile(plan.function or plan.kernel, tuple(parameters), tuple(constants.items()), *options, chip)
     if compiled is None:
         return None
@@ -137,6 +137,7 @@ def _compile(
     registers: int | None,
     keeps_card: bool,
     by_warp: bool,
+    generated: bool,
     chip: TritonChip,
 ) -> _Compiled | None:
     import triton
@@ -150,13 +151,15 @@ def _compile(
     signature = {name: types.get(name, "constexpr") for name in names}
     hints = {(names.index(p.name),): [["tt.divisibility", p.multiple]] for p in parameters if p.multiple > 1}
     target = GPUTarget(chip.backend, chip.arch, chip.warp_size)
-    options: dict[str, object] = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+    options: dict[str, object] = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": not generated}
+    options |= {"enable_reflect_ftz": False} if generated and not chip.is_amd else {}
     options |= {"maxnreg": registers} if registers else {}
     # Triton's own assembly is at most a check, so it is not optimised.
     options |= {"ptx_version": ptx.version(chip), "ptx_options": "-O0"} if not chip.is_amd else {}
     language = GluonASTSource if function.is_gluon() else ASTSource
     # A user may also launch their own kernel through Triton, which would find our empty stages in its cache.
-    unused = _unused_stages(chip) if isinstance(kernel, str) and not triton.knobs.compilation.dump_ir else ()
+    is_ours = generated or isinstance(kernel, str)
+    unused = _unused_stages(chip) if is_ours and not triton.knobs.compilation.dump_ir else ()
     with (
         _KNOBS,
         triton.knobs.compilation.scope(),

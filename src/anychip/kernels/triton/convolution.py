@@ -6,7 +6,7 @@ from anychip.kernels.features import FLOATS, SLIDES
 from anychip.kernels.launch import Declined
 from anychip.kernels.sites import Convolution, Site, Size, Slide
 from anychip.kernels.triton import matmul, tilings
-from anychip.kernels.triton.plan import KernelPlan, check_extents, precision
+from anychip.kernels.triton.plan import KernelPlan, check_extents
 from anychip.kernels.triton.planner import in_bands, register_plans
 from anychip.kernels.triton.tilings import GemmShape, Tiling
 from anychip.kernels.triton.windows import (
@@ -20,6 +20,7 @@ from anychip.kernels.triton.windows import (
 from anychip.weights.layouts import Layout
 
 _BY_TAP = {"weight": Layout(panel=1)}  # [outputs, height, width, channels]
+_JOINED_CHANNELS = 32
 _FEATURES = (FLOATS, *SLIDES, *matmul.EPILOGUES, "groups", "residual_first", "unpadded")
 
 
@@ -37,7 +38,16 @@ def plans(site: Convolution, chip: TritonChip) -> list[KernelPlan] | Declined:
     if _is_depthwise(site):
         return [window_plan(site)]
     product = _product(site := _in_patches(site), chip)
-    return [_convolution(site, product, tiling, chip) for tiling in tilings.ranked(product, chip)]
+    ranked = tilings.ranked(product, chip)
+    if _joined(site) > 1:  # a step that spans two taps is gathered slowly
+        ranked.sort(key=lambda tiling: tiling.k > _JOINED_CHANNELS)
+    return [_convolution(site, product, tiling, chip) for tiling in ranked]
+
+
+def _joined(site: Convolution) -> int:
+    """How many small groups are multiplied as one, by a block-diagonal matrix, so that they fill a tile."""
+    most = _JOINED_CHANNELS * site.groups // max(site.channels, site.outputs)
+    return max(n for n in range(1, max(most, 1) + 1) if site.groups % n == 0)
 
 
 def _is_depthwise(site: Convolution) -> bool:
@@ -59,9 +69,10 @@ def _is_static(site: Convolution) -> bool:
 
 def _product(site: Convolution, chip: TritonChip) -> GemmShape:
     rows = min_pixels(site) if _is_static(site) else tilings.typical(site.band, max(min_pixels(site), 49))
-    channels, taps = site.channels // site.groups, site.down.taps * site.across.taps
-    shape = rows, taps * channels, site.outputs // site.groups, matmul.kind(site, chip)
-    return GemmShape(*shape, channels % 8 == 0, not site.pointwise, plain_result=site.outputs % 8 == 0)
+    groups, taps = site.groups // _joined(site), site.down.taps * site.across.taps
+    shape = rows * groups, taps * site.channels // groups, site.outputs // groups, matmul.kind(site, chip)
+    aligned = site.channels // groups % (4 if site.dtype == "f32" else 8) == 0
+    return GemmShape(*shape, aligned, not site.pointwise, plain_result=site.outputs % 8 == 0)
 
 
 def _convolution(site: Convolution, product: GemmShape, tiling: Tiling, chip: TritonChip) -> KernelPlan:
@@ -69,6 +80,7 @@ def _convolution(site: Convolution, product: GemmShape, tiling: Tiling, chip: Tr
         return replace(
             matmul.specialised(site, tiling, site.channels, window_constants(site)["ORDER"], False), layouts=_BY_TAP
         )
+    groups = site.groups // _joined(site)
     return KernelPlan(
         kernel="convolution",
         config=str(tiling),
@@ -77,13 +89,14 @@ def _convolution(site: Convolution, product: GemmShape, tiling: Tiling, chip: Tr
         layouts=_BY_TAP,
         **matmul.tiled(
             tiling,
-            lambda sizes: product.programs(tiling, count_pixels(sizes)) * site.groups,
+            lambda sizes: product.programs(tiling, count_pixels(sizes)) * groups,
             **window_constants(site),
-            CHANNELS=site.channels // site.groups,
+            CHANNELS=site.channels // groups,
             OUTPUTS=product.sums,
-            GROUPS=site.groups,
+            GROUPS=groups,
+            JOINED=_joined(site),
             POINTWISE=site.pointwise,
-            PRECISION=precision(site.tf32, chip),
+            PRECISION=matmul.arithmetic(site, chip, tiling.pieces),
             RESIDENT=tiling.resident,
         ),
     )

@@ -47,10 +47,13 @@ def plans(site: Linear, chip: TritonChip) -> list[KernelPlan] | Declined:
     return [plan(site, product, tiling, chip) for tiling in ranked]
 
 
-def _carries(site: Linear) -> bool:
-    """Whether the sums need Kahan's summation. Sums of integers are exact, and TF32 is as coarse as f16."""
+def _carries(site: Linear, pieces: bool = False) -> bool:
+    """Whether the sums need Kahan's summation.
+
+    Sums of integers are exact, and TF32 is as coarse as f16. Split products are added a whole step at a time.
+    """
     integers = site.packing and site.packing.element == "int8"
-    return not integers and is_long(site.inputs, "f16" if site.tf32 else site.dtype)
+    return not integers and is_long(site.inputs, "f16" if site.tf32 or pieces else site.dtype)
 
 
 def segment(step: int, dtype: str) -> int:
@@ -58,17 +61,24 @@ def segment(step: int, dtype: str) -> int:
     return max((256 if dtype == "f32" else 4096) // step, 1)
 
 
+def arithmetic(site: Linear | Convolution, chip: TritonChip, pieces: bool = True) -> str:
+    depth = (
+        site.inputs if isinstance(site, Linear) else site.channels // site.groups * site.down.taps * site.across.taps
+    )
+    return "ieee" if site.packing or not (pieces or site.tf32) else precision(site.dtype, site.tf32, depth, chip)
+
+
 def kind(site: Linear | Convolution, chip: TritonChip) -> str:
     if site.packing and site.packing.rounds:
         return site.packing.element
     if site.dtype == "f32":
-        return "tf32" if precision(site.tf32, chip) == "tf32" and not site.packing else "f32"
+        return {"ieee": "f32", "tf32": "tf32"}.get(arithmetic(site, chip), "split")
     return "unpacked" if site.packing else "16 bits"
 
 
 def _product(site: Linear, chip: TritonChip) -> GemmShape:
     rows = site.sizes["rows"].value or tilings.typical(site.band, site.sizes["rows"].multiple)
-    step = 32 if kind(site, chip) == "unpacked" else 16 if site.packing else 8
+    step = 32 if kind(site, chip) == "unpacked" else 16 if site.packing else 4 if site.dtype == "f32" else 8
     aligned = site.inputs % step == 0 and not (site.transposed and site.outputs % step)
     sums, plain_result = site.outputs * (1 + site.gated), site.outputs % 8 == 0 and not site.wide_result
     nibbles = bool(site.packing and site.packing.element == "int4")
@@ -109,7 +119,7 @@ def _shared(
         ACTIVATION=site.activation,
         ORDER="gated" if site.gated else None,
         ELEMENT=site.packing.element if site.packing else None,
-        PRECISION=precision(product.kind == "tf32", chip),
+        PRECISION=arithmetic(site, chip, tiling.pieces),
         **constants,
     )
 
@@ -145,7 +155,7 @@ def _direct(site: Linear, product: GemmShape, tiling: Tiling, chip: TritonChip) 
         return specialised(site, tiling, site.inputs, "gated" if site.gated else None, site.transposed)
     element = {"int8": "i8", "fp8": "fp8"}[site.packing.element] if site.packing else site.dtype
     scales = "f32" if site.packing else None
-    steps = segment(tiling.k, site.dtype) if _carries(site) else 0
+    steps = segment(tiling.k, site.dtype) if _carries(site, tiling.pieces) else 0
     return KernelPlan(
         kernel="matmul",
         config=f"{site.packing.element} products, {tiling}" if site.packing else str(tiling),

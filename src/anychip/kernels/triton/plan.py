@@ -11,6 +11,7 @@ from anychip.kernels.sites import Size
 from anychip.weights.layouts import Layout
 
 PROCESSORS = 132  # the most that a Hopper card has; near enough for the other large cards
+_LONG_CHAIN = 192
 Constant = bool | int | float | str | tuple[int, ...] | None
 
 
@@ -36,6 +37,7 @@ class KernelPlan:
     by_warp: bool = False  # without wgmma
     layouts: Mapping[str, Layout] = field(default_factory=dict)
     function: Any = None  # a user's, in place of the one in `sources`
+    generated: bool = False  # `function` is ours, and rounds after each op that it is given
     results: tuple[str, ...] = ("out",)  # among the buffers
 
     @property
@@ -72,9 +74,17 @@ def is_hopper(chip: TritonChip) -> bool:
     return chip.arch == 90
 
 
-def precision(tf32: bool, chip: TritonChip) -> str:
-    """The `input_precision` of `tl.dot`. Few of AMD's chips have TF32."""
-    return "tf32" if tf32 and not chip.is_amd else "ieee"
+def precision(dtype: str, tf32: bool, depth: int | None, chip: TritonChip) -> str:
+    """How `products.multiply` works, for sums of `depth` products.
+
+    Few of AMD's chips have TF32. Split products pay only on Hopper: code for sm_80 also runs on cards whose tensor
+    cores are slow. Three TF32 products are as accurate as one chain of f32 products only if that is long.
+    """
+    if tf32 and not chip.is_amd:
+        return "tf32"
+    if dtype != "f32" or not is_hopper(chip):
+        return "ieee"
+    return "tf32x3" if depth and depth >= _LONG_CHAIN else "bf16x6"
 
 
 def power_of_two(count: int) -> int:

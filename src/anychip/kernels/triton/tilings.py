@@ -13,7 +13,7 @@ from anychip.kernels.triton.plan import PROCESSORS, is_hopper
 
 FEW_ROWS = 16
 FEWEST_ROWS = 8  # the narrow side of a tensor core's product
-_BYTES = {"int8": 1, "fp8": 1, "16 bits": 2, "unpacked": 2, "tf32": 4, "f32": 4}
+_BYTES = {"int8": 1, "fp8": 1, "16 bits": 2, "unpacked": 2, "tf32": 4, "split": 4, "f32": 4}
 _SMALL, _MIDDLING = 1 << 19, 5 << 19  # sums in a product's result
 
 
@@ -32,6 +32,7 @@ class Tiling:
     registers: int | None = None
     groups: int = 0  # of warps that share a tile in `hopper_matmul`, or 0 for another kernel
     by_warp: bool = False  # each warp multiplies for itself, with mma.sync, though there are enough for wgmma
+    pieces: bool = False  # it splits f32 factors for the tensor cores
 
     @property
     def wgmma(self) -> bool:
@@ -44,6 +45,7 @@ class Tiling:
         words = f"{self.m}x{self.n}x{self.k}, {self.warps} warps, {self.stages} stages"
         words += f", split {self.split}" * (self.split > 1)
         words += f", {self.registers} registers" * bool(self.registers) + ", by warp" * self.by_warp
+        words += ", in pieces" * self.pieces
         return words + ", TMA" * bool(self.resident or self.tma) + f" x{self.resident}" * (self.resident > 1)
 
 
@@ -75,6 +77,7 @@ _HOPPER = (
     Tiling(128, 256, 64, 8, 3),
     Tiling(128, 128, 64, 8, 3),
     Tiling(128, 64, 64, 4, 3),
+    Tiling(256, 32, 32, 4, 4),
     Tiling(64, 128, 64, 4, 4),
     Tiling(64, 64, 64, 4, 4),
     Tiling(64, 32, 128, 4, 4),
@@ -92,8 +95,14 @@ _SPECIALISED = tuple(
 )
 _AMPERE = (Tiling(128, 128, 32, 4, 4), Tiling(128, 64, 32, 4, 4), Tiling(64, 64, 64, 4, 4), Tiling(64, 32, 128, 4, 4))
 _AMD = (Tiling(128, 128, 64, 4, 2), Tiling(64, 64, 64, 4, 2), Tiling(32, 32, 64, 4, 2))  # within 64 KB
-_UNALIGNED = (Tiling(128, 64, 32, 4, 3), Tiling(64, 64, 32, 4, 3))
+_UNALIGNED = (Tiling(128, 64, 32, 4, 3), Tiling(128, 32, 32, 4, 3), Tiling(64, 64, 32, 4, 3))
 _IEEE = (Tiling(128, 64, 16, 4, 3), Tiling(32, 32, 32, 4, 3))  # no tensor cores
+_SPLIT = (  # a step's sum takes as many registers as the total
+    Tiling(64, 64, 32, 4, 3),
+    Tiling(128, 32, 32, 4, 3),
+    Tiling(64, 32, 32, 4, 3),
+    Tiling(16, 64, 32, 4, 4),
+)
 _UNPACKING = (Tiling(128, 128, 64, 8, 3), Tiling(64, 64, 128, 4, 3), Tiling(16, 64, 256, 4, 3))
 _UNPACKING_ON_HOPPER = (
     Tiling(128, 128, 128, 8, 3, tma=True),
@@ -121,7 +130,7 @@ SMALLEST = Tiling(32, 32, 32, 4, 2)  # always fits
 
 def bands(sums: int, kind: str, chip: TritonChip, minimum: int = 1, nibbles: bool = False) -> list[Band]:
     """The bands of the rows, of which there are at least `minimum`."""
-    fine = is_hopper(chip) and kind != "f32"
+    fine = is_hopper(chip) and kind not in ("f32", "split")
     ends = [max(size // sums // 64 * 64, FEW_ROWS) for size in ((_SMALL, _MIDDLING) if fine else (_SMALL,))]
     ends += [FEW_ROWS] * (fine or kind == "unpacked") + [FEWEST_ROWS] * (fine and nibbles)
     return [
@@ -147,12 +156,17 @@ def ranked(product: GemmShape, chip: TritonChip) -> list[Tiling]:
         tilings.sort(key=lambda tiling: _for_streaming(tiling, product))
     elif product.kind == "unpacked" and is_hopper(chip):
         tilings.sort(key=lambda tiling: _unpacking_microseconds(tiling, product))
-    return list(dict.fromkeys([*tilings, SMALLEST]))
+    tilings = list(dict.fromkeys([*tilings, SMALLEST]))
+    if product.kind == "split":  # a tuner may find plain f32 quicker for a small product
+        return [*(replace(tiling, pieces=True) for tiling in tilings), *ranked(replace(product, kind="f32"), chip)]
+    return tilings
 
 
 def _family(product: GemmShape, chip: TritonChip) -> tuple[Tiling, ...]:
     if product.kind == "f32":
         return _IEEE
+    if product.kind == "split":
+        return _SPLIT
     if product.kind == "unpacked":
         return _UNPACKING + _UNPACKING_ON_HOPPER * (is_hopper(chip) and product.aligned)
     if not product.aligned:
@@ -165,6 +179,8 @@ def _family(product: GemmShape, chip: TritonChip) -> tuple[Tiling, ...]:
 def _suits(tiling: Tiling, product: GemmShape) -> bool:
     """Whether its tiles are not mostly padding."""
     if tiling.groups and (tiling.n, tiling.stages) == (256, 4) and not product.gated:
+        return False
+    if tiling.m > 192 and product.kind != "16 bits":
         return False
     if product.kind == "fp8" and (tiling.n > 128 or tiling.resident == 1):  # it pauses to add, so two must take turns
         return False
@@ -194,6 +210,7 @@ def _microseconds(tiling: Tiling, product: GemmShape) -> float:
     steps, area = ceil_div(product.inputs, tiling.k * tiling.split), tiling.m * tiling.n
     step = tiling.k * (tiling.m + tiling.n) * _BYTES[product.kind] / 7e4
     step += tiling.k * area / 1.5e5 * (product.kind == "f32")  # without tensor cores, multiplying takes time too
+    step += tiling.k * area / 9e5 * (product.kind == "split")
     step *= 1 if not tiling.resident else 0.96 if product.kind == "16 bits" else 0.85  # TMA loads more cheaply
     start = (0.24 if tiling.groups else 0.62) * bool(tiling.resident) + (tiling.split > 1) * (1.1 + area / 7500)
     overlaps = tiling.groups in (1, 3) or (area <= 128 * 128 and tiling.resident != 1)  # its epilogue with other work

@@ -5,15 +5,18 @@ from typing import Any
 
 from msgspec.structs import astuple
 
+from anychip.core.records import replace
 from anychip.core.sizes import ceil_div
 from anychip.kernels.launch import Declined, Sizes, decline_long_window
-from anychip.kernels.sites import Convolution, Pooling
+from anychip.kernels.sites import Convolution, Pooling, Slide
 from anychip.kernels.triton import matmul
-from anychip.kernels.triton.plan import Constant, KernelPlan, check_extents, power_of_two
+from anychip.kernels.triton.plan import PROCESSORS, Constant, KernelPlan, check_extents
 from anychip.weights.layouts import Layout
 
 PIXELS = ("batch", "out_height", "out_width")
-_BLOCK = 2048  # elements that a program of `windows` has
+_TYPICAL = 56  # pixels along a dynamic axis
+_MAX_UNROLLED = 32
+_THREADS = 384 * PROCESSORS  # that keep a card busy
 
 
 def decline_window(site: Convolution | Pooling, channels: int) -> Declined | None:
@@ -39,20 +42,44 @@ def window_constants(site: Convolution | Pooling) -> dict[str, Constant]:
 
 
 def window_plan(site: Convolution | Pooling) -> KernelPlan:
-    channels = min(power_of_two(site.channels), 64)
     buffers: dict[str, str | None] = {"x": site.dtype, "weight": None, "bias": None, "residual": None}
     if isinstance(site, Convolution):
         buffers |= {"weight": site.dtype, **matmul.epilogue_buffers(site)}
         del buffers["parts"]
-    kind, pixels = site.kind if isinstance(site, Pooling) else "depthwise", _BLOCK // channels
+    upright = site.sizes["height"].value == site.sizes["out_height"].value == 1 and site.down == Slide(1)
+    down, across = ("out_width", "out_height") if upright else ("out_height", "out_width")
+    turned = replace(site, down=site.across, across=site.down) if upright else site
+    kind, vector = site.kind if isinstance(site, Pooling) else "depthwise", 4 if site.dtype == "f32" else 8
+    length = (site.sizes[across].value or _TYPICAL) * site.channels
+    block = min((warps * 32 * vector for warps in (4, 2, 1)), key=lambda n: max(ceil_div(length, n) * n / length, 1.07))
+    unrolled = turned.down.taps if turned.down.taps <= _MAX_UNROLLED else 1
+    threads = (site.sizes["batch"].value or 8) * length // vector
+    lines = _lines(turned.down, site.sizes[down].value or _TYPICAL, threads) if unrolled > 1 else 1
+    constants: dict[str, Constant] = {
+        "KIND": kind,
+        "UPRIGHT": upright,
+        "LINES": lines,
+        "UNROLLED": unrolled,
+        "N": block,
+    }
     return KernelPlan(
         kernel="windows",
-        config=f"{kind}, {pixels}x{channels}",
+        config=f"{kind}, {lines}x{block}",
         buffers=buffers | {"out": site.dtype},
         sizes=site.sizes,
-        constants={**window_constants(site), "CHANNELS": site.channels, "KIND": kind, "M": pixels, "N": channels},
-        warps=4,
+        constants={**window_constants(turned), "CHANNELS": site.channels, **constants},
+        warps=block // (32 * vector),
         stages=1,
-        programs=lambda sizes: ceil_div(count_pixels(sizes), pixels) * ceil_div(site.channels, channels),
+        programs=lambda n: n["batch"] * ceil_div(n[down], lines) * ceil_div(n[across] * site.channels, block),
         layouts={"weight": Layout(panel=site.channels)} if buffers["weight"] else {},
     )
+
+
+def _lines(slide: Slide, height: int, threads: int) -> int:
+    """The count that takes the fewest loads and products, among those that leave `threads` for each enough to do."""
+
+    def cost(lines: int) -> int:
+        return ceil_div(height, lines) * (2 * ((lines - 1) * slide.stride + 2 * slide.taps) + lines * slide.taps)
+
+    most = 1 if slide.dilation > 1 or slide.stride >= slide.taps else 7 if slide.taps > 3 else 4
+    return min((n for n in range(1, most + 1) if n == 1 or ceil_div(height, n) * threads >= _THREADS), key=cost)

@@ -3,7 +3,9 @@
 Only one tile's rows of that product exist at a time.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -39,19 +41,22 @@ _LINE = 1024  # elements, at most, of a line that is staged
 _FEATURES = (FLOATS, *SLIDES, *EPILOGUES, *PACKINGS, "groups", "residual_first", "unpadded")
 
 
-def _is_depthwise(site: Convolution) -> bool:
-    return site.channels == site.outputs == site.groups and not site.packing
+def _is_depthwise(site: Convolution, unit: VectorUnit) -> bool:
+    """Or nearly: a vector holds several whole groups."""
+    members = site.channels // site.groups
+    fits = members < unit.lanes and unit.lanes % max(members, 1) == 0 and (site.groups > 1 or members == 1)
+    return site.channels == site.outputs and fits and not site.packing
 
 
 def _decline(site: Convolution, unit: VectorUnit) -> Declined | None:
     if not site.channels or not site.outputs:
         return EMPTY
     terms = site.channels // site.groups * site.down.taps * site.across.taps
-    return decline_long_window(terms) if _is_depthwise(site) else decline_rounded(site.packing, terms, unit)
+    return decline_long_window(terms) if _is_depthwise(site, unit) else decline_rounded(site.packing, terms, unit)
 
 
 def _configs(site: Convolution, unit: VectorUnit) -> Candidates:
-    fixed = site.packing or _is_depthwise(site) or _decline(site, unit)
+    fixed = site.packing or _is_depthwise(site, unit) or _decline(site, unit)
     return {} if fixed else tiled_configs(partial(_as_product, site, unit))
 
 
@@ -59,7 +64,7 @@ def _configs(site: Convolution, unit: VectorUnit) -> Candidates:
 def convolution(site: Convolution, unit: VectorUnit) -> Launch | Declined:
     if declined := _decline(site, unit):
         return declined
-    if _is_depthwise(site):
+    if _is_depthwise(site, unit):
         return depthwise(site, unit)
     return winograd(site, unit) if suits_winograd(site) and not site.packing else _as_product(site, unit, Tiling())
 
@@ -201,6 +206,14 @@ class _Taps(Rows):
             return (self.x + offset).unless(offset < 0, self.zeros) + first % self.channels
 
         return start
+
+    def depth_of(self, slab: Slab, row: Value, height: int, run: Value) -> Index:
+        """A dilated window is often outside the image for a whole tile."""
+        if max(self.site.down.dilation, self.site.across.dilation) == 1:
+            return slab.depth
+        offsets = self.offsets + (row * self.taps + self.f.value(slab.first) // self.channels + run)
+        outside = functools.reduce(operator.and_, (offsets[n * self.taps] < 0 for n in range(height)))
+        return where(outside, 0, self.f.value(slab.depth))
 
 
 class _Windows(Rows):

@@ -28,7 +28,7 @@ from anychip.kernels.sites import Convolution, Linear
 from anychip.kernels.vector import int4_gemv
 from anychip.kernels.vector.epilogue import Epilogue
 from anychip.kernels.vector.packed import DecodedPanels
-from anychip.kernels.vector.panels import PANEL, Panels, Slab, Step, add_pairs
+from anychip.kernels.vector.panels import PANEL, FloatPanels, Panels, Slab, Step, add_pairs
 
 TILE_ROWS = 6
 _STRIP = 64  # sums in a row
@@ -103,6 +103,10 @@ class Rows(ABC):
     def tile(self, slab: Slab, row: Value, count: Value) -> Tile:
         """`count` rows from number `row` of the block on, as the panels' `operand`."""
 
+    def depth_of(self, slab: Slab, row: Value, height: int, run: Value) -> Index:
+        """The inputs of a tile's run that have to be multiplied: none, if they are all padding."""
+        return slab.depth
+
 
 class Gemm:
     """The generator of a GEMM's cache blocks and register tiles."""
@@ -167,7 +171,8 @@ class Gemm:
                             for size in rows.heights():
                                 with f.when(tall.equals(size)):
                                     ready = unpacked.row(across) if unpacked and size > _SHORT else None
-                                    totals = self._multiply(x, size, slab, left, ready, ahead)
+                                    depth = partial(rows.depth_of, slab, row, size)
+                                    totals = self._multiply(x, size, slab, depth, left, ready, ahead)
                                     if direct and size == TILE_ROWS:
                                         self._finish_in_registers(totals, top + row, left)
                                     else:
@@ -221,8 +226,9 @@ class Gemm:
             )
 
     def _multiply(
-        self, x: Tile, height: int, slab: Slab, left: Value, ready: Buffer | None, ahead: Buffer
-    ) -> list[Value]:
+        self, x: Tile, height: int, slab: Slab, depth: Callable[[Value], Index], left: Value, ready: Buffer | None,
+        ahead: Buffer,
+    ) -> list[Value]:  # fmt: skip
         """A tile's sums, by row. `ready` has the slab's weights, if they have been unpacked."""
         f, panels, cells = self.f, self.panels, height * self.vectors
         lead = _STRIPS_AHEAD * max(self.abreast * self.width, PANEL)  # outputs
@@ -236,7 +242,7 @@ class Gemm:
         copies = min(max(_CHAINS // cells, 1), 4) if panels.laborious and panels.sums == "f32" and not ready else 1
         totals = [f.constant(0, Type(panels.sums, f.lanes))] * (cells * copies)
         for run in f.range(0, slab.runs, carry=totals):
-            part = Slab(slab.first + run * slab.depth, slab.depth)
+            part = Slab(slab.first + run * slab.depth, depth(run) if isinstance(panels, FloatPanels) else slab.depth)
             starts = [x(row, run) for row in range(height)]
             if ready:
                 steps = self._unpacked(part, ready + run * slab.depth * (self.vectors * f.lanes), totals)

@@ -1,5 +1,7 @@
 """Depthwise convolution and pooling: each channel of the result comes from a window on that channel alone.
 
+A convolution whose groups lie within one vector is done in the same way.
+
 A task makes a few lines of the result. It takes a line in tiles of neighbouring pixels, which share their loads.
 """
 
@@ -11,7 +13,7 @@ from anychip.core.sizes import ceil_div
 from anychip.core.target import VectorUnit
 from anychip.kernels.dsl.buffers import Buffer
 from anychip.kernels.dsl.function import Function
-from anychip.kernels.dsl.values import Index, Value, at_least, at_most, fma, where
+from anychip.kernels.dsl.values import Index, Value, at_least, at_most, fma, shuffle, where
 from anychip.kernels.launch import Launch, Sizes
 from anychip.kernels.sites import Convolution, Pooling
 from anychip.kernels.vector.epilogue import Epilogue
@@ -29,17 +31,24 @@ class Reduction:
     weight: Callable[[Index, Index], Value | None]  # for a tap's number and a vector of channels
     step: Callable[[Value, Value, Any], Value]  # from the total so far, a pixel and its weight
     finish: Callable[[Index, Index, Value, Value | None], None]  # gets the pixel, channel, total and mask
+    members: int = 1  # channels of a group. Each has a weight for every tap, and goes into all of the group's results.
+
+    def spread(self, pixel: Value, member: int) -> Value:
+        """One channel of each group, in all of that group's lanes."""
+        picks = [lane - lane % self.members + member for lane in range(pixel.type.lanes)]
+        return shuffle(pixel, pixel, picks) if self.members > 1 else pixel
 
 
 def depthwise(site: Convolution, unit: VectorUnit) -> Launch:
     f = Function(unit, site.sizes)
     x, weights, epilogue = f.input("x", site.dtype), f.input("weight", site.dtype, PANELS), Epilogue(f, site)
-    taps, panel = site.down.taps * site.across.taps, PANELS.panel
+    members, panel = site.channels // site.groups, PANELS.panel
+    taps = site.down.taps * site.across.taps * members
 
     def weight(tap: Index, channel: Index) -> Value:
         return weights.load((channel // panel * taps + tap) * panel + channel % panel)
 
-    reduction = Reduction(0, weight, lambda total, pixel, factor: fma(pixel, factor, total), epilogue.store)
+    reduction = Reduction(0, weight, lambda total, pixel, factor: fma(pixel, factor, total), epilogue.store, members)
     return Lines(f, site, x, reduction).launch("vector.depthwise")
 
 
@@ -53,6 +62,7 @@ class Lines:
     def launch(self, kernel: str) -> Launch:
         f, site, slide = self.f, self.site, self.site.down
         products = (site.sizes["out_width"].value or 32) * site.channels * slide.taps * site.across.taps
+        products *= self.reduction.members
         lines = max(min(_TASK_PRODUCTS // products, (site.sizes["out_height"].value or 32) // 4), 1)
         with f.task() as (block, image):
             for line in f.range(block * lines, at_most((block + 1) * lines, f.size("out_height"))):
@@ -116,16 +126,17 @@ class Lines:
         `inside` has the places, counted from the first window's start, that are in the image. `None` for all.
         """
         f, slide, reduction = self.f, self.site.across, self.reduction
+        uses = [(n * slide.stride + t * slide.dilation, n, t) for n in range(count) for t in range(slide.taps)]
         for channel, mask in f.vectors(self.site.channels):
             totals = [f.splat(reduction.start)] * count
             for first, row in self._rows(column, channel, totals):
-                weights = [reduction.weight(first + tap, channel) for tap in range(slide.taps)]
-                uses = [(n * slide.stride + t * slide.dilation, n, t) for n in range(count) for t in range(slide.taps)]
-                pixels: dict[int, Value] = {}
-                for place, n, tap in sorted(use for use in uses if inside is None or use[0] in inside):
-                    if place not in pixels:
-                        pixels[place] = row.load(place * self.site.channels, mask)
-                    totals[n] = reduction.step(totals[n], pixels[place], weights[tap])
+                for member in range(reduction.members):
+                    taps = ((first + tap) * reduction.members + member for tap in range(slide.taps))
+                    weights, pixels = [reduction.weight(tap, channel) for tap in taps], dict[int, Value]()
+                    for place, n, tap in sorted(use for use in uses if inside is None or use[0] in inside):
+                        if place not in pixels:
+                            pixels[place] = reduction.spread(row.load(place * self.site.channels, mask), member)
+                        totals[n] = reduction.step(totals[n], pixels[place], weights[tap])
             for n, total in enumerate(totals):
                 reduction.finish(self.pixel + column + n, channel, total, mask)
 
@@ -137,5 +148,7 @@ class Lines:
             for first, row in self._rows(column, channel, total):
                 for tap in f.range(*taps, carry=total):
                     pixel = row.load(tap * (slide.dilation * self.site.channels), mask)
-                    total[0] = reduction.step(total[0], pixel, reduction.weight(first + tap, channel))
+                    for member in range(reduction.members):
+                        weight = reduction.weight((first + tap) * reduction.members + member, channel)
+                        total[0] = reduction.step(total[0], reduction.spread(pixel, member), weight)
             reduction.finish(self.pixel + column, channel, total[0], mask)

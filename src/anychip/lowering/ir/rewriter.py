@@ -6,7 +6,7 @@ An op with several results is replaced by as many values. Ops in branches, loops
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -46,11 +46,15 @@ class Text:
 class Builder:
     """Creates ops just before the one being rewritten, with its location.
 
-    It serves one rewrite, so whatever it remembers is in that op's block.
+    It serves one rewrite, so whatever it remembers is in that op's block. `size_readers` may say how to get some sizes.
+    With `like`, the new ops have that one's location.
     """
 
-    def __init__(self, op: Op):
-        self.module, self._op = op.module, op
+    def __init__(
+        self, op: Op, size_readers: Mapping[str, Callable[["Builder"], Value]] | None = None, like: Op | None = None
+    ):
+        self.module, self._op, self._size_readers = op.module, op, size_readers or {}
+        self._location = (like or op).raw.location
         self.created: list[Any] = []
         self.replaced: list[tuple[Op, Sequence[Value]]] = []
         self.indices: dict[Product, Value] = {}  # sizes that a rule has computed, as values of MLIR's index type
@@ -65,7 +69,7 @@ class Builder:
             if isinstance(result, TensorType) and not result.is_static:
                 converted[f"{SHAPE}{position or ''}"] = _size_names(result)
         raw = [operand.raw for operand in operands]
-        where = {"loc": self._op.raw.location, "ip": ir.InsertionPoint(self._op.raw)}
+        where = {"loc": self._location, "ip": ir.InsertionPoint(self._op.raw)}
         op = ir.Operation.create(name, types, raw, converted, **where).operation
         self.created.append(op)
         for value, result in zip(op.results, results, strict=True):
@@ -191,7 +195,8 @@ class Builder:
 
     def _named_size(self, name: str) -> Value:
         if name not in self._sizes:
-            self._sizes[name] = self._find_size(name)
+            reader = self._size_readers.get(name)
+            self._sizes[name] = reader(self) if reader else self._find_size(name)
         return self._sizes[name]
 
     def _find_size(self, name: str) -> Value:
@@ -325,6 +330,12 @@ def _check_scopes(reads: Sequence[tuple[Op, Sequence[Value]]]) -> None:
         scopes = op.scopes
         if any(value.block not in scopes for value in values):
             raise RuntimeError(f"it gives {op.name} a value from another branch, loop or function")
+
+
+def set_operand(op: Op, position: int, value: Value) -> None:
+    """Change one use of a value, and leave the others."""
+    assert op.raw.operands[position].type == value.raw.type
+    op.raw.operands[position] = value.raw
 
 
 def remove_dead_ops(module: Module) -> None:

@@ -59,7 +59,7 @@ def depends_on(lowered: LoweredProgram) -> list[object]:
     """All that `compile_module` reads, as plain values."""
     target, kernels = lowered.target, [(name, repr(each.code)) for name, each in lowered.launches.items()]
     options = lowered.workspace, lowered.results, lowered.donated, lowered.overwritten
-    described = to_builtins((lowered.bindings, lowered.sites, lowered.kernel_sites))
+    described = to_builtins((lowered.bindings, lowered.sites, lowered.kernel_sites, lowered.costs))
     return [target.name, target.plain, target.flags, lowered.flags, options, lowered.mlir, kernels, described]
 
 
@@ -75,6 +75,7 @@ def _built(lowered: LoweredProgram, dump: Path | None) -> BuiltModule:
         plain=target.plain,
         workspace=lowered.workspace,
         kernel_sites=lowered.kernel_sites,
+        costs=lowered.costs,
     )
     if isinstance(plan, str):
         return BuiltModule(replace(module, no_plan=plan), code)

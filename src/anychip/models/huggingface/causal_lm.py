@@ -71,6 +71,14 @@ def _fixed(rope_type: Any) -> Any:
     return "default" if rope_type == "longrope" or "dynamic" in str(rope_type) else rope_type
 
 
+def _fix_frequencies(rotary: Any) -> None:
+    """LongRoPE's `forward` rewrites its buffer of frequencies, so a step reads the original ones instead."""
+    is_long, rotary.rope_type = "longrope" in str(rotary.rope_type), _fixed(rotary.rope_type)
+    for name in list(rotary._buffers) if is_long else ():
+        if "original_inv_freq" in name and rotary._buffers.pop(used := name.replace("original_", ""), None) is not None:
+            vars(rotary)[used] = rotary._buffers[name]
+
+
 def as_step(subject: Subject, dtype: str | None) -> Subject:
     """The model as a step on a paged KV cache.
 
@@ -83,7 +91,7 @@ def as_step(subject: Subject, dtype: str | None) -> Subject:
     attention_layers.use_attention(model, _NAME)
     for part in model.modules():
         if hasattr(part, "rope_type"):  # `max_model_len` keeps sequences short enough for that to change nothing
-            part.rope_type = _fixed(part.rope_type)
+            _fix_frequencies(part)
     layers = attention_layers.layers(model, max_model_len(subject))
 
     def forward(

@@ -11,7 +11,7 @@ import numpy as np
 from anychip.artifact.manifest import Entry, Module
 from anychip.core.dtypes import NUMPY, Array, as_bytes
 from anychip.core.target import STACK_BYTES
-from anychip.runtime.device import Timings
+from anychip.runtime.device import Limits, Timings
 from anychip.runtime.iree import api
 from anychip.runtime.iree.api import HalBufferView
 from anychip.runtime.iree.device import IreeDevice
@@ -92,6 +92,11 @@ class CpuDevice(IreeDevice):
 
     def open(self, threads: int | None) -> IreeMemory:
         return _Memory(open_device(self, _driver(threads or usable_cores())))
+
+    def limits(self, threads: int | None) -> Limits:
+        from anychip.targets.cpu.limits import measure
+
+        return measure(threads or usable_cores(), usable_cores())
 
 
 @functools.cache

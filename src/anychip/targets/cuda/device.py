@@ -7,7 +7,7 @@ import numpy as np
 
 from anychip.artifact.launch_plan import LaunchPlan
 from anychip.core.dtypes import NUMPY, Array
-from anychip.runtime.device import Device, Guard
+from anychip.runtime.device import Device, Guard, Limits
 from anychip.runtime.interop import dlpack
 from anychip.runtime.iree.api import HalBufferView
 from anychip.runtime.iree.device import IreeDevice, discover
@@ -16,6 +16,7 @@ from anychip.runtime.iree.guard import IreeGuard
 from anychip.runtime.iree.memory import IreeMemory
 from anychip.runtime.iree.opening import Driver
 from anychip.targets.cuda import driver as cuda
+from anychip.targets.cuda import limits
 from anychip.targets.cuda.recorder import CudaRecorder
 
 
@@ -88,6 +89,9 @@ class CudaDevice(IreeDevice):
 
     def free_bytes(self) -> int:
         return cuda.free_bytes(self.ordinal)
+
+    def limits(self, threads: int | None) -> Limits | None:
+        return limits.measure(self.ordinal)
 
 
 def cards() -> list[Device]:

@@ -119,12 +119,19 @@ def _integer(name: str, *arguments: int) -> int:
     return value.value
 
 
+def attribute(ordinal: int, number: int) -> int:
+    return _integer("cuDeviceGetAttribute", number, _integer("cuDeviceGet", ordinal))
+
+
+def architecture(ordinal: int) -> int:
+    major, minor = (attribute(ordinal, number) for number in _COMPUTE_CAPABILITY)
+    return 10 * major + minor
+
+
 def describe(ordinal: int) -> tuple[str, frozenset[str]]:
     """The driver's version, and the architectures whose PTX the card runs: its own `a` variant, and all older ones."""
     call("cuInit", 0)
-    card, version = _integer("cuDeviceGet", ordinal), _integer("cuDriverGetVersion")
-    major, minor = (_integer("cuDeviceGetAttribute", attribute, card) for attribute in _COMPUTE_CAPABILITY)
-    arch = 10 * major + minor
+    arch, version = architecture(ordinal), _integer("cuDriverGetVersion")
     features = {f"sm_{arch}a", *(f"sm_{older}" for older in range(50, arch + 1))}
     features |= {release for release, number in _RELEASES.items() if version >= number}
     return f"sm_{arch}, CUDA {version // 1000}.{version % 1000 // 10}", frozenset(features)

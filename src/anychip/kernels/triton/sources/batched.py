@@ -4,6 +4,7 @@
 import triton
 import triton.language as tl
 
+from anychip.kernels.triton.sources.products import multiply
 from anychip.kernels.triton.sources.sums import carry
 
 
@@ -29,7 +30,7 @@ def batched(
         a = tl.load(x + index[None, :], (row < rows) & (index[None, :] < depth), 0.0)
         place = y + index[:, None] if TRANSPOSED else y + index[:, None].to(tl.int64) * y_row
         b = tl.load(place, (index[:, None] < depth) & (column < columns), 0.0)
-        total = tl.dot(a, b, total, input_precision=PRECISION)
+        total = multiply(a, b, total, PRECISION)
         if SEGMENT > 0:  # noqa: SIM102, since this one is decided when the kernel is compiled
             if step % SEGMENT == SEGMENT - 1:
                 high, total = carry(high, total)

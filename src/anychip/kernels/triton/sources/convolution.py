@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from anychip.kernels.triton.sources.matmul import matmul
+from anychip.kernels.triton.sources.products import multiply
 from anychip.kernels.triton.sources.tiles import corner, finish, gather, share, within
 
 
@@ -12,10 +13,14 @@ from anychip.kernels.triton.sources.tiles import corner, finish, gather, share, 
 def convolution(
     x, weight, bias, residual, out, parts, batch, height, width, out_height, out_width,
     CHANNELS: tl.constexpr, OUTPUTS: tl.constexpr, GROUPS: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.constexpr,
-    POINTWISE: tl.constexpr, ACTIVATION: tl.constexpr, ORDER: tl.constexpr, PRECISION: tl.constexpr,
-    M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SPLIT: tl.constexpr, RESIDENT: tl.constexpr,
+    JOINED: tl.constexpr, POINTWISE: tl.constexpr, ACTIVATION: tl.constexpr, ORDER: tl.constexpr,
+    PRECISION: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SPLIT: tl.constexpr,
+    RESIDENT: tl.constexpr,
 ):  # fmt: skip
-    """CHANNELS and OUTPUTS are one group's. DOWN and ACROSS are taps, stride, dilation and padding."""
+    """CHANNELS and OUTPUTS are those of one of the GROUPS, each of which is JOINED groups of the model's.
+
+    DOWN and ACROSS are taps, stride, dilation and padding.
+    """
     rows = batch * out_height * out_width
     if POINTWISE:
         matmul(
@@ -25,7 +30,7 @@ def convolution(
     else:
         _gathering(
             x, weight, bias, residual, out, parts, rows, height, width, out_height, out_width,
-            CHANNELS, OUTPUTS, GROUPS, DOWN, ACROSS, ACTIVATION, ORDER, PRECISION, M, N, K, SPLIT,
+            CHANNELS, OUTPUTS, GROUPS, DOWN, ACROSS, JOINED, ACTIVATION, ORDER, PRECISION, M, N, K, SPLIT,
         )  # fmt: skip
 
 
@@ -33,10 +38,9 @@ def convolution(
 def _gathering(
     x, weight, bias, residual, out, parts, rows, height, width, out_height, out_width,
     CHANNELS: tl.constexpr, OUTPUTS: tl.constexpr, GROUPS: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.constexpr,
-    ACTIVATION: tl.constexpr, ORDER: tl.constexpr, PRECISION: tl.constexpr,
+    JOINED: tl.constexpr, ACTIVATION: tl.constexpr, ORDER: tl.constexpr, PRECISION: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SPLIT: tl.constexpr,
 ):  # fmt: skip
-    DEPTH: tl.constexpr = DOWN[0] * ACROSS[0] * CHANNELS
     PIXEL: tl.constexpr = GROUPS * CHANNELS
     group = tl.program_id(0) // SPLIT % GROUPS
     top, left = corner(tl.program_id(0) // SPLIT // GROUPS, rows, OUTPUTS, M, N)
@@ -46,19 +50,20 @@ def _gathering(
     image = (row // (out_width * out_height)).to(tl.int64)
     x += ((image * height + first_line) * width + first_column) * PIXEL + group * CHANNELS
     column = left + tl.arange(0, N)[:, None]
-    weight += (group * OUTPUTS + column).to(tl.int64) * DEPTH
+    weight += (group * OUTPUTS + column).to(tl.int64) * (DOWN[0] * ACROSS[0] * CHANNELS // JOINED)
 
-    total = tl.zeros((M, N), tl.float32)
-    first, end = share((DEPTH + K - 1) // K, SPLIT)
-    for step in range(first, end):
-        depth = step * K + tl.arange(0, K)[None, :]
-        tap = step // (CHANNELS // K) if CHANNELS % K == 0 else depth // CHANNELS
-        down, across = tap // ACROSS[0] * DOWN[2], tap % ACROSS[0] * ACROSS[2]
-        inside = ((first_line + down).to(tl.uint32) < height) & ((first_column + across).to(tl.uint32) < width)
-        place = x + ((tl.cast(down, tl.int64) * width + across) * PIXEL + (depth - tap * CHANNELS))
-        a = tl.load(place, inside & within(depth, DEPTH, K), 0.0)
-        b = tl.load(weight + depth, within(column, OUTPUTS, N) & within(depth, DEPTH, K), 0.0)
-        total = tl.dot(a, b.T, total, input_precision=PRECISION)
+    total = _sums(
+        x, weight, first_line, first_column, column, height, width, None,
+        CHANNELS, OUTPUTS, GROUPS, JOINED, DOWN, ACROSS, PRECISION, N, K, SPLIT,
+    )  # fmt: skip
+    if JOINED > 1:  # noqa: SIM102, since this one is decided when the kernel is compiled
+        if tl.max((total != total).to(tl.int32)) > 0:  # perhaps from another group's infinity, times one of the zeros
+            for member in range(JOINED):
+                own = _sums(
+                    x, weight, first_line, first_column, column, height, width, member,
+                    CHANNELS, OUTPUTS, GROUPS, JOINED, DOWN, ACROSS, PRECISION, N, K, SPLIT,
+                )  # fmt: skip
+                total = tl.where(member == column.T // (OUTPUTS // JOINED), own, total)
 
     sums, top = gather(total, parts, top, SPLIT)
     if bias is not None:
@@ -66,3 +71,31 @@ def _gathering(
     if residual is not None:
         residual += group * OUTPUTS
     finish(sums, bias, residual, out + group * OUTPUTS, top, left, rows, OUTPUTS, GROUPS * OUTPUTS, ACTIVATION, ORDER)
+
+
+@triton.jit
+def _sums(
+    x, weight, first_line, first_column, column, height, width, only,
+    CHANNELS: tl.constexpr, OUTPUTS: tl.constexpr, GROUPS: tl.constexpr, JOINED: tl.constexpr, DOWN: tl.constexpr,
+    ACROSS: tl.constexpr, PRECISION: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SPLIT: tl.constexpr,
+):  # fmt: skip
+    """With `only`, the channels of the other joined groups are read as zeros."""
+    DEPTH: tl.constexpr = DOWN[0] * ACROSS[0] * CHANNELS
+    OWN: tl.constexpr = CHANNELS // JOINED
+    total = tl.zeros((x.shape[0], N), tl.float32)
+    first, end = share((DEPTH + K - 1) // K, SPLIT)
+    for step in tl.range(first, end, num_stages=None if only is None else 1):
+        depth = step * K + tl.arange(0, K)[None, :]
+        tap = step // (CHANNELS // K) if CHANNELS % K == 0 else depth // CHANNELS
+        down, across, channel = tap // ACROSS[0] * DOWN[2], tap % ACROSS[0] * ACROSS[2], depth - tap * CHANNELS
+        inside = ((first_line + down).to(tl.uint32) < height) & ((first_column + across).to(tl.uint32) < width)
+        exists = within(column, OUTPUTS, N) & within(depth, DEPTH, K)
+        if only is not None:
+            inside &= channel // OWN == only
+        if JOINED > 1:
+            exists &= channel // OWN == column // (OUTPUTS // JOINED)
+        place = x + ((tl.cast(down, tl.int64) * width + across) * (GROUPS * CHANNELS) + channel)
+        a = tl.load(place, inside & within(depth, DEPTH, K), 0.0)
+        b = tl.load(weight + (depth if JOINED == 1 else tap * OWN + depth % OWN), exists, 0.0)
+        total = multiply(a, b.T, total, PRECISION)
+    return total

@@ -4,6 +4,7 @@
 import triton
 import triton.language as tl
 
+from anychip.kernels.triton.sources.products import multiply
 from anychip.kernels.triton.sources.sums import carry_attention
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -63,7 +64,7 @@ def flash_attention(
             k_block = k_blocks.load([start, 0])
         else:
             k_block = _load_rows(k, start, keys, k_row, N, HEAD_SIZE, HEAD_BLOCK, WHOLE_BLOCKS)
-        scores = tl.dot(q_block, k_block.T, input_precision=PRECISION)
+        scores = multiply(q_block, k_block.T, tl.zeros((M, N), tl.float32), PRECISION)
         if not LATE_SCALE:
             scores *= SCALE
         if mask is not None:
@@ -99,7 +100,7 @@ def flash_attention(
             v_block = v_blocks.load([start, 0])
         else:
             v_block = _load_rows(v, start, keys, v_row, N, VALUE_SIZE, VALUE_BLOCK, WHOLE_BLOCKS)
-        total = tl.dot(weights.to(v_block.dtype), v_block, total * decay[:, None], input_precision=PRECISION)
+        total = multiply(weights.to(v_block.dtype), v_block, total * decay[:, None], PRECISION)
         if v_block.dtype == tl.float32:
             scale, high_sum, high, weight_sum, total = carry_attention(
                 start, N, scale * decay, high_sum, high, weight_sum, total

@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from anychip.kernels.triton.sources import machine
 from anychip.kernels.triton.sources.renamed import async_load, async_store, wait_for_group
 from anychip.kernels.triton.sources.rings import claim, end_turn, make_ring, release, take, wait_for_turn
 
@@ -87,7 +88,7 @@ def _count_blocks(counts, HEADS: gl.constexpr, CAUSAL: gl.constexpr):
     """That this program takes. Under a causal mask a long block is paired with a short one, to even out the work."""
     PAIR: gl.constexpr = 2 if CAUSAL else 1
     shares = counts[0] * HEADS * ((counts[1] + PAIR * BLOCK - 1) // (PAIR * BLOCK))
-    return (shares - gl.program_id(0) + gl.num_programs(0) - 1) // gl.num_programs(0) * PAIR
+    return machine.own_share(shares) * PAIR
 
 
 @gluon.jit
@@ -95,7 +96,7 @@ def _locate(number, counts, HEADS: gl.constexpr, CAUSAL: gl.constexpr):
     """A block's batch item, head and first query, and its steps through the keys."""
     PAIR: gl.constexpr = 2 if CAUSAL else 1
     blocks, steps = (counts[1] + BLOCK - 1) // BLOCK, (counts[2] + BLOCK - 1) // BLOCK
-    share, by_head = gl.program_id(0) + number // PAIR * gl.num_programs(0), (blocks + PAIR - 1) // PAIR
+    share, by_head = gl.program_id(0) + number // PAIR * machine.workers(), (blocks + PAIR - 1) // PAIR
     block = share % by_head
     if CAUSAL:  # the middle one of an odd number is its own pair, and is done twice
         block = gl.where(number % 2 == 0, blocks - 1 - block, block)

@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from anychip.kernels.triton.sources import machine
 from anychip.kernels.triton.sources.renamed import async_load, async_store, wait_for_group
 from anychip.kernels.triton.sources.rings import claim, end_turn, make_ring, release, take, wait_for_turn
 from anychip.kernels.triton.sources.tiles import activate, corner
@@ -67,7 +68,7 @@ def hopper_matmul(
 def _count_tiles(rows, OUTPUTS: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr):
     """That this program takes."""
     tiles = (rows + HEIGHT - 1) // HEIGHT * ((OUTPUTS + WIDTH - 1) // WIDTH)
-    return (tiles - gl.program_id(0) + gl.num_programs(0) - 1) // gl.num_programs(0)
+    return machine.own_share(tiles)
 
 
 @gluon.jit
@@ -77,7 +78,7 @@ def _load_inputs(shared, x, INPUTS: gl.constexpr, OUTPUTS: gl.constexpr, SHARING
     STEPS: gl.constexpr = (INPUTS + K - 1) // K
     blocks = tma.make_tensor_descriptor(x, [rows, INPUTS], [INPUTS, 1], [M, K], FLAT)
     for number in range(_count_tiles(rows, OUTPUTS, M * SHARING, staging.shape[2])):
-        top = corner(gl.program_id(0) + number * gl.num_programs(0), rows, OUTPUTS, M * SHARING, staging.shape[2])[0]
+        top = corner(gl.program_id(0) + number * machine.workers(), rows, OUTPUTS, M * SHARING, staging.shape[2])[0]
         for step in range(STEPS):
             slot, full = claim(ring, number * STEPS + step, 2 * SHARING * M * K)
             for part in gl.static_range(SHARING):
@@ -99,7 +100,7 @@ def _load_weights(shared, weight, INPUTS: gl.constexpr, OUTPUTS: gl.constexpr, S
             weight, [PARTS, OUTPUTS, INPUTS], [OUTPUTS * INPUTS, INPUTS, 1], [PARTS, WIDTH, K], STACKED
         )
     for number in range(_count_tiles(rows, OUTPUTS, HEIGHT, WIDTH)):
-        left = corner(gl.program_id(0) + number * gl.num_programs(0), rows, OUTPUTS, HEIGHT, WIDTH)[1]
+        left = corner(gl.program_id(0) + number * machine.workers(), rows, OUTPUTS, HEIGHT, WIDTH)[1]
         for step in range(STEPS):
             slot, full = claim(ring, number * STEPS + step, 2 * blocks.block_type.numel)
             if slots.rank == 3:
@@ -128,7 +129,7 @@ def _sum(
     if IN_TURN and GROUP == 1:
         end_turn(GROUP)
     for number in range(GROUP - PART, _count_tiles(rows, OUTPUTS, M * SHARING, WIDTH), 1 + IN_TURN):
-        top, left = corner(gl.program_id(0) + number * gl.num_programs(0), rows, OUTPUTS, M * SHARING, WIDTH)
+        top, left = corner(gl.program_id(0) + number * machine.workers(), rows, OUTPUTS, M * SHARING, WIDTH)
         top += PART * M
         if RESIDUAL:
             tma.store_wait(0)

@@ -11,6 +11,18 @@ def processors():
 
 
 @triton.jit
+def workers(RESIDENT: tl.constexpr = 1):
+    """The programs of a persistent kernel that get work. On a smaller card, the surplus would run afterwards, alone."""
+    return tl.minimum(tl.num_programs(0), processors() * RESIDENT)
+
+
+@triton.jit
+def own_share(count):
+    """How many of `count` pieces of work are this program's, if the workers take them in turn."""
+    return tl.where(tl.program_id(0) < workers(), (count - tl.program_id(0) + workers() - 1) // workers(), 0)
+
+
+@triton.jit
 def wait_for_cluster():
     """Until all the programs of this cluster are here. What they stored can then be read."""
     tl.inline_asm_elementwise(

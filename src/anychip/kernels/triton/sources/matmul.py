@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from anychip.kernels.triton.sources import machine
+from anychip.kernels.triton.sources.products import multiply
 from anychip.kernels.triton.sources.sums import carry
 from anychip.kernels.triton.sources.tiles import corner, finish, gather, halves, share, weight_rows, within
 
@@ -71,8 +72,7 @@ def _persistent(
     else:
         weight_blocks = tl.make_tensor_descriptor(weight, [OUTPUTS, INPUTS], [INPUTS, 1], [N, K])
     tiles = (rows + M - 1) // M * ((OUTPUTS + WIDTH - 1) // WIDTH)
-    # On a card with fewer processors than programs, the surplus would run afterwards, alone. They get no tiles.
-    workers = tl.minimum(tl.num_programs(0), machine.processors() * RESIDENT)
+    workers = machine.workers(RESIDENT)
     first = tl.where(tl.program_id(0) < workers, tl.program_id(0), tiles)
     finishing = first  # a counter of its own lets the pipeliner load the next tile while this one is stored
     for tile in tl.range(first, tiles, workers, flatten=True):
@@ -106,7 +106,7 @@ def _multiply(a, b, total, out, ELEMENT: tl.constexpr, PRECISION: tl.constexpr):
     elif ELEMENT == "fp8":  # which is enough for a narrow result, if each step's sum is added in f32
         total = tl.dot(a, b, total, max_num_imprecise_acc=a.shape[1])
     else:
-        total = tl.dot(a, b, total, input_precision=PRECISION)
+        total = multiply(a, b, total, PRECISION)
     return total
 
 

@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from anychip import kernels
-from anychip.artifact.manifest import KernelSite, SiteChoice
+from anychip.artifact.manifest import KernelCost, KernelSite, SiteChoice
 from anychip.core.records import replace
-from anychip.core.shapes import Product, TensorType
+from anychip.core.shapes import Product, TensorType, product
 from anychip.core.sizes import ceil_div
 from anychip.core.target import IreeTarget
 from anychip.kernels import sites
 from anychip.kernels.launch import Declined, Launch
 from anychip.kernels.tuning_table import TuningTable
+from anychip.lowering import costs
 from anychip.lowering.custom.user_kernels import UserKernels
 from anychip.lowering.ir import tensors
 from anychip.lowering.ir.generics import packed_weight
@@ -42,6 +43,7 @@ class Selection:
     user_kernels: UserKernels = field(default_factory=UserKernels)
     choices: list[SiteChoice] = field(default_factory=list)
     launches: dict[str, Launch] = field(default_factory=dict)
+    costs: list[KernelCost] = field(default_factory=list)
     _taken: dict[str, KernelSite] = field(default_factory=dict)
 
     @property
@@ -124,6 +126,14 @@ class Selection:
         order, others = operators()[op.name].layout(op), [*op.results[1:], *(other.result for other in request.also)]
         types = [op.result.type.shaped(*(op.result.shape[axis] for axis in order)), *(value.type for value in others)]
         (first, *rest), _ = self._launch(b, answers[-1], request, types, made)
+        if not isinstance(site := request.site, sites.Call):
+            read = {x.value: x.value.type for x in request.buffers.values() if x is not None}.values()
+            packing = getattr(site, "packing", None)
+            is_tf32 = getattr(self._bands(site)[0], "tf32", False)
+            arithmetic = packing.element if packing and packing.rounds else "tf32" if is_tf32 else site.dtype
+            operations = operators()[op.name].cost(op) * product(op.result.shape)
+            symbols = (kernel.name for _, kernel in answers[-1])
+            self.costs.append(costs.of_op(symbols, [*read, *types], operations, arithmetic))
         for other, value in zip(request.also, rest[len(op.results) - 1 :], strict=True):
             b.replace(other, value)
         formulas = {name: str(dim) for name, dim in request.sizes.items()}

@@ -1,0 +1,97 @@
+"""How a loop nest is divided among a GPU's programs: each has a block of turns of `down` by turns of `across`."""
+
+from dataclasses import dataclass
+
+from anychip.core.dtypes import NUMPY
+from anychip.core.shapes import Dim, parts
+from anychip.core.sizes import ceil_div
+from anychip.kernels.loops.indices import Lookup
+from anychip.kernels.loops.nest import Choice, LoopNest, Span
+from anychip.kernels.triton.plan import PROCESSORS, power_of_two
+
+PROGRAMS = 2 * PROCESSORS
+_HELD = 8192  # elements of a block that stays in registers while it is reduced
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """`across` is empty in a nest with reductions, whose spans take its place one after another."""
+
+    down: Span
+    across: Span
+    height: int
+    width: int
+    warps: int
+
+    def __str__(self) -> str:
+        return f"{self.height}x{self.width}, {self.warps} warps"
+
+
+def choose(nest: LoopNest) -> Blocks:
+    return _for_reductions(nest) if nest.reductions else _for_stores(nest)
+
+
+def _fit(nest: LoopNest, extent: Dim, most: int) -> int:
+    """The longest block that leaves little of its last turn idle."""
+    if not isinstance(extent, int):
+        factor = parts(extent)[0]
+        return min(max(factor & -factor, 128), most)
+    lengths = (1 << n for n in range(most.bit_length() - 1, -1, -1))
+    return next(n for n in lengths if ceil_div(extent, n) * n <= extent * (1.15 if n > 16 else 1.35))
+
+
+def _for_stores(nest: LoopNest) -> Blocks:
+    loops, total = nest.rows.loops, nest.estimate(nest.rows.count)
+    if crossing := nest.crossing:
+        down = Span((*(loop for loop in loops[:-1] if loop != crossing), crossing))
+        width = min(power_of_two(nest.estimate(loops[-1].extent)), max(_fit(nest, loops[-1].extent, 64), 32))
+        area = _area(nest, total, 4096)
+        height = min(max(area // width, 16), power_of_two(nest.estimate(down.count)))
+        return Blocks(down, Span(loops[-1:]), height, width, _warps(height * width, 16))
+    item = min(NUMPY[store.dtype].itemsize for store in nest.stores)
+    area = _area(nest, total, 2048 if item < 4 and nest.work < 100 else 1024 if nest.work < 200 else 512)
+    most = 256 if _has_column_work(nest) else area if _has_row_work(nest) else 0
+    if most and (width := _fit(nest, loops[-1].extent, min(most, area))) >= 16:
+        height = min(area // width, power_of_two(nest.estimate(Span(loops[:-1]).count)))
+        return Blocks(Span(loops[:-1]), Span(loops[-1:]), height, width, _warps(height * width, 4))
+    return Blocks(Span(), nest.rows, 1, area, _warps(area, 4))
+
+
+def _has_column_work(nest: LoopNest) -> bool:
+    """Whether neighbouring lines load the same values, which a thread with several lines does once."""
+    outer, inner = (None, None, *nest.rows.loops)[-2:]
+    return bool(outer) and any(inner in load.loops and outer not in load.loops for load in nest.loads)
+
+
+def _has_row_work(nest: LoopNest) -> bool:
+    """Whether addresses are computed that a whole line shares. In a flat block, Triton could not tell that it does."""
+    outer, inner = (None, None, *nest.rows.loops)[-2:]
+    looked_up = any(isinstance(x, Lookup) and inner not in x.loops for index in nest.indices for x in index.atoms)
+    return bool(outer) and (looked_up or any(isinstance(each, Choice) for each in nest.expressions))
+
+
+def _area(nest: LoopNest, total: int, most: int) -> int:
+    """A small nest has smaller blocks, so that it reaches every processor."""
+    if not isinstance(nest.rows.count, int):
+        return min(most, 1024)
+    return min(most, max(power_of_two(ceil_div(total, 2 * PROGRAMS)), 256), power_of_two(total))
+
+
+def _warps(area: int, each: int) -> int:
+    return min(max(area // (32 * each), 1), 4 if area <= 2048 else 8)
+
+
+def _for_reductions(nest: LoopNest) -> Blocks:
+    rows, counts = nest.estimate(nest.rows.count), [span.count for span in nest.spans]
+    longest = power_of_two(max(map(nest.estimate, counts)))
+    is_static = all(isinstance(count, int) for count in counts)
+    held = _HELD if nest.work < 100 else _HELD // 4
+    if nest.across:  # few warps, since each that shares a row adds to the time of combining their results
+        height = min(max(2048 // longest, 32), 128, power_of_two(rows))
+        width = longest if is_static and longest * height <= held else min(2048 // height, longest)
+        each = 64 if nest.work < 24 and rows >= height * PROGRAMS else 32 if rows >= height * PROGRAMS else 8
+        return Blocks(nest.rows, Span(), height, width, _warps(height * width, each))
+    width = longest if is_static and longest <= held else 2048 if is_static else 128 if rows > 4096 else 1024
+    ragged = width <= 128 and any(parts(count)[0] % 4 for count in counts)  # its rows are loaded an element at a time
+    height = max(min((512 if ragged else 2048) // width, power_of_two(ceil_div(rows, PROGRAMS)), power_of_two(rows)), 1)
+    return Blocks(nest.rows, Span(), height, width, _warps(height * width, 16 if ragged else 4))
