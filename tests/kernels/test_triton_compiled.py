@@ -109,8 +109,8 @@ def test_tma_needs_aligned_and_distinct_rows(sizes):
 def test_f32_reaches_tensor_cores_only_in_pieces_and_on_hopper():
     for site in (Linear("f32", {"rows": Size(8)}, 32, 32), attention("f32", 1, 1, 9, 9, 16).site):
         assert not re.search(r"tf32|mma", kernels.offer(site, AMPERE).code.text)
-        assert planner.plans(site, HOPPER.triton)[0].constants["PRECISION"] == "bf16x6"
-    assert planner.plans(Linear("f32", {"rows": Size(8)}, 256, 32), HOPPER.triton)[0].constants["PRECISION"] == "tf32x3"
+        assert planner.plans(site, HOPPER)[0].constants["PRECISION"] == "bf16x6"
+    assert planner.plans(Linear("f32", {"rows": Size(8)}, 256, 32), HOPPER)[0].constants["PRECISION"] == "tf32x3"
 
 
 def test_an_equal_site_is_compiled_once():
@@ -189,5 +189,5 @@ def test_f32_tiles_follow_the_size(chip):
     configs = [
         planner.plans(Linear("f32", {"rows": Size(rows)}, 768, 768), chip)[0].config for rows in (16, 4096, 16384)
     ]
-    few, many = ("16x64x32", "64x64x32") if chip is HOPPER.triton else ("32x32x32", "128x64x16")
+    few, many = ("16x64x32", "64x64x32") if chip is HOPPER else ("32x32x32", "128x64x16")
     assert [config.partition(",")[0] for config in configs] == [few, many, many]
