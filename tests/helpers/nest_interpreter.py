@@ -1,12 +1,14 @@
 """Run the Triton kernels that fusion generates for a program in Triton's interpreter. It needs TRITON_INTERPRET=1."""
 
+import math
+from functools import partial
 from unittest import mock
 
 import torch
 
-from anychip.core.dtypes import NUMPY, to_torch
-from anychip.core.shapes import parts
-from anychip.kernels.loops.nest import size_names
+from anychip.core.dtypes import torch_dtype
+from anychip.core.shapes import value_of
+from anychip.kernels.loops.nest import size_arguments
 from anychip.kernels.triton import loop_nests
 from anychip.lowering import pipeline
 from anychip.lowering.fusion.planner import Planner
@@ -40,9 +42,7 @@ class Plan:
         for value, x in given.items():
             known |= {dim.names[0]: n for dim, n in zip(value.shape, x.shape, strict=True) if not isinstance(dim, int)}
 
-        def size(dim):
-            return parts(dim)[0] * int(torch.tensor([1, *map(known.get, parts(dim)[1])]).prod())
-
+        size = partial(value_of, sizes=known)
         for (dim, length), count in self.sizes._chunks.items():
             known[count.names[0]] = -(-size(dim) // length)
         held = {}
@@ -51,7 +51,7 @@ class Plan:
             held |= {buffer: inside for buffer, (_, inside) in zip(kernel.results, blocks, strict=True)}
             buffers = [held[x] if x in held else given[x.value].contiguous() for x in (*kernel.inputs, *kernel.results)]
             plan = loop_nests.plan(kernel.nest)
-            sizes = dict(zip(plan.sizes, map(known.get, size_names(kernel.nest)), strict=True))
+            sizes = {argument: known[name] for name, argument in size_arguments(kernel.nest).items()}
             buffers = [x.view(torch.uint8) if x.dtype == torch.bool else x for x in buffers]
             plan.function[(plan.count_programs(sizes),)](*buffers, *sizes.values())
             for whole, _ in blocks:
@@ -60,7 +60,6 @@ class Plan:
 
 
 def _poisoned(shape, dtype):
-    count = int(torch.tensor([1, *shape]).prod())
-    kind = to_torch(NUMPY[dtype].type(0)[None]).dtype
+    count, kind = math.prod(shape), torch_dtype(dtype)
     whole = torch.full(((count + 2 * _GUARD) * kind.itemsize,), 255, dtype=torch.uint8).view(kind)
     return whole, whole[_GUARD:-_GUARD].view(shape)

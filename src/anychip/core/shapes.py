@@ -1,11 +1,14 @@
 """Tensor types whose dynamic sizes have names, so that a pass can prove two sizes equal."""
 
+import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import TypeVar, cast
 
 from anychip.core.records import replace
 
+_Size = TypeVar("_Size")
 _TORCH_NAMES = {"bool": "i1", "u8": "ui8", "c64": "complex<f32>"} | {f"i{n}": f"si{n}" for n in (8, 16, 32, 64)}
 _OUR_NAMES = {theirs: ours for ours, theirs in _TORCH_NAMES.items()}
 
@@ -19,7 +22,7 @@ class Product:
 
     def __mul__(self, other: "Dim") -> "Dim":
         factor, names = parts(other)
-        return _dim(self.factor * factor, self.names + names)
+        return make_dim(self.factor * factor, self.names + names)
 
     __rmul__ = __mul__
 
@@ -37,13 +40,19 @@ Dim = int | Product
 Shape = tuple[Dim, ...]
 
 
-def _dim(factor: int, names: Iterable[str]) -> Dim:
+def make_dim(factor: int, names: Iterable[str]) -> Dim:
     ordered = tuple(sorted(names))
     return Product(factor, ordered) if factor and ordered else factor
 
 
 def parts(dim: Dim) -> tuple[int, tuple[str, ...]]:
     return (dim, ()) if isinstance(dim, int) else (dim.factor, dim.names)
+
+
+def value_of(dim: Dim, sizes: Mapping[str, _Size]) -> _Size:
+    """The sizes may be symbols, such as a kernel's values, that have *."""
+    factor, names = parts(dim)
+    return cast(_Size, math.prod((cast(int, sizes[name]) for name in names), start=factor))
 
 
 def parse_dim(text: str) -> Dim:
@@ -62,7 +71,7 @@ def quotient(dim: Dim, divisor: Dim) -> Dim | None:
     (factor, names), (by, by_names) = parts(dim), parts(divisor)
     if not by or factor % by or Counter(by_names) - Counter(names):
         return None
-    return _dim(factor // by, (Counter(names) - Counter(by_names)).elements())
+    return make_dim(factor // by, (Counter(names) - Counter(by_names)).elements())
 
 
 def _exact_quotient(dim: Dim, divisor: Dim) -> Dim:
@@ -75,7 +84,7 @@ def total(a: Dim, b: Dim) -> Dim | None:
     """`a + b`, or `None` unless the sum is itself a product."""
     (first, names), (second, other_names) = parts(a), parts(b)
     if first and second:
-        return _dim(first + second, names) if names == other_names else None
+        return make_dim(first + second, names) if names == other_names else None
     return a if first else b
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from anychip.core.shapes import Dim, Product, parts, product, quotient
+from anychip.core.shapes import Dim, Product, make_dim, parts, product, quotient
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class Index:
         if len(self.terms) != 1 or self.atoms:
             return self.number
         ((_, names), factor), *_ = self.terms.items()
-        return _dim(factor, names) if factor > 0 else None
+        return make_dim(factor, names) if factor > 0 else None
 
     @property
     def sole(self) -> Atom | None:
@@ -161,7 +161,7 @@ class Index:
 
     def typical(self, estimate: Estimate) -> int:
         """The value of an index that has no atoms."""
-        return sum(factor * estimate(_dim(1, names)) for (_, names), factor in self.terms.items())
+        return sum(factor * estimate(make_dim(1, names)) for (_, names), factor in self.terms.items())
 
     def mapped(self, change: Callable[[Loop | Lookup], "Index"]) -> "Index":
         total = Index()
@@ -169,16 +169,12 @@ class Index:
             if isinstance(atom, Division):
                 new = _divide(atom.numerator.mapped(change), atom.divisor)[atom.remainder]
             else:
-                new = change(atom) if atom else Index.of(1)
+                new = change(atom) if atom else ONE
             total += new * Index([((None, names), factor)])
         return total
 
 
-ZERO = Index()
-
-
-def _dim(factor: int, names: tuple[str, ...]) -> Dim:
-    return Product(factor, names) if names else factor
+ZERO, ONE = Index(), Index.of(1)
 
 
 def _greatest(atom: Atom) -> Index:
@@ -199,7 +195,7 @@ def _multiples(index: Index, divisor: Dim) -> tuple[Index, Index]:
     for (atom, names), factor in index.terms.items():
         if atom is None and not names and isinstance(divisor, int):
             whole.append(((None, ()), factor // divisor))
-        elif (times := quotient(_dim(abs(factor), names), divisor)) is not None:
+        elif (times := quotient(make_dim(abs(factor), names), divisor)) is not None:
             whole.append(((atom, parts(times)[1]), parts(times)[0] * (1 if factor > 0 else -1)))
     return Index(whole), index - Index(whole) * divisor
 
@@ -212,7 +208,7 @@ def _divide(index: Index, divisor: Dim) -> tuple[Index, Index]:
     if rest == ZERO or rest.is_under(divisor):
         return whole, rest
     for (atom, names), factor in rest.terms.items():  # a common factor, beside which the other terms are too small
-        common = _dim(abs(factor), names)
+        common = make_dim(abs(factor), names)
         if atom and common != 1 and (smaller := quotient(divisor, common)) is not None:
             large, small = _multiples(rest, common)
             if small.never_negative and small.is_under(common):

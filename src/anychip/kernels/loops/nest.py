@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 from anychip.core.dtypes import FLOATS, NUMPY
 from anychip.core.shapes import Dim, product
-from anychip.kernels.loops.indices import Division, Estimate, Index, Lookup, Loop
+from anychip.kernels.loops.indices import ONE, ZERO, Division, Estimate, Index, Lookup, Loop
 
 Combiner = Literal["sum", "product", "max", "min"]
 Guard: TypeAlias = tuple[Index, bool]  # an index, and whether it must be at least zero or else negative
@@ -207,13 +207,21 @@ class LoopNest:
         return [part for index in dict.fromkeys(whole) for part in index.parts()]
 
     @property
+    def column_stores(self) -> list[Store]:
+        return [store for store in self.stores if not store.index.loops.isdisjoint(self.columns.loops)]
+
+    @property
+    def row_stores(self) -> list[Store]:
+        return [store for store in self.stores if store.index.loops.isdisjoint(self.columns.loops)]
+
+    @property
     def spans(self) -> list[Span]:
         """Those that a row runs through."""
         return [*dict.fromkeys([*(each.span for each in self.reductions), *[self.columns] * bool(self.columns.loops)])]
 
     @property
     def work(self) -> int:
-        return sum(WORK.get(each.op, 1) if isinstance(each, Apply) else 1 for each in self.expressions)
+        return sum(map(work_of, self.expressions))
 
     def visits(self, loops: Iterable[Loop]) -> int:
         return math.prod(self.estimate(loop.extent) for loop in loops)
@@ -226,7 +234,7 @@ class LoopNest:
 
     def reads_along(self, loop: Loop) -> int:
         """How many of the largest loads step through memory with `loop`."""
-        return sum(load.index.stride(loop) == Index.of(1) for load in self.largest_loads)
+        return sum(load.index.stride(loop) == ONE for load in self.largest_loads)
 
     @cached_property
     def across(self) -> bool:
@@ -241,10 +249,14 @@ class LoopNest:
         if self.reductions or inner is None:
             return None
         crossed = [load.index for load in self.largest_loads if load.index.stride(inner) not in _NOT_CROSSED]
-        return next((loop for loop in outer[::-1] if any(x.stride(loop) == Index.of(1) for x in crossed)), None)
+        return next((loop for loop in outer[::-1] if any(x.stride(loop) == ONE for x in crossed)), None)
 
 
-_NOT_CROSSED = (Index.of(0), Index.of(1), None)  # strides
+_NOT_CROSSED = (ZERO, ONE, None)  # strides
+
+
+def work_of(expr: Expr) -> int:
+    return WORK.get(expr.op, 1) if isinstance(expr, Apply) else 1
 
 
 def read_by(expr: Expr) -> Iterator[Expr]:
@@ -298,12 +310,13 @@ def substituted(nest: LoopNest, loops: Mapping[Loop, Index], respan: Callable[[S
     return LoopNest(nest.inputs, span(nest.rows), span(nest.columns), stores, nest.estimate)
 
 
-def size_names(nest: LoopNest) -> list[str]:
-    """The dynamic sizes that it uses, in an order that is the same for equal nests."""
+def size_arguments(nest: LoopNest) -> dict[str, str]:
+    """The kernel's argument for each dynamic size that it uses. Equal nests number them alike."""
     extents = [loop.extent for span in (nest.rows, *nest.spans) for loop in span.loops]
     extents += [atom.divisor for index in nest.indices for atom in index.atoms if isinstance(atom, Division)]
     indices = [*map(Index.of, extents), *nest.indices]
-    return list(dict.fromkeys(name for index in indices for _, names in index.terms for name in names))
+    used = dict.fromkeys(name for index in indices for _, names in index.terms for name in names)
+    return {name: f"size{n}" for n, name in enumerate(used)}
 
 
 def describe(nest: LoopNest) -> str:

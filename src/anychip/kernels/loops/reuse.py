@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable, Sequence
 
 from anychip.core.dtypes import FLOATS
-from anychip.kernels.loops.indices import Index, Loop
-from anychip.kernels.loops.nest import WORK, Apply, Expr, Load, LoopNest, Span, read_by
+from anychip.kernels.loops.indices import ONE, Loop
+from anychip.kernels.loops.nest import Expr, Load, LoopNest, Span, read_by, work_of
 
 _CHEAP, _GATHER = 6, 16  # instructions
 
@@ -37,7 +37,7 @@ def _reached(roots: Iterable[Expr], loop: Loop, ends: Collection[Expr]) -> list[
 def _work(root: Expr, loop: Loop, kept: Collection[Expr]) -> int:
     def own(expr: Expr) -> int:
         if isinstance(expr, Load):
-            return 1 if expr.index.stride(loop) == Index.of(1) else _GATHER
-        return WORK.get(expr.op, 1) if isinstance(expr, Apply) else 1
+            return 1 if expr.index.stride(loop) == ONE else _GATHER
+        return work_of(expr)
 
     return sum(own(expr) for expr in _reached([root], loop, kept) if expr not in kept)

@@ -3,17 +3,16 @@
 import functools
 import hashlib
 import linecache
-import math
 from importlib.util import find_spec
 from typing import Any
 
 from anychip.core.records import replace
-from anychip.core.shapes import Dim, Product, parts
+from anychip.core.shapes import Product, value_of
 from anychip.core.sizes import ceil_div
 from anychip.core.target import TritonChip
 from anychip.kernels.launch import Launch, Sizes
 from anychip.kernels.loops.generators import Generator
-from anychip.kernels.loops.nest import LoopNest, describe, size_names
+from anychip.kernels.loops.nest import LoopNest, describe, size_arguments
 from anychip.kernels.sites import Size
 from anychip.kernels.triton import nest_blocks
 from anychip.kernels.triton.compiler import compile_plan
@@ -22,16 +21,14 @@ from anychip.kernels.triton.plan import KernelPlan
 
 
 def plan(nest: LoopNest) -> KernelPlan:
-    """Its sizes are those of `size_names`, in order."""
-    names = {name: f"size{n}" for n, name in enumerate(size_names(nest))}
+    names = size_arguments(nest)
     blocks, kernel = nest_blocks.choose(nest), f"fused_{describe(nest)}"
     results = {f"out{n}": store.dtype for n, store in enumerate(nest.stores)}
 
     def programs(sizes: Sizes) -> Any:
-        def value(dim: Dim) -> Any:
-            return math.prod((sizes[names[name]] for name in parts(dim)[1]), start=parts(dim)[0])
-
-        return ceil_div(value(blocks.down.count), blocks.height) * ceil_div(value(blocks.across.count), blocks.width)
+        known = {name: sizes[argument] for name, argument in names.items()}
+        down, across = (value_of(span.count, known) for span in (blocks.down, blocks.across))
+        return ceil_div(down, blocks.height) * ceil_div(across, blocks.width)
 
     return KernelPlan(
         kernel=kernel,
@@ -49,9 +46,9 @@ def plan(nest: LoopNest) -> KernelPlan:
 
 
 def generate(nest: LoopNest, chip: TritonChip) -> Launch:
-    launch = compile_plan(chosen := plan(nest), chip)
+    launch = compile_plan(plan(nest), chip)
     assert launch is not None, "its blocks are too small to fill shared memory"
-    dims = {argument: Product(1, (name,)) for argument, name in zip(chosen.sizes, size_names(nest), strict=True)}
+    dims = {argument: Product(1, (name,)) for name, argument in size_arguments(nest).items()}
     return replace(launch, dims=dims)
 
 

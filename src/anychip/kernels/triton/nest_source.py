@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 from anychip.core.dtypes import FLOATS
 from anychip.core.shapes import Dim, parts
+from anychip.core.sizes import ceil_div
+from anychip.core.tolerances import SIXTEEN_BITS
 from anychip.kernels.launch import MAX_EXTENT
 from anychip.kernels.loops.indices import Atom, Division, Index, Lookup, Loop
 from anychip.kernels.loops.nest import (
@@ -82,10 +84,9 @@ class Source:
             )
         for reduction in nest.reductions:
             self._known[reduction] = self._reduce(reduction)
-        wide = [store for store in nest.stores if not store.index.loops.isdisjoint(nest.columns.loops)]
-        for store in (store for store in nest.stores if store not in wide):
+        for store in nest.row_stores:
             self._store(store)
-        if wide:
+        if wide := nest.column_stores:
             with self._through(nest.columns, [store.value for store in wide]):
                 for store in wide:
                     self._store(store)
@@ -126,7 +127,7 @@ class Source:
         self._known[span.loops[0]] = position
 
     def _steps(self, span: Span) -> int | None:
-        return -(-span.count // self._blocks.width) if isinstance(span.count, int) else None
+        return ceil_div(span.count, self._blocks.width) if isinstance(span.count, int) else None
 
     @contextmanager
     def _through(self, span: Span, values: Sequence[Expr], carry: str | None = None) -> Iterator[None]:
@@ -231,7 +232,7 @@ class Source:
             loaded = f"tl.load({place}, {mask}, 0)" if mask else f"tl.load({place})"
             return f"{loaded} != 0" if expr.dtype == "bool" else f"{loaded}.to({held})"
         assert isinstance(expr, Apply), "a reduction is computed before anything reads it"
-        arguments, narrow = [self._value(each) for each in expr.arguments], expr.dtype in ("f16", "bf16")
+        arguments, narrow = [self._value(each) for each in expr.arguments], expr.dtype in SIXTEEN_BITS
         return _FORMS[expr.op].format(*arguments, narrow=narrow, held=held, stored=f"tl.{_TYPES[expr.dtype]}")
 
     def _store(self, store: Store) -> None:

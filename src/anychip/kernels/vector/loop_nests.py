@@ -1,13 +1,12 @@
 """A fused loop nest as a CPU kernel: its tasks, its loops, its reductions and its transposes."""
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from anychip.core.dtypes import FLOATS
-from anychip.core.shapes import Dim, Product, parts, product
+from anychip.core.shapes import Dim, Product, parts, product, value_of
 from anychip.core.sizes import ceil_div, round_up
 from anychip.core.target import VectorUnit
 from anychip.kernels.dsl import kahan, pointwise
@@ -18,8 +17,18 @@ from anychip.kernels.dsl.values import Index as Scalar
 from anychip.kernels.dsl.values import Type, Value, at_most
 from anychip.kernels.launch import Launch, Sizes
 from anychip.kernels.loops.generators import Generator
-from anychip.kernels.loops.indices import Index, Loop
-from anychip.kernels.loops.nest import COMBINING, Choice, Expr, Load, LoopNest, Reduction, Span, describe, size_names
+from anychip.kernels.loops.indices import ONE, Index, Loop
+from anychip.kernels.loops.nest import (
+    COMBINING,
+    Choice,
+    Expr,
+    Load,
+    LoopNest,
+    Reduction,
+    Span,
+    describe,
+    size_arguments,
+)
 from anychip.kernels.loops.reuse import reused
 from anychip.kernels.vector.nest_values import NestValues, Scope, is_short_step
 
@@ -27,11 +36,10 @@ _TASK = 16384  # elements, enough work to be worth handing to a thread
 _CHAIN = 32  # additions between two carries
 _SHORT = 8  # turns of a loop that leaves most lanes idle
 _KEPT, _MAX_KEPT = 8192, 4  # elements of a row whose values wait on the stack, and such values
-_ONE = Index.of(1)
 
 
 def generate(nest: LoopNest, unit: VectorUnit) -> Launch:
-    names = {name: f"size{n}" for n, name in enumerate(size_names(nest))}
+    names = size_arguments(nest)
     f = Function(unit, {argument: Product(1, (name,)) for name, argument in names.items()})
     for argument in names.values():  # the grid needs them all
         f.size(argument)
@@ -39,7 +47,8 @@ def generate(nest: LoopNest, unit: VectorUnit) -> Launch:
     writer.write()
 
     def tasks(sizes: Sizes) -> tuple[Any, Any]:
-        return writer.tasks(lambda dim: math.prod((sizes[names[x]] for x in parts(dim)[1]), start=parts(dim)[0])), 1
+        known = {name: sizes[argument] for name, argument in names.items()}
+        return writer.tasks(partial(value_of, sizes=known)), 1
 
     return f.launch(f"vector.fused_{describe(nest)}", f"{writer.lanes} lanes", tasks)
 
@@ -94,7 +103,7 @@ class _Writer:
         if not (self._nest.crossing and self._across) or self._unrolled or load.guards or load.dtype not in FLOATS:
             return False
         step = load.index.stride(self._across)
-        return load.index.stride(self._nest.crossing) == _ONE and step is not None and not is_short_step(step)
+        return load.index.stride(self._nest.crossing) == ONE and step is not None and not is_short_step(step)
 
     def _division(self, size: Callable[[Dim], Any]) -> tuple[Any, Any, Any]:
         """The turns of the outer loops, those of one task, and the pieces."""
@@ -195,10 +204,9 @@ class _Writer:
         self._kept.clear()
         for reduction, keeping in zip(nest.reductions, reused(nest, 0 if self._across else _KEPT), strict=True):
             values.remember(reduction, self._reduce(reduction, keeping))
-        wide = [store for store in nest.stores if not store.index.loops.isdisjoint(nest.columns.loops)]
-        for store in (store for store in nest.stores if store not in wide):
+        for store in nest.row_stores:
             values.store(store)
-        if wide:
+        if wide := nest.column_stores:
 
             def step(_: object) -> None:
                 self._recall(nest.columns)

@@ -16,10 +16,8 @@ from anychip.kernels.dsl.function import Function
 from anychip.kernels.dsl.pointwise import held_as
 from anychip.kernels.dsl.values import Index as Scalar
 from anychip.kernels.dsl.values import Type, Value, at_least, shuffle, where
-from anychip.kernels.loops.indices import Atom, Division, Index, Lookup, Loop
+from anychip.kernels.loops.indices import ONE, Atom, Division, Index, Lookup, Loop
 from anychip.kernels.loops.nest import Apply, Choice, Constant, Expr, Guard, Load, LoopNest, Position, Store, read_by
-
-_ONE = Index.of(1)
 
 
 def is_short_step(step: Index) -> bool:
@@ -151,7 +149,7 @@ class NestValues:
         """Whether it has one sign in all lanes. Vectors start at multiples of their length."""
         if (loop := self._vector_scope.across) not in index.loops:
             return True
-        return index.stride(loop) == _ONE and all(n % self.lanes == 0 for n in (index - loop).terms.values())
+        return index.stride(loop) == ONE and all(n % self.lanes == 0 for n in (index - loop).terms.values())
 
     def _holds(self, guard: Guard) -> Value:
         index, side = guard
@@ -194,7 +192,7 @@ class NestValues:
             scalar = buffer[place] if mask is None else buffer.by(1).load(place, mask).lane(0)
             return self.f.value(scalar, Type(scalar.type.element, self.lanes))
         step = load.index.stride(scope.across) if scope.across else None
-        if step == _ONE:
+        if step == ONE:
             return buffer.load(self.first(load.index), mask)
         if step is not None and is_short_step(step) and (count := step.number):
             mask = self.f.constant(True, Type("i1", lanes)) if mask is None else mask
@@ -222,7 +220,7 @@ class NestValues:
         value, scope, buffer = self.stored(store), self._vector_scope, self._results[store]
         if not scope.across or not self._varies(store.index):
             buffer.store(self.first(store.index), value.lane(0))
-        elif store.index.stride(scope.across) == _ONE:
+        elif store.index.stride(scope.across) == ONE:
             buffer.store(self.first(store.index), value, scope.mask)
         else:
             shared, offsets = self._offsets(store.index)

@@ -7,11 +7,11 @@ import numpy as np
 
 from anychip.core.dtypes import FLOATS, NUMPY
 from anychip.core.shapes import Dim, Shape, broadcast
+from anychip.core.tolerances import SIXTEEN_BITS
 from anychip.kernels.loops.indices import Index
 from anychip.kernels.loops.nest import COMPARISONS, Combiner, Constant, Position
 from anychip.lowering.fusion.nodes import Fill, Graph, Iota, Join, Node, Pointwise, Reduce, Reindex, Reshape, Slide
 
-NARROW = ("f16", "bf16")
 Number: TypeAlias = bool | int | float | Index
 _EXACT = (
     "where",
@@ -46,11 +46,11 @@ class Algebra:
     def apply(self, op: str, *operands: Node | Number, dtype: str | None = None) -> Node:
         """Numbers take the type of the last tensor, but keep the precision of f32 in arithmetic on 16-bit floats."""
         common = next(each.dtype for each in operands[::-1] if isinstance(each, Node))
-        given = "f32" if common in NARROW and op not in (*COMPARISONS, "where") else common
+        given = "f32" if common in SIXTEEN_BITS and op not in (*COMPARISONS, "where") else common
         nodes = tuple(each if isinstance(each, Node) else self.number(each, given) for each in operands)
         dtype = dtype or ("bool" if op in COMPARISONS else common)
         node = self._pointwise(op, nodes, dtype)
-        return self._pointwise("round", (node,), dtype) if dtype in NARROW and op not in _EXACT else node
+        return self._pointwise("round", (node,), dtype) if dtype in SIXTEEN_BITS and op not in _EXACT else node
 
     def _pointwise(self, op: str, operands: tuple[Node, ...], dtype: str) -> Node:
         return self.graph.add(Pointwise(broadcast(*(each.shape for each in operands)), dtype, operands, op))
@@ -62,11 +62,11 @@ class Algebra:
             return self.number(x.value.value, dtype, x.shape)
         if dtype == "bool":
             return self.apply("ne", x, 0)
-        if dtype in NARROW:
+        if dtype in SIXTEEN_BITS:
             return self._pointwise("round", (self.cast(x, "f32"),), dtype)
         if x.dtype in FLOATS and dtype in ("u8", "i8", "i16"):
             return self.cast(self.cast(x, "i32"), dtype)
-        return self._pointwise("widen" if x.dtype in NARROW and dtype == "f32" else "convert", (x,), dtype)
+        return self._pointwise("widen" if x.dtype in SIXTEEN_BITS and dtype == "f32" else "convert", (x,), dtype)
 
     def bitcast(self, x: Node, dtype: str) -> Node:
         return self._pointwise("bitcast", (x,), dtype)

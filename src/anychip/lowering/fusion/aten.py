@@ -12,9 +12,10 @@ import numpy as np
 
 from anychip.core.dtypes import FLOATS, NUMPY
 from anychip.core.shapes import TensorType, product
+from anychip.core.tolerances import SIXTEEN_BITS
 from anychip.kernels.loops.indices import ZERO, Index
 from anychip.kernels.loops.nest import COMPARISONS, Combiner
-from anychip.lowering.fusion.algebra import NARROW, Algebra, NotFusable, with_size
+from anychip.lowering.fusion.algebra import Algebra, NotFusable, with_size
 from anychip.lowering.fusion.nodes import Node, Slide
 
 Rule = Callable[..., Node]
@@ -52,7 +53,7 @@ def _arithmetic(op: str, kinds: Sequence[str], a: Algebra, kind: TensorType, *op
 
 def _add(op: str, a: Algebra, kind: TensorType, x: Node, y: Any, alpha: Any) -> Node:
     if alpha != 1:
-        wide = kind.of("f32" if kind.dtype in NARROW else kind.dtype)
+        wide = kind.of("f32" if kind.dtype in SIXTEEN_BITS else kind.dtype)
         y = _arithmetic("mul", _NUMBERS, a, wide, y if isinstance(y, Node) else a.number(y, wide.dtype), alpha)
     return _arithmetic(op, _NUMBERS, a, kind, x, y)
 
@@ -62,7 +63,7 @@ def _compare(op: str, a: Algebra, kind: TensorType, x: Node, y: Any) -> Node:
     return a.apply(op, x, _operand(a, y, x.dtype))
 
 
-_REALS = ("f32", *NARROW)
+_REALS = ("f32", *SIXTEEN_BITS)
 _NUMBERS, _BITS = (*_REALS, *_SIGNED), (*_SIGNED, "bool")
 for _form in ("Tensor", "Scalar"):
     RULES |= {f"aten.{op}.{_form}": partial(_add, op) for op in ("add", "sub")}
@@ -263,7 +264,7 @@ def _axes(x: Node, axes: Any) -> list[int]:
 
 def _reduce(combiner: Combiner, a: Algebra, kind: TensorType, x: Node, axes: Any, *_: Any) -> Node:
     _require(kind.dtype in _NUMBERS and (x.dtype == kind.dtype or combiner in ("sum", "product")))
-    wide = a.cast(a.cast(x, kind.dtype), "f32" if kind.dtype in NARROW else kind.dtype)
+    wide = a.cast(a.cast(x, kind.dtype), "f32" if kind.dtype in SIXTEEN_BITS else kind.dtype)
     return a.reshape(a.cast(a.reduce(combiner, wide, _axes(x, axes)), kind.dtype), kind.shape)
 
 

@@ -1,6 +1,6 @@
 """The tensors between the heavy ops, as a graph of a few kinds of node. A node has no memory until it is `stored`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
@@ -196,18 +196,18 @@ class Cone:
     @staticmethod
     def of(top: Node) -> "Cone":
         cone = Cone()
-        for node in _descend(top):
+        for node in reachable(top, lambda each: () if each.stored else inputs_of(each)):
             cone.work += 0 if node.stored else node.work
             cone.leaves += [node] if node.stored else []
             cone.reductions += [node] if is_reduction(node) and not node.stored else []
         return cone
 
 
-def _descend(top: Node) -> Iterator[Node]:
-    seen, pending = {top}, [top]
+def reachable(start: Node, neighbours: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
+    seen, pending = {start}, [start]
     while pending:
         yield (node := pending.pop())
-        for operand in () if node.stored else inputs_of(node):
-            if operand not in seen:
-                seen.add(operand)
-                pending.append(operand)
+        for other in neighbours(node):
+            if other not in seen:
+                seen.add(other)
+                pending.append(other)

@@ -6,7 +6,7 @@ kernels need, where reading those again is cheaper than computing them again.
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from anychip.core.dtypes import NUMPY
@@ -19,7 +19,7 @@ from anychip.kernels.loops.nest import LoopNest, Span, Store
 from anychip.lowering.fusion import layouts, splitting
 from anychip.lowering.fusion.algebra import Algebra
 from anychip.lowering.fusion.evaluation import SMALL, Evaluation, LoopSplit, Visit, offset
-from anychip.lowering.fusion.nodes import Buffer, Cone, Node, Pointwise, Reduce, Storage, is_view
+from anychip.lowering.fusion.nodes import Buffer, Cone, Node, Pointwise, Reduce, Storage, is_view, reachable
 from anychip.lowering.fusion.sizes import Sizes
 
 MAX_BUFFERS = 16  # that IREE's GPU drivers bind to one dispatch
@@ -180,18 +180,9 @@ class Planner:
         )
 
     def _is_needed_later(self, node: Node, kept: set[Node]) -> bool:
-        return any(each in self._pending for each in _ascend(node, kept))
-
-
-def _ascend(start: Node, ends: set[Node]) -> Iterator[Node]:
-    """The nodes that would compute `start` again."""
-    seen, pending = {start}, [start]
-    while pending:
-        yield (node := pending.pop())
-        for user in node.users:
-            if user not in seen and user not in ends and not user.stored:
-                seen.add(user)
-                pending.append(user)
+        """Whether a pending demand would compute it again."""
+        readers = reachable(node, lambda each: (user for user in each.users if user not in kept and not user.stored))
+        return any(each in self._pending for each in readers)
 
 
 def _reaches_all(node: Node, visit: Visit, found: Evaluation) -> bool:

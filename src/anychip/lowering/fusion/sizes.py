@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from anychip.core.shapes import Dim, parts
+from anychip.core.shapes import Dim, parts, value_of
 from anychip.core.sizes import ceil_div
 from anychip.kernels.loops.indices import Index
 from anychip.lowering.fusion.algebra import NotFusable
@@ -35,10 +35,7 @@ class Sizes:
         return all(name in self._readers for dim in dims for name in parts(dim)[1])
 
     def estimate(self, dim: Dim) -> int:
-        factor, names = parts(dim)
-        for name in names:
-            factor *= self._typical[name]
-        return factor
+        return value_of(dim, self._typical)
 
     def chunks(self, dim: Dim, length: int) -> Dim:
         """How many runs of `length` cover `dim`."""

@@ -13,7 +13,7 @@ import msgspec
 from anychip.artifact.manifest import any_layer
 from anychip.core.program import Derivation, Parameter, Program, Signature, Source, Symbol, TensorSpec, Tree
 from anychip.core.records import replace
-from anychip.core.shapes import Product, TensorType, parts
+from anychip.core.shapes import Product, TensorType, parts, value_of
 from anychip.lowering.ir import rewriter, strides, tensors
 from anychip.lowering.ir.graph import Module, Op, Value
 from anychip.lowering.ir.rewriter import Builder
@@ -34,14 +34,9 @@ class IsolatedOps:
 
     def work(self, sizes: Mapping[str, int]) -> tuple[int, int]:
         """The operations of a call, and the elements of its largest result."""
-        elements = [math.prod(_evaluated(dim, sizes) for dim in kind.shape) for kind, _ in self.costs]
-        each = [_evaluated(cost, sizes) for _, cost in self.costs]
+        elements = [math.prod(value_of(dim, sizes) for dim in kind.shape) for kind, _ in self.costs]
+        each = [value_of(cost, sizes) for _, cost in self.costs]
         return sum(a * b for a, b in zip(elements, each, strict=True)), max(elements)
-
-
-def _evaluated(dim: Product | int, sizes: Mapping[str, int]) -> int:
-    factor, names = parts(dim)
-    return factor * math.prod(sizes[name] for name in names)
 
 
 class _NotIsolable(Exception):
