@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from cases import triton_kernels as cases
+from cases import triton_builders as cases
 from helpers.triton_launcher import CHIPS, bind
 
 from anychip import kernels

@@ -1,7 +1,8 @@
 """One site for each kind of Triton kernel, for tests that only compile them."""
 
 from anychip.kernels.sites import Linear, Norm, Size
-from cases.triton_kernels import CASES, attention
+from cases.triton_builders import attention
+from cases.triton_kernels import CASES
 
 ROWS = {"rows": Size()}
 MATMUL = Linear("f16", ROWS, 4096, 4096)

@@ -13,7 +13,8 @@ from anychip.kernels.triton import planner
 from anychip.runtime.checking.step_check import wrong_choice
 from anychip.targets import TARGETS
 from cases.sampling import logits_and_settings
-from cases.triton_kernels import CASES, Case, poison, random, windows_on
+from cases.triton_builders import Case, poison, random, windows_on
+from cases.triton_kernels import CASES
 
 
 def scattered(pieces):

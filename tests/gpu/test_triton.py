@@ -7,7 +7,7 @@ from collections import defaultdict
 
 import pytest
 import torch
-from cases import triton_kernels as cases
+from cases import triton_builders as cases
 from cases.triton_step_kernels import EVERY_CASE
 from helpers.triton_launcher import CHIPS, bind
 

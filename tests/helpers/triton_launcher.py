@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 
 import torch
-from cases import triton_kernels as cases
+from cases import triton_builders as cases
 
 from anychip.kernels.launch import Launch
 from anychip.targets.cuda.targets import TARGETS

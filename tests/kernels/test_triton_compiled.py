@@ -5,7 +5,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from cases.triton_kernels import PACKINGS, attention
+from cases.triton_builders import attention
+from cases.triton_kernels import PACKINGS
 from cases.triton_sites import ATTENTION, MATMUL, NORM, SITES
 
 from anychip import kernels

@@ -5,7 +5,8 @@ import subprocess
 from importlib.metadata import version
 
 import pytest
-from cases.triton_kernels import PACKINGS, attention
+from cases.triton_builders import attention
+from cases.triton_kernels import PACKINGS
 from triton import knobs
 
 from anychip import kernels
