@@ -1,4 +1,4 @@
-"""Many architectures that nothing was tuned for, beside the faster peer. The worst comes first, with its profile."""
+"""Many architectures, beside the faster peer. The worst comes first, with its profile."""
 
 import argparse
 from collections.abc import Callable
