@@ -62,6 +62,12 @@ def equal_results(x, y):
     return (first + second).exp(), first * y, second * y.sum(0)
 
 
+@case((2, 3, 6), (3,), (3,))
+def results_that_read_each_other(x, weight, bias):
+    """One kernel stores two tensors, and reads one of them at other places to make the other."""
+    return F.group_norm(x * 2, 1, weight, bias)
+
+
 @case((2, 5, 7, 9))
 def resizes(x):
     return F.interpolate(x, scale_factor=2.0) + 1, F.interpolate(x, size=(11, 20), mode="bilinear")

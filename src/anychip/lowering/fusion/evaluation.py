@@ -70,7 +70,7 @@ class Evaluation:
     """One attempt at a kernel for `roots`, which have one shape."""
 
     def __init__(self, roots: Sequence[Node], splits: Mapping[Loop, Dim], generator: Generator, estimate: Estimate):
-        self._splits, self._generator, self._estimate, self._roots = splits, generator, estimate, roots
+        self._splits, self._generator, self._estimate = splits, generator, estimate
         self._known: dict[tuple[Node, Indices, tuple[Guard, ...]], Expr] = {}
         self._cone = functools.cache(Cone.of)
         self.needs: dict[Node, None] = {}  # to be stored first
@@ -84,7 +84,8 @@ class Evaluation:
             self._counter(("result", axis), size, self.loops) for axis, size in enumerate(roots[0].shape)
         )
         self._is_small = estimate(roots[0].count) < SMALL and isinstance(roots[0].count, int)
-        self.values = [self._element(root, self.indices, _Context(frozenset(self.loops))) for root in roots]
+        whole = _Context(frozenset(self.loops))
+        self.results = [Visit(self.indices, self._element(root, self.indices, whole), whole) for root in roots]
 
     def _counter(self, name: tuple[object, ...], extent: Dim, loops: list[Loop]) -> Index:
         if extent == 1:

@@ -100,7 +100,7 @@ class Planner:
         def nest(stores: Iterable[Store]) -> LoopNest:
             return ordering.in_memory_order(LoopNest(inputs, *spans, tuple(stores), self._sizes.estimate))
 
-        draft = nest(Store(root.dtype, Index(), value) for root, value in zip(roots, found.values, strict=True))
+        draft = nest(Store(root.dtype, Index(), x.value) for root, x in zip(roots, found.results, strict=True))
         if not all(node.settled for node in found.reductions) and (length := self._part_length(draft)):
             if draft.columns.loops:
                 return found.row_values
@@ -108,12 +108,13 @@ class Planner:
             return []
         loops = ordering.by_stride(found.loops, [load.index for load in draft.largest_loads], draft.estimate)
         orders = {root: order or self._wanted_order(root) or layouts.following(found.indices, loops) for root in roots}
-        visits = {root: found.visits[root][-1] for root in roots}
+        visits = dict(zip(roots, found.results, strict=True))
         first = offset(found.indices, roots[0].shape, orders[roots[0]])
         loops = ordering.by_stride(loops, [first], draft.estimate)
         if needs := self._add_by_products(found, visits, orders, loops):
             return needs
         stores = [Store(n.dtype, offset(x.indices, n.shape, orders[n]), x.value) for n, x in visits.items()]
+        assert all(is_dense(x.index, n.count) for n, x in zip(visits, stores, strict=True)), "a store misses elements"
         for node, its_order in orders.items():
             kind = TensorType(tuple(node.shape[axis] for axis in its_order), node.dtype)
             node.stored = Storage(Buffer(kind), its_order)
