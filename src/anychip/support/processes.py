@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 Command = Sequence[str | Path]
 
@@ -42,11 +43,17 @@ def python(code: str, *arguments: str | Path) -> list[str]:
     return tied([sys.executable, "-P", "-c", f"import sys; sys.path[:] = {paths!a}\n{code}", *arguments])
 
 
+def start(command: Command, **options: Any) -> "subprocess.Popen[bytes]":
+    """The child gets a copy of the environment. `exec` fails on the live one if another thread is changing it."""
+    environment = {name: value for name in os.environ if (value := os.environ.get(name)) is not None}
+    return subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, **options)
+
+
 def run(
     command: Command, stdin: bytes = b"", folder: Path | None = None, seconds: float | None = None
 ) -> subprocess.CompletedProcess[bytes]:
     children, pipe = _thread.children or _Children(), subprocess.PIPE
-    with subprocess.Popen(tied(command), stdin=pipe, stdout=pipe, stderr=pipe, cwd=folder) as process:
+    with start(tied(command), stdout=pipe, stderr=pipe, cwd=folder) as process:
         children.running.add(process)
         try:
             printed = (b"", b"") if children.stopped else process.communicate(stdin, seconds)

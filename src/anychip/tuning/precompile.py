@@ -26,9 +26,7 @@ def compiling(sites: Sequence[Site], target: Target) -> Iterator[None]:
     with ExitStack() as stack:
         for _ in range(min(count, len(work))):
             quiet = subprocess.DEVNULL  # the race reports what fails
-            process = stack.enter_context(
-                subprocess.Popen(processes.python(_COMMAND), stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)
-            )
+            process = stack.enter_context(processes.start(processes.python(_COMMAND), stdout=quiet, stderr=quiet))
             stack.callback(process.kill)
             inputs.append(process.stdin)
         for number, pipe in enumerate(inputs):

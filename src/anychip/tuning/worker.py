@@ -50,7 +50,7 @@ class Racer:
     def _attempt(self, job: Job, skipped: Collection[str]) -> tuple[str | None, Any]:
         """The configuration that started last, and the answer or what became of it."""
         if self._process is None:
-            self._process = subprocess.Popen(processes.python(_COMMAND), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            self._process = processes.start(processes.python(_COMMAND), stdout=subprocess.PIPE)
             self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
             threading.Thread(target=_listen, args=(self._process.stdout, self._messages), daemon=True).start()
         assert self._process.stdin
