@@ -71,6 +71,24 @@ def other_ranks(x, bias):
     ]
 
 
+def computed_biases(q, k, v, bias, mask):
+    """Biases and fills around views of the batch. A bias of either infinity is not a fill."""
+    batch, heads, length, _ = q.shape
+    flat_q, flat_k, flat_v = (x.flatten(0, 1) for x in (q, k, v))
+    slopes = (torch.arange(heads).repeat(batch)[:, None, None] * torch.arange(length) / -8).to(q.dtype)
+    ends = bias.masked_fill(bias > 1.9, math.inf).masked_fill(bias < -0.5, -math.inf)
+    by_window = (scores(q + 1, k) + bias).view(batch, 2, -1, length, length) + bias[:2, None]
+    by_head = torch.baddbmm(slopes, flat_q, flat_k.mT, alpha=0.2).view(batch, heads, length, length)
+    return [
+        (by_head + bias[0]).softmax(-1) @ v,
+        by_window.view(batch, heads, length, length).softmax(-1) @ v,
+        torch.bmm((scores(q + 2, k) + bias).softmax(-1).flatten(0, 1), flat_v),
+        ((q @ (k + 1).mT + bias) * 0.2).masked_fill(~mask, -math.inf).softmax(-1) @ v,
+        (scores(q, k + 2) + ends).masked_fill(~mask, -1e4).softmax(-1) @ v,
+        ((q + 3).float() @ k.float().mT / 5 + bias).softmax(-1).to(v.dtype) @ v,
+    ]
+
+
 def joined_projection(x):
     q, k, v = x.unflatten(-1, (3, 2, 20)).permute(2, 0, 3, 1, 4)
     return [sdpa(q, k, v).transpose(1, 2).flatten(2), sdpa(q[:, :, -1:], k[..., ::1, :], v[..., 4:])]
@@ -104,6 +122,12 @@ CASES = {
     ),
     "grouped_heads": _case(
         grouped_heads, lambda n, m: (*_qkv(2, n, m, 6), randn(6, n, m)), [(2,), (2,), (2,), (1, 2)], (5, 9), (67, 3)
+    ),
+    "computed_biases": _case(
+        computed_biases,
+        lambda b, n: (*_qkv(b, n, n, 4, 4), randn(4, n, n), keep(b, 1, n, n)),
+        [(0, 2), (0, 2), (0, 2), (1, 2), (0, 2, 3)],
+        *[(2, 9), (3, 67), (1, 2)],
     ),
     "other_ranks": _case(other_ranks, lambda: (randn(2, 4, 7, 8), randn(7, 7)), None, ()),
     "joined_projection": _case(joined_projection, lambda b, n: (randn(b, n, 120),), [(0, 1)], (2, 9), (3, 67), (1, 1)),

@@ -47,19 +47,22 @@ class Plan:
             known[count.names[0]] = -(-size(dim) // length)
         held = {}
         for kernel in self.kernels:
-            blocks = [_poisoned([*map(size, buffer.kind.shape)], buffer.kind.dtype) for buffer in kernel.results]
+            blocks = [poisoned([*map(size, buffer.kind.shape)], buffer.kind.dtype) for buffer in kernel.results]
             held |= {buffer: inside for buffer, (_, inside) in zip(kernel.results, blocks, strict=True)}
             buffers = [held[x] if x in held else given[x.value].contiguous() for x in (*kernel.inputs, *kernel.results)]
             plan = loop_nests.plan(kernel.nest)
             sizes = {argument: known[name] for name, argument in size_arguments(kernel.nest).items()}
             buffers = [x.view(torch.uint8) if x.dtype == torch.bool else x for x in buffers]
             plan.function[(plan.count_programs(sizes),)](*buffers, *sizes.values())
-            for whole, _ in blocks:
-                assert (torch.cat([whole[:_GUARD], whole[-_GUARD:]]).view(torch.uint8) == 255).all()
+            assert all(untouched(whole) for whole, _ in blocks)
         return [held[buffer] for buffer in self.results]
 
 
-def _poisoned(shape, dtype):
+def untouched(whole):
+    return (torch.cat([whole[:_GUARD], whole[-_GUARD:]]).view(torch.uint8) == 255).all()
+
+
+def poisoned(shape, dtype):
     count, kind = math.prod(shape), torch_dtype(dtype)
     whole = torch.full(((count + 2 * _GUARD) * kind.itemsize,), 255, dtype=torch.uint8).view(kind)
     return whole, whole[_GUARD:-_GUARD].view(shape)

@@ -9,17 +9,24 @@ from importlib.metadata import version
 
 import pytest
 import torch
-from cases.fusion import CASES
+from cases import fusion, inlining
 from helpers.harness import assert_same
+from helpers.launch_interpreter import Launches
 from helpers.nest_interpreter import Plan
 from helpers.triton_interpreter import hasten, mend_loop_bounds
 from torch.utils import _pytree as pytree
 
 
+CASES = fusion.CASES | inlining.CASES
+
+
+@torch.no_grad()
 def interpret(name):
     case = CASES[name]()
-    plan = Plan.of(case)
+    plan = Launches(case) if name in inlining.CASES else Plan.of(case)
     for inputs in (case.args, *case.other_args):
+        if name in inlining.CASES and inputs[0].numel() > 1 << 20:  # that one is to reach a card's largest tiles
+            continue
         expected = pytree.tree_leaves(case.module(*inputs))
         found = plan.run(inputs)
         assert_same([x.view(like.shape) for x, like in zip(found, expected, strict=False)], expected)

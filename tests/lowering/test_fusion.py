@@ -5,8 +5,10 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from cases import inlining
 from cases.operators import Case
 from helpers.harness import Lambda, without_code
+from helpers.launch_interpreter import Launches
 from helpers.nest_interpreter import Plan
 from torch import nn, randn
 
@@ -14,6 +16,7 @@ from anychip.kernels.loops.nest import describe
 from anychip.kernels.loops.reuse import reused
 from anychip.lowering import pipeline
 from anychip.lowering.fusion.planner import MAX_BUFFERS
+from anychip.lowering.placeholders import Heavy
 from anychip.targets import TARGETS
 
 
@@ -55,11 +58,18 @@ def test_no_kernel_has_more_buffers_than_a_driver_binds():
     assert max(len(nest.inputs) + len(nest.stores) for nest in found) <= MAX_BUFFERS
 
 
-@pytest.mark.parametrize("target", ["cpu:x86-64-v3", "cuda:sm_80"])
-def test_images_stay_channels_last_between_convolutions_and_equal_kernels_are_one(target):
+@pytest.mark.parametrize(("target", "second"), [("cpu:x86-64-v3", "fused_pointwise"), ("cuda:sm_80", "convolution")])
+def test_images_stay_channels_last_between_convolutions_and_equal_kernels_are_one(target, second):
     module = nn.Sequential(*(part for _ in range(3) for part in (nn.Conv2d(32, 32, 1), nn.Softsign())))
     artifact = without_code(module, (randn(2, 32, 20, 20),))
     lowered = pipeline.lower(artifact.program(artifact.main), TARGETS[target])
     kinds = sorted(launch.kernel.partition(".")[2] for launch in lowered.launches.values())
-    assert kinds == ["convolution", "fused_pointwise", "fused_transpose", "fused_transpose"]
+    assert kinds == ["convolution", second, "fused_transpose", "fused_transpose"]
     assert {*re.findall(r"torch.aten.(\w+)", lowered.mlir)} <= {"view"}
+
+
+@pytest.mark.parametrize("name", inlining.CASES)
+def test_elementwise_work_moves_into_the_heavy_kernels(name):
+    works = Launches(inlining.CASES[name](), "cuda:sm_90", dtype="f16").works
+    found = [" ".join(each.buffer for each in work.inlined) for work in works if isinstance(work, Heavy)]
+    assert list(filter(None, found)) == inlining.INLINED[name]

@@ -111,7 +111,10 @@ def attentions():
     yield "attention causal", case(None, scores.masked_fill(~lower, -math.inf), causal=True)
     yield "attention masked", case(keep, scores.masked_fill(~(keep & lower), -math.inf), causal=True)
     yield "attention nan", case(added, scores + added, empty_rows="nan")
-    yield "attention fill", case(added, (scores + added).masked_fill(~keep, -3.0), fill=-3.0)
+    yield (
+        "attention fill",
+        case(added.masked_fill(~keep, math.inf), (scores + added).masked_fill(~keep, -3.0), fill=-3.0),
+    )
     near = lower.triu(-2)
     capped = (torch.tanh(scores / 2) * 2).masked_fill(~near, -math.inf)
     yield "attention window", case(None, capped, causal=True, window=3, softcap=2.0)

@@ -8,6 +8,7 @@ here. A field may be added, with a default. It is then a feature, which kernels 
 """
 
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -140,10 +141,15 @@ class Attention(Site, frozen=True, tag="Attention"):
     # The result for a query whose scores are all -inf.
     empty_rows: Literal["zero", "nan"] = field(name="empty_rows", default="zero")
     window: int = field(name="window", default=0)  # if there is one, query i sees no key before i - window + 1
-    # If there is one, it replaces each score where the mask is false or -inf.
+    # If there is one, it replaces each score where the mask is false, or has the `fill_marker`.
     fill: float = field(name="fill", default=0.0)
     tf32: bool = field(name="tf32", default=False)
     band: Band | None = field(name="band", default=None)
+
+
+def fill_marker(fill: float) -> float:
+    """What a float mask has where a score is to be filled. Beside a finite fill, -inf is added like any bias."""
+    return -math.inf if fill == -math.inf else math.inf
 
 
 class Norm(Site, frozen=True, tag="Norm"):

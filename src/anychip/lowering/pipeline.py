@@ -157,20 +157,19 @@ def lower(
 
     `stored` has the layouts in which other entries read some of the weights.
     """
-    module, selection, binder = (
-        _parse(program),
-        Selection(target, tuning or TuningTable(), program.precision == "tf32", operators or UserKernels()),
-        Binder(),
-    )
+    module, binder = _parse(program), Binder()
     module.stored = stored or {}
     fusion = Fusion(*found, target.loops.translation) if (found := generators.find(target)) else None
+    waiting = fusion.placeholders if fusion and fusion.generator.host else None
+    tf32 = program.precision == "tf32"
+    selection = Selection(target, tuning or TuningTable(), tf32, operators or UserKernels(), waiting)
     windows = (find_windows,) if not target.vectors and not target.plain else ()
     aligning = (align_inputs,) if target.triton and fusion else ()
     custom = selection.for_users_ops(), replace(expand_ops, roots=frozenset({CUSTOM.name}))
     tiny = (scale_tiny_constants,) if target.loops.relaxed else ()
     calls = (inline_calls,) if module.private else ()
     early = (*calls, *custom, *windows, *aligning, selection.as_pass(), *BEFORE_FUSION)
-    _run(module, (*early, *([fusion.fuse_loops] if fusion else ()), *LEGALISE, *tiny, binder.as_pass()), dump)
+    _run(module, (*early, *(fusion.passes() if fusion else ()), *LEGALISE, *tiny, binder.as_pass()), dump)
     launches = selection.launches | (fusion.launches if fusion else {})
     if tiny:
         refuse_tiny_constants(module, target.name)

@@ -25,8 +25,8 @@ def attention(
     `k` and `v` may have fewer heads than `q`. A `window`, `softcap` or `fill` of zero is none.
 
     The mask broadcasts. A bool one keeps the scores where it is true, and a float one is added. A `fill` replaces each
-    score where the mask is false or -inf, as `masked_fill` does. `empty_rows` is what a query that sees no key gives:
-    zero in PyTorch's fused op, and NaN in a plain softmax.
+    score where the mask is false, or has the `fill_marker`, as `masked_fill` does. `empty_rows` is what a query that
+    sees no key gives: zero in PyTorch's fused op, and NaN in a plain softmax.
     """
     if k.shape[1] != q.shape[1]:
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
@@ -35,7 +35,7 @@ def attention(
         scores = (scores / softcap).tanh() * softcap
     if mask is not None and mask.dtype != torch.bool:
         scores = scores + mask
-        mask = mask != -math.inf if fill else None
+        mask = mask != sites.fill_marker(fill) if fill else None
     if mask is not None:
         scores = torch.where(mask, scores, fill or -math.inf)
     queries, keys = torch.arange(q.shape[2], device=q.device).unsqueeze(1), torch.arange(k.shape[2], device=q.device)

@@ -8,6 +8,7 @@ from typing import Any
 
 from anychip.core.target import KernelFamily, Target
 from anychip.kernels.launch import Launch
+from anychip.kernels.loops.inlining import Host
 from anychip.kernels.loops.nest import LoopNest
 
 
@@ -24,6 +25,7 @@ class Generator:
     task_elements: int  # that one task may read without being worth dividing
     lanes: int  # neighbouring rows that one task reduces side by side
     cheap: int  # instructions for each element that take no longer than moving it
+    host: Host | None = None  # if the family's heavy kernels can call generated code
 
 
 def find(target: Target) -> tuple[Generator, KernelFamily] | None:

@@ -171,7 +171,7 @@ class Index:
             else:
                 new = change(atom) if atom else ONE
             total += new * Index([((None, names), factor)])
-        return total
+        return _shortest(total)
 
 
 ZERO, ONE = Index(), Index.of(1)
@@ -223,10 +223,15 @@ def _divide(index: Index, divisor: Dim) -> tuple[Index, Index]:
 
 
 def flatten(indices: Sequence[Index], shape: Sequence[Dim]) -> Index:
-    """A row-major position. A quotient and a remainder that lie side by side become their numerator again."""
+    """A row-major position."""
     total = ZERO
     for index, size in zip(indices, shape, strict=True):
         total = total * size + index
+    return _shortest(total)
+
+
+def _shortest(total: Index) -> Index:
+    """A quotient and a remainder that lie side by side become their numerator again."""
     while (shorter := next(filter(None, (_rejoined(total, atom) for atom in total.atoms)), None)) is not None:
         total = shorter
     return total

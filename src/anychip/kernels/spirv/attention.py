@@ -21,7 +21,7 @@ from anychip.kernels.launch import (
     decline_attention,
 )
 from anychip.kernels.registry import register
-from anychip.kernels.sites import Attention, PagedAttention, PageStore
+from anychip.kernels.sites import Attention, PagedAttention, PageStore, fill_marker
 
 MAX_VALUE_SIZE = 256
 BLOCK, SIDE = 32, 8
@@ -97,7 +97,8 @@ def attend(f: Shader, site: Attention, head: Head, top: Value) -> None:
             if site.mask == "bool":
                 dot = where(entry.equals(0), site.fill or -math.inf, dot)
             else:
-                dot = where(entry.equals(-math.inf), site.fill, dot + entry) if site.fill else dot + entry
+                dot += entry
+                dot = where(entry.equals(fill_marker(site.fill)), site.fill, dot) if site.fill else dot
         return where(visible, dot, -math.inf)
 
     def decayed(state: list[Value], peak: Value) -> tuple[Value, list[Value]]:

@@ -52,7 +52,7 @@ def compile_plan(plan: KernelPlan, chip: TritonChip) -> Launch | None:
     parameters = [_Parameter(name, POINTERS[dtype], 16) for name, dtype in buffers.items()]
     for name, size in passed.items():
         multiple = next(step for step in (16, 8, 4, 2, 1) if size.divisible_by(step))
-        unsigned = name.endswith(STRIDES) and not plan.function  # those need all 32 bits; a count is like an index
+        unsigned = name.endswith(STRIDES) and (plan.generated or not plan.function)  # a stride needs all 32 bits
         parameters.append(_Parameter(name, "u32" if unsigned else "i32", multiple))
     constants = {
         **{name: None for name in plan.buffers if name not in buffers},

@@ -1,8 +1,5 @@
 """A fused loop nest as a Triton kernel."""
 
-import functools
-import hashlib
-import linecache
 from importlib.util import find_spec
 from typing import Any
 
@@ -14,7 +11,7 @@ from anychip.kernels.launch import Launch, Sizes
 from anychip.kernels.loops.generators import Generator
 from anychip.kernels.loops.nest import LoopNest, describe, size_arguments
 from anychip.kernels.sites import Size
-from anychip.kernels.triton import nest_blocks
+from anychip.kernels.triton import inlining, jit, nest_blocks
 from anychip.kernels.triton.compiler import compile_plan
 from anychip.kernels.triton.nest_source import Source
 from anychip.kernels.triton.plan import KernelPlan
@@ -39,7 +36,7 @@ def plan(nest: LoopNest) -> KernelPlan:
         warps=blocks.warps,
         stages=1,
         programs=programs,
-        function=_function(kernel, Source(nest, blocks, names).text(kernel)),
+        function=jit.function(kernel, Source(nest, blocks, names).text(kernel)),
         generated=True,
         results=tuple(results),
     )
@@ -52,23 +49,10 @@ def generate(nest: LoopNest, chip: TritonChip) -> Launch:
     return replace(launch, dims=dims)
 
 
-@functools.cache
-def _function(name: str, text: str) -> Any:
-    """Triton reads a function's source, so the text is registered as a file's."""
-    import triton
-
-    from anychip.kernels.triton.sources import elementary, sums, tiles
-
-    file = f"<anychip {hashlib.sha256(text.encode()).hexdigest()[:12]}>"
-    linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
-    scope = {"__name__": __name__, "tl": triton.language, "elementary": elementary}
-    scope |= {"carry": sums.carry, "activate": tiles.activate}
-    exec(compile(text, file, "exec"), scope)
-    return triton.jit(scope[name])
-
-
 def _serves(chip: TritonChip) -> bool:
     return (chip.is_amd or int(chip.arch) >= 80) and find_spec("triton") is not None
 
 
-GENERATOR = Generator(generate, _serves, tasks=nest_blocks.PROGRAMS, task_elements=8192, lanes=64, cheap=12)
+GENERATOR = Generator(
+    generate, _serves, tasks=nest_blocks.PROGRAMS, task_elements=8192, lanes=64, cheap=12, host=inlining.HOST
+)

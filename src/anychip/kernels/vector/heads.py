@@ -6,7 +6,7 @@ from anychip.kernels.dsl.buffers import Buffer, Matrix
 from anychip.kernels.dsl.elementary import LOG2_E, exp2_of_negative, tanh
 from anychip.kernels.dsl.function import Function
 from anychip.kernels.dsl.values import Index, Value, at_least, at_most, fma, where
-from anychip.kernels.sites import Attention
+from anychip.kernels.sites import Attention, fill_marker
 
 # A running maximum starts here rather than at -inf, so that a block of hidden keys never computes inf - inf.
 LOWEST = -3.4028234663852886e38
@@ -59,7 +59,8 @@ class Head:
         """A score. A bool mask or a fill hides it even if it is NaN."""
         score = fma(product, self.site.scale, added)
         if self.site.mask == "bool" or self.site.fill:
-            return where(added.equals(-math.inf), self.site.fill or -math.inf, score)
+            marker = -math.inf if self.site.mask == "bool" else fill_marker(self.site.fill)
+            return where(added.equals(marker), self.site.fill or -math.inf, score)
         return score
 
     def normaliser(self, total: Value) -> Value:

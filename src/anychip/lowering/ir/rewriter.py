@@ -148,6 +148,10 @@ class Builder:
         self._sizes[dim.names[0]] = size
         return dim
 
+    def learn_sizes(self, sizes: Mapping[str, Value]) -> None:
+        """Use these torch integers for the sizes that they name."""
+        self._sizes |= sizes
+
     def credit(self, value: Value, op: Op) -> Value:
         """Give the new `value` the origin of `op`, whose work it does, so that reports name the right module."""
         value.raw.owner.operation.location = op.raw.location

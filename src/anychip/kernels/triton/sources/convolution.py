@@ -66,11 +66,7 @@ def _gathering(
                 total = tl.where(member == column.T // (OUTPUTS // JOINED), own, total)
 
     sums, top = gather(total, parts, top, SPLIT)
-    if bias is not None:
-        bias += group * OUTPUTS
-    if residual is not None:
-        residual += group * OUTPUTS
-    finish(sums, bias, residual, out + group * OUTPUTS, top, left, rows, OUTPUTS, GROUPS * OUTPUTS, ACTIVATION, ORDER)
+    finish(sums, bias, residual, out, top, left, rows, OUTPUTS, GROUPS * OUTPUTS, ACTIVATION, ORDER, group * OUTPUTS)
 
 
 @triton.jit

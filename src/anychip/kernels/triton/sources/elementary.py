@@ -15,7 +15,7 @@ def exp(x, NARROW: tl.constexpr):
     low = power < -100.0
     result = tl.exp2(tl.where(low, power + 64.0, power))
     if not NARROW:
-        error = x * LOG2_E_REST + tl.fma(x, tl.full(x.shape, LOG2_E, tl.float32), power * -1.0)
+        error = x * LOG2_E_REST + tl.fma(x, LOG2_E, power * -1.0)
         result = tl.where(tl.abs(x) < 88.0, result + result * (error * LN_2), result)
     return tl.where(low, result * 5.421010862427522e-20, result)
 

@@ -4,6 +4,7 @@
 import triton
 import triton.language as tl
 
+from anychip.kernels.triton.sources.inlined import is_inlined
 from anychip.kernels.triton.sources.products import multiply
 from anychip.kernels.triton.sources.sums import carry_attention
 
@@ -37,7 +38,7 @@ def flash_attention(
     out += out_offset + batch * out_batch + head * out_head
 
     query = top + tl.arange(0, M)
-    if mask is not None:
+    if mask is not None and not is_inlined(mask):
         mask += mask_offset + batch * mask_batch + head * mask_head
         if not KEY_MASK:
             mask += tl.minimum(query, queries - 1).to(tl.int64)[:, None] * mask_row
@@ -68,7 +69,11 @@ def flash_attention(
         if not LATE_SCALE:
             scores *= SCALE
         if mask is not None:
-            if KEY_MASK:
+            if is_inlined(mask):
+                at = batch, head, query[:, None], key[None, :]
+                inside = at[2] < queries, at[3] < keys
+                entries = mask.function((), at, inside, mask.arguments)
+            elif KEY_MASK:
                 entries = tl.load(mask + key.to(tl.int64) * mask_column, key < keys, 0)[None, :]
             else:
                 entries = tl.load(mask + key.to(tl.int64)[None, :] * mask_column, key[None, :] < keys, 0)
@@ -77,7 +82,8 @@ def flash_attention(
             elif FILL == 0:
                 scores += entries.to(tl.float32)
             else:
-                scores = tl.where(entries.to(tl.float32) == HIDDEN, FILL, scores + entries.to(tl.float32))
+                filled = entries.to(tl.float32) == (HIDDEN if FILL == HIDDEN else -HIDDEN)
+                scores = tl.where(filled, FILL, scores + entries.to(tl.float32))
         if (CAUSAL or not WHOLE_BLOCKS) and start + N > seen_by_all:
             last = tl.minimum(query, keys - 1)[:, None] if CAUSAL else keys - 1
             scores = tl.where(key[None, :] <= last, scores, HIDDEN)
@@ -90,7 +96,7 @@ def flash_attention(
             # One multiply-add, whose rounded offset scales a whole row alike. That rounding has to stay small, so a row
             # whose peak is beyond 2**20 is scaled less, which still gives the lower scores no weight.
             rate = tl.minimum(TO_BASE_2, 1048576.0 / tl.maximum(tl.abs(shift), 1.0))
-            weights = tl.exp2(scores * rate[:, None] - (shift * rate)[:, None])
+            weights = tl.exp2(tl.fma(scores, rate[:, None], (shift * -rate)[:, None]))
         else:
             weights = tl.exp2((scores - shift[:, None]) * TO_BASE_2)
         decay = tl.exp2((peak - shift) * TO_BASE_2)

@@ -11,6 +11,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from anychip.kernels.triton.sources import machine
+from anychip.kernels.triton.sources.inlined import is_inlined
 from anychip.kernels.triton.sources.renamed import async_load, async_store, wait_for_group
 from anychip.kernels.triton.sources.rings import claim, end_turn, make_ring, release, take, wait_for_turn
 from anychip.kernels.triton.sources.tiles import activate, corner
@@ -123,7 +124,8 @@ def _sum(
     STEPS: gl.constexpr = (INPUTS + K - 1) // K
     IN_TURN: gl.constexpr = SHARING == 1
     PART: gl.constexpr = 0 if IN_TURN else GROUP
-    out_blocks = tma.make_tensor_descriptor(out, [rows, OUTPUTS], [OUTPUTS, 1], [M, WIDTH], FLAT)
+    target = out.arguments[0] if is_inlined(out) else out
+    out_blocks = tma.make_tensor_descriptor(target, [rows, OUTPUTS], [OUTPUTS, 1], [M, WIDTH], FLAT)
     if RESIDUAL:
         residual_blocks = tma.make_tensor_descriptor(residual, [rows, OUTPUTS], [OUTPUTS, 1], [M, WIDTH], FLAT)
     if IN_TURN and GROUP == 1:
@@ -154,7 +156,9 @@ def _sum(
 
         if RESIDUAL:
             mbarrier.wait(staged, number // (1 + IN_TURN) & 1)
-        result = _finish(total, bias, staging, left, OUTPUTS, ACTIVATION, ORDER, RESIDUAL)
+        result = _finish(total, bias, staging, left, OUTPUTS, ACTIVATION, ORDER, RESIDUAL and ORDER != "given")
+        if is_inlined(out):
+            result = _inlined(result, out, staging, top, left, rows, OUTPUTS, ORDER == "given")
         tma.store_wait(0)
         wait_for_group()
         staging.store(result.to(staging.dtype))
@@ -162,6 +166,17 @@ def _sum(
         wait_for_group()
         async_store(out_blocks, [top, left], staging)
     tma.store_wait(0)
+
+
+@gluon.jit
+def _inlined(result, out, staging, top, left, rows, OUTPUTS: gl.constexpr, STAGED: gl.constexpr):
+    """The epilogue returns its one result. A tensor that it reads at the same places is STAGED, as a residual is."""
+    row = top + gl.arange(0, result.shape[0], gl.SliceLayout(1, result.type.layout))[:, None]
+    column = left + gl.arange(0, result.shape[1], gl.SliceLayout(0, result.type.layout))[None, :]
+    given = (result.to(staging.dtype),)
+    if STAGED:
+        given += (staging.load(result.type.layout),)
+    return out.function(given, (row, column), (row < rows, column < OUTPUTS), out.arguments)
 
 
 @gluon.jit

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from anychip.kernels.triton.sources import machine
+from anychip.kernels.triton.sources.inlined import is_inlined
 from anychip.kernels.triton.sources.products import multiply
 from anychip.kernels.triton.sources.sums import carry
 from anychip.kernels.triton.sources.tiles import corner, finish, gather, halves, share, weight_rows, within
@@ -31,14 +32,19 @@ def matmul(
         top, left = corner(tl.program_id(0) // SPLIT, rows, OUTPUTS, M, N // 2 if GATED else N)
         row = top + tl.arange(0, M)[:, None]
         column, exists = weight_rows(left, OUTPUTS, N, GATED)
-        x += row.to(tl.int64) * INPUTS
+        if not is_inlined(x):
+            x += row.to(tl.int64) * INPUTS
         weight += column[:, None].to(tl.int64) * (1 if TRANSPOSED else INPUTS)
         total = tl.zeros((M, N), tl.int32 if ELEMENT == "int8" else tl.float32)
         high = total
         first, end = share((INPUTS + K - 1) // K, SPLIT)
         for step in range(first, end):
             depth = step * K + tl.arange(0, K)[None, :]
-            a = tl.load(x + depth, (row < rows) & within(depth, INPUTS, K), 0.0)
+            inside = row < rows, within(depth, INPUTS, K)
+            if is_inlined(x):
+                a = tl.where(inside[1], x.function((), (row, depth), inside, x.arguments), 0.0).to(x.dtype.element_ty)
+            else:
+                a = tl.load(x + depth, inside[0] & inside[1], 0.0)
             place = weight + depth.to(tl.int64) * OUTPUTS if TRANSPOSED else weight + depth
             b = tl.load(place, exists[:, None] & within(depth, INPUTS, K), 0.0)
             total = _multiply(a, b.T, total, out, ELEMENT, PRECISION)

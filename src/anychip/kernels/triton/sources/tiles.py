@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from anychip.kernels.triton.sources import machine
+from anychip.kernels.triton.sources.inlined import is_inlined
 
 
 @triton.jit
@@ -71,29 +72,41 @@ def halves(total):
 @triton.jit
 def finish(
     total, bias, residual, out, top, left, rows,
-    OUTPUTS: tl.constexpr, STRIDE: tl.constexpr, ACTIVATION: tl.constexpr, ORDER: tl.constexpr,
+    OUTPUTS: tl.constexpr, STRIDE: tl.constexpr, ACTIVATION: tl.constexpr, ORDER: tl.constexpr, first=0,
 ):  # fmt: skip
-    """ORDER is "gated", "residual first", or `None` for a residual that follows the activation."""
+    """A tile of the OUTPUTS columns from `first` on. ORDER may also be "gated"."""
     if ORDER == "gated":
         result, factor = halves(total)
     else:
-        result = total
+        result, factor = total, None
     row = top + tl.arange(0, result.shape[0])[:, None]
     column = left + tl.arange(0, result.shape[1])[None, :]
-    place = row.to(tl.int64) * STRIDE + column
-    inside = (row < rows) & (column < OUTPUTS)
+    at, inside = (row, first + column), (row < rows, column < OUTPUTS)
+    place = row.to(tl.int64) * STRIDE + (first + column)
+    conclude(result, factor, bias, residual, out, place, at, inside, OUTPUTS, ACTIVATION, ORDER)
+
+
+@triton.jit
+def conclude(
+    result, factor, bias, residual, out, place, at, inside,
+    OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, ORDER: tl.constexpr,
+):  # fmt: skip
+    """The epilogue of some sums. ORDER is "residual first", or else the residual follows the activation."""
     if bias is not None:
-        result += tl.load(bias + column, column < OUTPUTS).to(tl.float32)
-        if ORDER == "gated":
-            factor += tl.load(bias + OUTPUTS + column, column < OUTPUTS).to(tl.float32)
+        result += tl.load(bias + at[1], inside[1]).to(tl.float32)
+        if factor is not None:
+            factor += tl.load(bias + OUTPUTS + at[1], inside[1]).to(tl.float32)
     if residual is not None and ORDER == "residual first":
-        result += tl.load(residual + place, inside).to(tl.float32)
+        result += tl.load(residual + place, inside[0] & inside[1]).to(tl.float32)
     result = activate(result, ACTIVATION, out.dtype.element_ty != tl.float32)
-    if ORDER == "gated":
+    if factor is not None:
         result *= factor
     if residual is not None and ORDER != "residual first":
-        result += tl.load(residual + place, inside).to(tl.float32)
-    tl.store(out + place, result.to(out.dtype.element_ty), inside)
+        result += tl.load(residual + place, inside[0] & inside[1]).to(tl.float32)
+    if is_inlined(out):
+        out.function((result.to(out.dtype.element_ty),), at, inside, out.arguments)
+    else:
+        tl.store(out + place, result.to(out.dtype.element_ty), inside[0] & inside[1])
 
 
 @triton.jit
@@ -108,8 +121,8 @@ def activate(x, ACTIVATION: tl.constexpr, NARROW: tl.constexpr):
     elif ACTIVATION == "gelu" and NARROW:
         # The logarithm of the normal distribution's tail, fitted to 2e-5 of its value. It takes a third of erf's time.
         a = tl.abs(x)
-        high = 8.2155772e-3 + a * (-8.4121407e-4 + a * (4.8447988e-5 + a * -1.0901026e-6))
-        tail = tl.exp2(-1 + a * (-1.151156 + a * (-0.45881535 + a * (-0.053486656 + a * high))))
+        high = tl.fma(a, tl.fma(a, tl.fma(a, -1.0901026e-6, 4.8447988e-5), -8.4121407e-4), 8.2155772e-3)
+        tail = tl.exp2(tl.fma(a, tl.fma(a, tl.fma(a, tl.fma(a, high, -0.053486656), -0.45881535), -1.151156), -1.0))
         x *= tl.where(x < 0, tail, 1 - tail)
     elif ACTIVATION == "gelu":
         x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))

@@ -7,7 +7,7 @@ A program has N neighbouring elements of a line of the result, on each of LINES 
 import triton
 import triton.language as tl
 
-from anychip.kernels.triton.sources.tiles import activate
+from anychip.kernels.triton.sources.tiles import conclude
 
 
 @triton.jit
@@ -53,17 +53,10 @@ def windows(
             totals = updated
 
     for n in tl.static_range(LINES):
-        place = (image * out_height + top + n) * length + start + tl.arange(0, N)
-        kept = exists & (top + n < out_height)
+        line, kept = image * out_height + top + n, exists & (top + n < out_height)
+        place, at = line * length + start + tl.arange(0, N), (line * out_width + column, channel)
         result = totals[n] / (DOWN[0] * ACROSS[0]) if KIND == "mean" else totals[n]
-        if bias is not None:
-            result += tl.load(bias + channel).to(tl.float32)
-        if residual is not None and ORDER == "residual first":
-            result += tl.load(residual + place, kept).to(tl.float32)
-        result = activate(result, ACTIVATION, out.dtype.element_ty != tl.float32)
-        if residual is not None and ORDER != "residual first":
-            result += tl.load(residual + place, kept).to(tl.float32)
-        tl.store(out + place, result.to(out.dtype.element_ty), kept)
+        conclude(result, None, bias, residual, out, place, at, (kept, channel < CHANNELS), CHANNELS, ACTIVATION, ORDER)
 
 
 @triton.jit
@@ -73,5 +66,5 @@ def _combine(total, values, weight, place, KIND: tl.constexpr):
     elif KIND == "mean":
         total += values
     else:
-        total += values * tl.load(weight + place).to(tl.float32)
+        total = tl.fma(values, tl.load(weight + place).to(tl.float32), total)
     return total

@@ -8,7 +8,7 @@ from typing import Any
 from anychip import kernels
 from anychip.artifact.manifest import KernelCost, KernelSite, SiteChoice
 from anychip.core.records import replace
-from anychip.core.shapes import Product, TensorType, product
+from anychip.core.shapes import Dim, Product, TensorType, product
 from anychip.core.sizes import ceil_div
 from anychip.core.target import IreeTarget
 from anychip.kernels import sites
@@ -23,6 +23,7 @@ from anychip.lowering.ir.rewriter import Builder, Pass
 from anychip.lowering.ir.tracing import tracing, unwrap, wrap
 from anychip.lowering.iree import executables, native
 from anychip.lowering.iree.native import Scratch
+from anychip.lowering.placeholders import Heavy, Kernels, Placeholders
 from anychip.ops.base.operator import Operator
 from anychip.ops.base.registry import heavy_ops, operators
 from anychip.ops.base.request import Request
@@ -30,7 +31,8 @@ from anychip.ops.custom import CUSTOM
 from anychip.weights.layouts import Layout
 
 _Buffers = Mapping[str, Value | Scratch]
-_Kernels = list[tuple[sites.Site | None, Launch]]  # for each band of a site
+_Kernels = Sequence[tuple[sites.Site | None, Launch]]  # for each band of a site
+_HOSTS = (sites.Linear, sites.Convolution, sites.Pooling, sites.Attention)
 
 
 @dataclass
@@ -41,6 +43,7 @@ class Selection:
     tuning: TuningTable = field(default_factory=TuningTable)
     tf32: bool = False
     user_kernels: UserKernels = field(default_factory=UserKernels)
+    placeholders: Placeholders | None = None  # for launches that may yet get a prologue or an epilogue
     choices: list[SiteChoice] = field(default_factory=list)
     launches: dict[str, Launch] = field(default_factory=dict)
     costs: list[KernelCost] = field(default_factory=list)
@@ -104,7 +107,7 @@ class Selection:
             else:
                 answer = kernels.offer(whole, self.target, given=operator.kernels)
             return answer if isinstance(answer, Declined) else [(None, answer)]
-        chosen: _Kernels = []
+        chosen = []
         for site in self._bands(whole):
             for part, choice in self.tuning.choices(site, self.target):
                 if isinstance(answer := kernels.offer(site, self.target, choice), Declined):
@@ -121,19 +124,20 @@ class Selection:
         """The op's results, from launches of the kernels that answered."""
         made: _Buffers = {}
         for stage, answer in zip(request.before, answers, strict=False):
-            (result,), scratch = self._launch(b, answer, stage.request, [stage.result], made)
+            buffers = {**_buffers(b, answer, stage.request), **made}
+            (result,), scratch = self._launch(b, answer, stage.request, buffers, [stage.result])
             made = {name: each for name, each in zip(stage.provides, (result, scratch), strict=True) if each}
         order, others = operators()[op.name].layout(op), [*op.results[1:], *(other.result for other in request.also)]
         types = [op.result.type.shaped(*(op.result.shape[axis] for axis in order)), *(value.type for value in others)]
-        (first, *rest), _ = self._launch(b, answers[-1], request, types, made)
-        if not isinstance(site := request.site, sites.Call):
-            read = {x.value: x.value.type for x in request.buffers.values() if x is not None}.values()
-            packing = getattr(site, "packing", None)
-            is_tf32 = getattr(self._bands(site)[0], "tf32", False)
-            arithmetic = packing.element if packing and packing.rounds else "tf32" if is_tf32 else site.dtype
-            operations = operators()[op.name].cost(op) * product(op.result.shape)
-            symbols = (kernel.name for _, kernel in answers[-1])
-            self.costs.append(costs.of_op(symbols, [*read, *types], operations, arithmetic))
+        buffers = _buffers(b, answers[-1], request)
+        if self.placeholders and isinstance(request.site, _HOSTS) and not made and not b.indices:
+            first, *rest = self.placeholders.make(
+                b, self._heavy(op, request, answers[-1]), buffers, types, request.sizes.values()
+            )
+        else:
+            (first, *rest), _ = self._launch(b, answers[-1], request, {**buffers, **made}, types)
+            read = {x.value: x.value.type for x in request.buffers.values() if x is not None}
+            self._add_cost(request.site, answers[-1], [*read.values(), *types], _operations(op))
         for other, value in zip(request.also, rest[len(op.results) - 1 :], strict=True):
             b.replace(other, value)
         formulas = {name: str(dim) for name, dim in request.sizes.items()}
@@ -142,19 +146,50 @@ class Selection:
             self._taken[repr(taken)] = taken
         return [tensors.permute(b, first, *map(order.index, range(len(order)))), *rest[: len(op.results) - 1]]
 
+    def _heavy(self, op: Op, request: Request, chosen: _Kernels) -> Heavy:
+        position, operations = len(self.choices), _operations(op)
+
+        def launch(
+            b: Builder, final: Kernels, buffers: Mapping[str, Value], types: Sequence[TensorType]
+        ) -> list[Value]:
+            self.choices[position] = _choice(self.choices[position].op, self.choices[position].module, final)
+            self._add_cost(
+                request.site, final, [*(x.type for x in dict.fromkeys(buffers.values())), *types], operations
+            )
+            return self._launch(b, final, request, buffers, types)[0]
+
+        return Heavy([(site, kernel) for site, kernel in chosen if site], request.sizes, launch)
+
     def _launch(
-        self, b: Builder, chosen: _Kernels, request: Request, types: Sequence[TensorType], made: _Buffers
+        self, b: Builder, chosen: _Kernels, request: Request, buffers: _Buffers, types: Sequence[TensorType]
     ) -> tuple[list[Value], Scratch | None]:
-        buffers = {name: x.value for name, x in request.buffers.items() if x is not None}
-        for name, layout in chosen[0][1].layouts.items():
-            buffers[name] = _packed(b, unwrap(request.repacked.get(name, buffers[name])), layout)
-        for name, (source, formula) in request.formulas.items():
-            if isinstance(size := request.sizes[name], Product) and size != request.sizes[source]:
-                b.indices[size] = formula(native.Index(b, native.index(b, request.sizes[source]))).value
         for _, kernel in chosen:
             self.launches[kernel.name] = kernel
             b.declare(kernel.name, executables.declare(kernel, True, self.target.loops.translation))
-        return native.launch(b, chosen, {**buffers, **made}, request.sizes, types, unwrap(request.into))
+        return native.launch(b, chosen, buffers, request.sizes, types, unwrap(request.into))
+
+    def _add_cost(
+        self, site: sites.Site | sites.Call, chosen: _Kernels, moved: list[TensorType], operations: Dim
+    ) -> None:
+        if not isinstance(site, sites.Call):
+            packing, is_tf32 = getattr(site, "packing", None), getattr(self._bands(site)[0], "tf32", False)
+            arithmetic = packing.element if packing and packing.rounds else "tf32" if is_tf32 else site.dtype
+            self.costs.append(costs.of_op((kernel.name for _, kernel in chosen), moved, operations, arithmetic))
+
+
+def _operations(op: Op) -> Dim:
+    return operators()[op.name].cost(op) * product(op.result.shape)
+
+
+def _buffers(b: Builder, chosen: _Kernels, request: Request) -> dict[str, Value]:
+    """In the layouts that the kernels want. The sizes that only a formula gives are computed too."""
+    buffers = {name: x.value for name, x in request.buffers.items() if x is not None}
+    for name, layout in chosen[0][1].layouts.items():
+        buffers[name] = _packed(b, unwrap(request.repacked.get(name, buffers[name])), layout)
+    for name, (source, formula) in request.formulas.items():
+        if isinstance(size := request.sizes[name], Product) and size != request.sizes[source]:
+            b.indices[size] = formula(native.Index(b, native.index(b, request.sizes[source]))).value
+    return buffers
 
 
 def _choice(kind: str, module: str, chosen: _Kernels) -> SiteChoice:
