@@ -199,6 +199,8 @@ def pooling(odd, x):
         *F.adaptive_max_pool3d(x, 3, True),
         F.max_pool1d(x[0, 0], 2),
         F.max_pool2d(odd, 3, 2, 1),
+        *(F.max_pool2d(odd, *each, ceil_mode=True) for each in ((3, 2), (2, 3, 1), ((4, 2), 4, (2, 0), (1, 2)))),
+        F.max_pool2d(odd[..., :2], 3, 2, ceil_mode=True),
     ]
     means = [F.avg_pool3d(x, 3, 2, 1, True), F.avg_pool2d(x[0], 2, divisor_override=3), F.adaptive_avg_pool2d(odd, 5)]
     return greatest, means, F.max_unpool2d(*F.max_pool2d(x[0], 2, return_indices=True), 2, output_size=(6, 7))

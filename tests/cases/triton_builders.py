@@ -139,7 +139,11 @@ def packed(dtype, rows, inputs, outputs, packing, *, dynamic=True, gated=False, 
 class RoundingCase(Case):
     def error(self, result: torch.Tensor) -> float:
         """A code may differ only where a division's last bit decides it, which is rare."""
-        levels = self.buffers["x"].float() * self.buffers["multipliers"] / result[:, None]
+        levels = (
+            self.buffers["x"].float()
+            * self.buffers["multipliers"]
+            / result.view(-1, *[1] * (self.buffers["x"].ndim - 1))
+        )
         wanted = as_codes(levels.nan_to_num(), self.site.element).view(torch.int8)
         wrong = (self.buffers["codes"] != wanted)[result.isfinite()]
         return super().error(result) if wrong.float().mean() < 1e-4 else math.inf
@@ -159,10 +163,42 @@ def rounding(dtype, rows, width, element) -> Case:
     )
 
 
+def image_rounding(dtype, images, rows, width, stage) -> Case:
+    """The first stage leaves a scale for each 16,384 elements, at the start of its image's part of the result."""
+    site = Rounding(dtype, {"images": Size(), "rows": Size()}, width, "int8", multipliers=True, stage=stage)
+    x, multipliers = random(dtype, images, rows, width) * torch.rand(images, 1, 1).to(DTYPES[dtype]), torch.rand(width)
+    x[0], x[1, -1, -1] = 0, math.nan
+    parts = [part.abs().amax((1, 2)) for part in (x.double() * multipliers).split(-(-16384 // width), 1)]
+    scales = torch.stack(parts, 1).clamp(min=1e-30) / LARGEST["int8"]
+    first = F.pad(scales, (0, rows - len(parts)), value=math.nan)
+    buffers, sizes = {"x": x, "multipliers": multipliers}, {"images": images, "rows": rows}
+    if stage == "scales":
+        return Case(site, sizes, buffers | {"out": poison("f32", images, rows)}, lambda: first, None)
+    buffers |= {
+        "row_scales": first.float(),
+        "out": poison("f32", images),
+        "codes": torch.ones_like(x, dtype=torch.int8),
+    }
+    return RoundingCase(site, sizes, buffers, lambda: scales.amax(1), None)
+
+
 class SumCase(Case):
     def error(self, result: torch.Tensor) -> float:
         right = self.buffers["sums"].equal(self.buffers["x"] + self.buffers["residual"])
         return super().error(result) if right else math.inf
+
+
+def _quantize(site: Convolution, buffers: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The kernel's buffers. `buffers` get the values that those stand for."""
+    x, shape = buffers["x"], buffers["weight"].shape
+    weight = nearest(buffers["weight"].float().numpy(force=True), site.packing)
+    codes, scales = (to_torch(weight.parts[name]).to(x.device) for name in ("codes", "scales"))
+    buffers["weight"], found = torch.tensor(weight.values(shape)), {"weight": codes.view(torch.int8), "scales": scales}
+    if site.packing.rounds:
+        found["x"] = as_codes((40 * x).clamp(-127, 127), "int8")
+        found["row_scales"] = torch.rand(len(x), *(x.shape[1:3] if site.pointwise else (1, 1)), 1) / 20
+        buffers["x"] = found["x"].double() * found["row_scales"]
+    return found
 
 
 def images(dtype, shape, down, across, outputs=None, *, kind=None, dynamic=True, nan=False, **options) -> Case:
@@ -185,6 +221,7 @@ def images(dtype, shape, down, across, outputs=None, *, kind=None, dynamic=True,
         site = Pooling(dtype, known, channels, down, across, kind)
     if nan or not outputs:
         buffers["x"][0, 1, 1, 0] = math.nan
+    codes = _quantize(site, buffers) if outputs and site.packing else {}
 
     def compute(precision):
         b = {name: buffer.to(precision) for name, buffer in buffers.items()}
@@ -194,7 +231,7 @@ def images(dtype, shape, down, across, outputs=None, *, kind=None, dynamic=True,
         sums = F.conv2d(x, b["weight"], b.get("bias"), strides, paddings, dilations, site.groups)
         return epilogue(site, sums.permute(0, 2, 3, 1), b.get("residual"))
 
-    all_buffers = buffers | {"out": poison(dtype, batch, *made, outputs or channels)}
+    all_buffers = buffers | codes | {"out": poison(dtype, batch, *made, outputs or channels)}
     return Case(site, sizes, all_buffers, partial(compute, torch.float64), partial(compute, DTYPES[dtype]))
 
 

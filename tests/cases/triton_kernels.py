@@ -9,7 +9,19 @@ from anychip.kernels.sites import (
     Slide,
 )
 from anychip.weights.packing import Packing
-from cases.triton_builders import Case, attention, batched, extremes, images, linear, norm, packed, rotary, rounding
+from cases.triton_builders import (
+    Case,
+    attention,
+    batched,
+    extremes,
+    image_rounding,
+    images,
+    linear,
+    norm,
+    packed,
+    rotary,
+    rounding,
+)
 
 THREE, RESIDUAL_FIRST = (
     Slide(3, padding=1),
@@ -78,6 +90,31 @@ CASES: dict[str, Callable[[str], Case]] = {
         )
         for name, shape in {"": (1, 9, 8, 120), ", few pixels": (1, 3, 4, 232), ", odd channels": (1, 9, 8, 5)}.items()
     },
+    "convolution, strided boxes": lambda t: images(
+        t, (3, 12, 18, 64), Slide(3, 2, 1, 1), Slide(4, 3, 2, 4), 136, dynamic=False, nan=True
+    ),
+    "convolution, one line": lambda t: images(t, (2, 1, 150, 40), Slide(1), Slide(5, 1, 3, 6), 48, dynamic=False),
+    "convolution, long": lambda t: images(t, (70, 30, 28, 72), THREE, THREE, 264, dynamic=False, **RESIDUAL_FIRST),
+    **{
+        f"convolution, {name}{form}": partial(
+            images,
+            shape=shape,
+            down=slide,
+            across=slide,
+            outputs=136,
+            dynamic=dynamic,
+            packing=PACKINGS[name],
+            **RESIDUAL_FIRST,
+        )
+        for name in ("int8", "int8 products")
+        for form, shape, slide, dynamic in (
+            ("", (3, 9, 11, 48), THREE, True),
+            (", pointwise", (3, 9, 11, 48), Slide(1), True),
+            (", four channels", (2, 19, 21, 4), Slide(5, 2, 1, 2), True),
+            (", few pixels", (1, 3, 4, 928), THREE, False),
+            (", deep", (1, 9, 8, 464), THREE, False),
+        )
+    },
     "depthwise": lambda t: images(
         t, (2, 9, 11, 72), Slide(3, 2, 1, 1), Slide(5, 1, 2, 3), 72, groups=72, **RESIDUAL_FIRST
     ),
@@ -117,6 +154,10 @@ CASES: dict[str, Callable[[str], Case]] = {
     "int8 products": lambda t: packed(t, 37, 132, 70, Packing("int8", rounds=True)),
     "fp8": lambda t: packed(t, 20, 68, 40, Packing("fp8")),
     "fp8 products": lambda t: packed(t, 37, 132, 70, Packing("fp8", rounds=True)),
+    **{
+        f"rounding images, {stage}": partial(image_rounding, images=4, rows=500, width=72, stage=stage)
+        for stage in ("scales", "images")
+    },
     "rounding to int8": lambda t: rounding(t, 4, 100, "int8"),
     "rounding to fp8": lambda t: rounding(t, 4, 4100, "fp8"),
     "layer norm": lambda t: norm(t, 7, 768),

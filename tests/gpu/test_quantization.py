@@ -7,7 +7,8 @@ from cases.quantized import FLOORS, Convolutions, Layers, decibels
 import anychip
 from anychip.core.tolerances import OP_TOLERANCES, TOLERANCES, difference
 
-CASES = [(scheme, Layers, dtype) for scheme in FLOORS for dtype in ("f32", "f16")] + [("w8a8", Convolutions, "f32")]
+KINDS = [*((scheme, Layers) for scheme in FLOORS), ("w8a8", Convolutions)]
+CASES = [(scheme, kind, dtype) for scheme, kind in KINDS for dtype in ("f32", "f16")]
 
 
 @pytest.mark.parametrize(("scheme", "kind", "dtype"), CASES)

@@ -1,4 +1,4 @@
-"""Run a program's Triton kernels, with their prologues and epilogues, in Triton's interpreter, without compiling them."""
+"""Run a program's Triton kernels, with their prologues and epilogues, in Triton's interpreter. None is compiled."""
 
 import operator
 from contextlib import suppress

@@ -16,7 +16,6 @@ from helpers.nest_interpreter import Plan
 from helpers.triton_interpreter import hasten, mend_loop_bounds
 from torch.utils import _pytree as pytree
 
-
 CASES = fusion.CASES | inlining.CASES
 
 

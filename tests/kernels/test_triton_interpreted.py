@@ -23,7 +23,14 @@ VARIANTS = [("cuda:sm_80", "f16"), ("cuda:sm_90", "f16"), ("cuda:sm_80", "f32"),
 # These are sized to reach the 16-bit tilings. In f32's small tiles they would take long and show nothing new.
 LARGE = {"linear, 700 rows", "linear, 700 known rows", "linear, 60 known rows", "linear, many rows", "attention, long"}
 # These are to give a Gluon program many tiles, or to keep every processor busy, where a race may show.
-FOR_A_CARD = {"linear, long", "attention, many heads, causal", "int4, long", "int8, long", "fp8, long"}
+FOR_A_CARD = {
+    "linear, long",
+    "convolution, long",
+    "attention, many heads, causal",
+    "int4, long",
+    "int8, long",
+    "fp8, long",
+}
 _ERRORS: dict[str, float] = {}
 
 

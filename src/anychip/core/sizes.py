@@ -81,3 +81,8 @@ def solve(shapes: list[tuple[tuple[int | str, ...], tuple[int, ...]]]) -> dict[s
             at_zero, at_one = (evaluate(size, values | {unknown[0]: trial}) for trial in (0, 1))
             values[unknown[0]] = (actual - at_zero) // max(at_one - at_zero, 1)
     return values
+
+
+def power_of_two(count: int) -> int:
+    """The smallest that is at least `count`."""
+    return 1 << (count - 1).bit_length()

@@ -61,6 +61,7 @@ class TripCount(Struct, frozen=True):
     size: str | None = field(name="size", default=None)
     more: int = field(name="more", default=0)
     every: int = field(name="every", default=1)
+    others: tuple[str, ...] = field(name="others", default=())  # sizes that count as `size` does
 
 
 class ShaderCode(Struct, frozen=True, tag="shader"):
@@ -107,6 +108,9 @@ class DeclinedError(Exception):
 
 EMPTY = Declined("one of its dimensions is zero")
 MAX_EXTENT = 2**31 - 2**16 - 1  # a GPU indexes an axis with 32 bits, and steps up to a block past its end
+TOO_MANY_ELEMENTS = (
+    f"A tensor has more than {MAX_EXTENT:,} elements, which is too many for this GPU code's 32-bit indices"
+)
 MAX_CHAIN = 32768  # products that a kernel may add up one after another, as cuBLAS and cuDNN do
 _MAX_CODES = 1 << 17  # the products of so many pairs of int8 values cannot overflow 32 bits
 

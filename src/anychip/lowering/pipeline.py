@@ -166,13 +166,15 @@ def lower(
     windows = (find_windows,) if not target.vectors and not target.plain else ()
     aligning = (align_inputs,) if target.triton and fusion else ()
     custom = selection.for_users_ops(), replace(expand_ops, roots=frozenset({CUSTOM.name}))
-    tiny = (scale_tiny_constants,) if target.loops.relaxed else ()
-    calls = (inline_calls,) if module.private else ()
-    early = (*calls, *custom, *windows, *aligning, selection.as_pass(), *BEFORE_FUSION)
-    _run(module, (*early, *(fusion.passes() if fusion else ()), *LEGALISE, *tiny, binder.as_pass()), dump)
-    launches = selection.launches | (fusion.launches if fusion else {})
-    if tiny:
+
+    def refuse_tiny(module: Module) -> None:
         refuse_tiny_constants(module, target.name)
+
+    tiny = (widen_narrow_floats, scale_tiny_constants, refuse_tiny) if target.loops.relaxed else ()
+    calls = (inline_calls,) if module.private else ()
+    early = (*calls, *custom, *windows, *aligning, selection.as_pass(), *BEFORE_FUSION, *tiny)
+    _run(module, (*early, *(fusion.passes() if fusion else ()), *LEGALISE, binder.as_pass()), dump)
+    launches = selection.launches | (fusion.launches if fusion else {})
     for name, launch in launches.items() if dump else ():
         _write(dump, f"kernels/{name}.{_SUFFIXES[type(launch.code)]}", launch.code.text)
     flags: tuple[str, ...] = (f"--iree-input-demote-f64-to-f32={str(not _needs_doubles(module, target)).lower()}",)

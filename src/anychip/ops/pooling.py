@@ -1,7 +1,7 @@
 """The greatest value or the mean of each window of an image.
 
-These are PyTorch's own ops, which the frontend keeps whole only if they round sizes down and count the padding. They
-are defined by shifted slices, since torch-mlir's own lowering drops NaNs.
+These are PyTorch's own ops, which the frontend keeps whole for small windows. A mean must also round sizes down and
+count the padding. They are defined by shifted slices, since torch-mlir's own lowering drops NaNs.
 """
 
 import functools
@@ -11,6 +11,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
+from anychip.core.records import replace
 from anychip.kernels import sites
 from anychip.kernels.launch import Declined
 from anychip.ops.base.operator import Operator
@@ -24,8 +25,11 @@ if TYPE_CHECKING:
 _Numbers = Sequence[int]  # one for both axes, or one for each
 
 
-def max_pool(x: Tensor, taps: _Numbers, stride: _Numbers, padding: _Numbers, dilation: _Numbers, *_: Any) -> Tensor:
-    return functools.reduce(torch.maximum, _shifted(x, _sliding(taps, stride, padding, dilation), -math.inf))
+def max_pool(
+    x: Tensor, taps: _Numbers, stride: _Numbers, padding: _Numbers, dilation: _Numbers, ceil_mode: bool = False
+) -> Tensor:
+    sliding = _sliding(taps, stride, padding, dilation)
+    return functools.reduce(torch.maximum, _shifted(x, _rounding_up(sliding, x) if ceil_mode else sliding, -math.inf))
 
 
 def mean_pool(x: Tensor, taps: _Numbers, stride: _Numbers, padding: _Numbers, *_: Any) -> Tensor:
@@ -36,6 +40,16 @@ def mean_pool(x: Tensor, taps: _Numbers, stride: _Numbers, padding: _Numbers, *_
 
 def _sliding(taps: _Numbers, stride: _Numbers, padding: _Numbers, dilation: _Numbers = (1,)) -> SlidingWindow:
     return SlidingWindow(*((each[0], each[-1]) for each in (taps, stride or taps, dilation, padding, padding)))
+
+
+def _rounding_up(sliding: SlidingWindow, x: Tensor) -> SlidingWindow:
+    """With padding for one more window, where the last leaves some of the image out and another would start in it."""
+    after = list(sliding.after)
+    for axis, size in enumerate(x.shape[2:]):
+        step, span = sliding.stride[axis], (sliding.taps[axis] - 1) * sliding.dilation[axis] + 1
+        missing = (span - size - 2 * sliding.before[axis]) % step
+        after[axis] += missing if sliding.places(axis, size) * step < size + sliding.before[axis] else 0
+    return replace(sliding, after=(after[0], after[1]))
 
 
 def _shifted(x: Tensor, sliding: SlidingWindow, fill: float) -> Iterator[Tensor]:

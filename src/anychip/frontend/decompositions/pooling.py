@@ -111,9 +111,7 @@ def max_pool_alone(
     settings = kernel, stride, padding, dilation
     if not _suits_kernels(x, ceil_mode, *settings):
         return aten.max_pool2d_with_indices(x, *settings, ceil_mode)[0]
-    if not ceil_mode:
-        return NotImplemented
-    return aten.max_pool2d(_lengthened(x, _all_sliding(x, 2, True, *settings), -math.inf, *settings), *settings)
+    return NotImplemented
 
 
 @family(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)

@@ -22,7 +22,7 @@ def tanh(x: Value) -> Value:
     return intrinsic("tanh", at_most(at_least(x, -10), 10))  # some drivers give NaN for a large one
 
 
-def _times_sigmoid(x: Value, argument: Value) -> Value:
+def times_sigmoid(x: Value | float, argument: Value) -> Value:
     small = exp(-abs(argument))  # a driver's division is not accurate for large divisors
     return x * where(argument < 0, small, 1.0) / (1 + small)
 
@@ -30,9 +30,9 @@ def _times_sigmoid(x: Value, argument: Value) -> Value:
 ACTIVATIONS: dict[Activation, Callable[[Value], Value]] = {
     "relu": lambda x: at_least(x, 0),
     "gelu": lambda x: 0.5 * x * (1 + erf(x * math.sqrt(0.5))),
-    "gelu_tanh": lambda x: _times_sigmoid(x, 2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)),
-    "quick_gelu": lambda x: _times_sigmoid(x, 1.702 * x),
-    "silu": lambda x: _times_sigmoid(x, x),
+    "gelu_tanh": lambda x: times_sigmoid(x, 2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)),
+    "quick_gelu": lambda x: times_sigmoid(x, 1.702 * x),
+    "silu": lambda x: times_sigmoid(x, x),
     "tanh": tanh,
     "relu6": lambda x: at_most(at_least(x, 0), 6),
     "hardswish": lambda x: x * at_most(at_least(x + 3, 0), 6) * (1 / 6),

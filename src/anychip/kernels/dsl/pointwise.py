@@ -9,7 +9,7 @@ from anychip.core.dtypes import FLOATS
 from anychip.kernels.dsl import elementary
 from anychip.kernels.dsl.buffers import bf16_bits
 from anychip.kernels.dsl.values import Value, apply, copysign, intrinsic, sqrt, where
-from anychip.kernels.loops.nest import COMPARISONS, Apply
+from anychip.kernels.loops.nest import COMPARISONS, Apply, Constant
 
 _MIN_NORMAL, _WHOLE = 2.0**-126, 2.0**23
 
@@ -17,6 +17,10 @@ _MIN_NORMAL, _WHOLE = 2.0**-126, 2.0**23
 def held_as(dtype: str) -> str:
     """The type of a register's lanes."""
     return "f32" if dtype in FLOATS else {"bool": "i1", "u8": "i8"}.get(dtype, dtype)
+
+
+def signed(constant: Constant) -> float:
+    return constant.value - 256 if constant.dtype == "u8" and constant.value > 127 else constant.value
 
 
 def _exp(x: Value) -> Value:

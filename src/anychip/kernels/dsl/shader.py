@@ -42,7 +42,7 @@ class Memory:
         return value.cast("extf", "f32") if self.element in ("f16", "bf16") else value
 
     def store(self, item: Index, value: Value) -> None:
-        value = value if self.element in ("f32", "i32") else value.cast("truncf", self.element)
+        value = value.cast("truncf", self.element) if self.element in ("f16", "bf16") else value
         self.f.lines.append(f"memref.store {value}, {self.name}[{self.f.value(item)}] : {self}")
 
     def index(self, item: Index) -> Value:
@@ -71,12 +71,12 @@ class Shader(Function):
 
     def buffer(self, name: str, dtype: str, aligned: bool = False) -> Memory:
         """The inputs, the results, and then any scratch buffer. IREE 3.14 cannot widen a vector of bf16."""
-        element = "i8" if dtype == "bool" else dtype
+        element = "i8" if dtype in ("bool", "u8") else dtype
         self._buffers[name] = Memory(self, self._symbol(name), element, aligned and dtype in ("f32", "f16"))
         return self._buffers[name]
 
-    def shared(self, count: int, vectors: bool = True) -> Memory:
-        memory = Memory(self, self.fresh(INDEX).name, "f32", vectors, count)
+    def shared(self, count: int, vectors: bool = True, element: str = "f32") -> Memory:
+        memory = Memory(self, self.fresh(INDEX).name, element, vectors, count)
         self.prologue.append(f"{memory.name} = memref.alloc() : {memory}")
         return memory
 

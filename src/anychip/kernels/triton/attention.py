@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from anychip.core.sizes import ceil_div
+from anychip.core.sizes import ceil_div, power_of_two
 from anychip.core.target import TritonChip
 from anychip.kernels.features import FLOATS, MASKS
 from anychip.kernels.launch import Declined, decline_attention
 from anychip.kernels.sites import Attention, Band, Site, Size
-from anychip.kernels.triton.plan import PROCESSORS, KernelPlan, check_extents, is_hopper, power_of_two, precision
+from anychip.kernels.triton.plan import PROCESSORS, KernelPlan, check_extents, is_hopper, precision
 from anychip.kernels.triton.planner import in_bands, register_plans
 
 _STRIDES = ("offset", "batch", "head", "row")

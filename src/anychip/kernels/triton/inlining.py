@@ -10,7 +10,7 @@ from anychip.kernels.launch import Declined, Launch
 from anychip.kernels.loops.indices import ONE, Division, Index, Loop
 from anychip.kernels.loops.inlining import OUT, Host, Inlined
 from anychip.kernels.loops.nest import Choice, Guard, Load, work_of
-from anychip.kernels.sites import Attention, Site, Size
+from anychip.kernels.sites import Attention, Convolution, Linear, Site, Size
 from anychip.kernels.triton import jit, planner
 from anychip.kernels.triton.compiler import compile_plan
 from anychip.kernels.triton.nest_values import TYPES, Values, held_as
@@ -63,8 +63,13 @@ def hosts(site: Site, config: str, inlined: Sequence[Inlined], chip: TritonChip)
     assert not isinstance(plans, Declined)
     first, *_ = plans = sorted(plans, key=lambda plan: plan.config != config)
     able = [plan for plan in plans if all(_can_call(plan, each) for each in inlined)]
-    depth = first.constants.get("INPUTS")
-    return [] if able[:1] != [first] and isinstance(depth, int) and depth > _DEEP else able
+    return [] if able[:1] != [first] and _depth(site) > _DEEP else able
+
+
+def _depth(site: Site) -> int:
+    if isinstance(site, Convolution):
+        return site.channels // site.groups * site.down.taps * site.across.taps
+    return site.inputs if isinstance(site, Linear) else 0
 
 
 def _can_call(plan: KernelPlan, inlined: Inlined) -> bool:
@@ -73,7 +78,8 @@ def _can_call(plan: KernelPlan, inlined: Inlined) -> bool:
         return True
     if inlined.buffer == "x":  # each tile of a row would compute it again
         once = constants["N"] >= constants["OUTPUTS"] * (2 if constants["ORDER"] == "gated" else 1)  # type: ignore[operator]
-        return once and plan.kernel in ("matmul", "convolution") and not constants["RESIDENT"] and constants["N"] != 256
+        is_dense = plan.kernel == "matmul" or bool(constants.get("POINTWISE"))
+        return once and is_dense and not constants["RESIDENT"] and constants["N"] != 256
     if plan.in_gluon:
         in_place = [(each.index, each.dtype) for each in stores] == [(inlined.place, plan.buffers[OUT])]
         return in_place and len(inlined.streams) <= bool(_staged(plan, inlined))

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from anychip.core.dtypes import NUMPY
 from anychip.core.shapes import Dim, parts
-from anychip.core.sizes import ceil_div
+from anychip.core.sizes import ceil_div, power_of_two
 from anychip.kernels.loops.indices import Lookup
 from anychip.kernels.loops.nest import Choice, LoopNest, Span
-from anychip.kernels.triton.plan import PROCESSORS, power_of_two
+from anychip.kernels.triton.plan import PROCESSORS
 
 PROGRAMS = 2 * PROCESSORS
 _HELD = 8192  # elements of a block that stays in registers while it is reduced

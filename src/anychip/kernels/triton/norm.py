@@ -1,11 +1,11 @@
 """How the norm kernel divides its work."""
 
-from anychip.core.sizes import ceil_div
+from anychip.core.sizes import ceil_div, power_of_two
 from anychip.core.target import TritonChip
 from anychip.kernels.features import FLOATS
 from anychip.kernels.launch import Declined
 from anychip.kernels.sites import Norm
-from anychip.kernels.triton.plan import KernelPlan, check_extents, power_of_two
+from anychip.kernels.triton.plan import KernelPlan, check_extents
 from anychip.kernels.triton.planner import register_plans
 
 _MAX_WIDTH = 8192  # columns that are held in registers; a wider row is read three times

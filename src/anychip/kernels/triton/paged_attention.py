@@ -4,14 +4,14 @@ from typing import Any
 
 from anychip.core.paging import PAGE, SPAN
 from anychip.core.records import replace
-from anychip.core.sizes import ceil_div
+from anychip.core.sizes import ceil_div, power_of_two
 from anychip.core.target import TritonChip
 from anychip.kernels.features import FLOATS
 from anychip.kernels.launch import Declined, Sizes
 from anychip.kernels.sites import PagedAttention
 from anychip.kernels.triton.attention import SMALLEST, Tiling
 from anychip.kernels.triton.pages import INDICES
-from anychip.kernels.triton.plan import Constant, KernelPlan, power_of_two
+from anychip.kernels.triton.plan import Constant, KernelPlan
 from anychip.kernels.triton.planner import register_plans
 
 _MAX_HEAD_SIZE = 256

@@ -1,11 +1,11 @@
 """The plan for writing to a paged KV cache."""
 
 from anychip.core.paging import PAGE
-from anychip.core.sizes import ceil_div
+from anychip.core.sizes import ceil_div, power_of_two
 from anychip.core.target import TritonChip
 from anychip.kernels.features import FLOATS
 from anychip.kernels.sites import PageStore
-from anychip.kernels.triton.plan import KernelPlan, power_of_two
+from anychip.kernels.triton.plan import KernelPlan
 from anychip.kernels.triton.planner import register_plans
 
 INDICES = dict.fromkeys(("positions", "starts", "table"), "i32")

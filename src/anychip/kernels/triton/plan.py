@@ -85,8 +85,3 @@ def precision(dtype: str, tf32: bool, depth: int | None, chip: TritonChip) -> st
     if dtype != "f32" or not is_hopper(chip):
         return "ieee"
     return "tf32x3" if depth and depth >= _LONG_CHAIN else "bf16x6"
-
-
-def power_of_two(count: int) -> int:
-    """The smallest that is at least `count`: Triton's blocks come in no other sizes."""
-    return 1 << (count - 1).bit_length()

@@ -1,11 +1,11 @@
 """The plan for rotary embedding."""
 
-from anychip.core.sizes import ceil_div
+from anychip.core.sizes import ceil_div, power_of_two
 from anychip.core.target import TritonChip
 from anychip.kernels.features import FLOATS
 from anychip.kernels.launch import Declined
 from anychip.kernels.sites import Rotary
-from anychip.kernels.triton.plan import KernelPlan, check_extents, power_of_two
+from anychip.kernels.triton.plan import KernelPlan, check_extents
 from anychip.kernels.triton.planner import register_plans
 
 _BLOCK = 1024  # pairs that a program turns

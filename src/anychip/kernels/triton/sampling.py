@@ -1,9 +1,10 @@
 """The plan for sampling."""
 
+from anychip.core.sizes import power_of_two
 from anychip.core.target import TritonChip
 from anychip.kernels.features import FLOATS
 from anychip.kernels.sites import Sampling
-from anychip.kernels.triton.plan import KernelPlan, power_of_two
+from anychip.kernels.triton.plan import KernelPlan
 from anychip.kernels.triton.planner import register_plans
 
 

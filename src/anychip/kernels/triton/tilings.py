@@ -151,7 +151,7 @@ def ranked(product: GemmShape, chip: TritonChip) -> list[Tiling]:
     if is_hopper(chip) and product.aligned:
         splits = (replace(tiling, split=split) for tiling in tilings for split in (2, 4, 8))
         tilings += [tiling for tiling in splits if _worth_splitting(tiling, product)]
-    tilings.sort(key=lambda tiling: _microseconds(tiling, product))
+    tilings.sort(key=lambda tiling: microseconds(tiling, product))
     if product.kind == "unpacked" and product.rows <= FEW_ROWS:
         tilings.sort(key=lambda tiling: _for_streaming(tiling, product))
     elif product.kind == "unpacked" and is_hopper(chip):
@@ -198,7 +198,7 @@ def _worth_splitting(tiling: Tiling, product: GemmShape) -> bool:
     return deep and not tiling.resident and tiling.n <= 128 and product.programs(tiling, product.rows) <= maximum
 
 
-def _microseconds(tiling: Tiling, product: GemmShape) -> float:
+def microseconds(tiling: Tiling, product: GemmShape) -> float:
     """A tiling's estimated time.
 
     Fitted to 91 layers on an H100, where its choice takes 6% longer than the best, on average.

@@ -158,7 +158,7 @@ class NestValues:
 
     def value(self, expr: Expr) -> Value:
         if isinstance(expr, Constant):
-            return self.f.constant(_signed(expr), Type(held_as(expr.dtype), self.lanes))
+            return self.f.constant(pointwise.signed(expr), Type(held_as(expr.dtype), self.lanes))
         return self._once(expr, lambda: self._made(expr))
 
     def _made(self, expr: Expr) -> Value:
@@ -230,7 +230,3 @@ class NestValues:
         """`value`, with `neutral` in the lanes past the end."""
         mask = self._scopes[-1].mask
         return value if mask is None else where(mask, value, neutral)
-
-
-def _signed(constant: Constant) -> float:
-    return constant.value - 256 if constant.dtype == "u8" and constant.value > 127 else constant.value

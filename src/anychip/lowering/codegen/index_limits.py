@@ -6,13 +6,12 @@ from typing import Any
 from iree.compiler import ir
 
 from anychip.errors import RefusalError
-from anychip.kernels.launch import MAX_EXTENT
+from anychip.kernels.launch import MAX_EXTENT, TOO_MANY_ELEMENTS
 from anychip.lowering.codegen.code import Code
 from anychip.lowering.codegen.elements import producer, segments
 from anychip.lowering.codegen.trip_counts import on_host
 from anychip.lowering.iree.queueing import find
 
-_CAUSE = f"A tensor has more than {MAX_EXTENT:,} elements, which is too many for this GPU code's 32-bit indices"
 _NARROWINGS = ("arith.index_cast", "arith.index_castui", "arith.trunci")
 _UNSIGNED_AT_MOST = 7  # a predicate of `arith.cmpi`
 
@@ -22,9 +21,9 @@ def extent_check(code: Code, constants: int) -> str | None:
     host = Code()
     extents = {on_host(extent, code, host): None for extent in code.extents}
     if any(isinstance(extent, int) and extent > MAX_EXTENT for extent in extents):
-        raise RefusalError(f"{_CAUSE}.\nUse smaller inputs, or leave out Vulkan and Metal.")
+        raise RefusalError(f"{TOO_MANY_ELEMENTS}.\nUse smaller inputs, or leave out Vulkan and Metal.")
     fits = [host.compare("ule", extent, MAX_EXTENT) for extent in extents if not isinstance(extent, int)]
-    lines = [*host.top.lines, *(f'cf.assert {each.name}, "{_CAUSE}"' for each in fits), "util.return }"]
+    lines = [*host.top.lines, *(f'cf.assert {each.name}, "{TOO_MANY_ELEMENTS}"' for each in fits), "util.return }"]
     return "\n".join([f"({', '.join(f'%c{n}: i32' for n in range(constants))}) {{", *lines]) if fits else None
 
 
@@ -47,4 +46,4 @@ def check_sizes(module: Any, kernels: Collection[str], narrow: bool) -> None:
                 fits = ir.Operation.create(
                     "arith.cmpi", [ir.IntegerType.get_signless(1)], [size, limit.result], predicate
                 )
-                ir.Operation.create("cf.assert", [], [fits.result], {"msg": ir.StringAttr.get(_CAUSE)})
+                ir.Operation.create("cf.assert", [], [fits.result], {"msg": ir.StringAttr.get(TOO_MANY_ELEMENTS)})

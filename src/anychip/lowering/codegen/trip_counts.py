@@ -62,12 +62,11 @@ def counter(code: Code, constants: int) -> str | None:
 def shader_counter(steps: TripCount, sizes: Sequence[str]) -> str:
     """As `counter`, for a kernel of ours whose constants are `sizes`."""
     host = Code()
-    if steps.size is None:
-        return _keeping_max(host, steps.fixed, len(sizes))
-    size = host.op("arith.index_castui", "index", Scalar(f"%c{sizes.index(steps.size)}", "i32", host.top))
-    return _keeping_max(
-        host, host.add(host.multiply(host.divide_up(size, steps.every), steps.more), steps.fixed), len(sizes)
-    )
+    total: Size = steps.fixed
+    for name in filter(None, (steps.size, *steps.others)):
+        size = host.op("arith.index_castui", "index", Scalar(f"%c{sizes.index(name)}", "i32", host.top))
+        total = host.add(host.multiply(host.divide_up(size, steps.every), steps.more), total)
+    return _keeping_max(host, total, len(sizes))
 
 
 def _keeping_max(host: Code, total: Size, constants: int) -> str:

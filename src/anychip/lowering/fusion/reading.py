@@ -137,6 +137,8 @@ class Reader:
         for user in [op, *op.nested()] if op.has_blocks else [op]:
             for position, value in enumerate(user.operands if user.name != _SIZE else ()):
                 node = self.nodes.get(value)
+                if user.name.startswith("aten.") and value in self._fixed:  # IREE may unpack a weight as it multiplies
+                    continue
                 if node and not self._is_computed_at_load(value, demanded=True) and not _is_uniform(node):
                     yield Demand(node, user, position, op)
 

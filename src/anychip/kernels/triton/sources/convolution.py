@@ -11,7 +11,7 @@ from anychip.kernels.triton.sources.tiles import corner, finish, gather, share, 
 
 @triton.jit
 def convolution(
-    x, weight, bias, residual, out, parts, batch, height, width, out_height, out_width,
+    x, row_scales, weight, scales, bias, residual, out, parts, batch, height, width, out_height, out_width,
     CHANNELS: tl.constexpr, OUTPUTS: tl.constexpr, GROUPS: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.constexpr,
     JOINED: tl.constexpr, POINTWISE: tl.constexpr, ACTIVATION: tl.constexpr, ORDER: tl.constexpr,
     PRECISION: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SPLIT: tl.constexpr,
@@ -19,24 +19,26 @@ def convolution(
 ):  # fmt: skip
     """CHANNELS and OUTPUTS are those of one of the GROUPS, each of which is JOINED groups of the model's.
 
-    DOWN and ACROSS are taps, stride, dilation and padding.
+    DOWN and ACROSS are taps, stride, dilation and padding. With `scales`, the weights are int8 codes. With
+    `row_scales`, which has one for each image, so are the inputs. If it is POINTWISE, that has one for each pixel.
     """
     rows = batch * out_height * out_width
     if POINTWISE:
         matmul(
-            x, None, weight, None, bias, residual, out, parts, rows,
-            CHANNELS, OUTPUTS, ACTIVATION, ORDER, False, None, PRECISION, M, N, K, SPLIT, RESIDENT, 0,
+            x, row_scales, weight, scales, bias, residual, out, parts, rows,
+            CHANNELS, OUTPUTS, ACTIVATION, ORDER, False, None if scales is None else "int8", PRECISION,
+            M, N, K, SPLIT, RESIDENT, 0,
         )  # fmt: skip
     else:
         _gathering(
-            x, weight, bias, residual, out, parts, rows, height, width, out_height, out_width,
+            x, row_scales, weight, scales, bias, residual, out, parts, rows, height, width, out_height, out_width,
             CHANNELS, OUTPUTS, GROUPS, DOWN, ACROSS, JOINED, ACTIVATION, ORDER, PRECISION, M, N, K, SPLIT,
         )  # fmt: skip
 
 
 @triton.jit
 def _gathering(
-    x, weight, bias, residual, out, parts, rows, height, width, out_height, out_width,
+    x, row_scales, weight, scales, bias, residual, out, parts, rows, height, width, out_height, out_width,
     CHANNELS: tl.constexpr, OUTPUTS: tl.constexpr, GROUPS: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.constexpr,
     JOINED: tl.constexpr, ACTIVATION: tl.constexpr, ORDER: tl.constexpr, PRECISION: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SPLIT: tl.constexpr,
@@ -65,7 +67,12 @@ def _gathering(
                 )  # fmt: skip
                 total = tl.where(member == column.T // (OUTPUTS // JOINED), own, total)
 
-    sums, top = gather(total, parts, top, SPLIT)
+    sums, top = gather(total.to(tl.float32), parts, top, SPLIT)
+    if scales is not None:
+        sums *= tl.load(scales + column.T, column.T < OUTPUTS)
+    if row_scales is not None:
+        pixel = top + tl.arange(0, sums.shape[0])[:, None]
+        sums *= tl.load(row_scales + pixel // (out_width * out_height), pixel < rows)
     finish(sums, bias, residual, out, top, left, rows, OUTPUTS, GROUPS * OUTPUTS, ACTIVATION, ORDER, group * OUTPUTS)
 
 
@@ -78,7 +85,7 @@ def _sums(
     """With `only`, the channels of the other joined groups are read as zeros."""
     DEPTH: tl.constexpr = DOWN[0] * ACROSS[0] * CHANNELS
     OWN: tl.constexpr = CHANNELS // JOINED
-    total = tl.zeros((x.shape[0], N), tl.float32)
+    total = tl.zeros((x.shape[0], N), tl.int32 if x.dtype.element_ty == tl.int8 else tl.float32)
     first, end = share((DEPTH + K - 1) // K, SPLIT)
     for step in tl.range(first, end, num_stages=None if only is None else 1):
         depth = step * K + tl.arange(0, K)[None, :]
@@ -93,5 +100,8 @@ def _sums(
         place = x + ((tl.cast(down, tl.int64) * width + across) * (GROUPS * CHANNELS) + channel)
         a = tl.load(place, inside & within(depth, DEPTH, K), 0.0)
         b = tl.load(weight + (depth if JOINED == 1 else tap * OWN + depth % OWN), exists, 0.0)
-        total = multiply(a, b.T, total, PRECISION)
+        if a.dtype == tl.int8:
+            total = tl.dot(a, b.T, total, out_dtype=tl.int32)
+        else:
+            total = multiply(a, b.to(a.dtype).T, total, PRECISION)
     return total

@@ -28,25 +28,38 @@ def hopper_matmul(
 ):  # fmt: skip
     """A linear layer counts its rows in `rows`, and a convolution in the three others."""
     PARTS: gl.constexpr = 2 if ORDER == "gated" else 1
-    GROUPS: gl.constexpr = 2 if SHARING == 1 else SHARING
     x_slots = gl.allocate_shared_memory(x.dtype.element_ty, [STAGES * SHARING, M, K], FLAT)
     if TRANSPOSED:
         weight_slots = gl.allocate_shared_memory(x_slots.dtype, [STAGES, K, N], FLAT)
     else:
         weight_slots = gl.allocate_shared_memory(x_slots.dtype, [STAGES, PARTS, N // PARTS, K], STACKED)
-    staging = gl.allocate_shared_memory(x_slots.dtype, [GROUPS, M, N // PARTS], FLAT)
-    ring, staged = make_ring(STAGES, SHARING, 2), make_ring(4, 1)[0]
-    hopper.fence_async_shared()
+    staging = gl.allocate_shared_memory(x_slots.dtype, [2 if SHARING == 1 else SHARING, M, N // PARTS], FLAT)
+    specialise(
+        _load_inputs, (x, INPUTS), _load_weights, (weight, INPUTS), x_slots, weight_slots, staging,
+        gl.cast(rows * batch * out_height * out_width, gl.int32), (), bias, residual, out,
+        (INPUTS + K - 1) // K, OUTPUTS, ACTIVATION, ORDER, M, N, SHARING,
+    )  # fmt: skip
 
-    count = gl.cast(rows * batch * out_height * out_width, gl.int32)
-    shared = count, ring, x_slots, weight_slots, staging, staged
-    if GROUPS == 2:
+
+@gluon.jit
+def specialise(
+    load_inputs: gl.constexpr, inputs, load_weights: gl.constexpr, weights, x_slots, weight_slots, staging, rows, image,
+    bias, residual, out,
+    STEPS: gl.constexpr, OUTPUTS: gl.constexpr, ACTIVATION: gl.constexpr, ORDER: gl.constexpr,
+    M: gl.constexpr, N: gl.constexpr, SHARING: gl.constexpr,
+):  # fmt: skip
+    """Give the warps their work. If there is an `image`, each run of M rows is a box of its pixels."""
+    ring, staged = make_ring(weight_slots.shape[0], SHARING, 2), make_ring(4, 1)[0]
+    hopper.fence_async_shared()
+    WIDTH: gl.constexpr = staging.shape[-1]
+    shared = rows, ring, x_slots, weight_slots, staging, staged, image
+    if SHARING < 3:
         gl.warp_specialize(
             [
-                (_sum, (shared, bias, residual, out, 0, INPUTS, OUTPUTS, ACTIVATION, ORDER, N, SHARING)),
-                (_sum, (shared, bias, residual, out, 1, INPUTS, OUTPUTS, ACTIVATION, ORDER, N, SHARING)),
-                (_load_inputs, (shared, x, INPUTS, OUTPUTS, SHARING)),
-                (_load_weights, (shared, weight, INPUTS, OUTPUTS, SHARING)),
+                (_sum, (shared, bias, residual, out, 0, STEPS, OUTPUTS, ACTIVATION, ORDER, M, N, SHARING)),
+                (_sum, (shared, bias, residual, out, 1, STEPS, OUTPUTS, ACTIVATION, ORDER, M, N, SHARING)),
+                (_call, (load_inputs, (rows, ring, x_slots, inputs, STEPS, OUTPUTS, M, WIDTH, SHARING))),
+                (_call, (load_weights, (rows, ring, weight_slots, weights, STEPS, OUTPUTS, M * SHARING, WIDTH))),
             ],
             [4, 1, 1],
             [232, 40, 40],
@@ -54,11 +67,11 @@ def hopper_matmul(
     else:
         gl.warp_specialize(
             [
-                (_sum, (shared, bias, residual, out, 0, INPUTS, OUTPUTS, ACTIVATION, ORDER, N, SHARING)),
-                (_sum, (shared, bias, residual, out, 1, INPUTS, OUTPUTS, ACTIVATION, ORDER, N, SHARING)),
-                (_sum, (shared, bias, residual, out, 2, INPUTS, OUTPUTS, ACTIVATION, ORDER, N, SHARING)),
-                (_load_inputs, (shared, x, INPUTS, OUTPUTS, SHARING)),
-                (_load_weights, (shared, weight, INPUTS, OUTPUTS, SHARING)),
+                (_sum, (shared, bias, residual, out, 0, STEPS, OUTPUTS, ACTIVATION, ORDER, M, N, SHARING)),
+                (_sum, (shared, bias, residual, out, 1, STEPS, OUTPUTS, ACTIVATION, ORDER, M, N, SHARING)),
+                (_sum, (shared, bias, residual, out, 2, STEPS, OUTPUTS, ACTIVATION, ORDER, M, N, SHARING)),
+                (_call, (load_inputs, (rows, ring, x_slots, inputs, STEPS, OUTPUTS, M, WIDTH, SHARING))),
+                (_call, (load_weights, (rows, ring, weight_slots, weights, STEPS, OUTPUTS, M * SHARING, WIDTH))),
             ],
             [4, 4, 1, 1],
             [152, 152, 40, 40],
@@ -66,20 +79,38 @@ def hopper_matmul(
 
 
 @gluon.jit
-def _count_tiles(rows, OUTPUTS: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr):
+def _call(function: gl.constexpr, arguments):
+    """`warp_specialize` takes no function that is itself an argument."""
+    function(*arguments)
+
+
+@gluon.jit
+def count_tiles(rows, OUTPUTS: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr):
     """That this program takes."""
     tiles = (rows + HEIGHT - 1) // HEIGHT * ((OUTPUTS + WIDTH - 1) // WIDTH)
     return machine.own_share(tiles)
 
 
 @gluon.jit
-def _load_inputs(shared, x, INPUTS: gl.constexpr, OUTPUTS: gl.constexpr, SHARING: gl.constexpr):
-    rows, ring, slots, _, staging, _ = shared
-    M: gl.constexpr = staging.shape[1]
-    STEPS: gl.constexpr = (INPUTS + K - 1) // K
-    blocks = tma.make_tensor_descriptor(x, [rows, INPUTS], [INPUTS, 1], [M, K], FLAT)
-    for number in range(_count_tiles(rows, OUTPUTS, M * SHARING, staging.shape[2])):
-        top = corner(gl.program_id(0) + number * machine.workers(), rows, OUTPUTS, M * SHARING, staging.shape[2])[0]
+def own_corner(number, rows, OUTPUTS: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr):
+    return corner(gl.program_id(0) + number * machine.workers(), rows, OUTPUTS, HEIGHT, WIDTH)
+
+
+@gluon.jit
+def box_corner(box, image, IMAGES: gl.constexpr, LINES: gl.constexpr, COLUMNS: gl.constexpr):
+    """The first pixel of a box of that shape."""
+    down, across = (image[1] + LINES - 1) // LINES, (image[2] + COLUMNS - 1) // COLUMNS
+    return box // across // down * IMAGES, box // across % down * LINES, box % across * COLUMNS
+
+
+@gluon.jit
+def _load_inputs(
+    rows, ring, slots, inputs,
+    STEPS: gl.constexpr, OUTPUTS: gl.constexpr, M: gl.constexpr, WIDTH: gl.constexpr, SHARING: gl.constexpr,
+):  # fmt: skip
+    blocks = tma.make_tensor_descriptor(inputs[0], [rows, inputs[1]], [inputs[1], 1], [M, K], FLAT)
+    for number in range(count_tiles(rows, OUTPUTS, M * SHARING, WIDTH)):
+        top = own_corner(number, rows, OUTPUTS, M * SHARING, WIDTH)[0]
         for step in range(STEPS):
             slot, full = claim(ring, number * STEPS + step, 2 * SHARING * M * K)
             for part in gl.static_range(SHARING):
@@ -88,20 +119,19 @@ def _load_inputs(shared, x, INPUTS: gl.constexpr, OUTPUTS: gl.constexpr, SHARING
 
 
 @gluon.jit
-def _load_weights(shared, weight, INPUTS: gl.constexpr, OUTPUTS: gl.constexpr, SHARING: gl.constexpr):
-    rows, ring, _, slots, staging, _ = shared
-    HEIGHT: gl.constexpr = staging.shape[1] * SHARING
-    WIDTH: gl.constexpr = staging.shape[2]
-    STEPS: gl.constexpr = (INPUTS + K - 1) // K
+def _load_weights(
+    rows, ring, slots, weights, STEPS: gl.constexpr, OUTPUTS: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr
+):
+    INPUTS: gl.constexpr = weights[1]
     if slots.rank == 3:
-        blocks = tma.make_tensor_descriptor(weight, [INPUTS, OUTPUTS], [OUTPUTS, 1], [K, WIDTH], FLAT)
+        blocks = tma.make_tensor_descriptor(weights[0], [INPUTS, OUTPUTS], [OUTPUTS, 1], [K, WIDTH], FLAT)
     else:
         PARTS: gl.constexpr = slots.shape[1]
         blocks = tma.make_tensor_descriptor(
-            weight, [PARTS, OUTPUTS, INPUTS], [OUTPUTS * INPUTS, INPUTS, 1], [PARTS, WIDTH, K], STACKED
+            weights[0], [PARTS, OUTPUTS, INPUTS], [OUTPUTS * INPUTS, INPUTS, 1], [PARTS, WIDTH, K], STACKED
         )
-    for number in range(_count_tiles(rows, OUTPUTS, HEIGHT, WIDTH)):
-        left = corner(gl.program_id(0) + number * machine.workers(), rows, OUTPUTS, HEIGHT, WIDTH)[1]
+    for number in range(count_tiles(rows, OUTPUTS, HEIGHT, WIDTH)):
+        left = own_corner(number, rows, OUTPUTS, HEIGHT, WIDTH)[1]
         for step in range(STEPS):
             slot, full = claim(ring, number * STEPS + step, 2 * blocks.block_type.numel)
             if slots.rank == 3:
@@ -111,33 +141,52 @@ def _load_weights(shared, weight, INPUTS: gl.constexpr, OUTPUTS: gl.constexpr, S
 
 
 @gluon.jit
+def _result_blocks(pointer, rows, image, staging, OUTPUTS: gl.constexpr):
+    if len(image):
+        pitch = gl.cast(image[2], gl.int64) * OUTPUTS
+        shape = [image[0], image[1], image[2], OUTPUTS]
+        blocks = tma.make_tensor_descriptor(
+            pointer, shape, [image[1] * pitch, pitch, OUTPUTS, 1], staging.shape, staging.layout
+        )
+    else:
+        blocks = tma.make_tensor_descriptor(pointer, [rows, OUTPUTS], [OUTPUTS, 1], staging.shape, FLAT)
+    return blocks
+
+
+@gluon.jit
+def _matrix(slot, M: gl.constexpr):
+    return slot if slot.rank == 2 else slot.reshape([M, slot.shape[-1]])
+
+
+@gluon.jit
 def _sum(
     shared, bias, residual, out,
-    GROUP: gl.constexpr, INPUTS: gl.constexpr, OUTPUTS: gl.constexpr, ACTIVATION: gl.constexpr, ORDER: gl.constexpr,
-    N: gl.constexpr, SHARING: gl.constexpr,
+    GROUP: gl.constexpr, STEPS: gl.constexpr, OUTPUTS: gl.constexpr, ACTIVATION: gl.constexpr, ORDER: gl.constexpr,
+    M: gl.constexpr, N: gl.constexpr, SHARING: gl.constexpr,
 ):  # fmt: skip
-    rows, ring, x_slots, weight_slots = shared[0], shared[1], shared[2], shared[3]
+    rows, ring, x_slots, weight_slots, image = shared[0], shared[1], shared[2], shared[3], shared[6]
     staging, staged = shared[4].index(GROUP), shared[5].index(GROUP)
     RESIDUAL: gl.constexpr = residual is not None
-    M: gl.constexpr = staging.shape[0]
-    WIDTH: gl.constexpr = staging.shape[1]
-    STEPS: gl.constexpr = (INPUTS + K - 1) // K
+    WIDTH: gl.constexpr = staging.shape[-1]
     IN_TURN: gl.constexpr = SHARING == 1
     PART: gl.constexpr = 0 if IN_TURN else GROUP
-    target = out.arguments[0] if is_inlined(out) else out
-    out_blocks = tma.make_tensor_descriptor(target, [rows, OUTPUTS], [OUTPUTS, 1], [M, WIDTH], FLAT)
+    out_blocks = _result_blocks(out.arguments[0] if is_inlined(out) else out, rows, image, staging, OUTPUTS)
     if RESIDUAL:
-        residual_blocks = tma.make_tensor_descriptor(residual, [rows, OUTPUTS], [OUTPUTS, 1], [M, WIDTH], FLAT)
+        residual_blocks = _result_blocks(residual, rows, image, staging, OUTPUTS)
     if IN_TURN and GROUP == 1:
         end_turn(GROUP)
-    for number in range(GROUP - PART, _count_tiles(rows, OUTPUTS, M * SHARING, WIDTH), 1 + IN_TURN):
-        top, left = corner(gl.program_id(0) + number * machine.workers(), rows, OUTPUTS, M * SHARING, WIDTH)
-        top += PART * M
+    for number in range(GROUP - PART, count_tiles(rows, OUTPUTS, M * SHARING, WIDTH), 1 + IN_TURN):
+        top, left = own_corner(number, rows, OUTPUTS, M * SHARING, WIDTH)
+        if len(image):
+            box = box_corner(top // M + PART, image, staging.shape[0], staging.shape[1], staging.shape[2])
+            at = box[0], box[1], box[2], left
+        else:
+            at = top + PART * M, left
         if RESIDUAL:
             tma.store_wait(0)
             wait_for_group()
             mbarrier.expect(staged, 2 * M * WIDTH)
-            async_load(residual_blocks, [top, left], staged, staging)
+            async_load(residual_blocks, at, staged, staging)
         if IN_TURN:
             wait_for_turn(GROUP)
         total = gl.zeros([M, N], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, N, 16]))
@@ -146,7 +195,7 @@ def _sum(
             b = weight_slots.index(slot)
             if weight_slots.rank == 4:
                 b = b.reshape([N, K]).permute((1, 0))
-            summing = hopper.warpgroup_mma(x_slots.index(slot * SHARING + PART), b, total, is_async=True)
+            summing = hopper.warpgroup_mma(_matrix(x_slots.index(slot * SHARING + PART), M), b, total, is_async=True)
             total = hopper.warpgroup_mma_wait(1, [summing])
             release(ring, number * STEPS + gl.maximum(step - 1, 0), step > 0)
         if IN_TURN:
@@ -156,27 +205,37 @@ def _sum(
 
         if RESIDUAL:
             mbarrier.wait(staged, number // (1 + IN_TURN) & 1)
-        result = _finish(total, bias, staging, left, OUTPUTS, ACTIVATION, ORDER, RESIDUAL and ORDER != "given")
+        result = _finish(
+            total, bias, _matrix(staging, M), left, OUTPUTS, ACTIVATION, ORDER, RESIDUAL and ORDER != "given"
+        )
         if is_inlined(out):
-            result = _inlined(result, out, staging, top, left, rows, OUTPUTS, ORDER == "given")
+            result = _inlined(result, out, staging, at, rows, image, OUTPUTS, ORDER == "given")
         tma.store_wait(0)
         wait_for_group()
-        staging.store(result.to(staging.dtype))
+        _matrix(staging, M).store(result.to(staging.dtype))
         hopper.fence_async_shared()
         wait_for_group()
-        async_store(out_blocks, [top, left], staging)
+        async_store(out_blocks, at, staging)
     tma.store_wait(0)
 
 
 @gluon.jit
-def _inlined(result, out, staging, top, left, rows, OUTPUTS: gl.constexpr, STAGED: gl.constexpr):
+def _inlined(result, out, staging, at, rows, image, OUTPUTS: gl.constexpr, STAGED: gl.constexpr):
     """The epilogue returns its one result. A tensor that it reads at the same places is STAGED, as a residual is."""
-    row = top + gl.arange(0, result.shape[0], gl.SliceLayout(1, result.type.layout))[:, None]
-    column = left + gl.arange(0, result.shape[1], gl.SliceLayout(0, result.type.layout))[None, :]
+    row = gl.arange(0, result.shape[0], gl.SliceLayout(1, result.type.layout))[:, None]
+    column = at[-1] + gl.arange(0, result.shape[1], gl.SliceLayout(0, result.type.layout))[None, :]
+    if len(image):
+        line, across = at[1] + row // staging.shape[2] % staging.shape[1], at[2] + row % staging.shape[2]
+        number = at[0] + row // (staging.shape[1] * staging.shape[2])
+        row = (number * image[1] + line) * image[2] + across
+        exists = (number < image[0]) & (line < image[1]) & (across < image[2])
+    else:
+        row += at[0]
+        exists = row < rows
     given = (result.to(staging.dtype),)
     if STAGED:
-        given += (staging.load(result.type.layout),)
-    return out.function(given, (row, column), (row < rows, column < OUTPUTS), out.arguments)
+        given += (_matrix(staging, result.shape[0]).load(result.type.layout),)
+    return out.function(given, (row, column), (exists, column < OUTPUTS), out.arguments)
 
 
 @gluon.jit

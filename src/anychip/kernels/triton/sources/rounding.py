@@ -15,13 +15,18 @@ def rounding(
     for first in range(0, WIDTH, BLOCK):
         sizes = tl.abs(_load(x + start, multipliers, first + tl.arange(0, BLOCK), WIDTH))
         peaks = tl.maximum(peaks, sizes.to(tl.int32, bitcast=True))
-    peak = tl.max(peaks).to(tl.float32, bitcast=True)
-    scale = tl.where(peak < LEAST_PEAK, LEAST_PEAK, peak) / LARGEST
+    scale = scale_for(peaks, LARGEST, LEAST_PEAK)
     tl.store(out + tl.program_id(0), scale)
     for first in range(0, WIDTH, BLOCK):
         column = first + tl.arange(0, BLOCK)
         level = _load(x + start, multipliers, column, WIDTH) / scale
-        tl.store(codes + start + column, _nearest(level, ELEMENT).to(tl.int8), column < WIDTH)
+        tl.store(codes + start + column, nearest(level, ELEMENT).to(tl.int8), column < WIDTH)
+
+
+@triton.jit
+def scale_for(peaks, LARGEST: tl.constexpr, LEAST_PEAK: tl.constexpr):
+    peak = tl.max(peaks).to(tl.float32, bitcast=True)
+    return tl.where(peak < LEAST_PEAK, LEAST_PEAK, peak) / LARGEST
 
 
 @triton.jit
@@ -33,7 +38,7 @@ def _load(row, multipliers, column, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _nearest(level, ELEMENT: tl.constexpr):
+def nearest(level, ELEMENT: tl.constexpr):
     """The code, in the lowest byte. Adding a large number rounds a small one, and leaves it in the lowest bits."""
     if ELEMENT == "int8":
         code = (level + 12582912.0).to(tl.int32, bitcast=True)

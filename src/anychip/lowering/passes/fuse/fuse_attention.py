@@ -205,7 +205,9 @@ def _hidden(b: Builder, bias: Value | None, keep: Value, fill: float) -> Value:
     if bias is None:
         return tensors.where(b, keep, 0.0, fill, "f32") if fill == -math.inf else keep
     if (marker := fill_marker(fill)) > 0:  # a bias of +inf makes its row NaN, and so does a bias of NaN
-        bias = tensors.where(b, tensors.elementwise(b, "eq.Scalar", bias, marker, dtype="bool"), math.nan, bias, bias.dtype)
+        bias = tensors.where(
+            b, tensors.elementwise(b, "eq.Scalar", bias, marker, dtype="bool"), math.nan, bias, bias.dtype
+        )
     return tensors.where(b, keep, bias, marker, bias.dtype)
 
 
