@@ -52,7 +52,7 @@ def many_parts(x, y):
 @case(inputs=lambda: (randn(50, 24), randint(50, (3, 19)), randn(3, 19, 50), randint(-24, 24, (7,))))
 def gathers(table, ids, scores, columns):
     picked = scores.gather(2, ids[..., None].expand(-1, -1, 4))
-    return F.embedding(ids, table) * 2, picked + 1, table[:, columns].exp()
+    return F.embedding(ids, table) * 2, picked + 1, table[:, columns].exp(), table.index_select(0, (columns > 0).long())
 
 
 @case((1,), (30, 7))

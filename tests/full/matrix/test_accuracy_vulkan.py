@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from cases import accuracy
-from helpers.harness import Lambda, dynamic
+from helpers.harness import Lambda, dynamic, without_fusion
 from torch import randn
 
 import anychip
@@ -31,9 +31,13 @@ def test_subnormal_factor_is_refused():
         anychip.compile(Lambda(lambda x: x * 1e-40), (randn(3),), targets="vulkan")
 
 
-def test_sum_past_two_to_the_31_is_refused():
+@pytest.mark.parametrize("fused", [False, True])
+def test_sum_past_two_to_the_31_is_refused(fused, monkeypatch):
     """The pairs are never in memory, so no limit on a buffer stops them."""
-    module = Lambda(lambda x, y: (x[:, None] - y).abs().sum())
+    if not fused:
+        without_fusion(monkeypatch)
+    flat = (lambda pairs: pairs.flatten().flip(0)) if fused else (lambda pairs: pairs)  # or its loops would stay apart
+    module = Lambda(lambda x, y: flat(x[:, None] - y).abs().sum())
     model = anychip.load(anychip.compile(module, (randn(5), randn(6)), None, dynamic((0,), (0,)), "vulkan"), "vulkan")
     with pytest.raises(anychip.DeviceError, match="32-bit indices"):
         model(randn(65536), randn(65537))

@@ -16,6 +16,8 @@ class Faults:
 
     def add(self, message: str, edit: Editor, mask: fx.Node) -> None:
         """The call fails with `message` if any element of `mask` is true."""
+        if any(isinstance(size, int) and not size for size in value_of(mask).shape):
+            return
         flag = edit(aten._to_copy.default, mask, dtype=torch.int32)
         if rank := value_of(flag).ndim:
             flag = edit(aten.amax.default, flag, list(range(rank)))

@@ -16,10 +16,10 @@ from anychip.kernels.dsl.values import Type, Value, at_most, where
 from anychip.kernels.launch import MAX_EXTENT, TOO_MANY_ELEMENTS, Launch, Sizes, TripCount
 from anychip.kernels.loops.generators import Generator
 from anychip.kernels.loops.indices import Division, Loop
-from anychip.kernels.loops.nest import COMBINING, LoopNest, Reduction, Span, describe, size_arguments
+from anychip.kernels.loops.nest import COMBINING, LoopNest, Position, Reduction, Span, describe, size_arguments
 from anychip.kernels.spirv.nest_values import NestValues, combine
 
-_THREADS = 128
+_THREADS, _TASKS = 128, 256
 _CHAIN = 32  # additions between two carries
 _ABREAST = 8  # threads along a line of a transposition, so that both its reads and its writes come in long runs
 _UNROLLED_WORK = 640  # instructions of a thread's elements together
@@ -49,7 +49,9 @@ def generate(nest: LoopNest, _: Spirv) -> Launch:
 def _extents(nest: LoopNest, threads: Dim) -> list[Dim]:
     """The dynamic products that must fit a 32-bit index. A static one that does not is refused."""
     found = [threads, *(span.count for span in nest.spans)]
-    for index in (*(load.index for load in nest.loads), *(store.index for store in nest.stores)):
+    narrow = [x for each in nest.expressions if not isinstance(each, Position) for x in each.indices]
+    numerators = (atom.numerator for index in nest.indices for atom in index.atoms if isinstance(atom, Division))
+    for index in (*narrow, *numerators, *(store.index for store in nest.stores)):
         for (atom, names), factor in index.terms.items():
             extent = 1 if atom is None or isinstance(atom, Division) else atom.extent
             found.append(product([abs(factor), extent, *(Product(1, (name,)) for name in names)]))
@@ -127,7 +129,9 @@ class _Reductions:
     @staticmethod
     def lanes(nest: LoopNest) -> int:
         most = _THREADS // min(power_of_two(nest.estimate(nest.rows.count)), 32) if nest.across else _THREADS
-        return min(power_of_two(ceil_div(max(nest.estimate(span.count) for span in nest.spans), 4)), most)
+        unknown = _THREADS * (4 if nest.estimate(nest.rows.count) < _TASKS else 1)
+        longest = max(span.count if isinstance(span.count, int) else unknown for span in nest.spans)
+        return min(power_of_two(ceil_div(longest, 4)), most)
 
     @classmethod
     def threads(cls, nest: LoopNest) -> Dim:
@@ -205,4 +209,4 @@ class _Reductions:
         return total
 
 
-GENERATOR = Generator(generate, lambda family: True, tasks=256, task_elements=8192, lanes=32, cheap=12)
+GENERATOR = Generator(generate, lambda family: True, tasks=_TASKS, task_elements=8192, lanes=32, cheap=12)

@@ -23,6 +23,11 @@ def _exact(op: str, *operands: Value) -> Value:
     return operands[0].code.emit(f"spirv.{op} {', '.join(map(str, operands))} {{no_contraction}} : f32", _F32)
 
 
+def _as_index(x: Value) -> Value:
+    """MLIR would merge its own cast with one from a bool, which IREE 3.14 cannot compile."""
+    return x.code.emit(f"spirv.SConvert {x} : i64 to i32", Type("i32")).cast("index_cast", "index")
+
+
 def _to_f16(x: Value) -> Value:
     half = x.code.emit(f"spirv.FConvert {x} {{no_contraction}} : f32 to f16", Type("f16"))
     return x.code.emit(f"spirv.FConvert {half} {{no_contraction}} : f16 to f32", _F32)
@@ -105,7 +110,7 @@ class NestValues:
         if isinstance(atom, Loop):
             return self._known[atom] + self.turn[atom] if self.turn.get(atom) else self._known[atom]  # type: ignore[no-any-return]
         if isinstance(atom, Lookup):
-            return self._once(atom, atom.loops, lambda: self.value(atom.value).cast("index_cast", "index"))
+            return self._once(atom, atom.loops, lambda: _as_index(self.value(atom.value)))
         divide = operator.mod if atom.remainder else operator.floordiv
         numerator = partial(self.index, atom.numerator)
         return self._once(atom, atom.loops, lambda: divide(self._f.value(numerator()), self.size(atom.divisor)))
