@@ -44,6 +44,13 @@ def joins(x, y):
     return F.pad(joined, (3, 14, 1, 0), value=2.0) + 1, torch.cat([x[..., 10:], -x[..., :10]], -1) * x
 
 
+@case(inputs=lambda: (randn(37, 64), randn(50, 32), randint(50, (37, 2)), randn(())))
+def parts_that_fill_blocks(x, table, ids, number):
+    shared = x.exp()
+    parts = [shared, table[ids[:, 0]], number.expand(37, 32), shared * x, F.embedding(ids[:, 1], table), x[:, :5]]
+    return torch.cat(parts, 1) + 1
+
+
 @case((4, 10), (4, 33))
 def many_parts(x, y):
     return torch.cat([(x + n if n % 2 else y[:, n : n + 3]) for n in range(27)], 1)

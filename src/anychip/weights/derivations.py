@@ -26,6 +26,7 @@ def _arithmetic(function: np.ufunc) -> Callable[..., Array]:
 # Each is rounded exactly as IEEE 754 says, so that every machine makes the same weights.
 _TRANSFORMS: dict[str, Callable[..., Array]] = {
     "concatenate": _concatenate,
+    "swap_halves": lambda x: np.roll(x, len(x) // 2, 0),
     "transpose": np.transpose,
     "reshape": lambda x, shape: x.reshape(shape),
     "pad": lambda x, shape: np.pad(x, [(0, new - old) for new, old in zip(shape, x.shape, strict=True)]),

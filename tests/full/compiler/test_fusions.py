@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 import transformers as hf
 from cases import families
-from helpers.harness import CPU, DYNAMIC, Lambda, assert_agrees, assert_same, dynamic, kernels
+from helpers.harness import CPU, DYNAMIC, Lambda, assert_agrees, assert_same, dynamic, kernels, without_code
 from torch import nn
 from transformers.activations import ACT2FN
 
@@ -134,6 +134,23 @@ def test_activations_that_are_written_out_join_their_layer():
     artifact = assert_agrees(module, (3 * torch.randn(5, 8),))
     program = artifact.program(artifact.main)
     assert re.findall(r'activation = "(\w+)"', program.mlir) == list(names.values())
+    narrow = without_code(module, (torch.randn(5, 8),), dtype="bf16")
+    assert re.findall(r'activation = "(\w+)"', narrow.program(narrow.main).mlir) == list(names.values())
+
+
+def test_one_half_of_a_layer_gates_the_other():
+    """The last two are no gates: one takes the same half twice, and one needs a half for more."""
+
+    def gates(x, layers):
+        (a, b), (c, d), (e, _), (f, g) = (layer(x + n).chunk(2, -1) for n, layer in enumerate(layers))
+        return F.silu(a) * b, c * F.gelu(d), e * F.relu(e), F.relu(f) * g, g
+
+    module = Lambda(gates, layers=nn.ModuleList(nn.Linear(8, 64) for _ in range(4)))
+    artifact, x = assert_agrees(module, (torch.randn(2, 5, 8),)), torch.randn(2, 5, 8)
+    assert re.findall(r'activation = "(\w+)", gated', artifact.program(artifact.main).mlir) == ["silu", "gelu"]
+    other = Lambda(gates, layers=nn.ModuleList(nn.Linear(8, 64) for _ in range(4)))
+    with torch.no_grad():
+        assert_same(anychip.load(artifact, weights=other.state_dict())(x), other(x))
 
 
 def test_norms_keep_their_digits_in_bf16():

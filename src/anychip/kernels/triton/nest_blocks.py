@@ -1,11 +1,12 @@
 """How a loop nest is divided among a GPU's programs: each has a block of turns of `down` by turns of `across`."""
 
+import math
 from dataclasses import dataclass
 
 from anychip.core.dtypes import NUMPY
 from anychip.core.shapes import Dim, parts
 from anychip.core.sizes import ceil_div, power_of_two
-from anychip.kernels.loops.indices import Lookup
+from anychip.kernels.loops.indices import Index, Lookup
 from anychip.kernels.loops.nest import Choice, LoopNest, Span
 from anychip.kernels.triton.plan import PROCESSORS
 
@@ -31,6 +32,11 @@ def choose(nest: LoopNest) -> Blocks:
     return _for_reductions(nest) if nest.reductions else _for_stores(nest)
 
 
+def seam_of(choice: Choice, across: Span) -> int | None:
+    """The turn at which it changes sides, if nothing but the one loop of `across` decides it."""
+    return (Index.of(across.loops[0]) - choice.index).number if len(across.loops) == 1 else None
+
+
 def _fit(nest: LoopNest, extent: Dim, most: int) -> int:
     """The longest block that leaves little of its last turn idle."""
     if not isinstance(extent, int):
@@ -51,6 +57,8 @@ def _for_stores(nest: LoopNest) -> Blocks:
     item = min(NUMPY[store.dtype].itemsize for store in nest.stores)
     area = _area(nest, total, 2048 if item < 4 and nest.work < 100 else 1024 if nest.work < 200 else 512)
     most = 256 if _has_column_work(nest) else area if _has_row_work(nest) else 0
+    seams = [seam_of(each, Span(loops[-1:])) or 1 for each in nest.expressions if isinstance(each, Choice)]
+    most = part if len(seams) > 1 and (part := math.gcd(*seams, most)) >= 32 else most
     if most and (width := _fit(nest, loops[-1].extent, min(most, area))) >= 16:
         height = min(area // width, power_of_two(nest.estimate(Span(loops[:-1]).count)))
         return Blocks(Span(loops[:-1]), Span(loops[-1:]), height, width, _warps(height * width, 4))

@@ -9,6 +9,7 @@ from anychip.core.sizes import ceil_div
 from anychip.kernels.loops.indices import Index, Loop
 from anychip.kernels.loops.nest import (
     COMBINING,
+    Choice,
     Constant,
     Expr,
     Guard,
@@ -17,7 +18,7 @@ from anychip.kernels.loops.nest import (
     Span,
     read_by,
 )
-from anychip.kernels.triton.nest_blocks import Blocks
+from anychip.kernels.triton.nest_blocks import Blocks, seam_of
 from anychip.kernels.triton.nest_values import Values, held_as
 
 _CHAIN = 16  # additions between two carries
@@ -39,11 +40,8 @@ class Source(Values):
         self._line(f"tiles = ({count} + {blocks.width - 1}) // {blocks.width}")
         self._enter(blocks.down, f"program // tiles * {blocks.height}", 0)
         if not nest.reductions:
-            self._enter(
-                blocks.across,
-                f"program % tiles * {blocks.width}" if blocks.down.loops else f"program * {blocks.width}",
-                1,
-            )
+            self._line(f"left = program{' % tiles' * bool(blocks.down.loops)} * {blocks.width}")
+            self._enter(blocks.across, "left", 1)
         for reduction in nest.reductions:
             self._known[reduction] = self._reduce(reduction)
         for store in nest.row_stores:
@@ -141,6 +139,19 @@ class Source(Values):
         if not loops <= {*blocks.down.loops}:  # a limit makes that mask vary with the rows
             running += [mask for loop in blocks.down.loops[:1] if (mask := self._masks[loop])]
         return place, " & ".join(dict.fromkeys([*running, *map(self._holds, guards)]))
+
+    def _made(self, expr: Expr) -> str:
+        """A choice that is the same for a whole block is a branch, so that the other side costs nothing."""
+        blocks = self._blocks
+        if not isinstance(expr, Choice) or not (seam := seam_of(expr, blocks.across)) or seam % blocks.width:
+            return super()._made(expr)
+        name, known = f"chosen{len(self._lines)}", self._known
+        for head, side in ((f"if left < {seam}:", expr.below), ("else:", expr.above)):
+            self._line(head)
+            self._indent, self._known = self._indent + 1, dict(known)
+            self._line(f"{name} = tl.broadcast_to({self._value(side)}, ({blocks.height}, {blocks.width}))")
+            self._indent, self._known = self._indent - 1, known
+        return name
 
     def _number(self, number: int, kind: str) -> str:
         return f"tl.full((1, 1), {number}, {kind})"

@@ -9,11 +9,11 @@ from anychip.lowering.ir.matching import sole_producer
 from anychip.lowering.ir.rewriter import Builder, rewrites
 
 _LINEAR, _CONVOLUTION = "anychip.linear", "anychip.convolution"
-_ACTIVATIONS = ("aten.relu", "aten.gelu", "aten.silu", "aten.tanh", "anychip.quick_gelu")
+ACTIVATIONS = ("aten.relu", "aten.gelu", "aten.silu", "aten.tanh", "anychip.quick_gelu")
 _IN_CONVOLUTIONS = ("aten.hardtanh", "aten.hardswish")
 
 
-@rewrites(*_ACTIVATIONS, *_IN_CONVOLUTIONS, "aten.add.Tensor", "aten.view")
+@rewrites(*ACTIVATIONS, *_IN_CONVOLUTIONS, "aten.add.Tensor", "aten.view")
 def fuse_epilogue(op: Op, b: Builder) -> Value | None:
     if op.name == "aten.add.Tensor":
         x, y, alpha = op.args
@@ -28,9 +28,12 @@ def fuse_epilogue(op: Op, b: Builder) -> Value | None:
     has_residual = layer.args[3] is not None
     if layer.name == _LINEAR and (line or has_residual or op.name in _IN_CONVOLUTIONS):
         return None
-    name = "gelu_tanh" if op.args[1:] == ["tanh"] else op.name.partition(".")[2].replace("hardtanh", "relu6")
-    fused = b.amend(layer, *layer.args, activation=name, residual_first=has_residual or None)
+    fused = b.amend(layer, *layer.args, activation=activation_of(op), residual_first=has_residual or None)
     return b.aten("select.int", fused, *line.operands[1:], result=op.result.type) if line else fused
+
+
+def activation_of(op: Op) -> str:
+    return "gelu_tanh" if op.args[1:] == ["tanh"] else op.name.partition(".")[2].replace("hardtanh", "relu6")
 
 
 def _view(op: Op, b: Builder) -> Value | None:

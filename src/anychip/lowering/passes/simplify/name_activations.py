@@ -9,7 +9,7 @@ from typing import Any
 
 from anychip.lowering.ir import tensors
 from anychip.lowering.ir.graph import Op, Value
-from anychip.lowering.ir.matching import uniform
+from anychip.lowering.ir.matching import CASTS, uniform
 from anychip.lowering.ir.rewriter import Builder, rewrites
 
 _Polynomial = tuple[tuple[int, float], ...]  # powers and their coefficients
@@ -25,7 +25,7 @@ _FORMS: dict[str, _Sum] = {
     "quick_gelu": {(1, ("aten.sigmoid", ((1, 1.702),))): 1.0},
 }
 _DIGITS = 1e-5
-_LARGEST = 32  # values in an expression
+_LARGEST = 40  # values in an expression
 
 
 @rewrites("aten.mul.Tensor", "aten.mul.Scalar")
@@ -47,15 +47,24 @@ class _Expression:
         if (number := uniform(value)) is not None:
             return {(0, None): float(number)}
         self._seen += 1
-        if not isinstance(value, Value) or not value.is_tensor or value.type != self._type or self._seen > _LARGEST:
+        if not isinstance(value, Value) or not value.is_tensor or self._seen > _LARGEST:
             return None
-        op = value.op
+        op, wide = value.op, self._type.of("f32")
+        if value.type not in (self._type, wide):
+            return None
+        if cast := value.made_by(*CASTS):  # a power of 16-bit floats is taken in f32
+            widens, narrows = (
+                cast.operands[0].type == self._type,
+                cast.operands[0].type == wide and len(value.users) == 1,
+            )
+            if widens or narrows:
+                return self.read(cast.operands[0])
         kind = op.name.split(".")[1] if op and op.name.startswith("aten.") else ""
         # The tensor itself is read several times, and everything made from it once.
         shared = len(value.users) > 1 and self._seen > 1
         if op is None or shared or not (kind in _STEPS or op.name in _FUNCTIONS) or op.block != self._block:
             self.x = self.x or value
-            return {(1, None): 1.0} if value == self.x else None
+            return {(1, None): 1.0} if value == self.x and value.type == self._type else None
         parts = [self.read(arg) for arg in op.args]
         known = [part for part in parts if part is not None]
         if len(known) < len(parts):
