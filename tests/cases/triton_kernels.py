@@ -93,7 +93,7 @@ CASES: dict[str, Callable[[str], Case]] = {
     "convolution, strided boxes": lambda t: images(
         t, (3, 12, 18, 64), Slide(3, 2, 1, 1), Slide(4, 3, 2, 4), 136, dynamic=False, nan=True
     ),
-    "convolution, one line": lambda t: images(t, (2, 1, 150, 40), Slide(1), Slide(5, 1, 3, 6), 48, dynamic=False),
+    "convolution, one line": lambda t: images(t, (2, 1, 150, 72), Slide(1), Slide(5, 1, 3, 6), 48, dynamic=False),
     "convolution, long": lambda t: images(t, (70, 30, 28, 72), THREE, THREE, 264, dynamic=False, **RESIDUAL_FIRST),
     **{
         f"convolution, {name}{form}": partial(

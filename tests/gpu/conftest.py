@@ -32,7 +32,12 @@ def pytest_collection_modifyitems(config, items):
 
     def is_wanted(item):
         needed = not config.option.build or "built" in item.fixturenames
-        return Path(__file__).parent not in item.path.parents or (needed and on_demand.chosen_devices(item, DEVICES))
+        devices, own = (
+            on_demand.chosen_devices(item, DEVICES),
+            item.callspec.params if hasattr(item, "callspec") else {},
+        )
+        suits = own["device"] in devices if "device" in own else devices  # a parameter may have its own mark
+        return Path(__file__).parent not in item.path.parents or (needed and suits)
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)

@@ -53,6 +53,11 @@ def test_a_cheap_value_is_computed_again_and_a_costly_one_is_stored():
     assert (len(twice(lambda x: x + 1)), len(twice(lambda x: x.tanh().erf()))) == (1, 2)
 
 
+def test_an_enlargement_takes_one_axis_at_a_time():
+    found = nests(lambda x: F.interpolate(x, scale_factor=16, mode="bilinear"), (2, 3, 16, 16))
+    assert [nest.rows.count for nest in found if nest.rows.count > 256] == [6 * 16 * 256, 6 * 256 * 256]
+
+
 def test_no_kernel_has_more_buffers_than_a_driver_binds():
     found = nests(lambda *x: sum(x), *[(9, 9)] * 40)
     assert max(len(nest.inputs) + len(nest.stores) for nest in found) <= MAX_BUFFERS

@@ -4,6 +4,7 @@ import math
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Any
 
 from msgspec import Meta
@@ -72,7 +73,7 @@ class GenerationConfig:
         It gave these checked options, and has `prompt` tokens and `room` for so many more.
         """
         try:
-            values, rules, cutoffs = self._defaults(given, prompt), self._rules(), self._cutoffs()
+            values, rules, cutoffs = self._defaults(given, prompt), self._rules, self._cutoffs
         except (InputError, TypeError, ValueError) as error:
             raise InputError(f"The model's generation config does not fit: {error} {_CHANGE}") from error
         options = SamplingParams(**{"max_tokens": room, "seed": secrets.randbits(64), **values, **given})
@@ -83,8 +84,8 @@ class GenerationConfig:
             top_k=options.top_k if 0 < options.top_k < self.vocabulary else 0,
             top_p=max(options.top_p, 1e-9),
             stop_token_ids=options.stop_token_ids.union(() if options.ignore_eos else self.end_tokens),
-            rules=None if rules == LogitsProcessors() else rules,
-            cutoffs=cutoffs if options.temperature >= _COLD and cutoffs != LogitsWarpers() else None,
+            rules=rules,
+            cutoffs=cutoffs if options.temperature >= _COLD else None,
         )
         self._refuse_unsupported(options)
         return options
@@ -107,7 +108,8 @@ class GenerationConfig:
             values["temperature"] = 1.0
         return check_options({name: value for name, value in values.items() if name not in given}, self.vocabulary)
 
-    def _rules(self) -> LogitsProcessors:
+    @cached_property
+    def _rules(self) -> LogitsProcessors | None:
         def tokens(name: str, value: Any) -> tuple[int, ...]:
             return tuple(check_tokens(name, _listed(value), self.vocabulary))
 
@@ -127,13 +129,15 @@ class GenerationConfig:
             for name in _SUPPRESSED
         }
         forced = {name: tokens(name, settings.get(name)) for name in _FORCED}
-        return LogitsProcessors(
-            tuple((words, bias) for words, bias in biases.items() if words), size, **forced, **suppressed
-        )
+        biased = tuple((words, bias) for words, bias in biases.items() if words)
+        rules = LogitsProcessors(biased, size, **forced, **suppressed)
+        return None if rules == LogitsProcessors() else rules
 
-    def _cutoffs(self) -> LogitsWarpers:
+    @cached_property
+    def _cutoffs(self) -> LogitsWarpers | None:
         given = self.settings.keys() & vars(LogitsWarpers())
-        return LogitsWarpers(**{name: checked(name, self.settings[name], _Share, InputError) for name in given})
+        cutoffs = LogitsWarpers(**{name: checked(name, self.settings[name], _Share, InputError) for name in given})
+        return None if cutoffs == LogitsWarpers() else cutoffs
 
     def _refuse_unsupported(self, options: SamplingParams) -> None:
         idle = {**_ALWAYS, **(_WHEN_SAMPLING if options.temperature else _WHEN_GREEDY)}

@@ -18,6 +18,7 @@ from anychip.support.options import Flag, checked, checked_fields, real, whole
 _String = Annotated[str, Meta(max_length=1024)]
 _Stops = Annotated[tuple[_String, ...], Meta(max_length=32, description="up to 32 strings of up to 1024 characters")]
 _Salt = Annotated[str, Meta(min_length=1, max_length=1024, description="a string of 1 to 1024 characters")]
+_Tokens = Annotated[list[Any], Meta(description="a list of token ids")]
 _Bias = Annotated[float, real(-100, 100)]
 
 
@@ -96,7 +97,7 @@ def check_options(given: Mapping[str, Any], vocabulary: int) -> dict[str, Any]:
 
 
 def check_tokens(name: str, tokens: Any, vocabulary: int) -> list[int]:
-    tokens = checked(name, tokens, Annotated[list[Any], Meta(description="a list of token ids")], InputError)
+    tokens = checked(name, tokens, _Tokens, InputError)
     if all(type(token) is int and 0 <= token < vocabulary for token in tokens):
         return list(tokens)
     kind = Annotated[int, whole(0, vocabulary - 1)]

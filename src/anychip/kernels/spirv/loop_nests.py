@@ -85,7 +85,7 @@ class _Stores:
 
     @classmethod
     def threads(cls, nest: LoopNest) -> Dim:
-        return nest.rows.count // 4 ** len(cls.unrolled(nest))
+        return nest.rows.count // (1 << 2 * len(cls.unrolled(nest)))
 
     def steps(self, _: tuple[str, ...]) -> TripCount:
         return TripCount(1)

@@ -21,7 +21,6 @@ from anychip.weights.layouts import Layout
 
 _BY_TAP = {"weight": Layout(panel=1)}  # [outputs, height, width, channels]
 _JOINED_CHANNELS = 32
-_GATHERING = 1.2  # its time over that of a matmul with the same tiles
 _PACKINGS = ("packing", "packing.element=int8", "packing.rounds")
 _FEATURES = (FLOATS, *SLIDES, *matmul.EPILOGUES, "groups", "residual_first", "unpadded", *_PACKINGS)
 
@@ -48,7 +47,7 @@ def plans(site: Convolution, chip: TritonChip) -> list[KernelPlan] | Declined:
     if _joined(site) > 1:  # a step that spans two taps is gathered slowly
         ranked.sort(key=lambda tiling: tiling.k > _JOINED_CHANNELS)
     found = [_convolution(site, product, tiling, chip) for tiling in ranked]
-    gathering = _GATHERING * tilings.microseconds(ranked[0], product)
+    gathering = tilings.microseconds(ranked[0], product)
     for time, plan in sorted(boxes.ranked(site, product, chip), key=lambda pair: -pair[0]):
         found.insert(0 if time < gathering else len(found) - 1, replace(plan, layouts=_BY_TAP))
     return found

@@ -40,7 +40,7 @@ def _is_light(site: Site, inlined: Inlined) -> bool:
         return False
     if isinstance(site, Attention):
         return len(wide) <= (2 if inlined.shared else 5) and work <= (12 if inlined.shared else 40)
-    if not all(_runs_along(each.index, column) for each in (*wide, *nest.stores)):
+    if not all(_runs_along(index, column) for index in (*(x.index for x in wide), *(x.index for x in nest.stores))):
         return False
     if inlined.buffer == OUT:
         return len(wide) <= 3 and len(inlined.streams) <= 2 and len(nest.stores) <= 2 and work <= 64

@@ -59,10 +59,19 @@ def _for_stores(nest: LoopNest) -> Blocks:
     most = 256 if _has_column_work(nest) else area if _has_row_work(nest) else 0
     seams = [seam_of(each, Span(loops[-1:])) or 1 for each in nest.expressions if isinstance(each, Choice)]
     most = part if len(seams) > 1 and (part := math.gcd(*seams, most)) >= 32 else most
-    if most and (width := _fit(nest, loops[-1].extent, min(most, area))) >= 16:
+    if width := most and _width(nest, min(most, area)):
         height = min(area // width, power_of_two(nest.estimate(Span(loops[:-1]).count)))
         return Blocks(Span(loops[:-1]), Span(loops[-1:]), height, width, _warps(height * width, 4))
     return Blocks(Span(), nest.rows, 1, area, _warps(area, 4))
+
+
+def _width(nest: LoopNest, most: int) -> int:
+    """That of a block of lines, or zero if a flat block is better than one so narrow."""
+    extent = nest.rows.loops[-1].extent
+    if isinstance(extent, int) and 8 < extent <= 16:
+        return 16
+    width = _fit(nest, extent, most)
+    return width if width >= 32 or (width == 16 and parts(extent)[0] % 8) else 0
 
 
 def _has_column_work(nest: LoopNest) -> bool:

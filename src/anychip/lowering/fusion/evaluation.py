@@ -139,6 +139,8 @@ class Evaluation:
                 return True
             self.row_values += [node] if is_repeated and context.within is None else []
             return False
+        if cone.gathers and repeats >= _REPEATS / 2 and context.scope == wider and not self._is_small:
+            return True  # such as the first axis of an enlargement, which no loop can keep for its next turns
         if rereads:
             return cone.work * (rereads + 1) > 2 * self._generator.cheap
         return cone.work > self._generator.cheap and repeats >= 2 and not self._is_small

@@ -190,6 +190,7 @@ class Cone:
     """What computing a node would take: the nodes above the stored ones."""
 
     work: int = 0
+    gathers: bool = False
     leaves: list[Node] = field(default_factory=list)
     reductions: list[Node] = field(default_factory=list)
 
@@ -198,6 +199,7 @@ class Cone:
         cone = Cone()
         for node in reachable(top, lambda each: () if each.stored else inputs_of(each)):
             cone.work += 0 if node.stored else node.work
+            cone.gathers |= isinstance(node, Reindex) and not (node.stored or is_view(node))
             cone.leaves += [node] if node.stored else []
             cone.reductions += [node] if is_reduction(node) and not node.stored else []
         return cone

@@ -62,10 +62,16 @@ class Planner:
         stack = [[top]]
         while stack:
             if roots := [node for node in stack[-1] if not node.stored]:
-                needs = self._attempt(roots, order if len(stack) == 1 else None)
+                needs = self._attempt(roots, order if len(stack) == 1 or self._is_enlarged(roots, top) else None)
                 stack += [[node] for node in needs] if {*roots} <= {*needs} else self._siblings(needs)
             else:
                 stack.pop()
+
+    def _is_enlarged(self, roots: Sequence[Node], top: Node) -> bool:
+        """Whether `top` reads a gathered node so often that it should have `top`'s layout, and not its input's."""
+        node, estimate = roots[0], self._sizes.estimate
+        smaller = len(node.shape) == len(top.shape) and 4 * estimate(node.count) <= estimate(top.count)
+        return smaller and len(roots) == 1 and not self._wanted_order(node) and Cone.of(node).gathers
 
     def _siblings(self, nodes: Sequence[Node]) -> list[list[Node]]:
         """Group nodes of one shape that share work. The latest come last, and so are made first."""

@@ -124,8 +124,8 @@ class Selection:
         """The op's results, from launches of the kernels that answered."""
         made: _Buffers = {}
         for stage, answer in zip(request.before, answers, strict=False):
-            buffers = {**_buffers(b, answer, stage.request), **made}
-            (result,), scratch = self._launch(b, answer, stage.request, buffers, [stage.result])
+            given = {**_buffers(b, answer, stage.request), **made}
+            (result,), scratch = self._launch(b, answer, stage.request, given, [stage.result])
             made = {name: each for name, each in zip(stage.provides, (result, scratch), strict=True) if each}
         order, others = operators()[op.name].layout(op), [*op.results[1:], *(other.result for other in request.also)]
         types = [op.result.type.shaped(*(op.result.shape[axis] for axis in order)), *(value.type for value in others)]
