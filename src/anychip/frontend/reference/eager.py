@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,6 +35,7 @@ _FUNCTIONS = {
     aten.tanh,
     aten.sigmoid,
 }
+_BLOCK = 1 << 18  # elements of a weight that are widened at a time
 _TOPK = (torch.topk, Tensor.topk, aten.topk.default)
 _JITTER = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 1e-5}  # a few times the rounding error
 
@@ -89,8 +91,19 @@ class FastMatmulMode(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.overloadpacket not in _PRODUCTS or args[0].dtype not in NARROW:
             return func(*args, **kwargs or {})
+        if func in (aten.mm.default, aten.addmm.default) and args[-1].ndim == 2 and args[-1].numel() > _BLOCK:
+            return _by_columns(partial(func, **kwargs or {}), *args)
         wide = pytree.tree_map_only(Tensor, lambda x: _widened(x, torch.float32), args)
         return func(*wide, **kwargs or {}).to(args[0].dtype)
+
+
+def _by_columns(product: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    """Widening a large weight takes longer than a few rows' products with it, unless each block stays in the cache."""
+    *biases, x, weight = operands
+    step, wide = max(_BLOCK // len(weight), len(x), 16), x.float()
+    split = [*(bias.expand(len(x), weight.shape[1]).split(step, 1) for bias in biases), weight.split(step, 1)]
+    blocks = [product(*map(Tensor.float, bias), wide, part.float()) for *bias, part in zip(*split, strict=True)]
+    return torch.cat(blocks, 1).to(x.dtype)
 
 
 class _Widening(TorchDispatchMode):
