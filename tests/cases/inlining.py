@@ -65,6 +65,19 @@ def after_windows(x, m):
 
 
 @case(
+    ["out"] * 2,
+    inputs=lambda batch: (randn(batch, 14, 30, 128), randn(batch, 7, 15, 256)),
+    axes=[(0,), (0,)],
+    sizes=[(2,), (301,)],
+    m=lambda: nn.ModuleList(nn.Conv2d(128, 256, *x) for x in ((2, 2), (3, 2, 1))),
+)
+def after_large_windows(x, y, m):
+    """On Hopper, these are boxes of pixels."""
+    first, second = (layer(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1) for layer in m)
+    return first * y + y[:, :1], second.abs() * y[:1, :, :1]
+
+
+@case(
     ["x", "out x"],
     (3, 9, 7, 88),
     (3, 1, 1, 88),

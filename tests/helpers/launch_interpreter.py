@@ -103,7 +103,7 @@ class Launches:
         tensors |= {name: inside for name, (_, inside) in zip(plan.results, blocks, strict=True)}
         tensors = {name: x.view(torch.uint8) if x.dtype == torch.bool else x for name, x in tensors.items()}
         arguments = {name: kind and tensors[name] for name, kind in plan.buffers.items()}
-        arguments |= {name: sizes[name] for name in plan.sizes}
+        arguments |= {name: size.value or sizes[name] for name, size in plan.sizes.items()}
         (plan.function or source(plan.kernel))[(plan.count_programs(sizes),)](**arguments, **plan.constants)
         assert all(untouched(whole) for whole, _ in blocks)
         return [inside for _, inside in blocks]
