@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from helpers.harness import Lambda, assert_agrees, dynamic
+from helpers.harness import Lambda, assert_agrees, dynamic, without_fusion
 from torch import nn, randn
 
 import anychip
@@ -27,14 +27,17 @@ def test_blocked_products_with_tails(target):
 
 
 @pytest.mark.parametrize(
-    ("function", "fits"),
+    ("function", "fits", "fused"),
     [
-        (lambda x: x.cumsum(0), 60_000),
-        (lambda x: x.new_zeros(2).index_add(0, x.long(), x), 60_000),
-        (lambda x: x.sum(), 4_000_000),
+        (lambda x: x.cumsum(0), 60_000, False),
+        (lambda x: x.new_zeros(2).index_add(0, x.long(), x), 60_000, False),
+        (lambda x: x.sum(), 4_000_000, False),
+        (lambda x: (x * (torch.arange(256)[:, None] > 9)).sum(1), 1_800_000, True),
     ],
 )
-def test_loops_that_the_driver_would_cut_short_are_refused(function, fits):
+def test_loops_that_the_driver_would_cut_short_are_refused(function, fits, fused, monkeypatch):
+    if not fused:
+        without_fusion(monkeypatch)
     model = anychip.load(anychip.compile(Lambda(function), (torch.ones(9),), None, dynamic((0,)), "vulkan"))
     long = torch.ones(fits + fits // 5)
     if "llvmpipe" in devices.find("vulkan")[0].description:

@@ -90,6 +90,7 @@ def test_a_layer_that_clamps_its_overflows_compiles_in_f16():
 
 def test_a_softmax_that_iree_cannot_place_keeps_the_models_kernels(monkeypatch):
     without_fusion(monkeypatch)
+    monkeypatch.setattr("anychip.lowering.passes.fuse.fuse_attention._from_matmuls", lambda op, b: None)
     tried, generate = [], driver._generate
     monkeypatch.setattr(driver, "_generate", lambda *args: tried.append(args[0].target) or generate(*args))
     model = hf.BloomModel(hf.BloomConfig(vocab_size=211, hidden_size=48, n_layer=1, n_head=6))

@@ -4,7 +4,7 @@ import gc
 
 import pytest
 import torch
-from helpers.harness import CPU, Lambda
+from helpers.harness import CPU, Lambda, without_fusion
 from torch import nn, randn
 
 import anychip
@@ -104,6 +104,7 @@ def test_a_model_with_state_outlives_its_failed_call():
 
 
 def test_a_failure_in_our_loops_names_its_op(monkeypatch):
+    without_fusion(monkeypatch)
     whole = dispatch.Dispatch.function
     monkeypatch.setattr(dispatch.Dispatch, "function", lambda *args: whole(*args).replace("math.exp", "llvm.fneg"))
     with pytest.raises(anychip.CompileError, match=r"aten.exp for vulkan, in 0 \(.*test_verification.py"):

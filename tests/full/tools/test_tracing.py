@@ -16,7 +16,7 @@ def test_tracing_keeps_the_kernels_of_a_gpu():
         traced_code.builder(artifact)(artifact, artifact.main, ordinary.target).entries["forward-traced"].modules
     )
     for traced_site, site in zip(rebuilt.sites, ordinary.sites, strict=True):
-        # A norm that adds a residual now also stores that sum.
-        assert site == (replace(traced_site, symbol=site.symbol) if site.op == "norm" else traced_site)
+        stores_more = site.op == "norm" or "an epilogue" in site.detail  # the sum with a residual, or a layer's result
+        assert site == (replace(traced_site, symbol=site.symbol) if stores_more else traced_site)
     assert rebuilt.bindings == ordinary.bindings
     assert any(site.op == "attention" and site.kernel for site in rebuilt.sites)
