@@ -198,6 +198,7 @@ CASES: dict[str, Callable[[str], Case]] = {
         t, 3, 1, 150, 150, 80, layout="joined", mask="f32", lowest=True
     ),
     "attention, large heads": lambda t: attention(t, 1, 1, 70, 70, 256),
+    "attention, half as wide values": lambda t: attention(t, 2, 2, 67, 131, 64, value_size=32),
     "attention, narrower values": lambda t: attention(t, 1, 2, 70, 70, 192, value_size=128),
     "attention, negative scale": lambda t: attention(t, 1, 1, 40, 70, 16, scale=-0.3, causal=True),
     "attention, carried": lambda t: attention(t, 1, 1, 20, 1100, 16, gain=2.0, value_mean=1.0),

@@ -11,7 +11,7 @@ MODULES = (operators, attention, accuracy, overlaps, fusion, inlining)
 SUITES |= {each.__name__.split(".")[-1]: suites.of_module(each) for each in MODULES}
 # PyTorch has no f16 form of these.
 ONLY_F32 = {"pooling", "resampling", "fourier_transforms", "complex_arithmetic", "masked_rows"}
-ONLY_F32 |= {"long_rows"}  # its sum overflows
+ONLY_F32 |= {"long_rows", "binary_edges", "elementary_functions"}  # their results are too large for f16
 
 
 def cases():

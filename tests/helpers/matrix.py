@@ -73,7 +73,7 @@ def judge(recipe, case, model, dtype):
         try:
             outputs = model(*ours[0], **ours[1])
         except anychip.DeviceError as error:
-            if "32-bit indices" not in str(error):
+            if not any(limit in str(error) for limit in ("32-bit indices", "holds at most 4,294,967,295")):
                 raise
             verdict.refusals.append(f"call {position}: {error}")
             continue

@@ -38,3 +38,10 @@ def test_the_cases_offer_every_configuration(dtype):
     others = [other for site in sites for other in resized(site)]
     for chip in (TARGETS[name].triton for name in ("cuda:sm_80", "cuda:sm_90")):
         assert not sorted(configurations(others, chip) - configurations(sites, chip))
+
+
+@pytest.mark.parametrize(("size", "value_size", "block"), [(20, 16, 32), (64, 32, 64), (16, 64, 64)])
+def test_split_attention_has_no_block_of_values_narrower_than_its_heads(size, value_size, block):
+    """On a Hopper card those gave NaN or faulted, which no interpreter shows."""
+    site = replace(CASES["attention"]("f32").site, head_size=size, value_size=value_size)
+    assert {plan.constants["VALUE_BLOCK"] for plan in planner.plans(site, TARGETS["cuda:sm_90"].triton)} == {block}

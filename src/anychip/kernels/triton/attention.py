@@ -166,13 +166,19 @@ def _plan(site: Attention, tiling: Tiling, chip: TritonChip) -> KernelPlan:
             "M": tiling.m,
             "N": tiling.n,
             "HEAD_BLOCK": _block(site.head_size),
-            "VALUE_BLOCK": _block(site.value_size),
+            "VALUE_BLOCK": _value_block(site, chip),
             "TMA": tiling.tma,
         },
         warps=tiling.warps,
         stages=tiling.stages,
         programs=lambda sizes: (batch or sizes["batch"]) * site.heads * ceil_div(sizes["queries"], tiling.m),
     )
+
+
+def _value_block(site: Attention, chip: TritonChip) -> int:
+    """With split products, Triton 3.6 makes wrong code for a block of values that is narrower than the heads'."""
+    is_split = _precision(site, chip) not in ("ieee", "tf32")
+    return _block(max(site.value_size, site.head_size * is_split))
 
 
 def _block(width: int) -> int:
