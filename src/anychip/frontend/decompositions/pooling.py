@@ -94,14 +94,14 @@ def _suits_kernels(x: Tensor, ceil_mode: bool, kernel: Any, *others: Any) -> boo
     return usual and math.prod(per_axis(kernel, 2)) <= 25
 
 
-def _lengthened(x: Tensor, windows: list[_Windows], fill: float, kernel: Any, stride: Any, *others: Any) -> Tensor:
-    """`x` with so much more at its ends that rounding down gives as many windows as rounding up did."""
+def _lengthened(x: Tensor, windows: list[_Windows], kernel: Any, stride: Any, *others: Any) -> Tensor:
+    """`x` with so many zeros at its ends that rounding down gives as many windows as rounding up did."""
     settings = [per_axis(values, 2) for values in (kernel, stride or kernel, *others)]
     missing = [
         max((len(window.places) - 1) * step + dilation * (taps - 1) + 1 - size - 2 * padding, 0)
         for window, size, taps, step, padding, dilation in zip(windows, x.shape[2:], *settings, strict=True)
     ]
-    return aten.constant_pad_nd(x, [0, missing[1], 0, missing[0]], fill) if any(missing) else x
+    return aten.constant_pad_nd(x, [0, missing[1], 0, missing[0]], 0.0) if any(missing) else x
 
 
 @rule(aten.max_pool2d.default)
@@ -138,7 +138,7 @@ def average_pool(
     axes = zip(windows, x.shape[-rank:], per_axis(padding, rank), strict=True)
     counts = [(w.places < size + margin if count_include_pad else w.inside).sum(1) for w, size, margin in axes]
     if covered:
-        longer = _lengthened(x, windows, 0.0, kernel, stride, padding, 1) if ceil_mode else x
+        longer = _lengthened(x, windows, kernel, stride, padding, 1) if ceil_mode else x
         gains = math.prod(per_axis(kernel, 2)) / (counts[0][:, None] * counts[1]).float()
         return wide(aten.avg_pool2d(longer, kernel, stride, padding)) * gains
     return _average(x, windows, [divisor_override] if divisor_override else counts)

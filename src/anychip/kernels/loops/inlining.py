@@ -8,7 +8,7 @@ from typing import Any
 from anychip.core.records import replace
 from anychip.core.shapes import Dim, product
 from anychip.kernels.launch import Launch
-from anychip.kernels.loops.indices import ONE, Index, Loop, is_dense
+from anychip.kernels.loops.indices import ONE, Index, Loop, flatten, is_dense
 from anychip.kernels.loops.nest import Load, LoopNest, Span, Store, size_arguments, substituted
 from anychip.kernels.sites import Attention, Convolution, Linear, Pooling, Site
 
@@ -97,7 +97,7 @@ def _matrix(sizes: Mapping[str, Dim], width: int) -> tuple[Loop, ...]:
 
 
 def _row_major(axes: Sequence[Loop]) -> Index:
-    return Index.of(axes[0]) * axes[1].extent + axes[1]
+    return flatten([Index.of(axis) for axis in axes], [axis.extent for axis in axes])
 
 
 def _along(nest: LoopNest, dense: Index, axes: tuple[Loop, ...], place: Index) -> LoopNest:

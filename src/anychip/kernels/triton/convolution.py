@@ -38,7 +38,7 @@ def plans(site: Convolution, chip: TritonChip) -> list[KernelPlan] | Declined:
         return declined
     if site.packing and site.groups > 1:
         return Declined("a quantized convolution must have one group")
-    if declined := decline_overflow(site.packing, site.channels * site.down.taps * site.across.taps):
+    if declined := decline_overflow(site.packing, matmul.depth(site)):
         return declined
     if _is_depthwise(site):
         return [window_plan(site)]

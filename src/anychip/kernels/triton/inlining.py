@@ -11,7 +11,7 @@ from anychip.kernels.loops.indices import ONE, Division, Index, Loop
 from anychip.kernels.loops.inlining import OUT, Host, Inlined
 from anychip.kernels.loops.nest import Choice, Guard, Load, work_of
 from anychip.kernels.sites import Attention, Convolution, Linear, Site, Size
-from anychip.kernels.triton import jit, planner
+from anychip.kernels.triton import jit, matmul, planner
 from anychip.kernels.triton.compiler import compile_plan
 from anychip.kernels.triton.nest_values import TYPES, Values, held_as
 from anychip.kernels.triton.plan import KernelPlan, source
@@ -63,13 +63,8 @@ def hosts(site: Site, config: str, inlined: Sequence[Inlined], chip: TritonChip)
     assert not isinstance(plans, Declined)
     first, *_ = plans = sorted(plans, key=lambda plan: plan.config != config)
     able = [plan for plan in plans if all(_can_call(plan, each) for each in inlined)]
-    return [] if able[:1] != [first] and _depth(site) > _DEEP else able
-
-
-def _depth(site: Site) -> int:
-    if isinstance(site, Convolution):
-        return site.channels // site.groups * site.down.taps * site.across.taps
-    return site.inputs if isinstance(site, Linear) else 0
+    is_deep = isinstance(site, Linear | Convolution) and matmul.depth(site) > _DEEP
+    return [] if is_deep and able[:1] != [first] else able
 
 
 def _can_call(plan: KernelPlan, inlined: Inlined) -> bool:

@@ -61,11 +61,13 @@ def segment(step: int, dtype: str) -> int:
     return max((256 if dtype == "f32" else 4096) // step, 1)
 
 
+def depth(site: Linear | Convolution) -> int:
+    """The products in one sum."""
+    return site.inputs if isinstance(site, Linear) else site.channels // site.groups * site.down.taps * site.across.taps
+
+
 def arithmetic(site: Linear | Convolution, chip: TritonChip, pieces: bool = True) -> str:
-    depth = (
-        site.inputs if isinstance(site, Linear) else site.channels // site.groups * site.down.taps * site.across.taps
-    )
-    return "ieee" if site.packing or not (pieces or site.tf32) else precision(site.dtype, site.tf32, depth, chip)
+    return "ieee" if site.packing or not (pieces or site.tf32) else precision(site.dtype, site.tf32, depth(site), chip)
 
 
 def kind(site: Linear | Convolution, chip: TritonChip) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from anychip.core.dtypes import FLOATS
-from anychip.core.shapes import Dim, parts
+from anychip.core.shapes import parts
 from anychip.core.sizes import ceil_div
 from anychip.kernels.loops.indices import Index, Loop
 from anychip.kernels.loops.nest import (
@@ -52,9 +52,6 @@ class Source(Values):
                     self._store(store)
         buffers = [*(f"in{n}" for n in range(len(nest.inputs))), *(f"out{n}" for n in range(len(nest.stores)))]
         return "\n".join([f"def {name}({', '.join([*buffers, *self._sizes.values()])}):", *self._lines, ""])
-
-    def _size(self, dim: Dim) -> str:
-        return self._index(Index.of(dim))
 
     def _end(self, span: Span) -> str:
         """How many turns its loops take together. A limit may differ among the rows."""

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
 from anychip.core.dtypes import FLOATS
+from anychip.core.shapes import Dim
 from anychip.core.tolerances import SIXTEEN_BITS
 from anychip.kernels.launch import MAX_EXTENT
 from anychip.kernels.loops.indices import Atom, Division, Index, Lookup, Loop
@@ -64,6 +65,9 @@ class Values(ABC):
         self._line(f"v{len(self._lines)} = {text}")
         return f"v{len(self._lines) - 1}"
 
+    def _size(self, dim: Dim) -> str:
+        return self._index(Index.of(dim))
+
     def _index(self, index: Index) -> str:
         terms = [
             " * ".join([*([self._atom(atom)] if atom else []), *map(self._sizes.__getitem__, names), str(factor)])
@@ -76,7 +80,7 @@ class Values(ABC):
             self._known[atom] = self._let(f"{self._value(atom.value)}.to({self._integer})")
         elif atom not in self._known:
             assert isinstance(atom, Division)
-            divisor = self._index(Index.of(atom.divisor))
+            divisor = self._size(atom.divisor)
             self._known[atom] = self._let(f"{self._index(atom.numerator)} {'%' if atom.remainder else '//'} {divisor}")
         return self._known[atom]
 
