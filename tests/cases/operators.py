@@ -341,4 +341,5 @@ def unaligned_slices(x, linear, norm):
 def empty_at_some_sizes(x, linear):
     rest = x[1:]
     made = [rest - x[:-1], linear(rest), rest.softmax(1), rest.cumsum(1), rest.sort(1)[0]]
+    made += [(rest > 0).any(), (rest > 0).all(0)]
     return made, rest.exp().sum(0), linear(rest).sum(0), rest.T @ rest, torch.cat([x, rest * 2])

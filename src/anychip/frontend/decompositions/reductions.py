@@ -67,7 +67,11 @@ def extremum(op: Any, x: Tensor, axes: Axes = None, keepdim: bool = False) -> Te
 
 @family(aten.any.default, aten.any.dim, aten.any.dims)
 def any_(op: Any, x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
-    found = x.bool() if axes is not None and axes in ([], ()) else x.bool().int().amax(_listed(x, axes), keepdim) != 0
+    """A dynamic axis may be empty, and then has no maximum. A sum in floats cannot wrap around to zero."""
+    found, listed = x.bool(), _listed(x, axes)
+    if axes is None or axes not in ([], ()):
+        has_maximum = is_static(*(x.shape[axis] for axis in listed))
+        found = (found.int().amax(listed, keepdim) if has_maximum else found.float().sum(listed, keepdim)) != 0
     return found.to(torch.uint8) if x.dtype == torch.uint8 else found
 
 

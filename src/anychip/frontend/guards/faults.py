@@ -3,7 +3,7 @@
 import torch
 from torch import fx
 
-from anychip.frontend.fx.editing import Editor, value_of
+from anychip.frontend.fx.editing import Editor
 
 aten = torch.ops.aten
 
@@ -16,11 +16,7 @@ class Faults:
 
     def add(self, message: str, edit: Editor, mask: fx.Node) -> None:
         """The call fails with `message` if any element of `mask` is true."""
-        if any(isinstance(size, int) and not size for size in value_of(mask).shape):
-            return
-        flag = edit(aten._to_copy.default, mask, dtype=torch.int32)
-        if rank := value_of(flag).ndim:
-            flag = edit(aten.amax.default, flag, list(range(rank)))
+        flag = edit(aten._to_copy.default, edit(aten.any.default, mask), dtype=torch.int32)
         flag = edit(aten.unsqueeze.default, flag, 0)
         if message in self._flags:
             flag = edit(aten.maximum.default, self._flags[message], flag)

@@ -13,7 +13,7 @@ from anychip.kernels.triton.planner import in_bands, register_plans
 _STRIDES = ("offset", "batch", "head", "row")
 _SIZES = ("queries", "keys", *(f"{buffer}_{stride}" for buffer in ("q", "k", "v", "out") for stride in _STRIDES))
 _MAX_HEAD_SIZE = 256
-_FEW_QUERIES, _LONG = 16, 1024
+_FEW_QUERIES, _ONE_BLOCK, _LONG, _MANY_KEYS = 16, 64, 1024, 32768
 _FEATURES = (FLOATS, MASKS, "causal", "empty_rows=nan", "window", "fill")
 
 
@@ -160,6 +160,7 @@ def _plan(site: Attention, tiling: Tiling, chip: TritonChip) -> KernelPlan:
             "PRECISION": _precision(site, chip),
             "ADDITIVE": site.mask not in (None, "bool"),
             "FILL": float(site.fill),
+            "CARRY": _carries(site),
             "KEY_MASK": sizes["mask_row"].value == 0,
             "EMPTY_IS_ZERO": site.empty_rows == "zero",
             "WHOLE_BLOCKS": sizes["keys"].divisible_by(tiling.n),
@@ -173,6 +174,15 @@ def _plan(site: Attention, tiling: Tiling, chip: TritonChip) -> KernelPlan:
         stages=tiling.stages,
         programs=lambda sizes: (batch or sizes["batch"]) * site.heads * ceil_div(sizes["queries"], tiling.m),
     )
+
+
+def _carries(site: Attention) -> bool:
+    """Whether the sums use Kahan's summation, which doubles their registers.
+
+    Tensor cores truncate as they add, which shows in 16 bits over very many keys. PyTorch avoids that for few queries.
+    """
+    many_keys = (site.sizes["keys"].value or _MANY_KEYS) >= _MANY_KEYS
+    return site.dtype == "f32" or (many_keys and _max_queries(site) <= _ONE_BLOCK)
 
 
 def _value_block(site: Attention, chip: TritonChip) -> int:

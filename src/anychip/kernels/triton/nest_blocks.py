@@ -56,7 +56,7 @@ def _for_stores(nest: LoopNest) -> Blocks:
         return Blocks(down, Span(loops[-1:]), height, width, _warps(height * width, 16))
     item = min(NUMPY[store.dtype].itemsize for store in nest.stores)
     area = _area(nest, total, 2048 if item < 4 and nest.work < 100 else 1024 if nest.work < 200 else 512)
-    most = 256 if _has_column_work(nest) else area if _has_row_work(nest) else 0
+    most = 256 if _has_column_work(nest) or _looks_up_lines(nest) else area if _has_choices(nest) else 0
     seams = [seam_of(each, Span(loops[-1:])) or 1 for each in nest.expressions if isinstance(each, Choice)]
     most = part if len(seams) > 1 and (part := math.gcd(*seams, most)) >= 32 else most
     if width := most and _width(nest, min(most, area)):
@@ -80,11 +80,18 @@ def _has_column_work(nest: LoopNest) -> bool:
     return bool(outer) and any(inner in load.loops and outer not in load.loops for load in nest.loads)
 
 
-def _has_row_work(nest: LoopNest) -> bool:
-    """Whether addresses are computed that a whole line shares. In a flat block, Triton could not tell that it does."""
+def _looks_up_lines(nest: LoopNest) -> bool:
+    """Whether a whole line shares an index that is loaded. In a flat block, Triton could not tell that it does.
+
+    In an enlargement, neighbouring lines have the same source, which a tall block then finds in the first cache.
+    """
     outer, inner = (None, None, *nest.rows.loops)[-2:]
-    looked_up = any(isinstance(x, Lookup) and inner not in x.loops for index in nest.indices for x in index.atoms)
-    return bool(outer) and (looked_up or any(isinstance(each, Choice) for each in nest.expressions))
+    atoms = (atom for index in nest.indices for atom in index.atoms)
+    return bool(outer) and any(isinstance(atom, Lookup) and inner not in atom.loops for atom in atoms)
+
+
+def _has_choices(nest: LoopNest) -> bool:
+    return len(nest.rows.loops) > 1 and any(isinstance(each, Choice) for each in nest.expressions)
 
 
 def _area(nest: LoopNest, total: int, most: int) -> int:

@@ -24,7 +24,7 @@ def flash_attention(
     HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     SCALE: tl.constexpr, CAUSAL: tl.constexpr, ADDITIVE: tl.constexpr, KEY_MASK: tl.constexpr,
     WINDOW: tl.constexpr, PRECISION: tl.constexpr, EMPTY_IS_ZERO: tl.constexpr, WHOLE_BLOCKS: tl.constexpr,
-    FILL: tl.constexpr,
+    FILL: tl.constexpr, CARRY: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, HEAD_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
     blocks = (queries + M - 1) // M
@@ -54,7 +54,7 @@ def flash_attention(
     peak = tl.full((M,), HIDDEN, tl.float32)
     weight_sum = tl.zeros((M,), tl.float32)
     total = tl.zeros((M, VALUE_BLOCK), tl.float32)
-    scale, high_sum, high = weight_sum, weight_sum, total  # in f32, a long row's rounding would show
+    scale, high_sum, high = weight_sum, weight_sum, total
     end = tl.minimum(keys, top + M) if CAUSAL else keys
     seen_by_all = tl.minimum(keys, top + 1) if CAUSAL else keys
     begin = tl.maximum(top - WINDOW + 1, 0) // N * N if WINDOW > 0 else 0
@@ -107,12 +107,12 @@ def flash_attention(
         else:
             v_block = _load_rows(v, start, keys, v_row, N, VALUE_SIZE, VALUE_BLOCK, WHOLE_BLOCKS)
         total = multiply(weights.to(v_block.dtype), v_block, total * decay[:, None], PRECISION)
-        if v_block.dtype == tl.float32:
+        if CARRY:
             scale, high_sum, high, weight_sum, total = carry_attention(
                 start, N, scale * decay, high_sum, high, weight_sum, total
             )
 
-    if q_block.dtype == tl.float32:
+    if CARRY:
         weight_sum, total = high_sum * scale + weight_sum, high * scale[:, None] + total
     if EMPTY_IS_ZERO:
         weight_sum = tl.where(weight_sum == 0, 1.0, weight_sum)
