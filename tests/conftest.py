@@ -91,6 +91,15 @@ def vulkan(monkeypatch):
     monkeypatch.setattr(opening, "_create", quietly)
 
 
+@pytest.fixture
+def metal():
+    """An emulated Metal device, in place of any real one."""
+    from helpers.metal import emulation
+
+    with emulation():
+        yield
+
+
 @pytest.fixture(scope="session")
 def built_once(tmp_path_factory):
     """`built_once(name, build)` gives a folder that `build(folder)` has filled, once for all of a run's workers."""

@@ -5,7 +5,7 @@ each of those is a FlatBuffer for one executable.
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from anychip.artifact.launch_plan import Kernel, LaunchPlan
@@ -41,7 +41,7 @@ class IreeModule:
         if magic != b"PK\3\4":
             raise ValueError("it is not an IREE module")
         start = _ZIP_MEMBER.size + name + extra
-        self._root = _Table(data, start + _SIZE.size)
+        self._root = Table(data, start + _SIZE.size)
         self._segments = round_up(start + _SIZE.size + _read(_SIZE, data, start)[0], _ALIGNMENT)
 
     def reflection(self, function: str) -> dict[str, str]:
@@ -72,15 +72,32 @@ class IreeModule:
         """`plan`, with this module's kernels."""
         return replace(plan, kernels=self.kernels(), code_checksum=checksum(self._code))
 
-    def _executables(self, identifier: bytes) -> Iterator["_Table"]:
+    def rewritten(self, identifier: bytes, rewrite: Callable[[bytes], bytes]) -> bytes:
+        """The module, with what `rewrite` makes of each executable of that format. The new ones go at its end."""
+        code = bytearray(self._data)
+        for segment, start, size in self._holders(identifier):
+            if not (offset := segment.position(_EXTERNAL_DATA_OFFSET)):
+                raise ValueError("an executable has no offset")
+            executable = rewrite(bytes(self._data[start : start + size]))
+            code += bytes(-len(code) % _ALIGNMENT)
+            _LONG.pack_into(code, offset, len(code) - self._segments)
+            _LONG.pack_into(code, segment.position(_EXTERNAL_DATA_LENGTH), len(executable))
+            code += executable
+        return bytes(code)
+
+    def _executables(self, identifier: bytes) -> Iterator["Table"]:
+        return (Table(self._data, start + _EXECUTABLE.size) for _, start, _ in self._holders(identifier))
+
+    def _holders(self, identifier: bytes) -> Iterator[tuple["Table", int, int]]:
+        """Each segment that holds an executable of that format, with the start and the size of its data."""
         for segment in self._root.tables(_RODATA_SEGMENTS):
-            if segment.scalars(_EXTERNAL_DATA_LENGTH, _LONG)[0] > _EXECUTABLE.size:
+            if (size := segment.scalars(_EXTERNAL_DATA_LENGTH, _LONG)[0]) > _EXECUTABLE.size:
                 start = self._segments + segment.scalars(_EXTERNAL_DATA_OFFSET, _LONG)[0]
                 if _read(_EXECUTABLE, self._data, start) == (identifier,):
-                    yield _Table(self._data, start + _EXECUTABLE.size)
+                    yield segment, start, size
 
 
-class _Table:
+class Table:
     """A table of a FlatBuffer. A field that it leaves out is zero, or empty."""
 
     def __init__(self, data: memoryview, reference: int):
@@ -88,12 +105,12 @@ class _Table:
         self._vtable = self._start - _read(_BACK, data, self._start)[0]
 
     def scalars(self, field: int, layout: struct.Struct) -> tuple[int, ...]:
-        at = self._position(field)
+        at = self.position(field)
         return _read(layout, self._data, at) if at else layout.unpack(bytes(layout.size))
 
     def vector(self, field: int) -> tuple[int, int]:
         """Where its elements start, and how many there are."""
-        if not (at := self._position(field)):
+        if not (at := self.position(field)):
             return 0, 0
         start = at + _read(_SIZE, self._data, at)[0]
         return start + _SIZE.size, _read(_SIZE, self._data, start)[0]
@@ -102,16 +119,29 @@ class _Table:
         start, size = self.vector(field)
         return str(self._data[start : start + size], "utf-8")
 
-    def tables(self, field: int) -> Iterator["_Table"]:
-        start, count = self.vector(field)
-        return (_Table(self._data, start + _SIZE.size * n) for n in range(count))
+    def table(self, field: int) -> "Table":
+        if not (at := self.position(field)):
+            raise ValueError("a table is missing")
+        return Table(self._data, at)
 
-    def _position(self, field: int) -> int:
+    def tables(self, field: int) -> Iterator["Table"]:
+        start, count = self.vector(field)
+        return (Table(self._data, start + _SIZE.size * n) for n in range(count))
+
+    def position(self, field: int) -> int:
+        """Where the field is, or 0 if it is left out."""
         slot = _SHORT.size * (2 + field)  # after the sizes of the vtable and of the table
         if slot >= _read(_SHORT, self._data, self._vtable)[0]:
             return 0
         offset: int = _read(_SHORT, self._data, self._vtable + slot)[0]
         return offset and self._start + offset
+
+
+def repoint(buffer: bytearray, reference: int, data: bytes) -> None:
+    """Append a string or a vector of bytes to a FlatBuffer, in place of the one that `reference` leads to."""
+    buffer += bytes(-len(buffer) % _SIZE.size)
+    _SIZE.pack_into(buffer, reference, len(buffer) - reference)
+    buffer += _SIZE.pack(len(data)) + data + b"\0"
 
 
 def _read(layout: struct.Struct, data: memoryview, at: int) -> tuple[Any, ...]:
