@@ -43,7 +43,7 @@ def _has_path(value: Any) -> bool:
     """Whether a setting holds an absolute path. Where a file was is no part of a model."""
     if isinstance(value, Mapping | list | tuple):
         return any(map(_has_path, value.values() if isinstance(value, Mapping) else value))
-    return isinstance(value, str) and os.path.isabs(value)
+    return isinstance(value, str) and (value.startswith("/") or os.path.isabs(value))  # Windows reads Linux's too
 
 
 def differences(config: Config, other: Mapping[str, Any]) -> list[str]:

@@ -2,12 +2,14 @@
 
 import os
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from anychip.errors import AnychipError, ArtifactError
+from anychip.support import windows
 
 _ACL = "system.posix_acl_access"
 
@@ -40,9 +42,9 @@ def replacing(path: Path, failure: type[AnychipError] = ArtifactError) -> Iterat
     try:
         if path.exists() and not path.is_file():
             raise failure(f"Cannot write {path}: it is not a regular file. Choose another name.")
-        unnamed = _unnamed(path.parent)
+        unnamed, on_windows = _unnamed(path.parent), sys.platform == "win32"
         with unnamed or draft.open("xb") as file:
-            if path.exists() and not _inherit_access(file.fileno(), path):
+            if path.exists() and not on_windows and not _inherit_access(file.fileno(), path):
                 raise failure(
                     f"Cannot write {path}: only root can give a new file its owner and group, who would lose access."
                     " Choose another name."
@@ -52,7 +54,10 @@ def replacing(path: Path, failure: type[AnychipError] = ArtifactError) -> Iterat
             os.fsync(file.fileno())
             if unnamed:  # given a descriptor, Python follows the link; it is not read, since the path is absolute
                 os.link(f"/proc/self/fd/{file.fileno()}", draft, src_dir_fd=file.fileno())
-        draft.replace(path)
+        if on_windows and path.exists():
+            windows.replace(draft, path)
+        else:
+            draft.replace(path)
     except OSError as error:
         raise failure(f"Cannot write {path}: {error.strerror}.") from error
     finally:

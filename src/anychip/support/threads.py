@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -52,11 +53,16 @@ def usable_cores() -> int:
 
 
 def stack_bytes() -> int:
-    """The stack size of the calling thread, or 0 where we cannot tell."""
-    system = ctypes.CDLL(None) if os.name == "posix" else None
-    if system is None or not hasattr(system, "pthread_getattr_np"):
+    """The stack that one frame of the calling thread may take, or 0 where we cannot tell."""
+    if sys.platform == "win32":
         return 0
+    system = ctypes.CDLL(None)
     system.pthread_self.restype = ctypes.c_void_p
+    if sys.platform == "darwin":
+        system.pthread_get_stacksize_np.restype = ctypes.c_size_t
+        return int(system.pthread_get_stacksize_np(ctypes.c_void_p(system.pthread_self())))
+    if not hasattr(system, "pthread_getattr_np"):
+        return 0
     attributes, size = ctypes.create_string_buffer(256), ctypes.c_size_t()
     if not system.pthread_getattr_np(ctypes.c_void_p(system.pthread_self()), attributes):
         system.pthread_attr_getstacksize(attributes, ctypes.byref(size))

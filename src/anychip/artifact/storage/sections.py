@@ -8,6 +8,7 @@ children still share. A large file's weights are read when they are needed, so i
 import mmap
 import os
 import shutil
+import sys
 import tempfile
 import threading
 import weakref
@@ -19,6 +20,7 @@ import numpy as np
 
 from anychip.core.dtypes import Array, as_bytes
 from anychip.errors import ArtifactError
+from anychip.support import windows
 from anychip.support.checksums import checksum
 from anychip.support.files import cache_folder, stamp
 from anychip.support.memory import usable_bytes
@@ -56,11 +58,11 @@ class OpenFile:
     """A file that stays readable when it is renamed or deleted, and tells when it has been written to."""
 
     def __init__(self, file: BinaryIO, path: Path):
-        self.path, self._descriptor = path, os.dup(file.fileno())
+        self.path, self._descriptor = path, (windows.reopen if sys.platform == "win32" else os.dup)(file.fileno())
         weakref.finalize(self, os.close, self._descriptor).atexit = False
         self._stamp, self.size = stamp(self._descriptor), os.fstat(self._descriptor).st_size
         self.copy: Array | None = None
-        self._lock, self._considered = threading.Lock(), False
+        self._lock, self._seeking, self._considered = threading.Lock(), threading.Lock(), False
 
     @property
     def is_untouched(self) -> bool:
@@ -72,7 +74,7 @@ class OpenFile:
 
         def fill(start: int) -> int:
             done, end = start, min(start + _PIECE, size)
-            while done < end and (count := os.preadv(self._descriptor, [data[done:end].data], offset + done)):
+            while done < end and (count := self._read_into(data[done:end].data, offset + done)):
                 done += count
             return done - start
 
@@ -85,6 +87,13 @@ class OpenFile:
             raise self.changed()
         data.flags.writeable = False
         return data
+
+    def _read_into(self, target: memoryview, offset: int) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self._descriptor, [target], offset)
+        with self._seeking, open(self._descriptor, "rb", buffering=0, closefd=False) as file:  # on Windows
+            file.seek(offset)
+            return file.readinto(target) or 0
 
     def copy_if_too_large(self) -> None:
         """A file that would crowd memory is copied to one without a name, whose pages the system can drop."""

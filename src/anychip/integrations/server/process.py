@@ -15,6 +15,7 @@ from anychip.integrations.server.connections import Connection
 from anychip.support.progress import log
 
 _OWN_FILES = 256  # descriptors that are not for connections
+_MACOS_OPEN_MAX = 10240  # its hard limit is infinite, but it may refuse more than this
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -22,7 +23,10 @@ def listen(host: str, port: int) -> socket.socket:
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         bound = socket.socket(family, kind, protocol)
-        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if sys.platform == "win32":  # where SO_REUSEADDR takes a port away from another server
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_EXCLUSIVEADDRUSE, 1)
+        else:
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.bind(address)
     except (OSError, OverflowError, UnicodeError) as error:
         raise AnychipError(f"Cannot listen on {host}:{port}: {error}. Choose another --host or --port.") from error
@@ -57,8 +61,9 @@ def _allow_connections(wanted: int) -> int:
         return wanted
     import resource
 
-    with suppress(ValueError, OSError):
-        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for limit in (max(soft, _MACOS_OPEN_MAX), hard):  # the last one that is accepted holds
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
     soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return wanted if soft == resource.RLIM_INFINITY else min(wanted, max(soft - _OWN_FILES, soft // 2))

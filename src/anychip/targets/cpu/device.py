@@ -1,8 +1,7 @@
 """The host's processor, as a device."""
 
 import functools
-import platform
-import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
@@ -19,10 +18,9 @@ from anychip.runtime.iree.executable import IreeExecutable
 from anychip.runtime.iree.memory import IreeMemory
 from anychip.runtime.iree.opening import Driver, open_device
 from anychip.runtime.iree.session import Session
-from anychip.support.memory import read_report
 from anychip.support.threads import usable_cores
+from anychip.targets.cpu import features
 from anychip.targets.cpu.inlining import InlinePolicy
-from anychip.targets.cpu.targets import architecture
 
 T = TypeVar("T")
 WORKER_FLAGS = (f"--task_worker_stack_size={2 * STACK_BYTES}",)
@@ -31,7 +29,9 @@ _CACHE = f"caching:*=*;{1 << 28};16"  # the bytes and the buffers that are kept 
 
 def _driver(threads: int) -> Driver:
     flags = (f"--task_topology_group_count={threads}", *WORKER_FLAGS)
-    return Driver("local-task" if threads > 1 else "local-sync", flags, allocators=(_CACHE,), has_workers=threads > 1)
+    # Windows grows a stack a page at a time, and a kernel's frame skips pages. IREE's workers get theirs whole.
+    workers = threads > 1 or sys.platform == "win32"
+    return Driver("local-task" if workers else "local-sync", flags, allocators=(_CACHE,), has_workers=workers)
 
 
 class _Memory(IreeMemory):
@@ -101,11 +101,4 @@ class CpuDevice(IreeDevice):
 
 @functools.cache
 def processor() -> CpuDevice:
-    info = read_report("/proc/cpuinfo").partition("\n\n")[0]
-    name, flags = (re.search(rf"^(?:{key})\s*: (.*)", info, re.M) for key in ("model name", "flags|Features"))
-    # NumPy has asked the processor itself, which is right under an emulator too, and on any operating system.
-    asked = {name.lower(): present for name, present in np._core._multiarray_umath.__cpu_features__.items()}  # type: ignore[attr-defined]
-    features = set(flags[1].split()) if flags else {*asked, "fma", "bmi1", "bmi2", "movbe", "abm"}
-    features -= {name for name, present in asked.items() if not present}
-    description = name[1] if name else platform.processor() or architecture()
-    return CpuDevice("cpu", 0, description, frozenset({architecture(), *features}))
+    return CpuDevice("cpu", 0, features.name(), features.features())

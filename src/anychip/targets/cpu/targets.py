@@ -1,6 +1,8 @@
 """CPUs, by instruction set. Feature names are those of /proc/cpuinfo."""
 
 import platform
+import sys
+import sysconfig
 from typing import Any
 
 from anychip.core.records import replace
@@ -63,6 +65,7 @@ TARGETS = (
 
 
 def architecture() -> str:
-    """This machine's processor family, under one spelling on every operating system."""
-    machine = platform.machine().lower()
+    """This process's processor family, under one spelling on every operating system."""
+    # On Windows, `platform` names the hardware even where Python runs emulated.
+    machine = sysconfig.get_platform().removeprefix("win-") if sys.platform == "win32" else platform.machine().lower()
     return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
