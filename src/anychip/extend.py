@@ -7,10 +7,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from anychip.artifact.manifest import SiteChoice
+    from anychip.artifact.manifest import BuiltModule, Entry, Module, SiteChoice
     from anychip.core.program import Program
     from anychip.core.shapes import TensorType, product
     from anychip.core.target import Target
+    from anychip.errors import RefusalError
     from anychip.kernels.extend import (
         Configuration,
         Declined,
@@ -34,24 +35,31 @@ if TYPE_CHECKING:
     from anychip.lowering.ir.rewriter import Builder, Pass, rewrites
     from anychip.lowering.pipeline import expand
     from anychip.ops.base.operator import Operator
+    from anychip.ops.base.registry import attributes_of
     from anychip.runtime.device import Device, Executable, Memory
+    from anychip.runtime.weight_store import BAKED
     from anychip.targets.backend import Backend, Build, BuildOptions
 
 __all__ = [
+    "BAKED",
     "Backend",
     "Build",
     "BuildOptions",
     "Builder",
+    "BuiltModule",
     "Configuration",
     "Declined",
     "Device",
+    "Entry",
     "Executable",
     "Function",
     "Memory",
+    "Module",
     "Op",
     "Operator",
     "Pass",
     "Program",
+    "RefusalError",
     "Shader",
     "SiteChoice",
     "Target",
@@ -59,6 +67,7 @@ __all__ = [
     "Value",
     "at_least",
     "at_most",
+    "attributes_of",
     "ceil_div",
     "erf",
     "exp",
@@ -77,10 +86,11 @@ __all__ = [
 ]
 
 _HOMES = {
-    "artifact.manifest": ("SiteChoice",),
+    "artifact.manifest": ("BuiltModule", "Entry", "Module", "SiteChoice"),
     "core.program": ("Program",),
     "core.shapes": ("TensorType", "product"),
     "core.target": ("Target",),
+    "errors": ("RefusalError",),
     "kernels.extend": (
         *("Configuration", "Declined", "Function", "Shader", "kernel", "triton_kernel"),
         *("at_least", "at_most", "ceil_div", "erf", "exp", "log", "sqrt", "tanh", "where"),
@@ -91,7 +101,9 @@ _HOMES = {
     "lowering.ir.rewriter": ("Builder", "Pass", "rewrites"),
     "lowering.pipeline": ("expand",),
     "ops.base.operator": ("Operator",),
+    "ops.base.registry": ("attributes_of",),
     "runtime.device": ("Device", "Executable", "Memory"),
+    "runtime.weight_store": ("BAKED",),
     "targets.backend": ("Backend", "Build", "BuildOptions"),
 }
 

@@ -1,5 +1,6 @@
 """Change a backend's targets, and install backends as pip would, but into a folder of the test's own."""
 
+import importlib.metadata
 import sys
 import tomllib
 from contextlib import contextmanager
@@ -35,13 +36,19 @@ def distribute_example(folder):
 
 @contextmanager
 def installed(folder):
-    """This process and its children find the packages in `folder`."""
+    """This process and its children find the packages in `folder`. This process finds no other backends."""
+    everywhere = importlib.metadata.entry_points
+
+    def entry_points(**wanted):
+        found = everywhere(**wanted)
+        return [x for x in found if x.dist.locate_file("") == folder] if wanted == {"group": registry.GROUP} else found
 
     def forget():
         for memory in (registry._plugins, registry._loaded, devices.find):
             memory.cache_clear()
 
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(importlib.metadata, "entry_points", entry_points)
         patch.syspath_prepend(folder)
         patch.setenv("PYTHONPATH", str(folder), prepend=":")
         forget()

@@ -75,6 +75,11 @@ def test_a_broken_plugin_is_named_and_the_others_work(install, capsys, name, val
     assert dict(TARGETS)["cuda:sm_90"].triton
 
 
+def test_our_own_plugin_is_named_where_it_is_absent(install):
+    with pytest.raises(anychip.CompileError, match=r"No backend 'npu' is installed.* pip install \./plugins/hexagon$"):
+        parse_targets("npu:hexagon-v73")
+
+
 def test_two_plugins_of_one_name_are_both_refused(install):
     install("one", npu2="plugin:Chip")
     install("two", npu2="plugin:Chip")

@@ -27,6 +27,11 @@ WEIGHT, TOKENIZER = container.WEIGHT, "tokenizer/json"  # the file's
 _MAX_TEXT_BYTES = 1 << 30
 
 
+def baked_section(entry: Entry, target: str) -> str:
+    """The section for code that holds a copy of the weights. It is named as a weight, and so is left out with them."""
+    return WEIGHT + entry.section(MODULE + target)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Artifact:
     """A compiled model: its manifest and its sections. `anychip.compile` returns one, and `anychip.load` takes one."""

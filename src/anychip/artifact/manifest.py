@@ -106,6 +106,7 @@ class BuiltModule(NamedTuple):
     module: Module
     code: bytes
     plan: bytes = b""
+    baked: bytes = b""  # code that holds a copy of the file's weights, and so goes wherever those go
 
 
 class ExpectedOutput(Struct, frozen=True):

@@ -67,7 +67,7 @@ def builder(source: Artifact) -> Builder:
         with announce(f"Building traced code of {entry.name} for {name}"):
             program, probes = instrument(artifact.program(entry), heavy_ops())
             options = BuildOptions(None, tuning, UserKernels(compiled=kept.kernels))
-            module, code, _ = backend(target.backend).build(program, target, options).generate()
+            module, code, *_ = backend(target.backend).build(program, target, options).generate()
         return with_traced(artifact, entry, probes, module, code)
 
     return build

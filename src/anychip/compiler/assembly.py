@@ -7,7 +7,7 @@ from typing import Any
 
 from anychip import __version__
 from anychip.artifact import Artifact, reference
-from anychip.artifact.artifact import CONSTANT, MODULE, PLAN, PROGRAM, TOKENIZER, WEIGHT
+from anychip.artifact.artifact import CONSTANT, MODULE, PLAN, PROGRAM, TOKENIZER, WEIGHT, baked_section
 from anychip.artifact.manifest import BuiltModule, Entry, Manifest, Module
 from anychip.artifact.reference import ReferenceCall
 from anychip.artifact.storage import spilling
@@ -65,9 +65,11 @@ def with_tokenizer(artifact: Artifact, tokenizer: Any) -> Artifact:
 
 def with_code(artifact: Artifact, name: str, built: Sequence[BuiltModule], pack: Packer) -> Artifact:
     """Adds or replaces modules of the entry `name`. The result is no longer what any file holds."""
-    for module, code, plan in built:
+    for module, code, plan, baked in built:
         entry = artifact.entries[name].with_module(module)
-        kept = {key: each for key, each in artifact.sections.items() if key != entry.section(PLAN + module.target)}
+        outdated = entry.section(PLAN + module.target), baked_section(entry, module.target)
+        kept = {key: each for key, each in artifact.sections.items() if key not in outdated}
+        kept |= {baked_section(entry, module.target): Section.of(baked)} if baked else {}
         new = {MODULE + module.target: Section.of(code)} | ({PLAN + module.target: Section.of(plan)} if plan else {})
         artifact = Artifact(artifact.manifest, kept).with_entry(entry, new)
     artifact = Artifact(replace(artifact.manifest, anychip=__version__), artifact.sections)

@@ -27,7 +27,7 @@ from anychip.support.progress import announce, log
 from anychip.support.threads import usable_cores
 from anychip.targets import backend, devices, registry
 from anychip.targets.backend import Build, BuildOptions
-from anychip.weights.layouts import Layout
+from anychip.weights.layouts import PLAIN, Layout
 
 _COMPILER_BYTES = 3 << 29  # that one iree-compile may need
 
@@ -126,7 +126,7 @@ def _attempt(
 ) -> tuple[Artifact, dict[Target, Failure]]:
     ops = artifact.derived(entry := artifact.entries[name], "ops")
     programs = [artifact.program(each) for each in (entry, ops) if each]
-    (built, failures), *others = _generate(programs, targets, options, partial(packed_layouts, artifact, entry))
+    (built, failures), *others = _generate(programs, targets, options, partial(packed_layouts, artifact, entry), pack)
     for ops_built, ops_failures in others:
         assert ops is not None
         artifact = assembly.with_code(artifact, ops.name, list(ops_built.values()), None)
@@ -149,10 +149,12 @@ def _generate(
     targets: Sequence[Target],
     options: Options,
     layouts: Callable[[Target], Mapping[str, Layout]],
+    pack: assembly.Packer,
 ) -> list[_Outcome]:
     """A model's program, and perhaps that of its isolated ops. iree-compile runs while the passes run for the next."""
     jobs: dict[tuple[int, Target], Future[BuiltModule]] = {}
     outcomes: list[_Outcome] = [({}, {}) for _ in programs]
+    weights = (lambda name: pack(name, PLAIN)) if pack else None
     cores, memory = usable_cores(), usable_bytes()
     with processes.pool(cores if memory is None else max(min(cores, memory // _COMPILER_BYTES), 1)) as pool:
         for (number, program), target in product(enumerate(programs), targets):
@@ -162,9 +164,8 @@ def _generate(
                     announce(f"Lowering {'the isolated ops ' * number}for {target.name}"),
                     registry.building(target.backend),
                 ):
-                    given = BuildOptions(
-                        folder, options.tuning, options.extensions.operators, {} if number else layouts(target)
-                    )
+                    given = BuildOptions(folder, options.tuning, options.extensions.operators)
+                    given = given if number else replace(given, layouts=layouts(target), weights=weights)
                     build = backend(target.backend).build(program, target, given)
                 jobs[number, target] = pool.submit(_generated, build, target, options.cache and not folder)
             except RefusalError:

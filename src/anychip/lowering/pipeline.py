@@ -192,14 +192,18 @@ def lower(
     return replace(lowered, results=results, donated=signature.donated, overwritten=signature.overwritten, costs=costs)
 
 
-def expand(program: Program, passes: Iterable[Pass] = (), dump: Path | None = None) -> Module:
+def expand(
+    program: Program, passes: Iterable[Pass] = (), dump: Path | None = None, keep: Collection[str] = ()
+) -> Module:
     """The program as one function of PyTorch's ops and `anychip.weight`, for a backend with its own code generator.
 
     `passes` are the backend's. They see the fused ops, and may replace those that it has a better way to run.
+    The ops that are named in `keep` stay whole.
     """
     module = _parse(program)
     calls = (inline_calls,) if module.private else ()
-    _run(module, (*calls, *passes, *EXPAND), dump)
+    expansions = (replace(each, roots=each.roots.difference(keep)) for each in EXPAND)
+    _run(module, (*calls, *passes, *expansions), dump)
     return module
 
 

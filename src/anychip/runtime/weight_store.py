@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from functools import partial
 
 from anychip.artifact import Artifact
-from anychip.artifact.artifact import WEIGHT
+from anychip.artifact.artifact import WEIGHT, baked_section
 from anychip.artifact.manifest import Entry, Module
 from anychip.checkpoints import vetting
 from anychip.checkpoints.reading import Checkpoint, source_reader, tensors
@@ -18,6 +18,8 @@ from anychip.runtime.device import Device
 from anychip.support import checksums
 from anychip.weights import derivations, seeded
 from anychip.weights.layouts import PLAIN, Layout
+
+BAKED = "anychip:baked"  # among a module's weights, the bytes of `BuiltModule.baked`
 
 # The weight store. Whoever asks for a weight that some loaded module has gets that very array, and a device then gives
 # it the buffer that it has for that array. A key says what the contents are.
@@ -115,6 +117,12 @@ class WeightStore(Weights):
             found = self._in_layout(entry, name, self._section(entry, name) if data is None else data, layout)
         _in_use.update(dict.fromkeys(keys if self._verify else keys[:1], found))
         return found
+
+    def bound(self, entry: Entry, module: Module, device: Device | None = None) -> dict[str, Array]:
+        weights, section = super().bound(entry, module, device), baked_section(entry, module.target)
+        if self._read_checkpoint is None and section in self._artifact.sections:
+            weights[BAKED] = self._artifact.read(section)
+        return weights
 
     def _is_made(self, entry: Entry, name: str) -> bool:
         return self._read_checkpoint is not None or entry.program.is_constant(name)

@@ -15,6 +15,7 @@ from anychip.targets.registry import (
     backend_names,
     backends,
     find_backend,
+    how_to_install,
     is_installed,
 )
 
@@ -39,7 +40,7 @@ def parse_targets(names: str | Iterable[str], *arithmetic: str) -> tuple[Target,
 
 def _named(written: str, arithmetic: Sequence[str]) -> Sequence[Target]:
     name = written.lower()
-    if is_installed(family := name.partition(":")[0]):
+    if is_installed(family := name.partition(":")[0]) or how_to_install(family):
         try:
             found = backend(family)
         except BackendError as error:

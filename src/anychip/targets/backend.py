@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from anychip.artifact.manifest import Binding, BuiltModule, Module, SiteChoice
+from anychip.core.dtypes import Array
 from anychip.core.program import Program
 from anychip.core.target import Target
 from anychip.runtime.device import Device
@@ -34,6 +35,7 @@ class BuildOptions:
     tuning: "TuningTable | None" = None
     operators: "UserKernels | None" = None
     layouts: Mapping[str, Layout] | None = None  # in which other methods read weights. Reading the same saves a copy.
+    weights: Callable[[str], Array] | None = None  # gives each by its name, if the file will hold them
 
 
 class Backend(ABC):
@@ -64,13 +66,17 @@ class Backend(ABC):
         """Lower `program`, and say how its code is then generated. Either step may raise `CompileError`."""
 
     def built(
-        self, target: Target, code: bytes, weights: Iterable[str], sites: Iterable[SiteChoice] = ()
+        self, target: Target, code: bytes, weights: Iterable[str], sites: Iterable[SiteChoice] = (), baked: bytes = b""
     ) -> BuiltModule:
-        """The result of a build whose code reads `weights`, as dense arrays by their names."""
+        """The result of a build whose code reads `weights`, as dense arrays by their names.
+
+        `baked` is what a compiler made of the code and `BuildOptions.weights` together. A device gets it as the weight
+        `BAKED` when it runs the file's own weights. With any others it has only `code`.
+        """
         bindings = tuple(Binding(name, name, PLAIN) for name in dict.fromkeys(weights))
         requires = tuple(sorted(target.requires))
         module = Module(target.name, requires, target.rank, self.toolchain, bindings, tuple(sites), plain=target.plain)
-        return BuiltModule(module, code)
+        return BuiltModule(module, code, baked=baked)
 
     @abstractmethod
     def discover(self) -> Sequence[Device]:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 GROUP = "anychip.backends"
 NAME = r"[a-z][a-z0-9_]*"
 _RESERVED = ("auto", "all", "none")  # which options use in place of a device
+_OPTIONAL = {"npu": "hexagon"}  # the backends in this repository's plugins/, each with its folder
 
 
 class BackendError(AnychipError):
@@ -58,13 +59,20 @@ def _loaded(name: str) -> Backend | str:
         module, _, kind = _own()[name].partition(":")
         return _checked(name, getattr(import_module(module), kind))
     if not (points := _plugins().get(name)):
-        return f"No backend {name!r} is installed. Install the package that provides it."
+        return f"No backend {name!r} is installed. {how_to_install(name) or 'Install the package that provides it.'}"
     if len(points) > 1:
         return f"The packages {' and '.join(sorted(map(_origin, points)))} each have a backend {name}. Uninstall one."
     try:
         return _checked(name, points[0].load())
     except Exception as error:  # a plug-in may fail in any way, and the others must still work
         return f"The backend {name} is broken: {summary(error)}. Upgrade or uninstall {_origin(points[0])}."
+
+
+def how_to_install(name: str) -> str | None:
+    """A sentence, if `name` is one of our own plug-ins and is absent."""
+    if name not in _OPTIONAL or is_installed(name):
+        return None
+    return f"For anychip-{_OPTIONAL[name]}, run this in anychip's folder: pip install ./plugins/{_OPTIONAL[name]}"
 
 
 def summary(error: Exception) -> str:

@@ -6,9 +6,12 @@ from torch import nn, randn
 
 import anychip
 from anychip.core.records import replace
+from anychip.core.target import IreeTarget
 from anychip.targets import TARGETS, parse_targets
 from anychip.targets.cpu.device import CpuDevice
 from anychip.targets.cuda.device import CudaDevice
+
+BUILT_IN = [name for name, target in TARGETS.items() if isinstance(target, IreeTarget)]
 
 
 @pytest.fixture(scope="module")
@@ -19,10 +22,10 @@ def everywhere():
 
     with torch.device("meta"):
         module = Lambda(block, qkv=nn.Linear(64, 192), norm=nn.LayerNorm(64))
-    return anychip.compile(module, (randn(2, 9, 64),), None, dynamic((0, 1)), list(TARGETS), "bf16")
+    return anychip.compile(module, (randn(2, 9, 64),), None, dynamic((0, 1)), BUILT_IN, "bf16")
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", BUILT_IN)
 def test_every_target_compiles_without_its_hardware(everywhere, target):
     assert everywhere.main.module(target).notes == ()
     with_kernels = bool(TARGETS[target].vectors) or (target.startswith(("cuda", "rocm")) and target != "cuda:sm_75")

@@ -62,9 +62,11 @@ def _read(name: str, model: str, revision: str | None) -> Artifact | None:
     if not (listing := cache.read(f"{name}-checksums")) or not (bare := cache.read_artifact(f"{name}-bare")):
         return None
     size, checksums = json.loads(listing)
+    weights = [key.removeprefix(WEIGHT) for key in checksums]
+    if not bare.weights.keys() >= {*weights}:  # only a backend can make its baked code again
+        return None
     try:
         parameters = WeightStore(bare, model if Path(model).exists() else _snapshot(model, revision)[0].parent)
-        weights = [key.removeprefix(WEIGHT) for key in checksums]
         makers = [partial(parameters.stored, weight) for weight in weights]
         with announce("Packing the weights"):
             made = dict(zip(checksums, spilling.sections(makers, size), strict=True))

@@ -5,7 +5,7 @@ import importlib
 import pkgutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from anychip.errors import CompileError
 from anychip.ops.base.operator import Operator
@@ -27,6 +27,11 @@ def operators() -> Mapping[str, Operator]:
 def heavy_ops() -> frozenset[str]:
     """The names of those that are offered to kernels."""
     return frozenset(name for name, operator in operators().items() if operator.label)
+
+
+def attributes_of(op: "Op") -> dict[str, Any]:
+    """The keyword arguments that a fused op's definition gets, defaults included. PyTorch's ops have none."""
+    return operators()[op.name].attributes(op) if op.name in operators() else {}
 
 
 def verify(op: "Op") -> None:
