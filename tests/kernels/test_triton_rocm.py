@@ -11,12 +11,14 @@ from importlib.metadata import version
 
 import msgpack
 import pytest
+from cases.triton_kernels import CASES
 from cases.triton_sites import SITES
 from elftools.elf.elffile import ELFFile
+from helpers.amd_assembly import divergent_matrix_instructions
 from packaging.version import Version
 
 from anychip import kernels
-from anychip.kernels.triton import hsaco
+from anychip.kernels.triton import compiler, hsaco, planner
 from anychip.lowering.iree.executables import declare
 from anychip.targets import TARGETS
 
@@ -46,6 +48,8 @@ def test_a_code_object_suits_the_driver(name, chip):
     assert target == (f"amdgpu{_RELEASES[chip]}-amd-amdhsa-unknown-{chip}" if renamed else f"amdgcn-amd-amdhsa--{chip}")
     assert ELFFile(io.BytesIO(launch.code.data))["e_flags"] & 0xFF == _MACHINES[chip]
     assert kernel[".name"] == launch.name
+    assert kernel[".vgpr_spill_count"] == kernel[".private_segment_fixed_size"] == 0
+    assert not divergent_matrix_instructions(launch.code.text)
 
     pointers = len(launch.inputs) + 1
     expected = [("global_buffer", 8 * n, 8) for n in range(pointers)]
@@ -67,6 +71,23 @@ def test_a_code_object_suits_the_driver(name, chip):
     assert bool(re.search("v_mfma" if chip == "gfx942" else "v_wmma", launch.code.text)) == (
         name not in ("norm", "pooling")
     )
+
+
+@pytest.mark.parametrize("name", ["attention, bool mask", "depthwise"])
+def test_a_plan_that_spills_is_passed_over_or_widened(name):
+    site, chip = CASES[name]("f16").site, TARGETS["rocm:gfx1100"].triton
+    first, chosen = compiler.compile_plan(planner.plans(site, chip)[0], chip), kernels.offer(site, chip)
+    assert read(first.code.data)[1][".vgpr_spill_count"] == hsaco.spilled_registers(first.code) > 0
+    assert read(chosen.code.data)[1][".vgpr_spill_count"] == 0
+
+
+def test_products_stay_out_of_divergent_branches_only_if_they_are_pinned(monkeypatch):
+    """When the second half fails, Triton has mended this, and `pin_products` can go."""
+    site, chip = CASES["attention, few queries, heads of 64"]("f16").site, TARGETS["rocm:gfx1100"].triton
+    assert not divergent_matrix_instructions(kernels.offer(site, chip).code.text)
+    monkeypatch.setattr(hsaco, "pin_products", lambda source: source)
+    monkeypatch.setattr(compiler, "_compile", compiler._compile.__wrapped__)
+    assert divergent_matrix_instructions(kernels.offer(site, chip).code.text)
 
 
 def test_a_parameter_that_is_read_cannot_be_dropped():

@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
+from anychip.core.records import replace
 from anychip.core.sizes import ceil_div, power_of_two
 from anychip.core.target import TritonChip
 from anychip.kernels.features import FLOATS, MASKS
 from anychip.kernels.launch import Declined, decline_attention
 from anychip.kernels.sites import Attention, Band, Site, Size
-from anychip.kernels.triton.plan import PROCESSORS, KernelPlan, check_extents, is_hopper, precision
+from anychip.kernels.triton.plan import PROCESSORS, KernelPlan, check_extents, is_hopper, is_rdna, precision
 from anychip.kernels.triton.planner import in_bands, register_plans
 
 _STRIDES = ("offset", "batch", "head", "row")
@@ -26,9 +27,11 @@ class Tiling:
     warps: int
     stages: int
     tma: bool = False
+    slice: int = 0  # columns of a head that are multiplied at a time, or 0 for all
 
     def __str__(self) -> str:
-        return f"{self.m}x{self.n}, {self.warps} warps, {self.stages} stages" + ", TMA" * self.tma
+        words = f"{self.m}x{self.n}, {self.warps} warps, {self.stages} stages" + ", TMA" * self.tma
+        return words + f", in slices of {self.slice}" * bool(self.slice)
 
 
 # By the widest head that each serves.
@@ -53,6 +56,23 @@ _OTHERS = (
 _TMA_OTHERS = (LONG, LONG_CAUSAL, LONG_FULL_MASK)
 _WIDE_OTHERS = (Tiling(64, 32, 8, 2), Tiling(16, 32, 4, 2))
 SMALLEST = Tiling(16, 16, 4, 1)  # always fits
+# RDNA has 256 registers a thread, and a thread holds whole rows of a product's factors.
+_RDNA = {
+    64: (Tiling(64, 32, 4, 2), Tiling(64, 16, 4, 1)),
+    128: (Tiling(64, 16, 4, 1), Tiling(64, 16, 4, 1, slice=32)),
+    256: (Tiling(32, 16, 4, 1, slice=32),),
+}
+_RDNA_IEEE = {
+    16: (Tiling(32, 32, 4, 2),),
+    64: (Tiling(32, 32, 4, 1, slice=16),),
+    256: (Tiling(16, 16, 4, 1, slice=16),),
+}
+LEANEST = Tiling(16, 16, 8, 1, slice=16)  # takes the fewest registers
+
+
+def rdna_tilings(dtype: str, width: int) -> list[Tiling]:
+    table = _RDNA_IEEE if dtype == "f32" else _RDNA
+    return list(next(tilings for max_head_size, tilings in table.items() if width <= max_head_size))
 
 
 def _bands(site: Attention, chip: TritonChip) -> list[Site]:
@@ -69,7 +89,8 @@ def plans(site: Attention, chip: TritonChip) -> list[KernelPlan] | Declined:
     if declined := check_extents(**counts, heads=site.heads) or decline_attention(site, _MAX_HEAD_SIZE, _MAX_HEAD_SIZE):
         return declined
     width = max(site.head_size, site.value_size)
-    found = [_plan(site, tiling, chip) for tiling in dict.fromkeys([*_tilings(site, chip, width), SMALLEST])]
+    tilings = [*_tilings(site, chip, width), SMALLEST, *[LEANEST] * chip.is_amd]
+    found = [_plan(site, tiling, chip) for tiling in dict.fromkeys(tilings)]
     if _suits_gluon(site, chip):
         found.insert(0 if _is_long(site) else -1, _gluon_plan(site))
     return found
@@ -88,6 +109,9 @@ def _tilings(site: Attention, chip: TritonChip, width: int) -> list[Tiling]:
     def pick(table: dict[int, Tiling]) -> Tiling:
         return next(tiling for max_head_size, tiling in table.items() if width <= max_head_size)
 
+    if is_rdna(chip):
+        few = _max_queries(site) <= _FEW_QUERIES
+        return [replace(tiling, m=_FEW_QUERIES) if few else tiling for tiling in rdna_tilings(site.dtype, width)]
     if site.dtype == "f32":
         return [pick({"ieee": IEEE, "tf32": TF32}.get(_precision(site, chip), SPLIT)), pick(IEEE), *_WIDE_OTHERS]
     if _max_queries(site) <= _FEW_QUERIES:
@@ -161,6 +185,7 @@ def _plan(site: Attention, tiling: Tiling, chip: TritonChip) -> KernelPlan:
             "ADDITIVE": site.mask not in (None, "bool"),
             "FILL": float(site.fill),
             "CARRY": _carries(site),
+            "SLICE": tiling.slice,
             "KEY_MASK": sizes["mask_row"].value == 0,
             "EMPTY_IS_ZERO": site.empty_rows == "zero",
             "WHOLE_BLOCKS": sizes["keys"].divisible_by(tiling.n),

@@ -182,7 +182,7 @@ def _compile(
         return f"triton_{function.__name__}_{digest[:12]}"
 
     if chip.is_amd:
-        name = named(text := hsaco.edit(result.asm["llir"], order, metadata.shared))
+        name = named(text := hsaco.pin_products(hsaco.edit(result.asm["llir"], order, metadata.shared)))
         return _Compiled(
             name, hsaco.assemble(text, name, make_backend(target).parse_options(options), metadata.shared), 0
         )

@@ -11,6 +11,9 @@ from anychip.kernels.launch import CodeObject
 
 _ENTRY = re.compile(r"define amdgpu_kernel void @(?P<name>\w+)\((?P<parameters>.*?%\w+)\) ")
 _SHARED = re.compile(r"@global_smem = external (.*addrspace\(3\) global) \[0 x i8\]")
+_WMMA = re.compile(
+    r"^  (?P<result>%[\w.]+) = (?P<call>(?:tail )?call [^<]*(?P<type><.*?>) @llvm\.amdgcn\.wmma\..*)", re.M
+)
 
 
 def edit(source: str, order: Sequence[int], shared_memory: int) -> str:
@@ -29,6 +32,21 @@ def edit(source: str, order: Sequence[int], shared_memory: int) -> str:
     if not found and "@global_smem" in function:
         raise ValueError("the kernel's shared memory is declared in a new way")
     return before + function + end + rest
+
+
+def pin_products(source: str) -> str:
+    """Keep each WMMA instruction in its block, by passing its result through empty assembly that cannot be moved.
+
+    Triton 3.6's LLVM sinks one into the branch of a masked store. There some lanes are off, and it reads them all.
+    """
+    pin = r'  \g<result> = call \g<type> asm "", "=v,0"(\g<type> \g<result>.loose) convergent nounwind memory(none)'
+    return _WMMA.sub(rf"  \g<result>.loose = \g<call>\n{pin}", source)
+
+
+def spilled_registers(code: CodeObject) -> int:
+    """How many of a thread's values do not fit in its vector registers."""
+    (count,) = re.findall(r"\.vgpr_spill_count: +(\d+)", code.text)
+    return int(count)
 
 
 def assemble(source: str, name: str, options: Any, shared_memory: int) -> CodeObject:

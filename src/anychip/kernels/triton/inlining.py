@@ -12,7 +12,7 @@ from anychip.kernels.loops.inlining import OUT, Host, Inlined
 from anychip.kernels.loops.nest import Choice, Guard, Load, work_of
 from anychip.kernels.sites import Attention, Convolution, Linear, Site, Size
 from anychip.kernels.triton import jit, matmul, planner
-from anychip.kernels.triton.compiler import compile_plan
+from anychip.kernels.triton.fitting import first_fit
 from anychip.kernels.triton.nest_values import TYPES, Values, held_as
 from anychip.kernels.triton.plan import KernelPlan, source
 
@@ -26,7 +26,8 @@ def gains(site: Site, launch: Launch, inlined: Sequence[Inlined], chip: TritonCh
 
 def inline(site: Site, launch: Launch, inlined: Sequence[Inlined], chip: TritonChip) -> Launch:
     plans = (wrapped(plan, inlined) for plan in hosts(site, launch.config, inlined, chip))
-    found = next(filter(None, (compile_plan(plan, chip) for plan in plans)))
+    found = first_fit(plans, chip)
+    assert found is not None, "the smallest tiling always fits"
     dims = {argument: Product(1, (name,)) for each in inlined for name, argument in each.sizes.items()}
     return replace(found, dims=dims)
 

@@ -12,7 +12,7 @@ from anychip.kernels.loops.generators import Generator
 from anychip.kernels.loops.nest import LoopNest, describe, size_arguments
 from anychip.kernels.sites import Size
 from anychip.kernels.triton import inlining, jit, nest_blocks
-from anychip.kernels.triton.compiler import compile_plan
+from anychip.kernels.triton.fitting import first_fit
 from anychip.kernels.triton.nest_source import Source
 from anychip.kernels.triton.plan import KernelPlan
 
@@ -43,7 +43,7 @@ def plan(nest: LoopNest) -> KernelPlan:
 
 
 def generate(nest: LoopNest, chip: TritonChip) -> Launch:
-    launch = compile_plan(plan(nest), chip)
+    launch = first_fit([plan(nest)], chip)
     assert launch is not None, "its blocks are too small to fill shared memory"
     dims = {argument: Product(1, (name,)) for name, argument in size_arguments(nest).items()}
     return replace(launch, dims=dims)

@@ -9,9 +9,9 @@ from anychip.core.target import TritonChip
 from anychip.kernels.features import FLOATS
 from anychip.kernels.launch import Declined, Sizes
 from anychip.kernels.sites import PagedAttention
-from anychip.kernels.triton.attention import SMALLEST, Tiling
+from anychip.kernels.triton.attention import LEANEST, SMALLEST, Tiling, rdna_tilings
 from anychip.kernels.triton.pages import INDICES
-from anychip.kernels.triton.plan import Constant, KernelPlan
+from anychip.kernels.triton.plan import Constant, KernelPlan, is_rdna
 from anychip.kernels.triton.planner import register_plans
 
 _MAX_HEAD_SIZE = 256
@@ -23,30 +23,39 @@ def _stages(site: PagedAttention, _: TritonChip) -> list[PagedAttention]:
 
 
 @register_plans(PagedAttention, supports=[FLOATS, "window", "softcap", "stage=parts|join|spans"], split=_stages)
-def plans(site: PagedAttention, _: TritonChip) -> list[KernelPlan] | Declined:
+def plans(site: PagedAttention, chip: TritonChip) -> list[KernelPlan] | Declined:
     if site.head_size > _MAX_HEAD_SIZE:
         return Declined(f"heads of up to {_MAX_HEAD_SIZE} elements are covered, not of {site.head_size}")
     if site.stage == "join":
-        return [_join(site)]
-    return [_attention(site, tiling) for tiling in _tilings(site)]
+        return [_join(site, chip)]
+    return [_attention(site, tiling) for tiling in _tilings(site, chip)]
 
 
 def _block(site: PagedAttention) -> int:
     return max(power_of_two(site.head_size), 16)
 
 
-def _keys(site: PagedAttention) -> int:
+def _keys(site: PagedAttention, chip: TritonChip) -> int:
     """The keys that a split-KV decode program visits at a time. "parts" and "join" must agree on it."""
+    if is_rdna(chip):
+        return rdna_tilings(site.dtype, site.head_size)[0].n
     return 32 if site.dtype == "f32" or site.head_size > 128 else 64
 
 
-def _tilings(site: PagedAttention) -> list[Tiling]:
-    minimum = max(power_of_two(site.heads // site.kv_heads), 16)
+def _tilings(site: PagedAttention, chip: TritonChip) -> list[Tiling]:
+    minimum, keys = max(power_of_two(site.heads // site.kv_heads), 16), _keys(site, chip)
+    if is_rdna(chip):
+        tilings = rdna_tilings(site.dtype, site.head_size)
+    elif site.stage == "parts":
+        tilings = [Tiling(minimum, keys, 4, stages) for stages in (3, 2, 1)]
+    elif site.dtype != "f32" and site.head_size <= 128:
+        tilings = [Tiling(128, 64, 8, 3), Tiling(64, 32, 4, 2)]
+    else:
+        tilings = [Tiling(32, 32, 4, 2)]
+    tilings += [SMALLEST, *[LEANEST] * chip.is_amd]
     if site.stage == "parts":
-        return [Tiling(minimum, _keys(site), 4, stages) for stages in (3, 2, 1)]
-    narrow = site.dtype != "f32" and site.head_size <= 128
-    tilings = [Tiling(128, 64, 8, 3), Tiling(64, 32, 4, 2)] if narrow else [Tiling(32, 32, 4, 2)]
-    return [replace(tiling, m=max(tiling.m, minimum)) for tiling in (*tilings, SMALLEST)]
+        return list(dict.fromkeys(replace(tiling, m=minimum, n=keys) for tiling in tilings))
+    return [replace(tiling, m=max(tiling.m, minimum)) for tiling in tilings]
 
 
 def _shared(site: PagedAttention) -> dict[str, Constant]:
@@ -67,12 +76,13 @@ def _attention(site: PagedAttention, tiling: Tiling) -> KernelPlan:
 
     buffers = {"q": site.dtype, "cache": site.dtype, **INDICES, "span_list": "i32", "out": site.dtype}
     scores = {"SCALE": float(site.scale), "SOFTCAP": float(site.softcap)}
+    blocks = {"M": tiling.m, "N": tiling.n, "SLICE": tiling.slice}
     return KernelPlan(
         kernel="paged_attention",
         config=f"{tiling}{', keys shared out' * lone}",
         buffers={**buffers, "parts": "f32" if lone else None},
         sizes={name: site.sizes[name] for name in ("spans", "q_offset", "q_head", "q_row")},
-        constants={**_shared(site), **scores, "PAGE": PAGE, "SPAN": SPAN, "M": tiling.m, "N": tiling.n},
+        constants={**_shared(site), **scores, "PAGE": PAGE, "SPAN": SPAN, **blocks},
         warps=tiling.warps,
         stages=tiling.stages,
         programs=lambda sizes: sizes["spans"] * shares(sizes) * site.kv_heads,
@@ -80,13 +90,13 @@ def _attention(site: PagedAttention, tiling: Tiling) -> KernelPlan:
     )
 
 
-def _join(site: PagedAttention) -> KernelPlan:
+def _join(site: PagedAttention, chip: TritonChip) -> KernelPlan:
     return KernelPlan(
         kernel="join_parts",
         config="a program for each head",
         buffers={"partials": "f32", "positions": "i32", "span_list": "i32", "out": site.dtype},
         sizes={"spans": site.sizes["spans"]},
-        constants={**_shared(site), "N": _keys(site)},
+        constants={**_shared(site), "N": _keys(site, chip)},
         warps=4,
         stages=1,
         programs=lambda sizes: sizes["spans"] * site.heads,

@@ -74,6 +74,11 @@ def is_hopper(chip: TritonChip) -> bool:
     return chip.arch == 90
 
 
+def is_rdna(chip: TritonChip) -> bool:
+    """Whether it is one of AMD's chips for graphics. A wave of those has a quarter of a CDNA wave's registers."""
+    return chip.is_amd and chip.warp_size == 32
+
+
 def precision(dtype: str, tf32: bool, depth: int | None, chip: TritonChip) -> str:
     """How `products.multiply` works, for sums of `depth` products.
 

@@ -13,6 +13,7 @@ from anychip.kernels.launch import Candidates, Declined, Launch
 from anychip.kernels.sites import Band, Site
 from anychip.kernels.triton import shipped
 from anychip.kernels.triton.compiler import compile_plan
+from anychip.kernels.triton.fitting import first_fit
 from anychip.kernels.triton.plan import KernelPlan, is_hopper
 from anychip.support.progress import log
 
@@ -44,18 +45,8 @@ class Planner:
             return ways
         if find_spec("triton") is None:
             return Declined("Triton is not installed")
-        # Only Triton knows how much shared memory a configuration takes, and that changes between its releases.
-        for plan in ways:
-            try:
-                if launch := compile_plan(plan, chip):
-                    return launch
-            except Exception as error:
-                if not plan.in_gluon:
-                    raise
-                log.warning(
-                    "This Triton cannot compile %s (%s), so a slower kernel is used.", plan.kernel, type(error).__name__
-                )
-        return Declined(f"no configuration fits in {chip.shared_memory} bytes of shared memory")
+        launch = first_fit(ways, chip, _compile_or_pass_over)
+        return launch or Declined(f"no configuration fits in {chip.shared_memory} bytes of shared memory")
 
     def split(self, site: Site, chip: TritonChip) -> Sequence[Site]:
         return self.parts(site, chip) if self.parts and not isinstance(self.plans(site, chip), Declined) else []
@@ -65,6 +56,18 @@ class Planner:
         if isinstance(ways, Declined) or len(ways) == 1 or find_spec("triton") is None:
             return {}
         return {plan.config: partial(compile_plan, plan, chip) for plan in ways}
+
+
+def _compile_or_pass_over(plan: KernelPlan, chip: TritonChip) -> Launch | None:
+    try:
+        return compile_plan(plan, chip)
+    except Exception as error:
+        if not plan.in_gluon:
+            raise
+        log.warning(
+            "This Triton cannot compile %s (%s), so a slower kernel is used.", plan.kernel, type(error).__name__
+        )
+        return None
 
 
 def register_plans(

@@ -9,7 +9,7 @@ from anychip.core.records import replace
 from anychip.core.sizes import ceil_div
 from anychip.core.target import TritonChip
 from anychip.kernels.sites import Band
-from anychip.kernels.triton.plan import PROCESSORS, is_hopper
+from anychip.kernels.triton.plan import PROCESSORS, is_hopper, is_rdna
 
 FEW_ROWS = 16
 FEWEST_ROWS = 8  # the narrow side of a tensor core's product
@@ -95,6 +95,9 @@ _SPECIALISED = tuple(
 )
 _AMPERE = (Tiling(128, 128, 32, 4, 4), Tiling(128, 64, 32, 4, 4), Tiling(64, 64, 64, 4, 4), Tiling(64, 32, 128, 4, 4))
 _AMD = (Tiling(128, 128, 64, 4, 2), Tiling(64, 64, 64, 4, 2), Tiling(32, 32, 64, 4, 2))  # within 64 KB
+_RDNA = (Tiling(128, 128, 32, 8, 2), Tiling(64, 64, 32, 4, 2), Tiling(32, 32, 64, 4, 2))  # within 256 registers
+_RDNA_IEEE = (Tiling(64, 64, 16, 8, 2), Tiling(32, 32, 16, 4, 2))
+_RDNA_UNPACKING = (Tiling(128, 128, 32, 8, 2), Tiling(64, 64, 64, 4, 2), Tiling(16, 64, 128, 4, 2))
 _UNALIGNED = (Tiling(128, 64, 32, 4, 3), Tiling(128, 32, 32, 4, 3), Tiling(64, 64, 32, 4, 3))
 _IEEE = (Tiling(128, 64, 16, 4, 3), Tiling(32, 32, 32, 4, 3))  # no tensor cores
 _SPLIT = (  # a step's sum takes as many registers as the total
@@ -163,6 +166,8 @@ def ranked(product: GemmShape, chip: TritonChip) -> list[Tiling]:
 
 
 def _family(product: GemmShape, chip: TritonChip) -> tuple[Tiling, ...]:
+    if is_rdna(chip):
+        return {"f32": _RDNA_IEEE, "unpacked": _RDNA_UNPACKING}.get(product.kind, _RDNA[not product.aligned :])
     if product.kind == "f32":
         return _IEEE
     if product.kind == "split":

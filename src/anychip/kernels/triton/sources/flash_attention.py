@@ -6,6 +6,7 @@ import triton.language as tl
 
 from anychip.kernels.triton.sources.inlined import is_inlined
 from anychip.kernels.triton.sources.products import multiply
+from anychip.kernels.triton.sources.slices import sliced_scores
 from anychip.kernels.triton.sources.sums import carry_attention
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -24,7 +25,7 @@ def flash_attention(
     HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     SCALE: tl.constexpr, CAUSAL: tl.constexpr, ADDITIVE: tl.constexpr, KEY_MASK: tl.constexpr,
     WINDOW: tl.constexpr, PRECISION: tl.constexpr, EMPTY_IS_ZERO: tl.constexpr, WHOLE_BLOCKS: tl.constexpr,
-    FILL: tl.constexpr, CARRY: tl.constexpr,
+    FILL: tl.constexpr, CARRY: tl.constexpr, SLICE: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, HEAD_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, TMA: tl.constexpr,
 ):  # fmt: skip
     blocks = (queries + M - 1) // M
@@ -61,11 +62,15 @@ def flash_attention(
     for start in range(begin, end, N):
         start = tl.multiple_of(start, N)
         key = start + tl.arange(0, N)
-        if TMA:
-            k_block = k_blocks.load([start, 0])
+        if SLICE > 0:
+            q_rows, k_rows = q + query.to(tl.int64)[:, None] * q_row, k + key.to(tl.int64)[:, None] * k_row
+            scores = sliced_scores(q_rows, query[:, None] < queries, k_rows, key[:, None] < keys, HEAD_SIZE, SLICE)
         else:
-            k_block = _load_rows(k, start, keys, k_row, N, HEAD_SIZE, HEAD_BLOCK, WHOLE_BLOCKS)
-        scores = multiply(q_block, k_block.T, tl.zeros((M, N), tl.float32), PRECISION)
+            if TMA:
+                k_block = k_blocks.load([start, 0])
+            else:
+                k_block = _load_rows(k, start, keys, k_row, N, HEAD_SIZE, HEAD_BLOCK, WHOLE_BLOCKS)
+            scores = multiply(q_block, k_block.T, tl.zeros((M, N), tl.float32), PRECISION)
         if not LATE_SCALE:
             scores *= SCALE
         if mask is not None:
@@ -92,7 +97,7 @@ def flash_attention(
 
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         shift = tl.where(new_peak == HIDDEN, 0.0, new_peak)  # until a key is visible, -inf - -inf would be NaN
-        if LATE_SCALE and k_block.dtype != tl.float32:
+        if LATE_SCALE and q_block.dtype != tl.float32:
             # One multiply-add, whose rounded offset scales a whole row alike. That rounding has to stay small, so a row
             # whose peak is beyond 2**20 is scaled less, which still gives the lower scores no weight.
             rate = tl.minimum(TO_BASE_2, 1048576.0 / tl.maximum(tl.abs(shift), 1.0))

@@ -7,6 +7,7 @@ With `parts`, it has one token and a share of its keys, and `join_parts` adds up
 import triton
 import triton.language as tl
 
+from anychip.kernels.triton.sources.slices import sliced_scores
 from anychip.kernels.triton.sources.sums import carry_attention
 from anychip.kernels.triton.sources.tiles import activate
 
@@ -20,7 +21,7 @@ def paged_attention(
     spans, q_offset, q_head, q_row,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SCALE: tl.constexpr, WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr, PAGE: tl.constexpr, SPAN: tl.constexpr, PROGRAMS: tl.constexpr, SPARE: tl.constexpr,
-    M: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr, SLICE: tl.constexpr,
 ):  # fmt: skip
     TOKENS: tl.constexpr = M // GROUP if parts is None else 1
     shares = (SPAN + TOKENS - 1) // TOKENS if parts is None else count_shares(spans, KV_HEADS, PROGRAMS, SPARE)
@@ -54,9 +55,14 @@ def paged_attention(
         for start in range(begin, end, N):
             key = tl.multiple_of(start, N) + tl.arange(0, N)
             page = tl.load(table + key // PAGE, key < end, 0).to(tl.int64)
-            rows = cache + (((page * (2 * KV_HEADS) + kv_head) * PAGE + key % PAGE) * SIZE)[:, None] + column
+            k_rows = cache + (((page * (2 * KV_HEADS) + kv_head) * PAGE + key % PAGE) * SIZE)[:, None]
+            rows = k_rows + column
             present = (key < end)[:, None] & in_row
-            scores = tl.dot(q_block, tl.load(rows, present, 0.0).T, input_precision="ieee")
+            if SLICE > 0:
+                q_rows = q + q_offset + places[:, None]
+                scores = sliced_scores(q_rows, (token < count)[:, None], k_rows, (key < end)[:, None], SIZE, SLICE)
+            else:
+                scores = tl.dot(q_block, tl.load(rows, present, 0.0).T, input_precision="ieee")
             if SOFTCAP > 0:
                 scores = activate(scores * (SCALE / SOFTCAP), "tanh", False) * (SOFTCAP * LOG2_E)
             else:
