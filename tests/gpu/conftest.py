@@ -6,11 +6,12 @@ gpu$   pytest tests/gpu --files DIR    # runs them, with seeded weights
 With neither option a test does both. Each runs in a forked process, so that a crash or a hang fails only that test.
 """
 
+import os
 from functools import partial
 from pathlib import Path
 
 import pytest
-from helpers import isolation, on_demand
+from helpers import amd_emulator, isolation, on_demand
 
 isolation.prepare()
 
@@ -19,6 +20,14 @@ DEVICES = "cuda,vulkan"
 
 class Built(BaseException):
     """Ends a test under `--build`, once its file exists."""
+
+
+def pytest_configure(config):
+    if config.option.emulate:
+        chips = config.option.emulate.split(",")
+        os.environ.update(amd_emulator.environment(amd_emulator.built(config), chips))
+        config.option.device = ",".join(f"rocm:{ordinal}" for ordinal in range(len(chips)))
+        config.option.targets = ",".join(f"rocm:{chip}" for chip in chips)
 
 
 def pytest_generate_tests(metafunc):
@@ -32,6 +41,7 @@ def pytest_collection_modifyitems(config, items):
 
     def is_wanted(item):
         needed = not config.option.build or "built" in item.fixturenames
+        needed &= not (config.option.emulate and item.get_closest_marker("large"))
         devices, own = (
             on_demand.chosen_devices(item, DEVICES),
             item.callspec.params if hasattr(item, "callspec") else {},
@@ -71,10 +81,16 @@ def built(request, built_once):
     return get
 
 
+def _on_the_emulator(test):
+    test()
+    amd_emulator.assert_clean()
+
+
 def pytest_pyfunc_call(pyfuncitem):
     arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
     test, options, failure = partial(pyfuncitem.obj, **arguments), pyfuncitem.config.option, None
     patience = pyfuncitem.get_closest_marker("patience", pytest.mark.patience(1).mark).args[0]
+    test = partial(_on_the_emulator, test) if options.emulate else test
     try:
         test() if options.build else isolation.forked(test, patience * options.case_timeout)
     except Built:

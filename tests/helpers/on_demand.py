@@ -14,6 +14,7 @@ def pytest_addoption(parser):
     add("--case-timeout", type=float, default=600, help="seconds for what runs in a process of its own")
     add("--build", type=Path, metavar="DIR", help="tests/gpu: only write the files that the tests need")
     add("--files", type=Path, metavar="DIR", help="tests/gpu: run the files that --build wrote")
+    add("--emulate", metavar="CHIPS", help="tests/gpu: run on emulated AMD chips, such as gfx942,gfx1100")
     add("--stsb", type=Path, metavar="CSV", help="tests/checkpoints: the STS Benchmark's test set")
     add("--operators", help="tests/upstream: names of OpInfos, with commas; by default Core ATen")
     add("--samples", type=int, default=4, help="tests/upstream: samples in f32 for each OpInfo")

@@ -69,7 +69,7 @@ ERRORS = ("CompileError", "ArtifactError", "DeviceError", "InputError", "Weights
 TARGETS = {
     "cpu": "x86-64-v4-bf16 x86-64-v4-vnni x86-64-v4 x86-64-v3 aarch64 aarch64-dotprod riscv64",
     "cuda": "sm_75 sm_80 sm_86 sm_87 sm_89 sm_90 sm_100 sm_103 sm_110 sm_120",
-    "rocm": "gfx90a gfx942 gfx950 gfx1100 gfx1201",
+    "rocm": "gfx90a gfx942 gfx950 gfx1100 gfx1101 gfx1102 gfx1151 gfx1200 gfx1201",
     "vulkan": "desktop",
 }
 _LOADING = "m.anychip --device cuda:1 --threads 2 --weights w --no-check"

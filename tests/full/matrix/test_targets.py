@@ -66,3 +66,10 @@ def test_tf32_is_used_only_when_it_is_asked_for():
         artifact = anychip.compile(nn.Linear(32, 32), randn(64, 32), targets=["cuda:sm_80", CPU], dtype=dtype)
         assert (b".tf32" in artifact.code(artifact.main, "cuda:sm_80").tobytes()) == (dtype == "tf32")
         assert artifact.main.program.precision == dtype and artifact.main.module(CPU).checked_on
+
+
+def test_iree_still_refuses_gfx1102_by_name(monkeypatch):
+    flags = ("--iree-hal-target-device=hip", "--iree-rocm-target=gfx1102")
+    substitute(monkeypatch, replace(TARGETS["rocm:gfx1102"], flags=flags))
+    with pytest.raises(anychip.CompileError, match="Unknown ROCM target"):
+        anychip.compile(nn.ReLU(), randn(3), targets="rocm:gfx1102")

@@ -2,7 +2,12 @@
 
 import ctypes
 import functools
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+_NAME = "amdhip64.dll" if sys.platform == "win32" else "libamdhip64.so"
 
 
 class _Properties(ctypes.Structure):
@@ -16,9 +21,25 @@ class _Properties(ctypes.Structure):
     )
 
 
+def chosen_files() -> list[str]:
+    """Those that IREE_HIP_DYLIB_PATH names. It lists folders, and files after "file:", with semicolons between."""
+    places = filter(None, os.environ.get("IREE_HIP_DYLIB_PATH", "").split(";"))
+    return [place.removeprefix("file:") if place.startswith("file:") else f"{place}/{_NAME}" for place in places]
+
+
 @functools.cache
 def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("amdhip64.dll" if sys.platform == "win32" else "libamdhip64.so")
+    """The one that IREE uses."""
+    *others, last = chosen_files() or [_NAME]
+    for file in others:
+        with suppress(OSError):
+            return ctypes.CDLL(file)
+    return ctypes.CDLL(last)
+
+
+def _call(function: str, *arguments: object) -> None:
+    if status := getattr(_library(), function)(*arguments):
+        raise RuntimeError(f"{function} failed with status {status}")
 
 
 def chip(ordinal: int) -> str:
@@ -31,16 +52,36 @@ def chip(ordinal: int) -> str:
 
 
 def version() -> int:
-    number = ctypes.c_int()
-    if status := _library().hipRuntimeGetVersion(ctypes.byref(number)):
-        raise OSError(f"HIP did not give its version (status {status})")
+    _call("hipRuntimeGetVersion", ctypes.byref(number := ctypes.c_int()))
     return number.value
 
 
+def select(ordinal: int) -> int:
+    """Make a card this thread's current one, and return the one that was. PyTorch shares that setting."""
+    _call("hipGetDevice", ctypes.byref(before := ctypes.c_int()))
+    if before.value != ordinal:
+        _call("hipSetDevice", ordinal)
+    return before.value
+
+
+@contextmanager
+def selected(ordinal: int) -> Iterator[None]:
+    before = select(ordinal)
+    try:
+        yield
+    finally:
+        select(before)
+
+
 def free_bytes(ordinal: int) -> int:
-    hip, free, total = _library(), ctypes.c_size_t(), ctypes.c_size_t()
-    return 0 if hip.hipSetDevice(ordinal) or hip.hipMemGetInfo(ctypes.byref(free), ctypes.byref(total)) else free.value
+    """Zero if HIP does not tell."""
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    with suppress(RuntimeError), selected(ordinal):
+        _call("hipMemGetInfo", ctypes.byref(free), ctypes.byref(total))
+    return free.value
 
 
-def synchronize() -> None:
-    _library().hipDeviceSynchronize()
+def synchronize(ordinal: int) -> None:
+    """Wait for all the work on a card, of every library."""
+    with selected(ordinal):
+        _call("hipDeviceSynchronize")
