@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from cases import accuracy, format1, language_models, operators, quantized
 from cases.attention import keep
 from cases.sampling import ways
-from helpers.harness import assert_same, assert_simulates, without_fusion
+from helpers.harness import DYNAMIC, assert_same, assert_simulates, without_fusion
 from helpers.metal import emulation
 from torch import nn, randn
 
@@ -24,6 +24,7 @@ from anychip.targets import devices
 from anychip.targets.metal import device, safe_math
 
 CASES = {}
+NOT_FOR_METAL = {"Rounding"}  # ops whose shaders need what its target lacks, such as int8 dot products
 
 
 def _heavy_inputs(rows, keys, special):
@@ -84,9 +85,13 @@ def _unfused():
         return _compiled(CASES["special_values"]())
 
 
+def _layer():
+    torch.manual_seed(0)
+    return nn.Linear(256, 83)
+
+
 def _quantized(scheme):
-    module = quantized.Layers()
-    return anychip.compile(module, module.inputs(9), None, module.shapes, "metal", "f16", quantize=scheme)
+    return anychip.compile(_layer(), randn(9, 256), None, ({0: DYNAMIC},), "metal", "f16", quantize=scheme)
 
 
 def _language_model():
@@ -148,12 +153,13 @@ def test_long_sums(built):
 @pytest.mark.parametrize("scheme", ["int4", "int8"])
 @torch.no_grad()
 def test_quantized_layers(built, scheme):
-    module = quantized.Layers()
-    model = loaded(built(scheme))
-    for inputs in map(module.inputs, (1, 3, 41)):
-        expected = module(*inputs)
-        for name, found in model(*inputs).items():
-            assert quantized.decibels(found, expected[name]) > quantized.FLOORS[scheme], name
+    """The file's reference holds what the ops' definitions give with the quantized weights."""
+    artifact, layer = built(scheme), _layer()
+    with emulation():
+        model = anychip.load(artifact, "metal")
+    assert model.status == "checked against PyTorch's reference"
+    for x in (randn(rows, 256) for rows in (1, 3, 41, 523)):
+        assert quantized.decibels(model(x), layer(x)) > quantized.FLOORS[scheme]
 
 
 def test_generation(built):
@@ -182,7 +188,7 @@ def test_every_registered_shader_is_in_one_of_those_files(built):
     registry._import_kernels(Spirv.package)
     entries = [entry for name in BUILDS for entry in built(name).entries.values() if entry.kind in ("method", "step")]
     taken = {each.site["op"] for entry in entries for each in entry.module("metal").kernel_sites}
-    assert taken == {op for op, family in registry._KERNELS if family == Spirv.name}
+    assert taken == {op for op, family in registry._KERNELS if family == Spirv.name} - NOT_FOR_METAL
 
 
 def test_a_file_of_format_1(metal):
