@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -95,9 +96,9 @@ def test_the_commands_cover_it(file, capsys):
     (row,) = (row for row in json.loads(capsys.readouterr().out) if row["backend"] == "npu")
     assert row["emulated"] and row["targets"] == [NPU]
     assert main(["inspect", str(file)]) == 0
-    assert "agrees with PyTorch on Hexagon emulator" in capsys.readouterr().out
+    assert re.search("agrees with PyTorch on Hexagon emulator.* MB compiled with the weights", capsys.readouterr().out)
     assert main(["compare", str(file), "--devices", "npu", "--json"]) == 0
-    assert "npu:0" in capsys.readouterr().out
+    assert '"agrees"' in capsys.readouterr().out
 
 
 def test_it_loads_without_pytorch_and_with_telemetry_off(file):

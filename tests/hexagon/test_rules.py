@@ -187,11 +187,20 @@ def test_attention_under_each_kind_of_mask():
 
 
 def test_what_reads_no_input_is_computed_in_full_precision():
-    def run(x, linear):
+    def run(x):
         angles = torch.arange(5000, 5008) * 1.001
-        return x * angles.sin(), torch.arange(3) + 2**40, x + F.layer_norm(linear(torch.ones(2, 3)), [8])
+        return x * angles.sin(), torch.arange(3) + 2**40
 
-    assert_agrees(Lambda(run, linear=nn.Linear(3, 8)), rounded(8))
+    assert_agrees(Lambda(run), rounded(8))
+
+
+def test_layers_of_constants_alone():
+    def run(x, queries, linear):
+        q = linear(queries).view(2, 5, 2, 32).transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(q, q, q).transpose(1, 2).flatten(2)
+        return x + F.layer_norm(linear(mixed) + queries, [64])
+
+    assert_agrees(Lambda(run, queries=nn.Parameter(rounded(2, 5, 64)), linear=nn.Linear(64, 64)), rounded(64))
 
 
 def test_an_input_may_be_mutated():

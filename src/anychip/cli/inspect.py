@@ -126,9 +126,10 @@ def _derived(artifact: "Artifact", entry: "Entry") -> dict[str, list[str]]:
 
 def _module(artifact: "Artifact", entry: "Entry", module: "Module") -> dict[str, Any]:
     from anychip.artifact import plan_section
-    from anychip.artifact.artifact import MODULE
+    from anychip.artifact.artifact import MODULE, baked_section
 
     has_plan, words = plan_section.describe(artifact, entry, module)
+    baked = artifact.sections.get(baked_section(entry, module.target))
     return {
         "target": module.target,
         "status": module.status,
@@ -138,6 +139,7 @@ def _module(artifact: "Artifact", entry: "Entry", module: "Module") -> dict[str,
         "toolchain": module.toolchain,
         "iree": module.toolchain.partition("IREE ")[2] or None,
         "code_bytes": artifact.read(entry.section(MODULE + module.target), verify=False).size,
+        "baked_bytes": baked.size if baked else 0,
         "launch_plan": words if has_plan else None,
         "no_launch_plan": None if has_plan else words,
         "notes": module.notes,
@@ -175,7 +177,8 @@ def _entry_lines(artifact: "Artifact", entry: "Entry") -> Iterator[str]:
         yield f"with {_DERIVED[kind]} for {', '.join(targets)}"
     for module in entry.modules:
         facts = _module(artifact, entry, module)
-        yield f"{module.target}: {module.status}; {megabytes(facts['code_bytes'])} of code"
+        baked = f", and {megabytes(facts['baked_bytes'])} compiled with the weights" if facts["baked_bytes"] else ""
+        yield f"{module.target}: {module.status}; {megabytes(facts['code_bytes'])} of code{baked}"
         plan = facts["launch_plan"]
         yield f"  launch plan: {plan}" if plan else f"  no launch plan: {facts['no_launch_plan']}"
         yield from (f"  note: {note}" for note in module.notes)
