@@ -27,7 +27,7 @@ MODELS = {
     "the state total": (Counter(), ones(3), {}),
     "a quantized model": (nn.Linear(64, 64), torch.randn(2, 64), {"quantize": "int8"}),
     "the input inputs.*needs it in f32": (Lambda(lambda x: (x * 1000).sin()), ones(3), {}),
-    r"aten.bitwise_and.* \(test_refusals.py:\d+\)": (Lambda(lambda x: x & x.T), ones(2, 2).int(), {}),
+    r"aten.bitwise_and.* \(test_refusals.py:\d+\).* bits": (Lambda(lambda x: x & x.T), ones(2, 2).int(), {}),
     "aten.index_put .*only overwrites": (Lambda(lambda x: x.index_put([x], x * 2)), torch.arange(3), {}),
     "aten.erf .*no such op": (Lambda(lambda x: x.erf()), ones(3), {}),
     "no f64": (Lambda(lambda x: (x.double() / 3).long()), ones(3).long(), {}),
