@@ -60,8 +60,11 @@ def joined_parts(parts, size):
     return weighed[..., :size] / weighed[..., -3:-2]
 
 
-def attention(dtype, stage, pieces, heads, kv_heads, size, **options) -> Case:
-    """Each stage must leave the other kind of span alone. The cache has NaN wherever no token is."""
+def attention(dtype, stage, pieces, heads, kv_heads, size, chip=TARGETS["cuda:sm_90"].triton, **options) -> Case:
+    """Each stage must leave the other kind of span alone. The cache has NaN wherever no token is.
+
+    The parts that are to be joined are divided as `chip` divides them.
+    """
     buffers, pages = scattered(pieces)
     tokens, lone = len(buffers["positions"]), buffers["span_list"][:, 1] == 1
     q, cache = random(dtype, 1, tokens, heads + 1, size), poison(dtype, pages, 2, kv_heads, PAGE, size)
@@ -83,7 +86,7 @@ def attention(dtype, stage, pieces, heads, kv_heads, size, **options) -> Case:
     if stage == "spans":
         return Case(site, sizes, buffers, lambda: expected.index_fill(0, firsts[lone], math.nan), None)
 
-    writer = planner.plans(replace(site, stage="parts"), TARGETS["cuda:sm_90"].triton)[0]
+    writer = planner.plans(replace(site, stage="parts"), chip)[0]
     parts = poison("f32", writer.second_bytes(sizes) // 4).view(len(lone), heads, -1, writer.constants["BLOCK"] + 4)
     if stage == "parts":
         wanted = expected[firsts].masked_fill(~lone[:, None, None], math.nan)

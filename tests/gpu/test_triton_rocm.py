@@ -28,9 +28,9 @@ def selected_chip(device):
     return TARGETS[f"rocm:{hip.chip(ordinal)}"].triton
 
 
-def made(name, dtype):
+def made(name, dtype, chip):
     torch.manual_seed(0)
-    return EVERY_CASE[name](dtype)
+    return EVERY_CASE[name](dtype, **{"chip": chip} if name.startswith("paged attention") else {})
 
 
 def assert_right(launch, case):
@@ -41,8 +41,8 @@ def assert_right(launch, case):
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.large] * (n in LARGE)) for n in EVERY_CASE])
 def test_the_default_configuration(name, dtype, device):
-    case = made(name, dtype)
-    launch = kernels.offer(case.site, selected_chip(device))
+    case = made(name, dtype, chip := selected_chip(device))
+    launch = kernels.offer(case.site, chip)
     if name.startswith("fp8 products"):
         assert launch == Declined("the kernel for fp8 products needs sm_90")
     else:
@@ -53,8 +53,8 @@ def test_the_default_configuration(name, dtype, device):
 @pytest.mark.parametrize("name", THOROUGH)
 def test_every_configuration_that_fits(name, dtype, device):
     chip = selected_chip(device)
-    launches = filter(None, (compile_plan(plan, chip) for plan in planner.plans(made(name, dtype).site, chip)))
+    launches = filter(None, (compile_plan(plan, chip) for plan in planner.plans(made(name, dtype, chip).site, chip)))
     fitting = [launch for launch in launches if not hsaco.spilled_registers(launch.code)]
     assert fitting
     for launch in fitting:
-        assert_right(launch, made(name, dtype))
+        assert_right(launch, made(name, dtype, chip))

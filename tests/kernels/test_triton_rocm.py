@@ -95,3 +95,10 @@ def test_a_parameter_that_is_read_cannot_be_dropped():
     assert "@f(i32 %v1, ptr %v0)" in hsaco.edit(source, [1, 0], 0)
     with pytest.raises(ValueError, match="i32 %1"):
         hsaco.edit(source, [0], 0)
+
+
+@pytest.mark.parametrize(("label", "wanted"), [("", "v1:"), (".peeled:\n", ".peeled:")])
+def test_the_first_block_has_one_label(label, wanted):
+    """With two, LLVM ends the process."""
+    source = f"define amdgpu_kernel void @f(ptr %0) {{\n{label}  ret void\n}}"
+    assert hsaco.edit(source, [0], 0).splitlines()[1:3] == [wanted, "  ret void"]

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from cases import format1
 from helpers import amd_emulator
 
 import anychip
@@ -108,6 +109,10 @@ def every_chip_is_right():
         assert amd_emulator.count("launches") > before
 
 
+def a_file_of_format_1_is_right():
+    format1.assert_answers("plain", f"rocm:{CHIPS.index('gfx942')}")
+
+
 def the_callers_device_stays_selected():
     hip.select(2)
     model = load()
@@ -163,6 +168,7 @@ def run(folder, check, environment):
     "check",
     [
         every_chip_is_right,
+        a_file_of_format_1_is_right,
         the_callers_device_stays_selected,
         an_input_that_is_still_being_written_is_waited_for,
         a_result_that_is_still_being_read_is_not_reused,

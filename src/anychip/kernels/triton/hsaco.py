@@ -27,7 +27,8 @@ def edit(source: str, order: Sequence[int], shared_memory: int) -> str:
     head = f"define amdgpu_kernel void @{entry['name']}({', '.join(declarations[n] for n in order)}) "
     function, end, rest = (head + body).partition("\n}")
     function = re.sub(r"%(\d+)\b", r"%v\1", re.sub(r"^(\d+):", r"v\1:", function, flags=re.MULTILINE))
-    function = function.replace("{\n", f"{{\nv{len(declarations)}:\n", 1)
+    if body.split("\n", 2)[1].startswith(" "):  # the first block has no label of its own
+        function = function.replace("{\n", f"{{\nv{len(declarations)}:\n", 1)
     before, found = _SHARED.subn(rf"@global_smem = internal \1 [{shared_memory} x i8] poison", source[: entry.start()])
     if not found and "@global_smem" in function:
         raise ValueError("the kernel's shared memory is declared in a new way")
