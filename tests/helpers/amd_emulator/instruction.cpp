@@ -50,6 +50,7 @@ bool parse_operand(string word, const Kernel& kernel, Operand& operand) {
     operand.kind = Operand::INTEGER, operand.first = NOWHERE;
   } else if (named.contains(word)) {
     operand.kind = Operand::SCALAR, operand.first = named.at(word);
+    operand.count = word == "vcc" || word == "exec" ? 2 : 1;
   } else if (isdigit(word[word[0] == '-']) && contains(word, ".")) {
     operand.kind = Operand::REAL, operand.real = std::stod(word);
   } else if (isdigit(word[word[0] == '-'])) {
