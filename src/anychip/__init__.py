@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from anychip.generation import LLM, Completion
     from anychip.loading import load
     from anychip.pipelines import Pipeline
+    from anychip.runtime.interop.device_array import DeviceArray
     from anychip.runtime.model import Model
     from anychip.tuning import tune
     from anychip.weights.schemes import Quantization
@@ -32,6 +33,7 @@ __all__ = [
     "ArtifactError",
     "CompileError",
     "Completion",
+    "DeviceArray",
     "DeviceError",
     "InputError",
     "MismatchError",
@@ -51,6 +53,7 @@ _HOMES = {
     "compile": "compiler",
     "compare": "comparison",
     "Completion": "generation",
+    "DeviceArray": "runtime.interop.device_array",
     "LLM": "generation",
     "Model": "runtime.model",
     "Pipeline": "pipelines",

@@ -52,7 +52,7 @@ def load(
 
         def start() -> list[Executor]:
             with chosen.guard(pairs[0][1].target):
-                state = StateStore(entries, chosen, parameters, threads)
+                state = StateStore(pairs, chosen, parameters, threads)
             return [Executor(artifact, entry, chosen, module, parameters, threads, state) for entry, module in pairs]
 
         started = [Method(each, finish(each)) for each, finish in zip(again_if_lost(start), checks, strict=True)]

@@ -4,6 +4,7 @@ A module is a ZIP archive without compression. Its first member is a FlatBuffer,
 each of those is a FlatBuffer for one executable.
 """
 
+import re
 import struct
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -25,10 +26,18 @@ _LOCAL_NAME, _INTERNAL_ORDINAL = 0, 1  # ExportFunctionDef
 _ATTRS = 1  # FunctionSignatureDef
 _KEY, _VALUE = 0, 1  # AttrDef
 _EXTERNAL_DATA_OFFSET, _EXTERNAL_DATA_LENGTH = 3, 4  # RodataSegmentDef
-# and in the schema of the executable format CDA1.
+# in the schema of CUDA's executable format, CDA1,
 _EXPORTS, _MODULES = 0, 1  # ExecutableDef
 _IMAGE = 0  # ModuleDef
 _MODULE_ORDINAL, _KERNEL_NAME, _BLOCK_DIMS, _SHARED_MEMORY = 0, 1, 2, 3  # ExportDef
+# and in that of Vulkan's, VKE1. A ShaderModuleDef has its image where a ModuleDef does.
+_PIPELINES, _SHADER_MODULES = 0, 3  # ExecutableDef
+_ENTRY_POINT, _SUBGROUP_SIZE = 1, 3  # PipelineDef, which also starts with the ordinal of its module
+
+
+def kernel_name(symbol: str) -> str:
+    """The name of an export in a plan, which is the one that IREE gives it in a CUDA image."""
+    return re.sub(r"\W", "_", symbol)
 
 
 class IreeModule:
@@ -57,15 +66,12 @@ class IreeModule:
     def kernels(self) -> dict[str, Kernel]:
         """The kernels of the executables whose format a launch plan can use."""
         found = {}
-        for executable in self._executables(b"CDA1"):
-            images = [module.vector(_IMAGE) for module in executable.tables(_MODULES)]
-            for export in executable.tables(_EXPORTS):
-                (ordinal,) = export.scalars(_MODULE_ORDINAL, _SIZE)
-                if ordinal >= len(images):
-                    raise ValueError("a kernel has no image")
-                x, y, z = export.scalars(_BLOCK_DIMS, _TRIPLE)
-                (shared_memory,) = export.scalars(_SHARED_MEMORY, _SIZE)
-                found[export.text(_KERNEL_NAME)] = Kernel(*images[ordinal], (x, y, z), shared_memory)
+        for export, (start, size) in self._exports(b"CDA1", _EXPORTS, _MODULES):
+            (x, y, z), (shared_memory,) = export.scalars(_BLOCK_DIMS, _TRIPLE), export.scalars(_SHARED_MEMORY, _SIZE)
+            found[export.text(_KERNEL_NAME)] = Kernel(start, size, (x, y, z), shared_memory)
+        for pipeline, (start, words) in self._exports(b"VKE1", _PIPELINES, _SHADER_MODULES):
+            name, (subgroup_size,) = pipeline.text(_ENTRY_POINT), pipeline.scalars(_SUBGROUP_SIZE, _SIZE)
+            found[kernel_name(name)] = Kernel(start, _SIZE.size * words, (0, 0, 0), 0, name, subgroup_size)
         return found
 
     def link(self, plan: LaunchPlan) -> LaunchPlan:
@@ -84,6 +90,16 @@ class IreeModule:
             _LONG.pack_into(code, segment.position(_EXTERNAL_DATA_LENGTH), len(executable))
             code += executable
         return bytes(code)
+
+    def _exports(self, identifier: bytes, exports: int, modules: int) -> Iterator[tuple["Table", tuple[int, int]]]:
+        """Each kernel's table and its image, from the fields `exports` and `modules` of the executables."""
+        for executable in self._executables(identifier):
+            images = [module.vector(_IMAGE) for module in executable.tables(modules)]
+            for export in executable.tables(exports):
+                (ordinal,) = export.scalars(_MODULE_ORDINAL, _SIZE)
+                if ordinal >= len(images):
+                    raise ValueError("a kernel has no image")
+                yield export, images[ordinal]
 
     def _executables(self, identifier: bytes) -> Iterator["Table"]:
         return (Table(self._data, start + _EXECUTABLE.size) for _, start, _ in self._holders(identifier))

@@ -7,6 +7,7 @@ Each field has a wire name, which is fixed whatever it is called here. A field m
 of command, such as a collective or a read on the host, needs a new `PLAN_VERSION`.
 """
 
+from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 from msgspec import Meta, Struct, field
@@ -73,6 +74,57 @@ class Kernel(Struct, frozen=True):
     image_size: Count = field(name="image_size")
     threads: tuple[Count, Count, Count] = field(name="threads")
     shared_memory: Count = field(name="shared_memory")  # bytes
+    entry_point: str = field(name="entry_point", default="")  # in a shader, whose image states the two fields above
+    subgroup_size: Count = field(name="subgroup_size", default=0)  # if a shader needs a certain one
+
+
+class Weight(Struct, frozen=True, tag_field="from", tag="weight"):
+    """A buffer with the weight that the module binds to `key`."""
+
+    key: str = field(name="key")
+
+
+class Constant(Struct, frozen=True, tag_field="from", tag="constant"):
+    """A buffer with the bytes that a function of the host's code gives."""
+
+    function: str = field(name="function")
+
+
+class Allocation(Struct, frozen=True, tag_field="from", tag="allocation"):
+    """A buffer that commands write."""
+
+    size: Number = field(name="size")
+
+
+class Initializer(Struct, frozen=True):
+    """All that is done as a module is loaded. Its places count its own buffers, and its numbers are its own too."""
+
+    numbers_function: str = field(name="numbers_function")
+    numbers: Count = field(name="numbers")
+    buffers: tuple[Weight | Constant | Allocation, ...] = field(name="buffers")
+    commands: tuple[Command, ...] = field(name="commands")
+    globals: tuple[Place, ...] = field(name="globals")
+
+    @property
+    def places(self) -> list[Place]:
+        return [*self.globals, *_places(self.commands)]
+
+    @property
+    def used_numbers(self) -> set[Number]:
+        sizes = (buffer.size for buffer in self.buffers if isinstance(buffer, Allocation))
+        return {*sizes, *_numbers(self.commands, self.places)}
+
+
+class Standalone(Struct, frozen=True):
+    """What a runtime needs to run a plan without starting the module's own code.
+
+    `host_code` is an IREE module that uses no device. It has the functions that the plan names, but for its
+    `globals_function`, and they also make the module's assertions.
+    """
+
+    host_code: bytes = field(name="host_code")
+    initializer: Initializer = field(name="initializer")
+    workspace_size: Number = field(name="workspace_size")
 
 
 class LaunchPlan(Struct, frozen=True):
@@ -89,25 +141,32 @@ class LaunchPlan(Struct, frozen=True):
     results: tuple[Result, ...] = field(name="results")  # as in the `Signature`, less the donated inputs' new values
     kernels: dict[str, Kernel] = field(name="kernels", default_factory=dict)
     code_checksum: str = field(name="code_checksum", default="")  # of the module that it belongs to
+    standalone: Standalone | None = field(name="standalone", default=None)
 
     @property
     def places(self) -> list[Place]:
-        found = [result.place for result in self.results]
-        for command in self.commands:
-            if isinstance(command, Launch):
-                found += command.buffers
-            else:
-                found += [command.source, command.target] if isinstance(command, Copy) else [command.target]
-        return found
+        return [*(result.place for result in self.results), *_places(self.commands)]
 
     @property
     def used_numbers(self) -> set[Number]:
-        found = {*self.allocations, *(number for place in self.places for number in place.offsets)}
+        found = {*self.allocations, *_numbers(self.commands, self.places)}
         for result in self.results:
             found.update(result.shape or ())
-        for command in self.commands:
-            if isinstance(command, Launch):
-                found.update(command.grid, command.constants)
-            else:
-                found.update([command.size, command.pattern] if isinstance(command, Fill) else [command.size])
-        return found
+        return found | ({self.standalone.workspace_size} if self.standalone else set())
+
+
+def _places(commands: Sequence[Command]) -> Iterator[Place]:
+    for command in commands:
+        if isinstance(command, Launch):
+            yield from command.buffers
+        else:
+            yield from (command.source, command.target) if isinstance(command, Copy) else (command.target,)
+
+
+def _numbers(commands: Sequence[Command], places: Sequence[Place]) -> Iterator[Number]:
+    yield from (number for place in places for number in place.offsets)
+    for command in commands:
+        if isinstance(command, Launch):
+            yield from (*command.grid, *command.constants)
+        else:
+            yield from (command.size, command.pattern) if isinstance(command, Fill) else (command.size,)

@@ -6,7 +6,7 @@ import msgspec
 
 from anychip.artifact import migrations
 from anychip.artifact.artifact import MODULE, PLAN, Artifact
-from anychip.artifact.launch_plan import PLAN_VERSION, Launch, LaunchPlan
+from anychip.artifact.launch_plan import PLAN_VERSION, Launch, LaunchPlan, Weight
 from anychip.artifact.manifest import Entry, Module
 from anychip.artifact.storage import container
 from anychip.artifact.validation import require
@@ -60,7 +60,15 @@ def _check(plan: LaunchPlan, entry: Entry, module: Module, code: container.Secti
     buffers = plan.arguments + len(plan.allocations) + plan.globals
     require(all(place.buffer < buffers for place in plan.places), "it uses a missing buffer")
     require(max(plan.used_numbers, default=-1) < plan.numbers, "it uses a missing number")
-    launched = {command.kernel for command in plan.commands if isinstance(command, Launch)}
+    commands = plan.commands
+    if plan.standalone:
+        initializer, keys = plan.standalone.initializer, {binding.key for binding in module.bindings}
+        commands += initializer.commands
+        require(len(initializer.globals) == plan.globals, "it initialises other globals")
+        require(all(place.buffer < len(initializer.buffers) for place in initializer.places), "it lacks a buffer")
+        require(max(initializer.used_numbers, default=-1) < initializer.numbers, "it lacks a number")
+        require(all(x.key in keys for x in initializer.buffers if isinstance(x, Weight)), "it reads a missing weight")
+    launched = {command.kernel for command in commands if isinstance(command, Launch)}
     require(launched <= plan.kernels.keys(), "it launches a missing kernel")
     ends = [kernel.image_offset + kernel.image_size for kernel in plan.kernels.values()]
     require(max(ends, default=0) <= code.size, "a kernel lies outside the code")

@@ -47,9 +47,25 @@ class TritonChip(KernelFamily):
 
 @dataclass(frozen=True)
 class Spirv(KernelFamily):
-    """Any device that runs shaders."""
+    """Any device that runs shaders. The defaults are what every one has."""
 
     name, package = "spirv", "anychip.kernels.spirv"
+
+    max_threads: int = 128  # in a workgroup
+    shared_memory: int = 1 << 14  # bytes
+    subgroup: int = 0  # the size that a shader asks for, if it uses subgroup operations
+    tile: int = 0  # the side of the cooperative matrices that a subgroup multiplies
+    integer_dot: bool = False  # one instruction adds the products of four pairs of int8 values
+
+
+def subgroup_feature(size: int) -> str:
+    """The feature of a device on which a shader can ask for subgroups of that size, and shuffle in them."""
+    return f"subgroupsOf{size}"
+
+
+def matrix_feature(tile: int, dtype: str) -> str:
+    """The feature of a device that multiplies cooperative matrices of that side and type, into f32."""
+    return f"cooperativeMatrix{tile}x{tile}x{tile}{dtype}"
 
 
 @dataclass(frozen=True)
@@ -122,6 +138,7 @@ class IreeTarget(Target):
     matrix_units: bool = True  # whether IREE's own code may use them
     workspace: bool = False  # the runtime keeps the memory for intermediate values from call to call
     replays: bool = False  # its backend has a `Recorder`, so its modules get launch plans
+    standalone: bool = False  # and those plans run without IREE's driver
     queued_allocations: bool = True  # a call's buffers are allocated in the order of the device's queue
     queue_waits: bool = True  # a submission may wait in the queue for an earlier one
     empty_bindings: bool = True  # a dispatch may be given a buffer of no bytes

@@ -84,6 +84,9 @@ class Memory(ABC, Generic[B]):
     def trim(self) -> None:
         """Free the buffers that are kept for reuse."""
 
+    def shares_buffers_with(self, other: "Memory[Any]") -> bool:
+        return other is self
+
     def holds(self, tensor: Any) -> bool:
         """Whether another library's tensor is in this memory. If it can be, the next three methods are needed."""
         return False
@@ -163,6 +166,10 @@ class Device(ABC):
     def open(self, threads: int | None) -> Memory[Any]:
         """Open the device, and give its memory. `threads` is the user's limit on the host's threads."""
         return ArrayMemory()
+
+    def open_for(self, modules: Sequence[Module], threads: int | None) -> Memory[Any]:
+        """As `open`, for modules that share state. A backend with two runtimes chooses here."""
+        return self.open(threads)
 
     def limits(self, threads: int | None) -> Limits | None:
         """Measure them for a profile, if the backend can. The device is open."""

@@ -12,6 +12,7 @@ from anychip.core.dtypes import Array
 from anychip.errors import ArtifactError, DeviceError, InputError, MismatchError
 from anychip.runtime.device import Buffer, Device, DeviceLost, Executable, Timings
 from anychip.runtime.replay.methods import MethodReplayer
+from anychip.runtime.replay.planned import PlannedExecutable
 from anychip.runtime.replay.runner import Runner, repeatedly
 from anychip.runtime.state_store import StateStore
 from anychip.runtime.weight_store import Weights
@@ -71,7 +72,7 @@ class Executor:
 
         def start() -> None:
             with self.guard:
-                self._start(state or StateStore([entry], device, parameters, threads))
+                self._start(state or StateStore([(entry, module)], device, parameters, threads))
 
         start() if state else again_if_lost(start)
 
@@ -88,7 +89,10 @@ class Executor:
                 log.debug("%s is not replayed: %s.", self.entry.name, plan)
             else:
                 self.runner = Runner(plan, self.entry, self.module, self.executable.recorder(plan))
-                self._replayer = MethodReplayer(self.runner, state, self.guard)
+                if isinstance(self.executable, PlannedExecutable):
+                    self.executable.start(self.runner)
+                else:
+                    self._replayer = MethodReplayer(self.runner, state, self.guard)
         self.replays = self._replayer is not None
 
     def forked(self) -> None:

@@ -6,10 +6,12 @@ from functools import partial
 from typing import Any
 
 from anychip.core import sizes
-from anychip.errors import AnychipError, DeviceError
+from anychip.core.dtypes import short_name, to_numpy
+from anychip.errors import AnychipError, DeviceError, InputError
 from anychip.runtime.device import Limits, Timings
 from anychip.runtime.executor import Executor
 from anychip.runtime.interop import arguments, write_back
+from anychip.runtime.interop.device_array import DeviceArray
 from anychip.runtime.interop.exchange import Exchange, exchange_for
 
 
@@ -34,6 +36,15 @@ class Method:
         """A call with the flat names of `signature.inputs` and `signature.outputs`, as in .npz files."""
         outputs, _ = self._run(self._arguments.by_name(inputs))
         return {spec.name: output for spec, output in zip(self.signature.outputs, outputs, strict=True)}
+
+    def to_device(self, value: Any) -> DeviceArray:
+        """A copy of an array or a tensor on this method's device. A call that is given one leaves its results there."""
+        executor, array = self._open(), to_numpy(value)
+        if (dtype := short_name(array.dtype)) is None:
+            raise InputError(f"A device cannot hold an array of {array.dtype}.")
+        with executor.guard:
+            buffer = executor.memory.upload(array if array.flags.c_contiguous else array.copy(), dtype)
+        return DeviceArray(executor.device, executor.memory, buffer, dtype)
 
     def __repr__(self) -> str:
         return f"<anychip method {self.entry.name}{self._arguments} on {self.device}, {self.status}>"
@@ -66,7 +77,7 @@ class Method:
         executor, signature = self._open(), self.signature
         if executor.replays and not signature.mutated_inputs and (repeated := executor.repeat(given)):
             return repeated[0], self._arguments.sizes(repeated[1])
-        exchange, specs = exchange_for(executor.memory, given), signature.inputs
+        exchange, specs = exchange_for(executor.device, executor.memory, given), signature.inputs
         inputs, shapes, values = self._conform(exchange, given)
         if signature.mutated_inputs:
             self._arguments.check_apart(given)

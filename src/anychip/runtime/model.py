@@ -12,6 +12,7 @@ from anychip.errors import InputError
 from anychip.runtime.checking.verification import STATUSES
 from anychip.runtime.executor import Executor
 from anychip.runtime.interop import arguments
+from anychip.runtime.interop.device_array import DeviceArray
 from anychip.runtime.method import Method
 
 
@@ -43,6 +44,10 @@ class Model:
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """A call with the flat names of `signature.inputs` and `signature.outputs`, as in .npz files."""
         return self._required_forward().run(inputs)
+
+    def to_device(self, value: Any) -> DeviceArray:
+        """A copy of an array or a tensor on the model's device. A call that is given one leaves its results there."""
+        return next(iter(self.methods.values())).to_device(value)
 
     def reset(self) -> None:
         """Put the state back to its first values."""

@@ -2,8 +2,9 @@
 
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 
-from anychip.artifact.manifest import Entry
+from anychip.artifact.manifest import Entry, Module
 from anychip.core.dtypes import Array
 from anychip.core.program import Signature
 from anychip.errors import DeviceError
@@ -18,13 +19,13 @@ class StateStore:
     A call holds `lock` from `take` until it has copied its results, which may share memory with the state.
     """
 
-    def __init__(self, entries: Sequence[Entry], device: Device, weights: Weights, threads: int | None):
-        owners = {name: entry for entry in entries for name in entry.signature.state}
+    def __init__(self, code: Sequence[tuple[Entry, Module]], device: Device, weights: Weights, threads: int | None):
+        owners = {name: entry for entry, _ in code for name in entry.signature.state}
         self.first = {name: weights.get(entry, name) for name, entry in owners.items()}
         self._dtypes = {name: entry.program.weights[name].dtype for name, entry in owners.items()}
-        self._device, self._threads = device, threads
+        self._open = partial(device.open_for, [module for _, module in code], threads)
         self.lock, self._inherited = threading.RLock(), False
-        self.memory: Memory[Buffer] = device.open(threads)
+        self.memory: Memory[Buffer] = self._open()
         self._buffers: dict[str, Buffer] = {}
         self._addresses: dict[str, int] = {}  # of those that a replay has used
         self._own: set[str] = set()  # those whose memory nothing else has, so that a call may write into it
@@ -102,7 +103,7 @@ class StateStore:
         with self.lock:
             if self._inherited:
                 values = {name: self.memory.download(each, self._dtypes[name]) for name, each in self._buffers.items()}
-                self.memory = self._device.open(self._threads)
+                self.memory = self._open()
                 self._replace({name: self.memory.upload(each, self._dtypes[name]) for name, each in values.items()})
                 self._own, self._inherited = set(values), False
 

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from anychip.core.target import IreeTarget
 from anychip.errors import CompileError
 from anychip.kernels.launch import Launch, Ptx
 from anychip.lowering.codegen import PHASE, rewrite_dispatches
-from anychip.lowering.iree import aliasing, empty_ranges, executables, launch_plan, queueing, spirv, subnormals, weights
+from anychip.lowering.iree import aliasing, empty_ranges, executables, launch_plan, queueing, spirv, standalone, subnormals, weights
 from anychip.lowering.pipeline import OPS_FILE, LoweredProgram
 from anychip.support import processes
 from anychip.support.progress import log
@@ -146,8 +147,16 @@ def _plan(module: Any, lowered: LoweredProgram) -> LaunchPlan | str:
         return PLAIN_PATH
     if lowered.donated and not lowered.workspace:
         return "IREE could not place the step's intermediate values in a workspace"
+    if lowered.target.standalone:
+        return standalone.plan_of(module, lowered.results, lowered.donated, partial(_compile_for_host, lowered))
     early = {name for name, each in lowered.launches.items() if isinstance(each.code, Ptx) and each.code.waits}
     return launch_plan.add_plan(module, lowered.results, lowered.donated, early)
+
+
+def _compile_for_host(lowered: LoweredProgram, source: str) -> bytes:
+    """A module that uses no device."""
+    plain = replace(lowered, target=replace(lowered.target, flags=()), flags=(), workspace=False)
+    return _run(plain, source, "--iree-execution-model=host-only")
 
 
 def _run(lowered: LoweredProgram, source: str, *flags: str) -> bytes:

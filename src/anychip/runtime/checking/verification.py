@@ -76,8 +76,8 @@ def mismatch_in_turn(
 
     def start() -> dict[str, Executor]:
         with device.guard(target):
-            state = StateStore(artifact.methods, device, weights, None)
-        return {x.name: Executor(artifact, x, device, x.module(target), weights, None, state) for x in artifact.methods}
+            state = StateStore(code := [(x, x.module(target)) for x in artifact.methods], device, weights, None)
+        return {x.name: Executor(artifact, x, device, module, weights, None, state) for x, module in code}
 
     executors = again_if_lost(start)
     for number, (name, call) in enumerate(turns):

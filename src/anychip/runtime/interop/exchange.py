@@ -11,9 +11,10 @@ import numpy as np
 from anychip.core.dtypes import FLOATS, NUMPY, is_torch, to_torch, torch_dtype
 from anychip.core.program import TensorSpec
 from anychip.errors import InputError
-from anychip.runtime.device import Buffer, Memory
+from anychip.runtime.device import Buffer, Device, Memory
 from anychip.runtime.interop.arguments import is_mask, on_host, overflow
 from anychip.runtime.interop.conversion import UnrepresentableError, convert_on_device
+from anychip.runtime.interop.device_array import DeviceArray
 from anychip.runtime.interop.dlpack import Capsule, is_usable
 from anychip.weights.layouts import ALIGNMENT
 
@@ -182,10 +183,28 @@ class _OtherOnDevice(Exchange):
         return tensor.like(self._lead)
 
 
-def exchange_for(memory: Memory[Buffer], given: Sequence[Any]) -> Exchange:
+class _DeviceArrays(Exchange):
+    """The exchange for our own arrays. One of another type, or on another device, passes through the host."""
+
+    can_replay = False
+
+    def conform(self, value: Any, spec: TensorSpec) -> Any:
+        in_place = isinstance(value, DeviceArray) and value.buffer_in(self._memory, spec.dtype) is not None
+        return value if in_place else on_host(value, spec)
+
+    def _send(self, array: Any, dtype: str) -> Buffer:
+        if isinstance(array, DeviceArray) and (buffer := array.buffer_in(self._memory, dtype)) is not None:
+            return self._lend(buffer)
+        return self._memory.upload(array, dtype)
+
+    def _receive(self, view: Buffer, dtype: str, copy: bool) -> Any:
+        return DeviceArray(self._lead, self._memory, self._memory.duplicate(view, dtype) if copy else view, dtype)
+
+
+def exchange_for(device: Device, memory: Memory[Buffer], given: Sequence[Any]) -> Exchange:
     """The exchange for these arguments.
 
-    Results go where the first input on a GPU came from, or else to torch if any input is torch's.
+    Results go where the first input on a device came from, or else to torch if any input is torch's.
     """
     lead = None
     for value in given:
@@ -193,6 +212,8 @@ def exchange_for(memory: Memory[Buffer], given: Sequence[Any]) -> Exchange:
             if not value.is_cpu:
                 return _TorchOnDevice(memory, value) if memory.holds(value) else Exchange(memory, value)
             lead = value
+        elif type(value) is DeviceArray:
+            return _DeviceArrays(memory, device)
         elif not memory.mapped and memory.holds(value):
             return _OtherOnDevice(memory, value)
     return Exchange(memory, lead)

@@ -1,5 +1,6 @@
 """IREE's runtime bindings, with types. The classes are protocols and the functions IREE's own, so they are free."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
@@ -87,6 +88,7 @@ class VmVariantList(Protocol):
     def push_ref(self, reference: Reference, /) -> None: ...
     def push_int(self, number: int, /) -> None: ...
     def get_variant(self, position: int, /) -> int: ...
+    def get_as_ref(self, position: int, /) -> VmRef: ...
     def get_as_list(self, position: int, /) -> "VmVariantList": ...
     def get_as_object(self, position: int, kind: Callable[..., T], /) -> T: ...
 
@@ -114,7 +116,7 @@ new_view: Callable[[HalBuffer, Sequence[int], int], HalBufferView] = rt.HalBuffe
 new_fence: Callable[[int], HalFence] = rt.HalFence
 fence_at: Callable[[HalSemaphore, int], HalFence] = rt.HalFence.create_at
 new_list: Callable[[int], VmVariantList] = rt.VmVariantList
-new_instance: Callable[[], VmInstance] = rt.VmInstance
+instance: Callable[[], VmInstance] = functools.cache(rt.VmInstance)
 new_context: Callable[[VmInstance, list[VmModule]], VmContext] = rt.VmContext
 new_index: Callable[[], ParameterIndex] = rt.ParameterIndex
 new_driver: Callable[[str], HalDriver] = _binding.create_hal_driver

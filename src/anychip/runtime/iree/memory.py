@@ -69,6 +69,9 @@ class IreeMemory(Memory[HalBufferView]):
     def trim(self) -> None:
         self._allocator.trim()
 
+    def shares_buffers_with(self, other: Memory[Any]) -> bool:
+        return isinstance(other, IreeMemory) and other.opened is self.opened
+
     def address(self, view: HalBufferView) -> int:
         """A tensor's address, on a device that has a `dlpack_type`."""
         return dlpack.Capsule(self._hal.create_dlpack_capsule(view, *self._dlpack_device)).address

@@ -1,6 +1,5 @@
 """A module's bytecode, started on one of IREE's devices."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
@@ -12,7 +11,6 @@ from anychip.runtime.iree.staging import Timeline
 from anychip.runtime.iree.weights import started
 
 T = TypeVar("T")
-_instance = functools.cache(api.new_instance)
 
 
 class Session:
@@ -20,7 +18,7 @@ class Session:
 
     def __init__(self, opened: OpenDevice, code: Array | bytes, weights: Mapping[str, Array], uploads: bool = False):
         """`uploads` says that the device has to copy the weights. It then shares them with other sessions."""
-        self.opened, instance = opened, _instance()
+        self.opened, instance = opened, api.instance()
         self.program = api.bytecode_module(instance, code)
         self.context, self._residents = started(instance, opened, self.program, weights, uploads)
         self._timeline, self._queued = Timeline(opened.hal), opened.driver.queued

@@ -3,6 +3,7 @@
 Addresses and streams are integers.
 """
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
@@ -36,6 +37,7 @@ class Recorder(ABC):
     """One loaded module and its launch plan, on a device. It is used by one thread at a time, inside the guard."""
 
     stream: int  # the calling thread's own
+    max_buffer_bytes = sys.maxsize
 
     @abstractmethod
     def numbers(self, sizes: Sequence[int]) -> list[int]:
@@ -93,6 +95,6 @@ class Recorder(ABC):
     def synchronize(self, stream: int | None = None) -> None:
         """Wait for one stream, or for all."""
 
-    @abstractmethod
     def torch_stream(self) -> int:
         """PyTorch's current stream on this device. It is asked only if the device's `Memory` holds torch's tensors."""
+        raise NotImplementedError

@@ -5,7 +5,7 @@ The caller keeps the results buffer, in which each output has memory to itself. 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
@@ -65,7 +65,7 @@ class Resolver:
 
     def resolve(self, shapes: Sequence[Sequence[int]], numbers: Sequence[int]) -> ResolvedCall:
         plan, buffers = self._plan, _Buffers(self._plan, numbers, self._handed_over)
-        commands = [found for command in plan.commands if (found := _resolved(command, numbers, buffers))]
+        commands = [found for command in plan.commands if (found := resolved(command, numbers, buffers.locate))]
         places = [buffers.locate(result.place) for result in plan.results]
         extents = [
             tuple(shapes[result.place.buffer] if result.shape is None else (numbers[n] for n in result.shape))
@@ -120,16 +120,16 @@ class _Buffers:
         return Place(buffer, (offset,))
 
 
-def _resolved(command: Command, numbers: Sequence[int], buffers: _Buffers) -> Command | None:
+def resolved(command: Command, numbers: Sequence[int], locate: Callable[[Place], Place]) -> Command | None:
     """The command with its values, or `None` if it does nothing at these sizes."""
     if isinstance(command, Launch):
         x, y, z = command.grid
         if not all(grid := (numbers[x], numbers[y], numbers[z])):
             return None
         constants = tuple([numbers[n] for n in command.constants])
-        return Launch(command.kernel, grid, tuple(map(buffers.locate, command.buffers)), constants, command.early)
+        return Launch(command.kernel, grid, tuple(map(locate, command.buffers)), constants, command.early)
     if not (size := numbers[command.size]):
         return None
     if isinstance(command, Copy):
-        return Copy(buffers.locate(command.source), buffers.locate(command.target), size)
-    return Fill(buffers.locate(command.target), size, numbers[command.pattern])
+        return Copy(locate(command.source), locate(command.target), size)
+    return Fill(locate(command.target), size, numbers[command.pattern])

@@ -39,7 +39,8 @@ class Block:
     def address(self, size: int = 0) -> int:
         if size > self.size or not self.size or (self._shrinks and is_oversized(self.size, size)):
             self.release()
-            self._buffer = self._recorder.allocate([room := with_room(size)], "u8")
+            room = max(size, min(with_room(size), self._recorder.max_buffer_bytes))
+            self._buffer = self._recorder.allocate([room], "u8")
             self.size, self._address = room, self._recorder.address(self._buffer)
         return self._address
 

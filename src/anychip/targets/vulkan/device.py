@@ -1,95 +1,117 @@
-"""The devices that have a Vulkan driver."""
+"""The devices that have a Vulkan driver. anychip runs launch plans there itself, and IREE runs all other modules."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
+from anychip.artifact.launch_plan import PLAN_VERSION
 from anychip.artifact.manifest import Entry, Module
 from anychip.core.dtypes import Array
-from anychip.core.program import TRIP_COUNT_FUNCTION
 from anychip.errors import DeviceError
-from anychip.runtime.device import Device, Guard, Timings
-from anychip.runtime.iree.api import HalBuffer, HalBufferView
+from anychip.runtime.device import Device, DeviceLost, Executable, Guard, Memory
 from anychip.runtime.iree.device import IreeDevice, discover
-from anychip.runtime.iree.executable import IreeExecutable
 from anychip.runtime.iree.guard import IreeGuard
 from anychip.runtime.iree.memory import IreeMemory
-from anychip.runtime.iree.opening import Driver, hal_driver
-from anychip.targets.vulkan import loader
+from anychip.runtime.iree.opening import hal_driver
+from anychip.support import forks
+from anychip.targets.vulkan.driven_by_iree import DRIVER, CountedExecutable, StagedMemory
+from anychip.targets.vulkan.memory import VulkanMemory
+from anychip.targets.vulkan.physical import PhysicalDevice, physical_device
+from anychip.targets.vulkan.queue import Queue
+from anychip.targets.vulkan.recorder import VulkanExecutable
 
-T = TypeVar("T")
-_DRIVER = Driver("vulkan", queued=True, closes_at_exit=True)
 _LAVAPIPE_STEPS = 65_535  # that the loops of one thread may take together
+_SPIN = 5e-3  # seconds. Waking a thread can take longer than a small model runs.
+_opened: dict["VulkanDevice", VulkanMemory] = {}
+_opening = threading.Lock()
 
 
-class _Memory(IreeMemory):
-    def _copy_in(self, data: Array) -> HalBuffer:
-        return self._stager.upload(data)
-
-
-class _Executable(IreeExecutable):
-    """An executable that refuses a call in which lavapipe has cut a loop short."""
-
-    def __init__(self, memory: IreeMemory, entry: Entry, module: Module, code: Array, weights: Mapping[str, Array]):
-        super().__init__(memory, entry, module, code, weights)
-        limited = "llvmpipe" in memory.device.description
-        self._steps = self.session.program.lookup_function(TRIP_COUNT_FUNCTION) if limited else None
-        self._check_steps()
-
-    def wait(self) -> None:
-        self.session.wait()
-        self._check_steps()
-
-    def call(
-        self, operands: Sequence[HalBufferView], shapes: object, meanwhile: Callable[[list[HalBufferView]], T]
-    ) -> tuple[list[HalBufferView], T]:
-        answer = super().call(operands, shapes, meanwhile)
-        self._check_steps()
-        return answer
-
-    def _check_steps(self) -> None:
-        """Check the trip counts of the code that has run since the last check."""
-        if self._steps is not None and (steps := self.session.query(self._steps).get_variant(0)) > _LAVAPIPE_STEPS:
-            raise DeviceError(
-                f"{self.memory.device} ends a thread's loops after {_LAVAPIPE_STEPS:,} steps, and this model needs"
-                f" {steps:,} at these sizes. Use smaller inputs, or another device."
-            )
-
-    def profile(self, operands: Sequence[Array], shapes: object, seconds: float) -> list[Timings]:
-        from anychip.runtime.iree import profiler
-
-        path = hal_driver(_DRIVER).query_available_devices()[self.memory.device.ordinal]["path"]
-        return profiler.profile(self, operands, seconds, [f"--device=vulkan://{path}"], "dispatch-events")
-
-
+@dataclass(frozen=True)
 class VulkanDevice(IreeDevice):
     """One Vulkan physical device."""
 
-    driver = _DRIVER
-    memory_type = _Memory
-    executable_type = _Executable
+    identity: tuple[str, int] = ("", 0)  # the arguments of `physical_device`
+
+    driver = DRIVER
+    memory_type = StagedMemory
     max_cache_bytes = 1 << 30  # the kernels' offsets have 32 bits
 
+    @property
+    def physical(self) -> PhysicalDevice:
+        return physical_device(*self.identity)
+
+    def open_for(self, modules: Sequence[Module], threads: int | None) -> Memory[Any]:
+        if not all(map(_is_planned, modules)):
+            return self.open(threads)
+        with _opening:
+            if self not in _opened:
+                _opened[self] = VulkanMemory(self, Queue(self.physical, 0 if self.emulated else _SPIN))
+            return _opened[self]
+
+    def load(  # type: ignore[override]
+        self, memory: Memory[Any], entry: Entry, module: Module, code: Array, weights: Mapping[str, Array]
+    ) -> Executable[Any]:
+        if isinstance(memory, VulkanMemory):
+            return VulkanExecutable(memory, code, weights, self._check_steps)
+        assert isinstance(memory, IreeMemory)
+        return CountedExecutable(memory, entry, module, code, weights, self._check_steps)
+
+    def _check_steps(self, steps: int) -> None:
+        if steps > _LAVAPIPE_STEPS and "llvmpipe" in self.description:
+            raise DeviceError(
+                f"{self} ends a thread's loops after {_LAVAPIPE_STEPS:,} steps, and this model needs"
+                f" {steps:,} at these sizes. Use smaller inputs, or another device."
+            )
+
     def guard(self, target: str) -> Guard:
-        advice = "Without Resizable BAR, which the firmware turns on, only 256 MB of a card can be used."
-        return IreeGuard(self, self.driver, target, "" if self.emulated else advice)
+        advice = "A model with branches or loops uses only 256 MB of a card that has no Resizable BAR."
+        return _Guard(self, self.driver, target, "" if self.emulated else advice)
 
     def free_bytes(self) -> int:
-        return 0 if self.emulated else loader.free_bytes(self.description)
+        """IREE 3.14 takes only memory that the host sees, so that is all until anychip has opened the device."""
+        return 0 if self.emulated else self.physical.free_bytes(visible=self not in _opened)
 
     def max_buffer_bytes(self) -> int:
         """The size of the largest buffer.
 
         Past it, a shader reads zeros or wraps around. lavapipe states too little, and refuses what is too much.
         """
-        return (1 << 32) - 1 if self.emulated else loader.max_buffer_bytes(self.description)
+        return (1 << 32) - 1 if self.emulated else int(self.physical.limits.maxStorageBufferRange)
+
+
+class _Guard(IreeGuard):
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            super().__exit__(kind, error, traceback)
+        except DeviceLost:
+            _opened.pop(self._device, None)  # type: ignore[call-overload]
+            raise
+
+
+def _is_planned(module: Module) -> bool:
+    return module.plan_version == PLAN_VERSION and not any(site.needs for site in module.sites)
 
 
 def gpus() -> list[Device]:
+    uuids: list[str] = []
+
     def describe(ordinal: int, info: dict[str, Any]) -> Device:
-        report = hal_driver(_DRIVER).dump_device_info(info["device_id"])
-        features = frozenset(re.findall(r"(\w+)=yes", report)) | loader.features(info["name"])
-        return VulkanDevice("vulkan", ordinal, info["name"], features, emulated="\ntype: cpu" in report)
+        report = hal_driver(DRIVER).dump_device_info(info["device_id"])
+        identity = (uuid := info["path"].removeprefix("GPU-")), uuids.count(uuid)
+        uuids.append(uuid)
+        features = frozenset(re.findall(r"(\w+)=yes", report)) | physical_device(*identity).features
+        return VulkanDevice("vulkan", ordinal, info["name"], features, "\ntype: cpu" in report, identity)
 
     advice = "Install the Vulkan loader (libvulkan1) and a Vulkan 1.3 driver; mesa-vulkan-drivers has one for CPUs."
-    return discover(_DRIVER, describe, advice)
+    return discover(DRIVER, describe, advice)
+
+
+def _start_afresh() -> None:
+    global _opening
+    _opened.clear()
+    _opening = threading.Lock()
+
+
+forks.in_child(_start_afresh)

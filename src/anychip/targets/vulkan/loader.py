@@ -1,17 +1,80 @@
-"""Ask the Vulkan loader what IREE's bindings do not say about a device."""
+"""The Vulkan loader, through ctypes: its functions, and the one instance of this process."""
 
 import ctypes
 import functools
 import sys
 from collections.abc import Callable
-from ctypes import addressof, byref, c_void_p
-from typing import TypeVar
+from ctypes import Structure, addressof, byref, c_char_p, c_uint32, c_uint64, c_void_p
+from typing import Any
 
+from anychip.support import forks
 from anychip.targets.vulkan import structs
 
-T = TypeVar("T")
-_API_VERSION = 1 << 22 | 2 << 12  # 1.2
-_MAX_DEVICES = 64
+_API_VERSION = 1 << 22 | 3 << 12  # 1.3
+_ERRORS = {
+    -1: "OUT_OF_HOST_MEMORY",
+    -2: "OUT_OF_DEVICE_MEMORY",
+    -3: "INITIALIZATION_FAILED",
+    -4: "DEVICE_LOST",
+    -7: "EXTENSION_NOT_PRESENT",
+    -8: "FEATURE_NOT_PRESENT",
+    -9: "INCOMPATIBLE_DRIVER",
+    -10: "TOO_MANY_OBJECTS",
+}
+# The parameters of each function: p for a pointer or a handle, w for 32 bits and d for 64. With !, it gives a result.
+_PROTOTYPES = dict(
+    each.split(":")
+    for each in """
+    CreateInstance:ppp! EnumeratePhysicalDevices:ppp! EnumerateDeviceExtensionProperties:pppp!
+    GetPhysicalDeviceProperties2:pp GetPhysicalDeviceFeatures2:pp GetPhysicalDeviceMemoryProperties2:pp
+    GetPhysicalDeviceQueueFamilyProperties:ppp GetPhysicalDeviceCooperativeMatrixPropertiesKHR:ppp!
+    CreateDevice:pppp! GetDeviceQueue:pwwp DeviceWaitIdle:p! QueueSubmit:pwpp!
+    CreateSemaphore:pppp! WaitSemaphores:ppd! GetSemaphoreCounterValue:ppp!
+    CreateBuffer:pppp! DestroyBuffer:ppp GetBufferMemoryRequirements:ppp BindBufferMemory:pppd!
+    AllocateMemory:pppp! FreeMemory:ppp MapMemory:ppddwp!
+    CreateCommandPool:pppp! AllocateCommandBuffers:ppp! FreeCommandBuffers:ppwp BeginCommandBuffer:pp!
+    EndCommandBuffer:p! CmdCopyBuffer:pppwp CmdFillBuffer:ppddw CmdPipelineBarrier:pwwwwpwpwp CmdBindPipeline:pwp
+    CmdBindDescriptorSets:pwpwwpwp CmdPushConstants:ppwwwp CmdDispatch:pwww CmdResetQueryPool:ppww
+    CmdWriteTimestamp:pwpw CreateQueryPool:pppp! DestroyQueryPool:ppp GetQueryPoolResults:ppwwdpdw!
+    CreateShaderModule:pppp! DestroyShaderModule:ppp CreateComputePipelines:ppwppp! DestroyPipeline:ppp
+    CreatePipelineLayout:pppp! CreateDescriptorSetLayout:pppp! CreateDescriptorPool:pppp! DestroyDescriptorPool:ppp
+    AllocateDescriptorSets:ppp! UpdateDescriptorSets:pwpwp""".split()
+)
+_CTYPES = {"p": c_void_p, "w": c_uint32, "d": c_uint64}
+
+
+class VulkanError(RuntimeError):
+    """A function has given an error code."""
+
+    def __init__(self, function: str, code: int):
+        super().__init__(f"vk{function} gave {f'VK_ERROR_{_ERRORS[code]}' if code in _ERRORS else code}")
+        self.is_out_of_memory = code in (-1, -2, -10)
+
+
+class _Functions:
+    """Vulkan's functions, by their names without "vk". Those that give a result raise `VulkanError` for an error."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        find = _library().vkGetInstanceProcAddr
+        find.argtypes, find.restype = (c_void_p, c_char_p), c_void_p
+        address = find(None if name == "CreateInstance" else instance(), f"vk{name}".encode())
+        if not address:
+            raise OSError(f"the Vulkan loader lacks vk{name}")
+        letters, checked, _ = _PROTOTYPES[name].partition("!")
+        function = ctypes.CFUNCTYPE(ctypes.c_int32 if checked else None, *map(_CTYPES.__getitem__, letters))(address)
+        if checked:
+            function.errcheck = functools.partial(_checked, name)  # type: ignore[assignment]
+        setattr(self, name, function)
+        return function
+
+
+def _checked(name: str, code: int, *_: object) -> int:
+    if code < 0:
+        raise VulkanError(name, code)
+    return code
+
+
+vk = _Functions()
 
 
 @functools.cache
@@ -19,55 +82,37 @@ def _library() -> ctypes.CDLL:
     return ctypes.CDLL({"win32": "vulkan-1.dll", "darwin": "libvulkan.1.dylib"}.get(sys.platform, "libvulkan.so.1"))
 
 
-def _on_device(description: str, ask: Callable[[c_void_p, structs.Limits], T], default: T) -> T:
-    """Query one physical device. `ask` gets the device whose name starts the `description`, and its limits."""
-    vulkan, instance, found = _library(), c_void_p(), default
+@functools.cache
+def instance() -> int:
     application = structs.ApplicationInfo(apiVersion=_API_VERSION)
     request = structs.InstanceCreateInfo(pApplicationInfo=addressof(application))
-    if vulkan.vkCreateInstance(byref(request), None, byref(instance)):
-        raise OSError("the Vulkan loader did not start")
-    count, handles = ctypes.c_uint32(_MAX_DEVICES), (c_void_p * _MAX_DEVICES)()
-    vulkan.vkEnumeratePhysicalDevices(instance, byref(count), handles)
-    for handle in map(c_void_p, handles[: count.value]):
-        vulkan.vkGetPhysicalDeviceProperties(handle, byref(properties := structs.Properties()))
-        if description.startswith(properties.deviceName.decode(errors="replace")):
-            found = ask(handle, properties.limits)
-    vulkan.vkDestroyInstance(instance, None)
-    return found
+    return created(vk.CreateInstance, byref(request), None)
 
 
-def features(description: str) -> frozenset[str]:
-    def ask(handle: c_void_p, limits: structs.Limits) -> frozenset[str]:
-        flags, controls = structs.Features(), structs.FloatControlsProperties()
-        _library().vkGetPhysicalDeviceFeatures(handle, byref(flags))
-        _library().vkGetPhysicalDeviceProperties2(handle, byref(structs.Properties2(pNext=addressof(controls))))
-        present = {name: getattr(flags, name) for name in ("shaderFloat64", "shaderInt64", "shaderInt16")}
-        present["shaderSignedZeroInfNanPreserveFloat32"] = controls.shaderSignedZeroInfNanPreserveFloat32
-        present["workgroupsOf256"] = (
-            min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]) >= 256
-        )
-        return frozenset(name for name, value in present.items() if value)
-
-    return _on_device(description, ask, frozenset())
+def created(function: Callable[..., Any], *arguments: object) -> int:
+    """The handle that `function` writes to its last argument."""
+    function(*arguments, byref(handle := c_void_p()))
+    return handle.value or 0
 
 
-@functools.cache
-def max_buffer_bytes(description: str) -> int:
-    return _on_device(description, lambda _, limits: int(limits.maxStorageBufferRange), 1 << 27)
+def listed(function: Callable[..., Any], kind: Any, *arguments: object) -> list[Any]:
+    """The items that `function` enumerates, through its last two arguments."""
+    function(*arguments, byref(count := c_uint32()), None)
+    items = (kind * count.value)(*(kind() for _ in range(count.value)))
+    function(*arguments, byref(count), items)
+    return list(items[: count.value])
 
 
-def free_bytes(description: str) -> int:
-    """The free bytes in the heap of the device's own that IREE uses, or 0 if the driver does not tell."""
+def chained(*parts: Structure) -> Any:
+    """A reference to the first structure, which now leads to the others. The caller keeps them alive."""
+    for part, following in zip(parts, parts[1:], strict=False):
+        part.pNext = addressof(following)
+    return byref(parts[0])
 
-    def ask(handle: c_void_p, _: structs.Limits) -> int:
-        budgets = structs.MemoryBudgetProperties()
-        memory = structs.MemoryProperties2(pNext=addressof(budgets))
-        _library().vkGetPhysicalDeviceMemoryProperties2(handle, byref(memory))
-        own = [
-            kind for kind in memory.memoryTypes[: memory.memoryTypeCount] if kind.propertyFlags & structs.DEVICE_LOCAL
-        ]
-        # IREE 3.14 prefers memory that the host sees too, which without Resizable BAR is a heap of 256 MB.
-        used = [kind for kind in own if kind.propertyFlags & structs.HOST_VISIBLE] or own
-        return int(max((budgets.heapBudget[x.heapIndex] - budgets.heapUsage[x.heapIndex] for x in used), default=0))
 
-    return _on_device(description, ask, 0)
+def _start_afresh() -> None:
+    instance.cache_clear()
+    vars(vk).clear()
+
+
+forks.in_child(_start_afresh)

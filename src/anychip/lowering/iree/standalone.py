@@ -1,0 +1,103 @@
+"""Write a launch plan that needs none of IREE's drivers: it also says how the module starts.
+
+The module is at IREE's stream level, and stays as it is. What the host has to compute goes into a second module.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from iree.compiler import ir
+
+from anychip.artifact.launch_plan import Allocation, Constant, Initializer, LaunchPlan, Place, Standalone, Weight
+from anychip.core.program import TRIP_COUNT_FUNCTION
+from anychip.core.records import replace
+from anychip.lowering.iree.commands import ALLOCATIONS, CommandReader, NoPlan, groups, inside, unknown
+from anychip.lowering.iree.launch_plan import CallReader
+
+_NUMBERS = "plan$initial_numbers"
+_LOAD, _MAP = "stream.cmd.parameter.load", "stream.resource.try_map"
+
+
+def plan_of(module: Any, results: int, donated: int, compile_host: Callable[[str], bytes]) -> LaunchPlan | str:
+    """As `launch_plan.add_plan`. `compile_host` turns the host's module into code."""
+    symbols, ops = ir.SymbolTable(module.operation), list(inside(module.operation))
+    try:
+        call, start = CallReader(symbols, (), checks=True), _InitializerReader(symbols)
+        workspace_size, plan = call.workspace_size(), call.plan(results, donated)
+        initializer = start.read([op for op in ops if op.name == "util.initializer"], list(call.globals))
+    except NoPlan as reason:
+        return str(reason)
+    functions = [call.function(plan.numbers_function), start.function(_NUMBERS), *start.constants]
+    functions += [op.get_asm(use_local_scope=True) for op in ops if _is_for_checks(op)]
+    return replace(plan, standalone=Standalone(compile_host("\n".join(functions)), initializer, workspace_size))
+
+
+def _is_for_checks(op: Any) -> bool:
+    """Whether it is a function that checks sizes or counts trips, or the count itself."""
+    if op.name == "util.global":
+        return "is_mutable" in op.attributes and str(op.attributes["type"]) == "index"
+    if op.name != "util.func":
+        return False
+    name = op.attributes["sym_name"].value
+    return bool(name == TRIP_COUNT_FUNCTION or name.startswith(("count_steps", "check_extents")))
+
+
+class _InitializerReader(CommandReader):
+    def __init__(self, symbols: Any):
+        super().__init__(symbols, (), checks=True)
+        self._buffers: list[Weight | Constant | Allocation] = []
+        self._places: dict[Any, Place] = {}
+        self._stored: dict[str, Place] = {}
+        self.constants: list[str] = []  # a function for each
+
+    def read(self, initializers: list[Any], wanted: list[str]) -> Initializer:
+        commands = []
+        for initializer in initializers:
+            if len(initializer.regions[0].blocks) > 1:
+                raise NoPlan("it has a branch or a loop")
+            for op in list(inside(initializer))[:-1]:
+                if op.name == "util.global.store":
+                    self._stored[str(op.attributes["global"])] = self._place(op.operands[0])
+                elif op.name not in (_LOAD, _MAP, "util.buffer.constant") and not _maps_constant(op):
+                    commands += self._read(op)
+        places = tuple(map(self._global, wanted))
+        return Initializer(_NUMBERS, len(self.numbers), tuple(self._buffers), tuple(commands), places)
+
+    def _global(self, symbol: str) -> Place:
+        if symbol not in self._stored:
+            raise unknown("a global that nothing sets")
+        return self._stored[symbol]
+
+    def _origin(self, resource: Any) -> Place:
+        if getattr(op := resource.owner, "name", None) == "util.global.load":
+            return self._global(str(op.attributes["global"]))
+        if resource not in self._places:
+            buffer, offsets = self._buffer(resource)
+            self._places[resource] = Place(len(self._buffers), tuple(map(self._number, offsets)))
+            self._buffers.append(buffer)
+        return self._places[resource]
+
+    def _buffer(self, resource: Any) -> tuple[Weight | Constant | Allocation, list[Any]]:
+        """What a resource is a part of, and its offset there."""
+        name = getattr(op := resource.owner, "name", "an argument")
+        if name in ALLOCATIONS:
+            return Allocation(self._number(op.operands[0])), []
+        if name == _LOAD:
+            _, keys, offsets, *_ = groups(op)
+            key = keys[resource.result_number].owner.attributes["value"].value
+            return Weight(key), [offsets[resource.result_number]]
+        if not _maps_constant(op):
+            raise unknown(name)
+        data, offset, *_ = op.operands[0].owner.operands
+        function = f"plan$constant{len(self.constants)}"
+        self.constants.append(
+            f"util.func public @{function}() -> !util.buffer {{\n"
+            f"%bytes = util.buffer.constant : !util.buffer = {data.owner.attributes['value']}\n"
+            "util.return %bytes : !util.buffer }"
+        )
+        return Constant(function), [offset]
+
+
+def _maps_constant(op: Any) -> bool:
+    """Whether it is the branch that maps constants into the device's memory, or else copies them there."""
+    return bool(op.name == "scf.if" and getattr(op.operands[0].owner, "name", None) == _MAP)
