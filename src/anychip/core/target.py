@@ -112,8 +112,8 @@ class Target:
         return next((family for family in self.kernels if isinstance(family, TritonChip)), None)
 
     @property
-    def shaders(self) -> bool:
-        return any(isinstance(family, Spirv) for family in self.kernels)
+    def shaders(self) -> Spirv | None:
+        return next((family for family in self.kernels if isinstance(family, Spirv)), None)
 
     @property
     def backend(self) -> str:

@@ -71,6 +71,7 @@ class ShaderCode(Struct, frozen=True, tag="shader"):
     layout: str = field(name="layout")
     threads: int = field(name="threads")
     steps: TripCount = field(name="steps")
+    subgroup: int = field(name="subgroup", default=0)  # the size that it needs, if any
 
 
 KernelCode = VectorCode | Ptx | CodeObject | ShaderCode

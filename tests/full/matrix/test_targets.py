@@ -29,7 +29,7 @@ def everywhere():
 def test_every_target_compiles_without_its_hardware(everywhere, target):
     assert everywhere.main.module(target).notes == ()
     with_kernels = bool(TARGETS[target].vectors) or (target.startswith(("cuda", "rocm")) and target != "cuda:sm_75")
-    wanted = [with_kernels, with_kernels, with_kernels or TARGETS[target].shaders]  # a shader for the attention
+    wanted = [with_kernels, with_kernels, with_kernels or bool(TARGETS[target].shaders)]  # a shader for the attention
     assert [kernel is not None for kernel in kernels(everywhere, target)] == wanted
     if target.startswith("cuda"):  # only Hopper's kernels are assembled beforehand
         assert (b"\x7fELF" in everywhere.code(everywhere.main, target).tobytes()) == (target == "cuda:sm_90")

@@ -1,82 +1,42 @@
 """A shader under construction. It is written like a CPU kernel, in vectors of four f32 values."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from anychip.core.sizes import ceil_div
 from anychip.core.target import VectorUnit
 from anychip.kernels.dsl.function import Function, symbol_of
-from anychip.kernels.dsl.values import INDEX, Index, Type, Value, at_most, where
+from anychip.kernels.dsl.shader_memory import NARROW, Memory
+from anychip.kernels.dsl.values import INDEX, Index, Type, Value, where
 from anychip.kernels.launch import Launch, ShaderCode, Sizes, TripCount
 
-FOUR, SCALAR = Type("f32", 4), Type("f32")
 _ACROSS = 256  # workgroups along the first axis. No axis may have more than 65,535.
-
-
-@dataclass(frozen=True)
-class Memory:
-    """A storage buffer, or shared memory.
-
-    If it is `aligned`, it is read and written four elements at a time, at multiples of four.
-    """
-
-    f: "Shader"
-    name: str
-    element: str
-    aligned: bool
-    shared: int = 0  # items, if it is the workgroup's
-
-    @property
-    def _item(self) -> Type:
-        return Type(self.element, 4 * self.aligned)
-
-    def __str__(self) -> str:
-        if self.shared:
-            return f"memref<{self.shared}x{self._item}, #gpu.address_space<workgroup>>"
-        return f"memref<?x{self._item}, #hal.descriptor_type<storage_buffer>>"
-
-    def load(self, item: Index) -> Value:
-        value = self.f.emit(f"memref.load {self.name}[{self.f.value(item)}] : {self}", self._item)
-        return value.cast("extf", "f32") if self.element in ("f16", "bf16") else value
-
-    def store(self, item: Index, value: Value) -> None:
-        value = value.cast("truncf", self.element) if self.element in ("f16", "bf16") else value
-        self.f.lines.append(f"memref.store {value}, {self.name}[{self.f.value(item)}] : {self}")
-
-    def index(self, item: Index) -> Value:
-        return self.load(item).cast("index_cast", "index")
-
-    def four(self, start: Index, first: Value, count: int) -> Value:
-        """Four elements from number `first` of the `count` at `start`, with zeros past those."""
-        if self.aligned:
-            return self.f.or_zeros(first < count, self.load((at_most(first, count - 4) + start) // 4))
-        places = [first + n for n in range(4)]
-        return self.f.vector([where(n < count, self.load(at_most(n, count - 1) + start), 0.0) for n in places])
-
-    def put_four(self, start: Index, first: Value, count: int, vector: Value) -> None:
-        for n, part in enumerate([vector] if self.aligned else self.f.parts(vector)):
-            with self.f.when(first + n < count):
-                self.store((first + start) // 4 if self.aligned else first + start + n, part)
+_RADIX = 8  # values that a thread combines between two barriers
 
 
 class Shader(Function):
-    """A SPIR-V compute shader under construction."""
+    """A SPIR-V compute shader under construction. With a `subgroup` size, it asks the device for subgroups of that."""
 
-    def __init__(self, sizes: Mapping[str, Any], threads: int) -> None:
+    def __init__(self, sizes: Mapping[str, Any], threads: int, subgroup: int = 0) -> None:
         super().__init__(VectorUnit(lanes=4, registers=0), sizes)
-        self.threads, self._buffers = threads, dict[str, Memory]()
-        self.thread = self.emit("gpu.thread_id x", INDEX)
+        self.threads, self.subgroup, self._buffers = threads, subgroup, dict[str, Memory]()
+        self._exchanges: dict[Type, Memory] = {}
+        if subgroup:  # Vulkan does not say which of its own numbers lie in one subgroup
+            self.thread = self.emit("gpu.subgroup_id : index", INDEX) * subgroup + self.emit("gpu.lane_id", INDEX)
+        else:
+            self.thread = self.emit("gpu.thread_id x", INDEX)
 
-    def buffer(self, name: str, dtype: str, aligned: bool = False) -> Memory:
-        """The inputs, the results, and then any scratch buffer. IREE 3.14 cannot widen a vector of bf16."""
-        element = "i8" if dtype in ("bool", "u8") else dtype
-        self._buffers[name] = Memory(self, self._symbol(name), element, aligned and dtype in ("f32", "f16"))
+    def buffer(self, name: str, dtype: str, alignment: int = 1) -> Memory:
+        """The inputs, the results, and then any scratch buffer. Each access starts at a multiple of `alignment`."""
+        widest = 8 if dtype in NARROW else 4 if dtype in ("f32", "i32") else 1
+        lanes = next(count for count in (widest, min(widest, 4), 1) if alignment % count == 0)
+        self._buffers[name] = Memory(self, self._symbol(name), "i8" if dtype in ("bool", "u8") else dtype, lanes)
         return self._buffers[name]
 
     def shared(self, count: int, vectors: bool = True, element: str = "f32") -> Memory:
-        memory = Memory(self, self.fresh(INDEX).name, element, vectors, count)
+        memory = Memory(self, self.fresh(INDEX).name, element, 4 if vectors else 1, count)
         self.prologue.append(f"{memory.name} = memref.alloc() : {memory}")
         return memory
 
@@ -92,15 +52,43 @@ class Shader(Function):
         with self.when((number := x + y * _ACROSS) < count):
             yield number
 
+    def fold(self, value: Value, combine: Callable[[Value, Value], Value], count: int, apart: int = 1) -> Value:
+        """Combine the values of `count` threads that are `apart`, for each of them. Both are powers of two.
+
+        Every thread of the workgroup must come here.
+        """
+        end = count * apart
+        while apart < min(end, self.subgroup) and value.type.element in ("f32", "i32"):
+            others = [self._shuffled(part, apart) for part in (self.parts(value) if value.type.lanes else [value])]
+            value, apart = combine(value, self.vector(others) if value.type.lanes else others[0]), 2 * apart
+        while apart < end:
+            if (shared := self._exchanges.get(kind := value.type)) is None:
+                shared = self._exchanges[kind] = self.shared(self.threads, bool(kind.lanes), kind.element)
+            radix = min(end // apart, _RADIX)
+            first = self.thread & ~((radix - 1) * apart)
+            shared.store(self.thread, value)
+            self.barrier()
+            value = functools.reduce(combine, [shared.load(first + n * apart) for n in range(radix)])
+            self.barrier()
+            apart *= radix
+        return value
+
+    def _shuffled(self, value: Value, mask: int) -> Value:
+        lanes = self.constant(mask, Type("i32"))
+        return self.emit(f"spirv.GroupNonUniformShuffleXor <Subgroup> {value}, {lanes} : {value.type}, i32", value.type)
+
     def parts(self, vector: Value) -> list[Value]:
-        return [self.emit(f"vector.extract {vector}[{n}] : f32 from {FOUR}", SCALAR) for n in range(4)]
+        return [vector.lane(n) for n in range(vector.type.lanes)]
 
     def vector(self, parts: Sequence[Value]) -> Value:
-        return self.emit(f"vector.from_elements {', '.join(map(str, parts))} : {FOUR}", FOUR)
+        kind = Type(parts[0].type.element, len(parts))
+        return self.emit(f"vector.from_elements {', '.join(map(str, parts))} : {kind}", kind)
 
-    def or_zeros(self, condition: Value, vector: Value) -> Value:
-        """`vector`, or zeros unless `condition` holds. SPIR-V 1.3 cannot choose between vectors by one condition."""
-        return self.vector([where(condition, part, 0.0) for part in self.parts(vector)])
+    def or_zeros(self, condition: Value, value: Value) -> Value:
+        """`value`, or zeros unless `condition` holds. SPIR-V 1.3 cannot choose between vectors by one condition."""
+        if not value.type.lanes:
+            return where(condition, value, 0)
+        return self.vector([where(condition, part, 0) for part in self.parts(value)])
 
     def transposed(self, vectors: Sequence[Value]) -> list[Value]:
         return [self.vector(column) for column in zip(*map(self.parts, vectors), strict=True)]
@@ -129,7 +117,7 @@ class Shader(Function):
         for n, memory in enumerate(self._buffers.values()):
             subspan = f"hal.interface.binding.subspan {layout} binding({n}) alignment(64) offset(%zero)"
             head.append(f"{memory.name} = {subspan} : {memory}{{%unbounded}}")
-        code = ShaderCode("\n".join([*head, *self.prologue, *self.lines]), layout, self.threads, steps)
+        code = ShaderCode("\n".join([*head, *self.prologue, *self.lines]), layout, self.threads, steps, self.subgroup)
         name = symbol_of(f"shader.{kernel}", code.text)
 
         def grid(sizes: Sizes) -> tuple[Any, Any, Any]:

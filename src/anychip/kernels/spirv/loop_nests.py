@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from anychip.core.shapes import Dim, Product, parts, product, quotient, value_of
@@ -10,7 +11,7 @@ from anychip.core.sizes import ceil_div, power_of_two
 from anychip.core.target import Spirv
 from anychip.errors import RefusalError
 from anychip.kernels.dsl.pointwise import held_as
-from anychip.kernels.dsl.shader import Memory, Shader
+from anychip.kernels.dsl.shader import Shader
 from anychip.kernels.dsl.values import Index as Scalar
 from anychip.kernels.dsl.values import Type, Value, at_most, where
 from anychip.kernels.launch import MAX_EXTENT, TOO_MANY_ELEMENTS, Launch, Sizes, TripCount
@@ -25,13 +26,13 @@ _ABREAST = 8  # threads along a line of a transposition, so that both its reads 
 _UNROLLED_WORK = 640  # instructions of a thread's elements together
 
 
-def generate(nest: LoopNest, _: Spirv) -> Launch:
+def generate(nest: LoopNest, family: Spirv) -> Launch:
     names, writer = size_arguments(nest), _Reductions if nest.reductions else _Stores
     sizes: dict[str, Dim] = {argument: Product(1, (name,)) for name, argument in names.items()}
     lengths = list(dict.fromkeys(span.count for span in nest.spans if not isinstance(span.count, int)))
     counted = {f"length{n}": count for n, count in enumerate(lengths)}
     sizes |= counted | {f"extent{n}": extent for n, extent in enumerate(_extents(nest, writer.threads(nest)))}
-    f = Shader(sizes, _THREADS)
+    f = Shader(sizes, _THREADS, family.subgroup if nest.reductions else 0)
     for name in sizes:  # the host checks all that it passes
         f.size(name)
     written = writer(f, nest, names)
@@ -122,7 +123,7 @@ class _Reductions:
 
     def __init__(self, f: Shader, nest: LoopNest, names: dict[str, str]):
         self._f, self._nest, self._lanes = f, nest, self.lanes(nest)
-        self.values, self._shared = NestValues(f, nest, names, ()), dict[str, Memory]()
+        self.values = NestValues(f, nest, names, ())
         self._apart = _THREADS // self._lanes if nest.across else 1  # threads between two that share a row
         self.config = f"{self._lanes} threads to a row"
 
@@ -153,7 +154,8 @@ class _Reductions:
         )
         _enter(values, nest.rows.loops, at_most(row, count - 1))
         for reduction in nest.reductions:
-            values.remember(reduction, self._joined(reduction, self._own_part(reduction)))
+            joining = partial(combine, COMBINING[reduction.combiner])
+            values.remember(reduction, f.fold(self._own_part(reduction), joining, self._lanes, self._apart))
         with f.when(row < count):
             with f.when(self._lane.equals(0)), values.inside():
                 for store in nest.row_stores:
@@ -190,23 +192,6 @@ class _Reductions:
             total = combine("add", high, low)
             halves[:] = total, where(abs(total) < math.inf, combine("sub", low, combine("sub", total, high)), 0.0)
         return combine("add", *halves)
-
-    def _joined(self, reduction: Reduction, part: Value) -> Value:
-        """The parts of a row's threads, combined in a tree."""
-        f, element = self._f, part.type.element
-        if self._lanes == 1:
-            return part
-        shared = self._shared[element] = self._shared.get(element) or f.shared(_THREADS, False, element)
-        shared.store(f.thread, part)
-        for level in reversed(range(self._lanes.bit_length() - 1)):
-            f.barrier()
-            with f.when(self._lane < 1 << level):
-                pair = (shared.load(f.thread + offset) for offset in (0, self._apart << level))
-                shared.store(f.thread, combine(COMBINING[reduction.combiner], *pair))
-        f.barrier()
-        total = shared.load(f.thread - self._lane * self._apart)
-        f.barrier()
-        return total
 
 
 GENERATOR = Generator(generate, lambda family: True, tasks=_TASKS, task_elements=8192, lanes=32, cheap=12)

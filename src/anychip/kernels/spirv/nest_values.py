@@ -7,10 +7,12 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from anychip.core.dtypes import FLOATS
 from anychip.core.shapes import Dim
 from anychip.kernels.dsl import native, pointwise
 from anychip.kernels.dsl.pointwise import held_as
-from anychip.kernels.dsl.shader import Memory, Shader
+from anychip.kernels.dsl.shader import Shader
+from anychip.kernels.dsl.shader_memory import Memory
 from anychip.kernels.dsl.values import Index as Scalar
 from anychip.kernels.dsl.values import Type, Value, intrinsic
 from anychip.kernels.loops.indices import ONE, Atom, Index, Lookup, Loop
@@ -59,12 +61,16 @@ class NestValues:
         self._f, self._sizes, self._unrolled = f, sizes, unrolled
         self.turn: dict[Loop, int] = dict.fromkeys(unrolled, 0)
         self._known: dict[object, Any] = {}
+
+        def buffer(name: str, dtype: str, by_four: bool) -> Memory:
+            return f.buffer(name, dtype, 4 if by_four and dtype in FLOATS else 1)
+
         self._inputs = [
-            f.buffer(f"in{n}", dtype, all(self._vector_loop(load) for load in nest.loads if load.buffer == n))
+            buffer(f"in{n}", dtype, all(self._vector_loop(load) for load in nest.loads if load.buffer == n))
             for n, dtype in enumerate(nest.inputs)
         ]
         self.results = {
-            store: f.buffer(f"out{n}", store.dtype, bool(vector_loop(store.index, unrolled)))
+            store: buffer(f"out{n}", store.dtype, bool(vector_loop(store.index, unrolled)))
             for n, store in enumerate(nest.stores)
         }
 

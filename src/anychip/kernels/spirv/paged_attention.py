@@ -1,45 +1,42 @@
-"""Attention to a paged KV cache, with a workgroup for each head of 32 tokens."""
+"""Attention to a paged KV cache. Spans of several tokens take flash attention's way, and lone tokens their own."""
 
 import math
 
 from anychip.core.paging import PAGE, SPAN
+from anychip.core.records import replace
+from anychip.core.sizes import ceil_div
 from anychip.core.target import Spirv
 from anychip.kernels.dsl.shader import Shader
 from anychip.kernels.dsl.values import Value
 from anychip.kernels.features import FLOATS
-from anychip.kernels.launch import (
-    Declined,
-    Launch,
-    TripCount,
-    decline_attention,
-)
+from anychip.kernels.launch import Declined, Launch, TripCount, decline_attention
 from anychip.kernels.registry import register
 from anychip.kernels.sites import PagedAttention
-from anychip.kernels.spirv.attention import (
-    BLOCK,
-    MAX_VALUE_SIZE,
-    SIDE,
-    Head,
-    attend,
-    row_start,
-    steps_by_block,
-    strided,
-)
+from anychip.kernels.spirv.attention import MAX_VALUE_SIZE, walk_for
+from anychip.kernels.spirv.decode_attention import join_parts, split_keys
+from anychip.kernels.spirv.heads import Head
+from anychip.kernels.spirv.pages import cached_row
+from anychip.kernels.spirv.strides import row_start, strided
 
 
-@register(PagedAttention, "spirv", supports=[FLOATS, "window", "softcap"])
-def paged_attention(site: PagedAttention, _: Spirv) -> Launch | Declined:
+def _stages(site: PagedAttention, _: Spirv) -> list[PagedAttention]:
+    return [replace(site, stage=stage) for stage in ("parts", "join", "spans")]
+
+
+@register(PagedAttention, "spirv", supports=[FLOATS, "window", "softcap", "stage=parts|join|spans"], split=_stages)
+def paged_attention(site: PagedAttention, family: Spirv) -> Launch | Declined:
     if declined := decline_attention(site.unpaged(), math.inf, MAX_VALUE_SIZE):
         return declined
-    f, width, blocks = Shader(site.sizes, SIDE * SIDE), site.head_size, SPAN // BLOCK
-    q, cache = strided(f, site, "q", width), f.buffer("cache", site.dtype, width % 4 == 0)
-    positions, starts, table, spans = (
-        f.buffer(name, "i32", False) for name in ("positions", "starts", "table", "span_list")
-    )
-    buffers = {"q": q, "k": cache, "v": cache, "out": f.buffer("out", site.dtype, width % 4 == 0)}
+    if site.stage != "spans":
+        return split_keys(site, family) if site.stage == "parts" else join_parts(site)
+    walk, width = walk_for(site.unpaged(), family), site.head_size
+    f, blocks, alignment = Shader(site.sizes, walk.threads, walk.subgroup), ceil_div(SPAN, walk.queries), math.gcd(width, walk.run)
+    q, cache = strided(f, site, "q", width, walk.run), f.buffer("cache", site.dtype, alignment)
+    positions, starts, table, spans = (f.buffer(name, "i32") for name in ("positions", "starts", "table", "span_list"))
+    buffers = {"q": q, "k": cache, "v": cache, "out": f.buffer("out", site.dtype, alignment)}
 
     with f.workgroup(f.value(f.size("spans")) * (blocks * site.heads)) as tile:
-        top, head, span = tile % blocks * BLOCK, tile // blocks % site.heads, tile // blocks // site.heads
+        top, head, span = tile % blocks * walk.queries, tile // blocks % site.heads, tile // blocks // site.heads
         first, queries = spans.index(2 * span), spans.index(2 * span + 1)
         lead, pages = positions.index(first), starts.index(first)
 
@@ -48,13 +45,13 @@ def paged_attention(site: PagedAttention, _: Spirv) -> Launch | Declined:
                 return row_start(f, name, 0, head, first + row)
             if name == "out":
                 return ((first + row) * site.heads + head) * width
-            half = table.index(pages + row // PAGE) * 2 + int(name == "v")
-            return ((half * site.kv_heads + head // (site.heads // site.kv_heads)) * PAGE + row % PAGE) * width
+            return cached_row(table, pages, site.kv_heads, name, head // (site.heads // site.kv_heads), row) * width
 
-        with f.when(top < queries):
-            attend(f, site.unpaged(), Head(buffers, start, queries, lead + queries, lead, site.softcap), top)
+        with f.when((top < queries) & (queries > 1)):
+            walk.attend(Head(f, site.unpaged(), buffers, start, queries, lead + queries, lead, site.softcap), top)
 
     f.size("entries")  # which bound the keys
-    by_block = steps_by_block(site.unpaged())
-    steps = TripCount(2 * by_block, "entries", by_block, BLOCK // PAGE)
-    return f.finish("paged_attention", "32x32", lambda n: n["spans"] * (blocks * site.heads), steps)
+    steps = TripCount(2 * walk.steps, "entries", walk.steps, walk.keys // PAGE)
+    return f.finish(
+        f"paged_{walk.kernel}", walk.config, lambda n: (n["tokens"] > n["spans"]) * n["spans"] * (blocks * site.heads), steps
+    )

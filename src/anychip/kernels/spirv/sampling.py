@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 
 from anychip.core.paging import CHOICE, MAX_TOP_LOGPROBS, SETTINGS
-from anychip.core.sizes import ceil_div
+from anychip.core.sizes import ceil_div, power_of_two
 from anychip.core.target import Spirv
 from anychip.kernels.dsl.native import exp
 from anychip.kernels.dsl.sampling import MAX_DRAWS, RowWorkers, edited, sample_row
@@ -18,17 +18,18 @@ from anychip.kernels.launch import (
 from anychip.kernels.registry import register
 from anychip.kernels.sites import Sampling
 
-_THREADS, _UNROLLED = 128, 8
+_UNROLLED = 8
 
 
 @register(Sampling, "spirv", supports=[FLOATS])
-def sampling(site: Sampling, _: Spirv) -> Launch:
-    f = Shader(site.sizes, _THREADS)
+def sampling(site: Sampling, family: Spirv) -> Launch:
+    threads = min(max(power_of_two(site.vocabulary // _UNROLLED), 128), family.max_threads)
+    f = Shader(site.sizes, threads, family.subgroup)
     with f.workgroup(f.size("rows")) as row:
         sample_row(_Threads(f, site, row))
     # Each branch and loop counts once more, with no lane active.
     passes = 12 + 2 * (33 + 3 * MAX_DRAWS) + MAX_TOP_LOGPROBS
-    steps = TripCount(passes * (ceil_div(site.vocabulary, _THREADS * _UNROLLED) + 4))
+    steps = TripCount(passes * (ceil_div(site.vocabulary, threads * _UNROLLED) + 4))
     config = "a workgroup for each row"
     return f.finish("sampling", config, lambda n: n["rows"], steps, lambda n: n["rows"] * (4 * site.vocabulary))
 
@@ -38,14 +39,14 @@ class _Threads(RowWorkers):
     lanes = 0
 
     def __init__(self, f: Shader, site: Sampling, row: Value) -> None:
-        self.f, self._row, self._count, self._shared = f, row, site.vocabulary, f.shared(_THREADS, vectors=False)
-        logits = f.buffer("logits", site.dtype, False)
-        self._settings, self._edits, self._out = (f.buffer(name, "i32", False) for name in ("settings", "edits", "out"))
-        self._rows = logits, f.buffer("scores", "f32", False)
+        self.f, self._row, self._count = f, row, site.vocabulary
+        logits = f.buffer("logits", site.dtype)
+        self._settings, self._edits, self._out = (f.buffer(name, "i32") for name in ("settings", "edits", "out"))
+        self._rows = logits, f.buffer("scores", "f32")
 
     def _tokens(self, carry: list[Value]) -> Iterator[Value]:
-        for first in self.f.range(0, self._count, _THREADS * _UNROLLED, carry):
-            for step in range(0, min(_THREADS * _UNROLLED, self._count), _THREADS):
+        for first in self.f.range(0, self._count, self.f.threads * _UNROLLED, carry):
+            for step in range(0, min(self.f.threads * _UNROLLED, self._count), self.f.threads):
                 yield first + self.f.thread + step
 
     def sweep(self, edited: bool, carry: list[Value]) -> Iterator[tuple[Value, Value]]:
@@ -54,15 +55,7 @@ class _Threads(RowWorkers):
             yield where(token < self._count, value, -math.inf), token.cast("index_cast", "i32")
 
     def fold(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
-        """Reduce across the workgroup. Tokens pass through shared memory as floats, which hold them exactly."""
-        f, whole = self.f, not value.type.is_float
-        value = at_most(value, 2**24).cast("sitofp", "f32") if whole else value
-        for reach in (64, 32, 16, 8, 4, 2, 1):
-            self._shared.store(f.thread, value)
-            f.barrier()
-            value = combine(self._shared.load(f.thread & ~reach), self._shared.load(f.thread | reach))
-            f.barrier()
-        return value.cast("fptosi", "i32") if whole else value
+        return self.f.fold(value, combine, self.f.threads)
 
     def at(self, edited: bool, token: Value) -> Value:
         return self._rows[edited].load(self._row * self._count + token)
@@ -73,7 +66,7 @@ class _Threads(RowWorkers):
             with f.when(token < self._count):
                 scores.store(self._row * self._count + token, self.at(False, token))
         f.barrier(buffers=True)
-        for number in f.range(first + f.thread, first + count, _THREADS):
+        for number in f.range(first + f.thread, first + count, self.f.threads):
             token, divisor, addend = self._edits.index(3 * number), *(self._edits.load(3 * number + n) for n in (1, 2))
             scores.store(self._row * self._count + token, edited(self.at(True, token), divisor, addend))
         f.barrier(buffers=True)

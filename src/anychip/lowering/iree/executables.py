@@ -40,6 +40,7 @@ def declare(launch: Launch, hollow: bool = False, translation: str = "") -> str:
         }}"""
     if isinstance(code, ShaderCode):
         info = re.sub(r"workgroup_size = \[\d+", f"workgroup_size = [{code.threads}", translation)
+        info = f"{info.removesuffix('>')} subgroup_size = {code.subgroup}>" if code.subgroup else info
         return f"""hal.executable.source private @{name} {{
           hal.executable.export public @{name} ordinal(0) {code.layout} count(%device: !hal.device, {_GRID}) {_COUNT} {{
             hal.return %x, %y, %z : index, index, index

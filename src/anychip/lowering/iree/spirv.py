@@ -3,6 +3,9 @@
 import re
 import struct
 
+from anychip.core.target import Target, matrix_feature
+from anychip.kernels.dsl.matrices import BF16_MARK
+
 PHASE = "executable-targets"  # the last at which shaders are MLIR
 
 # A SPIR-V module starts with its magic number and four more words, and then lists its capabilities.
@@ -16,15 +19,46 @@ _FEATURES = {
     4433: "storageBuffer16BitAccess",
     4448: "storageBuffer8BitAccess",
     4466: "shaderSignedZeroInfNanPreserveFloat32",
+    5345: "vulkanMemoryModel",
+    6019: "shaderIntegerDotProduct",
+    6022: "cooperativeMatrix",
 }
+_BF16_MATRICES = 5118
 _NEEDS = re.compile(r"(spirv\.module Logical \w+ requires #spirv\.vce<v[\d.]+, \[[^\]]*)\], \[([^\]]*)\]")
 _ENTRY = re.compile(r"spirv\.ExecutionMode (@\S+) \"LocalSize\"")
 _SUM = re.compile(r"(%\w+) = spirv\.F(Add|Sub) (%[\w.+-]+), %[\w.+-]+(?= : )")
 
 
-def features(code: bytes) -> frozenset[str]:
+def features(code: bytes, target: Target) -> frozenset[str]:
     used = {capability for head in _HEAD.findall(code) for _, capability in struct.iter_unpack("<II", head)}
-    return frozenset(_FEATURES[capability] for capability in used & _FEATURES.keys())
+    tiles = [target.shaders.tile] if target.shaders and _BF16_MATRICES in used else []
+    named = [_FEATURES[capability] for capability in used & _FEATURES.keys()]
+    return frozenset([*named, *(matrix_feature(tile, "bf16") for tile in tiles)])
+
+
+def complete_matrices(source: str) -> str:
+    """Declare what IREE 3.14 leaves out for a target with cooperative matrices, whose shaders are SPIR-V 1.6."""
+    return "spirv.module".join(map(_completed, source.split("spirv.module")))
+
+
+def _completed(text: str) -> str:
+    """One shader. Matrices need Vulkan's memory model, in which a barrier orders only accesses that say so."""
+    model, capabilities, extensions = "GLSL450", ["GroupNonUniform"], []
+    if "!spirv.coopmatrix<" in text:
+        model, capabilities = "Vulkan", [*capabilities, "VulkanMemoryModel"]
+        text = re.sub(r'(spirv\.(?:Load|Store) "Workgroup" [^:\[]*?) :', r'\1 ["NonPrivatePointer"] :', text)
+        text = re.sub(r"(CooperativeMatrix(?:Load|Store) [^:]*Major>) :", r"\1, <NonPrivatePointer> :", text)
+        text = text.replace("Release|WorkgroupMemory>", "Release|WorkgroupMemory|MakeAvailable|MakeVisible>")
+    if (entry := _ENTRY.search(text)) and BF16_MARK in entry[1]:
+        capabilities, extensions = [*capabilities, "BFloat16TypeKHR", "BFloat16CooperativeMatrixKHR"], ["SPV_KHR_bfloat16"]
+        text = re.sub(r"(!spirv\.coopmatrix<\d+x\d+x)f16", r"\1bf16", text)
+
+    def declared(match: re.Match[str]) -> str:
+        both = zip(match.groups(), (capabilities, extensions), strict=True)
+        lists = (", ".join(dict.fromkeys([*re.findall(r"\w+", old), *new])) for old, new in both)
+        return " Logical {} requires #spirv.vce<v1.6, [{}], [{}]".format(model, *lists)
+
+    return re.sub(r"^ Logical GLSL450 requires #spirv\.vce<v[\d.]+, \[([^\]]*)\], \[([^\]]*)\]", declared, text)
 
 
 def preserve_special_values(source: str) -> str:

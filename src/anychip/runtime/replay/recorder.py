@@ -38,6 +38,7 @@ class Recorder(ABC):
 
     stream: int  # the calling thread's own
     max_buffer_bytes = sys.maxsize
+    limits_loops = False  # `numbers` refuses sizes at which the device would cut a loop short
 
     @abstractmethod
     def numbers(self, sizes: Sequence[int]) -> list[int]:

@@ -32,9 +32,9 @@ def padded_sizes(batch: Batch) -> tuple[int, int, int]:
     return rounded(max(len(batch.tokens), spans + 1, 16), 4), spans, rounded(max(len(batch.rows), 8), 1)
 
 
-def _shapes(tokens: int, spans: int, rows: int) -> dict[str, list[int]]:
+def _shapes(tokens: int, spans: int, rows: int, entries: int) -> dict[str, list[int]]:
     """The inputs' shapes, by name. No launch depends on the number of edits, or on the table's length."""
-    first = {"tokens": tokens, "spans": spans, "rows": rows, "edits": 1, "entries": 1, "previous": paging.MAX_ROWS}
+    first = {"tokens": tokens, "spans": spans, "rows": rows, "edits": 1, "entries": entries, "previous": paging.MAX_ROWS}
     return {name: [first[size], *others] for name, (size, others) in paging.INPUTS.items()}
 
 
@@ -88,7 +88,8 @@ class StepReplayer:
         self._turns.reverse()
         turn = self._turns[0]
         turn.done.wait()
-        shapes = _shapes(*(sizes := padded_sizes(batch)))
+        entries = round_up(len(batch.table), _WORDS) if recorder.limits_loops else 1  # which bound attention's loops
+        shapes = _shapes(*(sizes := (*padded_sizes(batch), entries)))
         if (recording := runner.find(sizes)) is None:
             caches = {self._names.index(name): cache for name, cache in self._caches.items()}
             inputs = [shapes.get(name) or self._caches[name].shape for name in self._names]

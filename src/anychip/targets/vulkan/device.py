@@ -9,11 +9,9 @@ from typing import Any
 from anychip.artifact.launch_plan import PLAN_VERSION
 from anychip.artifact.manifest import Entry, Module
 from anychip.core.dtypes import Array
-from anychip.errors import DeviceError
 from anychip.runtime.device import Device, DeviceLost, Executable, Guard, Memory
 from anychip.runtime.iree.device import IreeDevice, discover
 from anychip.runtime.iree.guard import IreeGuard
-from anychip.runtime.iree.memory import IreeMemory
 from anychip.runtime.iree.opening import hal_driver
 from anychip.support import forks
 from anychip.targets.vulkan.driven_by_iree import DRIVER, CountedExecutable, StagedMemory
@@ -22,7 +20,6 @@ from anychip.targets.vulkan.physical import PhysicalDevice, physical_device
 from anychip.targets.vulkan.queue import Queue
 from anychip.targets.vulkan.recorder import VulkanExecutable
 
-_LAVAPIPE_STEPS = 65_535  # that the loops of one thread may take together
 _SPIN = 5e-3  # seconds. Waking a thread can take longer than a small model runs.
 _opened: dict["VulkanDevice", VulkanMemory] = {}
 _opening = threading.Lock()
@@ -36,6 +33,7 @@ class VulkanDevice(IreeDevice):
 
     driver = DRIVER
     memory_type = StagedMemory
+    executable_type = CountedExecutable
     max_cache_bytes = 1 << 30  # the kernels' offsets have 32 bits
 
     @property
@@ -54,16 +52,8 @@ class VulkanDevice(IreeDevice):
         self, memory: Memory[Any], entry: Entry, module: Module, code: Array, weights: Mapping[str, Array]
     ) -> Executable[Any]:
         if isinstance(memory, VulkanMemory):
-            return VulkanExecutable(memory, code, weights, self._check_steps)
-        assert isinstance(memory, IreeMemory)
-        return CountedExecutable(memory, entry, module, code, weights, self._check_steps)
-
-    def _check_steps(self, steps: int) -> None:
-        if steps > _LAVAPIPE_STEPS and "llvmpipe" in self.description:
-            raise DeviceError(
-                f"{self} ends a thread's loops after {_LAVAPIPE_STEPS:,} steps, and this model needs"
-                f" {steps:,} at these sizes. Use smaller inputs, or another device."
-            )
+            return VulkanExecutable(memory, code, weights)
+        return super().load(memory, entry, module, code, weights)
 
     def guard(self, target: str) -> Guard:
         advice = "A model with branches or loops uses only 256 MB of a card that has no Resizable BAR."

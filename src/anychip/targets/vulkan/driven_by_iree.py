@@ -11,6 +11,7 @@ from anychip.runtime.iree.api import HalBuffer, HalBufferView
 from anychip.runtime.iree.executable import IreeExecutable
 from anychip.runtime.iree.memory import IreeMemory
 from anychip.runtime.iree.opening import Driver, hal_driver
+from anychip.targets.vulkan.loop_limit import check_steps, limits_loops
 
 T = TypeVar("T")
 DRIVER = Driver("vulkan", queued=True, closes_at_exit=True)
@@ -24,19 +25,11 @@ class StagedMemory(IreeMemory):
 
 
 class CountedExecutable(IreeExecutable):
-    """An executable that has `check_steps` see the most loop steps of a thread, after each call."""
+    """An executable that refuses a call in which lavapipe has cut a loop short."""
 
-    def __init__(
-        self,
-        memory: IreeMemory,
-        entry: Entry,
-        module: Module,
-        code: Array,
-        weights: Mapping[str, Array],
-        check_steps: Callable[[int], None],
-    ):
+    def __init__(self, memory: IreeMemory, entry: Entry, module: Module, code: Array, weights: Mapping[str, Array]):
         super().__init__(memory, entry, module, code, weights)
-        self._steps, self._check = self.session.program.lookup_function(TRIP_COUNT_FUNCTION), check_steps
+        self._steps = self.session.program.lookup_function(TRIP_COUNT_FUNCTION) if limits_loops(memory.device) else None
         self._check_steps()
 
     def wait(self) -> None:
@@ -52,7 +45,7 @@ class CountedExecutable(IreeExecutable):
 
     def _check_steps(self) -> None:
         if self._steps is not None:
-            self._check(self.session.query(self._steps).get_variant(0))
+            check_steps(self.memory.device, self.session.query(self._steps).get_variant(0))
 
     def profile(self, operands: Sequence[Array], shapes: object, seconds: float) -> list[Timings]:
         from anychip.runtime.iree import profiler

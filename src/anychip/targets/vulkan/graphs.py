@@ -127,8 +127,8 @@ class Graph:
         if count:
             constants = (c_uint32 * count)(*launch.constants)
             vk.CmdPushConstants(commands, pipeline.layout, COMPUTE_STAGE, 0, 4 * count, constants)
-        vk.CmdDispatch(commands, *launch.grid)
         barrier(commands)
+        vk.CmdDispatch(commands, *launch.grid)
 
     def _fill(self, commands: int, address: int, size: int, pattern: int) -> None:
         """Vulkan fills whole words. The bytes before and after those are copied from a word at address 0."""
@@ -138,7 +138,7 @@ class Graph:
         edges = [(start, stop - start) for start, stop in ((address, first), (last, end)) if stop > start]
         for start, length in [(first, last - first)] * (last > first) + [(0, 4)] * bool(edges):
             allocation, offset = self._memory.allocator.locate(start)
-            vk.CmdFillBuffer(commands, allocation.buffer, offset, length, pattern)
             barrier(commands)
+            vk.CmdFillBuffer(commands, allocation.buffer, offset, length, pattern)
         for start, length in edges:
             self._memory.record_copy(commands, start, 0, length)

@@ -11,11 +11,12 @@ from anychip.support import forks
 from anychip.targets.vulkan import structs
 
 _API_VERSION = 1 << 22 | 3 << 12  # 1.3
+DEVICE_LOST = -4
 _ERRORS = {
     -1: "OUT_OF_HOST_MEMORY",
     -2: "OUT_OF_DEVICE_MEMORY",
     -3: "INITIALIZATION_FAILED",
-    -4: "DEVICE_LOST",
+    DEVICE_LOST: "DEVICE_LOST",
     -7: "EXTENSION_NOT_PRESENT",
     -8: "FEATURE_NOT_PRESENT",
     -9: "INCOMPATIBLE_DRIVER",

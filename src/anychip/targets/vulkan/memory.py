@@ -67,8 +67,8 @@ class VulkanMemory(Memory[VulkanBuffer]):
         if zeros and buffer.size:
             with self.queue:
                 allocation, offset = self.allocator.locate(buffer.address)
-                vk.CmdFillBuffer(self.queue.commands(), allocation.buffer, offset, round_up(buffer.size, 4), 0)
-                barrier(self.queue.commands())
+                barrier(commands := self.queue.commands())
+                vk.CmdFillBuffer(commands, allocation.buffer, offset, round_up(buffer.size, 4), 0)
         return buffer
 
     def duplicate(self, buffer: VulkanBuffer, dtype: str) -> VulkanBuffer:
@@ -122,5 +122,5 @@ class VulkanMemory(Memory[VulkanBuffer]):
 
 
 def _copy(commands: int, target: int, end: int, source: int, start: int, size: int) -> None:
-    vk.CmdCopyBuffer(commands, source, target, 1, byref(structs.BufferCopy(start, end, size)))
     barrier(commands)
+    vk.CmdCopyBuffer(commands, source, target, 1, byref(structs.BufferCopy(start, end, size)))

@@ -7,11 +7,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from ctypes import addressof, byref, c_char_p, c_float, c_uint64, c_void_p
 from functools import partial
 
 from anychip.targets.vulkan import structs
-from anychip.targets.vulkan.loader import chained, created, vk
+from anychip.targets.vulkan.loader import DEVICE_LOST, VulkanError, chained, created, vk
 from anychip.targets.vulkan.physical import PhysicalDevice
 
 _RESETTABLE, _ONE_TIME, _SIMULTANEOUS, _TIMELINE = 2, 1, 4, 1
@@ -51,7 +52,7 @@ class Queue:
         self._pool = self.create(vk.CreateCommandPool, pool)
         timeline = structs.SemaphoreTypeCreateInfo(semaphoreType=_TIMELINE)
         self._semaphore = c_void_p(self.create(vk.CreateSemaphore, structs.SemaphoreCreateInfo(), timeline))
-        self._lock, self._submitted, self._passed = threading.Lock(), 0, 0
+        self._lock, self._submitted, self._passed, self._is_lost = threading.Lock(), 0, 0, False
         self._open, self._batch, self._spare = 0, list[int](), list[int]()
         self._due: deque[tuple[int, Callable[[], object]]] = deque()
         self._released: deque[Callable[[], object]] = deque()
@@ -85,7 +86,7 @@ class Queue:
         vk.FreeCommandBuffers(self.device, self._pool, 1, byref(c_void_p(commands)))
 
     def commands(self) -> int:
-        """The command buffer for what is to run next, once. Each command needs a `barrier` after it."""
+        """The command buffer for what is to run next, once. Each command needs a `barrier` before it."""
         self._open = self._open or self.begin(reusable=False)
         return self._open
 
@@ -103,7 +104,11 @@ class Queue:
             request.pCommandBuffers, request.pSignalSemaphores = addressof(batch), addressof(self._semaphore)
             values.pSignalSemaphoreValues = addressof(tick)
             self._batch, self._submitted = [], tick.value
-            vk.QueueSubmit(self._queue, 1, chained(request, values), None)
+            try:
+                vk.QueueSubmit(self._queue, 1, chained(request, values), None)
+            except VulkanError:
+                self._is_lost = True  # with the batch went commands that other callers rely on
+                raise
         return self._submitted
 
     def after(self, action: Callable[[], object]) -> None:
@@ -144,6 +149,8 @@ class Queue:
             self._batch.append(commands)
 
     def _block(self, tick: int) -> None:
+        if self._is_lost:
+            raise VulkanError("QueueSubmit", DEVICE_LOST)
         value, deadline = c_uint64(), time.perf_counter() + self._spin
         while time.perf_counter() < deadline:
             vk.GetSemaphoreCounterValue(self.device, self._semaphore, byref(value))
@@ -163,4 +170,5 @@ class Queue:
     def _finish(self) -> None:
         """A driver that is unloaded while the device works may crash."""
         if self._process == os.getpid() and self._submitted > self._passed:
-            self._block(self._submitted)
+            with suppress(VulkanError):
+                self._block(self._submitted)

@@ -1,7 +1,7 @@
 """Load a module from its standalone launch plan, and record its calls. IREE only computes the plan's numbers."""
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,19 +15,18 @@ from anychip.runtime.replay.recorder import Recorder
 from anychip.runtime.replay.resolve import resolved
 from anychip.runtime.replay.runner import Block
 from anychip.targets.vulkan.graphs import Graph
+from anychip.targets.vulkan.loop_limit import check_steps, limits_loops
 from anychip.targets.vulkan.memory import VulkanBuffer, VulkanMemory
 from anychip.targets.vulkan.pipelines import Pipeline
 from anychip.targets.vulkan.queue import Queue
 
 
 class VulkanExecutable(PlannedExecutable):
-    """A module on a device that anychip drives itself. `check_steps` may refuse a thread's number of loop steps."""
+    """A module on a device that anychip drives itself."""
 
-    def __init__(
-        self, memory: VulkanMemory, code: Array, weights: Mapping[str, Array], check_steps: Callable[[int], None]
-    ):
+    def __init__(self, memory: VulkanMemory, code: Array, weights: Mapping[str, Array]):
         super().__init__(memory)
-        self._parts = memory, code, weights, check_steps
+        self._parts = memory, code, weights
 
     def recorder(self, plan: LaunchPlan) -> Recorder:
         return _Recorder(plan, *self._parts)
@@ -48,21 +47,14 @@ class _Event:
 class _Recorder(Recorder):
     stream = 0  # there is one queue
 
-    def __init__(
-        self,
-        plan: LaunchPlan,
-        memory: VulkanMemory,
-        code: Array,
-        weights: Mapping[str, Array],
-        check_steps: Callable[[int], None],
-    ):
+    def __init__(self, plan: LaunchPlan, memory: VulkanMemory, code: Array, weights: Mapping[str, Array]):
         if plan.standalone is None:
             raise ValueError("its launch plan does not say how the module starts")
-        self._plan, self._memory, self._code, self._check_steps = plan, memory, code, check_steps
+        self._plan, self._memory, self._code = plan, memory, code
         self._host, self._workspace_number = HostCode(plan.standalone.host_code), plan.standalone.workspace_size
         self._pipelines: dict[str, Pipeline] = {}
         self._workspace: Block | None = None
-        self.max_buffer_bytes = memory.device.max_buffer_bytes()
+        self.max_buffer_bytes, self.limits_loops = memory.device.max_buffer_bytes(), limits_loops(memory.device)
         self._initialize(plan.standalone.initializer, weights)
 
     def _initialize(self, initializer: Initializer, weights: Mapping[str, Array]) -> None:
@@ -90,7 +82,7 @@ class _Recorder(Recorder):
     def _numbers(self, function: str, sizes: Sequence[int]) -> list[int]:
         self._host.numbers(TRIP_COUNT_FUNCTION)  # which starts the count again
         numbers = self._host.numbers(function, sizes)
-        self._check_steps(*self._host.numbers(TRIP_COUNT_FUNCTION))
+        check_steps(self._memory.device, *self._host.numbers(TRIP_COUNT_FUNCTION))
         return numbers
 
     def numbers(self, sizes: Sequence[int]) -> list[int]:

@@ -1,0 +1,114 @@
+"""Read quantized weights, and the int8 codes of rounded inputs, as floats."""
+
+from collections.abc import Callable
+
+from anychip.kernels.dsl.shader import Shader
+from anychip.kernels.dsl.shader_memory import Memory, Run
+from anychip.kernels.dsl.values import Index, Value, at_most, where
+from anychip.kernels.spirv.products import Line, Side
+from anychip.weights.packing import Element, Packing
+
+PACKINGS = ("packing", "packing.element=int4|int8|fp8", "packing.group", "packing.scales=f16|bf16", "packing.zeros")
+
+
+def numbers(word: Value, element: Element, zero: Value | float = 0.0) -> list[Value]:
+    """The codes in a word, less `zero`. They are put into a float's bits, which is faster than converting them."""
+    if element == "fp8":
+        return [_e4m3(word >> shift) for shift in range(0, 32, 8)]
+    bits = 4 if element == "int4" else 8
+    unsigned = word ^ sum(1 << shift for shift in range(bits - 1, 32, bits)) - 2**32
+    place, offset, found = 23 - bits, zero + 1.5 * 2**bits, []
+    for shift in range(0, 32, bits):
+        moved = unsigned << place - shift if shift <= place else unsigned >> shift - place
+        found.append((moved & (1 << bits) - 1 << place | 127 + bits << 23).cast("bitcast", "f32") - offset)
+    return found
+
+
+def _e4m3(code: Value) -> Value:
+    """The lowest byte's value. No step is subnormal, since a driver may read those as zero."""
+    normal = (((code & 0x7F) << 20) + (120 << 23)).cast("bitcast", "f32")
+    size = where((code & 0x78).equals(0), normal * 2 - 2.0**-6, normal)
+    return (size.cast("bitcast", "i32") | (code & 0x80) << 24).cast("bitcast", "f32")
+
+
+class PackedMatrix:
+    """The buffers of a quantized weight. `alignment` is in words."""
+
+    def __init__(self, f: Shader, packing: Packing, inputs: int, alignment: int = 1):
+        self._f, self.packing, self._inputs = f, packing, inputs
+        self.words = packing.padded(inputs) // packing.per_word  # in a row
+        self.codes, self._scales = f.buffer("codes", "i32", alignment), f.buffer("scales", packing.scales)
+        self._zeros = f.buffer("zeros", "i8") if packing.zeros else None
+
+    def grid(self, row: Value, first: Value) -> Callable[[], tuple[Value, Value | float]]:
+        """Load the scale and the zero of a row at input `first`. The function gives them."""
+        packing = self.packing
+        group = at_most(first, self._inputs - 1) // packing.group if packing.group else 0
+        scale = self._scales.load(place := row * packing.groups(self._inputs) + group)
+        zero = self._zeros.load(place) if self._zeros else None
+        return lambda: (scale, 0.0 if zero is None else zero.cast("extsi", "i32").cast("sitofp", "f32"))
+
+    def side(self, lines: int, width: int) -> Side:
+        """The weight, with `lines` rows for each batch item.
+
+        A scale for a whole row is left to `scaled`, so that the codes are exact in 16 bits. The other side has the zeros
+        past the depth.
+        """
+
+        def line(item: Value, number: Value) -> Line:
+            row = item * lines + at_most(number, lines - 1)
+
+            def run(first: Value) -> Run:
+                words = _words(self.codes, row, self.words, first, self.packing.per_word, width)
+                grid = self.grid(row, first) if self.packing.group or self._zeros else lambda: (None, 0.0)
+
+                def fours() -> list[Value]:
+                    scale, zero = grid()
+                    values = _fours(self._f, words(), self.packing.element, zero, width)
+                    return [four * scale for four in values] if self.packing.group and scale is not None else values
+
+                return Run(fours)
+
+            return run
+
+        return Side(line)
+
+    def scaled(self, offset: Index, column: Value, count: int, sums: list[Value]) -> list[Value]:
+        """A run of sums of `side`, from `column` of the `count` rows at `offset`, with what that has left out."""
+        if self.packing.group:
+            return sums
+        return list(map(Value.__mul__, sums, self._scales.run(offset, column, count, 4 * len(sums)).fours()))
+
+
+def rounded_inputs(f: Shader, codes: Memory, rows: Index, inputs: int, width: int) -> Side:
+    """The codes that a `Rounding` made, without their rows' scales. `inputs` fill whole words."""
+
+    def line(_: Value, number: Value) -> Line:
+        row = at_most(number, rows - 1)
+
+        def run(first: Value) -> Run:
+            words = _words(codes, row, inputs // 4, first, 4, width)
+
+            def fours() -> list[Value]:
+                inside = [where(first + 4 * n < inputs, word, 0) for n, word in enumerate(words())]
+                return _fours(f, inside, "int8", 0.0, width)
+
+            return Run(fours)
+
+        return run
+
+    return Side(line)
+
+
+def _words(codes: Memory, row: Value, length: int, first: Value, per_word: int, width: int) -> Callable[[], list[Value]]:
+    """Load the words of a run. The function gives them, with the run's first code lowest."""
+    places = (at_most(first // per_word + n, length - 1) for n in range(width // per_word or 1))
+    words = [codes.load(row * length + place) for place in places]
+    if width >= per_word:
+        return lambda: words
+    return lambda: [where((first % per_word).equals(0), words[0], words[0] >> 16)]
+
+
+def _fours(f: Shader, words: list[Value], element: Element, zero: Value | float, width: int) -> list[Value]:
+    values = [value for word in words for value in numbers(word, element, zero)]
+    return [f.vector(values[n : n + 4]) for n in range(0, width, 4)]
