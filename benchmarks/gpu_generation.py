@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from cases import llama_8b
+from cases import llama
 
 import anychip
 from benchmarks import gpu, harness
@@ -18,13 +18,13 @@ TOKEN_BYTES = 32 * 2 * 8 * 128 * 2  # of the KV cache
 SAMPLED = {"temperature": 0.8, "top_p": 0.95, "ignore_eos": True}
 
 
-def generator(path: Path, device: str, tokens: int) -> Callable[..., Any]:
+def generator(path: Path, device: str, tokens: int, shape: str = "8b") -> Callable[..., Any]:
     """Without arguments it gives the probe. Each call has new prompts, so that no prefix is reused."""
-    llm, random = llama_8b.load(path, device, tokens * TOKEN_BYTES), np.random.default_rng(0)
+    llm, random = llama.load(path, device, tokens * TOKEN_BYTES, shape), np.random.default_rng(0)
 
     def generate(count: int = 0, given: int = 0, made: int = 0) -> Any:
         if not count:
-            return llama_8b.probe(llm)
+            return llama.probe(llm)
         return llm.generate(random.integers(128000, size=(count, given)).tolist(), max_tokens=made, **SAMPLED)
 
     return generate
@@ -59,14 +59,14 @@ def measure(name: str, run: Run) -> Rows:
         row["batch_rate"] = 128e3 * long / ms(128, 32, long, 1, 0)
     for worker in workers.values():
         worker.close()  # which makes room for PyTorch's copy
-    gaps = {who: llama_8b.gap(name, *probe) for who, probe in probes.items()}
-    if not all(gap < llama_8b.MAX_GAP for gap in gaps.values()):
+    gaps = {who: llama.gap(name, *probe) for who, probe in probes.items()}
+    if not all(gap < llama.MAX_GAP for gap in gaps.values()):
         raise harness.WrongResultError(f"The log-probabilities differ from PyTorch's by {gaps}.")
     return {name: row | {"gap": gaps[OURS]}}
 
 
 BENCHMARK = Benchmark(
-    llama_8b.SCHEMES,
+    llama.SCHEMES,
     measure,
     "Weights",
     {
@@ -77,7 +77,7 @@ BENCHMARK = Benchmark(
         "The same with 1 out, until the last answer": "{batch_ms:.0f} ms",
         "Error": "{gap:.2f}",
     },
-    lambda name, options: {f"llama-8b.{name}": File(partial(llama_8b.build, name, options.targets), weights=False)},
+    lambda name, options: {f"llama-8b.{name}": File(partial(llama.build, name, options.targets), weights=False)},
     device="cuda",
     packages=("torch", "triton"),
 )

@@ -3,11 +3,11 @@
 from functools import partial
 
 import pytest
-from cases import accuracy, attention, fusion, inlining, operators, overlaps, suites
+from cases import accuracy, attention, fusion, inlining, operators, overlaps, shaders, suites
 from helpers import matrix
 
 SUITES = {name: suites.recipes(name) for name in ("families", "large", "race")}
-MODULES = (operators, attention, accuracy, overlaps, fusion, inlining)
+MODULES = (operators, attention, accuracy, overlaps, fusion, inlining, shaders)
 SUITES |= {each.__name__.split(".")[-1]: suites.of_module(each) for each in MODULES}
 # PyTorch has no f16 form of these.
 ONLY_F32 = {"pooling", "resampling", "fourier_transforms", "complex_arithmetic", "masked_rows"}
@@ -19,6 +19,7 @@ def cases():
         for name, recipe in recipes.items():
             for dtype in ["f32"] if name in ONLY_F32 else recipe.dtypes:
                 marks = [pytest.mark.large] * recipe.large + [pytest.mark.backends("cuda")] * (suite == "race")
+                marks += [pytest.mark.backends("vulkan")] * (suite == "shaders")
                 yield pytest.param(suite, name, dtype, marks=marks)
 
 

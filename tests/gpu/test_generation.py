@@ -3,7 +3,7 @@
 from functools import partial
 
 import pytest
-from cases import language_models, llama_8b
+from cases import language_models, llama
 
 import anychip
 
@@ -20,8 +20,8 @@ def test_family(name, device, built):
 
 @pytest.mark.large
 @pytest.mark.backends("cuda")
-@pytest.mark.parametrize("name", llama_8b.SCHEMES)
+@pytest.mark.parametrize("name", llama.SCHEMES)
 def test_llama_8b(name, device, built):
-    with llama_8b.load(built(f"llama-8b.{name}", partial(llama_8b.build, name)), device, 1 << 30) as llm:
-        answer = llama_8b.probe(llm)
-    assert llama_8b.gap(name, *answer) < llama_8b.MAX_GAP
+    with llama.load(built(f"llama-8b.{name}", partial(llama.build, name)), device, 1 << 30) as llm:
+        answer = llama.probe(llm)
+    assert llama.gap(name, *answer) < llama.MAX_GAP

@@ -1,30 +1,33 @@
-"""Llama-3.1-8B's shape with seeded weights, and how far an answer is from PyTorch's. Uses only the public API."""
+"""Llama's shapes with seeded weights, and how far an answer is from PyTorch's. Uses only the public API."""
 
 import torch
 import transformers as hf
 
 import anychip
 
+SHAPES = {
+    "8b": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},  # Llama-3.1-8B
+    "1b": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},  # 3.2
+}
 SCHEMES = {"bf16": None, "int4": "int4"}
 PROMPT = list(range(1000, 1032))
 PROBE = {"max_tokens": 16, "temperature": 0, "logprobs": 20, "ignore_eos": True}
 MAX_GAP = 1  # an unrelated model's is about 8
 
 
-def make(device):
+def make(device, shape):
     torch.manual_seed(0)
-    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_key_value_heads": 8}
-    config = hf.LlamaConfig(vocab_size=128256, max_position_embeddings=131072, **sizes)
+    config = hf.LlamaConfig(vocab_size=128256, max_position_embeddings=131072, num_key_value_heads=8, **SHAPES[shape])
     with torch.device(device):
         return hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
-def build(name, targets):
-    return anychip.compile(make("meta"), targets=targets, quantize=SCHEMES[name])
+def build(name, targets, shape="8b"):
+    return anychip.compile(make("meta", shape), targets=targets, quantize=SCHEMES[name])
 
 
-def load(path, device, kv_cache_bytes):
-    weights = make("cuda").cpu().state_dict()
+def load(path, device, kv_cache_bytes, shape="8b"):
+    weights = make("cuda", shape).cpu().state_dict()
     torch.cuda.empty_cache()
     return anychip.LLM(path, device, weights, max_model_len=4096, kv_cache_bytes=kv_cache_bytes, check=False)
 
@@ -39,7 +42,7 @@ def probe(llm):
 def _round_to_int4(model):
     """As the scheme does: linear layers in groups of 32 with a zero point, and the table to int8."""
     for layer in model.modules():
-        if isinstance(layer, torch.nn.Linear):
+        if isinstance(layer, torch.nn.Linear) and layer.weight is not model.get_input_embeddings().weight:
             groups = layer.weight.float().unflatten(1, (-1, 32))
             low, high = groups.amin(2, True).clamp(max=0), groups.amax(2, True).clamp(min=0)
             step = (high / 15 - low / 15).bfloat16().float()
@@ -51,9 +54,9 @@ def _round_to_int4(model):
 
 
 @torch.no_grad()
-def gap(name, tokens, likeliest):
+def gap(name, tokens, likeliest, shape="8b"):
     """The largest difference of a `probe` from PyTorch with the same weights."""
-    model = make("cuda")
+    model = make("cuda", shape)
     if SCHEMES[name]:
         _round_to_int4(model)
     logits = model(torch.tensor([PROMPT + tokens], device="cuda")).logits[0, len(PROMPT) - 1 : -1]
