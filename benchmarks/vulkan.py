@@ -26,7 +26,9 @@ def files(case: str, options: argparse.Namespace) -> dict[str, File]:
     found = {}
     for backend in BACKENDS:
         targets = ",".join(name for name in options.targets.split(",") if name.startswith(backend)) or backend
-        recipe = partial(llama.build, "int4", targets, "1b") if case == LLAMA else partial(gpu.build, "race", case, targets)
+        recipe = (
+            partial(llama.build, "int4", targets, "1b") if case == LLAMA else partial(gpu.build, "race", case, targets)
+        )
         found[f"{backend}.{case}"] = File(recipe, weights=False, baseline=False)
     return found
 
@@ -50,7 +52,10 @@ def _row(ms: dict[str, float], error: float) -> dict[str, float]:
 @torch.no_grad()
 def _model(name: str, run: Run) -> Rows:
     case, rows = gpu.seeded("race", name), {}
-    workers = {"vulkan": run.start(f"vulkan.{name}", caller, name), "cuda": run.start(f"cuda.{name}", gpu.caller, name, "cuda")}
+    workers = {
+        "vulkan": run.start(f"vulkan.{name}", caller, name),
+        "cuda": run.start(f"cuda.{name}", gpu.caller, name, "cuda"),
+    }
     for position, label in zip(case.timed, gpu.MODEL_LABELS[name], strict=True):
         args, kwargs = suites.moved(suites.moved(case.calls[position], "cuda", torch.half), "cuda", torch.float32)
         expected = sample(case.module(*args, **kwargs))
@@ -84,7 +89,12 @@ BENCHMARK = Benchmark(
     ["bert-base", "vit-base", "resnet-50", "whisper-small-encoder", LLAMA],
     lambda case, run: _generation(run) if case == LLAMA else _model(case, run),
     "Model",
-    {"Vulkan, ms": "{ms:#.3g}", "CUDA, ms": "{cuda_ms:#.3g}", "Vulkan's rate over CUDA's": "{ratio:.2f}", "Error": "{error:.1e}"},
+    {
+        "Vulkan, ms": "{ms:#.3g}",
+        "CUDA, ms": "{cuda_ms:#.3g}",
+        "Vulkan's rate over CUDA's": "{ratio:.2f}",
+        "Error": "{error:.1e}",
+    },
     files,
     device="vulkan",
     packages=("torch", "triton"),

@@ -12,6 +12,7 @@ import torch
 from helpers.compiler_runs import CompilerRuns
 from helpers.harness import CPU
 from helpers.on_demand import pytest_addoption  # noqa: F401
+from helpers.spirv_val import valid_shaders  # noqa: F401
 
 from anychip import compiler
 from anychip.cli import main

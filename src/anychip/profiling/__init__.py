@@ -135,7 +135,9 @@ def _attribute(dispatches: Sequence[Dispatch], module: Module) -> tuple[list[str
         parts = zip(*(side.module.split(".") if side else [] for side in sides), strict=False)
         modules.append(".".join(name for name, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], parts)))
         own_name = re.sub(r"^.*?dispatch_\d+_?", "", dispatch.symbol)
-        helper = re.fullmatch(r"(vector|triton|shader)_(\w+)_[0-9a-f]{12}", dispatch.symbol)  # for another kernel's input
+        helper = re.fullmatch(
+            r"(vector|triton|shader)_(\w+)_[0-9a-f]{12}", dispatch.symbol
+        )  # for another kernel's input
         own = ".".join(helper.groups()) if helper else f"{module.compiler}'s {own_name or 'code'}"
         kernels.append(str(found.kernel) if found else own)
     return kernels, modules

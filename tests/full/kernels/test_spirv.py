@@ -3,7 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers.harness import assert_same
+from cases import shaders, suites
+from helpers import matrix
+from helpers.harness import assert_same, kernels
 from torch import nn
 
 import anychip
@@ -16,6 +18,18 @@ pytestmark = pytest.mark.usefixtures("vulkan")
 @pytest.mark.parametrize("dtype", ["f16", "bf16"])
 def test_linear_layers(dtype):
     assert_linear_layers(dtype)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("batched_products", "f32"), ("convolutions", "f32"), ("attention", "bf16"), ("reductions", "bf16")],
+)
+def test_case(name, dtype):
+    recipe = suites.of_module(shaders)[name]
+    artifact = matrix.build(recipe, dtype, ["vulkan:desktop"])
+    assert name == "reductions" or all(kernels(artifact, "vulkan:desktop"))
+    verdict = matrix.judge(recipe, *matrix.load(recipe, artifact, "vulkan"), dtype)
+    assert (verdict.faults, verdict.refusals) == ([], [])
 
 
 def test_attention_that_lavapipe_would_cut_short_is_refused():

@@ -40,7 +40,7 @@ def packed(f: "Shader", fours: Sequence[Value], dtype: str) -> Value:
 
 @dataclass(frozen=True)
 class Run:
-    """Neighbouring elements whose loads have been issued. Nothing waits for those until it asks for one of the forms."""
+    """Neighbouring elements whose loads have been issued. Nothing waits for those until a form is asked for."""
 
     fours: Callable[[], list[Value]]
     stored: Callable[[], Value] | None = None  # eight 16-bit floats, if they were loaded as one vector of words
@@ -102,7 +102,7 @@ class Memory:
     def run(self, start: Index, first: Value, count: "Index | None", width: int, valid: Value | None = None) -> Run:
         """`width` elements from number `first` of the `count` at `start`, with zeros past those.
 
-        Without a `count` they all exist. With `valid`, they are all zeros unless that holds, and `start` may be anything.
+        Without a `count` they all exist. With `valid`, they are zeros unless that holds, wherever they start.
         """
         f, items = self.f, []
         for n in range(0, width, self.lanes):

@@ -47,4 +47,6 @@ def flash_attention(site: Attention, family: Spirv) -> Launch | Declined:
     known = site.sizes["keys"].value
     fixed = walk.steps * (ceil_div(known or 0, walk.keys) + 2)
     steps = TripCount(fixed, None if known else "keys", walk.steps, walk.keys)
-    return f.finish(walk.kernel, walk.config, lambda n: ceil_div(n["queries"], walk.queries) * site.heads * n["batch"], steps)
+    return f.finish(
+        walk.kernel, walk.config, lambda n: ceil_div(n["queries"], walk.queries) * site.heads * n["batch"], steps
+    )

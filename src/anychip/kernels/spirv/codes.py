@@ -51,8 +51,8 @@ class PackedMatrix:
     def side(self, lines: int, width: int) -> Side:
         """The weight, with `lines` rows for each batch item.
 
-        A scale for a whole row is left to `scaled`, so that the codes are exact in 16 bits. The other side has the zeros
-        past the depth.
+        A scale for a whole row is left to `scaled`, so that the codes are exact in 16 bits. The other side has the
+        zeros past the depth.
         """
 
         def line(item: Value, number: Value) -> Line:
@@ -100,7 +100,9 @@ def rounded_inputs(f: Shader, codes: Memory, rows: Index, inputs: int, width: in
     return Side(line)
 
 
-def _words(codes: Memory, row: Value, length: int, first: Value, per_word: int, width: int) -> Callable[[], list[Value]]:
+def _words(
+    codes: Memory, row: Value, length: int, first: Value, per_word: int, width: int
+) -> Callable[[], list[Value]]:
     """Load the words of a run. The function gives them, with the run's first code lowest."""
     places = (at_most(first // per_word + n, length - 1) for n in range(width // per_word or 1))
     words = [codes.load(row * length + place) for place in places]

@@ -1,4 +1,4 @@
-"""Convolutions as implicit GEMMs: a row for each pixel, a batch item for each group, and a depth of taps and channels."""
+"""Convolutions as implicit GEMMs: a row for each pixel, a batch item for each group, and taps as depth."""
 
 import math
 
@@ -63,7 +63,9 @@ def _product(site: Convolution) -> Product:
 
         return left, right, finish
 
-    return Product("convolution", site.dtype, site.sizes, lambda _: site.groups, count_pixels, lambda _: outputs, depth, bind)
+    return Product(
+        "convolution", site.dtype, site.sizes, lambda _: site.groups, count_pixels, lambda _: outputs, depth, bind
+    )
 
 
 def _patch(f: Shader, site: Convolution, x: Memory, group: Value, pixel: Value, width: int) -> Line:

@@ -27,7 +27,9 @@ def cooperative_walk(site: Attention, family: Spirv) -> Walk:
     side, threads = family.tile, _SUBGROUPS * family.subgroup
     keys = side * (4 if max(site.head_size, site.value_size) <= 4 * side else 2)
     config, attend = f"{_SUBGROUPS * side}x{keys} in matrices of {side}", partial(_attend, side, keys)
-    return Walk(kernel_name("attention", site.dtype), config, threads, family.subgroup, RUN, _SUBGROUPS * side, keys, 1, attend)
+    return Walk(
+        kernel_name("attention", site.dtype), config, threads, family.subgroup, RUN, _SUBGROUPS * side, keys, 1, attend
+    )
 
 
 class _Stage:
@@ -45,7 +47,9 @@ class _Stage:
         for number in (f.thread + n for n in range(0, total, f.threads)):
             row, run = number // self._runs, number % self._runs
             start = head.start(name, at_most(row + top, count - 1))
-            loaded.append((number, row * self.stride + run, head.buffers[name].run(start, run * RUN + left, columns, RUN)))
+            loaded.append(
+                (number, row * self.stride + run, head.buffers[name].run(start, run * RUN + left, columns, RUN))
+            )
 
         def put() -> None:
             for number, place, elements in loaded:
@@ -114,7 +118,10 @@ def _attend(side: int, block: int, head: Head, top: Value) -> None:
         for m, sums in enumerate(state[2:]):  # matrix units round a long chain of sums worse than an addition does
             new = product(weights, lambda n, m=m: n * side * v_stage.stride + m * step, v_stage.stride, False)  # type: ignore[misc]
             state[2 + m] = matrices.each("addf", matrices.each("mulf", sums, decays), new)
-        state[:2] = peak, state[1] * decay + functools.reduce(Value.__add__, f.parts(functools.reduce(Value.__add__, fours)))
+        state[:2] = (
+            peak,
+            state[1] * decay + functools.reduce(Value.__add__, f.parts(functools.reduce(Value.__add__, fours))),
+        )
         f.barrier()
         put_keys()
 

@@ -41,7 +41,11 @@ def cooperative_gemm(product: Product, family: Spirv, tiling: Tiling) -> Launch:
     y, x = subgroup // tiling.across * (tall * side), subgroup % tiling.across * (wide * side)
 
     with f.workgroup(product.batch(sizes) * tiles_down * tiles_across) as tile:
-        item, top, left = tile // tiles_across // tiles_down, tile // tiles_across % tiles_down * height, tile % tiles_across * width
+        item, top, left = (
+            tile // tiles_across // tiles_down,
+            tile // tiles_across % tiles_down * height,
+            tile % tiles_across * width,
+        )
         stages = (
             _Stage(f, memory, 0, sides[0], item, top, height, depth, product.dtype),
             _Stage(f, memory, left_size, sides[1], item, left, width, depth, product.dtype),
@@ -77,7 +81,9 @@ def cooperative_gemm(product: Product, family: Spirv, tiling: Tiling) -> Launch:
             for number in f.range(lane, side * runs, family.subgroup):
                 line, run = number // runs, number % runs
                 with f.when((row := top + y + n * side + line) < rows):
-                    fours = [memory.load(own + line * stride + 2 * run + half).cast("bitcast", "f32") for half in (0, 1)]
+                    fours = [
+                        memory.load(own + line * stride + 2 * run + half).cast("bitcast", "f32") for half in (0, 1)
+                    ]
                     finish(item, row, left + x + run * RUN, fours)
 
     return f.finish(
@@ -92,7 +98,16 @@ class _Stage:
     """`depth` inputs of `count` lines, from `start` on in shared memory, in the order that the side has them."""
 
     def __init__(
-        self, f: Shader, memory: Memory, start: int, side: Side, item: Value, top: Value, count: int, depth: int, dtype: str
+        self,
+        f: Shader,
+        memory: Memory,
+        start: int,
+        side: Side,
+        item: Value,
+        top: Value,
+        count: int,
+        depth: int,
+        dtype: str,
     ):
         self._f, self._memory, self._start, self._turned, self._dtype = f, memory, start, side.turned, dtype
         runs, self._total = (count if side.turned else depth) // RUN, count * depth // RUN

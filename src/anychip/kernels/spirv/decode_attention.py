@@ -42,7 +42,11 @@ def split_keys(site: PagedAttention, family: Spirv) -> Launch:
     queries, weights, rows = f.shared(4 * vectors), f.shared(_BLOCK), f.shared(_BLOCK, False, "i32")
 
     with f.workgroup(count * f.size("spans") * (site.kv_heads * quartets)) as tile:
-        kv_head, quartet, rest = tile % site.kv_heads, tile // site.kv_heads % quartets, tile // (site.kv_heads * quartets)
+        kv_head, quartet, rest = (
+            tile % site.kv_heads,
+            tile // site.kv_heads % quartets,
+            tile // (site.kv_heads * quartets),
+        )
         span, part = rest // count, rest % count
         token, heads = spans.index(2 * span), [kv_head * group + at_most(quartet * 4 + n, group - 1) for n in range(4)]
         position, pages = positions.index(token), starts.index(token)
@@ -57,7 +61,9 @@ def split_keys(site: PagedAttention, family: Spirv) -> Launch:
             state = [f.splat(-math.inf), *[f.splat(0.0)] * 5]  # the peaks, the weights' sums, and each head's values
             for turn in f.range(0, ceil_div(position + 1 - begin, count * _BLOCK), 1, state):
                 key = begin + turn * count * _BLOCK + f.thread
-                k_row, v_row = (cached_row(table, pages, site.kv_heads, name, kv_head, at_most(key, position)) for name in "kv")
+                k_row, v_row = (
+                    cached_row(table, pages, site.kv_heads, name, kv_head, at_most(key, position)) for name in "kv"
+                )
                 f.barrier()
                 dots = [f.splat(0.0)]
                 for first in f.range(0, vectors, step := math.gcd(vectors, 2 * _UNROLLED), dots):
@@ -76,7 +82,9 @@ def split_keys(site: PagedAttention, family: Spirv) -> Launch:
                     keys = [f.thread // columns * columns + first + n for n in range(step)]
                     fours = [cache.four(rows.index(each) * width, f.thread % columns * 4, width) for each in keys]
                     for each, four in zip(keys, fours, strict=True):
-                        sums[:] = [fma(x, four, total) for x, total in zip(f.parts(weights.load(each)), sums, strict=True)]
+                        sums[:] = [
+                            fma(x, four, total) for x, total in zip(f.parts(weights.load(each)), sums, strict=True)
+                        ]
                 state[:] = peak, fma(state[1], decay, own), *map(fma, state[2:], f.parts(decay), sums)
             totals = f.parts(f.fold(state[1], Value.__add__, _BLOCK))
             for n, (head, peak, total) in enumerate(zip(heads, f.parts(state[0]), totals, strict=True)):
@@ -104,7 +112,11 @@ def split_keys(site: PagedAttention, family: Spirv) -> Launch:
 def join_parts(site: PagedAttention) -> Launch:
     """A thread has four columns of a head."""
     f, width, vectors = Shader(site.sizes, _BLOCK), site.head_size, ceil_div(site.head_size, 4)
-    partials, positions, spans = f.buffer("partials", "f32", 4), f.buffer("positions", "i32"), f.buffer("span_list", "i32")
+    partials, positions, spans = (
+        f.buffer("partials", "f32", 4),
+        f.buffer("positions", "i32"),
+        f.buffer("span_list", "i32"),
+    )
     out, count = f.buffer("out", site.dtype, math.gcd(width, 4)), _count_parts(f.value(f.size("spans")))
     threads = f.value(f.size("spans")) * (site.heads * vectors)
 
@@ -124,4 +136,6 @@ def join_parts(site: PagedAttention) -> Launch:
             out.put((token * site.heads + head) * width, vector * 4, width, [state[2] / divisor])
 
     config = "four columns to a thread"
-    return f.finish("join_parts", config, lambda n: ceil_div(n["spans"] * (site.heads * vectors), _BLOCK), _MAX_PARTS + 1)
+    return f.finish(
+        "join_parts", config, lambda n: ceil_div(n["spans"] * (site.heads * vectors), _BLOCK), _MAX_PARTS + 1
+    )

@@ -12,7 +12,10 @@ from anychip.kernels.spirv.tiled_gemm import tiled_gemm
 _FEW_ROWS = 512
 _ENOUGH_TILES = 128  # to keep a large card busy
 # By the side of a matrix: large, small and deep tiles. lavapipe, which has those of 8, compiles each product slowly.
-_TILINGS = {16: (Tiling(8, 8, 2), Tiling(4, 4, 4), Tiling(2, 2, 8)), 8: (Tiling(4, 4, 2), Tiling(2, 2, 2), Tiling(2, 2, 3))}
+_TILINGS = {
+    16: (Tiling(8, 8, 2), Tiling(4, 4, 4), Tiling(2, 2, 8)),
+    8: (Tiling(4, 4, 2), Tiling(2, 2, 2), Tiling(2, 2, 3)),
+}
 _THIN_ROWS, _MIN_DEPTH = 64, 2048  # a layer with few rows and many inputs gets deep tiles
 
 

@@ -52,7 +52,10 @@ def _product(site: Linear) -> Product:
     def bind(f: Shader, width: int) -> tuple[Side, Side, Finish]:
         rows, inputs, outputs = f.size("rows"), site.inputs, site.outputs
         if site.packing and site.packing.rounds:
-            left, row_scales = rounded_inputs(f, f.buffer("x", "i32"), rows, inputs, width), f.buffer("row_scales", "f32")
+            left, row_scales = (
+                rounded_inputs(f, f.buffer("x", "i32"), rows, inputs, width),
+                f.buffer("row_scales", "f32"),
+            )
         else:
             x, row_scales = f.buffer("x", site.dtype, math.gcd(inputs, width)), None
             left = dense(x, lambda _: 0, inputs, rows, inputs, width)

@@ -30,7 +30,11 @@ def paged_attention(site: PagedAttention, family: Spirv) -> Launch | Declined:
     if site.stage != "spans":
         return split_keys(site, family) if site.stage == "parts" else join_parts(site)
     walk, width = walk_for(site.unpaged(), family), site.head_size
-    f, blocks, alignment = Shader(site.sizes, walk.threads, walk.subgroup), ceil_div(SPAN, walk.queries), math.gcd(width, walk.run)
+    f, blocks, alignment = (
+        Shader(site.sizes, walk.threads, walk.subgroup),
+        ceil_div(SPAN, walk.queries),
+        math.gcd(width, walk.run),
+    )
     q, cache = strided(f, site, "q", width, walk.run), f.buffer("cache", site.dtype, alignment)
     positions, starts, table, spans = (f.buffer(name, "i32") for name in ("positions", "starts", "table", "span_list"))
     buffers = {"q": q, "k": cache, "v": cache, "out": f.buffer("out", site.dtype, alignment)}
@@ -53,5 +57,8 @@ def paged_attention(site: PagedAttention, family: Spirv) -> Launch | Declined:
     f.size("entries")  # which bound the keys
     steps = TripCount(2 * walk.steps, "entries", walk.steps, walk.keys // PAGE)
     return f.finish(
-        f"paged_{walk.kernel}", walk.config, lambda n: (n["tokens"] > n["spans"]) * n["spans"] * (blocks * site.heads), steps
+        f"paged_{walk.kernel}",
+        walk.config,
+        lambda n: (n["tokens"] > n["spans"]) * n["spans"] * (blocks * site.heads),
+        steps,
     )

@@ -59,7 +59,9 @@ def known(formula: Callable[[Sizes], Any], sizes: Mapping[str, Size]) -> int | N
     return count if isinstance(count, int) else None
 
 
-def dense(memory: Memory, start: Callable[[Value], Index], stride: Index, lines: Index, depth: Index, width: int) -> Side:
+def dense(
+    memory: Memory, start: Callable[[Value], Index], stride: Index, lines: Index, depth: Index, width: int
+) -> Side:
     """A matrix with a row for each line, at the `start` of a batch item."""
 
     def line(item: Value, number: Value) -> Line:
@@ -69,7 +71,9 @@ def dense(memory: Memory, start: Callable[[Value], Index], stride: Index, lines:
     return Side(line)
 
 
-def turned(memory: Memory, start: Callable[[Value], Index], stride: Index, lines: Index, depth: Index, width: int) -> Side:
+def turned(
+    memory: Memory, start: Callable[[Value], Index], stride: Index, lines: Index, depth: Index, width: int
+) -> Side:
     """A matrix with a column for each line."""
 
     def line(item: Value, number: Value) -> Line:
@@ -80,7 +84,7 @@ def turned(memory: Memory, start: Callable[[Value], Index], stride: Index, lines
 
 
 class Epilogue:
-    """The last buffers of a layer, and the work between its sums and its result. Runs start at multiples of `alignment`."""
+    """The last buffers of a layer, and the work after its sums. Runs start at multiples of `alignment`."""
 
     def __init__(self, f: Shader, site: Linear | Convolution, alignment: int):
         self._site, self._f = site, f

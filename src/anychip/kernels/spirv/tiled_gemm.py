@@ -21,7 +21,11 @@ def tiled_gemm(product: Product, few: bool) -> Launch:
     f, long = Shader(product.sizes, down * across), is_long(product.depth, product.dtype)
     *sides, finish = product.bind(f, 4)
     sizes, inputs = SizesOf(f), f.size("depth") if product.depth is None else product.depth
-    rows, tall, wide = product.rows(sizes), ceil_div(product.rows(sizes), height), ceil_div(product.columns(sizes), width)
+    rows, tall, wide = (
+        product.rows(sizes),
+        ceil_div(product.rows(sizes), height),
+        ceil_div(product.columns(sizes), width),
+    )
 
     with f.workgroup(product.batch(sizes) * tall * wide) as tile:
         item, top, left = tile // wide // tall, tile // wide % tall * height, tile % wide * width

@@ -59,7 +59,9 @@ def windows(site: Convolution | Pooling, _: Spirv) -> Launch | Declined:
                     start, inside = tap(row, column)
                     (four,) = x.run(start, channel, channels, 4, inside).fours()
                     if weight:
-                        total[0] = fma(four, weight.four((row * across + column) * channels, channel, channels), total[0])
+                        total[0] = fma(
+                            four, weight.four((row * across + column) * channels, channel, channels), total[0]
+                        )
                     elif greatest:
                         four = f.vector([where(inside, part, -math.inf) for part in f.parts(four)])
                         total[0] = OPS["maximum"](total[0], four)

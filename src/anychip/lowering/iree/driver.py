@@ -20,7 +20,17 @@ from anychip.core.target import IreeTarget
 from anychip.errors import CompileError
 from anychip.kernels.launch import Launch, Ptx
 from anychip.lowering.codegen import PHASE, rewrite_dispatches
-from anychip.lowering.iree import aliasing, empty_ranges, executables, launch_plan, queueing, spirv, standalone, subnormals, weights
+from anychip.lowering.iree import (
+    aliasing,
+    empty_ranges,
+    executables,
+    launch_plan,
+    queueing,
+    spirv,
+    standalone,
+    subnormals,
+    weights,
+)
 from anychip.lowering.pipeline import OPS_FILE, LoweredProgram
 from anychip.support import processes
 from anychip.support.progress import log

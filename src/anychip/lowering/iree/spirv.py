@@ -50,7 +50,10 @@ def _completed(text: str) -> str:
         text = re.sub(r"(CooperativeMatrix(?:Load|Store) [^:]*Major>) :", r"\1, <NonPrivatePointer> :", text)
         text = text.replace("Release|WorkgroupMemory>", "Release|WorkgroupMemory|MakeAvailable|MakeVisible>")
     if (entry := _ENTRY.search(text)) and BF16_MARK in entry[1]:
-        capabilities, extensions = [*capabilities, "BFloat16TypeKHR", "BFloat16CooperativeMatrixKHR"], ["SPV_KHR_bfloat16"]
+        capabilities, extensions = (
+            [*capabilities, "BFloat16TypeKHR", "BFloat16CooperativeMatrixKHR"],
+            ["SPV_KHR_bfloat16"],
+        )
         text = re.sub(r"(!spirv\.coopmatrix<\d+x\d+x)f16", r"\1bf16", text)
 
     def declared(match: re.Match[str]) -> str:

@@ -34,7 +34,14 @@ def padded_sizes(batch: Batch) -> tuple[int, int, int]:
 
 def _shapes(tokens: int, spans: int, rows: int, entries: int) -> dict[str, list[int]]:
     """The inputs' shapes, by name. No launch depends on the number of edits, or on the table's length."""
-    first = {"tokens": tokens, "spans": spans, "rows": rows, "edits": 1, "entries": entries, "previous": paging.MAX_ROWS}
+    first = {
+        "tokens": tokens,
+        "spans": spans,
+        "rows": rows,
+        "edits": 1,
+        "entries": entries,
+        "previous": paging.MAX_ROWS,
+    }
     return {name: [first[size], *others] for name, (size, others) in paging.INPUTS.items()}
 
 

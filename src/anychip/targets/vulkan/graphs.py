@@ -60,7 +60,9 @@ class Graph:
         vk.GetQueryPoolResults(queue.device, self._queries, 0, len(ticks), 8 * len(ticks), ticks, 8, _WIDE_RESULTS)
         period, wrap = queue.physical.limits.timestampPeriod / 1e6, 1 << queue.timestamp_bits
         names = [each.kernel if isinstance(each, Launch) else type(each).__name__.lower() for each in self._commands]
-        return [(name, (end - start) % wrap * period) for name, (start, end) in zip(names, pairwise(ticks), strict=True)]
+        return [
+            (name, (end - start) % wrap * period) for name, (start, end) in zip(names, pairwise(ticks), strict=True)
+        ]
 
     def _address(self, place: Place) -> int:
         return self._addresses[place.buffer] + place.offsets[0]
@@ -106,7 +108,9 @@ class Graph:
         for launch, handle in zip(launches, sets, strict=True):
             ranges = [self._range(self._address(place), limit) for place in launch.buffers]
             buffers = (structs.DescriptorBufferInfo * len(ranges))(*ranges)
-            write = structs.WriteDescriptorSet(dstSet=handle, descriptorCount=len(ranges), descriptorType=STORAGE_BUFFER)
+            write = structs.WriteDescriptorSet(
+                dstSet=handle, descriptorCount=len(ranges), descriptorType=STORAGE_BUFFER
+            )
             write.pBufferInfo = addressof(buffers)
             vk.UpdateDescriptorSets(queue.device, 1, byref(write), 0, None)
         return list(sets)

@@ -5,6 +5,7 @@ import functools
 import sys
 from collections.abc import Callable
 from ctypes import Structure, addressof, byref, c_char_p, c_uint32, c_uint64, c_void_p
+from itertools import pairwise
 from typing import Any
 
 from anychip.support import forks
@@ -23,13 +24,11 @@ _ERRORS = {
     -10: "TOO_MANY_OBJECTS",
 }
 # The parameters of each function: p for a pointer or a handle, w for 32 bits and d for 64. With !, it gives a result.
-_PROTOTYPES = dict(
-    each.split(":")
-    for each in """
+_DECLARATIONS = """
     CreateInstance:ppp! EnumeratePhysicalDevices:ppp! EnumerateDeviceExtensionProperties:pppp!
     GetPhysicalDeviceProperties2:pp GetPhysicalDeviceFeatures2:pp GetPhysicalDeviceMemoryProperties2:pp
     GetPhysicalDeviceQueueFamilyProperties:ppp GetPhysicalDeviceCooperativeMatrixPropertiesKHR:ppp!
-    CreateDevice:pppp! GetDeviceQueue:pwwp DeviceWaitIdle:p! QueueSubmit:pwpp!
+    CreateDevice:pppp! GetDeviceQueue:pwwp QueueSubmit:pwpp!
     CreateSemaphore:pppp! WaitSemaphores:ppd! GetSemaphoreCounterValue:ppp!
     CreateBuffer:pppp! DestroyBuffer:ppp GetBufferMemoryRequirements:ppp BindBufferMemory:pppd!
     AllocateMemory:pppp! FreeMemory:ppp MapMemory:ppddwp!
@@ -39,8 +38,9 @@ _PROTOTYPES = dict(
     CmdWriteTimestamp:pwpw CreateQueryPool:pppp! DestroyQueryPool:ppp GetQueryPoolResults:ppwwdpdw!
     CreateShaderModule:pppp! DestroyShaderModule:ppp CreateComputePipelines:ppwppp! DestroyPipeline:ppp
     CreatePipelineLayout:pppp! CreateDescriptorSetLayout:pppp! CreateDescriptorPool:pppp! DestroyDescriptorPool:ppp
-    AllocateDescriptorSets:ppp! UpdateDescriptorSets:pwpwp""".split()
-)
+    AllocateDescriptorSets:ppp! UpdateDescriptorSets:pwpwp
+"""
+_PROTOTYPES = dict(each.split(":") for each in _DECLARATIONS.split())
 _CTYPES = {"p": c_void_p, "w": c_uint32, "d": c_uint64}
 
 
@@ -106,7 +106,7 @@ def listed(function: Callable[..., Any], kind: Any, *arguments: object) -> list[
 
 def chained(*parts: Structure) -> Any:
     """A reference to the first structure, which now leads to the others. The caller keeps them alive."""
-    for part, following in zip(parts, parts[1:], strict=False):
+    for part, following in pairwise(parts):
         part.pNext = addressof(following)
     return byref(parts[0])
 

@@ -111,7 +111,9 @@ ComputePipelineCreateInfo = _struct(
     "flags stage:stage layout:* basePipelineHandle:* basePipelineIndex", 29, stage=PipelineShaderStageCreateInfo
 )
 PushConstantRange = _struct("stageFlags offset size")
-PipelineLayoutCreateInfo = _struct("flags setLayoutCount pSetLayouts:* pushConstantRangeCount pPushConstantRanges:*", 30)
+PipelineLayoutCreateInfo = _struct(
+    "flags setLayoutCount pSetLayouts:* pushConstantRangeCount pPushConstantRanges:*", 30
+)
 DescriptorSetLayoutBinding = _struct("binding descriptorType descriptorCount stageFlags pImmutableSamplers:*")
 DescriptorSetLayoutCreateInfo = _struct("flags bindingCount pBindings:*", 32)
 DescriptorPoolSize = _struct("type descriptorCount")

@@ -51,4 +51,9 @@ def _with_matrices(tile: int, subgroup: int, threads: int, rank: int) -> IreeTar
 
 PORTABLE = _vulkan("vulkan", _PORTABLE, 64, set(), 0)
 MATRIX_16, MATRIX_8 = _with_matrices(16, 32, 1024, rank=3), _with_matrices(8, 8, 256, rank=2)
-TARGETS = (PORTABLE, _vulkan("vulkan:desktop", replace(_PORTABLE, max_threads=256), 256, {"workgroupsOf256"}, 1), MATRIX_16, MATRIX_8)
+TARGETS = (
+    PORTABLE,
+    _vulkan("vulkan:desktop", replace(_PORTABLE, max_threads=256), 256, {"workgroupsOf256"}, 1),
+    MATRIX_16,
+    MATRIX_8,
+)

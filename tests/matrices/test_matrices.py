@@ -1,0 +1,89 @@
+"""The shaders with cooperative matrices, under Khronos's validation layer. `scripts/test-matrices` runs them."""
+
+import struct
+
+import pytest
+import torch
+from cases import language_models, quantized, shaders, suites
+from helpers import matrix
+from helpers.spirv_val import complaints
+from torch import nn
+
+import anychip
+from anychip.artifact.iree_module import IreeModule
+
+MATRICES = "vulkan:matrix-8"
+RECIPES = suites.of_module(shaders)
+
+
+@pytest.fixture(autouse=True)
+def valid_calls(vulkan, capfd):
+    yield
+    assert "Validation Error" not in (printed := "".join(capfd.readouterr())), printed[:3000]
+
+
+def configs(entry, target):
+    return [site.detail for site in entry.module(target).sites if site.kernel]
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_case(name):
+    artifact = matrix.build(RECIPES[name], "f16", [MATRICES])
+    assert name == "reductions" or any("in matrices of 8" in each for each in configs(artifact.main, MATRICES))
+    verdict = matrix.judge(RECIPES[name], *matrix.load(RECIPES[name], artifact, "vulkan"), "f16")
+    assert (verdict.faults, verdict.refusals) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("scheme", "kind"), [*((scheme, quantized.Layers) for scheme in ("int4", "w8a8")), ("fp8", quantized.Convolutions)]
+)
+@torch.no_grad()
+def test_quantized(scheme, kind):
+    module = kind()
+    artifact = anychip.compile(module, module.inputs(2), None, module.shapes, MATRICES, "f16", quantize=scheme)
+    assert sum("in matrices" in each for each in configs(artifact.main, MATRICES)) >= 3
+    model = anychip.load(artifact)
+    for inputs in map(module.inputs, (1, 141) if kind is quantized.Layers else (3,)):
+        found, expected = model(*inputs), module(*inputs)
+        assert min(quantized.decibels(found[name], expected[name]) for name in expected) > quantized.FLOORS[scheme]
+
+
+def test_generation():
+    """The compile's check compares the step's logits with PyTorch's, for prompts and for single tokens."""
+    model = language_models.build("mistral", num_hidden_layers=1, hidden_size=128)
+    artifact = anychip.compile(model, targets=MATRICES, dtype="f16")
+    assert any("in matrices" in each for each in configs(artifact.step(), MATRICES))
+    with anychip.LLM(artifact, "vulkan") as llm:
+        (answer,) = llm.generate([prompt := [*range(100, 170)]], max_tokens=3, temperature=0, logprobs=0)
+    logits = model(torch.tensor([prompt + answer.token_ids])).logits[0, len(prompt) - 1 : -1]
+    expected = logits.log_softmax(-1)[range(3), answer.token_ids]
+    assert [step.logprob for step in answer.logprobs] == pytest.approx(expected.tolist(), abs=0.05)
+
+
+def test_a_plain_vulkan_file_gives_this_driver_its_matrices():
+    model = anychip.load(anychip.compile(nn.Linear(128, 128), torch.randn(9, 128), targets="vulkan", dtype="f16"))
+    assert (model.target, model.status) == (MATRICES, "checked when compiled")
+
+
+def test_matrices_in_a_branch_run_through_irees_driver():
+    class Branch(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = nn.Linear(128, 128)
+
+        def forward(self, x):
+            return torch.cond(x.sum() > 0, self.linear, torch.neg, (x,))
+
+    artifact = anychip.compile(module := Branch(), (x := torch.rand(9, 128),), targets=MATRICES, dtype="f16")
+    assert artifact.main.module(MATRICES).no_plan and "in matrices" in configs(artifact.main, MATRICES)[0]
+    torch.testing.assert_close(anychip.load(artifact)(x).float(), module(x), atol=5e-3, rtol=0)
+
+
+def test_the_shaders_of_real_cards_are_valid_and_spirv_val_would_tell():
+    """No lavapipe has matrices of 16, or of bf16."""
+    artifact = matrix.build(RECIPES["attention"], "bf16", ["vulkan:matrix-16"])
+    assert "cooperativeMatrix16x16x16bf16" in artifact.main.modules[0].requires
+    code = artifact.code(artifact.main, "vulkan:matrix-16").tobytes()
+    assert not complaints(code)
+    without_model = code.replace(struct.pack("<II", 0x20011, 5345), struct.pack("<II", 0x20011, 1))
+    assert len(complaints(without_model)) == sum("attention" in name for name in IreeModule(code).kernels()) == 4
