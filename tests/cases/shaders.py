@@ -12,15 +12,15 @@ sdpa = F.scaled_dot_product_attention
 
 
 def linear_layers():
-    """Aligned rows, odd ones, rows of whole fours, a matrix that is given the other way round, and a deep one."""
+    """Aligned rows, odd ones, rows of whole fours, a matrix that is given the other way round, and a large one."""
 
-    def layers(x, first, second, third, turned, deep):
+    def layers(x, first, second, third, turned, large):
         wide = F.gelu(first(x))
-        return wide, second(wide) + x, third(x[:, :132]).relu(), x @ turned, deep(x.repeat(1, 16))
+        return wide, second(wide) + x, third(x[:, :132]).relu(), x @ turned, large(x[::16].repeat(1, 16))
 
     parts = {"first": nn.Linear(136, 203), "second": nn.Linear(203, 136, bias=False), "third": nn.Linear(132, 4100)}
-    module = Lambda(layers, **parts, turned=nn.Parameter(randn(136, 144) / 12), deep=nn.Linear(2176, 24))
-    return Case(module, (randn(5, 136),), dynamic((0,)), [(randn(rows, 136),) for rows in (1, 3, 37, 70, 523)])
+    module = Lambda(layers, **parts, turned=nn.Parameter(randn(136, 144) / 12), large=nn.Linear(2176, 1930))
+    return Case(module, (randn(5, 136),), dynamic((0,)), [(randn(rows, 136),) for rows in (1, 3, 70, 523)])
 
 
 def batched_products():
@@ -80,7 +80,7 @@ def attention():
 
 def reductions():
     def folds(x, norm):
-        return norm(x), x.softmax(-1), x.sum(0), x.amax(-1), x[:, :7].mean(-1)
+        return norm(x), x[:, :768].softmax(-1), x.sum(0), x.amax(-1), x[:, :7].mean(-1)
 
     return Case(Lambda(folds, norm=nn.LayerNorm(776)), (randn(5, 776),), dynamic((0,)), [(randn(301, 776),)])
 

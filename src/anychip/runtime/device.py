@@ -118,8 +118,8 @@ class Executable(ABC, Generic[B]):
     """One module's code, loaded on a device with its weights. It is used by one thread at a time, inside the guard.
 
     A call's operands are the entry's inputs and then its state. Its results are the outputs, the mutated inputs, the
-    new state, and, if the signature lists faults, an i32 tensor with a flag for each. Any more are ignored.
-    `shapes` is a key that is equal for calls whose operands have equal shapes.
+    new state, and, if the signature lists faults, an i32 tensor with a flag for each, which may be a NumPy array. Any
+    more are ignored. `shapes` is a key that is equal for calls whose operands have equal shapes.
     """
 
     records = False  # whether it has a `recorder`

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
+
 from anychip.artifact import Artifact, plan_section
 from anychip.artifact.manifest import Entry, Module
 from anychip.artifact.reference import ReferenceCall
@@ -132,7 +134,8 @@ class Executor:
             results, outputs = self.executable.call(operands, shapes, lambda found: wrap(found[:count]))
             end = count + len(signature.state)
             if signature.faults:
-                self._raise_faults(self.memory.download(results[end], "i32"))
+                flags: Any = results[end]
+                self._raise_faults(flags if isinstance(flags, np.ndarray) else self.memory.download(flags, "i32"))
             if signature.state:
                 self.state.put(signature, results[count:end])
             if self._replayer:

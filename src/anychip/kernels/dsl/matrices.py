@@ -9,19 +9,12 @@ from anychip.kernels.dsl.shader import Shader
 from anychip.kernels.dsl.shader_memory import Memory
 from anychip.kernels.dsl.values import Index, Type, Value
 
-# MLIR has no such matrix of bf16. So a shader with this in its name gets those of f16, which are changed in its SPIR-V.
-BF16_MARK = "_bf16_matrices"
-
-
-def kernel_name(name: str, dtype: str) -> str:
-    return name + BF16_MARK * (dtype == "bf16")
-
 
 class Matrices:
-    """A shader's matrices of one side. Factors have 16 bits, and sums are f32."""
+    """A shader's matrices of one side. Factors have `dtype`, and sums are f32."""
 
-    def __init__(self, f: Shader, side: int):
-        self._f, self._side = f, side
+    def __init__(self, f: Shader, side: int, dtype: str):
+        self._f, self._side, f.has_bf16 = f, side, dtype == "bf16"
         self._sums = self._type("COp")
 
     def _type(self, use: str) -> Type:

@@ -13,7 +13,12 @@ from anychip.kernels.dsl.values import INDEX, Index, Type, Value, where
 from anychip.kernels.launch import Launch, ShaderCode, Sizes, TripCount
 
 _ACROSS = 256  # workgroups along the first axis. No axis may have more than 65,535.
+BF16_MARK = "_in_bf16"  # in the symbol of a shader that `has_bf16`
 _RADIX = 8  # values that a thread combines between two barriers
+
+
+def _at_once(load: Callable[[], Value]) -> Value:
+    return load()
 
 
 class Shader(Function):
@@ -22,6 +27,8 @@ class Shader(Function):
     def __init__(self, sizes: Mapping[str, Any], threads: int, subgroup: int = 0) -> None:
         super().__init__(VectorUnit(lanes=4, registers=0), sizes)
         self.threads, self.subgroup, self._buffers = threads, subgroup, dict[str, Memory]()
+        self.has_bf16 = False  # its matrices of f16 are to become those of bf16, which MLIR lacks
+        self.on_load: Callable[[Callable[[], Value]], Value] = _at_once
         self._exchanges: dict[Type, Memory] = {}
         if subgroup:  # Vulkan does not say which of its own numbers lie in one subgroup
             self.thread = self.emit("gpu.subgroup_id : index", INDEX) * subgroup + self.emit("gpu.lane_id", INDEX)
@@ -51,6 +58,30 @@ class Shader(Function):
         x, y = (self.emit(f"hal.interface.workgroup.id[{axis}] : index", INDEX) for axis in range(2))
         with self.when((number := x + y * _ACROSS) < count):
             yield number
+
+    def prefetch(self, read: Callable[[], object]) -> list[Value]:
+        """Issue the loads that `read` makes, and give their items. What it computes from those is dead code."""
+        items: list[Value] = []
+
+        def noted(load: Callable[[], Value]) -> Value:
+            items.append(load())
+            return items[-1]
+
+        self.on_load = noted
+        read()
+        self.on_load = _at_once
+        return items
+
+    @contextmanager
+    def prefetched(self, items: Sequence[Value]) -> Iterator[None]:
+        """Code whose loads from buffers are those `items`, in order.
+
+        A driver moves a load down to its first use, unless a loop carries the item there.
+        """
+        waiting = iter(items)
+        self.on_load = lambda _: next(waiting)
+        yield
+        self.on_load = _at_once
 
     def fold(self, value: Value, combine: Callable[[Value, Value], Value], count: int, apart: int = 1) -> Value:
         """Combine the values of `count` threads that are `apart`, for each of them. Both are powers of two.
@@ -118,7 +149,7 @@ class Shader(Function):
             subspan = f"hal.interface.binding.subspan {layout} binding({n}) alignment(64) offset(%zero)"
             head.append(f"{memory.name} = {subspan} : {memory}{{%unbounded}}")
         code = ShaderCode("\n".join([*head, *self.prologue, *self.lines]), layout, self.threads, steps, self.subgroup)
-        name = symbol_of(f"shader.{kernel}", code.text)
+        name = symbol_of(f"shader.{kernel}{BF16_MARK * self.has_bf16}", code.text)
 
         def grid(sizes: Sizes) -> tuple[Any, Any, Any]:
             return _ACROSS, ceil_div(count(sizes), _ACROSS), 1

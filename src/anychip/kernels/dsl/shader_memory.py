@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from anychip.kernels.dsl.buffers import bf16_bits
-from anychip.kernels.dsl.values import Index, Type, Value, at_most, where
+from anychip.kernels.dsl.values import Index, Type, Value, where
 
 if TYPE_CHECKING:
     from anychip.kernels.dsl.shader import Shader
@@ -43,7 +43,7 @@ class Run:
     """Neighbouring elements whose loads have been issued. Nothing waits for those until a form is asked for."""
 
     fours: Callable[[], list[Value]]
-    stored: Callable[[], Value] | None = None  # eight 16-bit floats, if they were loaded as one vector of words
+    stored: Callable[[], Value] | None = None  # a quicker way to eight 16-bit floats as a vector of words
 
     def words(self, f: "Shader", dtype: str) -> Value:
         return self.stored() if self.stored else packed(f, self.fours(), dtype)
@@ -108,8 +108,8 @@ class Memory:
         for n in range(0, width, self.lanes):
             place, inside = first + n, valid
             if count is not None:
-                inside, place = (place < count) & (1 if valid is None else valid), at_most(place, count - self.lanes)
-            place = place + start if valid is None else where(valid, place + start, 0)
+                inside = place < count if valid is None else valid & (place < count)
+            place = place + start if inside is None else where(inside, place + start, 0)
             items.append((self._loaded(place // self.lanes), inside))
 
         def kept() -> list[Value]:
@@ -130,8 +130,11 @@ class Memory:
                 self.store((place + start) // self.lanes, *values[n * each : (n + 1) * each])
 
     def _loaded(self, item: Index) -> Value:
-        value = self.f.emit(f"memref.load {self.name}[{self.f.value(item)}] : {self}", self._item)
-        return value.cast("extf", "f32") if value.type == Type("bf16") else value
+        def load() -> Value:
+            value = self.f.emit(f"memref.load {self.name}[{self.f.value(item)}] : {self}", self._item)
+            return value.cast("extf", "f32") if value.type == Type("bf16") else value
+
+        return load() if self.shared else self.f.on_load(load)
 
     def _widened(self, item: Value) -> list[Value]:
         if self._in_words:

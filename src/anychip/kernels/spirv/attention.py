@@ -48,5 +48,5 @@ def flash_attention(site: Attention, family: Spirv) -> Launch | Declined:
     fixed = walk.steps * (ceil_div(known or 0, walk.keys) + 2)
     steps = TripCount(fixed, None if known else "keys", walk.steps, walk.keys)
     return f.finish(
-        walk.kernel, walk.config, lambda n: ceil_div(n["queries"], walk.queries) * site.heads * n["batch"], steps
+        "attention", walk.config, lambda n: ceil_div(n["queries"], walk.queries) * site.heads * n["batch"], steps
     )

@@ -1,27 +1,35 @@
 """Read quantized weights, and the int8 codes of rounded inputs, as floats."""
 
+import math
 from collections.abc import Callable
 
 from anychip.kernels.dsl.shader import Shader
 from anychip.kernels.dsl.shader_memory import Memory, Run
-from anychip.kernels.dsl.values import Index, Value, at_most, where
+from anychip.kernels.dsl.values import Index, Type, Value, apply, at_most, where
 from anychip.kernels.spirv.products import Line, Side
 from anychip.weights.packing import Element, Packing
 
 PACKINGS = ("packing", "packing.element=int4|int8|fp8", "packing.group", "packing.scales=f16|bf16", "packing.zeros")
 
 
-def numbers(word: Value, element: Element, zero: Value | float = 0.0) -> list[Value]:
-    """The codes in a word, less `zero`. They are put into a float's bits, which is faster than converting them."""
+def numbers(word: Value, element: Element, zero: Value | float = 0.0, scale: Value | None = None) -> list[Value]:
+    """The codes in a word, less `zero`, and perhaps times `scale`.
+
+    They are put into a float's bits, which is faster than converting them.
+    """
     if element == "fp8":
-        return [_e4m3(word >> shift) for shift in range(0, 32, 8)]
+        found = [_e4m3(word >> shift) for shift in range(0, 32, 8)]
+        return found if scale is None else [value * scale for value in found]
     bits = 4 if element == "int4" else 8
     unsigned = word ^ sum(1 << shift for shift in range(bits - 1, 32, bits)) - 2**32
     place, offset, found = 23 - bits, zero + 1.5 * 2**bits, []
     for shift in range(0, 32, bits):
         moved = unsigned << place - shift if shift <= place else unsigned >> shift - place
-        found.append((moved & (1 << bits) - 1 << place | 127 + bits << 23).cast("bitcast", "f32") - offset)
-    return found
+        found.append((moved & (1 << bits) - 1 << place | 127 + bits << 23).cast("bitcast", "f32"))
+    if scale is None:
+        return [value - offset for value in found]
+    lowest = -(scale * offset)
+    return [apply("math.fma", value, scale, lowest) for value in found]
 
 
 def _e4m3(code: Value) -> Value:
@@ -48,15 +56,15 @@ class PackedMatrix:
         zero = self._zeros.load(place) if self._zeros else None
         return lambda: (scale, 0.0 if zero is None else zero.cast("extsi", "i32").cast("sitofp", "f32"))
 
-    def side(self, lines: int, width: int) -> Side:
-        """The weight, with `lines` rows for each batch item.
+    def side(self, lines: int, width: int, dtype: str) -> Side:
+        """The weight of a layer in `dtype`, with `lines` rows for each batch item.
 
         A scale for a whole row is left to `scaled`, so that the codes are exact in 16 bits. The other side has the
         zeros past the depth.
         """
 
         def line(item: Value, number: Value) -> Line:
-            row = item * lines + at_most(number, lines - 1)
+            row, element = item * lines + at_most(number, lines - 1), self.packing.element
 
             def run(first: Value) -> Run:
                 words = _words(self.codes, row, self.words, first, self.packing.per_word, width)
@@ -64,10 +72,11 @@ class PackedMatrix:
 
                 def fours() -> list[Value]:
                     scale, zero = grid()
-                    values = _fours(self._f, words(), self.packing.element, zero, width)
-                    return [four * scale for four in values] if self.packing.group and scale is not None else values
+                    scale = scale if self.packing.group else None
+                    return _fours(self._f, [x for word in words() for x in numbers(word, element, zero, scale)], width)
 
-                return Run(fours)
+                is_quick = self.packing.group and dtype == "bf16"
+                return Run(fours, (lambda: _in_bf16(self._f, fours(), grid()[0])) if is_quick else None)
 
             return run
 
@@ -91,7 +100,7 @@ def rounded_inputs(f: Shader, codes: Memory, rows: Index, inputs: int, width: in
 
             def fours() -> list[Value]:
                 inside = [where(first + 4 * n < inputs, word, 0) for n, word in enumerate(words())]
-                return _fours(f, inside, "int8", 0.0, width)
+                return _fours(f, [value for word in inside for value in numbers(word, "int8")], width)
 
             return Run(fours)
 
@@ -111,6 +120,13 @@ def _words(
     return lambda: [where((first % per_word).equals(0), words[0], words[0] >> 16)]
 
 
-def _fours(f: Shader, words: list[Value], element: Element, zero: Value | float, width: int) -> list[Value]:
-    values = [value for word in words for value in numbers(word, element, zero)]
+def _in_bf16(f: Shader, fours: list[Value], scale: Value | None) -> Value:
+    """Dequantized weights as words. Ties round away from zero, and only a scale that is not finite makes NaNs."""
+    assert scale is not None
+    bits = [part.cast("bitcast", "i32") + 0x8000 for four in fours for part in f.parts(four)]
+    nans = where(abs(scale) < math.inf, f.constant(0, Type("i32")), 0x7FC07FC0)
+    return f.vector([low >> 16 | high & -0x10000 | nans for low, high in zip(bits[::2], bits[1::2], strict=True)])
+
+
+def _fours(f: Shader, values: list[Value], width: int) -> list[Value]:
     return [f.vector(values[n : n + 4]) for n in range(0, width, 4)]

@@ -12,7 +12,7 @@ from anychip.kernels.launch import Declined, Launch
 from anychip.kernels.registry import register
 from anychip.kernels.sites import Convolution
 from anychip.kernels.spirv.codes import PACKINGS, PackedMatrix
-from anychip.kernels.spirv.gemm import bands, gemm, row_limits
+from anychip.kernels.spirv.gemm import bands, gemm, row_limit
 from anychip.kernels.spirv.products import EPILOGUES, Epilogue, Finish, Line, Product, Side, SizesOf, dense, known
 from anychip.kernels.spirv.strides import alignment
 from anychip.kernels.spirv.windows import count_pixels, window, windows
@@ -29,7 +29,7 @@ def _bands(site: Convolution, family: Spirv) -> list[Convolution]:
     if _is_depthwise(site) or known(count_pixels, site.sizes):
         return []
     least = count_pixels({name: alignment(size) for name, size in site.sizes.items()})
-    return [replace(site, band=band) for band in bands(row_limits(_product(site), family), least)]
+    return [replace(site, band=band) for band in bands([row_limit(_product(site), family)], least)]
 
 
 @register(Convolution, "spirv", supports=_FEATURES, split=_bands)
@@ -51,7 +51,7 @@ def _product(site: Convolution) -> Product:
         else:
             left = Side(lambda group, pixel: _patch(f, site, x, group, at_most(pixel, pixels - 1), width))
         if packed := site.packing and PackedMatrix(f, site.packing, depth):
-            right = packed.side(outputs, width)
+            right = packed.side(outputs, width, site.dtype)
         else:
             weight = f.buffer("weight", site.dtype, math.gcd(depth, width))
             right = dense(weight, lambda group: group * (outputs * depth), depth, outputs, depth, width)

@@ -6,12 +6,11 @@ shared memory, where a few threads share each query. Their weights, and a matrix
 
 import functools
 import math
-from collections.abc import Callable
 from functools import partial
 
 from anychip.core.sizes import round_up
 from anychip.core.target import Spirv
-from anychip.kernels.dsl.matrices import Matrices, kernel_name
+from anychip.kernels.dsl.matrices import Matrices
 from anychip.kernels.dsl.native import exp
 from anychip.kernels.dsl.shader_memory import Memory, packed
 from anychip.kernels.dsl.values import Index, Value, at_least, at_most
@@ -27,9 +26,7 @@ def cooperative_walk(site: Attention, family: Spirv) -> Walk:
     side, threads = family.tile, _SUBGROUPS * family.subgroup
     keys = side * (4 if max(site.head_size, site.value_size) <= 4 * side else 2)
     config, attend = f"{_SUBGROUPS * side}x{keys} in matrices of {side}", partial(_attend, side, keys)
-    return Walk(
-        kernel_name("attention", site.dtype), config, threads, family.subgroup, RUN, _SUBGROUPS * side, keys, 1, attend
-    )
+    return Walk(config, threads, family.subgroup, RUN, _SUBGROUPS * side, keys, 1, attend)
 
 
 class _Stage:
@@ -39,28 +36,28 @@ class _Stage:
         self._head, self._memory, self._name, self._rows = head, memory, name, rows
         self._runs, self.stride = width // RUN, width // RUN + 1
 
-    def fetch(self, top: Index, left: int = 0) -> Callable[[], None]:
-        """Load a thread's runs. The function puts them into shared memory."""
-        head, name, total, loaded = self._head, self._name, self._rows * self._runs, []
-        f, site, count = head.f, head.site, head.queries if name == "q" else head.keys
-        columns = site.value_size if name == "v" else site.head_size
-        for number in (f.thread + n for n in range(0, total, f.threads)):
-            row, run = number // self._runs, number % self._runs
-            start = head.start(name, at_most(row + top, count - 1))
-            loaded.append(
-                (number, row * self.stride + run, head.buffers[name].run(start, run * RUN + left, columns, RUN))
-            )
+    def _numbers(self) -> list[Value]:
+        return [self._head.f.thread + n for n in range(0, self._rows * self._runs, self._head.f.threads)]
 
-        def put() -> None:
-            for number, place, elements in loaded:
-                with f.when(total % f.threads == 0 or number < total):
-                    self._memory.store(place, elements.words(f, site.dtype))
+    def read(self, top: Index, left: int = 0) -> list[Value]:
+        """A thread's runs, from that row and that column on."""
+        head, name, site, found = self._head, self._name, self._head.site, []
+        count, columns = head.queries if name == "q" else head.keys, site.value_size if name == "v" else site.head_size
+        for number in self._numbers():
+            row = number // self._runs + top
+            start, column = head.start(name, at_most(row, count - 1)), number % self._runs * RUN + left
+            found.append(head.buffers[name].run(start, column, columns, RUN, count > 0).words(head.f, site.dtype))
+        return found
 
-        return put
+    def put(self, runs: list[Value]) -> None:
+        f, total = self._head.f, self._rows * self._runs
+        for number, words in zip(self._numbers(), runs, strict=True):
+            with f.when(total % f.threads == 0 or number < total):
+                self._memory.store(number // self._runs * self.stride + number % self._runs, words)
 
 
 def _attend(side: int, block: int, head: Head, top: Value) -> None:
-    f, site, matrices = head.f, head.site, Matrices(head.f, side)
+    f, site, matrices = head.f, head.site, Matrices(head.f, side, head.site.dtype)
     depth, width, height = round_up(site.head_size, side), round_up(site.value_size, side), _SUBGROUPS * side
     piece, team, step = min(depth, _WIDE), f.subgroup // side, side // RUN
     scores_stride, weights_stride, tile_stride = block // 4 + 1, block // RUN + 1, side // 4 + 1
@@ -74,33 +71,36 @@ def _attend(side: int, block: int, head: Head, top: Value) -> None:
     tile = own + side * weights_stride
     my_tile = [tile + line * tile_stride + part * (side // team // 4) + n for n in range(side // team // 4)]
 
-    queries = []
+    def read(first: Index) -> tuple[list[Value], list[Value]]:
+        return k_stage.read(first), v_stage.read(first)
+
+    def product(lefts: list[Value], start: int, apart: int, stride: int, by_column: bool) -> Value:
+        total = matrices.zeros()
+        for n, a in enumerate(lefts):
+            total = matrices.multiply_add(a, matrices.load("BOp", memory, start + n * apart, stride, by_column), total)
+        return total
+
+    (begin, end), queries, last = head.visible_keys(top, height), [], 2 + width // side
+    # The peak, the weights' sum, the matrices of results, and from `last` on the next keys and values.
+    state = [f.scalar(-math.inf), f.scalar(0.0), *[matrices.zeros()] * (last - 2), *f.prefetch(partial(read, begin))]
     for left in range(0, depth, piece):
-        q_stage.fetch(top, left)()
+        q_stage.put(q_stage.read(top, left))
         f.barrier()
         places = (subgroup * (side * q_stage.stride) + n * step for n in range(min(piece, depth - left) // side))
         queries += [matrices.load("AOp", memory, place, q_stage.stride) for place in places]
         f.barrier()
 
-    def product(lefts: list[Value], place: Callable[[int], int], stride: int, by_column: bool) -> Value:
-        total = matrices.zeros()
-        for n, a in enumerate(lefts):
-            total = matrices.multiply_add(a, matrices.load("BOp", memory, place(n), stride, by_column), total)
-        return total
-
-    begin, end = head.visible_keys(top, height)
-    with f.when(end > begin):
-        k_stage.fetch(begin)()
-    state = [f.scalar(-math.inf), f.scalar(0.0), *[matrices.zeros()] * (width // side)]  # the peak, and the sums
     for first in f.range(begin, end, block, state):
+        with f.prefetched(state[last:]):
+            keys, values = read(first)
+        k_stage.put(keys)
         f.barrier()
-        put_values = v_stage.fetch(first)
         for m in range(block // side):
-            dots = product(queries, lambda n, m=m: m * side * k_stage.stride + n * step, k_stage.stride, True)  # type: ignore[misc]
+            dots = product(queries, m * side * k_stage.stride, step, k_stage.stride, True)
             matrices.store(dots, memory, own + m * side // 4, scores_stride)
         f.barrier()
-        put_values()
-        put_keys, mine = k_stage.fetch(first + block), own + line * scores_stride + part * (count // 4)
+        v_stage.put(values)
+        state[last:], mine = f.prefetch(partial(read, first + block)), own + line * scores_stride + part * (count // 4)
         found = [dot for n in range(count // 4) for dot in f.parts(memory.load(mine + n).cast("bitcast", "f32"))]
         scores = [head.score(dot, query, first + part * count + n) for n, dot in enumerate(found)]
         peak = f.fold(functools.reduce(at_least, scores, state[0]), at_least, team)
@@ -115,18 +115,17 @@ def _attend(side: int, block: int, head: Head, top: Value) -> None:
         f.barrier()
         weights = [matrices.load("AOp", memory, own + n * step, weights_stride) for n in range(block // side)]
         decays = matrices.load("COp", memory, tile, tile_stride)
-        for m, sums in enumerate(state[2:]):  # matrix units round a long chain of sums worse than an addition does
-            new = product(weights, lambda n, m=m: n * side * v_stage.stride + m * step, v_stage.stride, False)  # type: ignore[misc]
+        for m, sums in enumerate(state[2:last]):  # matrix units round a long chain of sums worse than additions do
+            new = product(weights, m * step, side * v_stage.stride, v_stage.stride, False)
             state[2 + m] = matrices.each("addf", matrices.each("mulf", sums, decays), new)
         state[:2] = (
             peak,
             state[1] * decay + functools.reduce(Value.__add__, f.parts(functools.reduce(Value.__add__, fours))),
         )
         f.barrier()
-        put_keys()
 
     divisor = head.divisor(f.fold(state[1], Value.__add__, team))
-    for m, sums in enumerate(state[2:]):
+    for m, sums in enumerate(state[2:last]):
         f.barrier()
         matrices.store(sums, memory, tile, tile_stride)
         f.barrier()

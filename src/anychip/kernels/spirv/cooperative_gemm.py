@@ -1,11 +1,11 @@
 """A GEMM on cooperative matrices. A workgroup brings both sides into shared memory, and each subgroup sums a block."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from anychip.core.sizes import ceil_div
 from anychip.core.target import Spirv
-from anychip.kernels.dsl.matrices import Matrices, kernel_name
+from anychip.kernels.dsl.matrices import Matrices
 from anychip.kernels.dsl.shader import Shader
 from anychip.kernels.dsl.shader_memory import Memory
 from anychip.kernels.dsl.values import Index, Value
@@ -23,6 +23,7 @@ class Tiling(NamedTuple):
     depth: int
     down: int = 2
     across: int = 2
+    early: int = 0
 
 
 def cooperative_gemm(product: Product, family: Spirv, tiling: Tiling) -> Launch:
@@ -31,7 +32,7 @@ def cooperative_gemm(product: Product, family: Spirv, tiling: Tiling) -> Launch:
     height, width, depth = (count * side for count in tiling[:3])
     tall, wide = tiling.height // tiling.down, tiling.width // tiling.across  # a subgroup's matrices
     *sides, finish = product.bind(f, RUN)
-    sizes, matrices = SizesOf(f), Matrices(f, side)
+    sizes, matrices = SizesOf(f), Matrices(f, side, product.dtype)
     rows = product.rows(sizes)
     tiles_down, tiles_across = ceil_div(rows, height), ceil_div(product.columns(sizes), width)
     left_size, right_size = _Stage.items(sides[0], height, depth), _Stage.items(sides[1], width, depth)
@@ -51,32 +52,33 @@ def cooperative_gemm(product: Product, family: Spirv, tiling: Tiling) -> Launch:
             _Stage(f, memory, left_size, sides[1], item, left, width, depth, product.dtype),
         )
 
-        def multiply(sums: list[Value]) -> None:
+        def read(first: Index) -> list[Value]:
+            return [words for stage in stages for words in stage.read(first)]
+
+        count = tall * wide
+        state = [matrices.zeros()] * count + f.prefetch(partial(read, 0))
+        for first in f.range(0, product.depth, depth, state):
+            with f.prefetched(state[count:]):
+                for stage in stages:
+                    stage.put(stage.read(first))
+            if tiling.early:
+                state[count:] = f.prefetch(partial(read, first + depth))
+            f.barrier()
+            if not tiling.early:
+                state[count:] = f.prefetch(partial(read, first + depth))
             for step in range(0, depth, side):
                 a = [matrices.load("AOp", *stages[0].at(y + n * side, step), sides[0].turned) for n in range(tall)]
                 for m in range(wide):
                     b = matrices.load("BOp", *stages[1].at(x + m * side, step), not sides[1].turned)
                     for n in range(tall):
-                        sums[n * wide + m] = matrices.multiply_add(a[n], b, sums[n * wide + m])
-
-        for put in [stage.fetch(0) for stage in stages]:
-            put()
-        sums = [matrices.zeros()] * (tall * wide)
-        for first in f.range(depth, product.depth, depth, sums):
+                        state[n * wide + m] = matrices.multiply_add(a[n], b, state[n * wide + m])
             f.barrier()
-            coming = [stage.fetch(first) for stage in stages]  # they arrive while the last ones are multiplied
-            multiply(sums)
-            f.barrier()
-            for put in coming:
-                put()
-        f.barrier()
-        multiply(sums)
 
         own, runs = subgroup * (side * stride), wide * side // RUN
         for n in range(tall):
             f.barrier()
             for m in range(wide):
-                matrices.store(sums[n * wide + m], memory, own + m * side // 4, stride)
+                matrices.store(state[n * wide + m], memory, own + m * side // 4, stride)
             f.barrier()
             for number in f.range(lane, side * runs, family.subgroup):
                 line, run = number // runs, number % runs
@@ -87,7 +89,7 @@ def cooperative_gemm(product: Product, family: Spirv, tiling: Tiling) -> Launch:
                     finish(item, row, left + x + run * RUN, fours)
 
     return f.finish(
-        kernel_name(product.name, product.dtype),
+        product.name,
         f"{height}x{width}x{depth} in matrices of {side}",
         lambda n: product.batch(n) * ceil_div(product.rows(n), height) * ceil_div(product.columns(n), width),
         TripCount(ceil_div(product.depth, depth) + 1 + tall * (side * runs // family.subgroup + 2)),
@@ -121,16 +123,14 @@ class _Stage:
     def items(side: Side, count: int, depth: int) -> int:
         return depth * (count // RUN + 1) if side.turned else count * (depth // RUN + 1)
 
-    def fetch(self, first: Index) -> Callable[[], None]:
-        """Load a thread's runs. The function puts them into shared memory."""
-        f, runs = self._f, [line(step + first) for line, step, _, _ in self._own]
+    def read(self, first: Index) -> list[Value]:
+        """A thread's runs from that depth on."""
+        return [line(step + first).words(self._f, self._dtype) for line, step, _, _ in self._own]
 
-        def put() -> None:
-            for run, (_, _, number, place) in zip(runs, self._own, strict=True):
-                with f.when(self._total % f.threads == 0 or number < self._total):
-                    self._memory.store(place, run.words(f, self._dtype))
-
-        return put
+    def put(self, runs: list[Value]) -> None:
+        for words, (_, _, number, place) in zip(runs, self._own, strict=True):
+            with self._f.when(self._total % self._f.threads == 0 or number < self._total):
+                self._memory.store(place, words)
 
     def at(self, line: Value, step: int) -> tuple[Memory, Value, int]:
         """Where the matrix is that starts at this line and depth."""

@@ -11,27 +11,21 @@ from anychip.kernels.spirv.tiled_gemm import tiled_gemm
 
 _FEW_ROWS = 512
 _ENOUGH_TILES = 128  # to keep a large card busy
-# By the side of a matrix: large, small and deep tiles. lavapipe, which has those of 8, compiles each product slowly.
-_TILINGS = {
-    16: (Tiling(8, 8, 2), Tiling(4, 4, 4), Tiling(2, 2, 8)),
-    8: (Tiling(4, 4, 2), Tiling(2, 2, 2), Tiling(2, 2, 3)),
-}
-_THIN_ROWS, _MIN_DEPTH = 64, 2048  # a layer with few rows and many inputs gets deep tiles
+# By the side of a matrix, large and small tiles. lavapipe, which has those of 8, compiles each product slowly.
+_TILINGS = {16: (Tiling(8, 8, 2), Tiling(4, 4, 4)), 8: (Tiling(4, 4, 2), Tiling(2, 2, 3))}
 
 
 def _cooperates(product: Product, family: Spirv) -> bool:
     return bool(family.tile) and product.dtype in NARROW and not is_long(product.depth, product.dtype)
 
 
-def row_limits(product: Product, family: Spirv) -> list[int]:
-    """The counts of rows above which the product takes larger tiles."""
+def row_limit(product: Product, family: Spirv) -> int:
+    """The count of rows above which the product takes large tiles."""
     if not _cooperates(product, family):
-        return [_FEW_ROWS]
+        return _FEW_ROWS
     side, columns = _TILINGS[family.tile][0].height * family.tile, known(product.columns, product.sizes) or 1
     others = (known(product.batch, product.sizes) or 1) * ceil_div(columns, side)
-    limit = max(side * (ceil_div(_ENOUGH_TILES, others) - 1), side // 2)
-    is_deep = product.name == "matmul" and (product.depth or 0) >= _MIN_DEPTH and limit > _THIN_ROWS
-    return [_THIN_ROWS, limit] if is_deep else [limit]
+    return int(max(side * (ceil_div(_ENOUGH_TILES, others) - 1), side // 2))
 
 
 def bands(limits: list[int], least: int = 1) -> list[Band]:
@@ -42,10 +36,10 @@ def bands(limits: list[int], least: int = 1) -> list[Band]:
 
 def gemm(product: Product, family: Spirv, band: Band | None) -> Launch:
     rows = known(product.rows, product.sizes) or (band and band.max_work)
-    larger = sum(rows <= limit for limit in row_limits(product, family)) if rows else 0  # sizes of tiles above its own
+    few = bool(rows and rows <= row_limit(product, family))
     if not _cooperates(product, family):
-        return tiled_gemm(product, few=bool(larger))
-    tiling, side = _TILINGS[family.tile][larger], family.tile
+        return tiled_gemm(product, few)
+    tiling, side = _TILINGS[family.tile][few], family.tile
     columns = known(product.columns, product.sizes) or tiling.width * side
     width = min((n for n in (8, 4, 2) if n <= tiling.width), key=lambda n: ceil_div(columns, n * side) * (n + 1))
     depth = min(tiling.depth, ceil_div(product.depth or 1, side))

@@ -1,6 +1,6 @@
 """A linear layer for very few rows, which is bound by reading its weight.
 
-A team of threads computes four outputs of one row. Each thread takes 16 bytes of each output's weights at a time.
+A team of threads computes four outputs of a row, or of four. Each thread takes 16 bytes of each output's weights at a time.
 """
 
 import functools
@@ -17,34 +17,36 @@ from anychip.kernels.spirv.codes import PackedMatrix, numbers
 from anychip.kernels.spirv.products import Epilogue
 from anychip.weights.packing import Packing
 
-MAX_ROWS = 4
 _THREADS, _OUTPUTS = 128, 4
 _BUSY = 1 << 16  # threads that a large card needs
-# Gives a chunk's products for each of the weight's rows, from the row of the inputs and the chunk's number.
-_Dots = Callable[[Value, list[Value], Value], list[Value]]
+# From the rows of the inputs, those of the weight and a chunk's number, it gives each input row's products there.
+_Dots = Callable[[list[Value], list[Value], Value], list[list[Value]]]
 
 
-def gemv(site: Linear, family: Spirv) -> Launch:
+def gemv(site: Linear, family: Spirv, height: int) -> Launch:
+    """A team takes `height` rows."""
     f, packing, teams = Shader(site.sizes, _THREADS, family.subgroup), site.packing, ceil_div(site.outputs, _OUTPUTS)
     if packing is None:
         chunks, dots = _of_floats(f, site)
     else:
         chunks, dots = _of_integers(f, site, packing) if packing.rounds else _of_codes(f, site, packing)
-    team = min(power_of_two(chunks), max(power_of_two(ceil_div(_BUSY, teams)), 32), _THREADS)
+    team = min(power_of_two(chunks), max(power_of_two(ceil_div(_BUSY, teams * height)), 32), _THREADS)
     epilogue, groups = Epilogue(f, site, math.gcd(site.outputs, _OUTPUTS)), ceil_div(teams, _THREADS // team)
-    rows = f.size("rows")
+    blocks = ceil_div(count := f.size("rows"), height)
 
-    with f.workgroup(groups * rows) as group:
-        row, lane = group % rows, f.thread % team
-        column = (group // rows * (_THREADS // team) + f.thread // team) * _OUTPUTS
-        lines, sums = [at_most(column + n, site.outputs - 1) for n in range(_OUTPUTS)], [f.splat(0.0)]
+    with f.workgroup(groups * blocks) as group:
+        top, lane = group % blocks * height, f.thread % team
+        column = (group // blocks * (_THREADS // team) + f.thread // team) * _OUTPUTS
+        rows, sums = [at_most(top + n, count - 1) for n in range(height)], [f.splat(0.0)] * height
+        lines = [at_most(column + n, site.outputs - 1) for n in range(_OUTPUTS)]
         for chunk in f.range(lane, chunks, team, sums):
-            sums[0] += f.vector(dots(row, lines, chunk))
-        total = f.fold(sums[0], Value.__add__, team)
-        with f.when(lane.equals(0)):
-            epilogue.put(row, 0, column, site.outputs, [total])
+            sums[:] = map(Value.__add__, sums, map(f.vector, dots(rows, lines, chunk)))
+        for n, total in enumerate([f.fold(each, Value.__add__, team) for each in sums]):
+            with f.when(lane.equals(0) & (top + n < count)):
+                epilogue.put(top + n, 0, column, site.outputs, [total])
 
-    return f.finish("gemv", f"{team} threads to four outputs", lambda n: n["rows"] * groups, chunks // team + 2)
+    config = f"{team} threads to {height}x{_OUTPUTS}"
+    return f.finish("gemv", config, lambda n: ceil_div(n["rows"], height) * groups, chunks // team + 2)
 
 
 def _dot(f: Shader, xs: list[Value], weights: list[Value]) -> Value:
@@ -59,10 +61,11 @@ def _of_floats(f: Shader, site: Linear) -> tuple[int, _Dots]:
     x, weight = (f.buffer(name, site.dtype, math.gcd(inputs, width)) for name in ("x", "weight"))
     count = None if inputs % width == 0 else inputs
 
-    def dots(row: Value, lines: list[Value], chunk: Value) -> list[Value]:
+    def dots(rows: list[Value], lines: list[Value], chunk: Value) -> list[list[Value]]:
         runs = [weight.run(line * inputs, chunk * width, count, width) for line in lines]
-        xs = x.run(row * inputs, chunk * width, count, width).fours()
-        return [_dot(f, xs, run.fours()) for run in runs]
+        xs = [x.run(row * inputs, chunk * width, count, width).fours() for row in rows]
+        weights = [run.fours() for run in runs]
+        return [[_dot(f, each, line) for line in weights] for each in xs]
 
     return ceil_div(inputs, width), dots
 
@@ -78,14 +81,15 @@ def _of_codes(f: Shader, site: Linear, packing: Packing) -> tuple[int, _Dots]:
     weight = PackedMatrix(f, packing, site.inputs, words)
     chunks, count = weight.words // words, None if site.inputs % width == 0 else site.inputs
 
-    def dots(row: Value, lines: list[Value], chunk: Value) -> list[Value]:
+    def dots(rows: list[Value], lines: list[Value], chunk: Value) -> list[list[Value]]:
         loaded = [(weight.codes.load(line * chunks + chunk), weight.grid(line, chunk * width)) for line in lines]
-        xs, found = x.run(row * site.inputs, chunk * width, count, width).fours(), []
+        xs, found = [x.run(row * site.inputs, chunk * width, count, width).fours() for row in rows], []
         for codes, grid in loaded:
             scale, zero = grid()
             values = [value for word in f.parts(codes) or [codes] for value in numbers(word, packing.element, zero)]
-            found.append(_dot(f, xs, [f.vector(values[n : n + 4]) for n in range(0, width, 4)]) * scale)
-        return found
+            fours = [f.vector(values[n : n + 4]) for n in range(0, width, 4)]
+            found.append([_dot(f, each, fours) * scale for each in xs])
+        return list(map(list, zip(*found, strict=True)))
 
     return chunks, dots
 
@@ -100,11 +104,12 @@ def _of_integers(f: Shader, site: Linear, packing: Packing) -> tuple[int, _Dots]
     def dot(a: Value, b: Value) -> Value:
         return f.emit(f"spirv.SDot {a}, {b}, <PackedVectorFormat4x8Bit> : i32 -> i32", Type("i32"))
 
-    def dots(row: Value, lines: list[Value], chunk: Value) -> list[Value]:
-        loaded = [x.load(row * chunks + chunk), *(weight.codes.load(line * chunks + chunk) for line in lines)]
-        xs, *others = (f.parts(item) or [item] for item in loaded)
-        sums = (functools.reduce(Value.__add__, map(dot, xs, codes)).cast("sitofp", "f32") for codes in others)
-        scales = (weight.grid(line, chunk)()[0] * row_scales.load(row) for line in lines)
-        return list(map(Value.__mul__, sums, scales))
+    def product(row: Value, line: Value, chunk: Value) -> Value:
+        items = x.load(row * chunks + chunk), weight.codes.load(line * chunks + chunk)
+        total = functools.reduce(Value.__add__, map(dot, *(f.parts(item) or [item] for item in items)))
+        return total.cast("sitofp", "f32") * (weight.grid(line, chunk)()[0] * row_scales.load(row))
+
+    def dots(rows: list[Value], lines: list[Value], chunk: Value) -> list[list[Value]]:
+        return [[product(row, line, chunk) for line in lines] for row in rows]
 
     return chunks, dots

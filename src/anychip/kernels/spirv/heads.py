@@ -30,14 +30,18 @@ class Head:
         begin = at_least(first + 1 - site.window, 0) if site.window else 0
         return begin, at_most(self.keys, first + count) if site.causal else self.keys
 
+    def _mask_entry(self, query: Value, key: Value) -> Value | None:
+        if (mask := self.buffers.get("mask")) is None:
+            return None
+        row = self.start("mask", at_most(query, self.queries - 1))
+        return mask.load(row + at_most(key, self.keys - 1) * self.f.size("mask_column"))
+
     def score(self, dot: Value, query: Value, key: Value) -> Value:
         site, dot, visible = self.site, dot * self.site.scale, key < self.keys
         dot = ACTIVATIONS["tanh"](dot * (1 / self.softcap)) * self.softcap if self.softcap else dot
         visible = visible & ~(key > query + self.lead) if site.causal else visible
         visible = visible & (key + site.window > query + self.lead) if site.window else visible
-        if mask := self.buffers.get("mask"):
-            row = self.start("mask", at_most(query, self.queries - 1))
-            entry = mask.load(row + at_most(key, self.keys - 1) * self.f.size("mask_column"))
+        if (entry := self._mask_entry(query, key)) is not None:
             if site.mask == "bool":
                 dot = where(entry.equals(0), site.fill or -math.inf, dot)
             else:
@@ -54,7 +58,6 @@ class Head:
 class Walk:
     """One way for a workgroup to take a block of a head's queries through its keys."""
 
-    kernel: str
     config: str
     threads: int
     subgroup: int

@@ -169,7 +169,12 @@ class _Reductions:
         return at_most(count, self.values.index(span.limit * Span(span.loops[1:]).count)) if span.limit else count
 
     def _through(self, span: Span, start: Scalar, end: Value, carried: list[Value]) -> Iterator[None]:
-        for position in self._f.range(self._lane + start, end, self._lanes, carried):
+        turns = span.count // self._lanes if isinstance(span.count, int) and not span.count % self._lanes else 0
+        if 0 < turns <= min(_CHAIN, _UNROLLED_WORK // max(self._nest.work, 1)) and not span.limit:
+            positions: Iterator[Value] = (self._lane + n * self._lanes for n in range(turns))  # so the loads overlap
+        else:
+            positions = self._f.range(self._lane + start, end, self._lanes, carried)
+        for position in positions:
             with self.values.inside():
                 _enter(self.values, span.loops, position)
                 yield

@@ -57,7 +57,7 @@ def paged_attention(site: PagedAttention, family: Spirv) -> Launch | Declined:
     f.size("entries")  # which bound the keys
     steps = TripCount(2 * walk.steps, "entries", walk.steps, walk.keys // PAGE)
     return f.finish(
-        f"paged_{walk.kernel}",
+        "paged_attention",
         walk.config,
         lambda n: (n["tokens"] > n["spans"]) * n["spans"] * (blocks * site.heads),
         steps,

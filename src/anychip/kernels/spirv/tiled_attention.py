@@ -17,9 +17,7 @@ _SEGMENT = 16 * BLOCK  # keys between two carries
 
 
 def tiled_walk(site: Attention) -> Walk:
-    return Walk(
-        "attention", "32x32", SIDE * SIDE, 0, 4, BLOCK, BLOCK, ceil_div(site.head_size, 4) + 2 * BLOCK + 5, _attend
-    )
+    return Walk("32x32", SIDE * SIDE, 0, 4, BLOCK, BLOCK, ceil_div(site.head_size, 4) + 2 * BLOCK + 5, _attend)
 
 
 def _attend(head: Head, top: Value) -> None:

@@ -1,7 +1,5 @@
 """A GEMM for any device. A workgroup brings both sides into shared memory, and each thread sums a square."""
 
-from collections.abc import Callable
-
 from anychip.core.sizes import ceil_div
 from anychip.kernels.dsl.kahan import carry_all
 from anychip.kernels.dsl.shader import Shader
@@ -32,27 +30,30 @@ def tiled_gemm(product: Product, few: bool) -> Launch:
         stages = _Stage(f, sides[0], item, top, height, depth), _Stage(f, sides[1], item, left, width, depth)
         ty, tx = f.thread // across, f.thread % across
 
-        def multiply(start: Index, stop: Index, sums: list[Value]) -> None:
-            for first in f.range(start, stop, depth, sums):
+        def fetch(first: Index) -> list[Value]:
+            return f.prefetch(lambda: [stage.square(first) for stage in stages])
+
+        def multiply(start: Index, stop: Index, carried: list[Value]) -> None:
+            """`carried` is the sums, and then the items from `start` on."""
+            for first in f.range(start, stop, depth, carried):
+                with f.prefetched(carried[cells:]):
+                    for stage in stages:
+                        stage.put(stage.square(first))
                 f.barrier()
-                coming = [stage.fetch(first + depth) for stage in stages]  # they arrive while these are multiplied
+                coming, sums = fetch(first + depth), carried[:cells]  # they arrive while these are multiplied
                 for steps in f.range(0, depth, _UNROLLED, sums):
                     for step in (steps + n for n in range(_UNROLLED)):
                         factors = [part for n in range(side) for part in f.parts(stages[0].read(step, ty + n * down))]
                         vectors = [stages[1].read(step, tx + n * across) for n in range(side)]
                         sums[:] = [fma(factors[n // side], vectors[n % side], total) for n, total in enumerate(sums)]
                 f.barrier()
-                for put in coming:
-                    put()
+                carried[:] = sums + coming
 
-        with f.when(f.value(inputs) > 0):
-            for put in [stage.fetch(0) for stage in stages]:
-                put()
-        state = [f.splat(0.0)] * (cells * (1 + long))
+        state = [f.splat(0.0)] * (cells * (1 + long)) + fetch(0)
         if long:  # the sums' high parts come before their low ones
             for start in f.range(0, inputs, _SEGMENT, state):
                 multiply(start, at_most(start + _SEGMENT, inputs), lows := state[cells:])
-                state[:] = carry_all(state[:cells], lows)
+                state[:] = carry_all(state[:cells], lows[:cells]) + lows[cells:]
         else:
             multiply(0, inputs, state)
 
@@ -85,18 +86,17 @@ class _Stage:
         self._vector, self._step = f.thread % self._bringers // (depth // 4), f.thread % (depth // 4) * 4
         self._lines = [side.line(item, top + self._vector * 4 + n) for n in range(1 if side.turned else 4)]
 
-    def fetch(self, first: Index) -> Callable[[], None]:
-        """Load a thread's square. The function puts it into shared memory."""
-        f, depth = self._f, self._step + first
-        runs = [self._lines[0](depth + n) if self._turned else self._lines[n](depth) for n in range(4)]
+    def square(self, first: Index) -> list[Value]:
+        """A thread's square, with a vector for each depth."""
+        depth = self._step + first
+        if self._turned:
+            return [self._lines[0](depth + n).fours()[0] for n in range(4)]
+        return self._f.transposed([line(depth).fours()[0] for line in self._lines])
 
-        def put() -> None:
-            with f.when(f.thread < self._bringers):
-                square = [run.fours()[0] for run in runs]
-                for n, line in enumerate(square if self._turned else f.transposed(square)):
-                    self._memory.store((self._step + n) * self._line + self._vector, line)
-
-        return put
+    def put(self, square: list[Value]) -> None:
+        with self._f.when(self._f.thread < self._bringers):
+            for n, line in enumerate(square):
+                self._memory.store((self._step + n) * self._line + self._vector, line)
 
     def read(self, step: Value, vector: Value) -> Value:
         return self._memory.load(step * self._line + vector)

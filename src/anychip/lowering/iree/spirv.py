@@ -4,7 +4,7 @@ import re
 import struct
 
 from anychip.core.target import Target, matrix_feature
-from anychip.kernels.dsl.matrices import BF16_MARK
+from anychip.kernels.dsl.shader import BF16_MARK
 
 PHASE = "executable-targets"  # the last at which shaders are MLIR
 

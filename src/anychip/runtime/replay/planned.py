@@ -35,15 +35,15 @@ class PlannedExecutable(Executable[Any]):
     def launch(self, operands: Sequence[Any], shapes: object) -> list[Any]:
         recorder, stream = self._recorder, self._recorder.stream
         recording, addresses, _ = self._queue(operands, "call")
-        outputs = []
-        for output in recording.call.outputs:
+        outputs, faults, count = [], [], len(recording.call.outputs) - bool(self._signature.faults)
+        for output in recording.call.outputs[:count]:
             outputs.append(buffer := recorder.allocate([*output.shape], output.dtype))
             if output.size:
                 recorder.copy(recorder.address(buffer), addresses[-1] + output.offset, output.size, stream)
-        faults = [outputs.pop()] if self._signature.faults else []
-        if faults and recording.call.commit:
-            recorder.download(flags := np.empty(faults[0].shape, np.int32), recorder.address(faults[0]), stream)
-            self._commit = flags, recording, addresses
+        for output in recording.call.outputs[count:]:
+            faults.append(flags := np.empty(output.shape, np.int32))
+            recorder.download(flags, addresses[-1] + output.offset, stream)
+            self._commit = (flags, recording, addresses) if recording.call.commit else None
         self._done.record(stream)
         return [*outputs, *operands[len(self._inputs) :], *faults]
 

@@ -20,7 +20,7 @@ from anychip.targets.vulkan.physical import PhysicalDevice, physical_device
 from anychip.targets.vulkan.queue import Queue
 from anychip.targets.vulkan.recorder import VulkanExecutable
 
-_SPIN = 5e-3  # seconds. Waking a thread can take longer than a small model runs.
+_SPIN = 0.05  # seconds. NVIDIA's driver takes half a millisecond to wake a thread.
 _opened: dict["VulkanDevice", VulkanMemory] = {}
 _opening = threading.Lock()
 

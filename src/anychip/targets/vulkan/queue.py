@@ -155,7 +155,7 @@ class Queue:
         while time.perf_counter() < deadline:
             vk.GetSemaphoreCounterValue(self.device, self._semaphore, byref(value))
             if value.value >= tick:
-                break
+                return
         value.value = tick
         request = structs.SemaphoreWaitInfo(semaphoreCount=1)
         request.pSemaphores, request.pValues = addressof(self._semaphore), addressof(value)
