@@ -151,11 +151,11 @@ def test_a_fill_need_not_be_whole_words(own_memory, start, size):
 def test_a_table_in_the_code():
     @rewrites("aten.arange.start_step", "aten.arange")
     def as_table(op, b):
-        return b.create(
-            "torch.vtensor.literal", [], [op.result.type], value=Text("dense<[0., 1., 2.]> : tensor<3xf32>")
-        )[0]
+        return b.create("torch.vtensor.literal", [], [op.result.type], value=Text("dense<[0, 1, 2]> : tensor<3xsi64>"))[
+            0
+        ]
 
-    module = Lambda(lambda x: x * torch.arange(3.0))
+    module = Lambda(lambda x: x * torch.arange(3))
     artifact = anychip.compile(module, (randn(2, 3),), None, dynamic((0,)), "vulkan", extensions=[as_table])
     assert anychip.load(artifact)(np.ones((1, 3))).tolist() == [[0, 1, 2]]
     plan = plan_section.read(artifact, artifact.main, artifact.main.module("vulkan"))

@@ -64,7 +64,15 @@ def _product(site: Convolution) -> Product:
         return left, right, finish
 
     return Product(
-        "convolution", site.dtype, site.sizes, lambda _: site.groups, count_pixels, lambda _: outputs, depth, bind
+        "convolution",
+        site.dtype,
+        site.sizes,
+        lambda _: site.groups,
+        count_pixels,
+        lambda _: outputs,
+        depth,
+        bind,
+        bool(site.packing),
     )
 
 

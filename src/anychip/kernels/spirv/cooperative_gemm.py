@@ -23,7 +23,6 @@ class Tiling(NamedTuple):
     depth: int
     down: int = 2
     across: int = 2
-    early: int = 0
 
 
 def cooperative_gemm(product: Product, family: Spirv, tiling: Tiling) -> Launch:
@@ -61,11 +60,8 @@ def cooperative_gemm(product: Product, family: Spirv, tiling: Tiling) -> Launch:
             with f.prefetched(state[count:]):
                 for stage in stages:
                     stage.put(stage.read(first))
-            if tiling.early:
-                state[count:] = f.prefetch(partial(read, first + depth))
+            state[count:] = f.prefetch(partial(read, first + depth))  # they arrive while these are multiplied
             f.barrier()
-            if not tiling.early:
-                state[count:] = f.prefetch(partial(read, first + depth))
             for step in range(0, depth, side):
                 a = [matrices.load("AOp", *stages[0].at(y + n * side, step), sides[0].turned) for n in range(tall)]
                 for m in range(wide):

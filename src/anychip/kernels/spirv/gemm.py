@@ -40,7 +40,11 @@ def gemm(product: Product, family: Spirv, band: Band | None) -> Launch:
     if not _cooperates(product, family):
         return tiled_gemm(product, few)
     tiling, side = _TILINGS[family.tile][few], family.tile
+    if few and product.decodes:  # a taller tile decodes each weight less often
+        tiling = tiling._replace(height=2 * tiling.height, down=2 * tiling.down)
     columns = known(product.columns, product.sizes) or tiling.width * side
-    width = min((n for n in (8, 4, 2) if n <= tiling.width), key=lambda n: ceil_div(columns, n * side) * (n + 1))
+    # Three quarters of the width leave registers for another workgroup, and were faster wherever they fit.
+    widths = [6] if tiling.width == 8 and columns % (6 * side) == 0 and not product.decodes else [8, 4, 2]
+    width = min((n for n in widths if n <= tiling.width), key=lambda n: ceil_div(columns, n * side) * (n + 1))
     depth = min(tiling.depth, ceil_div(product.depth or 1, side))
     return cooperative_gemm(product, family, tiling._replace(width=width, depth=depth))

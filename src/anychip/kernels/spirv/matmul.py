@@ -82,5 +82,13 @@ def _product(site: Linear) -> Product:
         return left, right, finish
 
     return Product(
-        "matmul", site.dtype, site.sizes, lambda _: 1, lambda n: n["rows"], lambda _: site.outputs, site.inputs, bind
+        "matmul",
+        site.dtype,
+        site.sizes,
+        lambda _: 1,
+        lambda n: n["rows"],
+        lambda _: site.outputs,
+        site.inputs,
+        bind,
+        bool(site.packing),
     )

@@ -41,6 +41,7 @@ class Product:
     columns: Callable[[Sizes], Any]
     depth: int | None  # `None` is the size "depth"
     bind: Callable[[Shader, int], tuple[Side, Side, Finish]]  # declares the buffers, for runs of that many elements
+    decodes: bool = False  # its right side is quantized
 
 
 class SizesOf(dict[str, Index]):

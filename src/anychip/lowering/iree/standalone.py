@@ -8,7 +8,16 @@ from typing import Any
 
 from iree.compiler import ir
 
-from anychip.artifact.launch_plan import Allocation, Constant, Initializer, LaunchPlan, Place, Standalone, Weight
+from anychip.artifact.launch_plan import (
+    Allocation,
+    Command,
+    Constant,
+    Initializer,
+    LaunchPlan,
+    Place,
+    Standalone,
+    Weight,
+)
 from anychip.core.program import TRIP_COUNT_FUNCTION
 from anychip.core.records import replace
 from anychip.lowering.iree.commands import ALLOCATIONS, CommandReader, NoPlan, groups, inside, unknown
@@ -51,7 +60,7 @@ class _InitializerReader(CommandReader):
         self.constants: list[str] = []  # a function for each
 
     def read(self, initializers: list[Any], wanted: list[str]) -> Initializer:
-        commands = []
+        commands: list[Command] = []
         for initializer in initializers:
             if len(initializer.regions[0].blocks) > 1:
                 raise NoPlan("it has a branch or a loop")
