@@ -76,7 +76,7 @@ def test_inspect_says_which_modules_have_a_launch_plan(printed):
     for entry in summary["entries"].values():
         modules = {module["target"]: module for module in entry["targets"]}
         assert "commands" in modules["cuda:sm_90"]["launch_plan"] and not modules["cuda:sm_90"]["no_launch_plan"]
-        assert modules["vulkan"]["launch_plan"] is None and "does not record" in modules["vulkan"]["no_launch_plan"]
+        assert modules["vulkan"]["launch_plan"] is None and "Rebuild its code" in modules["vulkan"]["no_launch_plan"]
     with anychip.LLM(CHAT, "cpu") as llm:
         assert summary["generation"]["kv_cache_bytes_per_token"] * 16 == llm.page_bytes
     assert "no launch plan: its backend does not record calls" in printed("inspect", CHAT, "--entry", STEP)

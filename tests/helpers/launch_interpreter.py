@@ -34,7 +34,7 @@ class _Planned(BaseException):
 
 
 def _uncompiled(plan, chip):
-    return SimpleNamespace(kernel=plan.kernel, config=plan.config, name="", layouts=plan.layouts)
+    return SimpleNamespace(kernel=plan.kernel, config=plan.config, name="", layouts=plan.layouts, code=None)
 
 
 class Launches:

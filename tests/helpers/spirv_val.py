@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from importlib.util import find_spec
 
 import pytest
 
@@ -23,7 +24,7 @@ def complaints(code):
 
 @pytest.fixture(scope="session", autouse=True)
 def valid_shaders():
-    if "SPIRV_VAL" not in os.environ:
+    if "SPIRV_VAL" not in os.environ or not find_spec("iree.compiler"):
         yield
         return
     from anychip.lowering.iree import driver

@@ -194,9 +194,12 @@ class Method:
         plan = LaunchPlan(1 + len(state), ((0, 0),), "", SIZE + 1, "", 0, (64,), tuple(commands), tuple(results))
         self.recorder = recorder = beside.recorder if beside else ArrayRecorder()
         memory = SimpleNamespace(upload=recorder.duplicate, duplicate=recorder.duplicate, download=lambda x, _: x)
-        device = SimpleNamespace(open=lambda threads: memory, track=id)
+        device = SimpleNamespace(open_for=lambda modules, threads: memory, track=id)
         first = SimpleNamespace(get=lambda _, name: np.full(4, 10 + 10 * state.index(name), np.uint8))
-        self.signature, self.state = signature, beside.state if beside else StateStore([entry], device, first, None)
+        self.signature, self.state = (
+            signature,
+            beside.state if beside else StateStore([(entry, None)], device, first, None),
+        )
         self.runner = runner.Runner(plan, entry, Module("arrays", (), 0, "", (), ()), self.recorder)
         self.replayer = MethodReplayer(self.runner, self.state, nullcontext())
 

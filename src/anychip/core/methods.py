@@ -10,7 +10,19 @@ from anychip.errors import AnychipError, CompileError
 FORWARD = "forward"
 # A method of one of these names could not be reached as an attribute: of a loaded model, or of another method.
 MODEL_ATTRIBUTES = frozenset(
-    {"artifact", "close", "device", "load_state_dict", "methods", "reset", "run", "signature", "state_dict", "status"}
+    {
+        "artifact",
+        "close",
+        "device",
+        "load_state_dict",
+        "methods",
+        "reset",
+        "run",
+        "signature",
+        "state_dict",
+        "status",
+        "to_device",
+    }
     | {"target"}
 )
 METHOD_ATTRIBUTES = frozenset({"device", "entry", "run", "signature", "status", "target"})
