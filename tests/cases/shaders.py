@@ -14,13 +14,14 @@ sdpa = F.scaled_dot_product_attention
 def linear_layers():
     """Aligned rows, odd ones, rows of whole fours, a matrix that is given the other way round, and a large one."""
 
-    def layers(x, first, second, third, turned, large):
+    def layers(x, few, first, second, third, turned, large):
         wide = F.gelu(first(x))
-        return wide, second(wide) + x, third(x[:, :132]).relu(), x @ turned, large(x[::16].repeat(1, 16))
+        return wide, second(wide) + x, third(x[:, :132]).relu(), x @ turned, large(few)
 
     parts = {"first": nn.Linear(136, 203), "second": nn.Linear(203, 136, bias=False), "third": nn.Linear(132, 4100)}
     module = Lambda(layers, **parts, turned=nn.Parameter(randn(136, 144) / 12), large=nn.Linear(2176, 1930))
-    return Case(module, (randn(5, 136),), dynamic((0,)), [(randn(rows, 136),) for rows in (1, 3, 70, 523)])
+    first, *others = ((randn(rows, 136), randn(rows % 40, 2176)) for rows in (5, 1, 3, 79, 530))
+    return Case(module, first, dynamic((0,), (0,)), others)
 
 
 def batched_products():

@@ -11,6 +11,8 @@ from torch import nn
 
 import anychip
 from anychip.artifact.iree_module import IreeModule
+from anychip.targets.vulkan import device
+from anychip.targets.vulkan.driven_by_iree import CountedExecutable
 
 MATRICES = "vulkan:matrix-8"
 RECIPES = suites.of_module(shaders)
@@ -65,18 +67,13 @@ def test_a_plain_vulkan_file_gives_this_driver_its_matrices():
     assert (model.target, model.status) == (MATRICES, "checked when compiled")
 
 
-def test_matrices_in_a_branch_run_through_irees_driver():
-    class Branch(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.linear = nn.Linear(128, 128)
-
-        def forward(self, x):
-            return torch.cond(x.sum() > 0, self.linear, torch.neg, (x,))
-
-    artifact = anychip.compile(module := Branch(), (x := torch.rand(9, 128),), targets=MATRICES, dtype="f16")
-    assert artifact.main.module(MATRICES).no_plan and "in matrices" in configs(artifact.main, MATRICES)[0]
-    torch.testing.assert_close(anychip.load(artifact)(x).float(), module(x), atol=5e-3, rtol=0)
+def test_irees_driver_runs_them_too(monkeypatch):
+    """It gets the modules that have no launch plan."""
+    monkeypatch.setattr(device, "_is_planned", lambda module: False)
+    artifact = anychip.compile(module := nn.Linear(128, 128), x := torch.rand(9, 128), targets=MATRICES, dtype="f16")
+    model = anychip.load(artifact)
+    assert isinstance(model._executor.executable, CountedExecutable)
+    torch.testing.assert_close(model(x).float(), module(x), atol=5e-3, rtol=0)
 
 
 def test_the_shaders_of_real_cards_are_valid_and_spirv_val_would_tell():
