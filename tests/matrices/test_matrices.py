@@ -6,6 +6,7 @@ import pytest
 import torch
 from cases import language_models, quantized, shaders, suites
 from helpers import matrix
+from helpers.harness import Lambda
 from helpers.spirv_val import complaints
 from torch import nn
 
@@ -48,6 +49,14 @@ def test_quantized(scheme, kind):
     for inputs in map(module.inputs, (1, 141) if kind is quantized.Layers else (3,)):
         found, expected = model(*inputs), module(*inputs)
         assert min(quantized.decibels(found[name], expected[name]) for name in expected) > quantized.FLOORS[scheme]
+
+
+def test_an_infinite_value_in_the_last_row_stays_infinite():
+    q, v = torch.zeros(1, 1, 5, 16), torch.ones(1, 1, 5, 16)
+    module = Lambda(lambda q, v: nn.functional.scaled_dot_product_attention(q, q, v))
+    model = anychip.load(anychip.compile(module, (q, v), targets=MATRICES, dtype="f16"))
+    v[0, 0, -1, 3] = torch.inf
+    torch.testing.assert_close(model(q, v).float(), module(q, v), rtol=2e-3, atol=0)
 
 
 def test_generation():

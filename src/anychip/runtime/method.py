@@ -5,8 +5,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from anychip.core import sizes
-from anychip.core.dtypes import short_name, to_numpy
+from anychip.core.dtypes import NUMPY, short_name, to_numpy
 from anychip.errors import AnychipError, DeviceError, InputError
 from anychip.runtime.device import Limits, Timings
 from anychip.runtime.executor import Executor
@@ -43,7 +45,7 @@ class Method:
         if (dtype := short_name(array.dtype)) is None:
             raise InputError(f"A device cannot hold an array of {array.dtype}.")
         with executor.guard:
-            buffer = executor.memory.upload(array if array.flags.c_contiguous else array.copy(), dtype)
+            buffer = executor.memory.upload(np.asarray(array, NUMPY[dtype], order="C"), dtype)
         return DeviceArray(executor.device, executor.memory, buffer, dtype)
 
     def __repr__(self) -> str:

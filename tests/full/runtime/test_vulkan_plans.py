@@ -1,6 +1,8 @@
 """anychip's own Vulkan runtime, which runs launch plans, and arrays that stay on a device."""
 
 import gc
+import itertools
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,7 +18,7 @@ from anychip.extend import rewrites
 from anychip.lowering.ir.rewriter import Text
 from anychip.profiling import profile
 from anychip.targets import devices
-from anychip.targets.vulkan import graphs, memory
+from anychip.targets.vulkan import allocator, graphs, memory
 from anychip.targets.vulkan.recorder import VulkanExecutable
 
 pytestmark = pytest.mark.usefixtures("vulkan")
@@ -100,10 +102,34 @@ def test_an_array_of_another_type_or_device_is_converted(path):
         model(ids, model.to_device(randn(5, 8)))
 
 
-def test_an_input_that_the_model_changes_is_refused():
-    model = anychip.load(anychip.compile(Lambda(lambda x: x.add_(1) * 2), randn(3), targets="vulkan"))
+def test_an_array_means_what_numpys_would(path):
+    model = anychip.load(path, "vulkan")
+    assert model.to_device(np.array([1.5, 2], ">f4")).numpy().tolist() == [1.5, 2]
+    assert (model.to_device(np.array([1, 2])) == 2).tolist() == [False, True]
+    assert [bool(model.to_device(np.array(x))) for x in (False, True)] == [False, True]
+
+
+def test_an_input_that_the_model_changes_must_be_on_the_host():
+    model = anychip.load(anychip.compile(Lambda(lambda x, y: x.add_(y) * 2), (randn(3), randn(3)), targets="vulkan"))
+    model(x := torch.ones(3), ones := model.to_device(x))
+    assert x.tolist() == [2, 2, 2]
     with pytest.raises(anychip.InputError, match="in place, but that is a DeviceArray"):
-        model(model.to_device(randn(3)))
+        model(ones, x)
+
+
+def test_shaders_round_to_the_nearest_f16():
+    artifact = anychip.compile(Lambda(lambda x: x.half()), randn(4), targets="vulkan")
+    assert "shaderRoundingModeRTEFloat16" in artifact.main.module("vulkan").requires
+    x = torch.tensor([1 + 0.75 / 1024, -1 - 0.75 / 1024, 1e5, torch.nan])
+    torch.testing.assert_close(anychip.load(artifact)(x), x.half(), rtol=0, atol=0, equal_nan=True)
+
+
+@torch.no_grad()
+def test_integer_dot_products_need_no_matrix_units():
+    module, x = nn.Linear(512, 256), randn(1, 512)
+    artifact = anychip.compile(module, x, targets="vulkan", quantize="w8a8", strict=True)
+    assert "shaderIntegerDotProduct" in artifact.main.module("vulkan").requires
+    torch.testing.assert_close(anychip.load(artifact)(x), module(x), rtol=0, atol=0.05)
 
 
 @torch.no_grad()
@@ -123,13 +149,47 @@ def test_a_closed_model_leaves_no_memory(path, own_memory):
     def allocations():
         gc.collect()
         own_memory.trim()
-        return sum(each.size for each in own_memory.allocator._allocations.values() if each.size != 1 << 21)
+        return sum(each.size for each in own_memory.allocator._allocations.values())
 
     before, model = allocations(), anychip.load(path, "vulkan")
     model(*inputs(30_000))
     assert allocations() > before + 2_000_000
+    kept = [model.to_device(np.zeros(50_000, np.float32)) for _ in range(100)]  # in slabs
     model.close()
+    del kept
     assert allocations() == before
+
+
+def test_a_large_buffer_goes_back_to_the_driver_at_once(own_memory, monkeypatch):
+    monkeypatch.setattr(allocator, "KEPT", 0)
+    freed, destroy = [], allocator.Allocator._destroy
+    monkeypatch.setattr(allocator.Allocator, "_destroy", lambda self, x: freed.append(x.size) or destroy(self, x))
+    own_memory.lasting([3 << 20], "u8", zeros=True)  # which leaves a command that nobody submits
+    assert 3 << 20 in freed
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_at_any_moment_leaves_the_device_usable(own_memory):
+    def interrupt(frame, event, _):
+        if event in ("call", "return", "c_return") and "vulkan" in frame.f_code.co_filename and not next(countdown):
+            raise KeyboardInterrupt
+
+    for moment in itertools.count():
+        countdown, array = itertools.count(-moment), np.full(9, moment, np.int32)
+        waiting = own_memory.upload(array, "i32")  # as another thread's would, it has yet to be submitted
+        own_memory.read(landed := np.zeros_like(array), waiting.address)
+        sys.setprofile(interrupt)
+        try:
+            own_memory.download(own_memory.upload(-array, "i32"), "i32")
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+        assert not own_memory.queue.lock.locked()
+        assert own_memory.download(waiting, "i32").tolist() == landed.tolist() == array.tolist()
+        if next(countdown) <= 0:
+            break
+    assert moment > 50
 
 
 def test_copies_larger_than_the_staging_buffer(own_memory):

@@ -30,7 +30,7 @@ def cooperative_walk(site: Attention, family: Spirv) -> Walk:
 
 
 class _Stage:
-    """Rows of queries, keys or values in shared memory, with zeros after their last column."""
+    """Rows of queries, keys or values in shared memory, with zeros after their last row and column."""
 
     def __init__(self, head: Head, memory: Memory, name: str, rows: int, width: int):
         self._head, self._memory, self._name, self._rows = head, memory, name, rows
@@ -46,7 +46,7 @@ class _Stage:
         for number in self._numbers():
             row = number // self._runs + top
             start, column = head.start(name, at_most(row, count - 1)), number % self._runs * RUN + left
-            found.append(head.buffers[name].run(start, column, columns, RUN, count > 0).words(head.f, site.dtype))
+            found.append(head.buffers[name].run(start, column, columns, RUN, row < count).words(head.f, site.dtype))
         return found
 
     def put(self, runs: list[Value]) -> None:

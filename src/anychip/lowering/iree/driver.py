@@ -112,7 +112,7 @@ def _generate(lowered: LoweredProgram, dump: Path | None) -> tuple[bytes, Launch
     if not lowered.target.shaders:
         return _run(lowered, source, f"--compile-from={PHASE}", *last), plan
     source = _run(lowered, source, f"--compile-from={PHASE}", f"--compile-to={spirv.PHASE}").decode()
-    source = spirv.complete_matrices(source) if lowered.target.shaders.tile else source
+    source = spirv.complete_declarations(source) if lowered.target.shaders.integer_dot else source
     source = spirv.preserve_special_values(source) if lowered.target.relaxed_floats else source
     return _run(lowered, spirv.preserve_differences(source), f"--compile-from={spirv.PHASE}", *last), plan
 

@@ -19,6 +19,7 @@ _FEATURES = {
     4433: "storageBuffer16BitAccess",
     4448: "storageBuffer8BitAccess",
     4466: "shaderSignedZeroInfNanPreserveFloat32",
+    4467: "shaderRoundingModeRTEFloat16 shaderSignedZeroInfNanPreserveFloat16",
     5345: "vulkanMemoryModel",
     6019: "shaderIntegerDotProduct",
     6022: "cooperativeMatrix",
@@ -26,24 +27,29 @@ _FEATURES = {
 _BF16_MATRICES = 5118
 _NEEDS = re.compile(r"(spirv\.module Logical \w+ requires #spirv\.vce<v[\d.]+, \[[^\]]*)\], \[([^\]]*)\]")
 _ENTRY = re.compile(r"spirv\.ExecutionMode (@\S+) \"LocalSize\"")
+_HALF = re.compile(r"spirv\.FConvert .*f16")
 _SUM = re.compile(r"(%\w+) = spirv\.F(Add|Sub) (%[\w.+-]+), %[\w.+-]+(?= : )")
 
 
 def features(code: bytes, target: Target) -> frozenset[str]:
     used = {capability for head in _HEAD.findall(code) for _, capability in struct.iter_unpack("<II", head)}
     tiles = [target.shaders.tile] if target.shaders and _BF16_MATRICES in used else []
-    named = [_FEATURES[capability] for capability in used & _FEATURES.keys()]
+    named = [name for capability in used & _FEATURES.keys() for name in _FEATURES[capability].split()]
     return frozenset([*named, *(matrix_feature(tile, "bf16") for tile in tiles)])
 
 
-def complete_matrices(source: str) -> str:
-    """Declare what IREE 3.14 leaves out for a target with cooperative matrices, whose shaders are SPIR-V 1.6."""
+def complete_declarations(source: str) -> str:
+    """Declare what IREE 3.14 leaves out of Vulkan's shaders, which are SPIR-V 1.6."""
     return "spirv.module".join(map(_completed, source.split("spirv.module")))
 
 
 def _completed(text: str) -> str:
     """One shader. Matrices need Vulkan's memory model, in which a barrier orders only accesses that say so."""
     model, capabilities, extensions = "GLSL450", ["GroupNonUniform"], []
+    if _HALF.search(text):  # without these, a driver may truncate to f16, and assume that it is finite
+        capabilities.append("RoundingModeRTE")
+        modes = (rf'spirv.ExecutionMode \1 "{mode}", 16\n' for mode in ("RoundingModeRTE", "SignedZeroInfNanPreserve"))
+        text = _ENTRY.sub("".join(modes) + r"\g<0>", text)
     if "!spirv.coopmatrix<" in text:
         model, capabilities = "Vulkan", [*capabilities, "VulkanMemoryModel"]
         text = re.sub(r'(spirv\.(?:Load|Store) "Workgroup" [^:\[]*?) :', r'\1 ["NonPrivatePointer"] :', text)

@@ -3,7 +3,7 @@
 The module is at IREE's stream level, and stays as it is. What the host has to compute goes into a second module.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from iree.compiler import ir
@@ -62,15 +62,23 @@ class _InitializerReader(CommandReader):
     def read(self, initializers: list[Any], wanted: list[str]) -> Initializer:
         commands: list[Command] = []
         for initializer in initializers:
-            if len(initializer.regions[0].blocks) > 1:
-                raise NoPlan("it has a branch or a loop")
-            for op in list(inside(initializer))[:-1]:
+            for op in self._path(initializer.regions[0].blocks[0]):
                 if op.name == "util.global.store":
                     self._stored[str(op.attributes["global"])] = self._place(op.operands[0])
-                elif op.name not in (_LOAD, _MAP, "util.buffer.constant") and not _maps_constant(op):
+                elif op.name not in (_LOAD, _MAP, "util.buffer.constant"):
                     commands += self._read(op)
         places = tuple(map(self._global, wanted))
         return Initializer(_NUMBERS, len(self.numbers), tuple(self._buffers), tuple(commands), places)
+
+    def _path(self, block: Any) -> Iterator[Any]:
+        """The ops that run from that block on, where constants can be mapped into the device's memory."""
+        *ops, last = (each.operation for each in block.operations)
+        yield from ops
+        if last.name == "cf.cond_br" and getattr(last.operands[0].owner, "name", None) == _MAP:
+            self._captured |= dict(zip(last.successors[0].arguments, groups(last)[1], strict=True))
+            yield from self._path(last.successors[0])
+        elif last.name != "util.return":
+            raise NoPlan("it has a branch or a loop")
 
     def _global(self, symbol: str) -> Place:
         if symbol not in self._stored:
@@ -95,9 +103,9 @@ class _InitializerReader(CommandReader):
             _, keys, offsets, *_ = groups(op)
             key = keys[resource.result_number].owner.attributes["value"].value
             return Weight(key), [offsets[resource.result_number]]
-        if not _maps_constant(op):
+        if name != _MAP:
             raise unknown(name)
-        data, offset, *_ = op.operands[0].owner.operands
+        data, offset, *_ = op.operands
         function = f"plan$constant{len(self.constants)}"
         self.constants.append(
             f"util.func public @{function}() -> !util.buffer {{\n"
@@ -105,8 +113,3 @@ class _InitializerReader(CommandReader):
             "util.return %bytes : !util.buffer }"
         )
         return Constant(function), [offset]
-
-
-def _maps_constant(op: Any) -> bool:
-    """Whether it is the branch that maps constants into the device's memory, or else copies them there."""
-    return bool(op.name == "scf.if" and getattr(op.operands[0].owner, "name", None) == _MAP)

@@ -13,7 +13,7 @@ from anychip.support import forks
 class DeviceArray:
     """An immutable array on a model's device, from `Model.to_device`, or from a call that was given one.
 
-    `numpy()` and `numpy.asarray` copy it to the host.
+    `numpy()`, `numpy.asarray`, `==` and a test of its truth copy it to the host.
     """
 
     def __init__(self, device: Device, memory: Memory[Any], buffer: Buffer, dtype: str):
@@ -43,6 +43,17 @@ class DeviceArray:
         if copy is False:
             raise ValueError(f"An array on {self.device} reaches the host only as a copy.")
         return np.asarray(self.numpy(), dtype)
+
+    def __bool__(self) -> bool:
+        return bool(self.numpy())
+
+    def __eq__(self, other: object) -> Any:
+        return self.numpy() == other
+
+    def __ne__(self, other: object) -> Any:
+        return self.numpy() != other
+
+    __hash__ = object.__hash__
 
     def __repr__(self) -> str:
         return f"<anychip.DeviceArray {self._dtype}{list(self.shape)} on {self.device}>"

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from anychip.core.dtypes import NUMPY, is_torch, short_name, to_numpy
+from anychip.core.dtypes import NUMPY, is_torch, short_name, to_numpy, to_torch
 from anychip.core.program import Signature, TensorSpec
 from anychip.errors import InputError
 from anychip.runtime.interop.conversion import UnrepresentableError, convert
@@ -41,7 +41,7 @@ def apply(signature: Signature, given: Sequence[Any], updates: Sequence[Any]) ->
             _check_fit(update, dtype, spec)
     for target, _, update in due:
         if is_torch(target):
-            target.detach().copy_(update)
+            target.detach().copy_(update if is_torch(update) else to_torch(to_numpy(update)))
         elif isinstance(target, np.ndarray):
             target[...] = to_numpy(update)
         elif target is not None:

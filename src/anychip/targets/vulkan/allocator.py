@@ -1,14 +1,13 @@
 """A device's memory, by address. An address is the number of an allocation, above an offset into it.
 
 Since commands run in order, memory that is freed can be used again at once. It is given back to the driver only when
-the queue has ended. Everything here belongs inside the queue's context.
+the queue has ended. Everything here needs the queue's lock.
 """
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from ctypes import byref
 from dataclasses import dataclass
-from functools import partial
 
 from anychip.core.sizes import power_of_two, round_up
 from anychip.runtime.buffer_growth import KEPT
@@ -60,10 +59,20 @@ class Allocator:
             self._discard(address)
         else:
             self._cached[address] = size
-            self.trim(KEPT)
+            self._shrink(KEPT)
 
-    def trim(self, kept: int = 0) -> None:
-        """Give back the cached memory, but for so many bytes."""
+    def trim(self) -> None:
+        """Give back all that is free."""
+        self._queue.drain()
+        for size, slots in self._slots.items():
+            free = Counter(address >> _OFFSET_BITS for address in slots)
+            empty = {number for number, count in free.items() if count * size == _SLAB}
+            slots[:] = [address for address in slots if address >> _OFFSET_BITS not in empty]
+            for number in empty:
+                self._destroy(self._allocations.pop(number))
+        self._shrink(0)
+
+    def _shrink(self, kept: int) -> None:
         while sum(self._cached.values()) > kept:
             del self._cached[address := next(iter(self._cached))]
             self._discard(address)
@@ -92,13 +101,13 @@ class Allocator:
             if not error.is_out_of_memory:
                 raise
             self.trim()
-            self._queue.drain()
             allocation = self.create(size, on_host=False)
         self._allocations[number := next(self._numbers)] = allocation
         return number << _OFFSET_BITS
 
     def _discard(self, address: int) -> None:
-        self._queue.after(partial(self._destroy, self._allocations.pop(address >> _OFFSET_BITS)))
+        self._queue.drain()
+        self._destroy(self._allocations.pop(address >> _OFFSET_BITS))
 
     def _destroy(self, allocation: Allocation) -> None:
         vk.DestroyBuffer(self._queue.device, allocation.buffer, None)

@@ -44,7 +44,7 @@ class Graph:
             self._discard()
 
     def launch(self, stream: int) -> None:
-        with self._queue:
+        with self._queue.lock:
             if not self._recorded:
                 with ExitStack() as objects:
                     commands = self._record(objects)

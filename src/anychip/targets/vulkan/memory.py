@@ -24,7 +24,7 @@ class VulkanBuffer:
     """A tensor. Its memory is freed with it."""
 
     def __init__(self, memory: "VulkanMemory", shape: Sequence[int], size: int):
-        with memory.queue:
+        with memory.queue.lock:
             self.address, room = memory.allocator.allocate(size)
         self.shape, self.size = shape, size
         self.source: Array | None = None  # of a weight, which is known by the `id` of this
@@ -37,7 +37,7 @@ class VulkanMemory(Memory[VulkanBuffer]):
     def __init__(self, device: Device, queue: Queue):
         self.device, self.queue = device, queue
         self._weights = weakref.WeakValueDictionary[int, VulkanBuffer]()
-        with queue:
+        with queue.lock:
             self.allocator = Allocator(queue)
             self._staging = self.allocator.create(_STAGING, on_host=True)
         self._mapped, self._used = created(vk.MapMemory, queue.device, self._staging.memory, 0, _STAGING, 0), 0
@@ -65,7 +65,7 @@ class VulkanMemory(Memory[VulkanBuffer]):
     def lasting(self, shape: list[int], dtype: str, zeros: bool) -> VulkanBuffer:
         buffer = self.allocate(shape, dtype)
         if zeros and buffer.size:
-            with self.queue:
+            with self.queue.lock:
                 allocation, offset = self.allocator.locate(buffer.address)
                 barrier(commands := self.queue.commands())
                 vk.CmdFillBuffer(commands, allocation.buffer, offset, round_up(buffer.size, 4), 0)
@@ -76,13 +76,12 @@ class VulkanMemory(Memory[VulkanBuffer]):
         return copy
 
     def trim(self) -> None:
-        with self.queue:
+        with self.queue.lock:
             self.allocator.trim()
-            self.queue.drain()
 
     def copy(self, target: int, source: int, size: int) -> None:
         if size:
-            with self.queue:
+            with self.queue.lock:
                 self.record_copy(self.queue.commands(), target, source, size)
 
     def record_copy(self, commands: int, target: int, source: int, size: int) -> None:
@@ -91,7 +90,7 @@ class VulkanMemory(Memory[VulkanBuffer]):
 
     def write(self, target: int, array: Array) -> None:
         data = np.ascontiguousarray(array)
-        with self.queue:
+        with self.queue.lock:
             allocation, offset = self.allocator.locate(target)
             for start, place, size in self._pieces(data.nbytes):
                 ctypes.memmove(self._mapped + place, data.ctypes.data + start, size)
@@ -103,12 +102,12 @@ class VulkanMemory(Memory[VulkanBuffer]):
         def land(start: int, place: int, size: int) -> None:
             ctypes.memmove(array.ctypes.data + start, self._mapped + place, size)
 
-        with self.queue:
+        with self.queue.lock:
             allocation, offset = self.allocator.locate(source)
             for start, place, size in self._pieces(array.nbytes):
                 _copy(self.queue.commands(), self._staging.buffer, place, allocation.buffer, offset + start, size)
                 barrier_for_host(self.queue.commands())
-                self.queue.after(partial(land, start, place, size))
+                self.queue.land(partial(land, start, place, size))
 
     def _pieces(self, total: int) -> Iterator[tuple[int, int, int]]:
         """The start of each piece of a copy, its place in the staging buffer, and its bytes."""

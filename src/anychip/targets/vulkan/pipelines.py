@@ -1,4 +1,4 @@
-"""Shaders as compute pipelines. Everything here belongs inside the queue's context."""
+"""Shaders as compute pipelines. Everything here needs the queue's lock."""
 
 import functools
 import weakref

@@ -34,7 +34,8 @@ def barrier_for_host(commands: int) -> None:
 class Queue:
     """The queue. Each submission signals the next *tick* of one semaphore.
 
-    It is a context, which a thread holds for all but `wait` and `release`. A card's caller spins for `spin` seconds.
+    A thread holds `lock` for all but `wait` and `release`. A card's caller spins for `spin` seconds. Ctrl-C may come
+    after any call, so what must follow one is in a `finally`, and makes no call itself.
     """
 
     def __init__(self, physical: PhysicalDevice, spin: float):
@@ -52,21 +53,12 @@ class Queue:
         self._pool = self.create(vk.CreateCommandPool, pool)
         timeline = structs.SemaphoreTypeCreateInfo(semaphoreType=_TIMELINE)
         self._semaphore = c_void_p(self.create(vk.CreateSemaphore, structs.SemaphoreCreateInfo(), timeline))
-        self._lock, self._submitted, self._passed, self._is_lost = threading.Lock(), 0, 0, False
+        self.lock, self._submitted, self._passed, self._is_lost = threading.Lock(), 0, 0, False
         self._open, self._batch, self._spare = 0, list[int](), list[int]()
         self._due: deque[tuple[int, Callable[[], object]]] = deque()
+        self._landings: deque[tuple[int, Callable[[], object]]] = deque()
         self._released: deque[Callable[[], object]] = deque()
         atexit.register(self._finish)
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-
-    def __exit__(self, *_: object) -> None:
-        try:
-            while self._released:
-                self._released.popleft()()
-        finally:
-            self._lock.release()
 
     def create(self, function: Callable[..., object], *request: ctypes.Structure) -> int:
         return created(function, self.device, chained(*request), None)
@@ -103,50 +95,60 @@ class Queue:
             request = structs.SubmitInfo(commandBufferCount=len(batch), signalSemaphoreCount=1)
             request.pCommandBuffers, request.pSignalSemaphores = addressof(batch), addressof(self._semaphore)
             values.pSignalSemaphoreValues = addressof(tick)
-            self._batch, self._submitted = [], tick.value
+            submit, reference = vk.QueueSubmit, chained(request, values)
             try:
-                vk.QueueSubmit(self._queue, 1, chained(request, values), None)
+                submit(self._queue, 1, reference, None)
             except VulkanError:
                 self._is_lost = True  # with the batch went commands that other callers rely on
                 raise
+            finally:
+                self._batch, self._submitted = [], tick.value
         return self._submitted
 
     def after(self, action: Callable[[], object]) -> None:
-        """Do something once all that has been queued has ended. It runs inside the context."""
+        """Do something at most once, when all that has been queued has ended. It runs under the lock."""
         tick = self._submitted + bool(self._open or self._batch)
         if tick == self._passed:
             action()
         else:
             self._due.append((tick, action))
 
+    def land(self, copy: Callable[[], object]) -> None:
+        """Copy what the latest command brings to the host, at least once."""
+        self._landings.append((self._submitted + 1, copy))
+
     def release(self, action: Callable[[], object]) -> None:
-        """Have an action run inside the context, now or soon. It is for finalizers, which may interrupt any thread."""
+        """Have an action run under the lock, now or soon. It is for finalizers, which may interrupt any thread."""
         self._released.append(action)
-        if self._process == os.getpid() and self._lock.acquire(blocking=False):
-            self.__exit__()
+        if self._process == os.getpid() and not self.lock.locked():
+            with self.lock, suppress(VulkanError):
+                self._collect()
 
     def wait(self, tick: int) -> None:
         if tick > self._passed:
             self._block(tick)
-            with self:
+            with self.lock:
                 self._pass(tick)
 
     def drain(self) -> None:
-        """Wait for everything, inside the context."""
+        """Wait for everything, under the lock."""
         self._block(tick := self.submit())
         self._pass(tick)
 
     def synchronize(self) -> None:
-        with self:
+        with self.lock:
             tick = self.submit()
         self.wait(tick)
 
     def _close(self) -> None:
         if commands := self._open:
-            self.after(partial(self._spare.append, commands))
-            self._open = 0
-            vk.EndCommandBuffer(commands)
-            self._batch.append(commands)
+            end, due = vk.EndCommandBuffer, (self._submitted + 1, partial(self._spare.append, commands))
+            try:
+                end(commands)
+            finally:
+                self._open = 0
+                self._batch += [commands]
+                self._due += [due]
 
     def _block(self, tick: int) -> None:
         if self._is_lost:
@@ -163,9 +165,17 @@ class Queue:
             pass
 
     def _pass(self, tick: int) -> None:
+        while self._landings and self._landings[0][0] <= tick:
+            self._landings[0][1]()
+            self._landings.popleft()
+        self._passed = max(self._passed, tick)
         while self._due and self._due[0][0] <= tick:
             self._due.popleft()[1]()
-        self._passed = max(self._passed, tick)
+        self._collect()
+
+    def _collect(self) -> None:
+        while self._released:
+            self._released.popleft()()
 
     def _finish(self) -> None:
         """A driver that is unloaded while the device works may crash."""

@@ -37,7 +37,7 @@ class _Event:
         self._queue, self._tick = queue, 0
 
     def record(self, stream: int) -> None:
-        with self._queue:
+        with self._queue.lock:
             self._tick = self._queue.submit()
 
     def wait(self) -> None:
@@ -111,7 +111,7 @@ class _Recorder(Recorder):
         queue = self._memory.queue
         for launch in commands:
             if isinstance(launch, Launch) and launch.kernel not in self._pipelines:
-                with queue:
+                with queue.lock:
                     pipeline = Pipeline(queue, self._code, self._plan.kernels[launch.kernel], launch)
                 self._pipelines[launch.kernel] = pipeline
         return Graph(self._memory, self._pipelines, commands, addresses, timed)

@@ -53,7 +53,9 @@ PhysicalDeviceSubgroupSizeControlProperties = _struct(
     "minSubgroupSize maxSubgroupSize maxComputeWorkgroupSubgroups requiredSubgroupSizeStages", 1000225000
 )
 PhysicalDeviceFloatControlsProperties = _struct(
-    "_independence::3 shaderSignedZeroInfNanPreserveFloat32 _others::13", 1000197000
+    "_independence::2 shaderSignedZeroInfNanPreserveFloat16 shaderSignedZeroInfNanPreserveFloat32 _others::7"
+    " shaderRoundingModeRTEFloat16 _wider::5",
+    1000197000,
 )
 CooperativeMatrixPropertiesKHR = _struct(
     "MSize NSize KSize AType BType CType ResultType saturatingAccumulation scope", 1000506001

@@ -12,9 +12,8 @@ def _vulkan(name: str, family: Spirv, threads: int, requires: set[str], rank: in
 
     IREE's default target has no 8, 16 or 64-bit types, and silently miscompiles data of those types. Ours have them.
     """
-    features = "spirv:v1.3,cap:Shader"
-    if family.tile:
-        features = "spirv:v1.6,cap:Shader,cap:GroupNonUniform,cap:CooperativeMatrixKHR,ext:SPV_KHR_cooperative_matrix"
+    features = "spirv:v1.6,cap:Shader,cap:GroupNonUniform"
+    features += ",cap:CooperativeMatrixKHR,ext:SPV_KHR_cooperative_matrix" if family.tile else ""
     description = (
         '#hal.device.target<"vulkan", [#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", '
         f'{{iree_codegen.target_info = #iree_gpu.target<arch = "portable", features = "{features}", wgp = <'
