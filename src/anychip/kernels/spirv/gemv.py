@@ -1,6 +1,6 @@
 """A linear layer for very few rows, which is bound by reading its weight.
 
-A team of threads computes four outputs of a row, or of four. Each thread takes 16 bytes of each output's weights at a time.
+A team of threads computes four outputs of a row, or of four. Each takes 16 bytes of each output's weights at a time.
 """
 
 import functools
