@@ -21,7 +21,7 @@ _ERF = (1.12837915, -0.37612472, 0.112803309, -0.0266137081, 0.00446120533)  # e
 _SMALL = 0.625  # where those two stop
 
 # log2 of the normal distribution's upper tail. Fitted up to 6; beyond that it only has to keep falling, as it does.
-_LOG2_TAIL = (
+LOG2_TAIL = (
     *(-1.0, -1.15110604, -0.459198281, -0.0525336136, 0.00712686581),
     *(-0.000191704062, -0.00016129362, 3.37377715e-05, -2.33494534e-06),
 )
@@ -57,7 +57,7 @@ def exp(x: Value) -> Value:
 
 def _normal_tail(x: Value) -> Value:
     """The chance that a standard normal variable exceeds |x|."""
-    return exp2_of_negative(_polynomial(abs(x), _LOG2_TAIL))
+    return exp2_of_negative(_polynomial(abs(x), LOG2_TAIL))
 
 
 def erf(x: Value) -> Value:

@@ -24,7 +24,7 @@ _WIDE = 64  # the queries of a wider head come in pieces of this width
 
 def cooperative_walk(site: Attention, family: Spirv) -> Walk:
     side, threads = family.tile, _SUBGROUPS * family.subgroup
-    keys = side * (4 if max(site.head_size, site.value_size) <= 4 * side else 2)
+    keys = 2 * side  # twice as many took twice as long on an H100
     config, attend = f"{_SUBGROUPS * side}x{keys} in matrices of {side}", partial(_attend, side, keys)
     return Walk(config, threads, family.subgroup, RUN, _SUBGROUPS * side, keys, 1, attend)
 
