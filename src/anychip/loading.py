@@ -6,13 +6,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 from importlib.util import find_spec
+from numbers import Integral
 
 from anychip.artifact import Artifact
 from anychip.artifact.manifest import Entry, Module
 from anychip.checkpoints.folder_settings import adopted
 from anychip.checkpoints.reading import Checkpoint
 from anychip.core.records import replace
-from anychip.errors import ArtifactError, CompileError, DeviceError
+from anychip.errors import ArtifactError, CompileError, DeviceError, InputError
 from anychip.runtime.checking import verification
 from anychip.runtime.device import Device
 from anychip.runtime.executor import Executor, again_if_lost
@@ -33,6 +34,7 @@ def load(
     *,
     check: bool = True,
     verify_weights: bool = True,
+    seed: int | None = None,
 ) -> Model:
     """Load a compiled model on `device`: "auto", "cpu", "cuda", "cuda:1", "rocm", "vulkan" or "metal".
 
@@ -40,7 +42,10 @@ def load(
     `weights` replaces the file's own: a safetensors file, a model folder, or a mapping such as a `state_dict()`.
     `check=False` skips the run of the reference on a device that has not been checked yet, and
     `verify_weights=False` skips the weights' checksums.
+    `seed` gives a model that draws random numbers the same draws on every device. By default each load has its own.
     """
+    if seed is not None and not (isinstance(seed, Integral) and 0 <= int(seed) < 2**64):
+        raise InputError(f"The seed must be a whole number from 0 to 2**64 - 1, not {seed!r}.")
     devices.check_threads(threads)
     artifact = adopted(opened(source), weights)
     groups = _placed(artifact, device)
@@ -64,7 +69,7 @@ def load(
         methods |= devices.first_that_works(
             _candidates(artifact, entries, request), request, partial(start_on, entries)
         )
-    return Model(artifact, [methods[entry.name] for entry in artifact.methods])
+    return Model(artifact, [methods[entry.name] for entry in artifact.methods], seed)
 
 
 def _placed(artifact: Artifact, device: str | Mapping[str, str]) -> list[tuple[str, list[Entry]]]:

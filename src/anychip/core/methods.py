@@ -25,7 +25,7 @@ MODEL_ATTRIBUTES = frozenset(
     }
     | {"target"}
 )
-METHOD_ATTRIBUTES = frozenset({"device", "entry", "run", "signature", "status", "target"})
+METHOD_ATTRIBUTES = frozenset({"device", "entry", "run", "signature", "status", "target", "to_device"})
 _FORMS = "(args,), (args, kwargs) or (args, kwargs, dynamic_shapes)"
 
 

@@ -12,6 +12,7 @@ from msgspec import Struct, field
 Dim = int | str
 STORED = "stored"  # the transform of a weight that only its file has. Its input is the weight that it stands for.
 KEPT_WEIGHTS = "anychip.kept_weights"  # in the reflection of `main`: the keys of the weights that calls read
+STOP = "anychip.fault "  # and then the number of a fault, in the error of a call that the host ended early
 TRIP_COUNT_FUNCTION = (
     "take_most_steps"  # in a module that counts them: the most loop steps of a thread since it last ran
 )
@@ -74,7 +75,8 @@ class Signature(Struct, frozen=True):
 
     It returns `outputs`, the new value of each of `mutated_inputs`, the new `state`, and then, if there are `faults`,
     a vector with an i32 for each, which is not zero if it happened. Last it returns its inputs, and the old state if
-    there are faults: that is free, and keeps IREE from reusing their memory, which is the caller's.
+    there are faults: that is free, and keeps IREE from reusing their memory, which is the caller's. It may also
+    end early with a fault, by an error that holds `STOP`.
 
     `state` is what this function uses of the file's state. It returns each of `read_only` unchanged. It may write into
     each of `in_place`, which a fault leaves unchanged too, and does not return the old value of those.

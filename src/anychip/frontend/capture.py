@@ -21,13 +21,15 @@ from anychip.frontend.decompositions import legalise
 from anychip.frontend.decompositions.axes import NARROW
 from anychip.frontend.exporting import examples, export, stateful
 from anychip.frontend.fx.importer import import_graph
+from anychip.frontend.fx.regions import DenseInterpreter, graphs_in, nodes_in
 from anychip.frontend.fx.symbols import Symbols
-from anychip.frontend.guards import assertions, bounds, lookups
+from anychip.frontend.guards import assertions, bounds, dependent_sizes, lookups
 from anychip.frontend.guards.faults import Faults
 from anychip.frontend.module import pytrees
 from anychip.frontend.module.sources import SourceLookup, SourceTensor, dtype_name, refuse_shared_memory
 from anychip.frontend.precision import widening
 from anychip.frontend.precision.sensitivity import Leaf
+from anychip.frontend.state import generator
 from anychip.frontend.state.aliases import refuse_aliased_writes, viewed
 from anychip.frontend.state.in_place import unaliased, write_in_place
 from anychip.frontend.subject import Subject
@@ -126,8 +128,8 @@ def _captured(graph: "_Graph", wanted: Any, wide: Collection[str], written: Mapp
     outputs, result = graph.results(symbols)
     output_names = pytrees.tensor_names(result, "")
     named_inputs = {node: input_names[position] for position, node in enumerate(graph.inputs)}
-    if not subject.trusted:
-        bounds.guard_indices(exported.graph, symbols, graph.constants(), named_inputs, faults)
+    for each in graphs_in(exported.graph) if not subject.trusted else ():
+        bounds.guard_indices(each, symbols, graph.constants(), named_inputs, faults)
     flags = faults.flags(exported.graph)
 
     def specs(nodes: list[fx.Node], names: dict[int, str]) -> tuple[TensorSpec, ...]:
@@ -136,7 +138,7 @@ def _captured(graph: "_Graph", wanted: Any, wide: Collection[str], written: Mapp
 
     updates = graph.updates()
     changed = {node: updates[node] for node in graph.state if updates[node] is not node}
-    in_place = write_in_place(exported.graph, changed, flags)
+    in_place = [] if faults.stops else write_in_place(exported.graph, changed, flags)
     results = [*outputs, *updates.values(), *([flags] if flags else [])]
     results += graph.inputs[: len(graph.inputs) - subject.donated]
     results += [node for node in graph.state if flags and node not in in_place]
@@ -184,17 +186,9 @@ def _forward(subject: Subject, module: nn.Module) -> inspect.Signature:
 
 
 def _precision(graph: fx.Graph) -> str:
-    values = (node.meta.get("val") for node in graph.nodes if node.users)
+    values = (node.meta.get("val") for node in nodes_in(graph) if node.users)
     used = {short_name(value.dtype) for value in values if isinstance(value, Tensor)}
     return next((name for name in ("bf16", "f16", "f32", "c64", "f64") if name in used), "f32").replace("c64", "f32")
-
-
-class _Dense(fx.Interpreter):
-    """An interpreter that makes every tensor contiguous. Our graphs take no account of strides."""
-
-    def run_node(self, node: fx.Node) -> Any:
-        value = super().run_node(node)
-        return value.contiguous() if isinstance(value, Tensor) and node.op != "placeholder" else value
 
 
 class _Graph:
@@ -223,14 +217,20 @@ class _Graph:
                 self.held[node] = holdings[spec]
         specs = exported.graph_signature.output_specs
         self.mutated = {position: by_target[spec.target] for position, spec in enumerate(specs) if spec.target}
+        if generator.draws(exported.graph):
+            self.mutated[len(specs)] = node = generator.add_to(exported.graph)
+            self.held[node] = generator.first_value()
         self.state = [node for node in self.held if node in self.mutated.values()]
         self.mutated_inputs = [position for position, node in enumerate(self.inputs) if node in self.mutated.values()]
         self.symbols = Symbols(exported, [node.meta["val"] for node in self.inputs], traced.example.axis_names)
         self.faults = Faults()
-        if not subject.trusted:
-            lookups.rewrite(exported.graph, self.faults)
-            assertions.guard(exported.graph, self.faults)
-        assertions.drop(exported.graph, keep=self.faults.nodes())
+        for graph in graphs_in(exported.graph):
+            if not subject.trusted:
+                lookups.rewrite(graph, self.faults)
+                assertions.guard(graph, self.faults)
+            assertions.drop(graph, keep=self.faults.nodes())
+            dependent_sizes.count_selections(graph, self.faults)
+            dependent_sizes.limit(graph, self.faults)
 
     def name(self, node: fx.Node) -> str:
         """The name of the tensor that a placeholder stands for."""
@@ -251,7 +251,7 @@ class _Graph:
     def results(self, symbols: Symbols) -> tuple[list[fx.Node], Tree]:
         tensors: list[fx.Node] = []
         leaves, positions = [], itertools.count()
-        for spec, node in zip(self.exported.graph_signature.output_specs, self._outputs(), strict=True):
+        for spec, node in zip(self.exported.graph_signature.output_specs, self._outputs(), strict=False):
             if spec.kind is not OutputKind.USER_OUTPUT:
                 continue
             value = self._fixed.get(node, node.meta.get("val")) if isinstance(node, fx.Node) else node
@@ -280,7 +280,7 @@ class _Graph:
             elif not node.users:  # on the meta device, and another method's
                 values[node] = None
         values |= dict(zip(self.state, state, strict=True)) if state is not None else {}
-        results: Sequence[Tensor] = _Dense(self.exported.graph_module).run(
+        results: Sequence[Tensor] = DenseInterpreter(self.exported.graph).run(
             initial_env=values, enable_io_processing=False
         )
         return results

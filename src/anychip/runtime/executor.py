@@ -1,5 +1,6 @@
 """One module, loaded on one device with its weights and its state."""
 
+import re
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,6 +12,7 @@ from anychip.artifact import Artifact, plan_section
 from anychip.artifact.manifest import Entry, Module
 from anychip.artifact.reference import ReferenceCall
 from anychip.core.dtypes import Array
+from anychip.core.program import STOP
 from anychip.errors import ArtifactError, DeviceError, InputError, MismatchError
 from anychip.runtime.device import Buffer, Device, DeviceLost, Executable, Timings
 from anychip.runtime.replay.methods import MethodReplayer
@@ -131,7 +133,12 @@ class Executor:
             if self._replayer:
                 self._replayer.make_room()
             operands = [*views, *self.state.take(signature)] if signature.state else views
-            results, outputs = self.executable.call(operands, shapes, lambda found: wrap(found[:count]))
+            try:
+                results, outputs = self.executable.call(operands, shapes, lambda found: wrap(found[:count]))
+            except (RuntimeError, ValueError) as error:
+                if stop := re.search(rf"{STOP}(\d+)", str(error)):
+                    raise InputError(f"{signature.faults[int(stop[1])]}.") from None
+                raise
             end = count + len(signature.state)
             if signature.faults:
                 flags: Any = results[end]

@@ -1,12 +1,16 @@
 """The model that `load` returns."""
 
+import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from types import MappingProxyType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
 from anychip.artifact import Artifact
 from anychip.core.dtypes import Array
 from anychip.core.methods import FORWARD
+from anychip.core.philox import GENERATOR
 from anychip.core.program import Signature, TensorSpec
 from anychip.errors import InputError
 from anychip.runtime.checking.verification import STATUSES
@@ -23,7 +27,7 @@ class Model:
     calls of one method take turns, and so do those of all methods that have state.
     """
 
-    def __init__(self, artifact: Artifact, methods: Sequence[Method]):
+    def __init__(self, artifact: Artifact, methods: Sequence[Method], seed: int | None = None):
         self.artifact = artifact
         self.methods: Mapping[str, Method] = MappingProxyType({method.entry.name: method for method in methods})
         self.device, self.target = methods[0].device, methods[0].target
@@ -31,6 +35,9 @@ class Model:
         self._forward = self.methods.get(FORWARD)
         for name in sorted(self.methods):
             _attach(self, name.split("."), self.methods[name])
+        self._seed = secrets.randbits(64) if seed is None else seed
+        if GENERATOR in artifact.state:
+            self.reset()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         method = self._forward or self._required_forward()
@@ -50,9 +57,13 @@ class Model:
         return next(iter(self.methods.values())).to_device(value)
 
     def reset(self) -> None:
-        """Put the state back to its first values."""
-        for executor, _ in self._stores():
-            executor.reset()
+        """Put the state back to its first values. Random numbers start again from the seed."""
+        for executor, specs in self._stores():
+            with executor.lock:
+                executor.reset()
+                if GENERATOR in specs:
+                    with executor.guard:
+                        executor.state.write({GENERATOR: np.array([self._seed, 0], np.uint64).view(np.int64)})
 
     def state_dict(self) -> dict[str, Array]:
         """A copy of each tensor that calls change, by the module's name for it, in the type that was compiled."""

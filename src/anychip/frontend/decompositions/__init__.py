@@ -15,6 +15,7 @@ from anychip.frontend.decompositions import (  # noqa: F401
     composites,
     convolution,
     counting,
+    detection,
     doubles,
     elementary,
     fft,
@@ -24,9 +25,11 @@ from anychip.frontend.decompositions import (  # noqa: F401
     norms,
     pooling,
     promotion,
+    random,
     reductions,
     refusals,
     resampling,
+    selections,
     sorting,
     special,
     views,
@@ -54,4 +57,4 @@ def _table() -> dict[Any, Callable[..., Any]]:
 
 
 def decomposition_table() -> dict[Any, Callable[..., Any]]:
-    return dict(_table())  # `run_decompositions` empties the one that it is given
+    return _table() | detection.rules()  # a new one, since `run_decompositions` empties the one that it is given

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from anychip.frontend.decompositions.axes import as_tensor, counting_type, is_empty, wide
-from anychip.frontend.decompositions.refusals import DEPENDS_ON_VALUES
-from anychip.frontend.decompositions.registry import Unsupported, aten, rule
+from anychip.frontend.decompositions.registry import aten, rule
 
 
 def _tally(places: Tensor, size: int) -> Tensor:
@@ -30,14 +29,12 @@ def histogram(x: Tensor, bins: int = 100, minimum: Any = 0, maximum: Any = 0) ->
 
 
 @rule(aten.repeat_interleave.Tensor)
-def repeated_places(counts: Tensor, *, output_size: int | None = None) -> Tensor:
+def repeated_places(counts: Tensor, *, output_size: int) -> Tensor:
     """The indices of `repeat_interleave`.
 
     Counts that do not fit `output_size` give a place out of range, which the read that follows reports.
     """
-    if output_size is None:
-        raise Unsupported(f"{DEPENDS_ON_VALUES} Or pass output_size.")
-    fits = (counts.sum() == output_size) & (counts.amin() >= 0)
+    fits = (counts.sum() == output_size) & ~(counts < 0).any()
     return torch.where(fits, _tally(counts.cumsum(0), output_size).cumsum(0), counts.shape[0])
 
 

@@ -1,7 +1,6 @@
 """Gathers, and every scatter as a write of whole rows into a matrix, the one form that torch-mlir always gets right."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,44 +18,8 @@ from anychip.frontend.decompositions.axes import (
     take,
     wide,
 )
-from anychip.frontend.decompositions.refusals import DEPENDS_ON_VALUES
-from anychip.frontend.decompositions.registry import Unsupported, at_export, aten, family, rule
-
-Indices = Sequence[Tensor | None]
-
-
-def _is_mask(index: Tensor | None) -> bool:
-    return index is not None and index.dtype in (torch.bool, torch.uint8)
-
-
-@at_export(aten.index_put.default)
-def put_where(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = False) -> Any:
-    """`index_put` as a `where`. A write through one mask needs no list of the places where it is true."""
-    used = [(axis, index) for axis, index in enumerate(indices) if index is not None]
-    if len(used) != 1 or not _is_mask(used[0][1]):
-        return NotImplemented
-    axis, mask = used[0][0], used[0][1].bool()
-    rank = x.ndim - mask.ndim + 1
-    values = values.to(x.dtype)[(None,) * (rank - values.ndim)]
-    values = values.reshape(values.shape[-rank:])
-    if is_empty(values):
-        return x.clone()
-    if is_static(values.shape[axis]) and values.shape[axis] == 1:
-        values = values.reshape(*values.shape[:axis], *[1] * mask.ndim, *values.shape[axis + 1 :])
-    else:
-        values = take(values, axis, _running_places(mask))
-    mask = mask.reshape([*mask.shape, *[1] * (rank - axis - 1)])
-    return torch.where(mask, x + values if accumulate else values, x)
-
-
-@at_export(aten.masked_scatter.default)
-def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    x, mask = torch.broadcast_tensors(x, mask)
-    return x.clone() if is_empty(source) else torch.where(mask, take(source.reshape(-1), 0, _running_places(mask)), x)
-
-
-def _running_places(mask: Tensor) -> Tensor:
-    return (mask.reshape(-1).cumsum(0).reshape(mask.shape) - 1) * mask
+from anychip.frontend.decompositions.registry import at_export, aten, family, rule
+from anychip.frontend.decompositions.selections import Indices
 
 
 @rule(aten._unsafe_index.Tensor)
@@ -66,8 +29,6 @@ def unchecked_index(x: Tensor, indices: Indices) -> Any:
 
 @rule(aten.index.Tensor)
 def index(x: Tensor, indices: Indices) -> Any:
-    if any(map(_is_mask, indices)):
-        raise Unsupported(DEPENDS_ON_VALUES)
     used = {axis: index for axis, index in enumerate(indices) if index is not None}
     if len(used) > 1 and not all(is_static(*index.shape) for index in used.values()):
         return _through_one_index(x, used)
@@ -115,8 +76,6 @@ def embedding(weight: Tensor, indices: Tensor, *options: Any) -> Any:
 
 @rule(aten.index_put.default)
 def index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = False) -> Tensor:
-    if any(map(_is_mask, indices)):
-        raise Unsupported("mixes a mask with other indices. Use torch.where, or integer indices alone.")
     if any(index is not None and is_empty(index) for index in indices):
         return x
     split = max(axis for axis, index in enumerate(indices) if index is not None) + 1

@@ -13,6 +13,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound
 from torch.utils import _pytree as pytree
 
 from anychip.errors import CompileError
@@ -28,7 +29,11 @@ from anychip.frontend.decompositions.registry import (
 )
 from anychip.frontend.decompositions.scalars import legalise_scalars
 from anychip.frontend.fx import origins
+from anychip.frontend.fx.editing import fake_mode
+from anychip.frontend.fx.regions import graphs_in
 from anychip.frontend.fx.symbols import Symbols
+from anychip.frontend.guards.faults import stop_unless
+from anychip.support.progress import log
 
 
 class _Expander:
@@ -60,30 +65,39 @@ def legalise(graph: Any, results: Sequence[fx.Node], symbols: Symbols) -> list[f
     mode = detect_fake_mode([node.meta.get("val") for node in graph.nodes]) or FakeTensorMode()
     traces: dict[str, fx.Graph | None] = {}
     expander = _Expander()
-    with _assumptions_required(mode.shape_env, symbols), mode, enable_python_dispatcher(), torch.no_grad():
-        broadcasts.settle(graph, symbols)
-        for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
-            strided.rebase(node)
-        for node in list(graph.nodes):
-            if isinstance(node.target, torch._ops.OpOverload) and node.users:
-                leaves, spec = pytree.tree_flatten((node.args, node.kwargs))
-                key = f"{node.target} {spec} {[_describe(leaf) for leaf in leaves]}"
-                if key not in traces:
-                    traces[key] = _trace(expander, node, leaves, spec)
-                    if name := symbols.lost():
-                        raise CompileError(
-                            f"Cannot compile {node.target} {origins.of_node(node)} while {name} is dynamic.\n"
-                            "Write that step with other PyTorch ops, or make that size static."
-                        )
-                if (trace := traces[key]) is not None:
-                    _inline(node, trace, [leaf for leaf in leaves if isinstance(leaf, fx.Node)])
-    _cancel_complex_views(graph)
-    legalise_scalars(graph, symbols)
-    _merge_repeats(graph)
-    for node in reversed(graph.nodes):
-        if node.op == "call_function" and not node.users:
-            graph.erase_node(node)
+    for each in graphs_in(graph):
+        with _assumptions_required(mode.shape_env, symbols), mode, enable_python_dispatcher(), torch.no_grad():
+            _expand(each, expander, traces, symbols)
+        _cancel_complex_views(each)
+        legalise_scalars(each, symbols)
+        _merge_repeats(each)
+        for node in reversed(each.nodes):
+            if node.op == "call_function" and not node.users and node.target is not stop_unless:
+                each.erase_node(node)
     return list(graph.output_node().args[0])
+
+
+def _expand(graph: fx.Graph, expander: _Expander, traces: dict[str, fx.Graph | None], symbols: Symbols) -> None:
+    broadcasts.settle(graph, symbols)
+    for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
+        strided.rebase(node)
+    for node in list(graph.nodes):
+        if isinstance(node.target, torch._ops.OpOverload) and node.users:
+            leaves, spec = pytree.tree_flatten((node.args, node.kwargs))
+            key = f"{node.target} {spec} {[_describe(leaf) for leaf in leaves]}"
+            if key not in traces:
+                assumed = _assumed_of_values(graph)
+                traces[key] = _trace(expander, node, leaves, spec)
+                if more := _assumed_of_values(graph) - assumed:
+                    log.debug("%s assumes %s", node.target, more)
+                    raise CompileError(_not_with_dependent_size(node))
+                if name := symbols.lost():
+                    raise CompileError(
+                        f"Cannot compile {node.target} {origins.of_node(node)} while {name} is dynamic.\n"
+                        "Write that step with other PyTorch ops, or make that size static."
+                    )
+            if (trace := traces[key]) is not None:
+                _inline(node, trace, [leaf for leaf in leaves if isinstance(leaf, fx.Node)])
 
 
 @contextmanager
@@ -99,6 +113,19 @@ def _assumptions_required(sizes: Any, symbols: Symbols) -> Iterator[None]:
     for guard in sizes.guards[known:] if sizes else ():
         if not isinstance(guard.expr, sympy.Ne):
             symbols.require(guard.expr)
+
+
+def _assumed_of_values(graph: fx.Graph) -> set[Any]:
+    """What tracing has taken for granted of the sizes that depend on values. Only export adds checks of that."""
+    sizes = fake_mode(graph).shape_env
+    return {check.expr for checks in sizes.deferred_runtime_asserts.values() for check in checks} if sizes else set()
+
+
+def _not_with_dependent_size(node: fx.Node) -> str:
+    return (
+        f"Cannot compile {node.target} {origins.of_node(node)} at a size that depends on a tensor's values.\n"
+        "State that size's range with torch._check, or do this step before the size changes."
+    )
 
 
 def _describe(leaf: Any) -> Any:
@@ -132,6 +159,8 @@ def _trace(expander: _Expander, node: Any, leaves: list[Any], spec: pytree.TreeS
         return None
     except Unsupported as error:
         raise CompileError(f"Cannot compile {node.target} {origins.of_node(node)}: it {error}") from error
+    except (GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound) as error:
+        raise CompileError(_not_with_dependent_size(node)) from error
     except Exception as error:
         raise CompileError(
             f"Cannot compile {node.target} with these arguments {origins.of_node(node)}: {str(error)[:160]}\n"

@@ -77,7 +77,7 @@ def _order_by_digits(keys: Tensor) -> Tensor:
     for shift in range(0, limits.bits, _DIGIT):
         digits = ((unsigned.gather(-1, order) >> shift) & ((1 << _DIGIT) - 1)).int().unsqueeze(-2)
         so_far = (digits == values).cumsum(-1, dtype=kind)
-        totals = so_far[..., -1:]
+        totals = (digits == values).sum(-1, keepdim=True, dtype=kind)
         ranks = (so_far + totals.cumsum(-2, dtype=kind) - totals).gather(-2, digits.long()).squeeze(-2) - 1
         order = torch.zeros_like(order).scatter(-1, ranks.long(), order)
     return order

@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, P
 
 from anychip.errors import AnychipError, CompileError
 from anychip.frontend.decompositions import decomposition_table
-from anychip.frontend.exporting import custom_ops
+from anychip.frontend.exporting import control_flow, custom_ops, substitutes
 from anychip.frontend.exporting.examples import Examples
 from anychip.frontend.exporting.idioms import IdiomMode
 from anychip.frontend.fx import origins
@@ -31,10 +31,13 @@ _BY_VALUES = (
     DataDependentOutputException,
     DynamicOutputShapeException,
 )
-_BOTH_SIDES = (
-    "One compiled graph cannot follow that. Compute both sides and choose with torch.where, or make the decision"
-    " outside the model."
-)
+_WITH_COND = """\
+A compiled model cannot run Python on them. For an `if`, write
+
+    y = torch.cond(condition, lambda x: ..., lambda x: ..., (x,))
+
+where the first function is for a true condition, and both give tensors of the same types. For a `while`, use
+torch.while_loop. If the condition always holds, say so with torch._check(condition)."""
 
 
 def export(
@@ -48,12 +51,14 @@ def export(
             modes.enter_context(mode)
         with (
             IdiomMode(),
+            substitutes.in_place_for(module),
             following(module),
             Autocast(narrow) if narrow else nullcontext(),
             writes.watching(module),
             custom_ops.ExpansionMode(more) if more else nullcontext(),
         ):
             traced = torch.export.export(module, examples.args, examples.kwargs, dynamic_shapes=examples.dynamic_shapes)
+    control_flow.spell_out_constants(traced)
     return traced, writes.hidden
 
 
@@ -67,21 +72,9 @@ def decompose(exported: ExportedProgram, more: Mapping[str, Callable[..., Any]])
         # Once an op has been defined twice, PyTorch may trace it as another object than `torch.ops` gives.
         missed = {op for op in custom_ops.called(decomposed) if op.name() in more} - ops
         if not missed:
-            _refuse_beyond_one_graph(decomposed.graph)
+            control_flow.convert(decomposed.graph)
             return decomposed
         ops |= missed
-
-
-def _refuse_beyond_one_graph(graph: torch.fx.Graph) -> None:
-    for node in graph.nodes:
-        kind = node.target.name() if isinstance(node.target, torch._ops.HigherOrderOperator) else None
-        if kind in ("cond", "while_loop"):
-            raise CompileError(f"torch.{kind} decides by a tensor's values {origins.of_node(node)}.\n{_BOTH_SIDES}")
-        if kind == "with_effects":
-            raise CompileError(
-                f"Cannot compile {node.args[1]} {origins.of_node(node)}: it prints, or raises errors by a"
-                " tensor's values.\nDo that step outside the model."
-            )
 
 
 @contextmanager
@@ -97,8 +90,7 @@ def _explained(module: nn.Module) -> Iterator[None]:
         raise
     except _BY_VALUES as error:
         raise CompileError(
-            f"The model's control flow, or a shape, depends on a tensor's values {origins.of_error(error, module)}.\n"
-            + _BOTH_SIDES
+            f"The model decides in Python by a tensor's values {origins.of_error(error, module)}.\n{_WITH_COND}"
         ) from error
     except Exception as error:
         lines = [line.strip()[:300] for line in str(error).splitlines() if line.strip()]

@@ -1,6 +1,7 @@
 """Adding nodes to an exported graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 from torch import fx
@@ -17,13 +18,18 @@ class Editor:
         self._anchor = anchor
 
     def __call__(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
-        graph = self._anchor.graph
-        with graph.inserting_before(self._anchor):
-            node = graph.call_function(target, args, kwargs)
+        node = self.effect(target, *args, **kwargs)
+        values, named = fx.map_arg((args, kwargs), value_of)
+        mode = detect_fake_mode(values) or fake_mode(node.graph)
+        with mode, mode.shape_env.ignore_fresh_unbacked_symbols() if mode.shape_env else nullcontext():
+            node.meta["val"] = target(*values, **named)
+        return node
+
+    def effect(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+        """A node that has no result."""
+        with self._anchor.graph.inserting_before(self._anchor):
+            node = self._anchor.graph.call_function(target, args, kwargs)
         node.meta = origins.meta_of(self._anchor)
-        values = fx.map_arg(args, value_of)
-        with detect_fake_mode(values) or fake_mode(graph):
-            node.meta["val"] = target(*values, **kwargs)
         return node
 
 
@@ -35,3 +41,13 @@ def value_of(node: Any) -> Any:
 def fake_mode(graph: fx.Graph) -> FakeTensorMode:
     modes = (getattr(node.meta.get("val"), "fake_mode", None) for node in graph.nodes)
     return next(filter(None, modes), None) or FakeTensorMode()
+
+
+def ancestors(nodes: Iterable[fx.Node], passes: Callable[[fx.Node], bool] = bool) -> set[fx.Node]:
+    """The nodes and all that they read, through those nodes that `passes`."""
+    found = set(pending := list(nodes))
+    while pending:
+        if passes(node := pending.pop()):
+            pending += (new := set(node.all_input_nodes) - found)
+            found |= new
+    return found

@@ -17,7 +17,10 @@ from torch_mlir.extras.fx_importer import ContextCache, FxImporter, GraphNodeImp
 
 from anychip.errors import CompileError
 from anychip.frontend.fx import origins
+from anychip.frontend.fx.editing import value_of
+from anychip.frontend.fx.regions import Literal, Loop, Region, carried_count, parameters_of, results_of
 from anychip.frontend.fx.symbols import Symbols
+from anychip.frontend.guards.faults import stop_unless
 from anychip.ops.base.registry import operators
 
 
@@ -54,19 +57,66 @@ def import_graph(
                 attributes = {"name": ir.StringAttr.get("anychip.weight"), "key": ir.StringAttr.get(name)}
                 load = ir.Operation.create("torch.operator", [cache.node_val_to_type(node)], attributes=attributes)
                 nodes.bind_node_value(node, load.result)
-        for node in graph.nodes:
-            if node.op not in ("placeholder", "output"):
-                _import_node(nodes, node, symbols)
+        _import_nodes(nodes, graph, symbols)
         with ir.InsertionPoint(block):
             func.ReturnOp([nodes.resolve_node_value(node) for node in results])
         return str(importer.module.operation.get_asm(enable_debug_info=True, print_generic_op_form=True))
 
 
+def _import_nodes(nodes: Any, graph: fx.Graph, symbols: Symbols) -> None:
+    for node in graph.nodes:
+        with nodes._cc.get_node_location(node), ir.InsertionPoint(nodes._b):
+            if isinstance(node.target, Region):
+                _import_region(nodes, node, symbols)
+            elif isinstance(node.target, Literal):
+                nodes.import_constant(ir.Location.current, node, node.target.value)
+            elif node.target is stop_unless:
+                holds, message = _value(nodes, node.args[0]), ir.StringAttr.get(node.args[1])
+                ir.Operation.create("torch.runtime.assert", [], [holds], {"message": message})
+            elif node.op not in ("placeholder", "output"):
+                _import_node(nodes, node, symbols)
+
+
+def _value(nodes: Any, arg: Any, kind: Any = None) -> Any:
+    """The IR's value for a node or a constant. `kind` is a type that may know less of its sizes, or more."""
+    value = nodes.resolve_node_value(arg) if isinstance(arg, fx.Node) else nodes._import_literal(arg)
+    if kind is None or value.type == kind:
+        return value
+    return ir.Operation.create("torch.tensor_static_info_cast", [kind], [value]).result
+
+
+def _import_region(nodes: Any, node: Any, symbols: Symbols) -> None:
+    """A body reads its other operands straight from the block around it, so that passes see which are weights."""
+    values, is_loop, count = value_of(node), isinstance(node.target, Loop), carried_count(node)
+    types = [nodes._cc.value_info_to_type(value) for value in values]
+    first, *given = (_value(nodes, arg) for arg in node.args)
+    carried = [_value(nodes, arg, kind) for arg, kind in zip(node.args[1:], types[:count], strict=False)]
+    operands = [first, _value(nodes, True), *carried] if is_loop else [first]
+    name, end = ("torch.prim.Loop", "condition") if is_loop else ("torch.prim.If", "yield")
+    op = ir.Operation.create(name, types, operands, regions=len(node.target.bodies))
+    for region, body in zip(op.regions, node.target.bodies, strict=True):
+        block = region.blocks.append(*[first.type, *types] if is_loop else [])
+        inner = GraphNodeImporter(nodes.fx_importer, nodes._c, nodes._cc, block)
+        for parameter, value in zip(parameters_of(body), [*list(block.arguments)[1:], *given[count:]], strict=True):
+            inner.bind_node_value(parameter, value)
+        _import_nodes(inner, body, symbols)
+        with ir.InsertionPoint(block):
+            pairs = zip(results_of(body), [None, *types] if is_loop else types, strict=True)
+            ir.Operation.create(f"{name}.{end}", [], [_value(inner, result, kind) for result, kind in pairs])
+    if is_loop:
+        op.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(_shape(x, symbols)) for x in (None, *values)])
+    for position, (value, result) in enumerate(zip(values, op.results, strict=True)):
+        nodes.bind_node_value(node, result, position)
+        for key, names in _shape(value, symbols).items():
+            op.attributes[f"{key}{position or ''}"] = names
+    nodes._multi_result_nodes.add(node)
+
+
 def _import_node(nodes: Any, node: fx.Node, symbols: Symbols) -> None:
     if isinstance(node.target, torch._ops.OpOverload) and _is_random(node):
         raise CompileError(
-            f"{node.target} draws random numbers {origins.of_node(node)}, so its result could not be checked.\n"
-            "Pass the random values in as an input. If it is a dropout that was left on, call eval() on the model."
+            f"{node.target} draws random numbers in a way that anychip lacks, {origins.of_node(node)}.\n"
+            "Make them from torch.rand or torch.randn. If it is a dropout that was left on, call eval() on the model."
         )
     if node.target is torch.ops.aten._local_scalar_dense.default:  # the importer looks for its dtype only there
         (tensor,) = node.all_input_nodes

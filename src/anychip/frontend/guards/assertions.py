@@ -10,12 +10,13 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from anychip.frontend.fx import origins
-from anychip.frontend.fx.editing import Editor, value_of
+from anychip.frontend.fx.editing import Editor, ancestors, value_of
 from anychip.frontend.guards.faults import Faults
 
 aten = torch.ops.aten
 
 _DROPPED = ("aten::_assert", "aten::sym_constrain_range", "aten::_functional_assert", "aten::_linalg_check_errors")
+_COUNTABLE = (aten._local_scalar_dense.default, aten.nonzero.default)  # `as_tensor` needs no host for these
 _ON_TENSORS: dict[Any, Any] = {
     **{getattr(operator, name): getattr(aten, name).Tensor for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     **{getattr(operator, name): getattr(aten, name).Tensor for name in ("add", "sub", "mul")},
@@ -34,6 +35,10 @@ _ON_TENSORS: dict[Any, Any] = {
 
 def guard(graph: fx.Graph, faults: Faults) -> None:
     node: Any
+    checks = graph.find_nodes(op="call_function", target=aten._assert_scalar.default)
+    needed = (
+        ancestors([graph.output_node(), *faults.nodes(), *filter(_checks_tensor, graph.nodes)]) if checks else set()
+    )
     for node in list(graph.nodes):
         edit = Editor(node)
         if node.target in (aten._assert_async.default, aten._assert_async.msg):
@@ -42,7 +47,10 @@ def guard(graph: fx.Graph, faults: Faults) -> None:
             faults.add(message, edit, edit(aten.logical_not.default, node.args[0]))
         elif node.target is aten._assert_scalar.default and reads_values(node) and not _is_given(node.args[0]):
             message = f"A check on a tensor's values fails, {origins.of_node(node)}"
-            faults.add(message, edit, edit(aten.logical_not.default, as_tensor(edit, node.args[0])))
+            if any(each in needed or each.target not in _COUNTABLE for each in _sources(node)):
+                faults.stop_unless(message, edit, node.args[0])  # later sizes may rely on it
+            else:
+                faults.add(message, edit, edit(aten.logical_not.default, as_tensor(edit, node.args[0])))
         elif node.target is aten._linalg_check_errors.default:
             message = f"{node.args[1]} fails for its matrix, {origins.of_node(node)}"
             faults.add(message, edit, edit(aten.ne.Scalar, node.args[0], 0))
@@ -57,12 +65,24 @@ def drop(graph: fx.Graph, keep: Collection[fx.Node]) -> None:
             graph.erase_node(node)
 
 
+def _checks_tensor(node: fx.Node) -> bool:
+    return node.target in (aten._assert_async.default, aten._assert_async.msg, aten._linalg_check_errors.default)
+
+
 def reads_values(node: fx.Node) -> bool:
+    return bool(_sources(node))
+
+
+def _sources(node: Any) -> set[fx.Node]:
+    """The nodes that a Python number takes a tensor's values from."""
     if node.target is aten._local_scalar_dense.default:
-        return True
+        return {node}
     if node.target is aten.sym_size.int:
-        return bool(free_unbacked_symbols(value_of(node)) or _mask_counted(node))
-    return any(reads_values(each) for each in node.all_input_nodes if not isinstance(value_of(each), Tensor))
+        return {node.args[0]} if free_unbacked_symbols(value_of(node)) or _mask_counted(node) else set()
+    if node.op == "placeholder" or node.target is operator.getitem:
+        return {node} if free_unbacked_symbols(value_of(node)) else set()
+    numbers = (each for each in node.all_input_nodes if not isinstance(value_of(each), Tensor))
+    return {source for each in numbers for source in _sources(each)}
 
 
 def _is_given(condition: Any) -> bool:
@@ -73,12 +93,7 @@ def _is_given(condition: Any) -> bool:
 def _mask_counted(size: Any) -> Any:
     """The mask, if `size` is the number of elements that one selects."""
     selection, axis = size.args
-    if selection.target is aten.nonzero.default and axis == 0:
-        return selection.args[0]
-    if selection.target is aten.index.Tensor and len(selection.args[1]) == axis + 1:
-        *before, mask = selection.args[1]
-        return mask if not any(before) and value_of(mask).dtype == torch.bool else None
-    return None
+    return selection.args[0] if selection.target is aten.nonzero.default and axis == 0 else None
 
 
 def as_tensor(edit: Editor, number: Any) -> fx.Node:

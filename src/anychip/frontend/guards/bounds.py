@@ -5,15 +5,18 @@ follows from shapes alone becomes a condition in the signature. Any other is cla
 runtime turns into an error.
 """
 
+import operator
 from collections.abc import Mapping
 from typing import Any, cast
 
 import sympy
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from anychip.frontend.fx import origins
 from anychip.frontend.fx.editing import Editor, value_of
+from anychip.frontend.fx.formulas import size_before
 from anychip.frontend.fx.symbols import Symbols, expression_of
 from anychip.frontend.guards.faults import Faults
 
@@ -27,6 +30,7 @@ _SAME_VALUES = (
     *(aten.view.default, aten.unsqueeze.default, aten.squeeze.dims, aten.expand.default, aten.slice.Tensor),
     *(aten.select.int, aten.permute.default, aten.clone.default, aten.alias.default, aten.repeat.default),
 )
+IN_RANGE = "in_range"  # in the metadata of a node whose indices need no guard
 _Range = tuple[Any, Any]  # the least and the greatest value
 
 
@@ -39,16 +43,20 @@ def guard_indices(
             zero = edit(aten.eq.Scalar, node.args[1], 0)
             node.args = (node.args[0], edit(aten.add.Tensor, node.args[1], zero))  # the processor would trap
             faults.add(message, edit, zero)
-        for index, axis, wraps in _indices(node):
+        for index, axis, wraps in _indices(node) if IN_RANGE not in node.meta else ():
             size = value_of(node.args[0]).shape[axis] if value_of(node.args[0]).ndim else 1
             if 0 in [expression_of(extent) for extent in value_of(index).shape]:
                 continue
             if _prove(_range(index, constants), expression_of(size), wraps, symbols):
                 continue
             edit = Editor(node)
+            if free_unbacked_symbols(size):  # an empty tensor has no place to clamp an index to
+                count = size_before(node, torch.sym_min(value_of(index).numel(), 1))
+                holds = edit(operator.le, count, size_before(node, size))
+                faults.stop_unless(f"An empty tensor is indexed {origins.of_node(node)}", edit, holds)
             safe, outside = _clamp(edit, node, index, axis, size, wraps)
             node.args = _swap(node, index, axis, safe)
-            limit = symbols.dim(size)
+            limit = "its size" if (known := symbols.dim(size)) == "?" else known
             message = (
                 f"{names.get(_through_views(index), 'An index')} has a value outside"
                 f" {f'-{limit}' if wraps else 0} <= index < {limit}, {origins.of_node(node)}"

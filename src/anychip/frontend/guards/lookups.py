@@ -13,7 +13,7 @@ from anychip.errors import CompileError
 from anychip.frontend.decompositions.registry import at_export, core_decompositions
 from anychip.frontend.fx import origins
 from anychip.frontend.fx.editing import Editor, value_of
-from anychip.frontend.fx.symbols import expression_of
+from anychip.frontend.fx.formulas import size_before
 from anychip.frontend.guards.assertions import as_tensor, reads_values
 from anychip.frontend.guards.faults import Faults
 
@@ -84,16 +84,8 @@ def _broadcasts(user: Any) -> bool:
 
 def _size(user: fx.Node, size: Any) -> Any:
     """A number, or a node before `user` that has this size as its value."""
-    if (expression := expression_of(size)).is_number:
-        return int(expression)
-    for node in user.graph.nodes:
-        if node is user:
-            break
-        value = node.meta.get("val")
-        if isinstance(value, torch.SymInt) and expression_of(value) == expression and not reads_values(node):
-            return node
-        if isinstance(value, Tensor) and expression in (sizes := list(map(expression_of, value.shape))):
-            return Editor(user)(aten.sym_size.int, node, sizes.index(expression))
+    if (found := size_before(user, size)) is not None:
+        return found
     raise CompileError(
         f"Cannot tell the length of a slice by a tensor's values {origins.of_node(user)}.\n"
         "Index with start + torch.arange(length)."

@@ -9,7 +9,7 @@ A weight or an activation survives a relative error of 2 ** -8. These do not:
 
 import math
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 from typing import Any
@@ -128,11 +128,18 @@ def viewed(node: Any) -> Any:
 class Sensitivity:
     """The analysis of which nodes need f32.
 
+    `wanted` has nodes that a branch or a loop takes or gives in f32.
+
     `wide` has the nodes to compute in f32. `unrounded` has the edges from those to other nodes that take f32.
     """
 
     def __init__(
-        self, graph: fx.Graph, narrow: torch.dtype, leaves: Mapping[fx.Node, Leaf], updates: Mapping[fx.Node, fx.Node]
+        self,
+        graph: fx.Graph,
+        narrow: torch.dtype,
+        leaves: Mapping[fx.Node, Leaf],
+        updates: Mapping[fx.Node, fx.Node],
+        wanted: Iterable[fx.Node] = (),
     ):
         self._narrow, self._leaves, self._updates = narrow, leaves, updates
         self._nodes = [node for node in graph.nodes if node.op != "output"]
@@ -142,6 +149,9 @@ class Sensitivity:
         self.unrounded: set[tuple[fx.Node, fx.Node]] = set()
         for node in self._nodes:
             if self._is_constant_arithmetic(node):
+                self._trace_back(node)
+        for node in wanted:
+            if self._kinds[node] is not _Kind.ACTIVATION or op_name(node) in _AFFINE:
                 self._trace_back(node)
         for node in filter(self._is_stepped, self._nodes):
             self._trace_back(node)

@@ -13,11 +13,14 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from anychip.core.dtypes import Array, to_numpy, to_torch
+from anychip.core.philox import GENERATOR
 from anychip.core.program import Signature
 from anychip.frontend.decompositions.axes import NARROW
 from anychip.frontend.exporting.examples import Examples
 from anychip.frontend.module.copying import named_tensors, on_cpu, private_copy
 from anychip.frontend.module.methods import turn_to
+from anychip.frontend.reference.control_flow import IN_PYTHON
+from anychip.frontend.reference.draws import SameDraws
 
 aten = torch.ops.aten
 
@@ -53,6 +56,9 @@ class _Arithmetic(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if isinstance(func, torch._ops.HigherOrderOperator) and name in IN_PYTHON:
+            with self:
+                return IN_PYTHON[name](*args, **kwargs)
         if func in _TOPK and "out" not in kwargs:
             func = _first_of_equals
         if (wide := self._wide) is None or (name == "__get__" and func.__self__ in (Tensor.shape, Tensor.device)):
@@ -184,7 +190,7 @@ class EagerRunner:
         self._signature, self._wide, self._jitter = signature, wide, jitter
         self._leaves, self._spec = pytree.tree_flatten((example.args, example.kwargs))
         self.module = private_copy(module, lambda _, tensor: on_cpu(tensor))
-        self._narrow = False
+        self._narrow, self._generator = False, torch.zeros(2, dtype=torch.int64)
         for name, tensor in named_tensors(self.module):
             if name in signature.state or not isinstance(tensor, nn.Parameter):
                 tensor.data = _widened(tensor.data, wide or tensor.dtype).clone()
@@ -196,8 +202,11 @@ class EagerRunner:
         self._signature = signature
         self._leaves, self._spec = pytree.tree_flatten((example.args, example.kwargs))
 
+    def _held(self) -> dict[str, Tensor]:
+        return dict(named_tensors(self.module)) | {GENERATOR: self._generator}
+
     def set_state(self, state: Sequence[Array]) -> None:
-        held = dict(named_tensors(self.module))
+        held = self._held()
         for name, value in zip(self._signature.state, state, strict=True):
             held[name].data.copy_(to_torch(value))
 
@@ -211,12 +220,16 @@ class EagerRunner:
             # Export does not trace nn.Transformer's fast path, which answers differently at padded positions.
             modes.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
             torch.backends.mha.set_fastpath_enabled(False)
+            modes.enter_context(torch.compiler.set_stance("force_eager"))  # torch.cond would compile its bodies
             if self._jitter is not None:
                 modes.enter_context(_Jitter(self._jitter))
             elif self._narrow or any(tensor.dtype in NARROW for tensor in tensors):
                 modes.enter_context(FastMatmulMode())
+            call = (
+                partial(SameDraws(self._generator), self.module) if GENERATOR in self._signature.state else self.module
+            )
             with torch.no_grad(), warnings.catch_warnings(action="ignore"), _Arithmetic(self._wide):
-                results = [x for x in pytree.tree_leaves(self.module(*args, **kwargs)) if isinstance(x, Tensor)]
-        held = dict(named_tensors(self.module)) if self._signature.state else {}
+                results = [x for x in pytree.tree_leaves(call(*args, **kwargs)) if isinstance(x, Tensor)]
+        held = self._held() if self._signature.state else {}
         results += [tensors[position] for position in self._signature.mutated_inputs]
         return [to_numpy(result).copy() for result in [*results, *(held[name] for name in self._signature.state)]]

@@ -9,12 +9,15 @@ from torch import Tensor, fx
 
 from anychip.core import sizes
 from anychip.core.program import Dim, Signature
+from anychip.frontend.fx.editing import value_of
+from anychip.frontend.fx.regions import ENDLESS, Loop, bodies_of
 from anychip.frontend.fx.symbols import Symbols, expression_of
 
 Sizes = dict[str, int]
 
 _MAX_LENGTH = 67  # past one tile of every kernel, with a tail
 _PER_ELEMENT, _PER_ARGUMENT = 50, 300  # multiply-adds that take as long as computing one, or as making and comparing it
+_PER_TURN = 200_000  # the same, for Python's share of an op in a loop
 _MAX_ELEMENTS = 1 << 25
 _FREE = {"view", "permute", "expand", "slice", "select", "squeeze", "unsqueeze", "alias"}
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne", "argmax", "argmin", "sort", "topk"}
@@ -32,17 +35,28 @@ class Workloads:
         self._tensors: set[tuple[Dim, ...]] = set()
         self.has_jumps = False  # whether a small change to a float can change a result by much
         self._noisy: set[fx.Node] = set()  # computed from float inputs or weights, and not from positions alone
+        self._read(graph, ())
+        for spec in (*signature.inputs, *signature.outputs):
+            self._terms[spec.shape] += _PER_ARGUMENT
+
+    def _read(self, graph: fx.Graph, turns: tuple[Dim, ...]) -> None:
+        """`turns` has the count of each loop that the graph is in."""
         for node in graph.nodes:
             value = node.meta.get("val")
             given = node.op == "placeholder" and isinstance(value, Tensor) and value.is_floating_point()
             if (given and not _is_small_constant(node)) or self._noisy.intersection(node.all_input_nodes):
                 self._noisy.add(node)
-            if node.op == "call_function" and isinstance(result := node.meta.get("val"), Tensor):
-                self._count(node, result)
-        for spec in (*signature.inputs, *signature.outputs):
-            self._terms[spec.shape] += _PER_ARGUMENT
+            if node.op == "call_function" and isinstance(value, Tensor):
+                self._count(node, value, turns)
+            for body in bodies_of(node):
+                self._read(body, turns + self._turns(node))
 
-    def _count(self, node: fx.Node, result: Tensor) -> None:
+    def _turns(self, region: fx.Node) -> tuple[Dim, ...]:
+        if not isinstance(region.target, Loop):
+            return ()
+        return ("?",) if region.args[0] == ENDLESS else self._shape([value_of(region.args[0])])
+
+    def _count(self, node: fx.Node, result: Tensor, turns: tuple[Dim, ...]) -> None:
         name = getattr(node.target, "__name__", "").partition(".")[0]
         operands = [
             value
@@ -53,6 +67,8 @@ class Workloads:
             return
         shape = self._shape(result.shape)
         self._tensors.add(shape)
+        self._terms[turns] += _PER_TURN if turns else 0
+        shape = turns + shape
         self._terms[shape] += _PER_ELEMENT
         if name in ("linear", "mm", "bmm", "matmul"):
             self._terms[shape + self._shape(operands[0].shape[-1:])] += 2

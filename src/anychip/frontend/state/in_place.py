@@ -4,13 +4,13 @@ A call that raises a fault must leave the state as it was. So where there are fa
 values if one has happened.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import fx
 
-from anychip.frontend.fx.editing import Editor, value_of
+from anychip.frontend.fx.editing import Editor, ancestors, value_of
 from anychip.frontend.precision.sensitivity import op_name, op_names
 
 aten = torch.ops.aten
@@ -40,11 +40,11 @@ def unaliased(node: Any) -> Any:
 
 def write_in_place(graph: fx.Graph, updates: Mapping[fx.Node, fx.Node], flags: fx.Node | None) -> list[fx.Node]:
     """The state whose memory a call may now write into. `updates` has the new value of each, and `flags` the faults."""
-    deciding = _ancestors([flags] if flags else [])
+    deciding = ancestors([flags] if flags else [])
     chains = {old: writes for old, new in updates.items() if (writes := _writes(old, new))}
     chains = {old: writes for old, writes in chains.items() if deciding.isdisjoint(writes)}
     # IREE may give other state a buffer that it was computed from, which the next call would then change.
-    while aliased := chains.keys() & _ancestors((new for old, new in updates.items() if old not in chains), _may_alias):
+    while aliased := chains.keys() & ancestors((new for old, new in updates.items() if old not in chains), _may_alias):
         chains = {old: writes for old, writes in chains.items() if old not in aliased}
     if chains and flags:
         _undo_on_faults(graph, {write for writes in chains.values() for write in writes}, flags, deciding)
@@ -69,15 +69,6 @@ def _writes(old: fx.Node, new: Any) -> list[fx.Node]:
 
 def _may_alias(node: fx.Node) -> bool:
     return op_name(node) not in _NEW_MEMORY
-
-
-def _ancestors(nodes: Iterable[fx.Node], passes: Callable[[fx.Node], bool] = bool) -> set[fx.Node]:
-    found = set(pending := list(nodes))
-    while pending:
-        if passes(node := pending.pop()):
-            pending += (new := set(node.all_input_nodes) - found)
-            found |= new
-    return found
 
 
 def _undo_on_faults(

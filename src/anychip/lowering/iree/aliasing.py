@@ -7,7 +7,8 @@ that it is computed from, and two writes come to share one buffer.
 The rule here is that a write keeps its target only if the function owns that memory, and the write's own operands are
 computed from every other use of it. No schedule can put such a use after the write. Any other write gets a copy.
 So does a write in a loop to a tensor from outside it, which the next turn reads again, and a write to what a branch,
-a loop or a call passes on, which may be any tensor.
+a loop or a call passes on, which may be any tensor. If a loop carries a tensor only to write into it, as a scan does
+its outputs, one copy before the loop is enough.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -21,7 +22,7 @@ from anychip.lowering.iree.queueing import find
 PHASE = "flow"
 _DISPATCH, _UPDATE, _BARRIER = "flow.dispatch", "flow.tensor.update", "util.optimization_barrier"
 _LOAD, _STORE = "iree_tensor_ext.dispatch.tensor.load", "iree_tensor_ext.dispatch.tensor.store"
-_IMPORT, _RESHAPE = "hal.tensor.import", "flow.tensor.reshape"
+_IMPORT, _EXPORT, _RESHAPE = "hal.tensor.import", "hal.tensor.export", "flow.tensor.reshape"
 _TIE_SHAPE = "flow.dispatch.tie_shape"
 # The result of one of these may end up in the memory of its first operand.
 _VIEWS = (*(f"flow.tensor.{name}" for name in ("reshape", "bitcast", "tie_shape", "clone", "slice")), _BARRIER)
@@ -52,12 +53,51 @@ def separate_writes(module: Any, donated: Collection[int]) -> int:
     edits, copiers = 0, set[str]()
     for write in find(module.operation, _DISPATCH, _UPDATE):
         for target in _targets(write):
-            if operand := _to_copy(target, donated):
+            if first := _first_of_carried(target):
+                _copy(first, module, copiers)
+                _import_carried(target, first)
+                edits += 1
+            elif operand := _to_copy(target, donated):
                 _copy(operand, module, copiers)
                 edits += 1
             else:
                 edits += _import_apart(target)
     return edits
+
+
+def _first_of_carried(target: _Operand) -> _Operand | None:
+    """A loop's first value of `target`, if nothing else in the loop reads that, and the write gives its next value."""
+    write, carried = target.op, target.value
+    if (loop := write.parent).name != "scf.for" or _maker(carried) is not None or carried.owner != write.block:
+        return None
+    *_, end = write.block.operations
+    following = _views_back(end.operands[carried.arg_number - 1])[-1]
+    if len(write.results) > 1 or following != write.results[0]:
+        return None
+    if any(sum(op.name != "tensor.dim" for op, _ in _uses(value)) != 1 for value in (carried, following)):
+        return None
+    first, index = loop.operands[carried.arg_number + 2], ir.IndexType.get()  # after the bounds and the step
+    with ir.InsertionPoint(loop), loop.location:
+        axes = (ir.IntegerAttr.get(index, axis) for axis, size in enumerate(first.type.shape) if size < 0)
+        numbers = [ir.Operation.create("arith.constant", [index], [], {"value": axis}).result for axis in axes]
+        sizes = [ir.Operation.create("tensor.dim", [index], [first, number]).result for number in numbers]
+    return _Operand(loop, carried.arg_number + 2, sizes)
+
+
+def _import_carried(target: _Operand, first: _Operand) -> None:
+    """Make each turn write into the memory of `first`. The host waits for a turn before it starts the next.
+
+    IREE 3.14 copies a carried tensor before each write, but writes straight into one that it has just imported.
+    """
+    view, kind, sizes = ir.Type.parse("!hal.buffer_view"), target.value.type, first.sizes
+    with ir.InsertionPoint(first.op), first.op.location:
+        whole = {"source_encoding": ir.TypeAttr.get(kind)}
+        given = ir.Operation.create(_EXPORT, [view], [first.value, *sizes], whole).result
+    with ir.InsertionPoint.at_block_begin(target.op.block), target.op.location:
+        hidden = ir.Operation.create(_BARRIER, [view], [given]).result
+        segments = ir.DenseI32ArrayAttr.get([1, len(sizes), 0, 0])
+        attributes = {"target_encoding": ir.TypeAttr.get(kind), "operandSegmentSizes": segments}
+        target.op.operands[target.position] = ir.Operation.create(_IMPORT, [kind], [hidden, *sizes], attributes).result
 
 
 def _import_apart(target: _Operand) -> bool:

@@ -145,10 +145,10 @@ def _between_halves(source: str, lowered: LoweredProgram) -> tuple[str, LaunchPl
             queueing.keep_passed_buffers(module)
         if not target.empty_bindings:
             empty_ranges.widen(module)
-        if target.queue_waits:
-            return str(module.operation.get_asm(enable_debug_info=True)), plan
-        queueing.wait_on_host(module)
-        return queueing.on_first_queue(module.operation.get_asm(enable_debug_info=True)), plan
+        if not (target.queue_waits and lowered.workspace):  # code with a workspace has no loop
+            queueing.wait_on_host(module, only_in_loops=target.queue_waits)
+        source = str(module.operation.get_asm(enable_debug_info=True))
+        return source if target.queue_waits else queueing.on_first_queue(source), plan
 
 
 def _plan(module: Any, lowered: LoweredProgram) -> LaunchPlan | str:

@@ -52,12 +52,17 @@ def _skip(op: Any) -> None:
     op.erase()
 
 
-def wait_on_host(module: Any) -> None:
-    """Make the host wait for each batch of commands, unless all that follows is the end of the call."""
+def wait_on_host(module: Any, only_in_loops: bool) -> None:
+    """Make the host wait for each batch of commands, unless all that follows is the end of the call.
+
+    In a loop it would otherwise run ahead of the device, and hold the memory of every turn.
+    """
     status = ir.IntegerType.get_signless(32)
     for commands in find(module.operation, "stream.cmd.execute"):
         done = commands.result
         if [use.owner.name for use in done.uses] == ["stream.timepoint.chain_external"]:
+            continue
+        if only_in_loops and not _repeats(commands.block):
             continue
         with ir.InsertionPoint.after(commands), commands.location:
             done.replace_all_uses_with(ir.Operation.create("stream.timepoint.immediate", [done.type]).result)
@@ -72,6 +77,16 @@ def wait_on_host(module: Any) -> None:
             for result, resource in zip(wait.results, wait.operands, strict=False):
                 result.replace_all_uses_with(resource)
             wait.erase()
+
+
+def _repeats(block: Any) -> bool:
+    reached = [block]
+    for each in reached:
+        successors = list(each.successors)
+        if block in successors:
+            return True
+        reached += [successor for successor in successors if successor not in reached]
+    return False
 
 
 def _has_passed(timepoint: Any) -> bool:

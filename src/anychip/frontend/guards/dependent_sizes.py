@@ -1,0 +1,65 @@
+"""Sizes that depend on values. Each is read by the host, and checked before anything of that size is made."""
+
+import operator
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from anychip.frontend.fx import origins
+from anychip.frontend.fx.editing import Editor, value_of
+from anychip.frontend.fx.formulas import size_before
+from anychip.frontend.fx.symbols import expression_of
+from anychip.frontend.guards.faults import Faults
+
+aten = torch.ops.aten
+
+_MAX_ELEMENTS = 1 << 36  # far beyond any memory, and far from where a count of bytes would overflow
+
+
+def count_selections(graph: fx.Graph, faults: Faults) -> None:
+    """Turn each `nonzero` into a count and a `nonzero_static`. The other ops that select have become `nonzero`."""
+    node: Any
+    for node in graph.find_nodes(op="call_function", target=aten.nonzero.default):
+        edit, size = Editor(node), value_of(node).shape[0]
+        count = edit(aten.sum.dim_IntList, edit(aten.ne.Scalar, node.args[0], 0), [])
+        if (length := size_before(node, size)) is None:
+            length = edit(aten._local_scalar_dense.default, count)
+            length.meta["val"] = size
+        else:  # the model needs as many as it knew of before
+            message = f"A mask selects another number of elements than the model needs, {origins.of_node(node)}"
+            faults.add(message, edit, edit(aten.ne.Scalar, count, length))
+        node.target, node.kwargs = aten.nonzero_static.default, {"size": length, "fill_value": 0}
+
+
+def limit(graph: fx.Graph, faults: Faults) -> None:
+    """Stop a call before it makes a tensor whose size it took from a tensor, if that is negative or enormous."""
+    taken: set[Any] = set()
+    checked: set[frozenset[Any]] = set()
+    for node in list(graph.nodes):
+        value = node.meta.get("val")
+        if isinstance(value, torch.SymInt) and not _is_count(node) and node.target is not aten.sym_size.int:
+            taken |= free_unbacked_symbols(value) if _gives_new_number(node) else set()
+        if not taken or not isinstance(value, Tensor) or not taken & free_unbacked_symbols(value):
+            continue
+        dynamic = [size for size in value.shape if not isinstance(size, int)]
+        key = frozenset(sympy.Mul(*map(expression_of, dynamic)).as_powers_dict().items())
+        if key in checked or node.op == "placeholder":
+            continue
+        checked.add(key)
+        edit, room = Editor(node), _MAX_ELEMENTS
+        message = f"A size that comes from a tensor's values is negative, or too large, {origins.of_node(node)}"
+        for size in (known for each in dynamic if (known := size_before(node, each)) is not None):
+            faults.stop_unless(message, edit, edit(operator.ge, size, 0))
+            faults.stop_unless(message, edit, edit(operator.le, size, room))
+            room = edit(operator.floordiv, room, edit(torch.sym_max, size, 1))
+
+
+def _gives_new_number(node: fx.Node) -> bool:
+    return node.op == "placeholder" or node.target in (aten._local_scalar_dense.default, operator.getitem)
+
+
+def _is_count(node: fx.Node) -> bool:
+    return any(user.target is aten.nonzero_static.default for user in node.users)
