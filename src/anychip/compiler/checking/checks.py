@@ -18,9 +18,12 @@ from anychip.frontend.capture import Capture
 from anychip.frontend.reference.oracle import Oracle
 from anychip.frontend.subject import Subject
 from anychip.models.huggingface import is_transformers
+from anychip.models.onnx import rounds_activations
 from anychip.quantization import error_metrics, self_checks
 from anychip.quantization.simulation import SeededSimulation, Simulation
 from anychip.support.progress import announce, log
+
+_MAX = 0.6  # a tolerance. Unrelated values are off by 1 or more.
 
 
 class Checks:
@@ -33,7 +36,10 @@ class Checks:
 
             max_length = None if causal_lm.refusal(subject) else causal_lm.max_model_len(subject)
         self._oracle = partial(Oracle, captured, dtype, keep_example)  # made when needed: it holds copies of the model
-        self.reference = self._oracle().consult(not subject.packed, max_length)
+        rounds = rounds_activations(subject.model)
+        self.reference = self._oracle().consult(not subject.packed and not rounds, max_length)
+        for call in self.reference.calls if rounds else ():
+            _allow_for_rounding(call, subject.model, captured.program.precision)
         self._values, self.calls = captured.values, self.reference.calls
         self.exported = replace(captured.program, signature=self.reference.signature)
 
@@ -97,3 +103,13 @@ class Checks:
                 raise RefusalError(f"An op's code cannot be checked on its own. {failure}")
             log.warning("An op is checked only through the model's outputs. %s", failure)
         return artifact
+
+
+def _allow_for_rounding(call: ReferenceCall, module: object, precision: str) -> None:
+    """Widen a call's tolerances for an ONNX graph that rounds its activations, as for our own schemes that do."""
+    from anychip.models.onnx.rounding import extra_tolerances
+
+    if call.answers is not None:
+        extra = extra_tolerances(module, call.inputs, precision)
+        pairs = zip(call.answers, extra, strict=True)
+        call.answers, call.refine = [replace(x, tolerance=min(x.tolerance + more, _MAX)) for x, more in pairs], None

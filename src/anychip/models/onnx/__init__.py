@@ -36,7 +36,16 @@ def subject(
     with announce("Checking the translation against ONNX Runtime"):
         ort_check.compare(path, module, {each.name: found.kwargs[key] for key, each in declared.items()})
     _adopt_folder(module, reading.homes(path))
-    return replace(found, fills=inputs.fills(declared))
+    return replace(found, fills=inputs.fills(declared), packed=module.packed)
+
+
+def rounds_activations(model: Any) -> bool:
+    """Whether a model is a translated graph that rounds values to codes as it runs."""
+    if not hasattr(model, "onnx_graph"):
+        return False
+    from anychip.models.onnx.rounding import rounding_nodes
+
+    return bool(rounding_nodes(model))
 
 
 def _adopt_folder(module: Any, folders: list[Path]) -> None:

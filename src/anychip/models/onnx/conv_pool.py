@@ -1,5 +1,6 @@
 """ONNX's convolutions and pooling."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from anychip.core.records import replace
-from anychip.models.onnx.registry import op, require
+from anychip.models.onnx.registry import Context, op, require
 
 
 @dataclass
@@ -45,6 +46,22 @@ class _Window:
     def pad(self, x: Tensor, value: float = 0) -> Tensor:
         widths = [width for pair in zip(self.before[::-1], self.after[::-1], strict=True) for width in pair]
         return functional.pad(x, widths, value=value)
+
+    def taps(self, padded: Tensor) -> list[Tensor]:
+        """For each place in the window, the element that every window has there."""
+        axes = [
+            [slice(n * gap, n * gap + length - span + 1, step) for n in range(size)]
+            for size, gap, step, span, length in zip(
+                self.size, self.dilations, self.strides, self.spans, padded.shape[2:], strict=True
+            )
+        ]
+        return [padded[(..., *cuts)] for cuts in itertools.product(*axes)]
+
+    def mean(self, padded: Tensor) -> Tensor:
+        if max(self.dilations) > 1:
+            return torch.stack(self.taps(padded)).mean(0)
+        mean: Tensor = getattr(functional, f"avg_pool{len(self.size)}d")(padded, self.size, self.strides)
+        return mean
 
     @property
     def is_even(self) -> bool:
@@ -82,6 +99,11 @@ def _same_margins(size: Any, span: int, step: int, upper: bool) -> tuple[Any, An
     return before, span - 1 - before  # no window reaches what is too much, and the padded size stays simple
 
 
+def window_taps(x: Tensor, size: Sequence[int], **geometry: Any) -> list[Tensor]:
+    w = _Window.of(x, size, **geometry)
+    return w.taps(w.pad(x))
+
+
 @op("Conv")
 def _convolution(x: Tensor, weight: Tensor, bias: Any = None, *, group: int = 1, **geometry: Any) -> Any:
     w, run = _Window.of(x, weight.shape[2:], **geometry), getattr(functional, f"conv{x.ndim - 2}d")
@@ -116,26 +138,51 @@ def _rounds_up(ceil_mode: int, geometry: dict[str, Any]) -> bool:
 
 
 @op("MaxPool")
-def _max_pool(x: Tensor, *, kernel_shape: Any, ceil_mode: int = 0, storage_order: int = 0, **geometry: Any) -> Any:
+def _max_pool(
+    x: Tensor, *, context: Context, kernel_shape: Any, ceil_mode: int = 0, storage_order: int = 0, **geometry: Any
+) -> Any:
     w, run = _Window.of(x, kernel_shape, **geometry), getattr(functional, f"max_pool{x.ndim - 2}d")
     ceil_mode = _rounds_up(ceil_mode, geometry)
+    lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
+    if any(context.outputs[1:]):
+        return _max_with_indices(x, w.rounding_up() if ceil_mode else w, lowest, storage_order)
     if w.is_usual and not (ceil_mode and w.may_drop_last):
         return run(x, w.size, w.strides, w.before, w.dilations, ceil_mode=ceil_mode)
-    lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
     return run((w.rounding_up() if ceil_mode else w).pad(x, lowest), w.size, w.strides, 0, w.dilations)
+
+
+def _max_with_indices(x: Tensor, w: _Window, lowest: float, storage_order: int) -> tuple[Tensor, Tensor]:
+    """The indices count through all of `x`. With `storage_order`, its first spatial axis is the fastest."""
+    axes = [0, 1, *(range(x.ndim - 1, 1, -1) if storage_order else range(2, x.ndim))]
+    numbers = torch.arange(x.numel()).reshape([x.shape[axis] for axis in axes]).permute(axes)
+    values, indices = torch.stack(w.taps(w.pad(x, lowest))), torch.stack(w.taps(w.pad(numbers, -1)))
+    best = values.amax(0)
+    first = (((values == best) | values.isnan()) & (indices >= 0)).int().argmax(0, keepdim=True)
+    return best, indices.gather(0, first)[0]
 
 
 @op("AveragePool")
 def _mean_pool(x: Tensor, *, kernel_shape: Any, ceil_mode: int = 0, count_include_pad: int = 0, **geometry: Any) -> Any:
     w, run = _Window.of(x, kernel_shape, **geometry), getattr(functional, f"avg_pool{x.ndim - 2}d")
-    require(max(w.dilations) == 1, "dilation")
     ceil_mode = _rounds_up(ceil_mode, geometry)
-    if w.is_usual and not (ceil_mode and w.may_drop_last):
+    require(
+        max(w.dilations) == 1 or not (ceil_mode and count_include_pad), "dilation with ceil_mode and count_include_pad"
+    )
+    if w.is_usual and max(w.dilations) == 1 and not (ceil_mode and w.may_drop_last):
         return run(x, w.size, w.strides, w.before, ceil_mode, bool(count_include_pad))
     wide, counted = w.rounding_up() if ceil_mode else w, w.pad(torch.ones_like(x[:1, :1]), count_include_pad)
     beyond = _Window(w.size, [], [], [0] * len(w.size), [a - b for a, b in zip(wide.after, w.after, strict=True)])
-    return run(wide.pad(x), w.size, w.strides) / run(beyond.pad(counted), w.size, w.strides)
+    return w.mean(wide.pad(x)) / w.mean(beyond.pad(counted))
+
+
+@op("LpPool")
+def _norm_pool(x: Tensor, *, kernel_shape: Any, ceil_mode: int = 0, p: int = 2, **geometry: Any) -> Tensor:
+    w = _Window.of(x, kernel_shape, **geometry)
+    powers = (x.float() if x.itemsize == 2 else x).abs().pow(p)
+    sums = w.mean((w.rounding_up() if _rounds_up(ceil_mode, geometry) else w).pad(powers)) * math.prod(w.size)
+    return sums.pow(1 / p).to(x.dtype)
 
 
 op("GlobalAveragePool")(lambda x: x.mean(list(range(2, x.ndim)), keepdim=True))
 op("GlobalMaxPool")(lambda x: x.amax(list(range(2, x.ndim)), keepdim=True))
+op("GlobalLpPool")(lambda x, *, p=2: torch.linalg.vector_norm(x, p, list(range(2, x.ndim)), keepdim=True))

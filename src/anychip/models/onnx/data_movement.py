@@ -12,7 +12,7 @@ from anychip.models.onnx.registry import Context, Value, number, op, require, si
 from anychip.models.onnx.shape_folding import known
 
 _FAR = 2**31 - 1  # a slice's bound that stands for "to the end"
-_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
+_REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 
 op("Shape", raw=True)(lambda x, *, start=0, end=None: known(x.shape[start:end]))
 op("Size", raw=True)(lambda x: known([math.prod(x.shape)]).reshape(()))
@@ -87,6 +87,7 @@ def _gather(data: Value, indices: Value, *, context: Context, axis: int = 0) -> 
     return x.index_select(axis, positions.reshape(-1)).reshape(*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :])
 
 
+op("anychip.Embedding")(lambda table, indices: functional.embedding(_from_start(indices, len(table)), table))
 op("GatherElements")(lambda x, indices, *, axis=0: x.gather(axis, _from_start(indices, x.shape[axis])))
 
 
@@ -106,8 +107,12 @@ def _scatter(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, redu
 
 @op("ScatterND")
 def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
-    require(reduction in ("none", "add"), f"the reduction {reduction}")
-    return x.index_put(indices.unbind(-1), updates, accumulate=reduction == "add")
+    if reduction in ("none", "add"):
+        return x.index_put(indices.unbind(-1), updates, accumulate=reduction == "add")
+    leading = x.shape[: indices.shape[-1]]
+    table = x.reshape(math.prod(leading), -1)
+    rows = torch.arange(table.shape[0]).reshape(leading)[indices.unbind(-1)].reshape(-1, 1).expand(-1, table.shape[1])
+    return _scatter(table, rows, updates.reshape(rows.shape), reduction=reduction).reshape(x.shape)
 
 
 @op("ConstantOfShape", known=("shape",))
@@ -135,6 +140,10 @@ def _pad(
 ) -> Tensor:
     x = context.tensor(data)
     sides = {axis % x.ndim: pads[n :: len(pads) // 2] for n, axis in enumerate(axes or range(x.ndim))}
+    for axis, (before, after) in sides.items():  # cropping comes first, and the rest is what gets repeated
+        if mode != "constant" and any(isinstance(side, int) and side < 0 for side in (before, after)):
+            start, stop = max(-before, 0), x.shape[axis] - max(-after, 0)
+            x, sides[axis] = x.narrow(axis, start, stop - start), [max(before, 0), max(after, 0)]
     if mode == "constant":
         widths = [width for axis in reversed(range(x.ndim)) for width in sides.get(axis, (0, 0))]
         if isinstance(value, Tensor):

@@ -7,9 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from anychip.models.onnx.functions import by_definition
 from anychip.models.onnx.registry import Context, op, require
 
+_ATTENTION_PLAIN = {"is_causal", "q_num_heads", "kv_num_heads", "scale", "qk_matmul_output_mode", "softmax_precision"}
+_ATTENTION_OFF = {"softcap": 0, "left_window_size": -1, "right_window_size": -1}
+
 op("MatMul")(lambda a, b: a @ b)
+op("Det")(lambda x: torch.linalg.det(x))
 op("Einsum")(lambda *xs, equation: torch.einsum(equation.replace(" ", ""), *xs))
 
 
@@ -17,10 +22,10 @@ op("Einsum")(lambda *xs, equation: torch.einsum(equation.replace(" ", ""), *xs))
 def _gemm(
     a: Tensor, b: Tensor, c: Any = None, *, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
 ) -> Tensor:
-    require(a.ndim == b.ndim == 2, "a batch")
-    a = a.T if transA else a
+    require(b.ndim == 2, "a batch of second matrices")
+    a = a.mT if transA and a.ndim > 1 else a
     if (alpha, beta) == (1, 1) and c is not None and c.shape == b.shape[1 - transB : 2 - transB]:
-        return functional.linear(a, b, c) if transB else torch.addmm(c, a, b)
+        return torch.addmm(c, a, b) if a.ndim == 2 and not transB else functional.linear(a, b if transB else b.T, c)
     product = functional.linear(a, b) if transB else a @ b
     product = product if alpha == 1 else product * alpha
     return product if c is None or beta == 0 else product + c * beta
@@ -29,10 +34,14 @@ def _gemm(
 @op("BatchNormalization")
 def _batch_norm(
     x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *,
-    epsilon: float = 1e-5, momentum: float = 0, training_mode: int = 0, spatial: int = 1,
-) -> Tensor:  # fmt: skip
-    require(spatial and not training_mode, "training")
-    return functional.batch_norm(x, mean, variance, scale, bias, eps=epsilon)
+    epsilon: float = 1e-5, momentum: float = 0.9, training_mode: int = 0, spatial: int = 1,
+) -> Any:  # fmt: skip
+    require(spatial, "spatial=0")
+    if not training_mode:
+        return functional.batch_norm(x, mean, variance, scale, bias, eps=epsilon)
+    own_variance, own_mean = torch.var_mean(x, [0, *range(2, x.ndim)], correction=0)
+    running = (old * momentum + new * (1 - momentum) for old, new in ((mean, own_mean), (variance, own_variance)))
+    return [functional.batch_norm(x, own_mean, own_variance, scale, bias, eps=epsilon), *running]
 
 
 op("InstanceNormalization")(lambda x, a, b, *, epsilon=1e-5: functional.group_norm(x, x.shape[1], a, b, epsilon))
@@ -85,18 +94,26 @@ def _unit_length(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 
 
 @op("Attention")
+def _any_attention(*given: Any, context: Context, **attributes: Any) -> Any:
+    """PyTorch's attention where that can say it, and otherwise the standard's definition."""
+    _, k, _, mask, past_k, _, lengths = [*given, *[None] * 4][:7]
+    keys = k.shape[-2] + (0 if past_k is None else past_k.shape[2])
+    unusual = {name for name, value in attributes.items() if value != _ATTENTION_OFF.get(name)} - _ATTENTION_PLAIN
+    if unusual or lengths is not None or any(context.outputs[3:]) or (mask is not None and mask.shape[-1] != keys):
+        return by_definition("Attention", given, attributes, context)
+    return _attention(*given[:6], **{name: attributes[name] for name in attributes.keys() & _ATTENTION_PLAIN})
+
+
 def _attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Any = None, past_k: Any = None, past_v: Any = None, lengths: Any = None, *,
-    is_causal: int = 0, q_num_heads: int = 0, kv_num_heads: int = 0, scale: float | None = None, softcap: float = 0,
+    q: Tensor, k: Tensor, v: Tensor, mask: Any = None, past_k: Any = None, past_v: Any = None, *,
+    is_causal: int = 0, q_num_heads: int = 0, kv_num_heads: int = 0, scale: float | None = None,
     qk_matmul_output_mode: int = 0, softmax_precision: int = 0,
 ) -> list[Tensor]:  # fmt: skip
-    require(lengths is None and not softcap, "nonpad_kv_seqlen or softcap")
     if joined := q.ndim == 3:
         heads = q_num_heads, kv_num_heads, kv_num_heads
         q, k, v = (x.unflatten(2, (count, -1)).transpose(1, 2) for x, count in zip((q, k, v), heads, strict=True))
     if past_k is not None:
         k, v = torch.cat([past_k, k], 2), torch.cat([past_v, v], 2)
-    require(mask is None or mask.shape[-1] == k.shape[2], "a mask that is shorter than the keys")
     if is_causal and (mask is not None or past_k is not None):
         seen = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(0 if past_k is None else past_k.shape[2])
         mask = seen if mask is None else mask & seen if mask.dtype == torch.bool else mask.where(seen, -math.inf)

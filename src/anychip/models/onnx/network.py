@@ -15,20 +15,30 @@ from torch import Tensor, nn
 from anychip.core.dtypes import Array, is_float, to_torch, torch_dtype
 from anychip.errors import AnychipError, CompileError
 from anychip.models.onnx import (
+    bits,
     conv_pool,
     data_movement,
     elementwise,
+    functions,
+    grid_sampling,
     inputs,
     layers,
+    ort_attention,
+    ort_layers,
+    placing,
+    quantized,
+    quantized_ops,
     reading,
     recurrent,
     reductions,
     resizing,
     shape_folding,
+    spectra,
 )
 from anychip.models.onnx.registry import OPS, Context, Value
 
 _FAMILIES = (
+    *(bits, functions, grid_sampling, ort_attention, ort_layers, placing, quantized_ops, spectra),
     elementwise,
     layers,
     data_movement,
@@ -38,13 +48,14 @@ _FAMILIES = (
     conv_pool,
 )  # importing one registers its ops
 _FOLDED, _FEW = 4096, 8  # the most integers, and floats, in a tensor that size arithmetic may read
+_UNEXPECTED = re.compile(r".* got an unexpected keyword argument '(\w+)'.*")  # attributes are passed by name
 _QUANTIZED = re.compile("Quantize|quantize|Integer|QLinear|NBits")
 
 
 class _Node(nn.Module):
     def __init__(self, node: Any, opset: int, attributes: dict[str, Any]):
         super().__init__()
-        self.kind, self.label, self.opset, self.attributes = node.op_type, node.name, opset, attributes
+        self.kind, self.label, self.opset, self.attributes = reading.kind(node), node.name, opset, attributes
         self.reads, self.writes = list(node.input), list(node.output)
 
     def forward(self, given: list[Value | None], types: dict[str, torch.dtype]) -> list[Value]:
@@ -59,6 +70,7 @@ class _Node(nn.Module):
             raise
         except Exception as error:
             reason = str(error).strip().partition("\n")[0][:200].rstrip(".")
+            reason = _UNEXPECTED.sub(r"the attribute \1 is not supported", reason)
             raise CompileError(
                 f"Cannot translate the {self.kind} node {self.label or self.writes[0]}: {reason}.\n"
                 "If the inputs' sizes are the cause, give --shape. Otherwise compile the PyTorch model."
@@ -118,6 +130,8 @@ class _Graph:
 
 def network(model: Any, folder: Path) -> nn.Module:
     """The graph as a module. Called with the graph's inputs, it returns a dict of its outputs."""
+    opset = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0)
+    weights = quantized.prepare(model.graph, folder, opset)
     _check_ops(model.graph)
     declared = inputs.declared(model.graph)
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
@@ -137,15 +151,26 @@ def network(model: Any, folder: Path) -> nn.Module:
     for name in ("f32", "f16", "bf16"):  # `dtype=` converts these too, and casts and constants follow them
         module.register_buffer(f"like_{name}", torch.zeros(0, dtype=torch_dtype(name)), persistent=False)
     module.onnx_graph = module.config = module.name_or_path = ""  # so that no weight takes these names
-    opset = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0)
+    module.input_types, module.packed = [torch_dtype(each.dtype) for each in declared.values()], {}
     if opset < 7:
         raise CompileError(f"The model is of opset {opset}. Bring it to 7 or later with onnx.version_converter.")
     module.onnx_graph = _Graph(model.graph, module, opset, folder)
+    for name, weight in weights.items():
+        module.onnx_graph._keep(module, name, weight.values, True)
+    paths = {id(value): path for path, value in module.named_parameters()}
+    held = {name: paths[id(getattr(*module.onnx_graph.held[name]))] for name in weights}
+    module.packed = {held[name]: weight.packed for name, weight in weights.items() if weight.packed}
     return module  # type: ignore[no-any-return]
 
 
+def run_body(graph: Any, opset: int, given: dict[str, Any], context: Context) -> list[Value]:
+    """Run a graph that has no weights, such as the body of a function."""
+    _check_ops(graph)
+    return _Graph(graph, nn.Module(), opset, Path()).run(given, dict(context.types))
+
+
 def _check_ops(graph: Any) -> None:
-    names = {f"{node.domain}.{node.op_type}".removeprefix("ai.onnx.").lstrip(".") for node in reading.nodes(graph)}
+    names = set(map(reading.kind, reading.nodes(graph)))
     if missing := ", ".join(sorted(names - OPS.keys() - {"Constant", "If"})):
         way_out = (
             "Compile the float model, with --quantize."

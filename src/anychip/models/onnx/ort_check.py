@@ -16,6 +16,8 @@ import torch
 from anychip.core.dtypes import Array, is_float, short_name, to_numpy
 from anychip.core.tolerances import TOLERANCES, difference, tolerance_for
 from anychip.errors import CompileError
+from anychip.models.onnx import rounding
+from anychip.models.onnx.checkable import checkable
 from anychip.models.onnx.widening import widened
 
 _Inputs = Mapping[str, torch.Tensor]
@@ -28,9 +30,10 @@ def compare(path: Path, module: Any, inputs: _Inputs) -> None:
     """Check the module against ONNX Runtime. `inputs` go by the graph's names, in its order."""
     types = {short_name(weight.dtype) for weight in (*module.parameters(), *inputs.values())}
     precision = next((name for name in ("bf16", "f16") if name in types), "f32")
-    ours = _translated(module, inputs)
+    ours, nodes = _translated(module, inputs), rounding.rounding_nodes(module)
+    watched = {name for node in nodes for name in (node.reads[0], node.writes[0])}
     try:
-        theirs = _onnx_runtime(path, inputs)
+        theirs = _onnx_runtime(path, inputs, checkable(path, watched))
     except Exception as error:  # it has kinds of its own
         if _exact(path, module, inputs) is None:
             reason = str(error).strip().partition("\n")[0][:200].rstrip(".")
@@ -40,15 +43,28 @@ def compare(path: Path, module: Any, inputs: _Inputs) -> None:
             ) from error
         return
     allowed = {name: 2 * tolerance_for(value.dtype, precision) for name, value in theirs.items()}
+    if nodes:
+        theirs |= {name: to_numpy(value) for name, value in inputs.items()}
+        with rounding.pinned(module, theirs, 2 * TOLERANCES[precision], precision) as faults:
+            ours = _translated(module, inputs)
+        if faults:
+            raise _disagreement(path, faults[0])
+        if any(theirs.keys().isdisjoint([node.reads[0], node.writes[0]]) for node in nodes):  # in a branch or a loop
+            extra = rounding.extra_tolerances(module, list(map(to_numpy, inputs.values())), precision)
+            allowed = {name: allowed[name] + more for name, more in zip(ours, extra, strict=True)}
     doubtful = [name for name in ours if not difference(ours[name], theirs[name]).within(allowed[name])]
     exact = _exact(path, module, inputs) if doubtful else None
     for name in doubtful:
         if exact is None or not _is_noise(ours[name], theirs[name], exact[name], allowed[name]):
             found = difference(ours[name], theirs[name]) if ours[name].shape == theirs[name].shape else "another shape"
-            raise CompileError(
-                f"Translated to PyTorch, {path} disagrees with ONNX Runtime: {name} has {found}.\n"
-                "Compile the model that it was exported from."
-            )
+            raise _disagreement(path, f"{name} has {found}")
+
+
+def _disagreement(path: Path, words: str) -> CompileError:
+    return CompileError(
+        f"Translated to PyTorch, {path} disagrees with ONNX Runtime: {words}.\n"
+        "Compile the model that it was exported from."
+    )
 
 
 def _is_noise(ours: Array, theirs: Array, exact: Array, tolerance: float) -> bool:
@@ -62,7 +78,10 @@ def _is_noise(ours: Array, theirs: Array, exact: Array, tolerance: float) -> boo
 def _exact(path: Path, module: Any, inputs: _Inputs) -> _Outputs | None:
     """The graph's results in f64, if the module gives them too."""
     wide = {name: value.double() if value.is_floating_point() else value for name, value in inputs.items()}
-    model, ours = widened(path), _translated(copy.deepcopy(module).double(), wide)
+    try:
+        model, ours = widened(path), _translated(copy.deepcopy(module).double(), wide)
+    except CompileError:  # it has codes, or reads the bits of a float
+        return None
     for run in (lambda: _onnx_runtime(model.SerializeToString(), wide), lambda: _reference(model, wide)):
         try:
             theirs = run()  # type: ignore[no-untyped-call]
@@ -79,12 +98,14 @@ def _translated(module: Any, inputs: _Inputs) -> _Outputs:
         return {name: to_numpy(value) for name, value in module(*inputs.values()).items()}
 
 
-def _onnx_runtime(model: Path | bytes, inputs: _Inputs) -> _Outputs:
+def _onnx_runtime(model: Path | bytes, inputs: _Inputs, changed: bytes | None = None) -> _Outputs:
     onnxruntime.disable_telemetry_events()  # in case the caller's program loaded it before anychip
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    if changed and isinstance(model, Path):
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(model.parent))
+    session = onnxruntime.InferenceSession(changed or model, options, providers=["CPUExecutionProvider"])
     results = session.run(None, {name: to_numpy(value) for name, value in inputs.items()})
     return {output.name: result for output, result in zip(session.get_outputs(), results, strict=True)}
 

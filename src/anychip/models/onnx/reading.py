@@ -31,6 +31,19 @@ def nodes(graph: Any) -> Iterator[Any]:
         yield from (inner for each in node.attribute if each.HasField("g") for inner in nodes(each.g))
 
 
+def kind(node: Any) -> str:
+    """A node's op, after its domain unless that is the standard's."""
+    return f"{node.domain}.{node.op_type}".removeprefix("ai.onnx.").lstrip(".")
+
+
+def constants(graph: Any) -> dict[str, Any]:
+    """The tensors that a graph holds, by the names that its nodes read."""
+    held = {
+        x.output[0]: each.t for x in graph.node if x.op_type == "Constant" for each in x.attribute if each.HasField("t")
+    }
+    return held | {tensor.name: tensor for tensor in graph.initializer}
+
+
 def sizing_names(graph: Any) -> set[str]:
     """The names of the tensors that say how much to resize. They may be floats, but are not weights."""
     return {name for node in nodes(graph) if node.op_type in ("Resize", "Upsample") for name in node.input[1:]}
@@ -47,8 +60,8 @@ def external_files(path: Path) -> list[Path]:
     return sorted({path.parent / entry.value for entry in entries if entry.key == "location"})
 
 
-def array(tensor: Any, folder: Path) -> Array:
-    """A tensor's values. Empties `tensor`, so that the model is not held twice."""
+def array(tensor: Any, folder: Path, keep: bool = False) -> Array:
+    """A tensor's values. Without `keep` it empties `tensor`, so that the model is not held twice."""
     check_type(tensor.data_type, tensor.name)
     try:
         if external_data_helper.uses_external_data(tensor):
@@ -58,7 +71,8 @@ def array(tensor: Any, folder: Path) -> Array:
         raise CompileError(
             f"Cannot read the tensor {tensor.name}: {error}. Keep the model's data files in its folder."
         ) from error
-    tensor.ClearField("raw_data")
+    if not keep:
+        tensor.ClearField("raw_data")
     return found
 
 

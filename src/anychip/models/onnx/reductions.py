@@ -1,5 +1,6 @@
 """ONNX's ops along an axis."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,15 @@ def _product(x: Tensor, axes: list[int], keep: bool) -> Tensor:
 
 
 def _extreme(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda x, axes, keep: function(x.byte() if x.dtype == torch.bool else x, axes, keep)
+    def reduce(x: Tensor, axes: list[int], keep: bool) -> Tensor:
+        if not any(isinstance(x.shape[axis], int) and x.shape[axis] == 0 for axis in axes):
+            return function(x.byte() if x.dtype == torch.bool else x, axes, keep)
+        low, high = (-math.inf, math.inf) if x.is_floating_point() else (0, 1)
+        if not x.is_floating_point() and x.dtype != torch.bool:
+            low, high = torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max
+        return torch.full(x.sum(axes, keep).shape, low if function is torch.amax else high, dtype=x.dtype)
+
+    return reduce
 
 
 _REDUCERS: dict[str, Callable[..., Tensor]] = {
@@ -66,20 +75,36 @@ def _normalised(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return apply
 
 
+def _hardmax(x: Tensor, axis: int) -> Tensor:
+    positions = torch.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+    return (positions == x.argmax(axis, keepdim=True)).to(x.dtype)
+
+
 op("ArgMax")(_position(torch.argmax))
 op("ArgMin")(_position(torch.argmin))
 op("Softmax")(_normalised(torch.softmax))
+op("anychip.Softmax")(
+    lambda x, *, axis, opset: _normalised(torch.softmax)(x, context=Context(opset, (), {}), axis=axis)
+)
+op("Hardmax")(_normalised(_hardmax))
 op("LogSoftmax")(_normalised(torch.log_softmax))
 
 
-@op("CumSum", known=("axis",))
-def _running_sum(x: Tensor, axis: Any, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    axis = single(axis)
-    x = x.flip(axis) if reverse else x
-    if exclusive:
-        x = torch.cat([torch.zeros_like(x.narrow(axis, 0, 1)), x], axis).narrow(axis, 0, x.shape[axis])
-    sums = x.cumsum(axis).to(x.dtype)
-    return sums.flip(axis) if reverse else sums
+def _running(function: Callable[..., Tensor], first: int) -> Callable[..., Tensor]:
+    def scan(x: Tensor, axis: Any, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+        axis = single(axis)
+        x = x.flip(axis) if reverse else x
+        if exclusive:
+            x = torch.cat([torch.full_like(x.narrow(axis, 0, 1), first), x], axis).narrow(axis, 0, x.shape[axis])
+        results = function(x, axis).to(x.dtype)
+        return results.flip(axis) if reverse else results
+
+    return scan
+
+
+op("CumSum", known=("axis",))(_running(torch.cumsum, 0))
+op("CumProd", known=("axis",))(_running(torch.cumprod, 1))
+op("LogCumSumExp")(lambda x, *, axis=0: x.logcumsumexp(axis))
 
 
 @op("TopK", known=("k",))
