@@ -20,6 +20,12 @@ def cases():
         return collect_testcases()
 
 
+def is_numeric(case):
+    """Whether every input and output is a tensor of numbers or bools, in any type: no string, sequence or optional."""
+    kinds = (value.type for value in (*case.model.graph.input, *case.model.graph.output))
+    return all(kind.HasField("tensor_type") and kind.tensor_type.elem_type != onnx.TensorProto.STRING for kind in kinds)
+
+
 def _array(value):
     return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 

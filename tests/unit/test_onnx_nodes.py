@@ -23,7 +23,11 @@ def test_onnxs_own_cases(tmp_path):
 
 @pytest.mark.parametrize(
     ("op", "message"),
-    [(None, "Cannot read .* as ONNX"), ("Det", "lacks: Det"), ("DequantizeLinear", "the float model, with --quantize")],
+    [
+        (None, "Cannot read .* as ONNX"),
+        ("ImageDecoder", "lacks: ImageDecoder"),
+        ("DequantizePacked", "the float model, with --quantize"),
+    ],
 )
 def test_refusals(tmp_path, op, message):
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [2, 2]) for name in "xy")

@@ -1,4 +1,4 @@
-"""A copy of a graph that ONNX Runtime runs on any CPU as the file means it, and that shows the values that it rounds."""
+"""A copy of a graph that ONNX Runtime runs as it is meant on any CPU, and that shows the values that it rounds."""
 
 from collections.abc import Callable, Collection
 from pathlib import Path

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
 from anychip.models.onnx.registry import Context, op, require
@@ -57,6 +58,8 @@ def _masked(
         filler = max(mask_filter_value, torch.finfo(q.dtype).min)
         added = torch.where(_kept(padding, q, keys), 0, filler).to(q.dtype)
         bias = added if bias is None else bias + added
+    if unidirectional and bias is None and statically_known_true(queries == keys):
+        return _attend(q, k, v, None, scale, is_causal=True)
     if unidirectional:
         seen = torch.arange(keys) <= torch.arange(queries)[:, None] + (keys - queries)
         bias = seen if bias is None else bias.where(seen, -math.inf)
@@ -123,7 +126,8 @@ def _rotated(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved
 @op(f"{_ORT}RotaryEmbedding")
 def _rotary(
     x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, *,
-    interleaved: int = 0, num_heads: int = 0, rotary_embedding_dim: int = 0, is_packed_batching: int = 0, scale: float = 1,
+    interleaved: int = 0, num_heads: int = 0, rotary_embedding_dim: int = 0, is_packed_batching: int = 0,
+    scale: float = 1,
 ) -> Tensor:  # fmt: skip
     _off(is_packed_batching=is_packed_batching)
     require(scale == 1, f"scale={scale}")
@@ -141,8 +145,8 @@ def _group_query(
     q: Tensor, k: Any, v: Any, past_key: Any, past_value: Any, seqlens_k: Tensor, total_sequence_length: Tensor,
     cos: Any = None, sin: Any = None, position_ids: Any = None, attention_bias: Any = None, head_sink: Any = None,
     k_scale: Any = None, v_scale: Any = None, q_norm_weight: Any = None, k_norm_weight: Any = None,
-    query_seqlens: Any = None, *, context: Context, num_heads: int, kv_num_heads: int, scale: float = 0, causal: int = 1,
-    do_rotary: int = 0, rotary_interleaved: int = 0, local_window_size: int = -1, softcap: float = 0,
+    query_seqlens: Any = None, *, context: Context, num_heads: int, kv_num_heads: int, scale: float = 0,
+    causal: int = 1, do_rotary: int = 0, rotary_interleaved: int = 0, local_window_size: int = -1, softcap: float = 0,
     smooth_softmax: int = 0, qk_output: int = 0, sliding_window_cache: int = 0, kv_cache_bit_width: int = 0,
     k_quant_type: str = "", v_quant_type: str = "", qk_norm_epsilon: float = 0,
 ) -> list[Tensor]:  # fmt: skip

@@ -160,7 +160,7 @@ def _packed(codes: Array, scale: Array, zero: Array | None, attributes: Any, out
     middle = 0 if codes.dtype == np.int8 and high < half else half
     matrix, zero = ((part.astype(np.int16) - middle).astype(np.int8) for part in (matrix, zero))
     element: Any = "int4" if half == 8 else "int8"
-    if scale.shape[1] == 1 and not zero.any():
+    if element == "int8" and scale.shape[1] == 1 and not zero.any():  # the kernels for int4 need groups
         return PackedWeight.of(Packing(element), matrix, scale[:, 0])
     if not is_matrix:
         return None

@@ -58,7 +58,7 @@ def _join_scales(graph: Any, constants: dict[str, Any]) -> None:
             if len(others) != 1 or others[0] not in constants or weight not in constants:
                 continue
             is_matmul, shape = product.op_type == "MatMulInteger", list(constants[others[0]].dims)
-            if shape in ([], [1]) or (is_matmul and shape == constants[weight].dims[1:]):
+            if shape in ([], [1]) or (is_matmul and shape == constants[weight].dims[-1:]):
                 e = Expansion(helper.make_node("Mul", [], node.output, product.name))
                 operands = (
                     _floats(e, x, dynamic.output[1], x_zero),

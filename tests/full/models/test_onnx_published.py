@@ -1,0 +1,84 @@
+"""Quantized and fused ONNX graphs compile with no options, keep their codes, and reach our kernels."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from cases.onnx_graphs import codes, normal, onnx_runtime, quantized_classifier, save
+from helpers.harness import CPU, kernels
+
+import anychip
+
+
+def compiled(path, example=None):
+    return anychip.compile(path, kwargs=example, targets=CPU, strict=True)
+
+
+def assert_keeps_codes(artifact, packed):
+    """No floats in the file outnumber a vector of scales, or the 256 values of an fp8 type."""
+    weights = artifact.main.program.weights
+    assert sum(name.endswith(":codes") and each.dtype == "i32" for name, each in weights.items()) == packed
+    assert max(each.size for each in weights.values() if each.dtype == "f32") <= 256
+
+
+@pytest.mark.parametrize("way", ["operators", "dynamic"])
+def test_quantized_activations(tmp_path, way):
+    artifact = compiled(path := quantized_classifier(tmp_path, way))
+    assert_keeps_codes(artifact, 3)
+    assert {"vector.convolution", "vector.depthwise", "vector.matmul"} <= set(kernels(artifact))
+    _, theirs = onnx_runtime(path, inputs := {"x": normal(5, 4, 8, 8)})
+    assert np.abs(anychip.load(artifact)(**inputs)["o"] - theirs).max() <= 1.01 * np.ptp(theirs) / 255
+
+
+def test_weights_of_each_kind(tmp_path):
+    """Three that our kernels read, and two that are dequantized at load."""
+    body = """
+        a = ms.MatMulNBits<K = 64, N = 64, block_size = 32>(x, blocks, grid)
+        wb = DequantizeLinear(four, s) b = MatMul(a, wb) wc = DequantizeLinear(e4, s) c = MatMul(b, wc)
+        wd = DequantizeLinear<axis = 0>(four, s) d = MatMul(c, wd) we = DequantizeLinear(e5, s) y = MatMul(d, we)
+    """
+    constants = {
+        "blocks": codes(np.uint8, 0, 256, 64, 2, 16),
+        "four": codes(ml_dtypes.int4, -8, 8, 64, 64),
+        "e4": codes(ml_dtypes.float8_e4m3fn, -9, 9, 64, 64),
+        "e5": codes(ml_dtypes.float8_e5m2, -900, 900, 64, 64),
+    }
+    path = save(tmp_path, body, {"x": (normal(3, 64), ["rows", 64])}, **constants, grid=normal(128), s=normal(64) / 30)
+    artifact = compiled(path)
+    assert_keeps_codes(artifact, 3)
+    for rows in (1, 70):
+        (theirs,) = onnx_runtime(path, inputs := {"x": normal(rows, 64)})
+        np.testing.assert_allclose(anychip.load(artifact)(**inputs)["y"], theirs, 0, 1e-5 * np.abs(theirs).max())
+
+
+def test_fused_ops_become_ours(tmp_path):
+    body = """
+        a = ms.Attention<num_heads = 2>(x, w, wb) n, , , total = ms.SkipLayerNormalization(a, x, g, g, g)
+        p = MatMul(n, w) h = ms.BiasGelu(p, wb) r = SimplifiedLayerNormalization(h, wb)
+        sx = Shape<start = 1, end = 2>(x) sp = Shape<start = 2, end = 3>(past) sum = Add(sx, sp)
+        all = Cast<to = 6>(sum) last = Sub(all, one)
+        y, k, v = ms.GroupQueryAttention<num_heads = 4, kv_num_heads = 1, do_rotary = 1>(
+            r, , , past, past, last, all, cos, sin)
+    """
+    inputs = {"x": (normal(1, 5, 32), [1, "new", 32]), "past": (normal(1, 1, 3, 16), [1, 1, "old", 16])}
+    weights = {"w": normal(32, 96) / 6, "wb": normal(96), "g": normal(32), "one": np.ones(1, np.int32)}
+    path = save(tmp_path, body, inputs, "y k v", **weights, cos=np.cos(normal(4096, 8)), sin=np.sin(normal(4096, 8)))
+    artifact = compiled(path)
+    ours = [kernel.removeprefix("vector.") for kernel in kernels(artifact)]
+    assert [ours.count(kind) for kind in ("flash_attention", "norm", "rotary", "matmul")] == [2, 2, 2, 2]
+    for new, old in ((1, 9), (40, 2)):
+        call = {"x": normal(1, new, 32), "past": normal(1, 1, old, 16)}
+        for actual, expected in zip(anychip.load(artifact)(**call).values(), onnx_runtime(path, call), strict=True):
+            np.testing.assert_allclose(actual, expected, 1e-4, 1e-4)
+
+
+def test_a_spectrogram_of_any_length(tmp_path):
+    body = """
+        w = HannWindow(size) z = STFT(x, step, w) p = ReduceSumSquare<keepdims = 0>(z, last)
+        m = MelWeightMatrix(bands, size, rate, low, high) y = MatMul(p, m)
+    """
+    numbers = {"size": 100, "step": 40, "last": [-1], "bands": 8, "rate": 16000}
+    inputs = {"x": (normal(1, 900, 1), [1, "samples", 1])}
+    path = save(tmp_path, body, inputs, **numbers, low=np.float32(0), high=np.float32(8000))
+    model = anychip.load(compiled(path, {"x": inputs["x"][0]}))
+    (expected,) = onnx_runtime(path, call := {"x": normal(1, 1777, 1)})
+    np.testing.assert_allclose(model(**call)["y"], expected, 1e-4, 1e-3)
