@@ -26,13 +26,13 @@ def is_numeric(case):
     return all(kind.HasField("tensor_type") and kind.tensor_type.elem_type != onnx.TensorProto.STRING for kind in kinds)
 
 
-def _array(value):
+def as_array(value):
     return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
 def check(case, folder, compiled=False):
     """Inputs that decide a shape are made constants, as they are in models. A refusal is an `AnychipError`."""
-    given, expected = ([_array(value) for value in side] for side in case.data_sets[0])
+    given, expected = ([as_array(value) for value in side] for side in case.data_sets[0])
     for fixed in sorted({len(given), min(1, len(given)), 0}, reverse=True):
         model = onnx.ModelProto()
         model.CopyFrom(case.model)

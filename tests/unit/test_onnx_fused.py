@@ -13,19 +13,20 @@ def ints(*values):
 
 
 ANGLES = normal(32, 8)
-VALUES = dict(
-    x=normal(2, 5, 32), x2=normal(2, 5, 32)[::-1] * 2, x3=normal(2, 5, 32)[:, ::-1] + 1, m=normal(3, 32),
-    g=normal(32), b=normal(32)[::-1], b2=normal(32) ** 2, w=normal(32, 96) / 6, wb=normal(96),
-    image=normal(2, 4, 6, 4), k=normal(4, 4, 3, 3), kl=normal(4, 3, 3, 4), c=normal(4),
-    ids=codes(np.int32, 0, 32, 2, 5), types=codes(np.int32, 0, 2, 2, 5), table=normal(32, 32),
-    mask=ints([1, 1, 1, 1, 1], [1, 1, 1, 0, 0]), left=ints([1] * 8, [0, 0, *[1] * 6]), bias=normal(1, 2, 5, 5),
-    ends=ints(5, 2), spans=ints(5, 4, 0, 2), square=codes(np.int32, 0, 2, 2, 5, 5) | np.eye(5, dtype="i"),
-    past=normal(2, 2, 2, 3, 16), pk=normal(2, 2, 3, 16), pv=normal(2, 2, 3, 16)[::-1],
-    cos=np.cos(ANGLES), sin=np.sin(ANGLES), at=codes(np.int64, 0, 32, 2, 5), first=np.array([3]),
-    kv=normal(2, 5, 16), kv2=normal(2, 5, 16)[::-1], qkv=normal(2, 5, 64), token=normal(2, 1, 64), one=normal(1, 5, 64),
-    gk=normal(2, 1, 3, 16), gv=normal(2, 1, 3, 16)[::-1], ok=normal(1, 1, 3, 16),
-    four=ints(4, 4), short=ints(4, 2), lag=ints(3, 1), seven=ints(7), n4=ints(4), n5=ints(5), n8=ints(8),
-)  # fmt: skip
+VALUES = {
+    "x": normal(2, 5, 32), "x2": normal(2, 5, 32)[::-1] * 2, "x3": normal(2, 5, 32)[:, ::-1] + 1, "m": normal(3, 32),
+    "g": normal(32), "b": normal(32)[::-1], "b2": normal(32) ** 2, "w": normal(32, 96) / 6, "wb": normal(96),
+    "image": normal(2, 4, 6, 4), "k": normal(4, 4, 3, 3), "kl": normal(4, 3, 3, 4), "c": normal(4),
+    "ids": codes(np.int32, 0, 32, 2, 5), "types": codes(np.int32, 0, 2, 2, 5), "table": normal(32, 32),
+    "mask": ints([1, 1, 1, 1, 1], [1, 1, 1, 0, 0]), "left": ints([1] * 8, [0, 0, *[1] * 6]),
+    "bias": normal(1, 2, 5, 5), "ends": ints(5, 2), "spans": ints(5, 4, 0, 2),
+    "square": codes(np.int32, 0, 2, 2, 5, 5) | np.eye(5, dtype=np.int32), "past": normal(2, 2, 2, 3, 16),
+    "pk": normal(2, 2, 3, 16), "pv": normal(2, 2, 3, 16)[::-1], "cos": np.cos(ANGLES), "sin": np.sin(ANGLES),
+    "at": codes(np.int64, 0, 32, 2, 5), "first": np.array([3]), "kv": normal(2, 5, 16), "kv2": normal(2, 5, 16)[::-1],
+    "qkv": normal(2, 5, 64), "token": normal(2, 1, 64), "one": normal(1, 5, 64), "gk": normal(2, 1, 3, 16),
+    "gv": normal(2, 1, 3, 16)[::-1], "ok": normal(1, 1, 3, 16), "four": ints(4, 4), "short": ints(4, 2),
+    "lag": ints(3, 1), "seven": ints(7), "n4": ints(4), "n5": ints(5), "n8": ints(8),
+}  # fmt: skip
 GQA = "y, yk, yv = ms.GroupQueryAttention<num_heads = 2, kv_num_heads = 1"
 CASES = [
     "y = ms.Gelu(x)",

@@ -1,10 +1,15 @@
 """ONNX's ops are translated as its specification says, or refused."""
 
+import copy
+import re
+
+import numpy as np
 import pytest
 from cases import onnx_nodes
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 import anychip
+from anychip.models.onnx.network import network
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # the exporters' own
 
@@ -18,7 +23,25 @@ def test_onnxs_own_cases(tmp_path):
                 right += 1
             except anychip.CompileError:
                 pass
-    assert right >= 800
+    assert right >= 1050
+
+
+def test_onnxs_own_cases_of_narrow_codes(tmp_path):
+    """Such codes cannot enter or leave a graph. So the inputs are constants here, and the output is cast."""
+    cases = [
+        x
+        for x in onnx_nodes.cases()
+        if re.fullmatch(r"test_(de)?quantizelinear_(u?int[24]|uint16|e\d|float4).*", x.name)
+    ]
+    for case in cases:
+        model, (given, (expected,)) = copy.deepcopy(case.model), case.data_sets[0]
+        for value, array in zip(model.graph.input, given, strict=True):
+            model.graph.initializer.append(numpy_helper.from_array(np.asarray(onnx_nodes.as_array(array)), value.name))
+        model.graph.node.append(helper.make_node("Cast", [model.graph.output[0].name], ["z"], to=TensorProto.FLOAT))
+        model.graph.output[0].CopyFrom(helper.make_tensor_value_info("z", TensorProto.FLOAT, None))
+        actual = network(model, tmp_path)()["z"].numpy()
+        np.testing.assert_array_equal(actual, onnx_nodes.as_array(expected).astype(np.float32), case.name)
+    assert len(cases) >= 18
 
 
 @pytest.mark.parametrize(

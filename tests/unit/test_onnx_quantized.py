@@ -152,6 +152,32 @@ def test_products_and_tables(tmp_path, body, inputs, constants, elements):
     assert_packed(subject, elements)
 
 
+def test_quantized_embeddings_with_their_norm(tmp_path):
+    inputs = {"ids": codes(np.int32, 0, 40, 2, 5)}
+    body = "y, n = ms.QEmbedLayerNormalization(ids, , w, w, , g, g, , s, s, , s, s, z, z, , z, z)"
+    constants = {"w": codes(np.uint8, 0, 256, 40, 24), "g": codes(np.uint8, 0, 256, 24)}
+    path = save(tmp_path, body, inputs, **constants, s=np.float32(0.01), z=np.uint8(100))
+    subject, ours = translate(path, inputs)
+    assert_close(ours, onnx_runtime(path, inputs))
+    assert_packed(subject, ["int8", "int8"])
+
+
+def test_a_choice_between_codes(tmp_path):
+    inputs = {"c": normal(3, 40) > 0, "a": codes(np.uint8, 0, 256, 3, 40), "b": codes(np.uint8, 0, 256, 40)}
+    constants = {"s": np.float32(0.1), "t": np.float32(0.173), "z": np.uint8(100)}
+    path = save(tmp_path, "y = ms.QLinearWhere(c, a, s, z, b, t, z, t, z)", inputs, **constants)
+    assert_close(translate(path, inputs)[1], onnx_runtime(path, inputs))
+
+
+def test_a_quantized_branch(tmp_path):
+    branch = "{} () => (float[3, 24] {}) {{ {} = ms.DynamicQuantizeMatMul(x, w, s, z) }}"
+    branches = f"then_branch = {branch.format('yes', 'u', 'u')}, else_branch = {branch.format('no', 'v', 'v')}"
+    path = save(tmp_path, f"y = If<{branches}>(flag)", X, **SIGNED, flag=True)
+    subject, ours = translate(path, X)
+    assert_close(ours, onnx_runtime(checkable(path, ()), X))
+    assert_packed(subject, [])
+
+
 def test_external_four_bit_codes(tmp_path):
     path = save(
         tmp_path, "f = DequantizeLinear(w, s) y = MatMul(x, f)", X, w=codes(ml_dtypes.int4, -8, 8, 40, 25), s=normal()

@@ -13,7 +13,7 @@ TOLERANCES = {"f64": 1e-6, "f32": 1e-4, "tf32": 1e-2, "f16": 1e-2, "bf16": 4e-2}
 # And for one op alone, by that type or the one that it rounds its inputs to.
 OP_TOLERANCES = {"f64": 1e-4, "f32": 1e-4, "int8": 1e-4, "tf32": 2e-3, "f16": 2e-3, "fp8": 5e-3, "bf16": 1e-2}
 SIXTEEN_BITS = ("f16", "bf16")
-_MAX_TOLERANCE = 0.6  # for any call. Unrelated values are off by 1 or more.
+MAX_TOLERANCE = 0.6  # for any call. Unrelated values are off by 1 or more.
 _ROUNDING_NOISE = {"int8": 5e-2, "fp8": 1e-1}
 # One element may be off by this many tolerances of the largest expected value. A norm alone hides a few wrong ones.
 _OUTLIER = 10
@@ -60,9 +60,9 @@ def tolerance_for(dtype: np.dtype[np.generic], precision: str, noise: float = 0.
     if not (is_float(dtype) or dtype.kind == "c") and precision in ("f32", "f64"):
         return 0.0
     if precision not in SIXTEEN_BITS:
-        return max(TOLERANCES[precision], min(16 * noise, 1e-2 + 3 * noise, _MAX_TOLERANCE))
+        return max(TOLERANCES[precision], min(16 * noise, 1e-2 + 3 * noise, MAX_TOLERANCE))
     return max(
-        TOLERANCES[precision], min(2 * noise, 4 * TOLERANCES[precision]) if typical else min(3 * noise, _MAX_TOLERANCE)
+        TOLERANCES[precision], min(2 * noise, 4 * TOLERANCES[precision]) if typical else min(3 * noise, MAX_TOLERANCE)
     )
 
 

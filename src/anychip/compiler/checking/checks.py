@@ -13,6 +13,7 @@ from anychip.core.dtypes import Array
 from anychip.core.methods import FORWARD
 from anychip.core.program import Program
 from anychip.core.records import replace
+from anychip.core.tolerances import MAX_TOLERANCE
 from anychip.errors import RefusalError
 from anychip.frontend.capture import Capture
 from anychip.frontend.reference.oracle import Oracle
@@ -22,8 +23,6 @@ from anychip.models.onnx import rounds_activations
 from anychip.quantization import error_metrics, self_checks
 from anychip.quantization.simulation import SeededSimulation, Simulation
 from anychip.support.progress import announce, log
-
-_MAX = 0.6  # a tolerance. Unrelated values are off by 1 or more.
 
 
 class Checks:
@@ -112,4 +111,7 @@ def _allow_for_rounding(call: ReferenceCall, module: object, precision: str) -> 
     if call.answers is not None:
         extra = extra_tolerances(module, call.inputs, precision)
         pairs = zip(call.answers, extra, strict=True)
-        call.answers, call.refine = [replace(x, tolerance=min(x.tolerance + more, _MAX)) for x, more in pairs], None
+        call.answers, call.refine = (
+            [replace(x, tolerance=min(x.tolerance + more, MAX_TOLERANCE)) for x, more in pairs],
+            None,
+        )

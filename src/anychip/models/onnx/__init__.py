@@ -26,7 +26,7 @@ def subject(
 
     with announce(f"Loading {name}"):
         model = reading.read(path)
-        module = network(model, path.parent)
+        module: Any = network(model, path.parent)
     declared = inputs.declared(model.graph)
     example = inputs.example(model.graph, declared, args, kwargs)
     if isinstance(axes, tuple | list):

@@ -55,7 +55,7 @@ class _Window:
                 self.size, self.dilations, self.strides, self.spans, padded.shape[2:], strict=True
             )
         ]
-        return [padded[(..., *cuts)] for cuts in itertools.product(*axes)]
+        return [padded[:, :, *cuts] for cuts in itertools.product(*axes)]
 
     def mean(self, padded: Tensor) -> Tensor:
         if max(self.dilations) > 1:
@@ -97,11 +97,6 @@ def _same_margins(size: Any, span: int, step: int, upper: bool) -> tuple[Any, An
     fixed = margins(0)[0] == margins(step - 1)[0]
     before, _ = margins(0 if fixed else (size - 1) % step)
     return before, span - 1 - before  # no window reaches what is too much, and the padded size stays simple
-
-
-def window_taps(x: Tensor, size: Sequence[int], **geometry: Any) -> list[Tensor]:
-    w = _Window.of(x, size, **geometry)
-    return w.taps(w.pad(x))
 
 
 @op("Conv")

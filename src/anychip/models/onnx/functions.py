@@ -24,8 +24,6 @@ _DEFINED = (
 
 def by_definition(kind: str, given: Sequence[Value | None], attributes: Mapping[str, Any], context: Context) -> Any:
     """Run a node as the function body of its op."""
-    from anychip.models.onnx.network import run_body  # which imports this module
-
     schema = defs.get_schema(kind, context.opset)
     for name in attributes:
         require(name in schema.attributes, f"the attribute {name}")
@@ -40,7 +38,8 @@ def by_definition(kind: str, given: Sequence[Value | None], attributes: Mapping[
     graph = helper.make_graph(body.node, kind, [], [onnx.ValueInfoProto(name=name) for name in results])
     opset = max((each.version for each in body.opset_import if not each.domain), default=context.opset)
     try:
-        return run_body(graph, opset, dict.fromkeys(body.input) | dict(zip(body.input, given, strict=False)), context)
+        values = dict.fromkeys(body.input) | dict(zip(body.input, given, strict=False))
+        return context.run_body(graph, opset, values, context.types)
     except CompileError as error:
         reason = str(error).partition("\n")[0]
         raise NotImplementedError(f"in ONNX's definition of it, {reason[0].lower()}{reason[1:]}") from error

@@ -96,7 +96,7 @@ def _unit_length(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 @op("Attention")
 def _any_attention(*given: Any, context: Context, **attributes: Any) -> Any:
     """PyTorch's attention where that can say it, and otherwise the standard's definition."""
-    _, k, _, mask, past_k, _, lengths = [*given, *[None] * 4][:7]
+    k, (mask, past_k, _, lengths) = given[1], [*given[3:], *[None] * 4][:4]
     keys = k.shape[-2] + (0 if past_k is None else past_k.shape[2])
     unusual = {name for name, value in attributes.items() if value != _ATTENTION_OFF.get(name)} - _ATTENTION_PLAIN
     if unusual or lengths is not None or any(context.outputs[3:]) or (mask is not None and mask.shape[-1] != keys):
@@ -120,6 +120,20 @@ def _attention(
     causal, grouped = bool(is_causal) and mask is None, bool(q.shape[1] != k.shape[1])
     result = functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=grouped)
     return [result.transpose(1, 2).flatten(2) if joined else result, k, v]
+
+
+@op("preview.FlexAttention")
+def _flex_attention(
+    q: Tensor, k: Tensor, v: Tensor, *, context: Context,
+    scale: float | None = None, softmax_precision: int = 0, score_mod: Any = None, prob_mod: Any = None,
+) -> Tensor:  # fmt: skip
+    def modified(x: Tensor, graph: Any) -> Tensor:
+        return x if graph is None else context.tensor(graph.run({graph.parameters[0]: x}, context.types)[0])
+
+    wide = context.dtype_for(softmax_precision) if softmax_precision else torch.promote_types(q.dtype, torch.float32)
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1).to(wide) for x in (k, v))
+    scores = q.to(wide) @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    return (modified(modified(scores, score_mod).softmax(-1), prob_mod) @ v).to(q.dtype)
 
 
 @op("RotaryEmbedding")

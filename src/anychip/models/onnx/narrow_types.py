@@ -26,7 +26,14 @@ _READERS = ("DequantizeLinear", "QuantizeLinear", "Cast", "Shape", *_MOVES)
 
 
 def carrier(code: int) -> np.dtype[Any]:
-    return np.dtype(_CARRIERS.get(code) or helper.tensor_dtype_to_np_dtype(code))
+    dtype: np.dtype[Any] = np.dtype(_CARRIERS.get(code) or helper.tensor_dtype_to_np_dtype(code))
+    return dtype
+
+
+def limits(code: int) -> Any:
+    """The `finfo` or the `iinfo` of a type of codes."""
+    info: Any = ml_dtypes.finfo if carrier(code).kind == "f" else ml_dtypes.iinfo
+    return info(helper.tensor_dtype_to_np_dtype(code))
 
 
 def carry(graph: Any, outer: dict[str, int]) -> None:
@@ -77,9 +84,8 @@ def _as_bytes(tensor: Any, name: str) -> Any:
     if element == _T.UINT16:
         tensor.data_type = _T.INT16
     else:
-        limits = ml_dtypes.finfo if carrier(element).kind == "f" else ml_dtypes.iinfo
         tensor.data_type = _T.UINT8
-        tensor.dims[:] = [(math.prod(shape) * limits(helper.tensor_dtype_to_np_dtype(element)).bits + 7) // 8]
+        tensor.dims[:] = [(math.prod(shape) * limits(element).bits + 7) // 8]
     node = helper.make_node("Unpack", [tensor.name], [name], domain="anychip", element=element)
     node.attribute.append(helper.make_attribute("shape", shape, attr_type=helper.AttributeProto.INTS))
     return node

@@ -23,6 +23,7 @@ from anychip.models.onnx import (
     grid_sampling,
     inputs,
     layers,
+    ngrams,
     ort_attention,
     ort_layers,
     placing,
@@ -38,7 +39,7 @@ from anychip.models.onnx import (
 from anychip.models.onnx.registry import OPS, Context, Value
 
 _FAMILIES = (
-    *(bits, functions, grid_sampling, ort_attention, ort_layers, placing, quantized_ops, spectra),
+    *(bits, functions, grid_sampling, ngrams, ort_attention, ort_layers, placing, quantized_ops, spectra),
     elementwise,
     layers,
     data_movement,
@@ -62,7 +63,7 @@ class _Node(nn.Module):
         try:
             made = shape_folding.fold(self.kind, given, self.attributes)
             if made is None:
-                made = OPS[self.kind](given, self.attributes, Context(self.opset, self.writes, types))
+                made = OPS[self.kind](given, self.attributes, Context(self.opset, self.writes, types, _run_body))
             results = list(made) if isinstance(made, tuple | list) else [made]
             if any(self.writes[len(results) :]):
                 raise NotImplementedError(f"only {len(results)} of its outputs can be computed")
@@ -85,6 +86,7 @@ class _Graph:
         self.known: dict[str, Array] = {}
         self.held: dict[str, tuple[nn.Module, str]] = {}
         self.steps: list[_Node] = []
+        self.parameters = [value.name for value in graph.input]
         self.results = [value.name for value in graph.output]
         sizing = reading.sizing_names(graph)
         for tensor in graph.initializer:
@@ -163,10 +165,9 @@ def network(model: Any, folder: Path) -> nn.Module:
     return module  # type: ignore[no-any-return]
 
 
-def run_body(graph: Any, opset: int, given: dict[str, Any], context: Context) -> list[Value]:
-    """Run a graph that has no weights, such as the body of a function."""
+def _run_body(graph: Any, opset: int, given: dict[str, Any], types: dict[str, torch.dtype]) -> list[Value]:
     _check_ops(graph)
-    return _Graph(graph, nn.Module(), opset, Path()).run(given, dict(context.types))
+    return _Graph(graph, nn.Module(), opset, Path()).run(given, types)
 
 
 def _check_ops(graph: Any) -> None:

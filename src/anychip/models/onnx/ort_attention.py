@@ -24,7 +24,7 @@ def _off(**attributes: Any) -> None:
 
 
 def _heads(x: Tensor, count: int) -> Tensor:
-    return x.unflatten(2, (count, -1)).transpose(1, 2)
+    return torch.unflatten(x, 2, (count, -1)).transpose(1, 2)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, is_causal: bool = False) -> Tensor:
@@ -44,7 +44,7 @@ def _kept(mask: Tensor, q: Tensor, keys: Any) -> Tensor:
     if mask.shape[0] == batch:
         return positions < mask.reshape(-1, 1, 1, 1)
     require(mask.shape[0] == 2 * batch, "a mask of cumulative lengths")
-    ends, starts = mask.reshape(2, -1, 1, 1, 1)
+    ends, starts = mask.reshape(2, -1, 1, 1, 1).unbind()
     return (positions < ends) & (positions >= starts)
 
 

@@ -76,7 +76,7 @@ def extract(graph: Any, folder: Path, opset: int) -> dict[str, Weight]:
         if node.op_type != "DequantizeLinear" or not reads[name]:
             continue
         try:
-            codes, scale, zero = [*map(constants.__getitem__, node.input), None][:3]
+            codes, scale, zero = (constants[each] for each in [*node.input, ""][:3])
             values = constants[name]
         except (RuntimeError, ValueError, IndexError, NotImplementedError):  # running the node will name it
             continue
@@ -99,26 +99,26 @@ def extract(graph: Any, folder: Path, opset: int) -> dict[str, Weight]:
 
 
 def _layers(name: str, shape: tuple[int, ...], readers: Any, reads: Counter[str]) -> list[tuple[Any, int]]:
-    """The nodes that read a weight, each with the weight's axis of outputs. Empty unless all of them are layers."""
+    """The nodes that read a weight, each with the weight's axis of outputs. Empty unless all are layers."""
     found: list[tuple[Any, int]] = []
     if reads[name] != len(readers[name]) or min(shape[:2], default=0) < 2:
         return []
     for node in readers[name]:
-        kind, given, places = (
-            reading.kind(node),
-            editing.attributes(node),
-            [n for n, x in enumerate(node.input) if x == name],
-        )
+        kind, given = reading.kind(node), editing.attributes(node)
+        places = [n for n, each in enumerate(node.input) if each == name]
         if len(shape) == 4 and kind == "Conv" and places == [1] and given.get("group", 1) == 1:
             found.append((node, 0))
         elif len(shape) != 2:
             return []
         elif kind in ("MatMul", "Gemm") and places == [1]:
             found.append((node, 0 if given.get("transB") else 1))
-        elif kind == "Gather" and places == [0] and not given.get("axis"):
+        elif (
+            kind == "Gather" and places == [0] and not given.get("axis")
+        ) or kind == "com.microsoft.EmbedLayerNormalization":
             found.append((node, 0))
         elif kind == "Transpose" and given.get("perm", [1, 0]) == [1, 0]:
-            if not (turned := _layers(node.output[0], shape[::-1], readers, reads)):
+            turned = _layers(node.output[0], shape[::-1], readers, reads)
+            if not turned or any(layer.op_type not in ("MatMul", "Gemm") for layer, _ in turned):
                 return []
             found += [(layer, 1 - axis) for layer, axis in turned]
         else:

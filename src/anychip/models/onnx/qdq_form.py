@@ -126,6 +126,13 @@ def _attention(
     e.add("anychip.ProjectedAttention", e.nodes[-1].output[0], mask, past, **others)
 
 
+def _embed(e: Expansion, ids: str, segment_ids: str, *inputs: str, **others: Any) -> None:
+    """Three tables, gamma and beta, and the mask. Then come the scales of those five, and their zero points."""
+    codes, mask, scales, zeros = inputs[:5], inputs[5], inputs[6:11], inputs[11:]
+    parts = [each[0] and _floats(e, *each) for each in zip(codes, scales, zeros, strict=True)]
+    e.add(f"{_ORT}EmbedLayerNormalization", ids, segment_ids, *parts, mask, **others)
+
+
 def _plain(kind: str, e: Expansion, *inputs: str, channels_last: int = 0, **others: Any) -> None:
     """An op whose operands each come with a scale and a zero point, as its result then does."""
     e.require(not channels_last, "channels_last")
@@ -212,6 +219,7 @@ RULES: dict[str, Callable[..., None]] = {
     f"{_ORT}QLinearConv": _convolution,
     f"{_ORT}QGemm": _gemm,
     f"{_ORT}QAttention": _attention,
+    f"{_ORT}QEmbedLayerNormalization": _embed,
     f"{_ORT}QLinearSoftmax": _softmax,
     f"{_ORT}QLinearConcat": _concat,
     f"{_ORT}MatMulIntegerToFloat": _to_float,

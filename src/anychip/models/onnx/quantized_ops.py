@@ -8,16 +8,14 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 from onnx import TensorProto, helper
 from torch import Tensor
 
 from anychip.core.dtypes import NUMPY, is_float, short_name, torch_dtype
-from anychip.models.onnx.conv_pool import window_taps
-from anychip.models.onnx.narrow_types import CODE_TYPES, carrier
-from anychip.models.onnx.registry import Context, Value, op, require
+from anychip.models.onnx.narrow_types import CODE_TYPES, carrier, limits
+from anychip.models.onnx.registry import OPS, Context, Value, op, require
 
 ROUNDING_OPS = ("QuantizeLinear", "DynamicQuantizeLinear")
 _NUDGE = ContextVar("nudge", default=0.0)
@@ -73,29 +71,28 @@ def _quantize(
     own = NUMPY["u8" if zero is None else str(short_name(zero.dtype))]
     code = output_dtype or helper.np_dtype_to_tensor_dtype(own)
     require(code in CODE_TYPES, f"the output_dtype {TensorProto.DataType.Name(code)}")
-    x, dtype = _wide(values, context), helper.tensor_dtype_to_np_dtype(code)
+    x, span = _wide(values, context), limits(code)
     levels = x / _spread(_wide(scale, context), x, axis, block_size)
     if precision not in (0, TensorProto.FLOAT, TensorProto.DOUBLE):
         levels = levels.to(context.dtype_for(precision)).to(x.dtype)
     offset = 0 if _is_zero(zero) else _spread(_wide(zero, context), x, axis, block_size)
     if is_float(carrier(code)):
         require(saturate, "saturate=0")
-        return _to_small_float(levels + offset, ml_dtypes.finfo(dtype))
-    limits = ml_dtypes.iinfo(dtype)
-    return (_round(levels) + offset).clamp(limits.min, limits.max).to(torch_dtype(str(short_name(carrier(code)))))
+        return _to_small_float(levels + offset, span)
+    return (_round(levels) + offset).clamp(span.min, span.max).to(torch_dtype(str(short_name(carrier(code)))))
 
 
 def _round(levels: Tensor) -> Tensor:
     return (levels + nudge if (nudge := _NUDGE.get()) else levels).round()
 
 
-def _to_small_float(x: Tensor, limits: Any) -> Tensor:
+def _to_small_float(x: Tensor, span: Any) -> Tensor:
     """The nearest number of an 8-bit or a 4-bit float type, found without logarithms, which are not exact."""
-    x = x.clamp(float(limits.min), float(limits.max))
-    step = torch.full_like(x, 2.0 ** (limits.minexp - limits.nmant))
-    for exponent in range(limits.minexp + 1, limits.maxexp):
-        step = torch.where(x.abs() >= 2.0**exponent, 2.0 ** (exponent - limits.nmant), step)
-    return (_round(x / step) * step).clamp(float(limits.min), float(limits.max))
+    x = x.clamp(float(span.min), float(span.max))
+    step = torch.full_like(x, 2.0 ** (span.minexp - span.nmant))
+    for exponent in range(span.minexp + 1, span.maxexp):
+        step = torch.where(x.abs() >= 2.0**exponent, 2.0 ** (exponent - span.nmant), step)
+    return (_round(x / step) * step).clamp(float(span.min), float(span.max))
 
 
 @op("DynamicQuantizeLinear")
@@ -116,12 +113,11 @@ op("MatMulInteger")(lambda a, b, a_zero=None, b_zero=None: _centred(a, a_zero, -
 
 @op("ConvInteger")
 def _integer_convolution(
-    x: Tensor, weight: Tensor, x_zero: Any = None, weight_zero: Any = None, *, group: int = 1, **geometry: Any
-) -> Tensor:
-    taps = torch.stack(window_taps(_centred(x, x_zero, 1), weight.shape[2:], **geometry), 2)
-    rows = _centred(weight, weight_zero, 0).flatten(1).unflatten(0, (group, -1))
-    columns = taps.flatten(3).flatten(1, 2).unflatten(1, (group, -1))
-    return (rows @ columns).reshape(x.shape[0], weight.shape[0], *taps.shape[3:])
+    x: Tensor, weight: Tensor, x_zero: Any = None, weight_zero: Any = None, *, context: Context, **geometry: Any
+) -> Any:
+    return OPS["Conv"](
+        [_centred(x, x_zero, 1).long(), _centred(weight, weight_zero, 0).long()], geometry, context
+    ).int()
 
 
 @op("anychip.Unpack", raw=True)
@@ -130,7 +126,7 @@ def _unpack(octets: Value, *, context: Context, element: int, shape: list[int], 
     dtype, count = helper.tensor_dtype_to_np_dtype(element), int(np.prod(shape))
     if element == TensorProto.UINT16:
         return octets.int() & 0xFFFF if isinstance(octets, Tensor) else octets.view(dtype).astype(np.int32)
-    bits = (ml_dtypes.finfo if is_float(carrier(element)) else ml_dtypes.iinfo)(dtype).bits
+    bits = limits(element).bits
     fields = np.arange(256, dtype=np.uint8)[:, None] >> np.arange(0, 8, bits, dtype=np.uint8) & ((1 << bits) - 1)
     table = fields.view(dtype).astype(carrier(element))
     codes: Any

@@ -25,6 +25,7 @@ class Context:
     opset: int
     outputs: Sequence[str]
     types: Mapping[str, torch.dtype]  # what each float type has become
+    run_body: Any = None  # runs a graph that has no weights, such as the body of a function
 
     def dtype(self, name: str) -> Any:
         return self.types.get(name) or torch_dtype(name)

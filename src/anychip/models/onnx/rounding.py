@@ -18,9 +18,7 @@ _FEW = 1000  # elements, whose error varies much by chance
 
 
 def rounding_nodes(module: Any) -> list[Any]:
-    """The nodes of a translated graph that round. Any other model has none."""
-    nodes = module.modules() if hasattr(module, "onnx_graph") else ()
-    return [node for node in nodes if getattr(node, "kind", None) in ROUNDING_OPS]
+    return [node for node in module.modules() if getattr(node, "kind", None) in ROUNDING_OPS]
 
 
 def _nudge(precision: str) -> float:
