@@ -6,6 +6,7 @@ from cases.onnx_graphs import codes, normal, onnx_runtime, quantized_classifier,
 from helpers.harness import CPU, kernels
 
 import anychip
+from anychip.models.onnx.checkable import checkable
 
 
 def compiled(path, example=None):
@@ -28,13 +29,15 @@ def test_quantized_activations(tmp_path):
 
 
 def test_roundings_that_go_the_other_way_are_no_mismatch(tmp_path):
-    """Among so many values, another order of a sum always turns some."""
-    body = " ".join(f"{new} = ms.DynamicQuantizeMatMul({old}, w, s)" for old, new in ("xg", "gh", "hy"))
-    inputs = {"x": normal(300, 512)}
-    path = save(tmp_path, body, inputs, w=codes(np.int8, -64, 64, 512, 512), s=np.float32(1e-3))
-    artifact, (theirs,) = compiled(path), onnx_runtime(path, inputs)
-    assert "forward-ops" in artifact.entries  # the kernels are checked one by one instead
-    assert np.linalg.norm(anychip.load(artifact)(**inputs)["y"] - theirs) < 0.01 * np.linalg.norm(theirs)
+    """One sum in a hundred lies exactly between two codes, where the last bit of a float product decides."""
+    inputs = {"x": codes(np.uint8, 120, 136, 30, 64)}
+    constants = {"w": codes(np.int8, -60, 60, 64, 64), "s": np.float32(0.1), "t": np.float32(1)}
+    path = save(
+        tmp_path, "y = QLinearMatMul(x, s, z, w, s, n, t, z)", inputs, **constants, z=np.uint8(128), n=np.int8(0)
+    )
+    ours, (theirs,) = anychip.load(compiled(path, inputs))(**inputs)["y"], onnx_runtime(checkable(path, ()), inputs)
+    assert np.abs(ours.astype(int) - theirs).max() <= 1
+    assert (ours != theirs).mean() < 0.02
 
 
 def test_weights_of_each_kind(tmp_path):
