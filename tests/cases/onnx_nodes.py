@@ -20,13 +20,19 @@ def cases():
         return collect_testcases()
 
 
-def _array(value):
+def is_numeric(case):
+    """Whether every input and output is a tensor of numbers or bools, in any type: no string, sequence or optional."""
+    kinds = (value.type for value in (*case.model.graph.input, *case.model.graph.output))
+    return all(kind.HasField("tensor_type") and kind.tensor_type.elem_type != onnx.TensorProto.STRING for kind in kinds)
+
+
+def as_array(value):
     return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
 def check(case, folder, compiled=False):
     """Inputs that decide a shape are made constants, as they are in models. A refusal is an `AnychipError`."""
-    given, expected = ([_array(value) for value in side] for side in case.data_sets[0])
+    given, expected = ([as_array(value) for value in side] for side in case.data_sets[0])
     for fixed in sorted({len(given), min(1, len(given)), 0}, reverse=True):
         model = onnx.ModelProto()
         model.CopyFrom(case.model)
