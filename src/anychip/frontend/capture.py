@@ -130,6 +130,7 @@ def _captured(graph: "_Graph", wanted: Any, wide: Collection[str], written: Mapp
     named_inputs = {node: input_names[position] for position, node in enumerate(graph.inputs)}
     for each in graphs_in(exported.graph) if not subject.trusted else ():
         bounds.guard_indices(each, symbols, graph.constants(), named_inputs, faults)
+    stop = dependent_sizes.reserve_stop(exported.graph, faults)
     flags = faults.flags(exported.graph)
 
     def specs(nodes: list[fx.Node], names: dict[int, str]) -> tuple[TensorSpec, ...]:
@@ -142,7 +143,7 @@ def _captured(graph: "_Graph", wanted: Any, wide: Collection[str], written: Mapp
     results = [*outputs, *updates.values(), *([flags] if flags else [])]
     results += graph.inputs[: len(graph.inputs) - subject.donated]
     results += [node for node in graph.state if flags and node not in in_place]
-    results = legalise(exported.graph, results, symbols)
+    results = legalise(exported.graph, results, symbols, stop)
     weights, literals = graph.weights_and_literals()
     signature = Signature(
         parameters,

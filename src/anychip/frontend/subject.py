@@ -20,6 +20,7 @@ class Axis:
     name: str | None = None
     min_size: int | None = None
     max_size: int | None = None
+    may_be_fixed: bool = False  # no error if the model takes only the example's size
 
 
 @dataclass(frozen=True)

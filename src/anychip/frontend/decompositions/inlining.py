@@ -29,9 +29,10 @@ from anychip.frontend.decompositions.registry import (
 )
 from anychip.frontend.decompositions.scalars import legalise_scalars
 from anychip.frontend.fx import origins
-from anychip.frontend.fx.editing import fake_mode
+from anychip.frontend.fx.editing import Editor, fake_mode, value_of
+from anychip.frontend.fx.formulas import formula_before
 from anychip.frontend.fx.regions import graphs_in
-from anychip.frontend.fx.symbols import Symbols
+from anychip.frontend.fx.symbols import Symbols, assume_typical
 from anychip.frontend.guards.faults import stop_unless
 from anychip.support.progress import log
 
@@ -59,15 +60,18 @@ class _Expander:
         return NotImplemented
 
 
-def legalise(graph: Any, results: Sequence[fx.Node], symbols: Symbols) -> list[fx.Node]:
-    """Apply the rules to every node. Returns the nodes that now hold `results`."""
+def legalise(graph: Any, results: Sequence[fx.Node], symbols: Symbols, stop: str | None) -> list[fx.Node]:
+    """Apply the rules to every node. Returns the nodes that now hold `results`.
+
+    `stop` ends a call in which sizes that depend on values are not as a rule assumes.
+    """
     graph.output_node().args = (tuple(results),)
     mode = detect_fake_mode([node.meta.get("val") for node in graph.nodes]) or FakeTensorMode()
     traces: dict[str, fx.Graph | None] = {}
     expander = _Expander()
     for each in graphs_in(graph):
         with _assumptions_required(mode.shape_env, symbols), mode, enable_python_dispatcher(), torch.no_grad():
-            _expand(each, expander, traces, symbols)
+            _expand(each, expander, traces, symbols, stop if each is graph else None)
         _cancel_complex_views(each)
         legalise_scalars(each, symbols)
         _merge_repeats(each)
@@ -77,7 +81,7 @@ def legalise(graph: Any, results: Sequence[fx.Node], symbols: Symbols) -> list[f
     return list(graph.output_node().args[0])
 
 
-def _expand(graph: fx.Graph, expander: _Expander, traces: dict[str, fx.Graph | None], symbols: Symbols) -> None:
+def _expand(graph: fx.Graph, expander: _Expander, traces: dict[str, fx.Graph | None], symbols: Symbols, stop: str | None) -> None:
     broadcasts.settle(graph, symbols)
     for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
         strided.rebase(node)
@@ -87,10 +91,10 @@ def _expand(graph: fx.Graph, expander: _Expander, traces: dict[str, fx.Graph | N
             key = f"{node.target} {spec} {[_describe(leaf) for leaf in leaves]}"
             if key not in traces:
                 assumed = _assumed_of_values(graph)
+                assume_typical([*map(value_of, leaves), value_of(node)])
                 traces[key] = _trace(expander, node, leaves, spec)
-                if more := _assumed_of_values(graph) - assumed:
-                    log.debug("%s assumes %s", node.target, more)
-                    raise CompileError(_not_with_dependent_size(node))
+                for condition in sorted(_assumed_of_values(graph) - assumed, key=str):
+                    _check_first(node, condition, stop)
                 if name := symbols.lost():
                     raise CompileError(
                         f"Cannot compile {node.target} {origins.of_node(node)} while {name} is dynamic.\n"
@@ -119,6 +123,17 @@ def _assumed_of_values(graph: fx.Graph) -> set[Any]:
     """What tracing has taken for granted of the sizes that depend on values. Only export adds checks of that."""
     sizes = fake_mode(graph).shape_env
     return {check.expr for checks in sizes.deferred_runtime_asserts.values() for check in checks} if sizes else set()
+
+
+def _check_first(node: fx.Node, condition: Any, stop: str | None) -> None:
+    """Tracing goes on assuming `condition` everywhere, so a body, which may not run, cannot be where it is checked."""
+    if isinstance(condition, sympy.Ne):  # as in `_assumptions_required`
+        return
+    fixes_size = isinstance(condition, sympy.Eq) and condition.rhs.is_Integer
+    if stop is None or fixes_size or (holds := formula_before(node, condition)) is None:
+        log.debug("%s assumes %s", node.target, condition)
+        raise CompileError(_not_with_dependent_size(node))
+    Editor(node).effect(stop_unless, holds, stop)
 
 
 def _not_with_dependent_size(node: fx.Node) -> str:

@@ -41,6 +41,14 @@ def _replacement(emit: _Emit, node: Any) -> Any:
         if _is_whole(size):
             root = emit(aten.sqrt.int, size)
             return emit(operator.truediv, 1.0, root) if -0.5 in args[1:] else root
+    if target in (operator.or_, operator.and_, torch.sym_not) and isinstance(value, torch.SymBool):
+        one = next(arg for arg in args if isinstance(arg, fx.Node)).meta["val"].node.wrap_int(1)
+        bits = [emit(aten.Int.bool, x, like=torch.SymInt(one)) if isinstance(x, fx.Node) else int(x) for x in args]
+        if target is torch.sym_not:
+            return emit(operator.eq, *bits, 0)
+        return emit(operator.gt, emit(operator.add, *bits, like=torch.SymInt(one)), int(target is operator.and_))
+    if target is operator.neg and whole:
+        return emit(operator.sub, 0, *args)
     if target is torch.sym_sum:
         result, *others = args[0] if isinstance(args[0], list | tuple) else args
         for other in others:

@@ -135,6 +135,8 @@ def _children(value: Any) -> list[Any]:
 def _for_export(dim: Any) -> Any:
     if not isinstance(dim, Axis):
         return dim
+    if dim.may_be_fixed:
+        return Dim.AUTO
     return Dim.DYNAMIC(min=dim.min_size, max=dim.max_size) if dim.min_size or dim.max_size else Dim.DYNAMIC
 
 

@@ -58,6 +58,7 @@ def export(
             custom_ops.ExpansionMode(more) if more else nullcontext(),
         ):
             traced = torch.export.export(module, examples.args, examples.kwargs, dynamic_shapes=examples.dynamic_shapes)
+    traced._guards_code = []  # the signature has them. Tracing them again would tie each `min` to the example's side
     control_flow.spell_out_constants(traced)
     return traced, writes.hidden
 

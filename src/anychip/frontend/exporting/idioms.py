@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.overrides import TorchFunctionMode
 
 from anychip.frontend.decompositions.margin_losses import multi_margin_loss
@@ -35,6 +36,11 @@ class IdiomMode(TorchFunctionMode):
             return args[0][:1]
         if name == "__getitem__" and "[eos_mask, :]" in line and _is_mask(args[1]):
             return _at_last(args[0], args[1][0])
+        if name in ("__getitem__", "__setitem__"):
+            args = args[0], _clipped(args[0], args[1]), *args[2:]
+        if name == "__bool__" and _validates():
+            torch._assert_async(args[0], "A distribution has a parameter or a value that is not valid")
+            return True
         if name == "_assert" and args and isinstance(args[0], Tensor):  # it would branch on the tensor
             return torch._assert_async(args[0], str(args[1] if len(args) > 1 else kwargs["message"]))
         if name == "_assert_async" and len(args) == 1 and not kwargs:  # export drops one that has no message
@@ -47,6 +53,32 @@ class IdiomMode(TorchFunctionMode):
         if name == "copy_" and len(args) > 1 and isinstance(args[1], Tensor):
             args = args[0], args[1].clone(), *args[2:]
         return func(*args, **kwargs or {})
+
+
+def _clipped(x: Tensor, index: Any) -> Any:
+    """An index whose slices have their fixed bounds clipped to dynamic sizes. Export would assume the example's case."""
+    parts = list(index) if isinstance(index, tuple) else [index]
+    spans = [0 if p is None or p is ... or isinstance(p, bool) else p.ndim if _is_mask((p,)) else 1 for p in parts]
+    axis = 0
+    for position, part in enumerate(parts):
+        if isinstance(part, slice) and axis < x.ndim and isinstance(size := x.shape[axis], torch.SymInt):
+            parts[position] = slice(clipped_bound(part.start, size), clipped_bound(part.stop, size), part.step)
+        axis += x.ndim - sum(spans) if part is ... else spans[position]
+    return tuple(parts) if isinstance(index, tuple) else parts[0]
+
+
+def clipped_bound(bound: Any, size: Any) -> Any:
+    is_fixed = isinstance(bound, int) and abs(bound) < 2**31 - 1
+    if not is_fixed or free_unbacked_symbols([size]) or statically_known_true(abs(bound) <= size):
+        return bound
+    return torch.sym_min(bound, size) if bound >= 0 else torch.sym_max(size + bound, 0)
+
+
+def _validates() -> bool:
+    """Whether torch.distributions is checking its arguments."""
+    frames = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    caller = next(code for code in frames if code.co_name not in ("_validates", "__torch_function__", "handle_torch_function"))
+    return caller.co_filename == torch.distributions.distribution.__file__
 
 
 def _is_mask(index: Any) -> bool:

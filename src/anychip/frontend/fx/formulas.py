@@ -15,12 +15,20 @@ _OPERATORS: dict[str, Any] = {
     **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
     **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
     **dict.fromkeys(("Pow", "PowByNatural"), operator.pow),
+    **{"Equality": operator.eq, "Unequality": operator.ne, "Or": operator.or_, "And": operator.and_},
+    **{"LessThan": operator.le, "StrictLessThan": operator.lt},
+    **{"GreaterThan": operator.ge, "StrictGreaterThan": operator.gt},
 }
 
 
 def size_before(user: fx.Node, size: Any) -> Any:
     """A size as a number, or as a node before `user`. It is `None` if no earlier node tells it."""
-    if (expression := expression_of(size)).is_Integer:
+    return formula_before(user, expression_of(size))
+
+
+def formula_before(user: fx.Node, expression: Any) -> Any:
+    """The same for one of SymPy's expressions, which may be a condition."""
+    if expression.is_Integer:
         return int(expression)
     places: dict[Any, tuple[fx.Node, int | None]] = {}
     for node in user.graph.nodes:

@@ -7,12 +7,16 @@ from typing import Any
 import sympy
 import torch
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils import _pytree as pytree
 from torch.utils._sympy.functions import Mod
 from torch.utils._sympy.printers import PythonPrinter
 
 from anychip.core import sizes
 from anychip.core.program import Dim, Symbol
 from anychip.errors import CompileError
+
+_TYPICAL = 257
 
 
 class _Printer(PythonPrinter):
@@ -29,6 +33,20 @@ class _Printer(PythonPrinter):
 
 def expression_of(size: int | torch.SymInt | torch.SymBool) -> Any:
     return sympy.sympify(size) if isinstance(size, int) else size.node.expr
+
+
+def assume_typical(values: Any) -> None:
+    """Let tracing decide on the sizes of these tensors that depend on values, as if each were a few hundred.
+
+    Each such decision becomes an assertion, which the compiled code checks.
+    """
+    tensors = (x for x in pytree.tree_leaves(values) if isinstance(x, torch.Tensor))
+    for size in (size for x in tensors for size in x.shape if isinstance(size, torch.SymInt)):
+        environment = size.node.shape_env
+        for symbol in free_unbacked_symbols(size):
+            bounds = environment.var_to_range[symbol]
+            typical = sympy.Integer(max(bounds.lower, min(bounds.upper, _TYPICAL)))
+            environment.real_tensor_prop_unbacked_vals.setdefault(symbol, typical)
 
 
 class Symbols:
@@ -130,12 +148,23 @@ class Symbols:
         for condition in _unique(c.xreplace(self._renamed) for c in wanted if self.knows(c)):
             if condition is sympy.true or _narrow(ranges, condition):
                 continue
-            if not sizes.is_expression(text := self.text(condition)):
+            if not sizes.is_expression(self.text(condition)):
                 raise CompileError(
-                    f"The model assumes {condition} of its sizes, which cannot be checked. Make them static."
+                    f"The model makes an assumption about {', '.join(sorted(map(str, condition.free_symbols)))} that"
+                    " cannot be checked when it is called. Make those sizes static."
                 )
-            conditions.append(text)
-        return tuple(ranges.values()), tuple(conditions)
+            conditions += map(self.text, _apart(condition))
+        return tuple(ranges.values()), tuple(_unique(conditions))
+
+
+def _apart(condition: Any) -> list[Any]:
+    """Export's "two or more" as three conditions, since the oracle may find that 1 or 0 will do."""
+    is_order = isinstance(condition, sympy.Le | sympy.Lt | sympy.Ge | sympy.Gt)
+    if not is_order or condition.lts != (1 if isinstance(condition, sympy.Lt | sympy.Gt) else 2):
+        return [condition]
+    factor, size = condition.gts.as_content_primitive()
+    parts = [sympy.Ge(size, 0), sympy.Ne(size, 0), *[sympy.Ne(size, 1)] * (factor == 1)]
+    return [part for part in parts if part is not sympy.true] if factor.is_Integer and size.is_integer else [condition]
 
 
 def _not_one(condition: Any) -> Any:

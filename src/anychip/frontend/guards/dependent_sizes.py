@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from anychip.frontend.fx import origins
 from anychip.frontend.fx.editing import Editor, value_of
 from anychip.frontend.fx.formulas import size_before
+from anychip.frontend.fx.regions import nodes_in
 from anychip.frontend.fx.symbols import expression_of
 from anychip.frontend.guards.faults import Faults
 
@@ -55,6 +56,14 @@ def limit(graph: fx.Graph, faults: Faults) -> None:
             faults.stop_unless(message, edit, edit(operator.ge, size, 0))
             faults.stop_unless(message, edit, edit(operator.le, size, room))
             room = edit(operator.floordiv, room, edit(torch.sym_max, size, 1))
+
+
+def reserve_stop(graph: fx.Graph, faults: Faults) -> str | None:
+    """The stop for what the decompositions will assume of such sizes, if the graph has any."""
+    values = (node.meta.get("val") for node in nodes_in(graph))
+    if not any(isinstance(value, Tensor) and free_unbacked_symbols(value) for value in values):
+        return None
+    return faults.reserve("Sizes that come from tensors' values do not fit together")
 
 
 def _gives_new_number(node: fx.Node) -> bool:

@@ -41,9 +41,13 @@ class Faults:
 
     def stop_unless(self, message: str, edit: Editor, holds: Any) -> None:
         """The call ends here with `message` unless `holds`, which is a Python bool."""
+        edit.effect(stop_unless, holds, self.reserve(message))
+
+    def reserve(self, message: str) -> str:
+        """Make room for a stop with `message`, which may then come after `flags`. Returns what its node says."""
         self._flags.setdefault(message, [])
-        edit.effect(stop_unless, holds, f"{STOP}{list(self._flags).index(message)}")
         self.stops = True
+        return f"{STOP}{list(self._flags).index(message)}"
 
     def messages(self) -> tuple[str, ...]:
         return tuple(self._flags)

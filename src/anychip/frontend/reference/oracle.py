@@ -71,6 +71,7 @@ class Oracle:
             calls = self._calls(max_length)
         else:
             self._exclude_misread_ones(typical)
+            self._admit_misread_sizes(typical)
             calls = self._made_up(typical, 2 if self._signature.state else 1) + self._at_least(typical)
             calls = [call for call in calls if call.stored]
         stored = [call for call in calls if call.stored and not call.work]
@@ -120,6 +121,8 @@ class Oracle:
             calls[1:] = [replace(call, stored=False) for call in calls[1:]]
         self._exclude_misread_ones(typical)
         calls += self._at_least(typical)
+        admitted = (call for values in self._admit_misread_sizes(typical) for call in self._made_up(values))
+        calls += [replace(call, stored=False) for call in admitted]
         if not self._signature.state:
             self._call_again(first, typical)
         work = workloads.work(typical)
@@ -292,6 +295,28 @@ class Oracle:
         if self._trace_holds(typical):  # otherwise size 1 is not the cause, and the check will say what is
             narrowed = tuple(replace(each, min_size=2) if each in wrong else each for each in self._signature.symbols)
             self._signature = self._workloads.signature = replace(self._signature, symbols=narrowed)
+
+    def _admit_misread_sizes(self, typical: Sizes) -> list[Sizes]:
+        """Drop each condition that two sizes differ, if the graph is right where they do not. Returns those places.
+
+        Export mostly asks that to work out strides, as it does of an inner axis that a small image shrinks to 1.
+        """
+        doubtful = [each for each in self._signature.conditions if sizes.is_inequation(each)]
+        signature, tried = self._signature, list[tuple[Sizes, bool | None]]()
+        sure = tuple(each for each in signature.conditions if each not in doubtful)
+        self._workloads.signature = replace(signature, conditions=sure)
+        for condition in doubtful:
+            is_new = all(sizes.holds(condition, values) for values, _ in tried)
+            if is_new and (values := self._workloads.breaking(condition, typical)):
+                tried.append((values, self._trace_holds(values)))
+
+        def is_needless(condition: str) -> bool:
+            verdicts = {holds for values, holds in tried if not sizes.holds(condition, values)}
+            return condition in doubtful and True in verdicts and False not in verdicts
+
+        kept = tuple(itertools.filterfalse(is_needless, signature.conditions))
+        self._signature = self._workloads.signature = replace(signature, conditions=kept)
+        return [values for values, holds in tried if holds]
 
     def _trace_holds(self, values: Sizes) -> bool | None:
         """Whether the graph matches the model. `None` if PyTorch refuses these sizes."""

@@ -18,7 +18,7 @@ Sizes = dict[str, int]
 _MAX_LENGTH = 67  # past one tile of every kernel, with a tail
 _PER_ELEMENT, _PER_ARGUMENT = 50, 300  # multiply-adds that take as long as computing one, or as making and comparing it
 _PER_TURN = 200_000  # the same, for Python's share of an op in a loop
-_MAX_ELEMENTS = 1 << 25
+_MAX_ELEMENTS, _MAX_STEP = 1 << 25, 4096
 _FREE = {"view", "permute", "expand", "slice", "select", "squeeze", "unsqueeze", "alias"}
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne", "argmax", "argmin", "sort", "topk"}
 _JUMPS = _COMPARISONS | {"floor", "ceil", "round", "trunc", "sign", "remainder", "fmod", "_to_copy"}
@@ -103,6 +103,16 @@ class Workloads:
 
     def min_size(self) -> Sizes:
         return self.example | {symbol.name: symbol.min_size for symbol in self.signature.symbols}
+
+    def breaking(self, condition: str, start: Sizes) -> Sizes | None:
+        """Allowed sizes for which `condition` does not hold. One differs from `start`, by as little as it can."""
+        trials = (
+            start | {name: start[name] + sign * step}
+            for step in range(1, _MAX_STEP)
+            for name in sizes.symbols_in(condition)
+            for sign in (-1, 1)
+        )
+        return next((each for each in trials if not sizes.holds(condition, each) and self.allows(each)), None)
 
     def growing(self, batches: bool) -> Iterator[Sizes]:
         """Ever larger sizes. Without `batches`, only lengths and sides grow, if any of those is dynamic."""

@@ -6,7 +6,7 @@ from typing import Any
 
 from onnx import TensorProto, ValueInfoProto, helper
 
-from anychip.models.onnx import editing, reading
+from anychip.models.onnx import editing, noise, reading
 from anychip.models.onnx.editing import Expansion
 
 _ORT = "com.microsoft."
@@ -40,6 +40,8 @@ def _replacement(node: Any, constants: dict[str, Any], opset: int) -> list[Any] 
     e, kind = Expansion(node), reading.kind(node)
     if kind == f"{_ORT}MatMulNBits":  # at a higher level, ONNX Runtime may round the inputs
         e.add(kind, *node.input, **editing.attributes(node) | {"accuracy_level": 1})
+    elif kind in noise.KINDS:
+        _fixed_noise(e, node)
     elif kind in _PRODUCTS:
         _unsigned(e, node, constants)
     elif kind.removeprefix(_ORT) in _GPU_ONLY:
@@ -67,6 +69,13 @@ def _unsigned(e: Expansion, node: Any, constants: dict[str, Any]) -> None:
 
 def _integers(e: Expansion, *values: int) -> str:
     return e.add("Constant", value=helper.make_tensor("", TensorProto.INT64, [len(values)], values))
+
+
+def _fixed_noise(e: Expansion, node: Any) -> None:
+    """The same op, with no spread to speak of. ONNX Runtime aborts at a scale of 0."""
+    value = noise.fixed_value(attributes := editing.attributes(node))
+    narrowed = {"mean": value, "scale": 1e-30} if "Normal" in node.op_type else {"low": value, "high": value}
+    e.add(node.op_type, *node.input, **attributes | narrowed)
 
 
 def _group_norm(

@@ -3,12 +3,14 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.nn import functional
 
 from anychip.core.dtypes import Array, short_name
-from anychip.models.onnx.registry import Context, Value, number, op, require, single
+from anychip.models.onnx.registry import Context, Value, as_size, number, op, require, single
 from anychip.models.onnx.shape_folding import known
 
 _FAR = 2**31 - 1  # a slice's bound that stands for "to the end"
@@ -18,7 +20,7 @@ op("Shape", raw=True)(lambda x, *, start=0, end=None: known(x.shape[start:end]))
 op("Size", raw=True)(lambda x: known([math.prod(x.shape)]).reshape(()))
 op("Transpose")(lambda x, *, perm=None: x.permute(perm or list(reversed(range(x.ndim)))))
 op("Concat")(lambda *parts, axis: torch.cat(parts, axis))
-op("Tile", known=("repeats",))(lambda x, repeats: x.repeat(repeats))
+op("Tile", sizes=("repeats",))(lambda x, repeats: x.repeat(list(map(as_size, repeats))))
 op("Flatten")(lambda x, *, axis=1: x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 op("Trilu", known=("k",))(lambda x, k=None, *, upper=1: (x.triu if upper else x.tril)(0 if k is None else single(k)))
 
@@ -28,8 +30,15 @@ def _is(size: Any, value: int) -> bool:
     return isinstance(size, int) and size == value
 
 
-@op("Reshape", known=("shape",))
-def _reshape(x: Tensor, shape: list[Any], *, allowzero: int = 0) -> Tensor:
+@op("Reshape", raw=True)
+def _reshape(data: Value, given: Value | list[int], *, context: Context, allowzero: int = 0) -> Tensor:
+    x = context.tensor(data)
+    if isinstance(given, Tensor):
+        require(isinstance(given.shape[0], int), "a rank that depends on the inputs")
+        sizes = [own.where(own != 0, x.shape[n]) if n < x.ndim and not allowzero else own for n, own in enumerate(given)]
+        rest = x.numel() // torch.stack(sizes).prod().abs().clamp(min=1)
+        return x.reshape([as_size(size.where(size != -1, rest)) for size in sizes])
+    shape = np.ravel(given).tolist()
     return x.reshape([x.shape[n] if _is(size, 0) and not allowzero else size for n, size in enumerate(shape)])
 
 
@@ -46,21 +55,25 @@ def _unsqueeze(x: Tensor, axes: Any) -> Tensor:
     return x
 
 
-@op("Expand", known=("shape",))
+@op("Expand", sizes=("shape",))
 def _expand(x: Tensor, shape: list[Any]) -> Tensor:
-    sizes = [1] * (x.ndim - len(shape)) + shape
+    sizes = [1] * (x.ndim - len(shape)) + list(map(as_size, shape))
     x = x.reshape([1] * (len(sizes) - x.ndim) + list(x.shape))
+    for axis, (own, size) in enumerate(zip(x.shape, sizes, strict=True)):
+        if not _is(own, 1) and isinstance(size, torch.SymInt) and free_unbacked_symbols(size):
+            torch._check((size == own) | (size == 1))
+            sizes[axis] = 1
     return x.expand([own if _is(size, 1) else size for own, size in zip(x.shape, sizes, strict=True)])
 
 
-@op("Split", known=("split",))
+@op("Split", sizes=("split",))
 def _split(x: Tensor, split: Any = None, *, context: Context, axis: int = 0, num_outputs: int = 0) -> list[Tensor]:
     count, length = len(context.outputs), x.shape[axis]
     maximum = (length + count - 1) // count
-    return list(torch.split(x, split or [*[maximum] * (count - 1), length - maximum * (count - 1)], axis))
+    return list(torch.split(x, list(map(as_size, split or ())) or [*[maximum] * (count - 1), length - maximum * (count - 1)], axis))
 
 
-@op("Slice", known=("starts", "ends", "axes", "steps"))
+@op("Slice", known=("axes", "steps"), sizes=("starts", "ends"))
 def _slice(x: Tensor, starts: list[Any], ends: list[Any], axes: Any = None, steps: Any = None) -> Tensor:
     for start, end, axis, step in zip(starts, ends, axes or range(len(ends)), steps or [1] * len(ends), strict=True):
         if step < 0:  # counted from the other end, a position p is -1 - p
@@ -115,15 +128,18 @@ def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str =
     return _scatter(table, rows, updates.reshape(rows.shape), reduction=reduction).reshape(x.shape)
 
 
-@op("ConstantOfShape", known=("shape",))
+@op("ConstantOfShape", sizes=("shape",))
 def _filled(shape: list[Any], *, context: Context, value: Array | None = None) -> Tensor:
     dtype = context.dtype("f32" if value is None else str(short_name(value.dtype)))
-    return torch.full(shape, 0 if value is None else number(value, dtype), dtype=dtype)
+    return torch.full(list(map(as_size, shape)), 0 if value is None else number(value, dtype), dtype=dtype)
 
 
 @op("Range", raw=True)
 def _range(start: Value, limit: Value, delta: Value, *, context: Context, stash_type: int = 1) -> Tensor:
-    require(not any(isinstance(x, Tensor) for x in (start, limit, delta)), "a range that depends on a tensor's values")
+    if any(isinstance(x, Tensor) for x in (start, limit, delta)):
+        first, end, step = (context.tensor(x).reshape(()) for x in (start, limit, delta))
+        count = ((end - first) / step).ceil() if step.is_floating_point() else -((first - end) // step)
+        return torch.arange(as_size(count.long().clamp(min=0))).to(step.dtype) * step + first
     return torch.arange(start.item(), limit.item(), delta.item(), dtype=context.tensor(delta).dtype)
 
 

@@ -1,8 +1,10 @@
 """The inputs that an ONNX graph declares, and examples of them."""
 
+import itertools
 import keyword
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +18,9 @@ from anychip.frontend.subject import Axis
 from anychip.models.onnx.reading import check_type
 from anychip.models.reshaping import Shapes
 
-_BATCH, _LENGTH, _SIDE = 3, 67, 224  # for axes that are dynamic
+# For axes that are dynamic, the usual ones first: batches, lengths, and images' heights and widths.
+_BATCHES, _LENGTHS, _IMAGES = (3, 1), (67, 2048, 512, 16000), ((224, 224), (48, 320), (32, 128), (640, 640))
+_RATES = re.compile(r"(^|_)(sr|sampl(e|ing)_rate)$")
 _FILLS = {"attention_mask": 1, "token_type_ids": 0}
 
 
@@ -55,7 +59,7 @@ def declared(graph: Any) -> dict[str, Input]:
 def dynamic_axes(inputs: Mapping[str, Input]) -> dict[str, dict[int, Axis]]:
     return {
         key: {
-            n: Axis(size and identifier(size)) for n, size in enumerate(each.shape or ()) if not isinstance(size, int)
+            n: Axis(size and identifier(size), may_be_fixed=True) for n, size in enumerate(each.shape or ()) if not isinstance(size, int)
         }
         for key, each in inputs.items()
     }
@@ -84,9 +88,13 @@ def fills(inputs: Mapping[str, Input]) -> dict[str, int]:
 
 
 def example(
-    graph: Any, inputs: Mapping[str, Input], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    graph: Any,
+    inputs: Mapping[str, Input],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    runs: Callable[[Mapping[str, Tensor]], bool] | None = None,
 ) -> dict[str, Tensor]:
-    """The example: what was given, and made-up values for the rest."""
+    """The example: what was given, and made-up values for the rest, at the first of some sizes that the model `runs`."""
     keys = {each.name: key for key, each in inputs.items()}
     given = dict(zip(inputs, args, strict=False)) | {keys.get(name, name): value for name, value in kwargs.items()}
     if len(args) > len(inputs) or given.keys() - inputs.keys():
@@ -94,31 +102,55 @@ def example(
     found = {
         key: torch.as_tensor(own_tensor(value, None)).to(torch_dtype(inputs[key].dtype)) for key, value in given.items()
     }
+    guesses = ((batch, *sides) for batch in _BATCHES for sides in zip(_LENGTHS, _IMAGES, strict=True))
+    trials = (_completed(graph, inputs, found, *guess, ends) for guess in guesses for ends in (False, True))
+    first = next(trials)
+    if not runs or found.keys() == inputs.keys():
+        return first
+    fitting = (x for x in itertools.chain([first], trials) if runs({inputs[key].name: x[key] for key in inputs}))
+    return next(fitting, first)
+
+
+def _completed(
+    graph: Any, inputs: Mapping[str, Input], given: Mapping[str, Tensor],
+    batch: int, length: int, image: tuple[int, int], only_ends: bool,
+) -> dict[str, Tensor]:  # fmt: skip
+    """With `only_ends`, every axis but an input's last is a batch, as the second is in a recurrent layer's state."""
+    found, random = dict(given), torch.Generator().manual_seed(0)
     sizes = {
         name: size for key, x in found.items() for name, size in zip(inputs[key].shape or (), x.shape, strict=False)
     }
-    random = torch.Generator().manual_seed(0)
     for key, each in inputs.items():
         if key in found:
             continue
         if each.shape is None:
             raise CompileError(f"The model does not say what shape {key} has. Give an example of it in Python.")
-        usual = [_BATCH, *[_SIDE if len(each.shape) == 4 and each.shape[1] in (1, 3) else _LENGTH] * len(each.shape)]
+        usual = [batch, *[batch if only_ends else length] * (len(each.shape) - 2), length]
+        if len(each.shape) == 4 and each.shape[1] in (1, 3):
+            usual[2:] = image
+        elif len(each.shape) == 4 and each.shape[3] in (1, 3) and only_ends:
+            usual[1:3] = image
         shape = [
             size if isinstance(size, int) else sizes.setdefault(size, guess) if size else guess
             for size, guess in zip(each.shape, usual, strict=False)
         ]
-        found[key] = _invented(graph, each, shape, random)
+        found[key] = _invented(graph, each, shape, length, random)
     return {key: found[key] for key in inputs}
 
 
-def _invented(graph: Any, each: Input, shape: list[int], random: torch.Generator) -> Tensor:
+def _invented(graph: Any, each: Input, shape: list[int], length: int, random: torch.Generator) -> Tensor:
     dtype = torch_dtype(each.dtype)
     if "mask" in each.name:
         mask = torch.ones(shape, dtype=dtype)
         if len(shape) == 2:
             mask[1:, (shape[1] + 1) // 2 :] = 0
         return mask
+    if _RATES.search(each.name):
+        return torch.full(shape, 16000, dtype=dtype)
+    if len(shape) == 1 and re.search("len(gth)?s?$", each.name) and not dtype.is_floating_point:
+        return (length - torch.arange(shape[0])).clamp(min=1).to(dtype)
+    if dtype.is_floating_point and each.shape == tuple(shape) and len(shape) <= 1 and math.prod(shape) <= 4:
+        return torch.ones(shape, dtype=dtype)  # settings, such as a speed or a scale
     if dtype.is_floating_point:
         return torch.randn(shape, generator=random).to(dtype)
     rows = {tensor.name: tensor.dims[0] for tensor in graph.initializer if tensor.dims}

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections import ChainMap
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,10 @@ from torch import Tensor, nn
 
 from anychip.core.dtypes import Array, is_float, to_torch, torch_dtype
 from anychip.errors import AnychipError, CompileError
+from anychip.frontend.fx.symbols import assume_typical
 from anychip.models.onnx import (
     bits,
+    control_flow,
     conv_pool,
     data_movement,
     elementwise,
@@ -24,6 +26,7 @@ from anychip.models.onnx import (
     inputs,
     layers,
     ngrams,
+    noise,
     ort_attention,
     ort_layers,
     placing,
@@ -33,21 +36,17 @@ from anychip.models.onnx import (
     recurrent,
     reductions,
     resizing,
+    selections,
     shape_folding,
     spectra,
 )
+from anychip.models.onnx.control_flow import Body
 from anychip.models.onnx.registry import OPS, Context, Value
 
-_FAMILIES = (
-    *(bits, functions, grid_sampling, ngrams, ort_attention, ort_layers, placing, quantized_ops, spectra),
-    elementwise,
-    layers,
-    data_movement,
-    recurrent,
-    reductions,
-    resizing,
-    conv_pool,
-)  # importing one registers its ops
+_FAMILIES = (  # importing one registers its ops
+    *(bits, control_flow, conv_pool, data_movement, elementwise, functions, grid_sampling, layers, ngrams, noise),
+    *(ort_attention, ort_layers, placing, quantized_ops, recurrent, reductions, resizing, selections, spectra),
+)
 _FOLDED, _FEW = 4096, 8  # the most integers, and floats, in a tensor that size arithmetic may read
 _UNEXPECTED = re.compile(r".* got an unexpected keyword argument '(\w+)'.*")  # attributes are passed by name
 _QUANTIZED = re.compile("Quantize|quantize|Integer|QLinear|NBits")
@@ -58,12 +57,14 @@ class _Node(nn.Module):
         super().__init__()
         self.kind, self.label, self.opset, self.attributes = reading.kind(node), node.name, opset, attributes
         self.reads, self.writes = list(node.input), list(node.output)
+        self.bodies = {name: each for name, each in attributes.items() if isinstance(each, _Graph)}
 
-    def forward(self, given: list[Value | None], types: dict[str, torch.dtype]) -> list[Value]:
+    def forward(self, given: list[Value | None], types: dict[str, torch.dtype], bodies: dict[str, Body]) -> list[Value]:
         try:
             made = shape_folding.fold(self.kind, given, self.attributes)
             if made is None:
-                made = OPS[self.kind](given, self.attributes, Context(self.opset, self.writes, types, _run_body))
+                context = Context(self.opset, self.writes, types, _run_body)
+                made = OPS[self.kind](given, self.attributes | bodies, context)
             results = list(made) if isinstance(made, tuple | list) else [made]
             if any(self.writes[len(results) :]):
                 raise NotImplementedError(f"only {len(results)} of its outputs can be computed")
@@ -101,6 +102,18 @@ class _Graph:
             self.steps.append(_Node(node, opset, attributes))
             owner, name = _place(root, node.name or node.op_type)
             owner.add_module(name, self.steps[-1])
+        inner = (name for node in self.steps for body in node.bodies.values() for name in body.outer_names)
+        read = [*(name for node in self.steps for name in node.reads), *inner, *self.results]
+        own = {"", *self.parameters, *self.known, *self.held, *(name for node in self.steps for name in node.writes)}
+        self.outer_names = [name for name in dict.fromkeys(read) if name not in own]
+
+    @property
+    def passes_condition(self) -> bool:
+        """Whether, as a loop's body, it never ends the loop."""
+        name, copies = self.results[0], {x.writes[0]: x.reads[0] for x in self.steps if x.kind == "Identity"}
+        while name in copies:
+            name = copies[name]
+        return name in self.parameters[1:2] or (name in self.known and bool(self.known[name].all()))
 
     def _keep(self, root: nn.Module, name: str, value: Array, weight: bool) -> None:
         if not weight and value.size <= (_FEW if is_float(value.dtype) else _FOLDED):
@@ -112,20 +125,25 @@ class _Graph:
         else:
             owner.register_buffer(attribute, to_torch(value), persistent=False)
 
-    def run(self, outer: MutableMapping[str, Any], types: dict[str, torch.dtype]) -> list[Value]:
-        values = ChainMap[str, Any]({**self.known, "": None}, outer)
-        values.update({name: getattr(*place) for name, place in self.held.items()})
+    def weights(self) -> dict[Any, Tensor]:
+        """Its own and its bodies', each by its graph and its name."""
+        own = {(self, name): getattr(*place) for name, place in self.held.items()}
+        return own | {key: x for node in self.steps for body in node.bodies.values() for key, x in body.weights().items()}
+
+    def as_body(self, values: Mapping[Any, Any], types: dict[str, torch.dtype]) -> Body:
+        def run(outside: Mapping[Any, Any], given: Sequence[Value]) -> list[Value]:
+            return self.run({**outside, **dict(zip(self.parameters, given, strict=False))}, types)
+
+        read = {key: values.get(key, weight) for key, weight in self.weights().items()}
+        return Body(run, read | {name: values[name] for name in self.outer_names}, self.passes_condition)
+
+    def run(self, outer: MutableMapping[Any, Any], types: dict[str, torch.dtype]) -> list[Value]:
+        values = ChainMap[Any, Any]({**self.known, "": None}, outer)
+        values.update({name: outer.get((self, name), getattr(*place)) for name, place in self.held.items()})
         for node in self.steps:
-            given = [values[name] for name in node.reads]
-            if node.kind != "If":
-                results = node(given, types)
-            elif isinstance(given[0], Tensor):
-                raise CompileError(
-                    f"The If node {node.label} decides by a tensor's values, which one compiled graph cannot follow."
-                    " Export the model with that decision made."
-                )
-            else:
-                results = node.attributes["then_branch" if given[0].item() else "else_branch"].run(values, types)
+            bodies = {name: body.as_body(values, types) for name, body in node.bodies.items()}
+            results = node([values[name] for name in node.reads], types, bodies)
+            assume_typical(results)
             values.update({name: value for name, value in zip(node.writes, results, strict=False) if name})
         return [values[name] for name in self.results]
 
@@ -172,7 +190,7 @@ def _run_body(graph: Any, opset: int, given: dict[str, Any], types: dict[str, to
 
 def _check_ops(graph: Any) -> None:
     names = set(map(reading.kind, reading.nodes(graph)))
-    if missing := ", ".join(sorted(names - OPS.keys() - {"Constant", "If"})):
+    if missing := ", ".join(sorted(names - OPS.keys() - {"Constant"})):
         way_out = (
             "Compile the float model, with --quantize."
             if _QUANTIZED.search(missing)

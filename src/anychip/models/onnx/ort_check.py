@@ -4,8 +4,9 @@ Where the two differ, rounding may be the cause. Then both the module and the gr
 """
 
 import copy
+import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ import torch
 from anychip.core.dtypes import Array, is_float, short_name, to_numpy
 from anychip.core.tolerances import TOLERANCES, difference, tolerance_for
 from anychip.errors import CompileError
-from anychip.models.onnx import rounding
+from anychip.models.onnx import noise, rounding
 from anychip.models.onnx.checkable import checkable
 from anychip.models.onnx.widening import widened
 
@@ -70,9 +71,9 @@ def _disagreement(path: Path, words: str) -> CompileError:
 def _is_noise(ours: Array, theirs: Array, exact: Array, tolerance: float) -> bool:
     if not is_float(exact.dtype):  # such as an argmax, where ONNX Runtime may break a near tie wrongly
         return ours.shape == theirs.shape and np.array_equal(ours, exact)
-    noise = difference(theirs, exact)
-    allowed = max(tolerance, min(_NOISIER * noise.relative, _MAX_NOISE))
-    return noise.within(_MAX_NOISE) and difference(ours, exact).within(allowed)
+    error = difference(theirs, exact)
+    allowed = max(tolerance, min(_NOISIER * error.relative, _MAX_NOISE))
+    return error.within(_MAX_NOISE) and difference(ours, exact).within(allowed)
 
 
 def _exact(path: Path, module: Any, inputs: _Inputs) -> _Outputs | None:
@@ -94,18 +95,36 @@ def _exact(path: Path, module: Any, inputs: _Inputs) -> _Outputs | None:
 
 
 def _translated(module: Any, inputs: _Inputs) -> _Outputs:
-    with torch.no_grad():
+    with torch.no_grad(), noise.fixed():
         return {name: to_numpy(value) for name, value in module(*inputs.values()).items()}
 
 
-def _onnx_runtime(model: Path | bytes, inputs: _Inputs, changed: bytes | None = None) -> _Outputs:
+def runs(path: Path) -> Callable[[_Inputs], bool]:
+    """A test of whether ONNX Runtime runs the model on some inputs."""
+    session = functools.cache(lambda: _session(path, checkable(path, ())))
+
+    def test(inputs: _Inputs) -> bool:
+        try:
+            session().run(None, {name: to_numpy(value) for name, value in inputs.items()})
+        except Exception:  # it has kinds of its own
+            return False
+        return True
+
+    return test
+
+
+def _session(model: Path | bytes, changed: bytes | None) -> Any:
     onnxruntime.disable_telemetry_events()  # in case the caller's program loaded it before anychip
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
     if changed and isinstance(model, Path):
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(model.parent))
-    session = onnxruntime.InferenceSession(changed or model, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(changed or model, options, providers=["CPUExecutionProvider"])
+
+
+def _onnx_runtime(model: Path | bytes, inputs: _Inputs, changed: bytes | None = None) -> _Outputs:
+    session = _session(model, changed)
     results = session.run(None, {name: to_numpy(value) for name, value in inputs.items()})
     return {output.name: result for output, result in zip(session.get_outputs(), results, strict=True)}
 

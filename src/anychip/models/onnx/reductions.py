@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anychip.models.onnx.registry import Context, op, single
+from anychip.models.onnx.registry import Context, as_size, op, single
 
 
 def _product(x: Tensor, axes: list[int], keep: bool) -> Tensor:
@@ -107,7 +107,7 @@ op("CumProd", known=("axis",))(_running(torch.cumprod, 1))
 op("LogCumSumExp")(lambda x, *, axis=0: x.logcumsumexp(axis))
 
 
-@op("TopK", known=("k",))
+@op("TopK", sizes=("k",))
 def _top(x: Tensor, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Tensor]:
     """TopK. Of equal values, ONNX takes the first."""
-    return [part.narrow(axis, 0, single(k)) for part in x.sort(dim=axis, descending=bool(largest), stable=True)]
+    return [part.narrow(axis, 0, as_size(single(k))) for part in x.sort(dim=axis, descending=bool(largest), stable=True)]

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from anychip.core.dtypes import Array, short_name, torch_dtype
 from anychip.models.onnx.reading import check_type
@@ -57,10 +58,11 @@ def number(value: Array, dtype: torch.dtype) -> Any:
 OPS: dict[str, Callable[[Sequence[Value | None], Mapping[str, Any], Context], Any]] = {}
 
 
-def op(*names: str, known: Sequence[str] = (), raw: bool = False) -> Callable[[_F], _F]:
+def op(*names: str, known: Sequence[str] = (), sizes: Sequence[str] = (), raw: bool = False) -> Callable[[_F], _F]:
     """Register an op's translation.
 
-    The inputs in `known` come as lists or numbers, and the others as tensors, unless the op takes them `raw`.
+    The inputs in `known` come as lists or numbers, and the others as tensors, unless the op takes them `raw`. Those
+    in `sizes` come as the first do, but may also be read from a tensor as the model runs.
 
     An attribute that the function lacks is an error. A parameter named `context` gets the `Context`.
     """
@@ -69,10 +71,12 @@ def op(*names: str, known: Sequence[str] = (), raw: bool = False) -> Callable[[_
         parameters = list(inspect.signature(function).parameters)
 
         def convert(name: str, value: Any, context: Context) -> Any:
-            if name not in known:
+            if name not in (*known, *sizes):
                 return value if raw or value is None else context.tensor(value)
             if isinstance(value, Tensor):
-                raise NotImplementedError(f"its {name} depends on a tensor's values")
+                if name not in sizes or not isinstance(value.numel(), int):
+                    raise NotImplementedError(f"its {name} depends on a tensor's values")
+                return [each.item() for each in value.unbind()] if value.ndim else value.item()
             return None if value is None else value.tolist()
 
         def call(given: Sequence[Value | None], attributes: Mapping[str, Any], context: Context) -> Any:
@@ -83,6 +87,14 @@ def op(*names: str, known: Sequence[str] = (), raw: bool = False) -> Callable[[_
         return function
 
     return register
+
+
+def as_size(number: Any) -> Any:
+    """A number that must not be negative, perhaps from a tensor."""
+    size = number.item() if isinstance(number, Tensor) else number
+    if isinstance(size, torch.SymInt) and free_unbacked_symbols(size):
+        torch._check(size >= 0)
+    return size
 
 
 def single(value: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_false, statically_known_true
 
 from anychip.core.dtypes import NUMPY, Array
 from anychip.models.onnx.reading import check_type
@@ -87,7 +88,15 @@ def _nudged(x: Any, direction: int) -> Any:
 
 def _test(function: Callable[..., Any]) -> Callable[..., bool]:
     """A comparison that gives a bool. Deciding on a symbol adds a condition to the signature."""
-    return lambda *items: bool(function(*items))
+
+    def decide(*items: Any) -> bool:
+        result = function(*items)
+        if isinstance(result, torch.SymBool) and free_unbacked_symbols(result):
+            if not (statically_known_true(result) or statically_known_false(result)):
+                raise ValueError("only the running model can tell")
+        return bool(result)
+
+    return decide
 
 
 _TESTS: dict[str, Callable[..., Any]] = {
