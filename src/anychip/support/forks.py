@@ -30,6 +30,17 @@ def in_child(action: Callable[[], object]) -> None:
         os.register_at_fork(after_in_child=action)
 
 
+def skip_exit_handlers() -> None:
+    """Have this child end without the C exit handlers that it has inherited, where glibc allows that.
+
+    Mesa's handler joins the parent's threads, whose handles the child's own threads may have been given since.
+    """
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):
+        libc.on_exit(libc["_exit"], None)
+        libc["__cxa_atexit"](libc.fflush, None, None)
+
+
 def _tell_heirs() -> None:
     for heir in list(_heirs):
         heir.forked()

@@ -43,7 +43,8 @@ def test_loops_that_the_driver_would_cut_short_are_refused(function, fits, fused
     if "llvmpipe" in devices.find("vulkan")[0].description:
         with pytest.raises(anychip.DeviceError, match="after 65,535 steps"):
             model(long)
-        model._executor.executable._steps = None  # once this gives the right answer, the driver needs no check
+        # Once this gives the right answer, the driver needs no check.
+        monkeypatch.setattr("anychip.targets.vulkan.recorder.check_steps", lambda *_: None)
         assert not torch.equal(model(long), function(long))
     assert torch.equal(model(long[:fits]), function(long[:fits]))
 
@@ -88,5 +89,5 @@ def test_a_lost_device_is_opened_anew(staged, monkeypatch):
     with pytest.raises(anychip.DeviceError, match="Load the model again"):
         first(randn(5))
     second = anychip.load(staged)
-    assert second._executor.memory.opened is not first._executor.memory.opened
+    assert second._executor.memory.queue is not first._executor.memory.queue
     assert second(torch.ones(5))[0].tolist() == pytest.approx([1] * 5)

@@ -53,7 +53,8 @@ class Counting(torch.nn.Module):
         self.scale = torch.nn.Parameter(torch.full((2,), 2.0))
 
     def forward(self, x):
-        return self.total.add_(x).cumsum(0) * self.scale
+        """The branch makes IREE's driver run it."""
+        return torch.cond(x.sum() > 0, torch.abs, torch.neg, (self.total.add_(x).cumsum(0) * self.scale,))
 
 
 @pytest.mark.parametrize("ending", ENDINGS)

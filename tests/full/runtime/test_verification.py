@@ -8,7 +8,7 @@ from helpers.harness import CPU, Lambda, without_fusion
 from torch import nn, randn
 
 import anychip
-from anychip.artifact.artifact import MODULE, REFERENCE
+from anychip.artifact.artifact import MODULE, PLAN, REFERENCE
 from anychip.core.records import replace
 from anychip.lowering.codegen import dispatch
 from anychip.runtime.checking import verification
@@ -24,9 +24,9 @@ def layer(function):
     return Lambda(lambda x, linear: function(linear(x)), linear=nn.Linear(8, 8))
 
 
-def changed(artifact, target, code=None, **fields):
+def changed(artifact, target, sections=None, **fields):
     entry = artifact.main.with_module(replace(artifact.main.module(target), **fields))
-    return artifact.with_entry(entry, {MODULE + target: code} if code else {})
+    return artifact.with_entry(entry, sections or {})
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,8 @@ def good():
 def wrong(good):
     """As if built elsewhere, with Vulkan code that computes something else."""
     other = anychip.compile(layer(torch.cos), (randn(3, 8),), targets="vulkan")
-    return changed(good, "vulkan", other.sections[other.main.section(MODULE + "vulkan")], checked_on=())
+    sections = {name: other.sections[other.main.section(name)] for name in (MODULE + "vulkan", PLAN + "vulkan")}
+    return changed(good, "vulkan", sections, checked_on=())
 
 
 def test_an_unchecked_device_is_checked_once(good, monkeypatch):
@@ -113,7 +114,8 @@ def test_a_failure_in_our_loops_names_its_op(monkeypatch):
 
 def test_seeded_layers_share_their_memory_only_on_a_cpu():
     layers = nn.ModuleDict({"layers": nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))})
-    artifact = anychip.compile(Lambda(lambda x, net: net.layers(x), net=layers), randn(3, 8), targets=[CPU, "vulkan"])
+    module = Lambda(lambda x, net: net.layers(x[x[:, 0] > 0]), net=layers)  # which IREE's driver runs
+    artifact = anychip.compile(module, randn(3, 8), targets=[CPU, "vulkan"])
     for backend, distinct in (("cpu", 2), ("vulkan", 4)):
         ((device, module),) = devices.candidates(artifact, artifact.main, backend)
         weights = Executor(artifact, artifact.main, device, module, SeededWeights(artifact), 1).executable.weights

@@ -57,15 +57,17 @@ def test_on_vulkan(folder, vulkan):
     from anychip.targets import devices
 
     artifact, device = anychip.Artifact.open(folder / "model.anychip"), devices.usable("vulkan")[0]
-    memory = device.open(None)  # which keeps it open
-    anychip.load(artifact, "vulkan").close()
+    with anychip.load(artifact, "vulkan") as model:
+        memory = model._executor.memory
 
     def held():
+        with memory.queue.lock:
+            memory.allocator.trim()
         pages = int(Path("/proc/self/statm").read_text().split()[1])
         return pages * mmap.PAGESIZE if device.emulated else -device.free_bytes()
 
     held_once(artifact, "vulkan", held, SHARED // 2)
-    assert not memory.opened.weights
+    assert not memory._weights
 
 
 def test_on_cuda(folder):
@@ -79,7 +81,7 @@ def test_a_model_and_an_llm_share_their_weights(vulkan):
 
     artifact = anychip.compile(language_models.build("llama", num_hidden_layers=1), targets="vulkan")
     with anychip.load(artifact, "vulkan") as model:
-        there = model._executor.memory.opened.weights
+        there = model._executor.memory._weights
         count = len(there)
         with anychip.LLM(artifact, "vulkan", kv_cache_bytes=1 << 16) as llm:
             assert (

@@ -16,6 +16,7 @@ from anychip.core import sizes
 from anychip.core.program import Dim, Symbol
 from anychip.errors import CompileError
 
+UNKNOWN = "_unknown"
 _TYPICAL = 257
 
 
@@ -112,6 +113,14 @@ class Symbols:
         if expression.is_Integer:
             return int(expression)
         return text if self.knows(expression) and sizes.is_expression(text := self.text(expression)) else "?"
+
+    def estimate(self, size: torch.SymInt) -> Dim:
+        """As `dim`, with `UNKNOWN` for each number that depends on values, up to its own limit."""
+        bounds, unknown = size.node.shape_env.var_to_range, sympy.Symbol(UNKNOWN, integer=True, positive=True)
+        limits = {symbol: bounds[symbol].upper for symbol in free_unbacked_symbols(size)}
+        guesses = {symbol: sympy.Min(unknown, most) if most < 2**31 else unknown for symbol, most in limits.items()}
+        text = self.text(expression_of(size).xreplace(guesses))
+        return text if sizes.is_expression(text) and {*sizes.symbols_in(text)} <= {UNKNOWN, *self._ranges} else "?"
 
     def product(self, size: int | torch.SymInt) -> str:
         """A size as the IR has it: a product of names and a number, in which equal sizes read the same."""

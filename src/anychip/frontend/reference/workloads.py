@@ -11,7 +11,7 @@ from anychip.core import sizes
 from anychip.core.program import Dim, Signature
 from anychip.frontend.fx.editing import value_of
 from anychip.frontend.fx.regions import ENDLESS, Loop, bodies_of
-from anychip.frontend.fx.symbols import Symbols, expression_of
+from anychip.frontend.fx.symbols import UNKNOWN, Symbols, expression_of
 
 Sizes = dict[str, int]
 
@@ -82,7 +82,7 @@ class Workloads:
     def _shape(self, shape: Any) -> tuple[Dim, ...]:
         for size in shape:
             if not isinstance(size, int) and expression_of(size) not in self._dims:
-                self._dims[expression_of(size)] = self._symbols.dim(size)
+                self._dims[expression_of(size)] = self._symbols.estimate(size)
         return tuple(size if isinstance(size, int) else self._dims[expression_of(size)] for size in shape)
 
     def work(self, values: Mapping[str, int]) -> int:
@@ -153,4 +153,5 @@ def _is_small_constant(placeholder: fx.Node) -> bool:
 
 def _elements(shape: tuple[Dim, ...], values: Mapping[str, int]) -> int:
     unknown = max(values.values(), default=1)
-    return math.prod(unknown if size == "?" else int(sizes.evaluate(size, values)) for size in shape)
+    values = {**values, UNKNOWN: max(4 * unknown, _MAX_LENGTH)}
+    return math.prod(unknown if size == "?" else max(int(sizes.evaluate(size, values)), 0) for size in shape)

@@ -100,6 +100,9 @@ def gpus() -> list[Device]:
 
 def _start_afresh() -> None:
     global _opening
+    if physical_device.cache_info().currsize:
+        forks.skip_exit_handlers()
+    physical_device.cache_clear()
     _opened.clear()
     _opening = threading.Lock()
 

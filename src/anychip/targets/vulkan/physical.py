@@ -4,7 +4,6 @@ import functools
 from ctypes import Structure, byref, c_void_p
 
 from anychip.core.target import matrix_feature, subgroup_feature
-from anychip.support import forks
 from anychip.targets.vulkan import structs
 from anychip.targets.vulkan.loader import chained, instance, listed, vk
 
@@ -107,6 +106,3 @@ def physical_device(uuid: str, twin: int) -> PhysicalDevice:
     if twin >= len(found):
         raise OSError("the Vulkan loader does not list the device")
     return PhysicalDevice(found[twin])
-
-
-forks.in_child(physical_device.cache_clear)

@@ -141,8 +141,8 @@ def _guarded_softmax(weights: Value) -> tuple[Op, int] | None:
     if (unequal := sole_producer(test, "aten.ne.Tensor")) and unequal.operands == [result, result]:
         return (softmax, 1) if len(result.users) == 3 else None
     steps: list[list[object]] = []
-    for name in ("logical_not", "ne.Scalar", "amax", "_to_copy", "logical_not", "eq.Scalar"):
-        if (step := sole_producer(test, f"aten.{name}")) is None:
+    for names in ("logical_not", "ne.Scalar", "amax sum.dim_IntList", "_to_copy", "logical_not", "eq.Scalar"):
+        if (step := sole_producer(test, *(f"aten.{name}" for name in names.split()))) is None:
             return None
         test, steps = step.operands[0], [*steps, step.args]
     by_row = steps[1][1] == 0 and is_last_axis(steps[2][1], result.rank) and steps[2][2]
