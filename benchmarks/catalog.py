@@ -12,6 +12,7 @@ from benchmarks import (
     gpu,
     gpu_generation,
     quantization,
+    recurrent,
     serving,
     triton_kernels,
     tuning,
@@ -40,13 +41,15 @@ BENCHMARKS = {
     "gpu-generation": gpu_generation.BENCHMARK,
     "vulkan": vulkan.BENCHMARK,
 }
+# These have no published results, and so no table in the manual.
+RUNNABLE = BENCHMARKS | {"lstm-cpu": recurrent.CPU, "lstm-gpu": recurrent.GPU, "lstm-gpu-f32": recurrent.GPU_F32}
 
 
 def run_case(name: str, options: argparse.Namespace, checkouts: dict[str, Checkout], case: str) -> dict[str, dict]:
     """Its part of the benchmark's result, or nothing if it fails."""
     try:
-        with Run(options, checkouts, BENCHMARKS[name].files(case, options)) as run:
-            rows = {} if options.build else BENCHMARKS[name].measure(case, run)
+        with Run(options, checkouts, RUNNABLE[name].files(case, options)) as run:
+            rows = {} if options.build else RUNNABLE[name].measure(case, run)
     except Exception:
         traceback.print_exc()
         return {}

@@ -77,6 +77,9 @@ def _check_program(program: Program, target: str) -> None:
         raise refusal(f"the state {signature.state[0]}", target, "the NPU keeps nothing between calls")
     if "anychip.dequantize" in program.mlir:
         raise refusal("a quantized model", target, "this backend reads only weights of floats")
+    if '"anychip.recurrence"' in program.mlir:
+        advice = "Step through the sequence with nn.LSTMCell, nn.GRUCell or nn.RNNCell, or leave that target out"
+        raise refusal("an LSTM, GRU or RNN layer", target, "the NPU has no loops", advice)
     dtypes = {spec.dtype for spec in (*signature.inputs, *signature.outputs)}
     dtypes |= {weight.dtype for weight in program.weights.values()}
     if program.precision != "f16" and dtypes & {"bf16", "f32", "f64"}:

@@ -21,6 +21,9 @@ from anychip.core.shapes import TensorType
 from anychip.weights.packing import Element, Packing
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "quick_gelu", "silu", "tanh", "relu6", "hardswish"]
+# ONNX's usual GRU applies its reset gate before the product with the hidden state, and PyTorch's after it.
+Cell = Literal["lstm", "gru", "gru_reset_first", "tanh", "relu"]
+GateOrder = Literal["pytorch", "onnx"]
 STRIDES = ("_offset", "_batch", "_head", "_row", "_column")  # the endings of the sizes that are not counts
 
 
@@ -225,6 +228,52 @@ class Rotary(Site, frozen=True, tag="Rotary"):
 
     heads: int = field(name="heads")
     width: int = field(name="width")
+
+
+class Recurrence(Site, frozen=True, tag="Recurrence"):
+    """The steps of one recurrent layer, whose inputs have been projected. A second direction runs backwards.
+
+    Buffers: `gates` [length, batch, sums], `weight` [sums, hidden] and `bias` [sums], where the sums run over the
+    directions, the gates and the units. `state` [directions, batch, width] is f32, and has the hidden state and then
+    an LSTM's cell state. The results are the hidden states [length, batch, directions * hidden], and the last state.
+    Sizes: `length` and `batch`.
+
+    With `lengths` [batch] in i32, a sequence keeps its state and gives zeros at each position from its length on.
+    Lengths are only compared, so any value is safe.
+    """
+
+    cell: Cell = field(name="cell")
+    hidden: int = field(name="hidden")
+    order: GateOrder = field(name="order", default="pytorch")
+    bidirectional: bool = field(name="bidirectional", default=False)
+    reverse: bool = field(name="reverse", default=False)  # its only direction runs backwards
+    batch_first: bool = field(name="batch_first", default=False)  # in `gates` and the first result
+    bias: bool = field(name="bias", default=False)
+    lengths: bool = field(name="lengths", default=False)
+    # An LSTM has more units than `hidden`, and `projection` [directions * hidden, units] makes the hidden state.
+    projection: bool = field(name="projection", default=False)
+    # "reset" clears the counters by which the tasks of "shared" divide each step among them.
+    stage: Literal["all", "reset", "shared"] = field(name="stage", default="all")
+
+    @property
+    def directions(self) -> int:
+        return 1 + self.bidirectional
+
+    @property
+    def gates(self) -> str:
+        return gate_names(self.cell, self.order)
+
+    @property
+    def width(self) -> int:
+        """Of one sequence's state, without a projection."""
+        return self.hidden * (2 if self.cell == "lstm" else 1)
+
+
+def gate_names(cell: Cell, order: GateOrder) -> str:
+    """PyTorch's letter for each gate of a cell, in the order of the weights' rows."""
+    if cell == "lstm":
+        return "iofg" if order == "onnx" else "ifgo"
+    return "h" if cell in ("tanh", "relu") else "zrn" if order == "onnx" else "rzn"
 
 
 class PageStore(Site, frozen=True, tag="PageStore"):

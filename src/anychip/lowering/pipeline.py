@@ -25,6 +25,7 @@ from anychip.lowering.passes.fuse.fuse_linear import fuse_linear
 from anychip.lowering.passes.fuse.fuse_norm import fuse_norm
 from anychip.lowering.passes.fuse.fuse_rotary import fuse_rotary
 from anychip.lowering.passes.fuse.join_projections import join_projections
+from anychip.lowering.passes.fuse.join_recurrent_weights import join_recurrent_weights
 from anychip.lowering.passes.legalize.bind_weights import Binder
 from anychip.lowering.passes.legalize.expand_activations import expand_activations
 from anychip.lowering.passes.legalize.expand_ops import expand_ops
@@ -39,6 +40,7 @@ from anychip.lowering.passes.legalize.pack_gather_sources import pack_gather_sou
 from anychip.lowering.passes.legalize.scale_tiny_constants import refuse_tiny_constants, scale_tiny_constants
 from anychip.lowering.passes.legalize.separate_crossed_reads import separate_crossed_reads
 from anychip.lowering.passes.legalize.separate_scattered_values import separate_scattered_values
+from anychip.lowering.passes.legalize.shield_carried_tensors import shield_carried_tensors
 from anychip.lowering.passes.legalize.shield_constants import shield_constants
 from anychip.lowering.passes.legalize.widen_narrow_floats import widen_narrow_floats
 from anychip.lowering.passes.precision.widen_norms import widen_norms
@@ -70,6 +72,7 @@ SHARED = (
     name_activations,
     fuse_rotary,
     fuse_linear,
+    join_recurrent_weights,
     fuse_convolution,
     fold_scales,
     fuse_epilogue,
@@ -83,7 +86,7 @@ PLAIN = (
     replace(fuse_attention, roots=frozenset({"aten.scaled_dot_product_attention"})),
     replace(fuse_norm, roots=frozenset({"aten.layer_norm", "aten.rms_norm"})),
 )
-LAYERS = (fuse_linear, fuse_convolution)  # which quantization needs, on the plain path too
+LAYERS = (fuse_linear, join_recurrent_weights, fuse_convolution)  # which quantization needs, on the plain path too
 EXPAND = (gather_from_codes, expand_ops, expand_activations)
 BEFORE_FUSION = (gather_from_panels, *EXPAND, flatten_matmul)
 LEGALISE = (
@@ -95,6 +98,7 @@ LEGALISE = (
     shield_constants,
     lower_bitcasts,
     lower_dynamic_views,
+    shield_carried_tensors,
     lower_while_loops,
 )
 _SUFFIXES = {VectorCode: "mlir", Ptx: "ptx", CodeObject: "s", ShaderCode: "mlir"}

@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, P
 
 from anychip.errors import AnychipError, CompileError
 from anychip.frontend.decompositions import decomposition_table
-from anychip.frontend.exporting import custom_ops
+from anychip.frontend.exporting import custom_ops, packed_sequences, recurrent
 from anychip.frontend.exporting.examples import Examples
 from anychip.frontend.exporting.idioms import IdiomMode
 from anychip.frontend.fx import origins
@@ -48,12 +48,15 @@ def export(
             modes.enter_context(mode)
         with (
             IdiomMode(),
+            recurrent.RecurrentMode(),
+            packed_sequences.tracing(),
             following(module),
             Autocast(narrow) if narrow else nullcontext(),
             writes.watching(module),
             custom_ops.ExpansionMode(more) if more else nullcontext(),
         ):
             traced = torch.export.export(module, examples.args, examples.kwargs, dynamic_shapes=examples.dynamic_shapes)
+    packed_sequences.refuse_other_uses(traced)
     return traced, writes.hidden
 
 
@@ -62,7 +65,7 @@ def decompose(exported: ExportedProgram, more: Mapping[str, Callable[..., Any]])
     ops = {custom_ops.named(name) for name in more}
     while True:
         with _explained(exported.graph_module):
-            table = decomposition_table() | {op: more[op.name()] for op in ops}
+            table = decomposition_table() | recurrent.DECOMPOSITIONS | {op: more[op.name()] for op in ops}
             decomposed: ExportedProgram = exported.run_decompositions(table)
         # Once an op has been defined twice, PyTorch may trace it as another object than `torch.ops` gives.
         missed = {op for op in custom_ops.called(decomposed) if op.name() in more} - ops

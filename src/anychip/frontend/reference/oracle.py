@@ -301,7 +301,9 @@ class Oracle:
         for position, array in enumerate(inputs):  # an example of zeros or ones would hide most differences
             if is_float(array.dtype) and array.size > 1 and (array == array.flat[0]).all():
                 inputs[position] = self._makers[position](array.shape, self._random, 0)
-        return self._answerer.trace_holds(inputs)
+        if (holds := self._answerer.trace_holds(inputs)) is not None:
+            return holds
+        return self._answerer.trace_holds([x.clip(None, 1) if x.dtype.kind == "i" else x for x in inputs])  # lengths
 
 
 def with_seeded_weights(captures: Sequence[Capture]) -> tuple[nn.Module, list[dict[str, Tensor]]]:

@@ -19,6 +19,7 @@ _MAX_ELEMENTS = 1 << 25
 _FREE = {"view", "permute", "expand", "slice", "select", "squeeze", "unsqueeze", "alias"}
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne", "argmax", "argmin", "sort", "topk"}
 _JUMPS = _COMPARISONS | {"floor", "ceil", "round", "trunc", "sign", "remainder", "fmod", "_to_copy"}
+_PER_STEP = 1_000_000  # of a recurrent layer, which PyTorch takes op by op however small it is
 
 
 class Workloads:
@@ -39,6 +40,8 @@ class Workloads:
                 self._noisy.add(node)
             if node.op == "call_function" and isinstance(result := node.meta.get("val"), Tensor):
                 self._count(node, result)
+            elif getattr(node.target, "__name__", "") == "recurrence.default":
+                self._terms[self._shape(node.meta["val"][0].shape[:2])] += _PER_STEP + 2 * node.args[1].meta["val"].numel()
         for spec in (*signature.inputs, *signature.outputs):
             self._terms[spec.shape] += _PER_ARGUMENT
 

@@ -106,6 +106,15 @@ class Buffer:
     def _all_unless(self, mask: Value | None, lanes: int) -> Value:
         return self.code.constant(True, Type("i1", lanes)) if mask is None else mask
 
+    def atomic(self, how: str, index: Index, operand: Index) -> Value:
+        """Combine an element of type index with `operand`, and give its old value. `how` is "addi" or "maxs".
+
+        What a thread wrote before this is seen by any thread after a later one on that element.
+        """
+        given = self._narrow(self.code.value(operand))
+        operation = f"memref.atomic_rmw {how} {given}, {self._at(index)} : ({given.type}, {self.memref}) -> {given.type}"
+        return self._widen(self.code.emit(operation, given.type))
+
     def prefetch(self, index: Index) -> None:
         """Start bringing a cache line to the second level."""
         self.code.lines.append(f"memref.prefetch {self._at(index)}, read, locality<2>, data : {self.memref}")

@@ -150,6 +150,13 @@ class Function(Code):
         yield
         self.lines.append("}")
 
+    def repeat_while(self, condition: Callable[[Value], Value]) -> None:
+        """A loop of `condition` alone, which gets the number of earlier turns."""
+        turns, again = self.fresh(INDEX), self.fresh(INDEX)
+        self.lines.append(f"{self.fresh(INDEX)} = scf.while ({turns} = {self.value(0)}) : (index) -> index {{")
+        self.lines += [f"scf.condition({condition(turns)}) {turns} : index", f"}} do {{ ^bb0({again}: index):"]
+        self.lines += [f"scf.yield {again + 1} : index", "}"]
+
     def either(self, condition: Value, yes: Callable[[], Value], no: Callable[[], Value]) -> Value:
         """The value of one branch. The other is not run."""
         start = len(self.lines)

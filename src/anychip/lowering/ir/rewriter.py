@@ -133,6 +133,37 @@ class Builder:
             copies.update(zip(op.results, twin.results, strict=True))
         return [copies[value] for value in last.operands]
 
+    def loop(self, count: Dim, carried: Sequence[Value], turn: Callable[..., Sequence[Value]]) -> list[Value]:
+        """The tensors `carried` after `count` turns of a loop.
+
+        `turn` gets the counter and those tensors, and gives the next ones. The ops that it creates are the loop's body.
+        """
+        kinds, always = [value.type for value in carried], self.operand(True)
+        for name in (name for kind in kinds for dim in kind.shape for name in parts(dim)[1]):
+            self._named_size(name)  # read once, before the loop
+        operands = [value.raw for value in (self.operand(count), always, *carried)]
+        attributes = {f"{SHAPE}{n or ''}": _size_names(kind) for n, kind in enumerate(kinds) if not kind.is_static}
+        names = [ir.DictAttr.get({SHAPE: _size_names(kind)}) for kind in kinds]
+        attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get({}), *names])
+        types, where = [value.raw.type for value in carried], ir.InsertionPoint(self._op.raw)
+        loop = ir.Operation.create(
+            "torch.prim.Loop", types, operands, attributes, regions=1, loc=self._location, ip=where
+        ).operation
+        self.created.append(loop)
+        body = loop.regions[0].blocks.append(operands[0].type, *types, arg_locs=[self._location] * (1 + len(types)))
+        arguments = list(body.arguments)
+        self.module.types |= zip([*arguments, *loop.results], [None, *kinds, *kinds], strict=True)
+        end = ir.Operation.create(
+            "torch.prim.Loop.condition", [], [always.raw, *arguments[1:]], loc=self._location, ip=ir.InsertionPoint(body)
+        ).operation
+        outside, self._op, self._sizes = (self._op, self._sizes), Op(self.module, end), dict(self._sizes)
+        try:
+            for position, value in enumerate(turn(*(Value(self.module, each) for each in arguments)), 1):
+                end.operands[position] = value.raw
+        finally:
+            self._op, self._sizes = outside
+        return [Value(self.module, result) for result in loop.results]
+
     def retyped(self, value: Value, kind: TensorType) -> Value:
         """`value` as `kind`, which may know its sizes better."""
         if value.type.torch() != kind.torch():

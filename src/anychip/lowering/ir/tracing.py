@@ -4,7 +4,7 @@ That takes microseconds for each op, keeps the names of dynamic sizes, and impor
 part of PyTorch that definitions use. They never promote types, so that a trace cannot differ from a run unnoticed.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partialmethod
 from typing import Any
@@ -182,6 +182,21 @@ class TorchProxy:
     def pad(self, x: TracedTensor, margins: Sequence[int], *, value: float) -> TracedTensor:
         pairs = list(zip(margins[::2], margins[1::2], strict=True))
         return TracedTensor(self._b, tensors.pad(self._b, x.value, pairs[::-1], value))
+
+    def scan(
+        self, step: Callable[..., tuple[TracedTensor, TracedTensor]], state: TracedTensor, length: Dim, width: Dim,
+        reverse: bool,
+    ) -> Any:  # fmt: skip
+        b, every = self._b, state.new_zeros(length, state.shape[0], width)
+        last, origin = b.aten("sub.int", length, 1, result="!torch.int"), self.arange(1)
+
+        def turn(counter: Value, old: Value, results: Value) -> list[Value]:
+            number = b.aten("sub.int", last, counter, result="!torch.int") if reverse else counter
+            position = origin.elementwise("add.Scalar", number, 1)
+            new, result = step(wrap(b, old), position)
+            return [new.value, wrap(b, results).index_put([position], result.unsqueeze(0)).value]
+
+        return wrap(b, b.loop(length, [state.value, every.value], turn))
 
     def linear(self, x: TracedTensor, weight: TracedTensor) -> TracedTensor:
         if quantized := QuantizedWeight.of(weight.uncast):

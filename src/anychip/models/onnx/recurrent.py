@@ -1,47 +1,44 @@
-"""ONNX's recurrent layers, unrolled: the sequence's length must be fixed."""
+"""ONNX's recurrent layers."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from anychip.frontend.exporting.recurrent import Weights, layer
+from anychip.kernels.sites import Cell
 from anychip.models.onnx.registry import op, require
 
-# From the input's projection, the recurrent weight and bias, and the state, to the next state.
-_Cell = Callable[[Tensor, Tensor, Any, list[Tensor]], list[Tensor]]
 
-
-def _unrolled(
-    cell: _Cell, x: Tensor, w: Tensor, r: Tensor, bias: Any, lengths: Any, first: list[Any], usual: list[str], *,
-    hidden_size: int = 0, direction: str = "forward", layout: int = 0, activations: Any = None,
+def _layer(
+    cells: dict[tuple[str, ...], Cell], x: Tensor, w: Tensor, r: Tensor, bias: Any, lengths: Any, first: list[Any], *,
+    hidden_size: int = 0, direction: str = "forward", layout: int = 0, activations: Any = None, clip: Any = None,
+    activation_alpha: Any = None, activation_beta: Any = None,
 ) -> list[Tensor]:  # fmt: skip
-    require(activations in (None, usual, usual * 2), f"{activations}")
-    require(lengths is None, "sequence_lens")
-    if layout:
-        x, first = x.transpose(0, 1), [state if state is None else state.transpose(0, 1) for state in first]
-    require(isinstance(x.shape[0], int), "a sequence of dynamic length")
-    outputs, finals = [], []
-    for side in range(len(w)):
-        biases = (None, None) if bias is None else bias[side].chunk(2)
-        state = [x.new_zeros(x.shape[1], r.shape[2]) if each is None else each[side] for each in first]
-        steps = list(functional.linear(x, w[side], biases[0]))
-        for time in range(len(steps))[:: -1 if side or direction == "reverse" else 1]:
-            state = cell(steps[time], r[side], biases[1], state)
-            steps[time] = state[0]
-        outputs.append(torch.stack(steps))
-        finals.append(state)
-    every, last = torch.stack(outputs, 1), [torch.stack(parts, layout) for parts in zip(*finals, strict=True)]
-    return [every.permute(2, 0, 1, 3) if layout else every, *last]
+    """`cells` are by their activations, the default first. None of those has an alpha or a beta."""
+    directions, usual = w.shape[0], next(iter(cells))
+    names = tuple(name.capitalize() for name in activations or usual)
+    own = names[: len(usual)]
+    require(own in cells and names in (own, own * 2), f"the list of activations {activations}")
+    require(clip is None, "clip")
+    require(directions == 1 + (direction == "bidirectional"), f"a {direction} layer with {directions} sets of weights")
+    zeros = x.new_zeros(directions, x.shape[1 - layout], r.shape[2])
+    states = [zeros if state is None else state.transpose(0, layout) for state in first]
+    if lengths is not None:
+        inside = (lengths >= 0) & (lengths <= x.shape[layout])
+        torch._assert_async(inside.all(), "sequence_lens must be from 0 to the length of the input")
+    biases = () if bias is None else (half.flatten() for half in bias.chunk(2, 1))
+    weights, reverse = Weights(w.flatten(0, 1), r.flatten(0, 1), *biases), direction == "reverse"
+    out, last = layer(cells[own], x, weights, states, lengths, batch_first=bool(layout), order="onnx", reverse=reverse)
+    if lengths is not None:  # as in ONNX Runtime, an empty sequence does not keep its initial state
+        last = [state.masked_fill(lengths[:, None] == 0, 0) for state in last]
+    out = out.unflatten(2, (directions, r.shape[2]))
+    return [out if layout else out.transpose(1, 2), *(state.transpose(0, layout) for state in last)]
 
 
 @op("RNN")
 def _plain(x: Tensor, w: Tensor, r: Tensor, b: Any = None, lengths: Any = None, h: Any = None, **more: Any) -> Any:
-    def cell(given: Tensor, weight: Tensor, bias: Any, state: list[Tensor]) -> list[Tensor]:
-        return [(given + functional.linear(state[0], weight, bias)).tanh()]
-
-    return _unrolled(cell, x, w, r, b, lengths, [h], ["Tanh"], **more)
+    return _layer({("Tanh",): "tanh", ("Relu",): "relu"}, x, w, r, b, lengths, [h], **more)
 
 
 @op("GRU")
@@ -49,17 +46,8 @@ def _gated(
     x: Tensor, w: Tensor, r: Tensor, b: Any = None, lengths: Any = None, h: Any = None, *,
     linear_before_reset: int = 0, **more: Any,
 ) -> Any:  # fmt: skip
-    def cell(given: Tensor, weight: Tensor, bias: Any, state: list[Tensor]) -> list[Tensor]:
-        ours, theirs = given.chunk(3, -1), functional.linear(state[0], weight, bias).chunk(3, -1)
-        keep, reset = ((ours[n] + theirs[n]).sigmoid() for n in (0, 1))
-        past = (
-            reset * theirs[2]
-            if linear_before_reset
-            else functional.linear(reset * state[0], weight, bias).chunk(3, -1)[2]
-        )
-        return [(1 - keep) * (ours[2] + past).tanh() + keep * state[0]]
-
-    return _unrolled(cell, x, w, r, b, lengths, [h], ["Sigmoid", "Tanh"], **more)
+    cell: Cell = "gru" if linear_before_reset else "gru_reset_first"
+    return _layer({("Sigmoid", "Tanh"): cell}, x, w, r, b, lengths, [h], **more)
 
 
 @op("LSTM")
@@ -67,11 +55,6 @@ def _long_short(
     x: Tensor, w: Tensor, r: Tensor, b: Any = None, lengths: Any = None, h: Any = None, c: Any = None,
     peepholes: Any = None, *, input_forget: int = 0, **more: Any,
 ) -> Any:  # fmt: skip
-    require(peepholes is None and not input_forget, "peepholes or input_forget")
-
-    def cell(given: Tensor, weight: Tensor, bias: Any, state: list[Tensor]) -> list[Tensor]:
-        admit, emit, keep, new = (given + functional.linear(state[0], weight, bias)).chunk(4, -1)
-        memory = keep.sigmoid() * state[1] + admit.sigmoid() * new.tanh()
-        return [emit.sigmoid() * memory.tanh(), memory]
-
-    return _unrolled(cell, x, w, r, b, lengths, [h, c], ["Sigmoid", "Tanh", "Tanh"], **more)
+    require(peepholes is None, "an LSTM with peepholes")
+    require(not input_forget, "input_forget")
+    return _layer({("Sigmoid", "Tanh", "Tanh"): "lstm"}, x, w, r, b, lengths, [h, c], **more)

@@ -75,8 +75,12 @@ class Operator:
             op = library.custom_op(self.op.replace(".", "::"), run, mutates_args=(), schema=schema)
         except (ValueError, RuntimeError, NotImplementedError) as error:
             raise CompileError(f"Cannot define the op {self.op}: {str(error).partition('. ')[0]}.") from error
-        op.register_fake(self.schema.empty_results if own else run)
+        op.register_fake(self.empty_results if own else run)
         return op
+
+    def empty_results(self, *operands: Any) -> Any:
+        """Uninitialised results of the right types, for an export."""
+        return self.schema.empty_results(*operands)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Its results for these tensors. In a model that is being exported, a user's op stays one op."""

@@ -5,10 +5,11 @@ tracer, which has the same functions. So a stored program can be lowered without
 """
 
 import importlib
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["TRACER", "Tensor", "functional", "torch"]
+__all__ = ["TRACER", "Tensor", "functional", "scan", "torch"]
 
 TRACER: ContextVar[Any] = ContextVar("tracer", default=None)
 
@@ -31,3 +32,20 @@ else:
             return getattr(TRACER.get() or importlib.import_module(self._module), name)
 
     torch, functional = _Namespace("torch"), _Namespace("torch.nn.functional")
+
+
+def scan(
+    step: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]], state: Tensor, length: int, width: int, reverse: bool
+) -> tuple[Tensor, Tensor]:
+    """A loop over the positions under `length`, which stays a loop when it is traced.
+
+    `step` takes the state and a position, as a tensor of one element. It gives the next state, and a result with the
+    state's rows and `width` columns. `scan` gives the last state, and those results by position.
+    """
+    if tracer := TRACER.get():
+        return tracer.scan(step, state, length, width, reverse)  # type: ignore[no-any-return]
+    results = []
+    for position in range(length)[:: -1 if reverse else 1]:
+        state, result = step(state, torch.full((1,), position, device=state.device))
+        results.append(result)
+    return state, torch.stack(results[:: -1 if reverse else 1]) if results else state.new_zeros(0, len(state), width)

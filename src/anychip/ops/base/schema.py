@@ -16,7 +16,7 @@ import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 
@@ -113,7 +113,7 @@ class Schema:
 
     def torch_schema(self) -> str:
         """The schema as `torch.library` writes it. Only operands can pass through an export."""
-        operands = ", ".join(f"{each.annotation.__name__} {each.name}" for each in self.operands)
+        operands = ", ".join(f"{_torch_type(each.annotation)} {each.name}" for each in self.operands)
         return f"({operands}) -> ({', '.join(['Tensor'] * len(self.results))})"
 
     def empty_results(self, *operands: Any) -> Any:
@@ -128,6 +128,12 @@ class Schema:
             for pattern in self.results
         ]
         return results[0] if len(results) == 1 else tuple(results)
+
+
+def _torch_type(annotation: Any) -> str:
+    if get_origin(annotation) is Literal:
+        return "str"
+    return "Tensor?" if Tensor in get_args(annotation) else annotation.__name__
 
 
 def _converted(value: Any, parameter: inspect.Parameter, strict: bool = True) -> Any:
