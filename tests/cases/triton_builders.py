@@ -25,6 +25,7 @@ from anychip.kernels.sites import (
 from anychip.ops.attention import ATTENTION
 from anychip.ops.linear import activate
 from anychip.weights.packing import LARGEST, nearest
+from cases import recurrences
 
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
 # Of the largest error, over the element's size plus the result's typical size. For 16 bits it is two roundings' worth.
@@ -299,6 +300,29 @@ def norm(dtype, rows, width, *, dynamic=True, mean=0.5, **options) -> Case:
     return (SumCase if site.keeps_sum else Case)(
         site, {"rows": rows}, all_buffers, partial(compute, torch.float64), partial(compute, DTYPES[dtype])
     )
+
+
+@dataclass
+class RecurrenceCase(Case):
+    last: Callable[[], torch.Tensor]
+
+    def error(self, result: torch.Tensor) -> float:
+        state = Case(self.site, self.sizes, self.buffers, self.last, self.last)
+        return max(super().error(result), state.error(self.buffers["final"]))
+
+
+def recurrence(dtype, form, dynamic=True) -> Case:
+    site, tensors = recurrences.site_of(form, dtype, dynamic), recurrences.operands(form, DTYPES[dtype])
+    (*_, length, batch, _), final = recurrences.FORMS[form], poison("f32", *tensors["state"].shape)
+    out = poison(dtype, *tensors["gates"].shape[:2], site.directions * site.hidden)
+    buffers = {name: x for name, x in tensors.items() if x is not None} | {"out": out, "final": final, "sums": final}
+    buffers["parts"] = poison(dtype, 4 * (length + 1) * batch * (site.hidden + 16))
+
+    def compute(result):
+        return recurrences.exact(form, tensors)[result]
+
+    sizes = {"length": length, "batch": batch}
+    return RecurrenceCase(site, sizes, buffers, partial(compute, 0), partial(compute, 0), partial(compute, 1))
 
 
 def attention_mask(dtype: str, form: str, batch: int, heads: int, queries: int, keys: int, lowest: bool):

@@ -9,6 +9,7 @@ from anychip.kernels.sites import (
     Slide,
 )
 from anychip.weights.packing import Packing
+from cases.recurrences import FORMS
 from cases.triton_builders import (
     Case,
     attention,
@@ -19,6 +20,7 @@ from cases.triton_builders import (
     linear,
     norm,
     packed,
+    recurrence,
     rotary,
     rounding,
 )
@@ -214,4 +216,6 @@ CASES: dict[str, Callable[[str], Case]] = {
     "attention, transposed mask": lambda t: attention(
         t, 2, 2, 70, 90, 16, mask="f16", form="transposed", dynamic=False
     ),
+    **{f"recurrence, {form}": partial(recurrence, form=form) for form in FORMS},
+    "recurrence, one known step": partial(recurrence, form="relu", dynamic=False),
 }

@@ -57,6 +57,8 @@ def run(launch, case):
     for second in (case.buffers[name] for name in ("codes", "sums", "parts") if name in case.buffers):
         if len(addresses) > len(launch.inputs) + 1 and second.nbytes == lengths[-1]:
             copy(second.data_ptr(), addresses[-1], second.nbytes)
+    if launch.results > 1:
+        copy(case.buffers["sums"].data_ptr(), addresses[len(launch.inputs) + 1], case.buffers["sums"].nbytes)
     call("hipModuleUnload", module)
     for address in addresses:
         call("hipFree", ctypes.c_void_p(address))

@@ -54,6 +54,8 @@ def bind(launch: Launch, case: cases.Case, margin: int) -> tuple[Callable, Calla
         for second in (case.buffers[name] for name in ("codes", "sums", "parts") if name in case.buffers and more):
             if second.nbytes == len(insides[-1]):
                 second.view(-1).copy_(insides[-1].view(second.dtype))
+        if launch.results > 1:
+            case.buffers["sums"].view(-1).copy_(insides[len(launch.inputs) + 1].view(case.buffers["sums"].dtype))
         out = case.buffers["out"]
         return insides[len(launch.inputs)].view(out.dtype).view(out.shape)
 

@@ -25,6 +25,7 @@ MODELS = {
     "a model in f32.*\n.*--dtype f16": (nn.Linear(3, 3), ones(3), {"dtype": None}),
     "a model in bf16": (nn.Linear(3, 3), ones(3), {"dtype": "bf16"}),
     "the state total": (Counter(), ones(3), {}),
+    "an LSTM, GRU or RNN layer.*no loops.*\n.*nn.LSTMCell": (nn.GRU(3, 3), ones(2, 3), {}),
     "a quantized model": (nn.Linear(64, 64), torch.randn(2, 64), {"quantize": "int8"}),
     "the input inputs.*needs it in f32": (Lambda(lambda x: (x * 1000).sin()), ones(3), {}),
     r"aten.bitwise_and.* \(test_refusals.py:\d+\).* bits": (Lambda(lambda x: x & x.T), ones(2, 2).int(), {}),

@@ -37,6 +37,7 @@ from anychip.ops.norm import NORM
 from anychip.ops.paged_attention import PAGED_ATTENTION
 from anychip.ops.pooling import MAX_POOL, MEAN_POOL
 from anychip.ops.quick_gelu import QUICK_GELU
+from anychip.ops.recurrence import RECURRENCE
 from anychip.ops.rotary import ROTARY
 from anychip.ops.round import ROUND
 from anychip.ops.sample import SAMPLE
@@ -195,7 +196,7 @@ def assert_close(actual, expected):
 
 
 def test_every_op_has_a_case():
-    elsewhere = {DEQUANTIZE.name, SAMPLE.name, "anychip.custom"}
+    elsewhere = {DEQUANTIZE.name, SAMPLE.name, RECURRENCE.name, "anychip.custom"}
     compiled_by_iree = {"aten.matmul", "aten.bmm", "aten.mm", "aten.convolution"}
     assert {case.operator.name for case in CASES.values()} == operators().keys() - elsewhere - compiled_by_iree
 
@@ -218,6 +219,20 @@ def test_autograd_gives_the_gradient(name):
     floats = [torch.is_tensor(x) and x.is_floating_point() and x.isfinite().all() for x in case.operands]
     operands = [x.double().requires_grad_() if wanted else x for x, wanted in zip(case.operands, floats, strict=True)]
     assert torch.autograd.gradcheck(lambda *given: case.operator(*given, **case.attributes), operands, fast_mode=True)
+
+
+def test_a_recurrence_is_called_and_simulated_and_traced_as_a_loop():
+    """No simulation follows a loop, so full/frontend/test_recurrent.py runs that."""
+    lstm, x, h, c = torch.nn.LSTM(8, 4, proj_size=2), randn(7, 9, 8), randn(1, 9, 2), randn(1, 9, 4)
+    first, weight, first_bias, bias, projection = (each.detach() for each in lstm.parameters())
+    tensors = F.linear(x, first, first_bias), weight, bias, torch.cat([h, c], 2), None, projection
+    expected, last = lstm.requires_grad_(False)(x, (h, c))
+    case = Case(RECURRENCE, (*tensors, "lstm", "pytorch", False, False), expected)
+    assert_close(RECURRENCE(*case.operands), (expected, torch.cat(last, 2)))
+    module = module_of(RECURRENCE.name, case.operands, [type_of(expected), type_of(tensors[3])])
+    assert_close(simulated(module, case), expected)
+    assert rewriter.apply(module, expand_ops)
+    assert [op.operands[0].op.name for op in Module(module.text()).ops() if op.has_blocks] == ["aten.size.int"]
 
 
 def test_a_narrow_op_rounds_once():

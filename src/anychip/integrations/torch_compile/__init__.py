@@ -6,8 +6,11 @@ from typing import Any
 from torch import fx
 
 from anychip.errors import CompileError
+from anychip.integrations.torch_compile import recurrent
 from anychip.integrations.torch_compile.compiled_graph import CompiledGraph, Settings
 from anychip.support.options import checked_fields
+
+recurrent.allow_in_graphs()
 
 
 def backend(
