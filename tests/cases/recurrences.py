@@ -14,6 +14,10 @@ FORMS = {
     "lstm, large": ("lstm", 256, 2, 2, {"bias": True}),
     "gru": ("gru", 7, 5, 2, {"bias": True, "lengths": True, "reverse": True, "order": "onnx"}),
     "gru, large": ("gru", 270, 2, 7, ALL),
+    "lstm, projected": ("lstm", 19, 3, 2, ALL | {"projection": 37}),
+    "lstm, projected, large": ("lstm", 144, 2, 3, {"projection": 272}),
+    "gru, reset first": ("gru_reset_first", 18, 3, 4, ALL | {"order": "onnx"}),
+    "gru, reset first, large": ("gru_reset_first", 224, 2, 1, {}),
     "tanh": ("tanh", 1, 3, 1, {"bidirectional": True}),
     "relu": ("relu", 40, 1, 5, {"bias": True}),
 }
@@ -28,14 +32,16 @@ def site_of(name, dtype, dynamic=True):
 def operands(name, dtype):
     """The tensors, by name. Some lengths are zero, and some are past the end."""
     site, (*_, length, batch, _) = site_of(name, "f32"), FORMS[name]
-    sums = site.directions * len(site.gates) * site.hidden
+    sums = site.directions * len(site.gates) * site.units
     return {
         "gates": randn(*(length, batch)[:: -1 if site.batch_first else 1], sums).to(dtype),
         "weight": (randn(sums, site.hidden) / (2 * site.hidden**0.5)).to(dtype),
         "bias": randn(sums).to(dtype) if site.bias else None,
         "state": randn(site.directions, batch, site.width),
         "lengths": ((torch.arange(batch) * 3 + length - 1) % (length + 2)).int() if site.lengths else None,
-        "projection": None,
+        "projection": (randn(site.directions * site.hidden, site.units) / site.units**0.5).to(dtype)
+        if site.projection
+        else None,
     }
 
 

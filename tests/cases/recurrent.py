@@ -56,7 +56,6 @@ def packed():
 
 
 def projected():
-    """No kernel takes it, so it runs as a loop."""
     module = Lambda(lambda x, lstm: lstm(x), lstm=nn.LSTM(6, 12, proj_size=5, bidirectional=True, batch_first=True))
     first, *others = ((randn(batch, length, 6),) for length, batch in SIZES)
     return Case(module, first, (({0: BATCH, 1: LENGTH},),), others)

@@ -316,7 +316,7 @@ def recurrence(dtype, form, dynamic=True) -> Case:
     (*_, length, batch, _), final = recurrences.FORMS[form], poison("f32", *tensors["state"].shape)
     out = poison(dtype, *tensors["gates"].shape[:2], site.directions * site.hidden)
     buffers = {name: x for name, x in tensors.items() if x is not None} | {"out": out, "final": final, "sums": final}
-    buffers["parts"] = poison(dtype, 4 * (length + 1) * batch * (site.hidden + 16))
+    buffers["parts"] = poison(dtype, 4 * (length + 1) * batch * (site.units + 16))
 
     def compute(result):
         return recurrences.exact(form, tensors)[result]

@@ -68,7 +68,7 @@ def error_of(case, plan) -> float:
     buffers = {name: kind and given[name] for name, kind in plan.buffers.items()}
     buffers |= {name: given[name].view(CODES[kind]) for name, kind in plan.buffers.items() if kind in CODES}
     sizes = {name: case.sizes[name] if size.value is None else size.value for name, size in plan.sizes.items()}
-    waits = (plan.cluster > 1) * (plan.constants.get("STAGES", 1) * case.sizes.get("length", 1))
+    waits = (plan.cluster > 1) * getattr(case.site, "phases", 1) * case.sizes.get("length", 1)
     for _ in range(1 + waits):  # programs run one by one, so one more pass stands in for each time that they wait
         source(plan.kernel)[(plan.count_programs(case.sizes),)](**buffers, **sizes, **plan.constants)
     return case.error(case.buffers["out"])

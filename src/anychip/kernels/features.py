@@ -18,7 +18,8 @@ from anychip.kernels.sites import Call, Site, fields_of
 FLOATS = "dtype=f32|f16|bf16"
 MASKS = "mask=bool|f16|bf16|f32"
 SLIDES = ("down.stride", "down.dilation", "down.padding", "across.stride", "across.dilation", "across.padding")
-RECURRENCES = ("cell=lstm|gru|tanh|relu", "order=onnx", "bidirectional", "reverse", "batch_first", "bias", "lengths")
+CELLS = ("cell=lstm|gru|gru_reset_first|tanh|relu", "order=onnx", "bias", "projection")
+SEQUENCES = ("bidirectional", "reverse", "batch_first", "lengths")
 _HINTS = ("band", "tf32")  # a kernel that ignores these is still right
 
 

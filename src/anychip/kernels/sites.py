@@ -250,8 +250,8 @@ class Recurrence(Site, frozen=True, tag="Recurrence"):
     batch_first: bool = field(name="batch_first", default=False)  # in `gates` and the first result
     bias: bool = field(name="bias", default=False)
     lengths: bool = field(name="lengths", default=False)
-    # An LSTM has more units than `hidden`, and `projection` [directions * hidden, units] makes the hidden state.
-    projection: bool = field(name="projection", default=False)
+    # If it is given, an LSTM has so many units, and the buffer [directions * hidden, units] makes its hidden state.
+    projection: int = field(name="projection", default=0)
     # "reset" clears the counters by which the tasks of "shared" divide each step among them.
     stage: Literal["all", "reset", "shared"] = field(name="stage", default="all")
 
@@ -264,9 +264,18 @@ class Recurrence(Site, frozen=True, tag="Recurrence"):
         return gate_names(self.cell, self.order)
 
     @property
+    def units(self) -> int:
+        return self.projection or self.hidden
+
+    @property
     def width(self) -> int:
-        """Of one sequence's state, without a projection."""
-        return self.hidden * (2 if self.cell == "lstm" else 1)
+        """Of one sequence's state."""
+        return self.hidden + self.units * (self.cell == "lstm")
+
+    @property
+    def phases(self) -> int:
+        """The products in a step that follow one another. A second one reads a value of every unit."""
+        return 2 if self.projection or self.cell == "gru_reset_first" else 1
 
 
 def gate_names(cell: Cell, order: GateOrder) -> str:

@@ -92,7 +92,7 @@ class Recurrence(Operator):
         self, op: "Op", gates: Operand, weight: Operand, bias: Operand, state: Operand, lengths: Operand,
         projection: Operand, cell: Cell, order: GateOrder, reverse: bool, batch_first: bool,
     ) -> Iterator[Request | Declined]:  # fmt: skip
-        if not weight.value.type.is_static or 0 in weight.shape:
+        if not all(x is None or (x.value.type.is_static and 0 not in x.shape) for x in (weight, projection)):
             yield Declined("the hidden size is dynamic or zero")
             return
         sizes = {"length": gates.shape[batch_first], "batch": gates.shape[not batch_first]}
@@ -107,9 +107,10 @@ class Recurrence(Operator):
             batch_first=batch_first,
             bias=bias is not None,
             lengths=lengths is not None,
-            projection=projection is not None,
+            projection=0 if projection is None else projection.shape[1],
         )
-        yield Request(site, {"gates": gates, "weight": weight, "bias": bias, "state": state, "lengths": lengths}, sizes)
+        weights = {"weight": weight, "bias": bias, "projection": projection}
+        yield Request(site, {"gates": gates, "state": state, "lengths": lengths, **weights}, sizes)
 
     def cost(self, op: "Op") -> Dim:
         rows, directions = op.operands[1].shape[0], op.operands[3].shape[0]

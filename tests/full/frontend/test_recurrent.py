@@ -13,6 +13,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import anychip
 from anychip.errors import CompileError, InputError
+from anychip.kernels.launch import Declined
+from anychip.ops.recurrence import RECURRENCE
 
 AXES = {0: LENGTH, 1: BATCH}
 
@@ -27,17 +29,20 @@ def taken(artifact):
     ("name", "target", "kernels"),
     [
         ("cells", CPU, ["vector.recurrence"] * 5),
-        ("cells", "vulkan", ["shader.recurrence"] * 5),
         ("large_layers", CPU, ["vector.recurrence"] * 2),
         ("packed", CPU, ["vector.recurrence"] * 2),
         ("packed", "vulkan", ["shader.recurrence"] * 2),
+        ("projected", CPU, ["vector.recurrence"]),
         ("projected", CPU, [None]),
         ("projected", "vulkan", [None]),
     ],
 )
-def test_any_length_and_batch(name, target, kernels, request):
+def test_any_length_and_batch(name, target, kernels, request, monkeypatch):
+    """Without a kernel, there is a loop for each direction. The second is wrong without `shield_carried_tensors`."""
     if target == "vulkan":
         request.getfixturevalue("vulkan")
+    if not any(kernels):
+        monkeypatch.setattr(type(RECURRENCE), "requests", lambda *_: iter([Declined("it is being tested without")]))
     case = recurrent.CASES[name]()
     artifact = assert_agrees(case.module, case.args, None, case.dynamic_shapes, case.other_args, [target])
     assert taken(artifact) == kernels

@@ -1,6 +1,6 @@
 """The arithmetic of a recurrent layer's step, for vector kernels and shaders."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 
 from anychip.kernels.dsl.function import Function
 from anychip.kernels.dsl.values import Index, Value, at_least, where
@@ -22,18 +22,19 @@ def row_of(f: Function, site: Recurrence, side: Value, time: Value, sequence: In
 
 
 def next_state(
-    site: Recurrence, inputs: Sequence[Value], products: Sequence[Value], state: Sequence[Value],
+    site: Recurrence, given: Mapping[str, Value], past: Mapping[str, Value], carried: Value,
     sigmoid: Elementwise, tanh: Elementwise,
 ) -> list[Value]:  # fmt: skip
-    """The hidden state, and then any cell state. `inputs` and `products` have a value for each gate."""
-    given, past = (dict(zip(site.gates, each, strict=True)) for each in (inputs, products))
+    """The hidden state before any projection, and then an LSTM's cell state. `carried` is the old value of the last.
+
+    By gate, `given` has the projected inputs, and `past` the products with the hidden state and their biases.
+    """
     if site.cell == "lstm":
         i, f, g, o = (given[name] + past[name] for name in "ifgo")
-        memory = sigmoid(f) * state[1] + sigmoid(i) * tanh(g)
+        memory = sigmoid(f) * carried + sigmoid(i) * tanh(g)
         return [sigmoid(o) * tanh(memory), memory]
-    if site.cell == "gru":
-        r, z = (sigmoid(given[name] + past[name]) for name in "rz")
-        n = tanh(given["n"] + r * past["n"])
-        return [n + z * (state[0] - n)]
+    if site.cell in ("gru", "gru_reset_first"):
+        n = tanh(given["n"] + (sigmoid(given["r"] + past["r"]) * past["n"] if site.cell == "gru" else past["n"]))
+        return [n + sigmoid(given["z"] + past["z"]) * (carried - n)]
     total = given["h"] + past["h"]
     return [tanh(total) if site.cell == "tanh" else at_least(total, 0)]

@@ -1,16 +1,18 @@
 """The steps of a recurrent layer, with a workgroup for each direction of each sequence.
 
-The hidden state is in shared memory. At each step a thread makes four sums at a time, and then updates its own units.
+The state is in shared memory. At each step a thread makes four sums at a time, and then updates its own units.
 """
 
+from collections.abc import Callable, Iterator
+
 from anychip.core.records import replace
-from anychip.core.sizes import ceil_div, power_of_two, round_up
+from anychip.core.sizes import ceil_div, power_of_two
 from anychip.core.target import Spirv
 from anychip.kernels.dsl import cells, native
 from anychip.kernels.dsl.shader import Shader
 from anychip.kernels.dsl.shader_memory import Memory
 from anychip.kernels.dsl.values import Value, at_most, where
-from anychip.kernels.features import FLOATS, RECURRENCES
+from anychip.kernels.features import CELLS, FLOATS, SEQUENCES
 from anychip.kernels.launch import Declined, Launch, TripCount
 from anychip.kernels.registry import register
 from anychip.kernels.sites import Recurrence
@@ -19,74 +21,119 @@ from anychip.weights.layouts import PANELS
 _UNROLLED = 16
 
 
-@register(Recurrence, "spirv", supports=[FLOATS, *RECURRENCES])
+@register(Recurrence, "spirv", supports=[FLOATS, *CELLS, *SEQUENCES])
 def recurrence(site: Recurrence, family: Spirv) -> Launch | Declined:
-    size, rows = site.hidden, len(site.gates) * site.hidden
-    fours = ceil_div(rows, 4) + bool(rows % 4)  # the second direction's rows may start inside one
-    if 4 * (4 * fours + size) > family.shared_memory:
-        return Declined(f"the sums of {size} units do not fit in {family.shared_memory} bytes of shared memory")
+    fours = ceil_div(len(site.gates) * site.units, 4)
     f = Shader(site.sizes, min(max(power_of_two(fours), 32), family.max_threads))
-    gates, weight = f.buffer("gates", site.dtype), f.buffer("weight", site.dtype, 4)
-    bias = f.buffer("bias", site.dtype) if site.bias else None
-    state, lengths = f.buffer("state", "f32"), f.buffer("lengths", "i32") if site.lengths else None
-    out, final = f.buffer("out", site.dtype), f.buffer("final", "f32")
-    hidden, sums = f.shared(size, vectors=False), f.shared(4 * fours, vectors=False)
-    batch, length, parts = f.size("batch"), f.size("length"), site.width // size
-
+    layer = _Layer(f, site)
+    batch, length = f.size("batch"), f.size("length")
     with f.workgroup(batch * site.directions) as number:
         side, sequence = number % site.directions, number // site.directions
         start = (side * batch + sequence) * site.width
-        # A thread that is past the last unit computes that one again, and stores nothing.
-        places = [f.thread + first for first in range(0, size, f.threads)]
-        units = [(at_most(place, size - 1), place < size) for place in places]
-        kept = [state.load(start + part * size + unit) for unit, _ in units for part in range(parts)]
-        for step in f.range(0, length, carry=kept):
-            for (unit, is_own), value in zip(units, kept[::parts], strict=True):
-                with f.when(is_own):
-                    hidden.store(unit, value)
-            f.barrier()
-            _multiply(f, site, weight, hidden, sums, side * rows // 4, fours)
-            f.barrier()
-            time = cells.position(f, site, side, step)
-            row = cells.row_of(f, site, side, time, sequence)
-            running = time < lengths.index(sequence) if lengths else None
-            for n, (unit, is_own) in enumerate(units):
-                columns, before = [unit + gate for gate in range(0, rows, size)], kept[n * parts : (n + 1) * parts]
-                inputs = [gates.load(row * rows + column) for column in columns]
-                products = [sums.load(side * rows % 4 + column) for column in columns]
-                if bias:
-                    products = [x + bias.load(side * rows + at) for x, at in zip(products, columns, strict=True)]
-                after = cells.next_state(site, inputs, products, before, _sigmoid, native.tanh)
-                with f.when(is_own):
-                    out.store(row * size + unit, after[0] if running is None else where(running, after[0], 0))
-                for part, value in enumerate(after):
-                    kept[n * parts + part] = value if running is None else where(running, value, before[part])
-        for n, value in enumerate(kept):
-            unit, is_own = units[n // parts]
-            with f.when(is_own):
-                final.store(start + n % parts * size + unit, value)
-
-    turns = (ceil_div(fours, f.threads) + 1) * (size // _UNROLLED + 2) + 1  # each loop counts once more, at its end
+        for place in layer.own(site.width):
+            layer.kept.store(place, layer.state.load(start + place))
+        f.barrier()
+        for step in f.range(0, length):
+            layer.step(side, sequence, cells.position(f, site, side, step))
+        for place in layer.own(site.width):
+            layer.final.store(start + place, layer.kept.load(place))
+    if 4 * layer.floats > family.shared_memory:
+        return Declined(f"the sums of {site.units} units do not fit in {family.shared_memory} bytes of shared memory")
+    turns = layer.turns
     steps = TripCount(turns * (length + 1)) if isinstance(length, int) else TripCount(turns, "length", turns)
     config = f"{f.threads} threads for each sequence"
     launch = f.finish("recurrence", config, lambda n: n["batch"] * site.directions, steps, results=2)
-    return replace(launch, layouts={"weight": PANELS})
+    return replace(launch, layouts={name: PANELS for name in ("weight", "projection") if name in launch.inputs})
 
 
-def _multiply(f: Shader, site: Recurrence, weight: Memory, hidden: Memory, sums: Memory, first: Value, count: int) -> None:
-    """The products of the hidden state with `count` fours of the weights' rows, from the `first` four on."""
-    per_panel, whole = PANELS.panel // 4, site.hidden - site.hidden % _UNROLLED
-    last = round_up(site.directions * len(site.gates) * site.hidden, PANELS.panel) // 4 - 1
-    for number in f.range(f.thread, count, f.threads):
-        four, total = at_most(first + number, last), [f.splat(0)]
-        top = four // per_panel * (site.hidden * per_panel) + four % per_panel
-        for start in f.range(0, whole, _UNROLLED, total):
-            for column in (start + n for n in range(_UNROLLED)):
-                total[0] += weight.load(top + column * per_panel) * hidden.load(column)
-        for rest in range(whole, site.hidden):
-            total[0] += weight.load(top + rest * per_panel) * hidden.load(rest)
-        for lane, part in enumerate(f.parts(total[0])):
-            sums.store(4 * number + lane, part)
+class _Layer:
+    """The generator of a step. It counts the shared memory that it uses, and the turns of its loops."""
+
+    def __init__(self, f: Shader, site: Recurrence) -> None:
+        self.f, self.site, self.floats, self.turns = f, site, 0, 1
+        self.gates, self.weight = f.buffer("gates", site.dtype), f.buffer("weight", site.dtype, 4)
+        self.projection = f.buffer("projection", site.dtype, 4) if site.projection else None
+        self.bias = f.buffer("bias", site.dtype) if site.bias else None
+        self.state, self.lengths = f.buffer("state", "f32"), f.buffer("lengths", "i32") if site.lengths else None
+        self.out, self.final = f.buffer("out", site.dtype), f.buffer("final", "f32")
+        self.kept = self._shared(site.width)
+
+    def _shared(self, count: int) -> Memory:
+        self.floats += count
+        return self.f.shared(count, vectors=False)
+
+    def own(self, count: int) -> Iterator[Value]:
+        """This thread's numbers under `count`."""
+        for first in range(0, count, self.f.threads):
+            with self.f.when((number := self.f.thread + first) < count):
+                yield number
+
+    def step(self, side: Value, sequence: Value, time: Value) -> None:
+        f, site, kept = self.f, self.site, self.kept
+        row, carried = cells.row_of(f, site, side, time, sequence), site.width - site.units
+        running = time < self.lengths.index(sequence) if self.lengths else None
+        middle = self._shared(site.units) if site.phases > 1 else kept
+
+        def given(gate: str, unit: Value) -> Value:
+            return self.gates.load((row * len(site.gates) + site.gates.index(gate)) * site.units + unit)
+
+        def keep(place: Value, value: Value) -> None:
+            kept.store(place, value if running is None else where(running, value, kept.load(place)))
+
+        def emit(unit: Value, hidden: Value) -> None:
+            self.out.store(row * site.hidden + unit, hidden if running is None else where(running, hidden, 0))
+            keep(unit, hidden)
+
+        if site.cell == "gru_reset_first":
+            sums = self._gate_sums(side, site.gates[:2], kept)
+            for unit in self.own(site.units):
+                middle.store(unit, _sigmoid(given("r", unit) + sums["r"](unit)) * kept.load(unit))
+            f.barrier()
+            sums |= self._gate_sums(side, "n", middle)
+        else:
+            sums = self._gate_sums(side, site.gates, kept)
+        for unit in self.own(site.units):
+            inputs, past = {gate: given(gate, unit) for gate in sums}, {gate: sums[gate](unit) for gate in sums}
+            hidden, *memory = cells.next_state(site, inputs, past, kept.load(unit + carried), _sigmoid, native.tanh)
+            (middle.store if self.projection else emit)(unit, hidden)
+            for value in memory:
+                keep(unit + carried, value)
+        f.barrier()
+        if self.projection:
+            read = self._multiply(self.projection, middle, site.units, side * site.hidden, site.hidden)
+            for unit in self.own(site.hidden):
+                emit(unit, read(unit))
+            f.barrier()
+
+    def _gate_sums(self, side: Value, gates: str, x: Memory) -> dict[str, Callable[[Value], Value]]:
+        """The products of `x` for some neighbouring gates, with their biases."""
+        site, bias = self.site, self.bias
+        first = (side * len(site.gates) + site.gates.index(gates)) * site.units
+        read = self._multiply(self.weight, x, site.hidden, first, len(gates) * site.units)
+
+        def at(offset: int) -> Callable[[Value], Value]:
+            return lambda unit: read(unit + offset) + bias.load(first + offset + unit) if bias else read(unit + offset)
+
+        return {gate: at(n * site.units) for n, gate in enumerate(gates)}
+
+    def _multiply(self, weight: Memory, x: Memory, depth: int, first: Value, rows: int) -> Callable[[Value], Value]:
+        """The products of `x` with so many rows of `weight`, from number `first` on. Every thread may then read them."""
+        f, per_panel, whole = self.f, PANELS.panel // 4, depth - depth % _UNROLLED
+        fours = ceil_div(rows, 4) + bool(self.site.units % 4 or rows % 4)  # the rows may start inside one
+        sums = self._shared(4 * fours)
+        self.turns += (ceil_div(fours, f.threads) + 1) * (depth // _UNROLLED + 2)  # a loop's end counts as a turn
+        for number in f.range(f.thread, fours, f.threads):
+            four, total = at_most(first // 4 + number, (first + rows - 1) // 4), [f.splat(0)]
+            top = four // per_panel * (depth * per_panel) + four % per_panel
+            for start in f.range(0, whole, _UNROLLED, total):
+                for column in (start + n for n in range(_UNROLLED)):
+                    total[0] += weight.load(top + column * per_panel) * x.load(column)
+            for rest in range(whole, depth):
+                total[0] += weight.load(top + rest * per_panel) * x.load(rest)
+            for lane, part in enumerate(f.parts(total[0])):
+                sums.store(4 * number + lane, part)
+        f.barrier()
+        return lambda row: sums.load(first % 4 + row)
 
 
 def _sigmoid(x: Value) -> Value:

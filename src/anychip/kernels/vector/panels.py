@@ -68,11 +68,11 @@ class Panels(ABC):
 class FloatPanels(Panels):
     """Float weights in panels."""
 
-    def __init__(self, f: Function, dtype: str, inputs: int, paired: bool) -> None:
+    def __init__(self, f: Function, dtype: str, inputs: int, paired: bool, name: str = "weight") -> None:
         """With `paired`, every slab is even."""
         self.f, self.inputs = f, inputs
         layout = PAIRED_PANELS if paired and dtype == "bf16" else PANELS
-        self.step, self.weight = layout.group, f.input("weight", dtype, layout)
+        self.step, self.weight = layout.group, f.input(name, dtype, layout)
         if self.step == 2 and f.unit.bf16_dot:
             self.operand, self.note = "bf16", ", bf16 dot products"
 
