@@ -31,7 +31,9 @@ def cells():
 
 def large_layers():
     """Their steps are shared among a CPU's threads, or a cluster's programs."""
-    module = Lambda(lambda x, lstm, gru: (lstm(x), gru(x)), lstm=nn.LSTM(8, 256), gru=nn.GRU(8, 300, bidirectional=True))
+    module = Lambda(
+        lambda x, lstm, gru: (lstm(x), gru(x)), lstm=nn.LSTM(8, 256), gru=nn.GRU(8, 300, bidirectional=True)
+    )
     first, *others = ((randn(length, batch, 8),) for length, batch in [*SIZES, (3, 50)])
     return Case(module, first, (({0: LENGTH, 1: BATCH},),), others)
 

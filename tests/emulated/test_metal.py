@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cases import accuracy, attention, fusion, language_models, operators
+from cases import accuracy, attention, fusion, language_models, operators, recurrent
 from cases.quantized import FLOORS, Convolutions, Layers, decibels
 from helpers.harness import CPU, assert_agrees
 
@@ -10,7 +10,7 @@ import anychip
 
 pytestmark = pytest.mark.usefixtures("metal")
 
-CASES = operators.CASES | attention.CASES | fusion.CASES
+CASES = operators.CASES | attention.CASES | fusion.CASES | recurrent.CASES
 
 
 @pytest.mark.parametrize("name", CASES)

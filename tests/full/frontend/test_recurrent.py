@@ -9,6 +9,7 @@ from cases.recurrent import BATCH, LENGTH
 from e2e.test_dynamo import builds  # noqa: F401
 from helpers.harness import CPU, Lambda, assert_agrees, assert_same, without_code
 from torch import nn, randn
+from torch.export._patches import register_lstm_while_loop_decomposition
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import anychip
@@ -53,15 +54,14 @@ def test_the_program_does_not_grow_with_the_length():
     assert short.program(short.main).mlir.count("\n") == long.program(long.main).mlir.count("\n")
 
 
-@pytest.mark.parametrize("threads", [1, 2, 5])
-def test_a_shared_step_is_the_same_on_any_number_of_threads(threads):
+def test_a_shared_step_is_the_same_on_any_number_of_threads():
     torch.manual_seed(0)
     lstm, x = nn.LSTM(4, 512), randn(150, 1, 4)
     artifact = anychip.compile(lstm, (x[:3],), None, ({0: LENGTH},), CPU)
-    with anychip.load(artifact, threads=threads) as model, torch.no_grad():
-        first = model(x)
-        assert_same(first, lstm(x))
-        assert all(model(x)[0].equal(first[0]) for _ in range(10))
+    assert_same(alone := anychip.load(artifact, threads=1)(x), lstm.requires_grad_(False)(x))
+    for threads in (2, 5):
+        with anychip.load(artifact, threads=threads) as model:
+            assert all(model(x)[0].equal(alone[0]) for _ in range(10))
 
 
 @pytest.mark.parametrize(("dtype", "target"), [("bf16", CPU), ("f16", "vulkan")])
@@ -102,14 +102,22 @@ def test_the_inputs_of_both_directions_are_quantized_as_one_layer():
     assert (anychip.load(artifact)(x)[0] - lstm(x)[0]).abs().max() < 0.05
 
 
-def test_an_exported_program():
-    gru, x = nn.GRU(3, 5, 2, bidirectional=True), randn(4, 2, 3)
-    program = torch.export.export(gru, (x,))
-    assert "aten.gru.input" in str(program.graph)
-    artifact = anychip.compile(program, targets=CPU)
-    assert taken(artifact) == ["vector.recurrence"] * 2
-    with torch.no_grad():
-        assert_same(anychip.load(artifact)(x), gru(x))
+def test_f64_runs_as_a_loop():
+    first, *others = ((randn(length, 2, 3).double() * scale,) for length, scale in ((5, 1), (1, 1), (4, 1e-9)))
+    assert taken(assert_agrees(nn.GRU(3, 4, bias=False).double(), first, None, ({0: LENGTH},), others)) == [None]
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attributes", "ignore:_check_is_size")
+def test_a_pt2_file(tmp_path):
+    lstm = nn.LSTM(3, 5)
+    with register_lstm_while_loop_decomposition():  # without which PyTorch exports no dynamic length
+        program = torch.export.export(lstm, (randn(4, 2, 3),), dynamic_shapes=(AXES,))
+    assert "aten.lstm.input" in str(program.graph)
+    torch.export.save(program, tmp_path / "lstm.pt2")
+    artifact = anychip.compile(tmp_path / "lstm.pt2", targets=CPU)
+    assert taken(artifact) == ["vector.recurrence"]
+    for x in (randn(9, 4, 3), randn(1, 1, 3)):
+        assert_same(anychip.load(artifact)(x), lstm.requires_grad_(False)(x))
 
 
 def test_torch_compile_builds_one_graph_for_every_length(builds):  # noqa: F811
@@ -129,7 +137,11 @@ def test_sorted_lengths_decide_the_result_and_are_checked():
     first, *others = ((randn(8, len(each), 3), torch.tensor(each)) for each in ([5, 3, 3], [1], [6, 2]))
     module = Lambda(run, rnn=nn.RNN(3, 5, bidirectional=True))
     model = anychip.load(assert_agrees(module, first, None, ((AXES, {0: BATCH}),), others))
-    faults = {"from 1 to": [[9, 1], [3, 0], [2, -(2**40)], [2**40, 1]], "decreasing": [[2, 3]], "total_length": [[7, 1]]}
+    faults = {
+        "from 1 to": [[9, 1], [3, 0], [2, -(2**40)], [2**40, 1]],
+        "decreasing": [[2, 3]],
+        "total_length": [[7, 1]],
+    }
     for message, lengths in ((message, each) for message, listed in faults.items() for each in listed):
         with pytest.raises(InputError, match=message):
             model(randn(8, 2, 3), torch.tensor(lengths))

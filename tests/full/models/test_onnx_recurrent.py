@@ -32,7 +32,9 @@ def save(path, nodes, more=()):
         weights |= {name: noise(*shape) / 2 for name, shape in own.items()}
         states = [f"state{sides}"] * (1 + (kind == "LSTM"))
         outputs += (results := [f"y{n}_{k}" for k in range(1 + len(states))])
-        made.append(helper.make_node(kind, ["x", *own, "lengths", *states, *more], results, **attributes, hidden_size=5))
+        made.append(
+            helper.make_node(kind, ["x", *own, "lengths", *states, *more], results, **attributes, hidden_size=5)
+        )
     shapes = {"x": ["length", "batch", INPUTS], "state1": [1, "batch", HIDDEN], "state2": [2, "batch", HIDDEN]}
     inputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, shape in shapes.items()]
     inputs.append(helper.make_tensor_value_info("lengths", TensorProto.INT32, ["batch"]))

@@ -58,7 +58,7 @@ class Symbols:
             deferred = [check for checks in environment.deferred_runtime_asserts.values() for check in checks]
             self._conditions += [environment.replace(guard.expr) for guard in [*environment.guards, *deferred]]
         # Loading a saved program adds these, for its strides. The oracle finds out whether a size may be 1.
-        self._conditions = [condition for condition in self._conditions if _not_one(condition) not in self._renamed]
+        self._conditions = [each for each in self._conditions if not _not_one(each) <= self._renamed.keys()]
 
     def _name(self, symbol: Any, name: str, exported: ExportedProgram) -> None:
         new = sympy.Symbol(name, integer=True, positive=True)
@@ -138,13 +138,13 @@ class Symbols:
         return tuple(ranges.values()), tuple(conditions)
 
 
-def _not_one(condition: Any) -> Any:
-    """The size, if all that `condition` says is that it is not 1. A view may put that as `n % (size * n) != 0`."""
+def _not_one(condition: Any) -> set[Any]:
+    """The sizes, if all that `condition` says is that their product is not 1, as `n % (size * n) != 0` does."""
     if not isinstance(condition, sympy.Ne):
-        return None
+        return {None}
     if condition.rhs == 0 and isinstance(condition.lhs, Mod):
-        return sympy.cancel(condition.lhs.args[1] / condition.lhs.args[0])
-    return condition.lhs if condition.rhs == 1 else None
+        return {sympy.cancel(condition.lhs.args[1] / condition.lhs.args[0])}
+    return {*sympy.Mul.make_args(sympy.cancel(condition.lhs / condition.rhs))} if condition.rhs != 0 else {None}
 
 
 def _unique(items: Iterable[Any]) -> list[Any]:

@@ -41,7 +41,9 @@ class Workloads:
             if node.op == "call_function" and isinstance(result := node.meta.get("val"), Tensor):
                 self._count(node, result)
             elif getattr(node.target, "__name__", "") == "recurrence.default":
-                self._terms[self._shape(node.meta["val"][0].shape[:2])] += _PER_STEP + 2 * node.args[1].meta["val"].numel()
+                self._terms[self._shape(node.meta["val"][0].shape[:2])] += (
+                    _PER_STEP + 2 * node.args[1].meta["val"].numel()
+                )
         for spec in (*signature.inputs, *signature.outputs):
             self._terms[spec.shape] += _PER_ARGUMENT
 

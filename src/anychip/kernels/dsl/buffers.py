@@ -112,7 +112,9 @@ class Buffer:
         What a thread wrote before this is seen by any thread after a later one on that element.
         """
         given = self._narrow(self.code.value(operand))
-        operation = f"memref.atomic_rmw {how} {given}, {self._at(index)} : ({given.type}, {self.memref}) -> {given.type}"
+        operation = (
+            f"memref.atomic_rmw {how} {given}, {self._at(index)} : ({given.type}, {self.memref}) -> {given.type}"
+        )
         return self._widen(self.code.emit(operation, given.type))
 
     def prefetch(self, index: Index) -> None:

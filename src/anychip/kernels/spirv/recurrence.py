@@ -117,7 +117,7 @@ class _Layer:
         return {gate: at(n * site.units) for n, gate in enumerate(gates)}
 
     def _multiply(self, weight: Memory, x: Memory, depth: int, first: Value, rows: int) -> Callable[[Value], Value]:
-        """The products of `x` with so many rows of `weight`, from number `first` on. Every thread may then read them."""
+        """The products of `x` with so many rows of `weight`, from number `first` on, for any thread to read."""
         f, per_panel, whole = self.f, PANELS.panel // 4, depth - depth % _UNROLLED
         fours = ceil_div(rows, 4) + bool(self.site.units % 4 or rows % 4)  # the rows may start inside one
         sums = self._shared(4 * fours)

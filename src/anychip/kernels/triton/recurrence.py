@@ -31,14 +31,16 @@ def plans(site: Recurrence, chip: TritonChip) -> list[KernelPlan] | Declined:
     if chip.is_amd:
         tiles = [(64, 32, 4, 1), (64, 16, 4, 1), (32, 16, 4, 1), (16, 16, 4, 1)]
     else:
-        tiles = [(64, 64, 8, 4), (64, 32, 4, 2)] if narrow else [(64, 32, 8, 3), (32, 16, 4, 2)]
+        tiles = [(64, 64, 8, 4), (64, 64, 8, 3), (64, 32, 4, 2)] if narrow else [(64, 32, 8, 3), (32, 16, 4, 2)]
     found = [(min(units, share), min(depth, padded), warps, stages) for units, depth, warps, stages in tiles]
     if narrow and not chip.is_amd and site.phases == 1 and len(site.gates) * share * padded <= _RESIDENT:
         found.insert(0, (share, padded, 4, 1))
     return [_plan(site, chip, cluster, *each) for each in dict.fromkeys(found)]
 
 
-def _plan(site: Recurrence, chip: TritonChip, cluster: int, units: int, depth: int, warps: int, stages: int) -> KernelPlan:
+def _plan(
+    site: Recurrence, chip: TritonChip, cluster: int, units: int, depth: int, warps: int, stages: int
+) -> KernelPlan:
     middle = round_up(site.hidden, _ROWS)
     pitch = middle + round_up(site.units, _ROWS) * (site.phases - 1)
     resident = site.phases == 1 and min(units * cluster, depth) >= site.hidden

@@ -143,7 +143,9 @@ class _Layer:
         for lanes in self._lanes(work, site.units):
             given = {gate: self._input(work, lanes, gate) for gate in sums}
             past = {gate: read(lanes) for gate, read in sums.items()}
-            hidden, *memory = cells.next_state(site, given, past, lanes.of(work.old, carried), _sigmoid, elementary.tanh)
+            hidden, *memory = cells.next_state(
+                site, given, past, lanes.of(work.old, carried), _sigmoid, elementary.tanh
+            )
             if self.projection:
                 work.middle.row(lanes.row).store(lanes.unit, hidden, lanes.mask)
             else:

@@ -154,7 +154,11 @@ class Builder:
         arguments = list(body.arguments)
         self.module.types |= zip([*arguments, *loop.results], [None, *kinds, *kinds], strict=True)
         end = ir.Operation.create(
-            "torch.prim.Loop.condition", [], [always.raw, *arguments[1:]], loc=self._location, ip=ir.InsertionPoint(body)
+            "torch.prim.Loop.condition",
+            [],
+            [always.raw, *arguments[1:]],
+            loc=self._location,
+            ip=ir.InsertionPoint(body),
         ).operation
         outside, self._op, self._sizes = (self._op, self._sizes), Op(self.module, end), dict(self._sizes)
         try:

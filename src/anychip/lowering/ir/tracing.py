@@ -64,7 +64,15 @@ class TracedTensor:
     __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(partialmethod, [_binary] * 6, _TESTS)  # type: ignore[assignment]
     __and__, __or__ = partialmethod(elementwise, "logical_and"), partialmethod(elementwise, "logical_or")
     __neg__, abs, round = map(partialmethod, [elementwise] * 3, ("neg", "abs", "round"))
-    exp, rsqrt, sigmoid, tanh = map(partialmethod, [elementwise] * 4, ("exp", "rsqrt", "sigmoid", "tanh"))
+    exp, rsqrt, sigmoid = map(partialmethod, [elementwise] * 3, ("exp", "rsqrt", "sigmoid"))
+
+    def tanh(self) -> "TracedTensor":
+        """IREE 3.14 has none in f64 for a CPU. Near zero the subtraction would cancel, so a series is used there."""
+        if self.dtype != "f64":
+            return self.elementwise("tanh")
+        square = self * self
+        series = self * ((square * (square * (-17 / 315) + 2 / 15) - 1 / 3) * square + 1.0)
+        return TorchProxy(self._b).where(square < 1e-4, series, (self * 2.0).sigmoid() * 2.0 - 1.0)
 
     def __bool__(self) -> bool:
         raise TypeError("a definition cannot branch on a tensor's values")

@@ -75,10 +75,33 @@ def wait_on_host(module: Any) -> None:
 
 
 def _has_passed(timepoint: Any) -> bool:
-    name = getattr(timepoint.owner, "name", None)
-    if name == "stream.timepoint.join":
-        return all(map(_has_passed, timepoint.owner.operands))
-    return name == "stream.timepoint.immediate"
+    """Whether it is made of immediate ones alone, by any way through branches and loops."""
+    pending, seen = [timepoint], set()
+    while pending:
+        if (value := pending.pop()) in seen:
+            continue
+        seen.add(value)
+        if isinstance(value, ir.BlockArgument) and (incoming := _incoming(value)):
+            pending += incoming
+        elif (name := getattr(value.owner, "name", None)) == "stream.timepoint.join":
+            pending += value.owner.operands
+        elif name != "stream.timepoint.immediate":
+            return False
+    return True
+
+
+def _incoming(argument: Any) -> list[Any]:
+    """The values that branches pass for a block's argument. It is empty unless all of those are known."""
+    found = []
+    for block in argument.owner.predecessors:
+        branch = block.operations[len(block.operations) - 1].operation
+        if branch.name not in ("cf.br", "cf.cond_br"):
+            return []
+        start = int(branch.name == "cf.cond_br")
+        for successor in branch.successors:
+            found += [branch.operands[start + argument.arg_number]] if successor == argument.owner else []
+            start += len(successor.arguments)
+    return found
 
 
 def on_first_queue(source: str) -> str:

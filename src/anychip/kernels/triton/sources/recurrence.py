@@ -58,7 +58,9 @@ def recurrence(
             for left in range(first, UNITS, CLUSTER * N):
                 unit = left + lanes
                 inside, gate = exists & (unit < UNITS), unit + ONNX * UNITS
-                total = _products(before, exists, weight + ONNX * UNITS * HIDDEN, unit, UNITS, HIDDEN, 1, K, PRECISION)[0]
+                total = _products(before, exists, weight + ONNX * UNITS * HIDDEN, unit, UNITS, HIDDEN, 1, K, PRECISION)[
+                    0
+                ]
                 total += tl.load(given + gate, inside, 0.0).to(tl.float32)
                 if bias is not None:
                     total += tl.load(bias + side * (GATES * UNITS) + gate, unit < UNITS, 0.0).to(tl.float32)
@@ -186,7 +188,7 @@ def _cell(x0, x1, x2, x3, p0, p1, p2, p3, carried, CELL: tl.constexpr, ONNX: tl.
             forget, new, emit = x1 + p1, x2 + p2, x3 + p3
         carried = _sigmoid(forget) * carried + _sigmoid(x0 + p0) * activate(new, "tanh", False)
         hidden = _sigmoid(emit) * activate(carried, "tanh", False)
-    elif CELL == "tanh" or CELL == "relu":  # noqa: PLR1714
+    elif CELL == "tanh" or CELL == "relu":
         hidden = activate(x0 + p0, CELL, False)
     else:
         if ONNX:

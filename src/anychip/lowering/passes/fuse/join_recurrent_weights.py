@@ -16,7 +16,7 @@ def join_recurrent_weights(op: Op, b: Builder) -> Value | None:
         return None
     if op.result.rank > 2 or not all(map(_is_recurrent, op.result.users)):
         return None
-    derivations = [b.module.weights[part.weight] for part in parts]
+    derivations = [b.module.weights[str(part.weight)] for part in parts]
     if len({b.module.kinds.get(each.source_names()[0]) for each in derivations}) > 1:
         return None
     if op.name == "aten.cat":
