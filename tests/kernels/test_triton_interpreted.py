@@ -22,6 +22,7 @@ CODES = {"fp8": torch.float8_e4m3fn}
 VARIANTS = [("cuda:sm_80", "f16"), ("cuda:sm_90", "f16"), ("cuda:sm_80", "f32"), ("cuda:sm_90", "f32")]
 # These are sized to reach the 16-bit tilings. In f32's small tiles they would take long and show nothing new.
 LARGE = {"linear, 700 rows", "linear, 700 known rows", "linear, 60 known rows", "linear, many rows", "attention, long"}
+LARGE |= {name for name in CASES if name.startswith("recurrence") and name.endswith("large")}
 # These are to give a Gluon program many tiles, or to keep every processor busy, where a race may show.
 FOR_A_CARD = {
     "linear, long",

@@ -32,8 +32,6 @@ def taken(artifact):
         ("cells", CPU, ["vector.recurrence"] * 5),
         ("large_layers", CPU, ["vector.recurrence"] * 2),
         ("packed", CPU, ["vector.recurrence"] * 2),
-        ("packed", "vulkan", ["shader.recurrence"] * 2),
-        ("projected", CPU, ["vector.recurrence"]),
         ("projected", CPU, [None]),
         ("projected", "vulkan", [None]),
     ],

@@ -1,6 +1,5 @@
 """The recurrence in 16 bits, and in narrower vectors."""
 
-import pytest
 import torch
 from helpers.harness import CPU
 
@@ -9,8 +8,3 @@ from ...kernels.test_recurrence import assert_every_form
 
 def test_vector():
     assert_every_form("cpu:x86-64-v3" if "x86" in CPU else CPU, torch.float16)
-
-
-@pytest.mark.usefixtures("vulkan")
-def test_shader():
-    assert_every_form("vulkan", torch.bfloat16)

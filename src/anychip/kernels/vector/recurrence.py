@@ -25,6 +25,7 @@ from anychip.kernels.vector.gemm import TILE_ROWS
 from anychip.kernels.vector.panels import PANEL, FloatPanels, Slab
 
 _WORTH_SHARING = 1 << 17  # weights in a direction
+_FETCHING = 8  # products that take as long as bringing a weight from memory
 _SHARED_ROWS = 8 * TILE_ROWS  # sequences in a team's block
 
 
@@ -57,7 +58,7 @@ def recurrence(site: Recurrence, unit: VectorUnit) -> Launch:
                 cleared.store(place, f.value(0))
         return f.launch("vector.recurrence", "reset", lambda _: (1, 1), lambda n: series(n) * counters * BYTES["index"])
 
-    team, scratch = f.input("partials", "index") if site.stage == "shared" else None, f.scratch("f32")
+    shared, scratch = f.input("partials", "index") if site.stage == "shared" else None, f.scratch("f32")
     batch, length = f.size("batch"), f.size("length")
     with f.task() as (number, member):
         side, top = number % site.directions, number // site.directions * block
@@ -68,7 +69,9 @@ def recurrence(site: Recurrence, unit: VectorUnit) -> Launch:
             copy_rows(f, first, site.width, last, site.width, height, site.width)
         turns = length * site.phases
         alone = ((turn, f.value(0)) for turn in f.range(0, turns))
-        for turn, piece in teams.shared_steps(f, team + number * counters, turns, pieces) if team else alone:
+        products = (height + _FETCHING) * (len(site.gates) * site.units * site.hidden // pieces)
+        team = teams.Team(f, shared + number * counters, pieces, products) if shared else None
+        for turn, piece in team.share(turns) if team else alone:
             step = turn // site.phases
             # The state goes to and fro between two buffers, and ends in the result.
             is_even = ((length - step) & 1).equals(0)
@@ -78,7 +81,7 @@ def recurrence(site: Recurrence, unit: VectorUnit) -> Launch:
             for phase, write in enumerate(layer.phases()):
                 with f.when((turn % site.phases).equals(phase)):
                     write(work)
-    config = f"blocks of {block} sequences" + f", steps shared in {pieces} pieces" * bool(team)
+    config = f"blocks of {block} sequences" + f", steps shared in {pieces} pieces" * bool(shared)
     return f.launch("vector.recurrence", config, lambda n: (series(n), pieces), scratch_bytes)
 
 
