@@ -85,7 +85,8 @@ class WriteTracker(TorchFunctionMode):
     def _commit(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> Any:
         before, after = self._before, Snapshot(module)
         assert before is not None
-        changes = before.changes(after)
+        # A recurrent layer lists its weights anew when export replaces them.
+        changes = [name for name in before.changes(after) if "_flat_weight" not in name]
         followed = [name for name in changes if _is_followed(name, before, after)]
         self.hidden = [name for name in changes if name not in followed]
         if not followed and not self._assigned:

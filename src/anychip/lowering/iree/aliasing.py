@@ -80,6 +80,8 @@ def _first_of_carried(target: _Operand) -> _Operand | None:
     with ir.InsertionPoint(loop), loop.location:
         axes = (ir.IntegerAttr.get(index, axis) for axis, size in enumerate(first.type.shape) if size < 0)
         numbers = [ir.Operation.create("arith.constant", [index], [], {"value": axis}).result for axis in axes]
+        while (maker := _maker(first)) is not None and maker.name == _BARRIER:  # which hides the sizes
+            first = maker.operands[0]
         sizes = [ir.Operation.create("tensor.dim", [index], [first, number]).result for number in numbers]
     return _Operand(loop, carried.arg_number + 2, sizes)
 
@@ -93,6 +95,8 @@ def _import_carried(target: _Operand, first: _Operand) -> None:
     with ir.InsertionPoint(first.op), first.op.location:
         whole = {"source_encoding": ir.TypeAttr.get(kind)}
         given = ir.Operation.create(_EXPORT, [view], [first.value, *sizes], whole).result
+        # The copy needs a barrier of its own, as `shield_carried_tensors` explains.
+        first.op.operands[first.position] = ir.Operation.create(_BARRIER, [kind], [first.value]).result
     with ir.InsertionPoint.at_block_begin(target.op.block), target.op.location:
         hidden = ir.Operation.create(_BARRIER, [view], [given]).result
         segments = ir.DenseI32ArrayAttr.get([1, len(sizes), 0, 0])
