@@ -100,6 +100,17 @@ def test_the_inputs_of_both_directions_are_quantized_as_one_layer():
     assert (anychip.load(artifact)(x)[0] - lstm(x)[0]).abs().max() < 0.05
 
 
+def test_a_while_loop_after_a_layer():
+    """Without `branches.widen_arguments`, IREE 3.14 never ends this loop."""
+
+    def run(x, count, lstm):
+        first = torch.tensor(0), lstm(x)[0]
+        return torch.while_loop(lambda n, _: n < count, lambda n, y: (n + 1, (y * 0.5 + 1).tanh()), first)[1]
+
+    first, *others = ((randn(length, 2, 3), torch.tensor(count)) for length, count in ((5, 3), (2, 0), (1, 5)))
+    assert all(taken(assert_agrees(Lambda(run, lstm=nn.LSTM(3, 4)), first, None, (({0: LENGTH}, None),), others)))
+
+
 def test_f64_runs_as_a_loop():
     first, *others = ((randn(length, 2, 3).double() * scale,) for length, scale in ((5, 1), (1, 1), (4, 1e-9)))
     assert taken(assert_agrees(nn.GRU(3, 4, bias=False).double(), first, None, ({0: LENGTH},), others)) == [None]

@@ -453,6 +453,8 @@ def add_argument(module: Module, kind: TensorType) -> Value:
 def set_interface(module: Module, arguments: Sequence[Value], results: Sequence[Value]) -> None:
     """Make the function take only `arguments`, which are its last ones, and compute only `results`."""
     _set_results(module, results)
+    for check in [op for op in module.ops() if op.name == "runtime.assert"]:  # it would keep old arguments in use
+        check.raw.erase()
     remove_dead_ops(module)
     shapes = [ir.DictAttr.get({SHAPE: ir.StringAttr.get(", ".join(map(str, each.shape)))}) for each in arguments]
     for _ in range(len(module.arguments) - len(arguments)):

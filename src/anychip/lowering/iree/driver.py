@@ -22,6 +22,7 @@ from anychip.kernels.launch import Launch, Ptx
 from anychip.lowering.codegen import PHASE, rewrite_dispatches
 from anychip.lowering.iree import (
     aliasing,
+    branches,
     empty_ranges,
     executables,
     launch_plan,
@@ -143,6 +144,7 @@ def _between_halves(source: str, lowered: LoweredProgram) -> tuple[str, LaunchPl
             queueing.allocate_at_once(module)
         else:
             queueing.keep_passed_buffers(module)
+        branches.widen_arguments(module)
         if not target.empty_bindings:
             empty_ranges.widen(module)
         if not (target.queue_waits and lowered.workspace):  # code with a workspace has no loop

@@ -96,8 +96,8 @@ def _has_passed(timepoint: Any) -> bool:
         if (value := pending.pop()) in seen:
             continue
         seen.add(value)
-        if isinstance(value, ir.BlockArgument) and (incoming := _incoming(value)):
-            pending += incoming
+        if isinstance(value, ir.BlockArgument) and (edges := edges_to(value)):
+            pending += [branch.operands[position] for branch, position in edges]
         elif (name := getattr(value.owner, "name", None)) == "stream.timepoint.join":
             pending += value.owner.operands
         elif name != "stream.timepoint.immediate":
@@ -105,16 +105,16 @@ def _has_passed(timepoint: Any) -> bool:
     return True
 
 
-def _incoming(argument: Any) -> list[Any]:
-    """The values that branches pass for a block's argument. It is empty unless all of those are known."""
+def edges_to(argument: Any) -> list[tuple[Any, int]]:
+    """Each branch that passes a block's argument, with that operand's position. It is empty unless all are known."""
     found = []
-    for block in argument.owner.predecessors:
+    for block in dict.fromkeys(argument.owner.predecessors):
         branch = block.operations[len(block.operations) - 1].operation
         if branch.name not in ("cf.br", "cf.cond_br"):
             return []
         start = int(branch.name == "cf.cond_br")
         for successor in branch.successors:
-            found += [branch.operands[start + argument.arg_number]] if successor == argument.owner else []
+            found += [(branch, start + argument.arg_number)] if successor == argument.owner else []
             start += len(successor.arguments)
     return found
 
