@@ -61,6 +61,7 @@ def export(
         ):
             traced = torch.export.export(module, examples.args, examples.kwargs, dynamic_shapes=examples.dynamic_shapes)
     packed_sequences.refuse_other_uses(traced)
+    traced._guards_code = []  # the signature has them. Tracing them again would tie each `min` to the example's side
     control_flow.spell_out_constants(traced)
     return traced, writes.hidden
 
