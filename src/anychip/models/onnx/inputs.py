@@ -102,7 +102,8 @@ def example(
     found = {
         key: torch.as_tensor(own_tensor(value, None)).to(torch_dtype(inputs[key].dtype)) for key, value in given.items()
     }
-    guesses = ((batch, *sides) for batch in _BATCHES for sides in zip(_LENGTHS, _IMAGES, strict=True))
+    guesses = [(batch, *sides) for batch in _BATCHES for sides in zip(_LENGTHS, _IMAGES, strict=True)]
+    guesses.append((_BATCHES[0], _BATCHES[0], _IMAGES[0]))  # for lengths along a first axis, as in a recurrent layer
     trials = (_completed(graph, inputs, found, *guess, ends) for guess in guesses for ends in (False, True))
     first = next(trials)
     if not runs or found.keys() == inputs.keys():
