@@ -22,6 +22,7 @@ CODES = {"fp8": torch.float8_e4m3fn}
 VARIANTS = [("cuda:sm_80", "f16"), ("cuda:sm_90", "f16"), ("cuda:sm_80", "f32"), ("cuda:sm_90", "f32")]
 # These are sized to reach the 16-bit tilings. In f32's small tiles they would take long and show nothing new.
 LARGE = {"linear, 700 rows", "linear, 700 known rows", "linear, 60 known rows", "linear, many rows", "attention, long"}
+LARGE |= {name for name in CASES if name.startswith("recurrence") and name.endswith("large")}
 # These are to give a Gluon program many tiles, or to keep every processor busy, where a race may show.
 FOR_A_CARD = {
     "linear, long",
@@ -68,7 +69,8 @@ def error_of(case, plan) -> float:
     buffers = {name: kind and given[name] for name, kind in plan.buffers.items()}
     buffers |= {name: given[name].view(CODES[kind]) for name, kind in plan.buffers.items() if kind in CODES}
     sizes = {name: case.sizes[name] if size.value is None else size.value for name, size in plan.sizes.items()}
-    for _ in range(1 + (plan.cluster > 1)):  # programs run one by one, so a second pass stands in for their waiting
+    waits = (plan.cluster > 1) * getattr(case.site, "phases", 1) * case.sizes.get("length", 1)
+    for _ in range(1 + waits):  # programs run one by one, so one more pass stands in for each time that they wait
         source(plan.kernel)[(plan.count_programs(case.sizes),)](**buffers, **sizes, **plan.constants)
     return case.error(case.buffers["out"])
 

@@ -22,6 +22,7 @@ _MAX_ELEMENTS, _MAX_STEP = 1 << 25, 4096
 _FREE = {"view", "permute", "expand", "slice", "select", "squeeze", "unsqueeze", "alias"}
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne", "argmax", "argmin", "sort", "topk"}
 _JUMPS = _COMPARISONS | {"floor", "ceil", "round", "trunc", "sign", "remainder", "fmod", "_to_copy"}
+_PER_STEP = 1_000_000  # of a recurrent layer, which PyTorch takes op by op however small it is
 
 
 class Workloads:
@@ -48,6 +49,9 @@ class Workloads:
                 self._noisy.add(node)
             if node.op == "call_function" and isinstance(value, Tensor):
                 self._count(node, value, turns)
+            elif getattr(node.target, "__name__", "") == "recurrence.default":
+                gates, weight = map(value_of, node.args[:2])
+                self._terms[self._shape(gates.shape[:2]) + turns] += _PER_STEP + 2 * weight.numel()
             for body in bodies_of(node):
                 self._read(body, turns + self._turns(node))
 

@@ -4,7 +4,7 @@ That takes microseconds for each op, keeps the names of dynamic sizes, and impor
 part of PyTorch that definitions use. They never promote types, so that a trace cannot differ from a run unnoticed.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partialmethod
 from typing import Any
@@ -64,7 +64,15 @@ class TracedTensor:
     __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(partialmethod, [_binary] * 6, _TESTS)  # type: ignore[assignment]
     __and__, __or__ = partialmethod(elementwise, "logical_and"), partialmethod(elementwise, "logical_or")
     __neg__, abs, round = map(partialmethod, [elementwise] * 3, ("neg", "abs", "round"))
-    exp, rsqrt, sigmoid, tanh = map(partialmethod, [elementwise] * 4, ("exp", "rsqrt", "sigmoid", "tanh"))
+    exp, rsqrt, sigmoid = map(partialmethod, [elementwise] * 3, ("exp", "rsqrt", "sigmoid"))
+
+    def tanh(self) -> "TracedTensor":
+        """IREE 3.14 has none in f64 for a CPU. Near zero the subtraction would cancel, so a series is used there."""
+        if self.dtype != "f64":
+            return self.elementwise("tanh")
+        square = self * self
+        series = self * ((square * (square * (-17 / 315) + 2 / 15) - 1 / 3) * square + 1.0)
+        return TorchProxy(self._b).where(square < 1e-4, series, (self * 2.0).sigmoid() * 2.0 - 1.0)
 
     def __bool__(self) -> bool:
         raise TypeError("a definition cannot branch on a tensor's values")
@@ -182,6 +190,21 @@ class TorchProxy:
     def pad(self, x: TracedTensor, margins: Sequence[int], *, value: float) -> TracedTensor:
         pairs = list(zip(margins[::2], margins[1::2], strict=True))
         return TracedTensor(self._b, tensors.pad(self._b, x.value, pairs[::-1], value))
+
+    def scan(
+        self, step: Callable[..., tuple[TracedTensor, TracedTensor]], state: TracedTensor, length: Dim, width: Dim,
+        reverse: bool,
+    ) -> Any:  # fmt: skip
+        b, every = self._b, state.new_zeros(length, state.shape[0], width)
+        last, origin = b.aten("sub.int", length, 1, result="!torch.int"), self.arange(1)
+
+        def turn(counter: Value, old: Value, results: Value) -> list[Value]:
+            number = b.aten("sub.int", last, counter, result="!torch.int") if reverse else counter
+            position = origin.elementwise("add.Scalar", number, 1)
+            new, result = step(wrap(b, old), position)
+            return [new.value, wrap(b, results).index_put([position], result.unsqueeze(0)).value]
+
+        return wrap(b, b.loop(length, [state.value, every.value], turn))
 
     def linear(self, x: TracedTensor, weight: TracedTensor) -> TracedTensor:
         if quantized := QuantizedWeight.of(weight.uncast):

@@ -90,10 +90,33 @@ def _repeats(block: Any) -> bool:
 
 
 def _has_passed(timepoint: Any) -> bool:
-    name = getattr(timepoint.owner, "name", None)
-    if name == "stream.timepoint.join":
-        return all(map(_has_passed, timepoint.owner.operands))
-    return name == "stream.timepoint.immediate"
+    """Whether it is made of immediate ones alone, by any way through branches and loops."""
+    pending, seen = [timepoint], set()
+    while pending:
+        if (value := pending.pop()) in seen:
+            continue
+        seen.add(value)
+        if isinstance(value, ir.BlockArgument) and (edges := edges_to(value)):
+            pending += [branch.operands[position] for branch, position in edges]
+        elif (name := getattr(value.owner, "name", None)) == "stream.timepoint.join":
+            pending += value.owner.operands
+        elif name != "stream.timepoint.immediate":
+            return False
+    return True
+
+
+def edges_to(argument: Any) -> list[tuple[Any, int]]:
+    """Each branch that passes a block's argument, with that operand's position. It is empty unless all are known."""
+    found = []
+    for block in dict.fromkeys(argument.owner.predecessors):
+        branch = block.operations[len(block.operations) - 1].operation
+        if branch.name not in ("cf.br", "cf.cond_br"):
+            return []
+        start = int(branch.name == "cf.cond_br")
+        for successor in branch.successors:
+            found += [(branch, start + argument.arg_number)] if successor == argument.owner else []
+            start += len(successor.arguments)
+    return found
 
 
 def on_first_queue(source: str) -> str:
