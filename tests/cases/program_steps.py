@@ -94,6 +94,22 @@ LAYERS = [
     "F.avg_pool2d({a}, 3, {stride}, 1)",
     "F.interpolate({a}, scale_factor=2)",
 ]
+# A body takes copies, since PyTorch refuses operands that share memory. The conditions have one right answer.
+DECISIONS = [
+    "cond({exact}.amax() > {exact}.amin().abs(), lambda v: v.{function}(), lambda v: v * {c}, (own({a}),))",
+    "cond({exact}.flatten()[0] > 0, lambda v, w: v + w, lambda v, w: v.flip({d}) - w, (own({a}), own({b})))",
+    "cond({exact}.flatten()[-1] > 0, lambda v: v.softmax({d}), lambda v: v.cumsum({d}), (own({a}),))",
+    "cond({exact}.flatten()[0] < 0, lambda v, w: F.linear(v, w), lambda v, w: F.linear(v.relu(), w) + 1,"
+    " (own({a}), {weight:o,i}))",
+    "repeat(({exact}.flatten()[:3] > 0).sum(), lambda i, v: v.{function}() * {c}, own({a}))",
+    "repeat(({exact}.flatten()[:3] > 0).sum(), lambda i, v, w: v.roll({k}, {d}) + w * i, own({a}), own({b}))",
+    "repeat(({exact}.flatten()[:3] < 0).sum(), lambda i, v: v.index_fill({d}, i[None] % 1, {c}) + v, own({a}))",
+    "repeat(({exact}.flatten()[:4] > 0).sum(), lambda i, v: cond(i > 1, torch.tanh, torch.neg, (v,)), own({a}))",
+    "scan(lambda s, v: (s * 0.5 + v, s - v), own({a}[0]), own({same}[:4]))[{first}]",
+    "scan(lambda s, v: (torch.maximum(s, v), s.{function}()), own({a}[-1]), own({same}[-3:]))[1].flip(0)",
+    "{a}[{exact} > 0].sum() + {a}",
+    "{a}.masked_scatter({exact} > 0, {same}.flatten().flip(0))",
+]
 # These change `a`, and with it every view of its memory.
 WRITES = [
     "{a}[{at}{k}:] = {a}[{at}:-{k}].clone()",

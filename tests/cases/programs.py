@@ -11,19 +11,52 @@ from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
+from torch._higher_order_ops import scan
 
 from anychip.core.records import replace
 from cases import program_steps
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 CALLS, LINES = 3, 4
+DECIDING = 600  # every other run of so many programs has branches, loops and selections
 _KINDS = {"VIEWS": 4, "MOVES": 3, "ARITHMETIC": 3, "REDUCTIONS": 2, "LAYERS": 3, "WRITES": 5}  # and how often
 _MAX_ELEMENTS, _LARGEST = 100_000, 1e4
 
 
+def _own(x):
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+# Outside an export these are plain Python, since PyTorch would compile each body.
+def _cond(condition, first, second, operands):
+    if torch.compiler.is_compiling():
+        return torch.cond(condition, lambda *x: _own(first(*x)), lambda *x: _own(second(*x)), operands)
+    return _own((first if condition else second)(*operands))
+
+
+def _repeat(count, step, x, *others):
+    if torch.compiler.is_compiling():
+        return torch.while_loop(
+            lambda i, _: i < count, lambda i, x: (i + 1, _own(step(i, x, *others))), (count * 0, x)
+        )[1]
+    for i in torch.arange(count):
+        x = _own(step(i, x, *others))
+    return x
+
+
+def _scan(step, state, rows):
+    if torch.compiler.is_compiling():
+        return scan(step, state, rows)
+    outputs = []
+    for row in rows:
+        state, output = step(state, row)
+        outputs.append(output)
+    return state, torch.stack(outputs)
+
+
 @lru_cache(64)
 def _defined(name, source):
-    names = {"torch": torch, "F": F}
+    names = {"torch": torch, "F": F, "own": _own, "cond": _cond, "repeat": _repeat, "scan": _scan}
     exec(compile(source, f"{name}.py", "exec"), names)
     return names[name]
 
@@ -284,8 +317,10 @@ def generate(number, max_lines=LINES):
     variables = _variables(program, [*program.inputs, *program.state])
     given, results = list(program.inputs), dict.fromkeys(program.state)
     update = choices.randrange(length) if program.state else None  # the line that writes the state
+    # Some are left straight, since a batch of programs has a launch plan only if none of them decides.
+    kinds = _KINDS | {"DECISIONS": 12} if number // DECIDING % 2 else _KINDS
     while len(program.lines) < length:
-        (kind,) = choices.choices(list(_KINDS), list(_KINDS.values()))
+        (kind,) = choices.choices(list(kinds), list(kinds.values()))
         for _ in range(4):  # or kinds with fussy lines would be rare
             (operand,) = choices.choices(variables, [6 if each.name in results else 1 for each in variables])
             if len(program.lines) == update:

@@ -3,11 +3,11 @@
 from functools import partial
 
 import pytest
-from cases import accuracy, attention, fusion, inlining, operators, overlaps, recurrent, shaders, suites
+from cases import accuracy, attention, decisions, fusion, inlining, operators, overlaps, recurrent, shaders, suites
 from helpers import matrix
 
 SUITES = {name: suites.recipes(name) for name in ("families", "large", "race")}
-MODULES = (operators, attention, accuracy, overlaps, fusion, inlining, shaders, recurrent)
+MODULES = (operators, attention, accuracy, overlaps, fusion, inlining, shaders, recurrent, decisions)
 SUITES |= {each.__name__.split(".")[-1]: suites.of_module(each) for each in MODULES}
 # PyTorch has no f16 form of these.
 ONLY_F32 = {"pooling", "resampling", "fourier_transforms", "complex_arithmetic", "masked_rows"}

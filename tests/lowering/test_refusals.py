@@ -12,14 +12,15 @@ from anychip.errors import CompileError
 @pytest.mark.parametrize(
     ("function", "words"),
     [
-        (lambda x: x.nonzero(), "aten.nonzero.*py:[0-9]+.*torch.where"),
-        (lambda x: x[x > 0], "aten.index.*depends on a tensor's values"),
         (lambda x: torch.complex(x, x).sin().real, "aten.sin.*view_as_real"),
         (
-            lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
-            "torch.cond decides .*test_refusals.*torch.where",
+            lambda x: x.sin() if x.sum() > 0 else x,
+            r"decides in Python .*test_refusals.py:\d+.*y = torch.cond\(condition",
         ),
-        (torch.cov, "depends on a tensor's values"),
+        (lambda x: x[x > 0] if x[x > 0].numel() else x, "decides in Python by a tensor's values"),
+        (lambda x: torch.cond(x[0] > 0, lambda y: y, torch.sin, (x,)), "body of a branch .*test_refusals.*clone"),
+        (lambda x: torch.poisson(x.abs()), "aten.poisson.* random numbers .*test_refusals.*torch.rand"),
+        (lambda x: (torch.manual_seed(0), x + torch.rand(3))[1], "seeds PyTorch's generator .*seed="),
         (lambda x: (torch.ops.aten._print("x"), x)[1], "aten._print.*test_refusals.*outside the model"),
     ],
 )

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from cases.programs import generate
+from cases.programs import DECIDING, generate
 from helpers.harness import without_fusion
 from helpers.program_judge import Verdict, batches, judge, settle
 
@@ -30,6 +30,8 @@ def failures(numbers, device):
         ("vulkan", range(16, 24)),
         ("cpu", range(24, 90)),
         ("vulkan", range(90, 120)),
+        ("cpu", range(DECIDING, DECIDING + 12)),
+        ("vulkan", range(DECIDING + 12, DECIDING + 18)),
     ],
 )
 def test_programs_are_right(device, numbers):

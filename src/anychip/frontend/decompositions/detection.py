@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops.while_loop import while_loop_op
 
 from anychip.frontend.decompositions.axes import take, wide
 from anychip.frontend.decompositions.registry import Rule, at_export
@@ -34,7 +33,7 @@ def suppress(boxes: Tensor, scores: Tensor, groups: Tensor | None, limit: float 
     columns = [column.contiguous() for column in take(wide(boxes), 0, order).T.unbind()]
     bound = torch.zeros((), dtype=columns[0].dtype) + limit
     start = torch.zeros((), dtype=torch.int64), torch.ones_like(order, dtype=torch.bool)
-    _, alive = while_loop_op(_has_more, _settle_tile, start, (bound, groups, *columns))
+    _, alive = torch.ops.higher_order.while_loop(_has_more, _settle_tile, start, (bound, groups, *columns))
     return take(order, 0, alive.nonzero()[:, 0])
 
 
@@ -61,7 +60,7 @@ def _settle_tile(first: Tensor, alive: Tensor, limit: Tensor, *boxes: Tensor) ->
     standing = standing & (places < alive.shape[0])
     beaten = _overlaps(tile, tile, limit) & (places[:, None] > places)
     start = torch.ones((), dtype=torch.bool), standing.clone()
-    _, kept = while_loop_op(lambda changed, *_: changed.clone(), _vote, start, (standing, beaten))
+    _, kept = torch.ops.higher_order.while_loop(lambda changed, *_: changed.clone(), _vote, start, (standing, beaten))
     is_later = torch.arange(alive.shape[0])[:, None] > places
     return first + _TILE, alive & ~(_overlaps(boxes, tile, limit) & is_later & kept).any(1)
 

@@ -81,7 +81,9 @@ def legalise(graph: Any, results: Sequence[fx.Node], symbols: Symbols, stop: str
     return list(graph.output_node().args[0])
 
 
-def _expand(graph: fx.Graph, expander: _Expander, traces: dict[str, fx.Graph | None], symbols: Symbols, stop: str | None) -> None:
+def _expand(
+    graph: fx.Graph, expander: _Expander, traces: dict[str, fx.Graph | None], symbols: Symbols, stop: str | None
+) -> None:
     broadcasts.settle(graph, symbols)
     for node in graph.find_nodes(op="call_function", target=aten.as_strided.default):
         strided.rebase(node)

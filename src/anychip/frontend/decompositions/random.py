@@ -11,7 +11,7 @@ from anychip.core.philox import philox
 from anychip.frontend.decompositions.axes import NARROW
 from anychip.frontend.decompositions.registry import AT_EXPORT, Rule, aten, rule
 
-_library = torch.library.Library("anychip_random", "DEF")  # type: ignore[no-untyped-call]
+_library = torch.library.Library("anychip_random", "DEF")
 _library.define("draw(SymInt[] shape) -> (Tensor, Tensor)", tags=[torch.Tag.nondeterministic_seeded])
 _library.define("words(Tensor generator, int later, SymInt[] shape) -> (Tensor, Tensor)")
 DRAW: Any = torch.ops.anychip_random.draw.default  # the next draw
@@ -54,9 +54,13 @@ def _sampler(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
+def _draw(shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+    return DRAW(list(shape))  # type: ignore[no-any-return]
+
+
 def _unit(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Uniform in [0, 1), in f32 or f64. The two agree to f32's precision."""
-    first, second = DRAW(list(shape))
+    first, second = _draw(shape)
     if dtype == torch.float64:
         return ((first >> 8 << 29) + (second >> 3)).double() * 2**-53
     return (first >> 8).int().float() * 2**-24
@@ -72,15 +76,15 @@ def _normal(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """By the Box-Muller transform."""
     if dtype.is_complex:
         raise ValueError("It draws complex numbers. Draw their two parts")
-    first, second = DRAW(list(shape))
+    first, second = _draw(shape)
     radius = (2 * _exponential(first, dtype)).sqrt()
     return radius * ((second >> 8).int().to(radius.dtype) * (2 * math.pi * 2**-24) - math.pi).cos()
 
 
 def _integers(shape: Sequence[int]) -> Tensor:
     """Uniform in [0, 2 ** 63)."""
-    first, second = DRAW(list(shape))
-    return (first << 31) | (second >> 1)  # type: ignore[no-any-return]
+    first, second = _draw(shape)
+    return (first << 31) | (second >> 1)
 
 
 @_sampler("rand", "rand.generator")
@@ -98,8 +102,8 @@ def randn(shape: Sequence[int], *, dtype: Any = None) -> Tensor:
 
 @_sampler("randint", "randint.low", "randint.generator", "randint.low_generator")
 def randint(*operands: Any, dtype: Any = None) -> Tensor:
-    low, high, shape = (0, *operands)[-3:]
-    return (_integers(shape) % (high - low) + low).to(dtype or torch.int64)  # type: ignore[no-any-return]
+    low, high, shape = operands if len(operands) == 3 else (0, *operands)
+    return (_integers(shape) % (high - low) + low).to(dtype or torch.int64)
 
 
 _sampler("rand_like")(lambda x, dtype=None: rand(x.shape, dtype=dtype or x.dtype))
@@ -113,13 +117,13 @@ _sampler("uniform")(lambda x, low=0.0, high=1.0: rand(x.shape, dtype=x.dtype) * 
 _sampler("normal_functional")(lambda x, mean=0.0, std=1.0: (_normal(x.shape, x.dtype) * std + mean).to(x.dtype))
 _sampler("normal.float_float")(lambda mean, std, shape, dtype=None: randn(shape, dtype=dtype) * std + mean)
 _sampler("log_normal")(lambda x, mean=1.0, std=2.0: (_normal(x.shape, x.dtype) * std + mean).exp().to(x.dtype))
-_sampler("exponential")(lambda x, rate=1.0: (_exponential(DRAW(list(x.shape))[0], x.dtype) / rate).to(x.dtype))
-_sampler("geometric")(lambda x, p: (_exponential(DRAW(list(x.shape))[0], x.dtype) / -math.log1p(-p)).ceil().to(x.dtype))
+_sampler("exponential")(lambda x, rate=1.0: (_exponential(_draw(x.shape)[0], x.dtype) / rate).to(x.dtype))
+_sampler("geometric")(lambda x, p: (_exponential(_draw(x.shape)[0], x.dtype) / -math.log1p(-p)).ceil().to(x.dtype))
 
 
 @_sampler("normal.Tensor_Tensor", "normal.Tensor_float", "normal.float_Tensor")
 def normal(mean: Any, std: Any = 1.0) -> Tensor:
-    like, *_ = torch.broadcast_tensors(*(x for x in (mean, std) if isinstance(x, Tensor)))  # type: ignore[no-untyped-call]
+    like, *_ = torch.broadcast_tensors(*(x for x in (mean, std) if isinstance(x, Tensor)))
     if isinstance(std, Tensor):
         torch._assert_async((std >= 0).all(), "A standard deviation is negative or NaN")
     return (_normal(like.shape, like.dtype) * std + mean).to(like.dtype)  # type: ignore[no-any-return]
@@ -149,5 +153,5 @@ def multinomial(weights: Tensor, count: int, replacement: bool = False) -> Tenso
         edges = weights.cumsum(-1)
         points = _unit([*weights.shape[:-1], count], torch.float32) * edges[..., -1:]
         return torch.searchsorted(edges, points, right=True)
-    race = weights / _exponential(DRAW(list(weights.shape))[0], torch.float32)
+    race = weights / _exponential(_draw(weights.shape)[0], torch.float32)
     return race.argmax(-1, keepdim=True) if count == 1 else race.topk(count).indices

@@ -28,7 +28,7 @@ _literal.register_fake(lambda values, shape, dtype: torch.empty(shape, dtype=dty
 
 
 def spell_out_constants(exported: ExportedProgram) -> None:
-    """Put the values of the constant tensors in bodies into ops. PyTorch 2.13 cannot decompose a body that holds one."""
+    """Turn each constant tensor in a body into an op. PyTorch 2.13 cannot decompose a body that holds one."""
     node: Any
     root = exported.graph_module
     for module in (each for each in root.modules() if isinstance(each, fx.GraphModule) and each is not root):

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch._dynamo.exc import UncapturedHigherOrderOpError
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound
@@ -98,6 +99,12 @@ def _explained(module: nn.Module) -> Iterator[None]:
         ) from error
     except Exception as error:
         lines = [line.strip()[:300] for line in str(error).splitlines() if line.strip()]
+        if isinstance(error, UncapturedHigherOrderOpError):
+            cause, hints = lines[min(1, len(lines) - 1)], [line for line in lines if line.startswith("Hint:")]
+            raise CompileError(
+                f"PyTorch cannot trace the body of a branch or a loop {origins.of_error(error, module)}: {cause}.\n"
+                + "".join(hints[:1]).removeprefix("Hint: ")
+            ) from error
         about_shapes = "onstraint" in str(error) or "dynamic_shapes" in str(error)
         way_out = (
             "Give dynamic_shapes or --shape to match." if about_shapes else "Check that the model runs on these inputs."

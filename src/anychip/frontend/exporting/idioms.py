@@ -56,7 +56,7 @@ class IdiomMode(TorchFunctionMode):
 
 
 def _clipped(x: Tensor, index: Any) -> Any:
-    """An index whose slices have their fixed bounds clipped to dynamic sizes. Export would assume the example's case."""
+    """The index, with slices' fixed bounds clipped to dynamic sizes. Export would assume the example's case."""
     parts = list(index) if isinstance(index, tuple) else [index]
     spans = [0 if p is None or p is ... or isinstance(p, bool) else p.ndim if _is_mask((p,)) else 1 for p in parts]
     axis = 0
@@ -77,7 +77,9 @@ def clipped_bound(bound: Any, size: Any) -> Any:
 def _validates() -> bool:
     """Whether torch.distributions is checking its arguments."""
     frames = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
-    caller = next(code for code in frames if code.co_name not in ("_validates", "__torch_function__", "handle_torch_function"))
+    caller = next(
+        code for code in frames if code.co_name not in ("_validates", "__torch_function__", "handle_torch_function")
+    )
     return caller.co_filename == torch.distributions.distribution.__file__
 
 

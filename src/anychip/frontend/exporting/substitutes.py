@@ -1,4 +1,4 @@
-"""Functions that turn a dynamic size into a Python number, and what stands in for them while a model is exported."""
+"""Functions that export cannot trace and no mode sees, and what stands in for them while a model is exported."""
 
 import builtins
 import sys
@@ -19,6 +19,7 @@ def in_place_for(model: nn.Module) -> Iterator[None]:
         for home in homes:
             if home and "len" not in vars(home) and not home.__name__.startswith(("torch.", "anychip.")):
                 patches.enter_context(mock.patch.object(home, "len", _length, create=True))
+        patches.enter_context(mock.patch.object(torch, "set_grad_enabled", _GradMode))
         if boxes := sys.modules.get("torchvision.ops.boxes"):  # by its code, since models import it by name
             patches.enter_context(_with_code(boxes.batched_nms, _batched_nms))
             patches.enter_context(_with_code(boxes.nms, _nms))
@@ -34,6 +35,15 @@ def _with_code(function: Any, like: Any) -> Iterator[None]:
         yield
     finally:
         function.__code__ = own
+
+
+class _GradMode(torch.set_grad_enabled):
+    """It leaves no trace if it changes nothing. PyTorch 2.13 cannot export `no_grad` beside nested control flow."""
+
+    def __init__(self, mode: bool):
+        self.prev = self.mode = mode
+        if mode != torch.is_grad_enabled():
+            super().__init__(mode)
 
 
 def _length(x: Any) -> Any:

@@ -42,7 +42,7 @@ class Branch(Region):
 
 
 class Loop(Region):
-    """A loop, called as `(limit, *carried, *operands)`. Its body gives whether to go on, and then the carried values."""
+    """A loop, called as `(limit, *carried, *operands)`. Its body gives whether to go on, and the carried values."""
 
     def __call__(self, limit: int, *given: Any) -> Any:
         body, count = DenseInterpreter(self.bodies[0]), len(results_of(self.bodies[0])) - 1

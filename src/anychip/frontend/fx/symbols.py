@@ -42,6 +42,7 @@ def assume_typical(values: Any) -> None:
     Each such decision becomes an assertion, which the compiled code checks.
     """
     tensors = (x for x in pytree.tree_leaves(values) if isinstance(x, torch.Tensor))
+    size: Any
     for size in (size for x in tensors for size in x.shape if isinstance(size, torch.SymInt)):
         environment = size.node.shape_env
         for symbol in free_unbacked_symbols(size):
@@ -145,7 +146,7 @@ class Symbols:
 
     def finish(self) -> tuple[tuple[Symbol, ...], tuple[str, ...]]:
         """The symbols, and the conditions that their ranges do not already state."""
-        ranges, conditions = dict(self._ranges), []
+        ranges, conditions = dict(self._ranges), list[str]()
         tied = [symbol for symbol in self._replacements if symbol in self._renamed]
         wanted = list(self._conditions)
         for symbol in tied:  # to another size, by one of our rules

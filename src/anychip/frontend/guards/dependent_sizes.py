@@ -50,7 +50,8 @@ def limit(graph: fx.Graph, faults: Faults) -> None:
         if key in checked or node.op == "placeholder":
             continue
         checked.add(key)
-        edit, room = Editor(node), _MAX_ELEMENTS
+        edit = Editor(node)
+        room: Any = _MAX_ELEMENTS
         message = f"A size that comes from a tensor's values is negative, or too large, {origins.of_node(node)}"
         for size in (known for each in dynamic if (known := size_before(node, each)) is not None):
             faults.stop_unless(message, edit, edit(operator.ge, size, 0))

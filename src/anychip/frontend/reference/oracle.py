@@ -211,8 +211,8 @@ class Oracle:
             if mismatch:
                 raise RefusalError(
                     f"The model gives other results when it is called again with the same inputs: {mismatch}.\n"
-                    "It draws random numbers outside PyTorch, or keeps state outside its buffers. Draw them with PyTorch,"
-                    " or keep the state with register_buffer."
+                    "It draws random numbers outside PyTorch, or keeps state outside its buffers. Draw them with"
+                    " PyTorch, or keep the state with register_buffer."
                 )
 
     def _largest(self, choices: Sequence[Sizes]) -> list[ReferenceCall]:

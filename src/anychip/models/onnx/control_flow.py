@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch._higher_order_ops.cond import cond_op
 from torch._higher_order_ops.scan import scan_op
-from torch._higher_order_ops.while_loop import while_loop_op
 
 from anychip.frontend.fx.regions import ENDLESS
 from anychip.models.onnx.registry import Context, Value, as_size, op, require
@@ -103,13 +102,19 @@ def _loop(limit: Any, condition: Any, *first: Value, body: Body, context: Contex
 
     def run_while() -> Any:
         start = torch.zeros((), dtype=torch.int64), starts & (most > 0), *carried
-        return while_loop_op(lambda _, goes_on, *given: goes_on.clone(), step, start, (_own(most), *outside.all))
+        return torch.ops.higher_order.while_loop(
+            lambda _, goes_on, *given: goes_on.clone(), step, start, (_own(most), *outside.all)
+        )
 
     if len(context.outputs) == count:
         return run_while()[2:]
     if limit is not None and (condition is None or body.passes_condition):
         is_known = not isinstance(limit, Tensor) and not isinstance(condition, Tensor)
-        turns = torch.sym_max(limit.item(), 0) * bool(condition is None or condition.item()) if is_known else as_size(most.clamp(min=0) * starts)
+        turns = (
+            torch.sym_max(limit.item(), 0) * bool(condition is None or condition.item())
+            if is_known
+            else as_size(most.clamp(min=0) * starts)
+        )
     else:
         turns = as_size(run_while()[0])
 
@@ -118,7 +123,10 @@ def _loop(limit: Any, condition: Any, *first: Value, body: Body, context: Contex
 
     results = scan_op(row, carried, [torch.arange(torch.sym_max(turns, 1))], outside.all)  # it takes no empty input
     ran = torch.scalar_tensor(turns, dtype=torch.int64) > 0
-    return [*(torch.where(ran, *pair) for pair in zip(results, carried, strict=False)), *(x[:turns] for x in results[count:])]
+    return [
+        *(torch.where(ran, *pair) for pair in zip(results, carried, strict=False)),
+        *(x[:turns] for x in results[count:]),
+    ]
 
 
 def _may_be_same(a: Any, b: Any) -> bool:
@@ -135,7 +143,9 @@ def _scan(
     outside, count, zeros = _Operands(body), len(given) - num_scan_inputs, [0] * (len(given) + len(context.outputs))
     inputs = [
         _own(x.movedim(axis, 0).flip([0] * backwards))
-        for x, axis, backwards in zip(given[count:], scan_input_axes or zeros, scan_input_directions or zeros, strict=False)
+        for x, axis, backwards in zip(
+            given[count:], scan_input_axes or zeros, scan_input_directions or zeros, strict=False
+        )
     ]
 
     def step(*operands: Any) -> list[Tensor]:

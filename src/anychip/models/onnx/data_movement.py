@@ -35,7 +35,9 @@ def _reshape(data: Value, given: Value | list[int], *, context: Context, allowze
     x = context.tensor(data)
     if isinstance(given, Tensor):
         require(isinstance(given.shape[0], int), "a rank that depends on the inputs")
-        sizes = [own.where(own != 0, x.shape[n]) if n < x.ndim and not allowzero else own for n, own in enumerate(given)]
+        sizes = [
+            own.where(own != 0, x.shape[n]) if n < x.ndim and not allowzero else own for n, own in enumerate(given)
+        ]
         rest = x.numel() // torch.stack(sizes).prod().abs().clamp(min=1)
         return x.reshape([as_size(size.where(size != -1, rest)) for size in sizes])
     shape = np.ravel(given).tolist()
@@ -70,7 +72,11 @@ def _expand(x: Tensor, shape: list[Any]) -> Tensor:
 def _split(x: Tensor, split: Any = None, *, context: Context, axis: int = 0, num_outputs: int = 0) -> list[Tensor]:
     count, length = len(context.outputs), x.shape[axis]
     maximum = (length + count - 1) // count
-    return list(torch.split(x, list(map(as_size, split or ())) or [*[maximum] * (count - 1), length - maximum * (count - 1)], axis))
+    return list(
+        torch.split(
+            x, list(map(as_size, split or ())) or [*[maximum] * (count - 1), length - maximum * (count - 1)], axis
+        )
+    )
 
 
 @op("Slice", known=("axes", "steps"), sizes=("starts", "ends"))

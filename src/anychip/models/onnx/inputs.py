@@ -59,7 +59,9 @@ def declared(graph: Any) -> dict[str, Input]:
 def dynamic_axes(inputs: Mapping[str, Input]) -> dict[str, dict[int, Axis]]:
     return {
         key: {
-            n: Axis(size and identifier(size), may_be_fixed=True) for n, size in enumerate(each.shape or ()) if not isinstance(size, int)
+            n: Axis(size and identifier(size), may_be_fixed=True)
+            for n, size in enumerate(each.shape or ())
+            if not isinstance(size, int)
         }
         for key, each in inputs.items()
     }
@@ -94,7 +96,7 @@ def example(
     kwargs: Mapping[str, Any],
     runs: Callable[[Mapping[str, Tensor]], bool] | None = None,
 ) -> dict[str, Tensor]:
-    """The example: what was given, and made-up values for the rest, at the first of some sizes that the model `runs`."""
+    """The example: what was given, and made-up values for the rest, at the first sizes that the model `runs`."""
     keys = {each.name: key for key, each in inputs.items()}
     given = dict(zip(inputs, args, strict=False)) | {keys.get(name, name): value for name, value in kwargs.items()}
     if len(args) > len(inputs) or given.keys() - inputs.keys():

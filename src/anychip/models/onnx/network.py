@@ -105,7 +105,7 @@ class _Graph:
         inner = (name for node in self.steps for body in node.bodies.values() for name in body.outer_names)
         read = [*(name for node in self.steps for name in node.reads), *inner, *self.results]
         own = {"", *self.parameters, *self.known, *self.held, *(name for node in self.steps for name in node.writes)}
-        self.outer_names = [name for name in dict.fromkeys(read) if name not in own]
+        self.outer_names: list[str] = [name for name in dict.fromkeys(read) if name not in own]
 
     @property
     def passes_condition(self) -> bool:
@@ -128,7 +128,9 @@ class _Graph:
     def weights(self) -> dict[Any, Tensor]:
         """Its own and its bodies', each by its graph and its name."""
         own = {(self, name): getattr(*place) for name, place in self.held.items()}
-        return own | {key: x for node in self.steps for body in node.bodies.values() for key, x in body.weights().items()}
+        return own | {
+            key: x for node in self.steps for body in node.bodies.values() for key, x in body.weights().items()
+        }
 
     def as_body(self, values: Mapping[Any, Any], types: dict[str, torch.dtype]) -> Body:
         def run(outside: Mapping[Any, Any], given: Sequence[Value]) -> list[Value]:

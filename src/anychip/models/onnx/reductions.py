@@ -110,4 +110,6 @@ op("LogCumSumExp")(lambda x, *, axis=0: x.logcumsumexp(axis))
 @op("TopK", sizes=("k",))
 def _top(x: Tensor, k: Any, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Tensor]:
     """TopK. Of equal values, ONNX takes the first."""
-    return [part.narrow(axis, 0, as_size(single(k))) for part in x.sort(dim=axis, descending=bool(largest), stable=True)]
+    return [
+        part.narrow(axis, 0, as_size(single(k))) for part in x.sort(dim=axis, descending=bool(largest), stable=True)
+    ]

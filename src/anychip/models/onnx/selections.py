@@ -33,7 +33,13 @@ def _unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tens
 
 @op("NonMaxSuppression")
 def _suppress(
-    boxes: Tensor, scores: Tensor, most: Any = None, overlap: Any = None, least: Any = None, *, center_point_box: int = 0
+    boxes: Tensor,
+    scores: Tensor,
+    most: Any = None,
+    overlap: Any = None,
+    least: Any = None,
+    *,
+    center_point_box: int = 0,
 ) -> Tensor:
     """Each class of each image is a group, and keeps `most` boxes. The results go by group, and then by score."""
     first, second = boxes[..., :2], boxes[..., 2:]
@@ -45,7 +51,9 @@ def _suppress(
     groups, limit = image * scores.shape[1] + kind, 0.0 if overlap is None else overlap.reshape(())
     kept = detection.suppress(corners[image, box], scores[image, kind, box], groups, limit)
     groups, order = groups[kept].sort(stable=True)
-    counts = torch.zeros(scores.shape[0] * scores.shape[1], dtype=torch.int64).scatter_add(0, groups, torch.ones_like(groups))
+    counts = torch.zeros(scores.shape[0] * scores.shape[1], dtype=torch.int64).scatter_add(
+        0, groups, torch.ones_like(groups)
+    )
     ranks = torch.arange(groups.shape[0]) - (counts.cumsum(0) - counts)[groups]
     return places[kept[order][ranks < (0 if most is None else most.reshape(()))]]
 
@@ -58,4 +66,6 @@ def _roi_align(
     require(mode in ("avg", "max"), f"the mode {mode}")
     aligned = coordinate_transformation_mode == "half_pixel" if coordinate_transformation_mode else context.opset >= 16
     regions = torch.cat([images[:, None], wide(boxes)], 1)
-    return detection.roi_align(x, regions, spatial_scale, output_height, output_width, sampling_ratio, aligned, mode == "max")
+    return detection.roi_align(
+        x, regions, spatial_scale, output_height, output_width, sampling_ratio, aligned, mode == "max"
+    )

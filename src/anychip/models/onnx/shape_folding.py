@@ -91,9 +91,9 @@ def _test(function: Callable[..., Any]) -> Callable[..., bool]:
 
     def decide(*items: Any) -> bool:
         result = function(*items)
-        if isinstance(result, torch.SymBool) and free_unbacked_symbols(result):
-            if not (statically_known_true(result) or statically_known_false(result)):
-                raise ValueError("only the running model can tell")
+        by_values = isinstance(result, torch.SymBool) and free_unbacked_symbols(result)
+        if by_values and not (statically_known_true(result) or statically_known_false(result)):
+            raise ValueError("only the running model can tell")
         return bool(result)
 
     return decide

@@ -1,0 +1,139 @@
+"""Models that decide by their tensors' values: what they compute, and how their calls fail."""
+
+import pytest
+import torch
+from cases import decisions
+from helpers.harness import CPU, Lambda, assert_agrees, assert_same, dynamic, kernels
+from torch import nn, randn
+from torch._higher_order_ops import scan
+
+import anychip
+from anychip.frontend.decompositions import detection
+
+
+@pytest.mark.parametrize("name", decisions.CASES)
+def test_case(name, vulkan):
+    torch.manual_seed(0)
+    case = decisions.CASES[name]()
+    artifact = assert_agrees(case.module, case.args, None, case.dynamic_shapes, case.other_args, (CPU, "vulkan"))
+    assert ("vector.matmul" in kernels(artifact)) == hasattr(case.module, "linear")
+
+
+def loaded(function, *args, axes=None, **options):
+    return anychip.load(anychip.compile(Lambda(function), args, None, axes and dynamic(*axes), CPU, **options))
+
+
+def test_a_clock_in_a_loop_stays_wide_in_16_bits():
+    def run(x):
+        return scan(lambda time, row: (time + 0.01, row * time.sin()), torch.zeros(()), x)[1]
+
+    x = randn(3000, 8)
+    assert_same(loaded(run, randn(5, 8), axes=[(0,)], dtype="f16")(x), run(x).half())
+
+
+def test_an_index_out_of_range_ends_a_loop_that_would_never_end():
+    def first_zero(x):
+        return torch.while_loop(lambda i: x.index_select(0, i[None])[0] != 0, lambda i: (i + 1,), (torch.tensor(0),))
+
+    model = loaded(first_zero, torch.tensor([3, 1, 0, 2]))
+    with pytest.raises(anychip.InputError, match="outside 0 <= index < 4"):
+        model(torch.ones(4, dtype=torch.long))
+    assert model(torch.tensor([1, 0, 1, 1]))[0] == 1
+
+
+def test_a_side_that_is_not_taken_raises_no_fault():
+    def run(x, i):
+        return torch.cond(i[0] < 4, lambda: x.index_select(0, i), lambda: x[:1] * 0, ())
+
+    model = loaded(run, torch.arange(4.0), torch.tensor([2]))
+    assert [model(torch.arange(4.0), torch.tensor([i])).item() for i in (3, 9)] == [3, 0]
+    with pytest.raises(anychip.InputError, match="outside 0 <= index < 4"):
+        model(torch.arange(4.0), torch.tensor([-7]))
+
+
+@pytest.mark.parametrize("side", [-1, 2**17, 2**21, 2**32, 2**62])
+def test_a_size_that_cannot_be_had_is_an_error_and_the_state_stays(side):
+    def run(x, n, memory):
+        memory.running_mean += 1
+        return x.new_ones(n.item(), n.item()).cumsum(0), memory.running_mean * 1
+
+    module = Lambda(run, memory=nn.BatchNorm1d(1))
+    model = anychip.load(anychip.compile(module, (randn(1), torch.tensor(3)), targets=CPU))
+    with pytest.raises(anychip.DeviceError if side == 2**17 else anychip.InputError, match=r"values|memory"):
+        model(randn(1), torch.tensor(side))
+    assert [x.tolist() for x in model(randn(1), torch.tensor(2))] == [[[1, 1], [2, 2]], [1]]
+
+
+def test_selections_that_do_not_fit_together_are_errors():
+    def run(x, y):
+        z = x.clone()
+        z[x > 0] = y[y > 0]
+        return z, x[x > 0] + y[y > 0]
+
+    model, x = loaded(run, randn(4).abs(), randn(4).abs()), torch.tensor([1.0, -1, 2, -1])
+    assert [part.tolist() for part in model(x, -x)] == [[1, -1, 1, -1], [2, 3]]
+    for y in (torch.ones(4), -torch.ones(4)):
+        with pytest.raises(anychip.InputError):
+            model(x, y)
+
+
+def test_an_empty_selection_is_not_indexed():
+    model = loaded(lambda x, i: x[x > 0][i], randn(4).abs(), torch.tensor([0]))
+    with pytest.raises(anychip.InputError, match="empty tensor is indexed"):
+        model(-torch.ones(4), torch.tensor([0]))
+
+
+@pytest.mark.parametrize(("squeezes", "admitted"), [(False, True), (True, False)])
+def test_an_inner_axis_may_shrink_to_one_unless_the_model_minds(squeezes, admitted):
+    def run(x, layers):
+        return layers(x).squeeze() if squeezes else layers(x).transpose(1, 2).flatten(1)
+
+    module = Lambda(run, layers=nn.Sequential(nn.Conv1d(3, 8, 3, 2), nn.ReLU(), nn.Conv1d(8, 8, 3, 2)))
+    model, x = anychip.load(anychip.compile(module, (randn(2, 3, 30),), None, dynamic((2,)), CPU)), randn(2, 3, 8)
+    if admitted:
+        assert_same(model(x), module(x).detach())
+    else:
+        with pytest.raises(anychip.InputError):
+            model(x)
+
+
+class Averaged(nn.Module):
+    def forward(self, x):
+        return x[x > 0].sum() / len(x), torch.arange(len(x[x > 0]))
+
+
+def test_len_keeps_a_size_dynamic():
+    assert_agrees(Averaged(), (randn(5),), None, ({0: torch.export.Dim.DYNAMIC},), [(randn(9),)])
+    assert "len" not in globals()
+
+
+def greedy(boxes, scores, groups, limit):
+    kept = []
+    for n in scores.argsort(descending=True, stable=True).tolist():
+        others = boxes[[other for other in kept if groups[other] == groups[n]]]
+        shared = (
+            (torch.minimum(others[:, 2:], boxes[n, 2:]) - torch.maximum(others[:, :2], boxes[n, :2])).relu().prod(1)
+        )
+        areas = (others[:, 2:] - others[:, :2]).prod(1) + (boxes[n, 2:] - boxes[n, :2]).prod()
+        kept += [n] * (not (shared / (areas - shared) > limit).any())
+    return kept
+
+
+def test_suppression_is_greedy_across_tiles():
+    def given(count):
+        corners = torch.randint(40, (count, 2)).float()
+        return (
+            torch.cat([corners, corners + torch.randint(5, 15, (count, 2))], 1),
+            randn(count),
+            torch.randint(2, (count,)),
+        )
+
+    def run(boxes, scores, groups):
+        chosen = scores > -1
+        return detection.batched_nms(boxes[chosen], scores[chosen], groups[chosen], 0.31)
+
+    model = loaded(run, *given(9), axes=[(0,)] * 3)
+    for count, shift in [(1, 9), (5, -9), (256, 9), (900, 0)]:
+        boxes, scores, groups = given(count)
+        chosen = (scores := scores + shift) > -1
+        assert model(boxes, scores, groups).tolist() == greedy(boxes[chosen], scores[chosen], groups[chosen], 0.31)
