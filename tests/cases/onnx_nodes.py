@@ -17,7 +17,9 @@ def cases():
     with warnings.catch_warnings(action="ignore"):
         from onnx.backend.test.case.node import collect_testcases
 
-        return collect_testcases()
+        every = collect_testcases()
+    # A case with a random op expects one draw of NumPy's, which is no answer of the specification.
+    return [case for case in every if not any(node.op_type.startswith("Random") for node in case.model.graph.node)]
 
 
 def is_numeric(case):

@@ -18,7 +18,7 @@ from anychip.errors import CompileError
             r"decides in Python .*test_refusals.py:\d+.*y = torch.cond\(condition",
         ),
         (lambda x: x[x > 0] if x[x > 0].numel() else x, "decides in Python by a tensor's values"),
-        (lambda x: torch.cond(x[0] > 0, lambda y: y, torch.sin, (x,)), "body of a branch .*test_refusals.*clone"),
+        (lambda x: torch.cond(x[0] > 0, lambda y: y, torch.sin, (x,)), "body of a branch .*clone"),
         (lambda x: torch.poisson(x.abs()), "aten.poisson.* random numbers .*test_refusals.*torch.rand"),
         (lambda x: (torch.manual_seed(0), x + torch.rand(3))[1], "seeds PyTorch's generator .*seed="),
         (lambda x: (torch.ops.aten._print("x"), x)[1], "aten._print.*test_refusals.*outside the model"),

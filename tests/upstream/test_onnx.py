@@ -7,7 +7,7 @@ from cases import onnx_nodes
 
 import anychip
 
-MIN_SHARE = 0.82
+MIN_SHARE = 0.85
 
 
 @pytest.mark.falls_back

@@ -105,6 +105,11 @@ def _explained(module: nn.Module) -> Iterator[None]:
                 f"PyTorch cannot trace the body of a branch or a loop {origins.of_error(error, module)}: {cause}.\n"
                 + "".join(hints[:1]).removeprefix("Hint: ")
             ) from error
+        if "might be aliasing the input" in str(error):
+            raise CompileError(
+                "PyTorch does not let the body of a branch or a loop return its input, or a view of that.\n"
+                "Return a clone()."
+            ) from error
         about_shapes = "onstraint" in str(error) or "dynamic_shapes" in str(error)
         way_out = (
             "Give dynamic_shapes or --shape to match." if about_shapes else "Check that the model runs on these inputs."

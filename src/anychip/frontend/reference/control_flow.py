@@ -14,18 +14,19 @@ def _cond(condition: Any, first: _Body, second: _Body, operands: Sequence[Any]) 
 
 
 def _while(test: _Body, step: _Body, carried: Sequence[Any], operands: Sequence[Any]) -> Any:
+    results = tuple(carried)
     while test(*carried, *operands):
-        carried = pytree.tree_leaves(step(*carried, *operands))
-    return tuple(carried)
+        carried = pytree.tree_leaves(results := step(*carried, *operands))
+    return results
 
 
 def _scan(step: _Body, carried: Sequence[Any], inputs: Sequence[Any], additional_inputs: Sequence[Any]) -> Any:
     outputs, count = [], len(carried)
     for rows in zip(*inputs, strict=True):
-        results = step(*carried, *rows, *additional_inputs)
+        results, nesting = pytree.tree_flatten(step(*carried, *rows, *additional_inputs))
         carried = results[:count]
         outputs.append(results[count:])
-    return [*carried, *map(torch.stack, zip(*outputs, strict=True))]
+    return nesting.unflatten([*carried, *map(torch.stack, zip(*outputs, strict=True))])
 
 
 def _map(step: _Body, inputs: Sequence[Any], operands: Sequence[Any]) -> Any:

@@ -128,7 +128,7 @@ def _flex_attention(
     scale: float | None = None, softmax_precision: int = 0, score_mod: Any = None, prob_mod: Any = None,
 ) -> Tensor:  # fmt: skip
     def modified(x: Tensor, graph: Any) -> Tensor:
-        return x if graph is None else context.tensor(graph.run({graph.parameters[0]: x}, context.types)[0])
+        return x if graph is None else context.tensor(graph.run(graph.outside, [x])[0])
 
     wide = context.dtype_for(softmax_precision) if softmax_precision else torch.promote_types(q.dtype, torch.float32)
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1).to(wide) for x in (k, v))
