@@ -20,8 +20,11 @@ _PRODUCTS = {
 }
 
 
-def checkable(path: Path, watched: Collection[str]) -> bytes | None:
-    """The changed model, which also returns those of `watched` that it has. `None` if the file will do."""
+def checkable(path: Path, watched: Collection[str], exact_sigmoids: bool = False) -> bytes | None:
+    """The changed model, which also returns those of `watched` that it has. `None` if the file will do.
+
+    ONNX Runtime's own sigmoid is off by 1e-7, which is much of a small probability.
+    """
     model = reading.read(path)
     graph, opset = model.graph, max((each.version for each in model.opset_import if not each.domain), default=0)
     constants = {name: tensor for each in editing.graphs(graph) for name, tensor in reading.constants(each).items()}
@@ -30,16 +33,18 @@ def checkable(path: Path, watched: Collection[str]) -> bytes | None:
     graph.output.extend(ValueInfoProto(name=name) for name in sorted(shown))
     changed = bool(shown)
     for each in editing.graphs(graph):
-        if any(new := [_replacement(node, constants, opset) for node in each.node]):
+        if any(new := [_replacement(node, constants, opset, exact_sigmoids) for node in each.node]):
             editing.set_nodes(each, [x for node, its in zip(each.node, new, strict=True) for x in its or [node]])
             changed = True
     return model.SerializeToString() if changed else None
 
 
-def _replacement(node: Any, constants: dict[str, Any], opset: int) -> list[Any] | None:
+def _replacement(node: Any, constants: dict[str, Any], opset: int, exact_sigmoids: bool) -> list[Any] | None:
     e, kind = Expansion(node), reading.kind(node)
     if kind == f"{_ORT}MatMulNBits":  # at a higher level, ONNX Runtime may round the inputs
         e.add(kind, *node.input, **editing.attributes(node) | {"accuracy_level": 1})
+    elif kind == "Sigmoid" and exact_sigmoids:
+        e.add("Exp", e.add("Neg", e.add("Softplus", e.add("Neg", *node.input))))
     elif kind in noise.KINDS:
         _fixed_noise(e, node)
     elif kind in _PRODUCTS:

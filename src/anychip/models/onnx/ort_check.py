@@ -54,6 +54,9 @@ def compare(path: Path, module: Any, inputs: _Inputs) -> None:
             extra = rounding.extra_tolerances(module, list(map(to_numpy, inputs.values())), precision)
             allowed = {name: allowed[name] + more for name, more in zip(ours, extra, strict=True)}
     doubtful = [name for name in ours if not difference(ours[name], theirs[name]).within(allowed[name])]
+    if doubtful and not nodes and (changed := checkable(path, (), exact_sigmoids=True)):
+        closer = _onnx_runtime(path, inputs, changed)
+        doubtful = [name for name in doubtful if not difference(ours[name], closer[name]).within(allowed[name])]
     exact = _exact(path, module, inputs) if doubtful else None
     for name in doubtful:
         if exact is None or not _is_noise(ours[name], theirs[name], exact[name], allowed[name]):
