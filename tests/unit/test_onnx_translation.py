@@ -59,3 +59,14 @@ def test_a_graph_that_onnx_runtime_cannot_run_is_checked_too(tmp_path, monkeypat
     monkeypatch.setitem(registry.OPS, "Tanh", lambda given, *_: given[0].sin())
     with pytest.raises(anychip.CompileError, match="does not confirm its translation"):
         translate(path)
+
+
+def test_small_probabilities_are_not_held_to_onnx_runtimes_sigmoid(tmp_path):
+    """That is a multiple of 3e-8."""
+    constants = "float[1, 1, 1] one = {1}, float shift = {-14}"
+    path, x = (
+        save(tmp_path, "float[4, 1, 50] x", ["c = Conv(x, one) s = Add(c, shift) $ = Sigmoid(s)"], constants),
+        noise(4, 1, 50) / 9,
+    )
+    (ours,) = translate(path, x - 3).model(torch.tensor(x)).values()
+    torch.testing.assert_close(ours, torch.tensor(x - 14).sigmoid(), rtol=1e-5, atol=0)

@@ -16,7 +16,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from anychip.core.records import replace
 
 DTYPES = {"f32": torch.float32, "f16": torch.half, "i64": torch.int64, "u8": torch.uint8, "bool": torch.bool}
-RANDOM = ("native_dropout", "rand", "randn", "randperm")
 _INF, _NAN = float("inf"), float("nan")
 _SPECIAL = [_NAN, _INF, -_INF, 0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 1e-6, -1e-20, 30.0, -100.0, 5e4, 1e30, -1e30]
 _WHOLE = [0, 1, -1, 2, -3, 7, 64, 127, 130, 255, 2**40 + 3, -(2**62) - 5]
@@ -58,6 +57,7 @@ _OWN: dict[str, Callable[[Tensor], Any]] = {
     "copy": lambda x: torch.ops.aten.copy(torch.zeros(2, *x.shape), x),
     "native_dropout": lambda x: torch.native_dropout(x, 0.5, True),
     "rand": lambda x: torch.rand(x.shape),
+    "randn": lambda x: torch.randn(x.shape),
     "randperm": lambda x: torch.randperm(x.numel()),
     "resize_": lambda x: x.clone().resize_(x.numel() // 2),
     "sym_is_contiguous": lambda x: x * torch.ops.aten.sym_is_contiguous(x),
@@ -73,6 +73,7 @@ class Sample:
     dtype: str
     function: Callable[..., Any]
     arguments: tuple[Sequence[Any], dict[str, Any]]
+    random: bool = False
 
     @property
     def tensors(self) -> list[Tensor]:

@@ -13,11 +13,14 @@ import torch
 from helpers.isolation import Crash, forked
 from helpers.on_demand import targets_for
 from torch import Tensor, nn
-from upstream.operator_samples import RANDOM, Sample, samples
+from upstream.operator_samples import Sample, samples
 from upstream.operator_table import RESULTS, core_operators
 
 import anychip
+from anychip.core.philox import GENERATOR
+from anychip.core.records import replace
 from anychip.errors import CompileError
+from anychip.frontend.reference.draws import SameDraws
 
 pytestmark = [pytest.mark.falls_back, pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("warm_compiler")]
 
@@ -46,6 +49,8 @@ def _alike(x: Tensor, y: Tensor) -> bool:
 def expected(sample: Sample, results: list[Tensor]) -> list[Tensor]:
     """PyTorch's result. Where its own rounding or overflow shows, as in gelu(inf), its result in f64 counts too."""
     eager = sample(iter(sample.inputs()))
+    if sample.random:  # another call would be another draw
+        return eager
     with suppress(RuntimeError, ValueError):
         wide = sample(x.double() if x.is_floating_point() else x for x in sample.inputs())
         return [
@@ -73,7 +78,10 @@ def attempt(batch: list[Sample], targets: list[str], device: str, pointwise: boo
     inputs = (torch.zeros(1), *(x for sample in batch for x in sample.inputs()))
     try:
         artifact = anychip.compile(Batch(batch), inputs, targets=targets)
-        outputs, _ = anychip.load(artifact, device, {"weight": torch.zeros(1)}, threads=1, check=False)(*inputs)
+        outputs, _ = anychip.load(artifact, device, {"weight": torch.zeros(1)}, 1, check=False, seed=0)(*inputs)
+        if GENERATOR in artifact.state:  # PyTorch gets the same draws
+            draws = SameDraws(torch.zeros(2, dtype=torch.int64))
+            batch = [replace(sample, function=partial(draws, sample.function), random=True) for sample in batch]
         return [judge(sample, results, pointwise) for sample, results in zip(batch, outputs, strict=True)]
     except Exception as error:
         return [("refused" if isinstance(error, CompileError) else "wrong", repr(error)[:400])]
@@ -97,7 +105,7 @@ def pytest_generate_tests(metafunc):
 
 
 def test_operator(operator, device, pytestconfig):
-    options, few = pytestconfig.option, operator in (*RANDOM, "nonzero") or "backward" in operator
+    options, few = pytestconfig.option, "backward" in operator
     chosen, packet = samples(operator, 2 if few else options.samples), getattr(torch.ops.aten, operator, None)
     assert chosen, f"PyTorch has no samples for {operator}."
     overloads = [getattr(packet, name) for name in packet.overloads()] if packet else []

@@ -75,9 +75,11 @@ def load_llm(options: argparse.Namespace, **more: Any) -> "anychip.LLM":
     )
 
 
-def load_model(artifact: "anychip.Artifact", options: argparse.Namespace) -> "anychip.Model":
+def load_model(artifact: "anychip.Artifact", options: argparse.Namespace, seed: int | None = None) -> "anychip.Model":
     """From the options of `add_model`."""
-    return anychip.load(artifact, options.device, options.weights, options.threads, check=not options.no_check)
+    return anychip.load(
+        artifact, options.device, options.weights, options.threads, check=not options.no_check, seed=seed
+    )
 
 
 def reference_inputs(artifact: "anychip.Artifact", method: "Entry") -> "dict[str, Array]":

@@ -25,6 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--image", metavar="FILE", help="an input image, if the file has an image processor")
     parser.add_argument("--top", type=int, default=5, metavar="N", help="labels to show (default: 5)")
     parser.add_argument("--outputs", metavar="out.npz", help="save the results")
+    parser.add_argument("--seed", type=int, metavar="N", help="for a model that draws random numbers")
     shared.add_json(parser)
 
 
@@ -42,10 +43,10 @@ def run(options: argparse.Namespace) -> int:
     if natural and method is not artifact.forward():
         raise anychip.InputError(f"--text and --image are for forward. Give {method.name} its --inputs.")
     if natural:
-        answer = anychip.Pipeline(shared.load_model(artifact, options), options.top)(**given)
+        answer = anychip.Pipeline(shared.load_model(artifact, options, options.seed), options.top)(**given)
     else:
         inputs = npz.read(options.inputs) if options.inputs else shared.reference_inputs(artifact, method)
-        answer = {"outputs": shared.load_model(artifact, options).methods[method.name].run(inputs)}
+        answer = {"outputs": shared.load_model(artifact, options, options.seed).methods[method.name].run(inputs)}
     outputs = answer.pop("outputs")
     if options.outputs:
         npz.write(options.outputs, outputs | {name: answer[name] for name in answer.keys() & {"embedding"}})

@@ -43,11 +43,6 @@ def is_expression(text: str) -> bool:
     )
 
 
-def is_inequation(condition: str) -> bool:
-    node = ast.parse(condition, mode="eval").body
-    return isinstance(node, ast.Compare) and [type(op) for op in node.ops] == [ast.NotEq]
-
-
 @functools.cache
 def _code(text: str) -> CodeType:
     if not is_expression(text):

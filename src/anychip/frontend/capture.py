@@ -230,6 +230,7 @@ class _Graph:
                 lookups.rewrite(graph, self.faults)
                 assertions.guard(graph, self.faults)
             assertions.drop(graph, keep=self.faults.nodes())
+            dependent_sizes.guard_divisions(graph, self.faults)
             dependent_sizes.count_selections(graph, self.faults)
             dependent_sizes.limit(graph, self.faults)
 

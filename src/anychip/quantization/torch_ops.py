@@ -38,7 +38,12 @@ def function_of(op: Op) -> Callable[..., Any]:
         return lambda: value
     space, packet, overload, *_ = *name.split("."), "default", "default"
     found = getattr(getattr(getattr(torch.ops, space), packet, None), overload, None)
-    if found is None or op.has_blocks or op.callee:
+    if op.has_blocks:
+        raise CompileError(
+            f"A model that has a branch or a loop cannot be quantized. There is one {op.origin}.\n"
+            "Compile it without quantize=, or quantize the part before that step as a model of its own."
+        )
+    if found is None or op.callee:
         raise CompileError(f"Cannot simulate {name} {op.origin}. Write that step with other ops.")
     return partial(_call, found)
 

@@ -137,3 +137,57 @@ def test_suppression_is_greedy_across_tiles():
         boxes, scores, groups = given(count)
         chosen = (scores := scores + shift) > -1
         assert model(boxes, scores, groups).tolist() == greedy(boxes[chosen], scores[chosen], groups[chosen], 0.31)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (lambda x: x * 2 if x.shape == (24, 24) else x + 0, (24, 24)),
+        (lambda x: x.clamp(max=5) if x.shape[0] % 4 == 0 else x + 0, (8, 6)),
+        (lambda x: x * 2 if x.shape[0] // 3 == 1 and x.shape[1] == 9 else x + 0, (3, 9)),
+    ],
+)
+def test_a_size_that_the_model_asks_about_stays_refused(function, shape):
+    with pytest.raises(anychip.InputError, match="where"):
+        loaded(function, randn(7, 6), axes=[(0, 1)])(torch.ones(shape))
+
+
+def test_a_fixed_bound_after_a_batch_axis():
+    module = Lambda(lambda x, linear: (linear(x[:, :10]), x[:, -10:] * 2), linear=nn.Linear(4, 4))
+    assert_agrees(module, (randn(2, 6, 4),), None, dynamic((1,)), [(randn(2, n, 4),) for n in (2, 10, 11, 50)])
+
+
+@pytest.mark.parametrize(
+    ("function", "selected"),
+    [
+        (lambda x: x[(x[:, 0] > 0).nonzero().squeeze()].mean(0), 1),
+        (lambda x: x[x[:, 0] > 0].squeeze(0).sum(0), 1),
+        (lambda x: x * (12 // x[x[:, 0] > 0].shape[0]), 0),
+        (lambda x: x * (12 % x[x[:, 0] > 0].shape[0]), 0),
+        (lambda x: x * (1 / x[x[:, 0] > 0].shape[0]), 0),
+    ],
+)
+def test_a_count_that_the_trace_does_not_cover_is_an_error(function, selected):
+    def given(count):
+        return randn(6, 8).abs() * torch.where(torch.arange(6) < count, 1, -1)[:, None]
+
+    model, x = loaded(function, given(3)), given(5)
+    assert_same(model(x), function(x))
+    with pytest.raises(anychip.InputError):
+        model(given(selected))
+
+
+def test_pytorchs_own_questions_about_a_selection_get_answers():
+    def run(x):
+        kept = x[x[:, 0] > -1]
+        return kept.logsumexp(0), torch.nn.functional.scaled_dot_product_attention(x[None], kept[None], kept[None])
+
+    assert_agrees(Lambda(run), (randn(16, 8),), other_args=[(randn(16, 8),)])
+
+
+def test_a_loop_converges_in_16_bits():
+    def run(x):
+        return torch.while_loop(lambda y: (y * y - x).abs().max() > 1e-2, lambda y: ((y + x / y) / 2,), (x.clone(),))[0]
+
+    x = torch.rand(8) + 1
+    torch.testing.assert_close(loaded(run, x, dtype="f16")(x).float(), x.sqrt(), atol=1e-2, rtol=0)

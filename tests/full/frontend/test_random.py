@@ -84,3 +84,18 @@ def test_a_bad_seed_is_refused(artifact, seed):
 def test_parameters_that_pytorch_refuses_are_errors(artifact):
     with pytest.raises(anychip.InputError):
         anychip.load(artifact, "cpu")(-torch.ones(5))
+
+
+def test_methods_share_the_generator():
+    class Noisy(torch.nn.Module):
+        def forward(self, x):
+            return x + torch.rand(2)
+
+        def other(self, x):
+            return x + torch.rand(2)
+
+    x = torch.zeros(2)
+    model = anychip.load(anychip.compile(Noisy(), (x,), methods={"other": (x,)}, targets=CPU), seed=3)
+    both = model(x), model(x)
+    model.reset()
+    assert_same((model.other(x), model(x)), both)

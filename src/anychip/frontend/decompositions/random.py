@@ -154,4 +154,4 @@ def multinomial(weights: Tensor, count: int, replacement: bool = False) -> Tenso
         points = _unit([*weights.shape[:-1], count], torch.float32) * edges[..., -1:]
         return torch.searchsorted(edges, points, right=True)
     race = weights / _exponential(_draw(weights.shape)[0], torch.float32)
-    return race.argmax(-1, keepdim=True) if count == 1 else race.topk(count).indices
+    return race.argmax(-1, keepdim=True) if count == 1 else race.sort(descending=True, stable=True).indices[..., :count]

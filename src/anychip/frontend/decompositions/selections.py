@@ -1,14 +1,15 @@
 """Ops whose results' shapes depend on values. Export writes each with `nonzero`, or with a size from `item`."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from anychip.frontend.decompositions.axes import is_empty, is_static, take
-from anychip.frontend.decompositions.registry import Unsupported, at_export, aten
+from anychip.frontend.decompositions.registry import Unsupported, at_export, aten, core_decompositions
 
 Indices = Sequence[Tensor | None]
 
@@ -75,6 +76,18 @@ def _never_empty(x: Tensor, axis: int) -> Tensor:
 
 def _running_places(mask: Tensor) -> Tensor:
     return (mask.reshape(-1).cumsum(0).reshape(mask.shape) - 1) * mask
+
+
+def _squeeze(op: Any, x: Tensor, axes: Any = None) -> Any:
+    """Export keeps an axis whose size depends on values, which is right only if that is not 1."""
+    for axis in range(x.ndim) if axes is None or not x.ndim else [axes] if isinstance(axes, int) else axes:
+        if free_unbacked_symbols(size := x.shape[axis]) and not statically_known_true(size == 1):
+            torch._check(size != 1)
+    return core_decompositions()[op](x, *[axes] * (axes is not None)) if op in core_decompositions() else NotImplemented
+
+
+for _op in (aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims):
+    at_export(_op)(partial(_squeeze, _op))
 
 
 def _as_size(number: Tensor) -> Any:

@@ -19,7 +19,7 @@ from anychip.frontend.decompositions import decomposition_table
 from anychip.frontend.exporting import control_flow, custom_ops, packed_sequences, recurrent, substitutes
 from anychip.frontend.exporting.examples import Examples
 from anychip.frontend.exporting.idioms import IdiomMode
-from anychip.frontend.fx import origins
+from anychip.frontend.fx import origins, questions
 from anychip.frontend.precision.autocast import Autocast
 from anychip.frontend.state.counters import following
 from anychip.frontend.state.snapshot import Snapshot
@@ -51,6 +51,7 @@ def export(
         for mode in (_explained(module), torch.no_grad(), fx.traceback.preserve_node_meta(), origins.LineRecorder()):
             modes.enter_context(mode)
         with (
+            questions.watching(is_first_trace=True),
             IdiomMode(),
             recurrent.RecurrentMode(),
             packed_sequences.tracing(),
@@ -71,7 +72,7 @@ def decompose(exported: ExportedProgram, more: Mapping[str, Callable[..., Any]])
     """A new program, free of mutation, in the ops that lower correctly. `more` has rules for ops by their names."""
     ops = {custom_ops.named(name) for name in more}
     while True:
-        with _explained(exported.graph_module):
+        with _explained(exported.graph_module), questions.watching(is_first_trace=False):
             table = decomposition_table() | recurrent.DECOMPOSITIONS | {op: more[op.name()] for op in ops}
             decomposed: ExportedProgram = exported.run_decompositions(table)
         # Once an op has been defined twice, PyTorch may trace it as another object than `torch.ops` gives.

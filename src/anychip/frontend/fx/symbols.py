@@ -9,15 +9,15 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
-from torch.utils._sympy.functions import Mod
+from torch.utils._sympy.functions import Max, Min, Mod
 from torch.utils._sympy.printers import PythonPrinter
 
 from anychip.core import sizes
 from anychip.core.program import Dim, Symbol
 from anychip.errors import CompileError
+from anychip.frontend.fx import questions
 
 UNKNOWN = "_unknown"
-_TYPICAL = 257
 
 
 class _Printer(PythonPrinter):
@@ -46,9 +46,7 @@ def assume_typical(values: Any) -> None:
     for size in (size for x in tensors for size in x.shape if isinstance(size, torch.SymInt)):
         environment = size.node.shape_env
         for symbol in free_unbacked_symbols(size):
-            bounds = environment.var_to_range[symbol]
-            typical = sympy.Integer(max(bounds.lower, min(bounds.upper, _TYPICAL)))
-            environment.real_tensor_prop_unbacked_vals.setdefault(symbol, typical)
+            environment.real_tensor_prop_unbacked_vals.setdefault(symbol, questions.typical(environment, symbol))
 
 
 class Symbols:
@@ -59,6 +57,7 @@ class Symbols:
         self._atoms: dict[Any, str] = {}
         self._conditions: list[Any] = []
         self._ranges: dict[str, Symbol] = {}
+        self._clippings: set[str] = set()
         axes = [
             (expression_of(size), names[position].get(axis) if names else None)
             for position, tensor in enumerate(inputs)
@@ -72,6 +71,7 @@ class Symbols:
                 self._name(symbol, next(f"s{n}" for n in range(1 << 20) if f"s{n}" not in self._ranges), exported)
         every: list[Any] = [size for tensor in inputs for size in tensor.shape]
         environment = next((size.node.shape_env for size in every if isinstance(size, torch.SymInt)), None)
+        self._asked = questions.asked_by_model(environment) if environment else None
         self._replacements = environment.replacements if environment else {}
         self._replace = environment.replace if environment else sympy.sympify
         if environment is not None:
@@ -99,6 +99,17 @@ class Symbols:
         """The name of a size that tracing has since fixed at the example's."""
         fixed = (name for symbol, name in self._renamed.items() if self._replacements.get(symbol, symbol).is_Integer)
         return next(map(str, fixed), None)
+
+    def is_doubtful(self, condition: str) -> bool:
+        """Whether a condition may be there only for strides: it is about a size of 0 or 1, or a clipped slice.
+
+        One that has a symbol that the model's own Python asked about never is.
+        """
+        if self._asked is None:
+            return False
+        asked = {str(self._renamed[symbol]) for symbol in self._asked if symbol in self._renamed}
+        is_clipping = condition in self._clippings
+        return (is_clipping or condition.endswith((" != 0", " != 1"))) and asked.isdisjoint(sizes.symbols_in(condition))
 
     def require(self, condition: Any) -> None:
         self._conditions.append(condition)
@@ -164,7 +175,15 @@ class Symbols:
                     " cannot be checked when it is called. Make those sizes static."
                 )
             conditions += map(self.text, _apart(condition))
+            if isinstance(condition, sympy.Eq | sympy.Ne) and _is_whole_slice(condition):
+                self._clippings.add(self.text(condition))
         return tuple(ranges.values()), tuple(_unique(conditions))
+
+
+def _is_whole_slice(condition: Any) -> bool:
+    """Whether it compares a size with that size clipped, as tracing does to see if a slice is contiguous."""
+    symbols = condition.free_symbols
+    return bool(condition.has(Min, Max)) and len(symbols) == 1 and all(x.free_symbols for x in condition.args)
 
 
 def _apart(condition: Any) -> list[Any]:

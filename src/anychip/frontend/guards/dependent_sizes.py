@@ -6,7 +6,7 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from anychip.frontend.fx import origins
 from anychip.frontend.fx.editing import Editor, value_of
@@ -17,6 +17,7 @@ from anychip.frontend.guards.faults import Faults
 
 aten = torch.ops.aten
 
+_DIVISIONS = (operator.floordiv, operator.mod, operator.truediv)
 _MAX_ELEMENTS = 1 << 36  # far beyond any memory, and far from where a count of bytes would overflow
 
 
@@ -57,6 +58,17 @@ def limit(graph: fx.Graph, faults: Faults) -> None:
             faults.stop_unless(message, edit, edit(operator.ge, size, 0))
             faults.stop_unless(message, edit, edit(operator.le, size, room))
             room = edit(operator.floordiv, room, edit(torch.sym_max, size, 1))
+
+
+def guard_divisions(graph: fx.Graph, faults: Faults) -> None:
+    """Stop a call before the host divides by such a number that is zero, where the processor would trap."""
+    for node in list(graph.nodes):
+        if node.target in _DIVISIONS and isinstance(divisor := node.args[1], fx.Node):
+            value = value_of(divisor)
+            if free_unbacked_symbols(value) and not statically_known_true(value > 0):
+                edit = Editor(node)
+                holds = edit(operator.ne, divisor, value.node.pytype(0))
+                faults.stop_unless(f"A number is divided by zero {origins.of_node(node)}", edit, holds)
 
 
 def reserve_stop(graph: fx.Graph, faults: Faults) -> str | None:

@@ -120,7 +120,7 @@ def _widen_region(
     results = _wide_results(region, narrow)
     with fake_mode(region.graph):
         region.meta["val"] = tuple(x.float() if n in results else x for n, x in enumerate(value_of(region)))
-    return {item for item in region.users if item.args[1] in results and _retype(item, narrow)}
+    return {item for item in list(region.users) if item.args[1] in results and _retype(item, narrow)}
 
 
 def _retype(node: fx.Node, narrow: torch.dtype) -> bool:

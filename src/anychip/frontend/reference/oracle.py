@@ -297,11 +297,11 @@ class Oracle:
             self._signature = self._workloads.signature = replace(self._signature, symbols=narrowed)
 
     def _admit_misread_sizes(self, typical: Sizes) -> list[Sizes]:
-        """Drop each condition that two sizes differ, if the graph is right where they do not. Returns those places.
+        """Drop each doubtful condition, if the graph is right where it does not hold. Returns those places.
 
-        Export mostly asks that to work out strides, as it does of an inner axis that a small image shrinks to 1.
+        Export makes those as it works out strides, such as that no inner axis of a small image shrinks to 1.
         """
-        doubtful = [each for each in self._signature.conditions if sizes.is_inequation(each)]
+        doubtful = list(filter(self._captured.symbols.is_doubtful, self._signature.conditions))
         signature, tried = self._signature, list[tuple[Sizes, bool | None]]()
         sure = tuple(each for each in signature.conditions if each not in doubtful)
         self._workloads.signature = replace(signature, conditions=sure)
@@ -312,7 +312,7 @@ class Oracle:
 
         def is_needless(condition: str) -> bool:
             verdicts = {holds for values, holds in tried if not sizes.holds(condition, values)}
-            return condition in doubtful and True in verdicts and False not in verdicts
+            return condition in doubtful and verdicts == {True}
 
         kept = tuple(itertools.filterfalse(is_needless, signature.conditions))
         self._signature = self._workloads.signature = replace(signature, conditions=kept)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from anychip.artifact.reference import Answer, ReferenceCall, Turn
 from anychip.core.dtypes import NUMPY, Array, to_numpy
 from anychip.core.methods import alternations
+from anychip.core.philox import GENERATOR
 from anychip.core.program import Signature
 from anychip.core.records import replace
 from anychip.core.tolerances import SIXTEEN_BITS, difference, tolerance_for
@@ -59,6 +60,7 @@ class TurnReference:
         if not self.has_weights:
             module, sources = with_seeded_weights(list(captures.values()))
         self._sources, held = dict(zip(captures, sources, strict=True)), dict(named_tensors(module))
+        held[GENERATOR] = torch.zeros(2, dtype=torch.int64)
         dtypes = {
             key: each.program.weights[key].dtype for each in captures.values() for key in each.program.signature.state
         }

@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from anychip import compiler, loading
 from anychip.artifact import Artifact
 from anychip.core.dtypes import to_torch, torch_dtype
+from anychip.core.philox import GENERATOR
 from anychip.errors import AnychipError, CompileError, DeviceError, InputError
 from anychip.integrations.torch_compile.graphs import Graph, name_of
 from anychip.integrations.torch_compile.results import Results, storage_of
@@ -152,6 +153,8 @@ class CompiledGraph:
             keep_example=True,  # the artifact is never saved
         )
         signature = artifact.main.signature
+        if GENERATOR in signature.state:
+            raise CompileError("It draws random numbers, which would no longer follow torch.manual_seed.")
         if self._thaw([n for n in self._frozen if name_of(n) in signature.state]):
             return
         self._results.check([torch_dtype(spec.dtype) for spec in signature.outputs])

@@ -46,6 +46,9 @@ def _reshape(data: Value, given: Value | list[int], *, context: Context, allowze
 
 @op("Squeeze", known=("axes",))
 def _squeeze(x: Tensor, axes: Any = None) -> Tensor:
+    for size in (x.shape[axis] for axis in np.ravel(axes or []).tolist()):
+        if isinstance(size, torch.SymInt) and free_unbacked_symbols(size):
+            torch._check(size == 1)
     return x.squeeze() if axes is None else x.squeeze(axes)
 
 
