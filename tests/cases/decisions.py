@@ -1,4 +1,4 @@
-"""Branches, loops, and shapes that depend on values. Among the inputs are some that select nothing, one row, and all."""
+"""Branches, loops, and shapes that depend on values. Some inputs select nothing, some one row, and some all."""
 
 import torch
 import torch.nn.functional as F

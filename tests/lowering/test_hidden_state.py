@@ -143,23 +143,6 @@ def test_state_cannot_follow_a_dynamic_size():
         loaded(none_for_zeros(), torch.randn(3, 4), dynamic_shapes=({0: DYNAMIC},))
 
 
-class AlwaysDropping(nn.Dropout):
-    def train(self, mode=True):
-        return self
-
-
-def left_on():
-    module = nn.Sequential(nn.Linear(4, 4), nn.Dropout()).eval()
-    module[1].train()
-    return module
-
-
-@pytest.mark.parametrize("make", [left_on, lambda: nn.Sequential(nn.Linear(4, 4), AlwaysDropping())])
-def test_a_dropout_that_is_left_on_is_refused(make):
-    with pytest.raises(anychip.CompileError, match="random numbers in 1"):
-        loaded(make(), torch.randn(3, 4))
-
-
 @pytest.mark.parametrize("source", [lambda x: x > 0, lambda x: (x * 9).long(), lambda x: x[0], lambda x: x[:1].half()])
 def test_a_copy_into_a_buffer_keeps_its_type_and_shape(source):
     class Keeps(nn.Module):

@@ -32,7 +32,7 @@ def test_data_dependent_control_flow_names_the_module_and_the_line():
     with pytest.raises(anychip.CompileError) as caught:
         anychip.compile(nn.Sequential(nn.ReLU(), Branching()), (randn(3),), targets=[CPU])
     line = Branching.forward.__code__.co_firstlineno + 1
-    assert f"in 1 ({__file__}:{line})" in str(caught.value) and "torch.where" in str(caught.value)
+    assert f"in 1 ({__file__}:{line})" in str(caught.value) and "y = torch.cond(" in str(caught.value)
     assert len(str(caught.value).splitlines()) <= 3
 
 
@@ -44,7 +44,7 @@ def test_data_dependent_control_flow_names_the_module_and_the_line():
         (nn.ReLU(), {"args": (randn(2),), "dynamic_shapes": {"x": {0: DYNAMIC}}}, "the inputs there are input"),
         (nn.ReLU(), {"args": (randn(2),), "dynamic_shapes": ({3: DYNAMIC},)}, r"has shape \[2\]"),
         (nn.Linear(3, 3), {"args": (randn(2),)}, "torch.export failed"),
-        (Lambda(lambda x: x + torch.rand_like(x)), {"args": (randn(2),)}, "random"),
+        (Lambda(lambda x: torch.poisson(x.abs())), {"args": (randn(2),)}, "random"),
         (Lambda(lambda x: x * 2), {"args": (randn(2).double(),), "targets": "vulkan"}, "no f64 arithmetic"),
         (len, {}, "Cannot compile a builtin_function_or_method"),
         ("missing.py:make", {}, "There is no file missing.py"),

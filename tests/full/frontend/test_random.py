@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers.harness import CPU, Lambda, assert_same, dynamic
+from torch import nn
 from torch._higher_order_ops import scan
 
 import anychip
@@ -87,7 +88,7 @@ def test_parameters_that_pytorch_refuses_are_errors(artifact):
 
 
 def test_methods_share_the_generator():
-    class Noisy(torch.nn.Module):
+    class Noisy(nn.Module):
         def forward(self, x):
             return x + torch.rand(2)
 
@@ -99,3 +100,16 @@ def test_methods_share_the_generator():
     both = model(x), model(x)
     model.reset()
     assert_same((model.other(x), model(x)), both)
+
+
+class AlwaysDropping(nn.Dropout):
+    def train(self, mode=True):
+        return self
+
+
+@pytest.mark.parametrize("kind", [nn.Dropout, AlwaysDropping])
+def test_a_dropout_that_is_left_on_drops(kind):
+    module = nn.Sequential(nn.ReLU(), kind()).eval()
+    module[1].train()
+    found = anychip.load(anychip.compile(module, (torch.rand(1000),), targets=CPU), seed=0)(torch.ones(1000))
+    assert found.unique().tolist() == [0, 2] and found.mean() == pytest.approx(1, abs=0.1)

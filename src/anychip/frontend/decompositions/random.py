@@ -102,8 +102,8 @@ def randn(shape: Sequence[int], *, dtype: Any = None) -> Tensor:
 
 @_sampler("randint", "randint.low", "randint.generator", "randint.low_generator")
 def randint(*operands: Any, dtype: Any = None) -> Tensor:
-    low, high, shape = operands if len(operands) == 3 else (0, *operands)
-    return (_integers(shape) % (high - low) + low).to(dtype or torch.int64)
+    low, high = operands[:2] if len(operands) == 3 else (0, operands[0])
+    return torch.add(_integers(operands[-1]) % (high - low), low).to(dtype or torch.int64)
 
 
 _sampler("rand_like")(lambda x, dtype=None: rand(x.shape, dtype=dtype or x.dtype))

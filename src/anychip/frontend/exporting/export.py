@@ -32,13 +32,10 @@ _BY_VALUES = (
     DataDependentOutputException,
     DynamicOutputShapeException,
 )
-_WITH_COND = """\
-A compiled model cannot run Python on them. For an `if`, write
-
-    y = torch.cond(condition, lambda x: ..., lambda x: ..., (x,))
-
-where the first function is for a true condition, and both give tensors of the same types. For a `while`, use
-torch.while_loop. If the condition always holds, say so with torch._check(condition)."""
+_WITH_COND = (
+    "For an `if`, write y = torch.cond(condition, lambda x: if_true(x), lambda x: if_false(x), (x,)).\n"
+    "For a `while`, use torch.while_loop. If the condition always holds, say so with torch._check(condition)."
+)
 
 
 def export(

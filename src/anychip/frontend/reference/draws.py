@@ -47,6 +47,8 @@ class SameDraws(TorchDispatchMode):
             return drawn
         if (sample := SAMPLERS.get(_FUNCTIONAL.get(func, func))) is None:
             return func(*args, **kwargs or {})
+        if func is aten.bernoulli_.float and len(args) == 1:  # the dispatcher leaves out a default
+            args = *args, 0.5
         with self:
             result = sample(*args, **kwargs or {})
         return args[0].copy_(result) if func in _FUNCTIONAL else result
