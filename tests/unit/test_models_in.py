@@ -6,10 +6,11 @@ import pytest
 import torch
 import transformers as hf
 from cases.families import sizes
-from helpers.harness import CPU, DYNAMIC, Lambda
+from helpers.harness import CPU, DYNAMIC, Lambda, without_code
 from torch import nn, randn
 
 import anychip
+from anychip.core.sizes import holds
 from anychip.models.huggingface.inputs import invent
 
 
@@ -68,3 +69,17 @@ def test_inputs_are_inferred_for_unlimited_text_video_and_spectrograms(make, sha
     model = make()
     (example,) = invent(model, inspect.signature(model.forward).parameters).values()
     assert example.shape == shape and model(example).last_hidden_state.isfinite().all()
+
+
+def test_a_size_is_not_taken_for_one_of_exports_that_has_its_name():
+    """Export calls this width s0, which is our name for the height."""
+
+    class Halves(nn.Module):
+        def forward(self, x):
+            return x.unflatten(2, (2, -1))
+
+    axes = ({2: DYNAMIC, 3: torch.export.Dim("width")},)
+    signature = without_code(Halves(), (randn(2, 3, 8, 5),), None, axes).main.signature
+    assert signature.inputs[0].shape[2:] == ("s0", "width")
+    for height, width in [(6, 7), (7, 6)]:
+        assert all(holds(each, {"s0": height, "width": width}) for each in signature.conditions) == (height == 6)

@@ -20,6 +20,10 @@ from anychip.frontend.fx import questions
 UNKNOWN = "_unknown"
 
 
+class _Name(sympy.Symbol):  # type: ignore[misc]
+    """One of our names for a size. It never equals a symbol of export's, which may be called s0 too."""
+
+
 class _Printer(PythonPrinter):
     def _print_Pow(self, expression: Any) -> str:
         base, exponent = expression.args
@@ -81,7 +85,7 @@ class Symbols:
         self._conditions = [each for each in self._conditions if not _not_one(each) <= self._renamed.keys()]
 
     def _name(self, symbol: Any, name: str, exported: ExportedProgram) -> None:
-        new = sympy.Symbol(name, integer=True, positive=True)
+        new = _Name(name, integer=True, positive=True)
         if self._renamed.setdefault(symbol, new) != new:  # the model ties two axes that were named apart
             return
         bounds = exported.range_constraints.get(symbol)
