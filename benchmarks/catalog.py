@@ -28,6 +28,7 @@ BENCHMARKS = {
     "wide-cpu": wide.CPU,
     "cpu": cpu.FLOAT,
     "cpu-int8": cpu.INT8,
+    "lstm-cpu": recurrent.CPU,
     "footprint": footprint.BENCHMARK,
     "endurance": endurance.BENCHMARK,
     "compiling": compiling.BENCHMARK,
@@ -42,7 +43,7 @@ BENCHMARKS = {
     "vulkan": vulkan.BENCHMARK,
 }
 # These have no published results, and so no table in the manual.
-RUNNABLE = BENCHMARKS | {"lstm-cpu": recurrent.CPU, "lstm-gpu": recurrent.GPU, "lstm-gpu-f32": recurrent.GPU_F32}
+RUNNABLE = BENCHMARKS | {"lstm-gpu": recurrent.GPU, "lstm-gpu-f32": recurrent.GPU_F32}
 
 
 def run_case(name: str, options: argparse.Namespace, checkouts: dict[str, Checkout], case: str) -> dict[str, dict]:

@@ -29,7 +29,7 @@ def branches():
 
     def run(x, linear):
         def inner(x):
-            y = linear(x).relu() + torch.tensor([1.0, 2.0] * (WIDTH // 2))
+            y = linear(x).relu() + torch.tensor([1.0, 2.0] * (WIDTH // 2), dtype=x.dtype)
             return torch.cond(x[:, 0].min() > 0, torch.sin, torch.cos, (y,))
 
         return torch.cond(x[0, 0] > 0, inner, lambda x: torch.cat([x, x * 2]), (x,))

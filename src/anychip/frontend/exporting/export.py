@@ -2,6 +2,7 @@
 
 import io
 import logging
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._dynamo.exc import UncapturedHigherOrderOpError
+from torch._dynamo.exc import TorchRuntimeError, UncapturedHigherOrderOpError
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound
@@ -97,16 +98,9 @@ def _explained(module: nn.Module) -> Iterator[None]:
         ) from error
     except Exception as error:
         lines = [line.strip()[:300] for line in str(error).splitlines() if line.strip()]
-        if isinstance(error, UncapturedHigherOrderOpError):
-            cause, hints = lines[min(1, len(lines) - 1)], [line for line in lines if line.startswith("Hint:")]
+        if cause := _fault_of_body(error):
             raise CompileError(
-                f"PyTorch cannot trace the body of a branch or a loop {origins.of_error(error, module)}: {cause}.\n"
-                + "".join(hints[:1]).removeprefix("Hint: ")
-            ) from error
-        if "might be aliasing the input" in str(error):
-            raise CompileError(
-                "PyTorch does not let the body of a branch or a loop return its input, or a view of that.\n"
-                "Return a clone()."
+                f"PyTorch cannot trace the body of a branch or a loop {origins.of_error(error, module)}: {cause}"
             ) from error
         about_shapes = "onstraint" in str(error) or "dynamic_shapes" in str(error)
         way_out = (
@@ -120,3 +114,15 @@ def _explained(module: nn.Module) -> Iterator[None]:
         logger.setLevel(level)
         if chatter.getvalue():
             log.debug("%s", chatter.getvalue())
+
+
+def _fault_of_body(error: Exception) -> str | None:
+    """What is wrong with a body and a way out, from Dynamo's long report."""
+    report = str(error)
+    if "might be aliasing the input" in report or "do not support aliasing" in report:
+        return "it returns one of its operands, or two of those share memory.\nPass or return a clone()."
+    if isinstance(error, TorchRuntimeError) and (found := re.search(r"got \w+\(.(.*).\)", report)):
+        return f"{found[1][:300]}\nUnder dtype=, give the tensors that a body makes the dtype of its operands."
+    if isinstance(error, UncapturedHigherOrderOpError) and (found := re.search(r"Explanation: (.*)", report)):
+        return f"{found[1][:300]}\nWrite the body with tensor ops alone."
+    return None
