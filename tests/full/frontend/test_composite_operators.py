@@ -83,7 +83,7 @@ def test_linear_systems():
 @pytest.mark.parametrize(
     ("function", "words"),
     [
-        (lambda x: x.repeat_interleave(x.long()), "output_size"),
+        (lambda x: x.repeat(2, 1).mT[x > 0].unique(dim=1), "slices of a dynamic size"),
         (lambda x: x.repeat(22).diag().inverse(), "up to 64 rows"),
     ],
 )

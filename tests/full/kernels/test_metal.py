@@ -44,13 +44,14 @@ def _heavy_inputs(rows, keys, special):
     norm=lambda: nn.LayerNorm(136),
     convolution=lambda: nn.Conv2d(16, 32, 3, 1, 1),
     depthwise=lambda: nn.Conv2d(16, 16, 3, groups=16),
+    gru=lambda: nn.GRU(5, 12),
 )
-def heavy_ops(x, image, q, k, v, mask, linear, norm, convolution, depthwise):
+def heavy_ops(x, image, q, k, v, mask, linear, norm, convolution, depthwise, gru):
     """One of each, also those that have no shader of their own. Some rows of the mask hide every key."""
     hidden = torch.zeros(mask.shape).masked_fill(~mask, -math.inf)
     attended = F.scaled_dot_product_attention(q, k, v, mask), (q @ k.mT / 3 + hidden).softmax(-1) @ v
     images = convolution(image).relu(), depthwise(image), F.max_pool2d(image, 2)
-    return linear(x).relu(), norm(x), attended, images, (q + 1) @ v.mT
+    return linear(x).relu(), norm(x), attended, images, (q + 1) @ v.mT, gru(x[:, :5])
 
 
 @operators.case(inputs=lambda: (operators.with_nans(40, 7), *operators.grid(operators.EDGES)()), cases=CASES)

@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, P
 
 from anychip.errors import AnychipError, CompileError
 from anychip.frontend.decompositions import decomposition_table
+from anychip.frontend.decompositions.registry import Unsupported
 from anychip.frontend.exporting import control_flow, custom_ops, packed_sequences, recurrent, substitutes
 from anychip.frontend.exporting.examples import Examples
 from anychip.frontend.exporting.idioms import IdiomMode
@@ -92,6 +93,9 @@ def _explained(module: nn.Module) -> Iterator[None]:
             yield
     except AnychipError:
         raise
+    except Unsupported as error:
+        cause = str(error).partition("\n\nWhile executing")[0]
+        raise CompileError(f"Cannot compile an op of the model: it {cause}") from error
     except _BY_VALUES as error:
         raise CompileError(
             f"The model decides in Python by a tensor's values {origins.of_error(error, module)}.\n{_WITH_COND}"

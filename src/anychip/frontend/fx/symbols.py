@@ -105,7 +105,7 @@ class Symbols:
         return next(map(str, fixed), None)
 
     def is_doubtful(self, condition: str) -> bool:
-        """Whether a condition may be there only for strides: it is about a size of 0 or 1, or a clipped slice.
+        """Whether a condition may be there only for strides: that a size is not 1, or one about a clipped slice.
 
         One that has a symbol that the model's own Python asked about never is.
         """
@@ -113,7 +113,7 @@ class Symbols:
             return False
         asked = {str(self._renamed[symbol]) for symbol in self._asked if symbol in self._renamed}
         is_clipping = condition in self._clippings
-        return (is_clipping or condition.endswith((" != 0", " != 1"))) and asked.isdisjoint(sizes.symbols_in(condition))
+        return (is_clipping or condition.endswith(" != 1")) and asked.isdisjoint(sizes.symbols_in(condition))
 
     def require(self, condition: Any) -> None:
         self._conditions.append(condition)
@@ -179,15 +179,15 @@ class Symbols:
                     " cannot be checked when it is called. Make those sizes static."
                 )
             conditions += map(self.text, _apart(condition))
-            if isinstance(condition, sympy.Eq | sympy.Ne) and _is_whole_slice(condition):
-                self._clippings.add(self.text(condition))
+            self._clippings.update(self.text(part) for part in _apart(condition) if _is_about_slice(part))
         return tuple(ranges.values()), tuple(_unique(conditions))
 
 
-def _is_whole_slice(condition: Any) -> bool:
-    """Whether it compares a size with that size clipped, as tracing does to see if a slice is contiguous."""
-    symbols = condition.free_symbols
-    return bool(condition.has(Min, Max)) and len(symbols) == 1 and all(x.free_symbols for x in condition.args)
+def _is_about_slice(condition: Any) -> bool:
+    """Whether it says that a clipped slice is whole, is not whole, or is not empty."""
+    if not isinstance(condition, sympy.Eq | sympy.Ne) or not condition.has(Min, Max) or len(condition.free_symbols) > 1:
+        return False
+    return all(side.free_symbols for side in condition.args) or condition == sympy.Ne(condition.lhs, 0)
 
 
 def _apart(condition: Any) -> list[Any]:
