@@ -51,7 +51,7 @@ def test_a_side_that_is_not_taken_raises_no_fault():
         model(torch.arange(4.0), torch.tensor([-7]))
 
 
-@pytest.mark.parametrize("side", [-1, 2**17, 2**21, 2**32, 2**62])
+@pytest.mark.parametrize("side", [-1, 2**18, 2**21, 2**32, 2**62])
 def test_a_size_that_cannot_be_had_is_an_error_and_the_state_stays(side):
     def run(x, n, memory):
         memory.running_mean += 1
@@ -59,7 +59,7 @@ def test_a_size_that_cannot_be_had_is_an_error_and_the_state_stays(side):
 
     module = Lambda(run, memory=nn.BatchNorm1d(1))
     model = anychip.load(anychip.compile(module, (randn(1), torch.tensor(3)), targets=CPU))
-    with pytest.raises(anychip.DeviceError if side == 2**17 else anychip.InputError, match=r"values|memory"):
+    with pytest.raises(anychip.DeviceError if side == 2**18 else anychip.InputError, match=r"values|memory"):
         model(randn(1), torch.tensor(side))
     assert [x.tolist() for x in model(randn(1), torch.tensor(2))] == [[[1, 1], [2, 2]], [1]]
 

@@ -102,9 +102,9 @@ def _explained(module: nn.Module) -> Iterator[None]:
         ) from error
     except Exception as error:
         lines = [line.strip()[:300] for line in str(error).splitlines() if line.strip()]
-        if cause := _fault_of_body(error):
+        if fault := _fault_of_body(error):
             raise CompileError(
-                f"PyTorch cannot trace the body of a branch or a loop {origins.of_error(error, module)}: {cause}"
+                f"PyTorch cannot trace the body of a branch or a loop {origins.of_error(error, module)}: {fault}"
             ) from error
         about_shapes = "onstraint" in str(error) or "dynamic_shapes" in str(error)
         way_out = (
