@@ -231,8 +231,8 @@ class _Graph:
                 assertions.guard(graph, self.faults)
             assertions.drop(graph, keep=self.faults.nodes())
             dependent_sizes.guard_divisions(graph, self.faults)
-            dependent_sizes.count_selections(graph, self.faults)
             dependent_sizes.limit(graph, self.faults)
+            dependent_sizes.count_selections(graph, self.faults)
 
     def name(self, node: fx.Node) -> str:
         """The name of the tensor that a placeholder stands for."""

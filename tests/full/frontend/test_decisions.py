@@ -191,3 +191,15 @@ def test_a_loop_converges_in_16_bits():
 
     x = torch.rand(8) + 1
     torch.testing.assert_close(loaded(run, x, dtype="f16")(x).float(), x.sqrt(), atol=1e-2, rtol=0)
+
+
+def test_a_bound_after_a_mask_of_two_axes_is_not_clipped_to_another_axis():
+    mask = [[True, False], [True, True]]
+    module = Lambda(lambda x: x.permute(2, 3, 0, 1)[mask, :, :4].sum(0))
+    assert_agrees(module, (randn(6, 9, 2, 2),), None, dynamic((0, 1)), [(randn(3, 9, 2, 2),)])
+
+
+def test_a_list_of_places_is_limited_like_any_other_size():
+    model = loaded(lambda x, n: x.nonzero_static(size=n.item()), randn(4), torch.tensor(3))
+    with pytest.raises(anychip.InputError, match="too large"):
+        model(randn(4), torch.tensor(2**62))

@@ -5,6 +5,7 @@ import sys
 import traceback
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
@@ -58,16 +59,18 @@ class IdiomMode(TorchFunctionMode):
 def _clipped(x: Tensor, index: Any) -> Any:
     """The index, with slices' fixed bounds clipped to dynamic sizes. Export would assume the example's case."""
     parts = list(index) if isinstance(index, tuple) else [index]
+    if any(isinstance(p, list | np.ndarray) or getattr(p, "dtype", None) is torch.uint8 for p in parts):
+        return index  # that may be a mask, of any number of axes
     spans = [0 if p is None or p is ... or isinstance(p, bool) else p.ndim if _is_mask((p,)) else 1 for p in parts]
     axis = 0
     for position, part in enumerate(parts):
         if isinstance(part, slice) and axis < x.ndim and isinstance(size := x.shape[axis], torch.SymInt):
-            parts[position] = slice(clipped_bound(part.start, size), clipped_bound(part.stop, size), part.step)
+            parts[position] = slice(_clipped_bound(part.start, size), _clipped_bound(part.stop, size), part.step)
         axis += x.ndim - sum(spans) if part is ... else spans[position]
     return tuple(parts) if isinstance(index, tuple) else parts[0]
 
 
-def clipped_bound(bound: Any, size: Any) -> Any:
+def _clipped_bound(bound: Any, size: Any) -> Any:
     is_fixed = isinstance(bound, int) and abs(bound) < 2**31 - 1
     if not is_fixed or free_unbacked_symbols([size]) or statically_known_true(abs(bound) <= size):
         return bound

@@ -37,13 +37,16 @@ def count_selections(graph: fx.Graph, faults: Faults) -> None:
 
 
 def limit(graph: fx.Graph, faults: Faults) -> None:
-    """Stop a call before it makes a tensor whose size it took from a tensor, if that is negative or enormous."""
+    """Stop a call before it makes a tensor whose size it took from a tensor, if that is negative or enormous.
+
+    Call it before `count_selections`, whose counts need no limit.
+    """
     taken: set[Any] = set()
     checked: set[frozenset[Any]] = set()
     for node in list(graph.nodes):
         value = node.meta.get("val")
-        if isinstance(value, torch.SymInt) and not _is_count(node) and node.target is not aten.sym_size.int:
-            taken |= free_unbacked_symbols(value) if _gives_new_number(node) else set()
+        if isinstance(value, torch.SymInt) and _gives_new_number(node):
+            taken |= free_unbacked_symbols(value)
         if not taken or not isinstance(value, Tensor) or not taken & free_unbacked_symbols(value):
             continue
         dynamic = [size for size in value.shape if not isinstance(size, int)]
@@ -81,7 +84,3 @@ def reserve_stop(graph: fx.Graph, faults: Faults) -> str | None:
 
 def _gives_new_number(node: fx.Node) -> bool:
     return node.op == "placeholder" or node.target in (aten._local_scalar_dense.default, operator.getitem)
-
-
-def _is_count(node: fx.Node) -> bool:
-    return any(user.target is aten.nonzero_static.default for user in node.users)
