@@ -50,9 +50,11 @@ def watch(artifact, entry=None, work=None):
     """A list that gets each launch of an entry's kernels, by IREE or from a graph. `work` does it in their place."""
     entry, seen = entry or artifact.main, []
     plan = plan_section.read(artifact, entry, entry.module("cuda:sm_90"))
-    launches = {each.kernel.encode(): each for each in plan.commands if isinstance(each, Launch)}
+    launches = {each.kernel.encode(): each for each in plan.all_commands if isinstance(each, Launch)}
 
     def note(name, shape, arguments, replayed):
+        if name not in launches:  # a copy or a fill
+            return
         count = len((launch := launches[name]).buffers)
         widths = [ctypes.c_uint64] * count + [ctypes.c_uint32] * len(launch.constants)
         values = [width.from_address(arguments[n]).value for n, width in enumerate(widths)]

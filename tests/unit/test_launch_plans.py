@@ -119,7 +119,7 @@ class ArrayRecorder(Recorder):
     def __init__(self):
         self.bytes, self.used, self.graphs = np.full(1 << 20, 0xAB, np.uint8), 256, 0
 
-    def numbers(self, sizes):
+    def numbers(self, part, sizes):
         return [*range(SIZE), *sizes]
 
     def allocate(self, shape, dtype):

@@ -3,8 +3,11 @@
 Every size, offset, grid and constant is a *number*: a position among the results of the module's `numbers_function`,
 which computes them from the arguments' sizes with the same arithmetic as the module's own call.
 
+A call in which the host decides is split. Its `parts` come first, and the plan's own commands end it. Parts pass things
+on in variables: a *value* has 64 bits, and a buffer variable names a whole buffer.
+
 Each field has a wire name, which is fixed whatever it is called here. A field may be added, with a default. A new kind
-of command, such as a collective or a read on the host, needs a new `PLAN_VERSION`.
+of command, such as a collective, needs a new `PLAN_VERSION`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -21,7 +24,7 @@ Number = Count
 
 
 class Place(Struct, frozen=True):
-    """An address. Buffers are counted through the call's arguments, its allocations, and the module's globals."""
+    """An address. Buffers are counted through the arguments, the variables, the plan's allocations and the globals."""
 
     buffer: Count = field(name="buffer")
     offsets: tuple[Number, ...] = field(name="offsets", default=())  # in bytes, to be added up
@@ -62,6 +65,49 @@ class Result(Struct, frozen=True):
 
     place: Place = field(name="place")
     shape: tuple[Number, ...] | None = field(name="shape")  # `None` for an argument that is returned as it is
+
+
+class Read(Struct, frozen=True):
+    """Bytes that the host reads into a value, once a part's commands have ended."""
+
+    source: Place = field(name="source")
+    size: Annotated[int, Meta(ge=1, le=8)] = field(name="size")
+    value: Count = field(name="value")
+
+
+class Jump(Struct, frozen=True):
+    """A way out of a part. It sets its variables all at once."""
+
+    condition: Number | None = field(name="condition")  # it is taken unless this is 0
+    part: Count = field(name="part")  # one past the last is the plan's own commands
+    values: tuple[tuple[Count, Number], ...] = field(name="values")
+    buffers: tuple[tuple[Count, Count], ...] = field(name="buffers")  # a variable, and the buffer that it then names
+
+
+class Part(Struct, frozen=True):
+    """A straight line of commands, up to a decision. Its numbers are its own, and their function makes assertions."""
+
+    sizes: tuple[tuple[Count, Count], ...] = field(name="sizes")
+    values: tuple[Count, ...] = field(name="values")
+    numbers_function: str = field(name="numbers_function")
+    numbers: Count = field(name="numbers")
+    live: tuple[Count, ...] = field(name="live")  # the buffer variables that it or a later part needs from earlier ones
+    allocations: tuple[Number, ...] = field(name="allocations")
+    allocated: tuple[Count, ...] = field(name="allocated")  # their variables
+    commands: tuple[Command, ...] = field(name="commands")
+    reads: tuple[Read, ...] = field(name="reads")
+    jumps: tuple[Jump, ...] = field(name="jumps")  # the first that can be taken is, and the last has no condition
+
+    @property
+    def places(self) -> list[Place]:
+        passed = (Place(buffer) for jump in self.jumps for _, buffer in jump.buffers)
+        return [*places_of(self.commands), *(read.source for read in self.reads), *passed]
+
+    @property
+    def used_numbers(self) -> set[Number]:
+        found = {*self.allocations, *numbers_of(self.commands, self.places)}
+        found.update(jump.condition for jump in self.jumps if jump.condition is not None)
+        return found.union(number for jump in self.jumps for _, number in jump.values)
 
 
 class Kernel(Struct, frozen=True):
@@ -107,12 +153,12 @@ class Initializer(Struct, frozen=True):
 
     @property
     def places(self) -> list[Place]:
-        return [*self.globals, *_places(self.commands)]
+        return [*self.globals, *places_of(self.commands)]
 
     @property
     def used_numbers(self) -> set[Number]:
         sizes = (buffer.size for buffer in self.buffers if isinstance(buffer, Allocation))
-        return {*sizes, *_numbers(self.commands, self.places)}
+        return {*sizes, *numbers_of(self.commands, self.places)}
 
 
 class Standalone(Struct, frozen=True):
@@ -142,20 +188,28 @@ class LaunchPlan(Struct, frozen=True):
     kernels: dict[str, Kernel] = field(name="kernels", default_factory=dict)
     code_checksum: str = field(name="code_checksum", default="")  # of the module that it belongs to
     standalone: Standalone | None = field(name="standalone", default=None)
+    parts: tuple[Part, ...] = field(name="parts", default=())
+    variables: Count = field(name="variables", default=0)  # for buffers
+    values: tuple[Count, ...] = field(name="values", default=())  # what `numbers_function` takes after the sizes
+
+    @property
+    def all_commands(self) -> list[Command]:
+        parts: list[Part | LaunchPlan] = [*self.parts, self]
+        return [command for part in parts for command in part.commands]
 
     @property
     def places(self) -> list[Place]:
-        return [*(result.place for result in self.results), *_places(self.commands)]
+        return [*(result.place for result in self.results), *places_of(self.commands)]
 
     @property
     def used_numbers(self) -> set[Number]:
-        found = {*self.allocations, *_numbers(self.commands, self.places)}
+        found = {*self.allocations, *numbers_of(self.commands, self.places)}
         for result in self.results:
             found.update(result.shape or ())
         return found | ({self.standalone.workspace_size} if self.standalone else set())
 
 
-def _places(commands: Sequence[Command]) -> Iterator[Place]:
+def places_of(commands: Sequence[Command]) -> Iterator[Place]:
     for command in commands:
         if isinstance(command, Launch):
             yield from command.buffers
@@ -163,7 +217,7 @@ def _places(commands: Sequence[Command]) -> Iterator[Place]:
             yield from (command.source, command.target) if isinstance(command, Copy) else (command.target,)
 
 
-def _numbers(commands: Sequence[Command], places: Sequence[Place]) -> Iterator[Number]:
+def numbers_of(commands: Sequence[Command], places: Sequence[Place]) -> Iterator[Number]:
     yield from (number for place in places for number in place.offsets)
     for command in commands:
         if isinstance(command, Launch):

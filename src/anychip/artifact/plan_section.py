@@ -6,7 +6,7 @@ import msgspec
 
 from anychip.artifact import migrations
 from anychip.artifact.artifact import MODULE, PLAN, Artifact
-from anychip.artifact.launch_plan import PLAN_VERSION, Launch, LaunchPlan, Weight
+from anychip.artifact.launch_plan import PLAN_VERSION, Launch, LaunchPlan, Part, Weight
 from anychip.artifact.manifest import Entry, Module
 from anychip.artifact.storage import container
 from anychip.artifact.validation import require
@@ -42,7 +42,8 @@ def describe(artifact: Artifact, entry: Entry, module: Module) -> tuple[bool, st
     """Whether the module has a plan, and words for it or for why it has none."""
     if isinstance(plan := read(artifact, entry, module), str):
         return False, plan
-    return True, f"{len(plan.commands)} commands, with {len(plan.kernels)} kernels"
+    parts = f" in {count + 1} parts" if (count := sum(bool(part.commands) for part in plan.parts)) else ""
+    return True, f"{len(plan.all_commands)} commands{parts}, with {len(plan.kernels)} kernels"
 
 
 def _check(plan: LaunchPlan, entry: Entry, module: Module, code: container.Section | None) -> None:
@@ -52,15 +53,20 @@ def _check(plan: LaunchPlan, entry: Entry, module: Module, code: container.Secti
     ranks = [len(spec.shape) for spec in signature.inputs]
     ranks += [len(entry.program.weights[name].shape) for name in signature.state]
     require(plan.arguments == len(ranks) + module.workspace, "it takes other arguments")
-    require(all(n < len(ranks) and axis < ranks[n] for n, axis in plan.sizes), "it reads a missing size")
     results = len(signature.result_names) + bool(signature.faults) - signature.donated
     require(len(plan.results) == results, "it gives other results")
     returned = [result.place.buffer for result in plan.results if result.shape is None]
     require(max(returned, default=-1) < len(ranks), "a result has no shape")
-    buffers = plan.arguments + len(plan.allocations) + plan.globals
-    require(all(place.buffer < buffers for place in plan.places), "it uses a missing buffer")
-    require(max(plan.used_numbers, default=-1) < plan.numbers, "it uses a missing number")
-    commands = plan.commands
+    buffers = plan.arguments + plan.variables + len(plan.allocations) + plan.globals
+    parts: list[Part | LaunchPlan] = [*plan.parts, plan]
+    for part in parts:
+        require(all(n < len(ranks) and axis < ranks[n] for n, axis in part.sizes), "it reads a missing size")
+        require(all(place.buffer < buffers for place in part.places), "it uses a missing buffer")
+        require(max(part.used_numbers, default=-1) < part.numbers, "it uses a missing number")
+    for part in plan.parts:
+        require(bool(part.jumps) and part.jumps[-1].condition is None, "a part has no way out")
+        require(all(jump.part < len(parts) for jump in part.jumps), "it jumps to a missing part")
+    commands = plan.all_commands
     if plan.standalone:
         initializer, keys = plan.standalone.initializer, {binding.key for binding in module.bindings}
         commands += initializer.commands

@@ -105,7 +105,7 @@ _SUFFIXES = {VectorCode: "mlir", Ptx: "ptx", CodeObject: "s", ShaderCode: "mlir"
 OPS_FILE = "anychip-ops"
 # After one of these a size may depend on a tensor's values, and the size of the workspace is not known in advance.
 # Nor is it with a branch or a loop.
-_READ_BACKS = ("aten.item", "aten._local_scalar_dense")
+_READ_BACKS = ("aten.item", "aten._local_scalar_dense", "aten.Int.Tensor", "aten.Bool.Tensor", "aten.Float.Tensor")
 
 
 @dataclass(frozen=True)

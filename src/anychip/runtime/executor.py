@@ -1,6 +1,5 @@
 """One module, loaded on one device with its weights and its state."""
 
-import re
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,13 +11,13 @@ from anychip.artifact import Artifact, plan_section
 from anychip.artifact.manifest import Entry, Module
 from anychip.artifact.reference import ReferenceCall
 from anychip.core.dtypes import Array
-from anychip.core.program import STOP
 from anychip.errors import ArtifactError, DeviceError, InputError, MismatchError
 from anychip.runtime.device import Buffer, Device, DeviceLost, Executable, Timings
 from anychip.runtime.replay.methods import MethodReplayer
 from anychip.runtime.replay.planned import PlannedExecutable
 from anychip.runtime.replay.runner import Runner, repeatedly
 from anychip.runtime.state_store import StateStore
+from anychip.runtime.stops import raise_stop
 from anychip.runtime.weight_store import Weights
 from anychip.support import forks
 from anychip.support.progress import log
@@ -136,8 +135,7 @@ class Executor:
             try:
                 results, outputs = self.executable.call(operands, shapes, lambda found: wrap(found[:count]))
             except (RuntimeError, ValueError) as error:
-                if stop := re.search(rf"{STOP}(\d+)", str(error)):
-                    raise InputError(f"{signature.faults[int(stop[1])]}.") from None
+                raise_stop(error, signature)
                 raise
             end = count + len(signature.state)
             if signature.faults:

@@ -16,6 +16,7 @@ def test_case(name, vulkan):
     torch.manual_seed(0)
     case = decisions.CASES[name]()
     artifact = assert_agrees(case.module, case.args, None, case.dynamic_shapes, case.other_args, (CPU, "vulkan"))
+    assert not artifact.main.module("vulkan").no_plan
     assert ("vector.matmul" in kernels(artifact)) == hasattr(case.module, "linear")
 
 

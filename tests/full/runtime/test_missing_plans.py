@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from cases import control_flow
 from helpers.harness import CPU, Lambda, dynamic, without_code
 
 import anychip
@@ -26,15 +25,6 @@ def test_a_product_that_no_kernel_took(tmp_path, capsys):
     anychip.compile(Lambda(torch.matmul), (x, x + 1), targets=CUDA).save(path := tmp_path / "model.anychip")
     assert main(["inspect", str(path)]) == 0
     assert "no launch plan: no kernel of ours took one of its products" in capsys.readouterr().out
-
-
-def test_a_value_that_the_host_reads():
-    module = Lambda(lambda x, n: x + torch.arange(n.item()).sum())
-    assert "value on the host" in reason(anychip.compile(module, (torch.ones(4), torch.tensor(3)), targets=CUDA))
-
-
-def test_a_branch():
-    assert "branch or a loop" in reason(control_flow.build(control_flow.weights(), CUDA))
 
 
 @pytest.mark.parametrize(("target", "words"), [(CUDA, "plain path"), (CPU, "does not record")])

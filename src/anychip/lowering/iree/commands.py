@@ -15,7 +15,7 @@ ALLOCATIONS = ("stream.resource.alloca", "stream.resource.alloc")
 _ARITHMETIC = ("arith.", "affine.", "math.", "util.align", "util.global.load")
 _SAME = ("util.assume.int", "util.optimization_barrier", "stream.timepoint.await", "stream.resource.dealloca")
 _VIEWS = ("hal.buffer_view.", "hal.buffer.length", "hal.element_type", "hal.encoding_type", "stream.tensor.")
-_HARMLESS = (*_ARITHMETIC, *_SAME, *_VIEWS, *ALLOCATIONS, "stream.timepoint.", "stream.resource.subview")
+WITHOUT_EFFECT = (*_ARITHMETIC, *_SAME, *_VIEWS, "stream.timepoint.", "stream.resource.subview", "stream.resource.size")
 
 
 class NoPlan(Exception):
@@ -47,17 +47,23 @@ class CommandReader(ABC):
         self._code, self._scalars, self._captured = Code(), dict[Any, Scalar](), dict[Any, Any]()
         self.numbers: dict[str, int] = {}
         self.sizes: dict[tuple[int, int], None] = {}  # the axes of arguments that the new function takes
+        self.values: dict[int, None] = {}  # and the variables
 
     @abstractmethod
     def _origin(self, resource: Any) -> Place:
         """The place of a resource that is no view of another."""
 
+    def _variable(self, value: Any) -> Scalar:
+        """A scalar that no arithmetic gives."""
+        raise unknown(getattr(value.owner, "name", "an argument"))
+
     def function(self, name: str) -> str:
         """The new function, which gives the numbers."""
         types = ", ".join(["i64"] * len(self.numbers))
-        sizes = ", ".join(f"%size{n}_{axis}: index" for n, axis in self.sizes)
+        sizes = [f"%size{n}_{axis}: index" for n, axis in self.sizes]
+        taken = ", ".join([*sizes, *(f"%value{n}: i64" for n in self.values)])
         returned = f"util.return {', '.join(self.numbers)} : {types}" if types else "util.return"
-        return "\n".join([f"util.func public @{name}({sizes}) -> ({types}) {{", *self._code.top.lines, returned, "}"])
+        return "\n".join([f"util.func public @{name}({taken}) -> ({types}) {{", *self._code.top.lines, returned, "}"])
 
     def _read(self, op: Any) -> Iterator[Command]:
         """The commands of one of the function's own ops."""
@@ -71,7 +77,7 @@ class CommandReader(ABC):
             operands = [self._scalar(operand) for operand in op.operands]
             names, types = ", ".join(x.name for x in operands), ", ".join(x.type for x in operands)
             self._code.top.lines.append(f"util.call {op.attributes['callee']}({names}) : ({types}) -> ()")
-        elif not op.name.startswith(_HARMLESS):
+        elif not op.name.startswith((*WITHOUT_EFFECT, *ALLOCATIONS)):
             raise unknown(op.name)
 
     def _commands(self, parent: Any) -> Iterator[Command]:
@@ -87,7 +93,7 @@ class CommandReader(ABC):
             elif op.name == "stream.cmd.fill":
                 target, _, start, length, value = operands
                 yield Fill(self._place(target, start), self._number(length), self._pattern(value))
-            elif op.name != "stream.yield":
+            elif op.name not in ("stream.yield", "stream.cmd.flush"):
                 raise unknown(op.name)
 
     def _dispatch(self, op: Any) -> Launch:
@@ -130,6 +136,8 @@ class CommandReader(ABC):
         return self._position(self._scalar(value))
 
     def _position(self, scalar: Scalar) -> int:
+        if scalar.type.startswith("f"):
+            scalar = self._code.op("arith.bitcast", f"i{scalar.type[1:]}", scalar)
         if scalar.type != "i64":
             scalar = self._code.op("arith.index_cast" if scalar.type == "index" else "arith.extui", "i64", scalar)
         return self.numbers.setdefault(scalar.name, len(self.numbers))
@@ -150,5 +158,5 @@ class CommandReader(ABC):
                 operands = [self._scalar(operand, known) for operand in op.operands]
                 known[value] = self._code.op(name, str(value.type), *operands, attributes=f"{{{attributes}}}")
             else:
-                raise unknown(name)
+                known[value] = self._variable(value)
         return known[value]

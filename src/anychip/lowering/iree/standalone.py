@@ -36,9 +36,20 @@ def plan_of(module: Any, results: int, donated: int, compile_host: Callable[[str
         initializer = start.read([op for op in ops if op.name == "util.initializer"], list(call.globals))
     except NoPlan as reason:
         return str(reason)
-    functions = [call.function(plan.numbers_function), start.function(_NUMBERS), *start.constants]
+    functions = [*call.functions(), start.function(_NUMBERS), *map(_constant_function, start.constants)]
     functions += [op.get_asm(use_local_scope=True) for op in ops if _is_for_checks(op)]
-    return replace(plan, standalone=Standalone(compile_host("\n".join(functions)), initializer, workspace_size))
+    host = ir.Module.parse("\n".join(functions))
+    for name, value in start.constants.items():  # whose text may only name bytes that the module holds elsewhere
+        next(inside(ir.SymbolTable(host.operation)[name].operation)).attributes["value"] = value
+    return replace(plan, standalone=Standalone(compile_host(str(host)), initializer, workspace_size))
+
+
+def _constant_function(name: str) -> str:
+    return (
+        f"util.func public @{name}() -> !util.buffer {{\n"
+        '%bytes = util.buffer.constant : !util.buffer = ""\n'
+        "util.return %bytes : !util.buffer }"
+    )
 
 
 def _is_for_checks(op: Any) -> bool:
@@ -57,7 +68,7 @@ class _InitializerReader(CommandReader):
         self._buffers: list[Weight | Constant | Allocation] = []
         self._places: dict[Any, Place] = {}
         self._stored: dict[str, Place] = {}
-        self.constants: list[str] = []  # a function for each
+        self.constants: dict[str, Any] = {}  # by the functions that are to give them
 
     def read(self, initializers: list[Any], wanted: list[str]) -> Initializer:
         commands: list[Command] = []
@@ -106,10 +117,5 @@ class _InitializerReader(CommandReader):
         if name != _MAP:
             raise unknown(name)
         data, offset, *_ = op.operands
-        function = f"plan$constant{len(self.constants)}"
-        self.constants.append(
-            f"util.func public @{function}() -> !util.buffer {{\n"
-            f"%bytes = util.buffer.constant : !util.buffer = {data.owner.attributes['value']}\n"
-            "util.return %bytes : !util.buffer }"
-        )
+        self.constants[function := f"plan$constant{len(self.constants)}"] = data.owner.attributes["value"]
         return Constant(function), [offset]

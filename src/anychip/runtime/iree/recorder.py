@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from anychip.artifact.launch_plan import LaunchPlan
+from anychip.artifact.launch_plan import LaunchPlan, Part
 from anychip.runtime.iree.api import HalBufferView, VmVariantList, new_view
 from anychip.runtime.iree.executable import IreeExecutable
 from anychip.runtime.replay.recorder import Recorder
@@ -17,10 +17,8 @@ class IreeRecorder(Recorder):
         self._dtypes = [spec.dtype for spec in entry.signature.inputs]
         self._dtypes += [entry.program.weights[name].dtype for name in entry.signature.state]
 
-    def numbers(self, sizes: Sequence[int]) -> list[int]:
-        if not (count := self._plan.numbers):
-            return []
-        return list(map(self._query(self._plan.numbers_function, sizes).get_variant, range(count)))
+    def numbers(self, part: LaunchPlan | Part, arguments: Sequence[int]) -> list[int]:
+        return list(map(self._query(part.numbers_function, arguments).get_variant, range(part.numbers)))
 
     def globals(self) -> list[int]:
         if not (count := self._plan.globals):

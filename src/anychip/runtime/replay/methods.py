@@ -15,6 +15,7 @@ from anychip.runtime.device import Guard, Timings
 from anychip.runtime.replay.runner import Block, Recording, Runner
 from anychip.runtime.replay.transfers import TorchTransfer, Transfer
 from anychip.runtime.state_store import StateStore
+from anychip.runtime.stops import raise_stop
 
 _MAX_COUNTED = 4096  # sets of shapes whose ordinary calls are counted
 _TO_REPLACE = 16  # ordinary calls that a shape needs once the runner is full
@@ -35,11 +36,13 @@ class MethodReplayer:
         self._has_state, self._has_faults = bool(signature.state), bool(signature.faults)
         self._calls: Counter[object] = Counter()
         self._blocks = defaultdict[int, Block](runner.block)  # for NumPy's inputs and results
-        self._last: tuple[object, Recording, TorchTransfer] | None = None
+        self._last: tuple[object, Recording | None, TorchTransfer] | None = None
 
     def make_room(self) -> None:
         """Free the replays' memory. Call this before an ordinary call, which allocates its own inputs and results."""
         self._last, blocks = None, [*self._blocks.values(), self._runner.scratch]
+        if self._runner.parts:
+            self._runner.parts.pool.release()
         if sum(block.size for block in blocks) > buffer_growth.KEPT:
             for block in blocks:
                 block.release()
@@ -55,7 +58,11 @@ class MethodReplayer:
 
         With `given`, the caller's own arguments, the inputs and the outputs are torch tensors on the device.
         """
-        if (recording := self._runner.find(shapes)) is None:
+        if self._runner.parts:  # which recording ends such a call is known only then
+            if not self._calls[shapes]:
+                return None
+            recording = None
+        elif (recording := self._runner.find(shapes)) is None:
             if self._calls[shapes] < (_TO_REPLACE if self._runner.is_full else 1):
                 return None
             del self._calls[shapes]
@@ -80,28 +87,39 @@ class MethodReplayer:
     def time_kernels(self, operands: Sequence[Array], shapes: object) -> Timings:
         """The times in one call, inside the guard. `operands` are the inputs and a state, which is not the model's."""
         runner, self._last = self._runner, None
-        recording = runner.find(shapes) or runner.add(shapes, [x.shape for x in operands], {})
         transfer = Transfer(runner.recorder, operands, self._free_blocks())
         try:
-            addresses = runner.addresses(recording, transfer.send(), transfer.results(recording.call.results_size))
+            if runner.parts:
+                recording, addresses, timings = runner.decide(transfer.shapes, transfer.send(), transfer.stream, True)
+            else:
+                recording = runner.find(shapes) or runner.add(shapes, transfer.shapes, {})
+                addresses, timings = transfer.send(), []
+            addresses = runner.addresses(recording, addresses, transfer.results(recording.call.results_size))
             graph = runner.launch(recording, addresses, transfer.stream, "timed call")
         finally:
             runner.recorder.synchronize(transfer.stream)
-        return graph.timings()
+        return timings + graph.timings()
 
     def _free_blocks(self) -> Iterator[Block]:
         return map(self._blocks.__getitem__, itertools.count())
 
-    def _run(self, recording: Recording, transfer: Transfer) -> list[Any]:
-        runner, call, stream = self._runner, recording.call, transfer.stream
+    def _state_addresses(self) -> list[int]:
+        return self._state.addresses(self._signature, self._runner.recorder.address) if self._has_state else []
+
+    def _run(self, recording: Recording | None, transfer: Transfer) -> list[Any]:
+        runner, stream = self._runner, transfer.stream
         try:
             inputs = transfer.send()
+            if splits := recording is None:
+                recording, inputs, _ = runner.decide(transfer.shapes, inputs + self._state_addresses(), stream)
+            assert recording is not None
+            call = recording.call
             addresses = runner.addresses(recording, inputs, address := transfer.results(call.results_size))
-            if self._has_state:  # last, so that a lack of memory leaves no doubt about the state
-                addresses[len(inputs) : len(inputs)] = self._state.addresses(self._signature, runner.recorder.address)
+            if self._has_state and not splits:  # last, so that a lack of memory leaves no doubt about the state
+                addresses[len(inputs) : len(inputs)] = self._state_addresses()
             graph = runner.launch(recording, addresses, stream)
             results = transfer.receive(call.outputs[: self._count], address)
-            if transfer.expects_another(call.results_size):
+            if not splits and transfer.expects_another(call.results_size):
                 graph.bind([*addresses[:-1], transfer.results(call.results_size)])
             if self._has_faults:
                 results.append(faults := transfer.download(call.outputs[-1], address))
@@ -109,6 +127,9 @@ class MethodReplayer:
                     runner.recorder.synchronize(stream)
                     if not faults.any():
                         runner.launch(recording, addresses, stream, "commit")
+        except (RuntimeError, ValueError) as error:
+            raise_stop(error, self._signature)
+            raise
         finally:
             runner.recorder.synchronize(stream)
             transfer.finish()

@@ -13,7 +13,7 @@ import numpy as np
 from anychip.core.dtypes import NUMPY, Array
 from anychip.runtime.device import Executable, Memory, Timings
 from anychip.runtime.replay.recorder import Graph
-from anychip.runtime.replay.runner import Part, Recording, Runner, repeatedly
+from anychip.runtime.replay.runner import Recording, Runner, repeatedly
 
 
 class PlannedExecutable(Executable[Any]):
@@ -34,7 +34,7 @@ class PlannedExecutable(Executable[Any]):
 
     def launch(self, operands: Sequence[Any], shapes: object) -> list[Any]:
         recorder, stream = self._recorder, self._recorder.stream
-        recording, addresses, _ = self._queue(operands, "call")
+        recording, addresses, *_ = self._queue(operands, timed=False)
         outputs, faults, count = [], [], len(recording.call.outputs) - bool(self._signature.faults)
         for output in recording.call.outputs[:count]:
             outputs.append(buffer := recorder.allocate([*output.shape], output.dtype))
@@ -57,20 +57,21 @@ class PlannedExecutable(Executable[Any]):
         buffers = list(map(self._memory.upload, operands, self._dtypes))
 
         def timed_call() -> Timings:
-            *_, graph = self._queue(buffers, "timed call")
+            *_, graph, earlier = self._queue(buffers, timed=True)
             self._recorder.synchronize(self._recorder.stream)
-            return graph.timings()
+            return earlier + graph.timings()
 
         return repeatedly(timed_call, seconds)
 
-    def _queue(self, operands: Sequence[Any], part: Part) -> tuple[Recording, list[int], Graph]:
+    def _queue(self, operands: Sequence[Any], timed: bool) -> tuple[Recording, list[int], Graph, Timings]:
         runner, recorder, shapes = self._runner, self._recorder, tuple([tuple(x.shape) for x in operands])
-        recording = runner.find(shapes) or runner.add(shapes, shapes, {})
         addresses = list(map(recorder.address, operands))
         for n, block in enumerate(self._inputs):
             source, size = addresses[n], math.prod(shapes[n]) * NUMPY[self._dtypes[n]].itemsize
             addresses[n] = block.address(size)
             if size:
                 recorder.copy(addresses[n], source, size, recorder.stream)
+        recording, addresses, timings = runner.decide(shapes, addresses, recorder.stream, timed)
         addresses = runner.addresses(recording, addresses, self._results.address(recording.call.results_size))
-        return recording, addresses, runner.launch(recording, addresses, recorder.stream, part)
+        graph = runner.launch(recording, addresses, recorder.stream, "timed call" if timed else "call")
+        return recording, addresses, graph, timings

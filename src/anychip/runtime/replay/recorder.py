@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-from anychip.artifact.launch_plan import Command
+from anychip.artifact.launch_plan import Command, LaunchPlan, Part
 from anychip.core.dtypes import Array
 
 
@@ -41,8 +41,8 @@ class Recorder(ABC):
     limits_loops = False  # `numbers` refuses sizes at which the device would cut a loop short
 
     @abstractmethod
-    def numbers(self, sizes: Sequence[int]) -> list[int]:
-        """The results of the plan's `numbers_function`."""
+    def numbers(self, part: LaunchPlan | Part, arguments: Sequence[int]) -> list[int]:
+        """The results of the `numbers_function` of the plan, or of one of its parts."""
 
     @abstractmethod
     def globals(self) -> list[int]:
@@ -72,6 +72,10 @@ class Recorder(ABC):
 
         `commands` have values in place of numbers, and none is empty. `addresses` are their buffers'.
         """
+
+    def prepare(self, commands: Sequence[Command], addresses: list[int]) -> Graph:
+        """As `record`, for commands that may well be launched only once."""
+        return self.record(commands, addresses, timed=False)
 
     @abstractmethod
     def upload(self, target: int, array: Array, stream: int) -> None:

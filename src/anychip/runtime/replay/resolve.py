@@ -1,7 +1,8 @@
 """Resolve a launch plan for one set of shapes: exactly what that call does, and where its results then are.
 
-A resolved call counts its buffers through the arguments, the *scratch* buffer, the *results* buffer and the globals.
-The caller keeps the results buffer, in which each output has memory to itself. The runner keeps the scratch buffer.
+A resolved call counts its buffers through the arguments, the variables, the *scratch* buffer, the *results* buffer and
+the globals. The caller keeps the results buffer, in which each output has memory to itself. The runner keeps the
+scratch buffer.
 """
 
 import math
@@ -88,7 +89,8 @@ class Resolver:
         commit: list[Command] = []
         for n, argument in self._rewritten.items():
             if sizes[n]:
-                if places[n].buffer in self._state_arguments:  # which the commit may write to first
+                # The commit may write to that state first, and a variable may name it.
+                if places[n].buffer in self._state_arguments or plan.arguments <= places[n].buffer < buffers.scratch:
                     move(n, buffers.scratch)
                 commit.append(Copy(places[n], Place(argument, (0,)), sizes[n]))
         outputs = [Output(places[n].offsets[0], sizes[n], extents[n], self._dtypes[n]) for n in self._outputs]
@@ -99,11 +101,11 @@ class _Buffers:
     """Where each of a plan's buffers lies in those of a resolved call."""
 
     def __init__(self, plan: LaunchPlan, numbers: Sequence[int], handed_over: set[int]):
-        self._numbers = numbers
-        self.scratch, self.results, first_global = range(plan.arguments, plan.arguments + 3)
+        self._numbers, given = numbers, plan.arguments + plan.variables
+        self.scratch, self.results, first_global = range(given, given + 3)
         self.sizes = {self.scratch: 0, self.results: 0}
-        self._starts = [(n, 0) for n in range(plan.arguments)]
-        for buffer, size in enumerate(plan.allocations, plan.arguments):
+        self._starts = [(n, 0) for n in range(given)]
+        for buffer, size in enumerate(plan.allocations, given):
             place = self.reserve(self.results if buffer in handed_over else self.scratch, numbers[size])
             self._starts.append((place.buffer, place.offsets[0]))
         self._starts += [(first_global + n, 0) for n in range(plan.globals)]

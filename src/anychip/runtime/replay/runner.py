@@ -12,13 +12,14 @@ from anychip.artifact.launch_plan import LaunchPlan
 from anychip.artifact.manifest import Entry, Module
 from anychip.runtime.buffer_growth import is_oversized, with_room
 from anychip.runtime.device import Buffer, Timings
+from anychip.runtime.replay.parts import Decided, PartRunner
 from anychip.runtime.replay.recorder import Graph, Recorder
 from anychip.runtime.replay.resolve import ResolvedCall, Resolver
 
 MAX_RECORDINGS = 256
 
-# What one graph does. A call is split where the host has to decide: today, only on whether there was a fault.
-Part = Literal["call", "timed call", "commit"]
+# What one of a recording's graphs does. The host decides between a call and its commit, on whether there was a fault.
+Phase = Literal["call", "timed call", "commit"]
 
 
 def repeatedly(timed_call: Callable[[], Timings], seconds: float) -> list[Timings]:
@@ -50,11 +51,11 @@ class Block:
 
 
 class Recording(Struct):
-    """The call of one set of shapes. Each part's graph is recorded when it is first launched."""
+    """The call of one set of shapes. Each phase's graph is recorded when it is first launched."""
 
     call: ResolvedCall
     workspace_size: int
-    graphs: dict[Part, Graph] = field(default_factory=dict)
+    graphs: dict[Phase, Graph] = field(default_factory=dict)
 
 
 class Runner:
@@ -65,7 +66,8 @@ class Runner:
 
     def __init__(self, plan: LaunchPlan, entry: Entry, module: Module, recorder: Recorder):
         self.entry, self.recorder, self.resolver = entry, recorder, Resolver(plan, entry)
-        self._sizes, self._takes_workspace = plan.sizes, module.workspace
+        self._plan, self._takes_workspace = plan, module.workspace
+        self.parts = PartRunner(plan, recorder) if plan.parts else None
         self._shrinks = entry.kind != "step"  # steps of very different sizes take turns
         self._splits = bool(entry.signature.faults)
         self._recordings: OrderedDict[object, Recording] = OrderedDict()
@@ -83,18 +85,34 @@ class Runner:
             self._recordings.move_to_end(key)
         return found
 
-    def add(self, key: object, inputs: Sequence[Sequence[int]], buffers: Mapping[int, Buffer]) -> Recording:
+    def add(
+        self, key: object, inputs: Sequence[Sequence[int]], buffers: Mapping[int, Buffer], values: Sequence[int] = ()
+    ) -> Recording:
         """The recording for inputs of these shapes. If the runner is full, the least recently used one goes.
 
-        `buffers` has the inputs that outlive the call, by position.
+        `buffers` has the inputs that outlive the call, by position. `values` are what the plan's parts have decided.
         """
         shapes = self.resolver.shapes(inputs)
-        call = self.resolver.resolve(shapes, self.recorder.numbers([shapes[n][axis] for n, axis in self._sizes]))
+        sizes = [shapes[n][axis] for n, axis in self._plan.sizes]
+        call = self.resolver.resolve(shapes, self.recorder.numbers(self._plan, [*sizes, *values]))
         recording = Recording(call, self.recorder.workspace_size(key, shapes, buffers) if self._takes_workspace else 0)
         if self.is_full:
             self._recordings.popitem(last=False)
         self._recordings[key] = recording
         return recording
+
+    def decide(
+        self, inputs: Sequence[Sequence[int]], operands: list[int], stream: int, timed: bool = False
+    ) -> tuple[Recording, list[int], Timings]:
+        """Run the plan's parts, if it has any, for inputs of these shapes.
+
+        Gives the recording that ends the call, the addresses of the operands and the variables, and the parts' times.
+        """
+        values, variables, timings = Decided((), [], [])
+        if self.parts:
+            values, variables, timings = self.parts.run(self.resolver.shapes(inputs), operands, stream, timed)
+        key = tuple(map(tuple, inputs)), values
+        return self.find(key) or self.add(key, inputs, {}, values), [*operands, *variables], timings
 
     def clear(self) -> None:
         self._recordings.clear()
@@ -106,13 +124,16 @@ class Runner:
             return [*operands, self.recorder.workspace(recording.workspace_size, self._shrinks), scratch, results]
         return [*operands, scratch, results]
 
-    def launch(self, recording: Recording, addresses: list[int], stream: int, part: Part = "call") -> Graph:
-        """Queue one part. A call that can have no fault also commits its state."""
-        if (graph := recording.graphs.get(part)) is None:
+    def launch(self, recording: Recording, addresses: list[int], stream: int, phase: Phase = "call") -> Graph:
+        """Queue one phase. A call that can have no fault also commits its state."""
+        if (graph := recording.graphs.get(phase)) is None:
             call = recording.call
-            commands = call.commit if part == "commit" else call.commands + ([] if self._splits else call.commit)
-            graph = self.recorder.record(commands, [*addresses, *self._globals], timed=part == "timed call")
-            recording.graphs[part] = graph
+            commands = call.commit if phase == "commit" else call.commands + ([] if self._splits else call.commit)
+            if self.parts and phase == "call":  # whose sizes may depend on values
+                graph = self.recorder.prepare(commands, [*addresses, *self._globals])
+            else:
+                graph = self.recorder.record(commands, [*addresses, *self._globals], timed=phase == "timed call")
+            recording.graphs[phase] = graph
         graph.bind(addresses)
         graph.launch(stream)
         return graph

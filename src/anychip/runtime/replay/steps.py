@@ -12,7 +12,7 @@ from anychip.core.paging import Batch
 from anychip.core.sizes import round_up
 from anychip.runtime.device import Buffer, Timings
 from anychip.runtime.replay.recorder import Recorder
-from anychip.runtime.replay.runner import Part, Runner, repeatedly
+from anychip.runtime.replay.runner import Phase, Runner, repeatedly
 
 _WORDS = 64  # that each array starts on a multiple of
 _PADDED = ("tokens", "positions", "starts", "spans", "rows", "settings")
@@ -89,7 +89,7 @@ class StepReplayer:
         self._lasting = {name: self._recorder.address(each) for name, each in caches.items()}
         self._lasting["previous"] = self._previous_address
 
-    def start(self, batch: Batch, part: Part = "call") -> Callable[[], Array]:
+    def start(self, batch: Batch, phase: Phase = "call") -> Callable[[], Array]:
         """Queue a step. The function waits for it, and gives its choices."""
         runner, recorder, stream = self._runner, self._recorder, self._recorder.stream
         self._turns.reverse()
@@ -103,7 +103,7 @@ class StepReplayer:
             recording = runner.add(sizes, inputs, caches)
         operands = list(map((self._lasting | self._send(batch, shapes, turn)).__getitem__, self._names))
         results = self._results.address(recording.call.results_size)
-        self._graph = runner.launch(recording, runner.addresses(recording, operands, results), stream, part)
+        self._graph = runner.launch(recording, runner.addresses(recording, operands, results), stream, phase)
 
         logits, chosen = recording.call.outputs[self._logits_at], recording.call.outputs[self._choices_at]
         self._logits = results + logits.offset, logits

@@ -25,6 +25,10 @@ class Transfer:
         self._results: tuple[Any, int] | None = None  # the results buffer, and its address
         self.stream = recorder.stream
 
+    @property
+    def shapes(self) -> list[Sequence[int]]:
+        return [x.shape for x in self._inputs]
+
     def send(self) -> list[int]:
         """The inputs' addresses."""
         return [self._upload(x) if isinstance(x, np.ndarray) else x.data_ptr() for x in self._inputs]

@@ -76,6 +76,7 @@ _PARAMETERS: dict[str, tuple[Any, ...]] = {
     "cuModuleGetFunction": (_Handles, _Handle, c_char_p),
     "cuModuleUnload": (_Handle,),
     "cuFuncSetAttribute": (_Handle, c_int, c_int),
+    "cuLaunchKernel": (_Handle, *[c_uint] * 7, _Handle, _Host, _Host),
     "cuGraphCreate": (_Handles, c_uint),
     "cuGraphAddKernelNode_v2": (_Handles, _Handle, _Handles, c_size_t, POINTER(KernelNodeParams)),
     "cuGraphAddEventRecordNode": (_Handles, _Handle, _Handles, c_size_t, _Handle),

@@ -43,6 +43,16 @@ class Node(NamedTuple):
     early: bool = False  # it may start before the previous kernel ends, since it waits for that itself
 
 
+def launch_each(nodes: Sequence[Node], stream: int) -> None:
+    """Launch kernels without a graph. The driver has copied a kernel's arguments when the call returns."""
+    values = (c_uint64 * max((len(node.arguments) for node in nodes), default=0))()
+    start = ctypes.addressof(values)
+    pointers = (c_void_p * len(values))(*range(start, start + 8 * len(values), 8))
+    for kernel, grid, arguments, _ in nodes:
+        values[: len(arguments)] = list(arguments)
+        call("cuLaunchKernel", kernel.function, *grid, *kernel.threads, kernel.shared_memory, stream, pointers, None)
+
+
 class Graph:
     """An instantiated CUDA graph."""
 

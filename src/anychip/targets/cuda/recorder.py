@@ -15,7 +15,7 @@ from anychip.runtime.iree.executable import IreeExecutable
 from anychip.runtime.iree.recorder import IreeRecorder
 from anychip.targets.cuda import copy_kernels, driver
 from anychip.targets.cuda.driver import Event, call
-from anychip.targets.cuda.graphs import Graph, Kernel, Library, Node
+from anychip.targets.cuda.graphs import Graph, Kernel, Library, Node, launch_each
 
 
 class CudaRecorder(IreeRecorder):
@@ -30,8 +30,14 @@ class CudaRecorder(IreeRecorder):
         self._kernels: dict[str, Kernel] = {}
 
     def record(self, commands: Sequence[Command], addresses: list[int], timed: bool) -> "_BoundGraph":
-        launches = [command if isinstance(command, Launch) else _as_launch(command) for command in commands]
-        nodes = [
+        launches = list(map(_as_launch, commands))
+        return _BoundGraph(self._ordinal, self.nodes(launches, addresses), timed, launches, addresses)
+
+    def prepare(self, commands: Sequence[Command], addresses: list[int]) -> "_LateGraph":
+        return _LateGraph(self, list(map(_as_launch, commands)), addresses)
+
+    def nodes(self, launches: Sequence[Launch], addresses: list[int]) -> list[Node]:
+        return [
             Node(
                 self._kernels.get(launch.kernel) or self._load(launch.kernel),
                 launch.grid,
@@ -40,7 +46,6 @@ class CudaRecorder(IreeRecorder):
             )
             for launch in launches
         ]
-        return _BoundGraph(self._ordinal, nodes, timed, launches, addresses[: len(addresses) - self._plan.globals])
 
     def _load(self, name: str) -> Kernel:
         own = self._plan.kernels.get(name)
@@ -81,7 +86,8 @@ class CudaRecorder(IreeRecorder):
 
 
 def _as_launch(command: Command) -> Launch:
-    assert not isinstance(command, Launch)
+    if isinstance(command, Launch):
+        return command
     places: tuple[Place, ...]
     if isinstance(command, Copy):
         name, places, constants = "copy", (command.target, command.source), [command.size]
@@ -94,18 +100,17 @@ def _as_launch(command: Command) -> Launch:
 
 
 class _BoundGraph(Graph):
-    """A graph that knows which of its kernels' arguments point into each of the call's own buffers."""
+    """A graph that knows which of its kernels' arguments point into each buffer."""
 
     def __init__(self, ordinal: int, nodes: list[Node], timed: bool, launches: list[Launch], addresses: list[int]):
         super().__init__(ordinal, nodes, timed)
         self._addresses, self._names, self._uses = addresses, [each.kernel for each in launches], defaultdict(list)
         for node, launch in enumerate(launches):
             for position, place in enumerate(launch.buffers):
-                if place.buffer < len(addresses):
-                    self._uses[place.buffer].append((node, position, place.offsets[0]))
+                self._uses[place.buffer].append((node, position, place.offsets[0]))
 
     def bind(self, addresses: list[int]) -> None:
-        if addresses != self._addresses:
+        if addresses != self._addresses[: len(addresses)]:
             moved = [n for n, address in enumerate(addresses) if address != self._addresses[n]]
             self._addresses = [-1] * len(addresses)  # in case the change is interrupted
             self.change((node, at, addresses[n] + offset) for n in moved for node, at, offset in self._uses[n])
@@ -113,3 +118,28 @@ class _BoundGraph(Graph):
 
     def timings(self) -> Timings:
         return list(zip(self._names, self.milliseconds(), strict=True))
+
+
+class _LateGraph:
+    """Launches that go one by one the first time, since a graph costs as much to make as several launches save."""
+
+    def __init__(self, recorder: CudaRecorder, launches: list[Launch], addresses: list[int]):
+        self._recorder, self._launches, self._addresses = recorder, launches, addresses
+        self._graph: _BoundGraph | None = None
+        self._is_new = True
+
+    def bind(self, addresses: list[int]) -> None:
+        self._addresses = [*addresses, *self._addresses[len(addresses) :]]
+        if self._graph:
+            self._graph.bind(addresses)
+
+    def launch(self, stream: int) -> None:
+        if self._is_new:
+            self._is_new = False
+            launch_each(self._recorder.nodes(self._launches, self._addresses), stream)
+        elif self._launches:
+            self._graph = self._graph or self._recorder.record(self._launches, self._addresses, timed=False)
+            self._graph.launch(stream)
+
+    def timings(self) -> Timings:
+        raise NotImplementedError("it is not timed")

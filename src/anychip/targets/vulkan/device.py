@@ -56,7 +56,7 @@ class VulkanDevice(IreeDevice):
         return super().load(memory, entry, module, code, weights)
 
     def guard(self, target: str) -> Guard:
-        advice = "A model with branches or loops uses only 256 MB of a card that has no Resizable BAR."
+        advice = "Code without a launch plan uses only 256 MB of a card that has no Resizable BAR."
         return _Guard(self, self.driver, target, "" if self.emulated else advice)
 
     def free_bytes(self) -> int:

@@ -6,7 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from anychip.artifact.launch_plan import Allocation, Command, Constant, Initializer, Launch, LaunchPlan, Place, Weight
+from anychip.artifact.launch_plan import (
+    Allocation,
+    Command,
+    Constant,
+    Initializer,
+    Launch,
+    LaunchPlan,
+    Part,
+    Place,
+    Weight,
+)
 from anychip.core.dtypes import Array
 from anychip.core.program import TRIP_COUNT_FUNCTION
 from anychip.runtime.iree.host_code import HostCode
@@ -85,17 +95,18 @@ class _Recorder(Recorder):
         check_steps(self._memory.device, *self._host.numbers(TRIP_COUNT_FUNCTION))
         return numbers
 
-    def numbers(self, sizes: Sequence[int]) -> list[int]:
-        numbers, check_size = self._numbers(self._plan.numbers_function, sizes), self._memory.device.check_size
-        check_size(numbers[self._workspace_number], "The intermediate values")
-        check_size(max((numbers[n] for n in self._plan.allocations), default=0), "A result")
+    def numbers(self, part: LaunchPlan | Part, arguments: Sequence[int]) -> list[int]:
+        numbers, check_size = self._numbers(part.numbers_function, arguments), self._memory.device.check_size
+        if part is self._plan:
+            check_size(numbers[self._workspace_number], "The intermediate values")
+        check_size(max((numbers[n] for n in part.allocations), default=0), "A result")
         return numbers
 
     def globals(self) -> list[int]:
         return self._globals
 
     def workspace_size(self, key: object, shapes: Sequence[Sequence[int]], buffers: Mapping[int, Any]) -> int:
-        return self.numbers([shapes[n][axis] for n, axis in self._plan.sizes])[self._workspace_number]
+        return self.numbers(self._plan, [shapes[n][axis] for n, axis in self._plan.sizes])[self._workspace_number]
 
     def workspace(self, size: int, shrinks: bool) -> int:
         self._workspace = self._workspace or Block(weakref.proxy(self), shrinks)

@@ -20,6 +20,12 @@ def fuse_linear(op: Op, b: Builder) -> Value | None:
         matrix = repeated.operands[0] if repeated.operands[0].shape == matrix.shape[1:] else matrix
     if matrix.rank != 2 or x.dtype not in FLOATS:
         return None
+    if not matrix.type.is_static:  # which only the kernels for batched products take
+        if op.name not in ("aten.linear", "aten.addmm"):
+            return None
+        right = tensors.transposed(b, matrix) if op.name == "aten.linear" else matrix
+        product = b.aten("matmul", x, right, result=op.result.type)
+        return product if bias is None else tensors.add(b, product, bias)
     weight = matrix if op.name == "aten.linear" else _transposed(b, matrix)
     if bias is None or bias.shape == weight.shape[:1]:
         return b.anychip("linear", x, weight, bias, None, result=op.result.type)
