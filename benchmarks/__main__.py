@@ -18,16 +18,16 @@ from pathlib import Path
 
 import anychip
 from benchmarks import ROOT, results
-from benchmarks.catalog import RUNNABLE, run_case
+from benchmarks.catalog import BENCHMARKS, run_case
 from benchmarks.checkout import Checkout
 from benchmarks.run import BASELINE, OURS
 
 
 def selection(text: str) -> tuple[str, list[str]]:
     name, _, cases = text.partition(":")
-    if name not in RUNNABLE:
-        raise argparse.ArgumentTypeError(f"there is no benchmark {name!r}, only {', '.join(RUNNABLE)}")
-    known = list(RUNNABLE[name].cases)
+    if name not in BENCHMARKS:
+        raise argparse.ArgumentTypeError(f"there is no benchmark {name!r}, only {', '.join(BENCHMARKS)}")
+    known = list(BENCHMARKS[name].cases)
     if unknown := [case for case in cases.split(",") if cases and case not in known]:
         raise argparse.ArgumentTypeError(f"{name} has no case {unknown[0]!r}, only {', '.join(known)}")
     return name, cases.split(",") if cases else known
@@ -46,7 +46,7 @@ def positive(text: str) -> int:
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
-    listing = "\n".join(f"  {name}: {', '.join(each.cases)}" for name, each in RUNNABLE.items())
+    listing = "\n".join(f"  {name}: {', '.join(each.cases)}" for name, each in BENCHMARKS.items())
     parser = argparse.ArgumentParser(
         "python -m benchmarks", None, __doc__, f"benchmarks:\n{listing}", [], argparse.RawDescriptionHelpFormatter
     )
@@ -82,7 +82,7 @@ def in_waves(function: Callable[[str], dict], cases: list[str], jobs: int) -> It
 
 def run_benchmark(name: str, cases: list[str], given: argparse.Namespace, checkouts: dict[str, Checkout]) -> dict:
     """A case that fails is printed and listed, and the others go on."""
-    benchmark, options = RUNNABLE[name], argparse.Namespace(**vars(given))
+    benchmark, options = BENCHMARKS[name], argparse.Namespace(**vars(given))
     options.device = given.device or benchmark.device
     options.targets = given.targets or options.device.partition(":")[0]
     result = {"benchmark": name, "rows": {}, "medians_ms": {}, "against_baseline": {}, "failed": []}

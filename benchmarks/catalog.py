@@ -37,20 +37,20 @@ BENCHMARKS = {
     "serving": serving.BENCHMARK,
     "gpu": gpu.MODELS,
     "gpu-ops": gpu.OPS,
+    "lstm-gpu": recurrent.GPU,
+    "lstm-gpu-f32": recurrent.GPU_F32,
     "triton-kernels": triton_kernels.BENCHMARK,
     "tuning": tuning.BENCHMARK,
     "gpu-generation": gpu_generation.BENCHMARK,
     "vulkan": vulkan.BENCHMARK,
 }
-# These have no published results, and so no table in the manual.
-RUNNABLE = BENCHMARKS | {"lstm-gpu": recurrent.GPU, "lstm-gpu-f32": recurrent.GPU_F32}
 
 
 def run_case(name: str, options: argparse.Namespace, checkouts: dict[str, Checkout], case: str) -> dict[str, dict]:
     """Its part of the benchmark's result, or nothing if it fails."""
     try:
-        with Run(options, checkouts, RUNNABLE[name].files(case, options)) as run:
-            rows = {} if options.build else RUNNABLE[name].measure(case, run)
+        with Run(options, checkouts, BENCHMARKS[name].files(case, options)) as run:
+            rows = {} if options.build else BENCHMARKS[name].measure(case, run)
     except Exception:
         traceback.print_exc()
         return {}

@@ -115,7 +115,8 @@ def _generate(lowered: LoweredProgram, dump: Path | None) -> tuple[bytes, Launch
     source = _run(lowered, source, f"--compile-from={PHASE}", f"--compile-to={spirv.PHASE}").decode()
     source = spirv.complete_declarations(source) if lowered.target.shaders.integer_dot else source
     source = spirv.preserve_special_values(source) if lowered.target.relaxed_floats else source
-    return _run(lowered, spirv.preserve_differences(source), f"--compile-from={spirv.PHASE}", *last), plan
+    source = spirv.preserve_updates(spirv.preserve_differences(source))
+    return _run(lowered, source, f"--compile-from={spirv.PHASE}", *last), plan
 
 
 def _with_safe_writes(source: str, lowered: LoweredProgram) -> str:

@@ -97,3 +97,17 @@ def preserve_differences(source: str) -> str:
         return _SUM.sub(lambda m: m[0] + " {no_contraction}" * (m[2] == "Sub" or m[1] in minuends), text)
 
     return "spirv.func".join(map(in_function, source.split("spirv.func")))
+
+
+def preserve_updates(source: str) -> str:
+    """Make a scatter's accesses volatile.
+
+    NVIDIA's driver 580 otherwise loses some updates of one place that follow each other closely.
+    """
+
+    def in_function(text: str) -> str:
+        if not re.match(r' @"?[\w$]*_scatter_', text):
+            return text
+        return re.sub(r'(spirv\.(?:Load|Store) "StorageBuffer" [^:\[]*?) :', r'\1 ["Volatile"] :', text)
+
+    return "spirv.func".join(map(in_function, source.split("spirv.func")))
