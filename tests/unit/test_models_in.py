@@ -46,7 +46,7 @@ def test_data_dependent_control_flow_names_the_module_and_the_line():
         (nn.ReLU(), {"args": (randn(2),), "dynamic_shapes": ({3: DYNAMIC},)}, r"has shape \[2\]"),
         (nn.Linear(3, 3), {"args": (randn(2),)}, "torch.export failed"),
         (Lambda(lambda x: torch.poisson(x.abs())), {"args": (randn(2),)}, "random"),
-        (Lambda(lambda x: x * 2), {"args": (randn(2).double(),), "targets": "vulkan"}, "no f64 arithmetic"),
+        (Lambda(lambda x: x * 2), {"args": (randn(2).double(),), "targets": "metal"}, "no f64 arithmetic"),
         (len, {}, "Cannot compile a builtin_function_or_method"),
         ("missing.py:make", {}, "There is no file missing.py"),
         ("./no/such/folder", {}, "as a Hugging Face id or folder"),

@@ -59,7 +59,7 @@ def evaluate(size: int | str, symbols: Mapping[str, int]) -> Any:
         return size
     try:
         return symbols[size] if size in symbols else eval(_code(size), {"__builtins__": _FUNCTIONS}, symbols)
-    except ArithmeticError as error:
+    except (ArithmeticError, ValueError) as error:
         raise InputError(f"The model's size {size} has no value for {dict(symbols)}. Use other shapes.") from error
 
 

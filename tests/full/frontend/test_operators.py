@@ -5,6 +5,7 @@ from math import inf, nan
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers.harness import CPU, Lambda, assert_agrees, dynamic, without_fusion
 from torch import randn, tensor
 
@@ -39,16 +40,59 @@ def test_a_size_that_is_always_one_broadcasts_and_one_that_becomes_so_is_refused
         anychip.load(artifact)(randn(2, 1), *rest)
 
 
-def test_sizes_computed_with_floats_are_pythons_or_refused():
+def test_sizes_computed_with_floats_are_pythons():
     def sized(x):
         n = x.shape[0]
         sizes = math.floor(n * 0.7), torch.sym_int(n * 1.7), math.ceil(n / 3 + 0.25), torch.sym_int(n**0.5)
         return [torch.arange(size) * n**-0.5 for size in sizes], torch.isin(x, tensor([1.0, 5.0]))
 
-    others = [(torch.arange(float(n)),) for n in range(4, 90)]
-    artifact = assert_agrees(Lambda(sized), (randn(17),), None, dynamic((0,)), others)
-    with pytest.raises(anychip.InputError, match="s0 = 90"):  # where Python's product is just under 63
-        anychip.load(artifact)(randn(90))
+    others = [(torch.arange(float(n)),) for n in range(4, 200)]  # at 90, Python's product is just under 63
+    assert_agrees(Lambda(sized), (randn(17),), None, dynamic((0,)), others)
+
+
+@pytest.mark.parametrize("factor", [0.7, 0.29, 1.1, 2.3])
+def test_int_and_round_keep_a_size_dynamic(factor):
+    def sized(x):
+        n = len(x)
+        assert isinstance(3, int) and int("7") == 7
+        sizes = int(n * factor), math.ceil(factor * n), round(n * factor), round(n / 4), int(math.sqrt(n))
+        return [torch.arange(size) for size in sizes]
+
+    assert_agrees(Lambda(sized), (randn(40),), None, dynamic((0,)), [(randn(n),) for n in range(10, 1200, 5)])
+    assert {"int", "len"}.isdisjoint(globals())
+
+
+def test_a_flag_that_is_read_from_a_tensor_is_a_number():
+    calls = [(randn(3), tensor(flag)) for flag in (True, False)]
+    assert_agrees(Lambda(lambda x, flag: x * flag.item() + flag.item()), calls[0], other_args=calls[1:])
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_an_image_of_bytes_is_resized_exactly(mode, vulkan):
+    def resized(x):
+        options = [{"size": (17, 40)}, {"scale_factor": 1.5, "align_corners": True}]
+        return [F.interpolate(x, mode=mode, antialias=smooth, **each) for each in options for smooth in (False, True)]
+
+    sizes = [(30, 20), (17, 90), (5, 40), (61, 7)]
+    first, *others = [(torch.randint(256, (1, 3, *size), dtype=torch.uint8),) for size in sizes]
+    assert_agrees(Lambda(resized), first, None, dynamic((2, 3)), others, (CPU, "vulkan"))
+
+
+def test_a_long_sequence_is_resized_by_a_fraction():
+    module = Lambda(lambda x: F.interpolate(x, scale_factor=0.7))
+    assert_agrees(module, (randn(1, 2, 10),), None, dynamic((2,)), [(randn(1, 2, 393_217),)])
+
+
+def test_doubles_keep_all_their_bits(vulkan):
+    def run(x, row):
+        return x.exp(), x.log(), row.softmax(0), row.float().log_softmax(0, dtype=torch.float64)
+
+    edges = tensor([0, 1, math.inf, -math.inf, math.nan, 709.7, -700]).double()
+    inputs = torch.cat([edges, *(randn(99).double() * scale for scale in (1e-310, 1, 200, 1e100))]), randn(99).double()
+    artifact = anychip.compile(Lambda(run), inputs, targets=[CPU, "vulkan"])
+    for device in ("cpu", "vulkan"):
+        found = anychip.load(artifact, device)(*inputs)
+        torch.testing.assert_close(found, run(*inputs), rtol=1e-14, atol=1e-320, equal_nan=True)
 
 
 def test_a_number_is_read_from_a_tensor_that_a_rule_made():

@@ -1,11 +1,16 @@
 """Quantized and fused ONNX graphs compile with no options, keep their codes, and reach our kernels."""
 
+from contextlib import nullcontext
+
 import ml_dtypes
 import numpy as np
+import pytest
+import torch
 from cases.onnx_graphs import codes, normal, onnx_runtime, quantized_classifier, save
 from helpers.harness import CPU, kernels
 
 import anychip
+from anychip.models.onnx import elementwise, ort_check, subject
 from anychip.models.onnx.checkable import checkable
 
 
@@ -93,3 +98,33 @@ def test_a_spectrogram_of_any_length(tmp_path):
     model = anychip.load(compiled(path, {"x": inputs["x"][0]}))
     (expected,) = onnx_runtime(path, call := {"x": normal(1, 1777, 1)})
     np.testing.assert_allclose(model(**call)["y"], expected, 1e-4, 1e-3)
+
+
+PHASE = """
+    w = HannWindow(size) z = STFT(x, step, w) real = Gather<axis = 3>(z, first) imaginary = Gather<axis = 3>(z, one)
+    ratio = Div(imaginary, real) angle = Atan(ratio)
+"""
+FRAMES = {"size": 20, "step": 5, "first": 0, "one": 1}
+
+
+def test_an_empty_bin_has_onnx_runtimes_phase(tmp_path):
+    path = save(tmp_path, PHASE + "y = Identity(angle)", {"x": normal(1, 400, 1)}, **FRAMES)
+    call = {"x": np.full((1, 400, 1), -0.0294, np.float32)}
+    found, (expected,) = anychip.load(anychip.compile(path, targets=CPU))(**call)["y"], onnx_runtime(path, call)
+    assert np.median(np.abs(found - expected)) < 0.15 < np.median(np.abs(expected))
+
+
+@pytest.mark.parametrize("is_planted", [False, True])
+def test_a_graph_that_amplifies_rounding_is_compared_in_pieces(tmp_path, monkeypatch, is_planted):
+    body = "t = Tanh(v) turns = Mul(t, large) x = Sin(turns)" + PHASE + "y = Erf(angle)"
+    path = save(tmp_path, body, {"v": normal(1, 400, 1)}, **FRAMES, large=np.float32(1e7))
+    monkeypatch.setattr(ort_check, "_exact", lambda *_: None)  # as for any graph with an op that lacks f64
+    if is_planted:
+        monkeypatch.setitem(elementwise._UNARY, "Erf", torch.tanh)
+    with pytest.raises(anychip.CompileError, match="disagrees") if is_planted else nullcontext():
+        assert subject(path, "vocoder", (), {}, None, None).kwargs["v"].shape == (1, 400, 1)
+
+
+def test_made_up_floats_do_not_blow_the_results_up(tmp_path):
+    path = save(tmp_path, "t = Mul(x, gain) y = Exp(t)", {"x": normal(3, 50)}, gain=np.float32(30))
+    assert 0 < subject(path, "steep", (), {}, None, None).kwargs["x"].abs().max() < 0.1

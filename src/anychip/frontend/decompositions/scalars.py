@@ -11,13 +11,15 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from anychip.frontend.decompositions.registry import aten
+from anychip.frontend.decompositions.registry import Unsupported, aten
 from anychip.frontend.fx.symbols import Symbols, expression_of
 
 _Emit = Callable[..., fx.Node]
 _WHOLE = {torch.sym_min: torch.ops.prim.min.int, torch.sym_max: torch.ops.prim.max.int}
-_ROUNDINGS = (math.trunc, torch.sym_int, math.ceil, math.floor)
+_ROUNDINGS = (math.trunc, torch.sym_int, math.ceil, math.floor, round)
+_BITS = 40  # that any size has at most
 
 
 def _is_whole(x: Any) -> bool:
@@ -47,6 +49,10 @@ def _replacement(emit: _Emit, node: Any) -> Any:
         if target is torch.sym_not:
             return emit(operator.eq, *bits, 0)
         return emit(operator.gt, emit(operator.add, *bits, like=torch.SymInt(one)), int(target is operator.and_))
+    if target is torch.sym_ite and isinstance(value, torch.SymInt) and args[1:] == (1, 0):
+        return emit(aten.Int.bool, args[0])
+    if target in (aten.item.default, aten._local_scalar_dense.default) and isinstance(value, torch.SymBool):
+        return emit(aten.Bool.Tensor, *args)
     if target is operator.neg and whole:
         return emit(operator.sub, 0, *args)
     if target is torch.sym_sum:
@@ -57,7 +63,7 @@ def _replacement(emit: _Emit, node: Any) -> Any:
     if target is torch.sym_float:
         return emit(aten.Float.Scalar, *args)
     if target in _ROUNDINGS and isinstance(value, torch.SymInt):
-        if whole:
+        if _is_whole(args[0]):
             return args[0]
         return _rounded(emit, target, args[0])
     return None
@@ -77,11 +83,69 @@ def _rounded(emit: _Emit, how: Any, x: fx.Node) -> Any:
             return emit(aten.ceil.float, product, like=math.ceil(product.meta["val"]))
         return apply(operator.sub, 0, apply(operator.floordiv, apply(operator.mul, ratio[0], -sign), ratio[1]))
 
+    if product := _as_product(x):
+        return _rounded_product(lambda target, *args: emit(_WHOLE.get(target, target), *args), how, *product)
     ratio = _ratio(apply, x)
+    if how is round:
+        if ratio is None:
+            raise Unsupported("rounds a root of a dynamic size.\nUse math.floor or math.ceil.")
+        above, below = apply(operator.add, apply(operator.mul, ratio[0], 2), ratio[1]), apply(operator.mul, ratio[1], 2)
+        # A tie goes to the even number, and only an odd tie leaves a remainder of just `below`.
+        up, pairs = apply(operator.floordiv, above, below), apply(operator.mul, below, 2)
+        later, earlier = (
+            apply(operator.floordiv, apply(operator.sub, apply(operator.sub, above, below), n), pairs) for n in (0, 1)
+        )
+        return apply(operator.sub, up, apply(operator.sub, later, earlier))
     up, down = ceiling(1), apply(operator.sub, 0, ceiling(-1))
     if how in (math.floor, math.ceil):
         return down if how is math.floor else up
     return apply(operator.add, apply(torch.sym_max, down, 0), apply(torch.sym_min, up, 0))
+
+
+def _as_product(x: Any) -> tuple[fx.Node, float] | None:
+    """A size and a factor, if `x` is their product and the factor is next to a simple fraction."""
+    if x.target is not operator.mul:
+        return None
+    size, factor = x.args if isinstance(x.args[0], fx.Node) else x.args[::-1]
+    size = size.args[0] if size.target is aten.Float.Scalar else size
+    if not (_is_whole(size) and isinstance(factor, float) and 0 < factor == float(_fraction(factor))):
+        return None
+    return (size, factor) if statically_known_true(size.meta["val"] >= 0) else None
+
+
+def _fraction(x: float) -> Fraction:
+    return Fraction(x).limit_denominator(1 << 16)
+
+
+def _rounded_product(emit: _Emit, how: Any, size: fx.Node, factor: float) -> fx.Node:
+    """Python's very result, which for `int(90 * 0.7)` is 62.
+
+    It can differ from the fraction's only where that gives a whole number, and then the number's leading bits decide.
+    """
+
+    def exceeds(x: Any, bound: Any) -> fx.Node:
+        return emit(torch.sym_min, emit(torch.sym_max, emit(operator.sub, x, bound), 0), 1)
+
+    if how is round:  # a tie goes to the even number
+        low, high = (_rounded_product(emit, way, size, 2 * factor) for way in (math.floor, math.ceil))
+        quarters = emit(operator.add, low, high)  # 2, 6, 10 and so on at the ties
+        return emit(operator.add, *(emit(operator.floordiv, emit(operator.add, quarters, n), 8) for n in (2, 5)))
+    fraction, is_ceiling = _fraction(factor), how is math.ceil
+    scaled = emit(operator.mul, size, fraction.numerator)
+    down, up = (
+        emit(operator.floordiv, emit(operator.add, scaled, n), fraction.denominator)
+        for n in (0, fraction.denominator - 1)
+    )
+    error = (Fraction(factor) / fraction - 1) * (1 if is_ceiling else -1) * 2**53  # in halves of a last bit
+    if error <= Fraction(1, 2):
+        return up if is_ceiling else down
+    leading = down  # is doubled until it has `_BITS` bits. Below a power of two, the last bit is worth half.
+    for shift in (32, 16, 8, 4, 2, 1):
+        fits = exceeds((1 << (_BITS - shift)) + (not is_ceiling), leading)
+        leading = emit(operator.mul, leading, emit(operator.add, emit(operator.mul, fits, (1 << shift) - 1), 1))
+    is_whole = emit(operator.add, emit(operator.sub, down, up), 1)
+    moves = emit(operator.mul, is_whole, exceeds(leading, math.floor(2 ** (_BITS - 1) / error)))
+    return emit(operator.add, up, moves) if is_ceiling else emit(operator.sub, down, moves)
 
 
 def _ratio(apply: _Emit, x: Any) -> tuple[Any, Any] | None:
@@ -89,7 +153,7 @@ def _ratio(apply: _Emit, x: Any) -> tuple[Any, Any] | None:
     if _is_whole(x):
         return x, 1
     if not isinstance(x, fx.Node):
-        return Fraction(x).limit_denominator(1 << 16).as_integer_ratio()
+        return _fraction(x).as_integer_ratio()
     if x.target is aten.Float.Scalar:
         return _ratio(apply, x.args[0])
     if x.target not in (operator.mul, operator.truediv, operator.add, operator.sub):
@@ -128,6 +192,6 @@ def legalise_scalars(graph: fx.Graph, symbols: Symbols) -> None:
 
         if node.op == "call_function" and (new := _replacement(emit, node)) is not None:
             node.replace_all_uses_with(new)
-            if node.target in _ROUNDINGS:  # Python's own rounding makes int(90 * 0.7) 62, and so that size is refused
+            if node.target in _ROUNDINGS:  # a size for which Python's floats give another result is refused
                 theirs, ours = (expression_of(each.meta["val"]) for each in (node, new))
                 symbols.require(sympy.Eq(theirs, ours, evaluate=theirs == ours))

@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,6 +45,12 @@ def export(
     module: nn.Module, examples: Examples, narrow: torch.dtype | None, more: Mapping[str, Callable[..., Any]]
 ) -> tuple[ExportedProgram, list[str]]:
     """The program, and the slots that the call changed without the program doing so. `more` is as for `decompose`."""
+    return substitutes.keeping_sizes_dynamic(partial(_trace, module, examples, narrow, more))
+
+
+def _trace(
+    module: nn.Module, examples: Examples, narrow: torch.dtype | None, more: Mapping[str, Callable[..., Any]]
+) -> tuple[ExportedProgram, list[str]]:
     before, writes = Snapshot(module), WriteTracker()
     with ExitStack() as modes:
         modes.callback(before.restore)  # a closure's list would keep fake tensors

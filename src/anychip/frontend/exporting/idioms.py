@@ -13,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 from anychip.frontend.decompositions.margin_losses import multi_margin_loss
 
+_ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "and", "or", "xor")
+
 
 class IdiomMode(TorchFunctionMode):
     """A function mode that traces an equivalent of each idiom."""
@@ -39,6 +41,10 @@ class IdiomMode(TorchFunctionMode):
             return _at_last(args[0], args[1][0])
         if name in ("__getitem__", "__setitem__"):
             args = args[0], _clipped(args[0], args[1]), *args[2:]
+        if name.strip("_").removeprefix("r") in _ARITHMETIC:  # export would decide on the flag
+            args = [
+                torch.scalar_tensor(torch.sym_ite(x, 1, 0)) > 0 if isinstance(x, torch.SymBool) else x for x in args
+            ]
         if name == "__bool__" and _validates():
             torch._assert_async(args[0], "A distribution has a parameter or a value that is not valid")
             return True

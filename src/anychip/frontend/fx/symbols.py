@@ -1,6 +1,7 @@
 """Name the dynamic sizes of an exported program, and write down what it assumes about them."""
 
 import keyword
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -119,9 +120,7 @@ class Symbols:
         self._conditions.append(condition)
 
     def text(self, expression: Any) -> str:
-        return (
-            str(_Printer().doprint(expression.xreplace(self._renamed))).replace("math.", "").replace("torch.sym_", "")
-        )
+        return re.sub(r"math\.|torch\._?sym_", "", _Printer().doprint(expression.xreplace(self._renamed)))
 
     def dim(self, size: int | torch.SymInt) -> Dim:
         """A size as the signature has it."""

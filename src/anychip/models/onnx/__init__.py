@@ -28,7 +28,7 @@ def subject(
         model = reading.read(path)
         module: Any = network(model, path.parent)
     declared = inputs.declared(model.graph)
-    example = inputs.example(model.graph, declared, args, kwargs, ort_check.runs(path) if not shapes else None)
+    example = inputs.example(model.graph, declared, args, kwargs, None if shapes else ort_check.largest_result(path))
     if isinstance(axes, tuple | list):
         axes = dict(zip(example, axes, strict=False))
     found = Subject(name, module, (), example, inputs.dynamic_axes(declared) if axes is None else axes)

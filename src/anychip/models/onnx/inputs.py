@@ -20,6 +20,7 @@ from anychip.models.reshaping import Shapes
 
 # For axes that are dynamic, the usual ones first: batches, lengths, and images' heights and widths.
 _BATCHES, _LENGTHS, _IMAGES = (3, 1), (67, 2048, 512, 16000), ((224, 224), (48, 320), (32, 128), (640, 640))
+_BLOWN_UP = 1e6  # a result
 _RATES = re.compile(r"(^|_)(sr|sampl(e|ing)_rate)$")
 _FILLS = {"attention_mask": 1, "token_type_ids": 0}
 
@@ -94,9 +95,12 @@ def example(
     inputs: Mapping[str, Input],
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
-    runs: Callable[[Mapping[str, Tensor]], bool] | None = None,
+    largest: Callable[[Mapping[str, Tensor]], float | None] | None = None,
 ) -> dict[str, Tensor]:
-    """The example: what was given, and made-up values for the rest, at the first sizes that the model `runs`."""
+    """The example: what was given, and made-up values for the rest, at the first sizes that the model takes.
+
+    `largest` gives the largest magnitude among the model's results, or `None` if it does not take some inputs.
+    """
     keys = {each.name: key for key, each in inputs.items()}
     given = dict(zip(inputs, args, strict=False)) | {keys.get(name, name): value for name, value in kwargs.items()}
     if len(args) > len(inputs) or given.keys() - inputs.keys():
@@ -108,10 +112,21 @@ def example(
     guesses.append((_BATCHES[0], _BATCHES[0], _IMAGES[0]))  # for lengths along a first axis, as in a recurrent layer
     trials = (_completed(graph, inputs, found, *guess, ends) for guess in guesses for ends in (False, True))
     first = next(trials)
-    if not runs or found.keys() == inputs.keys():
+    if not largest or found.keys() == inputs.keys():
         return first
-    fitting = (x for x in itertools.chain([first], trials) if runs({inputs[key].name: x[key] for key in inputs}))
-    return next(fitting, first)
+
+    def result(trial: Mapping[str, Tensor]) -> float | None:
+        return largest({inputs[key].name: trial[key] for key in inputs})
+
+    results = ((trial, result(trial)) for trial in itertools.chain([first], trials))
+    chosen, size = next((each for each in results if each[1] is not None), (first, 0.0))
+    if size is None or size < _BLOWN_UP:
+        return chosen
+    # Numbers near 1 are far too large for some inputs, such as a voice's embedding.
+    drawn = {key: x for key, x in chosen.items() if key not in found and x.is_floating_point() and (x < 0).any()}
+    smaller = (chosen | {key: x * scale for key, x in drawn.items()} for scale in (0.1, 0.01))
+    sized = ((trial, size) for trial in smaller if (size := result(trial)) is not None and size < _BLOWN_UP)
+    return min(sized, key=lambda each: each[1], default=(chosen,))[0]
 
 
 def _completed(

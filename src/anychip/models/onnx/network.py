@@ -58,6 +58,7 @@ class _Node(nn.Module):
         self.kind, self.label, self.opset, self.attributes = reading.kind(node), node.name, opset, attributes
         self.reads, self.writes = list(node.input), list(node.output)
         self.bodies = {name: each for name, each in attributes.items() if isinstance(each, _Graph)}
+        self.all_reads = [*self.reads, *(name for body in self.bodies.values() for name in body.outer_names)]
 
     def forward(self, given: list[Value | None], types: dict[str, torch.dtype], bodies: dict[str, Body]) -> list[Value]:
         try:
@@ -102,10 +103,12 @@ class _Graph:
             self.steps.append(_Node(node, opset, attributes))
             owner, name = _place(root, node.name or node.op_type)
             owner.add_module(name, self.steps[-1])
-        inner = (name for node in self.steps for body in node.bodies.values() for name in body.outer_names)
-        read = [*(name for node in self.steps for name in node.reads), *inner, *self.results]
+        read = [*(name for node in self.steps for name in node.all_reads), *self.results]
         own = {"", *self.parameters, *self.known, *self.held, *(name for node in self.steps for name in node.writes)}
         self.outer_names: list[str] = [name for name in dict.fromkeys(read) if name not in own]
+        self._last_readers = {name: node for node in self.steps for name in node.all_reads} | dict.fromkeys(
+            self.results
+        )
 
     @property
     def passes_condition(self) -> bool:
@@ -147,6 +150,9 @@ class _Graph:
             results = node([values[name] for name in node.reads], types, bodies)
             assume_typical(results)
             values.update({name: value for name, value in zip(node.writes, results, strict=False) if name})
+            for name in node.all_reads:  # a vocoder's values would fill the memory
+                if name and self._last_readers[name] is node:
+                    values.pop(name, None)
         return [values[name] for name in self.results]
 
 
@@ -154,6 +160,7 @@ def network(model: Any, folder: Path) -> nn.Module:
     """The graph as a module. Called with the graph's inputs, it returns a dict of its outputs."""
     opset = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0)
     weights = quantized.prepare(model.graph, folder, opset)
+    spectra.mark_phases(model.graph)
     _check_ops(model.graph)
     declared = inputs.declared(model.graph)
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD

@@ -17,9 +17,10 @@ import torch
 from anychip.core.dtypes import Array, is_float, short_name, to_numpy
 from anychip.core.tolerances import TOLERANCES, difference, tolerance_for
 from anychip.errors import CompileError
-from anychip.models.onnx import noise, rounding
+from anychip.models.onnx import amplifiers, noise, rounding
 from anychip.models.onnx.checkable import checkable
 from anychip.models.onnx.widening import widened
+from anychip.support.progress import log
 
 _Inputs = Mapping[str, torch.Tensor]
 _Outputs = dict[str, Array]
@@ -57,11 +58,24 @@ def compare(path: Path, module: Any, inputs: _Inputs) -> None:
     if doubtful and not nodes and (changed := checkable(path, (), exact_sigmoids=True)):
         closer = _onnx_runtime(path, inputs, changed)
         doubtful = [name for name in doubtful if not difference(ours[name], closer[name]).within(allowed[name])]
+    if doubtful and not nodes and _agrees_when_pinned(path, module, inputs, allowed, 2 * TOLERANCES[precision]):
+        return
     exact = _exact(path, module, inputs) if doubtful else None
     for name in doubtful:
         if exact is None or not _is_noise(ours[name], theirs[name], exact[name], allowed[name]):
             found = difference(ours[name], theirs[name]) if ours[name].shape == theirs[name].shape else "another shape"
             raise _disagreement(path, f"{name} has {found}")
+
+
+def _agrees_when_pinned(path: Path, module: Any, inputs: _Inputs, allowed: Mapping[str, float], inner: float) -> bool:
+    """Whether each stretch between the nodes that amplify rounding errors agrees, given ONNX Runtime's values."""
+    if not (names := amplifiers.sensitive_names(module, lambda: _translated(module, inputs))):
+        return False
+    theirs = _onnx_runtime(path, inputs, checkable(path, names))
+    with amplifiers.pinned(module, names, theirs, inner) as faults:
+        ours = _translated(module, inputs)
+    log.debug("Between the values that amplify rounding errors: %s.", "; ".join(faults) or "no fault")
+    return not faults and all(difference(ours[name], theirs[name]).within(allowed[name]) for name in ours)
 
 
 def _disagreement(path: Path, words: str) -> CompileError:
@@ -102,21 +116,22 @@ def _translated(module: Any, inputs: _Inputs) -> _Outputs:
         return {name: to_numpy(value) for name, value in module(*inputs.values()).items()}
 
 
-def runs(path: Path) -> Callable[[_Inputs], bool]:
-    """A test of whether ONNX Runtime runs the model on some inputs."""
-    session = functools.cache(lambda: _session(path, checkable(path, ())))
+def largest_result(path: Path) -> Callable[[_Inputs], float | None]:
+    """The largest magnitude among ONNX Runtime's float results for some inputs, or `None` if it refuses them."""
+    opened = functools.cache(lambda: session(path, checkable(path, ())))
 
-    def test(inputs: _Inputs) -> bool:
+    def run(inputs: _Inputs) -> float | None:
         try:
-            session().run(None, {name: to_numpy(value) for name, value in inputs.items()})
+            results = opened().run(None, {name: to_numpy(value) for name, value in inputs.items()})
         except Exception:  # it has kinds of its own
-            return False
-        return True
+            return None
+        floats = (x for x in results if isinstance(x, np.ndarray) and is_float(x.dtype))
+        return max((float(np.abs(x).max(initial=0)) for x in floats), default=0.0)
 
-    return test
+    return run
 
 
-def _session(model: Path | bytes, changed: bytes | None) -> Any:
+def session(model: Path | bytes, changed: bytes | None) -> Any:
     onnxruntime.disable_telemetry_events()  # in case the caller's program loaded it before anychip
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -127,9 +142,9 @@ def _session(model: Path | bytes, changed: bytes | None) -> Any:
 
 
 def _onnx_runtime(model: Path | bytes, inputs: _Inputs, changed: bytes | None = None) -> _Outputs:
-    session = _session(model, changed)
-    results = session.run(None, {name: to_numpy(value) for name, value in inputs.items()})
-    return {output.name: result for output, result in zip(session.get_outputs(), results, strict=True)}
+    opened = session(model, changed)
+    results = opened.run(None, {name: to_numpy(value) for name, value in inputs.items()})
+    return {output.name: result for output, result in zip(opened.get_outputs(), results, strict=True)}
 
 
 def _reference(model: Any, inputs: _Inputs) -> _Outputs:

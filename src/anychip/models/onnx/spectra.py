@@ -1,12 +1,56 @@
 """ONNX's Fourier transforms and mel filters. A complex number is a last axis of two."""
 
+import functools
 from typing import Any
 
 import numpy as np
 import torch
+from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
+from anychip.core.dtypes import Array
+from anychip.models.onnx import editing, ort_check
 from anychip.models.onnx.registry import Context, op, require, single
+
+_MOVES = ("Gather", "Slice", "Split", "Transpose", "Squeeze", "Unsqueeze", "Reshape", "Identity", "Cast")
+_NOISE = 2**-22  # of a frame's largest part
+
+
+def mark_phases(graph: Any) -> None:
+    """Give the attribute `phase` to each STFT whose phase is taken, as the arctangent of a quotient of its parts."""
+    for each in editing.graphs(graph):
+        makers = {name: node for node in each.node for name in node.output}
+        for quotient in (makers.get(node.input[0]) for node in each.node if node.op_type == "Atan"):
+            source = makers.get(quotient.input[0]) if quotient and quotient.op_type == "Div" else None
+            while source and source.op_type in _MOVES:
+                source = makers.get(source.input[0])
+            if source and source.op_type == "STFT" and "phase" not in editing.attributes(source):
+                source.attribute.append(helper.make_attribute("phase", 1))
+
+
+@functools.cache
+def _leakage(length: int, onesided: int) -> Array:
+    """The errors in ONNX Runtime's transform of each impulse: [length, bins * 2]."""
+    step, size = (numpy_helper.from_array(np.array(length), name) for name in ("step", "length"))
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in "xy")
+    node = helper.make_node("STFT", ["x", "step", "", "length"], ["y"], onesided=onesided)
+    graph = helper.make_graph([node], "impulses", [x], [y], [step, size])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+    session = ort_check.session(model.SerializeToString(), None)
+    (found,) = session.run(None, {"x": np.eye(length, dtype=np.float32)[..., None]})
+    exact = np.fft.fft(np.eye(length))[:, : found.shape[2]]
+    return np.asarray(found[:, 0] - np.stack([exact.real, exact.imag], -1), np.float32).reshape(length, -1)
+
+
+def _with_usual_phase(parts: Tensor, frames: Tensor, onesided: int) -> Tensor:
+    """Put ONNX Runtime's errors in place of ours.
+
+    The phase of an empty bin is that of its error, and a real bin's error chooses between pi and -pi. An exact
+    transform would give 0 / 0 and other phases than those with which such a file was tried.
+    """
+    leaked = frames.to(parts.dtype) @ torch.from_numpy(_leakage(frames.shape[-1], onesided)).to(parts.dtype)
+    floor = parts.abs().amax((-2, -1), keepdim=True) * _NOISE
+    return torch.where(parts.abs() < floor, 0, parts) + leaked.unflatten(-1, (-1, 2))
 
 
 def _numbers(x: Tensor) -> Tensor:
@@ -30,7 +74,9 @@ def _dft(
 
 
 @op("STFT", known=("step", "length"))
-def _stft(signal: Tensor, step: Any, window: Any = None, length: Any = None, *, onesided: int = 1) -> Tensor:
+def _stft(
+    signal: Tensor, step: Any, window: Any = None, length: Any = None, *, onesided: int = 1, phase: int = 0
+) -> Tensor:
     require(window is not None or length is not None, "having neither window nor frame_length")
     signal = signal.unsqueeze(-1) if signal.ndim == 2 else signal
     require(not onesided or signal.shape[-1] == 1, "onesided with a complex signal")
@@ -38,7 +84,8 @@ def _stft(signal: Tensor, step: Any, window: Any = None, length: Any = None, *, 
     starts = torch.arange((signal.shape[1] - length) // step + 1) * step
     frames = signal[:, starts[:, None] + torch.arange(length)]
     frames = frames if window is None else frames * window[:, None]
-    return _parts((torch.fft.rfft if onesided else torch.fft.fft)(_numbers(frames)), signal.dtype)
+    parts = _parts((torch.fft.rfft if onesided else torch.fft.fft)(_numbers(frames)), signal.dtype)
+    return _with_usual_phase(parts, frames[..., 0], onesided) if phase and signal.shape[-1] == 1 else parts
 
 
 @op("MelWeightMatrix", known=("bands", "length", "rate", "lowest", "highest"))

@@ -17,7 +17,7 @@ def _vulkan(name: str, family: Spirv, threads: int, requires: set[str], rank: in
     description = (
         '#hal.device.target<"vulkan", [#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", '
         f'{{iree_codegen.target_info = #iree_gpu.target<arch = "portable", features = "{features}", wgp = <'
-        "compute = fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8, "
+        "compute = fp64|fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8, "
         f"subgroup = {'shuffle' if family.subgroup else 'none'}, dot = dp4xi8toi32, "
         f"subgroup_size_choices = [{family.subgroup or 64}], max_workgroup_sizes = [{family.max_threads}, 128, 64], "
         f"max_thread_count_per_workgroup = {family.max_threads}, max_workgroup_memory_bytes = {family.shared_memory}, "
@@ -30,7 +30,7 @@ def _vulkan(name: str, family: Spirv, threads: int, requires: set[str], rank: in
         flags=(f"--iree-hal-target-device=gpu={description}", _NARROW_INDICES),
         loops=replace(Loops.on_gpu("all", "spirv_pipeline", threads), block=4, counted=True),
         kernels=(family,),
-        lacks=frozenset({"bf16", "f64"}),
+        lacks=frozenset({"bf16"}),
         relaxed_floats=True,
         workspace=True,
         replays=True,
