@@ -82,8 +82,12 @@ MODELS = {
 }
 
 
+def build(case: str, targets: str) -> anychip.Artifact:
+    return anychip.compile(MODELS[case].path(), targets=targets)
+
+
 def files(case: str, options: argparse.Namespace) -> dict[str, File]:
-    return {f"onnx-{case}": File(lambda: anychip.compile(MODELS[case].path(), targets=options.targets))}
+    return {f"onnx-{case}": File(partial(build, case, options.targets))}
 
 
 def measure(case: str, run: Run) -> Rows:

@@ -50,7 +50,7 @@ def _with_usual_phase(parts: Tensor, frames: Tensor, onesided: int) -> Tensor:
     """
     leaked = frames.to(parts.dtype) @ torch.from_numpy(_leakage(frames.shape[-1], onesided)).to(parts.dtype)
     floor = parts.abs().amax((-2, -1), keepdim=True) * _NOISE
-    return torch.where(parts.abs() < floor, 0, parts) + leaked.unflatten(-1, (-1, 2))
+    return torch.where(parts.abs() < floor, 0, parts) + leaked.reshape(parts.shape)
 
 
 def _numbers(x: Tensor) -> Tensor:
