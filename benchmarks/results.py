@@ -36,7 +36,7 @@ def setting(benchmark: Benchmark, options: argparse.Namespace) -> dict[str, Any]
 def means(rows: Rows) -> Rows:
     figures = list(rows.values())
     shared = (
-        [name for name in figures[0] if all(isinstance(row.get(name), float) for row in figures)]
+        [name for name in figures[0] if all(isinstance(row.get(name), float) and row[name] for row in figures)]
         if len(rows) > 1
         else []
     )
