@@ -11,6 +11,7 @@ from msgspec import Struct, field
 
 from anychip.artifact.launch_plan import NO_RECORDER
 from anychip.artifact.metadata import Metadata
+from anychip.core.paging import CacheGroup
 from anychip.core.program import Derivation, Origin, Program, Signature, TensorSpec
 from anychip.core.records import replace
 from anychip.weights.layouts import Layout
@@ -236,6 +237,9 @@ class GenerationSettings(Struct, frozen=True):
     defaults: dict[str, Any] = field(name="defaults", default_factory=dict)  # from its generation config
     chat_template: str | None = field(name="chat_template", default=None)
     special_tokens: dict[str, str] = field(name="special_tokens", default_factory=dict)  # which the template may name
+    groups: tuple[CacheGroup, ...] = field(name="groups", default=())  # if none, all layers have full attention
+    encoder: str | None = field(name="encoder", default=None)  # the method that makes the step's embeddings
+    languages: dict[str, str] = field(name="languages", default_factory=dict)  # Whisper's codes, by name
 
 
 class Manifest(Struct, frozen=True):

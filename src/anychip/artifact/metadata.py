@@ -5,6 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct, field
 
 from anychip.artifact.provenance import Provenance
+from anychip.preprocessing.audio import LogMel
 from anychip.preprocessing.images import ImageTransform
 from anychip.preprocessing.tokenizer import TextSettings
 
@@ -37,6 +38,7 @@ class Metadata(Struct, frozen=True):
     pooling: Pooling = field(name="pooling", default_factory=Pooling)
     text: TextSettings = field(name="text", default_factory=TextSettings)
     image: ImageTransform | None = field(name="image", default=None)
+    audio: LogMel | None = field(name="audio", default=None)
     provenance: Provenance | None = field(name="provenance", default=None)  # format 1 has none
     # How the folder given as `weights=` differs from the file: in its tokenizer, and in any other step.
     other_tokenizer: str = field(name="other_tokenizer", default="")

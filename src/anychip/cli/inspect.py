@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -87,15 +86,12 @@ def _buffers(artifact: "Artifact") -> dict[str, dict[str, Any]]:
 
 
 def _generation(artifact: "Artifact", step: "Entry") -> dict[str, Any]:
-    from anychip.core.dtypes import NUMPY
-    from anychip.core.paging import CACHES, PAGE
+    from anychip.runtime.step_layout import StepLayout
 
-    settings, inputs = artifact.manifest.generation, step.signature.inputs
+    settings = artifact.manifest.generation
     assert settings is not None
-    caches = [spec for spec in inputs if spec.name.startswith(f"{CACHES}.")]
-    page = sum(math.prod(map(int, spec.shape[1:])) * NUMPY[spec.dtype].itemsize for spec in caches)
     facts = {"longest": settings.max_length, "defaults": settings.defaults, "chat": bool(settings.chat_template)}
-    return facts | {"kv_cache_bytes_per_token": page // PAGE}
+    return facts | {"kv_cache_bytes_per_token": StepLayout(artifact, step).bytes_per_token}
 
 
 def _entry(artifact: "Artifact", entry: "Entry") -> dict[str, Any]:

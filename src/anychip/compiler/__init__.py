@@ -58,7 +58,7 @@ def compile(
     """
     given = {name: value for name, value in locals().items() if name != "model"}
     _require("iree.compiler")
-    from anychip.compiler import customization, stages
+    from anychip.compiler import customization, generation, stages
     from anychip.compiler.caching.model_cache import recalled
     from anychip.compiler.options import Options
 
@@ -83,6 +83,7 @@ def compile(
 
         hub = options.trust_remote_code, options.revision, options.task
         subjects = models.resolve(model, options.methods, options.shapes, *hub)
+        subjects = generation.with_encoders(subjects) if options.generate else subjects
         decompositions = options.extensions.decompositions()
         private = any(each.args is not None or each.kwargs for each in options.methods.values())
         keep = options.keep_example or not (private or _brings_example(model))

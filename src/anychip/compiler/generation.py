@@ -19,6 +19,17 @@ if TYPE_CHECKING:
     from anychip.frontend.subject import Subject
 
 
+def with_encoders(subjects: list["Subject"]) -> list["Subject"]:
+    """The methods to compile, with one that makes embeddings for the step if the model needs that."""
+    from anychip.models.huggingface import is_transformers
+
+    if not is_transformers(subjects[0].model):
+        return subjects
+    from anychip.models.huggingface import encoders
+
+    return encoders.with_encoder(subjects)
+
+
 def add_generation(
     artifact: Artifact, subject: "Subject", shared: Callable[..., Program], options: Options
 ) -> Artifact:
@@ -35,14 +46,16 @@ def add_generation(
     if not is_transformers(subject.model):
         return artifact.with_manifest(cannot_generate="it is not a transformers model")
     from anychip.frontend.capture import capture
-    from anychip.models.huggingface import causal_lm, preprocessing
+    from anychip.models.huggingface import causal_lm, encoders, preprocessing
 
     if reason := causal_lm.refusal(subject):
         return artifact.with_manifest(cannot_generate=reason)
     main, dtype = artifact.forward().program, options.stored_dtype
+    encoder = artifact.entries.get(encoders.METHOD)
     try:
         with announce("Exporting a step of generation"):
-            captured = capture(causal_lm.as_step(subject, dtype), dtype)
+            step, groups = causal_lm.as_step(subject, dtype, encoder and encoders.encoding(subject, encoder.signature))
+            captured = capture(step, dtype)
             causal_lm.check_sizes(captured.program.signature)
             program = shared(captured.program, dump=options.dump and options.dump / "step" / "shared")
         program = replace(program, precision=main.precision, rounds=main.rounds)
@@ -54,9 +67,8 @@ def add_generation(
         constants = {name: captured.values[name] for name, source in program.sources.items() if source.constant}
         entry = Entry(GENERATION_STEP, "step", program, of=FORWARD)
         whole, _ = assembly.with_program(artifact, entry, constants, {})
-        whole = whole.with_manifest(
-            generation=GenerationSettings(causal_lm.max_model_len(subject), **preprocessing.for_generation(subject))
-        )
+        settings = GenerationSettings(causal_lm.max_model_len(subject), **preprocessing.for_generation(subject))
+        whole = whole.with_manifest(generation=replace(settings, groups=groups, encoder=encoder and encoder.name))
         targets, dump = [TARGETS[name] for name in artifact.targets], options.dump and options.dump / "step"
         return add_targets(whole, entry.name, targets, None, calls_to_check(whole, entry), replace(options, dump=dump))
     except Exception as failure:  # the model's own code may fail in any way, and its logits are still of use

@@ -14,7 +14,7 @@ from anychip.core.program import Signature
 from anychip.core.records import replace
 from anychip.errors import RefusalError
 from anychip.frontend.subject import Subject
-from anychip.models.huggingface import metadata, padding, parity, preprocessing, repository
+from anychip.models.huggingface import is_transformers, metadata, padding, parity, preprocessing, repository
 from anychip.models.huggingface.preprocessing import UnsupportedError
 from anychip.models.huggingface.sentence_transformers import SentenceTransformerConfig
 from anychip.preprocessing.batches import Batcher
@@ -38,19 +38,23 @@ def add_preprocessing(artifact: Artifact, subject: Subject, strict: bool = False
         else SentenceTransformerConfig()
     )
     settings, tokenizer, refusals = TextSettings(), None, {}
+    reads_tokens = not inputs.keys().isdisjoint(("input_ids", "decoder_input_ids"))
     try:
-        tokenizer = preprocessing.auto_tokenizer(subject, sentences) if "input_ids" in inputs else None
+        tokenizer = preprocessing.auto_tokenizer(subject, sentences) if reads_tokens else None
     except UnsupportedError as cause:
         refusals["texts"] = str(cause)
     head, pooling, image = metadata.head(subject, tokenizer, sentences), Pooling(), None
-    if "input_ids" in inputs:
+    if reads_tokens:
         settings = _checked(preprocessing.text_settings(subject, tokenizer, sentences), subject)
         if any(spec.name in _POOLED for spec in signature.outputs):
             pooling = _checked(sentences.pooling(), subject)
     if tokenizer is not None:
         artifact = assembly.with_tokenizer(artifact, tokenizer.backend_tokenizer)
         ours = read_tokenizer(artifact.with_metadata(text=settings))
-        refusals |= _text_refusals(ours, tokenizer, sentences, subject, signature)
+        if "input_ids" in inputs:
+            refusals |= _text_refusals(ours, tokenizer, sentences, subject, signature)
+        elif cause := parity.text_difference(ours, tokenizer):
+            refusals["texts"] = cause
         if not refusals.get("texts") and _pads(artifact):
             settings = padding.neutral(subject.model, ours, {*inputs}, head.task == "classify")
     if "pixel_values" in inputs:
@@ -58,6 +62,10 @@ def add_preprocessing(artifact: Artifact, subject: Subject, strict: bool = False
             image = _image_steps(subject, "L" if inputs["pixel_values"].shape[1:2] == (1,) else "RGB")
         except UnsupportedError as cause:
             refusals["images"] = str(cause)
+    if "input_features" in inputs and is_transformers(subject.model):
+        from anychip.models.huggingface.audio import log_mel
+
+        artifact = artifact.with_metadata(audio=log_mel(subject.model))
     refusals = {kind: without_folders(reason) for kind, reason in refusals.items()}
     for kind, reason in refusals.items():
         if strict:

@@ -12,17 +12,32 @@ A step has tokens of several sequences, one after another. All its arrays are i3
 | `edits` | [edits, 3] | A token, what to divide its logit by (or multiply, if that is negative), and what to add |
 | `table` | [entries] | The block tables of all its sequences, one after another |
 | `previous` | [any, CHOICE] | The previous step's choices |
-| `caches.N` | [pages, 2, heads, PAGE, size] | The KV cache of layer N |
+| `caches.N` | [pages, 2, heads, PAGE, size] | One layer's KV cache, or else [slots, ...] with its recurrent state |
+
+The caches of a `CacheGroup` have their pages in common. `starts` is for the first group. A step takes these inputs
+only if its model needs them, and a zero in any of them means nothing special:
+
+| `starts_G` | [tokens] | As `starts`, for group G. A sliding window's may lie before the pages that it still has |
+| `runs` | [spans, 3] | For each sequence: its first token, their count, and the slot of its state so far |
+| `saves` | [tokens] | The slot that gets the state after this token |
+| `embeddings` | [embeddings, width] | Floats, from an encoder or a vision tower |
+| `encoder_positions`, `encoder_starts` | [embeddings] | Where the keys and values of an encoder's embeddings go |
+| `ends` | [tokens] | The keys before this are visible anyway: the encoder's, or all of the token's image |
+| `sources` | [tokens] | The row of `embeddings` that stands for the token, from 1 |
+| `rope_offsets` | [tokens, 3] | What to add to its position, on each axis |
 
 The results are `logits`, `choices`, and each `caches.N`, which is updated in place. All are found by their names.
 """
 
 import struct
 from array import array
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from msgspec import Struct, field
 
 from anychip.core.dtypes import Array
 
@@ -51,7 +66,36 @@ INPUTS: dict[str, tuple[str, tuple[int, ...]]] = {
     "table": ("entries", ()),
     "previous": ("previous", (CHOICE,)),
 }
-CACHES, LOGITS, CHOICES = "caches", "logits", "choices"
+CACHES, LOGITS, CHOICES, EMBEDDINGS = "caches", "logits", "choices", "embeddings"
+# The same for the inputs that only some steps take, but for `embeddings`. Any `starts_G` is like `starts`.
+EXTRAS: dict[str, tuple[str, tuple[int, ...]]] = {
+    **dict.fromkeys(("saves", "ends", "sources"), ("tokens", ())),
+    **dict.fromkeys(("encoder_positions", "encoder_starts"), (EMBEDDINGS, ())),
+    "runs": ("spans", (3,)),
+    "rope_offsets": ("tokens", (3,)),
+}
+
+
+class CacheGroup(Struct, frozen=True):
+    """Layers whose caches hold the same tokens in pages of the same numbers. A recurrent layer's page is one state."""
+
+    kind: Literal["full", "sliding", "recurrent", "cross"] = field(name="kind")
+    caches: tuple[int, ...] = field(name="caches")
+    window: int = field(name="window", default=0)  # for "cross", the most that the encoder gives, if that is known
+
+
+def first_kept_page(position: int, window: int, size: int = PAGE) -> int:
+    """The first page that kernels may read for a chunk from `position` on. They start up to a span too early."""
+    return max((position + 1 - window) // size - SPAN // PAGE, 0) if window else 0
+
+
+def starts_of(group: int) -> str:
+    return f"starts_{group}" if group else "starts"
+
+
+def shape_of(name: str) -> tuple[str, tuple[int, ...]] | None:
+    """An integer input's entry in `INPUTS` or `EXTRAS`."""
+    return INPUTS.get(name.rstrip("0123456789").removesuffix("_")) or EXTRAS.get(name)
 
 
 class Batch(NamedTuple):
@@ -65,6 +109,40 @@ class Batch(NamedTuple):
     settings: Array
     edits: Array
     table: Array
+    extras: Mapping[str, Array]
+
+    def arrays(self) -> dict[str, Array]:
+        return dict(zip(self._fields, self[:-1], strict=False)) | dict(self.extras)
+
+
+class Pages(NamedTuple):
+    """A sequence's block table in one group."""
+
+    numbers: Sequence[int]
+    dropped: int = 0  # pages before those, which have left a sliding window
+
+
+class States(NamedTuple):
+    """The slots of a chunk's recurrent state."""
+
+    source: int  # 0 at the start of a sequence
+    saves: Mapping[int, int]  # by the position of the token after which each is written
+
+
+class Encoded(NamedTuple):
+    """The pages of an encoder's keys and values."""
+
+    numbers: Sequence[int]
+    length: int
+    embeddings: Array | None = None  # if this step is to fill the pages
+
+
+class ImageRows(NamedTuple):
+    """The embeddings that stand for an image's tokens."""
+
+    start: int  # position
+    embeddings: Array
+    bidirectional: bool
 
 
 class SequenceChunk(NamedTuple):
@@ -72,8 +150,10 @@ class SequenceChunk(NamedTuple):
 
     tokens: Sequence[int]
     first: int  # position
-    pages: Sequence[int]
+    groups: Sequence[Pages | States | Encoded]
     wanted: int  # how many of its last tokens get a row
+    images: Sequence[ImageRows] = ()  # those that it has tokens of. A bidirectional one ends within it.
+    rope_offsets: Array | None = None
 
 
 class SamplingRow(NamedTuple):
@@ -89,26 +169,81 @@ class SamplingRow(NamedTuple):
 
 def make_batch(chunks: Sequence[SequenceChunk], rows: Sequence[SamplingRow]) -> Batch:
     """The inputs of a step. No array is empty, and the block table starts with page 0, which belongs to no sequence."""
-    tokens, positions, starts, spans, wanted, table = (array("i") for _ in range(6))
+    arrays, embeddings = defaultdict[str, "array[int]"](lambda: array("i")), list[Array]()
+    tokens, positions, spans, wanted, table = map(arrays.__getitem__, ("tokens", "positions", "spans", "rows", "table"))
     table.append(0)
     for chunk in chunks:
         first, count = len(tokens), len(chunk.tokens)
-        for done in range(0, count, SPAN):
-            spans.extend((first + done, min(count - done, SPAN)))
+        for start, end in _spans(chunk):
+            spans.extend((first + start, end - start))
         tokens.extend(chunk.tokens)
         positions.extend(range(chunk.first, chunk.first + count))
-        starts.extend([len(table)] * count)
         wanted.extend(range(first + count - chunk.wanted, first + count))
-        table.extend(chunk.pages)
+        for number, group in enumerate(chunk.groups):
+            _add_group(arrays, embeddings, chunk, number, group)
     settings, edits, edited = bytearray(), [np.zeros((1, 3), np.int32)], 1
     for row in rows or [SamplingRow()]:
         count = 0 if row.edits is None else len(row.edits)
         settings += _SETTINGS.pack(*row[:3], row.key & 0xFFFFFFFF, row.key >> 32, row.top_logprobs, edited, count)
         edits += [] if row.edits is None else [row.edits]
         edited += count
-    flat = [np.frombuffer(each, np.int32) for each in (tokens, positions, starts, spans, wanted or bytes(4), settings)]
-    shaped = *flat[:3], flat[3].reshape(-1, 2), flat[4], flat[5].reshape(-1, SETTINGS)
-    return Batch._make([*shaped, np.concatenate(edits), np.frombuffer(table, np.int32)])
+    flat = {name: np.frombuffer(each, np.int32) for name, each in arrays.items()}
+    flat["rows"], flat["spans"] = np.frombuffer(wanted or bytes(4), np.int32), flat["spans"].reshape(-1, 2)
+    flat["settings"], flat["edits"] = np.frombuffer(settings, np.int32).reshape(-1, SETTINGS), np.concatenate(edits)
+    flat.setdefault("starts", np.zeros(len(tokens), np.int32))
+    if "runs" in flat:
+        flat["runs"] = np.pad(flat["runs"].reshape(-1, 3), ((0, len(spans) // 2 - len(chunks)), (0, 0)))
+    if embeddings:
+        flat[EMBEDDINGS] = np.concatenate(embeddings)
+    if any(chunk.images or chunk.rope_offsets is not None for chunk in chunks):
+        flat |= _for_images(chunks, len(tokens))
+    return Batch._make([*map(flat.pop, Batch._fields[:-1]), flat])
+
+
+def _spans(chunk: SequenceChunk) -> list[tuple[int, int]]:
+    """No span crosses the edge of a bidirectional image, since all its tokens have one end."""
+    count = len(chunk.tokens)
+    if count == 1:
+        return [(0, 1)]
+    edges = (x.start + n - chunk.first for x in chunk.images if x.bidirectional for n in (0, len(x.embeddings)))
+    parts = pairwise(sorted({0, count, *(edge for edge in edges if 0 < edge < count)}))
+    return [(start, min(start + SPAN, end)) for begin, end in parts for start in range(begin, end, SPAN)]
+
+
+def _add_group(
+    arrays: Mapping[str, "array[int]"], embeddings: list[Array], chunk: SequenceChunk, number: int, group: Any
+) -> None:
+    count, table = len(chunk.tokens), arrays["table"]
+    if isinstance(group, States):
+        arrays["runs"].extend((len(arrays["tokens"]) - count, count, group.source))
+        arrays["saves"].extend([group.saves.get(position, 0) for position in range(chunk.first, chunk.first + count)])
+        return
+    arrays[starts_of(number)].extend([len(table) - getattr(group, "dropped", 0)] * count)
+    if isinstance(group, Encoded):
+        arrays["ends"].extend([group.length] * count)
+        if group.embeddings is not None:
+            arrays["encoder_positions"].extend(range(group.length))
+            arrays["encoder_starts"].extend([len(table)] * group.length)
+            embeddings.append(group.embeddings)
+    table.extend(group.numbers)
+
+
+def _for_images(chunks: Sequence[SequenceChunk], count: int) -> dict[str, Array]:
+    sources, ends, offsets = (np.zeros(shape, np.int32) for shape in (count, count, (count, 3)))
+    embeddings, first, rows = list[Array](), 0, 1
+    for chunk in chunks:
+        last = chunk.first + len(chunk.tokens)
+        for image in chunk.images:
+            start, end = max(image.start, chunk.first), min(image.start + len(image.embeddings), last)
+            own = slice(first + start - chunk.first, first + end - chunk.first)
+            sources[own], ends[own] = np.arange(rows, rows + end - start), end * image.bidirectional
+            embeddings.append(image.embeddings[start - image.start : end - image.start])
+            rows += end - start
+        if chunk.rope_offsets is not None:
+            offsets[first : first + len(chunk.tokens)] = chunk.rope_offsets
+        first += len(chunk.tokens)
+    found = {"sources": sources, "ends": ends, "rope_offsets": offsets}
+    return found | ({EMBEDDINGS: np.concatenate([embeddings[0][:1], *embeddings])} if embeddings else {})
 
 
 def logit_edits(tokens: Any, divisors: Any, addends: Any) -> Array:

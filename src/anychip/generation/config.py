@@ -14,6 +14,7 @@ from anychip.errors import InputError
 from anychip.generation.logits_processors import CERTAIN, LogitsProcessors
 from anychip.generation.logits_warpers import LogitsWarpers
 from anychip.generation.sampling_params import SamplingParams, check_options, check_tokens
+from anychip.generation.whisper import is_whisper
 from anychip.support.options import checked, real, whole
 
 _Size, _Share = Annotated[int, whole(0)], Annotated[float, real(0, 1)]
@@ -22,16 +23,19 @@ _COLD = 1e-5  # a temperature below this is greedy
 _CHANGE = "To change it, load the model with override_generation_config."
 _TOP_K = 50  # transformers' for a config that samples and sets none
 _AS_OPTIONS = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "stop_strings": "stop"}
-_AS_OPTIONS |= {"repetition_penalty": "repetition_penalty"}
+_AS_OPTIONS |= {name: name for name in ("repetition_penalty", "num_beams", "length_penalty", "early_stopping")}
+_AS_OPTIONS |= {"renormalize_logits": "renormalize_logits"}
 _SAMPLING = ("temperature", "top_k", "top_p")
 _FORCED, _SUPPRESSED = ("forced_bos_token_id", "forced_eos_token_id"), ("suppress_tokens", "begin_suppress_tokens")
 _HONOURED = {*_AS_OPTIONS, *_SAMPLING, *_FORCED, *_SUPPRESSED, "do_sample", "eos_token_id", "max_length", "min_length"}
 _HONOURED |= {"no_repeat_ngram_size", "bad_words_ids", "sequence_bias", *vars(LogitsWarpers())}
+_HONOURED |= {"decoder_start_token_id", "language", "task"}
 # What is not supported, by the requests that it affects. Each has the value at which it changes nothing.
 _WHEN_SAMPLING = {"top_h": None}
 _WHEN_GREEDY = {"penalty_alpha": 0}
 _ALWAYS = {
-    "num_beams": 1,
+    "num_beam_groups": 1,
+    "return_timestamps": False,
     "guidance_scale": 1,
     "encoder_repetition_penalty": 1,
     "encoder_no_repeat_ngram_size": 0,
@@ -100,7 +104,7 @@ class GenerationConfig:
                 raise InputError(
                     f"its max_length is {settings['max_length']}, and the prompt has {prompt} tokens. Give max_tokens."
                 )
-            values["max_tokens"] = settings["max_length"] - prompt
+            values["max_tokens"] = settings["max_length"] - prompt * (not is_whisper(settings))
         if settings.get("do_sample"):
             values |= {"temperature": 1.0, "top_k": _TOP_K}
             values |= {name: settings[name] for name in _SAMPLING if name in settings}
@@ -148,6 +152,11 @@ class GenerationConfig:
                     f"The model's generation config sets {name} to {self.settings[name]!r:.60}, which is not"
                     f" supported{when}. {_way_out(name)}"
                 )
+        if options.num_beams > 1 and (options.temperature or options.stop):
+            raise InputError(
+                f"A search with {options.num_beams} beams cannot {'sample' if options.temperature else 'stop at a string'}."
+                f" Give num_beams=1{', or temperature=0' * bool(options.temperature)}."
+            )
         if self.settings.get("sequence_bias") and options.repetition_penalty != 1:  # there, the bias comes first
             raise InputError(
                 "The model's generation config sets sequence_bias, which is not supported with a repetition_penalty."

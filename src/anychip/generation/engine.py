@@ -3,62 +3,22 @@
 Each turn schedules a step and starts it, and then hands out the results of the one before while the device works.
 """
 
-import math
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import cast
 
-import numpy as np
-
-from anychip.core import paging, sampling
-from anychip.core.dtypes import Array
+from anychip.core import paging
 from anychip.errors import AnychipError, DeviceError
-from anychip.generation.detokenizer import IncrementalDetokenizer
-from anychip.generation.outputs import Completion, Logprob
-from anychip.generation.sampling_params import SamplingParams
-from anychip.generation.scheduler import Scheduler, Sequence
+from anychip.generation.outputs import Completion
+from anychip.generation.request import Request
+from anychip.generation.scheduler import Scheduler
 from anychip.runtime.stepper import Stepper, Ticket
 from anychip.support import forks
 from anychip.support.progress import log
 
 _THREAD = "anychip-engine"
-Listener = Callable[[Completion | Exception], object]
-
-
-class Request(Sequence):
-    """A sequence with its sampling parameters and its text.
-
-    Its listener is called on the engine's thread, with each piece or with what went wrong.
-    """
-
-    def __init__(
-        self, prompt: list[int], limit: int, options: SamplingParams, text: IncrementalDetokenizer, listener: Listener
-    ):
-        super().__init__(list(prompt), limit, options.cache_salt or "")
-        self.prompt, self.options, self.text, self.listener = len(prompt), options, text, listener
-        self.ended = False
-
-    def resample(self, logits: Array) -> Array:
-        """Sample its next token on the host, through its logits warpers."""
-        assert self.options.cutoffs is not None
-        batch = paging.make_batch(
-            [], [self.options.sampling_row(self.tokens, self.prompt, len(self.tokens) - self.prompt)]
-        )
-        return sampling.sample_tokens(logits[None], batch.settings, batch.edits, self.options.cutoffs.kept)
-
-    def accept(self, token: int, choice: Array, logprob: float) -> Completion:
-        self.tokens.append(token)
-        options, full, logprobs = self.options, len(self.tokens) == self.limit, None
-        ends = token in options.stop_token_ids
-        text = self.text.add(None if ends else token, ends or full)
-        if options.logprobs is not None:
-            top = choice[2 : 2 + 2 * options.logprobs]
-            pairs = zip(top[::2].tolist(), top[1::2].view(np.float32).tolist(), strict=True)
-            logprobs = [Logprob(token, logprob, dict(pairs))]
-        reason = "stop" if ends or self.text.stopped else "length" if full else None
-        return Completion(text, [token], reason, logprobs, self.prompt, self.num_cached_tokens or 0)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -110,12 +70,12 @@ class Engine:
         if thread:
             thread.join()
         if not self._stepper.inherited:
-            self._stepper.allocate(0)
+            self._stepper.allocate([])
 
     def stats(self) -> Stats:
         scheduler = self._scheduler
         counts = len(scheduler.running), len(scheduler.waiting) + len(self._arriving)
-        return Stats(*counts, scheduler.pages.count, scheduler.pages.free, scheduler.preemptions, self._steps)
+        return Stats(*counts, scheduler.cache.count, scheduler.cache.free, scheduler.preemptions, self._steps)
 
     def _work(self) -> None:
         in_flight: tuple[list[Request], Ticket] | None = None
@@ -123,8 +83,7 @@ class Engine:
             try:
                 if self._closed or _is_exiting():
                     raise AnychipError("The model was closed.")
-                # Their next step needs their last tokens on the host.
-                if in_flight and any(each.options.penalises or each.options.cutoffs for each in in_flight[0]):
+                if in_flight and any(each.reads_tokens for each in in_flight[0]):
                     self._process_outputs(*in_flight)
                     in_flight = None
                 before, in_flight = in_flight, self._start()
@@ -149,26 +108,22 @@ class Engine:
 
     def _start(self) -> tuple[list[Request], Ticket] | None:
         step = self._scheduler.schedule()
+        for sequence, error in step.refused:
+            self._notify(cast(Request, sequence), error)
         if not step.chunks:
             return None
         requests = cast(list[Request], step.sampled)
-        rows = [each.options.sampling_row(each.tokens, each.prompt, each.length - 1 - each.prompt) for each in requests]
+        rows = [request.sampling_row() for request in requests]
         self._steps += 1
         return requests, self._stepper.start(paging.make_batch(step.chunks, rows))
 
     def _process_outputs(self, requests: list[Request], ticket: Ticket) -> None:
-        choices = ticket()
-        if rows := [row for row, request in enumerate(requests) if request.options.cutoffs and not request.ended]:
-            choices, logits = choices.copy(), self._stepper.logits()
-            choices[rows] = np.concatenate([requests[row].resample(logits[row]) for row in rows])
-        tokens, logprobs = choices[:, 0].tolist(), choices.view(np.float32)[:, 1].tolist()
-        for request, token, choice, logprob in zip(requests, tokens, choices, logprobs, strict=False):
-            if request.ended:
-                continue
-            if math.isnan(logprob):
-                self._notify(request, DeviceError("The model's logits are not finite. Compile it with a wider dtype."))
-            else:
-                self._notify(request, request.accept(token, choice, logprob))
+        choices, reading = ticket(), [request.reads_logits and not request.ended for request in requests]
+        logits = self._stepper.logits() if any(reading) else None
+        for row, request in enumerate(requests):
+            own = logits[row] if logits is not None and reading[row] else None
+            if not request.ended and (output := request.advance(choices[row], own, self._scheduler)):
+                self._notify(request, output)
 
     def _notify(self, request: Request, output: Completion | Exception) -> None:
         if isinstance(output, Exception) or output.finish_reason:
@@ -180,9 +135,9 @@ class Engine:
             self._finish(request)
 
     def _finish(self, request: Request) -> None:
-        if not request.ended:
-            request.ended = True
-            self._scheduler.remove(request)
+        for each in () if request.ended else request.family:
+            each.ended = True
+            self._scheduler.remove(each)
 
     def _abort_all(self, error: Exception) -> None:
         """Fail every request. What the failed step left in the cache is unknown, so nothing there is used again."""
@@ -190,9 +145,11 @@ class Engine:
         old, self._scheduler = self._scheduler, self._new_scheduler()
         self._scheduler.preemptions = old.preemptions
         for request in cast(list[Request], [*old.running, *old.waiting]):
-            request.ended = True
-            with suppress(Exception):
-                request.listener(error)
+            if not request.ended:
+                for each in request.family:
+                    each.ended = True
+                with suppress(Exception):
+                    request.listener(error)
 
 
 def _is_exiting() -> bool:

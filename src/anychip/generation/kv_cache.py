@@ -1,98 +1,61 @@
-"""The block manager of the paged KV cache, with prefix caching. A page is what vLLM calls a block.
+"""The manager of the paged KV cache, with prefix caching.
 
-A full page is known by the tokens up to its end, so other sequences with that prefix can share it.
-
-A salt comes before the first token, so sequences with different salts share nothing.
+A full page is known by all that comes before its end, so other sequences with that prefix can share it. Each group of
+layers has a pool of pages, and a sequence starts from the longest prefix that all of them still have.
 """
 
-import itertools
-from collections import OrderedDict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 
-from anychip.core.sizes import ceil_div
-
-_Key = tuple[int | str, tuple[int, ...]]  # what stands for the prefix before a page, and the page's tokens
+from anychip.core.paging import CacheGroup, Encoded, Pages, States
+from anychip.generation.cache_groups import MANAGERS
+from anychip.generation.sequence import Sequence
 
 
-@dataclass
-class BlockTable:
-    """One sequence's pages."""
+class KVCacheManager:
+    """The manager of all groups. `counts` are their pages, which hold `size` tokens."""
 
-    pages: list[int] = field(default_factory=list)
-    cached: int = 0  # how many of them are known by their tokens
-    prefix: int | str = ""  # the number that stands for the tokens in those, or the salt while there are none
+    def __init__(self, groups: Iterable[CacheGroup], counts: Iterable[int], size: int):
+        self.size = size
+        self.managers = [MANAGERS[group.kind](group, count, size) for group, count in zip(groups, counts, strict=True)]
 
-
-class BlockManager:
-    """The allocator of the KV cache's pages. It counts references, and evicts the least recently used prefix."""
-
-    def __init__(self, count: int, size: int, shares: bool = True):
-        """Pages are numbered from 1, and hold `size` tokens."""
-        self.count, self.size, self._shares = count, size, shares
-        self._ref_counts: dict[int, int] = {}
-        self._free = OrderedDict.fromkeys(range(1, count + 1))  # those that are least worth keeping first
-        self._known: dict[_Key, tuple[int, int]] = {}  # a page, and the number of the prefix that it ends
-        self._keys: dict[int, _Key] = {}
-        self._numbers = itertools.count(1)
+    @property
+    def count(self) -> int:
+        return sum(manager.pool.count for manager in self.managers)
 
     @property
     def free(self) -> int:
-        return len(self._free)
+        return sum(manager.pool.free for manager in self.managers)
 
-    def allocate(self, tokens: Sequence[int], length: int, salt: str = "") -> BlockTable | None:
-        """A block table for `length` tokens, if there are enough pages.
+    def begin_step(self) -> None:
+        for manager in self.managers:
+            manager.begin_step()
 
-        Its `cached` pages are ready, and leave at least one token to compute.
-        """
-        block_table = BlockTable(prefix=salt)
-        while (block_table.cached + 1) * self.size < length and (
-            found := self._known.get(self._key(block_table, tokens))
-        ):
-            block_table.pages.append(found[0])
-            block_table.cached, block_table.prefix = block_table.cached + 1, found[1]
-        if self._missing(block_table, length) + sum(page in self._free for page in block_table.pages) > self.free:
-            return None
-        for page in block_table.pages:
-            self._free.pop(page, None)
-            self._ref_counts[page] = self._ref_counts.get(page, 0) + 1
-        self.grow(block_table, length)
-        return block_table
+    def start(self, sequence: Sequence) -> None:
+        """Hold the longest prefix that is in the cache, and leaves at least one token to compute."""
+        most = min(sequence.length - 1, len(sequence.tokens)) // self.size
+        shared = hit = self.managers[0].longest_hit(sequence, most)
+        while self.managers[1:] and hit != (shorter := min(x.longest_hit(sequence, hit) for x in self.managers)):
+            hit = shorter
+        sequence.held = [manager.start(sequence, hit, shared) for manager in self.managers]
+        sequence.num_computed_tokens = hit * self.size
 
-    def grow(self, block_table: BlockTable, length: int) -> bool:
-        """Grow a block table to `length` tokens, if there are enough pages."""
-        if (missing := self._missing(block_table, length)) > self.free:
-            return False
-        for _ in range(missing):
-            page, _ = self._free.popitem(last=False)
-            if page in self._keys:
-                del self._known[self._keys.pop(page)]
-            self._ref_counts[page] = 1
-            block_table.pages.append(page)
-        return True
+    def reach(self, sequence: Sequence, end: int) -> int:
+        """How far towards `end` there are pages for its next chunk."""
+        for manager, held in zip(self.managers, sequence.held, strict=True):
+            end = manager.reach(sequence, held, end)
+        return end
 
-    def cache_full_pages(self, block_table: BlockTable, tokens: Sequence[int], written: int) -> None:
-        """Add a sequence's full pages to the prefix cache.
+    def extend(self, sequence: Sequence, end: int) -> list[Pages | States | Encoded]:
+        """Take the pages for a chunk that is within reach, and count it as computed."""
+        pairs = list(zip(self.managers, sequence.held, strict=True))
+        parts = [manager.extend(sequence, held, end) for manager, held in pairs]
+        sequence.num_computed_tokens = end
+        for manager, held in pairs:
+            manager.publish(sequence, held)
+        return parts
 
-        The first `written` tokens will be in their pages by the time that a later reader looks.
-        """
-        while self._shares and (block_table.cached + 1) * self.size <= min(written, len(tokens)):
-            key, page = self._key(block_table, tokens), block_table.pages[block_table.cached]
-            if key not in self._known:
-                self._known[key], self._keys[page] = (page, next(self._numbers)), key
-            block_table.cached, block_table.prefix = block_table.cached + 1, self._known[key][1]
-
-    def release(self, block_table: BlockTable) -> None:
-        for page in reversed(block_table.pages):  # the start of a prefix outlasts its end
-            self._ref_counts[page] -= 1
-            if not self._ref_counts[page]:
-                del self._ref_counts[page]
-                self._free[page] = None
-                self._free.move_to_end(page, last=page in self._keys)
-        block_table.pages.clear()
-
-    def _missing(self, block_table: BlockTable, length: int) -> int:
-        return ceil_div(length, self.size) - len(block_table.pages)
-
-    def _key(self, block_table: BlockTable, tokens: Sequence[int]) -> _Key:
-        return block_table.prefix, tuple(tokens[block_table.cached * self.size : (block_table.cached + 1) * self.size])
+    def release(self, sequence: Sequence) -> None:
+        for manager, held in zip(self.managers, sequence.held, strict=False):
+            manager.publish(sequence, held)
+            manager.pool.release(held.pages)
+        sequence.held, sequence.num_computed_tokens = [], 0

@@ -1,44 +1,95 @@
-"""The size of the KV cache in pages, and so the longest sequence that it can hold."""
+"""The size of the KV cache in pages of each group, and so the longest sequence that it can hold."""
 
-from collections.abc import Sequence
+import bisect
+import math
+from collections.abc import Callable
+from typing import NamedTuple
 
-from anychip.core.paging import PAGE
+from anychip.core.paging import PAGE, SPAN, CacheGroup
 from anychip.core.sizes import ceil_div
 from anychip.errors import InputError
 from anychip.runtime.device import Device
+from anychip.runtime.step_layout import StepLayout
 
 _MODEST, _FOR_ONE_SEQUENCE = 1 << 28, 1 << 30  # bytes, where memory is shared with everything else
 _SHARE, _RESERVE = 0.9, 1 << 29  # of a GPU's free memory; and the bytes of that which a step's own values get
 _EMULATED_PAGES = 512  # lavapipe's buffers are small, and its loops short
+_USUAL = 2048  # tokens of a sequence, for dividing memory among groups
+_STEPS = 1024  # in which the number of sequences is searched
+
+
+class CacheSize(NamedTuple):
+    """The outcome of sizing a cache."""
+
+    pages: list[int]  # by group
+    max_length: int  # of a sequence, in tokens
+    sequence_bytes: int  # the least that one so long needs
+
+
+def _needed(group: CacheGroup, length: int, chunk: int) -> int:
+    """The pages of one sequence, whose chunks may have to be as long as `chunk`."""
+    if group.kind == "recurrent":
+        return 3  # its state, and snapshots
+    if group.kind == "sliding":
+        return min(ceil_div(length, PAGE), ceil_div(group.window + SPAN + chunk, PAGE) + 1)
+    return ceil_div(group.window or length, PAGE)
+
+
+def _largest(most: int, fits: Callable[[int], bool]) -> int:
+    return bisect.bisect_left(range(1, most + 1), True, key=lambda n: not fits(n))
 
 
 def size_kv_cache(
-    device: Device,
-    layer_bytes: Sequence[int],
-    max_length: int | None,
-    wanted: int | None,
-    given: int | None,
-    sequences: int,
-) -> tuple[int, int]:
-    """The KV cache's pages, and the longest sequence in tokens.
+    device: Device, layout: StepLayout, max_length: int | None, wanted: int | None, given: int | None,
+    sequences: int, chunk: int, min_chunk: int,
+) -> CacheSize:  # fmt: skip
+    """`max_length` is the model's limit, and `wanted` and `given` are the user's length and bytes.
 
-    `max_length` is the model's limit, and `wanted` and `given` are the user's length and bytes.
+    A step has up to `chunk` tokens, and must be able to have `min_chunk`.
+
+    One sequence of the greatest length comes first. The rest is for more sequences of a usual length, and then for
+    longer ones.
     """
     if wanted and max_length and wanted > max_length:
         raise InputError(f"max_model_len is {wanted}, but the model has positions for only {max_length} tokens.")
-    page_bytes, length = sum(layer_bytes), wanted or max_length or 1 << 17
-    one = ceil_div(length, PAGE)
+    groups, each, length = layout.groups, list(map(sum, layout.page_bytes)), wanted or max_length or 1 << 17
+    limit = min(device.max_cache_bytes, device.max_buffer_bytes())
+    limits = [limit // max(sizes) - 1 for sizes in layout.page_bytes]
+
+    def total(pages: list[int]) -> int:
+        return sum(count * size for count, size in zip(pages, each, strict=True))
+
+    def one(tokens: int) -> list[int]:
+        return [_needed(group, tokens, min_chunk) for group in groups]
+
     if given:
-        pages = given // page_bytes
+        budget = given
     elif free := device.free_bytes():
-        pages = min(int(free * _SHARE - min(_RESERVE, free / 4)) // page_bytes, one * sequences)
+        budget = int(free * _SHARE - min(_RESERVE, free / 4))
     else:
-        pages = min(max(_MODEST // page_bytes, min(one, _FOR_ONE_SEQUENCE // page_bytes)), one * sequences)
-        pages = max(min(pages, _EMULATED_PAGES) if device.emulated else pages, one if wanted else 1)
-    pages = min(pages, min(device.max_cache_bytes, device.max_buffer_bytes()) // max(layer_bytes) - 1)
-    if pages < (one if wanted else 1):
+        budget = max(_MODEST, min(total(one(length)), _FOR_ONE_SEQUENCE), total(one(wanted or PAGE)))
+        if device.emulated:
+            limits = [min(n, max(_EMULATED_PAGES, own)) for n, own in zip(limits, one(wanted or PAGE), strict=True)]
+
+    def fits(pages: list[int]) -> bool:
+        return total(pages) <= budget and all(count <= most for count, most in zip(pages, limits, strict=True))
+
+    possible = min(length, PAGE * _largest(ceil_div(length, PAGE), lambda n: fits(one(n * PAGE))))
+    if possible < (wanted or 1):
         raise InputError(
-            f"A cache of {max(pages, 0) * PAGE} tokens cannot hold a sequence of {wanted or PAGE}, which takes"
-            f" {(one if wanted else 1) * page_bytes} bytes. Raise kv_cache_bytes, or lower max_model_len."
+            f"A cache of {possible} tokens cannot hold a sequence of {wanted or PAGE}, which takes"
+            f" {total(one(wanted or PAGE))} bytes. Raise kv_cache_bytes, or lower max_model_len."
         )
-    return pages, min(length, pages * PAGE)
+
+    def many(count: float, tokens: int) -> list[int]:
+        ahead = [ceil_div(chunk, PAGE) * (group.kind == "sliding" and count > 2) for group in groups]
+        parts = zip(one(tokens), ahead, one(possible), limits, strict=True)
+        return [min(max(math.floor(own * count) + more, least), most) for own, more, least, most in parts]
+
+    usual = min(possible, _USUAL)
+    count = _largest(sequences * _STEPS, lambda n: fits(many(n / _STEPS, usual))) / _STEPS
+    tokens = max(_largest(possible, lambda n: fits(many(count, n))), usual) if count == sequences else usual
+    pages = many(count, tokens)
+    if given:
+        pages[0] = min(pages[0] + (budget - total(pages)) // each[0], limits[0])
+    return CacheSize(pages, possible, total(one(possible)))

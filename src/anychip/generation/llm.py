@@ -2,6 +2,7 @@
 
 import os
 import queue
+import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from numbers import Integral
@@ -13,12 +14,16 @@ from anychip.checkpoints.reading import Checkpoint
 from anychip.core.paging import MAX_ROWS, PAGE
 from anychip.errors import AnychipError, InputError
 from anychip.generation import kv_cache_size
+from anychip.generation.beam_search import Beam
 from anychip.generation.config import GenerationConfig
-from anychip.generation.detokenizer import IncrementalDetokenizer, Vocabulary
-from anychip.generation.engine import Engine, Listener, Request, Stats
-from anychip.generation.kv_cache import BlockManager
+from anychip.generation.detokenizer import Vocabulary
+from anychip.generation.engine import Engine, Stats
+from anychip.generation.kv_cache import KVCacheManager
 from anychip.generation.outputs import Completion
-from anychip.generation.sampling_params import check_options, check_tokens
+from anychip.generation.prompts import Given as Prompt
+from anychip.generation.prompts import PromptReader
+from anychip.generation.request import Listener, Request
+from anychip.generation.sampling_params import check_options
 from anychip.generation.scheduler import Scheduler
 from anychip.loading import load_step, opened
 from anychip.preprocessing.chat import Templates
@@ -26,8 +31,6 @@ from anychip.runtime.weight_store import WeightStore
 from anychip.support.options import checked, whole
 from anychip.support.progress import log
 from anychip.targets import devices
-
-Prompt = str | Sequence[int]
 
 
 class LLM:
@@ -76,23 +79,27 @@ class LLM:
         end = self.vocabulary.id_of(self._generation.special_tokens.get("eos_token", ""))
         self._config = GenerationConfig.of(self._generation.defaults, override_generation_config, end, self._size)
         self.generation_config = self._config.settings
-        sizes = self._generation.max_length, max_model_len, kv_cache_bytes, max_num_seqs
-        pages, self.max_model_len = kv_cache_size.size_kv_cache(stepper.device, stepper.layer_bytes, *sizes)
+        tokens, layout = max_num_batched_tokens or stepper.device.max_batched_tokens, stepper.layout
+        sizes = self._generation.max_length, max_model_len, kv_cache_bytes, max_num_seqs, tokens, 1
+        pages, self.max_model_len, self.sequence_bytes = kv_cache_size.size_kv_cache(stepper.device, layout, *sizes)
         stepper.allocate(pages)
-        self.max_num_seqs, self.page_bytes = max_num_seqs, sum(stepper.layer_bytes)
-        tokens = max_num_batched_tokens or stepper.device.max_batched_tokens
+        self.max_num_seqs, self.page_bytes = max_num_seqs, layout.bytes_per_token * PAGE
+        self._prompts = PromptReader(artifact, stepper, self.vocabulary, self._config, self.max_model_len, pages)
+        self._shares_prefixes = enable_prefix_caching
         self._engine: Engine | None = Engine(
-            stepper, lambda: Scheduler(BlockManager(pages, PAGE, enable_prefix_caching), max_num_seqs, tokens)
+            stepper, lambda: Scheduler(KVCacheManager(layout.groups, pages, PAGE), max_num_seqs, tokens)
         )
         log.info("Using %s with the code for %s: %s", stepper.device, self.target, self.status)
-        log.info("The cache holds %d tokens, and a sequence up to %d", pages * PAGE, self.max_model_len)
+        log.info("The cache holds %d tokens, and a sequence up to %d", pages[0] * PAGE, self.max_model_len)
 
     def generate(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[Completion]:
-        """Continue each text, or list of token ids, as it is given.
+        """Continue each text, or list of token ids, as it is given. An encoder-decoder answers it instead.
+
+        A prompt may also be a dict with `prompt` or `prompt_token_ids`, `multi_modal_data` and `decoder_prompt`.
 
         The options are `max_tokens`, `min_tokens`, `temperature`, `top_k`, `top_p`, `presence_penalty`,
         `frequency_penalty`, `repetition_penalty`, `logit_bias`, `seed`, `stop`, `stop_token_ids`, `ignore_eos`,
-        `logprobs` and `cache_salt`.
+        `logprobs`, `cache_salt`, `num_beams`, `length_penalty`, `early_stopping`, `language` and `task`.
         """
         prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
         several = isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], Integral))
@@ -122,7 +129,7 @@ class LLM:
 
     def chat_prompt(self, messages: Any, chat_template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
         """The tokens that `chat` continues."""
-        return self._encode(self.chat_text(messages, chat_template_kwargs), special=False)
+        return self._prompts.encode(self.chat_text(messages, chat_template_kwargs), special=False)
 
     def check_chat_template(self) -> None:
         """Check the chat template.
@@ -171,31 +178,14 @@ class LLM:
             sources = {"default": sources.get(given, given) if isinstance(given, str) else given}
         return sources.get("default"), Templates(sources, self._generation.special_tokens, settings.control_tokens)
 
-    def _encode(self, text: str, special: bool) -> list[int]:
-        if self.vocabulary.exceeds(text, self.max_model_len):
-            raise self._too_long(f"over {self.max_model_len}")
-        return self.vocabulary.encode(text, special)
-
-    def _too_long(self, count: object) -> InputError:
-        return InputError(
-            f"The prompt has {count} tokens, and the maximum context length is {self.max_model_len},"
-            " answer included. Shorten it, or raise max_model_len."
-        )
-
-    def _request(self, prompt: Prompt, given: Mapping[str, Any], listener: Listener) -> Request:
-        given = check_options(given, self._size)
-        if isinstance(prompt, str):
-            prompt = self._encode(prompt, special=True)
-        tokens = check_tokens("the prompt", prompt, self._size)
-        if not tokens:
-            raise InputError("The prompt is empty, and this model has no token to start from.")
-        if len(tokens) >= self.max_model_len:
-            raise self._too_long(len(tokens))
-        options = self._config.options(given, len(tokens), self.max_model_len - len(tokens))
+    def _request(self, given: Prompt, named: Mapping[str, Any], listener: Listener) -> Request:
+        named = check_options(named, self._size)
+        prompt = self._prompts.read(given, {name: named[name] for name in ("language", "task") if name in named})
+        options = self._config.options(named, len(prompt.tokens), self.max_model_len - len(prompt.tokens))
         if options.stop and self.vocabulary.tokenizer is None:
             raise InputError("This model has no tokenizer, so it cannot stop at a string. Use stop_token_ids.")
-        limit = len(tokens) + options.max_tokens
-        return Request(tokens, limit, options, IncrementalDetokenizer(self.vocabulary, tokens, options.stop), listener)
+        salt = options.cache_salt or "" if self._shares_prefixes else secrets.token_hex()
+        return (Beam if options.num_beams > 1 else Request)(prompt, options, salt, self.vocabulary, listener)
 
     def _pieces(
         self, prompts: Sequence[Prompt], options: Mapping[str, Any], streaming: bool

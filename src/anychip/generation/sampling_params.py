@@ -15,6 +15,7 @@ from anychip.generation.logits_processors import CERTAIN, LogitsProcessors
 from anychip.generation.logits_warpers import LogitsWarpers
 from anychip.support.options import Flag, checked, checked_fields, real, whole
 
+MAX_BEAMS = 64
 _String = Annotated[str, Meta(max_length=1024)]
 _Stops = Annotated[tuple[_String, ...], Meta(max_length=32, description="up to 32 strings of up to 1024 characters")]
 _Salt = Annotated[str, Meta(min_length=1, max_length=1024, description="a string of 1 to 1024 characters")]
@@ -41,6 +42,12 @@ class SamplingParams:
     ignore_eos: Flag = False
     logprobs: Annotated[int, whole(0, paging.MAX_TOP_LOGPROBS)] | None = None
     cache_salt: _Salt | None = None
+    num_beams: Annotated[int, whole(1, MAX_BEAMS)] = 1
+    length_penalty: Annotated[float, real(-100, 100)] = 1.0
+    early_stopping: Annotated[Any, Meta(description='true, false or "never"')] = False
+    renormalize_logits: Flag = False
+    language: _Salt | None = None
+    task: _Salt | None = None
     # From the generation config, and not a request's to give.
     rules: LogitsProcessors | None = None
     cutoffs: LogitsWarpers | None = None
@@ -88,6 +95,8 @@ def check_options(given: Mapping[str, Any], vocabulary: int) -> dict[str, Any]:
     values = checked_fields(SamplingParams, values, InputError)
     if not -(2**63) <= values.get("seed", 0) < 2**64:  # msgspec's limits end at 2**63
         raise InputError(f"seed must be a whole number from {-(2**63)} to {2**64 - 1}.")
+    if values.get("early_stopping", False) not in (True, False, "never"):
+        raise InputError('early_stopping must be true, false or "never".')
     if "stop" in values:
         values["stop"] = tuple(filter(None, values["stop"]))
     if bias := values.get("logit_bias"):

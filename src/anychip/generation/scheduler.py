@@ -9,23 +9,12 @@ the oldest always advances, and none starves.
 from collections import deque
 from dataclasses import dataclass, field
 
-from anychip.core.paging import SequenceChunk
-from anychip.core.sizes import ceil_div
-from anychip.generation.kv_cache import BlockManager, BlockTable
+import numpy as np
 
-
-@dataclass(eq=False)
-class Sequence:
-    """The scheduler's state of one request."""
-
-    tokens: list[int]  # the prompt, and then those that have come back from the device
-    limit: int  # on their number
-    salt: str = ""  # it shares pages only with sequences of the same salt
-    length: int = 0  # with those that planned steps will choose
-    num_computed_tokens: int = 0  # tokens that planned steps put into its pages
-    row: int = 0  # of its latest choice, in that step
-    block_table: BlockTable = field(default_factory=BlockTable)
-    num_cached_tokens: int | None = None  # tokens of the prompt that were found in the cache
+from anychip.core.paging import Encoded, ImageRows, SequenceChunk
+from anychip.errors import InputError
+from anychip.generation.kv_cache import KVCacheManager
+from anychip.generation.sequence import Sequence
 
 
 @dataclass
@@ -34,28 +23,30 @@ class SchedulerOutput:
 
     chunks: list[SequenceChunk] = field(default_factory=list)
     sampled: list[Sequence] = field(default_factory=list)  # by row
+    refused: list[tuple[Sequence, InputError]] = field(default_factory=list)  # by their encoder. They are dropped.
 
 
 class Scheduler:
     """A first-come, first-served scheduler that mixes prefill and decode in one step."""
 
-    def __init__(self, pages: BlockManager, max_num_seqs: int, max_num_batched_tokens: int):
-        """The limits are for one step."""
-        self.pages, self._max_num_seqs, self._max_num_batched_tokens = pages, max_num_seqs, max_num_batched_tokens
+    def __init__(self, cache: KVCacheManager, max_num_seqs: int, max_num_batched_tokens: int):
+        """The limits are for one step. Only a bidirectional image may take a step past its tokens."""
+        self.cache, self._max_num_seqs, self._max_num_batched_tokens = cache, max_num_seqs, max_num_batched_tokens
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.preemptions = 0
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: Sequence, first: bool = False) -> None:
         """Queue a sequence. It must fit in the cache when it is alone."""
         sequence.length = len(sequence.tokens)
-        self.waiting.append(sequence)
+        self.waiting.appendleft(sequence) if first else self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Drop a sequence, even from a running step: a later step cannot touch its pages any sooner."""
-        self.pages.cache_full_pages(sequence.block_table, sequence.tokens, sequence.num_computed_tokens)
-        self._free(sequence)
-        if sequence in self.waiting:
+        if sequence.held:
+            self.running.remove(sequence)
+            self.cache.release(sequence)
+        elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
     def schedule(self) -> SchedulerOutput:
@@ -63,51 +54,86 @@ class Scheduler:
 
         The tokens of every step but the last one must have been appended to their sequences.
         """
+        self.cache.begin_step()
         step, room, preemptions = SchedulerOutput(), self._max_num_batched_tokens, self.preemptions
         for sequence in self.running:  # which only loses sequences that it has not reached
-            if room and sequence.length < sequence.limit and self._make_room(sequence):
-                room -= self._schedule_chunk(sequence, room, step)
-        while self.waiting and room and len(self.running) < self._max_num_seqs and preemptions == self.preemptions:
-            sequence = self.waiting[0]
-            if sequence.length == sequence.limit:
+            if room > 0 and sequence.length < sequence.limit and (end := self._make_room(sequence, room)):
+                room -= self._schedule_chunk(sequence, end, step)
+        position = 0
+        while position < len(self.waiting) and room > 0 and (preemptions == self.preemptions or not step.chunks):
+            if (sequence := self.waiting[position]).length == sequence.limit:
+                position += 1
+            elif len(self.running) < self._max_num_seqs and (end := self._start(sequence, room, step)) != 0:
+                del self.waiting[position]
+                if end:
+                    self.running.append(sequence)
+                    room -= self._schedule_chunk(sequence, end, step)
+            elif step.chunks or not self._preempt_paused():
                 break
-            if not (block_table := self.pages.allocate(sequence.tokens, sequence.length, sequence.salt)):
-                break
-            sequence.block_table, sequence.num_computed_tokens = block_table, block_table.cached * self.pages.size
-            sequence.num_cached_tokens = (
-                sequence.num_computed_tokens if sequence.num_cached_tokens is None else sequence.num_cached_tokens
-            )
-            self.running.append(self.waiting.popleft())
-            room -= self._schedule_chunk(sequence, room, step)
+            else:
+                position = 0
         return step
 
-    def _make_room(self, sequence: Sequence) -> bool:
-        """Find pages for a sequence, preempting the youngest ones. Returns whether it is still running."""
-        while not self.pages.grow(sequence.block_table, sequence.length):
-            self._free(youngest := self.running[-1])
-            self.waiting.appendleft(youngest)
-            self.preemptions += 1
+    def _start(self, sequence: Sequence, room: int, step: SchedulerOutput) -> int | None:
+        """The end of a waiting sequence's first chunk. It is 0 if there is no room, and `None` if it is refused."""
+        try:
+            self.cache.start(sequence)
+            if end := self._reach(sequence, room):
+                for image in sequence.images:
+                    _ = image.end > sequence.num_computed_tokens and image.embeddings
+        except InputError as error:
+            step.refused.append((sequence, error))
+            self.cache.release(sequence)
+            return None
+        if not end:
+            self.cache.release(sequence)
+        elif sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = sequence.num_computed_tokens
+        return end
+
+    def _reach(self, sequence: Sequence, room: int) -> int:
+        """The end of a sequence's next chunk, or 0 if there are no pages. It never cuts a bidirectional image."""
+        first = sequence.num_computed_tokens
+        end = min(sequence.length, first + room)
+        whole = [image for image in sequence.images if image.bidirectional and image.end > first]
+        end = next((max(end, image.end) for image in whole if image.start <= first), end)
+        end = self.cache.reach(sequence, end)
+        end = next((image.start for image in whole if image.start < end < image.end), end)
+        return end if end > first else 0
+
+    def _make_room(self, sequence: Sequence, room: int) -> int:
+        """As `_reach`, preempting the youngest sequences. After 0, this one was among them."""
+        while not (end := self._reach(sequence, room)):
+            self._preempt(youngest := self.running[-1])
             if youngest is sequence:
-                return False
-        return True
+                break
+        return end
 
-    def _free(self, sequence: Sequence) -> None:
-        if sequence in self.running:
-            self.running.remove(sequence)
-            self.pages.release(sequence.block_table)
-            sequence.num_computed_tokens = 0
+    def _preempt_paused(self) -> bool:
+        """Make room for a beam whose siblings wait for it. Other paused sequences go on or end by themselves."""
+        if paused := [each for each in self.running if each.awaits_siblings]:
+            self._preempt(paused[-1])
+        return bool(paused)
 
-    def _schedule_chunk(self, sequence: Sequence, room: int, step: SchedulerOutput) -> int:
-        first, end = sequence.num_computed_tokens, min(sequence.length, sequence.num_computed_tokens + room)
+    def _preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
+
+    def _schedule_chunk(self, sequence: Sequence, end: int, step: SchedulerOutput) -> int:
+        """Returns the rows that it adds to the step, with an encoder's embeddings."""
+        first, offsets = sequence.num_computed_tokens, sequence.rope_offsets
         tokens = sequence.tokens[first:end] + [-1 - sequence.row] * (end > len(sequence.tokens))
-        step.chunks.append(
-            SequenceChunk(
-                tokens, first, sequence.block_table.pages[: ceil_div(end, self.pages.size)], end == sequence.length
-            )
-        )
-        sequence.num_computed_tokens = end
-        self.pages.cache_full_pages(sequence.block_table, sequence.tokens, end)
+        images = [
+            ImageRows(image.start, image.embeddings, image.bidirectional)
+            for image in sequence.images
+            if image.start < end and first < image.end
+        ]
+        offsets = None if offsets is None else offsets[np.arange(first, end).clip(max=len(offsets) - 1)]
+        groups = self.cache.extend(sequence, end)
+        step.chunks.append(SequenceChunk(tokens, first, groups, end == sequence.length, images, offsets))
         if end == sequence.length:
             sequence.length, sequence.row = end + 1, len(step.sampled)
             step.sampled.append(sequence)
-        return end - first
+        last = groups[-1]
+        return end - first + (last.length if isinstance(last, Encoded) and last.embeddings is not None else 0)

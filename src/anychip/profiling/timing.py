@@ -12,13 +12,14 @@ from msgspec import Struct, field
 from anychip.artifact import Artifact
 from anychip.core import paging
 from anychip.core.dtypes import Array
-from anychip.core.sizes import ceil_div
 from anychip.errors import InputError
+from anychip.runtime.fixed_cache import FixedCache
 from anychip.runtime.method import Method
 from anychip.runtime.stepper import Stepper
 
 PREFILL, DECODE = "prefill", "decode"
 _WARM_CALLS = 2  # a GPU records a call the second time that it sees it
+_ENCODED = 512  # tokens, for an encoder that takes any number
 _MAX_STEP_TOKENS = 4096
 
 
@@ -105,20 +106,17 @@ class SyntheticSteps:
         if max_length and prompt_tokens >= max_length:
             raise InputError(f"The model takes {max_length} tokens, so a prompt may have at most {max_length - 1}.")
         self.stepper, self.prompt_tokens, self.sequences = stepper, prompt_tokens, sequences
-        each = ceil_div(prompt_tokens + 1, paging.PAGE)
-        stepper.allocate(each * sequences)
-        pages = [range(1 + each * n, 1 + each * (n + 1)) for n in range(sequences)]
-        prompts = np.random.default_rng(0).integers(stepper.vocabulary, size=(sequences, prompt_tokens)).tolist()
-        for prompt, its_pages in zip(prompts, pages, strict=True):
+        random = np.random.default_rng(0)
+        cache = FixedCache(stepper, sequences, prompt_tokens + 1, _made_up_embeddings(stepper, random) * sequences)
+        prompts = random.integers(stepper.vocabulary, size=(sequences, prompt_tokens)).tolist()
+        for n, prompt in enumerate(prompts):
             self.prefill = [
-                _batch([paging.SequenceChunk(prompt[start : start + _MAX_STEP_TOKENS], start, its_pages, 1)])
+                _batch([cache.chunk(n, prompt[start : start + _MAX_STEP_TOKENS], start, 1)])
                 for start in range(0, prompt_tokens, _MAX_STEP_TOKENS)
             ]
             self._prefill()
-        self.decode = _batch(
-            [paging.SequenceChunk(prompts[n][:1], prompt_tokens, pages[n], 1) for n in range(sequences)]
-        )
-        self._chained = _batch([paging.SequenceChunk([-1 - n], prompt_tokens, pages[n], 1) for n in range(sequences)])
+        self.decode = _batch([cache.chunk(n, prompts[n][:1], prompt_tokens, 1) for n in range(sequences)])
+        self._chained = _batch([cache.chunk(n, [-1 - n], prompt_tokens, 1) for n in range(sequences)])
 
     def timings(self, budget: Budget) -> tuple[Timing, Timing]:
         prefill = measure(PREFILL, self._prefill, budget, tokens=self.prompt_tokens)
@@ -137,6 +135,13 @@ class SyntheticSteps:
     def _prefill(self) -> None:
         for batch in self.prefill:
             self.stepper.start(batch)()
+
+
+def _made_up_embeddings(stepper: Stepper, random: np.random.Generator) -> list[Array]:
+    """One encoder's result, if the model is an encoder-decoder."""
+    layout = stepper.layout
+    lengths = [group.window or _ENCODED for group in layout.groups if group.kind == "cross"]
+    return [random.standard_normal(layout.shape(paging.EMBEDDINGS, {paging.EMBEDDINGS: n})) for n in lengths]
 
 
 def _batch(runs: list[paging.SequenceChunk]) -> paging.Batch:

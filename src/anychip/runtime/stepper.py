@@ -1,8 +1,7 @@
 """Run the steps of generation on one device, which holds their KV caches. A step runs while its caller goes on."""
 
 import functools
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,10 +12,12 @@ from anychip.artifact.manifest import Entry, Module
 from anychip.core import paging, sampling
 from anychip.core.dtypes import NUMPY, Array
 from anychip.core.paging import Batch
-from anychip.errors import ArtifactError, DeviceError
+from anychip.errors import DeviceError
 from anychip.runtime.device import Buffer, Device, Timings
 from anychip.runtime.executor import Executor
+from anychip.runtime.method import Method
 from anychip.runtime.replay.steps import StepReplayer
+from anychip.runtime.step_layout import StepLayout
 from anychip.runtime.weight_store import Weights
 
 Ticket = Callable[[], Array]  # waits for a step, and gives its choices. It is good until the step after next starts.
@@ -28,27 +29,20 @@ class Stepper:
     def __init__(
         self, artifact: Artifact, step: Entry, device: Device, module: Module, parameters: Weights, threads: int | None
     ):
-        signature = step.signature
-        self._specs = [spec for spec in signature.inputs if spec.name.startswith(f"{paging.CACHES}.")]
-        self._inputs, caches = [spec.name for spec in signature.inputs], [spec.name for spec in self._specs]
-        self._results = {spec.name: position for position, spec in enumerate(signature.outputs)}
-        unknown = [name for name in self._inputs if name not in (*paging.INPUTS, *caches)]
-        if odd := unknown + [name for name in (paging.LOGITS, paging.CHOICES, *caches) if name not in self._results]:
-            raise ArtifactError(f"The generation step of {artifact} differs in {odd[0]}, so it needs a newer anychip.")
+        self.layout = layout = StepLayout(artifact, step)
         self._executor = executor = Executor(artifact, step, device, module, parameters, threads)
-        self.device, self.module, logits = device, module, signature.outputs[self._results[paging.LOGITS]]
+        self.device, self.module, logits = device, module, step.signature.outputs[layout.results[paging.LOGITS]]
         self.vocabulary, self._dtype = int(logits.shape[1]), logits.dtype
-        self.layer_bytes = [math.prod(map(int, spec.shape[1:])) * NUMPY[spec.dtype].itemsize for spec in self._specs]
+        self.encoder = _encoder(artifact, device, module, parameters, threads)
         needs = {need for site in module.sites for need in site.needs}
         self._on_host, self._reads_unwritten = paging.HOST_SAMPLING in needs, paging.ZEROED_CACHE in needs
         with executor.guard:
             runner = None if step.probes else executor.runner
-            self._replayer = StepReplayer(runner) if runner else None
-        self._caches: list[Buffer] = []
+            self._replayer = StepReplayer(runner, layout) if runner else None
+        self._caches: dict[str, Buffer] = {}
         self._last: Ticket = _no_choices
         self._logits: Any = None
         self._probes: list[Buffer] = []
-        self._pages = 0
         device.track(self)
 
     @property
@@ -56,20 +50,27 @@ class Stepper:
         """Whether it was made before this process forked."""
         return self._executor.inherited
 
-    def allocate(self, pages: int) -> None:
-        """Allocate a new KV cache. Page 0 is for padding, so there is one more."""
+    def allocate(self, pages: list[int]) -> None:
+        """Allocate a new KV cache, with so many pages in each group. An empty list only frees the old one."""
         self.settle()
         with self._executor.guard:
-            memory, self._caches, self._pages = self._executor.memory, [], pages
+            memory, self._caches = self._executor.memory, {}
             if self._replayer:
                 self._replayer.use({})
             memory.trim()
-            for spec in self._specs if pages else ():
-                shape = [pages + 1, *map(int, spec.shape[1:])]
+            shapes = self.layout.cache_shapes(pages) if pages else {}
+            for spec in self.layout.caches if pages else ():
                 # On a CPU, writing to the memory claims it now, and not under load.
-                self._caches.append(memory.lasting(shape, spec.dtype, self._reads_unwritten or memory.mapped))
+                zeros = self._reads_unwritten or memory.mapped
+                self._caches[spec.name] = memory.lasting(shapes[spec.name], spec.dtype, zeros)
             if self._replayer:
-                self._replayer.use({spec.name: each for spec, each in zip(self._specs, self._caches, strict=False)})
+                self._replayer.use(self._caches)
+
+    def embed(self, inputs: Mapping[str, Array]) -> Array:
+        """The embeddings that the encoder or the vision tower makes of one input: [rows, width]."""
+        assert self.encoder is not None
+        (embeddings,) = self.encoder.run(inputs).values()
+        return np.array(embeddings).reshape(-1, embeddings.shape[-1])
 
     def start(self, batch: Batch) -> Ticket:
         guard = self._executor.guard
@@ -111,21 +112,23 @@ class Stepper:
             with self._executor.guard:
                 return self._replayer.profile(batch, seconds)
         self.start(batch)()
-        arrays = {**batch._asdict(), "previous": _no_choices()}
-        shapes = tuple(map(len, arrays.values()))
-        for spec in self._specs:
-            arrays[spec.name] = np.zeros([self._pages + 1, *map(int, spec.shape[1:])], NUMPY[spec.dtype])
-        return self._executor.profile([arrays[name] for name in self._inputs], shapes, seconds)
+        arrays = self.layout.complete(batch) | {"previous": _no_choices()}
+        shapes = tuple([len(arrays[name]) for name in self.layout.arrays])
+        for spec in self.layout.caches:
+            arrays[spec.name] = np.zeros(self._caches[spec.name].shape, NUMPY[spec.dtype])
+        return self._executor.profile([arrays[name] for name in self.layout.names], shapes, seconds)
 
     def _invoke(self, batch: Batch, previous: Array) -> Ticket:
-        executor, memory = self._executor, self._executor.memory
-        arrays = {**batch._asdict(), "previous": previous}
-        caches = {spec.name: cache for spec, cache in zip(self._specs, self._caches, strict=True)}
-        operands = [caches[name] if name in caches else memory.upload(arrays[name], "i32") for name in self._inputs]
-        executable, dtype, on_host, at = executor.executable, self._dtype, self._on_host, self._results
-        results = executable.launch(operands, tuple(map(len, arrays.values())))
+        executor, memory, layout, caches = self._executor, self._executor.memory, self.layout, self._caches
+        arrays = layout.complete(batch) | {"previous": previous}
+        operands = [
+            caches[name] if name in caches else memory.upload(arrays[name], layout.arrays[name].dtype)
+            for name in layout.names
+        ]
+        executable, dtype, on_host, at = executor.executable, self._dtype, self._on_host, layout.results
+        results = executable.launch(operands, tuple([len(arrays[name]) for name in layout.arrays]))
         logits, choices = results[at[paging.LOGITS]], results[at[paging.CHOICES]]
-        self._logits, self._caches = logits, [results[at[name]] for name in caches]
+        self._logits, self._caches = logits, {name: results[at[name]] for name in caches}
         self._probes = [results[at[probe.id]] for probe in executor.entry.probes]
 
         def wait() -> Array:
@@ -135,6 +138,17 @@ class Stepper:
             return memory.download(choices, "i32").copy()  # on a CPU it shares its memory with the logits
 
         return wait
+
+
+def _encoder(artifact: Artifact, device: Device, step: Module, weights: Weights, threads: int | None) -> Method | None:
+    settings = artifact.manifest.generation
+    if settings is None or settings.encoder is None:
+        return None
+    entry = artifact.entries[settings.encoder]
+    module = entry.module(step.target) if step.target in entry.targets else device.best_module(entry)
+    if module is None:
+        raise DeviceError(f"{artifact} has no code for {entry.name} that {device} can run.")
+    return Method(Executor(artifact, entry, device, module, weights, threads), "checked with its step")
 
 
 def _no_choices() -> Array:

@@ -1,70 +1,150 @@
-"""The KV heads and the sliding window of each attention layer of a causal LM, found by a call on fake tensors.
+"""The cache that each layer of a decoder needs, found by a call on fake tensors.
 
 The steps are checked on short prompts, so what changes only late in a sequence has to be found here.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from anychip.core.paging import PAGE, CacheGroup
 from anychip.errors import CompileError
 from anychip.frontend.module.copying import private_copy
+from anychip.models.huggingface import decoders
+from anychip.models.huggingface.numbering import NumberingWatch
 
-_NAME = "anychip_survey"
-_FAR = 2**20  # tokens, past any window
+_FAR, _ENCODED = 2**20, 2  # tokens: past any window, and of a made-up encoder's result
 # Options of the attention interface that a step follows, or that do not change the result.
-_KNOWN = {"scaling", "softcap", "is_causal", "sliding_window"}
+_KNOWN = {"scaling", "softcap", "is_causal", "sliding_window", "s_aux", "position_bias"}
 _KNOWN |= {"dropout", "position_ids", "use_cache", "cache_position", "output_attentions", "output_hidden_states"}
-_INDEXING = ("aten::index", "aten::gather", "aten::scatter", "aten::take")
+_KNOWN |= {"return_dict", "logits_to_keep", "output_router_logits"}
+_STATES = {"linear_attention": 2, "conv": 1}  # that a layer of each of transformers' recurrent types takes, at least
+LAYER_TYPES = {"full_attention", "sliding_attention", *_STATES}
+_ORDER = ("full", "sliding", "recurrent", "cross")
 
 
 @dataclass(frozen=True)
-class Layer:
-    """The shape of one layer's KV cache, and its sliding window."""
+class Cache:
+    """One input of the step."""
 
-    heads: int  # of keys and values
-    head_size: int
+    kind: Any  # as for a `CacheGroup`
+    shape: tuple[int, ...]  # of a page
     dtype: torch.dtype
-    window: int  # 0 for none
+    window: int = 0
 
 
-def layers(model: Any, max_length: int | None) -> list[Layer]:
-    """The attention layers, in the order of their calls.
+@dataclass
+class Survey:
+    """The caches in the order of their first use, and the one that each layer's call uses."""
 
-    Raises `CompileError` with the reason if a step could not do as they do.
-    """
+    caches: list[Cache] = field(default_factory=list)
+    uses: list[int] = field(default_factory=list)
+    renumbers: bool = False  # the model counts its tokens, and has to be given their positions in another way
+
+    def groups(self, max_encoded: int) -> tuple[CacheGroup, ...]:
+        kinds = sorted({(x.kind, x.window) for x in self.caches}, key=lambda each: (_ORDER.index(each[0]), each[1]))
+        return tuple(
+            CacheGroup(
+                kind,
+                tuple(n for n, cache in enumerate(self.caches) if (cache.kind, cache.window) == (kind, window)),
+                max_encoded if kind == "cross" else window,
+            )
+            for kind, window in kinds
+        )
+
+
+def survey(model: Any, max_length: int | None, encoder_width: int | None) -> Survey:
+    """Raises `CompileError` with the reason if a step could not do as the layers do."""
     length = min(max_length or _FAR, _FAR) - 1 | 1  # odd, unlike the sizes of a model's own tables
-    calls: list[tuple[Tensor, Any]] = []
+    for renumbers in (False, True):
+        surveyor = _Surveyor(Survey(renumbers=renumbers))
+        if not _numbers_its_tokens(model, surveyor, length, encoder_width):
+            break
+    else:
+        raise CompileError("it numbers its tokens itself, and not by position_ids")
+    found, config = surveyor.finish(), model.config.get_text_config(decoder=True)
+    kinds = [found.caches[n].kind for n in found.uses]
+    types = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+    attending = sum(each not in _STATES for each in types)
+    if (count := len(kinds) - kinds.count("recurrent") - kinds.count("cross")) < attending and not encoder_width:
+        raise CompileError(f"only {count} of its {attending} layers use attention")
+    if kinds.count("recurrent") < sum(_STATES.get(each, 0) for each in types):
+        raise CompileError("its recurrent layers are other than the gated delta rule and the short convolution")
+    if encoder_width and not 0 < kinds.count("cross") <= count:
+        raise CompileError("its decoder does not use transformers' attention interface")
+    return found
+
+
+def _numbers_its_tokens(model: Any, surveyor: "_Surveyor", length: int, encoder_width: int | None) -> bool:
     with torch.no_grad(), torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
         hollow: Any = private_copy(model, lambda _, tensor: torch.empty(tensor.shape, dtype=tensor.dtype))
-        use_attention(hollow, _NAME)
-        ids = torch.zeros(1, length, dtype=torch.long)
-        given = {"input_ids": ids, "position_ids": ids, "attention_mask": ids + 1, _NAME: calls}
+        decoders.use_attention(hollow, "anychip_survey", _mask)
+        ids, surveyor.saves = torch.zeros(length, dtype=torch.long), torch.empty(length, dtype=torch.int32)
+        encoded = torch.empty(_ENCODED, encoder_width, dtype=model.dtype) if encoder_width else None
+        more = {} if encoder_width else {"attention_mask": ids[None] + 1}
         try:
-            with _Numbering(length) as numbering:
-                logits = type(model).forward(hollow, **given, use_cache=False, return_dict=True).logits
+            with NumberingWatch(length) as numbering:
+                renumbers = surveyor.survey.renumbers
+                logits = decoders.logits(type(model), hollow, surveyor, ids, ids, renumbers, encoded, **more)
         except CompileError:
             raise
         except Exception as error:
             raise CompileError(f"it fails with paged attention: {error!r:.200}") from error
-    if numbering.reaches(logits):
-        raise CompileError("it numbers its tokens itself, and not by position_ids")
-    if len(calls) != model.config.num_hidden_layers:
-        raise CompileError(f"only {len(calls)} of its {model.config.num_hidden_layers} layers use attention")
-    windows = {mask: _window(mask) for mask in {mask for _, mask in calls}}
-    return [Layer(v.shape[1], v.shape[3], v.dtype, windows[mask]) for v, mask in calls]
+    return numbering.reaches(logits)
 
 
-def use_attention(model: Any, name: str) -> None:
-    for part in model.modules():
-        if isinstance(getattr(part, "config", None), transformers.PreTrainedConfig):
-            part.config._attn_implementation = name
+class _Surveyor:
+    """A `decoders.Handler` that notes what each layer asks for."""
+
+    saves: Tensor
+
+    def __init__(self, survey: Survey):
+        self.survey, self.calls = survey, 0
+        self._keys: dict[int, Tensor] = {}  # by cache
+        self._masks: list[tuple[int, Any]] = []  # of each call of self-attention, with its cache
+
+    def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]) -> Tensor:
+        causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+        function, is_cross = getattr(mask, "function", None), k.shape[2] == _ENCODED
+        if not is_cross and (not causal or (mask is not None and function is None) or k.shape[2] != q.shape[2]):
+            raise CompileError("its attention is not plainly causal")
+        given = [name for name, value in options.items() if value is not None and value is not False]
+        if unknown := [name for name in given if name not in _KNOWN]:
+            raise CompileError(f"its attention takes {', '.join(unknown)}")
+        if not is_cross and "position_bias" in given and options["position_bias"].shape[-1] != 1:
+            raise CompileError("its attention has a bias that is not a table by distance")
+        cache = next((n for n, earlier in self._keys.items() if earlier is k), len(self.survey.caches))
+        shape = 2, k.shape[1], PAGE, max(k.shape[3], v.shape[3])
+        self._use(cache, Cache("cross" if is_cross else "full", shape, v.dtype))
+        self._keys[cache] = k
+        self._masks += [] if is_cross else [(cache, function)]
+        mixed = q[..., :1] + k[:, :1, :1, :1] + v[:, :1, :1]  # so that what reaches them reaches the logits
+        return mixed.transpose(1, 2).to(v.dtype).contiguous()
+
+    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+        self._use(len(self.survey.caches), Cache("recurrent", tuple(shape), dtype))
+        return torch.empty(2, *shape, dtype=dtype), torch.empty(1, 3, dtype=torch.int32), self.saves
+
+    def put(self, cache: Tensor) -> None:
+        pass
+
+    def finish(self) -> Survey:
+        """The survey, with the windows. Those take real tensors to find."""
+        caches, by_mask = self.survey.caches, {mask: _window(mask) for mask in {mask for _, mask in self._masks}}
+        windows = {(cache, by_mask[mask]) for cache, mask in self._masks}
+        if len(windows) > len(dict(windows)):
+            raise CompileError("layers that share their keys have different windows")
+        for cache, window in windows:
+            caches[cache] = Cache("sliding" if window else "full", caches[cache].shape, caches[cache].dtype, window)
+        return self.survey
+
+    def _use(self, number: int, cache: Cache) -> None:
+        self.calls += 1
+        self.survey.uses.append(number)
+        self.survey.caches += [cache] * (number == len(self.survey.caches))
 
 
 def _window(mask: Callable[..., Tensor] | None) -> int:
@@ -85,26 +165,6 @@ def _window(mask: Callable[..., Tensor] | None) -> int:
     return window % _FAR
 
 
-class _Numbering(TorchDispatchMode):
-    """Follows the values that come from `arange(length)`. In a step, a token's row is not its position."""
-
-    def __init__(self, length: int):
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._length, self._reached = length, dict[int, Tensor]()
-
-    def reaches(self, values: Any) -> bool:
-        return bool(self._reached) and any(id(value) in self._reached for value in pytree.tree_leaves(values))
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None) -> Any:
-        result, name = op(*args, **kwargs or {}), op.name()
-        numbers = name.startswith("aten::arange") and len(result) == self._length
-        # An index only picks rows, as a mixture of experts does.
-        read = [x for x in args if torch.is_tensor(x) and x.is_floating_point()] if name.startswith(_INDEXING) else args
-        if numbers or self.reaches(read):
-            self._reached |= {id(each): each for each in pytree.tree_leaves(result) if torch.is_tensor(each)}
-        return result
-
-
 def _mask(q_length: int, kv_length: int, mask_function: Callable[..., Tensor], **_: Any) -> Tensor:
     """A stand-in mask that remembers its function.
 
@@ -113,25 +173,3 @@ def _mask(q_length: int, kv_length: int, mask_function: Callable[..., Tensor], *
     mask: Any = torch.empty(1, 1, q_length, kv_length, dtype=torch.bool)
     mask.function = mask_function
     return mask  # type: ignore[no-any-return]
-
-
-def _attention(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any = None, **options: Any
-) -> tuple[Tensor, None]:
-    if (calls := options.pop(_NAME, None)) is None:
-        raise CompileError("its layers do not pass keyword arguments on to their attention")
-    causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
-    mask = getattr(attention_mask, "function", None)
-    if not causal or (attention_mask is not None and mask is None):
-        raise CompileError("its attention is not plainly causal")
-    given = [name for name, value in options.items() if value is not None and value is not False]
-    if unknown := [name for name in given if name not in _KNOWN]:
-        raise CompileError(f"its attention takes {', '.join(unknown)}")
-    if k.shape != v.shape:
-        raise CompileError("its keys and values differ in size")
-    calls.append((v, mask))
-    return (q + k[:, :1] + v[:, :1]).transpose(1, 2).to(v.dtype).contiguous(), None
-
-
-transformers.AttentionInterface.register(_NAME, _attention)
-transformers.AttentionMaskInterface.register(_NAME, _mask)

@@ -18,6 +18,8 @@ from anychip.models.huggingface.sentence_transformers import SentenceTransformer
 from anychip.preprocessing.images import read_image
 from anychip.preprocessing.tokenizer import TextSettings, Tokenizer
 
+_SPEECH = ["lang_to_id", "task_to_id", "no_timestamps_token_id", "forced_decoder_ids", "is_multilingual"]
+_SPEECH += ["language", "task", "return_timestamps"]
 _BOOKKEEPING = ("_", "transformers_version", "output_", "use_cache", "bos_token_id", "pad_token_id")
 
 
@@ -146,12 +148,19 @@ def for_generation(subject: Subject) -> dict[str, Any]:
         whole = auto_tokenizer(subject, SentenceTransformerConfig())
     names = [name for name in vars(transformers.GenerationConfig()) if not name.startswith(_BOOKKEEPING)]
     defaults = {name: value for name in names if (value := getattr(config, name, None)) is not None}
+    languages = {}
+    if hasattr(config, "no_timestamps_token_id") or hasattr(config, "lang_to_id"):
+        from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE as languages
+
+        for source in (getattr(subject.model, "config", None), config):
+            defaults |= {name: value for name in _SPEECH if (value := getattr(source, name, None)) is not None}
     if isinstance(defaults.get("sequence_bias"), dict):
         defaults["sequence_bias"] = list(defaults["sequence_bias"].items())
     return {
         "defaults": json.loads(json.dumps(defaults, default=lambda value: type(value).__name__)),
         "chat_template": chat_templates(whole).get("default"),
         "special_tokens": special_tokens(whole),
+        "languages": dict(languages),
     }
 
 

@@ -1,7 +1,7 @@
 """Check a device's steps: taken piece by piece, the reference's prompts must give the reference's logits."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, cycle, islice, pairwise, zip_longest
@@ -14,9 +14,9 @@ from anychip.artifact.manifest import Entry
 from anychip.artifact.reference import Answer, ReferenceCall, sample_positions
 from anychip.core import paging, sampling
 from anychip.core.dtypes import Array
-from anychip.core.paging import PAGE, Batch, SamplingRow, SequenceChunk
+from anychip.core.paging import Batch, SamplingRow
 from anychip.core.records import replace
-from anychip.core.sizes import ceil_div
+from anychip.runtime.fixed_cache import FixedCache
 from anychip.runtime.stepper import Stepper
 
 _MAX_PROMPTS, _PIECE = 3, 512  # tokens of a prompt in one step
@@ -53,6 +53,7 @@ class Prompts:
 
     call: ReferenceCall
     tokens: list[list[int]]
+    encoder_inputs: Sequence[Mapping[str, Array]] = ()  # of each prompt, for an encoder-decoder
 
     @cached_property
     def steps(self) -> list[list[PromptChunk]]:
@@ -92,18 +93,17 @@ class Prompts:
 
     def run(self, stepper: Stepper) -> StepResults:
         """Take the steps. The stepper is left without a KV cache."""
-        count = len(self.tokens)
-        page_count = count * ceil_div(max(map(len, self.tokens)) + 1, PAGE)
-        stepper.allocate(page_count)
+        encoded = list(map(stepper.embed, self.encoder_inputs))
         try:
-            return self._run(stepper, [range(page_count - n, 0, -count) for n in range(count)])
+            return self._run(stepper, FixedCache(stepper, len(self.tokens), max(map(len, self.tokens)) + 1, encoded))
         finally:
-            stepper.allocate(0)
+            stepper.allocate([])
 
-    def _run(self, stepper: Stepper, pages: Sequence[range]) -> StepResults:
+    def _run(self, stepper: Stepper, cache: FixedCache) -> StepResults:
         logits, mismatch, probes = [], None, []
         for turn, pieces in enumerate(self.steps):
-            runs = [SequenceChunk(self.tokens[n][start:end], start, pages[n], rows) for n, start, end, rows in pieces]
+            keeps = turn + 1 < len(self.steps)
+            runs = [cache.chunk(n, self.tokens[n][start:end], start, rows, keeps) for n, start, end, rows in pieces]
             ways = list(islice(cycle(_WAYS), turn, turn + sum(run.wanted for run in runs)))
             choices, rows = stepper.start(batch := paging.make_batch(runs, ways))(), stepper.logits()
             mismatch = mismatch or wrong_choice(batch, rows, choices)
@@ -123,19 +123,31 @@ class Prompts:
 def prompts(artifact: Artifact, method: Entry, calls: Sequence[ReferenceCall]) -> list[Prompts]:
     """From the first of a method's `calls` and its large ones, less those that have no prompt for a step."""
     assert artifact.manifest.generation is not None
-    names, max_length, found = (
-        [spec.name for spec in method.signature.inputs],
-        artifact.manifest.generation.max_length,
-        [],
-    )
+    settings, found = artifact.manifest.generation, []
+    names, max_length = [spec.name for spec in method.signature.inputs], settings.max_length
+    prefix = "decoder_" * any(group.kind == "cross" for group in settings.groups)
     for call in [*calls[:1], *(call for call in calls[1:] if call.work)]:
         given = dict(zip(names, call.inputs, strict=True))
-        ids = given["input_ids"][:_MAX_PROMPTS]
-        lengths = given.get("attention_mask", np.ones_like(ids))[: len(ids)].astype(bool).cumprod(1).sum(1)
-        if lengths.any() and not (call.work and max_length and ids.shape[1] > max_length):
-            rows = zip(ids, lengths, strict=True)
-            found.append(Prompts(call, [row[: min(length, max_length or length)].tolist() for row, length in rows]))
+        rows = _unpadded(ids := given[f"{prefix}input_ids"], given.get(f"{prefix}attention_mask"))
+        inputs = _encoder_inputs(artifact.entries[settings.encoder], given) if prefix and settings.encoder else ()
+        if inputs is not None and any(map(len, rows)) and not (call.work and max_length and ids.shape[1] > max_length):
+            found.append(Prompts(call, [row[:max_length].tolist() for row in rows], inputs))
     return found
+
+
+def _unpadded(values: Array, mask: Array | None) -> list[Array]:
+    """The first rows, each up to its first padding."""
+    rows = list(values[:_MAX_PROMPTS])
+    lengths = map(len, rows) if mask is None else mask.astype(bool).cumprod(1).sum(1)
+    return [row[:length] for row, length in zip(rows, lengths, strict=False)]
+
+
+def _encoder_inputs(encoder: Entry, given: Mapping[str, Array]) -> list[dict[str, Array]] | None:
+    """The encoder takes no mask, so there are none unless all padding is at the end."""
+    name, mask = encoder.signature.inputs[0].name, given.get("attention_mask")
+    if mask is not None and ((mask.astype(bool).cumprod(1) != mask).any() or not mask[:, 0].all()):
+        return None
+    return [{name: row[None]} for row in _unpadded(given[name], mask)]
 
 
 def first_mismatch(stepper: Stepper, artifact: Artifact, calls: Sequence[ReferenceCall]) -> str | None:

@@ -12,37 +12,24 @@ from anychip.core.paging import Batch
 from anychip.core.sizes import round_up
 from anychip.runtime.device import Buffer, Timings
 from anychip.runtime.replay.recorder import Recorder
-from anychip.runtime.replay.runner import Phase, Runner, repeatedly
+from anychip.runtime.replay.runner import Phase, Recording, Runner, repeatedly
+from anychip.runtime.step_layout import StepLayout
 
 _WORDS = 64  # that each array starts on a multiple of
-_PADDED = ("tokens", "positions", "starts", "spans", "rows", "settings")
+_UNPADDED = ("edits", "table", "previous")
+
+
+def _rounded(count: int, steps: int) -> int:
+    """To one of so many `steps` between two powers of two."""
+    return round_up(count, max((1 << count.bit_length()) // (2 * steps), 1))
 
 
 def padded_sizes(batch: Batch) -> tuple[int, int, int]:
     """Tokens, spans and rows, rounded up so that few recordings serve all steps."""
-
-    def rounded(count: int, steps: int) -> int:
-        """To one of so many `steps` between two powers of two."""
-        step = max((1 << count.bit_length()) // (2 * steps), 1)
-        return round_up(count, step)
-
     if len(batch.tokens) == len(batch.spans):
-        return (rounded(len(batch.tokens), 2),) * 3
-    spans = rounded(max(len(batch.spans), 8), 1)  # kernels know that some span is long by there being more tokens
-    return rounded(max(len(batch.tokens), spans + 1, 16), 4), spans, rounded(max(len(batch.rows), 8), 1)
-
-
-def _shapes(tokens: int, spans: int, rows: int, entries: int) -> dict[str, list[int]]:
-    """The inputs' shapes, by name. No launch depends on the number of edits, or on the table's length."""
-    first = {
-        "tokens": tokens,
-        "spans": spans,
-        "rows": rows,
-        "edits": 1,
-        "entries": entries,
-        "previous": paging.MAX_ROWS,
-    }
-    return {name: [first[size], *others] for name, (size, others) in paging.INPUTS.items()}
+        return (_rounded(len(batch.tokens), 2),) * 3
+    spans = _rounded(max(len(batch.spans), 8), 1)  # kernels know that some span is long by there being more tokens
+    return _rounded(max(len(batch.tokens), spans + 1, 16), 4), spans, _rounded(max(len(batch.rows), 8), 1)
 
 
 class _Pinned:
@@ -68,12 +55,11 @@ class _Turn:
 class StepReplayer:
     """The replayer of the generation step's launch plan. Its use belongs inside the device's guard."""
 
-    def __init__(self, runner: Runner):
+    def __init__(self, runner: Runner, layout: StepLayout):
         self._runner, self._recorder = runner, (recorder := runner.recorder)
-        signature = runner.entry.signature
-        self._names = [spec.name for spec in signature.inputs]
-        outputs = [spec.name for spec in signature.outputs]
-        self._logits_at, self._choices_at = outputs.index(paging.LOGITS), outputs.index(paging.CHOICES)
+        self._layout, self._names = layout, layout.names
+        self._logits_at, self._choices_at = layout.results[paging.LOGITS], layout.results[paging.CHOICES]
+        self._starts: dict[object, dict[str, int]] = {}  # of the arrays, in words, by a recording's sizes
         self._inputs, self._edits, self._results = (runner.block() for _ in range(3))
         self._previous = recorder.allocate(shape := [paging.MAX_ROWS, paging.CHOICE], "i32")
         self._previous_address = recorder.address(self._previous)
@@ -96,12 +82,10 @@ class StepReplayer:
         turn = self._turns[0]
         turn.done.wait()
         entries = round_up(len(batch.table), _WORDS) if recorder.limits_loops else 1  # which bound attention's loops
-        shapes = _shapes(*(sizes := (*padded_sizes(batch), entries)))
+        sizes = *padded_sizes(batch), _rounded(self._layout.sizes(batch)[paging.EMBEDDINGS], 2), entries
         if (recording := runner.find(sizes)) is None:
-            caches = {self._names.index(name): cache for name, cache in self._caches.items()}
-            inputs = [shapes.get(name) or self._caches[name].shape for name in self._names]
-            recording = runner.add(sizes, inputs, caches)
-        operands = list(map((self._lasting | self._send(batch, shapes, turn)).__getitem__, self._names))
+            recording = self._record(sizes)
+        operands = list(map((self._lasting | self._send(batch, self._starts[sizes], turn)).__getitem__, self._names))
         results = self._results.address(recording.call.results_size)
         self._graph = runner.launch(recording, runner.addresses(recording, operands, results), stream, phase)
 
@@ -134,15 +118,26 @@ class StepReplayer:
 
         return repeatedly(timed_step, seconds)
 
-    def _send(self, batch: Batch, shapes: dict[str, list[int]], turn: _Turn) -> dict[str, int]:
+    def _record(self, sizes: tuple[int, ...]) -> Recording:
+        """No launch depends on the number of edits, or on the table's length."""
+        layout, named = (
+            self._layout,
+            dict(zip(("tokens", "spans", "rows", paging.EMBEDDINGS, "entries"), sizes, strict=True)),
+        )
+        shapes = {name: layout.shape(name, named | {"edits": 1, "previous": paging.MAX_ROWS}) for name in layout.arrays}
+        padded = [spec for name, spec in layout.arrays.items() if name not in _UNPADDED]
+        words = (round_up(math.prod(shapes[x.name]) * NUMPY[x.dtype].itemsize, 4 * _WORDS) // 4 for x in padded)
+        self._starts[sizes] = dict(zip([*(x.name for x in padded), "table"], accumulate(words, initial=0), strict=True))
+        caches = {self._names.index(name): cache for name, cache in self._caches.items()}
+        return self._runner.add(sizes, [shapes.get(name) or self._caches[name].shape for name in self._names], caches)
+
+    def _send(self, batch: Batch, starts: dict[str, int], turn: _Turn) -> dict[str, int]:
         """The arrays' addresses, by name. Zeros pad them: a token in page 0, an empty span, or a plain choice."""
-        recorder, lengths = self._recorder, (round_up(math.prod(shapes[name]), _WORDS) for name in _PADDED)
-        starts = dict(zip([*_PADDED, "table"], accumulate(lengths, initial=0), strict=True))
-        words = turn.inputs.words(starts["table"] + len(batch.table))
+        recorder, words = self._recorder, turn.inputs.words(starts["table"] + len(batch.table))
         words[: starts["table"]] = 0
-        for name, start in starts.items():
-            array = getattr(batch, name)
-            words[start : start + array.size] = array.ravel()
+        for name, array in self._layout.given(batch).items():
+            if name in starts:
+                np.frombuffer(words.data, array.dtype, array.size, 4 * starts[name])[:] = array.ravel()
         recorder.upload(address := self._inputs.address(words.nbytes), words, recorder.stream)
         if batch.settings[:, paging.EDITS].any():
             edits = turn.edits.words(batch.edits.size)

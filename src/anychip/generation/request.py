@@ -1,0 +1,85 @@
+"""A request in the engine: a sequence with its sampling parameters and its text."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from anychip.core import paging, sampling
+from anychip.core.dtypes import Array
+from anychip.errors import DeviceError
+from anychip.generation.detokenizer import IncrementalDetokenizer, Vocabulary
+from anychip.generation.outputs import Completion, Logprob
+from anychip.generation.prompts import Prompt
+from anychip.generation.sampling_params import SamplingParams
+from anychip.generation.scheduler import Scheduler
+from anychip.generation.sequence import Sequence
+
+Listener = Callable[[Completion | Exception], object]
+
+
+class Request(Sequence):
+    """One request. Its listener is called on the engine's thread, with each piece or with what went wrong."""
+
+    def __init__(self, prompt: Prompt, options: SamplingParams, salt: str, vocabulary: Vocabulary, listener: Listener):
+        known = list(prompt.tokens[: prompt.open_at])
+        limit = len(known) + (1 if prompt.candidates else self.first_limit(options))
+        super().__init__(known, limit, salt, prompt.encoder, prompt.images, prompt.rope_offsets)
+        self.prompt, self.options, self.listener = len(prompt.tokens), options, listener
+        self.text = IncrementalDetokenizer(vocabulary, prompt.tokens, options.stop)
+        self.ended, self._given = False, prompt
+
+    @staticmethod
+    def first_limit(options: SamplingParams) -> int:
+        """The tokens that it generates before it pauses."""
+        return options.max_tokens
+
+    @property
+    def family(self) -> list["Request"]:
+        """The sequences that end with it."""
+        return [self]
+
+    @property
+    def reads_logits(self) -> bool:
+        return self.options.cutoffs is not None or len(self.tokens) < self.prompt
+
+    @property
+    def reads_tokens(self) -> bool:
+        """Whether its next step needs its last token on the host."""
+        return self.options.penalises or self.reads_logits
+
+    def sampling_row(self) -> paging.SamplingRow:
+        if self.length <= self.prompt:
+            return paging.SamplingRow()
+        return self.options.sampling_row(self.tokens, self.prompt, self.length - 1 - self.prompt)
+
+    def advance(self, choice: Array, logits: Array | None, scheduler: Scheduler) -> Completion | Exception | None:
+        """Take a step's result. `logits` are given if it reads them."""
+        if math.isnan(choice[1:2].view(np.float32)[0]):
+            return DeviceError("The model's logits are not finite. Compile it with a wider dtype.")
+        if len(self.tokens) >= self.prompt:
+            return self.choose(choice, logits, scheduler)
+        assert logits is not None
+        candidates = list(self._given.candidates)
+        self.tokens += [candidates[logits[candidates].argmax()], *self._given.tokens[len(self.tokens) + 1 :]]
+        self.length, self.limit = self.prompt, self.prompt + self.first_limit(self.options)
+        return None
+
+    def choose(self, choice: Array, logits: Array | None, scheduler: Scheduler) -> Completion | None:
+        options, logprobs = self.options, None
+        if logits is not None and options.cutoffs:
+            batch = paging.make_batch([], [self.sampling_row()])
+            (choice,) = sampling.sample_tokens(logits[None], batch.settings, batch.edits, options.cutoffs.kept)
+        self.tokens.append(token := int(choice[0]))
+        ends, full = token in options.stop_token_ids, len(self.tokens) == self.limit
+        text = self.text.add(None if ends else token, ends or full)
+        if options.logprobs is not None:
+            numbers = choice[1 : 2 + 2 * options.logprobs : 2].view(np.float32).tolist()
+            logprobs = [Logprob(token, numbers[0], dict(zip(choice[2::2].tolist(), numbers[1:], strict=False)))]
+        reason = "stop" if ends or self.text.stopped else "length" if full else None
+        return self.completion(text, [token], reason, logprobs)
+
+    def completion(
+        self, text: str, tokens: list[int], reason: str | None, logprobs: list[Logprob] | None
+    ) -> Completion:
+        return Completion(text, tokens, reason, logprobs, self._given.size, self.num_cached_tokens or 0)  # type: ignore[arg-type]

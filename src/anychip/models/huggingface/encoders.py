@@ -1,0 +1,42 @@
+"""The method that makes an encoder-decoder's embeddings, once for each prompt."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+from anychip.core.methods import FORWARD
+from anychip.core.program import Signature
+from anychip.core.records import replace
+from anychip.frontend.subject import Subject
+from anychip.models.huggingface import causal_lm
+
+METHOD = "encoder_states"
+
+
+def with_encoder(subjects: Sequence[Subject]) -> list[Subject]:
+    """The subjects, with that method if the first can generate with it. It takes one input, which needs no mask."""
+    main, model = subjects[0], subjects[0].model
+    config: Any = model.config  # type: ignore[union-attr]
+    if main.method != FORWARD or not config.is_encoder_decoder or causal_lm.refusal(main):
+        return [*subjects]
+    kind: Any = type(model)
+    name = model.main_input_name  # type: ignore[union-attr]
+
+    def encoder_states(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.get_encoder()(*args, **kwargs, return_dict=True)[0]
+
+    parameters = [inspect.Parameter(each, inspect.Parameter.POSITIONAL_OR_KEYWORD) for each in ("self", name)]
+    vars(encoder_states)["__signature__"] = inspect.Signature(parameters)
+    identity = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    model.__class__ = type(kind.__name__, (kind,), {METHOD: encoder_states, **identity})
+    axes = {axis: size for axis, size in ((main.dynamic_shapes or {}).get(name) or {}).items() if axis}
+    own = replace(main, kwargs={name: main.kwargs[name][:1]}, dynamic_shapes={name: axes}, fills={}, implied={})
+    return [*subjects, replace(own, method=METHOD)]
+
+
+def encoding(subject: Subject, encoder: Signature) -> causal_lm.Encoding:
+    _, length, width = encoder.outputs[0].shape
+    limits = [symbol.max_size for symbol in encoder.symbols if symbol.name == length]
+    model: Any = subject.model
+    limits += [getattr(getattr(model.get_encoder(), "config", None), "max_position_embeddings", None)] * bool(limits)
+    return causal_lm.Encoding(int(width), length if isinstance(length, int) else min(filter(None, limits), default=0))

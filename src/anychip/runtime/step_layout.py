@@ -1,0 +1,71 @@
+"""What a file's generation step takes: its groups of caches, and the inputs that only some models need."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from anychip.artifact import Artifact
+from anychip.artifact.manifest import Entry
+from anychip.core import paging
+from anychip.core.dtypes import NUMPY, Array
+from anychip.core.paging import EMBEDDINGS, Batch, CacheGroup
+from anychip.errors import ArtifactError
+
+
+class StepLayout:
+    """The inputs and the results of one step."""
+
+    def __init__(self, artifact: Artifact, step: Entry):
+        signature, settings = step.signature, artifact.manifest.generation
+        self.names = [spec.name for spec in signature.inputs]
+        self.results = {spec.name: position for position, spec in enumerate(signature.outputs)}
+        self.caches = [spec for spec in signature.inputs if spec.name.startswith(f"{paging.CACHES}.")]
+        self.arrays = {spec.name: spec for spec in signature.inputs if spec not in self.caches}
+        self._extras = [name for name in self.arrays if name not in paging.INPUTS]
+        every = tuple(range(len(self.caches)))
+        self.groups = (settings.groups if settings else ()) or (CacheGroup("full", every),)
+        odd = [name for name in self._extras if name != EMBEDDINGS and not paging.shape_of(name)]
+        wanted = (paging.LOGITS, paging.CHOICES, *(spec.name for spec in self.caches))
+        odd += [name for name in wanted if name not in self.results]
+        odd += [paging.CACHES] * (sorted(n for group in self.groups for n in group.caches) != list(every))
+        if odd:
+            raise ArtifactError(f"The generation step of {artifact} differs in {odd[0]}, so it needs a newer anychip.")
+        sizes = [math.prod(map(int, spec.shape[1:])) * NUMPY[spec.dtype].itemsize for spec in self.caches]
+        self.page_bytes = [[sizes[n] for n in group.caches] for group in self.groups]  # of each layer, by group
+
+    @property
+    def bytes_per_token(self) -> int:
+        pairs = zip(self.groups, self.page_bytes, strict=True)
+        return sum(sum(sizes) for group, sizes in pairs if group.kind in ("full", "sliding")) // paging.PAGE
+
+    def axis(self, name: str) -> str:
+        """The name of an array's first size."""
+        return (paging.shape_of(name) or (EMBEDDINGS,))[0]
+
+    def cache_shapes(self, pages: list[int]) -> dict[str, list[int]]:
+        """With so many pages in each group. Page 0 is for padding, so there is one more."""
+        counts = {n: count + 1 for group, count in zip(self.groups, pages, strict=True) for n in group.caches}
+        return {spec.name: [counts[n], *map(int, spec.shape[1:])] for n, spec in enumerate(self.caches)}
+
+    def sizes(self, batch: Batch) -> dict[str, int]:
+        """The first sizes, by name. A step for images has a row of embeddings that no token reads."""
+        given = batch.extras.get(EMBEDDINGS)
+        embeddings = int("sources" in self.arrays) if given is None else len(given)
+        return {"tokens": len(batch.tokens), "spans": len(batch.spans), "rows": len(batch.rows), EMBEDDINGS: embeddings}
+
+    def shape(self, name: str, sizes: Mapping[str, int]) -> list[int]:
+        return [sizes[self.axis(name)], *map(int, self.arrays[name].shape[1:])]
+
+    def given(self, batch: Batch) -> dict[str, Array]:
+        """Those of a batch's arrays that the step takes, in its types."""
+        arrays = {name: array for name, array in batch.arrays().items() if name in self.arrays}
+        if EMBEDDINGS in arrays:
+            arrays[EMBEDDINGS] = arrays[EMBEDDINGS].astype(NUMPY[self.arrays[EMBEDDINGS].dtype], copy=False)
+        return arrays
+
+    def complete(self, batch: Batch) -> dict[str, Array]:
+        """The same, with zeros for those that it lacks."""
+        arrays, sizes = self.given(batch), self.sizes(batch)
+        missing = (name for name in self._extras if name not in arrays)
+        return arrays | {name: np.zeros(self.shape(name, sizes), NUMPY[self.arrays[name].dtype]) for name in missing}
