@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from cases import format1
+from cases import format1, step_ops
 
 import anychip
 from anychip.artifact import migrations
@@ -30,8 +30,10 @@ from anychip.ops.attention import ATTENTION
 from anychip.ops.base.operator import Operator
 from anychip.ops.base.pytorch import Tensor
 from anychip.ops.base.registry import operators
+from anychip.ops.causal_convolution import CAUSAL_CONVOLUTION
 from anychip.ops.convolution import CONVOLUTION
 from anychip.ops.dequantize import DEQUANTIZE, PARTS
+from anychip.ops.gated_delta_rule import GATED_DELTA_RULE
 from anychip.ops.linear import LINEAR
 from anychip.ops.norm import NORM
 from anychip.ops.paged_attention import PAGED_ATTENTION
@@ -137,8 +139,15 @@ def steps():
             seen = torch.ones(keys.shape[1], keys.shape[1], dtype=torch.bool).tril().triu(1 - (window or 99))
             mask = seen[-queries.shape[1] :]
             parts.append(F.scaled_dot_product_attention(queries, keys, values, mask, scale=0.3, enable_gqa=True))
-        operands = q, stored, *indices, torch.tensor(batch.spans), 0.3, window, 0.0
+        operands = q, stored, *indices, torch.tensor(batch.spans), 0.3, window, 0.0, None, None, None
         yield f"paged_attention {window}", Case(PAGED_ATTENTION, operands, torch.cat(parts, 1).transpose(0, 1)[None])
+
+
+def paged_features():
+    for name, form in step_ops.ATTENTIONS.items():
+        if name in ("ends", "cross", "sinks and dropped pages", "bias"):
+            operands = step_ops.attention_operands(form, torch.float32, unwritten=0.0)
+            yield f"paged_attention {name}", Case(PAGED_ATTENTION, operands, step_ops.attended(*operands).float())
 
 
 def roundings():
@@ -154,7 +163,7 @@ def roundings():
             )
 
 
-CASES = {name: case for family in (layers, rows, attentions, steps, roundings) for name, case in family()}
+CASES = {name: case for family in (layers, rows, attentions, steps, paged_features, roundings) for name, case in family()}
 _SIGNATURE = Signature((), Tree("tuple", None, ()), (), (), ())
 
 
@@ -197,6 +206,7 @@ def assert_close(actual, expected):
 
 def test_every_op_has_a_case():
     elsewhere = {DEQUANTIZE.name, SAMPLE.name, RECURRENCE.name, "anychip.custom"}
+    elsewhere |= {GATED_DELTA_RULE.name, CAUSAL_CONVOLUTION.name}
     compiled_by_iree = {"aten.matmul", "aten.bmm", "aten.mm", "aten.convolution"}
     assert {case.operator.name for case in CASES.values()} == operators().keys() - elsewhere - compiled_by_iree
 
@@ -233,6 +243,15 @@ def test_a_recurrence_is_called_and_simulated_and_traced_as_a_loop():
     assert_close(simulated(module, case), expected)
     assert rewriter.apply(module, expand_ops)
     assert [op.operands[0].op.name for op in Module(module.text()).ops() if op.has_blocks] == ["aten.size.int"]
+
+
+@pytest.mark.parametrize("name", step_ops.RECURRENT)
+def test_an_op_along_runs_is_defined_and_simulated_as_transformers_computes(name):
+    """full/kernels/test_steps.py runs the traced definitions."""
+    operator, operands = step_ops.recurrent_operands(name, torch.float32)
+    expected = step_ops.by_transformers(operator, *operands)
+    assert_close(operator.fallback(*operands), expected)
+    assert_close(operator.simulate(*operands), expected)
 
 
 def test_a_narrow_op_rounds_once():

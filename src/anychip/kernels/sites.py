@@ -24,6 +24,7 @@ Activation = Literal["relu", "gelu", "gelu_tanh", "quick_gelu", "silu", "tanh", 
 # ONNX's usual GRU applies its reset gate before the product with the hidden state, and PyTorch's after it.
 Cell = Literal["lstm", "gru", "gru_reset_first", "tanh", "relu"]
 GateOrder = Literal["pytorch", "onnx"]
+L2_EPSILON = 1e-6
 STRIDES = ("_offset", "_batch", "_head", "_row", "_column")  # the endings of the sizes that are not counts
 
 
@@ -297,10 +298,13 @@ class PageStore(Site, frozen=True, tag="PageStore"):
 
 
 class PagedAttention(Site, frozen=True, tag="PagedAttention"):
-    """Causal attention to the keys and values in a cache.
+    """Attention to the keys and values in a cache. A token sees the keys up to its position.
 
     Buffers: `q`, through strides, `cache`, `positions`, `starts`, `table`, `span_list`, and the result
     [tokens, heads, head_size]. Sizes: `tokens`, `spans`, `entries` and the strides.
+
+    With a window, `starts` may be negative: the table needs no entry for a page that ends more than `SPAN` keys before
+    the window of a span's first token.
 
     A GPU takes three stages. "parts" shares out the keys of each span of one token, and leaves its sums in the scratch
     buffer, which "join" reads as `partials`. "spans" does the longer spans.
@@ -314,11 +318,58 @@ class PagedAttention(Site, frozen=True, tag="PagedAttention"):
     # If there is one, a score becomes `softcap * tanh(score / softcap)`.
     softcap: float = field(name="softcap", default=0.0)
     stage: Literal["all", "parts", "join", "spans"] = field(name="stage", default="all")
+    # With `ends` [tokens], which are equal within a span, a token also sees the keys before its end. A span whose
+    # positions are all `-SPAN` sees only those.
+    ends: bool = field(name="ends", default=False)
+    # With `sinks` [heads], each head's softmax has one more logit, which has no value.
+    sinks: bool = field(name="sinks", default=False)
+    # If there are any, `bias` [heads, distances] is added to each score, at `position - key` or else the nearest index.
+    distances: int = field(name="distances", default=0)
 
     def unpaged(self) -> Attention:
         """The plain attention site of one span."""
         shape = self.heads, self.kv_heads, self.head_size, self.head_size
         return Attention(self.dtype, {"queries": Size()}, *shape, self.scale, causal=True, window=self.window)
+
+
+class GatedDeltaRule(Site, frozen=True, tag="GatedDeltaRule"):
+    """Linear attention with a matrix of state for each head, along runs of tokens.
+
+    At each token `state *= exp(g)`, and then `state += outer(k, beta * (v - k @ state))`. The token's result is
+    `q @ state / sqrt(key_size)`. Head `h` uses query and key head `h // (heads // key_heads)`.
+
+    Buffers: `q`, `k` and `v`, which are read through strides as attention's are, and `g` and `beta` [tokens, heads] in
+    f32. `run_list` and `saves` are as `ops.base.runs` describes. The results are the states themselves
+    [slots, heads, key_size, value_size] in f32, and `out` [tokens, heads, value_size]. Sizes: `tokens`, `runs` and the
+    strides.
+    """
+
+    heads: int = field(name="heads")
+    key_heads: int = field(name="key_heads")
+    key_size: int = field(name="key_size")
+    value_size: int = field(name="value_size")
+    # Each query and key is first divided by `sqrt(sum of its squares + L2_EPSILON)`.
+    normalizes: bool = field(name="normalizes", default=False)
+
+
+class CausalConvolution(Site, frozen=True, tag="CausalConvolution"):
+    """A depthwise convolution along runs of tokens, whose last tap is the token itself.
+
+    Buffers: `x` [tokens, channels], whose rows are read through `x_offset` and `x_row`, `weight` [channels, taps] and
+    `bias` [channels]. `run_list` and `saves` are as `ops.base.runs` describes. The results are the states themselves
+    [slots, reach, channels], which are the latest inputs with the oldest first, and `out` [tokens, channels]. Sizes:
+    `tokens`, `runs` and the strides.
+    """
+
+    channels: int = field(name="channels")
+    taps: int = field(name="taps")
+    dilation: int = field(name="dilation", default=1)
+    bias: bool = field(name="bias", default=False)
+    silu: bool = field(name="silu", default=False)
+
+    @property
+    def reach(self) -> int:
+        return (self.taps - 1) * self.dilation
 
 
 class Sampling(Site, frozen=True, tag="Sampling"):

@@ -191,6 +191,14 @@ class TorchProxy:
         pairs = list(zip(margins[::2], margins[1::2], strict=True))
         return TracedTensor(self._b, tensors.pad(self._b, x.value, pairs[::-1], value))
 
+    def loop(self, step: Callable[..., Sequence[TracedTensor]], length: Dim, carried: Sequence[TracedTensor]) -> Any:
+        b, origin = self._b, self.arange(1)
+
+        def turn(counter: Value, *values: Value) -> Any:
+            return unwrap(step(origin.elementwise("add.Scalar", counter, 1), *wrap(b, list(values))))
+
+        return wrap(b, b.loop(length, unwrap(carried), turn))
+
     def scan(
         self, step: Callable[..., tuple[TracedTensor, TracedTensor]], state: TracedTensor, length: Dim, width: Dim,
         reverse: bool,

@@ -13,7 +13,7 @@ from anychip.frontend.exporting.examples import bind
 from anychip.frontend.module.copying import named_tensors, private_copy
 from anychip.frontend.module.methods import function_of
 from anychip.frontend.subject import Subject
-from anychip.models.huggingface import inputs
+from anychip.models.huggingface import inputs, recurrent_layers
 from anychip.models.huggingface.moe import use_every_expert
 from anychip.models.reshaping import Shapes, reshape
 
@@ -27,6 +27,7 @@ def complete(subjects: Sequence[Subject], shapes: Sequence[Shapes]) -> list[Subj
     for part in model.modules():
         if hasattr(getattr(part, "config", None), "use_cache"):
             part.config.use_cache = False  # a cache object cannot be an output
+    recurrent_layers.install(model)
     _restore_constants(model)
     use_every_expert(model)
     shared = {

@@ -36,6 +36,7 @@ class Operator:
     kernels: Sequence[Any] = ()
 
     version: ClassVar[int] = 1  # a release refuses a stored program that has a later one
+    later_operands: ClassVar[int] = 0  # its last so many are optional, and programs of version 1 lack them
     types: ClassVar[str]  # of the tensors, as `schema` describes
     label: ClassVar[str | None] = None  # what `inspect` calls it. Without one, it is not offered to kernels.
     widens: ClassVar[bool] = False  # it computes in at least f32, and rounds its result once
@@ -116,6 +117,7 @@ class Operator:
         """Check an op. Raises `SchemaError` unless `op` fits the schema."""
         self.attributes(op)
         operands = [x.type if getattr(x, "is_tensor", False) else x for x in op.args]
+        operands += [None] * (self.later_operands if (op.attribute("version") or 1) == 1 else 0)
         if not all(result.is_tensor for result in op.results):
             raise SchemaError("a result is not a tensor")
         self.schema.check(operands, [result.type for result in op.results])

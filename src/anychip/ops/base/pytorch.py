@@ -5,11 +5,11 @@ tracer, which has the same functions. So a stored program can be lowered without
 """
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["TRACER", "Tensor", "functional", "scan", "torch"]
+__all__ = ["TRACER", "Tensor", "functional", "loop", "scan", "torch"]
 
 TRACER: ContextVar[Any] = ContextVar("tracer", default=None)
 
@@ -32,6 +32,18 @@ else:
             return getattr(TRACER.get() or importlib.import_module(self._module), name)
 
     torch, functional = _Namespace("torch"), _Namespace("torch.nn.functional")
+
+
+def loop(step: Callable[..., Sequence[Tensor]], length: int, carried: Sequence[Tensor]) -> Sequence[Tensor]:
+    """A loop over the positions under `length`, which stays a loop when it is traced.
+
+    `step` takes a position, as a tensor of one element, and the `carried` tensors. It gives their next values.
+    """
+    if tracer := TRACER.get():
+        return tracer.loop(step, length, carried)  # type: ignore[no-any-return]
+    for position in range(length):
+        carried = step(torch.full((1,), position, device=carried[0].device), *carried)
+    return carried
 
 
 def scan(

@@ -113,14 +113,17 @@ class Schema:
 
     def torch_schema(self) -> str:
         """The schema as `torch.library` writes it. Only operands can pass through an export."""
-        operands = ", ".join(f"{_torch_type(each.annotation)} {each.name}" for each in self.operands)
+        operands = ", ".join(
+            f"{_torch_type(each.annotation)} {each.name}" + f"={each.default!r}" * (each.default is not each.empty)
+            for each in self.operands
+        )
         return f"({operands}) -> ({', '.join(['Tensor'] * len(self.results))})"
 
     def empty_results(self, *operands: Any) -> Any:
         """Uninitialised results for PyTorch's tensors. Their sizes must all be numbers or names of the operands'."""
         sizes, like = dict[str, Any](), dict[str, Any]()
-        for parameter, operand in zip(self.operands, operands, strict=True):
-            if pattern := self.tensors.get(parameter.name):
+        for parameter, operand in zip(self.operands, operands, strict=False):  # PyTorch leaves out defaults
+            if operand is not None and (pattern := self.tensors.get(parameter.name)):
                 sizes = dict(zip(pattern.sizes, operand.shape, strict=True)) | sizes
                 like.setdefault(pattern.dtype, operand)
         results = [
