@@ -76,7 +76,7 @@ def assert_greedy(source, device, prompts, expected, count, **loading):
         assert tokens(llm, prompts[:1]) == (expected[:1], [0]), "alone"
         found, cached = tokens(llm, prompts)
         assert found == expected and cached[0] == (len(prompts[0]) - 1) // 16 * 16 > 0, "with a reused prefix"
-        room = llm.page_bytes * (length // 16 + 2)
+        room = llm.sequence_bytes + llm.page_bytes
     with anychip.LLM(source, device, max_model_len=length, max_num_batched_tokens=45, **loading) as llm:
         assert tokens(llm, prompts)[0] == expected, "in a mixed batch"
     with anychip.LLM(source, device, kv_cache_bytes=room, **loading) as llm:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from anychip.core.paging import SamplingRow, SequenceChunk, logit_edits, make_batch
+from anychip.core.paging import Pages, SamplingRow, SequenceChunk, logit_edits, make_batch
 
 
 def ways(vocabulary, count, seed=0):
@@ -22,4 +22,4 @@ def logits_and_settings(vocabulary, count):
     """Every other row has many ties, and the first has tokens that are ruled out."""
     logits = np.random.default_rng(1).normal(0, 3, (count, vocabulary)).astype(np.float32)
     logits[1::2], logits[0, ::3] = logits[1::2].round(), -np.inf
-    return make_batch([SequenceChunk([0] * count, 0, [1], count)], ways(vocabulary, count)), logits
+    return make_batch([SequenceChunk([0] * count, 0, [Pages([1])], count)], ways(vocabulary, count)), logits

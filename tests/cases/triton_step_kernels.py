@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from anychip.core.paging import CHOICE, PAGE, SequenceChunk, make_batch
+from anychip.core.paging import CHOICE, PAGE, Pages, SequenceChunk, make_batch
 from anychip.core.records import replace
 from anychip.kernels.sites import PagedAttention, PageStore, Sampling, Size
 from anychip.kernels.triton import planner
@@ -22,7 +22,11 @@ def scattered(pieces):
     needs = [math.ceil((first + count) / PAGE) for first, count in pieces]
     pages = (torch.randperm(sum(needs)) + 1).split(needs)
     batch = make_batch(
-        [SequenceChunk([0] * n, first, its.tolist(), 0) for (first, n), its in zip(pieces, pages, strict=True)], []
+        [
+            SequenceChunk([0] * n, first, [Pages(its.tolist())], 0)
+            for (first, n), its in zip(pieces, pages, strict=True)
+        ],
+        [],
     )
     arrays = {"positions": batch.positions, "starts": batch.starts, "table": batch.table, "span_list": batch.spans}
     return {name: torch.tensor(array) for name, array in arrays.items()}, sum(needs) + 1

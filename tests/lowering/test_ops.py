@@ -125,7 +125,10 @@ def attentions():
 
 def steps():
     """A sequence with 17 earlier tokens gets 3 more, and another gets its first 4."""
-    runs = [paging.SequenceChunk([0] * 3, 17, [4, 2], 1), paging.SequenceChunk([0] * 4, 0, [1], 1)]
+    runs = [
+        paging.SequenceChunk([0] * 3, 17, [paging.Pages([4, 2])], 1),
+        paging.SequenceChunk([0] * 4, 0, [paging.Pages([1])], 1),
+    ]
     batch = paging.make_batch(runs, [])
     indices = [torch.tensor(each) for each in (batch.positions, batch.starts, batch.table)]
     q, k, v, cache = randn(1, 4, 7, 8), randn(1, 2, 7, 8), randn(1, 2, 7, 8), randn(9, 2, 2, 16, 8)
@@ -163,7 +166,9 @@ def roundings():
             )
 
 
-CASES = {name: case for family in (layers, rows, attentions, steps, paged_features, roundings) for name, case in family()}
+CASES = {
+    name: case for family in (layers, rows, attentions, steps, paged_features, roundings) for name, case in family()
+}
 _SIGNATURE = Signature((), Tree("tuple", None, ()), (), (), ())
 
 
@@ -271,7 +276,10 @@ def test_dequantize_reads_what_was_packed(packing, shape):
 
 
 def test_sample_runs_in_pytorch():
-    batch, logits = paging.make_batch([paging.SequenceChunk([0], 0, [1], 1)], []), randn(1, 50).bfloat16()
+    batch, logits = (
+        paging.make_batch([paging.SequenceChunk([0], 0, [paging.Pages([1])], 1)], []),
+        randn(1, 50).bfloat16(),
+    )
     choices = SAMPLE.torch_op(logits, torch.tensor(batch.settings), torch.tensor(batch.edits))
     assert choices[0, 0] == logits.argmax()
     assert np.array_equal(choices, sampling.sample_tokens(to_numpy(logits), batch.settings, batch.edits))

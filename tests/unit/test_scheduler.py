@@ -1,14 +1,21 @@
-"""The scheduler and the page table, against a make-believe device whose cache records what was written where."""
+"""The scheduler and the cache's manager, against a make-believe device whose cache records what was written where."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
+import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from anychip.generation.kv_cache import BlockManager
-from anychip.generation.scheduler import Scheduler, Sequence
+from anychip.core.paging import CacheGroup, first_kept_page
+from anychip.generation import kv_cache_size
+from anychip.generation.kv_cache import KVCacheManager
+from anychip.generation.scheduler import Scheduler
+from anychip.generation.sequence import Embedded, Sequence
 
-SIZE = 4
+SIZE, LONGEST = 2, 40
+FULL, SLIDING, RECURRENT, CROSS = (
+    CacheGroup(kind, (0,), window) for kind, window in [("full", 0), ("sliding", 3), ("recurrent", 0), ("cross", 5)]
+)
 
 
 def following(prefix):
@@ -17,55 +24,88 @@ def following(prefix):
 
 
 class Device:
-    def __init__(self):
-        self.slots, self.choices = {}, []
+    """A slot holds the whole prefix that its keys or its state depend on, so a wrongly shared page is seen."""
 
-    def step(self, runs):
-        """A slot holds the whole prefix that its keys depend on, so a wrongly shared page is seen."""
-        written, choices = set(), []
-        for run in runs:
-            slots = [(run.pages[n // SIZE], n % SIZE) for n in range(run.first + len(run.tokens))]
-            prefix = self.slots[slots[run.first - 1]] if run.first else ()
-            for slot, token in zip(slots[run.first :], run.tokens, strict=True):
-                assert slot not in written
-                written.add(slot)
-                self.slots[slot] = prefix = (*prefix, token if token >= 0 else self.choices[-1 - token])
-            assert [self.slots[slot] for slot in slots] == [prefix[: n + 1] for n in range(len(prefix))]
-            choices += [following(prefix)] * run.wanted
-        self.choices = choices
-        return choices
+    def __init__(self, groups):
+        self.groups, self.slots, self.choices = groups, defaultdict(dict), []
+
+    def step(self, chunks, prefixes):
+        """`prefixes` are what each chunk should go on from, with the encoder's input first."""
+        wholes = [
+            (*prefix, *(token if token >= 0 else self.choices[-1 - token] for token in chunk.tokens))
+            for chunk, prefix in zip(chunks, prefixes, strict=True)
+        ]
+        for number, group in enumerate(self.groups):
+            slots, writes, reads = self.slots[number], [], []
+            for chunk, whole in zip(chunks, wholes, strict=True):
+                written, read = getattr(self, group.kind)(group, chunk, chunk.groups[number], whole)
+                writes, reads = writes + written, reads + read
+                others = [each.groups[number] for each in chunks if each is not chunk]
+                assert group.kind != "recurrent" or not {*dict(written)} & {each.source for each in others}
+            assert len(dict(writes)) == len(writes)
+            known = dict(slots) if group.kind == "recurrent" else slots
+            slots.update(writes)
+            assert all(known[slot] == value for slot, value in reads)
+        self.choices = [following(whole) for chunk, whole in zip(chunks, wholes, strict=True) if chunk.wanted]
+        return self.choices
+
+    def full(self, group, chunk, pages, whole):
+        assert pages.dropped <= (first := first_kept_page(chunk.first, group.window, SIZE))
+        places = range(first * SIZE, len(whole) - 1)
+        every = [((pages.numbers[n // SIZE - pages.dropped], n % SIZE), whole[: n + 2]) for n in places]
+        return every[-len(chunk.tokens) :], every
+
+    sliding = full
+
+    def recurrent(self, group, chunk, states, whole):
+        assert bool(states.source) == bool(chunk.first) and len(whole) - 2 in states.saves
+        reads = [(states.source, whole[: chunk.first + 1])] * bool(chunk.first)
+        return [(slot, whole[: n + 2]) for n, slot in states.saves.items()], reads
+
+    def cross(self, group, chunk, encoded, whole):
+        every = [((encoded.numbers[n // SIZE], n % SIZE), (whole[0], n)) for n in range(encoded.length)]
+        return every * (encoded.embeddings is not None), every
 
 
 def assert_accounted(scheduler):
-    table, held = scheduler.pages, Counter(page for each in scheduler.running for page in each.block_table.pages)
-    assert table._ref_counts == held and sorted([*held, *table._free]) == list(range(1, table.count + 1))
-    assert not any(each.block_table.pages for each in scheduler.waiting)
+    for number, manager in enumerate(scheduler.cache.managers):
+        held = Counter([page for each in scheduler.running for page in each.held[number].pages])
+        held.update(getattr(manager, "_in_use", ()))
+        assert manager.pool._ref_counts == held
+        assert sorted([*held, *manager.pool._free]) == list(range(1, manager.pool.count + 1))
+    assert not any(each.held for each in scheduler.waiting)
 
 
 REQUESTS = st.tuples(
     st.integers(0, 12),  # the turn that it arrives in
-    st.lists(st.sampled_from([0, 0, 0, 1]), min_size=1, max_size=14),
-    st.integers(1, 10),  # tokens to generate
+    st.lists(st.sampled_from([0, 0, 0, 0, 1]), min_size=1, max_size=26),
+    st.integers(1, 14),  # tokens to generate
     st.none() | st.integers(0, 20),  # turns until it is cancelled
+    st.integers(3, 5),  # the encoder's input
 )
+GROUPS = [[FULL], [SLIDING], [FULL, SLIDING], [FULL, RECURRENT], [FULL, CROSS], [FULL, SLIDING, RECURRENT, CROSS]]
+LEAST = {FULL: LONGEST // SIZE, SLIDING: 8, RECURRENT: kv_cache_size._needed(RECURRENT, 1, 1), CROSS: 3}
 
 
-@settings(max_examples=400, derandomize=True, deadline=None)
+@settings(max_examples=600, derandomize=True, deadline=None)
 @given(
-    st.lists(REQUESTS, min_size=1, max_size=12),
-    st.integers(6, 12),
+    st.lists(REQUESTS, min_size=1, max_size=10),
+    st.sampled_from(GROUPS),
+    st.lists(st.integers(0, 20), min_size=4, max_size=4),
     st.integers(1, 6),
     st.integers(1, 20),
-    st.booleans(),
 )
-def test_every_request_is_answered_rightly_and_in_its_turn(
-    requests, pages, max_num_seqs, max_num_batched_tokens, shares
-):
-    scheduler, device = Scheduler(BlockManager(pages, SIZE, shares), max_num_seqs, max_num_batched_tokens), Device()
-    sequences = [Sequence(list(prompt), len(prompt) + count) for _, prompt, count, _ in requests]
-    live, flying, turn = [], [], 0
-    while live or turn <= 12:
-        for sequence, (arrives, _, _, lasts) in zip(sequences, requests, strict=True):
+def test_every_request_is_answered_rightly_and_in_its_turn(requests, groups, spare, max_num_seqs, max_tokens):
+    counts = [LEAST[group] + more for group, more in zip(groups, spare, strict=False)]
+    scheduler, device = Scheduler(KVCacheManager(groups, counts, SIZE), max_num_seqs, max_tokens), Device(groups)
+    inputs = [length * (CROSS in groups) for *_, length in requests]
+    sequences = [
+        Sequence(list(prompt), len(prompt) + count, encoder=Embedded(bytes(n), lambda n=n: np.zeros(n)) if n else None)
+        for (_, prompt, count, *_), n in zip(requests, inputs, strict=True)
+    ]
+    live, flying, turn, stalled = [], [], 0, 0
+    while live or turn <= 13:
+        for sequence, (arrives, _, _, lasts, _) in zip(sequences, requests, strict=True):
             if turn == arrives:
                 scheduler.add(sequence)
                 live.append(sequence)
@@ -74,33 +114,70 @@ def test_every_request_is_answered_rightly_and_in_its_turn(
                 live.remove(sequence)
         oldest = live and live[0].length < live[0].limit and live[0]
         before = oldest and oldest.num_computed_tokens
+        order, schedule_chunk = [], Scheduler._schedule_chunk
+        scheduler._schedule_chunk = lambda x, *rest, order=order: order.append(x) or schedule_chunk(scheduler, x, *rest)
         step = scheduler.schedule()
-        assert not oldest or oldest.num_computed_tokens > before  # so none starves
-        assert (
-            sum(len(run.tokens) for run in step.chunks) <= max_num_batched_tokens and len(step.chunks) <= max_num_seqs
-        )
-        landed, flying = flying, list(zip(step.sampled, device.step(step.chunks), strict=True))
+        stalled = stalled + 1 if oldest and oldest.num_computed_tokens <= before else 0
+        assert not stalled  # so none starves
+        assert sum(len(chunk.tokens) for chunk in step.chunks) <= max_tokens and len(step.chunks) <= max_num_seqs
+        prefixes = [
+            (inputs[sequences.index(each)], *each.tokens[: chunk.first])
+            for each, chunk in zip(order, step.chunks, strict=True)
+        ]
+        landed, flying = flying, list(zip(step.sampled, device.step(step.chunks, prefixes), strict=True))
         for sequence, token in landed:
             if sequence in live:
-                assert token == following(sequence.tokens)
+                assert token == following([inputs[sequences.index(sequence)], *sequence.tokens])
                 sequence.tokens.append(token)
                 if len(sequence.tokens) == sequence.limit:
                     scheduler.remove(sequence)
                     live.remove(sequence)
         assert_accounted(scheduler)
         turn += 1
-    assert scheduler.pages.free == pages and not scheduler.running and not scheduler.waiting
+    scheduler.schedule()
+    assert scheduler.cache.free == sum(counts) and not scheduler.running and not scheduler.waiting
 
 
 def test_a_prefix_is_reused_within_a_step_and_outlives_its_sequence():
-    scheduler = Scheduler(BlockManager(6, SIZE), 4, 100)
+    scheduler = Scheduler(KVCacheManager([FULL], [6], 4), 4, 100)
     first, second, other, third = (Sequence([start, *range(8)], 20) for start in (0, 0, 1, 0))
     scheduler.add(first)
     scheduler.add(second)
-    assert [(run.first, list(run.pages)) for run in scheduler.schedule().chunks] == [(0, [1, 2, 3]), (8, [1, 2, 4])]
+    chunks = scheduler.schedule().chunks
+    assert [(chunk.first, chunk.groups[0].numbers) for chunk in chunks] == [(0, [1, 2, 3]), (8, [1, 2, 4])]
     for leaving, arriving in (([first, second], other), ([other], third)):
         for sequence in leaving:
             scheduler.remove(sequence)
         scheduler.add(arriving)
         scheduler.schedule()
     assert (other.num_cached_tokens, third.num_cached_tokens) == (0, 8)
+
+
+def prefill(scheduler, tokens, **more):
+    scheduler.add(sequence := Sequence(tokens, len(tokens) + 1, **more))
+    chunks = []
+    while step := scheduler.schedule().chunks:
+        chunks += step
+    scheduler.remove(sequence)
+    return chunks
+
+
+def test_a_window_holds_few_pages_however_long_the_sequence_is():
+    chunks = prefill(Scheduler(KVCacheManager([SLIDING], [9], SIZE), 4, 100), list(range(500)))
+    assert sum(len(chunk.tokens) for chunk in chunks) == 500 and chunks[-1].groups[0].dropped > 240
+
+
+def test_recurrent_state_is_kept_where_prompts_part():
+    scheduler = Scheduler(KVCacheManager([FULL, RECURRENT], [500, 40], SIZE), 4, 100)
+    assert [prefill(scheduler, [0] * 38 + [n] * 90)[0].first for n in (1, 2, 3, 3)] == [0, 32, 38, 126]
+
+
+def test_a_bidirectional_image_is_never_cut_and_is_part_of_the_prefix():
+    scheduler = Scheduler(KVCacheManager([FULL], [500], SIZE), 4, 6)
+
+    def chunks(digest):
+        image = Embedded(digest, lambda: np.zeros((9, 1)), 4, 9, bidirectional=True)
+        return [(chunk.first, len(chunk.tokens)) for chunk in prefill(scheduler, [0] * 17, images=(image,))]
+
+    assert chunks(b"cat") == [(0, 4), (4, 9), (13, 4)]
+    assert chunks(b"dog") == [(4, 9), (13, 4)] and chunks(b"cat") == [(16, 1)]

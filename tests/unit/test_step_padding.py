@@ -3,7 +3,7 @@
 import numpy as np
 
 from anychip.core import paging
-from anychip.core.paging import SamplingRow, SequenceChunk
+from anychip.core.paging import Pages, SamplingRow, SequenceChunk
 from anychip.runtime.replay.steps import padded_sizes
 
 
@@ -11,7 +11,9 @@ def test_padding_keeps_long_spans_apart_from_lone_tokens():
     shapes = set()
     for lone in range(1, 300, 7):
         for long in (0, 2, 64, 65, 1000):
-            runs = [SequenceChunk([0], 0, [1], 1)] * lone + [SequenceChunk([0] * long, 0, [1], 0)] * bool(long)
+            runs = [SequenceChunk([0], 0, [Pages([1])], 1)] * lone + [
+                SequenceChunk([0] * long, 0, [Pages([1])], 0)
+            ] * bool(long)
             shapes.add(sizes := padded_sizes(batch := paging.make_batch(runs, [SamplingRow()] * lone)))
             assert np.all(np.array(sizes) >= [len(batch.tokens), len(batch.spans), lone])
             assert (sizes[0] > sizes[1]) == bool(long)

@@ -54,7 +54,8 @@ def add_generation(
     encoder = artifact.entries.get(encoders.METHOD)
     try:
         with announce("Exporting a step of generation"):
-            step, groups = causal_lm.as_step(subject, dtype, encoder and encoders.encoding(subject, encoder.signature))
+            encoding = encoders.encoding(subject, encoder.signature) if encoder else None
+            step, groups = causal_lm.as_step(subject, dtype, encoding)
             captured = capture(step, dtype)
             causal_lm.check_sizes(captured.program.signature)
             program = shared(captured.program, dump=options.dump and options.dump / "step" / "shared")
@@ -68,7 +69,9 @@ def add_generation(
         entry = Entry(GENERATION_STEP, "step", program, of=FORWARD)
         whole, _ = assembly.with_program(artifact, entry, constants, {})
         settings = GenerationSettings(causal_lm.max_model_len(subject), **preprocessing.for_generation(subject))
-        whole = whole.with_manifest(generation=replace(settings, groups=groups, encoder=encoder and encoder.name))
+        whole = whole.with_manifest(
+            generation=replace(settings, groups=groups, encoder=encoder.name if encoder else None)
+        )
         targets, dump = [TARGETS[name] for name in artifact.targets], options.dump and options.dump / "step"
         return add_targets(whole, entry.name, targets, None, calls_to_check(whole, entry), replace(options, dump=dump))
     except Exception as failure:  # the model's own code may fail in any way, and its logits are still of use

@@ -53,8 +53,8 @@ def add_preprocessing(artifact: Artifact, subject: Subject, strict: bool = False
         ours = read_tokenizer(artifact.with_metadata(text=settings))
         if "input_ids" in inputs:
             refusals |= _text_refusals(ours, tokenizer, sentences, subject, signature)
-        elif cause := parity.text_difference(ours, tokenizer):
-            refusals["texts"] = cause
+        elif difference := parity.text_difference(ours, tokenizer):
+            refusals["texts"] = difference
         if not refusals.get("texts") and _pads(artifact):
             settings = padding.neutral(subject.model, ours, {*inputs}, head.task == "classify")
     if "pixel_values" in inputs:

@@ -58,9 +58,8 @@ class Beam(Request):
         options, count = self.options, len(self._so_far.tokens) + 1
         scores = np.stack([beam._processed() + np.float32(beam._so_far.score) for beam in search.beams])
         going_on: list[tuple[Beam, _Hypothesis]] = []
-        for rank, place in enumerate(
-            _best(scores.ravel(), max(2, 1 + len(options.stop_token_ids)) * options.num_beams)
-        ):
+        enough = max(2, 1 + len(options.stop_token_ids)) * options.num_beams  # so that `num_beams` go on
+        for rank, place in enumerate(_best(scores.ravel(), enough)):
             beam, token = search.beams[place // scores.shape[1]], place % scores.shape[1]
             longer = beam._extended(token, float(scores.flat[place]))
             if token not in options.stop_token_ids and count < options.max_tokens:

@@ -53,7 +53,7 @@ class BlockPool:
                 self._free.move_to_end(page, last=page in self._keys)
 
     def evict_first(self, key: Hashable) -> None:
-        if (page := self._pages.get(key)) in self._free:
+        if (page := self._pages.get(key, 0)) in self._free:
             self._free.move_to_end(page, last=False)
 
     def _unname(self, page: int) -> None:

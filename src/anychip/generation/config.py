@@ -153,10 +153,8 @@ class GenerationConfig:
                     f" supported{when}. {_way_out(name)}"
                 )
         if options.num_beams > 1 and (options.temperature or options.stop):
-            raise InputError(
-                f"A search with {options.num_beams} beams cannot {'sample' if options.temperature else 'stop at a string'}."
-                f" Give num_beams=1{', or temperature=0' * bool(options.temperature)}."
-            )
+            what, other = ("sample", ", or temperature=0") if options.temperature else ("stop at a string", "")
+            raise InputError(f"A search with {options.num_beams} beams cannot {what}. Give num_beams=1{other}.")
         if self.settings.get("sequence_bias") and options.repetition_penalty != 1:  # there, the bias comes first
             raise InputError(
                 "The model's generation config sets sequence_bias, which is not supported with a repetition_penalty."

@@ -103,7 +103,7 @@ class LLM:
         """
         prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
         several = isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], Integral))
-        listed: Sequence[Any] = prompts if several else [prompts]
+        listed: Any = prompts if several else [prompts]
         pieces: list[list[Completion]] = [[] for _ in listed]
         for number, piece in self._pieces(listed, options, streaming=False):
             pieces[number].append(piece)

@@ -140,7 +140,9 @@ class PromptReader:
         if whisper.is_whisper(settings):
             generation = self._artifact.manifest.generation
             assert generation is not None
-            tokens, candidates = (tokens, ()) if tokens else whisper.opening(settings | speech, generation.languages)
+            tokens, candidates = (
+                (tokens, ()) if tokens else whisper.opening({**settings, **speech}, generation.languages)
+            )
             return Prompt(tokens, 0, open_at=1 if candidates else None, candidates=candidates)
         if first is not None and tokens[:1] != [first]:
             tokens = check_tokens("decoder_start_token_id", [first], self._stepper.vocabulary) + tokens

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -79,7 +80,5 @@ class Request(Sequence):
         reason = "stop" if ends or self.text.stopped else "length" if full else None
         return self.completion(text, [token], reason, logprobs)
 
-    def completion(
-        self, text: str, tokens: list[int], reason: str | None, logprobs: list[Logprob] | None
-    ) -> Completion:
-        return Completion(text, tokens, reason, logprobs, self._given.size, self.num_cached_tokens or 0)  # type: ignore[arg-type]
+    def completion(self, text: str, tokens: list[int], reason: Any, logprobs: list[Logprob] | None) -> Completion:
+        return Completion(text, tokens, reason, logprobs, self._given.size, self.num_cached_tokens or 0)

@@ -63,11 +63,11 @@ class Scheduler:
         while position < len(self.waiting) and room > 0 and (preemptions == self.preemptions or not step.chunks):
             if (sequence := self.waiting[position]).length == sequence.limit:
                 position += 1
-            elif len(self.running) < self._max_num_seqs and (end := self._start(sequence, room, step)) != 0:
+            elif len(self.running) < self._max_num_seqs and (reach := self._start(sequence, room, step)) != 0:
                 del self.waiting[position]
-                if end:
+                if reach:
                     self.running.append(sequence)
-                    room -= self._schedule_chunk(sequence, end, step)
+                    room -= self._schedule_chunk(sequence, reach, step)
             elif step.chunks or not self._preempt_paused():
                 break
             else:

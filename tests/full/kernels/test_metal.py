@@ -176,10 +176,10 @@ def test_sampling(built):
     step = (artifact := built("language_model")).step()
     with emulation():
         stepper = Stepper(artifact, step, *devices.candidates(artifact, step, "metal")[0], WeightStore(artifact), None)
-    stepper.allocate(5)
+    stepper.allocate([5] * len(stepper.layout.groups))
     rows, ruled_out = ways(stepper.vocabulary, 70), paging.logit_edits(range(0, stepper.vocabulary, 3), 1, -math.inf)
     rows[::2] = [row._replace(edits=ruled_out) for row in rows[::2]]
-    batch = paging.make_batch([paging.SequenceChunk(range(70), 0, range(1, 6), 70)], rows)
+    batch = paging.make_batch([paging.SequenceChunk(range(70), 0, [paging.Pages(range(1, 6))], 70)], rows)
     choices = stepper.start(batch)()
     assert step_check.wrong_choice(batch, stepper.logits(), choices) is None
     assert len({*choices[:, 0]}) > 30 and (choices[::2, 0] % 3).all()

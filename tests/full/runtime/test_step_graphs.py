@@ -8,7 +8,7 @@ from helpers.fake_cuda import in_a_process, watch, with_driver
 
 import anychip
 from anychip.core import paging
-from anychip.core.paging import SamplingRow, SequenceChunk
+from anychip.core.paging import Pages, SamplingRow, SequenceChunk
 from anychip.runtime.replay.steps import padded_sizes
 
 
@@ -42,8 +42,8 @@ def attention_launches() -> list:
     seen = watch(llm.artifact, llm.artifact.step(), choose)
     edited = SamplingRow(0.5, edits=paging.logit_edits(range(2000), 2, 3))
     lone, long = (
-        [SequenceChunk([7], 20, [3, 4], 1), SequenceChunk([-1], 0, [9], 1)],
-        [SequenceChunk(range(200), 0, range(10, 23), 1)],
+        [SequenceChunk([7], 20, [Pages([3, 4])], 1), SequenceChunk([-1], 0, [Pages([9])], 1)],
+        [SequenceChunk(range(200), 0, [Pages(range(10, 23))], 1)],
     )
     for runs, rows in [
         (lone, [SamplingRow()] * 2),

@@ -93,7 +93,7 @@ def _numbers_its_tokens(model: Any, surveyor: "_Surveyor", length: int, encoder_
             raise
         except Exception as error:
             raise CompileError(f"it fails with paged attention: {error!r:.200}") from error
-    return numbering.reaches(logits)
+    return bool(numbering.reaches(logits))
 
 
 class _Surveyor:

@@ -17,8 +17,8 @@ from anychip.models.huggingface.numbering import Renumbering
 _handler = ContextVar[Any]("handler")
 
 
-class Handler(Protocol):
-    """What stands behind a decoder's layers. Its other methods are those that `recurrent_layers.using` needs."""
+class Handler(recurrent_layers.States, Protocol):
+    """What stands behind a decoder's layers."""
 
     calls: int  # of layers, so far
 

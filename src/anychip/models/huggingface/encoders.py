@@ -15,12 +15,11 @@ METHOD = "encoder_states"
 
 def with_encoder(subjects: Sequence[Subject]) -> list[Subject]:
     """The subjects, with that method if the first can generate with it. It takes one input, which needs no mask."""
-    main, model = subjects[0], subjects[0].model
-    config: Any = model.config  # type: ignore[union-attr]
-    if main.method != FORWARD or not config.is_encoder_decoder or causal_lm.refusal(main):
+    main = subjects[0]
+    model: Any = main.model
+    if main.method != FORWARD or not model.config.is_encoder_decoder or causal_lm.refusal(main):
         return [*subjects]
-    kind: Any = type(model)
-    name = model.main_input_name  # type: ignore[union-attr]
+    kind, name = type(model), model.main_input_name
 
     def encoder_states(self: Any, *args: Any, **kwargs: Any) -> Any:
         return self.get_encoder()(*args, **kwargs, return_dict=True)[0]

@@ -148,10 +148,11 @@ def for_generation(subject: Subject) -> dict[str, Any]:
         whole = auto_tokenizer(subject, SentenceTransformerConfig())
     names = [name for name in vars(transformers.GenerationConfig()) if not name.startswith(_BOOKKEEPING)]
     defaults = {name: value for name in names if (value := getattr(config, name, None)) is not None}
-    languages = {}
+    languages: dict[str, str] = {}
     if hasattr(config, "no_timestamps_token_id") or hasattr(config, "lang_to_id"):
-        from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE as languages
+        from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
+        languages = TO_LANGUAGE_CODE
         for source in (getattr(subject.model, "config", None), config):
             defaults |= {name: value for name in _SPEECH if (value := getattr(source, name, None)) is not None}
     if isinstance(defaults.get("sequence_bias"), dict):

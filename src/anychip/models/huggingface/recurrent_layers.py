@@ -64,7 +64,9 @@ def _functions_of(kind: type) -> dict[str, Any]:
     if not kind.__module__.startswith("transformers.models.") or hasattr(kind, "is_traceable"):
         return {}
     home = vars(sys.modules[kind.__module__])
-    methods = (inspect.unwrap(each) for base in kind.__mro__ for each in vars(base).values() if inspect.isfunction(each))
+    methods = (
+        inspect.unwrap(each) for base in kind.__mro__ for each in vars(base).values() if inspect.isfunction(each)
+    )
     names = {name for each in methods if getattr(each, "__globals__", None) is home for name in each.__code__.co_names}
     return {name: home[name] for name in names if callable(home.get(name)) and not isinstance(home[name], type)}
 
@@ -73,7 +75,9 @@ def _functions_of(kind: type) -> dict[str, Any]:
 def _traceable(kind: Any) -> Any:
     home = sys.modules[kind.__module__]
     others = (each for each in _functions_of(kind).items() if each[0] not in _CALLERS | _WITH_A_CACHE)
-    scans = sorted(name for name, function in others if _STATE_PARAMETERS & inspect.signature(function).parameters.keys())
+    scans = sorted(
+        name for name, function in others if _STATE_PARAMETERS & inspect.signature(function).parameters.keys()
+    )
 
     @functools.wraps(kind.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
