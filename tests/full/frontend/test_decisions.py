@@ -153,6 +153,35 @@ def test_a_size_that_the_model_asks_about_stays_refused(function, shape):
         loaded(function, randn(7, 6), axes=[(0, 1)])(torch.ones(shape))
 
 
+def test_a_selection_from_selected_rows():
+    def positive(x):
+        rows = x[x[:, 0] > 0]
+        return rows[rows > 0]
+
+    assert_agrees(Lambda(positive), (randn(6, 4),), None, dynamic((0,)), [(randn(40, 4),), (-torch.ones(3, 4),)])
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_body_that_changes_a_buffer_is_told_what_to_do(in_place):
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.count = nn.Buffer(torch.zeros(4))
+
+        def counted(self, x):
+            if in_place:
+                self.count.add_(1)
+            else:
+                self.count = self.count + 1
+            return x + self.count
+
+        def forward(self, x):
+            return torch.cond(x.sum() > 0, self.counted, lambda x: x * 2, (x,))
+
+    with pytest.raises(anychip.CompileError, match=r"it changes a buffer\.\nReturn the new value"):
+        anychip.compile(Counting(), torch.ones(4), targets=CPU)
+
+
 def test_a_fixed_bound_after_a_batch_axis():
     module = Lambda(lambda x, linear: (linear(x[:, :10]), x[:, -10:] * 2), linear=nn.Linear(4, 4))
     assert_agrees(module, (randn(2, 6, 4),), None, dynamic((1,)), [(randn(2, n, 4),) for n in (2, 10, 11, 50)])

@@ -62,6 +62,29 @@ def test_int_and_round_keep_a_size_dynamic(factor):
     assert {"int", "len"}.isdisjoint(globals())
 
 
+def test_int_is_still_a_type_in_a_file_where_it_keeps_a_size_dynamic():
+    def halved(x):
+        n = int(len(x) * 0.5)
+        facts = type(2) is int, type(n) is int, isinstance(n, int), issubclass(bool, int), isinstance(float, type)
+        return x[:n], tensor([*facts, type(2.0) is int, type(True) is int, isinstance(x, int)])
+
+    assert_agrees(Lambda(halved), (randn(40),), None, dynamic((0,)), [(randn(9),)])
+
+
+def test_a_root_of_a_size_is_rounded():
+    module = Lambda(lambda x: torch.arange(round(math.sqrt(len(x)))))
+    assert_agrees(module, (randn(40),), None, dynamic((0,)), [(randn(n),) for n in range(4, 200)])
+
+
+def test_a_mask_of_bytes_selects():
+    calls = [(randn(3, 2, n), tensor([[1, 0], [0, 7], [n % 2, 1]], dtype=torch.uint8)) for n in (6, 3)]
+    assert_agrees(Lambda(lambda x, mask: x[mask, :4]), calls[0], None, dynamic((2,), ()), calls[1:])
+
+
+def test_a_constant_that_is_subnormal_only_in_f32_is_not_refused_in_f64(vulkan):
+    assert_agrees(Lambda(lambda x: (x.erf(), x * 1e-40)), (randn(50).double() * 3,), targets=["vulkan"])
+
+
 def test_a_flag_that_is_read_from_a_tensor_is_a_number():
     calls = [(randn(3), tensor(flag)) for flag in (True, False)]
     assert_agrees(Lambda(lambda x, flag: x * flag.item() + flag.item()), calls[0], other_args=calls[1:])

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import operator
+import sys
 from collections.abc import Callable
 from fractions import Fraction
 from functools import partial
@@ -13,7 +14,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from anychip.frontend.decompositions.registry import Unsupported, aten
+from anychip.frontend.decompositions.registry import aten
 from anychip.frontend.fx.symbols import Symbols, expression_of
 
 _Emit = Callable[..., fx.Node]
@@ -31,6 +32,8 @@ def _replacement(emit: _Emit, node: Any) -> Any:
     whole = all(map(_is_whole, args))
     if target in (torch.sym_min, torch.sym_max) and whole:
         return emit(_WHOLE[target], *args)
+    if target is operator.le and isinstance(args[1], int) and args[1] > sys.maxsize:  # export's bound on a selection
+        return emit(target, args[0], sys.maxsize)
     if target is operator.mod and whole:
         return emit(operator.sub, args[0], emit(operator.mul, emit(operator.floordiv, *args), args[1]))
     if target is operator.pow and whole and isinstance(args[1], int) and args[1] > 0:
@@ -77,18 +80,18 @@ def _rounded(emit: _Emit, how: Any, x: fx.Node) -> Any:
         symbolic = any(isinstance(arg, fx.Node) for arg in args)
         return emit(_WHOLE.get(target, target), *args, like=value) if symbolic else value
 
-    def ceiling(sign: int) -> Any:
+    def ceiling(factor: int) -> Any:
         if ratio is None:
-            product = apply(operator.mul, x, float(sign))
+            product = apply(operator.mul, x, float(factor))
             return emit(aten.ceil.float, product, like=math.ceil(product.meta["val"]))
-        return apply(operator.sub, 0, apply(operator.floordiv, apply(operator.mul, ratio[0], -sign), ratio[1]))
+        return apply(operator.sub, 0, apply(operator.floordiv, apply(operator.mul, ratio[0], -factor), ratio[1]))
 
     if product := _as_product(x):
         return _rounded_product(lambda target, *args: emit(_WHOLE.get(target, target), *args), how, *product)
     ratio = _ratio(apply, x)
-    if how is round:
-        if ratio is None:
-            raise Unsupported("rounds a root of a dynamic size.\nUse math.floor or math.ceil.")
+    if how is round and ratio is None:  # a root is never a tie
+        return apply(operator.floordiv, ceiling(2), 2)
+    if how is round and ratio is not None:
         above, below = apply(operator.add, apply(operator.mul, ratio[0], 2), ratio[1]), apply(operator.mul, ratio[1], 2)
         # A tie goes to the even number, and only an odd tie leaves a remainder of just `below`.
         up, pairs = apply(operator.floordiv, above, below), apply(operator.mul, below, 2)

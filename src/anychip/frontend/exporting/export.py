@@ -132,6 +132,8 @@ def _fault_of_body(error: Exception) -> str | None:
     report = str(error)
     if "might be aliasing the input" in report or "do not support aliasing" in report:
         return "it returns one of its operands, or two of those share memory.\nPass or return a clone()."
+    if "'aten.copy_.default' is not functional" in report or "register_buffer_assignment_hook" in report:
+        return "it changes a buffer.\nReturn the new value, and assign it to the buffer afterwards."
     if isinstance(error, TorchRuntimeError) and (found := re.search(r"got \w+\(.(.*).\)", report)):
         return f"{found[1][:300]}\nUnder dtype=, give the tensors that a body makes the dtype of its operands."
     if isinstance(error, UncapturedHigherOrderOpError) and (found := re.search(r"Explanation: (.*)", report)):

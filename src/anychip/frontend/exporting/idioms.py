@@ -40,7 +40,7 @@ class IdiomMode(TorchFunctionMode):
         if name == "__getitem__" and "[eos_mask, :]" in line and _is_mask(args[1]):
             return _at_last(args[0], args[1][0])
         if name in ("__getitem__", "__setitem__"):
-            args = args[0], _clipped(args[0], args[1]), *args[2:]
+            args = args[0], _clipped(args[0], _with_bool_masks(args[1])), *args[2:]
         if name.strip("_").removeprefix("r") in _ARITHMETIC:  # export would decide on the flag
             args = [
                 torch.scalar_tensor(torch.sym_ite(x, 1, 0)) > 0 if isinstance(x, torch.SymBool) else x for x in args
@@ -62,10 +62,17 @@ class IdiomMode(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+def _with_bool_masks(index: Any) -> Any:
+    """Export cannot take a mask of bytes."""
+    if isinstance(index, tuple):
+        return tuple(map(_with_bool_masks, index))
+    return index != 0 if isinstance(index, Tensor) and index.dtype == torch.uint8 else index
+
+
 def _clipped(x: Tensor, index: Any) -> Any:
     """The index, with slices' fixed bounds clipped to dynamic sizes. Export would assume the example's case."""
     parts = list(index) if isinstance(index, tuple) else [index]
-    if any(isinstance(p, list | np.ndarray) or getattr(p, "dtype", None) is torch.uint8 for p in parts):
+    if any(isinstance(p, list | np.ndarray) for p in parts):
         return index  # that may be a mask, of any number of axes
     spans = [0 if p is None or p is ... or isinstance(p, bool) else p.ndim if _is_mask((p,)) else 1 for p in parts]
     axis = 0

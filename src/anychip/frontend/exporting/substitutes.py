@@ -26,9 +26,10 @@ class _FixesSize(BaseException):
 def keeping_sizes_dynamic(trace: Callable[[], T]) -> T:
     """Call `trace`, and again with `int` and `len` replaced in each file that gives them a dynamic size.
 
-    The other files keep the real `int`, which they may compare a type with. So do all, if no trace then succeeds.
+    The other files keep the real `int`, which they may use as a dtype. So do all, if no trace then succeeds.
     """
     homes: list[_Home] = []
+    stand_ins = {"int": _Int, "len": _length, "type": _Type}
 
     def watched(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def conversion(number: Any) -> Any:
@@ -47,8 +48,8 @@ def keeping_sizes_dynamic(trace: Callable[[], T]) -> T:
                 for kind, name in [(torch.SymInt, "__int__"), (torch.SymInt, "__index__"), (torch.SymFloat, "__int__")]:
                     patches.enter_context(mock.patch.object(kind, name, watched(getattr(kind, name))))
                 for home in homes:
-                    for name in {"int", "len"} - home.keys():
-                        home[name] = _Int if name == "int" else _length
+                    for name in stand_ins.keys() - home.keys():
+                        home[name] = stand_ins[name]
                         patches.callback(home.pop, name)
                 return trace()
         except _FixesSize as signal:
@@ -59,20 +60,36 @@ def keeping_sizes_dynamic(trace: Callable[[], T]) -> T:
             return trace()
 
 
-class _LikeInt(type):
+class _LikeBuiltin(type):
+    """The metaclass of a class that passes for its base. A dynamic size passes for an `int`, as it is one in a call."""
+
     def __instancecheck__(cls, x: Any) -> bool:
-        return isinstance(x, int)
+        return isinstance(0 if isinstance(x, torch.SymInt) else x, cls.__bases__)
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return issubclass(other, cls.__bases__)
 
     def __eq__(cls, other: object) -> bool:
-        return other is cls or other is int
+        return other is cls or other in cls.__bases__
 
     def __hash__(cls) -> int:
-        return hash(int)
+        return hash(cls.__base__)
 
 
-class _Int(int, metaclass=_LikeInt):
+class _Int(int, metaclass=_LikeBuiltin):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return torch.sym_int(args[0]) if args and isinstance(args[0], _SYMBOLIC) else int(*args, **kwargs)
+
+
+class _Type(type, metaclass=_LikeBuiltin):
+    """It keeps `type(x) is int` true where `int` is replaced."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        found = type(*args, **kwargs)
+        return _Int if found is int or found is torch.SymInt else found
+
+    def __class_getitem__(cls, item: Any) -> Any:
+        return type[item]
 
 
 def _root(x: Any, sqrt: Callable[[float], float] = math.sqrt) -> Any:

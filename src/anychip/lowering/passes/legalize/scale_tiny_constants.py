@@ -53,6 +53,8 @@ def refuse_tiny_constants(module: Module, target: str) -> None:
     """
     for op in module.ops():
         if op.name.startswith(("aten.add.", "aten.sub.", "aten.mul.", "aten.div.", IF, LOOP, *_COMPARISONS)):
+            if {x.dtype for x in op.operands if x.is_tensor} == {"f64"}:  # in which it is a normal number
+                continue
             for number in filter(_is_tiny, map(uniform, op.args)):
                 raise RefusalError(
                     f"{target} would read the constant {number:.3g} as zero, {op.origin}.\n"
