@@ -85,6 +85,12 @@ def test_a_constant_that_is_subnormal_only_in_f32_is_not_refused_in_f64(vulkan):
     assert_agrees(Lambda(lambda x: (x.erf(), x * 1e-40)), (randn(50).double() * 3,), targets=["vulkan"])
 
 
+def test_activations_in_doubles(vulkan):
+    module = Lambda(lambda x: (x.sigmoid(), F.silu(x), F.gelu(x, approximate="tanh")))
+    x = torch.cat([randn(50) * 3, tensor([0, 800, -800, inf, -inf, nan])]).double()
+    assert_agrees(module, (x,), targets=[CPU, "vulkan"])
+
+
 def test_a_flag_that_is_read_from_a_tensor_is_a_number():
     calls = [(randn(3), tensor(flag)) for flag in (True, False)]
     assert_agrees(Lambda(lambda x, flag: x * flag.item() + flag.item()), calls[0], other_args=calls[1:])

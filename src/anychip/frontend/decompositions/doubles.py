@@ -64,9 +64,21 @@ def erf(x: Tensor) -> Tensor:
     return torch.where(x.abs() > 2.5, odd(x, 1 - far_erfc(x.abs())), near)
 
 
+@_in_doubles(aten.sigmoid)
+def sigmoid(x: Tensor) -> Tensor:
+    return 1 / (1 + (-x).exp())
+
+
+@_in_doubles(aten.silu)
+def silu(x: Tensor) -> Tensor:
+    return x / (1 + (-x).exp())
+
+
 @_in_doubles(aten.gelu)
-def gelu(x: Tensor, approximate: str = "none") -> Any:
-    return x / 2 * (1 + (x * math.sqrt(0.5)).erf()) if approximate == "none" else NotImplemented
+def gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    if approximate == "none":
+        return x / 2 * (1 + (x * math.sqrt(0.5)).erf())
+    return x / 2 * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)).tanh())
 
 
 def _shifted(x: Tensor, axis: int) -> Tensor:
