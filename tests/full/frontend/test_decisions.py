@@ -153,6 +153,18 @@ def test_a_size_that_the_model_asks_about_stays_refused(function, shape):
         loaded(function, randn(7, 6), axes=[(0, 1)])(torch.ones(shape))
 
 
+def test_a_scan_carries_the_result_of_a_branch(vulkan):
+    def run(x, rows):
+        def step(carried, row):
+            total = carried + row
+            return torch.cond(row[0] > 0, lambda v: v * x, lambda v: v - x, (total,)), -total
+
+        return scan(step, x.clone(), rows)
+
+    first, *others = [(randn(n, 4), randn(3, 4)) for n in (6, 2, 30)]
+    assert_agrees(Lambda(run), first, None, dynamic((0,), ()), others, (CPU, "vulkan"))
+
+
 def test_a_selection_from_selected_rows():
     def positive(x):
         rows = x[x[:, 0] > 0]

@@ -101,11 +101,11 @@ def reshape(b: Builder, x: Value, kind: TensorType, sizes: Sequence[Any]) -> Val
     )
 
 
-def barrier(b: Builder, x: Value) -> Value:
-    """The same tensor, through which IREE neither folds nor fuses."""
+def barrier(b: Builder, x: Value, like: Value | None = None) -> Value:
+    """The same tensor, through which IREE neither folds nor fuses. `like` has the same sizes, and is asked for them."""
     hidden = b.create("util.optimization_barrier", [builtin(b, x)], [x.type.builtin()])
     axes = [axis for axis, dim in enumerate(x.shape) if not isinstance(dim, int)]
-    if sizes := [index(b, b.aten("size.int", x, axis, result="!torch.int")) for axis in axes]:
+    if sizes := [index(b, b.aten("size.int", like or x, axis, result="!torch.int")) for axis in axes]:
         hidden = b.create("flow.tensor.tie_shape", [*hidden, *sizes], [x.type.builtin()])
     return from_builtin(b, hidden[0], x.type)
 

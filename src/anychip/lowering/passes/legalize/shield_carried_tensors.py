@@ -16,9 +16,10 @@ def _shield(loop: Op, b: Builder) -> list[Value] | None:
     if not any(value.is_tensor for value in loop.operands):
         return None
     end = loop.blocks[0].terminator
-    for position, value in enumerate(end.operands):
-        if value.is_tensor:
-            rewriter.set_operand(end, position, native.barrier(Builder(end), value))
+    for position, (value, first) in enumerate(zip(end.operands, loop.operands[1:], strict=True)):
+        if value.is_tensor:  # IREE may not find the sizes of a branch's result
+            like = first if first.shape == value.shape else None
+            rewriter.set_operand(end, position, native.barrier(Builder(end), value, like))
     twin = b.copy(loop, [native.barrier(b, value) if value.is_tensor else value for value in loop.operands]).op
     return twin.results if twin else None
 
