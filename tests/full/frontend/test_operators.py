@@ -63,10 +63,14 @@ def test_int_and_round_keep_a_size_dynamic(factor):
 
 
 def test_int_is_still_a_type_in_a_file_where_it_keeps_a_size_dynamic():
+    def scaled(x):
+        return x * (1 + (type(x.ndim) is int) + 2 * isinstance(x.ndim, int))
+
     def halved(x):
         n = int(len(x) * 0.5)
-        facts = type(2) is int, type(n) is int, isinstance(n, int), issubclass(bool, int), isinstance(float, type)
-        return x[:n], tensor([*facts, type(2.0) is int, type(True) is int, isinstance(x, int)])
+        facts = type(x.ndim) is int, type(n) is int, isinstance(n, int), issubclass(bool, int), isinstance(float, type)
+        half = torch.cond(x[0] > 0, scaled, scaled, (x[:n],))
+        return half, tensor([*facts, type(n / 2) is int, type(x.is_cuda) is int, isinstance(x, int)])
 
     assert_agrees(Lambda(halved), (randn(40),), None, dynamic((0,)), [(randn(9),)])
 

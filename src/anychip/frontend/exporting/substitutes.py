@@ -29,7 +29,7 @@ def keeping_sizes_dynamic(trace: Callable[[], T]) -> T:
     The other files keep the real `int`, which they may use as a dtype. So do all, if no trace then succeeds.
     """
     homes: list[_Home] = []
-    stand_ins = {"int": _Int, "len": _length, "type": _Type}
+    stand_ins = {"int": _Int, "len": _length, "type": _LikeType()}
 
     def watched(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def conversion(number: Any) -> Any:
@@ -60,35 +60,36 @@ def keeping_sizes_dynamic(trace: Callable[[], T]) -> T:
             return trace()
 
 
-class _LikeBuiltin(type):
-    """The metaclass of a class that passes for its base. A dynamic size passes for an `int`, as it is one in a call."""
-
+class _LikeInt(type):
     def __instancecheck__(cls, x: Any) -> bool:
-        return isinstance(0 if isinstance(x, torch.SymInt) else x, cls.__bases__)
+        return isinstance(x, int | torch.SymInt)
 
     def __subclasscheck__(cls, other: type) -> bool:
-        return issubclass(other, cls.__bases__)
+        return issubclass(other, int)
 
     def __eq__(cls, other: object) -> bool:
-        return other is cls or other in cls.__bases__
+        return other is cls or other is int
 
     def __hash__(cls) -> int:
-        return hash(cls.__base__)
+        return hash(int)
 
 
-class _Int(int, metaclass=_LikeBuiltin):
+class _Int(int, metaclass=_LikeInt):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return torch.sym_int(args[0]) if args and isinstance(args[0], _SYMBOLIC) else int(*args, **kwargs)
 
 
-class _Type(type, metaclass=_LikeBuiltin):
-    """It keeps `type(x) is int` true where `int` is replaced."""
+class _LikeType:
+    """It keeps `type(x) is int` true where `int` is replaced. A branch's body could not call a subclass of `type`."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        found = type(*args, **kwargs)
+    def __call__(self, *args: Any) -> Any:
+        found: Any = type(*args)
         return _Int if found is int or found is torch.SymInt else found
 
-    def __class_getitem__(cls, item: Any) -> Any:
+    def __instancecheck__(self, x: Any) -> bool:
+        return isinstance(x, type)
+
+    def __getitem__(self, item: Any) -> Any:
         return type[item]
 
 
