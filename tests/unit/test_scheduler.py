@@ -103,7 +103,7 @@ def test_every_request_is_answered_rightly_and_in_its_turn(requests, groups, spa
         Sequence(list(prompt), len(prompt) + count, encoder=Embedded(bytes(n), lambda n=n: np.zeros(n)) if n else None)
         for (_, prompt, count, *_), n in zip(requests, inputs, strict=True)
     ]
-    live, flying, turn, stalled = [], [], 0, 0
+    live, flying, turn = [], [], 0
     while live or turn <= 13:
         for sequence, (arrives, _, _, lasts, _) in zip(sequences, requests, strict=True):
             if turn == arrives:
@@ -117,8 +117,7 @@ def test_every_request_is_answered_rightly_and_in_its_turn(requests, groups, spa
         order, schedule_chunk = [], Scheduler._schedule_chunk
         scheduler._schedule_chunk = lambda x, *rest, order=order: order.append(x) or schedule_chunk(scheduler, x, *rest)
         step = scheduler.schedule()
-        stalled = stalled + 1 if oldest and oldest.num_computed_tokens <= before else 0
-        assert not stalled  # so none starves
+        assert not oldest or oldest.num_computed_tokens > before  # so none starves
         assert sum(len(chunk.tokens) for chunk in step.chunks) <= max_tokens and len(step.chunks) <= max_num_seqs
         prefixes = [
             (inputs[sequences.index(each)], *each.tokens[: chunk.first])

@@ -74,7 +74,7 @@ def logits(
         stack.callback(_handler.reset, _handler.set(handler))
         stack.enter_context(recurrent_layers.using(handler))
         if renumbers:
-            stack.enter_context(Renumbering(positions, lambda: not handler.calls))
+            stack.enter_context(Renumbering(positions.view(ids.shape), lambda: not handler.calls))
         if not selected and "logits_to_keep" in accepted:
             given["logits_to_keep"], selected = rows, True
         elif not selected and isinstance(head := model.get_output_embeddings(), torch.nn.Linear):
