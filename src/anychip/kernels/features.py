@@ -20,6 +20,7 @@ MASKS = "mask=bool|f16|bf16|f32"
 SLIDES = ("down.stride", "down.dilation", "down.padding", "across.stride", "across.dilation", "across.padding")
 CELLS = ("cell=lstm|gru|gru_reset_first|tanh|relu", "order=onnx", "bias", "projection")
 SEQUENCES = ("bidirectional", "reverse", "batch_first", "lengths")
+PAGED = ("window", "softcap", "ends", "sinks", "distances")
 _HINTS = ("band", "tf32")  # a kernel that ignores these is still right
 
 

@@ -102,6 +102,9 @@ class GatedDeltaRule(Operator):
         if not all(isinstance(size, int) and size for size in shape):
             yield Declined("the number or the size of the heads is dynamic or zero")
             return
+        if shape[0] % shape[1]:
+            yield Declined(f"{shape[0]} heads do not divide among {shape[1]} key heads")
+            return
         sizes = {"tokens": v.shape[0], "runs": runs.shape[0]}
         heads = {name: x.unsqueeze(0).permute(0, 2, 1, 3) for name, x in {"q": q, "k": k, "v": v}.items()}
         buffers = {name: strided(name, x, sizes) for name, x in heads.items()}

@@ -26,7 +26,7 @@ from anychip.kernels.sites import Attention, Size
 from anychip.kernels.vector.decode_attention import attend_one_query
 from anychip.kernels.vector.heads import LOWEST, Head, exp_below
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
 BLOCKS = ((64, 64), (64, 32), (32, 64), (32, 32), (16, 32), (16, 16))  # queries and keys, fastest first
 _CACHE_BYTES = 56 * 1024  # for all of a block, which is about what the first-level cache holds
 _SMALL_BUFFERS = 2048  # bytes of stack, for those with one number per query or key
@@ -233,8 +233,11 @@ class _Block:
         for lane in self._tiles():
             scores = Matrix(self.scores.start.by(lanes) + lane, self.scores.pitch)
             own = self.top + self.head.lead + lane - first  # the first query's key, in this block
+            if self.head.bias:
+                for key in f.range(0, count):
+                    scores.row(key).store(0, scores.row(key).load() + self.head.bias_at(f.positions(own - key, lanes)))
             if site.causal:
-                for key in f.range(at_least(own, 0), count):
+                for key in f.range(at_least(self.head.past_ends(first + own) - first, 0), count):
                     hidden = f.positions(own, lanes) < key.cast("index_cast", "i32")
                     scores.row(key).store(0, where(hidden, -math.inf, scores.row(key).load()))
             if site.window:
@@ -277,7 +280,7 @@ class _Block:
     def _finish(self) -> None:
         f, site, plan = self.f, self.site, self.plan
         for lane, rows in self._groups():
-            self.totals.store(lane, self.head.normaliser(self.totals.load(lane)))
+            self.totals.store(lane, self.head.normaliser(self.totals.load(lane), self.maxima.load(lane)))
             for column in f.range(0, site.value_size, f.lanes):
                 transpose(f, self.results.row(column) + lane, plan.queries, self.staged + column, plan.value_pitch)
             for row in f.range(0, rows):

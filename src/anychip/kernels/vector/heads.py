@@ -3,7 +3,7 @@
 import math
 
 from anychip.kernels.dsl.buffers import Buffer, Matrix
-from anychip.kernels.dsl.elementary import LOG2_E, exp2_of_negative, tanh
+from anychip.kernels.dsl.elementary import LOG2_E, exp, exp2_of_negative, tanh
 from anychip.kernels.dsl.function import Function
 from anychip.kernels.dsl.values import Index, Value, at_least, at_most, fma, where
 from anychip.kernels.sites import Attention, fill_marker
@@ -17,6 +17,10 @@ class Head:
 
     lead: Index = 0  # keys that come before the first query
     softcap = 0.0
+    ends: Value | None = None  # every query sees the keys before this one, even under a causal mask
+    sink: Value | None = None  # one more logit
+    bias: Buffer | None = None  # by distance
+    distances = 0
 
     def __init__(self, f: Function, site: Attention, item: Value) -> None:
         self.f, self.site, self.keys = f, site, f.size("keys")
@@ -36,7 +40,15 @@ class Head:
     def seen_by(self, first: Value, count: Index) -> tuple[Index, Index]:
         """The range of the keys that any of these queries can see."""
         begin = at_least(first + self.lead + 1 - self.site.window, 0) if self.site.window else 0
-        return begin, at_most(first + self.lead + count, self.keys) if self.site.causal else self.keys
+        return begin, at_most(self.past_ends(first + self.lead + count), self.keys) if self.site.causal else self.keys
+
+    def past_ends(self, key: Value) -> Value:
+        """`key`, or the first that a causal mask can hide if that is later."""
+        return key if self.ends is None else at_least(key, self.ends)
+
+    def bias_at(self, distances: Value) -> Value:
+        assert self.bias
+        return self.bias.gather(at_most(at_least(distances, 0), self.distances - 1))
 
     def scaled(self, product: Value) -> Value:
         """A score, where there is no mask."""
@@ -63,8 +75,10 @@ class Head:
             return where(added.equals(marker), self.site.fill or -math.inf, score)
         return score
 
-    def normaliser(self, total: Value) -> Value:
+    def normaliser(self, total: Value, maximum: Value) -> Value:
         """The factor for a query's result. The total of its weights is zero only if every key was hidden."""
+        if self.sink is not None:  # where its weight overflows, the result is rightly zero
+            total += exp(self.f.value(self.sink, total.type) - maximum)
         return where(total.equals(0), 0 if self.site.empty_rows == "zero" else math.nan, 1 / total)
 
 

@@ -4,7 +4,7 @@ from anychip.core.target import VectorUnit
 from anychip.kernels.dsl.buffers import Matrix
 from anychip.kernels.dsl.function import Function
 from anychip.kernels.dsl.values import Value, at_most
-from anychip.kernels.features import FLOATS
+from anychip.kernels.features import FLOATS, PAGED
 from anychip.kernels.launch import (
     Declined,
     Launch,
@@ -17,7 +17,7 @@ from anychip.kernels.vector.heads import Head
 from anychip.kernels.vector.pages import head_pages, head_rows, index_at
 
 
-@register(PagedAttention, "vector", supports=[FLOATS, "window", "softcap"])
+@register(PagedAttention, "vector", supports=[FLOATS, *PAGED])
 def paged_attention(site: PagedAttention, unit: VectorUnit) -> Launch | Declined:
     if declined := decline_attention(site.unpaged(), MAX_HEAD_SIZE, MAX_HEAD_SIZE):
         return declined
@@ -40,7 +40,11 @@ class _PagedHead(Head):
         )
         first, self.queries = index_at(spans, 2 * span), index_at(spans, 2 * span + 1)
         self.lead = index_at(positions, first)
-        self.keys = keys = self.lead + self.queries
+        self.ends = index_at(f.input("ends", "i32"), first) if site.ends else None
+        self.sink = f.input("sinks", site.dtype)[head] if site.sinks else None
+        self.bias = f.input("bias", site.dtype) + head * site.distances if site.distances else None
+        self.distances = site.distances
+        self.keys = keys = self.past_ends(self.lead + self.queries)
         self.q, width = Matrix(q.row(first), q.pitch), site.head_size
         its_head, its_table = head // (site.heads // site.kv_heads), table + index_at(starts, first)
         self.k, self.v = head_pages(cache, its_table, site.kv_heads, width, its_head, keys - 1)

@@ -25,8 +25,8 @@ from anychip.ops.gated_delta_rule import GATED_DELTA_RULE
 # Defined now, since doing so during an export would look like a change of state.
 _causal_convolution, _gated_delta_rule = CAUSAL_CONVOLUTION.torch_op, GATED_DELTA_RULE.torch_op
 _CALLERS = {"causal_conv1d_forward", "causal_conv1d_fn", "torch_chunk_gated_delta_rule"}
-_WITH_A_CACHE = {"causal_conv1d_update", "torch_recurrent_gated_delta_rule"}  # which no traced call has
-_STATE_PARAMETERS = {"state", "ssm_state", "initial_state", "initial_states", "recurrent_state"}
+# A layer that calls any other function of its file, such as Mamba's scan, may mix its tokens in ways that no op has.
+_KNOWN = {*_CALLERS, "causal_conv1d_update", "torch_recurrent_gated_delta_rule", "apply_mask_to_padding_states"}
 
 
 class States(Protocol):
@@ -54,33 +54,32 @@ def using(states: States) -> Iterator[None]:
 def install(model: nn.Module) -> None:
     """Make the recurrent layers of this private copy use the ops when they are traced."""
     for part in model.modules():
-        if _functions_of(type(part)).keys() & _CALLERS:
+        if _functions_of(type(part)) & _CALLERS:
             part.__class__ = _traceable(type(part))
 
 
 @functools.cache
-def _functions_of(kind: type) -> dict[str, Any]:
+def _functions_of(kind: type) -> set[str]:
     """The functions of its modeling file that a class's methods call."""
     if not kind.__module__.startswith("transformers.models.") or hasattr(kind, "is_traceable"):
-        return {}
+        return set()
     home = vars(sys.modules[kind.__module__])
     methods = (inspect.unwrap(each) for base in kind.__mro__ for each in vars(base).values() if inspect.isfunction(each))
     names = {name for each in methods if getattr(each, "__globals__", None) is home for name in each.__code__.co_names}
-    return {name: home[name] for name in names if callable(home.get(name)) and not isinstance(home[name], type)}
+    functions = (name for name in names if callable(home.get(name)) and not isinstance(home[name], type))
+    return {name for name in functions if name in _KNOWN or getattr(home[name], "__module__", None) == kind.__module__}
 
 
 @functools.cache
 def _traceable(kind: Any) -> Any:
-    home = sys.modules[kind.__module__]
-    others = (each for each in _functions_of(kind).items() if each[0] not in _CALLERS | _WITH_A_CACHE)
-    scans = sorted(name for name, function in others if _STATE_PARAMETERS & inspect.signature(function).parameters.keys())
+    home, others = sys.modules[kind.__module__], ", ".join(sorted(_functions_of(kind) - _KNOWN))
 
     @functools.wraps(kind.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as patches:
             if any(is_fake(x) for x in (*args, *kwargs.values()) if isinstance(x, Tensor)):
-                if scans and _STEP.get() is not None:
-                    raise CompileError(f"its {kind.__name__} layers have a recurrence that a step lacks, {scans[0]}")
+                if others and _STEP.get() is not None:
+                    raise CompileError(f"its {kind.__name__} layers have a recurrence that a step lacks: {others}")
                 for name, ours in _SUBSTITUTES.items():
                     if own := getattr(home, name, None):
                         patches.enter_context(mock.patch.object(home, name, functools.partial(_either, ours, own)))
