@@ -10,16 +10,16 @@ _BART = {"d_model": 48, "init_std": 0.3, "encoder_layers": 1, "decoder_layers": 
 _BART |= {
     f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in [("attention_heads", 2), ("ffn_dim", 64)]
 }
-_T5 = {"d_model": 48, "d_kv": 16, "d_ff": 64, "num_layers": 1, "num_decoder_layers": 2, "num_heads": 4}
+_T5 = {"d_model": 48, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 4}
 _T5 |= {"relative_attention_max_distance": 20, "relative_attention_num_buckets": 8, "tie_word_embeddings": False}
 _SPEECH = {"num_mel_bins": 12, "max_source_positions": 70, "max_target_positions": 128, "begin_suppress_tokens": [5, 1]}
 CONFIGS = {
-    "t5": lambda: hf.T5Config(**_TOKENS | _T5),
+    "t5": lambda: hf.T5Config(**_TOKENS | _T5, feed_forward_proj="gated-gelu"),
     "bart": lambda: hf.BartConfig(**_TOKENS | _BART, max_position_embeddings=128),
     "whisper": lambda: hf.WhisperConfig(**_TOKENS | _BART | _SPEECH),
     "umt5": lambda: hf.UMT5Config(**_TOKENS | _T5),
     "marian": lambda: hf.MarianConfig(**_TOKENS | _BART, max_position_embeddings=128),
-    "m2m100": lambda: hf.M2M100Config(**_TOKENS | _BART, max_position_embeddings=128),
+    "m2m100": lambda: hf.M2M100Config(**_TOKENS | _BART, scale_embedding=False, max_position_embeddings=128),
 }
 
 

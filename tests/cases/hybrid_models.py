@@ -25,6 +25,10 @@ CONFIGS = {
         vocab_size_per_layer_input=300,
     ),
     "gpt-oss": lambda: hf.GptOssConfig(**SIZES | MIXED, head_dim=16, num_local_experts=4, num_experts_per_tok=2),
+    "deepseek-v3": lambda: hf.DeepseekV3Config(
+        **SIZES | {"num_key_value_heads": 4}, q_lora_rank=24, kv_lora_rank=16, qk_nope_head_dim=16, qk_rope_head_dim=8,
+        v_head_dim=12, first_k_dense_replace=2,
+    ),
     "dynamic rope": lambda: hf.LlamaConfig(
         **SIZES | {"max_position_embeddings": 32},
         rope_parameters={"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0},

@@ -57,7 +57,7 @@ def add_generation(
             encoding = encoders.encoding(subject, encoder.signature) if encoder else None
             step, groups = causal_lm.as_step(subject, dtype, encoding)
             captured = capture(step, dtype)
-            causal_lm.check_sizes(captured.program.signature)
+            causal_lm.check_sizes(captured.program.signature, causal_lm.max_model_len(subject))
             program = shared(captured.program, dump=options.dump and options.dump / "step" / "shared")
         program = replace(program, precision=main.precision, rounds=main.rounds)
         if state := [*program.signature.state, *(name for name in program.sources if name in artifact.state)]:

@@ -79,7 +79,8 @@ class LLM:
         end = self.vocabulary.id_of(self._generation.special_tokens.get("eos_token", ""))
         self._config = GenerationConfig.of(self._generation.defaults, override_generation_config, end, self._size)
         self.generation_config = self._config.settings
-        tokens, layout = max_num_batched_tokens or stepper.device.max_batched_tokens, stepper.layout
+        layout = stepper.layout
+        tokens = min(max_num_batched_tokens or stepper.device.max_batched_tokens, layout.max_tokens)
         sizes = self._generation.max_length, max_model_len, kv_cache_bytes, max_num_seqs, tokens, 1
         pages, self.max_model_len, self.sequence_bytes = kv_cache_size.size_kv_cache(stepper.device, layout, *sizes)
         stepper.allocate(pages)

@@ -1,6 +1,7 @@
 """What a file's generation step takes: its groups of caches, and the inputs that only some models need."""
 
 import math
+import sys
 from collections.abc import Mapping
 
 import numpy as np
@@ -22,6 +23,8 @@ class StepLayout:
         self.results = {spec.name: position for position, spec in enumerate(signature.outputs)}
         self.caches = [spec for spec in signature.inputs if spec.name.startswith(f"{paging.CACHES}.")]
         self.arrays = {spec.name: spec for spec in signature.inputs if spec not in self.caches}
+        bounds = (symbol.max_size for symbol in signature.symbols if symbol.name == "tokens")
+        self.max_tokens = (next(bounds, None) or sys.maxsize) * 3 // 4  # which leaves room for padding
         self._extras = [name for name in self.arrays if name not in paging.INPUTS]
         every = tuple(range(len(self.caches)))
         self.groups = (settings.groups if settings else ()) or (CacheGroup("full", every),)

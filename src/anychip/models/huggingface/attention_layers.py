@@ -84,11 +84,11 @@ def _numbers_its_tokens(model: Any, surveyor: "_Surveyor", length: int, encoder_
         decoders.use_attention(hollow, "anychip_survey", _mask)
         ids, surveyor.saves = torch.zeros(length, dtype=torch.long), torch.empty(length, dtype=torch.int32)
         encoded = torch.empty(_ENCODED, encoder_width, dtype=model.dtype) if encoder_width else None
-        more = {} if encoder_width else {"attention_mask": ids[None] + 1}
+        more = {f"{'decoder_' * bool(encoder_width)}attention_mask": ids[None] + 1}  # or it looks for packed texts
         try:
-            with NumberingWatch(length) as numbering:
+            with NumberingWatch(length, [*hollow.parameters(), *hollow.buffers()]) as numbering:
                 renumbers = surveyor.survey.renumbers
-                logits = decoders.logits(type(model), hollow, surveyor, ids, ids, renumbers, encoded, **more)
+                logits = decoders.logits(type(model), hollow, surveyor, ids, ids, renumbers, encoded, ids[:2], **more)
         except CompileError:
             raise
         except Exception as error:

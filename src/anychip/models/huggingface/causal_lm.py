@@ -1,6 +1,7 @@
 """A language model as one step of generation. Its own code runs, with our ops behind its attention interface."""
 
 import inspect
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -47,11 +48,16 @@ def refusal(subject: Subject) -> str | None:
         return f"it was compiled with inputs other than {', '.join(needed)} and {' and '.join(masks)}"
     if any(name in subject.kwargs and ((x := subject.kwargs[name]).ndim != 2 or not x[:3, 0].any()) for name in masks):
         return "its example's attention_mask cannot check the steps. Compile it without example inputs"
-    if not config.is_encoder_decoder and not model.is_backend_compatible():
+    if not any(map(_uses_interface, model.modules())):
         return f"{kind} does not use transformers' attention interface"
     if others := {*(getattr(_decoder_config(model), "layer_types", None) or ())} - attention_layers.LAYER_TYPES:
         return f"it has layers of the type {', '.join(sorted(others))}, whose state cannot be paged"
     return None
+
+
+def _uses_interface(module: Any) -> bool:
+    forward = inspect.unwrap(type(module).forward)
+    return "ALL_ATTENTION_FUNCTIONS" in getattr(getattr(forward, "__code__", None), "co_names", ())
 
 
 def _decoder_config(model: Any) -> Any:
@@ -149,11 +155,11 @@ def _inputs(
     return example, axes
 
 
-def check_sizes(step: Signature) -> None:
-    """Refuse a step whose token count is bounded.
+def check_sizes(step: Signature, max_length: int | None) -> None:
+    """Refuse a step whose token count is bounded, unless no sequence is that long either.
 
     Export bounds a size that the model branches on. A step's size is not the length of any sequence.
     """
     (tokens,) = (symbol for symbol in step.symbols if symbol.name == "tokens")
-    if tokens.min_size > 1 or tokens.max_size is not None:
+    if tokens.min_size > 1 or (tokens.max_size is not None and tokens.max_size < (max_length or math.inf)):
         raise CompileError("what it computes depends on the length of its input")

@@ -53,9 +53,9 @@ def tabulate_biases(model: Any) -> None:
 
 def logits(
     kind: Any, model: Any, handler: Handler, ids: Tensor, positions: Tensor, renumbers: bool,
-    encoded: Tensor | None, rows: Tensor | None = None, **more: Any,
+    encoded: Tensor | None, rows: Tensor, **more: Any,
 ) -> Tensor:  # fmt: skip
-    """The logits of one row of tokens, or of those among them that `rows` names. `encoded` is an encoder's result."""
+    """The logits of those among one row of tokens that `rows` names. `encoded` is an encoder's result."""
     accepted = inspect.signature(kind.forward).parameters
     given: dict[str, Any] = {"use_cache": False, "return_dict": True}
     if encoded is not None:
@@ -63,21 +63,21 @@ def logits(
         given |= {"decoder_input_ids": ids[None], "encoder_outputs": BaseModelOutput(last_hidden_state=states)}
     else:
         given |= {"input_ids": ids[None], **({"position_ids": positions[None]} if "position_ids" in accepted else {})}
-    selected = rows is None
+    selected = False
 
     def select(_: Any, args: tuple[Tensor, ...]) -> Any:
         nonlocal selected
         selected = True
-        return args if rows is None else (args[0].index_select(-2, rows), *args[1:])
+        return args[0].index_select(-2, rows), *args[1:]
 
     with ExitStack() as stack:
         stack.callback(_handler.reset, _handler.set(handler))
         stack.enter_context(recurrent_layers.using(handler))
         if renumbers:
             stack.enter_context(Renumbering(positions.view(ids.shape), lambda: not handler.calls))
-        if not selected and "logits_to_keep" in accepted:
+        if "logits_to_keep" in accepted:
             given["logits_to_keep"], selected = rows, True
-        elif not selected and isinstance(head := model.get_output_embeddings(), torch.nn.Linear):
+        elif isinstance(head := model.get_output_embeddings(), torch.nn.Linear):
             stack.enter_context(head.register_forward_pre_hook(select))
         found: Tensor = kind.forward(model, **given | more).logits[0]
-    return found if selected or rows is None else found.index_select(0, rows)
+    return found if selected else found.index_select(0, rows)

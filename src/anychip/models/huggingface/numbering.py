@@ -1,6 +1,6 @@
 """Models that number their tokens themselves. In a step, a token's row is not its position."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -16,9 +16,11 @@ _INDEXING = ("aten::index", "aten::gather", "aten::scatter", "aten::take")
 class NumberingWatch(TorchDispatchMode):
     """Follows the values that come from `arange(length)`, or from counting along a row of that length."""
 
-    def __init__(self, length: int):
+    def __init__(self, length: int, tables: Iterable[Tensor]):
+        """`tables` are the model's own tensors."""
         super().__init__()  # type: ignore[no-untyped-call]
         self._length, self._reached = length, dict[int, Tensor]()
+        self._tables = {id(table) for table in tables}
 
     def reaches(self, values: Any) -> bool:
         return bool(self._reached) and any(id(value) in self._reached for value in pytree.tree_leaves(values))
@@ -26,8 +28,9 @@ class NumberingWatch(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None) -> Any:
         result, name = op(*args, **kwargs or {}), op.name()
         numbers = name.startswith(("aten::arange", "aten::cumsum")) and result.shape[-1:] == (self._length,)
-        # An index only picks rows, as a mixture of experts does.
-        read = [x for x in args if torch.is_tensor(x) and x.is_floating_point()] if name.startswith(_INDEXING) else args
+        # An index into what the model has computed only picks rows, as a mixture of experts does.
+        picks = name.startswith(_INDEXING) and id(args[0]) not in self._tables
+        read = [x for x in args if torch.is_tensor(x) and x.is_floating_point()] if picks else args
         if numbers or self.reaches(read):
             self._reached |= {id(each): each for each in pytree.tree_leaves(result) if torch.is_tensor(each)}
         return result
