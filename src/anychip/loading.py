@@ -20,7 +20,7 @@ from anychip.runtime.executor import Executor, again_if_lost
 from anychip.runtime.method import Method
 from anychip.runtime.model import Model
 from anychip.runtime.state_store import StateStore
-from anychip.runtime.stepper import Stepper
+from anychip.runtime.stepper import Stepper, encoder_code
 from anychip.runtime.weight_store import WeightStore
 from anychip.support.progress import log
 from anychip.targets import TARGETS, devices
@@ -108,8 +108,13 @@ def load_step(
     step = artifact.step()
 
     def start_on(chosen: Device, module: Module) -> tuple[Stepper, str]:
-        start = partial(Stepper, artifact, step, chosen, module, parameters, threads)
-        return verification.started(artifact, step, chosen, module, parameters, start, check, devices.host)
+        start, checks = partial(Stepper, artifact, step, chosen, module, parameters, threads), []
+        if (settings := artifact.manifest.generation) and settings.vision:  # the step's reference has no image
+            entry, code = encoder_code(artifact, chosen, module)
+            checks.append(verification.begun(artifact, entry, chosen, code, parameters, check, devices.host))
+        stepper, status = verification.started(artifact, step, chosen, module, parameters, start, check, devices.host)
+        statuses = [status, *(finish(stepper.encoder._open()) for finish in checks if stepper.encoder)]
+        return stepper, min(statuses, key=verification.STATUSES.index)
 
     return devices.first_that_works(devices.candidates(artifact, step, device), device, start_on)
 

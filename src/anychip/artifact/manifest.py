@@ -14,6 +14,7 @@ from anychip.artifact.metadata import Metadata
 from anychip.core.paging import CacheGroup
 from anychip.core.program import Derivation, Origin, Program, Signature, TensorSpec
 from anychip.core.records import replace
+from anychip.preprocessing.vision import VisionSettings
 from anychip.weights.layouts import Layout
 
 GENERATION_STEP = "generation-step"  # an entry. No method's name has a hyphen.
@@ -240,6 +241,8 @@ class GenerationSettings(Struct, frozen=True):
     groups: tuple[CacheGroup, ...] = field(name="groups", default=())  # if none, all layers have full attention
     encoder: str | None = field(name="encoder", default=None)  # the method that makes the step's embeddings
     languages: dict[str, str] = field(name="languages", default_factory=dict)  # Whisper's codes, by name
+    vision: VisionSettings | None = field(name="vision", default=None)  # if its prompts may have images
+    cannot_see: str = field(name="cannot_see", default="")  # why they may not, although it has a vision tower
 
 
 class Manifest(Struct, frozen=True):

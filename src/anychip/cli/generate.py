@@ -28,6 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", metavar="PROMPT", help="a text, or - to read it from stdin")
     parser.add_argument("--raw", action="store_true", help="continue the text as given, without the chat template")
     parser.add_argument("--system", metavar="TEXT", help="a system message for the chat template")
+    parser.add_argument("--image", action="append", metavar="FILE", help="an image before the text. May be repeated")
     parser.add_argument("--stop", action="append", metavar="TEXT", help="end before this string. May be repeated")
     for name, (kind, text) in _OPTIONS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=text)
@@ -50,7 +51,10 @@ def run(options: argparse.Namespace) -> int:
         messages = [{"role": "system", "content": options.system}] * bool(options.system)
         has_template = llm.chat_template or llm.vocabulary.settings.chat_templates
         chats = options.system or (has_template and not options.raw)
-        prompt = llm.chat_prompt([*messages, {"role": "user", "content": text}]) if chats else text
+        parts = [*({"type": "image", "image": path} for path in options.image or ()), {"type": "text", "text": text}]
+        prompt = {"prompt": text, "multi_modal_data": {"image": options.image}} if options.image else text
+        if chats:
+            prompt = llm.chat_prompt([*messages, {"role": "user", "content": parts if options.image else text}])
         times = [time.perf_counter()]
         for piece in llm.stream(prompt, **{name: getattr(options, name) for name in (*_OPTIONS, "stop")}):
             print(piece.text, end="", flush=True)

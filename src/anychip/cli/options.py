@@ -56,6 +56,13 @@ def add_llm(parser: argparse.ArgumentParser) -> None:
         metavar="JSON",
         help='change or unset settings, as in {"num_beams": null}',
     )
+    parser.add_argument(
+        "--limit-mm-per-prompt", type=json.loads, metavar="JSON", help='the limit on images (default: {"image": 32})'
+    )
+    parser.add_argument("--max-image-pixels", type=amount, metavar="N", help="the limit on an image (default: 64M)")
+    parser.add_argument(
+        "--mm-processor-kwargs", type=json.loads, metavar="JSON", help='resize images, as in {"max_pixels": 1000000}'
+    )
 
 
 def amount(text: str) -> int:
@@ -69,7 +76,8 @@ def amount(text: str) -> int:
 def load_llm(options: argparse.Namespace, **more: Any) -> "anychip.LLM":
     """From the options of `add_llm`."""
     more |= {"max_model_len": options.max_model_len, "kv_cache_bytes": options.kv_cache_memory_bytes}
-    more |= {"override_generation_config": options.override_generation_config}
+    names = "override_generation_config", "limit_mm_per_prompt", "max_image_pixels", "mm_processor_kwargs"
+    more |= {name: getattr(options, name) for name in names}
     return anychip.LLM(
         options.file, options.device, options.weights, options.threads, check=not options.no_check, **more
     )

@@ -83,11 +83,12 @@ def compile(
 
         hub = options.trust_remote_code, options.revision, options.task
         subjects = models.resolve(model, options.methods, options.shapes, *hub)
-        subjects = generation.with_encoders(subjects) if options.generate else subjects
+        subjects = generation.with_encoders(subjects, options.strict) if options.generate else subjects
         decompositions = options.extensions.decompositions()
         private = any(each.args is not None or each.kwargs for each in options.methods.values())
         keep = options.keep_example or not (private or _brings_example(model))
-        made = stages.create([replace(each, decompositions=decompositions) for each in subjects], options, keep)
+        subjects = [replace(each, decompositions=decompositions) for each in subjects]
+        made = generation.images_optional(lambda some: stages.create(some, options, keep), subjects, options.strict)
         return anonymized(customization.recorded(made, options))
 
     return recalled(model, options, make)

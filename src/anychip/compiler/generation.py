@@ -8,10 +8,10 @@ from anychip.artifact.manifest import GENERATION_STEP, Entry, GenerationSettings
 from anychip.compiler import assembly
 from anychip.compiler.options import Options
 from anychip.compiler.targets import add_targets, calls_to_check, summary
-from anychip.core.methods import FORWARD
+from anychip.core.methods import FORWARD, failed_method
 from anychip.core.program import Program
 from anychip.core.records import replace
-from anychip.errors import CompileError
+from anychip.errors import CompileError, MismatchError
 from anychip.support.progress import announce, log
 from anychip.targets import TARGETS
 
@@ -19,15 +19,30 @@ if TYPE_CHECKING:
     from anychip.frontend.subject import Subject
 
 
-def with_encoders(subjects: list["Subject"]) -> list["Subject"]:
+def with_encoders(subjects: list["Subject"], strict: bool) -> list["Subject"]:
     """The methods to compile, with one that makes embeddings for the step if the model needs that."""
     from anychip.models.huggingface import is_transformers
 
     if not is_transformers(subjects[0].model):
         return subjects
-    from anychip.models.huggingface import encoders
+    from anychip.models.huggingface import encoders, vision
 
-    return encoders.with_encoder(subjects)
+    return vision.with_tower(encoders.with_encoder(subjects), strict)
+
+
+def images_optional(create: Callable[[list["Subject"]], Artifact], subjects: list["Subject"], strict: bool) -> Artifact:
+    """What `create` makes of the subjects. If a vision tower fails, the file goes without it."""
+    try:
+        return create(subjects)
+    except (CompileError, MismatchError) as failure:
+        if strict or not hasattr(type(subjects[0].model), "anychip_vision"):
+            raise
+        from anychip.models.huggingface import vision, vision_towers
+
+        if failed_method(failure) != vision_towers.METHOD:
+            raise
+        vision.of(subjects[0]).refuse(subjects[0].name, f"its vision tower does not compile. {summary(failure)}", False)
+    return create([each for each in subjects if each.method != vision_towers.METHOD])
 
 
 def add_generation(
@@ -46,16 +61,17 @@ def add_generation(
     if not is_transformers(subject.model):
         return artifact.with_manifest(cannot_generate="it is not a transformers model")
     from anychip.frontend.capture import capture
-    from anychip.models.huggingface import causal_lm, encoders, preprocessing
+    from anychip.models.huggingface import causal_lm, encoders, preprocessing, vision, vision_towers
 
     if reason := causal_lm.refusal(subject):
         return artifact.with_manifest(cannot_generate=reason)
     main, dtype = artifact.forward().program, options.stored_dtype
-    encoder = artifact.entries.get(encoders.METHOD)
+    encoder, sight = artifact.entries.get(encoders.METHOD), vision.of(subject)
+    tower = artifact.entries[vision_towers.METHOD] if sight.settings else None
     try:
         with announce("Exporting a step of generation"):
             encoding = encoders.encoding(subject, encoder.signature) if encoder else None
-            step, groups = causal_lm.as_step(subject, dtype, encoding)
+            step, groups = causal_lm.as_step(subject, dtype, encoding, sight.inputs(tower.signature) if tower else None)
             captured = capture(step, dtype)
             causal_lm.check_sizes(captured.program.signature, causal_lm.max_model_len(subject))
             program = shared(captured.program, dump=options.dump and options.dump / "step" / "shared")
@@ -73,12 +89,22 @@ def add_generation(
             generation=replace(settings, groups=groups, encoder=encoder.name if encoder else None)
         )
         targets, dump = [TARGETS[name] for name in artifact.targets], options.dump and options.dump / "step"
-        return add_targets(whole, entry.name, targets, None, calls_to_check(whole, entry), replace(options, dump=dump))
+        whole = add_targets(whole, entry.name, targets, None, calls_to_check(whole, entry), replace(options, dump=dump))
     except Exception as failure:  # the model's own code may fail in any way, and its logits are still of use
         log.debug("The step failed", exc_info=True)
+        if tower and not options.strict:
+            sight.settings, sight.refusal = None, f"a step with images fails ({summary(failure)})"
+            if (whole := add_generation(artifact, subject, shared, options)).manifest.generation:
+                sight.refuse(subject.name, sight.refusal, False)
+            return whole
         if options.strict:
             raise CompileError(
                 f"{subject.name} cannot generate: {summary(failure)}\nFor its logits alone, pass --no-generate."
             ) from failure
         log.warning("%s gives logits, but cannot generate: %s", subject.name, failure)
         return artifact.with_manifest(cannot_generate=summary(failure).rstrip("."))
+    if not (tower or sight.refusal):
+        return whole
+    from anychip.compiler.images import add_images
+
+    return add_images(whole, subject, step, options.strict)

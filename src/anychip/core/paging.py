@@ -143,6 +143,7 @@ class ImageRows(NamedTuple):
     start: int  # position
     embeddings: Array
     bidirectional: bool
+    is_text: Array | None = None  # for each row. Such a token keeps its own embedding.
 
 
 class SequenceChunk(NamedTuple):
@@ -237,6 +238,7 @@ def _for_images(chunks: Sequence[SequenceChunk], count: int) -> dict[str, Array]
             start, end = max(image.start, chunk.first), min(image.start + len(image.embeddings), last)
             own = slice(first + start - chunk.first, first + end - chunk.first)
             sources[own], ends[own] = np.arange(rows, rows + end - start), end * image.bidirectional
+            sources[own] *= True if image.is_text is None else ~image.is_text[start - image.start : end - image.start]
             embeddings.append(image.embeddings[start - image.start : end - image.start])
             rows += end - start
         if chunk.rope_offsets is not None:

@@ -18,6 +18,7 @@ from anychip.generation.beam_search import Beam
 from anychip.generation.config import GenerationConfig
 from anychip.generation.detokenizer import Vocabulary
 from anychip.generation.engine import Engine, Stats
+from anychip.generation.images import ImageReader
 from anychip.generation.kv_cache import KVCacheManager
 from anychip.generation.outputs import Completion
 from anychip.generation.prompts import Given as Prompt
@@ -27,6 +28,8 @@ from anychip.generation.sampling_params import check_options
 from anychip.generation.scheduler import Scheduler
 from anychip.loading import load_step, opened
 from anychip.preprocessing.chat import Templates
+from anychip.preprocessing.image_parts import take_images
+from anychip.preprocessing.image_prompts import adds_special_tokens
 from anychip.runtime.weight_store import WeightStore
 from anychip.support.options import checked, whole
 from anychip.support.progress import log
@@ -50,6 +53,9 @@ class LLM:
         enable_prefix_caching: bool = True,
         chat_template: str | None = None,
         override_generation_config: Mapping[str, Any] | None = None,
+        limit_mm_per_prompt: Mapping[str, int] | None = None,
+        max_image_pixels: int | None = None,
+        mm_processor_kwargs: Mapping[str, int] | None = None,
         check: bool = True,
         verify_weights: bool = True,
     ):
@@ -58,6 +64,8 @@ class LLM:
         `max_model_len` limits a prompt with its answer. The two `max_num_` limits are for one step.
         `chat_template` is Jinja source, or the name of one of the model's templates.
         `override_generation_config` replaces settings of the model's generation config; `None` unsets one.
+        `limit_mm_per_prompt={"image": 32}` and `max_image_pixels` limit a prompt's images, before they are decoded.
+        `mm_processor_kwargs` has the `min_pixels` and `max_pixels` that a model like Qwen-VL resizes images to.
         """
         devices.check_threads(threads)
         limits = {"max_model_len": max_model_len, "kv_cache_bytes": kv_cache_bytes}
@@ -70,6 +78,7 @@ class LLM:
         parameters = WeightStore(artifact, weights, verify_weights)
         assert artifact.manifest.generation is not None
         self._generation, self.vocabulary = artifact.manifest.generation, Vocabulary(artifact)
+        self._images = ImageReader.of(artifact, limit_mm_per_prompt, max_image_pixels, mm_processor_kwargs)
         self.chat_template, self._templates = self._chat_templates(chat_template)
         self._own_template = chat_template is None or self.chat_template != chat_template
         if chat_template is not None:
@@ -81,11 +90,14 @@ class LLM:
         self.generation_config = self._config.settings
         layout = stepper.layout
         tokens = min(max_num_batched_tokens or stepper.device.max_batched_tokens, layout.max_tokens)
-        sizes = self._generation.max_length, max_model_len, kv_cache_bytes, max_num_seqs, tokens, 1
+        min_chunk = self._images.settings.min_chunk if self._images.settings else 1
+        sizes = self._generation.max_length, max_model_len, kv_cache_bytes, max_num_seqs, tokens, min_chunk
         pages, self.max_model_len, self.sequence_bytes = kv_cache_size.size_kv_cache(stepper.device, layout, *sizes)
         stepper.allocate(pages)
         self.max_num_seqs, self.page_bytes = max_num_seqs, layout.bytes_per_token * PAGE
-        self._prompts = PromptReader(artifact, stepper, self.vocabulary, self._config, self.max_model_len, pages)
+        self._prompts = PromptReader(
+            artifact, stepper, self.vocabulary, self._config, self.max_model_len, pages, self._images
+        )
         self._shares_prefixes = enable_prefix_caching
         self._engine: Engine | None = Engine(
             stepper, lambda: Scheduler(KVCacheManager(layout.groups, pages, PAGE), max_num_seqs, tokens)
@@ -113,7 +125,10 @@ class LLM:
     def chat(
         self, messages: Any, chat_template_kwargs: Mapping[str, Any] | None = None, **options: Any
     ) -> list[Completion]:
-        """Answer a conversation, which is a list of `{"role": ..., "content": ...}`, or each of a list of those."""
+        """Answer a conversation, which is a list of `{"role": ..., "content": ...}`, or each of a list of those.
+
+        A content may be a list of parts, with images among them.
+        """
         several = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
         prompts = [self.chat_prompt(each, chat_template_kwargs) for each in (messages if several else [messages])]
         return self.generate(prompts, **options)
@@ -126,11 +141,27 @@ class LLM:
         """A conversation in the model's template, which writes the special tokens too."""
         if self._own_template:
             self.vocabulary.settings.require("chats")
-        return self._templates.render(messages, chat_template_kwargs or {})
+        marked, images = take_images(messages, files=True)
+        if images:
+            self._images.require(len(images))
+        return self._templates.render(marked, chat_template_kwargs or {})
 
-    def chat_prompt(self, messages: Any, chat_template_kwargs: Mapping[str, Any] | None = None) -> list[int]:
-        """The tokens that `chat` continues."""
-        return self._prompts.encode(self.chat_text(messages, chat_template_kwargs), special=False)
+    def chat_prompt(
+        self, messages: Any, chat_template_kwargs: Mapping[str, Any] | None = None, *,
+        add_special_tokens: bool | None = None, files: bool = True,
+    ) -> Any:  # fmt: skip
+        """The tokens that `chat` continues. With images, it is an object that has those as `tokens`.
+
+        `generate` and `stream` take either. Without `files`, an image must be a data: URL.
+        """
+        (_, images), text = take_images(messages, files), self.chat_text(messages, chat_template_kwargs)
+        special = self.adds_special_tokens(text) if add_special_tokens is None else add_special_tokens
+        return self._prompts.with_images(text, images, special) if images else self._prompts.encode(text, special)
+
+    def adds_special_tokens(self, chat_text: str) -> bool:
+        """Whether a rendered chat gets the tokenizer's own tokens, as it may from a model's processor."""
+        start = self._generation.special_tokens.get("bos_token")
+        return self._images.settings is not None and adds_special_tokens(chat_text, start)
 
     def check_chat_template(self) -> None:
         """Check the chat template.

@@ -16,13 +16,13 @@ from anychip.errors import InputError
 from anychip.generation import whisper
 from anychip.generation.config import GenerationConfig
 from anychip.generation.detokenizer import Vocabulary
+from anychip.generation.images import ImageReader
 from anychip.generation.sampling_params import check_tokens
 from anychip.generation.sequence import Embedded, digest_of
 from anychip.preprocessing import audio
 from anychip.runtime.interop.arguments import Arguments
 from anychip.runtime.stepper import Stepper
 
-Given = str | Sequence[int] | Mapping[str, Any]
 _TEXTS, _DATA, _DECODER = ("prompt", "prompt_token_ids"), "multi_modal_data", "decoder_prompt"
 
 
@@ -40,20 +40,29 @@ class Prompt:
     candidates: tuple[int, ...] = ()
 
 
+Given = str | Sequence[int] | Mapping[str, Any] | Prompt
+
+
+def _listed(images: Any) -> list[Any]:
+    return list(images) if isinstance(images, list | tuple) else [] if images is None else [images]
+
+
 class PromptReader:
     """The reader of one model's prompts. `pages` are those of each group of its cache."""
 
     def __init__(
         self, artifact: Artifact, stepper: Stepper, vocabulary: Vocabulary, config: GenerationConfig,
-        max_length: int, pages: list[int],
+        max_length: int, pages: list[int], images: ImageReader,
     ):  # fmt: skip
-        self._artifact, self._vocabulary, self._config = artifact, vocabulary, config
+        self._artifact, self._vocabulary, self._config, self._images = artifact, vocabulary, config, images
         self._stepper: Stepper = weakref.proxy(stepper)  # closing the model frees it
         self._max_length, last = max_length, stepper.layout.groups[-1]
         self._max_encoded = (last.window or min(pages[-1] * PAGE, max_length)) if last.kind == "cross" else 0
 
     def read(self, given: Given, speech: Mapping[str, Any]) -> Prompt:
         """`speech` has the request's language and task."""
+        if isinstance(given, Prompt) and not speech:
+            return given
         parts = dict(given) if isinstance(given, Mapping) else {"prompt": given}
         known = (*_TEXTS, _DATA, *[_DECODER] * bool(self._max_encoded))
         if unknown := [name for name in parts if name not in known]:
@@ -66,15 +75,31 @@ class PromptReader:
         text = texts[0] if texts else None
         if self._max_encoded:
             prompt = self._for_encoder(text, data, parts.get(_DECODER), speech)
-        elif data:
-            raise InputError(f"This model takes no {next(iter(data))!s:.60}.")
+        elif others := [kind for kind in data if kind != "image"]:
+            raise InputError(f"This model takes no {others[0]!s:.60}.")
+        elif images := _listed(data.get("image")):
+            prompt = self.with_images(text if isinstance(text, str) else self._ids(text), images, special=True)
         else:
             prompt = Prompt(tokens := self._tokens(text, self._max_length), len(tokens))
+            self._images.refuse_placeholders(tokens, self._vocabulary.id_of)
         if not prompt.tokens:
             raise InputError("The prompt is empty, and this model has no token to start from.")
         if len(prompt.tokens) >= self._max_length:
             raise self._too_long(len(prompt.tokens))
         return prompt
+
+    def with_images(self, text: str | list[int], images: list[Any], special: bool) -> Prompt:
+        embed = partial(Stepper.embed, self._stepper)
+        tokens, embedded, offsets = self._images.read(text, images, self.encode, special, self._max_length, embed)
+        if len(tokens) >= self._max_length:
+            raise self._too_long(len(tokens))
+        return Prompt(self._ids(tokens), len(tokens), images=embedded, rope_offsets=offsets)
+
+    def _ids(self, tokens: Any) -> list[int]:
+        """The token that stands for an image may lie beyond the vocabulary."""
+        own, ids = getattr(self._images.settings, "token_id", None), check_tokens("the prompt", tokens, 2**31)
+        check_tokens("the prompt", [token for token in ids if token != own], self._stepper.vocabulary)
+        return ids
 
     def encode(self, text: str, special: bool, limit: int | None = None) -> list[int]:
         if self._vocabulary.exceeds(text, limit := limit or self._max_length):

@@ -125,7 +125,7 @@ class Scheduler:
         first, offsets = sequence.num_computed_tokens, sequence.rope_offsets
         tokens = sequence.tokens[first:end] + [-1 - sequence.row] * (end > len(sequence.tokens))
         images = [
-            ImageRows(image.start, image.embeddings, image.bidirectional)
+            ImageRows(image.start, image.embeddings, image.bidirectional, image.is_text)
             for image in sequence.images
             if image.start < end and first < image.end
         ]

@@ -19,6 +19,7 @@ class Embedded:
     start: int = 0  # of an image's tokens
     count: int = 0
     bidirectional: bool = False  # whether an image's tokens see its later ones
+    is_text: Array | None = None  # as for `ImageRows`
 
     @functools.cached_property
     def embeddings(self) -> Array:

@@ -11,6 +11,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from anychip.errors import InputError
+from anychip.preprocessing.image_parts import MARKER
 
 Message = dict[str, Any]
 _REASONING = ("reasoning_content", "thinking", "reasoning")  # names for one field
@@ -222,12 +223,13 @@ def _message(given: Any) -> Message:
     content = message.get("content")
     if content is None:
         fits = bool(message.keys() - {"role", "name"})  # such as tool_calls
-    elif message["role"] in ("tool", "ipython"):  # a result may be any JSON, but not an image
-        fits = not isinstance(content, list) or not any(map(_is_media, content))
+    elif message["role"] in ("tool", "ipython"):  # a result may be any JSON, but not a sound or a video
+        fits = not isinstance(content, list) or not any(_is_media(part) and part != MARKER for part in content)
     else:
-        fits = isinstance(content, str) or _is_text_parts(content)
+        words = [part for part in content if part != MARKER] if isinstance(content, list) else content
+        fits = isinstance(content, str) or _is_text_parts(words)
     if not fits:
-        raise InputError("A message's content must be text, or a list of parts that are text.")
+        raise InputError("A message's content must be text, or a list of parts that are text or images.")
     return message
 
 
@@ -238,7 +240,7 @@ def _is_media(part: Any) -> bool:
 def _mark_end(message: Message, name: str) -> str:
     """Puts the mark after the text that is to be continued, and gives that text."""
     value = message.get(name)
-    if value and _is_text_parts(value):
+    if isinstance(value, list | tuple) and value and _is_text_parts(value[-1:]):
         message, name = value[-1], "text"
     if not isinstance(text := message.get(name), str):
         raise InputError(f"continue_final_message is set, but the final message has no {name:.60} to continue.")

@@ -69,9 +69,12 @@ class ImageTransform(Struct, frozen=True):
 
     def apply(self, source: Any) -> Array:
         """A path or a Pillow image, as [channels, height, width]."""
+        return self.normalized(np.asarray(self.resized(read_image(source, self.mode))))
+
+    def resized(self, image: Any) -> Any:
+        """A Pillow image, resized and cropped."""
         from PIL import Image
 
-        image = read_image(source, self.mode)
         if self.size:
             wanted = self._scaled(image.size, self.size[0]) if len(self.size) == 1 else self.size[::-1]
             if not 0 < wanted[0] * wanted[1] <= 1 << 27:
@@ -81,7 +84,11 @@ class ImageTransform(Struct, frozen=True):
             margins = image.height - self.crop[0], image.width - self.crop[1]
             top, left = (round(margin / 2) if self.round_crop else margin // 2 for margin in margins)
             image = image.crop((left, top, left + self.crop[1], top + self.crop[0]))
-        planes = (np.atleast_3d(np.asarray(image)) * self.scale - self.mean) / self.deviation
+        return image
+
+    def normalized(self, pixels: Array) -> Array:
+        """[height, width, channels] in bytes, as [channels, height, width]."""
+        planes = (np.atleast_3d(pixels) * self.scale - self.mean) / self.deviation
         return np.ascontiguousarray(np.moveaxis(planes, 2, 0), np.float32)
 
     def _scaled(self, size: tuple[int, ...], side: float) -> tuple[int, ...]:

@@ -144,11 +144,18 @@ def _encoder(artifact: Artifact, device: Device, step: Module, weights: Weights,
     settings = artifact.manifest.generation
     if settings is None or settings.encoder is None:
         return None
-    entry = artifact.entries[settings.encoder]
+    entry, module = encoder_code(artifact, device, step)
+    return Method(Executor(artifact, entry, device, module, weights, threads), "checked with its step")
+
+
+def encoder_code(artifact: Artifact, device: Device, step: Module) -> tuple[Entry, Module]:
+    """The method that makes a step's embeddings, and its code for the step's device."""
+    assert artifact.manifest.generation is not None
+    entry = artifact.entries[artifact.manifest.generation.encoder or ""]
     module = entry.module(step.target) if step.target in entry.targets else device.best_module(entry)
     if module is None:
         raise DeviceError(f"{artifact} has no code for {entry.name} that {device} can run.")
-    return Method(Executor(artifact, entry, device, module, weights, threads), "checked with its step")
+    return entry, module
 
 
 def _no_choices() -> Array:

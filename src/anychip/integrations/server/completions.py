@@ -19,6 +19,7 @@ from anychip.integrations.server.protocol import ChatCompletionRequest, Completi
 from anychip.integrations.server.responses import ResponseBuilder
 from anychip.integrations.server.streaming import EVENT_HEADERS, event, send_json
 from anychip.integrations.server.threads import in_thread
+from anychip.preprocessing.image_parts import take_images
 
 Reply = Callable[[Send], Awaitable[None]]
 _Pieces = AsyncIterator[tuple[int, Completion]]
@@ -122,20 +123,24 @@ class CompletionHandler:
             return ""
         return prompt if isinstance(prompt, str) else self._llm.vocabulary.decode(prompt)
 
-    def _tokens(self, body: CompletionRequest | ChatCompletionRequest, given: Any, max_tokens: int | None) -> list[int]:
-        """A prompt's token ids. What is plainly too long is refused before it is rendered or tokenized."""
+    def _tokens(self, body: CompletionRequest | ChatCompletionRequest, given: Any, max_tokens: int | None) -> Any:
+        """A prompt's token ids, with its images if it has any. What is plainly too long is refused before it is rendered or tokenized."""
         llm, chat, max_length = self._llm, isinstance(body, ChatCompletionRequest), self._llm.max_model_len
         param = "messages" if chat else "prompt"
         if chat and len(given) > max_length:
             raise too_long(f"{len(given)} messages", max_length, param)
-        prompt = llm.chat_text(given, body.chat_template_kwargs) if isinstance(body, ChatCompletionRequest) else given
+        prompt, special = given, body.add_special_tokens
+        if isinstance(body, ChatCompletionRequest) and take_images(given, files=False)[1]:
+            prompt = llm.chat_prompt(given, body.chat_template_kwargs, add_special_tokens=special, files=False)
+        elif isinstance(body, ChatCompletionRequest):
+            prompt = llm.chat_text(given, body.chat_template_kwargs)
         if isinstance(prompt, str):
             if len(prompt) > self._max_characters > 0 or llm.vocabulary.exceeds(prompt, max_length):
                 raise too_long(f"more in its {param}, of {len(prompt)} characters", max_length, param)
-            special = not chat if body.add_special_tokens is None else body.add_special_tokens
+            special = not chat or llm.adds_special_tokens(prompt) if special is None else special
             prompt = llm.vocabulary.encode(prompt, special)
-        if len(prompt) + (max_tokens or 1) > max_length:
-            raise too_long(f"{len(prompt)} in its {param} and {max_tokens or 1} for the answer", max_length, param)
+        if (count := len(getattr(prompt, "tokens", prompt))) + (max_tokens or 1) > max_length:
+            raise too_long(f"{count} in its {param} and {max_tokens or 1} for the answer", max_length, param)
         return prompt
 
 

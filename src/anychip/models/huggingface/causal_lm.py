@@ -15,7 +15,8 @@ from anychip.core.records import replace
 from anychip.errors import CompileError
 from anychip.frontend.module.copying import private_copy
 from anychip.frontend.subject import Axis, Subject
-from anychip.models.huggingface import attention_layers, decoders
+from anychip.models.huggingface import attention_layers, decoders, image_inputs
+from anychip.models.huggingface.image_inputs import ImageInputs
 from anychip.models.huggingface.step_caches import StepCaches
 from anychip.ops.sample import SAMPLE
 
@@ -96,7 +97,9 @@ def _fix_frequencies(rotary: Any) -> None:
             vars(rotary)[used] = rotary._buffers[name]
 
 
-def as_step(subject: Subject, dtype: str | None, encoding: Encoding | None) -> tuple[Subject, tuple[CacheGroup, ...]]:
+def as_step(
+    subject: Subject, dtype: str | None, encoding: Encoding | None, images: ImageInputs | None = None
+) -> tuple[Subject, tuple[CacheGroup, ...]]:
     """The model as a step on a paged KV cache, and the groups of that cache.
 
     Its weights keep their names. Raises `CompileError` with the reason if its attention cannot be paged.
@@ -112,14 +115,17 @@ def as_step(subject: Subject, dtype: str | None, encoding: Encoding | None) -> t
             _fix_frequencies(part)
     survey = attention_layers.survey(model, max_model_len(subject), encoding.width if encoding else None)
     groups, floats = survey.groups(encoding.max_length if encoding else 0), torch_dtype(dtype) if dtype else None
-    example, axes = _inputs(groups, survey, floats, encoding and (encoding.width, floats or model.dtype))
+    embeddings = (source.width, floats or model.dtype) if (source := encoding or images) else None
+    example, axes = _inputs(groups, survey, floats, embeddings, images.names if images else [])
 
     def forward(self: Any, **given: Any) -> dict[str, Any]:
         tokens, previous = given["tokens"], given["previous"]
         carried = previous.view(-1).index_select(0, (-1 - tokens).clamp(min=0).long() * paging.CHOICE)
         ids, positions = torch.where(tokens < 0, carried, tokens).long(), given["positions"].long()
-        caches, encoded = StepCaches(survey, groups, given, capped), given.get(paging.EMBEDDINGS)
-        logits = decoders.logits(kind, self, caches, ids, positions, survey.renumbers, encoded, given["rows"].long())
+        caches = StepCaches(survey, groups, given, capped, images.bidirectional if images else ())
+        encoded, rows = given[paging.EMBEDDINGS] if encoding else None, given["rows"].long()
+        with image_inputs.entering(self, given) as more:
+            logits = decoders.logits(kind, self, caches, ids, positions, survey.renumbers, encoded, rows, **more)
         choices = _sample(logits, given["settings"], given["edits"])
         return {paging.LOGITS: logits, paging.CHOICES: choices, paging.CACHES: caches.updated}
 
@@ -133,10 +139,10 @@ def as_step(subject: Subject, dtype: str | None, encoding: Encoding | None) -> t
 
 def _inputs(
     groups: tuple[CacheGroup, ...], survey: attention_layers.Survey, floats: torch.dtype | None,
-    embeddings: tuple[int, torch.dtype] | None,
+    embeddings: tuple[int, torch.dtype] | None, more: list[str],
 ) -> tuple[dict[str, Any], dict[str, Any]]:  # fmt: skip
     """A step's example inputs, and their dynamic axes. `floats` is the type that was asked for."""
-    kinds, names = {group.kind for group in groups}, [*paging.INPUTS]
+    kinds, names = {group.kind for group in groups}, [*paging.INPUTS, *more]
     names += [paging.starts_of(n) for n, group in enumerate(groups) if n and group.kind != "recurrent"]
     names += ["runs", "saves"] * ("recurrent" in kinds)
     names += ["ends", "encoder_positions", "encoder_starts"] * ("cross" in kinds)

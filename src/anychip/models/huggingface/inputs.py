@@ -27,6 +27,13 @@ _OPTIONAL = {
 }
 
 
+def is_vision_language(model: Any) -> bool:
+    """Whether it is a language model whose prompts may have images. It also works without them."""
+    config = model.config
+    has_images = getattr(config, "vision_config", None) is not None and hasattr(config, "image_token_id")
+    return has_images and not config.is_encoder_decoder
+
+
 def invent(model: Any, accepted: Collection[str]) -> dict[str, Tensor]:
     random = torch.Generator().manual_seed(0)
     config = model.config
@@ -43,7 +50,7 @@ def invent(model: Any, accepted: Collection[str]) -> dict[str, Tensor]:
 
     if "input_ids" in accepted and hasattr(text, "vocab_size"):
         example["input_ids"] = tokens(_LENGTH)
-    if "pixel_values" in accepted:
+    if "pixel_values" in accepted and not (example and is_vision_language(model)):
         size = getattr(vision, "image_size", None) or 224
         frames = [vision.num_frames] if hasattr(vision, "num_frames") else []
         image = getattr(vision, "num_channels", 3), *([size] * 2 if isinstance(size, int) else size)

@@ -46,7 +46,7 @@ def image_steps(processor: Any, mode: str) -> ImageTransform:
         return getattr(processor, name, None)
 
     def sides(size: Any) -> tuple[int, ...]:
-        return tuple(size[key] for key in ("height", "width", "shortest_edge") if size.get(key))
+        return tuple(size[key] for key in ("height", "width", "shortest_edge") if size and size.get(key))
 
     steps = ImageTransform(
         sides(setting("size")) if setting("do_resize") else None,

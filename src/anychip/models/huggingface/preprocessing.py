@@ -194,7 +194,7 @@ def pixels(subject: Subject, files: Sequence[Path], signature: Signature) -> dic
     return {spec.name: np.stack(images)}
 
 
-def image_processor(subject: Subject) -> Any:
+def image_processor(subject: Subject, **options: Any) -> Any:
     """transformers' image processor, or `None` if the model came without one."""
     if (home := repository.of(subject.model)) is None:
         return None
@@ -206,7 +206,7 @@ def image_processor(subject: Subject) -> Any:
     for name in ("preprocessor_config.json", "processor_config.json"):
         home.json(name)  # damage is an error, unlike a processor that transformers does not know
     try:
-        return AutoImageProcessor.from_pretrained(str(folder), trust_remote_code=False)
+        return AutoImageProcessor.from_pretrained(str(folder), trust_remote_code=False, **options)
     except Exception as error:
         reason = first_sentence(error).replace(str(folder), "the folder")
         raise UnsupportedError(f"transformers cannot load its image processor ({reason})") from error

@@ -1,6 +1,6 @@
 """What a decoder's layers do with their caches in a step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,8 +20,11 @@ _store_pages, _paged_attention = STORE_PAGES.torch_op, PAGED_ATTENTION.torch_op
 class StepCaches:
     """A `decoders.Handler` for one trace of a step, whose `inputs` go by name. `capped` says if soft caps count."""
 
-    def __init__(self, survey: Survey, groups: Sequence[CacheGroup], inputs: Mapping[str, Any], capped: bool):
-        self._survey, self._inputs, self._capped = survey, inputs, capped
+    def __init__(
+        self, survey: Survey, groups: Sequence[CacheGroup], inputs: Mapping[str, Any], capped: bool,
+        bidirectional: Collection[str] = (),
+    ):  # fmt: skip
+        self._survey, self._inputs, self._capped, self._bidirectional = survey, inputs, capped, bidirectional
         self._starts = {n: paging.starts_of(number) for number, group in enumerate(groups) for n in group.caches}
         self.calls = 0
         self.updated: list[Tensor] = []
@@ -45,7 +48,7 @@ class StepCaches:
             self.updated.append(_store_pages(fitted(k), fitted(v), cache, *places, given["table"]))
         sinks, bias = options.get("s_aux"), None if is_cross else options.get("position_bias")
         extras = [
-            given.get("ends") if is_cross or "encoder_starts" not in given else None,
+            given["ends"] if is_cross or layer.kind in self._bidirectional else None,
             None if sinks is None else sinks.reshape(-1).to(cache.dtype),
             None if bias is None else bias[0, :, :, 0].to(cache.dtype),
         ]
