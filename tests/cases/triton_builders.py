@@ -45,6 +45,11 @@ class Case:
         packed = {name: layout.pack(to_numpy(self.buffers[name])) for name, layout in layouts.items()}
         return self.buffers | {name: to_torch(array).to(device) for name, array in packed.items()}
 
+    def operands(self, launch) -> tuple[tuple[str, ...], int]:
+        """The buffers that have values when a launch starts, and how many results follow those."""
+        in_place = ("states",) * ("states" in self.buffers)
+        return (*launch.inputs, *in_place), launch.results - len(in_place)
+
     def error(self, result: torch.Tensor) -> float:
         """As a share of the tolerance. NaN and infinities must be exactly where PyTorch has them."""
         expected = self.expected()

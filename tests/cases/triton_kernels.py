@@ -199,6 +199,7 @@ CASES: dict[str, Callable[[str], Case]] = {
     "attention, padding, heads of 80": lambda t: attention(
         t, 3, 1, 150, 150, 80, layout="joined", mask="f32", lowest=True
     ),
+    "attention, heads of 512": lambda t: attention(t, 1, 2, 40, 70, 512, kv_heads=1, mask="bool", causal=True),
     "attention, large heads": lambda t: attention(t, 1, 1, 70, 70, 256),
     "attention, half as wide values": lambda t: attention(t, 2, 2, 67, 131, 64, value_size=32),
     "attention, narrower values": lambda t: attention(t, 1, 2, 70, 70, 192, value_size=128),

@@ -8,12 +8,13 @@ import torch
 
 from anychip.core.paging import CHOICE, PAGE, SequenceChunk, make_batch
 from anychip.core.records import replace
-from anychip.kernels.sites import PagedAttention, PageStore, Sampling, Size
+from anychip.kernels.sites import CausalConvolution, GatedDeltaRule, PagedAttention, PageStore, Sampling, Size
 from anychip.kernels.triton import planner
 from anychip.runtime.checking.step_check import wrong_choice
 from anychip.targets import TARGETS
+from cases import step_ops
 from cases.sampling import logits_and_settings
-from cases.triton_builders import Case, poison, random, windows_on
+from cases.triton_builders import DTYPES, Case, poison, random, windows_on
 from cases.triton_kernels import CASES
 
 
@@ -29,7 +30,7 @@ def scattered(pieces):
 
 
 def described(sizes):
-    return {name: Size(None if name in ("tokens", "spans") else size) for name, size in sizes.items()}
+    return {name: Size(None if name in ("tokens", "spans", "runs") else size) for name, size in sizes.items()}
 
 
 def places(buffers, token, positions):
@@ -52,52 +53,85 @@ class PartsCase(Case):
         return super().error(joined_parts(self.buffers["parts"], self.site.head_size))
 
 
-def joined_parts(parts, size):
+def joined_parts(parts, size, sinks=None):
     """Those that were not written are NaN."""
     parts = parts.double()
     peaks = parts[..., -4].nan_to_num(-math.inf)
     weighed = (parts.nan_to_num(0) * (peaks - peaks.amax(-1, True)).exp2()[..., None]).sum(2)
-    return weighed[..., :size] / weighed[..., -3:-2]
+    sunk = 0 if sinks is None else (sinks.double()[:, None] - peaks.amax(-1, True) * math.log(2)).exp()
+    return weighed[..., :size] / (weighed[..., -3:-2] + sunk)
 
 
-def attention(dtype, stage, pieces, heads, kv_heads, size, chip=TARGETS["cuda:sm_90"].triton, **options) -> Case:
+def attention(dtype, stage, form, chip=TARGETS["cuda:sm_90"].triton) -> Case:
     """Each stage must leave the other kind of span alone. The cache has NaN wherever no token is.
 
     The parts that are to be joined are divided as `chip` divides them.
     """
-    buffers, pages = scattered(pieces)
-    tokens, lone = len(buffers["positions"]), buffers["span_list"][:, 1] == 1
-    q, cache = random(dtype, 1, tokens, heads + 1, size), poison(dtype, pages, 2, kv_heads, PAGE, size)
-    view = q[:, :, 1:].transpose(1, 2)
-    sizes = {"tokens": tokens, "spans": len(lone), **windows_on(q=view)}
-    site = PagedAttention(dtype, described(sizes), heads, kv_heads, size, size**-0.5, stage=stage, **options)
-    for last in (torch.tensor([count for _, count in pieces]).cumsum(0) - 1).tolist():
-        page, slot = places(buffers, last, torch.arange(buffers["positions"][last] + 1))
-        cache[page, :, :, slot] = random(dtype, len(page), 2, kv_heads, size)
-    rows = []
-    for token, position in enumerate(buffers["positions"].tolist()):
-        page, slot = places(buffers, token, torch.arange(position + 1)[-site.window :])
-        k, v = cache[page, :, :, slot].double().repeat_interleave(heads // kv_heads, 2).permute(1, 2, 0, 3)
-        scores = view[0, :, token, None].double() @ k.mT * site.scale
-        scores = (scores / site.softcap).tanh() * site.softcap if site.softcap else scores
-        rows.append((scores.softmax(-1) @ v)[:, 0])
-    expected, firsts = torch.stack(rows), buffers["span_list"][:, 0].long()
-    buffers |= {"q": q, "cache": cache, "out": poison(dtype, tokens, heads, size)}
+    operands, heads, size = step_ops.attention_operands(form, DTYPES[dtype]), form["heads"], form["size"]
+    q, cache, positions, starts, table, spans, scale, window, softcap, ends, sinks, bias = operands
+    tokens, lone, firsts = len(positions), spans[:, 1] == 1, spans[:, 0].long()
+    joined = torch.cat([random(dtype, 1, tokens, 1, size), q.transpose(1, 2)], 2)
+    sizes = {"tokens": tokens, "spans": len(lone), **windows_on(q=joined[:, :, 1:].transpose(1, 2))}
+    options = stage, ends is not None, sinks is not None, form.get("distances", 0)
+    site = PagedAttention(dtype, described(sizes), heads, form["kv_heads"], size, scale, window, softcap, *options)
+    buffers = {
+        "q": joined,
+        "cache": cache,
+        "positions": positions,
+        "starts": starts,
+        "table": table,
+        "span_list": spans,
+    }
+    buffers |= {name: x for name, x in {"ends": ends, "sinks": sinks, "bias": bias}.items() if x is not None}
+    buffers["out"] = poison(dtype, tokens, heads, size)
     if stage == "spans":
-        return Case(site, sizes, buffers, lambda: expected.index_fill(0, firsts[lone], math.nan), None)
+        return Case(
+            site, sizes, buffers, lambda: step_ops.attended(*operands)[0].index_fill(0, firsts[lone], math.nan), None
+        )
 
     writer = planner.plans(replace(site, stage="parts"), chip)[0]
     parts = poison("f32", writer.second_bytes(sizes) // 4).view(len(lone), heads, -1, writer.constants["BLOCK"] + 4)
-    if stage == "parts":
-        wanted = expected[firsts].masked_fill(~lone[:, None, None], math.nan)
+    lasts = (positions if ends is None else positions.maximum(ends - 1))[firsts]
+    if stage == "parts":  # which leaves the sinks to the next stage
+        wanted = step_ops.attended(*operands[:-2], None, bias)[0, firsts]
+        wanted = wanted.masked_fill(~(lone & (lasts >= 0))[:, None, None], math.nan)
         return PartsCase(site, sizes, buffers | {"parts": parts}, lambda: wanted, None)
-    for span in lone.nonzero()[:, 0].tolist():
-        position, block = int(buffers["positions"][firsts[span]]), writer.constants["N"]
-        blocks = position // block - max(position + 1 - site.window, 0) // block * bool(site.window) + 1
+    for span in (lone & (lasts >= 0)).nonzero()[:, 0].tolist():
+        position, block = int(positions[firsts[span]]), writer.constants["N"]
+        blocks = int(lasts[span]) // block - max(position + 1 - window, 0) // block * bool(window) + 1
         used = parts[span, :, : math.ceil(blocks / math.ceil(blocks / parts.shape[2]))]
         used.normal_()[..., -3].uniform_(1, 2)
-    wanted = torch.full_like(expected, math.nan).index_copy(0, firsts, joined_parts(parts, size))
+    wanted = torch.full((tokens, heads, size), math.nan, dtype=torch.float64)
+    wanted[firsts[lone]] = joined_parts(parts, size, sinks)[lone].nan_to_num(0)
     return Case(site, sizes, buffers | {"partials": parts}, lambda: wanted, None)
+
+
+class StatesCase(Case):
+    def error(self, result) -> float:
+        states, out = self.expected()
+        pairs = (out, result), (states, self.buffers["states"])
+        return max(Case(self.site, {}, {}, lambda x=wanted: x, None).error(found) for wanted, found in pairs)
+
+
+def along_runs(dtype, name) -> Case:
+    """The inputs are slices of wider rows."""
+    (operator, operands), form = step_ops.recurrent_operands(name, DTYPES[dtype]), step_ops.RECURRENT[name]
+    expected, is_delta_rule = step_ops.exact(operator, operands), name.startswith("delta rule")
+    names = ("q", "k", "v", "g", "beta") if is_delta_rule else ("x", "weight", "bias")
+    buffers = {
+        key: x for key, x in zip((*names, "states", "run_list", "saves"), operands, strict=False) if x is not None
+    }
+    sizes = {"tokens": len(buffers["saves"]), "runs": len(buffers["run_list"])}
+    for key in "qkv" if is_delta_rule else "x":
+        rows = buffers[key].view(sizes["tokens"], -1, buffers[key].shape[-1])
+        buffers[key] = torch.cat([rows[:, :1] + 1, rows], 1)
+        sizes |= windows_on(**{key: buffers[key][None, :, 1:].transpose(1, 2)})
+    if is_delta_rule:
+        site = GatedDeltaRule(dtype, described(sizes), **form)
+    else:
+        *shape, activation = form.values()
+        site = CausalConvolution(dtype, described(sizes), *shape, activation == "silu")
+    return StatesCase(site, sizes, buffers | {"out": poison(dtype, *expected[1].shape)}, lambda: expected, None)
 
 
 class SamplingCase(Case):
@@ -115,21 +149,23 @@ def sampling(dtype, vocabulary) -> Case:
     return SamplingCase(site, {"rows": len(logits)}, buffers, lambda: (batch, seen), None)
 
 
-MIXED = [(300, 1), (0, 1), (0, 70), (63, 1), (37, 65), (64, 1)]
+MIXED = [(300, 1, 0), (0, 1, 0), (0, 70, 0), (63, 1, 0), (37, 65, 0), (64, 1, 0)]
 SHAPES = {
-    "": {"pieces": MIXED, "heads": 6, "kv_heads": 2, "size": 64},
-    ", window and cap": {"pieces": MIXED, "heads": 2, "kv_heads": 2, "size": 24, "window": 41, "softcap": 0.7},
-    ", many spans": {"pieces": [(700, 1), (3, 2), *[(9, 1)] * 30], "heads": 4, "kv_heads": 4, "size": 128},
-    ", large group and heads": {"pieces": [(90, 1), (20, 5)], "heads": 20, "kv_heads": 1, "size": 256},
+    "": {"sequences": MIXED, "heads": 6, "kv_heads": 2, "size": 64},
+    ", window and cap": {"sequences": MIXED, "heads": 2, "kv_heads": 2, "size": 24, "window": 41, "softcap": 0.7},
+    ", many spans": {"sequences": [(700, 1, 0), (3, 2, 0), *[(9, 1, 0)] * 30], "heads": 4, "kv_heads": 4, "size": 128},
+    ", large group and heads": {"sequences": [(90, 1, 0), (20, 5, 0)], "heads": 20, "kv_heads": 1, "size": 256},
+    **{f", {name}": form for name, form in step_ops.ATTENTIONS.items()},
 }
 EVERY_CASE = CASES | {
     "page store": partial(store, heads=3, width=64),
     "page store, odd heads": partial(store, heads=11, width=130),
     **{
-        f"paged attention, {stage}{name}": partial(attention, stage=stage, **shape)
+        f"paged attention, {stage}{name}": partial(attention, stage=stage, form=shape)
         for name, shape in SHAPES.items()
         for stage in ("parts", "join", "spans")
     },
+    **{name: partial(along_runs, name=name) for name in step_ops.RECURRENT},
     "sampling": partial(sampling, vocabulary=9001),
     "sampling, few tokens": partial(sampling, vocabulary=37),
 }

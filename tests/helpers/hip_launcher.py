@@ -36,10 +36,11 @@ def allocate(length):
 def run(launch, case):
     """The result, on the thread's current card. A second result is written into the case's own buffer."""
     buffers = case.laid_out(launch.layouts)
-    lengths = [buffers[name].nbytes for name in (*launch.inputs, *("out", "sums")[: launch.results])]
+    given, results = case.operands(launch)
+    lengths = [buffers[name].nbytes for name in (*given, *("out", "sums")[:results])]
     lengths += [launch.scratch(case.sizes)] if launch.scratch else []
     addresses = [allocate(length) for length in lengths]
-    for name, address in zip(launch.inputs, addresses, strict=False):
+    for name, address in zip(given, addresses, strict=False):
         dense = buffers[name].contiguous()
         copy(address, dense.data_ptr(), dense.nbytes)
 
@@ -53,12 +54,14 @@ def run(launch, case):
     call("hipDeviceSynchronize")
 
     out = torch.empty_like(case.buffers["out"], memory_format=torch.contiguous_format)
-    copy(out.data_ptr(), addresses[len(launch.inputs)], out.nbytes)
+    copy(out.data_ptr(), addresses[len(given)], out.nbytes)
     for second in (case.buffers[name] for name in ("codes", "sums", "parts") if name in case.buffers):
-        if len(addresses) > len(launch.inputs) + 1 and second.nbytes == lengths[-1]:
+        if len(addresses) > len(given) + 1 and second.nbytes == lengths[-1]:
             copy(second.data_ptr(), addresses[-1], second.nbytes)
-    if launch.results > 1:
-        copy(case.buffers["sums"].data_ptr(), addresses[len(launch.inputs) + 1], case.buffers["sums"].nbytes)
+    if results > 1:
+        copy(case.buffers["sums"].data_ptr(), addresses[len(given) + 1], case.buffers["sums"].nbytes)
+    if "states" in given:
+        copy(case.buffers["states"].data_ptr(), addresses[len(given) - 1], case.buffers["states"].nbytes)
     call("hipModuleUnload", module)
     for address in addresses:
         call("hipFree", ctypes.c_void_p(address))

@@ -29,11 +29,12 @@ def bind(launch: Launch, case: cases.Case, margin: int) -> tuple[Callable, Calla
     from cuda.bindings import driver  # only a machine with a card needs it
 
     margin, buffers = 0 if "EXACT_BUFFERS" in os.environ else margin, case.laid_out(launch.layouts)
-    lengths = [buffers[name].nbytes for name in (*launch.inputs, *("out", "sums")[: launch.results])]
+    given, results = case.operands(launch)
+    lengths = [buffers[name].nbytes for name in (*given, *("out", "sums")[:results])]
     lengths += [launch.scratch(case.sizes)] if launch.scratch else []
     blocks = [torch.full((length + 2 * margin,), 255, dtype=torch.uint8, device="cuda") for length in lengths]
     insides = [block[margin : len(block) - margin] for block in blocks]
-    for name, inside in zip(launch.inputs, insides, strict=False):
+    for name, inside in zip(given, insides, strict=False):
         inside.copy_(buffers[name].flatten().view(torch.uint8))
 
     module = call(driver.cuModuleLoadData, launch.code.image + b"\0")
@@ -50,13 +51,15 @@ def bind(launch: Launch, case: cases.Case, margin: int) -> tuple[Callable, Calla
     def result() -> torch.Tensor:
         if margin and not all((block[:margin] == 255).all() and (block[-margin:] == 255).all() for block in blocks):
             raise RuntimeError("the kernel wrote outside a buffer")
-        more = launch.scratch or launch.results > 1
+        more = launch.scratch or results > 1
         for second in (case.buffers[name] for name in ("codes", "sums", "parts") if name in case.buffers and more):
             if second.nbytes == len(insides[-1]):
                 second.view(-1).copy_(insides[-1].view(second.dtype))
-        if launch.results > 1:
-            case.buffers["sums"].view(-1).copy_(insides[len(launch.inputs) + 1].view(case.buffers["sums"].dtype))
+        if results > 1:
+            case.buffers["sums"].view(-1).copy_(insides[len(given) + 1].view(case.buffers["sums"].dtype))
+        if "states" in given:
+            case.buffers["states"].view(-1).copy_(insides[len(given) - 1].view(case.buffers["states"].dtype))
         out = case.buffers["out"]
-        return insides[len(launch.inputs)].view(out.dtype).view(out.shape)
+        return insides[len(given)].view(out.dtype).view(out.shape)
 
     return start, result

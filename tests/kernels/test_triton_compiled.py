@@ -147,7 +147,7 @@ def test_other_threads_keep_every_stage():
         (resized(NORM, rows=Size(0)), HOPPER, "rows is 0"),
         (resized(NORM, rows=Size(2**31)), HOPPER, "32-bit index"),
         (resized(ATTENTION, keys=Size(0)), HOPPER, "keys is 0"),
-        (replace(ATTENTION, value_size=512), HOPPER, "not of 512"),
+        (replace(ATTENTION, value_size=513), HOPPER, "not of 513"),
         (replace(ATTENTION, heads=3), HOPPER, "do not divide"),
         (replace(ATTENTION, mask="f64"), HOPPER, "=f64"),
         (MATMUL, TritonChip("cuda", 75, 32, 65536), "sm_80 or newer"),

@@ -28,7 +28,7 @@ def resized(site):
             pixels = {"batch": Size(batch), "out_height": Size(1), "out_width": Size(1)}
             yield replace(site, sizes={**site.sizes, **pixels}, channels=channels, outputs=outputs)
     if isinstance(site, Attention):
-        for queries, size in product(counts, (16, 64, 128, 256)):
+        for queries, size in product(counts, (16, 64, 128, 256, 512)):
             yield replace(site, sizes={**site.sizes, "queries": Size(queries)}, head_size=size, value_size=size)
 
 

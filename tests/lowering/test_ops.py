@@ -163,7 +163,9 @@ def roundings():
             )
 
 
-CASES = {name: case for family in (layers, rows, attentions, steps, paged_features, roundings) for name, case in family()}
+CASES = {
+    name: case for family in (layers, rows, attentions, steps, paged_features, roundings) for name, case in family()
+}
 _SIGNATURE = Signature((), Tree("tuple", None, ()), (), (), ())
 
 

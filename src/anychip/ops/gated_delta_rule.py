@@ -79,7 +79,12 @@ class GatedDeltaRule(Operator):
         normalizes: bool = False,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         """In chunks, as matrix products."""
-        given = *_prepared(q, k, v.shape[1], states.dtype, normalizes), v.to(states.dtype), g[..., None], beta[..., None]
+        given = (
+            *_prepared(q, k, v.shape[1], states.dtype, normalizes),
+            v.to(states.dtype),
+            g[..., None],
+            beta[..., None],
+        )
         kept, out, slots = states.clone(), states.new_zeros(v.shape), saves.tolist()
         for first, count, slot in runs.tolist():
             state = states[slot] if slot else torch.zeros_like(states[0])

@@ -42,7 +42,7 @@ class _Stage:
     def read(self, top: Index, left: int = 0) -> list[Value]:
         """A thread's runs, from that row and that column on."""
         head, name, site, found = self._head, self._name, self._head.site, []
-        count, columns = head.queries if name == "q" else head.keys, site.value_size if name == "v" else site.head_size
+        count, columns = head.queries if name == "q" else head.keys, head.columns if name == "v" else site.head_size
         for number in self._numbers():
             row = number // self._runs + top
             start, column = head.start(name, at_most(row, count - 1)), number % self._runs * RUN + left
@@ -124,11 +124,11 @@ def _attend(side: int, block: int, head: Head, top: Value) -> None:
         )
         f.barrier()
 
-    divisor = head.divisor(f.fold(state[1], Value.__add__, team))
+    divisor = head.divisor(f.fold(state[1], Value.__add__, team), state[0])
     for m, sums in enumerate(state[2:last]):
         f.barrier()
         matrices.store(sums, memory, tile, tile_stride)
         f.barrier()
         with f.when(query < head.queries):
             fours = [memory.load(place).cast("bitcast", "f32") / divisor for place in my_tile]
-            head.buffers["out"].put(head.start("out", query), part * (side // team) + m * side, site.value_size, fours)
+            head.buffers["out"].put(head.start("out", query), part * (side // team) + m * side, head.columns, fours)

@@ -8,6 +8,7 @@ import math
 from typing import Any
 
 from anychip.core.paging import PAGE
+from anychip.core.records import replace
 from anychip.core.sizes import ceil_div, power_of_two
 from anychip.core.target import Spirv
 from anychip.kernels.dsl.native import exp
@@ -15,7 +16,8 @@ from anychip.kernels.dsl.shader import Shader
 from anychip.kernels.dsl.values import Index, Value, at_least, at_most, fma, where
 from anychip.kernels.launch import Launch, Sizes, TripCount
 from anychip.kernels.sites import PagedAttention
-from anychip.kernels.spirv.heads import Head, shift_for
+from anychip.kernels.spirv.heads import Head, shift_for, with_sink
+from anychip.kernels.spirv.paged_options import PagedOptions
 from anychip.kernels.spirv.pages import cached_row
 from anychip.kernels.spirv.strides import row_start, strided
 
@@ -35,8 +37,10 @@ def split_keys(site: PagedAttention, family: Spirv) -> Launch:
     f, width, group = Shader(site.sizes, _BLOCK, family.subgroup), site.head_size, site.heads // site.kv_heads
     vectors, quartets = ceil_div(width, 4), ceil_div(group, 4)
     columns = min(power_of_two(vectors), _BLOCK)  # threads that share a key's values. The others take other keys.
+    own_vectors = [f.thread % columns + n for n in range(0, vectors, columns)]
     q, cache = strided(f, site, "q", width), f.buffer("cache", site.dtype, math.gcd(width, 4))
     positions, starts, table, spans = (f.buffer(name, "i32") for name in ("positions", "starts", "table", "span_list"))
+    options = PagedOptions(f, site)
     f.buffer("out", site.dtype)
     partials, count = f.buffer("partials", "f32", 4), _count_parts(f.value(f.size("spans")))
     queries, weights, rows = f.shared(4 * vectors), f.shared(_BLOCK), f.shared(_BLOCK, False, "i32")
@@ -51,18 +55,22 @@ def split_keys(site: PagedAttention, family: Spirv) -> Launch:
         token, heads = spans.index(2 * span), [kv_head * group + at_most(quartet * 4 + n, group - 1) for n in range(4)]
         position, pages = positions.index(token), starts.index(token)
         begin = part * _BLOCK + _first_key(site, position)
-        scorer = Head(f, site.unpaged(), {}, lambda _, row: row, f.value(1), position + 1, position, site.softcap)
+        end = options.keys(token, position + 1)
+        plain = Head(f, site.unpaged(), {}, lambda _, row: row, f.value(1), end, position)
+        scorers = [options.applied(plain, head, token) for head in heads]
 
-        with f.when(spans.index(2 * span + 1).equals(1) & ~(begin > position)):
-            with f.when(f.thread < vectors):
-                fours = [q.four(row_start(f, "q", 0, head, token), f.thread * 4, width) for head in heads]
-                for n, column in enumerate(f.transposed(fours)):
-                    queries.store(f.thread * 4 + n, column)
-            state = [f.splat(-math.inf), *[f.splat(0.0)] * 5]  # the peaks, the weights' sums, and each head's values
-            for turn in f.range(0, ceil_div(position + 1 - begin, count * _BLOCK), 1, state):
+        with f.when(spans.index(2 * span + 1).equals(1) & (begin < end)):
+            for vector in own_vectors:
+                with f.when((f.thread < columns) & (vector < vectors)):
+                    fours = [q.four(row_start(f, "q", 0, head, token), vector * 4, width) for head in heads]
+                    for n, column in enumerate(f.transposed(fours)):
+                        queries.store(vector * 4 + n, column)
+            # The peaks, the weights' sums, and for each of its vectors each head's values.
+            state = [f.splat(-math.inf), *[f.splat(0.0)] * (1 + 4 * len(own_vectors))]
+            for turn in f.range(0, ceil_div(end - begin, count * _BLOCK), 1, state):
                 key = begin + turn * count * _BLOCK + f.thread
                 k_row, v_row = (
-                    cached_row(table, pages, site.kv_heads, name, kv_head, at_most(key, position)) for name in "kv"
+                    cached_row(table, pages, site.kv_heads, name, kv_head, at_most(key, end - 1)) for name in "kv"
                 )
                 f.barrier()
                 dots = [f.splat(0.0)]
@@ -70,30 +78,38 @@ def split_keys(site: PagedAttention, family: Spirv) -> Launch:
                     fours = [cache.four(k_row * width, (first + n) * 4, width) for n in range(step)]
                     for n, factor in enumerate(factor for four in fours for factor in f.parts(four)):
                         dots[0] = fma(factor, queries.load(first * 4 + n), dots[0])
-                scores = f.vector([scorer.score(dot, f.value(0), key) for dot in f.parts(dots[0])])
+                scores = f.vector(
+                    [each.score(dot, f.value(0), key) for each, dot in zip(scorers, f.parts(dots[0]), strict=True)]
+                )
                 peak = f.fold(at_least(state[0], scores), at_least, _BLOCK)
                 shift = shift_for(peak)
                 decay, own = exp(state[0] - shift), exp(scores - shift)
                 weights.store(f.thread, own)
                 rows.store(f.thread, v_row.cast("index_cast", "i32"))
                 f.barrier()
-                sums = [f.splat(0.0)] * 4
+                sums = [f.splat(0.0)] * (4 * len(own_vectors))
                 for first in f.range(0, columns, step := min(columns, _UNROLLED), sums):
                     keys = [f.thread // columns * columns + first + n for n in range(step)]
-                    fours = [cache.four(rows.index(each) * width, f.thread % columns * 4, width) for each in keys]
-                    for each, four in zip(keys, fours, strict=True):
-                        sums[:] = [
-                            fma(x, four, total) for x, total in zip(f.parts(weights.load(each)), sums, strict=True)
-                        ]
-                state[:] = peak, fma(state[1], decay, own), *map(fma, state[2:], f.parts(decay), sums)
+                    loaded = [
+                        [cache.four(rows.index(each) * width, n * 4, width) for n in own_vectors] for each in keys
+                    ]
+                    for each, fours in zip(keys, loaded, strict=True):
+                        factors = f.parts(weights.load(each))
+                        sums[:] = [fma(factors[n % 4], fours[n // 4], total) for n, total in enumerate(sums)]
+                state[:] = (
+                    peak,
+                    fma(state[1], decay, own),
+                    *map(fma, state[2:], f.parts(decay) * len(own_vectors), sums),
+                )
             totals = f.parts(f.fold(state[1], Value.__add__, _BLOCK))
             for n, (head, peak, total) in enumerate(zip(heads, f.parts(state[0]), totals, strict=True)):
-                values = f.fold(state[2 + n], Value.__add__, _BLOCK // columns, columns)
-                place = (rest * site.heads + head) * (vectors + 1)
-                with f.when((quartet * 4 + n < group) & (f.thread < vectors)):
-                    partials.store(place + 1 + f.thread, values)
-                    with f.when(f.thread.equals(0)):
-                        partials.store(place, f.vector([peak, total, peak, total]))
+                place, exists = (rest * site.heads + head) * (vectors + 1), quartet * 4 + n < group
+                for vector, its_sums in zip(own_vectors, state[2 + n :: 4], strict=True):
+                    values = f.fold(its_sums, Value.__add__, _BLOCK // columns, columns)
+                    with f.when(exists & (f.thread < columns) & (vector < vectors)):
+                        partials.store(place + 1 + vector, values)
+                with f.when(exists & f.thread.equals(0)):
+                    partials.store(place, f.vector([peak, total, peak, total]))
 
     def parts(sizes: Sizes) -> Any:
         return _count_parts(sizes["spans"]) * sizes["spans"]
@@ -117,6 +133,7 @@ def join_parts(site: PagedAttention) -> Launch:
         f.buffer("positions", "i32"),
         f.buffer("span_list", "i32"),
     )
+    options = PagedOptions(f, replace(site, distances=0))
     out, count = f.buffer("out", site.dtype, math.gcd(width, 4)), _count_parts(f.value(f.size("spans")))
     threads = f.value(f.size("spans")) * (site.heads * vectors)
 
@@ -124,7 +141,7 @@ def join_parts(site: PagedAttention) -> Launch:
         vector, head, span = number % vectors, number // vectors % site.heads, number // vectors // site.heads
         with f.when(spans.index(2 * span + 1).equals(1)):
             position = positions.index(token := spans.index(2 * span))
-            used = at_most(ceil_div(position + 1 - _first_key(site, position), _BLOCK), count)
+            used = at_most(ceil_div(options.keys(token, position + 1) - _first_key(site, position), _BLOCK), count)
             state = [f.scalar(-math.inf), f.scalar(0.0), f.splat(0.0)]
             for part in f.range(0, used, 1, state):
                 place = ((span * count + part) * site.heads + head) * (vectors + 1)
@@ -132,7 +149,8 @@ def join_parts(site: PagedAttention) -> Launch:
                 shift = shift_for(peak := at_least(state[0], its_peak))
                 decay, weight = exp(state[0] - shift), exp(its_peak - shift)
                 state[:] = peak, state[1] * decay + total * weight, state[2] * decay + values * weight
-            divisor = where(state[1].equals(0.0), 1.0, state[1])
+            total = with_sink(state[1], state[0], options.sink(head))
+            divisor = where(total.equals(0.0), 1.0, total)
             out.put((token * site.heads + head) * width, vector * 4, width, [state[2] / divisor])
 
     config = "four columns to a thread"

@@ -7,14 +7,15 @@ from anychip.core.records import replace
 from anychip.core.sizes import ceil_div
 from anychip.core.target import Spirv
 from anychip.kernels.dsl.shader import Shader
-from anychip.kernels.dsl.values import Value
-from anychip.kernels.features import FLOATS
+from anychip.kernels.dsl.values import Value, at_least, where
+from anychip.kernels.features import FLOATS, PAGED
 from anychip.kernels.launch import Declined, Launch, TripCount, decline_attention
 from anychip.kernels.registry import register
 from anychip.kernels.sites import PagedAttention
 from anychip.kernels.spirv.attention import MAX_VALUE_SIZE, walk_for
 from anychip.kernels.spirv.decode_attention import join_parts, split_keys
 from anychip.kernels.spirv.heads import Head
+from anychip.kernels.spirv.paged_options import PagedOptions
 from anychip.kernels.spirv.pages import cached_row
 from anychip.kernels.spirv.strides import row_start, strided
 
@@ -23,7 +24,7 @@ def _stages(site: PagedAttention, _: Spirv) -> list[PagedAttention]:
     return [replace(site, stage=stage) for stage in ("parts", "join", "spans")]
 
 
-@register(PagedAttention, "spirv", supports=[FLOATS, "window", "softcap", "stage=parts|join|spans"], split=_stages)
+@register(PagedAttention, "spirv", supports=[FLOATS, *PAGED, "stage=parts|join|spans"], split=_stages)
 def paged_attention(site: PagedAttention, family: Spirv) -> Launch | Declined:
     if declined := decline_attention(site.unpaged(), math.inf, MAX_VALUE_SIZE):
         return declined
@@ -37,22 +38,26 @@ def paged_attention(site: PagedAttention, family: Spirv) -> Launch | Declined:
     )
     q, cache = strided(f, site, "q", width, walk.run), f.buffer("cache", site.dtype, alignment)
     positions, starts, table, spans = (f.buffer(name, "i32") for name in ("positions", "starts", "table", "span_list"))
+    options = PagedOptions(f, site)
     buffers = {"q": q, "k": cache, "v": cache, "out": f.buffer("out", site.dtype, alignment)}
 
     with f.workgroup(f.value(f.size("spans")) * (blocks * site.heads)) as tile:
         top, head, span = tile % blocks * walk.queries, tile // blocks % site.heads, tile // blocks // site.heads
         first, queries = spans.index(2 * span), spans.index(2 * span + 1)
         lead, pages = positions.index(first), starts.index(first)
+        keys = options.keys(first, lead + queries)
+        pages = where(keys > 0, pages, 0) if site.ends else pages  # a walk may load a row even if there are no keys
 
         def start(name: str, row: Value) -> Value:
             if name == "q":
                 return row_start(f, name, 0, head, first + row)
             if name == "out":
                 return ((first + row) * site.heads + head) * width
+            row = at_least(row, 0) if site.ends else row
             return cached_row(table, pages, site.kv_heads, name, head // (site.heads // site.kv_heads), row) * width
 
         with f.when((top < queries) & (queries > 1)):
-            walk.attend(Head(f, site.unpaged(), buffers, start, queries, lead + queries, lead, site.softcap), top)
+            walk.attend(options.applied(Head(f, site.unpaged(), buffers, start, queries, keys, lead), head, first), top)
 
     f.size("entries")  # which bound the keys
     steps = TripCount(2 * walk.steps, "entries", walk.steps, walk.keys // PAGE)

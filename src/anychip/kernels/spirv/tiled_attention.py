@@ -57,7 +57,7 @@ def _attend(head: Head, top: Value) -> None:
                 f.parts(weights := exp(shared.load(key * (SIDE + 1) + ty) - shift)),
                 start("v", first + key),
             )
-            values = [v.four(row, (tx + n * SIDE) * 4, site.value_size) for n in range(vectors)]
+            values = [v.four(row, (tx + n * SIDE) * 4, head.columns) for n in range(vectors)]
             results = (fma(factors[n // vectors], values[n % vectors], total) for n, total in enumerate(sums[1:]))
             sums[:] = [sums[0] + weights, *results]
         f.barrier()
@@ -71,8 +71,8 @@ def _attend(head: Head, top: Value) -> None:
             lows[:] = add_block(first, lows)
         state[:] = lows[0], *carry_all(decayed(state[:-cells], lows[0])[1], lows[1:])
 
-    divisors = f.parts(head.divisor(state[1]))
+    divisors = f.parts(head.divisor(state[1], state[0]))
     for n, total in enumerate(state[2:-cells]):
         query, column = mine[n // vectors], (tx + n % vectors * SIDE) * 4
         with f.when(query < queries):
-            out.put(start("out", query), column, site.value_size, [total / divisors[n // vectors]])
+            out.put(start("out", query), column, head.columns, [total / divisors[n // vectors]])

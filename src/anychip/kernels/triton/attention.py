@@ -13,7 +13,7 @@ from anychip.kernels.triton.planner import in_bands, register_plans
 
 _STRIDES = ("offset", "batch", "head", "row")
 _SIZES = ("queries", "keys", *(f"{buffer}_{stride}" for buffer in ("q", "k", "v", "out") for stride in _STRIDES))
-_MAX_HEAD_SIZE = 256
+WIDE, MAX_HEAD_SIZE = 256, 512
 _FEW_QUERIES, _ONE_BLOCK, _LONG, _MANY_KEYS = 16, 64, 1024, 32768
 _FEATURES = (FLOATS, MASKS, "causal", "empty_rows=nan", "window", "fill")
 
@@ -75,6 +75,13 @@ def rdna_tilings(dtype: str, width: int) -> list[Tiling]:
     return list(next(tilings for max_head_size, tilings in table.items() if width <= max_head_size))
 
 
+def wide_tilings(dtype: str, chip: TritonChip) -> list[Tiling]:
+    """For heads wider than `WIDE`, whose results alone take many registers."""
+    if chip.is_amd or dtype == "f32":
+        return [LEANEST]
+    return [Tiling(32, 32, 8, 2), Tiling(16, 32, 8, 2), Tiling(16, 32, 8, 1)]
+
+
 def _bands(site: Attention, chip: TritonChip) -> list[Site]:
     if site.sizes["queries"].value or site.dtype == "f32":
         return []
@@ -86,9 +93,11 @@ def _bands(site: Attention, chip: TritonChip) -> list[Site]:
 @register_plans(Attention, supports=_FEATURES, split=_bands, tunable=True)
 def plans(site: Attention, chip: TritonChip) -> list[KernelPlan] | Declined:
     counts = {name: site.sizes[name].value for name in ("batch", "queries", "keys")}
-    if declined := check_extents(**counts, heads=site.heads) or decline_attention(site, _MAX_HEAD_SIZE, _MAX_HEAD_SIZE):
+    if declined := check_extents(**counts, heads=site.heads) or decline_attention(site, MAX_HEAD_SIZE, MAX_HEAD_SIZE):
         return declined
     width = max(site.head_size, site.value_size)
+    if width > WIDE:
+        return [_plan(site, tiling, chip) for tiling in wide_tilings(site.dtype, chip)]
     tilings = [*_tilings(site, chip, width), SMALLEST, *[LEANEST] * chip.is_amd]
     found = [_plan(site, tiling, chip) for tiling in dict.fromkeys(tilings)]
     if _suits_gluon(site, chip):

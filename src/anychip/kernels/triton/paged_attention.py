@@ -6,15 +6,14 @@ from anychip.core.paging import PAGE, SPAN
 from anychip.core.records import replace
 from anychip.core.sizes import ceil_div, power_of_two
 from anychip.core.target import TritonChip
-from anychip.kernels.features import FLOATS
+from anychip.kernels.features import FLOATS, PAGED
 from anychip.kernels.launch import Declined, Sizes
 from anychip.kernels.sites import PagedAttention
-from anychip.kernels.triton.attention import LEANEST, SMALLEST, Tiling, rdna_tilings
+from anychip.kernels.triton.attention import LEANEST, MAX_HEAD_SIZE, SMALLEST, WIDE, Tiling, rdna_tilings, wide_tilings
 from anychip.kernels.triton.pages import INDICES
 from anychip.kernels.triton.plan import Constant, KernelPlan, is_rdna
 from anychip.kernels.triton.planner import register_plans
 
-_MAX_HEAD_SIZE = 256
 _PROGRAMS, _SPARE = 512, 8  # lone tokens' keys are shared among about so many programs, and no more than 64 ways
 
 
@@ -22,10 +21,10 @@ def _stages(site: PagedAttention, _: TritonChip) -> list[PagedAttention]:
     return [replace(site, stage=stage) for stage in ("parts", "join", "spans")]
 
 
-@register_plans(PagedAttention, supports=[FLOATS, "window", "softcap", "stage=parts|join|spans"], split=_stages)
+@register_plans(PagedAttention, supports=[FLOATS, *PAGED, "stage=parts|join|spans"], split=_stages)
 def plans(site: PagedAttention, chip: TritonChip) -> list[KernelPlan] | Declined:
-    if site.head_size > _MAX_HEAD_SIZE:
-        return Declined(f"heads of up to {_MAX_HEAD_SIZE} elements are covered, not of {site.head_size}")
+    if site.head_size > MAX_HEAD_SIZE:
+        return Declined(f"heads of up to {MAX_HEAD_SIZE} elements are covered, not of {site.head_size}")
     if site.stage == "join":
         return [_join(site, chip)]
     return [_attention(site, tiling) for tiling in _tilings(site, chip)]
@@ -37,6 +36,8 @@ def _block(site: PagedAttention) -> int:
 
 def _keys(site: PagedAttention, chip: TritonChip) -> int:
     """The keys that a split-KV decode program visits at a time. "parts" and "join" must agree on it."""
+    if site.head_size > WIDE:
+        return wide_tilings(site.dtype, chip)[0].n
     if is_rdna(chip):
         return rdna_tilings(site.dtype, site.head_size)[0].n
     return 32 if site.dtype == "f32" or site.head_size > 128 else 64
@@ -44,7 +45,9 @@ def _keys(site: PagedAttention, chip: TritonChip) -> int:
 
 def _tilings(site: PagedAttention, chip: TritonChip) -> list[Tiling]:
     minimum, keys = max(power_of_two(site.heads // site.kv_heads), 16), _keys(site, chip)
-    if is_rdna(chip):
+    if site.head_size > WIDE:
+        tilings = wide_tilings(site.dtype, chip)
+    elif is_rdna(chip):
         tilings = rdna_tilings(site.dtype, site.head_size)
     elif site.stage == "parts":
         tilings = [Tiling(minimum, keys, 4, stages) for stages in (3, 2, 1)]
@@ -52,7 +55,7 @@ def _tilings(site: PagedAttention, chip: TritonChip) -> list[Tiling]:
         tilings = [Tiling(128, 64, 8, 3), Tiling(64, 32, 4, 2)]
     else:
         tilings = [Tiling(32, 32, 4, 2)]
-    tilings += [SMALLEST, *[LEANEST] * chip.is_amd]
+    tilings += [SMALLEST, *[LEANEST] * chip.is_amd] if site.head_size <= WIDE else []
     if site.stage == "parts":
         return list(dict.fromkeys(replace(tiling, m=minimum, n=keys) for tiling in tilings))
     return [replace(tiling, m=max(tiling.m, minimum)) for tiling in tilings]
@@ -61,6 +64,10 @@ def _tilings(site: PagedAttention, chip: TritonChip) -> list[Tiling]:
 def _shared(site: PagedAttention) -> dict[str, Constant]:
     heads = {"KV_HEADS": site.kv_heads, "GROUP": site.heads // site.kv_heads, "SIZE": site.head_size}
     return {**heads, "WINDOW": site.window, "PROGRAMS": _PROGRAMS, "SPARE": _SPARE, "BLOCK": _block(site)}
+
+
+def _optional(site: PagedAttention) -> dict[str, str | None]:
+    return {"ends": "i32" if site.ends else None, "sinks": site.dtype if site.sinks else None}
 
 
 def _attention(site: PagedAttention, tiling: Tiling) -> KernelPlan:
@@ -74,8 +81,9 @@ def _attention(site: PagedAttention, tiling: Tiling) -> KernelPlan:
     def parts(sizes: Sizes) -> Any:
         return sizes["spans"] * shares(sizes) * (site.heads * (_block(site) + 4) * 4)
 
-    buffers = {"q": site.dtype, "cache": site.dtype, **INDICES, "span_list": "i32", "out": site.dtype}
-    scores = {"SCALE": float(site.scale), "SOFTCAP": float(site.softcap)}
+    buffers = {"q": site.dtype, "cache": site.dtype, **INDICES, "span_list": "i32", **_optional(site)}
+    buffers |= {"bias": site.dtype if site.distances else None, "out": site.dtype}
+    scores = {"SCALE": float(site.scale), "SOFTCAP": float(site.softcap), "DISTANCES": site.distances}
     blocks = {"M": tiling.m, "N": tiling.n, "SLICE": tiling.slice}
     return KernelPlan(
         kernel="paged_attention",
@@ -94,10 +102,10 @@ def _join(site: PagedAttention, chip: TritonChip) -> KernelPlan:
     return KernelPlan(
         kernel="join_parts",
         config="a program for each head",
-        buffers={"partials": "f32", "positions": "i32", "span_list": "i32", "out": site.dtype},
+        buffers={"partials": "f32", "positions": "i32", "span_list": "i32", **_optional(site), "out": site.dtype},
         sizes={"spans": site.sizes["spans"]},
         constants={**_shared(site), "N": _keys(site, chip)},
-        warps=4,
+        warps=4 if site.head_size <= WIDE else 8,
         stages=1,
         programs=lambda sizes: sizes["spans"] * site.heads,
     )

@@ -7,12 +7,19 @@ A program has a head.
 import triton
 import triton.language as tl
 
-from anychip.kernels.triton.sources.paged_attention import HIDDEN, count_shares, first_key, share_length
+from anychip.kernels.triton.sources.paged_attention import (
+    HIDDEN,
+    count_shares,
+    divisor,
+    first_key,
+    last_key,
+    share_length,
+)
 
 
 @triton.jit
 def join_parts(
-    partials, positions, span_list, out, spans,
+    partials, positions, span_list, ends, sinks, out, spans,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, WINDOW: tl.constexpr,
     PROGRAMS: tl.constexpr, SPARE: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -21,22 +28,24 @@ def join_parts(
     token = tl.load(span_list + 2 * span)
     if tl.load(span_list + 2 * span + 1) == 1:
         position, shares = tl.load(positions + token), count_shares(spans, KV_HEADS, PROGRAMS, SPARE)
-        length = share_length(position, shares, WINDOW, N)
-        count = (position - first_key(position, WINDOW, N)) // length + 1
+        last = last_key(ends, token, position, True)
+        length = share_length(position, last, shares, WINDOW, N)
+        count = (last - first_key(position, WINDOW, N) + length) // length
         partials += tl.program_id(0).to(tl.int64) * shares * (BLOCK + 4)
         out += (token.to(tl.int64) * HEADS + head) * SIZE
         if count <= 4:  # as in every large batch, where the block for many would be mostly wasted work
-            _join(partials, count, out, 4, SIZE, BLOCK)
+            _join(partials, count, ends, sinks, head, out, 4, SIZE, BLOCK)
         else:
-            _join(partials, count, out, PROGRAMS // SPARE, SIZE, BLOCK)
+            _join(partials, count, ends, sinks, head, out, PROGRAMS // SPARE, SIZE, BLOCK)
 
 
 @triton.jit
-def _join(partials, count, out, MOST: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+def _join(partials, count, ends, sinks, head, out, MOST: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr):
     share, column = tl.arange(0, MOST), tl.arange(0, BLOCK)
     theirs, used = partials + share * (BLOCK + 4), share < count
     peaks, sums = tl.load(theirs + BLOCK, used, HIDDEN), tl.load(theirs + BLOCK + 1, used, 0.0)
     parts = tl.load(theirs[:, None] + column[None, :], used[:, None], 0.0)
-    decays = tl.exp2(peaks - tl.max(peaks))
-    result = tl.sum(parts * decays[:, None], 0) / tl.sum(sums * decays)
+    peak = tl.max(peaks)
+    decays = tl.where(used, tl.exp2(peaks - peak), 0.0)
+    result = tl.sum(parts * decays[:, None], 0) / divisor(tl.sum(sums * decays), peak, ends, sinks, head)
     tl.store(out + column, result.to(out.dtype.element_ty), column < SIZE)

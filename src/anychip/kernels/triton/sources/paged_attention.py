@@ -17,11 +17,11 @@ HIDDEN = tl.constexpr(float("-inf"))
 
 @triton.jit
 def paged_attention(
-    q, cache, positions, starts, table, span_list, out, parts,
+    q, cache, positions, starts, table, span_list, ends, sinks, bias, out, parts,
     spans, q_offset, q_head, q_row,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SCALE: tl.constexpr, WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr, PAGE: tl.constexpr, SPAN: tl.constexpr, PROGRAMS: tl.constexpr, SPARE: tl.constexpr,
-    M: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr, SLICE: tl.constexpr,
+    M: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr, SLICE: tl.constexpr, DISTANCES: tl.constexpr,
 ):  # fmt: skip
     TOKENS: tl.constexpr = M // GROUP if parts is None else 1
     shares = (SPAN + TOKENS - 1) // TOKENS if parts is None else count_shares(spans, KV_HEADS, PROGRAMS, SPARE)
@@ -32,12 +32,13 @@ def paged_attention(
     if parts is None:
         first, lead = first + share * TOKENS, lead + share * TOKENS
         count = tl.where(count > 1, tl.minimum(count - share * TOKENS, TOKENS), 0)
-        begin, end = first_key(lead, WINDOW, N), lead + count
+        begin, end = first_key(lead, WINDOW, N), last_key(ends, first, lead + count - 1, count > 0) + 1
         wanted = count > 0
     else:
-        length = share_length(lead, shares, WINDOW, N)
+        last = last_key(ends, first, lead, True)
+        length = share_length(lead, last, shares, WINDOW, N)
         begin = first_key(lead, WINDOW, N) + share * length
-        end = tl.minimum(begin + length, lead + 1)
+        end = tl.minimum(begin + length, last + 1)
         wanted = (count == 1) & (begin < end)
     if wanted:
         token, head = tl.arange(0, M) // GROUP, kv_head * GROUP + tl.arange(0, M) % GROUP
@@ -48,6 +49,7 @@ def paged_attention(
         q_block = tl.load(q + q_offset + places[:, None] + column, inside, 0.0)
         table += tl.load(starts + first)
         own = (lead + token)[:, None]
+        latest = last_key(ends, first, own, True)
 
         peak, weight_sum = tl.full((M,), HIDDEN, tl.float32), tl.zeros((M,), tl.float32)
         total = tl.zeros((M, BLOCK), tl.float32)
@@ -67,7 +69,10 @@ def paged_attention(
                 scores = activate(scores * (SCALE / SOFTCAP), "tanh", False) * (SOFTCAP * LOG2_E)
             else:
                 scores *= SCALE * LOG2_E
-            visible = key[None, :] <= own
+            if bias is not None:
+                distances = tl.minimum(tl.maximum(own - key[None, :], 0), DISTANCES - 1)
+                scores += tl.load(bias + head[:, None] * DISTANCES + distances).to(tl.float32) * LOG2_E
+            visible = key[None, :] <= latest
             if WINDOW > 0:
                 visible &= key[None, :] > own - WINDOW
             scores = tl.where(visible, scores, HIDDEN)
@@ -85,6 +90,7 @@ def paged_attention(
         if q_block.dtype == tl.float32:
             weight_sum, total = high_sum * scale + weight_sum, high * scale[:, None] + total
         if parts is None:
+            weight_sum = divisor(weight_sum, peak, ends, sinks, head)
             results = out + (((first + token).to(tl.int64) * (KV_HEADS * GROUP) + head) * SIZE)[:, None] + column
             tl.store(results, (total * (1 / weight_sum)[:, None]).to(out.dtype.element_ty), inside)
         else:
@@ -106,5 +112,23 @@ def first_key(position, WINDOW: tl.constexpr, N: tl.constexpr):
 
 
 @triton.jit
-def share_length(position, shares, WINDOW: tl.constexpr, N: tl.constexpr):
-    return ((position - first_key(position, WINDOW, N)) // (shares * N) + 1) * N
+def last_key(ends, token, position, exists):
+    """The last that a token at `position` sees, or -1. `token` is any of its span."""
+    if ends is not None:
+        position = tl.maximum(position, tl.load(ends + token, exists, 0) - 1)
+    return position
+
+
+@triton.jit
+def share_length(position, last, shares, WINDOW: tl.constexpr, N: tl.constexpr):
+    return ((last - first_key(position, WINDOW, N)) // (shares * N) + 1) * N
+
+
+@triton.jit
+def divisor(weight_sum, peak, ends, sinks, head):
+    """The softmax's. Where a sink's weight overflows, the result is rightly zero."""
+    if sinks is not None:
+        weight_sum += tl.exp2(tl.load(sinks + head).to(tl.float32) * LOG2_E - tl.where(peak == HIDDEN, 0.0, peak))
+    if ends is not None:  # there may be no keys
+        weight_sum = tl.where(weight_sum == 0, 1.0, weight_sum)
+    return weight_sum
