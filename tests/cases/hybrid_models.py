@@ -42,4 +42,6 @@ def build(name):
     for path, parameter in model.named_parameters():
         if path.endswith("A_log"):  # as it is initialised, a state is forgotten within a token or two
             parameter.data -= 4
+        if name == "gemma4" and path.endswith("q_norm.weight"):  # it has no other scale for its scores
+            parameter.data *= len(parameter) ** -0.5
     return model

@@ -13,7 +13,7 @@ from anychip.frontend.exporting.examples import bind
 from anychip.frontend.module.copying import named_tensors, private_copy
 from anychip.frontend.module.methods import function_of
 from anychip.frontend.subject import Subject
-from anychip.models.huggingface import inputs, recurrent_layers
+from anychip.models.huggingface import dynamic_rope, inputs, recurrent_layers
 from anychip.models.huggingface.moe import use_every_expert
 from anychip.models.reshaping import Shapes, reshape
 
@@ -29,6 +29,7 @@ def complete(subjects: Sequence[Subject], shapes: Sequence[Shapes]) -> list[Subj
             part.config.use_cache = False  # a cache object cannot be an output
     recurrent_layers.install(model)
     _restore_constants(model)
+    dynamic_rope.install(model)
     use_every_expert(model)
     shared = {
         "model": model,

@@ -30,7 +30,9 @@ def join_parts(
         position, shares = tl.load(positions + token), count_shares(spans, KV_HEADS, PROGRAMS, SPARE)
         last = last_key(ends, token, position, True)
         length = share_length(position, last, shares, WINDOW, N)
-        count = (last - first_key(position, WINDOW, N) + length) // length
+        count = (last - first_key(position, WINDOW, N)) // length + 1
+        if ends is not None:
+            count = tl.where(last < 0, 0, count)
         partials += tl.program_id(0).to(tl.int64) * shares * (BLOCK + 4)
         out += (token.to(tl.int64) * HEADS + head) * SIZE
         if count <= 4:  # as in every large batch, where the block for many would be mostly wasted work
@@ -46,6 +48,8 @@ def _join(partials, count, ends, sinks, head, out, MOST: tl.constexpr, SIZE: tl.
     peaks, sums = tl.load(theirs + BLOCK, used, HIDDEN), tl.load(theirs + BLOCK + 1, used, 0.0)
     parts = tl.load(theirs[:, None] + column[None, :], used[:, None], 0.0)
     peak = tl.max(peaks)
-    decays = tl.where(used, tl.exp2(peaks - peak), 0.0)
+    decays = tl.exp2(peaks - peak)
+    if ends is not None:  # there may be no parts
+        decays = tl.where(used, decays, 0.0)
     result = tl.sum(parts * decays[:, None], 0) / divisor(tl.sum(sums * decays), peak, ends, sinks, head)
     tl.store(out + column, result.to(out.dtype.element_ty), column < SIZE)
