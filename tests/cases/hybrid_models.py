@@ -1,4 +1,4 @@
-"""Small random language models with recurrent layers, wide heads, sinks or rotary frequencies that follow the length."""
+"""Small random language models with recurrent layers, wide heads, sinks, or RoPE that follows the length."""
 
 import torch
 import transformers as hf

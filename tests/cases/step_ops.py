@@ -3,11 +3,14 @@
 import math
 
 import torch
+from helpers.harness import Lambda, assert_same
 from torch import randn
 
+import anychip
 from anychip.core.paging import PAGE, SPAN
 from anychip.ops.causal_convolution import CAUSAL_CONVOLUTION
 from anychip.ops.gated_delta_rule import GATED_DELTA_RULE
+from anychip.ops.paged_attention import PAGED_ATTENTION
 
 # A sequence is its first position, its count and its end. Without a position, it attends across to that many keys.
 _MIXED = [(200, 1, 0), (0, 1, 0), (0, 70, 0), (133, 3, 0), (190, 20, 0)]
@@ -143,3 +146,27 @@ def by_transformers(operator, *operands):
             if saves[token]:
                 kept[saves[token]] = state
     return kept, out
+
+
+def assert_every_form(target, dtype, has_kernels=True):
+    """Compile all the forms of all three ops as one module, and compare each result."""
+    torch.manual_seed(0)
+    forms, unwritten = ATTENTIONS.values(), torch.nan if has_kernels else 0.0
+    calls = [(PAGED_ATTENTION, attention_operands(form, dtype, unwritten)) for form in forms]
+    calls += [recurrent_operands(name, dtype) for name in RECURRENT]
+    ops, given = [operator.torch_op for operator, _ in calls], [operands[:2] for _, operands in calls]
+
+    def run(given):
+        """The other operands are constants, since the check would make up indices that are out of range."""
+        return [op(*first, *operands[2:]) for op, first, (_, operands) in zip(ops, given, calls, strict=True)]
+
+    example = [tuple(x.nan_to_num() for x in pair) for pair in given]
+    artifact = anychip.compile(Lambda(run), (example,), targets=target)
+    assert {bool(site.kernel) for module in artifact.main.modules for site in module.sites} == {has_kernels}
+    for (operator, operands), found in zip(calls, anychip.load(artifact)(given), strict=True):
+        if operator is PAGED_ATTENTION:
+            assert_same(found, attended(*operands).to(dtype))
+        else:
+            states, out = exact(operator, operands)
+            assert_same(found, (states.to(torch.float32 if operator is GATED_DELTA_RULE else dtype), out.to(dtype)))
+    return artifact

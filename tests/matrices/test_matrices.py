@@ -4,7 +4,7 @@ import struct
 
 import pytest
 import torch
-from cases import language_models, quantized, shaders, suites
+from cases import language_models, quantized, shaders, step_ops, suites
 from helpers import matrix
 from helpers.harness import Lambda
 from helpers.spirv_val import complaints
@@ -57,6 +57,11 @@ def test_an_infinite_value_in_the_last_row_stays_infinite():
     model = anychip.load(anychip.compile(module, (q, v), targets=MATRICES, dtype="f16"))
     v[0, 0, -1, 3] = torch.inf
     torch.testing.assert_close(model(q, v).float(), module(q, v), rtol=2e-3, atol=0)
+
+
+def test_the_ops_of_a_step():
+    artifact = step_ops.assert_every_form(MATRICES, torch.float16)
+    assert sum("in matrices" in each for each in configs(artifact.main, MATRICES)) == 5
 
 
 def test_generation():

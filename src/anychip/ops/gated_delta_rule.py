@@ -103,7 +103,7 @@ class GatedDeltaRule(Operator):
         self, op: "Op", q: Operand, k: Operand, v: Operand, g: Operand, beta: Operand, states: Operand, runs: Operand,
         saves: Operand, normalizes: bool,
     ) -> Iterator[Request | Declined]:  # fmt: skip
-        shape = v.shape[1], *k.shape[1:], v.shape[2]
+        shape = v.shape[1], k.shape[1], k.shape[2], v.shape[2]
         if not all(isinstance(size, int) and size for size in shape):
             yield Declined("the number or the size of the heads is dynamic or zero")
             return
@@ -114,7 +114,8 @@ class GatedDeltaRule(Operator):
         heads = {name: x.unsqueeze(0).permute(0, 2, 1, 3) for name, x in {"q": q, "k": k, "v": v}.items()}
         buffers = {name: strided(name, x, sizes) for name, x in heads.items()}
         buffers |= {"g": g, "beta": beta, "run_list": runs, "saves": saves}
-        yield Request(sites.GatedDeltaRule(v.dtype, describe(sizes), *shape, normalizes), buffers, sizes, into=states)
+        site = sites.GatedDeltaRule(v.dtype, describe(sizes), *shape, normalizes)
+        yield Request(site, buffers, sizes, into=states)
 
     def cost(self, op: "Op") -> Dim:
         return 7 * op.operands[0].shape[0]

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from cases import accuracy, format1, language_models, operators, quantized
+from cases import accuracy, format1, hybrid_models, language_models, operators, quantized
 from cases.attention import keep
 from cases.sampling import ways
 from helpers.harness import DYNAMIC, assert_same, assert_simulates, without_fusion
@@ -104,6 +104,7 @@ BUILDS = {name: lambda name=name: _compiled(CASES[name]()) for name in CASES} | 
     "int4": lambda: _quantized("int4"),
     "int8": lambda: _quantized("int8"),
     "language_model": lambda: anychip.compile(_language_model(), targets="metal"),
+    "recurrent_layers": lambda: anychip.compile(hybrid_models.build("qwen3.5"), targets="metal", generate=False),
 }
 
 
@@ -169,6 +170,12 @@ def test_generation(built):
     with emulation(), anychip.LLM(artifact, "metal", check=False) as llm:
         found = [each.token_ids for each in llm.generate(prompts, max_tokens=4, temperature=0)]
     assert found == [language_models.greedy(_language_model(), prompt, 4) for prompt in prompts]
+
+
+@torch.no_grad()
+def test_recurrent_layers(built):
+    ids, model = torch.randint(300, (2, 19)), hybrid_models.build("qwen3.5")
+    assert_same(loaded(built("recurrent_layers"))(input_ids=ids)["logits"], model(ids).logits)
 
 
 def test_sampling(built):

@@ -1,39 +1,19 @@
-"""Paged attention and the ops along runs: their vector kernels, shaders and traced definitions. Triton has its cases."""
+"""Paged attention and the ops along runs: vector kernels, shaders and traced definitions. Triton has its cases."""
 
 import pytest
 import torch
-from cases import step_ops
-from helpers.harness import CPU, Lambda, assert_same
+from cases.step_ops import assert_every_form
+from helpers.harness import CPU
 
-import anychip
+from anychip.frontend.capture import capture
+from anychip.frontend.subject import Axis, Subject
 from anychip.kernels.launch import Declined
+from anychip.lowering import pipeline
+from anychip.lowering.iree.driver import compile_module
 from anychip.ops.causal_convolution import CAUSAL_CONVOLUTION
 from anychip.ops.gated_delta_rule import GATED_DELTA_RULE
 from anychip.ops.paged_attention import PAGED_ATTENTION
-
-OPERATORS = PAGED_ATTENTION, GATED_DELTA_RULE, CAUSAL_CONVOLUTION
-
-
-def assert_every_form(target, dtype, has_kernels=True):
-    torch.manual_seed(0)
-    forms, unwritten = step_ops.ATTENTIONS.values(), torch.nan if has_kernels else 0.0
-    calls = [(PAGED_ATTENTION, step_ops.attention_operands(form, dtype, unwritten)) for form in forms]
-    calls += [step_ops.recurrent_operands(name, dtype) for name in step_ops.RECURRENT]
-    ops, given = [operator.torch_op for operator, _ in calls], [operands[:2] for _, operands in calls]
-
-    def run(given):
-        """The other operands are constants, since the check would make up indices that are out of range."""
-        return [op(*first, *operands[2:]) for op, first, (_, operands) in zip(ops, given, calls, strict=True)]
-
-    example = [tuple(x.nan_to_num() for x in pair) for pair in given]
-    artifact = anychip.compile(Lambda(run), (example,), targets=target)
-    assert {bool(site.kernel) for module in artifact.main.modules for site in module.sites} == {has_kernels}
-    for (operator, operands), found in zip(calls, anychip.load(artifact)(given), strict=True):
-        if operator is PAGED_ATTENTION:
-            assert_same(found, step_ops.attended(*operands).to(dtype))
-        else:
-            states, out = step_ops.exact(operator, operands)
-            assert_same(found, (states.to(torch.float32 if operator is GATED_DELTA_RULE else dtype), out.to(dtype)))
+from anychip.targets import TARGETS
 
 
 def test_vector():
@@ -45,12 +25,28 @@ def test_narrower_vectors_in_16_bits():
 
 
 @pytest.mark.usefixtures("vulkan")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_shader(dtype):
-    assert_every_form("vulkan", dtype)
+def test_shader():
+    """tests/matrices has them in 16 bits."""
+    assert_every_form("vulkan", torch.float32)
 
 
 def test_without_kernels(monkeypatch):
-    for operator in OPERATORS:
+    for operator in PAGED_ATTENTION, GATED_DELTA_RULE, CAUSAL_CONVOLUTION:
         monkeypatch.setattr(type(operator), "requests", lambda *_: iter([Declined("it is being tested without")]))
     assert_every_form(CPU, torch.float32, has_kernels=False)
+
+
+@pytest.mark.parametrize("target", ["vulkan", "cuda:sm_90"])
+def test_donated_states_are_updated_in_place_by_a_launch_plan(target):
+    class Layer(torch.nn.Module):
+        def forward(self, x, weight, g, runs, saves, inputs, matrices):
+            inputs, y = CAUSAL_CONVOLUTION.torch_op(x, weight, None, inputs, runs, saves, "silu")
+            matrices, out = GATED_DELTA_RULE.torch_op(*y.unflatten(1, (6, 8)).chunk(3, 1), g, g, matrices, runs, saves)
+            return out, inputs, matrices
+
+    floats = [torch.zeros(shape) for shape in ((9, 48), (48, 4), (9, 2), (5, 3, 48), (5, 2, 8, 8))]
+    example = *floats[:3], torch.zeros(7, 3).int(), torch.zeros(9).int(), *floats[3:]
+    axes = [name and {0: Axis(name)} for name in ("tokens", None, "tokens", "runs", "tokens", "slots", "slots")]
+    program = capture(Subject("layer", Layer(), example, {}, tuple(axes), donated=2, trusted=True)).program
+    module = compile_module(pipeline.lower(pipeline.optimise(program, pipeline.SHARED), TARGETS[target]), None).module
+    assert all(site.kernel for site in module.sites) and module.plan_version and not module.no_plan

@@ -4,14 +4,14 @@ import copy
 
 import pytest
 import torch
-from cases.hybrid_models import CONFIGS, build
+from cases.hybrid_models import build
 from cases.language_models import greedy
 from helpers.harness import CPU, assert_same
 
 import anychip
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", ["qwen3.5", "lfm2", "gemma4", "gpt-oss", "dynamic rope", "longrope"])
 def test_forward(name):
     model = build(name)
     artifact = anychip.compile(model, targets=CPU, generate=False)

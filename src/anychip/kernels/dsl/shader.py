@@ -139,7 +139,7 @@ class Shader(Function):
         """
         inputs = tuple(self._buffers)[: -results - bool(scratch)]
         steps = TripCount(steps) if isinstance(steps, int) else steps
-        if steps.size in self._sizes and not steps.others and isinstance(known := self.size(steps.size), int):
+        if steps.size and not steps.others and isinstance(known := self.size(steps.size), int):
             steps = TripCount(steps.fixed + steps.more * ceil_div(known, steps.every))
         bindings = [f"#hal.pipeline.binding<storage_buffer{', ReadOnly' * (name in inputs)}>" for name in self._buffers]
         layout = f"layout(#hal.pipeline.layout<constants = {len(self._passed)}, bindings = [{', '.join(bindings)}]>)"

@@ -32,4 +32,6 @@ class PagedOptions:
             return bias.load(number * distances + at_most(at_least(distance, 0), distances - 1))
 
         ends = self._ends.index(token) if self._ends else None
-        return replace(head, softcap=self._site.softcap, ends=ends, sink=self.sink(number), bias=bias and bias_at)
+        return replace(
+            head, softcap=self._site.softcap, ends=ends, sink=self.sink(number), bias=bias_at if bias else None
+        )

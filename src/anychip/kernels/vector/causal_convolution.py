@@ -57,8 +57,8 @@ def causal_convolution(site: CausalConvolution, unit: VectorUnit) -> Launch:
             for start, mask in f.vectors(width, exact=exact):
                 rows[reach].store(start, inputs.row(token).load(start, mask))
                 total = bias.load(left + start, mask) if bias else f.splat(0)
-                for tap, row in enumerate(rows[:: site.dilation]):
-                    total = fma(row.load(start, mask), taps.row(tap).load(start), total)
+                for tap, earlier in enumerate(rows[:: site.dilation]):
+                    total = fma(earlier.load(start, mask), taps.row(tap).load(start), total)
                 results.row(token).store(start, ACTIVATIONS["silu"](total) if site.silu else total, mask)
             with f.when((slot := index_at(saves, token)) > 0):
                 for row in f.range(0, reach):

@@ -40,7 +40,7 @@ def attend_one_query(head: Head, query: Value) -> None:
         count = at_most(end - first, KEYS)
         for key, row in rows(head.k, site.head_size, first, []):
             (x, y), *others = zip(q, _registers(f, row, site.head_size), strict=True)
-            products.row(key).store(0, reduce(lambda total, pair: fma(*pair, total), others, x * y))
+            products.row(key).store(0, reduce(lambda total, pair: fma(pair[0], pair[1], total), others, x * y))
         for key in f.range(0, count, lanes):
             scores.store(key, _sums([products.row(key + n).load() for n in range(lanes)]))
         if added:

@@ -16,12 +16,13 @@ from transformers import modeling_rope_utils
 def install(model: nn.Module) -> None:
     """Change the rotary embeddings of this private copy."""
     for part in model.modules():
-        if (prefixes := _prefixes(part)) and _undecorated(type(part).forward) and not hasattr(part, "is_stateless"):
+        kind: Any = type(part)
+        if (prefixes := _prefixes(part)) and _undecorated(kind.forward) and not hasattr(part, "is_stateless"):
             for prefix in prefixes:  # the user's model may have been called
                 part._buffers[f"{prefix}inv_freq"] = getattr(part, f"{prefix}original_inv_freq").clone()
                 vars(part).pop(f"{prefix}max_seq_len_cached", None)
             vars(part)["max_seq_len_cached"] = part.original_max_seq_len
-            part.__class__ = _stateless(type(part))
+            part.__class__ = _stateless(kind)
 
 
 def _prefixes(rotary: Any) -> dict[str, str]:

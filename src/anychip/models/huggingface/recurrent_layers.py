@@ -54,8 +54,9 @@ def using(states: States) -> Iterator[None]:
 def install(model: nn.Module) -> None:
     """Make the recurrent layers of this private copy use the ops when they are traced."""
     for part in model.modules():
-        if _functions_of(type(part)) & _CALLERS:
-            part.__class__ = _traceable(type(part))
+        kind: type = type(part)
+        if _functions_of(kind) & _CALLERS:
+            part.__class__ = _traceable(kind)
 
 
 @functools.cache
@@ -98,7 +99,7 @@ def _either(ours: Callable[..., Any], own: Callable[..., Any], first: Tensor, *a
 
 
 def _run(op: Callable[..., Any], shape: tuple[int, ...], dtype: torch.dtype, batch: int, length: int) -> Tensor:
-    """The result of `op(states, runs, saves)`. Outside a step, each row of the batch is a run that starts from zeros."""
+    """The result of `op(states, runs, saves)`. Outside a step, each row of the batch is a run from zeros."""
     if (step := _STEP.get()) is not None:
         states, out = op(*step.take(shape, dtype))
         step.put(states)

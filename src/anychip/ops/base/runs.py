@@ -1,7 +1,7 @@
 """Runs of tokens, for ops that carry a state along each of several sequences.
 
 | Operand | Holds |
-| `states` [slots, ...] | A state in each slot. Slot 0 stands for zeros, whatever its memory holds, and is never changed |
+| `states` [slots, ...] | The states. Slot 0 stands for zeros, whatever its memory holds, and is never changed |
 | `runs` [runs, 3] | Each run's first token, its count, and the slot that it starts from |
 | `saves` [tokens] | The slot that gets the state after each token, or 0 for none |
 

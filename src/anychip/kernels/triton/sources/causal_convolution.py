@@ -24,6 +24,8 @@ def causal_convolution(
     piece, column = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * N + tl.arange(0, N)[None, :]
     in_row = (column < CHANNELS) | (CHANNELS % N == 0)
     given = x + x_offset + column, x_row, states + column, in_row
+    start = tl.zeros((1, N), tl.float32) if bias is None else tl.load(bias + column, in_row, 0.0).to(tl.float32)
+    others = weight + column * TAPS, start, saves, out + column
     if piece < runs:
         first, count = tl.load(run_list + 3 * piece), tl.load(run_list + 3 * piece + 1)
         slot, row = tl.load(run_list + 3 * piece + 2), tl.arange(0, OPENING)[:, None]
@@ -35,7 +37,7 @@ def causal_convolution(
                     last, tl.max(tl.where(tl.load(saves + each, each < first + count, -1) == slot, each, -1))
                 )
             opening = (row < count) & (row < REACH)
-            _convolve(given, weight, bias, saves, out, column, first + row, opening, first, slot, CHANNELS, TAPS, DILATION, SILU, True)  # fmt: skip
+            _convolve(given, others, first + row, opening, first, slot, CHANNELS, TAPS, DILATION, SILU, True)
             if (slot > 0) & (last >= 0):
                 latest = _inputs(given, last - (REACH - 1) + row, row < REACH, first, slot, CHANNELS, REACH, True)
                 tl.debug_barrier()
@@ -51,26 +53,25 @@ def causal_convolution(
             slots += tl.sum(tl.where(owns, tl.load(run_list + 3 * run + 2, run < runs, 0), 0), 1, keep_dims=True)
         tl.store(out + token.to(tl.int64) * CHANNELS + column, 0.0, (offsets < 0) & (token < tokens) & in_row)
         if tl.max(offsets) >= REACH:
-            _convolve(given, weight, bias, saves, out, column, token, offsets >= REACH, 0, slots, CHANNELS, TAPS, DILATION, SILU, False)  # fmt: skip
+            _convolve(given, others, token, offsets >= REACH, 0, slots, CHANNELS, TAPS, DILATION, SILU, False)
 
 
 @triton.jit
 def _convolve(
-    given, weight, bias, saves, out, column, token, wanted, first, slot,
+    given, others, token, wanted, first, slot,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr, DILATION: tl.constexpr, SILU: tl.constexpr, OPENS: tl.constexpr,
 ):  # fmt: skip
     """The results of a column of tokens, and their saves to other slots than their runs' own."""
     REACH: tl.constexpr = (TAPS - 1) * DILATION
     states, in_row = given[2], given[3]
-    save, total = tl.load(saves + token, wanted, 0), tl.zeros((token.shape[0], column.shape[1]), tl.float32)
-    if bias is not None:
-        total += tl.load(bias + column, in_row, 0.0).to(tl.float32)
+    weight, total, saves, out = others
+    save = tl.load(saves + token, wanted, 0)
     for tap in tl.static_range(TAPS):
         inputs = _inputs(given, token - (REACH - tap * DILATION), wanted, first, slot, CHANNELS, REACH, OPENS)
-        total += inputs.to(tl.float32) * tl.load(weight + column * TAPS + tap, in_row, 0.0).to(tl.float32)
+        total += inputs.to(tl.float32) * tl.load(weight + tap, in_row, 0.0).to(tl.float32)
     if SILU:
         total = activate(total, "silu", False)
-    tl.store(out + token.to(tl.int64) * CHANNELS + column, total.to(out.dtype.element_ty), wanted & in_row)
+    tl.store(out + token.to(tl.int64) * CHANNELS, total.to(out.dtype.element_ty), wanted & in_row)
     is_saved = (save > 0) & (save != slot)
     if tl.max(is_saved.to(tl.int32)) > 0:
         for row in range(REACH):

@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""The gated delta rule. A program takes COLUMNS columns of one head's state along a run, and keeps them in registers."""
+"""The gated delta rule. A program keeps COLUMNS columns of one head's state in registers, along a run."""
 
 import triton
 import triton.language as tl
