@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers as hf
-from cases import language_models
+from cases import language_models, vision_models
 from helpers.on_demand import targets_for
 
 import anychip
@@ -26,3 +26,16 @@ def test_greedy_tokens(name, device, pytestconfig):
     with anychip.LLM(artifact, device) as llm:
         texts = [each.text for each in llm.generate(PROMPTS, max_tokens=COUNT, temperature=0)]
     assert texts == tokenizer.batch_decode(expected, skip_special_tokens=True)
+
+
+def test_images(device, pytestconfig):
+    name, ask = "HuggingFaceTB/SmolVLM-256M-Instruct", {"type": "text", "text": "Describe this image."}
+    messages = [{"role": "user", "content": [{"type": "image", "image": vision_models.photo(400, 90)}, ask]}]
+    artifact = anychip.compile(name, targets=targets_for(pytestconfig, [device]), dtype="f32", strict=True)
+    with anychip.LLM(artifact, device) as llm:
+        (answer,) = llm.chat(messages, max_tokens=24, temperature=0)
+    inputs = hf.AutoProcessor.from_pretrained(name).apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+    model = hf.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    assert answer.token_ids == model.generate(**inputs, max_new_tokens=24)[0, answer.prompt_tokens :].tolist()

@@ -3,7 +3,7 @@
 from functools import partial
 
 import pytest
-from cases import language_models, llama
+from cases import language_models, llama, vision_models
 
 import anychip
 
@@ -16,6 +16,14 @@ def test_family(name, device, built):
     with anychip.LLM(path, device, model.state_dict(), max_model_len=64) as llm:
         assert llm.status != "unchecked"  # that check covers random sampling
     language_models.assert_family(model, path, device, weights=model.state_dict())
+
+
+@pytest.mark.parametrize("name", vision_models.FAMILIES)
+def test_images(name, device, built, tmp_path):
+    family = vision_models.Family(name)
+    folder = family.save(tmp_path)
+    path = built(f"images.{name}", lambda targets: anychip.compile(folder, targets=["cpu:x86-64-v3", *targets]))
+    vision_models.assert_family(family, path, device, weights=folder)
 
 
 @pytest.mark.large

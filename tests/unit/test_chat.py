@@ -74,7 +74,7 @@ def test_tools_choose_their_template():
 @pytest.mark.parametrize(
     ("messages", "variables", "words"),
     [
-        ([{"role": "user", "content": [{"type": "image"}]}], {}, "must be text"),
+        ([{"role": "user", "content": [{"type": "audio"}]}], {}, "must be text"),
         ([{"role": "tool", "content": [{"type": "image_url"}]}], {}, "must be text"),
         ([{"role": "user"}], {}, "must be text"),
         ([ASK], CONTINUE | {"add_generation_prompt": True}, "cannot go with"),

@@ -95,7 +95,8 @@ def _chat_templates(folder: Path) -> dict[str, str]:
         files["default"] = default
     if files:
         return {name: read_text(path) for name, path in files.items()}
-    given = read_settings(folder / "tokenizer_config.json").get("chat_template") or {}
+    found = (read_settings(folder / name) for name in ("chat_template.json", "tokenizer_config.json"))
+    given = next(filter(None, (config.get("chat_template") for config in found)), {})
     if isinstance(given, list):
         return {each["name"]: each["template"] for each in given}
     return {"default": given} if isinstance(given, str) else dict(given)

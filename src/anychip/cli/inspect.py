@@ -91,6 +91,7 @@ def _generation(artifact: "Artifact", step: "Entry") -> dict[str, Any]:
     settings = artifact.manifest.generation
     assert settings is not None
     facts = {"longest": settings.max_length, "defaults": settings.defaults, "chat": bool(settings.chat_template)}
+    facts |= {"images": settings.vision is not None, "no_images": settings.cannot_see}
     return facts | {"kv_cache_bytes_per_token": StepLayout(artifact, step).bytes_per_token}
 
 
@@ -167,6 +168,8 @@ def _entry_lines(artifact: "Artifact", entry: "Entry") -> Iterator[str]:
         facts = _generation(artifact, entry)
         yield f"KV cache: {facts['kv_cache_bytes_per_token']:,} bytes a token"
         yield f"longest sequence: {facts['longest'] or 'any'}; chat template: {'yes' if facts['chat'] else 'no'}"
+        if facts["images"] or facts["no_images"]:
+            yield "images: yes" if facts["images"] else f"no images: {facts['no_images']}"
     else:
         yield from signature_lines(entry.signature)
     for kind, targets in _derived(artifact, entry).items():

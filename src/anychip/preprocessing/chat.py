@@ -11,9 +11,9 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from anychip.errors import InputError
-from anychip.preprocessing.image_parts import MARKER
 
 Message = dict[str, Any]
+MARKER = {"type": "image"}  # the part that a template gets for an image
 _REASONING = ("reasoning_content", "thinking", "reasoning")  # names for one field
 _END = "70431END "  # stands where a message is to be continued. Filters for case leave its digits alone
 _PROBE = "58213"
@@ -88,7 +88,7 @@ class Template:
         """The prompt, up to the assistant's answer, or with `continue_final_message` to the end of the last text."""
         if not isinstance(messages, list | tuple) or not messages:
             raise InputError('messages must be a list such as [{"role": "user", "content": "Hello"}].')
-        talk, given = [self._readable(_message(each)) for each in _plain(messages)], _plain(variables)
+        talk, given = [self._readable(_message(each)) for each in plain(messages)], plain(variables)
         for name in ("tools", "documents"):
             listed = given.get(name) or []
             if not isinstance(listed, list | tuple) or not all(isinstance(each, dict) for each in listed):
@@ -167,7 +167,7 @@ class Templates:
             raise InputError("sanitize_control_tokens is not supported in chat_template_kwargs.")
         text = template.render(messages, given)
         if self._control_tokens and sanitize is not False:
-            written = json.dumps(_plain([messages, given]), ensure_ascii=False, default=str)
+            written = json.dumps(plain([messages, given]), ensure_ascii=False, default=str)
             if found := [each for each in self._control_tokens if _to_json(each)[1:-1] in written]:
                 raise InputError(
                     f"The messages hold the control token {found[0]}, and the tokenizer sets sanitize_control_tokens,"
@@ -195,7 +195,7 @@ def _is_text_parts(content: Any) -> bool:
     )
 
 
-def _plain(value: Any, depth: int = 0) -> Any:
+def plain(value: Any, depth: int = 0) -> Any:
     """A copy, with dicts for dataclasses and for pydantic's models, such as the messages of OpenAI's client."""
     if depth > 100:
         raise InputError("The messages are nested too deeply.")
@@ -206,9 +206,9 @@ def _plain(value: Any, depth: int = 0) -> Any:
     elif hasattr(value, "model_dump"):
         value = value.model_dump()
     if isinstance(value, Mapping):
-        return {key: _plain(item, depth + 1) for key, item in value.items()}
+        return {key: plain(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        items = [_plain(item, depth + 1) for item in value]
+        items = [plain(item, depth + 1) for item in value]
         return items if isinstance(value, list) else tuple(items)
     return value
 

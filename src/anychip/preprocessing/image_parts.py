@@ -8,9 +8,9 @@ from contextlib import ExitStack
 from typing import Any
 
 from anychip.errors import InputError
+from anychip.preprocessing.chat import MARKER, plain
 from anychip.preprocessing.images import read_image
 
-MARKER = {"type": "image"}  # the part that a chat template gets
 # By a part's type, the fields that may hold its image: OpenAI's, transformers' and vLLM's.
 _FIELDS = {"image_url": ("image_url",), "image": ("image", "url", "path"), "image_pil": ("image_pil",)}
 _FORMATS = (
@@ -44,7 +44,7 @@ def take_images(messages: Any, files: bool) -> tuple[Any, list[Any]]:
             return message
         return {**message, "content": list(map(marked, message["content"]))}
 
-    return list(map(without, messages)) if isinstance(messages, list | tuple) else messages, images
+    return list(map(without, plain(messages))) if isinstance(messages, list | tuple) else messages, images
 
 
 def open_image(source: Any, max_pixels: int, until: ExitStack) -> Any:

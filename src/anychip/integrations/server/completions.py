@@ -124,7 +124,7 @@ class CompletionHandler:
         return prompt if isinstance(prompt, str) else self._llm.vocabulary.decode(prompt)
 
     def _tokens(self, body: CompletionRequest | ChatCompletionRequest, given: Any, max_tokens: int | None) -> Any:
-        """A prompt's token ids, with its images if it has any. What is plainly too long is refused before it is rendered or tokenized."""
+        """A prompt's token ids, with any images. What is plainly too long is refused before it is tokenized."""
         llm, chat, max_length = self._llm, isinstance(body, ChatCompletionRequest), self._llm.max_model_len
         param = "messages" if chat else "prompt"
         if chat and len(given) > max_length:

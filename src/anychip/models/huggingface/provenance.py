@@ -18,6 +18,7 @@ from anychip.core.program import Program
 from anychip.core.records import replace
 from anychip.frontend.subject import Subject
 from anychip.models.huggingface import is_transformers, repository
+from anychip.models.huggingface.inputs import is_vision_language
 from anychip.models.huggingface.preprocessing import UnsupportedError, image_processor
 from anychip.models.huggingface.repository import Repository
 
@@ -47,7 +48,7 @@ def of(subject: Subject, *programs: Program) -> Provenance:
         home = repository.of(model)
         found = replace(found, family=family(model), config=_config(model, home), task=task_of(model))
         if home:
-            defaults = _image_defaults(subject) if "pixel_values" in subject.kwargs else {}
+            defaults = _image_defaults(subject) if "pixel_values" in subject.kwargs or is_vision_language(model) else {}
             steps = preprocessing.settings(home.folder, defaults)
             found = replace(found, commit=home.commit, preprocessing=steps, image_defaults=defaults)
     elif isinstance(settings := getattr(model, "config", None), Mapping) and hasattr(model, "config_name"):

@@ -18,10 +18,7 @@ METHOD = "image_embeddings"
 
 
 class _Whole:
-    """Stands for the lengths of segments that are left in one piece. Attention within them takes `mask`."""
-
-    def __init__(self, mask: Tensor | None = None):
-        self.mask = mask
+    """Stands for the lengths of a batch's segments, so that a tensor is left in one piece."""
 
     def _itself(self, *_: Any) -> "_Whole":
         return self
@@ -29,12 +26,34 @@ class _Whole:
     __getitem__ = __sub__ = tolist = _itself
 
 
+class _Windows(_Whole):
+    """The same for attention within square windows of `size` cells. The patches stay in their order."""
+
+    def __init__(self, rows: int, columns: int, patches: int, size: int):
+        """Each cell has so many `patches`. There is a spare window, since export takes no size to be 1."""
+        across, slots = columns // size + 1, torch.arange(size**2 * patches)
+        windows = torch.arange((rows // size + 1) * across + 1)[:, None]
+        row = windows // across * size + slots // patches // size
+        column = windows % across * size + slots // patches % size
+        inside = (row < rows) & (column < columns)
+        self._members = torch.where(inside, (row * columns + column) * patches + slots % patches, 0)
+        self._mask = (inside | (slots == 0))[:, None, None]
+        row, column = torch.arange(rows)[:, None, None], torch.arange(columns)[:, None]
+        cell = (row // size * across + column // size) * size**2 + row % size * size + column % size
+        self._slots = (cell * patches + torch.arange(patches)).flatten()
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+        q, k, v = (x[0].transpose(0, 1)[self._members].transpose(1, 2) for x in (q, k, v))
+        found = functional.scaled_dot_product_attention(q, k, v, self._mask, scale=scale)
+        return found.transpose(1, 2).flatten(0, 1)[self._slots].transpose(0, 1)[None]
+
+
 class _OneImage(TorchFunctionMode):
     """Answers what a tower asks about its batch, for one image of so many `patches`."""
 
     def __init__(self, patches: int):
         super().__init__()
-        self._patches, self._mask, self.order = patches, None, torch.arange(0)
+        self._patches, self._segments, self.order = patches, _Whole(), torch.arange(0)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -42,10 +61,10 @@ class _OneImage(TorchFunctionMode):
         if name == "tolist" and x.shape == (1,):
             return _Whole()
         if name == "split" and (isinstance(other, _Whole) or (isinstance(other, list) and len(other) == 1)):
-            self._mask = getattr(other, "mask", None)
+            self._segments = other if isinstance(other, _Whole) else _Whole()
             return (x,)
-        if name == "scaled_dot_product_attention" and self._mask is not None:
-            return func(*args[:3], **kwargs | {"attn_mask": self._mask})
+        if name == "scaled_dot_product_attention" and isinstance(self._segments, _Windows):
+            return self._segments.attend(x, other, args[2], kwargs.get("scale"))
         if name == "__getitem__" and torch.is_tensor(other) and other.dtype == torch.bool:  # which drops padding
             return x.flatten(0, other.ndim - 1)
         if name == "argsort" and x is self.order:
@@ -54,6 +73,15 @@ class _OneImage(TorchFunctionMode):
             return x.expand(self._patches)
         if name == "arange" and len(args) == 1 and torch.is_tensor(x):
             return func(self._patches, **kwargs)
+        if name == "as_tensor" and isinstance(x, list) and isinstance(x[0], torch.Size):
+            return torch.stack([torch.full((1,), size) for size in x[0]], 1)
+        if (
+            name == "unfold"
+            and func is functional.unfold
+            and (side := other or kwargs["kernel_size"]) == kwargs["stride"]
+        ):
+            blocks = x.unflatten(3, (-1, side)).unflatten(2, (-1, side))
+            return blocks.permute(0, 1, 3, 5, 2, 4).flatten(4).flatten(1, 3)
         if name == "one_hot" and isinstance(other, torch.SymInt):
             return (x[..., None] == torch.arange(other)).long()
         return func(*args, **kwargs)
@@ -103,7 +131,5 @@ def _precomputed(config: Any, rows: int, columns: int, side: int, places: list[T
     given["cu_seqlens"] = functional.pad(torch.full((1,), rows * columns * side**2), (1, 0))
     if not getattr(config, "window_size", None):
         return given
-    # The patches stay in their order, and a mask keeps each window to itself.
-    down, across = (each // (config.window_size // side // config.patch_size * side) for each in places)
-    mask = (down[:, None] == down) & (across[:, None] == across)
-    return given | {"window_index": torch.arange(rows * columns), "cu_window_seqlens": _Whole(mask)}
+    windows = _Windows(rows, columns, side**2, config.window_size // side // config.patch_size)
+    return given | {"window_index": torch.arange(rows * columns), "cu_window_seqlens": windows}
