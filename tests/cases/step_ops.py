@@ -148,25 +148,36 @@ def by_transformers(operator, *operands):
     return kept, out
 
 
-def assert_every_form(target, dtype, has_kernels=True):
-    """Compile all the forms of all three ops as one module, and compare each result."""
+def every_call(dtype, unwritten=math.nan):
+    """The operator and the operands of each form of all three ops."""
     torch.manual_seed(0)
-    forms, unwritten = ATTENTIONS.values(), torch.nan if has_kernels else 0.0
-    calls = [(PAGED_ATTENTION, attention_operands(form, dtype, unwritten)) for form in forms]
-    calls += [recurrent_operands(name, dtype) for name in RECURRENT]
-    ops, given = [operator.torch_op for operator, _ in calls], [operands[:2] for _, operands in calls]
+    calls = [(PAGED_ATTENTION, attention_operands(form, dtype, unwritten)) for form in ATTENTIONS.values()]
+    return calls + [recurrent_operands(name, dtype) for name in RECURRENT]
+
+
+def compiled(calls, targets):
+    """One module of them all. Only two operands of each are inputs, since the check would make up wild indices."""
+    ops = [operator.torch_op for operator, _ in calls]
 
     def run(given):
-        """The other operands are constants, since the check would make up indices that are out of range."""
         return [op(*first, *operands[2:]) for op, first, (_, operands) in zip(ops, given, calls, strict=True)]
 
-    example = [tuple(x.nan_to_num() for x in pair) for pair in given]
-    artifact = anychip.compile(Lambda(run), (example,), targets=target)
-    assert {bool(site.kernel) for module in artifact.main.modules for site in module.sites} == {has_kernels}
-    for (operator, operands), found in zip(calls, anychip.load(artifact)(given), strict=True):
+    example = [tuple(x.nan_to_num() for x in operands[:2]) for _, operands in calls]
+    return anychip.compile(Lambda(run), (example,), targets=targets)
+
+
+def assert_results(model, calls):
+    for (operator, operands), found in zip(calls, model([operands[:2] for _, operands in calls]), strict=True):
+        dtype = operands[0].dtype
         if operator is PAGED_ATTENTION:
             assert_same(found, attended(*operands).to(dtype))
         else:
             states, out = exact(operator, operands)
             assert_same(found, (states.to(torch.float32 if operator is GATED_DELTA_RULE else dtype), out.to(dtype)))
+
+
+def assert_every_form(target, dtype, has_kernels=True):
+    artifact = compiled(calls := every_call(dtype, math.nan if has_kernels else 0.0), target)
+    assert {bool(site.kernel) for module in artifact.main.modules for site in module.sites} == {has_kernels}
+    assert_results(anychip.load(artifact), calls)
     return artifact
