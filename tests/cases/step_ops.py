@@ -81,9 +81,10 @@ def attended(q, cache, positions, starts, table, _, scale, window, softcap, ends
 
 # Runs that go on in their own slot, start from zeros, share a snapshot, and save snapshots. Tokens 0, 81 and the last
 # two are in none.
-_RUNS = [(1, 1, 3), (2, 70, 1), (72, 2, 0), (74, 7, 5), (82, 1, 5), (83, 5, 0), (0, 0, 0), (0, 0, 0)]
+_RUNS = integers([(1, 1, 3), (2, 70, 1), (72, 2, 0), (74, 7, 5), (82, 1, 5), (83, 5, 0), (0, 0, 0), (0, 0, 0)])
 _SAVES = {1: 3, 2: 8, 40: 1, 71: 2, 73: 4, 75: 9, 80: 6, 82: 7}
 _TOKENS, _SLOTS = 90, 11
+_ONE_RUN = integers([(0, _TOKENS, 0), *[(0, 0, 0)] * (len(_RUNS) - 1)])
 RECURRENT = {
     "delta rule": {"heads": 2, "key_heads": 1, "key_size": 128, "value_size": 128, "normalizes": True},
     "delta rule, odd sizes": {"heads": 3, "key_heads": 3, "key_size": 10, "value_size": 70, "normalizes": False},
@@ -95,7 +96,7 @@ RECURRENT = {
 def recurrent_operands(name, dtype):
     """The operator and its operands. Slot 0, and the tokens that are in no run, have NaN."""
     form = RECURRENT[name]
-    indices = integers(_RUNS), integers([_SAVES.get(token, 0) for token in range(_TOKENS)])
+    indices = _RUNS, integers([_SAVES.get(token, 0) for token in range(_TOKENS)])
 
     def tokens(*shape):
         return randn(_TOKENS, *shape).index_fill(0, torch.tensor([0, 81, 88, 89]), math.nan)
@@ -159,15 +160,19 @@ def compiled(calls, targets):
     """One module of them all. Only two operands of each are inputs, since the check would make up wild indices."""
     ops = [operator.torch_op for operator, _ in calls]
 
-    def run(given):
-        return [op(*first, *operands[2:]) for op, first, (_, operands) in zip(ops, given, calls, strict=True)]
+    def run(given, as_one_run):
+        runs = torch.where(as_one_run, _ONE_RUN, _RUNS)
+        rests = ([runs if x is _RUNS else x for x in operands[2:]] for _, operands in calls)
+        return [op(*first, *rest) for op, first, rest in zip(ops, given, rests, strict=True)]
 
     example = [tuple(x.nan_to_num() for x in operands[:2]) for _, operands in calls]
-    return anychip.compile(Lambda(run), (example,), targets=targets)
+    return anychip.compile(Lambda(run), (example, torch.tensor(False)), targets=targets)
 
 
 def assert_results(model, calls):
-    for (operator, operands), found in zip(calls, model([operands[:2] for _, operands in calls]), strict=True):
+    given = [operands[:2] for _, operands in calls]
+    model(given, torch.tensor(True))  # so that memory which a kernel fails to write does not have zeros
+    for (operator, operands), found in zip(calls, model(given, torch.tensor(False)), strict=True):
         dtype = operands[0].dtype
         if operator is PAGED_ATTENTION:
             assert_same(found, attended(*operands).to(dtype))
