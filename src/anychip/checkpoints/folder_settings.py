@@ -96,7 +96,7 @@ def _chat_templates(folder: Path) -> dict[str, str]:
     if files:
         return {name: read_text(path) for name, path in files.items()}
     found = (read_settings(folder / name) for name in ("chat_template.json", "tokenizer_config.json"))
-    given = next(filter(None, (config.get("chat_template") for config in found)), {})
+    given: Any = next(filter(None, (config.get("chat_template") for config in found)), {})
     if isinstance(given, list):
         return {each["name"]: each["template"] for each in given}
     return {"default": given} if isinstance(given, str) else dict(given)

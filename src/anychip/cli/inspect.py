@@ -91,8 +91,8 @@ def _generation(artifact: "Artifact", step: "Entry") -> dict[str, Any]:
     settings = artifact.manifest.generation
     assert settings is not None
     facts = {"longest": settings.max_length, "defaults": settings.defaults, "chat": bool(settings.chat_template)}
-    facts |= {"images": settings.vision is not None, "no_images": settings.cannot_see}
-    return facts | {"kv_cache_bytes_per_token": StepLayout(artifact, step).bytes_per_token}
+    images = {"images": settings.vision is not None, "no_images": settings.cannot_see}
+    return facts | images | {"kv_cache_bytes_per_token": StepLayout(artifact, step).bytes_per_token}
 
 
 def _entry(artifact: "Artifact", entry: "Entry") -> dict[str, Any]:

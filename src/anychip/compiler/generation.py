@@ -39,10 +39,12 @@ def images_optional(create: Callable[[list["Subject"]], Artifact], subjects: lis
             raise
         from anychip.models.huggingface import vision, vision_towers
 
-        if failed_method(failure) != vision_towers.METHOD:
+        if not (sight := vision.of(subjects[0])).settings or failed_method(failure) not in (vision_towers.METHOD, None):
             raise
-        vision.of(subjects[0]).refuse(subjects[0].name, f"its vision tower does not compile. {summary(failure)}", False)
-    return create([each for each in subjects if each.method != vision_towers.METHOD])
+        sight.settings, sight.refusal = None, f"its vision tower does not compile. {summary(failure).rstrip('.')}"
+    artifact = create([each for each in subjects if each.method != vision_towers.METHOD])
+    sight.refuse(subjects[0].name, sight.refusal, False)
+    return artifact
 
 
 def add_generation(

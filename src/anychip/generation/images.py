@@ -11,12 +11,13 @@ import numpy as np
 from anychip.artifact import Artifact
 from anychip.checkpoints.folder_settings import require_steps
 from anychip.core.dtypes import Array
+from anychip.core.paging import EMBEDDINGS
 from anychip.core.records import replace
 from anychip.errors import InputError
 from anychip.generation.sequence import Embedded, digest_of
 from anychip.preprocessing import image_parts, image_prompts
 from anychip.preprocessing.image_prompts import Block
-from anychip.preprocessing.vision import PIXELS, VisionSettings
+from anychip.preprocessing.vision import PIXELS, Piece, VisionSettings
 from anychip.support.options import checked, whole
 
 MAX_IMAGES, MAX_PIXELS = 32, 1 << 26
@@ -57,19 +58,24 @@ class ImageReader:
         require_steps(self.artifact)
         return self.settings
 
-    def refuse_placeholders(self, tokens: list[int], id_of: Callable[[str], int | None]) -> None:
-        """For a prompt without images."""
-        if settings := self.settings:
-            found = sum(map(tokens.count, {settings.token_id, id_of(settings.placeholder)} - {None}))  # type: ignore[arg-type]
-            image_prompts.require_placeholders(settings, found, 0)
+    def for_text(self, tokens: list[int], id_of: Callable[[str], int | None]) -> tuple[Embedded, ...]:
+        """Refuse placeholders in a prompt without images. If it sees ahead, it is like an image that is all text."""
+        if (settings := self.settings) is None:
+            return ()
+        marks = {settings.token_id, id_of(settings.placeholder)}
+        image_prompts.require_placeholders(settings, sum(token in marks for token in tokens), 0)
+        if settings.bidirectional != "prompt":
+            return ()
+        (width,) = (spec.shape[1] for spec in self.artifact.step().signature.inputs if spec.name == EMBEDDINGS)
+        zeros = partial(np.zeros, (len(tokens), int(width)), np.float32)
+        return (self._embedded(tokens, Block(0, np.ones(len(tokens), bool), ()), zeros),)
 
     def read(
         self, prompt: str | list[int], sources: list[Any], encode: Callable[[str, bool], list[int]], special: bool,
         limit: int, embed: Callable[[Mapping[str, Array]], Array],
     ) -> tuple[list[int], tuple[Embedded, ...], Array | None]:  # fmt: skip
         """The tokens, the images and the offsets of the positions. No image is decoded until all have a good size."""
-        settings, generation = self.require(len(sources)), self.artifact.manifest.generation
-        assert generation is not None
+        settings = self.require(len(sources))
         with ExitStack() as until:
             opened = [image_parts.open_image(source, self.max_pixels, until) for source in sources]
 
@@ -82,21 +88,26 @@ class ImageReader:
 
             images = map(decoded, opened, sources)
             tokens, blocks, offsets = image_prompts.expand(settings, prompt, images, encode, special, limit)
-        windows = [group.window for group in generation.groups if group.window]
-        if settings.bidirectional == "prompt" and len(tokens) > min(windows, default=len(tokens)):
-            raise InputError(f"The prompt has {len(tokens)} tokens, and with images it may have {min(windows)}.")
 
-        def embedded(block: Block) -> Embedded:
-            start, count, sees_ahead = block.start, len(block.is_text), settings.bidirectional != "none"
-            parts = [part for piece in block.pieces for part in (b"%r" % (piece.pixels.shape,), piece.pixels.tobytes())]
-            digest = digest_of(np.array(tokens[start : start + count]).tobytes(), *parts)
-            compute = partial(block.embeddings, lambda piece: embed({PIXELS: settings.cells(piece)}))
-            return Embedded(digest, compute, start, count, sees_ahead, block.is_text)
+        def rows(piece: Piece) -> Array:
+            return embed({PIXELS: settings.cells(piece)})
 
-        return tokens, tuple(map(embedded, blocks)), offsets
+        return tokens, tuple(self._embedded(tokens, x, partial(x.embeddings, rows)) for x in blocks), offsets
+
+    def _embedded(self, tokens: list[int], block: Block, compute: Callable[[], Array]) -> Embedded:
+        assert self.settings is not None and self.artifact.manifest.generation is not None
+        start, count, ahead = block.start, len(block.is_text), self.settings.bidirectional
+        window = min(
+            (group.window for group in self.artifact.manifest.generation.groups if group.window), default=count
+        )
+        if ahead == "prompt" and count > window:
+            raise InputError(f"The prompt has {count} tokens, which must all lie in the model's window of {window}.")
+        parts = [part for piece in block.pieces for part in (repr(piece.pixels.shape).encode(), piece.pixels.tobytes())]
+        digest = digest_of(np.array(tokens[start : start + count]).tobytes(), *parts)
+        return Embedded(digest, compute, start, count, ahead != "none", block.is_text)
 
 
-def _numbers(option: str, given: Any, known: tuple[str, ...], least: int) -> dict[str, int]:
+def _numbers(option: str, given: Any, known: tuple[str, ...], least: int) -> dict[str, Any]:
     if not isinstance(given := {} if given is None else given, Mapping):
         raise InputError(f"{option} must be a dict, not {given!r:.60}.")
     if unknown := [name for name in given if name not in known]:

@@ -80,8 +80,8 @@ class PromptReader:
         elif images := _listed(data.get("image")):
             prompt = self.with_images(text if isinstance(text, str) else self._ids(text), images, special=True)
         else:
-            prompt = Prompt(tokens := self._tokens(text, self._max_length), len(tokens))
-            self._images.refuse_placeholders(tokens, self._vocabulary.id_of)
+            tokens = self._tokens(text, self._max_length)
+            prompt = Prompt(tokens, len(tokens), images=self._images.for_text(tokens, self._vocabulary.id_of))
         if not prompt.tokens:
             raise InputError("The prompt is empty, and this model has no token to start from.")
         if len(prompt.tokens) >= self._max_length:

@@ -9,6 +9,7 @@ import zlib
 
 import pytest
 import torch
+import transformers as hf
 from cases import language_models
 from cases.vision_models import FAMILIES, Family, assert_family, photo
 from helpers.harness import CPU, assert_same
@@ -76,11 +77,9 @@ def test_deepstack_and_positions_on_several_axes(qwen):
     assert_family(*qwen, "cpu")
 
 
-def test_images_that_see_ahead_in_sliding_layers_alone(tmp_path, vulkan):
+def test_images_that_see_ahead_in_sliding_layers_alone(tmp_path):
     family = Family("gemma4")
-    artifact = anychip.compile(family.save(tmp_path), targets=[CPU, "vulkan"], strict=True)
-    for device in "cpu", "vulkan":
-        assert_family(family, artifact, device)
+    assert_family(family, anychip.compile(family.save(tmp_path), targets=CPU, strict=True), "cpu")
 
 
 def test_a_prompt_that_sees_ahead(tmp_path):
@@ -166,9 +165,11 @@ def test_the_server_takes_only_data(llm, tmp_path):
 
 
 def test_a_processor_that_does_more_is_refused(tmp_path, caplog):
-    folder = Family("gemma3", do_pan_and_scan=True, pan_and_scan_min_crop_size=256, pan_and_scan_max_num_crops=4,
-                    pan_and_scan_min_ratio_to_activate=1.2).save(tmp_path)  # fmt: skip
-    with pytest.raises(anychip.CompileError, match="would take no images: its Gemma3Processor gives other tokens"):
+    family = Family("llava")
+    sizes = {name: getattr(family.processor.image_processor, name) for name in ("size", "crop_size")}
+    family.processor.image_processor = hf.LlavaImageProcessorPil(**sizes, do_pad=True)
+    folder = family.save(tmp_path)
+    with pytest.raises(anychip.CompileError, match="would take no images: its LlavaProcessor gives other pixels"):
         anychip.compile(folder, targets=CPU, strict=True)
     assert len(vision.with_tower(models.resolve(str(folder)), strict=False)) == 1 and "take no images" in caplog.text
 

@@ -111,6 +111,8 @@ def as_step(
     decoders.use_attention(model, "anychip_paged")
     decoders.tabulate_biases(model)
     for part in model.modules():
+        if images and images.whole_prompt and hasattr(part, "is_causal"):  # `ends` stands for that
+            part.is_causal = True
         if hasattr(part, "rope_type"):  # `max_model_len` keeps sequences short enough for that to change nothing
             _fix_frequencies(part)
     survey = attention_layers.survey(model, max_model_len(subject), encoding.width if encoding else None)

@@ -17,6 +17,7 @@ class ImageInputs(NamedTuple):
     width: int  # of a row of embeddings
     multi_axis: bool
     bidirectional: frozenset[str]  # the kinds of layer in which an image's tokens see ahead: "full" and "sliding"
+    whole_prompt: bool  # whether all of a prompt's tokens do
 
     @property
     def names(self) -> list[str]:

@@ -87,7 +87,7 @@ def settings_of(processor: Any, config: Any) -> VisionSettings:
     )  # fmt: skip
     size = {name: (getattr(own, "size", None) or {}).get(name) or 0 for name in ("shortest_edge", "longest_edge")}
     if "image_grid_thw" in found:
-        bounds = {"min_pixels": size["shortest_edge"], "max_pixels": size["longest_edge"]}
+        bounds: dict[str, Any] = {"min_pixels": size["shortest_edge"], "max_pixels": size["longest_edge"]}
         settings = replace(settings, resizing="area", cell=own.patch_size * own.merge_size, **bounds)
     elif "image_position_ids" in found:
         cell = own.patch_size * own.pooling_kernel_size

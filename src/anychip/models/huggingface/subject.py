@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.utils.output_capturing import maybe_install_capturing_hooks
 
 from anychip.core.methods import in_method
 from anychip.core.records import replace
@@ -29,6 +30,7 @@ def complete(subjects: Sequence[Subject], shapes: Sequence[Shapes]) -> list[Subj
             part.config.use_cache = False  # a cache object cannot be an output
     recurrent_layers.install(model)
     _restore_constants(model)
+    _install_recorders(model)
     dynamic_rope.install(model)
     use_every_expert(model)
     shared = {
@@ -70,6 +72,13 @@ def _with_inputs(subject: Subject, shapes: Shapes) -> Subject:
 def _by_name(subject: Subject) -> dict[str, Any]:
     positional = dict(zip(bind(subject).arguments, subject.args, strict=False)) if subject.args else {}
     return {name: value for name, value in {**positional, **subject.kwargs}.items() if value is not None}
+
+
+def _install_recorders(model: Any) -> None:
+    """The first call for a vision tower's hidden states would install these hooks, and so look like state."""
+    for part in model.modules() if inputs.is_vision_language(model) else ():
+        if getattr(part, "_can_record_outputs", None) and part.config is model.config.vision_config:
+            maybe_install_capturing_hooks(part)
 
 
 def _restore_constants(model: Any) -> None:

@@ -34,7 +34,8 @@ class Vision:
 
     def inputs(self, tower: Signature) -> image_inputs.ImageInputs:
         assert self.settings is not None
-        return image_inputs.ImageInputs(int(tower.outputs[0].shape[1]), self.settings.multi_axis, self.bidirectional)
+        width, whole = int(tower.outputs[0].shape[1]), self.settings.bidirectional == "prompt"
+        return image_inputs.ImageInputs(width, self.settings.multi_axis, self.bidirectional, whole)
 
     def refuse(self, name: str, reason: str, strict: bool) -> None:
         self.settings, self.refusal = None, without_folders(reason).rstrip(".")
@@ -82,7 +83,7 @@ def _tower(main: Subject, vision: Vision) -> list[Subject]:
     photo = processors.photos()[0]
     probe = processors.inputs(processor, [photo])
     vision.bidirectional, sees_text = image_inputs.seen_ahead(model, probe, settings.token_id)
-    ahead = "prompt" if sees_text else "image" if vision.bidirectional else "none"
+    ahead: Any = "prompt" if sees_text else "image" if vision.bidirectional else "none"
     settings = replace(settings, bidirectional=ahead, multi_axis=hasattr(model.base_model, "get_rope_index"))
     rank = probe[PIXELS].ndim
 

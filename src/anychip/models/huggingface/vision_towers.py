@@ -57,7 +57,8 @@ class _OneImage(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        x, other = (*args, None, None)[:2]
+        padded: list[Any] = [*args, None, None]
+        x, other = padded[:2]
         if name == "tolist" and x.shape == (1,):
             return _Whole()
         if name == "split" and (isinstance(other, _Whole) or (isinstance(other, list) and len(other) == 1)):
@@ -82,7 +83,7 @@ class _OneImage(TorchFunctionMode):
         ):
             blocks = x.unflatten(3, (-1, side)).unflatten(2, (-1, side))
             return blocks.permute(0, 1, 3, 5, 2, 4).flatten(4).flatten(1, 3)
-        if name == "one_hot" and isinstance(other, torch.SymInt):
+        if name == "one_hot" and other is not None and type(other) is not int:
             return (x[..., None] == torch.arange(other)).long()
         return func(*args, **kwargs)
 
