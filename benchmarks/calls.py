@@ -10,6 +10,7 @@ import anychip
 
 MINILM, SMOLLM = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 Greedy = Callable[[list[int], int], list[int]]  # from a prompt, so many greedy tokens
+Transcribe = Callable[[np.ndarray], str]
 
 
 def compiled(model: str, **options: Any) -> anychip.Artifact:
@@ -26,3 +27,8 @@ def forward(
 def greedy(path: Path, device: str, threads: int) -> Greedy:
     llm = anychip.LLM(path, device, threads=threads, enable_prefix_caching=False)
     return lambda prompt, count: llm.generate(prompt, max_tokens=count, temperature=0, ignore_eos=True)[0].token_ids
+
+
+def transcriber(path: Path, device: str, threads: int) -> Transcribe:
+    llm = anychip.LLM(path, device, threads=threads, enable_prefix_caching=False)
+    return lambda samples: llm.generate({"multi_modal_data": {"audio": samples}}, language="en")[0].text

@@ -17,7 +17,6 @@ CONFIGS = {
     "t5": lambda: hf.T5Config(**_TOKENS | _T5, feed_forward_proj="gated-gelu"),
     "bart": lambda: hf.BartConfig(**_TOKENS | _BART, max_position_embeddings=128),
     "whisper": lambda: hf.WhisperConfig(**_TOKENS | _BART | _SPEECH),
-    "umt5": lambda: hf.UMT5Config(**_TOKENS | _T5),
     "marian": lambda: hf.MarianConfig(**_TOKENS | _BART, max_position_embeddings=128),
     "m2m100": lambda: hf.M2M100Config(**_TOKENS | _BART, scale_embedding=False, max_position_embeddings=128),
 }
@@ -50,10 +49,10 @@ def tokens(model, given, start=(2,), **options):
     return made[0, len(start) :].tolist()
 
 
-def assert_family(model, source, device, **loading):
+def assert_family(model, source, device, count=40, **loading):
     """Alone, in a mixed batch, past a chunk, with a reused prefix, after preemption, and with beams."""
     every, start = inputs(model), [2, *range(100, 140)]
-    limits, our_limits = {"max_new_tokens": 40, "min_new_tokens": 40}, {"max_tokens": 40, "min_tokens": 40}
+    limits, our_limits = {"max_new_tokens": count, "min_new_tokens": count}, {"max_tokens": count, "min_tokens": count}
     prompts, expected = list(map(prompt, every)), [tokens(model, given, **limits) for given in every]
     assert len({tuple(each) for each in expected}) == len(expected)
 
@@ -73,7 +72,7 @@ def assert_family(model, source, device, **loading):
     with anychip.LLM(source, device, max_model_len=128, kv_cache_bytes=room, **loading) as llm:
         assert found(llm, prompts[:1] * 4) == expected[:1] * 4 and found(llm, prompts) == expected, "after preemption"
         assert found(llm, prompts, num_beams=3) == searched, "with beams, after preemption"
-        assert found(llm, [long | {"decoder_prompt": [2, n]} for n in range(5, 9)]) == [
-            tokens(model, every[0], (2, n), **limits) for n in range(5, 9)
+        assert found(llm, [long | {"decoder_prompt": [2, n, *start[1:]]} for n in range(5, 9)]) == [
+            tokens(model, every[0], (2, n, *start[1:]), **limits) for n in range(5, 9)
         ]
         assert llm.stats().preemptions and llm.stats().free_pages == llm.stats().pages

@@ -26,3 +26,25 @@ def test_greedy_tokens(name, device, pytestconfig):
     with anychip.LLM(artifact, device) as llm:
         texts = [each.text for each in llm.generate(PROMPTS, max_tokens=COUNT, temperature=0)]
     assert texts == tokenizer.batch_decode(expected, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize(("name", "task"), [("google-t5/t5-small", "summarize: "), ("facebook/bart-large-cnn", "")])
+def test_summaries(name, task, device, pytestconfig):
+    """BART searches with four beams."""
+    artifact = anychip.compile(name, targets=targets_for(pytestconfig, [device]), dtype="f32")
+    model, tokenizer = hf.AutoModelForSeq2SeqLM.from_pretrained(name), hf.AutoTokenizer.from_pretrained(name)
+    texts = [task + prompt for prompt in PROMPTS[:2]]
+    expected = [model.generate(**tokenizer(x, return_tensors="pt"), max_new_tokens=70)[0, 1:].tolist() for x in texts]
+    with anychip.LLM(artifact, device) as llm:
+        assert [answer.token_ids for answer in llm.generate(texts, max_tokens=70)] == expected
+
+
+def test_a_transcript(device, pytestconfig):
+    from benchmarks.speech import RATE, speech
+
+    artifact = anychip.compile(name := "openai/whisper-tiny", targets=targets_for(pytestconfig, [device]), dtype="f32")
+    features = hf.WhisperFeatureExtractor.from_pretrained(name)(speech(), sampling_rate=RATE, return_tensors="pt")
+    expected = hf.WhisperForConditionalGeneration.from_pretrained(name).generate(**features)[0].tolist()
+    with anychip.LLM(artifact, device) as llm:
+        (answer,) = llm.generate({"multi_modal_data": {"audio": (speech(), RATE)}})
+    assert answer.token_ids[:-1] == expected and "lighthouse" in answer.text

@@ -170,16 +170,19 @@ def test_a_device_whose_steps_are_wrong_is_refused(chat_model, monkeypatch):
 
 
 SMALL = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+MAMBA = SMALL | {"num_key_value_heads": 2, "intermediate_size": 8, "num_experts": 1, "max_position_embeddings": 16}
 
 
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda: hf.T5ForConditionalGeneration(hf.T5Config(d_ff=8, **SMALL)), "encoder-decoder"),
+        (lambda: hf.T5Model(hf.T5Config(d_ff=8, **SMALL)), "not a language model"),
         (lambda: hf.BertModel(hf.BertConfig(**SMALL)), "not a causal language model"),
         (lambda: hf.BloomForCausalLM(hf.BloomConfig(**SMALL)), "attention interface"),
-        (lambda: hf.Lfm2ForCausalLM(hf.Lfm2Config(layer_types=["conv", "full_attention"], **SMALL)), "type conv"),
-        (lambda: hf.GptOssForCausalLM(hf.GptOssConfig(num_key_value_heads=2, intermediate_size=8, **SMALL)), "s_aux"),
+        (
+            lambda: hf.JambaForCausalLM(hf.JambaConfig(attn_layer_period=2, attn_layer_offset=1, **MAMBA)),
+            "recurrent|mamba",
+        ),
     ],
 )
 def test_a_model_that_cannot_be_paged_says_why(make, words):
@@ -187,7 +190,7 @@ def test_a_model_that_cannot_be_paged_says_why(make, words):
     with pytest.raises(anychip.CompileError, match=words):
         if reason := causal_lm.refusal(subject):
             raise anychip.CompileError(reason)
-        causal_lm.as_step(subject, None)
+        causal_lm.as_step(subject, None, None)
 
 
 def test_an_example_that_cannot_check_the_steps_says_so():

@@ -3,9 +3,11 @@
 from functools import partial
 
 import pytest
-from cases import language_models, llama
+from cases import encoder_decoders, hybrid_models, language_models, llama
 
 import anychip
+
+HYBRIDS = ("qwen3.5", "gemma4", "gpt-oss", "lfm2", "deepseek-v3")
 
 
 @pytest.mark.parametrize("name", language_models.CONFIGS)
@@ -16,6 +18,15 @@ def test_family(name, device, built):
     with anychip.LLM(path, device, model.state_dict(), max_model_len=64) as llm:
         assert llm.status != "unchecked"  # that check covers random sampling
     language_models.assert_family(model, path, device, weights=model.state_dict())
+
+
+@pytest.mark.parametrize("name", [*HYBRIDS, *encoder_decoders.CONFIGS])
+@pytest.mark.patience(2)
+def test_other_caches(name, device, built):
+    cases = hybrid_models if name in HYBRIDS else encoder_decoders
+    model, judge = cases.build(name), language_models if name in HYBRIDS else encoder_decoders
+    path = built(f"generation.{name}", lambda targets: anychip.compile(model, targets=targets, strict=True))
+    judge.assert_family(model, path, device, weights=model.state_dict())
 
 
 @pytest.mark.large

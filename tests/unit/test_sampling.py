@@ -90,7 +90,7 @@ def test_a_config_that_samples_has_transformers_top_k():
         ({"penalty_alpha": 0.6}, {}, {"temperature": 1}),
         ({"max_length": 4}, {}, {"max_tokens": 3}),
         ({"sequence_bias": [[[3], 1.0]]}, {"repetition_penalty": 1.1}, {}),
-        ({"num_beams": 4}, {}, None),
+        ({"num_beam_groups": 4}, {}, None),
         ({"exponential_decay_length_penalty": [3, 1.5]}, {}, None),
         ({"bad_words_ids": [[20]]}, {}, None),
     ],

@@ -11,6 +11,7 @@ EXAMPLES = (
     'generate lm.anychip "Why is the sky blue?"',
     'generate lm.anychip "Tell a story." --max-tokens 200 --temperature 0.8',
 )
+_BEAMS = 4  # that share a step, for a model that searches by default
 _OPTIONS = {
     "max_tokens": (int, "the limit on generated tokens (default: the model's own, or 512)"),
     "temperature": (float, "the sampling temperature; 0 is greedy (default: the model's own)"),
@@ -19,6 +20,7 @@ _OPTIONS = {
     "repetition_penalty": (float, "above 1, tokens that have occurred are less likely"),
     "presence_penalty": (float, "subtracted once from the logit of each generated token"),
     "frequency_penalty": (float, "subtracted from a token's logit each time that it is generated"),
+    "num_beams": (int, "search with N beams (default: the model's own)"),
     "seed": (int, "the random seed, for repeatable sampling"),
 }
 
@@ -44,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
     from anychip.support.progress import log
 
     text = _standard_input() if options.prompt == "-" else options.prompt
-    with shared.load_llm(options, max_num_seqs=1) as llm:
+    with shared.load_llm(options, max_num_seqs=options.num_beams or _BEAMS) as llm:
         if options.max_tokens is None and not llm.generation_config.keys() & {"max_new_tokens", "max_length"}:
             options.max_tokens = 512
         messages = [{"role": "system", "content": options.system}] * bool(options.system)
@@ -54,9 +56,9 @@ def run(options: argparse.Namespace) -> int:
         times = [time.perf_counter()]
         for piece in llm.stream(prompt, **{name: getattr(options, name) for name in (*_OPTIONS, "stop")}):
             print(piece.text, end="", flush=True)
-            times.append(time.perf_counter())
+            times += [time.perf_counter()] * len(piece.token_ids)
     print()
-    rate = f", then {(len(times) - 2) / (times[-1] - times[1]):.0f} tokens/s" if len(times) > 2 else ""
+    rate = f", then {(len(times) - 2) / (times[-1] - times[1]):.0f} tokens/s" if times[-1] > times[1] else ""
     cut = ". The answer was cut at its limit" * (piece.finish_reason == "length")
     log.info("%d tokens: the first after %.0f ms%s%s", len(times) - 1, 1e3 * (times[1] - times[0]), rate, cut)
     return 0

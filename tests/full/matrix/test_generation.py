@@ -35,12 +35,12 @@ def assert_samples_in_place(artifact, device):
     step = artifact.step()
     stepper = Stepper(artifact, step, *devices.candidates(artifact, step, device)[0], WeightStore(artifact), None)
     stepper.allocate([5] * len(stepper.layout.groups))
-    first = stepper._caches[0]
+    first = stepper._caches["caches.0"]
     batch = paging.make_batch(
         [paging.SequenceChunk(range(70), 0, [paging.Pages(range(1, 6))], 70)], ways(stepper.vocabulary, 70)
     )
     choices = stepper.start(batch)()
     assert step_check.wrong_choice(batch, stepper.logits(), choices) is None
     assert len({*choices[:, 0]}) > 40
-    old, new = (stepper._executor.memory.download(view, "f32")[1:5] for view in (first, stepper._caches[0]))
+    old, new = (stepper._executor.memory.download(view, "f32")[1:5] for view in (first, stepper._caches["caches.0"]))
     assert new.all() and np.array_equal(old, new)

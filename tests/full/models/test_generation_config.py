@@ -2,6 +2,7 @@
 
 import queue
 import re
+import time
 
 import pytest
 import torch
@@ -76,10 +77,48 @@ def test_min_p_holds_beside_a_request_that_is_greedy(made):
         assert [greedy.get().token_ids[0] for _ in range(12)] == llm.generate([8, 7], **options)[0].token_ids
 
 
-def test_beams_are_refused_until_they_are_overridden(made, capsys):
-    command = ["generate", str(made[1]), "Why?", "--max-tokens", "2"]
-    assert main(command) == 2 and "sets num_beams to 2" in capsys.readouterr().err
-    assert main([*command, "--override-generation-config", '{"num_beams": null}']) == 0
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"num_beams": 5, "length_penalty": 2.0, "no_repeat_ngram_size": 2},
+        {"num_beams": 3, "early_stopping": True, "min_new_tokens": 4, "repetition_penalty": 1.3},
+        {"num_beams": 3, "early_stopping": "never", "length_penalty": 0.5, "forced_eos_token_id": 1},
+        {
+            "num_beams": 4,
+            "length_penalty": -1.0,
+            "renormalize_logits": True,
+            "bad_words_ids": [[n] for n in range(99, 200)],
+        },
+    ],
+)
+def test_beams_give_transformers_tokens(made, settings):
+    settings = {"num_beams": 2, "max_new_tokens": 30, "eos_token_id": list(range(1, 8))} | settings
+    prompts = [[n, *range(20, 20 + 3 * n)] for n in range(1, 9)]
+    expected = [made[0].generate(torch.tensor([x]), pad_token_id=0, **settings)[0, len(x) :].tolist() for x in prompts]
+    for options in ({}, {"enable_prefix_caching": False, "max_num_seqs": 1}):
+        with anychip.LLM(made[1], max_model_len=128, override_generation_config=settings, **options) as llm:
+            answers = llm.generate(prompts, logprobs=1)
+            assert [answer.token_ids for answer in answers] == expected
+            assert llm.stats().free_pages == llm.stats().pages
+    for answer in answers:
+        shown = answer.token_ids[: -1 if answer.finish_reason == "stop" else None]
+        assert answer.text == TOKENIZER.decode(shown, skip_special_tokens=True)
+        assert [each.token_id for each in answer.logprobs] == answer.token_ids
+
+
+def test_what_a_search_cannot_do_is_refused_and_one_can_be_cancelled(made, capsys):
+    with anychip.LLM(made[1], max_model_len=128) as llm:
+        for options, words in [({"temperature": 1}, "cannot sample"), ({"stop": "a"}, "cannot stop")]:
+            with pytest.raises(anychip.InputError, match=f"2 beams {words}"):
+                llm.generate(PROMPT, **options)
+        cancel, before = llm.submit([(PROMPT, {"ignore_eos": True}, print)]), llm.stats().steps
+        while llm.stats().steps < before + 5:
+            time.sleep(0)
+        cancel()
+        llm.generate(PROMPT, max_tokens=2)
+        assert llm.stats().free_pages == llm.stats().pages
+    assert main(["generate", str(made[1]), "Why?", "--max-tokens", "3"]) == 0
 
 
 def test_the_command_stops_at_the_models_own_length(made, capsys):

@@ -67,6 +67,8 @@ class GenerationRequest(RequestBody):
 
     max_tokens: int | None = None
     min_tokens: int | None = None
+    num_beams: int | None = None
+    length_penalty: float | None = None
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None

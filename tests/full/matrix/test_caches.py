@@ -1,0 +1,45 @@
+"""Models with other caches than plain attention's generate transformers' tokens. tests/gpu runs them on any device."""
+
+import pytest
+from cases import encoder_decoders, hybrid_models, language_models
+from helpers.harness import CPU
+
+import anychip
+
+pytestmark = pytest.mark.usefixtures("vulkan")
+
+HYBRIDS = {
+    "qwen3.5": ["full", "recurrent"],
+    "gemma4": ["full", "sliding"],
+    "gpt-oss": ["full", "sliding"],
+    "lfm2": ["full", "recurrent"],
+    "deepseek-v3": ["full"],
+}
+RELATIVES = {"lfm2", "deepseek-v3", "marian", "m2m100"}
+
+
+def compiled(name, model):
+    """The artifact, and the devices to try."""
+    targets = [CPU] if name in RELATIVES else [CPU, "vulkan"]
+    artifact = anychip.compile(model, targets=targets)
+    for module in artifact.step().modules:
+        assert module.checked_on and all(site.kernel for site in module.sites if site.op != "rotary")
+        assert module.target == CPU or not module.no_plan
+    return artifact, [target.partition(":")[0] for target in targets]
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_hybrid(name):
+    artifact, devices = compiled(name, model := hybrid_models.build(name))
+    groups = artifact.manifest.generation.groups
+    assert [group.kind for group in groups] == HYBRIDS[name]
+    assert name != "gemma4" or sum(len(group.caches) for group in groups) == 2  # for its four layers
+    for device in devices:
+        language_models.assert_family(model, artifact, device, 24 if device == "cpu" else 8)
+
+
+@pytest.mark.parametrize("name", encoder_decoders.CONFIGS)
+def test_encoder_decoder(name):
+    artifact, devices = compiled(name, model := encoder_decoders.build(name))
+    for device in devices:
+        encoder_decoders.assert_family(model, artifact, device, 40 if device == "cpu" else 18)
