@@ -3,9 +3,11 @@
 from functools import partial
 
 import pytest
-from cases import language_models, llama, vision_models
+from cases import encoder_decoders, hybrid_models, language_models, llama, vision_models
 
 import anychip
+
+HYBRIDS = ("qwen3.5", "gemma4", "gpt-oss", "lfm2", "deepseek-v3")
 
 
 @pytest.mark.parametrize("name", language_models.CONFIGS)
@@ -19,11 +21,21 @@ def test_family(name, device, built):
 
 
 @pytest.mark.parametrize("name", vision_models.FAMILIES)
+@pytest.mark.patience(2)
 def test_images(name, device, built, tmp_path):
     family = vision_models.Family(name)
     folder = family.save(tmp_path)
-    path = built(f"images.{name}", lambda targets: anychip.compile(folder, targets=["cpu:x86-64-v3", *targets]))
+    path = built(f"images.{name}", lambda targets: anychip.compile(folder, targets=targets, strict=True))
     vision_models.assert_family(family, path, device, weights=folder)
+
+
+@pytest.mark.parametrize("name", [*HYBRIDS, *encoder_decoders.CONFIGS])
+@pytest.mark.patience(2)
+def test_other_caches(name, device, built):
+    cases = hybrid_models if name in HYBRIDS else encoder_decoders
+    model, judge = cases.build(name), language_models if name in HYBRIDS else encoder_decoders
+    path = built(f"generation.{name}", lambda targets: anychip.compile(model, targets=targets, strict=True))
+    judge.assert_family(model, path, device, weights=model.state_dict())
 
 
 @pytest.mark.large

@@ -116,6 +116,14 @@ def dynamic_axes(example: Mapping[str, Any]) -> dict[str, Any]:
     return shapes
 
 
+def with_fixed_images(example: Mapping[str, Any], shapes: dict[str, Any]) -> dict[str, Any]:
+    """Only the length stays dynamic if a text comes with images: their tokens fit no other batch that is made up."""
+    if not {"input_ids", "pixel_values"} <= example.keys():
+        return shapes
+    ids = example["input_ids"].shape
+    return {name: {1: Axis("sequence")} for name, value in example.items() if getattr(value, "shape", None) == ids}
+
+
 def extend_axes(example: Mapping[str, Any], shapes: Any) -> Any:
     """The user's `dynamic_shapes`, with each optional input following the input whose shape it has."""
     if not isinstance(shapes, Mapping):

@@ -47,8 +47,6 @@ def load(subject: Subject) -> Any:
     given |= dict.fromkeys(kind.get_attributes())
     given |= {"tokenizer": tokenizer, "image_processor": preprocessing.image_processor(subject, backend="pil")}
     processor = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})(**given)
-    for name in ("text_kwargs", "images_kwargs"):
-        vars(processor)[name] = {**getattr(processor, name, {}), **settings.get(name, {})}
     processor.chat_template = processor.chat_template or tokenizer.chat_template
     return processor
 

@@ -51,6 +51,8 @@ def _with_inputs(subject: Subject, shapes: Shapes) -> Subject:
     given, accepted = _by_name(subject), inspect.signature(function_of(model, subject.method)).parameters
     example = inputs.add_optional(model, accepted, given or (inputs.invent(model, accepted) if accepted else {}))
     axes = inputs.dynamic_axes(example) if subject.dynamic_shapes is None else subject.dynamic_shapes
+    if subject.dynamic_shapes is None and inputs.is_vision_language(model):
+        axes = inputs.with_fixed_images(example, axes)
     if isinstance(axes, tuple | list):
         axes = dict(zip(given, axes, strict=False))
     if shapes:
