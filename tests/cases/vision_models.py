@@ -25,6 +25,7 @@ _AXES = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope
 _HALF_AXES = {"rope_parameters": _AXES["rope_parameters"] | {"partial_rotary_factor": 0.5}}
 _NAMED = {"image_token": "<image>", "boi_token": "<boi>", "eoi_token": "<eoi>", "video_token": "<video>"}
 _NAMED |= {"audio_token": "<audio>", "boa_token": "<boa>", "eoa_token": "<eoa>"}
+_ALIASES = {"context_image_token": "<image>", "start_image_token": "<boi>", "end_image_token": "<eoi>"}
 _OTHERS = ["<fake_token_around_image>", "<global-img>", "<end_of_utterance>", "[IMG_BREAK]", "[IMG_END]", "<|video|>"]
 _OTHERS += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
 _IDS = {"image_token_id": 300}
@@ -78,6 +79,10 @@ FAMILIES = {
     "smolvlm": (
         "SmolVLM", {"text_config": _LLAMA, "vision_config": _VIT, "scale_factor": 4, "pad_token_id": 1, **_IDS},
         ("Idefics3", _TILES), ("Idefics3", {"image_seq_len": 4}), "<image>",
+    ),
+    "internvl": (
+        "InternVL", {"text_config": _LLAMA, "vision_config": _VIT | {"patch_size": 8}, **_IDS},
+        ("GotOcr2", _SQUARE | {"max_patches": 6}), ("InternVL", {"image_seq_length": 4}), "<image>",
     ),
     "paligemma": (
         "PaliGemma",
@@ -164,7 +169,7 @@ def _tokenizer():
     backend.add_special_tokens([*_NAMED.values(), *_OTHERS])
     backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     words = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
-    return hf.PreTrainedTokenizerFast(tokenizer_object=backend, **words, extra_special_tokens=_NAMED)
+    return hf.PreTrainedTokenizerFast(tokenizer_object=backend, **words, extra_special_tokens=_NAMED | _ALIASES)
 
 
 def photo(width, height, seed=0):

@@ -1,6 +1,7 @@
 """An image as the inputs of a language model's vision tower, and as the text that stands for it in a prompt."""
 
 import math
+from itertools import product
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
@@ -30,13 +31,14 @@ class VisionSettings(Struct, frozen=True):
     | `resizing` | The image becomes | Tokens |
     | fixed | What `transform` makes of it | `tokens` |
     | tiles | Tiles within `longest_edge`, and then the whole as one more | `tokens` for each tile |
+    | crops | `min_tiles` to `max_tiles` in about its shape, and then the whole | `tokens` for each tile |
     | area | The nearest whole cells, from `min_pixels` to `max_pixels` | One for each cell |
     | budget | As many whole cells as `max_pixels` holds | One for each cell |
     | edge | Whole cells that cover it, once it is within `longest_edge` | One for each cell |
     """
 
     transform: ImageTransform = field(name="transform")
-    resizing: Literal["fixed", "tiles", "area", "budget", "edge"] = field(name="resizing")
+    resizing: Literal["fixed", "tiles", "crops", "area", "budget", "edge"] = field(name="resizing")
     placeholder: Annotated[str, Meta(min_length=1)] = field(name="placeholder")  # stands for an image in a prompt
     token: str = field(name="token")  # stands for a row of embeddings
     token_id: int = field(name="token_id")
@@ -45,6 +47,8 @@ class VisionSettings(Struct, frozen=True):
     min_pixels: _Count = field(name="min_pixels", default=0)
     max_pixels: _Count = field(name="max_pixels", default=0)
     longest_edge: _Count = field(name="longest_edge", default=0)
+    min_tiles: _Count = field(name="min_tiles", default=0)
+    max_tiles: _Count = field(name="max_tiles", default=0)
     on_white: bool = field(name="on_white", default=False)  # what shows through a transparent Pillow image
     # The text around an image's tokens, between their rows, and before a tile's. Without the last, there is one tile.
     before: str = field(name="before", default="")
@@ -59,7 +63,7 @@ class VisionSettings(Struct, frozen=True):
 
     @property
     def has_grid(self) -> bool:
-        return self.resizing not in ("fixed", "tiles")
+        return self.resizing not in ("fixed", "tiles", "crops")
 
     @property
     def min_chunk(self) -> int:
@@ -71,16 +75,20 @@ class VisionSettings(Struct, frozen=True):
         """The pieces of a Pillow image in RGB, and the text that replaces its placeholder."""
         if self.resizing == "tiles":
             return self._tiles(image)
-        if self.resizing == "fixed":
-            piece = Piece(np.asarray(self.transform.resized(image)), (1, 1), self.tokens)
-            return [piece], self.before + self.token * self.tokens + self.after
-        rule = {"area": self._by_area, "budget": self._by_budget, "edge": self._by_edge}[self.resizing]
-        rows, columns = rule(image.height, image.width)
+        if not self.has_grid:
+            tiles = self._crops(image) if self.resizing == "crops" else [np.asarray(self.transform.resized(image))]
+            text = self.before + self.token * self.tokens * len(tiles) + self.after
+            return [Piece(tile, (1, 1), self.tokens) for tile in tiles], text
+        rows, columns = self.grid(image.height, image.width)
         if not rows * columns:
             raise InputError(f"An image of {image.width}x{image.height} is too narrow for this model. Crop it.")
         pixels = np.asarray(image.resize((columns * self.cell, rows * self.cell), self.transform.resample))
         text = self.before + self.row_break.join([self.token * columns] * rows) + self.after
         return [Piece(pixels, (rows, columns), rows * columns)], text
+
+    def grid(self, height: int, width: int) -> list[int]:
+        """The rows and the columns of an image's tokens."""
+        return {"area": self._by_area, "budget": self._by_budget, "edge": self._by_edge}[self.resizing](height, width)
 
     def cells(self, piece: Piece) -> Array:
         """The tower's input."""
@@ -107,6 +115,19 @@ class VisionSettings(Struct, frozen=True):
     def _by_edge(self, *sides: int) -> list[int]:
         ratio = max(max(sides) / self.longest_edge, 1)
         return [ceil_div(math.floor(side / ratio), self.cell) for side in sides]
+
+    def _crops(self, image: Any) -> list[Array]:
+        """Among grids of the nearest shape, it takes the largest that the image fills more than half of."""
+        sides, cell, resample = range(1, self.max_tiles + 1), self.cell, self.transform.resample
+        grids = sorted(
+            (x for x in product(sides, sides) if self.min_tiles <= math.prod(x) <= self.max_tiles), key=math.prod
+        )
+        gaps = {grid: abs(image.width / image.height - grid[0] / grid[1]) for grid in grids}
+        first, *others = (grid for grid in grids if gaps[grid] == min(gaps.values()))
+        columns, rows = [first, *(x for x in others if 2 * math.prod(image.size) > math.prod(x) * cell**2)][-1]
+        bands = np.split(np.asarray(image.resize((columns * cell, rows * cell), resample)), rows)
+        tiles = [tile for band in bands for tile in np.split(band, columns, 1)]
+        return tiles + [np.asarray(image.resize((cell, cell), resample))] * (len(tiles) > 1)
 
     def _tiles(self, image: Any) -> tuple[list[Piece], str]:
         cell, resample, run = self.cell, self.transform.resample, self.token * self.tokens

@@ -1,6 +1,7 @@
 """A vision-language model's processor, its settings as a file keeps them, and whether those do as it does."""
 
 import inspect
+import math
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -24,7 +25,8 @@ from anychip.preprocessing.vision import VisionSettings
 from anychip.support import codec
 
 _LEVELS = 2.5  # of 255. Pillow and torchvision round a resized pixel differently
-_SIZES = ((301, 67), (120, 201), (517, 333), (23, 31), (1500, 290), (96, 96), (700, 1111))
+_SIZES = ((301, 67), (120, 201), (517, 333), (23, 31), (2300, 290), (96, 96), (700, 1111))
+_LARGE = ((3024, 4032), (9001, 7001))
 
 
 def load(subject: Subject) -> Any:
@@ -101,6 +103,11 @@ def settings_of(processor: Any, config: Any) -> VisionSettings:
             before=(between or [before])[-1].lstrip("\n"),
             tile_label=f"{mark}<row_{{row}}_col_{{column}}>" * bool(own.do_image_splitting),
         )  # fmt: skip
+    elif hasattr(own, "crop_to_patches") and (tiles := len(found["pixel_values"])) > 1:
+        bounds = {"min_tiles": own.min_patches, "max_tiles": own.max_patches}
+        settings = replace(
+            settings, resizing="crops", cell=own.size["height"], tokens=text.count(token) // tiles, **bounds
+        )
     else:
         settings = replace(settings, transform=transform, tokens=runs[0].count(token))
     ids, start = list(found["input_ids"][0]), processor.tokenizer.bos_token_id
@@ -130,6 +137,11 @@ def require_parity(settings: VisionSettings, tokenizer: Tokenizer, processor: An
             raise UnsupportedError(f"its {kind} gives other tokens for {what} than a file can")
         if len(images) == 1 and not _same_pixels(settings, ours, theirs, processor.image_processor):
             raise UnsupportedError(f"its {kind} gives other pixels for {what} than a file can")
+    if settings.resizing == "area":  # probes that pass `max_pixels` would be too large to process
+        own = processor.image_processor
+        for size in _LARGE:
+            if own.get_number_of_image_patches(*size, {}) != math.prod(settings.grid(*size)) * own.merge_size**2:
+                raise UnsupportedError(f"its {kind} gives other tokens for a large image than a file can")
     if sources := preprocessing.chat_templates(processor):
         _require_chat_parity(settings, tokenizer, processor, sources)
 
