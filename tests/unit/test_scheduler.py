@@ -50,7 +50,8 @@ class Device:
         return self.choices
 
     def full(self, group, chunk, pages, whole):
-        assert pages.dropped <= (first := first_kept_page(chunk.first, group.window, SIZE))
+        first = first_kept_page(chunk.first, group.window, SIZE)
+        assert pages.dropped <= first
         places = range(first * SIZE, len(whole) - 1)
         every = [((pages.numbers[n // SIZE - pages.dropped], n % SIZE), whole[: n + 2]) for n in places]
         return every[-len(chunk.tokens) :], every
@@ -65,6 +66,14 @@ class Device:
     def cross(self, group, chunk, encoded, whole):
         every = [((encoded.numbers[n // SIZE], n % SIZE), (whole[0], n)) for n in range(encoded.length)]
         return every * (encoded.embeddings is not None), every
+
+
+class Watched(Scheduler):
+    """It notes the sequence of each chunk."""
+
+    def _schedule_chunk(self, sequence, *others):
+        self.order.append(sequence)
+        return super()._schedule_chunk(sequence, *others)
 
 
 def assert_accounted(scheduler):
@@ -97,7 +106,7 @@ LEAST = {FULL: LONGEST // SIZE, SLIDING: 8, RECURRENT: kv_cache_size._needed(REC
 )
 def test_every_request_is_answered_rightly_and_in_its_turn(requests, groups, spare, max_num_seqs, max_tokens):
     counts = [LEAST[group] + more for group, more in zip(groups, spare, strict=False)]
-    scheduler, device = Scheduler(KVCacheManager(groups, counts, SIZE), max_num_seqs, max_tokens), Device(groups)
+    scheduler, device = Watched(KVCacheManager(groups, counts, SIZE), max_num_seqs, max_tokens), Device(groups)
     inputs = [length * (CROSS in groups) for *_, length in requests]
     sequences = [
         Sequence(list(prompt), len(prompt) + count, encoder=Embedded(bytes(n), lambda n=n: np.zeros(n)) if n else None)
@@ -114,8 +123,7 @@ def test_every_request_is_answered_rightly_and_in_its_turn(requests, groups, spa
                 live.remove(sequence)
         oldest = live and live[0].length < live[0].limit and live[0]
         before = oldest and oldest.num_computed_tokens
-        order, schedule_chunk = [], Scheduler._schedule_chunk
-        scheduler._schedule_chunk = lambda x, *rest, order=order: order.append(x) or schedule_chunk(scheduler, x, *rest)
+        scheduler.order = order = []
         step = scheduler.schedule()
         assert not oldest or oldest.num_computed_tokens > before  # so none starves
         assert sum(len(chunk.tokens) for chunk in step.chunks) <= max_tokens and len(step.chunks) <= max_num_seqs

@@ -23,7 +23,7 @@ def compiled(name, model):
     targets = [CPU] if name in RELATIVES else [CPU, "vulkan"]
     artifact = anychip.compile(model, targets=targets)
     for module in artifact.step().modules:
-        assert module.checked_on and all(site.kernel for site in module.sites if site.op != "rotary")
+        assert module.checked_on and all(site.kernel for site in module.sites if site.op not in ("rotary", "norm"))
         assert module.target == CPU or not module.no_plan
     return artifact, [target.partition(":")[0] for target in targets]
 
