@@ -387,3 +387,11 @@ def test_embeddings_are_pooled_as_the_folder_says(tmp_path):
         bodies = [{"input": "x" * 513}, {"input": ""}, {"input": [300]}, {"input": "a", "dimensions": 4}]
         assert [server.ask("/v1/embeddings", body)[0] for body in bodies] == [400] * 4
         assert server.ask("/v1/completions", {"prompt": "a"})[0] == 400
+
+
+def test_a_model_for_text_refuses_images(server, llm):
+    part = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    status, words = server.ask("/v1/chat/completions", {"messages": [{"role": "user", "content": [part]}]})
+    assert status == 400 and "takes no images: it reads only text" in words
+    with pytest.raises(anychip.InputError, match="takes no images"):
+        llm.generate({"prompt": "the", "multi_modal_data": {"image": "photo.png"}})

@@ -1,5 +1,6 @@
 """Example inputs for a transformers model, from its config and the names of a method's parameters, `accepted`."""
 
+import inspect
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -31,7 +32,8 @@ def is_vision_language(model: Any) -> bool:
     """Whether it is a language model whose prompts may have images. It also works without them."""
     config = model.config
     has_images = getattr(config, "vision_config", None) is not None and hasattr(config, "image_token_id")
-    return has_images and not config.is_encoder_decoder
+    pixels = inspect.signature(model.forward).parameters.get("pixel_values")
+    return has_images and not config.is_encoder_decoder and pixels is not None and pixels.default is None
 
 
 def invent(model: Any, accepted: Collection[str]) -> dict[str, Tensor]:
