@@ -15,6 +15,7 @@ _MODEST, _FOR_ONE_SEQUENCE = 1 << 28, 1 << 30  # bytes, where memory is shared w
 _SHARE, _RESERVE = 0.9, 1 << 29  # of a GPU's free memory; and the bytes of that which a step's own values get
 _EMULATED_PAGES = 512  # lavapipe's buffers are small, and its loops short
 _USUAL = 2048  # tokens of a sequence, for dividing memory among groups
+_SOME = 8
 _STEPS = 1024  # in which the number of sequences is searched
 
 
@@ -62,19 +63,23 @@ def size_kv_cache(
     def one(tokens: int) -> list[int]:
         return [_needed(group, tokens, min_chunk) for group in groups]
 
+    # Unless the user has chosen, the longest sequence leaves room for the windows and the states of some others.
+    bounded = [count * (group.kind != "full") for count, group in zip(one(min(length, _USUAL)), groups, strict=True)]
+    spare = 0 if given else min(total(bounded) * (min(sequences, _SOME) - 1), _FOR_ONE_SEQUENCE)
     if given:
         budget = given
     elif free := device.free_bytes():
         budget = int(free * _SHARE - min(_RESERVE, free / 4))
     else:
-        budget = max(_MODEST, min(total(one(length)), _FOR_ONE_SEQUENCE), total(one(wanted or PAGE)))
+        budget = max(_MODEST, spare + max(min(total(one(length)), _FOR_ONE_SEQUENCE), total(one(wanted or PAGE))))
         if device.emulated:
             limits = [min(n, max(_EMULATED_PAGES, own)) for n, own in zip(limits, one(wanted or PAGE), strict=True)]
 
-    def fits(pages: list[int]) -> bool:
-        return total(pages) <= budget and all(count <= most for count, most in zip(pages, limits, strict=True))
+    def fits(pages: list[int], spare: int = 0) -> bool:
+        return total(pages) <= budget - spare and all(count <= most for count, most in zip(pages, limits, strict=True))
 
-    possible = min(length, PAGE * _largest(ceil_div(length, PAGE), lambda n: fits(one(n * PAGE))))
+    spare = 0 if wanted else max(min(spare, budget // 2, budget - total(one(min(length, _USUAL)))), 0)
+    possible = min(length, PAGE * _largest(ceil_div(length, PAGE), lambda n: fits(one(n * PAGE), spare)))
     if possible < (wanted or 1):
         raise InputError(
             f"A cache of {possible} tokens cannot hold a sequence of {wanted or PAGE}, which takes"
