@@ -184,3 +184,10 @@ def test_wrong_positions_leave_a_file_for_text(qwen, monkeypatch, tmp_path, caps
         with pytest.raises(anychip.InputError, match=r"takes no images: on .*, the logits after an image have"):
             llm.chat(talk({"type": "image", "image": Image.new("RGB", (9, 9))}))
     assert main(["inspect", str(path)]) == 0 and "no images: on " in capsys.readouterr().out
+
+
+def test_forward_with_an_example_of_pixels():
+    family = Family("gemma3")
+    example, other = (family.inputs(family.prompt(text, photo(40, len(text)))) for text in ("a @ b", "See @ this sky"))
+    compiled = anychip.load(anychip.compile(family.model, kwargs=dict(example), targets=CPU))
+    assert_same(compiled(**other)["logits"], family.model(**other).logits.detach())

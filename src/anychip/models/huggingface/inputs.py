@@ -119,8 +119,9 @@ def dynamic_axes(example: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_fixed_images(example: Mapping[str, Any], shapes: dict[str, Any]) -> dict[str, Any]:
-    """Only the length stays dynamic if a text comes with images: their tokens fit no other batch that is made up."""
-    if not {"input_ids", "pixel_values"} <= example.keys():
+    """Only the length stays dynamic for one text or one image. Export would repeat it, and their tokens not fit."""
+    counts = [len(example[name]) for name in ("input_ids", "pixel_values") if name in example]
+    if len(counts) < 2 or min(counts) > 1:
         return shapes
     ids = example["input_ids"].shape
     return {name: {1: Axis("sequence")} for name, value in example.items() if getattr(value, "shape", None) == ids}
