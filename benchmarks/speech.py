@@ -69,7 +69,7 @@ def measure(case: str, run: Run) -> Rows:
         peers["peer"] = _peer(source, SCHEMES[case][1], options.files / "peers" / Path(source).name, options.threads)
     for name, transcribe in ({who: worker.call for who, worker in workers.items()} | peers).items():
         words = transcribe(samples).split()
-        if len({*words} ^ {*expected}) > len(expected) // 5 * (case != "f32"):
+        if len({*words} ^ {*expected}) > (0 if (case, name) == ("f32", OURS) else len(expected) // 5):
             raise harness.WrongResultError(f"{name} hears {' '.join(words)!r}, and not {' '.join(expected)!r}.")
     contenders = {who: worker.timed(samples) for who, worker in workers.items()}
     ms = run.race(case, contenders | {name: harness.timed(call, samples) for name, call in peers.items()}, harness.CPU)

@@ -19,7 +19,7 @@ def faster_rcnn():
 def ssd():
     from torchvision.models import detection
 
-    sizes = {"num_classes": 3, "topk_candidates": 20, "detections_per_img": 10}
+    sizes = {"num_classes": 91, "topk_candidates": 20, "detections_per_img": 10}
     model = detection.ssdlite320_mobilenet_v3_large(weights=None, weights_backbone=None, **sizes)
     for layer in model.modules():  # without real statistics, all its scores would be equal
         if isinstance(layer, torch.nn.BatchNorm2d):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from anychip.errors import CompileError
+from anychip.frontend.exporting import detectors
 
 T = TypeVar("T")
 _Home = dict[str, Any]  # the globals of a file
@@ -107,21 +108,8 @@ def in_place_for(model: nn.Module) -> Iterator[None]:
                 patches.enter_context(mock.patch.object(home, "len", _length, create=True))
         patches.enter_context(mock.patch.object(math, "sqrt", _root))
         patches.enter_context(mock.patch.object(torch, "set_grad_enabled", _GradMode))
-        if boxes := sys.modules.get("torchvision.ops.boxes"):  # by its code, since models import it by name
-            patches.enter_context(_with_code(boxes.batched_nms, _batched_nms))
-            patches.enter_context(_with_code(boxes.nms, _nms))
-        if detection := sys.modules.get("torchvision.models.detection._utils"):
-            patches.enter_context(mock.patch.object(detection.BoxCoder, "decode", _decode))
+        patches.enter_context(detectors.in_place())
         yield
-
-
-@contextmanager
-def _with_code(function: Any, like: Any) -> Iterator[None]:
-    own, function.__code__ = function.__code__, like.__code__
-    try:
-        yield
-    finally:
-        function.__code__ = own
 
 
 class _GradMode(torch.set_grad_enabled):
@@ -135,20 +123,3 @@ class _GradMode(torch.set_grad_enabled):
 
 def _length(x: Any) -> Any:
     return x.shape[0] if isinstance(x, Tensor) and x.ndim and not isinstance(x.shape[0], int) else builtins.len(x)
-
-
-def _batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Any:
-    """It chooses between two equal methods by the number of boxes."""
-    return torch.ops.anychip_export.batched_nms(boxes, scores, idxs, iou_threshold)
-
-
-def _nms(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Any:
-    """torchvision 0.28 tells export that it keeps two boxes or more."""
-    return torch.ops.anychip_export.batched_nms(boxes, scores, None, iou_threshold)
-
-
-def _decode(coder: Any, codes: Tensor, boxes: list[Tensor]) -> Any:
-    """It reshapes only if there are boxes."""
-    every = torch.cat(boxes)
-    count = codes.shape[1:].numel() // 4
-    return coder.decode_single(codes.flatten(1), every).reshape(every.shape[0], count, 4)
