@@ -24,6 +24,7 @@ from anychip.preprocessing.vision import PIXELS, VisionSettings
 from anychip.runtime.fixed_cache import FixedCache
 from anychip.runtime.step_layout import StepLayout
 from anychip.runtime.stepper import Stepper
+from anychip.support.paths import without_folders
 from anychip.support.progress import announce, log
 from anychip.targets import devices
 from anychip.weights import seeded
@@ -48,7 +49,7 @@ def add_images(artifact: Artifact, subject: Subject, step: Subject, strict: bool
         if reason is None:
             return seeing
         known.refuse(subject.name, reason, strict)
-    return artifact.with_manifest(generation=replace(settings, cannot_see=known.refusal))
+    return artifact.with_manifest(generation=replace(settings, cannot_see=without_folders(known.refusal)))
 
 
 def _mismatch(artifact: Artifact, subject: Subject, step: Subject) -> str | None:
