@@ -20,6 +20,7 @@ from anychip.errors import CompileError
 from anychip.frontend.decompositions import legalise
 from anychip.frontend.decompositions.axes import NARROW
 from anychip.frontend.exporting import examples, export, stateful
+from anychip.frontend.fx import experts
 from anychip.frontend.fx.importer import import_graph
 from anychip.frontend.fx.regions import DenseInterpreter, graphs_in, nodes_in
 from anychip.frontend.fx.symbols import Symbols
@@ -230,6 +231,8 @@ class _Graph:
                 lookups.rewrite(graph, self.faults)
                 assertions.guard(graph, self.faults)
             assertions.drop(graph, keep=self.faults.nodes())
+            if experts.fuse(graph):
+                assertions.drop(graph, keep=self.faults.nodes())
             dependent_sizes.guard_divisions(graph, self.faults)
             dependent_sizes.limit(graph, self.faults)
             dependent_sizes.count_selections(graph, self.faults)

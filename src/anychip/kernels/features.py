@@ -17,9 +17,11 @@ from anychip.kernels.sites import Call, Site, fields_of
 
 FLOATS = "dtype=f32|f16|bf16"
 MASKS = "mask=bool|f16|bf16|f32"
+PACKINGS = ("packing", "packing.element=int4|fp4|int8|fp8", "packing.group", "packing.scales=f16|bf16", "packing.zeros")
 SLIDES = ("down.stride", "down.dilation", "down.padding", "across.stride", "across.dilation", "across.padding")
 CELLS = ("cell=lstm|gru|gru_reset_first|tanh|relu", "order=onnx", "bias", "projection")
 SEQUENCES = ("bidirectional", "reverse", "batch_first", "lengths")
+WEIGHINGS = "weighing=softmax|top_softmax"
 _HINTS = ("band", "tf32")  # a kernel that ignores these is still right
 
 

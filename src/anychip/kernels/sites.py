@@ -24,6 +24,7 @@ Activation = Literal["relu", "gelu", "gelu_tanh", "quick_gelu", "silu", "tanh", 
 # ONNX's usual GRU applies its reset gate before the product with the hidden state, and PyTorch's after it.
 Cell = Literal["lstm", "gru", "gru_reset_first", "tanh", "relu"]
 GateOrder = Literal["pytorch", "onnx"]
+Weighing = Literal["scores", "softmax", "top_softmax"]
 STRIDES = ("_offset", "_batch", "_head", "_row", "_column")  # the endings of the sizes that are not counts
 
 
@@ -330,7 +331,78 @@ class Sampling(Site, frozen=True, tag="Sampling"):
     vocabulary: int = field(name="vocabulary")
 
 
-Banded = Linear | Convolution | Attention
+class Routing(Site, frozen=True, tag="Routing"):
+    """The `slots` experts with the greatest scores in each row, the best first. NaN is greatest, and ties keep order.
+
+    Buffers: `scores` [rows, experts], and the results [rows, slots]: the shares in f32, and the experts in i32. A share
+    is the score, its softmax among all the experts, or its softmax among those that were chosen. Sizes: `rows`.
+    """
+
+    experts: int = field(name="experts")
+    slots: int = field(name="slots")
+    weighing: Weighing = field(name="weighing", default="scores")
+
+
+class ExpertSort(Site, frozen=True, tag="ExpertSort"):
+    """Sort the *pairs* of a row and a slot by their experts. A pair's number is `row * slots + slot`.
+
+    Buffers: `chosen` [rows, slots], and the result, which is the pairs in order. The scratch buffer says where each
+    expert's are, in whatever form the target's products read. Sizes: `rows`.
+
+    A GPU does not sort `few_rows`, since its products then take one pair at a time.
+    """
+
+    experts: int = field(name="experts")
+    slots: int = field(name="slots")
+    band: Band | None = field(name="band", default=None)
+
+
+class GroupedLinear(Site, frozen=True, tag="GroupedLinear"):
+    """`x @ weight[expert].T + bias[expert]`, for the expert that each row has chosen in each of its slots.
+
+    Buffers: `x` [rows, inputs], `weight` [experts * sums, inputs], `bias` [experts, sums], `chosen` [rows, slots] in
+    i32, `order` and `groups` from an `ExpertSort`, and the result [rows, slots, outputs]. Sizes: `rows`. A kernel reads
+    the nearest expert for one that does not exist. A `packing` is as for `Linear`.
+    """
+
+    experts: int = field(name="experts")
+    slots: int = field(name="slots")
+    inputs: int = field(name="inputs")
+    outputs: int = field(name="outputs")
+    by_slot: bool = field(name="by_slot", default=False)  # `x` is [rows, slots, inputs]
+    bias: bool = field(name="bias", default=False)
+    # An output is `activation(first) * (second + shift)`, of two sums that are a half apart, or are neighbours.
+    gate: Literal["halves", "pairs"] | None = field(name="gate", default=None)
+    activation: Activation | None = field(name="activation", default=None)
+    # If there is one, the first sum is clamped to it from above, and the second from both sides.
+    limit: float = field(name="limit", default=0.0)
+    shift: float = field(name="shift", default=0.0)
+    # The result is [rows, outputs]: the sum over the slots, times `shares` [rows, slots] in f32.
+    combines: bool = field(name="combines", default=False)
+    # Before it combines, this stage may leave each slot's result in the buffer `products`.
+    stage: Literal["all", "products"] = field(name="stage", default="all")
+    packing: Packing | None = field(name="packing", default=None)
+    band: Band | None = field(name="band", default=None)
+
+    @property
+    def sums(self) -> int:
+        return self.outputs * (2 if self.gate else 1)
+
+    def stacked(self) -> Linear:
+        """The plain layer with the sums of every expert."""
+        return Linear(self.dtype, self.sizes, self.inputs, self.experts * self.sums, self.bias, packing=self.packing)
+
+
+def few_rows(site: ExpertSort | GroupedLinear) -> int:
+    """So many rows seldom share an expert, and gain nothing by being sorted."""
+    return min(max(site.experts // (4 * site.slots), 1), 4)
+
+
+def max_rows(site: GroupedLinear) -> float:
+    return site.sizes["rows"].value or (site.band and site.band.max_work) or math.inf
+
+
+Banded = Linear | Convolution | Attention | ExpertSort | GroupedLinear
 
 
 @dataclass(frozen=True)

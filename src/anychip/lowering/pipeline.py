@@ -26,6 +26,7 @@ from anychip.lowering.passes.fuse.fuse_norm import fuse_norm
 from anychip.lowering.passes.fuse.fuse_rotary import fuse_rotary
 from anychip.lowering.passes.fuse.join_projections import join_projections
 from anychip.lowering.passes.fuse.join_recurrent_weights import join_recurrent_weights
+from anychip.lowering.passes.fuse.stack_experts import stack_experts
 from anychip.lowering.passes.legalize.bind_weights import Binder
 from anychip.lowering.passes.legalize.expand_activations import expand_activations
 from anychip.lowering.passes.legalize.expand_ops import expand_ops
@@ -73,6 +74,7 @@ SHARED = (
     fuse_rotary,
     fuse_linear,
     join_recurrent_weights,
+    stack_experts,
     fuse_convolution,
     fold_scales,
     fuse_epilogue,
@@ -86,7 +88,8 @@ PLAIN = (
     replace(fuse_attention, roots=frozenset({"aten.scaled_dot_product_attention"})),
     replace(fuse_norm, roots=frozenset({"aten.layer_norm", "aten.rms_norm"})),
 )
-LAYERS = (fuse_linear, join_recurrent_weights, fuse_convolution)  # which quantization needs, on the plain path too
+# Quantization needs these, on the plain path too.
+LAYERS = (fuse_linear, join_recurrent_weights, stack_experts, fuse_convolution)
 EXPAND = (gather_from_codes, expand_ops, expand_activations)
 BEFORE_FUSION = (gather_from_panels, *EXPAND, flatten_matmul)
 LEGALISE = (

@@ -14,11 +14,11 @@ from torch.export import ExportedProgram
 from anychip.core.methods import FORWARD, Example, parse_methods
 from anychip.core.records import replace
 from anychip.errors import CompileError
-from anychip.frontend.module.copying import in_eval_mode
+from anychip.frontend.module.copying import in_eval_mode, private_copy
 from anychip.frontend.module.methods import function_of
 from anychip.frontend.subject import Subject
 from anychip.models import onnx
-from anychip.models.huggingface import is_transformers
+from anychip.models.huggingface import expert_layers, is_transformers
 from anychip.models.reshaping import Shapes, reshape
 from anychip.support.scripts import running
 
@@ -90,6 +90,11 @@ def _of_module(name: str, model: nn.Module, examples: Mapping[str, Any], shapes:
         from anychip.models.huggingface.subject import complete
 
         return complete(subjects, own)
+    if expert_layers(model):
+        from anychip.models.huggingface.moe import use_grouped_products
+
+        use_grouped_products(twin := private_copy(model))
+        subjects = [replace(subject, model=twin) for subject in subjects]
     return [reshape(subject, its) if its else subject for subject, its in zip(subjects, own, strict=True)]
 
 

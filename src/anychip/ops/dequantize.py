@@ -1,6 +1,6 @@
 """A quantized weight, made of the parts of a `Packing`.
 
-Only linear layers, convolutions and embeddings read it. Their code unpacks it as it goes, so it is never held whole.
+Only linear layers, experts, convolutions and embeddings read it. They unpack it as they go, so it is never held whole.
 """
 
 import math
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from anychip.ops.base.operator import Operator
 from anychip.ops.base.pytorch import Tensor, torch
-from anychip.weights.packing import Element, Packing
+from anychip.weights.packing import E2M1, PER_WORD, Element, Packing
 
 if TYPE_CHECKING:
     from anychip.lowering.ir.graph import Op, Value
@@ -29,8 +29,10 @@ def dequantize(
         return wide.repeat_interleave(min(group, inputs), 1)[:, :inputs] if group else wide.unsqueeze(1)
 
     numbers = codes.contiguous().view(torch.float8_e4m3fn if element == "fp8" else torch.int8)
-    if element == "int4":
+    if PER_WORD[element] == 8:
         numbers = torch.stack([numbers << 4 >> 4, numbers >> 4], -1).flatten(1)
+    if element == "fp4":
+        numbers = torch.from_numpy(E2M1).to(codes.device)[numbers.int()]
     values = numbers[:, :inputs].float()
     values = (values if zeros is None else values - spread(zeros)) * spread(scales)
     return values.reshape(outputs, *shape[2:], shape[1]).movedim(-1, 1)

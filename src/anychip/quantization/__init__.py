@@ -292,7 +292,7 @@ def _layer_cost(program: Program, name: str, packing: Packing, ratios: tuple[flo
     derivation = program.weights[name]
     matrices = (source for source in derivation.source_names() if len(program.sources[source].shape) > 1)
     modules = tuple(source.removesuffix(".weight") for source in matrices)
-    scheme = "w8a8" if packing.rounds and packing.element == "int8" else packing.element
+    scheme = "w8a8" if packing.rounds and packing.element == "int8" else packing.element.replace("fp4", "mxfp4")
     return LayerCost(modules, scheme, packing.size(derivation.shape), *ratios or ())
 
 

@@ -19,7 +19,7 @@ from anychip.weights.packing import PackedWeight
 class Layer:
     """A linear layer, a convolution or an embedding of a program."""
 
-    kind: str  # "linear", "convolution" or "embedding"
+    kind: str  # "linear", "grouped_linear", "convolution" or "embedding"
     weight: str | None  # its name, unless it is computed
     module: str
     over: Over = "row"
@@ -34,7 +34,7 @@ class Layer:
         return Layer(*facts)
 
     def product(self, x: Tensor, weight: Tensor) -> Tensor:
-        """The layer's result without the bias and all that follows it."""
+        """The layer's result without the bias and all that follows it. For experts, that of every one."""
         if (window := self.sliding) is None:
             return (functional.embedding if self.kind == "embedding" else linear)(x, weight)
         return convolution(

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from anychip.core.program import Derivation, Program
 from anychip.core.records import replace
 from anychip.errors import CompileError
-from anychip.lowering.ir.graph import Module, Op
+from anychip.lowering.ir.graph import Module, Op, Value
 from anychip.lowering.passes.precision.quantize_weights import READERS
+from anychip.ops.route import ROUTE
 from anychip.support.checksums import checksum
 from anychip.weights.packing import PackedWeight
 from anychip.weights.schemes import FLOAT, Quantization
@@ -58,7 +59,9 @@ class QuantizationPlan:
         assert self.recipe is not None
         named, kinds = self.recipe.named_scheme(names), {layer.name for layer in layers}
         if "aten.embedding" in kinds:
-            return "int8" if named in ("w8a8", "fp8") else named or self.recipe.embeddings
+            return "int8" if named in ("w8a8", "fp8", "mxfp4") else named or self.recipe.embeddings
+        if any(_routes(layer.result) for layer in layers):  # a small error there would choose other experts
+            return named or FLOAT
         if "anychip.convolution" not in kinds:
             return named or self.recipe.scheme
         dense = all(layer.attribute("groups") == 1 for layer in layers) and layers[0].operands[1].shape[1] != 1
@@ -77,12 +80,20 @@ class QuantizationPlan:
         return taken
 
 
+def _routes(value: Value, reach: int = 4) -> bool:
+    """Whether a router reads it, within so many light ops."""
+    light = (user for user in value.users if user.name.startswith("aten.") and reach)
+    return any(user.name == ROUTE.name for user in value.users) or any(
+        _routes(user.result, reach - 1) for user in light
+    )
+
+
 def _stacked(derivation: Derivation) -> list[str]:
     """The sources whose rows make up a weight.
 
     Codes have a row for each output whichever way their source is stored, and nothing is folded into them.
     """
-    assert derivation.transform in ("source", "transpose", "concatenate"), derivation.transform
+    assert derivation.transform in ("source", "transpose", "reshape", "concatenate"), derivation.transform
     return [name for part in derivation.inputs for name in _stacked(part)] or derivation.source_names()
 
 

@@ -16,7 +16,7 @@ from anychip.weights.packing import PackedWeight
 
 _TIGHT = 2e-3
 # Of a row's largest weight: half a step, and a little for the rounding of the step itself.
-_FURTHEST = {"int8": 0.005, "fp8": 0.04, "int4": 0.08}
+_FURTHEST = {"int8": 0.005, "fp8": 0.04, "int4": 0.08, "fp4": 0.25}
 _ROWS = 16
 
 

@@ -13,17 +13,21 @@ from msgspec import Struct, field
 from anychip.core.dtypes import NUMPY, Array
 from anychip.core.sizes import ceil_div, round_up
 
-Element = Literal["int4", "int8", "fp8"]
-PER_WORD = {"int4": 8, "int8": 4, "fp8": 4}
+Element = Literal["int4", "fp4", "int8", "fp8"]
+PER_WORD = {"int4": 8, "fp4": 8, "int8": 4, "fp8": 4}
 LARGEST = {"int8": 127.0, "fp8": 448.0}
 MIN_PEAK = 1e-30  # stands in for a smaller one, so that a scale always has an inverse
+E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)  # by fp4 code
+# For a code at the top of a word: the shift and the mask that put its size into an f32, and its exponent's bias.
+MINIFLOATS = {"fp8": (4, 0x7F << 20, 7), "fp4": (6, 7 << 22, 1)}
 _CHUNK, _MAX_THREADS = 1 << 21, 8  # elements that a thread works on at a time
 
 
 class Packing(Struct, frozen=True, forbid_unknown_fields=True):
     """The format of a quantized weight.
 
-    A weight is `(code - zero) * scale`. Integer codes are signed, and fp8 is e4m3. A word's first code is lowest.
+    A weight is `(code - zero) * scale`. Integer codes are signed, fp8 is e4m3 and fp4 is e2m1. A word's first code is
+    lowest.
 
     The parts are `codes`, i32 [outputs, words], with each row padded to whole words; `scales` and perhaps `zeros`, i8,
     both [outputs, groups], or [outputs] if `group` is 0; and for rounded int8 inputs `sums`, i32, of each row's codes.
@@ -57,6 +61,9 @@ class Packing(Struct, frozen=True, forbid_unknown_fields=True):
 
     def size(self, shape: tuple[int, ...]) -> int:
         return sum(NUMPY[dtype].itemsize * math.prod(its) for dtype, its in self.parts(shape).values())
+
+
+MXFP4 = Packing("fp4", 32, "bf16")  # its scales are powers of two
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,14 +113,16 @@ def _spread(by_group: Array, packing: Packing, inputs: int) -> Array:
 def pack(codes: Array, packing: Packing) -> Array:
     padded = np.zeros((len(codes), packing.padded(codes.shape[1])), np.uint8)
     padded[:, : codes.shape[1]] = codes.view(np.uint8)
-    return ((padded[:, ::2] & 15) | (padded[:, 1::2] << 4) if packing.element == "int4" else padded).view("<i4")
+    return ((padded[:, ::2] & 15) | (padded[:, 1::2] << 4) if packing.per_word == 8 else padded).view("<i4")
 
 
 def unpack(words: Array, packing: Packing) -> Array:
     """Each code's number, in f32."""
     octets = np.ascontiguousarray(words).view(np.int8)
-    if packing.element == "int4":
+    if packing.per_word == 8:
         octets = np.stack([(octets << 4) >> 4, octets >> 4], -1).reshape(len(words), -1)
+    if packing.element == "fp4":
+        return E2M1[octets]
     if packing.element == "fp8":
         numbers: Array = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
         return numbers[octets.view(np.uint8)]
@@ -141,6 +150,11 @@ def _nearest(weight: Array, packing: Packing) -> PackedWeight:
             packing, (np.rint(levels) if kind is np.int8 else levels).astype(kind).view(np.int8), scales
         )
     starts, inputs = np.arange(0, matrix.shape[1], packing.group), matrix.shape[1]
+    if packing.element == "fp4":  # as in the MX formats, a scale is the power of two that puts the peak in 4 to 8
+        exponents = np.frexp(np.maximum(np.maximum.reduceat(np.abs(matrix), starts, 1), np.float32(MIN_PEAK)))[1]
+        scales = np.ldexp(np.float32(1), exponents - 3)
+        levels = (matrix / _spread(scales, packing, inputs)).clip(-6, 6)
+        return PackedWeight.of(packing, levels.astype(ml_dtypes.float4_e2m1fn).view(np.int8), scales)
     scales, zeros = grid(np.minimum.reduceat(matrix, starts, 1), np.maximum.reduceat(matrix, starts, 1), packing)
     codes = np.rint(matrix / _spread(scales, packing, inputs)) + _spread(zeros, packing, inputs)
     return PackedWeight.of(packing, codes.clip(*code_range(packing)).astype(np.int8), scales, zeros)

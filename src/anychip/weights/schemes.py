@@ -13,11 +13,11 @@ from msgspec import Meta
 
 from anychip.errors import CompileError
 from anychip.support.options import checked_fields, whole
-from anychip.weights.packing import Packing
+from anychip.weights.packing import MXFP4, Packing
 
 FLOAT = "float"
-SCHEMES = ("int8", "w8a8", "int4", "fp8")
-WIDER = {"int4": "int8", "w8a8": "int8", "fp8": "int8", "int8": FLOAT}
+SCHEMES = ("int8", "w8a8", "int4", "fp8", "mxfp4")
+WIDER = {"int4": "int8", "mxfp4": "int8", "w8a8": "int8", "fp8": "int8", "int8": FLOAT}
 
 _Scheme = Annotated[str, Meta(description='the name of a scheme, such as "int8" or "int4"')]
 _GroupSize = Annotated[
@@ -81,6 +81,8 @@ class Quantization:
     def packing(self, scheme: str) -> Packing:
         if scheme == "int4":
             return Packing("int4", self.group_size, "bf16", zeros=True)
+        if scheme == "mxfp4":
+            return MXFP4
         return Packing("fp8" if scheme == "fp8" else "int8", rounds=scheme != "int8")
 
 

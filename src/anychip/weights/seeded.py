@@ -18,7 +18,7 @@ from anychip.weights import derivations
 from anychip.weights.packing import Packing, unpack
 
 _PERIOD = 65_521  # a prime, so that the rows of a matrix differ
-_CODE_SPREAD = {"int4": 6.5, "int8": 74.0, "fp8": 90.0}
+_CODE_SPREAD = {"int4": 6.5, "int8": 74.0, "fp8": 90.0, "fp4": 2.9}
 # No ratio of two of these lies halfway between two int8 or fp8 codes, so every backend rounds them alike.
 _PRIMES = [n for n in range(37, 256) if n != 127 and all(n % divisor for divisor in range(2, 16))]
 

@@ -19,7 +19,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, P
 from anychip.errors import AnychipError, CompileError
 from anychip.frontend.decompositions import decomposition_table
 from anychip.frontend.decompositions.registry import Unsupported
-from anychip.frontend.exporting import control_flow, custom_ops, packed_sequences, recurrent, substitutes
+from anychip.frontend.exporting import control_flow, custom_ops, experts, packed_sequences, recurrent, substitutes
 from anychip.frontend.exporting.examples import Examples
 from anychip.frontend.exporting.idioms import IdiomMode
 from anychip.frontend.fx import origins, questions
@@ -60,6 +60,7 @@ def _trace(
             questions.watching(is_first_trace=True),
             IdiomMode(),
             recurrent.RecurrentMode(),
+            experts.GroupedMode(),
             packed_sequences.tracing(),
             substitutes.in_place_for(module),
             following(module),
@@ -79,7 +80,8 @@ def decompose(exported: ExportedProgram, more: Mapping[str, Callable[..., Any]])
     ops = {custom_ops.named(name) for name in more}
     while True:
         with _explained(exported.graph_module), questions.watching(is_first_trace=False):
-            table = decomposition_table() | recurrent.DECOMPOSITIONS | {op: more[op.name()] for op in ops}
+            table = decomposition_table() | recurrent.DECOMPOSITIONS | experts.DECOMPOSITIONS
+            table |= {op: more[op.name()] for op in ops}
             decomposed: ExportedProgram = exported.run_decompositions(table)
         # Once an op has been defined twice, PyTorch may trace it as another object than `torch.ops` gives.
         missed = {op for op in custom_ops.called(decomposed) if op.name() in more} - ops

@@ -52,6 +52,8 @@ class Workloads:
             elif getattr(node.target, "__name__", "") == "recurrence.default":
                 gates, weight = map(value_of, node.args[:2])
                 self._terms[self._shape(gates.shape[:2]) + turns] += _PER_STEP + 2 * weight.numel()
+            elif getattr(node.target, "__name__", "") == "route.default":
+                self.has_jumps = True
             for body in bodies_of(node):
                 self._read(body, turns + self._turns(node))
 
@@ -76,6 +78,9 @@ class Workloads:
         self._terms[shape] += _PER_ELEMENT
         if name in ("linear", "mm", "bmm", "matmul"):
             self._terms[shape + self._shape(operands[0].shape[-1:])] += 2
+        elif name == "grouped_linear":
+            weight, chosen, experts = value_of(node.args[1]), value_of(node.args[3]), value_of(node.args[5])
+            self._terms[turns + self._shape(chosen.shape)] += 2 * weight.numel() // experts
         elif name == "convolution":
             self._terms[shape + self._shape(operands[1].shape[1:])] += 2
         elif name == "scaled_dot_product_attention":

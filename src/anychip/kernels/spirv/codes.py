@@ -7,9 +7,7 @@ from anychip.kernels.dsl.shader import Shader
 from anychip.kernels.dsl.shader_memory import Memory, Run
 from anychip.kernels.dsl.values import Index, Type, Value, apply, at_most, where
 from anychip.kernels.spirv.products import Line, Side
-from anychip.weights.packing import Element, Packing
-
-PACKINGS = ("packing", "packing.element=int4|int8|fp8", "packing.group", "packing.scales=f16|bf16", "packing.zeros")
+from anychip.weights.packing import MINIFLOATS, PER_WORD, Element, Packing
 
 
 def numbers(word: Value, element: Element, zero: Value | float = 0.0, scale: Value | None = None) -> list[Value]:
@@ -17,10 +15,10 @@ def numbers(word: Value, element: Element, zero: Value | float = 0.0, scale: Val
 
     They are put into a float's bits, which is faster than converting them.
     """
-    if element == "fp8":
-        found = [_e4m3(word >> shift) for shift in range(0, 32, 8)]
+    bits = 32 // PER_WORD[element]
+    if element in MINIFLOATS:
+        found = [_minifloat(word << 32 - bits - shift, element) for shift in range(0, 32, bits)]
         return found if scale is None else [value * scale for value in found]
-    bits = 4 if element == "int4" else 8
     unsigned = word ^ sum(1 << shift for shift in range(bits - 1, 32, bits)) - 2**32
     place, offset, found = 23 - bits, zero + 1.5 * 2**bits, []
     for shift in range(0, 32, bits):
@@ -32,11 +30,12 @@ def numbers(word: Value, element: Element, zero: Value | float = 0.0, scale: Val
     return [apply("math.fma", value, scale, lowest) for value in found]
 
 
-def _e4m3(code: Value) -> Value:
-    """The lowest byte's value. No step is subnormal, since a driver may read those as zero."""
-    normal = (((code & 0x7F) << 20) + (120 << 23)).cast("bitcast", "f32")
-    size = where((code & 0x78).equals(0), normal * 2 - 2.0**-6, normal)
-    return (size.cast("bitcast", "i32") | (code & 0x80) << 24).cast("bitcast", "f32")
+def _minifloat(top: Value, element: Element) -> Value:
+    """The value of a word's highest code. No step is subnormal, since a driver may read those as zero."""
+    shift, mask, bias = MINIFLOATS[element]
+    normal = (((top >> shift) & mask) + (127 - bias << 23)).cast("bitcast", "f32")
+    size = at_most(normal, normal * 2 - 2.0 ** (1 - bias))
+    return (size.cast("bitcast", "i32") | top & -(1 << 31)).cast("bitcast", "f32")
 
 
 class PackedMatrix:

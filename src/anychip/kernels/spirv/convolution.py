@@ -7,11 +7,11 @@ from anychip.core.target import Spirv
 from anychip.kernels.dsl.shader import Shader
 from anychip.kernels.dsl.shader_memory import Memory, Run
 from anychip.kernels.dsl.values import Value, at_most, where
-from anychip.kernels.features import FLOATS, SLIDES
+from anychip.kernels.features import FLOATS, PACKINGS, SLIDES
 from anychip.kernels.launch import Declined, Launch
 from anychip.kernels.registry import register
 from anychip.kernels.sites import Convolution
-from anychip.kernels.spirv.codes import PACKINGS, PackedMatrix
+from anychip.kernels.spirv.codes import PackedMatrix
 from anychip.kernels.spirv.gemm import bands, gemm, row_limit
 from anychip.kernels.spirv.products import EPILOGUES, Epilogue, Finish, Line, Product, Side, SizesOf, dense, known
 from anychip.kernels.spirv.strides import alignment

@@ -10,7 +10,7 @@ from anychip.kernels.dsl.shader import Shader
 from anychip.kernels.dsl.shader_memory import Memory
 from anychip.kernels.dsl.values import Index, Value
 from anychip.kernels.launch import Launch, TripCount
-from anychip.kernels.spirv.products import Product, Side, SizesOf
+from anychip.kernels.spirv.products import Product, Side, SizesOf, tile_of
 
 RUN = 8  # 16-bit floats in an item of shared memory
 
@@ -40,7 +40,7 @@ def cooperative_gemm(product: Product, family: Spirv, tiling: Tiling) -> Launch:
     subgroup, lane = f.thread // family.subgroup, f.thread % family.subgroup
     y, x = subgroup // tiling.across * (tall * side), subgroup % tiling.across * (wide * side)
 
-    with f.workgroup(product.batch(sizes) * tiles_down * tiles_across) as tile:
+    with tile_of(f, sides[0], product.batch(sizes), tiles_down * tiles_across) as tile:
         item, top, left = (
             tile // tiles_across // tiles_down,
             tile // tiles_across % tiles_down * height,

@@ -25,11 +25,8 @@ _Dots = Callable[[list[Value], list[Value], Value], list[list[Value]]]
 
 def gemv(site: Linear, family: Spirv, height: int) -> Launch:
     """A team takes `height` rows."""
-    f, packing, teams = Shader(site.sizes, _THREADS, family.subgroup), site.packing, ceil_div(site.outputs, _OUTPUTS)
-    if packing is None:
-        chunks, dots = _of_floats(f, site)
-    else:
-        chunks, dots = _of_integers(f, site, packing) if packing.rounds else _of_codes(f, site, packing)
+    f, teams = Shader(site.sizes, _THREADS, family.subgroup), ceil_div(site.outputs, _OUTPUTS)
+    chunks, dots = products(f, site)
     team = min(power_of_two(chunks), max(power_of_two(ceil_div(_BUSY, teams * height)), 32), _THREADS)
     epilogue, groups = Epilogue(f, site, math.gcd(site.outputs, _OUTPUTS)), ceil_div(teams, _THREADS // team)
     blocks = ceil_div(count := f.size("rows"), height)
@@ -47,6 +44,13 @@ def gemv(site: Linear, family: Spirv, height: int) -> Launch:
 
     config = f"{team} threads to {height}x{_OUTPUTS}"
     return f.finish("gemv", config, lambda n: ceil_div(n["rows"], height) * groups, chunks // team + 2)
+
+
+def products(f: Shader, site: Linear) -> tuple[int, _Dots]:
+    """Bind both sides. Gives the number of chunks in a row, and their products."""
+    if (packing := site.packing) is None:
+        return _of_floats(f, site)
+    return _of_integers(f, site, packing) if packing.rounds else _of_codes(f, site, packing)
 
 
 def _dot(f: Shader, xs: list[Value], weights: list[Value]) -> Value:

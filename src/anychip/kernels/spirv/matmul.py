@@ -6,11 +6,11 @@ from anychip.core.records import replace
 from anychip.core.target import Spirv
 from anychip.kernels.dsl.shader import Shader
 from anychip.kernels.dsl.values import Value
-from anychip.kernels.features import FLOATS
+from anychip.kernels.features import FLOATS, PACKINGS
 from anychip.kernels.launch import MAX_CHAIN, Declined, Launch
 from anychip.kernels.registry import register
 from anychip.kernels.sites import Linear
-from anychip.kernels.spirv.codes import PACKINGS, PackedMatrix, rounded_inputs
+from anychip.kernels.spirv.codes import PackedMatrix, rounded_inputs
 from anychip.kernels.spirv.gemm import bands, gemm, row_limit
 from anychip.kernels.spirv.gemv import gemv
 from anychip.kernels.spirv.products import EPILOGUES, Epilogue, Finish, Product, Side, dense, turned

@@ -4,7 +4,8 @@ Linear layers, convolutions and batched matmuls each describe themselves so, and
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,7 @@ class Side:
 
     line: Callable[[Value, Value], Line]  # of a batch item and a line's number
     turned: bool = False  # a run goes across lines, from that one on, at one depth
+    begin: Callable[[Value], Value] | None = None  # starts on a batch item, and gives whether that has any lines
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,13 @@ class Product:
     depth: int | None  # `None` is the size "depth"
     bind: Callable[[Shader, int], tuple[Side, Side, Finish]]  # declares the buffers, for runs of that many elements
     decodes: bool = False  # its right side is quantized
+
+
+@contextmanager
+def tile_of(f: Shader, left: Side, batch: Index, each: Index) -> Iterator[Value]:
+    """The body, for each tile of the items that are not empty. An item has `each` tiles."""
+    with f.workgroup(batch * each) as tile, f.when(left.begin(tile // each)) if left.begin else nullcontext():
+        yield tile
 
 
 class SizesOf(dict[str, Index]):

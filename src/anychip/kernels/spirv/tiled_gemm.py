@@ -5,7 +5,7 @@ from anychip.kernels.dsl.kahan import carry_all
 from anychip.kernels.dsl.shader import Shader
 from anychip.kernels.dsl.values import Index, Value, at_most, fma
 from anychip.kernels.launch import Launch, TripCount, is_long
-from anychip.kernels.spirv.products import Product, Side, SizesOf
+from anychip.kernels.spirv.products import Product, Side, SizesOf, tile_of
 
 _UNROLLED = 16
 _SEGMENT = 512  # inputs between two carries of a long sum
@@ -25,7 +25,7 @@ def tiled_gemm(product: Product, few: bool) -> Launch:
         ceil_div(product.columns(sizes), width),
     )
 
-    with f.workgroup(product.batch(sizes) * tall * wide) as tile:
+    with tile_of(f, sides[0], product.batch(sizes), tall * wide) as tile:
         item, top, left = tile // wide // tall, tile // wide % tall * height, tile % wide * width
         stages = _Stage(f, sides[0], item, top, height, depth), _Stage(f, sides[1], item, left, width, depth)
         ty, tx = f.thread // across, f.thread % across

@@ -5,21 +5,18 @@ from collections.abc import Callable
 from typing import Any
 
 from anychip.core.target import TritonChip
-from anychip.kernels.features import FLOATS
+from anychip.kernels.features import FLOATS, PACKINGS
 from anychip.kernels.launch import Declined, Sizes, decline_overflow, is_long
 from anychip.kernels.sites import Convolution, Linear, Site, Size
 from anychip.kernels.triton import tilings
 from anychip.kernels.triton.plan import PROCESSORS, Constant, KernelPlan, check_extents, is_hopper, precision
 from anychip.kernels.triton.planner import in_bands, register_plans
 from anychip.kernels.triton.tilings import GemmShape, Tiling
+from anychip.weights.packing import Packing
 
-EPILOGUES = ("bias", "activation=relu|relu6|hardswish|gelu|gelu_tanh|quick_gelu|silu|tanh", "residual")
-_FEATURES = (
-    FLOATS,
-    *EPILOGUES,
-    *("transposed", "gated", "wide_result", "packing", "packing.element=int4|int8|fp8"),
-    *("packing.group", "packing.scales=f16|bf16", "packing.zeros", "packing.rounds"),
-)
+ACTIVATIONS = "activation=relu|relu6|hardswish|gelu|gelu_tanh|quick_gelu|silu|tanh"
+EPILOGUES = ("bias", ACTIVATIONS, "residual")
+_FEATURES = (FLOATS, *EPILOGUES, *PACKINGS, "packing.rounds", "transposed", "gated", "wide_result")
 
 
 def _bands(site: Linear, chip: TritonChip) -> list[Site]:
@@ -83,7 +80,7 @@ def _product(site: Linear, chip: TritonChip) -> GemmShape:
     step = 32 if kind(site, chip) == "unpacked" else 16 if site.packing else 4 if site.dtype == "f32" else 8
     aligned = site.inputs % step == 0 and not (site.transposed and site.outputs % step)
     sums, plain_result = site.outputs * (1 + site.gated), site.outputs % 8 == 0 and not site.wide_result
-    nibbles = bool(site.packing and site.packing.element == "int4")
+    nibbles = bool(site.packing and site.packing.per_word == 8)
     return GemmShape(rows, site.inputs, sums, kind(site, chip), aligned, False, site.gated, plain_result, nibbles)
 
 
@@ -168,14 +165,20 @@ def _direct(site: Linear, product: GemmShape, tiling: Tiling, chip: TritonChip) 
     )
 
 
+def codes_together(packing: Packing, dtype: str, tiling: Tiling, chip: TritonChip) -> int:
+    """How many codes of 4 bits are unpacked at once, if several. Their scales must need no rounding."""
+    paired_types = ("f16", "bf16") if is_hopper(chip) else ("f16",) * (not chip.is_amd)
+    if packing.per_word != 8 or not packing.group or dtype not in paired_types or packing.scales not in ("bf16", dtype):
+        return 0
+    if packing.element == "fp4" and dtype == "f16":  # whose range is too small for MXFP4's scales
+        return 0
+    return 2 if is_hopper(chip) and tiling.wgmma else 8  # for wgmma a thread's bytes lie apart
+
+
 def _unpacking(site: Linear, product: GemmShape, tiling: Tiling, chip: TritonChip) -> KernelPlan:
     packing = site.packing
     assert packing is not None
     run = math.gcd(packing.group, tiling.k)
-    together = 0
-    paired_types = ("f16", "bf16") if is_hopper(chip) else ("f16",) * (not chip.is_amd)
-    if packing.element == "int4" and site.dtype in paired_types and packing.scales in ("bf16", site.dtype):  # unrounded
-        together = 2 if is_hopper(chip) and tiling.wgmma else 8  # for wgmma a thread's bytes lie apart
     parts = {"weight": "i8", "scales": packing.scales, "zeros": "i8" if packing.zeros else None}
     return KernelPlan(
         kernel="packed_matmul",
@@ -191,7 +194,7 @@ def _unpacking(site: Linear, product: GemmShape, tiling: Tiling, chip: TritonChi
             chip,
             GROUP=packing.group,
             RUN=run,
-            TOGETHER=together,
+            TOGETHER=codes_together(packing, site.dtype, tiling, chip),
             STAGES=tiling.stages,
             TMA=tiling.tma,
         ),

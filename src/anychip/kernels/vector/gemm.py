@@ -79,6 +79,7 @@ class Rows(ABC):
 
     f: Function
     depth: int  # inputs in the deepest slab
+    chooses_group = False  # a block meets only the weights of its `group`, and not each group's
 
     @abstractmethod
     def count(self, size: Callable[[str], Any]) -> Any: ...
@@ -91,6 +92,9 @@ class Rows(ABC):
         total, blocks = self.count(self.f.size), self.blocks(self.f.size, tallest)
         top, end = (n * ceil_div(total, TILE_ROWS) // blocks * TILE_ROWS for n in (number, number + 1))
         return top, at_most(end, total) - top
+
+    def group(self, number: Value) -> Value:
+        raise NotImplementedError
 
     def heights(self) -> list[int]:
         return tile_heights(self.count(self.f.size))
@@ -142,7 +146,7 @@ class Gemm:
         direct = one_slab and cheap and self.outputs % self.width == 0
 
         with f.task() as (column_block, row_block):
-            group = column_block // blocks
+            group = rows.group(row_block) if rows.chooses_group else column_block // blocks
             top, height = rows.begin(row_block, block_rows, group)
             start, end = group * self.outputs + column_block % blocks * columns, (group + 1) * self.outputs
             stop = at_most(start + columns, end)
@@ -181,7 +185,7 @@ class Gemm:
                                 self._finish(Matrix(its_sums, pitch), top + row, tall, left, end)
 
         def tasks(sizes: Sizes) -> tuple[Any, Any]:
-            return blocks * self.groups, rows.blocks(sizes.__getitem__, block_rows)
+            return blocks * (1 if rows.chooses_group else self.groups), rows.blocks(sizes.__getitem__, block_rows)
 
         config = f"{TILE_ROWS}x{pitch} tiles, {block_rows}x{columns} blocks, slabs of {rows.depth}{self.panels.note}"
         return f.launch(kernel, config, tasks)
@@ -232,7 +236,12 @@ class Gemm:
         """A tile's sums, by row. `ready` has the slab's weights, if they have been unpacked."""
         f, panels, cells = self.f, self.panels, height * self.vectors
         lead = _STRIPS_AHEAD * max(self.abreast * self.width, PANEL)  # outputs
-        if isinstance(panels, DecodedPanels) and panels.packing.element == "int4" and not ready:
+        if (
+            isinstance(panels, DecodedPanels)
+            and panels.packing.element == "int4"
+            and panels.packing.group
+            and not ready
+        ):
             totals = [f.splat(0)] * cells
             for run in f.range(0, slab.runs, carry=totals):
                 part, starts = Slab(slab.first + run * slab.depth, slab.depth), [x(row, run) for row in range(height)]

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from anychip.core.target import VectorUnit
+from anychip.kernels import features
 from anychip.kernels.dsl.buffers import Buffer
 from anychip.kernels.dsl.function import Function
 from anychip.kernels.dsl.tiles import add_outer_product
@@ -13,17 +14,10 @@ from anychip.kernels.launch import Declined, decline_overflow
 from anychip.kernels.sites import Convolution, Linear
 from anychip.kernels.vector.panels import PANEL, FloatPanels, Panels, Slab, Step
 from anychip.weights.layouts import PANELS
-from anychip.weights.packing import Packing
+from anychip.weights.packing import MINIFLOATS, Packing
 
 _OFFSET = 128  # VNNI wants one side unsigned
-PACKINGS = (
-    "packing",
-    "packing.element=int4|int8|fp8",
-    "packing.group",
-    "packing.scales=f16|bf16",
-    "packing.zeros",
-    "packing.rounds",
-)
+PACKINGS = (*features.PACKINGS, "packing.rounds")
 
 
 def decline_rounded(packing: Packing | None, terms: int, unit: VectorUnit) -> Declined | None:
@@ -110,11 +104,12 @@ class DecodedPanels(Panels):
     def _decode(self, words: Value, position: int) -> Value:
         bits = 32 // self.packing.per_word
         top = words << 32 - bits * (position + 1)
-        if self.packing.element != "fp8":
+        if self.packing.element.startswith("int"):
             return top.signed_shift(32 - bits).cast("sitofp", "f32")
         # Read as a normal number, a subnormal code is too large. No subnormal f32 is made: workers flush them to zero.
-        normal = (((top >> 4) & 0x7F << 20) + (120 << 23)).cast("bitcast", "f32")
-        size = at_most(normal, fma(normal, 2, -(2.0**-6)))
+        shift, mask, bias = MINIFLOATS[self.packing.element]
+        normal = (((top >> shift) & mask) + (127 - bias << 23)).cast("bitcast", "f32")
+        size = at_most(normal, fma(normal, 2, -(2.0 ** (1 - bias))))
         return (size.cast("bitcast", "i32") | top & -(1 << 31)).cast("bitcast", "f32")
 
     def scaled(self, row: Index, output: Index, total: Value, mask: Value | None) -> Value:

@@ -10,6 +10,7 @@ from anychip.lowering.ir.graph import Value
 from anychip.lowering.ir.rewriter import Builder
 from anychip.ops.convolution import SlidingWindow
 from anychip.ops.dequantize import QuantizedWeight
+from anychip.weights.packing import MINIFLOATS
 
 
 def linear(b: Builder, x: Value, weight: QuantizedWeight) -> Value:
@@ -58,12 +59,15 @@ def _number(g: Generic, weight: QuantizedWeight, word: str, position: str | int)
     """The value of the code at `position` in `word`."""
     bits = 32 // weight.packing.per_word
     top = g.apply("shli", "i32", word, g.apply("subi", "i32", 32 - bits, g.apply("muli", "i32", position, bits)))
-    if weight.packing.element != "fp8":
+    if weight.packing.element not in MINIFLOATS:
         return g.cast("sitofp", g.apply("shrsi", "i32", top, 32 - bits), "i32", "f32")
     # Read as a normal number, a subnormal code is too large. No subnormal f32 is made: a GPU may flush them to zero.
-    exponent = g.apply("addi", "i32", g.apply("andi", "i32", g.apply("shrui", "i32", top, 4), 0x7F << 20), 120 << 23)
+    shift, mask, bias = MINIFLOATS[weight.packing.element]
+    exponent = g.apply(
+        "addi", "i32", g.apply("andi", "i32", g.apply("shrui", "i32", top, shift), mask), 127 - bias << 23
+    )
     normal = g.cast("bitcast", exponent, "i32", "f32")
-    small = g.apply("subf", "f32", g.apply("addf", "f32", normal, normal), 2.0**-6)
+    small = g.apply("subf", "f32", g.apply("addf", "f32", normal, normal), 2.0 ** (1 - bias))
     size = g.select(g.apply("cmpf olt,", "f32", small, normal), "f32", small, normal)
     return g.select(g.apply("cmpi slt,", "i32", top, 0), "f32", g.apply("negf", "f32", size), size)
 

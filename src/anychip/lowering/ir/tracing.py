@@ -242,7 +242,7 @@ class TorchProxy:
         return TracedTensor(self._b, tensors.activate(self._b, name, x.value))
 
     relu, relu6, silu, hardswish = map(partialmethod, [_activate] * 4, ("relu", "relu6", "silu", "hardswish"))
-    bool, float32, float64, float8_e4m3fn = "bool", "f32", "f64", "fp8"
+    bool, int32, float32, float64, float8_e4m3fn = "bool", "i32", "f32", "f64", "fp8"
 
 
 class _Integer:

@@ -1,39 +1,35 @@
-"""A mixture of experts with fixed shapes: every expert takes every token, and the router picks among the results."""
+"""transformers' mixtures of experts, with our op behind their interface."""
 
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface
+
+from anychip.frontend.exporting.experts import checked, layer
+from anychip.models.huggingface import expert_layers
 
 _NAME = "anychip"
 
 
-def use_every_expert(model: Any) -> None:
-    """Make the MoE layers dense.
-
-    transformers' own ways sort tokens into groups of any size, or copy an expert's weights for each token.
-    """
-    ExpertsInterface.register(_NAME, _forward)
-    for part in model.modules():
-        if hasattr(part, "_apply_gate") and hasattr(part, "is_transposed"):
-            part.config._experts_implementation_internal = _NAME
+def use_grouped_products(model: nn.Module) -> None:
+    """Change the configs of the experts in a private copy of a model."""
+    for part in expert_layers(model):
+        ExpertsInterface.register(_NAME, _forward)
+        part.config._experts_implementation_internal = _NAME
 
 
 def _forward(experts: Any, x: Tensor, chosen: Tensor, shares: Tensor) -> Any:
     if type(x) is Tensor and not x.is_meta:  # it is not being traced, so let the check be against the model's own code
         return type(experts).forward.__wrapped__(experts, x, chosen, shares)
+    valid = checked(chosen, experts.down_proj.shape[0])
 
-    def layer(rows: Tensor, name: str) -> Any:
-        weights = getattr(experts, name)
-        sums = rows @ (weights if experts.is_transposed else weights.mT)
-        return sums + getattr(experts, f"{name}_bias")[:, None] if experts.has_bias else sums
+    def project(rows: Tensor, name: str, shares: Tensor | None = None) -> Tensor:
+        weight, bias = getattr(experts, name), getattr(experts, f"{name}_bias") if experts.has_bias else None
+        return layer(rows, weight.mT if experts.is_transposed else weight, bias, valid, shares)
 
-    count, tokens = experts.down_proj.shape[0], x.shape[0]
-    inner = layer(x, "gate_up_proj" if experts.has_gate else "up_proj").flatten(0, 1)
-    inner = experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner)
-    every = layer(inner.unflatten(0, (count, tokens)), "down_proj")
-    picked = every[chosen, torch.arange(tokens)[:, None]]
-    if getattr(experts, "has_post_expert_norm", False):
-        picked = experts._apply_post_expert_norm(picked.flatten(0, 1), chosen.flatten()).view_as(picked)
-    return (picked * shares[..., None]).sum(1).to(x.dtype)
+    inner = project(x[:, None], "gate_up_proj" if experts.has_gate else "up_proj").flatten(0, 1)
+    inner = (experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner)).unflatten(0, chosen.shape)
+    if not getattr(experts, "has_post_expert_norm", False):
+        return project(inner, "down_proj", shares).flatten(0, 1).to(x.dtype)
+    each = experts._apply_post_expert_norm(project(inner, "down_proj").flatten(0, 1), chosen.flatten())
+    return (each.unflatten(0, chosen.shape) * shares[..., None]).sum(1).to(x.dtype)

@@ -14,7 +14,7 @@ from anychip.frontend.module.copying import named_tensors, private_copy
 from anychip.frontend.module.methods import function_of
 from anychip.frontend.subject import Subject
 from anychip.models.huggingface import inputs
-from anychip.models.huggingface.moe import use_every_expert
+from anychip.models.huggingface.moe import use_grouped_products
 from anychip.models.reshaping import Shapes, reshape
 
 _LEGACY_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
@@ -28,7 +28,7 @@ def complete(subjects: Sequence[Subject], shapes: Sequence[Shapes]) -> list[Subj
         if hasattr(getattr(part, "config", None), "use_cache"):
             part.config.use_cache = False  # a cache object cannot be an output
     _restore_constants(model)
-    use_every_expert(model)
+    use_grouped_products(model)
     shared = {
         "model": model,
         "aliases": _checkpoint_names(model),

@@ -41,6 +41,28 @@ def unpack_pair(byte, zero, scale, WORDS: tl.constexpr):
     HALF: tl.constexpr = scale.dtype == tl.float16
     TYPE: tl.constexpr = "f16x2" if HALF else "bf16x2"
     BITS: tl.constexpr = "0x64086408" if HALF else "0x43084308"
+    return tl.inline_asm_elementwise(
+        "{ .reg .b32 r, both; lop3.b32 r, $2, 0xF000F, " + BITS + ", 0x6A; mov.b32 both, {$3, $3}; sub." + TYPE
+        + " r, r, both; mov.b32 both, {$4, $4}; mul." + TYPE + " r, r, both; mov.b32 {$0, $1}, r; }",
+        "=h,=h,r,h,h", [_spread(byte, WORDS), zero.to(tl.int16) + (0x6408 if HALF else 0x4308), scale],
+        dtype=(scale.dtype, scale.dtype), is_pure=True, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
+def unpack_fp4_pair(byte, scale, WORDS: tl.constexpr):
+    """`code * scale` in bf16 for the two e2m1 codes in a byte. With a code's bits, a bf16 is 2 ** 126 times smaller."""
+    return tl.inline_asm_elementwise(
+        "{ .reg .b32 r, both; and.b32 r, $2, 0xF000F; mul.lo.u32 r, r, 0x1040; and.b32 r, r, 0x81C081C0;"
+        " mov.b32 both, 0x7E807E80; mul.bf16x2 r, r, both; mov.b32 both, {$3, $3}; mul.bf16x2 r, r, both;"
+        " mov.b32 {$0, $1}, r; }",
+        "=h,=h,r,h", [_spread(byte, WORDS), scale], dtype=(scale.dtype, scale.dtype), is_pure=True, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
+def _spread(byte, WORDS: tl.constexpr):
+    """A word for each byte, whose halves end with its two codes."""
     if WORDS:
         spread = tl.inline_asm_elementwise(
             "{ .reg .b32 w, high; mov.b32 w, $4; shr.u32 high, w, 4; prmt.b32 $0, w, high, 0x400;"
@@ -49,9 +71,4 @@ def unpack_pair(byte, zero, scale, WORDS: tl.constexpr):
         )  # fmt: skip
     else:
         spread = byte.to(tl.uint8, bitcast=True).to(tl.int32) * 0x1001
-    return tl.inline_asm_elementwise(
-        "{ .reg .b32 r, both; lop3.b32 r, $2, 0xF000F, " + BITS + ", 0x6A; mov.b32 both, {$3, $3}; sub." + TYPE
-        + " r, r, both; mov.b32 both, {$4, $4}; mul." + TYPE + " r, r, both; mov.b32 {$0, $1}, r; }",
-        "=h,=h,r,h,h", [spread, zero.to(tl.int16) + (0x6408 if HALF else 0x4308), scale],
-        dtype=(scale.dtype, scale.dtype), is_pure=True, pack=1,
-    )  # fmt: skip
+    return spread

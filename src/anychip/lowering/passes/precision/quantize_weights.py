@@ -12,7 +12,8 @@ from anychip.ops.dequantize import PARTS
 from anychip.ops.round import Over
 from anychip.weights.packing import Packing
 
-READERS = {"anychip.linear": 1, "anychip.convolution": 1, "aten.embedding": 0}  # and which operand is the weight
+_LINEAR = ("anychip.linear", "anychip.grouped_linear")
+READERS = {**dict.fromkeys(_LINEAR, 1), "anychip.convolution": 1, "aten.embedding": 0}  # and which is the weight
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ def part_name(weight: str, part: str) -> str:
 
 
 def rounds_over(op: Op) -> Over:
-    if op.name == "anychip.linear":
+    if op.name in _LINEAR:
         return "row"
     return "pixel" if CONVOLUTION.sliding(op) == SlidingWindow((1, 1)) else "image"
 
@@ -46,7 +47,7 @@ def quantize_weights(replacements: Mapping[str, Replacement]) -> Pass:
         assert isinstance(inputs, int)
         if "order" in parts:
             x = b.aten("index_select", x, x.rank - 1, tensors.cast(b, parts["order"], "i64"), result=x.type)
-        if op.name == "anychip.linear" and packing.padded(inputs) != inputs:
+        if op.name in _LINEAR and packing.padded(inputs) != inputs:
             x = tensors.pad(b, x, [(0, packing.padded(inputs) - inputs)], 0.0)
             kind = kind.shaped(kind.shape[0], packing.padded(inputs))
             if "multipliers" in parts:
