@@ -22,6 +22,7 @@ SLIDES = ("down.stride", "down.dilation", "down.padding", "across.stride", "acro
 CELLS = ("cell=lstm|gru|gru_reset_first|tanh|relu", "order=onnx", "bias", "projection")
 SEQUENCES = ("bidirectional", "reverse", "batch_first", "lengths")
 WEIGHINGS = "weighing=softmax|top_softmax"
+PAGED = ("window", "softcap", "ends", "sinks", "distances")
 _HINTS = ("band", "tf32")  # a kernel that ignores these is still right
 
 

@@ -26,9 +26,10 @@ class _FixesSize(BaseException):
 def keeping_sizes_dynamic(trace: Callable[[], T]) -> T:
     """Call `trace`, and again with `int` and `len` replaced in each file that gives them a dynamic size.
 
-    The other files keep the real `int`, which they may compare a type with. So do all, if no trace then succeeds.
+    The other files keep the real `int`, which they may use as a dtype. So do all, if no trace then succeeds.
     """
     homes: list[_Home] = []
+    stand_ins = {"int": _Int, "len": _length, "type": _LikeType()}
 
     def watched(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def conversion(number: Any) -> Any:
@@ -47,8 +48,8 @@ def keeping_sizes_dynamic(trace: Callable[[], T]) -> T:
                 for kind, name in [(torch.SymInt, "__int__"), (torch.SymInt, "__index__"), (torch.SymFloat, "__int__")]:
                     patches.enter_context(mock.patch.object(kind, name, watched(getattr(kind, name))))
                 for home in homes:
-                    for name in {"int", "len"} - home.keys():
-                        home[name] = _Int if name == "int" else _length
+                    for name in stand_ins.keys() - home.keys():
+                        home[name] = stand_ins[name]
                         patches.callback(home.pop, name)
                 return trace()
         except _FixesSize as signal:
@@ -61,7 +62,10 @@ def keeping_sizes_dynamic(trace: Callable[[], T]) -> T:
 
 class _LikeInt(type):
     def __instancecheck__(cls, x: Any) -> bool:
-        return isinstance(x, int)
+        return isinstance(x, int | torch.SymInt)
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return issubclass(other, int)
 
     def __eq__(cls, other: object) -> bool:
         return other is cls or other is int
@@ -73,6 +77,20 @@ class _LikeInt(type):
 class _Int(int, metaclass=_LikeInt):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return torch.sym_int(args[0]) if args and isinstance(args[0], _SYMBOLIC) else int(*args, **kwargs)
+
+
+class _LikeType:
+    """It keeps `type(x) is int` true where `int` is replaced. A branch's body could not call a subclass of `type`."""
+
+    def __call__(self, *args: Any) -> Any:
+        found: Any = type(*args)
+        return _Int if found is int or found is torch.SymInt else found
+
+    def __instancecheck__(self, x: Any) -> bool:
+        return isinstance(x, type)
+
+    def __getitem__(self, item: Any) -> Any:
+        return type[item]
 
 
 def _root(x: Any, sqrt: Callable[[float], float] = math.sqrt) -> Any:
