@@ -230,6 +230,8 @@ class Rotary(Site, frozen=True, tag="Rotary"):
 
     heads: int = field(name="heads")
     width: int = field(name="width")
+    # If there is one, each head first goes through an RMS norm, with the buffer `weight` [width].
+    epsilon: float | None = field(name="epsilon", default=None)
 
 
 class Recurrence(Site, frozen=True, tag="Recurrence"):

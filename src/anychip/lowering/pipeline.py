@@ -21,6 +21,7 @@ from anychip.lowering.passes.fuse.fuse_attention import fuse_attention
 from anychip.lowering.passes.fuse.fuse_convolution import fuse_convolution
 from anychip.lowering.passes.fuse.fuse_epilogue import fuse_epilogue
 from anychip.lowering.passes.fuse.fuse_gates import fuse_gates
+from anychip.lowering.passes.fuse.fuse_head_norm import fuse_head_norm
 from anychip.lowering.passes.fuse.fuse_linear import fuse_linear
 from anychip.lowering.passes.fuse.fuse_norm import fuse_norm
 from anychip.lowering.passes.fuse.fuse_rotary import fuse_rotary
@@ -171,6 +172,7 @@ def lower(
     tf32 = program.precision == "tf32"
     selection = Selection(target, tuning or TuningTable(), tf32, operators or UserKernels(), waiting)
     windows = (find_windows,) if not target.vectors and not target.plain else ()
+    heads = (fuse_head_norm,) if target.triton and not target.plain else ()
     aligning = (align_inputs,) if target.triton and fusion else ()
     custom = selection.for_users_ops(), replace(expand_ops, roots=frozenset({CUSTOM.name}))
 
@@ -179,7 +181,7 @@ def lower(
 
     tiny = (widen_narrow_floats, scale_tiny_constants, refuse_tiny) if target.loops.relaxed else ()
     calls = (inline_calls,) if module.private else ()
-    early = (*calls, *custom, *windows, *aligning, selection.as_pass(), *BEFORE_FUSION, *tiny)
+    early = (*calls, *custom, *windows, *heads, *aligning, selection.as_pass(), *BEFORE_FUSION, *tiny)
     _run(module, (*early, *(fusion.passes() if fusion else ()), *LEGALISE, binder.as_pass()), dump)
     launches = selection.launches | (fusion.launches if fusion else {})
     for name, launch in launches.items() if dump else ():

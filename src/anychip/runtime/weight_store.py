@@ -9,7 +9,7 @@ from functools import partial
 from anychip.artifact import Artifact
 from anychip.artifact.artifact import WEIGHT, baked_section
 from anychip.artifact.manifest import Entry, Module
-from anychip.checkpoints import vetting
+from anychip.checkpoints import experts, vetting
 from anychip.checkpoints.reading import Checkpoint, source_reader, tensors
 from anychip.core.dtypes import Array
 from anychip.core.program import STORED
@@ -82,7 +82,7 @@ class WeightStore(Weights):
             needed = list(dict.fromkeys(source for source in sources if not source.constant))
             if vet:
                 vetting.check_folder(artifact, checkpoint)
-            readers = tensors(checkpoint)
+            readers = experts.merged(tensors(checkpoint), needed)
             self._read_checkpoint = source_reader(readers, needed)
             if vet:
                 vetting.check_tensors(artifact, checkpoint, readers)

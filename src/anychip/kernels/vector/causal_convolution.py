@@ -42,7 +42,16 @@ def causal_convolution(site: CausalConvolution, unit: VectorUnit) -> Launch:
                     taps.row(tap).store(start, its_weights.gather(f.positions(0) * site.taps, mask))
             fill(f, ring.start, reach * _BLOCK, 0)
             with f.when(run.slot > 0):
-                copy_rows(f, states + (run.slot * (reach * channels) + left), channels, ring.start, _BLOCK, reach, width, exact)
+                copy_rows(
+                    f,
+                    states + (run.slot * (reach * channels) + left),
+                    channels,
+                    ring.start,
+                    _BLOCK,
+                    reach,
+                    width,
+                    exact,
+                )
         for offset in f.range(0, run.count):
             token, rows = run.first + offset, [ring.row((offset + n) % (reach + 1)) for n in range(reach + 1)]
             for start, mask in f.vectors(width, exact=exact):

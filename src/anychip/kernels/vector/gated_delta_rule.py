@@ -25,7 +25,12 @@ def gated_delta_rule(site: GatedDeltaRule, unit: VectorUnit) -> Launch:
     width = min(_VECTORS * f.lanes, round_up(site.value_size, f.lanes))
     strips = ceil_div(site.value_size, width)
     given = {name: f.input(name, site.dtype) for name in "qkv"}
-    g, beta, runs, saves = f.input("g", "f32"), f.input("beta", "f32"), f.input("run_list", "i32"), f.input("saves", "i32")
+    g, beta, runs, saves = (
+        f.input("g", "f32"),
+        f.input("beta", "f32"),
+        f.input("run_list", "i32"),
+        f.input("saves", "i32"),
+    )
     states, out = f.result("f32").by(width), f.result(site.dtype).by(width)
     state = Matrix(f.stack(depth * width).by(width), width)
     query, key = (f.stack(round_up(depth, f.lanes)) for _ in range(2))

@@ -175,6 +175,10 @@ def _load_quantized(home: Repository, settings: Mapping[str, Any], empty: Any) -
         )
         tensors[f"{module}.weight"] = weight.T.contiguous() if is_transposed else weight
         packed[f"{module}.weight"] = codes
+    for name, codes, experts in quantized_checkpoints.mxfp4_experts(settings, tensors):
+        rows, words = codes.parts["codes"].shape
+        require_finite(values := codes.values((rows, words * codes.packing.per_word)), [name])
+        tensors[name], packed[name] = torch.from_numpy(values).to(empty.dtype).unflatten(0, (experts, -1)).mT, codes
     model, report = type(empty).from_pretrained(
         None, config=empty.config, state_dict=dict(tensors), dtype=empty.dtype, **_REPORTED
     )

@@ -1,4 +1,4 @@
-"""Read the codes of GPTQ, AWQ and compressed-tensors checkpoints, exactly as they are."""
+"""Read the codes of GPTQ, AWQ, compressed-tensors, fp8 and MXFP4 checkpoints, exactly as they are."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -13,17 +13,20 @@ from anychip.core.dtypes import Array, short_name, to_numpy
 from anychip.core.records import replace
 from anychip.core.sizes import ceil_div, round_up
 from anychip.errors import CompileError
-from anychip.weights.packing import Element, PackedWeight, Packing
+from anychip.weights.packing import MXFP4, Element, PackedWeight, Packing
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # in its word, of each of eight neighbouring outputs
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense")
+_BLOCK = (128, 128)  # of fp8 weights that share a scale, unless the config says otherwise
+_MARKERS = {"compressed-tensors": ".weight_scale", "fp8": ".weight_scale_inv"}  # what a quantized module has
 _PARTS = ("qweight", "qzeros", "scales", "g_idx", "weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx")
 
 
 def refuse(variant: str) -> NoReturn:
     raise CompileError(
         f"This checkpoint is quantized with {variant}, which anychip cannot read. It reads GPTQ in 4 or 8 bits, AWQ's"
-        " GEMM format, and compressed-tensors in int4, int8 or fp8. Compile the float model with --quantize instead."
+        " GEMM format, compressed-tensors in int4, int8 or fp8, fp8 in blocks, and MXFP4. Compile the float model with"
+        " --quantize instead."
     )
 
 
@@ -69,7 +72,10 @@ def check(settings: Mapping[str, Any]) -> None:
             refuse(f"AWQ ({', '.join(f'{name}={settings[name]}' for name in fields if name in settings)})")
     elif method == "compressed-tensors":
         _check_compressed(settings)
-    else:
+    elif method == "fp8":
+        if settings.get("fmt", "e4m3") != "e4m3" or len(settings.get("weight_block_size", _BLOCK) or ()) != 2:
+            refuse("fp8 that is not e4m3 with a scale for each block")
+    elif method != "mxfp4":
         refuse(f"the method {method!r}")
 
 
@@ -107,14 +113,45 @@ def _element(arguments: Mapping[str, Any]) -> str:
 def layers(settings: Mapping[str, Any], tensors: dict[str, Tensor]) -> Iterator[tuple[str, PackedWeight, int]]:
     """Each quantized module's name, its codes, and how many inputs it has. Their tensors are taken out of `tensors`."""
     method = str(settings["quant_method"]).lower()
-    marker = ".weight_scale" if method == "compressed-tensors" else ".qweight"
+    marker = _MARKERS.get(method, ".qweight")
+    readers = {"gptq": _gptq, "awq": _awq, "compressed-tensors": _compressed, "fp8": _blocks}
     for module in [name.removesuffix(marker) for name in tensors if name.endswith(marker)]:
-        own = (*_PARTS, "weight", "weight_shape", "input_scale", "input_zero_point")
+        own = (*_PARTS, "weight", "weight_shape", "weight_scale_inv", "input_scale", "input_zero_point")
         parts = {part: tensors.pop(f"{module}.{part}") for part in own if f"{module}.{part}" in tensors}
         try:
-            yield module, *{"gptq": _gptq, "awq": _awq, "compressed-tensors": _compressed}[method](settings, parts)
+            yield module, *readers[method](settings, parts)
         except (KeyError, ValueError, IndexError) as error:
             raise CompileError(f"The tensors of {module} do not fit its {method} config: {error!r:.200}") from error
+
+
+def mxfp4_experts(settings: Mapping[str, Any], tensors: dict[str, Tensor]) -> Iterator[tuple[str, PackedWeight, int]]:
+    """The name of each tensor of experts in MXFP4, its codes, and how many experts it has. Likewise takes them out."""
+    is_mxfp4 = str(settings["quant_method"]).lower() == "mxfp4"
+    for name in [key.removesuffix("_blocks") for key in tensors if key.endswith("_blocks") and is_mxfp4]:
+        blocks, exponents = tensors.pop(f"{name}_blocks"), tensors.pop(f"{name}_scales", torch.empty(0))
+        fits = blocks.ndim == 4 and blocks.shape == (*exponents.shape, MXFP4.group // 2)
+        if not fits or {blocks.dtype, exponents.dtype} != {torch.uint8}:
+            raise CompileError(f"{name} does not have MXFP4's blocks of 16 bytes, with a byte for each one's scale.")
+        codes = np.ascontiguousarray(to_numpy(blocks.flatten(2).flatten(0, 1))).view("<i4")
+        scales = to_numpy(_powers_of_two(exponents.flatten(0, 1)).bfloat16())
+        yield name, PackedWeight(MXFP4, {"codes": codes, "scales": scales}), len(blocks)
+
+
+def _powers_of_two(exponents: Tensor) -> Tensor:
+    return exponents.view(torch.float8_e8m0fnu).float()
+
+
+def _blocks(settings: Mapping[str, Any], parts: Mapping[str, Tensor]) -> tuple[PackedWeight, int]:
+    """Each row gets its block's scales. The inputs are not rounded."""
+    weight, scales = parts["weight"], parts["weight_scale_inv"]
+    if weight.dtype != torch.float8_e4m3fn:
+        refuse(f"fp8 whose weights are {weight.dtype}")
+    height, width = settings.get("weight_block_size", _BLOCK)
+    if len(scales) != ceil_div(len(weight), height):
+        raise ValueError(f"{len(weight)} rows in blocks of {height} have {len(scales)} scales")
+    scales = _powers_of_two(scales) if scales.itemsize == 1 else scales
+    by_row = scales.repeat_interleave(height, 0)[: len(weight)]
+    return _packed("fp8", to_numpy(weight.view(torch.int8)), by_row, None, width)
 
 
 def _split(words: Tensor | Array, bits: int) -> Array:

@@ -64,7 +64,9 @@ def _functions_of(kind: type) -> set[str]:
     if not kind.__module__.startswith("transformers.models.") or hasattr(kind, "is_traceable"):
         return set()
     home = vars(sys.modules[kind.__module__])
-    methods = (inspect.unwrap(each) for base in kind.__mro__ for each in vars(base).values() if inspect.isfunction(each))
+    methods = (
+        inspect.unwrap(each) for base in kind.__mro__ for each in vars(base).values() if inspect.isfunction(each)
+    )
     names = {name for each in methods if getattr(each, "__globals__", None) is home for name in each.__code__.co_names}
     functions = (name for name in names if callable(home.get(name)) and not isinstance(home[name], type))
     return {name for name in functions if name in _KNOWN or getattr(home[name], "__module__", None) == kind.__module__}

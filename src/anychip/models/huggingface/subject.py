@@ -14,7 +14,7 @@ from anychip.frontend.module.copying import named_tensors, private_copy
 from anychip.frontend.module.methods import function_of
 from anychip.frontend.subject import Subject
 from anychip.models.huggingface import inputs, recurrent_layers
-from anychip.models.huggingface.moe import use_grouped_products
+from anychip.models.huggingface.moe import names_in_pieces, stacked_codes, use_grouped_products
 from anychip.models.reshaping import Shapes, reshape
 
 _LEGACY_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
@@ -32,9 +32,9 @@ def complete(subjects: Sequence[Subject], shapes: Sequence[Shapes]) -> list[Subj
     use_grouped_products(model)
     shared = {
         "model": model,
-        "aliases": _checkpoint_names(model),
+        "aliases": (aliases := _checkpoint_names(model)),
         "absent": getattr(model, "absent_from_checkpoint", frozenset()),
-        "packed": getattr(model, "packed_in_checkpoint", {}),
+        "packed": stacked_codes(model, aliases),
     }
     completed = []
     for subject, its_shapes in zip(subjects, shapes, strict=True):
@@ -97,7 +97,7 @@ def _checkpoint_names(model: Any) -> dict[str, tuple[str, ...]]:
 
     A checkpoint may add or lack the base model's prefix, and may use names that transformers has since changed.
     """
-    saved = _saved_names(model)
+    saved = _saved_names(model) | {name: [pattern] for name, pattern in names_in_pieces(model).items()}
     prefix = f"{model.base_model_prefix}."
     aliases = {}
     for name, _ in named_tensors(model):
