@@ -1,4 +1,4 @@
-"""Small random language models with recurrent layers, wide heads, sinks or rotary frequencies that follow the length."""
+"""Small random language models with recurrent layers, wide heads, sinks, or RoPE that follows the length."""
 
 import torch
 import transformers as hf
@@ -25,6 +25,10 @@ CONFIGS = {
         vocab_size_per_layer_input=300,
     ),
     "gpt-oss": lambda: hf.GptOssConfig(**SIZES | MIXED, head_dim=16, num_local_experts=4, num_experts_per_tok=2),
+    "deepseek-v3": lambda: hf.DeepseekV3Config(
+        **SIZES | {"num_key_value_heads": 4}, q_lora_rank=24, kv_lora_rank=16, qk_nope_head_dim=16, qk_rope_head_dim=8,
+        v_head_dim=12, first_k_dense_replace=2,
+    ),
     "dynamic rope": lambda: hf.LlamaConfig(
         **SIZES | {"max_position_embeddings": 32},
         rope_parameters={"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0},
@@ -42,4 +46,6 @@ def build(name):
     for path, parameter in model.named_parameters():
         if path.endswith("A_log"):  # as it is initialised, a state is forgotten within a token or two
             parameter.data -= 4
+        if name == "gemma4" and path.endswith("q_norm.weight"):  # it has no other scale for its scores
+            parameter.data *= len(parameter) ** -0.5
     return model

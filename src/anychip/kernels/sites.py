@@ -230,7 +230,7 @@ class Rotary(Site, frozen=True, tag="Rotary"):
 
     heads: int = field(name="heads")
     width: int = field(name="width")
-    # If there is one, each head first goes through an RMS norm, with the buffer `weight` [width].
+    # If there is one, each head first goes through an RMS norm, with the buffer `weight` [width] in f32.
     epsilon: float | None = field(name="epsilon", default=None)
 
 

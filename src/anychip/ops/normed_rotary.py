@@ -21,7 +21,7 @@ def normed_rotary(x: Tensor, cos: Tensor, sin: Tensor, weight: Tensor, *, epsilo
 class NormedRotary(Rotary):
     """The operator `anychip.normed_rotary`."""
 
-    types = "T[*shape, size], T[_, _, _, size], T[_, _, _, size], T[size] -> T[*shape, size]"
+    types = "T[*shape, size], T[_, _, _, size], T[_, _, _, size], f32[size] -> T[*shape, size]"
 
     def requests(self, op: "Op", *operands: Operand, epsilon: float) -> Iterator[Request | Declined]:  # type: ignore[override]
         for plain in super().requests(op, *operands[:3]):

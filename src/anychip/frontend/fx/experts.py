@@ -173,9 +173,9 @@ def _activation(node: Any) -> tuple[str | None, Any]:
         return node.target.overloadpacket.__name__, args[0]
     if args := _args(node, aten.gelu.default):
         return "gelu_tanh" if args[1] == "tanh" else "gelu", args[0]
-    if (args := _args(node, aten.mul.Tensor)) and (sigmoid := _args(args[1], aten.sigmoid.default)):
-        if _args(sigmoid[0], aten.mul.Tensor) == [args[0], _QUICK_GELU]:
-            return "quick_gelu", args[0]
+    sigmoid = (args := _args(node, aten.mul.Tensor)) and _args(args[1], aten.sigmoid.default)
+    if args and sigmoid and _args(sigmoid[0], aten.mul.Tensor) == [args[0], _QUICK_GELU]:
+        return "quick_gelu", args[0]
     return None, None
 
 

@@ -60,10 +60,7 @@ def _tilings(site: GroupedLinear, chip: TritonChip) -> dict[float, Tiling]:
 def _bands(site: GroupedLinear, chip: TritonChip) -> list[Site]:
     few = few_rows(site)
     limits = [int(limit) for limit in _tilings(site, chip) if few < limit < math.inf]
-    if site.stage == "products":
-        ends = [few, *limits]
-    else:
-        ends = [0, few] if site.combines else [0, few, *limits]
+    ends = [0, few] if site.combines and site.stage == "all" else [0, few, *limits][site.combines :]
     bands = [Band(above or 0, maximum) for above, maximum in pairwise([*ends, None])]
     rows = site.sizes["rows"].value
     return in_bands(site, [band for band in bands if not rows or band.holds(rows)] or bands[:1])

@@ -18,13 +18,12 @@ def plans(site: Rotary, _: TritonChip) -> list[KernelPlan] | Declined:
         return declined
     if (columns := power_of_two(site.width // 2)) > _BLOCK:
         return Declined(f"heads of up to {2 * _BLOCK} elements are covered, not of {site.width}")
-    rows, plain = _BLOCK // columns, site.epsilon is None
+    rows, weight = _BLOCK // columns, None if site.epsilon is None else "f32"
     return [
         KernelPlan(
             kernel="rotary",
             config=f"{rows}x{columns}",
-            buffers=dict.fromkeys(("x", "cos", "sin", "weight", "out"), site.dtype)
-            | ({"weight": None} if plain else {}),
+            buffers={**dict.fromkeys(("x", "cos", "sin"), site.dtype), "weight": weight, "out": site.dtype},
             sizes={name: size for name, size in site.sizes.items() if name != "batch"},
             constants={"HEADS": site.heads, "HALF": site.width // 2, "M": rows, "N": columns, "EPSILON": site.epsilon},
             warps=4,

@@ -1,9 +1,8 @@
-"""The products of a mixture of experts. A counting sort makes blocks of one expert's pairs, and the GEMM takes those."""
+"""The products of a mixture of experts. A counting sort makes blocks of one expert's pairs, for the usual GEMM."""
 
 from collections.abc import Callable
 from typing import Any
 
-from anychip.core.records import replace
 from anychip.core.target import VectorUnit
 from anychip.kernels.dsl.buffers import Buffer
 from anychip.kernels.dsl.function import Function

@@ -13,7 +13,7 @@ from anychip.frontend.exporting.examples import bind
 from anychip.frontend.module.copying import named_tensors, private_copy
 from anychip.frontend.module.methods import function_of
 from anychip.frontend.subject import Subject
-from anychip.models.huggingface import inputs, recurrent_layers
+from anychip.models.huggingface import dynamic_rope, inputs, recurrent_layers
 from anychip.models.huggingface.moe import names_in_pieces, stacked_codes, use_grouped_products
 from anychip.models.reshaping import Shapes, reshape
 
@@ -30,6 +30,7 @@ def complete(subjects: Sequence[Subject], shapes: Sequence[Shapes]) -> list[Subj
     recurrent_layers.install(model)
     _restore_constants(model)
     use_grouped_products(model)
+    dynamic_rope.install(model)
     shared = {
         "model": model,
         "aliases": (aliases := _checkpoint_names(model)),

@@ -15,7 +15,7 @@ def fuse_head_norm(op: Op, b: Builder) -> Value | None:
     if norm is None or norm.attribute("centered") or len(normed.users) > 1 or order[3] != 3:
         return None
     x, weight, bias = norm.args
-    if weight is None or bias is not None or {x.dtype, weight.dtype} != {normed.dtype}:
+    if weight is None or bias is not None or (x.dtype, weight.dtype) != (normed.dtype, "f32"):
         return None
     operands = tensors.permute(b, x, *order), cos, sin, weight
     return b.anychip("normed_rotary", *operands, result=op.result.type, epsilon=norm.attribute("epsilon"))
