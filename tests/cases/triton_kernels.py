@@ -8,7 +8,7 @@ from anychip.kernels.sites import (
     Activation,
     Slide,
 )
-from anychip.weights.packing import Packing
+from anychip.weights.packing import MXFP4, Packing
 from cases.recurrences import FORMS
 from cases.triton_builders import (
     Case,
@@ -152,6 +152,7 @@ CASES: dict[str, Callable[[str], Case]] = {
     "fp8 products, aligned": lambda t: packed(t, 150, 272, 264, Packing("fp8", rounds=True)),
     "int4": lambda t: packed(t, 37, 200, 70, Packing("int4", 32, "bf16", zeros=True)),
     "int4, few rows, odd groups": lambda t: packed(t, 3, 136, 70, Packing("int4", 24, "f16", zeros=True)),
+    "mxfp4": lambda t: packed(t, 37, 200, 70, MXFP4),
     "int8": lambda t: packed(t, 5, 132, 70, Packing("int8"), dynamic=False),
     "int8 products": lambda t: packed(t, 37, 132, 70, Packing("int8", rounds=True)),
     "fp8": lambda t: packed(t, 20, 68, 40, Packing("fp8")),

@@ -13,6 +13,7 @@ from anychip.kernels.triton import planner
 from anychip.runtime.checking.step_check import wrong_choice
 from anychip.targets import TARGETS
 from cases import step_ops
+from cases import triton_expert_kernels
 from cases.sampling import logits_and_settings
 from cases.triton_builders import DTYPES, Case, poison, random, windows_on
 from cases.triton_kernels import CASES
@@ -162,6 +163,8 @@ SHAPES = {
     **{f", {name}": form for name, form in step_ops.ATTENTIONS.items()},
 }
 EVERY_CASE = CASES | {
+    **triton_expert_kernels.CASES,
+    "rotary, normed": partial(triton_expert_kernels.normed_rotary, CASES["rotary, heads of 6"]),
     "page store": partial(store, heads=3, width=64),
     "page store, odd heads": partial(store, heads=11, width=130),
     **{

@@ -34,19 +34,22 @@ from anychip.ops.causal_convolution import CAUSAL_CONVOLUTION
 from anychip.ops.convolution import CONVOLUTION
 from anychip.ops.dequantize import DEQUANTIZE, PARTS
 from anychip.ops.gated_delta_rule import GATED_DELTA_RULE
+from anychip.ops.grouped_linear import GROUPED_LINEAR, UNGATED
 from anychip.ops.linear import LINEAR
 from anychip.ops.norm import NORM
+from anychip.ops.normed_rotary import NORMED_ROTARY
 from anychip.ops.paged_attention import PAGED_ATTENTION
 from anychip.ops.pooling import MAX_POOL, MEAN_POOL
 from anychip.ops.quick_gelu import QUICK_GELU
 from anychip.ops.recurrence import RECURRENCE
 from anychip.ops.rotary import ROTARY
 from anychip.ops.round import ROUND
+from anychip.ops.route import ROUTE
 from anychip.ops.sample import SAMPLE
 from anychip.ops.store_pages import STORE_PAGES
 from anychip.quantization.simulation import SimulatedCall, Simulation
 from anychip.targets import TARGETS
-from anychip.weights.packing import Packing, nearest
+from anychip.weights.packing import MXFP4, Packing, nearest
 
 DYNAMIC = (7, 9, 11)  # these sizes are dynamic in the traced programs
 _RANDOM = torch.Generator().manual_seed(0)
@@ -96,6 +99,19 @@ def rows():
     turned = torch.complex(x[..., :4], x[..., 4:]) * torch.polar(torch.ones(()), angles)
     tables = (torch.cat([table, table], -1) for table in (angles.cos(), angles.sin()))
     yield "rotary", Case(ROTARY, (x, *tables), torch.cat([turned.real, turned.imag], -1))
+    tables = [randn(1, 1, 7, 8) for _ in range(2)]
+    yield "normed rotary", Case(NORMED_ROTARY, (x, *tables, weight), ROTARY(rms_norm * weight, *tables), {"epsilon": 0.1})
+
+
+def experts():
+    x, weight, bias, shares = randn(7, 2, 8), randn(3, 6, 8), randn(3, 6), randn(7, 2)
+    chosen = torch.randint(3, (7, 2), generator=_RANDOM, dtype=torch.int32)
+    each, shared = (torch.einsum("tsoi,tsi->tso", weight[chosen], y.expand(x.shape)) for y in (x, x[:, :1]))
+    operands = x, weight.flatten(0, 1), bias, chosen, shares, 3, *UNGATED
+    yield "experts combined", Case(GROUPED_LINEAR, operands, shares[:, None] @ (each + bias[chosen]))
+    operands = x[:, :1], weight.flatten(0, 1), None, chosen, None, 3, "pairs", "silu", 2.0, 1.0
+    gated = F.silu(shared[..., ::2].clamp(max=2)) * (shared[..., 1::2].clamp(-2, 2) + 1)
+    yield "experts gated", Case(GROUPED_LINEAR, operands, gated)
 
 
 def attentions():
@@ -167,7 +183,7 @@ def roundings():
 
 
 CASES = {
-    name: case for family in (layers, rows, attentions, steps, paged_features, roundings) for name, case in family()
+    name: case for family in (layers, rows, experts, attentions, steps, paged_features, roundings) for name, case in family()
 }
 _SIGNATURE = Signature((), Tree("tuple", None, ()), (), (), ())
 
@@ -210,7 +226,7 @@ def assert_close(actual, expected):
 
 
 def test_every_op_has_a_case():
-    elsewhere = {DEQUANTIZE.name, SAMPLE.name, RECURRENCE.name, "anychip.custom"}
+    elsewhere = {DEQUANTIZE.name, ROUTE.name, SAMPLE.name, RECURRENCE.name, "anychip.custom"}
     elsewhere |= {GATED_DELTA_RULE.name, CAUSAL_CONVOLUTION.name}
     compiled_by_iree = {"aten.matmul", "aten.bmm", "aten.mm", "aten.convolution"}
     assert {case.operator.name for case in CASES.values()} == operators().keys() - elsewhere - compiled_by_iree
@@ -259,6 +275,17 @@ def test_an_op_along_runs_is_defined_and_simulated_as_transformers_computes(name
     assert_close(operator.simulate(*operands), expected)
 
 
+@pytest.mark.parametrize("weighing", ["scores", "softmax", "top_softmax"])
+def test_a_router_is_called_and_traced(weighing):
+    scores = randn(7, 6)
+    values, chosen = (scores.softmax(1) if weighing == "softmax" else scores).topk(2)
+    case = Case(ROUTE, (scores, 2, weighing), values.softmax(1) if weighing == "top_softmax" else values)
+    assert_close(ROUTE(*case.operands), (case.expected, chosen.int()))
+    module = module_of(ROUTE.name, case.operands, [type_of(values), type_of(chosen.int())])
+    assert rewriter.apply(module, expand_ops)
+    assert_close(simulated(module, case), case.expected)
+
+
 def test_a_narrow_op_rounds_once():
     x, weight = (randn(3, 512) + 30).bfloat16(), randn(512).bfloat16()
     expected = F.layer_norm(x.double(), (512,), weight.double(), None, 1e-5)
@@ -266,7 +293,7 @@ def test_a_narrow_op_rounds_once():
     assert actual.dtype == torch.bfloat16 and ((actual - expected).abs() <= expected.abs() * 2**-8 + 1e-4).all()
 
 
-@pytest.mark.parametrize("packing", [Packing("int4", 16, "f16", True), Packing("int8"), Packing("fp8")], ids=str)
+@pytest.mark.parametrize("packing", [Packing("int4", 16, "f16", True), Packing("int8"), Packing("fp8"), MXFP4], ids=str)
 @pytest.mark.parametrize("shape", [(5, 37), (5, 8, 3, 2)], ids=str)
 def test_dequantize_reads_what_was_packed(packing, shape):
     packed = nearest(randn(*shape).numpy(), packing)
@@ -310,7 +337,7 @@ def test_an_op_is_verified_when_it_is_made(operands, results, attributes, messag
     ("old", "new", "message"),
     [
         ("version = 1", "version = 2", "newer release, anychip.norm"),
-        ('"anychip.norm"', '"anychip.experts"', "newer release, anychip.experts"),
+        ('"anychip.norm"', '"anychip.future"', "newer release, anychip.future"),
         ("centered = true, ", "", "needs the attribute centered"),
         ("centered = true", 'centered = "yes"', "centered is wrong"),
     ],

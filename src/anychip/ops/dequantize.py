@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from anychip.lowering.ir.graph import Op, Value
 
 PARTS = ("codes", "scales", "zeros", "sums")
+_CHUNK = 1 << 20  # elements at a time, since each step makes a copy
 
 
 def dequantize(
@@ -23,7 +24,13 @@ def dequantize(
 ) -> Tensor:  # fmt: skip
     """The values in f32. `shape` is that of the result, and is not stored. Only kernels need the `sums`."""
     outputs, inputs = shape[0], math.prod(shape[1:])
+    values, step = codes.new_empty(outputs, inputs, dtype=torch.float32), max(_CHUNK // inputs, 1)
+    for rows in (slice(top, top + step) for top in range(0, outputs, step)):
+        values[rows] = _values(codes[rows], scales[rows], zeros if zeros is None else zeros[rows], element, group, inputs)
+    return values.reshape(outputs, *shape[2:], shape[1]).movedim(-1, 1)
 
+
+def _values(codes: Tensor, scales: Tensor, zeros: Tensor | None, element: Element, group: int, inputs: int) -> Tensor:
     def spread(by_group: Tensor) -> Tensor:
         wide = by_group.float()
         return wide.repeat_interleave(min(group, inputs), 1)[:, :inputs] if group else wide.unsqueeze(1)
@@ -34,8 +41,7 @@ def dequantize(
     if element == "fp4":
         numbers = torch.from_numpy(E2M1).to(codes.device)[numbers.int()]
     values = numbers[:, :inputs].float()
-    values = (values if zeros is None else values - spread(zeros)) * spread(scales)
-    return values.reshape(outputs, *shape[2:], shape[1]).movedim(-1, 1)
+    return (values if zeros is None else values - spread(zeros)) * spread(scales)
 
 
 class Dequantize(Operator):

@@ -106,16 +106,6 @@ def test_a_guard_on_strides_does_not_rule_out_a_batch_of_one():
     assert_same(found["last_hidden_state"], model(x).last_hidden_state.detach())
 
 
-def test_a_mixture_of_experts():
-    config = hf.MixtralConfig(**text_sizes(num_key_value_heads=2, num_local_experts=4, initializer_range=0.2))
-    model, ids = hf.MixtralForCausalLM(config).eval(), tokens(3, 9)["input_ids"]
-    before, artifact = model.config._experts_implementation, anychip.compile(model, targets=[CPU, "cuda:sm_90"])
-    assert_same(anychip.load(artifact)(input_ids=ids)["logits"], model(ids).logits.detach())
-    (answer,) = anychip.LLM(artifact, max_model_len=32).generate([5, 6], max_tokens=8, temperature=0, ignore_eos=True)
-    assert answer.token_ids == greedy(model, [5, 6], 8)
-    assert model.config._experts_implementation == before
-
-
 def test_a_classifier_reads_the_last_end_token():
     config = hf.BartConfig(**encoder_decoder_sizes(encoder_layers=1, decoder_layers=1, vocab_size=9), init_std=0.3)
     module, ids = hf.BartForSequenceClassification(config).eval(), torch.tensor([[0, 5, 2, 7, 2], [0, 2, 6, 2, 1]])

@@ -4,9 +4,10 @@ import pytest
 import torch
 from helpers.folders import add_tensors, edit
 from helpers.harness import CPU, assert_same
-from unit.test_quantized_checkpoints import VARIANTS, gpt2, llama, saved
+from unit.test_quantized_checkpoints import INT4, VARIANTS, compressed, gpt2, llama, saved, words
 
 import anychip
+from anychip.models.huggingface import hub
 
 
 def test_the_codes_reach_the_kernels_unchanged(tmp_path):
@@ -17,6 +18,15 @@ def test_the_codes_reach_the_kernels_unchanged(tmp_path):
     assert_same(anychip.load(artifact)(ids)["logits"], model(ids).logits.detach())
     with pytest.raises(anychip.WeightsError, match="quantized checkpoint"):
         anychip.load(artifact, weights=model.state_dict())
+
+
+def test_int4_with_one_scale_for_each_row(tmp_path):
+    def by_channel(settings, codes, zeros, scales, owners):
+        return {"weight_packed": words(codes, 4), "weight_scale": scales[:, :1], "weight_shape": torch.tensor(codes.shape)}
+
+    folder = saved(tmp_path, llama(), compressed(INT4 | {"strategy": "channel", "group_size": None}), by_channel)
+    model, ids = anychip.load(anychip.compile(folder, targets=CPU, generate=False, strict=True)), torch.tensor([[7]])
+    assert_same(model(ids)["logits"], hub.load(folder, False)(ids).logits.detach())
 
 
 def test_awq_divides_an_activation_by_its_scales_and_keeps_the_end_tokens(tmp_path):

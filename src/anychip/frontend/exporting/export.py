@@ -21,6 +21,7 @@ from anychip.frontend.decompositions import decomposition_table
 from anychip.frontend.decompositions.registry import Unsupported
 from anychip.frontend.exporting import control_flow, custom_ops, experts, packed_sequences, recurrent, substitutes
 from anychip.frontend.exporting.examples import Examples
+from anychip.frontend.exporting.gathered_weights import GatheredWeightsMode
 from anychip.frontend.exporting.idioms import IdiomMode
 from anychip.frontend.fx import origins, questions
 from anychip.frontend.precision.autocast import Autocast
@@ -61,6 +62,7 @@ def _trace(
             IdiomMode(),
             recurrent.RecurrentMode(),
             experts.GroupedMode(),
+            GatheredWeightsMode(),
             packed_sequences.tracing(),
             substitutes.in_place_for(module),
             following(module),
