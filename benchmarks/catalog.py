@@ -10,6 +10,7 @@ from benchmarks import (
     footprint,
     generation,
     gpu,
+    gpu_experts,
     gpu_generation,
     onnx_files,
     quantization,
@@ -44,6 +45,7 @@ BENCHMARKS = {
     "triton-kernels": triton_kernels.BENCHMARK,
     "tuning": tuning.BENCHMARK,
     "gpu-generation": gpu_generation.BENCHMARK,
+    "gpu-experts": gpu_experts.BENCHMARK,
     "vulkan": vulkan.BENCHMARK,
 }
 

@@ -1,6 +1,6 @@
 """The shapes of large mixtures of experts with seeded weights, and what PyTorch makes of them.
 
-Every layer has the same values in its experts, which saves minutes of seeding and rounding. On the card each has a copy.
+Every layer's experts have the same values, which saves minutes of seeding and rounding. On the card each has a copy.
 """
 
 import functools
@@ -12,6 +12,7 @@ import transformers as hf
 import anychip
 from anychip.core.dtypes import to_numpy
 from anychip.weights import derivations
+from anychip.weights.packing import MXFP4
 from anychip.weights.seeded import shared_by_layers
 from cases.llama import PROMPT
 
@@ -42,7 +43,7 @@ def _on_mxfp4_grid(shape):
 
 
 def seeded(name, layers=0):
-    """The model on the card. Its embeddings are large enough that tokens differ in every layer, and so in their experts."""
+    """The model on the card. Its embeddings are so large that tokens stay apart, and choose different experts."""
     torch.manual_seed(0)
     model, made = make(name, layers), {}
     for key, empty in model.state_dict().items():
@@ -98,3 +99,17 @@ def experts_touched(model, sequences):
     for hook in hooks:
         hook.remove()
     return sum(counts) / len(counts)
+
+
+def sizes(model, name):
+    """`active_bytes` are the weights that one token reads. Of the embedding table it reads only a row."""
+    experts, slots = len(model.model.layers[0].mlp.experts.down_proj), model.config.num_experts_per_tok
+    active = 0
+    for key, tensor in model.state_dict().items():
+        size = (
+            MXFP4.size((tensor[:, 0].numel(), tensor.shape[1]))
+            if tensor.ndim == 3 and name in RECIPES
+            else tensor.nbytes
+        )
+        active += 0 if "embed_tokens" in key else size * slots // experts if ".experts." in key else size
+    return {"experts": experts, "slots": slots, "active_bytes": active}

@@ -31,7 +31,11 @@ def routing(dtype, experts, slots, weighing) -> Case:
     scores = (random("f32", 5, experts) * 4).round().to(random(dtype, 1).dtype)  # with ties
     scores[3, 1], scores[4, 2:] = math.nan, -math.inf
     values, chosen = (each[:, :slots] for each in scores.double().sort(dim=1, descending=True, stable=True))
-    shares = {"scores": values, "softmax": scores.double().softmax(1).gather(1, chosen), "top_softmax": values.softmax(1)}
+    shares = {
+        "scores": values,
+        "softmax": scores.double().softmax(1).gather(1, chosen),
+        "top_softmax": values.softmax(1),
+    }
     buffers = {"scores": scores, "out": poison("f32", 5, slots), "sums": torch.zeros(5, slots, dtype=torch.int32)}
     site = Routing(dtype, {"rows": Size()}, experts, slots, weighing)
     return IndexCase(site, {"rows": 5}, buffers, lambda: shares[weighing], lambda: ("sums", chosen))
@@ -50,7 +54,9 @@ def _sorted(chosen, experts):
 def sorting(_) -> Case:
     chosen = _choices(800, 3, 7)
     buffers = {"chosen": chosen, "out": torch.full((2400,), -1).int(), "parts": torch.full((7,), -1).int()}
-    return SortCase(ExpertSort("i32", {"rows": Size()}, 7, 3), {"rows": 800}, buffers, partial(_sorted, chosen, 7), None)
+    return SortCase(
+        ExpertSort("i32", {"rows": Size()}, 7, 3), {"rows": 800}, buffers, partial(_sorted, chosen, 7), None
+    )
 
 
 def _packed(weight, packing):

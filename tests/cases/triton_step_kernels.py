@@ -12,8 +12,7 @@ from anychip.kernels.sites import CausalConvolution, GatedDeltaRule, PagedAttent
 from anychip.kernels.triton import planner
 from anychip.runtime.checking.step_check import wrong_choice
 from anychip.targets import TARGETS
-from cases import step_ops
-from cases import triton_expert_kernels
+from cases import step_ops, triton_expert_kernels
 from cases.sampling import logits_and_settings
 from cases.triton_builders import DTYPES, Case, poison, random, windows_on
 from cases.triton_kernels import CASES

@@ -3,7 +3,9 @@
 from functools import partial
 
 import pytest
-from cases import language_models, llama
+import torch
+from cases import experts, language_models, llama
+from helpers.harness import assert_same
 
 import anychip
 
@@ -15,6 +17,15 @@ def test_family(name, device, built):
     path = built(f"generation.{name}", lambda targets: anychip.compile(model, targets=["cpu:x86-64-v3", *targets]))
     with anychip.LLM(path, device, model.state_dict(), max_model_len=64) as llm:
         assert llm.status != "unchecked"  # that check covers random sampling
+    language_models.assert_family(model, path, device, weights=model.state_dict())
+
+
+@pytest.mark.parametrize("name", [name for name in experts.CONFIGS if name != "deepseek_v3"])
+def test_a_mixture_of_experts(name, device, built):
+    model = experts.build(name)
+    path = built(f"experts.{name}", lambda targets: anychip.compile(model, targets=["cpu:x86-64-v3", *targets]))
+    ids = torch.randint(300, (3, 70))
+    assert_same(anychip.load(path, device, model.state_dict())(ids)["logits"].cpu(), model(ids).logits)
     language_models.assert_family(model, path, device, weights=model.state_dict())
 
 

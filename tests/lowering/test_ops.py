@@ -100,7 +100,10 @@ def rows():
     tables = (torch.cat([table, table], -1) for table in (angles.cos(), angles.sin()))
     yield "rotary", Case(ROTARY, (x, *tables), torch.cat([turned.real, turned.imag], -1))
     tables = [randn(1, 1, 7, 8) for _ in range(2)]
-    yield "normed rotary", Case(NORMED_ROTARY, (x, *tables, weight), ROTARY(rms_norm * weight, *tables), {"epsilon": 0.1})
+    yield (
+        "normed rotary",
+        Case(NORMED_ROTARY, (x, *tables, weight), ROTARY(rms_norm * weight, *tables), {"epsilon": 0.1}),
+    )
 
 
 def experts():
@@ -183,7 +186,9 @@ def roundings():
 
 
 CASES = {
-    name: case for family in (layers, rows, experts, attentions, steps, paged_features, roundings) for name, case in family()
+    name: case
+    for family in (layers, rows, experts, attentions, steps, paged_features, roundings)
+    for name, case in family()
 }
 _SIGNATURE = Signature((), Tree("tuple", None, ()), (), (), ())
 

@@ -32,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--revision", metavar="R", help="a branch, tag or commit of a Hugging Face model")
     parser.add_argument("--dtype", metavar="D", help="f32, tf32, f16 or bf16 (default: the model's own)")
-    parser.add_argument("--quantize", metavar="Q", help="int8, w8a8, int4, fp8, or a recipe in a .json file")
+    parser.add_argument("--quantize", metavar="Q", help="int8, w8a8, int4, fp8, mxfp4, or a recipe in a .json file")
     parser.add_argument("--calibration", metavar="FILE", help="a text file, a folder of images or an .npz file")
     parser.add_argument(
         "--max-error", metavar="E", type=float, help="widen layers until the relative error is at most E"

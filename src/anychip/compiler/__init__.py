@@ -46,7 +46,7 @@ def compile(
     `methods` names more methods or submodules to compile, each with `(args,)` or `(args, kwargs, dynamic_shapes)`.
     With `methods` and no `args`, `forward` is compiled only if it is among them.
     `shapes` resizes inputs by name, with a number or a `(least, most)` range for each axis.
-    `quantize` is "int8", "w8a8", "int4", "fp8", an `anychip.Quantization`, or a dict or a JSON file of its fields.
+    `quantize` is "int8", "w8a8", "int4", "fp8", "mxfp4", a `Quantization`, or a dict or a JSON file of its fields.
     `calibration` is a text file, a folder of images, an .npz file, a list of texts, or a list of example inputs.
     Given an artifact or an `.anychip` file, it adds `targets` to it. `dump` is a folder for the IR after each pass.
     `tuning` is what `anychip.tune` returned or saved. `generate=False` leaves out a language model's code for `LLM`.

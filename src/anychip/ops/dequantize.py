@@ -26,7 +26,9 @@ def dequantize(
     outputs, inputs = shape[0], math.prod(shape[1:])
     values, step = codes.new_empty(outputs, inputs, dtype=torch.float32), max(_CHUNK // inputs, 1)
     for rows in (slice(top, top + step) for top in range(0, outputs, step)):
-        values[rows] = _values(codes[rows], scales[rows], zeros if zeros is None else zeros[rows], element, group, inputs)
+        values[rows] = _values(
+            codes[rows], scales[rows], zeros if zeros is None else zeros[rows], element, group, inputs
+        )
     return values.reshape(outputs, *shape[2:], shape[1]).movedim(-1, 1)
 
 

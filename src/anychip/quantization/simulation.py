@@ -173,7 +173,7 @@ class SeededSimulation(Simulation):
         return self._made[identity]
 
     def _array(self, name: str) -> Array:
-        return self._seeded(self.program.weights[name])
+        return self._seeded.in_f32(self.program.weights[name])
 
 
 def _tensor(array: Array) -> Tensor:

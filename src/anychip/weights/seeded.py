@@ -6,6 +6,7 @@ A file stores PyTorch's answers for them, so their values are part of the file f
 import functools
 import math
 import re
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,9 +15,11 @@ import xxhash
 
 from anychip.core.dtypes import FLOATS, NUMPY, Array
 from anychip.core.program import Derivation, Program, Source
+from anychip.core.records import replace
 from anychip.weights import derivations
 from anychip.weights.packing import Packing, unpack
 
+EXPERTS = "experts of "  # and then their number, at the end of the name of an input that chooses among them
 _PERIOD = 65_521  # a prime, so that the rows of a matrix differ
 _CODE_SPREAD = {"int4": 6.5, "int8": 74.0, "fp8": 90.0, "fp4": 2.9}
 # No ratio of two of these lies halfway between two int8 or fp8 codes, so every backend rounds them alike.
@@ -59,6 +62,9 @@ def shared_by_layers(text: str) -> str:
     return re.sub(r"(?<=\.)\d+(?=\.)", "*", text)
 
 
+_in_use: weakref.WeakValueDictionary[object, Array] = weakref.WeakValueDictionary()  # the buffers of all `Sources`
+
+
 class Sources:
     """Seeded values for a module's tensors. They are windows on a few buffers, however large the model is."""
 
@@ -77,9 +83,11 @@ class Sources:
             values, scale = _uniform, _power_of_two(math.sqrt(3 / max(math.prod(shape[1:]), 1)))
         key, start = (values, scale, source.dtype), _start(name)
         end = start + math.prod(shape)
-        if len(self._buffers.get(key, ())) < end or not end:
-            self._buffers[key] = np.resize((values() * scale).astype(NUMPY[source.dtype]), end + _PERIOD)
-        return self._buffers[key][start:end].reshape(shape)
+        if (buffer := _in_use.get(key)) is None or len(buffer) < end:
+            period = (values() * scale).astype(NUMPY[source.dtype])
+            buffer = _in_use[key] = np.concatenate([period] * (end // _PERIOD + 2))
+        self._buffers[key] = buffer
+        return buffer[start:end].reshape(shape)
 
 
 class Weights:
@@ -99,10 +107,25 @@ class Weights:
         part, (matrix,) = options.pop("part"), derivation.inputs
         return _part(shared_by_layers(matrix.source_names()[0]), part, Packing(**options), matrix.shape)
 
+    def in_f32(self, derivation: Derivation) -> Array:
+        """The same values, with no copy in 16 bits where the derivation only moves them."""
+        if any(self._program.sources[name].constant for name in derivation.source_names()) or not _only_moves(
+            derivation
+        ):
+            return self(derivation)
+        sources = self._program.sources
+        make = derivations.WeightBuilder(lambda name: self._sources(replace(sources[name], dtype="f32")))
+        return make(derivations.in_f32(derivation))
+
     def identity(self, derivation: Derivation) -> str:
         """A key that is equal for derivations that give equal weights."""
         has_constants = any(self._program.sources[name].constant for name in derivation.source_names())
         return repr(derivation) if has_constants else shared_by_layers(repr(derivation))
+
+
+def _only_moves(derivation: Derivation) -> bool:
+    moves = derivation.transform in ("source", "transpose", "reshape", "concatenate")
+    return moves and derivation.dtype in ("f16", "bf16") and all(map(_only_moves, derivation.inputs))
 
 
 def _part(name: str, part: str, packing: Packing, matrix: tuple[int, ...]) -> Array:
@@ -153,4 +176,6 @@ _OPERANDS: Mapping[str, Callable[[str, str, tuple[int, ...]], Array]] = {
 
 def operand(name: str, dtype: str, shape: tuple[int, ...]) -> Array:
     """An input of an isolated op. One that is to be rounded has a name that ends in `:rows` or `:images`."""
-    return _OPERANDS.get(name.rpartition(":")[2], _ordinary)(name, dtype, shape)
+    if (role := name.rpartition(":")[2]).startswith(EXPERTS):
+        return _repeated((_bits() % int(role.removeprefix(EXPERTS))).astype(NUMPY[dtype]), name, shape)
+    return _OPERANDS.get(role, _ordinary)(name, dtype, shape)

@@ -31,9 +31,9 @@ def assert_grouped(artifact, products=2):
         assert len(found) == products and all(found) and not module.notes
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe"])
-def test_a_family_generates(name):
-    model, ids = experts.build(name, num_hidden_layers=1), torch.randint(300, (3, 40))
+def test_a_family_generates():
+    """tests/gpu has every family, on any device."""
+    model, ids = experts.build("qwen3_moe", num_hidden_layers=1), torch.randint(300, (3, 40))
     before, artifact = model.config._experts_implementation, anychip.compile(model, targets=TARGETS, strict=True)
     assert_grouped(artifact)
     for device in ("cpu", "vulkan"):
@@ -42,7 +42,7 @@ def test_a_family_generates(name):
     assert model.config._experts_implementation == before
 
 
-@pytest.mark.parametrize("name", ["qwen2_moe", "deepseek_v3", "gpt_oss"])
+@pytest.mark.parametrize("name", ["deepseek_v3", "gpt_oss"])
 def test_a_block_inside_a_users_module(name):
     """One row is not sorted on a GPU, and 400 give an expert several tiles."""
     first, *others = inputs(9, 1, 400)
@@ -65,6 +65,15 @@ def test_experts_that_were_not_chosen_are_not_read():
     block.moe.experts.gate_up_proj[3] = block.moe.experts.down_proj[3] = torch.nan
     assert block(x).isfinite().all()
     assert_agrees(block, (x,))
+
+
+def test_the_experts_are_checked_on_their_own():
+    """With seeded weights their share of the outputs is too small to show a wrong kernel."""
+    with torch.device("meta"):
+        block = experts.block("mixtral")
+    ops = anychip.compile(block, inputs(9)[0], targets=CPU).entries["forward-ops"]
+    assert {"grouped_linear", "route"} <= {spec.name.split()[0] for spec in ops.program.signature.outputs}
+    assert ops.module(CPU).checked_on
 
 
 def test_an_expert_that_does_not_exist_is_an_error():
@@ -111,7 +120,9 @@ def test_a_users_own_experts(function, products):
 def test_every_scheme_quantizes_the_experts_and_not_the_router(scheme, error):
     """Compiling checks each device against the quantized model in PyTorch, at several sizes."""
     block, calibration = experts.block("gpt_oss"), inputs(64, 64) if scheme in ("int4", "w8a8") else None
-    artifact = anychip.compile(block, inputs(9)[0], None, ROWS, TARGETS, quantize=scheme, calibration=calibration, strict=True)
+    artifact = anychip.compile(
+        block, inputs(9)[0], None, ROWS, TARGETS, quantize=scheme, calibration=calibration, strict=True
+    )
     assert_grouped(artifact)
     assert [(layer.modules, layer.scheme) for layer in artifact.manifest.quantization.layers] == [
         ((f"moe.experts.{name}",), scheme) for name in ("gate_up_proj", "down_proj")

@@ -22,7 +22,11 @@ def test_the_codes_reach_the_kernels_unchanged(tmp_path):
 
 def test_int4_with_one_scale_for_each_row(tmp_path):
     def by_channel(settings, codes, zeros, scales, owners):
-        return {"weight_packed": words(codes, 4), "weight_scale": scales[:, :1], "weight_shape": torch.tensor(codes.shape)}
+        return {
+            "weight_packed": words(codes, 4),
+            "weight_scale": scales[:, :1],
+            "weight_shape": torch.tensor(codes.shape),
+        }
 
     folder = saved(tmp_path, llama(), compressed(INT4 | {"strategy": "channel", "group_size": None}), by_channel)
     model, ids = anychip.load(anychip.compile(folder, targets=CPU, generate=False, strict=True)), torch.tensor([[7]])

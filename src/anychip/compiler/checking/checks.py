@@ -93,7 +93,7 @@ class Checks:
         seeded: Sequence[ReferenceCall],
         strict: bool,
     ) -> Artifact:
-        if not isolated_ops.are_needed(artifact.entries[name].program, calls, seeded):
+        if not isolated_ops.are_needed(artifact.program(artifact.entries[name]), calls, seeded):
             return artifact
         with announce("Isolating the heavy ops"):
             artifact, failures = isolated_ops.add_ops(artifact, artifact.entries[name], self.reference.workloads)

@@ -17,6 +17,7 @@ from anychip.core.tolerances import OP_TOLERANCES, is_wide
 from anychip.errors import CompileError
 from anychip.frontend.reference.workloads import Sizes, Workloads
 from anychip.lowering.instrumentation.isolated_ops import IsolatedOps, isolate
+from anychip.ops.grouped_linear import GROUPED_LINEAR
 from anychip.quantization.simulation import SeededSimulation, SimulatedCall
 from anychip.weights import seeded
 
@@ -29,6 +30,10 @@ def are_needed(program: Program, calls: Sequence[ReferenceCall], seeded_calls: S
     """Whether the heavy ops have to be checked one by one. `calls` are the reference's."""
     answers = _usual_answers([*calls, *seeded_calls])
     if not answers or (program.takes_other_weights and not seeded_calls):
+        return True
+    if (
+        f'"{GROUPED_LINEAR.name}"' in program.mlir
+    ):  # seeded experts are so small that a model's outputs hardly show them
         return True
     return any(_tells_little(answer) or is_wide(answer.tolerance, program.precision) for answer in answers)
 

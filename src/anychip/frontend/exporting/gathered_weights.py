@@ -30,15 +30,16 @@ class GatheredWeightsMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling() or kwargs:
             return func(*args, **kwargs or {})
-        name = getattr(getattr(func, "__self__", None) if getattr(func, "__name__", "") == "__get__" else func, "__name__", "")
+        name = getattr(
+            getattr(func, "__self__", None) if getattr(func, "__name__", "") == "__get__" else func, "__name__", ""
+        )
         if self._gathered and (product := self._product(name.strip("_"), args)) is not None:
             return product
         result = func(*args)
         if name == "__getitem__" and _is_lookup(*args):
             self._gathered[id(result)] = _Gathered(result, args[0], checked(args[1], len(args[0])))
-        elif name in ("mT", "transpose") and (old := self._find(args[0])):
-            if name == "mT" or {axis % result.ndim - result.ndim for axis in args[1:]} == {-1, -2}:
-                self._gathered[id(result)] = _Gathered(result, old.weight.mT, old.chosen)
+        elif args and (old := self._find(args[0])) and _transposes(name, *args):
+            self._gathered[id(result)] = _Gathered(result, old.weight.mT, old.chosen)
         return result
 
     def _find(self, x: Any) -> _Gathered | None:
@@ -73,6 +74,10 @@ class GatheredWeightsMode(TorchFunctionMode):
         return None
 
 
+def _transposes(name: str, x: Tensor, *axes: Any) -> bool:
+    return name == "mT" or (name == "transpose" and {axis % x.ndim - x.ndim for axis in axes} == {-1, -2})
+
+
 def _is_lookup(weight: Tensor, index: Any) -> bool:
     if not (isinstance(weight, nn.Parameter) and weight.ndim == 3 and weight.dtype in _FLOATS):
         return False
@@ -86,4 +91,6 @@ def _grouped(x: Tensor, weight: Tensor, chosen: Tensor) -> Tensor | None:
     fits = any(statically_known_true(sym_eq(tuple(x.shape), shape)) for shape in shapes)
     if not fits or x.dtype != weight.dtype or weight.shape[1] % _PANEL or weight._version:
         return None
-    return layer(x, weight, None, chosen) if chosen.ndim == 2 else layer(x[:, None], weight, None, chosen[:, None])[:, 0]
+    return (
+        layer(x, weight, None, chosen) if chosen.ndim == 2 else layer(x[:, None], weight, None, chosen[:, None])[:, 0]
+    )

@@ -20,7 +20,10 @@ from anychip.lowering.ir.rewriter import Builder
 from anychip.ops.base.registry import heavy_ops, operators
 from anychip.ops.custom import CUSTOM, CustomCall
 from anychip.ops.dequantize import DEQUANTIZE, PARTS, QuantizedWeight
+from anychip.ops.grouped_linear import GROUPED_LINEAR
 from anychip.ops.round import ROUND
+from anychip.ops.route import ROUTE
+from anychip.weights import seeded
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,11 @@ def _inner(value: Value, heavy: Op) -> Op | None:
     return op if value in reader.absorbs(heavy) else None
 
 
+def _is_chosen(value: Value, user: Op) -> bool:
+    """Whether it numbers experts. Those are the only integers that can be made up."""
+    return user.name == GROUPED_LINEAR.name and value == user.operands[3]
+
+
 def _also_written(heavy: Op) -> list[Value]:
     """The values that its kernel computes on the way and later ops read, such as the sum before a norm."""
     return [value for value in operators()[heavy.name].absorbs(heavy) if len(value.uses) > 1]
@@ -148,6 +156,8 @@ def _structure(heavy: Op, known: Collection[str]) -> Hashable:
             return of_op(op)
         if not value.is_tensor:  # such as a loop's counter
             raise _NotIsolable
+        if _is_chosen(value, user):
+            return of_type(value.type.of("f32"))
         return (value.type if user.name == DEQUANTIZE.name else of_type(value.type)), bool(value.weight)
 
     def of_type(kind: TensorType) -> Hashable:
@@ -156,7 +166,9 @@ def _structure(heavy: Op, known: Collection[str]) -> Hashable:
             raise _NotIsolable
         return kind
 
-    types = tuple(of_type(result.type) for result in heavy.results)
+    types = tuple(
+        of_type(result.type.of("f32") if heavy.name == ROUTE.name else result.type) for result in heavy.results
+    )
     if heavy.name == CUSTOM.name:
         _check_definition(heavy, known)
         given = heavy.args[-2]
@@ -206,6 +218,8 @@ class _Copier:
                 self._copies[value] = self._op(op)
             elif user.name == ROUND.name and value == user.operands[1]:
                 self._copies[value] = self._input(value.type, "multipliers")
+            elif _is_chosen(value, user):
+                self._copies[value] = self._input(value.type, f"{seeded.EXPERTS}{user.args[5]}")
             elif value.weight:
                 name = (
                     f"{len(self.weights)}.{'bias' if value.rank == 1 and value not in user.operands[1:2] else 'weight'}"
