@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from cases import large_experts, llama
 
 from benchmarks import gpu, harness
@@ -38,6 +39,7 @@ def generator(path: Path, device: str, name: str) -> Callable[..., Any]:
 
 def measure(name: str, run: Run) -> Rows:
     bandwidth, batch = gpu.bandwidth(), LOADS[name][0]
+    torch.cuda.empty_cache()
     (worker,) = run.start(name, generator, run.options.device, name).values()
 
     def ms(count: int, given: int, made: int, rounds: int, warm_up: int = 1) -> float:

@@ -4,10 +4,12 @@ from functools import partial
 
 import pytest
 import torch
-from cases import experts, language_models, llama
+from cases import encoder_decoders, experts, hybrid_models, language_models, llama
 from helpers.harness import assert_same
 
 import anychip
+
+HYBRIDS = ("qwen3.5", "gemma4", "gpt-oss", "lfm2", "deepseek-v3")
 
 
 @pytest.mark.parametrize("name", language_models.CONFIGS)
@@ -25,8 +27,17 @@ def test_a_mixture_of_experts(name, device, built):
     model = experts.build(name)
     path = built(f"experts.{name}", lambda targets: anychip.compile(model, targets=["cpu:x86-64-v3", *targets]))
     ids = torch.randint(300, (3, 70))
-    assert_same(anychip.load(path, device, model.state_dict())(ids)["logits"].cpu(), model(ids).logits)
+    assert_same(anychip.load(path, device, model.state_dict())(ids)["logits"], model(ids).logits)
     language_models.assert_family(model, path, device, weights=model.state_dict())
+
+
+@pytest.mark.parametrize("name", [*HYBRIDS, *encoder_decoders.CONFIGS])
+@pytest.mark.patience(2)
+def test_other_caches(name, device, built):
+    cases = hybrid_models if name in HYBRIDS else encoder_decoders
+    model, judge = cases.build(name), language_models if name in HYBRIDS else encoder_decoders
+    path = built(f"generation.{name}", lambda targets: anychip.compile(model, targets=targets, strict=True))
+    judge.assert_family(model, path, device, weights=model.state_dict())
 
 
 @pytest.mark.large

@@ -12,6 +12,7 @@ from torch import nn
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import anychip
+from anychip.kernels.vector import grouped_linear
 
 pytestmark = pytest.mark.usefixtures("vulkan")
 TARGETS, ROWS = [CPU, "vulkan"], ({0: DYNAMIC},)
@@ -67,13 +68,16 @@ def test_experts_that_were_not_chosen_are_not_read():
     assert_agrees(block, (x,))
 
 
-def test_the_experts_are_checked_on_their_own():
-    """With seeded weights their share of the outputs is too small to show a wrong kernel."""
+def test_a_wrong_kernel_is_found_without_weights(monkeypatch):
+    """With seeded weights the experts' share of the outputs is too small to show it, so they are checked alone."""
+    store = grouped_linear._Pairs.store
+    monkeypatch.setattr(
+        grouped_linear._Pairs, "store", lambda self, r, c, total, *rest: store(self, r, c, total * 1.01, *rest)
+    )
     with torch.device("meta"):
         block = experts.block("mixtral")
-    ops = anychip.compile(block, inputs(9)[0], targets=CPU).entries["forward-ops"]
-    assert {"grouped_linear", "route"} <= {spec.name.split()[0] for spec in ops.program.signature.outputs}
-    assert ops.module(CPU).checked_on
+    with pytest.raises(anychip.MismatchError, match="grouped_linear"):
+        anychip.compile(block, inputs(9)[0], targets=CPU, strict=True, cache=False)
 
 
 def test_an_expert_that_does_not_exist_is_an_error():
