@@ -100,7 +100,7 @@ class GroupedLinear(Operator):
         sorting = Request(sites.ExpertSort("i32", describe(sizes), experts, slots), {"chosen": chosen}, sizes)
         stages = [Stage(sorting, TensorType((rows, slots), "i32"), ("order", "groups"))]
         if shares is not None:
-            products = replace(request, site=replace(request.site, stage="products"))
+            products = replace(request, site=replace(request.site, stage="products"))  # type: ignore[call-arg]
             stages.append(Stage(products, TensorType((rows, slots, outputs), x.dtype), ("products", "descriptors")))
         yield replace(request, before=tuple(stages))
 

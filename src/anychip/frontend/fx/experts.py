@@ -52,7 +52,7 @@ def _unwidened(node: Any) -> Any:
 
 
 def _fuse_router(topk: Any) -> None:
-    scores, slots, axis, largest, _ = _args(topk, aten.topk.default) or ()
+    scores, slots, axis, largest, _ = _args(topk, aten.topk.default) or []
     if not (largest and value_of(scores).ndim and value_of(scores).dtype in _FLOATS and _is_last(axis, scores)):
         return
     experts = value_of(scores).shape[-1]
@@ -129,7 +129,7 @@ def _fuse_gate(layer: Any) -> None:
         return
     frontier, inside = [sums], set[fx.Node]()
     for node in frontier:
-        if _args(node, aten.mul.Tensor) and (gate := _gate(*node.args, sums) or _gate(*node.args[::-1], sums)):
+        if _args(node, aten.mul.Tensor) and (gate := _gate(sums, *node.args) or _gate(sums, *node.args[::-1])):
             inside = _between(node, sums)
             if all(user in inside for each in (sums, *inside) if each is not node for user in each.users):
                 edit = Editor(node)
@@ -145,7 +145,7 @@ def _between(node: fx.Node, start: fx.Node) -> set[fx.Node]:
     return set() if node is start else {node}.union(*(_between(each, start) for each in node.all_input_nodes))
 
 
-def _gate(activated: Any, factor: Any, sums: fx.Node) -> tuple[str, str, float, float] | None:
+def _gate(sums: fx.Node, activated: Any, factor: Any) -> tuple[str, str, float, float] | None:
     """The last operands of the op."""
     activation, first = _activation(activated)
     shift, limit = 0.0, 0.0

@@ -35,9 +35,11 @@ def _forward(experts: Any, x: Tensor, chosen: Tensor, shares: Tensor) -> Any:
 
     inner = project(x[:, None], "gate_up_proj" if experts.has_gate else "up_proj").flatten(0, 1)
     inner = (experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner)).unflatten(0, chosen.shape)
-    if not getattr(experts, "has_post_expert_norm", False):
+    has_norm = getattr(experts, "has_post_expert_norm", False)
+    if not has_norm and shares.dtype != torch.float64:  # the op takes its shares in f32
         return project(inner, "down_proj", shares).flatten(0, 1).to(x.dtype)
-    each = experts._apply_post_expert_norm(project(inner, "down_proj").flatten(0, 1), chosen.flatten())
+    each = project(inner, "down_proj").flatten(0, 1)
+    each = experts._apply_post_expert_norm(each, chosen.flatten()) if has_norm else each
     return (each.unflatten(0, chosen.shape) * shares[..., None]).sum(1).to(x.dtype)
 
 
