@@ -18,7 +18,7 @@ CONFIGS = {
         n_routed_experts=16, n_group=4, topk_group=2, first_k_dense_replace=1,
     ),
     "gpt_oss": lambda: hf.GptOssConfig(
-        **SIZES, head_dim=16, num_local_experts=8, num_experts_per_tok=2, swiglu_limit=1.5, sliding_window=21,
+        **SIZES, head_dim=16, num_local_experts=8, num_experts_per_tok=2, sliding_window=21,
         rope_parameters={"rope_type": "default", "rope_theta": 1e4},
     ),
 }  # fmt: skip
@@ -34,6 +34,8 @@ def build(name, **changes):
     for key, tensor in model.state_dict().items():
         if key.endswith("bias"):  # transformers starts them at zero
             tensor.normal_(0, 0.1)
+    for layer in model.model.layers if name == "gpt_oss" else ():
+        layer.mlp.experts.limit = 1.5  # so that it clamps. Not every release of transformers reads that from the config
     return model
 
 
