@@ -10,9 +10,10 @@ from torch import Tensor
 from anychip.artifact.reference import ReferenceCall
 from anychip.core.dtypes import Array
 from anychip.core.records import replace
-from anychip.core.tolerances import SIXTEEN_BITS, difference, tolerance_for
+from anychip.core.tolerances import MAX_TOLERANCE, SIXTEEN_BITS, difference, tolerance_for
 from anychip.errors import MismatchError
-from anychip.quantization.simulation import SimulatedCall, Simulation
+from anychip.ops.route import ROUTE
+from anychip.quantization.simulation import SeededSimulation, SimulatedCall, Simulation
 from anychip.support.progress import log
 from anychip.weights.packing import PackedWeight
 
@@ -55,6 +56,8 @@ def reanswered(
         errors = [difference(ours, theirs).relative for ours, theirs in zip(outputs, exact[id(call)], strict=True)]
         moved[id(call)] = np.maximum(moved[id(call)], errors)
     maximum = np.max(list(moved.values()), 0)
+    # Seeded routers have no favourites, so rounding often picks other experts. That says nothing of the real model.
+    is_odd = isinstance(simulation, SeededSimulation) and f'"{ROUTE.name}"' in simulation.program.mlir
 
     def renewed(call: ReferenceCall) -> ReferenceCall:
         answers = []
@@ -64,9 +67,12 @@ def reanswered(
             if rounds:
                 tolerance = old.tolerance + noise * (3 if new.size < _FEW else 1.5)
             else:
-                tolerance = max(old.tolerance, tolerance_for(new.dtype, precision, noise, call is calls[0]))
+                tolerance = max(
+                    old.tolerance, tolerance_for(new.dtype, precision, noise, call is calls[0] and not is_odd)
+                )
             answer = replace(old, shape=new.shape, values=new, tolerance=float(tolerance))
-            answers.append(answer.sampled(0) if old.is_void or not math.isfinite(tolerance) else answer)
+            is_void = old.is_void or not math.isfinite(tolerance) or (is_odd and 2 * noise > MAX_TOLERANCE)
+            answers.append(answer.sampled(0) if is_void else answer)
         return replace(call, answers=answers, refine=None)
 
     return [call if call.answers is None else renewed(call) for call in calls]
