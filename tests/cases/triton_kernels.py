@@ -31,6 +31,7 @@ THREE, RESIDUAL_FIRST = (
 )
 PACKINGS = {
     "int4": Packing("int4", 32, "bf16", zeros=True),
+    "mxfp4": MXFP4,
     **{element: Packing(element) for element in ("int8", "fp8")},
     **{f"{element} products": Packing(element, rounds=True) for element in ("int8", "fp8")},
 }
