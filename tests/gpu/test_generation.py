@@ -3,7 +3,9 @@
 from functools import partial
 
 import pytest
-from cases import encoder_decoders, hybrid_models, language_models, llama, vision_models
+import torch
+from cases import encoder_decoders, experts, hybrid_models, language_models, llama, vision_models
+from helpers.harness import assert_same
 
 import anychip
 
@@ -27,6 +29,15 @@ def test_images(name, device, built, tmp_path):
     folder = family.save(tmp_path)
     path = built(f"images.{name}", lambda targets: anychip.compile(folder, targets=targets, strict=True))
     vision_models.assert_family(family, path, device, weights=folder)
+
+
+@pytest.mark.parametrize("name", [name for name in experts.CONFIGS if name != "deepseek_v3"])
+def test_a_mixture_of_experts(name, device, built):
+    model = experts.build(name)
+    path = built(f"experts.{name}", lambda targets: anychip.compile(model, targets=["cpu:x86-64-v3", *targets]))
+    ids = torch.randint(300, (3, 70))
+    assert_same(anychip.load(path, device, model.state_dict())(ids)["logits"], model(ids).logits)
+    language_models.assert_family(model, path, device, weights=model.state_dict())
 
 
 @pytest.mark.parametrize("name", [*HYBRIDS, *encoder_decoders.CONFIGS])

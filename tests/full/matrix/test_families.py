@@ -21,7 +21,7 @@ def test_family(name):
     for target in (CPU, "cuda:sm_90"):
         fused = [site for site in artifact.main.module(target).sites if site.op in ("linear", "attention", "norm")]
         declined = [site.detail for site in fused if not site.kernel]
-        assert declined == (["the matrix has a dynamic size"] if name == "clip" else [])  # its texts times its images
+        assert not declined
     assert_simulates(artifact, family.module)
     for device in ("cpu", "vulkan"):
         model = anychip.load(artifact, device)

@@ -30,7 +30,7 @@ def test_each_layer_has_the_window_of_its_mask():
     kinds = ["full_attention", "sliding_attention"]
     model = hf.Qwen2ForCausalLM(hf.Qwen2Config(**SIZES, use_sliding_window=True, sliding_window=200, layer_types=kinds))
     model.model.layers[0].self_attn.sliding_window, model.model.layers[1].self_attn.sliding_window = 100, None
-    assert [layer.window for layer in attention_layers.layers(model, 256)] == [0, 200]
+    assert [cache.window for cache in attention_layers.survey(model, 256, None).caches] == [0, 200]
 
 
 def llama(hook):
@@ -55,10 +55,10 @@ def in_chunks(monkeypatch):
 )
 def test_what_a_step_cannot_follow_is_refused(make, words, monkeypatch):
     with pytest.raises(anychip.CompileError, match=words):
-        causal_lm.as_step(models.resolve(make(monkeypatch))[0], None)
+        causal_lm.as_step(models.resolve(make(monkeypatch))[0], None, None)
 
 
 def test_code_that_branches_on_the_length_is_refused():
     subject = models.resolve(llama(lambda y: y * 2 if y.shape[1] > 150 else y))[0]
     with pytest.raises(anychip.CompileError, match="depends on the length"):
-        causal_lm.check_sizes(capture(causal_lm.as_step(subject, None), None).program.signature)
+        causal_lm.check_sizes(capture(causal_lm.as_step(subject, None, None)[0], None).program.signature, 256)
