@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from cases import encoder_decoders, experts, hybrid_models, language_models, llama
+from cases import encoder_decoders, experts, hybrid_models, language_models, llama, vision_models
 from helpers.harness import assert_same
 
 import anychip
@@ -29,6 +29,15 @@ def test_a_mixture_of_experts(name, device, built):
     ids = torch.randint(300, (3, 70))
     assert_same(anychip.load(path, device, model.state_dict())(ids)["logits"], model(ids).logits)
     language_models.assert_family(model, path, device, weights=model.state_dict())
+
+
+@pytest.mark.parametrize("name", vision_models.FAMILIES)
+@pytest.mark.patience(2)
+def test_images(name, device, built, tmp_path):
+    family = vision_models.Family(name)
+    folder = family.save(tmp_path)
+    path = built(f"images.{name}", lambda targets: anychip.compile(folder, targets=targets, strict=True))
+    vision_models.assert_family(family, path, device, weights=folder)
 
 
 @pytest.mark.parametrize("name", [*HYBRIDS, *encoder_decoders.CONFIGS])

@@ -13,6 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from anychip.errors import InputError
 
 Message = dict[str, Any]
+MARKER = {"type": "image"}  # the part that a template gets for an image
 _REASONING = ("reasoning_content", "thinking", "reasoning")  # names for one field
 _END = "70431END "  # stands where a message is to be continued. Filters for case leave its digits alone
 _PROBE = "58213"
@@ -87,7 +88,7 @@ class Template:
         """The prompt, up to the assistant's answer, or with `continue_final_message` to the end of the last text."""
         if not isinstance(messages, list | tuple) or not messages:
             raise InputError('messages must be a list such as [{"role": "user", "content": "Hello"}].')
-        talk, given = [self._readable(_message(each)) for each in _plain(messages)], _plain(variables)
+        talk, given = [self._readable(_message(each)) for each in plain(messages)], plain(variables)
         for name in ("tools", "documents"):
             listed = given.get(name) or []
             if not isinstance(listed, list | tuple) or not all(isinstance(each, dict) for each in listed):
@@ -166,7 +167,7 @@ class Templates:
             raise InputError("sanitize_control_tokens is not supported in chat_template_kwargs.")
         text = template.render(messages, given)
         if self._control_tokens and sanitize is not False:
-            written = json.dumps(_plain([messages, given]), ensure_ascii=False, default=str)
+            written = json.dumps(plain([messages, given]), ensure_ascii=False, default=str)
             if found := [each for each in self._control_tokens if _to_json(each)[1:-1] in written]:
                 raise InputError(
                     f"The messages hold the control token {found[0]}, and the tokenizer sets sanitize_control_tokens,"
@@ -194,7 +195,7 @@ def _is_text_parts(content: Any) -> bool:
     )
 
 
-def _plain(value: Any, depth: int = 0) -> Any:
+def plain(value: Any, depth: int = 0) -> Any:
     """A copy, with dicts for dataclasses and for pydantic's models, such as the messages of OpenAI's client."""
     if depth > 100:
         raise InputError("The messages are nested too deeply.")
@@ -205,9 +206,9 @@ def _plain(value: Any, depth: int = 0) -> Any:
     elif hasattr(value, "model_dump"):
         value = value.model_dump()
     if isinstance(value, Mapping):
-        return {key: _plain(item, depth + 1) for key, item in value.items()}
+        return {key: plain(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        items = [_plain(item, depth + 1) for item in value]
+        items = [plain(item, depth + 1) for item in value]
         return items if isinstance(value, list) else tuple(items)
     return value
 
@@ -222,12 +223,13 @@ def _message(given: Any) -> Message:
     content = message.get("content")
     if content is None:
         fits = bool(message.keys() - {"role", "name"})  # such as tool_calls
-    elif message["role"] in ("tool", "ipython"):  # a result may be any JSON, but not an image
-        fits = not isinstance(content, list) or not any(map(_is_media, content))
+    elif message["role"] in ("tool", "ipython"):  # a result may be any JSON, but not a sound or a video
+        fits = not isinstance(content, list) or not any(_is_media(part) and part != MARKER for part in content)
     else:
-        fits = isinstance(content, str) or _is_text_parts(content)
+        words = [part for part in content if part != MARKER] if isinstance(content, list) else content
+        fits = isinstance(content, str) or _is_text_parts(words)
     if not fits:
-        raise InputError("A message's content must be text, or a list of parts that are text.")
+        raise InputError("A message's content must be text, or a list of parts that are text or images.")
     return message
 
 
@@ -238,7 +240,7 @@ def _is_media(part: Any) -> bool:
 def _mark_end(message: Message, name: str) -> str:
     """Puts the mark after the text that is to be continued, and gives that text."""
     value = message.get(name)
-    if value and _is_text_parts(value):
+    if isinstance(value, list | tuple) and value and _is_text_parts(value[-1:]):
         message, name = value[-1], "text"
     if not isinstance(text := message.get(name), str):
         raise InputError(f"continue_final_message is set, but the final message has no {name:.60} to continue.")

@@ -1,5 +1,6 @@
 """Example inputs for a transformers model, from its config and the names of a method's parameters, `accepted`."""
 
+import inspect
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -27,6 +28,14 @@ _OPTIONAL = {
 }
 
 
+def is_vision_language(model: Any) -> bool:
+    """Whether it is a language model whose prompts may have images. It also works without them."""
+    config = model.config
+    has_images = getattr(config, "vision_config", None) is not None and hasattr(config, "image_token_id")
+    pixels = inspect.signature(model.forward).parameters.get("pixel_values")
+    return has_images and not config.is_encoder_decoder and pixels is not None and pixels.default is None
+
+
 def invent(model: Any, accepted: Collection[str]) -> dict[str, Tensor]:
     random = torch.Generator().manual_seed(0)
     config = model.config
@@ -43,7 +52,7 @@ def invent(model: Any, accepted: Collection[str]) -> dict[str, Tensor]:
 
     if "input_ids" in accepted and hasattr(text, "vocab_size"):
         example["input_ids"] = tokens(_LENGTH)
-    if "pixel_values" in accepted:
+    if "pixel_values" in accepted and not (example and is_vision_language(model)):
         size = getattr(vision, "image_size", None) or 224
         frames = [vision.num_frames] if hasattr(vision, "num_frames") else []
         image = getattr(vision, "num_channels", 3), *([size] * 2 if isinstance(size, int) else size)
@@ -107,6 +116,15 @@ def dynamic_axes(example: Mapping[str, Any]) -> dict[str, Any]:
         if names and getattr(value, "ndim", 0) >= len(names):
             shapes[name] = {axis: Axis(axis_name) for axis, axis_name in enumerate(names)}
     return shapes
+
+
+def with_fixed_images(example: Mapping[str, Any], shapes: dict[str, Any]) -> dict[str, Any]:
+    """Only the length stays dynamic for one text or one image. Export would repeat it, and their tokens not fit."""
+    counts = [len(example[name]) for name in ("input_ids", "pixel_values") if name in example]
+    if len(counts) < 2 or min(counts) > 1:
+        return shapes
+    ids = example["input_ids"].shape
+    return {name: {1: Axis("sequence")} for name, value in example.items() if getattr(value, "shape", None) == ids}
 
 
 def extend_axes(example: Mapping[str, Any], shapes: Any) -> Any:
