@@ -15,9 +15,9 @@ def complaints(code):
     for name, kernel in IreeModule(code).kernels().items():
         if kernel.entry_point:
             image = bytes(code[kernel.image_offset :][: kernel.image_size])
-            done = subprocess.run(
-                [os.environ["SPIRV_VAL"], "--target-env", "vulkan1.3", "-"], input=image, capture_output=True
-            )
+            command = [os.environ["SPIRV_VAL"], "--target-env", "vulkan1.3", "-"]
+            # `exec` fails on the live environment if another thread is changing it.
+            done = subprocess.run(command, input=image, capture_output=True, env={})
             found |= {name: done.stderr.decode()} if done.returncode else {}
     return found
 
