@@ -22,18 +22,6 @@ def test_family(name, device, built):
     language_models.assert_family(model, path, device, weights=model.state_dict())
 
 
-<<<<<<< HEAD
-=======
-@pytest.mark.parametrize("name", [name for name in experts.CONFIGS if name != "deepseek_v3"])
-def test_a_mixture_of_experts(name, device, built):
-    model = experts.build(name)
-    path = built(f"experts.{name}", lambda targets: anychip.compile(model, targets=["cpu:x86-64-v3", *targets]))
-    ids = torch.randint(300, (3, 70))
-    assert_same(anychip.load(path, device, model.state_dict())(ids)["logits"], model(ids).logits)
-    language_models.assert_family(model, path, device, weights=model.state_dict())
-
-
->>>>>>> ha
 @pytest.mark.parametrize("name", vision_models.FAMILIES)
 @pytest.mark.patience(2)
 def test_images(name, device, built, tmp_path):
@@ -41,7 +29,6 @@ def test_images(name, device, built, tmp_path):
     folder = family.save(tmp_path)
     path = built(f"images.{name}", lambda targets: anychip.compile(folder, targets=targets, strict=True))
     vision_models.assert_family(family, path, device, weights=folder)
-<<<<<<< HEAD
 
 
 @pytest.mark.parametrize("name", [name for name in experts.CONFIGS if name != "deepseek_v3"])
@@ -51,8 +38,6 @@ def test_a_mixture_of_experts(name, device, built):
     ids = torch.randint(300, (3, 70))
     assert_same(anychip.load(path, device, model.state_dict())(ids)["logits"], model(ids).logits)
     language_models.assert_family(model, path, device, weights=model.state_dict())
-=======
->>>>>>> ha
 
 
 @pytest.mark.parametrize("name", [*HYBRIDS, *encoder_decoders.CONFIGS])

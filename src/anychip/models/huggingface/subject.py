@@ -30,13 +30,8 @@ def complete(subjects: Sequence[Subject], shapes: Sequence[Shapes]) -> list[Subj
             part.config.use_cache = False  # a cache object cannot be an output
     recurrent_layers.install(model)
     _restore_constants(model)
-<<<<<<< HEAD
     _install_recorders(model)
     use_grouped_products(model)
-=======
-    use_grouped_products(model)
-    _install_recorders(model)
->>>>>>> ha
     dynamic_rope.install(model)
     shared = {
         "model": model,
