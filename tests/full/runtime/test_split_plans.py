@@ -114,6 +114,13 @@ def test_floats_and_negative_numbers_reach_the_host(vulkan):
     assert not artifact.main.module("vulkan").no_plan
 
 
+def test_a_bool_reaches_the_host(vulkan):
+    module = Lambda(lambda x, flag: (x + 1, torch.tensor(flag.item())))
+    first, *others = [(randn(4), torch.tensor(flag)) for flag in (True, False)]
+    artifact = assert_agrees(module, first, other_args=others, targets=["vulkan"])
+    assert not artifact.main.module("vulkan").no_plan
+
+
 @pytest.mark.parametrize(
     "product", [lambda x: x @ x.T, lambda x: F.linear(x, x, x[:, 0]), lambda x: x[:, 0].addmm(x, x.T)]
 )

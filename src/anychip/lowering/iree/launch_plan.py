@@ -146,7 +146,7 @@ class _LineReader(CommandReader):
         """Any other line, without its jumps and what depends on them."""
         commands = tuple(command for op in self._line.ops for command in self._read(op))
         reads = tuple(
-            Read(self._place(op.operands[0], op.operands[2]), op.result.type.width // 8, self._slot(op.result))
+            Read(self._place(op.operands[0], op.operands[2]), (op.result.type.width + 7) // 8, self._slot(op.result))
             for op in self._line.loads
         )
         allocations = tuple(self._number(op.operands[0]) for op in self._allocations)
