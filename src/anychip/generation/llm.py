@@ -98,6 +98,7 @@ class LLM:
         self._prompts = PromptReader(
             artifact, stepper, self.vocabulary, self._config, self.max_model_len, pages, self._images
         )
+        self.max_encoder_len = self._prompts.max_encoded  # 0 unless it is an encoder-decoder
         self._shares_prefixes = enable_prefix_caching
         self._engine: Engine | None = Engine(
             stepper, lambda: Scheduler(KVCacheManager(layout.groups, pages, PAGE), max_num_seqs, tokens)

@@ -57,14 +57,14 @@ class PromptReader:
         self._artifact, self._vocabulary, self._config, self._images = artifact, vocabulary, config, images
         self._stepper: Stepper = weakref.proxy(stepper)  # closing the model frees it
         self._max_length, last = max_length, stepper.layout.groups[-1]
-        self._max_encoded = (last.window or min(pages[-1] * PAGE, max_length)) if last.kind == "cross" else 0
+        self.max_encoded = (last.window or min(pages[-1] * PAGE, max_length)) if last.kind == "cross" else 0
 
     def read(self, given: Given, speech: Mapping[str, Any]) -> Prompt:
         """`speech` has the request's language and task."""
         if isinstance(given, Prompt) and not speech:
             return given
         parts = dict(given) if isinstance(given, Mapping) else {"prompt": given}
-        known = (*_TEXTS, _DATA, *[_DECODER] * bool(self._max_encoded))
+        known = (*_TEXTS, _DATA, *[_DECODER] * bool(self.max_encoded))
         if unknown := [name for name in parts if name not in known]:
             raise InputError(f"A prompt has no {unknown[0]!r:.60}. This model takes {', '.join(known)}.")
         texts, data = [parts[name] for name in _TEXTS if parts.get(name) is not None], parts.get(_DATA) or {}
@@ -73,7 +73,7 @@ class PromptReader:
         if speech and not whisper.is_whisper(self._config.settings):
             raise InputError(f"{next(iter(speech))} is an option for Whisper's models alone.")
         text = texts[0] if texts else None
-        if self._max_encoded:
+        if self.max_encoded:
             prompt = self._for_encoder(text, data, parts.get(_DECODER), speech)
         elif others := [kind for kind in data if kind != "image"]:
             raise InputError(f"This model takes no {others[0]!s:.60}.")
@@ -111,9 +111,9 @@ class PromptReader:
         return check_tokens("the prompt", tokens, vocabulary or self._stepper.vocabulary)
 
     def _too_long(self, count: object) -> InputError:
-        if self._max_encoded:
+        if self.max_encoded:
             return InputError(
-                f"The prompt has {count} tokens. The encoder takes {self._max_encoded}, and the decoder"
+                f"The prompt has {count} tokens. The encoder takes {self.max_encoded}, and the decoder"
                 f" {self._max_length}, answer included. Shorten it."
             )
         return InputError(
@@ -131,10 +131,10 @@ class PromptReader:
             form = f'{{"{_DATA}": {{"{kind}": ...}}}}' if kind else "a text or token ids"
             raise InputError(f"This model's prompt is {form}.")
         if kind is None:  # its vocabulary may be another than the decoder's, and it checks the ids itself
-            values = np.array(self._tokens(text, self._max_encoded, vocabulary=2**31), np.int64)
+            values = np.array(self._tokens(text, self.max_encoded, vocabulary=2**31), np.int64)
             if not (size := len(values)):
                 raise InputError("The prompt is empty.")
-            if size > self._max_encoded:
+            if size > self.max_encoded:
                 raise self._too_long(size)
         else:
             values, decoder = self._features(kind, data[kind]), text if decoder is None else decoder
@@ -145,7 +145,7 @@ class PromptReader:
         return replace(start, size=size or len(start.tokens), encoder=encoder)
 
     def _embed(self, inputs: Mapping[str, Array]) -> Array:
-        if len(embeddings := self._stepper.embed(inputs)) > self._max_encoded:
+        if len(embeddings := self._stepper.embed(inputs)) > self.max_encoded:
             raise self._too_long(len(embeddings))
         return embeddings
 
@@ -169,6 +169,8 @@ class PromptReader:
                 (tokens, ()) if tokens else whisper.opening({**settings, **speech}, generation.languages)
             )
             return Prompt(tokens, 0, open_at=1 if candidates else None, candidates=candidates)
+        if first is None and not tokens:
+            raise InputError("The model's generation config has no decoder_start_token_id. Give a decoder_prompt.")
         if first is not None and tokens[:1] != [first]:
             tokens = check_tokens("decoder_start_token_id", [first], self._stepper.vocabulary) + tokens
         return Prompt(tokens, 0)

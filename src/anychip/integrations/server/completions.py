@@ -71,21 +71,22 @@ class CompletionHandler:
 
     def __init__(self, llm: LLM, name: str, queue: Quota, metrics: Metrics):
         self._llm, self._name, self._queue, self._metrics = llm, name, queue, metrics
-        self._max_characters = llm.max_model_len * llm.vocabulary.max_token_chars()
+        self._max_prompt = llm.max_encoder_len or llm.max_model_len
+        self._max_characters = self._max_prompt * llm.vocabulary.max_token_chars()
         self._spelling = cache(llm.vocabulary.spelling)
 
     async def start(self, body: CompletionRequest | ChatCompletionRequest, tenant: int, until: ExitStack) -> Reply:
         """The request has one place in the queue already. The reply keeps no reference to `body`."""
         given: list[Any] = [body.messages] if isinstance(body, ChatCompletionRequest) else listed(body.prompt, "prompt")
         count = len(given) * (body.n or 1)
-        if count > self._queue.size:
+        if (sequences := count * max(body.num_beams or 1, 1)) > self._queue.size:
             raise HttpError(
-                400, f"The request has {count} sequences, and this server takes {self._queue.size} at a time."
+                400, f"The request has {sequences} sequences, and this server takes {self._queue.size} at a time."
             )
         for param in ("logit_bias", "stop_token_ids"):
             if len(getattr(body, param) or ()) > (limit := _MAX_LISTED_IDS // count):
                 raise HttpError(400, f"For {count} sequences, {param} may have up to {limit} token ids.", None, param)
-        self._queue.take(count - 1, until)
+        self._queue.take(sequences - 1, until)
         post = _Mailbox(bool(body.stream), self._metrics)
         echoes = await in_thread(self._submit, body, given, tenant, post, until)
         answer = ResponseBuilder(
@@ -125,7 +126,7 @@ class CompletionHandler:
 
     def _tokens(self, body: CompletionRequest | ChatCompletionRequest, given: Any, max_tokens: int | None) -> Any:
         """A prompt's token ids, with any images. What is plainly too long is refused before it is tokenized."""
-        llm, chat, max_length = self._llm, isinstance(body, ChatCompletionRequest), self._llm.max_model_len
+        llm, chat, max_length = self._llm, isinstance(body, ChatCompletionRequest), self._max_prompt
         param = "messages" if chat else "prompt"
         if chat and len(given) > max_length:
             raise too_long(f"{len(given)} messages", max_length, param)
@@ -139,8 +140,13 @@ class CompletionHandler:
                 raise too_long(f"more in its {param}, of {len(prompt)} characters", max_length, param)
             special = not chat or llm.adds_special_tokens(prompt) if special is None else special
             prompt = llm.vocabulary.encode(prompt, special)
-        if (count := len(getattr(prompt, "tokens", prompt))) + (max_tokens or 1) > max_length:
-            raise too_long(f"{count} in its {param} and {max_tokens or 1} for the answer", max_length, param)
+        count, answer = len(getattr(prompt, "tokens", prompt)), max_tokens or 1
+        if not llm.max_encoder_len and count + answer > max_length:
+            raise too_long(f"{count} in its {param} and {answer} for the answer", max_length, param)
+        if count > max_length:
+            raise too_long(f"{count} in its {param}", max_length, param)
+        if answer >= llm.max_model_len:  # an encoder-decoder's answer has only the start token before it
+            raise too_long(f"a start token and {answer} for the answer", llm.max_model_len, "max_tokens")
         return prompt
 
 
