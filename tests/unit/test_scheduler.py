@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from anychip.core.paging import CacheGroup, first_kept_page
+from anychip.errors import DeviceError
 from anychip.generation import kv_cache_size
 from anychip.generation.kv_cache import KVCacheManager
 from anychip.generation.scheduler import Scheduler
@@ -188,3 +189,20 @@ def test_a_bidirectional_image_is_never_cut_and_is_part_of_the_prefix():
 
     assert chunks(b"cat") == [(0, 4), (4, 9), (13, 4)]
     assert chunks(b"dog") == [(4, 9), (13, 4)] and chunks(b"cat") == [(16, 1)]
+
+
+def test_an_input_that_is_too_large_for_the_device_fails_alone():
+    def too_large():
+        raise DeviceError("out of memory")
+
+    scheduler = Scheduler(KVCacheManager([FULL, CROSS], [20, 9], SIZE), 4, 30)
+    good = Sequence([0] * 7, 9, encoder=Embedded(b"a", lambda: np.zeros(3)))
+    bad = [
+        Sequence([0] * 7, 9, encoder=Embedded(b"a", too_large)),  # it finds the other one's pages
+        Sequence([1] * 7, 9, encoder=good.encoder, images=(Embedded(b"b", too_large, 2, 3),)),
+    ]
+    for each in (good, *bad):
+        scheduler.add(each)
+    step = scheduler.schedule()
+    assert step.sampled == [good] and [each for each, _ in step.refused] == bad and not scheduler.waiting
+    assert_accounted(scheduler)

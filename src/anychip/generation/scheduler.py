@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from anychip.core.paging import Encoded, ImageRows, SequenceChunk
-from anychip.errors import InputError
+from anychip.errors import AnychipError, DeviceError, InputError
 from anychip.generation.kv_cache import KVCacheManager
 from anychip.generation.sequence import Sequence
 
@@ -23,7 +23,7 @@ class SchedulerOutput:
 
     chunks: list[SequenceChunk] = field(default_factory=list)
     sampled: list[Sequence] = field(default_factory=list)  # by row
-    refused: list[tuple[Sequence, InputError]] = field(default_factory=list)  # by their encoder. They are dropped.
+    refused: list[tuple[Sequence, AnychipError]] = field(default_factory=list)  # by their encoder, and dropped
 
 
 class Scheduler:
@@ -77,11 +77,12 @@ class Scheduler:
     def _start(self, sequence: Sequence, room: int, step: SchedulerOutput) -> int | None:
         """The end of a waiting sequence's first chunk. It is 0 if there is no room, and `None` if it is refused."""
         try:
+            _ = sequence.encoder and sequence.encoder.embeddings  # which may fail, so no page is held yet
             self.cache.start(sequence)
             if end := self._reach(sequence, room):
                 for image in sequence.images:
                     _ = image.end > sequence.num_computed_tokens and image.embeddings
-        except InputError as error:
+        except (InputError, DeviceError) as error:  # an input may be too large for the device
             step.refused.append((sequence, error))
             self.cache.release(sequence)
             return None
