@@ -88,7 +88,7 @@ def compile(
         private = any(each.args is not None or each.kwargs for each in options.methods.values())
         keep = options.keep_example or not (private or _brings_example(model))
         subjects = [replace(each, decompositions=decompositions) for each in subjects]
-        made = generation.images_optional(lambda some: stages.create(some, options, keep), subjects, options.strict)
+        made = generation.encoders_optional(lambda some: stages.create(some, options, keep), subjects, options.strict)
         return anonymized(customization.recorded(made, options))
 
     return recalled(model, options, make)

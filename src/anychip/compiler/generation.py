@@ -18,6 +18,8 @@ from anychip.targets import TARGETS
 if TYPE_CHECKING:
     from anychip.frontend.subject import Subject
 
+_NO_ENCODER = "its encoder does not compile alone"
+
 
 def with_encoders(subjects: list["Subject"], strict: bool) -> list["Subject"]:
     """The methods to compile, with one that makes embeddings for the step if the model needs that."""
@@ -30,8 +32,30 @@ def with_encoders(subjects: list["Subject"], strict: bool) -> list["Subject"]:
     return vision.with_tower(encoders.with_encoder(subjects), strict)
 
 
-def images_optional(create: Callable[[list["Subject"]], Artifact], subjects: list["Subject"], strict: bool) -> Artifact:
-    """What `create` makes of the subjects. If a vision tower fails, the file goes without it."""
+def encoders_optional(
+    create: Callable[[list["Subject"]], Artifact], subjects: list["Subject"], strict: bool
+) -> Artifact:
+    """What `create` makes of the subjects. If the method from `with_encoders` fails, the file goes without it."""
+    from anychip.models.huggingface import is_transformers
+
+    try:
+        return _images_optional(create, subjects, strict)
+    except (CompileError, MismatchError) as failure:
+        if strict or not is_transformers(subjects[0].model):
+            raise
+        from anychip.models.huggingface import encoders
+
+        if failed_method(failure) != encoders.METHOD:
+            raise
+        reason = f"{_NO_ENCODER}. {summary(failure).rstrip('.')}"
+    artifact = create([each for each in subjects if each.method != encoders.METHOD])
+    log.warning("%s gives logits, but cannot generate: %s.", subjects[0].name, reason)
+    return artifact.with_manifest(cannot_generate=reason)
+
+
+def _images_optional(
+    create: Callable[[list["Subject"]], Artifact], subjects: list["Subject"], strict: bool
+) -> Artifact:
     try:
         return create(subjects)
     except (CompileError, MismatchError) as failure:
@@ -69,6 +93,8 @@ def add_generation(
         return artifact.with_manifest(cannot_generate=reason)
     main, dtype = artifact.forward().program, options.stored_dtype
     encoder, sight = artifact.entries.get(encoders.METHOD), vision.of(subject)
+    if encoder is None and encoders.is_needed(subject):
+        return artifact.with_manifest(cannot_generate=_NO_ENCODER)
     tower = artifact.entries[vision_towers.METHOD] if sight.settings else None
     try:
         with announce("Exporting a step of generation"):

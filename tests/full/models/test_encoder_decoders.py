@@ -2,11 +2,17 @@
 
 import pytest
 import torch
+import transformers as hf
 from cases import encoder_decoders, language_models
 from helpers.harness import CPU
+from starlette.testclient import TestClient
 
 import anychip
+from anychip import models
 from anychip.cli import main
+from anychip.core.methods import Example
+from anychip.integrations.server import Settings, create_app
+from anychip.models.huggingface import causal_lm, encoders
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +48,52 @@ def test_a_bad_prompt_fails_alone(bart):
     with pytest.raises(anychip.InputError, match="Whisper"):
         llm.generate([5], language="en")
     assert len(llm.generate([5] * 128)[0].token_ids) == 11 and llm.stats().free_pages == llm.stats().pages
+
+
+def test_the_server_limits_the_prompt_and_the_answer_apart(bart):
+    with anychip.LLM(bart[1]) as llm, TestClient(create_app(llm, Settings(["m"], [], 8, 1 << 20, 30))) as client:
+
+        def ask(length, **more):
+            return client.post("/v1/completions", json={"prompt": [5] * length, "return_token_ids": True, **more})
+
+        (expected,) = llm.generate([5] * 128, max_tokens=20)
+        assert ask(128, max_tokens=20).json()["choices"][0]["token_ids"] == expected.token_ids
+        for refused in (ask(129), ask(1, max_tokens=128)):
+            assert refused.json()["error"]["code"] == "context_length_exceeded"
+        assert "has 320 sequences" in ask(1, n=5, num_beams=64).text
+
+
+def test_the_encoder_follows_a_shapes_collection():
+    ids, shapes = torch.ones(2, 9, dtype=torch.long), torch.export.ShapesCollection()
+    given = {"input_ids": ids, "attention_mask": ids.clone(), "decoder_input_ids": ids.clone()}
+    shapes[ids] = shapes[given["attention_mask"]] = {1: (length := torch.export.Dim("length", max=64))}
+    subjects = models.resolve(encoder_decoders.build("t5"), {"forward": Example((), given, shapes)})
+    assert encoders.with_encoder(subjects)[1].dynamic_shapes == {"input_ids": {1: length}}
+
+
+@pytest.mark.parametrize(("length", "methods"), [(12, ["forward"]), ((1, 12), ["forward", "encoder_states"])])
+def test_an_encoder_for_one_length_is_left_out(length, methods):
+    subjects = models.resolve(encoder_decoders.build("t5"), shapes={"input_ids": [2, length]})
+    assert [each.method for each in encoders.with_encoder(subjects)] == methods
+    assert ("one length" in str(causal_lm.refusal(subjects[0]))) == (length == 12)
+
+
+def test_an_encoder_that_does_not_compile_alone_leaves_the_logits(strict_compiles):
+    """While it is traced, LongT5's needs a mask."""
+    config = hf.LongT5Config(vocab_size=50, d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2, local_radius=3)
+    artifact = strict_compiles(model := hf.LongT5ForConditionalGeneration(config).eval(), targets=CPU)
+    assert [entry.name for entry in artifact.methods] == ["forward"]
+    with pytest.raises(anychip.AnychipError, match="its encoder does not compile alone"):
+        anychip.LLM(artifact)
+    with pytest.raises(anychip.CompileError, match="In encoder_states"):
+        anychip.compile(model, targets=CPU, strict=True)
+
+
+def test_an_image_encoder_gets_an_example_of_its_own_size():
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    parts = hf.ViTConfig(**sizes, image_size=32), hf.TrOCRConfig(**sizes, vocab_size=50)
+    model = hf.VisionEncoderDecoderModel(hf.VisionEncoderDecoderConfig.from_encoder_decoder_configs(*parts))
+    assert models.resolve(model)[0].kwargs["pixel_values"].shape[1:] == (3, 32, 32)
 
 
 def test_the_tools_cover_the_step(bart, capsys):

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -49,11 +50,18 @@ def refusal(subject: Subject) -> str | None:
         return f"it was compiled with inputs other than {', '.join(needed)} and {' and '.join(masks)}"
     if any(name in subject.kwargs and ((x := subject.kwargs[name]).ndim != 2 or not x[:3, 0].any()) for name in masks):
         return "its example's attention_mask cannot check the steps. Compile it without example inputs"
+    if needed[1:] and needed[0] == "input_ids" and _has_one_length(subject):
+        return "its encoder was compiled for prompts of one length. Compile it with a dynamic one"
     if not any(map(_uses_interface, model.modules())):
         return f"{kind} does not use transformers' attention interface"
     if others := {*(getattr(_decoder_config(model), "layer_types", None) or ())} - attention_layers.LAYER_TYPES:
         return f"it has layers of the type {', '.join(sorted(others))}, whose state cannot be paged"
     return None
+
+
+def _has_one_length(subject: Subject) -> bool:
+    shapes = subject.dynamic_shapes
+    return isinstance(shapes, Mapping) and (shapes.get("input_ids") or {}).get(1) in (None, torch.export.Dim.STATIC)
 
 
 def _uses_interface(module: Any) -> bool:

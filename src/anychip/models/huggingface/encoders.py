@@ -8,16 +8,21 @@ from anychip.core.methods import FORWARD
 from anychip.core.program import Signature
 from anychip.core.records import replace
 from anychip.frontend.subject import Subject
-from anychip.models.huggingface import causal_lm
+from anychip.models.huggingface import causal_lm, inputs
 
 METHOD = "encoder_states"
+
+
+def is_needed(subject: Subject) -> bool:
+    model: Any = subject.model
+    return subject.method == FORWARD and model.config.is_encoder_decoder and not causal_lm.refusal(subject)
 
 
 def with_encoder(subjects: Sequence[Subject]) -> list[Subject]:
     """The subjects, with that method if the first can generate with it. It takes one input, which needs no mask."""
     main = subjects[0]
     model: Any = main.model
-    if main.method != FORWARD or not model.config.is_encoder_decoder or causal_lm.refusal(main):
+    if not is_needed(main):
         return [*subjects]
     kind, name = type(model), model.main_input_name
 
@@ -28,7 +33,10 @@ def with_encoder(subjects: Sequence[Subject]) -> list[Subject]:
     vars(encoder_states)["__signature__"] = inspect.Signature(parameters)
     identity = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
     model.__class__ = type(kind.__name__, (kind,), {METHOD: encoder_states, **identity})
-    axes = {axis: size for axis, size in ((main.dynamic_shapes or {}).get(name) or {}).items() if axis}
+    shapes = main.dynamic_shapes
+    if hasattr(shapes, "dynamic_shapes"):  # a ShapesCollection, which knows tensors by identity, or AdditionalInputs
+        shapes = inputs.extend_axes(main.kwargs, shapes.dynamic_shapes(model, (), dict(main.kwargs)))
+    axes = {axis: size for axis, size in ((shapes or {}).get(name) or {}).items() if axis}
     own = replace(main, kwargs={name: main.kwargs[name][:1]}, dynamic_shapes={name: axes}, fills={}, implied={})
     return [*subjects, replace(own, method=METHOD)]
 

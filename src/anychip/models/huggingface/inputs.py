@@ -40,6 +40,7 @@ def invent(model: Any, accepted: Collection[str]) -> dict[str, Tensor]:
     random = torch.Generator().manual_seed(0)
     config = model.config
     text, vision = getattr(config, "text_config", config), getattr(config, "vision_config", config)
+    vision = config.encoder if config.model_type == "vision-encoder-decoder" else vision
     example = {}
 
     def tokens(length: int) -> Tensor:
