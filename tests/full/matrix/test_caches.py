@@ -16,6 +16,7 @@ HYBRIDS = {
     "deepseek-v3": ["full"],
 }
 RELATIVES = {"lfm2", "deepseek-v3", "marian", "m2m100"}
+LOOPS = {"rotary", "norm"}  # which Vulkan fuses into generated kernels
 
 
 def compiled(name, model):
@@ -23,7 +24,8 @@ def compiled(name, model):
     targets = [CPU] if name in RELATIVES else [CPU, "vulkan"]
     artifact = anychip.compile(model, targets=targets)
     for module in artifact.step().modules:
-        assert module.checked_on and all(site.kernel for site in module.sites if site.op not in ("rotary", "norm"))
+        generated = {(site.op, site.detail) for site in module.sites if not (site.kernel or site.op in LOOPS)}
+        assert module.checked_on and generated <= {("linear", "the matrix is too small")}
         assert module.target == CPU or not module.no_plan
     return artifact, [target.partition(":")[0] for target in targets]
 

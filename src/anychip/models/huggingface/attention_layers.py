@@ -67,7 +67,8 @@ def survey(model: Any, max_length: int | None, encoder_width: int | None) -> Sur
         raise CompileError("it numbers its tokens itself, and not by position_ids")
     found, config = surveyor.finish(), model.config.get_text_config(decoder=True)
     kinds = [found.caches[n].kind for n in found.uses]
-    types = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+    layers = config.num_hidden_layers  # a model that was cut short may list more types
+    types = (getattr(config, "layer_types", None) or ["full_attention"] * layers)[:layers]
     attending = sum(each not in _STATES for each in types)
     if (count := len(kinds) - kinds.count("recurrent") - kinds.count("cross")) < attending and not encoder_width:
         raise CompileError(f"only {count} of its {attending} layers use attention")
