@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from cases import accuracy, format1, hybrid_models, language_models, operators, quantized
+from cases import accuracy, experts, format1, hybrid_models, language_models, operators, quantized
 from cases.attention import keep
 from cases.sampling import ways
 from helpers.harness import DYNAMIC, assert_same, assert_simulates, without_fusion
@@ -99,12 +99,17 @@ def _language_model():
     return language_models.build("gemma2", num_hidden_layers=1, layer_types=["sliding_attention"], hidden_size=128)
 
 
+def _mixture():
+    return experts.build("mixtral")
+
+
 BUILDS = {name: lambda name=name: _compiled(CASES[name]()) for name in CASES} | {
     "unfused": _unfused,
     "int4": lambda: _quantized("int4"),
     "int8": lambda: _quantized("int8"),
     "language_model": lambda: anychip.compile(_language_model(), targets="metal"),
     "recurrent_layers": lambda: anychip.compile(hybrid_models.build("qwen3.5"), targets="metal", generate=False),
+    "experts": lambda: anychip.compile(_mixture(), targets="metal", generate=False),
 }
 
 
@@ -176,6 +181,12 @@ def test_generation(built):
 def test_recurrent_layers(built):
     ids, model = torch.randint(300, (2, 19)), hybrid_models.build("qwen3.5")
     assert_same(loaded(built("recurrent_layers"))(input_ids=ids)["logits"], model(ids).logits)
+
+
+@torch.no_grad()
+def test_experts(built):
+    ids = torch.randint(300, (2, 19))
+    assert_same(loaded(built("experts"))(input_ids=ids)["logits"], _mixture()(ids).logits)
 
 
 def test_sampling(built):
