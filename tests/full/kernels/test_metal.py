@@ -25,6 +25,7 @@ from anychip.targets.metal import device, safe_math
 
 CASES = {}
 NOT_FOR_METAL = {"Rounding"}  # ops whose shaders need what its target lacks, such as int8 dot products
+STAGES = {"GroupedLinear": "ExpertSort"}  # what runs before an op's own kernel, and is not listed beside it
 
 
 def _heavy_inputs(rows, keys, special):
@@ -207,6 +208,7 @@ def test_every_registered_shader_is_in_one_of_those_files(built):
     registry._import_kernels(Spirv.package)
     entries = [entry for name in BUILDS for entry in built(name).entries.values() if entry.kind in ("method", "step")]
     taken = {each.site["op"] for entry in entries for each in entry.module("metal").kernel_sites}
+    taken |= {stage for op, stage in STAGES.items() if op in taken}
     assert taken == {op for op, family in registry._KERNELS if family == Spirv.name} - NOT_FOR_METAL
 
 

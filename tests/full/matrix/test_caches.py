@@ -43,5 +43,5 @@ def test_hybrid(name):
 @pytest.mark.parametrize("name", encoder_decoders.CONFIGS)
 def test_encoder_decoder(name):
     artifact, devices = compiled(name, model := encoder_decoders.build(name))
-    for device in devices:
-        encoder_decoders.assert_family(model, artifact, device, 40 if device == "cpu" else 18)
+    for device in devices:  # Whisper's inputs are all of one length, so only long answers fill its cache
+        encoder_decoders.assert_family(model, artifact, device, 40 if device == "cpu" or name == "whisper" else 18)
