@@ -11,9 +11,9 @@ from anychip import models
 from anychip.frontend.capture import capture
 from anychip.models.huggingface import attention_layers, causal_lm
 
-ONE_LAYER = SIZES | {"num_hidden_layers": 1}
+ONE_LAYER, TWO_LAYERS = (SIZES | {"num_hidden_layers": count} for count in (1, 2))
 EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1}
-LLAMA4 = {"head_dim": 16, "intermediate_size_mlp": 64, "moe_layers": [], "no_rope_layers": [0]}
+LLAMA4 = {"head_dim": 16, "intermediate_size_mlp": 64, "moe_layers": [], "no_rope_layers": [1, 0]}
 
 
 def test_a_window_that_the_mask_does_not_have_is_not_applied():
@@ -48,7 +48,7 @@ def in_chunks(monkeypatch):
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda _: hf.Llama4ForCausalLM(hf.Llama4TextConfig(**ONE_LAYER, **LLAMA4)), "numbers its tokens itself"),
+        (lambda _: hf.Llama4ForCausalLM(hf.Llama4TextConfig(**TWO_LAYERS, **LLAMA4)), "numbers its tokens itself"),
         (lambda _: llama(lambda y: y * (torch.arange(y.shape[1]) < 150)[:, None]), "numbers its tokens itself"),
         (in_chunks, "neither causal nor a sliding window"),
     ],
