@@ -101,8 +101,9 @@ def _candidates(artifact: Artifact, entries: Sequence[Entry], request: str) -> l
 
 
 def load_step(
-    artifact: Artifact, device: str, parameters: WeightStore, threads: int | None, check: bool
-) -> tuple[Stepper, str]:
+    artifact: Artifact, device: str, parameters: WeightStore, threads: int | None, check: bool,
+    lora_modules: Mapping[str, str | os.PathLike[str]] | None = None,
+) -> tuple[Stepper, str]:  # fmt: skip
     """The generation step of an `opened` file on `device`, and how that was checked."""
     devices.check_threads(threads)
     step = artifact.step()

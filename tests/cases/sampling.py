@@ -10,10 +10,13 @@ def ways(vocabulary, count, seed=0):
 
     def one(n):
         tokens = random.permutation(vocabulary)[: random.choice([1, min(vocabulary, 1300)])]
-        edits = logit_edits(tokens, random.uniform(0.5, 2, len(tokens)), random.normal(0, 2, len(tokens)))
+        divisors = random.uniform(0.5, 2, len(tokens)) * random.choice([-1, 1], len(tokens))
+        edits = logit_edits(tokens, divisors, random.normal(0, 2, len(tokens))) if n % 6 < 3 else None
+        # Presence and frequency lift the row's own token to about the greatest, or far past it.
+        penalties = (0, 0.5, 1, 0.05)[n // 2 % 4], (0.6, 0, 1.4)[n // 3 % 3], (-6, -90)[n % 2], (-5, 80)[n % 8 == 1]
         top_p, top_k = (1, 0.9, 1, 0.3, 1e-9)[n % 5], (0, 0, 1, 7, 0, vocabulary - 1, 30)[n % 7]
         key = int(random.integers(2**63)) * 2
-        return SamplingRow((0.7, 1.3, 0, 20)[n % 4], top_p, top_k, key, (0, 20, 3)[n % 3], edits if n % 6 < 3 else None)
+        return SamplingRow((0.7, 1.3, 0, 20)[n % 4], top_p, top_k, key, (0, 20, 3)[n % 3], edits, penalties)
 
     return [one(n) for n in range(count)]
 
@@ -22,4 +25,6 @@ def logits_and_settings(vocabulary, count):
     """Every other row has many ties, and the first has tokens that are ruled out."""
     logits = np.random.default_rng(1).normal(0, 3, (count, vocabulary)).astype(np.float32)
     logits[1::2], logits[0, ::3] = logits[1::2].round(), -np.inf
-    return make_batch([SequenceChunk([0] * count, 0, [Pages([1])], count)], ways(vocabulary, count)), logits
+    return make_batch(
+        [SequenceChunk([1 + n % 2 for n in range(count)], 0, [Pages([1])], count)], ways(vocabulary, count)
+    ), logits

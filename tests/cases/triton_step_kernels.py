@@ -8,6 +8,7 @@ import torch
 
 from anychip.core.paging import CHOICE, PAGE, Pages, SequenceChunk, make_batch
 from anychip.core.records import replace
+from anychip.core.sampling import operands
 from anychip.kernels.sites import CausalConvolution, GatedDeltaRule, PagedAttention, PageStore, Sampling, Size
 from anychip.kernels.triton import planner
 from anychip.runtime.checking.step_check import wrong_choice
@@ -147,9 +148,10 @@ class SamplingCase(Case):
 def sampling(dtype, vocabulary) -> Case:
     batch, logits = logits_and_settings(vocabulary, 12)
     narrow = random(dtype, 1).new_tensor(logits)
-    buffers = {"logits": narrow, "settings": torch.tensor(batch.settings), "edits": torch.tensor(batch.edits)}
+    given = zip(("settings", "edits", "penalties", "latest"), map(torch.tensor, operands(batch)), strict=True)
+    buffers = {"logits": narrow, **dict(given)}
     buffers["out"] = torch.zeros(len(logits), CHOICE, dtype=torch.int32)
-    site, seen = Sampling(dtype, {"rows": Size()}, vocabulary), np.asarray(narrow.float().cpu())
+    site, seen = Sampling(dtype, {"rows": Size()}, vocabulary, True), np.asarray(narrow.float().cpu())
     return SamplingCase(site, {"rows": len(logits)}, buffers, lambda: (batch, seen), None)
 
 

@@ -314,7 +314,7 @@ def test_sample_runs_in_pytorch():
     )
     choices = SAMPLE.torch_op(logits, torch.tensor(batch.settings), torch.tensor(batch.edits))
     assert choices[0, 0] == logits.argmax()
-    assert np.array_equal(choices, sampling.sample_tokens(to_numpy(logits), batch.settings, batch.edits))
+    assert np.array_equal(choices, sampling.sample_step(to_numpy(logits), batch))
 
 
 X, W, Y = randn(7, 8), randn(6, 8), [TensorType((Product(1, ("s7",)), 6), "f32")]

@@ -8,9 +8,10 @@ import torch
 import transformers as hf
 
 import anychip
-from anychip.core import paging
-from anychip.core.sampling import sample_tokens
+from anychip.core import paging, sampling
+from anychip.core.sampling import sample_step
 from anychip.generation.config import GenerationConfig
+from anychip.generation.logit_edits import LogitEdits
 from anychip.generation.sampling_params import check_options
 
 
@@ -19,17 +20,19 @@ def options_of(given, defaults, prompt=4, override=None, end=None):
 
 
 @pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p"), [(1.0, 0, 1.0), (0.6, 0, 0.8), (1.7, 6, 1.0), (1.5, 8, 0.7)]
+    ("temperature", "top_k", "top_p", "min_p"),
+    [(1.0, 0, 1.0, 0), (0.6, 0, 0.8, 0), (1.7, 6, 1.0, 0), (1.5, 8, 0.7, 0), (2.0, 0, 1.0, 0.3), (1.5, 12, 0.9, 0.4)],
 )
-def test_tokens_are_drawn_with_transformers_probabilities(temperature, top_k, top_p):
+def test_tokens_are_drawn_with_transformers_probabilities(temperature, top_k, top_p, min_p):
     logits, history, draws = torch.randn(1, 20) * 1.5, [3, 5, 5, 11], 6000
     steps = [hf.RepetitionPenaltyLogitsProcessor(1.3), hf.TemperatureLogitsWarper(temperature)]
-    steps += [hf.TopKLogitsWarper(top_k or 20), hf.TopPLogitsWarper(top_p)]
+    steps += [hf.TopKLogitsWarper(top_k or 20), hf.TopPLogitsWarper(top_p), hf.MinPLogitsWarper(min_p)]
     expected = hf.LogitsProcessorList(steps)(torch.tensor([history]), logits.clone()).softmax(-1)[0].numpy()
-    given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "repetition_penalty": 1.3}
-    rows = [options_of(given | {"seed": n // 60}, {}).sampling_row(history, 4, n % 60) for n in range(draws)]
+    given = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p, "repetition_penalty": 1.3}
+    edits = LogitEdits(options_of(given, {}), history).after(history, 0)
+    rows = [options_of(given | {"seed": n // 60}, {}).sampling_row(n % 60, edits) for n in range(draws)]
     batch = paging.make_batch([], rows)
-    found = np.bincount(sample_tokens(logits.numpy().repeat(draws, 0), batch.settings, batch.edits)[:, 0], minlength=20)
+    found = np.bincount(sample_step(logits.numpy().repeat(draws, 0), batch)[:, 0], minlength=20)
     assert not found[expected == 0].any()
     assert np.all(np.abs(found - draws * expected) <= 4 * np.sqrt(draws * expected) + 1)
 
@@ -37,16 +40,15 @@ def test_tokens_are_drawn_with_transformers_probabilities(temperature, top_k, to
 @pytest.mark.parametrize(
     "settings",
     [
-        {"min_p": 0.1},
         {"typical_p": 0.6},
         {"epsilon_cutoff": 0.05},
         {"epsilon_cutoff": 0.99},
         {"eta_cutoff": 0.1},
-        {"min_p": 0.02, "typical_p": 0.9, "epsilon_cutoff": 0.03, "eta_cutoff": 0.2},
+        {"typical_p": 0.9, "epsilon_cutoff": 0.03, "eta_cutoff": 0.2},
     ],
 )
 def test_cutoffs_keep_the_tokens_that_transformers_does(settings):
-    kinds = {"min_p": hf.MinPLogitsWarper, "typical_p": hf.TypicalLogitsWarper}
+    kinds = {"typical_p": hf.TypicalLogitsWarper}
     kinds |= {"epsilon_cutoff": hf.EpsilonLogitsWarper, "eta_cutoff": hf.EtaLogitsWarper}
     scores = hf.TopKLogitsWarper(15)(None, torch.randn(30, 20, dtype=torch.float64) * 2)
     expected = hf.LogitsProcessorList(kinds[name](value) for name, value in settings.items())(None, scores)
@@ -58,8 +60,28 @@ def test_cutoffs_keep_the_tokens_that_transformers_does(settings):
 
 def test_presence_and_frequency_count_only_what_was_generated():
     given = {"presence_penalty": 0.5, "frequency_penalty": 0.25, "logit_bias": {7: 3, 9: -1}}
-    edits = options_of(given, {}).sampling_row([1, 2, 7, 7, 4], 2, 3).edits
+    edits = LogitEdits(options_of(given, {}), [1, 2]).after([1, 2, 7, 7, 4], 3)
     assert dict(zip(edits[:, 0], edits.view(np.float32)[:, 2], strict=True)) == {7: 2.0, 9: -1.0, 4: -0.75}
+
+
+@pytest.mark.parametrize("penalties", [(1.3, 0, 0), (1, 0.7, 0), (1, 0, -0.3), (0.8, 0.1, 0.3)])
+def test_the_latest_token_is_penalised_alike_by_the_host_and_by_the_kernel(penalties):
+    given = dict(zip(("repetition_penalty", "presence_penalty", "frequency_penalty"), penalties, strict=True))
+    options = options_of(given | {"logit_bias": {3: 0.1}, "min_tokens": 9, "stop_token_ids": [2, 5]}, {})
+    random, tokens = np.random.default_rng(0), [0, 1, 1, 5]
+    late, drafted = LogitEdits(options, tokens), LogitEdits(options, tokens)
+
+    def scores(edits, uncounted):
+        row = options.sampling_row(number, edits, uncounted)
+        settings, edits, own, _ = sampling.operands(paging.make_batch([], [row]))
+        return sampling.final_scores(logits, settings[0], edits, own[0], tokens[-1]).tolist()
+
+    for number in range(1, 40):
+        logits, tokens = random.normal(size=20).astype(np.float32), [*tokens, int(random.choice([0, 1, 3, 4, 7, 8]))]
+        expected = scores(LogitEdits(options, tokens[:4]).after(tokens, number), False)
+        assert scores(late.after(tokens[:-1], number), True) == expected != logits.tolist()
+        drafted.after(tokens[:-1], number + 1, [9, 1])
+        assert scores(drafted.after(tokens[:-1], number, tokens[-1:]), False) == expected
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ _OPTIONS = {
     "temperature": (float, "the sampling temperature; 0 is greedy (default: the model's own)"),
     "top_k": (int, "sample from the N likeliest tokens"),
     "top_p": (float, "sample from the likeliest tokens whose probabilities add up to N"),
+    "min_p": (float, "sample from the tokens with at least N times the likeliest one's probability"),
     "repetition_penalty": (float, "above 1, tokens that have occurred are less likely"),
     "presence_penalty": (float, "subtracted once from the logit of each generated token"),
     "frequency_penalty": (float, "subtracted from a token's logit each time that it is generated"),
@@ -32,6 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="a system message for the chat template")
     parser.add_argument("--image", action="append", metavar="FILE", help="an image before the text. May be repeated")
     parser.add_argument("--stop", action="append", metavar="TEXT", help="end before this string. May be repeated")
+    parser.add_argument("--lora", metavar="NAME", help="answer with this one of the --lora-modules")
     for name, (kind, text) in _OPTIONS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=text)
 
@@ -46,6 +48,10 @@ def _standard_input() -> str:
 def run(options: argparse.Namespace) -> int:
     from anychip.support.progress import log
 
+    if options.lora is None and options.lora_modules:
+        if len(options.lora_modules) > 1:
+            raise InputError("Choose one of the --lora-modules with --lora.")
+        options.lora = options.lora_modules[0][0]
     text = _standard_input() if options.prompt == "-" else options.prompt
     with shared.load_llm(options, max_num_seqs=options.num_beams or _BEAMS) as llm:
         if options.max_tokens is None and not llm.generation_config.keys() & {"max_new_tokens", "max_length"}:
@@ -58,7 +64,7 @@ def run(options: argparse.Namespace) -> int:
         if chats:
             prompt = llm.chat_prompt([*messages, {"role": "user", "content": parts if options.image else text}])
         times = [time.perf_counter()]
-        for piece in llm.stream(prompt, **{name: getattr(options, name) for name in (*_OPTIONS, "stop")}):
+        for piece in llm.stream(prompt, **{name: getattr(options, name) for name in (*_OPTIONS, "stop", "lora")}):
             print(piece.text, end="", flush=True)
             times += [time.perf_counter()] * len(piece.token_ids)
     print()

@@ -51,6 +51,12 @@ def add_llm(parser: argparse.ArgumentParser) -> None:
         "--kv-cache-memory-bytes", "--kv-cache-bytes", type=amount, metavar="N", help="the KV cache's size, such as 2G"
     )
     parser.add_argument(
+        "--kv-cache-dtype", default="auto", metavar="TYPE", help="fp8, or auto for the model's own type (default)"
+    )
+    parser.add_argument(
+        "--lora-modules", nargs="+", type=_named_path, metavar="NAME=PATH", help="LoRA adapters, from peft's folders"
+    )
+    parser.add_argument(
         "--override-generation-config",
         type=json.loads,
         metavar="JSON",
@@ -65,6 +71,13 @@ def add_llm(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _named_path(text: str) -> tuple[str, str]:
+    name, _, path = text.partition("=")
+    if not (name and path):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a name and a folder, such as sql=adapters/sql")
+    return name, path
+
+
 def amount(text: str) -> int:
     """As in vLLM, k, m and g count in thousands, and K, M and G in 1024s."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG]?)", text.strip())
@@ -77,7 +90,10 @@ def load_llm(options: argparse.Namespace, **more: Any) -> "anychip.LLM":
     """From the options of `add_llm`."""
     more |= {"max_model_len": options.max_model_len, "kv_cache_bytes": options.kv_cache_memory_bytes}
     names = "override_generation_config", "limit_mm_per_prompt", "max_image_pixels", "mm_processor_kwargs"
-    more |= {name: getattr(options, name) for name in names}
+    more |= {name: getattr(options, name) for name in (*names, "kv_cache_dtype")}
+    more["lora_modules"] = dict(adapters := options.lora_modules or ())
+    if len(more["lora_modules"]) < len(adapters):
+        raise anychip.InputError("Two of the --lora-modules have one name.")
     return anychip.LLM(
         options.file, options.device, options.weights, options.threads, check=not options.no_check, **more
     )

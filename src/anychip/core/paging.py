@@ -10,6 +10,7 @@ A step has tokens of several sequences, one after another. All its arrays are i3
 | `rows` | [rows] | The tokens that get logits, and a choice of the next token |
 | `settings` | [rows, SETTINGS] | How to choose |
 | `edits` | [edits, 3] | A token, what to divide its logit by (or multiply, if that is negative), and what to add |
+|  |  | In a step with `penalties`, the divisor is negated if the token has been generated |
 | `table` | [entries] | The block tables of all its sequences, one after another |
 | `previous` | [any, CHOICE] | The previous step's choices |
 | `caches.N` | [pages, 2, heads, PAGE, size] | One layer's KV cache, or else [slots, ...] with its recurrent state |
@@ -25,6 +26,8 @@ only if its model needs them, and a zero in any of them means nothing special:
 | `ends` | [tokens] | The keys before this are visible anyway: the encoder's, or all of the token's image |
 | `sources` | [tokens] | The row of `embeddings` that stands for the token, from 1 |
 | `rope_offsets` | [tokens, 3] | What to add to its position, on each axis |
+| `penalties` | [rows, PENALTIES] | Min-p, and the penalties for a row's own token, which the host may not know yet |
+| `fp8` | [1 or 2] | Only its size counts. If that is 2, the KV caches' memory holds pages as `fp8_cache` describes |
 
 The results are `logits`, `choices`, and each `caches.N`, which is updated in place. All are found by their names.
 """
@@ -45,11 +48,13 @@ PAGE, SPAN = 16, 64  # tokens
 MAX_ROWS, MAX_TOP_LOGPROBS = 4096, 20
 
 # What the fallback of an op may need from the runtime, as a `SiteChoice` lists it.
-HOST_SAMPLING, ZEROED_CACHE = "host-sampling", "zeroed-cache"
+HOST_SAMPLING, ZEROED_CACHE, FLOAT_CACHE = "host-sampling", "zeroed-cache", "float-cache"
 
 # A row of `settings`. Temperature 0 takes the likeliest token, and top-k 0 is none. The keys seed the noise.
 TEMPERATURE, TOP_P, TOP_K, KEY, OTHER_KEY, TOP_LOGPROBS, FIRST_EDIT, EDITS = range(SETTINGS := 8)
-_SETTINGS = struct.Struct("=ffiIIiii")
+_SETTINGS = struct.Struct("=ffiQiii")
+# A row of `penalties`. Unless REPETITION is 0, the row's own token was generated, and the edits do not count it yet.
+MIN_P, REPETITION, PRESENCE, FREQUENCY = range(PENALTIES := 4)
 # A row of choices has pairs of a token and its log-probability: the chosen one, and then the likeliest ones.
 CHOICE = 2 * (1 + MAX_TOP_LOGPROBS)
 # A token's noise comes from two rounds of: xor with a key, and these multipliers, each after a shift and an xor.
@@ -66,13 +71,15 @@ INPUTS: dict[str, tuple[str, tuple[int, ...]]] = {
     "table": ("entries", ()),
     "previous": ("previous", (CHOICE,)),
 }
-CACHES, LOGITS, CHOICES, EMBEDDINGS = "caches", "logits", "choices", "embeddings"
+CACHES, LOGITS, CHOICES, EMBEDDINGS, FP8 = "caches", "logits", "choices", "embeddings", "fp8"
 # The same for the inputs that only some steps take, but for `embeddings`. Any `starts_G` is like `starts`.
 EXTRAS: dict[str, tuple[str, tuple[int, ...]]] = {
     **dict.fromkeys(("saves", "ends", "sources"), ("tokens", ())),
     **dict.fromkeys(("encoder_positions", "encoder_starts"), (EMBEDDINGS, ())),
     "runs": ("spans", (3,)),
     "rope_offsets": ("tokens", (3,)),
+    "penalties": ("rows", (PENALTIES,)),
+    FP8: (FP8, ()),
 }
 
 
@@ -155,6 +162,8 @@ class SequenceChunk(NamedTuple):
     wanted: int  # how many of its last tokens get a row
     images: Sequence[ImageRows] = ()  # those that it has tokens of. A bidirectional one ends within it.
     rope_offsets: Array | None = None
+    adapter: int = 0  # the number of its LoRA adapter, from 1
+    decodes: bool = False  # each token is a span of its own, so that a GPU shares out its keys
 
 
 class SamplingRow(NamedTuple):
@@ -166,6 +175,7 @@ class SamplingRow(NamedTuple):
     key: int = 0  # 64 bits
     top_logprobs: int = 0
     edits: Array | None = None
+    penalties: tuple[float, float, float, float] | None = None
 
 
 def make_batch(chunks: Sequence[SequenceChunk], rows: Sequence[SamplingRow]) -> Batch:
@@ -175,22 +185,20 @@ def make_batch(chunks: Sequence[SequenceChunk], rows: Sequence[SamplingRow]) -> 
     table.append(0)
     for chunk in chunks:
         first, count = len(tokens), len(chunk.tokens)
-        for start, end in _spans(chunk):
-            spans.extend((first + start, end - start))
         tokens.extend(chunk.tokens)
-        positions.extend(range(chunk.first, chunk.first + count))
-        wanted.extend(range(first + count - chunk.wanted, first + count))
+        if count == chunk.wanted == 1:  # as most are
+            spans.fromlist([first, 1])
+            positions.append(chunk.first)
+            wanted.append(first)
+        else:
+            spans.fromlist([n for start, end in _spans(chunk) for n in (first + start, end - start)])
+            positions.extend(range(chunk.first, chunk.first + count))
+            wanted.extend(range(first + count - chunk.wanted, first + count))
         for number, group in enumerate(chunk.groups):
             _add_group(arrays, embeddings, chunk, number, group)
-    settings, edits, edited = bytearray(), [np.zeros((1, 3), np.int32)], 1
-    for row in rows or [SamplingRow()]:
-        count = 0 if row.edits is None else len(row.edits)
-        settings += _SETTINGS.pack(*row[:3], row.key & 0xFFFFFFFF, row.key >> 32, row.top_logprobs, edited, count)
-        edits += [] if row.edits is None else [row.edits]
-        edited += count
     flat = {name: np.frombuffer(each, np.int32) for name, each in arrays.items()}
     flat["rows"], flat["spans"] = np.frombuffer(wanted or bytes(4), np.int32), flat["spans"].reshape(-1, 2)
-    flat["settings"], flat["edits"] = np.frombuffer(settings, np.int32).reshape(-1, SETTINGS), np.concatenate(edits)
+    flat |= _for_sampling(rows or [SamplingRow()])
     flat.setdefault("starts", np.zeros(len(tokens), np.int32))
     if "runs" in flat:
         flat["runs"] = np.pad(flat["runs"].reshape(-1, 3), ((0, len(spans) // 2 - len(chunks)), (0, 0)))
@@ -201,11 +209,25 @@ def make_batch(chunks: Sequence[SequenceChunk], rows: Sequence[SamplingRow]) -> 
     return Batch._make([*map(flat.pop, Batch._fields[:-1]), flat])
 
 
+def _for_sampling(rows: Sequence[SamplingRow]) -> dict[str, Array]:
+    settings, edits, edited = bytearray(), [np.zeros((1, 3), np.int32)], 1
+    for temperature, top_p, top_k, key, top_logprobs, own, _ in rows:
+        count = 0 if own is None else len(own)
+        settings += _SETTINGS.pack(temperature, top_p, top_k, key, top_logprobs, edited, count)
+        if own is not None:
+            edits.append(own)
+            edited += count
+    found = {"settings": np.frombuffer(settings, np.int32).reshape(-1, SETTINGS), "edits": np.concatenate(edits)}
+    if any(row.penalties for row in rows):
+        found["penalties"] = np.array([row.penalties or (0,) * PENALTIES for row in rows], np.float32).view(np.int32)
+    return found
+
+
 def _spans(chunk: SequenceChunk) -> list[tuple[int, int]]:
     """No span crosses the edge of a bidirectional image, since all its tokens have one end."""
     count = len(chunk.tokens)
-    if count == 1:
-        return [(0, 1)]
+    if chunk.decodes:
+        return list(pairwise(range(count + 1)))
     edges = (x.start + n - chunk.first for x in chunk.images if x.bidirectional for n in (0, len(x.embeddings)))
     parts = pairwise(sorted({0, count, *(edge for edge in edges if 0 < edge < count)}))
     return [(start, min(start + SPAN, end)) for begin, end in parts for start in range(begin, end, SPAN)]
@@ -219,7 +241,8 @@ def _add_group(
         arrays["runs"].extend((len(arrays["tokens"]) - count, count, group.source))
         arrays["saves"].extend([group.saves.get(position, 0) for position in range(chunk.first, chunk.first + count)])
         return
-    arrays[starts_of(number)].extend([len(table) - getattr(group, "dropped", 0)] * count)
+    dropped = group.dropped if isinstance(group, Pages) else 0
+    arrays[starts_of(number)].fromlist([len(table) - dropped] * count)
     if isinstance(group, Encoded):
         arrays["ends"].extend([group.length] * count)
         if group.embeddings is not None:
@@ -253,3 +276,8 @@ def logit_edits(tokens: Any, divisors: Any, addends: Any) -> Array:
     edits = np.empty((len(tokens), 3), np.int32)
     edits[:, 0], edits.view(np.float32)[:, 1], edits.view(np.float32)[:, 2] = tokens, divisors, addends
     return edits
+
+
+def unmarked(edits: Array) -> Array:
+    """The edits without the signs that mark generated tokens."""
+    return edits & np.array([-1, 2**31 - 1, -1], np.int32)

@@ -6,31 +6,65 @@ import numpy as np
 
 from anychip.core import paging
 from anychip.core.dtypes import Array
+from anychip.core.paging import Batch
 
 LogitsWarper = Callable[[Array], Array]  # from the scores that top-p leaves, the tokens that may still be drawn
 
 
-def sample_tokens(logits: Array, settings: Array, edits: Array, narrow: LogitsWarper | None = None) -> Array:
+def sample_step(
+    logits: Array, batch: Batch, previous: Array | None = None, narrow: LogitsWarper | None = None
+) -> Array:
+    """The choices of a step. `previous` has those of the last one, if it refers to them."""
+    return sample_tokens(logits, *operands(batch, previous), narrow)
+
+
+def operands(batch: Batch, previous: Array | None = None) -> tuple[Array, Array, Array, Array]:
+    """A step's settings, edits and penalties, and the token of each row."""
+    count, penalties = len(batch.settings), batch.extras.get("penalties")
+    latest = batch.tokens[batch.rows] if len(batch.tokens) else np.zeros(count, np.int32)
+    if previous is not None:
+        latest[latest < 0] = previous[-1 - latest[latest < 0], 0]
+    penalties = np.zeros((count, paging.PENALTIES), np.int32) if penalties is None else penalties
+    return batch.settings, batch.edits, penalties, latest
+
+
+def sample_tokens(
+    logits: Array, settings: Array, edits: Array, penalties: Array, latest: Array, narrow: LogitsWarper | None = None
+) -> Array:
     """Sample a token from each row, with its logprobs.
 
-    Edits come first, then temperature, top-k and top-p. Logprobs are those of the unchanged logits.
+    Edits come first, then temperature, top-k, top-p and min-p. Logprobs are those of the unchanged logits.
     """
     choices = np.zeros((len(logits), paging.CHOICE), np.int32)
-    for row, setting, choice in zip(logits.astype(np.float32), settings, choices, strict=True):
+    rows = zip(logits.astype(np.float32), settings, penalties, latest, choices, strict=True)
+    for row, setting, its_penalties, token, choice in rows:
         with np.errstate(all="ignore"):
             count = setting[paging.TOP_LOGPROBS]
             likeliest = np.argsort(-row if count else row[:0], kind="stable")[:count]
-            tokens = np.array([np.argmax(final_scores(row, setting, edits, narrow)), *likeliest])
+            tokens = np.array([np.argmax(final_scores(row, setting, edits, its_penalties, token, narrow)), *likeliest])
             normaliser = row.max() + np.log(np.exp(row - row.max()).sum(dtype=np.float64))
         choice[: 2 * len(tokens) : 2] = tokens
         choice.view(np.float32)[1 : 2 * len(tokens) : 2] = row[tokens] - normaliser
     return choices
 
 
-def final_scores(row: Array, setting: Array, edits: Array, narrow: LogitsWarper | None = None) -> Array:
+def counted(edit: Array, repetition: float, presence: float, frequency: float) -> None:
+    """Change a token's edit, since the token has been generated once more. Kernels round in the same way."""
+    numbers = edit.view(np.float32)
+    numbers[2] -= np.float32(frequency) + np.float32(presence if numbers[1] > 0 else 0)
+    numbers[1] = -repetition
+
+
+def final_scores(
+    row: Array, setting: Array, edits: Array, penalties: Array, latest: int, narrow: LogitsWarper | None = None
+) -> Array:
     """One row's scores with Gumbel noise, so that the greatest is a fair draw. Tokens that are ruled out get -inf."""
     scores, mine = row.astype(np.float32), edits[setting[paging.FIRST_EDIT] :][: setting[paging.EDITS]]
-    tokens, (_, divisors, addends) = mine[:, 0], mine.view(np.float32).T
+    min_p, *amounts = penalties.view(np.float32)
+    if amounts[0]:
+        mine = mine.copy() if latest in mine[:, 0] else np.concatenate([mine, paging.logit_edits([latest], 1, 0)])
+        counted(mine[np.argmax(mine[:, 0] == latest)], *amounts)
+    tokens, (_, divisors, addends) = mine[:, 0], paging.unmarked(mine).view(np.float32).T
     scores[tokens] = np.where(scores[tokens] < 0, scores[tokens] * divisors, scores[tokens] / divisors) + addends
     temperature, top_p = setting.view(np.float32)[[paging.TEMPERATURE, paging.TOP_P]]
     if temperature == 0:
@@ -42,6 +76,8 @@ def final_scores(row: Array, setting: Array, edits: Array, narrow: LogitsWarper 
         falling = -np.sort(-scaled)
         mass = np.cumsum(np.exp(falling))
         scaled[scaled < falling[min(np.searchsorted(mass, top_p * mass[-1]), len(mass) - 1)]] = -np.inf
+    if min_p:
+        scaled[scaled < np.log(min_p)] = -np.inf
     if narrow:
         scaled[np.isin(np.arange(len(row)), narrow(scaled), invert=True)] = -np.inf
     noisy: Array = scaled - np.log(-np.log1p(-_uniform(len(row), setting[paging.KEY : paging.OTHER_KEY + 1])))

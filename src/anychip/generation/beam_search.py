@@ -5,12 +5,15 @@ A beam that forks starts from the prefix cache, and so computes less than a page
 
 import copy
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from anychip.core import paging
 from anychip.core.dtypes import Array
+from anychip.generation.logit_edits import LogitEdits
 from anychip.generation.logits_processors import CERTAIN
 from anychip.generation.outputs import Completion, Logprob
 from anychip.generation.request import Request
@@ -49,6 +52,9 @@ class Beam(Request):
     def reads_logits(self) -> bool:
         return True
 
+    def sampling_row(self, position: int, drafts: Sequence[int] = ()) -> paging.SamplingRow:
+        return paging.SamplingRow()
+
     def choose(self, choice: Array, logits: Array | None, scheduler: Scheduler) -> Completion | None:
         assert logits is not None
         self._search = search = self._search or _Search(self, [self])
@@ -74,9 +80,10 @@ class Beam(Request):
 
     def _processed(self) -> Array:
         """Its log-probabilities after the logits processors, which in a beam search come after the softmax."""
-        scores, edits = self._raw.copy(), self.sampling_row().edits
+        scores, number = self._raw.copy(), len(self.tokens) - self.prompt
+        edits = LogitEdits(self.options, self.tokens[: self.prompt]).after(self.tokens, number)
         if edits is not None:
-            tokens, (divisors, addends) = edits[:, 0], edits.view(np.float32)[:, 1:].T
+            tokens, (divisors, addends) = edits[:, 0], paging.unmarked(edits).view(np.float32)[:, 1:].T
             if (forced := tokens[addends >= CERTAIN / 2]).size:
                 scores[:], scores[forced] = -math.inf, 0
             else:

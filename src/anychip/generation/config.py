@@ -24,7 +24,7 @@ _CHANGE = "To change it, load the model with override_generation_config."
 _TOP_K = 50  # transformers' for a config that samples and sets none
 _AS_OPTIONS = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "stop_strings": "stop"}
 _AS_OPTIONS |= {name: name for name in ("repetition_penalty", "num_beams", "length_penalty", "early_stopping")}
-_AS_OPTIONS |= {"renormalize_logits": "renormalize_logits"}
+_AS_OPTIONS |= {name: name for name in ("renormalize_logits", "min_p")}
 _SAMPLING = ("temperature", "top_k", "top_p")
 _FORCED, _SUPPRESSED = ("forced_bos_token_id", "forced_eos_token_id"), ("suppress_tokens", "begin_suppress_tokens")
 _HONOURED = {*_AS_OPTIONS, *_SAMPLING, *_FORCED, *_SUPPRESSED, "do_sample", "eos_token_id", "max_length", "min_length"}
@@ -88,6 +88,7 @@ class GenerationConfig:
             top_k=options.top_k if 0 < options.top_k < self.vocabulary else 0,
             top_p=max(options.top_p, 1e-9),
             stop_token_ids=options.stop_token_ids.union(() if options.ignore_eos else self.end_tokens),
+            min_p=options.min_p if options.temperature >= _COLD else 0.0,
             rules=rules,
             cutoffs=cutoffs if options.temperature >= _COLD else None,
         )
@@ -108,7 +109,7 @@ class GenerationConfig:
         if settings.get("do_sample"):
             values |= {"temperature": 1.0, "top_k": _TOP_K}
             values |= {name: settings[name] for name in _SAMPLING if name in settings}
-        elif given.get("top_k", 0) > 0 or given.get("top_p", 1) < 1:
+        elif given.get("top_k", 0) > 0 or given.get("top_p", 1) < 1 or given.get("min_p", 0) > 0:
             values["temperature"] = 1.0
         return check_options({name: value for name, value in values.items() if name not in given}, self.vocabulary)
 

@@ -113,7 +113,7 @@ class Engine:
         if not step.chunks:
             return None
         requests = cast(list[Request], step.sampled)
-        rows = [request.sampling_row() for request in requests]
+        rows = [request.sampling_row(request.length - 1) for request in requests]
         self._steps += 1
         return requests, self._stepper.start(paging.make_batch(step.chunks, rows))
 

@@ -30,6 +30,7 @@ from anychip.loading import load_step, opened
 from anychip.preprocessing.chat import Templates
 from anychip.preprocessing.image_parts import take_images
 from anychip.preprocessing.image_prompts import adds_special_tokens
+from anychip.runtime.checking.fp8_check import enable_fp8
 from anychip.runtime.weight_store import WeightStore
 from anychip.support.options import checked, whole
 from anychip.support.progress import log
@@ -48,6 +49,7 @@ class LLM:
         *,
         max_model_len: int | None = None,
         kv_cache_bytes: int | None = None,
+        kv_cache_dtype: str = "auto",
         max_num_seqs: int = 256,
         max_num_batched_tokens: int | None = None,
         enable_prefix_caching: bool = True,
@@ -56,6 +58,7 @@ class LLM:
         limit_mm_per_prompt: Mapping[str, int] | None = None,
         max_image_pixels: int | None = None,
         mm_processor_kwargs: Mapping[str, int] | None = None,
+        lora_modules: Mapping[str, str | os.PathLike[str]] | None = None,
         check: bool = True,
         verify_weights: bool = True,
     ):
@@ -73,6 +76,8 @@ class LLM:
             if value is not None:
                 checked(name, value, Annotated[int, whole(1)], InputError)
         checked("max_num_seqs", max_num_seqs, Annotated[int, whole(1, MAX_ROWS)], InputError)
+        if kv_cache_dtype not in ("auto", "fp8", "fp8_e4m3"):
+            raise InputError(f'kv_cache_dtype must be "auto" or "fp8", not {kv_cache_dtype!r:.60}.')
         self.artifact = artifact = adopted(opened(source), weights)
         artifact.step()  # which says why a file cannot generate
         parameters = WeightStore(artifact, weights, verify_weights)
@@ -83,7 +88,10 @@ class LLM:
         self._own_template = chat_template is None or self.chat_template != chat_template
         if chat_template is not None:
             self._templates.check()
-        stepper, self.status = load_step(artifact, device, parameters, threads, check)
+        stepper, self.status = load_step(artifact, device, parameters, threads, check, lora_modules)
+        self.lora_modules = tuple(lora_modules or ())  # the adapters' names
+        if kv_cache_dtype != "auto":
+            enable_fp8(stepper, artifact, check)
         self.device, self.target, self._size = stepper.device.name, stepper.module.target, stepper.vocabulary
         end = self.vocabulary.id_of(self._generation.special_tokens.get("eos_token", ""))
         self._config = GenerationConfig.of(self._generation.defaults, override_generation_config, end, self._size)
@@ -99,7 +107,7 @@ class LLM:
             artifact, stepper, self.vocabulary, self._config, self.max_model_len, pages, self._images
         )
         self.max_encoder_len = self._prompts.max_encoded  # 0 unless it is an encoder-decoder
-        self._shares_prefixes = enable_prefix_caching
+        self._shares_prefixes, self._takes_penalties = enable_prefix_caching, layout.takes_penalties
         self._engine: Engine | None = Engine(
             stepper, lambda: Scheduler(KVCacheManager(layout.groups, pages, PAGE), max_num_seqs, tokens)
         )
@@ -111,9 +119,9 @@ class LLM:
 
         A prompt may also be a dict with `prompt` or `prompt_token_ids`, `multi_modal_data` and `decoder_prompt`.
 
-        The options are `max_tokens`, `min_tokens`, `temperature`, `top_k`, `top_p`, `presence_penalty`,
+        The options are `max_tokens`, `min_tokens`, `temperature`, `top_k`, `top_p`, `min_p`, `presence_penalty`,
         `frequency_penalty`, `repetition_penalty`, `logit_bias`, `seed`, `stop`, `stop_token_ids`, `ignore_eos`,
-        `logprobs`, `cache_salt`, `num_beams`, `length_penalty`, `early_stopping`, `language` and `task`.
+        `logprobs`, `cache_salt`, `num_beams`, `length_penalty`, `early_stopping`, `language`, `task` and `lora`.
         """
         prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
         several = isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], Integral))
@@ -218,7 +226,16 @@ class LLM:
         if options.stop and self.vocabulary.tokenizer is None:
             raise InputError("This model has no tokenizer, so it cannot stop at a string. Use stop_token_ids.")
         salt = options.cache_salt or "" if self._shares_prefixes else secrets.token_hex()
-        return (Beam if options.num_beams > 1 else Request)(prompt, options, salt, self.vocabulary, listener)
+        kind = Beam if options.num_beams > 1 else Request
+        request = kind(prompt, options, salt, self.vocabulary, listener, self._takes_penalties)
+        request.adapter = self._adapter(options.lora)
+        return request
+
+    def _adapter(self, name: str | None) -> int:
+        if name is not None and name not in self.lora_modules:
+            loaded = f"The adapters are {', '.join(self.lora_modules)}" if self.lora_modules else "Give lora_modules"
+            raise InputError(f"There is no LoRA adapter {name!r:.60}. {loaded}.")
+        return 0 if name is None else 1 + self.lora_modules.index(name)
 
     def _pieces(
         self, prompts: Sequence[Prompt], options: Mapping[str, Any], streaming: bool

@@ -9,12 +9,11 @@ from anychip.core.dtypes import Array
 
 @dataclass(frozen=True)
 class LogitsWarpers:
-    """Min-p, typical, epsilon and eta sampling.
+    """Typical, epsilon and eta sampling.
 
-    As in transformers, they follow top-p in this order, each on the probabilities that the others have left.
+    As in transformers, they follow min-p in this order, each on the probabilities that the others have left.
     """
 
-    min_p: float = 0.0
     typical_p: float = 1.0
     epsilon_cutoff: float = 0.0
     eta_cutoff: float = 0.0
@@ -24,7 +23,6 @@ class LogitsWarpers:
         tokens = np.flatnonzero(np.exp(scores - scores.max()) > 0)
         if not len(tokens):  # the logits are not finite
             return tokens
-        tokens = tokens[_likely(chances := _softmax(scores[tokens]), self.min_p * chances.max())]
         if self.typical_p < 1:
             chances = _softmax(scores[tokens])
             order = np.argsort(distances := np.abs(np.log(chances) + _entropy(chances)))

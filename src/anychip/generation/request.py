@@ -1,7 +1,7 @@
 """A request in the engine: a sequence with its sampling parameters and its text."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,26 +9,34 @@ import numpy as np
 from anychip.core import paging, sampling
 from anychip.core.dtypes import Array
 from anychip.errors import DeviceError
+from anychip.generation import sequence
 from anychip.generation.detokenizer import IncrementalDetokenizer, Vocabulary
+from anychip.generation.logit_edits import LogitEdits
 from anychip.generation.outputs import Completion, Logprob
 from anychip.generation.prompts import Prompt
 from anychip.generation.sampling_params import SamplingParams
 from anychip.generation.scheduler import Scheduler
-from anychip.generation.sequence import Sequence
 
 Listener = Callable[[Completion | Exception], object]
 
 
-class Request(Sequence):
+class Request(sequence.Sequence):
     """One request. Its listener is called on the engine's thread, with each piece or with what went wrong."""
 
-    def __init__(self, prompt: Prompt, options: SamplingParams, salt: str, vocabulary: Vocabulary, listener: Listener):
+    def __init__(
+        self, prompt: Prompt, options: SamplingParams, salt: str, vocabulary: Vocabulary, listener: Listener,
+        takes_penalties: bool,
+    ):  # fmt: skip
+        """`takes_penalties` is the step's, as in `StepLayout`."""
         known = list(prompt.tokens[: prompt.open_at])
         limit = len(known) + (1 if prompt.candidates else self.first_limit(options))
         super().__init__(known, limit, salt, prompt.encoder, prompt.images, prompt.rope_offsets)
         self.prompt, self.options, self.listener = len(prompt.tokens), options, listener
         self.text = IncrementalDetokenizer(vocabulary, prompt.tokens, options.stop)
-        self.ended, self._given = False, prompt
+        self.ended, self._given, self._edits_logits = False, prompt, options.edits_logits
+        self._edits: LogitEdits | None = None
+        self._drawn_on_host = bool(options.cutoffs or (options.min_p and not takes_penalties))
+        self._waits = bool((options.rules and options.rules.read_tokens) or (options.penalties and not takes_penalties))
 
     @staticmethod
     def first_limit(options: SamplingParams) -> int:
@@ -42,17 +50,21 @@ class Request(Sequence):
 
     @property
     def reads_logits(self) -> bool:
-        return self.options.cutoffs is not None or len(self.tokens) < self.prompt
+        return self._drawn_on_host or len(self.tokens) < self.prompt
 
     @property
     def reads_tokens(self) -> bool:
         """Whether its next step needs its last token on the host."""
-        return self.options.penalises or self.reads_logits
+        return self._waits or self.reads_logits
 
-    def sampling_row(self) -> paging.SamplingRow:
-        if self.length <= self.prompt:
+    def sampling_row(self, position: int, drafts: Sequence[int] = ()) -> paging.SamplingRow:
+        """The settings for the token at `position`. All before it but the last are in `tokens` and `drafts`."""
+        if (number := position - self.prompt) < 0:
             return paging.SamplingRow()
-        return self.options.sampling_row(self.tokens, self.prompt, self.length - 1 - self.prompt)
+        if self._edits is None and self._edits_logits:
+            self._edits = LogitEdits(self.options, self.tokens[: self.prompt])
+        edits = self._edits and self._edits.after(self.tokens, number, drafts)
+        return self.options.sampling_row(number, edits, position > len(self.tokens) + len(drafts))
 
     def advance(self, choice: Array, logits: Array | None, scheduler: Scheduler) -> Completion | Exception | None:
         """Take a step's result. `logits` are given if it reads them."""
@@ -68,9 +80,9 @@ class Request(Sequence):
 
     def choose(self, choice: Array, logits: Array | None, scheduler: Scheduler) -> Completion | None:
         options, logprobs = self.options, None
-        if logits is not None and options.cutoffs:
-            batch = paging.make_batch([], [self.sampling_row()])
-            (choice,) = sampling.sample_tokens(logits[None], batch.settings, batch.edits, options.cutoffs.kept)
+        if logits is not None:
+            batch = paging.make_batch([], [self.sampling_row(len(self.tokens))])
+            (choice,) = sampling.sample_step(logits[None], batch, narrow=options.cutoffs and options.cutoffs.kept)
         self.tokens.append(token := int(choice[0]))
         ends, full = token in options.stop_token_ids, len(self.tokens) == self.limit
         text = self.text.add(None if ends else token, ends or full)

@@ -1,7 +1,6 @@
 """A request's sampling parameters, and their validation."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -11,7 +10,7 @@ from msgspec import Meta
 from anychip.core import paging
 from anychip.core.dtypes import Array
 from anychip.errors import InputError
-from anychip.generation.logits_processors import CERTAIN, LogitsProcessors
+from anychip.generation.logits_processors import LogitsProcessors
 from anychip.generation.logits_warpers import LogitsWarpers
 from anychip.support.options import Flag, checked, checked_fields, real, whole
 
@@ -32,6 +31,7 @@ class SamplingParams:
     temperature: Annotated[float, real(0, 10_000)] = 0.0
     top_k: Annotated[int, whole(-1)] = 0
     top_p: Annotated[float, real(0, 1)] = 1.0
+    min_p: Annotated[float, real(0, 1)] = 0.0
     presence_penalty: Annotated[float, real(-2, 2)] = 0.0
     frequency_penalty: Annotated[float, real(-2, 2)] = 0.0
     repetition_penalty: Annotated[float, real(0.001, 1000)] = 1.0
@@ -48,41 +48,30 @@ class SamplingParams:
     renormalize_logits: Flag = False
     language: _Salt | None = None
     task: _Salt | None = None
+    lora: _Salt | None = None
     # From the generation config, and not a request's to give.
     rules: LogitsProcessors | None = None
     cutoffs: LogitsWarpers | None = None
 
     @property
-    def penalises(self) -> bool:
-        """Whether a choice depends on the tokens before it."""
-        penalties = self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1
-        return bool(penalties or (self.rules and self.rules.read_tokens))
+    def penalties(self) -> tuple[float, float, float] | None:
+        """The repetition, presence and frequency penalties, unless they change nothing."""
+        amounts = self.repetition_penalty, self.presence_penalty, self.frequency_penalty
+        return None if amounts == (1, 0, 0) else amounts
 
-    def sampling_row(self, tokens: Sequence[int], prompt: int, number: int) -> paging.SamplingRow:
+    @property
+    def edits_logits(self) -> bool:
+        return bool(self.penalties or self.logit_bias or self.rules or self.min_tokens)
+
+    def sampling_row(self, number: int, edits: Array | None = None, uncounted: bool = False) -> paging.SamplingRow:
         """The kernel's settings for the token that is generated after `number` others.
 
-        The first `prompt` of `tokens` were given.
+        If the last of those is `uncounted` in the edits, the kernel adds its penalties.
         """
         key = xxhash.xxh3_64_intdigest(number.to_bytes(8, "little"), self.seed % 2**64) if self.temperature else 0
-        edited = self.penalises or self.logit_bias or self.rules or number < self.min_tokens
-        edits = self._edits(tokens, prompt, number) if edited else None
-        return paging.SamplingRow(self.temperature, self.top_p, self.top_k, key, self.logprobs or 0, edits)
-
-    def _edits(self, tokens: Sequence[int], prompt: int, number: int) -> Array:
-        """The penalties and the logit bias.
-
-        The repetition penalty counts the prompt, as in transformers. The other two do not, as in OpenAI's API.
-        """
-        seen = set(tokens) if self.repetition_penalty != 1 else set()
-        addends = dict.fromkeys(seen, 0.0) | dict(self.logit_bias or {})
-        for token, count in Counter(tokens[prompt:] if self.presence_penalty or self.frequency_penalty else ()).items():
-            addends[token] = addends.get(token, 0.0) - self.presence_penalty - count * self.frequency_penalty
-        if number < self.min_tokens:
-            addends |= dict.fromkeys(self.stop_token_ids, -CERTAIN)
-        if self.rules:
-            self.rules.apply(addends, tokens, prompt, number, number + 1 == self.max_tokens)
-        divisors = [self.repetition_penalty if token in seen else 1.0 for token in addends]
-        return paging.logit_edits(list(addends), divisors, list(addends.values()))
+        amounts = self.penalties if uncounted else None
+        more = (self.min_p, *(amounts or (0.0, 0.0, 0.0))) if amounts or self.min_p else None
+        return paging.SamplingRow(self.temperature, self.top_p, self.top_k, key, self.logprobs or 0, edits, more)
 
 
 def check_options(given: Mapping[str, Any], vocabulary: int) -> dict[str, Any]:

@@ -132,7 +132,9 @@ class Scheduler:
         ]
         offsets = None if offsets is None else offsets[np.arange(first, end).clip(max=len(offsets) - 1)]
         groups = self.cache.extend(sequence, end)
-        step.chunks.append(SequenceChunk(tokens, first, groups, end == sequence.length, images, offsets))
+        step.chunks.append(
+            SequenceChunk(tokens, first, groups, end == sequence.length, images, offsets, sequence.adapter)
+        )
         if end == sequence.length:
             sequence.length, sequence.row = end + 1, len(step.sampled)
             step.sampled.append(sequence)

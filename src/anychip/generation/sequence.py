@@ -40,6 +40,7 @@ class Sequence:
     encoder: Embedded | None = None
     images: tuple[Embedded, ...] = ()
     rope_offsets: Array | None = None  # [tokens, 3]. The last row holds for all later tokens too.
+    adapter: int = 0  # as for `SequenceChunk`
     length: int = 0  # with those that planned steps will choose
     num_computed_tokens: int = 0  # tokens that planned steps put into its pages
     row: int = 0  # of its latest choice, in that step
@@ -52,7 +53,8 @@ class Sequence:
         """What stands for all that the first `pages` pages depend on. No two prefixes share it, even by design."""
         digests = self.digests
         if not digests:
-            digests.append(digest_of(ascii(self.salt).encode(), self.encoder.digest if self.encoder else b""))
+            owner = ascii((self.salt, self.adapter)).encode()
+            digests.append(digest_of(owner, self.encoder.digest if self.encoder else b""))
         while len(digests) <= pages:
             start, end = (len(digests) - 1) * size, len(digests) * size
             images = [b"%d %b" % (x.start, x.digest) for x in self.images if x.start < end and start < x.end]

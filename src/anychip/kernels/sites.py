@@ -25,6 +25,9 @@ Activation = Literal["relu", "gelu", "gelu_tanh", "quick_gelu", "silu", "tanh", 
 Cell = Literal["lstm", "gru", "gru_reset_first", "tanh", "relu"]
 GateOrder = Literal["pytorch", "onnx"]
 Weighing = Literal["scores", "softmax", "top_softmax"]
+# What a KV cache holds. The size `fp8` is 1 for floats and 2 for fp8. "either" serves both, and if a site has that
+# size, "float" and "fp8" each serve only the calls with their own.
+CacheType = Literal["float", "fp8", "either"]
 L2_EPSILON = 1e-6
 STRIDES = ("_offset", "_batch", "_head", "_row", "_column")  # the endings of the sizes that are not counts
 
@@ -298,6 +301,7 @@ class PageStore(Site, frozen=True, tag="PageStore"):
 
     heads: int = field(name="heads")
     width: int = field(name="width")
+    cache: CacheType = field(name="cache", default="float")
 
 
 class PagedAttention(Site, frozen=True, tag="PagedAttention"):
@@ -328,6 +332,7 @@ class PagedAttention(Site, frozen=True, tag="PagedAttention"):
     sinks: bool = field(name="sinks", default=False)
     # If there are any, `bias` [heads, distances] is added to each score, at `position - key` or else the nearest index.
     distances: int = field(name="distances", default=0)
+    cache: CacheType = field(name="cache", default="float")
 
     def unpaged(self) -> Attention:
         """The plain attention site of one span."""
@@ -382,6 +387,7 @@ class Sampling(Site, frozen=True, tag="Sampling"):
     """
 
     vocabulary: int = field(name="vocabulary")
+    penalties: bool = field(name="penalties", default=False)  # it has that buffer, and the rows' `latest` tokens
 
 
 class Routing(Site, frozen=True, tag="Routing"):

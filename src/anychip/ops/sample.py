@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from anychip.core import sampling
 from anychip.core.dtypes import to_numpy
-from anychip.core.paging import CHOICE, HOST_SAMPLING, SETTINGS
+from anychip.core.paging import CHOICE, HOST_SAMPLING, PENALTIES, SETTINGS
 from anychip.kernels import sites
 from anychip.ops.base.operator import Operator
 from anychip.ops.base.pytorch import Tensor, torch
@@ -15,26 +15,37 @@ if TYPE_CHECKING:
     from anychip.lowering.ir.graph import Op
 
 
-def sample(logits: Tensor, settings: Tensor, edits: Tensor) -> Tensor:
+def sample(
+    logits: Tensor, settings: Tensor, edits: Tensor, penalties: Tensor | None = None, latest: Tensor | None = None
+) -> Tensor:
     """The sampled tokens and their logprobs.
 
     It is written in NumPy, since the runtime runs the same code where a target has no kernel.
     """
-    choices = sampling.sample_tokens(to_numpy(logits), to_numpy(settings), to_numpy(edits))
+    if penalties is None or latest is None:
+        penalties, latest = settings.new_zeros(len(logits), PENALTIES), settings.new_zeros(len(logits))
+    choices = sampling.sample_tokens(*map(to_numpy, (logits, settings, edits, penalties, latest)))
     return torch.from_numpy(choices).to(logits.device)
 
 
 class Sample(Operator):
     """The operator `anychip.sample`."""
 
-    types = f"float[rows, _], i32[rows, {SETTINGS}], i32[_, 3] -> i32[rows, {CHOICE}]"
+    types = (
+        f"float[rows, _], i32[rows, {SETTINGS}], i32[_, 3], i32[rows, {PENALTIES}], i32[rows] -> i32[rows, {CHOICE}]"
+    )
     label, fallback_needs = "sampling", (HOST_SAMPLING,)
+    version, later_operands = 2, 2
 
-    def requests(self, op: "Op", logits: Operand, settings: Operand, edits: Operand) -> Iterator[Request]:
+    def requests(
+        self, op: "Op", logits: Operand, settings: Operand, edits: Operand, penalties: Operand = None,
+        latest: Operand = None,
+    ) -> Iterator[Request]:  # fmt: skip
         sizes, buffers = {"rows": logits.shape[0]}, {"logits": logits, "settings": settings, "edits": edits}
-        yield Request(sites.Sampling(logits.dtype, describe(sizes), logits.shape[1]), buffers, sizes)
+        site = sites.Sampling(logits.dtype, describe(sizes), logits.shape[1], penalties is not None)
+        yield Request(site, buffers | {"penalties": penalties, "latest": latest}, sizes)
 
-    def expand(self, op: "Op", logits: Operand, settings: Operand, edits: Operand) -> Operand:
+    def expand(self, op: "Op", logits: Operand, settings: Operand, *others: Operand) -> Operand:
         """A placeholder: the runtime samples on the host."""
         return settings.new_zeros(logits.shape[0], CHOICE)
 

@@ -8,16 +8,17 @@ import numpy as np
 
 from anychip.artifact import Artifact
 from anychip.artifact.manifest import Entry
-from anychip.core import paging
+from anychip.core import fp8_cache, paging
 from anychip.core.dtypes import NUMPY, Array
 from anychip.core.paging import EMBEDDINGS, Batch, CacheGroup
+from anychip.core.sizes import ceil_div
 from anychip.errors import ArtifactError
 
 
 class StepLayout:
-    """The inputs and the results of one step."""
+    """The inputs and the results of one step. With `fp8`, its keys and values are stored in that type."""
 
-    def __init__(self, artifact: Artifact, step: Entry):
+    def __init__(self, artifact: Artifact, step: Entry, fp8: bool = False):
         signature, settings = step.signature, artifact.manifest.generation
         self.names = [spec.name for spec in signature.inputs]
         self.results = {spec.name: position for position, spec in enumerate(signature.outputs)}
@@ -34,8 +35,19 @@ class StepLayout:
         odd += [paging.CACHES] * (sorted(n for group in self.groups for n in group.caches) != list(every))
         if odd:
             raise ArtifactError(f"The generation step of {artifact} differs in {odd[0]}, so it needs a newer anychip.")
-        sizes = [math.prod(map(int, spec.shape[1:])) * NUMPY[spec.dtype].itemsize for spec in self.caches]
-        self.page_bytes = [[sizes[n] for n in group.caches] for group in self.groups]  # of each layer, by group
+        self.fp8, self._page_shapes = fp8, [list(map(int, spec.shape[1:])) for spec in self.caches]
+        self.page_bytes = [  # of each layer, by group
+            [self._page_bytes(n, fp8 and group.kind != "recurrent") for n in group.caches] for group in self.groups
+        ]
+
+    def _page_bytes(self, cache: int, fp8: bool) -> int:
+        shape = self._page_shapes[cache]
+        return fp8_cache.page_bytes(shape) if fp8 else math.prod(shape) * NUMPY[self.caches[cache].dtype].itemsize
+
+    @property
+    def takes_penalties(self) -> bool:
+        """Whether its sampling has min-p, and penalises a token that the host has not seen. Format 1's does not."""
+        return "penalties" in self.arrays
 
     @property
     def bytes_per_token(self) -> int:
@@ -48,14 +60,19 @@ class StepLayout:
 
     def cache_shapes(self, pages: list[int]) -> dict[str, list[int]]:
         """With so many pages in each group. Page 0 is for padding, so there is one more."""
-        counts = {n: count + 1 for group, count in zip(self.groups, pages, strict=True) for n in group.caches}
-        return {spec.name: [counts[n], *map(int, spec.shape[1:])] for n, spec in enumerate(self.caches)}
+        counts = {
+            n: ceil_div((count + 1) * size, self._page_bytes(n, False))
+            for group, count, sizes in zip(self.groups, pages, self.page_bytes, strict=True)
+            for n, size in zip(group.caches, sizes, strict=True)
+        }
+        return {spec.name: [counts[n], *self._page_shapes[n]] for n, spec in enumerate(self.caches)}
 
     def sizes(self, batch: Batch) -> dict[str, int]:
         """The first sizes, by name. A step for images has a row of embeddings that no token reads."""
         given = batch.extras.get(EMBEDDINGS)
         embeddings = int("sources" in self.arrays) if given is None else len(given)
-        return {"tokens": len(batch.tokens), "spans": len(batch.spans), "rows": len(batch.rows), EMBEDDINGS: embeddings}
+        counts = {"tokens": len(batch.tokens), "spans": len(batch.spans), "rows": len(batch.rows)}
+        return counts | {EMBEDDINGS: embeddings, paging.FP8: 1 + self.fp8}
 
     def shape(self, name: str, sizes: Mapping[str, int]) -> list[int]:
         return [sizes[self.axis(name)], *map(int, self.arrays[name].shape[1:])]
@@ -65,6 +82,8 @@ class StepLayout:
         arrays = {name: array for name, array in batch.arrays().items() if name in self.arrays}
         if EMBEDDINGS in arrays:
             arrays[EMBEDDINGS] = arrays[EMBEDDINGS].astype(NUMPY[self.arrays[EMBEDDINGS].dtype], copy=False)
+        if not self.takes_penalties:
+            arrays["edits"] = paging.unmarked(batch.edits)
         return arrays
 
     def complete(self, batch: Batch) -> dict[str, Array]:

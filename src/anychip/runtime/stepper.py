@@ -29,7 +29,8 @@ class Stepper:
     def __init__(
         self, artifact: Artifact, step: Entry, device: Device, module: Module, parameters: Weights, threads: int | None
     ):
-        self.layout = layout = StepLayout(artifact, step)
+        self._layout_for = functools.partial(StepLayout, artifact, step)
+        self.layout = layout = self._layout_for()
         self._executor = executor = Executor(artifact, step, device, module, parameters, threads)
         self.device, self.module, logits = device, module, step.signature.outputs[layout.results[paging.LOGITS]]
         self.vocabulary, self._dtype = int(logits.shape[1]), logits.dtype
@@ -56,7 +57,7 @@ class Stepper:
         with self._executor.guard:
             memory, self._caches = self._executor.memory, {}
             if self._replayer:
-                self._replayer.use({})
+                self._replayer.use({}, self.layout)
             memory.trim()
             shapes = self.layout.cache_shapes(pages) if pages else {}
             for spec in self.layout.caches if pages else ():
@@ -64,7 +65,17 @@ class Stepper:
                 zeros = self._reads_unwritten or memory.mapped
                 self._caches[spec.name] = memory.lasting(shapes[spec.name], spec.dtype, zeros)
             if self._replayer:
-                self._replayer.use(self._caches)
+                self._replayer.use(self._caches, self.layout)
+
+    def use_fp8(self, fp8: bool) -> None:
+        """Free the KV cache, and store the keys and values of later ones in fp8, or in the model's type."""
+        self.layout = self._layout_for(fp8)
+        self.allocate([])
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a step is queued on the device while the last one runs."""
+        return self._replayer is not None
 
     def embed(self, inputs: Mapping[str, Array]) -> Array:
         """The embeddings that the encoder or the vision tower makes of one input: [rows, width]."""
@@ -134,7 +145,7 @@ class Stepper:
         def wait() -> Array:
             executable.wait()
             if on_host:
-                return sampling.sample_tokens(memory.download(logits, dtype), batch.settings, batch.edits)
+                return sampling.sample_step(memory.download(logits, dtype), batch, previous)
             return memory.download(choices, "i32").copy()  # on a CPU it shares its memory with the logits
 
         return wait

@@ -37,7 +37,7 @@ def attention_launches() -> list:
 
     def choose(launch):
         if launch.kernel.startswith("triton_sampling"):
-            words(launch.addresses[3], paging.CHOICE)[0] = 100 + len(counts)
+            words(launch.addresses[5], paging.CHOICE)[0] = 100 + len(counts)
 
     seen = watch(llm.artifact, llm.artifact.step(), choose)
     edited = SamplingRow(0.5, edits=paging.logit_edits(range(2000), 2, 3))

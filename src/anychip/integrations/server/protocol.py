@@ -75,6 +75,7 @@ class GenerationRequest(RequestBody):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
+    min_p: float | None = None
     logit_bias: dict[str, Any] | None = None  # pydantic would hold the GIL while it listed every wrong entry
     seed: int | None = None
     stop: str | Annotated[list[str], Field(fail_fast=True)] | None = None

@@ -1,4 +1,4 @@
-"""Top-k and top-p sampling in passes over the row, without sorting it. CPUs and shaders share this.
+"""Top-k, top-p and min-p sampling in passes over the row, without sorting it. CPUs and shaders share this.
 
 The choice is the token whose score plus noise is greatest. If that one is outside top-p, so are all that score no
 higher, and the choice is made again among the rest. `core.sampling` defines the result.
@@ -7,6 +7,7 @@ higher, and the choice is made again among the rest. `core.sampling` defines the
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 
 from anychip.core import paging
 from anychip.kernels.dsl.function import Function
@@ -34,8 +35,23 @@ class RowWorkers(ABC):
     def at(self, edited: bool, token: Value) -> Value: ...
 
     @abstractmethod
-    def edit(self, first: Value, count: Value) -> None:
-        """Make the scores: a copy of the logits, with these edits."""
+    def copy(self) -> None:
+        """Make the scores a copy of the logits."""
+
+    @abstractmethod
+    def edits(self, first: Value, count: Value) -> Iterator[tuple[Value, Value, Value]]:
+        """A loop over this worker's share of the edits, as bits. Its stores come after all earlier ones."""
+
+    @abstractmethod
+    def alone(self) -> AbstractContextManager[object]:
+        """A block that only one of the workers runs."""
+
+    @abstractmethod
+    def store(self, token: Value, score: Value) -> None: ...
+
+    @abstractmethod
+    def penalties(self) -> list[Value] | None:
+        """The row's penalties as bits, and then its own token, if the site has those."""
 
     @abstractmethod
     def setting(self, column: int) -> Value: ...
@@ -62,10 +78,20 @@ class RowWorkers(ABC):
         return peak, self.fold(where(state[0].equals(peak), state[1], _LARGEST), at_most)
 
 
-def edited(score: Value, divisor: Value, addend: Value) -> Value:
-    """A score after its penalty and its bias, which come as bits."""
-    factor = _float(divisor)
-    return where(score < 0, score * factor, score / factor) + _float(addend)
+def _edit(team: RowWorkers, latest: Value, repetition: Value, presence: Value, frequency: Value) -> None:
+    """Make the scores. The `latest` token is first taken to be new, and an edit for it then overwrites that."""
+
+    def store(token: Value, divisor: Value, addend: Value) -> None:
+        logit = team.at(False, place := _index(token))
+        team.store(place, where(logit < 0, logit * divisor, logit / divisor) + addend)
+
+    team.copy()
+    for _ in _if(team.f, latest > -1, []):
+        with team.alone():
+            store(latest, repetition, 0 - (frequency + presence))
+    for token, divisor, addend in team.edits(*(_index(team.setting(n)) for n in (paging.FIRST_EDIT, paging.EDITS))):
+        again, more = token.equals(latest), frequency + where(divisor > 0, presence, 0.0)
+        store(token, where(again, repetition, _float(divisor & _LARGEST)), _float(addend) - where(again, more, 0.0))
 
 
 def sample_row(team: RowWorkers) -> None:
@@ -73,11 +99,14 @@ def sample_row(team: RowWorkers) -> None:
     peak, likeliest = team.best(False)
     normaliser = peak + log(team.total(False, lambda logits, _: team.exp(logits - peak)))
     edits, state = team.setting(paging.EDITS), [likeliest]
-    for _ in _if(f, (edits > 0) | (temperature > 0), state):
-        team.edit(_index(team.setting(paging.FIRST_EDIT)), _index(edits))
+    *bits, token = team.penalties() or [f.constant(0, _I32)] * (paging.PENALTIES + 1)
+    min_p, repetition, presence, frequency = map(_float, bits)
+    latest = where(repetition > 0, token, -1)
+    for _ in _if(f, (edits > 0) | (temperature > 0) | (latest > -1), state):
+        _edit(team, latest, repetition, presence, frequency)
         top, state[0] = team.best(True)
         for _ in _if(f, temperature > 0, state):
-            state[0] = _draw(team, top, 1 / temperature, state[0])
+            state[0] = _draw(team, top, 1 / temperature, state[0], min_p)
 
     def report(place: Index, token: Value) -> None:
         team.put(2 * place, token)
@@ -94,15 +123,17 @@ def sample_row(team: RowWorkers) -> None:
         report(place + 1, last[1])
 
 
-def _draw(team: RowWorkers, top: Value, rate: Value, likeliest: Value) -> Value:
+def _draw(team: RowWorkers, top: Value, rate: Value, likeliest: Value, min_p: Value) -> Value:
     f, top_p, keys = team.f, _float(team.setting(paging.TOP_P)), [team.setting(paging.KEY + n) for n in range(2)]
     floor = _below_top_k(team, team.setting(paging.TOP_K))
+    least = where(min_p > 0, at_most(log(at_least(min_p, 1e-37)), 0.0), -math.inf)
 
     def mass_above(bound: Value) -> Value:
         return team.total(True, lambda scores, _: where(scores > bound, team.exp((scores - top) * rate), 0.0))
 
     def noisy(scores: Value, tokens: Value) -> Value:
-        return where(scores > state[0], (scores - top) * rate - log(_exponential(tokens, keys)), -math.inf)
+        scaled = (scores - top) * rate
+        return where((scores > state[0]) & ~(scaled < least), scaled - log(_exponential(tokens, keys)), -math.inf)
 
     nucleus = [f.constant(math.inf, _F32)]
     for _ in _if(f, top_p < 1, nucleus):

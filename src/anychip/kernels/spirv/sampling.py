@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 
-from anychip.core.paging import CHOICE, MAX_TOP_LOGPROBS, SETTINGS
+from anychip.core.paging import CHOICE, MAX_TOP_LOGPROBS, PENALTIES, SETTINGS
 from anychip.core.sizes import ceil_div, power_of_two
 from anychip.core.target import Spirv
 from anychip.kernels.dsl.native import exp
-from anychip.kernels.dsl.sampling import MAX_DRAWS, RowWorkers, edited, sample_row
+from anychip.kernels.dsl.sampling import MAX_DRAWS, RowWorkers, sample_row
 from anychip.kernels.dsl.shader import Shader
 from anychip.kernels.dsl.values import Index, Value, at_most, where
 from anychip.kernels.features import FLOATS
@@ -21,14 +22,14 @@ from anychip.kernels.sites import Sampling
 _UNROLLED = 8
 
 
-@register(Sampling, "spirv", supports=[FLOATS])
+@register(Sampling, "spirv", supports=[FLOATS, "penalties"])
 def sampling(site: Sampling, family: Spirv) -> Launch:
     threads = min(max(power_of_two(site.vocabulary // _UNROLLED), 128), family.max_threads)
     f = Shader(site.sizes, threads, family.subgroup)
     with f.workgroup(f.size("rows")) as row:
         sample_row(_Threads(f, site, row))
     # Each branch and loop counts once more, with no lane active.
-    passes = 12 + 2 * (33 + 3 * MAX_DRAWS) + MAX_TOP_LOGPROBS
+    passes = 14 + 2 * (33 + 3 * MAX_DRAWS) + MAX_TOP_LOGPROBS
     steps = TripCount(passes * (ceil_div(site.vocabulary, threads * _UNROLLED) + 4))
     config = "a workgroup for each row"
     return f.finish("sampling", config, lambda n: n["rows"], steps, lambda n: n["rows"] * (4 * site.vocabulary))
@@ -41,7 +42,9 @@ class _Threads(RowWorkers):
     def __init__(self, f: Shader, site: Sampling, row: Value) -> None:
         self.f, self._row, self._count = f, row, site.vocabulary
         logits = f.buffer("logits", site.dtype)
-        self._settings, self._edits, self._out = (f.buffer(name, "i32") for name in ("settings", "edits", "out"))
+        self._settings, self._edits = (f.buffer(name, "i32") for name in ("settings", "edits"))
+        self._penalties = [f.buffer(name, "i32") for name in ("penalties", "latest") if site.penalties]
+        self._out = f.buffer("out", "i32")
         self._rows = logits, f.buffer("scores", "f32")
 
     def _tokens(self, carry: list[Value]) -> Iterator[Value]:
@@ -60,22 +63,36 @@ class _Threads(RowWorkers):
     def at(self, edited: bool, token: Value) -> Value:
         return self._rows[edited].load(self._row * self._count + token)
 
-    def edit(self, first: Value, count: Value) -> None:
-        f, scores = self.f, self._rows[1]
+    def copy(self) -> None:
         for token in self._tokens([]):
-            with f.when(token < self._count):
-                scores.store(self._row * self._count + token, self.at(False, token))
+            with self.f.when(token < self._count):
+                self.store(token, self.at(False, token))
+        self.f.barrier(buffers=True)
+
+    def edits(self, first: Value, count: Value) -> Iterator[tuple[Value, Value, Value]]:
+        f, edits = self.f, self._edits
         f.barrier(buffers=True)
-        for number in f.range(first + f.thread, first + count, self.f.threads):
-            token, divisor, addend = self._edits.index(3 * number), *(self._edits.load(3 * number + n) for n in (1, 2))
-            scores.store(self._row * self._count + token, edited(self.at(True, token), divisor, addend))
+        for number in f.range(first + f.thread, first + count, f.threads):
+            yield edits.load(3 * number), edits.load(3 * number + 1), edits.load(3 * number + 2)
         f.barrier(buffers=True)
+
+    def alone(self) -> AbstractContextManager[object]:
+        return self.f.when(self.f.thread.equals(0))
+
+    def store(self, token: Value, score: Value) -> None:
+        self._rows[1].store(self._row * self._count + token, score)
+
+    def penalties(self) -> list[Value] | None:
+        if not self._penalties:
+            return None
+        amounts, latest = self._penalties
+        return [*(amounts.load(self._row * PENALTIES + n) for n in range(PENALTIES)), latest.load(self._row)]
 
     def setting(self, column: int) -> Value:
         return self._settings.load(self._row * SETTINGS + column)
 
     def put(self, column: Index, bits: Value) -> None:
-        with self.f.when(self.f.thread.equals(0)):
+        with self.alone():
             self._out.store(self._row * CHOICE + column, bits)
 
     def exp(self, x: Value) -> Value:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 
-from anychip.core.paging import CHOICE, SETTINGS
+from anychip.core.paging import CHOICE, PENALTIES, SETTINGS
 from anychip.core.target import VectorUnit
 from anychip.kernels.dsl.elementary import LOG2_E, exp2_of_negative
 from anychip.kernels.dsl.function import Function
-from anychip.kernels.dsl.sampling import RowWorkers, edited, sample_row
+from anychip.kernels.dsl.sampling import RowWorkers, sample_row
 from anychip.kernels.dsl.tiles import copy_rows
 from anychip.kernels.dsl.values import Index, Value, where
 from anychip.kernels.features import FLOATS
@@ -18,7 +19,7 @@ from anychip.kernels.registry import register
 from anychip.kernels.sites import Sampling
 
 
-@register(Sampling, "vector", supports=[FLOATS])
+@register(Sampling, "vector", supports=[FLOATS, "penalties"])
 def sampling(site: Sampling, unit: VectorUnit) -> Launch:
     f = Function(unit, site.sizes)
     with f.task() as (row, _):
@@ -32,7 +33,11 @@ class _Lanes(RowWorkers):
     def __init__(self, f: Function, site: Sampling, row: Value) -> None:
         self.f, self.lanes, self._count = f, 2 * f.lanes, site.vocabulary
         logits, self._settings = f.input("logits", site.dtype), f.input("settings", "i32") + row * SETTINGS
-        self._edits, self._out = f.input("edits", "i32"), f.result("i32") + row * CHOICE
+        self._edits, self._penalties = f.input("edits", "i32"), None
+        if site.penalties:
+            own = f.input("penalties", "i32") + row * PENALTIES
+            self._penalties = [*(own[n] for n in range(PENALTIES)), f.input("latest", "i32")[row]]
+        self._out = f.result("i32") + row * CHOICE
         self._rows = [buffer + row * site.vocabulary for buffer in (logits, f.scratch("f32"))]
 
     def sweep(self, edited: bool, carry: list[Value]) -> Iterator[tuple[Value, Value]]:
@@ -46,13 +51,21 @@ class _Lanes(RowWorkers):
     def at(self, edited: bool, token: Value) -> Value:
         return self._rows[edited][token]
 
-    def edit(self, first: Value, count: Value) -> None:
-        logits, scores = self._rows
-        copy_rows(self.f, logits, 0, scores, 0, 1, self._count)
+    def copy(self) -> None:
+        copy_rows(self.f, self._rows[0], 0, self._rows[1], 0, 1, self._count)
+
+    def edits(self, first: Value, count: Value) -> Iterator[tuple[Value, Value, Value]]:
         for number in self.f.range(first, first + count):
-            token, divisor, addend = (self._edits[3 * number + n] for n in range(3))
-            place = token.cast("index_cast", "index")
-            scores.store(place, edited(scores[place], divisor, addend))
+            yield self._edits[3 * number], self._edits[3 * number + 1], self._edits[3 * number + 2]
+
+    def alone(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def store(self, token: Value, score: Value) -> None:
+        self._rows[1].store(token, score)
+
+    def penalties(self) -> list[Value] | None:
+        return self._penalties
 
     def setting(self, column: int) -> Value:
         return self._settings[column]

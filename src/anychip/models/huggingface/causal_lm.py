@@ -22,6 +22,7 @@ from anychip.models.huggingface.step_caches import StepCaches
 from anychip.ops.sample import SAMPLE
 
 _EXAMPLE_SIZES = {"tokens": 11, "spans": 3, "rows": 5, "edits": 7, "entries": 13, "previous": 6, "embeddings": 10}
+_EXAMPLE_SIZES |= {paging.FP8: 2}
 _GENERATING = (
     modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -136,7 +137,9 @@ def as_step(
         encoded, rows = given[paging.EMBEDDINGS] if encoding else None, given["rows"].long()
         with image_inputs.entering(self, given) as more:
             logits = decoders.logits(kind, self, caches, ids, positions, survey.renumbers, encoded, rows, **more)
-        choices = _sample(logits, given["settings"], given["edits"])
+        choices = _sample(
+            logits, given["settings"], given["edits"], given["penalties"], ids.int().index_select(0, rows)
+        )
         return {paging.LOGITS: logits, paging.CHOICES: choices, paging.CACHES: caches.updated}
 
     parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in example]
@@ -152,7 +155,7 @@ def _inputs(
     embeddings: tuple[int, torch.dtype] | None, more: list[str],
 ) -> tuple[dict[str, Any], dict[str, Any]]:  # fmt: skip
     """A step's example inputs, and their dynamic axes. `floats` is the type that was asked for."""
-    kinds, names = {group.kind for group in groups}, [*paging.INPUTS, *more]
+    kinds, names = {group.kind for group in groups}, [*paging.INPUTS, "penalties", paging.FP8, *more]
     names += [paging.starts_of(n) for n, group in enumerate(groups) if n and group.kind != "recurrent"]
     names += ["runs", "saves"] * ("recurrent" in kinds)
     names += ["ends", "encoder_positions", "encoder_starts"] * ("cross" in kinds)

@@ -28,6 +28,11 @@ _WAYS = (
     SamplingRow(2.0, 0.8, 2, key=2),
     SamplingRow(edits=paging.logit_edits([0], 1.5, 1e4)),
 )
+_PENALISED = (
+    SamplingRow(5.0, key=3, penalties=(0.8, 0, 0, 0)),
+    SamplingRow(penalties=(0, 1.5, -1e4, 0)),
+    SamplingRow(edits=paging.logit_edits([0], -1.5, 1e4), penalties=(0, 1.5, 0, -2e4)),
+)
 
 
 class PromptChunk(NamedTuple):
@@ -101,10 +106,11 @@ class Prompts:
 
     def _run(self, stepper: Stepper, cache: FixedCache) -> StepResults:
         logits, mismatch, probes = [], None, []
+        every = _WAYS + _PENALISED * stepper.layout.takes_penalties
         for turn, pieces in enumerate(self.steps):
             keeps = turn + 1 < len(self.steps)
             runs = [cache.chunk(n, self.tokens[n][start:end], start, rows, keeps) for n, start, end, rows in pieces]
-            ways = list(islice(cycle(_WAYS), turn, turn + sum(run.wanted for run in runs)))
+            ways = list(islice(cycle(every), turn, turn + sum(run.wanted for run in runs)))
             choices, rows = stepper.start(batch := paging.make_batch(runs, ways))(), stepper.logits()
             mismatch = mismatch or wrong_choice(batch, rows, choices)
             logits.append(rows.copy())
@@ -175,9 +181,10 @@ def _pieces(length: int) -> list[tuple[int, int]]:
 
 
 def wrong_choice(batch: Batch, logits: Array, choices: Array) -> str | None:
-    expected = sampling.sample_tokens(logits, batch.settings, batch.edits)
-    for row, setting, ours, theirs in zip(logits, batch.settings, choices, expected, strict=True):
-        scores, count = sampling.final_scores(row, setting, batch.edits), 2 + 2 * setting[paging.TOP_LOGPROBS]
+    expected, (settings, edits, *others) = sampling.sample_step(logits, batch), sampling.operands(batch)
+    for row, setting, penalties, latest, ours, theirs in zip(logits, settings, *others, choices, expected, strict=True):
+        scores = sampling.final_scores(row, setting, edits, penalties, latest)
+        count = 2 + 2 * setting[paging.TOP_LOGPROBS]
         if not 0 <= ours[0] < len(row) or scores[ours[0]] < scores[theirs[0]] - 1e-3:
             return f"it chooses the token {ours[0]} where it should choose {theirs[0]}"
         logprobs = [choice[1:count:2].view(np.float32) for choice in (ours, theirs)]

@@ -16,6 +16,7 @@ from anychip.runtime.replay.runner import Phase, Recording, Runner, repeatedly
 from anychip.runtime.step_layout import StepLayout
 
 _WORDS = 64  # that each array starts on a multiple of
+_SIZES = ("tokens", "spans", "rows", paging.EMBEDDINGS, "entries")  # that tell recordings apart
 _UNPADDED = ("edits", "table", "previous")
 
 
@@ -57,7 +58,7 @@ class StepReplayer:
 
     def __init__(self, runner: Runner, layout: StepLayout):
         self._runner, self._recorder = runner, (recorder := runner.recorder)
-        self._layout, self._names = layout, layout.names
+        self._names = layout.names
         self._logits_at, self._choices_at = layout.results[paging.LOGITS], layout.results[paging.CHOICES]
         self._starts: dict[object, dict[str, int]] = {}  # of the arrays, in words, by a recording's sizes
         self._inputs, self._edits, self._results = (runner.block() for _ in range(3))
@@ -65,13 +66,13 @@ class StepReplayer:
         self._previous_address = recorder.address(self._previous)
         recorder.upload(self._previous_address, np.zeros(shape, np.int32), recorder.stream)
         self._turns = [_Turn(recorder) for _ in range(2)]
-        self.use({})
+        self.use({}, layout)
 
-    def use(self, caches: Mapping[str, Buffer]) -> None:
+    def use(self, caches: Mapping[str, Buffer], layout: StepLayout) -> None:
         """Take these buffers as the KV caches, by the names of those inputs."""
         self._recorder.synchronize()
         self._runner.clear()
-        self._caches = dict(caches)
+        self._caches, self._layout = dict(caches), layout
         self._lasting = {name: self._recorder.address(each) for name, each in caches.items()}
         self._lasting["previous"] = self._previous_address
 
@@ -120,11 +121,9 @@ class StepReplayer:
 
     def _record(self, sizes: tuple[int, ...]) -> Recording:
         """No launch depends on the number of edits, or on the table's length."""
-        layout, named = (
-            self._layout,
-            dict(zip(("tokens", "spans", "rows", paging.EMBEDDINGS, "entries"), sizes, strict=True)),
-        )
-        shapes = {name: layout.shape(name, named | {"edits": 1, "previous": paging.MAX_ROWS}) for name in layout.arrays}
+        layout, named = self._layout, dict(zip(_SIZES, sizes, strict=True))
+        named |= {"edits": 1, "previous": paging.MAX_ROWS, paging.FP8: 1 + layout.fp8}
+        shapes = {name: layout.shape(name, named) for name in layout.arrays}
         padded = [spec for name, spec in layout.arrays.items() if name not in _UNPADDED]
         words = (round_up(math.prod(shapes[x.name]) * NUMPY[x.dtype].itemsize, 4 * _WORDS) // 4 for x in padded)
         self._starts[sizes] = dict(zip([*(x.name for x in padded), "table"], accumulate(words, initial=0), strict=True))
@@ -135,13 +134,13 @@ class StepReplayer:
         """The arrays' addresses, by name. Zeros pad them: a token in page 0, an empty span, or a plain choice."""
         recorder, words = self._recorder, turn.inputs.words(starts["table"] + len(batch.table))
         words[: starts["table"]] = 0
-        for name, array in self._layout.given(batch).items():
+        for name, array in (given := self._layout.given(batch)).items():
             if name in starts:
                 np.frombuffer(words.data, array.dtype, array.size, 4 * starts[name])[:] = array.ravel()
         recorder.upload(address := self._inputs.address(words.nbytes), words, recorder.stream)
         if batch.settings[:, paging.EDITS].any():
             edits = turn.edits.words(batch.edits.size)
-            edits[:] = batch.edits.ravel()
+            edits[:] = given["edits"].ravel()
             recorder.upload(self._edits.address(edits.nbytes), edits, recorder.stream)
         addresses = {name: address + 4 * start for name, start in starts.items()}
         return addresses | {"edits": self._edits.address()}

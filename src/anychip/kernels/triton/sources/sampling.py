@@ -9,31 +9,35 @@ from anychip.kernels.dsl import sampling
 
 HIDDEN, LARGEST = tl.constexpr(float("-inf")), tl.constexpr(2**31 - 1)
 TEMPERATURE, TOP_P, TOP_K, KEY, OTHER_KEY, RUNNERS_UP, FIRST_EDIT, EDITS = map(tl.constexpr, range(paging.SETTINGS))
+MIN_P, REPETITION, PRESENCE, FREQUENCY, PENALTIES = map(tl.constexpr, range(paging.PENALTIES + 1))
 SETTINGS, CHOICE, MAX_DRAWS = map(tl.constexpr, (paging.SETTINGS, paging.CHOICE, sampling.MAX_DRAWS))
 (SHIFT, MULTIPLIER), (NEXT_SHIFT, NEXT_MULTIPLIER) = (map(tl.constexpr, mixer) for mixer in paging.MIXERS)
 
 
 @triton.jit
-def sampling(logits, settings, edits, out, parts, COUNT: tl.constexpr, BLOCK: tl.constexpr):
+def sampling(logits, settings, edits, penalties, latest, out, parts, COUNT: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     logits, scores = logits + row * COUNT, parts + row * COUNT
     settings, out = settings + row * SETTINGS, out + row * CHOICE
     temperature, edit_count = _float(tl.load(settings + TEMPERATURE)), tl.load(settings + EDITS)
     peak, chosen = _best_after(logits, -HIDDEN, -1, COUNT, BLOCK)
     normaliser = peak + tl.log(_mass_above(logits, HIDDEN, peak, 1.0, COUNT, BLOCK))
+    newest = tl.full((), -1, tl.int32)
+    if penalties is not None:
+        newest = tl.where(_penalty(penalties, REPETITION) > 0, tl.load(latest + row), -1)
 
-    if (edit_count > 0) | (temperature > 0):
+    if (edit_count > 0) | (newest >= 0) | (temperature > 0):
         for first in range(0, COUNT, BLOCK):
             values, tokens = _read(logits, first, COUNT, BLOCK)
             tl.store(scores + tokens, values, tokens < COUNT)
         tl.debug_barrier()
         top = peak
-        if edit_count > 0:
-            _edit(scores, edits + 3 * tl.load(settings + FIRST_EDIT), edit_count)
+        if (edit_count > 0) | (newest >= 0):
+            _edit(logits, scores, edits + 3 * tl.load(settings + FIRST_EDIT), edit_count, penalties, newest)
             tl.debug_barrier()
             top, chosen = _best_after(scores, -HIDDEN, -1, COUNT, BLOCK)
         if temperature > 0:
-            chosen = _draw(scores, settings, top, 1 / temperature, chosen, COUNT, BLOCK)
+            chosen = _draw(scores, settings, top, 1 / temperature, chosen, _penalty(penalties, MIN_P), COUNT, BLOCK)
 
     tl.store(out, chosen)
     tl.store(out + 1, (tl.load(logits + chosen).to(tl.float32) - normaliser).to(tl.int32, bitcast=True))
@@ -45,29 +49,53 @@ def sampling(logits, settings, edits, out, parts, COUNT: tl.constexpr, BLOCK: tl
 
 
 @triton.jit
-def _edit(scores, edits, count):
-    for first in range(0, count, 1024):
-        number = first + tl.arange(0, 1024)
-        places = scores + tl.load(edits + 3 * number, number < count, 0)
-        divisor = _float(tl.load(edits + 3 * number + 1, number < count, 0))
-        addend = _float(tl.load(edits + 3 * number + 2, number < count, 0))
-        score = tl.load(places, number < count, 0.0)
-        tl.store(places, tl.where(score < 0, score * divisor, tl.div_rn(score, divisor)) + addend, number < count)
+def _penalty(penalties, COLUMN: tl.constexpr):
+    if penalties is None:
+        amount = tl.zeros((), tl.float32)
+    else:
+        amount = _float(tl.load(penalties + tl.program_id(0) * PENALTIES + COLUMN))
+    return amount
 
 
 @triton.jit
-def _draw(scores, settings, top, rate, chosen, COUNT: tl.constexpr, BLOCK: tl.constexpr):
+def _edit(logits, scores, edits, count, penalties, newest):
+    """The `newest` token is first taken to be new, and an edit for it then overwrites that."""
+    repetition = _penalty(penalties, REPETITION)
+    presence, frequency = _penalty(penalties, PRESENCE), _penalty(penalties, FREQUENCY)
+    if newest >= 0:
+        tl.store(scores + newest, _edited(tl.load(logits + newest), repetition, 0 - (frequency + presence)))
+    tl.debug_barrier()
+    for first in range(0, count, 1024):
+        number = first + tl.arange(0, 1024)
+        tokens = tl.load(edits + 3 * number, number < count, 0)
+        divisor = _float(tl.load(edits + 3 * number + 1, number < count, 1))
+        addend = _float(tl.load(edits + 3 * number + 2, number < count, 0))
+        addend -= tl.where(tokens == newest, frequency + tl.where(divisor > 0, presence, 0.0), 0.0)
+        divisor = tl.where(tokens == newest, repetition, tl.abs(divisor))
+        tl.store(scores + tokens, _edited(tl.load(logits + tokens), divisor, addend), number < count)
+
+
+@triton.jit
+def _edited(logit, divisor, addend):
+    score = logit.to(tl.float32)
+    return tl.where(score < 0, score * divisor, tl.div_rn(score, divisor)) + addend
+
+
+@triton.jit
+def _draw(scores, settings, top, rate, chosen, min_p, COUNT: tl.constexpr, BLOCK: tl.constexpr):
     top_p, floor = _float(tl.load(settings + TOP_P)), _below_top_k(scores, tl.load(settings + TOP_K), COUNT, BLOCK)
     nucleus = tl.full((), -HIDDEN, tl.float32)
     if top_p < 1:
         nucleus = _mass_above(scores, floor, top, rate, COUNT, BLOCK) * top_p
+    least = tl.where(min_p > 0, tl.minimum(tl.log(tl.maximum(min_p, 1e-37)), 0.0), HIDDEN)
     left = tl.full((), MAX_DRAWS, tl.int32)
     while left > 0:
         peaks, owners = tl.full((BLOCK,), HIDDEN, tl.float32), tl.zeros((BLOCK,), tl.int32)
         for first in range(0, COUNT, BLOCK):
             values, tokens = _read(scores, first, COUNT, BLOCK)
-            noisy = (values - top) * rate - tl.log(_exponential(tokens, settings))
-            better = (values > floor) & (noisy > peaks)
+            scaled = (values - top) * rate
+            noisy = scaled - tl.log(_exponential(tokens, settings))
+            better = (values > floor) & (scaled >= least) & (noisy > peaks)
             peaks, owners = tl.where(better, noisy, peaks), tl.where(better, tokens, owners)
         _, token = _winner(peaks, owners)
         floor, above = tl.load(scores + token), tl.zeros((), tl.float32)
