@@ -40,7 +40,7 @@ SIGNATURES = {
     "Quantization": lambda scheme, group_size=32, skip=(), wider=..., embeddings="int8", max_error=None,
         samples=64: ...,
     "LLM": lambda source, device="auto", weights=None, threads=None, *, max_model_len=None, kv_cache_bytes=None,
-        max_num_seqs=256, max_num_batched_tokens=None, enable_prefix_caching=True, chat_template=None, check=True,
+        max_num_seqs=..., max_num_batched_tokens=None, enable_prefix_caching=True, chat_template=None, check=True,
         verify_weights=True: ...,
     "LLM.generate": lambda self, prompts, **options: ...,
     "LLM.chat": lambda self, messages, chat_template_kwargs=None, **options: ...,

@@ -6,7 +6,7 @@ import pytest
 
 import anychip
 from anychip.core.paging import CacheGroup
-from anychip.generation.kv_cache_size import size_kv_cache
+from anychip.generation.kv_cache_size import default_limits, size_kv_cache
 
 MB = 1 << 20
 FULL, SLIDING, RECURRENT = CacheGroup("full", (0,)), CacheGroup("sliding", (1,), 128), CacheGroup("recurrent", (1,))
@@ -41,3 +41,20 @@ def test_a_cache_that_is_too_small_says_what_it_would_take():
     assert sized([FULL, RECURRENT], [MB, 9 * MB], wanted=160, given=needed).pages == [10, 3]
     with pytest.raises(anychip.InputError, match=f"takes {needed} bytes"):
         sized([FULL, RECURRENT], [MB, 9 * MB], wanted=160, given=needed - 1)
+
+
+@pytest.mark.parametrize(
+    ("free", "page_bytes", "given", "tokens", "expected"),
+    [
+        (0, MB, None, 512, (256, 512)),
+        (8_000 * MB, 2 * MB, None, 4096, (256, 4096)),
+        (63_000 * MB, 2 * MB, None, 4096, (1024, 4096)),
+        (70_000 * MB, MB, None, 4096, (2048, 8192)),
+        (70_000 * MB, MB, 9_000 * MB, 4096, (512, 4096)),
+        (12_000 * MB, MB // 100, None, 4096, (512, 4096)),  # more rows of logits would crowd the cache out
+        (70_000 * MB, MB, None, 512, (256, 512)),
+    ],
+)
+def test_the_default_limits_follow_the_memory(free, page_bytes, given, tokens, expected):
+    device = SimpleNamespace(free_bytes=lambda: free, max_buffer_bytes=lambda: 1 << 50, max_batched_tokens=tokens)
+    assert default_limits(device, SimpleNamespace(groups=[FULL], page_bytes=[[page_bytes]]), 128_256, given) == expected

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -152,7 +153,7 @@ def test_a_prefix_is_reused_within_a_step_and_outlives_its_sequence():
     scheduler.add(first)
     scheduler.add(second)
     chunks = scheduler.schedule().chunks
-    assert [(chunk.first, chunk.groups[0].numbers) for chunk in chunks] == [(0, [1, 2, 3]), (8, [1, 2, 4])]
+    assert [(chunk.first, list(chunk.groups[0].numbers)) for chunk in chunks] == [(0, [1, 2, 3]), (8, [1, 2, 4])]
     for leaving, arriving in (([first, second], other), ([other], third)):
         for sequence in leaving:
             scheduler.remove(sequence)
@@ -206,3 +207,62 @@ def test_an_input_that_is_too_large_for_the_device_fails_alone():
     step = scheduler.schedule()
     assert step.sampled == [good] and [each for each, _ in step.refused] == bad and not scheduler.waiting
     assert_accounted(scheduler)
+
+
+@settings(max_examples=400, derandomize=True, deadline=None)
+@given(
+    st.lists(REQUESTS, min_size=1, max_size=6),
+    st.sampled_from(GROUPS[:4]),
+    st.lists(st.integers(0, 20), min_size=2, max_size=2),
+    st.integers(2, 20),
+    st.randoms(),
+)
+def test_rejected_drafts_leave_no_trace(requests, groups, spare, max_tokens, random):
+    counts = [LEAST[group] + more for group, more in zip(groups, spare, strict=False)]
+    scheduler, device = Watched(KVCacheManager(groups, counts, SIZE), 3, max_tokens), Device(groups)
+    live = [Sequence(list(prompt), len(prompt) + count) for _, prompt, count, *_ in requests * 2]
+    for sequence in live:
+        scheduler.add(sequence)
+    while live:
+        for each in scheduler.running:
+            for _ in range(min(random.randrange(5), each.limit - each.length - 1)):
+                if each.num_computed_tokens + 1 == each.length:
+                    each.drafts.append(following([0, *each.tokens, *each.drafts]) ^ (random.random() < 0.3))
+        scheduler.order = order = []
+        step = scheduler.schedule()
+        assert 0 < sum(len(chunk.tokens) for chunk in step.chunks) <= max_tokens
+        device.step(step.chunks, [(0, *x.tokens[: chunk.first]) for x, chunk in zip(order, step.chunks, strict=True)])
+        assert step.rows == sum(chunk.wanted for chunk in step.chunks) == sum(1 + len(x.drafts) for x in step.sampled)
+        for each in step.sampled:
+            drafts, each.drafts, made = each.drafts, [], [following([0, *each.tokens])]
+            while made == drafts[: len(made)]:
+                made.append(following([0, *each.tokens, *made]))
+            if drafts:
+                scheduler.cache.rewind(each, len(each.tokens) + len(made) - 1)
+            each.tokens += made
+            each.length = len(each.tokens)
+            if each.length == each.limit:
+                scheduler.remove(each)
+                live.remove(each)
+        assert_accounted(scheduler)
+    scheduler.schedule()
+    assert scheduler.cache.free == sum(counts)
+
+
+@pytest.mark.parametrize("known", [True, False])
+def test_many_sequences_start_only_as_fast_as_the_cache_can_finish_them(known):
+    class Answer(Sequence):
+        expected_length = 104 if known else None
+
+    scheduler = Scheduler(KVCacheManager([FULL], [2600], 4), 1000, 4000)
+    for n in range(1000):
+        scheduler.add(Answer([n] * 4, 104, prompt=4))
+    scheduler.answer_lengths.add(100)
+    sizes = []
+    while (step := scheduler.schedule()).chunks:
+        sizes.append(sum(len(chunk.tokens) for chunk in step.chunks))
+        for each in step.sampled:
+            each.tokens.append(0)
+            if len(each.tokens) == each.limit:
+                scheduler.remove(each)
+    assert sum(sizes) < 1.02 * 1000 * 103 and len(sizes) < 1100  # little is computed again, and the cache is used

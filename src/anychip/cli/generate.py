@@ -53,7 +53,9 @@ def run(options: argparse.Namespace) -> int:
             raise InputError("Choose one of the --lora-modules with --lora.")
         options.lora = options.lora_modules[0][0]
     text = _standard_input() if options.prompt == "-" else options.prompt
-    with shared.load_llm(options, max_num_seqs=options.num_beams or _BEAMS) as llm:
+    if options.max_num_seqs is None:
+        options.max_num_seqs = options.num_beams or _BEAMS
+    with shared.load_llm(options) as llm:
         if options.max_tokens is None and not llm.generation_config.keys() & {"max_new_tokens", "max_length"}:
             options.max_tokens = 512
         messages = [{"role": "system", "content": options.system}] * bool(options.system)

@@ -50,6 +50,22 @@ def add_llm(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--kv-cache-memory-bytes", "--kv-cache-bytes", type=amount, metavar="N", help="the KV cache's size, such as 2G"
     )
+    add = parser.add_argument
+    add("--max-num-seqs", type=amount, metavar="N", help="the limit on sequences in a step (default: by the memory)")
+    add(
+        "--max-num-batched-tokens",
+        type=amount,
+        metavar="N",
+        help="the limit on tokens in a step; longer prompts are prefilled in chunks",
+    )
+    add(
+        "--enable-prefix-caching",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="share the KV cache of common prefixes (default: on)",
+    )
+    add("--speculative", metavar="ngram|FILE", help="draft tokens by prompt lookup, or with a smaller model")
+    add("--num-speculative-tokens", type=int, metavar="N", help="the limit on a sequence's drafts (default: 15)")
     parser.add_argument(
         "--kv-cache-dtype", default="auto", metavar="TYPE", help="fp8, or auto for the model's own type (default)"
     )
@@ -90,7 +106,8 @@ def load_llm(options: argparse.Namespace, **more: Any) -> "anychip.LLM":
     """From the options of `add_llm`."""
     more |= {"max_model_len": options.max_model_len, "kv_cache_bytes": options.kv_cache_memory_bytes}
     names = "override_generation_config", "limit_mm_per_prompt", "max_image_pixels", "mm_processor_kwargs"
-    more |= {name: getattr(options, name) for name in (*names, "kv_cache_dtype")}
+    steps = "max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching", "speculative", "num_speculative_tokens"
+    more |= {name: getattr(options, name) for name in (*names, *steps, "kv_cache_dtype")}
     more["lora_modules"] = dict(adapters := options.lora_modules or ())
     if len(more["lora_modules"]) < len(adapters):
         raise anychip.InputError("Two of the --lora-modules have one name.")

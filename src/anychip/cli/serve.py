@@ -21,13 +21,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--port", type=int, default=8000, help="the port, or 0 for any free one (default: 8000)")
     add("--api-key", nargs="+", metavar="KEY", help="require one of these keys (default: $ANYCHIP_API_KEY, or none)")
     add("--served-model-name", nargs="+", metavar="NAME", help="names for the model (default: its own, and the file's)")
-    add("--max-num-seqs", type=amount, default=256, metavar="N", help="the limit on sequences in a step (default: 256)")
-    add(
-        "--max-num-batched-tokens",
-        type=amount,
-        metavar="N",
-        help="the limit on tokens in a step; longer prompts are prefilled in chunks",
-    )
     add(
         "--max-num-queued-reqs",
         type=amount,
@@ -48,12 +41,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=30,
         metavar="S",
         help="seconds before a stalled client is dropped (default: 30)",
-    )
-    add(
-        "--enable-prefix-caching",
-        action=argparse.BooleanOptionalAction,
-        default=True,
-        help="share the KV cache of common prefixes (default: on)",
     )
     add("--chat-template", metavar="FILE", help="a Jinja file, in place of the model's own")
     add(
@@ -90,7 +77,7 @@ def run(options: argparse.Namespace) -> int:
         server.serve(
             server.create_app(served, settings),
             bound,
-            max_connections=options.max_num_seqs + queued + _SPARE_CONNECTIONS,
+            max_connections=(model.max_num_seqs if isinstance(model, anychip.LLM) else 1) + queued + _SPARE_CONNECTIONS,
             client_timeout=seconds,
             drain_seconds=options.shutdown_timeout,
             access_log=log.level == logging.DEBUG,
@@ -119,5 +106,4 @@ def _load(artifact: "anychip.Artifact", options: argparse.Namespace) -> "anychip
     if EmbeddingHandler.suits(artifact):
         return anychip.load(artifact, options.device, options.weights, options.threads, check=not options.no_check)
     template = options.chat_template and read_text(options.chat_template)
-    names = "max_num_seqs", "max_num_batched_tokens", "enable_prefix_caching"
-    return shared.load_llm(options, chat_template=template, **{name: getattr(options, name) for name in names})
+    return shared.load_llm(options, chat_template=template)

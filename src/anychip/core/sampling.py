@@ -15,7 +15,7 @@ def sample_step(
     logits: Array, batch: Batch, previous: Array | None = None, narrow: LogitsWarper | None = None
 ) -> Array:
     """The choices of a step. `previous` has those of the last one, if it refers to them."""
-    return sample_tokens(logits, *operands(batch, previous), narrow)
+    return sample_tokens(logits, *operands(batch, previous), narrow=narrow)
 
 
 def operands(batch: Batch, previous: Array | None = None) -> tuple[Array, Array, Array, Array]:
@@ -29,7 +29,7 @@ def operands(batch: Batch, previous: Array | None = None) -> tuple[Array, Array,
 
 
 def sample_tokens(
-    logits: Array, settings: Array, edits: Array, penalties: Array, latest: Array, narrow: LogitsWarper | None = None
+    logits: Array, settings: Array, edits: Array, penalties: Array, latest: Array, *, narrow: LogitsWarper | None = None
 ) -> Array:
     """Sample a token from each row, with its logprobs.
 

@@ -1,7 +1,7 @@
 """The pages of one group of the cache. A page is what vLLM calls a block."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Reversible
 
 
 class BlockPool:
@@ -44,7 +44,7 @@ class BlockPool:
             self._unname(page)
             self._pages[key], self._keys[page] = page, key
 
-    def release(self, pages: list[int]) -> None:
+    def release(self, pages: Reversible[int]) -> None:
         for page in reversed(pages):  # the start of a prefix outlasts its end
             self._ref_counts[page] -= 1
             if not self._ref_counts[page]:

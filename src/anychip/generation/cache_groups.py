@@ -1,6 +1,8 @@
 """How each kind of layer uses its pages: which it needs for a chunk, and which a later sequence can start from."""
 
 from abc import ABC, abstractmethod
+from array import array
+from collections.abc import MutableSequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +18,7 @@ _SNAPSHOTS = 8  # of the recurrent state, at most, evenly spread over a prompt
 class Held:
     """One sequence's pages in one group."""
 
-    pages: list[int] = field(default_factory=list)
+    pages: MutableSequence[int] = field(default_factory=list)
     dropped: int = 0  # pages before those
     named: int = 0  # pages from the start that have their keys
 
@@ -25,7 +27,7 @@ class Manager(ABC):
     """The manager of one group, whose pages hold `size` tokens. A prefix is counted in pages."""
 
     def __init__(self, group: CacheGroup, count: int, size: int):
-        self.pool, self._window, self._size = BlockPool(count), group.window, size
+        self.pool, self.window, self._size = BlockPool(count), group.window, size
 
     def longest_hit(self, sequence: Sequence, most: int) -> int:
         """The longest prefix, up to `most`, that this group can go on from."""
@@ -46,6 +48,9 @@ class Manager(ABC):
     def publish(self, sequence: Sequence, held: Held) -> None:  # noqa: B027
         """Let later sequences find its full pages. They will be written by the time that a reader looks."""
 
+    def rewind(self, sequence: Sequence, held: Any, end: int) -> None:  # noqa: B027
+        """Take back the tokens from `end` on, which were not certain. Those before it now are."""
+
     def begin_step(self) -> None:  # noqa: B027
         """The last step has been scheduled, and so comes before anything that is scheduled from now on."""
 
@@ -59,7 +64,7 @@ class Attention(Manager):
             run = run + 1 if self.pool.find(sequence.digest(pages, self._size)) else 0
             if run >= pages - self._first(pages * self._size):
                 hit = pages
-            elif not self._window:
+            elif not self.window:
                 break
         return hit
 
@@ -67,28 +72,32 @@ class Attention(Manager):
         first = self._first(hit * self._size)
         pages = [self.pool.find(sequence.digest(n + 1, self._size)) or 0 for n in range(first, hit)]
         self.pool.hold(pages)
-        return Held(pages, first, hit)
+        return Held(array("i", pages), first, hit)  # which a step copies whole
 
     def reach(self, sequence: Sequence, held: Held, end: int) -> int:
-        if (count := self._first(sequence.num_computed_tokens) - held.dropped) > 0:
+        settled = min(sequence.num_computed_tokens, sequence.num_certain_tokens)
+        if self.window and (count := self._first(settled) - held.dropped) > 0:
             self.pool.release(held.pages[:count])
             held.pages, held.dropped = held.pages[count:], held.dropped + count
         room = (held.dropped + len(held.pages) + self.pool.free) * self._size
-        return min(end, room) if self._window or room >= sequence.length else 0
+        return min(end, room) if self.window or room >= sequence.length else 0
 
     def extend(self, sequence: Sequence, held: Held, end: int) -> Pages:
-        needed = ceil_div(end if self._window else sequence.length, self._size) - held.dropped
+        used = ceil_div(end, self._size) - held.dropped
+        needed = used if self.window or end >= sequence.length else ceil_div(sequence.length, self._size)
         if needed > len(held.pages):
-            held.pages += self.pool.take(needed - len(held.pages))
-        return Pages(held.pages[: ceil_div(end, self._size) - held.dropped], held.dropped)
+            held.pages.extend(self.pool.take(needed - len(held.pages)))
+        return Pages(held.pages[:used], held.dropped)
 
     def publish(self, sequence: Sequence, held: Held) -> None:
-        while (held.named + 1) * self._size <= min(sequence.num_computed_tokens, len(sequence.tokens)):
+        known = min(sequence.num_computed_tokens, len(sequence.tokens), sequence.num_certain_tokens)
+        held.named = max(held.named, held.dropped)
+        while (held.named + 1) * self._size <= known:
             self.pool.name(held.pages[held.named - held.dropped], sequence.digest(held.named + 1, self._size))
             held.named += 1
 
     def _first(self, position: int) -> int:
-        return first_kept_page(position, self._window, self._size)
+        return first_kept_page(position, self.window, self._size)
 
 
 class Cross(Manager):
@@ -121,9 +130,9 @@ class Cross(Manager):
 
 @dataclass
 class _HeldState(Held):
-    """Its one page is the slot of its state so far."""
+    """Its first page is the slot of its state after the certain tokens. Each later token's state follows."""
 
-    is_snapshot: bool = False  # so that slot may only be read
+    is_snapshot: bool = False  # so that first slot may only be read
     wanted: frozenset[int] = frozenset()  # the prefixes of its prompt that are worth a snapshot
     prompt: int = 0
 
@@ -152,10 +161,35 @@ class Recurrent(Manager):
         return _HeldState(pages, is_snapshot=bool(hit), wanted=wanted, prompt=last)
 
     def reach(self, sequence: Sequence, held: _HeldState, end: int) -> int:
-        return end if self.pool.free or (held.pages and not held.is_snapshot) else 0
+        first, certain, free = sequence.num_computed_tokens, sequence.num_certain_tokens, self.pool.free
+        if first >= certain:
+            return min(end, first + free)
+        return min(end, certain + max(free - 1, 0)) if free or (held.pages and not held.is_snapshot) else 0
 
     def extend(self, sequence: Sequence, held: _HeldState, end: int) -> States:
-        source, size = held.pages[0] if held.pages else 0, self._size
+        source, first = held.pages[-1] if held.pages else 0, sequence.num_computed_tokens
+        sure = max(min(end, sequence.num_certain_tokens), first)
+        tentative = self.pool.take(end - sure)
+        held.is_snapshot |= first < sure < end  # a kernel may save to the slot that it reads only at the run's end
+        saves = self._advance(sequence, held, sure) if first < sure else {}
+        held.pages += tentative
+        return States(source, saves | dict(enumerate(tentative, sure)))
+
+    def rewind(self, sequence: Sequence, held: _HeldState, end: int) -> None:
+        if len(held.pages) < 2:
+            return
+        certain, slots = sequence.num_certain_tokens, held.pages
+        for count in range(certain + 1, end + 1):
+            if count % self._size == 0:
+                self._note_snapshot(sequence, held, count // self._size, slots[count - certain])
+                self.pool.hold([slots[count - certain]])
+        held.pages = [slots.pop(end - certain)]
+        held.is_snapshot = held.is_snapshot if end == certain else end % self._size == 0
+        self._in_use += slots
+
+    def _advance(self, sequence: Sequence, held: _HeldState, end: int) -> dict[int, int]:
+        """The saves of certain tokens."""
+        size = self._size
         if held.is_snapshot or not held.pages:
             self._in_use += held.pages
             held.pages, held.is_snapshot = self.pool.take(1), False
@@ -170,9 +204,12 @@ class Recurrent(Manager):
                 else:
                     slots = self.pool.take(1)
                 saves[pages * size - 1] = slots[0]
-                self._in_use += slots
-                self._snapshots.append((sequence, pages, slots[0], pages > held.prompt + 1))
-        return States(source, saves)
+                self._note_snapshot(sequence, held, pages, slots[0])
+        return saves
+
+    def _note_snapshot(self, sequence: Sequence, held: _HeldState, pages: int, slot: int) -> None:
+        self._in_use.append(slot)
+        self._snapshots.append((sequence, pages, slot, pages > held.prompt + 1))
 
     def begin_step(self) -> None:
         for sequence, pages, slot, replaces in self._snapshots:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -14,6 +14,7 @@ from anychip.errors import InputError
 
 _BROKEN = "\ufffd"  # what a decoder gives for part of a character
 _MAX_CONTEXT = 8  # tokens
+_CACHED = 1 << 17  # texts of a token or two
 # What transformers' clean_up_tokenization_spaces takes the spaces out of, in its order, and an end that may become one.
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 _UNDECIDED = re.compile(r"( [ 'nvr]*)?\Z")
@@ -41,6 +42,10 @@ class Vocabulary:
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of `tokens`, without the special ones."""
         return self.tokenizer.backend.decode(tokens) if self.tokenizer else ""
+
+    @functools.cached_property
+    def decode_cached(self) -> Callable[[tuple[int, ...]], str]:
+        return functools.lru_cache(_CACHED)(self.decode)
 
     def id_of(self, token: str) -> int | None:
         return self.tokenizer.backend.token_to_id(token) if self.tokenizer else None
@@ -80,16 +85,18 @@ class IncrementalDetokenizer:
     """
 
     def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], stops: Sequence[str]):
-        self._decode, self._stops = vocabulary.decode, stops
+        self._decode, self._stops = vocabulary.decode_cached, stops
         self._special: Mapping[Any, str] = vocabulary.tokenizer.special_tokens if vocabulary.tokenizer else {}
-        self._context, self._new, self._held = self._ending(list(prompt[-_MAX_CONTEXT:]), 1), list[int](), ""
+        self._context, self._new, self._held = self._ending(tuple(prompt[-_MAX_CONTEXT:]), 1), tuple[int, ...](), ""
         self._tail, self._shown = "", list[bool]()  # the end with its special tokens, and which of it is text
         self._cleans_up, self._undecided = vocabulary.settings.clean_up_spaces, ""
-        self.stopped = False
+        self.stopped, self._has_text = False, vocabulary.tokenizer is not None
 
     def add(self, token: int | None, last: bool) -> str:
         """The text that can now be shown."""
-        self._new += [] if token is None else [token]
+        if not self._has_text:
+            return ""
+        self._new += () if token is None else (token,)
         special = self._special.get(token, "")
         new = self._characters(final := last or special in self._stops)
         if self._cleans_up:
@@ -126,11 +133,11 @@ class IncrementalDetokenizer:
         before, after = self._decode(self._context), self._decode(self._context + self._new)
         if after.endswith(_BROKEN) and not last:
             return ""
-        text = after[sum(takewhile(bool, map(str.__eq__, before, after))) :]
-        self._context, self._new = self._ending(self._context + self._new, len(self._new)), []
-        return text
+        same = len(before) if after.startswith(before) else sum(takewhile(bool, map(str.__eq__, before, after)))
+        self._context, self._new = self._ending(self._context + self._new, len(self._new)), ()
+        return after[same:]
 
-    def _ending(self, tokens: list[int], fallback: int) -> list[int]:
+    def _ending(self, tokens: tuple[int, ...], fallback: int) -> tuple[int, ...]:
         """The context for decoding the next token, which may start with a space or continue their bytes."""
         for count in range(1, min(len(tokens), _MAX_CONTEXT) + 1):
             if (text := self._decode(tokens[-count:])) and _BROKEN not in text:

@@ -4,21 +4,25 @@ Each turn schedules a step and starts it, and then hands out the results of the 
 """
 
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
+
+import numpy as np
 
 from anychip.core import paging
+from anychip.core.dtypes import Array
 from anychip.errors import AnychipError, DeviceError
 from anychip.generation.outputs import Completion
 from anychip.generation.request import Request
 from anychip.generation.scheduler import Scheduler
+from anychip.generation.speculation.speculator import Speculator
 from anychip.runtime.stepper import Stepper, Ticket
 from anychip.support import forks
 from anychip.support.progress import log
 
 _THREAD = "anychip-engine"
+_NOT_FINITE = "The model's logits are not finite. Compile it with a wider dtype."
 
 
 @dataclass(frozen=True)
@@ -31,14 +35,17 @@ class Stats:
     free_pages: int  # with those that are kept only in case their prefix comes again
     preemptions: int
     steps: int
+    draft_tokens: int = 0  # that speculation has had verified
+    accepted_tokens: int = 0  # of those
 
 
 class Engine:
     """The engine that runs the steps of all requests, and streams their tokens."""
 
-    def __init__(self, stepper: Stepper, scheduler: Callable[[], Scheduler]):
-        self._stepper, self._new_scheduler, self._scheduler = stepper, scheduler, scheduler()
-        self._lock, self._steps = threading.Lock(), 0
+    def __init__(self, stepper: Stepper, scheduler: Scheduler, speculator: Speculator | None = None):
+        self._stepper, self._scheduler = stepper, scheduler
+        self._lock, self._speculator = threading.Lock(), speculator
+        self._steps = self._drafted = self._accepted = 0
         self._arriving: list[Request] = []
         self._leaving: list[Request] = []
         self._thread: threading.Thread | None = None
@@ -71,11 +78,14 @@ class Engine:
             thread.join()
         if not self._stepper.inherited:
             self._stepper.allocate([])
+            if self._speculator:
+                self._speculator.proposer.close()
 
     def stats(self) -> Stats:
         scheduler = self._scheduler
         counts = len(scheduler.running), len(scheduler.waiting) + len(self._arriving)
-        return Stats(*counts, scheduler.cache.count, scheduler.cache.free, scheduler.preemptions, self._steps)
+        totals = scheduler.preemptions, self._steps, self._drafted, self._accepted
+        return Stats(*counts, scheduler.cache.count, scheduler.cache.free, *totals)
 
     def _work(self) -> None:
         in_flight: tuple[list[Request], Ticket] | None = None
@@ -83,15 +93,23 @@ class Engine:
             try:
                 if self._closed or _is_exiting():
                     raise AnychipError("The model was closed.")
-                if in_flight and any(each.reads_tokens for each in in_flight[0]):
+                if in_flight and self._must_wait(in_flight[0]):
                     self._process_outputs(*in_flight)
                     in_flight = None
+                if self._speculator and not in_flight:
+                    self._speculator.draft(cast(list[Request], self._scheduler.running))
                 before, in_flight = in_flight, self._start()
                 if before:
                     self._process_outputs(*before)
             except Exception as error:
                 in_flight = None
                 self._abort_all(error)
+
+    def _must_wait(self, requests: list[Request]) -> bool:
+        """Whether the next step depends on the tokens that these are getting."""
+        if any(each.drafts or each.reads_tokens for each in requests):
+            return True
+        return self._speculator is not None and self._speculator.is_keen(requests)
 
     def _drain_queues(self, busy: bool) -> bool:
         """Whether there is still work."""
@@ -113,20 +131,48 @@ class Engine:
         if not step.chunks:
             return None
         requests = cast(list[Request], step.sampled)
-        rows = [request.sampling_row(request.length - 1) for request in requests]
+        rows = []
+        for request in requests:
+            rows.append(request.sampling_row(position := request.length - 1))
+            if drafts := request.drafts:
+                rows += [request.sampling_row(position + n, drafts[:n]) for n in range(1, len(drafts) + 1)]
         self._steps += 1
         return requests, self._stepper.start(paging.make_batch(step.chunks, rows))
 
     def _process_outputs(self, requests: list[Request], ticket: Ticket) -> None:
-        choices, reading = ticket(), [request.reads_logits and not request.ended for request in requests]
-        logits = self._stepper.logits() if any(reading) else None
-        for row, request in enumerate(requests):
-            own = logits[row] if logits is not None and reading[row] else None
-            if not request.ended and (output := request.advance(choices[row], own, self._scheduler)):
-                self._notify(request, output)
+        choices, first = ticket(), 0
+        logits: Any = None
+        broken = {*np.flatnonzero(np.isnan(choices.view(np.float32)[:, 1])).tolist()}
+        for request in requests:
+            rows, first = range(first, end := first + 1 + len(request.drafts)), end
+            if request.drafts and not request.ended:
+                rows = rows[: 1 + self._verify(request, choices[rows.start : end, 0])]
+            for row in rows:
+                if request.ended:
+                    break
+                if (reads := request.reads_logits) and logits is None:
+                    logits = self._stepper.logits()
+                if row in broken:
+                    self._notify(request, DeviceError(_NOT_FINITE))
+                elif output := request.advance(choices[row], logits[row] if reads else None, self._scheduler):
+                    self._notify(request, output)
+
+    def _verify(self, request: Request, sampled: Array) -> int:
+        """Accept drafts while each is the token that was sampled in its place. So they change no token."""
+        drafts, request.drafts = request.drafts, []
+        accepted = next((n for n, draft in enumerate(drafts) if draft != sampled[n]), len(drafts))
+        self._scheduler.cache.rewind(request, len(request.tokens) + accepted)
+        request.length += accepted
+        self._drafted, self._accepted = self._drafted + len(drafts), self._accepted + accepted
+        assert self._speculator is not None
+        self._speculator.proposer.verified(request, len(drafts), accepted)
+        return accepted
 
     def _notify(self, request: Request, output: Completion | Exception) -> None:
-        if isinstance(output, Exception) or output.finish_reason:
+        if isinstance(output, Exception):
+            self._finish(request)
+        elif output.finish_reason:
+            self._scheduler.answer_lengths.add(len(request.tokens) - request.prompt)
             self._finish(request)
         try:
             request.listener(output)
@@ -138,12 +184,15 @@ class Engine:
         for each in () if request.ended else request.family:
             each.ended = True
             self._scheduler.remove(each)
+            if self._speculator:
+                self._speculator.proposer.forget(each)
 
     def _abort_all(self, error: Exception) -> None:
         """Fail every request. What the failed step left in the cache is unknown, so nothing there is used again."""
         self._stepper.settle()
-        old, self._scheduler = self._scheduler, self._new_scheduler()
-        self._scheduler.preemptions = old.preemptions
+        if self._speculator:
+            self._speculator.proposer.reset()
+        old, self._scheduler = self._scheduler, self._scheduler.emptied()
         for request in cast(list[Request], [*old.running, *old.waiting]):
             if not request.ended:
                 for each in request.family:

@@ -4,7 +4,8 @@ A full page is known by all that comes before its end, so other sequences with t
 layers has a pool of pages, and a sequence starts from the longest prefix that all of them still have.
 """
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Collection, Iterable
 
 from anychip.core.paging import CacheGroup, Encoded, Pages, States
 from anychip.generation.cache_groups import MANAGERS
@@ -14,9 +15,12 @@ from anychip.generation.sequence import Sequence
 class KVCacheManager:
     """The manager of all groups. `counts` are their pages, which hold `size` tokens."""
 
-    def __init__(self, groups: Iterable[CacheGroup], counts: Iterable[int], size: int):
-        self.size = size
+    def __init__(self, groups: Collection[CacheGroup], counts: Iterable[int], size: int):
+        self.size, self._groups = size, groups
         self.managers = [MANAGERS[group.kind](group, count, size) for group, count in zip(groups, counts, strict=True)]
+
+    def emptied(self) -> "KVCacheManager":
+        return KVCacheManager(self._groups, [manager.pool.count for manager in self.managers], self.size)
 
     @property
     def count(self) -> int:
@@ -32,7 +36,7 @@ class KVCacheManager:
 
     def start(self, sequence: Sequence) -> None:
         """Hold the longest prefix that is in the cache, and leaves at least one token to compute."""
-        most = min(sequence.length - 1, len(sequence.tokens)) // self.size
+        most = min(sequence.length - 1, len(sequence.tokens), sequence.num_certain_tokens - 1) // self.size
         shared = hit = self.managers[0].longest_hit(sequence, most)
         while self.managers[1:] and hit != (shorter := min(x.longest_hit(sequence, hit) for x in self.managers)):
             hit = shorter
@@ -41,21 +45,32 @@ class KVCacheManager:
 
     def reach(self, sequence: Sequence, end: int) -> int:
         """How far towards `end` there are pages for its next chunk."""
-        for manager, held in zip(self.managers, sequence.held, strict=True):
-            end = manager.reach(sequence, held, end)
+        for number, manager in enumerate(self.managers):
+            end = manager.reach(sequence, sequence.held[number], end)
         return end
 
     def extend(self, sequence: Sequence, end: int) -> list[Pages | States | Encoded]:
         """Take the pages for a chunk that is within reach, and count it as computed."""
-        pairs = list(zip(self.managers, sequence.held, strict=True))
-        parts = [manager.extend(sequence, held, end) for manager, held in pairs]
+        held, first = sequence.held, sequence.num_computed_tokens
+        parts = [manager.extend(sequence, held[number], end) for number, manager in enumerate(self.managers)]
         sequence.num_computed_tokens = end
-        for manager, held in pairs:
-            manager.publish(sequence, held)
+        if end > first + 1 or end % self.size < 2:  # a page's last token may be known a step after it is computed
+            self._publish(sequence)
         return parts
 
-    def release(self, sequence: Sequence) -> None:
+    def rewind(self, sequence: Sequence, end: int) -> None:
+        """Keep what was computed for the tokens before `end`, which include the certain ones, and drop the rest."""
+        sequence.num_computed_tokens = end = min(sequence.num_computed_tokens, end)
+        for manager, held in zip(self.managers, sequence.held, strict=False):
+            manager.rewind(sequence, held, end)
+        sequence.num_certain_tokens = sys.maxsize
+
+    def _publish(self, sequence: Sequence) -> None:
         for manager, held in zip(self.managers, sequence.held, strict=False):
             manager.publish(sequence, held)
+
+    def release(self, sequence: Sequence) -> None:
+        self._publish(sequence)
+        for manager, held in zip(self.managers, sequence.held, strict=False):
             manager.pool.release(held.pages)
         sequence.held, sequence.num_computed_tokens = [], 0

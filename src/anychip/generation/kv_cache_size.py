@@ -16,6 +16,8 @@ _SHARE, _RESERVE = 0.9, 1 << 29  # of a GPU's free memory; and the bytes of that
 _EMULATED_PAGES = 512  # lavapipe's buffers are small, and its loops short
 _USUAL = 2048  # tokens of a sequence, for dividing memory among groups
 _SOME = 8
+_SHORT = 256  # tokens of a sequence, for the default limit on their number
+_MIN_SEQUENCES, _LOGITS_SHARE = 256, 0.05  # that limit; and of the free memory, what the logits of a step may take
 _STEPS = 1024  # in which the number of sequences is searched
 
 
@@ -40,13 +42,26 @@ def _largest(most: int, fits: Callable[[int], bool]) -> int:
     return bisect.bisect_left(range(1, most + 1), True, key=lambda n: not fits(n))
 
 
+def default_limits(device: Device, layout: StepLayout, vocabulary: int, given: int | None) -> tuple[int, int]:
+    """The sequences and the tokens of a step. A GPU takes as many short sequences as its cache will hold."""
+    free, sequences = device.free_bytes(), _MIN_SEQUENCES
+    each = sum(
+        _needed(group, _SHORT, 1) * sum(sizes) for group, sizes in zip(layout.groups, layout.page_bytes, strict=True)
+    )
+    logits = min(free * _LOGITS_SHARE, device.max_buffer_bytes()) / (8 * vocabulary)  # with the sampler's copy
+    while 2 * sequences <= min((given or free * _SHARE) / each, logits, device.max_batched_tokens / 2):
+        sequences *= 2
+    return sequences, device.max_batched_tokens * (2 if 4 * sequences > device.max_batched_tokens > 1024 else 1)
+
+
 def size_kv_cache(
     device: Device, layout: StepLayout, max_length: int | None, wanted: int | None, given: int | None,
-    sequences: int, chunk: int, min_chunk: int,
+    sequences: int, chunk: int, min_chunk: int, drafts: int = 0, share: float = 1.0,
 ) -> CacheSize:  # fmt: skip
     """`max_length` is the model's limit, and `wanted` and `given` are the user's length and bytes.
 
-    A step has up to `chunk` tokens, and must be able to have `min_chunk`.
+    A step has up to `chunk` tokens, and must be able to have `min_chunk`. A sequence may have `drafts`. A model
+    that has another beside it gets a `share` of the given or free bytes.
 
     One sequence of the greatest length comes first. The rest is for more sequences of a usual length, and then for
     longer ones.
@@ -67,9 +82,9 @@ def size_kv_cache(
     bounded = [count * (group.kind != "full") for count, group in zip(one(min(length, _USUAL)), groups, strict=True)]
     spare = 0 if given else min(total(bounded) * (min(sequences, _SOME) - 1), _FOR_ONE_SEQUENCE)
     if given:
-        budget = given
+        budget = int(given * share)
     elif free := device.free_bytes():
-        budget = int(free * _SHARE - min(_RESERVE, free / 4))
+        budget = int((free * _SHARE - min(_RESERVE, free / 4)) * share)
     else:
         budget = max(_MODEST, spare + max(min(total(one(length)), _FOR_ONE_SEQUENCE), total(one(wanted or PAGE))))
         if device.emulated:
@@ -87,7 +102,8 @@ def size_kv_cache(
         )
 
     def many(count: float, tokens: int) -> list[int]:
-        ahead = [ceil_div(chunk, PAGE) * (group.kind == "sliding" and count > 2) for group in groups]
+        spares = {"sliding": ceil_div(chunk, PAGE) * (count > 2), "recurrent": drafts * (count >= 1)}
+        ahead = [spares.get(group.kind, 0) for group in groups]
         parts = zip(one(tokens), ahead, one(possible), limits, strict=True)
         return [min(max(math.floor(own * count) + more, least), most) for own, more, least, most in parts]
 

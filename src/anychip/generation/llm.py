@@ -26,6 +26,7 @@ from anychip.generation.prompts import PromptReader
 from anychip.generation.request import Listener, Request
 from anychip.generation.sampling_params import check_options
 from anychip.generation.scheduler import Scheduler
+from anychip.generation.speculation.loading import Speculation, Speculative
 from anychip.loading import load_step, opened
 from anychip.preprocessing.chat import Templates
 from anychip.preprocessing.image_parts import take_images
@@ -50,7 +51,7 @@ class LLM:
         max_model_len: int | None = None,
         kv_cache_bytes: int | None = None,
         kv_cache_dtype: str = "auto",
-        max_num_seqs: int = 256,
+        max_num_seqs: int | None = None,
         max_num_batched_tokens: int | None = None,
         enable_prefix_caching: bool = True,
         chat_template: str | None = None,
@@ -59,6 +60,8 @@ class LLM:
         max_image_pixels: int | None = None,
         mm_processor_kwargs: Mapping[str, int] | None = None,
         lora_modules: Mapping[str, str | os.PathLike[str]] | None = None,
+        speculative: Speculative | None = None,
+        num_speculative_tokens: int | None = None,
         check: bool = True,
         verify_weights: bool = True,
     ):
@@ -69,17 +72,23 @@ class LLM:
         `override_generation_config` replaces settings of the model's generation config; `None` unsets one.
         `limit_mm_per_prompt={"image": 32}` and `max_image_pixels` limit a prompt's images, before they are decoded.
         `mm_processor_kwargs` has the `min_pixels` and `max_pixels` that a model like Qwen-VL resizes images to.
+        `lora_modules` has peft's folders, by the names that requests give as `lora`.
+        `speculative` is "ngram" or a draft model's file, and `num_speculative_tokens` limits a sequence's drafts.
         """
         devices.check_threads(threads)
         limits = {"max_model_len": max_model_len, "kv_cache_bytes": kv_cache_bytes}
         for name, value in {**limits, "max_num_batched_tokens": max_num_batched_tokens}.items():
             if value is not None:
                 checked(name, value, Annotated[int, whole(1)], InputError)
-        checked("max_num_seqs", max_num_seqs, Annotated[int, whole(1, MAX_ROWS)], InputError)
+        if max_num_seqs is not None:
+            checked("max_num_seqs", max_num_seqs, Annotated[int, whole(1, MAX_ROWS)], InputError)
+        if speculative is None and num_speculative_tokens is not None:
+            raise InputError('num_speculative_tokens needs speculative, which is "ngram" or a draft model\'s file.')
         if kv_cache_dtype not in ("auto", "fp8", "fp8_e4m3"):
             raise InputError(f'kv_cache_dtype must be "auto" or "fp8", not {kv_cache_dtype!r:.60}.')
         self.artifact = artifact = adopted(opened(source), weights)
         artifact.step()  # which says why a file cannot generate
+        speculation = None if speculative is None else Speculation(speculative, num_speculative_tokens, artifact)
         parameters = WeightStore(artifact, weights, verify_weights)
         assert artifact.manifest.generation is not None
         self._generation, self.vocabulary = artifact.manifest.generation, Vocabulary(artifact)
@@ -96,20 +105,26 @@ class LLM:
         end = self.vocabulary.id_of(self._generation.special_tokens.get("eos_token", ""))
         self._config = GenerationConfig.of(self._generation.defaults, override_generation_config, end, self._size)
         self.generation_config = self._config.settings
-        layout = stepper.layout
-        tokens = min(max_num_batched_tokens or stepper.device.max_batched_tokens, layout.max_tokens)
+        layout, share = stepper.layout, speculation.load(stepper, threads, check, verify_weights) if speculation else 1
+        sequences, tokens = kv_cache_size.default_limits(stepper.device, layout, self._size, kv_cache_bytes)
+        sequences, tokens = max_num_seqs or sequences, min(max_num_batched_tokens or tokens, layout.max_tokens)
         min_chunk = self._images.settings.min_chunk if self._images.settings else 1
-        sizes = self._generation.max_length, max_model_len, kv_cache_bytes, max_num_seqs, tokens, min_chunk
-        pages, self.max_model_len, self.sequence_bytes = kv_cache_size.size_kv_cache(stepper.device, layout, *sizes)
+        sizes = self._generation.max_length, max_model_len, kv_cache_bytes, sequences, tokens, min_chunk
+        pages, self.max_model_len, self.sequence_bytes = kv_cache_size.size_kv_cache(
+            stepper.device, layout, *sizes, speculation.max_drafts if speculation else 0, share
+        )
+        bounds = self.max_model_len, kv_cache_bytes, sequences, tokens
+        speculator = speculation.start(stepper, *bounds) if speculation else None
         stepper.allocate(pages)
-        self.max_num_seqs, self.page_bytes = max_num_seqs, layout.bytes_per_token * PAGE
+        self.max_num_seqs, self.page_bytes = sequences, layout.bytes_per_token * PAGE
         self._prompts = PromptReader(
             artifact, stepper, self.vocabulary, self._config, self.max_model_len, pages, self._images
         )
         self.max_encoder_len = self._prompts.max_encoded  # 0 unless it is an encoder-decoder
         self._shares_prefixes, self._takes_penalties = enable_prefix_caching, layout.takes_penalties
+        cache = KVCacheManager(layout.groups, pages, PAGE)
         self._engine: Engine | None = Engine(
-            stepper, lambda: Scheduler(KVCacheManager(layout.groups, pages, PAGE), max_num_seqs, tokens)
+            stepper, Scheduler(cache, sequences, tokens, stepper.device.splits_keys), speculator
         )
         log.info("Using %s with the code for %s: %s", stepper.device, self.target, self.status)
         log.info("The cache holds %d tokens, and a sequence up to %d", pages[0] * PAGE, self.max_model_len)
@@ -126,10 +141,8 @@ class LLM:
         prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
         several = isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], Integral))
         listed: Any = prompts if several else [prompts]
-        pieces: list[list[Completion]] = [[] for _ in listed]
-        for number, piece in self._pieces(listed, options, streaming=False):
-            pieces[number].append(piece)
-        return [Completion.joined(its) for its in pieces]
+        answers = dict(self._pieces(listed, options, streams=False))
+        return [answers[number] for number in range(len(listed))]
 
     def chat(
         self, messages: Any, chat_template_kwargs: Mapping[str, Any] | None = None, **options: Any
@@ -144,7 +157,7 @@ class LLM:
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[Completion]:
         """A piece for each token. Closing the iterator cancels the rest."""
-        return (piece for _, piece in self._pieces([prompt], options, streaming=True))
+        return (piece for _, piece in self._pieces([prompt], options, streams=True))
 
     def chat_text(self, messages: Any, chat_template_kwargs: Mapping[str, Any] | None = None) -> str:
         """A conversation in the model's template, which writes the special tokens too."""
@@ -184,7 +197,10 @@ class LLM:
 
         A listener gets each piece, or an exception. It runs between steps, so it must not wait.
         """
-        engine, requests = self._open(), [self._request(*job) for job in jobs]
+        return self._submit(jobs, streams=True)
+
+    def _submit(self, jobs: Sequence[tuple[Prompt, Mapping[str, Any], Listener]], streams: bool) -> Callable[[], None]:
+        engine, requests = self._open(), [self._request(*job, streams) for job in jobs]
         engine.submit(requests)
         return partial(engine.cancel, requests)
 
@@ -219,7 +235,7 @@ class LLM:
             sources = {"default": sources.get(given, given) if isinstance(given, str) else given}
         return sources.get("default"), Templates(sources, self._generation.special_tokens, settings.control_tokens)
 
-    def _request(self, given: Prompt, named: Mapping[str, Any], listener: Listener) -> Request:
+    def _request(self, given: Prompt, named: Mapping[str, Any], listener: Listener, streams: bool) -> Request:
         named = check_options(named, self._size)
         prompt = self._prompts.read(given, {name: named[name] for name in ("language", "task") if name in named})
         options = self._config.options(named, len(prompt.tokens), self.max_model_len - len(prompt.tokens))
@@ -227,7 +243,7 @@ class LLM:
             raise InputError("This model has no tokenizer, so it cannot stop at a string. Use stop_token_ids.")
         salt = options.cache_salt or "" if self._shares_prefixes else secrets.token_hex()
         kind = Beam if options.num_beams > 1 else Request
-        request = kind(prompt, options, salt, self.vocabulary, listener, self._takes_penalties)
+        request = kind(prompt, options, salt, self.vocabulary, listener, self._takes_penalties, streams)
         request.adapter = self._adapter(options.lora)
         return request
 
@@ -238,29 +254,22 @@ class LLM:
         return 0 if name is None else 1 + self.lora_modules.index(name)
 
     def _pieces(
-        self, prompts: Sequence[Prompt], options: Mapping[str, Any], streaming: bool
+        self, prompts: Sequence[Prompt], options: Mapping[str, Any], streams: bool
     ) -> Iterator[tuple[int, Completion]]:
-        """Each piece, with its prompt's number.
+        """Each piece, with its prompt's number. Unless it `streams`, a piece is a whole answer."""
+        post: queue.SimpleQueue[tuple[int, Completion | Exception]] = queue.SimpleQueue()
 
-        Unless it is `streaming`, this thread sleeps until an answer is whole.
-        """
-        post: queue.SimpleQueue[tuple[int, list[Completion | Exception]]] = queue.SimpleQueue()
+        def listen(number: int, news: Completion | Exception) -> None:
+            post.put((number, news))
 
-        def listen(number: int, kept: list[Completion | Exception], news: Completion | Exception) -> None:
-            kept.append(news)
-            if streaming or isinstance(news, Exception) or news.finish_reason:
-                post.put((number, kept.copy()))
-                kept.clear()
-
-        cancel = self.submit([(prompt, options, partial(listen, n, [])) for n, prompt in enumerate(prompts)])
+        cancel = self._submit([(prompt, options, partial(listen, n)) for n, prompt in enumerate(prompts)], streams)
         try:
             left = len(prompts)
             while left:
-                number, pieces = post.get()
-                for piece in pieces:
-                    if isinstance(piece, Exception):
-                        raise piece
-                    left -= piece.finish_reason is not None
-                    yield number, piece
+                number, piece = post.get()
+                if isinstance(piece, Exception):
+                    raise piece
+                left -= piece.finish_reason is not None
+                yield number, piece
         finally:
             cancel()

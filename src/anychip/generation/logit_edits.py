@@ -33,7 +33,7 @@ class _Table:
                 self._edits = np.concatenate([self._edits, np.empty((place // 2 + 32, 3), np.int32)])
             self._edits[place] = _NEUTRAL
             self._edits[place, 0] = token
-        return self._edits[place]
+        return self._edits[place, :]
 
 
 class LogitEdits:

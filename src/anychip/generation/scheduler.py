@@ -13,6 +13,8 @@ import numpy as np
 
 from anychip.core.paging import Encoded, ImageRows, SequenceChunk
 from anychip.errors import AnychipError, DeviceError, InputError
+from anychip.generation import admission
+from anychip.generation.cache_groups import Attention
 from anychip.generation.kv_cache import KVCacheManager
 from anychip.generation.sequence import Sequence
 
@@ -22,19 +24,30 @@ class SchedulerOutput:
     """The chunks that one step computes, and the sequences that it samples a token for."""
 
     chunks: list[SequenceChunk] = field(default_factory=list)
-    sampled: list[Sequence] = field(default_factory=list)  # by row
+    sampled: list[Sequence] = field(default_factory=list)  # in the order of their rows: one, and one for each draft
+    rows: int = 0
     refused: list[tuple[Sequence, AnychipError]] = field(default_factory=list)  # by their encoder, and dropped
 
 
 class Scheduler:
     """A first-come, first-served scheduler that mixes prefill and decode in one step."""
 
-    def __init__(self, cache: KVCacheManager, max_num_seqs: int, max_num_batched_tokens: int):
-        """The limits are for one step. Only a bidirectional image may take a step past its tokens."""
+    def __init__(self, cache: KVCacheManager, max_num_seqs: int, max_num_batched_tokens: int, splits: bool = False):
+        """The limits are for one step. Only a bidirectional image may take a step past its tokens.
+
+        A device that `splits` shares out the keys of a lone token, so drafts are given to it one by one.
+        """
         self.cache, self._max_num_seqs, self._max_num_batched_tokens = cache, max_num_seqs, max_num_batched_tokens
+        self._forecast: admission.Forecast | None = None
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
-        self.preemptions = 0
+        self.preemptions, self.answer_lengths, self._splits = 0, admission.AnswerLengths(), splits
+
+    def emptied(self) -> "Scheduler":
+        """One with the same limits and counters, and with nothing in its queues or its cache."""
+        other = Scheduler(self.cache.emptied(), self._max_num_seqs, self._max_num_batched_tokens, self._splits)
+        other.preemptions = self.preemptions
+        return other
 
     def add(self, sequence: Sequence, first: bool = False) -> None:
         """Queue a sequence. It must fit in the cache when it is alone."""
@@ -56,10 +69,12 @@ class Scheduler:
         """
         self.cache.begin_step()
         step, room, preemptions = SchedulerOutput(), self._max_num_batched_tokens, self.preemptions
-        for sequence in self.running:  # which only loses sequences that it has not reached
+        for number, sequence in enumerate(self.running, 1):  # which only loses sequences that it has not reached
             if room > 0 and sequence.length < sequence.limit and (end := self._make_room(sequence, room)):
+                if sequence.drafts:
+                    end = self._with_drafts(sequence, end, room - (len(self.running) - number))
                 room -= self._schedule_chunk(sequence, end, step)
-        position = 0
+        position, self._forecast = 0, None
         while position < len(self.waiting) and room > 0 and (preemptions == self.preemptions or not step.chunks):
             if (sequence := self.waiting[position]).length == sequence.limit:
                 position += 1
@@ -79,7 +94,7 @@ class Scheduler:
         try:
             _ = sequence.encoder and sequence.encoder.embeddings  # which may fail, so no page is held yet
             self.cache.start(sequence)
-            if end := self._reach(sequence, room):
+            if end := self._reach(sequence, room) if self._admits(sequence) else 0:
                 for image in sequence.images:
                     _ = image.end > sequence.num_computed_tokens and image.embeddings
         except (InputError, DeviceError) as error:  # an input may be too large for the device
@@ -92,10 +107,32 @@ class Scheduler:
             sequence.num_cached_tokens = sequence.num_computed_tokens
         return end
 
+    def _admits(self, sequence: Sequence) -> bool:
+        """Only full attention's pages grow with a sequence."""
+        manager = self.cache.managers[0]
+        if len(self.running) < admission.FEW or not isinstance(manager, Attention) or manager.window:
+            return True
+        self._forecast = self._forecast or admission.Forecast(self.running, self.answer_lengths)
+        free = manager.pool.free * self.cache.size - (sequence.length - sequence.num_computed_tokens)
+        return self._forecast.admit(sequence, free)
+
+    def _with_drafts(self, sequence: Sequence, end: int, room: int) -> int:
+        """The end of a chunk with as many of its drafts as fit. The others are dropped, and preempt nothing."""
+        assert end == sequence.length == len(sequence.tokens)
+        sequence.num_certain_tokens = end
+        count = max(self.cache.reach(sequence, end + min(len(sequence.drafts), room - 1)) - end, 0)
+        del sequence.drafts[count:]
+        if not count:
+            self.cache.rewind(sequence, end)
+        return end + count
+
     def _reach(self, sequence: Sequence, room: int) -> int:
         """The end of a sequence's next chunk, or 0 if there are no pages. It never cuts a bidirectional image."""
         first = sequence.num_computed_tokens
         end = min(sequence.length, first + room)
+        if not sequence.images:
+            end = self.cache.reach(sequence, end)
+            return end if end > first else 0
         whole = [image for image in sequence.images if image.bidirectional and image.end > first]
         end = next((max(end, image.end) for image in whole if image.start <= first), end)
         end = self.cache.reach(sequence, end)
@@ -118,25 +155,28 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)
+        sequence.drafts = []
         self.waiting.appendleft(sequence)
         self.preemptions += 1
 
     def _schedule_chunk(self, sequence: Sequence, end: int, step: SchedulerOutput) -> int:
         """Returns the rows that it adds to the step, with an encoder's embeddings."""
-        first, offsets = sequence.num_computed_tokens, sequence.rope_offsets
-        tokens = sequence.tokens[first:end] + [-1 - sequence.row] * (end > len(sequence.tokens))
+        first, offsets, drafts = sequence.num_computed_tokens, sequence.rope_offsets, sequence.drafts
+        tokens = sequence.tokens[first:end]
+        if end > len(sequence.tokens):
+            tokens += drafts or [-1 - sequence.row]
         images = [
             ImageRows(image.start, image.embeddings, image.bidirectional, image.is_text)
             for image in sequence.images
             if image.start < end and first < image.end
         ]
         offsets = None if offsets is None else offsets[np.arange(first, end).clip(max=len(offsets) - 1)]
-        groups = self.cache.extend(sequence, end)
-        step.chunks.append(
-            SequenceChunk(tokens, first, groups, end == sequence.length, images, offsets, sequence.adapter)
-        )
-        if end == sequence.length:
-            sequence.length, sequence.row = end + 1, len(step.sampled)
+        groups, wanted = self.cache.extend(sequence, end), max(end + 1 - sequence.length, 0)
+        decodes = self._splits and wanted > 1
+        step.chunks.append(SequenceChunk(tokens, first, groups, wanted, images, offsets, sequence.adapter, decodes))
+        if wanted:
+            sequence.length, sequence.row = sequence.length + 1, step.rows
             step.sampled.append(sequence)
+            step.rows += wanted
         last = groups[-1]
         return end - first + (last.length if isinstance(last, Encoded) and last.embeddings is not None else 0)

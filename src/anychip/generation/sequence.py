@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import sys
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -41,13 +42,21 @@ class Sequence:
     images: tuple[Embedded, ...] = ()
     rope_offsets: Array | None = None  # [tokens, 3]. The last row holds for all later tokens too.
     adapter: int = 0  # as for `SequenceChunk`
+    prompt: int = 0  # how many of its tokens were given
     length: int = 0  # with those that planned steps will choose
     num_computed_tokens: int = 0  # tokens that planned steps put into its pages
+    drafts: list[int] = field(default_factory=list)  # guesses at the tokens after `tokens`, for a step to verify
+    num_certain_tokens: int = sys.maxsize  # what is computed for later ones may yet be taken back
     row: int = 0  # of its latest choice, in that step
     held: list[Any] = field(default_factory=list)  # by each group of the cache, while it is running
     num_cached_tokens: int | None = None  # tokens of the prompt that were found in the cache
     awaits_siblings: bool = False  # it is a beam, and paused until all have their logits
     digests: list[bytes] = field(default_factory=list)
+
+    @property
+    def expected_length(self) -> int | None:
+        """Its length when it ends, if that is known."""
+        return None
 
     def digest(self, pages: int, size: int) -> bytes:
         """What stands for all that the first `pages` pages depend on. No two prefixes share it, even by design."""

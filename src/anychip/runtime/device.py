@@ -161,6 +161,7 @@ class Device(ABC):
 
     survives_forks: ClassVar[bool] = False  # a forked child may read the parent's buffers, and open it again
     max_batched_tokens: ClassVar[int] = 512  # the default for one generation step
+    splits_keys: ClassVar[bool] = True  # its attention shares a lone token's keys among its processors
     max_cache_bytes: ClassVar[int] = sys.maxsize  # of one layer's KV cache, as far as its kernels can index
 
     def open(self, threads: int | None) -> Memory[Any]:

@@ -84,7 +84,7 @@ class CpuDevice(IreeDevice):
 
     driver = _driver(1)
     executable_type = _Executable
-    survives_forks = True
+    survives_forks, splits_keys = True, False
 
     @property
     def name(self) -> str:
