@@ -16,6 +16,7 @@ from anychip.weights.packing import Packing
 
 ACTIVATIONS = "activation=relu|relu6|hardswish|gelu|gelu_tanh|quick_gelu|silu|tanh"
 EPILOGUES = ("bias", ACTIVATIONS, "residual")
+_PREFETCH = 8 << 20  # bytes. More is slower on an H100, and so is any for weights that are unpacked.
 _FEATURES = (FLOATS, *EPILOGUES, *PACKINGS, "packing.rounds", "transposed", "gated", "wide_result")
 
 
@@ -39,6 +40,8 @@ def plans(site: Linear, chip: TritonChip) -> list[KernelPlan] | Declined:
     product = _product(site, chip)
     plan = _unpacking if site.packing and not site.packing.rounds else _direct
     ranked = tilings.ranked(product, chip)
+    if site.packing and (site.dtype == "f32" or site.transposed):
+        ranked = [tiling for tiling in ranked if not tiling.groups]
     if plan is _direct and _carries(site):
         ranked = [tiling for tiling in ranked if not tiling.resident and not tiling.groups and tiling.n <= 128]
     return [plan(site, product, tiling, chip) for tiling in ranked]
@@ -123,13 +126,26 @@ def _shared(
     )
 
 
+def _steps_ahead(site: Linear, product: GemmShape, tiling: Tiling, chip: TritonChip) -> int:
+    """How many of its steps' weights a program prefetches while the previous kernel ends.
+
+    Few rows wait for their weights, and memory is idle while small kernels run.
+    """
+    rows = site.sizes["rows"].value or (site.band and site.band.max_work) or math.inf
+    if not is_hopper(chip) or rows > tiling.m or site.transposed or tiling.resident or not product.aligned:
+        return 0
+    size = 1 if site.packing else 4 if site.dtype == "f32" else 2
+    return max(_PREFETCH // (size * product.sums * tiling.split * tiling.k), 1)
+
+
 def specialised(
     site: Linear | Convolution, tiling: Tiling, inputs: int, order: Constant, transposed: bool
 ) -> KernelPlan:
-    buffers = {"x": site.dtype, "weight": site.dtype, **epilogue_buffers(site)}
+    element, scales = ("fp8", "f32") if site.packing else (site.dtype, None)
+    buffers = {"x": element, "row_scales": scales, "weight": element, "scales": scales, **epilogue_buffers(site)}
     return KernelPlan(
         kernel="hopper_matmul",
-        config=str(tiling),
+        config=f"fp8 products, {tiling}" if site.packing else str(tiling),
         buffers={name: dtype for name, dtype in buffers.items() if name != "parts"},
         sizes={name: site.sizes.get(name, Size(1)) for name in ("rows", "batch", "out_height", "out_width")},
         constants={
@@ -155,13 +171,15 @@ def _direct(site: Linear, product: GemmShape, tiling: Tiling, chip: TritonChip) 
     element = {"int8": "i8", "fp8": "fp8"}[site.packing.element] if site.packing else site.dtype
     scales = "f32" if site.packing else None
     steps = segment(tiling.k, site.dtype) if _carries(site, tiling.pieces) else 0
+    ahead = _steps_ahead(site, product, tiling, chip)
+    loading = {"TRANSPOSED": site.transposed, "RESIDENT": tiling.resident, "AHEAD": ahead}
     return KernelPlan(
         kernel="matmul",
         config=f"{site.packing.element} products, {tiling}" if site.packing else str(tiling),
         buffers={"x": element, "row_scales": scales, "weight": element, "scales": scales}
         | epilogue_buffers(site, tiling.split),
         sizes={"rows": site.sizes["rows"]},
-        **_shared(site, product, tiling, chip, TRANSPOSED=site.transposed, RESIDENT=tiling.resident, SEGMENT=steps),
+        **_shared(site, product, tiling, chip, **loading, SEGMENT=steps),
     )
 
 

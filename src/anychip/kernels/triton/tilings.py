@@ -93,6 +93,9 @@ _SPECIALISED = tuple(
         (128, 128, 1, 5),
     )
 )
+_SPECIALISED_FP8 = tuple(
+    Tiling(128, n, 64, 4, stages, resident=1, groups=2) for n, stages in ((256, 4), (256, 3), (128, 6))
+)
 _AMPERE = (Tiling(128, 128, 32, 4, 4), Tiling(128, 64, 32, 4, 4), Tiling(64, 64, 64, 4, 4), Tiling(64, 32, 128, 4, 4))
 _AMD = (Tiling(128, 128, 64, 4, 2), Tiling(64, 64, 64, 4, 2), Tiling(32, 32, 64, 4, 2))  # within 64 KB
 _RDNA = (Tiling(128, 128, 32, 8, 2), Tiling(64, 64, 32, 4, 2), Tiling(32, 32, 64, 4, 2))  # within 256 registers
@@ -177,7 +180,8 @@ def _family(product: GemmShape, chip: TritonChip) -> tuple[Tiling, ...]:
     if not product.aligned:
         return _UNALIGNED
     family: tuple[Tiling, ...] = _HOPPER if is_hopper(chip) else _AMD if chip.is_amd else _AMPERE
-    family += _SPECIALISED * (is_hopper(chip) and product.kind == "16 bits" and product.plain_result)
+    if is_hopper(chip) and product.plain_result:
+        family += {"16 bits": _SPECIALISED, "fp8": _SPECIALISED_FP8}.get(product.kind, ())
     return tuple(replace(tiling, k=2 * tiling.k // _BYTES[product.kind]) for tiling in family)  # the same bytes
 
 
@@ -187,8 +191,8 @@ def _suits(tiling: Tiling, product: GemmShape) -> bool:
         return False
     if tiling.m > 192 and product.kind != "16 bits":
         return False
-    if product.kind == "fp8" and (tiling.n > 128 or tiling.resident == 1):  # it pauses to add, so two must take turns
-        return False
+    if product.kind == "fp8" and not tiling.groups and (tiling.n > 128 or tiling.resident == 1):
+        return False  # it pauses to add, so two must take turns
     if product.kind == "unpacked" and not product.nibbles and (tiling.k > 256 or not tiling.wgmma):
         return False
     if tiling.m <= FEW_ROWS:

@@ -33,7 +33,7 @@ def hopper_convolution(
     inputs = (x, gl.cast(height, gl.int32), gl.cast(width, gl.int32), image)
     specialise(
         _load_inputs, (inputs, INPUTS, DOWN, ACROSS), _load_weights, (weight, INPUTS, TAPS), x_slots, weight_slots,
-        staging, boxes * M, image, bias, residual, out,
+        staging, boxes * M, image, (), bias, residual, out,
         TAPS * ((INPUTS + K - 1) // K), OUTPUTS, ACTIVATION, ORDER, M, N, SHARING,
     )  # fmt: skip
 

@@ -3,6 +3,7 @@
 
 SHARING groups make one tile together, and read the same weights. Without any, two groups take tiles in turn, so that
 one's epilogue runs beside the other's products. Each builds its own TMA descriptors, which take a microsecond.
+With `scales`, both sides are fp8 codes.
 """
 
 from triton.experimental import gluon
@@ -11,6 +12,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from anychip.kernels.triton.sources import machine
+from anychip.kernels.triton.sources.hopper_fp8 import products_of_codes, scaled
 from anychip.kernels.triton.sources.inlined import is_inlined
 from anychip.kernels.triton.sources.renamed import async_load, async_store, wait_for_group
 from anychip.kernels.triton.sources.rings import claim, end_turn, make_ring, release, take, wait_for_turn
@@ -18,33 +20,37 @@ from anychip.kernels.triton.sources.tiles import activate, corner
 
 K = gl.constexpr(64)
 FLAT, STACKED = (gl.constexpr(gl.NVMMASharedLayout(128, 16, rank=rank)) for rank in (2, 3))
+FLAT_CODES, STACKED_CODES = (gl.constexpr(gl.NVMMASharedLayout(128, 8, rank=rank)) for rank in (2, 3))
 
 
 @gluon.jit
 def hopper_matmul(
-    x, weight, bias, residual, out, rows, batch, out_height, out_width,
+    x, row_scales, weight, scales, bias, residual, out, rows, batch, out_height, out_width,
     INPUTS: gl.constexpr, OUTPUTS: gl.constexpr, ACTIVATION: gl.constexpr, ORDER: gl.constexpr,
     TRANSPOSED: gl.constexpr, M: gl.constexpr, N: gl.constexpr, SHARING: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
     """A linear layer counts its rows in `rows`, and a convolution in the three others."""
     PARTS: gl.constexpr = 2 if ORDER == "gated" else 1
-    x_slots = gl.allocate_shared_memory(x.dtype.element_ty, [STAGES * SHARING, M, K], FLAT)
+    CODES: gl.constexpr = scales is not None
+    DEPTH: gl.constexpr = 2 * K if CODES else K
+    x_slots = gl.allocate_shared_memory(x.dtype.element_ty, [STAGES * SHARING, M, DEPTH], FLAT_CODES if CODES else FLAT)
     if TRANSPOSED:
         weight_slots = gl.allocate_shared_memory(x_slots.dtype, [STAGES, K, N], FLAT)
     else:
-        weight_slots = gl.allocate_shared_memory(x_slots.dtype, [STAGES, PARTS, N // PARTS, K], STACKED)
-    staging = gl.allocate_shared_memory(x_slots.dtype, [2 if SHARING == 1 else SHARING, M, N // PARTS], FLAT)
+        LAYOUT: gl.constexpr = STACKED_CODES if CODES else STACKED
+        weight_slots = gl.allocate_shared_memory(x_slots.dtype, [STAGES, PARTS, N // PARTS, DEPTH], LAYOUT)
+    staging = gl.allocate_shared_memory(out.dtype.element_ty, [2 if SHARING == 1 else SHARING, M, N // PARTS], FLAT)
     specialise(
         _load_inputs, (x, INPUTS), _load_weights, (weight, INPUTS), x_slots, weight_slots, staging,
-        gl.cast(rows * batch * out_height * out_width, gl.int32), (), bias, residual, out,
-        (INPUTS + K - 1) // K, OUTPUTS, ACTIVATION, ORDER, M, N, SHARING,
+        gl.cast(rows * batch * out_height * out_width, gl.int32), (), (row_scales, scales) if CODES else (),
+        bias, residual, out, (INPUTS + DEPTH - 1) // DEPTH, OUTPUTS, ACTIVATION, ORDER, M, N, SHARING,
     )  # fmt: skip
 
 
 @gluon.jit
 def specialise(
     load_inputs: gl.constexpr, inputs, load_weights: gl.constexpr, weights, x_slots, weight_slots, staging, rows, image,
-    bias, residual, out,
+    scales, bias, residual, out,
     STEPS: gl.constexpr, OUTPUTS: gl.constexpr, ACTIVATION: gl.constexpr, ORDER: gl.constexpr,
     M: gl.constexpr, N: gl.constexpr, SHARING: gl.constexpr,
 ):  # fmt: skip
@@ -52,7 +58,7 @@ def specialise(
     ring, staged = make_ring(weight_slots.shape[0], SHARING, 2), make_ring(4, 1)[0]
     hopper.fence_async_shared()
     WIDTH: gl.constexpr = staging.shape[-1]
-    shared = rows, ring, x_slots, weight_slots, staging, staged, image
+    shared = rows, ring, x_slots, weight_slots, staging, staged, image, scales
     if SHARING < 3:
         gl.warp_specialize(
             [
@@ -108,14 +114,15 @@ def _load_inputs(
     rows, ring, slots, inputs,
     STEPS: gl.constexpr, OUTPUTS: gl.constexpr, M: gl.constexpr, WIDTH: gl.constexpr, SHARING: gl.constexpr,
 ):  # fmt: skip
-    blocks = tma.make_tensor_descriptor(inputs[0], [rows, inputs[1]], [inputs[1], 1], [M, K], FLAT)
+    DEPTH: gl.constexpr = slots.shape[-1]
+    blocks = tma.make_tensor_descriptor(inputs[0], [rows, inputs[1]], [inputs[1], 1], [M, DEPTH], slots.layout)
     for number in range(count_tiles(rows, OUTPUTS, M * SHARING, WIDTH)):
         top = own_corner(number, rows, OUTPUTS, M * SHARING, WIDTH)[0]
         for step in range(STEPS):
             slot, full = claim(ring, number * STEPS + step, 2 * SHARING * M * K)
             for part in gl.static_range(SHARING):
                 place = slots.index(slot * SHARING + part)
-                async_load(blocks, [top + part * M, step * K], full, place)
+                async_load(blocks, [top + part * M, step * DEPTH], full, place)
 
 
 @gluon.jit
@@ -127,17 +134,19 @@ def _load_weights(
         blocks = tma.make_tensor_descriptor(weights[0], [INPUTS, OUTPUTS], [OUTPUTS, 1], [K, WIDTH], FLAT)
     else:
         PARTS: gl.constexpr = slots.shape[1]
+        DEPTH: gl.constexpr = slots.shape[-1]
         blocks = tma.make_tensor_descriptor(
-            weights[0], [PARTS, OUTPUTS, INPUTS], [OUTPUTS * INPUTS, INPUTS, 1], [PARTS, WIDTH, K], STACKED
+            weights[0], [PARTS, OUTPUTS, INPUTS], [OUTPUTS * INPUTS, INPUTS, 1], [PARTS, WIDTH, DEPTH], slots.layout
         )
+    BYTES: gl.constexpr = blocks.block_type.numel * slots.dtype.primitive_bitwidth // 8
     for number in range(count_tiles(rows, OUTPUTS, HEIGHT, WIDTH)):
         left = own_corner(number, rows, OUTPUTS, HEIGHT, WIDTH)[1]
         for step in range(STEPS):
-            slot, full = claim(ring, number * STEPS + step, 2 * blocks.block_type.numel)
+            slot, full = claim(ring, number * STEPS + step, BYTES)
             if slots.rank == 3:
                 async_load(blocks, [step * K, left], full, slots.index(slot))
             else:
-                async_load(blocks, [0, left, step * K], full, slots.index(slot))
+                async_load(blocks, [0, left, step * DEPTH], full, slots.index(slot))
 
 
 @gluon.jit
@@ -189,19 +198,22 @@ def _sum(
             async_load(residual_blocks, at, staged, staging)
         if IN_TURN:
             wait_for_turn(GROUP)
-        total = gl.zeros([M, N], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, N, 16]))
-        for step in range(STEPS):
-            slot = take(ring, number * STEPS + step)
-            b = weight_slots.index(slot)
-            if weight_slots.rank == 4:
-                b = b.reshape([N, K]).permute((1, 0))
-            summing = hopper.warpgroup_mma(_matrix(x_slots.index(slot * SHARING + PART), M), b, total, is_async=True)
-            total = hopper.warpgroup_mma_wait(1, [summing])
-            release(ring, number * STEPS + gl.maximum(step - 1, 0), step > 0)
-        if IN_TURN:
-            end_turn(GROUP)
-        total = hopper.warpgroup_mma_wait(0, [total])
-        release(ring, number * STEPS + STEPS - 1)
+        if len(shared[7]):
+            total = products_of_codes(ring, x_slots, weight_slots, number * STEPS, STEPS, PART, M, N, SHARING)
+            total = scaled(total, shared[7], at[0], left, rows, OUTPUTS, WIDTH)
+        else:
+            total = gl.zeros([M, N], gl.float32, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, N, 16]))
+            for step in range(STEPS):
+                slot = take(ring, number * STEPS + step)
+                a, b = _matrix(x_slots.index(slot * SHARING + PART), M), weight_slots.index(slot)
+                if weight_slots.rank == 4:
+                    b = b.reshape([N, K]).permute((1, 0))
+                total = hopper.warpgroup_mma_wait(1, [hopper.warpgroup_mma(a, b, total, is_async=True)])
+                release(ring, number * STEPS + gl.maximum(step - 1, 0), step > 0)
+            if IN_TURN:
+                end_turn(GROUP)
+            total = hopper.warpgroup_mma_wait(0, [total])
+            release(ring, number * STEPS + STEPS - 1)
 
         if RESIDUAL:
             mbarrier.wait(staged, number // (1 + IN_TURN) & 1)

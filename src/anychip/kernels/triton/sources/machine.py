@@ -32,6 +32,30 @@ def wait_for_cluster():
 
 
 @triton.jit
+def thread():
+    """Triton takes it for a scalar, so only an instruction of our own may use it."""
+    return tl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], dtype=tl.int32, is_pure=True, pack=1)
+
+
+@triton.jit
+def prefetch(pointer, count, wanted):
+    """Start bringing `count` bytes into the L2 cache. That and the address are multiples of 16."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.s32 p, $3, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
+        "=r,l,r,r", [pointer.to(tl.int64), tl.cast(count, tl.int32), wanted.to(tl.int32)],
+        dtype=tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip
+
+
+@triton.jit
+def wait_for_previous():
+    """Until the previous kernel has ended. In a kernel that does not call this, it is the first instruction."""
+    tl.inline_asm_elementwise(
+        "griddepcontrol.wait;\nmov.u32 $0, 0;", "=r,~{memory}", [], dtype=tl.int32, is_pure=False, pack=1
+    )
+
+
+@triton.jit
 def unpack_pair(byte, zero, scale, WORDS: tl.constexpr):
     """`(code - zero) * scale` for the two int4 codes in a byte, computed side by side.
 

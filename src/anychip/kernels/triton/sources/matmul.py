@@ -11,7 +11,16 @@ from anychip.kernels.triton.sources import machine
 from anychip.kernels.triton.sources.inlined import is_inlined
 from anychip.kernels.triton.sources.products import multiply
 from anychip.kernels.triton.sources.sums import carry
-from anychip.kernels.triton.sources.tiles import corner, finish, gather, halves, share, weight_rows, within
+from anychip.kernels.triton.sources.tiles import (
+    corner,
+    finish,
+    gather,
+    halves,
+    prefetch_rows,
+    share,
+    weight_rows,
+    within,
+)
 
 
 @triton.jit
@@ -20,8 +29,11 @@ def matmul(
     INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, ACTIVATION: tl.constexpr, ORDER: tl.constexpr,
     TRANSPOSED: tl.constexpr, ELEMENT: tl.constexpr, PRECISION: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, SPLIT: tl.constexpr, RESIDENT: tl.constexpr,
-    SEGMENT: tl.constexpr,
+    SEGMENT: tl.constexpr, AHEAD: tl.constexpr,
 ):  # fmt: skip
+    if AHEAD > 0:
+        prefetch_rows(weight, INPUTS, K, AHEAD, OUTPUTS, N, ORDER == "gated", SPLIT)
+        machine.wait_for_previous()
     if RESIDENT > 0:
         _persistent(
             x, row_scales, weight, scales, bias, residual, out, rows,

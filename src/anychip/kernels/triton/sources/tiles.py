@@ -65,6 +65,26 @@ def weight_rows(left, OUTPUTS: tl.constexpr, N: tl.constexpr, GATED: tl.constexp
 
 
 @triton.jit
+def prefetch_rows(
+    matrix, WIDTH: tl.constexpr, STEP: tl.constexpr, AHEAD: tl.constexpr,
+    OUTPUTS: tl.constexpr, N: tl.constexpr, GATED: tl.constexpr, SPLIT: tl.constexpr,
+):  # fmt: skip
+    """Prefetch a program's first AHEAD steps of a matrix, whose rows have WIDTH elements. A thread takes a row.
+
+    It is for a product with one row of tiles, and may come before the previous kernel has ended.
+    """
+    BYTES: tl.constexpr = matrix.dtype.element_ty.primitive_bitwidth // 8
+    if WIDTH * BYTES % 16 == 0:
+        ACROSS: tl.constexpr = N // 2 if GATED else N
+        first, end = share((WIDTH + STEP - 1) // STEP, SPLIT)
+        start = first * (STEP * BYTES) // 16 * 16
+        count = (tl.minimum(tl.minimum(end, first + AHEAD) * STEP, WIDTH) * BYTES - start + 15) // 16 * 16
+        output = tl.program_id(0) // SPLIT * ACROSS + machine.thread() % ACROSS
+        row = (output + machine.thread() // ACROSS * OUTPUTS).to(tl.int64)
+        machine.prefetch(matrix + row * WIDTH + start // BYTES, count, (machine.thread() < N) & (output < OUTPUTS))
+
+
+@triton.jit
 def halves(total):
     return total.reshape(total.shape[0], 2, total.shape[1] // 2).permute(0, 2, 1).split()
 
