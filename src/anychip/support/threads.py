@@ -42,6 +42,10 @@ def map_in_threads(function: Callable[[T], R], items: Sequence[T], threads: int)
     return results
 
 
+def threads_for(tasks: int) -> int:
+    return min(tasks, usable_cores()) if tasks > 1 else 1
+
+
 def usable_cores() -> int:
     """The cores that this process may run on, capped by its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -37,6 +37,7 @@ _TRANSFORMS: dict[str, Callable[..., Array]] = {
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "scale_rows": lambda x, factors: x * factors.reshape(-1, *[1] * (x.ndim - 1)),
 }
+_MOVES = ("concatenate", "swap_halves", "transpose", "reshape", "pad")  # they give the same before widening as after
 
 
 class WeightBuilder:
@@ -73,9 +74,8 @@ class WeightBuilder:
             last = self._last = None  # so that two never coexist
             blocks = [block for part in derivation.inputs for block in self._rows(part)]
             with _trusting(derivation):
-                for block in blocks:
-                    require_finite(block, derivation.source_names())
-                packed = PackedWeight.joined([nearest(block, Packing(**packing)) for block in blocks])
+                packed = nearest(blocks, Packing(**packing))
+                require_finite(packed.parts["scales"], derivation.source_names())
                 last = self._last = (derivation.inputs, packing), packed
         with _trusting(derivation):
             part = last[1].parts[derivation.options["part"]]
@@ -83,8 +83,14 @@ class WeightBuilder:
 
     def _rows(self, derivation: Derivation) -> list[Array]:
         """The weight in blocks of rows. Rounding widens a few rows at a time, so no wide or joined copy is made."""
-        if derivation.transform == "concatenate" and all(part.dtype == derivation.dtype for part in derivation.inputs):
-            return [block for part in derivation.inputs for block in self._rows(part)]
+        if derivation.transform in _MOVES and all(part.dtype == derivation.dtype for part in derivation.inputs):
+            blocks = [block for part in derivation.inputs for block in self._rows(part)]
+            if derivation.transform == "concatenate":
+                return blocks
+            with _trusting(derivation):
+                if len(blocks) > 1:
+                    blocks = [np.concatenate(blocks, dtype=NUMPY[derivation.dtype])]
+                return [_TRANSFORMS[derivation.transform](*blocks, **derivation.options)]
         if derivation.transform != "source":
             return [self(derivation)]
         tensor = self._source(derivation.options["name"])

@@ -7,8 +7,10 @@ from msgspec import Struct, field
 
 from anychip.core.dtypes import Array
 from anychip.core.sizes import ceil_div
+from anychip.support.threads import map_in_threads, threads_for
 
 ALIGNMENT = 64
+_PIECE = 1 << 21  # the bytes that a thread copies at a time
 
 
 class Layout(Struct, frozen=True):
@@ -33,12 +35,12 @@ class Layout(Struct, frozen=True):
         """A new, aligned array in this layout."""
         packed = aligned_empty(self.shape(plain.shape), plain)
         if not self.panel:
-            packed[...] = plain
+            _copy(packed, plain)
             return packed
         whole, tail = divmod(len(plain), self.panel)
         by_row = self._by_row(packed)
         rows = np.moveaxis(plain, 1, -1).reshape(len(plain), *by_row.shape[2:])
-        by_row[:whole] = rows[: whole * self.panel].reshape(by_row[:whole].shape)
+        _copy(by_row[:whole], rows[: whole * self.panel].reshape(by_row[:whole].shape))
         if tail:
             by_row[whole, :tail] = rows[-tail:]
             by_row[whole, tail:] = 0
@@ -57,6 +59,15 @@ class Layout(Struct, frozen=True):
 PLAIN = Layout()
 PANELS = Layout(panel=16)
 PAIRED_PANELS = Layout(panel=16, group=2)
+
+
+def _copy(target: Array, source: Array) -> None:
+    if target.nbytes < 2 * _PIECE:
+        target[...] = source
+        return
+    step = ceil_div(len(target) * _PIECE, target.nbytes)
+    pieces = [slice(top, top + step) for top in range(0, len(target), step)]
+    map_in_threads(lambda rows: np.copyto(target[rows], source[rows]), pieces, threads_for(len(pieces)))
 
 
 def aligned_empty(shape: tuple[int, ...], like: Array) -> Array:

@@ -1,10 +1,10 @@
 """Quantized matrices: 8-bit or 4-bit codes in 32-bit words, and the scales that give them their values."""
 
+import itertools
 import math
-import os
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import ml_dtypes
 import numpy as np
@@ -12,6 +12,8 @@ from msgspec import Struct, field
 
 from anychip.core.dtypes import NUMPY, Array
 from anychip.core.sizes import ceil_div, round_up
+from anychip.support.threads import map_in_threads, threads_for
+from anychip.weights import minifloats
 
 Element = Literal["int4", "fp4", "int8", "fp8"]
 PER_WORD = {"int4": 8, "fp4": 8, "int8": 4, "fp8": 4}
@@ -20,7 +22,9 @@ MIN_PEAK = 1e-30  # stands in for a smaller one, so that a scale always has an i
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)  # by fp4 code
 # For a code at the top of a word: the shift and the mask that put its size into an f32, and its exponent's bias.
 MINIFLOATS = {"fp8": (4, 0x7F << 20, 7), "fp4": (6, 7 << 22, 1)}
-_CHUNK, _MAX_THREADS = 1 << 21, 8  # elements that a thread works on at a time
+# The elements that a thread rounds at a time. Fewer would fit a nearer cache, but every NumPy call takes the GIL.
+_BLOCK = 1 << 19
+_F16 = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)  # by their bits
 
 
 class Packing(Struct, frozen=True, forbid_unknown_fields=True):
@@ -129,35 +133,83 @@ def unpack(words: Array, packing: Packing) -> Array:
     return octets.astype(np.float32)
 
 
-def nearest(weight: Array, packing: Packing) -> PackedWeight:
-    """Round to nearest (RTN). Every step is exact or correctly rounded, so that each machine makes the same codes."""
-    step = max(_CHUNK // math.prod(weight.shape[1:]), 1)
-    if len(weight) <= step:
-        return _nearest(weight, packing)
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as pool:
-        pieces = pool.map(lambda top: _nearest(weight[top : top + step], packing), range(0, len(weight), step))
-        return PackedWeight.joined(list(pieces))
+def nearest(weight: Array | Sequence[Array], packing: Packing) -> PackedWeight:
+    """Round to nearest (RTN) a weight, or several as if they were joined, one below the other.
+
+    Every step is exact or correctly rounded, so that each machine makes the same codes. A NaN or an infinity gives a
+    scale that is not finite.
+    """
+    pieces = [weight] if isinstance(weight, np.ndarray) else weight
+    (row,) = {piece.shape[1:] for piece in pieces}
+    tops = list(itertools.accumulate(map(len, pieces), initial=0))
+    parts = {name: np.empty(shape, NUMPY[dtype]) for name, (dtype, shape) in packing.parts((tops[-1], *row)).items()}
+    step = max(_BLOCK // math.prod(row), 1)
+    blocks = [
+        (top + start, piece[start : start + step])
+        for top, piece in zip(tops, pieces, strict=False)
+        for start in range(0, len(piece), step)
+    ]
+
+    def fill(block: tuple[int, Array]) -> None:
+        top, rows = block
+        with np.errstate(all="ignore"):
+            made = (_by_group if packing.group else _by_row)(rows, packing)
+            for name, part in parts.items():
+                part[top : top + len(rows)] = made[name]
+
+    map_in_threads(fill, blocks, threads_for(tops[-1] // step))
+    return PackedWeight(packing, parts)
 
 
-@np.errstate(all="ignore")
-def _nearest(weight: Array, packing: Packing) -> PackedWeight:
-    matrix = np.moveaxis(weight, 1, -1).reshape(len(weight), -1).astype(np.float32)
-    if not packing.group:
-        scales = np.maximum(np.abs(matrix).max(1), np.float32(MIN_PEAK)) / np.float32(LARGEST[packing.element])
-        kind: Any = ml_dtypes.float8_e4m3fn if packing.element == "fp8" else np.int8
-        levels = matrix / scales[:, None]
-        return PackedWeight.of(
-            packing, (np.rint(levels) if kind is np.int8 else levels).astype(kind).view(np.int8), scales
-        )
-    starts, inputs = np.arange(0, matrix.shape[1], packing.group), matrix.shape[1]
+def _widened(rows: Array, width: int) -> tuple[Array, Array]:
+    """An f32 matrix of `rows`, padded with zeros, and a spare one. They are one allocation, which malloc reuses."""
+    matrix, spare = np.empty((2, len(rows), width), np.float32)
+    rows, inputs = np.moveaxis(rows, 1, -1).reshape(len(rows), -1), math.prod(rows.shape[1:])
+    if rows.dtype == np.float16:  # NumPy's cast takes twice as long
+        _F16.take(rows.view(np.uint16), out=matrix[:, :inputs], mode="wrap")
+    else:
+        matrix[:, :inputs] = rows
+    matrix[:, inputs:] = 0
+    return matrix, spare
+
+
+def _by_row(rows: Array, packing: Packing) -> dict[str, Array]:
+    matrix, sizes = _widened(rows, packing.padded(math.prod(rows.shape[1:])))
+    np.abs(matrix, out=sizes)
+    scales = np.maximum(sizes.max(1), np.float32(MIN_PEAK)) / np.float32(LARGEST[packing.element])
+    if packing.element == "fp8":
+        sizes /= scales[:, None]
+        return {"codes": minifloats.encode(sizes, np.signbit(matrix), "fp8", matrix).view("<i4"), "scales": scales}
+    matrix /= scales[:, None]
+    codes = np.rint(matrix, out=matrix).astype(np.int8)
+    return {"codes": codes.view("<i4"), "scales": scales} | ({"sums": codes.sum(1, np.int32)} if packing.rounds else {})
+
+
+def _by_group(rows: Array, packing: Packing) -> dict[str, Array]:
+    """NumPy is slow along a short axis, so the work is done on [rows, place in the group, groups]."""
+    inputs = math.prod(rows.shape[1:])
+    group, groups = min(packing.group, packing.padded(inputs)), packing.groups(inputs)
+    spare, levels = (each.reshape(len(rows), group, groups) for each in _widened(rows, group * groups))
+    levels[...] = spare.reshape(len(rows), groups, group).swapaxes(1, 2)
     if packing.element == "fp4":  # as in the MX formats, a scale is the power of two that puts the peak in 4 to 8
-        exponents = np.frexp(np.maximum(np.maximum.reduceat(np.abs(matrix), starts, 1), np.float32(MIN_PEAK)))[1]
-        scales = np.ldexp(np.float32(1), exponents - 3)
-        levels = (matrix / _spread(scales, packing, inputs)).clip(-6, 6)
-        return PackedWeight.of(packing, levels.astype(ml_dtypes.float4_e2m1fn).view(np.int8), scales)
-    scales, zeros = grid(np.minimum.reduceat(matrix, starts, 1), np.maximum.reduceat(matrix, starts, 1), packing)
-    codes = np.rint(matrix / _spread(scales, packing, inputs)) + _spread(zeros, packing, inputs)
-    return PackedWeight.of(packing, codes.clip(*code_range(packing)).astype(np.int8), scales, zeros)
+        negative, peaks = np.signbit(levels), np.maximum(np.abs(levels, out=levels).max(1), np.float32(MIN_PEAK))
+        made = {"scales": (peaks.view(np.int32) & 0x7F800000).view(np.float32) / 4}
+        levels /= made["scales"][:, None]
+        codes = minifloats.encode(levels.clip(0, 6, out=levels), negative, "fp4", spare)
+    else:
+        # Integers compare faster. The greatest unsigned one is the lowest negative float, if the group has any.
+        low, high = (levels.view(kind).max(1).view(np.float32) for kind in (np.uint32, np.int32))
+        made = dict(zip(("scales", "zeros"), grid(low, high, packing), strict=True))
+        levels /= made["scales"][:, None]
+        np.rint(levels, out=levels)
+        levels += made["zeros"][:, None]
+        codes = levels.clip(*code_range(packing), out=levels).astype(np.int8)
+    codes[:, inputs - (groups - 1) * group :, -1] = 0
+    made |= {"sums": codes.sum((1, 2), np.int32)} if packing.rounds else {}
+    if packing.per_word == 8:
+        codes = (codes[:, ::2] & 15) | (codes[:, 1::2] * 16)
+    words = np.ascontiguousarray(codes.swapaxes(1, 2)).reshape(len(rows), -1).view("<i4")
+    return made | {"codes": words[:, : ceil_div(inputs, packing.per_word)]}
 
 
 def code_range(packing: Packing) -> tuple[int, int]:
