@@ -3,11 +3,12 @@
 import argparse
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import anychip
+from anychip.cli import bench_load
 from anychip.cli import options as shared
 from anychip.support.progress import log, printable
 
@@ -16,17 +17,30 @@ if TYPE_CHECKING:
     from anychip.artifact.manifest import Entry
     from anychip.profiling.timing import Timing
 
+_Adder = Callable[[argparse.ArgumentParser], None]
 _LINES = 20  # of each table
-HELP = "Time each entry of a compiled model: a method with NumPy in and out, and generation in tokens a second."
+HELP = "Time each entry of a compiled model, or generation under load, by a file or by a running server."
 EXAMPLES = (
     "bench model.anychip --device cuda --inputs in.npz",
     "bench model.anychip --profile",
     "bench chat.anychip --entry generation-step --prompt-tokens 1024 --batch-size 8",
+    "bench chat.anychip --num-prompts 500 --input-len 512 --output-len 128",
+    "bench --base-url http://127.0.0.1:8000 --num-prompts 500 --request-rate 20",
 )
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    shared.add_model(parser)
+    shared.add_llm(parser)
+    (file,) = (action for action in parser._actions if action.dest == "file")
+    file.nargs, file.required = "?", False
+    _add_entries(parser)
+    shared.add_json(parser)
+    bench_load.add_load(parser)
+    bench_load.add_server(parser)
+
+
+def _add_entries(parser: argparse.ArgumentParser) -> None:
+    shared.add_inputs(parser)
     shared.add_entry(parser)
     parser.add_argument(
         "--seconds", type=float, default=2.0, metavar="S", help="the length of each measurement (default: 2)"
@@ -36,13 +50,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--prompt-tokens", type=int, metavar="N", help="the prompt's length for prefill (default: 512, if that fits)"
     )
     parser.add_argument("--batch-size", type=int, default=1, metavar="N", help="sequences in decode (default: 1)")
-    shared.add_json(parser)
 
 
 def run(options: argparse.Namespace) -> int:
     from anychip.artifact.selection import selected
     from anychip.loading import opened
 
+    if (options.file is None) == (options.base_url is None):
+        raise anychip.InputError("Give either a FILE or --base-url.")
+    if options.base_url is not None:
+        _refuse(options, "does not apply to --base-url", shared.add_llm, _add_entries)
+        return bench_load.run(options)
+    _refuse(options, "needs --base-url, in place of FILE", bench_load.add_server)
+    if options.num_prompts is not None:
+        _refuse(options, "does not apply with --num-prompts", _add_entries)
+        return bench_load.run(options)
+    _refuse(options, "needs --num-prompts", bench_load.add_load, shared.add_llm, keep=shared.add_model)
     _check(options)
     artifact = opened(options.file)
     entries, reports = selected(artifact, options.entry), {}
@@ -54,6 +77,21 @@ def run(options: argparse.Namespace) -> int:
     if options.json:  # the first entry's keys are also at the top
         print(json.dumps(next(iter(reports.values())) | {"entries": reports}))
     return 0
+
+
+def _actions(*adders: _Adder) -> list[argparse.Action]:
+    parser = argparse.ArgumentParser(add_help=False)
+    for add in adders:
+        add(parser)
+    return parser._actions
+
+
+def _refuse(options: argparse.Namespace, why: str, *adders: _Adder, keep: _Adder = lambda _: None) -> None:
+    """Refuse the options of `adders` that are not at their defaults."""
+    kept = {action.dest for action in _actions(keep)}
+    for action in _actions(*adders):
+        if action.dest not in kept and getattr(options, action.dest) != action.default:
+            raise anychip.InputError(f"{'/'.join(action.option_strings)} {why}.")
 
 
 def _check(options: argparse.Namespace) -> None:

@@ -1,0 +1,1 @@
+"""Generation under load: random requests at a given rate, to an `LLM` or to a server."""
