@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from anychip.profiling.load.workload import Request
 
 Clock = Callable[[], float]
+_BURST = 64  # requests that are started before the earlier ones get a turn
 
 
 @dataclass
@@ -51,4 +52,6 @@ async def drive(
             free = await places.get()
             results.append(Result(free if request.arrival is None else start + request.arrival))
             running.create_task(run(request, results[-1]))
+            if len(results) % _BURST == 0:
+                await sleep(0)
     return results, end - start

@@ -131,5 +131,6 @@ def _record(result: Result, data: bytes, now: float) -> None:
 def _message(body: bytes) -> str:
     """That of an error in OpenAI's format, or else all of it."""
     with suppress(ValueError, LookupError, TypeError, RecursionError):
-        return "" + json.loads(body)["error"]["message"]
+        if isinstance(message := json.loads(body)["error"]["message"], str):
+            return message
     return body.decode(errors="replace").strip()
