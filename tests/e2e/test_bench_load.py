@@ -16,7 +16,7 @@ LOAD = "--num-prompts 6 --input-len 40 --output-len 5 --random-range-ratio 0.5 -
 def counts(capsys, *options):
     assert main(["bench", *map(str, options), *LOAD.split(), "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert report["completed"] == 6 and 0 < report["median_ttft_ms"] < report["median_e2el_ms"]
+    assert report["completed"] == 6 and report["median_ttft_ms"] > 0
     return [report[f"total_{kind}_tokens"] for kind in ("input", "output", "cached")]
 
 

@@ -91,7 +91,7 @@ def test_the_figures():
     report = summary([Result(0, [50, 90], 7, 0, 7, "broken"), *results], duration)
     expected = {"completed": 3, "failed": 1, "request_throughput": 0.3, "output_throughput": 0.9}
     expected |= {"total_token_throughput": 2.4, "median_ttft_ms": 3000, "p99_ttft_ms": 4960, "p99_itl_ms": 2000}
-    expected |= {"median_tpot_ms": 1000, "mean_e2el_ms": 5000}
+    expected |= {"median_tpot_ms": 1000, "mean_itl_ms": 1000, "mean_e2el_ms": 5000}
     assert {name: report[name] for name in expected} == pytest.approx(expected)
     assert report["errors"] == [{"error": "broken", "requests": [0]}]
     assert summary([Result(0, [1], 1, 0, 1)], 1)["median_tpot_ms"] is None

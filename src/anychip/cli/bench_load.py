@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from anychip.profiling.load.workload import Workload
 
 _MAX_TOKENS = 1 << 28  # of all prompts, which are made before the run
-_MAX_WARMUPS, _TIMEOUT = 256, 3600.0
+_SERVER_SEQS = 256  # that a warm-up takes a server to run at once
+_TIMEOUT = 3600.0
 _BUSY = 0.8  # of a core, beyond which a client delays what it times
 _ERRORS, _NUMBERS = 10, 5  # that the text lists
 
@@ -44,7 +45,7 @@ def add_load(parser: argparse.ArgumentParser) -> None:
         "--output-len --random-output-len": {**positive, "help": "an answer's tokens (default: 128)"},
         "--random-prefix-len": {**whole, "dest": "prefix_len", "help": "tokens that all prompts start with"},
         "--max-concurrency": {**positive, "help": "the limit on requests that are under way"},
-        "--num-warmups": {**whole, "help": "requests before the timed ones (default: as many as may run, up to 256)"},
+        "--num-warmups": {**whole, "help": "requests before the timed ones (default: as many as may run at once)"},
         "--vocab-size": {"type": _number(shared.amount, 2, 1 << 24), "metavar": "N", "help": "prompts have lower ids"},
     }
     for flags, settings in options.items():
@@ -99,7 +100,7 @@ def _offline(options: argparse.Namespace, workload: "Workload", sampling: dict[s
         if (options.vocab_size or 0) > size:
             raise anychip.InputError(f"--vocab-size is above the model's, which is {size}.")
         workload = replace(workload, vocab_size=min(workload.vocab_size, size))
-        report = _measured(options, workload, partial(offline.send, llm, sampling))
+        report = _measured(options, workload, partial(offline.send, llm, sampling), llm.max_num_seqs)
         return {"device": llm.device, "target": llm.target, **report}
 
 
@@ -109,22 +110,22 @@ def _online(options: argparse.Namespace, workload: "Workload", sampling: dict[st
 
     client = Client(options.base_url, options.api_key, options.model or (), sampling, options.timeout or _TIMEOUT)
     open_files.raise_limit()
-    return {"url": client.url, **_measured(options, workload, client.send)}
+    return {"url": client.url, **_measured(options, workload, client.send, _SERVER_SEQS)}
 
 
-def _measured(options: argparse.Namespace, workload: "Workload", send: "Send") -> dict[str, Any]:
+def _measured(options: argparse.Namespace, workload: "Workload", send: "Send", max_seqs: int) -> dict[str, Any]:
     import asyncio
 
-    return asyncio.run(_measure(options, workload, send))
+    return asyncio.run(_measure(options, workload, send, max_seqs))
 
 
-async def _measure(options: argparse.Namespace, workload: "Workload", send: "Send") -> dict[str, Any]:
+async def _measure(options: argparse.Namespace, workload: "Workload", send: "Send", max_seqs: int) -> dict[str, Any]:
     from anychip.profiling.load.driver import drive
     from anychip.profiling.load.metrics import summary
 
     limit, count, requests = options.max_concurrency, options.num_warmups, workload.requests()
     if count is None:
-        count = min(len(requests), limit or _MAX_WARMUPS, _MAX_WARMUPS)
+        count = min(len(requests), limit or max_seqs, max_seqs)
     if count:
         with announce("Warming up"):
             results, _ = await drive(workload.warmups(count), send, limit)

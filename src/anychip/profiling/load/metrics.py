@@ -41,9 +41,10 @@ def summary(results: Sequence[Result], duration: float) -> dict[str, Any]:
         "output_throughput": outputs / duration,
         "total_token_throughput": (inputs + outputs) / duration,
     }
+    joined = sum(max(each.output_tokens - len(each.times), 0) for each in good)  # came with the token before
     seconds = {
         "ttft": np.array([each.times[0] - each.arrival for each in good]),
-        "itl": np.concatenate([[], *(np.diff(each.times) for each in good)]),
+        "itl": np.concatenate([np.zeros(joined), *(np.diff(each.times) for each in good)]),
         "tpot": np.array([(x.times[-1] - x.times[0]) / (x.output_tokens - 1) for x in good if x.output_tokens > 1]),
         "e2el": np.array([each.times[-1] - each.arrival for each in good]),
     }
