@@ -83,7 +83,7 @@ class Attention(Manager):
         return min(end, room) if self.window or room >= sequence.length else 0
 
     def extend(self, sequence: Sequence, held: Held, end: int) -> Pages:
-        used = ceil_div(end, self._size) - held.dropped
+        used = (end - 1) // self._size + 1 - held.dropped
         needed = used if self.window or end >= sequence.length else ceil_div(sequence.length, self._size)
         if needed > len(held.pages):
             held.pages.extend(self.pool.take(needed - len(held.pages)))

@@ -3,8 +3,10 @@
 Each turn schedules a step and starts it, and then hands out the results of the one before while the device works.
 """
 
+import gc
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -22,6 +24,7 @@ from anychip.support import forks
 from anychip.support.progress import log
 
 _THREAD = "anychip-engine"
+_MANY = 256  # sequences
 _NOT_FINITE = "The model's logits are not finite. Compile it with a wider dtype."
 
 
@@ -98,7 +101,8 @@ class Engine:
                     in_flight = None
                 if self._speculator and not in_flight:
                     self._speculator.draft(cast(list[Request], self._scheduler.running))
-                before, in_flight = in_flight, self._start()
+                with _without_gc() if len(self._scheduler.running) > _MANY else nullcontext():
+                    before, in_flight = in_flight, self._start()
                 if before:
                     self._process_outputs(*before)
             except Exception as error:
@@ -199,6 +203,18 @@ class Engine:
                     each.ended = True
                 with suppress(Exception):
                     request.listener(error)
+
+
+@contextmanager
+def _without_gc() -> Iterator[None]:
+    """Planning a large step makes thousands of tuples. They die with it, but would first set off full collections."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _is_exiting() -> bool:
