@@ -10,6 +10,7 @@ from numbers import Integral
 
 from anychip.artifact import Artifact
 from anychip.artifact.manifest import Entry, Module
+from anychip.checkpoints.adapters import read_all
 from anychip.checkpoints.folder_settings import adopted
 from anychip.checkpoints.reading import Checkpoint
 from anychip.core.records import replace
@@ -104,9 +105,9 @@ def load_step(
     artifact: Artifact, device: str, parameters: WeightStore, threads: int | None, check: bool,
     lora_modules: Mapping[str, str | os.PathLike[str]] | None = None,
 ) -> tuple[Stepper, str]:  # fmt: skip
-    """The generation step of an `opened` file on `device`, and how that was checked."""
+    """The generation step of an `opened` file on `device`, with those adapters, and how it was checked."""
     devices.check_threads(threads)
-    step = artifact.step()
+    step, adapters = artifact.step(), read_all(artifact, lora_modules)
 
     def start_on(chosen: Device, module: Module) -> tuple[Stepper, str]:
         start, checks = partial(Stepper, artifact, step, chosen, module, parameters, threads), []
@@ -115,6 +116,8 @@ def load_step(
             checks.append(verification.begun(artifact, entry, chosen, code, parameters, check, devices.host))
         stepper, status = verification.started(artifact, step, chosen, module, parameters, start, check, devices.host)
         statuses = [status, *(finish(stepper.encoder._open()) for finish in checks if stepper.encoder)]
+        if adapters:
+            stepper.use_adapters(adapters)
         return stepper, min(statuses, key=verification.STATUSES.index)
 
     return devices.first_that_works(devices.candidates(artifact, step, device), device, start_on)

@@ -11,6 +11,7 @@ from msgspec import Struct, field
 
 from anychip.artifact.launch_plan import NO_RECORDER
 from anychip.artifact.metadata import Metadata
+from anychip.core.lora import AdapterRoom
 from anychip.core.paging import CacheGroup
 from anychip.core.program import Derivation, Origin, Program, Signature, TensorSpec
 from anychip.core.records import replace
@@ -130,6 +131,8 @@ class Case(Struct, frozen=True):
     work: int = field(name="work", default=0)
     # The state that it starts from, if not the model's first. It is stored as the inputs are.
     state: tuple[TensorSpec, ...] = field(name="state", default=())
+    # The logits with the adapters of `weights.seeded_adapters`, for a step that has room for those.
+    adapted: ExpectedOutput | None = field(name="adapted", default=None)
 
 
 class LayerCost(Struct, frozen=True):
@@ -243,6 +246,7 @@ class GenerationSettings(Struct, frozen=True):
     languages: dict[str, str] = field(name="languages", default_factory=dict)  # Whisper's codes, by name
     vision: VisionSettings | None = field(name="vision", default=None)  # if its prompts may have images
     cannot_see: str = field(name="cannot_see", default="")  # why they may not, although it has a vision tower
+    lora: AdapterRoom | None = field(name="lora", default=None)  # if requests may choose adapters
 
 
 class Manifest(Struct, frozen=True):

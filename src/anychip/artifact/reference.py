@@ -66,6 +66,7 @@ class ReferenceCall:
     state: list[Array] | None = None  # to start from, in place of the model's own
     stored: bool = True  # a file may hold it
     refine: Callable[[], list[Answer]] | None = None  # measures PyTorch's own rounding error, if that has not been done
+    adapted: Answer | None = None  # as in `Case`
 
     def mismatch(self, outputs: Sequence[Array]) -> str | None:
         """Words for the first output that is out of tolerance."""
@@ -143,16 +144,28 @@ def store(
             sections[f"{prefix}{number}/state/{position}"] = Section.of(run.copy())
         outputs = []
         for position, answer in enumerate(call.answers or ()):
-            sample = answer.sampled(next(counts)).values
-            sections[f"{prefix}{number}/output/{position}"] = Section.of(sample.copy())
-            spec = TensorSpec(answer.name, str(short_name(sample.dtype)), answer.shape)
-            outputs.append(ExpectedOutput(spec, sample.size, answer.tolerance, answer.outliers))
+            output, sections[f"{prefix}{number}/output/{position}"] = _stored(answer.sampled(next(counts)))
+            outputs.append(output)
         given = zip(signature.inputs, call.inputs, strict=True)
         specs = tuple(TensorSpec(spec.name, spec.dtype, array.shape) for spec, array in given)
         named = zip(signature.state, call.state or (), strict=False)
         state = tuple(TensorSpec(name, str(short_name(array.dtype)), array.shape) for name, array in named)
         cases.append(Case(specs, None if call.answers is None else tuple(outputs), call.continues, call.work, state))
     return tuple(cases), sections
+
+
+def _stored(answer: Answer) -> tuple[ExpectedOutput, Section]:
+    spec = TensorSpec(answer.name, str(short_name(answer.values.dtype)), answer.shape)
+    return ExpectedOutput(spec, answer.values.size, answer.tolerance, answer.outliers), Section.of(answer.values.copy())
+
+
+def with_adapted(artifact: Artifact, logits: Answer, is_seeded: bool) -> Artifact:
+    """A copy in which the first call of one of `forward`'s two sets has these `adapted` logits."""
+    entry, (output, section) = artifact.forward(), _stored(logits)
+    name, prefix = ("seeded_cases", SEEDED) if is_seeded else ("cases", REFERENCE)
+    first, *others = getattr(entry, name)
+    entry = replace(entry, **{name: (replace(first, adapted=output), *others)})
+    return artifact.with_entry(entry, {f"{prefix}0/adapted": section})
 
 
 def stored_calls(artifact: Artifact, entry: Entry, large: bool = False) -> list[ReferenceCall]:
@@ -181,20 +194,26 @@ def _read(artifact: Artifact, cases: Sequence[Case], prefix: str) -> list[Refere
         start = f"{prefix}{number}/"
         inputs = [_repeated(artifact, f"{start}input/{position}", spec) for position, spec in enumerate(case.inputs)]
         state = [_repeated(artifact, f"{start}state/{position}", spec) for position, spec in enumerate(case.state)]
-        calls.append(ReferenceCall(inputs, _answers(artifact, start, case), case.continues, case.work, state or None))
+        answers, adapted = (
+            _answers(artifact, start, case),
+            case.adapted and _answer(artifact, f"{start}adapted", case.adapted),
+        )
+        calls.append(ReferenceCall(inputs, answers, case.continues, case.work, state or None, adapted=adapted))
     return calls
 
 
 def _answers(artifact: Artifact, start: str, case: Case) -> list[Answer] | None:
     if case.outputs is None:
         return None
-    answers = []
-    for position, output in enumerate(case.outputs):
-        shape = _shape(output.spec)
-        stored = shape if output.samples == math.prod(shape) else (output.samples,)
-        values = artifact.tensor(f"{start}output/{position}", output.spec.dtype, stored)
-        answers.append(Answer(output.spec.name, shape, values, output.tolerance, output.outliers))
-    return answers
+    return [_answer(artifact, f"{start}output/{position}", output) for position, output in enumerate(case.outputs)]
+
+
+def _answer(artifact: Artifact, section: str, output: ExpectedOutput) -> Answer:
+    shape = _shape(output.spec)
+    values = artifact.tensor(
+        section, output.spec.dtype, shape if output.samples == math.prod(shape) else (output.samples,)
+    )
+    return Answer(output.spec.name, shape, values, output.tolerance, output.outliers)
 
 
 def _repeated(artifact: Artifact, name: str, spec: TensorSpec) -> Array:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 
 from anychip.artifact.manifest import Case, Entry, Manifest
-from anychip.core import sizes
+from anychip.core import lora, sizes
 from anychip.core.dtypes import NUMPY
 from anychip.core.program import STORED, Derivation, Dim, Program, Signature, TensorSpec, Tree
 from anychip.weights.layouts import Layout
@@ -36,6 +36,16 @@ def check(manifest: Manifest) -> None:
     for name, layout in manifest.layouts.items():
         _layout(name, layout, weights)
     require(manifest.quantization is None or manifest.quantization.float_bytes > 0, "its model has no bytes")
+    for step in (entry for entry in manifest.entries.values() if entry.kind == "step"):
+        _room(manifest.generation and manifest.generation.lora, step.signature)
+
+
+def _room(room: lora.AdapterRoom | None, step: Signature) -> None:
+    layers = room.layers if room else ()
+    pools = [(x.name, x.dtype, x.shape[1:]) for x in step.inputs if x.name.startswith(f"{lora.POOLS}.")]
+    fits = pools == [(lora.pool_name(n), x.dtype, (x.pool_width,)) for n, x in enumerate(layers)]
+    possible = all(min(x.inputs, *x.widths, len(x.parts)) > 0 for x in layers)
+    require(fits and possible and (not room or 0 < room.max_rank <= lora.MAX_RANK), "its adapters do not fit its step")
 
 
 def _entry(entry: Entry) -> None:
@@ -134,7 +144,7 @@ def _case(case: Case, program: Program) -> None:
         known = all(isinstance(size, int) for size in stored.shape)
         require(stored.dtype == spec.dtype and all(fixed) and known, f"its reference does not fit {spec.name}")
     require(case.outputs is None or len(case.outputs) == len(signature.result_names), "its reference lacks outputs")
-    for output in case.outputs or ():
+    for output in filter(None, (*(case.outputs or ()), case.adapted)):
         _tensor(output.spec.name, output.spec.dtype, shape := output.spec.shape)
         known = all(isinstance(size, int) for size in shape) and 0 <= output.outliers < 1
         require(known and 0 <= output.samples <= math.prod(map(int, shape)), "its reference has impossible samples")

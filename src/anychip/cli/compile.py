@@ -47,6 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--no-weights", action="store_true", help="leave the weights out of the file")
     parser.add_argument("--no-generate", action="store_true", help="leave out a language model's generation step")
+    parser.add_argument("--max-lora-rank", type=int, metavar="R", help="make room for LoRA adapters of up to this rank")
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="run the Python code in the model's repository"
     )
@@ -97,6 +98,7 @@ def run(options: argparse.Namespace) -> int:
         task=options.task,
         methods=options.method,
         revision=options.revision,
+        max_lora_rank=options.max_lora_rank,
     )
     artifact.save(output, weights=not options.no_weights)
     print(f"{output}: {megabytes(output.stat().st_size)}")

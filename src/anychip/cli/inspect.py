@@ -92,6 +92,8 @@ def _generation(artifact: "Artifact", step: "Entry") -> dict[str, Any]:
     assert settings is not None
     facts = {"longest": settings.max_length, "defaults": settings.defaults, "chat": bool(settings.chat_template)}
     images = {"images": settings.vision is not None, "no_images": settings.cannot_see}
+    room = settings.lora
+    facts["lora"] = room and {"max_rank": room.max_rank, "bytes_per_rank": room.bytes_per_rank, "modules": room.modules}
     return facts | images | {"kv_cache_bytes_per_token": StepLayout(artifact, step).bytes_per_token}
 
 
@@ -170,6 +172,9 @@ def _entry_lines(artifact: "Artifact", entry: "Entry") -> Iterator[str]:
         yield f"longest sequence: {facts['longest'] or 'any'}; chat template: {'yes' if facts['chat'] else 'no'}"
         if facts["images"] or facts["no_images"]:
             yield "images: yes" if facts["images"] else f"no images: {facts['no_images']}"
+        if room := facts["lora"]:
+            yield f"LoRA adapters: up to rank {room['max_rank']}, {room['bytes_per_rank']:,} bytes a rank"
+            yield f"  for {', '.join(dict.fromkeys(name.rpartition('.')[2] for name in room['modules']))}"
     else:
         yield from signature_lines(entry.signature)
     for kind, targets in _derived(artifact, entry).items():

@@ -37,6 +37,7 @@ def compile(
     keep_example: bool = False,
     task: str | None = None,
     revision: str | None = None,
+    max_lora_rank: int | None = None,
 ) -> Artifact:
     """Compile `model` for `targets` ("cpu" by default), and check each one that this machine can run against PyTorch.
 
@@ -55,6 +56,7 @@ def compile(
     `strict=True` raises an error where the compile would fall back to slower code, or leave something out.
     `keep_example=True` lets the file's reference hold the example's own values, in place of made-up ones.
     `task` and `revision` choose the head and the commit of a Hugging Face model, as in transformers.
+    `max_lora_rank` makes room for LoRA adapters of up to that rank, which `LLM` loads and each request chooses.
     """
     given = {name: value for name, value in locals().items() if name != "model"}
     _require("iree.compiler")
@@ -66,8 +68,8 @@ def compile(
     if isinstance(model, Artifact) or (isinstance(model, str | os.PathLike) and Path(model).suffix == ".anychip"):
         if options.changes_model:
             raise CompileError(
-                "A file has its model, methods, inputs, dtype and quantization fixed. To change them, compile the"
-                " original."
+                "A file has its model, methods, inputs, dtype, quantization and room for adapters fixed. To change"
+                " them, compile the original."
             )
         old = Artifact.open(model)
         tuned = [name for name in old.targets if any(record.target == name for record in options.tuning.records)]

@@ -16,6 +16,7 @@ from anychip.support.progress import announce, log
 from anychip.targets import TARGETS
 
 if TYPE_CHECKING:
+    from anychip.compiler.lora import RoomMaker
     from anychip.frontend.subject import Subject
 
 _NO_ENCODER = "its encoder does not compile alone"
@@ -72,8 +73,9 @@ def _images_optional(
 
 
 def add_generation(
-    artifact: Artifact, subject: "Subject", shared: Callable[..., Program], options: Options
-) -> Artifact:
+    artifact: Artifact, subject: "Subject", shared: Callable[..., Program], options: Options,
+    adapters: "RoomMaker | None" = None,
+) -> Artifact:  # fmt: skip
     """Add the generation step.
 
     `shared` is the stage that `subject` went through. A model that cannot generate gets the reason.
@@ -110,11 +112,12 @@ def add_generation(
             if not program.is_constant(name) and main.weights.get(name) != derivation:
                 raise CompileError(f"its steps would need a second copy of {name}")
         constants = {name: captured.values[name] for name, source in program.sources.items() if source.constant}
+        whole, program, room = adapters.add_to(artifact, program) if adapters else (artifact, program, None)
         entry = Entry(GENERATION_STEP, "step", program, of=FORWARD)
-        whole, _ = assembly.with_program(artifact, entry, constants, {})
+        whole, _ = assembly.with_program(whole, entry, constants, {})
         settings = GenerationSettings(causal_lm.max_model_len(subject), **preprocessing.for_generation(subject))
         whole = whole.with_manifest(
-            generation=replace(settings, groups=groups, encoder=encoder.name if encoder else None)
+            generation=replace(settings, groups=groups, encoder=encoder.name if encoder else None, lora=room)
         )
         targets, dump = [TARGETS[name] for name in artifact.targets], options.dump and options.dump / "step"
         whole = add_targets(whole, entry.name, targets, None, calls_to_check(whole, entry), replace(options, dump=dump))
@@ -122,14 +125,15 @@ def add_generation(
         log.debug("The step failed", exc_info=True)
         if tower and not options.strict:
             sight.settings, sight.refusal = None, f"a step with images fails ({summary(failure)})"
-            if (whole := add_generation(artifact, subject, shared, options)).manifest.generation:
+            if (whole := add_generation(artifact, subject, shared, options, adapters)).manifest.generation:
                 sight.refuse(subject.name, sight.refusal, False)
             return whole
         if options.strict:
             raise CompileError(
                 f"{subject.name} cannot generate: {summary(failure)}\nFor its logits alone, pass --no-generate."
             ) from failure
-        log.warning("%s gives logits, but cannot generate: %s", subject.name, failure)
+        if not adapters:  # with those it is an error
+            log.warning("%s gives logits, but cannot generate: %s", subject.name, failure)
         return artifact.with_manifest(cannot_generate=summary(failure).rstrip("."))
     if not (tower or sight.refusal):
         return whole

@@ -3,15 +3,17 @@
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Struct, field
 
 from anychip.compiler.extensions import Extensions
+from anychip.core.lora import MAX_RANK
 from anychip.core.methods import Example, parse_methods
 from anychip.errors import CompileError
 from anychip.kernels.tuning_table import TuningTable
+from anychip.support import options as bounds
 from anychip.targets import parse_targets
 from anychip.weights.schemes import Quantization
 
@@ -43,6 +45,7 @@ class Options(Struct, frozen=True, kw_only=True):
     keep_example: bool = False
     task: str | None = None
     revision: str | None = None
+    max_lora_rank: int | None = None
 
     @staticmethod
     def of(args: Any, kwargs: Any, dynamic_shapes: Any, methods: Any, **given: Any) -> "Options":
@@ -51,12 +54,14 @@ class Options(Struct, frozen=True, kw_only=True):
         options = Options(methods=parse_methods(methods, Example(args, kwargs, dynamic_shapes)), **checked)
         if options.quantize is None and options.calibration is not None:
             raise CompileError("Calibration is for quantizing. Also give a scheme, such as --quantize int4.")
+        if options.max_lora_rank and not options.generate:
+            raise CompileError("max_lora_rank is for generating. Leave it out, or leave out --no-generate.")
         return options
 
     @property
     def changes_model(self) -> bool:
         """Whether any option needs the original model, which a file does not have."""
-        return any((self.methods, self.shapes, self.dtype, self.quantize, self.task, self.revision))
+        return any((self.methods, self.shapes, self.dtype, self.quantize, self.task, self.revision, self.max_lora_rank))
 
     @property
     def stored_dtype(self) -> str | None:
@@ -120,5 +125,8 @@ _READERS: dict[str, Any] = {
     "dump": _folder,
     "tuning": lambda given: given if isinstance(given, TuningTable) else TuningTable.read(given),
     "extensions": Extensions.of,
+    "max_lora_rank": lambda x: bounds.checked(
+        "max_lora_rank", x, Annotated[int, bounds.whole(1, MAX_RANK)], CompileError
+    ),
     **{each.name: bool for each in msgspec.structs.fields(Options) if each.type is bool},
 }

@@ -16,7 +16,7 @@ from anychip.core.records import replace
 from anychip.core.target import Target
 from anychip.errors import CompileError, MismatchError, RefusalError, WeightsError
 from anychip.lowering.ir.rewriter import Pass
-from anychip.lowering.pipeline import LAYERS, PLAIN, SHARED
+from anychip.lowering.pipeline import LAYERS, PLAIN, SHARED, SHARED_FOR_ADAPTERS
 from anychip.runtime.weight_store import WeightStore
 from anychip.support.progress import announce, log
 from anychip.targets import parse_targets
@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 def create(subjects: Sequence["Subject"], options: Options, keep_example: bool) -> Artifact:
     """A method that fails is tried again without the passes that fuse ops. The others keep those."""
     compilation = _Compilation(subjects, options, keep_example)
-    passes: dict[str, Sequence[Pass]] = {each.method: (*options.extensions.passes, *SHARED) for each in subjects}
+    usual = SHARED_FOR_ADAPTERS if options.max_lora_rank else SHARED
+    passes: dict[str, Sequence[Pass]] = {each.method: (*options.extensions.passes, *usual) for each in subjects}
     notes, programs = dict[str, str](), None
     while True:
         try:
@@ -44,7 +45,7 @@ def create(subjects: Sequence["Subject"], options: Options, keep_example: bool) 
             due = [name for name in passes if failed_method(failure) in (name, None) and name not in notes]
             if options.strict or not due:
                 raise
-            passes |= dict.fromkeys(due, PLAIN + LAYERS * bool(compilation.quantizer))
+            passes |= dict.fromkeys(due, PLAIN + LAYERS * bool(compilation.quantizer or options.max_lora_rank))
             tried, programs = programs, compilation.shared.of_methods(passes, options.dump, "shared-plain")
             if programs == tried:
                 raise
@@ -74,6 +75,7 @@ class _Compilation:
         for name, captured in captures.items():
             if options.dtype == "tf32" and captured.program.precision == "f32":
                 captures[name] = replace(captured, program=replace(captured.program, precision="tf32"))
+        self._captured = captures[self._subject.method] if options.max_lora_rank else None
         self._values, self._checks, self._turns = {name: each.values for name, each in captures.items()}, {}, None
         with announce("Running PyTorch for the reference"):
             for subject in subjects:
@@ -117,7 +119,17 @@ class _Compilation:
         if self._turns:
             check_turns(artifact, self._turns, outcome, self._values)
         shared = partial(self.shared.optimise, passes=[*passes[subject.method], *outcome.passes])
-        return add_generation(artifact, subject, shared, options)
+        if not (options.max_lora_rank and self._captured):
+            return add_generation(artifact, subject, shared, options)
+        from anychip.compiler.lora import RoomMaker
+
+        maker = RoomMaker(options.max_lora_rank, self._captured, programs[subject.method], outcome.weights)
+        artifact = add_generation(artifact, subject, shared, options, maker)
+        if reason := artifact.manifest.cannot_generate:
+            raise RefusalError(
+                f"{subject.name} cannot generate with LoRA adapters: {reason}.\nLeave out max_lora_rank."
+            )
+        return artifact
 
     def _with_method(
         self, artifact: Artifact, name: str, outcome: "QuantizedModel", targets: Sequence[Target]

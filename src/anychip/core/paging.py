@@ -28,6 +28,7 @@ only if its model needs them, and a zero in any of them means nothing special:
 | `rope_offsets` | [tokens, 3] | What to add to its position, on each axis |
 | `penalties` | [rows, PENALTIES] | Min-p, and the penalties for a row's own token, which the host may not know yet |
 | `fp8` | [1 or 2] | Only its size counts. If that is 2, the KV caches' memory holds pages as `fp8_cache` describes |
+| `lora_ranks`, `lora_tiles`, `lora.N` | | The adapters, as `core.lora` describes |
 
 The results are `logits`, `choices`, and each `caches.N`, which is updated in place. All are found by their names.
 """
@@ -42,6 +43,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from msgspec import Struct, field
 
+from anychip.core import lora
 from anychip.core.dtypes import Array
 
 PAGE, SPAN = 16, 64  # tokens
@@ -80,7 +82,10 @@ EXTRAS: dict[str, tuple[str, tuple[int, ...]]] = {
     "rope_offsets": ("tokens", (3,)),
     "penalties": ("rows", (PENALTIES,)),
     FP8: (FP8, ()),
+    lora.RANKS: ("tokens", (2,)),
+    lora.TILES: (lora.TILES, (lora.HEAD + lora.TILE,)),
 }
+ADAPTERS = "adapters"  # among a batch's extras, the number of each token's adapter. A stepper makes its lists of that.
 
 
 class CacheGroup(Struct, frozen=True):
@@ -204,8 +209,11 @@ def make_batch(chunks: Sequence[SequenceChunk], rows: Sequence[SamplingRow]) -> 
         flat["runs"] = np.pad(flat["runs"].reshape(-1, 3), ((0, len(spans) // 2 - len(chunks)), (0, 0)))
     if embeddings:
         flat[EMBEDDINGS] = np.concatenate(embeddings)
-    if any(chunk.images or chunk.rope_offsets is not None for chunk in chunks):
-        flat |= _for_images(chunks, len(tokens))
+    if any(chunk.adapter or chunk.images or chunk.rope_offsets is not None for chunk in chunks):
+        if any(numbers := [chunk.adapter for chunk in chunks]):
+            flat[ADAPTERS] = np.repeat(np.array(numbers, np.int16), [len(chunk.tokens) for chunk in chunks])
+        if any(chunk.images or chunk.rope_offsets is not None for chunk in chunks):
+            flat |= _for_images(chunks, len(tokens))
     return Batch._make([*map(flat.pop, Batch._fields[:-1]), flat])
 
 

@@ -84,12 +84,16 @@ SHARED = (
     join_projections,
     widen_norms,
 )
+# An adapter's term would need the scales that are folded into its layer, which a file does not keep.
+SHARED_FOR_ADAPTERS = tuple(
+    replace(each, roots=each.roots - {"anychip.linear"}) if each is fold_scales else each for each in SHARED
+)
 # Without its optimisations, the shared stage still has to take over the ops that torch-mlir lowers wrongly.
 PLAIN = (
     replace(fuse_attention, roots=frozenset({"aten.scaled_dot_product_attention"})),
     replace(fuse_norm, roots=frozenset({"aten.layer_norm", "aten.rms_norm"})),
 )
-# Quantization needs these, on the plain path too.
+# Quantization and adapters need these, on the plain path too.
 LAYERS = (fuse_linear, join_recurrent_weights, stack_experts, fuse_convolution)
 EXPAND = (gather_from_codes, expand_ops, expand_activations)
 BEFORE_FUSION = (gather_from_panels, *EXPAND, flatten_matmul)

@@ -8,7 +8,7 @@ import numpy as np
 
 from anychip.artifact import Artifact
 from anychip.artifact.manifest import Entry
-from anychip.core import fp8_cache, paging
+from anychip.core import fp8_cache, lora, paging
 from anychip.core.dtypes import NUMPY, Array
 from anychip.core.paging import EMBEDDINGS, Batch, CacheGroup
 from anychip.core.sizes import ceil_div
@@ -23,7 +23,9 @@ class StepLayout:
         self.names = [spec.name for spec in signature.inputs]
         self.results = {spec.name: position for position, spec in enumerate(signature.outputs)}
         self.caches = [spec for spec in signature.inputs if spec.name.startswith(f"{paging.CACHES}.")]
-        self.arrays = {spec.name: spec for spec in signature.inputs if spec not in self.caches}
+        self.room = settings.lora if settings else None
+        self.pools = {lora.pool_name(n): layer for n, layer in enumerate(self.room.layers if self.room else ())}
+        self.arrays = {x.name: x for x in signature.inputs if x.name not in self.pools and x not in self.caches}
         bounds = (symbol.max_size for symbol in signature.symbols if symbol.name == "tokens")
         self.max_tokens = (next(bounds, None) or sys.maxsize) * 3 // 4  # which leaves room for padding
         self._extras = [name for name in self.arrays if name not in paging.INPUTS]
@@ -72,7 +74,11 @@ class StepLayout:
         given = batch.extras.get(EMBEDDINGS)
         embeddings = int("sources" in self.arrays) if given is None else len(given)
         counts = {"tokens": len(batch.tokens), "spans": len(batch.spans), "rows": len(batch.rows)}
-        return counts | {EMBEDDINGS: embeddings, paging.FP8: 1 + self.fp8}
+        return counts | {
+            EMBEDDINGS: embeddings,
+            paging.FP8: 1 + self.fp8,
+            lora.TILES: len(batch.extras.get(lora.TILES, [0])),
+        }
 
     def shape(self, name: str, sizes: Mapping[str, int]) -> list[int]:
         return [sizes[self.axis(name)], *map(int, self.arrays[name].shape[1:])]

@@ -1,7 +1,7 @@
 """Run the steps of generation on one device, which holds their KV caches. A step runs while its caller goes on."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -9,10 +9,10 @@ import numpy as np
 
 from anychip.artifact import Artifact
 from anychip.artifact.manifest import Entry, Module
-from anychip.core import paging, sampling
+from anychip.core import lora, paging, sampling
 from anychip.core.dtypes import NUMPY, Array
 from anychip.core.paging import Batch
-from anychip.errors import DeviceError
+from anychip.errors import DeviceError, InputError
 from anychip.runtime.device import Buffer, Device, Timings
 from anychip.runtime.executor import Executor
 from anychip.runtime.method import Method
@@ -44,7 +44,11 @@ class Stepper:
         self._last: Ticket = _no_choices
         self._logits: Any = None
         self._probes: list[Buffer] = []
+        self._pools: dict[str, Buffer] = {}
+        self._rows = lora.rows_of([])
         device.track(self)
+        if layout.room:
+            self.use_adapters([])
 
     @property
     def inherited(self) -> bool:
@@ -65,12 +69,30 @@ class Stepper:
                 zeros = self._reads_unwritten or memory.mapped
                 self._caches[spec.name] = memory.lasting(shapes[spec.name], spec.dtype, zeros)
             if self._replayer:
-                self._replayer.use(self._caches, self.layout)
+                self._replayer.use(self._caches | self._pools, self.layout)
 
     def use_fp8(self, fp8: bool) -> None:
         """Free the KV cache, and store the keys and values of later ones in fp8, or in the model's type."""
         self.layout = self._layout_for(fp8)
         self.allocate([])
+
+    def use_adapters(self, adapters: Sequence[lora.Adapter]) -> None:
+        """Free the KV cache, and load these adapters in place of any others. Chunks number them from 1."""
+        self._pools, self._rows = {}, lora.rows_of(adapters)
+        self.allocate([])
+        with self._executor.guard:
+            for name, layer in self.layout.pools.items():
+                pool = lora.pool(layer, adapters, self._rows)
+                self.device.check_size(pool.nbytes, f"The adapters' term for {layer.weight}")
+                self._pools[name] = self._executor.memory.upload(pool, layer.dtype)
+
+    def _indexed(self, batch: Batch) -> Batch:
+        """The batch with the lists that kernels read, if it has adapters."""
+        if (numbers := batch.extras.get(paging.ADAPTERS)) is None:
+            return batch
+        if not 0 <= numbers.min() <= numbers.max() < len(self._rows):
+            raise InputError(f"A step asks for an adapter other than the {len(self._rows) - 1} that are loaded.")
+        return batch._replace(extras={**batch.extras, **lora.index(numbers, self._rows)})
 
     @property
     def overlaps(self) -> bool:
@@ -84,7 +106,7 @@ class Stepper:
         return np.array(embeddings).reshape(-1, embeddings.shape[-1])
 
     def start(self, batch: Batch) -> Ticket:
-        guard = self._executor.guard
+        guard, batch = self._executor.guard, self._indexed(batch)
         with guard:
             wait = self._replayer.start(batch) if self._replayer else self._invoke(batch, self._last())
 
@@ -119,25 +141,29 @@ class Stepper:
     def profile(self, batch: Batch, seconds: float) -> list[Timings]:
         """The kernels' times in several steps like `batch`, which take about `seconds`."""
         self.settle()
+        batch = self._indexed(batch)
         if self._replayer:
             with self._executor.guard:
                 return self._replayer.profile(batch, seconds)
         self.start(batch)()
         arrays = self.layout.complete(batch) | {"previous": _no_choices()}
-        shapes = tuple([len(arrays[name]) for name in self.layout.arrays])
-        for spec in self.layout.caches:
-            arrays[spec.name] = np.zeros(self._caches[spec.name].shape, NUMPY[spec.dtype])
+        shapes, lasting = self._shapes(arrays), self._caches | self._pools
+        for spec in (spec for spec in self._executor.signature.inputs if spec.name in lasting):
+            arrays[spec.name] = np.zeros(lasting[spec.name].shape, NUMPY[spec.dtype])
         return self._executor.profile([arrays[name] for name in self.layout.names], shapes, seconds)
+
+    def _shapes(self, arrays: Mapping[str, Array]) -> tuple[int, ...]:
+        return *[len(arrays[name]) for name in self.layout.arrays], *[x.shape[0] for x in self._pools.values()]
 
     def _invoke(self, batch: Batch, previous: Array) -> Ticket:
         executor, memory, layout, caches = self._executor, self._executor.memory, self.layout, self._caches
-        arrays = layout.complete(batch) | {"previous": previous}
+        arrays, lasting = layout.complete(batch) | {"previous": previous}, caches | self._pools
         operands = [
-            caches[name] if name in caches else memory.upload(arrays[name], layout.arrays[name].dtype)
+            lasting[name] if name in lasting else memory.upload(arrays[name], layout.arrays[name].dtype)
             for name in layout.names
         ]
         executable, dtype, on_host, at = executor.executable, self._dtype, self._on_host, layout.results
-        results = executable.launch(operands, tuple([len(arrays[name]) for name in layout.arrays]))
+        results = executable.launch(operands, self._shapes(arrays))
         logits, choices = results[at[paging.LOGITS]], results[at[paging.CHOICES]]
         self._logits, self._caches = logits, {name: results[at[name]] for name in caches}
         self._probes = [results[at[probe.id]] for probe in executor.entry.probes]

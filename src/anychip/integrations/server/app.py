@@ -16,6 +16,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
+from anychip.errors import InputError
 from anychip.generation import LLM
 from anychip.integrations.server import http_errors, protocol
 from anychip.integrations.server.admission import BodyLimiter, Quota
@@ -45,6 +46,9 @@ class Settings:
 
 def create_app(model: LLM | EmbeddingHandler, settings: Settings) -> FastAPI:
     app, name = FastAPI(title="anychip", openapi_url=None), settings.names[0]
+    adapters = model.lora_modules if isinstance(model, LLM) else ()
+    if taken := [each for each in adapters if each in settings.names]:
+        raise InputError(f"The LoRA adapter {taken[0]!r} has a name of the model itself. Give one of them another.")
     metrics = Metrics(model.stats if isinstance(model, LLM) else None)
     places = settings.max_queued + (model.max_num_seqs if isinstance(model, LLM) else 1)
     queue, intake = (
@@ -68,19 +72,22 @@ def create_app(model: LLM | EmbeddingHandler, settings: Settings) -> FastAPI:
         "/v1/embeddings": (protocol.EmbeddingRequest, None if complete else embed),
     }
     for path, (kind, start) in posts.items():
-        route = _Route(kind, start, settings, intake, queue, metrics)
+        route = _Route(kind, start, settings, adapters, intake, queue, metrics)
         app.add_route(path, route, ["POST"])  # type: ignore[arg-type]
+
+    def described(wanted: str) -> dict[str, Any]:
+        return {"id": wanted, **card, **({"parent": name} if wanted in adapters else {})}
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
         http_errors.check_key(request, settings.api_keys)
-        return JSONResponse({"object": "list", "data": [{"id": name, **card}]})
+        return JSONResponse({"object": "list", "data": list(map(described, (name, *adapters)))})
 
     @app.get("/v1/models/{wanted:path}")
     async def one_model(request: Request, wanted: str) -> Response:
         http_errors.check_key(request, settings.api_keys)
-        _check_name(wanted, settings)
-        return JSONResponse({"id": wanted, **card})
+        _check_name(wanted, settings, adapters)
+        return JSONResponse(described(wanted))
 
     @app.get("/health")
     async def health() -> Response:
@@ -95,9 +102,10 @@ def create_app(model: LLM | EmbeddingHandler, settings: Settings) -> FastAPI:
     return app
 
 
-def _check_name(name: str | None, settings: Settings) -> None:
-    if name and name not in settings.names:
-        raise HttpError(404, f"There is no model {name!r:.100}. Use {settings.names[0]!r}.", "model_not_found", "model")
+def _check_name(name: str | None, settings: Settings, adapters: Sequence[str]) -> None:
+    if name and name not in settings.names and name not in adapters:
+        known = repr(settings.names[0]) + ", or an adapter that /v1/models lists" * bool(adapters)
+        raise HttpError(404, f"There is no model {name!r:.100}. Use {known}.", "model_not_found", "model")
 
 
 @dataclass
@@ -107,6 +115,7 @@ class _Route:
     kind: type[protocol.RequestBody]
     start: _Start | None
     settings: Settings
+    adapters: Sequence[str]
     intake: BodyLimiter
     queue: Quota
     metrics: Metrics
@@ -156,7 +165,7 @@ class _Route:
 
     def _parse(self, path: str, data: bytearray) -> protocol.RequestBody:
         body = self.kind.parse(data)
-        _check_name(body.model, self.settings)
+        _check_name(body.model, self.settings, self.adapters)
         if self.start is None:
             raise HttpError(400, f"The model {self.settings.names[0]} does not serve {path}.", None, "model")
         body.check_extras()

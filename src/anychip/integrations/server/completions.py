@@ -89,14 +89,16 @@ class CompletionHandler:
         self._queue.take(sequences - 1, until)
         post = _Mailbox(bool(body.stream), self._metrics)
         echoes = await in_thread(self._submit, body, given, tenant, post, until)
-        answer = ResponseBuilder(
-            body, self._name, self._spelling, [text for text in echoes for _ in range(body.n or 1)]
-        )
+        name = self._adapter(body) or self._name
+        answer = ResponseBuilder(body, name, self._spelling, [text for text in echoes for _ in range(body.n or 1)])
         until.callback(lambda: self._metrics.count(**answer.usage))
         if not body.stream:
             return partial(_whole, answer, post.pieces(count))
         usage = bool(body.stream_options and body.stream_options.include_usage)
         return partial(_stream, answer, post.pieces(count), usage)
+
+    def _adapter(self, body: CompletionRequest | ChatCompletionRequest) -> str | None:
+        return body.model if body.model in self._llm.lora_modules else None
 
     def _submit(
         self,
@@ -109,7 +111,7 @@ class CompletionHandler:
         """Submit the prompts to the engine. Returns each prompt's echo."""
         salt = hashlib.sha256(f"{tenant} {body.cache_salt or ''}".encode()).hexdigest()
         copies, options = body.n or 1, body.options()
-        options["cache_salt"] = salt
+        options |= {"cache_salt": salt, "lora": self._adapter(body)}
         prompts = [self._tokens(body, each, options["max_tokens"]) for each in given]
         jobs = [
             (prompts[index // copies], _for_copy(options, index % copies), partial(post.put, index))

@@ -450,6 +450,21 @@ def add_argument(module: Module, kind: TensorType) -> Value:
     return Value(module, raw)
 
 
+def insert_inputs(module: Module, position: int, kinds: Sequence[TensorType]) -> None:
+    """Give the function more arguments, before its argument number `position`. It also returns them, last."""
+    with editing(module):
+        later, shapes = module.arguments[position:], list(module.function.attributes["arg_attrs"])
+        added = [add_argument(module, kind) for kind in kinds]
+        for old in later:  # MLIR's bindings only append arguments
+            old.raw.replace_all_uses_with(add_argument(module, old.type).raw)
+            module.types.pop(old.raw, None)
+            module.main.raw.erase_argument(position)
+        shapes[position:position] = [ir.DictAttr.get({SHAPE: _size_names(kind)}) for kind in kinds]
+        module.function.attributes["arg_attrs"] = ir.ArrayAttr.get(shapes)
+        _set_results(module, [*module.main.terminator.operands, *added])
+        module.function.verify()
+
+
 def set_interface(module: Module, arguments: Sequence[Value], results: Sequence[Value]) -> None:
     """Make the function take only `arguments`, which are its last ones, and compute only `results`."""
     _set_results(module, results)

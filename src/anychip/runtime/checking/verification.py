@@ -11,7 +11,7 @@ from anychip.artifact.reference import Answer, ReferenceCall, Turn
 from anychip.core.records import replace
 from anychip.core.tolerances import rounding_noise, tolerance_for
 from anychip.errors import DeviceError, InputError, MismatchError
-from anychip.runtime.checking import step_check
+from anychip.runtime.checking import lora_check, step_check
 from anychip.runtime.device import Device, DeviceLost
 from anychip.runtime.executor import Executor, again_if_lost
 from anychip.runtime.state_store import StateStore
@@ -43,7 +43,7 @@ def first_mismatch(runner: Executor | Stepper, artifact: Artifact, calls: Sequen
     calls = [call for call in calls if call.answers is not None]
     calls = [call for call in calls if can_afford(runner.device, call)]
     if isinstance(runner, Stepper):
-        return step_check.first_mismatch(runner, artifact, calls)
+        return step_check.first_mismatch(runner, artifact, calls) or lora_check.first_mismatch(runner, artifact, calls)
     for call in calls * 2 if len(calls) == 1 else calls:  # code can be right only the first time
         try:
             found = call.mismatch(runner.trial(call))
@@ -232,5 +232,5 @@ def _cpu_calls(
             tolerance = max(tolerance, call.answers[position].tolerance if call.answers else 0)
             # Both sides round, so they may be twice as far apart as either is from the exact result.
             answers.append(Answer(program.signature.result_names[position], value.shape, value, 2 * tolerance))
-        calls.append(replace(call, answers=answers))
+        calls.append(replace(call, answers=answers, adapted=None))
     return calls

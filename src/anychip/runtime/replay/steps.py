@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from anychip.core import paging
+from anychip.core import lora, paging
 from anychip.core.dtypes import NUMPY, Array
 from anychip.core.paging import Batch
 from anychip.core.sizes import round_up
@@ -16,7 +16,7 @@ from anychip.runtime.replay.runner import Phase, Recording, Runner, repeatedly
 from anychip.runtime.step_layout import StepLayout
 
 _WORDS = 64  # that each array starts on a multiple of
-_SIZES = ("tokens", "spans", "rows", paging.EMBEDDINGS, "entries")  # that tell recordings apart
+_SIZES = ("tokens", "spans", "rows", paging.EMBEDDINGS, "entries", lora.TILES, "ranks")  # that tell recordings apart
 _UNPADDED = ("edits", "table", "previous")
 
 
@@ -69,10 +69,11 @@ class StepReplayer:
         self.use({}, layout)
 
     def use(self, caches: Mapping[str, Buffer], layout: StepLayout) -> None:
-        """Take these buffers as the KV caches, by the names of those inputs."""
+        """Take these buffers as the KV caches and the adapters' pools, by the names of those inputs."""
         self._recorder.synchronize()
         self._runner.clear()
         self._caches, self._layout = dict(caches), layout
+        self._ranks = sum(caches[name].shape[0] for name in layout.pools if name in caches)
         self._lasting = {name: self._recorder.address(each) for name, each in caches.items()}
         self._lasting["previous"] = self._previous_address
 
@@ -83,7 +84,9 @@ class StepReplayer:
         turn = self._turns[0]
         turn.done.wait()
         entries = round_up(len(batch.table), _WORDS) if recorder.limits_loops else 1  # which bound attention's loops
-        sizes = *padded_sizes(batch), _rounded(self._layout.sizes(batch)[paging.EMBEDDINGS], 2), entries
+        counts = self._layout.sizes(batch)
+        embeddings, tiles = _rounded(counts[paging.EMBEDDINGS], 2), _rounded(counts[lora.TILES], 1)
+        sizes = *padded_sizes(batch), embeddings, entries, tiles, self._ranks
         if (recording := runner.find(sizes)) is None:
             recording = self._record(sizes)
         operands = list(map((self._lasting | self._send(batch, self._starts[sizes], turn)).__getitem__, self._names))

@@ -1,0 +1,1 @@
+"""Passes that give a step room for adapters."""
