@@ -9,7 +9,7 @@ import peft
 import torch
 
 from anychip.generation import Completion
-from cases.language_models import greedy
+from cases.language_models import build, greedy
 
 # Between them: ranks of 1, of a block and a bit, and by pattern; both scalings; and modules that only one changes.
 SETTINGS = {
@@ -18,6 +18,7 @@ SETTINGS = {
     "narrow": {"r": 1, "lora_alpha": 2},
 }
 MAX_RANK = 19
+PROJECTIONS = ["v_proj", "q_proj", "k_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
 def saved(model, folder, seed=0, dtype=torch.float32, size=0.05, **settings):
@@ -77,6 +78,11 @@ def errors(models, jobs, completions):
         expected = logits.log_softmax(-1)[range(len(tokens)), tokens].numpy()
         found.append(np.abs(expected - [each.logprob for each in completion.logprobs]).max())
     return np.array(found)
+
+
+def llama():
+    """Its widest layers have several blocks of columns and several splits, with tails that no vector divides."""
+    return build("llama", vocab_size=300, intermediate_size=1101, initializer_range=0.08)
 
 
 def assert_as_peft(llm, models, count=6):

@@ -13,7 +13,7 @@ from anychip.kernels.sites import CausalConvolution, GatedDeltaRule, PagedAttent
 from anychip.kernels.triton import planner
 from anychip.runtime.checking.step_check import wrong_choice
 from anychip.targets import TARGETS
-from cases import step_ops, triton_expert_kernels
+from cases import step_ops, triton_expert_kernels, triton_lora_kernels
 from cases.sampling import logits_and_settings
 from cases.triton_builders import DTYPES, Case, poison, random, windows_on
 from cases.triton_kernels import CASES
@@ -165,6 +165,7 @@ SHAPES = {
 }
 EVERY_CASE = CASES | {
     **triton_expert_kernels.CASES,
+    **triton_lora_kernels.CASES,
     "rotary, normed": partial(triton_expert_kernels.normed_rotary, CASES["rotary, heads of 6"]),
     "page store": partial(store, heads=3, width=64),
     "page store, odd heads": partial(store, heads=11, width=130),

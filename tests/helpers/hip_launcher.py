@@ -54,7 +54,7 @@ def run(launch, case):
     call("hipDeviceSynchronize")
 
     out = torch.empty_like(case.buffers["out"], memory_format=torch.contiguous_format)
-    copy(out.data_ptr(), addresses[len(given)], out.nbytes)
+    copy(out.data_ptr(), addresses[[*given, "out"].index("out")], out.nbytes)
     for second in (case.buffers[name] for name in ("codes", "sums", "parts") if name in case.buffers):
         if len(addresses) > len(given) + 1 and second.nbytes == lengths[-1]:
             copy(second.data_ptr(), addresses[-1], second.nbytes)

@@ -60,6 +60,6 @@ def bind(launch: Launch, case: cases.Case, margin: int) -> tuple[Callable, Calla
         if "states" in given:
             case.buffers["states"].view(-1).copy_(insides[len(given) - 1].view(case.buffers["states"].dtype))
         out = case.buffers["out"]
-        return insides[len(given)].view(out.dtype).view(out.shape)
+        return insides[[*given, "out"].index("out")].view(out.dtype).view(out.shape)
 
     return start, result

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from anychip.core.lora import AdaptedLayer, Part
 from anychip.core.program import Derivation
 from anychip.lowering import passes
 from anychip.lowering.ir import rewriter
 from anychip.lowering.ir.graph import Module
+from anychip.lowering.passes.adapt.add_lora import add_lora
 from anychip.lowering.passes.legalize.bind_weights import Binder
 from anychip.lowering.passes.precision.pad_channels import pad_channels
 from anychip.lowering.passes.precision.quantize_weights import Replacement, quantize_weights
@@ -21,6 +23,7 @@ from anychip.weights.packing import Packing
 FOLDERS = {path.stem: path.parent.name for path in Path(passes.__file__).parent.glob("*/[a-z]*.py")}
 NAMES = sorted(FOLDERS)
 WITH_STATE = {
+    "add_lora": lambda: add_lora([AdaptedLayer(key, "f32", 6, (Part(2), Part(2))) for key in ("w", "q:codes")], 4, 1),
     "bind_weights": lambda: Binder().as_pass(),
     "pad_channels": lambda: pad_channels({"w"}),
     "quantize_weights": lambda: quantize_weights({"w": replacement(Packing("int8", rounds=True), (3, 6))}),

@@ -14,8 +14,8 @@ _DEPTH, _MAX_SPLITS = 512, 16
 class LoraSite(Site, frozen=True):
     """The shape of one layer's term. Sizes: `tokens`, `tiles`, and the pool's `ranks`.
 
-    The stages meet in `hidden` [tokens, parts, splits, pitch], in f32. Each split is the sum over `depth` inputs. Only
-    the ranks of a token's adapter are written and read.
+    The stages meet in `hidden` [tokens, parts, splits, pitch], in f32. Each split is the sum over `depth` inputs. Past
+    the rank of a token's adapter it may hold anything, but Triton's kernels have zeros up to a multiple of 16.
     """
 
     inputs: int = field(name="inputs")

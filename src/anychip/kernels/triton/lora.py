@@ -37,21 +37,22 @@ def shrink_plans(site: LoraShrink, chip: TritonChip) -> list[KernelPlan]:
 
 
 @register_plans(LoraExpand, supports=[FLOATS, ACTIVATIONS, "gated", "wide_result"])
-def expand_plans(site: LoraExpand, _: TritonChip) -> list[KernelPlan]:
-    widest = min(max(power_of_two(max(site.pieces)), 64), 128 if site.dtype == "f32" else 256)
-    return [_expand(site, columns) for columns in dict.fromkeys((widest, 64))]
+def expand_plans(site: LoraExpand, chip: TritonChip) -> list[KernelPlan]:
+    widest = min(max(power_of_two(max(site.pieces)), 64), 128 if site.dtype == "f32" or site.gated else 256)
+    return [_expand(site, columns, chip) for columns in dict.fromkeys((widest, 64))]
 
 
-def _expand(site: LoraExpand, columns: int) -> KernelPlan:
+def _expand(site: LoraExpand, columns: int, chip: TritonChip) -> KernelPlan:
     own = {"sums": site.result_dtype, "rank_list": "i32"} if site.activation else {"sums": None, "rank_list": None}
     shape: dict[str, Constant] = {"PIECES": site.pieces, "OUTPUTS": site.outputs, "ACROSS": site.across(columns)}
+    shape |= {"S": power_of_two(site.splits), "N": columns}
     return KernelPlan(
         kernel="lora_expand",
         config=f"{lora.TILE}x{columns}x{_RANKS}",
         buffers={"hidden": "f32", "pool": site.dtype, "tile_list": "i32", **own, "out": site.result_dtype},
         sizes=site.sizes,
-        constants=_constants(site) | shape | {"ACTIVATION": site.activation, "GATED": site.gated, "N": columns},
+        constants=_constants(site) | shape | {"ACTIVATION": site.activation, "GATED": site.gated},
         warps=4,
-        stages=1,
+        stages=1 if chip.is_amd else 2,  # with two, a turn's loads are all in flight before the first is waited for
         programs=lambda sizes: site.all_tiles(sizes) * site.across(columns),
     )

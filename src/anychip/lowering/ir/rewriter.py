@@ -455,8 +455,8 @@ def insert_inputs(module: Module, position: int, kinds: Sequence[TensorType]) ->
     with editing(module):
         later, shapes = module.arguments[position:], list(module.function.attributes["arg_attrs"])
         added = [add_argument(module, kind) for kind in kinds]
-        for old in later:  # MLIR's bindings only append arguments
-            old.raw.replace_all_uses_with(add_argument(module, old.type).raw)
+        for old, new in [(x, add_argument(module, x.type)) for x in later]:  # MLIR's bindings only append arguments
+            old.raw.replace_all_uses_with(new.raw)
             module.types.pop(old.raw, None)
             module.main.raw.erase_argument(position)
         shapes[position:position] = [ir.DictAttr.get({SHAPE: _size_names(kind)}) for kind in kinds]

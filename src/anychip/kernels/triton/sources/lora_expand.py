@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from anychip.kernels.triton.sources.lora_shrink import RANK, read_tile
-from anychip.kernels.triton.sources.tiles import activate
+from anychip.kernels.triton.sources.tiles import activate, within
 
 
 @triton.jit
@@ -13,7 +13,7 @@ def lora_expand(
     hidden, pool, tile_list, sums, rank_list, out, tokens, tiles, ranks,
     INPUTS: tl.constexpr, PARTS: tl.constexpr, SPLITS: tl.constexpr, PITCH: tl.constexpr, POOL: tl.constexpr,
     PIECES: tl.constexpr, OUTPUTS: tl.constexpr, ACROSS: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    TILE: tl.constexpr, R: tl.constexpr, N: tl.constexpr,
+    TILE: tl.constexpr, R: tl.constexpr, S: tl.constexpr, N: tl.constexpr,
 ):  # fmt: skip
     number, busy = tl.program_id(0) // ACROSS, tl.where((tiles > 1) & (ranks > 1), tiles, 0)
     if sums is None:
@@ -22,9 +22,9 @@ def lora_expand(
     else:
         first, rank, token, live = _any_tile(tile_list, rank_list, number, busy, tokens, TILE)
         has_work = tl.max(live.to(tl.int32)) > 0
+    token, live = token.to(tl.int64)[:, None], live[:, None]
     if has_work:
         part, column, inside = _columns(tl.program_id(0) % ACROSS, PIECES, N)
-        token, live = token.to(tl.int64)[:, None], live[:, None]
         given = (out if sums is None else sums) + token * (OUTPUTS * (1 + GATED)) + column
         base = tl.load(given, live & inside)
         if GATED:
@@ -32,17 +32,15 @@ def lora_expand(
         term, other_term = tl.zeros((TILE, N), tl.float32), tl.zeros((TILE, N), tl.float32)
         for top in tl.range(0, rank, R):
             row = top + tl.arange(0, R)
-            own = hidden + (token * PARTS + part) * (SPLITS * PITCH) + row[None, :]
-            b, exists = (
-                pool + (first + row).to(tl.int64)[:, None] * POOL + PARTS * INPUTS + column,
-                (row < rank)[:, None],
-            )
-            right, left = tl.load(b, exists & inside, 0.0), _joined(own, live, SPLITS, PITCH)
+            own, exists = hidden + (token * PARTS + part) * (SPLITS * PITCH) + row[None, :], (row < rank)[:, None]
+            b = pool + (first + row).to(tl.int64)[:, None] * POOL + PARTS * INPUTS + column
+            left = _splits(own, live, SPLITS, PITCH, S)
+            other_left = _splits(own + SPLITS * PITCH, live, SPLITS, PITCH, S) if GATED and PARTS > 1 else left
+            right = tl.load(b, exists & inside, 0.0)
             if GATED:
                 other_right = tl.load(b + OUTPUTS, exists & inside, 0.0)
-                other_left = _joined(own + SPLITS * PITCH, live, SPLITS, PITCH) if PARTS > 1 else left
-                other_term = tl.dot(other_left.to(right.dtype), other_right, other_term, input_precision="ieee")
-            term = tl.dot(left.to(right.dtype), right, term, input_precision="ieee")
+                other_term = _added(other_term, other_left, other_right)
+            term = _added(term, left, right)
         result = activate(base.to(tl.float32) + term, ACTIVATION, out.dtype.element_ty != tl.float32)
         if GATED:
             result *= other_base.to(tl.float32) + other_term
@@ -74,8 +72,12 @@ def _columns(block, PIECES: tl.constexpr, N: tl.constexpr):
 
 
 @triton.jit
-def _joined(splits, live, SPLITS: tl.constexpr, PITCH: tl.constexpr):
-    total = tl.load(splits, live, 0.0)
-    for split in tl.static_range(1, SPLITS):
-        total += tl.load(splits + split * PITCH, live, 0.0)
-    return total
+def _splits(hidden, live, SPLITS: tl.constexpr, PITCH: tl.constexpr, S: tl.constexpr):
+    """All of them in one load: [TILE, S, R]."""
+    split = tl.arange(0, S)[None, :, None]
+    return tl.load(hidden[:, None, :] + split * PITCH, live[:, :, None] & within(split, SPLITS, S), 0.0)
+
+
+@triton.jit
+def _added(term, splits, b):
+    return tl.dot(tl.sum(splits, 1).to(b.dtype), b, term, input_precision="ieee")

@@ -25,15 +25,15 @@ def lora_shrink(
     SHARES: tl.constexpr = PARTS * SPLITS
     share, rest = tl.program_id(0) % SHARES, tl.program_id(0) // SHARES
     first, rank, token, live = read_tile(tile_list, rest // (PITCH // R), TILE)
-    top = rest % (PITCH // R) * R
+    top, token, live = rest % (PITCH // R) * R, token.to(tl.int64)[:, None], live[:, None]
     if top < rank:
-        row, token = top + tl.arange(0, R), token.to(tl.int64)[:, None]
+        row = top + tl.arange(0, R)
         left = pool + (first + row).to(tl.int64)[:, None] * POOL + share // SPLITS * INPUTS
         total = tl.zeros((TILE, R), tl.float32)
         for step in tl.range(0, (DEPTH + K - 1) // K):
             column = share % SPLITS * DEPTH + step * K + tl.arange(0, K)[None, :]
             inside = (column < INPUTS) | (INPUTS % DEPTH == 0 and DEPTH % K == 0)
-            given = tl.load(x + token * INPUTS + column, live[:, None] & inside, 0.0)
+            given = tl.load(x + token * INPUTS + column, live & inside, 0.0)
             a = tl.load(left + column, (row < rank)[:, None] & inside, 0.0)
             total = tl.dot(given, a.T, total, input_precision="ieee")
-        tl.store(out + (token * SHARES + share) * PITCH + row[None, :], total, live[:, None])
+        tl.store(out + (token * SHARES + share) * PITCH + row[None, :], total, live)
