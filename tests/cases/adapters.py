@@ -92,3 +92,11 @@ def assert_as_peft(llm, models, count=6):
     assert len({tuple(tokens) for tokens in expected[:3]}) == 3, "the adapters must matter"
     assert errors(models, jobs, completions).max() < 1e-3
     return completions
+
+
+def assert_as_near_as_the_base(llm, models):
+    """Rounding moves a model with an adapter about as far from peft's as it moves the base, and the adapter further."""
+    completions, jobs = together(llm, requests(), 8), requests()
+    found, unadapted = (errors(each, jobs, completions) for each in (models, dict.fromkeys(models, models[None])))
+    is_base = np.array([name is None for _, name in jobs])
+    assert found.max() < 3 * found[is_base].max() < unadapted[~is_base].min(), (found, unadapted)

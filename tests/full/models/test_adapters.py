@@ -114,15 +114,11 @@ def test_a_rebuild_without_the_kernels(path, made, monkeypatch):
 
 
 def test_over_quantized_weights(tmp_path):
-    """Each scheme has some layers. With an adapter, the model is about as near to peft's as it is without."""
+    """Each scheme has some layers."""
     model, targets = language_models.build("gpt2", initializer_range=0.05), ["c_attn", "c_proj", "c_fc"]
     recipe = {"scheme": "int8", "wider": {"*.c_attn": "w8a8", "*.c_fc": "w8a8", "*.attn.c_proj": "int4"}}
     artifact = anychip.compile(model, targets=CPU, dtype="bf16", quantize=recipe, max_lora_rank=adapters.MAX_RANK)
     assert {"int4", "int8", "w8a8"} == {layer.scheme for layer in artifact.manifest.quantization.layers}
-    (folders, models), jobs = adapters.made(model, tmp_path, targets), adapters.requests()
+    folders, models = adapters.made(model, tmp_path, targets)
     with load(artifact, lora_modules=folders) as llm:
-        completions = adapters.together(llm, jobs, 8)
-    errors, unadapted = (adapters.errors(x, jobs, completions) for x in (models, dict.fromkeys(models, model)))
-    print(errors, unadapted)
-    is_base = np.array([name is None for _, name in jobs])
-    assert errors.max() < 3 * errors[is_base].max() < unadapted[~is_base].min()
+        adapters.assert_as_near_as_the_base(llm, models)
