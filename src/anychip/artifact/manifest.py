@@ -133,6 +133,7 @@ class Case(Struct, frozen=True):
     state: tuple[TensorSpec, ...] = field(name="state", default=())
     # The logits with the adapters of `weights.seeded_adapters`, for a step that has room for those.
     adapted: ExpectedOutput | None = field(name="adapted", default=None)
+    gains: tuple[float, ...] = field(name="gains", default=())  # of those adapters, for each module
 
 
 class LayerCost(Struct, frozen=True):
@@ -260,3 +261,7 @@ class Manifest(Struct, frozen=True):
     quantization: QuantizationCost | None = field(name="quantization", default=None)
     generation: GenerationSettings | None = field(name="generation", default=None)  # if it has a step
     cannot_generate: str = field(name="cannot_generate", default="")  # why it has none
+
+    @property
+    def lora(self) -> AdapterRoom | None:
+        return self.generation.lora if self.generation else None

@@ -67,6 +67,7 @@ class ReferenceCall:
     stored: bool = True  # a file may hold it
     refine: Callable[[], list[Answer]] | None = None  # measures PyTorch's own rounding error, if that has not been done
     adapted: Answer | None = None  # as in `Case`
+    gains: Sequence[float] = ()  # as in `Case`
 
     def mismatch(self, outputs: Sequence[Array]) -> str | None:
         """Words for the first output that is out of tolerance."""
@@ -159,13 +160,13 @@ def _stored(answer: Answer) -> tuple[ExpectedOutput, Section]:
     return ExpectedOutput(spec, answer.values.size, answer.tolerance, answer.outliers), Section.of(answer.values.copy())
 
 
-def with_adapted(artifact: Artifact, logits: Answer, is_seeded: bool) -> Artifact:
+def with_adapted(artifact: Artifact, logits: Answer, gains: Sequence[float], is_seeded: bool) -> Artifact:
     """A copy in which the first call of one of `forward`'s two sets has these `adapted` logits."""
     entry, (output, section) = artifact.forward(), _stored(logits)
-    name, prefix = ("seeded_cases", SEEDED) if is_seeded else ("cases", REFERENCE)
-    first, *others = getattr(entry, name)
-    entry = replace(entry, **{name: (replace(first, adapted=output), *others)})
-    return artifact.with_entry(entry, {f"{prefix}0/adapted": section})
+    first, *others = (entry.seeded_cases or ()) if is_seeded else entry.cases
+    cases = replace(first, adapted=output, gains=tuple(gains)), *others
+    entry = replace(entry, seeded_cases=cases) if is_seeded else replace(entry, cases=cases)
+    return artifact.with_entry(entry, {f"{SEEDED if is_seeded else REFERENCE}0/adapted": section})
 
 
 def stored_calls(artifact: Artifact, entry: Entry, large: bool = False) -> list[ReferenceCall]:
@@ -194,11 +195,10 @@ def _read(artifact: Artifact, cases: Sequence[Case], prefix: str) -> list[Refere
         start = f"{prefix}{number}/"
         inputs = [_repeated(artifact, f"{start}input/{position}", spec) for position, spec in enumerate(case.inputs)]
         state = [_repeated(artifact, f"{start}state/{position}", spec) for position, spec in enumerate(case.state)]
-        answers, adapted = (
-            _answers(artifact, start, case),
-            case.adapted and _answer(artifact, f"{start}adapted", case.adapted),
-        )
-        calls.append(ReferenceCall(inputs, answers, case.continues, case.work, state or None, adapted=adapted))
+        call = ReferenceCall(inputs, _answers(artifact, start, case), case.continues, case.work, state or None)
+        if case.adapted:
+            call.adapted, call.gains = _answer(artifact, f"{start}adapted", case.adapted), case.gains
+        calls.append(call)
     return calls
 
 

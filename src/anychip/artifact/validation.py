@@ -37,15 +37,17 @@ def check(manifest: Manifest) -> None:
         _layout(name, layout, weights)
     require(manifest.quantization is None or manifest.quantization.float_bytes > 0, "its model has no bytes")
     for step in (entry for entry in manifest.entries.values() if entry.kind == "step"):
-        _room(manifest.generation and manifest.generation.lora, step.signature)
+        _room(manifest.lora, step.signature, manifest.entries[step.of or step.name])
 
 
-def _room(room: lora.AdapterRoom | None, step: Signature) -> None:
+def _room(room: lora.AdapterRoom | None, step: Signature, method: Entry) -> None:
     layers = room.layers if room else ()
     pools = [(x.name, x.dtype, x.shape[1:]) for x in step.inputs if x.name.startswith(f"{lora.POOLS}.")]
     fits = pools == [(lora.pool_name(n), x.dtype, (x.pool_width,)) for n, x in enumerate(layers)]
     possible = all(min(x.inputs, *x.widths, len(x.parts)) > 0 for x in layers)
     require(fits and possible and (not room or 0 < room.max_rank <= lora.MAX_RANK), "its adapters do not fit its step")
+    counts = {len(case.gains) for case in (*method.cases, *(method.seeded_cases or ())) if case.adapted}
+    require(counts <= {len(room.modules if room else ())}, "its reference has other adapters")
 
 
 def _entry(entry: Entry) -> None:

@@ -30,7 +30,7 @@ def read_all(artifact: Artifact, folders: Mapping[str, str | os.PathLike[str]] |
         raise InputError(f'lora_modules takes folders by name, such as {{"sql": "adapters/sql"}}, not {folders!r:.60}.')
     if not folders:
         return []
-    if (room := artifact.manifest.generation and artifact.manifest.generation.lora) is None:
+    if (room := artifact.manifest.lora) is None:
         raise InputError(f"{artifact} has no room for LoRA adapters. Compile it with max_lora_rank (--max-lora-rank).")
     reader, adapters = _Reader(artifact, room), []
     for name, folder in folders.items():
@@ -103,9 +103,8 @@ class _Reader:
                     f"{name} has the shape {list(given.shape)}. This model and the rank {rank} need {shape}."
                 )
             with np.errstate(all="ignore"):
-                scaled = (given.astype(np.result_type(np.float32, NUMPY[layer.dtype])) * scale).astype(
-                    NUMPY[layer.dtype]
-                )
+                wide = given.astype(np.float64 if layer.dtype == "f64" else np.float32)
+                scaled: Array = (wide * scale).astype(NUMPY[layer.dtype])
             if not np.isfinite(scaled).all():
                 raise WeightsError(f"{name}, once scaled, has values that are NaN or too large for {layer.dtype}.")
             return scaled

@@ -93,8 +93,8 @@ def _generation(artifact: "Artifact", step: "Entry") -> dict[str, Any]:
     facts = {"longest": settings.max_length, "defaults": settings.defaults, "chat": bool(settings.chat_template)}
     images = {"images": settings.vision is not None, "no_images": settings.cannot_see}
     room = settings.lora
-    facts["lora"] = room and {"max_rank": room.max_rank, "bytes_per_rank": room.bytes_per_rank, "modules": room.modules}
-    return facts | images | {"kv_cache_bytes_per_token": StepLayout(artifact, step).bytes_per_token}
+    lora = room and {"max_rank": room.max_rank, "bytes_per_rank": room.bytes_per_rank, "modules": room.modules}
+    return facts | images | {"lora": lora} | {"kv_cache_bytes_per_token": StepLayout(artifact, step).bytes_per_token}
 
 
 def _entry(artifact: "Artifact", entry: "Entry") -> dict[str, Any]:

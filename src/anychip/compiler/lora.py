@@ -5,7 +5,7 @@ PyTorch's own modules do with the adapters' terms added to their results.
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from anychip.artifact import Artifact, reference
-from anychip.artifact.reference import Answer, ReferenceCall
+from anychip.artifact.reference import ReferenceCall
 from anychip.core import lora
 from anychip.core.dtypes import Array, to_torch
 from anychip.core.lora import Adapter, AdapterRoom
@@ -27,11 +27,12 @@ from anychip.frontend.capture import Capture
 from anychip.frontend.reference.eager import EagerRunner
 from anychip.frontend.reference.oracle import with_seeded_weights
 from anychip.lowering.lora_room import find_layers, with_room
+from anychip.lowering.passes.adapt.add_lora import float_name
 from anychip.models.huggingface import encoders, vision_towers
 from anychip.quantization import error_metrics
 from anychip.quantization.simulation import SeededSimulation, SimulatedCall, Simulation
 from anychip.support.progress import announce
-from anychip.weights import seeded_adapters
+from anychip.weights import seeded, seeded_adapters
 
 _IN_F32 = 2e-3  # the tolerance between the simulation and PyTorch
 _MIN_TOLERANCE = 1e-3  # for code, since seeded adapters may amplify rounding in a way that nothing has measured
@@ -59,38 +60,43 @@ class RoomMaker:
             return self._answered(artifact, room), with_room(step, room), room
 
     def _answered(self, artifact: Artifact, room: AdapterRoom) -> Artifact:
-        forward, values, adapters = artifact.forward(), self.captured.values, seeded_adapters.adapters(room)
-        program, is_checked = with_room(artifact.program(forward), room), False
-        ways = [
-            (False, reference.stored_calls(artifact, forward), partial(Simulation, sources={**values, **self.made})),
-            (True, reference.seeded_calls(artifact, forward), partial(SeededSimulation, constants=values)),
-        ]
-        for is_seeded, calls, simulation in ways:
-            if not calls or calls[0].answers is None:
+        """For the file's own weights and for seeded ones. PyTorch checks the first of those that it has."""
+        forward, is_checked = artifact.forward(), False
+        program = with_room(artifact.program(forward), room)
+        for is_seeded, read in ((False, reference.stored_calls), (True, reference.seeded_calls)):
+            if not (calls := read(artifact, forward)) or calls[0].answers is None:
                 continue
             (position,) = (n for n, answer in enumerate(calls[0].answers) if answer.name == "logits")
             batch, length, _ = calls[0].answers[position].shape
             numbers = np.repeat([seeded_adapters.number_for(row) for row in range(batch)], length)
+            adapters = seeded_adapters.adapters(room, gains := self._gains(room, is_seeded))
             call = replace(calls[0], inputs=[*calls[0].inputs, *_inputs(room, adapters, numbers)])
             if not is_checked:
-                expected = self._in_pytorch(calls[0], adapters, numbers, is_seeded)[position]
-                self._check(simulation, room, call, position, expected)
-                is_checked = True
-            (answered,) = error_metrics.reanswered(simulation(program), {}, [call], bool(program.rounds))
-            answer: Answer = (answered.answers or [])[position]
+                (outputs,) = self._simulation(self._in_floats(room), is_seeded).results([SimulatedCall(call.inputs)])
+                gap = difference(outputs[position], self._in_pytorch(calls[0], adapters, numbers, is_seeded)[position])
+                if not (is_checked := gap.within(_IN_F32)):
+                    raise MismatchError(f"with seeded LoRA adapters, its program disagrees with PyTorch: {gap}")
+            (call,) = error_metrics.reanswered(self._simulation(program, is_seeded), {}, [call], bool(program.rounds))
+            answer = (call.answers or [])[position]
             answer = replace(answer.sampled(_SAMPLES), tolerance=max(answer.tolerance, _MIN_TOLERANCE))
-            artifact = reference.with_adapted(artifact, answer, is_seeded)
+            artifact = reference.with_adapted(artifact, answer, gains, is_seeded)
         return artifact
 
-    def _check(
-        self, simulation: Callable[[Program], Simulation], room: AdapterRoom, call: ReferenceCall, position: int,
-        expected: Array,
-    ) -> None:  # fmt: skip
-        layers = tuple(replace(layer, weight=layer.weight.removesuffix(":codes")) for layer in room.layers)
-        program = with_room(self.unquantized, replace(room, layers=layers))
-        (outputs,) = simulation(program).results([SimulatedCall(call.inputs)])
-        if not (gap := difference(outputs[position], expected)).within(_IN_F32):
-            raise MismatchError(f"with seeded LoRA adapters, its program disagrees with PyTorch: {gap}")
+    def _gains(self, room: AdapterRoom, is_seeded: bool) -> list[float]:
+        sources, make = self.captured.program.sources, seeded.Sources()
+        names = ((f"{name}.weight", x.inputs) for x in room.layers for part in x.parts for name in part.modules[:1])
+        return [
+            seeded_adapters.gain_for(make(sources[name]) if is_seeded else self.captured.values[name], inputs)
+            for name, inputs in names
+        ]
+
+    def _in_floats(self, room: AdapterRoom) -> Program:
+        layers = tuple(replace(layer, weight=float_name(layer.weight)) for layer in room.layers)
+        return with_room(self.unquantized, replace(room, layers=layers))
+
+    def _simulation(self, program: Program, is_seeded: bool) -> Simulation:
+        values = self.captured.values
+        return SeededSimulation(program, values) if is_seeded else Simulation(program, {**values, **self.made})
 
     def _in_pytorch(
         self, call: ReferenceCall, adapters: Sequence[Adapter], numbers: Array, is_seeded: bool

@@ -23,7 +23,7 @@ class StepLayout:
         self.names = [spec.name for spec in signature.inputs]
         self.results = {spec.name: position for position, spec in enumerate(signature.outputs)}
         self.caches = [spec for spec in signature.inputs if spec.name.startswith(f"{paging.CACHES}.")]
-        self.room = settings.lora if settings else None
+        self.room = artifact.manifest.lora
         self.pools = {lora.pool_name(n): layer for n, layer in enumerate(self.room.layers if self.room else ())}
         self.arrays = {x.name: x for x in signature.inputs if x.name not in self.pools and x not in self.caches}
         bounds = (symbol.max_size for symbol in signature.symbols if symbol.name == "tokens")

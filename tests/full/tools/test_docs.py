@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from cases import language_models
+from cases import adapters, language_models
 from e2e.test_pipeline import text_model
 from e2e.test_serving import serving
 from helpers.harness import CPU
@@ -37,8 +37,10 @@ def furnish():
     text_model("sentence-transformers/all-MiniLM-L6-v2", hf.BertModel, vocab_size=8000, max_position_embeddings=128)
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     text_model(name, hf.BertForSequenceClassification, vocab_size=8000)
-    for part in (language_models.build("llama", num_hidden_layers=1), language_models.tokenizer()):
+    for part in (llama := language_models.build("llama", num_hidden_layers=1), language_models.tokenizer()):
         part.save_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    for name in ("sql", "poet"):
+        adapters.saved(llama, f"adapters/{name}")
     Path("SmolLM2-135M-Instruct").symlink_to("HuggingFaceTB/SmolLM2-135M-Instruct")  # the name that its file keeps
     config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], layer_type="basic")
     for part in (hf.ResNetForImageClassification(config), hf.ConvNextImageProcessorPil(size={"shortest_edge": 224})):

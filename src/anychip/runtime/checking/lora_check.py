@@ -22,7 +22,7 @@ def first_mismatch(stepper: Stepper, artifact: Artifact, calls: Sequence[Referen
         return None
     for each in step_check.prompts(artifact, artifact.method_of(artifact.step()), adapted):
         try:
-            stepper.use_adapters(seeded_adapters.adapters(stepper.layout.room))
+            stepper.use_adapters(seeded_adapters.adapters(stepper.layout.room, each.call.gains))
             logits, answer = _logits(stepper, each), each.answer
         finally:
             stepper.use_adapters([])

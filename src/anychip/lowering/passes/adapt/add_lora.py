@@ -16,6 +16,11 @@ def weight_name(weight: Value) -> str | None:
     return quantized.parts["codes"].weight if (quantized := QuantizedWeight.of(weight)) else weight.weight
 
 
+def float_name(name: str) -> str:
+    """The name that such a weight had before it was quantized."""
+    return name.removesuffix(part_name("", "codes"))
+
+
 def add_lora(layers: Sequence[AdaptedLayer], max_rank: int, first: int) -> Pass:
     """The function's arguments from `first` on are the list of ranks, the list of tiles, and each layer's pool."""
     numbers = {layer.weight: number for number, layer in enumerate(layers)}
@@ -44,5 +49,5 @@ def _unquantized(x: Value, layer: AdaptedLayer) -> Value:
         x = padding.operands[0]
     ordering = x.made_by("aten.index_select")
     cast = ordering and ordering.operands[2].made_by("aten.to.dtype")
-    order = part_name(layer.weight.removesuffix(part_name("", "codes")), "order")
+    order = part_name(float_name(layer.weight), "order")
     return ordering.operands[0] if ordering and cast and cast.operands[0].weight == order else x
