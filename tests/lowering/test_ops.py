@@ -16,6 +16,7 @@ from cases import format1, step_ops
 import anychip
 from anychip.artifact import migrations
 from anychip.core import paging, sampling
+from anychip.core import lora
 from anychip.core.dtypes import short_name, to_numpy, to_torch
 from anychip.core.program import Program, Signature, Tree
 from anychip.core.records import replace
@@ -36,6 +37,7 @@ from anychip.ops.dequantize import DEQUANTIZE, PARTS
 from anychip.ops.gated_delta_rule import GATED_DELTA_RULE
 from anychip.ops.grouped_linear import GROUPED_LINEAR, UNGATED
 from anychip.ops.linear import LINEAR
+from anychip.ops.lora import LORA
 from anychip.ops.norm import NORM
 from anychip.ops.normed_rotary import NORMED_ROTARY
 from anychip.ops.paged_attention import PAGED_ATTENTION
@@ -185,9 +187,21 @@ def roundings():
             )
 
 
+def low_rank_terms():
+    """The pool has an adapter of rank 1, and then one of rank 2."""
+    x, sums, a, b = randn(1, 7, 8), randn(1, 7, 8), randn(3, 2, 8), randn(3, 2, 4)
+    numbers, own = np.array([2, 0, 1, 2, 2, 0, 1]), [slice(0, 0), slice(0, 1), slice(1, 3)]
+    terms = [torch.einsum("i,rpi,rpo->po", row, a[own[n]], b[own[n]]) for row, n in zip(x[0], numbers, strict=True)]
+    y, lists = sums + torch.stack(terms).flatten(1), lora.index(numbers, np.array([[0, 0], [0, 1], [1, 2]], np.int32))
+    operands = sums, x, torch.cat([a.flatten(1), b.flatten(1)], 1), *map(torch.tensor, lists.values())
+    shape, gate = {"widths": (4, 4), "max_rank": 2}, {"activation": "silu", "gated": True}
+    yield "lora", Case(LORA, operands, y, shape)
+    yield "lora gated", Case(LORA, operands, F.silu(y[..., :4]) * y[..., 4:], shape | gate)
+
+
 CASES = {
     name: case
-    for family in (layers, rows, experts, attentions, steps, paged_features, roundings)
+    for family in (layers, rows, experts, attentions, steps, paged_features, roundings, low_rank_terms)
     for name, case in family()
 }
 _SIGNATURE = Signature((), Tree("tuple", None, ()), (), (), ())

@@ -16,12 +16,12 @@ from msgspec import inspect as schema
 from anychip.artifact.launch_plan import LaunchPlan
 from anychip.artifact.storage import container
 from anychip.comparison.results import Results
-from anychip.kernels import lora_sites, sites, tuning_table
+from anychip.kernels import sites, tuning_table
 from anychip.lowering.custom.customization import Customization
 
 ROOTS = {"table": container._Table, "plan": LaunchPlan, "customization": Customization, "results": Results}
 ROOTS |= {"tuning": tuning_table._File}
-ROOTS["site"] = functools.reduce(operator.or_, sites.kinds())
+ROOTS["site"] = functools.reduce(operator.or_, sites.Site.__subclasses__())
 
 
 def records(kind, path, above=()):
@@ -75,7 +75,7 @@ def test_every_wire_name_is_as_pinned():
 
 @pytest.mark.parametrize(
     "kind",
-    dict.fromkeys([sites.Site, lora_sites.LoraSite, *(kind.cls for _, kind in everything() if hasattr(kind, "cls"))]),
+    dict.fromkeys([sites.Site, *(kind.cls for _, kind in everything() if hasattr(kind, "cls"))]),
     ids=lambda kind: kind.__name__,
 )
 def test_every_field_has_an_explicit_wire_name(kind):

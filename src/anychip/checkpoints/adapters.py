@@ -103,7 +103,7 @@ class _Reader:
                     f"{name} has the shape {list(given.shape)}. This model and the rank {rank} need {shape}."
                 )
             with np.errstate(all="ignore"):
-                wide = given.astype(np.float64 if layer.dtype == "f64" else np.float32)
+                wide: Array = given.astype(np.float64 if layer.dtype == "f64" else np.float32)
                 scaled: Array = (wide * scale).astype(NUMPY[layer.dtype])
             if not np.isfinite(scaled).all():
                 raise WeightsError(f"{name}, once scaled, has values that are NaN or too large for {layer.dtype}.")

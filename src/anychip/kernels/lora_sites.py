@@ -11,16 +11,17 @@ from anychip.kernels.sites import Activation, Site
 _DEPTH, _MAX_SPLITS = 512, 16
 
 
-class LoraSite(Site, frozen=True):
-    """The shape of one layer's term. Sizes: `tokens`, `tiles`, and the pool's `ranks`.
+class LoraShape:
+    """What both sites know of a layer's term. Sizes: `tokens`, `tiles`, and the pool's `ranks`.
 
     The stages meet in `hidden` [tokens, parts, splits, pitch], in f32. Each split is the sum over `depth` inputs. Past
     the rank of a token's adapter it may hold anything, but Triton's kernels have zeros up to a multiple of 16.
     """
 
-    inputs: int = field(name="inputs")
-    widths: tuple[int, ...] = field(name="widths")  # the sums of each part
-    max_rank: int = field(name="max_rank")
+    __slots__ = ()
+    inputs: int
+    widths: tuple[int, ...]  # the sums of each part
+    max_rank: int
 
     @property
     def depth(self) -> int:
@@ -39,14 +40,18 @@ class LoraSite(Site, frozen=True):
         return lora.pool_width(self.inputs, self.widths)
 
 
-class LoraShrink(LoraSite, frozen=True, tag="LoraShrink"):
+class LoraShrink(Site, LoraShape, frozen=True, tag="LoraShrink"):
     """`x @ A.T`, for each part and each token of a tile.
 
     Buffers: `x` [tokens, inputs], `pool`, `tile_list`, and the result, which is `hidden`.
     """
 
+    inputs: int = field(name="inputs")
+    widths: tuple[int, ...] = field(name="widths")
+    max_rank: int = field(name="max_rank")
 
-class LoraExpand(LoraSite, frozen=True, tag="LoraExpand"):
+
+class LoraExpand(Site, LoraShape, frozen=True, tag="LoraExpand"):
     """`activation(sums + hidden @ B.T)`.
 
     Buffers: `hidden`, `pool`, `tile_list` and the result. Without an activation, the result is the sums
@@ -54,6 +59,9 @@ class LoraExpand(LoraSite, frozen=True, tag="LoraExpand"):
     get no term are taken too.
     """
 
+    inputs: int = field(name="inputs")
+    widths: tuple[int, ...] = field(name="widths")
+    max_rank: int = field(name="max_rank")
     activation: Activation | None = field(name="activation", default=None)
     # As for `Linear`. Each half of the sums is a part, or both are one.
     gated: bool = field(name="gated", default=False)

@@ -516,14 +516,9 @@ def _plain(value: Any) -> Any:
     return {name: _plain(each) for name, each in value.items()} if isinstance(value, Mapping) else value
 
 
-def kinds(base: type[Site] = Site) -> list[type[Site]]:
-    """The class of each op. A class that others extend is not one."""
-    return [kind for each in base.__subclasses__() for kind in kinds(each) or [each]]
-
-
 def decode(encoded: Mapping[str, Any]) -> Site | None:
     """The site that `encode` wrote, or `None` if it is no site that this release knows."""
-    kind = next((kind for kind in kinds() if kind.__struct_config__.tag == encoded.get("op")), None)
+    kind = next((kind for kind in Site.__subclasses__() if kind.__struct_config__.tag == encoded.get("op")), None)
     try:
         return msgspec.convert(encoded, kind) if kind else None
     except msgspec.ValidationError:

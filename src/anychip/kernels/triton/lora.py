@@ -4,7 +4,7 @@ from anychip.core import lora
 from anychip.core.sizes import power_of_two
 from anychip.core.target import TritonChip
 from anychip.kernels.features import FLOATS
-from anychip.kernels.lora_sites import LoraExpand, LoraShrink, LoraSite, busy_tiles
+from anychip.kernels.lora_sites import LoraExpand, LoraShape, LoraShrink, busy_tiles
 from anychip.kernels.triton.matmul import ACTIVATIONS
 from anychip.kernels.triton.plan import Constant, KernelPlan
 from anychip.kernels.triton.planner import register_plans
@@ -12,7 +12,7 @@ from anychip.kernels.triton.planner import register_plans
 _RANKS = 16  # at a time
 
 
-def _constants(site: LoraSite) -> dict[str, Constant]:
+def _constants(site: LoraShape) -> dict[str, Constant]:
     sizes = {"PARTS": len(site.widths), "SPLITS": site.splits, "PITCH": site.pitch, "POOL": site.pool_width}
     return {"INPUTS": site.inputs, **sizes, "TILE": lora.TILE, "R": _RANKS}
 
