@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import transformers as hf
 from cases import adapters, encoder_decoders, hybrid_models, language_models
 from helpers.harness import assert_same, without_code
 from safetensors.torch import load_file, save_file
@@ -21,11 +22,12 @@ from anychip.lowering import lora_room
 from anychip.quantization.simulation import SimulatedCall, Simulation
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
+ONE_LAYER = {"num_hidden_layers": 1, "layer_types": ["sliding_attention"]}
 
 
 def _with_swapped_halves():
     """Its gate is the second half, and a scale follows its last layer."""
-    model = language_models.build("phi3")
+    model = language_models.build("phi3", num_hidden_layers=1)
 
     class Swapped(type(model.model.layers[0].mlp)):
         def forward(self, x):
@@ -38,8 +40,8 @@ def _with_swapped_halves():
 
 
 FAMILIES = {
-    "qwen2": (lambda: language_models.build("qwen2"), adapters.PROJECTIONS),
-    "gemma3": (lambda: language_models.build("gemma3"), adapters.PROJECTIONS),
+    "qwen2": (lambda: language_models.build("qwen2", **ONE_LAYER), adapters.PROJECTIONS),
+    "gemma3": (lambda: language_models.build("gemma3", **ONE_LAYER), adapters.PROJECTIONS),
     "gpt2": (lambda: language_models.build("gpt2"), ["c_attn", "c_proj", "c_fc"]),
     "phi3, swapped": (_with_swapped_halves, ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"]),
     "qwen3.5": (
@@ -213,11 +215,12 @@ def test_a_batch_names_adapters_only_if_it_has_any():
 
 
 def test_an_encoders_layers_are_refused_by_name(tmp_path):
-    artifact = without_code(model := encoder_decoders.build("t5"), max_lora_rank=8)
+    (config := encoder_decoders.CONFIGS["t5"]()).update({"num_layers": 1, "num_decoder_layers": 1})
+    artifact = without_code(model := hf.T5ForConditionalGeneration(config).eval(), max_lora_rank=8)
     adapters.saved(
         model, tmp_path / "decoder", target_modules=r"decoder.*(SelfAttention\.[qkv]|EncDecAttention\.q|wi_0)"
     )
-    assert len(read_all(artifact, {"x": tmp_path / "decoder"})[0]) == 5 * model.config.num_decoder_layers
+    assert len(read_all(artifact, {"x": tmp_path / "decoder"})[0]) == 5
     for module in ("encoder.block.0.layer.0.SelfAttention.q", "decoder.block.0.layer.1.EncDecAttention.k"):
         adapters.saved(model, tmp_path / module, target_modules=[module])
         with pytest.raises(anychip.WeightsError, match=f"changes {module}, which is not supported"):

@@ -17,13 +17,11 @@ _IDLE = {"auto_mapping", "base_model_name_or_path", "revision", "peft_version", 
 _IDLE |= {"lora_dropout", "fan_in_fan_out", "megatron_core", "qalora_group_size", "ensure_weight_tying"}
 _IDLE |= {"loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"}
 _ALLOWED: dict[str, tuple[Any, ...]] = {
-    "peft_type": ("LORA",),
     "task_type": (None, "CAUSAL_LM", "SEQ_2_SEQ_LM", "FEATURE_EXTRACTION"),
     "bias": ("none", None),
     "init_lora_weights": (True, False, None, "gaussian", "eva", "orthogonal"),
 }
 _MEANINGS = {
-    "peft_type": "a method other than LoRA",
     "task_type": "a model that does not generate",
     "bias": "trained biases",
     "lora_bias": "trained biases",
@@ -53,8 +51,10 @@ class LoraConfig(Struct, frozen=True):
     @staticmethod
     def of(settings: Mapping[str, Any]) -> "LoraConfig":
         """Raises `WeightsError` for any other setting that may change the results, known or not."""
-        for name, value in {"peft_type": None, **settings}.items():
-            if name in _IDLE or name in LoraConfig.__struct_fields__:
+        if (method := settings.get("peft_type")) != "LORA":
+            raise WeightsError(f"Its config has peft_type={method!r:.60}, and only 'LORA' is supported.")
+        for name, value in settings.items():
+            if name == "peft_type" or name in _IDLE or name in LoraConfig.__struct_fields__:
                 continue
             if not (value in _ALLOWED[name] if name in _ALLOWED else value is False or value in (None, [], {})):
                 meaning = f"stands for {_MEANINGS[name]}" if name in _MEANINGS else "may change its results"
