@@ -23,24 +23,24 @@ def lora_expand(
         first, rank, token, live = _any_tile(tile_list, rank_list, number, busy, tokens, TILE)
         has_work = tl.max(live.to(tl.int32)) > 0
     token, live = token.to(tl.int64)[:, None], live[:, None]
-    if has_work:
-        part, column, inside = _columns(tl.program_id(0) % ACROSS, PIECES, N)
-        given = (out if sums is None else sums) + token * (OUTPUTS * (1 + GATED)) + column
-        base = tl.load(given, live & inside)
+    part, column, inside = _columns(tl.program_id(0) % ACROSS, PIECES, N)
+    given = (out if sums is None else sums) + token * (OUTPUTS * (1 + GATED)) + column
+    base = tl.load(given, live & inside)
+    if GATED:
+        other_base = tl.load(given + OUTPUTS, live & inside)
+    term, other_term = tl.zeros((TILE, N), tl.float32), tl.zeros((TILE, N), tl.float32)
+    for top in tl.range(0, rank, R):
+        row = top + tl.arange(0, R)
+        own, exists = hidden + (token * PARTS + part) * (SPLITS * PITCH) + row[None, :], (row < rank)[:, None]
+        b = pool + (first + row).to(tl.int64)[:, None] * POOL + PARTS * INPUTS + column
+        left = _splits(own, live, SPLITS, PITCH, S)
+        other_left = _splits(own + SPLITS * PITCH, live, SPLITS, PITCH, S) if GATED and PARTS > 1 else left
+        right = tl.load(b, exists & inside, 0.0)
         if GATED:
-            other_base = tl.load(given + OUTPUTS, live & inside)
-        term, other_term = tl.zeros((TILE, N), tl.float32), tl.zeros((TILE, N), tl.float32)
-        for top in tl.range(0, rank, R):
-            row = top + tl.arange(0, R)
-            own, exists = hidden + (token * PARTS + part) * (SPLITS * PITCH) + row[None, :], (row < rank)[:, None]
-            b = pool + (first + row).to(tl.int64)[:, None] * POOL + PARTS * INPUTS + column
-            left = _splits(own, live, SPLITS, PITCH, S)
-            other_left = _splits(own + SPLITS * PITCH, live, SPLITS, PITCH, S) if GATED and PARTS > 1 else left
-            right = tl.load(b, exists & inside, 0.0)
-            if GATED:
-                other_right = tl.load(b + OUTPUTS, exists & inside, 0.0)
-                other_term = _added(other_term, other_left, other_right)
-            term = _added(term, left, right)
+            other_right = tl.load(b + OUTPUTS, exists & inside, 0.0)
+            other_term = _added(other_term, other_left, other_right)
+        term = _added(term, left, right)
+    if has_work:  # the products stay outside, since AMD's compiler cannot tell that all lanes agree on it
         result = activate(base.to(tl.float32) + term, ACTIVATION, out.dtype.element_ty != tl.float32)
         if GATED:
             result *= other_base.to(tl.float32) + other_term
