@@ -15,8 +15,7 @@ from cases import format1, step_ops
 
 import anychip
 from anychip.artifact import migrations
-from anychip.core import paging, sampling
-from anychip.core import lora
+from anychip.core import lora, paging, sampling
 from anychip.core.dtypes import short_name, to_numpy, to_torch
 from anychip.core.program import Program, Signature, Tree
 from anychip.core.records import replace
