@@ -23,6 +23,7 @@ CELLS = ("cell=lstm|gru|gru_reset_first|tanh|relu", "order=onnx", "bias", "proje
 SEQUENCES = ("bidirectional", "reverse", "batch_first", "lengths")
 WEIGHINGS = "weighing=softmax|top_softmax"
 PAGED = ("window", "softcap", "ends", "sinks", "distances")
+CACHES = "cache=fp8|either"
 _HINTS = ("band", "tf32")  # a kernel that ignores these is still right
 
 

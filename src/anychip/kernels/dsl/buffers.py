@@ -7,10 +7,12 @@ from anychip.kernels.dsl.values import Code, Index, Type, Value, shuffle, where
 
 CACHE_LINE = 64
 FLOATS = ("f32", "f16", "bf16")
-BYTES = {"f32": 4, "f16": 2, "bf16": 2, "bool": 1, "i8": 1, "i16": 2, "i32": 4, "index": 8}
+BYTES = {"f32": 4, "f16": 2, "bf16": 2, "fp8": 1, "bool": 1, "i8": 1, "i16": 2, "i32": 4, "index": 8}
 
 # bf16 is handled as bits, so that no processor needs an instruction or a library call for it.
-_STORED_AS = {"bf16": "i16", "bool": "i8", "u8": "i8", "index": "i64"}
+_STORED_AS = {"bf16": "i16", "fp8": "i8", "bool": "i8", "u8": "i8", "index": "i64"}
+# An e4m3 code is loaded as the f16 with its bits, which is so many times smaller. A NaN comes out finite.
+FP8_FACTOR = 256
 
 
 def stored_as(dtype: str) -> str:
@@ -132,6 +134,8 @@ class Buffer:
             return stored.cast("extf", "f32")
         if self.dtype == "bf16":
             return (stored.cast("extui", "i32") << 16).cast("bitcast", "f32")
+        if self.dtype == "fp8":
+            return (stored.cast("extsi", "i16") << 7 & ~0x4000).cast("bitcast", "f16").cast("extf", "f32")
         return stored.cast("index_cast", "index") if self.dtype == "index" else stored
 
     def _narrow(self, value: Value) -> Value:

@@ -64,6 +64,10 @@ class Function(Code):
         """A buffer after the results, whose bytes are given to `launch`."""
         return self._bind("scratch", "scratch", dtype)
 
+    def viewed(self, bound: Buffer, dtype: str) -> Buffer:
+        """The memory of an input or a result, as elements of another type."""
+        return self._subspan(self._symbol(f"{bound.name[1:]}_{dtype}"), bound.name, dtype)
+
     def stack(self, elements: int, dtype: str = "f32") -> Buffer:
         """Uninitialised memory that belongs to one workgroup."""
         self._stack_bytes += elements * BYTES[dtype]
@@ -197,11 +201,14 @@ class Function(Code):
         return symbol
 
     def _bind(self, group: str, name: str, dtype: str) -> Buffer:
-        symbol, memref = self._symbol(name), f"memref<?x{stored_as(dtype)}>"
+        self._bound[group].append(symbol := self._symbol(name))
+        return self._subspan(symbol, symbol, dtype)
+
+    def _subspan(self, symbol: str, binding: str, dtype: str) -> Buffer:
+        memref = f"memref<?x{stored_as(dtype)}>"
         self._head.append(
-            f"{symbol} = stream.binding.subspan {symbol}_binding[%zero] : !stream.binding -> {memref}{{%unbounded}}"
+            f"{symbol} = stream.binding.subspan {binding}_binding[%zero] : !stream.binding -> {memref}{{%unbounded}}"
         )
-        self._bound[group].append(symbol)
         self._given.append((symbol, memref))
         return Buffer(self, symbol, memref, dtype, self.lanes)
 

@@ -46,7 +46,7 @@ class _Stage:
         for number in self._numbers():
             row = number // self._runs + top
             start, column = head.start(name, at_most(row, count - 1)), number % self._runs * RUN + left
-            found.append(head.buffers[name].run(start, column, columns, RUN, row < count).words(head.f, site.dtype))
+            found.append(head.source(name).run(start, column, columns, RUN, row < count).words(head.f, site.dtype))
         return found
 
     def put(self, runs: list[Value]) -> None:

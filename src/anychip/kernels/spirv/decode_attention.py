@@ -16,6 +16,7 @@ from anychip.kernels.dsl.shader import Shader
 from anychip.kernels.dsl.values import Index, Value, at_least, at_most, fma, where
 from anychip.kernels.launch import Launch, Sizes, TripCount
 from anychip.kernels.sites import PagedAttention
+from anychip.kernels.spirv.fp8_pages import Fp8Pages
 from anychip.kernels.spirv.heads import Head, shift_for, with_sink
 from anychip.kernels.spirv.paged_options import PagedOptions
 from anychip.kernels.spirv.pages import cached_row
@@ -38,7 +39,9 @@ def split_keys(site: PagedAttention, family: Spirv) -> Launch:
     vectors, quartets = ceil_div(width, 4), ceil_div(group, 4)
     columns = min(power_of_two(vectors), _BLOCK)  # threads that share a key's values. The others take other keys.
     own_vectors = [f.thread % columns + n for n in range(0, vectors, columns)]
-    q, cache = strided(f, site, "q", width), f.buffer("cache", site.dtype, math.gcd(width, 4))
+    q = strided(f, site, "q", width)
+    coded = Fp8Pages(f, site.kv_heads, width) if site.cache == "fp8" else None
+    read = coded.codes if coded else f.buffer("cache", site.dtype, math.gcd(width, 4)).four
     positions, starts, table, spans = (f.buffer(name, "i32") for name in ("positions", "starts", "table", "span_list"))
     options = PagedOptions(f, site)
     f.buffer("out", site.dtype)
@@ -72,27 +75,28 @@ def split_keys(site: PagedAttention, family: Spirv) -> Launch:
                 k_row, v_row = (
                     cached_row(table, pages, site.kv_heads, name, kv_head, at_most(key, end - 1)) for name in "kv"
                 )
+                k_start, v_start = (coded.first_word(row) if coded else row * width for row in (k_row, v_row))
+                scales = coded.scales(k_row) if coded else None
                 f.barrier()
                 dots = [f.splat(0.0)]
                 for first in f.range(0, vectors, step := math.gcd(vectors, 2 * _UNROLLED), dots):
-                    fours = [cache.four(k_row * width, (first + n) * 4, width) for n in range(step)]
+                    fours = [read(k_start, (first + n) * 4, width) for n in range(step)]
                     for n, factor in enumerate(factor for four in fours for factor in f.parts(four)):
                         dots[0] = fma(factor, queries.load(first * 4 + n), dots[0])
+                dots[0] = dots[0] * scales[0] if scales else dots[0]
                 scores = f.vector(
                     [each.score(dot, f.value(0), key) for each, dot in zip(scorers, f.parts(dots[0]), strict=True)]
                 )
                 peak = f.fold(at_least(state[0], scores), at_least, _BLOCK)
                 shift = shift_for(peak)
                 decay, own = exp(state[0] - shift), exp(scores - shift)
-                weights.store(f.thread, own)
-                rows.store(f.thread, v_row.cast("index_cast", "i32"))
+                weights.store(f.thread, own * scales[1] if scales else own)
+                rows.store(f.thread, v_start.cast("index_cast", "i32"))
                 f.barrier()
                 sums = [f.splat(0.0)] * (4 * len(own_vectors))
                 for first in f.range(0, columns, step := min(columns, _UNROLLED), sums):
                     keys = [f.thread // columns * columns + first + n for n in range(step)]
-                    loaded = [
-                        [cache.four(rows.index(each) * width, n * 4, width) for n in own_vectors] for each in keys
-                    ]
+                    loaded = [[read(rows.index(each), n * 4, width) for n in own_vectors] for each in keys]
                     for each, fours in zip(keys, loaded, strict=True):
                         factors = f.parts(weights.load(each))
                         sums[:] = [fma(factors[n % 4], fours[n // 4], total) for n, total in enumerate(sums)]

@@ -9,6 +9,7 @@ from anychip.kernels.dsl.shader import Shader
 from anychip.kernels.dsl.shader_memory import Memory
 from anychip.kernels.dsl.values import Index, Value, at_least, at_most, where
 from anychip.kernels.sites import Attention, fill_marker
+from anychip.kernels.spirv.fp8_pages import Fp8Pages
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class Head:
     sink: Value | None = None  # one more logit
     bias: Callable[[Value], Value] | None = None  # for a distance
     part: Value | None = None  # if this is a part of a wider head, how many of its `value_size` columns exist
+    cache: Memory | Fp8Pages | None = None  # which has the keys and the values, if `buffers` do not
+
+    def source(self, name: str) -> Memory | Fp8Pages:
+        """What the rows of "q", "k" or "v" are read from."""
+        return self.cache if self.cache and name != "q" else self.buffers[name]
 
     @property
     def columns(self) -> Index:

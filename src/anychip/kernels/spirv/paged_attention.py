@@ -3,28 +3,25 @@
 import math
 
 from anychip.core.paging import PAGE, SPAN
-from anychip.core.records import replace
 from anychip.core.sizes import ceil_div
 from anychip.core.target import Spirv
+from anychip.kernels.cache_types import in_stages
 from anychip.kernels.dsl.shader import Shader
 from anychip.kernels.dsl.values import Value, at_least, where
-from anychip.kernels.features import FLOATS, PAGED
+from anychip.kernels.features import CACHES, FLOATS, PAGED
 from anychip.kernels.launch import Declined, Launch, TripCount, decline_attention
 from anychip.kernels.registry import register
 from anychip.kernels.sites import PagedAttention
 from anychip.kernels.spirv.attention import MAX_VALUE_SIZE, walk_for
 from anychip.kernels.spirv.decode_attention import join_parts, split_keys
+from anychip.kernels.spirv.fp8_pages import Fp8Pages
 from anychip.kernels.spirv.heads import Head
 from anychip.kernels.spirv.paged_options import PagedOptions
 from anychip.kernels.spirv.pages import cached_row
 from anychip.kernels.spirv.strides import row_start, strided
 
 
-def _stages(site: PagedAttention, _: Spirv) -> list[PagedAttention]:
-    return [replace(site, stage=stage) for stage in ("parts", "join", "spans")]
-
-
-@register(PagedAttention, "spirv", supports=[FLOATS, *PAGED, "stage=parts|join|spans"], split=_stages)
+@register(PagedAttention, "spirv", supports=[FLOATS, CACHES, *PAGED, "stage=parts|join|spans"], split=in_stages)
 def paged_attention(site: PagedAttention, family: Spirv) -> Launch | Declined:
     if declined := decline_attention(site.unpaged(), math.inf, MAX_VALUE_SIZE):
         return declined
@@ -36,10 +33,12 @@ def paged_attention(site: PagedAttention, family: Spirv) -> Launch | Declined:
         ceil_div(SPAN, walk.queries),
         math.gcd(width, walk.run),
     )
-    q, cache = strided(f, site, "q", width, walk.run), f.buffer("cache", site.dtype, alignment)
+    q = strided(f, site, "q", width, walk.run)
+    cache = Fp8Pages(f, site.kv_heads, width) if site.cache == "fp8" else f.buffer("cache", site.dtype, alignment)
+    pitch = cache.pitch if isinstance(cache, Fp8Pages) else width
     positions, starts, table, spans = (f.buffer(name, "i32") for name in ("positions", "starts", "table", "span_list"))
     options = PagedOptions(f, site)
-    buffers = {"q": q, "k": cache, "v": cache, "out": f.buffer("out", site.dtype, alignment)}
+    buffers = {"q": q, "out": f.buffer("out", site.dtype, alignment)}
 
     with f.workgroup(f.value(f.size("spans")) * (blocks * site.heads)) as tile:
         top, head, span = tile % blocks * walk.queries, tile // blocks % site.heads, tile // blocks // site.heads
@@ -54,10 +53,11 @@ def paged_attention(site: PagedAttention, family: Spirv) -> Launch | Declined:
             if name == "out":
                 return ((first + row) * site.heads + head) * width
             row = at_least(row, 0) if site.ends else row
-            return cached_row(table, pages, site.kv_heads, name, head // (site.heads // site.kv_heads), row) * width
+            return cached_row(table, pages, site.kv_heads, name, head // (site.heads // site.kv_heads), row) * pitch
 
         with f.when((top < queries) & (queries > 1)):
-            walk.attend(options.applied(Head(f, site.unpaged(), buffers, start, queries, keys, lead), head, first), top)
+            plain = Head(f, site.unpaged(), buffers, start, queries, keys, lead, cache=cache)
+            walk.attend(options.applied(plain, head, first), top)
 
     f.size("entries")  # which bound the keys
     steps = TripCount(2 * walk.steps, "entries", walk.steps, walk.keys // PAGE)

@@ -21,7 +21,7 @@ def tiled_walk(site: Attention) -> Walk:
 
 
 def _attend(head: Head, top: Value) -> None:
-    q, k, v, out = (head.buffers[name] for name in ("q", "k", "v", "out"))
+    (q, k, v), out = map(head.source, "qkv"), head.buffers["out"]
     f, site, start, queries, keys = head.f, head.site, head.start, head.queries, head.keys
     shared, vectors = f.shared(BLOCK * (SIDE + 1)), ceil_div(site.value_size, 4 * SIDE)
     ty, tx = f.thread // SIDE, f.thread % SIDE

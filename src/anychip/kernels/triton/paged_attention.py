@@ -2,32 +2,32 @@
 
 from typing import Any
 
+from anychip.core import fp8_cache
 from anychip.core.paging import PAGE, SPAN
 from anychip.core.records import replace
 from anychip.core.sizes import ceil_div, power_of_two
 from anychip.core.target import TritonChip
-from anychip.kernels.features import FLOATS, PAGED
+from anychip.kernels.cache_types import in_stages
+from anychip.kernels.features import CACHES, FLOATS, PAGED
 from anychip.kernels.launch import Declined, Sizes
 from anychip.kernels.sites import PagedAttention
 from anychip.kernels.triton.attention import LEANEST, MAX_HEAD_SIZE, SMALLEST, WIDE, Tiling, rdna_tilings, wide_tilings
 from anychip.kernels.triton.pages import INDICES
-from anychip.kernels.triton.plan import Constant, KernelPlan, is_rdna
+from anychip.kernels.triton.plan import Constant, KernelPlan, is_hopper, is_rdna
 from anychip.kernels.triton.planner import register_plans
 
 _PROGRAMS, _SPARE = 512, 8  # lone tokens' keys are shared among about so many programs, and no more than 64 ways
+_FP8_DECODE = ((4, 3), (2, 3), (4, 4), (4, 2))  # warps and stages
 
 
-def _stages(site: PagedAttention, _: TritonChip) -> list[PagedAttention]:
-    return [replace(site, stage=stage) for stage in ("parts", "join", "spans")]
-
-
-@register_plans(PagedAttention, supports=[FLOATS, *PAGED, "stage=parts|join|spans"], split=_stages)
+@register_plans(PagedAttention, supports=[FLOATS, CACHES, *PAGED, "stage=parts|join|spans"], split=in_stages)
 def plans(site: PagedAttention, chip: TritonChip) -> list[KernelPlan] | Declined:
     if site.head_size > MAX_HEAD_SIZE:
         return Declined(f"heads of up to {MAX_HEAD_SIZE} elements are covered, not of {site.head_size}")
     if site.stage == "join":
         return [_join(site, chip)]
-    return [_attention(site, tiling) for tiling in _tilings(site, chip)]
+    usual = [_attention(site, tiling, chip) for tiling in _tilings(site, chip)]
+    return [*(_fp8_decode(site, tiling, chip) for tiling in _fp8_decode_tilings(site, chip)), *usual]
 
 
 def _block(site: PagedAttention) -> int:
@@ -61,6 +61,14 @@ def _tilings(site: PagedAttention, chip: TritonChip) -> list[Tiling]:
     return [replace(tiling, m=max(tiling.m, minimum)) for tiling in tilings]
 
 
+def _fp8_decode_tilings(site: PagedAttention, chip: TritonChip) -> list[Tiling]:
+    if (site.cache, site.stage) != ("fp8", "parts") or site.dtype == "f32" or chip.is_amd:
+        return []
+    heads = max(power_of_two(site.heads // site.kv_heads), 8)
+    ways = _FP8_DECODE if 16 < site.head_size <= WIDE else ()
+    return [Tiling(heads, _keys(site, chip), warps, stages) for warps, stages in ways]
+
+
 def _shared(site: PagedAttention) -> dict[str, Constant]:
     heads = {"KV_HEADS": site.kv_heads, "GROUP": site.heads // site.kv_heads, "SIZE": site.head_size}
     return {**heads, "WINDOW": site.window, "PROGRAMS": _PROGRAMS, "SPARE": _SPARE, "BLOCK": _block(site)}
@@ -70,8 +78,8 @@ def _optional(site: PagedAttention) -> dict[str, str | None]:
     return {"ends": "i32" if site.ends else None, "sinks": site.dtype if site.sinks else None}
 
 
-def _attention(site: PagedAttention, tiling: Tiling) -> KernelPlan:
-    lone = site.stage == "parts"
+def _attention(site: PagedAttention, tiling: Tiling, chip: TritonChip) -> KernelPlan:
+    lone, is_fp8 = site.stage == "parts", site.cache == "fp8"
 
     def shares(sizes: Sizes) -> Any:
         if lone:
@@ -81,21 +89,28 @@ def _attention(site: PagedAttention, tiling: Tiling) -> KernelPlan:
     def parts(sizes: Sizes) -> Any:
         return sizes["spans"] * shares(sizes) * (site.heads * (_block(site) + 4) * 4)
 
-    buffers = {"q": site.dtype, "cache": site.dtype, **INDICES, "span_list": "i32", **_optional(site)}
+    buffers = {"q": site.dtype, "cache": "i8" if is_fp8 else site.dtype, **INDICES, "span_list": "i32", **_optional(site)}
     buffers |= {"bias": site.dtype if site.distances else None, "out": site.dtype}
     scores = {"SCALE": float(site.scale), "SOFTCAP": float(site.softcap), "DISTANCES": site.distances}
     blocks = {"M": tiling.m, "N": tiling.n, "SLICE": tiling.slice}
+    codes = {"PITCH": fp8_cache.pitch(site.head_size) * is_fp8, "CONVERTS": is_fp8 and is_hopper(chip)}
     return KernelPlan(
         kernel="paged_attention",
         config=f"{tiling}{', keys shared out' * lone}",
         buffers={**buffers, "parts": "f32" if lone else None},
         sizes={name: site.sizes[name] for name in ("spans", "q_offset", "q_head", "q_row")},
-        constants={**_shared(site), **scores, "PAGE": PAGE, "SPAN": SPAN, **blocks},
+        constants={**_shared(site), **scores, "PAGE": PAGE, "SPAN": SPAN, **blocks, **codes},
         warps=tiling.warps,
         stages=tiling.stages,
         programs=lambda sizes: sizes["spans"] * shares(sizes) * site.kv_heads,
         second_result=parts if lone else None,
     )
+
+
+def _fp8_decode(site: PagedAttention, tiling: Tiling, chip: TritonChip) -> KernelPlan:
+    plan = _attention(site, tiling, chip)
+    constants = {name: value for name, value in plan.constants.items() if name not in ("SPAN", "SLICE")}
+    return replace(plan, kernel="fp8_decode", config=f"{plan.config}, in pairs", constants=constants, by_warp=True)
 
 
 def _join(site: PagedAttention, chip: TritonChip) -> KernelPlan:

@@ -5,16 +5,16 @@ never adds across lanes, keys and values need no transposing, and no size has to
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from anychip.core.sizes import ceil_div, round_up
 from anychip.core.target import VectorUnit
-from anychip.kernels.dsl.buffers import BYTES, CACHE_LINE, Buffer, Matrix
+from anychip.kernels.dsl.buffers import BYTES, CACHE_LINE, FP8_FACTOR, Buffer, Matrix
 from anychip.kernels.dsl.function import Function
 from anychip.kernels.dsl.kahan import SEGMENT, carry, ends_segment
 from anychip.kernels.dsl.tiles import add_outer_product, copy_rows, fill, transpose
-from anychip.kernels.dsl.values import Index, Value, at_least, at_most, dot_pairs, fma, paired, where
+from anychip.kernels.dsl.values import Index, Value, at_least, at_most, dot_pairs, fma, paired, shuffle, where
 from anychip.kernels.features import FLOATS, MASKS
 from anychip.kernels.launch import (
     Declined,
@@ -24,7 +24,7 @@ from anychip.kernels.launch import (
 from anychip.kernels.registry import register
 from anychip.kernels.sites import Attention, Size
 from anychip.kernels.vector.decode_attention import attend_one_query
-from anychip.kernels.vector.heads import LOWEST, Head, exp_below
+from anychip.kernels.vector.heads import LOWEST, Head, Rows, exp_below
 
 MAX_HEAD_SIZE = 512
 BLOCKS = ((64, 64), (64, 32), (32, 64), (32, 32), (16, 32), (16, 16))  # queries and keys, fastest first
@@ -95,6 +95,13 @@ def attend(head: Head, plan: Blocking, top: Value, height: Value) -> None:
     if known is None or known > few:
         with f.when(height > few):
             _Block(head, plan, top, height).attend()
+
+
+def _dequantized(stored: Rows, row: Value, lanes: int) -> Callable[[Index, Value | None], Value]:
+    """A function that loads from a row of fp8 codes, as `Buffer.load` does."""
+    assert stored.scales
+    codes, scale = stored.elements.row(row).by(lanes), stored.scales.row(row)[stored.half] * FP8_FACTOR
+    return lambda start, mask: codes.load(start, mask) * scale
 
 
 class _Block:
@@ -169,9 +176,9 @@ class _Block:
             for start, mask in f.vectors(width, 2 * f.lanes):
                 self.staged.store(row * pitch + start // 2, operand.row(first + row).pairs(start, mask))
 
-    def _stage_values(self, first: Value, count: Value) -> None:
+    def _stage_values(self, v: Matrix, first: Value, count: Value) -> None:
         """Copy rows of `v` to the stack. Where they are packed, each even row also holds the next."""
-        f, v, pitch, width = self.f, self.head.v, self.plan.value_pitch, self.site.value_size
+        f, pitch, width = self.f, self.plan.value_pitch, self.site.value_size
         if self.plan.pack == 1:
             for row in f.range(0, count):
                 copy_rows(f, v.row(first + row), 0, self.staged + row * pitch, 0, 1, width)
@@ -181,6 +188,27 @@ class _Block:
             for start, mask in f.vectors(width):
                 second = where(f.every_lane(row + 1 < count), odd.load(start, mask), 0)
                 self.staged.store(row * pitch + start, paired(even.load(start, mask), second))
+
+    def _stage_coded_keys(self, k: Rows, first: Value, count: Value) -> None:
+        f, plan = self.f, self.plan
+        for row in f.range(0, count):
+            read = _dequantized(k, first + row, plan.pack * f.lanes)
+            for start, mask in f.vectors(self.site.head_size, plan.pack * f.lanes):
+                words = read(start, mask)
+                if plan.pack == 2:
+                    even, odd = (shuffle(words, words, range(side, 2 * f.lanes, 2)) for side in (0, 1))
+                    words = paired(even, odd, 0x8000)
+                self.staged.store(row * plan.head_pitch + start // plan.pack, words)
+
+    def _stage_coded_values(self, v: Rows, first: Value, count: Value) -> None:
+        f, plan = self.f, self.plan
+        for row in f.range(0, count, plan.pack):
+            reads = [_dequantized(v, first + at_most(row + n, count - 1), f.lanes) for n in range(plan.pack)]
+            for start, mask in f.vectors(self.site.value_size):
+                words = reads[0](start, mask)
+                if plan.pack == 2:
+                    words = paired(words, where(f.every_lane(row + 1 < count), reads[1](start, mask), 0), 0x8000)
+                self.staged.store(row * plan.value_pitch + start, words)
 
     def _read_mask(self, first: Value, count: Value) -> Value:
         """Read the mask into `key_mask` if all queries share it, and otherwise into `scores`.
@@ -209,8 +237,12 @@ class _Block:
 
         The last tile may score keys past `count`, which the later steps do not read.
         """
-        f, plan, k = self.f, self.plan, self.head.k
-        self._stage(k, first, count)
+        f, plan = self.f, self.plan
+        for k, _ in self.head.stored():
+            if k.scales:
+                self._stage_coded_keys(k, first, count)
+            else:
+                self._stage(k.elements, first, count)
         for lane in self._tiles():
             for key in f.range(0, count, plan.tile_rows):
                 sums = [f.splat(0)] * (plan.tile_rows * len(self.offsets))
@@ -254,8 +286,9 @@ class _Block:
             for key in f.range(0, count, pack, carry=total):
                 weights = [exp_below(scores.row(key + n).load(), maximum[0]) for n in range(pack)]
                 for n, weight in enumerate(weights):
-                    self._prefetch(self.head.v, first + key + n, site.value_size)
-                    self._prefetch(self.head.k, first + count + key + n, site.head_size)
+                    for k, v in self.head.stored():
+                        self._prefetch(v.elements, first + key + n, site.value_size)
+                        self._prefetch(k.elements, first + count + key + n, site.head_size)
                     total[0] += weight
                 scores.row(key).store(0, weights[0] if pack == 1 else paired(weights[0], weights[1], 0x8000))
             decay = exp_below(before, maximum[0])
@@ -265,7 +298,11 @@ class _Block:
 
     def _accumulate(self, first: Value, count: Value) -> None:
         f, plan = self.f, self.plan
-        self._stage_values(first, count)
+        for _, v in self.head.stored():
+            if v.scales:
+                self._stage_coded_values(v, first, count)
+            else:
+                self._stage_values(v.elements, first, count)
         for lane in self._tiles():
             for column in f.range(0, self.site.value_size, plan.tile_rows):
                 sums = [f.splat(0)] * (plan.tile_rows * len(self.offsets))
@@ -291,7 +328,7 @@ class _Block:
 
     def _prefetch(self, operand: Matrix, row: Value, width: int) -> None:
         """Prefetch a row. Rows are usually too far apart for the processor to see the pattern."""
-        for column in range(0, width, CACHE_LINE // BYTES[self.site.dtype]):
+        for column in range(0, width, CACHE_LINE // BYTES[operand.start.dtype]):
             operand.row(row).prefetch(column)
 
     def _groups(self) -> Iterator[tuple[Value, Value]]:

@@ -9,16 +9,21 @@ from functools import reduce
 
 from anychip.core.paging import PAGE
 from anychip.core.sizes import round_up
-from anychip.kernels.dsl.buffers import BYTES, CACHE_LINE, Buffer, Matrix
+from anychip.kernels.dsl.buffers import BYTES, CACHE_LINE, FP8_FACTOR, Buffer, Matrix
 from anychip.kernels.dsl.function import Function
 from anychip.kernels.dsl.kahan import SEGMENT, carry_all
 from anychip.kernels.dsl.values import Value, at_least, at_most, fma, shuffle, where
-from anychip.kernels.vector.heads import LOWEST, Head, exp_below
+from anychip.kernels.vector.heads import LOWEST, Head, Rows, exp_below
 
 KEYS = 4 * PAGE  # in a block
 
 
 def attend_one_query(head: Head, query: Value) -> None:
+    for keys, values in head.stored():
+        _attend(head, query, keys, values)
+
+
+def _attend(head: Head, query: Value, k: Rows, v: Rows) -> None:
     """A row of v is one wide vector, and so is a block of scores."""
     f, site, lanes = head.f, head.site, head.f.lanes
     scores, products = f.stack(KEYS).by(KEYS), Matrix(f.stack(KEYS * lanes), lanes)
@@ -27,34 +32,46 @@ def attend_one_query(head: Head, query: Value) -> None:
     in_value = f.first_lanes(site.value_size, value_lanes)
     q, (begin, end) = _registers(f, head.q.row(query), site.head_size), map(f.value, head.seen_by(query, 1))
 
-    def rows(operand: Matrix, width: int, first: Value, carry: list[Value]) -> Iterator[tuple[Value, Buffer]]:
+    def rows(stored: Rows, width: int, first: Value, carry: list[Value]) -> Iterator[tuple[Value, Buffer]]:
         """A loop over a block's visible keys. Only the first row of each page is looked up."""
+        operand = stored.elements
         for top in f.range(first, at_most(first + KEYS, end), PAGE, carry):
             start, ahead = operand.row(top), operand.row(top + KEYS)
             for row in f.range(at_least(begin - top, 0), at_most(end - top, PAGE), 1, carry):
-                for column in range(0, width, CACHE_LINE // BYTES[site.dtype]):
+                for column in range(0, width, CACHE_LINE // BYTES[ahead.dtype]):
                     ahead.prefetch(row * operand.pitch + column)
                 yield top - first + row, start + row * operand.pitch
 
+    def scaled(block: Value, stored: Rows, first: Value) -> Value:
+        """Times the scales of the block's rows, if they have those. The lanes of hidden keys may get anything."""
+        if stored.scales is None:
+            return block
+        for top in range(0, KEYS, PAGE):
+            stored.scales.row(first + KEYS + top).prefetch(0)
+        last_page = (end - 1) // PAGE * PAGE
+        pages = [stored.scales.row(at_most(first + top, last_page)).by(2 * PAGE).load() for top in range(0, KEYS, PAGE)]
+        low, high = (shuffle(a, b, range(stored.half, 4 * PAGE, 2)) for a, b in (pages[:2], pages[2:]))
+        return block * FP8_FACTOR * shuffle(low, high, range(KEYS))
+
     def add_block(first: Value, before: Value, totals: Value, result: Value) -> list[Value]:
         count = at_most(end - first, KEYS)
-        for key, row in rows(head.k, site.head_size, first, []):
+        for key, row in rows(k, site.head_size, first, []):
             (x, y), *others = zip(q, _registers(f, row, site.head_size), strict=True)
             products.row(key).store(0, reduce(lambda total, pair: fma(pair[0], pair[1], total), others, x * y))
         for key in f.range(0, count, lanes):
             scores.store(key, _sums([products.row(key + n).load() for n in range(lanes)]))
         if added:
             head.read_mask(query, first, count, added)
-        block = head.masked(scores.load(), added.load()) if added else head.scaled(scores.load())
+        block = head.masked(scores.load(), added.load()) if added else head.scaled(scaled(scores.load(), k, first))
         if head.bias:
             block += head.bias_at(0 - f.positions(first - query - head.lead, KEYS))
         block = where(f.first_lanes(count, KEYS) & ~f.first_lanes(begin - first, KEYS), block, -math.inf)
 
         maximum = at_least(before, block.fold(at_least))
         weights, decay = exp_below(block, maximum), _decay(f, before, maximum)
-        scores.store(0, weights)
+        scores.store(0, scaled(weights, v, first))
         sums = [f.splat(0, value_lanes)]
-        for key, row in rows(head.v, site.value_size, first, sums):
+        for key, row in rows(v, site.value_size, first, sums):
             sums[0] = fma(scores[key], row.by(value_lanes).load(0, in_value), sums[0])
         parts = (shuffle(weights, weights, range(start, start + lanes)) for start in range(0, KEYS, lanes))
         return [maximum, fma(totals, decay, reduce(Value.__add__, parts)), fma(result, decay, sums[0])]

@@ -1,6 +1,8 @@
 """One head's operands, and the rules of the softmax that both ways of computing attention follow."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from anychip.kernels.dsl.buffers import Buffer, Matrix
 from anychip.kernels.dsl.elementary import LOG2_E, exp, exp2_of_negative, tanh
@@ -10,6 +12,15 @@ from anychip.kernels.sites import Attention, fill_marker
 
 # A running maximum starts here rather than at -inf, so that a block of hidden keys never computes inf - inf.
 LOWEST = -3.4028234663852886e38
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A head's keys or its values, as they are stored."""
+
+    elements: Matrix
+    scales: Matrix | None = None  # of fp8 codes. A row of those has a key's scale and a value's.
+    half: int = 0  # which of the two is theirs
 
 
 class Head:
@@ -36,6 +47,10 @@ class Head:
         self.v = matrix("v", f.input("v", site.dtype), kv_head)
         self.mask = matrix("mask", f.input("mask", site.mask), head) if site.mask else None
         self.out = matrix("out", f.result(site.dtype), head)
+
+    def stored(self) -> Iterator[tuple[Rows, Rows]]:
+        """The keys and the values. Where their type is known only at run time, this is a branch for each type."""
+        yield Rows(self.k), Rows(self.v)
 
     def seen_by(self, first: Value, count: Index) -> tuple[Index, Index]:
         """The range of the keys that any of these queries can see."""

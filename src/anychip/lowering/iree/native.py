@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anychip.core.shapes import Dim, Product, TensorType, product
-from anychip.kernels import sites
+from anychip.kernels import cache_types, sites
 from anychip.kernels.launch import Launch, Sizes, VectorCode
 from anychip.lowering.ir import strides, tensors
 from anychip.lowering.ir.graph import Value
@@ -135,7 +135,7 @@ def launch(
 ) -> tuple[list[Value], Scratch | None]:
     """Dispatch the kernels of one site.
 
-    Several kernels are for the bands or the stages of one site. Each gets the results, of `kinds`, in turn.
+    Several kernels are for the bands, stages or cache types of a site. Each gets the results, of `kinds`, in turn.
 
     All bands but one get an empty grid. A stage may read the last one's scratch buffer as `partials`. The first result
     is `into`, changed in place, if that is given.
@@ -151,7 +151,8 @@ def launch(
     for kind in kinds[len(results) :]:
         results += b.create("flow.tensor.alloca", dynamic_sizes(b, kind), [kind.builtin()])
     for site, kernel in kernels:
-        results, scratch = _dispatch(b, kernel, buffers, known, sites.serves(site, known), results, kinds)
+        runs = sites.serves(site, known) * cache_types.serves(site, known)
+        results, scratch = _dispatch(b, kernel, buffers, known, runs, results, kinds)
         buffers = {**buffers, "partials": scratch} if scratch else buffers
     return [from_builtin(b, result, kind) for result, kind in zip(results, kinds, strict=True)], scratch
 

@@ -45,7 +45,7 @@ class StepCaches:
 
         if number == len(self.updated):
             places = (given["encoder_positions"], given["encoder_starts"]) if is_cross else (positions, starts)
-            self.updated.append(_store_pages(fitted(k), fitted(v), cache, *places, given["table"]))
+            self.updated.append(_store_pages(fitted(k), fitted(v), cache, *places, given["table"], given[paging.FP8]))
         sinks, bias = options.get("s_aux"), None if is_cross else options.get("position_bias")
         extras = [
             given["ends"] if is_cross or layer.kind in self._bidirectional else None,
@@ -55,7 +55,7 @@ class StepCaches:
         positions = torch.full_like(positions, -paging.SPAN) if is_cross else positions  # so that only `ends` counts
         operands = fitted(q), self.updated[number], positions, starts, given["table"], given["spans"]
         softcap = float(options.get("softcap") or 0) if self._capped else 0.0
-        result: Tensor = _paged_attention(*operands, scale, layer.window, softcap, *extras)
+        result: Tensor = _paged_attention(*operands, scale, layer.window, softcap, *extras, given[paging.FP8])
         return result[..., :width] if width < cache.shape[-1] else result
 
     def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:

@@ -85,6 +85,23 @@ def unpack_fp4_pair(byte, scale, WORDS: tl.constexpr):
 
 
 @triton.jit
+def unpack_fp8_pair(pair, CONVERTS: tl.constexpr):
+    """The low and the high e4m3 code of each int16, in f16. With a code's bits, an f16 is 256 times smaller."""
+    BY_HARDWARE: tl.constexpr = (
+        "{ .reg .b32 r; .reg .b16 low, high; prmt.b32 r, $2, 0, 0x3120; mov.b32 {low, high}, r;"
+        " cvt.rn.f16x2.e4m3x2 $0, low; cvt.rn.f16x2.e4m3x2 $1, high; }"
+    )
+    BY_BITS: tl.constexpr = (  # each code's sign is spread over the byte above it, and then all but one copy is cleared
+        "{ .reg .b32 a, b, both; prmt.b32 a, $2, 0, 0xA280; prmt.b32 b, $2, 0, 0xB391; shl.b32 a, a, 7;"
+        " shl.b32 b, b, 7; and.b32 a, a, 0xBF80BF80; and.b32 b, b, 0xBF80BF80; mov.b32 both, 0x5C005C00;"
+        " mul.f16x2 $0, a, both; mul.f16x2 $1, b, both; }"
+    )
+    return tl.inline_asm_elementwise(
+        BY_HARDWARE if CONVERTS else BY_BITS, "=r,=r,r", [pair], dtype=(tl.float16, tl.float16), is_pure=True, pack=2
+    )
+
+
+@triton.jit
 def _spread(byte, WORDS: tl.constexpr):
     """A word for each byte, whose halves end with its two codes."""
     if WORDS:

@@ -2,11 +2,14 @@
 """Attention to a paged cache. A program's M rows are the query heads that share one key head, for some tokens.
 
 With `parts`, it has one token and a share of its keys, and `join_parts` adds up what it leaves there.
+
+With a PITCH, the cache is in fp8. Its scales then go to the scores and to the weights.
 """
 
 import triton
 import triton.language as tl
 
+from anychip.kernels.triton.sources import fp8_pages
 from anychip.kernels.triton.sources.slices import sliced_scores
 from anychip.kernels.triton.sources.sums import carry_attention
 from anychip.kernels.triton.sources.tiles import activate
@@ -22,12 +25,13 @@ def paged_attention(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SCALE: tl.constexpr, WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr, PAGE: tl.constexpr, SPAN: tl.constexpr, PROGRAMS: tl.constexpr, SPARE: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr, SLICE: tl.constexpr, DISTANCES: tl.constexpr,
+    PITCH: tl.constexpr, CONVERTS: tl.constexpr,
 ):  # fmt: skip
+    FP8: tl.constexpr = PITCH > 0
+    FACTORS: tl.constexpr = tl.float32 if q.dtype.element_ty == tl.float32 else tl.float16  # that codes become
     TOKENS: tl.constexpr = M // GROUP if parts is None else 1
     shares = (SPAN + TOKENS - 1) // TOKENS if parts is None else count_shares(spans, KV_HEADS, PROGRAMS, SPARE)
-    share, kv_head = tl.program_id(0) % shares, tl.program_id(0) // shares % KV_HEADS
-    span = spans - 1 - tl.program_id(0) // shares // KV_HEADS  # a prompt's last spans have the most work
-    first, count = tl.load(span_list + 2 * span), tl.load(span_list + 2 * span + 1)
+    share, kv_head, span, first, count = own_span(span_list, spans, shares, KV_HEADS)
     lead = tl.load(positions + first)
     if parts is None:
         first, lead = first + share * TOKENS, lead + share * TOKENS
@@ -35,10 +39,7 @@ def paged_attention(
         begin, end = first_key(lead, WINDOW, N), last_key(ends, first, lead + count - 1, count > 0) + 1
         wanted = count > 0
     else:
-        last = last_key(ends, first, lead, True)
-        length = share_length(lead, last, shares, WINDOW, N)
-        begin = first_key(lead, WINDOW, N) + share * length
-        end = tl.minimum(begin + length, last + 1)
+        begin, end = own_keys(ends, first, lead, share, shares, WINDOW, N)
         wanted = (count == 1) & (begin < end)
     if wanted:
         token, head = tl.arange(0, M) // GROUP, kv_head * GROUP + tl.arange(0, M) % GROUP
@@ -48,6 +49,11 @@ def paged_attention(
         places = (first + token).to(tl.int64) * q_row + head.to(tl.int64) * q_head
         q_block = tl.load(q + q_offset + places[:, None] + column, inside, 0.0)
         table += tl.load(starts + first)
+        if FP8:
+            pages, q_range = fp8_pages.look_up(table, begin, end, PAGE, N), 1.0
+            if SLICE == 0:
+                q_range = fp8_pages.range_of(q_block)
+                q_block = fp8_pages.narrowed(q_block, q_range)
         own = (lead + token)[:, None]
         latest = last_key(ends, first, own, True)
 
@@ -56,31 +62,32 @@ def paged_attention(
         scale, high_sum, high = weight_sum, weight_sum, total  # in f32, a long row's rounding would show
         for start in range(begin, end, N):
             key = tl.multiple_of(start, N) + tl.arange(0, N)
-            page = tl.load(table + key // PAGE, key < end, 0).to(tl.int64)
-            k_rows = cache + (((page * (2 * KV_HEADS) + kv_head) * PAGE + key % PAGE) * SIZE)[:, None]
+            if FP8:
+                k_rows, words = fp8_pages.locate(cache, pages, kv_head, key < end, KV_HEADS, PITCH, PAGE, N)
+                k_rows, words, pages = k_rows[:, None], words[None, :], fp8_pages.look_up(table, start + N, end, PAGE, N)
+                factors, exponents = fp8_pages.key_scales(words) * (q_range * SCALE), fp8_pages.exponents(words)
+            else:
+                page = tl.load(table + key // PAGE, key < end, 0).to(tl.int64)
+                k_rows = cache + (((page * (2 * KV_HEADS) + kv_head) * PAGE + key % PAGE) * SIZE)[:, None]
             rows = k_rows + column
             present = (key < end)[:, None] & in_row
             if SLICE > 0:
                 q_rows = q + q_offset + places[:, None]
-                scores = sliced_scores(q_rows, (token < count)[:, None], k_rows, (key < end)[:, None], SIZE, SLICE)
+                scores = sliced_scores(q_rows, (token < count)[:, None], k_rows, (key < end)[:, None], SIZE, SLICE, FP8)
+            elif FP8:
+                keys = fp8_pages.numbers(tl.load(rows, present, 0), FACTORS, CONVERTS)
+                scores = tl.dot(q_block, keys.T, input_precision="ieee")
             else:
                 scores = tl.dot(q_block, tl.load(rows, present, 0.0).T, input_precision="ieee")
-            if SOFTCAP > 0:
-                scores = activate(scores * (SCALE / SOFTCAP), "tanh", False) * (SOFTCAP * LOG2_E)
-            else:
-                scores *= SCALE * LOG2_E
-            if bias is not None:
-                distances = tl.minimum(tl.maximum(own - key[None, :], 0), DISTANCES - 1)
-                scores += tl.load(bias + head[:, None] * DISTANCES + distances).to(tl.float32) * LOG2_E
-            visible = key[None, :] <= latest
-            if WINDOW > 0:
-                visible &= key[None, :] > own - WINDOW
-            scores = tl.where(visible, scores, HIDDEN)
-            new_peak = tl.maximum(peak, tl.max(scores, 1))
-            shift = tl.where(new_peak == HIDDEN, 0.0, new_peak)  # until a key is visible, -inf - -inf would be NaN
-            weights, decay = tl.exp2(scores - shift[:, None]), tl.exp2(peak - shift)
-            peak, weight_sum = new_peak, weight_sum * decay + tl.sum(weights, 1)
-            values = tl.load(rows + KV_HEADS * PAGE * SIZE, present, 0.0)
+            scores = logits(
+                scores, factors if FP8 else SCALE, key[None, :], own, latest, bias, head[:, None],
+                WINDOW, SOFTCAP, DISTANCES,
+            )  # fmt: skip
+            peak, weights, decay = online_softmax(peak, scores, exponents if FP8 else None, 1)
+            weight_sum = weight_sum * decay + tl.sum(weights, 1)
+            values = tl.load(rows + KV_HEADS * PAGE * (PITCH if FP8 else SIZE), present, 0.0)
+            if FP8:
+                weights, values = weights * fp8_pages.value_scales(words), fp8_pages.numbers(values, FACTORS, CONVERTS)
             total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
             if values.dtype == tl.float32:
                 scale, high_sum, high, weight_sum, total = carry_attention(
@@ -98,6 +105,52 @@ def paged_attention(
             tl.store(mine[:, None] + column, total, (token == 0)[:, None])
             tl.store(mine + BLOCK, peak, token == 0)
             tl.store(mine + BLOCK + 1, weight_sum, token == 0)
+
+
+@triton.jit
+def logits(
+    products, scale, key, own, latest, bias, head, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, DISTANCES: tl.constexpr
+):
+    """In base 2, of queries at `own` that see the keys up to the `latest`."""
+    if SOFTCAP > 0:
+        scores = activate(products * (scale / SOFTCAP), "tanh", False) * (SOFTCAP * LOG2_E)
+    else:
+        scores = products * (scale * LOG2_E)
+    if bias is not None:
+        distances = tl.minimum(tl.maximum(own - key, 0), DISTANCES - 1)
+        scores += tl.load(bias + head * DISTANCES + distances).to(tl.float32) * LOG2_E
+    visible = key <= latest
+    if WINDOW > 0:
+        visible &= key > own - WINDOW
+    return tl.where(visible, scores, HIDDEN)
+
+
+@triton.jit
+def online_softmax(peak, scores, exponents, AXIS: tl.constexpr):
+    """The new peak, the weights, and the decay of the earlier ones.
+
+    With the `exponents` of the values' scales, the peak is that of the weights times those. So none is lost in f16.
+    """
+    new_peak = tl.maximum(peak, tl.max(scores if exponents is None else scores + exponents, AXIS))
+    shift = tl.where(new_peak == HIDDEN, 0.0, new_peak)  # until a key is visible, -inf - -inf would be NaN
+    return new_peak, tl.exp2(scores - tl.expand_dims(shift, AXIS)), tl.exp2(peak - shift)
+
+
+@triton.jit
+def own_span(span_list, spans, shares, KV_HEADS: tl.constexpr):
+    """This program's share, key head and span, and that span's first token and their count."""
+    share, kv_head = tl.program_id(0) % shares, tl.program_id(0) // shares % KV_HEADS
+    span = spans - 1 - tl.program_id(0) // shares // KV_HEADS  # a prompt's last spans have the most work
+    return share, kv_head, span, tl.load(span_list + 2 * span), tl.load(span_list + 2 * span + 1)
+
+
+@triton.jit
+def own_keys(ends, token, position, share, shares, WINDOW: tl.constexpr, N: tl.constexpr):
+    """The range of a lone token's keys that is this share."""
+    last = last_key(ends, token, position, True)
+    length = share_length(position, last, shares, WINDOW, N)
+    begin = first_key(position, WINDOW, N) + share * length
+    return begin, tl.minimum(begin + length, last + 1)
 
 
 @triton.jit
