@@ -13,7 +13,7 @@ from anychip.kernels.sites import CausalConvolution, GatedDeltaRule, PagedAttent
 from anychip.kernels.triton import planner
 from anychip.runtime.checking.step_check import wrong_choice
 from anychip.targets import TARGETS
-from cases import step_ops, triton_expert_kernels
+from cases import fp8_cache, step_ops, triton_expert_kernels
 from cases.sampling import logits_and_settings
 from cases.triton_builders import DTYPES, Case, poison, random, windows_on
 from cases.triton_kernels import CASES
@@ -35,22 +35,39 @@ def scattered(pieces):
 
 
 def described(sizes):
-    return {name: Size(None if name in ("tokens", "spans", "runs") else size) for name, size in sizes.items()}
+    return {name: Size(None if name in ("tokens", "spans", "runs", "fp8") else size) for name, size in sizes.items()}
 
 
 def places(buffers, token, positions):
     return buffers["table"][buffers["starts"][token] + positions // PAGE].long(), positions.long() % PAGE
 
 
-def store(dtype, heads, width) -> Case:
+def store(dtype, heads, width, fp8=1) -> Case:
     buffers, pages = scattered([(0, 21), (47, 1), (13, 5)])
     joined = random(dtype, 1, 27, 2 * heads + 1, width)
     k, v = joined[:, :, 1:].transpose(1, 2).chunk(2, 1)
-    sizes, expected = {"tokens": 27, **windows_on(k=k, v=v)}, poison(dtype, pages, 2, heads, PAGE, width).double()
+    sizes, expected = (
+        {"tokens": 27, "fp8": fp8, **windows_on(k=k, v=v)},
+        poison(dtype, pages + 1, 2, heads, PAGE, width).double(),
+    )
     page, slot = places(buffers, torch.arange(27), buffers["positions"])
-    expected[page, :, :, slot] = torch.cat([k, v]).permute(2, 0, 1, 3).double()
+    expected[page + (fp8 == 3), :, :, slot] = torch.cat([k, v]).permute(2, 0, 1, 3).double()
     buffers |= {"k": joined, "v": joined, "out": poison(dtype, *expected.shape)}
     return Case(PageStore(dtype, described(sizes), heads, width), sizes, buffers, lambda: expected, None)
+
+
+class CodesCase(Case):
+    def error(self, result) -> float:
+        return self.expected().error(result)
+
+
+def store_codes(dtype, heads, width) -> Case:
+    operands = fp8_cache.Store.of(dtype, heads, width)
+    joined = torch.cat([operands.k, operands.v], 1).transpose(1, 2).contiguous()
+    k, v = joined.transpose(1, 2).chunk(2, 1)
+    sizes, out = {"tokens": k.shape[2], **windows_on(k=k, v=v)}, operands.cache.clone().view(torch.int8)
+    buffers = operands._asdict() | {"k": joined, "v": joined, "out": out}
+    return CodesCase(PageStore(dtype, described(sizes), heads, width, "fp8"), sizes, buffers, lambda: operands, None)
 
 
 class PartsCase(Case):
@@ -67,17 +84,20 @@ def joined_parts(parts, size, sinks=None):
     return weighed[..., :size] / (weighed[..., -3:-2] + sunk)
 
 
-def attention(dtype, stage, form, chip=TARGETS["cuda:sm_90"].triton) -> Case:
+def attention(dtype, stage, form, chip=TARGETS["cuda:sm_90"].triton, kind="float") -> Case:
     """Each stage must leave the other kind of span alone. The cache has NaN wherever no token is.
 
     The parts that are to be joined are divided as `chip` divides them.
     """
     operands, heads, size = step_ops.attention_operands(form, DTYPES[dtype]), form["heads"], form["size"]
     q, cache, positions, starts, table, spans, scale, window, softcap, ends, sinks, bias = operands
+    if kind == "fp8":
+        memory, values = fp8_cache.in_fp8(cache)
+        cache, operands = memory.view(torch.int8), (q, values, *operands[2:])
     tokens, lone, firsts = len(positions), spans[:, 1] == 1, spans[:, 0].long()
     joined = torch.cat([random(dtype, 1, tokens, 1, size), q.transpose(1, 2)], 2)
     sizes = {"tokens": tokens, "spans": len(lone), **windows_on(q=joined[:, :, 1:].transpose(1, 2))}
-    options = stage, ends is not None, sinks is not None, form.get("distances", 0)
+    options = stage, ends is not None, sinks is not None, form.get("distances", 0), kind
     site = PagedAttention(dtype, described(sizes), heads, form["kv_heads"], size, scale, window, softcap, *options)
     buffers = {
         "q": joined,
@@ -163,15 +183,29 @@ SHAPES = {
     ", large group and heads": {"sequences": [(90, 1, 0), (20, 5, 0)], "heads": 20, "kv_heads": 1, "size": 256},
     **{f", {name}": form for name, form in step_ops.ATTENTIONS.items()},
 }
+FP8_SHAPES = SHAPES | {
+    ", many spans": {"sequences": [(700, 1, 0), (3, 2, 0), *[(9, 1, 0)] * 9], "heads": 32, "kv_heads": 8, "size": 128},
+    ", bias": step_ops.ATTENTIONS["bias"] | {"size": 21},
+}
 EVERY_CASE = CASES | {
     **triton_expert_kernels.CASES,
     "rotary, normed": partial(triton_expert_kernels.normed_rotary, CASES["rotary, heads of 6"]),
     "page store": partial(store, heads=3, width=64),
     "page store, odd heads": partial(store, heads=11, width=130),
+    "page store, ahead": partial(store, heads=2, width=16, fp8=3),
+    **{
+        f"page store in fp8{name}": partial(store_codes, heads=heads, width=width)
+        for name, (heads, width) in fp8_cache.STORES.items()
+    },
     **{
         f"paged attention, {stage}{name}": partial(attention, stage=stage, form=shape)
         for name, shape in SHAPES.items()
         for stage in ("parts", "join", "spans")
+    },
+    **{
+        f"paged attention in fp8, {stage}{name}": partial(attention, stage=stage, form=shape, kind="fp8")
+        for name, shape in FP8_SHAPES.items()
+        for stage in ("parts", "spans")
     },
     **{name: partial(along_runs, name=name) for name in step_ops.RECURRENT},
     "sampling": partial(sampling, vocabulary=9001),

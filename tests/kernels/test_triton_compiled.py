@@ -13,7 +13,7 @@ from anychip import kernels
 from anychip.core.records import replace
 from anychip.core.target import TritonChip
 from anychip.kernels.launch import Declined, Launch
-from anychip.kernels.sites import Linear, Size, serves
+from anychip.kernels.sites import Linear, PagedAttention, Size, serves
 from anychip.kernels.triton import compiler, planner, ptx, shipped
 from anychip.kernels.tuning_table import TuningTable
 from anychip.targets import TARGETS
@@ -163,6 +163,15 @@ def test_declines(site, chip, reason):
 def test_declines_without_triton(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     assert kernels.offer(NORM, AMPERE) == Declined("Triton is not installed")
+
+
+@pytest.mark.parametrize("chip", [AMPERE, HOPPER], ids=["sm_80", "sm_90"])
+def test_decode_in_fp8_streams_its_codes(chip):
+    """In asynchronous loads of 16 bytes, which it then reads from shared memory as whole matrices."""
+    sizes = {"spans": Size(), "q_offset": Size(0), "q_head": Size(128), "q_row": Size(6144)}
+    text = kernels.offer(PagedAttention("bf16", sizes, 32, 8, 128, 0.1, stage="parts", cache="fp8"), chip).code.text
+    assert ("cvt.rn.f16x2.e4m3x2" in text) == (chip == HOPPER) and "x4.trans" in text
+    assert len(re.findall(r"cp\.async\.cg.*0x10", text)) == 3 * 8 and not re.search(r"ld\.global\.v|shared\.\w8", text)
 
 
 def test_a_parameter_that_is_read_cannot_be_dropped():

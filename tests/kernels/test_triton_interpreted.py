@@ -108,6 +108,14 @@ def unpack_pair(byte, zero, scale, words):
     return [(code - zero).to(scale.dtype) * scale for code in (byte << 4 >> 4, byte >> 4)]
 
 
+def unpack_fp8_pair(pair, converts):
+    import triton.language as tl
+
+    from anychip.kernels.triton.sources.fp8_pages import numbers
+
+    return [numbers(code.to(tl.int8), tl.float16, converts) for code in (pair, pair >> 8)]
+
+
 if __name__ == "__main__":
     hasten()
     narrow_products()
@@ -116,7 +124,7 @@ if __name__ == "__main__":
     # The interpreter has no assembly. With so few processors, each persistent program takes many tiles.
     machine = import_module("anychip.kernels.triton.sources.machine")
     machine.processors, machine.wait_for_cluster = lambda: 5, lambda: None
-    machine.unpack_pair = unpack_pair
+    machine.unpack_pair, machine.unpack_fp8_pair = unpack_pair, unpack_fp8_pair
     for line in sys.stdin:
         try:
             answer = interpret(*json.loads(line))

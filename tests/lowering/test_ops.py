@@ -153,7 +153,8 @@ def steps():
     q, k, v, cache = randn(1, 4, 7, 8), randn(1, 2, 7, 8), randn(1, 2, 7, 8), randn(9, 2, 2, 16, 8)
     stored, both = cache.clone(), torch.cat([k, v])
     stored[2, :, :, 1:4], stored[1, :, :, :4] = both[:, :, :3], both[:, :, 3:]
-    yield "store_pages", Case(STORE_PAGES, (k, v, cache, *indices), stored)
+    yield "store_pages", Case(STORE_PAGES, (k, v, cache, *indices, None), stored)
+    yield "store_pages with fp8", Case(STORE_PAGES, (k, v, cache, *indices, step_ops.integers([0])), stored)
     sequences = [(q[0, :, :3], torch.cat([stored[4], stored[2, :, :, :4]], 2)), (q[0, :, 3:], stored[1, :, :, :4])]
     for window in (0, 5):
         parts = []
@@ -161,7 +162,7 @@ def steps():
             seen = torch.ones(keys.shape[1], keys.shape[1], dtype=torch.bool).tril().triu(1 - (window or 99))
             mask = seen[-queries.shape[1] :]
             parts.append(F.scaled_dot_product_attention(queries, keys, values, mask, scale=0.3, enable_gqa=True))
-        operands = q, stored, *indices, torch.tensor(batch.spans), 0.3, window, 0.0, None, None, None
+        operands = q, stored, *indices, torch.tensor(batch.spans), 0.3, window, 0.0, None, None, None, None
         yield f"paged_attention {window}", Case(PAGED_ATTENTION, operands, torch.cat(parts, 1).transpose(0, 1)[None])
 
 
@@ -169,7 +170,8 @@ def paged_features():
     for name, form in step_ops.ATTENTIONS.items():
         if name in ("ends", "cross", "sinks and dropped pages", "bias"):
             operands = step_ops.attention_operands(form, torch.float32, unwritten=0.0)
-            yield f"paged_attention {name}", Case(PAGED_ATTENTION, operands, step_ops.attended(*operands).float())
+            expected, in_floats = step_ops.attended(*operands).float(), step_ops.integers([0])
+            yield f"paged_attention {name}", Case(PAGED_ATTENTION, (*operands, in_floats), expected)
 
 
 def roundings():
@@ -307,6 +309,19 @@ def test_dequantize_reads_what_was_packed(packing, shape):
     assert np.array_equal(values, packed.values(shape))
 
 
+def test_the_definitions_keep_pages_in_fp8_as_the_format_says():
+    k, v, cache, *indices = CASES["store_pages"].operands[:-1]
+    k, v, cache, in_fp8 = k[..., :6], v[..., :6] / 64, torch.zeros_like(cache[..., :6]), step_ops.integers([0, 0])
+    stored = STORE_PAGES(k, v, cache, *indices, in_fp8)
+    codes, scales = stored.view(torch.uint8).flatten()[: 9 * 640].view(9, 640).split([512, 128], 1)
+    codes = codes.view(torch.float8_e4m3fn).float().view(9, 2, 2, 16, 8)
+    values = codes[..., :6] * scales.view(torch.bfloat16).view(9, 2, 16, 2, 1).permute(0, 3, 1, 2, 4)
+    torch.testing.assert_close(values, STORE_PAGES(k, v, cache, *indices), rtol=2**-4, atol=1e-5)
+    assert not codes[..., 6:].any()
+    q, _, *rest = CASES["paged_attention 0"].operands[:-1]
+    assert_close(PAGED_ATTENTION(q[..., :6], stored, *rest, in_fp8), PAGED_ATTENTION(q[..., :6], values, *rest))
+
+
 def test_sample_runs_in_pytorch():
     batch, logits = (
         paging.make_batch([paging.SequenceChunk([0], 0, [paging.Pages([1])], 1)], []),
@@ -374,7 +389,8 @@ def test_a_step_without_kernels_says_what_it_needs_from_the_runtime():
     artifact = anychip.Artifact.open(format1.path("chat"))
     program, target = artifact.program(artifact.step()), TARGETS["cpu:x86-64-v3"].as_plain()
     needs = {(site.op, site.needs) for site in pipeline.lower(program, target).sites if site.needs}
-    assert needs == {("attention", (paging.ZEROED_CACHE,)), ("sampling", (paging.HOST_SAMPLING,))}
+    caches = {("attention", (paging.ZEROED_CACHE, paging.FLOAT_CACHE)), ("cache", (paging.FLOAT_CACHE,))}
+    assert needs == {*caches, ("sampling", (paging.HOST_SAMPLING,))}
 
 
 def test_a_step_of_format_1_without_kernels_says_so_too(monkeypatch):

@@ -4,7 +4,7 @@ import struct
 
 import pytest
 import torch
-from cases import language_models, quantized, shaders, step_ops, suites
+from cases import fp8_cache, language_models, quantized, shaders, step_ops, suites
 from helpers import matrix
 from helpers.harness import Lambda
 from helpers.spirv_val import complaints
@@ -74,6 +74,7 @@ def test_generation():
     logits = model(torch.tensor([prompt + answer.token_ids])).logits[0, len(prompt) - 1 : -1]
     expected = logits.log_softmax(-1)[range(3), answer.token_ids]
     assert [step.logprob for step in answer.logprobs] == pytest.approx(expected.tolist(), abs=0.05)
+    fp8_cache.assert_generates(artifact, "vulkan")
 
 
 def test_a_plain_vulkan_file_gives_this_driver_its_matrices():

@@ -51,6 +51,8 @@ def error(name, dtype, chip, edit=None):
         ("attention, grouped", "f32"),
         ("paged attention, parts", "f16"),
         ("paged attention, spans, window and cap", "f32"),
+        ("paged attention in fp8, parts", "bf16"),
+        ("page store in fp8", "f16"),
         ("recurrence, lstm, tails", "f16"),
         ("recurrence, gru", "f32"),
         ("sampling, few tokens", "f32"),

@@ -190,6 +190,11 @@ def test_experts(built):
     assert_same(loaded(built("experts"))(input_ids=ids)["logits"], _mixture()(ids).logits)
 
 
+def test_an_fp8_kv_cache_passes_its_check(built):
+    with emulation(), anychip.LLM(built("language_model"), "metal", max_model_len=32, kv_cache_dtype="fp8") as llm:
+        assert len(llm.generate([[5, 6]], max_tokens=2)[0].token_ids) == 2
+
+
 def test_sampling(built):
     """Every other row rules out a third of the tokens."""
     step = (artifact := built("language_model")).step()

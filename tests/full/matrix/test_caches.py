@@ -1,7 +1,7 @@
 """Models with other caches than plain attention's generate transformers' tokens. tests/gpu runs them on any device."""
 
 import pytest
-from cases import encoder_decoders, hybrid_models, language_models, speculation
+from cases import encoder_decoders, fp8_cache, hybrid_models, language_models, speculation
 from helpers.harness import CPU
 
 import anychip
@@ -38,6 +38,8 @@ def test_hybrid(name):
     assert name != "gemma4" or sum(len(group.caches) for group in groups) == 2  # for its four layers
     for device in devices:
         language_models.assert_family(model, artifact, device, 24 if device == "cpu" else 8)
+        if device == "cpu" or name == "qwen3.5":
+            fp8_cache.assert_generates(artifact, device)
     for device in devices[: 1 + (name == "qwen3.5")]:
         prompts = [list(range(5, 45)), [7], list(range(5, 20))][: 3 if device == "cpu" else 1]
         speculation.assert_unchanged(artifact, device, prompts, device == "cpu", temperature=0.8)
@@ -48,6 +50,8 @@ def test_encoder_decoder(name):
     artifact, devices = compiled(name, model := encoder_decoders.build(name))
     for device in devices:  # Whisper's inputs are all of one length, so only long answers fill its cache
         encoder_decoders.assert_family(model, artifact, device, 40 if device == "cpu" or name == "whisper" else 18)
+        if name == "bart":
+            fp8_cache.assert_generates(artifact, device)
     if name != "whisper":
         speculation.assert_unchanged(artifact, "cpu", [list(range(5, 45)), [7, 8]], False, temperature=2.0)
         with pytest.raises(anychip.InputError, match="encoder-decoder"):

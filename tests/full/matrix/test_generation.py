@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from cases import language_models
+from cases import fp8_cache, language_models
 from cases.sampling import ways
 from helpers.harness import CPU
 
@@ -27,6 +27,8 @@ def test_family(name):
         assert all(site.kernel for site in module.sites if site.op in ("cache", "attention", "sampling"))
     for device, count in [("cpu", 24), ("vulkan", 8)]:  # enough to cross a page's end
         language_models.assert_family(model, artifact, device, count)
+        if name == "gemma2":
+            fp8_cache.assert_generates(artifact, device)
         if name == "llama":
             assert_samples_in_place(artifact, device)
 

@@ -15,7 +15,7 @@ from anychip.runtime.replay.steps import padded_sizes
 def test_kernels_find_each_steps_arrays_and_the_last_ones_choices(tmp_path):
     from cases import language_models
 
-    model = language_models.build("llama", num_hidden_layers=1)
+    model = language_models.build("llama", num_hidden_layers=1, head_dim=32)
     artifact = anychip.compile(model, targets="cuda:sm_90,rocm:gfx942", dtype="bf16")
     for module in artifact.step().modules:
         assert all(site.kernel for site in module.sites) and not module.notes
@@ -67,7 +67,14 @@ def attention_launches() -> list:
         caches |= {store[5], attentions[0][1]}
         assert ticket()[0, 0] == words(stepper._replayer._previous_address, 1)[0] == 100 + len(counts)
         counts.append(len(attentions))
+        assert not addresses("store_codes") + addresses("fp8_decode") and len(addresses("join_parts")) == 1
     assert caches == {stepper._replayer._lasting["caches.0"]}
+    stepper.use_fp8(True)
+    stepper.allocate([30])
+    seen.clear()
+    stepper.start(paging.make_batch(lone, [SamplingRow()] * 2))()
+    launched = [len(addresses(name)) for name in ("store_codes", "fp8_decode", "join_parts", "store_pages", "paged")]
+    assert launched == [1, 1, 1, 0, 0]
     llm.close()
     with anychip.LLM("model.anychip", "cuda", check=False) as llm:
         llm._engine._stepper._replayer = (

@@ -89,7 +89,13 @@ def _attention(site: PagedAttention, tiling: Tiling, chip: TritonChip) -> Kernel
     def parts(sizes: Sizes) -> Any:
         return sizes["spans"] * shares(sizes) * (site.heads * (_block(site) + 4) * 4)
 
-    buffers = {"q": site.dtype, "cache": "i8" if is_fp8 else site.dtype, **INDICES, "span_list": "i32", **_optional(site)}
+    buffers = {
+        "q": site.dtype,
+        "cache": "i8" if is_fp8 else site.dtype,
+        **INDICES,
+        "span_list": "i32",
+        **_optional(site),
+    }
     buffers |= {"bias": site.dtype if site.distances else None, "out": site.dtype}
     scores = {"SCALE": float(site.scale), "SOFTCAP": float(site.softcap), "DISTANCES": site.distances}
     blocks = {"M": tiling.m, "N": tiling.n, "SLICE": tiling.slice}

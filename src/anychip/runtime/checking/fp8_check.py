@@ -81,7 +81,9 @@ class _Trial:
                 )
         for what, error, least in self._roundings(cache, decoded, stepper.read_kv_caches()):
             if error > 1.05 * least + self._tolerance:
-                return f"in fp8, it stores {what} with a relative error of {error:.2g}, where rounding gives {least:.2g}"
+                return (
+                    f"in fp8, it stores {what} with a relative error of {error:.2g}, where rounding gives {least:.2g}"
+                )
         if (nats := divergence(np.concatenate(found), np.concatenate(exact))) > _MAX_DIVERGENCE:
             raise InputError(
                 f"An fp8 KV cache is too coarse for this model: it moves the next token's distribution by {nats:.2g}"

@@ -36,7 +36,10 @@ def fp8_decode(
         member, pair = tl.arange(0, M)[None, :], tl.arange(0, BLOCK // 2)
         head = kv_head * GROUP + tl.minimum(member, GROUP - 1)
         evens = q + q_offset + token.to(tl.int64) * q_row + head.to(tl.int64) * q_head + 2 * pair[:, None]
-        q_even, q_odd = tl.load(evens, 2 * pair[:, None] < SIZE, 0.0), tl.load(evens + 1, 2 * pair[:, None] + 1 < SIZE, 0.0)
+        q_even, q_odd = (
+            tl.load(evens, 2 * pair[:, None] < SIZE, 0.0),
+            tl.load(evens + 1, 2 * pair[:, None] + 1 < SIZE, 0.0),
+        )
         q_range = tl.maximum(fp8_pages.range_of(q_even), fp8_pages.range_of(q_odd))
         q_even, q_odd = fp8_pages.narrowed(q_even, q_range), fp8_pages.narrowed(q_odd, q_range)
         table += tl.load(starts + token)

@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""Read a KV cache in fp8. In 16 bits its codes are multiplied as f16, so the other sides are brought into that range."""
+"""Read a KV cache in fp8. In 16 bits its codes are multiplied as f16, so the other sides must fit that range."""
 
 import triton
 import triton.language as tl

@@ -64,7 +64,11 @@ def paged_attention(
             key = tl.multiple_of(start, N) + tl.arange(0, N)
             if FP8:
                 k_rows, words = fp8_pages.locate(cache, pages, kv_head, key < end, KV_HEADS, PITCH, PAGE, N)
-                k_rows, words, pages = k_rows[:, None], words[None, :], fp8_pages.look_up(table, start + N, end, PAGE, N)
+                k_rows, words, pages = (
+                    k_rows[:, None],
+                    words[None, :],
+                    fp8_pages.look_up(table, start + N, end, PAGE, N),
+                )
                 factors, exponents = fp8_pages.key_scales(words) * (q_range * SCALE), fp8_pages.exponents(words)
             else:
                 page = tl.load(table + key // PAGE, key < end, 0).to(tl.int64)

@@ -8,7 +8,9 @@ from anychip.kernels.triton.sources.fp8_pages import numbers
 
 
 @triton.jit
-def sliced_scores(q_rows, q_exists, k_rows, k_exists, SIZE: tl.constexpr, SLICE: tl.constexpr, FP8: tl.constexpr = False):
+def sliced_scores(
+    q_rows, q_exists, k_rows, k_exists, SIZE: tl.constexpr, SLICE: tl.constexpr, FP8: tl.constexpr = False
+):
     """`q @ k.T`, from a column of pointers to the rows of each. Both are loaded SLICE columns at a time."""
     scores = tl.zeros((q_rows.shape[0], k_rows.shape[0]), tl.float32)
     end = SIZE * tl.num_programs(1)  # grids are flat, but LLVM cannot know that, and so does not unroll the loop
