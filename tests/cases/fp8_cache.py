@@ -86,12 +86,12 @@ class Store(NamedTuple):
         return max((errors / (np.hypot(1.01 * least, slack) + 1e-40)).max(), (steps * tiny).max() * 2**10 * 239)
 
 
-def every_call(dtype):
+def every_call(dtype, names=step_ops.ATTENTIONS):
     """The operands of each form of both ops, less `fp8`, and what those of attention stand for."""
     torch.manual_seed(0)
     attentions = []
-    for form in step_ops.ATTENTIONS.values():
-        q, cache, *rest = step_ops.attention_operands(form, DTYPES[dtype])
+    for name in names:
+        q, cache, *rest = step_ops.attention_operands(step_ops.ATTENTIONS[name], DTYPES[dtype])
         memory, values = in_fp8(cache)
         attentions.append(((q, memory, *rest), values))
     return [Store.of(dtype, *shape) for shape in STORES.values()], attentions
@@ -135,17 +135,17 @@ def assert_results(model, calls, dtype):
         assert_attended(attended, floats)
 
 
-def assert_every_form(target, dtype, device="auto"):
-    artifact = compiled(calls := every_call(dtype), target)
+def assert_every_form(target, dtype, names=step_ops.ATTENTIONS):
+    artifact = compiled(calls := every_call(dtype, names), target)
     assert all(site.kernel for module in artifact.main.modules for site in module.sites)
-    assert_results(anychip.load(artifact, device, check=False), calls, dtype)
-    return artifact
+    assert_results(anychip.load(artifact, check=False), calls, dtype)
 
 
 def assert_generates(source, device, count=12, **loading):
     """An answer is near that of floats, and the same in a batch, with a reused prefix and after preemption.
 
-    Loading checks the kernels. A last digit can change a code, so log-probabilities may differ a little.
+    An encoder-decoder's answers are too short for those last two. Loading checks the kernels.
+    A last digit can change a code, so log-probabilities may differ a little.
     """
 
     def answers(llm, given):

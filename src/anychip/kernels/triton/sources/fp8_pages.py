@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""Read a KV cache in fp8. In 16 bits its codes are multiplied as f16, so the other sides must fit that range."""
+"""Read a KV cache in fp8. Its codes are multiplied as f16, so the other sides must fit that range."""
 
 import triton
 import triton.language as tl
@@ -49,14 +49,14 @@ def value_scales(words):
 
 @triton.jit
 def exponents(words):
-    """The base-2 logarithms of the values' scales, less at most 0.09. They are read off the bits."""
-    return (words >> 16 | 0x47800000).to(tl.float32, bitcast=True) - (65536 + 127)
+    """What to add to a score, so that its weight times its value's scale is at most about 2 ** 14."""
+    return (words >> 16 | 0x47800000).to(tl.float32, bitcast=True) - (65536 + 127 + 14)  # the bits as a logarithm
 
 
 @triton.jit
 def range_of(queries):
     """A power of two that brings the finite ones among them into f16's range."""
-    if queries.dtype == tl.bfloat16:
+    if queries.dtype != tl.float16:
         bits = queries.to(tl.float32).to(tl.int32, bitcast=True) & 0x7F800000
         bits = tl.max(tl.where(bits < 0x7F800000, bits, 0))
         divisor = tl.maximum(bits - (14 << 23), 1 << 23).to(tl.float32, bitcast=True)
@@ -67,4 +67,16 @@ def range_of(queries):
 
 @triton.jit
 def narrowed(queries, divisor):
-    return (queries.to(tl.float32) * (1 / divisor)).to(tl.float16) if queries.dtype == tl.bfloat16 else queries
+    """Those in f32 stay so."""
+    quotients = queries.to(tl.float32) * (1 / divisor)
+    return quotients if queries.dtype == tl.float32 else quotients.to(tl.float16)
+
+
+@triton.jit
+def multiply(left, codes, total, CONVERTS: tl.constexpr, TRANSPOSED: tl.constexpr):
+    """`left @ codes + total`. In f32, `left` is taken as the sum of two f16 values."""
+    right, high = numbers(codes, tl.float16, CONVERTS), left.to(tl.float16)
+    right = right.T if TRANSPOSED else right
+    if left.dtype == tl.float32:
+        total = tl.dot((left - high).to(tl.float16), right, total)
+    return tl.dot(high, right, total)

@@ -28,7 +28,6 @@ def paged_attention(
     PITCH: tl.constexpr, CONVERTS: tl.constexpr,
 ):  # fmt: skip
     FP8: tl.constexpr = PITCH > 0
-    FACTORS: tl.constexpr = tl.float32 if q.dtype.element_ty == tl.float32 else tl.float16  # that codes become
     TOKENS: tl.constexpr = M // GROUP if parts is None else 1
     shares = (SPAN + TOKENS - 1) // TOKENS if parts is None else count_shares(spans, KV_HEADS, PROGRAMS, SPARE)
     share, kv_head, span, first, count = own_span(span_list, spans, shares, KV_HEADS)
@@ -79,8 +78,7 @@ def paged_attention(
                 q_rows = q + q_offset + places[:, None]
                 scores = sliced_scores(q_rows, (token < count)[:, None], k_rows, (key < end)[:, None], SIZE, SLICE, FP8)
             elif FP8:
-                keys = fp8_pages.numbers(tl.load(rows, present, 0), FACTORS, CONVERTS)
-                scores = tl.dot(q_block, keys.T, input_precision="ieee")
+                scores = fp8_pages.multiply(q_block, tl.load(rows, present, 0), None, CONVERTS, True)
             else:
                 scores = tl.dot(q_block, tl.load(rows, present, 0.0).T, input_precision="ieee")
             scores = logits(
@@ -91,9 +89,12 @@ def paged_attention(
             weight_sum = weight_sum * decay + tl.sum(weights, 1)
             values = tl.load(rows + KV_HEADS * PAGE * (PITCH if FP8 else SIZE), present, 0.0)
             if FP8:
-                weights, values = weights * fp8_pages.value_scales(words), fp8_pages.numbers(values, FACTORS, CONVERTS)
-            total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
-            if values.dtype == tl.float32:
+                weights *= fp8_pages.value_scales(words)
+                narrow = weights if q_block.dtype == tl.float32 else weights.to(tl.float16)
+                total = fp8_pages.multiply(narrow, values, total * decay[:, None], CONVERTS, False)
+            else:
+                total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
+            if q_block.dtype == tl.float32:
                 scale, high_sum, high, weight_sum, total = carry_attention(
                     start, N, scale * decay, high_sum, high, weight_sum, total
                 )
