@@ -11,8 +11,8 @@ _S = TypeVar("_S", PageStore, PagedAttention)
 
 
 def by_type(site: _S, _: object = None) -> list[_S]:
-    """A copy of the site for each type that it serves."""
-    return [replace(site, cache=each) for each in ("float", "fp8")] if site.cache == "either" else [site]
+    """A copy of the site for each type that it serves. `inspect` shows the kernel of the last."""
+    return [replace(site, cache="fp8"), replace(site, cache="float")] if site.cache == "either" else [site]
 
 
 def in_stages(site: PagedAttention, _: object = None) -> list[PagedAttention]:

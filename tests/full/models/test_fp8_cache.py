@@ -19,16 +19,16 @@ def truncated(levels, nearest=e4m3.nearest_codes):
 
 
 @pytest.mark.parametrize(
-    ("module", "name", "fault", "message"),
+    ("module", "name", "fault", "dtype", "message"),
     [
-        (attention, "FP8_FACTOR", 257, "the logits of prefill have"),
-        (decode_attention, "FP8_FACTOR", 257, "the logits of decode have"),
-        (e4m3, "nearest_codes", truncated, "stores the keys of caches.0 with"),
+        (attention, "FP8_FACTOR", 257, "f32", "the logits of prefill have"),
+        (decode_attention, "FP8_FACTOR", 257, "f32", "the logits of decode have"),
+        (e4m3, "nearest_codes", truncated, "bf16", "stores the keys of caches.0 with"),
     ],
 )
-def test_a_fault_that_is_smaller_than_the_rounding_is_caught(module, name, fault, message, monkeypatch):
+def test_a_fault_that_is_smaller_than_the_rounding_is_caught(module, name, fault, dtype, message, monkeypatch):
     monkeypatch.setattr(module, name, fault)
-    artifact = anychip.compile(small(), targets=CPU)
+    artifact = anychip.compile(small(), targets=CPU, dtype=dtype)
     for _ in range(2):  # a failure is not remembered as a check
         with pytest.raises(anychip.MismatchError, match=message):
             anychip.LLM(artifact, kv_cache_dtype="fp8")

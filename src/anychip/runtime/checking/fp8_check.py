@@ -6,7 +6,7 @@ logits. What they store meanwhile goes to spare pages, and is what the fp8 pages
 """
 
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 
@@ -79,11 +79,9 @@ class _Trial:
                     f"with an fp8 KV cache, the logits of {phase} have a relative error of {error:.2g}, where"
                     f" {self._tolerance:.2g} is allowed"
                 )
-        for what, error, least in self._roundings(cache, decoded, stepper.read_kv_caches()):
-            if error > 1.05 * least + self._tolerance:
-                return (
-                    f"in fp8, it stores {what} with a relative error of {error:.2g}, where rounding gives {least:.2g}"
-                )
+        for what, error, allowed in self._roundings(cache, decoded, stepper.read_kv_caches()):
+            if error > allowed:
+                return f"in fp8, it stores {what} with a relative error of {error:.2g}, where {allowed:.2g} is allowed"
         if (nats := divergence(np.concatenate(found), np.concatenate(exact))) > _MAX_DIVERGENCE:
             raise InputError(
                 f"An fp8 KV cache is too coarse for this model: it moves the next token's distribution by {nats:.2g}"
@@ -109,19 +107,23 @@ class _Trial:
     def _roundings(
         self, cache: FixedCache, decoded: Mapping[str, Array], floats: Mapping[str, Array]
     ) -> Iterator[tuple[str, float, float]]:
-        """For each layer's keys and for its values: their name, their error in fp8, and that of NumPy's rounding."""
+        """For each layer's keys and for its values: their name, their error in fp8, and the error that is allowed.
+
+        That is a little more than NumPy's. Only the first layer gets exactly the same inputs in both runs.
+        """
         layout = self._stepper.layout
+        first = next((spec.name for spec in layout.caches if spec.name in floats), None)
         for group, own in zip(layout.groups, cache.chunk(1, self._tokens, 0, 0).groups, strict=True):
             if isinstance(own, States):
                 continue
             tokens = np.arange(own.length if isinstance(own, Encoded) else len(self._tokens))
             pages, slots = np.array(own.numbers)[tokens // paging.PAGE], tokens % paging.PAGE
-            for name in (layout.caches[number].name for number in group.caches):
-                for half, what in enumerate(("keys", "values")):
-                    given = floats[name][pages + 1, half, :, slots].astype(np.float32)
-                    codes, scales = fp8_cache.quantize(given, fp8_cache.PEAK_CODES[half])
-                    rounded = decoded[name][pages, half, :, slots], codes * scales[..., None]
-                    yield f"the {what} of {name}", _typical_error(rounded[0], given), _typical_error(rounded[1], given)
+            for name, half in product((layout.caches[number].name for number in group.caches), range(2)):
+                given = floats[name][pages + 1, half, :, slots].astype(np.float32)
+                codes, scales = fp8_cache.quantize(given, fp8_cache.PEAK_CODES[half])
+                allowed = 1.05 * _typical_error(codes * scales[..., None], given) + self._tolerance * (name != first)
+                error = _typical_error(decoded[name][pages, half, :, slots], given)
+                yield f"the {('keys', 'values')[half]} of {name}", error, allowed
 
 
 @np.errstate(all="ignore")
