@@ -17,7 +17,7 @@ def numbers(word: Value, element: Element, zero: Value | float = 0.0, scale: Val
     """
     bits = 32 // PER_WORD[element]
     if element in MINIFLOATS:
-        found = [_minifloat(word << 32 - bits - shift, element) for shift in range(0, 32, bits)]
+        found = [minifloat(word << 32 - bits - shift, element) for shift in range(0, 32, bits)]
         return found if scale is None else [value * scale for value in found]
     unsigned = word ^ sum(1 << shift for shift in range(bits - 1, 32, bits)) - 2**32
     place, offset, found = 23 - bits, zero + 1.5 * 2**bits, []
@@ -30,7 +30,7 @@ def numbers(word: Value, element: Element, zero: Value | float = 0.0, scale: Val
     return [apply("math.fma", value, scale, lowest) for value in found]
 
 
-def _minifloat(top: Value, element: Element) -> Value:
+def minifloat(top: Value, element: Element) -> Value:
     """The value of a word's highest code. No step is subnormal, since a driver may read those as zero."""
     shift, mask, bias = MINIFLOATS[element]
     normal = (((top >> shift) & mask) + (127 - bias << 23)).cast("bitcast", "f32")

@@ -9,7 +9,7 @@ from anychip.kernels.dsl import e4m3
 from anychip.kernels.dsl.shader import Shader
 from anychip.kernels.dsl.shader_memory import Run
 from anychip.kernels.dsl.values import Index, Value, at_least, where
-from anychip.kernels.spirv.codes import numbers
+from anychip.kernels.spirv.codes import minifloat
 
 
 class Fp8Pages:
@@ -34,9 +34,14 @@ class Fp8Pages:
 
     def codes(self, first_word: Value, first: Value, count: Index) -> Value:
         """Four codes of a row from number `first` on, without their scale. Those past `count` are zeros."""
+        return self._numbers(self._word(first_word, first, count))
+
+    def _word(self, first_word: Value, first: Value, count: Index) -> Value:
         inside = first < count
-        word = where(inside, self._words.load(where(inside, first_word + first // 4, 0)), 0)
-        return self._f.vector(numbers(word, "fp8"))
+        return where(inside, self._words.load(where(inside, first_word + first // 4, 0)), 0)
+
+    def _numbers(self, word: Value) -> Value:
+        return minifloat(self._f.vector([word << 24, word << 16, word << 8, word]), "fp8")
 
     def four(self, start: Value, first: Value, count: Index) -> Value:
         return self.run(start, first, count, 4).fours()[0]
@@ -47,8 +52,8 @@ class Fp8Pages:
         first_word, scales = self.first_word(row) + start % self.pitch // 4, self.scales(row)
         scale = where((row // self._half % 2).equals(0), *scales)
         scale = scale if valid is None else where(valid, scale, 0.0)
-        fours = [self.codes(first_word, first + n, count) * scale for n in range(0, width, 4)]
-        return Run(lambda: fours)
+        words = [self._word(first_word, first + n, count) for n in range(0, width, 4)]
+        return Run(lambda: [self._numbers(word) * scale for word in words])
 
     def store(self, rows: list[Value], fours: list[list[Value]], exists: Value) -> None:
         """Quantize a key and its value, of which each thread of a `team` has every so-manieth four.
