@@ -69,6 +69,11 @@ def attention_launches() -> list:
         counts.append(len(attentions))
         assert not addresses("store_codes") + addresses("fp8_decode") and len(addresses("join_parts")) == 1
     assert caches == {stepper._replayer._lasting["caches.0"]}
+    stepper.allocate([30])
+    stepper.plant_kv_caches({"caches.0": np.ones((31, 2, 2, paging.PAGE, 32))})
+    stepper.start(paging.make_batch(lone, [SamplingRow()] * 2))()
+    assert (words(addresses("paged_attention")[-1][1], 9) == 0x3F803F80).all()  # ones in bf16
+    assert (stepper.read_kv_caches()["caches.0"] == 1).all()
     stepper.use_fp8(True)
     stepper.allocate([30])
     seen.clear()
