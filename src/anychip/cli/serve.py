@@ -104,6 +104,9 @@ def _load(artifact: "anychip.Artifact", options: argparse.Namespace) -> "anychip
     from anychip.preprocessing import read_text
 
     if EmbeddingHandler.suits(artifact):
+        if options.lora_modules or options.speculative:
+            flag = "--lora-modules" if options.lora_modules else "--speculative"
+            raise anychip.InputError(f"{flag} is for a model that generates, and this one gives embeddings.")
         return anychip.load(artifact, options.device, options.weights, options.threads, check=not options.no_check)
     template = options.chat_template and read_text(options.chat_template)
     return shared.load_llm(options, chat_template=template)

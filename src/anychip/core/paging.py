@@ -27,7 +27,7 @@ only if its model needs them, and a zero in any of them means nothing special:
 | `sources` | [tokens] | The row of `embeddings` that stands for the token, from 1 |
 | `rope_offsets` | [tokens, 3] | What to add to its position, on each axis |
 | `penalties` | [rows, PENALTIES] | Min-p, and the penalties for a row's own token, which the host may not know yet |
-| `fp8` | [1 or 2] | Only its size counts. If that is 2, the KV caches' memory holds pages as `fp8_cache` describes |
+| `fp8` | [1 to 3] | Only its size counts. `fp8_cache` describes those, and the pages that the KV caches have with 2 |
 | `lora_ranks`, `lora_tiles`, `lora.N` | | The adapters, as `core.lora` describes |
 
 The results are `logits`, `choices`, and each `caches.N`, which is updated in place. All are found by their names.

@@ -100,7 +100,7 @@ class LLM:
         stepper, self.status = load_step(artifact, device, parameters, threads, check, lora_modules)
         self.lora_modules = tuple(lora_modules or ())  # the adapters' names
         if kv_cache_dtype != "auto":
-            enable_fp8(stepper, artifact, check)
+            enable_fp8(stepper, artifact, parameters, check)
         self.device, self.target, self._size = stepper.device.name, stepper.module.target, stepper.vocabulary
         end = self.vocabulary.id_of(self._generation.special_tokens.get("eos_token", ""))
         self._config = GenerationConfig.of(self._generation.defaults, override_generation_config, end, self._size)

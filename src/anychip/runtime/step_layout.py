@@ -37,7 +37,8 @@ class StepLayout:
         odd += [paging.CACHES] * (sorted(n for group in self.groups for n in group.caches) != list(every))
         if odd:
             raise ArtifactError(f"The generation step of {artifact} differs in {odd[0]}, so it needs a newer anychip.")
-        self.fp8, self._page_shapes = fp8, [list(map(int, spec.shape[1:])) for spec in self.caches]
+        self.cache_form = fp8_cache.IN_FP8 if fp8 else fp8_cache.IN_FLOATS  # the size of the input `fp8`
+        self._page_shapes = [list(map(int, spec.shape[1:])) for spec in self.caches]
         self.page_bytes = [  # of each layer, by group
             [self._page_bytes(n, fp8 and group.kind != "recurrent") for n in group.caches] for group in self.groups
         ]
@@ -63,9 +64,10 @@ class StepLayout:
     def cache_shapes(self, pages: list[int]) -> dict[str, list[int]]:
         """With so many pages in each group. Page 0 is for padding, so there is one more."""
         counts = {
-            n: ceil_div((count + 1) * size, self._page_bytes(n, False))
+            n: max(map(ceil_div, [(count + 1) * size for size in sizes], floats))  # a group's caches share that size
             for group, count, sizes in zip(self.groups, pages, self.page_bytes, strict=True)
-            for n, size in zip(group.caches, sizes, strict=True)
+            for floats in [[self._page_bytes(n, False) for n in group.caches]]
+            for n in group.caches
         }
         return {spec.name: [counts[n], *self._page_shapes[n]] for n, spec in enumerate(self.caches)}
 
@@ -74,11 +76,8 @@ class StepLayout:
         given = batch.extras.get(EMBEDDINGS)
         embeddings = int("sources" in self.arrays) if given is None else len(given)
         counts = {"tokens": len(batch.tokens), "spans": len(batch.spans), "rows": len(batch.rows)}
-        return counts | {
-            EMBEDDINGS: embeddings,
-            paging.FP8: 1 + self.fp8,
-            lora.TILES: len(batch.extras.get(lora.TILES, [0])),
-        }
+        tiles = len(batch.extras.get(lora.TILES, [0]))
+        return counts | {EMBEDDINGS: embeddings, paging.FP8: self.cache_form, lora.TILES: tiles}
 
     def shape(self, name: str, sizes: Mapping[str, int]) -> list[int]:
         return [sizes[self.axis(name)], *map(int, self.arrays[name].shape[1:])]

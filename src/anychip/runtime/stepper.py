@@ -9,7 +9,7 @@ import numpy as np
 
 from anychip.artifact import Artifact
 from anychip.artifact.manifest import Entry, Module
-from anychip.core import lora, paging, sampling
+from anychip.core import fp8_cache, lora, paging, sampling
 from anychip.core.dtypes import NUMPY, Array
 from anychip.core.paging import Batch
 from anychip.errors import DeviceError, InputError
@@ -93,6 +93,24 @@ class Stepper:
         if not 0 <= numbers.min() <= numbers.max() < len(self._rows):
             raise InputError(f"A step asks for an adapter other than the {len(self._rows) - 1} that are loaded.")
         return batch._replace(extras={**batch.extras, **lora.index(numbers, self._rows)})
+
+    def read_kv_caches(self) -> dict[str, Array]:
+        """Copies of those that are not recurrent, by name."""
+        self.settle()
+        layout, executor = self.layout, self._executor
+        specs = [layout.caches[n] for group in layout.groups if group.kind != "recurrent" for n in group.caches]
+        with executor.guard:
+            return {x.name: executor.memory.download(self._caches[x.name], x.dtype).copy() for x in specs}
+
+    def plant_kv_caches(self, pages: Mapping[str, Array]) -> None:
+        """Fill these caches of floats. Until `use_fp8`, steps store each token one page further on than they read."""
+        self.layout.cache_form = fp8_cache.STORED_AHEAD
+        with self._executor.guard:
+            for spec in (spec for spec in self.layout.caches if spec.name in pages):
+                given = pages[spec.name][: self._caches[spec.name].shape[0]].astype(NUMPY[spec.dtype])
+                self._caches[spec.name] = self._executor.memory.upload(given, spec.dtype)
+            if self._replayer:
+                self._replayer.use(self._caches | self._pools, self.layout)
 
     @property
     def overlaps(self) -> bool:

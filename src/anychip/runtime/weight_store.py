@@ -74,6 +74,7 @@ class WeightStore(Weights):
         self._read_checkpoint = None
         self._checksums: dict[tuple[str | None, str], str] = {}  # of the weights that have been made
         self._verified: set[str] = set()
+        self._rounded: dict[str, Array] = {}  # for a fingerprint, and kept until they are bound
         if checkpoint is not None:
             for derivation in artifact.weights.values():
                 if derivation.transform == STORED:
@@ -106,7 +107,7 @@ class WeightStore(Weights):
         derivation = entry.program.weights[name]
         kind = name, derivation.dtype, derivation.shape, layout
         if self._is_made(entry, name):
-            made = functools.cache(lambda: self._makers[entry.name](derivation))
+            made = functools.cache(partial(self._take, entry, name))
             key = kind, self._checksum(entry, name, made)
             return found if (found := _in_use.get(key)) is not None else _in_use.setdefault(key, layout.pack(made()))
         data = None if name in self._verified else self._section(entry, name)
@@ -120,9 +121,20 @@ class WeightStore(Weights):
 
     def bound(self, entry: Entry, module: Module, device: Device | None = None) -> dict[str, Array]:
         weights, section = super().bound(entry, module, device), baked_section(entry, module.target)
+        self._rounded.clear()
         if self._read_checkpoint is None and section in self._artifact.sections:
             weights[BAKED] = self._artifact.read(section)
         return weights
+
+    def _take(self, entry: Entry, name: str) -> Array:
+        kept = None if entry.program.reads_constants(name) else self._rounded.pop(name, None)
+        return self._makers[entry.name](entry.program.weights[name]) if kept is None else kept
+
+    def _keep(self, entry: Entry, name: str) -> Array:
+        weight = self._take(entry, name)
+        if entry.program.weights[name].transform == "quantize" and not entry.program.reads_constants(name):
+            self._rounded[name] = weight
+        return weight
 
     def _is_made(self, entry: Entry, name: str) -> bool:
         return self._read_checkpoint is not None or entry.program.is_constant(name)
@@ -155,8 +167,8 @@ class WeightStore(Weights):
     def fingerprint(self, entry: Entry) -> str | None:
         if self._read_checkpoint is None:
             return entry.fingerprint
-        make, weights = self._makers[entry.name], entry.program.weights.items()
-        return checksums.fingerprint(self._checksum(entry, name, partial(make, each)) for name, each in weights)
+        names = entry.program.weights
+        return checksums.fingerprint(self._checksum(entry, name, partial(self._keep, entry, name)) for name in names)
 
 
 def _source(artifact: Artifact, entry: Entry, read_checkpoint: Callable[[str], Array] | None, name: str) -> Array:

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from cases import accuracy, experts, format1, hybrid_models, language_models, operators, quantized
+from cases import accuracy, adapters, experts, format1, hybrid_models, language_models, operators, quantized
 from cases.attention import keep
 from cases.sampling import ways
 from helpers.harness import DYNAMIC, assert_same, assert_simulates, without_fusion
@@ -25,7 +25,8 @@ from anychip.targets.metal import device, safe_math
 
 CASES = {}
 NOT_FOR_METAL = {"Rounding"}  # ops whose shaders need what its target lacks, such as int8 dot products
-STAGES = {"GroupedLinear": "ExpertSort"}  # what runs before an op's own kernel, and is not listed beside it
+# What runs before an op's own kernel, and is not listed beside it.
+STAGES = {"GroupedLinear": "ExpertSort", "LoraExpand": "LoraShrink"}
 
 
 def _heavy_inputs(rows, keys, special):
@@ -108,7 +109,7 @@ BUILDS = {name: lambda name=name: _compiled(CASES[name]()) for name in CASES} | 
     "unfused": _unfused,
     "int4": lambda: _quantized("int4"),
     "int8": lambda: _quantized("int8"),
-    "language_model": lambda: anychip.compile(_language_model(), targets="metal"),
+    "language_model": lambda: anychip.compile(_language_model(), targets="metal", max_lora_rank=adapters.MAX_RANK),
     "recurrent_layers": lambda: anychip.compile(hybrid_models.build("qwen3.5"), targets="metal", generate=False),
     "experts": lambda: anychip.compile(_mixture(), targets="metal", generate=False),
 }
@@ -176,6 +177,12 @@ def test_generation(built):
     with emulation(), anychip.LLM(artifact, "metal", check=False) as llm:
         found = [each.token_ids for each in llm.generate(prompts, max_tokens=4, temperature=0)]
     assert found == [language_models.greedy(_language_model(), prompt, 4) for prompt in prompts]
+
+
+def test_adapters(built, tmp_path):
+    folders, models = adapters.made(_language_model(), tmp_path, adapters.PROJECTIONS)
+    with emulation(), anychip.LLM(built("language_model"), "metal", check=False, lora_modules=folders) as llm:
+        adapters.assert_as_peft(llm, models)
 
 
 @torch.no_grad()

@@ -3,7 +3,6 @@
 import signal
 import socket
 import sys
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,10 +11,10 @@ from fastapi import FastAPI
 
 from anychip.errors import AnychipError
 from anychip.integrations.server.connections import Connection
+from anychip.support.open_files import raise_limit
 from anychip.support.progress import log
 
 _OWN_FILES = 256  # descriptors that are not for connections
-_MACOS_OPEN_MAX = 10240  # its hard limit is infinite, but it may refuse more than this
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -57,13 +56,5 @@ def serve(
 
 def _allow_connections(wanted: int) -> int:
     """Raises the limit on open files, which is often 1,024, and returns how many connections that leaves room for."""
-    if sys.platform == "win32":
-        return wanted
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for limit in (max(soft, _MACOS_OPEN_MAX), hard):  # the last one that is accepted holds
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
-    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return wanted if soft == resource.RLIM_INFINITY else min(wanted, max(soft - _OWN_FILES, soft // 2))
+    limit = raise_limit()
+    return wanted if limit is None else min(wanted, max(limit - _OWN_FILES, limit // 2))

@@ -134,7 +134,7 @@ def begun(
     own_weights = fingerprint is not None and fingerprint == method.fingerprint
     if own_weights and device.description in module.checked_on:
         return lambda _: _WHEN_COMPILED
-    checks = _Checks(artifact, entry, device, module)
+    checks = Checks(artifact, entry, device, module)
 
     def finish(status: str, calls: Callable[[], Sequence[ReferenceCall]], runner: Executor | Stepper) -> str:
         checks.once(fingerprint, lambda: first_mismatch(runner, artifact, calls()))
@@ -149,7 +149,7 @@ def begun(
     return partial(finish, _AGAINST_CPU, partial(_cpu_calls, artifact, method, parameters, *cpu))
 
 
-class _Checks:
+class Checks:
     """The checks of one module on one device.
 
     Those that need no weights of the user's come first, so that the device never holds two sets.

@@ -125,7 +125,7 @@ class StepReplayer:
     def _record(self, sizes: tuple[int, ...]) -> Recording:
         """No launch depends on the number of edits, or on the table's length."""
         layout, named = self._layout, dict(zip(_SIZES, sizes, strict=True))
-        named |= {"edits": 1, "previous": paging.MAX_ROWS, paging.FP8: 1 + layout.fp8}
+        named |= {"edits": 1, "previous": paging.MAX_ROWS, paging.FP8: layout.cache_form}
         shapes = {name: layout.shape(name, named) for name in layout.arrays}
         padded = [spec for name, spec in layout.arrays.items() if name not in _UNPADDED]
         words = (round_up(math.prod(shapes[x.name]) * NUMPY[x.dtype].itemsize, 4 * _WORDS) // 4 for x in padded)
