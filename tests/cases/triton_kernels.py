@@ -151,6 +151,8 @@ CASES: dict[str, Callable[[str], Case]] = {
     "int4, 13 rows": lambda t: packed(t, 13, 544, 72, PACKINGS["int4"], dynamic=False),
     "int8 products, gated": lambda t: packed(t, 150, 272, 136, Packing("int8", rounds=True), gated=True),
     "fp8 products, aligned": lambda t: packed(t, 150, 272, 264, Packing("fp8", rounds=True)),
+    "fp8 products, gated": lambda t: packed(t, 300, 400, 136, Packing("fp8", rounds=True), gated=True),
+    "fp8 products, long": lambda t: packed(t, 1100, 1072, 4104, Packing("fp8", rounds=True)),
     "int4": lambda t: packed(t, 37, 200, 70, Packing("int4", 32, "bf16", zeros=True)),
     "int4, few rows, odd groups": lambda t: packed(t, 3, 136, 70, Packing("int4", 24, "f16", zeros=True)),
     "mxfp4": lambda t: packed(t, 37, 200, 70, MXFP4),

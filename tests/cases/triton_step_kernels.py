@@ -115,6 +115,10 @@ def attention(dtype, stage, form, chip=TARGETS["cuda:sm_90"].triton, kind="float
         )
 
     writer = planner.plans(replace(site, stage="parts"), chip)[0]
+    if not writer.second_bytes(sizes):  # a program has all its token's keys, and nothing is left to join
+        whole = poison(dtype, tokens, heads, size).double()
+        whole[firsts[lone]] = step_ops.attended(*operands)[0, firsts[lone]]
+        return Case(site, sizes, buffers, lambda: whole, None)
     parts = poison("f32", writer.second_bytes(sizes) // 4).view(len(lone), heads, -1, writer.constants["BLOCK"] + 4)
     lasts = (positions if ends is None else positions.maximum(ends - 1))[firsts]
     if stage == "parts":  # which leaves the sinks to the next stage
@@ -187,6 +191,8 @@ FP8_SHAPES = SHAPES | {
     ", many spans": {"sequences": [(700, 1, 0), (3, 2, 0), *[(9, 1, 0)] * 9], "heads": 32, "kv_heads": 8, "size": 128},
     ", bias": step_ops.ATTENTIONS["bias"] | {"size": 21},
 }
+# So many spans that no keys are shared out, and that a program looks at several. Some of those are long.
+LARGE_BATCH = [(70, 3, 0), *[(2, 1, 0)] * 127, (9, 5, 0), (130, 1, 0), (0, 2, 0)]
 EVERY_CASE = CASES | {
     **triton_expert_kernels.CASES,
     **triton_lora_kernels.CASES,
@@ -208,7 +214,18 @@ EVERY_CASE = CASES | {
         for name, shape in FP8_SHAPES.items()
         for stage in ("parts", "spans")
     },
+    **{
+        f"paged attention{' in fp8' * (kind == 'fp8')}, {stage}, large batch": partial(
+            attention, stage=stage, kind=kind, form={"sequences": LARGE_BATCH, "heads": 8, "kv_heads": 4} | more
+        )
+        for stage, kind, more in [
+            ("parts", "float", {"size": 24, "sinks": True}),
+            ("parts", "fp8", {"size": 21, "sinks": True}),
+            ("spans", "float", {"size": 16}),
+        ]
+    },
     **{name: partial(along_runs, name=name) for name in step_ops.RECURRENT},
     "sampling": partial(sampling, vocabulary=9001),
     "sampling, few tokens": partial(sampling, vocabulary=37),
+    "sampling, many tokens": partial(sampling, vocabulary=40_001),
 }

@@ -29,3 +29,18 @@ def test_scheme(scheme, kind, dtype, device, built):
         for name in exact:
             assert difference(found[name].numpy(), on_cpu[name].numpy()).relative <= tolerance, (count, name)
             assert decibels(found[name], exact[name]) > FLOORS[scheme], (count, name)
+
+
+@pytest.mark.parametrize("scheme", ["int4", "mxfp4"])
+@pytest.mark.backends("cuda")
+@torch.no_grad()
+def test_many_rows_give_what_few_do(scheme, device, built):
+    """On Hopper, a large layer is then unpacked first."""
+    module = torch.nn.Sequential(torch.nn.Linear(1056, 2056), torch.nn.GELU(), torch.nn.Linear(2056, 1024)).bfloat16()
+    x, shapes = torch.randn(1000, 1056).bfloat16(), {"input": {0: torch.export.Dim("rows")}}
+    path = built(
+        f"{scheme}.large", lambda targets: anychip.compile(module, (x[:9],), None, shapes, targets, quantize=scheme)
+    )
+    model = anychip.load(path, device, module.state_dict())
+    many, few = model(x), torch.cat([model(part) for part in x.split(250)])
+    assert difference(many.float().numpy(), few.float().numpy()).relative <= 2**-8

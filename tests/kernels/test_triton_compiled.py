@@ -63,6 +63,21 @@ def test_few_rows_of_int4_let_the_next_kernel_in_after_their_loop():
     ]  # fmt: skip
 
 
+def test_few_rows_of_floats_only_prefetch_before_the_previous_kernel_ends():
+    text = kernels.offer(Linear("bf16", {"rows": Size(1)}, 4096, 4096), HOPPER).code.text
+    order = re.findall(r"griddepcontrol\.\w+|prefetch|cp\.async\.c", text)
+    assert order[:4] == ["prefetch", "griddepcontrol.wait", "griddepcontrol.launch_dependents", "cp.async.c"]
+    with pytest.raises(ValueError, match="before the previous one has ended"):
+        ptx.overlapping(text.replace("griddepcontrol.wait;", "ld.global.b32 %r1, [%rd1];\ngriddepcontrol.wait;"), False)
+
+
+@pytest.mark.parametrize(("rows", "unpacks"), [(1, False), (768, False), (769, True), (2**20, True)])
+def test_only_many_rows_read_an_unpacked_weight(rows, unpacks):
+    site = Linear("bf16", {"rows": Size()}, 1024, 2048, packing=PACKINGS["int4"], unpacked=True)
+    (band,) = (band for band in kernels.bands(site, HOPPER) if serves(band, {"rows": rows}))
+    assert ("unpacked" in kernels.offer(band, HOPPER).inputs) == unpacks
+
+
 def test_a_tiling_by_warp_has_no_wgmma_and_leaves_it_to_others():
     ways = kernels.candidates(Linear("bf16", {"rows": Size(16)}, 512, 64, packing=PACKINGS["int4"]), HOPPER)
     name = "int4 weights, 16x64x256, 4 warps, 3 stages"

@@ -31,6 +31,8 @@ FOR_A_CARD = {
     "int4, long",
     "int8, long",
     "fp8, long",
+    "fp8 products, long",
+    "sampling, many tokens",
 }
 _ERRORS: dict[str, float] = {}
 
@@ -124,6 +126,8 @@ if __name__ == "__main__":
     # The interpreter has no assembly. With so few processors, each persistent program takes many tiles.
     machine = import_module("anychip.kernels.triton.sources.machine")
     machine.processors, machine.wait_for_cluster = lambda: 5, lambda: None
+    machine.thread, machine.wait_for_previous = lambda: import_module("triton.language").program_id(0), lambda: None
+    machine.prefetch = lambda *_: None
     machine.unpack_pair, machine.unpack_fp8_pair = unpack_pair, unpack_fp8_pair
     for line in sys.stdin:
         try:

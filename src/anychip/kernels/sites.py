@@ -28,6 +28,7 @@ Weighing = Literal["scores", "softmax", "top_softmax"]
 # What a KV cache holds. The size `fp8` is 1 for floats and 2 for fp8. "either" serves both, and if a site has that
 # size, "float" and "fp8" each serve only the calls with their own.
 CacheType = Literal["float", "fp8", "either"]
+MANY_ROWS = 768
 L2_EPSILON = 1e-6
 STRIDES = ("_offset", "_batch", "_head", "_row", "_column")  # the endings of the sizes that are not counts
 
@@ -96,6 +97,21 @@ class Linear(Site, frozen=True, tag="Linear"):
     wide_result: bool = field(name="wide_result", default=False)  # it is f32
     packing: Packing | None = field(name="packing", default=None)
     tf32: bool = field(name="tf32", default=False)  # f32 may be multiplied with 10 bits after the point
+    band: Band | None = field(name="band", default=None)
+    # In calls of more than `MANY_ROWS`, the buffer `unpacked` has the weight as an `Unpacking` made it.
+    unpacked: bool = field(name="unpacked", default=False)
+
+
+class Unpacking(Site, frozen=True, tag="Unpacking"):
+    """A quantized weight's values, for a product with so many rows that unpacking it in each tile would cost more.
+
+    Buffers: the weight's parts, as for `Linear`. The scratch buffer gets the values [outputs, inputs], and the result
+    is one element that nothing writes. Sizes: the product's `rows`.
+    """
+
+    inputs: int = field(name="inputs")
+    outputs: int = field(name="outputs")
+    packing: Packing = field(name="packing")
     band: Band | None = field(name="band", default=None)
 
 
@@ -461,7 +477,7 @@ def max_rows(site: GroupedLinear) -> float:
     return site.sizes["rows"].value or (site.band and site.band.max_work) or math.inf
 
 
-Banded = Linear | Convolution | Attention | ExpertSort | GroupedLinear
+Banded = Linear | Unpacking | Convolution | Attention | ExpertSort | GroupedLinear
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ from anychip.lowering.passes.fuse.fuse_norm import fuse_norm
 from anychip.lowering.passes.fuse.fuse_rotary import fuse_rotary
 from anychip.lowering.passes.fuse.join_projections import join_projections
 from anychip.lowering.passes.fuse.join_recurrent_weights import join_recurrent_weights
+from anychip.lowering.passes.fuse.join_rotaries import join_rotaries
 from anychip.lowering.passes.fuse.stack_experts import stack_experts
 from anychip.lowering.passes.legalize.bind_weights import Binder
 from anychip.lowering.passes.legalize.expand_activations import expand_activations
@@ -176,7 +177,7 @@ def lower(
     tf32 = program.precision == "tf32"
     selection = Selection(target, tuning or TuningTable(), tf32, operators or UserKernels(), waiting)
     windows = (find_windows,) if not target.vectors and not target.plain else ()
-    heads = (fuse_head_norm,) if target.triton and not target.plain else ()
+    heads = (fuse_head_norm, join_rotaries) if target.triton and not target.plain else ()
     aligning = (align_inputs,) if target.triton and fusion else ()
     custom = selection.for_users_ops(), replace(expand_ops, roots=frozenset({CUSTOM.name}))
 

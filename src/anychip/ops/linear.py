@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from anychip.core.records import replace
 from anychip.core.shapes import Dim, TensorType, product
 from anychip.kernels import sites
 from anychip.kernels.launch import Declined
 from anychip.kernels.sites import Activation
 from anychip.ops.base.operator import Operator
 from anychip.ops.base.pytorch import Tensor, functional
-from anychip.ops.base.request import Operand, Request, describe
+from anychip.ops.base.request import Operand, Request, Stage, describe
 from anychip.ops.quick_gelu import QUICK_GELU
 from anychip.ops.round import on_codes
 
@@ -51,6 +52,20 @@ def _gate(activation: Activation | None, both: Tensor) -> Tensor:
     return activate(activation, first) * second
 
 
+def _after_unpacking(request: Request) -> Iterator[Request]:
+    """The same, with a launch that first unpacks the whole weight if there are many rows.
+
+    A scale for a whole row is applied to the sums instead, so only weights in groups have the same values either way.
+    """
+    site: Any = request.site
+    rows, packing = site.sizes["rows"].value, site.packing
+    if packing and packing.group and not site.transposed and (rows is None or rows > sites.MANY_ROWS):
+        shape, band = (site.inputs, site.outputs * (1 + site.gated)), None if rows else sites.Band(sites.MANY_ROWS)
+        first = replace(request, site=sites.Unpacking(site.dtype, site.sizes, *shape, packing, band))
+        stage = Stage(first, TensorType((1,), "i32"), ("nothing", "unpacked"))
+        yield replace(request, site=replace(site, unpacked=True), before=(stage,))
+
+
 class Linear(Operator):
     """The operator `anychip.linear`."""
 
@@ -80,7 +95,10 @@ class Linear(Operator):
         )
         matrix = weight.of(weight.value.op.operands[0]) if transposed else weight
         buffers = {"x": x, "weight": matrix, "bias": bias, "residual": residual}
-        yield from on_codes(Request(site, buffers, sizes, repacked={"weight": weight} if transposed else {}), x, weight)
+        request = Request(site, buffers, sizes, repacked={"weight": weight} if transposed else {})
+        for each in on_codes(request, x, weight):
+            yield from _after_unpacking(each)
+            yield each
 
     def split(
         self, op: "Op", offer: Callable[..., Operand], x: Operand, weight: Operand, bias: Operand, residual: Operand,

@@ -55,5 +55,5 @@ class _Engine(Collector):
             "anychip_num_preemptions", "Times that a sequence gave up its pages", stats.preemptions
         )
         yield CounterMetricFamily("anychip_steps", "Steps that the model has taken", stats.steps)
-        yield CounterMetricFamily("anychip_spec_decode_num_draft_tokens", "Drafts that were checked", stats.draft_tokens)
+        yield CounterMetricFamily("anychip_spec_decode_num_draft_tokens", "Drafts checked", stats.draft_tokens)
         yield CounterMetricFamily("anychip_spec_decode_num_accepted_tokens", "Of those", stats.accepted_tokens)

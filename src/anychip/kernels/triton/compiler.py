@@ -72,7 +72,7 @@ def compile_plan(plan: KernelPlan, chip: TritonChip) -> Launch | None:
         config=plan.config,
         name=compiled.name,
         code=compiled.code,
-        inputs=tuple(buffers)[: list(buffers).index(plan.results[0])],
+        inputs=tuple(plan.reads.get(name, name) for name in buffers)[: list(buffers).index(plan.results[0])],
         sizes=tuple(passed),
         grid=lambda sizes: (plan.count_programs(sizes), 1, 1),
         scratch=scratch if compiled.scratch else plan.second_bytes if plan.second_result else None,

@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from anychip.core.records import replace
 from anychip.core.target import TritonChip
 from anychip.kernels.features import FLOATS, PACKINGS
 from anychip.kernels.launch import Declined, Sizes, decline_overflow, is_long
-from anychip.kernels.sites import Convolution, Linear, Site, Size
+from anychip.kernels.sites import MANY_ROWS, Band, Convolution, Linear, Site, Size
 from anychip.kernels.triton import tilings
 from anychip.kernels.triton.plan import PROCESSORS, Constant, KernelPlan, check_extents, is_hopper, precision
 from anychip.kernels.triton.planner import in_bands, register_plans
@@ -17,14 +18,18 @@ from anychip.weights.packing import Packing
 ACTIVATIONS = "activation=relu|relu6|hardswish|gelu|gelu_tanh|quick_gelu|silu|tanh"
 EPILOGUES = ("bias", ACTIVATIONS, "residual")
 _PREFETCH = 8 << 20  # bytes. More is slower on an H100, and so is any for weights that are unpacked.
-_FEATURES = (FLOATS, *EPILOGUES, *PACKINGS, "packing.rounds", "transposed", "gated", "wide_result")
+_FEATURES = (FLOATS, *EPILOGUES, *PACKINGS, "packing.rounds", "transposed", "gated", "wide_result", "unpacked")
 
 
 def _bands(site: Linear, chip: TritonChip) -> list[Site]:
     product, rows = _product(site, chip), site.sizes["rows"]
     if rows.value:
         return []
-    return in_bands(site, tilings.bands(product.sums, product.kind, chip, rows.multiple, product.nibbles))
+    bands = tilings.bands(product.sums, product.kind, chip, rows.multiple, product.nibbles)
+    if not site.unpacked:
+        return in_bands(site, bands)
+    few = filter(None, (band.shared_with(Band(0, MANY_ROWS)) for band in bands))
+    return [*in_bands(replace(site, unpacked=False), few), replace(site, band=Band(MANY_ROWS))]
 
 
 @register_plans(Linear, supports=_FEATURES, split=_bands, tunable=True)
@@ -33,6 +38,8 @@ def plans(site: Linear, chip: TritonChip) -> list[KernelPlan] | Declined:
         return declined
     if declined := decline_overflow(site.packing, site.inputs):
         return declined
+    if site.unpacked:
+        return _on_unpacked(site, chip)
     if site.gated and site.transposed:
         return Declined("a gate's matrix must have a row for each output")
     if site.packing and site.packing.rounds and site.packing.element == "fp8" and not is_hopper(chip):
@@ -45,6 +52,15 @@ def plans(site: Linear, chip: TritonChip) -> list[KernelPlan] | Declined:
     if plan is _direct and _carries(site):
         ranked = [tiling for tiling in ranked if not tiling.resident and not tiling.groups and tiling.n <= 128]
     return [plan(site, product, tiling, chip) for tiling in ranked]
+
+
+def _on_unpacked(site: Linear, chip: TritonChip) -> list[KernelPlan] | Declined:
+    """The specialised kernel for floats. A tuner has no unpacked weight to race others on."""
+    floats = plans(replace(site, packing=None, unpacked=False), chip)
+    best = None if isinstance(floats, Declined) else next((plan for plan in floats if plan.in_gluon), None)
+    if best is None:
+        return Declined("no kernel for floats is quick enough to repay unpacking")
+    return [replace(best, config=f"unpacked weights, {best.config}", reads={"weight": "unpacked"})]
 
 
 def _carries(site: Linear, pieces: bool = False) -> bool:

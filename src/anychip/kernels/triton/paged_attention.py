@@ -17,6 +17,7 @@ from anychip.kernels.triton.plan import Constant, KernelPlan, is_hopper, is_rdna
 from anychip.kernels.triton.planner import register_plans
 
 _PROGRAMS, _SPARE = 512, 8  # lone tokens' keys are shared among about so many programs, and no more than 64 ways
+_SLOTS, _TURNS = 128, 64  # about so many spans have programs at once, which each take up to so many in turn
 _FP8_DECODE = ((4, 3), (2, 3), (4, 4), (4, 2))  # warps and stages
 
 
@@ -78,16 +79,28 @@ def _optional(site: PagedAttention) -> dict[str, str | None]:
     return {"ends": "i32" if site.ends else None, "sinks": site.dtype if site.sinks else None}
 
 
+def _shares(site: PagedAttention, spans: Any) -> Any:
+    """The programs for one head of a lone token."""
+    return (_PROGRAMS - 1) // (spans * site.kv_heads + _SPARE) + 1
+
+
 def _attention(site: PagedAttention, tiling: Tiling, chip: TritonChip) -> KernelPlan:
     lone, is_fp8 = site.stage == "parts", site.cache == "fp8"
 
-    def shares(sizes: Sizes) -> Any:
+    turns = 1 if lone or chip.is_amd else _TURNS
+
+    def programs(sizes: Sizes) -> Any:
+        spans = sizes["spans"]
         if lone:
-            return (_PROGRAMS - 1) // (sizes["spans"] * site.kv_heads + _SPARE) + 1
-        return (sizes["tokens"] > sizes["spans"]) * ceil_div(SPAN, tiling.m // (site.heads // site.kv_heads))
+            return spans * _shares(site, spans) * site.kv_heads
+        if turns > 1:
+            spans -= (spans > _SLOTS) * (spans - ceil_div(spans, _SLOTS * turns) * _SLOTS)
+        shares = ceil_div(SPAN, tiling.m // (site.heads // site.kv_heads))
+        return (sizes["tokens"] > sizes["spans"]) * spans * (shares * site.kv_heads)
 
     def parts(sizes: Sizes) -> Any:
-        return sizes["spans"] * shares(sizes) * (site.heads * (_block(site) + 4) * 4)
+        shares = _shares(site, sizes["spans"])
+        return (shares > 1) * shares * sizes["spans"] * (site.heads * (_block(site) + 4) * 4)
 
     buffers = {
         "q": site.dtype,
@@ -98,7 +111,7 @@ def _attention(site: PagedAttention, tiling: Tiling, chip: TritonChip) -> Kernel
     }
     buffers |= {"bias": site.dtype if site.distances else None, "out": site.dtype}
     scores = {"SCALE": float(site.scale), "SOFTCAP": float(site.softcap), "DISTANCES": site.distances}
-    blocks = {"M": tiling.m, "N": tiling.n, "SLICE": tiling.slice}
+    blocks = {"M": tiling.m, "N": tiling.n, "SLICE": tiling.slice, "TURNS": turns}
     codes = {"PITCH": fp8_cache.pitch(site.head_size) * is_fp8, "CONVERTS": is_fp8 and is_hopper(chip)}
     return KernelPlan(
         kernel="paged_attention",
@@ -108,14 +121,14 @@ def _attention(site: PagedAttention, tiling: Tiling, chip: TritonChip) -> Kernel
         constants={**_shared(site), **scores, "PAGE": PAGE, "SPAN": SPAN, **blocks, **codes},
         warps=tiling.warps,
         stages=tiling.stages,
-        programs=lambda sizes: sizes["spans"] * shares(sizes) * site.kv_heads,
+        programs=programs,
         second_result=parts if lone else None,
     )
 
 
 def _fp8_decode(site: PagedAttention, tiling: Tiling, chip: TritonChip) -> KernelPlan:
     plan = _attention(site, tiling, chip)
-    constants = {name: value for name, value in plan.constants.items() if name not in ("SPAN", "SLICE")}
+    constants = {name: value for name, value in plan.constants.items() if name not in ("SPAN", "SLICE", "TURNS")}
     return replace(plan, kernel="fp8_decode", config=f"{plan.config}, in pairs", constants=constants, by_warp=True)
 
 
@@ -128,5 +141,5 @@ def _join(site: PagedAttention, chip: TritonChip) -> KernelPlan:
         constants={**_shared(site), "N": _keys(site, chip)},
         warps=4 if site.head_size <= WIDE else 8,
         stages=1,
-        programs=lambda sizes: sizes["spans"] * site.heads,
+        programs=lambda sizes: (_shares(site, sizes["spans"]) > 1) * sizes["spans"] * site.heads,
     )

@@ -39,6 +39,7 @@ class KernelPlan:
     function: Any = None  # a user's, in place of the one in `sources`
     generated: bool = False  # `function` is ours, and rounds after each op that it is given
     results: tuple[str, ...] = ("out",)  # among the buffers
+    reads: Mapping[str, str] = field(default_factory=dict)  # the site's buffer for a parameter, if it has another name
 
     @property
     def in_gluon(self) -> bool:

@@ -25,12 +25,18 @@ def _rounded(count: int, steps: int) -> int:
     return round_up(count, max((1 << count.bit_length()) // (2 * steps), 1))
 
 
+def _rows(count: int, steps: int) -> int:
+    """The same for the rows of a product. Many rows take time in proportion, so those get finer steps."""
+    return min(_rounded(count, steps), round_up(_rounded(count, 4 * steps), 64))
+
+
 def padded_sizes(batch: Batch) -> tuple[int, int, int]:
     """Tokens, spans and rows, rounded up so that few recordings serve all steps."""
     if len(batch.tokens) == len(batch.spans):
-        return (_rounded(len(batch.tokens), 2),) * 3
+        return (_rows(len(batch.tokens), 2),) * 3
     spans = _rounded(max(len(batch.spans), 8), 1)  # kernels know that some span is long by there being more tokens
-    return _rounded(max(len(batch.tokens), spans + 1, 16), 4), spans, _rounded(max(len(batch.rows), 8), 1)
+    spans = min(spans, max(round_up(len(batch.spans), 128), 8))
+    return _rows(max(len(batch.tokens), spans + 1, 16), 4), spans, min(_rounded(max(len(batch.rows), 8), 1), spans)
 
 
 class _Pinned:

@@ -14,6 +14,7 @@ from anychip.kernels.triton.sources import fp8_pages, machine
 from anychip.kernels.triton.sources.paged_attention import (
     HIDDEN,
     count_shares,
+    divisor,
     logits,
     online_softmax,
     own_keys,
@@ -29,10 +30,11 @@ def fp8_decode(
     PROGRAMS: tl.constexpr, SPARE: tl.constexpr, M: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     shares = count_shares(spans, KV_HEADS, PROGRAMS, SPARE)
-    share, kv_head, span, token, count = own_span(span_list, spans, shares, KV_HEADS)
+    share, kv_head, span = own_span(spans, shares, KV_HEADS)
+    token, count = tl.load(span_list + 2 * span), tl.load(span_list + 2 * span + 1)
     own = tl.load(positions + token)
     begin, end = own_keys(ends, token, own, share, shares, WINDOW, N)
-    if (count == 1) & (begin < end):
+    if (count == 1) & ((begin < end) | (shares == 1)):
         member, pair = tl.arange(0, M)[None, :], tl.arange(0, BLOCK // 2)
         head = kv_head * GROUP + tl.minimum(member, GROUP - 1)
         evens = q + q_offset + token.to(tl.int64) * q_row + head.to(tl.int64) * q_head + 2 * pair[:, None]
@@ -66,8 +68,15 @@ def fp8_decode(
             v_even, v_odd = machine.unpack_fp8_pair(values, CONVERTS)
             even, odd = tl.dot(v_even, weights, even * decay[None, :]), tl.dot(v_odd, weights, odd * decay[None, :])
 
-        mine = parts + ((span.to(tl.int64) * (KV_HEADS * GROUP) + head) * shares + share) * (BLOCK + 4)
-        tl.store(mine + 2 * pair[:, None], even, member < GROUP)
-        tl.store(mine + 2 * pair[:, None] + 1, odd, member < GROUP)
-        tl.store(mine + BLOCK, peak[None, :], member < GROUP)
-        tl.store(mine + BLOCK + 1, tl.sum(weight_sums, 0)[None, :], member < GROUP)
+        peaks, weight_sum = peak[None, :], tl.sum(weight_sums, 0)[None, :]
+        if shares == 1:
+            factor, column = 1 / divisor(weight_sum, peaks, ends, sinks, head), 2 * pair[:, None]
+            results = out + (token.to(tl.int64) * (KV_HEADS * GROUP) + head) * SIZE + column
+            tl.store(results, (even * factor).to(out.dtype.element_ty), (member < GROUP) & (column < SIZE))
+            tl.store(results + 1, (odd * factor).to(out.dtype.element_ty), (member < GROUP) & (column + 1 < SIZE))
+        else:
+            mine = parts + ((span.to(tl.int64) * (KV_HEADS * GROUP) + head) * shares + share) * (BLOCK + 4)
+            tl.store(mine + 2 * pair[:, None], even, member < GROUP)
+            tl.store(mine + 2 * pair[:, None] + 1, odd, member < GROUP)
+            tl.store(mine + BLOCK, peaks, member < GROUP)
+            tl.store(mine + BLOCK + 1, weight_sum, member < GROUP)

@@ -35,7 +35,7 @@ def join_parts(
             count = tl.where(last < 0, 0, count)
         partials += tl.program_id(0).to(tl.int64) * shares * (BLOCK + 4)
         out += (token.to(tl.int64) * HEADS + head) * SIZE
-        if count <= 4:  # as in every large batch, where the block for many would be mostly wasted work
+        if count <= 4:  # the block for many would be mostly wasted work
             _join(partials, count, ends, sinks, head, out, 4, SIZE, BLOCK)
         else:
             _join(partials, count, ends, sinks, head, out, PROGRAMS // SPARE, SIZE, BLOCK)

@@ -1,7 +1,10 @@
 # mypy: ignore-errors
 """Attention to a paged cache. A program's M rows are the query heads that share one key head, for some tokens.
 
-With `parts`, it has one token and a share of its keys, and `join_parts` adds up what it leaves there.
+With `parts`, it has one token and a share of its keys, and `join_parts` adds up what it leaves there. In a batch
+so large that it has all the keys, it writes the result itself.
+
+Without `parts`, it takes the long spans among TURNS, since a program that finds a lone token costs almost as much.
 
 With a PITCH, the cache is in fp8. Its scales then go to the scores and to the weights.
 """
@@ -25,12 +28,34 @@ def paged_attention(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SCALE: tl.constexpr, WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr, PAGE: tl.constexpr, SPAN: tl.constexpr, PROGRAMS: tl.constexpr, SPARE: tl.constexpr,
     M: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr, SLICE: tl.constexpr, DISTANCES: tl.constexpr,
-    PITCH: tl.constexpr, CONVERTS: tl.constexpr,
+    PITCH: tl.constexpr, CONVERTS: tl.constexpr, TURNS: tl.constexpr,
 ):  # fmt: skip
-    FP8: tl.constexpr = PITCH > 0
     TOKENS: tl.constexpr = M // GROUP if parts is None else 1
     shares = (SPAN + TOKENS - 1) // TOKENS if parts is None else count_shares(spans, KV_HEADS, PROGRAMS, SPARE)
-    share, kv_head, span, first, count = own_span(span_list, spans, shares, KV_HEADS)
+    share, kv_head, span = own_span(spans, shares, KV_HEADS)
+    stride, first_turn, end_turn = 0, 0, 1
+    if TURNS > 1:
+        stride, turns = tl.num_programs(0) // shares // KV_HEADS, tl.arange(0, TURNS)
+        is_long = tl.load(span_list + 2 * (span - turns * stride) + 1, turns * stride <= span, 0) > 1
+        first_turn, end_turn = tl.min(tl.where(is_long, turns, TURNS)), tl.max(tl.where(is_long, turns + 1, 0))
+    for turn in range(first_turn, end_turn):
+        _attend(
+            q + q_offset, cache, positions, starts, table, span_list, ends, sinks, bias, out, parts, q_head, q_row,
+            span - turn * stride, kv_head, share, shares, KV_HEADS, GROUP, SIZE, SCALE, WINDOW, SOFTCAP, PAGE, TOKENS,
+            M, N, BLOCK, SLICE, DISTANCES, PITCH, CONVERTS,
+        )  # fmt: skip
+
+
+@triton.jit
+def _attend(
+    q, cache, positions, starts, table, span_list, ends, sinks, bias, out, parts, q_head, q_row,
+    span, kv_head, share, shares,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, SCALE: tl.constexpr, WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr, PAGE: tl.constexpr, TOKENS: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
+    BLOCK: tl.constexpr, SLICE: tl.constexpr, DISTANCES: tl.constexpr, PITCH: tl.constexpr, CONVERTS: tl.constexpr,
+):  # fmt: skip
+    FP8: tl.constexpr = PITCH > 0
+    first, count = tl.load(span_list + 2 * span), tl.load(span_list + 2 * span + 1)
     lead = tl.load(positions + first)
     if parts is None:
         first, lead = first + share * TOKENS, lead + share * TOKENS
@@ -39,14 +64,14 @@ def paged_attention(
         wanted = count > 0
     else:
         begin, end = own_keys(ends, first, lead, share, shares, WINDOW, N)
-        wanted = (count == 1) & (begin < end)
+        wanted = (count == 1) & ((begin < end) | (shares == 1))
     if wanted:
         token, head = tl.arange(0, M) // GROUP, kv_head * GROUP + tl.arange(0, M) % GROUP
         column = tl.arange(0, BLOCK)[None, :]
         in_row = (column < SIZE) | (SIZE == BLOCK)
         inside = (token < count)[:, None] & in_row
         places = (first + token).to(tl.int64) * q_row + head.to(tl.int64) * q_head
-        q_block = tl.load(q + q_offset + places[:, None] + column, inside, 0.0)
+        q_block = tl.load(q + places[:, None] + column, inside, 0.0)
         table += tl.load(starts + first)
         if FP8:
             pages, q_range = fp8_pages.look_up(table, begin, end, PAGE, N), 1.0
@@ -75,7 +100,7 @@ def paged_attention(
             rows = k_rows + column
             present = (key < end)[:, None] & in_row
             if SLICE > 0:
-                q_rows = q + q_offset + places[:, None]
+                q_rows = q + places[:, None]
                 scores = sliced_scores(q_rows, (token < count)[:, None], k_rows, (key < end)[:, None], SIZE, SLICE, FP8)
             elif FP8:
                 scores = fp8_pages.multiply(q_block, tl.load(rows, present, 0), None, CONVERTS, True)
@@ -101,10 +126,10 @@ def paged_attention(
 
         if q_block.dtype == tl.float32:
             weight_sum, total = high_sum * scale + weight_sum, high * scale[:, None] + total
-        if parts is None:
-            weight_sum = divisor(weight_sum, peak, ends, sinks, head)
+        if True if parts is None else shares == 1:
+            factor = 1 / divisor(weight_sum, peak, ends, sinks, head)
             results = out + (((first + token).to(tl.int64) * (KV_HEADS * GROUP) + head) * SIZE)[:, None] + column
-            tl.store(results, (total * (1 / weight_sum)[:, None]).to(out.dtype.element_ty), inside)
+            tl.store(results, (total * factor[:, None]).to(out.dtype.element_ty), inside)
         else:
             mine = parts + ((span.to(tl.int64) * (KV_HEADS * GROUP) + head) * shares + share) * (BLOCK + 4)
             tl.store(mine[:, None] + column, total, (token == 0)[:, None])
@@ -142,11 +167,11 @@ def online_softmax(peak, scores, exponents, AXIS: tl.constexpr):
 
 
 @triton.jit
-def own_span(span_list, spans, shares, KV_HEADS: tl.constexpr):
-    """This program's share, key head and span, and that span's first token and their count."""
+def own_span(spans, shares, KV_HEADS: tl.constexpr):
+    """This program's share, key head and span."""
     share, kv_head = tl.program_id(0) % shares, tl.program_id(0) // shares % KV_HEADS
     span = spans - 1 - tl.program_id(0) // shares // KV_HEADS  # a prompt's last spans have the most work
-    return share, kv_head, span, tl.load(span_list + 2 * span), tl.load(span_list + 2 * span + 1)
+    return share, kv_head, span
 
 
 @triton.jit
