@@ -192,7 +192,7 @@ FP8_SHAPES = SHAPES | {
     ", bias": step_ops.ATTENTIONS["bias"] | {"size": 21},
 }
 # So many spans that no keys are shared out, and that a program looks at several. Some of those are long.
-LARGE_BATCH = [(70, 3, 0), *[(2, 1, 0)] * 127, (9, 5, 0), (130, 1, 0), (0, 2, 0)]
+LARGE_BATCH = [(70, 3, 0), *[(60, 1, 0)] * 127, (9, 5, 0), (130, 1, 0), (0, 2, 0)]
 EVERY_CASE = CASES | {
     **triton_expert_kernels.CASES,
     **triton_lora_kernels.CASES,

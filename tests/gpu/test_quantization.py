@@ -1,5 +1,7 @@
 """Each scheme is near the float model, and gives the CPU's results."""
 
+from functools import partial
+
 import pytest
 import torch
 from cases.quantized import FLOORS, Convolutions, Layers, decibels
@@ -38,9 +40,8 @@ def test_many_rows_give_what_few_do(scheme, device, built):
     """On Hopper, a large layer is then unpacked first."""
     module = torch.nn.Sequential(torch.nn.Linear(1056, 2056), torch.nn.GELU(), torch.nn.Linear(2056, 1024)).bfloat16()
     x, shapes = torch.randn(1000, 1056).bfloat16(), {"input": {0: torch.export.Dim("rows")}}
-    path = built(
-        f"{scheme}.large", lambda targets: anychip.compile(module, (x[:9],), None, shapes, targets, quantize=scheme)
-    )
+    compile = partial(anychip.compile, module, (x[:9],), None, shapes, quantize=scheme)
+    path = built(f"{scheme}.large", lambda targets: compile(targets=targets))
     model = anychip.load(path, device, module.state_dict())
     many, few = model(x), torch.cat([model(part) for part in x.split(250)])
     assert difference(many.float().numpy(), few.float().numpy()).relative <= 2**-8

@@ -24,20 +24,11 @@ FAR = ("linear, 700 rows", "layer norm", "attention, long", "attention, causal, 
 # Triton's interpreter cannot run Gluon, so those kernels get these in every configuration.
 THOROUGH = ("linear, long", "linear, gated", "linear, transposed", "convolution, pointwise", "attention")
 THOROUGH += ("attention, one query and key", "attention, huge scores", "attention, many heads, causal")
-THOROUGH += (
-    "fp8 products, gated",
-    "convolution",
-    "convolution, strided boxes",
-    "convolution, one line",
-    "convolution, long",
-)
+THOROUGH += ("convolution", "convolution, strided boxes", "convolution, one line", "convolution, long")
+THOROUGH += ("fp8 products, gated",)
 
-BUSY = (
-    "int4, long",
-    "int8, long",
-    "fp8, long",
-    "fp8 products, long",
-)  # and every kernel gets these, since a race shows only on a full card
+# And every kernel gets these, since a race shows only on a full card.
+BUSY = ("int4, long", "int8, long", "fp8, long", "fp8 products, long")
 
 
 def far(case: cases.Case) -> cases.Case:
