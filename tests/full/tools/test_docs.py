@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from cases import adapters, language_models
+from cases import adapters, encoder_decoders, language_models, vision_models
 from e2e.test_pipeline import text_model
 from e2e.test_serving import serving
 from helpers.harness import CPU
@@ -42,6 +42,9 @@ def furnish():
     for name in ("sql", "poet"):
         adapters.saved(llama, f"adapters/{name}")
     Path("SmolLM2-135M-Instruct").symlink_to("HuggingFaceTB/SmolLM2-135M-Instruct")  # the name that its file keeps
+    vision_models.Family("smolvlm").save(Path("HuggingFaceTB/SmolVLM-256M-Instruct"))
+    for part in (encoder_decoders.build("t5"), language_models.tokenizer()):
+        part.save_pretrained("google-t5/t5-small")
     config = hf.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1], layer_type="basic")
     for part in (hf.ResNetForImageClassification(config), hf.ConvNextImageProcessorPil(size={"shortest_edge": 224})):
         part.save_pretrained("microsoft/resnet-50")
