@@ -18,3 +18,13 @@ def test_padding_keeps_long_spans_apart_from_lone_tokens():
             assert np.all(np.array(sizes) >= [len(batch.tokens), len(batch.spans), lone])
             assert (sizes[0] > sizes[1]) == bool(long)
     assert len(shapes) < 80
+
+
+def test_a_span_may_have_many_rows():
+    assert padded_sizes(paging.make_batch([SequenceChunk([0] * 70, 0, [Pages([1])], 70)], []))[2] >= 70
+
+
+def test_a_large_batch_is_padded_little():
+    for count in range(600, 2048, 37):
+        sizes = padded_sizes(paging.make_batch([SequenceChunk([0], 0, [Pages([1])], 1)] * count, []))
+        assert count <= min(sizes) == max(sizes) <= 1.125 * count

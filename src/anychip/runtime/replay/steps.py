@@ -34,9 +34,9 @@ def padded_sizes(batch: Batch) -> tuple[int, int, int]:
     """Tokens, spans and rows, rounded up so that few recordings serve all steps."""
     if len(batch.tokens) == len(batch.spans):
         return (_rows(len(batch.tokens), 2),) * 3
-    spans = _rounded(max(len(batch.spans), 8), 1)  # kernels know that some span is long by there being more tokens
-    spans = min(spans, max(round_up(len(batch.spans), 128), 8))
-    return _rows(max(len(batch.tokens), spans + 1, 16), 4), spans, min(_rounded(max(len(batch.rows), 8), 1), spans)
+    spans, rows = (min(_rounded(max(len(each), 8), 1), round_up(len(each), 128)) for each in (batch.spans, batch.rows))
+    # Kernels know that some span is long by there being more tokens.
+    return _rows(max(len(batch.tokens), spans + 1, 16), 4), spans, rows
 
 
 class _Pinned:
