@@ -73,7 +73,7 @@ def measure(scheme: str, run: Run) -> Rows:
         if scheme == "f32" and worker.call(name, None) != worker.call(name, "ngram"):
             raise harness.WrongResultError(f"Speculation changes the tokens of {name}.")
         contenders = {"plain": worker.timed(name, None), OURS: worker.timed(name, "ngram")}
-        ms = run.race(f"{scheme}, {name}", contenders, harness.Pace(3, 0, warm_up=0))
+        ms = run.race(f"{scheme}, {name}", contenders, harness.Pace(5, 0, warm_up=0))
         row[name] = ms["plain"] / ms[OURS]
     return {scheme: row}
 

@@ -159,7 +159,7 @@ MISTAKES = [
     ("/v1/completions", {"prompt": "a", "logit_bias": {"x": 1}}, 400, None),
     ("/v1/completions", {"prompt": "a", "logit_bias": {"5": "a"}}, 400, None),
     ("/v1/completions", {"prompt": "a", "n": 3, "stop_token_ids": [5] * 90000}, 400, None),
-    ("/v1/completions", {"prompt": "a", "min_p": 0.1}, 400, "unsupported_parameter"),
+    ("/v1/completions", {"prompt": "a", "typical_p": 0.1}, 400, "unsupported_parameter"),
     ("/v1/completions", {"prompt": "a", "max_tokens": 70000}, 400, "context_length_exceeded"),
     ("/v1/completions", {"prompt": "x" * 70000}, 400, "context_length_exceeded"),
     ("/v1/completions", {"prompt": "x" * 1000000}, 400, "context_length_exceeded"),

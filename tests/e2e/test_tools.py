@@ -162,7 +162,7 @@ def test_a_wrongly_sampled_token_differs(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(
         f"import {sampling.__name__} as sampling\n"
         "right = sampling.sample_tokens\n"
-        "sampling.sample_tokens = lambda logits, *rest: right(logits * 2, *rest)\n"
+        "sampling.sample_tokens = lambda logits, *rest, **more: right(logits * 2, *rest, **more)\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     verdict = anychip.compare(CHAT, "cpu", entry=STEP)["cpu"]

@@ -27,7 +27,7 @@ def convolution(
         matmul(
             x, row_scales, weight, scales, bias, residual, out, parts, rows,
             CHANNELS, OUTPUTS, ACTIVATION, ORDER, False, None if scales is None else "int8", PRECISION,
-            M, N, K, SPLIT, RESIDENT, 0,
+            M, N, K, SPLIT, RESIDENT, 0, 0,
         )  # fmt: skip
     else:
         _gathering(
