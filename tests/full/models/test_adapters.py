@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from cases import adapters, language_models
+from cases import adapters, language_models, speculation
 from helpers.harness import CPU
 from starlette.testclient import TestClient
 
@@ -50,6 +50,16 @@ def test_a_mixed_batch_and_its_prefixes(path, made, device):
     with load(path, device, lora_modules={"narrow": folders["narrow"]}) as llm:  # which leaves most layers alone
         jobs = [job for job in adapters.requests() if job[1] in (None, "narrow")]
         assert adapters.errors(models, jobs, adapters.together(llm, jobs, 3)).max() < 1e-3
+
+
+@pytest.mark.usefixtures("vulkan")
+@pytest.mark.parametrize("device", ["cpu", "vulkan"])
+def test_with_an_fp8_cache_and_speculation(path, made, device):
+    folders, models = made
+    with load(path, device, lora_modules=folders, kv_cache_dtype="fp8", max_model_len=64) as llm:
+        adapters.assert_as_near_as_the_base(llm, models)
+    loading = {"lora_modules": folders, "max_model_len": 64}
+    speculation.assert_unchanged(path, device, [[5, 6, 7], [8] * 20], False, loading, lora="wide", max_tokens=14)
 
 
 def test_preemption(path, made):

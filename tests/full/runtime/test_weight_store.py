@@ -101,3 +101,16 @@ if __name__ == "__main__":
     with pytest.raises(anychip.DeviceError, match=r"^cuda:sm_90 failed.{,200}free memory there"):
         anychip.load("model.anychip", "cuda")
     print("holds")
+
+
+def test_a_checkpoint_is_rounded_once(monkeypatch):
+    """For its fingerprint and for the code alike."""
+    import torch
+
+    from anychip.weights import derivations
+
+    layer, rounded, nearest = torch.nn.Linear(64, 64), [], derivations.nearest
+    artifact = anychip.compile(layer, torch.randn(2, 64), targets="cpu:x86-64-v3", quantize="int4")
+    monkeypatch.setattr(derivations, "nearest", lambda *given: rounded.append(given) or nearest(*given))
+    anychip.load(artifact.without_weights(), "cpu", layer.state_dict())
+    assert len(rounded) == 1
