@@ -109,8 +109,9 @@ def test_a_checkpoint_is_rounded_once(monkeypatch):
 
     from anychip.weights import derivations
 
-    layer, rounded, nearest = torch.nn.Linear(64, 64), [], derivations.nearest
-    artifact = anychip.compile(layer, torch.randn(2, 64), targets="cpu:x86-64-v3", quantize="int4")
+    layers = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 64))
+    rounded, nearest = [], derivations.nearest
+    artifact = anychip.compile(layers, torch.randn(2, 64), targets="cpu:x86-64-v3", quantize="int4")
     monkeypatch.setattr(derivations, "nearest", lambda *given: rounded.append(given) or nearest(*given))
-    anychip.load(artifact.without_weights(), "cpu", layer.state_dict())
-    assert len(rounded) == 1
+    anychip.load(artifact.without_weights(), "cpu", layers.state_dict())
+    assert len(rounded) == 2
