@@ -37,26 +37,25 @@ EDITS = [
     _edit("Repeat this letter, with its spelling corrected.", LETTER.replace("chairs", "chiars", 1), 24),
     _edit("Repeat this function, with type annotations.", inspect.getsource(textwrap.indent), 10),
 ]
-# The chats, whether they are one batch, the tokens of each, and the temperature.
-LOADS: dict[str, tuple[list[Any], bool, int, float]] = {
-    "editing": (EDITS, False, 128, 0),
-    "questions": (_ask(QUESTIONS), False, 64, 0),
-    "sampled": (_ask(QUESTIONS), False, 64, 0.8),
-    "four": (_ask(QUESTIONS), True, 64, 0.8),
-    "load": (_ask([f"{n}. {question}" for n in range(8) for question in QUESTIONS]), True, 32, 0.8),
+# The batches of chats, the tokens of each answer, and the temperature.
+LOADS: dict[str, tuple[list[Any], int, float]] = {
+    "editing": ([[chat] for chat in EDITS], 128, 0),
+    "questions": ([[chat] for chat in _ask(QUESTIONS)], 64, 0),
+    "sampled": ([[chat] for chat in _ask(QUESTIONS)], 64, 0.8),
+    "four": ([_ask(QUESTIONS)], 64, 0.8),
+    "load": ([_ask([f"{n}. {question}" for n in range(8) for question in QUESTIONS])], 32, 0.8),
 }
 
 
-def generator(path: Path, device: str, threads: int) -> Callable[[str, str | None], list[int]]:
+def generator(path: Path, device: str, threads: int) -> Callable[[str, int, str | None], list[list[int]]]:
     load = partial(anychip.LLM, path, device, threads=threads, enable_prefix_caching=False)
     models = {way: load(speculative=way) for way in (None, "ngram")}
 
-    def generate(name: str, way: str | None) -> list[int]:
-        chats, together, count, temperature = LOADS[name]
+    def generate(name: str, number: int, way: str | None) -> list[list[int]]:
+        batches, count, temperature = LOADS[name]
         options = {"max_tokens": count, "temperature": temperature, "seed": 0, "ignore_eos": True}
-        prompts = [models[way].chat_prompt(chat, {"continue_final_message": len(chat) > 1}) for chat in chats]
-        batches = [prompts] if together else [[prompt] for prompt in prompts]
-        return [token for batch in batches for x in models[way].generate(batch, **options) for token in x.token_ids]
+        prompts = [models[way].chat_prompt(x, {"continue_final_message": len(x) > 1}) for x in batches[number]]
+        return [answer.token_ids for answer in models[way].generate(prompts, **options)]
 
     return generate
 
@@ -67,14 +66,16 @@ def files(scheme: str, options: argparse.Namespace) -> dict[str, File]:
 
 
 def measure(scheme: str, run: Run) -> Rows:
-    """Only in f32 are the logits the same to their last digits but a few, whatever else is in a step."""
+    """The tokens are compared in f32, since in 16 bits a step's size can tip a close choice."""
     worker, row = run.start(f"speculation.{scheme}", generator, run.options.device, run.options.threads)[OURS], {}
-    for name in LOADS:
-        if scheme == "f32" and worker.call(name, None) != worker.call(name, "ngram"):
-            raise harness.WrongResultError(f"Speculation changes the tokens of {name}.")
-        contenders = {"plain": worker.timed(name, None), OURS: worker.timed(name, "ngram")}
-        ms = run.race(f"{scheme}, {name}", contenders, harness.Pace(5, 0, warm_up=0))
-        row[name] = ms["plain"] / ms[OURS]
+    for name, (batches, *_) in LOADS.items():
+        times, pace = [], harness.Pace(5 if len(batches) > 1 else 9, 0, warm_up=0)
+        for number in range(len(batches)):
+            if scheme == "f32" and worker.call(name, number, None) != worker.call(name, number, "ngram"):
+                raise harness.WrongResultError(f"Speculation changes the tokens of {name}.")
+            contenders = {"plain": worker.timed(name, number, None), OURS: worker.timed(name, number, "ngram")}
+            times.append(run.race(f"{scheme}, {name} {number}", contenders, pace))
+        row[name] = sum(ms["plain"] for ms in times) / sum(ms[OURS] for ms in times)
     return {scheme: row}
 
 

@@ -12,8 +12,9 @@ from anychip.generation.request import Request
 from anychip.generation.speculation.proposer import MAX_DRAFTS, AcceptanceRate, Proposer
 
 # By the least length of a match, the share of right guesses that is assumed until a request has shown its own.
-_PRIORS = {1: 0.2, 2: 0.35, 3: 0.5, 4: 0.6, 6: 0.7, 10: 0.85, 20: 0.92}
-_LENGTHS, _PRIOR_WEIGHT, _MEMORY = tuple(_PRIORS), 4, 32
+# They are a little under SmolLM2's in answers to questions.
+_PRIORS = {1: 0.12, 2: 0.28, 3: 0.4, 4: 0.5, 6: 0.65, 10: 0.85, 20: 0.92}
+_LENGTHS, _PRIOR_WEIGHT, _MEMORY = tuple(_PRIORS), 8, 32
 
 
 class Lookup:

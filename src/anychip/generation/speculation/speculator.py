@@ -24,8 +24,8 @@ class Speculator:
         self._max_drafts, self._max_rows = max_drafts, max_rows
 
     def is_keen(self, requests: Sequence[Request]) -> bool:
-        """Whether to wait for these requests' latest tokens, and so be able to draft."""
-        return bool(self._plan(requests, len(requests))) if self._overlaps else self._has_slack(len(requests))
+        """Whether to wait for these requests' latest tokens, since drafts would have paid a token earlier."""
+        return bool(self._plan(requests, len(requests)))
 
     def draft(self, running: Sequence[Request]) -> None:
         """Give drafts to those that gain by it. No step is in flight."""
