@@ -105,7 +105,7 @@ class Stepper:
     def plant_kv_caches(self, pages: Mapping[str, Array]) -> None:
         """Fill these caches of floats. Until `use_fp8`, steps store each token one page further on than they read."""
         self.layout.cache_form = fp8_cache.STORED_AHEAD
-        with self._executor.guard:
+        with self._executor.guard, np.errstate(all="ignore"):  # unwritten rows hold anything
             for spec in (spec for spec in self.layout.caches if spec.name in pages):
                 given = pages[spec.name][: self._caches[spec.name].shape[0]].astype(NUMPY[spec.dtype])
                 self._caches[spec.name] = self._executor.memory.upload(given, spec.dtype)
