@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import anychip
+from anychip.core.records import replace
 
 pytestmark = pytest.mark.usefixtures("vulkan")
 
@@ -53,15 +54,16 @@ class Counting(torch.nn.Module):
         self.scale = torch.nn.Parameter(torch.full((2,), 2.0))
 
     def forward(self, x):
-        """The branch makes IREE's driver run it."""
-        return torch.cond(x.sum() > 0, torch.abs, torch.neg, (self.total.add_(x).cumsum(0) * self.scale,))
+        return self.total.add_(x).cumsum(0) * self.scale
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_a_device_is_closed_though_its_model_is_not(ending, tmp_path):
     counter, path = tmp_path / "counter.so", tmp_path / "m.anychip"
     subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", counter], input=COUNTER, text=True, check=True)
-    anychip.compile(Counting(), (torch.ones(2),), targets="vulkan").save(path)
+    artifact = anychip.compile(Counting(), (torch.ones(2),), targets="vulkan")
+    unplanned = replace(artifact.main.module("vulkan"), plan_version=None)  # so that IREE's driver runs it
+    artifact.with_entry(artifact.main.with_module(unplanned)).save(path)
     done = subprocess.run([sys.executable, "-c", SCRIPT + ending, counter, path], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     running, left = done.stdout.split("[2.0, 6.0]\n")
