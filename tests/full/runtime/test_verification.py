@@ -114,8 +114,9 @@ def test_a_failure_in_our_loops_names_its_op(monkeypatch):
 
 def test_seeded_layers_share_their_memory_only_on_a_cpu():
     layers = nn.ModuleDict({"layers": nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))})
-    module = Lambda(lambda x, net: net.layers(x[x[:, 0] > 0]), net=layers)  # which IREE's driver runs
-    artifact = anychip.compile(module, randn(3, 8), targets=[CPU, "vulkan"])
+    artifact = anychip.compile(Lambda(lambda x, net: net.layers(x), net=layers), randn(3, 8), targets=[CPU, "vulkan"])
+    unplanned = replace(artifact.main.module("vulkan"), plan_version=None)  # so that IREE's driver runs it
+    artifact = artifact.with_entry(artifact.main.with_module(unplanned))
     for backend, distinct in (("cpu", 2), ("vulkan", 4)):
         ((device, module),) = devices.candidates(artifact, artifact.main, backend)
         weights = Executor(artifact, artifact.main, device, module, SeededWeights(artifact), 1).executable.weights
