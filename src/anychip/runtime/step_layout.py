@@ -63,12 +63,11 @@ class StepLayout:
 
     def cache_shapes(self, pages: list[int]) -> dict[str, list[int]]:
         """With so many pages in each group. Page 0 is for padding, so there is one more."""
-        counts = {
-            n: max(map(ceil_div, [(count + 1) * size for size in sizes], floats))  # a group's caches share that size
-            for group, count, sizes in zip(self.groups, pages, self.page_bytes, strict=True)
-            for floats in [[self._page_bytes(n, False) for n in group.caches]]
-            for n in group.caches
-        }
+        counts: dict[int, int] = {}
+        for group, count, sizes in zip(self.groups, pages, self.page_bytes, strict=True):
+            pairs = zip(group.caches, sizes, strict=True)
+            needed = max((ceil_div((count + 1) * size, self._page_bytes(n, False)) for n, size in pairs), default=0)
+            counts |= dict.fromkeys(group.caches, needed)  # a group's caches share that size
         return {spec.name: [counts[n], *self._page_shapes[n]] for n, spec in enumerate(self.caches)}
 
     def sizes(self, batch: Batch) -> dict[str, int]:
