@@ -70,7 +70,10 @@ def load(
         methods |= devices.first_that_works(
             _candidates(artifact, entries, request), request, partial(start_on, entries)
         )
-    return Model(artifact, [methods[entry.name] for entry in artifact.methods], seed)
+    model = Model(artifact, [methods[entry.name] for entry in artifact.methods], seed)
+    if (generation := artifact.manifest.generation) and generation.encoder:  # others must not keep `weights` alive
+        model.load_options = {"weights": weights, "threads": threads, "check": check, "verify_weights": verify_weights}
+    return model
 
 
 def _placed(artifact: Artifact, device: str | Mapping[str, str]) -> list[tuple[str, list[Entry]]]:

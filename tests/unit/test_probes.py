@@ -26,6 +26,7 @@ from anychip.core.program import Program, Signature, Symbol, TensorSpec, Tree
 from anychip.core.records import replace
 from anychip.frontend.subject import Subject
 from anychip.models.huggingface import metadata, preprocessing
+from anychip.pipelines.images import image_inputs
 from anychip.pipelines.inputs import Inputs
 from anychip.pipelines.pooling import Pooler
 from anychip.pipelines.postprocessing import Postprocessor
@@ -157,10 +158,10 @@ def test_a_planted_fault_is_caught(tmp_path, monkeypatch, fault):
     plant(monkeypatch)
     with pytest.raises(anychip.CompileError, match=f"would take no {kind}: .*transformers"):
         prepared(model, strict=True)
-    inputs = Inputs(prepared(model))
+    inputs = Inputs(artifact := prepared(model))
     assert [*inputs.settings.refusals] == [kind]
     with pytest.raises(anychip.InputError, match=f"takes no {kind}: .*transformers"):
-        inputs.of_image(PHOTO) if kind == "images" else inputs.of_text("a", "b", "")
+        image_inputs(artifact, PHOTO) if kind == "images" else inputs.of_text("a", "b", "")
         inputs.settings.require(kind)
 
 

@@ -1,28 +1,40 @@
 import argparse
 import json
-from collections.abc import Iterator
 from typing import Any
 
 import anychip
+from anychip.cli import answers
 from anychip.cli import options as shared
 from anychip.support.overwrites import check_outputs
 
-HELP = "Call a compiled model once."
+HELP = "Call a compiled model on texts, images, audio or arrays."
 EXAMPLES = (
     'run sentiment.anychip --text "What a fine film."',
     "run resnet.anychip --image cat.jpg",
     "run model.anychip --inputs in.npz --outputs out.npz",
 )
 
+# `Pipeline`'s inputs. Each may be repeated.
+_INPUTS = {
+    "text": ("TEXT", "an input text, if the file has a tokenizer"),
+    "pair": ("TEXT", "a second text: a document to rank, or a question's context"),
+    "image": ("FILE", "an input image, if the file has an image processor"),
+    "audio": ("FILE", "an input recording, if the file has a feature extractor"),
+}
+# The options of its tasks, each with argparse's settings. One that is left at `None` is not passed on.
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "prompt": {"metavar": "TEXT", "help": "a prompt to put before the text (default: the model's own)"},
+    "prompt_name": {"metavar": "NAME", "help": "use the model's prompt of this name"},
+}
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     shared.add_model(parser)
     shared.add_entry(parser, "forward")
-    parser.add_argument("--text", help="an input text, if the file has a tokenizer")
-    parser.add_argument("--pair", metavar="TEXT", help="a second text, as for a reranker")
-    parser.add_argument("--prompt", metavar="TEXT", help="a prompt to put before the text (default: the model's own)")
-    parser.add_argument("--prompt-name", metavar="NAME", help="use the model's prompt of this name")
-    parser.add_argument("--image", metavar="FILE", help="an input image, if the file has an image processor")
+    for name, (metavar, words) in _INPUTS.items():
+        parser.add_argument(f"--{name}", action="append", metavar=metavar, help=f"{words}; may be repeated")
+    for name, settings in _OPTIONS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", **settings)
     parser.add_argument("--top", type=int, default=5, metavar="N", help="labels to show (default: 5)")
     parser.add_argument("--outputs", metavar="out.npz", help="save the results")
     parser.add_argument("--seed", type=int, metavar="N", help="for a model that draws random numbers")
@@ -33,40 +45,60 @@ def run(options: argparse.Namespace) -> int:
     from anychip.artifact import selection
     from anychip.support import npz
 
-    given = {name: getattr(options, name) for name in ("text", "pair", "image", "prompt", "prompt_name")}
-    natural = any(each is not None for each in given.values())
-    if natural and options.inputs:
-        raise anychip.InputError("--inputs takes the place of --text and --image. Give one kind.")
-    check_outputs([options.file, options.weights, options.inputs, options.image], (options.outputs or None, ".npz"))
+    given = _given(options)
+    if given and options.inputs:
+        raise anychip.InputError("--inputs takes the place of --text, --image and --audio. Give one kind.")
+    read = [options.file, options.weights, options.inputs, *(options.image or ()), *(options.audio or ())]
+    check_outputs(read, (options.outputs or None, ".npz"))
     artifact = anychip.Artifact.open(options.file)
     method = selection.method(artifact, options.entry)
-    if natural and method is not artifact.forward():
-        raise anychip.InputError(f"--text and --image are for forward. Give {method.name} its --inputs.")
-    if natural:
-        answer = anychip.Pipeline(shared.load_model(artifact, options, options.seed), options.top)(**given)
+    if given and method is not artifact.forward():
+        raise anychip.InputError(f"--text, --image and --audio are for forward. Give {method.name} its --inputs.")
+    if given:
+        found = _pipeline(artifact, frozenset(given), options)(**given)
     else:
         inputs = npz.read(options.inputs) if options.inputs else shared.reference_inputs(artifact, method)
-        answer = {"outputs": shared.load_model(artifact, options, options.seed).methods[method.name].run(inputs)}
-    outputs = answer.pop("outputs")
+        found = {"outputs": shared.load_model(artifact, options, options.seed).methods[method.name].run(inputs)}
     if options.outputs:
-        npz.write(options.outputs, outputs | {name: answer[name] for name in answer.keys() & {"embedding"}})
-    answer = answer or {"outputs": outputs}
-    print(json.dumps(answer, default=_plain) if options.json else "\n".join(_lines(answer)))
+        npz.write(options.outputs, _arrays(found))
+    for answer in (listed := found if isinstance(found, list) else [found]):
+        if len(answer) > 1:
+            answer.pop("outputs", None)
+    if options.json:
+        print(json.dumps(found, default=_plain))
+    else:
+        blocks = ["\n".join(answers.lines(answer)) for answer in listed]
+        print(("\n\n" if any("\n" in block for block in blocks) else "\n").join(blocks))
     return 0
+
+
+def _given(options: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of the `Pipeline`'s call."""
+    inputs = {name: each[0] if len(each) == 1 else each for name in _INPUTS if (each := getattr(options, name))}
+    return inputs | {name: value for name in _OPTIONS if (value := getattr(options, name)) is not None}
+
+
+def _pipeline(artifact: "anychip.Artifact", given: frozenset[str], options: argparse.Namespace) -> "anychip.Pipeline":
+    from anychip.pipelines.registry import task_for
+
+    if task_for(artifact, given).generates:
+        llm = anychip.LLM(artifact, options.device, options.weights, options.threads, check=not options.no_check)
+        return anychip.Pipeline(llm, options.top)
+    return anychip.Pipeline(shared.load_model(artifact, options, options.seed), options.top)
+
+
+def _arrays(found: Any) -> dict[str, Any]:
+    """What --outputs saves: the outputs and the embedding of one input, or the embeddings of several."""
+    import numpy as np
+
+    if isinstance(found, dict):
+        arrays = found.get("outputs", {}) | {name: found[name] for name in found.keys() & {"embedding"}}
+    else:
+        arrays = {name: np.stack([each[name] for each in found]) for name in ("embedding",) if name in found[0]}
+    if not arrays:
+        raise anychip.InputError("--outputs saves arrays, and these answers have none. Use --json.")
+    return dict(arrays)
 
 
 def _plain(array: Any) -> Any:
     return [array.real, array.imag] if isinstance(array, complex) else array.tolist()
-
-
-def _lines(answer: dict[str, Any]) -> Iterator[str]:
-    from anychip.core.dtypes import short_name
-
-    yield from (f"{each['score']:.4f}  {each['label']}" for each in answer.get("labels", ()))
-    for token in answer.get("tokens", ()):
-        yield f"{token['token']}: " + ", ".join(f"{each['label']} {each['score']:.4f}" for each in token["labels"])
-    if "embedding" in answer:
-        yield " ".join(f"{value:.6g}" for value in answer["embedding"].tolist())
-    for name, array in answer.get("outputs", {}).items():
-        first = [f"{value:.4g}" if isinstance(value, float) else str(value) for value in array.ravel()[:6].tolist()]
-        yield f"{name}: {short_name(array.dtype)}{list(array.shape)} {' '.join(first)}{' ...' * (array.size > 6)}"

@@ -1,51 +1,91 @@
-"""`anychip.Pipeline`: from a text or an image to labels or an embedding, with what the file itself holds."""
+"""`anychip.Pipeline`: from a text, an image or a recording to the answer, with what the file itself holds."""
 
-from typing import Any
+import logging
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from anychip.core.dtypes import Array
 from anychip.errors import InputError
-from anychip.pipelines.inputs import Inputs
-from anychip.pipelines.postprocessing import Postprocessor
+from anychip.pipelines.registry import task_for
+from anychip.pipelines.task import Answer, Item, Loaded, Task
 from anychip.runtime.model import Model
+from anychip.support.progress import log, tracked
+
+if TYPE_CHECKING:
+    from anychip.generation import LLM
 
 
 class Pipeline:
     """Preprocessing and postprocessing around a model that was compiled from a Hugging Face id or folder."""
 
-    def __init__(self, model: Model, top: int = 5):
-        if not isinstance(model, Model):
+    def __init__(self, model: "Model | LLM", top: int = 5):
+        """`model` may be an `LLM` if its task generates, as translation does."""
+        if isinstance(model, Model):
+            model.artifact.forward()  # which says what a file without it lacks
+        elif not _is_llm(model):
             raise InputError(f"A Pipeline takes what anychip.load returns, not a {type(model).__name__}.")
         if not isinstance(top, int) or top < 1:
             raise InputError(f"top must be a whole number from 1, not {top!r}.")
-        self.model, self._inputs = model, Inputs(model.artifact)
-        self._answers = Postprocessor(model.artifact, self._inputs, top)
+        self.model, self._loaded, self._top = model, Loaded(model), top
+        self._tasks: dict[type[Task], Task] = {}
 
     def __call__(
         self,
-        text: str | None = None,
-        pair: str | None = None,
+        text: Any = None,
+        pair: Any = None,
         *,
         image: Any = None,
-        prompt: str | None = None,
-        prompt_name: str | None = None,
-    ) -> dict[str, Any]:
-        """Run the model on a text or an image.
+        audio: Any = None,
+        show_progress_bar: bool | None = None,
+        **options: Any,
+    ) -> Any:
+        """Answer a text, an image or a recording with a dict, or each of a list of those with a list of dicts.
 
-        `image` is a path or a Pillow image. `pair` is a second text, as for a reranker.
-
-        `prompt`, or the folder's prompt of `prompt_name`, goes before the text, in place of the folder's default.
-        Gives "labels", "tokens" or "embedding", and always the model's own "outputs" for a batch of one.
+        `pair` is a second text, such as a document or a context. An input that is no list goes with each item of one.
+        The options are those of the model's task, such as `prompt_name` or `candidate_labels`.
+        The answer to a single input also has the model's own "outputs", for a batch of one.
+        By default, a list shows its progress if the `anychip` logger is at INFO level.
         """
-        if text is None and (image is None or any(each is not None for each in (pair, prompt, prompt_name))):
-            raise InputError("Give a text or an image.")
-        inputs, read = dict[str, Array](), None
-        if text is not None:
-            inputs, read = self._inputs.of_text(text, pair, self._inputs.settings.prompt(prompt, prompt_name))
-        if image is not None:
-            inputs |= self._inputs.of_image(image)
-        outputs = {
-            name: np.asarray(array)[:1] if array.ndim else array for name, array in self.model.run(inputs).items()
-        }
-        return {**self._answers.read(outputs, read), "outputs": outputs}
+        inputs = {"text": text, "pair": pair, "image": image, "audio": audio}
+        inputs, options = ({name: x for name, x in each.items() if x is not None} for each in (inputs, options))
+        kind = task_for(self._loaded.artifact, frozenset({*inputs, *options}))
+        if kind not in self._tasks:
+            self._tasks[kind] = kind(self._loaded, self._top)
+        task = self._tasks[kind]
+        if (items := _items(inputs)) is None:
+            ((_, answer),) = task.answers([Item(**inputs)], task.options(options))
+            return answer
+        shown = log.isEnabledFor(logging.INFO) if show_progress_bar is None else show_progress_bar
+        answers: dict[int, Answer] = {}
+        for number, answer in tracked(task.answers(items, task.options(options)), len(items), shown):
+            if len(answer) > 1:  # the hidden states of a long list would not fit in memory
+                answer.pop("outputs", None)
+            answers[number] = answer
+        return [answers[number] for number in range(len(items))]
+
+
+def _is_llm(model: object) -> bool:
+    from anychip.generation import LLM
+
+    return isinstance(model, LLM)
+
+
+def _items(inputs: dict[str, Any]) -> list[Item] | None:
+    """The items of a call, or `None` if none of its inputs is a list."""
+    lists = {name: list(value) for name, value in inputs.items() if _is_list(name, value)}
+    if not lists:
+        return None
+    if len({len(each) for each in lists.values()}) > 1:
+        counts = " and ".join(f"{name} has {len(each)}" for name, each in lists.items())
+        raise InputError(f"The lists must have one length, but {counts}.")
+    return [Item(**inputs | dict(zip(lists, row, strict=True))) for row in zip(*lists.values(), strict=True)]
+
+
+def _is_list(name: str, value: object) -> bool:
+    """An array holds the pixels or the samples of one input. Texts may come in an array, or in a table's column."""
+    if name in ("image", "audio"):
+        return isinstance(value, list | tuple)
+    is_one = isinstance(value, str | bytes | dict | set | frozenset) or (
+        isinstance(value, np.ndarray) and not value.ndim
+    )
+    return not is_one and (hasattr(value, "__iter__") or hasattr(value, "__len__"))

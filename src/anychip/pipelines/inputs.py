@@ -1,22 +1,30 @@
-"""A text or an image, as a model's inputs."""
+"""A text, as a model's inputs."""
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Annotated
 
-import numpy as np
+from msgspec import Meta
 
 from anychip.artifact import Artifact
 from anychip.artifact.artifact import TOKENIZER
 from anychip.artifact.tokenizer import read_tokenizer
 from anychip.checkpoints.folder_settings import require_steps
-from anychip.core import sizes
 from anychip.core.dtypes import Array
 from anychip.errors import InputError
 from anychip.preprocessing.batches import Batcher
 from anychip.preprocessing.tokenizer import Tokenizer, Tokens
 from anychip.support.progress import log
 
-_NEEDS = "Compile it from a Hugging Face id or a folder that has one, or give arrays."
+NEEDS_FOLDER = "Compile it from a Hugging Face id or a folder that has one, or give arrays."
+
+
+@dataclass(frozen=True)
+class Prompted:
+    """The options that choose what goes before a text, in place of the folder's default."""
+
+    prompt: Annotated[str, Meta(description="a text")] | None = None
+    prompt_name: Annotated[str, Meta(description="a name")] | None = None
 
 
 @dataclass(frozen=True)
@@ -35,8 +43,7 @@ class Inputs:
         require_steps(artifact)
         signature, metadata = artifact.forward().signature, artifact.manifest.metadata
         self._specs, self._head = {spec.name: spec for spec in signature.inputs}, metadata.head
-        self._min = {symbol.name: symbol.min_size for symbol in signature.symbols}
-        self.settings, self._steps = metadata.text, metadata.image
+        self.settings = metadata.text
         self._signature, reads = signature, TOKENIZER in artifact.sections and "input_ids" in self._specs
         self._tokenizer = read_tokenizer(artifact) if reads else None
 
@@ -44,7 +51,7 @@ class Inputs:
     def tokenizer(self) -> Tokenizer:
         self.settings.require("texts")
         if self._tokenizer is None:
-            raise InputError(f"This model has no tokenizer. {_NEEDS}")
+            raise InputError(f"This model has no tokenizer. {NEEDS_FOLDER}")
         return self._tokenizer
 
     @cached_property
@@ -59,18 +66,8 @@ class Inputs:
         arrays, (places,) = self.batcher.arrays([tokens])
         return arrays, Text(tokens, places, prompt)
 
-    def of_image(self, image: object) -> dict[str, Array]:
-        self.settings.require("images")
-        if self._steps is None or "pixel_values" not in self._specs:
-            raise InputError(f"This model has no image processor. {_NEEDS}")
-        spec, pixels = self._specs["pixel_values"], self._steps.apply(image)
-        if any(isinstance(a, int) and a != b for a, b in zip(spec.shape[1:], pixels.shape, strict=False)):
-            shape = "x".join(map(str, pixels.shape))
-            raise InputError(
-                f"This model takes {spec}, but its image processor gives {shape}."
-                f" Compile it with --shape pixel_values:1..x{shape}."
-            )
-        return {spec.name: np.stack([pixels] * max(sizes.evaluate(spec.shape[0], self._min), 1))}
+    def prompt(self, options: Prompted) -> str:
+        return self.settings.prompt(options.prompt, options.prompt_name)
 
     def _require_harmless_cut(self, whole: Tokens, kept: Tokens) -> None:
         """Refuse a truncation that changes the question.

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from types import MappingProxyType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -33,6 +34,8 @@ class Model:
         self.device, self.target = methods[0].device, methods[0].target
         self.status = min((method.status for method in methods), key=STATUSES.index)  # how the device was checked
         self._forward = self.methods.get(FORWARD)
+        self.load_options: Mapping[str, Any] = {}  # with which a `Pipeline` starts an encoder-decoder's `LLM`
+        self.closing = ExitStack()  # what closes with the model
         for name in sorted(self.methods):
             _attach(self, name.split("."), self.methods[name])
         self._seed = secrets.randbits(64) if seed is None else seed
@@ -98,6 +101,7 @@ class Model:
 
     def close(self) -> None:
         """Release the weights and the state. Results stay valid."""
+        self.closing.close()
         for method in self.methods.values():
             method._close()
 

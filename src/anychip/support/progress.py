@@ -3,9 +3,9 @@
 import logging
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import TypeVar, cast
 
 T = TypeVar("T")
 
@@ -34,6 +34,15 @@ def bar(items: Sequence[T], what: str) -> Iterator[T]:
             if done % -(-len(items) // 10) == 0:
                 log.info("%s: %d of %d ...", what, done + 1, len(items))
             yield item
+
+
+def tracked(items: Iterable[T], total: int, shown: bool) -> Iterable[T]:
+    """Iterate with a progress bar on stderr, if it is `shown`. The bar appears once the work has taken a second."""
+    if not shown:
+        return items
+    from tqdm import tqdm
+
+    return cast(Iterable[T], tqdm(items, total=total, unit=" inputs", delay=1))
 
 
 def printable(line: str) -> str:

@@ -1,0 +1,23 @@
+"""The tasks of a `Pipeline`."""
+
+from anychip.artifact import Artifact
+from anychip.errors import InputError
+from anychip.pipelines.images import ImageTask
+from anychip.pipelines.task import Task
+from anychip.pipelines.texts import TextTask
+
+# The first that suits a call answers it.
+TASKS: tuple[type[Task], ...] = (
+    ImageTask,
+    TextTask,
+)
+
+
+def task_for(artifact: Artifact, given: frozenset[str]) -> type[Task]:
+    """The task of a call. `given` names its inputs and options."""
+    if given.isdisjoint(("text", "image", "audio")) or ("pair" in given and "text" not in given):
+        raise InputError("Give a text, an image or audio.")
+    if task := next((task for task in TASKS if task.suits(artifact, given)), None):
+        return task
+    kinds = " with ".join(kind for kind in ("text", "image", "audio") if kind in given)
+    raise InputError(f"This model has no task that takes {kinds}. Prepare its inputs yourself, and give arrays.")
