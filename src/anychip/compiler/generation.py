@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from anychip.compiler.lora import RoomMaker
     from anychip.frontend.subject import Subject
 
-_NO_ENCODER = "its encoder does not compile alone"
+_NO_ENCODER = "its encoder does not compile alone, apart from its decoder. To see why, compile it with --strict"
 
 
 def with_encoders(subjects: list["Subject"], strict: bool) -> list["Subject"]:
@@ -48,10 +48,10 @@ def encoders_optional(
 
         if failed_method(failure) != encoders.METHOD:
             raise
-        reason = f"{_NO_ENCODER}. {summary(failure).rstrip('.')}"
+        log.debug("The encoder failed", exc_info=True)
     artifact = create([each for each in subjects if each.method != encoders.METHOD])
-    log.warning("%s gives logits, but cannot generate: %s.", subjects[0].name, reason)
-    return artifact.with_manifest(cannot_generate=reason)
+    log.warning("%s gives logits, but cannot generate: %s.", subjects[0].name, _NO_ENCODER)
+    return artifact.with_manifest(cannot_generate=_NO_ENCODER)
 
 
 def _images_optional(

@@ -83,10 +83,22 @@ def test_an_encoder_that_does_not_compile_alone_leaves_the_logits(strict_compile
     config = hf.LongT5Config(vocab_size=50, d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2, local_radius=3)
     artifact = strict_compiles(model := hf.LongT5ForConditionalGeneration(config).eval(), targets=CPU)
     assert [entry.name for entry in artifact.methods] == ["forward"]
-    with pytest.raises(anychip.AnychipError, match="its encoder does not compile alone"):
+    with pytest.raises(anychip.AnychipError, match="its encoder does not compile alone") as refusal:
         anychip.LLM(artifact)
+    assert "Error" not in str(refusal.value)
     with pytest.raises(anychip.CompileError, match="In encoder_states"):
         anychip.compile(model, targets=CPU, strict=True)
+
+
+def test_a_decoder_that_fails_on_a_step_is_refused_in_words():
+    sizes = {
+        f"{side}_num_{name}": 1 for side in ("encoder", "decoder") for name in ("hidden_layers", "attention_heads")
+    }
+    model = hf.MoonshineForConditionalGeneration(hf.MoonshineConfig(vocab_size=50, hidden_size=16, **sizes)).eval()
+    given = {"input_values": torch.zeros(2, 4000), "decoder_input_ids": torch.ones(2, 7, dtype=torch.long)}
+    (subject,) = models.resolve(model, {"forward": Example((), given, None)})
+    with pytest.raises(anychip.CompileError, match=r"^the code of Moonshine\w+ does not run on a paged KV cache$"):
+        causal_lm.as_step(subject, None, causal_lm.Encoding(16, 0))
 
 
 def test_an_image_encoder_gets_an_example_of_its_own_size():

@@ -93,7 +93,7 @@ def _numbers_its_tokens(model: Any, surveyor: "_Surveyor", length: int, encoder_
         except CompileError:
             raise
         except Exception as error:
-            raise CompileError(f"it fails with paged attention: {error!r:.200}") from error
+            raise CompileError(f"the code of {type(model).__name__} does not run on a paged KV cache") from error
     return bool(numbering.reaches(logits))
 
 
