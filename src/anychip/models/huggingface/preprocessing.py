@@ -19,7 +19,7 @@ from anychip.preprocessing.images import read_image
 from anychip.preprocessing.tokenizer import TextSettings, Tokenizer
 
 _SPEECH = ["lang_to_id", "task_to_id", "no_timestamps_token_id", "forced_decoder_ids", "is_multilingual"]
-_SPEECH += ["language", "task", "return_timestamps"]
+_SPEECH += ["language", "task", "return_timestamps", "max_initial_timestamp_index", "prev_sot_token_id"]
 _BOOKKEEPING = ("_", "transformers_version", "output_", "use_cache", "bos_token_id", "pad_token_id")
 
 
