@@ -4,6 +4,7 @@ That takes microseconds for each op, keeps the names of dynamic sizes, and impor
 part of PyTorch that definitions use. They never promote types, so that a trace cannot differ from a run unnoticed.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partialmethod
@@ -18,6 +19,7 @@ from anychip.ops.base.pytorch import TRACER
 from anychip.ops.convolution import Pair, SlidingWindow
 from anychip.ops.dequantize import QuantizedWeight
 
+_LN2 = 0.693147180369123816490, 1.90821492927058770002e-10  # the first has few enough bits for exact multiples
 _END = 2**63 - 1
 _TESTS = ("eq", "ne", "lt", "le", "gt", "ge")
 
@@ -64,7 +66,26 @@ class TracedTensor:
     __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(partialmethod, [_binary] * 6, _TESTS)  # type: ignore[assignment]
     __and__, __or__ = partialmethod(elementwise, "logical_and"), partialmethod(elementwise, "logical_or")
     __neg__, abs, round = map(partialmethod, [elementwise] * 3, ("neg", "abs", "round"))
-    exp, rsqrt, sigmoid = map(partialmethod, [elementwise] * 3, ("exp", "rsqrt", "sigmoid"))
+    rsqrt = partialmethod(elementwise, "rsqrt")
+
+    def exp(self) -> "TracedTensor":
+        """SPIR-V has none in f64. There it is a series times a power of two, which is made in two halves."""
+        if self.dtype != "f64":
+            return self.elementwise("exp")
+        where = TorchProxy(self._b).where
+        bounded = where(self > 720.0, 720.0, self.clamp(min=-760.0))
+        whole = where(bounded != bounded, 0.0, bounded / math.log(2)).round()
+        rest, half = bounded - whole * _LN2[0] - whole * _LN2[1], (whole * 0.5).round()
+        result: TracedTensor = rest * (1 / math.factorial(13))
+        for n in range(12, 0, -1):
+            result = (result + 1 / math.factorial(n)) * rest
+        low, high = (((n.long() + 1023) * (1 << 52))._bitcast("f64") for n in (half, whole - half))
+        return (result + 1.0) * low * high  # type: ignore[no-any-return]
+
+    def sigmoid(self) -> "TracedTensor":
+        if self.dtype != "f64":
+            return self.elementwise("sigmoid")
+        return ((-self).exp() + 1.0).elementwise("reciprocal")  # type: ignore[no-any-return]
 
     def tanh(self) -> "TracedTensor":
         """IREE 3.14 has none in f64 for a CPU. Near zero the subtraction would cancel, so a series is used there."""
