@@ -3,6 +3,7 @@
 import ast
 import functools
 import math
+import operator
 from collections.abc import Mapping
 from types import CodeType
 from typing import Any, TypeVar, cast
@@ -10,9 +11,9 @@ from typing import Any, TypeVar, cast
 from anychip.errors import ArtifactError, InputError
 
 _Size = TypeVar("_Size")
-_FUNCTIONS = {"max": max, "min": min, "abs": abs, "round": round, "float": float, "int": int} | {
-    name: getattr(math, name) for name in ("floor", "ceil", "trunc", "sqrt")
-}
+_FUNCTIONS: dict[str, Any] = {"max": max, "min": min, "abs": abs, "round": round, "float": float, "int": int}
+_FUNCTIONS |= {name: getattr(math, name) for name in ("floor", "ceil", "trunc", "sqrt")}
+_FUNCTIONS |= {"exact": operator.eq}  # of a formula in floats, and the one in integers that the code has in its place
 _SYNTAX = (
     *(ast.Expression, ast.Constant, ast.Name, ast.Load, ast.Call, ast.IfExp, ast.Compare, ast.cmpop),
     *(ast.BinOp, ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod),
@@ -68,6 +69,19 @@ def holds(condition: str, symbols: Mapping[str, int]) -> bool:
         return bool(evaluate(condition, symbols))
     except InputError:
         return False
+
+
+def inexact(condition: str, symbols: Mapping[str, int]) -> str | None:
+    """The reason to give users if an `exact` condition does not hold. `None` for any other."""
+    match ast.parse(condition, mode="eval").body:
+        case ast.Call(ast.Name("exact"), [in_floats, in_integers]) if not holds(condition, symbols):
+            theirs, ours = (evaluate(ast.unparse(each), symbols) for each in (in_floats, in_integers))
+            formula = ast.unparse(ast.parse(ast.unparse(in_floats).replace("float(", "(")))
+            return (
+                f"The model computes a size with floats, as {formula}, and their rounding errors decide"
+                f" whether that is {theirs} or {ours}. Compute it with integers, as in `n * 7 // 10`"
+            )
+    return None
 
 
 def solve(shapes: list[tuple[tuple[int | str, ...], tuple[int, ...]]]) -> dict[str, int]:

@@ -62,6 +62,31 @@ def test_int_and_round_keep_a_size_dynamic(factor):
     assert {"int", "len"}.isdisjoint(globals())
 
 
+def test_a_chain_of_sizes_in_floats_is_pythons():
+    def sized(x):
+        n = len(x)
+        sizes = int(n / 1.1), round(n / 0.4), int(n * (1 - 0.9)), math.ceil(n * (0.1 * 3)), int(n * (1.3 * 1.3))
+        return [torch.arange(size) for size in (*sizes, int(int(int(n * 0.7) / 0.7) * 0.7))]
+
+    assert_agrees(Lambda(sized), (randn(41),), None, dynamic((0,)), [(randn(n),) for n in range(25, 400)])
+
+
+def test_a_size_that_rounding_errors_decide_is_refused_by_name():
+    def cut(x):
+        return x[: int(len(x) * 0.7 * 0.7)] * 2, x[: int(len(x) * 0.1 * 3)] * 2
+
+    model = anychip.load(assert_agrees(Lambda(cut), (randn(57),), None, dynamic((0,))))
+    for x in map(randn, range(10, 1001)):
+        try:
+            torch.testing.assert_close(model(x), cut(x))
+        except anychip.InputError as error:
+            assert len(x) % 10 == 0 and "rounding errors decide" in str(error)
+    with pytest.raises(anychip.InputError, match=r"s0 = 1000.* trunc\(0.7 \* \(0.7 \* s0\)\).* 489 or 490"):
+        model(x)
+    with pytest.raises(anychip.CompileError, match=r"depend on values.*Compute it with integers"):
+        anychip.compile(Lambda(lambda x: torch.arange(int(x[x > 0].shape[0] * 0.7 * 0.7))), (x,))
+
+
 def test_int_is_still_a_type_in_a_file_where_it_keeps_a_size_dynamic():
     def scaled(x):
         return x * (1 + (type(x.ndim) is int) + 2 * isinstance(x.ndim, int))
@@ -93,6 +118,15 @@ def test_activations_in_doubles(vulkan):
     module = Lambda(lambda x: (x.sigmoid(), F.silu(x), F.gelu(x, approximate="tanh")))
     x = torch.cat([randn(50) * 3, tensor([0, 800, -800, inf, -inf, nan])]).double()
     assert_agrees(module, (x,), targets=[CPU, "vulkan"])
+
+
+def test_attention_and_recurrences_in_doubles(vulkan):
+    def run(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    q = randn(1, 2, 5, 8).double()
+    assert_agrees(Lambda(run), (q, q.flip(2), q * 2), other_args=[(q * 40, q * -40, q)], targets=["vulkan"])
+    assert_agrees(torch.nn.GRU(8, 4).double(), (q[0],), other_args=[(q[0] * 1e4,)], targets=["vulkan"])
 
 
 def test_a_flag_that_is_read_from_a_tensor_is_a_number():

@@ -13,14 +13,17 @@ import sympy
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._sympy.functions import CeilToInt, FloatTrueDiv, FloorToInt, RoundToInt, ToFloat, TruncToInt
 
 from anychip.frontend.decompositions.registry import aten
 from anychip.frontend.fx.symbols import Symbols, expression_of
 
 _Emit = Callable[..., fx.Node]
 _WHOLE = {torch.sym_min: torch.ops.prim.min.int, torch.sym_max: torch.ops.prim.max.int}
-_ROUNDINGS = (math.trunc, torch.sym_int, math.ceil, math.floor, round)
+_ROUNDINGS: dict[Any, Any] = {math.trunc: TruncToInt, torch.sym_int: TruncToInt, round: RoundToInt}
+_ROUNDINGS |= {math.ceil: CeilToInt, math.floor: FloorToInt}
 _BITS = 40  # that any size has at most
+_NEAR = 2**-46  # a factor such as `1 - 0.9` is some last bits away from its fraction
 
 
 def _is_whole(x: Any) -> bool:
@@ -105,22 +108,25 @@ def _rounded(emit: _Emit, how: Any, x: fx.Node) -> Any:
     return apply(operator.add, apply(torch.sym_max, down, 0), apply(torch.sym_min, up, 0))
 
 
-def _as_product(x: Any) -> tuple[fx.Node, float] | None:
-    """A size and a factor, if `x` is their product and the factor is next to a simple fraction."""
-    if x.target is not operator.mul:
+def _as_product(x: Any) -> tuple[fx.Node, Fraction] | None:
+    """A size and a factor, if `x` is their product, rounded once, and the factor is next to a simple fraction."""
+    if x.target is not operator.mul and not (x.target is operator.truediv and isinstance(x.args[0], fx.Node)):
         return None
-    size, factor = x.args if isinstance(x.args[0], fx.Node) else x.args[::-1]
+    size, number = x.args if isinstance(x.args[0], fx.Node) else x.args[::-1]
     size = size.args[0] if size.target is aten.Float.Scalar else size
-    if not (_is_whole(size) and isinstance(factor, float) and 0 < factor == float(_fraction(factor))):
+    if not (_is_whole(size) and isinstance(number, float) and 0 < number < math.inf):
+        return None
+    factor = Fraction(number) if x.target is operator.mul else 1 / Fraction(number)
+    if abs(_fraction(factor) / factor - 1) > _NEAR:
         return None
     return (size, factor) if statically_known_true(size.meta["val"] >= 0) else None
 
 
-def _fraction(x: float) -> Fraction:
+def _fraction(x: float | Fraction) -> Fraction:
     return Fraction(x).limit_denominator(1 << 16)
 
 
-def _rounded_product(emit: _Emit, how: Any, size: fx.Node, factor: float) -> fx.Node:
+def _rounded_product(emit: _Emit, how: Any, size: fx.Node, factor: Fraction) -> fx.Node:
     """Python's very result, which for `int(90 * 0.7)` is 62.
 
     It can differ from the fraction's only where that gives a whole number, and then the number's leading bits decide.
@@ -139,7 +145,7 @@ def _rounded_product(emit: _Emit, how: Any, size: fx.Node, factor: float) -> fx.
         emit(operator.floordiv, emit(operator.add, scaled, n), fraction.denominator)
         for n in (0, fraction.denominator - 1)
     )
-    error = (Fraction(factor) / fraction - 1) * (1 if is_ceiling else -1) * 2**53  # in halves of a last bit
+    error = (factor / fraction - 1) * (1 if is_ceiling else -1) * 2**53  # in halves of a last bit
     if error <= Fraction(1, 2):
         return up if is_ceiling else down
     leading = down  # is doubled until it has `_BITS` bits. Below a power of two, the last bit is worth half.
@@ -169,6 +175,24 @@ def _ratio(apply: _Emit, x: Any) -> tuple[Any, Any] | None:
     return apply(x.target, times(a, d), times(c, b)) if sums else times(a, c), times(b, d)
 
 
+def _require_exact(symbols: Symbols, rounding: Any, new: fx.Node) -> None:
+    """Refuse a size for which Python's floats give another result. So too for export's formula, which shapes have."""
+    if (exported := expression_of(rounding.meta["val"])) != (ours := expression_of(new.meta["val"])):
+        if not _is_whole(rounding.args[0]):
+            symbols.require_exact(_ROUNDINGS[rounding.target](_in_order(rounding.args[0])), ours)
+        symbols.require_exact(exported, ours)
+
+
+def _in_order(x: Any) -> Any:
+    """A float's formula, with each step apart. SymPy would make `n * 0.7 * 0.7` one product, which rounds otherwise."""
+    if not isinstance(x, fx.Node):
+        return sympy.sympify(x)
+    if _is_whole(x) or x.target not in (operator.mul, operator.truediv, operator.add, operator.sub):
+        return expression_of(x.meta["val"])
+    left, right = map(_in_order, x.args)
+    return FloatTrueDiv(left, right) if x.target is operator.truediv else ToFloat(x.target(left, right))
+
+
 def _round_constants(node: fx.Node) -> None:
     """Round a node's Python floats to f32.
 
@@ -195,6 +219,5 @@ def legalise_scalars(graph: fx.Graph, symbols: Symbols) -> None:
 
         if node.op == "call_function" and (new := _replacement(emit, node)) is not None:
             node.replace_all_uses_with(new)
-            if node.target in _ROUNDINGS:  # a size for which Python's floats give another result is refused
-                theirs, ours = (expression_of(each.meta["val"]) for each in (node, new))
-                symbols.require(sympy.Eq(theirs, ours, evaluate=theirs == ours))
+            if node.target in _ROUNDINGS:
+                _require_exact(symbols, node, new)

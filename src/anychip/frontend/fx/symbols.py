@@ -1,8 +1,10 @@
 """Name the dynamic sizes of an exported program, and write down what it assumes about them."""
 
 import keyword
+import random
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import sympy
@@ -15,17 +17,28 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from anychip.core import sizes
 from anychip.core.program import Dim, Symbol
-from anychip.errors import CompileError
+from anychip.errors import CompileError, InputError
 from anychip.frontend.fx import questions
 
 UNKNOWN = "_unknown"
+_TRIALS = 8000
 
 
 class _Name(sympy.Symbol):  # type: ignore[misc]
     """One of our names for a size. It never equals a symbol of export's, which may be called s0 too."""
 
 
+class _Exact(sympy.Function):  # type: ignore[misc]
+    """The condition that a formula in floats equals one in integers."""
+
+
 class _Printer(PythonPrinter):
+    def _print__Exact(self, expression: Any) -> str:
+        return f"exact({self.stringify(expression.args, ', ')})"
+
+    def _print_Float(self, expression: Any) -> str:
+        return repr(float(expression))
+
     def _print_Pow(self, expression: Any) -> str:
         base, exponent = expression.args
         if exponent.is_Integer and exponent > 0:
@@ -118,6 +131,20 @@ class Symbols:
 
     def require(self, condition: Any) -> None:
         self._conditions.append(condition)
+
+    def require_exact(self, in_floats: Any, in_integers: Any) -> None:
+        """Refuse the calls for which the two differ. If values decide that, and they can differ, refuse the model."""
+        if self.knows(condition := _Exact(in_floats, in_integers)):
+            self.require(condition)
+            return
+        unknown = sorted(condition.free_symbols - self._renamed.keys(), key=str)
+        text = self.text(condition.xreplace({each: sympy.Symbol(f"count{n}") for n, each in enumerate(unknown)}))
+        draws = random.Random(0)
+        for _ in range(_TRIALS if sizes.is_expression(text) and all(each.is_integer for each in unknown) else 0):
+            values = {name: draws.randint(2, _TRIALS // 4) for name in sizes.symbols_in(text)}
+            with suppress(InputError):  # such as a division by zero
+                if not sizes.evaluate(text, values):
+                    raise CompileError(f"For some counts that depend on values: {sizes.inexact(text, values)}.")
 
     def text(self, expression: Any) -> str:
         return re.sub(r"math\.|torch\._?sym_", "", _Printer().doprint(expression.xreplace(self._renamed)))

@@ -101,6 +101,8 @@ class Arguments:
                 )
         for condition in self._signature.conditions:
             if not sizes.holds(condition, values):
+                if reason := sizes.inexact(condition, values):
+                    raise InputError(f"Called {self} with {_assignments(values)}. {reason}, or use other sizes.")
                 raise InputError(
                     f"Compiled for {self} where {condition}, called with {_assignments(values)}."
                     " Use other sizes, or compile for these."
