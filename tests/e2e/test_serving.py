@@ -24,8 +24,8 @@ import anychip
 from anychip.cli import main
 from anychip.core.records import replace
 from anychip.integrations.server import Settings, create_app
+from anychip.integrations.server.generation_requests import CompletionRequest
 from anychip.integrations.server.http_errors import HttpError
-from anychip.integrations.server.protocol import CompletionRequest
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # says the client of /v1/completions
 TALK = [{"role": "user", "content": "Why is the sky blue?"}]
@@ -95,7 +95,8 @@ def serving(path, *options, **process_options):
 @pytest.fixture(scope="module")
 def server(chat_model):
     limits = "--max-num-seqs", "3", "--max-num-queued-reqs", "1", "--max-body-bytes", "1M"
-    with serving(chat_model[1], "--api-key", "other", "secret", *limits) as made:
+    origins = "--allowed-origins", "http://LocalHost:3000/", "https://chat.example:443"
+    with serving(chat_model[1], "--api-key", "other", "secret", *limits, *origins) as made:
         yield made
 
 
@@ -195,6 +196,22 @@ def test_the_key_guards_the_api_alone(server):
     assert statuses == [401, 401, 200, 200]
     with pytest.raises(openai.AuthenticationError):
         server.client.with_options(api_key="secre").completions.create(model="tiny", prompt="a")
+
+
+def test_only_pages_of_the_named_origins_may_read_answers(server, llm):
+    def allowed(method, origin, **headers):
+        with closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)) as connection:
+            connection.request(method, "/v1/completions", '{"prompt": "a"}', {"Origin": origin, **headers})
+            response = connection.getresponse()
+            return response.status, response.getheader("Access-Control-Allow-Origin")
+
+    asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization,x-stainless-os"}
+    for origin in ("http://localhost:3000", "https://chat.example"):
+        assert allowed("OPTIONS", origin, **asking) == allowed("POST", origin, Authorization="Bearer secret")
+        assert allowed("OPTIONS", origin, **asking) == (200, origin) and allowed("POST", origin) == (401, origin)
+    assert allowed("OPTIONS", "http://localhost:3001", **asking) == (400, None)
+    assert allowed("POST", "http://localhost:3001", Authorization="Bearer secret") == (200, None)
+    assert not create_app(llm, Settings(["tiny"])).user_middleware
 
 
 def test_keys_and_salts_share_no_prefix(server):

@@ -20,6 +20,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     add("--port", type=int, default=8000, help="the port, or 0 for any free one (default: 8000)")
     add("--api-key", nargs="+", metavar="KEY", help="require one of these keys (default: $ANYCHIP_API_KEY, or none)")
+    add(
+        "--allowed-origins",
+        nargs="+",
+        type=_origin,
+        default=(),
+        metavar="ORIGIN",
+        help="let pages from these origins call it, or from any with '*' (default: none)",
+    )
     add("--served-model-name", nargs="+", metavar="NAME", help="names for the model (default: its own, and the file's)")
     add(
         "--max-num-queued-reqs",
@@ -69,7 +77,7 @@ def run(options: argparse.Namespace) -> int:
     artifact = anychip.Artifact.open(options.file)
     names = options.served_model_name or _names(artifact.manifest.name, options.file)
     queued, seconds = options.max_num_queued_reqs, options.client_timeout
-    settings = server.Settings(names, keys, queued, options.max_body_bytes, seconds)
+    settings = server.Settings(names, keys, queued, options.max_body_bytes, seconds, options.allowed_origins)
     with server.listen(options.host, options.port) as bound, _load(artifact, options) as model:
         if isinstance(model, anychip.LLM):
             _check_template(model)
@@ -83,6 +91,13 @@ def run(options: argparse.Namespace) -> int:
             access_log=log.level == logging.DEBUG,
         )
     return 0
+
+
+def _origin(given: str) -> str:
+    """As a browser sends it, which is the only form that would match."""
+    if not re.fullmatch(r"\*|[a-z][a-z\d+.-]*://[\w.:\[\]-]+/?", origin := given.lower(), re.ASCII):
+        raise argparse.ArgumentTypeError(f"{given!r} is not an origin such as http://localhost:3000")
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin.rstrip("/"))
 
 
 def _names(model: str, file: str) -> list[str]:

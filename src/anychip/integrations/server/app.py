@@ -13,6 +13,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
@@ -22,6 +23,7 @@ from anychip.integrations.server import http_errors, protocol
 from anychip.integrations.server.admission import BodyLimiter, Quota
 from anychip.integrations.server.completions import CompletionHandler, Reply
 from anychip.integrations.server.embeddings import EmbeddingHandler
+from anychip.integrations.server.generation_requests import ChatCompletionRequest, CompletionRequest
 from anychip.integrations.server.http_errors import HttpError
 from anychip.integrations.server.metrics import Metrics
 from anychip.integrations.server.streaming import EVENT_HEADERS, event, send_json
@@ -42,6 +44,7 @@ class Settings:
     max_queued: int = 1024
     max_body_bytes: int = 1 << 22
     client_timeout: float = 30  # seconds
+    allowed_origins: Sequence[str] = ()  # whose pages a browser lets call it
 
 
 def create_app(model: LLM | EmbeddingHandler, settings: Settings) -> FastAPI:
@@ -67,8 +70,8 @@ def create_app(model: LLM | EmbeddingHandler, settings: Settings) -> FastAPI:
 
     complete = CompletionHandler(model, name, queue, metrics).start if isinstance(model, LLM) else None
     posts: dict[str, tuple[type[protocol.RequestBody], _Start | None]] = {
-        "/v1/completions": (protocol.CompletionRequest, complete),
-        "/v1/chat/completions": (protocol.ChatCompletionRequest, complete),
+        "/v1/completions": (CompletionRequest, complete),
+        "/v1/chat/completions": (ChatCompletionRequest, complete),
         "/v1/embeddings": (protocol.EmbeddingRequest, None if complete else embed),
     }
     for path, (kind, start) in posts.items():
@@ -99,6 +102,9 @@ def create_app(model: LLM | EmbeddingHandler, settings: Settings) -> FastAPI:
 
     for error in (HttpError, HTTPException):
         app.add_exception_handler(error, lambda _, error: HttpError.of(error).response())
+    if settings.allowed_origins:
+        allowed: Any = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"], "expose_headers": ["Retry-After"]}
+        app.add_middleware(CORSMiddleware, allow_origins=settings.allowed_origins, **allowed)
     return app
 
 

@@ -13,9 +13,10 @@ from starlette.types import Send
 
 from anychip.generation import LLM, Completion
 from anychip.integrations.server.admission import Quota
+from anychip.integrations.server.generation_requests import ChatCompletionRequest, CompletionRequest
 from anychip.integrations.server.http_errors import HttpError, too_long
 from anychip.integrations.server.metrics import Metrics
-from anychip.integrations.server.protocol import ChatCompletionRequest, CompletionRequest, listed
+from anychip.integrations.server.protocol import listed
 from anychip.integrations.server.responses import ResponseBuilder
 from anychip.integrations.server.streaming import EVENT_HEADERS, event, send_json
 from anychip.integrations.server.threads import in_thread

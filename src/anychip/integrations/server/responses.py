@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from anychip.generation import Completion, Logprob
-from anychip.integrations.server.protocol import ChatCompletionRequest, GenerationRequest
+from anychip.integrations.server.generation_requests import ChatCompletionRequest, GenerationRequest
 
 _MIN_LOGPROB = -9999.0  # JSON has no infinity
 
