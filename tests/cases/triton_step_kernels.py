@@ -172,10 +172,11 @@ class SamplingCase(Case):
 def sampling(dtype, vocabulary) -> Case:
     batch, logits = logits_and_settings(vocabulary, 12)
     narrow = random(dtype, 1).new_tensor(logits)
-    given = zip(("settings", "edits", "penalties", "latest"), map(torch.tensor, operands(batch)), strict=True)
+    names = "settings", "edits", "penalties", "latest", "masks", "mask_numbers"
+    given = zip(names, map(torch.tensor, operands(batch)), strict=True)
     buffers = {"logits": narrow, **dict(given)}
     buffers["out"] = torch.zeros(len(logits), CHOICE, dtype=torch.int32)
-    site, seen = Sampling(dtype, {"rows": Size()}, vocabulary, True), np.asarray(narrow.float().cpu())
+    site, seen = Sampling(dtype, {"rows": Size()}, vocabulary, True, True), np.asarray(narrow.float().cpu())
     return SamplingCase(site, {"rows": len(logits)}, buffers, lambda: (batch, seen), None)
 
 

@@ -116,7 +116,7 @@ def test_closing_a_stream_frees_its_pages(chat_model):
         (None, {}, "list of token ids"),
         ("\ud800", {}, "Unicode"),
         ("a", {"temperature": float("nan")}, "temperature must"),
-        ("a", {"max_tokens": 0}, "at least 1"),
+        ("a", {"max_tokens": -1}, "at least 0"),
         ("a", {"logit_bias": {300: 1}}, "logit_bias"),
         ("a", {"stop": [3]}, "strings"),
         ("a", {"max_new_tokens": 3}, "no option 'max_new_tokens'"),

@@ -73,7 +73,7 @@ def test_the_latest_token_is_penalised_alike_by_the_host_and_by_the_kernel(penal
 
     def scores(edits, uncounted):
         row = options.sampling_row(number, edits, uncounted)
-        settings, edits, own, _ = sampling.operands(paging.make_batch([], [row]))
+        settings, edits, own, *_ = sampling.operands(paging.make_batch([], [row]))
         return sampling.final_scores(logits, settings[0], edits, own[0], tokens[-1]).tolist()
 
     for number in range(1, 40):
@@ -153,7 +153,7 @@ def test_options_take_numpys_numbers_and_any_collection_of_tokens():
 @pytest.mark.parametrize(
     ("given", "words"),
     [
-        ({"max_tokens": True}, "max_tokens must be a whole number of at least 1, not True"),
+        ({"max_tokens": True}, "max_tokens must be a whole number of at least 0, not True"),
         ({"max_tokens": 2.0}, "max_tokens must be a whole number"),
         ({"temperature": float("nan")}, "temperature must be a number from 0 to 10000, not nan"),
         ({"seed": 2**64}, "seed must be"),

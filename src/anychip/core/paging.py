@@ -27,6 +27,8 @@ only if its model needs them, and a zero in any of them means nothing special:
 | `sources` | [tokens] | The row of `embeddings` that stands for the token, from 1 |
 | `rope_offsets` | [tokens, 3] | What to add to its position, on each axis |
 | `penalties` | [rows, PENALTIES] | Min-p, and the penalties for a row's own token, which the host may not know yet |
+| `mask_numbers` | [rows] | The row's mask in `masks`, from 1 |
+| `masks` | [words] | One after another. A mask allows token `t` with bit `t % 32` of its word `t // 32` |
 | `fp8` | [1 to 3] | Only its size counts. `fp8_cache` describes those, and the pages that the KV caches have with 2 |
 | `lora_ranks`, `lora_tiles`, `lora.N` | | The adapters, as `core.lora` describes |
 
@@ -45,6 +47,7 @@ from msgspec import Struct, field
 
 from anychip.core import lora
 from anychip.core.dtypes import Array
+from anychip.core.sizes import ceil_div
 
 PAGE, SPAN = 16, 64  # tokens
 MAX_ROWS, MAX_TOP_LOGPROBS = 4096, 20
@@ -74,6 +77,7 @@ INPUTS: dict[str, tuple[str, tuple[int, ...]]] = {
     "previous": ("previous", (CHOICE,)),
 }
 CACHES, LOGITS, CHOICES, EMBEDDINGS, FP8 = "caches", "logits", "choices", "embeddings", "fp8"
+MASKS, MASK_NUMBERS = "masks", "mask_numbers"
 # The same for the inputs that only some steps take, but for `embeddings`. Any `starts_G` is like `starts`.
 EXTRAS: dict[str, tuple[str, tuple[int, ...]]] = {
     **dict.fromkeys(("saves", "ends", "sources"), ("tokens", ())),
@@ -81,6 +85,8 @@ EXTRAS: dict[str, tuple[str, tuple[int, ...]]] = {
     "runs": ("spans", (3,)),
     "rope_offsets": ("tokens", (3,)),
     "penalties": ("rows", (PENALTIES,)),
+    MASK_NUMBERS: ("rows", ()),
+    MASKS: (MASKS, ()),
     FP8: (FP8, ()),
     lora.RANKS: ("tokens", (2,)),
     lora.TILES: (lora.TILES, (lora.HEAD + lora.TILE,)),
@@ -99,6 +105,10 @@ class CacheGroup(Struct, frozen=True):
 def first_kept_page(position: int, window: int, size: int = PAGE) -> int:
     """The first page that kernels may read for a chunk from `position` on. They start up to a span too early."""
     return max((position + 1 - window) // size - SPAN // PAGE, 0) if window else 0
+
+
+def mask_words(vocabulary: int) -> int:
+    return ceil_div(vocabulary, 32)
 
 
 def starts_of(group: int) -> str:
@@ -181,6 +191,7 @@ class SamplingRow(NamedTuple):
     top_logprobs: int = 0
     edits: Array | None = None
     penalties: tuple[float, float, float, float] | None = None
+    mask: Array | None = None
 
 
 def make_batch(chunks: Sequence[SequenceChunk], rows: Sequence[SamplingRow]) -> Batch:
@@ -219,7 +230,7 @@ def make_batch(chunks: Sequence[SequenceChunk], rows: Sequence[SamplingRow]) -> 
 
 def _for_sampling(rows: Sequence[SamplingRow]) -> dict[str, Array]:
     settings, edits, edited = bytearray(), [np.zeros((1, 3), np.int32)], 1
-    for temperature, top_p, top_k, key, top_logprobs, own, _ in rows:
+    for temperature, top_p, top_k, key, top_logprobs, own, _, _ in rows:
         count = 0 if own is None else len(own)
         settings += _SETTINGS.pack(temperature, top_p, top_k, key, top_logprobs, edited, count)
         if own is not None:
@@ -228,7 +239,18 @@ def _for_sampling(rows: Sequence[SamplingRow]) -> dict[str, Array]:
     found = {"settings": np.frombuffer(settings, np.int32).reshape(-1, SETTINGS), "edits": np.concatenate(edits)}
     if any(row.penalties for row in rows):
         found["penalties"] = np.array([row.penalties or (0,) * PENALTIES for row in rows], np.float32).view(np.int32)
+    if masks := [row.mask for row in rows if row.mask is not None]:
+        found |= {MASKS: np.concatenate(masks), MASK_NUMBERS: _mask_numbers([row.mask is not None for row in rows])}
     return found
+
+
+def with_mask_numbers(batch: Batch, masked: Any) -> Batch:
+    """The batch with a mask to come for each row that is `masked`, in the order of those rows."""
+    return batch._replace(extras={**batch.extras, MASK_NUMBERS: _mask_numbers(masked)})
+
+
+def _mask_numbers(masked: Any) -> Array:
+    return np.where(masked, np.cumsum(masked), 0).astype(np.int32)
 
 
 def _spans(chunk: SequenceChunk) -> list[tuple[int, int]]:

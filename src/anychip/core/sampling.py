@@ -18,30 +18,44 @@ def sample_step(
     return sample_tokens(logits, *operands(batch, previous), narrow=narrow)
 
 
-def operands(batch: Batch, previous: Array | None = None) -> tuple[Array, Array, Array, Array]:
-    """A step's settings, edits and penalties, and the token of each row."""
+def operands(batch: Batch, previous: Array | None = None) -> tuple[Array, ...]:
+    """A step's settings, edits and penalties, the token of each row, and its masks with their numbers."""
     count, penalties = len(batch.settings), batch.extras.get("penalties")
     latest = batch.tokens[batch.rows] if len(batch.tokens) else np.zeros(count, np.int32)
     if previous is not None:
         latest[latest < 0] = previous[-1 - latest[latest < 0], 0]
     penalties = np.zeros((count, paging.PENALTIES), np.int32) if penalties is None else penalties
-    return batch.settings, batch.edits, penalties, latest
+    masks = batch.extras.get(paging.MASKS, np.zeros(1, np.int32))
+    numbers = batch.extras.get(paging.MASK_NUMBERS, np.zeros(count, np.int32))
+    return batch.settings, batch.edits, penalties, latest, masks, numbers
+
+
+def mask_at(masks: Array, number: int, vocabulary: int) -> Array | None:
+    return masks.reshape(-1, paging.mask_words(vocabulary))[number - 1] if number else None
+
+
+def allowed(mask: Array, vocabulary: int) -> Array:
+    """A mask as a flag for each token."""
+    return np.unpackbits(np.ascontiguousarray(mask).view(np.uint8), count=vocabulary, bitorder="little").view(bool)
 
 
 def sample_tokens(
-    logits: Array, settings: Array, edits: Array, penalties: Array, latest: Array, *, narrow: LogitsWarper | None = None
-) -> Array:
+    logits: Array, settings: Array, edits: Array, penalties: Array, latest: Array, masks: Array, numbers: Array, *,
+    narrow: LogitsWarper | None = None,
+) -> Array:  # fmt: skip
     """Sample a token from each row, with its logprobs.
 
-    Edits come first, then temperature, top-k, top-p and min-p. Logprobs are those of the unchanged logits.
+    Edits and the mask come first, then temperature, top-k, top-p and min-p. Logprobs are those of the unchanged logits.
     """
     choices = np.zeros((len(logits), paging.CHOICE), np.int32)
-    rows = zip(logits.astype(np.float32), settings, penalties, latest, choices, strict=True)
-    for row, setting, its_penalties, token, choice in rows:
+    rows = zip(logits.astype(np.float32), settings, penalties, latest, numbers, choices, strict=True)
+    for row, setting, its_penalties, token, number, choice in rows:
+        mask = mask_at(masks, number, len(row))
         with np.errstate(all="ignore"):
             count = setting[paging.TOP_LOGPROBS]
             likeliest = np.argsort(-row if count else row[:0], kind="stable")[:count]
-            tokens = np.array([np.argmax(final_scores(row, setting, edits, its_penalties, token, narrow)), *likeliest])
+            scores = final_scores(row, setting, edits, its_penalties, token, mask, narrow)
+            tokens = np.array([np.argmax(scores), *likeliest])
             normaliser = row.max() + np.log(np.exp(row - row.max()).sum(dtype=np.float64))
         choice[: 2 * len(tokens) : 2] = tokens
         choice.view(np.float32)[1 : 2 * len(tokens) : 2] = row[tokens] - normaliser
@@ -56,8 +70,9 @@ def counted(edit: Array, repetition: float, presence: float, frequency: float) -
 
 
 def final_scores(
-    row: Array, setting: Array, edits: Array, penalties: Array, latest: int, narrow: LogitsWarper | None = None
-) -> Array:
+    row: Array, setting: Array, edits: Array, penalties: Array, latest: int, mask: Array | None = None,
+    narrow: LogitsWarper | None = None,
+) -> Array:  # fmt: skip
     """One row's scores with Gumbel noise, so that the greatest is a fair draw. Tokens that are ruled out get -inf."""
     scores, mine = row.astype(np.float32), edits[setting[paging.FIRST_EDIT] :][: setting[paging.EDITS]]
     min_p, *amounts = penalties.view(np.float32)
@@ -66,6 +81,8 @@ def final_scores(
         counted(mine[np.argmax(mine[:, 0] == latest)], *amounts)
     tokens, (_, divisors, addends) = mine[:, 0], paging.unmarked(mine).view(np.float32).T
     scores[tokens] = np.where(scores[tokens] < 0, scores[tokens] * divisors, scores[tokens] / divisors) + addends
+    if mask is not None:
+        scores[~allowed(mask, len(row))] = -np.inf
     temperature, top_p = setting.view(np.float32)[[paging.TEMPERATURE, paging.TOP_P]]
     if temperature == 0:
         return scores

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anychip.core import paging
+from anychip.core import paging, sampling
 from anychip.core.dtypes import Array
 from anychip.generation.logit_edits import LogitEdits
 from anychip.generation.logits_processors import CERTAIN
@@ -19,12 +19,19 @@ from anychip.generation.outputs import Completion, Logprob
 from anychip.generation.request import Request
 from anychip.generation.sampling_params import SamplingParams
 from anychip.generation.scheduler import Scheduler
+from anychip.generation.structured.matcher import Matcher
 
 
 class _Hypothesis(NamedTuple):
     score: float  # the sum of its log-probabilities, or once it has ended, that over its length penalty
     tokens: list[int]  # without the prompt
     logprobs: list[Logprob]
+    stopped: bool = False  # its last token is a stop token, and ends it
+    matcher: Matcher | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.stopped or bool(self.matcher and self.matcher.complete)
 
 
 @dataclass
@@ -68,7 +75,7 @@ class Beam(Request):
         for rank, place in enumerate(_best(scores.ravel(), enough)):
             beam, token = search.beams[place // scores.shape[1]], place % scores.shape[1]
             longer = beam._extended(token, float(scores.flat[place]))
-            if token not in options.stop_token_ids and count < options.max_tokens:
+            if not longer.ended and count < options.max_tokens:
                 going_on.append((beam, longer))
             elif rank < options.num_beams:
                 search.finished.append(longer._replace(score=longer.score / count**options.length_penalty))
@@ -82,12 +89,16 @@ class Beam(Request):
         """Its log-probabilities after the logits processors, which in a beam search come after the softmax."""
         scores, number = self._raw.copy(), len(self.tokens) - self.prompt
         edits = LogitEdits(self.options, self.tokens[: self.prompt]).after(self.tokens, number)
+        allowed = sampling.allowed(self.matcher.mask(), len(scores)) if self.matcher else None
         if edits is not None:
             tokens, (divisors, addends) = edits[:, 0], paging.unmarked(edits).view(np.float32)[:, 1:].T
-            if (forced := tokens[addends >= CERTAIN / 2]).size:
+            forced = tokens[addends >= CERTAIN / 2]
+            if (forced := forced if allowed is None else forced[allowed[forced]]).size:
                 scores[:], scores[forced] = -math.inf, 0
             else:
                 scores[tokens] = np.where(addends <= -CERTAIN / 2, -math.inf, scores[tokens] * divisors + addends)
+        if allowed is not None:
+            scores[~allowed] = -math.inf
         return _log_softmax(scores) if self.options.renormalize_logits else scores
 
     def _extended(self, token: int, score: float) -> _Hypothesis:
@@ -95,7 +106,10 @@ class Beam(Request):
         if count is not None:
             top = {each: float(self._raw[each]) for each in _best(self._raw, count)}
             logprobs = [*logprobs, Logprob(token, float(self._raw[token]), top)]
-        return _Hypothesis(score, [*self._so_far.tokens, token], logprobs)
+        if matcher := self.matcher and self.matcher.copy():
+            matcher.advance(token)
+        stopped = matcher.stopped if matcher else token in self.options.stop_token_ids
+        return _Hypothesis(score, [*self._so_far.tokens, token], logprobs, stopped, matcher)
 
     def _cannot_improve(self, finished: list[_Hypothesis], best: float, count: int) -> bool:
         options = self.options
@@ -105,10 +119,10 @@ class Beam(Request):
         return options.early_stopping is True or best / length**options.length_penalty <= finished[-1].score
 
     def _answer(self, best: _Hypothesis) -> Completion:
-        ends = bool(best.tokens) and best.tokens[-1] in self.options.stop_token_ids
-        text = "".join(self.text.add(token, False) for token in best.tokens[: len(best.tokens) - ends])
+        text = "".join(self.text.add(token, False) for token in best.tokens[: len(best.tokens) - best.stopped])
         logprobs = None if self.options.logprobs is None else best.logprobs
-        return self.completion(text + self.text.add(None, True), best.tokens, "stop" if ends else "length", logprobs)
+        reason = "stop" if best.ended else "length"
+        return self.completion(text + self.text.add(None, True), best.tokens, reason, logprobs)
 
 
 def _continued(old: list[Beam], chosen: list[tuple[Beam, _Hypothesis]], scheduler: Scheduler) -> list[Beam]:
@@ -118,6 +132,7 @@ def _continued(old: list[Beam], chosen: list[tuple[Beam, _Hypothesis]], schedule
         beam = copy.copy(parent) if parent in beams else parent
         beam.tokens = parent.tokens[: parent.prompt] + hypothesis.tokens
         beam.limit, beam.awaits_siblings, beam._so_far = len(beam.tokens) + 1, False, hypothesis
+        beam.matcher = hypothesis.matcher
         if beam is not parent:
             beam.held, beam.num_computed_tokens, beam.digests = [], 0, list(parent.digests)
             scheduler.add(beam, first=True)

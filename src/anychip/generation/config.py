@@ -14,6 +14,7 @@ from anychip.errors import InputError
 from anychip.generation.logits_processors import CERTAIN, LogitsProcessors
 from anychip.generation.logits_warpers import LogitsWarpers
 from anychip.generation.sampling_params import SamplingParams, check_options, check_tokens
+from anychip.generation.structured import grammars
 from anychip.generation.whisper import is_whisper
 from anychip.support.options import checked, real, whole
 
@@ -98,6 +99,8 @@ class GenerationConfig:
     def _defaults(self, given: Mapping[str, Any], prompt: int) -> dict[str, Any]:
         settings = self.settings
         values = {option: settings[name] for name, option in _AS_OPTIONS.items() if name in settings}
+        if grammars.named(given):  # which decides where its answer ends
+            values.pop("stop", None)
         if "min_length" in settings:
             values.setdefault("min_tokens", max(settings["min_length"] - prompt, 0))
         if "max_length" in settings and "max_tokens" not in {**values, **given}:

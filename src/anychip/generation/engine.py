@@ -1,24 +1,26 @@
 """The continuous batching loop. It has a thread of its own for as long as there are requests.
 
 Each turn schedules a step and starts it, and then hands out the results of the one before while the device works.
+The masks of structured output follow from those results, so a step gets its masks then, just before it samples.
 """
 
 import gc
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from anychip.core import paging
 from anychip.core.dtypes import Array
-from anychip.errors import AnychipError, DeviceError
+from anychip.errors import AnychipError, DeviceError, InputError
 from anychip.generation.outputs import Completion
 from anychip.generation.request import Request
-from anychip.generation.scheduler import Scheduler
+from anychip.generation.scheduler import Scheduler, Scored
 from anychip.generation.speculation.speculator import Speculator
+from anychip.generation.structured.matcher import masks_of
 from anychip.runtime.stepper import Stepper, Ticket
 from anychip.support import forks
 from anychip.support.progress import log
@@ -40,6 +42,15 @@ class Stats:
     steps: int
     draft_tokens: int = 0  # that speculation has had verified
     accepted_tokens: int = 0  # of those
+
+
+class _Step(NamedTuple):
+    """A step that has been started."""
+
+    requests: list[Request]  # that it samples for
+    rows: list[int]  # the first of each
+    scored: list[Scored]
+    ticket: Ticket
 
 
 class Engine:
@@ -91,20 +102,21 @@ class Engine:
         return Stats(*counts, scheduler.cache.count, scheduler.cache.free, *totals)
 
     def _work(self) -> None:
-        in_flight: tuple[list[Request], Ticket] | None = None
+        in_flight: _Step | None = None
         while self._drain_queues(busy=in_flight is not None):
             try:
                 if self._closed or _is_exiting():
                     raise AnychipError("The model was closed.")
-                if in_flight and self._must_wait(in_flight[0]):
-                    self._process_outputs(*in_flight)
+                if in_flight and self._must_wait(in_flight.requests):
+                    self._process_outputs(in_flight)
                     in_flight = None
                 if self._speculator and not in_flight:
                     self._speculator.draft(cast(list[Request], self._scheduler.running))
                 with _without_gc() if len(self._scheduler.running) > _MANY else nullcontext():
-                    before, in_flight = in_flight, self._start()
-                if before:
-                    self._process_outputs(*before)
+                    finish = self._start()
+                if in_flight:
+                    self._process_outputs(in_flight)
+                in_flight = finish() if finish else None
             except Exception as error:
                 in_flight = None
                 self._abort_all(error)
@@ -128,7 +140,8 @@ class Engine:
                 self._thread = None
             return self._thread is not None
 
-    def _start(self) -> tuple[list[Request], Ticket] | None:
+    def _start(self) -> Callable[[], _Step] | None:
+        """Start the next step. The function is for when the last one's results are in, and gives it any masks."""
         step = self._scheduler.schedule()
         for sequence, error in step.refused:
             self._notify(cast(Request, sequence), error)
@@ -140,15 +153,30 @@ class Engine:
             rows.append(request.sampling_row(position := request.length - 1))
             if drafts := request.drafts:
                 rows += [request.sampling_row(position + n, drafts[:n]) for n in range(1, len(drafts) + 1)]
+        for sequence, positions, row in step.scored:
+            rows[row:row] = cast(Request, sequence).scoring_rows(positions)
         self._steps += 1
-        return requests, self._stepper.start(paging.make_batch(step.chunks, rows))
+        batch, firsts = paging.make_batch(step.chunks, rows), [request.row for request in requests]
+        if not (answers := [each for each in requests if each.matcher and not each.reads_logits]):
+            ticket = self._stepper.start(batch)
+            return lambda: _Step(requests, firsts, step.scored, ticket)
+        masked = np.zeros(len(rows), bool)
+        masked[[each.row + n for each in answers for n in range(1 + len(each.drafts))]] = True
+        sample = self._stepper.begin(paging.with_mask_numbers(batch, masked))
+        pending = [(each.matcher, each.drafts) for each in answers if each.matcher]
+        return lambda: _Step(requests, firsts, step.scored, sample(masks_of(pending)))
 
-    def _process_outputs(self, requests: list[Request], ticket: Ticket) -> None:
-        choices, first = ticket(), 0
+    def _process_outputs(self, step: _Step) -> None:
+        choices = step.ticket()
         logits: Any = None
         broken = {*np.flatnonzero(np.isnan(choices.view(np.float32)[:, 1])).tolist()}
-        for request in requests:
-            rows, first = range(first, end := first + 1 + len(request.drafts)), end
+        for sequence, positions, first in step.scored:
+            if not (request := cast(Request, sequence)).ended:
+                request.score(positions, choices[first : first + len(positions)])
+                if not broken.isdisjoint(range(first, first + len(positions))):
+                    self._notify(request, DeviceError(_NOT_FINITE))
+        for request, first in zip(step.requests, step.rows, strict=True):
+            rows = range(first, end := first + 1 + len(request.drafts))
             if request.drafts and not request.ended:
                 rows = rows[: 1 + self._verify(request, choices[rows.start : end, 0])]
             for row in rows:
@@ -158,8 +186,14 @@ class Engine:
                     logits = self._stepper.logits()
                 if row in broken:
                     self._notify(request, DeviceError(_NOT_FINITE))
-                elif output := request.advance(choices[row], logits[row] if reads else None, self._scheduler):
+                elif output := self._advance(request, choices[row], logits[row] if reads else None):
                     self._notify(request, output)
+
+    def _advance(self, request: Request, choice: Array, logits: Array | None) -> Completion | Exception | None:
+        try:
+            return request.advance(choice, logits, self._scheduler)
+        except InputError as error:  # its grammar has failed, which is no harm to the others
+            return error
 
     def _verify(self, request: Request, sampled: Array) -> int:
         """Accept drafts while each is the token that was sampled in its place. So they change no token."""

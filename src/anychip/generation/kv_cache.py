@@ -35,8 +35,9 @@ class KVCacheManager:
             manager.begin_step()
 
     def start(self, sequence: Sequence) -> None:
-        """Hold the longest prefix that is in the cache, and leaves at least one token to compute."""
-        most = min(sequence.length - 1, len(sequence.tokens), sequence.num_certain_tokens - 1) // self.size
+        """Hold the longest prefix that is in the cache, and leaves the tokens whose logits are needed."""
+        needed = sequence.unscored.start if sequence.unscored else sequence.length - 1
+        most = min(needed, len(sequence.tokens), sequence.num_certain_tokens - 1) // self.size
         shared = hit = self.managers[0].longest_hit(sequence, most)
         while self.managers[1:] and hit != (shorter := min(x.longest_hit(sequence, hit) for x in self.managers)):
             hit = shorter

@@ -18,6 +18,7 @@ _USUAL = 2048  # tokens of a sequence, for dividing memory among groups
 _SOME = 8
 _SHORT = 256  # tokens of a sequence, for the default limit on their number
 _MIN_SEQUENCES, _LOGITS_SHARE = 256, 0.05  # that limit; and of the free memory, what the logits of a step may take
+_SCORING = 1 << 28  # bytes that a step's logits may take for the logprobs of prompts
 _STEPS = 1024  # in which the number of sequences is searched
 
 
@@ -52,6 +53,11 @@ def default_limits(device: Device, layout: StepLayout, vocabulary: int, given: i
     while 2 * sequences <= min((given or free * _SHARE) / each, logits, device.max_batched_tokens / 2):
         sequences *= 2
     return sequences, device.max_batched_tokens * (2 if 4 * sequences > device.max_batched_tokens > 1024 else 1)
+
+
+def max_scored(device: Device, vocabulary: int) -> int:
+    """The tokens of prompts that get their logprobs in one step. Each needs logits, and the sampler's copy of those."""
+    return min(max(min(_SCORING, device.max_buffer_bytes() // 2) // (8 * vocabulary), 1), _MIN_SEQUENCES)
 
 
 def size_kv_cache(

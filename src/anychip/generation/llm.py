@@ -27,6 +27,8 @@ from anychip.generation.request import Listener, Request
 from anychip.generation.sampling_params import check_options
 from anychip.generation.scheduler import Scheduler
 from anychip.generation.speculation.loading import Speculation, Speculative
+from anychip.generation.structured.compiler import GrammarCompiler
+from anychip.generation.structured.grammars import Structure
 from anychip.loading import load_step, opened
 from anychip.preprocessing.chat import Templates
 from anychip.preprocessing.image_parts import take_images
@@ -123,9 +125,10 @@ class LLM:
         self.max_encoder_len = self._prompts.max_encoded  # 0 unless it is an encoder-decoder
         self._shares_prefixes, self._takes_penalties = enable_prefix_caching, layout.takes_penalties
         cache = KVCacheManager(layout.groups, pages, PAGE)
-        self._engine: Engine | None = Engine(
-            stepper, Scheduler(cache, sequences, tokens, stepper.device.splits_keys), speculator
-        )
+        self._grammars, self._takes_masks = GrammarCompiler(self.vocabulary, self._size), layout.takes_masks
+        scored = kv_cache_size.max_scored(stepper.device, self._size)
+        scheduler = Scheduler(cache, sequences, tokens, stepper.device.splits_keys, scored)
+        self._engine: Engine | None = Engine(stepper, scheduler, speculator)
         log.info("Using %s with the code for %s: %s", stepper.device, self.target, self.status)
         log.info("The cache holds %d tokens, and a sequence up to %d", pages[0] * PAGE, self.max_model_len)
 
@@ -136,7 +139,8 @@ class LLM:
 
         The options are `max_tokens`, `min_tokens`, `temperature`, `top_k`, `top_p`, `min_p`, `presence_penalty`,
         `frequency_penalty`, `repetition_penalty`, `logit_bias`, `seed`, `stop`, `stop_token_ids`, `ignore_eos`,
-        `logprobs`, `cache_salt`, `num_beams`, `length_penalty`, `early_stopping`, `language`, `task` and `lora`.
+        `logprobs`, `prompt_logprobs`, `cache_salt`, `num_beams`, `length_penalty`, `early_stopping`, `language`,
+        `task` and `lora`. One of `json_schema`, `json_object`, `regex`, `choice` and `grammar` structures the output.
         """
         prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
         several = isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], Integral))
@@ -237,14 +241,23 @@ class LLM:
 
     def _request(self, given: Prompt, named: Mapping[str, Any], listener: Listener, streams: bool) -> Request:
         named = check_options(named, self._size)
-        prompt = self._prompts.read(given, {name: named[name] for name in ("language", "task") if name in named})
+        structure = Structure.of(named)
+        speech: dict[str, Any] = {name: named[name] for name in ("language", "task") if name in named}
+        prompt = self._prompts.read(given, speech, answered=named.get("max_tokens") != 0)
         options = self._config.options(named, len(prompt.tokens), self.max_model_len - len(prompt.tokens))
         if options.stop and self.vocabulary.tokenizer is None:
             raise InputError("This model has no tokenizer, so it cannot stop at a string. Use stop_token_ids.")
+        if options.prompt_logprobs is not None and (prompt.images or prompt.candidates):
+            reason = "sees ahead or has images" if prompt.images else "names no language"
+            raise InputError(f"prompt_logprobs cannot be given for a prompt that {reason}.")
         salt = options.cache_salt or "" if self._shares_prefixes else secrets.token_hex()
-        kind = Beam if options.num_beams > 1 else Request
+        kind = Beam if options.num_beams > 1 and options.max_tokens else Request
         request = kind(prompt, options, salt, self.vocabulary, listener, self._takes_penalties, streams)
         request.adapter = self._adapter(options.lora)
+        if structure:
+            free = int(bool(options.rules and options.rules.forces_start(len(prompt.tokens))))
+            constraint = self._grammars.start(structure, options.stop_token_ids, options.stop, free)
+            request.constrain(constraint, self._takes_masks)
         return request
 
     def _adapter(self, name: str | None) -> int:

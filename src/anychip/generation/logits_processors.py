@@ -21,6 +21,10 @@ class LogitsProcessors:
     def read_tokens(self) -> bool:
         return bool(self.no_repeat_ngram_size) or any(len(words) > 1 for words, _ in self.sequence_bias)
 
+    def forces_start(self, prompt: int) -> bool:
+        """Whether the first token after a prompt of this length is forced."""
+        return prompt == 1 and bool(self.forced_bos_token_id)
+
     def apply(self, addends: dict[int, float], tokens: Sequence[int], prompt: int, number: int, last: bool) -> None:
         """Add to `addends` for the token that is generated after `number` others.
 
@@ -34,7 +38,7 @@ class LogitsProcessors:
             for start in range(len(tokens) - size + 1):
                 if tokens[start : start + size - 1] == ending:
                     addends[tokens[start + size - 1]] = -CERTAIN
-        forces_start = prompt == 1 and bool(self.forced_bos_token_id)
+        forces_start = self.forces_start(prompt)
         if last and self.forced_eos_token_id:
             addends |= dict.fromkeys(self.forced_eos_token_id, CERTAIN)
         elif forces_start and number == 0:

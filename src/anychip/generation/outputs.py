@@ -7,7 +7,7 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Logprob:
-    """The log-probability of a chosen token, before any penalty or temperature."""
+    """The log-probability of a token, before any penalty, mask or temperature."""
 
     token_id: int
     logprob: float
@@ -24,10 +24,13 @@ class Completion:
     logprobs: list[Logprob] | None = None
     prompt_tokens: int = 0
     cached_tokens: int = 0  # of the prompt, which an earlier request had computed
+    # One for each token of the prompt, and `None` for its first. In a stream, the first piece has them.
+    prompt_logprobs: list[Logprob | None] | None = None
 
     @staticmethod
     def joined(pieces: Sequence["Completion"]) -> "Completion":
         last, tokens = pieces[-1], [token for piece in pieces for token in piece.token_ids]
         logprobs = None if last.logprobs is None else [each for piece in pieces for each in piece.logprobs or ()]
         text = "".join(piece.text for piece in pieces)
-        return Completion(text, tokens, last.finish_reason, logprobs, last.prompt_tokens, last.cached_tokens)
+        counts = last.prompt_tokens, last.cached_tokens
+        return Completion(text, tokens, last.finish_reason, logprobs, *counts, pieces[0].prompt_logprobs)

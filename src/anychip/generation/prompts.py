@@ -59,8 +59,8 @@ class PromptReader:
         self._max_length, last = max_length, stepper.layout.groups[-1]
         self.max_encoded = (last.window or min(pages[-1] * PAGE, max_length)) if last.kind == "cross" else 0
 
-    def read(self, given: Given, speech: Mapping[str, Any]) -> Prompt:
-        """`speech` has the request's language and task."""
+    def read(self, given: Given, speech: Mapping[str, Any], answered: bool = True) -> Prompt:
+        """`speech` has the request's language and task. Unless it is to be `answered`, it may fill the context."""
         if isinstance(given, Prompt) and not speech:
             return given
         parts = dict(given) if isinstance(given, Mapping) else {"prompt": given}
@@ -84,7 +84,7 @@ class PromptReader:
             prompt = Prompt(tokens, len(tokens), images=self._images.for_text(tokens, self._vocabulary.id_of))
         if not prompt.tokens:
             raise InputError("The prompt is empty, and this model has no token to start from.")
-        if len(prompt.tokens) >= self._max_length:
+        if len(prompt.tokens) + answered > self._max_length:
             raise self._too_long(len(prompt.tokens))
         return prompt
 

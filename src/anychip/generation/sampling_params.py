@@ -26,7 +26,7 @@ _Bias = Annotated[float, real(-100, 100)]
 class SamplingParams:
     """A request's sampling parameters."""
 
-    max_tokens: Annotated[int, whole(1)]
+    max_tokens: Annotated[int, whole(0)]
     min_tokens: Annotated[int, whole(0)] = 0
     temperature: Annotated[float, real(0, 10_000)] = 0.0
     top_k: Annotated[int, whole(-1)] = 0
@@ -41,6 +41,7 @@ class SamplingParams:
     stop_token_ids: Annotated[frozenset[Any], Meta(description="a list of token ids")] = frozenset()
     ignore_eos: Flag = False
     logprobs: Annotated[int, whole(0, paging.MAX_TOP_LOGPROBS)] | None = None
+    prompt_logprobs: Annotated[int, whole(0, paging.MAX_TOP_LOGPROBS)] | None = None
     cache_salt: _Salt | None = None
     num_beams: Annotated[int, whole(1, MAX_BEAMS)] = 1
     length_penalty: Annotated[float, real(-100, 100)] = 1.0
@@ -49,6 +50,11 @@ class SamplingParams:
     language: _Salt | None = None
     task: _Salt | None = None
     lora: _Salt | None = None
+    json_schema: Annotated[dict[str, Any] | str, Meta(description="a JSON schema, as a dict or as text")] | None = None
+    json_object: Flag = False
+    regex: Annotated[str, Meta(description="a regular expression")] | None = None
+    choice: Annotated[list[str], Meta(min_length=1, description="a list of one or more strings")] | None = None
+    grammar: Annotated[str, Meta(description="a grammar in llguidance's form of Lark")] | None = None
     # From the generation config, and not a request's to give.
     rules: LogitsProcessors | None = None
     cutoffs: LogitsWarpers | None = None

@@ -8,15 +8,24 @@ the oldest always advances, and none starves.
 
 from collections import deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from anychip.core.paging import Encoded, ImageRows, SequenceChunk
+from anychip.core.paging import MAX_ROWS, Encoded, ImageRows, SequenceChunk
 from anychip.errors import AnychipError, DeviceError, InputError
 from anychip.generation import admission
 from anychip.generation.cache_groups import Attention
 from anychip.generation.kv_cache import KVCacheManager
 from anychip.generation.sequence import Sequence
+
+
+class Scored(NamedTuple):
+    """Rows of a step that give the logprobs of a prompt's next tokens."""
+
+    sequence: Sequence
+    positions: range
+    row: int  # the first
 
 
 @dataclass
@@ -25,6 +34,7 @@ class SchedulerOutput:
 
     chunks: list[SequenceChunk] = field(default_factory=list)
     sampled: list[Sequence] = field(default_factory=list)  # in the order of their rows: one, and one for each draft
+    scored: list[Scored] = field(default_factory=list)  # their rows lie between those
     rows: int = 0
     refused: list[tuple[Sequence, AnychipError]] = field(default_factory=list)  # by their encoder, and dropped
 
@@ -32,12 +42,16 @@ class SchedulerOutput:
 class Scheduler:
     """A first-come, first-served scheduler that mixes prefill and decode in one step."""
 
-    def __init__(self, cache: KVCacheManager, max_num_seqs: int, max_num_batched_tokens: int, splits: bool = False):
+    def __init__(
+        self, cache: KVCacheManager, max_num_seqs: int, max_num_batched_tokens: int, splits: bool = False,
+        max_scored: int = 1,
+    ):  # fmt: skip
         """The limits are for one step. Only a bidirectional image may take a step past its tokens.
 
         A device that `splits` shares out the keys of a lone token, so drafts are given to it one by one.
         """
         self.cache, self._max_num_seqs, self._max_num_batched_tokens = cache, max_num_seqs, max_num_batched_tokens
+        self._max_scored = max_scored
         self._forecast: admission.Forecast | None = None
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
@@ -45,7 +59,8 @@ class Scheduler:
 
     def emptied(self) -> "Scheduler":
         """One with the same limits and counters, and with nothing in its queues or its cache."""
-        other = Scheduler(self.cache.emptied(), self._max_num_seqs, self._max_num_batched_tokens, self._splits)
+        limits = self._max_num_seqs, self._max_num_batched_tokens, self._splits, self._max_scored
+        other = Scheduler(self.cache.emptied(), *limits)
         other.preemptions = self.preemptions
         return other
 
@@ -70,10 +85,11 @@ class Scheduler:
         self.cache.begin_step()
         step, room, preemptions = SchedulerOutput(), self._max_num_batched_tokens, self.preemptions
         for number, sequence in enumerate(self.running, 1):  # which only loses sequences that it has not reached
-            if room > 0 and sequence.length < sequence.limit and (end := self._make_room(sequence, room)):
+            own = self._room_to_score(room, step) if sequence.unscored else room
+            if own > 0 and sequence.length < sequence.limit and (end := self._make_room(sequence, own)):
                 if sequence.drafts:
                     end = self._with_drafts(sequence, end, room - (len(self.running) - number))
-                room -= self._schedule_chunk(sequence, end, step)
+                room = self._schedule_chunk(sequence, end, step, room)
         position, self._forecast = 0, None
         while position < len(self.waiting) and room > 0 and (preemptions == self.preemptions or not step.chunks):
             if (sequence := self.waiting[position]).length == sequence.limit:
@@ -82,15 +98,21 @@ class Scheduler:
                 del self.waiting[position]
                 if reach:
                     self.running.append(sequence)
-                    room -= self._schedule_chunk(sequence, reach, step)
+                    room = self._schedule_chunk(sequence, reach, step, room)
             elif step.chunks or not self._preempt_paused():
                 break
             else:
                 position = 0
         return step
 
+    def _room_to_score(self, room: int, step: SchedulerOutput) -> int:
+        """The tokens that a prompt may add if each of them gets a row."""
+        return min(room, self._max_scored - sum(len(each.positions) for each in step.scored), MAX_ROWS - step.rows)
+
     def _start(self, sequence: Sequence, room: int, step: SchedulerOutput) -> int | None:
         """The end of a waiting sequence's first chunk. It is 0 if there is no room, and `None` if it is refused."""
+        if sequence.unscored and not (room := self._room_to_score(room, step)):
+            return 0
         try:
             _ = sequence.encoder and sequence.encoder.embeddings  # which may fail, so no page is held yet
             self.cache.start(sequence)
@@ -159,8 +181,8 @@ class Scheduler:
         self.waiting.appendleft(sequence)
         self.preemptions += 1
 
-    def _schedule_chunk(self, sequence: Sequence, end: int, step: SchedulerOutput) -> int:
-        """Returns the rows that it adds to the step, with an encoder's embeddings."""
+    def _schedule_chunk(self, sequence: Sequence, end: int, step: SchedulerOutput, room: int) -> int:
+        """Returns the room that is left. An encoder's embeddings take some too."""
         first, offsets, drafts = sequence.num_computed_tokens, sequence.rope_offsets, sequence.drafts
         tokens = sequence.tokens[first:end]
         if end > len(sequence.tokens):
@@ -172,11 +194,16 @@ class Scheduler:
         ]
         offsets = None if offsets is None else offsets[np.arange(first, end).clip(max=len(offsets) - 1)]
         groups, wanted = self.cache.extend(sequence, end), max(end + 1 - sequence.length, 0)
-        decodes = self._splits and wanted > 1
-        step.chunks.append(SequenceChunk(tokens, first, groups, wanted, images, offsets, sequence.adapter, decodes))
+        decodes, rows = self._splits and wanted > 1, wanted
+        if sequence.unscored and (positions := sequence.unscored[: max(end - sequence.unscored.start, 0)]):
+            step.scored.append(Scored(sequence, positions, step.rows))
+            sequence.unscored, rows = sequence.unscored[len(positions) :], rows + len(positions)
+            step.rows += len(positions)
+        step.chunks.append(SequenceChunk(tokens, first, groups, rows, images, offsets, sequence.adapter, decodes))
         if wanted:
             sequence.length, sequence.row = sequence.length + 1, step.rows
             step.sampled.append(sequence)
             step.rows += wanted
         last = groups[-1]
-        return end - first + (last.length if isinstance(last, Encoded) and last.embeddings is not None else 0)
+        room -= end - first + (last.length if isinstance(last, Encoded) and last.embeddings is not None else 0)
+        return min(room, MAX_ROWS - step.rows) if step.scored else room

@@ -47,6 +47,7 @@ class Sequence:
     num_computed_tokens: int = 0  # tokens that planned steps put into its pages
     drafts: list[int] = field(default_factory=list)  # guesses at the tokens after `tokens`, for a step to verify
     num_certain_tokens: int = sys.maxsize  # what is computed for later ones may yet be taken back
+    unscored: range = range(0)  # positions in the prompt whose next token's logprob no step has been planned for
     row: int = 0  # of its latest choice, in that step
     held: list[Any] = field(default_factory=list)  # by each group of the cache, while it is running
     num_cached_tokens: int | None = None  # tokens of the prompt that were found in the cache

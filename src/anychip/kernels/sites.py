@@ -404,6 +404,7 @@ class Sampling(Site, frozen=True, tag="Sampling"):
 
     vocabulary: int = field(name="vocabulary")
     penalties: bool = field(name="penalties", default=False)  # it has that buffer, and the rows' `latest` tokens
+    masks: bool = field(name="masks", default=False)  # it has that buffer, and `mask_numbers`
 
 
 class Routing(Site, frozen=True, tag="Routing"):

@@ -10,7 +10,7 @@ from anychip.artifact import Artifact
 from anychip.artifact.manifest import Entry
 from anychip.core import fp8_cache, lora, paging
 from anychip.core.dtypes import NUMPY, Array
-from anychip.core.paging import EMBEDDINGS, Batch, CacheGroup
+from anychip.core.paging import EMBEDDINGS, MASKS, Batch, CacheGroup
 from anychip.core.sizes import ceil_div
 from anychip.errors import ArtifactError
 
@@ -53,6 +53,11 @@ class StepLayout:
         return "penalties" in self.arrays
 
     @property
+    def takes_masks(self) -> bool:
+        """Whether its sampling obeys a mask of the allowed tokens. Format 1's does not."""
+        return MASKS in self.arrays
+
+    @property
     def bytes_per_token(self) -> int:
         pairs = zip(self.groups, self.page_bytes, strict=True)
         return sum(sum(sizes) for group, sizes in pairs if group.kind in ("full", "sliding")) // paging.PAGE
@@ -76,7 +81,7 @@ class StepLayout:
         embeddings = int("sources" in self.arrays) if given is None else len(given)
         counts = {"tokens": len(batch.tokens), "spans": len(batch.spans), "rows": len(batch.rows)}
         tiles = len(batch.extras.get(lora.TILES, [0]))
-        return counts | {EMBEDDINGS: embeddings, paging.FP8: self.cache_form, lora.TILES: tiles}
+        return counts | {EMBEDDINGS: embeddings, paging.FP8: self.cache_form, lora.TILES: tiles, MASKS: 1}
 
     def shape(self, name: str, sizes: Mapping[str, int]) -> list[int]:
         return [sizes[self.axis(name)], *map(int, self.arrays[name].shape[1:])]

@@ -124,9 +124,32 @@ class Stepper:
         return np.array(embeddings).reshape(-1, embeddings.shape[-1])
 
     def start(self, batch: Batch) -> Ticket:
+        if paging.MASKS in batch.extras:
+            return self.begin(batch)(batch.extras[paging.MASKS])
+        batch = self._indexed(batch)
+        with self._executor.guard:
+            return self._ticket(self._replayer.start(batch) if self._replayer else self._invoke(batch, self._last()))
+
+    def begin(self, batch: Batch) -> Callable[[Array], Ticket]:
+        """Start a step that has `mask_numbers`, before its masks are known. The function takes those.
+
+        A device that `overlaps` runs the layers meanwhile. The last step's ticket stays good, but not its logits.
+        """
         guard, batch = self._executor.guard, self._indexed(batch)
         with guard:
-            wait = self._replayer.start(batch) if self._replayer else self._invoke(batch, self._last())
+            rest = self._replayer.begin(batch, paging.mask_words(self.vocabulary)) if self._replayer else None
+
+        def finish(masks: Array) -> Ticket:
+            with guard:
+                if rest:
+                    return self._ticket(rest(masks))
+                whole = batch._replace(extras={**batch.extras, paging.MASKS: masks.ravel()})
+                return self._ticket(self._invoke(whole, self._last()))
+
+        return finish
+
+    def _ticket(self, wait: Callable[[], Array]) -> Ticket:
+        guard = self._executor.guard
 
         def ticket() -> Array:
             with guard:

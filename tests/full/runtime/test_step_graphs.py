@@ -37,7 +37,7 @@ def attention_launches() -> list:
 
     def choose(launch):
         if launch.kernel.startswith("triton_sampling"):
-            words(launch.addresses[5], paging.CHOICE)[0] = 100 + len(counts)
+            words(launch.addresses[7], paging.CHOICE)[0] = 100 + len(counts)
 
     seen = watch(llm.artifact, llm.artifact.step(), choose)
     edited = SamplingRow(0.5, edits=paging.logit_edits(range(2000), 2, 3))
@@ -69,6 +69,13 @@ def attention_launches() -> list:
         counts.append(len(attentions))
         assert not addresses("store_codes") + addresses("fp8_decode") and len(addresses("join_parts")) == 1
     assert caches == {stepper._replayer._lasting["caches.0"]}
+    seen.clear()
+    finish = stepper.begin(paging.with_mask_numbers(paging.make_batch(lone, [SamplingRow()] * 2), [False, True]))
+    assert addresses("paged_attention") and not addresses("sampling")
+    seen.clear()
+    finish(mask := np.arange(paging.mask_words(stepper.vocabulary), dtype=np.int32))()
+    (sample,) = addresses("sampling")
+    assert len(seen) == 1 and np.array_equal(words(sample[5], len(mask)), mask) and [*words(sample[6], 2)] == [0, 1]
     stepper.allocate([30])
     stepper.plant_kv_caches({"caches.0": np.ones((31, 2, 2, paging.PAGE, 32))})
     stepper.start(paging.make_batch(lone, [SamplingRow()] * 2))()

@@ -1,18 +1,24 @@
 """Drafts from a smaller model with the same tokenizer.
 
-It samples with the request's own settings and noise. So where the two models about agree, they draw the same token.
+It samples with the request's own settings, grammar and noise. So where the models about agree, they draw alike.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import cast
 
+import numpy as np
+
 from anychip.core import paging
+from anychip.core.dtypes import Array
+from anychip.errors import InputError
 from anychip.generation.request import Request
 from anychip.generation.scheduler import Scheduler
 from anychip.generation.sequence import Sequence
 from anychip.generation.speculation.proposer import AcceptanceRate, Proposer
 from anychip.generation.speculation.step_times import StepTimes
+from anychip.generation.structured.matcher import Matcher, masks_of
 from anychip.runtime.stepper import Stepper, Ticket
 
 _PRIOR, _PRIOR_WEIGHT, _SHARED_WEIGHT = 0.8, 4, 16  # guesses that the prior, and then all requests' rate, count as
@@ -25,6 +31,7 @@ class _Shadow(Sequence):
     """A request as the draft model has it: its tokens as of the last drafts, and then those."""
 
     request: Request
+    matcher: Matcher | None = None
     rate: AcceptanceRate = field(default_factory=lambda: AcceptanceRate(32))
 
 
@@ -55,12 +62,15 @@ class DraftModel(Proposer):
 
     def propose(self, counts: Mapping[Request, int]) -> None:
         shadows = [self._resume(request, count) for request, count in counts.items()]
-        preemptions, in_flight = self._scheduler.preemptions, self._start()
-        while in_flight:
+        preemptions, finish = self._scheduler.preemptions, self._start()
+        while finish:
             has_room = preemptions == self._scheduler.preemptions  # or else shorter drafts will do
-            (sampled, ticket), in_flight = in_flight, self._start() if has_room else None
+            (sampled, ticket), finish = finish(), self._start() if has_room else None
             for shadow, token in zip(sampled, ticket()[:, 0].tolist(), strict=False):
                 shadow.tokens.append(token)
+                if shadow.matcher:
+                    with suppress(InputError):  # only a draft has gone wrong
+                        shadow.matcher.advance(token)
         for shadow in shadows:
             shadow.limit, drafts = shadow.length, shadow.tokens[shadow.num_certain_tokens :]
             shadow.request.drafts = [token if token < self._vocabulary else 0 for token in drafts]
@@ -94,16 +104,30 @@ class DraftModel(Proposer):
         shadow.tokens[certain:] = new
         shadow.length = shadow.num_certain_tokens = len(shadow.tokens)
         shadow.limit = shadow.length + count
+        if request.matcher and self._stepper.layout.takes_masks:
+            shadow.matcher = request.matcher.copy()
         if not shadow.held:
             self._scheduler.add(shadow)
         return shadow
 
-    def _start(self) -> tuple[list[_Shadow], Ticket] | None:
+    def _start(self) -> Callable[[], tuple[list[_Shadow], Ticket]] | None:
+        """Start the next step. The function is for when the last one's tokens are in, and gives it any masks."""
         step = self._scheduler.schedule()
         if not step.chunks:
             return None
         shadows = cast(list[_Shadow], step.sampled)
-        return shadows, self._stepper.start(paging.make_batch(step.chunks, list(map(self._sampling_row, shadows))))
+        batch = paging.make_batch(step.chunks, list(map(self._sampling_row, shadows)))
+        if not (matchers := [shadow.matcher for shadow in shadows if shadow.matcher]):
+            ticket = self._stepper.start(batch)
+            return lambda: (shadows, ticket)
+        sample = self._stepper.begin(paging.with_mask_numbers(batch, [bool(shadow.matcher) for shadow in shadows]))
+        return lambda: (shadows, sample(self._masks(matchers)))
+
+    def _masks(self, matchers: list[Matcher]) -> Array:
+        """The two models may have padded their vocabularies to different sizes."""
+        words = paging.mask_words(self._stepper.vocabulary)
+        masks = masks_of([(matcher, ()) for matcher in matchers])[:, :words]
+        return np.pad(masks, ((0, 0), (0, words - masks.shape[1])))
 
     def _sampling_row(self, shadow: _Shadow) -> paging.SamplingRow:
         size = self._stepper.vocabulary

@@ -54,6 +54,14 @@ class RowWorkers(ABC):
         """The row's penalties as bits, and then its own token, if the site has those."""
 
     @abstractmethod
+    def mask_number(self) -> Value | None:
+        """The number of the row's mask, if the site has masks."""
+
+    @abstractmethod
+    def rule_out(self, mask: Value) -> None:
+        """Make the scores -inf where the mask at this index has no bit. That comes after all earlier stores."""
+
+    @abstractmethod
     def setting(self, column: int) -> Value: ...
 
     @abstractmethod
@@ -76,6 +84,11 @@ class RowWorkers(ABC):
             state[:] = where(better, terms, state[0]), where(better, tokens, state[1])
         peak = self.fold(state[0], at_least)
         return peak, self.fold(where(state[0].equals(peak), state[1], _LARGEST), at_most)
+
+
+def is_allowed(words: Value, tokens: Value) -> Value:
+    """Whether each token's bit is set in its word of a mask."""
+    return (words >> (tokens & 31) & 1) > 0
 
 
 def _edit(team: RowWorkers, latest: Value, repetition: Value, presence: Value, frequency: Value) -> None:
@@ -102,8 +115,12 @@ def sample_row(team: RowWorkers) -> None:
     *bits, token = team.penalties() or [f.constant(0, _I32)] * (paging.PENALTIES + 1)
     min_p, repetition, presence, frequency = map(_float, bits)
     latest = where(repetition > 0, token, -1)
-    for _ in _if(f, (edits > 0) | (temperature > 0) | (latest > -1), state):
+    changes, number = (edits > 0) | (temperature > 0) | (latest > -1), team.mask_number()
+    for _ in _if(f, changes if number is None else changes | (number > 0), state):
         _edit(team, latest, repetition, presence, frequency)
+        if number is not None:
+            for _ in _if(f, number > 0, []):
+                team.rule_out(_index(number - 1))
         top, state[0] = team.best(True)
         for _ in _if(f, temperature > 0, state):
             state[0] = _draw(team, top, 1 / temperature, state[0], min_p)

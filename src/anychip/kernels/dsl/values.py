@@ -147,7 +147,7 @@ class Value:
     def __lshift__(self, bits: int) -> "Value":
         return apply("arith.shli", self, bits)
 
-    def __rshift__(self, bits: int) -> "Value":
+    def __rshift__(self, bits: Index) -> "Value":
         return apply("arith.shrui", self, bits)
 
     def signed_shift(self, bits: int) -> "Value":

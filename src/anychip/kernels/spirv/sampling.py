@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
-from anychip.core.paging import CHOICE, MAX_TOP_LOGPROBS, PENALTIES, SETTINGS
+from anychip.core.paging import CHOICE, MAX_TOP_LOGPROBS, PENALTIES, SETTINGS, mask_words
 from anychip.core.sizes import ceil_div, power_of_two
 from anychip.core.target import Spirv
 from anychip.kernels.dsl.native import exp
-from anychip.kernels.dsl.sampling import MAX_DRAWS, RowWorkers, sample_row
+from anychip.kernels.dsl.sampling import MAX_DRAWS, RowWorkers, is_allowed, sample_row
 from anychip.kernels.dsl.shader import Shader
-from anychip.kernels.dsl.values import Index, Value, at_most, where
+from anychip.kernels.dsl.values import Index, Type, Value, at_most, where
 from anychip.kernels.features import FLOATS
 from anychip.kernels.launch import (
     Launch,
@@ -22,14 +22,14 @@ from anychip.kernels.sites import Sampling
 _UNROLLED = 8
 
 
-@register(Sampling, "spirv", supports=[FLOATS, "penalties"])
+@register(Sampling, "spirv", supports=[FLOATS, "penalties", "masks"])
 def sampling(site: Sampling, family: Spirv) -> Launch:
     threads = min(max(power_of_two(site.vocabulary // _UNROLLED), 128), family.max_threads)
     f = Shader(site.sizes, threads, family.subgroup)
     with f.workgroup(f.size("rows")) as row:
         sample_row(_Threads(f, site, row))
     # Each branch and loop counts once more, with no lane active.
-    passes = 14 + 2 * (33 + 3 * MAX_DRAWS) + MAX_TOP_LOGPROBS
+    passes = 14 + 2 * site.masks + 2 * (33 + 3 * MAX_DRAWS) + MAX_TOP_LOGPROBS
     steps = TripCount(passes * (ceil_div(site.vocabulary, threads * _UNROLLED) + 4))
     config = "a workgroup for each row"
     return f.finish("sampling", config, lambda n: n["rows"], steps, lambda n: n["rows"] * (4 * site.vocabulary))
@@ -44,6 +44,7 @@ class _Threads(RowWorkers):
         logits = f.buffer("logits", site.dtype)
         self._settings, self._edits = (f.buffer(name, "i32") for name in ("settings", "edits"))
         self._penalties = [f.buffer(name, "i32") for name in ("penalties", "latest") if site.penalties]
+        self._masks = [f.buffer(name, "i32") for name in ("masks", "mask_numbers") if site.masks]
         self._out = f.buffer("out", "i32")
         self._rows = logits, f.buffer("scores", "f32")
 
@@ -87,6 +88,17 @@ class _Threads(RowWorkers):
             return None
         amounts, latest = self._penalties
         return [*(amounts.load(self._row * PENALTIES + n) for n in range(PENALTIES)), latest.load(self._row)]
+
+    def mask_number(self) -> Value | None:
+        return self._masks[1].load(self._row) if self._masks else None
+
+    def rule_out(self, mask: Value) -> None:
+        f, first = self.f, mask * mask_words(self._count)
+        for token in self._tokens([]):
+            word = self._masks[0].load(first + at_most(token, self._count - 1) // 32)
+            with f.when((token < self._count) & ~is_allowed(word, token.cast("index_cast", "i32"))):
+                self.store(token, f.constant(-math.inf, Type("f32")))
+        f.barrier(buffers=True)
 
     def setting(self, column: int) -> Value:
         return self._settings.load(self._row * SETTINGS + column)

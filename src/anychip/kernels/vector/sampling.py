@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 
-from anychip.core.paging import CHOICE, PENALTIES, SETTINGS
+from anychip.core.paging import CHOICE, PENALTIES, SETTINGS, mask_words
 from anychip.core.target import VectorUnit
 from anychip.kernels.dsl.elementary import LOG2_E, exp2_of_negative
 from anychip.kernels.dsl.function import Function
-from anychip.kernels.dsl.sampling import RowWorkers, sample_row
+from anychip.kernels.dsl.sampling import RowWorkers, is_allowed, sample_row
 from anychip.kernels.dsl.tiles import copy_rows
 from anychip.kernels.dsl.values import Index, Value, where
 from anychip.kernels.features import FLOATS
@@ -19,7 +19,7 @@ from anychip.kernels.registry import register
 from anychip.kernels.sites import Sampling
 
 
-@register(Sampling, "vector", supports=[FLOATS, "penalties"])
+@register(Sampling, "vector", supports=[FLOATS, "penalties", "masks"])
 def sampling(site: Sampling, unit: VectorUnit) -> Launch:
     f = Function(unit, site.sizes)
     with f.task() as (row, _):
@@ -37,7 +37,8 @@ class _Lanes(RowWorkers):
         if site.penalties:
             own = f.input("penalties", "i32") + row * PENALTIES
             self._penalties = [*(own[n] for n in range(PENALTIES)), f.input("latest", "i32")[row]]
-        self._out = f.result("i32") + row * CHOICE
+        self._masks = [f.input(name, "i32") for name in ("masks", "mask_numbers") if site.masks]
+        self._row, self._out = row, f.result("i32") + row * CHOICE
         self._rows = [buffer + row * site.vocabulary for buffer in (logits, f.scratch("f32"))]
 
     def sweep(self, edited: bool, carry: list[Value]) -> Iterator[tuple[Value, Value]]:
@@ -66,6 +67,16 @@ class _Lanes(RowWorkers):
 
     def penalties(self) -> list[Value] | None:
         return self._penalties
+
+    def mask_number(self) -> Value | None:
+        return self._masks[1][self._row] if self._masks else None
+
+    def rule_out(self, mask: Value) -> None:
+        f, lanes = self.f, min(self.lanes, 32)  # so that one word has all their bits
+        words, scores = self._masks[0] + mask * mask_words(self._count), self._rows[1].by(lanes)
+        for first, inside in f.vectors(self._count, lanes):
+            allowed = is_allowed(words[first // 32], f.positions(first, lanes))
+            scores.store(first, where(allowed, scores.load(first, inside), -math.inf), inside)
 
     def setting(self, column: int) -> Value:
         return self._settings[column]

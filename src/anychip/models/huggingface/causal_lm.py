@@ -22,7 +22,7 @@ from anychip.models.huggingface.step_caches import StepCaches
 from anychip.ops.sample import SAMPLE
 
 _EXAMPLE_SIZES = {"tokens": 11, "spans": 3, "rows": 5, "edits": 7, "entries": 13, "previous": 6, "embeddings": 10}
-_EXAMPLE_SIZES |= {paging.FP8: 2}
+_EXAMPLE_SIZES |= {paging.FP8: 2, paging.MASKS: 4}
 _GENERATING = (
     modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -137,9 +137,8 @@ def as_step(
         encoded, rows = given[paging.EMBEDDINGS] if encoding else None, given["rows"].long()
         with image_inputs.entering(self, given) as more:
             logits = decoders.logits(kind, self, caches, ids, positions, survey.renumbers, encoded, rows, **more)
-        choices = _sample(
-            logits, given["settings"], given["edits"], given["penalties"], ids.int().index_select(0, rows)
-        )
+        latest, masks = ids.int().index_select(0, rows), (given[paging.MASKS], given[paging.MASK_NUMBERS])
+        choices = _sample(logits, given["settings"], given["edits"], given["penalties"], latest, *masks)
         return {paging.LOGITS: logits, paging.CHOICES: choices, paging.CACHES: caches.updated}
 
     parameters = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in example]
@@ -156,6 +155,7 @@ def _inputs(
 ) -> tuple[dict[str, Any], dict[str, Any]]:  # fmt: skip
     """A step's example inputs, and their dynamic axes. `floats` is the type that was asked for."""
     kinds, names = {group.kind for group in groups}, [*paging.INPUTS, "penalties", paging.FP8, *more]
+    names += [paging.MASK_NUMBERS, paging.MASKS]
     names += [paging.starts_of(n) for n, group in enumerate(groups) if n and group.kind != "recurrent"]
     names += ["runs", "saves"] * ("recurrent" in kinds)
     names += ["ends", "encoder_positions", "encoder_starts"] * ("cross" in kinds)

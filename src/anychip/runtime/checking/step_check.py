@@ -35,6 +35,12 @@ _PENALISED = (
 )
 
 
+def _masked(vocabulary: int) -> tuple[SamplingRow, ...]:
+    """Each mask allows one bit of every word, and one of them rules out a token that an edit favours."""
+    first, second = (np.full(paging.mask_words(vocabulary), word, np.int32) for word in (1, 2))
+    return SamplingRow(1.5, key=4, mask=first), SamplingRow(edits=paging.logit_edits([0], 1, 1e4), mask=second)
+
+
 class PromptChunk(NamedTuple):
     """One prompt's part in a step. Its last `rows` tokens get logits."""
 
@@ -107,6 +113,7 @@ class Prompts:
     def _run(self, stepper: Stepper, cache: FixedCache) -> StepResults:
         logits, mismatch, probes = [], None, []
         every = _WAYS + _PENALISED * stepper.layout.takes_penalties
+        every += _masked(stepper.vocabulary) * stepper.layout.takes_masks
         for turn, pieces in enumerate(self.steps):
             keeps = turn + 1 < len(self.steps)
             runs = [cache.chunk(n, self.tokens[n][start:end], start, rows, keeps) for n, start, end, rows in pieces]
@@ -181,9 +188,11 @@ def _pieces(length: int) -> list[tuple[int, int]]:
 
 
 def wrong_choice(batch: Batch, logits: Array, choices: Array) -> str | None:
-    expected, (settings, edits, *others) = sampling.sample_step(logits, batch), sampling.operands(batch)
-    for row, setting, penalties, latest, ours, theirs in zip(logits, settings, *others, choices, expected, strict=True):
-        scores = sampling.final_scores(row, setting, edits, penalties, latest)
+    expected, (settings, edits, *others, masks, numbers) = sampling.sample_step(logits, batch), sampling.operands(batch)
+    rows = zip(logits, settings, *others, numbers, choices, expected, strict=True)
+    for row, setting, penalties, latest, number, ours, theirs in rows:
+        mask = sampling.mask_at(masks, number, len(row))
+        scores = sampling.final_scores(row, setting, edits, penalties, latest, mask)
         count = 2 + 2 * setting[paging.TOP_LOGPROBS]
         if not 0 <= ours[0] < len(row) or scores[ours[0]] < scores[theirs[0]] - 1e-3:
             return f"it chooses the token {ours[0]} where it should choose {theirs[0]}"

@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from anychip.artifact.launch_plan import LaunchPlan
+from anychip.artifact.launch_plan import LaunchPlan, places_of
 from anychip.artifact.manifest import Entry, Module
 from anychip.runtime.buffer_growth import is_oversized, with_room
 from anychip.runtime.device import Buffer, Timings
@@ -19,7 +19,8 @@ from anychip.runtime.replay.resolve import ResolvedCall, Resolver
 MAX_RECORDINGS = 256
 
 # What one of a recording's graphs does. The host decides between a call and its commit, on whether there was a fault.
-Phase = Literal["call", "timed call", "commit"]
+# A head and a tail are a call in two pieces, of which only the second reads a late input.
+Phase = Literal["call", "timed call", "commit", "head", "tail"]
 
 
 def repeatedly(timed_call: Callable[[], Timings], seconds: float) -> list[Timings]:
@@ -56,6 +57,13 @@ class Recording(Struct):
     call: ResolvedCall
     workspace_size: int
     graphs: dict[Phase, Graph] = field(default_factory=dict)
+    head: int = 0  # how many of the commands are in it
+
+    def split_at(self, late_input: int) -> None:
+        """End the head before the first command that uses this input."""
+        commands = self.call.commands
+        uses = (n for n, each in enumerate(commands) if any(x.buffer == late_input for x in places_of([each])))
+        self.head = next(uses, len(commands))
 
 
 class Runner:
@@ -129,6 +137,7 @@ class Runner:
         if (graph := recording.graphs.get(phase)) is None:
             call = recording.call
             commands = call.commit if phase == "commit" else call.commands + ([] if self._splits else call.commit)
+            commands = {"head": commands[: recording.head], "tail": commands[recording.head :]}.get(phase, commands)
             if self.parts and phase == "call":  # whose sizes may depend on values
                 graph = self.recorder.prepare(commands, [*addresses, *self._globals])
             else:

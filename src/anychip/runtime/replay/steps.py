@@ -1,4 +1,8 @@
-"""Replay the steps of generation. A step is queued while the last one runs, and gets its tokens on the device."""
+"""Replay the steps of generation. A step is queued while the last one runs, and gets its tokens on the device.
+
+A step's masks depend on those tokens too, but only the host can compute them. So such a step is queued in two pieces:
+its layers at once, and its sampling when the masks are there.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -17,7 +21,7 @@ from anychip.runtime.step_layout import StepLayout
 
 _WORDS = 64  # that each array starts on a multiple of
 _SIZES = ("tokens", "spans", "rows", paging.EMBEDDINGS, "entries", lora.TILES, "ranks")  # that tell recordings apart
-_UNPADDED = ("edits", "table", "previous")
+_UNPADDED = ("edits", "table", "previous", paging.MASKS)
 
 
 def _rounded(count: int, steps: int) -> int:
@@ -55,7 +59,7 @@ class _Turn:
     """The buffers that one of the two steps in flight has to itself."""
 
     def __init__(self, recorder: Recorder):
-        self.inputs, self.edits, self.choices = (_Pinned(recorder) for _ in range(3))
+        self.inputs, self.edits, self.masks, self.choices = (_Pinned(recorder) for _ in range(4))
         self.done = recorder.event()
 
 
@@ -67,7 +71,7 @@ class StepReplayer:
         self._names = layout.names
         self._logits_at, self._choices_at = layout.results[paging.LOGITS], layout.results[paging.CHOICES]
         self._starts: dict[object, dict[str, int]] = {}  # of the arrays, in words, by a recording's sizes
-        self._inputs, self._edits, self._results = (runner.block() for _ in range(3))
+        self._inputs, self._edits, self._masks, self._results = (runner.block() for _ in range(4))
         self._previous = recorder.allocate(shape := [paging.MAX_ROWS, paging.CHOICE], "i32")
         self._previous_address = recorder.address(self._previous)
         recorder.upload(self._previous_address, np.zeros(shape, np.int32), recorder.stream)
@@ -85,7 +89,32 @@ class StepReplayer:
 
     def start(self, batch: Batch, phase: Phase = "call") -> Callable[[], Array]:
         """Queue a step. The function waits for it, and gives its choices."""
-        runner, recorder, stream = self._runner, self._recorder, self._recorder.stream
+        return self._end(batch, *self._prepare(batch), phase)
+
+    def begin(self, batch: Batch, words: int) -> Callable[[Array], Callable[[], Array]]:
+        """Queue all of a step that needs no masks. The function takes those, and queues the rest.
+
+        Each mask has so many `words`.
+        """
+        count, stream = int(batch.extras[paging.MASK_NUMBERS].max()), self._recorder.stream
+        address = self._masks.address(4 * count * words)  # growing it waits for the device, so that comes first
+        recording, addresses, turn = self._prepare(batch)
+        staged = turn.masks.words(count * words).reshape(count, words)
+        if "head" not in recording.graphs:
+            recording.split_at(self._names.index(paging.MASKS))
+        self._runner.launch(recording, addresses, stream, "head")
+        turn.done.record(stream)  # which makes Vulkan submit it
+
+        def finish(masks: Array) -> Callable[[], Array]:
+            staged[:] = masks.reshape(count, words)
+            self._recorder.upload(address, staged, stream)
+            return self._end(batch, recording, addresses, turn, "tail")
+
+        return finish
+
+    def _prepare(self, batch: Batch) -> tuple[Recording, list[int], _Turn]:
+        """Queue the upload of a step's inputs. Gives its recording, the addresses of its buffers, and its turn."""
+        runner, recorder = self._runner, self._recorder
         self._turns.reverse()
         turn = self._turns[0]
         turn.done.wait()
@@ -97,8 +126,14 @@ class StepReplayer:
             recording = self._record(sizes)
         operands = list(map((self._lasting | self._send(batch, self._starts[sizes], turn)).__getitem__, self._names))
         results = self._results.address(recording.call.results_size)
-        self._graph = runner.launch(recording, runner.addresses(recording, operands, results), stream, phase)
+        return recording, runner.addresses(recording, operands, results), turn
 
+    def _end(
+        self, batch: Batch, recording: Recording, addresses: list[int], turn: _Turn, phase: Phase
+    ) -> Callable[[], Array]:
+        """Queue a step's last phase, and the copies of its choices."""
+        recorder, stream, results = self._recorder, self._recorder.stream, addresses[-1]
+        self._graph = self._runner.launch(recording, addresses, stream, phase)
         logits, chosen = recording.call.outputs[self._logits_at], recording.call.outputs[self._choices_at]
         self._logits = results + logits.offset, logits
         choices = turn.choices.words(len(batch.rows) * paging.CHOICE).reshape(-1, paging.CHOICE)
@@ -129,9 +164,9 @@ class StepReplayer:
         return repeatedly(timed_step, seconds)
 
     def _record(self, sizes: tuple[int, ...]) -> Recording:
-        """No launch depends on the number of edits, or on the table's length."""
+        """No launch depends on the number of edits or of masks, or on the table's length."""
         layout, named = self._layout, dict(zip(_SIZES, sizes, strict=True))
-        named |= {"edits": 1, "previous": paging.MAX_ROWS, paging.FP8: layout.cache_form}
+        named |= {"edits": 1, paging.MASKS: 1, "previous": paging.MAX_ROWS, paging.FP8: layout.cache_form}
         shapes = {name: layout.shape(name, named) for name in layout.arrays}
         padded = [spec for name, spec in layout.arrays.items() if name not in _UNPADDED]
         words = (round_up(math.prod(shapes[x.name]) * NUMPY[x.dtype].itemsize, 4 * _WORDS) // 4 for x in padded)
@@ -152,4 +187,4 @@ class StepReplayer:
             edits[:] = given["edits"].ravel()
             recorder.upload(self._edits.address(edits.nbytes), edits, recorder.stream)
         addresses = {name: address + 4 * start for name, start in starts.items()}
-        return addresses | {"edits": self._edits.address()}
+        return addresses | {"edits": self._edits.address(), paging.MASKS: self._masks.address()}

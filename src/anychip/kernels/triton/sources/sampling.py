@@ -21,7 +21,7 @@ SETTINGS, CHOICE, MAX_DRAWS = map(tl.constexpr, (paging.SETTINGS, paging.CHOICE,
 
 @triton.jit
 def sampling(
-    logits, settings, edits, penalties, latest, out, parts,
+    logits, settings, edits, penalties, latest, masks, mask_numbers, out, parts,
     COUNT: tl.constexpr, BLOCK: tl.constexpr, SPLIT: tl.constexpr,
 ):  # fmt: skip
     SLICE: tl.constexpr = (COUNT + 16 * SPLIT - 1) // (16 * SPLIT) * 16
@@ -37,14 +37,19 @@ def sampling(
     if penalties is not None:
         penalties += row * PENALTIES
         newest = tl.where(_penalty(penalties, REPETITION) > 0, tl.load(latest + row), -1)
+    number = tl.zeros((), tl.int32)
+    if masks is not None:
+        number = tl.load(mask_numbers + row)
+        masks += (number - 1).to(tl.int64) * ((COUNT + 31) // 32)
 
     min_p = _penalty(penalties, MIN_P)
-    if (edit_count > 0) | (newest >= 0):
+    if (edit_count > 0) | (newest >= 0) | (number > 0):
         for first in range(team[1], team[2], BLOCK):
             values, tokens = _read(logits, first, team, BLOCK)
-            tl.store(scores + tokens, values, tokens < team[2])
+            _store(scores, tokens, values, tokens < team[2], masks, number)
         tl.debug_barrier()
-        _edit(logits, scores, edits + 3 * tl.load(settings + FIRST_EDIT), edit_count, penalties, newest, team)
+        own_edits = edits + 3 * tl.load(settings + FIRST_EDIT)
+        _edit(logits, scores, own_edits, edit_count, penalties, newest, masks, number, team)
         tl.debug_barrier()
         top, chosen = _best_after(scores, -HIDDEN, -1, team, BLOCK, SPLIT)
         if temperature > 0:
@@ -67,12 +72,23 @@ def _penalty(penalties, COLUMN: tl.constexpr):
 
 
 @triton.jit
-def _edit(logits, scores, edits, count, penalties, newest, team):
+def _store(scores, tokens, values, own, mask, mask_number):
+    """A token that the row's mask rules out gets -inf, whatever its value."""
+    if mask is not None:
+        words = tl.load(mask + (tokens >> 5), own & (mask_number > 0), -1)
+        values = tl.where((words >> (tokens & 31)) & 1 != 0, values, HIDDEN)
+    tl.store(scores + tokens, values, own)
+
+
+@triton.jit
+def _edit(logits, scores, edits, count, penalties, newest, mask, mask_number, team):
     """The `newest` token is first taken to be new, and an edit for it then overwrites that."""
     repetition = _penalty(penalties, REPETITION)
     presence, frequency = _penalty(penalties, PRESENCE), _penalty(penalties, FREQUENCY)
-    if (newest >= team[1]) & (newest < team[2]):
-        tl.store(scores + newest, _edited(tl.load(logits + newest), repetition, 0 - (frequency + presence)))
+    is_own = (newest >= team[1]) & (newest < team[2])
+    if is_own:
+        score = _edited(tl.load(logits + newest), repetition, 0 - (frequency + presence))
+        _store(scores, newest, score, is_own, mask, mask_number)
     tl.debug_barrier()
     for first in range(0, count, 1024):
         number = first + tl.arange(0, 1024)
@@ -81,7 +97,7 @@ def _edit(logits, scores, edits, count, penalties, newest, team):
         addend = _float(tl.load(edits + 3 * number + 2, number < count, 0))
         addend -= tl.where(tokens == newest, frequency + tl.where(divisor > 0, presence, 0.0), 0.0)
         divisor, own = tl.where(tokens == newest, repetition, tl.abs(divisor)), (tokens >= team[1]) & (tokens < team[2])
-        tl.store(scores + tokens, _edited(tl.load(logits + tokens, own, 0), divisor, addend), own)
+        _store(scores, tokens, _edited(tl.load(logits + tokens, own, 0), divisor, addend), own, mask, mask_number)
 
 
 @triton.jit
