@@ -186,6 +186,17 @@ def test_other_spellings_give_the_same_terms(read, change):
     np.testing.assert_equal(read(**change), read())
 
 
+def test_a_module_that_was_never_trained_may_be_one_that_is_not_supported(read):
+    tower = "base_model.model.model.vision_tower.encoder.layers.0.self_attn.q_proj"
+    untrained = {f"{tower}.lora_A.weight": torch.randn(4, 32), f"{tower}.lora_B.weight": torch.zeros(32, 4).bfloat16()}
+    np.testing.assert_equal(read(lambda tensors: tensors | untrained), read())
+    with pytest.raises(anychip.WeightsError, match="no tensors"):
+        read(lambda _: untrained)
+    untrained[f"{tower}.lora_B.weight"][31, 3] = 1e-9
+    with pytest.raises(anychip.WeightsError, match=r"changes model\.vision_tower"):
+        read(lambda tensors: tensors | untrained)
+
+
 def test_what_is_not_an_adapters_folder(llama, plain_adapter, tmp_path):
     with pytest.raises(anychip.WeightsError, match=r"not a folder with an adapter_config\.json"):
         read_all(llama, {"x": tmp_path})

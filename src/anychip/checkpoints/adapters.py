@@ -1,4 +1,4 @@
-"""Read LoRA adapters from peft's folders, for a file's step. Each tensor is used, or else the adapter is refused."""
+"""Read LoRA adapters from peft's folders, for a file's step. No trained tensor is ever left out."""
 
 import os
 import re
@@ -59,14 +59,19 @@ class _Reader:
             raise WeightsError(f"It has no {_TENSORS}{pickled * (folder / _PICKLE).exists()}.")
         terms: dict[str, Term] = {}
         for module, readers in _by_module(tensors(folder / _TENSORS)).items():
-            layer, part = self._place(module)
+            try:
+                layer, part = self._place(module)
+            except WeightsError:
+                if "B" in readers and not readers["B"]().any():  # as in a vision tower, after training on texts
+                    continue
+                raise
             if part.modules[0] in terms:
                 raise WeightsError(f"It has two terms for {part.modules[0]}, one of them named {module}.")
             if not any(map(config.targets, (module, part.modules[0]))):
                 raise WeightsError(f"It has tensors for {module}, which its config does not target.")
             terms[part.modules[0]] = self._term(config, module, layer, part, readers)
         if not terms:
-            raise WeightsError("It has no tensors.")
+            raise WeightsError("It has no tensors for this model's layers.")
         return terms
 
     def _place(self, module: str) -> tuple[AdaptedLayer, Part]:
