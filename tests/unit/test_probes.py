@@ -11,25 +11,22 @@ import pytest
 import torch
 import transformers as hf
 from cases import language_models
+from helpers.eager_pipelines import eager_pipeline, prepared
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 import anychip
 from anychip.artifact import migrations
-from anychip.artifact.manifest import Entry, Manifest
 from anychip.artifact.metadata import Head, Metadata
 from anychip.artifact.tokenizer import read_tokenizer
 from anychip.compiler import assembly
 from anychip.compiler import preprocessing as preparing
-from anychip.compiler.preprocessing import add_preprocessing
-from anychip.core.program import Program, Signature, Symbol, TensorSpec, Tree
 from anychip.core.records import replace
 from anychip.frontend.subject import Subject
 from anychip.models.huggingface import metadata, preprocessing
 from anychip.pipelines.images import image_inputs
 from anychip.pipelines.inputs import Inputs
 from anychip.pipelines.pooling import Pooler
-from anychip.pipelines.postprocessing import Postprocessor
 from anychip.preprocessing import chat, images, token_calls, tokenizer
 from anychip.support import codec
 
@@ -60,26 +57,9 @@ def as_sentences(folder, pooling=None, transformer=None, whole=None, more=()):
         (folder / name).write_text(json.dumps(content))
 
 
-def prepared(model, length="n", strict=False):
-    """A file with all but code and weights."""
-    inputs = [TensorSpec(name, "i64", (1, length)) for name in ("input_ids", "attention_mask")]
-    if not hasattr(model, "config"):
-        inputs = [TensorSpec("pixel_values", "f32", (1, 3, "n", "n"))]
-    output = TensorSpec("last_hidden_state" if type(model).__name__.endswith("Model") else "logits", "f32", ())
-    signature = Signature((), Tree("tensor", 0), tuple(inputs), (output,), symbols=(Symbol("n"),))
-    program = Program("", signature, {}, {})
-    bare = anychip.Artifact(Manifest("model", "0", {"forward": Entry("forward", "method", program)}), {})
-    return add_preprocessing(bare, Subject("model", model, (), {}), strict)
-
-
-@torch.no_grad()
-def answer(model, artifact, text=TEXT, **prompt):
-    """As `Pipeline` gives it, with PyTorch in place of compiled code."""
-    inputs = Inputs(artifact)
-    arrays, read = inputs.of_text(text, None, inputs.settings.prompt(**prompt))
-    outputs = model(**{name: torch.from_numpy(array) for name, array in arrays.items()})
-    outputs = {name: value.numpy() for name, value in outputs.items() if torch.is_tensor(value)}
-    return Postprocessor(artifact, inputs, 9).read(outputs, read) | outputs
+def answer(model, artifact, text=TEXT, **options):
+    found = eager_pipeline(model, artifact, 9)(text, **options)
+    return found | found["outputs"]
 
 
 @torch.no_grad()
@@ -112,7 +92,9 @@ def cuts_the_second_text(patch):
     patch.setattr(
         tokenizer.Tokens,
         "truncated",
-        lambda self, most, side: self.only(range(min(most, len(self)))) if self.places(1) else right(self, most, side),
+        lambda self, most, side, _=None: (
+            self.only(range(min(most, len(self)))) if self.places(1) else right(self, most, side)
+        ),
     )
 
 
@@ -240,11 +222,16 @@ def test_prompts_and_case_are_as_in_sentence_transformers(tmp_path):
     whole = {"prompts": prompts, "default_prompt_name": "query"}
     as_sentences(tmp_path, transformer={"do_lower_case": True, "max_seq_length": 9}, whole=whole)
     artifact = prepared(model, strict=True)
-    for given, prompt in [({}, "q: "), ({"name": "passage"}, "p: "), ({"name": "none"}, ""), ({"prompt": "X"}, "x")]:
+    for given, prompt in [
+        ({}, "q: "),
+        ({"prompt_name": "passage"}, "p: "),
+        ({"prompt_name": "none"}, ""),
+        ({"prompt": "X"}, "x"),
+    ]:
         expected = eager(model, prompt + TEXT.lower(), slice(9)).mean(0)
         assert np.allclose(answer(model, artifact, **given)["embedding"], expected, atol=1e-5)
     with pytest.raises(anychip.InputError, match="It has query, passage, none"):
-        answer(model, artifact, name="question")
+        answer(model, artifact, prompt_name="question")
     words = preprocessing.tokenizer(Subject("model", model, (), {}))
     windows = token_calls("XYZ" * 5, words, artifact.main.signature)
     assert [words.backend.decode(each["input_ids"][0]) for each in windows] == ["q: xyzxyz"] * 2 + ["q: xyz"]
@@ -277,7 +264,7 @@ def test_a_vector_keeps_its_length_if_the_folders_similarity_reads_it(tmp_path, 
 @pytest.mark.parametrize(
     ("folder", "words"),
     [
-        ({"more": ["Dense"]}, "a Dense module"),
+        ({"more": ["LSTM"]}, "a LSTM module"),
         ({"pooling": {"pooling_mode": "median"}}, "median"),
         ({"transformer": {"processing_kwargs": {"text": {"max_length": 3}}}}, "processing_kwargs"),
         ({"transformer": {"modality_config": {"message": {}}}}, "chat template"),

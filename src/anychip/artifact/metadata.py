@@ -1,6 +1,6 @@
 """A file's settings for preprocessing texts and images, and for turning outputs into labels or an embedding."""
 
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
@@ -18,6 +18,20 @@ class Head(Struct, frozen=True):
     # From logits to scores: "softmax", "sigmoid", "tanh" or "raw", or else words for one that is not supported.
     activation: str = field(name="activation", default="softmax")
     mask_token: str = field(name="mask_token", default="")
+    context_first: bool = field(name="context_first", default=False)  # before the question that it answers
+    # An encoder-decoder's prefix and settings for each task, and the task that it was compiled for.
+    task_specific_params: dict[str, dict[str, Any]] = field(name="task_specific_params", default_factory=dict)
+    default_task: str | None = field(name="default_task", default=None)
+
+
+class VectorLayer(Struct, frozen=True):
+    """A sentence-transformers module that follows the pooling."""
+
+    kind: Literal["Dense", "LayerNorm", "Normalize"] = field(name="kind")
+    folder: str = field(name="folder", default="")  # within the model's
+    shapes: dict[str, tuple[int, ...]] = field(name="shapes", default_factory=dict)  # of its weights
+    activation: str = field(name="activation", default="Identity")  # the name of PyTorch's class
+    residual: bool = field(name="residual", default=False)
 
 
 class Pooling(Struct, frozen=True):
@@ -26,7 +40,8 @@ class Pooling(Struct, frozen=True):
     # Their vectors are joined. A module that is not supported is named here, in words.
     modes: Annotated[tuple[str, ...], Meta(min_length=1)] = field(name="modes", default=("mean",))
     include_prompt: bool = field(name="include_prompt", default=True)
-    normalize: bool = field(name="normalize", default=False)
+    layers: tuple[VectorLayer, ...] = field(name="layers", default=())
+    normalize: bool = field(name="normalize", default=False)  # after those
     truncate_dim: Annotated[int, Meta(gt=0)] | None = field(name="truncate_dim", default=None)
     similarity: str = field(name="similarity", default="cosine")
 

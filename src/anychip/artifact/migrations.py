@@ -90,6 +90,7 @@ def _metadata(notes: Table) -> Table:
     pooling = {"modes": notes.get("pooling", "mean").split(" and "), "normalize": parsed("normalize", False)}
     text = {"max_length": parsed("longest"), "max_seq_length": parsed("truncate")}
     text["token_types"] = parsed("token_types", False)
+    text["padding_matters"] = head["task"] is not None  # it has no padding token, by which a head may find a text's end
     if image := parsed("image"):
         image["std"] = image["deviation"]
     return {"head": head, "pooling": pooling, "text": text, "image": image}

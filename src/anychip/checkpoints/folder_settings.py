@@ -11,7 +11,7 @@ from typing import Any
 from anychip.artifact.artifact import TOKENIZER, Artifact
 from anychip.artifact.manifest import GenerationSettings
 from anychip.artifact.metadata import Head
-from anychip.checkpoints import configs, preprocessing
+from anychip.checkpoints import configs, preprocessing, vector_layers
 from anychip.checkpoints.reading import Checkpoint, folder_of, read_settings
 from anychip.core.records import replace
 from anychip.errors import InputError, WeightsError
@@ -31,6 +31,9 @@ def adopted(artifact: Artifact, checkpoint: Checkpoint | None) -> Artifact:
         theirs = preprocessing.settings(folder, known.image_defaults if known else {})
         if config and head.task in ("classify", "tag"):
             head = _head(head, config, theirs.get(preprocessing.SCORES) is not None)
+        if config and head.task_specific_params:
+            known_tasks = codec.convert(dict[str, dict[str, Any]], config.get("task_specific_params") or {})
+            head = replace(head, task_specific_params=known_tasks)
         if generation:
             generation = _generation(generation, folder, config)
             if templates := codec.convert(dict[str, str], _chat_templates(folder)):
@@ -42,6 +45,7 @@ def adopted(artifact: Artifact, checkpoint: Checkpoint | None) -> Artifact:
     except (OSError, ValueError, TypeError, AttributeError, KeyError) as error:
         raise WeightsError(f"Cannot read the settings in {folder}: {error!r:.200}") from error
     metadata = replace(metadata, head=head, text=text, other_tokenizer=tokenizer, other_steps=steps)
+    artifact = artifact if steps else vector_layers.adopted(artifact, folder)
     return artifact.with_manifest(metadata=metadata, generation=generation)
 
 

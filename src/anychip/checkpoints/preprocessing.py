@@ -81,7 +81,7 @@ def _of_sentences(folder: Path) -> dict[str, Any]:
     pooling = flattened(read_settings(folder / paths["Pooling"] / "config.json")) if "Pooling" in paths else {}
     modes = [name.removeprefix("pooling_mode_") for name, on in pooling.items() if on is True and "mode" in name]
     found = {
-        "modules": list(paths),
+        "modules": [str(step.get("type")).rpartition(".")[2] for step in steps],
         "pooling": str(pooling.get("pooling_mode") or " and ".join(modes)).removesuffix("s").removesuffix("_token"),
         "include_prompt": pooling.get("include_prompt", True),
         "do_lower_case": bool(encoder.get("do_lower_case")),
@@ -91,4 +91,8 @@ def _of_sentences(folder: Path) -> dict[str, Any]:
         "similarity_fn_name": whole.get("similarity_fn_name") or "cosine",
         "truncate_dim": whole.get("truncate_dim"),
     }
+    dense = (folder / str(step.get("path")) for step in steps if str(step.get("type")).endswith(".Dense"))
+    for number, config in enumerate(read_settings(path / "config.json") for path in dense):
+        activation = str(config.get("activation_function", "Tanh")).rpartition(".")[2]
+        found[f"Dense module {number + 1}"] = [config.get("out_features"), activation, bool(config.get("use_residual"))]
     return {f"sentence-transformers' {name}": value for name, value in found.items()}

@@ -15,6 +15,17 @@ def _tokens(tokens: Any) -> Iterator[str]:
         yield f"{token['token']}: " + ", ".join(f"{each['label']} {each['score']:.4f}" for each in token["labels"])
 
 
+def _entities(entities: Any) -> Iterator[str]:
+    for each in entities:
+        yield f"{each['score']:.4f}  {each['entity_group']}  {each['word']}  [{each['start']}:{each['end']}]"
+    if not entities:
+        yield "(no entities)"
+
+
+def _answers(answers: Any) -> Iterator[str]:
+    return (f"{x['score']:.4f}  {x['answer'] or '(no answer)'}  [{x['start']}:{x['end']}]" for x in answers)
+
+
 def _embedding(vector: Any) -> Iterator[str]:
     yield " ".join(f"{value:.6g}" for value in vector.tolist())
 
@@ -31,6 +42,8 @@ def _outputs(outputs: Any) -> Iterator[str]:
 _SHOWN: dict[str, Callable[[Any], Iterable[str]]] = {
     "text": str.splitlines,
     "labels": _labels,
+    "answers": _answers,
+    "entities": _entities,
     "tokens": _tokens,
     "embedding": _embedding,
     "outputs": _outputs,

@@ -21,10 +21,25 @@ _INPUTS = {
     "image": ("FILE", "an input image, if the file has an image processor"),
     "audio": ("FILE", "an input recording, if the file has a feature extractor"),
 }
+_FLAG = {"action": "store_const", "const": True}
 # The options of its tasks, each with argparse's settings. One that is left at `None` is not passed on.
 _OPTIONS: dict[str, dict[str, Any]] = {
     "prompt": {"metavar": "TEXT", "help": "a prompt to put before the text (default: the model's own)"},
     "prompt_name": {"metavar": "NAME", "help": "use the model's prompt of this name"},
+    "truncate_dim": {"type": int, "metavar": "N", "help": "keep only the first dimensions of an embedding"},
+    "normalize_embeddings": {**_FLAG, "help": "scale an embedding to length 1"},
+    "candidate_labels": {"nargs": "+", "metavar": "LABEL", "help": "labels of your own, for zero-shot classification"},
+    "hypothesis_template": {"metavar": "TEXT", "help": "a sentence with {} for each of those labels"},
+    "multi_label": {**_FLAG, "help": "score each of those labels on its own"},
+    "aggregation_strategy": {"choices": ["simple", "first", "average", "max"], "help": "how tokens become entities"},
+    "top_k": {"type": int, "metavar": "N", "help": "answers to a question (default: 1)"},
+    "handle_impossible_answer": {**_FLAG, "help": "allow a question to have no answer"},
+    "task": {"metavar": "TASK", "help": "an encoder-decoder's task, such as summarization or translation_en_to_de"},
+    "src_lang": {"metavar": "CODE", "help": "the language of the text, for a model that translates many"},
+    "tgt_lang": {"metavar": "CODE", "help": "the language to translate it into"},
+    "max_tokens": {"type": int, "metavar": "N", "help": "the limit on a generated text"},
+    "num_beams": {"type": int, "metavar": "N", "help": "beams to search with (default: the model's own)"},
+    "truncation": {**_FLAG, "help": "cut a text that is too long to translate or summarise"},
 }
 
 
@@ -33,6 +48,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     shared.add_entry(parser, "forward")
     for name, (metavar, words) in _INPUTS.items():
         parser.add_argument(f"--{name}", action="append", metavar=metavar, help=f"{words}; may be repeated")
+    parser.add_argument("--texts", metavar="FILE", help="a UTF-8 file with a text on each line")
     for name, settings in _OPTIONS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", **settings)
     parser.add_argument("--top", type=int, default=5, metavar="N", help="labels to show (default: 5)")
@@ -48,7 +64,14 @@ def run(options: argparse.Namespace) -> int:
     given = _given(options)
     if given and options.inputs:
         raise anychip.InputError("--inputs takes the place of --text, --image and --audio. Give one kind.")
-    read = [options.file, options.weights, options.inputs, *(options.image or ()), *(options.audio or ())]
+    read = [
+        options.file,
+        options.weights,
+        options.inputs,
+        options.texts,
+        *(options.image or ()),
+        *(options.audio or ()),
+    ]
     check_outputs(read, (options.outputs or None, ".npz"))
     artifact = anychip.Artifact.open(options.file)
     method = selection.method(artifact, options.entry)
@@ -75,7 +98,19 @@ def run(options: argparse.Namespace) -> int:
 def _given(options: argparse.Namespace) -> dict[str, Any]:
     """The arguments of the `Pipeline`'s call."""
     inputs = {name: each[0] if len(each) == 1 else each for name in _INPUTS if (each := getattr(options, name))}
+    if options.texts:
+        inputs["text"] = _lines(options)
     return inputs | {name: value for name in _OPTIONS if (value := getattr(options, name)) is not None}
+
+
+def _lines(options: argparse.Namespace) -> list[str]:
+    from anychip.preprocessing import read_text
+
+    if options.text:
+        raise anychip.InputError("--texts takes the place of --text. Give one kind.")
+    if not (text := read_text(options.texts).rstrip("\n")):
+        raise anychip.InputError(f"{options.texts} is empty.")
+    return text.split("\n")
 
 
 def _pipeline(artifact: "anychip.Artifact", given: frozenset[str], options: argparse.Namespace) -> "anychip.Pipeline":

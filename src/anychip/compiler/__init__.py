@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,7 @@ def compile(
     """
     given = {name: value for name, value in locals().items() if name != "model"}
     _require("iree.compiler")
-    from anychip.compiler import customization, generation, stages
+    from anychip.compiler import customization, generation, packing, stages
     from anychip.compiler.caching.model_cache import recalled
     from anychip.compiler.options import Options
 
@@ -90,7 +91,9 @@ def compile(
         private = any(each.args is not None or each.kwargs for each in options.methods.values())
         keep = options.keep_example or not (private or _brings_example(model))
         subjects = [replace(each, decompositions=decompositions) for each in subjects]
-        made = generation.encoders_optional(lambda some: stages.create(some, options, keep), subjects, options.strict)
+        create = partial(stages.create, options=options, keep_example=keep)
+        whole = partial(generation.encoders_optional, create, strict=options.strict)
+        made = packing.with_packing(whole, subjects, options.strict)
         return anonymized(customization.recorded(made, options))
 
     return recalled(model, options, make)

@@ -6,13 +6,14 @@ What the file holds is then read back, and checked against transformers. A file 
 from typing import Any, TypeVar
 
 from anychip.artifact import Artifact
-from anychip.artifact.metadata import Pooling
+from anychip.artifact.metadata import Head, Pooling
 from anychip.artifact.tokenizer import read_tokenizer
+from anychip.checkpoints import vector_layers
 from anychip.compiler import assembly
 from anychip.core import sizes
 from anychip.core.program import Signature
 from anychip.core.records import replace
-from anychip.errors import RefusalError
+from anychip.errors import RefusalError, WeightsError
 from anychip.frontend.subject import Subject
 from anychip.models.huggingface import is_transformers, metadata, padding, parity, preprocessing, repository
 from anychip.models.huggingface.preprocessing import UnsupportedError
@@ -25,11 +26,11 @@ from anychip.support import codec
 from anychip.support.paths import without_folders
 from anychip.support.progress import log
 
-Settings = TypeVar("Settings", TextSettings, Pooling)
+Settings = TypeVar("Settings", TextSettings, Pooling, Head)
 _POOLED = ("last_hidden_state", "sentence_embedding")
 
 
-def add_preprocessing(artifact: Artifact, subject: Subject, strict: bool = False) -> Artifact:
+def add_preprocessing(artifact: Artifact, subject: Subject, strict: bool = False, task: str | None = None) -> Artifact:
     signature = artifact.main.signature
     inputs = {spec.name: spec for spec in signature.inputs}
     sentences = (
@@ -43,7 +44,7 @@ def add_preprocessing(artifact: Artifact, subject: Subject, strict: bool = False
         tokenizer = preprocessing.auto_tokenizer(subject, sentences) if reads_tokens else None
     except UnsupportedError as cause:
         refusals["texts"] = str(cause)
-    head, pooling, image = metadata.head(subject, tokenizer, sentences), Pooling(), None
+    head, pooling, image = _checked(metadata.head(subject, tokenizer, sentences, task), subject), Pooling(), None
     if reads_tokens:
         settings = _checked(preprocessing.text_settings(subject, tokenizer, sentences), subject)
         if any(spec.name in _POOLED for spec in signature.outputs):
@@ -55,7 +56,7 @@ def add_preprocessing(artifact: Artifact, subject: Subject, strict: bool = False
             refusals |= _text_refusals(ours, tokenizer, sentences, subject, signature)
         elif difference := parity.text_difference(ours, tokenizer):
             refusals["texts"] = difference
-        if not refusals.get("texts") and _pads(artifact):
+        if not refusals.get("texts") and _pads(artifact, head):
             settings = padding.neutral(subject.model, ours, {*inputs}, head.task == "classify")
     if "pixel_values" in inputs:
         try:
@@ -71,7 +72,19 @@ def add_preprocessing(artifact: Artifact, subject: Subject, strict: bool = False
         if strict:
             raise RefusalError(f"The file for {subject.name} would take no {kind}: {reason}.")
         log.warning("The file will take no %s: %s.", kind, reason)
-    return artifact.with_metadata(head=head, pooling=pooling, text=replace(settings, refusals=refusals), image=image)
+    artifact = _with_layer_weights(artifact.with_metadata(pooling=pooling), sentences)
+    return artifact.with_metadata(head=head, text=replace(settings, refusals=refusals), image=image)
+
+
+def _with_layer_weights(artifact: Artifact, sentences: SentenceTransformerConfig) -> Artifact:
+    """A model that has no weights of its own gets none of these."""
+    for number, layer in enumerate(artifact.manifest.metadata.pooling.layers):
+        if layer.shapes and (artifact.main.fingerprint is not None or not artifact.weights):
+            try:
+                artifact = vector_layers.with_weights(artifact, number, sentences.layer_weights(layer))
+            except WeightsError as error:
+                raise RefusalError(str(error)) from error
+    return artifact
 
 
 def _checked(settings: Settings, subject: Subject) -> Settings:
@@ -99,13 +112,14 @@ def _text_refusals(
     return {kind: cause for kind, cause in causes.items() if cause}
 
 
-def _pads(artifact: Artifact) -> bool:
-    """Whether a text may be padded: to the file's least length, or to the others in a batch of embeddings."""
+def _pads(artifact: Artifact, head: Head) -> bool:
+    """Whether a text may be padded: to the file's least length, or to the others in a batch."""
     signature = artifact.main.signature
     masks = [spec for spec in signature.inputs if spec.name == "attention_mask"]
     minimum = {symbol.name: symbol.min_size for symbol in signature.symbols}
-    embeds = any(spec.name in _POOLED for spec in signature.outputs)
-    return any(embeds or sizes.evaluate(mask.shape[-1], minimum) > 1 for mask in masks)
+    batched = any(spec.name in (*_POOLED, "text_embeds", "start_logits") for spec in signature.outputs)
+    batched |= head.task in ("classify", "tag", "fill")
+    return any(batched or sizes.evaluate(mask.shape[-1], minimum) > 1 for mask in masks)
 
 
 def _image_steps(subject: Subject, mode: str) -> ImageTransform | None:

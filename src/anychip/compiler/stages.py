@@ -144,7 +144,7 @@ class _Compilation:
         artifact = assembly.with_reference(artifact, name, calls, seeded)
         artifact = checks.with_ops(artifact, name, calls, seeded, options.strict)
         if name == FORWARD:
-            artifact = add_preprocessing(artifact, self._subject, options.strict)
+            artifact = add_preprocessing(artifact, self._subject, options.strict, options.task)
         if name == self._subject.method:
             artifact = artifact.with_metadata(provenance=provenance.of(self._subject, *outcome.programs.values()))
         artifact = add_targets(artifact, name, targets, pack, calls if pack else seeded, _for_entry(options, entry))

@@ -1,14 +1,16 @@
 """`anychip.Pipeline`: from a text, an image or a recording to the answer, with what the file itself holds."""
 
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 
 from anychip.errors import InputError
+from anychip.pipelines.classification import reranks
 from anychip.pipelines.registry import task_for
 from anychip.pipelines.task import Answer, Item, Loaded, Task
 from anychip.runtime.model import Model
+from anychip.support.options import checked, whole
 from anychip.support.progress import log, tracked
 
 if TYPE_CHECKING:
@@ -63,6 +65,23 @@ class Pipeline:
             answers[number] = answer
         return [answers[number] for number in range(len(items))]
 
+    def rank(
+        self, query: str, documents: Any, top_k: int | None = None, return_documents: bool = False, **options: Any
+    ) -> list[dict[str, Any]]:
+        """A reranker's documents for the query, best first: each one's "corpus_id" and "score", and its "text"."""
+        if not isinstance(query, str) or not _is_list("pair", documents):
+            raise InputError("rank takes one query, and a list of documents.")
+        if top_k is not None:
+            checked("top_k", top_k, Annotated[int, whole(1)], InputError)
+        if not reranks(self._loaded.artifact):
+            raise InputError("rank needs a reranker: a classifier that gives one score for a pair of texts.")
+        documents = list(documents)
+        ranked = [
+            {"corpus_id": n, "score": answer["score"], **({"text": documents[n]} if return_documents else {})}
+            for n, answer in enumerate(self(query, documents, **options))
+        ]
+        return sorted(ranked, key=lambda each: -each["score"])[:top_k]
+
 
 def _is_llm(model: object) -> bool:
     from anychip.generation import LLM
@@ -75,6 +94,8 @@ def _items(inputs: dict[str, Any]) -> list[Item] | None:
     lists = {name: list(value) for name, value in inputs.items() if _is_list(name, value)}
     if not lists:
         return None
+    if name := next((name for name, each in lists.items() if any(x is None for x in each)), None):
+        raise InputError(f"Item {[x is None for x in lists[name]].index(True)} of {name} is None.")
     if len({len(each) for each in lists.values()}) > 1:
         counts = " and ".join(f"{name} has {len(each)}" for name, each in lists.items())
         raise InputError(f"The lists must have one length, but {counts}.")

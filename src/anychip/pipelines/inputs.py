@@ -1,5 +1,6 @@
 """A text, as a model's inputs."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated
@@ -16,6 +17,7 @@ from anychip.preprocessing.batches import Batcher
 from anychip.preprocessing.tokenizer import Tokenizer, Tokens
 from anychip.support.progress import log
 
+_CHUNK_TEXTS, _CHUNK_CHARACTERS = 4096, 1 << 19
 NEEDS_FOLDER = "Compile it from a Hugging Face id or a folder that has one, or give arrays."
 
 
@@ -27,13 +29,14 @@ class Prompted:
     prompt_name: Annotated[str, Meta(description="a name")] | None = None
 
 
-@dataclass(frozen=True)
-class Text:
-    """One text of a call."""
-
-    tokens: Tokens
-    places: slice  # of the tokens, in its row
-    prompt: str = ""
+def chunks(texts: Sequence[tuple[object, object]]) -> Iterator[slice]:
+    """Runs of these texts and their pairs that are tokenized at once. Tokens take far more memory than texts."""
+    start = size = 0
+    for end, parts in enumerate(texts, 1):
+        size += sum(len(part) for part in parts if isinstance(part, str))
+        if end in (len(texts), start + _CHUNK_TEXTS) or size >= _CHUNK_CHARACTERS:
+            yield slice(start, end)
+            start, size = end, 0
 
 
 class Inputs:
@@ -58,13 +61,20 @@ class Inputs:
     def batcher(self) -> Batcher:
         return Batcher(self.settings, self._signature)
 
-    def of_text(self, text: str, pair: str | None, prompt: str) -> tuple[dict[str, Array], Text]:
-        whole = self.tokenizer.tokens(text, pair, prompt)
-        if len(tokens := self.batcher.truncated(whole)) < len(whole):
+    def of_text(self, text: str, pair: str | None, prompt: str) -> tuple[dict[str, Array], Tokens]:
+        (tokens,) = self.truncated([self.tokenizer.tokens(text, pair, prompt)])
+        return self.batcher.arrays([tokens])[0], tokens
+
+    def truncated(self, texts: Sequence[Tokens], only: int | None = None) -> list[Tokens]:
+        """The texts, cut to what the model takes, with one warning. Of a pair, `only` one source may be cut."""
+        kept = [self.batcher.truncated(tokens, only) for tokens in texts]
+        cut = [(whole, tokens) for whole, tokens in zip(texts, kept, strict=True) if len(tokens) < len(whole)]
+        for whole, tokens in cut:
             self._require_harmless_cut(whole, tokens)
-            log.warning("The text is cut to the %d tokens that the model takes.", len(tokens))
-        arrays, (places,) = self.batcher.arrays([tokens])
-        return arrays, Text(tokens, places, prompt)
+        if cut:
+            which = "The text is" if only is not None or len(texts) == 1 else f"{len(cut)} of {len(texts)} texts are"
+            log.warning("%s cut to the %d tokens that the model takes.", which, self.batcher.cut)
+        return kept
 
     def prompt(self, options: Prompted) -> str:
         return self.settings.prompt(options.prompt, options.prompt_name)

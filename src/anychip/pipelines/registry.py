@@ -2,14 +2,28 @@
 
 from anychip.artifact import Artifact
 from anychip.errors import InputError
+from anychip.pipelines.classification import Classification, ZeroShotClassification
 from anychip.pipelines.images import ImageTask
+from anychip.pipelines.language_modeling import FillMask, NextToken
+from anychip.pipelines.question_answering import QuestionAnswering
 from anychip.pipelines.task import Task
-from anychip.pipelines.texts import TextTask
+from anychip.pipelines.text_embedding import TextEmbedding
+from anychip.pipelines.text_task import RawOutputs
+from anychip.pipelines.text_to_text import TextToText
+from anychip.pipelines.token_classification import TokenClassification
 
 # The first that suits a call answers it.
 TASKS: tuple[type[Task], ...] = (
     ImageTask,
-    TextTask,
+    TextToText,
+    ZeroShotClassification,
+    Classification,
+    TokenClassification,
+    QuestionAnswering,
+    FillMask,
+    NextToken,
+    TextEmbedding,
+    RawOutputs,
 )
 
 

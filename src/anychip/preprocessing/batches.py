@@ -11,7 +11,16 @@ from anychip.errors import InputError
 from anychip.preprocessing.tokenizer import TextSettings, Tokens
 
 _UNLIMITED = 1 << 30
-_CALL_TOKENS = 8192
+_CALL_TOKENS, _CALL_VALUES = 8192, 1 << 25  # the second limits an output, such as logits for a whole vocabulary
+_WASTE = 256  # tokens of padding, which cost about as much as one more call
+
+
+def size_range(signature: Signature, name: str, axis: int) -> tuple[int, int]:
+    """The least and the greatest size of one axis of an input."""
+    size = next(spec.shape for spec in signature.inputs if spec.name == name)[axis]
+    minimum = {symbol.name: symbol.min_size for symbol in signature.symbols}
+    maximum = {symbol.name: symbol.max_size or _UNLIMITED for symbol in signature.symbols}
+    return max(sizes.evaluate(size, minimum), 1), sizes.evaluate(size, maximum)
 
 
 class Batcher:
@@ -20,20 +29,17 @@ class Batcher:
     def __init__(self, settings: TextSettings, signature: Signature):
         self._settings = settings
         self._names = {spec.name for spec in signature.inputs}
-        shape = next(spec.shape for spec in signature.inputs if spec.name == "input_ids")
-        minimum = {symbol.name: symbol.min_size for symbol in signature.symbols}
-        maximum = {symbol.name: symbol.max_size or _UNLIMITED for symbol in signature.symbols}
-        self._min_rows, self._max_rows = max(sizes.evaluate(shape[0], minimum), 1), sizes.evaluate(shape[0], maximum)
-        self.shortest = sizes.evaluate(shape[-1], minimum)
-        self.max_length = min(
-            sizes.evaluate(shape[-1], maximum), settings.max_length or _UNLIMITED
-        )  # that the model takes
+        self._min_rows, self._max_rows = size_range(signature, "input_ids", 0)
+        self.shortest, longest = size_range(signature, "input_ids", -1)
+        widths = [spec.shape[-1] for spec in signature.outputs if spec.shape and isinstance(spec.shape[-1], int)]
+        self.call_tokens = min(_CALL_TOKENS, _CALL_VALUES // max([1, *widths]))
+        self.max_length = min(longest, settings.max_length or _UNLIMITED)  # that the model takes
         self.cut = min(self.max_length, settings.max_seq_length or _UNLIMITED)  # where the folder's texts are cut
 
-    def truncated(self, tokens: Tokens) -> Tokens:
+    def truncated(self, tokens: Tokens, only: int | None = None) -> Tokens:
         if not tokens:
             raise InputError("The text has no tokens.")
-        return tokens.truncated(self.cut, self._settings.truncation_side)
+        return tokens.truncated(self.cut, self._settings.truncation_side, only)
 
     def groups(self, texts: Sequence[Tokens]) -> Iterator[list[int]]:
         """The texts that share each call, by their numbers. They are of like length."""
@@ -41,9 +47,13 @@ class Batcher:
         masked = settings.mask_padding and "attention_mask" in self._names
         pads = masked and settings.pad_id is not None and not settings.padding_matters
         while order:
-            length = len(texts[order[0]])
-            group = order[: min(max(_CALL_TOKENS // length, 1), self._max_rows)]
-            group = [n for n in group if pads or len(texts[n]) == length]
+            length = max(len(texts[order[0]]), self.shortest)
+            group = order[: min(max(self.call_tokens // length, 1), self._max_rows)]
+            if pads:  # the rest go apart once that spares them enough padding
+                spared = ((length - max(len(texts[n]), self.shortest)) * (len(group) - k) for k, n in enumerate(group))
+                group = group[: next((k for k, count in enumerate(spared) if count > _WASTE), None)]
+            else:
+                group = [n for n in group if len(texts[n]) == len(texts[order[0]])]
             yield group
             order = order[len(group) :]
 

@@ -28,6 +28,8 @@ class TextSettings(Struct, frozen=True):
     mask_padding: bool = field(name="mask_padding", default=True)
     # The model's answer changes with padding, in spite of the mask.
     padding_matters: bool = field(name="padding_matters", default=False)
+    # A token that gets no position of its own, even within a text, as RoBERTa's padding token.
+    unnumbered_id: int | None = field(name="unnumbered_id", default=None)
     token_types: bool = field(name="token_types", default=False)
     split_special_tokens: bool = field(name="split_special_tokens", default=False)
     # A generated text loses its spaces before punctuation and in contractions.
@@ -67,10 +69,11 @@ class Tokens:
     names: list[str]
     offsets: list[tuple[int, int]]
     sources: list[int | None]  # 0 for a token of the text, 1 for one of its pair, `None` for one that was added
+    words: list[int | None]  # the number of each token's word in its text
 
     @classmethod
     def of_ids(cls, ids: Sequence[int]) -> Self:
-        return cls(list(ids), [0] * len(ids), [""] * len(ids), [(0, 0)] * len(ids), [0] * len(ids))
+        return cls(list(ids), [0] * len(ids), [""] * len(ids), [(0, 0)] * len(ids), [0] * len(ids), [None] * len(ids))
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -78,18 +81,44 @@ class Tokens:
     def places(self, source: int | None) -> list[int]:
         return [place for place, its in enumerate(self.sources) if its == source]
 
+    def spans(self, prompt: str = "") -> dict[int, tuple[int, int]]:
+        """The characters of each token in its text, by its place. The prompt's and the added ones are left out."""
+        found = {}
+        for place, (source, (start, end)) in enumerate(zip(self.sources, self.offsets, strict=True)):
+            before = len(prompt) * (source == 0)
+            if source is not None and (end > before or not before):
+                found[place] = max(start - before, 0), end - before
+        return found
+
+    def windows(self, own: Sequence[int], maximum: int, stride: int = 0) -> list[Self]:
+        """Parts of at most `maximum` tokens, which divide the places in `own` and all have the others.
+
+        Each part repeats the last `stride` of the one before.
+        """
+        if len(self) <= maximum:
+            return [self]
+        shared = sorted({*range(len(self))} - {*own})
+        if (room := maximum - len(shared)) <= stride:
+            beside = f" beside {len(shared)} others and a stride of {stride}" * bool(stride)
+            raise InputError(f"The model takes {maximum} tokens, which leaves no room for a text{beside}.")
+        return [
+            self.only([*shared, *own[start : start + room]]) for start in range(0, len(own) - stride, room - stride)
+        ]
+
     def only(self, places: Sequence[int]) -> Self:
         kept = sorted(places)
         return replace(self, **{name: [values[place] for place in kept] for name, values in vars(self).items()})
 
-    def truncated(self, maximum: int, side: Side) -> Self:
+    def truncated(self, maximum: int, side: Side, only: int | None = None) -> Self:
         """Truncate to `maximum` tokens.
 
-        The longer text of a pair loses tokens first, as with transformers' `truncation=True`.
+        The longer text of a pair loses tokens first, as with transformers' `truncation=True`, or `only` that source.
         """
         if len(self) <= maximum:
             return self
         added, (shorter, longer) = self.places(None), sorted((self.places(0), self.places(1)), key=len)
+        if only is not None:
+            added, shorter, longer = added + self.places(1 - only), [], self.places(only)
         if (room := maximum - len(added)) < 1:
             raise InputError(f"The model takes {maximum} tokens, which leaves no room for a text.")
         short = min(len(shorter), room // 2)
@@ -131,19 +160,22 @@ class Tokenizer:
     def encode(self, text: str, special: bool = True) -> list[int]:
         """A text's token ids. `special` adds what the model expects around a text, such as its start token."""
         self.settings.require("texts")
-        return list(_encoded(self.backend.encode_batch_fast, check_text(text), special).ids)
+        return list(_encoded(self.backend.encode_batch_fast, [check_text(text)], special)[0].ids)
 
     def tokens(self, text: str, pair: str | None = None, prompt: str = "") -> Tokens:
         """All of them, however many."""
+        return self.batch([(text, pair)], prompt)[0]
+
+    def batch(self, texts: Sequence[tuple[str, str | None]], prompt: str = "") -> list[Tokens]:
+        """The tokens of each text with its pair, if it has one."""
         self.settings.require("texts")
-        given: str | tuple[str, str] = prompt + check_text(text)
-        if pair is not None and (check_text(pair) or self.settings.empty_pairs):
-            self.settings.require("pairs")
-            given = prompt + text, pair
-        found = _encoded(self.backend.encode_batch, given, True)
-        rows = zip(found.special_tokens_mask, found.sequence_ids, strict=True)
-        sources = [None if added else number or 0 for added, number in rows]
-        return Tokens(found.ids, found.type_ids, found.tokens, found.offsets, sources)
+        given: list[str | tuple[str, str]] = []
+        for text, pair in texts:
+            given.append(prompt + check_text(text))
+            if pair is not None and (check_text(pair) or self.settings.empty_pairs):
+                self.settings.require("pairs")
+                given[-1] = prompt + text, pair
+        return [_as_tokens(found) for found in _encoded(self.backend.encode_batch, given, True)]
 
     def exceeds(self, text: str, maximum: int) -> bool:
         """Whether a long text has more than `maximum` tokens, from as little of it as shows that. It may miss a few."""
@@ -151,7 +183,7 @@ class Tokenizer:
         for start in range(0, len(check_text(text)) if len(text) > _SLICE else 0, _SLICE):
             piece = text[start : start + _SLICE]
             try:
-                found = _encoded(self.backend.encode_batch, piece, False)
+                found = _encoded(self.backend.encode_batch, [piece], False)[0]
             except InputError:  # half a word may be unknown
                 return False
             count += sum(first >= _MARGIN and end <= len(piece) - _MARGIN for first, end in found.offsets)
@@ -163,17 +195,19 @@ class Tokenizer:
         """Consecutive parts of a text. Each has the default prompt and the added tokens, as a text of its own would."""
         prompt = self.settings.prompt()
         whole = self.tokens(text, prompt=prompt)
-        own = [place for place in whole.places(0) if not prompt or whole.offsets[place][1] > len(prompt)]
-        shared = sorted({*range(len(whole))} - {*own})
-        if (room := maximum - len(shared)) < 1:
-            raise InputError(f"The model takes {maximum} tokens, which leaves no room for a text.")
-        return (whole.only(shared + own[start : start + room]) for start in range(0, len(own), room))
+        return iter(whole.windows(own, maximum) if (own := list(whole.spans(prompt))) else ())
 
 
-def _encoded(encode_batch: Callable[..., Any], text: str | tuple[str, str], special: bool) -> Any:
-    """Encode as a batch of one, which lets go of the GIL."""
+def _as_tokens(found: Any) -> Tokens:
+    rows = zip(found.special_tokens_mask, found.sequence_ids, strict=True)
+    sources = [None if added else number or 0 for added, number in rows]
+    return Tokens(found.ids, found.type_ids, found.tokens, found.offsets, sources, found.word_ids)
+
+
+def _encoded(encode_batch: Callable[..., Any], texts: Sequence[str | tuple[str, str]], special: bool) -> Any:
+    """Even one text goes as a batch, which lets go of the GIL."""
     try:
-        return encode_batch([text], add_special_tokens=special)[0]
+        return encode_batch(texts, add_special_tokens=special)
     except Exception as error:  # the library has no kind of its own
         raise InputError(f"The model's tokenizer cannot read this text: {error}.") from error
 

@@ -16,6 +16,8 @@ from anychip.errors import CompileError, InputError
 from anychip.frontend.subject import Subject
 from anychip.models.huggingface import preprocessing
 from anychip.preprocessing import clean, read_text, token_calls
+from anychip.preprocessing.packing import METHOD as PACKED
+from anychip.preprocessing.packing import as_packed
 from anychip.runtime.interop.arguments import Arguments
 from anychip.support import npz
 from anychip.support.progress import log
@@ -49,6 +51,8 @@ def by_method(
     for name, data in given.items():
         with suppress(CompileError) if guessing else in_method(name):
             calls[name] = calls_from(data, named[name], signatures[name], maximum)
+    if PACKED in named and FORWARD in calls:  # so that its error is measured on the same data
+        calls.setdefault(PACKED, [as_packed(call, signatures[FORWARD], signatures[PACKED]) for call in calls[FORWARD]])
     if guessing and len(calls) != 1:
         raise CompileError(
             f"The calibration fits {' and '.join(calls) or 'none of ' + ', '.join(named)}."

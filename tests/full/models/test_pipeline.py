@@ -54,7 +54,7 @@ def test_a_sentence_transformers_folder_keeps_its_pooling(tmp_path, capsys):
 def test_a_strict_compile_stops_at_a_text_that_is_not_read_as_by_transformers(tmp_path, monkeypatch):
     text_model(tmp_path, hf.BertModel)
     right = Tokens.truncated
-    monkeypatch.setattr(Tokens, "truncated", lambda tokens, most, _: right(tokens, most, "left"))
+    monkeypatch.setattr(Tokens, "truncated", lambda tokens, most, *_: right(tokens, most, "left"))
     with pytest.raises(anychip.CompileError, match="would take no texts: for a long"):
         anychip.compile(tmp_path, targets=CPU, strict=True)
 

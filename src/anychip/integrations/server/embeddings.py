@@ -9,7 +9,8 @@ from anychip.errors import InputError
 from anychip.integrations.server.http_errors import too_long
 from anychip.integrations.server.protocol import EmbeddingRequest, listed
 from anychip.integrations.server.threads import in_thread
-from anychip.pipelines.inputs import Inputs, Text
+from anychip.pipelines.encoder import Encoded
+from anychip.pipelines.inputs import Inputs
 from anychip.pipelines.pooling import STATES, Pooler
 from anychip.preprocessing.tokenizer import Tokens
 from anychip.runtime.model import Model
@@ -72,6 +73,9 @@ class EmbeddingHandler:
     def _embed(self, texts: list[Tokens], prompts: list[str], binary: bool) -> list[Any]:
         arrays, places = self._batcher.arrays(texts)
         outputs = self.model.run(arrays)
-        pooled = (self._pooler.pool(outputs, row, text) for row, text in enumerate(map(Text, texts, places, prompts)))
-        vectors = [self._pooler.scaled(vector).astype("<f4") for vector in pooled]
+        rows = [{name: x[row : row + 1] for name, x in outputs.items() if x.ndim} for row in range(len(texts))]
+        pooled = self._pooler.embed(
+            list(zip(map(Encoded, texts, rows, places), map(self._pooler.skipped, prompts), strict=True))
+        )
+        vectors = self._pooler.scaled(pooled[:, : self._pooler.truncate_dim]).astype("<f4")
         return [base64.b64encode(vector.data).decode() if binary else vector.tolist() for vector in vectors]

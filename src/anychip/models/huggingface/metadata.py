@@ -24,12 +24,17 @@ _TASKS = {
 }
 
 
-def head(subject: Subject, tokenizer: Any, sentences: SentenceTransformerConfig) -> Head:
+def head(subject: Subject, tokenizer: Any, sentences: SentenceTransformerConfig, asked: str | None = None) -> Head:
+    """`asked` is the task that the user gave the compile."""
     config = getattr(subject.model, "config", None)
     kinds = [type(subject.model).__name__] if is_transformers(subject.model) else getattr(config, "architectures", None)
     task = next((task for kind in kinds or () for ending, task in _TASKS.items() if str(kind).endswith(ending)), None)
     if task == "fill":
         return Head(task, mask_token=str(getattr(tokenizer, "mask_token", None) or ""))
+    if any(str(kind).endswith(("ForQuestionAnswering", "ForQuestionAnsweringSimple")) for kind in kinds or ()):
+        return Head(context_first=getattr(tokenizer, "padding_side", None) == "left")
+    if task is None and getattr(config, "is_encoder_decoder", False) and "input_ids" in subject.kwargs:
+        return Head(task_specific_params=getattr(config, "task_specific_params", None) or {}, default_task=asked)
     if task not in ("classify", "tag"):
         return Head(task)
     names = {int(number): str(name) for number, name in (getattr(config, "id2label", None) or {}).items()}

@@ -30,7 +30,7 @@ def neutral(model: Any, tokenizer: Tokenizer, names: set[str], classifies: bool)
         plain = _answer(model, settings, tokens, 0, names)
     if not plain:  # on the right, padding leaves the state of each token alone, whatever its id
         if classifies:
-            return replace(settings, pad_id=ids[-1] if ids else None)
+            return replace(settings, pad_id=ids[-1] if ids else None, padding_matters=settings.padding_side == "left")
         return replace(settings, padding_side="right", pad_id=ids[0] if ids else 0)
     for pad, side in product(dict.fromkeys([*ids, 0]), dict.fromkeys((settings.padding_side, "right", "left"))):
         trial = replace(settings, pad_id=pad, padding_side=side, mask_padding=True)

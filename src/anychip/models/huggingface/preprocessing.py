@@ -91,6 +91,7 @@ def text_settings(subject: Subject, whole: Any, sentences: SentenceTransformerCo
         pad_id=whole.pad_token_id,
         pad_type_id=whole.pad_token_type_id,
         mask_padding="attention_mask" in whole.model_input_names,
+        unnumbered_id=first - 1 if (first := first_position(subject.model)) else None,
         token_types="token_type_ids" in whole.model_input_names,
         split_special_tokens=bool(whole.split_special_tokens),
         clean_up_spaces=_cleans_up_spaces(whole),
@@ -119,13 +120,23 @@ def _limit(value: Any) -> int | None:
 
 def positions(model: Any) -> int | None:
     """The tokens that a model has positions for. RoBERTa and its kin count from after the padding id."""
-    config = getattr(model, "config", None)
-    count = _limit(getattr(getattr(config, "text_config", config), "max_position_embeddings", None))
-    for module in model.modules() if count and hasattr(model, "modules") else ():
+    return (count := _rows(model)) and count - first_position(model)
+
+
+def first_position(model: Any) -> int:
+    """The position of a text's first token."""
+    for module in model.modules() if hasattr(model, "modules") else ():
         table: Any = getattr(module, "position_embeddings", None)
-        if getattr(table, "num_embeddings", None) == count and isinstance(getattr(table, "padding_idx", None), int):
-            return int(table.num_embeddings - table.padding_idx - 1)
-    return count
+        if isinstance(getattr(table, "padding_idx", None), int) and getattr(table, "num_embeddings", None) == _rows(
+            model
+        ):
+            return int(table.padding_idx) + 1
+    return 0
+
+
+def _rows(model: Any) -> int | None:
+    config = getattr(model, "config", None)
+    return _limit(getattr(getattr(config, "text_config", config), "max_position_embeddings", None))
 
 
 def chat_templates(whole: Any) -> dict[str, str]:

@@ -4,7 +4,11 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from anychip.artifact.metadata import Pooling
+import torch
+
+from anychip.artifact.metadata import Pooling, VectorLayer
+from anychip.checkpoints import vector_layers
+from anychip.core.dtypes import Array
 from anychip.core.records import replace
 from anychip.errors import RefusalError
 from anychip.models.huggingface.repository import Repository
@@ -14,6 +18,7 @@ _CONFIGS = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta
 _POOLINGS = {"cls": "cls", "max": "max", "mean": "mean", "mean_sqrt_len_tokens": "mean_sqrt_len"}
 _POOLINGS |= {"weightedmean": "weightedmean", "lasttoken": "last"}
 _SWITCHES = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken")
+_LAYERS = ("Dense", "LayerNorm", "Normalize")
 _UNSUPPORTED = ("processing_kwargs", "query_expansion", "tokenizer_name_or_path", "config_args", "config_kwargs")
 _FETCHING = ("trust_remote_code", "subfolder", "token", "cache_dir", "revision", "local_files_only")
 _TASKS = {"feature-extraction": "last_hidden_state", "sequence-classification": "logits"}
@@ -75,8 +80,8 @@ class SentenceTransformerConfig:
         width, similarity = self.whole.get("truncate_dim"), str(self.whole.get("similarity_fn_name") or "cosine")
         found = Pooling(truncate_dim=int(width) if width else None, similarity=similarity)
         steps = [(kind, path) for kind, path in self.modules if kind not in ("Transformer", "Dropout")]
-        for (kind, _), usual in zip(steps, ("Pooling", *["Normalize"] * len(steps)), strict=False):
-            if kind != usual:
+        for (kind, _), known in zip(steps, (("Pooling",), *[_LAYERS] * len(steps)), strict=False):
+            if kind not in known:
                 return replace(found, modes=(f"a {kind} module",))
         if not steps or self.home is None:
             return found
@@ -86,7 +91,47 @@ class SentenceTransformerConfig:
         modes = config.get("pooling_mode") or on or "mean"
         ours = tuple(_POOLINGS.get(mode, mode) for mode in ([modes] if isinstance(modes, str) else modes))
         include_prompt = bool(config.get("include_prompt", True))
-        return replace(found, modes=ours, include_prompt=include_prompt, normalize=len(steps) > 1)
+        layers = [self._layer(*step) for step in steps[1:]]
+        if None in layers:
+            return replace(found, modes=(f"a {steps[1 + layers.index(None)][0]} module that reads each token",))
+        normalize = steps[-1][0] == "Normalize"
+        kept = tuple(filter(None, layers[: len(layers) - normalize]))
+        return replace(found, modes=ours, include_prompt=include_prompt, layers=kept, normalize=normalize)
+
+    def layer_weights(self, layer: VectorLayer) -> dict[str, Array]:
+        assert self.home is not None
+        if path := self.home.file(f"{layer.folder}/{vector_layers.FILE}"):
+            return vector_layers.read(path)
+        if (path := self.home.file(f"{layer.folder}/pytorch_model.bin")) is None:
+            raise RefusalError(f"{self.home.name} lists a {layer.kind} module, but {layer.folder} has no weights.")
+        try:
+            return {name: x.float().numpy() for name, x in torch.load(path, "cpu", weights_only=True).items()}
+        except Exception as error:  # a damaged pickle fails in many ways
+            raise RefusalError(f"Cannot read {layer.folder}/{path.name} of {self.home.name} as weights.") from error
+
+    def _layer(self, kind: str, folder: str) -> VectorLayer | None:
+        """A module after the pooling, or `None` if it works on something other than the pooled vector."""
+        assert self.home is not None
+        config = _settings(self.home, folder, "config.json") or {}
+        if {config.get(f"module_{end}_name") for end in ("input", "output")} - {None, "sentence_embedding"}:
+            return None
+        if kind == "Normalize":
+            return VectorLayer("Normalize")
+        try:
+            if kind == "LayerNorm":
+                return VectorLayer(
+                    "LayerNorm", folder, {f"norm.{x}": (config["dimension"],) for x in ("weight", "bias")}
+                )
+            shape = config["out_features"], config["in_features"]
+        except KeyError as error:
+            raise RefusalError(f"{folder}/config.json of {self.home.name} is missing, or lacks {error}.") from error
+        path, residual = str(config.get("activation_function", "torch.nn.Tanh")), bool(config.get("use_residual"))
+        shapes: dict[str, tuple[int, ...]] = {"linear.weight": shape}
+        shapes |= {"linear.bias": shape[:1]} if config.get("bias", True) else {}
+        shapes |= {"residual.weight": shape} if residual and shape[0] != shape[1] else {}
+        return VectorLayer(
+            "Dense", folder, shapes, path.rpartition(".")[2] if path.startswith("torch.") else path, residual
+        )
 
     def activation(self, config: Any) -> str | None:
         """The function of a CrossEncoder's scores, or `None` for another model. What is not supported is named."""

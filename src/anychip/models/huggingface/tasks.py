@@ -1,5 +1,6 @@
 """The class that a Hugging Face checkpoint is loaded with. Tasks have the names of transformers' pipelines."""
 
+import re
 from typing import Any
 
 import transformers
@@ -41,8 +42,12 @@ _ALIASES = {
 }
 
 
+def _canonical(task: str) -> str:
+    return _ALIASES.get("translation" if re.fullmatch(r"translation_\w+_to_\w+", task) else task, task)
+
+
 def check(task: object) -> None:
-    if not isinstance(task, str) or _ALIASES.get(task, task) not in _TASKS:
+    if not isinstance(task, str) or _canonical(task) not in _TASKS:
         raise CompileError(f"There is no task {task!r}. Use one of {', '.join(sorted(_TASKS))}.")
 
 
@@ -52,7 +57,7 @@ def model_class(config: Any, home: Repository, task: str | None, remote_code: bo
     Without a `task`, the class that the checkpoint was saved from, unless its other files say otherwise.
     """
     code = getattr(config, "auto_map", {}) if remote_code else {}
-    task = _ALIASES.get(task or "", task)
+    task = task and _canonical(task)
     if _pools(home) and task in (None, _FEATURES):
         # sentence-transformers runs only the encoder of a T5.
         encodes = config.is_encoder_decoder or any(name.endswith("EncoderModel") for name in config.architectures or ())
