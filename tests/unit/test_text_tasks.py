@@ -102,7 +102,7 @@ def test_zero_shot_labels_are_those_of_transformers(tmp_path, names):
             assert_labels(
                 answer["labels"], [{"label": x, "score": y} for x, y in zip(*[*wanted.values()][1:], strict=True)]
             )
-    with pytest.raises(anychip.InputError, match="must have {} once"):
+    with pytest.raises(anychip.InputError, match=r"must have \{\} once"):
         ours(TEXT, candidate_labels=["sky"], hypothesis_template="It is blue.")
 
 

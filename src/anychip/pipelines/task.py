@@ -32,7 +32,8 @@ class Loaded:
 
     def __init__(self, given: "Model | LLM"):
         self.artifact, self._starting = given.artifact, threading.Lock()
-        self._model, self._llm = (given, None) if isinstance(given, Model) else (None, given)
+        self._model = given if isinstance(given, Model) else None
+        self._llm = None if isinstance(given, Model) else given
 
     @property
     def model(self) -> Model:
