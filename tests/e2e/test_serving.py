@@ -401,7 +401,7 @@ def test_embeddings_are_pooled_as_the_folder_says(tmp_path):
             answer = server.client.embeddings.create(model="encoder", input=texts, **options)
             assert np.allclose([each.embedding for each in answer.data], expected, atol=1e-5)
         assert answer.usage.total_tokens == sum(map(len, states))
-        bodies = [{"input": "x" * 513}, {"input": ""}, {"input": [300]}, {"input": "a", "dimensions": 4}]
+        bodies = [{"input": "x" * 513}, {"input": ""}, {"input": [300]}, {"input": "a", "dimensions": 33}]
         assert [server.ask("/v1/embeddings", body)[0] for body in bodies] == [400] * 4
         assert server.ask("/v1/completions", {"prompt": "a"})[0] == 400
 

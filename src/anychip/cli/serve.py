@@ -3,6 +3,7 @@ import logging
 import math
 import os
 import re
+from contextlib import ExitStack, closing
 from importlib.util import find_spec
 from pathlib import Path, PureWindowsPath
 
@@ -78,10 +79,14 @@ def run(options: argparse.Namespace) -> int:
     names = options.served_model_name or _names(artifact.manifest.name, options.file)
     queued, seconds = options.max_num_queued_reqs, options.client_timeout
     settings = server.Settings(names, keys, queued, options.max_body_bytes, seconds, options.allowed_origins)
-    with server.listen(options.host, options.port) as bound, _load(artifact, options) as model:
+    with server.listen(options.host, options.port) as bound, _load(artifact, options) as model, ExitStack() as stack:
         if isinstance(model, anychip.LLM):
             _check_template(model)
-        served = model if isinstance(model, anychip.LLM) else server.EmbeddingHandler(model, options.pooling)
+        served = (
+            model
+            if isinstance(model, anychip.LLM)
+            else stack.enter_context(closing(server.EncoderHandler(model, options.pooling)))
+        )
         server.serve(
             server.create_app(served, settings),
             bound,
@@ -115,13 +120,13 @@ def _check_template(llm: "anychip.LLM") -> None:
 
 
 def _load(artifact: "anychip.Artifact", options: argparse.Namespace) -> "anychip.LLM | anychip.Model":
-    from anychip.integrations.server import EmbeddingHandler
+    from anychip.integrations.server import EncoderHandler
     from anychip.preprocessing import read_text
 
-    if EmbeddingHandler.suits(artifact):
+    if EncoderHandler.suits(artifact):
         if options.lora_modules or options.speculative:
             flag = "--lora-modules" if options.lora_modules else "--speculative"
-            raise anychip.InputError(f"{flag} is for a model that generates, and this one gives embeddings.")
+            raise anychip.InputError(f"{flag} is for a model that generates, and this one is an encoder.")
         return anychip.load(artifact, options.device, options.weights, options.threads, check=not options.no_check)
     template = options.chat_template and read_text(options.chat_template)
     return shared.load_llm(options, chat_template=template)

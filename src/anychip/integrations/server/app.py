@@ -22,17 +22,17 @@ from anychip.generation import LLM
 from anychip.integrations.server import http_errors, protocol
 from anychip.integrations.server.admission import BodyLimiter, Quota
 from anychip.integrations.server.completions import CompletionHandler, Reply
-from anychip.integrations.server.embeddings import EmbeddingHandler
+from anychip.integrations.server.encoders import ENCODER_ROUTES, EncoderHandler
 from anychip.integrations.server.generation_requests import ChatCompletionRequest, CompletionRequest
 from anychip.integrations.server.http_errors import HttpError
 from anychip.integrations.server.metrics import Metrics
-from anychip.integrations.server.streaming import EVENT_HEADERS, event, send_json
+from anychip.integrations.server.streaming import EVENT_HEADERS, event
 from anychip.integrations.server.threads import in_thread
 
 _T = TypeVar("_T")
 # From a body, the number of its API key, and what is undone once it is answered.
 _Start = Callable[[Any, int, ExitStack], Awaitable[Reply]]
-_MAX_INPUTS = 2048  # of one request for embeddings
+_SHORT = 4096  # bytes of a body that is parsed sooner than it could be handed to a thread
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Settings:
     allowed_origins: Sequence[str] = ()  # whose pages a browser lets call it
 
 
-def create_app(model: LLM | EmbeddingHandler, settings: Settings) -> FastAPI:
+def create_app(model: LLM | EncoderHandler, settings: Settings) -> FastAPI:
     app, name = FastAPI(title="anychip", openapi_url=None), settings.names[0]
     adapters = model.lora_modules if isinstance(model, LLM) else ()
     if taken := [each for each in adapters if each in settings.names]:
@@ -60,20 +60,13 @@ def create_app(model: LLM | EmbeddingHandler, settings: Settings) -> FastAPI:
     )
     card = {"object": "model", "created": int(time.time()), "owned_by": "anychip", "max_model_len": model.max_model_len}
 
-    async def embed(body: protocol.EmbeddingRequest, tenant: int, until: ExitStack) -> Reply:
-        assert isinstance(model, EmbeddingHandler)
-        if len(protocol.listed(body.input, "input")) > _MAX_INPUTS:
-            raise HttpError(400, f"A request may have up to {_MAX_INPUTS} inputs.", None, "input")
-        answer = await model.answer(body, name)
-        metrics.count(answer["usage"]["prompt_tokens"])
-        return partial(send_json, answer | {"data": iter(answer["data"])})
-
     complete = CompletionHandler(model, name, queue, metrics).start if isinstance(model, LLM) else None
     posts: dict[str, tuple[type[protocol.RequestBody], _Start | None]] = {
         "/v1/completions": (CompletionRequest, complete),
         "/v1/chat/completions": (ChatCompletionRequest, complete),
-        "/v1/embeddings": (protocol.EmbeddingRequest, None if complete else embed),
     }
+    starts = model.starts(name, metrics) if isinstance(model, EncoderHandler) else {}
+    posts |= {path: (kind, starts.get(kind)) for path, kind in ENCODER_ROUTES.items()}
     for path, (kind, start) in posts.items():
         route = _Route(kind, start, settings, adapters, intake, queue, metrics)
         app.add_route(path, route, ["POST"])  # type: ignore[arg-type]
@@ -165,7 +158,7 @@ class _Route:
 
     async def _start(self, path: str, data: bytearray, tenant: int, until: ExitStack) -> Reply:
         async with self.intake.turn(data):
-            body = await in_thread(self._parse, path, data)
+            body = self._parse(path, data) if len(data) <= _SHORT else await in_thread(self._parse, path, data)
             assert self.start
             return await self.start(body, tenant, until)
 

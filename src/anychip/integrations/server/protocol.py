@@ -1,7 +1,7 @@
 """What the request bodies of OpenAI's API have in common."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -65,11 +65,3 @@ def listed(texts: Texts, param: str) -> list[str | list[int]]:
     if isinstance(texts, list) and not texts:
         raise HttpError(400, f"{param} must not be empty.", None, param)
     return [texts] if isinstance(texts, str) or isinstance(texts[0], int) else texts
-
-
-class EmbeddingRequest(RequestBody):
-    """The body of /v1/embeddings."""
-
-    input: Texts
-    prompt_name: str | None = None
-    encoding_format: Literal["float", "base64"] | None = None

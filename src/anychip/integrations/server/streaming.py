@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import msgspec
 from starlette.types import Message, Send
 
 EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -24,14 +25,22 @@ async def send_json(value: Any, send: Send) -> None:
     """A long answer is never in memory whole, and goes without a length."""
     loop, fragments = asyncio.get_running_loop(), _fragments(value)
     chunk, more = await loop.run_in_executor(_WRITER, _next_chunk, fragments)
-    length = [] if more else [(b"content-length", b"%d" % len(chunk))]
-    await send(
-        {"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"application/json"), *length]}
-    )
+    await send(_head(None if more else chunk))
     while more:
         await send(_part(chunk, True))
         chunk, more = await loop.run_in_executor(_WRITER, _next_chunk, fragments)
     await send(_part(chunk, False))
+
+
+async def send_short_json(value: Any, send: Send) -> None:
+    """An answer that is written sooner than it could be handed to a thread. Its numbers must be finite."""
+    await send(_head(body := msgspec.json.encode(value)))
+    await send(_part(body, False))
+
+
+def _head(whole: bytes | None) -> Message:
+    length = [] if whole is None else [(b"content-length", b"%d" % len(whole))]
+    return {"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"application/json"), *length]}
 
 
 def _part(body: bytes, more: bool) -> Message:
