@@ -12,6 +12,7 @@ from benchmarks import (
     gpu,
     gpu_experts,
     gpu_generation,
+    gpu_throughput,
     onnx_files,
     quantization,
     recurrent,
@@ -51,6 +52,8 @@ BENCHMARKS = {
     "triton-kernels": triton_kernels.BENCHMARK,
     "tuning": tuning.BENCHMARK,
     "gpu-generation": gpu_generation.BENCHMARK,
+    "gpu-throughput": gpu_throughput.SATURATED,
+    "gpu-adapters": gpu_throughput.WITH_ADAPTERS,
     "gpu-experts": gpu_experts.BENCHMARK,
     "vulkan": vulkan.BENCHMARK,
 }

@@ -1,4 +1,4 @@
-"""Generation with Llama-3.1-8B's shape on a card, sampling at temperature 0.8 and top-p 0.95."""
+"""Generation with Llama's shapes on a card, sampling at temperature 0.8 and top-p 0.95."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,72 +12,98 @@ from cases import llama
 import anychip
 from benchmarks import gpu, harness
 from benchmarks.checkout import File
-from benchmarks.run import BASELINE, OURS, Benchmark, Rows, Run
+from benchmarks.run import OURS, Benchmark, Rows, Run
 
 TOKEN_BYTES = 32 * 2 * 8 * 128 * 2  # of the KV cache
 SAMPLED = {"temperature": 0.8, "top_p": 0.95, "ignore_eos": True}
+CASES = {f"8b-{name}": (name, "8b") for name in llama.SCHEMES} | {"1b-bf16": ("bf16", "1b")}
 
 
-def generator(path: Path, device: str, tokens: int, shape: str = "8b") -> Callable[..., Any]:
+def generator(path: Path, device: str, tokens: int | None, shape: str = "8b", options: Any = ()) -> Callable[..., Any]:
     """Without arguments it gives the probe. Each call has new prompts, so that no prefix is reused."""
-    llm, random = llama.load(path, device, tokens * TOKEN_BYTES, shape), np.random.default_rng(0)
+    llm = llama.load(path, device, tokens and tokens * TOKEN_BYTES, shape, **dict(options))
+    random = np.random.default_rng(0)
 
-    def generate(count: int = 0, given: int = 0, made: int = 0) -> Any:
+    def generate(count: int = 0, given: int = 0, made: int = 0, penalty: float = 1.0) -> Any:
         if not count:
             return llama.probe(llm)
-        return llm.generate(random.integers(128000, size=(count, given)).tolist(), max_tokens=made, **SAMPLED)
+        if not made:
+            return _verify(llm, given, count)
+        prompts = random.integers(128000, size=(count, given)).tolist()
+        llm.generate(prompts, max_tokens=made, repetition_penalty=penalty, **SAMPLED)
+        return None
 
     return generate
 
 
-def step_bytes(path: Path) -> int:
-    """The weights that a step reads. Of the embedding table it reads only a row."""
+def _verify(llm: anychip.LLM, context: int, tokens: int) -> None:
+    """Twenty steps of one sequence, which sample after each of so many tokens."""
+    from anychip.core import paging
+    from anychip.runtime.fixed_cache import FixedCache
+
+    stepper = llm._engine._stepper
+    chunk = FixedCache(stepper, 1, context + tokens).chunk(0, range(tokens), context, tokens)
+    batch = paging.make_batch([chunk], [paging.SamplingRow()] * tokens)
+    [stepper.start(batch) for _ in range(20)][-1]()
+
+
+def step_bytes(path: Path, tied: bool) -> int:
+    """The weights that a step reads. Of the embedding table it reads only a row, unless the head is `tied` to it."""
     from anychip.core.dtypes import NUMPY
 
     weights = anychip.Artifact.open(path).step().program.weights
-    return sum(x.size * NUMPY[x.dtype].itemsize for name, x in weights.items() if "embed_tokens" not in name)
+    return sum(x.size * NUMPY[x.dtype].itemsize for name, x in weights.items() if tied or "embed_tokens" not in name)
 
 
-def measure(name: str, run: Run) -> Rows:
-    """Two checkouts' KV caches for 128 long answers would not fit the card, so beside a baseline those are short."""
-    paths, bandwidth, long = run.paths[f"llama-8b.{name}"], gpu.bandwidth(), 256 if BASELINE in run.checkouts else 2048
-    torch.cuda.empty_cache()
-    workers = run.start(paths, generator, run.options.device, 128 * (long + 128))
+def checked(name: str, shape: str, workers: dict[str, Any]) -> float:
+    """Our error. The workers end, which makes room for PyTorch's copy."""
     probes = {who: worker.call() for who, worker in workers.items()}
-
-    def ms(count: int, given: int, made: int, rounds: int, warm_up: int = 1) -> float:
-        contenders = {who: worker.timed(count, given, made) for who, worker in workers.items()}
-        label = f"{name}, {count} x ({given} in, {made} out)"
-        return run.race(label, contenders, harness.Pace(rounds, 0, warm_up=warm_up))[OURS]
-
-    row = {"first_ms": ms(1, 32, 1, 15, 3), "long_first_ms": ms(1, 2048, 1, 9, 3), "batch_ms": ms(128, 32, 1, 9, 3)}
-    row["rate"] = 255e3 / (ms(1, 32, 256, 5) - row["first_ms"])
-    row |= {"share": row["rate"] * step_bytes(paths[OURS]) / (1e3 * bandwidth), "tb_per_s": bandwidth / 1e9}
-    if BASELINE in workers:
-        ms(128, 32, long, 3)
-    else:
-        row["batch_rate"] = 128e3 * long / ms(128, 32, long, 1, 0)
     for worker in workers.values():
-        worker.close()  # which makes room for PyTorch's copy
-    gaps = {who: llama.gap(name, *probe) for who, probe in probes.items()}
+        worker.close()
+    gaps = {who: llama.gap(name, *probe, shape) for who, probe in probes.items()}
     if not all(gap < llama.MAX_GAP for gap in gaps.values()):
         raise harness.WrongResultError(f"The log-probabilities differ from PyTorch's by {gaps}.")
-    return {name: row | {"gap": gaps[OURS]}}
+    return gaps[OURS]
+
+
+def measure(case: str, run: Run) -> Rows:
+    (name, shape), paths, bandwidth = CASES[case], run.paths[f"llama-{case}"], gpu.bandwidth()
+    torch.cuda.empty_cache()
+    workers = run.start(paths, generator, run.options.device, 1 << 16, shape)
+
+    def ms(*arguments: Any, rounds: int = 3, warm_up: int = 1) -> float:
+        contenders = {who: worker.timed(*arguments) for who, worker in workers.items()}
+        return run.race(f"{case}, {arguments}", contenders, harness.Pace(rounds, 0, warm_up=warm_up))[OURS]
+
+    row = {"first_ms": ms(1, 32, 1, rounds=15, warm_up=3), "prefill": 8e3 * 4096 / ms(8, 4096, 1)}
+    row["rate"] = 255e3 / (ms(1, 32, 256) - row["first_ms"])
+    row["share"] = row["rate"] * step_bytes(paths[OURS], shape == "1b") / (1e3 * bandwidth)
+    row |= {"tb_per_s": bandwidth / 1e9, "batch_rate": 64e3 * 128 / (plain := ms(64, 128, 128))}
+    row["penalty"] = ms(64, 128, 128, 1.1) / plain - 1
+    row["drafts"] = ms(9, 160) / ms(1, 160)
+    return {case: row | {"gap": checked(name, shape, workers)}}
+
+
+def files(case: str, options: Any) -> dict[str, File]:
+    name, shape = CASES[case]
+    return {f"llama-{case}": File(partial(llama.build, name, options.targets, shape), weights=False)}
 
 
 BENCHMARK = Benchmark(
-    llama.SCHEMES,
+    CASES,
     measure,
-    "Weights",
+    "Shape and weights",
     {
         "One sequence, tokens/s": "{rate:.0f}",
         "Its weights' share of a copy's bandwidth": "{share:.0%} of {tb_per_s:.2f} TB/s",
-        "The first token, after 32 and after 2,048": "{first_ms:.1f} and {long_first_ms:.0f} ms",
-        "128 requests of 32 tokens in and 2,048 out, tokens/s": "{batch_rate:,.0f}",
-        "The same with 1 out, until the last answer": "{batch_ms:.0f} ms",
+        "The first token, after 32": "{first_ms:.1f} ms",
+        "Checking 8 drafts, in steps": "{drafts:.2f}",
+        "Prompts of 4,096, tokens/s": "{prefill:,.0f}",
+        "64 requests of 128 in and 128 out, tokens/s": "{batch_rate:,.0f}",
+        "A penalty's cost there": "{penalty:.1%}",
         "Error": "{gap:.2f}",
     },
-    lambda name, options: {f"llama-8b.{name}": File(partial(llama.build, name, options.targets), weights=False)},
+    files,
     device="cuda",
     packages=("torch", "triton"),
 )

@@ -40,9 +40,18 @@ def _hidden(site, buffers):
 
 
 def shrink(dtype, inputs, widths) -> Case:
-    (buffers, sizes), site = _operands(dtype, inputs, widths), LoraShrink(dtype, SIZES, inputs, widths, 19)
+    (buffers, sizes), site = (
+        _operands(dtype, inputs, widths),
+        LoraShrink(dtype, SIZES, inputs, widths, 19, inputs % 32 == 0),
+    )
     hidden = _hidden(site, buffers)
-    return Case(site, sizes, buffers | {"out": poison("f32", *hidden.shape)}, lambda: hidden, None)
+    return Case(
+        site,
+        sizes,
+        buffers | {"after": torch.zeros(1, dtype=torch.int8), "out": poison("f32", *hidden.shape)},
+        lambda: hidden,
+        None,
+    )
 
 
 class InPlace(Case):

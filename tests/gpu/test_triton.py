@@ -8,7 +8,7 @@ from collections import defaultdict
 import pytest
 import torch
 from cases import triton_builders as cases
-from cases.triton_step_kernels import EVERY_CASE
+from cases import triton_gemv, triton_step_kernels
 from helpers.triton_launcher import CHIPS, bind
 
 from anychip.core.records import replace
@@ -19,6 +19,7 @@ from anychip.kernels.triton.compiler import compile_plan
 
 pytestmark = pytest.mark.backends("cuda")
 
+EVERY_CASE = triton_step_kernels.EVERY_CASE | triton_gemv.CASES
 # These are also run 2**31 elements into their buffers.
 FAR = ("linear, 700 rows", "layer norm", "attention, long", "attention, causal, more queries")
 # Triton's interpreter cannot run Gluon, so those kernels get these in every configuration.

@@ -5,6 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from cases import triton_gemv
 from cases.triton_builders import attention
 from cases.triton_kernels import PACKINGS
 from cases.triton_sites import ATTENTION, MATMUL, NORM, SITES
@@ -13,6 +14,7 @@ from anychip import kernels
 from anychip.core.records import replace
 from anychip.core.target import TritonChip
 from anychip.kernels.launch import Declined, Launch
+from anychip.kernels.lora_sites import LoraShrink
 from anychip.kernels.sites import Linear, PagedAttention, Size, serves
 from anychip.kernels.triton import compiler, planner, ptx, shipped
 from anychip.kernels.tuning_table import TuningTable
@@ -68,7 +70,20 @@ def test_few_rows_of_floats_only_prefetch_before_the_previous_kernel_ends():
     order = re.findall(r"griddepcontrol\.\w+|prefetch|cp\.async\.c", text)
     assert order[:4] == ["prefetch", "griddepcontrol.wait", "griddepcontrol.launch_dependents", "cp.async.c"]
     with pytest.raises(ValueError, match="before the previous one has ended"):
-        ptx.overlapping(text.replace("griddepcontrol.wait;", "ld.global.b32 %r1, [%rd1];\ngriddepcontrol.wait;"), False)
+        ptx.overlapping(text.replace("griddepcontrol.wait;", "st.global.b32 [%rd1], %r1;\ngriddepcontrol.wait;"), False)
+
+
+def test_one_row_loads_its_weights_before_the_previous_kernel_ends_and_its_input_after():
+    text = kernels.offer(triton_gemv.gemv("bf16", 256, 16, packing=triton_gemv.INT4).site, HOPPER).code.text
+    order = re.findall(r"griddepcontrol\.wait|ld\.global\.(?:L1|v4)|mma\.sync", text)
+    assert list(dict.fromkeys(order)) == ["ld.global.L1", "griddepcontrol.wait", "ld.global.v4", "mma.sync"]
+
+
+@pytest.mark.parametrize("beside", [False, True])
+def test_an_adapters_first_product_waits_first_unless_its_input_is_older(beside):
+    site = LoraShrink("bf16", dict.fromkeys(("tokens", "tiles", "ranks"), Size()), 64, (8,), 16, beside)
+    text = kernels.offer(site, HOPPER).code.text
+    assert (text.index("mma.sync") < text.index("griddepcontrol.wait")) == beside
 
 
 @pytest.mark.parametrize(("rows", "unpacks"), [(1, False), (768, False), (769, True), (2**20, True)])

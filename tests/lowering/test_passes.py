@@ -27,6 +27,7 @@ WITH_STATE = {
     "bind_weights": lambda: Binder().as_pass(),
     "pad_channels": lambda: pad_channels({"w"}),
     "quantize_weights": lambda: quantize_weights({"w": replacement(Packing("int8", rounds=True), (3, 6))}),
+    "select_gemv": lambda: Selection(TARGETS["cuda:sm_90"]).for_one_row(),
     "select_kernels": lambda: Selection(TARGETS["cpu:x86-64-v3"]).as_pass(),
 }
 

@@ -49,6 +49,7 @@ class LoraShrink(Site, LoraShape, frozen=True, tag="LoraShrink"):
     inputs: int = field(name="inputs")
     widths: tuple[int, ...] = field(name="widths")
     max_rank: int = field(name="max_rank")
+    beside: bool = field(name="beside", default=False)  # the buffer `after` was made from this very `x`
 
 
 class LoraExpand(Site, LoraShape, frozen=True, tag="LoraExpand"):

@@ -186,7 +186,8 @@ def lower(
 
     tiny = (widen_narrow_floats, scale_tiny_constants, refuse_tiny) if target.loops.relaxed else ()
     calls = (inline_calls,) if module.private else ()
-    early = (*calls, *custom, *windows, *heads, *aligning, selection.as_pass(), *BEFORE_FUSION, *tiny)
+    gemv = (selection.for_one_row(),) if target.triton and program.signature.donated else ()
+    early = (*calls, *custom, *windows, *heads, *aligning, *gemv, selection.as_pass(), *BEFORE_FUSION, *tiny)
     _run(module, (*early, *(fusion.passes() if fusion else ()), *LEGALISE, binder.as_pass()), dump)
     launches = selection.launches | (fusion.launches if fusion else {})
     for name, launch in launches.items() if dump else ():

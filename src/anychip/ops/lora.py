@@ -20,8 +20,12 @@ if TYPE_CHECKING:
 def lora(
     sums: Tensor, x: Tensor, pool: Tensor, rank_list: Tensor, tile_list: Tensor,
     *, widths: tuple[int, ...], max_rank: int, activation: Activation | None = None, gated: bool = False,
+    beside: bool = False,
 ) -> Tensor:  # fmt: skip
-    """The activation and the gate are the layer's own, and follow the term. Only kernels need the `tile_list`."""
+    """The activation and the gate are the layer's own, and follow the term.
+
+    Only kernels need the `tile_list`, and `beside`, which says that the layer's product reads `x` and no copy of it.
+    """
     wide, inputs = torch.float64 if x.dtype == torch.float64 else torch.float32, x.shape[-1]
     x, pool = x.reshape(rank_list.shape[0], inputs).to(wide), pool.to(wide)
     (first, rank), row = rank_list.long().chunk(2, 1), torch.arange(pool.shape[0], device=x.device)
@@ -44,16 +48,16 @@ class Lora(Operator):
 
     def requests(
         self, op: "Op", sums: Operand, x: Operand, pool: Operand, rank_list: Operand, tile_list: Operand,
-        *, widths: tuple[int, ...], max_rank: int, activation: Activation | None, gated: bool,
+        *, widths: tuple[int, ...], max_rank: int, activation: Activation | None, gated: bool, beside: bool,
     ) -> Iterator[Request | Declined]:  # fmt: skip
         if gated and (len(widths) > 2 or widths[0] != widths[-1]):
             yield Declined("its parts are not the halves of its gate")
             return
         sizes = {"tokens": rank_list.shape[0], "tiles": tile_list.shape[0], "ranks": pool.shape[0]}
         shape, lists = (x.dtype, describe(sizes), x.shape[-1], widths, max_rank), {"pool": pool, "tile_list": tile_list}
-        shrink, expand = LoraShrink(*shape), LoraExpand(*shape, activation, gated, sums.dtype != x.dtype)
+        shrink, expand = LoraShrink(*shape, beside), LoraExpand(*shape, activation, gated, sums.dtype != x.dtype)
         hidden = TensorType((sizes["tokens"], len(widths), shrink.splits, shrink.pitch), "f32")
-        stage = Stage(Request(shrink, {"x": x, **lists}, sizes), hidden, ("hidden", "scratch"))
+        stage = Stage(Request(shrink, {"x": x, "after": sums, **lists}, sizes), hidden, ("hidden", "scratch"))
         if activation:
             yield Request(expand, {**lists, "sums": sums, "rank_list": rank_list}, sizes, before=(stage,))
         else:

@@ -70,3 +70,17 @@ func.func @another_layer(%x: !x) -> !y {
   %y = torch.operator "anychip.linear"(%x, %w, %none, %none) : (!x, !w, !torch.none, !torch.none) -> !y
   return %y : !y
 }
+
+// -----
+// CHECK-LABEL: @beside_a_product_of_aligned_rows
+// CHECK: "anychip.lora"{{.*}}beside = true
+!x = !torch.vtensor<[5,32],f32>
+!w = !torch.vtensor<[4,32],f32>
+!y = !torch.vtensor<[5,4],f32>
+!p = !torch.vtensor<[?,72],f32>
+func.func @beside_a_product_of_aligned_rows(%x: !x, %r: !torch.vtensor<[5,2],si32>, %t: !torch.vtensor<[?,19],si32>, %p: !p, %q: !p) -> !y {
+  %none = torch.constant.none
+  %w = torch.operator "anychip.weight"() {key = "w"} : () -> !w
+  %y = torch.operator "anychip.linear"(%x, %w, %none, %none) : (!x, !w, !torch.none, !torch.none) -> !y
+  return %y : !y
+}

@@ -65,14 +65,14 @@ def overlapping(text: str, late: bool) -> str:
     """Wait for the previous kernel, and then let the next one be launched. Both are no-ops in an ordinary launch.
 
     If `late`, that is after the longest loop. Programs that come sooner crowd onto the processors that have room.
-    A kernel may have its own wait, after its prefetches.
+    A kernel may have its own wait, after it has read what the previous kernel does not write.
     """
     body = text.index("{\n", _entry(text).end()) + 2
     if _WAIT not in text:
         text = text[:body] + _WAIT + text[body:]
     waited = text.index(_WAIT) + len(_WAIT)
-    if re.search(r"\.global|\bbra\b", text[body:waited].replace("prefetch.L2.global", "")):
-        raise ValueError("the kernel may touch memory before the previous one has ended")
+    if re.search(r"\b(st|atom|red)\.\S*global", text[body:waited]):
+        raise ValueError("the kernel may write to memory before the previous one has ended")
     branches = re.finditer(r"bra(?:\.uni)?\s+(\$L__BB\w+);\n", text) if late else ()
     _, at = max([(0, waited), *((branch.end() - text.index(f"{branch[1]}:"), branch.end()) for branch in branches)])
     return f"{text[:at]}griddepcontrol.launch_dependents;\n{text[at:]}"

@@ -132,13 +132,14 @@ def launch(
     sizes: Mapping[str, Dim],
     kinds: Sequence[TensorType],
     into: Value | None = None,
+    rows: sites.Band | None = None,
 ) -> tuple[list[Value], Scratch | None]:
     """Dispatch the kernels of one site.
 
     Several kernels are for the bands, stages or cache types of a site. Each gets the results, of `kinds`, in turn.
 
     All bands but one get an empty grid. A stage may read the last one's scratch buffer as `partials`. The first result
-    is `into`, changed in place, if that is given.
+    is `into`, changed in place, if that is given. With `rows`, nothing is launched for other numbers of rows.
     """
     if not isinstance(kernels[0][1].code, VectorCode):
         read = {name for _, kernel in kernels for name in kernel.inputs}
@@ -151,7 +152,7 @@ def launch(
     for kind in kinds[len(results) :]:
         results += b.create("flow.tensor.alloca", dynamic_sizes(b, kind), [kind.builtin()])
     for site, kernel in kernels:
-        runs = sites.serves(site, known) * cache_types.serves(site, known)
+        runs = sites.serves(site, known) * cache_types.serves(site, known) * (rows.holds(known["rows"]) if rows else 1)
         results, scratch = _dispatch(b, kernel, buffers, known, runs, results, kinds)
         buffers = {**buffers, "partials": scratch} if scratch else buffers
     return [from_builtin(b, result, kind) for result, kind in zip(results, kinds, strict=True)], scratch

@@ -28,6 +28,7 @@ class Request:
     repacked: Mapping[str, Operand] = field(default_factory=dict)  # to repack in place of a buffer, for a `Layout`
     # For a size that no tensor has yet: the size that it follows from, and a function that computes it from that.
     formulas: Mapping[str, tuple[str, Callable[[Any], Any]]] = field(default_factory=dict)
+    rows: sites.Band | None = None  # the only calls that it is launched in, by the size of that name
 
 
 @dataclass(frozen=True)

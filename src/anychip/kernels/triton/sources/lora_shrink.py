@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from anychip.core import lora
+from anychip.kernels.triton.sources import machine
 
 FIRST, RANK, COUNT, HEAD = map(tl.constexpr, (lora.FIRST, lora.RANK, lora.COUNT, lora.HEAD))
 
@@ -18,22 +19,24 @@ def read_tile(tile_list, number, TILE: tl.constexpr):
 
 @triton.jit
 def lora_shrink(
-    x, pool, tile_list, out,
+    x, pool, tile_list, after, out,
     INPUTS: tl.constexpr, PARTS: tl.constexpr, SPLITS: tl.constexpr, PITCH: tl.constexpr, POOL: tl.constexpr,
     DEPTH: tl.constexpr, TILE: tl.constexpr, R: tl.constexpr, K: tl.constexpr,
 ):  # fmt: skip
+    """`after` is the layer's product, which is not read. Since `x` is older, this runs beside that until it stores."""
     SHARES: tl.constexpr = PARTS * SPLITS
     share, rest = tl.program_id(0) % SHARES, tl.program_id(0) // SHARES
     first, rank, token, live = read_tile(tile_list, rest // (PITCH // R), TILE)
     top, token, live = rest % (PITCH // R) * R, token.to(tl.int64)[:, None], live[:, None]
+    row, total = top + tl.arange(0, R), tl.zeros((TILE, R), tl.float32)
     if top < rank:
-        row = top + tl.arange(0, R)
         left = pool + (first + row).to(tl.int64)[:, None] * POOL + share // SPLITS * INPUTS
-        total = tl.zeros((TILE, R), tl.float32)
         for step in tl.range(0, (DEPTH + K - 1) // K):
             column = share % SPLITS * DEPTH + step * K + tl.arange(0, K)[None, :]
             inside = (column < INPUTS) | (INPUTS % DEPTH == 0 and DEPTH % K == 0)
             given = tl.load(x + token * INPUTS + column, live & inside, 0.0)
             a = tl.load(left + column, (row < rank)[:, None] & inside, 0.0)
             total = tl.dot(given, a.T, total, input_precision="ieee")
-        tl.store(out + (token * SHARES + share) * PITCH + row[None, :], total, live)
+    if after is not None:
+        machine.wait_for_previous()
+    tl.store(out + (token * SHARES + share) * PITCH + row[None, :], total, live & (top < rank))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from anychip.core.lora import AdaptedLayer
-from anychip.lowering.ir import tensors
+from anychip.lowering.ir import strides, tensors
 from anychip.lowering.ir.graph import Op, Value
 from anychip.lowering.ir.rewriter import Builder, Pass
 from anychip.lowering.passes.precision.quantize_weights import part_name
@@ -33,12 +33,20 @@ def add_lora(layers: Sequence[AdaptedLayer], max_rank: int, first: int) -> Pass:
         activation, gated = op.attribute("activation"), op.attribute("gated") or None
         kind = op.result.type.shaped(*x.shape[:-1], weight.shape[0])
         sums = b.amend(op, x, weight, bias, None if activation else residual, result=kind, activation=None, gated=None)
-        operands = sums, _unquantized(x, layer), pools[number], rank_list, tile_list
+        given = _unquantized(x, layer)
+        operands = sums, given, pools[number], rank_list, tile_list
         options = {"widths": layer.widths, "max_rank": max_rank, "activation": activation, "gated": gated}
-        y = b.anychip("lora", *operands, result=op.result.type, **options)
+        y = b.anychip("lora", *operands, result=op.result.type, beside=_reads(x, given) or None, **options)
         return tensors.add(b, y, tensors.cast(b, residual, y.dtype)) if activation and residual else y
 
     return Pass("add_lora", frozenset({"anychip.linear"}), rule, once=True)
+
+
+def _reads(x: Value, given: Value) -> bool:
+    """Whether a layer on `x` reads the memory of `given`. For alignment, it may get a padded or a moved copy."""
+    rounding = x.made_by(ROUND.name)
+    is_aligned = given.shape[-1] % 32 == 0 and not strides.may_be_misaligned(given, 16)
+    return is_aligned and given == (rounding.operands[0] if rounding else x)
 
 
 def _unquantized(x: Value, layer: AdaptedLayer) -> Value:

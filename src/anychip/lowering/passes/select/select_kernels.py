@@ -23,16 +23,19 @@ from anychip.lowering.ir.rewriter import Builder, Pass
 from anychip.lowering.ir.tracing import tracing, unwrap, wrap
 from anychip.lowering.iree import executables, native
 from anychip.lowering.iree.native import Scratch
+from anychip.lowering.passes.select.select_gemv import gemv_request
 from anychip.lowering.placeholders import Heavy, Kernels, Placeholders
 from anychip.ops.base.operator import Operator
 from anychip.ops.base.registry import heavy_ops, operators
 from anychip.ops.base.request import Request
 from anychip.ops.custom import CUSTOM
+from anychip.ops.linear import LINEAR
 from anychip.weights.layouts import Layout
 
 _Buffers = Mapping[str, Value | Scratch]
 _Kernels = Sequence[tuple[sites.Site | None, Launch]]  # for each band of a site
 _HOSTS = (sites.Linear, sites.Convolution, sites.Pooling, sites.Attention)
+_ONE_ROW, _MORE_ROWS = sites.Band(0, 1), sites.Band(1)
 
 
 @dataclass
@@ -48,6 +51,7 @@ class Selection:
     launches: dict[str, Launch] = field(default_factory=dict)
     costs: list[KernelCost] = field(default_factory=list)
     _taken: dict[str, KernelSite] = field(default_factory=dict)
+    _idle_in_one_row: set[Op] = field(default_factory=set)
 
     @property
     def kernel_sites(self) -> tuple[KernelSite, ...]:
@@ -62,6 +66,24 @@ class Selection:
         It comes first, since a user's kernel makes the heavy ops of its fallback unnecessary.
         """
         return Pass("select_user_kernels", frozenset({CUSTOM.name}), self._select, once=True)
+
+    def for_one_row(self) -> Pass:
+        """The pass for a step, which often has one token. It comes while a layer's norm can still be seen."""
+        return Pass("select_gemv", frozenset({LINEAR.name}), self._select_gemv, once=True)
+
+    def _select_gemv(self, op: Op, b: Builder) -> list[Value] | None:
+        """The layer stays, for more rows. A launch for one row then writes into its result."""
+        if (found := gemv_request(op)) is None:
+            return None
+        site, buffers, norm = found
+        if isinstance(kernel := kernels.offer(site, self.target), Declined):
+            return None
+        layer, chosen = b.amend(op, *op.args), [(site, kernel)]
+        self._idle_in_one_row |= {each for each in (layer.op, norm) if each}
+        request = Request(site, {}, {"rows": product(layer.shape[:-1])}, wrap(b, layer), rows=_ONE_ROW)
+        self.choices.append(_choice("gemv", op.origin.module, chosen))
+        self._add_cost(site, chosen, [*(x.type for x in buffers.values()), layer.type], _operations(op))
+        return self._launch(b, chosen, request, buffers, [layer.type])[0]
 
     def _select(self, op: Op, b: Builder) -> list[Value] | None:
         operator = operators()[op.name]
@@ -78,6 +100,7 @@ class Selection:
                     declined = request
                     continue
                 label = label or request.site.op
+                request = _above_one_row(request) if op in self._idle_in_one_row else request
                 answers = self._answers(request, operator)
                 if not isinstance(answers, Declined):
                     results = self._replace(op, b, request, answers)
@@ -166,7 +189,7 @@ class Selection:
         for _, kernel in chosen:
             self.launches[kernel.name] = kernel
             b.declare(kernel.name, executables.declare(kernel, True, self.target.loops.translation))
-        return native.launch(b, chosen, buffers, request.sizes, types, unwrap(request.into))
+        return native.launch(b, chosen, buffers, request.sizes, types, unwrap(request.into), request.rows)
 
     def _add_cost(
         self, site: sites.Site | sites.Call, chosen: _Kernels, moved: list[TensorType], operations: Dim
@@ -175,6 +198,11 @@ class Selection:
             packing, is_tf32 = getattr(site, "packing", None), getattr(self._bands(site)[0], "tf32", False)
             arithmetic = packing.element if packing and packing.rounds else "tf32" if is_tf32 else site.dtype
             self.costs.append(costs.of_op((kernel.name for _, kernel in chosen), moved, operations, arithmetic))
+
+
+def _above_one_row(request: Request) -> Request:
+    stages = tuple(replace(stage, request=_above_one_row(stage.request)) for stage in request.before)
+    return replace(request, before=stages, rows=_MORE_ROWS)
 
 
 def _operations(op: Op) -> Dim:
