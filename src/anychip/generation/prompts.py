@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,6 +21,7 @@ from anychip.generation.images import ImageReader
 from anychip.generation.sampling_params import check_tokens
 from anychip.generation.sequence import Embedded, digest_of
 from anychip.preprocessing import audio
+from anychip.preprocessing.image_parts import open_image
 from anychip.runtime.interop.arguments import Arguments
 from anychip.runtime.stepper import Stepper
 
@@ -156,7 +158,8 @@ class PromptReader:
         metadata.text.require("images")
         if metadata.image is None:
             raise InputError("This model has no image processor. Compile a folder that has one.")
-        return metadata.image.apply(given)
+        with ExitStack() as until:
+            return metadata.image.apply(open_image(given, self._images.max_pixels, until))
 
     def _start(self, given: Any, speech: Mapping[str, Any]) -> Prompt:
         settings = self._config.settings

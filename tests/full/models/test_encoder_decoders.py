@@ -5,6 +5,7 @@ import torch
 import transformers as hf
 from cases import encoder_decoders, language_models
 from helpers.harness import CPU
+from PIL import Image
 from starlette.testclient import TestClient
 
 import anychip
@@ -13,6 +14,7 @@ from anychip.cli import main
 from anychip.core.methods import Example
 from anychip.integrations.server import Settings, create_app
 from anychip.models.huggingface import causal_lm, encoders
+from anychip.preprocessing.images import ImageTransform
 
 
 @pytest.fixture(scope="module")
@@ -106,6 +108,17 @@ def test_an_image_encoder_gets_an_example_of_its_own_size():
     parts = hf.ViTConfig(**sizes, image_size=32), hf.TrOCRConfig(**sizes, vocab_size=50)
     model = hf.VisionEncoderDecoderModel(hf.VisionEncoderDecoderConfig.from_encoder_decoder_configs(*parts))
     assert models.resolve(model)[0].kwargs["pixel_values"].shape[1:] == (3, 32, 32)
+
+
+def test_max_image_pixels_limits_an_encoders_image(bart, tmp_path):
+    """Only the header is read: the file is cut after it."""
+    artifact = anychip.Artifact.open(bart[1]).with_metadata(image=ImageTransform((8, 8)))
+    Image.effect_noise((40, 30), 99).save(path := tmp_path / "photo.png")
+    with anychip.LLM(artifact, max_image_pixels=1200) as llm:
+        assert llm._prompts._features("image", path).shape == (3, 8, 8)
+    path.write_bytes(path.read_bytes()[:99])
+    with anychip.LLM(artifact, max_image_pixels=1199) as llm, pytest.raises(anychip.InputError, match="is 1199"):
+        llm._prompts._features("image", path)
 
 
 def test_the_tools_cover_the_step(bart, capsys):
