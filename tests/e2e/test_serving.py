@@ -170,7 +170,7 @@ MISTAKES = [
     ("/v1/chat/completions", {"messages": []}, 400, None),
     ("/v1/chat/completions", {"messages": [{}] * 70000}, 400, "context_length_exceeded"),
     ("/v1/chat/completions", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, None),
-    ("/v1/chat/completions", {"messages": TALK, "tools": [{"type": "function"}]}, 400, "unsupported_parameter"),
+    ("/v1/chat/completions", {"messages": TALK, "tools": [{"type": "function"}]}, 400, None),
     ("/v1/embeddings", {"input": "a"}, 400, None),
     ("/v1/completions", None, 405, None),
     ("/v1/nothing", None, 404, None),

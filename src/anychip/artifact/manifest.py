@@ -241,6 +241,7 @@ class GenerationSettings(Struct, frozen=True):
     max_length: int | None = field(name="max_length", default=None)  # tokens
     defaults: dict[str, Any] = field(name="defaults", default_factory=dict)  # from its generation config
     chat_template: str | None = field(name="chat_template", default=None)
+    response_template: dict[str, Any] | None = field(name="response_template", default=None)  # as transformers has it
     special_tokens: dict[str, str] = field(name="special_tokens", default_factory=dict)  # which the template may name
     groups: tuple[CacheGroup, ...] = field(name="groups", default=())  # if none, all layers have full attention
     encoder: str | None = field(name="encoder", default=None)  # the method that makes the step's embeddings

@@ -86,7 +86,12 @@ def _generation(old: GenerationSettings, folder: Path, config: Mapping[str, Any]
     given = {name: value for name, value in (own or config).items() if value is not None}
     defaults = given if own else old.defaults | given
     max_length = min(filter(None, (old.max_length, config.get("max_position_embeddings"))), default=None)
-    return replace(old, defaults=defaults, special_tokens=special, max_length=max_length)
+    reading = codec.convert(dict[str, Any], words.get("response_template") or {})
+    if not reading and not _chat_templates(folder):  # a response template belongs with its chat template
+        reading = old.response_template or {}
+    return replace(
+        old, defaults=defaults, special_tokens=special, max_length=max_length, response_template=reading or None
+    )
 
 
 def _chat_templates(folder: Path) -> dict[str, str]:

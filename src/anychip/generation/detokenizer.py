@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
@@ -91,6 +92,8 @@ class IncrementalDetokenizer:
         self._tail, self._shown = "", list[bool]()  # the end with its special tokens, and which of it is text
         self._cleans_up, self._undecided = vocabulary.settings.clean_up_spaces, ""
         self.stopped, self._has_text = False, vocabulary.tokenizer is not None
+        # If it is set, it gets each token's number of characters, and its spelling if it is a special token.
+        self.trace: deque[tuple[int, str]] | None = None
 
     def add(self, token: int | None, last: bool) -> str:
         """The text that can now be shown."""
@@ -101,6 +104,8 @@ class IncrementalDetokenizer:
         new = self._characters(final := last or special in self._stops)
         if self._cleans_up:
             new = self._cleaned_up(self._undecided + new, final)
+        if self.trace is not None:
+            self.trace.append((len(new), special))
         if not self._stops:
             return new
         text, tail = self._held + new, self._tail + new + special

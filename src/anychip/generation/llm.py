@@ -15,14 +15,17 @@ from anychip.core.paging import MAX_ROWS, PAGE
 from anychip.errors import AnychipError, InputError
 from anychip.generation import kv_cache_size
 from anychip.generation.beam_search import Beam
+from anychip.generation.chat.answer_reader import AnswerReader
+from anychip.generation.chat.response_template import ResponseTemplate
+from anychip.generation.chat.tools import ToolUse
+from anychip.generation.chat.turns import ChatFormat, Turn
 from anychip.generation.config import GenerationConfig
 from anychip.generation.detokenizer import Vocabulary
 from anychip.generation.engine import Engine, Stats
 from anychip.generation.images import ImageReader
 from anychip.generation.kv_cache import KVCacheManager
 from anychip.generation.outputs import Completion
-from anychip.generation.prompts import Given as Prompt
-from anychip.generation.prompts import PromptReader
+from anychip.generation.prompts import Given, PromptReader
 from anychip.generation.request import Listener, Request
 from anychip.generation.sampling_params import check_options
 from anychip.generation.scheduler import Scheduler
@@ -38,6 +41,9 @@ from anychip.runtime.weight_store import WeightStore
 from anychip.support.options import checked, whole
 from anychip.support.progress import log
 from anychip.targets import devices
+
+Prompt = Given | Turn
+_CHAT_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "continue_final_message", "add_generation_prompt")
 
 
 class LLM:
@@ -57,6 +63,7 @@ class LLM:
         max_num_batched_tokens: int | None = None,
         enable_prefix_caching: bool = True,
         chat_template: str | None = None,
+        response_template: Mapping[str, Any] | None = None,
         override_generation_config: Mapping[str, Any] | None = None,
         limit_mm_per_prompt: Mapping[str, int] | None = None,
         max_image_pixels: int | None = None,
@@ -71,6 +78,7 @@ class LLM:
 
         `max_model_len` limits a prompt with its answer. The two `max_num_` limits are for one step.
         `chat_template` is Jinja source, or the name of one of the model's templates.
+        `response_template` says how to read its answers, in transformers' form, in place of the model's own.
         `override_generation_config` replaces settings of the model's generation config; `None` unsets one.
         `limit_mm_per_prompt={"image": 32}` and `max_image_pixels` limit a prompt's images, before they are decoded.
         `mm_processor_kwargs` has the `min_pixels` and `max_pixels` that a model like Qwen-VL resizes images to.
@@ -99,6 +107,11 @@ class LLM:
         self._own_template = chat_template is None or self.chat_template != chat_template
         if chat_template is not None:
             self._templates.check()
+        if response_template is not None:
+            ResponseTemplate.of(response_template)
+        self._chat = ChatFormat(
+            self._templates, response_template or self._generation.response_template, self.vocabulary
+        )
         stepper, self.status = load_step(artifact, device, parameters, threads, check, lora_modules)
         self.lora_modules = tuple(lora_modules or ())  # the adapters' names
         if kv_cache_dtype != "auto":
@@ -153,36 +166,68 @@ class LLM:
     ) -> list[Completion]:
         """Answer a conversation, which is a list of `{"role": ..., "content": ...}`, or each of a list of those.
 
-        A content may be a list of parts, with images among them.
+        A content may be a list of parts, with images among them. The options are those of `generate`, and `tools`,
+        `tool_choice`, `parallel_tool_calls`, `continue_final_message` and `add_generation_prompt`.
         """
         several = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
-        prompts = [self.chat_prompt(each, chat_template_kwargs) for each in (messages if several else [messages])]
-        return self.generate(prompts, **options)
+        own = {name: options.pop(name) for name in _CHAT_OPTIONS if name in options}
+        turns = [self.chat_turn(each, chat_template_kwargs, **own) for each in (messages if several else [messages])]
+        return self.generate(turns, **options)
 
     def stream(self, prompt: Prompt, **options: Any) -> Iterator[Completion]:
         """A piece for each token. Closing the iterator cancels the rest."""
         return (piece for _, piece in self._pieces([prompt], options, streams=True))
 
-    def chat_text(self, messages: Any, chat_template_kwargs: Mapping[str, Any] | None = None) -> str:
-        """A conversation in the model's template, which writes the special tokens too."""
+    def chat_stream(
+        self, messages: Any, chat_template_kwargs: Mapping[str, Any] | None = None, **options: Any
+    ) -> Iterator[Completion]:
+        """The answer of `chat` to one conversation, as a piece for each token."""
+        own = {name: options.pop(name) for name in _CHAT_OPTIONS if name in options}
+        return self.stream(self.chat_turn(messages, chat_template_kwargs, **own), **options)
+
+    def chat_turn(
+        self, messages: Any, chat_template_kwargs: Mapping[str, Any] | None = None, *,
+        tools: Any = None, tool_choice: Any = None, parallel_tool_calls: bool | None = None,
+        continue_final_message: bool | str = False, add_generation_prompt: bool | None = None, files: bool = True,
+    ) -> Turn:  # fmt: skip
+        """A prompt for `generate`, `stream` or `submit`, whose answer is read as that of `chat` is.
+
+        Without `files`, an image must be a data: URL.
+        """
         if self._own_template:
             self.vocabulary.settings.require("chats")
-        marked, images = take_images(messages, files=True)
+        marked, images = take_images(messages, files)
         if images:
             self._images.require(len(images))
-        return self._templates.render(marked, chat_template_kwargs or {})
+        variables = chat_template_kwargs or {}
+        if isinstance(variables, Mapping):
+            given = {
+                "continue_final_message": continue_final_message or None,
+                "add_generation_prompt": add_generation_prompt,
+            }
+            variables = {**{name: value for name, value in given.items() if value is not None}, **variables}
+        return self._chat.turn(marked, images, variables, ToolUse.of(tools, tool_choice, parallel_tool_calls))
+
+    def chat_text(self, messages: Any, chat_template_kwargs: Mapping[str, Any] | None = None, **options: Any) -> str:
+        """A conversation in the model's template, which writes the special tokens too."""
+        return self.chat_turn(messages, chat_template_kwargs, **options).text
 
     def chat_prompt(
         self, messages: Any, chat_template_kwargs: Mapping[str, Any] | None = None, *,
-        add_special_tokens: bool | None = None, files: bool = True,
+        add_special_tokens: bool | None = None, **options: Any,
     ) -> Any:  # fmt: skip
         """The tokens that `chat` continues. With images, it is an object that has those as `tokens`.
 
-        `generate` and `stream` take either. Without `files`, an image must be a data: URL.
+        `generate` and `stream` take either, and give the answer's text as it is written.
         """
-        (_, images), text = take_images(messages, files), self.chat_text(messages, chat_template_kwargs)
-        special = self.adds_special_tokens(text) if add_special_tokens is None else add_special_tokens
-        return self._prompts.with_images(text, images, special) if images else self._prompts.encode(text, special)
+        return self.encode_turn(self.chat_turn(messages, chat_template_kwargs, **options), add_special_tokens)
+
+    def encode_turn(self, turn: Turn, add_special_tokens: bool | None = None) -> Any:
+        """As `chat_prompt`, for a conversation that is already in its template."""
+        special = self.adds_special_tokens(turn.text) if add_special_tokens is None else add_special_tokens
+        if turn.images:
+            return self._prompts.with_images(turn.text, turn.images, special)
+        return self._prompts.encode(turn.text, special)
 
     def adds_special_tokens(self, chat_text: str) -> bool:
         """Whether a rendered chat gets the tokenizer's own tokens, as it may from a model's processor."""
@@ -240,7 +285,10 @@ class LLM:
         return sources.get("default"), Templates(sources, self._generation.special_tokens, settings.control_tokens)
 
     def _request(self, given: Prompt, named: Mapping[str, Any], listener: Listener, streams: bool) -> Request:
-        named = check_options(named, self._size)
+        named, parser = check_options(named, self._size), None
+        if isinstance(given, Turn):
+            named, parser = self._chat.plan(given, named, lambda: self._grammars.prepare().spellings)
+            given = self.encode_turn(given) if given.prompt is None else given.prompt
         structure = Structure.of(named)
         speech: dict[str, Any] = {name: named[name] for name in ("language", "task") if name in named}
         prompt = self._prompts.read(given, speech, answered=named.get("max_tokens") != 0)
@@ -258,6 +306,8 @@ class LLM:
             free = int(bool(options.rules and options.rules.forces_start(len(prompt.tokens))))
             constraint = self._grammars.start(structure, options.stop_token_ids, options.stop, free)
             request.constrain(constraint, self._takes_masks)
+        if parser:
+            request.listener = AnswerReader(request, parser, self.vocabulary)
         return request
 
     def _adapter(self, name: str | None) -> int:

@@ -14,7 +14,7 @@ from anychip.errors import InputError
 
 Message = dict[str, Any]
 MARKER = {"type": "image"}  # the part that a template gets for an image
-_REASONING = ("reasoning_content", "thinking", "reasoning")  # names for one field
+REASONING = ("reasoning_content", "thinking", "reasoning")  # names for one field
 _END = "70431END "  # stands where a message is to be continued. Filters for case leave its digits alone
 _PROBE = "58213"
 _TOOL = {"type": "function", "function": {"name": "f", "description": "", "parameters": {"properties": {}}}}
@@ -147,11 +147,11 @@ class Templates:
     def __init__(
         self, sources: Mapping[str, str], special_tokens: Mapping[str, str], control_tokens: Sequence[str] = ()
     ):
-        self._sources, self._special_tokens, self._control_tokens = sources, special_tokens, control_tokens
+        self.sources, self._special_tokens, self._control_tokens = sources, special_tokens, control_tokens
         self._compiled: dict[str, Template] = {}
 
     def check(self) -> None:
-        for name in self._sources:
+        for name in self.sources:
             self._template(name).check()
 
     def render(self, messages: Any, variables: Mapping[str, Any]) -> str:
@@ -160,7 +160,7 @@ class Templates:
         if unsupported := [name for name in _UNSUPPORTED if variables.get(name)]:
             raise InputError(f"{unsupported[0]} is not supported in chat_template_kwargs.")
         given = dict(variables)
-        uses_tools = given.get("tools") is not None and "tool_use" in self._sources
+        uses_tools = given.get("tools") is not None and "tool_use" in self.sources
         template = self._template(given.pop("chat_template", None) or ("tool_use" if uses_tools else "default"))
         sanitize = given.pop("sanitize_control_tokens", None)
         if sanitize and not self._control_tokens:
@@ -176,12 +176,12 @@ class Templates:
         return text
 
     def _template(self, name: Any) -> Template:
-        if not self._sources:
+        if not self.sources:
             raise InputError("This model has no chat template. Continue a text, or give a template.")
-        if not isinstance(name, str) or name not in self._sources:
-            raise InputError(f"This model has no chat template named {name!r:.60}. It has {', '.join(self._sources)}.")
+        if not isinstance(name, str) or name not in self.sources:
+            raise InputError(f"This model has no chat template named {name!r:.60}. It has {', '.join(self.sources)}.")
         if name not in self._compiled:
-            self._compiled[name] = Template(self._sources[name], self._special_tokens)
+            self._compiled[name] = Template(self.sources[name], self._special_tokens)
         return self._compiled[name]
 
 
@@ -218,7 +218,7 @@ def _message(given: Any) -> Message:
     if not isinstance(given, dict) or not isinstance(given.get("role"), str):
         raise InputError(f"A message must have a role and a content, and not be {given!r:.60}.")
     message = {name: value for name, value in given.items() if value is not None}
-    if reasoning := [message[name] for name in _REASONING if name in message]:
+    if reasoning := [message[name] for name in REASONING if name in message]:
         message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
     content = message.get("content")
     if content is None:
@@ -244,7 +244,7 @@ def _mark_end(message: Message, name: str) -> str:
         message, name = value[-1], "text"
     if not isinstance(text := message.get(name), str):
         raise InputError(f"continue_final_message is set, but the final message has no {name:.60} to continue.")
-    for alias in _REASONING if name in _REASONING else (name,):
+    for alias in REASONING if name in REASONING else (name,):
         if message.get(alias) == text:
             message[alias] = text + _END
     return text

@@ -14,6 +14,7 @@ from anychip.cli import main
 
 TOKENIZER = language_models.tokenizer()
 TOKENIZER.chat_template = {"default": language_models.TEMPLATE, "tool_use": "{{ tools | tojson }}{{ messages }}"}
+TOKENIZER.response_template = {"start_anchor": "assistant: ", "fields": {"thinking": {"open": "("}, "content": {}}}
 PROMPT, ASK = [5, 6, 7], [{"role": "user", "content": "Why?"}]
 
 
@@ -143,6 +144,12 @@ def test_named_templates_are_kept(made):
         expected = TOKENIZER.apply_chat_template(ASK, chat_template=name, add_generation_prompt=True, **variables)
         with opened(made, name) as llm:
             assert llm.chat_prompt(ASK, variables) == expected["input_ids"]
+
+
+def test_the_response_template_is_kept(made):
+    with opened(made) as llm:
+        (answer,) = llm.chat([*ASK, {"role": "assistant", "content": "(so"}], continue_final_message=True, max_tokens=5)
+    assert answer.reasoning_content and not answer.text
 
 
 @pytest.mark.parametrize("source", ["", "{% for m in messages %}"])

@@ -6,21 +6,23 @@ import time
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from starlette.types import Send
 
 from anychip.generation import LLM, Completion
+from anychip.generation.chat.turns import Turn
 from anychip.integrations.server.admission import Quota
 from anychip.integrations.server.generation_requests import ChatCompletionRequest, CompletionRequest
-from anychip.integrations.server.http_errors import HttpError, too_long
+from anychip.integrations.server.http_errors import HttpError
+from anychip.integrations.server.logprobs import LogprobWriter
 from anychip.integrations.server.metrics import Metrics
+from anychip.integrations.server.prompts import PromptEncoder
 from anychip.integrations.server.protocol import listed
-from anychip.integrations.server.responses import ResponseBuilder
+from anychip.integrations.server.responses import Echo, ResponseBuilder
 from anychip.integrations.server.streaming import EVENT_HEADERS, event, send_json
 from anychip.integrations.server.threads import in_thread
-from anychip.preprocessing.image_parts import take_images
 
 Reply = Callable[[Send], Awaitable[None]]
 _Pieces = AsyncIterator[tuple[int, Completion]]
@@ -72,9 +74,7 @@ class CompletionHandler:
 
     def __init__(self, llm: LLM, name: str, queue: Quota, metrics: Metrics):
         self._llm, self._name, self._queue, self._metrics = llm, name, queue, metrics
-        self._max_prompt = llm.max_encoder_len or llm.max_model_len
-        self._max_characters = self._max_prompt * llm.vocabulary.max_token_chars()
-        self._spelling = cache(llm.vocabulary.spelling)
+        self._prompts, self._logprobs = PromptEncoder(llm), LogprobWriter(llm.vocabulary)
 
     async def start(self, body: CompletionRequest | ChatCompletionRequest, tenant: int, until: ExitStack) -> Reply:
         """The request has one place in the queue already. The reply keeps no reference to `body`."""
@@ -91,7 +91,7 @@ class CompletionHandler:
         post = _Mailbox(bool(body.stream), self._metrics)
         echoes = await in_thread(self._submit, body, given, tenant, post, until)
         name = self._adapter(body) or self._name
-        answer = ResponseBuilder(body, name, self._spelling, [text for text in echoes for _ in range(body.n or 1)])
+        answer = ResponseBuilder(body, name, self._logprobs, [echo for echo in echoes for _ in range(body.n or 1)])
         until.callback(lambda: self._metrics.count(**answer.usage))
         if not body.stream:
             return partial(_whole, answer, post.pieces(count))
@@ -108,49 +108,33 @@ class CompletionHandler:
         tenant: int,
         post: _Mailbox,
         until: ExitStack,
-    ) -> list[str]:
+    ) -> list[Echo]:
         """Submit the prompts to the engine. Returns each prompt's echo."""
         salt = hashlib.sha256(f"{tenant} {body.cache_salt or ''}".encode()).hexdigest()
         copies, options = body.n or 1, body.options()
         options |= {"cache_salt": salt, "lora": self._adapter(body)}
-        prompts = [self._tokens(body, each, options["max_tokens"]) for each in given]
+        if self._llm.max_encoder_len and options["prompt_logprobs"] is not None:
+            raise HttpError(400, "This model's prompt goes to its encoder, so it has no logprobs.", None, "prompt")
+        if isinstance(body, ChatCompletionRequest):
+            prompts: list[Any] = [self._prompts.turn(body, options["max_tokens"])]
+        else:
+            prompts = [self._prompts.tokens(body, each, options["max_tokens"]) for each in given]
         jobs = [
             (prompts[index // copies], _for_copy(options, index % copies), partial(post.put, index))
             for index in range(len(prompts) * copies)
         ]
         cancel = self._llm.submit(jobs)
         until.callback(cancel)
-        return [self._echo(body, each) for each in given]
+        return [self._echo(body, each, prompt) for each, prompt in zip(given, prompts, strict=True)]
 
-    def _echo(self, body: CompletionRequest | ChatCompletionRequest, prompt: Any) -> str:
-        if not isinstance(body, CompletionRequest) or not body.echo:
-            return ""
-        return prompt if isinstance(prompt, str) else self._llm.vocabulary.decode(prompt)
-
-    def _tokens(self, body: CompletionRequest | ChatCompletionRequest, given: Any, max_tokens: int | None) -> Any:
-        """A prompt's token ids, with any images. What is plainly too long is refused before it is tokenized."""
-        llm, chat, max_length = self._llm, isinstance(body, ChatCompletionRequest), self._max_prompt
-        param = "messages" if chat else "prompt"
-        if chat and len(given) > max_length:
-            raise too_long(f"{len(given)} messages", max_length, param)
-        prompt, special = given, body.add_special_tokens
-        if isinstance(body, ChatCompletionRequest) and take_images(given, files=False)[1]:
-            prompt = llm.chat_prompt(given, body.chat_template_kwargs, add_special_tokens=special, files=False)
-        elif isinstance(body, ChatCompletionRequest):
-            prompt = llm.chat_text(given, body.chat_template_kwargs)
-        if isinstance(prompt, str):
-            if len(prompt) > self._max_characters > 0 or llm.vocabulary.exceeds(prompt, max_length):
-                raise too_long(f"more in its {param}, of {len(prompt)} characters", max_length, param)
-            special = not chat or llm.adds_special_tokens(prompt) if special is None else special
-            prompt = llm.vocabulary.encode(prompt, special)
-        count, answer = len(getattr(prompt, "tokens", prompt)), max_tokens or 1
-        if not llm.max_encoder_len and count + answer > max_length:
-            raise too_long(f"{count} in its {param} and {answer} for the answer", max_length, param)
-        if count > max_length:
-            raise too_long(f"{count} in its {param}", max_length, param)
-        if answer >= llm.max_model_len:  # an encoder-decoder's answer has only the start token before it
-            raise too_long(f"a start token and {answer} for the answer", llm.max_model_len, "max_tokens")
-        return prompt
+    def _echo(self, body: CompletionRequest | ChatCompletionRequest, given: Any, prompt: Any) -> Echo:
+        """A chat repeats only the message that it continues."""
+        if not body.echo:
+            return Echo()
+        if isinstance(prompt, Turn):
+            return Echo(prompt.begun if prompt.continued == "content" else "")
+        is_whole = isinstance(given, str) and body.truncate_prompt_tokens is None
+        return Echo(given if is_whole else self._llm.vocabulary.decode(prompt), prompt)
 
 
 def _for_copy(options: dict[str, Any], number: int) -> dict[str, Any]:

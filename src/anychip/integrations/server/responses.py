@@ -1,41 +1,52 @@
 """Completions as OpenAI's objects."""
 
+import json
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
 
-from anychip.generation import Completion, Logprob
-from anychip.integrations.server.generation_requests import ChatCompletionRequest, GenerationRequest
+from anychip.generation import Completion
+from anychip.generation.outputs import ToolCall
+from anychip.integrations.server.generation_requests import ChatCompletionRequest, CompletionRequest
+from anychip.integrations.server.logprobs import LogprobWriter
 
-_MIN_LOGPROB = -9999.0  # JSON has no infinity
+
+class Echo(NamedTuple):
+    """What a choice repeats of its prompt."""
+
+    text: str = ""
+    tokens: Sequence[int] = ()
 
 
 class ResponseBuilder:
-    """The response to one request.
+    """The response to one request. Each of its choices is given whole, or piece by piece."""
 
-    Each of its choices is given whole, or piece by piece. Logprobs are made as they are sent.
-    """
-
-    def __init__(self, body: GenerationRequest, model: str, spelling: Callable[[int], bytes], echoes: Sequence[str]):
-        """Each choice's text starts with its echo."""
-        self._spelling, self._chat, self._streaming = (
-            spelling,
-            isinstance(body, ChatCompletionRequest),
-            bool(body.stream),
-        )
+    def __init__(
+        self,
+        body: CompletionRequest | ChatCompletionRequest,
+        model: str,
+        logprobs: LogprobWriter,
+        echoes: Sequence[Echo],
+    ):
+        """There is an echo for each choice. Nothing here keeps `body`, which may be large."""
+        self._logprobs, self._chat, self._streaming = logprobs, isinstance(body, ChatCompletionRequest), body.stream
         self._copies, self._with_ids = body.n or 1, body.return_token_ids
-        self._echoes, self._offsets = list(echoes), [len(echo) for echo in echoes]
-        kind = ("chat.completion" + ".chunk" * self._streaming) if self._chat else "text_completion"
+        self._top, self._prompt_top = body.logprobs, body.prompt_logprobs
+        self._with_reasoning = not isinstance(body, ChatCompletionRequest) or body.include_reasoning is not False
+        self._echoes, self._offsets, self._calls = list(echoes), [len(echo.text) for echo in echoes], [0] * len(echoes)
+        kind = ("chat.completion" + ".chunk" * bool(self._streaming)) if self._chat else "text_completion"
         prefix = "chatcmpl" if self._chat else "cmpl"
         self._head = {"id": f"{prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time()), "model": model}
+        self._once: dict[str, Any] = {}  # for the next object alone
         self.usage = {"prompt_tokens": 0, "completion_tokens": 0, "cached_tokens": 0}
 
     def wrapped(self, choices: Iterable[dict[str, Any]], with_usage: bool) -> dict[str, Any]:
         prompt, made, cached = self.usage.values()
         usage = {"prompt_tokens": prompt, "completion_tokens": made, "total_tokens": prompt + made}
-        details = {"prompt_tokens_details": {"cached_tokens": cached}}
-        return {**self._head, "choices": choices, "usage": usage | details if with_usage else None}
+        details, once, self._once = {"prompt_tokens_details": {"cached_tokens": cached}}, self._once, {}
+        return {**self._head, "choices": choices, "usage": usage | details if with_usage else None, **once}
 
     def openings(self) -> list[dict[str, Any]]:
         """The choices that a stream starts with."""
@@ -47,51 +58,45 @@ class ResponseBuilder:
         if piece.finish_reason and index % self._copies == 0:
             self.usage["prompt_tokens"] += piece.prompt_tokens
             self.usage["cached_tokens"] += piece.cached_tokens
-        text, self._echoes[index] = self._echoes[index] + piece.text, ""
+        echo, self._echoes[index] = self._echoes[index], Echo()
         made: dict[str, Any] = {"index": index}
-        if not self._chat:
-            made |= {"text": text, "logprobs": self._listed(index, piece.logprobs) if piece.logprobs else None}
+        if self._chat:
+            made["delta" if self._streaming else "message"] = self._message(index, echo.text + piece.text, piece)
+            made["logprobs"] = self._logprobs.of_chat(piece.logprobs) if piece.logprobs else None
         else:
-            made |= (
-                {"delta": {"content": text}}
-                if self._streaming
-                else {"message": {"role": "assistant", "content": text, "refusal": None}}
-            )
-            made["logprobs"] = (
-                {"content": map(self._nested, piece.logprobs), "refusal": None} if piece.logprobs else None
-            )
+            made |= {"text": echo.text + piece.text, "logprobs": self._listed(index, echo, piece)}
+        if piece.prompt_logprobs is not None and self._prompt_top is not None and not (self._chat and index):
+            scores = self._logprobs.of_prompt(piece.prompt_logprobs, self._prompt_top)
+            (self._once if self._chat else made)["prompt_logprobs"] = scores
         made |= {"token_ids": piece.token_ids} if self._with_ids else {}
         return made | {"finish_reason": piece.finish_reason}
 
-    def _name(self, token: int) -> str:
-        spelling = self._spelling(token)
-        try:
-            return spelling.decode() or f"token_id:{token}"
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelling)
+    def _message(self, index: int, text: str, piece: Completion) -> dict[str, Any]:
+        message: dict[str, Any] = {"content": text}
+        if not self._streaming:
+            message = {"role": "assistant", "content": None if piece.tool_calls and not text else text, "refusal": None}
+        if piece.reasoning_content and self._with_reasoning:  # clients know it by one name or the other
+            message |= {"reasoning": piece.reasoning_content, "reasoning_content": piece.reasoning_content}
+        if piece.tool_calls:
+            numbered = enumerate(piece.tool_calls, self._calls[index])
+            message["tool_calls"] = [_call(call) | ({"index": n} if self._streaming else {}) for n, call in numbered]
+            self._calls[index] += len(piece.tool_calls)
+        return message
 
-    def _nested(self, chosen: Logprob) -> dict[str, Any]:
-        def entry(token: int, logprob: float) -> dict[str, Any]:
-            return {
-                "token": self._name(token),
-                "logprob": max(logprob, _MIN_LOGPROB),
-                "bytes": [*self._spelling(token)],
-            }
-
-        return entry(chosen.token_id, chosen.logprob) | {"top_logprobs": [entry(*each) for each in chosen.top.items()]}
-
-    def _listed(self, index: int, logprobs: list[Logprob]) -> dict[str, Any]:
+    def _listed(self, index: int, echo: Echo, piece: Completion) -> dict[str, Any] | None:
         def offsets() -> Iterator[int]:
-            for each in logprobs:
+            for token in made:
                 yield self._offsets[index]
-                self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in self._spelling(each.token_id))
+                self._offsets[index] += self._logprobs.characters(token)
 
-        tops = ({**each.top, each.token_id: each.logprob} for each in logprobs)
-        return {
-            "tokens": (self._name(each.token_id) for each in logprobs),
-            "token_logprobs": (max(each.logprob, _MIN_LOGPROB) for each in logprobs),
-            "top_logprobs": (
-                {self._name(token): max(value, _MIN_LOGPROB) for token, value in top.items()} for top in tops
-            ),
-            "text_offset": offsets(),
-        }
+        made = [each.token_id for each in piece.logprobs or ()]
+        if self._top is None or not (made or echo.tokens):
+            return None
+        logprobs = [*(piece.prompt_logprobs or () if echo.tokens else ()), *(piece.logprobs or ())]
+        places = chain(self._logprobs.offsets_in(*echo), offsets())
+        return self._logprobs.of_completion([*echo.tokens, *made], logprobs, places, self._top)
+
+
+def _call(call: ToolCall) -> dict[str, Any]:
+    function = call["function"]
+    return {**call, "function": {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False)}}

@@ -171,6 +171,7 @@ def for_generation(subject: Subject) -> dict[str, Any]:
     return {
         "defaults": json.loads(json.dumps(defaults, default=lambda value: type(value).__name__)),
         "chat_template": chat_templates(whole).get("default"),
+        "response_template": getattr(whole, "response_template", None),
         "special_tokens": special_tokens(whole),
         "languages": dict(languages),
     }
