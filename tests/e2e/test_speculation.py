@@ -1,5 +1,6 @@
 """Speculative decoding changes no token."""
 
+import re
 import zlib
 
 import pytest
@@ -61,6 +62,14 @@ def test_the_command_line_speculates(chat_model, capsys):
     for way in ("ngram", str(chat_model[1])):
         assert main([*command, "--speculative", way, "--num-speculative-tokens", "3"]) == 0
         assert capsys.readouterr().out == plain
+
+
+def test_the_bytes_that_an_error_asks_for_count_the_draft_models(chat_model):
+    options = {"speculative": chat_model[1], "max_model_len": 100}
+    with pytest.raises(anychip.InputError, match="cannot hold a sequence of 100") as refusal:
+        anychip.LLM(chat_model[1], "cpu", kv_cache_bytes=1000, **options)
+    needed = int(re.findall(r"takes (\d+) bytes", str(refusal.value))[0])
+    anychip.LLM(chat_model[1], "cpu", kv_cache_bytes=needed, **options).close()
 
 
 def test_bad_options_are_named(chat_model, tmp_path):

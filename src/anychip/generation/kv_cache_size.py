@@ -102,9 +102,11 @@ def size_kv_cache(
     spare = 0 if wanted else max(min(spare, budget // 2, budget - total(one(min(length, _USUAL)))), 0)
     possible = min(length, PAGE * _largest(ceil_div(length, PAGE), lambda n: fits(one(n * PAGE), spare)))
     if possible < (wanted or 1):
+        needed = total(one(wanted or PAGE))
+        amount = f"{needed} bytes" if share == 1 else f"{int(needed / share) + 1} bytes, with the draft model's cache"
         raise InputError(
-            f"A cache of {possible} tokens cannot hold a sequence of {wanted or PAGE}, which takes"
-            f" {total(one(wanted or PAGE))} bytes. Raise kv_cache_bytes, or lower max_model_len."
+            f"A cache of {possible} tokens cannot hold a sequence of {wanted or PAGE}, which takes {amount}."
+            " Raise kv_cache_bytes, or lower max_model_len."
         )
 
     def many(count: float, tokens: int) -> list[int]:
