@@ -174,6 +174,21 @@ def test_a_limit_and_a_stop_string_cut_the_answer(streams):
     assert parts(stopped) == ("Let me see.", "One ", [])
 
 
+@pytest.mark.parametrize("name", [*FAMILIES, *OWN_CALLS])
+def test_half_a_call_is_never_taken_for_a_call(name):
+    chat, family = scripted(name)
+    tokens = chat.vocabulary.encode(family.answer)
+    for count in range(len(tokens) // 3, len(tokens), 7):
+        calls = parts(chat.answer(_turn(name), tokens, streams=False, max_tokens=count))[2]
+        assert calls == family.calls[: len(calls)]
+    assert not chat.answer(_turn(name), tokens, stop=("hourly",)).tool_calls
+
+
+def test_a_call_may_follow_a_mention_of_its_tag():
+    written = f"I write <tool_call> first.\n<tool_call>{json.dumps(NOW)}</tool_call>"
+    assert parts(read("qwen3", written)) == ("", "I write <tool_call> first.", [NOW])
+
+
 def test_without_parallel_calls_there_is_one():
     for name in ("qwen3", "mistral 7b"):
         assert parts(read(name, FAMILIES[name].answer, parallel=False))[2] == [PARIS]

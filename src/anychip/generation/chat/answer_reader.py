@@ -19,7 +19,7 @@ class AnswerReader:
         self._listener, self._parser = request.listener, parser
         self._special_tokens = vocabulary.tokenizer.special_tokens if vocabulary.tokenizer else {}
         self._tokens = request.text.trace = deque[tuple[int, str]]()
-        self._unread, self._has_calls = "", False
+        self._text, self._unread, self._has_calls = request.text, "", False
 
     def __call__(self, news: Completion | Exception) -> None:
         if isinstance(news, Completion):
@@ -43,7 +43,8 @@ class AnswerReader:
         if piece.finish_reason:
             parser.add(self._unread)
             is_undecoded = piece.token_ids and not special and not tokens
-            parser.finish(self._special_tokens.get(piece.token_ids[-1], "") if is_undecoded else "")
+            end_token = self._special_tokens.get(piece.token_ids[-1], "") if is_undecoded else ""
+            parser.finish(end_token, is_cut=piece.finish_reason == "length" or self._text.stopped)
         delta = parser.take()
         self._has_calls |= bool(delta.tool_calls)
         reason = "tool_calls" if self._has_calls and piece.finish_reason == "stop" else piece.finish_reason

@@ -86,12 +86,12 @@ def _mistral_list(start: str) -> CallFormat:
 TAGGED = CallFormat(
     "<tool_call>",
     (
-        _calls(rf"{_GAP}<tool_call>", "</tool_call>"),
+        _calls(rf"{_GAP}<tool_call>(?=\s*[{{\[])", "</tool_call>"),
         _calls(
             rf"{_GAP}<tool_call>\s*<function={_NAME}>",
             r"</function>\s*</tool_call>",
             "xml-inline",
-            tag_pattern=r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))",
+            tag_pattern=r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?(?:</parameter>\s*(?=<parameter=|\Z)|\Z)",
         ),
         _calls(
             rf"{_GAP}<tool_call>{_NAME}\s*(?=<arg_key>|</tool_call>)",

@@ -77,6 +77,7 @@ class ResponseParser:
         self._region, self._delta = _Region(self._between, 0, 0, {}), Delta()
         self._kinds_shown, self._has_call = set[str](), False
         self._length = sys.maxsize  # without the token that ends it
+        self._is_cut = False
         self._empty_matches = set[tuple[int, Field | None]]()
 
     def add(self, text: str) -> None:
@@ -95,9 +96,12 @@ class ResponseParser:
         self._plain_from = len(self._text)
         self._advance(is_whole=False)
 
-    def finish(self, end_token: str = "") -> None:
-        """The special token that ended the answer may close a region, and is no part of one."""
-        self._length = len(self._text)
+    def finish(self, end_token: str = "", is_cut: bool = False) -> None:
+        """The special token that ended the answer may close a region, and is no part of one.
+
+        An answer `is_cut` by a limit or a stop string.
+        """
+        self._length, self._is_cut = len(self._text), is_cut
         self._append(end_token, visible=False)
         self._advance(is_whole=True)
         self._close(len(self._text), len(self._text), {})
@@ -161,7 +165,10 @@ class ResponseParser:
         if region.field is None or region.field.kind != "tool_calls" or body_end <= self._begun:
             return
         body = self._text[region.body : min(body_end, self._length)]
-        if self._tools.offered and (calls := self._calls(region.field, body, region.captures | captures)):
+        # Where the syntax has no brackets, the first half of a call would be read as a call with fewer arguments.
+        is_half = self._is_cut and body_end == end and not region.field.quotes_strings
+        calls = self._calls(region.field, body, region.captures | captures) if self._tools.offered else []
+        if calls and not is_half:
             self._delta.tool_calls += calls if self._tools.parallel else calls[: not self._has_call]
             self._has_call = True
         elif text := self._shown(region.start, end):

@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from anychip.errors import InputError
@@ -31,6 +31,7 @@ class Turn:
     continued: str | None  # the field of the final message that the answer continues
     begun: str  # that field's text
     prompt: Any = None  # the text's tokens with its images, once it is encoded
+    grammars: dict[Any, str] = field(default_factory=dict)  # by the structure of the content, for a request's copies
 
 
 class ChatFormat:
@@ -72,8 +73,8 @@ class ChatFormat:
         text = self._templates.render(messages, variables)
         if not (continued := variables.get("continue_final_message")):
             return Turn(text, images, tools, traits, None, "")
-        field = continued if isinstance(continued, str) else "content"
-        return Turn(text, images, tools, traits, field, _last_text(messages[-1], field))
+        name = continued if isinstance(continued, str) else "content"
+        return Turn(text, images, tools, traits, name, _last_text(messages[-1], name))
 
     def plan(
         self, turn: Turn, options: dict[str, Any], spellings: Callable[[], Spellings]
@@ -90,10 +91,11 @@ class ChatFormat:
         is_open = marks is not None and _is_reasoning(turn, marks)
         reasoning = marks if is_open or (marks and _may_reason(turn, marks)) else None
         if is_bound and (reasoning or calls):
-            syntax = calls.syntax if calls else None
-            lark = AnswerGrammar(spellings()).lark(reasoning, is_open, tools, syntax, content)
+            if content not in turn.grammars:
+                syntax = calls.syntax if calls else None
+                turn.grammars[content] = AnswerGrammar(spellings()).lark(reasoning, is_open, tools, syntax, content)
             options = {name: value for name, value in options.items() if name not in grammars.OPTIONS}
-            options["grammar"] = lark
+            options["grammar"] = turn.grammars[content]
         if not (reasoning or calls):
             return options, None
         fields = [*(calls.fields if calls else ()), *([reasoning.field] if reasoning else ())]
@@ -136,8 +138,9 @@ class ChatFormat:
         return self._traits[name]
 
 
-def _last_text(message: Message, field: str) -> str:
-    value = next(message[name] for name in (REASONING if field in REASONING else [field]) if name in message)
+def _last_text(message: Message, continued: str) -> str:
+    values = map(message.get, REASONING if continued in REASONING else [continued])
+    value = next(each for each in values if each is not None)
     return str(value[-1]["text"] if isinstance(value, list | tuple) else value)
 
 
