@@ -20,7 +20,8 @@ from types import SimpleNamespace
 from unittest import mock
 
 AVAILABLE_BYTES, STACK_BYTES, OPEN_MAX = 3 << 30, 8 << 20, 10240
-_LIBRARIES = "iree.runtime tokenizers safetensors PIL.Image fastapi uvicorn uvicorn.loops.auto prometheus_client"
+_LIBRARIES = "iree.runtime tokenizers safetensors PIL.Image starlette.applications pydantic prometheus_client"
+_LIBRARIES += " uvicorn uvicorn.loops.auto uvloop"
 _ONLY_LINUX = "O_TMPFILE memfd_create getxattr setxattr sched_getaffinity sched_setaffinity sched_getscheduler"
 _ONLY_LINUX += " sched_setscheduler sched_param SCHED_BATCH posix_fadvise pipe2"
 _ONLY_POSIX = "pread preadv pwrite fchown chown fchmod fork register_at_fork sched_yield getuid getpriority killpg"

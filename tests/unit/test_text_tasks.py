@@ -47,6 +47,17 @@ def test_a_list_gives_a_list_in_its_own_order_from_one_call(tmp_path, monkeypatc
         assert_labels(answer["labels"], theirs({"text": "blue", "text_pair": text}))
 
 
+def test_texts_that_the_model_refuses_together_run_apart(tmp_path):
+    def refuse(_, __, given):
+        if len(given["input_ids"]) > 1:
+            raise anychip.InputError("All rows must have as many end tokens.")
+
+    model, _ = made(tmp_path, hf.BertModel)
+    together = embeddings(model)
+    model.register_forward_pre_hook(refuse, with_kwargs=True)
+    torch.testing.assert_close(embeddings(model), together)
+
+
 def test_a_list_warns_once_of_the_texts_that_are_cut(tmp_path, caplog):
     eager_pipeline(made(tmp_path, hf.BertModel)[0])([LONG, TEXT, LONG])
     assert [each.message for each in caplog.records] == ["2 of 3 texts are cut to the 40 tokens that the model takes."]

@@ -63,7 +63,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    if missing := [name for name in ("fastapi", "uvicorn", "prometheus_client") if find_spec(name) is None]:
+    if missing := [
+        name
+        for name in ("starlette", "pydantic", "uvicorn", "httptools", "prometheus_client")
+        if find_spec(name) is None
+    ]:
         raise anychip.AnychipError(
             f"Serving needs {', '.join(missing)}. In anychip's folder, run: pip install '.[serve]'"
         )

@@ -82,6 +82,9 @@ class GenerationConfig:
         except (InputError, TypeError, ValueError) as error:
             raise InputError(f"The model's generation config does not fit: {error} {_CHANGE}") from error
         options = SamplingParams(**{"max_tokens": room, "seed": secrets.randbits(64), **values, **given})
+        if options.no_repeat_ngram_size is not None:
+            changed = replace(rules or LogitsProcessors(), no_repeat_ngram_size=options.no_repeat_ngram_size)
+            rules = None if changed == LogitsProcessors() else changed
         options = replace(
             options,
             max_tokens=min(options.max_tokens, room),

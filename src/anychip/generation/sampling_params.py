@@ -46,6 +46,7 @@ class SamplingParams:
     num_beams: Annotated[int, whole(1, MAX_BEAMS)] = 1
     length_penalty: Annotated[float, real(-100, 100)] = 1.0
     early_stopping: Annotated[Any, Meta(description='true, false or "never"')] = False
+    no_repeat_ngram_size: Annotated[int, whole(0)] | None = None  # in place of that in the `rules`
     renormalize_logits: Flag = False
     language: _Salt | None = None
     task: _Salt | None = None

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from anychip.core.dtypes import Array
+from anychip.errors import InputError
 from anychip.pipelines.inputs import Inputs
 from anychip.preprocessing import packing
 from anychip.preprocessing.tokenizer import Tokens
@@ -48,7 +49,12 @@ class Encoder:
 
     def _padded(self, texts: Sequence[Tokens], numbers: Sequence[int]) -> dict[int, Encoded]:
         arrays, places = self._batcher.arrays([texts[number] for number in numbers])
-        outputs = self._model.run(arrays).items()
+        try:
+            outputs = self._model.run(arrays).items()
+        except InputError:  # BART's classifier refuses a batch whose texts have unlike numbers of end tokens
+            if len(numbers) == 1:
+                raise
+            return {number: self._padded(texts, [number])[number] for number in numbers}
         return {
             number: Encoded(
                 texts[number], {name: x[row : row + 1] if x.ndim else x for name, x in outputs}, places[row]

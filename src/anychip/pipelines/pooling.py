@@ -103,4 +103,4 @@ def _applied(layer: VectorLayer, weights: Mapping[str, Array], x: Array) -> Arra
 
 def unit_length(vectors: Array) -> Array:
     """Along the last axis."""
-    return np.asarray(vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12))
+    return np.asarray(vectors / np.maximum(np.sqrt(np.vecdot(vectors, vectors)), 1e-12)[..., None])

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import ExitStack
 
-from fastapi import Request
+from starlette.requests import Request
 
 from anychip.integrations.server.http_errors import HttpError
 

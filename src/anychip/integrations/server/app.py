@@ -3,18 +3,17 @@
 import asyncio
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from anychip.errors import InputError
@@ -29,7 +28,6 @@ from anychip.integrations.server.metrics import Metrics
 from anychip.integrations.server.streaming import EVENT_HEADERS, event
 from anychip.integrations.server.threads import in_thread
 
-_T = TypeVar("_T")
 # From a body, the number of its API key, and what is undone once it is answered.
 _Start = Callable[[Any, int, ExitStack], Awaitable[Reply]]
 _SHORT = 4096  # bytes of a body that is parsed sooner than it could be handed to a thread
@@ -47,8 +45,8 @@ class Settings:
     allowed_origins: Sequence[str] = ()  # whose pages a browser lets call it
 
 
-def create_app(model: LLM | EncoderHandler, settings: Settings) -> FastAPI:
-    app, name = FastAPI(title="anychip", openapi_url=None), settings.names[0]
+def create_app(model: LLM | EncoderHandler, settings: Settings) -> Starlette:
+    app, name = Starlette(), settings.names[0]
     adapters = model.lora_modules if isinstance(model, LLM) else ()
     if taken := [each for each in adapters if each in settings.names]:
         raise InputError(f"The LoRA adapter {taken[0]!r} has a name of the model itself. Give one of them another.")
@@ -74,25 +72,24 @@ def create_app(model: LLM | EncoderHandler, settings: Settings) -> FastAPI:
     def described(wanted: str) -> dict[str, Any]:
         return {"id": wanted, **card, **({"parent": name} if wanted in adapters else {})}
 
-    @app.get("/v1/models")
     async def models(request: Request) -> Response:
         http_errors.check_key(request, settings.api_keys)
         return JSONResponse({"object": "list", "data": list(map(described, (name, *adapters)))})
 
-    @app.get("/v1/models/{wanted:path}")
-    async def one_model(request: Request, wanted: str) -> Response:
+    async def one_model(request: Request) -> Response:
         http_errors.check_key(request, settings.api_keys)
-        _check_name(wanted, settings, adapters)
+        _check_name(wanted := request.path_params["wanted"], settings, adapters)
         return JSONResponse(described(wanted))
 
-    @app.get("/health")
-    async def health() -> Response:
+    async def health(_: Request) -> Response:
         return JSONResponse({"status": "ok"})
 
-    @app.get("/metrics")
-    async def measures() -> Response:
+    async def measures(_: Request) -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
+    gets = {"/v1/models": models, "/v1/models/{wanted:path}": one_model, "/health": health, "/metrics": measures}
+    for path, endpoint in gets.items():
+        app.add_route(path, endpoint, ["GET"])
     for error in (HttpError, HTTPException):
         app.add_exception_handler(error, lambda _, error: HttpError.of(error).response())
     if settings.allowed_origins:
@@ -152,9 +149,9 @@ class _Route:
             with ExitStack() as until_started:
                 data = await self.intake.read(request, until_started)
                 self.queue.take(1, until_answered)
-                starting = partial(self._start, request.scope["path"], data, tenant, until_answered)
-                reply = await _unless_gone(starting, request.receive)
-            await _unless_gone(partial(reply, send), request.receive)
+                until_answered.enter_context(_unless_gone(request.receive))
+                reply = await self._start(request.scope["path"], data, tenant, until_answered)
+            await reply(send)
 
     async def _start(self, path: str, data: bytearray, tenant: int, until: ExitStack) -> Reply:
         async with self.intake.turn(data):
@@ -171,15 +168,19 @@ class _Route:
         return body
 
 
-async def _unless_gone(work: Callable[[], Awaitable[_T]], receive: Receive) -> _T:
-    """Once the body has been read, all that can be received is the end of the connection."""
-    working, watching = asyncio.ensure_future(work()), asyncio.ensure_future(receive())
+@contextmanager
+def _unless_gone(receive: Receive) -> Iterator[None]:
+    """Cancel the work within if the client goes. Once the body has been read, that is all that can be received."""
+    task, watching = asyncio.current_task(), asyncio.ensure_future(receive())
+    assert task is not None
+    working = True
+    watching.add_done_callback(lambda _: working and task.cancel())
     try:
-        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+        yield
+    except asyncio.CancelledError:
+        if watching.done() and not task.uncancel():
+            raise ClientDisconnect from None
+        raise
     finally:
+        working = False
         watching.cancel()
-        if working.cancel():
-            await asyncio.wait([working])
-    if working.cancelled():
-        raise ClientDisconnect
-    return working.result()

@@ -3,10 +3,13 @@
 import asyncio
 from typing import Any
 
-from uvicorn.protocols.http.h11_impl import H11Protocol
+import httptools
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+_MAX_HEAD = 1 << 16
 
 
-class Connection(H11Protocol):
+class Connection(HttpToolsProtocol):
     """An HTTP connection with timeouts.
 
     A client has `seconds` to send a request's headers, and as long to take each part of an answer.
@@ -19,6 +22,7 @@ class Connection(H11Protocol):
         self._seconds, self._max_connections = seconds, max_connections
         self._reading = self.loop.call_later(seconds, self._close_if_idle)
         self._writing: asyncio.TimerHandle | None = None
+        self._overhead = 0  # bytes that have come since the last of a body
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -32,6 +36,44 @@ class Connection(H11Protocol):
         self._reading.cancel()
         if self._writing:
             self._writing.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        self._overhead += len(data)
+        try:
+            self._parse(data)
+        except httptools.HttpParserError:
+            self.send_400_response("Invalid HTTP request received.")
+        else:
+            if self._overhead > _MAX_HEAD:  # the parser has no limit of its own
+                self.send_400_response(f"The headers have more than {_MAX_HEAD} bytes.")
+
+    def _parse(self, data: bytes) -> None:
+        """httptools 0.9 stops at an offer to change protocols, as Java's client makes, and so loses the body."""
+        while data:
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserUpgrade as offer:
+                if (method := self.parser.get_method()) == b"CONNECT":
+                    raise httptools.HttpParserError from offer
+                lines = [b"%b %b HTTP/%b" % (method, self.url, self.parser.get_http_version().encode())]
+                lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+                self.parser = httptools.HttpRequestParser(self)
+                data = b"\r\n".join([*lines, b"", data[offer.args[0] :]])
+
+    def on_headers_complete(self) -> None:
+        self._overhead = 0
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._overhead = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
 
     def on_response_complete(self) -> None:
         self._reading.cancel()

@@ -1,7 +1,7 @@
 """An encoder's answers: embeddings, classes or a ranking. The inputs of all requests share the model's calls."""
 
 import base64
-import secrets
+import random
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -163,7 +163,7 @@ class EncoderHandler:
         def answer(rows: list[Array]) -> Any:
             scores = self._scores(np.stack(rows), body)[:, 0]
             best = np.argsort(-scores, stable=True)[: body.top_n or None].tolist()
-            return {"id": f"rerank-{secrets.token_hex(16)}"}, "results", (item(n, float(scores[n])) for n in best)
+            return {"id": _identifier("rerank")}, "results", (item(n, float(scores[n])) for n in best)
 
         return [(body.query, text) for text in texts], answer
 
@@ -181,5 +181,9 @@ def _characters(given: Sequence[Given]) -> int:
     return sum(len(text) + len(pair or "") for text, pair in given)
 
 
+def _identifier(kind: str) -> str:
+    return f"{kind}-{random.getrandbits(128):032x}"
+
+
 def _listing(kind: str) -> dict[str, Any]:
-    return {"id": f"{kind}-{secrets.token_hex(16)}", "object": "list", "created": int(time.time())}
+    return {"id": _identifier(kind), "object": "list", "created": int(time.time())}

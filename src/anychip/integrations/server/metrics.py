@@ -37,7 +37,8 @@ class Metrics:
 
     def count(self, prompt_tokens: int, completion_tokens: int = 0, cached_tokens: int = 0) -> None:
         for counter, count in zip(self._tokens, (prompt_tokens, completion_tokens, cached_tokens), strict=True):
-            counter.inc(count)
+            if count:
+                counter.inc(count)
 
 
 class _Engine(Collector):

@@ -1,5 +1,6 @@
 """The socket and the signals."""
 
+import gc
 import signal
 import socket
 import sys
@@ -7,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.applications import Starlette
 
 from anychip.errors import AnychipError
 from anychip.integrations.server.connections import Connection
@@ -33,7 +34,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def serve(
-    app: FastAPI,
+    app: Starlette,
     bound: socket.socket,
     *,
     max_connections: int,
@@ -44,13 +45,16 @@ def serve(
     """Serve until SIGTERM or Ctrl-C, and then until the requests that have begun are answered."""
     level = "info" if access_log else "warning"
     http: Any = partial(Connection, seconds=client_timeout, max_connections=_allow_connections(max_connections))
-    config = uvicorn.Config(app, http=http, ws="none", log_level=level, timeout_graceful_shutdown=drain_seconds)
+    config = uvicorn.Config(
+        app, http=http, ws="none", log_level=level, timeout_graceful_shutdown=drain_seconds, proxy_headers=access_log
+    )
     server = uvicorn.Server(config)
     # uvicorn sends the signal again once it has drained, which would end the process as a failure.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     bound.listen(2048)
     host, port = bound.getsockname()[:2]
     log.info("Serving on http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
+    gc.freeze()  # or each full collection would walk all that was loaded
     server.run([bound])
 
 

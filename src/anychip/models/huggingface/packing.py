@@ -90,7 +90,7 @@ def with_method(subject: Subject) -> Subject | None:
     model.__class__ = type(kind.__name__, (kind,), {METHOD: method, **identity})
     short = min(width, 19)
     example = _inputs(model, [[short - 9, 3, 6], [4, short - 4]], names, seed=0)
-    tokens = {0: Axis("rows", None, rows.max_size), 1: Axis("width", None, width)}
+    tokens = {0: Axis("batch", None, rows.max_size), 1: Axis("sequence", None, width)}
     shapes = {name: {0: Axis("texts")} if name == FIRSTS else tokens for name in names}
     return replace(subject, method=METHOD, kwargs=example, dynamic_shapes=shapes, fills={}, implied={})
 
