@@ -334,7 +334,9 @@ def test_the_metadata_of_format_1_still_reads_texts(tmp_path):
     [
         *((kind, {}, True) for kind in ("ViT", "CLIP", "Bit", "MobileNetV2")),
         ("Detr", {"size": {"shortest_edge": 48, "longest_edge": 80}}, True),
-        ("MobileViT", {}, False),
+        *((kind, {"size": {"shortest_edge": 50, "longest_edge": 80}}, True) for kind in ("Yolos", "Mask2Former")),
+        ("MobileViT", {}, True),
+        ("EfficientNet", {}, False),
     ],
 )
 def test_a_processor_is_kept_only_if_we_give_its_pixels(tmp_path, kind, settings, kept):

@@ -5,15 +5,19 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from anychip.artifact.provenance import Provenance
-from anychip.preprocessing.audio import LogMel
+from anychip.preprocessing.audio import LogMel, Waveform
+from anychip.preprocessing.ctc import CtcVocabulary
 from anychip.preprocessing.images import ImageTransform
+from anychip.preprocessing.regions import Detector, Segmenter
 from anychip.preprocessing.tokenizer import TextSettings
+
+LABELLED = ("classify", "tag", "detect", "segment")  # the tasks that have labels
 
 
 class Head(Struct, frozen=True):
     """A model's task and labels, which say what its logits stand for."""
 
-    task: str | None = field(name="task", default=None)  # "classify", "tag", "fill" or "continue"
+    task: str | None = field(name="task", default=None)  # "classify", "tag", "fill", "continue", "detect" or "segment"
     labels: dict[int, str] = field(name="labels", default_factory=dict)
     # From logits to scores: "softmax", "sigmoid", "tanh" or "raw", or else words for one that is not supported.
     activation: str = field(name="activation", default="softmax")
@@ -54,6 +58,10 @@ class Metadata(Struct, frozen=True):
     text: TextSettings = field(name="text", default_factory=TextSettings)
     image: ImageTransform | None = field(name="image", default=None)
     audio: LogMel | None = field(name="audio", default=None)
+    waveform: Waveform | None = field(name="waveform", default=None)
+    ctc: CtcVocabulary | None = field(name="ctc", default=None)
+    detector: Detector | None = field(name="detector", default=None)
+    segmenter: Segmenter | None = field(name="segmenter", default=None)
     provenance: Provenance | None = field(name="provenance", default=None)  # format 1 has none
     # How the folder given as `weights=` differs from the file: in its tokenizer, and in any other step.
     other_tokenizer: str = field(name="other_tokenizer", default="")

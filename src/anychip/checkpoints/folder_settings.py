@@ -10,7 +10,7 @@ from typing import Any
 
 from anychip.artifact.artifact import TOKENIZER, Artifact
 from anychip.artifact.manifest import GenerationSettings
-from anychip.artifact.metadata import Head
+from anychip.artifact.metadata import LABELLED, Head
 from anychip.checkpoints import configs, preprocessing, vector_layers
 from anychip.checkpoints.reading import Checkpoint, folder_of, read_settings
 from anychip.core.records import replace
@@ -29,7 +29,7 @@ def adopted(artifact: Artifact, checkpoint: Checkpoint | None) -> Artifact:
     config = read_settings(folder / "config.json")
     try:
         theirs = preprocessing.settings(folder, known.image_defaults if known else {})
-        if config and head.task in ("classify", "tag"):
+        if config and head.task in LABELLED:
             head = _head(head, config, theirs.get(preprocessing.SCORES) is not None)
         if config and head.task_specific_params:
             known_tasks = codec.convert(dict[str, dict[str, Any]], config.get("task_specific_params") or {})
@@ -129,6 +129,8 @@ def _differences(
     other_pieces = preprocessing.TOKENIZER_DIGEST not in theirs and differing.intersection(preprocessing.SENTENCEPIECE)
     if TOKENIZER in artifact.sections and not same_file and (other_pieces or not _splits_alike(artifact, folder)):
         tokenizer = "its tokenizer gives other tokens"
+    if (ctc := artifact.manifest.metadata.ctc) and not ctc.fits(read_settings(folder / "vocab.json")):
+        tokenizer = "its vocab.json has other characters"
     return tokenizer, steps
 
 

@@ -26,6 +26,33 @@ def _answers(answers: Any) -> Iterator[str]:
     return (f"{x['score']:.4f}  {x['answer'] or '(no answer)'}  [{x['start']}:{x['end']}]" for x in answers)
 
 
+def _chunks(chunks: Any) -> Iterator[str]:
+    return ("{:7.2f} {:7.2f}  {}".format(*each["timestamp"], each["text"].strip()) for each in chunks)
+
+
+def _boxes(boxes: Any) -> Iterator[str]:
+    yield from (f"{each['score']:.4f}  {each['label']}  {list(each['box'].values())}" for each in boxes)
+    if not boxes:
+        yield "(no boxes)"
+
+
+def _masks(masks: Any) -> Iterator[str]:
+    for each in masks:
+        score, mask = "" if each["score"] is None else f"{each['score']:.4f}  ", each["mask"]
+        yield f"{score}{each['label']}  {mask.histogram()[255] / mask.width / mask.height:.1%} of the image"
+    if not masks:
+        yield "(no masks)"
+
+
+def run_lengths(mask: Any) -> dict[str, list[int]]:
+    """A mask as COCO's uncompressed RLE: the lengths of its runs, column by column, from one of zeros."""
+    import numpy as np
+
+    pixels = np.asarray(mask).ravel("F")
+    changes = np.flatnonzero(np.diff(pixels, prepend=0))
+    return {"size": [mask.height, mask.width], "counts": np.diff([0, *changes, pixels.size]).tolist()}
+
+
 def _embedding(vector: Any) -> Iterator[str]:
     yield " ".join(f"{value:.6g}" for value in vector.tolist())
 
@@ -40,7 +67,10 @@ def _outputs(outputs: Any) -> Iterator[str]:
 
 # Of an answer's keys, the first that is here is shown.
 _SHOWN: dict[str, Callable[[Any], Iterable[str]]] = {
-    "text": str.splitlines,
+    "chunks": _chunks,
+    "text": lambda text: text.strip().splitlines(),
+    "boxes": _boxes,
+    "masks": _masks,
     "labels": _labels,
     "answers": _answers,
     "entities": _entities,

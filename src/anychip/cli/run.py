@@ -1,5 +1,6 @@
 import argparse
 import json
+from pathlib import Path
 from typing import Any
 
 import anychip
@@ -11,6 +12,8 @@ HELP = "Call a compiled model on texts, images, audio or arrays."
 EXAMPLES = (
     'run sentiment.anychip --text "What a fine film."',
     "run resnet.anychip --image cat.jpg",
+    "run detr.anychip --image street.jpg --picture boxes.png",
+    "run whisper.anychip --audio talk.mp3 --return-timestamps",
     "run model.anychip --inputs in.npz --outputs out.npz",
 )
 
@@ -34,12 +37,17 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "aggregation_strategy": {"choices": ["simple", "first", "average", "max"], "help": "how tokens become entities"},
     "top_k": {"type": int, "metavar": "N", "help": "answers to a question (default: 1)"},
     "handle_impossible_answer": {**_FLAG, "help": "allow a question to have no answer"},
-    "task": {"metavar": "TASK", "help": "an encoder-decoder's task, such as summarization or translation_en_to_de"},
+    "task": {"metavar": "TASK", "help": "an encoder-decoder's task, such as summarization, or translate for Whisper"},
     "src_lang": {"metavar": "CODE", "help": "the language of the text, for a model that translates many"},
     "tgt_lang": {"metavar": "CODE", "help": "the language to translate it into"},
     "max_tokens": {"type": int, "metavar": "N", "help": "the limit on a generated text"},
     "num_beams": {"type": int, "metavar": "N", "help": "beams to search with (default: the model's own)"},
     "truncation": {**_FLAG, "help": "cut a text that is too long to translate or summarise"},
+    "threshold": {"type": float, "metavar": "SCORE", "help": "for a box (default: 0.5) or an object's mask (0.9)"},
+    "subtask": {"choices": ["semantic", "panoptic"], "help": "a mask for each class, or for each object"},
+    "return_timestamps": {"nargs": "?", "const": True, "choices": ["word", "char"], "help": "time what is said"},
+    "language": {"metavar": "CODE", "help": "the language that is spoken (default: Whisper detects it)"},
+    "chunk_length_s": {"type": float, "metavar": "S", "help": "what a CTC model hears at a time (default: 30)"},
 }
 
 
@@ -53,6 +61,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{name.replace('_', '-')}", **settings)
     parser.add_argument("--top", type=int, default=5, metavar="N", help="labels to show (default: 5)")
     parser.add_argument("--outputs", metavar="out.npz", help="save the results")
+    parser.add_argument("--picture", metavar="out.png", help="save the image with its boxes or masks drawn on it")
     parser.add_argument("--seed", type=int, metavar="N", help="for a model that draws random numbers")
     shared.add_json(parser)
 
@@ -72,7 +81,7 @@ def run(options: argparse.Namespace) -> int:
         *(options.image or ()),
         *(options.audio or ()),
     ]
-    check_outputs(read, (options.outputs or None, ".npz"))
+    check_outputs(read, (options.outputs or None, ".npz"), (options.picture, ".png"))
     artifact = anychip.Artifact.open(options.file)
     method = selection.method(artifact, options.entry)
     if given and method is not artifact.forward():
@@ -84,6 +93,8 @@ def run(options: argparse.Namespace) -> int:
         found = {"outputs": shared.load_model(artifact, options, options.seed).methods[method.name].run(inputs)}
     if options.outputs:
         npz.write(options.outputs, _arrays(found))
+    if options.picture:
+        _save_picture(found.pop("picture"), options.picture)
     for answer in (listed := found if isinstance(found, list) else [found]):
         if len(answer) > 1:
             answer.pop("outputs", None)
@@ -100,6 +111,10 @@ def _given(options: argparse.Namespace) -> dict[str, Any]:
     inputs = {name: each[0] if len(each) == 1 else each for name in _INPUTS if (each := getattr(options, name))}
     if options.texts:
         inputs["text"] = _lines(options)
+    if options.picture is not None:
+        if len(options.image or ()) != 1 or not options.picture.lower().endswith(".png"):
+            raise anychip.InputError("--picture is for one --image, and its name ends in .png.")
+        inputs["picture"] = True
     return inputs | {name: value for name in _OPTIONS if (value := getattr(options, name)) is not None}
 
 
@@ -135,5 +150,14 @@ def _arrays(found: Any) -> dict[str, Any]:
     return dict(arrays)
 
 
+def _save_picture(picture: Any, path: str) -> None:
+    from anychip.support.files import replacing
+
+    with replacing(Path(path)) as file:
+        picture.save(file, "PNG")
+
+
 def _plain(array: Any) -> Any:
+    if hasattr(array, "getbbox"):
+        return answers.run_lengths(array)
     return [array.real, array.imag] if isinstance(array, complex) else array.tolist()

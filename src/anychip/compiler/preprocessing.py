@@ -63,10 +63,15 @@ def add_preprocessing(artifact: Artifact, subject: Subject, strict: bool = False
             image = _image_steps(subject, "L" if inputs["pixel_values"].shape[1:2] == (1,) else "RGB")
         except UnsupportedError as cause:
             refusals["images"] = str(cause)
-    if "input_features" in inputs and is_transformers(subject.model):
-        from anychip.models.huggingface.audio import log_mel
+    if image and head.task in ("detect", "segment"):
+        artifact = _with_regions(artifact, subject, head.task)
+    if not inputs.keys().isdisjoint(("input_features", "input_values")) and is_transformers(subject.model):
+        from anychip.models.huggingface.audio import audio_settings
 
-        artifact = artifact.with_metadata(audio=log_mel(subject.model))
+        try:
+            artifact = artifact.with_metadata(**audio_settings(subject.model))
+        except UnsupportedError as cause:
+            refusals["audio"] = str(cause)
     refusals = {kind: without_folders(reason) for kind, reason in refusals.items()}
     for kind, reason in refusals.items():
         if strict:
@@ -133,3 +138,14 @@ def _image_steps(subject: Subject, mode: str) -> ImageTransform | None:
     if difference:
         raise UnsupportedError(f"its {type(processor).__name__} does more than resize, crop and scale ({difference})")
     return steps
+
+
+def _with_regions(artifact: Artifact, subject: Subject, task: str) -> Artifact:
+    from anychip.models.huggingface.regions import region_settings
+
+    outputs = {spec.name for spec in artifact.main.signature.outputs}
+    try:
+        return artifact.with_metadata(**region_settings(preprocessing.image_processor(subject), task, outputs))
+    except UnsupportedError as cause:
+        log.warning("For an image, the file will give only the model's own outputs: %s.", cause)
+        return artifact

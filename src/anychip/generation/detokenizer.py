@@ -12,12 +12,12 @@ from anychip.artifact.artifact import TOKENIZER
 from anychip.artifact.tokenizer import read_tokenizer
 from anychip.checkpoints.folder_settings import require_tokenizer
 from anychip.errors import InputError
+from anychip.preprocessing.spacing import cleaned_up
 
 _BROKEN = "\ufffd"  # what a decoder gives for part of a character
 _MAX_CONTEXT = 8  # tokens
 _CACHED = 1 << 17  # texts of a token or two
-# What transformers' clean_up_tokenization_spaces takes the spaces out of, in its order, and an end that may become one.
-_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+# An end that may become something that `cleaned_up` takes a space out of.
 _UNDECIDED = re.compile(r"( [ 'nvr]*)?\Z")
 
 
@@ -123,9 +123,7 @@ class IncrementalDetokenizer:
     def _cleaned_up(self, text: str, last: bool) -> str:
         end = len(text) if last else next(_UNDECIDED.finditer(text)).start()
         text, self._undecided = text[:end], text[end:]
-        for spaced in _SPACED:
-            text = text.replace(spaced, spaced.strip())
-        return text
+        return cleaned_up(text)
 
     def _found(self, text: str) -> list[int]:
         return [place for stop in self._stops if (place := text.find(stop)) >= 0]

@@ -13,7 +13,7 @@ from anychip.checkpoints.folder_settings import adopted
 from anychip.checkpoints.reading import Checkpoint
 from anychip.core.paging import MAX_ROWS, PAGE
 from anychip.errors import AnychipError, InputError
-from anychip.generation import kv_cache_size
+from anychip.generation import kv_cache_size, whisper
 from anychip.generation.beam_search import Beam
 from anychip.generation.chat.answer_reader import AnswerReader
 from anychip.generation.chat.response_template import ResponseTemplate
@@ -153,7 +153,8 @@ class LLM:
         The options are `max_tokens`, `min_tokens`, `temperature`, `top_k`, `top_p`, `min_p`, `presence_penalty`,
         `frequency_penalty`, `repetition_penalty`, `logit_bias`, `seed`, `stop`, `stop_token_ids`, `ignore_eos`,
         `logprobs`, `prompt_logprobs`, `cache_salt`, `num_beams`, `length_penalty`, `early_stopping`, `language`,
-        `task` and `lora`. One of `json_schema`, `json_object`, `regex`, `choice` and `grammar` structures the output.
+        `task`, `return_timestamps` and `lora`.
+        One of `json_schema`, `json_object`, `regex`, `choice` and `grammar` structures the output.
         """
         prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
         several = isinstance(prompts, list | tuple) and not (prompts and isinstance(prompts[0], Integral))
@@ -290,7 +291,7 @@ class LLM:
             named, parser = self._chat.plan(given, named, lambda: self._grammars.prepare().spellings)
             given = self.encode_turn(given) if given.prompt is None else given.prompt
         structure = Structure.of(named)
-        speech: dict[str, Any] = {name: named[name] for name in ("language", "task") if name in named}
+        speech: dict[str, Any] = {name: named[name] for name in whisper.OPTIONS if name in named}
         prompt = self._prompts.read(given, speech, answered=named.get("max_tokens") != 0)
         options = self._config.options(named, len(prompt.tokens), self.max_model_len - len(prompt.tokens))
         if options.stop and self.vocabulary.tokenizer is None:

@@ -5,6 +5,8 @@ from typing import Any
 
 from anychip.errors import InputError
 
+OPTIONS = ("language", "task", "return_timestamps")
+
 
 def is_whisper(settings: Mapping[str, Any]) -> bool:
     return "no_timestamps_token_id" in settings or "lang_to_id" in settings
@@ -34,6 +36,8 @@ def opening(settings: Mapping[str, Any], codes: Mapping[str, str]) -> tuple[list
         raise InputError(f"The task is one of {', '.join(tasks)}, not {task!r:.60}.")
     if task is not None or (language is not None and tasks):
         tokens.append(tasks[task or "transcribe"])
-    if (plain := settings.get("no_timestamps_token_id")) != tokens[-1]:
+    if (plain := settings.get("no_timestamps_token_id")) == tokens[-1]:
+        tokens.pop()
+    if not settings.get("return_timestamps"):
         tokens.append(plain)
     return [token for token in tokens if token is not None], tuple(sorted(languages.values())) if detects else ()

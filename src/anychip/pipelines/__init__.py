@@ -1,6 +1,7 @@
 """`anychip.Pipeline`: from a text, an image or a recording to the answer, with what the file itself holds."""
 
 import logging
+from numbers import Real
 from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
@@ -105,7 +106,8 @@ def _items(inputs: dict[str, Any]) -> list[Item] | None:
 def _is_list(name: str, value: object) -> bool:
     """An array holds the pixels or the samples of one input. Texts may come in an array, or in a table's column."""
     if name in ("image", "audio"):
-        return isinstance(value, list | tuple)
+        has_rate = isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], Real)  # of its samples
+        return isinstance(value, list | tuple) and not has_rate
     is_one = isinstance(value, str | bytes | dict | set | frozenset) or (
         isinstance(value, np.ndarray) and not value.ndim
     )

@@ -38,10 +38,9 @@ class Classification(TextTask):
 
 
 @dataclass(frozen=True)
-class ZeroShotOptions:
+class CandidateLabels:
     candidate_labels: Annotated[list[str] | str, Meta(description="a list of texts, or one text with commas")]
     hypothesis_template: Annotated[str, Meta(description="a text with {} in it")] = "This example is {}."
-    multi_label: Flag = False
 
     @property
     def labels(self) -> list[str]:
@@ -54,6 +53,11 @@ class ZeroShotOptions:
         if self.hypothesis_template.count("{}") != 1:
             raise InputError("The hypothesis_template must have {} once, where each label goes.")
         return [self.hypothesis_template.replace("{}", label) for label in self.labels]
+
+
+@dataclass(frozen=True)
+class ZeroShotOptions(CandidateLabels):
+    multi_label: Flag = False
 
 
 class ZeroShotClassification(TextTask):

@@ -2,18 +2,27 @@
 
 from anychip.artifact import Artifact
 from anychip.errors import InputError
+from anychip.pipelines.audio import AudioTask, CtcTask, WhisperTask
 from anychip.pipelines.classification import Classification, ZeroShotClassification
 from anychip.pipelines.images import ImageTask
 from anychip.pipelines.language_modeling import FillMask, NextToken
 from anychip.pipelines.question_answering import QuestionAnswering
+from anychip.pipelines.regions import DetectionTask, SegmentationTask
 from anychip.pipelines.task import Task
 from anychip.pipelines.text_embedding import TextEmbedding
 from anychip.pipelines.text_task import RawOutputs
 from anychip.pipelines.text_to_text import TextToText
 from anychip.pipelines.token_classification import TokenClassification
+from anychip.pipelines.zero_shot_images import ZeroShotImageClassification
 
 # The first that suits a call answers it.
 TASKS: tuple[type[Task], ...] = (
+    WhisperTask,
+    CtcTask,
+    AudioTask,
+    DetectionTask,
+    SegmentationTask,
+    ZeroShotImageClassification,
     ImageTask,
     TextToText,
     ZeroShotClassification,

@@ -1,4 +1,4 @@
-"""Samples of sound as a model's log-mel spectrogram."""
+"""Samples of sound as a model's input: normalised, or as a log-mel spectrogram."""
 
 import functools
 from typing import Annotated, Any
@@ -11,6 +11,19 @@ from anychip.errors import InputError
 
 _Count = Annotated[int, Meta(gt=0, le=1 << 24)]
 _FORMS = "one channel of float samples, or that and its sampling rate"
+_BLOCK = 3000  # frames that are transformed at a time
+
+
+class Waveform(Struct, frozen=True):
+    """The settings of wav2vec2's feature extractor."""
+
+    rate: _Count = field(name="rate")
+    normalize: bool = field(name="normalize")  # to a mean of 0 and a variance of 1
+
+    def apply(self, samples: Array) -> Array:
+        if not self.normalize or not len(samples):
+            return samples
+        return np.asarray((samples - samples.mean()) / np.sqrt(samples.var() + np.float32(1e-7)))
 
 
 class LogMel(Struct, frozen=True):
@@ -27,14 +40,19 @@ class LogMel(Struct, frozen=True):
         if len(samples) > self.samples:
             seconds = f"{len(samples) / self.rate:.4g} s long, and the model takes {self.samples / self.rate:g} s"
             raise InputError(f"The audio is {seconds} at a time. Cut it into pieces.")
-        padded = np.pad(
-            np.pad(samples.astype(np.float32), (0, self.samples - len(samples))), self.window // 2, "reflect"
-        )
+        return self.spectrogram(samples)
+
+    def spectrogram(self, samples: Array) -> Array:
+        """[mels, frames] of a recording of any length. A short one is padded to the model's."""
+        padded = np.pad(samples.astype(np.float32, copy=False), (0, max(self.samples - len(samples), 0)))
+        padded = np.pad(padded, self.window // 2, "reflect")
         frames = np.lib.stride_tricks.sliding_window_view(padded, self.window)[:: self.hop][:-1]
-        spectra = np.fft.rfft(frames * np.hanning(self.window + 1)[:-1].astype(np.float32))
-        power = np.square(spectra.real) + np.square(spectra.imag)
-        logs = np.log10(np.maximum(_filters(self.rate, self.window, self.mels) @ power.T, 1e-10))
-        return np.asarray(np.maximum(logs, logs.max() - 8) / 4 + 1, np.float32)
+        taper, logs = np.hanning(self.window + 1)[:-1].astype(np.float32), np.empty((self.mels, len(frames)), "f4")
+        for start in range(0, len(frames), _BLOCK):
+            spectra = np.fft.rfft(frames[start : start + _BLOCK] * taper)
+            power = _filters(self.rate, self.window, self.mels) @ (np.square(spectra.real) + np.square(spectra.imag)).T
+            logs[:, start : start + _BLOCK] = np.log10(np.maximum(power, 1e-10)) / 4 + 1
+        return np.asarray(np.maximum(logs, logs.max() - 2, out=logs))
 
 
 @functools.cache

@@ -66,6 +66,10 @@ class ImageTransform(Struct, frozen=True):
     mode: str = field(name="mode", default="RGB")  # Pillow's
     # An odd margin is halved to an even number, as by torchvision, and not downwards.
     round_crop: bool = field(name="round_crop", default=False)
+    # That resized sides are multiples of. They are rounded up, unless `round_down`.
+    size_divisor: _Side = field(name="size_divisor", default=1)
+    round_down: bool = field(name="round_down", default=False)
+    flip_channels: bool = field(name="flip_channels", default=False)  # to blue, green and red
 
     def apply(self, source: Any) -> Array:
         """A path or a Pillow image, as [channels, height, width]."""
@@ -77,6 +81,8 @@ class ImageTransform(Struct, frozen=True):
 
         if self.size:
             wanted = self._scaled(image.size, self.size[0]) if len(self.size) == 1 else self.size[::-1]
+            spare = 0 if self.round_down else self.size_divisor - 1
+            wanted = tuple((side + spare) // self.size_divisor * self.size_divisor for side in wanted)
             if not 0 < wanted[0] * wanted[1] <= 1 << 27:
                 raise InputError(f"An image of {image.width}x{image.height} is too narrow to be resized. Crop it.")
             image = image.resize(wanted, Image.Resampling(self.resample))
@@ -89,7 +95,7 @@ class ImageTransform(Struct, frozen=True):
     def normalized(self, pixels: Array) -> Array:
         """[height, width, channels] in bytes, as [channels, height, width]."""
         planes = (np.atleast_3d(pixels) * self.scale - self.mean) / self.deviation
-        return np.ascontiguousarray(np.moveaxis(planes, 2, 0), np.float32)
+        return np.ascontiguousarray(np.moveaxis(planes, 2, 0)[:: -1 if self.flip_channels else 1], np.float32)
 
     def _scaled(self, size: tuple[int, ...], side: float) -> tuple[int, ...]:
         shorter, longer = sorted(size)

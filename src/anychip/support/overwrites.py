@@ -19,6 +19,7 @@ _BEGINNINGS = {
     ".anychip": rb"\x89ANYCHIP",
     ".results": rb"\x89ANYRSLT",
     ".npz": rb"PK\x03\x04.{26}[^\0]+\.npy",  # PyTorch's files are zip archives too
+    ".png": rb"\x89PNG",
     ".html": rb"<!doctype html>",
     ".json": rb'{"format": ',
 }

@@ -1,6 +1,7 @@
 """Load a Hugging Face model from its id or its folder."""
 
 import inspect
+import re
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -213,5 +214,17 @@ def _explained(name: str) -> Iterator[None]:
                 f"{name} needs to run Python code from its repository. If you trust that code, pass"
                 " --trust-remote-code (trust_remote_code=True)."
             ) from error
+        if isinstance(error, ImportError) and (packages := _missing_packages(error)):
+            raise CompileError(
+                f"{name} needs {' and '.join(packages)}, which {'is' if len(packages) == 1 else 'are'} not installed."
+                f" Run: pip install {' '.join(packages)}"
+            ) from error
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise CompileError(f"Cannot load {name} as a Hugging Face id or folder: {reason}") from error
+
+
+def _missing_packages(error: ImportError) -> list[str]:
+    """Python names a missing module. transformers gives the command that installs it."""
+    if commands := re.findall(r"pip\s+install\s+(?:-\S+ )*((?:\w[\w\[\]-]* ?)+)", str(error)):
+        return list(dict.fromkeys(" ".join(commands).split()))
+    return [error.name] if isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name else []

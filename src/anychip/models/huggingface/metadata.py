@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from anychip.artifact.metadata import Head
+from anychip.artifact.metadata import LABELLED, Head
 from anychip.checkpoints import configs
 from anychip.core.records import replace
 from anychip.frontend.subject import Subject
@@ -17,6 +17,9 @@ _TASKS = {
     "ForSequenceClassification": "classify",
     "ForImageClassification": "classify",
     "ForImageClassificationWithTeacher": "classify",
+    "ForAudioClassification": "classify",
+    "ForObjectDetection": "detect",
+    "Segmentation": "segment",
     "ForTokenClassification": "tag",
     "ForMaskedLM": "fill",
     "ForCausalLM": "continue",
@@ -29,13 +32,15 @@ def head(subject: Subject, tokenizer: Any, sentences: SentenceTransformerConfig,
     config = getattr(subject.model, "config", None)
     kinds = [type(subject.model).__name__] if is_transformers(subject.model) else getattr(config, "architectures", None)
     task = next((task for kind in kinds or () for ending, task in _TASKS.items() if str(kind).endswith(ending)), None)
+    if task is None and hasattr(subject.model, "logit_bias"):  # SigLIP's
+        return Head(activation="sigmoid")
     if task == "fill":
         return Head(task, mask_token=str(getattr(tokenizer, "mask_token", None) or ""))
     if any(str(kind).endswith(("ForQuestionAnswering", "ForQuestionAnsweringSimple")) for kind in kinds or ()):
         return Head(context_first=getattr(tokenizer, "padding_side", None) == "left")
     if task is None and getattr(config, "is_encoder_decoder", False) and "input_ids" in subject.kwargs:
         return Head(task_specific_params=getattr(config, "task_specific_params", None) or {}, default_task=asked)
-    if task not in ("classify", "tag"):
+    if task not in LABELLED:
         return Head(task)
     names = {int(number): str(name) for number, name in (getattr(config, "id2label", None) or {}).items()}
     own = sentences.activation(config) if task == "classify" else None
@@ -60,7 +65,11 @@ def image_steps(processor: Any, mode: str) -> ImageTransform:
         float(setting("rescale_factor")) if setting("do_rescale") else 1.0,
         longest_edge=(setting("size") or {}).get("longest_edge"),
         mode=mode,
+        size_divisor=setting("size_divisor") or 1,
+        flip_channels=bool(setting("do_flip_channel_order")),
     )
+    if type(processor).__name__.startswith("Yolos") and steps.size and len(steps.size) == 1:  # no setting says so
+        steps = replace(steps, size_divisor=16, round_down=True)
     if setting("crop_pct") and steps.size and len(steps.size) == 1:  # ConvNeXt's, which ResNet shares
         square = steps.size * 2
         wider = (int(steps.size[0] / setting("crop_pct")),)

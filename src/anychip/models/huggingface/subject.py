@@ -15,6 +15,7 @@ from anychip.frontend.module.copying import named_tensors, private_copy
 from anychip.frontend.module.methods import function_of
 from anychip.frontend.subject import Subject
 from anychip.models.huggingface import dynamic_rope, inputs, recurrent_layers
+from anychip.models.huggingface.image_sizes import processor_sized
 from anychip.models.huggingface.moe import names_in_pieces, stacked_codes, use_grouped_products
 from anychip.models.reshaping import Shapes, reshape
 
@@ -53,6 +54,8 @@ def _with_inputs(subject: Subject, shapes: Shapes) -> Subject:
     axes = inputs.dynamic_axes(example) if subject.dynamic_shapes is None else subject.dynamic_shapes
     if subject.dynamic_shapes is None and inputs.is_vision_language(model):
         axes = inputs.with_fixed_images(example, axes)
+    if subject.dynamic_shapes is None and not given and "pixel_values" not in shapes:
+        processor_sized(subject, example, axes)
     if isinstance(axes, tuple | list):
         axes = dict(zip(given, axes, strict=False))
     if shapes:
