@@ -11,6 +11,7 @@ from cases.json_schemas import SCHEMAS
 from cases.structured_output import PROMPTS, REGEX, TOKENIZER
 
 import anychip
+from anychip.cli import main
 from anychip.generation import Completion
 from anychip.generation.structured.grammars import Structure
 
@@ -82,6 +83,13 @@ def test_a_file_of_format_1_is_masked_on_the_host():
     with anychip.LLM(format1.path("chat")) as llm:
         answers = llm.generate(["a", "b"], regex=REGEX, temperature=1, max_tokens=40)
     assert all(re.fullmatch(REGEX, each.text) for each in answers), answers
+
+
+def test_the_command_takes_a_schema_as_windows_saves_it(chat_model, tmp_path, capsys):
+    (tmp_path / "schema.json").write_text('{"const":\n"größe"}\n', "utf-8-sig", newline="\r\n")
+    for flags in (["--json-schema", str(tmp_path / "schema.json")], ["--regex", '"größe"']):
+        assert main(["generate", str(chat_model[1]), "Why?", *flags]) == 0
+        assert capsys.readouterr().out == '"größe"\n'
 
 
 def test_others_go_on_while_a_grammar_compiles(llm, monkeypatch):

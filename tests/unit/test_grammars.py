@@ -181,7 +181,16 @@ def nested(depth):
 
 def test_a_schema_may_be_as_large_as_its_limits():
     assert walk("bytes", 0, json_schema=nested(json_schemas.MAX_DEPTH))[0].count("{") == json_schemas.MAX_DEPTH
-    assert start(json_schema=record(**{f"k{n}": BOOLEAN for n in range(json_schemas.MAX_SUBSCHEMAS - 2)}))
+    optional = {"type": "object", "properties": {f"k{n}": BOOLEAN for n in range(json_schemas.MAX_KEYS)}}
+    assert walk("bytes", 0, json_schema=optional | {"additionalProperties": False})[0].startswith("{")
+
+
+def test_the_longest_chains_do_not_overflow_the_stack():
+    count = json_schemas.MAX_SUBSCHEMAS - 2
+    chain = {f"{n}": {"$ref": f"#/$defs/{n + 1}"} for n in range(count)} | {f"{count}": {"const": 1}}
+    assert walk("bytes", 0, json_schema={"$ref": "#/$defs/0", "$defs": chain})[0] == "1"
+    rules = "".join(f"r{n:x}:r{n + 1:x}\n" for n in range(8000))
+    assert walk("bytes", 0, grammar=f'start: r0\n{rules}r{8000:x}: "a"')[0] == "a"
 
 
 @pytest.mark.parametrize(
@@ -213,6 +222,8 @@ def test_a_schema_may_be_as_large_as_its_limits():
         ("[" * 200_000, "not valid JSON"),
         (nested(json_schemas.MAX_DEPTH + 1), "nested up to"),
         ({"anyOf": [BOOLEAN] * json_schemas.MAX_SUBSCHEMAS}, "subschemas"),
+        ({"required": [*map(str, range(json_schemas.MAX_KEYS + 1))]}, "required may have 1000 items"),
+        ({"allOf": [{"required": [*map(str, range(1000))]}] * 6}, "5000 keys in all"),
         ({"description": "x" * grammars.MAX_CHARS}, "characters, and may have"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
@@ -230,6 +241,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused(schema, words):
         ("bytes", {"grammar": "start: missing"}, "missing"),
         ("bytes", {"grammar": "start: <nothing>"}, "<nothing>"),
         ("bytes", {"grammar": 'start: %json {"maxlength": 3}'}, "'maxlength' is not supported"),
+        ("bytes", {"grammar": '\\"' * (grammars.MAX_CHARS // 2)}, "beside its schemas"),
         ("unigram", {"choice": ["空"]}, "no token"),
     ],
 )

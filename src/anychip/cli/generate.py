@@ -34,6 +34,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--image", action="append", metavar="FILE", help="an image before the text. May be repeated")
     parser.add_argument("--stop", action="append", metavar="TEXT", help="end before this string. May be repeated")
     parser.add_argument("--lora", metavar="NAME", help="answer with this one of the --lora-modules")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json-schema", metavar="FILE", help="answer in JSON that is valid by this schema")
+    form.add_argument("--regex", metavar="PATTERN", help="answer with a text that matches this regular expression")
     for name, (kind, text) in _OPTIONS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar="N", help=text)
 
@@ -46,6 +49,7 @@ def _standard_input() -> str:
 
 
 def run(options: argparse.Namespace) -> int:
+    from anychip.preprocessing import read_text
     from anychip.support.progress import log
 
     if options.lora is None and options.lora_modules:
@@ -53,11 +57,13 @@ def run(options: argparse.Namespace) -> int:
             raise InputError("Choose one of the --lora-modules with --lora.")
         options.lora = options.lora_modules[0][0]
     text = _standard_input() if options.prompt == "-" else options.prompt
+    given = {name: getattr(options, name) for name in (*_OPTIONS, "stop", "lora", "regex")}
+    given["json_schema"] = None if options.json_schema is None else read_text(options.json_schema)
     if options.max_num_seqs is None:
         options.max_num_seqs = options.num_beams or _BEAMS
     with shared.load_llm(options) as llm:
         if options.max_tokens is None and not llm.generation_config.keys() & {"max_new_tokens", "max_length"}:
-            options.max_tokens = 512
+            given["max_tokens"] = 512
         messages = [{"role": "system", "content": options.system}] * bool(options.system)
         has_template = llm.chat_template or llm.vocabulary.settings.chat_templates
         chats = options.system or (has_template and not options.raw)
@@ -66,7 +72,7 @@ def run(options: argparse.Namespace) -> int:
         if chats:
             prompt = llm.chat_prompt([*messages, {"role": "user", "content": parts if options.image else text}])
         times = [time.perf_counter()]
-        for piece in llm.stream(prompt, **{name: getattr(options, name) for name in (*_OPTIONS, "stop", "lora")}):
+        for piece in llm.stream(prompt, **given):
             print(piece.text, end="", flush=True)
             times += [time.perf_counter()] * len(piece.token_ids)
     print()

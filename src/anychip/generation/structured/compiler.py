@@ -1,9 +1,9 @@
-"""Compile the grammars of a model's requests. That is done on the caller's thread, while the engine goes on."""
+"""Compile the grammars of a model's requests. The caller waits for that, while the engine goes on."""
 
 import functools
 import json
-import os
 import threading
+from concurrent.futures import Future
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,7 +18,11 @@ from anychip.generation.structured.spellings import SpelledDetokenizer, Spelling
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-_CACHED, _MAX_THREADS = 32, 8  # grammars; and threads that compute masks
+_CACHED = 32  # grammars
+_MAX_ITEMS = 8000  # of the parser at one place, which an object with the most optional keys needs
+# llguidance 1.9 recurses along each chain of rules or of $ref, and an overflow would end the process. The limits on a
+# grammar's size keep it well within so many bytes of stack, which cost nothing until they are touched.
+_STACK, _STACK_LOCK = 255 << 20, threading.Lock()
 _AFTER_A_SPACE = {"lark_grammar": 'start: " "? @answer'}
 # Any one grammar sets this for all. Without it, llguidance calls a tokenizer in Python from the threads that mask.
 _NO_FORCING = {"lark_grammar": '%llguidance {"no_forcing": true}\nstart: ""'}
@@ -37,22 +41,39 @@ class GrammarCompiler:
     def __init__(self, vocabulary: Vocabulary, size: int):
         self._vocabulary, self._size, self._lock = vocabulary, size, threading.Lock()
         self._tables: _Tables | None = None
-        self._compiled: Any = None
+        self._compiled = functools.lru_cache(_CACHED)(_compiled)
 
     def prepare(self) -> "_Tables":
-        """Index the vocabulary, unless that has been done."""
+        """Index the vocabulary, unless that has been done. llguidance holds the GIL for much of that time."""
         with self._lock:
-            if self._tables is None:
-                self._tables = _Tables(Spellings(self._vocabulary, self._size))
-                self._compiled = functools.lru_cache(_CACHED)(self._tables.compile)
+            self._tables = self._tables or _Tables(Spellings(self._vocabulary, self._size))
             return self._tables
 
     def start(self, structure: Structure, stop_tokens: frozenset[int], stops: tuple[str, ...], free: int) -> Constraint:
-        """The constraint of a new answer, whose first `free` tokens are the model's own affair."""
+        """The constraint of a new answer, whose first `free` tokens need not follow it."""
         tables = self.prepare()
-        state, drops_space = self._compiled(structure)
+        state, drops_space = self._compiled(tables, structure)
         matcher = Matcher(state.deep_copy(), tables.executor, self._size, stop_tokens, free)
         return Constraint(matcher, SpelledDetokenizer(self._vocabulary, stops, tables.spellings, drops_space))
+
+
+def _compiled(tables: "_Tables", structure: Structure) -> tuple["LLMatcher", bool]:
+    """Compile on a thread with a large stack. A pool would refuse that once the main thread has ended."""
+    future: Future[tuple[LLMatcher, bool]] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(tables.compile(structure))
+        except BaseException as error:
+            future.set_exception(error)
+
+    with _STACK_LOCK:
+        usual = threading.stack_size(_STACK)
+        try:
+            threading.Thread(target=work, name="anychip-grammar").start()
+        finally:
+            threading.stack_size(usual)
+    return future.result()
 
 
 class _Tables:
@@ -66,32 +87,27 @@ class _Tables:
             tokens=spellings.tokens, special_token_ids=spellings.special, eos_token_id=None, bos_token_id=None
         )
         self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(described))
-        self.executor = llguidance.LLExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
+        self.executor = llguidance.LLExecutor()
 
     def compile(self, structure: Structure) -> tuple["LLMatcher", bool]:
         """The grammar at its start, and whether an answer may begin with a space that is no part of it."""
         state = self._started(grammar := structure.grammar())
-        if self.spellings.drops_first_space and not self._takes_space(state):
+        if drops_space := self.spellings.drops_first_space and not self._takes_space(state):
             state = self._started(_AFTER_A_SPACE, grammar | {"name": "answer"})
-            drops_space = True
-        else:
-            drops_space = False
-        self._mask(state)  # which refuses a grammar that cannot start, and leaves less for the engine to do
+        state.compute_bitmask()  # which refuses a grammar that cannot start, and leaves less for the engine to do
         require_working(state)
         return state, drops_space
 
     def _started(self, *grammars: dict[str, Any]) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
-        limits = LLParserLimits(verbose_errors=False)
+        limits = LLParserLimits(max_items_in_row=_MAX_ITEMS, verbose_errors=False)
         state = LLMatcher(
             self._tokenizer, json.dumps({"grammars": [*grammars, _NO_FORCING]}), log_level=0, limits=limits
         )
         require_working(state)
         return state
 
-    def _mask(self, state: "LLMatcher") -> Any:
-        return np.frombuffer(state.compute_bitmask(), np.int32)
-
     def _takes_space(self, state: "LLMatcher") -> bool:
-        return bool(sampling.allowed(self._mask(state.deep_copy()), self._size)[self.spellings.spaced].any())
+        mask = np.frombuffer(state.deep_copy().compute_bitmask(), np.int32)
+        return bool(sampling.allowed(mask, self._size)[self.spellings.spaced].any())

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from anychip.errors import InputError
-from anychip.generation.structured.json_schemas import enforceable
+from anychip.generation.structured.json_schemas import SchemaReader
 from anychip.preprocessing.tokenizer import check_text
 
 OPTIONS = ("json_schema", "json_object", "regex", "choice", "grammar")
-MAX_CHARS = 500_000
+MAX_CHARS, MAX_LARK_CHARS = 500_000, 100_000  # the second is without a grammar's JSON schemas
 # In Lark: a string, a comment, a regular expression, a special token, or the start of a JSON schema.
-_LARK = re.compile(r'"(?:\\.|[^"\\])*"|(?:#|//).*|/(?:\\.|[^/\\])+/|<[^<>\s]+>|(?P<schema>%json\s*)')
+_LARK = re.compile(r'"(?:\\.|[^"\\])*+"?|(?:#|//).*|/(?:\\.|[^/\\])*+/?|<[^<>\s]+>|(?P<schema>%json\s*)')
 
 
 def named(given: Mapping[str, Any]) -> list[str]:
@@ -50,7 +50,7 @@ class Structure(NamedTuple):
 
         try:
             if self.option == "json_schema":
-                return {"json_schema": enforceable(json.loads(self.text))}
+                return {"json_schema": SchemaReader().enforceable(json.loads(self.text))}
             if self.option == "grammar":
                 return {"lark_grammar": _with_enforceable_schemas(self.text)}
         except (json.JSONDecodeError, RecursionError) as error:
@@ -62,11 +62,13 @@ class Structure(NamedTuple):
 
 
 def _with_enforceable_schemas(lark: str) -> str:
-    parts, copied, place = [], 0, 0
+    parts, copied, place, reader = [], 0, 0, SchemaReader()
     while found := _LARK.search(lark, place):
         place = found.end()
         if found["schema"]:
             schema, end = json.JSONDecoder().raw_decode(lark, place)
-            parts += [lark[copied:place], json.dumps(enforceable(schema))]
+            parts += [lark[copied:place], json.dumps(reader.enforceable(schema))]
             copied = place = end
+    if (length := sum(map(len, parts[::2])) + len(lark) - copied) > MAX_LARK_CHARS:
+        raise InputError(f"grammar has {length} characters beside its schemas, and may have {MAX_LARK_CHARS}.")
     return "".join([*parts, lark[copied:]])

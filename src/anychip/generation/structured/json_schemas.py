@@ -7,6 +7,7 @@ from typing import Any
 from anychip.errors import InputError
 
 MAX_DEPTH, MAX_SUBSCHEMAS = 48, 10_000
+MAX_KEYS, MAX_PATTERNS, MAX_ALL_KEYS = 1000, 50, 5000  # the first two are for one object
 _EXACT = 2**53  # llguidance holds numbers as f64
 _OPTIONS = "x-guidance"
 _LAYOUT = {"whitespace_flexible", "whitespace_pattern", "item_separator", "key_separator"}  # among those options
@@ -14,6 +15,7 @@ _WHITESPACE = r" |\n[ \t]{0,40}"  # without a bound, a model that has lost its w
 
 _NAMED = {"properties", "patternProperties", "$defs", "definitions"}  # their values are schemas
 _NESTED = {"anyOf", "oneOf", "allOf", "items", "prefixItems", "additionalItems", "additionalProperties"}
+_KEYED = {"properties": MAX_KEYS, "required": MAX_KEYS, "patternProperties": MAX_PATTERNS}
 _NUMBERS = {"const", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
 _ENFORCED = _NAMED | _NESTED | _NUMBERS | {"type", "required", "$ref", "$anchor", "pattern", "format"}
 _ENFORCED |= {bound + what for bound in ("min", "max") for what in ("Length", "Items", "Properties")}
@@ -33,39 +35,44 @@ _TIME = r"\d\d:\d\d:[0-5]"
 _STRICTER = {"date": f"^{_DATE}", "time": f"^{_TIME}", "date-time": f"^{_DATE}[0-9-]*[tT]{_TIME}"}
 
 
-def enforceable(schema: Any) -> dict[str, Any]:
-    """The schema as llguidance is to get it. Raises `InputError` if an answer could then break it."""
-    if not isinstance(schema, dict):
-        raise InputError(f"A JSON schema must be an object, not {schema!r:.60}.")
-    layout = schema.get(_OPTIONS, {})
-    if not isinstance(layout, dict) or not layout.keys() <= _LAYOUT:
-        raise InputError(f"A schema's {_OPTIONS} may set only {', '.join(sorted(_LAYOUT))}.")
-    if layout.get("whitespace_flexible", True):
-        layout = {"whitespace_pattern": _WHITESPACE} | layout
-    return {**_Reader(schema).read(schema, "#", 0), _OPTIONS: layout}
+class SchemaReader:
+    """The reader of one grammar's schemas, which share the limits."""
 
+    def __init__(self) -> None:
+        self._root: dict[str, Any] = {}
+        self._count = self._keys = 0
 
-class _Reader:
-    def __init__(self, root: dict[str, Any]):
-        self._root, self._count = root, 0
+    def enforceable(self, schema: Any) -> dict[str, Any]:
+        """The schema as llguidance is to get it. Raises `InputError` if an answer could then break it."""
+        if not isinstance(schema, dict):
+            raise InputError(f"A JSON schema must be an object, not {schema!r:.60}.")
+        self._root, layout = schema, schema.get(_OPTIONS, {})
+        if not isinstance(layout, dict) or not layout.keys() <= _LAYOUT:
+            raise InputError(f"A schema's {_OPTIONS} may set only {', '.join(sorted(_LAYOUT))}.")
+        if layout.get("whitespace_flexible", True):
+            layout = {"whitespace_pattern": _WHITESPACE} | layout
+        return {**self._read(schema, "#", 0), _OPTIONS: layout}
 
-    def read(self, schema: Any, where: str, depth: int) -> Any:
+    def _read(self, schema: Any, where: str, depth: int) -> Any:
         """A copy with only the keywords that are enforced. Without `$schema`, those of every draft are."""
         self._count += 1
         if depth > MAX_DEPTH or self._count > MAX_SUBSCHEMAS:
             raise InputError(f"A JSON schema may have {MAX_SUBSCHEMAS} subschemas, nested up to {MAX_DEPTH} deep.")
         if isinstance(schema, list):
-            return [self.read(each, f"{where}/{n}", depth + 1) for n, each in enumerate(schema)]
+            return [self._read(each, f"{where}/{n}", depth + 1) for n, each in enumerate(schema)]
         if not isinstance(schema, dict):
             return schema
         if reason := next(_faults(schema, is_root=schema is self._root), None):
             raise InputError(f"The JSON schema cannot be enforced: at {where!r:.200}, {reason}.")
+        self._keys += max(_length(schema.get(keyword)) for keyword in _KEYED)
+        if self._keys > MAX_ALL_KEYS:
+            raise InputError(f"A JSON schema may name {MAX_ALL_KEYS} keys in all.")
         kept = {keyword: value for keyword, value in schema.items() if keyword in _ENFORCED}
         for keyword, value in kept.items():
             if keyword in _NESTED:
-                kept[keyword] = self.read(value, f"{where}/{keyword}", depth + (not isinstance(value, list)))
+                kept[keyword] = self._read(value, f"{where}/{keyword}", depth + (not isinstance(value, list)))
             elif keyword in _NAMED and isinstance(value, dict):
-                kept[keyword] = {key: self.read(x, f"{where}/{keyword}/{key}", depth + 1) for key, x in value.items()}
+                kept[keyword] = {key: self._read(x, f"{where}/{keyword}/{key}", depth + 1) for key, x in value.items()}
         if "anyOf" not in kept and self._is_tagged(schema.get("oneOf")):
             kept = {"anyOf" if keyword == "oneOf" else keyword: value for keyword, value in kept.items()}
         if (pattern := _STRICTER.get(str(kept.get("format")))) and isinstance(others := kept.get("allOf", []), list):
@@ -110,9 +117,15 @@ def _faults(schema: dict[str, Any], is_root: bool) -> Iterator[str]:
         yield "an inner $id changes what $ref means. Remove it"
     if "prefixItems" in schema and ("additionalItems" in schema or isinstance(schema.get("items"), list)):
         yield "prefixItems stands beside the keywords of an older draft. Give the other items' schema as items"
-    least, required = schema.get("minProperties"), schema.get("required")
-    if isinstance(least, int) and least > 1 + (len(required) if isinstance(required, list) else 0):
+    for keyword, limit in _KEYED.items():
+        if _length(schema.get(keyword)) > limit:
+            yield f"{keyword} may have {limit} items"
+    if isinstance(least := schema.get("minProperties"), int) and least > 1 + _length(schema.get("required")):
         yield "minProperties could be met by repeating a key. Name the keys in required"
+
+
+def _length(value: Any) -> int:
+    return len(value) if isinstance(value, list | dict) else 0
 
 
 def _has_long_integer(value: Any) -> bool:

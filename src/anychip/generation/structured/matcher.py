@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -53,33 +54,35 @@ class Matcher:
         require_working(self._state)
         return mask
 
+    def _allow_stops(self, mask: Array) -> None:
+        for token in self._stops if self._state.is_accepting() else ():
+            mask.view(np.uint8)[token // 8] |= 1 << token % 8
+
 
 def masks_of(answers: Sequence[tuple[Matcher, Sequence[int]]]) -> Array:
     """For each answer, the mask of its next token, and then one after each of its drafts.
 
     A grammar that fails here says so at its next `advance`. Masks after a draft that is not allowed may be anything.
     """
-    first, rows, count = answers[0][0], list[tuple[Matcher, int]](), 0
-    for matcher, drafts in answers:
-        rows.append((matcher, count))
-        for number, draft in enumerate(drafts[: matcher._state.validate_tokens(list(drafts)) if drafts else 0], 1):
-            matcher = matcher.copy()
-            matcher._state.consume_token(draft)
-            rows.append((matcher, count + number))
-        count += 1 + len(drafts)
-    masks = np.full((count, mask_words(first._size + 1)), -1, np.int32)  # llguidance's end token is past the others
-    if bound := [(matcher._state, row) for matcher, row in rows if not matcher._free]:
-        first._executor.unsafe_compute_mask_ptr(bound, masks.ctypes.data, masks[0].nbytes, count)
-    octets = masks.view(np.uint8)
-    for matcher, row in rows:
-        for token in matcher._stops if matcher._state.is_accepting() else ():
-            octets[row, token // 8] |= 1 << token % 8
-    return masks[:, : mask_words(first._size)]
+    size, executor = answers[0][0]._size, answers[0][0]._executor
+    *rows, count = accumulate((1 + len(drafts) for _, drafts in answers), initial=0)
+    masks = np.full((count, mask_words(size + 1)), -1, np.int32)  # llguidance's end token is past the others
+    if bound := [(matcher._state, row) for (matcher, _), row in zip(answers, rows, strict=True) if not matcher._free]:
+        executor.unsafe_compute_mask_ptr(bound, masks.ctypes.data, masks[0].nbytes, count)
+    for (matcher, drafts), row in zip(answers, rows, strict=True):
+        matcher._allow_stops(masks[row])
+        if drafts and (allowed := matcher._state.validate_tokens(list(drafts))):
+            ahead = matcher.copy()  # not every grammar can be rolled back
+            for draft, mask in zip(drafts[:allowed], masks[row + 1 :], strict=False):
+                ahead._state.consume_token(draft)
+                mask[:] = np.frombuffer(ahead._state.compute_bitmask(), np.int32)
+                ahead._allow_stops(mask)
+    return masks[:, : mask_words(size)]
 
 
 def require_working(state: "LLMatcher") -> None:
     if not state.is_error():
         return
-    reason = " ".join(state.get_error().partition("\n<state>")[0].split())
+    reason = " ".join(state.get_error().partition("<backtrace>")[0].split())
     reason = next((own for sign, own in _REASONS.items() if sign in reason), reason)
     raise InputError(f"The structured output cannot be enforced: {reason[:400].rstrip('.')}.")
