@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from anychip.errors import InputError
-from anychip.generation.structured.json_schemas import SchemaReader
+from anychip.generation.structured.json_schemas import SchemaReader, enforceable
 from anychip.preprocessing.tokenizer import check_text
 
 OPTIONS = ("json_schema", "json_object", "regex", "choice", "grammar")
@@ -50,7 +50,7 @@ class Structure(NamedTuple):
 
         try:
             if self.option == "json_schema":
-                return {"json_schema": SchemaReader().enforceable(json.loads(self.text))}
+                return {"json_schema": enforceable(json.loads(self.text))}
             if self.option == "grammar":
                 return {"lark_grammar": _with_enforceable_schemas(self.text)}
         except (json.JSONDecodeError, RecursionError) as error:

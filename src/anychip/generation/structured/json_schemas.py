@@ -35,6 +35,11 @@ _TIME = r"\d\d:\d\d:[0-5]"
 _STRICTER = {"date": f"^{_DATE}", "time": f"^{_TIME}", "date-time": f"^{_DATE}[0-9-]*[tT]{_TIME}"}
 
 
+def enforceable(schema: Any) -> dict[str, Any]:
+    """As `SchemaReader.enforceable`, for a schema on its own."""
+    return SchemaReader().enforceable(schema)
+
+
 class SchemaReader:
     """The reader of one grammar's schemas, which share the limits."""
 
