@@ -91,6 +91,15 @@ FAMILIES = {
         "True\n</parameter>\n</function>\n</tool_call>\n<tool_call>\n<function=get-time>\n</function>\n</tool_call>",
         added=TAGS,
     ),
+    "glm": Family(
+        THINKS + template(each(f"<tool_call>{{{{ f.name }}}}{PAIRS}</tool_call>")).replace(
+            "PAIR", "<arg_key>{{ key }}</arg_key><arg_value>{{ value }}</arg_value>"
+        ),
+        "<think>Let me see.</think>One moment.<tool_call>get_weather\n<arg_key>city</arg_key>\n<arg_value>Parí}s"
+        "</arg_value><arg_key>days</arg_key><arg_value>3</arg_value><arg_key>units</arg_key><arg_value>['C']"
+        "</arg_value><arg_key>hourly</arg_key><arg_value>true</arg_value></tool_call><tool_call>get-time</tool_call>",
+        added=TAGS,
+    ),
     "llama3": Family(
         template(
             each('{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}'),

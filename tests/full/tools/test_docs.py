@@ -37,7 +37,8 @@ def furnish():
     text_model("sentence-transformers/all-MiniLM-L6-v2", hf.BertModel, vocab_size=8000, max_position_embeddings=128)
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     text_model(name, hf.BertForSequenceClassification, vocab_size=8000)
-    for part in (llama := language_models.build("llama", num_hidden_layers=1), language_models.tokenizer()):
+    llama = language_models.build("llama", num_hidden_layers=1, max_position_embeddings=1024)
+    for part in (llama, language_models.tokenizer()):
         part.save_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     for name in ("sql", "poet"):
         adapters.saved(llama, f"adapters/{name}")
