@@ -66,7 +66,8 @@ def test_a_chain_of_sizes_in_floats_is_pythons():
     def sized(x):
         n = len(x)
         sizes = int(n / 1.1), round(n / 0.4), int(n * (1 - 0.9)), math.ceil(n * (0.1 * 3)), int(n * (1.3 * 1.3))
-        return [torch.arange(size) for size in (*sizes, int(int(int(n * 0.7) / 0.7) * 0.7))]
+        sizes += int(int(int(n * 0.7) / 0.7) * 0.7), int(n * 0.699999988079071)  # the last is 0.7 in f32
+        return [torch.arange(size) for size in sizes]
 
     assert_agrees(Lambda(sized), (randn(41),), None, dynamic((0,)), [(randn(n),) for n in range(25, 400)])
 

@@ -117,13 +117,18 @@ def _as_product(x: Any) -> tuple[fx.Node, Fraction] | None:
     if not (_is_whole(size) and isinstance(number, float) and 0 < number < math.inf):
         return None
     factor = Fraction(number) if x.target is operator.mul else 1 / Fraction(number)
-    if abs(_fraction(factor) / factor - 1) > _NEAR:
+    if abs(_simple(factor) / factor - 1) > _NEAR:
         return None
     return (size, factor) if statically_known_true(size.meta["val"] >= 0) else None
 
 
 def _fraction(x: float | Fraction) -> Fraction:
     return Fraction(x).limit_denominator(1 << 16)
+
+
+def _simple(factor: Fraction) -> Fraction:
+    """A factor with the few bits of an f32 is kept, since Python's product with it is exact."""
+    return factor if factor.numerator < 1 << 24 and factor.denominator < 1 << _BITS else _fraction(factor)
 
 
 def _rounded_product(emit: _Emit, how: Any, size: fx.Node, factor: Fraction) -> fx.Node:
@@ -139,7 +144,7 @@ def _rounded_product(emit: _Emit, how: Any, size: fx.Node, factor: Fraction) -> 
         low, high = (_rounded_product(emit, way, size, 2 * factor) for way in (math.floor, math.ceil))
         quarters = emit(operator.add, low, high)  # 2, 6, 10 and so on at the ties
         return emit(operator.add, *(emit(operator.floordiv, emit(operator.add, quarters, n), 8) for n in (2, 5)))
-    fraction, is_ceiling = _fraction(factor), how is math.ceil
+    fraction, is_ceiling = _simple(factor), how is math.ceil
     scaled = emit(operator.mul, size, fraction.numerator)
     down, up = (
         emit(operator.floordiv, emit(operator.add, scaled, n), fraction.denominator)
