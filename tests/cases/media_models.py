@@ -65,7 +65,7 @@ def whisper(folder):
     sizes = {"d_model": 32, "num_mel_bins": 12, "max_source_positions": 100, "max_target_positions": 24}
     for side in ("encoder", "decoder"):
         sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 32}
-    model = hf.WhisperForConditionalGeneration(hf.WhisperConfig(len(ids), init_std=0.4, **tokens, **sizes))
+    model = hf.WhisperForConditionalGeneration(hf.WhisperConfig(vocab_size=len(ids), init_std=0.4, **tokens, **sizes))
     model.generation_config = hf.GenerationConfig(
         **tokens, max_length=24, begin_suppress_tokens=[256], max_initial_timestamp_index=20, is_multilingual=True,
         suppress_tokens=[*range(94, 256), *range(257, 266)], no_timestamps_token_id=266, prev_sot_token_id=264,
