@@ -10,7 +10,7 @@ from pathlib import Path, PureWindowsPath
 import anychip
 from anychip.cli import options as shared
 
-HELP = "Serve a language model or an encoder, with OpenAI's API."
+HELP = "Serve a language model, an encoder or a speech model, with OpenAI's API."
 EXAMPLES = ("serve lm.anychip", "serve minilm.anychip --host 0.0.0.0 --port 8080 --api-key KEY")
 _SPARE_CONNECTIONS = 1024  # beyond one for each place in the queue
 
@@ -43,6 +43,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=1 << 22,
         metavar="N",
         help="the limit on a request's size (default: 4M)",
+    )
+    add(
+        "--max-upload-bytes",
+        type=amount,
+        default=1 << 27,
+        metavar="N",
+        help="the limit on a recording's size (default: 128M)",
+    )
+    add(
+        "--max-audio-seconds",
+        type=amount,
+        default=3 * 3600,
+        metavar="S",
+        help="the limit on a recording's length (default: 10800)",
     )
     add(
         "--client-timeout",
@@ -82,15 +96,16 @@ def run(options: argparse.Namespace) -> int:
     artifact = anychip.Artifact.open(options.file)
     names = options.served_model_name or _names(artifact.manifest.name, options.file)
     queued, seconds = options.max_num_queued_reqs, options.client_timeout
-    settings = server.Settings(names, keys, queued, options.max_body_bytes, seconds, options.allowed_origins)
+    uploads = options.max_upload_bytes, options.max_audio_seconds
+    settings = server.Settings(names, keys, queued, options.max_body_bytes, seconds, options.allowed_origins, *uploads)
     with server.listen(options.host, options.port) as bound, _load(artifact, options) as model, ExitStack() as stack:
+        served: anychip.LLM | server.EncoderHandler | server.TranscriptionHandler
         if isinstance(model, anychip.LLM):
-            _check_template(model)
-        served = (
-            model
-            if isinstance(model, anychip.LLM)
-            else stack.enter_context(closing(server.EncoderHandler(model, options.pooling)))
-        )
+            _check_template(served := model)
+        elif artifact.manifest.metadata.ctc:
+            served = server.TranscriptionHandler(model)
+        else:
+            served = stack.enter_context(closing(server.EncoderHandler(model, options.pooling)))
         server.serve(
             server.create_app(served, settings),
             bound,
@@ -127,7 +142,7 @@ def _load(artifact: "anychip.Artifact", options: argparse.Namespace) -> "anychip
     from anychip.integrations.server import EncoderHandler
     from anychip.preprocessing import read_text
 
-    if EncoderHandler.suits(artifact):
+    if EncoderHandler.suits(artifact) or artifact.manifest.metadata.ctc:
         if options.lora_modules or options.speculative:
             flag = "--lora-modules" if options.lora_modules else "--speculative"
             raise anychip.InputError(f"{flag} is for a model that generates, and this one is an encoder.")

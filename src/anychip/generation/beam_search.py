@@ -99,6 +99,8 @@ class Beam(Request):
                 scores[tokens] = np.where(addends <= -CERTAIN / 2, -math.inf, scores[tokens] * divisors + addends)
         if allowed is not None:
             scores[~allowed] = -math.inf
+        if self.options.timestamps:
+            scores[~self.options.timestamps.allowed(scores, self.tokens[self.prompt :])] = -math.inf
         return _log_softmax(scores) if self.options.renormalize_logits else scores
 
     def _extended(self, token: int, score: float) -> _Hypothesis:

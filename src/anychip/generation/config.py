@@ -15,6 +15,7 @@ from anychip.generation.logits_processors import CERTAIN, LogitsProcessors
 from anychip.generation.logits_warpers import LogitsWarpers
 from anychip.generation.sampling_params import SamplingParams, check_options, check_tokens
 from anychip.generation.structured import grammars
+from anychip.generation.timestamps import TimestampRules
 from anychip.generation.whisper import is_whisper
 from anychip.support.options import checked, real, whole
 
@@ -25,7 +26,7 @@ _CHANGE = "To change it, load the model with override_generation_config."
 _TOP_K = 50  # transformers' for a config that samples and sets none
 _AS_OPTIONS = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens", "stop_strings": "stop"}
 _AS_OPTIONS |= {name: name for name in ("repetition_penalty", "num_beams", "length_penalty", "early_stopping")}
-_AS_OPTIONS |= {name: name for name in ("renormalize_logits", "min_p")}
+_AS_OPTIONS |= {name: name for name in ("renormalize_logits", "min_p", "return_timestamps")}
 _SAMPLING = ("temperature", "top_k", "top_p")
 _FORCED, _SUPPRESSED = ("forced_bos_token_id", "forced_eos_token_id"), ("suppress_tokens", "begin_suppress_tokens")
 _HONOURED = {*_AS_OPTIONS, *_SAMPLING, *_FORCED, *_SUPPRESSED, "do_sample", "eos_token_id", "max_length", "min_length"}
@@ -36,7 +37,6 @@ _WHEN_SAMPLING = {"top_h": None}
 _WHEN_GREEDY = {"penalty_alpha": 0}
 _ALWAYS = {
     "num_beam_groups": 1,
-    "return_timestamps": False,
     "guidance_scale": 1,
     "encoder_repetition_penalty": 1,
     "encoder_no_repeat_ngram_size": 0,
@@ -94,9 +94,12 @@ class GenerationConfig:
             stop_token_ids=options.stop_token_ids.union(() if options.ignore_eos else self.end_tokens),
             min_p=options.min_p if options.temperature >= _COLD else 0.0,
             rules=rules,
+            timestamps=TimestampRules.of(self.settings, self.end_tokens) if options.return_timestamps else None,
             cutoffs=cutoffs if options.temperature >= _COLD else None,
         )
         self._refuse_unsupported(options)
+        if options.timestamps and grammars.named(given):
+            raise InputError("Structured output cannot have timestamps. Give return_timestamps=False.")
         return options
 
     def _defaults(self, given: Mapping[str, Any], prompt: int) -> dict[str, Any]:

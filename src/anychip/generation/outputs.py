@@ -44,6 +44,7 @@ class Completion:
     # A chat's answer has these apart from its text. In a stream, each call comes whole, in one piece.
     reasoning_content: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    language_id: int | None = None  # the token of the language that Whisper detected
 
     @property
     def message(self) -> dict[str, Any]:
@@ -60,5 +61,13 @@ class Completion:
         reasoning = "".join(piece.reasoning_content for piece in pieces)
         calls = [call for piece in pieces for call in piece.tool_calls]
         return Completion(
-            text, tokens, last.finish_reason, logprobs, *counts, pieces[0].prompt_logprobs, reasoning, calls
+            text,
+            tokens,
+            last.finish_reason,
+            logprobs,
+            *counts,
+            pieces[0].prompt_logprobs,
+            reasoning,
+            calls,
+            last.language_id,
         )

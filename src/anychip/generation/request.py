@@ -38,7 +38,7 @@ class Request(sequence.Sequence):
         self.ended, self._given, self._edits_logits = False, prompt, options.edits_logits
         self._edits: LogitEdits | None = None
         self._streams, self._texts, self._logprobs = streams, list[str](), list[Logprob]()  # not handed out yet
-        self._drawn_on_host = bool(options.cutoffs or (options.min_p and not takes_penalties))
+        self._drawn_on_host = bool(options.cutoffs or options.timestamps or (options.min_p and not takes_penalties))
         self._waits = bool((options.rules and options.rules.read_tokens) or (options.penalties and not takes_penalties))
         self.matcher: Matcher | None = None
         self._prompt_logprobs: list[Logprob | None] | None = None  # until they are handed out
@@ -113,6 +113,8 @@ class Request(sequence.Sequence):
             return self.completion("", [], "length", None if options.logprobs is None else [])
         if logits is not None:
             row = self.sampling_row(len(self.tokens))._replace(mask=matcher.mask() if matcher else None)
+            if options.timestamps:
+                row = row._replace(mask=options.timestamps.mask(logits, row.edits, self.tokens[self.prompt :]))
             batch = paging.make_batch([], [row])
             narrow = options.cutoffs.kept if options.cutoffs else None
             (choice,) = sampling.sample_step(logits[None], batch, narrow=narrow)
@@ -132,7 +134,8 @@ class Request(sequence.Sequence):
 
     def completion(self, text: str, tokens: list[int], reason: Any, logprobs: list[Logprob] | None) -> Completion:
         scores, self._prompt_logprobs = self._prompt_logprobs, None
-        return Completion(text, tokens, reason, logprobs, self._given.size, self.num_cached_tokens or 0, scores)
+        counts, place = (self._given.size, self.num_cached_tokens or 0), self._given.open_at
+        return Completion(text, tokens, reason, logprobs, *counts, scores, language_id=place and self.tokens[place])
 
 
 def _logprob(choice: Array, count: int) -> Logprob:

@@ -12,6 +12,7 @@ from anychip.core.dtypes import Array
 from anychip.errors import InputError
 from anychip.generation.logits_processors import LogitsProcessors
 from anychip.generation.logits_warpers import LogitsWarpers
+from anychip.generation.timestamps import TimestampRules
 from anychip.support.options import Flag, checked, checked_fields, real, whole
 
 MAX_BEAMS = 64
@@ -50,6 +51,7 @@ class SamplingParams:
     renormalize_logits: Flag = False
     language: _Salt | None = None
     task: _Salt | None = None
+    return_timestamps: Flag = False
     lora: _Salt | None = None
     json_schema: Annotated[dict[str, Any] | str, Meta(description="a JSON schema, as a dict or as text")] | None = None
     json_object: Flag = False
@@ -59,6 +61,7 @@ class SamplingParams:
     # From the generation config, and not a request's to give.
     rules: LogitsProcessors | None = None
     cutoffs: LogitsWarpers | None = None
+    timestamps: TimestampRules | None = None
 
     @property
     def penalties(self) -> tuple[float, float, float] | None:

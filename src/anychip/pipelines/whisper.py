@@ -3,7 +3,7 @@
 Each window of 30 seconds starts where the last whole segment of the one before ended.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING, Annotated, Any
@@ -80,7 +80,7 @@ class WhisperTranscriber:
             window = spectrogram[:, seek : seek + width]
             audio = {"multi_modal_data": {"audio": np.pad(window, [(0, 0), (0, width - window.shape[1])])}}
             if candidates and not seek:
-                opening[1] = self._likeliest(audio, opening[0], candidates, sampling)
+                opening[1] = self._language(audio, sampling | speech)
             (answer,) = self._llm.generate(audio | {"decoder_prompt": before + opening}, **sampling)
             tokens = answer.token_ids[: len(answer.token_ids) - (answer.finish_reason == "stop")]
             logprob = float(np.mean([each.logprob for each in answer.logprobs or ()]))
@@ -110,12 +110,12 @@ class WhisperTranscriber:
             raise InputError("A prompt must not have the model's special tokens in it.")
         return [start, *tokens[-max(self._llm.max_model_len // 2 - 1, 1) :]]
 
-    def _likeliest(self, audio: dict[str, Any], start: int, languages: Sequence[int], sampling: dict[str, Any]) -> int:
-        """Detect the language. The encoder's result stays in the cache for the window's own request."""
-        greedy = {"max_tokens": 1, "temperature": 0, "num_beams": 1, "return_timestamps": False}
-        greedy |= {name: sampling[name] for name in ("cache_salt", "lora") if name in sampling}
-        bias = dict.fromkeys(languages, 100)
-        return self._llm.generate(audio | {"decoder_prompt": [start]}, logit_bias=bias, **greedy)[0].token_ids[0]
+    def _language(self, audio: dict[str, Any], sampling: dict[str, Any]) -> int:
+        """The token of the likeliest language. The encoder's result stays in the cache for the window's own request."""
+        shared = {name: sampling[name] for name in ("task", "cache_salt", "lora") if name in sampling}
+        (answer,) = self._llm.generate(audio, max_tokens=1, num_beams=1, **shared)
+        assert answer.language_id is not None
+        return answer.language_id
 
     def _whole_segments(self, tokens: list[int]) -> tuple[list[list[int]], int | None]:
         """A window's segments, and the frames that they cover if the window's end has cut off another."""

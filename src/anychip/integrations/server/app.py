@@ -27,6 +27,8 @@ from anychip.integrations.server.http_errors import HttpError
 from anychip.integrations.server.metrics import Metrics
 from anychip.integrations.server.streaming import EVENT_HEADERS, event
 from anychip.integrations.server.threads import in_thread
+from anychip.integrations.server.transcriptions import SPEECH_ROUTES, TranscriptionHandler, TranscriptionRequest
+from anychip.integrations.server.uploads import UploadReader
 
 # From a body, the number of its API key, and what is undone once it is answered.
 _Start = Callable[[Any, int, ExitStack], Awaitable[Reply]]
@@ -43,9 +45,11 @@ class Settings:
     max_body_bytes: int = 1 << 22
     client_timeout: float = 30  # seconds
     allowed_origins: Sequence[str] = ()  # whose pages a browser lets call it
+    max_upload_bytes: int = 1 << 27
+    max_audio_seconds: float = 3 * 3600
 
 
-def create_app(model: LLM | EncoderHandler, settings: Settings) -> Starlette:
+def create_app(model: LLM | EncoderHandler | TranscriptionHandler, settings: Settings) -> Starlette:
     app, name = Starlette(), settings.names[0]
     adapters = model.lora_modules if isinstance(model, LLM) else ()
     if taken := [each for each in adapters if each in settings.names]:
@@ -67,6 +71,14 @@ def create_app(model: LLM | EncoderHandler, settings: Settings) -> Starlette:
     posts |= {path: (kind, starts.get(kind)) for path, kind in ENCODER_ROUTES.items()}
     for path, (kind, start) in posts.items():
         route = _Route(kind, start, settings, adapters, intake, queue, metrics)
+        app.add_route(path, route, ["POST"])  # type: ignore[arg-type]
+
+    speech = model if isinstance(model, TranscriptionHandler) else None
+    if isinstance(model, LLM) and TranscriptionHandler.suits(model.artifact):
+        speech = TranscriptionHandler(model)
+    uploads = UploadReader(settings.max_upload_bytes, settings.client_timeout)
+    route = _SpeechRoute(TranscriptionRequest, None, settings, adapters, intake, queue, metrics, speech, uploads)
+    for path in SPEECH_ROUTES:
         app.add_route(path, route, ["POST"])  # type: ignore[arg-type]
 
     def described(wanted: str) -> dict[str, Any]:
@@ -166,6 +178,30 @@ class _Route:
             raise HttpError(400, f"The model {self.settings.names[0]} does not serve {path}.", None, "model")
         body.check_extras()
         return body
+
+
+@dataclass
+class _SpeechRoute(_Route):
+    """A route whose body is a form with a recording."""
+
+    handler: TranscriptionHandler | None
+    uploads: UploadReader
+
+    async def _answer(self, request: Request, send: Send) -> None:
+        settings, path = self.settings, request.scope["path"]
+        tenant, name = http_errors.check_key(request, settings.api_keys), settings.names[0]
+        if self.handler is None:
+            raise HttpError(400, f"The model {name} does not serve {path}.", None, "model")
+        with ExitStack() as until:
+            file, fields = await self.uploads.read(request, until)
+            self.queue.take(1, until)
+            body = TranscriptionRequest.of_form(fields)
+            _check_name(body.model, settings, self.adapters)
+            body.check_extras()
+            until.enter_context(_unless_gone(request.receive))
+            given = body, file, SPEECH_ROUTES[path], tenant
+            reply = await self.handler.start(*given, name=name, max_seconds=settings.max_audio_seconds, until=until)
+            await reply(send)
 
 
 @contextmanager
