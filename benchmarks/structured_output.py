@@ -1,15 +1,14 @@
 """What a JSON schema costs 64 sequences of Llama-3.1-8B's shape, with a made-up vocabulary of that model's size."""
 
-import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import llguidance
 import numpy as np
 from cases import llama, vocabularies
 from cases.json_schemas import BOOLEAN, INTEGER, STRING, array, record
+from llguidance import LLMatcher, LLTokenizer
 
 import anychip
 from benchmarks import harness
@@ -44,7 +43,7 @@ def generator(path: Path, device: str, schema: dict[str, Any]) -> Callable[[bool
 
 def starts_validly(text: str, schema: dict[str, Any]) -> bool:
     """Byte by byte, and so without the masks of the vocabulary."""
-    matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), json.dumps(schema), log_level=0)
+    matcher = LLMatcher(LLTokenizer("byte"), LLMatcher.grammar_from_json_schema(schema), log_level=0)
     return matcher.consume_tokens(list(text.rstrip("\ufffd").encode()))
 
 

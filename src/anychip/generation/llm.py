@@ -235,6 +235,11 @@ class LLM:
         start = self._generation.special_tokens.get("bos_token")
         return self._images.settings is not None and adds_special_tokens(chat_text, start)
 
+    def prepare_structured_output(self) -> None:
+        """Index the vocabulary now. The first grammar would do that, and hold up the running requests meanwhile."""
+        if self.vocabulary.tokenizer is not None:
+            self._grammars.prepare()
+
     def check_chat_template(self) -> None:
         """Check the chat template.
 

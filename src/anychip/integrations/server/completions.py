@@ -75,6 +75,7 @@ class CompletionHandler:
     def __init__(self, llm: LLM, name: str, queue: Quota, metrics: Metrics):
         self._llm, self._name, self._queue, self._metrics = llm, name, queue, metrics
         self._prompts, self._logprobs = PromptEncoder(llm), LogprobWriter(llm.vocabulary)
+        llm.prepare_structured_output()
 
     async def start(self, body: CompletionRequest | ChatCompletionRequest, tenant: int, until: ExitStack) -> Reply:
         """The request has one place in the queue already. The reply keeps no reference to `body`."""
