@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from anychip.core.lora import AdaptedLayer
+from anychip.core.shapes import parts
 from anychip.lowering.ir import strides, tensors
 from anychip.lowering.ir.graph import Op, Value
 from anychip.lowering.ir.rewriter import Builder, Pass
@@ -45,7 +46,7 @@ def add_lora(layers: Sequence[AdaptedLayer], max_rank: int, first: int) -> Pass:
 def _reads(x: Value, given: Value) -> bool:
     """Whether a layer on `x` reads the memory of `given`. For alignment, it may get a padded or a moved copy."""
     rounding = x.made_by(ROUND.name)
-    is_aligned = given.shape[-1] % 32 == 0 and not strides.may_be_misaligned(given, 16)
+    is_aligned = parts(given.shape[-1])[0] % 32 == 0 and not strides.may_be_misaligned(given, 16)
     return is_aligned and given == (rounding.operands[0] if rounding else x)
 
 

@@ -17,9 +17,9 @@ def gemv_request(op: Op) -> tuple[Gemv, dict[str, Value], Op | None] | None:
     if isinstance(product(x.shape[:-1]), int) or not (quantized or weight.weight) or not _is_stored(bias):
         return None
     gated, packing = bool(op.attribute("gated")), quantized.packing if quantized else None
-    shape = weight.shape[1], weight.shape[0] // (1 + gated)
+    inputs, outputs = weight.shape[1], weight.shape[0] // (1 + gated)
     epilogue = bias is not None, op.attribute("activation"), residual is not None, gated, op.result.dtype != x.dtype
-    site = Gemv(x.dtype, {}, *shape, *epilogue, packing)
+    site = Gemv(x.dtype, {}, inputs, outputs, *epilogue, packing)
     buffers = {"weight": weight, "bias": bias, "residual": residual}
     if quantized:
         buffers |= {**quantized.parts, "weight": quantized.parts["codes"]}
