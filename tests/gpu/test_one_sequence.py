@@ -12,7 +12,7 @@ CASES = [("llama", "bf16", "int4"), ("llama", "bf16", "fp8"), ("gemma3", "f16", 
 
 @pytest.mark.parametrize(("name", "dtype", "scheme"), CASES)
 def test_alone_and_in_a_batch(name, dtype, scheme, device, built):
-    model = language_models.build(name, hidden_size=256)
+    model = language_models.build(name, hidden_size=256, initializer_range=0.03)
 
     def build(targets):
         return anychip.compile(model, targets=targets, dtype=dtype, quantize=scheme, strict=True)
