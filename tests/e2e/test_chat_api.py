@@ -14,6 +14,7 @@ from cases.chat_formats import HERMES, NOW, THINKS, TOOLS, WEATHER
 from e2e.test_serving import TALK, serving
 
 import anychip
+from anychip.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # says the client of /v1/completions
 TOKENIZER = language_models.tokenizer()
@@ -64,7 +65,7 @@ def test_a_chat_calls_tools_and_reads_their_results(llm):
     assert functions(searched) == [NOW]
 
 
-def test_a_folder_brings_its_response_template(chat_model, tmp_path):
+def test_a_folder_brings_its_response_template(chat_model, tmp_path, capsys):
     folder = shutil.copytree(chat_model[1].with_suffix(""), tmp_path / "other")
     config = json.loads((folder / "tokenizer_config.json").read_text())
     config["response_template"] = {
@@ -75,6 +76,11 @@ def test_a_folder_brings_its_response_template(chat_model, tmp_path):
     with anychip.LLM(chat_model[1], weights=folder, max_model_len=128, threads=1) as other:
         (answer,), (raw,) = other.chat(TALK, max_tokens=9), other.generate(other.chat_prompt(TALK), max_tokens=9)
     assert (answer.text, answer.reasoning_content) == ("", raw.text) and raw.text
+    assert (
+        main(["generate", str(chat_model[1]), TALK[0]["content"], "--weights", str(folder), "--max-tokens", "9"]) == 0
+    )
+    printed = capsys.readouterr()
+    assert printed.out == "\n" and f"{raw.text}\n\n" in printed.err
 
 
 def test_a_tool_loop_whole_and_streamed(server, llm):
@@ -199,6 +205,18 @@ def test_a_prompt_is_truncated_on_request(server, llm):
     assert fitted["usage"]["prompt_tokens"] == 96
 
 
+def test_tokenize_and_detokenize(server, llm):
+    text = "<s>空 is blue" * 1000
+    ids = TOKENIZER.encode(text)
+    expected = {"count": len(ids), "max_model_len": 4096, "tokens": ids, "token_strs": TOKENIZER.tokenize(text)}
+    assert post(server, "/tokenize", prompt=text, return_token_strs=True) == expected and len(ids) > 4096
+    assert post(server, "/detokenize", model="tiny", tokens=ids) == {"prompt": text}
+    assert post(server, "/tokenize", messages=TALK, tools=TOOLS)["tokens"] == llm.chat_prompt(TALK, tools=TOOLS)
+    assert json.loads(server.ask("/tokenizer_info")[1])["eos_token"] == "</s>"
+    keyless = [("/tokenizer_info", None), ("/tokenize", {"prompt": "a"}), ("/detokenize", {"tokens": []})]
+    assert [server.ask(*request, "wrong")[0] for request in keyless] == [401] * 3
+
+
 DEFAULTS = {"n": 1, "best_of": 1, "top_p": 1, "top_k": -1, "min_p": 0, "stop": [], "echo": False, "suffix": None}
 DEFAULTS |= {"skip_special_tokens": True, "spaces_between_special_tokens": True, "use_beam_search": False}
 DEFAULTS |= {"tools": [], "tool_choice": "none", "parallel_tool_calls": True, "response_format": {"type": "text"}}
@@ -234,6 +252,8 @@ def test_fields_at_their_defaults_change_nothing(server, path, body):
         ("/v1/chat/completions", {"continue_final_message": True, "add_generation_prompt": True}, "cannot go with"),
         ("/v1/chat/completions", {"truncate_prompt_tokens": 0}, "-1, or at least 1"),
         ("/v1/chat/completions", {"prompt_logprobs": 21}, "prompt_logprobs must be"),
+        ("/tokenize", {"prompt": "a"}, "either a prompt or messages"),
+        ("/detokenize", {"messages": None, "tokens": [300]}, "no token with the id 300"),
     ],
 )
 def test_mistakes_are_explained(server, path, body, words):

@@ -365,6 +365,14 @@ def test_a_broken_template_stops_the_start(started, chat_model, tmp_path, capsys
     assert capsys.readouterr().err.count("The chat template is") == 2
 
 
+def test_a_response_template_is_checked_at_the_start(started, tmp_path, capsys):
+    path, statuses = tmp_path / "response.json", []
+    for text in ('{"start_anchor": ":", "fields": {"content": {}}}', '{"fields": {"content": {}}}', "{"):
+        path.write_text(text)
+        statuses.append(started("--response-template", str(path))[0])
+    assert statuses == [0, 2, 2] and re.search("no start_anchor.*is not JSON", capsys.readouterr().err, re.S)
+
+
 def test_a_full_queue_refuses_and_clients_that_leave_free_their_pages(server):
     gone = 'requests_total{path="/v1/completions",status="499"}'
     before = server.metric(gone) or 0
@@ -404,6 +412,7 @@ def test_embeddings_are_pooled_as_the_folder_says(tmp_path):
         bodies = [{"input": "x" * 513}, {"input": ""}, {"input": [300]}, {"input": "a", "dimensions": 33}]
         assert [server.ask("/v1/embeddings", body)[0] for body in bodies] == [400] * 4
         assert server.ask("/v1/completions", {"prompt": "a"})[0] == 400
+        assert json.loads(server.ask("/tokenize", {"prompt": texts[1]})[1])["tokens"] == tokenizer.encode(texts[1])
 
 
 def test_a_model_for_text_refuses_images(server, llm):

@@ -2,6 +2,7 @@ import argparse
 import io
 import sys
 import time
+from typing import Any
 
 from anychip.cli import options as shared
 from anychip.errors import InputError
@@ -68,11 +69,14 @@ def run(options: argparse.Namespace) -> int:
         has_template = llm.chat_template or llm.vocabulary.settings.chat_templates
         chats = options.system or (has_template and not options.raw)
         parts = [*({"type": "image", "image": path} for path in options.image or ()), {"type": "text", "text": text}]
-        prompt = {"prompt": text, "multi_modal_data": {"image": options.image}} if options.image else text
+        prompt: Any = {"prompt": text, "multi_modal_data": {"image": options.image}} if options.image else text
         if chats:
-            prompt = llm.chat_prompt([*messages, {"role": "user", "content": parts if options.image else text}])
-        times = [time.perf_counter()]
+            prompt = llm.chat_turn([*messages, {"role": "user", "content": parts if options.image else text}])
+        times, is_reasoning = [time.perf_counter()], False
         for piece in llm.stream(prompt, **given):
+            if is_reasoning := is_reasoning or bool(piece.reasoning_content):
+                is_reasoning = not (piece.text or piece.finish_reason)
+                print(piece.reasoning_content, end="" if is_reasoning else "\n\n", file=sys.stderr, flush=True)
             print(piece.text, end="", flush=True)
             times += [time.perf_counter()] * len(piece.token_ids)
     print()

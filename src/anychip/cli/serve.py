@@ -1,4 +1,5 @@
 import argparse
+import json
 import logging
 import math
 import os
@@ -66,6 +67,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="seconds before a stalled client is dropped (default: 30)",
     )
     add("--chat-template", metavar="FILE", help="a Jinja file, in place of the model's own")
+    add("--response-template", metavar="FILE", help="a JSON file that says how to read tool calls and reasoning")
     add(
         "--pooling",
         choices=["mean", "cls", "last", "max"],
@@ -148,4 +150,8 @@ def _load(artifact: "anychip.Artifact", options: argparse.Namespace) -> "anychip
             raise anychip.InputError(f"{flag} is for a model that generates, and this one is an encoder.")
         return anychip.load(artifact, options.device, options.weights, options.threads, check=not options.no_check)
     template = options.chat_template and read_text(options.chat_template)
-    return shared.load_llm(options, chat_template=template)
+    try:
+        reading = json.loads(read_text(options.response_template)) if options.response_template else None
+    except ValueError as error:
+        raise anychip.InputError(f"{options.response_template} is not JSON: {error}.") from error
+    return shared.load_llm(options, chat_template=template, response_template=reading)

@@ -27,6 +27,7 @@ from anychip.integrations.server.http_errors import HttpError
 from anychip.integrations.server.metrics import Metrics
 from anychip.integrations.server.streaming import EVENT_HEADERS, event
 from anychip.integrations.server.threads import in_thread
+from anychip.integrations.server.tokenization import DetokenizeRequest, TokenizationHandler, TokenizeRequest
 from anychip.integrations.server.transcriptions import SPEECH_ROUTES, TranscriptionHandler, TranscriptionRequest
 from anychip.integrations.server.uploads import UploadReader
 
@@ -69,6 +70,11 @@ def create_app(model: LLM | EncoderHandler | TranscriptionHandler, settings: Set
     }
     starts = model.starts(name, metrics) if isinstance(model, EncoderHandler) else {}
     posts |= {path: (kind, starts.get(kind)) for path, kind in ENCODER_ROUTES.items()}
+    words = None
+    if not isinstance(model, TranscriptionHandler):
+        words = TokenizationHandler(model if isinstance(model, LLM) else model.model.artifact, model.max_model_len)
+    posts["/tokenize"] = TokenizeRequest, words.tokenize if words else None
+    posts["/detokenize"] = DetokenizeRequest, words.detokenize if words else None
     for path, (kind, start) in posts.items():
         route = _Route(kind, start, settings, adapters, intake, queue, metrics)
         app.add_route(path, route, ["POST"])  # type: ignore[arg-type]
@@ -93,6 +99,10 @@ def create_app(model: LLM | EncoderHandler | TranscriptionHandler, settings: Set
         _check_name(wanted := request.path_params["wanted"], settings, adapters)
         return JSONResponse(described(wanted))
 
+    async def tokenizer_info(request: Request) -> Response:
+        http_errors.check_key(request, settings.api_keys)
+        return JSONResponse(words.info() if words else {})
+
     async def health(_: Request) -> Response:
         return JSONResponse({"status": "ok"})
 
@@ -100,6 +110,7 @@ def create_app(model: LLM | EncoderHandler | TranscriptionHandler, settings: Set
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     gets = {"/v1/models": models, "/v1/models/{wanted:path}": one_model, "/health": health, "/metrics": measures}
+    gets["/tokenizer_info"] = tokenizer_info
     for path, endpoint in gets.items():
         app.add_route(path, endpoint, ["GET"])
     for error in (HttpError, HTTPException):
