@@ -1,7 +1,6 @@
 """What a JSON schema costs 64 sequences of Llama-3.1-8B's shape, with a made-up vocabulary of that model's size."""
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 import anychip
 from benchmarks import harness
-from benchmarks.checkout import File
-from benchmarks.gpu_generation import SAMPLED, TOKEN_BYTES
+from benchmarks.gpu_generation import SAMPLED, TOKEN_BYTES, files
 from benchmarks.run import OURS, Benchmark, Rows, Run
 
 VOCABULARY, SEQUENCES, PROMPT, GENERATED = 128256, 64, 32, 256
@@ -49,7 +47,7 @@ def starts_validly(text: str, schema: dict[str, Any]) -> bool:
 
 def measure(case: str, run: Run) -> Rows:
     schema = array(ITEMS[case], 1000, 1000)
-    worker = run.start({OURS: run.paths["llama-8b.bf16"][OURS]}, generator, run.options.device, schema)[OURS]
+    worker = run.start({OURS: run.paths["llama-8b-bf16"][OURS]}, generator, run.options.device, schema)[OURS]
     for text, count in worker.call(True):
         if count != GENERATED or not starts_validly(text, schema):
             raise harness.WrongResultError(f"This is no start of an answer to the schema: {text!r:.400}")
@@ -63,7 +61,7 @@ BENCHMARK = Benchmark(
     measure,
     "Schema",
     {"Without it, tokens/s": "{plain:,.0f}", "With it": "{rate:,.0f}", "More time": "{cost:.1%}"},
-    lambda case, options: {"llama-8b.bf16": File(partial(llama.build, "bf16", options.targets), weights=False)},
+    lambda case, options: files("8b-bf16", options),
     device="cuda",
     packages=("llguidance", "torch", "triton"),
 )
