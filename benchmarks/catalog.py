@@ -20,6 +20,7 @@ from benchmarks import (
     serving,
     speculation,
     speech,
+    structured_output,
     triton_kernels,
     tuning,
     vulkan,
@@ -54,6 +55,7 @@ BENCHMARKS = {
     "gpu-generation": gpu_generation.BENCHMARK,
     "gpu-throughput": gpu_throughput.SATURATED,
     "gpu-adapters": gpu_throughput.WITH_ADAPTERS,
+    "gpu-structured": structured_output.BENCHMARK,
     "gpu-experts": gpu_experts.BENCHMARK,
     "vulkan": vulkan.BENCHMARK,
 }
