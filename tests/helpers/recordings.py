@@ -14,7 +14,7 @@ def encoded(samples, rate, kind="wav", codec=None, **metadata):
     layout = {1: "mono", 2: "stereo", 6: "5.1", 8: "7.1"}[samples.shape[1]]
     with av.open(file, "w", kind) as container:
         container.metadata.update(metadata)
-        stream = container.add_stream(codec or CODECS[kind], rate, layout=layout)
+        stream = container.add_stream(codec or CODECS[kind], rate, {"strict": "experimental"}, layout=layout)
         frame = av.AudioFrame.from_ndarray(samples.reshape(1, -1), "flt", layout)
         frame.sample_rate, frame.pts = rate, 0
         container.mux([*stream.encode(frame), *stream.encode(None)])

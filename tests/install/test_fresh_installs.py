@@ -1,4 +1,4 @@
-"""Install the runtime, and then the server, into empty environments, and compare their answers with transformers'.
+"""Install the runtime, and then the server and audio, into empty environments, and compare their answers with transformers'.
 
 One has the newest dependencies that pyproject.toml allows, and is installed from this folder. The other has the oldest,
 and is installed from git, so it has only what is committed.
@@ -16,10 +16,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import openai
 import pytest
 import torch
 import transformers as hf
-from cases import language_models
+from cases import language_models, media_models
+from helpers.recordings import encoded
 from packaging.requirements import Requirement
 from PIL import Image
 
@@ -36,6 +38,7 @@ class Answers:
     embedding: np.ndarray
     scores: dict[str, float]
     reply: str
+    transcript: str
 
 
 @torch.no_grad()
@@ -59,13 +62,25 @@ def compile_models() -> Answers:
         encoder(**word_pieces(TEXT, return_tensors="pt")).last_hidden_state[0].mean(0).numpy(),
         {each["label"]: each["score"] for each in labels},
         byte_pairs.decode(language_models.greedy(lm, prompt, TOKENS), skip_special_tokens=True),
+        compile_speech_model(),
     )
+
+
+def compile_speech_model() -> str:
+    """Writes a small model's file and a recording, and returns what transformers hears."""
+    Path("ctc").mkdir()
+    model, extractor, tokenizer = media_models.wav2vec2(Path("ctc"))
+    anychip.compile(model, strict=True).save("ctc.anychip")
+    Path("talk.wav").write_bytes(encoded(samples := media_models.sound(1), 16000, codec="pcm_f32le"))
+    theirs = hf.pipeline("automatic-speech-recognition", model, tokenizer=tokenizer, feature_extractor=extractor)
+    return theirs(samples)["text"]
 
 
 def oldest_versions() -> list[str]:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     pins = []
-    for requirement in map(Requirement, project["dependencies"] + project["optional-dependencies"]["serve"]):
+    extras = project["optional-dependencies"]
+    for requirement in map(Requirement, project["dependencies"] + extras["serve"] + extras["audio"]):
         bounds = [each.version for each in requirement.specifier if each.operator in (">=", "==")]
         assert bounds, f"pyproject.toml gives {requirement} no oldest version."
         pins.append(f"{requirement.name}=={bounds[0]}")
@@ -138,6 +153,13 @@ def check_server(environment: Environment, expected: Answers) -> None:
         assert "".join(event["choices"][0]["delta"]["content"] for event in events) == expected.reply, stream
 
 
+def check_audio(environment: Environment, transcript: str) -> None:
+    assert environment.run("anychip", "run", "ctc.anychip", "--audio", "talk.wav") == transcript + "\n"
+    with environment.serving("ctc.anychip") as url, open("talk.wav", "rb") as file:
+        client = openai.OpenAI(base_url=url, api_key="-", http_client=openai.DefaultHttpxClient(trust_env=False))
+        assert client.audio.transcriptions.create(model="ctc", file=file).text == transcript
+
+
 @pytest.fixture(scope="module")
 def compiled(tmp_path_factory):
     with chdir(folder := tmp_path_factory.mktemp("installs")):
@@ -156,3 +178,5 @@ def test_every_command_gives_transformers_answer(versions, compiled, monkeypatch
     check_runtime(environment, expected)
     environment.install(f"anychip[serve] @ {source}")
     check_server(environment, expected)
+    environment.install(f"anychip[audio] @ {source}")
+    check_audio(environment, expected.transcript)

@@ -30,6 +30,7 @@ def error(samples):
         ("flac", None, 48000, 6, 1e-3),
         ("mp3", None, 44100, 2, 0.1),
         ("ogg", "libopus", 48000, 1, 0.1),
+        ("ogg", "vorbis", 44100, 2, 0.1),
         ("ogg", "flac", 22050, 2, 1e-3),
         ("mp4", None, 44100, 1, 0.1),
         ("webm", None, 48000, 2, 0.1),
