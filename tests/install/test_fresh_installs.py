@@ -1,4 +1,4 @@
-"""Install the runtime, and then the server and audio, into empty environments, and compare their answers with transformers'.
+"""Install the runtime, and then its extras, into empty environments, and compare their answers with transformers'.
 
 One has the newest dependencies that pyproject.toml allows, and is installed from this folder. The other has the oldest,
 and is installed from git, so it has only what is committed.

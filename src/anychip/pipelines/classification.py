@@ -9,9 +9,9 @@ from msgspec import Meta
 
 from anychip.artifact import Artifact
 from anychip.errors import InputError
-from anychip.pipelines.scores import softmax
 from anychip.pipelines.task import Answer, Item, Loaded
 from anychip.pipelines.text_task import Rows, TextTask
+from anychip.preprocessing.activations import softmax
 from anychip.preprocessing.tokenizer import Tokens
 from anychip.support.options import Flag
 

@@ -26,7 +26,8 @@ def with_masks(photo: Any, masks: Sequence[Answer]) -> Any:
     for each, colour in zip(masks, colours, strict=True):
         picture.paste(colour, mask=each["mask"].point(lambda level: level // 2))
     for each, colour in zip(masks, colours, strict=True):
-        _caption(picture, each, *each["mask"].getbbox()[:2], colour)
+        left, top, _, _ = each["mask"].getbbox()
+        _caption(picture, each, left, top, colour)
     return picture
 
 

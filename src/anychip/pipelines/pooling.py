@@ -12,7 +12,7 @@ from anychip.core.dtypes import Array
 from anychip.errors import ArtifactError, InputError
 from anychip.pipelines.encoder import Encoded
 from anychip.pipelines.inputs import Inputs
-from anychip.pipelines.scores import sigmoid
+from anychip.preprocessing.activations import sigmoid
 
 STATES = "last_hidden_state"
 _OWN = ("sentence_embedding", "text_embeds")  # outputs that are pooled already

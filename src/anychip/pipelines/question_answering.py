@@ -9,9 +9,9 @@ import numpy as np
 from anychip.core.dtypes import Array
 from anychip.errors import InputError
 from anychip.pipelines.encoder import Encoded
-from anychip.pipelines.scores import softmax
 from anychip.pipelines.task import Answer, Item, Loaded
 from anychip.pipelines.text_task import Rows, TextTask
+from anychip.preprocessing.activations import softmax
 from anychip.preprocessing.tokenizer import Tokens
 from anychip.support.options import Flag, whole
 

@@ -8,17 +8,7 @@ import numpy as np
 from anychip.artifact import Artifact
 from anychip.core.dtypes import Array
 from anychip.errors import ArtifactError
-
-
-def softmax(logits: Array) -> Array:
-    """Along the last axis."""
-    powers = np.exp(logits - logits.max(-1, keepdims=True))
-    return np.asarray(powers / powers.sum(-1, keepdims=True))
-
-
-def sigmoid(logits: Array) -> Array:
-    return np.asarray(np.exp(logits - np.logaddexp(logits, 0)))
-
+from anychip.preprocessing.activations import sigmoid, softmax
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "raw": lambda logits: logits,

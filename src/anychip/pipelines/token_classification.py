@@ -10,9 +10,9 @@ from msgspec import Meta
 from anychip.core.dtypes import Array
 from anychip.pipelines.encoder import Encoded
 from anychip.pipelines.inputs import Prompted
-from anychip.pipelines.scores import softmax
 from anychip.pipelines.task import Answer, Item, Loaded
 from anychip.pipelines.text_task import Rows, TextTask
+from anychip.preprocessing.activations import softmax
 from anychip.preprocessing.tokenizer import Tokens
 from anychip.support.options import whole
 

@@ -11,8 +11,8 @@ from anychip.artifact import Artifact
 from anychip.pipelines.classification import CandidateLabels
 from anychip.pipelines.images import image_inputs
 from anychip.pipelines.inputs import Inputs
-from anychip.pipelines.scores import sigmoid, softmax
 from anychip.pipelines.task import Answer, Item, Loaded, Task
+from anychip.preprocessing.activations import sigmoid, softmax
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import Meta, Struct, field
 
 from anychip.core.dtypes import Array
+from anychip.preprocessing.activations import sigmoid, softmax
 
 Size = tuple[int, int]  # height and width
 _Count = Annotated[int, Meta(gt=0, le=1 << 14)]
@@ -38,10 +39,10 @@ class Detector(Struct, frozen=True):
         """The boxes in one image. `outputs` have no batch axis."""
         logits, centred = (outputs[name].astype(np.float32) for name in ("logits", "pred_boxes"))
         if self.activation == "softmax":
-            scores = _softmax(logits)[:, :-1]
+            scores = softmax(logits)[:, :-1]
             queries, labels = np.arange(len(scores)), scores.argmax(1)
         else:
-            scores, best = _sigmoid(logits), np.argsort(-logits, axis=None, stable=True)[: self.top_k or len(logits)]
+            scores, best = sigmoid(logits), np.argsort(-logits, axis=None, stable=True)[: self.top_k or len(logits)]
             queries, labels = np.divmod(best, scores.shape[1])
         centres, halves = centred[:, :2], centred[:, 2:] / 2
         corners = np.hstack([centres - halves, centres + halves]) * np.array(size[::-1] * 2, np.float32)
@@ -60,7 +61,7 @@ class Segmenter(Struct, frozen=True):
         """A mask for each class that is the likeliest somewhere. `outputs` have no batch axis."""
         scores = outputs[self.classes].astype(np.float32)
         if self.masks:
-            scores = np.tensordot(_softmax(scores)[:, :-1], self._probabilities(outputs, slice(None)), (0, 0))
+            scores = np.tensordot(softmax(scores)[:, :-1], self._probabilities(outputs, slice(None)), (0, 0))
         winners = _argmax((_bilinear(plane, size) for plane in scores), size)
         return [Mask(int(label), None, winners == label) for label in np.flatnonzero(np.bincount(winners.ravel()))]
 
@@ -68,7 +69,7 @@ class Segmenter(Struct, frozen=True):
         self, outputs: Mapping[str, Array], size: Size, threshold: float, mask_threshold: float, overlap: float
     ) -> list[Mask]:
         """A mask for each query that is sure of its class, and wins more than `overlap` of its own area."""
-        classes = _softmax(outputs[self.classes].astype(np.float32))
+        classes = softmax(outputs[self.classes].astype(np.float32))
         labels, scores = classes.argmax(1), classes.max(1)
         kept = np.flatnonzero((labels != classes.shape[1] - 1) & (scores > threshold))
         if not kept.size:
@@ -80,7 +81,7 @@ class Segmenter(Struct, frozen=True):
             areas.append(np.count_nonzero(plane >= mask_threshold))
             return np.asarray(plane)
 
-        winners = _argmax(map(weighted, kept, self._probabilities(outputs, kept)), size)
+        winners = _argmax(map(weighted, kept.tolist(), self._probabilities(outputs, kept)), size)
         won = np.bincount(winners.ravel(), minlength=len(kept))
         return [
             Mask(int(labels[query]), float(scores[query]), winners == n)
@@ -91,16 +92,7 @@ class Segmenter(Struct, frozen=True):
     def _probabilities(self, outputs: Mapping[str, Array], queries: Array | slice) -> Array:
         assert self.masks is not None
         logits = outputs[self.masks][queries].astype(np.float32)
-        return _sigmoid(_bilinear(logits, (self.side, self.side)) if self.side else logits)
-
-
-def _softmax(logits: Array) -> Array:
-    powers = np.exp(logits - logits.max(-1, keepdims=True))
-    return np.asarray(powers / powers.sum(-1, keepdims=True))
-
-
-def _sigmoid(logits: Array) -> Array:
-    return np.asarray(np.exp(-np.logaddexp(-logits, 0)))
+        return sigmoid(_bilinear(logits, (self.side, self.side)) if self.side else logits)
 
 
 def _bilinear(planes: Array, size: Size) -> Array:

@@ -62,7 +62,7 @@ def _check_boxes(detector: Detector, processor: Any) -> None:
 
 
 def _check_masks(segmenter: Segmenter, processor: Any) -> None:
-    shapes = {segmenter.classes: (_CLASSES, 9, 11)}
+    shapes: dict[str, tuple[int, ...]] = {segmenter.classes: (_CLASSES, 9, 11)}
     if segmenter.masks:
         shapes = {segmenter.classes: (12, _CLASSES), segmenter.masks: (12, 9, 11)}
     ours, theirs = _random(**shapes)
