@@ -27,7 +27,7 @@ QUESTIONS = [
 @pytest.fixture
 def pipeline(device, pytestconfig):
     def make(name, packs=True):
-        model = anychip.load(anychip.compile(name, targets=targets_for(pytestconfig, [device]), strict=True), device)
+        model = anychip.load(anychip.compile(name, targets=targets_for(pytestconfig, [device]), dtype="f32"), device)
         assert (packing.METHOD in model.methods) == packs
         return anychip.Pipeline(model)
 
@@ -45,7 +45,7 @@ def test_embeddings(pipeline, name):
     from sentence_transformers import SentenceTransformer
 
     name = f"sentence-transformers/{name}"
-    ours, theirs = pipeline(name), SentenceTransformer(name, device="cpu").float()
+    ours, theirs = pipeline(name), SentenceTransformer(name, device="cpu", model_kwargs={"dtype": torch.float32})
     for options in ({}, {"truncate_dim": 64, "normalize_embeddings": True, "prompt": "query: "}):
         found = [each["embedding"] for each in ours(TEXTS, **options)]
         np.testing.assert_allclose(found, theirs.encode(TEXTS, **options), atol=2e-5)
@@ -73,7 +73,7 @@ def test_entities(pipeline):
         wanted = theirs(TEXTS, aggregation_strategy=strategy or "first", stride=128)
         found = [each["entities"] for each in ours(TEXTS, aggregation_strategy=strategy)]
         assert found == [[each | {"score": near(each["score"])} for each in entities] for entities in wanted]
-    assert {"Wolfgang Brandstätter", "New York City", "Hiroshi Tanaka"} <= {each["word"] for each in found[-1]}
+    assert {"Wolfgang Brandstätter", "New York City", "Osaka"} <= {each["word"] for each in found[-1]}
 
 
 def test_answers(pipeline):

@@ -239,7 +239,7 @@ def translator(folder, monkeypatch, task=None, **config):
     tokenizer = hf.BertTokenizer(vocab=vocabulary, cls_token="eng_Latn", extra_special_tokens=["deu_Latn", "fra_Latn"])
     tokenizer.save_pretrained(folder)
     model.name_or_path = str(folder)
-    llm = SimpleNamespace(max_encoder_len=9)
+    llm = SimpleNamespace(max_encoder_len=9, generation_config={"max_length": 20})
     llm.generate = lambda prompts, **options: [Completion(each | options, []) for each in prompts]
     monkeypatch.setattr(Loaded, "llm", llm)
     return eager_pipeline(model, prepared(model, task=task))
@@ -265,6 +265,12 @@ def test_languages_and_long_texts(tmp_path, monkeypatch):
     for options, message in [({}, "11 tokens, and the model takes 9"), ({"tgt_lang": "de"}, "such as .*deu_Latn")]:
         with pytest.raises(anychip.InputError, match=message):
             pipeline("sky " * 9, **options)
+
+
+def test_an_answer_has_a_limit_even_if_the_model_sets_none(tmp_path, monkeypatch):
+    pipeline = translator(tmp_path, monkeypatch)
+    Loaded.llm.generation_config = {}
+    assert [pipeline("sky", max_tokens=count)["text"]["max_tokens"] for count in (None, 5000)] == [1024, 5000]
 
 
 def test_a_printed_answer_cannot_control_the_terminal():

@@ -46,7 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="an input's sizes, each a number or a range: pixel_values:1..32x3x224x224",
     )
     parser.add_argument("--no-weights", action="store_true", help="leave the weights out of the file")
-    parser.add_argument("--no-generate", action="store_true", help="leave out a language model's generation step")
+    parser.add_argument("--no-generate", action="store_true", help="leave out the code that generates, or packs texts")
     parser.add_argument("--max-lora-rank", type=int, metavar="R", help="make room for LoRA adapters of up to this rank")
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="run the Python code in the model's repository"

@@ -51,7 +51,8 @@ def compile(
     `quantize` is "int8", "w8a8", "int4", "fp8", "mxfp4", a `Quantization`, or a dict or a JSON file of its fields.
     `calibration` is a text file, a folder of images, an .npz file, a list of texts, or a list of example inputs.
     Given an artifact or an `.anychip` file, it adds `targets` to it. `dump` is a folder for the IR after each pass.
-    `tuning` is what `anychip.tune` returned or saved. `generate=False` leaves out a language model's code for `LLM`.
+    `tuning` is what `anychip.tune` returned or saved.
+    `generate=False` leaves out a language model's code for `LLM`, and an encoder's for packed texts.
     `cache=False` neither reads nor writes the results of other compiles.
     `extensions` are passes and operators from `anychip.extend`, or Python files that list them in `EXTENSIONS`.
     `strict=True` raises an error where the compile would fall back to slower code, or leave something out.
@@ -93,7 +94,7 @@ def compile(
         subjects = [replace(each, decompositions=decompositions) for each in subjects]
         create = partial(stages.create, options=options, keep_example=keep)
         whole = partial(generation.encoders_optional, create, strict=options.strict)
-        made = packing.with_packing(whole, subjects, options.strict)
+        made = packing.with_packing(whole, subjects, options.strict) if options.generate else whole(subjects)
         return anonymized(customization.recorded(made, options))
 
     return recalled(model, options, make)

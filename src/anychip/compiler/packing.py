@@ -5,9 +5,7 @@ from typing import TYPE_CHECKING
 
 from anychip.artifact import Artifact
 from anychip.compiler.targets import summary
-from anychip.core.methods import failed_method
 from anychip.errors import CompileError, MismatchError
-from anychip.preprocessing.packing import METHOD
 from anychip.support.progress import log
 
 if TYPE_CHECKING:
@@ -27,9 +25,9 @@ def with_packing(create: Callable[[list["Subject"]], Artifact], subjects: list["
     try:
         return create([*subjects, packed])
     except (CompileError, MismatchError) as failure:
-        if strict or failed_method(failure) not in (METHOD, None):
+        if strict:
             raise
         reason = summary(failure)
-    artifact = create(subjects)
+    artifact = create(subjects)  # even a failure of `forward` may come from its having a second method
     log.warning("Texts will be padded, since the code for packed ones does not compile. %s", reason)
     return artifact

@@ -16,6 +16,7 @@ from anychip.support.progress import log
 
 _Name = Annotated[str, Meta(description="a name")]
 _TOGETHER = 256  # texts that are given to the `LLM` at once
+_MAX_TOKENS = 1024  # unless a limit is set: a model that repeats itself would fill the whole KV cache
 _PLAIN = ("summarization", "translation", "text2text-generation")  # tasks that need no settings of their own
 # transformers' names for the limits, each with `LLM`'s and the tokens that it counts beside the answer's.
 _LIMITS = {"max_length": ("max_tokens", 1), "min_length": ("min_tokens", 1)}
@@ -58,6 +59,8 @@ class TextToText(Task):
         sampling = _for_llm(settings) | _for_llm(options.sampling)
         if "max_tokens" in sampling and "min_tokens" in sampling and "min_tokens" not in _for_llm(options.sampling):
             sampling["min_tokens"] = min(sampling["min_tokens"], sampling["max_tokens"])
+        if self.loaded.llm.generation_config.keys().isdisjoint(("max_length", "max_new_tokens")):
+            sampling.setdefault("max_tokens", _MAX_TOKENS)
         start = {} if options.tgt_lang is None else {"decoder_prompt": [self._language(options.tgt_lang)]}
         for first in range(0, len(items), _TOGETHER):
             texts = self._inputs.tokenizer.batch([(x.text, None) for x in items[first : first + _TOGETHER]], prompt)

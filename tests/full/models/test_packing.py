@@ -13,7 +13,7 @@ from anychip.preprocessing.packing import METHOD
 
 
 def test_a_classifier(tmp_path, capsys):
-    (model := saved(tmp_path, hf.RobertaForSequenceClassification)).save_pretrained(tmp_path)
+    (model := saved(tmp_path, hf.RobertaForSequenceClassification, output_hidden_states=True)).save_pretrained(tmp_path)
     artifact = anychip.compile(tmp_path, targets=[CPU, "vulkan"], cache=False)
     wanted = [eager_pipeline(model)(text, "the cafe") for text in TEXTS]
     for device in ("cpu", "vulkan"):

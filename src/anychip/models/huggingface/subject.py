@@ -80,9 +80,12 @@ def _by_name(subject: Subject) -> dict[str, Any]:
 
 
 def _install_recorders(model: Any) -> None:
-    """The first call for a vision tower's hidden states would install these hooks, and so look like state."""
-    for part in model.modules() if inputs.is_vision_language(model) else ():
-        if getattr(part, "_can_record_outputs", None) and part.config is model.config.vision_config:
+    """The first call for hidden states, such as a vision tower's, would install these hooks, and so look like state."""
+    tower = model.config.vision_config if inputs.is_vision_language(model) else None
+    for part in model.modules():
+        if not getattr(part, "_can_record_outputs", None):
+            continue
+        if part.config is tower or part.config.output_hidden_states or part.config.output_attentions:
             maybe_install_capturing_hooks(part)
 
 
