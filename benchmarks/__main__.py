@@ -62,8 +62,9 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--files", type=Path, default=ROOT / "build/benchmarks", metavar="DIR", help="keeps what is slow to build")
     add("--build", action="store_true", help="only build anychip's files")
     add("--output", type=Path, metavar="DIR", help="for the results; by default the folder of --files")
-    add("--model", help="another id or folder, for endurance, quantization, generation and serving")
+    add("--model", help="another id or folder, for embeddings, endurance, quantization, generation and serving")
     add("--texts", nargs=4, type=Path, metavar=("CALIBRATION", "WIKITEXT", "MANUAL", "CODE"), help="for quantization")
+    add("--stsb", type=Path, metavar="CSV", help="for embeddings, the STS Benchmark's test set")
     add("--tuning", type=Path, help="for tuning, a file from `anychip tune`; by default it tunes here")
     return parser.parse_args(arguments)
 

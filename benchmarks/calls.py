@@ -24,6 +24,11 @@ def forward(
     return lambda: model(**inputs)[output]
 
 
+def embedder(path: Path, device: str, threads: int) -> Callable[[list[str]], np.ndarray]:
+    pipeline = anychip.Pipeline(anychip.load(path, device, threads=threads))
+    return lambda texts: np.stack([answer["embedding"] for answer in pipeline(texts, normalize_embeddings=True)])
+
+
 def greedy(path: Path, device: str, threads: int) -> Greedy:
     llm = anychip.LLM(path, device, threads=threads, enable_prefix_caching=False)
     return lambda prompt, count: llm.generate(prompt, max_tokens=count, temperature=0, ignore_eos=True)[0].token_ids

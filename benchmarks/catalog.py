@@ -6,6 +6,7 @@ import traceback
 from benchmarks import (
     compiling,
     cpu,
+    embeddings,
     endurance,
     footprint,
     generation,
@@ -37,6 +38,7 @@ BENCHMARKS = {
     "cpu-int8": cpu.INT8,
     "lstm-cpu": recurrent.CPU,
     "onnx-cpu": onnx_files.BENCHMARK,
+    "embeddings": embeddings.BENCHMARK,
     "footprint": footprint.BENCHMARK,
     "endurance": endurance.BENCHMARK,
     "compiling": compiling.BENCHMARK,

@@ -11,7 +11,7 @@ from operator import attrgetter
 
 import pytest
 from cases import format1
-from fastapi.testclient import TestClient
+from starlette.testclient import TestClient
 
 import anychip
 import anychip.comparison
