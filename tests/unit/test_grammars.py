@@ -1,13 +1,17 @@
 """Grammars and their masks, with tokens that are drawn at random in place of a model's."""
 
 import contextlib
+import enum
 import functools
 import json
 import re
+from pathlib import Path
 from types import SimpleNamespace
+from typing import Annotated, Literal
 
 import jsonschema
 import numpy as np
+import pydantic
 import pytest
 import tokenizers
 from cases import language_models
@@ -98,6 +102,71 @@ def test_whatever_the_masks_allow_is_valid(kind):
             assert text == model_of(kind).backend.decode(tokens)
 
 
+def model(name, **fields):
+    return pydantic.create_model(name, **fields)
+
+
+def union(branches, key="kind"):
+    return Annotated[branches, pydantic.Field(discriminator=key)]
+
+
+class Leaf(pydantic.BaseModel):
+    kind: Literal["leaf"] = "leaf"
+
+
+class Node(pydantic.BaseModel):
+    kind: Literal["node"] = "node"
+    child: union("Node | Leaf")
+
+
+CATS = [model(f"Cat{n}", kind=Literal["cat"], lives=(Literal[n], n)) for n in (1, 9)]
+TYPES = {
+    "tags with defaults": union(Node | Leaf),
+    "unions in unions": union(union(CATS[0] | CATS[1], "lives") | Leaf),
+    "keys of an enum": dict[enum.StrEnum("Colour", {"a": "grün", "b": "空"}), bool],
+    "one key": dict[Literal["a"], bool],
+    "int64": pydantic.conint(ge=-(2**63), le=2**63 - 1),
+    "wide floats": pydantic.confloat(gt=-1e308, lt=1e308),
+    "uuid4": pydantic.UUID4,
+    "base64": pydantic.Base64Bytes,
+    "any text": tuple[Path, bytes, pydantic.SecretStr],
+}
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_pydantic_reads_the_answers_to_its_schemas(name):
+    answer = model("Answer", value=TYPES[name])
+    schema = answer.model_json_schema()
+    for seed in range(6):
+        text = walk("bytes", seed, json_schema=schema)[0]
+        answer.model_validate_json(text)
+        jsonschema.validate(json.loads(text), schema)
+
+
+def passes(schema, value):
+    matcher = start(json_schema=array(schema, 1, 1)).matcher
+    with contextlib.suppress(anychip.InputError):
+        for token in model_of("bytes").backend.encode(json.dumps([value])).ids:
+            matcher.advance(token)
+    return matcher.complete
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"format": "email", "pattern": r"^(?!\.)(?!.*\.\.)[a-z.]+@x$"}, ["a.b@x"], [".a@x", "a..b@x", "A@x"]),
+        ({"pattern": r"^(?!\.)(?!.*\.\.)[a-z.]+$"}, ["a.b", "a."], [".a", "a..b"]),
+        ({"pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}, ["-.5", "1."], ["", "-.", "1a"]),
+        ({"type": "string", "format": "starts_with", "pattern": "^ab.*"}, ["abc"], ["cab"]),
+        ({"anyOf": [{"not": {}}, BOOLEAN]}, [True], [1, None]),
+        ({"propertyNames": {"type": "string", "pattern": "^a"}, "additionalProperties": BOOLEAN},
+         [{"ab": True}], [{"b": True}, {"a": 1}]),
+    ],
+)  # fmt: skip
+def test_the_idioms_of_libraries_keep_their_meaning(schema, good, bad):
+    assert [value for value in good + bad if passes(schema, value)] == good
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_text_is_what_each_kind_of_tokenizer_decodes(kind):
     pattern = "(the|sky|yes)( ?(the|sky|yes)){2}"
@@ -139,6 +208,7 @@ def test_masks_after_drafts_leave_the_answer_where_it_was():
         ({"regex": ""}, ""),
         ({"regex": 'a\n"b#'}, 'a\n"b#'),
         ({"choice": ["", "a/*"]}, r"|a/\*"),
+        ({"choice": ["\x7f\x00é"]}, "\x7f\x00é"),
         ({"choice": [f"label {n}" for n in range(20_000)]}, r"label \d+"),
         ({"json_schema": array(BOOLEAN, 2, 2) | {"x-guidance": {"whitespace_flexible": False}}}, r"\[\w+,\w+]"),
         ({"grammar": 'start: "%json " /%json /'}, "%json %json "),
@@ -158,14 +228,7 @@ def test_users_text_stays_text(options, pattern):
     ],
 )  # fmt: skip
 def test_dates_and_times_exist(name, good, bad):
-    def passes(text):
-        matcher = start(json_schema={"type": "string", "format": name}).matcher
-        with contextlib.suppress(anychip.InputError):
-            for token in model_of("bytes").backend.encode(f'"{text}"').ids:
-                matcher.advance(token)
-        return matcher.complete
-
-    assert list(filter(passes, good + bad)) == good
+    assert [text for text in good + bad if passes({"type": "string", "format": name}, text)] == good
 
 
 def test_whitespace_is_bounded():
@@ -209,6 +272,9 @@ def test_the_longest_chains_do_not_overflow_the_stack():
         (SCHEMAS["tagged union"] | {"oneOf": [{"$ref": "#/$defs/Cat"}] * 2}, "oneOf"),
         (record(a={"$id": "inner", "items": {"$ref": "#"}}), "inner .id"),
         ({"oneOf": [BOOLEAN, BOOLEAN], "x-guidance": {"lenient": True}}, "may set only"),
+        ({"oneOf": [{"type": "integer", "maximum": 2**60}, {"const": 1e17}]}, "oneOf"),
+        ({"type": "string", "format": "iri", "pattern": "a"}, "Unknown format: iri"),
+        ({"type": "object", "propertyNames": {"maxLength": 2}}, "'propertyNames' is not supported"),
         ({"type": "object", "minProperties": 2}, "repeating a key"),
         ({"enum": [2**53 + 1]}, "would be rounded"),
         ({"prefixItems": [BOOLEAN], "additionalItems": False}, "older draft"),

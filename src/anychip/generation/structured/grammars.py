@@ -57,7 +57,7 @@ class Structure(NamedTuple):
             raise InputError(f"The schema in {self.option} is not valid JSON: {error!s:.200}.") from None
         if self.option == "regex":
             return {"lark_grammar": f"start: /{regex_to_lark(self.text, 'd') or '()'}/"}
-        choices = (json.dumps(each, ensure_ascii=False) for each in json.loads(self.text))
+        choices = (json.dumps(each, ensure_ascii=False).replace("\x7f", r"\u007f") for each in json.loads(self.text))
         return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(choices)}"}
 
 

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from anychip.errors import InputError
+from anychip.generation.structured import schema_rewrites
 
 MAX_DEPTH, MAX_SUBSCHEMAS = 48, 10_000
 MAX_KEYS, MAX_PATTERNS, MAX_ALL_KEYS = 1000, 50, 5000  # the first two are for one object
-_EXACT = 2**53  # llguidance holds numbers as f64
+AMBIGUOUS = "a value could match several branches of a oneOf. Use anyOf"
 _OPTIONS = "x-guidance"
 _LAYOUT = {"whitespace_flexible", "whitespace_pattern", "item_separator", "key_separator"}  # among those options
 _WHITESPACE = r" |\n[ \t]{0,40}"  # without a bound, a model that has lost its way writes nothing else
@@ -22,17 +23,13 @@ _ENFORCED |= {bound + what for bound in ("min", "max") for what in ("Length", "I
 # These rule out no value. The second line has those of OpenAPI and of editors.
 _ANNOTATIONS = {"$comment", "title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
 _ANNOTATIONS |= {"discriminator", "example", "externalDocs", "nullable", "xml", "enumNames", "markdownDescription"}
-_ANNOTATIONS |= {"$schema", "$id", "id", "contentMediaType", "contentEncoding", "propertyOrdering", "strict"}
+_ANNOTATIONS |= {"$schema", "$id", "id", "contentMediaType", "contentEncoding", "contentSchema"}
+_ANNOTATIONS |= {"propertyOrdering", "strict"}
 _IDLE: dict[str, tuple[Any, ...]] = {  # the values with which these rule out none either
     "uniqueItems": (False,),
     "propertyNames": (True, {}, {"type": "string"}),
     **dict.fromkeys(("unevaluatedItems", "unevaluatedProperties"), (True, {})),
 }
-# llguidance's formats allow the year 0, February 29 in any year, and a leap second in any minute.
-_YEAR, _FOURS = r"([1-9]\d\d\d|0[1-9]\d\d|00[1-9]\d|000[1-9])", r"(0[48]|[2468][048]|[13579][26])"
-_DATE = rf"({_YEAR}-(0[13-9]|1[0-2]|02-[01]|02-2[0-8])|(\d\d{_FOURS}|{_FOURS}00)-02-29)"
-_TIME = r"\d\d:\d\d:[0-5]"
-_STRICTER = {"date": f"^{_DATE}", "time": f"^{_TIME}", "date-time": f"^{_DATE}[0-9-]*[tT]{_TIME}"}
 
 
 def enforceable(schema: Any) -> dict[str, Any]:
@@ -46,6 +43,8 @@ class SchemaReader:
     def __init__(self) -> None:
         self._root: dict[str, Any] = {}
         self._count = self._keys = 0
+        self._unions: list[dict[str, Any]] = []  # that have oneOf
+        self._is_narrowed = False  # it allows fewer values than the user's
 
     def enforceable(self, schema: Any) -> dict[str, Any]:
         """The schema as llguidance is to get it. Raises `InputError` if an answer could then break it."""
@@ -56,7 +55,10 @@ class SchemaReader:
             raise InputError(f"A schema's {_OPTIONS} may set only {', '.join(sorted(_LAYOUT))}.")
         if layout.get("whitespace_flexible", True):
             layout = {"whitespace_pattern": _WHITESPACE} | layout
-        return {**self._read(schema, "#", 0), _OPTIONS: layout}
+        self._unions, self._is_narrowed = [], False
+        read = self._read(schema, "#", 0)
+        self._resolve_unions(read)
+        return {**read, _OPTIONS: layout}
 
     def _read(self, schema: Any, where: str, depth: int) -> Any:
         """A copy with only the keywords that are enforced. Without `$schema`, those of every draft are."""
@@ -67,7 +69,10 @@ class SchemaReader:
             return [self._read(each, f"{where}/{n}", depth + 1) for n, each in enumerate(schema)]
         if not isinstance(schema, dict):
             return schema
-        if reason := next(_faults(schema, is_root=schema is self._root), None):
+        is_root, bounds = schema is self._root, schema_rewrites.nearer_bounds(schema)
+        schema = schema_rewrites.rewritten(schema, self._root) | bounds
+        self._is_narrowed |= bool(bounds)
+        if reason := next(_faults(schema, is_root), None):
             raise InputError(f"The JSON schema cannot be enforced: at {where!r:.200}, {reason}.")
         self._keys += max(_length(schema.get(keyword)) for keyword in _KEYED)
         if self._keys > MAX_ALL_KEYS:
@@ -78,35 +83,22 @@ class SchemaReader:
                 kept[keyword] = self._read(value, f"{where}/{keyword}", depth + (not isinstance(value, list)))
             elif keyword in _NAMED and isinstance(value, dict):
                 kept[keyword] = {key: self._read(x, f"{where}/{keyword}/{key}", depth + 1) for key, x in value.items()}
-        if "anyOf" not in kept and self._is_tagged(schema.get("oneOf")):
-            kept = {"anyOf" if keyword == "oneOf" else keyword: value for keyword, value in kept.items()}
-        if (pattern := _STRICTER.get(str(kept.get("format")))) and isinstance(others := kept.get("allOf", []), list):
-            kept["allOf"] = [*others, {"pattern": pattern}]
+        self._unions += [kept] if "oneOf" in kept else []
         return kept
 
-    def _is_tagged(self, branches: Any) -> bool:
-        """Whether one key tells these objects apart, as in pydantic's unions. llguidance cannot see that past $ref."""
-        if not (isinstance(branches, list) and branches):
-            return False
-        tags = [_tags(self._followed(branch)) for branch in branches]
-        shared = set(tags[0]).intersection(*tags)
-        return any(len(every := [x for each in tags for x in each[key]]) == len({*every}) for key in shared)
+    def _resolve_unions(self, root: dict[str, Any]) -> None:
+        """llguidance takes a oneOf only if it sees that no value matches two branches, and cannot see past $ref.
 
-    def _followed(self, schema: Any) -> Any:
-        match schema["$ref"].split("/") if isinstance(schema, dict) and isinstance(schema.get("$ref"), str) else None:
-            case ["#", "$defs" | "definitions" as place, name] if isinstance(self._root.get(place), dict):
-                return self._root[place].get(name)
-        return schema
-
-
-def _tags(schema: Any) -> dict[str, list[str]]:
-    """The keys of an object that must have one of a few strings, with those."""
-    match schema:
-        case {"type": "object", "properties": dict(properties), "required": list(required)}:
-            described = {key: x for key, x in properties.items() if isinstance(x, dict) and key in required}
-            values = {key: [x["const"]] if "const" in x else x.get("enum") for key, x in described.items()}
-            return {key: x for key, x in values.items() if isinstance(x, list) and all(isinstance(y, str) for y in x)}
-    return {}
+        A tag that has a default becomes required, since an answer without it could match several.
+        """
+        for union in self._unions:
+            if "anyOf" not in union and (found := schema_rewrites.tagged(union["oneOf"], root)):
+                (key, objects), union["anyOf"] = found, union.pop("oneOf")
+                for each in objects:
+                    if key not in each.get("required", ()):
+                        each["required"], self._is_narrowed = [*each.get("required", ()), key], True
+        if self._is_narrowed and any("oneOf" in union for union in self._unions):  # its branches might only seem apart
+            raise InputError(f"The JSON schema cannot be enforced: {AMBIGUOUS}.")
 
 
 def _faults(schema: dict[str, Any], is_root: bool) -> Iterator[str]:
@@ -136,4 +128,4 @@ def _length(value: Any) -> int:
 def _has_long_integer(value: Any) -> bool:
     if isinstance(value, list | dict):
         return any(_has_long_integer(each) for each in (value.values() if isinstance(value, dict) else value))
-    return isinstance(value, int) and abs(value) > _EXACT
+    return isinstance(value, int) and abs(value) > schema_rewrites.EXACT

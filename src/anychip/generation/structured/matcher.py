@@ -10,13 +10,14 @@ import numpy as np
 from anychip.core.dtypes import Array
 from anychip.core.paging import mask_words
 from anychip.errors import InputError
+from anychip.generation.structured.json_schemas import AMBIGUOUS
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher
 
 _REASONS = {  # in place of llguidance's words
     "NoExtensionBias": "the model has no token for what must come next",
-    "coerce_one_of": "a value could match several branches of a oneOf. Use anyOf",
+    "coerce_one_of": AMBIGUOUS,
 }
 
 
