@@ -63,7 +63,8 @@ def test_joined_and_cut_mp3_files_are_read():
     first, second = encoded(tones(44100), 44100, "mp3"), encoded(np.stack([tones(22050)] * 2, 1), 22050, "mp3")
     assert len(read_audio(first + second, 16000)) / 16000 == pytest.approx(2, abs=0.15)
     assert len(read_audio(first[: len(first) // 2], 16000)) / 16000 == pytest.approx(0.5, abs=0.1)
-    assert error(read_audio(first + b"TAG" + bytes(125), 16000)) < 0.1
+    for end in (b"TAG" + bytes(125), bytes(3000), b"LYRICSBEGININD0000210000021LYRICS200TAG" + bytes(125)):
+        assert error(read_audio(first + end, 16000)) < 0.1
 
 
 @pytest.mark.parametrize(

@@ -86,9 +86,20 @@ def _opened(source: Any) -> Iterator[Any]:
 
 
 def _decoded(stream: Any) -> Iterator[Any]:
+    """An mp3 file may end in padding or in lyrics, which are no frames. Before more sound, such bytes are damage."""
+    import av
+
+    is_mp3, damage = stream.container.format.name == "mp3", None
     for packet in stream.container.demux(stream):
-        is_tag = stream.container.format.name == "mp3" and bytes(packet).startswith(_TAGS)
-        for frame in () if is_tag else packet.decode():
+        try:
+            frames = [] if is_mp3 and bytes(packet).startswith(_TAGS) else packet.decode()
+        except av.InvalidDataError as error:
+            if not is_mp3 or bytes(packet).startswith(b"\xff"):
+                raise
+            frames, damage = [], error
+        for frame in frames:
+            if damage:
+                raise damage
             _check_rate(frame.sample_rate)
             yield frame
 
