@@ -123,3 +123,18 @@ def test_a_broken_template_is_known_before_any_chat(source):
 @pytest.mark.parametrize("source", [PARTS, "{{ raise_exception('System first') }}", "{{ tools[0].type }}" + PLAIN])
 def test_a_demanding_template_is_not_broken(source):
     assert Template(source, {}).check() is None
+
+
+@pytest.mark.parametrize(
+    ("said", "text"),
+    [
+        ({"content": None}, ""),
+        ({"content": None, "reasoning_content": "Hm", "tool_calls": None}, ""),
+        ({"content": None, "refusal": "No."}, "No."),
+        ({"content": [{"type": "refusal", "refusal": "No."}]}, "No."),
+    ],
+)
+def test_an_answer_may_be_a_refusal_or_have_no_words(said, text):
+    assert render(TRIMS, [ASK, {"role": "assistant", **said}, ASK]) == render(
+        TRIMS, [ASK, Said("assistant", text), ASK]
+    )

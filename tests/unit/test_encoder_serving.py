@@ -45,6 +45,14 @@ def test_embeddings_with_fewer_dimensions(tmp_path, copies):
     assert "does not serve /classify" in post("/classify", 400, input="blue")
 
 
+def test_a_vector_keeps_its_length_on_request(tmp_path):
+    post, pipeline = served(tmp_path, hf.BertModel)
+    for normalize in (False, True):
+        wanted = pipeline(TEXT, normalize_embeddings=normalize)["embedding"]
+        (found,) = post("/v1/embeddings", input=TEXT, normalize=normalize)["data"]
+        np.testing.assert_allclose(found["embedding"], wanted, atol=1e-5)
+
+
 def test_an_input_is_cut_only_on_request(tmp_path):
     post, _ = served(tmp_path, hf.BertModel)
     long = "the " * 20 + "sky " * 30

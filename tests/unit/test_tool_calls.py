@@ -200,6 +200,7 @@ def test_a_continued_message_goes_on_in_its_own_part():
         return parts(read(name, written, messages=messages, continue_final_message=True))[:2]
 
     assert continued("qwen3.5", "It is", " warm.") == ("", " warm.")
+    assert continued("qwen3.5", [], "It") == continued("qwen3.5", "", "It")
     assert continued("qwen3", "<think>It is", " warm.\n</think>Yes") == (" warm.", "Yes")
     assert continued("json", "Hm</plan> It is", " warm. ") == ("", " warm.")
 
@@ -245,6 +246,25 @@ def test_tools_calls_and_results_all_reach_the_prompt(name):
         "Parí}s",
         *(["sunny", "get-time", "noon"] if one_by_one else ["get-time", "noon", "sunny"]),
     ]
+
+
+def test_a_call_without_arguments_is_the_same_however_it_is_spelt():
+    def prompt(arguments):
+        said = {"role": "assistant", "tool_calls": [{"function": {"name": "get-time", "arguments": arguments}}]}
+        return scripted("qwen3")[0].turn([*ASK, said], TOOLS).text
+
+    assert {prompt(arguments) for arguments in (None, "", " ", "null")} == {prompt("{}")}
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_allowed_tools_are_the_only_ones_offered(mode):
+    def choice(name):
+        listed = [{"type": "function", "function": {"name": name}}]
+        return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": listed}}
+
+    assert ToolUse.of(TOOLS, choice("get_weather"), None) == ToolUse.of(TOOLS[:1], mode, None)
+    with pytest.raises(anychip.InputError, match="name one of the tools"):
+        ToolUse.of(TOOLS, choice("other"), None)
 
 
 def test_a_template_that_wants_arguments_as_text_gets_them_so():

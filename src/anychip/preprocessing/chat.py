@@ -220,6 +220,12 @@ def _message(given: Any) -> Message:
     message = {name: value for name, value in given.items() if value is not None}
     if reasoning := [message[name] for name in REASONING if name in message]:
         message = {"thinking": reasoning[0], **message, "reasoning_content": reasoning[0]}
+    if (
+        message["role"] == "assistant"
+        and "content" in given
+        and not any(map(message.get, ("tool_calls", "function_call")))
+    ):
+        message["content"] = _said(message)
     content = message.get("content")
     if content is None:
         fits = bool(message.keys() - {"role", "name"})  # such as tool_calls
@@ -231,6 +237,14 @@ def _message(given: Any) -> Message:
     if not fits:
         raise InputError("A message's content must be text, or a list of parts that are text or images.")
     return message
+
+
+def _said(message: Message) -> Any:
+    """OpenAI's clients give a refusal apart from the content, and null for an answer without words."""
+    content = message.get("content", message.get("refusal", ""))
+    if not isinstance(content, list):
+        return content
+    return [{"type": "text", "text": x["refusal"]} if isinstance(x, dict) and "refusal" in x else x for x in content]
 
 
 def _is_media(part: Any) -> bool:

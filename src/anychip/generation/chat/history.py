@@ -75,7 +75,7 @@ def _call(given: Any, traits: TemplateTraits) -> dict[str, Any]:
         raise InputError(f"A tool call must have a function with a name and arguments, unlike {given!r:.60}.")
     arguments = function.get("arguments") or {}
     try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        arguments = (json.loads(arguments.strip() or "{}") or {}) if isinstance(arguments, str) else arguments
         spelt = json.dumps(arguments, ensure_ascii=False)
     except (ValueError, TypeError, RecursionError) as error:
         raise InputError(f"The arguments of a call of {name!r:.60} are not JSON: {error}.") from error

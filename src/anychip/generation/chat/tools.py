@@ -46,6 +46,10 @@ class ToolUse:
         if choice == "required":
             return ToolUse(functions, required=True, parallel=parallel)
         match choice:
+            case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(listed)}} if (
+                allowed := _functions(listed).keys()
+            ) and allowed <= functions.keys():
+                return ToolUse({name: functions[name] for name in allowed}, mode == "required", parallel=parallel)
             case str(name) | {"function": {"name": str(name)}} if name in functions:
                 return ToolUse(functions, required=True, only=name, parallel=False)
         raise InputError(

@@ -141,7 +141,7 @@ class ChatFormat:
 def _last_text(message: Message, continued: str) -> str:
     values = map(message.get, REASONING if continued in REASONING else [continued])
     value = next(each for each in values if each is not None)
-    return str(value[-1]["text"] if isinstance(value, list | tuple) else value)
+    return str((value[-1]["text"] if value else "") if isinstance(value, list | tuple) else value)
 
 
 def _is_reasoning(turn: Turn, marks: Reasoning) -> bool:

@@ -25,6 +25,7 @@ class EmbeddingRequest(EncoderRequest):
     input: Texts
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: _Count | None = None
+    normalize: bool | None = None  # by default, as the model compares its vectors
 
 
 class ClassificationRequest(EncoderRequest):

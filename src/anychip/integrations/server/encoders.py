@@ -33,7 +33,7 @@ from anychip.integrations.server.threads import in_thread
 from anychip.pipelines.classification import reranks
 from anychip.pipelines.encoder import Encoder
 from anychip.pipelines.inputs import Inputs
-from anychip.pipelines.pooling import STATES, Pooler
+from anychip.pipelines.pooling import STATES, Pooler, unit_length
 from anychip.pipelines.scores import Scorer
 from anychip.preprocessing.tokenizer import Tokens
 from anychip.runtime.model import Model
@@ -130,7 +130,9 @@ class EncoderHandler:
 
         def item(number: int, vector: Array) -> dict[str, Any]:
             vector = vector[: body.dimensions or pooler.truncate_dim]
-            vector = (vector if body.use_activation is False else pooler.scaled(vector)).astype("<f4")
+            if False not in (body.use_activation, body.normalize):
+                vector = unit_length(vector) if body.normalize else pooler.scaled(vector)
+            vector = vector.astype("<f4")
             values = base64.b64encode(vector.data).decode() if body.encoding_format == "base64" else vector.tolist()
             return {"object": "embedding", "index": number, "embedding": values}
 

@@ -11,7 +11,7 @@ from anychip.integrations.server.http_errors import HttpError
 _HARMLESS = {"user", "store", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"}
 _HARMLESS |= {"prompt_cache_retention", "request_id"}
 # The defaults of such fields, in OpenAI's API, vLLM's and llama.cpp's. For all but `_ON`, false or empty is one too.
-_ON = {"skip_special_tokens", "add_generation_prompt", "include_reasoning"}
+_ON = {"activation", "skip_special_tokens", "add_generation_prompt", "include_reasoning"}
 _DEFAULTS: dict[str, list[Any]] = {
     **{name: [True] for name in (*_ON, "spaces_between_special_tokens", "parallel_tool_calls", "cache_prompt")},
     **{name: [1] for name in ("n", "best_of", "typical_p", "tfs_z", "repeat_penalty", "num_return_sequences")},
@@ -21,6 +21,14 @@ _DEFAULTS: dict[str, list[Any]] = {
     "modalities": [["text"]],
     "embed_dtype": ["float32"],
     "endianness": ["native"],
+    "max_tokens_per_doc": [4096],
+    **{name: [-1] for name in ("n_predict", "dry_penalty_last_n", "top_n_sigma", "id_slot")},
+    **{name: [0.1] for name in ("mirostat_eta", "xtc_threshold")},
+    "mirostat_tau": [5],
+    "repeat_last_n": [64],
+    "dynatemp_exponent": [1],
+    "dry_base": [1.75],
+    "dry_allowed_length": [2],
 }
 _MAX_CONTAINERS = 1 << 17  # the parser holds the GIL while it makes them, and each takes 30 times its bytes
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
