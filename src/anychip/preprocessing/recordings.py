@@ -73,7 +73,7 @@ def _opened(source: Any) -> Iterator[Any]:
     name, options = source if is_path else "the data", {"format_whitelist": _READERS, "protocol_whitelist": "none"}
     try:
         with ExitStack() as until:
-            file = until.enter_context(open(source, "rb")) if is_path else source
+            file: Any = until.enter_context(open(source, "rb")) if is_path else source
             file = file if hasattr(file, "read") else io.BytesIO(file)
             container = until.enter_context(av.open(file, "r", container_options=options, metadata_errors="ignore"))
             if not container.streams.audio:
