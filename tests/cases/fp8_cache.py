@@ -108,7 +108,10 @@ def compiled(calls, targets):
 
     example = [each[:3] for each in stores], [operands[:2] for operands, _ in attentions], torch.zeros(2).int()
     axes = [(None,) * 3] * len(stores), [(None,) * 2] * len(attentions), {0: torch.export.Dim.DYNAMIC}
-    with mock.patch.multiple("anychip.compiler.targets", check_calls=lambda *_: None, wrong_op=lambda *_: None):
+    with (
+        mock.patch.multiple("anychip.compiler.targets", check_calls=lambda *_: None, wrong_op=lambda *_: None),
+        mock.patch("anychip.compiler.checking.checks.Checks.check_type"),
+    ):
         return anychip.compile(Lambda(run), example, dynamic_shapes=(axes,), targets=targets)
 
 

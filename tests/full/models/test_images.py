@@ -87,6 +87,12 @@ def test_a_prompt_that_sees_ahead(tmp_path):
     assert_family(family, anychip.compile(family.save(tmp_path), targets=CPU, strict=True), "cpu")
 
 
+def test_recurrent_layers_are_checked_with_an_image_in_pytorch(tmp_path):
+    """As they are wherever the code cannot run, or is quantized."""
+    artifact = anychip.compile(Family("qwen3.5").save(tmp_path), targets=CPU, quantize="int8", strict=True)
+    assert artifact.manifest.generation.vision
+
+
 def test_forward_takes_text(qwen):
     ids = torch.randint(300, (3, 21))
     assert_same(anychip.load(qwen[1])(input_ids=ids)["logits"], qwen[0].model(input_ids=ids).logits.detach())

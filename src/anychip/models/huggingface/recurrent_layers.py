@@ -80,7 +80,7 @@ def _traceable(kind: Any) -> Any:
     @functools.wraps(kind.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as patches:
-            if any(is_fake(x) for x in (*args, *kwargs.values()) if isinstance(x, Tensor)):
+            if any(_needs_ops(x) for x in (*args, *kwargs.values()) if isinstance(x, Tensor)):
                 if others and _STEP.get() is not None:
                     raise CompileError(f"its {kind.__name__} layers have a recurrence that a step lacks: {others}")
                 for name, ours in _SUBSTITUTES.items():
@@ -92,9 +92,14 @@ def _traceable(kind: Any) -> Any:
     return type(kind)(kind.__name__, (kind,), {"forward": forward, "is_traceable": True, **identity})
 
 
+def _needs_ops(x: Tensor) -> bool:
+    """A step may also run on real tensors, to be checked where no device can run its code."""
+    return bool(is_fake(x)) or _STEP.get() is not None
+
+
 def _either(ours: Callable[..., Any], own: Callable[..., Any], first: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Another thread may be calling the model meanwhile. `ours` gives `None` for a call that is no op's."""
-    found = ours(first, *args, **kwargs) if is_fake(first) else None
+    found = ours(first, *args, **kwargs) if _needs_ops(first) else None
     return own(first, *args, **kwargs) if found is None else found
 
 
