@@ -113,7 +113,7 @@ def test_a_grammar_that_fails_on_its_way_fails_only_its_request(llm):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"json_schema": {"not": {}}}, "'not' is not supported"),
+        ({"json_schema": {"not": {"type": "null"}}}, "'not' is not supported"),
         ({"json_schema": 3}, "json_schema must be a JSON schema"),
         ({"regex": "a", "json_object": True}, "only one of json_object and regex"),
         ({"choice": []}, "one or more strings"),

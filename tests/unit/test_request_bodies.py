@@ -6,6 +6,7 @@ import pytest
 
 from anychip.integrations.server.generation_requests import ChatCompletionRequest, CompletionRequest
 from anychip.integrations.server.http_errors import HttpError
+from anychip.integrations.server.transcriptions import TranscriptionRequest
 
 
 def options(kind=ChatCompletionRequest, **fields):
@@ -19,6 +20,7 @@ def options(kind=ChatCompletionRequest, **fields):
 def test_minus_one_sets_no_seed_and_no_limit(kind):
     assert options(kind, seed=-1, max_tokens=-1) == options(kind, max_tokens=None)
     assert options(kind, seed=-2)["seed"] == -2
+    assert TranscriptionRequest.of_form({"seed": "-1"}).seed is None
 
 
 def test_llama_cpp_s_samplers_may_be_off():

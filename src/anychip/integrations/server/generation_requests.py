@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field
 
 from anychip.generation import LLM
 from anychip.generation.chat.turns import Turn
@@ -46,12 +46,6 @@ class GenerationRequest(RequestBody):
     truncation_side: Literal["left", "right"] | None = None
     response_format: dict[str, Any] | None = None
     structured_outputs: dict[str, Any] | None = None
-
-    @field_validator("seed", "max_tokens")
-    @classmethod
-    def _unset(cls, value: int | None) -> int | None:
-        """Front ends send -1 for a random seed, and for no limit."""
-        return None if value == -1 else value
 
     def options(self) -> dict[str, Any]:
         """The sampling options, as `LLM` takes them."""

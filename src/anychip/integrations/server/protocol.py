@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from anychip.integrations.server.http_errors import HttpError
 
@@ -40,6 +40,12 @@ class RequestBody(BaseModel):
 
     model_config = ConfigDict(extra="allow", strict=True, allow_inf_nan=False)
     model: str | None = None
+
+    @field_validator("seed", "max_tokens", check_fields=False)
+    @classmethod
+    def _unset(cls, value: int | None) -> int | None:
+        """Front ends send -1 for a random seed, and for no limit."""
+        return None if value == -1 else value
 
     @classmethod
     def parse(cls, data: bytearray) -> Self:
