@@ -1,10 +1,11 @@
 """Limits on connections, which uvicorn would keep for as long as a client likes."""
 
 import asyncio
+from collections import deque
 from typing import Any
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 _MAX_HEAD = 1 << 16
 
@@ -22,6 +23,7 @@ class Connection(HttpToolsProtocol):
         self._seconds, self._max_connections = seconds, max_connections
         self._reading = self.loop.call_later(seconds, self._close_if_idle)
         self._writing: asyncio.TimerHandle | None = None
+        self._unanswered: deque[RequestResponseCycle] = deque()
         self._overhead = 0  # bytes that have come since the last of a body
 
     def connection_made(self, transport: Any) -> None:
@@ -33,6 +35,9 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        for cycle in self._unanswered:  # uvicorn tells only the last of pipelined requests
+            cycle.disconnected = not cycle.response_complete
+            cycle.message_event.set()
         self._reading.cancel()
         if self._writing:
             self._writing.cancel()
@@ -66,6 +71,7 @@ class Connection(HttpToolsProtocol):
         self._overhead = 0
         if not self.parser.should_upgrade():
             super().on_headers_complete()
+            self._unanswered.append(self.cycle)
 
     def on_body(self, body: bytes) -> None:
         self._overhead = 0
@@ -76,6 +82,7 @@ class Connection(HttpToolsProtocol):
             super().on_message_complete()
 
     def on_response_complete(self) -> None:
+        self._unanswered.popleft()
         self._reading.cancel()
         self._reading = self.loop.call_later(self._seconds, self._close_if_idle)
         super().on_response_complete()
