@@ -26,6 +26,8 @@ def gemv(dtype, inputs, outputs, nan=False, **options) -> Case:
         "bias": random(dtype, sums) if site.bias else None,
         "residual": random(dtype, 1, outputs) if site.residual else None,
     }
+    if packing and packing.rounds:  # under a rounder peak, a division's last bit would decide many ties
+        plain["x"][0, 0] = 251 / 16
     if nan:
         plain["x"][0, -1] = torch.nan
     buffers = {name: buffer for name, buffer in plain.items() if buffer is not None}
@@ -68,7 +70,7 @@ CASES = {
         "int4 without zeros": (256, 100, {"packing": Packing("int4", 128, "f16")}),
         "int8": (2064, 100, NORMED | FUSED | {"packing": Packing("int8")}),
         "int8 products": (1040, 100, {"packing": Packing("int8", rounds=True), "multipliers": True}),
-        "fp8 products": (4096, 45, NORMED | GATED | {"packing": FP8}),
+        "fp8 products": (4096, 45, NORMED | GATED | {"packing": FP8, "multipliers": True}),
         "fp8 products, long": (14336, 100, FUSED | {"packing": FP8}),
         "fp8 products of NaN": (64, 20, {"packing": FP8, "nan": True}),
     }.items()
