@@ -1,7 +1,7 @@
 """Generation with Llama's shapes on a card, sampling at temperature 0.8 and top-p 0.95."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +22,13 @@ CASES = {f"8b-{name}": (name, "8b") for name in llama.SCHEMES} | {"1b-bf16": ("b
 def generator(path: Path, device: str, tokens: int | None, shape: str = "8b", options: Any = ()) -> Callable[..., Any]:
     """Without arguments it gives the probe. Each call has new prompts, so that no prefix is reused."""
     llm = llama.load(path, device, tokens and tokens * TOKEN_BYTES, shape, **dict(options))
-    random = np.random.default_rng(0)
+    random, verifier = np.random.default_rng(0), cache(partial(_verifier, llm))
 
     def generate(count: int = 0, given: int = 0, made: int = 0, penalty: float = 1.0) -> Any:
         if not count:
             return llama.probe(llm)
         if not made:
-            return _verify(llm, given, count)
+            return verifier()(count)
         prompts = random.integers(128000, size=(count, given)).tolist()
         llm.generate(prompts, max_tokens=made, repetition_penalty=penalty, **SAMPLED)
         return None
@@ -36,15 +36,18 @@ def generator(path: Path, device: str, tokens: int | None, shape: str = "8b", op
     return generate
 
 
-def _verify(llm: anychip.LLM, context: int, tokens: int) -> None:
-    """Twenty steps of one sequence, which sample after each of so many tokens."""
+def _verifier(llm: anychip.LLM, context: int = 160) -> Callable[[int], None]:
+    """It takes 50 steps of one sequence, which sample after each of so many tokens. The LLM loses its cache to it."""
     from anychip.core import paging
     from anychip.runtime.fixed_cache import FixedCache
 
-    stepper = llm._engine._stepper
-    chunk = FixedCache(stepper, 1, context + tokens).chunk(0, range(tokens), context, tokens)
-    batch = paging.make_batch([chunk], [paging.SamplingRow()] * tokens)
-    [stepper.start(batch) for _ in range(20)][-1]()
+    pages = FixedCache(stepper := llm._engine._stepper, 1, 2 * context)
+
+    def verify(tokens: int) -> None:
+        batch = paging.make_batch([pages.chunk(0, range(tokens), context, tokens)], [paging.SamplingRow()] * tokens)
+        [stepper.start(batch) for _ in range(50)][-1]()
+
+    return verify
 
 
 def step_bytes(path: Path, tied: bool) -> int:
@@ -55,9 +58,8 @@ def step_bytes(path: Path, tied: bool) -> int:
     return sum(x.size * NUMPY[x.dtype].itemsize for name, x in weights.items() if tied or "embed_tokens" not in name)
 
 
-def checked(name: str, shape: str, workers: dict[str, Any]) -> float:
+def checked(name: str, shape: str, workers: dict[str, Any], probes: dict[str, Any]) -> float:
     """Our error. The workers end, which makes room for PyTorch's copy."""
-    probes = {who: worker.call() for who, worker in workers.items()}
     for worker in workers.values():
         worker.close()
     gaps = {who: llama.gap(name, *probe, shape) for who, probe in probes.items()}
@@ -80,8 +82,9 @@ def measure(case: str, run: Run) -> Rows:
     row["share"] = row["rate"] * step_bytes(paths[OURS], shape == "1b") / (1e3 * bandwidth)
     row |= {"tb_per_s": bandwidth / 1e9, "batch_rate": 64e3 * 128 / (plain := ms(64, 128, 128))}
     row["penalty"] = ms(64, 128, 128, 1.1) / plain - 1
-    row["drafts"] = ms(9, 160) / ms(1, 160)
-    return {case: row | {"gap": checked(name, shape, workers)}}
+    probes = {who: worker.call() for who, worker in workers.items()}
+    row["drafts"] = ms(9) / ms(1)
+    return {case: row | {"gap": checked(name, shape, workers, probes)}}
 
 
 def files(case: str, options: Any) -> dict[str, File]:

@@ -29,7 +29,7 @@ def saturated(_: str, run: Run) -> Rows:
         label = f"{count:,} requests of 128 in and {made:,} out"
         ms = run.race(label, {OURS: workers[OURS].timed(count, 128, made)}, harness.Pace(1, 0, warm_up=0))[OURS]
         rates[label] = 1e3 * count * made / ms
-    gap = gpu_generation.checked("fp8", "8b", workers)
+    gap = gpu_generation.checked("fp8", "8b", workers, {OURS: workers[OURS].call()})
     return {label: {"rate": rate, "gap": gap} for label, rate in rates.items()}
 
 

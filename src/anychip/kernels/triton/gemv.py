@@ -24,6 +24,7 @@ def plans(site: Gemv, chip: TritonChip) -> list[KernelPlan] | Declined:
     turns = power_of_two(ceil_div(site.inputs, 32 * piece))  # of a lone warp
     is_wide = site.packing and site.packing.element == "int4" and _programs(site) > 8 * PROCESSORS
     depth, registers = (2, 96) if is_wide and turns <= 8 else (4, 128)  # unpacking is hidden by more programs
+    depth = min(depth, 3) if piece == 32 and site.gain else depth  # a fourth chunk would spill registers
     return [_plan(site, min(turns, 8) if turns <= 16 else 16, depth, registers)]
 
 

@@ -156,13 +156,13 @@ def _either(a, b):
 
 @gluon.jit
 def _normed(given, gains, INPUTS: gl.constexpr, EPSILON: gl.constexpr, DTYPE: gl.constexpr):
-    squares, normed = gl.zeros_like(given[0]).to(gl.float32), ()
+    """The gains are used before the sum is known, which frees their registers."""
+    squares, gained = gl.zeros_like(given[0]).to(gl.float32), ()
     for turn in gl.static_range(len(given)):
         squares += given[turn].to(gl.float32) * given[turn].to(gl.float32)
+        gained += (given[turn].to(gl.float32) * gains[turn],)
     factor = gl.rsqrt(gl.sum(gl.sum(squares, 1), 0) / INPUTS + EPSILON)
-    for turn in gl.static_range(len(given)):
-        normed += ((given[turn].to(gl.float32) * factor * gains[turn]).to(DTYPE),)
-    return normed
+    return [(each * factor).to(DTYPE) for each in gained]
 
 
 @gluon.jit
