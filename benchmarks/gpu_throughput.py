@@ -81,7 +81,7 @@ def with_adapters(_: str, run: Run) -> Rows:
     rows = {}
     for count in BATCHES:
         contenders = {"base": worker.timed(count, False), "adapters": worker.timed(count, True)}
-        ms = run.race(f"{count} requests", contenders, harness.Pace(2, 0))
+        ms = run.race(f"{count} requests", contenders, harness.Pace(5 if count < 100 else 3, 0))
         rows[str(count)] = {name: 128e3 * count / each for name, each in ms.items()}
         rows[str(count)] |= {"kept": ms["base"] / ms["adapters"], "gap": gap}
     return rows

@@ -27,7 +27,9 @@ def with_tables(page: str) -> str:
 
 def missing(result: dict[str, Any]) -> list[str]:
     """The published figures that `result` lacks. Only a model with a large generated kernel has a bandwidth."""
-    old, new = read(PUBLISHED / f"{result['benchmark']}.json")["rows"], result["rows"]
+    published = PUBLISHED / f"{result['benchmark']}.json"
+    is_new = result["benchmark"] in BENCHMARKS and not published.exists()
+    old, new = {} if is_new else read(published)["rows"], result["rows"]
     figures = [(label, name) for label, row in old.items() for name in row if name != "bandwidth"]
     return [f"{name} of {label}" for label, name in figures if name not in new.get(label, ())]
 

@@ -23,6 +23,9 @@ _MAX_ITEMS = 8000  # of the parser at one place, which an object with the most o
 # llguidance 1.9 recurses along each chain of rules or of $ref, and an overflow would end the process. The limits on a
 # grammar's size keep it well within so many bytes of stack, which cost nothing until they are touched.
 _STACK, _STACK_LOCK = 255 << 20, threading.Lock()
+# Sets of tokens that a mask takes whole, if it allows all their texts. Near a `maxLength`, only short ones fit.
+_IN_A_STRING = r'[^"\\\x00-\x1F\x7F]'
+_SLICES = [r"[\x20\x0A\x0D\x09]+", *(f"{_IN_A_STRING}{{1,{n}}}" for n in (*range(1, 13), 16, 20, 30, ""))]
 _AFTER_A_SPACE = {"lark_grammar": 'start: " "? @answer'}
 # Any one grammar sets this for all. Without it, llguidance calls a tokenizer in Python from the threads that mask.
 _NO_FORCING = {"lark_grammar": '%llguidance {"no_forcing": true}\nstart: ""'}
@@ -86,7 +89,7 @@ class _Tables:
         described = SimpleNamespace(
             tokens=spellings.tokens, special_token_ids=spellings.special, eos_token_id=None, bos_token_id=None
         )
-        self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(described))
+        self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(described), slices=_SLICES)
         self.executor = llguidance.LLExecutor()
 
     def compile(self, structure: Structure) -> tuple["LLMatcher", bool]:
