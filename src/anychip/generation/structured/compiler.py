@@ -1,7 +1,9 @@
 """Compile the grammars of a model's requests. The caller waits for that, while the engine goes on."""
 
 import functools
+import itertools
 import json
+import os
 import threading
 from concurrent.futures import Future
 from types import SimpleNamespace
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 _CACHED = 32  # grammars
+_COPIES, _ANSWERS = 12, 4  # of a grammar at most, and that take one copy in a row
 _MAX_ITEMS = 8000  # of the parser at one place, which an object with the most optional keys needs
 # llguidance 1.9 recurses along each chain of rules or of $ref, and an overflow would end the process. The limits on a
 # grammar's size keep it well within so many bytes of stack, which cost nothing until they are touched.
@@ -44,7 +47,7 @@ class GrammarCompiler:
     def __init__(self, vocabulary: Vocabulary, size: int):
         self._vocabulary, self._size, self._lock = vocabulary, size, threading.Lock()
         self._tables: _Tables | None = None
-        self._compiled = functools.lru_cache(_CACHED)(_compiled)
+        self._compiled = functools.lru_cache(_CACHED)(_Copies)
 
     def prepare(self) -> "_Tables":
         """Index the vocabulary, unless that has been done. llguidance holds the GIL for much of that time."""
@@ -55,9 +58,20 @@ class GrammarCompiler:
     def start(self, structure: Structure, stop_tokens: frozenset[int], stops: tuple[str, ...], free: int) -> Constraint:
         """The constraint of a new answer, whose first `free` tokens need not follow it."""
         tables = self.prepare()
-        state, drops_space = self._compiled(tables, structure)
+        state, drops_space = self._compiled(tables, structure).next()
         matcher = Matcher(state.deep_copy(), tables.executor, self._size, stop_tokens, free)
         return Constraint(matcher, SpelledDetokenizer(self._vocabulary, stops, tables.spellings, drops_space))
+
+
+class _Copies:
+    """One grammar, compiled again for every few answers. Answers of one copy share a lexer, and mask one at a time."""
+
+    def __init__(self, tables: "_Tables", structure: Structure):
+        self._compiled, self._answers = functools.cache(lambda _: _compiled(tables, structure)), itertools.count()
+        self._compiled(0)
+
+    def next(self) -> tuple["LLMatcher", bool]:
+        return self._compiled(next(self._answers) // _ANSWERS % min(os.cpu_count() or 1, _COPIES))
 
 
 def _compiled(tables: "_Tables", structure: Structure) -> tuple["LLMatcher", bool]:
