@@ -3,7 +3,6 @@
 import functools
 import itertools
 import json
-import os
 import threading
 from concurrent.futures import Future
 from types import SimpleNamespace
@@ -16,6 +15,7 @@ from anychip.generation.detokenizer import Vocabulary
 from anychip.generation.structured.grammars import Structure
 from anychip.generation.structured.matcher import Matcher, require_working
 from anychip.generation.structured.spellings import SpelledDetokenizer, Spellings
+from anychip.support.threads import usable_cores
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -71,7 +71,7 @@ class _Copies:
         self._compiled(0)
 
     def next(self) -> tuple["LLMatcher", bool]:
-        return self._compiled(next(self._answers) // _ANSWERS % min(os.cpu_count() or 1, _COPIES))
+        return self._compiled(next(self._answers) // _ANSWERS % min(usable_cores(), _COPIES))
 
 
 def _compiled(tables: "_Tables", structure: Structure) -> tuple["LLMatcher", bool]:

@@ -38,14 +38,9 @@ def hopper_gemv(
     chunks, groups = (), (_groups(scales, zeros, rows, thread, 0, INPUTS, GROUP),)
     for n in gl.static_range(DEPTH if DEPTH < 8 * TURNS else 8 * TURNS):
         chunks += (_chunk(weight, rows, thread, n, INPUTS // PIECE),)
-    # Whole pieces of gains lie too far apart for one load, so those are read in short runs and then exchanged.
-    RUNS: gl.constexpr = (
-        gl.BlockedLayout([1, 8], [8, 4], [WARPS, 1], [1, 0]) if PIECE == 32 and gain is not None else LAYOUT
-    )
-    place = gl.arange(0, 32 * WARPS, gl.SliceLayout(1, RUNS))[:, None] * PIECE
-    place, places = place + gl.arange(0, PIECE, gl.SliceLayout(0, RUNS))[None, :], ()
+    places = ()
     for turn in gl.static_range(TURNS):
-        places += (turn * 32 * WARPS * PIECE + place,)
+        places += ((turn * 32 * WARPS + thread[:, None]) * PIECE + column[None, :],)
     gains, smoothing = _by_turn(gain, places, INPUTS), _by_turn(multipliers, places, INPUTS)
     factors, biases = _of_rows(None if GROUP else scales, rows, 1.0), _of_rows(bias, rows, 0.0)
     machine.wait_for_previous()
@@ -60,7 +55,7 @@ def hopper_gemv(
     for turn in gl.static_range(TURNS):
         if turn + 1 < TURNS:
             groups += (_groups(scales, zeros, rows, thread, turn + 1, INPUTS, GROUP),)
-        words = _words(gl.convert_layout(given[turn].to(FACTORS), LAYOUT), column[None, :], ELEMENT)
+        words = _words(given[turn].to(FACTORS), column[None, :], ELEMENT)
         for j in gl.static_range(8):
             near = _numbers(chunks[8 * turn + j][0], groups[turn][0], scales, thread, j, ELEMENT, GROUP, FACTORS)
             far = _numbers(chunks[8 * turn + j][1], groups[turn][1], scales, thread, j, ELEMENT, GROUP, FACTORS)
