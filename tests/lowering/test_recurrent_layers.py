@@ -1,5 +1,7 @@
 """transformers' recurrent layers become ops when they are traced, and only then."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import transformers as hf
@@ -47,8 +49,9 @@ def test_an_eager_call_is_the_models_own_and_nothing_stays_patched():
     model, before = build("qwen3.5"), dict(vars(modeling_qwen3_5))
     expected = model(IDS, use_cache=False).logits
     survey(model)
-    with recurrent_layers.using(states := Survey()):
-        assert model(IDS, use_cache=False).logits.equal(expected)
+    with recurrent_layers.using(states := Survey()), ThreadPoolExecutor(1) as other_thread:
+        assert other_thread.submit(model, IDS, use_cache=False).result().logits.equal(expected)
+    assert model(IDS, use_cache=False).logits.equal(expected)
     assert not states.taken and all(vars(modeling_qwen3_5)[name] is value for name, value in before.items())
 
 

@@ -13,6 +13,8 @@ MODEL_ATTRIBUTES = frozenset(
     {
         "artifact",
         "close",
+        "closing",
+        "load_options",
         "device",
         "load_state_dict",
         "methods",
