@@ -24,7 +24,7 @@ SEQUENCES = ("bidirectional", "reverse", "batch_first", "lengths")
 WEIGHINGS = "weighing=softmax|top_softmax"
 PAGED = ("window", "softcap", "ends", "sinks", "distances")
 CACHES = "cache=fp8|either"
-_HINTS = ("band", "tf32")  # a kernel that ignores these is still right
+_HINTS = ("band", "tf32", "beside")  # a kernel that ignores these is still right
 
 
 def one_of(name: str, values: Iterable[str]) -> str:

@@ -188,6 +188,7 @@ def test_clips_towers_by_name_and_from_the_cache(tmp_path, monkeypatch):
         assert_same(getattr(model, name)(given), dict(getattr(module, name)(given)))
 
 
+@pytest.mark.slow
 def test_an_encoder_beside_the_whole_model():
     config = hf.T5Config(vocab_size=50, d_model=32, d_kv=16, d_ff=32, num_layers=1, num_heads=2)
     module = hf.T5ForConditionalGeneration(config).eval().requires_grad_(False)

@@ -245,5 +245,6 @@ def test_a_planted_fault_is_caught(name, monkeypatch):
 
 
 @pytest.mark.parametrize("name", {repr(build): name for name, (build, _) in FAULTS.items()}.values())
+@pytest.mark.slow
 def test_without_its_fault_each_model_passes(name):
     assert FAULTS[name][0]().main.module(CPU).checked_on

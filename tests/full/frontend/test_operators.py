@@ -136,6 +136,7 @@ def test_a_flag_that_is_read_from_a_tensor_is_a_number():
 
 
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.slow
 def test_an_image_of_bytes_is_resized_exactly(mode, vulkan):
     def resized(x):
         options = [{"size": (17, 40)}, {"scale_factor": 1.5, "align_corners": True}]

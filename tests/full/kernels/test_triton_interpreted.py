@@ -17,6 +17,7 @@ def test_matches_pytorch(interpreter, name, target, dtype):
 @pytest.mark.parametrize(
     "name", ["linear, gated", "linear, deep", "attention, causal, more keys", "convolution, deep", "int4, deep"]
 )
+@pytest.mark.slow
 def test_every_configuration(interpreter, name):
     for choice, plan in enumerate(quick.plans(quick.CASES[name]("f16"), "cuda:sm_90")):
         error = interpreter(name, "cuda:sm_90", "f16", choice)

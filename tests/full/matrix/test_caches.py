@@ -16,7 +16,13 @@ HYBRIDS = {
     "deepseek-v3": ["full"],
 }
 RELATIVES = {"lfm2", "deepseek-v3", "marian", "m2m100"}
+SLOW = {"gemma4", "whisper", "t5", *RELATIVES}
 LOOPS = {"rotary", "norm"}  # which Vulkan fuses into generated kernels
+
+
+def _marked(names):
+    """The others have each kind of cache between them."""
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in names]
 
 
 def compiled(name, model):
@@ -30,7 +36,7 @@ def compiled(name, model):
     return artifact, [target.partition(":")[0] for target in targets]
 
 
-@pytest.mark.parametrize("name", HYBRIDS)
+@pytest.mark.parametrize("name", _marked(HYBRIDS))
 def test_hybrid(name):
     artifact, devices = compiled(name, model := hybrid_models.build(name))
     groups = artifact.manifest.generation.groups
@@ -45,7 +51,7 @@ def test_hybrid(name):
         speculation.assert_unchanged(artifact, device, prompts, device == "cpu", temperature=0.8)
 
 
-@pytest.mark.parametrize("name", encoder_decoders.CONFIGS)
+@pytest.mark.parametrize("name", _marked(encoder_decoders.CONFIGS))
 def test_encoder_decoder(name):
     artifact, devices = compiled(name, model := encoder_decoders.build(name))
     for device in devices:  # Whisper's inputs are all of one length, so only long answers fill its cache

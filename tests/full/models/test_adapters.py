@@ -54,6 +54,7 @@ def test_a_mixed_batch_and_its_prefixes(path, made, device):
 
 @pytest.mark.usefixtures("vulkan")
 @pytest.mark.parametrize("device", ["cpu", "vulkan"])
+@pytest.mark.slow
 def test_with_an_fp8_cache_and_speculation(path, made, device):
     folders, models = made
     with load(path, device, lora_modules=folders, kv_cache_dtype="fp8", max_model_len=64) as llm:
@@ -115,6 +116,7 @@ def test_the_tools(path, capsys):
         anychip.compile(path, max_lora_rank=32)
 
 
+@pytest.mark.slow
 def test_a_rebuild_without_the_kernels(path, made, monkeypatch):
     monkeypatch.setattr(Lora, "requests", lambda *_, **__: iter([Declined("it is being tested without")]))
     artifact = anychip.compile(path, targets=CPU)

@@ -80,6 +80,7 @@ def test_an_encoder_for_one_length_is_left_out(length, methods):
     assert ("one length" in str(causal_lm.refusal(subjects[0]))) == (length == 12)
 
 
+@pytest.mark.slow
 def test_an_encoder_that_does_not_compile_alone_leaves_the_logits(strict_compiles):
     """While it is traced, LongT5's needs a mask."""
     config = hf.LongT5Config(vocab_size=50, d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2, local_radius=3)

@@ -121,6 +121,7 @@ def test_a_users_own_experts(function, products):
 
 
 @pytest.mark.parametrize(("scheme", "error"), [("int4", 0.15), ("mxfp4", 0.2), ("w8a8", 0.03), ("fp8", 0.1)])
+@pytest.mark.slow
 def test_every_scheme_quantizes_the_experts_and_not_the_router(scheme, error):
     """Compiling checks each device against the quantized model in PyTorch, at several sizes."""
     block, calibration = experts.block("gpt_oss"), inputs(64, 64) if scheme in ("int4", "w8a8") else None
@@ -136,6 +137,7 @@ def test_every_scheme_quantizes_the_experts_and_not_the_router(scheme, error):
         assert 1e-3 < (anychip.load(artifact, device)(x) - block(x)).norm() / block(x).norm() < error
 
 
+@pytest.mark.slow
 def test_other_weights_come_from_a_folder_with_a_tensor_for_each_expert(tmp_path):
     model, ids = experts.build("mixtral", num_hidden_layers=1), torch.randint(300, (2, 9))
     artifact = anychip.compile(model, targets=CPU, generate=False)

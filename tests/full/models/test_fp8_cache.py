@@ -26,6 +26,7 @@ def truncated(levels, nearest=e4m3.nearest_codes):
         (e4m3, "nearest_codes", truncated, "bf16", "stores the keys of caches.0 with"),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_that_is_smaller_than_the_rounding_is_caught(module, name, fault, dtype, message, monkeypatch):
     monkeypatch.setattr(module, name, fault)
     artifact = anychip.compile(small(), targets=CPU, dtype=dtype)

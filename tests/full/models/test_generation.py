@@ -12,6 +12,7 @@ from anychip.core.records import replace
 from anychip.targets import TARGETS
 
 
+@pytest.mark.slow
 def test_a_target_without_kernels_is_added_and_generates(monkeypatch):
     model = language_models.build("gemma2")
     artifact = anychip.compile(model, targets="cpu:riscv64")

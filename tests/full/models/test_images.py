@@ -77,6 +77,7 @@ def test_deepstack_and_positions_on_several_axes(qwen):
     assert_family(*qwen, "cpu")
 
 
+@pytest.mark.slow
 def test_images_that_see_ahead_in_sliding_layers_alone(tmp_path):
     family = Family("gemma4")
     assert_family(family, anychip.compile(family.save(tmp_path), targets=CPU, strict=True), "cpu")
@@ -181,6 +182,7 @@ def test_a_processor_that_does_more_is_refused(tmp_path, caplog):
 
 
 @pytest.mark.falls_back
+@pytest.mark.slow
 def test_wrong_positions_leave_a_file_for_text(qwen, monkeypatch, tmp_path, capsys):
     family, offsets = qwen[0], image_prompts._rope_offsets
     monkeypatch.setattr(image_prompts, "_rope_offsets", lambda *given: offsets(*given)[:, [0, 2, 1]])
@@ -192,6 +194,7 @@ def test_wrong_positions_leave_a_file_for_text(qwen, monkeypatch, tmp_path, caps
     assert main(["inspect", str(path)]) == 0 and "no images: on " in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_forward_with_an_example_of_pixels():
     family = Family("gemma3")
     example, other = (family.inputs(family.prompt(text, photo(40, len(text)))) for text in ("a @ b", "See @ this sky"))

@@ -76,6 +76,7 @@ def test_on_cuda(folder):
     assert in_a_process(folder, __file__) == "holds\n"
 
 
+@pytest.mark.slow
 def test_a_model_and_an_llm_share_their_weights(vulkan):
     from cases import language_models
 

@@ -43,6 +43,7 @@ def faulty():
         return add_traced_code(artifact.with_entry(replace(step, modules=runnable)), STEP)
 
 
+@pytest.mark.slow
 def test_the_fault_is_reported_for_the_step_and_that_backend_alone(faulty):
     report = anychip.compare(faulty, [CPU, "vulkan"])
     statuses = {x.device: {name: entry.status for name, entry in x.entries.items()} for x in report.verdicts}
@@ -54,6 +55,7 @@ def test_the_fault_is_reported_for_the_step_and_that_backend_alone(faulty):
     assert wrong == {("logits", "PyTorch"), ("prefill logits", "vulkan:0"), ("decode logits", "vulkan:0")}
 
 
+@pytest.mark.slow
 def test_the_fault_is_located_in_its_kernel(faulty, tmp_path):
     faulty.save(tmp_path / "traced.anychip")
     verdict = anychip.compare(tmp_path / "traced.anychip", [CPU, "vulkan"], entry=STEP, locate=True)["cpu"]

@@ -17,7 +17,7 @@ def _constants(site: LoraShape) -> dict[str, Constant]:
     return {"INPUTS": site.inputs, **sizes, "TILE": lora.TILE, "R": _RANKS}
 
 
-@register_plans(LoraShrink, supports=[FLOATS, "beside"])
+@register_plans(LoraShrink, supports=[FLOATS])
 def shrink_plans(site: LoraShrink, chip: TritonChip) -> list[KernelPlan]:
     across = len(site.widths) * site.splits * site.pitch // _RANKS
     after = "i8" if site.beside and is_hopper(chip) else None
